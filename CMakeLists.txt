@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.24)
+project(thinwire VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Compressed collectives for training over slow links")
+
+option(THINWIRE_PYTHON "Build the Python extension" OFF)
+option(THINWIRE_TESTS "Build the C++ tests and examples" OFF)
+option(THINWIRE_WERROR "Treat compiler warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+
+function(thinwire_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
+                         $<$<BOOL:${THINWIRE_WERROR}>:-Werror>)
+endfunction()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(thinwire ${sources})
+add_library(thinwire::thinwire ALIAS thinwire)
+thinwire_warnings(thinwire)
+target_compile_features(thinwire PUBLIC cxx_std_20)
+target_include_directories(thinwire
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_include_directories(thinwire SYSTEM PRIVATE ${ASIO_INCLUDE_DIR})
+target_compile_definitions(thinwire PRIVATE ASIO_STANDALONE)
+# Every rank must compute the same bits, so the compiler may neither fuse nor reorder arithmetic.
+target_compile_options(thinwire PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno
+                       -fno-trapping-math)
+target_link_libraries(thinwire PRIVATE hwy::hwy OpenSSL::Crypto Threads::Threads)
+
+if(THINWIRE_PYTHON)
+  add_subdirectory(python)
+endif()
+if(THINWIRE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(examples/cpp)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()

@@ -1,0 +1,61 @@
+# Each dependency comes from the system if it is there, and otherwise from a pinned release.
+
+include(FetchContent)
+
+# FetchContent's own failure would not say which package to install instead.
+function(thinwire_download name url package)
+  set(archive ${CMAKE_BINARY_DIR}/_deps/${name}.tar.gz)
+  if(NOT EXISTS ${archive})
+    message(STATUS "${name} is not installed: downloading ${url}")
+    file(DOWNLOAD ${url} ${archive}.part STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 30)
+    list(GET status 0 failed)
+    if(failed)
+      message(FATAL_ERROR "Thinwire needs ${name}, which is not installed and could not be "
+                          "downloaded (${status}). On Debian or Ubuntu: apt install ${package}")
+    endif()
+    file(RENAME ${archive}.part ${archive})
+  endif()
+  FetchContent_Declare(${name} URL ${archive} DOWNLOAD_EXTRACT_TIMESTAMP OFF)
+  FetchContent_MakeAvailable(${name})
+  set(${name}_SOURCE_DIR ${${name}_SOURCE_DIR} PARENT_SCOPE)
+endfunction()
+
+find_package(Threads REQUIRED)
+
+find_package(OpenSSL 3 QUIET COMPONENTS Crypto)
+if(NOT OpenSSL_FOUND)
+  message(FATAL_ERROR "Thinwire needs OpenSSL 3. On Debian or Ubuntu: apt install libssl-dev")
+endif()
+
+find_package(hwy 1.0.3 CONFIG QUIET)
+if(NOT hwy_FOUND)
+  foreach(part CONTRIB EXAMPLES TESTS)
+    set(HWY_ENABLE_${part} OFF CACHE BOOL "")
+  endforeach()
+  # Installed beside a C++ installation, which links it, but kept out of a wheel.
+  set(HWY_ENABLE_INSTALL ON CACHE BOOL "")
+  thinwire_download(highway
+    https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz libhwy-dev)
+  if(NOT TARGET hwy::hwy)
+    add_library(hwy::hwy ALIAS hwy)
+  endif()
+  get_target_property(highway_includes hwy INTERFACE_INCLUDE_DIRECTORIES)
+  set_target_properties(hwy PROPERTIES INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "${highway_includes}")
+endif()
+
+find_path(ASIO_INCLUDE_DIR asio/io_context.hpp)
+if(NOT ASIO_INCLUDE_DIR)
+  thinwire_download(asio
+    https://github.com/chriskohlhoff/asio/archive/refs/tags/asio-1-22-1.tar.gz libasio-dev)
+  set(ASIO_INCLUDE_DIR ${asio_SOURCE_DIR}/asio/include)
+endif()
+
+if(THINWIRE_TESTS)
+  find_package(GTest CONFIG QUIET)
+  if(NOT TARGET GTest::gmock)
+    set(INSTALL_GTEST OFF CACHE BOOL "")
+    thinwire_download(googletest
+      https://github.com/google/googletest/archive/refs/tags/release-1.12.1.tar.gz
+      "libgtest-dev libgmock-dev")
+  endif()
+endif()

@@ -1,0 +1,9 @@
+include(CMakePackageConfigHelpers)
+
+set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/thinwire)
+install(TARGETS thinwire EXPORT thinwire-targets)
+install(DIRECTORY include/thinwire TYPE INCLUDE)
+install(EXPORT thinwire-targets NAMESPACE thinwire:: DESTINATION ${config_dir})
+write_basic_package_version_file(thinwire-config-version.cmake COMPATIBILITY SameMajorVersion)
+install(FILES cmake/thinwire-config.cmake ${PROJECT_BINARY_DIR}/thinwire-config-version.cmake
+        DESTINATION ${config_dir})

@@ -1,0 +1,5 @@
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+find_dependency(OpenSSL 3 COMPONENTS Crypto)
+find_dependency(hwy CONFIG)
+include(${CMAKE_CURRENT_LIST_DIR}/thinwire-targets.cmake)

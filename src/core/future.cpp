@@ -1,0 +1,41 @@
+#include "thinwire/core/future.h"
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+
+namespace thinwire {
+
+struct Future::State {
+  std::mutex mutex;
+  std::condition_variable finished;
+  std::atomic<bool> done = false;
+  std::exception_ptr error;
+};
+
+bool Future::done() const { return state_->done; }
+
+bool Future::wait_for(Duration limit) const {
+  std::unique_lock lock(state_->mutex);
+  return state_->finished.wait_for(lock, limit, [this] { return done(); });
+}
+
+void Future::wait() const {
+  std::unique_lock lock(state_->mutex);
+  state_->finished.wait(lock, [this] { return done(); });
+  if (state_->error) std::rethrow_exception(state_->error);
+}
+
+Promise::Promise() : state_(std::make_shared<Future::State>()) {}
+
+void Promise::finish(std::exception_ptr error) const {
+  {
+    const std::lock_guard lock(state_->mutex);
+    if (state_->done) return;
+    state_->error = std::move(error);
+    state_->done = true;
+  }
+  state_->finished.notify_all();
+}
+
+}  // namespace thinwire

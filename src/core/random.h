@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace thinwire {
+
+/// Word number `counter` of the SplitMix64 sequence (Steele, Lea and Flood, 2014) that starts at
+/// `seed`. Any word can be had without the ones before it, so threads and chunks need no state.
+constexpr std::uint64_t random_word(std::uint64_t seed, std::uint64_t counter) {
+  std::uint64_t word = seed + (counter + 1) * 0x9e3779b97f4a7c15;
+  word = (word ^ (word >> 30)) * 0xbf58476d1ce4e5b9;
+  word = (word ^ (word >> 27)) * 0x94d049bb133111eb;
+  return word ^ (word >> 31);
+}
+
+/// 64-bit FNV-1a.
+constexpr std::uint64_t hash(std::string_view text) {
+  std::uint64_t state = 0xcbf29ce484222325;
+  for (const char letter : text) {
+    state = (state ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
+  }
+  return state;
+}
+
+}  // namespace thinwire

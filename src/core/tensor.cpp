@@ -1,0 +1,169 @@
+#include "thinwire/core/tensor.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "core/text.h"
+
+namespace thinwire {
+namespace {
+
+template <std::size_t kItem>
+void copy_items(std::byte* to, std::ptrdiff_t to_step, const std::byte* from,
+                std::ptrdiff_t from_step, std::ptrdiff_t count) {
+  for (std::ptrdiff_t i = 0; i < count; ++i) {
+    std::memcpy(to + i * to_step, from + i * from_step, kItem);
+  }
+}
+
+void copy_items(std::ptrdiff_t item, std::byte* to, std::ptrdiff_t to_step, const std::byte* from,
+                std::ptrdiff_t from_step, std::ptrdiff_t count) {
+  switch (item) {
+    case 1:
+      return copy_items<1>(to, to_step, from, from_step, count);
+    case 2:
+      return copy_items<2>(to, to_step, from, from_step, count);
+    case 4:
+      return copy_items<4>(to, to_step, from, from_step, count);
+    default:
+      return copy_items<8>(to, to_step, from, from_step, count);
+  }
+}
+
+Shape row_major_strides(const Shape& shape) {
+  Shape strides(shape.size(), 1);
+  for (std::size_t axis = shape.size(); axis-- > 1;) {
+    strides[axis - 1] = strides[axis] * shape[axis];
+  }
+  return strides;
+}
+
+}  // namespace
+
+std::size_t count_of(const Shape& shape) {
+  if (shape.size() > kMaxAxes) {
+    throw std::invalid_argument(cat("a tensor has at most ", kMaxAxes, " axes"));
+  }
+  // An empty axis does not excuse the others: their product still has to fit in a stride.
+  std::size_t product = 1;
+  for (const std::int64_t length : shape) {
+    if (length < 0 || static_cast<std::size_t>(length) > kMaxValues / product) {
+      throw std::invalid_argument(cat("the shape [", join(shape), "] is negative or too large"));
+    }
+    product *= std::max<std::size_t>(length, 1);
+  }
+  return std::ranges::find(shape, 0) == shape.end() ? product : 0;
+}
+
+std::string describe(DType dtype, const Shape& shape) {
+  return cat(dtype_name(dtype), "[", join(shape), "]");
+}
+
+TensorView::TensorView(void* data, DType dtype, Shape shape, Shape strides)
+    : data_(static_cast<std::byte*>(data)),
+      dtype_(dtype),
+      shape_(std::move(shape)),
+      count_(count_of(shape_)) {
+  if (data == nullptr && count_ > 0) throw std::invalid_argument("the tensor has no memory");
+  if (!strides.empty() && strides.size() != shape_.size()) {
+    throw std::invalid_argument("a tensor needs one stride for each axis");
+  }
+  strides_ = row_major_strides(shape_);
+  if (count_ == 0) return;
+  for (std::size_t axis = 0; axis < strides.size(); ++axis) {
+    if (shape_[axis] == 1 || strides[axis] == strides_[axis]) continue;
+    strides_[axis] = strides[axis];
+    contiguous_ = false;
+  }
+  if (reinterpret_cast<std::uintptr_t>(data) % item_size(dtype) != 0) contiguous_ = false;
+}
+
+TensorView::TensorView(const void* data, DType dtype, Shape shape, Shape strides)
+    : TensorView(const_cast<void*>(data), dtype, std::move(shape), std::move(strides)) {
+  read_only_ = true;
+}
+
+// Calls copy(address, step in bytes, values already passed, values in this run) for each stretch
+// of the last axis.
+template <class Copy>
+void TensorView::for_each_run(std::size_t first, std::size_t count, Copy copy) const {
+  const auto item = static_cast<std::ptrdiff_t>(item_size(dtype_));
+  const std::int64_t row = shape_.empty() ? 1 : shape_.back();
+  const std::int64_t step = shape_.empty() ? item : strides_.back() * item;
+  const auto total = static_cast<std::int64_t>(count);
+  for (std::int64_t passed = 0; passed < total;) {
+    const std::int64_t number = static_cast<std::int64_t>(first) + passed;
+    std::int64_t offset = 0;
+    std::int64_t rest = number;
+    for (std::size_t axis = shape_.size(); axis-- > 0; rest /= shape_[axis]) {
+      offset += rest % shape_[axis] * strides_[axis];
+    }
+    const std::int64_t run = std::min(row - number % row, total - passed);
+    copy(data_ + offset * item, step, passed, run);
+    passed += run;
+  }
+}
+
+void TensorView::read(std::size_t first, std::size_t count, std::byte* packed) const {
+  const auto item = static_cast<std::ptrdiff_t>(item_size(dtype_));
+  for_each_run(first, count, [&](const std::byte* at, auto step, auto passed, auto run) {
+    copy_items(item, packed + passed * item, item, at, step, run);
+  });
+}
+
+void TensorView::write(std::size_t first, std::size_t count, const std::byte* packed) const {
+  const auto item = static_cast<std::ptrdiff_t>(item_size(dtype_));
+  for_each_run(first, count, [&](std::byte* at, auto step, auto passed, auto run) {
+    copy_items(item, at, step, packed + passed * item, item, run);
+  });
+}
+
+bool TensorView::overlaps(const TensorView& other) const {
+  const auto extent = [](const TensorView& view) {
+    const auto item = static_cast<std::intptr_t>(item_size(view.dtype_));
+    const auto start = reinterpret_cast<std::intptr_t>(view.data_);
+    std::pair range{start, start + item};
+    for (std::size_t axis = 0; axis < view.shape_.size(); ++axis) {
+      const std::intptr_t reach = (view.shape_[axis] - 1) * view.strides_[axis] * item;
+      (reach < 0 ? range.first : range.second) += reach;
+    }
+    return range;
+  };
+  if (count_ == 0 || other.count_ == 0) return false;
+  const auto [begin, end] = extent(*this);
+  const auto [other_begin, other_end] = extent(other);
+  return begin < other_end && other_begin < end;
+}
+
+bool TensorView::aliases(const TensorView& other) const {
+  return data_ == other.data_ && dtype_ == other.dtype_ && shape_ == other.shape_ &&
+         strides_ == other.strides_;
+}
+
+void TensorView::check_writable() const {
+  if (read_only_) {
+    throw std::invalid_argument("the output tensor is read-only: pass a writable one as out");
+  }
+  if (contiguous_) return;
+  // No two values share an address if each stride steps over everything that the smaller ones
+  // reach.
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
+    if (shape_[axis] > 1) axes.emplace_back(std::abs(strides_[axis]), shape_[axis]);
+  }
+  std::ranges::sort(axes);
+  std::int64_t reach = 0;
+  for (const auto& [stride, length] : axes) {
+    if (stride <= reach) {
+      throw std::invalid_argument(
+          "the output tensor repeats its values in memory, as an expanded view does: "
+          "pass an ordinary one as out");
+    }
+    reach += stride * (length - 1);
+  }
+}
+
+}  // namespace thinwire
