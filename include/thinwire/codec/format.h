@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace thinwire {
+
+/// Names the random numbers of a run of values. They depend on each value's place in its tensor,
+/// so cutting the tensor up differently changes nothing.
+struct Noise {
+  std::uint64_t seed = 0;
+  std::size_t first = 0;  ///< The number of the run's first value.
+};
+
+/// What decoding does with its output.
+enum class Write : std::uint8_t {
+  kSet,
+  kAdd,
+  kStream,  ///< As `kSet`, for output too large for the cache: worth bypassing it.
+};
+
+/// One way of turning fp32 values into bytes. It has no state, and codes each block on its own: the
+/// bytes of a run that starts on a block boundary are a slice of the whole tensor's bytes.
+class Format {
+ public:
+  /// Every block length divides this.
+  static constexpr std::size_t kMaxBlockLength = 4096;
+
+  virtual ~Format() = default;
+
+  /// The canonical string that selects this format, options included.
+  virtual std::string name() const = 0;
+  virtual std::size_t block_length() const = 0;
+  /// Whether it uses its `Noise`, so that the seed has to travel with the bytes.
+  virtual bool randomized() const { return false; }
+  virtual std::size_t encoded_size(std::size_t count) const = 0;
+  virtual void encode(std::span<const float> values, Noise noise, std::byte* out) const = 0;
+  /// Any `encoded_size(out.size())` bytes are safe to decode.
+  virtual void decode(const std::byte* in, Noise noise, std::span<float> out,
+                      Write write) const = 0;
+};
+
+}  // namespace thinwire

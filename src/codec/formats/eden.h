@@ -1,0 +1,185 @@
+#pragma once
+
+// EDEN (Vargaftik et al., ICML 2022): layout and scalar reference.
+//
+// Random signs and a Walsh-Hadamard transform make any block look normally distributed. Each
+// rotated value is rounded to the nearest Lloyd-Max level, and one scale is chosen so that the
+// decoded block's projection on the original is the original. That leaves errors that average out.
+//
+// The rotation keeps a block's norm, so its range is known beforehand and it runs in 16-bit fixed
+// point: twice the lanes of fp32, and no rounding for processors to differ on.
+//
+// A block of 256 values, zero-padded if short, is 16 rows of 16 columns. It is stored as an fp32
+// scale and then one row of 16-bit words per code bit. The words of a column, taken together, hold
+// its 16 codes from the lowest bit up. A code is 2 x (level number) + (1 if negative).
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "codec/scalar.h"
+#include "core/bytes.h"
+#include "core/random.h"
+
+namespace thinwire::eden {
+
+inline constexpr std::size_t kSide = 16;
+inline constexpr std::size_t kBlock = kSide * kSide;
+template <int kBits>
+inline constexpr std::size_t kBlockBytes = sizeof(float) + kBlock* kBits / 8;
+
+/// A block is scaled to this norm, which is then the deviation of its rotated values. Sums saturate
+/// at 8 deviations, which fewer than one value in 10^13 reaches, whatever the data.
+inline constexpr float kNorm = 4096;
+
+struct Quantizer {
+  alignas(16) std::array<std::uint8_t, 16> levels;  ///< Up to 127, so that 256 add up in 16 bits.
+  std::array<std::int16_t, 7> thresholds;           ///< Between the levels, in deviations x kNorm.
+};
+
+/// The Lloyd-Max quantizers of the standard normal (Max, 1960), by number of bits.
+inline constexpr std::array<Quantizer, 5> kQuantizers{{
+    {},
+    {{127}, {}},
+    {{38, 127}, {4021}},
+    {{14, 45, 79, 127}, {2050, 4301, 7160}},
+    {{6, 18, 31, 44, 58, 75, 96, 127}, {1058, 2140, 3275, 4503, 5886, 7551, 9834}},
+}};
+template <int kBits>
+inline constexpr std::size_t kThresholds = (1 << (kBits - 1)) - 1;
+
+/// Bit `row` of word `column` says whether that value changes sign.
+using Signs = std::array<std::uint16_t, kSide>;
+
+constexpr Signs signs_of(std::uint64_t seed, std::size_t block) {
+  std::array<std::uint64_t, 4> words{};
+  for (std::size_t i = 0; i < words.size(); ++i) words[i] = random_word(seed, 4 * block + i);
+  return std::bit_cast<Signs>(words);
+}
+
+constexpr int sign_at(const Signs& signs, std::size_t i) {
+  return ((signs[i % kSide] >> (i / kSide)) & 1) != 0 ? -1 : 1;
+}
+
+/// Squares are added into this many sums, by position, and those are then folded in halves.
+inline constexpr std::size_t kPartialSums = 32;
+
+constexpr float fold(float* sums, std::size_t count) {
+  for (std::size_t half = count / 2; half > 0; half /= 2) {
+    for (std::size_t i = 0; i < half; ++i) sums[i] += sums[i + half];
+  }
+  return sums[0];
+}
+
+constexpr float sum_of_squares(const std::array<float, kBlock>& x) {
+  std::array<float, kPartialSums> sums{};
+  for (std::size_t i = 0; i < kBlock; ++i) sums[i % kPartialSums] += x[i] * x[i];
+  return fold(sums.data(), sums.size());
+}
+
+/// Whether a sum of squares is far from both overflow and underflow.
+constexpr bool in_range(float squares) { return squares >= 0x1p-100F && squares <= 0x1p100F; }
+
+/// `overlap` is the inner product of the rotated block with its levels.
+constexpr float scale_for(float norm, std::int32_t overlap) {
+  return norm * kNorm / static_cast<float>(overlap);
+}
+
+constexpr void hadamard(std::array<int, kBlock>& y) {
+  for (std::size_t stride = 1; stride < kBlock; stride *= 2) {
+    for (std::size_t i = 0; i < kBlock; ++i) {
+      if ((i & stride) != 0) continue;
+      const int a = y[i];
+      const int b = y[i + stride];
+      y[i] = std::clamp(a + b, INT16_MIN, INT16_MAX);
+      y[i + stride] = std::clamp(a - b, INT16_MIN, INT16_MAX);
+    }
+  }
+}
+
+template <int kBits>
+void encode_block(std::span<const float> values, const Signs& signs, std::byte* out) {
+  std::array<float, kBlock> x{};
+  std::copy(values.begin(), values.end(), x.begin());
+  float squares = sum_of_squares(x);
+  float boost = 1;
+  if (!in_range(squares)) {
+    boost = squares < 1 ? 0x1p100F : 0x1p-80F;
+    for (float& value : x) value *= boost;
+    squares = sum_of_squares(x);
+  }
+  if (squares == 0 || !std::isfinite(squares)) {
+    std::fill_n(out, kBlockBytes<kBits>, std::byte{0});
+    if (squares != 0) store(out, kNaN);
+    return;
+  }
+
+  const float norm = std::sqrt(squares);
+  const float gain = kNorm / norm;
+  std::array<int, kBlock> y{};
+  for (std::size_t i = 0; i < kBlock; ++i) y[i] = sign_at(signs, i) * round_to_int(x[i] * gain);
+  hadamard(y);
+
+  const Quantizer& quantizer = kQuantizers[kBits];
+  std::array<std::uint64_t, kSide> columns{};
+  std::int32_t overlap = 0;
+  for (std::size_t i = 0; i < kBlock; ++i) {
+    const int size = std::min(std::abs(y[i]), INT16_MAX);
+    std::uint64_t level = 0;
+    while (level < kThresholds<kBits> && size > quantizer.thresholds[level]) ++level;
+    overlap += size * quantizer.levels[level];
+    columns[i % kSide] |= (2 * level + (y[i] < 0 ? 1 : 0)) << (i / kSide * kBits);
+  }
+  store(out, scale_for(norm, overlap) / boost);
+  for (std::size_t word = 0; word < kSide * kBits; ++word) {
+    const auto bits = static_cast<std::uint16_t>(columns[word % kSide] >> (word / kSide * 16));
+    store(out + sizeof(float) + 2 * word, bits);
+  }
+}
+
+template <int kBits>
+constexpr int value_of(std::uint64_t code) {
+  const int level = kQuantizers[kBits].levels[code % (1 << kBits) / 2];
+  return code % 2 == 0 ? level : -level;
+}
+
+template <int kBits>
+void decode_block(const std::byte* in, const Signs& signs, std::span<float> out, Write write) {
+  std::array<std::uint64_t, kSide> columns{};
+  for (std::size_t word = 0; word < kSide * kBits; ++word) {
+    const std::uint64_t bits = load<std::uint16_t>(in + sizeof(float) + 2 * word);
+    columns[word % kSide] |= bits << (word / kSide * 16);
+  }
+  std::array<int, kBlock> y{};
+  for (std::size_t i = 0; i < kBlock; ++i) {
+    y[i] = value_of<kBits>(columns[i % kSide] >> (i / kSide * kBits));
+  }
+  hadamard(y);
+  const auto scale = load<float>(in);
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    put(write, static_cast<float>(sign_at(signs, i) * y[i]) * scale, out[i]);
+  }
+}
+
+template <int kBits>
+void encode(std::span<const float> values, Noise noise, std::byte* out) {
+  for (std::size_t i = 0; i < values.size(); i += kBlock, out += kBlockBytes<kBits>) {
+    encode_block<kBits>(values.subspan(i, std::min(kBlock, values.size() - i)),
+                        signs_of(noise.seed, (noise.first + i) / kBlock), out);
+  }
+}
+
+template <int kBits>
+void decode(const std::byte* in, Noise noise, std::span<float> out, Write write) {
+  for (std::size_t i = 0; i < out.size(); i += kBlock, in += kBlockBytes<kBits>) {
+    decode_block<kBits>(in, signs_of(noise.seed, (noise.first + i) / kBlock),
+                        out.subspan(i, std::min(kBlock, out.size() - i)), write);
+  }
+}
+
+struct Kernels {
+  void (*encode)(std::span<const float> values, Noise noise, std::byte* out);
+  void (*decode)(const std::byte* in, Noise noise, std::span<float> out, Write write);
+};
+
+}  // namespace thinwire::eden

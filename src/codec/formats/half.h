@@ -1,0 +1,74 @@
+#pragma once
+
+// The 16-bit formats: layout and scalar reference. Each value is one little-endian word, rounded to
+// nearest with ties to even. A NaN stays a NaN, made quiet, with the top of its payload.
+
+#include <algorithm>
+
+#include "codec/scalar.h"
+#include "core/bytes.h"
+
+namespace thinwire::half {
+
+enum class Kind : std::uint8_t { kFloat16, kClampedFloat16, kBFloat16 };
+
+inline constexpr float kLargestFloat16 = 65504;
+
+constexpr std::uint16_t to_float16(float x) {
+  const std::uint32_t sign = (std::bit_cast<std::uint32_t>(x) >> 16) & 0x8000;
+  const std::uint32_t bits = magnitude_bits(x);
+  if (bits > kInfinityBits) return sign | 0x7e00 | ((bits >> 13) & 0x3ff);
+  if (bits >= magnitude_bits(65520.0F)) return sign | 0x7c00;
+  if (bits < magnitude_bits(0x1p-14F)) {
+    return sign | round_to_int(std::bit_cast<float>(bits) * 0x1p24F);
+  }
+  const std::uint32_t rebiased = bits - ((127 - 15) << 23);
+  return sign | ((rebiased + 0xfff + ((rebiased >> 13) & 1)) >> 13);
+}
+
+constexpr float from_float16(std::uint16_t word) {
+  const std::uint32_t sign = (word & 0x8000U) << 16;
+  const std::uint32_t rest = word & 0x7fffU;
+  std::uint32_t bits = (rest << 13) + ((127 - 15) << 23);
+  if (rest < 0x400) bits = magnitude_bits(static_cast<float>(rest) * 0x1p-24F);
+  if (rest == 0x7c00) bits = kInfinityBits;
+  if (rest > 0x7c00) bits = magnitude_bits(kNaN) | (rest << 13);
+  return std::bit_cast<float>(sign | bits);
+}
+
+constexpr std::uint16_t to_bfloat16(float x) {
+  const auto bits = std::bit_cast<std::uint32_t>(x);
+  if (magnitude_bits(x) > kInfinityBits) return (bits >> 16) | 0x40;
+  return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+constexpr float from_bfloat16(std::uint16_t word) {
+  return std::bit_cast<float>(std::uint32_t{word} << 16);
+}
+
+template <Kind kKind>
+void encode(std::span<const float> values, std::byte* out) {
+  for (float x : values) {
+    if (kKind == Kind::kClampedFloat16 && magnitude_bits(x) < kInfinityBits) {
+      x = std::clamp(x, -kLargestFloat16, kLargestFloat16);
+    }
+    store(out, kKind == Kind::kBFloat16 ? to_bfloat16(x) : to_float16(x));
+    out += 2;
+  }
+}
+
+template <Kind kKind>
+void decode(const std::byte* in, std::span<float> out, Write write) {
+  for (float& y : out) {
+    const auto word = load<std::uint16_t>(in);
+    put(write, kKind == Kind::kBFloat16 ? from_bfloat16(word) : from_float16(word), y);
+    in += 2;
+  }
+}
+
+struct Kernels {
+  void (*encode)(std::span<const float> values, std::byte* out);
+  void (*decode)(const std::byte* in, std::span<float> out, Write write);
+};
+
+}  // namespace thinwire::half

@@ -1,0 +1,48 @@
+#include "codec/formats/formats.h"
+#include "codec/scalar.h"
+#include "codec/tile_math.h"
+#include "core/bytes.h"
+
+namespace thinwire {
+namespace {
+
+template <class T>
+class PlainFormat final : public Format {
+ public:
+  std::string name() const override { return std::string(dtype_name(dtype_of<T>())); }
+  std::size_t block_length() const override { return 1; }
+  std::size_t encoded_size(std::size_t count) const override { return count * sizeof(T); }
+
+  void encode(std::span<const float> values, Noise /*noise*/, std::byte* out) const override {
+    if constexpr (std::is_same_v<T, float>) {
+      std::memcpy(out, values.data(), values.size_bytes());
+    } else {
+      for (std::size_t i = 0; i < values.size(); ++i) store<T>(out + i * sizeof(T), values[i]);
+    }
+  }
+
+  void decode(const std::byte* in, Noise /*noise*/, std::span<float> out,
+              Write write) const override {
+    if constexpr (std::is_same_v<T, float>) {
+      if (write == Write::kAdd) return tile_math::add(out, in);
+      std::memcpy(out.data(), in, out.size_bytes());
+    } else {
+      for (std::size_t i = 0; i < out.size(); ++i) {
+        put(write, static_cast<float>(load<T>(in + i * sizeof(T))), out[i]);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+const Format& storage_format(DType dtype) {
+  // In the order of DType. Never destroyed: an operation may still be running when main returns.
+  static const auto* const formats = new std::shared_ptr<const Format>[4] {
+    std::make_shared<PlainFormat<float>>(), make_fp16(/*clamp=*/false), make_bf16(),
+        std::make_shared<PlainFormat<double>>()
+  };
+  return *formats[static_cast<int>(dtype)];
+}
+
+}  // namespace thinwire

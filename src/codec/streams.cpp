@@ -1,0 +1,212 @@
+#include "thinwire/codec/streams.h"
+
+#include <algorithm>
+#include <cmath>
+#include <mutex>
+#include <stdexcept>
+
+#include "codec/stream_call.h"
+#include "codec/tile_math.h"
+#include "core/bytes.h"
+#include "core/random.h"
+
+namespace thinwire {
+namespace {
+
+constexpr std::string_view kMagic = "TWS";
+constexpr std::uint8_t kVersion = 1;
+
+using Residual = std::shared_ptr<std::vector<float>>;
+
+// A residual is never written once it is in a record, so records are cheap to copy.
+struct Record {
+  std::uint64_t calls = 0;
+  float loss_scale = 1;  // The scale of the values that left the residual.
+  Residual residual;
+};
+using Records = std::map<std::string, Record>;
+
+struct Owner {
+  std::int32_t rank;
+  std::int32_t size;
+  bool operator==(const Owner&) const = default;
+};
+
+std::vector<std::byte> write_record(const Record& record, Owner owner) {
+  const auto residual = record.residual ? std::span(*record.residual) : std::span<float>();
+  ByteWriter writer;
+  writer.put_bytes(bytes_of(kMagic)).put(kVersion).put(record.loss_scale).put(owner);
+  writer.put(record.calls).put<std::uint64_t>(residual.size()).put_bytes(std::as_bytes(residual));
+  return writer.take();
+}
+
+std::pair<Record, Owner> read_record(std::span<const std::byte> bytes) {
+  ByteReader reader(bytes, "codec state");
+  reader.expect_format(kMagic, kVersion);
+  Record record;
+  record.loss_scale = reader.get<float>();
+  const auto owner = reader.get<Owner>();
+  record.calls = reader.get<std::uint64_t>();
+  const auto count = reader.get<std::uint64_t>();
+  const auto values = reader.rest();
+  if (count > kMaxValues || values.size() != count * sizeof(float)) {
+    reader.fail("its residual has the wrong length");
+  }
+  if (!std::isfinite(record.loss_scale) || record.loss_scale <= 0) {
+    reader.fail("its loss scale is not a positive number");
+  }
+  if (count > 0) {
+    record.residual = std::make_shared<std::vector<float>>(count);
+    std::memcpy(record.residual->data(), values.data(), values.size());
+    if (!tile_math::all_finite(*record.residual)) reader.fail("its residual is not finite");
+  }
+  return {record, owner};
+}
+
+}  // namespace
+
+struct StreamCall::Stream {
+  Record record;
+  Residual spare;  // The last residual but one, to be written over unless a mark still holds it.
+  std::uint64_t running = 0;
+  std::size_t running_count = 0;  // The length that running calls with feedback have.
+};
+
+struct Streams::State {
+  State(std::uint64_t seed, Owner owner) : seed(seed), owner(owner) {}
+
+  Records records() const {
+    Records copy;
+    for (const auto& [key, stream] : streams) {
+      if (stream.record.calls > 0) copy.emplace(key, stream.record);
+    }
+    return copy;
+  }
+
+  void replace(std::uint64_t new_seed, const Records& records) {
+    const std::lock_guard lock(mutex);
+    if (std::ranges::any_of(streams, [](const auto& entry) { return entry.second.running > 0; })) {
+      throw std::invalid_argument("wait for running operations before replacing their state");
+    }
+    seed = new_seed;
+    streams.clear();
+    for (const auto& [key, record] : records) streams[key].record = record;
+  }
+
+  std::mutex mutex;
+  std::uint64_t seed;
+  const Owner owner;
+  std::map<std::string, StreamCall::Stream> streams;
+};
+
+struct Streams::Mark::Saved {
+  std::uint64_t seed;
+  Records records;
+};
+
+Streams::Streams(std::uint64_t seed, int rank, int size)
+    : state_(std::make_shared<State>(seed, Owner{rank, size})) {}
+
+bool Streams::belongs_to(int rank, int size) const { return state_->owner == Owner{rank, size}; }
+
+Streams::Mark Streams::mark() const {
+  const std::lock_guard lock(state_->mutex);
+  Mark mark;
+  mark.saved_ = std::make_shared<Mark::Saved>(Mark::Saved{state_->seed, state_->records()});
+  return mark;
+}
+
+void Streams::rewind(const Mark& mark) {
+  if (!mark.saved_) throw std::invalid_argument("the mark does not come from mark()");
+  state_->replace(mark.saved_->seed, mark.saved_->records);
+}
+
+StateDict Streams::state_dict() const {
+  const Mark now = mark();
+  StateDict state{.seed = now.saved_->seed};
+  for (const auto& [key, record] : now.saved_->records) {
+    state.streams.emplace(key, write_record(record, state_->owner));
+  }
+  return state;
+}
+
+void Streams::load_state_dict(const StateDict& state, bool residuals) {
+  Records records;
+  for (const auto& [key, bytes] : state.streams) {
+    auto [record, owner] = read_record(bytes);
+    if (!residuals) record.residual = nullptr;
+    if (record.residual && owner != state_->owner) {
+      throw std::invalid_argument(
+          cat("the residual of '", printable(key), "' belongs to rank ", owner.rank, " of ",
+              owner.size, ", and this is rank ", state_->owner.rank, " of ", state_->owner.size,
+              ": load each rank's own state, or pass residuals=False to start them from zero"));
+    }
+    records.emplace(key, std::move(record));
+  }
+  state_->replace(state.seed, records);
+}
+
+StreamCall::StreamCall(const Streams& streams, const std::string& key, Options options)
+    : state_(streams.state_), options_(options) {
+  const std::lock_guard lock(state_->mutex);
+  stream_ = &state_->streams[key];
+  if (options.feedback) {
+    const Residual& residual = stream_->record.residual;
+    const std::size_t expected = residual ? residual->size() : stream_->running_count;
+    if (expected != 0 && expected != options.count) {
+      throw std::invalid_argument(cat("the residual", key.empty() ? "" : cat(" of '", key, "'"),
+                                      " has ", expected, " values, and this tensor has ",
+                                      options.count, ": each tensor needs a stream of its own"));
+    }
+    stream_->running_count = options.count;
+  }
+  const std::uint64_t turn = stream_->record.calls + stream_->running++;
+  seed_ = random_word(random_word(random_word(state_->seed, hash(key)), turn), state_->owner.rank);
+}
+
+StreamCall::~StreamCall() {
+  if (stream_ == nullptr) return;
+  const std::lock_guard lock(state_->mutex);
+  if (--stream_->running == 0) stream_->running_count = 0;
+}
+
+std::uint64_t StreamCall::seed(int hop) const { return random_word(seed_, hop); }
+
+bool StreamCall::follows(const StreamCall& earlier) const {
+  return options_.feedback && stream_ == earlier.stream_;
+}
+
+void StreamCall::open() {
+  if (!options_.feedback || options_.count == 0) return;
+  const std::lock_guard lock(state_->mutex);
+  next_ = std::move(stream_->spare);
+  if (next_.use_count() != 1) next_ = std::make_shared<std::vector<float>>(options_.count);
+  const Record& record = stream_->record;
+  feedback_ = {.before = record.residual ? record.residual->data() : nullptr,
+               .after = next_->data(),
+               .gain = options_.loss_scale / record.loss_scale};
+}
+
+void StreamCall::keep(std::size_t first, std::size_t count) const {
+  if (feedback_.after == nullptr) return;
+  for (std::size_t i = first; i < first + count; ++i) {
+    feedback_.after[i] = feedback_.before != nullptr ? feedback_.before[i] * feedback_.gain : 0;
+  }
+}
+
+void StreamCall::commit(bool finite) {
+  const std::lock_guard lock(state_->mutex);
+  Record& record = stream_->record;
+  ++record.calls;
+  if (next_) {
+    if (finite) {
+      std::swap(record.residual, next_);
+      record.loss_scale = options_.loss_scale;
+    }
+    stream_->spare = std::move(next_);
+  }
+  if (--stream_->running == 0) stream_->running_count = 0;
+  stream_ = nullptr;
+}
+
+}  // namespace thinwire
