@@ -1,0 +1,9 @@
+#pragma once
+
+#include "thinwire/codec/encode.h"
+#include "thinwire/codec/instruction_set.h"
+#include "thinwire/collective/group.h"
+#include "thinwire/core/error.h"
+#include "thinwire/core/threads.h"
+#include "thinwire/transport/memory.h"
+#include "thinwire/transport/tcp.h"

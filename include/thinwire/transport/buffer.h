@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+namespace thinwire {
+
+/// Bytes with shared ownership, so that one encoded chunk can go to many peers.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(std::shared_ptr<std::byte> bytes, std::size_t size)
+      : bytes_(std::move(bytes)), size_(size) {}
+
+  std::byte* data() const { return bytes_.get(); }
+  std::size_t size() const { return size_; }
+  std::span<const std::byte> bytes() const { return {data(), size_}; }
+
+ private:
+  std::shared_ptr<std::byte> bytes_;
+  std::size_t size_ = 0;
+};
+
+/// Recycles chunk-sized buffers, which the system would otherwise map, fault in and unmap each
+/// time. Copies share one pool, and buffers may outlive it.
+class BufferPool {
+ public:
+  BufferPool();
+  /// The bytes are uninitialised.
+  Buffer allocate(std::size_t size) const;
+  Buffer copy(std::span<const std::byte> bytes) const;
+
+ private:
+  struct Shelves;
+  std::shared_ptr<Shelves> shelves_;
+};
+
+}  // namespace thinwire

@@ -1,0 +1,332 @@
+#include "collective/scheduler.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "core/bytes.h"
+#include "core/shared_error.h"
+
+namespace thinwire {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Enough to keep a link full, and few enough that a pass stays cheap.
+constexpr std::size_t kMaxOverlapping = 32;
+// How long a failed rank stays to see that its peers were told why.
+constexpr Duration kLingerAfterFailure = 500ms;
+// Progress is sampled this often per timeout.
+constexpr int kChecksPerTimeout = 16;
+
+Channels::Options channel_options(int size, const GroupOptions& options) {
+  // Many peers share one link, so each needs less in flight to fill it.
+  const std::size_t chunks = std::clamp(64 / size, 4, 16);
+  return {.window = chunks * options.chunk_bytes,
+          .backlog = options.chunk_bytes,
+          .heartbeat_timeout = options.heartbeat_timeout};
+}
+
+bool finished(const Stage& stage) { return stage.done == stage.turns; }
+
+// The second stage of every operation reads the peers' descriptions.
+bool agreed(const Operation& operation) { return finished(operation.stages[1]); }
+
+// The operation, and one of its tensors: number `line`, counting from 1.
+std::string summarize(std::string_view description, std::size_t line = 1) {
+  const auto lines = split(description, '\n');
+  const std::size_t tensors = lines.size() - 1;
+  std::string text = printable(lines[0]);
+  if (tensors != 1 && lines[0] != "barrier") text += cat(" of ", tensors, " tensors");
+  if (line > tensors) return text;
+  return cat(text, tensors == 1 ? " of " : cat(", with number ", line, " "),
+             printable(lines[line]));
+}
+
+std::string describe_mismatch(int rank, std::string_view ours, int peer, std::string_view theirs) {
+  const auto our_lines = split(ours, '\n');
+  const auto their_lines = split(theirs, '\n');
+  const auto differing = std::ranges::mismatch(our_lines, their_lines).in1 - our_lines.begin();
+  const std::size_t line = std::max<std::size_t>(differing, 1);
+  return cat("ranks disagree: rank ", rank, " called ", summarize(ours, line), ", but rank ", peer,
+             " called ", summarize(theirs, line));
+}
+
+bool depends_on(const Operation& later, const Operation& earlier) {
+  for (const Member& a : later.members) {
+    for (const Member& b : earlier.members) {
+      if (a.call.follows(b.call) || a.x.overlaps(b.out) || a.out.overlaps(b.x) ||
+          a.out.overlaps(b.out)) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+class Scheduler::Claims {
+ public:
+  explicit Claims(int size) : claimed_(size) {}
+
+  /// Claims the stage's queues, and says whether they were all free.
+  bool claim(const Stage& stage) {
+    bool free = true;
+    const auto claim_all = [&](const std::vector<int>& peers, unsigned queue) {
+      for (const int peer : peers) {
+        free = free && (claimed_[peer] & queue) == 0;
+        claimed_[peer] |= queue;
+      }
+    };
+    claim_all(stage.from, 1U << stage.in);
+    claim_all(stage.to, 1U << (Channels::kLanes + stage.out));
+    return free;
+  }
+
+ private:
+  std::vector<unsigned> claimed_;
+};
+
+Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
+    : loop_(*endpoint.loop),
+      rank_(endpoint.rank),
+      size_(endpoint.size),
+      timeout_(options.timeout),
+      channels_(rank_, size_, std::move(endpoint.transport), channel_options(size_, options)) {
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_) others_.push_back(peer);
+  }
+}
+
+void Scheduler::start() {
+  channels_.start([this] { pump(); });
+  heartbeat();
+  watch_progress();
+}
+
+void Scheduler::submit(std::unique_ptr<Operation> operation, const Promise& promise) {
+  if (error_) {
+    operation.reset();
+    return promise.finish(error_);
+  }
+  add_agreement(*operation);
+  if (running_.empty()) last_progress_ = loop_.now();
+  running_.push_back({std::move(operation), promise, false, std::vector<std::uint64_t>(size_)});
+  pump();
+}
+
+// Descriptions travel beside the first chunks, so agreeing costs no trip of its own.
+void Scheduler::add_agreement(Operation& operation) {
+  const std::string& ours = operation.description;
+  const auto tell = [&ours](auto /*turn*/, auto /*messages*/, const BufferPool& pool) {
+    return pool.copy(bytes_of(ours));
+  };
+  const auto compare = [&ours, this](auto /*turn*/, std::span<const Buffer> messages,
+                                     auto& /*pool*/) {
+    for (std::size_t i = 0; i < messages.size(); ++i) {
+      const std::string_view theirs = text_of(messages[i].bytes());
+      if (theirs != ours) throw MismatchError(describe_mismatch(rank_, ours, others_[i], theirs));
+    }
+    return Buffer();
+  };
+  auto& stages = operation.stages;
+  stages.insert(stages.begin(),
+                {{.to = others_, .out = kDescriptions, .turns = 1, .run = tell},
+                 {.from = others_, .in = kDescriptions, .turns = 1, .run = compare}});
+}
+
+void Scheduler::pump() {
+  if (!left_) {
+    try {
+      const bool moved = take_turns();
+      channels_.flush();
+      const std::uint64_t before = completed_;
+      while (!running_.empty() && has_ended(running_.front())) retire();
+      const bool more = !running_.empty() && (moved || completed_ != before);
+      if (more && !std::exchange(resuming_, true)) after({}, &Scheduler::resume);
+    } catch (const std::exception&) {
+      fail(std::current_exception());
+    }
+  }
+  if (closing_ && running_.empty()) {
+    leave(std::make_exception_ptr(Error("it closed its group")), timeout_);
+  }
+  if (left_ && channels_.alone()) gone_.finish();
+}
+
+void Scheduler::resume() {
+  resuming_ = false;
+  pump();
+}
+
+bool Scheduler::take_turns() {
+  if (running_.empty()) return false;
+  Claims claims(size_);
+  bool moved = false;
+  for (std::size_t index = 0; index < std::min(running_.size(), kMaxOverlapping); ++index) {
+    Operation& operation = *running_[index].operation;
+    if (!running_[index].begun) {
+      if (!can_begin(index)) break;
+      for (Member& member : operation.members) member.call.open();
+      running_[index].begun = true;
+    }
+    for (Stage& stage : operation.stages) {
+      if (finished(stage) || !claims.claim(stage)) continue;
+      // A peer's chunks mean nothing until it is known to be in the same operation.
+      const bool may_read = stage.from.empty() || stage.in == kDescriptions || agreed(operation);
+      if (!may_read || !is_ready(stage)) continue;
+      take_turn(running_[index], stage);
+      moved = true;
+    }
+  }
+  if (moved) last_progress_ = loop_.now();
+  return moved;
+}
+
+bool Scheduler::can_begin(std::size_t index) const {
+  return std::none_of(running_.begin(), running_.begin() + static_cast<std::ptrdiff_t>(index),
+                      [&](const Running& earlier) {
+                        return depends_on(*running_[index].operation, *earlier.operation);
+                      });
+}
+
+bool Scheduler::is_ready(const Stage& stage) const {
+  const auto has_message = [&](int peer) { return channels_.available(peer, stage.in) > 0; };
+  const auto has_room = [&](int peer) { return channels_.can_send(peer, stage.out); };
+  return std::ranges::all_of(stage.from, has_message) && std::ranges::all_of(stage.to, has_room);
+}
+
+void Scheduler::take_turn(Running& running, Stage& stage) {
+  for (const int peer : stage.from) messages_.push_back(channels_.take(peer, stage.in));
+  const Buffer result = stage.run(stage.done++, messages_, channels_.pool());
+  messages_.clear();
+  for (const int peer : stage.to) {
+    channels_.send(peer, stage.out, result);
+    if (peer != rank_) running.sent_through[peer] = channels_.counters(peer).queued;
+  }
+}
+
+// A peer that has gone fails an operation only if it had not done its share: a rank may exit as
+// soon as its own last operation ends.
+void Scheduler::check_peers(const Operation& operation) const {
+  for (const int peer : others_) {
+    const auto& departure = channels_.departure(peer);
+    if (!departure) continue;
+    if (departure->farewell) {
+      ByteReader reader(departure->farewell->bytes(), "farewell");
+      if (reader.get<std::uint64_t>() <= completed_) std::rethrow_exception(get_error(reader));
+    }
+    const auto lists = [peer](const std::vector<int>& ranks) {
+      return std::ranges::find(ranks, peer) != ranks.end();
+    };
+    for (const Stage& stage : operation.stages) {
+      const std::size_t left = stage.turns - stage.done;
+      if (left > 0 &&
+          (lists(stage.to) || (lists(stage.from) && channels_.available(peer, stage.in) < left))) {
+        throw PeerLostError(peer, cat("rank ", rank_, " lost rank ", peer, ": ", departure->why));
+      }
+    }
+  }
+}
+
+bool Scheduler::has_ended(const Running& running) const {
+  check_peers(*running.operation);
+  if (!std::ranges::all_of(running.operation->stages, finished)) return false;
+  // Its messages must be out of this process too, which may exit without closing the group.
+  return std::ranges::all_of(others_, [&](int peer) {
+    return channels_.departure(peer) || channels_.counters(peer).sent >= running.sent_through[peer];
+  });
+}
+
+void Scheduler::retire() {
+  for (Member& member : running_.front().operation->members) member.call.commit(member.finite);
+  const Promise promise = running_.front().promise;
+  running_.pop_front();
+  ++completed_;
+  last_progress_ = loop_.now();
+  promise.finish();
+}
+
+void Scheduler::close(bool drain) {
+  closing_ = true;
+  if (!drain && !running_.empty()) {
+    fail(std::make_exception_ptr(Error("the group was closed during an operation")));
+  }
+  pump();
+}
+
+void Scheduler::fail(const std::exception_ptr& error) {
+  if (error_) return;
+  error_ = error;
+  // First the streams are released and the peers told, as a caller who wakes may at once exit.
+  std::vector<Promise> promises;
+  for (const Running& running : running_) promises.push_back(running.promise);
+  running_.clear();
+  messages_.clear();
+  leave(error, kLingerAfterFailure);
+  for (const Promise& promise : promises) promise.finish(error);
+}
+
+void Scheduler::leave(const std::exception_ptr& reason, Duration linger) {
+  if (!left_ || error_) after(linger, &Scheduler::hang_up);
+  if (std::exchange(left_, true)) return;
+  ByteWriter farewell;
+  put_error(farewell.put(completed_), reason, rank_);
+  channels_.leave(channels_.pool().copy(farewell.bytes()));
+  if (channels_.alone()) gone_.finish();
+}
+
+void Scheduler::hang_up() {
+  channels_.disconnect_all();
+  gone_.finish();
+}
+
+void Scheduler::watch_progress() {
+  if (left_) return;
+  after(timeout_ / kChecksPerTimeout, &Scheduler::watch_progress);
+  const std::uint64_t odometer = channels_.odometer();
+  if (std::exchange(odometer_, odometer) != odometer) last_progress_ = loop_.now();
+  if (running_.empty() || loop_.now() - last_progress_ < timeout_) return;
+  const Operation& stuck = *running_.front().operation;
+  fail(std::make_exception_ptr(TimeoutError(cat("rank ", rank_, " waited ", describe(timeout_),
+                                                " for ", describe_ranks(awaited_ranks(stuck)),
+                                                " in ", summarize(stuck.description)))));
+}
+
+std::vector<int> Scheduler::awaited_ranks(const Operation& operation) const {
+  std::set<int> ranks;
+  for (const Stage& stage : operation.stages) {
+    if (finished(stage) || (!agreed(operation) && stage.in != kDescriptions)) continue;
+    for (const int peer : stage.from) {
+      if (channels_.available(peer, stage.in) == 0) ranks.insert(peer);
+    }
+  }
+  ranks.erase(rank_);
+  return ranks.empty() ? others_ : std::vector(ranks.begin(), ranks.end());
+}
+
+void Scheduler::heartbeat() {
+  if (gone().done() || others_.empty()) return;
+  after(channels_.heartbeat_period(), &Scheduler::heartbeat);
+  channels_.heartbeat();
+}
+
+void Scheduler::after(Duration delay, void (Scheduler::*method)()) {
+  EventLoop::Task task = [weak = weak_from_this(), method] {
+    if (const auto self = weak.lock()) (*self.*method)();
+  };
+  delay > Duration() ? loop_.post_after(delay, std::move(task)) : loop_.post(std::move(task));
+}
+
+GroupStats Scheduler::stats() const {
+  GroupStats stats{completed_, std::vector<std::uint64_t>(size_),
+                   std::vector<std::uint64_t>(size_)};
+  for (const int peer : others_) {
+    stats.bytes_sent[peer] = channels_.counters(peer).sent;
+    stats.bytes_received[peer] = channels_.counters(peer).received;
+  }
+  return stats;
+}
+
+}  // namespace thinwire

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "collective/operation.h"
+#include "transport/channels.h"
+
+namespace thinwire {
+
+/// Runs one rank's operations over its channels: a state machine that lives on the event loop.
+///
+/// Each pass gives every stage one turn if its messages are there and its windows have room, and
+/// then lets the loop move bytes. That is all it takes for encoding, the wire and decoding to
+/// overlap, within an operation and across several. A queue serves operations strictly in order, so
+/// messages need no tags, and the oldest operation never waits for a younger one.
+class Scheduler : public std::enable_shared_from_this<Scheduler> {
+ public:
+  Scheduler(Endpoint& endpoint, const GroupOptions& options);
+
+  void start();
+  void submit(std::unique_ptr<Operation> operation, const Promise& promise);
+  /// Leaves once the submitted operations have ended: by themselves if told to `drain`, or else
+  /// now.
+  void close(bool drain);
+  /// Ends every operation, now and later, with `error`, and leaves.
+  void fail(const std::exception_ptr& error);
+
+  /// Done once every connection has closed. Any thread may ask.
+  Future gone() const { return gone_.future(); }
+  GroupStats stats() const;
+
+ private:
+  struct Running {
+    std::unique_ptr<Operation> operation;
+    Promise promise;
+    bool begun = false;
+    /// For each peer, the count of bytes sent at which its last message so far will have left.
+    std::vector<std::uint64_t> sent_through;
+  };
+  /// Queues that an older operation has not finished with.
+  class Claims;
+
+  void add_agreement(Operation& operation);
+  void pump();
+  bool take_turns();
+  bool can_begin(std::size_t index) const;
+  bool is_ready(const Stage& stage) const;
+  void take_turn(Running& running, Stage& stage);
+  void check_peers(const Operation& operation) const;
+  bool has_ended(const Running& running) const;
+  void retire();
+
+  void leave(const std::exception_ptr& reason, Duration linger);
+  void watch_progress();
+  std::vector<int> awaited_ranks(const Operation& operation) const;
+  void heartbeat();
+  /// Calls a method later, unless the scheduler is gone by then.
+  void after(Duration delay, void (Scheduler::*method)());
+  void resume();
+  void hang_up();
+
+  EventLoop& loop_;
+  const int rank_;
+  const int size_;
+  const Duration timeout_;
+  std::vector<int> others_;
+  Channels channels_;
+
+  std::deque<Running> running_;
+  std::uint64_t completed_ = 0;
+  std::vector<Buffer> messages_;
+  bool resuming_ = false;
+
+  std::uint64_t odometer_ = 0;
+  Duration last_progress_{};
+
+  std::exception_ptr error_;
+  bool closing_ = false;
+  bool left_ = false;
+  Promise gone_;
+};
+
+}  // namespace thinwire

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "thinwire/transport/transport.h"
+
+namespace thinwire {
+
+/// Ordered queues of messages to and from every rank, this one included, over any engine.
+///
+/// A sender may be at most a window ahead of what its receiver has taken. So memory stays bounded
+/// although the connection is always being read, and a full lane never holds up another lane or a
+/// heartbeat. All calls happen on the event loop.
+class Channels final : Transport::Receiver {
+ public:
+  static constexpr int kLanes = 3;
+
+  struct Options {
+    std::size_t window;   ///< Bytes, for each peer and lane.
+    std::size_t backlog;  ///< Bytes that may wait for the engine, for each peer.
+    Duration heartbeat_timeout;
+  };
+
+  /// How a peer went. Messages that came before it are still there to take.
+  struct Departure {
+    std::string why;
+    std::optional<Buffer> farewell;  ///< What it passed to `leave`, if it did.
+  };
+
+  Channels(int rank, int size, std::unique_ptr<Transport> transport, const Options& options);
+
+  /// `on_change` is called whenever an answer below may have changed.
+  void start(std::function<void()> on_change);
+  /// To be called once per `heartbeat_period()`.
+  void heartbeat();
+  Duration heartbeat_period() const { return options_.heartbeat_timeout / kBeatsPerTimeout; }
+
+  const BufferPool& pool() const { return pool_; }
+
+  bool can_send(int peer, int lane) const;
+  void send(int peer, int lane, Buffer message);
+  void flush() { transport_->flush(); }
+
+  std::size_t available(int peer, int lane) const { return peers_[peer].lanes[lane].inbox.size(); }
+  Buffer take(int peer, int lane);
+
+  const std::optional<Departure>& departure(int peer) const { return peers_[peer].departure; }
+  const Transport::Counters& counters(int peer) const { return transport_->counters(peer); }
+  /// Changes whenever messages move, even in part. Heartbeats do not count.
+  std::uint64_t odometer() const;
+
+  /// Sends a last message. Each peer answers by closing, which shows that it has everything.
+  void leave(const Buffer& farewell);
+  void disconnect_all();
+  bool alone() const;
+
+ private:
+  static constexpr int kBeatsPerTimeout = 20;
+
+  // All but the inbox are running totals of bytes.
+  struct Lane {
+    std::uint64_t sent = 0;
+    std::uint64_t acknowledged = 0;
+    std::deque<Buffer> inbox;
+    std::uint64_t received = 0;
+    std::uint64_t taken = 0;
+    std::uint64_t reported = 0;
+  };
+
+  struct Peer {
+    std::array<Lane, kLanes> lanes;
+    std::uint64_t status_bytes = 0;
+    std::uint64_t heard = 0;
+    int silent_beats = 0;
+    std::optional<Departure> departure;
+  };
+
+  void on_frame(int peer, Frame frame) override;
+  void on_activity() override { on_change_(); }
+  void on_closed(int peer, const std::string& why) override;
+
+  bool connected(int peer) const { return peer != rank_ && !peers_[peer].departure; }
+  void send_status(int peer);
+  void drop(int peer, Departure departure);
+
+  int rank_;
+  Options options_;
+  BufferPool pool_;
+  std::vector<Peer> peers_;
+  std::function<void()> on_change_;
+  bool leaving_ = false;
+  std::unique_ptr<Transport> transport_;
+};
+
+}  // namespace thinwire

@@ -1,0 +1,154 @@
+#include "thinwire/transport/memory.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <map>
+#include <optional>
+#include <stdexcept>
+#include <utility>
+
+#include "core/random.h"
+#include "core/text.h"
+
+namespace thinwire {
+
+struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
+  // One rank's end of its connection to one peer.
+  struct End {
+    Transport::Counters counters;
+    Duration busy_until{};
+    Duration last_arrival{};
+    bool open = true;
+  };
+
+  struct Node {
+    std::vector<End> ends;
+    Transport::Receiver* receiver = nullptr;
+    std::vector<EventLoop::Task> before_start;
+    bool claimed = false;
+    bool frozen = false;
+  };
+
+  Wires(EventLoop& loop, int size, LinkModel model)
+      : loop(loop), model(model), nodes(size, Node{.ends = std::vector<End>(size)}) {}
+
+  // No frame stands for the end of the connection.
+  void transmit(int from, int to, const Frame* frame) {
+    End& end = nodes[from].ends[to];
+    if (!end.open || nodes[from].frozen) return;
+    const std::size_t size = frame != nullptr ? Frame::kOverhead + frame->body.size() : 0;
+    const double seconds =
+        model.bytes_per_second > 0 ? static_cast<double>(size) / model.bytes_per_second : 0;
+    const Duration jitter(random_word(model.seed, draws++) % (model.jitter.count() + 1));
+    const Duration now = loop.now();
+    end.counters.queued += size;
+    end.busy_until = std::max(end.busy_until, now) + Duration(std::llround(seconds * 1e9));
+    end.last_arrival = std::max(end.last_arrival, end.busy_until + model.latency + jitter);
+
+    after(end.busy_until - now, [&end, size, from](Wires& wires) {
+      end.counters.sent += size;
+      if (end.open && wires.nodes[from].receiver != nullptr) {
+        wires.nodes[from].receiver->on_activity();
+      }
+    });
+    // A queue per direction, not the timers, keeps the order: real timers may tie.
+    auto& parcel = in_flight[{from, to}].emplace_back();
+    if (frame != nullptr) parcel = *frame;
+    after(end.last_arrival - now, [from, to](Wires& wires) { wires.arrive(from, to); });
+  }
+
+  void arrive(int from, int to) {
+    Node& node = nodes[to];
+    End& end = node.ends[from];
+    if (end.open && node.receiver == nullptr) {
+      node.before_start.emplace_back([this, from, to] { arrive(from, to); });
+      return;
+    }
+    auto& queue = in_flight[{from, to}];
+    std::optional<Frame> frame = std::move(queue.front());
+    queue.pop_front();
+    if (!end.open || node.frozen) return;
+    if (!frame) {
+      end.open = false;
+      return node.receiver->on_closed(from, "its connection closed");
+    }
+    end.counters.received += Frame::kOverhead + frame->body.size();
+    node.receiver->on_frame(from, std::move(*frame));
+    node.receiver->on_activity();
+  }
+
+  void close(int rank, int peer) {
+    transmit(rank, peer, nullptr);
+    nodes[rank].ends[peer].open = false;
+  }
+
+  void close_all(int rank) {
+    for (int peer = 0; peer < std::ssize(nodes); ++peer) {
+      if (peer != rank) close(rank, peer);
+    }
+  }
+
+  template <class Event>
+  void after(Duration delay, Event event) {
+    EventLoop::Task task = [wires = shared_from_this(), event] { event(*wires); };
+    delay > Duration() ? loop.post_after(delay, std::move(task)) : loop.post(std::move(task));
+  }
+
+  EventLoop& loop;
+  const LinkModel model;
+  std::vector<Node> nodes;
+  std::map<std::pair<int, int>, std::deque<std::optional<Frame>>> in_flight;
+  std::uint64_t draws = 0;
+};
+
+class MemoryNetwork::Port final : public Transport {
+ public:
+  Port(std::shared_ptr<Wires> wires, int rank) : wires_(std::move(wires)), rank_(rank) {}
+  ~Port() override {
+    wires_->after({}, [rank = rank_](Wires& wires) { wires.close_all(rank); });
+  }
+
+  void start(Receiver& receiver, const BufferPool& /*pool*/) override {
+    Wires::Node& node = wires_->nodes[rank_];
+    node.receiver = &receiver;
+    for (const auto& arrival : std::exchange(node.before_start, {})) arrival();
+  }
+  void send(int peer, Frame frame) override { wires_->transmit(rank_, peer, &frame); }
+  void flush() override {}
+  void disconnect(int peer) override { wires_->close(rank_, peer); }
+  const Counters& counters(int peer) const override {
+    return wires_->nodes[rank_].ends[peer].counters;
+  }
+
+ private:
+  std::shared_ptr<Wires> wires_;
+  int rank_;
+};
+
+MemoryNetwork::MemoryNetwork(std::shared_ptr<EventLoop> loop, int size, LinkModel links)
+    : loop_(std::move(loop)) {
+  if (size < 1 || size > kMaxGroupSize) {
+    throw std::invalid_argument(cat("a group has from 1 to ", kMaxGroupSize, " ranks, not ", size));
+  }
+  wires_ = std::make_shared<Wires>(*loop_, size, links);
+}
+
+Endpoint MemoryNetwork::endpoint(int rank) {
+  if (std::exchange(wires_->nodes.at(rank).claimed, true)) {
+    throw std::invalid_argument(cat("the endpoint of rank ", rank, " is already taken"));
+  }
+  return {rank, static_cast<int>(wires_->nodes.size()), loop_,
+          std::make_unique<Port>(wires_, rank)};
+}
+
+void MemoryNetwork::kill(int rank) {
+  static_cast<void>(wires_->nodes.at(rank));
+  wires_->after({}, [rank](Wires& wires) { wires.close_all(rank); });
+}
+
+void MemoryNetwork::freeze(int rank) {
+  wires_->after({}, [&node = wires_->nodes.at(rank)](Wires& /*wires*/) { node.frozen = true; });
+}
+
+}  // namespace thinwire

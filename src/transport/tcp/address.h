@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace thinwire::tcp {
+
+struct Address {
+  std::string host;
+  std::uint16_t port = 0;
+
+  /// "HOST", "HOST:PORT" or "[IPV6]:PORT". `what` names the setting in the error.
+  static Address parse(std::string_view text, std::string_view what);
+  std::string text() const;
+};
+
+/// By its spelling: a host name that merely resolves to loopback here may be reachable by others.
+bool is_loopback(const std::string& host);
+
+}  // namespace thinwire::tcp

@@ -1,0 +1,92 @@
+#include "transport/tcp/handshake.h"
+
+#include <asio/read.hpp>
+#include <asio/use_awaitable.hpp>
+#include <asio/write.hpp>
+
+#include "core/bytes.h"
+#include "transport/tcp/token.h"
+
+namespace thinwire::tcp {
+namespace {
+
+constexpr std::string_view kMagic = "TWP";
+constexpr std::uint8_t kVersion = 1;  // Of the whole wire protocol.
+constexpr std::size_t kMaxGreeting = 1024;
+
+// Each proof covers both nonces and says who made it, so it cannot be replayed or reflected.
+Proof proof_by(std::string_view role, const Credentials& credentials,
+               std::span<const std::byte> greeting, std::span<const std::byte> claim) {
+  ByteWriter transcript;
+  transcript.put_text(role).put_text(credentials.job).put_text(text_of(greeting)).put_bytes(claim);
+  return prove(credentials.token, transcript.bytes());
+}
+
+}  // namespace
+
+asio::awaitable<void> write_message(Stream& stream, Message message) {
+  const Message framed = ByteWriter().put_text(text_of(message)).take();
+  co_await asio::async_write(stream, asio::buffer(framed), asio::use_awaitable);
+}
+
+asio::awaitable<Message> read_message(Stream& stream, std::size_t limit) {
+  std::uint32_t size = 0;
+  co_await asio::async_read(stream, asio::buffer(&size, sizeof size), asio::use_awaitable);
+  if (size > limit) throw DecodeError("invalid greeting: it is too long");
+  Message message(size);
+  co_await asio::async_read(stream, asio::buffer(message), asio::use_awaitable);
+  co_return message;
+}
+
+asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credentials& credentials) {
+  ByteWriter greeting;
+  greeting.put_bytes(bytes_of(kMagic)).put(kVersion);
+  greeting.put_text(random_name()).put_text(credentials.token_file);
+  co_await write_message(stream, greeting.bytes());
+
+  const Message response = co_await read_message(stream, kMaxGreeting);
+  ByteReader reader(response, "greeting");
+  const auto proof = reader.get<Proof>();
+  const auto claim = reader.rest();
+  if (!same_proof(proof, proof_by("dialler", credentials, greeting.bytes(), claim))) {
+    co_await write_message(stream, Message());
+    co_return std::nullopt;
+  }
+  reader.get_text();  // The dialler's nonce.
+  Hello hello;
+  hello.rank = reader.get<std::int32_t>();
+  hello.size = reader.get<std::int32_t>();
+  hello.address.host = reader.get_text();
+  hello.address.port = reader.get<std::uint16_t>();
+
+  const Proof ours = proof_by("listener", credentials, greeting.bytes(), claim);
+  co_await write_message(stream, Message(ours.begin(), ours.end()));
+  co_return hello;
+}
+
+asio::awaitable<bool> answer(Stream& stream, Credentials& credentials, const Hello& hello,
+                             bool loopback) {
+  const Message greeting = co_await read_message(stream, kMaxGreeting);
+  ByteReader reader(greeting, "greeting");
+  reader.expect_format(kMagic, kVersion);
+  reader.get_text();  // The listener's nonce.
+  const std::string_view token_file = reader.get_text();
+  if (loopback && credentials.token.empty()) {
+    if (token_file.empty()) co_return false;
+    credentials.token = TokenFile::read(token_file);
+  }
+
+  ByteWriter claim;
+  claim.put_text(random_name()).put<std::int32_t>(hello.rank).put<std::int32_t>(hello.size);
+  claim.put_text(hello.address.host).put(hello.address.port);
+  ByteWriter response;
+  response.put(proof_by("dialler", credentials, greeting, claim.bytes())).put_bytes(claim.bytes());
+  co_await write_message(stream, response.bytes());
+
+  const Message verdict = co_await read_message(stream, kMaxGreeting);
+  co_return verdict.size() == sizeof(Proof) &&
+      same_proof(load<Proof>(verdict.data()),
+                 proof_by("listener", credentials, greeting, claim.bytes()));
+}
+
+}  // namespace thinwire::tcp

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <utility>
+#include <vector>
+
+#include "thinwire/transport/tcp.h"
+
+namespace thinwire::tcp {
+
+/// A connected socket on its way from one event loop to another.
+class Socket {
+ public:
+  Socket() = default;
+  Socket(int descriptor, bool is_v6) : descriptor_(descriptor), is_v6_(is_v6) {}
+  Socket(Socket&& other) noexcept : descriptor_(other.release()), is_v6_(other.is_v6_) {}
+  Socket& operator=(Socket&& other) noexcept {
+    std::swap(descriptor_, other.descriptor_);
+    std::swap(is_v6_, other.is_v6_);
+    return *this;
+  }
+  ~Socket() {
+    if (is_open()) ::close(descriptor_);
+  }
+
+  bool is_open() const { return descriptor_ >= 0; }
+  bool is_v6() const { return is_v6_; }
+  int release() { return std::exchange(descriptor_, -1); }
+
+ private:
+  int descriptor_ = -1;
+  bool is_v6_ = false;
+};
+
+/// An authenticated socket to each other rank, by rank. Works on the calling thread.
+std::vector<Socket> connect_mesh(const Rendezvous& rendezvous, Duration timeout);
+
+}  // namespace thinwire::tcp
