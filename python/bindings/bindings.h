@@ -1,0 +1,35 @@
+#pragma once
+
+// The private extension module. The package around it adds defaults, types and documentation.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <span>
+
+#include "thinwire/core/tensor.h"
+
+namespace thinwire::python {
+
+namespace nb = nanobind;
+
+/// A Python tensor, whose memory stays valid while this lives. Destroy it with the GIL held.
+struct Borrowed {
+  /// Takes anything with DLPack or the buffer protocol, without a copy. Raises TypeError.
+  static Borrowed from(nb::handle object);
+
+  /// Raises TypeError unless the tensor is a plain array of bytes.
+  std::span<std::byte> bytes() const;
+
+  nb::ndarray<nb::ro> owner;
+  TensorView view;
+};
+
+void bind_codec(nb::module_& module);
+void bind_group(nb::module_& module);
+
+}  // namespace thinwire::python

@@ -1,0 +1,66 @@
+#include <algorithm>
+#include <array>
+
+#include "bindings.h"
+
+namespace thinwire::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+// In the order of DType.
+constexpr std::array<Code, kDTypeCount> kCodes{
+    Code::Float, Code::Float, Code::Bfloat, Code::Float, Code::Int,  Code::Int,  Code::Int,
+    Code::Int,   Code::UInt,  Code::UInt,   Code::UInt,  Code::UInt, Code::Bool,
+};
+
+std::optional<DType> to_dtype(nb::dlpack::dtype found) {
+  for (std::size_t i = 0; i < kDTypeCount; ++i) {
+    const auto dtype = static_cast<DType>(i);
+    const bool same_kind = found.code == static_cast<std::uint8_t>(kCodes[i]);
+    if (same_kind && found.bits == 8 * item_size(dtype) && found.lanes == 1) return dtype;
+  }
+  return std::nullopt;
+}
+
+[[noreturn]] void refuse(nb::handle object) {
+  const nb::object dtype = nb::getattr(object, "dtype", nb::none());
+  const nb::str found = dtype.is_none() ? nb::inst_name(object)
+                                        : nb::str("{} of {}").format(nb::inst_name(object), dtype);
+  const nb::str message = nb::str(
+                              "expected a dense tensor of floats, integers or booleans, with "
+                              "DLPack or the buffer protocol, not {}")
+                              .format(found);
+  throw nb::type_error(message.c_str());
+}
+
+}  // namespace
+
+Borrowed Borrowed::from(nb::handle object) {
+  nb::ndarray<> writable;
+  nb::ndarray<nb::ro> owner;
+  if (object.is_none()) refuse(object);
+  if (nb::try_cast(object, writable, /*convert=*/false)) {
+    owner = nb::ndarray<nb::ro>(writable);
+  } else if (!nb::try_cast(object, owner, /*convert=*/false)) {
+    refuse(object);
+  }
+  if (owner.device_type() != nb::device::cpu::value) {
+    throw nb::type_error("only tensors on the CPU are supported");
+  }
+  const std::optional<DType> dtype = to_dtype(owner.dtype());
+  if (!dtype) refuse(object);
+  const Shape shape(owner.shape_ptr(), owner.shape_ptr() + owner.ndim());
+  const Shape strides(owner.stride_ptr(), owner.stride_ptr() + owner.ndim());
+  if (writable.is_valid()) return {owner, TensorView(writable.data(), *dtype, shape, strides)};
+  return {owner, TensorView(owner.data(), *dtype, shape, strides)};
+}
+
+std::span<std::byte> Borrowed::bytes() const {
+  if (view.dtype() != DType::kUInt8 || view.shape().size() != 1 || !view.contiguous()) {
+    throw nb::type_error("expected bytes, or a contiguous uint8 array with one axis");
+  }
+  return {view.data(), view.count()};
+}
+
+}  // namespace thinwire::python

@@ -1,0 +1,44 @@
+"""Compressed collectives for training over slow links.
+
+``import thinwire.torch`` adds the PyTorch front. Nothing here needs PyTorch.
+"""
+
+from thinwire._codec import Encoder, decode, encode, encoded_size
+from thinwire._core import (
+    Codec,
+    codec_names,
+    instruction_set,
+    instruction_sets,
+    num_threads,
+    set_instruction_set,
+    set_num_threads,
+)
+from thinwire._errors import DecodeError, Error, MismatchError, PeerLostError, TimeoutError
+from thinwire._group import Group, GroupStats, Work
+from thinwire._join import init, local_groups
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Codec",
+    "DecodeError",
+    "Encoder",
+    "Error",
+    "Group",
+    "GroupStats",
+    "MismatchError",
+    "PeerLostError",
+    "TimeoutError",
+    "Work",
+    "codec_names",
+    "decode",
+    "encode",
+    "encoded_size",
+    "init",
+    "instruction_set",
+    "instruction_sets",
+    "local_groups",
+    "num_threads",
+    "set_instruction_set",
+    "set_num_threads",
+]

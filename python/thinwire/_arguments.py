@@ -1,0 +1,58 @@
+"""Turns what callers pass into what the extension takes."""
+
+import difflib
+import functools
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from thinwire._core import Codec
+
+Tensor: TypeAlias = Any
+"""Anything with DLPack or the buffer protocol."""
+
+_parse = functools.lru_cache(maxsize=256)(Codec)
+
+
+def as_codec(codec: Codec | str) -> Codec:
+    if isinstance(codec, str):
+        return _parse(codec)
+    if isinstance(codec, Codec):
+        return codec
+    raise TypeError(f"a codec is a string such as 'int8' or a Codec, not {type(codec).__name__}")
+
+
+def as_seed(seed: int) -> int:
+    return operator.index(seed) % 2**64
+
+
+def check_choice(kind: str, word: str, known: Sequence[str]) -> None:
+    if word not in known:
+        [nearest] = difflib.get_close_matches(str(word).lower(), known, n=1, cutoff=0)
+        raise ValueError(
+            f"unknown {kind} {word!r}: did you mean {nearest!r}? (known: {', '.join(known)})"
+        )
+
+
+def is_torch(x: Tensor) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def readable(x: Tensor) -> Tensor:
+    """``x``, in a form whose memory holds its values."""
+    if not is_torch(x):
+        return x
+    if not x.is_cpu:
+        raise TypeError(f"only tensors on the CPU are supported, and this one is on {x.device}")
+    if x.requires_grad:
+        x = x.detach()
+    return x.resolve_neg() if x.is_neg() else x
+
+
+def writable(x: Tensor) -> Tensor:
+    """``x``, in a form through which it can be written."""
+    if is_torch(x) and x.is_neg():
+        raise ValueError("a lazily negated view cannot be written: pass an ordinary tensor as out")
+    return readable(x)

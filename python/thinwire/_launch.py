@@ -1,0 +1,202 @@
+"""Starts the ranks of a job on this machine, and sees that none outlives it."""
+
+import contextlib
+import functools
+import os
+import queue
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, TypeAlias
+
+from thinwire._hosts import Hosts
+
+Sink: TypeAlias = Callable[[int, bytes], None]
+"""Takes a rank and one line of its output."""
+
+_TO_NOTICE = 1.0
+"""Seconds in which the other ranks may see a failure for themselves, and say what they saw."""
+_TO_EXIT = 3.0
+"""Seconds between asking and killing."""
+_LONGEST_LINE = 1 << 16
+_OUTPUT = threading.Lock()
+
+
+def launch(
+    command: Sequence[str],
+    ranks: int,
+    *,
+    hosts: Hosts | None = None,
+    environment: Mapping[str, str] | None = None,
+    on_output: Sink | None = None,
+) -> int:
+    """Run ``command`` once for each rank, and return the first failure's exit status, or 0."""
+    events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
+    with _reserved_port() as port, _signals_into(events), _Job(events) as job:
+        shared = _job_environment(ranks, port, hosts) | dict(environment or {})
+        for rank in range(ranks):
+            own = {"RANK": str(rank), "LOCAL_RANK": "0" if hosts else str(rank)}
+            job.start(hosts.command(rank, command) if hosts else command, shared | own, on_output)
+
+        for _ in range(ranks):
+            source, status = events.get()
+            if source is None:
+                job.stop(signal.Signals(status))
+                return 128 + status
+            if status != 0:
+                _say(f"rank {source} {_describe(status)}; stopping the job")
+                job.wait(_TO_NOTICE)
+                job.stop(signal.SIGTERM)
+                return status if status > 0 else 128 - status
+        return 0
+
+
+class _Job:
+    """Processes in a process group of their own, which also catches whatever they start."""
+
+    def __init__(self, events: "queue.SimpleQueue[tuple[int | None, int]]") -> None:
+        self._events = events
+        self._waiters: list[threading.Thread] = []
+        self._readers: list[threading.Thread] = []
+        # The group's leader kills the group when its input ends, as it does even if we are killed.
+        self._leader = subprocess.Popen(
+            ["sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"],
+            stdin=subprocess.PIPE,
+            preexec_fn=os.setpgrp,
+        )
+
+    def start(
+        self, command: Sequence[str], environment: Mapping[str, str], on_output: Sink | None
+    ) -> None:
+        rank = len(self._waiters)
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            preexec_fn=functools.partial(os.setpgid, 0, self._leader.pid),
+        )
+        assert process.stdout is not None
+        assert process.stderr is not None
+        self._waiters.append(_thread(lambda: self._events.put((rank, process.wait()))))
+        for pipe, sink in (
+            (process.stdout, on_output or _prefixed(sys.stdout)),
+            (process.stderr, _prefixed(sys.stderr)),
+        ):
+            self._readers.append(_thread(functools.partial(_copy_lines, pipe, rank, sink)))
+
+    def wait(self, seconds: float) -> None:
+        _join_all(self._waiters, seconds)
+
+    def stop(self, request: signal.Signals) -> None:
+        for number in (request, signal.SIGCONT):  # A frozen rank cannot act on a request.
+            os.killpg(self._leader.pid, number)
+        self.wait(_TO_EXIT)
+
+    def __enter__(self) -> "_Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.killpg(self._leader.pid, signal.SIGKILL)
+        self._leader.communicate()
+        # With a limit, as a process that left the group may still hold a pipe.
+        _join_all([*self._waiters, *self._readers], _TO_EXIT)
+
+
+def _job_environment(ranks: int, port: int, hosts: Hosts | None) -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("TORCHELASTIC_", "THINWIRE_"))  # These would be an outer job's.
+    }
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
+        "PYTHONUNBUFFERED": "1",
+    }
+    job = {
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": "1" if hosts else str(ranks),
+        "MASTER_ADDR": hosts.address(0) if hosts else "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": hosts.INTERFACE if hosts else "lo",
+        "THINWIRE_TOKEN": secrets.token_hex(32),
+    }
+    return defaults | inherited | job
+
+
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    """Bound but not listening: rank 0 can take the port, and the system offers it to nobody."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextlib.contextmanager
+def _signals_into(events: "queue.SimpleQueue[tuple[int | None, int]]") -> Iterator[None]:
+    previous = {
+        number: signal.signal(number, lambda number, _: events.put((None, number)))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # nohup
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _copy_lines(pipe: IO[bytes], rank: int, sink: Sink) -> None:
+    partial = b""
+    with pipe:
+        while data := os.read(pipe.fileno(), _LONGEST_LINE):
+            # A carriage return ends a line too, so that progress bars move.
+            *lines, partial = (partial + data).splitlines(keepends=True)
+            if partial.endswith((b"\n", b"\r")):
+                lines, partial = [*lines, partial], b""
+            elif len(partial) >= _LONGEST_LINE:
+                lines, partial = [*lines, partial + b"\n"], b""
+            for line in lines:
+                sink(rank, line)
+    if partial:
+        sink(rank, partial + b"\n")
+
+
+def _prefixed(stream: IO[str]) -> Sink:
+    def write(rank: int, line: bytes) -> None:
+        # If our own reader has gone, keep draining: a rank with a full pipe would hang.
+        with _OUTPUT, contextlib.suppress(BrokenPipeError):
+            stream.write(f"[{rank}] {line.decode(errors='backslashreplace')}")
+            stream.flush()
+
+    return write
+
+
+def _say(message: str) -> None:
+    with _OUTPUT, contextlib.suppress(BrokenPipeError):
+        print(f"thinwire: {message}", file=sys.stderr, flush=True)
+
+
+def _describe(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+
+
+def _thread(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
+
+
+def _join_all(threads: Sequence[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))

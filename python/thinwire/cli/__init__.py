@@ -1,0 +1,23 @@
+"""The ``thinwire`` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from thinwire import __version__
+from thinwire.cli import demo, run
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="thinwire", description="Compressed collectives for training over slow links."
+    )
+    parser.add_argument("--version", action="version", version=f"thinwire {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in (run, demo):
+        command.register(commands.add_parser)
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.main(arguments)
+    except KeyboardInterrupt:
+        return 130
+    return status

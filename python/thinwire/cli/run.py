@@ -1,0 +1,52 @@
+"""``thinwire run``: a job's ranks as processes on this machine."""
+
+import argparse
+import contextlib
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from thinwire._hosts import Hosts, HostsUnavailableError, parse_rate
+from thinwire._launch import launch
+from thinwire.cli.options import explained, positive
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "run",
+        help="run a script as N ranks on this machine",
+        description="Runs a script as N ranks on this machine, and stops them all if one fails.",
+    )
+    parser.add_argument("-n", "--ranks", type=positive, required=True, metavar="N")
+    parser.add_argument(
+        "--link",
+        type=explained(parse_rate),
+        metavar="RATE",
+        help="give each rank a host of its own, behind a link capped at RATE, such as 100mbit",
+    )
+    parser.add_argument(
+        "-m", "--module", action="store_true", help="SCRIPT is a module, as with python -m"
+    )
+    parser.add_argument("script", metavar="SCRIPT", help="a Python script, or any program")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="its arguments")
+    parser.set_defaults(main=main, parser=parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    script: str = arguments.script
+    if arguments.module:
+        command = [sys.executable, "-m", script]
+    elif not script.endswith(".py") and shutil.which(script):
+        command = [script]
+    elif Path(script).is_file():
+        command = [sys.executable, script]
+    else:
+        arguments.parser.error(f"there is no script or program {script!r}")
+
+    try:
+        hosts = Hosts(arguments.ranks, arguments.link) if arguments.link else None
+    except HostsUnavailableError as error:
+        arguments.parser.error(f"cannot cap the link: {error}")
+    with hosts or contextlib.nullcontext():
+        return launch([*command, *arguments.arguments], arguments.ranks, hosts=hosts)

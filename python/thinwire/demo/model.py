@@ -1,0 +1,44 @@
+"""A small transformer that predicts the next byte of a text: 3.3 million parameters."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+BYTE_VALUES = 256
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.expand = nn.Linear(width, 4 * width)
+        self.contract = nn.Linear(4 * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # Each is (batch, head, position, channel).
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        update: torch.Tensor = self.contract(functional.gelu(self.expand(self.mlp_norm(x))))
+        return x + update
+
+
+class ByteTransformer(nn.Module):
+    def __init__(self, context: int, width: int = 256, depth: int = 4, heads: int = 4) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(BYTE_VALUES, width)
+        self.positions = nn.Embedding(context, width)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, BYTE_VALUES)
+
+    def forward(self, windows: torch.Tensor) -> torch.Tensor:
+        """The mean loss of predicting each byte of each window from those before it."""
+        inputs, targets = windows[:, :-1], windows[:, 1:]
+        x = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1]))
+        logits = self.head(self.norm(self.blocks(x)))
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())

@@ -1,0 +1,60 @@
+"""An ordinary DDP training loop, with Thinwire's one line in it."""
+
+import contextlib
+import hashlib
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire.torch
+from thinwire.demo.model import ByteTransformer
+
+CONTEXT = 64
+BATCH = 4
+
+
+class Trainer:
+    """With equal seeds, trainers start from the same weights and see the same data."""
+
+    def __init__(self, text: bytes, codec: str | None, seed: int = 0) -> None:
+        data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        split = len(data) * 9 // 10
+        self._training = data[:split].unfold(0, CONTEXT + 1, 1)
+        self._validation = data[split:].unfold(0, CONTEXT + 1, CONTEXT)
+        self._draws = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
+
+        torch.manual_seed(seed)
+        self.model = DistributedDataParallel(ByteTransformer(CONTEXT))
+        if codec is not None:
+            self.compression = thinwire.torch.compress(self.model, codec)
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3)
+
+    def step(self, *, communicate: bool = True) -> None:
+        picks = torch.randint(len(self._training), (BATCH,), generator=self._draws)
+        self._optimizer.zero_grad()
+        with contextlib.nullcontext() if communicate else self.model.no_sync():
+            self.model(self._training[picks].long()).backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self._optimizer.step()
+
+    @torch.no_grad()
+    def validation_loss(self, windows: int) -> float:
+        """Over at most that many windows, spread over the last tenth of the text."""
+        chosen = self._validation[:: max(1, len(self._validation) // windows)][:windows]
+        own = chosen[dist.get_rank() :: dist.get_world_size()]
+        total = torch.zeros(())
+        for start in range(0, len(own), 32):
+            batch = own[start : start + 32]
+            total += self.model.module(batch.long()) * len(batch)
+        dist.all_reduce(total)
+        return total.item() / len(chosen)
+
+    def replicas_identical(self) -> bool:
+        digest = hashlib.sha256()
+        for parameter in self.model.parameters():
+            digest.update(parameter.detach().numpy())
+        own = torch.tensor(list(digest.digest()))
+        everyone = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        dist.all_gather(everyone, own)
+        return all(own.equal(other) for other in everyone)

@@ -1,0 +1,247 @@
+"""Averages a DDP model's gradients while backward is still running.
+
+DDP hands a communication hook whole buckets, and a small model is a single bucket that fills when
+backward ends. So each gradient is also watched on its own, and sent in a batch with its neighbours
+as soon as they are ready. The result goes straight to its place in DDP's bucket. What arrives only
+through the hook (unused parameters, the whole first step) is sent from there.
+
+All ranks must start the same batches in the same order, so they adopt the order in which rank 0's
+gradients became ready in the first step. Batching never changes a result.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.amp.grad_scaler import GradScaler
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from thinwire import _core
+from thinwire._core import Codec
+from thinwire._group import Group
+
+# Large enough to repay the cost of an operation, small enough to leave little for the end.
+_BATCH_VALUES = 1 << 17
+
+
+@dataclass(eq=False)
+class Gradient:
+    name: str
+    parameter: torch.Tensor
+    codec: Codec
+    home: torch.Tensor | None = None
+    """Its place in a bucket, as last seen. DDP moves it once, early on."""
+    accumulations: int = 1
+    """How often backward adds to it. A static graph allows more than once."""
+    axes: list[int] | None = field(init=False)
+    """The order in which its axes lie in a bucket, unless that is the usual one."""
+
+    def __post_init__(self) -> None:
+        strides = self.parameter.stride()
+        axes = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        dense = self.parameter.permute(axes).is_contiguous()
+        self.axes = axes if dense and not self.parameter.is_contiguous() else None
+
+    def in_bucket_order(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self.axes is None else tensor.permute(self.axes)
+
+
+@dataclass
+class Step:
+    """One synchronised backward pass."""
+
+    mark: _core.Mark | None = None
+    """The codec state before the first operation."""
+    loss_scale: float = 1.0
+    accumulated: dict[Gradient, int] = field(default_factory=dict)
+    ready: dict[Gradient, torch.Tensor] = field(default_factory=dict)
+    batches_started: int = 0
+    outputs: dict[Gradient, torch.Tensor] = field(default_factory=dict)
+    operations: list[_core.Future] = field(default_factory=list)
+    buckets: list[tuple[torch.Tensor, Future[torch.Tensor]]] = field(default_factory=list)
+
+
+class GradientExchange:
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        parameters: Mapping[str, tuple[torch.Tensor, Codec]],
+        group: Group,
+        scaler: GradScaler | None,
+    ) -> None:
+        self.group = group
+        self.streams = _core.Streams(group._seed, group.rank, group.size)
+        self.gradients = {
+            id(p): Gradient(name, p, codec) for name, (p, codec) in parameters.items()
+        }
+        self.steps = 0
+        self.gradient_bytes = 0
+        self.wait_seconds = 0.0
+
+        self._process_group = ddp.process_group
+        self._scaler = scaler
+        self._has_feedback = any(codec.has_feedback for _, codec in parameters.values())
+        self._batches: list[list[Gradient]] | None = None
+        self._step: Step | None = None
+
+        ddp.register_comm_hook(self, _on_bucket)
+        ddp.register_forward_hook(self._on_forward)
+        for gradient in self.gradients.values():
+            self._watch(gradient)
+
+    def _watch(self, gradient: Gradient) -> None:
+        # On the node, not the tensor: this hook then runs after DDP's has copied the gradient to its
+        # bucket, so that the copy cannot land on top of the result. If another Python hook was there
+        # first the order is unknown, and the gradient waits for its bucket.
+        with torch.enable_grad():
+            node = torch.autograd.graph.get_gradient_edge(gradient.parameter).node
+        handle = node.register_hook(self._on_accumulated(gradient))
+        if len(handle.hooks_dict_ref() or ()) > 1:
+            handle.remove()
+
+    def _on_forward(self, ddp: DistributedDataParallel, inputs: object, output: object) -> None:
+        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:  # As DDP decides it.
+            self._step = self._step or Step()
+
+    def _on_accumulated(self, gradient: Gradient) -> Callable[..., None]:
+        def hook(*_: object) -> None:
+            step, grad = self._step, gradient.parameter.grad
+            if step is None or grad is None:
+                return
+            count = step.accumulated[gradient] = step.accumulated.pop(gradient, 0) + 1
+            if count == gradient.accumulations and gradient.home is not None:
+                # Only ever read: autograd may still share this memory with other gradients.
+                step.ready.setdefault(gradient, gradient.in_bucket_order(grad.detach()))
+                self._start_ready_batches(step)
+
+        return hook
+
+    def on_bucket(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        # A rank that has run out of data under DDP's join() gets buckets with no forward pass.
+        step = self._step = self._step or Step()
+        buffer = bucket.buffer()
+        if buffer.is_sparse:
+            future = self._reduce_sparse(buffer)
+        else:
+            step.buckets.append((buffer, future := Future()))
+            members = list(self._rehome(bucket.parameters(), buffer))
+            step.ready.update(members)
+            if self._batches is None:
+                self._start(step, [gradient for gradient, _ in members])
+            else:
+                self._start_ready_batches(step)
+        if bucket.is_last():
+            self._step = None
+            self._finish(step)
+        return future
+
+    def _rehome(
+        self, parameters: Iterable[torch.Tensor], buffer: torch.Tensor
+    ) -> Iterator[tuple[Gradient, torch.Tensor]]:
+        offset = 0
+        for parameter in parameters:
+            gradient = self.gradients[id(parameter)]
+            address = buffer.data_ptr() + offset * buffer.element_size()
+            if gradient.home is None or gradient.home.data_ptr() != address:
+                shape = gradient.in_bucket_order(parameter).shape
+                gradient.home = buffer[offset : offset + parameter.numel()].view(shape)
+            offset += parameter.numel()
+            yield gradient, gradient.home
+
+    def _reduce_sparse(self, buffer: torch.Tensor) -> Future[torch.Tensor]:
+        """Exactly, as DDP would: the gradient of a sparse embedding is small already."""
+        work = dist.all_reduce(
+            buffer.div_(self.group.size), group=self._process_group, async_op=True
+        )
+        future: Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
+        return future
+
+    def _start_ready_batches(self, step: Step) -> None:
+        batches = self._batches or []
+        while step.batches_started < len(batches):
+            batch = batches[step.batches_started]
+            if not all(gradient in step.ready for gradient in reversed(batch)):
+                return
+            self._start(step, batch)
+            step.batches_started += 1
+
+    def _start(self, step: Step, batch: list[Gradient]) -> None:
+        if step.mark is None:
+            step.mark = self.streams.mark()
+            step.loss_scale = self._loss_scale()
+        parts = []
+        for gradient in batch:
+            source, home = step.ready[gradient], gradient.home
+            assert home is not None
+            step.outputs[gradient] = home
+            parts.append((source, gradient.codec, gradient.name, None if source is home else home))
+        step.operations.append(
+            self.group._core.all_reduce(
+                parts, mean=True, loss_scale=step.loss_scale, streams=self.streams
+            )
+        )
+
+    def _loss_scale(self) -> float:
+        scale = self._scaler.get_scale() if self._scaler and self._has_feedback else 1.0
+        return scale if 0 < scale < math.inf else 1.0
+
+    def _finish(self, step: Step) -> None:
+        """Waits here, on backward's own thread, so that errors and Ctrl-C reach the caller."""
+        started = time.perf_counter()
+        try:
+            for operation in step.operations:
+                self.group._core.wait(operation)
+            if self._batches is None:
+                self._batches = self._agree_on_batches(step)
+        except BaseException as error:
+            self.group._abort(error)
+            self._undo(step)
+            raise
+        self.wait_seconds += time.perf_counter() - started
+
+        for gradient, output in step.outputs.items():
+            if gradient.home is not None and output is not gradient.home:
+                gradient.home.copy_(output)
+        # One overflow makes the optimizer skip the whole step, so no residual may remember it.
+        if self._has_feedback and not all(_is_finite(buffer) for buffer, _ in step.buckets):
+            self._undo(step)
+        self.steps += 1
+        for buffer, future in step.buckets:
+            self.gradient_bytes += buffer.nbytes
+            future.set_result(buffer)
+
+    def _undo(self, step: Step) -> None:
+        if step.mark is not None:
+            self.streams.rewind(step.mark)
+
+    def _agree_on_batches(self, step: Step) -> list[list[Gradient]]:
+        dense = list(step.outputs)
+        for gradient in dense:
+            gradient.accumulations = step.accumulated.get(gradient, 1)
+        turns = {gradient: turn for turn, gradient in enumerate(step.accumulated)}
+        order = np.argsort([turns.get(gradient, len(turns)) for gradient in dense], kind="stable")
+        self.group.broadcast(order)
+
+        batches: list[list[Gradient]] = []
+        room = 0
+        for gradient in (dense[index] for index in order):
+            if room <= 0:
+                batches.append([])
+                room = _BATCH_VALUES
+            batches[-1].append(gradient)
+            room -= gradient.parameter.numel()
+        return batches
+
+
+def _is_finite(buffer: torch.Tensor) -> bool:
+    return buffer.numel() == 0 or all(map(math.isfinite, torch.aminmax(buffer)))
+
+
+# DDP inspects this signature, down to the parameter's name.
+def _on_bucket(exchange: GradientExchange, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+    return exchange.on_bucket(bucket)
