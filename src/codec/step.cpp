@@ -16,7 +16,7 @@ namespace thinwire {
 namespace {
 
 constexpr std::size_t kTile = Format::kMaxBlockLength;
-constexpr std::size_t kValuesPerTask = 32 * kTile;  // Enough to repay waking a thread.
+constexpr std::size_t kValuesPerTask = 16 * kTile;  // Enough to repay waking a thread.
 constexpr std::size_t kBeyondCache = std::size_t{4} << 20;
 
 // One thread's view of one tile at a time.

@@ -60,10 +60,9 @@ std::vector<Chunk> cut(std::deque<Member>& members, int share, int shares,
     const std::size_t unit = unit_of(member);
     const std::size_t units = ceil_div(member.x.count(), unit);
     const std::size_t end = std::min(member.x.count(), units * (share + 1) / shares * unit);
-    // A value counts as at least a byte, which keeps a turn short and its data in the cache.
     const Segment sample{&member, 0, unit};
     const std::size_t cost =
-        std::max({unit, wire_size(sample, Hop::kOut), wire_size(sample, Hop::kBack)});
+        std::max(wire_size(sample, Hop::kOut), wire_size(sample, Hop::kBack));
     for (std::size_t first = units * share / shares * unit; first < end;) {
       if (room < cost) {
         chunks.emplace_back();

@@ -19,14 +19,6 @@ constexpr Duration kLingerAfterFailure = 500ms;
 // Progress is sampled this often per timeout.
 constexpr int kChecksPerTimeout = 16;
 
-Channels::Options channel_options(int size, const GroupOptions& options) {
-  // Many peers share one link, so each needs less in flight to fill it.
-  const std::size_t chunks = std::clamp(64 / size, 4, 16);
-  return {.window = chunks * options.chunk_bytes,
-          .backlog = options.chunk_bytes,
-          .heartbeat_timeout = options.heartbeat_timeout};
-}
-
 bool finished(const Stage& stage) { return stage.done == stage.turns; }
 
 // The second stage of every operation reads the peers' descriptions.
@@ -93,7 +85,7 @@ Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
       rank_(endpoint.rank),
       size_(endpoint.size),
       timeout_(options.timeout),
-      channels_(rank_, size_, std::move(endpoint.transport), channel_options(size_, options)) {
+      channels_(endpoint, {options.chunk_bytes, options.heartbeat_timeout}) {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_) others_.push_back(peer);
   }

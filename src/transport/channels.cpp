@@ -1,34 +1,59 @@
 #include "transport/channels.h"
 
+#include <algorithm>
+
 #include "core/bytes.h"
 
 namespace thinwire {
 namespace {
 
-// Tags below these are lanes. A status is both heartbeat and credit: the bytes taken from each
-// lane.
-constexpr std::uint32_t kStatusTag = 0x100;
-constexpr std::uint32_t kFarewellTag = 0x101;
-using Status = std::array<std::uint64_t, Channels::kLanes>;
+// Tags below these are lanes.
+constexpr std::uint32_t kCreditTag = 0x100;  // The bytes taken from each lane so far.
+constexpr std::uint32_t kPingTag = 0x101;    // The sender's clock.
+constexpr std::uint32_t kPongTag = 0x102;    // A ping's body, sent back.
+constexpr std::uint32_t kFarewellTag = 0x103;
+using Credit = std::array<std::uint64_t, Channels::kLanes>;
+
+// In messages. A narrow window keeps the peers that share a link in step; with a wide one some run
+// ahead, and the link is then left half idle while TCP speeds the others up. So a window widens only
+// by what a fast link would hold in flight over the distance to that peer.
+constexpr std::size_t kNarrowestWindow = 4;
+constexpr double kFastLinkBytesPerSecond = 1.25e9;
+std::size_t widest_window(int size) { return std::clamp(512 / size, 8, 128); }
+
+constexpr std::uint64_t kFirstPings = 8;
 
 // Even an empty message takes memory.
 std::uint64_t cost(const Buffer& message) { return message.size() + 64; }
 
 }  // namespace
 
-Channels::Channels(int rank, int size, std::unique_ptr<Transport> transport, const Options& options)
-    : rank_(rank), options_(options), peers_(size), transport_(std::move(transport)) {}
+Channels::Channels(Endpoint& endpoint, const Options& options)
+    : loop_(*endpoint.loop),
+      rank_(endpoint.rank),
+      options_(options),
+      widest_window_(widest_window(endpoint.size) * options.message_size),
+      peers_(endpoint.size),
+      transport_(std::move(endpoint.transport)) {}
 
 void Channels::start(std::function<void()> on_change) {
   on_change_ = std::move(on_change);
   transport_->start(*this, pool_);
 }
 
+std::size_t Channels::window(int peer) const {
+  if (peer == rank_) return widest_window_;  // What waits here is waiting for the farthest peer.
+  const std::chrono::duration<double> distance = peers_[peer].round_trip.value_or(Duration());
+  const auto in_flight = static_cast<std::size_t>(distance.count() * kFastLinkBytesPerSecond);
+  return std::min(kNarrowestWindow * options_.message_size + in_flight, widest_window_);
+}
+
 bool Channels::can_send(int peer, int lane) const {
   const Lane& state = peers_[peer].lanes[lane];
-  if (peer == rank_) return state.received - state.taken < options_.window;
-  return connected(peer) && state.sent - state.acknowledged < options_.window &&
-         counters(peer).queued - counters(peer).sent < options_.backlog;
+  if (peer == rank_) return state.received - state.taken < window(peer);
+  // Messages are made only as the engine takes them, so that nothing urgent queues behind many.
+  return connected(peer) && state.sent - state.acknowledged < window(peer) &&
+         counters(peer).queued - counters(peer).sent < 2 * options_.message_size;
 }
 
 void Channels::send(int peer, int lane, Buffer message) {
@@ -47,39 +72,64 @@ Buffer Channels::take(int peer, int lane) {
   Buffer message = std::move(state.inbox.front());
   state.inbox.pop_front();
   state.taken += cost(message);
-  if (connected(peer) && state.taken - state.reported >= options_.window / 4) send_status(peer);
+  if (connected(peer) && state.taken - state.reported >= options_.message_size) send_credit(peer);
   return message;
 }
 
-void Channels::send_status(int peer) {
-  Status status{};
+void Channels::send_credit(int peer) {
+  Credit credit{};
   for (int lane = 0; lane < kLanes; ++lane) {
     Lane& state = peers_[peer].lanes[lane];
-    status[lane] = state.reported = state.taken;
+    credit[lane] = state.reported = state.taken;
   }
-  transport_->send(peer, {kStatusTag, pool_.copy(std::as_bytes(std::span(status)))});
+  transport_->send(peer, {kCreditTag, pool_.copy(std::as_bytes(std::span(credit)))});
+}
+
+void Channels::ping(int peer) {
+  if (leaving_) return;
+  const Duration now = loop_.now();
+  transport_->send(peer, {kPingTag, pool_.copy(std::as_bytes(std::span(&now, 1)))});
 }
 
 void Channels::on_frame(int peer, Frame frame) {
+  if (frame.tag >= kLanes) return on_control(peer, frame);
+  Lane& state = peers_[peer].lanes[frame.tag];
+  if (state.received - state.reported > widest_window_ + Frame::kMaxSize) {
+    return drop(peer, {"it sent more than its window"});
+  }
+  state.received += cost(frame.body);
+  state.inbox.push_back(std::move(frame.body));
+}
+
+void Channels::on_control(int peer, const Frame& frame) {
   Peer& from = peers_[peer];
-  if (frame.tag < kLanes) {
-    Lane& state = from.lanes[frame.tag];
-    if (state.received - state.reported > options_.window + Frame::kMaxSize) {
-      return drop(peer, {"it sent more than its window"});
-    }
-    state.received += cost(frame.body);
-    state.inbox.push_back(std::move(frame.body));
-  } else if (frame.tag == kStatusTag && frame.body.size() == sizeof(Status)) {
-    from.status_bytes += Frame::kOverhead + sizeof(Status);
-    const auto status = load<Status>(frame.body.data());
+  const std::size_t size = frame.body.size();
+  from.control_bytes += Frame::kOverhead + size;
+  if (frame.tag == kCreditTag && size == sizeof(Credit)) {
+    const auto credit = load<Credit>(frame.body.data());
     for (int lane = 0; lane < kLanes; ++lane) {
-      from.lanes[lane].acknowledged = std::min(status[lane], from.lanes[lane].sent);
+      from.lanes[lane].acknowledged = std::min(credit[lane], from.lanes[lane].sent);
     }
+  } else if (frame.tag == kPingTag && size == sizeof(Duration)) {
+    // A peer that pings and never reads must not make the queue grow.
+    if (leaving_ || counters(peer).queued - counters(peer).sent > widest_window_) return;
+    transport_->send(peer, {kPongTag, frame.body});
+  } else if (frame.tag == kPongTag && size == sizeof(Duration)) {
+    const Duration now = loop_.now();
+    const Duration trip = now - std::clamp(load<Duration>(frame.body.data()), Duration(), now);
+    from.round_trip = std::min(trip, from.round_trip.value_or(trip));
+    // A quick series at first: the link is still idle, but the peer may have been slow to start.
+    if (++from.pongs < kFirstPings) ping(peer);
   } else if (frame.tag == kFarewellTag) {
-    drop(peer, {"it left", std::move(frame.body)});
+    drop(peer, {"it left", frame.body});
   } else {
     drop(peer, {"it sent a frame that makes no sense"});
   }
+}
+
+void Channels::on_activity() {
+  on_change_();
+  flush();  // Answers to pings.
 }
 
 void Channels::on_closed(int peer, const std::string& why) {
@@ -98,8 +148,8 @@ void Channels::heartbeat() {
     state.heard = received;
     if (state.silent_beats >= kBeatsPerTimeout) {
       drop(peer, {cat("it has been silent for ", describe(options_.heartbeat_timeout))});
-    } else if (!leaving_) {
-      send_status(peer);
+    } else {
+      ping(peer);
     }
   }
   flush();
@@ -109,7 +159,7 @@ void Channels::heartbeat() {
 std::uint64_t Channels::odometer() const {
   std::uint64_t total = 0;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    if (peer != rank_) total += counters(peer).received - peers_[peer].status_bytes;
+    if (peer != rank_) total += counters(peer).received - peers_[peer].control_bytes;
     for (const Lane& lane : peers_[peer].lanes) total += lane.sent + lane.acknowledged + lane.taken;
   }
   return total;

@@ -21,8 +21,7 @@ class Channels final : Transport::Receiver {
   static constexpr int kLanes = 3;
 
   struct Options {
-    std::size_t window;   ///< Bytes, for each peer and lane.
-    std::size_t backlog;  ///< Bytes that may wait for the engine, for each peer.
+    std::size_t message_size;  ///< The usual one, by which windows are measured.
     Duration heartbeat_timeout;
   };
 
@@ -32,7 +31,7 @@ class Channels final : Transport::Receiver {
     std::optional<Buffer> farewell;  ///< What it passed to `leave`, if it did.
   };
 
-  Channels(int rank, int size, std::unique_ptr<Transport> transport, const Options& options);
+  Channels(Endpoint& endpoint, const Options& options);
 
   /// `on_change` is called whenever an answer below may have changed.
   void start(std::function<void()> on_change);
@@ -74,22 +73,29 @@ class Channels final : Transport::Receiver {
 
   struct Peer {
     std::array<Lane, kLanes> lanes;
-    std::uint64_t status_bytes = 0;
+    std::optional<Duration> round_trip;  // The shortest seen.
+    std::uint64_t pongs = 0;
+    std::uint64_t control_bytes = 0;
     std::uint64_t heard = 0;
     int silent_beats = 0;
     std::optional<Departure> departure;
   };
 
   void on_frame(int peer, Frame frame) override;
-  void on_activity() override { on_change_(); }
+  void on_activity() override;
   void on_closed(int peer, const std::string& why) override;
 
   bool connected(int peer) const { return peer != rank_ && !peers_[peer].departure; }
-  void send_status(int peer);
+  std::size_t window(int peer) const;
+  void on_control(int peer, const Frame& frame);
+  void send_credit(int peer);
+  void ping(int peer);
   void drop(int peer, Departure departure);
 
+  const EventLoop& loop_;
   int rank_;
   Options options_;
+  std::size_t widest_window_;
   BufferPool pool_;
   std::vector<Peer> peers_;
   std::function<void()> on_change_;

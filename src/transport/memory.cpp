@@ -4,7 +4,6 @@
 #include <cmath>
 #include <deque>
 #include <map>
-#include <optional>
 #include <stdexcept>
 #include <utility>
 
@@ -14,6 +13,9 @@
 namespace thinwire {
 
 struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
+  // The tag that stands for the end of a connection.
+  static constexpr std::uint32_t kEnd = UINT32_MAX;
+
   // One rank's end of its connection to one peer.
   struct End {
     Transport::Counters counters;
@@ -33,11 +35,10 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
   Wires(EventLoop& loop, int size, LinkModel model)
       : loop(loop), model(model), nodes(size, Node{.ends = std::vector<End>(size)}) {}
 
-  // No frame stands for the end of the connection.
-  void transmit(int from, int to, const Frame* frame) {
+  void transmit(int from, int to, Frame frame) {
     End& end = nodes[from].ends[to];
     if (!end.open || nodes[from].frozen) return;
-    const std::size_t size = frame != nullptr ? Frame::kOverhead + frame->body.size() : 0;
+    const std::size_t size = frame.tag == kEnd ? 0 : Frame::kOverhead + frame.body.size();
     const double seconds =
         model.bytes_per_second > 0 ? static_cast<double>(size) / model.bytes_per_second : 0;
     const Duration jitter(random_word(model.seed, draws++) % (model.jitter.count() + 1));
@@ -53,8 +54,7 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
       }
     });
     // A queue per direction, not the timers, keeps the order: real timers may tie.
-    auto& parcel = in_flight[{from, to}].emplace_back();
-    if (frame != nullptr) parcel = *frame;
+    in_flight[{from, to}].push_back(std::move(frame));
     after(end.last_arrival - now, [from, to](Wires& wires) { wires.arrive(from, to); });
   }
 
@@ -66,20 +66,20 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
       return;
     }
     auto& queue = in_flight[{from, to}];
-    std::optional<Frame> frame = std::move(queue.front());
+    const Frame frame = std::move(queue.front());
     queue.pop_front();
     if (!end.open || node.frozen) return;
-    if (!frame) {
+    if (frame.tag == kEnd) {
       end.open = false;
       return node.receiver->on_closed(from, "its connection closed");
     }
-    end.counters.received += Frame::kOverhead + frame->body.size();
-    node.receiver->on_frame(from, std::move(*frame));
+    end.counters.received += Frame::kOverhead + frame.body.size();
+    node.receiver->on_frame(from, frame);
     node.receiver->on_activity();
   }
 
   void close(int rank, int peer) {
-    transmit(rank, peer, nullptr);
+    transmit(rank, peer, {kEnd});
     nodes[rank].ends[peer].open = false;
   }
 
@@ -98,7 +98,7 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
   EventLoop& loop;
   const LinkModel model;
   std::vector<Node> nodes;
-  std::map<std::pair<int, int>, std::deque<std::optional<Frame>>> in_flight;
+  std::map<std::pair<int, int>, std::deque<Frame>> in_flight;
   std::uint64_t draws = 0;
 };
 
@@ -114,7 +114,7 @@ class MemoryNetwork::Port final : public Transport {
     node.receiver = &receiver;
     for (const auto& arrival : std::exchange(node.before_start, {})) arrival();
   }
-  void send(int peer, Frame frame) override { wires_->transmit(rank_, peer, &frame); }
+  void send(int peer, Frame frame) override { wires_->transmit(rank_, peer, std::move(frame)); }
   void flush() override {}
   void disconnect(int peer) override { wires_->close(rank_, peer); }
   const Counters& counters(int peer) const override {

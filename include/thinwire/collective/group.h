@@ -45,7 +45,7 @@ struct GroupOptions {
   Duration heartbeat_timeout = std::chrono::seconds(10);
   std::uint64_t seed = 0;
   /// The size of a message, which also bounds the memory in use. It never changes a result.
-  std::size_t chunk_bytes = std::size_t{256} << 10;
+  std::size_t chunk_bytes = std::size_t{64} << 10;
 
   /// Throws `std::invalid_argument` for a value out of range.
   void check() const;
