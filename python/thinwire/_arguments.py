@@ -41,18 +41,20 @@ def is_torch(x: Tensor) -> bool:
 
 
 def readable(x: Tensor) -> Tensor:
-    """``x``, in a form whose memory holds its values."""
+    """``x``, in a form that one call of the extension can read."""
     if not is_torch(x):
         return x
     if not x.is_cpu:
         raise TypeError(f"only tensors on the CPU are supported, and this one is on {x.device}")
-    if x.requires_grad:
-        x = x.detach()
-    return x.resolve_neg() if x.is_neg() else x
+    torch = sys.modules["torch"]
+    if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_complex():
+        raise TypeError(f"expected a dense tensor of real numbers, not {x.dtype} in {x.layout}")
+    # Ten times quicker than __dlpack__, and content with a tensor that requires grad.
+    return torch.utils.dlpack.to_dlpack(x.resolve_neg() if x.is_neg() else x)
 
 
 def writable(x: Tensor) -> Tensor:
-    """``x``, in a form through which it can be written."""
+    """``x``, in a form that one call of the extension can write."""
     if is_torch(x) and x.is_neg():
         raise ValueError("a lazily negated view cannot be written: pass an ordinary tensor as out")
     return readable(x)

@@ -96,14 +96,14 @@ class Tile {
 
     const float* result = nullptr;
     if (step_.encoded) {
-      result = add_up();
+      result = add_up({sum_, count_});
       put(result, *step_.encoded);
       if (!step_.decoded && !watched) return true;
       get(*step_.encoded, seen, write);
     } else if (step_.inputs.size() == 1 && step_.divisor == 1) {
       get(step_.inputs[0], seen, write);
     } else {
-      std::copy_n(add_up(), count_, seen.data());
+      add_up(seen);
     }
 
     if (rounded) {
@@ -117,19 +117,19 @@ class Tile {
     return tile_math::all_finite(residual);  // It cannot be finite unless `seen` is.
   }
 
-  const float* add_up() {
-    const std::span sum(sum_, count_);
+  // Returns where the result is: in `sum`, unless it is just the one input.
+  const float* add_up(std::span<float> sum) {
     const bool alone = step_.inputs.size() == 1 && step_.divisor == 1;
     const float* result = alone ? floats_of(step_.inputs[0]) : nullptr;
     if (result == nullptr) {
       get(step_.inputs[0], sum, Write::kSet);
       for (const Operand& input : step_.inputs.subspan(1)) get(input, sum, Write::kAdd);
       if (!alone) tile_math::finish_sum(sum, step_.divisor);
-      result = sum_;
+      result = sum.data();
     }
     if (step_.feedback.before == nullptr) return result;
     tile_math::add_scaled(sum, result, step_.feedback.before + first_, step_.feedback.gain);
-    return sum_;
+    return sum.data();
   }
 
   void get(const Operand& from, std::span<float> out, Write write) {

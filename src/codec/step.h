@@ -51,9 +51,9 @@ struct Step {
   std::span<const Operand> inputs;
   int divisor = 1;
   std::optional<Operand> encoded;
-  std::optional<Operand> decoded;  ///< May be one of the inputs.
+  std::optional<Operand> decoded;  ///< May be an input if that is alone, or if there is `encoded`.
   DType precision = DType::kFloat32;
-  Feedback feedback;
+  Feedback feedback;  ///< Only with `encoded`.
   bool check_finite = false;
 };
 

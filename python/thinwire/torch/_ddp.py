@@ -20,13 +20,15 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.dlpack import to_dlpack
 
 from thinwire import _core
 from thinwire._core import Codec
 from thinwire._group import Group
 
-# Large enough to repay the cost of an operation, small enough to leave little for the end.
-_BATCH_VALUES = 1 << 17
+# In values. Each batch wakes a thread here and on every peer, which is what more of them cost.
+_SMALLEST_BATCH = 1 << 17
+_LARGEST_BATCH = 1 << 21
 
 
 @dataclass(eq=False)
@@ -116,7 +118,7 @@ class GradientExchange:
             count = step.accumulated[gradient] = step.accumulated.pop(gradient, 0) + 1
             if count == gradient.accumulations and gradient.home is not None:
                 # Only ever read: autograd may still share this memory with other gradients.
-                step.ready.setdefault(gradient, gradient.in_bucket_order(grad.detach()))
+                step.ready.setdefault(gradient, gradient.in_bucket_order(grad))
                 self._start_ready_batches(step)
 
         return hook
@@ -179,7 +181,8 @@ class GradientExchange:
             source, home = step.ready[gradient], gradient.home
             assert home is not None
             step.outputs[gradient] = home
-            parts.append((source, gradient.codec, gradient.name, None if source is home else home))
+            out = None if source is home else to_dlpack(home)
+            parts.append((to_dlpack(source), gradient.codec, gradient.name, out))
         step.operations.append(
             self.group._core.all_reduce(
                 parts, mean=True, loss_scale=step.loss_scale, streams=self.streams
@@ -226,16 +229,22 @@ class GradientExchange:
         turns = {gradient: turn for turn, gradient in enumerate(step.accumulated)}
         order = np.argsort([turns.get(gradient, len(turns)) for gradient in dense], kind="stable")
         self.group.broadcast(order)
+        return list(_into_batches([dense[index] for index in order]))
 
-        batches: list[list[Gradient]] = []
-        room = 0
-        for gradient in (dense[index] for index in order):
-            if room <= 0:
-                batches.append([])
-                room = _BATCH_VALUES
-            batches[-1].append(gradient)
-            room -= gradient.parameter.numel()
-        return batches
+
+def _into_batches(gradients: list[Gradient]) -> Iterator[list[Gradient]]:
+    """Small at first, so that the link starts early, and at the end, where nothing hides them."""
+    batch: list[Gradient] = []
+    before, size, after = 0, 0, sum(gradient.parameter.numel() for gradient in gradients)
+    for gradient in gradients:
+        batch.append(gradient)
+        size += gradient.parameter.numel()
+        after -= gradient.parameter.numel()
+        if size >= max(_SMALLEST_BATCH, min(before, after // 2, _LARGEST_BATCH)):
+            yield batch
+            batch, before, size = [], before + size, 0
+    if batch:
+        yield batch
 
 
 def _is_finite(buffer: torch.Tensor) -> bool:

@@ -215,6 +215,7 @@ struct Decoder {
       const F32 scale = hn::Set(kF32, load<float>(in));
 #pragma GCC unroll 32
       for (std::size_t i = 0; i < kBlock; i += kWidth) {
+        if constexpr (kWrite == Write::kSet) prefetch_ahead(&out[at + i]);
         const I16 sums = flip(y[i / kWidth], signs, i);
         const I32 low = hn::PromoteTo(kI32, hn::LowerHalf(kHalf, sums));
         const I32 high = hn::PromoteTo(kI32, hn::UpperHalf(kHalf, sums));
