@@ -1,0 +1,217 @@
+// The contract that every registered format keeps, on every instruction set of this CPU.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "support.h"
+
+namespace thinwire::test {
+namespace {
+
+using Bytes = std::vector<std::byte>;
+using Limits = std::numeric_limits<float>;
+
+std::vector<std::string> lossy_codecs() {
+  std::vector<std::string> names = codec_names();
+  std::erase(names, "none");
+  std::erase(names, "auto");
+  names.insert(names.end(), {"int8:block=32", "int4:block=32", "int4:block=4096"});
+  return names;
+}
+
+// Each kind of block that takes a path of its own, and a ragged end.
+Floats awkward_values() {
+  Floats values;
+  const auto append = [&values](const Floats& more) {
+    values.insert(values.end(), more.begin(), more.end());
+  };
+  for (const float deviation : {1.0F, 1e-6F, 4e4F, 1e-20F, 1e-30F, 1e-41F, 1e15F, 1e30F, 5e37F}) {
+    append(normal(512, values.size(), deviation));
+  }
+  for (const float fill : {0.0F, -0.0F, 3.0F, Limits::max(), Limits::denorm_min()}) {
+    append(Floats(256, fill));
+  }
+  for (const float spike : {1.0F, -Limits::infinity(), Limits::infinity(), Limits::quiet_NaN()}) {
+    append(Floats(255, 0));
+    append({spike});
+  }
+  for (int tie = -128; tie < 128; ++tie) append({tie == -128 ? 127 : static_cast<float>(tie) / 2});
+  std::mt19937 bits(1);
+  for (int i = 0; i < 8192 + 77; ++i) append({std::bit_cast<float>(static_cast<unsigned>(bits()))});
+  return values;
+}
+
+class FormatTest : public testing::TestWithParam<std::string> {
+ protected:
+  void TearDown() override { set_instruction_set(instruction_sets().front()); }
+
+  Bytes encoded(std::span<const float> values, Noise noise = {7}) const {
+    // The guard byte shows a write past the end; the filling, a byte left unwritten.
+    Bytes bytes(format_.encoded_size(values.size()) + 1, static_cast<std::byte>(++fill_));
+    format_.encode(values, noise, bytes.data());
+    EXPECT_EQ(bytes.back(), static_cast<std::byte>(fill_));
+    bytes.pop_back();
+    return bytes;
+  }
+
+  Floats decoded(const Bytes& bytes, std::size_t count, Write write = Write::kSet) const {
+    Floats out(count + 1, 0.5F);
+    format_.decode(bytes.data(), {7}, std::span(out).first(count), write);
+    EXPECT_EQ(out.back(), 0.5F);
+    out.pop_back();
+    return out;
+  }
+
+  void expect_reference_bytes(std::span<const float> values) const {
+    set_instruction_set("scalar");
+    const Bytes reference = encoded(values);
+    const Floats set = decoded(reference, values.size());
+    const Floats added = decoded(reference, values.size(), Write::kAdd);
+    for (const std::string& name : instruction_sets()) {
+      SCOPED_TRACE(name + " on " + std::to_string(values.size()) + " values");
+      set_instruction_set(name);
+      EXPECT_EQ(instruction_set(), name);
+      EXPECT_TRUE(encoded(values) == reference);
+      EXPECT_TRUE(same_bits(decoded(reference, values.size()), set));
+      EXPECT_TRUE(same_bits(decoded(reference, values.size(), Write::kStream), set));
+      EXPECT_TRUE(same_bits(decoded(reference, values.size(), Write::kAdd), added));
+    }
+  }
+
+  const Codec codec_ = GetParam();
+  const Format& format_ = *codec_.format();
+  mutable unsigned char fill_ = 0;
+};
+
+TEST_P(FormatTest, KernelsGiveTheReferenceBytes) {
+  expect_reference_bytes(awkward_values());
+  const Floats values = normal(20000, 1);
+  for (const std::size_t count : {0, 1, 2, 15, 17, 31, 33, 255, 256, 257, 4095, 4097, 19999}) {
+    expect_reference_bytes(std::span(values).subspan(1, count));
+  }
+}
+
+TEST_P(FormatTest, KernelsDecodeAnyBytesAsTheReferenceDoes) {
+  constexpr std::size_t kCount = 70000;
+  Bytes junk(format_.encoded_size(kCount));
+  std::mt19937 bits(2);
+  for (std::byte& byte : junk) byte = static_cast<std::byte>(bits());
+  set_instruction_set("scalar");
+  const Floats reference = decoded(junk, kCount);
+  for (const std::string& name : instruction_sets()) {
+    set_instruction_set(name);
+    EXPECT_TRUE(same_bits(decoded(junk, kCount), reference)) << name;
+  }
+}
+
+TEST_P(FormatTest, PiecesAreSlicesOfTheWhole) {
+  const Floats values = normal(10001, 2);
+  const std::size_t cut = Format::kMaxBlockLength;
+  Bytes pieces = encoded(std::span(values).first(cut));
+  const Bytes rest = encoded(std::span(values).subspan(cut), {7, cut});
+  pieces.insert(pieces.end(), rest.begin(), rest.end());
+  EXPECT_TRUE(pieces == encoded(values));
+}
+
+TEST_P(FormatTest, AddingIsDecodingPlusWhatWasThere) {
+  const Bytes bytes = encoded(normal(1000, 3));
+  Floats expected = decoded(bytes, 1000);
+  for (float& value : expected) value += 0.5F;
+  EXPECT_EQ(decoded(bytes, 1000, Write::kAdd), expected);
+}
+
+TEST_P(FormatTest, ZerosStayZeros) { EXPECT_EQ(decoded(encoded(Floats(700)), 700), Floats(700)); }
+
+TEST_P(FormatTest, NonFiniteValuesStayVisibleAndInTheirBlock) {
+  for (const float bad : {Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity()}) {
+    Floats values = normal(10000, 4);
+    values[5000] = bad;
+    const Floats out = decoded(encoded(values), values.size());
+    EXPECT_FALSE(std::isfinite(out[5000]));
+    const auto spoilt = std::ranges::count_if(out, [](float x) { return !std::isfinite(x); });
+    EXPECT_LE(spoilt, format_.block_length());
+  }
+}
+
+TEST_P(FormatTest, SeedMattersOnlyIfRandomized) {
+  const Floats values = normal(512, 5);
+  EXPECT_EQ(encoded(values, {1}) != encoded(values, {2}), format_.randomized());
+}
+
+INSTANTIATE_TEST_SUITE_P(All, FormatTest, testing::ValuesIn(lossy_codecs()), [](const auto& info) {
+  std::string name = info.param;
+  std::erase_if(name, [](char letter) { return letter == ':' || letter == '='; });
+  return name;
+});
+
+Floats round_trip(const Floats& values, const Codec& codec, std::uint64_t seed = 0) {
+  Floats out(values.size());
+  decode(encode(values, codec, seed), out);
+  return out;
+}
+
+TEST(Eden, ErrorIsWhatTheoryGivesAtAnyMagnitude) {
+  const std::vector<double> theory{0.57, 0.13, 0.036, 0.0096};
+  for (int bits = 1; bits <= 4; ++bits) {
+    for (const float deviation : {1.0F, 1e-30F, 1e30F}) {
+      const Floats values = normal(1 << 16, bits, deviation);
+      const Floats out = round_trip(values, "eden" + std::to_string(bits));
+      EXPECT_NEAR(relative_squared_error(out, values) / theory[bits - 1], 1, 0.05) << bits;
+    }
+  }
+}
+
+TEST(Eden, ErrorsAverageOutOnSkewedData) {
+  constexpr int kDraws = 400;
+  Floats values = normal(2048, 6);
+  for (float& value : values) value = std::abs(value) + 1;
+  for (const char* codec : {"eden1", "eden2", "eden3", "eden4"}) {
+    Floats mean(values.size());
+    for (int seed = 0; seed < kDraws; ++seed) {
+      const Floats out = round_trip(values, codec, seed);
+      for (std::size_t i = 0; i < out.size(); ++i) mean[i] += out[i] / kDraws;
+    }
+    const double once = relative_squared_error(round_trip(values, codec), values);
+    EXPECT_NEAR(relative_squared_error(mean, values) * kDraws / once, 1, 0.25) << codec;
+  }
+}
+
+// A block that lines up with the signs rotates into one value, beyond the 16-bit range.
+TEST(Eden, KernelsSaturateAsTheReferenceDoes) {
+  Floats spike(256);
+  spike[0] = 1;
+  const Codec codec("eden1");
+  const Format& format = *codec.format();
+  Bytes bytes(format.encoded_size(256));
+  format.encode(spike, {3}, bytes.data());
+  std::fill(bytes.begin() + 4, bytes.end(), std::byte{0});
+  bytes[4] = std::byte{1};  // One code differs from the rest, so all but value 0 decode to ±c.
+  Floats aligned(256);
+  format.decode(bytes.data(), {3}, aligned, Write::kSet);
+  for (const float direction : {1.0F, -1.0F}) {
+    for (float& value : aligned) value *= direction;
+    aligned[0] = aligned[1];
+    set_instruction_set("scalar");
+    format.encode(aligned, {3}, bytes.data());
+    for (const std::string& name : instruction_sets()) {
+      set_instruction_set(name);
+      Bytes got(bytes.size());
+      format.encode(aligned, {3}, got.data());
+      EXPECT_TRUE(got == bytes) << name;
+    }
+  }
+  set_instruction_set(instruction_sets().front());
+}
+
+TEST(Integers, TheLargestFloatStaysFinite) {
+  for (const char* codec : {"int8", "int4"}) {
+    const Floats out = round_trip({Limits::max(), -Limits::max()}, codec);
+    EXPECT_NEAR(out[0] / Limits::max(), 1, 1e-6);
+    EXPECT_EQ(out[1], -out[0]);
+  }
+}
+
+}  // namespace
+}  // namespace thinwire::test

@@ -1,0 +1,64 @@
+// The TCP engine between threads. tests/python has it between processes, with real faults.
+
+#include <future>
+#include <thread>
+
+#include "support.h"
+
+namespace thinwire::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Runs `body(group)` on a thread for each rank.
+template <class Body>
+void over_tcp(int size, const GroupOptions& options, Body body) {
+  std::promise<std::uint16_t> chosen;
+  const std::shared_future<std::uint16_t> port = chosen.get_future();
+  std::vector<std::jthread> threads;
+  threads.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank, port] {
+      Rendezvous rendezvous{.rank = rank, .size = size};
+      if (rank != 0) rendezvous.port = port.get();
+      rendezvous.on_listening = [&chosen](std::uint16_t open) { chosen.set_value(open); };
+      Group group(connect_tcp(rendezvous, 60s), options);
+      body(group);
+      group.close();
+    });
+  }
+}
+
+TEST(Tcp, FramesOfAnySizeArriveWhole) {
+  for (const std::size_t chunk_bytes : {300, 16380, 1 << 20}) {
+    over_tcp(3, {.chunk_bytes = chunk_bytes}, [](Group& group) {
+      for (const std::int64_t count : {1, 4093, 400003}) {
+        std::vector<std::int64_t> values(count);
+        std::vector<std::int64_t> expected(count);
+        for (std::int64_t i = 0; i < count; ++i) {
+          values[i] = i * (group.rank() + 1);
+          expected[i] = i * 6;
+        }
+        group.all_reduce({values});
+        EXPECT_TRUE(values == expected);
+      }
+    });
+  }
+}
+
+TEST(Tcp, GivesTheSameBitsAsTheSimulation) {
+  Simulation job(3);
+  const auto inputs = job.data(300001);
+  auto expected = inputs;
+  job.run([&](Group& group) {
+    return group.all_reduce_async({{expected[group.rank()], "eden2"}});
+  });
+  over_tcp(3, {}, [&](Group& group) {
+    Floats values = inputs[group.rank()];
+    group.all_reduce({values, "eden2"});
+    EXPECT_TRUE(same_bits(values, expected[0]));
+  });
+}
+
+}  // namespace
+}  // namespace thinwire::test

@@ -1,0 +1,127 @@
+"""Ways to run one function as every rank of a job."""
+
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import thinwire as tw
+
+DEADLINE = 120
+
+# Forking from a server that has imported PyTorch saves each rank several seconds.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["thinwire.torch", "torch._dynamo", "pytest"])
+
+
+def normal(shape, seed, dtype=np.float32):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
+
+
+def squared_error(got, exact):
+    got, exact = np.asarray(got, np.float64), np.asarray(exact, np.float64)
+    return np.square(got - exact).sum() / np.square(exact).sum()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def job_variables(rank, size, port, host="127.0.0.1"):
+    return {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(size),
+        "MASTER_ADDR": host,
+        "MASTER_PORT": str(port),
+    }
+
+
+def in_threads(size, body, **options):
+    """``body(group)`` for each rank of an in-process group."""
+
+    def run(group):
+        with group:
+            return body(group)
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, tw.local_groups(size, timeout=DEADLINE, **options)))
+
+
+def in_processes(size, body, *arguments):
+    """``body(rank, *arguments)`` for each rank, in a process with the bare variables of a job."""
+    with Job(size) as job:
+        for rank in range(size):
+            job.start(rank, body, *arguments)
+        return [job.result(rank) for rank in range(size)]
+
+
+class Job:
+    def __init__(self, size):
+        self.size = size
+        self.port = free_port()
+        self._started = {}
+
+    def start(self, name, body, *arguments, **variables):
+        """``name`` is the rank, unless the variables give another."""
+        variables = job_variables(name, self.size, self.port) | variables
+        ours, theirs = _processes.Pipe()
+        process = _processes.Process(target=_rank, args=(theirs, variables, body, arguments))
+        process.start()
+        theirs.close()
+        self._started[name] = process, ours
+
+    def pid(self, name):
+        return self._started[name][0].pid
+
+    def receive(self, name):
+        """The next thing that the rank passed to ``tell``, or else its result."""
+        pipe = self._started[name][1]
+        assert pipe.poll(DEADLINE), f"rank {name} hangs"
+        value, failure = pipe.recv()
+        if failure:
+            value.add_note(failure) if hasattr(value, "add_note") else print(failure)
+            raise value
+        return value
+
+    result = receive
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process, pipe in self._started.values():
+            process.kill()
+            process.join()
+            pipe.close()
+
+
+_to_parent = None
+
+
+def tell(value=None):
+    _to_parent.send((value, None))
+
+
+def _rank(pipe, variables, body, arguments):
+    global _to_parent
+    _to_parent = pipe
+    os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
+    try:
+        tell(body(int(variables["RANK"]), *arguments))
+    except BaseException as error:
+        sendable = error if isinstance(error, Exception) else RuntimeError(repr(error))
+        pipe.send((sendable, traceback.format_exc()))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + DEADLINE / 4
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value

@@ -1,0 +1,179 @@
+"""``thinwire run``, ``thinwire demo`` and the examples, as a user starts them."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from ranks import DEADLINE, eventually
+from thinwire._hosts import Hosts, HostsUnavailableError
+
+ROOT = Path(__file__).parents[2]
+THINWIRE = [sys.executable, "-m", "thinwire"]
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def namespaces():
+    try:
+        with Hosts(1, 10**6):
+            pass
+    except HostsUnavailableError as error:
+        pytest.skip(str(error))
+
+
+def thinwire(*arguments, **variables):
+    command = [*THINWIRE, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=DEADLINE, env=os.environ | variables
+    )
+
+
+def script(source):
+    Path("job.py").write_text(textwrap.dedent(source))
+    return "job.py"
+
+
+def test_output_is_prefixed_line_by_line_and_arguments_pass_through():
+    job = script("""
+        import os, sys
+        print(os.environ["RANK"], os.environ["WORLD_SIZE"], *sys.argv[1:])
+        sys.stderr.buffer.write(b"caf\\xe9, unfinished")
+    """)
+    done = thinwire("run", "-n", 2, job, "-n", "--help")
+    assert done.returncode == 0
+    assert sorted(done.stdout.splitlines()) == ["[0] 0 2 -n --help", "[1] 1 2 -n --help"]
+    assert sorted(done.stderr.splitlines()) == [rf"[{rank}] caf\xe9, unfinished" for rank in (0, 1)]
+
+
+def alive(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    return False
+
+
+@pytest.fixture
+def stubborn_job():
+    """Two ranks that ignore polite signals, each with a child. Gives the launcher and their ids."""
+    job = script("""
+        import os, signal, subprocess, sys, time
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
+        print(os.getpid(), subprocess.Popen(["sleep", "100"]).pid)
+        time.sleep(100)
+    """)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*THINWIRE, "run", "-n", "2", job], **pipes) as launcher:
+        try:
+            lines = sorted(launcher.stdout.readline() for _ in range(2))
+            yield launcher, [int(pid) for line in lines for pid in line.split()[1:]]
+        finally:
+            launcher.kill()
+
+
+@pytest.mark.parametrize(
+    ("blow", "status", "report"),
+    [(signal.SIGUSR1, 7, "exited with status 7"), (signal.SIGKILL, 137, "was ended by signal 9")],
+)
+def test_one_failure_stops_every_rank_even_a_frozen_one(stubborn_job, blow, status, report):
+    launcher, pids = stubborn_job
+    os.kill(pids[0], signal.SIGSTOP)
+    os.kill(pids[2], blow)
+    assert launcher.wait(DEADLINE) == status
+    assert f"rank 1 {report}" in launcher.stderr.read()
+    eventually(lambda: not any(map(alive, pids)))
+
+
+@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_orphans_however_the_launcher_ends(stubborn_job, blow):
+    launcher, pids = stubborn_job
+    assert all(map(alive, pids))
+    launcher.send_signal(blow)
+    assert launcher.wait(DEADLINE) in (128 + blow, -signal.SIGKILL)
+    eventually(lambda: not any(map(alive, pids)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("run -n 2 absent.py", "no script or program 'absent.py'"),
+        ("run -n 0 x.py", "from 1 up"),
+        ("run -n 2 --link fast x.py", "a rate looks like"),
+        ("demo --codec edn2", "did you mean 'eden2'"),
+        ("demo --text absent.txt", "No such file"),
+        ("demo --text /dev/null", "at least 2000"),
+        ("demo --plot absent/plot.png", "no folder"),
+        ("demo -n 1", "at least 2 ranks"),
+    ],
+)
+def test_bad_arguments(arguments, complaint):
+    done = thinwire(*arguments.split())
+    assert done.returncode == 2
+    assert complaint in done.stderr
+
+
+def test_the_numpy_example():
+    done = thinwire("run", "-n", 3, ROOT / "examples/average.py")
+    assert done.stdout.count("mean 1.00") == 3, done.stderr
+
+
+def test_the_ddp_example_learns():
+    done = thinwire("run", "-n", 2, ROOT / "examples/ddp.py")
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+    assert losses[-1] < losses[0] / 20
+
+
+@pytest.mark.skipif(not (ROOT / "build/CMakeCache.txt").exists(), reason="needs ./run's build")
+def test_the_cpp_example_against_the_installed_library(tmp_path):
+    shutil.copytree(ROOT / "examples/cpp", "source")
+    for command in (
+        ["--install", ROOT / "build", "--prefix", "prefix", "--component", "Unspecified"],
+        ["-S", "source", "-B", "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix"],
+        ["--build", "build"],
+    ):
+        subprocess.run(["cmake", *command], check=True, timeout=DEADLINE)
+    done = thinwire("run", "-n", 3, "build/all_reduce")
+    assert done.stdout.count("the mean over 3 ranks is 2\n") == 3, done.stderr
+
+
+def demo_rows(done):
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"(\d+) ms +([\d.]+) MB +[\d.]+ s +([\d.]+)", done.stdout)
+    return [[float(figure) for figure in row] for row in rows]
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_the_demo_over_a_capped_link():
+    done = thinwire("demo", "--steps", 3, "--plot")
+    (step, sent, loss), (_, our_sent, our_loss) = demo_rows(done)
+    assert step > 0.9 * sent * 8 / 100 * 1000  # No faster than the cap allows.
+    assert sent == pytest.approx(13.3, rel=0.05)
+    assert our_sent < sent / 13
+    assert our_loss == pytest.approx(loss, rel=0.05)
+    assert Path("thinwire-demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demo_on_own_text_where_namespaces_are_forbidden(tmp_path):
+    unshare = tmp_path / "unshare"
+    unshare.write_text("#!/bin/sh\necho 'Operation not permitted' >&2\nexit 1\n")
+    unshare.chmod(0o755)
+    Path("own.txt").write_text("Съешь ещё булок.\r\n" * 100, encoding="utf-16")
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    done = thinwire("demo", "--steps", 8, "--text", "own.txt", "--codec", "int8", PATH=path)
+    assert "cannot be capped here" in done.stdout
+    assert "Operation not permitted" in done.stdout
+    assert all(loss < 2.5 for _, _, loss in demo_rows(done))
+    assert len(demo_rows(done)) == 2

@@ -1,0 +1,409 @@
+"""``compress`` in real DDP jobs, against gradients worked out in one process."""
+
+import copy
+import io
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import thinwire as tw
+import thinwire.torch
+from ranks import Job, eventually, in_processes, squared_error
+
+
+class Network(nn.Module):
+    """Large enough for several batches, with two layers of one size that swap places in DDP's
+    rebuilt buckets, and a parameter whose gradient shares memory with an activation's."""
+
+    def __init__(self):
+        super().__init__()
+        self.second = nn.Linear(400, 400)
+        self.first = nn.Linear(400, 400)
+        self.branch = nn.Linear(400, 400)
+        self.shift = nn.Parameter(torch.randn(8 * 400))
+        self.tiny = nn.Linear(400, 2)
+
+    def forward(self, x, use_branch=True):
+        x = self.second(self.first(x).tanh()) + self.shift.view(8, 400)
+        if use_branch:
+            x = x + self.branch(x).tanh()
+        return self.tiny(x).float().square().mean()
+
+
+def start(make=Network, **options):
+    torch.set_num_threads(1)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    return DistributedDataParallel(make(), **options)
+
+
+def batch(step, rank, shape=(8, 400)):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def gradients(module):
+    return {
+        name: p.grad.to_dense().clone()
+        for name, p in module.named_parameters()
+        if p.grad is not None
+    }
+
+
+def mean_gradients(twin, loss_of, ranks=None):
+    ranks = ranks or range(dist.get_world_size())
+    twin.zero_grad()
+    for rank in ranks:
+        (loss_of(twin, rank) / len(ranks)).backward()
+    return gradients(twin)
+
+
+def check_steps(model, loss_of, limit=2e-4, exact_limit=1e-10, keep_grads=False, **options):
+    """Four steps, so as to pass DDP's rebuilding of its buckets."""
+    twin = copy.deepcopy(model.module)
+    handle = thinwire.torch.compress(model, "int8", **options)
+    for step in range(4):
+        model.zero_grad(set_to_none=not keep_grads)
+        loss_of(model, step, dist.get_rank()).backward()
+        expected = mean_gradients(twin, lambda m, rank, step=step: loss_of(m, step, rank))
+        got = gradients(model.module)
+        assert got.keys() >= expected.keys()
+        for name, gradient in expected.items():
+            allowed = exact_limit if handle.codecs[name].name == "none" else limit
+            assert squared_error(got[name].double(), gradient.double()) <= allowed, (step, name)
+    return handle, fingerprint(got)
+
+
+def fingerprint(tensors):
+    return [tw.encode(tensor, "none") for tensor in tensors.values()]
+
+
+def plain_loss(model, step, rank):
+    return model(batch(step, rank))
+
+
+def with_options(rank, options, keep_grads):
+    handle, result = check_steps(start(**options), plain_loss, keep_grads=keep_grads)
+    lossy = {name for name, codec in handle.codecs.items() if codec.name != "none"}
+    assert lossy == {"first.weight", "second.weight", "branch.weight"}
+    stats = handle.stats()
+    share = 2 * (handle.group.size - 1) / handle.group.size
+    assert stats["steps"] == 4
+    assert 0.25 < stats["bytes_sent"] / stats["gradient_bytes"] / share < 0.28
+    return result
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "keep_grads"),
+    [
+        (2, {}, False),
+        (3, {}, True),
+        (2, {"bucket_cap_mb": 0.1}, False),
+        (2, {"gradient_as_bucket_view": True}, False),
+        (3, {"gradient_as_bucket_view": True}, True),
+        (2, {"static_graph": True}, False),
+        (2, {"find_unused_parameters": True}, False),
+    ],
+)
+def test_gradients_are_the_mean_and_identical(size, options, keep_grads):
+    first, *others = in_processes(size, with_options, options, keep_grads)
+    assert all(other == first for other in others)
+
+
+def sending_during_backward(rank):
+    model = start()
+    handle = thinwire.torch.compress(model, "eden2")
+    plain_loss(model, 0, rank).backward()
+    done = handle.group.stats()["operations"]
+    # The first layer's gradient is held back until an exchange has completed.
+    model.module.first.weight.register_hook(
+        lambda _: eventually(lambda: handle.group.stats()["operations"] > done) and None
+    )
+    plain_loss(model, 1, rank).backward()
+
+
+def test_gradients_leave_before_backward_ends():
+    in_processes(2, sending_during_backward)
+
+
+def branch_unused_by_turns(rank):
+    def loss_of(model, step, rank):
+        return model(batch(step, rank), use_branch=step != 2 and (step + rank) % 2 == 1)
+
+    return check_steps(start(find_unused_parameters=True), loss_of)[1]
+
+
+def test_parameters_unused_on_one_rank_or_on_all():
+    first, second = in_processes(2, branch_unused_by_turns)
+    assert first == second
+
+
+def in_low_precision(rank, dtype):
+    def loss_of(model, step, rank):
+        return model(batch(step, rank).to(dtype))
+
+    model = start(lambda: Network().to(dtype))
+    return check_steps(model, loss_of, limit=3e-4, exact_limit=3e-5)[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_models(dtype):
+    first, second = in_processes(2, in_low_precision, dtype)
+    assert first == second
+
+
+class Assorted(nn.Module):
+    """Channels-last, sparse, frozen, tied and fp64 parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(50, 32, sparse=True)
+        self.convolution = nn.Conv2d(32, 512, 3).to(memory_format=torch.channels_last)
+        self.frozen = nn.Linear(512, 64).requires_grad_(False)
+        self.left = nn.Linear(64, 64)
+        self.right = nn.Linear(64, 64)
+        self.right.weight = self.left.weight
+        self.wide = nn.Linear(64, 64).double()
+
+    def forward(self, ids):
+        x = self.convolution(self.table(ids).permute(0, 3, 1, 2)).mean((2, 3))
+        return self.wide(self.right(self.left(self.frozen(x))).double()).square().mean()
+
+
+def assorted_parameters(rank):
+    def loss_of(model, step, rank):
+        return model((batch(step, rank, (4, 5, 5)).abs() * 10).long().clamp(max=49))
+
+    return check_steps(start(Assorted), loss_of, limit=3e-4)[1]
+
+
+def test_assorted_parameters():
+    first, second = in_processes(2, assorted_parameters)
+    assert first == second
+
+
+class Recomputed(Network):
+    def forward(self, x):
+        x = self.second(x)
+        for _ in range(2):  # Each is a backward pass of its own, adding to the same gradient.
+            x = checkpoint(self.first, x.tanh(), use_reentrant=True)
+        return super().forward(x)
+
+
+def accumulating_twice(rank):
+    check_steps(start(Recomputed, static_graph=True), plain_loss)
+
+
+def test_a_static_graph_that_accumulates_twice():
+    in_processes(2, accumulating_twice)
+
+
+def with_no_sync(rank):
+    model = start()
+    twin = copy.deepcopy(model.module)
+    handle = thinwire.torch.compress(model, "int8")
+    for step in range(0, 6, 2):
+        model.zero_grad()
+        before = handle.group.stats()["operations"]
+        with model.no_sync():
+            plain_loss(model, step, rank).backward()
+        with torch.no_grad():
+            plain_loss(model, step, rank)
+        assert handle.group.stats()["operations"] == before
+        plain_loss(model, step + 1, rank).backward()
+        expected = mean_gradients(
+            twin, lambda m, r, s=step: plain_loss(m, s, r) + plain_loss(m, s + 1, r)
+        )
+        for name, gradient in gradients(model.module).items():
+            assert squared_error(gradient, expected[name]) < 2e-4
+
+
+def test_no_sync_accumulates_and_sends_nothing():
+    in_processes(2, with_no_sync)
+
+
+def uneven_inputs(rank):
+    model = start()
+    thinwire.torch.compress(model, "int8")
+    twin = copy.deepcopy(model.module)
+    with model.join():
+        for step in range(2 + 2 * rank):
+            model.zero_grad()
+            plain_loss(model, step, rank).backward()
+    if rank == 1:
+        expected = mean_gradients(twin, lambda m, r: plain_loss(m, 3, r) / 2, ranks=[1])
+        assert squared_error(model.module.first.weight.grad, expected["first.weight"]) < 2e-4
+
+
+def test_a_rank_that_runs_out_of_data():
+    in_processes(2, uneven_inputs)
+
+
+def in_subgroups(rank):
+    dist.init_process_group("gloo")
+    members = [[0, 2], [1, 3]]
+    model = start(process_group=[dist.new_group(ranks) for ranks in members][rank % 2])
+    twin = copy.deepcopy(model.module)
+    thinwire.torch.compress(model, "none")
+    plain_loss(model, 0, rank).backward()
+    expected = mean_gradients(twin, lambda m, r: plain_loss(m, 0, r), members[rank % 2])
+    torch.testing.assert_close(gradients(model.module), expected)
+    dist.barrier()
+
+
+def test_a_model_on_part_of_the_ranks():
+    in_processes(4, in_subgroups)
+
+
+def residuals(handle):
+    streams = handle.state_dict()["streams"]
+    return {name: raw[32:].view(torch.float32) for name, raw in streams.items() if len(raw) > 32}
+
+
+def conserving(rank):
+    """Scaled, with a scale that changes, so that the residual has to follow it."""
+    model = start(bucket_cap_mb=0.1)
+    twin = copy.deepcopy(model.module)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    handle = thinwire.torch.compress(model, "int4+ef", scaler=scaler)
+    lost = 0
+    for step, scale in enumerate([4.0, 64.0, 64.0, 2.0, 512.0]):
+        model.zero_grad()
+        scaler.scale(torch.ones(()))
+        scaler.update(scale)
+        scaler.scale(plain_loss(model, step, rank)).backward()
+        expected = mean_gradients(twin, lambda m, r, s=step: plain_loss(m, s, r))
+        lost += expected["first.weight"] - model.module.first.weight.grad / scale
+    owed = handle.group.all_reduce(residuals(handle)["first.weight"] / scale, "mean")
+    assert squared_error(owed, lost.flatten()) < 1e-8
+
+
+def test_residuals_follow_their_parameter_and_the_loss_scale():
+    in_processes(2, conserving)
+
+
+def overflowing_once(rank, codec):
+    model = start(bucket_cap_mb=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    handle = thinwire.torch.compress(model, codec, scaler=scaler)
+    skipped = []
+    for step in range(8):
+
+        def spoil(gradient, step=step):
+            if (step, rank) == (5, 1):
+                gradient[3, 3] = torch.inf
+
+        hook = model.module.first.weight.register_hook(spoil)
+        weights, owed = model.module.second.weight.clone(), fingerprint(residuals(handle))
+        optimizer.zero_grad()
+        scaler.scale(plain_loss(model, step, rank)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        hook.remove()
+        if weights.equal(model.module.second.weight):
+            skipped.append(step)
+            assert fingerprint(residuals(handle)) == owed
+    return skipped, scaler.get_scale()
+
+
+@pytest.mark.parametrize(("size", "codec"), [(2, "eden2"), (2, "int4+ef"), (3, "fp16+ef")])
+def test_an_overflow_on_one_rank_skips_one_step_on_all(size, codec):
+    assert in_processes(size, overflowing_once, codec) == [([5], 512)] * size
+
+
+def training(rank, codec, steps, checkpoints):
+    model = start()
+    optimizer = torch.optim.AdamW(model.parameters())
+    parts = [model, optimizer, thinwire.torch.compress(model, codec)]
+    if checkpoints:
+        states = torch.load(io.BytesIO(checkpoints[rank]), weights_only=True)
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
+    for step in steps:
+        optimizer.zero_grad()
+        plain_loss(model, step, rank).backward()
+        optimizer.step()
+    torch.save([part.state_dict() for part in parts], file := io.BytesIO())
+    return file.getvalue(), fingerprint(model.state_dict())
+
+
+@pytest.mark.parametrize(("size", "codec"), [(2, "eden2"), (3, "eden2+ef")])
+def test_resuming_in_new_processes_changes_no_bit(size, codec):
+    unbroken = in_processes(size, training, codec, range(20), None)
+    saved = [file for file, _ in in_processes(size, training, codec, range(10), None)]
+    if "+ef" not in codec:
+        saved = [saved[0]] * size  # The usual script saves on rank 0 alone.
+    resumed = in_processes(size, training, codec, range(10, 20), saved)
+    assert all(weights == unbroken[0][1] for _, weights in resumed + unbroken)
+
+
+def losing_a_rank(rank, blow):
+    model = start()
+    handle = thinwire.torch.compress(model, "int4+ef", tw.init(heartbeat_timeout=2))
+    for step in range(3):
+        plain_loss(model, step, rank).backward()
+    before = fingerprint(handle.state_dict()["streams"])
+    done = handle.group.stats()["operations"]
+
+    def strike(gradient):  # After part of the step has succeeded.
+        eventually(lambda: handle.group.stats()["operations"] > done)
+        os.kill(os.getpid(), blow)
+
+    if rank == 1:
+        model.module.first.weight.register_hook(strike)
+    with pytest.raises(tw.PeerLostError) as caught:
+        plain_loss(model, 3, rank).backward()
+    assert fingerprint(handle.state_dict()["streams"]) == before
+    return caught.value.rank
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_backward_raises_when_a_rank_is_lost_and_the_step_leaves_no_trace(blow):
+    with Job(2) as job:
+        for rank in range(2):
+            job.start(rank, losing_a_rank, blow)
+        assert job.result(0) == 1
+
+
+def different_codecs(rank):
+    model = start()
+    thinwire.torch.compress(model, ["int8", "eden2"][rank])
+    with pytest.raises(tw.MismatchError, match=r"codec (int8|eden2).*\.weight.*codec (int8|eden2)"):
+        plain_loss(model, 0, rank).backward()
+
+
+def test_ranks_with_different_codecs():
+    in_processes(2, different_codecs)
+
+
+def mistakes(rank):
+    model = start()
+    with pytest.raises(TypeError, match="wrap the model"):
+        thinwire.torch.compress(model.module)
+    with pytest.raises(ValueError, match="did you mean 'eden2'"):
+        thinwire.torch.compress(model, "eden22")
+    with pytest.raises(ValueError, match="has 2 ranks"):
+        thinwire.torch.compress(model, group=tw.local_groups(2)[0])
+    with pytest.raises(TypeError, match=r"thinwire\.init"):
+        thinwire.torch.compress(model, group=dist.group.WORLD)
+    handle = thinwire.torch.compress(model, exact=lambda name, _: name != "shift")
+    assert [name for name, codec in handle.codecs.items() if codec.name == "int8"] == ["shift"]
+    with pytest.raises(RuntimeError, match="once"):
+        thinwire.torch.compress(model)
+    with pytest.raises(ValueError, match="another model's"):
+        handle.load_state_dict({"version": 1, "seed": 0, "streams": {"other": b""}})
+    twin = copy.deepcopy(model.module)
+    plain_loss(model, 0, 0).backward()
+    expected = mean_gradients(twin, lambda m, r: plain_loss(m, 0, r))
+    assert fingerprint(gradients(model.module)) == fingerprint(expected)
+
+
+def test_mistakes_and_a_job_of_one():
+    in_processes(1, mistakes)

@@ -1,0 +1,313 @@
+"""``encode``, ``decode`` and ``Encoder`` as callers meet them."""
+
+import array
+import io
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import reference
+import thinwire as tw
+from ranks import in_processes, normal, squared_error
+
+CODECS = tw.codec_names()
+FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
+repeatable = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,), (7, 3, 211)])
+def test_shape_and_dtype_survive(codec, dtype, shape):
+    x = torch.from_numpy(normal(shape, 0)).to(dtype)
+    data = tw.encode(x, codec, seed=0)
+    assert len(data) == tw.encoded_size(x, codec)
+    out = tw.decode(data, torch.empty_like(x))
+    as_numpy = torch.from_numpy(tw.decode(data))
+    assert as_numpy.dtype == (torch.float32 if dtype == torch.bfloat16 else dtype)
+    assert as_numpy.equal(out.to(as_numpy.dtype))
+    if x.numel():
+        assert squared_error(out.double(), x.double()) <= {"none": 0, "eden1": 0.7}.get(codec, 0.16)
+
+
+@pytest.mark.parametrize("codec", ["bf16", "int8", "int4", "eden4"])
+@pytest.mark.parametrize("magnitude", [1e30, 1e-30])
+def test_the_whole_range_of_bf16(codec, magnitude):
+    x = (torch.from_numpy(normal(1024, 0)) * magnitude).bfloat16()
+    assert squared_error(tw.decode(tw.encode(x, codec)), x.double()) < 0.02
+
+
+@repeatable
+@given(
+    arrays.arrays(
+        arrays.integer_dtypes(endianness="=")
+        | arrays.unsigned_integer_dtypes(endianness="=")
+        | arrays.boolean_dtypes(),
+        arrays.array_shapes(min_dims=0, min_side=0),
+    ),
+    st.sampled_from(CODECS),
+)
+def test_integers_are_exact_under_any_codec(x, codec):
+    np.testing.assert_array_equal(tw.decode(tw.encode(x, codec)), x, strict=True)
+
+
+@repeatable
+@given(
+    arrays.basic_indices((9, 14, 50), min_dims=1),
+    st.permutations(range(3)),
+    st.sampled_from(CODECS),
+    st.sampled_from([np.float16, np.float32, np.float64]),
+)
+def test_strides_change_nothing(index, axes, codec, dtype):
+    def view_of(base):
+        return base.transpose(np.argsort(axes))[index]
+
+    shape = [(9, 14, 50)[axis] for axis in axes]
+    x = view_of(normal(shape, 0, dtype))
+    data = tw.encode(x, codec, seed=1)
+    assert data == tw.encode(np.ascontiguousarray(x), codec, seed=1)
+    target, expected = np.zeros(shape, dtype), np.zeros(shape, dtype)
+    tw.decode(data, view_of(target))
+    view_of(expected)[...] = tw.decode(data)
+    np.testing.assert_array_equal(target, expected)
+
+
+def test_unaligned_memory():
+    x = normal(1000, 0)
+    shifted = np.frombuffer(bytearray(b"?" + x.tobytes()), np.float32, offset=1)
+    for codec in ("none", "int8"):
+        data = tw.encode(shifted, codec)
+        assert data == tw.encode(x, codec)
+        np.testing.assert_array_equal(tw.decode(memoryview(b"?" + data)[1:]), tw.decode(data))
+
+
+def test_awkward_pytorch_tensors():
+    x = torch.from_numpy(normal(64, 0))
+    expected = tw.encode(-x, "none")
+    assert tw.encode(torch.nn.Parameter(-x), "none") == expected
+    assert tw.encode(torch.complex(x, x).conj().imag, "none") == expected
+    assert tw.decode(tw.encode(x[:1].expand(5), "none")).tolist() == [x[0].item()] * 5
+
+
+def test_the_buffer_protocol():
+    out = array.array("d", [0, 0])
+    tw.decode(tw.encode(array.array("d", [1.5, -2]), "fp16"), out)
+    assert out.tolist() == [1.5, -2]
+
+
+@pytest.mark.parametrize(
+    "out", [np.zeros(5000, np.uint8), torch.zeros(5000, dtype=torch.uint8), bytearray(5000)]
+)
+def test_out_gives_a_view_of_the_part_used(out):
+    x = normal(1000, 0)
+    used = tw.encode(x, "int8", out)
+    assert bytes(np.asarray(used)) == tw.encode(x, "int8")
+    out[0] = 0
+    assert used[0] == 0
+
+
+def test_seeds():
+    x = normal(512, 0)
+    assert tw.encode(x, "eden2") != tw.encode(x, "eden2")
+    assert tw.encode(x, "eden2", seed=5) == tw.encode(x, "eden2", seed=5)
+    assert tw.encode(x, "eden2", seed=5) != tw.encode(x, "eden2", seed=6)
+
+
+@pytest.mark.parametrize("codec", ["none", "bf16", "int4", "eden3"])
+def test_threads_change_nothing(codec):
+    x = normal(5_000_003, 0)  # Also large enough for output to bypass the cache.
+    before = tw.num_threads()
+    try:
+        tw.set_num_threads(1)
+        data = tw.encode(x, codec, seed=0)
+        out = tw.decode(data)
+        tw.set_num_threads(5)
+        with ThreadPoolExecutor(3) as pool:
+            assert set(pool.map(lambda _: tw.encode(x, codec, seed=0), range(3))) == {data}
+        np.testing.assert_array_equal(tw.decode(data, np.empty(len(x) + 1, np.float32)[1:]), out)
+        np.testing.assert_array_equal(tw.decode(data), out)
+    finally:
+        tw.set_num_threads(before)
+
+
+def encode_after_forking(rank):
+    tw.set_num_threads(2)
+    x = normal(1_000_000, 0)
+    data = tw.encode(x, "int8")
+    if (child := os.fork()) == 0:
+        os._exit(tw.encode(x, "int8") != data)
+    return os.waitpid(child, 0)[1]
+
+
+def test_the_thread_pool_survives_a_fork():
+    assert in_processes(1, encode_after_forking) == [0]
+
+
+def test_flushing_subnormals_changes_nothing():
+    x = normal(512, 0) * np.float32(1e-40)
+    expected = tw.encode(x, "eden2", seed=0)
+    torch.set_flush_denormal(True)
+    try:
+        assert tw.encode(x, "eden2", seed=0) == expected
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("edn2", "did you mean 'eden2'"),
+        ("INT8", "did you mean 'int8'"),
+        ("int8:blok=64", "did you mean 'block'"),
+        ("int8+fe", "did you mean 'ef'"),
+        ("int8:block=100", "power of two"),
+        ("int8:block", "block=VALUE"),
+        ("int8:block=64,block=64", "twice"),
+        ("eden2:block=64", "there are none"),
+        ("none+ef", "no error to feed back"),
+        ("int8+ef", "use an Encoder"),
+        ("", "unknown codec"),
+        ("é" * 33 + "x", "unknown codec"),
+        ("x" + "é" * 40, "unknown codec"),
+    ],
+)
+def test_bad_codecs(text, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        tw.encode(normal(4, 0), text)
+
+
+def test_codecs_are_values():
+    codec = tw.Codec("int8:block=256+ef")
+    assert codec == tw.Codec("int8+ef") == pickle.loads(pickle.dumps(codec))
+    assert len({codec, tw.Codec("int8+ef"), tw.Codec("int8")}) == 2
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        None,
+        [1.0],
+        "text",
+        np.ones(2, np.complex64),
+        np.ones(2, ">f4"),
+        np.array(["a"]),
+        torch.ones(2, device="meta"),
+        torch.ones(2).to_sparse(),
+        torch.ones(2).to(torch.float8_e5m2),
+    ],
+)
+def test_what_is_no_tensor(x):
+    with pytest.raises(TypeError):
+        tw.encode(x, "none")
+
+
+def test_bad_outputs():
+    x = normal((4, 64), 0)
+    data = tw.encode(x, "int8")
+    for call, complaint in [
+        (lambda: tw.encode(x, "int8", np.empty(len(data) - 1, np.uint8)), f"needs {len(data)}"),
+        (lambda: tw.encode(x, "int8", bytes(1000)), "read-only"),
+        (lambda: tw.encode(x, "int8", x.ravel().view(np.uint8)), "share memory"),
+        (lambda: tw.decode(data, np.empty((64, 4), np.float32)), r"holds float32\[4, 64\]"),
+        (lambda: tw.decode(data, np.empty((4, 64), np.float16)), "out is float16"),
+        (lambda: tw.decode(data, torch.empty(1).expand(4, 64)), "repeats"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            call()
+    with pytest.raises(TypeError, match="uint8"):
+        tw.encode(x, "int8", np.empty(1000, np.float32))
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_any_cut_or_damaged_header_is_refused(codec):
+    data = tw.encode(normal((2, 20), 0), codec)
+    damaged = [data[:length] for length in range(len(data))] + [data + b"\0"]
+    for bit in range(8 * (len(data) - len(reference.split(data)[1]))):
+        flipped = bytearray(data)
+        flipped[bit // 8] ^= 1 << bit % 8
+        damaged.append(flipped)
+    for bad in damaged:
+        with pytest.raises(tw.DecodeError):
+            tw.decode(bad)
+
+
+@pytest.mark.parametrize(
+    ("header", "complaint"),
+    [
+        (reference.header(0, [2**40], b"eden1"), "takes"),
+        (reference.header(0, [2**32, 2**32], b"none"), "too large"),
+        (reference.header(0, [0, 2**62], b"none"), "too large"),
+        (reference.header(0, [-1], b"none"), "negative"),
+        (reference.header(0, [0] * 33, b"none"), "axes"),
+        (reference.header(99, [0], b"none"), "dtype"),
+        (reference.header(7, [0], b"int8"), "no int64 tensor"),
+        (reference.header(0, [0], b"\xff\n"), "unknown codec"),
+        (reference.header(0, [0], b"none", version=2), "version 2"),
+    ],
+)
+def test_a_well_formed_lie_is_refused_before_allocating(header, complaint):
+    with pytest.raises(tw.DecodeError, match=complaint):
+        tw.decode(header)
+
+
+def residual_of(encoder):
+    return np.frombuffer(encoder.state_dict()["streams"][""], np.float32, offset=32)
+
+
+@pytest.mark.parametrize("codec", ["int4+ef", "eden1+ef", "bf16+ef"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_feedback_conserves_the_signal(codec, dtype):
+    encoder = tw.Encoder(codec)
+    inputs = normal((1000, 300), 0, dtype)
+    outputs = np.array([tw.decode(encoder.encode(x)) for x in inputs])
+    lost = inputs.sum(0, np.float64) - outputs.sum(0, np.float64)
+    np.testing.assert_allclose(lost, residual_of(encoder), atol=2e-5)
+    assert np.abs(lost).max() > 1e-3
+
+
+def test_a_resumed_encoder_equals_an_unbroken_one():
+    inputs = normal((6, 700), 0)
+    unbroken, resumed = tw.Encoder("eden2+ef", seed=9), tw.Encoder("eden2+ef")
+    for x in inputs[:3]:
+        unbroken.encode(x)
+    torch.save(unbroken.state_dict(), file := io.BytesIO())
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert [resumed.encode(x) for x in inputs[3:]] == [unbroken.encode(x) for x in inputs[3:]]
+
+
+def test_a_failed_call_or_load_leaves_the_state_alone():
+    encoder = tw.Encoder("int4+ef")
+    encoder.encode(normal(300, 0))
+    state = encoder.state_dict()
+    record = state["streams"][""]
+    with pytest.raises(ValueError, match="300 values"):
+        encoder.encode(normal(301, 0))
+    with pytest.raises(ValueError, match="out has"):
+        encoder.encode(normal(300, 0), bytearray(3))
+    for bad in [
+        {},
+        state | {"version": 2},
+        state | {"seed": -1},
+        state | {"streams": {"": record[:-1]}},
+        state | {"streams": {"": record[:-4] + np.float32("nan").tobytes()}},
+    ]:
+        with pytest.raises(tw.DecodeError):
+            encoder.load_state_dict(bad)
+    assert encoder.state_dict() == state
+
+
+def test_non_finite_values_never_enter_the_residual():
+    encoder = tw.Encoder("int4+ef")
+    x = normal(1000, 0)
+    encoder.encode(x)
+    before = residual_of(encoder)
+    x[999] = np.inf
+    assert not np.isfinite(tw.decode(encoder.encode(x))[999])
+    np.testing.assert_array_equal(residual_of(encoder), before)

@@ -1,0 +1,282 @@
+"""Real processes that are killed, frozen, late, interrupted or wrong."""
+
+import ctypes
+import os
+import resource
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import thinwire as tw
+from ranks import Job, in_processes, normal, squared_error, tell
+
+
+def reduce_until_it_fails(rank, options):
+    group = tw.init(**options)
+    x = normal(2_000_000, rank)
+    original, out = x.copy(), np.empty_like(x)
+    for count in range(100_000):
+        state = group.state_dict()
+        try:
+            group.all_reduce(x, codec="int4+ef", key="x", out=out)
+        except tw.PeerLostError as error:
+            assert group.state_dict() == state
+            np.testing.assert_array_equal(x, original)
+            with pytest.raises(tw.PeerLostError):
+                group.barrier()
+            return error
+        if count == 2:
+            tell()
+    raise AssertionError("it never failed")
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(
+    ("blow", "options"),
+    [
+        (signal.SIGKILL, {"heartbeat_timeout": 1000}),  # Beyond the test's own deadline.
+        (signal.SIGSTOP, {"heartbeat_timeout": 2}),
+    ],
+)
+def test_every_survivor_names_the_lost_rank_and_keeps_its_state(size, victim, blow, options):
+    with Job(size) as job:
+        for rank in range(size):
+            job.start(rank, reduce_until_it_fails, options)
+        for rank in range(size):
+            job.receive(rank)
+        os.kill(job.pid(victim), blow)
+        for rank in set(range(size)) - {victim}:
+            error = job.result(rank)
+            assert isinstance(error, ConnectionError)
+            assert error.rank == victim
+
+
+def test_a_frozen_rank_is_lost_after_ten_seconds_by_default():
+    with Job(2) as job:
+        for rank in range(2):
+            job.start(rank, reduce_until_it_fails, {})
+        job.receive(0)
+        os.kill(job.pid(1), signal.SIGSTOP)
+        assert "silent for 10 s" in str(job.result(0))
+
+
+def hog_the_interpreter(rank):
+    with tw.init(heartbeat_timeout=1) as group:
+        if rank == 1:
+            ctypes.PyDLL(None).sleep(3)  # Holds the GIL throughout.
+        return group.all_reduce(np.array(rank + 1))
+
+
+def test_a_busy_rank_is_not_taken_for_frozen():
+    assert in_processes(2, hog_the_interpreter) == [3, 3]
+
+
+def pause_and_go_on(rank):
+    with tw.init(heartbeat_timeout=1) as group:
+        tell()
+        time.sleep(3.5)
+        return group.all_reduce(np.array(rank + 1))
+
+
+def test_a_job_that_is_stopped_as_a_whole_goes_on():
+    with Job(2) as job:
+        for rank in range(2):
+            job.start(rank, pause_and_go_on)
+        for rank in range(2):
+            job.receive(rank)
+        for number in (signal.SIGSTOP, signal.SIGCONT):
+            for rank in range(2):
+                os.kill(job.pid(rank), number)
+            time.sleep(2.5 if number == signal.SIGSTOP else 0)
+        assert [job.result(0), job.result(1)] == [3, 3]
+
+
+def stay_away(rank):
+    group = tw.init(timeout=2)
+    if rank == 1:
+        time.sleep(100)
+    group.all_reduce(np.ones(3))
+
+
+def test_a_rank_that_never_calls_times_the_others_out():
+    with Job(3) as job:
+        for rank in range(3):
+            job.start(rank, stay_away)
+        for rank in (0, 2):
+            with pytest.raises(TimeoutError, match="waited 2 s for rank 1 in all_reduce") as caught:
+                job.result(rank)
+            assert isinstance(caught.value, tw.TimeoutError)
+
+
+DISAGREEMENTS = {
+    "float32[9]": lambda group: group.all_reduce(np.ones(9, np.float32)),
+    "float32[2, 4]": lambda group: group.all_reduce(np.ones((2, 4), np.float32)),
+    "float32[5000000]": lambda group: group.all_reduce(np.ones(5_000_000, np.float32)),
+    "int32[8]": lambda group: group.all_reduce(np.ones(8, np.int32)),
+    "codec int8": lambda group: group.all_reduce(np.ones(8, np.float32), codec="int8"),
+    "reply codec fp16": lambda group: group.all_reduce(np.ones(8, np.float32), reply_codec="fp16"),
+    "(mean)": lambda group: group.all_reduce(np.ones(8, np.float32), "mean"),
+    "key 'k'": lambda group: group.all_reduce(np.ones(8, np.float32), key="k"),
+    "broadcast from rank 2": lambda group: group.broadcast(np.ones(8, np.float32), 2),
+    "barrier": lambda group: group.barrier(),
+}
+
+
+def disagree(rank):
+    messages = []
+    for call in DISAGREEMENTS.values():
+        with tw.init() as group, pytest.raises(tw.MismatchError) as caught:
+            call(group) if rank == 2 else group.all_reduce(np.ones(8, np.float32))
+        messages.append(str(caught.value))
+    return messages
+
+
+def test_every_rank_hears_both_sides_of_a_disagreement():
+    for messages in in_processes(3, disagree):
+        for theirs, message in zip(DISAGREEMENTS, messages, strict=True):
+            assert "all_reduce (sum) of float32[8] with codec none" in message
+            assert "rank 2 called" in message
+            assert theirs in message
+
+
+def interrupt_soon():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+def press_ctrl_c(rank):
+    group = tw.init()
+    if rank == 0:
+        work = group.all_reduce(np.array(1), async_op=True)
+        interrupt_soon()
+        with pytest.raises(KeyboardInterrupt):
+            work.wait()
+    with tw.init():  # Rank 1 comes no further until the interruption is over.
+        pass
+    assert (work.wait() if rank == 0 else group.all_reduce(np.array(2))) == 3
+
+    if rank == 0:
+        interrupt_soon()
+        with pytest.raises(KeyboardInterrupt):
+            group.all_reduce(np.ones(10))
+    with tw.init() as fresh:
+        fresh.barrier()
+    if rank == 1:
+        with pytest.raises(tw.PeerLostError, match=r"rank 0 left.*KeyboardInterrupt"):
+            group.all_reduce(np.ones(10))
+
+
+def test_ctrl_c_spares_an_asynchronous_operation_and_ends_a_blocking_one():
+    in_processes(2, press_ctrl_c)
+
+
+def count_of(kind):
+    return len(list(Path("/proc/self", kind).iterdir()))
+
+
+def interrupt_joining(rank):
+    before = count_of("fd")
+    for _ in range(2):  # The second time shows that the port is free again.
+        interrupt_soon()
+        with pytest.raises(KeyboardInterrupt):
+            tw.init()
+    return count_of("fd") - before
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ctrl_c_while_joining(rank):
+    with Job(2) as job:
+        job.start(rank, interrupt_joining)
+        assert job.result(rank) == 0
+
+
+def exit_without_closing(rank):
+    x = tw.init().all_reduce(normal(1_000_000, rank), codec="int8")
+    tell(squared_error(x, sum(normal(1_000_000, r) for r in range(4))))
+    os._exit(0)
+
+
+def test_ranks_may_exit_as_soon_as_they_are_done():
+    assert max(in_processes(4, exit_without_closing)) < 2e-4
+
+
+def raise_inside_the_group(rank):
+    with tw.init() as group:
+        if rank == 1:
+            raise ZeroDivisionError
+        group.barrier()
+
+
+def test_an_exception_on_one_rank_releases_the_others():
+    with pytest.raises(tw.PeerLostError, match=r"rank 1 left.*ZeroDivisionError"):
+        in_processes(2, raise_inside_the_group)
+
+
+def fork_a_loader(rank):
+    with tw.init() as group:
+        if (child := os.fork()) == 0:
+            try:
+                group.barrier()
+            except tw.Error:
+                del group
+                os._exit(0)
+            os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        return group.all_reduce(np.array(rank + 1))
+
+
+def test_a_forked_child_neither_hangs_nor_disturbs_the_group():
+    assert in_processes(2, fork_a_loader) == [3, 3]
+
+
+def open_and_close(rank):
+    def held():
+        return count_of("fd"), count_of("task")
+
+    before = held()
+    for _ in range(20):
+        with tw.init() as group:
+            group.all_reduce(np.ones(10))
+    time.sleep(0.1)  # A thread that has been joined may be listed for a moment more.
+    return held() == before
+
+
+def test_closing_frees_every_thread_and_descriptor():
+    assert all(in_processes(3, open_and_close))
+
+
+def extra_mebibytes(rank, codec):
+    with tw.init() as group:
+        x = np.full(2**26, rank + 1, np.float32)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        time.sleep(0.5 if rank == 0 else 0)  # The others run as far ahead as they may.
+        group.all_reduce(x, codec=codec)
+        assert x[-1] == pytest.approx(group.size * (group.size + 1) / 2)
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+@pytest.mark.parametrize(("size", "codec"), [(2, "none"), (3, "int8")])
+def test_memory_does_not_grow_with_a_tensor_of_256_mib(size, codec):
+    assert max(in_processes(size, extra_mebibytes, codec)) < 32
+
+
+def beyond_two_billion(rank):
+    count = 2**31 + 300
+    x = np.zeros(count, np.float16)  # Untouched pages cost nothing.
+    x[[0, 2**31, -1]] = np.array([1, 2, 7]) * (rank + 1)
+    with tw.init() as group:
+        group.all_reduce(x, codec="int4")
+    return x[[0, 1, 2**31 - 1, 2**31, -2, -1]].tolist()
+
+
+@pytest.mark.skipif(
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30,
+    reason="needs 12 GiB of memory",
+)
+def test_more_than_two_billion_values():
+    assert in_processes(2, beyond_two_billion) == [[3, 0, 0, 6, 0, 21]] * 2

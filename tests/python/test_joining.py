@@ -1,0 +1,271 @@
+"""Every way into a job, and who is kept out."""
+
+import contextlib
+import os
+import socket
+import stat
+import struct
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+
+import thinwire as tw
+from ranks import DEADLINE, Job, eventually, free_port, in_processes, job_variables
+from thinwire._hosts import Hosts, HostsUnavailableError
+
+
+def add_ranks(rank, options=None):
+    with tw.init(**options or {}) as group:
+        assert group.rank == rank
+        return int(group.all_reduce(np.array(rank + 1)))
+
+
+def test_alone():
+    x = np.arange(5000, dtype=np.float32)
+    with tw.init() as group:
+        assert (group.rank, group.size) == (0, 1)
+        np.testing.assert_array_equal(group.all_reduce(x.copy(), "mean", "eden1"), x)
+
+
+def test_ranks_may_start_in_any_order():
+    with Job(5) as job:
+        for rank in reversed(range(5)):
+            job.start(rank, add_ranks, MASTER_ADDR="localhost")
+        assert [job.result(rank) for rank in range(5)] == [15] * 5
+
+
+def around_torch(rank):
+    totals = [add_ranks(rank)]
+    dist.init_process_group("gloo")
+    totals += [add_ranks(rank), add_ranks(rank)]
+    for name in job_variables(0, 0, 0):  # As under torch.multiprocessing.spawn.
+        del os.environ[name]
+    totals.append(add_ranks(rank))
+    dist.barrier()
+    return totals
+
+
+def test_before_and_after_torch_distributed():
+    assert in_processes(3, around_torch) == [[6] * 4] * 3
+
+
+def script(tmp_path, before="pass", after="pass"):
+    path = tmp_path / "job.py"
+    path.write_text(
+        textwrap.dedent(f"""
+            import os, sys
+            {before}
+            import numpy as np, thinwire as tw
+            group = tw.init(timeout=60)
+            total = group.all_reduce(np.array(group.rank + 1))
+            {after}
+            os.write(1, f"total {{total}}\\n".encode())
+        """)
+    )
+    return str(path)
+
+
+START_TORCH = "import torch.distributed as dist; dist.init_process_group('gloo')"
+STOP_TORCH = "dist.barrier(); dist.destroy_process_group()"
+
+
+def torchrun(*arguments):
+    return [sys.executable, "-m", "torch.distributed.run", *arguments]
+
+
+def run_all(commands_and_variables):
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for command, variables in commands_and_variables:
+            process = subprocess.Popen(
+                command, env=os.environ | variables, stdout=subprocess.PIPE, text=True
+            )
+            stack.enter_context(process)
+            stack.callback(process.terminate)
+            processes.append(process)
+        output = "".join(process.communicate(timeout=DEADLINE)[0] for process in processes)
+        assert [process.returncode for process in processes] == [0] * len(processes)
+        return output.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(START_TORCH, STOP_TORCH), ("pass", f"{START_TORCH}; {STOP_TORCH}")]
+)
+def test_under_torchrun(tmp_path, before, after):
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
+    command = torchrun(*place, script(tmp_path, before, after))
+    assert run_all([(command, {"GLOO_SOCKET_IFNAME": "lo"})]) == ["total 3"] * 2
+
+
+def test_after_torchrun_restarts_the_job(tmp_path):
+    fail_once = "group.barrier(); assert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'"
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
+    command = torchrun(*place, "--max-restarts=1", script(tmp_path, after=fail_once))
+    assert run_all([(command, {})]) == ["total 3"] * 2
+
+
+@pytest.fixture
+def hosts():
+    try:
+        made = Hosts(3, 10**9)
+    except HostsUnavailableError as error:
+        pytest.skip(str(error))
+    with made:
+        yield made
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("sys.modules['torch'] = None", "pass"), (START_TORCH, STOP_TORCH)]
+)
+def test_on_separate_hosts_without_and_with_torch(tmp_path, hosts, before, after):
+    command = [sys.executable, script(tmp_path, before, after)]
+    interface = {"GLOO_SOCKET_IFNAME": hosts.INTERFACE}
+    output = run_all(
+        (hosts.command(host, command), job_variables(rank, 4, 29500, hosts.address(0)) | interface)
+        for rank, host in enumerate([0, 1, 0, 2])
+    )
+    assert output == ["total 10"] * 4
+
+
+def test_under_torchrun_on_separate_hosts(tmp_path, hosts):
+    place = ["--nnodes=2", f"--master-addr={hosts.address(0)}", script(tmp_path)]
+    output = run_all(
+        (hosts.command(node, torchrun(f"--node-rank={node}", *place)), {}) for node in range(2)
+    )
+    assert output == ["total 3"] * 2
+
+
+def test_an_unreachable_address_names_the_pair():
+    with Job(3) as job:
+        job.start(0, add_ranks)
+        job.start(1, add_ranks, THINWIRE_ADDRESS="127.0.0.2")  # It listens on 127.0.0.1.
+        job.start(2, add_ranks)
+        with pytest.raises(tw.PeerLostError, match=r"rank 2 cannot reach rank 1 at 127\.0\.0\.2"):
+            job.result(2)
+
+
+def listening_addresses(pid):
+    sockets = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = [Path(f"/proc/{pid}/net", name) for name in ("tcp", "tcp6")]
+    rows = [row.split() for t in tables if t.exists() for row in t.read_text().splitlines()[1:]]
+    return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+
+
+def listening(job, rank):
+    with contextlib.suppress(FileNotFoundError):  # A descriptor closed while we looked.
+        return listening_addresses(job.pid(rank))
+
+
+def test_a_job_on_one_host_is_loopback_only_and_has_a_private_token():
+    with Job(3) as job:
+        for rank in (0, 1):
+            job.start(rank, add_ranks)
+            [address] = eventually(lambda rank=rank: listening(job, rank))
+            assert address.startswith("0100007F:")
+        with socket.create_connection(("127.0.0.1", job.port), DEADLINE) as stranger:
+            greeting = stranger.recv(80, socket.MSG_WAITALL)
+        token_file = Path(f"/tmp/thinwire-{greeting[-32:].decode()}.token")
+        assert stat.S_IMODE(token_file.stat().st_mode) == 0o400
+        assert token_file.read_bytes() not in greeting
+        job.start(2, add_ranks)
+        assert [job.result(rank) for rank in range(3)] == [6] * 3
+        assert not token_file.exists()
+
+
+@pytest.mark.parametrize("token", [{}, {"THINWIRE_TOKEN": "ours"}])
+def test_strangers_are_refused_and_the_job_still_forms(token):
+    with Job(2) as job, contextlib.ExitStack() as connections:
+        job.start(0, add_ranks, **token)
+        eventually(lambda: listening(job, 0))
+        junk = [b"GET / HTTP/1.1\r\n\r\n", struct.pack("<I", 64) + bytes(64), b"\xff" * 5000]
+        for message in junk + [b""] * 200:  # Most say nothing and stay.
+            stranger = socket.create_connection(("127.0.0.1", job.port), DEADLINE)
+            connections.enter_context(stranger).sendall(message)
+        job.start("impostor", add_ranks, RANK="1", THINWIRE_TOKEN="theirs")
+        with pytest.raises(tw.Error, match="another token"):
+            job.result("impostor")
+        job.start(1, add_ranks, **token)
+        assert [job.result(0), job.result(1)] == [3, 3]
+
+
+def test_another_program_on_the_port():
+    with Job(2) as job, socket.create_server(("127.0.0.1", job.port)) as server:
+        job.start(0, add_ranks)
+        with pytest.raises(tw.Error, match=f"cannot listen on port {job.port}"):
+            job.result(0)
+        job.start(1, add_ranks)
+        server.settimeout(DEADLINE)
+        with server.accept()[0] as connection:
+            connection.sendall(b"SSH-2.0-other\r\n")
+            with pytest.raises(tw.Error, match="is not rank 0 of a Thinwire job"):
+                job.result(1)
+
+
+@pytest.mark.parametrize(
+    ("odd_one", "complaint"),
+    [({"RANK": "2", "WORLD_SIZE": "4"}, "world size of 3"), ({"RANK": "1"}, "claim to be rank 1")],
+)
+def test_ranks_that_disagree_about_the_job(odd_one, complaint):
+    with Job(3) as job:
+        for rank in (0, 1):
+            job.start(rank, add_ranks)
+        eventually(lambda: listening(job, 1))
+        job.start(2, add_ranks, **odd_one)
+        for rank in range(3):
+            with pytest.raises(tw.MismatchError, match=complaint):
+                job.result(rank)
+
+
+def test_a_missing_rank_is_named():
+    with Job(3) as job:
+        job.start(1, add_ranks)
+        job.start(0, add_ranks, {"timeout": 3})
+        for rank in (0, 1):
+            with pytest.raises(tw.TimeoutError, match="for rank 2 to join"):
+                job.result(rank)
+
+
+def test_rank_zero_dying_while_the_job_forms():
+    with Job(3) as job:
+        for rank in (0, 1):
+            job.start(rank, add_ranks, {"timeout": 5}, THINWIRE_TOKEN="ours")
+        eventually(lambda: listening(job, 1))
+        os.kill(job.pid(0), 9)
+        with pytest.raises((tw.PeerLostError, tw.TimeoutError), match="rank 0"):
+            job.result(1)
+
+
+@pytest.mark.parametrize(
+    ("variables", "complaint"),
+    [
+        ({"RANK": "0"}, "WORLD_SIZE is not set"),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "MASTER_ADDR is not set"),
+        (job_variables(2, 2, 1), "RANK must be a whole number from 0 to 1"),
+        (job_variables(0, "two", 1), "WORLD_SIZE must be"),
+        (job_variables(0, 2, 70000), "MASTER_PORT must be"),
+    ],
+)
+def test_bad_variables(monkeypatch, variables, complaint):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=complaint):
+        tw.init()
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"timeout": 0}, "positive"),
+        ({"timeout": float("nan")}, "positive"),
+        ({"engine": "tpc"}, "did you mean 'tcp'"),
+        ({"secret": "hush"}, "encryption"),
+    ],
+)
+def test_bad_options(options, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        tw.init(**options)
