@@ -1,6 +1,8 @@
 """All-reduce against Gloo's fp32, between hosts on capped links."""
 
+import statistics
 import sys
+import timeit
 from functools import partial
 
 import torch
@@ -48,23 +50,20 @@ def large(group: tw.Group, link: str) -> None:
 
 def small(group: tw.Group, link: str) -> None:
     x = torch.zeros(256)
-    calls = 100
-
-    def gloo() -> None:
-        for _ in range(calls):
-            dist.all_reduce(x)
-
-    def ours() -> None:
-        for _ in range(calls):
-            group.all_reduce(x)
-
-    samples = take_turns({"Gloo": gloo, "none": ours}, rounds=25, before=group.barrier)
+    calls = {"Gloo": partial(dist.all_reduce, x), "none": partial(group.all_reduce, x)}
+    samples = {name: harness.Sample([], []) for name in calls}
+    for _ in range(20):
+        for name, call in calls.items():
+            group.barrier()
+            samples[name].seconds += timeit.repeat(call, number=1, repeat=100)
+    # With few cores, most of Gloo's calls wait for the scheduler. Its best shows it without that.
+    best = statistics.quantiles(samples["Gloo"].seconds, n=20)[0]
+    share = samples["none"].median / best
     print(f"All-reduce of 1 KiB, {group.size} hosts at {link}")
-    for sample in samples.values():
-        sample.seconds = [seconds / calls for seconds in sample.seconds]
-    share = samples["none"].median / samples["Gloo"].median
-    print(f"  Gloo  {samples['Gloo'].show('us')}")
-    print(f"  none  {samples['none'].show('us')} {share:5.2f} of it  {verdict(share, at_most=0.5)}")
+    print(f"  Gloo  {samples['Gloo'].show('us')}, its fastest twentieth within {best * 1e6:.0f} us")
+    print(
+        f"  none  {samples['none'].show('us')}, {share:.2f} of that  {verdict(share, at_most=0.5)}"
+    )
 
 
 def main() -> None:

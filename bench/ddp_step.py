@@ -1,6 +1,7 @@
 """A DDP training step of the demo's transformer, between two hosts on capped links."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 
 import torch.distributed as dist
@@ -18,7 +19,7 @@ def measure(link: str) -> None:
     corpus = text.load()
     hooked = Trainer(corpus, None)
     hooked.model.register_comm_hook(None, fp16_compress_hook)
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "no communication": partial(Trainer(corpus, None).step, communicate=False),
         "plain DDP": Trainer(corpus, None).step,
         "PyTorch's fp16 hook": hooked.step,

@@ -61,8 +61,7 @@ std::vector<Chunk> cut(std::deque<Member>& members, int share, int shares,
     const std::size_t units = ceil_div(member.x.count(), unit);
     const std::size_t end = std::min(member.x.count(), units * (share + 1) / shares * unit);
     const Segment sample{&member, 0, unit};
-    const std::size_t cost =
-        std::max(wire_size(sample, Hop::kOut), wire_size(sample, Hop::kBack));
+    const std::size_t cost = std::max(wire_size(sample, Hop::kOut), wire_size(sample, Hop::kBack));
     for (std::size_t first = units * share / shares * unit; first < end;) {
       if (room < cost) {
         chunks.emplace_back();

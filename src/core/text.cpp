@@ -55,6 +55,8 @@ std::string describe_ranks(const std::vector<int>& ranks) {
 }
 
 std::string printable(std::string_view text, std::size_t limit) {
+  // Never in the middle of a UTF-8 character.
+  while (limit > 0 && limit < text.size() && (text[limit] & 0xc0) == 0x80) --limit;
   std::string shown(text.substr(0, limit));
   const auto is_control = [](unsigned char letter) { return letter < 0x20 || letter == 0x7f; };
   std::replace_if(shown.begin(), shown.end(), is_control, '?');

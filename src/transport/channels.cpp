@@ -15,8 +15,8 @@ constexpr std::uint32_t kFarewellTag = 0x103;
 using Credit = std::array<std::uint64_t, Channels::kLanes>;
 
 // In messages. A narrow window keeps the peers that share a link in step; with a wide one some run
-// ahead, and the link is then left half idle while TCP speeds the others up. So a window widens only
-// by what a fast link would hold in flight over the distance to that peer.
+// ahead, and the link is then left half idle while TCP speeds the others up. So a window widens
+// only by what a fast link would hold in flight over the distance to that peer.
 constexpr std::size_t kNarrowestWindow = 4;
 constexpr double kFastLinkBytesPerSecond = 1.25e9;
 std::size_t widest_window(int size) { return std::clamp(512 / size, 8, 128); }

@@ -23,8 +23,8 @@ class Block(nn.Module):
         q, k, v = qkv.permute(2, 0, 3, 1, 4)  # Each is (batch, head, position, channel).
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        update: torch.Tensor = self.contract(functional.gelu(self.expand(self.mlp_norm(x))))
-        return x + update
+        hidden = functional.gelu(self.expand(self.mlp_norm(x)))
+        return torch.add(x, self.contract(hidden))
 
 
 class ByteTransformer(nn.Module):

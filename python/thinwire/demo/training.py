@@ -53,7 +53,7 @@ class Trainer:
     def replicas_identical(self) -> bool:
         digest = hashlib.sha256()
         for parameter in self.model.parameters():
-            digest.update(parameter.detach().numpy())
+            digest.update(parameter.detach().numpy().data)
         own = torch.tensor(list(digest.digest()))
         everyone = [torch.empty_like(own) for _ in range(dist.get_world_size())]
         dist.all_gather(everyone, own)

@@ -97,9 +97,9 @@ class GradientExchange:
             self._watch(gradient)
 
     def _watch(self, gradient: Gradient) -> None:
-        # On the node, not the tensor: this hook then runs after DDP's has copied the gradient to its
-        # bucket, so that the copy cannot land on top of the result. If another Python hook was there
-        # first the order is unknown, and the gradient waits for its bucket.
+        # On the node, not the tensor: this hook then runs after DDP's has copied the gradient to
+        # its bucket, so that the copy cannot land on top of the result. If another Python hook was
+        # there first the order is unknown, and the gradient waits for its bucket.
         with torch.enable_grad():
             node = torch.autograd.graph.get_gradient_edge(gradient.parameter).node
         handle = node.register_hook(self._on_accumulated(gradient))
