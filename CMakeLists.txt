@@ -38,7 +38,10 @@ target_include_directories(thinwire
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 target_include_directories(thinwire SYSTEM PRIVATE ${ASIO_INCLUDE_DIR})
-target_compile_definitions(thinwire PRIVATE ASIO_STANDALONE)
+# Asio 1.22 guesses these: its allocator by what was included first, so that files disagree, and
+# coroutines wrongly for Clang 14.
+target_compile_definitions(thinwire PRIVATE ASIO_STANDALONE ASIO_DISABLE_STD_ALIGNED_ALLOC
+                           ASIO_HAS_CO_AWAIT ASIO_HAS_STD_COROUTINE)
 # Every rank must compute the same bits, so the compiler may neither fuse nor reorder arithmetic.
 target_compile_options(thinwire PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno
                        -fno-trapping-math)

@@ -38,11 +38,10 @@ struct Group::State {
     loop->post([scheduler = scheduler] { scheduler->start(); });
   }
 
-  // A forked child has the group's memory but not its thread.
-  bool inherited() const { return ::getpid() != process; }
-
   std::unique_lock<std::mutex> lock() {
-    if (inherited()) throw Error("a group cannot be used in a process forked from its own");
+    // A forked child has the group's memory but not its thread.
+    if (::getpid() != process)
+      throw Error("a group cannot be used in a process forked from its own");
     return std::unique_lock(mutex);
   }
 
@@ -111,14 +110,15 @@ Group& Group::operator=(Group&& other) noexcept {
   return *this;
 }
 
-Group::~Group() {  // NOLINT(bugprone-exception-escape): only if memory runs out
+Group::~Group() {
   if (!state_) return;
-  if (state_->inherited()) {
-    [[maybe_unused]] const State* left_alone = state_.release();
-    return;
+  try {
+    close_async(/*drain=*/false);
+    state_->release();
+  } catch (const std::exception&) {
+    // In a forked child: the thread and the sockets are the parent's, and must be left alone.
+    [[maybe_unused]] const State* leaked = state_.release();
   }
-  close_async(/*drain=*/false);
-  state_->release();
 }
 
 int Group::rank() const { return state_->context.rank; }

@@ -4,12 +4,6 @@
 
 #include <utility>  // Before Asio, whose version 1.22 forgets it.
 
-// Asio 1.22 does not know that Clang 14 has standard coroutines.
-#if defined(__clang__) && !defined(ASIO_HAS_CO_AWAIT)
-#define ASIO_HAS_CO_AWAIT 1
-#define ASIO_HAS_STD_COROUTINE 1
-#endif
-
 #include <asio/awaitable.hpp>
 #include <asio/ip/tcp.hpp>
 #include <optional>

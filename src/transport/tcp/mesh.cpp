@@ -4,7 +4,7 @@
 
 #include "transport/tcp/mesh.h"
 
-#include "transport/tcp/handshake.h"  // Sets Asio up.
+#include "transport/tcp/handshake.h"  // Before any of Asio.
 
 #include <fcntl.h>
 
@@ -271,7 +271,8 @@ class Mesh {
     } catch (const std::system_error& error) {
       trouble_ = cat("cannot look up '", address.host, "': ", error.code().message());
     }
-    std::ranges::stable_partition(found, [](const auto& at) { return at.address().is_v4(); });
+    std::stable_partition(found.begin(), found.end(),
+                          [](const auto& at) { return at.address().is_v4(); });
     co_return found;
   }
 
