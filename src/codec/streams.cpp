@@ -101,6 +101,7 @@ struct Streams::State {
 
 struct Streams::Mark::Saved {
   std::uint64_t seed;
+  Owner owner;
   Records records;
 };
 
@@ -112,20 +113,17 @@ bool Streams::belongs_to(int rank, int size) const { return state_->owner == Own
 Streams::Mark Streams::mark() const {
   const std::lock_guard lock(state_->mutex);
   Mark mark;
-  mark.saved_ = std::make_shared<Mark::Saved>(Mark::Saved{state_->seed, state_->records()});
+  mark.saved_ =
+      std::make_shared<Mark::Saved>(Mark::Saved{state_->seed, state_->owner, state_->records()});
   return mark;
 }
 
-void Streams::rewind(const Mark& mark) {
-  if (!mark.saved_) throw std::invalid_argument("the mark does not come from mark()");
-  state_->replace(mark.saved_->seed, mark.saved_->records);
-}
+void Streams::rewind(const Mark& mark) { state_->replace(mark.saved_->seed, mark.saved_->records); }
 
-StateDict Streams::state_dict() const {
-  const Mark now = mark();
-  StateDict state{.seed = now.saved_->seed};
-  for (const auto& [key, record] : now.saved_->records) {
-    state.streams.emplace(key, write_record(record, state_->owner));
+StateDict Streams::Mark::state_dict() const {
+  StateDict state{.seed = saved_->seed};
+  for (const auto& [key, record] : saved_->records) {
+    state.streams.emplace(key, write_record(record, saved_->owner));
   }
   return state;
 }
@@ -180,7 +178,9 @@ void StreamCall::open() {
   if (!options_.feedback || options_.count == 0) return;
   const std::lock_guard lock(state_->mutex);
   next_ = std::move(stream_->spare);
-  if (next_.use_count() != 1) next_ = std::make_shared<std::vector<float>>(options_.count);
+  if (next_.use_count() != 1 || next_->size() != options_.count) {
+    next_ = std::make_shared<std::vector<float>>(options_.count);
+  }
   const Record& record = stream_->record;
   feedback_ = {.before = record.residual ? record.residual->data() : nullptr,
                .after = next_->data(),

@@ -24,6 +24,11 @@ class Streams {
  public:
   /// A moment to return to. Taking one copies no residual.
   class Mark {
+   public:
+    StateDict state_dict() const;
+
+   private:
+    Mark() = default;
     friend class Streams;
     struct Saved;
     std::shared_ptr<const Saved> saved_;
@@ -35,7 +40,7 @@ class Streams {
   bool belongs_to(int rank, int size) const;
 
   /// The state after the last completed call.
-  StateDict state_dict() const;
+  StateDict state_dict() const { return mark().state_dict(); }
   /// Replaces all state, or throws and changes nothing. With `residuals` false it takes only the
   /// counts, which suit any rank of any group.
   void load_state_dict(const StateDict& state, bool residuals = true);
