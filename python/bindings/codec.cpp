@@ -138,12 +138,13 @@ void bind_state(nb::module_& module) {
         self.load_state_dict(from_python(seed, records));
       });
 
-  const nb::class_<Streams::Mark> mark(module, "Mark");
+  nb::class_<Streams::Mark>(module, "Mark").def("save", [](const Streams::Mark& self) {
+    return to_python(self.state_dict());
+  });
   nb::class_<Streams>(module, "Streams")
       .def(nb::init<std::uint64_t, int, int>())
       .def("mark", &Streams::mark)
       .def("rewind", &Streams::rewind)
-      .def("save", [](const Streams& self) { return to_python(self.state_dict()); })
       .def("load", [](Streams& self, std::uint64_t seed, const Objects& records, bool residuals) {
         self.load_state_dict(from_python(seed, records), residuals);
       });

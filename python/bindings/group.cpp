@@ -22,14 +22,6 @@ void answer_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-void wait_interruptibly(const Future& future) {
-  const auto nap = [&future] {
-    const nb::gil_scoped_release unlocked;
-    return future.wait_for(50ms);
-  };
-  while (!future.done() && !nap()) answer_signals();
-}
-
 Duration from_seconds(double seconds) {
   if (!(seconds > 0)) throw nb::value_error("a timeout must be a positive number of seconds");
   const std::chrono::duration<double> longest = GroupOptions::kLongestTimeout;
@@ -72,6 +64,14 @@ class PyGroup {
   }
 
  private:
+  void wait_interruptibly(const Future& future) const {
+    const auto nap = [&] {
+      const nb::gil_scoped_release unlocked;
+      return group_.wait_for(future, 50ms);
+    };
+    while (!future.done() && !nap()) answer_signals();
+  }
+
   void release_ended() {
     while (!running_.empty() && running_.front().first.done()) {
       // Out of the queue first: freeing a tensor can run Python code, and so another thread.

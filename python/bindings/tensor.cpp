@@ -40,9 +40,15 @@ Borrowed Borrowed::from(nb::handle object) {
   nb::ndarray<> writable;
   nb::ndarray<nb::ro> owner;
   if (object.is_none()) refuse(object);
-  if (nb::try_cast(object, writable, /*convert=*/false)) {
+  // A memoryview always has strides. ctypes arrays give none, and nanobind would read them anyway.
+  const bool buffer_only =
+      PyObject_CheckBuffer(object.ptr()) != 0 && !nb::hasattr(object, "__dlpack__");
+  const nb::object source =
+      buffer_only ? nb::steal(PyMemoryView_FromObject(object.ptr())) : nb::borrow(object);
+  if (!source.is_valid()) throw nb::python_error();
+  if (nb::try_cast(source, writable, /*convert=*/false)) {
     owner = nb::ndarray<nb::ro>(writable);
-  } else if (!nb::try_cast(object, owner, /*convert=*/false)) {
+  } else if (!nb::try_cast(source, owner, /*convert=*/false)) {
     refuse(object);
   }
   if (owner.device_type() != nb::device::cpu::value) {

@@ -40,8 +40,8 @@ def is_torch(x: Tensor) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def readable(x: Tensor) -> Tensor:
-    """``x``, in a form that one call of the extension can read."""
+def export(x: Tensor) -> Tensor:
+    """``x``, in a form that one call of the extension can take."""
     if not is_torch(x):
         return x
     if not x.is_cpu:
@@ -53,8 +53,21 @@ def readable(x: Tensor) -> Tensor:
     return torch.utils.dlpack.to_dlpack(x.resolve_neg() if x.is_neg() else x)
 
 
-def writable(x: Tensor) -> Tensor:
-    """``x``, in a form that one call of the extension can write."""
-    if is_torch(x) and x.is_neg():
-        raise ValueError("a lazily negated view cannot be written: pass an ordinary tensor as out")
-    return readable(x)
+class Output:
+    """A tensor that the extension is to write.
+
+    A lazily negated view's memory does not hold its values, so a copy stands in until `finish`.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._stand_in = tensor.resolve_neg() if is_torch(tensor) and tensor.is_neg() else None
+
+    def export(self) -> Tensor:
+        return export(self._tensor if self._stand_in is None else self._stand_in)
+
+    def finish(self) -> Tensor:
+        if self._stand_in is not None:
+            self._tensor.detach().copy_(self._stand_in.detach())
+            self._stand_in = None
+        return self._tensor

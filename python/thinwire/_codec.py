@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from thinwire import _core, _state
-from thinwire._arguments import Tensor, as_codec, as_seed, readable, writable
+from thinwire._arguments import Output, Tensor, as_codec, as_seed, export
 from thinwire._core import Codec
 
 
@@ -17,12 +17,12 @@ def encode(x: Tensor, codec: Codec | str, out: Tensor = None, seed: int | None =
     view of the part used. A randomised codec draws a fresh seed unless it is given one.
     """
     seed = None if seed is None else as_seed(seed)
-    return _used(_core.encode(readable(x), as_codec(codec), writable(out), seed), out)
+    return _used(_core.encode(export(x), as_codec(codec), export(out), seed), out)
 
 
 def encoded_size(x: Tensor, codec: Codec | str) -> int:
     """Exactly how many bytes ``encode`` makes of a tensor with the shape and dtype of ``x``."""
-    return _core.encoded_size(readable(x), as_codec(codec))
+    return _core.encoded_size(export(x), as_codec(codec))
 
 
 def decode(data: Tensor, out: Tensor = None) -> Any:
@@ -34,8 +34,9 @@ def decode(data: Tensor, out: Tensor = None) -> Any:
     if out is None:
         dtype, shape = _core.inspect(data)
         out = np.empty(shape, "float32" if dtype == "bfloat16" else dtype)
-    _core.decode(data, writable(out))
-    return out
+    output = Output(out)
+    _core.decode(data, output.export())
+    return output.finish()
 
 
 class Encoder:
@@ -50,7 +51,7 @@ class Encoder:
 
     def encode(self, x: Tensor, out: Tensor = None) -> Any:
         """As ``thinwire.encode``."""
-        return _used(self._encoder.encode(readable(x), writable(out)), out)
+        return _used(self._encoder.encode(export(x), export(out)), out)
 
     def state_dict(self) -> dict[str, Any]:
         """The seed, the count of calls and the residual."""

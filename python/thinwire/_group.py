@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from thinwire import _core, _state
-from thinwire._arguments import Tensor, as_codec, check_choice, is_torch, readable, writable
+from thinwire._arguments import Output, Tensor, as_codec, check_choice, export, is_torch
 from thinwire._core import Codec
 
 
@@ -26,12 +26,12 @@ class GroupStats(TypedDict):
 
 
 class Work:
-    """A running operation. Leave its tensors alone until it is done."""
+    """A running operation. Leave its tensors alone until ``wait`` has returned."""
 
-    def __init__(self, group: "Group", future: _core.Future, result: Tensor) -> None:
+    def __init__(self, group: "Group", future: _core.Future, output: Output) -> None:
         self._group = group
         self._future = future
-        self._result = result
+        self._output = output
 
     def done(self) -> bool:
         """Whether the operation has ended, with or without an error."""
@@ -43,7 +43,7 @@ class Work:
         Ctrl-C interrupts the wait and leaves the operation running.
         """
         self._group._core.wait(self._future)
-        return self._result
+        return self._output.finish()
 
 
 class Group:
@@ -81,8 +81,8 @@ class Group:
         """
         check_choice("op", op, ("sum", "mean"))
         reply = None if reply_codec is None else as_codec(reply_codec)
-        future = self._core.all_reduce([_part(x, codec, key, out)], op == "mean", reply)
-        return self._conclude(future, x if out is None else out, async_op)
+        part, output = _part(x, codec, key, out)
+        return self._conclude(self._core.all_reduce([part], op == "mean", reply), output, async_op)
 
     def broadcast(
         self,
@@ -98,8 +98,8 @@ class Group:
 
         Under a lossy codec ``src`` too gets the decoded values.
         """
-        future = self._core.broadcast(_part(x, codec, key, out), operator.index(src))
-        return self._conclude(future, x if out is None else out, async_op)
+        part, output = _part(x, codec, key, out)
+        return self._conclude(self._core.broadcast(part, operator.index(src)), output, async_op)
 
     def all_gather(
         self,
@@ -116,14 +116,15 @@ class Group:
         ``x`` is one, and otherwise a NumPy array.
         """
         if out is None:
-            dtype, shape = _core.describe(readable(x))
+            dtype, shape = _core.describe(export(x))
             stacked = (self.size, *shape)
             out = x.new_empty(stacked) if is_torch(x) else np.empty(stacked, dtype)
-        return self._conclude(self._core.all_gather(_part(x, codec, key, out)), out, async_op)
+        part, output = _part(x, codec, key, out)
+        return self._conclude(self._core.all_gather(part), output, async_op)
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until every rank has come this far."""
-        return self._conclude(self._core.barrier(), None, async_op)
+        return self._conclude(self._core.barrier(), Output(None), async_op)
 
     def stats(self) -> GroupStats:
         operations, sent, received = self._core.stats()
@@ -137,7 +138,7 @@ class Group:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's codec state after its last completed operation, by key."""
-        return _state.pack(*self._core.streams.save())
+        return _state.pack(*self._core.streams.mark().save())
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Replace all codec state, or raise and change nothing.
@@ -164,15 +165,15 @@ class Group:
             self._abort(error)
         self.close()
 
-    def _conclude(self, future: _core.Future, result: Tensor, async_op: bool) -> Any:
+    def _conclude(self, future: _core.Future, output: Output, async_op: bool) -> Any:
         if async_op:
-            return Work(self, future, result)
+            return Work(self, future, output)
         try:
             self._core.wait(future)
         except BaseException as error:
             self._abort(error)  # The caller has no handle to wait on, so must get its tensor back.
             raise
-        return result
+        return output.finish()
 
     def _abort(self, cause: BaseException) -> None:
         self._core.abort(f"it was stopped by {type(cause).__name__}")
@@ -180,14 +181,14 @@ class Group:
 
 def _part(
     x: Tensor, codec: Codec | str, key: str | None, out: Tensor
-) -> tuple[Tensor, Codec, str, Tensor]:
+) -> tuple[tuple[Tensor, Codec, str, Tensor], Output]:
     if x is None:
         raise TypeError("expected a tensor, not None")
     if key is not None and not isinstance(key, str):
         raise TypeError(f"a key is a string, not {type(key).__name__}")
-    if out is None:
-        return writable(x), as_codec(codec), key or "", None
-    return readable(x), as_codec(codec), key or "", writable(out)
+    output = Output(x if out is None else out)
+    source, target = (output.export(), None) if out is None else (export(x), output.export())
+    return (source, as_codec(codec), key or "", target), output
 
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()

@@ -5,6 +5,7 @@ import functools
 import os
 import queue
 import secrets
+import selectors
 import signal
 import socket
 import subprocess
@@ -24,7 +25,7 @@ _TO_NOTICE = 1.0
 _TO_EXIT = 3.0
 """Seconds between asking and killing."""
 _LONGEST_LINE = 1 << 16
-_OUTPUT = threading.Lock()
+_FULLEST_PIPE = 1 << 20
 
 
 def launch(
@@ -37,7 +38,7 @@ def launch(
 ) -> int:
     """Run ``command`` once for each rank, and return the first failure's exit status, or 0."""
     events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
-    with _reserved_port() as port, _signals_into(events), _Job(events) as job:
+    with _reserved_port() as port, _Job(events) as job, _signals_into(events):
         shared = _job_environment(ranks, port, hosts) | dict(environment or {})
         for rank in range(ranks):
             own = {"RANK": str(rank), "LOCAL_RANK": "0" if hosts else str(rank)}
@@ -49,7 +50,7 @@ def launch(
                 job.stop(signal.Signals(status))
                 return 128 + status
             if status != 0:
-                _say(f"rank {source} {_describe(status)}; stopping the job")
+                job.say(f"rank {source} {_describe(status)}; stopping the job")
                 job.wait(_TO_NOTICE)
                 job.stop(signal.SIGTERM)
                 return status if status > 0 else 128 - status
@@ -62,7 +63,9 @@ class _Job:
     def __init__(self, events: "queue.SimpleQueue[tuple[int | None, int]]") -> None:
         self._events = events
         self._waiters: list[threading.Thread] = []
-        self._readers: list[threading.Thread] = []
+        self._writers: list[threading.Thread] = []
+        self._over = threading.Event()
+        self._stdout, self._stderr = _Stream(sys.stdout), _Stream(sys.stderr)
         # The group's leader kills the group when its input ends, as it does even if we are killed.
         self._leader = subprocess.Popen(
             ["sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"],
@@ -86,13 +89,20 @@ class _Job:
         assert process.stderr is not None
         self._waiters.append(_thread(lambda: self._events.put((rank, process.wait()))))
         for pipe, sink in (
-            (process.stdout, on_output or _prefixed(sys.stdout)),
-            (process.stderr, _prefixed(sys.stderr)),
+            (process.stdout, on_output or self._stdout.write_line),
+            (process.stderr, self._stderr.write_line),
         ):
-            self._readers.append(_thread(functools.partial(_copy_lines, pipe, rank, sink)))
+            copy = functools.partial(_copy_lines, pipe, self._over, rank, sink)
+            self._writers.append(_thread(copy))
+
+    def say(self, message: str) -> None:
+        """Does not wait: whoever reads our output may be slow."""
+        self._writers.append(_thread(lambda: self._stderr.write(f"thinwire: {message}\n")))
 
     def wait(self, seconds: float) -> None:
-        _join_all(self._waiters, seconds)
+        deadline = time.monotonic() + seconds
+        for waiter in self._waiters:
+            waiter.join(max(0, deadline - time.monotonic()))
 
     def stop(self, request: signal.Signals) -> None:
         for number in (request, signal.SIGCONT):  # A frozen rank cannot act on a request.
@@ -105,8 +115,10 @@ class _Job:
     def __exit__(self, *_: object) -> None:
         os.killpg(self._leader.pid, signal.SIGKILL)
         self._leader.communicate()
-        # With a limit, as a process that left the group may still hold a pipe.
-        _join_all([*self._waiters, *self._readers], _TO_EXIT)
+        self.wait(_TO_EXIT)
+        self._over.set()
+        for writer in self._writers:
+            writer.join()
 
 
 def _job_environment(ranks: int, port: int, hosts: Hosts | None) -> dict[str, str]:
@@ -153,35 +165,48 @@ def _signals_into(events: "queue.SimpleQueue[tuple[int | None, int]]") -> Iterat
             signal.signal(number, handler)
 
 
-def _copy_lines(pipe: IO[bytes], rank: int, sink: Sink) -> None:
+def _copy_lines(pipe: IO[bytes], over: threading.Event, rank: int, sink: Sink) -> None:
     partial = b""
-    with pipe:
-        while data := os.read(pipe.fileno(), _LONGEST_LINE):
-            # A carriage return ends a line too, so that progress bars move.
-            *lines, partial = (partial + data).splitlines(keepends=True)
-            if partial.endswith((b"\n", b"\r")):
-                lines, partial = [*lines, partial], b""
-            elif len(partial) >= _LONGEST_LINE:
-                lines, partial = [*lines, partial + b"\n"], b""
-            for line in lines:
-                sink(rank, line)
+    for data in _chunks(pipe, over):
+        # A carriage return ends a line too, so that progress bars move.
+        *lines, partial = (partial + data).splitlines(keepends=True)
+        if partial.endswith((b"\n", b"\r")):
+            lines, partial = [*lines, partial], b""
+        elif len(partial) >= _LONGEST_LINE:
+            lines, partial = [*lines, partial + b"\n"], b""
+        for line in lines:
+            sink(rank, line)
     if partial:
         sink(rank, partial + b"\n")
 
 
-def _prefixed(stream: IO[str]) -> Sink:
-    def write(rank: int, line: bytes) -> None:
+def _chunks(pipe: IO[bytes], over: threading.Event) -> Iterator[bytes]:
+    """Until the pipe ends, or one read after the job has: an escaped process may keep it open."""
+    with pipe, selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        last = False
+        while not last:
+            last = over.is_set()
+            if selector.select(0 if last else 0.5):
+                if not (data := os.read(pipe.fileno(), _FULLEST_PIPE)):
+                    return
+                yield data
+
+
+class _Stream:
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+        self._lock = threading.Lock()
+
+    def write(self, text: str) -> None:
         # If our own reader has gone, keep draining: a rank with a full pipe would hang.
-        with _OUTPUT, contextlib.suppress(BrokenPipeError):
-            stream.write(f"[{rank}] {line.decode(errors='backslashreplace')}")
-            stream.flush()
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            self._stream.write(text)
+            self._stream.flush()
 
-    return write
-
-
-def _say(message: str) -> None:
-    with _OUTPUT, contextlib.suppress(BrokenPipeError):
-        print(f"thinwire: {message}", file=sys.stderr, flush=True)
+    def write_line(self, rank: int, line: bytes) -> None:
+        encoding = getattr(self._stream, "encoding", "utf-8")
+        self.write(f"[{rank}] {line.decode(encoding, 'backslashreplace')}")
 
 
 def _describe(status: int) -> str:
@@ -194,9 +219,3 @@ def _thread(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     return thread
-
-
-def _join_all(threads: Sequence[threading.Thread], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))

@@ -38,10 +38,14 @@ struct Group::State {
     loop->post([scheduler = scheduler] { scheduler->start(); });
   }
 
-  std::unique_lock<std::mutex> lock() {
-    // A forked child has the group's memory but not its thread.
+  // A forked child has the group's memory but not its thread.
+  void check_process() const {
     if (::getpid() != process)
       throw Error("a group cannot be used in a process forked from its own");
+  }
+
+  std::unique_lock<std::mutex> lock() {
+    check_process();
     return std::unique_lock(mutex);
   }
 
@@ -153,6 +157,11 @@ void Group::wait(const Future& future) const {
   future.wait();
 }
 
+bool Group::wait_for(const Future& future, Duration limit) const {
+  state_->check_process();
+  return future.wait_for(limit);
+}
+
 Future Group::close_async(bool drain) {
   const auto held = state_->lock();
   state_->closed = true;
@@ -169,7 +178,7 @@ void Group::close() {
 void Group::abort(const std::string& why) {
   const auto held = state_->lock();
   if (!state_->loop) return;
-  state_->run_on_loop([&] { state_->scheduler->fail(std::make_exception_ptr(Error(why))); });
+  state_->run_on_loop([&] { state_->scheduler->abort(why); });
 }
 
 Group init(const GroupOptions& options) {

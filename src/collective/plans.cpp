@@ -28,7 +28,7 @@ void check_output(const Part& part) {
   }
   part.out->check_writable();
   require(part.out->aliases(part.x) || !part.out->overlaps(part.x),
-          "out must be the input itself, or share no memory with it");
+          "out must be the input itself, or lie wholly apart from it in memory");
 }
 
 class Planner {
@@ -200,7 +200,7 @@ std::unique_ptr<Operation> plan_all_gather(const PlanContext& context, Part part
   const bool in_own_slot =
       x.contiguous() && out.contiguous() && x.data() == out.data() + context.rank * x.size_bytes();
   require(in_own_slot || !out.overlaps(x),
-          "the input must be this rank's own slot of out, or share no memory with it");
+          "the input must be this rank's own slot of out, or lie wholly apart from it in memory");
 
   Planner plan(context, "all_gather");
   plan.add(std::move(part));

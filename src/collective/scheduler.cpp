@@ -14,8 +14,8 @@ using namespace std::chrono_literals;
 
 // Enough to keep a link full, and few enough that a pass stays cheap.
 constexpr std::size_t kMaxOverlapping = 32;
-// How long a failed rank stays to see that its peers were told why.
-constexpr Duration kLingerAfterFailure = 500ms;
+// An aborting rank is in a hurry, and its peers will name it whether or not they hear why.
+constexpr Duration kLingerAfterAbort = 500ms;
 // Progress is sampled this often per timeout.
 constexpr int kChecksPerTimeout = 16;
 
@@ -142,7 +142,7 @@ void Scheduler::pump() {
     }
   }
   if (closing_ && running_.empty()) {
-    leave(std::make_exception_ptr(Error("it closed its group")), timeout_);
+    leave(std::make_exception_ptr(Error("it closed its group")));
   }
   if (left_ && channels_.alone()) gone_.finish();
 }
@@ -242,10 +242,13 @@ void Scheduler::retire() {
 
 void Scheduler::close(bool drain) {
   closing_ = true;
-  if (!drain && !running_.empty()) {
-    fail(std::make_exception_ptr(Error("the group was closed during an operation")));
-  }
+  if (!drain && !running_.empty()) abort("the group was closed during an operation");
   pump();
+}
+
+void Scheduler::abort(const std::string& why) {
+  fail(std::make_exception_ptr(Error(why)));
+  after(kLingerAfterAbort, &Scheduler::hang_up);
 }
 
 void Scheduler::fail(const std::exception_ptr& error) {
@@ -256,13 +259,14 @@ void Scheduler::fail(const std::exception_ptr& error) {
   for (const Running& running : running_) promises.push_back(running.promise);
   running_.clear();
   messages_.clear();
-  leave(error, kLingerAfterFailure);
+  leave(error);
   for (const Promise& promise : promises) promise.finish(error);
 }
 
-void Scheduler::leave(const std::exception_ptr& reason, Duration linger) {
-  if (!left_ || error_) after(linger, &Scheduler::hang_up);
+void Scheduler::leave(const std::exception_ptr& reason) {
   if (std::exchange(left_, true)) return;
+  // The farewell may be behind much data. Heartbeats end the wait for a peer that has frozen.
+  after(timeout_, &Scheduler::hang_up);
   ByteWriter farewell;
   put_error(farewell.put(completed_), reason, rank_);
   channels_.leave(channels_.pool().copy(farewell.bytes()));

@@ -23,8 +23,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   /// Leaves once the submitted operations have ended: by themselves if told to `drain`, or else
   /// now.
   void close(bool drain);
-  /// Ends every operation, now and later, with `error`, and leaves.
-  void fail(const std::exception_ptr& error);
+  void abort(const std::string& why);
 
   /// Done once every connection has closed. Any thread may ask.
   Future gone() const { return gone_.future(); }
@@ -51,7 +50,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool has_ended(const Running& running) const;
   void retire();
 
-  void leave(const std::exception_ptr& reason, Duration linger);
+  /// Ends every operation, now and later, with `error`, and leaves.
+  void fail(const std::exception_ptr& error);
+  void leave(const std::exception_ptr& reason);
   void watch_progress();
   std::vector<int> awaited_ranks(const Operation& operation) const;
   void heartbeat();

@@ -217,6 +217,20 @@ def test_all_gather_into_the_tensor_that_holds_the_input():
     assert in_threads(3, body) == [[True, False, False, True, True, False]] * 3
 
 
+def test_in_place_on_parameters_strided_and_negated_views():
+    def body(group):
+        base = torch.arange(6.0) * (group.rank + 1)
+        parameter, negated = torch.nn.Parameter(base.clone()), torch.complex(base, base).conj().imag
+        group.all_reduce(parameter)
+        group.all_reduce(negated, async_op=True).wait()
+        group.all_reduce(base[::2])
+        return parameter.tolist(), negated.tolist(), base.tolist()
+
+    parameter, negated, base = in_threads(2, body)[0]
+    assert parameter == [-value for value in negated] == [0, 3, 6, 9, 12, 15]
+    assert base == [0, 1, 6, 3, 12, 5]
+
+
 def test_an_operation_keeps_its_tensor_alive_and_then_lets_go():
     first, second = tw.local_groups(2)
     x = np.ones(100_000, np.float32)
@@ -251,7 +265,7 @@ X = np.ones(8, np.float32)
         (lambda g: g.all_reduce(np.broadcast_to(X, (2, 8))), ValueError, "read-only"),
         (lambda g: g.all_reduce(torch.ones(1).expand(3)), ValueError, "repeats"),
         (lambda g: g.all_reduce(X, out=X[:4]), ValueError, r"out is float32\[4\]"),
-        (lambda g: g.all_reduce(X[:4], out=X[2:6]), ValueError, "share no memory"),
+        (lambda g: g.all_reduce(X[:4], out=X[2:6]), ValueError, "wholly apart"),
         (lambda g: g.broadcast(X, 2), ValueError, "no rank 2"),
         (lambda g: g.broadcast(X, 0.5), TypeError, "integer"),
         (lambda g: g.all_gather(X, out=X.copy()), ValueError, "2 times"),

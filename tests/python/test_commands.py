@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,13 @@ def test_output_is_prefixed_line_by_line_and_arguments_pass_through():
     assert done.returncode == 0
     assert sorted(done.stdout.splitlines()) == ["[0] 0 2 -n --help", "[1] 1 2 -n --help"]
     assert sorted(done.stderr.splitlines()) == [rf"[{rank}] caf\xe9, unfinished" for rank in (0, 1)]
+
+
+def test_a_slow_reader_loses_nothing():
+    job = script("for number in range(1500): print(f'{number:60}')")
+    with subprocess.Popen([*THINWIRE, "run", "-n", "1", job], stdout=subprocess.PIPE) as launcher:
+        time.sleep(5)
+        assert len(launcher.communicate(timeout=DEADLINE)[0].splitlines()) == 1500
 
 
 def alive(pid):
@@ -122,6 +130,23 @@ def test_bad_arguments(arguments, complaint):
     done = thinwire(*arguments.split())
     assert done.returncode == 2
     assert complaint in done.stderr
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_a_disagreement_is_told_even_behind_seconds_of_data():
+    job = script("""
+        import numpy as np, thinwire as tw
+        with tw.init() as group:
+            group.broadcast(np.ones(100_000, np.float32))  # Spends the link's burst.
+            group.barrier()
+            group.broadcast(np.ones(50_000, np.float32), async_op=True)
+            try:
+                group.all_reduce(np.ones(group.rank + 1))
+            except tw.MismatchError:
+                print("told")
+    """)
+    done = thinwire("run", "-n", 2, "--link", "1mbit", job)
+    assert done.stdout.count("told") == 2, done.stderr
 
 
 def test_the_numpy_example():

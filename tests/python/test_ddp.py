@@ -372,6 +372,39 @@ def test_backward_raises_when_a_rank_is_lost_and_the_step_leaves_no_trace(blow):
         assert job.result(0) == 1
 
 
+def interrupted_backward(rank):
+    model = start()
+    handle = thinwire.torch.compress(model, "int4+ef")
+    plain_loss(model, 0, rank).backward()
+    before, done = fingerprint(handle.state_dict()["streams"]), handle.group.stats()["operations"]
+
+    def interrupt(gradient):
+        eventually(lambda: handle.group.stats()["operations"] > done)
+        raise KeyboardInterrupt
+
+    model.module.first.weight.register_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        plain_loss(model, 1, rank).backward()
+    assert fingerprint(handle.state_dict()["streams"]) == before
+    dist.barrier()
+
+
+def test_a_checkpoint_after_ctrl_c_holds_no_part_of_the_step():
+    in_processes(2, interrupted_backward)
+
+
+def copying_and_freezing(rank):
+    model = start(find_unused_parameters=True)
+    model.module.branch.requires_grad_(False)
+    check_steps(model, plain_loss)
+    torch.save(model, io.BytesIO())
+    assert plain_loss(copy.deepcopy(model), 0, rank) == plain_loss(model.module, 0, rank)
+
+
+def test_a_model_may_be_partly_frozen_and_copied():
+    in_processes(2, copying_and_freezing)
+
+
 def different_codecs(rank):
     model = start()
     thinwire.torch.compress(model, ["int8", "eden2"][rank])
@@ -403,6 +436,11 @@ def mistakes(rank):
     plain_loss(model, 0, 0).backward()
     expected = mean_gradients(twin, lambda m, r: plain_loss(m, 0, r))
     assert fingerprint(gradients(model.module)) == fingerprint(expected)
+    with (
+        pytest.raises(ValueError, match="all ranks"),
+        model.join(divide_by_initial_world_size=False),
+    ):
+        plain_loss(model, 0, 0)
 
 
 def test_mistakes_and_a_job_of_one():

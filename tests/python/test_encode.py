@@ -1,6 +1,7 @@
 """``encode``, ``decode`` and ``Encoder`` as callers meet them."""
 
 import array
+import ctypes
 import io
 import os
 import pickle
@@ -100,6 +101,7 @@ def test_the_buffer_protocol():
     out = array.array("d", [0, 0])
     tw.decode(tw.encode(array.array("d", [1.5, -2]), "fp16"), out)
     assert out.tolist() == [1.5, -2]
+    assert tw.decode(tw.encode((ctypes.c_float * 2)(3, 4), "none")).tolist() == [3, 4]
 
 
 @pytest.mark.parametrize(
@@ -311,3 +313,10 @@ def test_non_finite_values_never_enter_the_residual():
     x[999] = np.inf
     assert not np.isfinite(tw.decode(encoder.encode(x))[999])
     np.testing.assert_array_equal(residual_of(encoder), before)
+
+
+def test_a_stream_with_no_residual_yet_takes_any_length():
+    encoder = tw.Encoder("int4+ef")
+    encoder.encode(np.full(8, np.nan, np.float32))
+    x = normal(1_000_000, 0)
+    np.testing.assert_array_equal(x - tw.decode(encoder.encode(x)), residual_of(encoder))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import Job, in_processes, normal, squared_error, tell
+from ranks import DEADLINE, Job, in_processes, normal, squared_error, tell
 
 
 def reduce_until_it_fails(rank, options):
@@ -219,19 +219,46 @@ def test_an_exception_on_one_rank_releases_the_others():
 
 def fork_a_loader(rank):
     with tw.init() as group:
-        if (child := os.fork()) == 0:
+        pending = group.barrier(async_op=True) if rank == 0 else None
+        if rank == 0 and (child := os.fork()) == 0:
             try:
-                group.barrier()
-            except tw.Error:
-                del group
+                for call in (pending.wait, group.barrier):
+                    with pytest.raises(tw.Error, match="forked"):
+                        call()
                 os._exit(0)
-            os._exit(1)
-        assert os.waitpid(child, 0)[1] == 0
+            finally:
+                os._exit(1)
+        assert rank == 1 or os.waitpid(child, 0)[1] == 0
+        tw.init().close()  # Keeps rank 1 back until the child is done.
+        pending.wait() if pending else group.barrier()
         return group.all_reduce(np.array(rank + 1))
 
 
 def test_a_forked_child_neither_hangs_nor_disturbs_the_group():
     assert in_processes(2, fork_a_loader) == [3, 3]
+
+
+def die_leaving_a_loader(rank):
+    group = tw.init(heartbeat_timeout=1000)
+    if rank == 0:
+        group.barrier()
+    if (child := os.fork()) == 0:
+        time.sleep(2 * DEADLINE)
+        os._exit(0)
+    tell(child)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_death_is_seen_although_a_forked_child_lives_on():
+    with Job(2) as job:
+        for rank in range(2):
+            job.start(rank, die_leaving_a_loader)
+        child = job.receive(1)
+        try:
+            with pytest.raises(tw.PeerLostError):
+                job.result(0)
+        finally:
+            os.kill(child, signal.SIGKILL)
 
 
 def open_and_close(rank):

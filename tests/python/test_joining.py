@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import signal
 import socket
 import stat
 import struct
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ import pytest
 import torch.distributed as dist
 
 import thinwire as tw
-from ranks import DEADLINE, Job, eventually, free_port, in_processes, job_variables
+from ranks import DEADLINE, Job, eventually, free_port, in_processes, job_variables, tell
 from thinwire._hosts import Hosts, HostsUnavailableError
 
 
@@ -52,6 +54,26 @@ def around_torch(rank):
 
 def test_before_and_after_torch_distributed():
     assert in_processes(3, around_torch) == [[6] * 4] * 3
+
+
+def lose_the_store(rank, blow):
+    dist.init_process_group("gloo")
+    dist.barrier()
+    tell()
+    if rank == 0:
+        time.sleep(0.5)
+        os.kill(os.getpid(), blow)
+    tw.init(timeout=2)
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_losing_pytorchs_store_while_joining(blow):
+    with Job(2) as job:
+        for rank in range(2):
+            job.start(rank, lose_the_store, blow)
+        job.receive(1)
+        with pytest.raises(tw.PeerLostError, match="store"):
+            job.result(1)
 
 
 def script(tmp_path, before="pass", after="pass"):

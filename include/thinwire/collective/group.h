@@ -91,6 +91,8 @@ class Group {
 
   /// As `future.wait()`, and also runs a simulated loop.
   void wait(const Future& future) const;
+  /// As `future.wait_for(limit)`, but throws in a forked child, where no future would ever end.
+  bool wait_for(const Future& future, Duration limit) const;
 
   /// Lets running operations finish, then leaves once the peers have all that was sent to them.
   void close();

@@ -49,4 +49,8 @@ def main(arguments: argparse.Namespace) -> int:
     except HostsUnavailableError as error:
         arguments.parser.error(f"cannot cap the link: {error}")
     with hosts or contextlib.nullcontext():
-        return launch([*command, *arguments.arguments], arguments.ranks, hosts=hosts)
+        try:
+            return launch([*command, *arguments.arguments], arguments.ranks, hosts=hosts)
+        except OSError as error:
+            print(f"thinwire: cannot start {script}: {error.strerror}", file=sys.stderr)
+            return 126

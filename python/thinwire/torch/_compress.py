@@ -59,7 +59,7 @@ class Compression:
 
         Without ``+ef``, any rank's state serves all. With it, each rank saves its own.
         """
-        seed, records = self._exchange.streams.save()
+        seed, records = self._exchange.settled_state().save()
         tensors = {
             name: torch.frombuffer(bytearray(record), dtype=torch.uint8)
             for name, record in records.items()
@@ -110,9 +110,9 @@ def compress(
 
     chosen = {}
     for name, parameter in ddp.module.named_parameters():
-        if not parameter.requires_grad or name in ddp.parameters_to_ignore:
+        if name in ddp.parameters_to_ignore:
             continue
-        if not parameter.is_cpu or parameter.is_complex():
+        if parameter.requires_grad and (not parameter.is_cpu or parameter.is_complex()):
             raise TypeError(
                 f"only real parameters on the CPU are supported, and {name!r} is "
                 f"{parameter.dtype} on {parameter.device}"

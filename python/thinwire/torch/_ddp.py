@@ -40,14 +40,15 @@ class Gradient:
     """Its place in a bucket, as last seen. DDP moves it once, early on."""
     accumulations: int = 1
     """How often backward adds to it. A static graph allows more than once."""
-    axes: list[int] | None = field(init=False)
+    axes: list[int] | None = field(init=False, default=None)
     """The order in which its axes lie in a bucket, unless that is the usual one."""
 
     def __post_init__(self) -> None:
-        strides = self.parameter.stride()
-        axes = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-        dense = self.parameter.permute(axes).is_contiguous()
-        self.axes = axes if dense and not self.parameter.is_contiguous() else None
+        if self.parameter.layout == torch.strided and not self.parameter.is_contiguous():
+            strides = self.parameter.stride()
+            axes = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+            if self.parameter.permute(axes).is_contiguous():
+                self.axes = axes
 
     def in_bucket_order(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if self.axes is None else tensor.permute(self.axes)
@@ -92,9 +93,17 @@ class GradientExchange:
         self._step: Step | None = None
 
         ddp.register_comm_hook(self, _on_bucket)
-        ddp.register_forward_hook(self._on_forward)
+        ddp.register_forward_hook(self)
         for gradient in self.gradients.values():
-            self._watch(gradient)
+            if gradient.parameter.requires_grad:
+                self._watch(gradient)
+
+    def settled_state(self) -> _core.Mark:
+        """Codec state after the last whole step, even if an exception has cut a later one short."""
+        return (self._step and self._step.mark) or self.streams.mark()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Absent, ()
 
     def _watch(self, gradient: Gradient) -> None:
         # On the node, not the tensor: this hook then runs after DDP's has copied the gradient to
@@ -106,7 +115,10 @@ class GradientExchange:
         if len(handle.hooks_dict_ref() or ()) > 1:
             handle.remove()
 
-    def _on_forward(self, ddp: DistributedDataParallel, inputs: object, output: object) -> None:
+    def __call__(self, ddp: DistributedDataParallel, inputs: object, output: object) -> None:
+        """After each forward pass."""
+        if not getattr(ddp, "_divide_by_initial_world_size", True):
+            raise ValueError("compress always divides by all ranks: use join() with its default")
         if torch.is_grad_enabled() and ddp.require_backward_grad_sync:  # As DDP decides it.
             self._step = self._step or Step()
 
@@ -230,6 +242,13 @@ class GradientExchange:
         order = np.argsort([turns.get(gradient, len(turns)) for gradient in dense], kind="stable")
         self.group.broadcast(order)
         return list(_into_batches([dense[index] for index in order]))
+
+
+class _Absent:
+    """Stands in for the exchange in a copy of the model, which DDP gives no communication hook."""
+
+    def __call__(self, *_: object) -> None:
+        pass
 
 
 def _into_batches(gradients: list[Gradient]) -> Iterator[list[Gradient]]:

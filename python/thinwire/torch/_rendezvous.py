@@ -8,21 +8,27 @@ import hashlib
 import ipaddress
 import os
 import socket
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
 from thinwire import _core
-from thinwire._errors import TimeoutError
+from thinwire._errors import PeerLostError, TimeoutError
+
+_T = TypeVar("_T")
+_ANSWER_LIMIT = 30.0
 
 
 def join_world(options: _core.GroupOptions) -> _core.Group:
     if dist.is_initialized():
         return join_process_group(dist.group.WORLD, options)
-    store, rank, size = next(dist.rendezvous("env://"))
+    store, rank, size = _ask(lambda: next(dist.rendezvous("env://")), options.timeout)
     return _join(store, rank, range(size), options)
 
 
@@ -41,39 +47,74 @@ def join_process_group(
 def _join(
     store: dist.Store, rank: int, members: Sequence[int], options: _core.GroupOptions
 ) -> _core.Group:
-    # The store outlives both earlier groups and, under torchrun, earlier attempts.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"thinwire/{attempt}/{hashlib.sha256(repr(list(members)).encode()).hexdigest()[:16]}"
-    prefix += f"/{store.add(f'{prefix}/groups/{rank}', 1)}"
-    deadline = time.monotonic() + options.timeout
-
-    def fetch(key: str, author: int) -> str:
-        pause = 0.001
-        while not store.check([f"{prefix}/{key}"]):  # The store's own wait ignores Ctrl-C.
-            if time.monotonic() > deadline:
-                raise TimeoutError(
-                    f"rank {rank} waited {options.timeout:g} s for rank {author} to join"
-                )
-            time.sleep(pause := min(2 * pause, 0.1))
-        return store.get(f"{prefix}/{key}").decode()
-
+    board = _Board(store, rank, members, options.timeout)
     rendezvous = _core.Rendezvous()
     rendezvous.rank, rendezvous.size = rank, len(members)
     rendezvous.token = os.environ.get("THINWIRE_TOKEN", "")
     rendezvous.address = os.environ.get("THINWIRE_ADDRESS", "")
     if rank != 0:
-        store.set(f"{prefix}/host/{rank}", _host_id())
-        rendezvous.host, port = fetch("coordinator", 0).split()
+        board.post(f"host/{rank}", _host_id())
+        rendezvous.host, port = board.fetch("coordinator", 0).split()
         rendezvous.port = int(port)
-    elif {fetch(f"host/{peer}", peer) for peer in range(1, len(members))} - {_host_id()}:
+    elif {board.fetch(f"host/{peer}", peer) for peer in range(1, len(members))} - {_host_id()}:
         chosen = urlsplit(f"//{rendezvous.address}")
         rendezvous.host = chosen.hostname or _own_address(store)
         rendezvous.port = chosen.port or 0
 
     def publish(port: int) -> None:
-        store.set(f"{prefix}/coordinator", f"{rendezvous.host} {port}")
+        board.post("coordinator", f"{rendezvous.host} {port}")
 
     return _core.join(rendezvous, options, publish)
+
+
+class _Board:
+    """One group's corner of the store, which outlives earlier groups and torchrun's restarts."""
+
+    def __init__(
+        self, store: dist.Store, rank: int, members: Sequence[int], timeout: float
+    ) -> None:
+        self._store, self._rank, self._timeout = store, rank, timeout
+        self._deadline = time.monotonic() + timeout
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        who = hashlib.sha256(repr(list(members)).encode()).hexdigest()[:16]
+        number = self._ask(lambda: store.add(f"thinwire/{attempt}/{who}/groups/{rank}", 1))
+        self._prefix = f"thinwire/{attempt}/{who}/{number}/"
+
+    def post(self, key: str, value: str) -> None:
+        self._ask(lambda: self._store.set(self._prefix + key, value))
+
+    def fetch(self, key: str, author: int) -> str:
+        pause = 0.001
+        while not self._ask(lambda: self._store.check([self._prefix + key])):
+            if time.monotonic() > self._deadline:
+                raise TimeoutError(
+                    f"rank {self._rank} waited {self._timeout:g} s for rank {author} to join"
+                )
+            time.sleep(pause := min(2 * pause, 0.1))
+        return self._ask(lambda: self._store.get(self._prefix + key)).decode()
+
+    def _ask(self, call: Callable[[], _T]) -> _T:
+        return _ask(call, min(self._timeout, _ANSWER_LIMIT))
+
+
+def _ask(call: Callable[[], _T], seconds: float) -> _T:
+    """On a thread of its own: a call to a frozen store heeds neither deadlines nor Ctrl-C."""
+    answer: futures.Future[_T] = futures.Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(call())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    try:
+        return answer.result(seconds)
+    except futures.TimeoutError:
+        cause = f"it has not answered for {seconds:g} s"
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+    raise PeerLostError(f"lost PyTorch's store, which rank 0 or its launcher keeps: {cause}", 0)
 
 
 def _host_id() -> str:

@@ -1,9 +1,13 @@
 // Frames over connected sockets. A frame is its body's length and its tag, 32 bits each, then the
 // body.
 
+#include <pthread.h>
+
 #include <asio/ip/tcp.hpp>
 #include <deque>
+#include <mutex>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "core/bytes.h"
@@ -20,12 +24,47 @@ struct Header {
 };
 static_assert(sizeof(Header) == Frame::kOverhead);
 
+// The sockets that a forked child closes. If a data loader's workers kept them, a rank's peers
+// would not see it die.
+class ParentOnly {
+ public:
+  static ParentOnly& sockets() {
+    static auto* const all = new ParentOnly;
+    return *all;
+  }
+
+  void add(int descriptor) {
+    const std::lock_guard lock(mutex_);
+    descriptors_.insert(descriptor);
+  }
+  void remove(int descriptor) {
+    const std::lock_guard lock(mutex_);
+    descriptors_.erase(descriptor);
+  }
+
+ private:
+  ParentOnly() {
+    pthread_atfork([] { sockets().mutex_.lock(); }, [] { sockets().mutex_.unlock(); },
+                   [] { sockets().close_all(); });
+  }
+
+  void close_all() {
+    for (const int descriptor : std::exchange(descriptors_, {})) ::close(descriptor);
+    mutex_.unlock();
+  }
+
+  std::mutex mutex_;
+  std::set<int> descriptors_;
+};
+
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(asio::io_context& context, int peer, tcp::Socket socket)
       : peer_(peer),
         socket_(context, socket.is_v6() ? asio::ip::tcp::v6() : asio::ip::tcp::v4(),
-                socket.release()) {}
+                socket.release()) {
+    ParentOnly::sockets().add(socket_.native_handle());
+  }
 
   const Transport::Counters& counters() const { return counters_; }
 
@@ -54,9 +93,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void close() {
+    if (!socket_.is_open()) return;
+    ParentOnly::sockets().remove(socket_.native_handle());
     std::error_code ignored;
-    // A forked child may hold the socket too, and closing alone would then tell the peer nothing.
-    socket_.shutdown(asio::socket_base::shutdown_send, ignored);
     socket_.close(ignored);
   }
 
