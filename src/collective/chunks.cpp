@@ -52,28 +52,36 @@ Operand begin_segment(const Segment& segment, Hop hop, std::byte* at) {
 
 }  // namespace
 
-std::vector<Chunk> cut(std::deque<Member>& members, int share, int shares,
-                       std::size_t chunk_bytes) {
-  std::vector<Chunk> chunks;
-  std::size_t room = 0;
-  for (Member& member : members) {
+const Chunk& Cutter::next() {
+  chunk_.clear();
+  std::size_t used = 0;
+  for (; member_ < members_->size(); ++member_, units_cut_ = 0) {
+    Member& member = (*members_)[member_];
     const std::size_t unit = unit_of(member);
     const std::size_t units = ceil_div(member.x.count(), unit);
-    const std::size_t end = std::min(member.x.count(), units * (share + 1) / shares * unit);
+    const std::size_t begin = units * share_ / shares_ + units_cut_;
+    const std::size_t end = units * (share_ + 1) / shares_;
+
     const Segment sample{&member, 0, unit};
     const std::size_t cost = std::max(wire_size(sample, Hop::kOut), wire_size(sample, Hop::kBack));
-    for (std::size_t first = units * share / shares * unit; first < end;) {
-      if (room < cost) {
-        chunks.emplace_back();
-        room = std::max(chunk_bytes, cost);
-      }
-      const std::size_t taken = std::min(room / cost, ceil_div(end - first, unit));
-      chunks.back().push_back({&member, first, std::min(taken * unit, end - first)});
-      first += taken * unit;
-      room -= taken * cost;
+    const std::size_t room = chunk_bytes_ - std::min(used, chunk_bytes_);
+    const std::size_t fitting = std::max<std::size_t>(room / cost, chunk_.empty() ? 1 : 0);
+    const std::size_t taken = std::min(fitting, end - begin);
+    if (taken > 0) {
+      const std::size_t first = begin * unit;
+      chunk_.push_back({&member, first, std::min(taken * unit, member.x.count() - first)});
     }
+    used += taken * cost;
+    units_cut_ += taken;
+    if (begin + taken < end) break;
   }
-  return chunks;
+  return chunk_;
+}
+
+std::size_t Cutter::chunks_left() const {
+  std::size_t count = 0;
+  for (Cutter rest = *this; !rest.next().empty();) ++count;
+  return count;
 }
 
 Buffer process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,

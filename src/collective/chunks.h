@@ -2,7 +2,6 @@
 
 // How tensors are cut into messages, and the arithmetic on one message.
 
-#include <functional>
 #include <vector>
 
 #include "collective/operation.h"
@@ -20,9 +19,26 @@ struct Segment {
 /// holds the seed, if the codec has one, and then the payload, padded to 8 bytes.
 using Chunk = std::vector<Segment>;
 
-/// Cuts share number `share` of `shares` of each member into chunks. Shares are whole blocks, as
-/// even as can be, and a member's do not depend on the other members.
-std::vector<Chunk> cut(std::deque<Member>& members, int share, int shares, std::size_t chunk_bytes);
+/// Cuts share number `share` of `shares` of each member into chunks, one at a time. Shares are
+/// whole blocks, as even as can be, and a member's do not depend on the other members.
+class Cutter {
+ public:
+  Cutter(std::deque<Member>& members, int share, int shares, std::size_t chunk_bytes)
+      : members_(&members), share_(share), shares_(shares), chunk_bytes_(chunk_bytes) {}
+
+  /// Empty after the last one. It lasts until the next call.
+  const Chunk& next();
+  std::size_t chunks_left() const;
+
+ private:
+  std::deque<Member>* members_;
+  std::size_t share_;
+  std::size_t shares_;
+  std::size_t chunk_bytes_;
+  std::size_t member_ = 0;
+  std::size_t units_cut_ = 0;  // Of that member's share.
+  Chunk chunk_;
+};
 
 /// Which of a member's two codecs a message is in.
 enum class Hop : std::uint8_t { kOut, kBack };

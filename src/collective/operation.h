@@ -23,7 +23,7 @@ struct Stage {
   std::vector<int> to;
   Lane out = kContributions;
   std::size_t turns = 0;
-  std::function<Buffer(std::size_t turn, std::span<const Buffer> messages, const BufferPool&)> run;
+  std::function<Buffer(std::span<const Buffer> messages, const BufferPool&)> run;
 
   std::size_t done = 0;
 };

@@ -81,10 +81,10 @@ class Planner {
   // Adds `route` as a stage that applies `recipe` to each chunk of one share of the members. If the
   // recipe encodes nothing, the stage passes on the message that it got.
   void stage(Stage route, Recipe recipe, int share = 0, int shares = 1) {
-    auto chunks = cut(operation_->members, share, shares, context_.chunk_bytes);
-    route.turns = chunks.size();
-    route.run = [chunks = std::move(chunks), recipe](std::size_t turn, auto messages, auto& pool) {
-      const Buffer encoded = process(chunks[turn], recipe, messages, pool);
+    Cutter cutter(operation_->members, share, shares, context_.chunk_bytes);
+    route.turns = cutter.chunks_left();
+    route.run = [cutter, recipe](std::span<const Buffer> messages, const BufferPool& pool) mutable {
+      const Buffer encoded = process(cutter.next(), recipe, messages, pool);
       return recipe.outgoing || messages.empty() ? encoded : messages.front();
     };
     operation_->stages.push_back(std::move(route));

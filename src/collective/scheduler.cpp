@@ -111,11 +111,10 @@ void Scheduler::submit(std::unique_ptr<Operation> operation, const Promise& prom
 // Descriptions travel beside the first chunks, so agreeing costs no trip of its own.
 void Scheduler::add_agreement(Operation& operation) {
   const std::string& ours = operation.description;
-  const auto tell = [&ours](auto /*turn*/, auto /*messages*/, const BufferPool& pool) {
+  const auto tell = [&ours](auto /*messages*/, const BufferPool& pool) {
     return pool.copy(bytes_of(ours));
   };
-  const auto compare = [&ours, this](auto /*turn*/, std::span<const Buffer> messages,
-                                     auto& /*pool*/) {
+  const auto compare = [&ours, this](std::span<const Buffer> messages, auto& /*pool*/) {
     for (std::size_t i = 0; i < messages.size(); ++i) {
       const std::string_view theirs = text_of(messages[i].bytes());
       if (theirs != ours) throw MismatchError(describe_mismatch(rank_, ours, others_[i], theirs));
@@ -191,7 +190,8 @@ bool Scheduler::is_ready(const Stage& stage) const {
 
 void Scheduler::take_turn(Running& running, Stage& stage) {
   for (const int peer : stage.from) messages_.push_back(channels_.take(peer, stage.in));
-  const Buffer result = stage.run(stage.done++, messages_, channels_.pool());
+  ++stage.done;
+  const Buffer result = stage.run(messages_, channels_.pool());
   messages_.clear();
   for (const int peer : stage.to) {
     channels_.send(peer, stage.out, result);
