@@ -1,6 +1,8 @@
 #pragma once
 
+#include "thinwire/codec/chunked.h"
 #include "thinwire/codec/encode.h"
+#include "thinwire/codec/hivemind.h"
 #include "thinwire/codec/instruction_set.h"
 #include "thinwire/collective/group.h"
 #include "thinwire/core/error.h"

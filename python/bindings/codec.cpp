@@ -1,9 +1,9 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string_view.h>
 
-#include <mutex>
-
 #include "bindings.h"
+#include "encoding.h"
+#include "thinwire/codec/chunked.h"
 #include "thinwire/codec/encode.h"
 #include "thinwire/codec/instruction_set.h"
 
@@ -11,32 +11,6 @@ namespace thinwire::python {
 namespace {
 
 using namespace nb::literals;
-
-// Encodes into `out` and returns how many bytes that took, or, if it is None, returns new bytes.
-template <class Encode>
-nb::object encode_with(nb::handle x, const Codec& codec, nb::handle out, Encode encode) {
-  const Borrowed input = Borrowed::from(x);
-  const auto run = [&](std::span<std::byte> space) {
-    const nb::gil_scoped_release unlocked;
-    return encode(input.view, space).size();
-  };
-  if (!out.is_none()) {
-    const Borrowed space = Borrowed::from(out);
-    space.view.check_writable();
-    return nb::int_(run(space.bytes()));
-  }
-  const std::size_t size = encoded_size(input.view.dtype(), input.view.shape(), codec);
-  nb::object bytes = nb::steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
-  if (!bytes.is_valid()) throw nb::python_error();
-  run({reinterpret_cast<std::byte*>(PyBytes_AsString(bytes.ptr())), size});
-  return bytes;
-}
-
-// Without the GIL, two Python threads could be in one encoder at once.
-struct SharedEncoder : Encoder {
-  using Encoder::Encoder;
-  std::mutex mutex;
-};
 
 using Records = std::map<std::string, nb::bytes>;
 
@@ -57,12 +31,26 @@ StateDict from_python(std::uint64_t seed, const std::map<std::string, nb::object
   return state;
 }
 
+DType dtype_named(std::string_view name) {
+  for (std::size_t number = 0; number < kDTypeCount; ++number) {
+    if (dtype_name(static_cast<DType>(number)) == name) return static_cast<DType>(number);
+  }
+  throw nb::value_error("expected the name of a dtype, such as 'float32'");
+}
+
 void bind_formats(nb::module_& module) {
   nb::class_<Codec>(module, "Codec",
-                    "A parsed codec string: ``NAME[:option=value,...][+ef]``. Immutable.")
+                    "A parsed codec string: ``NAME[:option=value,...][+ef[:option=value,...]]``.")
       .def(nb::init<std::string_view>(), "text"_a)
       .def_prop_ro("name", &Codec::name, "The canonical string.")
       .def_prop_ro("has_feedback", &Codec::has_feedback)
+      .def(
+          "ratio",
+          [](const Codec& codec, std::string_view dtype) {
+            return codec.ratio(dtype_named(dtype));
+          },
+          "dtype"_a = "float32",
+          "An estimate of encoded size over original size, which leaves out headers and scales.")
       .def(
           "__eq__", [](const Codec& a, const Codec& b) { return a == b; }, nb::is_operator())
       .def("__hash__", [](const Codec& codec) { return nb::hash(nb::cast(codec.name())); })
@@ -96,11 +84,19 @@ void bind_tensors(nb::module_& module) {
   module.def(
       "encode",
       [](nb::handle x, const Codec& codec, nb::handle out, std::optional<std::uint64_t> seed) {
-        return encode_with(x, codec, out, [&](const TensorView& view, std::span<std::byte> space) {
-          return encode(view, codec, space, seed);
-        });
+        const Borrowed input = Borrowed::from(x);
+        return fill(out, encoded_size(input.view.dtype(), input.view.shape(), codec),
+                    [&](auto space) { return encode(input.view, codec, space, seed); });
       },
       "x"_a.none(), "codec"_a, "out"_a.none(), "seed"_a.none());
+  module.def(
+      "encode_next",
+      [](nb::handle x, const Codec& codec, nb::handle out, Streams& streams) {
+        const Borrowed input = Borrowed::from(x);
+        return fill(out, encoded_size(input.view.dtype(), input.view.shape(), codec),
+                    [&](auto space) { return encode_next(input.view, codec, space, streams); });
+      },
+      "x"_a.none(), "codec"_a, "out"_a.none(), "streams"_a);
   module.def(
       "inspect",
       [](nb::handle data) {
@@ -108,36 +104,20 @@ void bind_tensors(nb::module_& module) {
         return std::tuple(dtype_name(info.dtype), info.shape);
       },
       "data"_a.none());
-  module.def(
-      "decode",
-      [](nb::handle data, nb::handle out) {
-        const Borrowed input = Borrowed::from(data);
-        const Borrowed output = Borrowed::from(out);
-        const auto bytes = input.bytes();
-        const nb::gil_scoped_release unlocked;
-        decode(bytes, output.view);
-      },
-      "data"_a.none(), "out"_a);
+  module.def("decode", decode_with<decode>, "data"_a.none(), "out"_a);
+  module.def("as_bfloat16",
+             [](const nb::ndarray<const std::uint16_t, nb::ndim<1>, nb::c_contig>& words,
+                nb::handle owner) {
+               constexpr nb::dlpack::dtype kType{
+                   static_cast<std::uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1};
+               return nb::ndarray<nb::ro>(words.data(), {words.size()}, owner, {}, kType,
+                                          nb::device::cpu::value);
+             });
+  bind_chunks<ChunkJoiner>(module, split_chunks);
 }
 
 void bind_state(nb::module_& module) {
   using Objects = std::map<std::string, nb::object>;
-  nb::class_<SharedEncoder>(module, "Encoder")
-      .def(nb::init<Codec, std::uint64_t>())
-      .def(
-          "encode",
-          [](SharedEncoder& self, nb::handle x, nb::handle out) {
-            return encode_with(x, self.codec(), out, [&](const TensorView& view, auto space) {
-              const std::lock_guard lock(self.mutex);
-              return self.encode(view, space);
-            });
-          },
-          "x"_a.none(), "out"_a.none())
-      .def("save", [](const SharedEncoder& self) { return to_python(self.state_dict()); })
-      .def("load", [](SharedEncoder& self, std::uint64_t seed, const Objects& records) {
-        self.load_state_dict(from_python(seed, records));
-      });
-
   nb::class_<Streams::Mark>(module, "Mark").def("save", [](const Streams::Mark& self) {
     return to_python(self.state_dict());
   });

@@ -142,9 +142,10 @@ void bind_group(nb::module_& module) {
       .def(
           "all_reduce",
           [](PyGroup& self, const std::vector<PyPart>& given, bool mean,
-             std::optional<Codec> reply_codec, float loss_scale, std::optional<Streams> streams) {
-            const ReduceOptions options{mean ? ReduceOp::kMean : ReduceOp::kSum,
-                                        std::move(reply_codec), loss_scale, std::move(streams)};
+             const std::optional<Codec>& reply_codec, float loss_scale,
+             std::optional<Streams> streams) {
+            const ReduceOptions options{mean ? ReduceOp::kMean : ReduceOp::kSum, reply_codec,
+                                        loss_scale, std::move(streams)};
             return self.submit(given, [&](std::vector<Part> parts) {
               return self.group().all_reduce_async(std::move(parts), options);
             });

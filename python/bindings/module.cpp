@@ -42,5 +42,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("set_num_threads", thinwire::set_num_threads, nb::arg("threads"),
              "Set how many threads share the coding of a large tensor. No result depends on it.");
   thinwire::python::bind_codec(module);
+  thinwire::python::bind_hivemind(module);
   thinwire::python::bind_group(module);
 }

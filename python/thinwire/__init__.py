@@ -3,6 +3,8 @@
 ``import thinwire.torch`` adds the PyTorch front. Nothing here needs PyTorch.
 """
 
+from thinwire import hivemind, policy
+from thinwire._chunks import join_chunks, join_stream, split_chunks
 from thinwire._codec import Encoder, decode, encode, encoded_size
 from thinwire._core import (
     Codec,
@@ -34,11 +36,16 @@ __all__ = [
     "decode",
     "encode",
     "encoded_size",
+    "hivemind",
     "init",
     "instruction_set",
     "instruction_sets",
+    "join_chunks",
+    "join_stream",
     "local_groups",
     "num_threads",
+    "policy",
     "set_instruction_set",
     "set_num_threads",
+    "split_chunks",
 ]

@@ -20,7 +20,9 @@ def as_codec(codec: Codec | str) -> Codec:
         return _parse(codec)
     if isinstance(codec, Codec):
         return codec
-    raise TypeError(f"a codec is a string such as 'int8' or a Codec, not {type(codec).__name__}")
+    raise TypeError(
+        f"a codec is a string such as 'int8', a Codec or a policy, not {type(codec).__name__}"
+    )
 
 
 def as_seed(seed: int) -> int:

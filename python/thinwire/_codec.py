@@ -1,42 +1,53 @@
 """Tensors to bytes and back."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from thinwire import _core, _state
-from thinwire._arguments import Output, Tensor, as_codec, as_seed, export
-from thinwire._core import Codec
+from thinwire._arguments import Output, Tensor, as_seed, export
+from thinwire.policy import Policy, Role, checked, codec_for
 
 
-def encode(x: Tensor, codec: Codec | str, out: Tensor = None, seed: int | None = None) -> Any:
+def encode(
+    x: Tensor,
+    codec: Policy,
+    out: Tensor = None,
+    seed: int | None = None,
+    *,
+    key: str | None = None,
+    role: Role = "unspecified",
+) -> Any:
     """Encode ``x`` as self-describing bytes.
 
     Given a uint8 ``out`` of at least ``encoded_size(x, codec)`` bytes, writes there and returns a
-    view of the part used. A randomised codec draws a fresh seed unless it is given one.
+    view of the part used. A randomised codec draws a fresh seed unless it is given one. ``key`` and
+    ``role`` are for a policy to go by.
     """
     seed = None if seed is None else as_seed(seed)
-    return _used(_core.encode(export(x), as_codec(codec), export(out), seed), out)
+    chosen = codec_for(x, codec, key, role)
+    return part_used(_core.encode(export(x), chosen, export(out), seed), out)
 
 
-def encoded_size(x: Tensor, codec: Codec | str) -> int:
-    """Exactly how many bytes ``encode`` makes of a tensor with the shape and dtype of ``x``."""
-    return _core.encoded_size(export(x), as_codec(codec))
+def encoded_size(
+    x: Tensor, codec: Policy, *, key: str | None = None, role: Role = "unspecified"
+) -> int:
+    """Exactly how many bytes ``encode`` makes of a tensor with the shape and dtype of ``x``.
+
+    For ``lossless``, whose size depends on the values, it is the most that there can be.
+    """
+    return _core.encoded_size(export(x), codec_for(x, codec, key, role, encoding=False))
 
 
 def decode(data: Tensor, out: Tensor = None) -> Any:
-    """Decode what ``encode`` made, or raise ``DecodeError``.
+    """Decode what ``encode`` made, or raise ``DecodeError`` and write nothing.
 
     Fills and returns ``out``, which has the original shape, and the original dtype or a wider
     float. Without one, returns a NumPy array, in which bfloat16 is widened to float32, exactly.
     """
-    if out is None:
-        dtype, shape = _core.inspect(data)
-        out = np.empty(shape, "float32" if dtype == "bfloat16" else dtype)
-    output = Output(out)
-    _core.decode(data, output.export())
-    return output.finish()
+    return decode_into(new_array(*_core.inspect(data)) if out is None else out, data, _core.decode)
 
 
 class Encoder:
@@ -45,27 +56,44 @@ class Encoder:
     Its random numbers are repeatable, and with ``+ef`` it adds what each call lost to the next.
     """
 
-    def __init__(self, codec: Codec | str, seed: int = 0) -> None:
-        self.codec = as_codec(codec)
-        self._encoder = _core.Encoder(self.codec, as_seed(seed))
+    def __init__(
+        self, codec: Policy, seed: int = 0, *, key: str | None = None, role: Role = "unspecified"
+    ) -> None:
+        self.codec = checked(codec)
+        self._label = key, role
+        self._streams = _core.Streams(as_seed(seed), 0, 1)
+        self._lock = threading.Lock()
 
     def encode(self, x: Tensor, out: Tensor = None) -> Any:
         """As ``thinwire.encode``."""
-        return _used(self._encoder.encode(export(x), export(out)), out)
+        codec = codec_for(x, self.codec, *self._label)
+        with self._lock:
+            return part_used(_core.encode_next(export(x), codec, export(out), self._streams), out)
 
     def state_dict(self) -> dict[str, Any]:
         """The seed, the count of calls and the residual."""
-        return _state.pack(*self._encoder.save())
+        return _state.pack(*self._streams.mark().save())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         seed, records = _state.unpack(state)
         if records.keys() - {""}:
             raise ValueError("this is the state of a group or a model, not of an Encoder")
-        self._encoder.load(seed, records)
+        with self._lock:
+            self._streams.load(seed, records, True)
 
 
-def _used(result: bytes | int, out: Tensor) -> Any:
+def part_used(result: bytes | int, out: Tensor) -> Any:
     if isinstance(result, bytes):
         return result
     # Slicing a tensor gives a view, but slicing a bytearray would give a copy.
     return (out if hasattr(out, "__dlpack__") else memoryview(out))[:result]
+
+
+def new_array(dtype: str, shape: list[int]) -> Tensor:
+    return np.empty(shape, "float32" if dtype == "bfloat16" else dtype)
+
+
+def decode_into(out: Tensor, data: Tensor, decoder: Callable[[Tensor, Tensor], None]) -> Tensor:
+    output = Output(out)
+    decoder(data, output.export())
+    return output.finish()

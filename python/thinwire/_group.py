@@ -11,8 +11,9 @@ from typing import Any, TypedDict
 import numpy as np
 
 from thinwire import _core, _state
-from thinwire._arguments import Output, Tensor, as_codec, check_choice, export, is_torch
+from thinwire._arguments import Output, Tensor, check_choice, export, is_torch
 from thinwire._core import Codec
+from thinwire.policy import Policy, Role, codec_for
 
 
 class GroupStats(TypedDict):
@@ -51,6 +52,8 @@ class Group:
 
     Each collective returns its output, or with ``async_op=True`` a ``Work``. Every rank ends with
     the same bits. ``key`` names the tensor's codec state, and a codec with feedback needs one.
+    A policy may go by it, and by the ``role``.
+
     After one operation fails, every later one raises the same error.
     """
 
@@ -68,47 +71,50 @@ class Group:
         self,
         x: Tensor,
         op: str = "sum",
-        codec: Codec | str = "none",
-        reply_codec: Codec | str | None = None,
+        codec: Policy = "none",
+        reply_codec: "Policy | None" = None,
         key: str | None = None,
         async_op: bool = False,
         *,
         out: Tensor = None,
+        role: Role = "unspecified",
     ) -> Any:
         """Replace ``x``, or fill ``out``, with the ``"sum"`` or ``"mean"`` over all ranks.
 
         ``reply_codec`` is for the result's way back, and defaults to ``codec``.
         """
         check_choice("op", op, ("sum", "mean"))
-        reply = None if reply_codec is None else as_codec(reply_codec)
-        part, output = _part(x, codec, key, out)
+        part, output = _part(x, codec, key, role, out)
+        reply = None if reply_codec is None else codec_for(x, reply_codec, key, role)
         return self._conclude(self._core.all_reduce([part], op == "mean", reply), output, async_op)
 
     def broadcast(
         self,
         x: Tensor,
         src: int = 0,
-        codec: Codec | str = "none",
+        codec: Policy = "none",
         key: str | None = None,
         async_op: bool = False,
         *,
         out: Tensor = None,
+        role: Role = "unspecified",
     ) -> Any:
         """Replace ``x``, or fill ``out``, with the ``x`` of rank ``src``.
 
         Under a lossy codec ``src`` too gets the decoded values.
         """
-        part, output = _part(x, codec, key, out)
+        part, output = _part(x, codec, key, role, out)
         return self._conclude(self._core.broadcast(part, operator.index(src)), output, async_op)
 
     def all_gather(
         self,
         x: Tensor,
-        codec: Codec | str = "none",
+        codec: Policy = "none",
         key: str | None = None,
         async_op: bool = False,
         *,
         out: Tensor = None,
+        role: Role = "unspecified",
     ) -> Any:
         """Stack every rank's ``x`` along a new first axis.
 
@@ -119,7 +125,7 @@ class Group:
             dtype, shape = _core.describe(export(x))
             stacked = (self.size, *shape)
             out = x.new_empty(stacked) if is_torch(x) else np.empty(stacked, dtype)
-        part, output = _part(x, codec, key, out)
+        part, output = _part(x, codec, key, role, out)
         return self._conclude(self._core.all_gather(part), output, async_op)
 
     def barrier(self, *, async_op: bool = False) -> Any:
@@ -180,15 +186,13 @@ class Group:
 
 
 def _part(
-    x: Tensor, codec: Codec | str, key: str | None, out: Tensor
+    x: Tensor, codec: Policy, key: str | None, role: Role, out: Tensor
 ) -> tuple[tuple[Tensor, Codec, str, Tensor], Output]:
     if x is None:
         raise TypeError("expected a tensor, not None")
-    if key is not None and not isinstance(key, str):
-        raise TypeError(f"a key is a string, not {type(key).__name__}")
     output = Output(x if out is None else out)
     source, target = (output.export(), None) if out is None else (export(x), output.export())
-    return (source, as_codec(codec), key or "", target), output
+    return (source, codec_for(x, codec, key, role), key or "", target), output
 
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()

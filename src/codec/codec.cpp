@@ -1,103 +1,134 @@
 #include "thinwire/codec/codec.h"
 
 #include <algorithm>
-#include <bit>
-#include <map>
 #include <stdexcept>
 
 #include "codec/formats/formats.h"
-#include "core/text.h"
+#include "codec/lossless.h"
+#include "codec/options.h"
 
 namespace thinwire {
 namespace {
 
-using Options = std::map<std::string_view, std::string_view>;
-using FormatPtr = std::shared_ptr<const Format>;
+// How a format stands to error feedback.
+enum class Residual : std::uint8_t {
+  kSmall,    // It stays below the size of one call's values.
+  kPilesUp,  // Most values wait in it for many calls.
+  kImplied,  // As above, and the format is of no use without one.
+};
 
 struct Registration {
   std::string name;
   std::vector<std::string> options;
   FormatPtr (*make)(const Options&);
+  Residual residual = Residual::kSmall;
 };
 
-template <int kBits>
-FormatPtr int_format(const Options& options) {
-  const auto given = options.find("block");
-  if (given == options.end()) return make_int(kBits, kDefaultIntBlock);
-  const auto block = static_cast<std::size_t>(parse_integer(given->second).value_or(0));
-  if (!std::has_single_bit(block) || block < kMinIntBlock || block > Format::kMaxBlockLength) {
-    throw std::invalid_argument(cat("block must be a power of two from ", kMinIntBlock, " to ",
-                                    Format::kMaxBlockLength, ", not '", printable(given->second),
-                                    "'"));
-  }
-  return make_int(kBits, block);
-}
-
 const std::vector<Registration>& registry() {
+  const auto exact = [](const Options&) { return FormatPtr(); };
+  static const std::vector<std::string> int_options{"block", "mode", "grid", "rounding"};
   static const std::vector<Registration> formats{
-      {"none", {}, [](const Options&) { return FormatPtr(); }},
+      {"none", {}, exact},
+      {"lossless", {}, exact},
       {"fp16", {}, [](const Options&) { return make_fp16(/*clamp=*/true); }},
       {"bf16", {}, [](const Options&) { return make_bf16(); }},
-      {"int8", {"block"}, int_format<8>},
-      {"int4", {"block"}, int_format<4>},
+      {"meanstd16", {"block"}, make_meanstd16},
+      {"int8", int_options, [](const Options& options) { return make_int(8, options); }},
+      {"int4", int_options, [](const Options& options) { return make_int(4, options); }},
+      {"uniform8", {"block"}, make_uniform8},
+      {"quantile8", {"block"}, make_quantile8},
+      {"blockwise8", {}, [](const Options&) { return make_blockwise8(); }},
       {"eden1", {}, [](const Options&) { return make_eden(1); }},
       {"eden2", {}, [](const Options&) { return make_eden(2); }},
       {"eden3", {}, [](const Options&) { return make_eden(3); }},
       {"eden4", {}, [](const Options&) { return make_eden(4); }},
+      {"sign", {"block", "scale"}, make_sign},
+      {"threshold1", {"threshold"}, make_threshold1, Residual::kImplied},
+      {"threshold2", {"threshold"}, make_threshold2, Residual::kImplied},
+      {"topk", {"fraction", "block", "bits"}, make_topk, Residual::kPilesUp},
       // The choice that is safe without knowing the link or the model.
-      {"auto", {}, int_format<8>},
+      {"auto", {}, [](const Options& options) { return make_int(8, options); }},
   };
   return formats;
 }
 
-// NAME[:option=value,...]
-struct Term {
-  explicit Term(std::string_view text) : name(text.substr(0, text.find(':'))) {
-    if (name.size() < text.size()) settings = split(text.substr(name.size() + 1), ',');
+// Where the suffix begins. The plus of a number, as in 1e+3, does not count.
+std::size_t find_suffix(std::string_view text) {
+  for (std::size_t at = text.find('+'); at != text.npos; at = text.find('+', at + 1)) {
+    const bool in_number = at + 1 < text.size() && text[at + 1] >= '0' && text[at + 1] <= '9';
+    if (!in_number) return at;
   }
+  return text.npos;
+}
 
-  Options options(const std::vector<std::string>& known) const {
-    Options found;
-    for (const std::string_view setting : settings) {
-      const std::string_view option = setting.substr(0, setting.find('='));
-      if (std::ranges::find(known, option) == known.end()) {
-        throw std::invalid_argument(unknown_name(cat(name, " option"), option, known));
-      }
-      if (option == setting) throw std::invalid_argument(cat("write ", option, "=VALUE"));
-      if (!found.emplace(option, setting.substr(option.size() + 1)).second) {
-        throw std::invalid_argument(cat("the option ", option, " is given twice"));
-      }
-    }
-    return found;
+FeedbackOptions parse_feedback(std::string_view term) {
+  if (Options::name_in(term) != "ef") {
+    throw std::invalid_argument(unknown_name("codec suffix", Options::name_in(term), {"ef"}));
   }
-
-  std::string_view name;
-  std::vector<std::string_view> settings;
-};
+  const Options options(term, {"beta", "reset", "bits"});
+  const auto is_weight = [](float beta) { return beta >= 0 && beta <= 1; };
+  return {.beta = options.number("beta", "from 0 to 1", is_weight).value_or(0),
+          .reset = options.count("reset").value_or(0),
+          .bits = options.either("bits", "32", "8") ? 8 : 32};
+}
 
 }  // namespace
 
 Codec::Codec(std::string_view text) {
-  const std::size_t plus = text.find('+');
-  const Term base(text.substr(0, plus));
-  const auto entry = std::ranges::find(registry(), base.name, &Registration::name);
+  const std::size_t plus = find_suffix(text);
+  const std::string_view term = text.substr(0, plus);
+  const auto entry = std::ranges::find(registry(), Options::name_in(term), &Registration::name);
   if (entry == registry().end()) {
-    throw std::invalid_argument(unknown_name("codec", base.name, codec_names()));
+    throw std::invalid_argument(unknown_name("codec", Options::name_in(term), codec_names()));
   }
-  format_ = entry->make(base.options(entry->options));
-  if (plus == std::string_view::npos) return;
+  format_ = entry->make(Options(term, entry->options));
+  packed_ = entry->name == "lossless";
+  implies_feedback_ = entry->residual == Residual::kImplied;
+  if (implies_feedback_) feedback_.emplace();
+  if (plus == text.npos) return;
 
-  const Term suffix(text.substr(plus + 1));
-  if (suffix.name != "ef") {
-    throw std::invalid_argument(unknown_name("codec suffix", suffix.name, {"ef"}));
+  feedback_ = parse_feedback(text.substr(plus + 1));
+  if (exact()) {
+    throw std::invalid_argument(cat("'", term, "' makes no error to feed back: use '", term,
+                                    "' alone, or a lossy codec as in 'int4+ef'"));
   }
-  suffix.options({});
-  if (exact()) throw std::invalid_argument("'none' makes no error to feed back: leave out '+ef'");
-  feedback_ = true;
+  if (feedback_->bits == 8 && entry->residual != Residual::kSmall) {
+    feedback_->bits = 32;
+    throw std::invalid_argument(cat(
+        "'", term, "' lets small values pile up in the residual, and 8 bits would round them ",
+        "away for good: use '", name(), "', or 8 bits with a dense codec as in 'int4+ef:bits=8'"));
+  }
 }
 
 std::string Codec::name() const {
-  return exact() ? "none" : cat(format_->name(), feedback_ ? "+ef" : "");
+  if (!feedback_ || (implies_feedback_ && *feedback_ == FeedbackOptions())) return format_name();
+  return format_name() + Term("+ef")
+                             .with("beta", feedback_->beta, feedback_->beta != 0)
+                             .with("reset", feedback_->reset, feedback_->reset != 0)
+                             .with("bits", feedback_->bits, feedback_->bits != 32)
+                             .text();
+}
+
+std::string Codec::format_name() const {
+  if (exact()) return packed_ ? "lossless" : "none";
+  return format_->name();
+}
+
+double Codec::ratio(DType dtype) const {
+  const Codec applied = for_dtype(dtype);
+  if (applied.exact()) return applied.packed_ ? lossless::typical_ratio(dtype) : 1;
+  return format_->nominal_bits() / static_cast<double>(8 * item_size(dtype));
+}
+
+Codec Codec::for_dtype(DType dtype) const {
+  return (packed_ ? lossless::applies_to(dtype) : is_floating(dtype)) ? *this : Codec();
+}
+
+Codec Codec::for_whole(DType dtype, const Shape& shape) const {
+  Codec applied = for_dtype(dtype);
+  if (applied.exact()) return applied;
+  if (FormatPtr fitted = format_->for_whole(shape)) applied.format_ = std::move(fitted);
+  return applied;
 }
 
 std::vector<std::string> codec_names() {

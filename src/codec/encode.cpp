@@ -1,104 +1,56 @@
-// The encoded form of a tensor: a header, then the codec's payload. docs/formats.md has the layout.
-
 #include "thinwire/codec/encode.h"
 
+#include <atomic>
 #include <random>
 #include <stdexcept>
 
+#include "codec/envelope.h"
 #include "codec/step.h"
 #include "codec/stream_call.h"
-#include "core/bytes.h"
+#include "codec/tile_math.h"
 #include "core/random.h"
 
 namespace thinwire {
 namespace {
 
-constexpr std::string_view kMagic = "TWT";
-constexpr std::uint8_t kVersion = 1;
-constexpr std::size_t kPayloadAlignment = 8;
-
-std::uint32_t checksum(std::span<const std::byte> bytes) {
-  return static_cast<std::uint32_t>(hash(text_of(bytes)));
-}
-
-std::size_t padding_before_checksum(std::size_t size) {
-  return round_up(size + sizeof(std::uint32_t), kPayloadAlignment) - sizeof(std::uint32_t) - size;
-}
-
-std::vector<std::byte> write_header(const EncodedInfo& info) {
-  // Feedback is the sender's business.
-  const std::string name = info.codec.exact() ? info.codec.name() : info.codec.format()->name();
-  ByteWriter writer;
-  writer.put_bytes(bytes_of(kMagic)).put(kVersion).put(info.dtype);
-  writer.put<std::uint8_t>(info.shape.size()).put<std::uint16_t>(name.size()).put(info.seed);
-  writer.put_bytes(std::as_bytes(std::span(info.shape))).put_bytes(bytes_of(name));
-  writer.put_bytes(std::vector<std::byte>(padding_before_checksum(writer.bytes().size())));
-  return writer.put(checksum(writer.bytes())).take();
-}
-
-std::pair<EncodedInfo, std::span<const std::byte>> parse(std::span<const std::byte> data) {
-  ByteReader reader(data, "encoded tensor");
-  const auto consumed = [&] { return data.first(data.size() - reader.rest().size()); };
-  reader.expect_format(kMagic, kVersion);
-  EncodedInfo info{.dtype = reader.get<DType>(), .shape = Shape(reader.get<std::uint8_t>())};
-  const auto name_size = reader.get<std::uint16_t>();
-  info.seed = reader.get<std::uint64_t>();
-  for (std::int64_t& length : info.shape) length = reader.get<std::int64_t>();
-  const std::string_view name = text_of(reader.get_bytes(name_size));
-  reader.get_bytes(padding_before_checksum(consumed().size()));
-  const std::uint32_t expected = checksum(consumed());
-  if (reader.get<std::uint32_t>() != expected) reader.fail("its header is damaged");
-
-  if (static_cast<std::size_t>(info.dtype) >= kDTypeCount) reader.fail("its dtype is unknown");
-  std::size_t count = 0;
-  try {
-    count = count_of(info.shape);
-    info.codec = Codec(name);
-  } catch (const std::invalid_argument& error) {
-    reader.fail(error.what());
-  }
-  if (info.codec.has_feedback() || info.codec != info.codec.for_dtype(info.dtype)) {
-    reader.fail(cat("no ", dtype_name(info.dtype), " tensor is stored as ", info.codec.name()));
-  }
-  if (const std::size_t size = payload_size(info.codec, info.dtype, count);
-      size != reader.rest().size()) {
-    reader.fail(cat(describe(info.dtype, info.shape), " as ", info.codec.name(), " takes ", size,
-                    " bytes after the header, not ", reader.rest().size()));
-  }
-  return {info, reader.rest()};
-}
-
-void check_apart(const TensorView& tensor, std::span<const std::byte> bytes) {
-  if (tensor.overlaps({bytes.data(), DType::kUInt8, {std::ssize(bytes)}})) {
-    throw std::invalid_argument("the tensor and its encoded bytes must not share memory");
-  }
+Codec codec_for(const TensorView& x, const Policy& policy, const std::string& key = "") {
+  return policy.use({x.dtype(), x.shape(), key}).for_whole(x.dtype(), x.shape());
 }
 
 // Returns the part of `out` that is used, and whether the new residual, if any, is finite.
-std::pair<std::span<std::byte>, bool> write(const TensorView& x, const Codec& wanted,
+std::pair<std::span<std::byte>, bool> write(const TensorView& x, const Codec& codec,
                                             std::span<std::byte> out, std::uint64_t seed,
                                             const Feedback& feedback) {
-  const Codec codec = wanted.for_dtype(x.dtype());
-  if (!codec.randomized()) seed = 0;
-  const auto header = write_header({x.dtype(), x.shape(), codec, seed});
-  const std::size_t size = header.size() + payload_size(codec, x.dtype(), x.count());
-  if (out.size() < size) {
-    throw std::invalid_argument(cat("out has ", out.size(), " bytes, and ",
-                                    describe(x.dtype(), x.shape()), " as ", codec.name(), " needs ",
-                                    size));
-  }
-  out = out.first(size);
-  check_apart(x, out);
-  std::memcpy(out.data(), header.data(), header.size());
+  Envelope envelope{{x.dtype(), x.shape(), codec, codec.randomized() ? seed : 0}};
+  const std::size_t header_size = envelope.header().size();
+  const std::size_t bound = payload_bound(codec, x.dtype(), x.count());
+  const auto payload = room_for(x, codec, header_size + bound, out).subspan(header_size);
+
+  std::atomic<std::uint64_t> checksum = 0;
   const Operand input = Operand::dense(x);
   const bool finite = run({
       .count = x.count(),
       .inputs = {&input, 1},
-      .encoded = Operand::encoded(codec, x.dtype(), out.data() + header.size(), {seed}),
+      .encoded = Operand::encoded(codec, x.dtype(), x.count(), payload.data(), {seed}),
       .precision = x.dtype(),
       .feedback = feedback,
+      .on_encoded =
+          [&](std::span<const std::byte> bytes) {
+            checksum += tile_math::checksum(bytes, bytes.data() - payload.data());
+          },
   });
-  return {out, finite};
+  envelope.payload_size = *measure_payload(codec, x.dtype(), x.count(), payload);
+  envelope.payload_checksum = checksum;
+  std::memcpy(out.data(), envelope.header().data(), header_size);
+  return {out.first(header_size + envelope.payload_size), finite};
+}
+
+template <class Encode>
+std::vector<std::byte> into_vector(const TensorView& x, const Policy& policy, Encode encode) {
+  const Codec codec = codec_for(x, policy);
+  std::vector<std::byte> out(encoded_size(x.dtype(), x.shape(), codec));
+  out.resize(encode(codec, out).size());
+  return out;
 }
 
 std::uint64_t fresh_seed() {
@@ -108,63 +60,67 @@ std::uint64_t fresh_seed() {
 
 }  // namespace
 
-std::size_t encoded_size(DType dtype, const Shape& shape, const Codec& codec) {
-  const Codec applied = codec.for_dtype(dtype);
-  const std::size_t payload = payload_size(applied, dtype, count_of(shape));
-  return write_header({dtype, shape, applied}).size() + payload;
+std::size_t encoded_size(DType dtype, const Shape& shape, const Policy& codec) {
+  const std::size_t count = count_of(shape);
+  const Codec applied = codec.choose({dtype, shape}).for_whole(dtype, shape);
+  return Envelope{{dtype, shape, applied}}.header().size() + payload_bound(applied, dtype, count);
 }
 
-std::span<std::byte> encode(const TensorView& x, const Codec& codec, std::span<std::byte> out,
+std::span<std::byte> encode(const TensorView& x, const Policy& codec, std::span<std::byte> out,
                             std::optional<std::uint64_t> seed) {
-  if (codec.has_feedback()) {
+  const Codec applied = codec_for(x, codec);
+  // Feedback that a format implies is let through, as the first call of a stream.
+  if (applied.name() != applied.format_name()) {
     throw std::invalid_argument(
-        cat("'", codec.name(), "' keeps a residual between calls: use an Encoder"));
+        cat("'", applied.name(), "' keeps a residual between calls: use an Encoder"));
   }
-  if (!seed && codec.randomized()) seed = fresh_seed();
+  if (!seed && applied.randomized()) seed = fresh_seed();
   // Mixed, so that no two seeds that people would pick give shifted copies of one sequence.
-  return write(x, codec, out, random_word(seed.value_or(0), 0), {}).first;
+  return write(x, applied, out, random_word(seed.value_or(0), 0), {}).first;
 }
 
-std::vector<std::byte> encode(const TensorView& x, const Codec& codec,
+std::vector<std::byte> encode(const TensorView& x, const Policy& codec,
                               std::optional<std::uint64_t> seed) {
-  std::vector<std::byte> out(encoded_size(x.dtype(), x.shape(), codec));
-  encode(x, codec, out, seed);
-  return out;
+  return into_vector(x, codec, [&](const Codec& chosen, std::span<std::byte> out) {
+    return encode(x, chosen, out, seed);
+  });
 }
 
-EncodedInfo inspect(std::span<const std::byte> data) { return parse(data).first; }
-
-void decode(std::span<const std::byte> data, const TensorView& out) {
-  const auto [info, payload] = parse(data);
-  const bool widens = is_floating(info.dtype) && is_floating(out.dtype()) &&
-                      item_size(out.dtype()) > item_size(info.dtype);
-  if (out.shape() != info.shape || (out.dtype() != info.dtype && !widens)) {
-    throw std::invalid_argument(cat("the data holds ", describe(info.dtype, info.shape),
-                                    ", and out is ", describe(out.dtype(), out.shape())));
-  }
-  out.check_writable();
-  check_apart(out, data);
-  const Operand input = Operand::encoded(info.codec, info.dtype, payload.data(), {info.seed});
-  run({.count = out.count(),
-       .inputs = {&input, 1},
-       .decoded = Operand::dense(out),
-       .precision = info.dtype});
-}
-
-Encoder::Encoder(Codec codec, std::uint64_t seed) : codec_(std::move(codec)), streams_(seed) {}
-
-std::span<std::byte> Encoder::encode(const TensorView& x, std::span<std::byte> out) {
-  StreamCall call(streams_, "", {x.count(), codec_.for_dtype(x.dtype()).has_feedback()});
+std::span<std::byte> encode_next(const TensorView& x, const Policy& codec, std::span<std::byte> out,
+                                 Streams& streams, const std::string& key) {
+  const Codec applied = codec_for(x, codec, key);
+  StreamCall call(streams, key, {x.count(), applied.feedback()});
   call.open();
-  const auto [used, finite] = write(x, codec_, out, call.seed(0), call.feedback());
+  const auto [used, finite] = write(x, applied, out, call.seed(0), call.feedback());
   call.commit(finite);
   return used;
 }
 
+EncodedInfo inspect(std::span<const std::byte> data) { return Envelope::open(data).info; }
+
+void decode(std::span<const std::byte> data, const TensorView& out) {
+  const Envelope envelope = Envelope::open(data);
+  const auto& [dtype, shape, codec, seed] = envelope.info;
+  check_decoded(out, dtype, shape, data);
+  envelope.verify(data);
+  const auto payload = data.last(envelope.payload_size);
+  const Operand input = Operand::encoded(codec, dtype, out.count(), payload.data(), {seed});
+  run({.count = out.count(),
+       .inputs = {&input, 1},
+       .decoded = Operand::dense(out),
+       .precision = dtype});
+}
+
+Encoder::Encoder(Policy codec, std::uint64_t seed) : codec_(std::move(codec)), streams_(seed) {}
+
+std::span<std::byte> Encoder::encode(const TensorView& x, std::span<std::byte> out) {
+  return encode_next(x, codec_, out, streams_);
+}
+
 std::vector<std::byte> Encoder::encode(const TensorView& x) {
-  std::vector<std::byte> out(encoded_size(x.dtype(), x.shape(), codec_));
-  encode(x, out);
-  return out;
+  return into_vector(x, codec_, [&](const Codec& chosen, std::span<std::byte> out) {
+    return encode_next(x, chosen, out, streams_);
+  });
 }
 
 }  // namespace thinwire

@@ -29,6 +29,17 @@ constexpr std::uint32_t magnitude_bits(float x) {
   return std::bit_cast<std::uint32_t>(x) & kMagnitudeBits;
 }
 
+constexpr bool is_finite(float x) { return magnitude_bits(x) < kInfinityBits; }
+
+/// Orders floats by value, with each NaN beyond the infinity of its sign.
+constexpr std::int32_t ordered_bits(float x) {
+  const auto bits = std::bit_cast<std::int32_t>(x);
+  return bits < 0 ? bits ^ static_cast<std::int32_t>(kMagnitudeBits) : bits;
+}
+constexpr float from_ordered_bits(std::int32_t bits) {
+  return std::bit_cast<float>(bits < 0 ? bits ^ static_cast<std::int32_t>(kMagnitudeBits) : bits);
+}
+
 constexpr void put(Write write, float value, float& out) {
   out = write == Write::kAdd ? out + value : value;
 }

@@ -9,10 +9,14 @@
 #include <hwy/highway.h>
 
 #include "codec/scalar.h"
+#include "core/bytes.h"
 #include "thinwire/codec/format.h"
 
 #undef THINWIRE_HAS_VECTORS
 #define THINWIRE_HAS_VECTORS (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
+// SSE4 has no fp16 instructions, and Highway's stand-in for them does not round to nearest.
+#undef THINWIRE_HAS_FP16
+#define THINWIRE_HAS_FP16 (THINWIRE_HAS_VECTORS && HWY_TARGET != HWY_SSE4)
 
 #if THINWIRE_HAS_VECTORS
 HWY_BEFORE_NAMESPACE();
@@ -41,12 +45,6 @@ HWY_INLINE T* as(std::byte* bytes) {
   return reinterpret_cast<T*>(bytes);
 }
 
-/// Hardware prefetchers stop at each page boundary; this runs a page ahead of them.
-HWY_INLINE void prefetch_ahead(const void* at) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside the array
-  hwy::Prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(at) + 4096));
-}
-
 /// The lanes of `low`, then those of `high`, saturated to 16 bits.
 HWY_INLINE I16 narrow(I32 low, I32 high) {
 #if HWY_MAX_BYTES > 16
@@ -58,12 +56,57 @@ HWY_INLINE I16 narrow(I32 low, I32 high) {
 #endif
 }
 
+/// As `round_to_int`.
+HWY_INLINE I32 to_nearest(F32 x) {
+  const F32 bias = hn::Set(kF32, kRoundingBias);
+  return hn::BitCast(kI32, x + bias) - hn::BitCast(kI32, bias);
+}
+
 /// `round_to_int(x[i] * gain)` for the next 2 * kLanes values.
 HWY_INLINE I16 load_rounded(const float* x, F32 gain) {
-  const F32 bias = hn::Set(kF32, kRoundingBias);
-  const I32 low = hn::BitCast(kI32, hn::LoadU(kF32, x) * gain + bias);
-  const I32 high = hn::BitCast(kI32, hn::LoadU(kF32, x + kLanes) * gain + bias);
-  return narrow(low - hn::BitCast(kI32, bias), high - hn::BitCast(kI32, bias));
+  return narrow(to_nearest(hn::LoadU(kF32, x) * gain),
+                to_nearest(hn::LoadU(kF32, x + kLanes) * gain));
+}
+
+HWY_INLINE I32 load_magnitude_bits(const float* x) {
+  return hn::BitCast(kI32, hn::LoadU(kF32, x)) & hn::Set(kI32, kMagnitudeBits);
+}
+
+/// The largest of the `magnitude_bits` of `count` values, a multiple of 2 * kLanes.
+HWY_INLINE std::uint32_t peak_of(const float* x, std::size_t count) {
+  I32 even = hn::Zero(kI32);
+  I32 odd = hn::Zero(kI32);
+  for (std::size_t i = 0; i < count; i += 2 * kLanes) {
+    even = hn::Max(even, load_magnitude_bits(x + i));
+    odd = hn::Max(odd, load_magnitude_bits(x + i + kLanes));
+  }
+  return hn::GetLane(hn::MaxOfLanes(kI32, hn::Max(even, odd)));
+}
+
+/// 2 * kLanes bytes, saturated.
+HWY_INLINE void store_bytes(I16 values, std::byte* out) {
+  constexpr hn::Rebind<std::uint8_t, decltype(kI16)> kBytes;
+  hn::StoreU(hn::DemoteTo(kBytes, values), kBytes, as<std::uint8_t>(out));
+}
+
+#if THINWIRE_HAS_FP16
+inline constexpr hn::Rebind<hwy::float16_t, decltype(kF32)> kF16;
+inline constexpr hn::Rebind<std::uint16_t, decltype(kF32)> kWords;
+
+HWY_INLINE F32 load_float16(const std::byte* in) {
+  return hn::PromoteTo(kF32, hn::BitCast(kF16, hn::LoadU(kWords, as<std::uint16_t>(in))));
+}
+HWY_INLINE void store_float16(F32 values, std::byte* out) {
+  hn::StoreU(hn::BitCast(kWords, hn::DemoteTo(kF16, values)), kWords, as<std::uint16_t>(out));
+}
+#endif
+
+/// A bit for each lane, the first lowest.
+template <class Tag>
+HWY_INLINE std::uint32_t bits_of(Tag tag, hn::Mask<Tag> mask) {
+  std::uint8_t bits[8] = {};
+  hn::StoreMaskBits(tag, mask, bits);
+  return load<std::uint32_t>(reinterpret_cast<const std::byte*>(bits));
 }
 
 template <Write kWrite>

@@ -15,7 +15,16 @@
 #include <hwy/cache_control.h>
 #include <hwy/targets.h>
 
+#include <cstddef>
+#include <cstdint>
+
 namespace thinwire {
+
+/// Hardware prefetchers stop at each page boundary; this runs a page ahead of them.
+HWY_INLINE void prefetch_ahead(const void* at, std::size_t bytes = 4096) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside the array
+  hwy::Prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(at) + bytes));
+}
 
 bool simd_enabled();
 

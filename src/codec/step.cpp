@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cmath>
 #include <limits>
+#include <memory>
+#include <numeric>
 
 #include "codec/formats/formats.h"
 #include "codec/simd.h"
@@ -15,21 +17,39 @@
 namespace thinwire {
 namespace {
 
-constexpr std::size_t kTile = Format::kMaxBlockLength;
+constexpr std::size_t kTile = 4096;
 constexpr std::size_t kValuesPerTask = 16 * kTile;  // Enough to repay waking a thread.
-constexpr std::size_t kBeyondCache = std::size_t{4} << 20;
+
+// Room for a tile: on the stack, or for long blocks on the heap once it is needed.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(std::size_t count) : count_(count) {}  // NOLINT(*-member-init)
+
+  T* get() {
+    if (count_ <= kTile) return near_;
+    if (!far_) far_ = std::make_unique_for_overwrite<T[]>(count_);
+    return far_.get();
+  }
+
+ private:
+  alignas(64) T near_[kTile];
+  std::unique_ptr<T[]> far_;
+  std::size_t count_;
+};
 
 // One thread's view of one tile at a time.
 class Tile {
  public:
-  explicit Tile(const Step& step) : step_(step) {}  // NOLINT(*-member-init): scratch memory
+  Tile(const Step& step, std::size_t length)
+      : step_(step), sum_(length), seen_(length), old_(length), staging_(length) {}
 
   bool run(std::size_t first, std::size_t count) {
     first_ = first;
     count_ = count;
     const DType dtype = step_.inputs[0].dtype;
     if (all_exact_in(dtype)) {
-      if (step_.inputs.size() == 1 && step_.divisor == 1) return copy();
+      if (alone()) return copy();
       if (dtype == DType::kFloat64) return sum_as<double>();
       // Unsigned sums wrap round, which is also right for signed values.
       if (!is_floating(dtype) && item_size(dtype) == 1) return sum_as<std::uint8_t>();
@@ -73,121 +93,170 @@ class Tile {
 
   // Writes exact bytes to each output.
   void deliver(const std::byte* bytes) {
-    for (const auto& output : {step_.encoded, step_.decoded}) {
-      if (!output) continue;
-      if (output->strided != nullptr) {
-        output->strided->write(output->skip + first_, count_, bytes);
-      } else if (address(*output) != bytes) {
-        std::memcpy(address(*output), bytes, count_ * item_size(output->dtype));
-      }
-    }
+    if (step_.encoded) scatter(bytes, *step_.encoded);
+    if (step_.decoded) scatter(bytes, *step_.decoded);
   }
 
   bool through_fp32() {
-    const Feedback& feedback = step_.feedback;
     // Unless `seen` itself is wanted, it is decoded straight into the output.
-    const bool watched = feedback.after != nullptr || step_.check_finite;
+    const bool watched = step_.feedback.after || step_.check_finite;
     const bool rounded = item_size(step_.precision) == 2 &&
                          (watched || (step_.decoded && step_.decoded->dtype != step_.precision));
     float* direct = step_.decoded && !watched && !rounded ? floats_of(*step_.decoded) : nullptr;
     const Write write =
         direct != nullptr && step_.count >= kBeyondCache ? Write::kStream : Write::kSet;
-    const std::span seen(direct != nullptr ? direct : seen_, count_);
 
+    const float* old = step_.feedback.before ? floats_in(*step_.feedback.before, old_) : nullptr;
     const float* result = nullptr;
     if (step_.encoded) {
-      result = add_up({sum_, count_});
+      result = add_up(old);
       put(result, *step_.encoded);
       if (!step_.decoded && !watched) return true;
-      get(*step_.encoded, seen, write);
-    } else if (step_.inputs.size() == 1 && step_.divisor == 1) {
-      get(step_.inputs[0], seen, write);
+    }
+    const std::span seen(direct != nullptr ? direct : seen_.get(), count_);
+    if (step_.encoded || alone()) {
+      get(step_.encoded ? *step_.encoded : step_.inputs[0], seen, write);
     } else {
-      add_up(seen);
+      sum_inputs(seen);
     }
 
     if (rounded) {
-      storage_format(step_.precision).encode(seen, {}, staging_);
-      storage_format(step_.precision).decode(staging_, {}, seen, Write::kSet);
+      storage_format(step_.precision).encode(seen, {}, staging());
+      storage_format(step_.precision).decode(staging(), {}, seen, Write::kSet);
     }
     if (step_.decoded && direct == nullptr) put(seen.data(), *step_.decoded);
-    if (feedback.after == nullptr) return !step_.check_finite || tile_math::all_finite(seen);
-    const std::span residual(feedback.after + first_, count_);
-    tile_math::add_scaled(residual, result, seen.data(), -1);
-    return tile_math::all_finite(residual);  // It cannot be finite unless `seen` is.
+    if (step_.feedback.after) return remember(result, seen, old);
+    return !step_.check_finite || tile_math::all_finite(seen);
   }
 
-  // Returns where the result is: in `sum`, unless it is just the one input.
-  const float* add_up(std::span<float> sum) {
-    const bool alone = step_.inputs.size() == 1 && step_.divisor == 1;
-    const float* result = alone ? floats_of(step_.inputs[0]) : nullptr;
-    if (result == nullptr) {
-      get(step_.inputs[0], sum, Write::kSet);
-      for (const Operand& input : step_.inputs.subspan(1)) get(input, sum, Write::kAdd);
-      if (!alone) tile_math::finish_sum(sum, step_.divisor);
-      result = sum.data();
+  bool alone() const { return step_.inputs.size() == 1 && step_.divisor == 1; }
+
+  void sum_inputs(std::span<float> sum) {
+    get(step_.inputs[0], sum, Write::kSet);
+    for (const Operand& input : step_.inputs.subspan(1)) get(input, sum, Write::kAdd);
+    tile_math::finish_sum(sum, step_.divisor);
+  }
+
+  const float* add_up(const float* old) {
+    if (!alone()) sum_inputs({sum_.get(), count_});
+    const float* sum = alone() ? floats_in(step_.inputs[0], sum_) : sum_.get();
+    if (old == nullptr) return sum;
+    tile_math::add_scaled({sum_.get(), count_}, sum, old, step_.feedback.gain);
+    return sum_.get();
+  }
+
+  // Leaves the new residual, and says whether it is finite. It cannot be unless `seen` is.
+  bool remember(const float* result, std::span<float> seen, const float* old) {
+    const auto& [before, after, gain, beta] = step_.feedback;
+    const std::span<float> error = seen;
+    tile_math::add_scaled(error, result, seen.data(), -1);
+    if (beta != 0) {
+      tile_math::scale(error, 1 - beta);
+      if (old != nullptr) tile_math::add_scaled(error, error.data(), old, beta * gain);
     }
-    if (step_.feedback.before == nullptr) return result;
-    tile_math::add_scaled(sum, result, step_.feedback.before + first_, step_.feedback.gain);
-    return sum.data();
+    if (float* plain = floats_of(*after); plain != nullptr && step_.count >= kBeyondCache) {
+      tile_math::stream(error, plain);
+    } else {
+      put(error.data(), *after);
+    }
+    return tile_math::all_finite(error);
   }
 
   void get(const Operand& from, std::span<float> out, Write write) {
-    format_of(from).decode(fetch(from), {from.noise.seed, first_}, out, write);
+    from.format().decode(fetch(from), {from.noise.seed, first_}, out, write);
   }
 
   void put(const float* values, const Operand& to) {
-    std::byte* bytes = to.strided != nullptr ? staging_ : address(to);
-    format_of(to).encode({values, count_}, {to.noise.seed, first_}, bytes);
-    if (to.strided != nullptr) to.strided->write(to.skip + first_, count_, bytes);
+    std::byte* bytes = to.addressable() ? to.address(first_) : staging();
+    to.format().encode({values, count_}, {to.noise.seed, first_}, bytes);
+    scatter(bytes, to);
   }
 
-  // The tile's bytes, gathered if need be. They last until `staging_` is next used.
+  // The tile's bytes, gathered if need be. They last until `staging` is next used.
   const std::byte* fetch(const Operand& from) {
-    if (from.strided == nullptr) return address(from);
-    from.strided->read(from.skip + first_, count_, staging_);
-    return staging_;
+    if (from.addressable()) return from.address(first_);
+    if (from.packed) {
+      from.packed->read(first_ - from.noise.first, count_, staging());
+    } else {
+      from.strided->read(from.skip + first_, count_, staging());
+    }
+    return staging();
   }
 
-  std::byte* address(const Operand& operand) const {
-    const std::size_t before = first_ - operand.noise.first;
-    return operand.bytes + (operand.lossy != nullptr ? operand.lossy->encoded_size(before)
-                                                     : before * item_size(operand.dtype));
+  void scatter(const std::byte* bytes, const Operand& to) {
+    if (to.packed) return to.packed->write(first_ - to.noise.first, count_, bytes);
+    if (to.strided != nullptr) return to.strided->write(to.skip + first_, count_, bytes);
+    std::byte* const place = to.address(first_);
+    if (place != bytes) std::memcpy(place, bytes, count_ * item_size(to.dtype));
   }
 
   // Null unless the operand is a plain array of floats.
   float* floats_of(const Operand& operand) const {
-    const bool plain = operand.lossy == nullptr && operand.strided == nullptr &&
+    const bool plain = operand.lossy == nullptr && operand.addressable() &&
                        operand.dtype == DType::kFloat32 &&
                        reinterpret_cast<std::uintptr_t>(operand.bytes) % alignof(float) == 0;
-    return plain ? reinterpret_cast<float*>(address(operand)) : nullptr;
+    return plain ? reinterpret_cast<float*>(operand.address(first_)) : nullptr;
   }
 
-  static const Format& format_of(const Operand& operand) {
-    return operand.lossy != nullptr ? *operand.lossy : storage_format(operand.dtype);
+  // The operand's values where they lie, or else decoded into `spare`.
+  const float* floats_in(const Operand& operand, Scratch<float>& spare) {
+    if (const float* plain = floats_of(operand)) return plain;
+    get(operand, {spare.get(), count_}, Write::kSet);
+    return spare.get();
   }
+
+  std::byte* staging() { return reinterpret_cast<std::byte*>(staging_.get()); }
 
   const Step& step_;
   std::size_t first_ = 0;
   std::size_t count_ = 0;
-  alignas(64) float sum_[kTile];
-  alignas(64) float seen_[kTile];
-  alignas(64) std::byte staging_[kTile * sizeof(double)];
+  Scratch<float> sum_;
+  Scratch<float> seen_;
+  Scratch<float> old_;
+  Scratch<double> staging_;
 };
 
-bool run_range(const Step& step, std::size_t first, std::size_t end) {
+// Whole blocks of every operand. With exact ones alone, that is `kTile`.
+std::size_t tile_length(const Step& step) {
+  std::size_t unit = 1;
+  const auto fit = [&unit](const std::optional<Operand>& operand) {
+    if (operand && operand->lossy != nullptr) unit = std::lcm(unit, operand->lossy->block_length());
+  };
+  static_assert(kTile == lossless::kBlock, "which only meets blocks that are powers of two");
+  for (const Operand& input : step.inputs) fit(input);
+  fit(step.encoded);
+  fit(step.feedback.before);
+  fit(step.feedback.after);
+  return std::max(unit, kTile / unit * unit);
+}
+
+bool run_range(const Step& step, std::size_t length, std::size_t first, std::size_t end) {
   const DefaultFloatMode float_mode;
-  Tile tile(step);
+  Tile tile(step, std::min(length, end - first));
   bool finite = true;
-  for (; first < end; first += kTile) finite &= tile.run(first, std::min(kTile, end - first));
+  for (; first < end; first += length) {
+    const std::size_t count = std::min(length, end - first);
+    finite &= tile.run(first, count);
+    if (step.on_encoded && step.encoded->addressable()) {
+      step.on_encoded({step.encoded->address(first), step.encoded->address(first + count)});
+    }
+  }
   if (step.count >= kBeyondCache) hwy::FlushStream();
   return finite;
 }
 
 }  // namespace
 
-std::size_t payload_size(const Codec& codec, DType dtype, std::size_t count) {
+std::size_t payload_bound(const Codec& codec, DType dtype, std::size_t count) {
+  if (codec.packed()) return lossless::Payload::size_bound(dtype, count);
   return codec.exact() ? count * item_size(dtype) : codec.format()->encoded_size(count);
+}
+
+std::optional<std::size_t> measure_payload(const Codec& codec, DType dtype, std::size_t count,
+                                           std::span<const std::byte> bytes) {
+  if (codec.packed()) return lossless::Payload::measure(dtype, count, bytes);
+  const std::size_t size = payload_bound(codec, dtype, count);
+  return size <= bytes.size() ? std::optional(size) : std::nullopt;
 }
 
 Operand Operand::dense(const TensorView& tensor, std::size_t skip) {
@@ -195,18 +264,35 @@ Operand Operand::dense(const TensorView& tensor, std::size_t skip) {
   return {.dtype = tensor.dtype(), .bytes = tensor.data() + skip * item_size(tensor.dtype())};
 }
 
-Operand Operand::encoded(const Codec& codec, DType dtype, const std::byte* bytes, Noise noise) {
+Operand Operand::encoded(const Codec& codec, DType dtype, std::size_t count, const std::byte* bytes,
+                         Noise noise) {
   // One type serves inputs and outputs, and inputs are only read.
-  return {dtype, codec.format(), const_cast<std::byte*>(bytes), noise};
+  Operand operand{dtype, codec.format(), const_cast<std::byte*>(bytes), noise};
+  if (codec.packed()) operand.packed.emplace(dtype, count, operand.bytes);
+  return operand;
 }
+
+std::byte* Operand::address(std::size_t first) const {
+  const std::size_t before = first - noise.first;
+  return bytes + (lossy != nullptr ? lossy->encoded_size(before) : before * item_size(dtype));
+}
+
+const Format& Operand::format() const { return lossy != nullptr ? *lossy : storage_format(dtype); }
 
 bool run(const Step& step) {
   const std::size_t end = step.first + step.count;
-  if (step.count <= kValuesPerTask) return run_range(step, step.first, end);
+  const std::size_t tile = tile_length(step);
+  if (step.encoded && step.encoded->packed) {  // Each block begins where the last one ended.
+    const bool finite = run_range(step, tile, step.first, end);
+    if (step.on_encoded) step.on_encoded(step.encoded->packed->bytes());
+    return finite;
+  }
+  const std::size_t per_task = round_up(kValuesPerTask, tile);
+  if (step.count <= per_task) return run_range(step, tile, step.first, end);
   std::atomic<bool> finite = true;
-  parallel_for(ceil_div(step.count, kValuesPerTask), [&](std::size_t task) {
-    const std::size_t first = step.first + task * kValuesPerTask;
-    if (!run_range(step, first, std::min(first + kValuesPerTask, end))) finite = false;
+  parallel_for(ceil_div(step.count, per_task), [&](std::size_t task) {
+    const std::size_t first = step.first + task * per_task;
+    if (!run_range(step, tile, first, std::min(first + per_task, end))) finite = false;
   });
   return finite;
 }

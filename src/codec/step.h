@@ -2,23 +2,38 @@
 
 // The one arithmetic step behind encoding, decoding and every collective.
 
+#include <functional>
 #include <optional>
 #include <span>
 
+#include "codec/lossless.h"
 #include "thinwire/codec/codec.h"
 #include "thinwire/core/tensor.h"
 
 namespace thinwire {
 
-/// The bytes that `count` values of `dtype` take under `codec`.
-std::size_t payload_size(const Codec& codec, DType dtype, std::size_t count);
+/// The count of values from which output is better written past the cache.
+inline constexpr std::size_t kBeyondCache = std::size_t{4} << 20;
+
+/// The bytes that `count` values of `dtype` take under `codec`, or if that varies, the most.
+std::size_t payload_bound(const Codec& codec, DType dtype, std::size_t count);
+/// The size of the payload with which `bytes` begin, if there is one that is safe to decode.
+std::optional<std::size_t> measure_payload(const Codec& codec, DType dtype, std::size_t count,
+                                           std::span<const std::byte> bytes);
 
 /// Where a tensor's values are: in the tensor itself, or in the bytes of a codec.
 struct Operand {
   /// The tensor's values from number `skip` on. The view must outlive the operand.
   static Operand dense(const TensorView& tensor, std::size_t skip = 0);
-  /// `bytes` hold the values from number `noise.first` on.
-  static Operand encoded(const Codec& codec, DType dtype, const std::byte* bytes, Noise noise);
+  /// `bytes` hold `count` values, from number `noise.first` on.
+  static Operand encoded(const Codec& codec, DType dtype, std::size_t count, const std::byte* bytes,
+                         Noise noise);
+
+  /// Whether `address` is of use.
+  bool addressable() const { return strided == nullptr && !packed; }
+  /// Where the block that begins with value number `first` lies.
+  std::byte* address(std::size_t first) const;
+  const Format& format() const;
 
   DType dtype = DType::kFloat32;
   const Format* lossy = nullptr;
@@ -26,14 +41,16 @@ struct Operand {
   Noise noise;
   const TensorView* strided = nullptr;  ///< Instead of `bytes`, if the tensor is no plain array.
   std::size_t skip = 0;
+  std::optional<lossless::Payload> packed;
 };
 
 /// A residual, indexed as the tensor is. The new one goes beside the old, so that nothing has
 /// changed if the operation fails.
 struct Feedback {
-  const float* before = nullptr;  ///< Null stands for zeros.
-  float* after = nullptr;
+  std::optional<Operand> before;  ///< None stands for zeros.
+  std::optional<Operand> after;
   float gain = 1;  ///< Applies to `before`, when the loss scale has changed since.
+  float beta = 0;
 };
 
 /// For values `first` to `first + count`, which start on a block boundary of every operand:
@@ -42,7 +59,7 @@ struct Feedback {
 ///     encoded = encode(result)
 ///     seen    = decode(encoded), or result if there is no `encoded`, rounded to `precision`
 ///     decoded = seen
-///     feedback.after = result - seen
+///     feedback.after = beta * feedback.before + (1 - beta) * (result - seen)
 ///
 /// Sums run left to right, in fp32. If all operands are exact, fp64 and integers keep their type.
 struct Step {
@@ -55,10 +72,13 @@ struct Step {
   DType precision = DType::kFloat32;
   Feedback feedback;  ///< Only with `encoded`.
   bool check_finite = false;
+  /// Is shown every byte of `encoded` once, while it is in the cache, on any thread.
+  std::function<void(std::span<const std::byte>)> on_encoded;
 };
 
-/// Works through cache-sized tiles, on several threads if there are many. Returns false if
-/// the new residual, or with `check_finite` what is `seen`, has a NaN or an infinity.
+/// Works through tiles that fit the cache if the blocks do, on several threads if there are many.
+/// Returns false if the new residual, or with `check_finite` what is `seen`, has a NaN or an
+/// infinity.
 bool run(const Step& step);
 
 }  // namespace thinwire

@@ -2,9 +2,8 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
-#include "codec/step.h"
+#include "codec/residual.h"
 #include "thinwire/codec/streams.h"
 
 namespace thinwire {
@@ -14,7 +13,7 @@ class StreamCall {
  public:
   struct Options {
     std::size_t count = 0;  ///< Values in the tensor.
-    bool feedback = false;
+    std::optional<FeedbackOptions> feedback;
     float loss_scale = 1;
   };
 
@@ -31,10 +30,8 @@ class StreamCall {
   bool follows(const StreamCall& earlier) const;
   /// Fetches the residual. The calls that this one follows must have ended.
   void open();
-  /// All null without feedback. The operation fills every value of `after`, or calls `keep`.
+  /// Empty without feedback. The operation must fill or `carry_over` every value of `after`.
   const Feedback& feedback() const { return feedback_; }
-  /// Carries a range of the residual over unchanged.
-  void keep(std::size_t first, std::size_t count) const;
 
   /// Counts the call, and takes the new residual if it and the result are `finite`.
   void commit(bool finite);
@@ -47,7 +44,7 @@ class StreamCall {
   Stream* stream_;  // Null once committed.
   Options options_;
   std::uint64_t seed_;
-  std::shared_ptr<std::vector<float>> next_;
+  std::shared_ptr<Residual> next_;
   Feedback feedback_;
 };
 

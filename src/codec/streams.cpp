@@ -6,7 +6,6 @@
 #include <stdexcept>
 
 #include "codec/stream_call.h"
-#include "codec/tile_math.h"
 #include "core/bytes.h"
 #include "core/random.h"
 
@@ -16,13 +15,12 @@ namespace {
 constexpr std::string_view kMagic = "TWS";
 constexpr std::uint8_t kVersion = 1;
 
-using Residual = std::shared_ptr<std::vector<float>>;
-
 // A residual is never written once it is in a record, so records are cheap to copy.
 struct Record {
   std::uint64_t calls = 0;
-  float loss_scale = 1;  // The scale of the values that left the residual.
-  Residual residual;
+  float loss_scale = 1;   // The scale of the values that left the residual.
+  std::uint64_t age = 0;  // How many calls have added to it.
+  std::shared_ptr<Residual> residual;
 };
 using Records = std::map<std::string, Record>;
 
@@ -33,11 +31,12 @@ struct Owner {
 };
 
 std::vector<std::byte> write_record(const Record& record, Owner owner) {
-  const auto residual = record.residual ? std::span(*record.residual) : std::span<float>();
+  Residual none(0, 32);
+  Residual& residual = record.residual ? *record.residual : none;
   ByteWriter writer;
   writer.put_bytes(bytes_of(kMagic)).put(kVersion).put(record.loss_scale).put(owner);
-  writer.put(record.calls).put<std::uint64_t>(residual.size()).put_bytes(std::as_bytes(residual));
-  return writer.take();
+  writer.put(record.calls).put(record.age).put<std::uint64_t>(residual.count());
+  return writer.put<std::uint64_t>(residual.bits()).put_bytes(residual.bytes()).take();
 }
 
 std::pair<Record, Owner> read_record(std::span<const std::byte> bytes) {
@@ -47,18 +46,21 @@ std::pair<Record, Owner> read_record(std::span<const std::byte> bytes) {
   record.loss_scale = reader.get<float>();
   const auto owner = reader.get<Owner>();
   record.calls = reader.get<std::uint64_t>();
+  record.age = reader.get<std::uint64_t>();
   const auto count = reader.get<std::uint64_t>();
+  const auto bits = reader.get<std::uint64_t>();
   const auto values = reader.rest();
-  if (count > kMaxValues || values.size() != count * sizeof(float)) {
+  if (bits != 32 && bits != 8) reader.fail("its residual has neither 32 bits nor 8");
+  if (count > kMaxValues || values.size() != Residual::size_of(count, static_cast<int>(bits))) {
     reader.fail("its residual has the wrong length");
   }
   if (!std::isfinite(record.loss_scale) || record.loss_scale <= 0) {
     reader.fail("its loss scale is not a positive number");
   }
   if (count > 0) {
-    record.residual = std::make_shared<std::vector<float>>(count);
-    std::memcpy(record.residual->data(), values.data(), values.size());
-    if (!tile_math::all_finite(*record.residual)) reader.fail("its residual is not finite");
+    record.residual = std::make_shared<Residual>(count, bits);
+    std::memcpy(record.residual->bytes().data(), values.data(), values.size());
+    if (!record.residual->is_finite()) reader.fail("its residual is not finite");
   }
   return {record, owner};
 }
@@ -67,7 +69,8 @@ std::pair<Record, Owner> read_record(std::span<const std::byte> bytes) {
 
 struct StreamCall::Stream {
   Record record;
-  Residual spare;  // The last residual but one, to be written over unless a mark still holds it.
+  // The last residual but one, to be written over unless a mark still holds it.
+  std::shared_ptr<Residual> spare;
   std::uint64_t running = 0;
   std::size_t running_count = 0;  // The length that running calls with feedback have.
 };
@@ -132,7 +135,7 @@ void Streams::load_state_dict(const StateDict& state, bool residuals) {
   Records records;
   for (const auto& [key, bytes] : state.streams) {
     auto [record, owner] = read_record(bytes);
-    if (!residuals) record.residual = nullptr;
+    if (!residuals) record = {.calls = record.calls};
     if (record.residual && owner != state_->owner) {
       throw std::invalid_argument(
           cat("the residual of '", printable(key), "' belongs to rank ", owner.rank, " of ",
@@ -149,8 +152,8 @@ StreamCall::StreamCall(const Streams& streams, const std::string& key, Options o
   const std::lock_guard lock(state_->mutex);
   stream_ = &state_->streams[key];
   if (options.feedback) {
-    const Residual& residual = stream_->record.residual;
-    const std::size_t expected = residual ? residual->size() : stream_->running_count;
+    const auto& residual = stream_->record.residual;
+    const std::size_t expected = residual ? residual->count() : stream_->running_count;
     if (expected != 0 && expected != options.count) {
       throw std::invalid_argument(cat("the residual", key.empty() ? "" : cat(" of '", key, "'"),
                                       " has ", expected, " values, and this tensor has ",
@@ -178,20 +181,15 @@ void StreamCall::open() {
   if (!options_.feedback || options_.count == 0) return;
   const std::lock_guard lock(state_->mutex);
   next_ = std::move(stream_->spare);
-  if (next_.use_count() != 1 || next_->size() != options_.count) {
-    next_ = std::make_shared<std::vector<float>>(options_.count);
+  const int bits = options_.feedback->bits;
+  if (next_.use_count() != 1 || next_->count() != options_.count || next_->bits() != bits) {
+    next_ = std::make_shared<Residual>(options_.count, bits);
   }
   const Record& record = stream_->record;
-  feedback_ = {.before = record.residual ? record.residual->data() : nullptr,
-               .after = next_->data(),
-               .gain = options_.loss_scale / record.loss_scale};
-}
-
-void StreamCall::keep(std::size_t first, std::size_t count) const {
-  if (feedback_.after == nullptr) return;
-  for (std::size_t i = first; i < first + count; ++i) {
-    feedback_.after[i] = feedback_.before != nullptr ? feedback_.before[i] * feedback_.gain : 0;
-  }
+  feedback_ = {.after = next_->operand(),
+               .gain = options_.loss_scale / record.loss_scale,
+               .beta = options_.feedback->beta};
+  if (record.residual) feedback_.before = record.residual->operand();
 }
 
 void StreamCall::commit(bool finite) {
@@ -202,6 +200,8 @@ void StreamCall::commit(bool finite) {
     if (finite) {
       std::swap(record.residual, next_);
       record.loss_scale = options_.loss_scale;
+      const std::uint64_t reset = options_.feedback->reset;
+      if (++record.age >= reset && reset != 0) record = {.calls = record.calls};
     }
     stream_->spare = std::move(next_);
   }

@@ -1,6 +1,7 @@
 #include "codec/tile_math.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "codec/scalar.h"
 #include "codec/simd.h"
@@ -9,9 +10,10 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "codec/tile_math.cpp"
 #include <hwy/foreach_target.h>
-#include <hwy/highway.h>
 
-// Plain loops, which the compiler vectorises once for each instruction set.
+#include "codec/simd-inl.h"
+
+// Mostly plain loops, which the compiler vectorises once for each instruction set.
 HWY_BEFORE_NAMESPACE();
 namespace thinwire::tile_math::HWY_NAMESPACE {
 namespace {
@@ -22,6 +24,22 @@ void add(std::span<float> sum, const std::byte* addend) {
 
 void add_scaled(std::span<float> out, const float* x, const float* y, float gain) {
   for (std::size_t i = 0; i < out.size(); ++i) out[i] = x[i] + y[i] * gain;
+}
+
+void scale(std::span<float> values, float gain) {
+  for (float& x : values) x *= gain;
+}
+
+void stream(std::span<const float> values, float* out) {
+  std::size_t i = 0;
+#if THINWIRE_HAS_VECTORS
+  using namespace thinwire::HWY_NAMESPACE;
+  for (; reinterpret_cast<std::uintptr_t>(out) % 16 == 0 && i + kLanes <= values.size();
+       i += kLanes) {
+    thinwire::HWY_NAMESPACE::put<Write::kStream>(hn::LoadU(kF32, &values[i]), out + i);
+  }
+#endif
+  std::copy(values.begin() + i, values.end(), out + i);
 }
 
 HWY_INLINE float with_own_nan(float x) { return magnitude_bits(x) > kInfinityBits ? kNaN : x; }
@@ -41,6 +59,84 @@ bool all_finite(std::span<const float> values) {
   return peak < kInfinityBits;
 }
 
+constexpr std::size_t kPartials = 16;
+using Partials = double[kPartials];
+
+template <class Add>
+HWY_INLINE void accumulate(std::span<const float> values, Add add) {
+  const std::size_t whole = values.size() / kPartials * kPartials;
+  for (std::size_t first = 0; first < whole; first += kPartials) {
+    prefetch_ahead(&values[first]);
+#pragma GCC unroll 4  // Unrolled further, it would no longer be vectorised.
+    for (std::size_t i = 0; i < kPartials; ++i) add(i, values[first + i]);
+  }
+  for (std::size_t i = whole; i < values.size(); ++i) add(i - whole, values[i]);
+}
+
+HWY_INLINE double total(Partials& partials) {
+  for (std::size_t half = kPartials / 2; half > 0; half /= 2) {
+    for (std::size_t i = 0; i < half; ++i) partials[i] += partials[i + half];
+  }
+  return partials[0];
+}
+
+double sum_of_magnitudes(std::span<const float> values) {
+  Partials sums = {};
+  accumulate(values, [&](std::size_t i, double x) HWY_ATTR { sums[i] += std::abs(x); });
+  return total(sums);
+}
+
+double sum_of_squares(std::span<const float> values) {
+  Partials sums = {};
+  accumulate(values, [&](std::size_t i, double x) HWY_ATTR { sums[i] += x * x; });
+  return total(sums);
+}
+
+// In one pass, measured from the first value so that a large mean does not swamp the spread.
+Spread spread_of(std::span<const float> values) {
+  const double origin = values[0];
+  Partials sums = {};
+  Partials squares = {};
+  accumulate(values, [&](std::size_t i, double x) HWY_ATTR {
+    sums[i] += x - origin;
+    squares[i] += (x - origin) * (x - origin);
+  });
+  const double sum = total(sums);
+  const double shift = sum / static_cast<double>(values.size());
+  return {origin + shift, std::abs(total(squares) - sum * shift)};
+}
+
+std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset) {
+  constexpr std::uint32_t kStride = 0x9e3779b1;
+  const auto weight_at = [](std::size_t at) -> std::uint32_t { return (at / 4 * 2 + 1) * kStride; };
+  std::uint64_t sum = 0;
+  std::size_t i = 0;
+  const auto add_byte = [&] {
+    sum += (static_cast<std::uint64_t>(bytes[i]) << (offset + i) % 4 * 8) * weight_at(offset + i);
+  };
+  for (; i < bytes.size() && (offset + i) % 4 != 0; ++i) add_byte();
+#if THINWIRE_HAS_VECTORS
+  using namespace thinwire::HWY_NAMESPACE;
+  constexpr hn::RebindToUnsigned<decltype(kI32)> kWords;
+  constexpr hn::Repartition<std::uint64_t, decltype(kI32)> kSums;
+  const auto odd = [&](auto words) HWY_ATTR {
+    return hn::BitCast(kWords, hn::ShiftRight<32>(hn::BitCast(kSums, words)));
+  };
+  auto weights =
+      hn::Iota(kWords, 0) * hn::Set(kWords, 2 * kStride) + hn::Set(kWords, weight_at(offset + i));
+  auto sums = hn::Zero(kSums);
+  for (; i + 4 * kLanes <= bytes.size(); i += 4 * kLanes) {
+    prefetch_ahead(&bytes[i]);
+    const auto words = hn::BitCast(kWords, hn::LoadU(kU8, as<std::uint8_t>(&bytes[i])));
+    sums += hn::MulEven(words, weights) + hn::MulEven(odd(words), odd(weights));
+    weights += hn::Set(kWords, static_cast<std::uint32_t>(2 * kLanes * kStride));
+  }
+  sum += hn::GetLane(hn::SumOfLanes(kSums, sums));
+#endif
+  for (; i < bytes.size(); ++i) add_byte();
+  return sum;
+}
+
 }  // namespace
 }  // namespace thinwire::tile_math::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -52,6 +148,12 @@ HWY_EXPORT(add);
 HWY_EXPORT(add_scaled);
 HWY_EXPORT(finish_sum);
 HWY_EXPORT(all_finite);
+HWY_EXPORT(scale);
+HWY_EXPORT(stream);
+HWY_EXPORT(sum_of_magnitudes);
+HWY_EXPORT(sum_of_squares);
+HWY_EXPORT(spread_of);
+HWY_EXPORT(checksum);
 
 void add(std::span<float> sum, const std::byte* addend) { HWY_DYNAMIC_DISPATCH(add)(sum, addend); }
 
@@ -64,6 +166,26 @@ void finish_sum(std::span<float> sum, int divisor) {
 }
 
 bool all_finite(std::span<const float> values) { return HWY_DYNAMIC_DISPATCH(all_finite)(values); }
+
+void scale(std::span<float> values, float gain) { HWY_DYNAMIC_DISPATCH(scale)(values, gain); }
+
+void stream(std::span<const float> values, float* out) {
+  HWY_DYNAMIC_DISPATCH(stream)(values, out);
+}
+
+double sum_of_magnitudes(std::span<const float> values) {
+  return HWY_DYNAMIC_DISPATCH(sum_of_magnitudes)(values);
+}
+
+double sum_of_squares(std::span<const float> values) {
+  return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values);
+}
+
+Spread spread_of(std::span<const float> values) { return HWY_DYNAMIC_DISPATCH(spread_of)(values); }
+
+std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset) {
+  return HWY_DYNAMIC_DISPATCH(checksum)(bytes, offset);
+}
 
 }  // namespace thinwire::tile_math
 #endif  // HWY_ONCE

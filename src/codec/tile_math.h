@@ -1,9 +1,10 @@
 #pragma once
 
-// Element-wise passes over a tile that sits in the cache. Each is one IEEE operation per value, so
-// the vector width cannot change a result.
+// Passes over a tile. Each is one IEEE operation per value, or a sum in a fixed order, so the
+// vector width cannot change a result.
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 namespace thinwire::tile_math {
@@ -12,8 +13,27 @@ namespace thinwire::tile_math {
 void add(std::span<float> sum, const std::byte* addend);
 /// `out[i] = x[i] + y[i] * gain`, rounded twice. `out` may be `x` or `y`.
 void add_scaled(std::span<float> out, const float* x, const float* y, float gain);
+void scale(std::span<float> values, float gain);
+/// Copies past the cache.
+void stream(std::span<const float> values, float* out);
 /// Divides, and replaces every NaN by the library's own.
 void finish_sum(std::span<float> sum, int divisor);
 bool all_finite(std::span<const float> values);
+
+// Sums are in fp64, where no float can overflow or vanish. Value i joins partial sum i mod 16, and
+// those are added as a balanced tree.
+double sum_of_magnitudes(std::span<const float> values);
+double sum_of_squares(std::span<const float> values);
+
+struct Spread {
+  double mean;
+  double squares;  ///< The sum of squared distances from the mean. Finite if all values are.
+};
+/// Of at least one value.
+Spread spread_of(std::span<const float> values);
+
+/// What `bytes`, which lie `offset` into a payload, add to its checksum. That is the sum, modulo
+/// 2^64, of each 32-bit word times an odd 32-bit weight, so any pieces may come in any order.
+std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset);
 
 }  // namespace thinwire::tile_math

@@ -139,15 +139,21 @@ GroupStats Group::stats() const {
 Future Group::all_reduce_async(std::vector<Part> parts, const ReduceOptions& options) {
   PlanContext context = state_->context;
   if (options.streams) context.streams = *options.streams;
-  return state_->submit([&] { return plan_all_reduce(context, std::move(parts), options); });
+  std::vector<Request> requests;
+  requests.reserve(parts.size());
+  for (Part& part : parts)
+    requests.emplace_back(std::move(part), requests.size(), options.reply_codec);
+  return state_->submit([&] { return plan_all_reduce(context, std::move(requests), options); });
 }
 
 Future Group::broadcast_async(Part part, int src) {
-  return state_->submit([&] { return plan_broadcast(state_->context, std::move(part), src); });
+  Request request(std::move(part), 0);
+  return state_->submit([&] { return plan_broadcast(state_->context, std::move(request), src); });
 }
 
 Future Group::all_gather_async(Part part) {
-  return state_->submit([&] { return plan_all_gather(state_->context, std::move(part)); });
+  Request request(std::move(part), 0);
+  return state_->submit([&] { return plan_all_gather(state_->context, std::move(request)); });
 }
 
 Future Group::barrier_async() { return state_->submit(plan_barrier); }

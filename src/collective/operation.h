@@ -28,14 +28,26 @@ struct Stage {
   std::size_t done = 0;
 };
 
-/// A part, checked and with its defaults filled in.
+/// A part, with its codecs chosen.
+struct Request {
+  /// Runs the policies, which are the caller's code: so not under any lock.
+  Request(Part part, std::size_t position, const std::optional<Policy>& reply_codec = {});
+
+  TensorView x;
+  std::optional<TensorView> out;
+  std::string key;
+  Codec codec;
+  Codec reply;
+};
+
+/// A request, checked and with its defaults filled in.
 struct Member {
-  Member(Part part, Codec reply, const Streams& streams, StreamCall::Options stream)
-      : x(std::move(part.x)),
-        out(part.out.value_or(x)),
-        codec(std::move(part.codec)),
-        reply(std::move(reply)),
-        call(streams, part.key, stream) {}
+  Member(Request request, const Streams& streams, StreamCall::Options stream)
+      : x(std::move(request.x)),
+        out(request.out.value_or(x)),
+        codec(std::move(request.codec)),
+        reply(std::move(request.reply)),
+        call(streams, request.key, stream) {}
 
   TensorView x;
   TensorView out;

@@ -19,7 +19,7 @@ void require(bool condition, std::string_view complaint) {
   if (!condition) throw std::invalid_argument(std::string(complaint));
 }
 
-void check_output(const Part& part) {
+void check_output(const Request& part) {
   if (!part.out) return part.x.check_writable();
   if (part.out->dtype() != part.x.dtype() || part.out->shape() != part.x.shape()) {
     throw std::invalid_argument(cat("out is ", describe(part.out->dtype(), part.out->shape()),
@@ -42,29 +42,27 @@ class Planner {
   }
 
   // A rank that never `encodes` keeps no residual.
-  void add(Part part, const std::optional<Codec>& reply_codec = {}, bool encodes = true) {
-    const DType dtype = part.x.dtype();
-    part.codec = part.codec.for_dtype(dtype);
-    Codec reply = reply_codec.value_or(part.codec).for_dtype(dtype);
-    bool feedback = part.codec.has_feedback() || reply.has_feedback();
+  void add(Request part, bool encodes = true) {
+    auto feedback = part.codec.has_feedback() ? part.codec.feedback() : part.reply.feedback();
+    require(!part.reply.has_feedback() || part.reply.feedback() == feedback,
+            "codec and reply_codec share one residual: give both the same +ef options");
     require(part.key.size() <= kMaxKeyLength, "a key has at most 1024 bytes");
     require(!feedback || !part.key.empty(),
             "a codec with feedback keeps a residual for each tensor: name this one with a key");
     require(!feedback || keys_.insert(part.key).second, "two tensors have the same key");
 
     std::string& description = operation_->description;
-    description += cat("\n", describe(dtype, part.x.shape()), " with codec ", part.codec.name());
-    if (reply != part.codec) description += cat(" and reply codec ", reply.name());
+    description +=
+        cat("\n", describe(part.x.dtype(), part.x.shape()), " with codec ", part.codec.name());
+    if (part.reply != part.codec) description += cat(" and reply codec ", part.reply.name());
     if (!part.key.empty())
       description += cat(" under key '", printable(part.key, kMaxKeyLength), "'");
     require(description.size() <= Frame::kMaxSize, "there are too many tensors for one operation");
 
-    if (context_.size == 1) {  // Nothing travels, so nothing need be lost.
-      part.codec = reply = Codec();
-      feedback = false;
-    }
-    const StreamCall::Options stream{part.x.count(), feedback && encodes, loss_scale_};
-    operation_->members.emplace_back(std::move(part), std::move(reply), context_.streams, stream);
+    if (context_.size == 1) part.codec = part.reply = Codec();  // Nothing travels, or need be lost.
+    if (context_.size == 1 || !encodes) feedback.reset();
+    const StreamCall::Options stream{part.x.count(), feedback, loss_scale_};
+    operation_->members.emplace_back(std::move(part), context_.streams, stream);
   }
 
   const std::deque<Member>& members() const { return operation_->members; }
@@ -115,7 +113,14 @@ bool should_gather(const std::deque<Member>& members, int size) {
 
 }  // namespace
 
-std::unique_ptr<Operation> plan_all_reduce(const PlanContext& context, std::vector<Part> parts,
+Request::Request(Part part, std::size_t position, const std::optional<Policy>& reply_codec)
+    : x(std::move(part.x)), out(std::move(part.out)), key(std::move(part.key)) {
+  const TensorInfo info{x.dtype(), x.shape(), key, position, part.role};
+  codec = part.codec.use(info).for_dtype(x.dtype());
+  reply = reply_codec ? reply_codec->use(info).for_dtype(x.dtype()) : codec;
+}
+
+std::unique_ptr<Operation> plan_all_reduce(const PlanContext& context, std::vector<Request> parts,
                                            const ReduceOptions& options) {
   const bool mean = options.op == ReduceOp::kMean;
   require(std::isfinite(options.loss_scale) && options.loss_scale > 0,
@@ -123,11 +128,11 @@ std::unique_ptr<Operation> plan_all_reduce(const PlanContext& context, std::vect
   require(context.streams.belongs_to(context.rank, context.size),
           "the streams were made for another rank or group size");
   Planner plan(context, mean ? "all_reduce (mean)" : "all_reduce (sum)", options.loss_scale);
-  for (Part& part : parts) {
+  for (Request& part : parts) {
     require(part.x.dtype() != DType::kBool, "booleans have no sum: convert them to integers");
     require(!mean || is_floating(part.x.dtype()), "integers have no exact mean: take their sum");
     check_output(part);
-    plan.add(std::move(part), options.reply_codec);
+    plan.add(std::move(part));
   }
 
   const int rank = context.rank;
@@ -155,17 +160,17 @@ std::unique_ptr<Operation> plan_all_reduce(const PlanContext& context, std::vect
   return plan.finish();
 }
 
-std::unique_ptr<Operation> plan_broadcast(const PlanContext& context, Part part, int src) {
+std::unique_ptr<Operation> plan_broadcast(const PlanContext& context, Request part, int src) {
   const int rank = context.rank;
   if (src < 0 || src >= context.size) {
     throw std::invalid_argument(cat("there is no rank ", src, " in a group of ", context.size));
   }
   // The source too ends with what the others see, unless that is what it already has.
   std::optional<int> slot = 0;
-  if (rank == src && !part.out && part.codec.for_dtype(part.x.dtype()).exact()) slot.reset();
+  if (rank == src && !part.out && part.codec.exact()) slot.reset();
   if (slot) check_output(part);
   Planner plan(context, cat("broadcast from rank ", src));
-  plan.add(std::move(part), {}, /*encodes=*/rank == src);
+  plan.add(std::move(part), /*encodes=*/rank == src);
 
   // The source sends one share to each other rank, which passes it on. So no link carries the
   // tensor more than once, however many ranks there are.
@@ -187,7 +192,7 @@ std::unique_ptr<Operation> plan_broadcast(const PlanContext& context, Part part,
   return plan.finish();
 }
 
-std::unique_ptr<Operation> plan_all_gather(const PlanContext& context, Part part) {
+std::unique_ptr<Operation> plan_all_gather(const PlanContext& context, Request part) {
   require(part.out.has_value(), "all_gather needs an out");
   const TensorView& x = part.x;
   const TensorView& out = *part.out;

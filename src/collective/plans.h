@@ -16,10 +16,10 @@ struct PlanContext {
   Streams streams;
 };
 
-std::unique_ptr<Operation> plan_all_reduce(const PlanContext& context, std::vector<Part> parts,
+std::unique_ptr<Operation> plan_all_reduce(const PlanContext& context, std::vector<Request> parts,
                                            const ReduceOptions& options);
-std::unique_ptr<Operation> plan_broadcast(const PlanContext& context, Part part, int src);
-std::unique_ptr<Operation> plan_all_gather(const PlanContext& context, Part part);
+std::unique_ptr<Operation> plan_broadcast(const PlanContext& context, Request part, int src);
+std::unique_ptr<Operation> plan_all_gather(const PlanContext& context, Request part);
 std::unique_ptr<Operation> plan_barrier();
 
 }  // namespace thinwire

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 
 #include "core/text.h"
 #include "thinwire/core/threads.h"
@@ -60,12 +61,19 @@ class Pool {
     seats_ = 0;  // A helper that has not woken up by now is not waited for.
     idle_.wait(lock, [this] { return working_ == 0; });
     task_ = nullptr;
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
     return true;
   }
 
  private:
   void drain() {
-    for (std::size_t index = 0; (index = next_++) < count_;) (*task_)(index);
+    try {
+      for (std::size_t index = 0; (index = next_++) < count_;) (*task_)(index);
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      error_ = std::current_exception();
+      next_ = count_;
+    }
   }
 
   [[noreturn]] void serve() {
@@ -89,6 +97,7 @@ class Pool {
   std::size_t seats_ = 0;
   std::size_t working_ = 0;
   const Task* task_ = nullptr;
+  std::exception_ptr error_;
   std::size_t count_ = 0;
   std::atomic<std::size_t> next_ = 0;
 };

@@ -14,6 +14,14 @@ constexpr std::uint64_t random_word(std::uint64_t seed, std::uint64_t counter) {
   return word ^ (word >> 31);
 }
 
+/// The first two rounds of MurmurHash3's 32-bit finaliser, which mix the top half well. For one
+/// number per value, where SplitMix64's 64-bit products would not vectorise.
+inline constexpr std::uint32_t kScrambleFactors[] = {0x85ebca6b, 0xc2b2ae35};
+constexpr std::uint32_t scramble(std::uint32_t word) {
+  word = (word ^ (word >> 16)) * kScrambleFactors[0];
+  return (word ^ (word >> 13)) * kScrambleFactors[1];
+}
+
 /// 64-bit FNV-1a.
 constexpr std::uint64_t hash(std::string_view text) {
   std::uint64_t state = 0xcbf29ce484222325;

@@ -27,6 +27,11 @@ std::size_t edit_distance(std::string_view typed, std::string_view name) {
 
 }  // namespace
 
+std::string to_text(float value) {
+  char text[32];
+  return {text, std::to_chars(std::begin(text), std::end(text), value).ptr};
+}
+
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> pieces;
   for (std::size_t end = 0; (end = text.find(separator)) != std::string_view::npos;) {

@@ -10,13 +10,18 @@
 
 namespace thinwire {
 
-/// Strings and integers, one after the other.
+/// The shortest text that reads back as `value`.
+std::string to_text(float value);
+
+/// Strings and numbers, one after the other.
 template <class... Parts>
 std::string cat(const Parts&... parts) {
   std::string text;
   const auto append = [&text]<class Part>(const Part& part) {
     if constexpr (std::is_integral_v<Part>) {
       text += std::to_string(part);
+    } else if constexpr (std::is_same_v<Part, float>) {
+      text += to_text(part);
     } else {
       text += part;
     }

@@ -108,7 +108,7 @@ TEST_P(FormatTest, KernelsDecodeAnyBytesAsTheReferenceDoes) {
 
 TEST_P(FormatTest, PiecesAreSlicesOfTheWhole) {
   const Floats values = normal(10001, 2);
-  const std::size_t cut = Format::kMaxBlockLength;
+  const std::size_t cut = format_.block_length();
   Bytes pieces = encoded(std::span(values).first(cut));
   const Bytes rest = encoded(std::span(values).subspan(cut), {7, cut});
   pieces.insert(pieces.end(), rest.begin(), rest.end());

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,33 +12,54 @@
 
 namespace thinwire {
 
+/// The options of `+ef`. The defaults are classic error feedback, and the others are LoCo's.
+struct FeedbackOptions {
+  float beta = 0;           ///< The old residual's weight in a moving average with the new one.
+  std::uint64_t reset = 0;  ///< The residual is dropped after this many calls. With 0, never.
+  int bits = 32;            ///< It is kept as fp32, or with 8 as int8.
+
+  bool operator==(const FeedbackOptions&) const = default;
+};
+
 /// A format, with or without error feedback. Immutable and cheap to copy.
 class Codec {
  public:
   /// The exact codec, "none".
   Codec() = default;
-  /// Parses `NAME[:option=value,...][+ef]`. A mistake throws `std::invalid_argument`, which
-  /// suggests the nearest valid word.
+  /// Parses `NAME[:option=value,...][+ef[:option=value,...]]`. A mistake throws
+  /// `std::invalid_argument`, which suggests the nearest valid word.
   Codec(std::string_view text);  // NOLINT(google-explicit-constructor): a string is a codec
   Codec(const char* text) : Codec(std::string_view(text)) {}         // NOLINT(google-explicit-*)
   Codec(const std::string& text) : Codec(std::string_view(text)) {}  // NOLINT(google-explicit-*)
 
   /// The canonical string: equal codecs have equal names.
   std::string name() const;
-  /// Null for the exact codec, which sends a tensor's own bytes.
+  /// The same without its feedback: all that a receiver needs.
+  std::string format_name() const;
+  /// Null for the exact codecs, "none" and "lossless", which carry a tensor's own bytes.
   const Format* format() const { return format_.get(); }
   bool exact() const { return format_ == nullptr; }
+  /// Whether this is "lossless", the one codec whose size depends on the values.
+  bool packed() const { return packed_; }
   bool randomized() const { return !exact() && format_->randomized(); }
-  bool has_feedback() const { return feedback_; }
+  const std::optional<FeedbackOptions>& feedback() const { return feedback_; }
+  bool has_feedback() const { return feedback_.has_value(); }
 
-  /// The codec that applies to `dtype`: integers and booleans always travel exact.
-  Codec for_dtype(DType dtype) const { return is_floating(dtype) ? *this : Codec(); }
+  /// An estimate of encoded size over original size, which leaves out headers and scales.
+  double ratio(DType dtype) const;
+
+  /// The codec that applies to `dtype`: integers and booleans always travel as they are.
+  Codec for_dtype(DType dtype) const;
+  /// The codec that applies to a tensor that is coded in one piece, and not cut up for a group.
+  Codec for_whole(DType dtype, const Shape& shape) const;
 
   friend bool operator==(const Codec& a, const Codec& b) { return a.name() == b.name(); }
 
  private:
   std::shared_ptr<const Format> format_;
-  bool feedback_ = false;
+  bool packed_ = false;
+  bool implies_feedback_ = false;
+  std::optional<FeedbackOptions> feedback_;
 };
 
 /// Every NAME that a codec string may start with.

@@ -6,21 +6,25 @@
 #include <span>
 #include <vector>
 
-#include "thinwire/codec/codec.h"
+#include "thinwire/codec/policy.h"
 #include "thinwire/codec/streams.h"
 #include "thinwire/core/tensor.h"
 
 namespace thinwire {
 
-/// Exactly how many bytes `encode` writes, header included.
-std::size_t encoded_size(DType dtype, const Shape& shape, const Codec& codec);
+/// Exactly how many bytes `encode` writes, header included. For "lossless", the most that it may.
+std::size_t encoded_size(DType dtype, const Shape& shape, const Policy& codec);
 
 /// Writes `x` as self-describing bytes, and returns the part of `out` that they fill. Without a
-/// `seed` a fresh one is drawn. A codec with feedback needs an `Encoder` instead.
-std::span<std::byte> encode(const TensorView& x, const Codec& codec, std::span<std::byte> out,
+/// `seed` a fresh one is drawn. A codec with `+ef` needs an `Encoder` instead.
+std::span<std::byte> encode(const TensorView& x, const Policy& codec, std::span<std::byte> out,
                             std::optional<std::uint64_t> seed = {});
-std::vector<std::byte> encode(const TensorView& x, const Codec& codec,
+std::vector<std::byte> encode(const TensorView& x, const Policy& codec,
                               std::optional<std::uint64_t> seed = {});
+
+/// As `encode`, for the next value of the stream `key`. Calls on one stream must not overlap.
+std::span<std::byte> encode_next(const TensorView& x, const Policy& codec, std::span<std::byte> out,
+                                 Streams& streams, const std::string& key = "");
 
 struct EncodedInfo {
   DType dtype = DType::kFloat32;
@@ -32,18 +36,18 @@ struct EncodedInfo {
 /// Checks the header and the length of `data`, and says what it holds. Throws `DecodeError`.
 EncodedInfo inspect(std::span<const std::byte> data);
 
-/// `out` has the encoded shape, and the encoded dtype or a floating one that is wider.
+/// `out` has the encoded shape, and the encoded dtype or a floating one that is wider. Damaged data
+/// throws `DecodeError` before anything is written.
 void decode(std::span<const std::byte> data, const TensorView& out);
 
 /// Encodes the successive values of one tensor, with repeatable random numbers and, if the codec
 /// asks for it, error feedback.
 class Encoder {
  public:
-  explicit Encoder(Codec codec, std::uint64_t seed = 0);
+  explicit Encoder(Policy codec, std::uint64_t seed = 0);
   Encoder(Encoder&&) = default;
   Encoder& operator=(Encoder&&) = default;
 
-  const Codec& codec() const { return codec_; }
   std::span<std::byte> encode(const TensorView& x, std::span<std::byte> out);
   std::vector<std::byte> encode(const TensorView& x);
 
@@ -51,7 +55,7 @@ class Encoder {
   void load_state_dict(const StateDict& state) { streams_.load_state_dict(state); }
 
  private:
-  Codec codec_;
+  Policy codec_;
   Streams streams_;
 };
 

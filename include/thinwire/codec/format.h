@@ -2,8 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
+
+#include "thinwire/core/tensor.h"
 
 namespace thinwire {
 
@@ -23,18 +26,24 @@ enum class Write : std::uint8_t {
 
 /// One way of turning fp32 values into bytes. It has no state, and codes each block on its own: the
 /// bytes of a run that starts on a block boundary are a slice of the whole tensor's bytes.
+///
+/// A format that needs statistics before it can code anything simply has long blocks.
 class Format {
  public:
-  /// Every block length divides this.
-  static constexpr std::size_t kMaxBlockLength = 4096;
-
   virtual ~Format() = default;
 
   /// The canonical string that selects this format, options included.
   virtual std::string name() const = 0;
+  /// A power of two, except in what `for_whole` returns.
   virtual std::size_t block_length() const = 0;
+  /// The bits of one value's code, without what a block adds.
+  virtual double nominal_bits() const = 0;
   /// Whether it uses its `Noise`, so that the seed has to travel with the bytes.
   virtual bool randomized() const { return false; }
+  /// The same format with blocks fitted to a tensor that is coded in one piece, or null if this one
+  /// serves as it is.
+  virtual std::shared_ptr<const Format> for_whole(const Shape& /*shape*/) const { return nullptr; }
+
   virtual std::size_t encoded_size(std::size_t count) const = 0;
   virtual void encode(std::span<const float> values, Noise noise, std::byte* out) const = 0;
   /// Any `encoded_size(out.size())` bytes are safe to decode.

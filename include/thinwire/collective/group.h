@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "thinwire/codec/codec.h"
+#include "thinwire/codec/policy.h"
 #include "thinwire/codec/streams.h"
 #include "thinwire/core/future.h"
 #include "thinwire/core/tensor.h"
@@ -19,17 +19,19 @@ enum class ReduceOp : std::uint8_t { kSum, kMean };
 /// A tensor, and how a collective is to treat it.
 struct Part {
   TensorView x;
-  Codec codec;
+  Policy codec;
   /// Names the tensor's codec state. A codec with feedback needs one.
   std::string key;
   /// Where the result goes. By default, over `x`.
   std::optional<TensorView> out;
+  /// For policies to go by.
+  Role role = Role::kUnspecified;
 };
 
 struct ReduceOptions {
   ReduceOp op = ReduceOp::kSum;
   /// For the result's way back. By default, each part's own codec.
-  std::optional<Codec> reply_codec;
+  std::optional<Policy> reply_codec;
   /// The factor by which the values are scaled. Residuals follow its changes.
   float loss_scale = 1;
   /// Where codec state is kept. By default, in the group's own streams.

@@ -16,6 +16,8 @@ class Buffer {
   std::byte* data() const { return bytes_.get(); }
   std::size_t size() const { return size_; }
   std::span<const std::byte> bytes() const { return {data(), size_}; }
+  /// The first `size` bytes, which share the memory.
+  Buffer first(std::size_t size) const { return {bytes_, size}; }
 
  private:
   std::shared_ptr<std::byte> bytes_;

@@ -8,10 +8,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire import _core, _join, _state
-from thinwire._arguments import as_codec
 from thinwire._core import Codec
 from thinwire._group import Group
-from thinwire.torch._ddp import GradientExchange
+from thinwire.policy import Policy, TensorInfo, checked
+from thinwire.torch._ddp import Gradient, GradientExchange
 from thinwire.torch._rendezvous import join_process_group
 
 _TINY = 1024
@@ -41,7 +41,7 @@ class Compression:
 
     @property
     def codecs(self) -> dict[str, Codec]:
-        """The codec of each parameter, by name."""
+        """The codec that each parameter had last, by name."""
         return {gradient.name: gradient.codec for gradient in self._exchange.gradients.values()}
 
     def stats(self) -> CompressionStats:
@@ -83,20 +83,21 @@ def is_small(name: str, parameter: torch.Tensor) -> bool:
 
 def compress(
     model: torch.nn.Module,
-    codec: Codec | str = "auto",
+    codec: Policy = "auto",
     group: Group | None = None,
     scaler: GradScaler | None = None,
     *,
-    exact: Callable[[str, torch.Tensor], bool] = is_small,
+    exact: Callable[[str, torch.Tensor], bool] | None = is_small,
 ) -> Compression:
     """Make a ``DistributedDataParallel`` model average its gradients through ``codec``.
 
     Call it once on every rank, before the first forward pass. ``group`` defaults to a new one with
     the ranks of the model's process group. Pass the ``scaler`` if there is one, so that residuals
     follow the loss scale. ``exact(name, parameter)`` picks the parameters to leave uncompressed: by
-    default, those with fewer than two axes or fewer than 1024 values.
+    default, those with fewer than two axes or fewer than 1024 values, and with ``None``, none. A
+    policy is asked about each of the others in every step.
     """
-    codec = as_codec(codec)
+    codec = checked(codec)
     ddp = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
     if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(
@@ -108,8 +109,8 @@ def compress(
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
 
-    chosen = {}
-    for name, parameter in ddp.module.named_parameters():
+    gradients = []
+    for position, (name, parameter) in enumerate(ddp.module.named_parameters()):
         if name in ddp.parameters_to_ignore:
             continue
         if parameter.requires_grad and (not parameter.is_cpu or parameter.is_complex()):
@@ -118,7 +119,13 @@ def compress(
                 f"{parameter.dtype} on {parameter.device}"
             )
         name = name.replace("_orig_mod.", "")  # So that compiling leaves checkpoints valid.
-        chosen[name] = parameter, as_codec("none") if exact(name, parameter) else codec
+        dtype = str(parameter.dtype).removeprefix("torch.")
+        info = TensorInfo(tuple(parameter.shape), dtype, name, position, "gradient")
+        # A policy need not know of frozen parameters, which have no gradient to send.
+        spared = (callable(codec) and not parameter.requires_grad) or (
+            exact and exact(name, parameter)
+        )
+        gradients.append(Gradient(name, parameter, "none" if spared else codec, info))
 
     size = ddp.process_group.size()
     if group is None:
@@ -128,4 +135,4 @@ def compress(
         raise TypeError(f"group must come from thinwire.init(), not be a {type(group).__name__}")
     elif group.size != size:
         raise ValueError(f"the group has {group.size} ranks, and the model's has {size}")
-    return Compression(GradientExchange(ddp, chosen, group, scaler))
+    return Compression(GradientExchange(ddp, gradients, group, scaler))

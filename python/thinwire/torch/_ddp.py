@@ -11,7 +11,7 @@ gradients became ready in the first step. Batching never changes a result.
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +25,7 @@ from torch.utils.dlpack import to_dlpack
 from thinwire import _core
 from thinwire._core import Codec
 from thinwire._group import Group
+from thinwire.policy import Policy, TensorInfo, choose, use
 
 # In values. Each batch wakes a thread here and on every peer, which is what more of them cost.
 _SMALLEST_BATCH = 1 << 17
@@ -35,7 +36,9 @@ _LARGEST_BATCH = 1 << 21
 class Gradient:
     name: str
     parameter: torch.Tensor
-    codec: Codec
+    policy: Policy
+    info: TensorInfo
+    codec: Codec = field(init=False)
     home: torch.Tensor | None = None
     """Its place in a bucket, as last seen. DDP moves it once, early on."""
     accumulations: int = 1
@@ -44,6 +47,7 @@ class Gradient:
     """The order in which its axes lie in a bucket, unless that is the usual one."""
 
     def __post_init__(self) -> None:
+        self.codec = choose(self.policy, self.info)
         if self.parameter.layout == torch.strided and not self.parameter.is_contiguous():
             strides = self.parameter.stride()
             axes = sorted(range(len(strides)), key=lambda axis: -strides[axis])
@@ -60,7 +64,8 @@ class Step:
 
     mark: _core.Mark | None = None
     """The codec state before the first operation."""
-    loss_scale: float = 1.0
+    loss_scale: float | None = None
+    """Known only once a codec with feedback is in use."""
     accumulated: dict[Gradient, int] = field(default_factory=dict)
     ready: dict[Gradient, torch.Tensor] = field(default_factory=dict)
     batches_started: int = 0
@@ -73,22 +78,19 @@ class GradientExchange:
     def __init__(
         self,
         ddp: DistributedDataParallel,
-        parameters: Mapping[str, tuple[torch.Tensor, Codec]],
+        gradients: Iterable[Gradient],
         group: Group,
         scaler: GradScaler | None,
     ) -> None:
         self.group = group
         self.streams = _core.Streams(group._seed, group.rank, group.size)
-        self.gradients = {
-            id(p): Gradient(name, p, codec) for name, (p, codec) in parameters.items()
-        }
+        self.gradients = {id(gradient.parameter): gradient for gradient in gradients}
         self.steps = 0
         self.gradient_bytes = 0
         self.wait_seconds = 0.0
 
         self._process_group = ddp.process_group
         self._scaler = scaler
-        self._has_feedback = any(codec.has_feedback for _, codec in parameters.values())
         self._batches: list[list[Gradient]] | None = None
         self._step: Step | None = None
 
@@ -187,9 +189,12 @@ class GradientExchange:
     def _start(self, step: Step, batch: list[Gradient]) -> None:
         if step.mark is None:
             step.mark = self.streams.mark()
-            step.loss_scale = self._loss_scale()
         parts = []
         for gradient in batch:
+            if callable(gradient.policy):
+                gradient.codec = use(gradient.policy, gradient.info)
+            if step.loss_scale is None and gradient.codec.has_feedback:
+                step.loss_scale = self._loss_scale()
             source, home = step.ready[gradient], gradient.home
             assert home is not None
             step.outputs[gradient] = home
@@ -197,12 +202,12 @@ class GradientExchange:
             parts.append((to_dlpack(source), gradient.codec, gradient.name, out))
         step.operations.append(
             self.group._core.all_reduce(
-                parts, mean=True, loss_scale=step.loss_scale, streams=self.streams
+                parts, mean=True, loss_scale=step.loss_scale or 1.0, streams=self.streams
             )
         )
 
     def _loss_scale(self) -> float:
-        scale = self._scaler.get_scale() if self._scaler and self._has_feedback else 1.0
+        scale = self._scaler.get_scale() if self._scaler else 1.0
         return scale if 0 < scale < math.inf else 1.0
 
     def _finish(self, step: Step) -> None:
@@ -223,7 +228,7 @@ class GradientExchange:
             if gradient.home is not None and output is not gradient.home:
                 gradient.home.copy_(output)
         # One overflow makes the optimizer skip the whole step, so no residual may remember it.
-        if self._has_feedback and not all(_is_finite(buffer) for buffer, _ in step.buckets):
+        if step.loss_scale and not all(_is_finite(buffer) for buffer, _ in step.buckets):
             self._undo(step)
         self.steps += 1
         for buffer, future in step.buckets:

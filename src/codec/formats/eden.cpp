@@ -259,6 +259,7 @@ class EdenFormat final : public Format {
  public:
   std::string name() const override { return cat("eden", kBits); }
   std::size_t block_length() const override { return eden::kBlock; }
+  double nominal_bits() const override { return kBits; }
   bool randomized() const override { return true; }
   std::size_t encoded_size(std::size_t count) const override {
     return ceil_div(count, eden::kBlock) * eden::kBlockBytes<kBits>;
@@ -279,7 +280,7 @@ class EdenFormat final : public Format {
 
 }  // namespace
 
-std::shared_ptr<const Format> make_eden(int bits) {
+FormatPtr make_eden(int bits) {
   switch (bits) {
     case 1:
       return std::make_shared<EdenFormat<1>>();

@@ -9,19 +9,31 @@
 
 namespace thinwire {
 
+class Options;
+using FormatPtr = std::shared_ptr<const Format>;
+
+/// Bounds the memory that coding takes, and the size of a message.
+inline constexpr std::size_t kLongestBlock = std::size_t{1} << 20;
+
 /// How a floating dtype lies in memory, as a format. Encoding is the usual cast.
 const Format& storage_format(DType dtype);
 
 /// With `clamp`, finite values stay finite.
-std::shared_ptr<const Format> make_fp16(bool clamp);
-std::shared_ptr<const Format> make_bf16();
+FormatPtr make_fp16(bool clamp);
+FormatPtr make_bf16();
+FormatPtr make_meanstd16(const Options& options);
 
-inline constexpr std::size_t kDefaultIntBlock = 256;
-inline constexpr std::size_t kMinIntBlock = 32;
-/// `bits` is 4 or 8, and `block` a power of two from `kMinIntBlock` to `Format::kMaxBlockLength`.
-std::shared_ptr<const Format> make_int(int bits, std::size_t block);
+/// `bits` is 4 or 8.
+FormatPtr make_int(int bits, const Options& options);
+FormatPtr make_uniform8(const Options& options);
+FormatPtr make_quantile8(const Options& options);
+FormatPtr make_blockwise8();
 
 /// `bits` is from 1 to 4.
-std::shared_ptr<const Format> make_eden(int bits);
+FormatPtr make_eden(int bits);
+FormatPtr make_sign(const Options& options);
+FormatPtr make_threshold1(const Options& options);
+FormatPtr make_threshold2(const Options& options);
+FormatPtr make_topk(const Options& options);
 
 }  // namespace thinwire

@@ -15,11 +15,8 @@ namespace {
 
 using half::Kind;
 
-// SSE4 has no fp16 instructions, and Highway's stand-in for them does not round to nearest.
-#if THINWIRE_HAS_VECTORS && HWY_TARGET != HWY_SSE4
+#if THINWIRE_HAS_FP16
 
-constexpr hn::Rebind<hwy::float16_t, decltype(kF32)> kF16;
-constexpr hn::Rebind<std::uint16_t, decltype(kF32)> kWords;
 constexpr std::size_t kStride = 16;  // One cache line of floats.
 
 // In the low half of each lane, sign-extended.
@@ -52,9 +49,8 @@ void encode(std::span<const float> values, std::byte* out) {
           low = clamp_finite(low);
           high = clamp_finite(high);
         }
-        auto* words = as<std::uint16_t>(out) + i;
-        hn::StoreU(hn::BitCast(kWords, hn::DemoteTo(kF16, low)), kWords, words);
-        hn::StoreU(hn::BitCast(kWords, hn::DemoteTo(kF16, high)), kWords, words + kLanes);
+        store_float16(low, out + 2 * i);
+        store_float16(high, out + 2 * (i + kLanes));
       }
     }
   }
@@ -69,11 +65,11 @@ struct Decoder {
     for (std::size_t line = 0; line < whole; line += kStride) {
       prefetch_ahead(in + 2 * line);
       for (std::size_t i = line; i < line + kStride; i += kLanes) {
-        const auto words = hn::LoadU(kWords, as<std::uint16_t>(in) + i);
         if constexpr (kKind == Kind::kBFloat16) {
+          const auto words = hn::LoadU(kWords, as<std::uint16_t>(in) + i);
           put<kWrite>(hn::BitCast(kF32, hn::ShiftLeft<16>(hn::PromoteTo(kI32, words))), &out[i]);
         } else {
-          put<kWrite>(hn::PromoteTo(kF32, hn::BitCast(kF16, words)), &out[i]);
+          put<kWrite>(load_float16(in + 2 * i), &out[i]);
         }
       }
     }
@@ -114,6 +110,7 @@ class HalfFormat final : public Format {
  public:
   std::string name() const override { return kKind == half::Kind::kBFloat16 ? "bf16" : "fp16"; }
   std::size_t block_length() const override { return 1; }
+  double nominal_bits() const override { return 16; }
   std::size_t encoded_size(std::size_t count) const override { return 2 * count; }
   void encode(std::span<const float> values, Noise /*noise*/, std::byte* out) const override {
     best().encode(values, out);
@@ -132,14 +129,12 @@ class HalfFormat final : public Format {
 
 }  // namespace
 
-std::shared_ptr<const Format> make_fp16(bool clamp) {
+FormatPtr make_fp16(bool clamp) {
   if (clamp) return std::make_shared<HalfFormat<half::Kind::kClampedFloat16>>();
   return std::make_shared<HalfFormat<half::Kind::kFloat16>>();
 }
 
-std::shared_ptr<const Format> make_bf16() {
-  return std::make_shared<HalfFormat<half::Kind::kBFloat16>>();
-}
+FormatPtr make_bf16() { return std::make_shared<HalfFormat<half::Kind::kBFloat16>>(); }
 
 }  // namespace thinwire
 #endif  // HWY_ONCE

@@ -1,6 +1,7 @@
 #include "codec/formats/int.h"
 
 #include "codec/formats/formats.h"
+#include "codec/options.h"
 #include "codec/simd.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -15,17 +16,36 @@ namespace {
 
 #if THINWIRE_HAS_VECTORS
 
-using integer::block_bytes;
+using integer::Grid;
+using integer::Scheme;
 
-HWY_INLINE std::uint32_t peak_of(const float* x, std::size_t block) {
-  const I32 magnitude = hn::Set(kI32, kMagnitudeBits);
-  I32 even = hn::Zero(kI32);
-  I32 odd = hn::Zero(kI32);
-  for (std::size_t i = 0; i < block; i += 2 * kLanes) {
-    even = hn::Max(even, hn::BitCast(kI32, hn::LoadU(kF32, x + i)) & magnitude);
-    odd = hn::Max(odd, hn::BitCast(kI32, hn::LoadU(kF32, x + i + kLanes)) & magnitude);
+constexpr std::size_t kRun = 32;  // Shorter blocks are left to the reference.
+
+template <int kBits, bool kAsymmetric>
+HWY_INLINE Grid grid_for(const float* x, const Scheme& scheme) {
+  if constexpr (!kAsymmetric) {
+    return integer::symmetric_grid<kBits>(peak_of(x, scheme.block), scheme.full);
+  } else {
+    I32 least = hn::Set(kI32, ordered_bits(*x));
+    I32 most = least;
+    for (std::size_t i = 0; i < scheme.block; i += kLanes) {
+      const I32 bits = hn::BitCast(kI32, hn::LoadU(kF32, x + i));
+      const I32 ordered = bits ^ (hn::ShiftRight<31>(bits) & hn::Set(kI32, kMagnitudeBits));
+      least = hn::Min(least, ordered);
+      most = hn::Max(most, ordered);
+    }
+    return integer::asymmetric_grid<kBits>(hn::GetLane(hn::MinOfLanes(kI32, least)),
+                                           hn::GetLane(hn::MaxOfLanes(kI32, most)), scheme.full);
   }
-  return hn::GetLane(hn::MaxOfLanes(kI32, hn::Max(even, odd)));
+}
+
+constexpr hn::RebindToUnsigned<decltype(kI32)> kU32;
+
+HWY_INLINE F32 dither(hn::Vec<decltype(kU32)> word) {
+  word = (word ^ hn::ShiftRight<16>(word)) * hn::Set(kU32, kScrambleFactors[0]);
+  word = (word ^ hn::ShiftRight<13>(word)) * hn::Set(kU32, kScrambleFactors[1]);
+  const I32 odd = hn::ShiftRight<15>(hn::BitCast(kI32, word)) | hn::Set(kI32, 1);
+  return hn::ConvertTo(kF32, odd) * hn::Set(kF32, 0x1p-17F);
 }
 
 template <int kBits>
@@ -34,11 +54,9 @@ HWY_INLINE void store_codes(I16 codes, std::byte* out) {
     constexpr hn::Rebind<std::int8_t, decltype(kI16)> kCodes;
     hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes, as<std::int8_t>(out));
   } else {
-    constexpr hn::RebindToUnsigned<decltype(kI32)> kPairs;
     constexpr hn::Rebind<std::uint8_t, decltype(kI32)> kBytes;
-    const auto pairs = hn::BitCast(kPairs, codes & hn::Set(kI16, 0xf));
-    const auto packed =
-        (hn::ShiftLeft<4>(pairs) | hn::ShiftRight<16>(pairs)) & hn::Set(kPairs, 0xff);
+    const auto pairs = hn::BitCast(kU32, codes & hn::Set(kI16, 0xf));
+    const auto packed = (hn::ShiftLeft<4>(pairs) | hn::ShiftRight<16>(pairs)) & hn::Set(kU32, 0xff);
     hn::StoreU(hn::U8FromU32(packed), kBytes, as<std::uint8_t>(out));
   }
 }
@@ -57,62 +75,83 @@ HWY_INLINE I32 load_codes(const std::byte* codes, std::size_t i) {
   }
 }
 
-template <int kBits>
-void encode(std::span<const float> values, std::size_t block, std::byte* out) {
-  const float* x = values.data();
-  const float* const end = x + values.size() / block * block;
-  integer::Grid next = x < end ? integer::grid_for<kBits>(peak_of(x, block)) : integer::Grid{};
-  for (; x < end; x += block, out += block_bytes<kBits>(block)) {
+template <int kBits, bool kAsymmetric, bool kStochastic>
+void encode(std::span<const float> values, const Scheme& scheme, Noise noise, std::byte* out) {
+  const std::size_t block = scheme.block;
+  const std::size_t whole = values.size() / block * block;
+  const I16 lowest = hn::Set(kI16, integer::lowest_code<kBits>(scheme));
+  const I16 highest = hn::Set(kI16, integer::kTopCode<kBits>);
+  Grid next = whole > 0 ? grid_for<kBits, kAsymmetric>(values.data(), scheme) : Grid();
+  for (std::size_t first = 0; first < whole; first += block, out += block * kBits / 8) {
+    const float* x = &values[first];
     // One block ahead, so that the divisions finish while this block is being packed.
-    const integer::Grid grid = next;
-    if (x + block < end) next = integer::grid_for<kBits>(peak_of(x + block, block));
-    store(out, grid.step);
-    std::byte* codes = out + sizeof(float);
+    const Grid grid = next;
+    if (first + block < whole) next = grid_for<kBits, kAsymmetric>(x + block, scheme);
+    out = integer::store_grid(grid, scheme, out);
     if (grid.gain == 0) {
-      std::memset(codes, 0, block * kBits / 8);
+      std::memset(out, 0, block * kBits / 8);
       continue;
     }
     const F32 gain = hn::Set(kF32, grid.gain);
+    const F32 centre = hn::Set(kF32, grid.centre);
+    auto counter = hn::Iota(kU32, 0) + hn::Set(kU32, integer::block_key(noise, first));
     for (std::size_t i = 0; i < block; i += 2 * kLanes) {
-      prefetch_ahead(x + i);
-      store_codes<kBits>(load_rounded(x + i, gain), codes + i * kBits / 8);
+      prefetch_ahead(x + i, std::max<std::size_t>(4096, 2 * block * sizeof(float)));
+      I32 halves[2];
+      for (std::size_t half = 0; half < 2; ++half, counter += hn::Set(kU32, kLanes)) {
+        const F32 value = hn::LoadU(kF32, x + i + half * kLanes);
+        const F32 place = (kAsymmetric ? value - centre : value) * gain;
+        halves[half] = to_nearest(kStochastic ? place + dither(counter) : place);
+      }
+      const I16 codes = hn::Clamp(narrow(halves[0], halves[1]), lowest, highest);
+      store_codes<kBits>(codes, out + i * kBits / 8);
     }
   }
-  integer::encode<kBits>(values.last(values.size() % block), block, out);
+  integer::encode<kBits>(values.subspan(whole), scheme, {noise.seed, noise.first + whole}, out);
 }
 
-template <int kBits>
+template <int kBits, bool kAsymmetric>
 struct Decoder {
   template <Write kWrite>
-  static void run(std::span<float> out, const std::byte* in, std::size_t block) {
+  static void run(std::span<float> out, const std::byte* in, Scheme scheme) {
+    const std::size_t block = scheme.block;
     float* y = out.data();
     for (const float* end = y + out.size() / block * block; y < end; y += block) {
       const F32 step = hn::Set(kF32, load<float>(in));
-      in += sizeof(float);
-      for (std::size_t run = 0; run < block; run += kMinIntBlock, in += kMinIntBlock * kBits / 8) {
+      const F32 centre = hn::Set(kF32, kAsymmetric ? load<float>(in + sizeof(float)) : 0);
+      in += scheme.header_bytes();
+      for (std::size_t run = 0; run < block; run += kRun, in += kRun * kBits / 8) {
         prefetch_ahead(in);
-        for (std::size_t i = 0; i < kMinIntBlock; i += kLanes) {
-          put<kWrite>(hn::ConvertTo(kF32, load_codes<kBits>(in, i)) * step, y + run + i);
+        for (std::size_t i = 0; i < kRun; i += kLanes) {
+          const F32 offset = hn::ConvertTo(kF32, load_codes<kBits>(in, i)) * step;
+          put<kWrite>(kAsymmetric ? offset + centre : offset, y + run + i);
         }
       }
     }
-    integer::decode<kBits>(in, block, out.last(out.size() % block), kWrite);
+    integer::decode<kBits>(in, scheme, out.last(out.size() % block), kWrite);
   }
 };
 
-template <int kBits>
-void decode(const std::byte* in, std::size_t block, std::span<float> out, Write write) {
-  decode_with<Decoder<kBits>>(write, out, in, block);
+template <int kBits, bool kAsymmetric>
+void decode(const std::byte* in, const Scheme& scheme, std::span<float> out, Write write) {
+  decode_with<Decoder<kBits, kAsymmetric>>(write, out, in, scheme);
 }
 
-const integer::Kernels* kernels(int bits) {
-  static constexpr integer::Kernels kInt4{encode<4>, decode<4>};
-  static constexpr integer::Kernels kInt8{encode<8>, decode<8>};
-  return bits == 4 ? &kInt4 : &kInt8;
+template <int kBits>
+constexpr integer::Kernels kTable[2][2] = {
+    {{encode<kBits, false, false>, decode<kBits, false>},
+     {encode<kBits, false, true>, decode<kBits, false>}},
+    {{encode<kBits, true, false>, decode<kBits, true>},
+     {encode<kBits, true, true>, decode<kBits, true>}},
+};
+
+const integer::Kernels* kernels(int bits, const Scheme& scheme) {
+  if (scheme.block < kRun) return nullptr;
+  return &(bits == 4 ? kTable<4> : kTable<8>)[scheme.asymmetric][scheme.stochastic];
 }
 
 #else
-const integer::Kernels* kernels(int /*bits*/) { return nullptr; }
+const integer::Kernels* kernels(int /*bits*/, const integer::Scheme& /*scheme*/) { return nullptr; }
 #endif
 
 }  // namespace
@@ -128,37 +167,50 @@ HWY_EXPORT(kernels);
 template <int kBits>
 class IntFormat final : public Format {
  public:
-  explicit IntFormat(std::size_t block) : block_(block) {}
+  explicit IntFormat(const integer::Scheme& scheme) : scheme_(scheme) {}
 
   std::string name() const override {
-    return cat("int", kBits, block_ == kDefaultIntBlock ? "" : cat(":block=", block_));
+    return Term(cat("int", kBits))
+        .with("block", scheme_.block, scheme_.block != integer::Scheme().block)
+        .with("mode", "asymmetric", scheme_.asymmetric)
+        .with("grid", "full", scheme_.full)
+        .with("rounding", "stochastic", scheme_.stochastic)
+        .text();
   }
-  std::size_t block_length() const override { return block_; }
+  std::size_t block_length() const override { return scheme_.block; }
+  double nominal_bits() const override { return kBits; }
+  bool randomized() const override { return scheme_.stochastic; }
   std::size_t encoded_size(std::size_t count) const override {
-    return sizeof(float) * ceil_div(count, block_) + ceil_div(count * kBits, 8);
+    return scheme_.header_bytes() * ceil_div(count, scheme_.block) + ceil_div(count * kBits, 8);
   }
-  void encode(std::span<const float> values, Noise /*noise*/, std::byte* out) const override {
-    best().encode(values, block_, out);
+  void encode(std::span<const float> values, Noise noise, std::byte* out) const override {
+    best().encode(values, scheme_, noise, out);
   }
   void decode(const std::byte* in, Noise /*noise*/, std::span<float> out,
               Write write) const override {
-    best().decode(in, block_, out, write);
+    best().decode(in, scheme_, out, write);
   }
 
  private:
-  static const integer::Kernels& best() {
+  const integer::Kernels& best() const {
     static constexpr integer::Kernels kReference{integer::encode<kBits>, integer::decode<kBits>};
-    return choose(HWY_DYNAMIC_DISPATCH(kernels)(kBits), kReference);
+    return choose(HWY_DYNAMIC_DISPATCH(kernels)(kBits, scheme_), kReference);
   }
 
-  std::size_t block_;
+  integer::Scheme scheme_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Format> make_int(int bits, std::size_t block) {
-  if (bits == 4) return std::make_shared<IntFormat<4>>(block);
-  return std::make_shared<IntFormat<8>>(block);
+FormatPtr make_int(int bits, const Options& options) {
+  const integer::Scheme scheme{
+      .block = options.power_of_two("block", 8, 1 << 16).value_or(integer::Scheme().block),
+      .asymmetric = options.either("mode", "symmetric", "asymmetric"),
+      .full = options.either("grid", "unclamped", "full"),
+      .stochastic = options.either("rounding", "nearest", "stochastic"),
+  };
+  if (bits == 4) return std::make_shared<IntFormat<4>>(scheme);
+  return std::make_shared<IntFormat<8>>(scheme);
 }
 
 }  // namespace thinwire

@@ -11,6 +11,7 @@ class PlainFormat final : public Format {
  public:
   std::string name() const override { return std::string(dtype_name(dtype_of<T>())); }
   std::size_t block_length() const override { return 1; }
+  double nominal_bits() const override { return 8 * sizeof(T); }
   std::size_t encoded_size(std::size_t count) const override { return count * sizeof(T); }
 
   void encode(std::span<const float> values, Noise /*noise*/, std::byte* out) const override {
@@ -38,10 +39,9 @@ class PlainFormat final : public Format {
 
 const Format& storage_format(DType dtype) {
   // In the order of DType. Never destroyed: an operation may still be running when main returns.
-  static const auto* const formats = new std::shared_ptr<const Format>[4] {
-    std::make_shared<PlainFormat<float>>(), make_fp16(/*clamp=*/false), make_bf16(),
-        std::make_shared<PlainFormat<double>>()
-  };
+  static const auto* const formats =
+      new FormatPtr[4]{std::make_shared<PlainFormat<float>>(), make_fp16(/*clamp=*/false),
+                       make_bf16(), std::make_shared<PlainFormat<double>>()};
   return *formats[static_cast<int>(dtype)];
 }
 

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <algorithm>
+
+#include "thinwire/codec/format.h"
+
+namespace thinwire {
+
+/// A format that is written as the coding of one block. Only the last block may be short.
+class BlockFormat : public Format {
+ public:
+  explicit BlockFormat(std::size_t block) : block_(block) {}
+
+  std::size_t block_length() const final { return block_; }
+  std::size_t encoded_size(std::size_t count) const final {
+    const std::size_t rest = count % block_;
+    return count / block_ * block_size(block_) + (rest > 0 ? block_size(rest) : 0);
+  }
+  void encode(std::span<const float> values, Noise /*noise*/, std::byte* out) const final {
+    const std::size_t size = block_size(block_);
+    for (std::size_t i = 0; i < values.size(); i += block_, out += size) {
+      encode_block(values.subspan(i, std::min(block_, values.size() - i)), out);
+    }
+  }
+  void decode(const std::byte* in, Noise /*noise*/, std::span<float> out, Write write) const final {
+    const std::size_t size = block_size(block_);
+    for (std::size_t i = 0; i < out.size(); i += block_, in += size) {
+      decode_block(in, out.subspan(i, std::min(block_, out.size() - i)), write);
+    }
+  }
+
+ private:
+  virtual std::size_t block_size(std::size_t count) const = 0;
+  virtual void encode_block(std::span<const float> values, std::byte* out) const = 0;
+  virtual void decode_block(const std::byte* in, std::span<float> out, Write write) const = 0;
+
+  std::size_t block_;
+};
+
+}  // namespace thinwire

@@ -1,0 +1,108 @@
+#include "codec/formats/blockwise.h"
+
+#include "codec/formats/blocks.h"
+#include "codec/formats/formats.h"
+#include "codec/simd.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "codec/formats/blockwise.cpp"
+#include <hwy/foreach_target.h>
+
+#include "codec/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace thinwire::HWY_NAMESPACE {
+namespace {
+
+#if THINWIRE_HAS_VECTORS
+
+using blockwise::kRanges;
+
+HWY_INLINE F32 pick(const float (&table)[8], I32 index) {
+  if constexpr (kLanes == 8) {
+    return hn::TableLookupLanes(hn::LoadU(kF32, table), hn::IndicesFromVec(kF32, index));
+  } else {
+    return hn::GatherIndex(kF32, table, index);
+  }
+}
+
+// -1 where the size lies beyond the start of that range, and otherwise 0.
+HWY_INLINE I32 beyond(F32 size, int range) {
+  const I32 start = hn::Set(kI32, std::bit_cast<std::int32_t>(kRanges.start[range]));
+  return hn::VecFromMask(kI32, hn::BitCast(kI32, size) > start);
+}
+
+HWY_INLINE I32 signed_rank(F32 x) {
+  const F32 size = hn::Abs(x);
+  I32 range = hn::Zero(kI32);
+  for (int next = 1; next < 8; ++next) range -= beyond(size, next);
+  const F32 place = size * pick(kRanges.gain, range) + pick(kRanges.offset, range);
+  const I32 rank = to_nearest(hn::Min(place, pick(kRanges.last, range))) - beyond(size, 8);
+  const I32 negative = hn::ShiftRight<31>(hn::BitCast(kI32, x));
+  return (rank ^ negative) - negative;
+}
+
+float encode(std::span<const float> values, std::byte* codes) {
+  if (values.size() % (2 * kLanes) != 0) return blockwise::encode(values, codes);
+  const float scale = blockwise::scale_for(peak_of(values.data(), values.size()));
+  if (!(scale > 0)) {
+    std::memset(codes, blockwise::kZeroCode, values.size());
+    return scale;
+  }
+  const F32 gain = hn::Set(kF32, 1 / scale);
+  for (std::size_t i = 0; i < values.size(); i += 2 * kLanes) {
+    prefetch_ahead(&values[i], values.size_bytes());
+    const I16 ranks = narrow(signed_rank(hn::LoadU(kF32, &values[i]) * gain),
+                             signed_rank(hn::LoadU(kF32, &values[i + kLanes]) * gain));
+    store_bytes(ranks + hn::Set(kI16, blockwise::kZeroCode), codes + i);
+  }
+  return scale;
+}
+
+const blockwise::Kernels* kernels() {
+  static constexpr blockwise::Kernels kKernels{encode};
+  return &kKernels;
+}
+
+#else
+const blockwise::Kernels* kernels() { return nullptr; }
+#endif
+
+}  // namespace
+}  // namespace thinwire::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace thinwire {
+namespace {
+
+HWY_EXPORT(kernels);
+
+class BlockwiseFormat final : public BlockFormat {
+ public:
+  BlockwiseFormat() : BlockFormat(blockwise::kBlock) {}
+
+  std::string name() const override { return "blockwise8"; }
+  double nominal_bits() const override { return 8; }
+
+ private:
+  std::size_t block_size(std::size_t count) const override { return sizeof(float) + count; }
+  void encode_block(std::span<const float> values, std::byte* out) const override {
+    store(out, blockwise::best().encode(values, out + sizeof(float)));
+  }
+  void decode_block(const std::byte* in, std::span<float> out, Write write) const override {
+    bins::best().look_up(in + sizeof(float), blockwise::kCodebook, load<float>(in), out, write);
+  }
+};
+
+}  // namespace
+
+const blockwise::Kernels& blockwise::best() {
+  static constexpr Kernels kReference{encode};
+  return choose(HWY_DYNAMIC_DISPATCH(kernels)(), kReference);
+}
+
+FormatPtr make_blockwise8() { return std::make_shared<BlockwiseFormat>(); }
+
+}  // namespace thinwire
+#endif  // HWY_ONCE

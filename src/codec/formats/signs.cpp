@@ -1,0 +1,210 @@
+#include "codec/formats/signs.h"
+
+#include <cmath>
+#include <limits>
+
+#include "codec/formats/blocks.h"
+#include "codec/formats/formats.h"
+#include "codec/options.h"
+#include "codec/simd.h"
+#include "codec/tile_math.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "codec/formats/signs.cpp"
+#include <hwy/foreach_target.h>
+
+#include "codec/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace thinwire::HWY_NAMESPACE {
+namespace {
+
+#if THINWIRE_HAS_VECTORS
+
+template <int kBits>
+constexpr std::size_t kPerWord = 32 / kBits;
+
+// Each lane's code, the last lane lowest.
+template <int kBits>
+HWY_INLINE std::uint32_t codes_of(F32 values, F32 threshold) {
+  const F32 x = hn::Reverse(kF32, values);
+  if constexpr (kBits == 1) {
+    return bits_of(kF32, x > threshold);
+  } else {
+    const I16 plus = hn::BitCast(kI16, hn::VecFromMask(kF32, x >= threshold));
+    const I16 sent = hn::BitCast(kI16, hn::VecFromMask(kF32, hn::Abs(x) >= threshold));
+    return bits_of(kI16, hn::MaskFromVec(hn::OddEven(sent, plus)));
+  }
+}
+
+template <int kBits>
+bool pack(std::span<const float> values, float threshold, std::byte* out) {
+  const std::size_t whole = values.size() / kPerWord<kBits> * kPerWord<kBits>;
+  I32 peak = hn::Zero(kI32);
+  for (std::size_t first = 0; first < whole; first += kPerWord<kBits>, out += 4) {
+    std::uint32_t word = 0;
+    for (std::size_t i = first; i < first + kPerWord<kBits>; i += kLanes) {
+      if (i % 16 == 0) prefetch_ahead(&values[i]);
+      peak = hn::Max(peak, load_magnitude_bits(&values[i]));
+      word <<= kLanes * kBits;
+      word |= codes_of<kBits>(hn::LoadU(kF32, &values[i]), hn::Set(kF32, threshold));
+    }
+    store(out, __builtin_bswap32(word));
+  }
+  const bool finite = hn::AllTrue(kI32, peak < hn::Set(kI32, kInfinityBits));
+  return signs::pack<kBits>(values.subspan(whole), threshold, out) && finite;
+}
+
+template <int kBits>
+struct Decoder {
+  // For each value of a word, the lowest bit of its code.
+  static constexpr auto kLowBit = [] {
+    std::array<std::int32_t, kPerWord<kBits>> bits{};
+    for (std::size_t i = 0; i < bits.size(); ++i) {
+      bits[i] = static_cast<std::int32_t>(1U << (i * kBits / 8 * 8 + 8 - kBits - i * kBits % 8));
+    }
+    return bits;
+  }();
+
+  template <Write kWrite>
+  static void run(std::span<float> out, const std::byte* in, signs::Levels levels) {
+    const std::size_t whole = out.size() / kPerWord<kBits> * kPerWord<kBits>;
+    for (std::size_t first = 0; first < whole; first += kPerWord<kBits>, in += 4) {
+      const I32 word = hn::Set(kI32, load<std::int32_t>(in));
+      for (std::size_t i = 0; i < kPerWord<kBits>; i += kLanes) {
+        const I32 low = hn::LoadU(kI32, &kLowBit[i]);
+        F32 y = hn::IfThenElse(hn::RebindMask(kF32, hn::TestBit(word, low)),
+                               hn::Set(kF32, levels.plus), hn::Set(kF32, levels.minus));
+        if constexpr (kBits == 2) {
+          const auto sent = hn::RebindMask(kF32, hn::TestBit(word, hn::ShiftLeft<1>(low)));
+          y = hn::IfThenElse(sent, y, hn::Set(kF32, levels.zero));
+        }
+        put<kWrite>(y, &out[first + i]);
+      }
+    }
+    signs::unpack<kBits>(in, levels, out.subspan(whole), kWrite);
+  }
+};
+
+template <int kBits>
+void unpack(const std::byte* in, signs::Levels levels, std::span<float> out, Write write) {
+  decode_with<Decoder<kBits>>(write, out, in, levels);
+}
+
+const signs::Kernels* kernels(int bits) {
+  static constexpr signs::Kernels kTable[] = {{pack<1>, unpack<1>}, {pack<2>, unpack<2>}};
+  return &kTable[bits - 1];
+}
+
+#else
+const signs::Kernels* kernels(int /*bits*/) { return nullptr; }
+#endif
+
+}  // namespace
+}  // namespace thinwire::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace thinwire {
+namespace {
+
+HWY_EXPORT(kernels);
+
+// What the three formats share. They differ in their threshold and their level.
+template <int kBits>
+class LevelFormat : public BlockFormat {
+ public:
+  LevelFormat(std::size_t block, float threshold) : BlockFormat(block), threshold_(threshold) {}
+
+  double nominal_bits() const final { return kBits; }
+
+ protected:
+  float threshold() const { return threshold_; }
+
+ private:
+  virtual float level_of(std::span<const float> finite_values) const = 0;
+
+  std::size_t block_size(std::size_t count) const final {
+    return sizeof(float) + signs::code_bytes<kBits>(count);
+  }
+  void encode_block(std::span<const float> values, std::byte* out) const final {
+    const bool finite = best().pack(values, threshold_, out + sizeof(float));
+    store(out, finite ? level_of(values) : kNaN);
+  }
+  void decode_block(const std::byte* in, std::span<float> out, Write write) const final {
+    best().unpack(in + sizeof(float), signs::levels_of(load<float>(in)), out, write);
+  }
+
+  static const signs::Kernels& best() {
+    static constexpr signs::Kernels kReference{signs::pack<kBits>, signs::unpack<kBits>};
+    return choose(HWY_DYNAMIC_DISPATCH(kernels)(kBits), kReference);
+  }
+
+  float threshold_;
+};
+
+class SignFormat final : public LevelFormat<1> {
+ public:
+  static constexpr std::size_t kDefaultBlock = 1024;
+
+  // The threshold is just below zero, which counts as positive.
+  SignFormat(std::size_t block, bool mean)
+      : LevelFormat(block, -std::numeric_limits<float>::denorm_min()), mean_(mean) {}
+
+  std::string name() const override {
+    return Term("sign")
+        .with("block", block_length(), block_length() != kDefaultBlock)
+        .with("scale", "mean", mean_)
+        .text();
+  }
+
+ private:
+  float level_of(std::span<const float> values) const override {
+    const auto count = static_cast<double>(values.size());
+    return static_cast<float>(mean_ ? tile_math::sum_of_magnitudes(values) / count
+                                    : std::sqrt(tile_math::sum_of_squares(values) / count));
+  }
+
+  bool mean_;
+};
+
+// MXNet's schemes. The level never varies, and is there to mark a block that is not finite.
+template <int kBits>
+class ThresholdFormat final : public LevelFormat<kBits> {
+ public:
+  explicit ThresholdFormat(std::optional<float> threshold)
+      : LevelFormat<kBits>(4096, threshold.value_or(kDefault)) {}
+
+  std::string name() const override {
+    const float threshold = this->threshold();
+    return Term(cat("threshold", kBits)).with("threshold", threshold, threshold != kDefault).text();
+  }
+
+ private:
+  static constexpr float kDefault = 0.5;
+
+  float level_of(std::span<const float> /*values*/) const override {
+    return kBits == 1 ? 1 : this->threshold();
+  }
+};
+
+}  // namespace
+
+FormatPtr make_sign(const Options& options) {
+  const auto block = options.power_of_two("block", 32, kLongestBlock);
+  return std::make_shared<SignFormat>(block.value_or(SignFormat::kDefaultBlock),
+                                      options.either("scale", "rms", "mean"));
+}
+
+FormatPtr make_threshold1(const Options& options) {
+  return std::make_shared<ThresholdFormat<1>>(
+      options.number("threshold", "a finite number", [](float) { return true; }));
+}
+
+FormatPtr make_threshold2(const Options& options) {
+  return std::make_shared<ThresholdFormat<2>>(
+      options.number("threshold", "a positive number", [](float value) { return value > 0; }));
+}
+
+}  // namespace thinwire
+#endif  // HWY_ONCE

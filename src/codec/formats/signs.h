@@ -1,0 +1,63 @@
+#pragma once
+
+// sign, threshold1 and threshold2: scalar reference. A block is an fp32 level, and then a code for
+// each value. Codes fill each byte from the top bit down, and zeros pad them to whole 32-bit words.
+//
+//     1 bit:   1 is +level, 0 is -level
+//     2 bits:  11 is +level, 10 is -level, 00 and 01 are 0
+
+#include <algorithm>
+
+#include "codec/scalar.h"
+#include "core/bytes.h"
+
+namespace thinwire::signs {
+
+template <int kBits>
+constexpr std::size_t code_bytes(std::size_t count) {
+  return round_up(count * kBits, 32) / 8;
+}
+
+template <int kBits>
+constexpr unsigned code_of(float x, float threshold) {
+  if constexpr (kBits == 1) return x > threshold ? 1 : 0;
+  return x >= threshold ? 0b11 : x <= -threshold ? 0b10 : 0;
+}
+
+/// Returns whether all values are finite.
+template <int kBits>
+bool pack(std::span<const float> values, float threshold, std::byte* out) {
+  std::fill_n(out, code_bytes<kBits>(values.size()), std::byte{0});
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const unsigned code = code_of<kBits>(values[i], threshold);
+    out[i * kBits / 8] |= static_cast<std::byte>(code << (8 - kBits - i * kBits % 8));
+  }
+  return std::all_of(values.begin(), values.end(), is_finite);
+}
+
+/// `zero` is 0, unless the block is not finite.
+struct Levels {
+  float plus;
+  float minus;
+  float zero;
+};
+
+constexpr Levels levels_of(float level) {
+  return is_finite(level) ? Levels{level, 0 - level, 0} : Levels{kNaN, kNaN, kNaN};
+}
+
+template <int kBits>
+void unpack(const std::byte* in, Levels levels, std::span<float> out, Write write) {
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    const auto code = static_cast<unsigned>(in[i * kBits / 8] >> (8 - kBits - i * kBits % 8));
+    const bool sent = kBits == 1 || (code & 2) != 0;
+    put(write, !sent ? levels.zero : (code & 1) != 0 ? levels.plus : levels.minus, out[i]);
+  }
+}
+
+struct Kernels {
+  decltype(&signs::pack<1>) pack;
+  decltype(&signs::unpack<1>) unpack;
+};
+
+}  // namespace thinwire::signs

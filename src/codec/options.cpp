@@ -1,0 +1,74 @@
+#include "codec/options.h"
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+#include <cmath>
+#include <stdexcept>
+
+namespace thinwire {
+
+Options::Options(std::string_view term, const std::vector<std::string>& known) {
+  const std::string_view name = name_in(term);
+  if (name == term) return;
+  for (const std::string_view setting : split(term.substr(name.size() + 1), ',')) {
+    const std::string_view option = setting.substr(0, setting.find('='));
+    if (std::ranges::find(known, option) == known.end()) {
+      throw std::invalid_argument(unknown_name(cat(name, " option"), option, known));
+    }
+    if (option == setting) throw std::invalid_argument(cat("write ", option, "=VALUE"));
+    if (!values_.emplace(option, setting.substr(option.size() + 1)).second) {
+      throw std::invalid_argument(cat("the option ", option, " is given twice"));
+    }
+  }
+}
+
+std::optional<std::size_t> Options::power_of_two(std::string_view option, std::size_t least,
+                                                 std::size_t most) const {
+  const auto text = find(option);
+  if (!text) return std::nullopt;
+  const auto value = static_cast<std::size_t>(parse_integer(*text).value_or(0));
+  if (!std::has_single_bit(value) || value < least || value > most) {
+    refuse(option, cat("a power of two from ", least, " to ", most));
+  }
+  return value;
+}
+
+std::optional<std::size_t> Options::count(std::string_view option) const {
+  const auto text = find(option);
+  if (!text) return std::nullopt;
+  const long long value = parse_integer(*text).value_or(-1);
+  if (value < 0) refuse(option, "a whole number from 0 up");
+  return value;
+}
+
+std::optional<float> Options::number(std::string_view option, std::string_view wanted,
+                                     bool (*fits)(float)) const {
+  const auto text = find(option);
+  if (!text) return std::nullopt;
+  float value = 0;
+  const char* const last = text->data() + text->size();
+  const auto [end, error] = std::from_chars(text->data(), last, value);
+  if (error != std::errc() || end != last || !std::isfinite(value) || !fits(value)) {
+    refuse(option, wanted);
+  }
+  return value + 0.0F;  // No -0, which would give one codec two names.
+}
+
+bool Options::either(std::string_view option, const char* off, const char* on) const {
+  const std::string_view word = find(option).value_or(off);
+  if (word != off && word != on) throw std::invalid_argument(unknown_name(option, word, {off, on}));
+  return word == on;
+}
+
+std::optional<std::string_view> Options::find(std::string_view option) const {
+  const auto found = values_.find(option);
+  return found == values_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Options::refuse(std::string_view option, std::string_view wanted) const {
+  throw std::invalid_argument(
+      cat(option, " must be ", wanted, ", not '", printable(values_.at(option)), "'"));
+}
+
+}  // namespace thinwire
