@@ -1,51 +1,80 @@
 """Each codec against memcpy: 64 MiB of fp32, one thread, into a given buffer."""
 
+import sys
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 
 import thinwire as tw
 from harness import take_turns, verdict
 
-# The least share of memcpy's rate, and the relative squared error that theory gives.
-TARGETS = {
-    "fp16": (1.0, None),
-    "bf16": (1.0, None),
-    "int8": (1.0, None),
-    "int4": (1.0, None),
-    "eden1": (0.5, 0.57),
-    "eden2": (0.5, 0.13),
-    "eden3": (0.5, 0.036),
-    "eden4": (0.5, 0.0096),
-}
+
+@dataclass
+class Case:
+    codec: str
+    least_share: float | None = None
+    """Of memcpy's rate."""
+    theory: float | None = None
+    """The relative squared error."""
+    least_rate: float | None = None
+    """In GB/s."""
+    dtype: torch.dtype = torch.float32
+
+
+CASES = [
+    *(Case(codec, 1.0) for codec in ("fp16", "bf16", "int8", "int4")),
+    *(
+        Case(f"eden{bits}", 0.5, error)
+        for bits, error in {1: 0.57, 2: 0.13, 3: 0.036, 4: 0.0096}.items()
+    ),
+    *(Case(codec, 0.5) for codec in ("sign+ef", "threshold1", "threshold2")),
+    *(
+        Case("lossless", least_rate=1, dtype=d)
+        for d in (torch.float32, torch.bfloat16, torch.float16)
+    ),
+    *map(Case, ("meanstd16", "uniform8", "quantile8", "blockwise8", "sign", "topk")),
+    *map(Case, ("int4+ef", "int4+ef:beta=0.8,bits=8")),
+]
+
+
+def measure(case: Case) -> None:
+    size = 2**26 // case.dtype.itemsize
+    x = torch.randn(size // 4096, 4096, generator=torch.Generator().manual_seed(0)).to(case.dtype)
+    y, encoder = torch.empty_like(x), tw.Encoder(case.codec)
+    buffer = np.empty(tw.encoded_size(x, case.codec), np.uint8)
+    data = encoder.encode(x, buffer).copy()
+    source = x.view(torch.uint8).numpy()
+    samples = take_turns(
+        {
+            "memcpy": partial(np.copyto, np.empty_like(source), source),
+            "encode": partial(encoder.encode, x, buffer),
+            "decode": partial(tw.decode, data, out=y),
+        },
+        rounds=40,
+    )
+
+    error = ((y - x).double().square().sum() / x.double().square().sum()).item()
+    bits = 8 * len(data) / size
+    line = f"{case.codec} on {case.dtype}: {bits:.3f} bits a value, squared error {error:.4g}"
+    if case.theory:
+        gap = 100 * abs(error / case.theory - 1)
+        line += f", {gap:.1f}% from {case.theory}  {verdict(gap, at_most=5)}"
+    print(line)
+    for name, sample in samples.items():
+        share, rate = samples["memcpy"].median / sample.median, x.nbytes / sample.median / 1e9
+        met = verdict(share, case.least_share) or verdict(rate, case.least_rate)
+        score = "" if name == "memcpy" else f"{share:5.2f} x  {met}"
+        print(f"  {name:7}{sample.show()} {rate:5.1f} GB/s {score}")
 
 
 def main() -> None:
     tw.set_num_threads(1)
-    x = np.random.default_rng(0).standard_normal(2**24, dtype=np.float32)
-    y, copy = np.empty_like(x), np.empty_like(x)
-    print(f"Codecs on 64 MiB of fp32, one thread, {tw.instruction_set()}")
-    for codec, (least, theory) in TARGETS.items():
-        data = tw.encode(x, codec, out=np.empty(tw.encoded_size(x, codec), np.uint8))
-        samples = take_turns(
-            {
-                "memcpy": partial(np.copyto, copy, x),
-                "encode": partial(tw.encode, x, codec, out=data),
-                "decode": partial(tw.decode, data, out=y),
-            },
-            rounds=40,
-        )
-        for name, sample in samples.items():
-            ratio = samples["memcpy"].median / sample.median
-            score = "" if name == "memcpy" else f"{ratio:5.2f} x  {verdict(ratio, least)}"
-            rate = x.nbytes / sample.median / 1e9
-            print(f"  {codec:6}{name:7}{sample.show()} {rate:5.1f} GB/s {score}")
-        error = np.square(y - x).sum(dtype=np.float64) / np.square(x).sum(dtype=np.float64)
-        line = f"  {codec:6}{8 * len(data) / len(x):.3f} bits a value, squared error {error:.4g}"
-        if theory:
-            gap = 100 * abs(error / theory - 1)
-            line += f", {gap:.1f}% from {theory}  {verdict(gap, at_most=5)}"
-        print(line)
+    print(f"Codecs on 64 MiB, one thread, {tw.instruction_set()}")
+    for case in CASES:
+        if case.codec in sys.argv[1:] or not sys.argv[1:]:
+            measure(case)
 
 
 if __name__ == "__main__":

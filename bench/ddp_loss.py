@@ -1,4 +1,4 @@
-"""Validation loss of the demo's transformer after 300 AdamW steps, against plain DDP.
+"""Validation loss of the demo's transformer after 300 steps, against plain DDP.
 
 Loss does not depend on the link, so this runs on loopback.
 """
@@ -16,26 +16,35 @@ from thinwire.demo.training import Trainer
 
 STEPS = 300
 MOST_PERCENT = {2: 1.0, 4: 1.5}
+FAMILY = """
+    fp16 bf16 meanstd16 int8 uniform8 quantile8 blockwise8
+    int4 int4:rounding=stochastic int4+ef int4+ef:beta=0.8,reset=1024,bits=8
+    eden4 eden3 eden2 eden1 sign sign+ef threshold2 threshold2:threshold=0.001 threshold1
+    topk topk+ef topk:fraction=0.1,bits=2+ef
+"""
 
 
-def final_loss(codec: str | None, seed: int) -> tuple[float, bool]:
-    trainer = Trainer(text.load(), codec, seed)
+def final_loss(codec: str | None, seed: int, sgd: bool) -> tuple[float, bool]:
+    trainer = Trainer(text.load(), codec, seed, sgd=sgd)
     for _ in range(STEPS):
         trainer.step()
     return trainer.validation_loss(windows=1024), trainer.replicas_identical()
 
 
-def measure(codecs: list[str], seeds: int) -> None:
+def measure(codecs: list[str], seeds: int, sgd: bool) -> None:
     ranks = dist.get_world_size()
-    plain = [final_loss(None, seed)[0] for seed in range(seeds)]
-    print(f"Validation loss after {STEPS} steps, {ranks} ranks, for each seed")
-    print(f"  {'plain DDP':10}" + "".join(f"{loss:8.4f}" for loss in plain))
+    plain = [final_loss(None, seed, sgd)[0] for seed in range(seeds)]
+    print(f"Validation loss by seed: {STEPS} steps of {'SGD' if sgd else 'AdamW'}, {ranks} ranks")
+    print(f"  {'plain DDP':36}" + "".join(f"{loss:8.4f}" for loss in plain))
     for codec in codecs:
-        losses, identical = zip(*(final_loss(codec, seed) for seed in range(seeds)), strict=True)
+        losses, identical = zip(
+            *(final_loss(codec, seed, sgd) for seed in range(seeds)), strict=True
+        )
         gaps = [100 * (ours / theirs - 1) for ours, theirs in zip(losses, plain, strict=True)]
-        score = verdict(max(gaps), at_most=MOST_PERCENT.get(ranks)) if codec == "eden2" else ""
+        most = MOST_PERCENT.get(ranks) if codec == "eden2" and not sgd else None
+        score = verdict(max(gaps), at_most=most)
         print(
-            f"  {codec:10}{''.join(f'{gap:+7.2f}%' for gap in gaps)}  mean "
+            f"  {codec:36}{''.join(f'{gap:+7.2f}%' for gap in gaps)}  mean "
             f"{statistics.mean(gaps):+.2f}%  replicas {'identical' if all(identical) else 'DIFFER'}"
             f"  {score}"
         )
@@ -43,7 +52,8 @@ def measure(codecs: list[str], seeds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--codecs", nargs="+", default=["eden2"])
+    parser.add_argument("--codecs", nargs="+", default=["eden2"], help="codec strings, or all")
+    parser.add_argument("--sgd", action="store_true", help="instead of AdamW")
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
@@ -52,7 +62,8 @@ def main() -> None:
             harness.run_ranks(ranks, None, sys.argv[1:])
         return
     dist.init_process_group("gloo")
-    measure(arguments.codecs, arguments.seeds)
+    codecs = FAMILY.split() if arguments.codecs == ["all"] else arguments.codecs
+    measure(codecs, arguments.seeds, arguments.sgd)
     dist.destroy_process_group()
 
 

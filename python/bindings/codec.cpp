@@ -38,6 +38,14 @@ DType dtype_named(std::string_view name) {
   throw nb::value_error("expected the name of a dtype, such as 'float32'");
 }
 
+// For callers without PyTorch, as NumPy has no such dtype.
+nb::ndarray<> as_bfloat16(nb::handle array) {
+  const auto words = nb::cast<nb::ndarray<std::uint16_t, nb::c_contig>>(array, /*convert=*/false);
+  const std::vector<std::size_t> shape(words.shape_ptr(), words.shape_ptr() + words.ndim());
+  const nb::dlpack::dtype dtype{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1};
+  return {words.data(), shape.size(), shape.data(), array, nullptr, dtype, nb::device::cpu::value};
+}
+
 void bind_formats(nb::module_& module) {
   nb::class_<Codec>(module, "Codec",
                     "A parsed codec string: ``NAME[:option=value,...][+ef[:option=value,...]]``.")
@@ -105,14 +113,7 @@ void bind_tensors(nb::module_& module) {
       },
       "data"_a.none());
   module.def("decode", decode_with<decode>, "data"_a.none(), "out"_a);
-  module.def("as_bfloat16",
-             [](const nb::ndarray<const std::uint16_t, nb::ndim<1>, nb::c_contig>& words,
-                nb::handle owner) {
-               constexpr nb::dlpack::dtype kType{
-                   static_cast<std::uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1};
-               return nb::ndarray<nb::ro>(words.data(), {words.size()}, owner, {}, kType,
-                                          nb::device::cpu::value);
-             });
+  module.def("as_bfloat16", as_bfloat16);
   bind_chunks<ChunkJoiner>(module, split_chunks);
 }
 

@@ -7,7 +7,6 @@
 #include "codec/envelope.h"
 #include "codec/step.h"
 #include "codec/stream_call.h"
-#include "codec/tile_math.h"
 #include "core/random.h"
 
 namespace thinwire {
@@ -34,10 +33,7 @@ std::pair<std::span<std::byte>, bool> write(const TensorView& x, const Codec& co
       .encoded = Operand::encoded(codec, x.dtype(), x.count(), payload.data(), {seed}),
       .precision = x.dtype(),
       .feedback = feedback,
-      .on_encoded =
-          [&](std::span<const std::byte> bytes) {
-            checksum += tile_math::checksum(bytes, bytes.data() - payload.data());
-          },
+      .checksum = &checksum,
   });
   envelope.payload_size = *measure_payload(codec, x.dtype(), x.count(), payload);
   envelope.payload_checksum = checksum;

@@ -57,7 +57,7 @@ class Tile {
       if (!is_floating(dtype) && item_size(dtype) == 4) return sum_as<std::uint32_t>();
       if (!is_floating(dtype)) return sum_as<std::uint64_t>();
     }
-    return through_fp32();
+    return fused() || through_fp32();
   }
 
  private:
@@ -65,7 +65,8 @@ class Tile {
     const auto exact = [dtype](const std::optional<Operand>& operand) {
       return !operand || (operand->lossy == nullptr && operand->dtype == dtype);
     };
-    return !step_.check_finite && exact(step_.encoded) && exact(step_.decoded) &&
+    const bool narrows = item_size(step_.precision) == 2 && step_.precision != dtype;
+    return !step_.check_finite && !narrows && exact(step_.encoded) && exact(step_.decoded) &&
            std::ranges::all_of(step_.inputs, exact);
   }
 
@@ -103,8 +104,7 @@ class Tile {
     const bool rounded = item_size(step_.precision) == 2 &&
                          (watched || (step_.decoded && step_.decoded->dtype != step_.precision));
     float* direct = step_.decoded && !watched && !rounded ? floats_of(*step_.decoded) : nullptr;
-    const Write write =
-        direct != nullptr && step_.count >= kBeyondCache ? Write::kStream : Write::kSet;
+    const Write write = direct != nullptr ? stream() : Write::kSet;
 
     const float* old = step_.feedback.before ? floats_in(*step_.feedback.before, old_) : nullptr;
     const float* result = nullptr;
@@ -129,6 +129,20 @@ class Tile {
     return !step_.check_finite || tile_math::all_finite(seen);
   }
 
+  // Whether the format has done all of the tile's work in one pass.
+  bool fused() const {
+    const auto& [before, after, gain, beta] = step_.feedback;
+    if (!before || beta != 0 || !alone() || step_.decoded || step_.precision != DType::kFloat32) {
+      return false;
+    }
+    const float* values = floats_of(step_.inputs[0]);
+    const Residuals residuals{floats_of(*before), gain, floats_of(*after), stream()};
+    return values != nullptr && residuals.before != nullptr && residuals.after != nullptr &&
+           step_.encoded->format().encode_fused({values, count_}, residuals,
+                                                step_.encoded->address(first_));
+  }
+
+  Write stream() const { return step_.count >= kBeyondCache ? Write::kStream : Write::kSet; }
   bool alone() const { return step_.inputs.size() == 1 && step_.divisor == 1; }
 
   void sum_inputs(std::span<float> sum) {
@@ -148,17 +162,16 @@ class Tile {
   // Leaves the new residual, and says whether it is finite. It cannot be unless `seen` is.
   bool remember(const float* result, std::span<float> seen, const float* old) {
     const auto& [before, after, gain, beta] = step_.feedback;
+    if (float* plain = floats_of(*after); plain != nullptr && beta == 0) {
+      return tile_math::subtract({plain, count_}, result, seen.data(), stream() == Write::kStream);
+    }
     const std::span<float> error = seen;
-    tile_math::add_scaled(error, result, seen.data(), -1);
+    tile_math::subtract(error, result, seen.data(), /*stream=*/false);
     if (beta != 0) {
       tile_math::scale(error, 1 - beta);
       if (old != nullptr) tile_math::add_scaled(error, error.data(), old, beta * gain);
     }
-    if (float* plain = floats_of(*after); plain != nullptr && step_.count >= kBeyondCache) {
-      tile_math::stream(error, plain);
-    } else {
-      put(error.data(), *after);
-    }
+    put(error.data(), *after);
     return tile_math::all_finite(error);
   }
 
@@ -216,13 +229,14 @@ class Tile {
   Scratch<double> staging_;
 };
 
-// Whole blocks of every operand. With exact ones alone, that is `kTile`.
+// Whole blocks of every operand.
 std::size_t tile_length(const Step& step) {
   std::size_t unit = 1;
   const auto fit = [&unit](const std::optional<Operand>& operand) {
-    if (operand && operand->lossy != nullptr) unit = std::lcm(unit, operand->lossy->block_length());
+    if (!operand) return;
+    if (operand->packed) unit = std::lcm(unit, lossless::kBlock);
+    if (operand->lossy != nullptr) unit = std::lcm(unit, operand->lossy->block_length());
   };
-  static_assert(kTile == lossless::kBlock, "which only meets blocks that are powers of two");
   for (const Operand& input : step.inputs) fit(input);
   fit(step.encoded);
   fit(step.feedback.before);
@@ -234,13 +248,16 @@ bool run_range(const Step& step, std::size_t length, std::size_t first, std::siz
   const DefaultFloatMode float_mode;
   Tile tile(step, std::min(length, end - first));
   bool finite = true;
+  std::uint64_t checksum = 0;
   for (; first < end; first += length) {
     const std::size_t count = std::min(length, end - first);
     finite &= tile.run(first, count);
-    if (step.on_encoded && step.encoded->addressable()) {
-      step.on_encoded({step.encoded->address(first), step.encoded->address(first + count)});
+    if (step.checksum != nullptr && step.encoded->addressable()) {
+      const std::span bytes(step.encoded->address(first), step.encoded->address(first + count));
+      checksum += tile_math::checksum(bytes, bytes.data() - step.encoded->bytes);
     }
   }
+  if (step.checksum != nullptr) *step.checksum += checksum;
   if (step.count >= kBeyondCache) hwy::FlushStream();
   return finite;
 }
@@ -284,7 +301,8 @@ bool run(const Step& step) {
   const std::size_t tile = tile_length(step);
   if (step.encoded && step.encoded->packed) {  // Each block begins where the last one ended.
     const bool finite = run_range(step, tile, step.first, end);
-    if (step.on_encoded) step.on_encoded(step.encoded->packed->bytes());
+    if (step.checksum != nullptr)
+      *step.checksum += tile_math::checksum(step.encoded->packed->bytes(), 0);
     return finite;
   }
   const std::size_t per_task = round_up(kValuesPerTask, tile);

@@ -2,7 +2,7 @@
 
 // The one arithmetic step behind encoding, decoding and every collective.
 
-#include <functional>
+#include <atomic>
 #include <optional>
 #include <span>
 
@@ -72,8 +72,8 @@ struct Step {
   DType precision = DType::kFloat32;
   Feedback feedback;  ///< Only with `encoded`.
   bool check_finite = false;
-  /// Is shown every byte of `encoded` once, while it is in the cache, on any thread.
-  std::function<void(std::span<const std::byte>)> on_encoded;
+  /// If set, gains the checksum of `encoded`, which is taken while its bytes are in the cache.
+  std::atomic<std::uint64_t>* checksum = nullptr;
 };
 
 /// Works through tiles that fit the cache if the blocks do, on several threads if there are many.

@@ -18,28 +18,47 @@ HWY_BEFORE_NAMESPACE();
 namespace thinwire::tile_math::HWY_NAMESPACE {
 namespace {
 
+#if THINWIRE_HAS_VECTORS
+using namespace thinwire::HWY_NAMESPACE;
+using thinwire::HWY_NAMESPACE::put;
+#endif
+
 void add(std::span<float> sum, const std::byte* addend) {
   for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += load<float>(addend + i * sizeof(float));
 }
 
 void add_scaled(std::span<float> out, const float* x, const float* y, float gain) {
-  for (std::size_t i = 0; i < out.size(); ++i) out[i] = x[i] + y[i] * gain;
+  std::size_t i = 0;
+#if THINWIRE_HAS_VECTORS
+  for (; i + kLanes <= out.size(); i += kLanes) {
+    prefetch_ahead(x + i);
+    prefetch_ahead(y + i);
+    hn::StoreU(hn::LoadU(kF32, x + i) + hn::LoadU(kF32, y + i) * hn::Set(kF32, gain), kF32,
+               &out[i]);
+  }
+#endif
+  for (; i < out.size(); ++i) out[i] = x[i] + y[i] * gain;
 }
 
 void scale(std::span<float> values, float gain) {
   for (float& x : values) x *= gain;
 }
 
-void stream(std::span<const float> values, float* out) {
+bool subtract(std::span<float> out, const float* x, const float* y, [[maybe_unused]] bool stream) {
+  std::uint32_t peak = 0;
   std::size_t i = 0;
 #if THINWIRE_HAS_VECTORS
-  using namespace thinwire::HWY_NAMESPACE;
-  for (; reinterpret_cast<std::uintptr_t>(out) % 16 == 0 && i + kLanes <= values.size();
-       i += kLanes) {
-    thinwire::HWY_NAMESPACE::put<Write::kStream>(hn::LoadU(kF32, &values[i]), out + i);
+  stream = stream && reinterpret_cast<std::uintptr_t>(out.data()) % 16 == 0;
+  I32 peaks = hn::Zero(kI32);
+  for (; i + kLanes <= out.size(); i += kLanes) {
+    const F32 difference = hn::LoadU(kF32, x + i) - hn::LoadU(kF32, y + i);
+    peaks = hn::Max(peaks, hn::BitCast(kI32, hn::Abs(difference)));
+    stream ? put<Write::kStream>(difference, &out[i]) : put<Write::kSet>(difference, &out[i]);
   }
+  peak = hn::GetLane(hn::MaxOfLanes(kI32, peaks));
 #endif
-  std::copy(values.begin() + i, values.end(), out + i);
+  for (; i < out.size(); ++i) peak = std::max(peak, magnitude_bits(out[i] = x[i] - y[i]));
+  return peak < kInfinityBits;
 }
 
 HWY_INLINE float with_own_nan(float x) { return magnitude_bits(x) > kInfinityBits ? kNaN : x; }
@@ -116,7 +135,6 @@ std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset) {
   };
   for (; i < bytes.size() && (offset + i) % 4 != 0; ++i) add_byte();
 #if THINWIRE_HAS_VECTORS
-  using namespace thinwire::HWY_NAMESPACE;
   constexpr hn::RebindToUnsigned<decltype(kI32)> kWords;
   constexpr hn::Repartition<std::uint64_t, decltype(kI32)> kSums;
   const auto odd = [&](auto words) HWY_ATTR {
@@ -149,7 +167,7 @@ HWY_EXPORT(add_scaled);
 HWY_EXPORT(finish_sum);
 HWY_EXPORT(all_finite);
 HWY_EXPORT(scale);
-HWY_EXPORT(stream);
+HWY_EXPORT(subtract);
 HWY_EXPORT(sum_of_magnitudes);
 HWY_EXPORT(sum_of_squares);
 HWY_EXPORT(spread_of);
@@ -169,8 +187,8 @@ bool all_finite(std::span<const float> values) { return HWY_DYNAMIC_DISPATCH(all
 
 void scale(std::span<float> values, float gain) { HWY_DYNAMIC_DISPATCH(scale)(values, gain); }
 
-void stream(std::span<const float> values, float* out) {
-  HWY_DYNAMIC_DISPATCH(stream)(values, out);
+bool subtract(std::span<float> out, const float* x, const float* y, bool stream) {
+  return HWY_DYNAMIC_DISPATCH(subtract)(out, x, y, stream);
 }
 
 double sum_of_magnitudes(std::span<const float> values) {

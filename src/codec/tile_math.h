@@ -14,8 +14,8 @@ void add(std::span<float> sum, const std::byte* addend);
 /// `out[i] = x[i] + y[i] * gain`, rounded twice. `out` may be `x` or `y`.
 void add_scaled(std::span<float> out, const float* x, const float* y, float gain);
 void scale(std::span<float> values, float gain);
-/// Copies past the cache.
-void stream(std::span<const float> values, float* out);
+/// `out[i] = x[i] - y[i]`, past the cache if told to `stream`. Returns whether all are finite.
+bool subtract(std::span<float> out, const float* x, const float* y, bool stream);
 /// Divides, and replaces every NaN by the library's own.
 void finish_sum(std::span<float> sum, int divisor);
 bool all_finite(std::span<const float> values);

@@ -46,7 +46,15 @@ TEST_P(AnySize, ExactSumIsInRankOrder) {
 
 TEST_P(AnySize, LossyMeanIsCloseIdenticalAndIndependentOfChunks) {
   const std::vector<std::pair<const char*, double>> limits{
-      {"fp16", 2e-7}, {"bf16", 8e-6}, {"int8", 2e-4}, {"int4+ef", 0.04}, {"eden2", 0.32}};
+      {"fp16", 2e-7},
+      {"bf16", 8e-6},
+      {"int8", 2e-4},
+      {"int4+ef", 0.04},
+      {"eden2", 0.32},
+      {"lossless", 1e-14},
+      {"uniform8:block=4096", 1e-3},
+      {"int4:block=32,rounding=stochastic+ef:bits=8", 0.05},
+      {"topk:fraction=0.5,block=64", 0.25}};
   for (const auto& [codec, limit] : limits) {
     Simulation job(GetParam(), kSmallChunks, kUneven);
     Simulation other(GetParam());
@@ -66,7 +74,8 @@ TEST_P(AnySize, TensorsThatShareAnOperationKeepTheirResults) {
   Simulation together(GetParam(), kSmallChunks, kUneven);
   Simulation apart(GetParam());
   const std::vector<std::pair<Codec, std::size_t>> tensors{
-      {"none", 3}, {"eden3", 3000}, {"int8", 0}, {"int4+ef", 777}, {"none", 9000}, {"fp16", 1}};
+      {"none", 3},    {"eden3", 3000},    {"int8", 0},  {"int4+ef", 777},
+      {"none", 9000}, {"lossless", 5001}, {"topk", 99}, {"fp16", 1}};
   std::vector<std::vector<Floats>> data;
   data.reserve(tensors.size());
   for (const auto& tensor : tensors) data.push_back(together.data(tensor.second, data.size()));

@@ -167,7 +167,7 @@ class BrokenPeer : public testing::Test, Transport::Receiver {
 TEST_F(BrokenPeer, AShortChunkIsRefused) {
   send(0, "all_reduce (sum)\nfloat32[100] with codec none");
   send(1, "short");
-  EXPECT_CONTAINS(message_of<DecodeError>([&] { all_reduce(); }), "5 bytes, not 400");
+  EXPECT_CONTAINS(message_of<DecodeError>([&] { all_reduce(); }), "cut short");
 }
 
 TEST_F(BrokenPeer, AnUnknownFrameEndsTheConnection) {

@@ -16,8 +16,14 @@ using Limits = std::numeric_limits<float>;
 std::vector<std::string> lossy_codecs() {
   std::vector<std::string> names = codec_names();
   std::erase(names, "none");
+  std::erase(names, "lossless");
   std::erase(names, "auto");
-  names.insert(names.end(), {"int8:block=32", "int4:block=32", "int4:block=4096"});
+  names.insert(names.end(),
+               {"int8:block=32", "int4:block=32", "int4:block=8", "int4:block=4096,grid=full",
+                "int8:mode=asymmetric,grid=full", "int4:mode=asymmetric,rounding=stochastic",
+                "int8:rounding=stochastic", "meanstd16:block=32", "uniform8:block=4096",
+                "quantile8:block=4096", "sign:block=32,scale=mean", "topk:fraction=1,block=64",
+                "topk:fraction=0.2,block=256,bits=2", "topk:bits=8", "topk:block=512,bits=16"});
   return names;
 }
 
@@ -38,6 +44,10 @@ Floats awkward_values() {
     append({spike});
   }
   for (int tie = -128; tie < 128; ++tie) append({tie == -128 ? 127 : static_cast<float>(tie) / 2});
+  // The same for long blocks, with ties for the sparse formats to break.
+  values.resize(3 * 4096);
+  for (const float deviation : {1.0F, 1e-41F, 5e37F}) append(normal(4096, 9, deviation));
+  for (const float value : normal(4096, 9)) append({std::round(value)});
   std::mt19937 bits(1);
   for (int i = 0; i < 8192 + 77; ++i) append({std::bit_cast<float>(static_cast<unsigned>(bits()))});
   return values;
@@ -99,16 +109,22 @@ TEST_P(FormatTest, KernelsDecodeAnyBytesAsTheReferenceDoes) {
   std::mt19937 bits(2);
   for (std::byte& byte : junk) byte = static_cast<std::byte>(bits());
   set_instruction_set("scalar");
-  const Floats reference = decoded(junk, kCount);
+  // Which of two NaNs survives a product is up to the compiler. No encoder writes two kinds.
+  const auto result = [&] {
+    Floats out = decoded(junk, kCount);
+    for (float& value : out) value = std::isnan(value) ? Limits::quiet_NaN() : value;
+    return out;
+  };
+  const Floats reference = result();
   for (const std::string& name : instruction_sets()) {
     set_instruction_set(name);
-    EXPECT_TRUE(same_bits(decoded(junk, kCount), reference)) << name;
+    EXPECT_TRUE(same_bits(result(), reference)) << name;
   }
 }
 
 TEST_P(FormatTest, PiecesAreSlicesOfTheWhole) {
-  const Floats values = normal(10001, 2);
-  const std::size_t cut = format_.block_length();
+  const std::size_t cut = std::max<std::size_t>(format_.block_length(), 4096);
+  const Floats values = normal(2 * cut + 1809, 2);
   Bytes pieces = encoded(std::span(values).first(cut));
   const Bytes rest = encoded(std::span(values).subspan(cut), {7, cut});
   pieces.insert(pieces.end(), rest.begin(), rest.end());
@@ -122,7 +138,9 @@ TEST_P(FormatTest, AddingIsDecodingPlusWhatWasThere) {
   EXPECT_EQ(decoded(bytes, 1000, Write::kAdd), expected);
 }
 
-TEST_P(FormatTest, ZerosStayZeros) { EXPECT_EQ(decoded(encoded(Floats(700)), 700), Floats(700)); }
+TEST_P(FormatTest, ZerosStayZerosIfThereIsACodeForThem) {
+  EXPECT_EQ(decoded(encoded(Floats(700)), 700), Floats(700, GetParam() == "threshold1" ? -1 : 0));
+}
 
 TEST_P(FormatTest, NonFiniteValuesStayVisibleAndInTheirBlock) {
   for (const float bad : {Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity()}) {
@@ -142,7 +160,7 @@ TEST_P(FormatTest, SeedMattersOnlyIfRandomized) {
 
 INSTANTIATE_TEST_SUITE_P(All, FormatTest, testing::ValuesIn(lossy_codecs()), [](const auto& info) {
   std::string name = info.param;
-  std::erase_if(name, [](char letter) { return letter == ':' || letter == '='; });
+  std::erase_if(name, [](char letter) { return std::isalnum(letter) == 0; });
   return name;
 });
 

@@ -28,25 +28,33 @@ def splitmix(seed, counter):
     return word ^ word >> 31
 
 
-def header(dtype, shape, codec, seed=0, version=1):
-    fields = struct.pack(
-        f"<BBBHQ{len(shape)}q", version, dtype, len(shape), len(codec), seed, *shape
-    )
-    body = b"TWT" + fields + codec
+def checksum(payload):
+    words = np.frombuffer(payload + bytes(-len(payload) % 4), "<u4").astype(np.uint64)
+    weights = (2 * np.arange(len(words), dtype=np.uint64) + 1) * 0x9E3779B1 % 2**32
+    return int((words * weights).sum())
+
+
+def envelope(dtype, shape, codec, payload=b"", version=1):
+    numbers = (version, dtype, len(shape), len(codec), 0, len(payload), checksum(payload), *shape)
+    body = b"TWT" + struct.pack(f"<BBBHQQQ{len(shape)}q", *numbers) + codec
     body += bytes(-(len(body) + 4) % 8)
-    return body + struct.pack("<I", fnv1a(body) & 0xFFFFFFFF)
+    return body + struct.pack("<I", fnv1a(body) & 0xFFFFFFFF) + payload
 
 
 def split(data):
     """The seed and the payload."""
-    axes, name_size, seed = struct.unpack_from("<BHQ", data, 5)
-    return seed, data[-(-(16 + 8 * axes + name_size + 4) // 8) * 8 :]
+    seed, size = struct.unpack_from("<QQ", data, 8)
+    return seed, data[len(data) - size :]
+
+
+def blocks_of(x, length):
+    return np.split(x, range(length, len(x), length))
 
 
 def int_payload(x, bits, block=256):
     top = np.float32(2 ** (bits - 1) - 1)
     payload = b""
-    for values in np.split(x, range(block, len(x), block)):
+    for values in blocks_of(x, block):
         peak = np.abs(values).max()
         codes = np.rint(values * (top / peak)).astype(np.int8).view(np.uint8)
         if bits == 4:
@@ -84,3 +92,81 @@ def eden_in_floats(x, bits, seed):
         q = np.sign(y) * levels[nearest]
         out.append(signs * (HADAMARD @ q) / 16 * (y @ y) / (y @ q))
     return np.concatenate(out)
+
+
+def quantile_indices(x):
+    levels = np.linspace(0, 1, 257)
+    runs = blocks_of(x.astype(np.float64), -(-len(x) // max(len(x) // 100_000, 1)))
+    pool = np.float32([np.quantile(run, levels) for run in runs])
+    return np.searchsorted(np.float32(np.quantile(np.float64(pool), levels))[1:-1], x)
+
+
+def dynamic_codebook():
+    sizes = [
+        10.0 ** (e - 6) * (0.1 + 0.9 * (j + 0.5) / 2**e) for e in range(7) for j in range(2**e)
+    ]
+    return np.sort([0, 1, *sizes, *np.negative(sizes)])
+
+
+class Bits:
+    """Reads fields, lowest bit first."""
+
+    def __init__(self, data):
+        self.rest = int.from_bytes(data, "little")
+        self.taken = 0
+
+    def take(self, count):
+        field, self.rest = self.rest % 2**count, self.rest >> count
+        self.taken += count
+        return field
+
+    def take_float(self, count=32):
+        return np.uint32(self.take(count) << 32 - count).view(np.float32)
+
+
+def topk_decode(payload, length, fraction, block, bits):
+    reader, out = Bits(payload), np.zeros(length, np.float32)
+    for values in blocks_of(out, block):
+        k = max(round(fraction * len(values)), 1)
+        low = (len(values) // k).bit_length() - 1
+        highs = np.flatnonzero([reader.take(1) for _ in range(k + (len(values) - 1 >> low))])
+        places = [high - j << low | reader.take(low) for j, high in enumerate(highs)]
+        if bits > 8:
+            values[places] = [reader.take_float(bits) for _ in places]
+        else:
+            base, step = reader.take_float(), reader.take_float()
+            for place in places:
+                sign = 1 - 2 * reader.take(1)
+                values[place] = sign * (base + step * np.float32(reader.take(bits - 1)))
+        reader.take(-reader.taken % 32)
+    assert reader.taken == 8 * len(payload)
+    return out
+
+
+def lossless_decode(payload, length, item_size, exponent_bits):
+    """The tensor's own bytes."""
+    blocks = -(-length // 4096)
+    ends = np.frombuffer(payload, "<u8", blocks).tolist()
+    out = b""
+    for number, (start, end) in enumerate(zip([8 * blocks, *ends], ends, strict=False)):
+        count, width = min(4096, length - 4096 * number), payload[start]
+        if width == 0:
+            out += payload[start + 1 : end]
+            continue
+        plane, middle = -(-count // 32) * 4, 8 - exponent_bits
+        sizes = [2**width - 1, width * plane, middle * plane, count, count * (item_size - 2)]
+        listed, codes, middles, lows, tails, escapes = np.split(
+            np.frombuffer(payload[start + 1 : end], np.uint8), np.cumsum(sizes)
+        )
+        codes, middles = (
+            2 ** np.arange(len(planes) // plane)
+            @ np.unpackbits(planes.reshape(-1, plane), 1, count, "little")
+            for planes in (codes, middles)
+        )
+        exponents = np.append(listed, 0)[codes].astype(int)
+        exponents[codes == len(listed)] = escapes
+        words = lows.astype(int) >> 7 << 15 | (exponents << middle | middles) << 7 | lows & 127
+        if item_size == 4:
+            words = words << 16 | tails.view("<u2")
+        out += words.astype(f"<u{item_size}").tobytes()
+    return out

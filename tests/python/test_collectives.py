@@ -9,8 +9,7 @@ import torch
 
 import thinwire as tw
 from ranks import in_threads, normal, squared_error
-
-LOSSY = [name for name in tw.codec_names() if name != "none"]
+from variety import CODECS, ERRORS
 
 
 def assert_identical(results):
@@ -84,7 +83,7 @@ def test_any_length_on_any_number_of_ranks_stays_compressed(size):
         assert all(7 < fp32_bytes / own[direction] < 8 for own in stats)
 
 
-@pytest.mark.parametrize("codec", LOSSY)
+@pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
 def test_every_codec_and_dtype_in_every_collective(codec, dtype):
     inputs = torch.from_numpy(normal((3, 40, 50), 0)).to(dtype).transpose(1, 2)
@@ -93,19 +92,34 @@ def test_every_codec_and_dtype_in_every_collective(codec, dtype):
     def body(group):
         x = inputs[group.rank]
         return (
-            group.all_reduce(x, codec=codec, out=torch.empty_like(x)),
-            group.broadcast(x, 1, codec, out=torch.empty(50, 40, dtype=dtype)),
-            group.all_gather(x, codec),
+            group.all_reduce(x, codec=codec, key="a", out=torch.empty_like(x)),
+            group.broadcast(x, 1, codec, "b", out=torch.empty(50, 40, dtype=dtype)),
+            group.all_gather(x, codec, "c"),
         )
 
     exact = inputs.double()
-    limit = {"eden1": 1.4, "eden2": 0.3, "eden3": 0.08}.get(codec, 0.04)
+    limit = min(3 * ERRORS[codec], 1.4 if codec == "eden1" else 0.99) + torch.finfo(dtype).eps ** 2
     by_collective = zip(*in_threads(3, body), strict=True)
     for results, expected in zip(by_collective, (exact.sum(0), exact[1], exact), strict=True):
         assert_identical(results)
         assert results[0].dtype == dtype
         assert squared_error(results[0].double(), expected) < limit
     assert inputs.equal(original)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_lossless_gives_the_bits_of_none_in_fewer_bytes(size, dtype):
+    def run(codec):
+        def body(group):
+            x = torch.from_numpy(normal(300_001, group.rank)).to(dtype)
+            return group.all_reduce(x, "mean", codec), group.stats()["bytes_sent"]
+
+        return in_threads(size, body)
+
+    for (exact, plain), (packed, sent) in zip(run("none"), run("lossless"), strict=True):
+        assert packed.equal(exact)
+        assert sent / plain < tw.Codec("lossless").ratio(str(dtype)[6:]) + 0.03
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -120,7 +134,7 @@ def test_the_reply_codec_sets_the_way_back(size):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("codec", ["none", *LOSSY, "int4+ef"])
+@pytest.mark.parametrize("codec", [*tw.codec_names(), "int4+ef"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_non_finite_on_one_rank_shows_on_all(size, codec, bad):
     def body(group):
@@ -135,7 +149,7 @@ def test_non_finite_on_one_rank_shows_on_all(size, codec, bad):
 
 
 def residual_of(group):
-    return np.frombuffer(group.state_dict()["streams"]["x"], np.float32, offset=32)
+    return np.frombuffer(group.state_dict()["streams"]["x"], np.float32, offset=48)
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -195,7 +209,7 @@ def test_a_resumed_group_equals_an_unbroken_one():
         return len(group.state_dict()["streams"]["w"]), steps(group, [3])
 
     (size, ours), (_, theirs) = in_threads(2, resized)
-    assert (size, ours) == (32, theirs)
+    assert (size, ours) == (48, theirs)
 
 
 def test_signs_are_fresh_for_each_call_key_and_seed():

@@ -116,6 +116,63 @@ def test_gradients_are_the_mean_and_identical(size, options, keep_grads):
     assert all(other == first for other in others)
 
 
+def with_every_codec(rank):
+    results = []
+    for codec in tw.codec_names():
+        model = start()
+        twin, name = copy.deepcopy(model.module), "first.weight"
+        thinwire.torch.compress(model, codec)
+        plain_loss(model, 0, rank).backward()
+        own = [mean_gradients(twin, lambda m, r: plain_loss(m, 0, r), [r])[name] for r in (0, 1)]
+        got = gradients(model.module)[name]
+        if not codec.startswith("eden"):  # Without random numbers, it can be worked out here.
+            whole = {
+                "meanstd16": ":block=4096",
+                "uniform8": ":block=65536",
+                "quantile8": ":block=65536",
+            }
+            own = [
+                torch.from_numpy(tw.decode(tw.encode(g, codec + whole.get(codec, "")))) for g in own
+            ]
+            assert got.equal(sum(own) / 2), codec
+        assert (got - sum(own) / 2).norm() <= 0.8 * sum(g.norm() for g in own) / 2, codec
+        results.append(tw.encode(got, "none"))
+    return results
+
+
+def test_every_codec():
+    first, second = in_processes(2, with_every_codec)
+    assert first == second
+
+
+def with_a_policy(rank):
+    model, heard, warm = start(), [], []
+    later = tw.policy.per_tensor({"first.*": "int8+ef", 0: "bf16"}, otherwise="int8")
+    policy = tw.policy.observe(
+        lambda info: later if warm else "none", lambda info, codec: heard.append((info, codec.name))
+    )
+    twin = copy.deepcopy(model.module)
+    handle = thinwire.torch.compress(model, policy, exact=None)
+    for step in range(3):
+        heard.clear()
+        model.zero_grad()
+        plain_loss(model, step, rank).backward()
+        expected = mean_gradients(twin, lambda m, r, step=step: plain_loss(m, step, r))
+        for name, got in gradients(model.module).items():
+            assert (1e-9 < squared_error(got, expected[name]) < 1e-3) == bool(warm)
+        assert len(heard) == len(expected)
+        assert {info.key: codec for info, codec in heard} == {
+            name: codec.name for name, codec in handle.codecs.items()
+        }
+        warm.append(True)
+    assert {info.role for info, _ in heard} == {"gradient"}
+    return [handle.codecs[name].name for name in ("shift", "first.bias", "tiny.weight")]
+
+
+def test_a_policy_is_asked_in_every_step():
+    assert in_processes(2, with_a_policy)[0] == ["bf16", "int8+ef", "int8"]
+
+
 def sending_during_backward(rank):
     model = start()
     handle = thinwire.torch.compress(model, "eden2")
@@ -263,7 +320,7 @@ def test_a_model_on_part_of_the_ranks():
 
 def residuals(handle):
     streams = handle.state_dict()["streams"]
-    return {name: raw[32:].view(torch.float32) for name, raw in streams.items() if len(raw) > 32}
+    return {name: raw[48:].view(torch.float32) for name, raw in streams.items() if len(raw) > 48}
 
 
 def conserving(rank):

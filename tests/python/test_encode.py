@@ -16,33 +16,10 @@ from hypothesis.extra import numpy as arrays
 
 import reference
 import thinwire as tw
-from ranks import in_processes, normal, squared_error
+from ranks import in_processes, normal
+from variety import CODECS, residual_of
 
-CODECS = tw.codec_names()
-FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 repeatable = settings(derandomize=True, deadline=None, max_examples=300, database=None)
-
-
-@pytest.mark.parametrize("codec", CODECS)
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,), (7, 3, 211)])
-def test_shape_and_dtype_survive(codec, dtype, shape):
-    x = torch.from_numpy(normal(shape, 0)).to(dtype)
-    data = tw.encode(x, codec, seed=0)
-    assert len(data) == tw.encoded_size(x, codec)
-    out = tw.decode(data, torch.empty_like(x))
-    as_numpy = torch.from_numpy(tw.decode(data))
-    assert as_numpy.dtype == (torch.float32 if dtype == torch.bfloat16 else dtype)
-    assert as_numpy.equal(out.to(as_numpy.dtype))
-    if x.numel():
-        assert squared_error(out.double(), x.double()) <= {"none": 0, "eden1": 0.7}.get(codec, 0.16)
-
-
-@pytest.mark.parametrize("codec", ["bf16", "int8", "int4", "eden4"])
-@pytest.mark.parametrize("magnitude", [1e30, 1e-30])
-def test_the_whole_range_of_bf16(codec, magnitude):
-    x = (torch.from_numpy(normal(1024, 0)) * magnitude).bfloat16()
-    assert squared_error(tw.decode(tw.encode(x, codec)), x.double()) < 0.02
 
 
 @repeatable
@@ -122,7 +99,7 @@ def test_seeds():
     assert tw.encode(x, "eden2", seed=5) != tw.encode(x, "eden2", seed=6)
 
 
-@pytest.mark.parametrize("codec", ["none", "bf16", "int4", "eden3"])
+@pytest.mark.parametrize("codec", ["none", "lossless", "int4", "eden3", "meanstd16", "uniform8"])
 def test_threads_change_nothing(codec):
     x = normal(5_000_003, 0)  # Also large enough for output to bypass the cache.
     before = tw.num_threads()
@@ -171,6 +148,15 @@ def test_flushing_subnormals_changes_nothing():
         ("int8+fe", "did you mean 'ef'"),
         ("int8:block=100", "power of two"),
         ("int8:block", "block=VALUE"),
+        ("int4:rounding=stochastik", "did you mean 'stochastic'"),
+        ("topk:fraction=1.5", "at most 1, not '1.5'"),
+        ("topk:fraction=1%", "at most 1, not '1%'"),
+        ("topk:bits=1", "from 2 to 32"),
+        ("threshold2:threshold=0", "a positive number"),
+        ("threshold1:threshold=nan", "a finite number"),
+        ("int4+ef:beta=-1", "from 0 to 1"),
+        ("int4+ef:reset=1.5", "a whole number"),
+        ("int4+ef:rest=1", "did you mean 'reset'"),
         ("int8:block=64,block=64", "twice"),
         ("eden2:block=64", "there are none"),
         ("none+ef", "no error to feed back"),
@@ -189,6 +175,9 @@ def test_codecs_are_values():
     codec = tw.Codec("int8:block=256+ef")
     assert codec == tw.Codec("int8+ef") == pickle.loads(pickle.dumps(codec))
     assert len({codec, tw.Codec("int8+ef"), tw.Codec("int8")}) == 2
+    for text in [*CODECS, "threshold2:threshold=1e20+ef:reset=9,beta=.1", "sign+ef:bits=8"]:
+        assert tw.Codec(tw.Codec(text).name) == tw.Codec(text)
+    assert tw.Codec("threshold1:threshold=1e+9+ef").name == "threshold1:threshold=1e+09"
 
 
 @pytest.mark.parametrize(
@@ -227,51 +216,25 @@ def test_bad_outputs():
         tw.encode(x, "int8", np.empty(1000, np.float32))
 
 
-@pytest.mark.parametrize("codec", CODECS)
-def test_any_cut_or_damaged_header_is_refused(codec):
-    data = tw.encode(normal((2, 20), 0), codec)
-    damaged = [data[:length] for length in range(len(data))] + [data + b"\0"]
-    for bit in range(8 * (len(data) - len(reference.split(data)[1]))):
-        flipped = bytearray(data)
-        flipped[bit // 8] ^= 1 << bit % 8
-        damaged.append(flipped)
-    for bad in damaged:
-        with pytest.raises(tw.DecodeError):
-            tw.decode(bad)
-
-
 @pytest.mark.parametrize(
     ("header", "complaint"),
     [
-        (reference.header(0, [2**40], b"eden1"), "takes"),
-        (reference.header(0, [2**32, 2**32], b"none"), "too large"),
-        (reference.header(0, [0, 2**62], b"none"), "too large"),
-        (reference.header(0, [-1], b"none"), "negative"),
-        (reference.header(0, [0] * 33, b"none"), "axes"),
-        (reference.header(99, [0], b"none"), "dtype"),
-        (reference.header(7, [0], b"int8"), "no int64 tensor"),
-        (reference.header(0, [0], b"\xff\n"), "unknown codec"),
-        (reference.header(0, [0], b"none", version=2), "version 2"),
+        (reference.envelope(0, [2**40], b"eden1"), "cannot be"),
+        (reference.envelope(0, [2**40], b"lossless"), "cannot be"),
+        (reference.envelope(0, [0], b"int8+ef"), "stored as"),
+        (reference.envelope(0, [2**32, 2**32], b"none"), "too large"),
+        (reference.envelope(0, [0, 2**62], b"none"), "too large"),
+        (reference.envelope(0, [-1], b"none"), "negative"),
+        (reference.envelope(0, [0] * 33, b"none"), "axes"),
+        (reference.envelope(99, [0], b"none"), "dtype"),
+        (reference.envelope(7, [0], b"int8"), "no int64 tensor"),
+        (reference.envelope(0, [0], b"\xff\n"), "unknown codec"),
+        (reference.envelope(0, [0], b"none", version=2), "version 2"),
     ],
 )
 def test_a_well_formed_lie_is_refused_before_allocating(header, complaint):
     with pytest.raises(tw.DecodeError, match=complaint):
         tw.decode(header)
-
-
-def residual_of(encoder):
-    return np.frombuffer(encoder.state_dict()["streams"][""], np.float32, offset=32)
-
-
-@pytest.mark.parametrize("codec", ["int4+ef", "eden1+ef", "bf16+ef"])
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_feedback_conserves_the_signal(codec, dtype):
-    encoder = tw.Encoder(codec)
-    inputs = normal((1000, 300), 0, dtype)
-    outputs = np.array([tw.decode(encoder.encode(x)) for x in inputs])
-    lost = inputs.sum(0, np.float64) - outputs.sum(0, np.float64)
-    np.testing.assert_allclose(lost, residual_of(encoder), atol=2e-5)
-    assert np.abs(lost).max() > 1e-3
 
 
 def test_a_resumed_encoder_equals_an_unbroken_one():

@@ -24,6 +24,14 @@ enum class Write : std::uint8_t {
   kStream,  ///< As `kSet`, for output too large for the cache: worth bypassing it.
 };
 
+/// The two sides of a step of classic error feedback.
+struct Residuals {
+  const float* before;
+  float gain;
+  float* after;
+  Write write;  ///< Of `after`. Never `kAdd`.
+};
+
 /// One way of turning fp32 values into bytes. It has no state, and codes each block on its own: the
 /// bytes of a run that starts on a block boundary are a slice of the whole tensor's bytes.
 ///
@@ -49,6 +57,14 @@ class Format {
   /// Any `encoded_size(out.size())` bytes are safe to decode.
   virtual void decode(const std::byte* in, Noise noise, std::span<float> out,
                       Write write) const = 0;
+
+  /// An optional shortcut: encodes `values + before * gain`, and leaves in `after` what that lost,
+  /// with the bits that separate passes would give. If there is no such kernel, or `after` is not
+  /// finite, it returns false and the caller takes the long way.
+  virtual bool encode_fused(std::span<const float> /*values*/, const Residuals& /*residuals*/,
+                            std::byte* /*out*/) const {
+    return false;
+  }
 };
 
 }  // namespace thinwire

@@ -14,7 +14,7 @@ from pathlib import Path
 from thinwire._core import Codec
 from thinwire._hosts import Hosts, HostsUnavailableError, describe_rate, parse_rate
 from thinwire._launch import launch
-from thinwire.cli.options import explained, positive
+from thinwire.cli.options import add_plot, explained, positive
 from thinwire.demo import text
 
 
@@ -48,13 +48,12 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--codec", type=explained(Codec), default="eden2", help="default: eden2")
     add("--steps", type=positive, default=60, help="of each run (default: 60)")
     add("--text", type=explained(text.load), metavar="FILE", help=_TEXT_HELP)
-    add("--plot", type=Path, nargs="?", const="thinwire-demo.png", metavar="FILE", help=_PLOT_HELP)
+    add_plot(parser, "loss against wall time", "thinwire-demo.png")
     parser.set_defaults(main=main, parser=parser)
 
 
 _LINK_HELP = "the cap on each host's link, or none (default: 100mbit)"
 _TEXT_HELP = "what to learn from (default: the language reference that comes with Python)"
-_PLOT_HELP = "draw loss against wall time (default: thinwire-demo.png)"
 
 
 def _link(rate: str) -> int | None:
@@ -90,13 +89,8 @@ def _check(arguments: argparse.Namespace) -> None:
     refuse = arguments.parser.error
     if arguments.ranks < 2:
         refuse("the demo needs at least 2 ranks")
-    for package in ["torch"] + (["matplotlib"] if arguments.plot else []):
-        if importlib.util.find_spec(package) is None:
-            refuse(f"this needs {package}: pip install {package}")
-    if arguments.plot and not arguments.plot.parent.is_dir():
-        refuse(f"there is no folder {str(arguments.plot.parent)!r} for the plot")
-    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
-        refuse("the plot's name must end in .png, .svg, .pdf or .jpg")
+    if importlib.util.find_spec("torch") is None:
+        refuse("this needs torch: pip install torch")
 
 
 def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | None) -> int:

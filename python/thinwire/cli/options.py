@@ -1,7 +1,9 @@
 """Argument types that several commands share."""
 
 import argparse
+import importlib.util
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -23,3 +25,22 @@ def explained(parse: Callable[[str], _T]) -> Callable[[str], _T]:
             raise argparse.ArgumentTypeError(str(error)) from error
 
     return checked
+
+
+def add_plot(parser: argparse.ArgumentParser, what: str, default: str) -> None:
+    text = f"draw {what} (default: {default})"
+    parser.add_argument(
+        "--plot", type=_plot_path, nargs="?", const=default, metavar="FILE", help=text
+    )
+
+
+def _plot_path(text: str) -> Path:
+    """Finds what would otherwise fail once the work is done."""
+    path = Path(text)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
+        raise argparse.ArgumentTypeError("the plot's name must end in .png, .svg, .pdf or .jpg")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r} for the plot")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("this needs matplotlib: pip install matplotlib")
+    return path

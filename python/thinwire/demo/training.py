@@ -17,7 +17,7 @@ BATCH = 4
 class Trainer:
     """With equal seeds, trainers start from the same weights and see the same data."""
 
-    def __init__(self, text: bytes, codec: str | None, seed: int = 0) -> None:
+    def __init__(self, text: bytes, codec: str | None, seed: int = 0, *, sgd: bool = False) -> None:
         data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         split = len(data) * 9 // 10
         self._training = data[:split].unfold(0, CONTEXT + 1, 1)
@@ -28,7 +28,11 @@ class Trainer:
         self.model = DistributedDataParallel(ByteTransformer(CONTEXT))
         if codec is not None:
             self.compression = thinwire.torch.compress(self.model, codec)
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3)
+        self._optimizer = (
+            torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
+            if sgd
+            else torch.optim.AdamW(self.model.parameters(), lr=1e-3)
+        )
 
     def step(self, *, communicate: bool = True) -> None:
         picks = torch.randint(len(self._training), (BATCH,), generator=self._draws)

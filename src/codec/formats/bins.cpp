@@ -34,23 +34,32 @@ void by_width(std::span<const float> values, float mean, float gain, std::byte* 
   bins::by_width(values.subspan(whole), mean, gain, codes + whole);
 }
 
-// Several binary searches at once, as each step of one waits for the one before.
+// Separate loads, which on many processors are quicker than the gather instruction.
+template <class Index>
+HWY_INLINE F32 entries(const float* table, const Index* indices) {
+  alignas(32) float found[kLanes];
+  for (std::size_t lane = 0; lane < kLanes; ++lane) found[lane] = table[indices[lane]];
+  return hn::Load(kF32, found);
+}
+
+// The cell settles all but the last steps of each binary search, and those go a run at a time.
 void by_borders(std::span<const float> values, const bins::Borders& borders, std::byte* codes) {
-  constexpr std::size_t kSearches = 8;
-  const std::size_t whole = values.size() / (kSearches * kLanes) * (kSearches * kLanes);
-  for (std::size_t i = 0; i < whole; i += kSearches * kLanes) {
-    I32 below[kSearches];
-    for (I32& count : below) count = hn::Zero(kI32);
-    for (int stride = bins::kBins / 2; stride > 0; stride /= 2) {
-      for (std::size_t s = 0; s < kSearches; ++s) {
-        const F32 border = hn::GatherIndex(kF32, &borders[stride - 1], below[s]);
-        const auto beyond = border < hn::LoadU(kF32, &values[i + s * kLanes]);
-        below[s] += hn::IfThenElseZero(hn::RebindMask(kI32, beyond), hn::Set(kI32, stride));
+  constexpr std::size_t kRun = 256;
+  const std::size_t whole = values.size() / kRun * kRun;
+  for (std::size_t first = 0; first < whole; first += kRun) {
+    const float* const x = &values[first];
+    alignas(32) std::int32_t below[kRun];
+    for (std::size_t i = 0; i < kRun; ++i) below[i] = static_cast<int>(borders.cells.of(x[i]));
+    for (std::int32_t& cell : below) cell = borders.before[cell];
+    for (unsigned stride = std::bit_floor(borders.crowd); stride > 0; stride /= 2) {
+      for (std::size_t i = 0; i < kRun; i += kLanes) {
+        prefetch_ahead(x + i);
+        const auto beyond = entries(&borders.ends[stride - 1], below + i) < hn::LoadU(kF32, x + i);
+        const I32 gain = hn::IfThenElseZero(hn::RebindMask(kI32, beyond), hn::Set(kI32, stride));
+        hn::Store(hn::Load(kI32, below + i) + gain, kI32, below + i);
       }
     }
-    for (std::size_t s = 0; s < kSearches; s += 2) {
-      store_bytes(narrow(below[s], below[s + 1]), codes + i + s * kLanes);
-    }
+    for (std::size_t i = 0; i < kRun; ++i) codes[first + i] = static_cast<std::byte>(below[i]);
   }
   bins::by_borders(values.subspan(whole), borders, codes + whole);
 }
@@ -59,12 +68,11 @@ struct Decoder {
   template <Write kWrite>
   static void run(std::span<float> out, const std::byte* codes, const bins::Codebook* codebook,
                   float scale) {
-    constexpr hn::Rebind<std::uint8_t, decltype(kI32)> kCodes;
     const std::size_t whole = out.size() / kLanes * kLanes;
     for (std::size_t i = 0; i < whole; i += kLanes) {
       prefetch_ahead(codes + i);
-      const I32 index = hn::PromoteTo(kI32, hn::LoadU(kCodes, as<std::uint8_t>(codes) + i));
-      put<kWrite>(hn::GatherIndex(kF32, codebook->data(), index) * hn::Set(kF32, scale), &out[i]);
+      put<kWrite>(entries(codebook->data(), as<std::uint8_t>(codes) + i) * hn::Set(kF32, scale),
+                  &out[i]);
     }
     bins::look_up(codes + whole, *codebook, scale, out.subspan(whole), kWrite);
   }
@@ -133,39 +141,47 @@ Codebook not_finite(std::size_t count, std::byte* codes) {
   return codebook;
 }
 
+struct Method {
+  const char* name;
+  decltype(&bins::encode_uniform) encode;
+  std::size_t whole_block;  // In a tensor that is coded in one piece.
+};
+
+// Its second pass finds a block of this length in the cache.
+constexpr Method kUniform{"uniform8", bins::encode_uniform, kLongestBlock};
+// Its end bins, which make most of the error, get narrower the more runs it pools.
+constexpr Method kQuantile{"quantile8", bins::encode_quantile, 16 * kLongestBlock};
+
 class BinFormat final : public BlockFormat {
  public:
-  using Encode = decltype(&bins::encode_uniform);
+  BinFormat(const Method& method, std::size_t block, bool pinned)
+      : BlockFormat(block), method_(method), pinned_(pinned) {}
 
-  BinFormat(const char* name, Encode encode, std::size_t block, bool pinned)
-      : BlockFormat(block), name_(name), encode_(encode), pinned_(pinned) {}
-
-  static FormatPtr make(const char* name, Encode encode, const Options& options) {
+  static FormatPtr make(const Method& method, const Options& options) {
     // By default, short enough to share out and to overlap with the wire. The codebook adds 1.6%.
     const auto block = options.power_of_two("block", 4096, kLongestBlock);
-    return std::make_shared<BinFormat>(name, encode, block.value_or(1 << 16), block.has_value());
+    return std::make_shared<BinFormat>(method, block.value_or(1 << 16), block.has_value());
   }
 
   std::string name() const override {
-    return Term(name_).with("block", block_length(), pinned_).text();
+    return Term(method_.name).with("block", block_length(), pinned_).text();
   }
   double nominal_bits() const override { return 8; }
   FormatPtr for_whole(const Shape& /*shape*/) const override {
     if (pinned_) return nullptr;
-    return std::make_shared<BinFormat>(name_, encode_, kLongestBlock, /*pinned=*/false);
+    return std::make_shared<BinFormat>(method_, method_.whole_block, /*pinned=*/false);
   }
 
  private:
   std::size_t block_size(std::size_t count) const override { return sizeof(Codebook) + count; }
   void encode_block(std::span<const float> values, std::byte* out) const override {
-    store(out, encode_(values, out + sizeof(Codebook)));
+    store(out, method_.encode(values, out + sizeof(Codebook)));
   }
   void decode_block(const std::byte* in, std::span<float> out, Write write) const override {
     bins::best().look_up(in + sizeof(Codebook), load<Codebook>(in), 1, out, write);
   }
 
-  const char* name_;
-  Encode encode_;
+  Method method_;
   bool pinned_;
 };
 
@@ -195,13 +211,9 @@ Codebook bins::encode_quantile(std::span<const float> values, std::byte* codes) 
   });
 }
 
-FormatPtr make_uniform8(const Options& options) {
-  return BinFormat::make("uniform8", bins::encode_uniform, options);
-}
+FormatPtr make_uniform8(const Options& options) { return BinFormat::make(kUniform, options); }
 
-FormatPtr make_quantile8(const Options& options) {
-  return BinFormat::make("quantile8", bins::encode_quantile, options);
-}
+FormatPtr make_quantile8(const Options& options) { return BinFormat::make(kQuantile, options); }
 
 }  // namespace thinwire
 #endif  // HWY_ONCE

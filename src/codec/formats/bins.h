@@ -13,8 +13,31 @@ namespace thinwire::bins {
 
 inline constexpr std::size_t kBins = 256;
 using Codebook = std::array<float, kBins>;
-/// Ascending. Bin k ends at border k, and the last border is never read.
-using Borders = std::array<float, kBins>;
+
+/// Equal cells over a range. A larger value never lies in an earlier cell, so a look at the cell
+/// narrows a search down, and changes no result.
+struct Cells {
+  static constexpr std::size_t kCount = 8192;
+
+  Cells(float low, float high)
+      : low(low), gain(static_cast<float>(kCount / std::max(double{high} - low, 0x1p-110))) {}
+  std::size_t of(float x) const {
+    return static_cast<int>(std::clamp((x - low) * gain, 0.0F, kCount - 1.0F));
+  }
+
+  float low;
+  float gain;
+};
+
+/// Where each bin but the last one ends.
+struct Borders {
+  explicit Borders(std::span<const float, kBins - 1> ascending);
+
+  std::array<float, 2 * kBins> ends;  ///< Followed by infinities.
+  Cells cells;
+  std::array<std::uint8_t, Cells::kCount> before;  ///< The count of ends in earlier cells.
+  unsigned crowd = 0;                              ///< The most ends that share a cell.
+};
 
 /// `gain` is bins per unit, and `mean` lies in the middle of bin 128.
 inline void by_width(std::span<const float> values, float mean, float gain, std::byte* codes) {
@@ -26,8 +49,8 @@ inline void by_width(std::span<const float> values, float mean, float gain, std:
 
 inline void by_borders(std::span<const float> values, const Borders& borders, std::byte* codes) {
   for (const float x : values) {
-    const auto below = std::lower_bound(borders.begin(), borders.end() - 1, x) - borders.begin();
-    *codes++ = static_cast<std::byte>(below);
+    const auto end = std::lower_bound(borders.ends.begin(), borders.ends.end(), x);
+    *codes++ = static_cast<std::byte>(end - borders.ends.begin());
   }
 }
 

@@ -12,7 +12,7 @@ namespace thinwire {
 class Options;
 using FormatPtr = std::shared_ptr<const Format>;
 
-/// Bounds the memory that coding takes, and the size of a message.
+/// The longest block that an option may ask for. It bounds the size of a message.
 inline constexpr std::size_t kLongestBlock = std::size_t{1} << 20;
 
 /// How a floating dtype lies in memory, as a format. Encoding is the usual cast.

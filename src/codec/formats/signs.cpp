@@ -56,6 +56,44 @@ bool pack(std::span<const float> values, float threshold, std::byte* out) {
 }
 
 template <int kBits>
+struct Feeder {
+  template <Write kWrite>
+  static void run(std::span<float> after, const float* x, Residuals residuals, float threshold,
+                  float level, std::byte* out, bool* finite) {
+    const F32 bar = hn::Set(kF32, threshold);
+    const F32 plus = hn::Set(kF32, level);
+    const F32 minus = hn::Set(kF32, 0 - level);
+    I32 peak = hn::Zero(kI32);
+    for (std::size_t first = 0; first < after.size(); first += kPerWord<kBits>, out += 4) {
+      std::uint32_t word = 0;
+      for (std::size_t i = first; i < first + kPerWord<kBits>; i += kLanes) {
+        if (i % 16 == 0) prefetch_ahead(x + i);
+        if (i % 16 == 0) prefetch_ahead(residuals.before + i);
+        const F32 sum = hn::LoadU(kF32, x + i) +
+                        hn::LoadU(kF32, residuals.before + i) * hn::Set(kF32, residuals.gain);
+        word = word << (kLanes * kBits) | codes_of<kBits>(sum, bar);
+        const F32 sent =
+            kBits == 1 ? hn::IfThenElse(sum > bar, plus, minus)
+                       : hn::IfThenElseZero(hn::Abs(sum) >= bar, hn::CopySignToAbs(plus, sum));
+        peak = hn::Max(peak, hn::BitCast(kI32, hn::Abs(sum - sent)));
+        put<kWrite>(sum - sent, &after[i]);
+      }
+      store(out, __builtin_bswap32(word));
+    }
+    *finite = hn::AllTrue(kI32, peak < hn::Set(kI32, kInfinityBits));
+  }
+};
+
+template <int kBits>
+bool feed(std::span<const float> values, const Residuals& residuals, float threshold, float level,
+          std::byte* out) {
+  bool finite = false;
+  decode_with<Feeder<kBits>>(residuals.write, {residuals.after, values.size()}, values.data(),
+                             residuals, threshold, level, out, &finite);
+  return finite;
+}
+
+template <int kBits>
 struct Decoder {
   // For each value of a word, the lowest bit of its code.
   static constexpr auto kLowBit = [] {
@@ -92,7 +130,8 @@ void unpack(const std::byte* in, signs::Levels levels, std::span<float> out, Wri
 }
 
 const signs::Kernels* kernels(int bits) {
-  static constexpr signs::Kernels kTable[] = {{pack<1>, unpack<1>}, {pack<2>, unpack<2>}};
+  static constexpr signs::Kernels kTable[] = {{pack<1>, unpack<1>, feed<1>},
+                                              {pack<2>, unpack<2>, feed<2>}};
   return &kTable[bits - 1];
 }
 
@@ -118,11 +157,32 @@ class LevelFormat : public BlockFormat {
 
   double nominal_bits() const final { return kBits; }
 
+  bool encode_fused(std::span<const float> values, const Residuals& residuals,
+                    std::byte* out) const final {
+    const std::size_t block = block_length();
+    if (best().feed == nullptr || block > kLongestFused || values.size() % block != 0) return false;
+    for (std::size_t i = 0; i < values.size(); i += block, out += block_size(block)) {
+      const Residuals own{residuals.before + i, residuals.gain, residuals.after + i,
+                          residuals.write};
+      const float level = level_of_sum(values.subspan(i, block), own);
+      store(out, level);
+      if (!best().feed(values.subspan(i, block), own, threshold_, level, out + sizeof level)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
  protected:
+  static constexpr std::size_t kLongestFused = 4096;
+
   float threshold() const { return threshold_; }
 
  private:
-  virtual float level_of(std::span<const float> finite_values) const = 0;
+  virtual float level_of(std::span<const float> values) const = 0;
+  virtual float level_of_sum(std::span<const float> values, const Residuals& /*residuals*/) const {
+    return level_of(values);
+  }
 
   std::size_t block_size(std::size_t count) const final {
     return sizeof(float) + signs::code_bytes<kBits>(count);
@@ -163,6 +223,12 @@ class SignFormat final : public LevelFormat<1> {
     const auto count = static_cast<double>(values.size());
     return static_cast<float>(mean_ ? tile_math::sum_of_magnitudes(values) / count
                                     : std::sqrt(tile_math::sum_of_squares(values) / count));
+  }
+
+  float level_of_sum(std::span<const float> values, const Residuals& residuals) const override {
+    alignas(64) float sum[kLongestFused];
+    tile_math::add_scaled({sum, values.size()}, values.data(), residuals.before, residuals.gain);
+    return level_of({sum, values.size()});
   }
 
   bool mean_;

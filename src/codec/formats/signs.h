@@ -58,6 +58,9 @@ void unpack(const std::byte* in, Levels levels, std::span<float> out, Write writ
 struct Kernels {
   decltype(&signs::pack<1>) pack;
   decltype(&signs::unpack<1>) unpack;
+  /// As `Format::encode_fused`, for whole words of one block. There is none in the reference.
+  bool (*feed)(std::span<const float> values, const Residuals& residuals, float threshold,
+               float level, std::byte* out) = nullptr;
 };
 
 }  // namespace thinwire::signs

@@ -1,0 +1,138 @@
+"""The options of ``+ef``, and the codecs that imply it."""
+
+import numpy as np
+import pytest
+
+import reference
+import thinwire as tw
+from ranks import in_threads, normal, squared_error
+from variety import residual_of
+
+
+def through(x, codec):
+    return tw.decode(tw.encode(x, codec))
+
+
+@pytest.mark.parametrize("beta", [0, 0.8, 1])
+@pytest.mark.parametrize("reset", [0, 1, 4])
+@pytest.mark.parametrize("bits", [32, 8])
+def test_against_the_formula(beta, reset, bits):
+    encoder = tw.Encoder(f"int4:block=64+ef:beta={beta},reset={reset},bits={bits}")
+    error, beta = np.zeros(5001, np.float32), np.float32(beta)
+    for step, x in enumerate(normal((10, 5001), 0), 1):
+        sent = through(x + error, "int4:block=64")
+        np.testing.assert_array_equal(tw.decode(encoder.encode(x)), sent)
+        error = beta * error + (1 - beta) * (x + error - sent)
+        if bits == 8:
+            error = through(error, "int8")
+        if reset and step % reset == 0:
+            error[:] = 0
+
+
+@pytest.mark.parametrize(
+    ("suffix", "expected"), [("", 0.111), ("+ef:beta=0.8,bits=8", 0.0054), ("+ef:bits=8", 0.0014)]
+)
+def test_a_steady_gradient_averages_out(suffix, expected):
+    x, encoder = normal((256, 256), 0), tw.Encoder(f"int4:grid=full{suffix}")
+    mean = np.mean([tw.decode(encoder.encode(x)) for _ in range(100)], 0)
+    assert squared_error(mean, x) ** 0.5 == pytest.approx(expected, rel=0.1)
+
+
+def test_an_8_bit_residual_takes_a_byte_a_value_and_resumes():
+    codec, inputs = "meanstd16+ef:beta=0.5,reset=5,bits=8", normal((8, 1000, 7), 0)
+    unbroken, resumed = tw.Encoder(codec), tw.Encoder(codec)
+    for x in inputs[:3]:
+        unbroken.encode(x)
+    assert len(unbroken.state_dict()["streams"][""]) < 1.03 * 7000
+    resumed.load_state_dict(unbroken.state_dict())
+    assert [resumed.encode(x) for x in inputs[3:]] == [unbroken.encode(x) for x in inputs[3:]]
+
+
+def test_an_overflow_does_not_count_towards_the_reset():
+    encoder, x = tw.Encoder("int4+ef:reset=2"), normal(100, 0)
+    encoder.encode(x)
+    encoder.encode(x * np.inf)
+    assert residual_of(encoder).any()
+    encoder.encode(x)
+    assert not residual_of(encoder).any()
+
+
+@pytest.mark.parametrize("reply", [None, "none", "uniform8", "lossless"])
+def test_the_options_work_in_a_group(reply):
+    def mean_of_many(codec):
+        def body(group):
+            x = normal(150_000, group.rank)
+            call = {"codec": codec, "reply_codec": reply, "key": "w"}
+            return np.mean([group.all_reduce(x.copy(), **call) for _ in range(30)], 0)
+
+        return in_threads(3, body)[0]
+
+    exact = sum(normal(150_000, rank) for rank in range(3))
+    plain = squared_error(mean_of_many("int4:block=32"), exact)
+    assert squared_error(mean_of_many("int4:block=32+ef:beta=0.8,bits=8"), exact) < plain / 10
+
+
+def test_both_hops_must_agree_on_the_residual():
+    with tw.init() as group, pytest.raises(ValueError, match="share one residual"):
+        group.all_reduce(normal(4, 0), codec="int4+ef", reply_codec="int8+ef:bits=8", key="w")
+
+
+@pytest.mark.parametrize(
+    ("unsound", "sound"),
+    [
+        ("lossless+ef", "lossless"),
+        ("none+ef", "int4+ef"),
+        ("topk:bits=2+ef:beta=0.5,bits=8", "topk:bits=2+ef:beta=0.5"),
+        ("threshold2+ef:bits=8", "threshold2"),
+    ],
+)
+def test_an_unsound_pairing_is_answered_with_a_sound_one(unsound, sound):
+    with pytest.raises(ValueError, match="use") as refusal:
+        tw.Codec(unsound)
+    assert f"'{tw.Codec(sound)}'" in str(refusal.value)
+
+
+EIGHT = np.array([0.7, -0.7, 0.2, 0.5, -0.5, 0, 1.6, -0.49], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("codec", "codes", "residual"),
+    [
+        ("threshold2", "e38c0000", [0.2, -0.2, 0.2, 0, 0, 0, 1.1, -0.49]),
+        ("threshold2+ef", "e38c0000", [0.2, -0.2, 0.2, 0, 0, 0, 1.1, -0.49]),
+        ("threshold1", "82000000", [-0.3, 0.3, 1.2, 1.5, 0.5, 1, 0.6, 0.51]),
+        ("threshold1:threshold=0", "b2000000", [-0.3, 0.3, -0.8, -0.5, 0.5, 1, 0.6, 0.51]),
+    ],
+)
+def test_thresholds_by_hand(codec, codes, residual):
+    encoder = tw.Encoder(codec)
+    data = encoder.encode(EIGHT)
+    assert data == tw.encode(EIGHT, codec)
+    assert reference.split(data)[1][4:].hex() == codes
+    np.testing.assert_allclose(residual_of(encoder), residual, atol=1e-6)
+
+
+@pytest.mark.parametrize("first", [0.4, 0.2])
+def test_a_sum_that_rounds_to_the_threshold_is_sent(first):
+    encoder = tw.Encoder("threshold2")
+    pushes = [np.full(100, value, np.float32) for value in (first, 0.5 - first)]
+    assert [set(tw.decode(encoder.encode(x))) for x in pushes] == [{0}, {0.5}]
+    assert not residual_of(encoder).any()
+
+
+def test_the_threshold_travels_exactly():
+    assert through(np.ones(1, np.float32), "threshold2:threshold=1e-7") == np.float32(1e-7)
+
+
+def test_a_threshold_codec_needs_a_key_in_a_group():
+    with tw.init() as group, pytest.raises(ValueError, match="with a key"):
+        group.all_reduce(normal(4, 0), codec="threshold2")
+
+
+def test_the_two_stages_of_one_bit_averaging_by_hand():
+    workers = [tw.Encoder("sign+ef"), tw.Encoder("sign+ef")]
+    inputs = np.tile(np.float32([[1, -1, 1, -1], [3, 3, -3, -3]]), 4)
+    mean = sum(tw.decode(worker.encode(x)) for worker, x in zip(workers, inputs, strict=True)) / 2
+    assert not any(residual_of(worker).any() for worker in workers)
+    assert mean.tolist() == [2, 1, -1, -2] * 4
+    np.testing.assert_allclose(through(mean, "sign"), np.tile([1, 1, -1, -1], 4) * 1.5811, 1e-4)
