@@ -39,6 +39,7 @@ void encode(std::span<const float> values, std::byte* out) {
   const std::size_t whole = values.size() / kStride * kStride;
   for (std::size_t line = 0; line < whole; line += kStride) {
     prefetch_ahead(&values[line]);
+    prefetch_ahead(out + 2 * line);
     for (std::size_t i = line; i < line + kStride; i += 2 * kLanes) {
       F32 low = hn::LoadU(kF32, &values[i]);
       F32 high = hn::LoadU(kF32, &values[i + kLanes]);

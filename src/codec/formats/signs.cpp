@@ -227,7 +227,10 @@ class SignFormat final : public LevelFormat<1> {
 
   float level_of_sum(std::span<const float> values, const Residuals& residuals) const override {
     alignas(64) float sum[kLongestFused];
-    tile_math::add_scaled({sum, values.size()}, values.data(), residuals.before, residuals.gain);
+    // Not `add_scaled`, which would prefetch: that overlaps better with the pass that follows.
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      sum[i] = values[i] + residuals.before[i] * residuals.gain;
+    }
     return level_of({sum, values.size()});
   }
 
