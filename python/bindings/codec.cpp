@@ -53,6 +53,12 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("name", &Codec::name, "The canonical string.")
       .def_prop_ro("has_feedback", &Codec::has_feedback)
       .def(
+          "for_dtype",
+          [](const Codec& codec, std::string_view dtype) {
+            return codec.for_dtype(dtype_named(dtype));
+          },
+          "dtype"_a, "The codec that applies: integers and booleans always travel as they are.")
+      .def(
           "ratio",
           [](const Codec& codec, std::string_view dtype) {
             return codec.ratio(dtype_named(dtype));

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from thinwire._core import Codec
 
 Tensor: TypeAlias = Any
@@ -40,6 +42,10 @@ def check_choice(kind: str, word: str, known: Sequence[str]) -> None:
 def is_torch(x: Tensor) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_complex(x: Tensor) -> bool:
+    return x.is_complex() if is_torch(x) else isinstance(x, np.ndarray) and x.dtype.kind == "c"
 
 
 def export(x: Tensor) -> Tensor:

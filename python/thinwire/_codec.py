@@ -8,7 +8,7 @@ import numpy as np
 
 from thinwire import _core, _state
 from thinwire._arguments import Output, Tensor, as_seed, export
-from thinwire.policy import Policy, Role, checked, codec_for
+from thinwire.policy import Key, Policy, Role, checked, codec_for
 
 
 def encode(
@@ -17,7 +17,7 @@ def encode(
     out: Tensor = None,
     seed: int | None = None,
     *,
-    key: str | None = None,
+    key: Key = None,
     role: Role = "unspecified",
 ) -> Any:
     """Encode ``x`` as self-describing bytes.
@@ -31,9 +31,7 @@ def encode(
     return part_used(_core.encode(export(x), chosen, export(out), seed), out)
 
 
-def encoded_size(
-    x: Tensor, codec: Policy, *, key: str | None = None, role: Role = "unspecified"
-) -> int:
+def encoded_size(x: Tensor, codec: Policy, *, key: Key = None, role: Role = "unspecified") -> int:
     """Exactly how many bytes ``encode`` makes of a tensor with the shape and dtype of ``x``.
 
     For ``lossless``, whose size depends on the values, it is the most that there can be.
@@ -57,7 +55,7 @@ class Encoder:
     """
 
     def __init__(
-        self, codec: Policy, seed: int = 0, *, key: str | None = None, role: Role = "unspecified"
+        self, codec: Policy, seed: int = 0, *, key: Key = None, role: Role = "unspecified"
     ) -> None:
         self.codec = checked(codec)
         self._label = key, role

@@ -13,7 +13,7 @@ import numpy as np
 from thinwire import _core, _state
 from thinwire._arguments import Output, Tensor, check_choice, export, is_torch
 from thinwire._core import Codec
-from thinwire.policy import Policy, Role, codec_for
+from thinwire.policy import Key, Policy, Role, codec_for
 
 
 class GroupStats(TypedDict):
@@ -73,7 +73,7 @@ class Group:
         op: str = "sum",
         codec: Policy = "none",
         reply_codec: "Policy | None" = None,
-        key: str | None = None,
+        key: Key = None,
         async_op: bool = False,
         *,
         out: Tensor = None,
@@ -93,7 +93,7 @@ class Group:
         x: Tensor,
         src: int = 0,
         codec: Policy = "none",
-        key: str | None = None,
+        key: Key = None,
         async_op: bool = False,
         *,
         out: Tensor = None,
@@ -110,7 +110,7 @@ class Group:
         self,
         x: Tensor,
         codec: Policy = "none",
-        key: str | None = None,
+        key: Key = None,
         async_op: bool = False,
         *,
         out: Tensor = None,
@@ -186,13 +186,13 @@ class Group:
 
 
 def _part(
-    x: Tensor, codec: Policy, key: str | None, role: Role, out: Tensor
+    x: Tensor, codec: Policy, key: Key, role: Role, out: Tensor
 ) -> tuple[tuple[Tensor, Codec, str, Tensor], Output]:
     if x is None:
         raise TypeError("expected a tensor, not None")
     output = Output(x if out is None else out)
     source, target = (output.export(), None) if out is None else (export(x), output.export())
-    return (source, codec_for(x, codec, key, role), key or "", target), output
+    return (source, codec_for(x, codec, key, role), "" if key is None else str(key), target), output
 
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()

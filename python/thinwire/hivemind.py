@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from thinwire import _chunks, _core
-from thinwire._arguments import Tensor, export, is_torch
+from thinwire._arguments import Tensor, export, is_complex, is_torch
 from thinwire._codec import decode_into, new_array, part_used
-from thinwire.policy import Policy, Role, codec_for
+from thinwire.policy import Key, Policy, Role, codec_for
 
 __all__ = ["dumps", "encoded_size", "join_chunks", "join_stream", "loads", "split_chunks"]
 
@@ -23,7 +23,7 @@ def dumps(
     *,
     out: Tensor = None,
     raw_bfloat16: bool = False,
-    key: str | None = None,
+    key: Key = None,
     role: Role = "unspecified",
 ) -> Any:
     """The bytes that ``runtime_pb2.Tensor.FromString`` parses. Otherwise as ``thinwire.encode``.
@@ -32,7 +32,7 @@ def dumps(
     own 16 bits. hivemind reads both.
     """
     real, options = _prepare(x, raw_bfloat16)
-    chosen = codec_for(real, codec, key, role)
+    chosen = codec_for(x, codec, key, role)
     return part_used(_core.hivemind.dumps(export(real), chosen, export(out), options), out)
 
 
@@ -41,12 +41,12 @@ def encoded_size(
     codec: Policy = "none",
     *,
     raw_bfloat16: bool = False,
-    key: str | None = None,
+    key: Key = None,
     role: Role = "unspecified",
 ) -> int:
     """Exactly how many bytes ``dumps`` makes."""
     real, options = _prepare(x, raw_bfloat16)
-    chosen = codec_for(real, codec, key, role, encoding=False)
+    chosen = codec_for(x, codec, key, role, encoding=False)
     return _core.hivemind.encoded_size(export(real), chosen, options)
 
 
@@ -60,7 +60,9 @@ def loads(data: Tensor, *, out: Tensor = None, as_torch: bool = False) -> Any:
         if options.complex:
             dtype, shape = {"float32": "complex64", "float64": "complex128"}[dtype], shape[:-1]
         out = _new_tensor(dtype, shape, options) if as_torch else new_array(dtype, shape)
-    decode_into(_as_pairs(out) if _is_complex(out) else out, data, _core.hivemind.loads)
+    elif is_complex(out) != options.complex:
+        raise ValueError("either the data or out is complex, and the other is not")
+    decode_into(_as_pairs(out) if is_complex(out) else out, data, _core.hivemind.loads)
     return out
 
 
@@ -83,15 +85,11 @@ def _prepare(x: Tensor, raw_bfloat16: bool) -> tuple[Tensor, "_core.hivemind.Opt
     options = _core.hivemind.Options(
         requires_grad=is_torch(x) and x.requires_grad,
         raw_bfloat16=bool(raw_bfloat16),
-        complex=_is_complex(x),
+        complex=is_complex(x),
     )
     if options.complex:
         x = _as_pairs(x.resolve_conj() if is_torch(x) else x)
     return x, options
-
-
-def _is_complex(x: Tensor) -> bool:
-    return x.is_complex() if is_torch(x) else isinstance(x, np.ndarray) and x.dtype.kind == "c"
 
 
 def _as_pairs(x: Tensor) -> Tensor:

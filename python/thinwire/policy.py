@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
 from thinwire import _core
-from thinwire._arguments import Tensor, as_codec, check_choice, export, is_torch
+from thinwire._arguments import Tensor, as_codec, check_choice, export, is_complex, is_torch
 from thinwire._core import Codec
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
 
 Role: TypeAlias = Literal["unspecified", "activation", "parameter", "gradient", "optimizer"]
 Policy: TypeAlias = "Codec | str | Callable[[TensorInfo], Policy]"
+Key: TypeAlias = str | int | None
 
 _ROLES = get_args(Role)
 _DEEPEST = 100
@@ -42,8 +43,8 @@ class TensorInfo:
     dtype: str = "float32"
     key: str | int = 0
     """The tensor's name, or if it has none, its position."""
-    position: int = 0
-    """Its place among the tensors of one call, or the parameters of a model."""
+    position: int | None = None
+    """Its place in a call's list or among a model's parameters, or the number given as its key."""
     role: Role = "unspecified"
     device: str = "cpu"
     layout: str = "strided"
@@ -59,14 +60,19 @@ class TensorInfo:
 
     @classmethod
     def of(
-        cls, x: Tensor, key: str | None = None, role: Role = "unspecified", position: int = 0
+        cls, x: Tensor, key: Key = None, role: Role = "unspecified", position: int | None = None
     ) -> "TensorInfo":
         check_choice("role", role, _ROLES)
-        dtype, shape = _core.describe(export(x))
+        if not isinstance(key, str):
+            key = position = (position or 0) if key is None else key
         flags: dict[str, Any] = {}
         if is_torch(x):
             flags = {"requires_grad": x.requires_grad, "pinned": x.is_pinned()}
-        return cls(tuple(shape), dtype, key or position, position, role, **flags)
+        if is_complex(x):
+            dtype, shape = str(x.dtype).removeprefix("torch."), list(x.shape)
+        else:
+            dtype, shape = _core.describe(export(x))
+        return cls(tuple(shape), dtype, key, position, role, **flags)
 
 
 Observer: TypeAlias = Callable[[TensorInfo, Codec], object]
@@ -119,7 +125,7 @@ def use(policy: Policy, info: TensorInfo) -> Codec:
     """The same, for a tensor that is about to be encoded."""
     codec, observers = _resolve(policy, info)
     for observer in observers:
-        observer(info, codec)
+        observer(info, codec if "complex" in info.dtype else codec.for_dtype(info.dtype))
     return codec
 
 
@@ -131,16 +137,17 @@ def checked(policy: Policy) -> Policy:
 def codec_for(
     x: Tensor,
     policy: Policy,
-    key: str | None = None,
+    key: Key = None,
     role: Role = "unspecified",
     *,
+    position: int | None = None,
     encoding: bool = True,
 ) -> Codec:
     """What every call does with its arguments. A plain codec takes the short way."""
-    if key is not None and not isinstance(key, str):
-        raise TypeError(f"a key is a string, not {type(key).__name__}")
+    if key is not None and not isinstance(key, str | int):
+        raise TypeError(f"a key is a string or a whole number, not {type(key).__name__}")
     if callable(policy):
-        return (use if encoding else choose)(policy, TensorInfo.of(x, key, role))
+        return (use if encoding else choose)(policy, TensorInfo.of(x, key, role, position))
     check_choice("role", role, _ROLES)
     return as_codec(policy)
 
@@ -185,7 +192,7 @@ class _PerTensor:
 
     def __call__(self, info: TensorInfo) -> Policy:
         for key in (info.key, info.position):
-            if key in self.choices:
+            if key is not None and key in self.choices:
                 return self.choices[key]
         name = info.key if isinstance(info.key, str) else ""
         for pattern, choice in self.choices.items():

@@ -13,7 +13,7 @@ namespace {
 // How a format stands to error feedback.
 enum class Residual : std::uint8_t {
   kSmall,    // It stays below the size of one call's values.
-  kPilesUp,  // Most values wait in it for many calls.
+  kPilesUp,  // Some values wait in it for many calls.
   kImplied,  // As above, and the format is of no use without one.
 };
 
@@ -42,7 +42,7 @@ const std::vector<Registration>& registry() {
       {"eden2", {}, [](const Options&) { return make_eden(2); }},
       {"eden3", {}, [](const Options&) { return make_eden(3); }},
       {"eden4", {}, [](const Options&) { return make_eden(4); }},
-      {"sign", {"block", "scale"}, make_sign},
+      {"sign", {"block", "scale"}, make_sign, Residual::kPilesUp},
       {"threshold1", {"threshold"}, make_threshold1, Residual::kImplied},
       {"threshold2", {"threshold"}, make_threshold2, Residual::kImplied},
       {"topk", {"fraction", "block", "bits"}, make_topk, Residual::kPilesUp},
@@ -92,11 +92,19 @@ Codec::Codec(std::string_view text) {
     throw std::invalid_argument(cat("'", term, "' makes no error to feed back: use '", term,
                                     "' alone, or a lossy codec as in 'int4+ef'"));
   }
-  if (feedback_->bits == 8 && entry->residual != Residual::kSmall) {
+  if (entry->residual == Residual::kSmall) return;
+  if (feedback_->beta == 1 || feedback_->reset == 1) {
+    feedback_.emplace();
+    throw std::invalid_argument(
+        cat("'", term, "' sends most values only once they have piled up in ",
+            "the residual, which beta=1 or reset=1 keeps empty: use '", name(), "'"));
+  }
+  if (feedback_->bits == 8) {
     feedback_->bits = 32;
-    throw std::invalid_argument(cat(
-        "'", term, "' lets small values pile up in the residual, and 8 bits would round them ",
-        "away for good: use '", name(), "', or 8 bits with a dense codec as in 'int4+ef:bits=8'"));
+    throw std::invalid_argument(cat("'", term,
+                                    "' lets values pile up in the residual, where 8 bits ",
+                                    "would round small ones away for good: use '", name(),
+                                    "', or more bits as in 'int4+ef:bits=8'"));
   }
 }
 
@@ -128,6 +136,13 @@ Codec Codec::for_whole(DType dtype, const Shape& shape) const {
   Codec applied = for_dtype(dtype);
   if (applied.exact()) return applied;
   if (FormatPtr fitted = format_->for_whole(shape)) applied.format_ = std::move(fitted);
+  return applied;
+}
+
+Codec Codec::scaled(float factor) const {
+  Codec applied = *this;
+  if (FormatPtr fitted = exact() ? nullptr : format_->scaled(factor))
+    applied.format_ = std::move(fitted);
   return applied;
 }
 

@@ -59,6 +59,8 @@ class Planner {
       description += cat(" under key '", printable(part.key, kMaxKeyLength), "'");
     require(description.size() <= Frame::kMaxSize, "there are too many tensors for one operation");
 
+    part.codec = part.codec.scaled(loss_scale_);
+    part.reply = part.reply.scaled(loss_scale_);
     if (context_.size == 1) part.codec = part.reply = Codec();  // Nothing travels, or need be lost.
     if (context_.size == 1 || !encodes) feedback.reset();
     const StreamCall::Options stream{part.x.count(), feedback, loss_scale_};

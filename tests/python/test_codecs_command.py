@@ -89,6 +89,8 @@ def test_what_cannot_be_used(refusal, tmp_path):
     assert "torch.save" in refusal(path)
     np.savez(path, ids=np.arange(3), things=np.array([{}]))
     assert "'ids' (it is int64), 'things' (it holds Python objects)" in refusal(path)
+    np.savez(path, tiny=np.full(3, 1e-200))
+    assert "outside the range of float32" in refusal(path)
     assert "no tensor matches 'w'" in refusal(path, "--tensor", "w")
     assert "did you mean 'topk'" in refusal("--codec", "top")
 

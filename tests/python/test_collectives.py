@@ -271,7 +271,7 @@ X = np.ones(8, np.float32)
         (lambda g: g.all_reduce(X, codec=8), TypeError, "a codec is a string"),
         (lambda g: g.all_reduce(X, codec="int8+ef"), ValueError, "key"),
         (lambda g: g.all_reduce(X, reply_codec="int8+ef"), ValueError, "key"),
-        (lambda g: g.all_reduce(X, key=3), TypeError, "a key is a string"),
+        (lambda g: g.all_reduce(X, key=1.5), TypeError, "a key is a string"),
         (lambda g: g.all_reduce(None), TypeError, "None"),
         (lambda g: g.all_reduce([1.0]), TypeError, "list"),
         (lambda g: g.all_reduce(np.arange(3), "mean"), ValueError, "no exact mean"),

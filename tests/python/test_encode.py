@@ -175,7 +175,7 @@ def test_codecs_are_values():
     codec = tw.Codec("int8:block=256+ef")
     assert codec == tw.Codec("int8+ef") == pickle.loads(pickle.dumps(codec))
     assert len({codec, tw.Codec("int8+ef"), tw.Codec("int8")}) == 2
-    for text in [*CODECS, "threshold2:threshold=1e20+ef:reset=9,beta=.1", "sign+ef:bits=8"]:
+    for text in [*CODECS, "threshold2:threshold=1e20+ef:reset=9,beta=.1", "int8+ef:bits=8"]:
         assert tw.Codec(tw.Codec(text).name) == tw.Codec(text)
     assert tw.Codec("threshold1:threshold=1e+9+ef").name == "threshold1:threshold=1e+09"
 

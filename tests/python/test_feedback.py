@@ -84,6 +84,9 @@ def test_both_hops_must_agree_on_the_residual():
         ("none+ef", "int4+ef"),
         ("topk:bits=2+ef:beta=0.5,bits=8", "topk:bits=2+ef:beta=0.5"),
         ("threshold2+ef:bits=8", "threshold2"),
+        ("threshold1+ef:reset=1", "threshold1"),
+        ("topk+ef:beta=1", "topk+ef"),
+        ("sign+ef:bits=8", "sign+ef"),
     ],
 )
 def test_an_unsound_pairing_is_answered_with_a_sound_one(unsound, sound):
@@ -122,6 +125,20 @@ def test_a_sum_that_rounds_to_the_threshold_is_sent(first):
 
 def test_the_threshold_travels_exactly():
     assert through(np.ones(1, np.float32), "threshold2:threshold=1e-7") == np.float32(1e-7)
+
+
+@pytest.mark.parametrize("codec", ["threshold1", "threshold2"])
+def test_thresholds_follow_the_loss_scale(codec):
+    def run(scale):
+        def body(group):
+            x = normal(5000, group.rank) * np.float32(scale)
+            part = (x, tw.Codec(codec), "w", None)
+            group._core.wait(group._core.all_reduce([part], True, loss_scale=scale))
+            return x / scale
+
+        return in_threads(3, body)
+
+    np.testing.assert_array_equal(run(65536), run(1))
 
 
 def test_a_threshold_codec_needs_a_key_in_a_group():

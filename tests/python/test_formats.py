@@ -186,6 +186,15 @@ def test_topk(fraction, block, bits, decimals):
         assert np.abs(got - exact)[kept].max() <= allowed
 
 
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_topk_invents_nothing_in_a_block_with_few_values(bits):
+    x = np.zeros(4096, np.float32)
+    x[[100, 2000, 3000, 4000]] = 10, 7, -8, 1
+    y = tw.decode(tw.encode(x, f"topk:bits={bits}"))
+    assert not y[x == 0].any()
+    assert squared_error(y, x) < 0.03
+
+
 def test_topk_positions_take_under_nine_bits_at_one_percent():
     assert 8 * len(payload(normal(4096, 0), "topk")) / 41 < 32 + 9
 

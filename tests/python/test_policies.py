@@ -62,8 +62,22 @@ def test_a_policy_goes_wherever_a_codec_goes():
     assert tw.Encoder(policy).encode(x[0]) == tw.encode(x[0], "none")
     assert tw.hivemind.dumps(x, policy, role="gradient") == tw.hivemind.dumps(x, "fp16")
     assert [codec for _, codec in seen] == ["fp16", "none", "fp16"]
-    assert seen[0][0] == TensorInfo((10, 30), "float32", "w", 0, "gradient", requires_grad=True)
+    assert seen[0][0] == TensorInfo((10, 30), "float32", "w", None, "gradient", requires_grad=True)
     assert seen[1][0].key == 0
+
+
+def test_a_lone_tensor_has_a_position_only_if_it_has_no_name():
+    policy, x = per_tensor({0: "sign", 1: "fp16", "head.*": "none"}), normal(9, 0)
+    for key, codec in [(None, "sign"), (1, "fp16"), ("head.weight", "none")]:
+        assert tw.encode(x, policy, key=key) == tw.encode(x, codec)
+
+
+def test_observers_hear_what_applies():
+    seen = []
+    policy = observe("none", lambda info, codec: seen.append((info.dtype, info.shape, codec.name)))
+    tw.hivemind.dumps(np.ones(3, np.complex64), policy)
+    tw.encode(np.arange(3), observe("sign", policy.observer))
+    assert seen == [("complex64", (3,), "none"), ("int64", (3,), "none")]
 
 
 def test_policies_in_collectives():

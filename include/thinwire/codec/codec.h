@@ -52,6 +52,8 @@ class Codec {
   Codec for_dtype(DType dtype) const;
   /// The codec that applies to a tensor that is coded in one piece, and not cut up for a group.
   Codec for_whole(DType dtype, const Shape& shape) const;
+  /// The codec that does the same to values that carry a loss scale.
+  Codec scaled(float factor) const;
 
   friend bool operator==(const Codec& a, const Codec& b) { return a.name() == b.name(); }
 

@@ -51,6 +51,8 @@ class Format {
   /// The same format with blocks fitted to a tensor that is coded in one piece, or null if this one
   /// serves as it is.
   virtual std::shared_ptr<const Format> for_whole(const Shape& /*shape*/) const { return nullptr; }
+  /// The format that does the same to values `factor` times as large, or null if this one does.
+  virtual std::shared_ptr<const Format> scaled(float /*factor*/) const { return nullptr; }
 
   virtual std::size_t encoded_size(std::size_t count) const = 0;
   virtual void encode(std::span<const float> values, Noise noise, std::byte* out) const = 0;

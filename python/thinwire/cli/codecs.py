@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import thinwire as tw
 from thinwire.cli import tensor_files
 from thinwire.cli.options import add_plot, explained
 from thinwire.cli.tensor_files import Floats, Loader, UnsuitableError
-from thinwire.cli.trials import Trial, is_finite, try_codec
+from thinwire.cli.trials import Trial, peak_of, try_codec
 
 Row = dict[str, Any]
 
@@ -106,8 +107,12 @@ def _survey(loaders: Mapping[str, Loader], codecs: Sequence[tw.Codec], each: boo
 def _suitable(x: Floats) -> Floats:
     if x.array.size == 0:
         raise UnsuitableError("it is empty")
-    if not is_finite(x):
+    if x.array.ndim > 32:
+        raise UnsuitableError("it has more than 32 axes")
+    if not math.isfinite(peak := peak_of(x)):
         raise UnsuitableError("it has a NaN or an infinity")
+    if peak != 0 and not 1e-45 < peak < 3.5e38:
+        raise UnsuitableError("it lies outside the range of float32, in which lossy codecs compute")
     return x
 
 
@@ -134,6 +139,8 @@ def _print(report: Row) -> None:
     )
     _print_table(report["codecs"])
     print("The error is squared, relative to the values, and that of one call without a residual.")
+    if any(row["codec"] == "meanstd16" and row["bits_per_value"] > 17 for row in report["codecs"]):
+        print("meanstd16 has short rows here. In a collective it is meanstd16:block=4096.")
     if report["skipped"]:
         print(_left_out(report["skipped"]))
 

@@ -23,6 +23,7 @@ _NUMPY_ERRORS = (
     ValueError,
     EOFError,
     SyntaxError,
+    RuntimeError,  # From zipfile, for an entry that is encrypted or packed in a way it lacks.
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
@@ -82,7 +83,7 @@ def _from_numpy(read: Callable[[], Any]) -> Floats:
     except (*_NUMPY_ERRORS, MemoryError) as error:
         if "object" in str(error).lower():
             raise UnsuitableError("it holds Python objects") from error
-        raise ValueError(f"it is damaged: {error}") from error
+        raise ValueError(f"it is damaged, or packed in an unusual way: {error}") from error
     if not isinstance(array, np.ndarray):
         raise UnsuitableError("it is no array")
     if array.dtype.name not in _SAFETENSORS.values():
@@ -109,7 +110,7 @@ def _index_safetensors(path: Path, header_size: int) -> dict[str, Loader]:
 def _from_safetensors(path: Path, start: int, entry: Any) -> Floats:
     match entry:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if all(
-            isinstance(length, int) and length >= 0 for length in shape
+            type(length) is int and length >= 0 for length in shape
         ):
             pass
         case _:

@@ -41,8 +41,8 @@ class Trial:
         }
 
 
-def is_finite(x: Floats) -> bool:
-    return all(np.isfinite(run).all() for run in _runs(x))
+def peak_of(x: Floats) -> float:
+    return float(np.max([np.abs(run).max() for run in _runs(x)]))
 
 
 def try_codec(x: Floats, codec: tw.Codec) -> Trial:

@@ -237,24 +237,30 @@ class SignFormat final : public LevelFormat<1> {
   bool mean_;
 };
 
-// MXNet's schemes. The level never varies, and is there to mark a block that is not finite.
+// MXNet's schemes. The level changes only with the loss scale, and marks a block that is not
+// finite.
 template <int kBits>
 class ThresholdFormat final : public LevelFormat<kBits> {
  public:
-  explicit ThresholdFormat(std::optional<float> threshold)
-      : LevelFormat<kBits>(4096, threshold.value_or(kDefault)) {}
+  explicit ThresholdFormat(std::optional<float> threshold, float unit = 1)
+      : LevelFormat<kBits>(4096, threshold.value_or(kDefault)), unit_(unit) {}
 
   std::string name() const override {
     const float threshold = this->threshold();
     return Term(cat("threshold", kBits)).with("threshold", threshold, threshold != kDefault).text();
+  }
+  FormatPtr scaled(float factor) const override {
+    return std::make_shared<ThresholdFormat>(this->threshold() * factor, unit_ * factor);
   }
 
  private:
   static constexpr float kDefault = 0.5;
 
   float level_of(std::span<const float> /*values*/) const override {
-    return kBits == 1 ? 1 : this->threshold();
+    return kBits == 1 ? unit_ : this->threshold();
   }
+
+  float unit_;
 };
 
 }  // namespace

@@ -75,6 +75,8 @@ Ladder fit_ladder(std::span<const float> values, int rungs, std::uint8_t* rung_o
     products += rung * above;
   }
   if (gain == 0) return {static_cast<float>(least)};
+  if (least == 0)
+    return {0, static_cast<float>(products / rung_squares)};  // Zeros must stay zeros.
   const auto count = static_cast<double>(values.size());
   const double step =
       (count * products - rung_sum * sum) / (count * rung_squares - rung_sum * rung_sum);
