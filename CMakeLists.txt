@@ -3,6 +3,7 @@ project(thinwire VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Compressed collectives for training over slow links")
 
 option(THINWIRE_PYTHON "Build the Python extension" OFF)
+option(THINWIRE_MPI "Build the MPI engine, if MPI is installed" ON)
 option(THINWIRE_TESTS "Build the C++ tests and examples" OFF)
 option(THINWIRE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -29,6 +30,7 @@ function(thinwire_warnings target)
 endfunction()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/transport/mpi/")
 add_library(thinwire ${sources})
 add_library(thinwire::thinwire ALIAS thinwire)
 thinwire_warnings(thinwire)
@@ -46,6 +48,12 @@ target_compile_definitions(thinwire PRIVATE ASIO_STANDALONE ASIO_DISABLE_STD_ALI
 target_compile_options(thinwire PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno
                        -fno-trapping-math)
 target_link_libraries(thinwire PRIVATE hwy::hwy OpenSSL::Crypto Threads::Threads)
+if(MPI_CXX_FOUND)
+  target_sources(thinwire PRIVATE src/transport/mpi/engine.cpp)
+  target_link_libraries(thinwire PRIVATE MPI::MPI_CXX)
+else()
+  target_sources(thinwire PRIVATE src/transport/mpi/absent.cpp)
+endif()
 
 if(THINWIRE_PYTHON)
   add_subdirectory(python)

@@ -68,9 +68,11 @@ def is_rank() -> bool:
     return "BENCH_RANK" in os.environ
 
 
-def run_ranks(ranks: int, link: str | None, arguments: Sequence[object] = ()) -> None:
+def run_ranks(
+    ranks: int, link: str | None, arguments: Sequence[object] = (), ranks_per_host: int = 1
+) -> None:
     """Runs the calling script again as each rank, on capped hosts or else on loopback."""
-    hosts = Hosts(ranks, parse_rate(link)) if link else None
+    hosts = Hosts(ranks // ranks_per_host, parse_rate(link)) if link else None
     with hosts or contextlib.nullcontext():
         status = launch(
             [sys.executable, sys.argv[0], *map(str, arguments)],

@@ -5,5 +5,7 @@ install(TARGETS thinwire EXPORT thinwire-targets)
 install(DIRECTORY include/thinwire TYPE INCLUDE)
 install(EXPORT thinwire-targets NAMESPACE thinwire:: DESTINATION ${config_dir})
 write_basic_package_version_file(thinwire-config-version.cmake COMPATIBILITY SameMajorVersion)
-install(FILES cmake/thinwire-config.cmake ${PROJECT_BINARY_DIR}/thinwire-config-version.cmake
+configure_file(cmake/thinwire-config.cmake.in thinwire-config.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/thinwire-config.cmake
+              ${PROJECT_BINARY_DIR}/thinwire-config-version.cmake
         DESTINATION ${config_dir})

@@ -7,5 +7,7 @@
 #include "thinwire/collective/group.h"
 #include "thinwire/core/error.h"
 #include "thinwire/core/threads.h"
+#include "thinwire/transport/carrier.h"
+#include "thinwire/transport/engines.h"
 #include "thinwire/transport/memory.h"
 #include "thinwire/transport/tcp.h"

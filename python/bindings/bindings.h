@@ -32,5 +32,7 @@ struct Borrowed {
 void bind_codec(nb::module_& module);
 void bind_hivemind(nb::module_& module);
 void bind_group(nb::module_& module);
+void bind_joining(nb::module_& module);
+void bind_errands(nb::module_& module);
 
 }  // namespace thinwire::python

@@ -1,12 +1,7 @@
-#include "thinwire/collective/group.h"
+#include "group.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/unique_ptr.h>
-
-#include <algorithm>
-#include <deque>
-
-#include "bindings.h"
-#include "thinwire/transport/tcp.h"
 
 namespace thinwire::python {
 namespace {
@@ -14,157 +9,125 @@ namespace {
 using namespace nb::literals;
 using namespace std::chrono_literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Parts = std::vector<PyPart>;
 
-/// The input, its codec, its key, and the output or None.
-using PyPart = std::tuple<nb::object, Codec, std::string, std::optional<nb::object>>;
+// Both reductions take the same arguments.
+template <Future (Group::*kReduce)(std::vector<Part>, const ReduceOptions&)>
+void bind_reduction(nb::class_<PyGroup>& type, const char* name) {
+  type.def(
+      name,
+      [](PyGroup& self, const Parts& given, ReduceOp op, const std::optional<Codec>& reply_codec,
+         const std::vector<Codec>& local_codecs, float loss_scale, std::optional<Streams> streams) {
+        ReduceOptions options{.op = op,
+                              .reply_codec = reply_codec,
+                              .loss_scale = loss_scale,
+                              .streams = std::move(streams)};
+        if (!local_codecs.empty())
+          options.local_codec = per_position({local_codecs.begin(), local_codecs.end()});
+        return self.submit(
+            given, [&](auto parts) { return (self.group().*kReduce)(std::move(parts), options); });
+      },
+      "parts"_a, "op"_a, "reply_codec"_a = nb::none(), "local_codecs"_a = std::vector<Codec>(),
+      "loss_scale"_a = 1.0F, "streams"_a = nb::none());
+}
+
+void bind_operations(nb::class_<PyGroup>& type) {
+  bind_reduction<&Group::all_reduce_async>(type, "all_reduce");
+  bind_reduction<&Group::reduce_scatter_async>(type, "reduce_scatter");
+  type.def("broadcast", [](PyGroup& self, const PyPart& given, int src) {
+    return self.submit({given},
+                       [&](auto parts) { return self.group().broadcast_async(parts[0], src); });
+  });
+  type.def(
+      "all_gather",
+      [](PyGroup& self, const Parts& given, const Sizes& sizes,
+         const std::optional<Streams>& streams) {
+        return self.submit(given, [&](auto parts) {
+          return self.group().all_gather_async(std::move(parts), sizes, streams);
+        });
+      },
+      "parts"_a, "sizes"_a = Sizes(), "streams"_a = nb::none());
+  type.def("all_to_all", [](PyGroup& self, const PyPart& given, const Sizes& sizes) {
+    return self.submit({given},
+                       [&](auto parts) { return self.group().all_to_all_async(parts[0], sizes); });
+  });
+  type.def("send", [](PyGroup& self, const PyPart& given, int dst) {
+    return self.submit({given}, [&](auto parts) { return self.group().send_async(parts[0], dst); });
+  });
+  type.def("recv", [](PyGroup& self, const PyPart& given, int src) {
+    return self.submit({given}, [&](auto parts) {
+      return self.group().recv_async(parts[0].x, src, parts[0].key);
+    });
+  });
+  type.def("barrier", [](PyGroup& self) { return self.group().barrier_async(); });
+  type.def(
+      "split",
+      [](PyGroup& self, std::optional<std::int64_t> color, std::int64_t key) {
+        auto group =
+            self.group().split(color, key, [&](const Future& future) { self.wait(future); });
+        return group ? std::make_unique<PyGroup>(std::move(*group)) : nullptr;
+      },
+      "color"_a.none(), "key"_a);
+}
+
+}  // namespace
 
 void answer_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-Duration from_seconds(double seconds) {
-  if (!(seconds > 0)) throw nb::value_error("a timeout must be a positive number of seconds");
-  const std::chrono::duration<double> longest = GroupOptions::kLongestTimeout;
-  return std::chrono::round<Duration>(std::min(std::chrono::duration<double>(seconds), longest));
+void PyGroup::wait(const Future& future) {
+  wait_interruptibly(future);
+  release_ended();
+  future.wait();
 }
 
-// A group that keeps each tensor alive until its operation has ended, whatever becomes of the
-// caller's references. The group's own thread never needs the GIL, so Python cannot stall it.
-class PyGroup {
- public:
-  explicit PyGroup(Group group) : group_(std::move(group)) {}
-
-  Group& group() { return group_; }
-
-  template <class Start>
-  Future submit(const std::vector<PyPart>& given, Start start) {
-    std::vector<Borrowed> tensors;
-    std::vector<Part> parts;
-    for (const auto& [x, codec, key, out] : given) {
-      parts.push_back({tensors.emplace_back(Borrowed::from(x)).view, codec, key});
-      if (out) parts.back().out = tensors.emplace_back(Borrowed::from(*out)).view;
-    }
-    release_ended();
-    return running_.emplace_back(start(std::move(parts)), std::move(tensors)).first;
+void PyGroup::close(bool drain) {
+  wait_interruptibly(group_.close_async(drain));
+  {
+    const nb::gil_scoped_release unlocked;
+    group_.close();
   }
+  release_ended();
+}
 
-  void wait(const Future& future) {
-    wait_interruptibly(future);
-    release_ended();
-    future.wait();
-  }
-
-  void close(bool drain) {
-    wait_interruptibly(group_.close_async(drain));
-    {
-      const nb::gil_scoped_release unlocked;
-      group_.close();
-    }
-    release_ended();
-  }
-
- private:
-  void wait_interruptibly(const Future& future) const {
-    const auto nap = [&] {
-      const nb::gil_scoped_release unlocked;
-      return group_.wait_for(future, 50ms);
-    };
-    while (!future.done() && !nap()) answer_signals();
-  }
-
-  void release_ended() {
-    while (!running_.empty() && running_.front().first.done()) {
-      // Out of the queue first: freeing a tensor can run Python code, and so another thread.
-      const auto ended = std::move(running_.front());
-      running_.pop_front();
-    }
-  }
-
-  std::deque<std::pair<Future, std::vector<Borrowed>>> running_;
-  Group group_;  // Last, so that it stops before the tensors go.
-};
-
-std::unique_ptr<PyGroup> join(Rendezvous rendezvous, const GroupOptions& options,
-                              const nb::callable& on_listening) {
-  rendezvous.poll = [] {
-    const nb::gil_scoped_acquire locked;
-    answer_signals();
+void PyGroup::wait_interruptibly(const Future& future) const {
+  const auto nap = [&] {
+    const nb::gil_scoped_release unlocked;
+    return group_.wait_for(future, 50ms);
   };
-  rendezvous.on_listening = [&on_listening](std::uint16_t port) {
-    const nb::gil_scoped_acquire locked;
-    on_listening(port);
-  };
-  const nb::gil_scoped_release unlocked;
-  return std::make_unique<PyGroup>(Group(connect_tcp(rendezvous, options.timeout), options));
+  while (!future.done() && !nap()) answer_signals();
 }
 
-void bind_joining(nb::module_& module) {
-  nb::class_<GroupOptions>(module, "GroupOptions")
-      .def("__init__",
-           [](GroupOptions* self, double timeout, double heartbeat_timeout, std::uint64_t seed) {
-             const GroupOptions options{from_seconds(timeout), from_seconds(heartbeat_timeout),
-                                        seed};
-             options.check();
-             new (self) GroupOptions(options);
-           })
-      .def_prop_ro("timeout", [](const GroupOptions& self) {
-        return std::chrono::duration<double>(self.timeout).count();
-      });
-  nb::class_<Rendezvous>(module, "Rendezvous")
-      .def(nb::init<>())
-      .def_static("from_environment", Rendezvous::from_environment)
-      .def_rw("rank", &Rendezvous::rank)
-      .def_rw("size", &Rendezvous::size)
-      .def_rw("host", &Rendezvous::host)
-      .def_rw("port", &Rendezvous::port)
-      .def_rw("token", &Rendezvous::token)
-      .def_rw("address", &Rendezvous::address);
-  module.def("join", join);
-  module.def("local_groups", [](int size, const GroupOptions& options) {
-    std::vector<std::unique_ptr<PyGroup>> groups;
-    for (Group& group : local_groups(size, options)) {
-      groups.push_back(std::make_unique<PyGroup>(std::move(group)));
-    }
-    return groups;
-  });
+void PyGroup::release_ended() {
+  // Out of the queue first: freeing a tensor can run Python code, and so another thread.
+  std::vector<std::vector<Borrowed>> ended;
+  for (auto entry = running_.begin(); entry != running_.end();) {
+    const bool done = entry->first.done();
+    if (done) ended.push_back(std::move(entry->second));
+    entry = done ? running_.erase(entry) : entry + 1;
+  }
 }
-
-}  // namespace
 
 void bind_group(nb::module_& module) {
-  bind_joining(module);
+  nb::enum_<ReduceOp>(module, "ReduceOp")
+      .value("sum", ReduceOp::kSum)
+      .value("mean", ReduceOp::kMean)
+      .value("min", ReduceOp::kMin)
+      .value("max", ReduceOp::kMax);
+  module.def("scattered_range", [](std::size_t count, int rank, int size) {
+    const Range range = scattered_range(count, rank, size);
+    return std::pair(range.first, range.count);
+  });
   nb::class_<Future>(module, "Future").def("done", &Future::done);
-  nb::class_<PyGroup>(module, "Group")
-      .def_prop_ro("rank", [](PyGroup& self) { return self.group().rank(); })
+  nb::class_<PyGroup> type(module, "Group");
+  bind_operations(type);
+  type.def_prop_ro("rank", [](PyGroup& self) { return self.group().rank(); })
       .def_prop_ro("size", [](PyGroup& self) { return self.group().size(); })
+      .def_prop_ro("hosts", [](PyGroup& self) { return self.group().layout().hosts(); })
+      .def_prop_ro("engine", [](PyGroup& self) { return self.group().engine(); })
       .def_prop_ro(
           "streams", [](PyGroup& self) { return self.group().streams(); }, nb::rv_policy::move)
-      .def(
-          "all_reduce",
-          [](PyGroup& self, const std::vector<PyPart>& given, bool mean,
-             const std::optional<Codec>& reply_codec, float loss_scale,
-             std::optional<Streams> streams) {
-            const ReduceOptions options{mean ? ReduceOp::kMean : ReduceOp::kSum, reply_codec,
-                                        loss_scale, std::move(streams)};
-            return self.submit(given, [&](std::vector<Part> parts) {
-              return self.group().all_reduce_async(std::move(parts), options);
-            });
-          },
-          "parts"_a, "mean"_a, "reply_codec"_a = nb::none(), "loss_scale"_a = 1.0F,
-          "streams"_a = nb::none())
-      .def("broadcast",
-           [](PyGroup& self, const PyPart& given, int src) {
-             return self.submit({given}, [&](const std::vector<Part>& parts) {
-               return self.group().broadcast_async(parts[0], src);
-             });
-           })
-      .def("all_gather",
-           [](PyGroup& self, const PyPart& given) {
-             return self.submit({given}, [&](const std::vector<Part>& parts) {
-               return self.group().all_gather_async(parts[0]);
-             });
-           })
-      .def("barrier", [](PyGroup& self) { return self.group().barrier_async(); })
       .def("wait", &PyGroup::wait)
       .def("close", &PyGroup::close, "drain"_a)
       .def(

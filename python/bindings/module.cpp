@@ -44,4 +44,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   thinwire::python::bind_codec(module);
   thinwire::python::bind_hivemind(module);
   thinwire::python::bind_group(module);
+  thinwire::python::bind_joining(module);
+  thinwire::python::bind_errands(module);
 }

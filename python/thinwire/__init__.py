@@ -9,6 +9,7 @@ from thinwire._codec import Encoder, decode, encode, encoded_size
 from thinwire._core import (
     Codec,
     codec_names,
+    has_mpi,
     instruction_set,
     instruction_sets,
     num_threads,
@@ -18,6 +19,7 @@ from thinwire._core import (
 from thinwire._errors import DecodeError, Error, MismatchError, PeerLostError, TimeoutError
 from thinwire._group import Group, GroupStats, Work
 from thinwire._join import init, local_groups
+from thinwire._sharded import ShardedWeight
 
 __version__ = "0.1.0"
 
@@ -30,12 +32,14 @@ __all__ = [
     "GroupStats",
     "MismatchError",
     "PeerLostError",
+    "ShardedWeight",
     "TimeoutError",
     "Work",
     "codec_names",
     "decode",
     "encode",
     "encoded_size",
+    "has_mpi",
     "hivemind",
     "init",
     "instruction_set",

@@ -4,15 +4,15 @@ import atexit
 import operator
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from thinwire import _core, _state
-from thinwire._arguments import Output, Tensor, check_choice, export, is_torch
-from thinwire._core import Codec
+from thinwire import _core, _parts, _state
+from thinwire._arguments import Tensor
+from thinwire._parts import as_op, as_sizes, new_like, output_part, rows_of, shape_of
 from thinwire.policy import Key, Policy, Role, codec_for
 
 
@@ -22,6 +22,7 @@ class GroupStats(TypedDict):
     operations: int
     bytes_sent: int
     bytes_received: int
+    bytes_sent_to_other_hosts: int
     bytes_sent_to: list[int]
     bytes_received_from: list[int]
 
@@ -29,10 +30,10 @@ class GroupStats(TypedDict):
 class Work:
     """A running operation. Leave its tensors alone until ``wait`` has returned."""
 
-    def __init__(self, group: "Group", future: _core.Future, output: Output) -> None:
+    def __init__(self, group: "Group", future: _core.Future, finish: Callable[[], Any]) -> None:
         self._group = group
         self._future = future
-        self._output = output
+        self._finish = finish
 
     def done(self) -> bool:
         """Whether the operation has ended, with or without an error."""
@@ -44,7 +45,7 @@ class Work:
         Ctrl-C interrupts the wait and leaves the operation running.
         """
         self._group._core.wait(self._future)
-        return self._output.finish()
+        return self._finish()
 
 
 class Group:
@@ -62,10 +63,19 @@ class Group:
         self._seed = seed
         self.rank = core.rank
         self.size = core.size
+        self.engine = core.engine
+        """What carries the data: "shm", "tcp", "mpi", "torch" or "memory"."""
+        self.hosts = tuple(core.hosts)
+        """The number of each rank's host."""
+        self.host_rank = self.hosts[self.rank]
+        self.host_count = max(self.hosts) + 1
+        self.local_rank = self.hosts[: self.rank].count(self.host_rank)
+        self.local_size = self.hosts.count(self.host_rank)
         _open_groups.add(self)
 
     def __repr__(self) -> str:
-        return f"<thinwire.Group: rank {self.rank} of {self.size}>"
+        place = f"rank {self.rank} of {self.size}, host {self.host_rank} of {self.host_count}"
+        return f"<thinwire.Group: {place}, engine {self.engine}>"
 
     def all_reduce(
         self,
@@ -77,16 +87,58 @@ class Group:
         async_op: bool = False,
         *,
         out: Tensor = None,
+        local_codec: Policy = "none",
         role: Role = "unspecified",
     ) -> Any:
-        """Replace ``x``, or fill ``out``, with the ``"sum"`` or ``"mean"`` over all ranks.
+        """Replace ``x``, or fill ``out``, with the ``"sum"``, ``"mean"``, ``"min"`` or ``"max"``.
 
-        ``reply_codec`` is for the result's way back, and defaults to ``codec``.
+        ``reply_codec`` is for the result's way back, and defaults to ``codec``. On hosts with
+        several ranks each, ``local_codec`` is for a first hop inside them.
         """
-        check_choice("op", op, ("sum", "mean"))
-        part, output = _part(x, codec, key, role, out)
+        reduction = as_op(op)
+        part, output = output_part(x, codec, key, role, out)
         reply = None if reply_codec is None else codec_for(x, reply_codec, key, role)
-        return self._conclude(self._core.all_reduce([part], op == "mean", reply), output, async_op)
+        future = self._core.all_reduce(
+            [part], reduction, reply, [codec_for(x, local_codec, key, role)]
+        )
+        return self._conclude(future, output.finish, async_op)
+
+    def reduce_scatter(
+        self,
+        tensors: Sequence[Tensor] | Tensor,
+        op: str = "sum",
+        codec: Policy = "none",
+        key: Key | Sequence[Key] = None,
+        async_op: bool = False,
+        *,
+        out: Sequence[Tensor] | Tensor = None,
+        local_codec: Policy = "none",
+        role: Role = "unspecified",
+    ) -> Any:
+        """Reduce a list of tensors in one exchange, and return this rank's 1-D slice of each.
+
+        Each rank gets ``ceil(count / size)`` values, while they last. The inputs are left alone.
+        ``key`` is a list, or a prefix to which ``/0``, ``/1`` and so on are added. Given one tensor
+        instead of a list, it returns one.
+        """
+        reduction, single = as_op(op), not isinstance(tensors, list | tuple)
+        xs, outs = ([tensors], [out]) if single else (tensors, out or [None] * len(tensors))
+        keys: Sequence[Any] = [key] if single else _parts.keys_for(key, len(xs))
+        if len(outs) != len(xs):
+            raise ValueError(f"there are {len(xs)} tensors and {len(outs)} in out")
+        parts, outputs, local_codecs = [], [], []
+        for index, (x, name, target) in enumerate(zip(xs, keys, outs, strict=True)):
+            if target is None:
+                _, count = _core.scattered_range(_parts.count_of(x), self.rank, self.size)
+                target = new_like(x, (count,))
+            position = None if single else index
+            part, output = output_part(x, codec, name, role, target, position)
+            parts.append(part)
+            outputs.append(output)
+            local_codecs.append(codec_for(x, local_codec, name, role, position=position))
+        future = self._core.reduce_scatter(parts, reduction, None, local_codecs)
+        finish = outputs[0].finish if single else lambda: [output.finish() for output in outputs]
+        return self._conclude(future, finish, async_op)
 
     def broadcast(
         self,
@@ -103,8 +155,9 @@ class Group:
 
         Under a lossy codec ``src`` too gets the decoded values.
         """
-        part, output = _part(x, codec, key, role, out)
-        return self._conclude(self._core.broadcast(part, operator.index(src)), output, async_op)
+        part, output = output_part(x, codec, key, role, out)
+        future = self._core.broadcast(part, operator.index(src))
+        return self._conclude(future, output.finish, async_op)
 
     def all_gather(
         self,
@@ -114,23 +167,86 @@ class Group:
         async_op: bool = False,
         *,
         out: Tensor = None,
+        sizes: Sequence[int] | Literal["auto"] | None = None,
         role: Role = "unspecified",
     ) -> Any:
         """Stack every rank's ``x`` along a new first axis.
 
+        With ``sizes``, the length of every rank's first axis, they are joined along that axis
+        instead. ``"auto"`` first asks the ranks for those, which blocks.
+
         ``out`` may have any shape with that many values. By default it is a new PyTorch tensor if
         ``x`` is one, and otherwise a NumPy array.
         """
+        shape = (self.size, *shape_of(x))
+        if isinstance(sizes, str) and sizes == "auto":
+            sizes = self.all_gather(np.array(rows_of(x)), key="sizes").tolist()
+        rows = [] if sizes is None else as_sizes(sizes, self.size)
         if out is None:
-            dtype, shape = _core.describe(export(x))
-            stacked = (self.size, *shape)
-            out = x.new_empty(stacked) if is_torch(x) else np.empty(stacked, dtype)
-        part, output = _part(x, codec, key, role, out)
-        return self._conclude(self._core.all_gather(part), output, async_op)
+            out = new_like(x, (sum(rows), *shape[2:]) if rows else shape)
+        part, output = output_part(x, codec, key, role, out)
+        return self._conclude(self._core.all_gather([part], rows), output.finish, async_op)
+
+    def all_to_all(
+        self,
+        x: Tensor,
+        codec: Policy = "none",
+        key: Key = None,
+        async_op: bool = False,
+        *,
+        out: Tensor = None,
+        sizes: Sequence[int] | None = None,
+        role: Role = "unspecified",
+    ) -> Any:
+        """Divide ``x`` along its first axis among the ranks, and join what each has for this one.
+
+        The pieces are equal, or have ``sizes`` rows. Ranks first tell each other those, which
+        blocks. The result is ``out``, or else a new tensor as in ``all_gather``.
+        """
+        rows, table = rows_of(x), []
+        if sizes is not None:
+            if sum(own := as_sizes(sizes, self.size)) != rows:
+                raise ValueError(f"the sizes add up to {sum(own)}, and the tensor has {rows} rows")
+            table = self.all_gather(np.array(own), key="sizes").ravel().tolist()
+            rows = sum(table[self.rank :: self.size])
+        out = new_like(x, (rows, *shape_of(x)[1:])) if out is None else out
+        part, output = output_part(x, codec, key, role, out)
+        return self._conclude(self._core.all_to_all(part, table), output.finish, async_op)
+
+    def send(
+        self,
+        x: Tensor,
+        dst: int,
+        codec: Policy = "none",
+        key: Key = None,
+        async_op: bool = False,
+        *,
+        role: Role = "unspecified",
+    ) -> Any:
+        """Send ``x`` to one rank. A large send ends only once that rank is in ``recv``."""
+        future = self._core.send(_parts.input_part(x, codec, key, role), operator.index(dst))
+        return self._conclude(future, lambda: None, async_op)
+
+    def recv(self, out: Tensor, src: int, key: Key = None, async_op: bool = False) -> Any:
+        """Fill ``out`` with the next tensor from ``src``, in whatever codec that was sent.
+
+        It must have the dtype and shape of ``out``, and the ``key`` if one is given.
+        """
+        part, output = output_part(out, "none", key, "unspecified", None)
+        return self._conclude(self._core.recv(part, operator.index(src)), output.finish, async_op)
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until every rank has come this far."""
-        return self._conclude(self._core.barrier(), Output(None), async_op)
+        return self._conclude(self._core.barrier(), lambda: None, async_op)
+
+    def split(self, color: int | None, key: int = 0) -> "Group | None":
+        """A collective that makes a group of the ranks that give the same ``color``.
+
+        They are in the order of ``key``, and then of their ranks here. ``None`` joins no group.
+        """
+        color = None if color is None else operator.index(color)
+        core = self._core.split(color, operator.index(key))
+        return core and Group(core, self._seed)
 
     def stats(self) -> GroupStats:
         operations, sent, received = self._core.stats()
@@ -138,6 +254,11 @@ class Group:
             operations=operations,
             bytes_sent=sum(sent),
             bytes_received=sum(received),
+            bytes_sent_to_other_hosts=sum(
+                count
+                for count, host in zip(sent, self.hosts, strict=True)
+                if host != self.host_rank
+            ),
             bytes_sent_to=sent,
             bytes_received_from=received,
         )
@@ -171,28 +292,18 @@ class Group:
             self._abort(error)
         self.close()
 
-    def _conclude(self, future: _core.Future, output: Output, async_op: bool) -> Any:
+    def _conclude(self, future: _core.Future, finish: Callable[[], Any], async_op: bool) -> Any:
         if async_op:
-            return Work(self, future, output)
+            return Work(self, future, finish)
         try:
             self._core.wait(future)
         except BaseException as error:
             self._abort(error)  # The caller has no handle to wait on, so must get its tensor back.
             raise
-        return output.finish()
+        return finish()
 
     def _abort(self, cause: BaseException) -> None:
         self._core.abort(f"it was stopped by {type(cause).__name__}")
-
-
-def _part(
-    x: Tensor, codec: Policy, key: Key, role: Role, out: Tensor
-) -> tuple[tuple[Tensor, Codec, str, Tensor], Output]:
-    if x is None:
-        raise TypeError("expected a tensor, not None")
-    output = Output(x if out is None else out)
-    source, target = (output.export(), None) if out is None else (export(x), output.export())
-    return (source, codec_for(x, codec, key, role), "" if key is None else str(key), target), output
 
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
@@ -200,6 +311,6 @@ os.register_at_fork(after_in_child=_open_groups.clear)
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     for group in list(_open_groups):
         group._core.close(drain=False)

@@ -51,6 +51,7 @@ class Hosts:
     def __init__(self, count: int, rate: int) -> None:
         if count > _MOST_HOSTS:
             raise HostsUnavailableError(f"the limit is {_MOST_HOSTS} hosts")
+        self.count = count
         self._holders = contextlib.ExitStack()
         # Inside a user namespace of its own, anyone may do what otherwise takes root.
         self._as_user = os.geteuid() != 0 or not _works([_tool("unshare"), "--net", "true"])

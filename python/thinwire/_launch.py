@@ -41,8 +41,9 @@ def launch(
     with _reserved_port() as port, _Job(events) as job, _signals_into(events):
         shared = _job_environment(ranks, port, hosts) | dict(environment or {})
         for rank in range(ranks):
-            own = {"RANK": str(rank), "LOCAL_RANK": "0" if hosts else str(rank)}
-            job.start(hosts.command(rank, command) if hosts else command, shared | own, on_output)
+            host, local_rank = divmod(rank, _ranks_per_host(ranks, hosts))
+            own = {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+            job.start(hosts.command(host, command) if hosts else command, shared | own, on_output)
 
         for _ in range(ranks):
             source, status = events.get()
@@ -121,6 +122,10 @@ class _Job:
             writer.join()
 
 
+def _ranks_per_host(ranks: int, hosts: Hosts | None) -> int:
+    return ranks // hosts.count if hosts else ranks
+
+
 def _job_environment(ranks: int, port: int, hosts: Hosts | None) -> dict[str, str]:
     inherited = {
         name: value
@@ -133,7 +138,7 @@ def _job_environment(ranks: int, port: int, hosts: Hosts | None) -> dict[str, st
     }
     job = {
         "WORLD_SIZE": str(ranks),
-        "LOCAL_WORLD_SIZE": "1" if hosts else str(ranks),
+        "LOCAL_WORLD_SIZE": str(_ranks_per_host(ranks, hosts)),
         "MASTER_ADDR": hosts.address(0) if hosts else "127.0.0.1",
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": hosts.INTERFACE if hosts else "lo",

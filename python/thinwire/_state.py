@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from thinwire._arguments import is_torch
 from thinwire._errors import DecodeError
 
 _VERSION = 1
@@ -10,6 +11,17 @@ _VERSION = 1
 
 def pack(seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
     return {"version": _VERSION, "seed": seed, "streams": dict(records)}
+
+
+def as_tensors(state: dict[str, Any]) -> dict[str, Any]:
+    """For ``torch.save``, which stores tensors more compactly than bytes."""
+    import torch
+
+    streams = {
+        key: torch.frombuffer(bytearray(record), dtype=torch.uint8)
+        for key, record in state["streams"].items()
+    }
+    return state | {"streams": streams}
 
 
 def unpack(state: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
@@ -28,4 +40,5 @@ def unpack(state: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
         and all(isinstance(key, str) for key in records)
     ):
         raise DecodeError("the state does not come from a Thinwire state_dict()")
-    return seed, dict(records)
+    # A checkpoint may have been loaded with map_location.
+    return seed, {key: value.cpu() if is_torch(value) else value for key, value in records.items()}

@@ -38,6 +38,18 @@ class Scratch {
   std::size_t count_;
 };
 
+template <class T>
+void combine(Combine how, std::span<T> result, const std::byte* others) {
+  const auto apply = [&](auto pair) {
+    for (std::size_t i = 0; i < result.size(); ++i) {
+      result[i] = pair(result[i], load<T>(others + i * sizeof(T)));
+    }
+  };
+  if (how == Combine::kSum) apply([](T a, T b) -> T { return a + b; });
+  if (how == Combine::kMin) apply([](T a, T b) { return b < a || std::isnan(b) ? b : a; });
+  if (how == Combine::kMax) apply([](T a, T b) { return b > a || std::isnan(b) ? b : a; });
+}
+
 // One thread's view of one tile at a time.
 class Tile {
  public:
@@ -50,12 +62,8 @@ class Tile {
     const DType dtype = step_.inputs[0].dtype;
     if (all_exact_in(dtype)) {
       if (alone()) return copy();
-      if (dtype == DType::kFloat64) return sum_as<double>();
-      // Unsigned sums wrap round, which is also right for signed values.
-      if (!is_floating(dtype) && item_size(dtype) == 1) return sum_as<std::uint8_t>();
-      if (!is_floating(dtype) && item_size(dtype) == 2) return sum_as<std::uint16_t>();
-      if (!is_floating(dtype) && item_size(dtype) == 4) return sum_as<std::uint32_t>();
-      if (!is_floating(dtype)) return sum_as<std::uint64_t>();
+      if (dtype == DType::kFloat64) return combine_as<double>();
+      if (!is_floating(dtype)) return combine_integers(dtype);
     }
     return fused() || through_fp32();
   }
@@ -75,13 +83,27 @@ class Tile {
     return true;
   }
 
+  // Unsigned sums wrap round, which is also right for signed values.
+  bool combine_integers(DType dtype) {
+    const bool sign = step_.combine != Combine::kSum && dtype <= DType::kInt64;
+    switch (item_size(dtype)) {
+      case 1:
+        return sign ? combine_as<std::int8_t>() : combine_as<std::uint8_t>();
+      case 2:
+        return sign ? combine_as<std::int16_t>() : combine_as<std::uint16_t>();
+      case 4:
+        return sign ? combine_as<std::int32_t>() : combine_as<std::uint32_t>();
+      default:
+        return sign ? combine_as<std::int64_t>() : combine_as<std::uint64_t>();
+    }
+  }
+
   template <class T>
-  bool sum_as() {
+  bool combine_as() {
     T sum[kTile];
     std::memcpy(sum, fetch(step_.inputs[0]), count_ * sizeof(T));
     for (const Operand& input : step_.inputs.subspan(1)) {
-      const std::byte* addend = fetch(input);
-      for (std::size_t i = 0; i < count_; ++i) sum[i] += load<T>(addend + i * sizeof(T));
+      combine(step_.combine, std::span(sum, count_), fetch(input));
     }
     if constexpr (std::is_floating_point_v<T>) {
       for (T& x : std::span(sum, count_)) {
@@ -147,7 +169,13 @@ class Tile {
 
   void sum_inputs(std::span<float> sum) {
     get(step_.inputs[0], sum, Write::kSet);
-    for (const Operand& input : step_.inputs.subspan(1)) get(input, sum, Write::kAdd);
+    for (const Operand& input : step_.inputs.subspan(1)) {
+      if (step_.combine == Combine::kSum) {
+        get(input, sum, Write::kAdd);
+      } else {  // It has no feedback, so `old_` is free.
+        combine(step_.combine, sum, reinterpret_cast<const std::byte*>(floats_in(input, old_)));
+      }
+    }
     tile_math::finish_sum(sum, step_.divisor);
   }
 
@@ -292,6 +320,13 @@ Operand Operand::encoded(const Codec& codec, DType dtype, std::size_t count, con
 std::byte* Operand::address(std::size_t first) const {
   const std::size_t before = first - noise.first;
   return bytes + (lossy != nullptr ? lossy->encoded_size(before) : before * item_size(dtype));
+}
+
+Feedback Feedback::from(std::size_t skip) const {
+  Feedback shifted = *this;
+  if (before) shifted.before->bytes = before->address(skip);
+  if (after) shifted.after->bytes = after->address(skip);
+  return shifted;
 }
 
 const Format& Operand::format() const { return lossy != nullptr ? *lossy : storage_format(dtype); }

@@ -51,7 +51,12 @@ struct Feedback {
   std::optional<Operand> after;
   float gain = 1;  ///< Applies to `before`, when the loss scale has changed since.
   float beta = 0;
+
+  /// The same residuals, indexed from their value number `skip`.
+  Feedback from(std::size_t skip) const;
 };
+
+enum class Combine : std::uint8_t { kSum, kMin, kMax };
 
 /// For values `first` to `first + count`, which start on a block boundary of every operand:
 ///
@@ -62,11 +67,13 @@ struct Feedback {
 ///     feedback.after = beta * feedback.before + (1 - beta) * (result - seen)
 ///
 /// Sums run left to right, in fp32. If all operands are exact, fp64 and integers keep their type.
+/// A minimum or maximum takes the place of the sum, and is NaN if any input is.
 struct Step {
   std::size_t first = 0;
   std::size_t count = 0;
   std::span<const Operand> inputs;
   int divisor = 1;
+  Combine combine = Combine::kSum;
   std::optional<Operand> encoded;
   std::optional<Operand> decoded;  ///< May be an input if that is alone, or if there is `encoded`.
   DType precision = DType::kFloat32;

@@ -8,16 +8,26 @@ namespace thinwire {
 namespace {
 
 constexpr std::size_t kAlignment = 8;
+// How much larger a chunk may be inside a host, so that those between hosts are not tiny.
+constexpr std::size_t kLocalExcess = 2;
 
 const Codec& codec_of(const Member& member, Hop hop) {
-  return hop == Hop::kOut ? member.codec : member.reply;
+  static const Codec& exact = *new Codec();  // An operation may be running when main returns.
+  if (hop == Hop::kOut) return member.codec;
+  if (hop == Hop::kBack) return member.reply;
+  return hop == Hop::kLocal ? member.local : exact;
+}
+
+DType dtype_of(const Member& member, Hop hop) {
+  const DType dtype = member.x.dtype();
+  return hop == Hop::kKept && is_floating(dtype) && item_size(dtype) == 2 ? DType::kFloat32 : dtype;
 }
 
 std::size_t seed_size(const Codec& codec) { return codec.randomized() ? sizeof(std::uint64_t) : 0; }
 
 std::size_t wire_bound(const Segment& segment, Hop hop) {
   const Codec& codec = codec_of(*segment.member, hop);
-  const std::size_t payload = payload_bound(codec, segment.member->x.dtype(), segment.count);
+  const std::size_t payload = payload_bound(codec, dtype_of(*segment.member, hop), segment.count);
   return seed_size(codec) + round_up(payload, kAlignment);
 }
 
@@ -27,21 +37,21 @@ std::size_t wire_bound(const Chunk& chunk, Hop hop) {
   return size;
 }
 
-// A whole number of blocks of both codecs and the residual, and long enough to take whole words.
+// A whole number of blocks of every codec and the residual, and long enough to take whole words.
 std::size_t unit_of(const Member& member) {
   const auto block = [](const Codec& codec) -> std::size_t {
     if (codec.exact()) return codec.packed() ? lossless::kBlock : 1;
     const bool coarse = codec.has_feedback() && codec.feedback()->bits == 8;
     return std::max(codec.format()->block_length(), coarse ? Residual::kBlock : 1);
   };
-  return std::max({std::size_t{64}, block(member.codec), block(member.reply)});
+  return std::max({std::size_t{64}, block(member.codec), block(member.reply), block(member.local)});
 }
 
 Operand operand_at(const Segment& segment, Hop hop, const std::byte* at) {
   const Codec& codec = codec_of(*segment.member, hop);
   const std::uint64_t seed = codec.randomized() ? load<std::uint64_t>(at) : 0;
-  return Operand::encoded(codec, segment.member->x.dtype(), segment.count, at + seed_size(codec),
-                          {seed, segment.first});
+  return Operand::encoded(codec, dtype_of(*segment.member, hop), segment.count,
+                          at + seed_size(codec), {seed, segment.first});
 }
 
 // The size, without padding, of the segment with which `bytes` begin.
@@ -49,7 +59,7 @@ std::size_t measure(const Segment& segment, Hop hop, std::span<const std::byte> 
   const Codec& codec = codec_of(*segment.member, hop);
   const std::size_t seed = std::min(seed_size(codec), bytes.size());
   const auto payload =
-      measure_payload(codec, segment.member->x.dtype(), segment.count, bytes.subspan(seed));
+      measure_payload(codec, dtype_of(*segment.member, hop), segment.count, bytes.subspan(seed));
   if (!payload || round_up(seed + *payload, kAlignment) > bytes.size()) {
     throw DecodeError("a peer sent a chunk that is cut short or damaged");
   }
@@ -64,7 +74,7 @@ Operand take_segment(const Segment& segment, Hop hop, std::span<const std::byte>
 
 Operand begin_segment(const Segment& segment, Hop hop, std::span<std::byte> room) {
   if (codec_of(*segment.member, hop).randomized()) {
-    store(room.data(), segment.member->call.seed(static_cast<int>(hop)));
+    store(room.data(), segment.member->call.seed(4 * segment.slice.number + static_cast<int>(hop)));
   }
   return operand_at(segment, hop, room.data());
 }
@@ -77,29 +87,42 @@ void end_segment(const Segment& segment, Hop hop, std::span<std::byte>& room) {
 
 }  // namespace
 
+Slice whole(const Member& member) { return {member.x.count()}; }
+
+Slicing share_of(int share, int shares) {
+  return [=](const Member& member) {
+    const std::size_t unit = unit_of(member);
+    const std::size_t units = ceil_div(member.x.count(), unit);
+    const auto start = [&](int number) {
+      return std::min(units * number / shares * unit, member.x.count());
+    };
+    const std::size_t first = start(share);
+    return Slice{start(share + 1) - first, first, first, first, share};
+  };
+}
+
 const Chunk& Cutter::next() {
   chunk_.clear();
   std::size_t used = 0;
   for (; member_ < members_->size(); ++member_, units_cut_ = 0) {
     Member& member = (*members_)[member_];
+    const Slice slice = slicing_(member);
     const std::size_t unit = unit_of(member);
-    const std::size_t units = ceil_div(member.x.count(), unit);
-    const std::size_t begin = units * share_ / shares_ + units_cut_;
-    const std::size_t end = units * (share_ + 1) / shares_;
+    const std::size_t left = ceil_div(slice.count, unit) - units_cut_;
 
-    const Segment sample{&member, 0, unit};
-    const std::size_t cost =
-        std::max(wire_bound(sample, Hop::kOut), wire_bound(sample, Hop::kBack));
+    const Segment sample{&member, slice, 0, unit};
+    std::size_t cost = std::max(wire_bound(sample, Hop::kOut), wire_bound(sample, Hop::kBack));
+    if (member.two_level) cost = std::max(cost, wire_bound(sample, Hop::kLocal) / kLocalExcess);
     const std::size_t room = chunk_bytes_ - std::min(used, chunk_bytes_);
     const std::size_t fitting = std::max<std::size_t>(room / cost, chunk_.empty() ? 1 : 0);
-    const std::size_t taken = std::min(fitting, end - begin);
+    const std::size_t taken = std::min(fitting, left);
     if (taken > 0) {
-      const std::size_t first = begin * unit;
-      chunk_.push_back({&member, first, std::min(taken * unit, member.x.count() - first)});
+      const std::size_t first = units_cut_ * unit;
+      chunk_.push_back({&member, slice, first, std::min(taken * unit, slice.count - first)});
     }
     used += taken * cost;
     units_cut_ += taken;
-    if (begin + taken < end) break;
+    if (taken < left) break;
   }
   return chunk_;
 }
@@ -123,22 +146,25 @@ Buffer process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer>
   for (const Segment& segment : chunk) {
     Member& member = *segment.member;
     inputs.clear();
-    for (auto& bytes : unread) inputs.push_back(take_segment(segment, recipe.incoming, bytes));
+    for (int place = 0; place < std::ssize(unread); ++place) {
+      const Hop hop = place == recipe.kept_place ? Hop::kKept : recipe.incoming;
+      inputs.push_back(take_segment(segment, hop, unread[place]));
+    }
     if (recipe.own_place) {
-      inputs.insert(inputs.begin() + *recipe.own_place, Operand::dense(member.x));
+      inputs.insert(inputs.begin() + *recipe.own_place,
+                    Operand::dense(member.x, segment.slice.in_x));
     }
 
-    Step step{segment.first, segment.count, inputs, recipe.divisor};
-    if (recipe.outgoing) {
-      step.encoded = begin_segment(segment, *recipe.outgoing, room);
-      if (codec_of(member, *recipe.outgoing).has_feedback()) {
-        step.feedback = member.call.feedback();
-      } else {
-        carry_over(member.call.feedback(), segment.first, segment.count);
-      }
+    Step step{segment.first, segment.count, inputs, recipe.divisor, recipe.combine};
+    const Feedback feedback = member.call.feedback().from(segment.slice.in_residual);
+    if (recipe.outgoing) step.encoded = begin_segment(segment, *recipe.outgoing, room);
+    if (recipe.outgoing && codec_of(member, *recipe.outgoing).has_feedback()) {
+      step.feedback = feedback;
+    } else if (recipe.outgoing || recipe.own_place) {
+      carry_over(feedback, segment.first, segment.count);
     }
-    if (recipe.slot) {
-      step.decoded = Operand::dense(member.out, *recipe.slot * member.x.count());
+    if (recipe.store) {
+      step.decoded = Operand::dense(member.out, segment.slice.in_out);
       step.precision = member.out.dtype();
       step.check_finite = member.call.feedback().after.has_value();
     }

@@ -8,9 +8,26 @@
 
 namespace thinwire {
 
-/// A run of one tensor's values that starts on a block boundary.
+/// The values of a member that go one way together. Blocks are counted from its start.
+struct Slice {
+  std::size_t count = 0;
+  std::size_t in_x = 0;
+  std::size_t in_out = 0;
+  std::size_t in_residual = 0;  ///< A multiple of `Residual::kBlock`, if the residual has blocks.
+  int number = 0;               ///< Gives it random numbers of its own.
+};
+
+/// Picks one slice of each member.
+using Slicing = std::function<Slice(const Member&)>;
+
+Slice whole(const Member& member);
+/// Share number `share` of `shares`: whole blocks, as even as can be.
+Slicing share_of(int share, int shares);
+
+/// A run of a slice's values that starts on a block boundary.
 struct Segment {
   Member* member;
+  Slice slice;
   std::size_t first;
   std::size_t count;
 };
@@ -19,12 +36,11 @@ struct Segment {
 /// holds the seed, if the codec has one, and then the payload, padded to 8 bytes.
 using Chunk = std::vector<Segment>;
 
-/// Cuts share number `share` of `shares` of each member into chunks, one at a time. Shares are
-/// whole blocks, as even as can be, and a member's do not depend on the other members.
+/// Cuts a slice of each member into chunks, one at a time, at the same places for every hop.
 class Cutter {
  public:
-  Cutter(std::deque<Member>& members, int share, int shares, std::size_t chunk_bytes)
-      : members_(&members), share_(share), shares_(shares), chunk_bytes_(chunk_bytes) {}
+  Cutter(std::deque<Member>& members, Slicing slicing, std::size_t chunk_bytes)
+      : members_(&members), slicing_(std::move(slicing)), chunk_bytes_(chunk_bytes) {}
 
   /// Empty after the last one. It lasts until the next call.
   const Chunk& next();
@@ -32,28 +48,35 @@ class Cutter {
 
  private:
   std::deque<Member>* members_;
-  std::size_t share_;
-  std::size_t shares_;
+  Slicing slicing_;
   std::size_t chunk_bytes_;
   std::size_t member_ = 0;
-  std::size_t units_cut_ = 0;  // Of that member's share.
+  std::size_t units_cut_ = 0;  // Of that member's slice.
   Chunk chunk_;
 };
 
-/// Which of a member's two codecs a message is in.
-enum class Hop : std::uint8_t { kOut, kBack };
+/// Which of a member's codecs a message is in.
+enum class Hop : std::uint8_t {
+  kOut,
+  kBack,
+  kLocal,
+  kKept,  ///< From a rank to itself: exact, and in at least fp32.
+};
 
 /// What happens to each segment of a chunk. It spells out a `Step`.
 struct Recipe {
-  /// The codec of the incoming messages, which are added up in order.
+  /// The codec of the incoming messages, which are combined in order.
   Hop incoming = Hop::kOut;
-  /// If set, this rank's own tensor joins the sum at this place.
+  /// If set, the message at this place is `Hop::kKept` instead.
+  std::optional<int> kept_place;
+  /// If set, this rank's own tensor joins them at this place.
   std::optional<int> own_place;
+  Combine combine = Combine::kSum;
   int divisor = 1;
   /// If set, the result is encoded and returned.
   std::optional<Hop> outgoing;
-  /// If set, the result, as the peers will see it, goes to this slot of `out`.
-  std::optional<int> slot;
+  /// Whether the result, as the peers will see it, goes to `out`.
+  bool store = false;
 };
 
 /// Throws `DecodeError` if a message has the wrong length.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <functional>
 #include <span>
@@ -11,13 +12,15 @@
 
 namespace thinwire {
 
-/// A message's place in a collective. Each has a window of its own, so that results can always
-/// flow back, however many contributions are waiting.
-enum Lane : std::uint8_t { kDescriptions, kContributions, kResults };
+/// A message's place in an operation. Each has a window of its own, so that results can always flow
+/// back, however many contributions are waiting, and sends pass collectives by.
+enum Lane : std::uint8_t { kDescriptions, kContributions, kResults, kDirect };
 
-/// A loop over chunks. Each turn takes one message from every rank in `from`, and sends what
-/// `run` returns to every rank in `to`. Within an operation, no two stages share a queue.
-struct Stage {
+/// A loop over chunks. Each turn takes one message from every rank in `from`, and sends what `run`
+/// returns to every rank in `to`.
+struct Leg {
+  bool finished() const { return done == turns; }
+
   std::vector<int> from;
   Lane in = kContributions;
   std::vector<int> to;
@@ -28,16 +31,32 @@ struct Stage {
   std::size_t done = 0;
 };
 
+/// Legs that take their turns in rotation, and so may share queues. Of two stages that share one,
+/// the later waits until the earlier has finished.
+struct Stage {
+  bool finished() const { return std::ranges::all_of(legs, &Leg::finished); }
+  /// The one whose turn it is, while the stage is not finished.
+  Leg& current() {
+    while (legs[turn % legs.size()].finished()) ++turn;
+    return legs[turn % legs.size()];
+  }
+
+  std::vector<Leg> legs;
+  bool waits_for_earlier = false;  ///< Whether or not they share a queue.
+  std::size_t turn = 0;
+};
+
 /// A part, with its codecs chosen.
 struct Request {
   /// Runs the policies, which are the caller's code: so not under any lock.
-  Request(Part part, std::size_t position, const std::optional<Policy>& reply_codec = {});
+  Request(Part part, std::size_t position, const ReduceOptions& options = {});
 
   TensorView x;
   std::optional<TensorView> out;
   std::string key;
   Codec codec;
   Codec reply;
+  Codec local;
 };
 
 /// A request, checked and with its defaults filled in.
@@ -47,21 +66,38 @@ struct Member {
         out(request.out.value_or(x)),
         codec(std::move(request.codec)),
         reply(std::move(request.reply)),
+        local(std::move(request.local)),
         call(streams, request.key, stream) {}
 
   TensorView x;
   TensorView out;
   Codec codec;
   Codec reply;
+  Codec local;
   StreamCall call;
+  bool two_level = false;  ///< Whether `local` is in use.
+  bool writes = true;
   bool finite = true;  ///< Followed only where there is a residual to protect.
 };
 
-/// One rank's share of a collective, as data for the scheduler. It must not move: its stages refer
+/// Operations on one track use the same queues, and end in order. Tracks are independent.
+struct Track {
+  static Track sends_to(int peer) { return {1 + 2 * peer}; }
+  static Track receives_from(int peer) { return {2 + 2 * peer}; }
+  static std::size_t count(int group_size) { return 1 + 2 * group_size; }
+
+  bool collective() const { return number == 0; }
+
+  int number = 0;
+};
+
+/// One rank's share of an operation, as data for the scheduler. It must not move: its stages refer
 /// to its members.
 struct Operation {
-  /// What all ranks must agree on. A first line for the operation, then one for each tensor.
+  /// A first line for the operation, then one for each tensor. In a collective, all ranks must
+  /// agree on it.
   std::string description;
+  Track track;
   std::deque<Member> members;
   std::vector<Stage> stages;
 };

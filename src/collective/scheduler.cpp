@@ -19,17 +19,17 @@ constexpr Duration kLingerAfterAbort = 500ms;
 // Progress is sampled this often per timeout.
 constexpr int kChecksPerTimeout = 16;
 
-bool finished(const Stage& stage) { return stage.done == stage.turns; }
-
-// The second stage of every operation reads the peers' descriptions.
-bool agreed(const Operation& operation) { return finished(operation.stages[1]); }
+// The second stage of every collective reads the peers' descriptions.
+bool agreed(const Operation& operation) {
+  return !operation.track.collective() || operation.stages[1].finished();
+}
 
 // The operation, and one of its tensors: number `line`, counting from 1.
 std::string summarize(std::string_view description, std::size_t line = 1) {
   const auto lines = split(description, '\n');
   const std::size_t tensors = lines.size() - 1;
   std::string text = printable(lines[0]);
-  if (tensors != 1 && lines[0] != "barrier") text += cat(" of ", tensors, " tensors");
+  if (tensors != 1 && !lines[0].starts_with("barrier")) text += cat(" of ", tensors, " tensors");
   if (line > tensors) return text;
   return cat(text, tensors == 1 ? " of " : cat(", with number ", line, " "),
              printable(lines[line]));
@@ -47,8 +47,8 @@ std::string describe_mismatch(int rank, std::string_view ours, int peer, std::st
 bool depends_on(const Operation& later, const Operation& earlier) {
   for (const Member& a : later.members) {
     for (const Member& b : earlier.members) {
-      if (a.call.follows(b.call) || a.x.overlaps(b.out) || a.out.overlaps(b.x) ||
-          a.out.overlaps(b.out)) {
+      if (a.call.follows(b.call) || (b.writes && (a.x.overlaps(b.out) || a.out.overlaps(b.out))) ||
+          (a.writes && a.out.overlaps(b.x))) {
         return true;
       }
     }
@@ -65,18 +65,22 @@ class Scheduler::Claims {
   /// Claims the stage's queues, and says whether they were all free.
   bool claim(const Stage& stage) {
     bool free = true;
-    const auto claim_all = [&](const std::vector<int>& peers, unsigned queue) {
-      for (const int peer : peers) {
-        free = free && (claimed_[peer] & queue) == 0;
-        claimed_[peer] |= queue;
-      }
-    };
-    claim_all(stage.from, 1U << stage.in);
-    claim_all(stage.to, 1U << (Channels::kLanes + stage.out));
+    for_each_queue(stage,
+                   [&](unsigned& claimed, unsigned queue) { free &= (claimed & queue) == 0; });
+    for_each_queue(stage, [](unsigned& claimed, unsigned queue) { claimed |= queue; });
     return free;
   }
 
  private:
+  template <class Visit>
+  void for_each_queue(const Stage& stage, Visit visit) {
+    for (const Leg& leg : stage.legs) {
+      if (leg.finished()) continue;
+      for (const int peer : leg.from) visit(claimed_[peer], 1U << leg.in);
+      for (const int peer : leg.to) visit(claimed_[peer], 1U << (Channels::kLanes + leg.out));
+    }
+  }
+
   std::vector<unsigned> claimed_;
 };
 
@@ -85,7 +89,8 @@ Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
       rank_(endpoint.rank),
       size_(endpoint.size),
       timeout_(options.timeout),
-      channels_(endpoint, {options.chunk_bytes, options.heartbeat_timeout}) {
+      on_failure_(endpoint.on_failure),
+      channels_(endpoint, {endpoint.chunk_bytes, options.heartbeat_timeout}) {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_) others_.push_back(peer);
   }
@@ -102,7 +107,7 @@ void Scheduler::submit(std::unique_ptr<Operation> operation, const Promise& prom
     operation.reset();
     return promise.finish(error_);
   }
-  add_agreement(*operation);
+  if (operation->track.collective()) add_agreement(*operation);
   if (running_.empty()) last_progress_ = loop_.now();
   running_.push_back({std::move(operation), promise, false, std::vector<std::uint64_t>(size_)});
   pump();
@@ -121,10 +126,9 @@ void Scheduler::add_agreement(Operation& operation) {
     }
     return Buffer();
   };
-  auto& stages = operation.stages;
-  stages.insert(stages.begin(),
-                {{.to = others_, .out = kDescriptions, .turns = 1, .run = tell},
-                 {.from = others_, .in = kDescriptions, .turns = 1, .run = compare}});
+  const Leg telling{.to = others_, .out = kDescriptions, .turns = 1, .run = tell};
+  const Leg comparing{.from = others_, .in = kDescriptions, .turns = 1, .run = compare};
+  operation.stages.insert(operation.stages.begin(), {Stage{{telling}}, Stage{{comparing}}});
 }
 
 void Scheduler::pump() {
@@ -132,9 +136,8 @@ void Scheduler::pump() {
     try {
       const bool moved = take_turns();
       channels_.flush();
-      const std::uint64_t before = completed_;
-      while (!running_.empty() && has_ended(running_.front())) retire();
-      const bool more = !running_.empty() && (moved || completed_ != before);
+      const bool ended = retire_ended();
+      const bool more = !running_.empty() && (moved || ended);
       if (more && !std::exchange(resuming_, true)) after({}, &Scheduler::resume);
     } catch (const std::exception&) {
       fail(std::current_exception());
@@ -155,19 +158,31 @@ bool Scheduler::take_turns() {
   if (running_.empty()) return false;
   Claims claims(size_);
   bool moved = false;
-  for (std::size_t index = 0; index < std::min(running_.size(), kMaxOverlapping); ++index) {
-    Operation& operation = *running_[index].operation;
-    if (!running_[index].begun) {
-      if (!can_begin(index)) break;
-      for (Member& member : operation.members) member.call.open();
-      running_[index].begun = true;
+  std::vector<std::uint8_t> overlapping(Track::count(size_));
+  for (std::size_t index = 0; index < running_.size(); ++index) {
+    Running& running = running_[index];
+    Operation& operation = *running.operation;
+    std::uint8_t& on_track = overlapping[operation.track.number];
+    if (on_track == kMaxOverlapping) continue;
+    if (!running.begun && !can_begin(index)) {
+      on_track = kMaxOverlapping;
+      continue;
     }
+    ++on_track;
+    if (!std::exchange(running.begun, true)) {
+      for (Member& member : operation.members) member.call.open();
+    }
+    bool all_finished = true;
     for (Stage& stage : operation.stages) {
-      if (finished(stage) || !claims.claim(stage)) continue;
+      if (stage.finished()) continue;
+      const bool held = !std::exchange(all_finished, false) && stage.waits_for_earlier;
+      if (!claims.claim(stage) || held) continue;
+      Leg& leg = stage.current();
       // A peer's chunks mean nothing until it is known to be in the same operation.
-      const bool may_read = stage.from.empty() || stage.in == kDescriptions || agreed(operation);
-      if (!may_read || !is_ready(stage)) continue;
-      take_turn(running_[index], stage);
+      const bool may_read = leg.from.empty() || leg.in == kDescriptions || agreed(operation);
+      if (!may_read || !is_ready(leg)) continue;
+      take_turn(running, leg);
+      ++stage.turn;
       moved = true;
     }
   }
@@ -182,19 +197,19 @@ bool Scheduler::can_begin(std::size_t index) const {
                       });
 }
 
-bool Scheduler::is_ready(const Stage& stage) const {
-  const auto has_message = [&](int peer) { return channels_.available(peer, stage.in) > 0; };
-  const auto has_room = [&](int peer) { return channels_.can_send(peer, stage.out); };
-  return std::ranges::all_of(stage.from, has_message) && std::ranges::all_of(stage.to, has_room);
+bool Scheduler::is_ready(const Leg& leg) const {
+  const auto has_message = [&](int peer) { return channels_.available(peer, leg.in) > 0; };
+  const auto has_room = [&](int peer) { return channels_.can_send(peer, leg.out); };
+  return std::ranges::all_of(leg.from, has_message) && std::ranges::all_of(leg.to, has_room);
 }
 
-void Scheduler::take_turn(Running& running, Stage& stage) {
-  for (const int peer : stage.from) messages_.push_back(channels_.take(peer, stage.in));
-  ++stage.done;
-  const Buffer result = stage.run(messages_, channels_.pool());
+void Scheduler::take_turn(Running& running, Leg& leg) {
+  for (const int peer : leg.from) messages_.push_back(channels_.take(peer, leg.in));
+  ++leg.done;
+  const Buffer result = leg.run(messages_, channels_.pool());
   messages_.clear();
-  for (const int peer : stage.to) {
-    channels_.send(peer, stage.out, result);
+  for (const int peer : leg.to) {
+    channels_.send(peer, leg.out, result);
     if (peer != rank_) running.sent_through[peer] = channels_.counters(peer).queued;
   }
 }
@@ -205,39 +220,62 @@ void Scheduler::check_peers(const Operation& operation) const {
   for (const int peer : others_) {
     const auto& departure = channels_.departure(peer);
     if (!departure) continue;
+    std::exception_ptr reason;
     if (departure->farewell) {
       ByteReader reader(departure->farewell->bytes(), "farewell");
-      if (reader.get<std::uint64_t>() <= completed_) std::rethrow_exception(get_error(reader));
+      const bool missed_it = reader.get<std::uint64_t>() <= collectives_completed_;
+      reason = get_error(reader);
+      if (missed_it && operation.track.collective()) std::rethrow_exception(reason);
     }
-    const auto lists = [peer](const std::vector<int>& ranks) {
-      return std::ranges::find(ranks, peer) != ranks.end();
-    };
-    for (const Stage& stage : operation.stages) {
-      const std::size_t left = stage.turns - stage.done;
-      if (left > 0 &&
-          (lists(stage.to) || (lists(stage.from) && channels_.available(peer, stage.in) < left))) {
-        throw PeerLostError(peer, cat("rank ", rank_, " lost rank ", peer, ": ", departure->why));
-      }
-    }
+    if (!needs(operation, peer)) continue;
+    if (reason) std::rethrow_exception(reason);
+    throw PeerLostError(peer, cat("rank ", rank_, " lost rank ", peer, ": ", departure->why));
   }
+}
+
+bool Scheduler::needs(const Operation& operation, int peer) const {
+  const auto lists = [peer](const std::vector<int>& ranks) {
+    return std::ranges::find(ranks, peer) != ranks.end();
+  };
+  const auto needed_by = [&](const Leg& leg) {
+    const bool is_owed =
+        lists(leg.from) && channels_.available(peer, leg.in) < leg.turns - leg.done;
+    return !leg.finished() && (lists(leg.to) || is_owed);
+  };
+  return std::ranges::any_of(operation.stages, [&](const Stage& stage) {
+    return std::ranges::any_of(stage.legs, needed_by);
+  });
 }
 
 bool Scheduler::has_ended(const Running& running) const {
   check_peers(*running.operation);
-  if (!std::ranges::all_of(running.operation->stages, finished)) return false;
+  if (!running.begun || !std::ranges::all_of(running.operation->stages, &Stage::finished))
+    return false;
   // Its messages must be out of this process too, which may exit without closing the group.
   return std::ranges::all_of(others_, [&](int peer) {
     return channels_.departure(peer) || channels_.counters(peer).sent >= running.sent_through[peer];
   });
 }
 
-void Scheduler::retire() {
-  for (Member& member : running_.front().operation->members) member.call.commit(member.finite);
-  const Promise promise = running_.front().promise;
-  running_.pop_front();
-  ++completed_;
-  last_progress_ = loop_.now();
-  promise.finish();
+bool Scheduler::retire_ended() {
+  const std::uint64_t before = completed_;
+  std::vector<bool> held_up(Track::count(size_));
+  for (auto running = running_.begin(); running != running_.end();) {
+    const Track track = running->operation->track;
+    if (held_up[track.number] || !has_ended(*running)) {
+      held_up[track.number] = true;
+      ++running;
+      continue;
+    }
+    for (Member& member : running->operation->members) member.call.commit(member.finite);
+    const Promise promise = running->promise;
+    running = running_.erase(running);
+    ++completed_;
+    collectives_completed_ += track.collective();
+    last_progress_ = loop_.now();
+    promise.finish();
+  }
+  return completed_ != before;
 }
 
 void Scheduler::close(bool drain) {
@@ -254,6 +292,7 @@ void Scheduler::abort(const std::string& why) {
 void Scheduler::fail(const std::exception_ptr& error) {
   if (error_) return;
   error_ = error;
+  if (on_failure_) on_failure_();
   // First the streams are released and the peers told, as a caller who wakes may at once exit.
   std::vector<Promise> promises;
   for (const Running& running : running_) promises.push_back(running.promise);
@@ -268,7 +307,7 @@ void Scheduler::leave(const std::exception_ptr& reason) {
   // The farewell may be behind much data. Heartbeats end the wait for a peer that has frozen.
   after(timeout_, &Scheduler::hang_up);
   ByteWriter farewell;
-  put_error(farewell.put(completed_), reason, rank_);
+  put_error(farewell.put(collectives_completed_), reason, rank_);
   channels_.leave(channels_.pool().copy(farewell.bytes()));
   if (channels_.alone()) gone_.finish();
 }
@@ -293,9 +332,12 @@ void Scheduler::watch_progress() {
 std::vector<int> Scheduler::awaited_ranks(const Operation& operation) const {
   std::set<int> ranks;
   for (const Stage& stage : operation.stages) {
-    if (finished(stage) || (!agreed(operation) && stage.in != kDescriptions)) continue;
-    for (const int peer : stage.from) {
-      if (channels_.available(peer, stage.in) == 0) ranks.insert(peer);
+    for (const Leg& leg : stage.legs) {
+      if (leg.finished() || (!agreed(operation) && leg.in != kDescriptions)) continue;
+      for (const int peer : leg.from) {
+        if (channels_.available(peer, leg.in) == 0) ranks.insert(peer);
+      }
+      if (!operation.track.collective()) ranks.insert(leg.to.begin(), leg.to.end());
     }
   }
   ranks.erase(rank_);

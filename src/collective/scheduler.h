@@ -13,7 +13,8 @@ namespace thinwire {
 /// Each pass gives every stage one turn if its messages are there and its windows have room, and
 /// then lets the loop move bytes. That is all it takes for encoding, the wire and decoding to
 /// overlap, within an operation and across several. A queue serves operations strictly in order, so
-/// messages need no tags, and the oldest operation never waits for a younger one.
+/// messages need no tags, and the oldest operation never waits for a younger one. Sends to each
+/// peer, and receipts from it, form tracks of their own beside that of the collectives.
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
   Scheduler(Endpoint& endpoint, const GroupOptions& options);
@@ -44,11 +45,13 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void pump();
   bool take_turns();
   bool can_begin(std::size_t index) const;
-  bool is_ready(const Stage& stage) const;
-  void take_turn(Running& running, Stage& stage);
+  bool is_ready(const Leg& leg) const;
+  void take_turn(Running& running, Leg& leg);
   void check_peers(const Operation& operation) const;
+  bool needs(const Operation& operation, int peer) const;
   bool has_ended(const Running& running) const;
-  void retire();
+  /// Returns whether there were any.
+  bool retire_ended();
 
   /// Ends every operation, now and later, with `error`, and leaves.
   void fail(const std::exception_ptr& error);
@@ -66,10 +69,12 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   const int size_;
   const Duration timeout_;
   std::vector<int> others_;
+  std::function<void()> on_failure_;
   Channels channels_;
 
   std::deque<Running> running_;
   std::uint64_t completed_ = 0;
+  std::uint64_t collectives_completed_ = 0;
   std::vector<Buffer> messages_;
   bool resuming_ = false;
 

@@ -34,6 +34,7 @@ struct BufferPool::Shelves {
     idle_bytes += capacity;
   }
 
+  std::function<Buffer(std::size_t)> source;
   std::mutex mutex;
   std::map<std::size_t, std::vector<Bytes>> idle;
   std::size_t idle_bytes = 0;
@@ -41,10 +42,17 @@ struct BufferPool::Shelves {
 
 BufferPool::BufferPool() : shelves_(std::make_shared<Shelves>()) {}
 
+BufferPool::BufferPool(std::function<Buffer(std::size_t)> source) : BufferPool() {
+  shelves_->source = std::move(source);
+}
+
 Buffer BufferPool::allocate(std::size_t size) const {
   if (size < kWorthPooling) {
     return {{new std::byte[size], std::default_delete<std::byte[]>()}, size};
   }
+  if (Buffer special = shelves_->source ? shelves_->source(size) : Buffer();
+      special.data() != nullptr)
+    return special;
   const std::size_t capacity = std::bit_ceil(size);
   const auto recycle = [shelves = shelves_, capacity](std::byte* bytes) {
     shelves->give_back(Bytes(bytes), capacity);

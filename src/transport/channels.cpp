@@ -33,6 +33,7 @@ Channels::Channels(Endpoint& endpoint, const Options& options)
       rank_(endpoint.rank),
       options_(options),
       widest_window_(widest_window(endpoint.size) * options.message_size),
+      pool_(endpoint.transport->pool()),
       peers_(endpoint.size),
       transport_(std::move(endpoint.transport)) {}
 
@@ -143,9 +144,9 @@ void Channels::heartbeat() {
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     if (!connected(peer)) continue;
     Peer& state = peers_[peer];
-    const std::uint64_t received = counters(peer).received;
-    state.silent_beats = received == state.heard ? state.silent_beats + 1 : 0;
-    state.heard = received;
+    const std::uint64_t heard = counters(peer).heard;
+    state.silent_beats = heard == state.heard ? state.silent_beats + 1 : 0;
+    state.heard = heard;
     if (state.silent_beats >= kBeatsPerTimeout) {
       drop(peer, {cat("it has been silent for ", describe(options_.heartbeat_timeout))});
     } else {

@@ -18,7 +18,7 @@ namespace thinwire {
 /// heartbeat. All calls happen on the event loop.
 class Channels final : Transport::Receiver {
  public:
-  static constexpr int kLanes = 3;
+  static constexpr int kLanes = 4;
 
   struct Options {
     std::size_t message_size;  ///< The usual one, by which windows are measured.
@@ -49,7 +49,7 @@ class Channels final : Transport::Receiver {
   Buffer take(int peer, int lane);
 
   const std::optional<Departure>& departure(int peer) const { return peers_[peer].departure; }
-  const Transport::Counters& counters(int peer) const { return transport_->counters(peer); }
+  Transport::Counters counters(int peer) const { return transport_->counters(peer); }
   /// Changes whenever messages move, even in part. Heartbeats do not count.
   std::uint64_t odometer() const;
 

@@ -73,7 +73,7 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
       end.open = false;
       return node.receiver->on_closed(from, "its connection closed");
     }
-    end.counters.received += Frame::kOverhead + frame.body.size();
+    end.counters.heard = end.counters.received += Frame::kOverhead + frame.body.size();
     node.receiver->on_frame(from, frame);
     node.receiver->on_activity();
   }
@@ -117,9 +117,7 @@ class MemoryNetwork::Port final : public Transport {
   void send(int peer, Frame frame) override { wires_->transmit(rank_, peer, std::move(frame)); }
   void flush() override {}
   void disconnect(int peer) override { wires_->close(rank_, peer); }
-  const Counters& counters(int peer) const override {
-    return wires_->nodes[rank_].ends[peer].counters;
-  }
+  Counters counters(int peer) override { return wires_->nodes[rank_].ends[peer].counters; }
 
  private:
   std::shared_ptr<Wires> wires_;
@@ -138,8 +136,8 @@ Endpoint MemoryNetwork::endpoint(int rank) {
   if (std::exchange(wires_->nodes.at(rank).claimed, true)) {
     throw std::invalid_argument(cat("the endpoint of rank ", rank, " is already taken"));
   }
-  return {rank, static_cast<int>(wires_->nodes.size()), loop_,
-          std::make_unique<Port>(wires_, rank)};
+  return {rank, static_cast<int>(wires_->nodes.size()), loop_, std::make_unique<Port>(wires_, rank),
+          "memory"};
 }
 
 void MemoryNetwork::kill(int rank) {

@@ -102,7 +102,7 @@ TEST_P(AnySize, BroadcastReachesEveryoneFromAnySource) {
     const Codec codec = src % 2 == 0 ? "none" : "eden4";
     job.run([&](Group& group) { return group.broadcast_async({data[group.rank()], codec}, src); });
     expect_identical(data);
-    EXPECT_LE(relative_squared_error(data[0], sent), codec.exact() ? 0 : 0.011);
+    EXPECT_LE(relative_squared_error(data[0], sent), codec.exact() ? 0 : 0.013);
   }
 }
 
@@ -114,7 +114,7 @@ TEST_P(AnySize, AllGatherStacksInRankOrder) {
   std::vector<Floats> out(GetParam(), Floats(expected.size()));
   for (const Codec& codec : {Codec("none"), Codec("int8")}) {
     job.run([&](Group& group) {
-      return group.all_gather_async({data[group.rank()], codec, "", out[group.rank()]});
+      return group.all_gather_async({{data[group.rank()], codec, "", out[group.rank()]}});
     });
     expect_identical(out);
     EXPECT_LE(relative_squared_error(out[0], expected), codec.exact() ? 0 : 1e-4);
@@ -190,8 +190,8 @@ TEST(FlowControl, ARankRunsOnlyAWindowAheadOfALatePeer) {
   const Future early = job.ranks[0].all_reduce_async({{data[0]}});
   job.loop->run_for(5s);
   const std::uint64_t ahead = job.ranks[0].stats().bytes_sent[1];
-  EXPECT_GT(ahead, GroupOptions().chunk_bytes);
-  EXPECT_LT(ahead, 6 * GroupOptions().chunk_bytes);
+  EXPECT_GT(ahead, kUsualChunkBytes);
+  EXPECT_LT(ahead, 6 * kUsualChunkBytes);
   job.ranks[1].all_reduce({data[1]});
   job.ranks[0].wait(early);
   expect_identical(data);

@@ -133,7 +133,9 @@ def test_thresholds_follow_the_loss_scale(codec):
         def body(group):
             x = normal(5000, group.rank) * np.float32(scale)
             part = (x, tw.Codec(codec), "w", None)
-            group._core.wait(group._core.all_reduce([part], True, loss_scale=scale))
+            group._core.wait(
+                group._core.all_reduce([part], tw._core.ReduceOp.mean, loss_scale=scale)
+            )
             return x / scale
 
         return in_threads(3, body)

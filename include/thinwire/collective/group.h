@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,13 +9,26 @@
 
 #include "thinwire/codec/policy.h"
 #include "thinwire/codec/streams.h"
+#include "thinwire/collective/layout.h"
 #include "thinwire/core/future.h"
 #include "thinwire/core/tensor.h"
 #include "thinwire/transport/transport.h"
 
 namespace thinwire {
 
-enum class ReduceOp : std::uint8_t { kSum, kMean };
+enum class ReduceOp : std::uint8_t { kSum, kMean, kMin, kMax };
+
+/// Lengths along the first axis.
+using Sizes = std::vector<std::size_t>;
+
+struct Range {
+  std::size_t first = 0;
+  std::size_t count = 0;
+};
+
+/// Which of a tensor's `count` values `reduce_scatter` leaves on `rank`: each gets `count / size`,
+/// rounded up, while they last.
+Range scattered_range(std::size_t count, int rank, int size);
 
 /// A tensor, and how a collective is to treat it.
 struct Part {
@@ -32,6 +46,9 @@ struct ReduceOptions {
   ReduceOp op = ReduceOp::kSum;
   /// For the result's way back. By default, each part's own codec.
   std::optional<Policy> reply_codec;
+  /// For the hop inside each host, where the layout has two levels. Parts' own codecs are then for
+  /// the hop between hosts.
+  Policy local_codec;
   /// The factor by which the values are scaled. Residuals follow its changes.
   float loss_scale = 1;
   /// Where codec state is kept. By default, in the group's own streams.
@@ -46,8 +63,13 @@ struct GroupOptions {
   /// How long a peer may be silent. A thread of its own answers for it, however busy it is.
   Duration heartbeat_timeout = std::chrono::seconds(10);
   std::uint64_t seed = 0;
-  /// The size of a message, which also bounds the memory in use. It never changes a result.
-  std::size_t chunk_bytes = std::size_t{64} << 10;
+  /// The size of a message, which also bounds the memory in use. It never changes a result. By
+  /// default, what suits the engine.
+  std::optional<std::size_t> chunk_bytes;
+  /// Takes each run of this many ranks for a host, whatever hosts they are really on.
+  std::optional<int> ranks_per_host;
+  /// For `init`. `connect` lists the choices.
+  std::string engine = "auto";
 
   /// Throws `std::invalid_argument` for a value out of range.
   void check() const;
@@ -62,7 +84,8 @@ struct GroupStats {
 
 /// A fixed set of ranks, which all start the same collectives in the same order.
 ///
-/// Operations overlap, and end in the order in which they started. Each tensor belongs to its
+/// Operations overlap. Collectives end in the order in which they started, and so do the sends to
+/// one rank and the receipts from one. Each tensor belongs to its
 /// operation until that ends. After one operation fails, every later one fails the same way.
 class Group {
  public:
@@ -74,22 +97,57 @@ class Group {
 
   int rank() const;
   int size() const;
+  const Layout& layout() const;
+  /// What carries the data: "tcp", "shm", "mpi", "torch" or "memory".
+  const std::string& engine() const;
   GroupStats stats() const;
   Streams& streams();
 
   /// Reduces each part over all ranks, in one exchange.
   Future all_reduce_async(std::vector<Part> parts, const ReduceOptions& options = {});
+  /// The same, but each part's `out` gets only this rank's `scattered_range` of the result.
+  Future reduce_scatter_async(std::vector<Part> parts, const ReduceOptions& options = {});
   Future broadcast_async(Part part, int src = 0);
-  /// `part.out` is required, and gets each rank's values in turn.
-  Future all_gather_async(Part part);
+  /// Each part's `out` gets every rank's values in turn. If their first axes differ, `sizes` has
+  /// every rank's. `streams` is as in `ReduceOptions`.
+  Future all_gather_async(std::vector<Part> parts, const Sizes& sizes = {},
+                          const std::optional<Streams>& streams = {});
+  /// Divides `x` along its first axis among the ranks, and fills `out` with what each has for this
+  /// one. Unless the pieces are equal, rank i has `sizes[i * size() + j]` rows for rank j.
+  Future all_to_all_async(Part part, const Sizes& sizes = {});
   Future barrier_async();
+  /// A send ends once its bytes have left, which for a large one means that `dst` is receiving.
+  Future send_async(Part part, int dst);
+  /// The next tensor from `src` must have the dtype and shape of `out`, and the key if one is
+  /// given.
+  Future recv_async(TensorView out, int src, std::string key = "");
 
   void all_reduce(Part part, const ReduceOptions& options = {}) {
     wait(all_reduce_async({std::move(part)}, options));
   }
+  void reduce_scatter(std::vector<Part> parts, const ReduceOptions& options = {}) {
+    wait(reduce_scatter_async(std::move(parts), options));
+  }
   void broadcast(Part part, int src = 0) { wait(broadcast_async(std::move(part), src)); }
-  void all_gather(Part part) { wait(all_gather_async(std::move(part))); }
+  void all_gather(Part part, const Sizes& sizes = {}) {
+    wait(all_gather_async({std::move(part)}, sizes));
+  }
+  void all_to_all(Part part, const Sizes& sizes = {}) {
+    wait(all_to_all_async(std::move(part), sizes));
+  }
   void barrier() { wait(barrier_async()); }
+  void send(Part part, int dst) { wait(send_async(std::move(part), dst)); }
+  void recv(TensorView out, int src, std::string key = "") {
+    wait(recv_async(std::move(out), src, std::move(key)));
+  }
+
+  /// A collective that makes a group of the ranks that give the same `color`, in the order of `key`
+  /// and then of their ranks here. One that gives none gets none. The new group shares this one's
+  /// connections and thread, and is otherwise independent of it. Split one group at a time.
+  ///
+  /// `waiter` stands in for `wait`, for a caller that has to do something meanwhile.
+  std::optional<Group> split(std::optional<std::int64_t> color, std::int64_t key = 0,
+                             const std::function<void(const Future&)>& waiter = {});
 
   /// As `future.wait()`, and also runs a simulated loop.
   void wait(const Future& future) const;
@@ -107,10 +165,12 @@ class Group {
 
  private:
   struct State;
+  explicit Group(std::unique_ptr<State> state);
+
   std::unique_ptr<State> state_;
 };
 
-/// Joins the job that the environment describes, over TCP. Alone, the size is 1.
+/// Joins the job that the environment describes. Alone, the size is 1.
 Group init(const GroupOptions& options = {});
 
 /// All ranks of a group inside this process, for tests.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -29,6 +30,8 @@ class Buffer {
 class BufferPool {
  public:
   BufferPool();
+  /// Asks `source` first for chunk-sized buffers. It may answer with an empty one.
+  explicit BufferPool(std::function<Buffer(std::size_t size)> source);
   /// The bytes are uninitialised.
   Buffer allocate(std::size_t size) const;
   Buffer copy(std::span<const std::byte> bytes) const;

@@ -22,13 +22,15 @@ struct Rendezvous {
   /// "HOST" or "HOST:PORT" at which the others reach this rank. By default, its address on the
   /// route to `host`, and any free port.
   std::string address;
+  /// The same on every rank. With "shm", those that share a host also share memory.
+  std::string engine = "shm";
 
   /// On rank 0, told the port once it is open. Lets `port` be 0.
   std::function<void(std::uint16_t)> on_listening;
   /// Called about 20 times a second while waiting. What it throws ends the wait.
   std::function<void()> poll;
 
-  /// From RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and from THINWIRE_COORDINATOR,
+  /// From the variables of torchrun, mpirun or Slurm, and from THINWIRE_COORDINATOR,
   /// THINWIRE_TOKEN and THINWIRE_ADDRESS. With none of them set, a job of one.
   static Rendezvous from_environment();
 };

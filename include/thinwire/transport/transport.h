@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "thinwire/core/event_loop.h"
 #include "thinwire/transport/buffer.h"
@@ -10,6 +12,7 @@
 namespace thinwire {
 
 inline constexpr int kMaxGroupSize = 4096;
+inline constexpr std::size_t kUsualChunkBytes = std::size_t{64} << 10;
 
 struct Frame {
   static constexpr std::size_t kMaxSize = std::size_t{16} << 20;
@@ -41,10 +44,13 @@ class Transport {
     std::uint64_t queued = 0;
     std::uint64_t sent = 0;
     std::uint64_t received = 0;
+    std::uint64_t heard = 0;  ///< All that the connection has brought, whoever it was for.
   };
 
   virtual ~Transport() = default;
 
+  /// Where the bodies of frames are best made. Any thread may ask.
+  virtual BufferPool pool() const { return {}; }
   /// Begins to deliver. The receiver must outlive the transport.
   virtual void start(Receiver& receiver, const BufferPool& pool) = 0;
   /// Queues a frame. It never blocks, fails or calls the receiver.
@@ -53,7 +59,7 @@ class Transport {
   virtual void flush() = 0;
   /// Drops what is queued, and reports nothing more of this peer.
   virtual void disconnect(int peer) = 0;
-  virtual const Counters& counters(int peer) const = 0;
+  virtual Counters counters(int peer) = 0;
 };
 
 /// One rank's way into a group.
@@ -62,6 +68,14 @@ struct Endpoint {
   int size = 1;
   std::shared_ptr<EventLoop> loop;
   std::unique_ptr<Transport> transport;
+
+  std::string engine = "custom";
+  /// For each rank, a label that those on one host share. If empty, each has a host of its own.
+  std::vector<int> hosts;
+  /// The size of message that suits the engine. It is the same on every rank.
+  std::size_t chunk_bytes = kUsualChunkBytes;
+  /// Told when an operation fails, after which peers may never answer.
+  std::function<void()> on_failure;
 };
 
 }  // namespace thinwire

@@ -23,7 +23,10 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "--link",
         type=explained(parse_rate),
         metavar="RATE",
-        help="give each rank a host of its own, behind a link capped at RATE, such as 100mbit",
+        help="put the ranks on separate hosts, each behind a link capped at RATE, such as 100mbit",
+    )
+    parser.add_argument(
+        "--ranks-per-host", type=positive, default=1, metavar="N", help="with --link (default: 1)"
     )
     parser.add_argument(
         "-m", "--module", action="store_true", help="SCRIPT is a module, as with python -m"
@@ -44,8 +47,11 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         arguments.parser.error(f"there is no script or program {script!r}")
 
+    host_count, rest = divmod(arguments.ranks, arguments.ranks_per_host)
+    if rest or (arguments.ranks_per_host > 1 and not arguments.link):
+        arguments.parser.error("--ranks-per-host needs --link, and must divide the number of ranks")
     try:
-        hosts = Hosts(arguments.ranks, arguments.link) if arguments.link else None
+        hosts = Hosts(host_count, arguments.link) if arguments.link else None
     except HostsUnavailableError as error:
         arguments.parser.error(f"cannot cap the link: {error}")
     with hosts or contextlib.nullcontext():

@@ -1,5 +1,10 @@
-"""The PyTorch front: ``thinwire.torch.compress(ddp_model, "eden2")``."""
+"""The PyTorch front: ``thinwire.torch.compress(model, "eden2")``.
 
+Importing it also adds the backend ``"thinwire"`` to ``torch.distributed``.
+"""
+
+from thinwire.torch._backend import lossy
 from thinwire.torch._compress import Compression, CompressionStats, compress
+from thinwire.torch._one_bit_adam import OneBitAdam
 
-__all__ = ["Compression", "CompressionStats", "compress"]
+__all__ = ["Compression", "CompressionStats", "OneBitAdam", "compress", "lossy"]

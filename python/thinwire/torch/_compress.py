@@ -1,20 +1,21 @@
-"""The one line that a DDP script adds, and the handle that it returns."""
+"""The one line that a DDP or FSDP2 script adds, and the handle that it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypedDict
 
 import torch
+import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire import _core, _join, _state
+from thinwire import _join, _state
 from thinwire._core import Codec
 from thinwire._group import Group
 from thinwire.policy import Policy, TensorInfo, checked
-from thinwire.torch._ddp import Gradient, GradientExchange
-from thinwire.torch._rendezvous import join_process_group
-
-_TINY = 1024
+from thinwire.torch import _fsdp
+from thinwire.torch._ddp import GradientExchange
+from thinwire.torch._exchange import Choice, Exchange, Parameter, is_small
 
 
 class CompressionStats(TypedDict):
@@ -25,14 +26,15 @@ class CompressionStats(TypedDict):
     """The size of the gradients that were averaged, before compression."""
     bytes_sent: int
     bytes_received: int
+    bytes_sent_to_other_hosts: int
     wait_seconds: float
-    """How long backward stood still for the exchange: the part that computing did not hide."""
+    """How long training stood still for the exchange: the part that computing did not hide."""
 
 
 class Compression:
     """What ``compress`` returns. The compression stays in force even if this is dropped."""
 
-    def __init__(self, exchange: GradientExchange) -> None:
+    def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
 
     @property
@@ -41,16 +43,17 @@ class Compression:
 
     @property
     def codecs(self) -> dict[str, Codec]:
-        """The codec that each parameter had last, by name."""
-        return {gradient.name: gradient.codec for gradient in self._exchange.gradients.values()}
+        """The codec that each parameter's gradient had last, by name."""
+        return {p.name: p.gradient.codec for p in self._exchange.parameters}
 
     def stats(self) -> CompressionStats:
-        traffic = self.group.stats()
+        traffic = [group.stats() for group in self._exchange.groups]
         return CompressionStats(
             steps=self._exchange.steps,
             gradient_bytes=self._exchange.gradient_bytes,
-            bytes_sent=traffic["bytes_sent"],
-            bytes_received=traffic["bytes_received"],
+            bytes_sent=sum(own["bytes_sent"] for own in traffic),
+            bytes_received=sum(own["bytes_received"] for own in traffic),
+            bytes_sent_to_other_hosts=sum(own["bytes_sent_to_other_hosts"] for own in traffic),
             wait_seconds=self._exchange.wait_seconds,
         )
 
@@ -59,26 +62,15 @@ class Compression:
 
         Without ``+ef``, any rank's state serves all. With it, each rank saves its own.
         """
-        seed, records = self._exchange.settled_state().save()
-        tensors = {
-            name: torch.frombuffer(bytearray(record), dtype=torch.uint8)
-            for name, record in records.items()
-        }
-        return _state.pack(seed, tensors)
+        return _state.as_tensors(_state.pack(*self._exchange.settled_state().save()))
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """As ``Group.load_state_dict``."""
         seed, records = _state.unpack(state)
-        if unknown := sorted(records.keys() - self.codecs.keys()):
+        names = {key.removesuffix(_fsdp.WEIGHT_SUFFIX) for key in records}
+        if unknown := sorted(names - self.codecs.keys()):
             raise ValueError(f"the state is another model's: this one has no {unknown[0]!r}")
-        # A checkpoint may have been loaded with map_location.
-        records = {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in records.items()}
         self._exchange.streams.load(seed, records, residuals)
-
-
-def is_small(name: str, parameter: torch.Tensor) -> bool:
-    """Biases, norms and the like: few bytes to save, and much to lose."""
-    return parameter.dim() < 2 or parameter.numel() < _TINY
 
 
 def compress(
@@ -88,51 +80,84 @@ def compress(
     scaler: GradScaler | None = None,
     *,
     exact: Callable[[str, torch.Tensor], bool] | None = is_small,
+    local_codec: Policy = "none",
+    weights: "Policy | None" = None,
 ) -> Compression:
-    """Make a ``DistributedDataParallel`` model average its gradients through ``codec``.
+    """Make a DDP or FSDP2 model average its gradients through ``codec``.
 
-    Call it once on every rank, before the first forward pass. ``group`` defaults to a new one with
-    the ranks of the model's process group. Pass the ``scaler`` if there is one, so that residuals
-    follow the loss scale. ``exact(name, parameter)`` picks the parameters to leave uncompressed: by
-    default, those with fewer than two axes or fewer than 1024 values, and with ``None``, none. A
-    policy is asked about each of the others in every step.
+    Call it once on every rank, after wrapping or sharding and before the first forward pass.
+    ``group`` defaults to a new one with the ranks of the model's process group. Pass the ``scaler``
+    if there is one, so that residuals follow the loss scale. ``exact(name, parameter)`` picks the
+    parameters to leave uncompressed: by default, those with fewer than two axes or fewer than 1024
+    values, and with ``None``, none. A policy is asked about each of the others in every step.
+
+    On hosts with several ranks each, ``codec`` is for the hop between hosts and ``local_codec`` for
+    the one inside them. ``weights`` is a codec for FSDP2's all-gather.
     """
-    codec = checked(codec)
-    ddp = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
-    if not isinstance(ddp, DistributedDataParallel):
-        raise TypeError(
-            f"compress takes a DistributedDataParallel model, not {type(model).__name__}: "
-            "wrap the model first"
-        )
-    if getattr(ddp, "skip_all_reduce_unused_params", False):
-        raise ValueError("compress needs every bucket: leave skip_all_reduce_unused_params off")
+    codecs = checked(codec), checked(local_codec), checked("none" if weights is None else weights)
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+    inner = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
 
-    gradients = []
-    for position, (name, parameter) in enumerate(ddp.module.named_parameters()):
-        if name in ddp.parameters_to_ignore:
+    if isinstance(inner, DistributedDataParallel):
+        if weights is not None:
+            raise ValueError("DDP sends no weights: weights= is for FSDP2")
+        if getattr(inner, "skip_all_reduce_unused_params", False):
+            raise ValueError("compress needs every bucket: leave skip_all_reduce_unused_params off")
+        parameters = list(_parameters(inner.module, codecs, exact, inner.parameters_to_ignore))
+        group = group_for(inner.process_group, group)
+        return Compression(GradientExchange(inner, parameters, group, scaler))
+
+    if not isinstance(inner, torch.nn.Module) or not (modules := _fsdp.sharded_modules(inner)):
+        raise TypeError(
+            f"compress takes a DistributedDataParallel or FSDP2 model, not {type(model).__name__}: "
+            "wrap the model or call fully_shard on it first"
+        )
+    process_group = _fsdp.shard_process_group(modules)
+    for module in modules:
+        module.reshard()  # So that the parameters are the sharded ones, even after a forward pass.
+    parameters = list(_parameters(inner, codecs, exact, set()))
+    group = group_for(process_group, group)
+    gathers = weights is not None
+    return Compression(_fsdp.ShardExchange(modules, parameters, group, scaler, weights=gathers))
+
+
+def group_for(process_group: dist.ProcessGroup, group: Group | None) -> Group:
+    if group is None:
+        return _join.init(process_group=process_group)
+    if not isinstance(group, Group):
+        raise TypeError(f"group must come from thinwire.init(), not be a {type(group).__name__}")
+    if group.size != process_group.size():
+        raise ValueError(
+            f"the group has {group.size} ranks, and the model's has {process_group.size()}"
+        )
+    return group
+
+
+def _parameters(
+    module: torch.nn.Module,
+    codecs: tuple[Policy, Policy, Policy],
+    exact: Callable[[str, torch.Tensor], bool] | None,
+    ignored: set[str],
+) -> Iterator[Parameter]:
+    for position, (name, tensor) in enumerate(module.named_parameters()):
+        if name in ignored:
             continue
-        if parameter.requires_grad and (not parameter.is_cpu or parameter.is_complex()):
+        on_cpu = tensor.is_cpu or tensor.is_meta
+        if tensor.requires_grad and (not on_cpu or tensor.is_complex()):
             raise TypeError(
                 f"only real parameters on the CPU are supported, and {name!r} is "
-                f"{parameter.dtype} on {parameter.device}"
+                f"{tensor.dtype} on {tensor.device}"
             )
         name = name.replace("_orig_mod.", "")  # So that compiling leaves checkpoints valid.
-        dtype = str(parameter.dtype).removeprefix("torch.")
-        info = TensorInfo(tuple(parameter.shape), dtype, name, position, "gradient")
-        # A policy need not know of frozen parameters, which have no gradient to send.
-        spared = (callable(codec) and not parameter.requires_grad) or (
-            exact and exact(name, parameter)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        info = TensorInfo(tuple(tensor.shape), dtype, name, position, "gradient")
+        gradient, local, weight = ("none",) * 3 if exact and exact(name, tensor) else codecs
+        if not tensor.requires_grad:  # A policy need not know of it, as it has no gradient to send.
+            gradient, local = (
+                "none" if callable(choice) else choice for choice in (gradient, local)
+            )
+        as_weight = replace(info, role="parameter", requires_grad=tensor.requires_grad)
+        yield Parameter(
+            name, tensor, Choice(gradient, info), Choice(local, info), Choice(weight, as_weight)
         )
-        gradients.append(Gradient(name, parameter, "none" if spared else codec, info))
-
-    size = ddp.process_group.size()
-    if group is None:
-        options = _core.GroupOptions(_join.TIMEOUT, _join.HEARTBEAT_TIMEOUT, 0)
-        group = Group(join_process_group(ddp.process_group, options), seed=0)
-    elif not isinstance(group, Group):
-        raise TypeError(f"group must come from thinwire.init(), not be a {type(group).__name__}")
-    elif group.size != size:
-        raise ValueError(f"the group has {group.size} ranks, and the model's has {size}")
-    return Compression(GradientExchange(ddp, gradients, group, scaler))

@@ -9,7 +9,6 @@ All ranks must start the same batches in the same order, so they adopt the order
 gradients became ready in the first step. Batching never changes a result.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,9 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.dlpack import to_dlpack
 
 from thinwire import _core
-from thinwire._core import Codec
 from thinwire._group import Group
-from thinwire.policy import Policy, TensorInfo, choose, use
+from thinwire.torch._exchange import Exchange, Parameter, is_finite
 
 # In values. Each batch wakes a thread here and on every peer, which is what more of them cost.
 _SMALLEST_BATCH = 1 << 17
@@ -34,11 +32,7 @@ _LARGEST_BATCH = 1 << 21
 
 @dataclass(eq=False)
 class Gradient:
-    name: str
-    parameter: torch.Tensor
-    policy: Policy
-    info: TensorInfo
-    codec: Codec = field(init=False)
+    of: Parameter
     home: torch.Tensor | None = None
     """Its place in a bucket, as last seen. DDP moves it once, early on."""
     accumulations: int = 1
@@ -46,8 +40,11 @@ class Gradient:
     axes: list[int] | None = field(init=False, default=None)
     """The order in which its axes lie in a bucket, unless that is the usual one."""
 
+    @property
+    def parameter(self) -> torch.Tensor:
+        return self.of.tensor
+
     def __post_init__(self) -> None:
-        self.codec = choose(self.policy, self.info)
         if self.parameter.layout == torch.strided and not self.parameter.is_contiguous():
             strides = self.parameter.stride()
             axes = sorted(range(len(strides)), key=lambda axis: -strides[axis])
@@ -62,10 +59,6 @@ class Gradient:
 class Step:
     """One synchronised backward pass."""
 
-    mark: _core.Mark | None = None
-    """The codec state before the first operation."""
-    loss_scale: float | None = None
-    """Known only once a codec with feedback is in use."""
     accumulated: dict[Gradient, int] = field(default_factory=dict)
     ready: dict[Gradient, torch.Tensor] = field(default_factory=dict)
     batches_started: int = 0
@@ -74,23 +67,19 @@ class Step:
     buckets: list[tuple[torch.Tensor, Future[torch.Tensor]]] = field(default_factory=list)
 
 
-class GradientExchange:
+class GradientExchange(Exchange):
     def __init__(
         self,
         ddp: DistributedDataParallel,
-        gradients: Iterable[Gradient],
+        parameters: Iterable[Parameter],
         group: Group,
         scaler: GradScaler | None,
     ) -> None:
-        self.group = group
-        self.streams = _core.Streams(group._seed, group.rank, group.size)
-        self.gradients = {id(gradient.parameter): gradient for gradient in gradients}
-        self.steps = 0
-        self.gradient_bytes = 0
-        self.wait_seconds = 0.0
-
+        super().__init__(parameters, group, scaler)
+        self.gradients = {
+            id(parameter.tensor): Gradient(parameter) for parameter in self.parameters
+        }
         self._process_group = ddp.process_group
-        self._scaler = scaler
         self._batches: list[list[Gradient]] | None = None
         self._step: Step | None = None
 
@@ -99,10 +88,6 @@ class GradientExchange:
         for gradient in self.gradients.values():
             if gradient.parameter.requires_grad:
                 self._watch(gradient)
-
-    def settled_state(self) -> _core.Mark:
-        """Codec state after the last whole step, even if an exception has cut a later one short."""
-        return (self._step and self._step.mark) or self.streams.mark()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Absent, ()
@@ -187,28 +172,15 @@ class GradientExchange:
             step.batches_started += 1
 
     def _start(self, step: Step, batch: list[Gradient]) -> None:
-        if step.mark is None:
-            step.mark = self.streams.mark()
-        parts = []
+        work = []
         for gradient in batch:
-            if callable(gradient.policy):
-                gradient.codec = use(gradient.policy, gradient.info)
-            if step.loss_scale is None and gradient.codec.has_feedback:
-                step.loss_scale = self._loss_scale()
             source, home = step.ready[gradient], gradient.home
             assert home is not None
             step.outputs[gradient] = home
-            out = None if source is home else to_dlpack(home)
-            parts.append((to_dlpack(source), gradient.codec, gradient.name, out))
-        step.operations.append(
-            self.group._core.all_reduce(
-                parts, mean=True, loss_scale=step.loss_scale or 1.0, streams=self.streams
+            work.append(
+                (gradient.of, to_dlpack(source), None if source is home else to_dlpack(home))
             )
-        )
-
-    def _loss_scale(self) -> float:
-        scale = self._scaler.get_scale() if self._scaler else 1.0
-        return scale if 0 < scale < math.inf else 1.0
+        step.operations.append(self._reduce("all_reduce", _core.ReduceOp.mean, work))
 
     def _finish(self, step: Step) -> None:
         """Waits here, on backward's own thread, so that errors and Ctrl-C reach the caller."""
@@ -220,24 +192,20 @@ class GradientExchange:
                 self._batches = self._agree_on_batches(step)
         except BaseException as error:
             self.group._abort(error)
-            self._undo(step)
+            self._end_step(keep=False)
             raise
         self.wait_seconds += time.perf_counter() - started
 
         for gradient, output in step.outputs.items():
             if gradient.home is not None and output is not gradient.home:
                 gradient.home.copy_(output)
-        # One overflow makes the optimizer skip the whole step, so no residual may remember it.
-        if step.loss_scale and not all(_is_finite(buffer) for buffer, _ in step.buckets):
-            self._undo(step)
+        self._end_step(
+            keep=not self._has_residuals() or all(is_finite(buffer) for buffer, _ in step.buckets)
+        )
         self.steps += 1
         for buffer, future in step.buckets:
             self.gradient_bytes += buffer.nbytes
             future.set_result(buffer)
-
-    def _undo(self, step: Step) -> None:
-        if step.mark is not None:
-            self.streams.rewind(step.mark)
 
     def _agree_on_batches(self, step: Step) -> list[list[Gradient]]:
         dense = list(step.outputs)
@@ -269,10 +237,6 @@ def _into_batches(gradients: list[Gradient]) -> Iterator[list[Gradient]]:
             batch, before, size = [], before + size, 0
     if batch:
         yield batch
-
-
-def _is_finite(buffer: torch.Tensor) -> bool:
-    return buffer.numel() == 0 or all(map(math.isfinite, torch.aminmax(buffer)))
 
 
 # DDP inspects this signature, down to the parameter's name.

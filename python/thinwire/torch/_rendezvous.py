@@ -20,32 +20,36 @@ import torch.distributed as dist
 
 from thinwire import _core
 from thinwire._errors import PeerLostError, TimeoutError
+from thinwire.torch import _carrier
 
 _T = TypeVar("_T")
 _ANSWER_LIMIT = 30.0
 
 
-def join_world(options: _core.GroupOptions) -> _core.Group:
-    if dist.is_initialized():
-        return join_process_group(dist.group.WORLD, options)
-    store, rank, size = _ask(lambda: next(dist.rendezvous("env://")), options.timeout)
-    return _join(store, rank, range(size), options)
+def join_torch(process_group: dist.ProcessGroup | None, options: _core.GroupOptions) -> _core.Group:
+    """A group with the same ranks in the same order, or by default with all of the job's."""
+    if not dist.is_initialized():
+        store, rank, size = _ask(lambda: next(dist.rendezvous("env://")), options.timeout)
+        return join_store(store, rank, range(size), options)
+    process_group = dist.group.WORLD if process_group is None else process_group
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise TypeError("process_group must be one that this rank belongs to")
+    members = dist.get_process_group_ranks(process_group)
+    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank(process_group)
+    if options.engine != "torch":
+        return join_store(store, rank, members, options)
+    _carrier.check_backend(process_group)
+    group = join_store(store, rank, members, options, errands := _core.Errands())
+    _carrier.serve(errands, process_group)
+    return group
 
 
-def join_process_group(
-    process_group: dist.ProcessGroup | None, options: _core.GroupOptions
-) -> _core.Group:
-    """A group with the same ranks, in the same order."""
-    members = [
-        dist.get_global_rank(process_group, rank) if process_group else rank
-        for rank in range(dist.get_world_size(process_group))
-    ]
-    store = dist.distributed_c10d._get_default_store()
-    return _join(store, dist.get_rank(process_group), members, options)
-
-
-def _join(
-    store: dist.Store, rank: int, members: Sequence[int], options: _core.GroupOptions
+def join_store(
+    store: dist.Store,
+    rank: int,
+    members: Sequence[int],
+    options: _core.GroupOptions,
+    errands: _core.Errands | None = None,
 ) -> _core.Group:
     board = _Board(store, rank, members, options.timeout)
     rendezvous = _core.Rendezvous()
@@ -64,7 +68,7 @@ def _join(
     def publish(port: int) -> None:
         board.post("coordinator", f"{rendezvous.host} {port}")
 
-    return _core.join(rendezvous, options, publish)
+    return _core.join(rendezvous, options, publish, errands)
 
 
 class _Board:

@@ -18,4 +18,7 @@ struct Address {
 /// By its spelling: a host name that merely resolves to loopback here may be reachable by others.
 bool is_loopback(const std::string& host);
 
+/// Throws `std::invalid_argument`, which names `what` it is, unless `text` is such a number.
+int integer_in(std::string_view text, std::string_view what, int lowest, int highest);
+
 }  // namespace thinwire::tcp

@@ -58,6 +58,7 @@ asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credential
   hello.size = reader.get<std::int32_t>();
   hello.address.host = reader.get_text();
   hello.address.port = reader.get<std::uint16_t>();
+  hello.card = reader.get_text();
 
   const Proof ours = proof_by("listener", credentials, greeting.bytes(), claim);
   co_await write_message(stream, Message(ours.begin(), ours.end()));
@@ -78,7 +79,7 @@ asio::awaitable<bool> answer(Stream& stream, Credentials& credentials, const Hel
 
   ByteWriter claim;
   claim.put_text(random_name()).put<std::int32_t>(hello.rank).put<std::int32_t>(hello.size);
-  claim.put_text(hello.address.host).put(hello.address.port);
+  claim.put_text(hello.address.host).put(hello.address.port).put_text(hello.card);
   ByteWriter response;
   response.put(proof_by("dialler", credentials, greeting, claim.bytes())).put_bytes(claim.bytes());
   co_await write_message(stream, response.bytes());

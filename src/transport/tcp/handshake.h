@@ -26,6 +26,7 @@ struct Hello {
   int rank = 0;
   int size = 0;
   Address address;
+  std::string card;
 };
 
 struct Credentials {

@@ -33,13 +33,13 @@ constexpr Duration kPollPeriod = 50ms;
 // For a rank that is known to be up to answer. A large job on few cores needs most of it.
 constexpr Duration kAnswerLimit = 30s;
 constexpr std::size_t kMaxStrangers = 128;
-constexpr std::size_t kMaxTable = std::size_t{512} * kMaxGroupSize;
+constexpr std::size_t kMaxTable = std::size_t{1024} * kMaxGroupSize;
 
 void keep_from_children(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
 
 class Mesh {
  public:
-  Mesh(const Rendezvous& rendezvous, Duration timeout)
+  Mesh(const Rendezvous& rendezvous, const std::string& card, Duration timeout)
       : rendezvous_(rendezvous),
         rank_(rendezvous.rank),
         size_(rendezvous.size),
@@ -48,14 +48,16 @@ class Mesh {
         loopback_(is_loopback(rendezvous.host)),
         timeout_(timeout),
         credentials_{.token = rendezvous.token},
-        table_(size_) {
+        table_(size_),
+        cards_(size_) {
+    cards_[rank_] = card;
     for (int rank = 0; rank < size_; ++rank) streams_.emplace_back(context_);
     if (!rendezvous.address.empty()) {
       table_[rank_] = Address::parse(rendezvous.address, "THINWIRE_ADDRESS");
     }
   }
 
-  std::vector<Socket> connect() {
+  Connections connect() {
     allow(timeout_, [this] {
       throw TimeoutError(cat("rank ", rank_, " waited ", describe(timeout_), " for ", awaited()));
     });
@@ -79,7 +81,7 @@ class Mesh {
       const bool is_v6 = streams_[peer].local_endpoint().address().is_v6();
       sockets[peer] = Socket(streams_[peer].release(), is_v6);
     }
-    return sockets;
+    return {std::move(sockets), cards_};
   }
 
  private:
@@ -99,6 +101,7 @@ class Mesh {
     ByteWriter table;
     table.put<std::uint8_t>(1).put_text(random_name());
     for (const Address& address : table_) table.put_text(address.host).put(address.port);
+    for (const std::string& card : cards_) table.put_text(card);
     for (int peer = 1; peer < size_; ++peer) {
       try {
         co_await write_message(streams_[peer], table.bytes());
@@ -140,7 +143,7 @@ class Mesh {
     if (!co_await dial(stream, coordinator_)) co_return false;
     const asio::ip::address route = stream.local_endpoint().address();
     if (!acceptor_.is_open()) listen(route, table_[rank_].port);
-    Hello hello{rank_, size_, table_[rank_]};
+    Hello hello{rank_, size_, table_[rank_], cards_[rank_]};
     if (hello.address.host.empty()) hello.address.host = route.to_string();
     hello.address.port = acceptor_.local_endpoint().port();
 
@@ -174,6 +177,7 @@ class Mesh {
       // A rank that reached rank 0 over loopback shares its host, wherever that is from here.
       if (is_loopback(address.host) && !loopback_) address.host = coordinator_.host;
     }
+    for (std::string& card : cards_) card = reader.get_text();
   }
 
   awaitable<void> dial_lower_rank(int peer) {
@@ -242,7 +246,10 @@ class Mesh {
       streams_.push_back(std::move(*stream));  // So that it is told too.
       throw MismatchError(conflict);
     }
-    if (rank_ == 0) table_[hello->rank] = hello->address;
+    if (rank_ == 0) {
+      table_[hello->rank] = hello->address;
+      cards_[hello->rank] = hello->card;
+    }
     admit(hello->rank, std::move(*stream));
   }
 
@@ -370,6 +377,7 @@ class Mesh {
   Credentials credentials_;
   std::optional<TokenFile> token_file_;
   std::vector<Address> table_;
+  std::vector<std::string> cards_;
   std::string trouble_;
   Clock::time_point deadline_;
   std::function<void()> on_deadline_;
@@ -384,14 +392,14 @@ class Mesh {
 
 }  // namespace
 
-std::vector<Socket> connect_mesh(const Rendezvous& rendezvous, Duration timeout) {
+Connections connect_mesh(const Rendezvous& rendezvous, const std::string& card, Duration timeout) {
   if (rendezvous.size > kMaxGroupSize || rendezvous.rank < 0 ||
       rendezvous.rank >= rendezvous.size) {
     throw std::invalid_argument(cat("there is no rank ", rendezvous.rank, " in a group of ",
                                     rendezvous.size, " (the limit is ", kMaxGroupSize, ")"));
   }
-  if (rendezvous.size == 1) return std::vector<Socket>(1);
-  return Mesh(rendezvous, timeout).connect();
+  if (rendezvous.size == 1) return {std::vector<Socket>(1), {card}};
+  return Mesh(rendezvous, card, timeout).connect();
 }
 
 }  // namespace thinwire::tcp

@@ -33,7 +33,16 @@ class Socket {
   bool is_v6_ = false;
 };
 
-/// An authenticated socket to each other rank, by rank. Works on the calling thread.
-std::vector<Socket> connect_mesh(const Rendezvous& rendezvous, Duration timeout);
+/// By rank: an authenticated socket to each other one, and what each said of itself.
+struct Connections {
+  std::vector<Socket> sockets;
+  std::vector<std::string> cards;
+};
+
+/// Works on the calling thread. `card` has at most 400 bytes.
+Connections connect_mesh(const Rendezvous& rendezvous, const std::string& card, Duration timeout);
+
+/// Gives `endpoint` an event loop, and a transport over these sockets.
+void install(Endpoint& endpoint, std::vector<Socket> sockets);
 
 }  // namespace thinwire::tcp

@@ -149,7 +149,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::size_t missing() const { return frame_ ? frame_->body.size() - filled_ : 0; }
 
   void on_read(std::size_t size) {
-    counters_.received += size;
+    counters_.heard = counters_.received += size;
     const std::size_t in_place = std::min(size, missing());
     filled_ += in_place;
     std::span<const std::byte> rest(staging_.data(), staged_ + size - in_place);
@@ -217,7 +217,7 @@ class TcpTransport final : public Transport {
     for_each([](Connection& connection) { connection.flush(); });
   }
   void disconnect(int peer) override { connections_[peer]->close(); }
-  const Counters& counters(int peer) const override { return connections_[peer]->counters(); }
+  Counters counters(int peer) override { return connections_[peer]->counters(); }
 
  private:
   template <class Action>
@@ -232,11 +232,10 @@ class TcpTransport final : public Transport {
 
 }  // namespace
 
-Endpoint connect_tcp(const Rendezvous& rendezvous, Duration timeout) {
-  auto sockets = tcp::connect_mesh(rendezvous, timeout);
+void tcp::install(Endpoint& endpoint, std::vector<Socket> sockets) {
   auto loop = std::make_shared<ThreadLoop>();
-  auto transport = std::make_unique<TcpTransport>(loop->context(), std::move(sockets));
-  return {rendezvous.rank, rendezvous.size, std::move(loop), std::move(transport)};
+  endpoint.transport = std::make_unique<TcpTransport>(loop->context(), std::move(sockets));
+  endpoint.loop = std::move(loop);
 }
 
 }  // namespace thinwire

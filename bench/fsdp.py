@@ -1,0 +1,93 @@
+"""FSDP2 in bf16 on 2 hosts of 2 ranks: bytes between the hosts in a step, and validation loss."""
+
+import argparse
+import sys
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import harness
+import thinwire.torch
+from harness import verdict
+from thinwire._hosts import Hosts, interface_bytes_sent
+from thinwire.demo import text
+from thinwire.demo.model import ByteTransformer
+from thinwire.demo.training import BATCH, CONTEXT
+
+SETTINGS: dict[str, dict[str, Any] | None] = {
+    "FSDP2 over Gloo": None,
+    "Thinwire, exact": {"codec": "none", "weights": "none"},
+    "ZeRO++ with LoCo": {"codec": "int4+ef:beta=0.8,reset=1024,bits=8", "weights": "int8"},
+}
+
+
+def train(options: dict[str, Any] | None, steps: int) -> tuple[float, float, float]:
+    data = torch.frombuffer(bytearray(text.load()), dtype=torch.uint8).long()
+    split = len(data) * 9 // 10
+    windows = data[:split].unfold(0, CONTEXT + 1, 1)
+    torch.manual_seed(0)
+    model = ByteTransformer(CONTEXT)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16)
+    secondary = options is not None and options["codec"] != "none"
+    for block in model.blocks:
+        fully_shard(
+            block, mesh=mesh, mp_policy=policy, reshard_after_forward=2 if secondary else True
+        )
+    fully_shard(model, mesh=mesh, mp_policy=policy)
+    if options is not None:
+        thinwire.torch.compress(model, **options)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+    draws = torch.Generator().manual_seed(dist.get_rank())
+    dist.barrier()
+    sent, started = interface_bytes_sent(Hosts.INTERFACE), time.perf_counter()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(windows[torch.randint(len(windows), (BATCH,), generator=draws)]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    dist.barrier()
+    sent, seconds = interface_bytes_sent(Hosts.INTERFACE) - sent, time.perf_counter() - started
+
+    # With the master weights, in a model of its own, so that no codec is in the way.
+    whole = ByteTransformer(CONTEXT)
+    whole.load_state_dict({name: x.full_tensor() for name, x in model.state_dict().items()})
+    with torch.no_grad():
+        loss = whole(data[split:].unfold(0, CONTEXT + 1, CONTEXT)[dist.get_rank() :: 4][:256])
+    dist.all_reduce(loss)
+    return sent / steps / 1e6, seconds / steps, loss.item() / dist.get_world_size()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=300)
+    steps = parser.parse_args().steps
+    if not harness.is_rank():
+        return harness.run_ranks(4, "1gbit", sys.argv[1:], ranks_per_host=2)
+    harness.share_the_machine()
+    dist.init_process_group("gloo")
+    print(f"FSDP2, {steps} AdamW steps, 2 hosts of 2 ranks at 1 Gbit/s")
+    results = {}
+    for name, options in SETTINGS.items():
+        megabytes, seconds, loss = results[name] = train(options, steps)
+        print(
+            f"  {name:18}{megabytes:6.2f} MB from each host, {seconds * 1e3:4.0f} ms, loss {loss:.4f}"
+        )
+    *baselines, ours = results
+    for name in baselines:
+        ratio, gap = (
+            results[name][0] / results[ours][0],
+            100 * (results[ours][2] / results[name][2] - 1),
+        )
+        print(f"  Against {name}: {ratio:.2f} x fewer bytes, {verdict(ratio, 3.7)}; ", end="")
+        print(f"loss {gap:+.2f}%, {verdict(gap, at_most=1)}")
+    return dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

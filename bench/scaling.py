@@ -1,0 +1,50 @@
+"""Time and memory of a two-hop int4 reduce-scatter, at ten times the size and at 16 ranks.
+
+All ranks share this machine's cores, so what should stay level is the time for each value of each
+rank. Memory should depend on the windows between ranks, and not on the size.
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import harness
+import thinwire as tw
+from harness import take_turns
+
+
+def peak_mebibytes() -> float:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+def measure(group: tw.Group, mebibytes: int) -> None:
+    tensors = np.split(np.random.default_rng(group.rank).random(mebibytes << 18, np.float32), 16)
+    outs = [np.ones(len(x) // group.size, np.float32) for x in tensors]
+    before = peak_mebibytes()
+    call = partial(group.reduce_scatter, tensors, "mean", "int4", out=outs)
+    [sample] = take_turns({"": lambda: (call(), group.barrier())}, rounds=9).values()
+    extra = group.all_reduce(np.array(peak_mebibytes() - before), "max")
+    error = np.square(np.concatenate(outs) - 0.5).mean() * 12 * group.size
+    each = sample.median / (group.size * (mebibytes << 18)) * 1e9
+    print(
+        f"  {group.host_count} x {group.local_size} ranks, {mebibytes:3} MiB{sample.show()}  "
+        f"{each:.2f} ns a value and rank, {extra:4.1f} MiB more at most, "
+        f"variance {error:.2f} of the exact mean's"
+    )
+
+
+def main() -> None:
+    if not harness.is_rank():
+        print("Reduce-scatter of 16 tensors on uncapped hosts")
+        for ranks, per_host, mebibytes in [(4, 2, 16), (4, 2, 160), (16, 4, 16), (16, 4, 160)]:
+            harness.run_ranks(ranks, "100gbit", [mebibytes], per_host)
+        return
+    harness.share_the_machine()
+    with tw.init() as group:
+        measure(group, int(sys.argv[1]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "thinwire/transport/transport.h"
+
+namespace thinwire {
+
+/// Whether this build has the engine "mpi".
+bool has_mpi();
+
+/// What "auto" stands for in this process: "mpi" under an MPI launcher, if it was built, and
+/// otherwise "shm".
+std::string default_engine();
+
+/// Joins the job that the environment describes. `engine` is "auto", "tcp", "shm" (shared memory
+/// inside a host and TCP between hosts) or "mpi". `poll` is as in `Rendezvous`.
+Endpoint connect(std::string_view engine, Duration timeout, const std::function<void()>& poll = {});
+
+}  // namespace thinwire

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <deque>
+
+#include "bindings.h"
+#include "thinwire/collective/group.h"
+#include "thinwire/transport/carrier.h"
+
+namespace thinwire::python {
+
+/// The input, its codec, its key, and the output or None.
+using PyPart = std::tuple<nb::object, Codec, std::string, std::optional<nb::object>>;
+
+/// Raises KeyboardInterrupt after Ctrl-C. It needs the GIL.
+void answer_signals();
+
+/// A group that keeps each tensor alive until its operation has ended, whatever becomes of the
+/// caller's references. The group's own thread never needs the GIL, so Python cannot stall it.
+class PyGroup {
+ public:
+  explicit PyGroup(Group group) : group_(std::move(group)) {}
+
+  Group& group() { return group_; }
+
+  template <class Start>
+  Future submit(const std::vector<PyPart>& given, Start start) {
+    std::vector<Borrowed> tensors;
+    std::vector<Part> parts;
+    for (const auto& [x, codec, key, out] : given) {
+      parts.push_back({tensors.emplace_back(Borrowed::from(x)).view, codec, key});
+      if (out) parts.back().out = tensors.emplace_back(Borrowed::from(*out)).view;
+    }
+    release_ended();
+    return running_.emplace_back(start(std::move(parts)), std::move(tensors)).first;
+  }
+
+  void wait(const Future& future);
+  void close(bool drain);
+
+ private:
+  void wait_interruptibly(const Future& future) const;
+  void release_ended();
+
+  std::deque<std::pair<Future, std::vector<Borrowed>>> running_;
+  Group group_;  // Last, so that it stops before the tensors go.
+};
+
+/// One that leaves its transfers to the Python threads that serve `errands`.
+std::unique_ptr<Carrier> make_carrier(nb::handle errands);
+
+}  // namespace thinwire::python

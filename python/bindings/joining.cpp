@@ -1,0 +1,91 @@
+#include <nanobind/stl/unique_ptr.h>
+
+#include <algorithm>
+
+#include "group.h"
+#include "thinwire/transport/engines.h"
+#include "thinwire/transport/tcp.h"
+
+namespace thinwire::python {
+namespace {
+
+using namespace nb::literals;
+
+Duration from_seconds(double seconds) {
+  if (!(seconds > 0)) throw nb::value_error("a timeout must be a positive number of seconds");
+  const std::chrono::duration<double> longest = GroupOptions::kLongestTimeout;
+  return std::chrono::round<Duration>(std::min(std::chrono::duration<double>(seconds), longest));
+}
+
+void poll() {
+  const nb::gil_scoped_acquire locked;
+  answer_signals();
+}
+
+std::unique_ptr<PyGroup> join_environment(const GroupOptions& options) {
+  const nb::gil_scoped_release unlocked;
+  return std::make_unique<PyGroup>(Group(connect(options.engine, options.timeout, poll), options));
+}
+
+std::unique_ptr<PyGroup> join(Rendezvous rendezvous, const GroupOptions& options,
+                              const nb::callable& on_listening, nb::handle errands) {
+  rendezvous.engine = options.engine;
+  rendezvous.poll = poll;
+  rendezvous.on_listening = [&on_listening](std::uint16_t port) {
+    const nb::gil_scoped_acquire locked;
+    on_listening(port);
+  };
+  auto carrier = errands.is_none() ? nullptr : make_carrier(errands);
+  const nb::gil_scoped_release unlocked;
+  Endpoint endpoint = connect_tcp(rendezvous, options.timeout);
+  if (carrier) {
+    endpoint.chunk_bytes = kCarriedChunkBytes;
+    offload(endpoint, std::move(carrier));
+  }
+  return std::make_unique<PyGroup>(Group(std::move(endpoint), options));
+}
+
+}  // namespace
+
+void bind_joining(nb::module_& module) {
+  nb::class_<GroupOptions>(module, "GroupOptions")
+      .def(
+          "__init__",
+          [](GroupOptions* self, double timeout, double heartbeat_timeout, std::uint64_t seed,
+             std::string engine, std::optional<int> ranks_per_host) {
+            const GroupOptions options{.timeout = from_seconds(timeout),
+                                       .heartbeat_timeout = from_seconds(heartbeat_timeout),
+                                       .seed = seed,
+                                       .ranks_per_host = ranks_per_host,
+                                       .engine = std::move(engine)};
+            options.check();
+            new (self) GroupOptions(options);
+          },
+          "timeout"_a, "heartbeat_timeout"_a, "seed"_a = 0, "engine"_a = "shm",
+          "ranks_per_host"_a = nb::none())
+      .def_ro("engine", &GroupOptions::engine)
+      .def_prop_ro("timeout", [](const GroupOptions& self) {
+        return std::chrono::duration<double>(self.timeout).count();
+      });
+  nb::class_<Rendezvous>(module, "Rendezvous")
+      .def(nb::init<>())
+      .def_rw("rank", &Rendezvous::rank)
+      .def_rw("size", &Rendezvous::size)
+      .def_rw("host", &Rendezvous::host)
+      .def_rw("port", &Rendezvous::port)
+      .def_rw("token", &Rendezvous::token)
+      .def_rw("address", &Rendezvous::address);
+  module.def("has_mpi", has_mpi, "Whether this build has the engine 'mpi'.");
+  module.def("default_engine", default_engine);
+  module.def("join_environment", join_environment);
+  module.def("join", join, "rendezvous"_a, "options"_a, "on_listening"_a, "errands"_a.none());
+  module.def("local_groups", [](int size, const GroupOptions& options) {
+    std::vector<std::unique_ptr<PyGroup>> groups;
+    for (Group& group : local_groups(size, options)) {
+      groups.push_back(std::make_unique<PyGroup>(std::move(group)));
+    }
+    return groups;
+  });
+}
+
+}  // namespace thinwire::python

@@ -1,0 +1,192 @@
+"""Stands in for FSDP2's reduce-scatter and all-gather.
+
+Both come as one flat buffer, in which every rank's shards of a module's parameters lie in turn.
+Seen as a matrix with a row for each rank, a parameter is a range of columns. So each one gets its
+own codec and residual, with no copy.
+"""
+
+import itertools
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.amp.grad_scaler import GradScaler
+from torch.autograd import Variable
+from torch.utils.dlpack import to_dlpack
+
+from thinwire import _core
+from thinwire._group import Group
+from thinwire.torch._exchange import Exchange, Parameter, is_finite
+
+WEIGHT_SUFFIX = "#weight"
+
+
+def sharded_modules(model: torch.nn.Module) -> list[Any]:
+    """Those that ``fully_shard`` has made the owners of some parameters, each owner once."""
+    owners = {}
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state") and (owned := _parameter_group(module)) is not None:
+            owners[id(owned)] = module
+    return list(owners.values())
+
+
+def shard_process_group(modules: Sequence[Any]) -> dist.ProcessGroup:
+    if not hasattr(modules[0], "set_custom_reduce_scatter"):
+        raise ValueError(f"FSDP2 needs a later PyTorch than {torch.__version__}, such as 2.10")
+    meshes = [_parameter_group(module).mesh_info for module in modules]
+    if any(mesh.mesh.ndim != 1 or mesh.mesh != meshes[0].mesh for mesh in meshes):
+        raise ValueError(
+            "compress needs all of the model on one mesh with one axis. To keep traffic inside "
+            "hosts, pass reshard_after_forward=<ranks per host> to fully_shard instead"
+        )
+    process_group: dist.ProcessGroup = meshes[0].shard_process_group
+    return process_group
+
+
+def _parameter_group(module: Any) -> Any:
+    return module._get_fsdp_state()._fsdp_param_group
+
+
+class ShardExchange(Exchange):
+    def __init__(
+        self,
+        modules: Sequence[Any],
+        parameters: Sequence[Parameter],
+        group: Group,
+        scaler: GradScaler | None,
+        *,
+        weights: bool,
+    ) -> None:
+        super().__init__(parameters, group, scaler)
+        self._finite = True
+        self._ending = False
+        self._by_ranks = {_ranks(shard_process_group(modules)): group}
+        by_tensor = {id(parameter.tensor): parameter for parameter in parameters}
+        for module in modules:
+            owned = _parameter_group(module)
+            members = [(by_tensor[id(held.sharded_param)], held) for held in owned.fsdp_params]
+            module.set_custom_reduce_scatter(_Hook(self._reduce_scatter, members))
+            if weights:
+                module.set_custom_all_gather(_Hook(self._all_gather, members))
+                self._add_secondary_group(owned.post_forward_mesh_info)
+
+    def _add_secondary_group(self, mesh_info: Any) -> None:
+        if mesh_info is None or (ranks := _ranks(mesh_info.shard_process_group)) in self._by_ranks:
+            return
+        secondary = self.group.split(ranks[0], ranks.index(dist.get_rank()))
+        assert secondary is not None
+        self._by_ranks[ranks] = secondary
+        self.groups.append(secondary)
+
+    def _reduce_scatter(
+        self,
+        members: "_Members",
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> None:
+        reduction, factor = _as_reduction(op)
+        if not self._ending:
+            self._ending = True
+            Variable._execution_engine.queue_callback(self._after_backward)
+        rows = input_tensor.view(self.group.size, -1)
+        trained = [member for member in members if member[1].sharded_param.requires_grad]
+        if columns := list(_columns(trained, rows.shape[1])):
+            work = [(p, to_dlpack(rows[:, at]), to_dlpack(output_tensor[at])) for p, at in columns]
+            self._wait(self._reduce("reduce_scatter", reduction, work))
+        else:
+            warnings.warn(
+                f"the module of {members[0][0].name!r} has unused parameters, and FSDP does not "
+                "say which: its gradients go uncompressed. Freeze them, or shard them on their own",
+                stacklevel=1,
+            )
+            self.group.reduce_scatter(input_tensor, reduction.name, out=output_tensor)
+        if factor != 1:
+            output_tensor.mul_(factor)
+        self.gradient_bytes += input_tensor.nbytes
+        self._finite = self._finite and (not self._has_residuals() or is_finite(output_tensor))
+
+    def _after_backward(self) -> None:
+        finite = np.array(self._finite)
+        self._ending, self._finite = False, True
+        if self._has_residuals():
+            self.group.all_reduce(finite, "min")
+        self._end_step(keep=bool(finite))
+        self.steps += 1
+
+    def _all_gather(
+        self,
+        members: "_Members",
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> None:
+        among = self._by_ranks[_ranks(group)]
+        columns = list(_columns(members, input_tensor.numel())) if among is self.group else []
+        if not columns:  # A secondary copy holds what was decoded, which must not change again.
+            among.all_gather(input_tensor, out=output_tensor)
+            return
+        rows, own = output_tensor.view(among.size, -1), input_tensor.clone()  # It is one of them.
+        parts = [
+            (to_dlpack(own[at]), p.weight.renew(), p.name + WEIGHT_SUFFIX, to_dlpack(rows[:, at]))
+            for p, at in columns
+        ]
+        self._wait(among._core.all_gather(parts, streams=self.streams))
+
+    def _wait(self, future: _core.Future) -> None:
+        started = time.perf_counter()
+        try:
+            self.group._core.wait(future)
+        except BaseException as error:
+            self.group._abort(error)
+            self._end_step(keep=False)
+            raise
+        self.wait_seconds += time.perf_counter() - started
+
+
+_Members = list[tuple[Parameter, Any]]
+"""Each with FSDP's own record of it."""
+
+
+class _Hook:
+    def __init__(self, action: Any, members: _Members) -> None:
+        self._action, self._members = action, members
+
+    def allocate(
+        self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, **arguments: Any) -> None:
+        self._action(self._members, **arguments)
+
+
+def _columns(members: _Members, width: int) -> Iterator[tuple[Parameter, slice]]:
+    """None at all unless these parameters are just what a row holds."""
+    ends = list(itertools.accumulate(held.padded_sharded_param_size.numel() for _, held in members))
+    if ends[-1:] == [width]:
+        for (parameter, _), start, end in zip(members, [0, *ends], ends, strict=False):
+            yield parameter, slice(start, end)
+
+
+def _ranks(process_group: dist.ProcessGroup) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(process_group))
+
+
+def _as_reduction(op: Any) -> tuple[_core.ReduceOp, float]:
+    """With the factor that the result is to be multiplied by."""
+    kind = getattr(op, "op", op)
+    if kind == dist.ReduceOp.AVG:
+        return _core.ReduceOp.mean, 1
+    if kind == dist.ReduceOp.SUM:
+        return _core.ReduceOp.sum, 1
+    if kind.name == "PREMUL_SUM":
+        return _core.ReduceOp.sum, float(op.__getstate__()[1])
+    raise ValueError(f"FSDP asked for the reduction {kind}, which compress does not know")

@@ -1,0 +1,212 @@
+#include "collective/planner.h"
+
+#include <stdexcept>
+
+#include "core/text.h"
+
+namespace thinwire {
+namespace {
+
+constexpr std::size_t kMaxKeyLength = 1024;
+
+// Each value is encoded on one hop at most, so one residual serves them all.
+std::optional<FeedbackOptions> feedback_of(const Request& part) {
+  std::optional<FeedbackOptions> feedback;
+  for (const Codec* codec : {&part.codec, &part.reply, &part.local}) {
+    require(!feedback || !codec->has_feedback() || codec->feedback() == feedback,
+            "a tensor's codecs share one residual: give them the same +ef options");
+    if (codec->has_feedback()) feedback = codec->feedback();
+  }
+  return feedback;
+}
+
+}  // namespace
+
+Request::Request(Part part, std::size_t position, const ReduceOptions& options)
+    : x(std::move(part.x)), out(std::move(part.out)), key(std::move(part.key)) {
+  const TensorInfo info{x.dtype(), x.shape(), key, position, part.role};
+  const auto use = [&](const Policy& policy) { return policy.use(info).for_dtype(x.dtype()); };
+  codec = use(part.codec);
+  reply = options.reply_codec ? use(*options.reply_codec) : codec;
+  local = use(options.local_codec);
+}
+
+void require(bool condition, std::string_view complaint) {
+  if (!condition) throw std::invalid_argument(std::string(complaint));
+}
+
+void check_rank(const PlanContext& context, int rank) {
+  if (rank >= 0 && rank < context.size) return;
+  throw std::invalid_argument(cat("there is no rank ", rank, " in a group of ", context.size));
+}
+
+void check_in_place(const Request& part) {
+  if (!part.out) return part.x.check_writable();
+  if (part.out->dtype() != part.x.dtype() || part.out->shape() != part.x.shape()) {
+    throw std::invalid_argument(cat("out is ", describe(part.out->dtype(), part.out->shape()),
+                                    ", and the input is ",
+                                    describe(part.x.dtype(), part.x.shape())));
+  }
+  part.out->check_writable();
+  require(part.out->aliases(part.x) || !part.out->overlaps(part.x),
+          "out must be the input itself, or lie wholly apart from it in memory");
+}
+
+void check_output(const Request& part, std::size_t count) {
+  require(part.out.has_value(), "this operation needs an out");
+  if (part.out->dtype() != part.x.dtype() || part.out->count() != count) {
+    throw std::invalid_argument(cat("out is ", describe(part.out->dtype(), part.out->shape()),
+                                    ", and must hold ", count, " values of ",
+                                    dtype_name(part.x.dtype())));
+  }
+  part.out->check_writable();
+}
+
+bool lies_at(const TensorView& part, const TensorView& all, std::size_t first) {
+  return part.contiguous() && all.contiguous() &&
+         part.data() == all.data() + first * item_size(all.dtype());
+}
+
+Leg leg_over(Cutter cutter, Leg route, Recipe recipe) {
+  route.turns = cutter.chunks_left();
+  route.run = [cutter = std::move(cutter), recipe](std::span<const Buffer> messages,
+                                                   const BufferPool& pool) mutable {
+    const Buffer encoded = process(cutter.next(), recipe, messages, pool);
+    return recipe.outgoing || messages.empty() ? encoded : messages.front();
+  };
+  return route;
+}
+
+Planner::Planner(const PlanContext& context, const std::string& title, float loss_scale)
+    : context_(context), layout_(*context.layout), loss_scale_(loss_scale) {
+  operation_->description = title + context.settings;
+}
+
+void Planner::add(Request part, const Extras& extras) {
+  auto feedback = feedback_of(part);
+  require(part.key.size() <= kMaxKeyLength, "a key has at most 1024 bytes");
+  require(!feedback || !part.key.empty(),
+          "a codec with feedback keeps a residual for each tensor: name this one with a key");
+  require(!feedback || keys_.insert(part.key).second, "two tensors have the same key");
+
+  std::string& text = operation_->description;
+  text += cat("\n", describe(part.x.dtype(), extras.shape.value_or(part.x.shape())), " with codec ",
+              part.codec.name());
+  if (part.reply != part.codec) text += cat(" and reply codec ", part.reply.name());
+  if (part.local != Codec()) text += cat(" and local codec ", part.local.name());
+  if (!part.key.empty()) text += cat(" under key '", printable(part.key, kMaxKeyLength), "'");
+  require(text.size() <= Frame::kMaxSize, "there are too many tensors for one operation");
+
+  if (!layout_.two_level()) part.local = Codec();
+  if (context_.size == 1) part.codec = part.reply = Codec();  // Nothing travels, or need be lost.
+  feedback = extras.residual_count == 0U ? std::nullopt : feedback_of(part);
+  for (Codec* codec : {&part.codec, &part.reply, &part.local}) *codec = codec->scaled(loss_scale_);
+  const StreamCall::Options stream{extras.residual_count.value_or(part.x.count()), feedback,
+                                   loss_scale_};
+  operation_->members.emplace_back(std::move(part), context_.streams, stream);
+}
+
+std::vector<int> Planner::ranks_but(std::initializer_list<int> left_out) const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < context_.size; ++rank) {
+    if (std::ranges::find(left_out, rank) == left_out.end()) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Leg Planner::leg(Leg route, const Recipe& recipe, Slicing slicing) {
+  return leg_over({operation_->members, std::move(slicing), context_.chunk_bytes}, std::move(route),
+                  recipe);
+}
+
+void Planner::stage(Leg route, const Recipe& recipe, Slicing slicing) {
+  operation_->stages.push_back({{leg(std::move(route), recipe, std::move(slicing))}});
+}
+
+// Each host begins with its neighbour, so that they do not all send to the same one at once.
+void Planner::for_each_host(int local_rank, const std::function<Leg(int)>& make) {
+  Stage stage;
+  const int hosts = layout_.host_count();
+  for (int distance = 1; distance <= hosts; ++distance) {
+    const int host = (layout_.host_of(context_.rank) + distance) % hosts;
+    stage.legs.push_back(make(layout_.ranks_on(host)[local_rank]));
+  }
+  operation_->stages.push_back(std::move(stage));
+}
+
+std::vector<int> Planner::host_mates() const {
+  std::vector<int> ranks = layout_.ranks_on(layout_.host_of(context_.rank));
+  std::erase(ranks, context_.rank);
+  return ranks;
+}
+
+// The ranks that have this one's place on their hosts, itself included.
+std::vector<int> Planner::counterparts() const {
+  std::vector<int> ranks(layout_.host_count());
+  for (int host = 0; host < layout_.host_count(); ++host) {
+    ranks[host] = layout_.ranks_on(host)[layout_.local_rank(context_.rank)];
+  }
+  return ranks;
+}
+
+void Planner::reduce_to_owners(const Ownership& ownership, Leg route, Recipe recipe) {
+  const int rank = context_.rank;
+  if (!layout_.two_level()) {
+    for (int distance = 1; distance < context_.size; ++distance) {
+      const int owner = (rank + distance) % context_.size;  // So that all do not start on one.
+      stage({.to = {owner}}, {.own_place = 0, .outgoing = Hop::kOut}, ownership(owner));
+    }
+    route.from = ranks_but({rank});
+    recipe.own_place = rank;
+    return stage(std::move(route), recipe, ownership(rank));
+  }
+
+  for (Member& member : operation_->members) member.two_level = true;
+  // Each rank combines its host's values for its counterparts. Sending a host mate the slices of
+  // all of its counterparts in turn is ZeRO++'s swizzle, with no copy.
+  for (const int mate : host_mates()) {
+    for_each_host(layout_.local_rank(mate), [&](int owner) {
+      return leg({.to = {mate}}, {.own_place = 0, .outgoing = Hop::kLocal}, ownership(owner));
+    });
+  }
+  // A mean is divided on the way, so that fp16 cannot overflow between the hosts.
+  const int hosts = recipe.divisor == 1 ? 1 : layout_.host_count();
+  for_each_host(layout_.local_rank(rank), [&](int owner) {
+    const Recipe inside{.incoming = Hop::kLocal,
+                        .own_place = layout_.local_rank(rank),
+                        .combine = recipe.combine,
+                        .divisor = recipe.divisor / hosts,
+                        .outgoing = owner == rank ? Hop::kKept : Hop::kOut};
+    return leg({.from = host_mates(), .to = {owner}}, inside, ownership(owner));
+  });
+  route.from = counterparts();
+  recipe.kept_place = layout_.host_of(rank);
+  recipe.divisor = hosts;
+  stage(std::move(route), recipe, ownership(rank));
+}
+
+Leg Planner::to_everyone() const {
+  // With two levels it goes to itself too, and then on to its host mates with all the rest.
+  return {.to = layout_.two_level() ? counterparts() : ranks_but({context_.rank}), .out = kResults};
+}
+
+void Planner::spread_from_owners(const Ownership& ownership, Hop hop) {
+  const Recipe store{.incoming = hop, .store = true};
+  if (!layout_.two_level()) {
+    for (const int owner : ranks_but({context_.rank})) {
+      stage({.from = {owner}, .in = kResults}, store, ownership(owner));
+    }
+    return;
+  }
+  for_each_host(layout_.local_rank(context_.rank), [&](int owner) {
+    const Leg relay{.from = {owner}, .in = kResults, .to = host_mates(), .out = kResults};
+    return leg(relay, store, ownership(owner));
+  });
+  for (const int mate : host_mates()) {
+    for_each_host(layout_.local_rank(mate), [&](int owner) {
+      return leg({.from = {mate}, .in = kResults}, store, ownership(owner));
+    });
+  }
+}
+
+}  // namespace thinwire

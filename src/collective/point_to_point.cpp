@@ -1,0 +1,92 @@
+// A send is a label and then chunks, all on one lane. The label tells the receiver how to read
+// them.
+
+#include "collective/planner.h"
+#include "core/bytes.h"
+
+namespace thinwire {
+namespace {
+
+struct Label {
+  static Label read(const Buffer& message) {
+    ByteReader reader(message.bytes(), "label of a send");
+    Label label{std::string(reader.get_text()), std::string(reader.get_text())};
+    try {
+      label.codec = Codec(reader.get_text());
+    } catch (const std::invalid_argument& error) {
+      reader.fail(error.what());
+    }
+    label.chunk_bytes = reader.get<std::uint64_t>();
+    return label;
+  }
+
+  Buffer write(const BufferPool& pool) const {
+    ByteWriter writer;
+    return pool.copy(
+        writer.put_text(tensor).put_text(key).put_text(codec.name()).put(chunk_bytes).bytes());
+  }
+
+  std::string text() const {
+    return printable(key.empty() ? tensor : cat(tensor, " under key '", key, "'"));
+  }
+
+  std::string tensor;
+  std::string key;
+  Codec codec;
+  std::uint64_t chunk_bytes = 0;
+};
+
+void check_peer(const PlanContext& context, int peer) {
+  check_rank(context, peer);
+  require(peer != context.rank, "a rank cannot send to itself");
+}
+
+}  // namespace
+
+Plan plan_send(const PlanContext& context, Request part, int dst) {
+  check_peer(context, dst);
+  require(!part.out, "send has no output");
+  const Label label{describe(part.x.dtype(), part.x.shape()), part.key, part.codec,
+                    context.chunk_bytes};
+  Planner plan(context, cat("send to rank ", dst));
+  plan.add(std::move(part), {});
+  Operation& operation = plan.operation();
+  operation.track = Track::sends_to(dst);
+  operation.members[0].writes = false;
+  const auto tell = [label](auto /*messages*/, const BufferPool& pool) {
+    return label.write(pool);
+  };
+  operation.stages.push_back({{{.to = {dst}, .out = kDirect, .turns = 1, .run = tell}}});
+  plan.stage({.to = {dst}, .out = kDirect}, {.own_place = 0, .outgoing = Hop::kOut});
+  return plan.finish();
+}
+
+Plan plan_recv(const PlanContext& context, Request part, int src) {
+  check_peer(context, src);
+  part.x.check_writable();
+  const Label expected{describe(part.x.dtype(), part.x.shape()), part.key};
+  auto plan = std::make_unique<Operation>();
+  Operation& operation = *plan;
+  operation.description = cat("recv from rank ", src, "\n", expected.text());
+  operation.track = Track::receives_from(src);
+  operation.members.emplace_back(std::move(part), Streams(), StreamCall::Options());  // Stateless.
+
+  const Leg route{.from = {src}, .in = kDirect, .turns = 1};
+  operation.stages = {{{route}}, {{route}}};
+  operation.stages[0].legs[0].run = [&operation, expected, route, rank = context.rank](
+                                        std::span<const Buffer> messages, auto& /*pool*/) {
+    const Label label = Label::read(messages[0]);
+    if (label.tensor != expected.tensor || (!expected.key.empty() && label.key != expected.key)) {
+      throw MismatchError(cat("ranks disagree: rank ", route.from[0], " sent ", label.text(),
+                              ", but rank ", rank, " called recv for ", expected.text()));
+    }
+    Member& member = operation.members[0];
+    member.codec = member.reply = label.codec.for_dtype(member.x.dtype());
+    operation.stages[1].legs[0] =
+        leg_over({operation.members, whole, label.chunk_bytes}, route, {.store = true});
+    return Buffer();
+  };
+  return plan;
+}
+
+}  // namespace thinwire

@@ -1,0 +1,139 @@
+#include <cmath>
+
+#include "collective/planner.h"
+#include "core/bytes.h"
+
+namespace thinwire {
+namespace {
+
+// Up to this many bytes sent, a second trip costs more than sending everything to everyone.
+constexpr std::size_t kGatherBytes = 32768;
+
+Planner begin(const PlanContext& context, std::string_view name, const std::vector<Request>& parts,
+              const ReduceOptions& options) {
+  constexpr std::string_view kOps[] = {"sum", "mean", "min", "max"};
+  const ReduceOp op = options.op;
+  require(std::isfinite(options.loss_scale) && options.loss_scale > 0,
+          "the loss scale must be positive and finite");
+  for (const Request& part : parts) {
+    if (op == ReduceOp::kMin || op == ReduceOp::kMax) {
+      require(
+          !part.codec.has_feedback() && !part.reply.has_feedback() && !part.local.has_feedback(),
+          "errors do not add up in a minimum or maximum: use a codec without feedback");
+      continue;
+    }
+    require(part.x.dtype() != DType::kBool, "booleans have no sum: convert them to integers");
+    require(op == ReduceOp::kSum || is_floating(part.x.dtype()),
+            "integers have no exact mean: take their sum");
+  }
+  return {context, cat(name, " (", kOps[static_cast<int>(op)], ")"), options.loss_scale};
+}
+
+Recipe reducing(ReduceOp op, int size) {
+  return {.combine = op == ReduceOp::kMin   ? Combine::kMin
+                     : op == ReduceOp::kMax ? Combine::kMax
+                                            : Combine::kSum,
+          .divisor = op == ReduceOp::kMean ? size : 1,
+          .store = true};
+}
+
+// A result must not change with the tensors that share its operation. So a lossy tensor's plan
+// depends on the group alone, and exact ones have a choice only where both plans add in rank order.
+bool should_gather(const std::deque<Member>& members, const PlanContext& context) {
+  if (context.size <= 2) {
+    return std::ranges::all_of(members, [](const Member& m) { return m.codec == m.reply; });
+  }
+  std::size_t bytes = 0;
+  for (const Member& member : members) {
+    if (!member.codec.exact() || !member.reply.exact()) return false;
+    bytes += member.x.size_bytes();
+  }
+  return !context.layout->two_level() && bytes <= kGatherBytes / (context.size - 1);
+}
+
+// No rank sees the whole of a scattered result. So that an overflow anywhere leaves every residual
+// as it was, each tells the others which tensors stayed finite.
+void share_verdicts(Planner& plan, int rank) {
+  std::deque<Member>& members = plan.operation().members;
+  const auto tell = [&members](auto /*messages*/, const BufferPool& pool) {
+    Buffer flags = pool.allocate(members.size());
+    for (std::size_t i = 0; i < members.size(); ++i)
+      store<std::uint8_t>(flags.data() + i, members[i].finite);
+    return flags;
+  };
+  const auto hear = [&members](std::span<const Buffer> messages, auto& /*pool*/) {
+    for (const Buffer& flags : messages) {
+      ByteReader reader(flags.bytes(), "list of verdicts");
+      for (Member& member : members) member.finite &= reader.get<std::uint8_t>() != 0;
+    }
+    return Buffer();
+  };
+  const std::vector<int> others = plan.ranks_but({rank});
+  auto& stages = plan.operation().stages;
+  stages.push_back({.legs = {{.to = others, .out = kResults, .turns = 1, .run = tell}},
+                    .waits_for_earlier = true});
+  stages.push_back({.legs = {{.from = others, .in = kResults, .turns = 1, .run = hear}}});
+}
+
+}  // namespace
+
+Range scattered_range(std::size_t count, int rank, int size) {
+  const std::size_t length = ceil_div(count, size);
+  const std::size_t first = std::min(rank * length, count);
+  return {first, std::min(length, count - first)};
+}
+
+Plan plan_all_reduce(const PlanContext& context, std::vector<Request> parts,
+                     const ReduceOptions& options) {
+  Planner plan = begin(context, "all_reduce", parts, options);
+  for (Request& part : parts) {
+    check_in_place(part);
+    plan.add(std::move(part), {});
+  }
+  Recipe recipe = reducing(options.op, context.size);
+  if (should_gather(plan.operation().members, context)) {
+    // Everyone combines everyone's bytes, its own included: one trip and one lossy step.
+    plan.stage({.to = plan.ranks_but({})}, {.own_place = 0, .outgoing = Hop::kOut});
+    plan.stage({.from = plan.ranks_but({})}, recipe);
+    return plan.finish();
+  }
+  // Each rank reduces one share, and takes its own result from the bytes that it sends back.
+  const Ownership shares = [&](int rank) { return share_of(rank, context.size); };
+  recipe.outgoing = Hop::kBack;
+  plan.reduce_to_owners(shares, plan.to_everyone(), recipe);
+  plan.spread_from_owners(shares, Hop::kBack);
+  return plan.finish();
+}
+
+Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
+                         const ReduceOptions& options) {
+  require(!options.reply_codec, "reduce_scatter has no way back, and so takes no reply_codec");
+  const int size = context.size;
+  // In the residual, each rank's slice begins on a block of its own.
+  const auto stride = [size](const TensorView& x) {
+    return round_up(ceil_div(x.count(), size), Residual::kBlock);
+  };
+  Planner plan = begin(context, "reduce_scatter", parts, options);
+  bool feedback = false;
+  for (Request& part : parts) {
+    const Range own = scattered_range(part.x.count(), context.rank, size);
+    check_output(part, own.count);
+    require(
+        lies_at(*part.out, part.x, own.first) || !part.out->overlaps(part.x),
+        "out must be this rank's own slice of the input, or lie wholly apart from it in memory");
+    feedback = feedback || part.codec.has_feedback() || part.local.has_feedback();
+    const std::size_t residual_count = size * stride(part.x);
+    plan.add(std::move(part), {.residual_count = residual_count});
+  }
+  const Ownership slices = [=](int rank) {
+    return [=](const Member& member) {
+      const Range range = scattered_range(member.x.count(), rank, size);
+      return Slice{range.count, range.first, 0, rank * stride(member.x), rank};
+    };
+  };
+  plan.reduce_to_owners(slices, {}, reducing(options.op, size));
+  if (feedback) share_verdicts(plan, context.rank);
+  return plan.finish();
+}
+
+}  // namespace thinwire

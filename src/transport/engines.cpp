@@ -1,0 +1,85 @@
+#include "thinwire/transport/engines.h"
+
+#include <algorithm>
+#include <map>
+#include <stdexcept>
+
+#include "core/text.h"
+#include "thinwire/core/error.h"
+#include "transport/launchers.h"
+#include "transport/mpi/engine.h"
+#include "transport/shared_memory.h"
+#include "transport/tcp/mesh.h"
+
+namespace thinwire {
+namespace {
+
+// Between the ranks of one host a chunk costs two system calls whatever its size, so it is as large
+// as lets the windows for all peers stay in the cache.
+std::size_t chunk_bytes_inside_host(int size) {
+  return std::clamp<std::size_t>((std::size_t{1} << 20) / size, kUsualChunkBytes, 512 << 10);
+}
+
+// What a rank tells the others of itself while the job forms.
+struct Card {
+  static Card parse(std::string_view text) {
+    auto lines = split(text, '\n');
+    lines.resize(3);
+    return {std::string(lines[0]), std::string(lines[1]), std::string(lines[2])};
+  }
+  std::string text() const { return cat(engine, "\n", host, "\n", arena); }
+
+  std::string engine;
+  std::string host;
+  std::string arena;
+};
+
+}  // namespace
+
+Endpoint connect_tcp(const Rendezvous& rendezvous, Duration timeout) {
+  const bool sharing = rendezvous.engine == "shm";
+  std::shared_ptr<Arena> arena = sharing && rendezvous.size > 1 ? make_arena() : nullptr;
+  const Card own{rendezvous.engine, host_id(), arena ? address_of(*arena) : ""};
+  tcp::Connections connections = tcp::connect_mesh(rendezvous, own.text(), timeout);
+
+  Endpoint endpoint{.rank = rendezvous.rank, .size = rendezvous.size, .engine = own.engine};
+  std::map<std::string, int> hosts;
+  std::vector<std::string> arenas;
+  for (int rank = 0; rank < endpoint.size; ++rank) {
+    const Card card = Card::parse(connections.cards[rank]);
+    if (card.engine != own.engine) {
+      throw MismatchError(cat("ranks disagree: rank ", endpoint.rank, " has the engine ",
+                              own.engine, ", but rank ", rank, " has ", printable(card.engine)));
+    }
+    endpoint.hosts.push_back(hosts.emplace(card.host, hosts.size()).first->second);
+    arenas.push_back(card.host == own.host && rank != endpoint.rank ? card.arena : "");
+  }
+  tcp::install(endpoint, std::move(connections.sockets));
+  if (!sharing) return endpoint;
+
+  // All ranks must cut chunks alike, so that cannot depend on whether the mapping works.
+  if (hosts.size() == 1) endpoint.chunk_bytes = chunk_bytes_inside_host(endpoint.size);
+  auto carrier = arena ? make_shared_memory_carrier(std::move(arena), arenas) : nullptr;
+  if (!carrier) endpoint.engine = "tcp";
+  offload(endpoint, std::move(carrier));
+  return endpoint;
+}
+
+std::string default_engine() { return has_mpi() && mpi_launch_size() ? "mpi" : "shm"; }
+
+Endpoint connect(std::string_view engine, Duration timeout, const std::function<void()>& poll) {
+  const std::string chosen = engine == "auto" ? default_engine() : std::string(engine);
+  if (chosen == "mpi") return connect_mpi(timeout, poll);
+  if (chosen == "torch") {
+    throw std::invalid_argument("the engine 'torch' is for Python: use tw.init(engine=\"torch\")");
+  }
+  if (chosen != "shm" && chosen != "tcp") {
+    throw std::invalid_argument(unknown_name("engine", engine, {"auto", "shm", "tcp", "mpi"}));
+  }
+  Rendezvous rendezvous = Rendezvous::from_environment();
+  rendezvous.engine = chosen;
+  rendezvous.poll = poll;
+  return connect_tcp(rendezvous, timeout);
+}
+
+}  // namespace thinwire

@@ -1,0 +1,16 @@
+#pragma once
+
+// What the environment says of the job. `Rendezvous::from_environment` is defined here too.
+
+#include <optional>
+#include <string>
+
+namespace thinwire {
+
+/// Equal for the processes that share a loopback interface. Host names say nothing of that.
+std::string host_id();
+
+/// The size of the job, if an MPI launcher started this very process, and not a launcher above it.
+std::optional<int> mpi_launch_size();
+
+}  // namespace thinwire

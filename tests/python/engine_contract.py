@@ -1,0 +1,94 @@
+"""A rank of the suite that every engine runs: ``engine_contract.py ENGINE SCENE FOLDER``."""
+
+import hashlib
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import thinwire as tw
+
+
+def values(rank, count=1_000_003):
+    return np.random.default_rng(rank).standard_normal(count, np.float32)
+
+
+def exchanges(group):
+    rank, size = group.rank, group.size
+    x, everyone = values(rank), np.stack([values(peer) for peer in range(size)])
+    np.testing.assert_allclose(group.all_reduce(x.copy()), everyone.sum(0), atol=1e-5)
+    np.testing.assert_array_equal(group.all_gather(x), everyone)
+    np.testing.assert_array_equal(group.broadcast(x.copy(), 1), everyone[1])
+    dealt = group.all_to_all(x[: 1000 * size])
+    np.testing.assert_array_equal(dealt, everyone[:, 1000 * rank :][:, :1000].ravel())
+
+    for codec in ("none", "lossless", "eden2", "int4+ef", "uniform8:block=1048576"):
+        works = [group.all_reduce(x.copy(), "mean", codec, key="a", async_op=True) for _ in "ab"]
+        yield from (work.wait() for work in works)
+        yield from group.reduce_scatter([x, x[:5]], "mean", codec, "b", local_codec="fp16")
+        yield group.all_gather(x[: 99_999 * rank], codec, "c", sizes="auto")
+        yield group.all_to_all(x[: 50_000 * size], codec, "d")
+        sending = group.send(x, (rank + 1) % size, codec, "e", async_op=True)
+        yield group.recv(np.empty_like(x), (rank - 1) % size)
+        sending.wait()
+    with group.split(rank % 2) as half:
+        working = group.all_reduce(x.copy(), "max", async_op=True)
+        yield half.all_reduce(x.copy(), codec="eden4")
+        yield working.wait()
+
+
+def results(group):
+    return [hashlib.sha256(result.data).hexdigest() for result in exchanges(group)]
+
+
+def mismatch(group):
+    group.reduce_scatter([values(0)] * (1 + group.rank % 2))
+
+
+def leaving_early(group):
+    if group.rank == 0:
+        group.send(values(0, 30_000), 1)
+        return True
+    time.sleep(0.5)
+    return group.rank > 1 or bool((group.recv(values(1, 30_000), 0) == values(0, 30_000)).all())
+
+
+def stopped_by(number):
+    def scene(group):
+        x = values(0)
+        group.all_reduce(x)
+        work = group.all_reduce(np.tile(x, 20), async_op=True)
+        if group.rank == 1:
+            os.kill(os.getpid(), number)
+        work.wait()
+
+    return scene
+
+
+killed, frozen = stopped_by(signal.SIGKILL), stopped_by(signal.SIGSTOP)
+
+
+def report(group, scene):
+    try:
+        outcome = globals()[scene](group)
+    except tw.Error as error:
+        outcome = [type(error).__name__, getattr(error, "rank", None)]
+    return {"engine": group.engine, "outcome": outcome}
+
+
+def main(engine, scene, folder):
+    if engine == "torch":
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+    patience = 2 if scene == "frozen" else 10
+    group = tw.init(60, engine, heartbeat_timeout=patience, ranks_per_host=2)
+    Path(folder, f"{group.rank}.json").write_text(json.dumps(report(group, scene)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

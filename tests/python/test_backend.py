@@ -1,0 +1,137 @@
+"""The backend "thinwire" of torch.distributed."""
+
+import copy
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import thinwire as tw
+import thinwire.torch
+from ranks import Job, in_processes, squared_error
+
+
+def values(rank, *shape):
+    return torch.randint(-99, 99, shape, generator=torch.Generator().manual_seed(rank)).float()
+
+
+def every_call(rank):
+    dist.init_process_group("thinwire")
+    everyone = torch.stack([values(peer, 6, 500) for peer in range(3)])
+    x, op = everyone[rank], dist.ReduceOp
+
+    for name, exact in [
+        (op.SUM, everyone.sum(0)),
+        (op.AVG, everyone.sum(0) / 3),
+        (op.MAX, everyone.amax(0)),
+    ]:
+        dist.all_reduce(y := x.clone(), name)
+        assert y.equal(exact)
+    dist.all_reduce(y := torch.complex(x, -x))
+    assert y.imag.equal(-everyone.sum(0))
+    future = dist.all_reduce(x.long(), async_op=True).get_future()
+    assert future.wait()[0].equal(everyone.long().sum(0))
+    dist.reduce(y := x.clone(), 1)
+    assert y.equal(everyone.sum(0) if rank == 1 else x)
+    dist.broadcast(y := x.clone(), 2)
+    assert y.equal(everyone[2])
+
+    dist.all_gather(pieces := [torch.empty(peer, 500) for peer in range(3)], x[:rank])
+    assert all(piece.equal(everyone[peer, :peer]) for peer, piece in enumerate(pieces))
+    dist.all_gather_into_tensor(y := torch.empty(18, 500), x)
+    assert y.equal(everyone.flatten(0, 1))
+    dist.reduce_scatter_tensor(y := torch.empty(2, 500), x)
+    assert y.equal(everyone.sum(0).chunk(3)[rank])
+    dist.reduce_scatter(y := torch.empty(2, 500), list(x.chunk(3)))
+    assert y.equal(everyone.sum(0).chunk(3)[rank])
+
+    dist.all_to_all_single(y := torch.empty_like(x), x)
+    assert y.equal(everyone.chunk(3, 1)[rank].flatten(0, 1))
+    dist.all_to_all_single(y := torch.empty(3 * rank + 3, 500), x, [rank + 1] * 3, [1, 2, 3])
+    assert y.equal(everyone.split([1, 2, 3], 1)[rank].flatten(0, 1))
+    dist.all_to_all(pieces := [torch.empty(2, 500) for _ in range(3)], list(x.chunk(3)))
+    assert torch.stack(pieces).equal(everyone.chunk(3, 1)[rank])
+    dist.gather(x, pieces := [torch.empty_like(x) for _ in range(3)] if rank == 1 else None, 1)
+    assert rank != 1 or torch.stack(pieces).equal(everyone)
+    dist.scatter(y := torch.empty_like(x), list(everyone) if rank == 2 else None, 2)
+    assert y.equal(x)
+
+    ring = [
+        dist.P2POp(dist.irecv, y := torch.empty(3000), (rank - 1) % 3),
+        dist.P2POp(dist.isend, x, (rank + 1) % 3),
+    ]
+    for work in dist.batch_isend_irecv(ring):
+        work.wait()
+    assert y.equal(everyone[rank - 1].ravel())
+    dist.all_gather_object(objects := [None] * 3, {"rank": rank})
+    assert objects == [{"rank": peer} for peer in range(3)]
+
+    ends = dist.new_group([0, 2])
+    if rank != 1:
+        dist.all_reduce(y := x.clone(), group=ends)
+        assert y.equal(everyone[0] + everyone[2])
+    with pytest.raises(ValueError, match="has no PRODUCT"):
+        dist.all_reduce(x, op.PRODUCT)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_every_call():
+    in_processes(3, every_call)
+
+
+def lossy_only_when_asked(rank):
+    dist.init_process_group("thinwire")
+    x, exact = values(rank, 100_000), values(0, 100_000) + values(1, 100_000)
+    with thinwire.torch.lossy("int4"):
+        dist.all_reduce(y := x.clone())
+    assert 1e-3 < squared_error(y, exact) < 0.02
+    assert dist.group.WORLD.group.stats()["bytes_sent"] < 0.14 * x.nbytes
+    dist.all_reduce(x)
+    assert x.equal(exact)
+
+
+def test_it_is_lossy_only_when_asked():
+    in_processes(2, lossy_only_when_asked)
+
+
+def with_ddp(rank, codec):
+    dist.init_process_group("thinwire")
+    torch.manual_seed(rank)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(50, 50), nn.Linear(50, 1)))
+    twin = copy.deepcopy(model.module)
+    if codec:
+        thinwire.torch.compress(model, codec)
+    for step in range(3):
+        model(values(2 * step + rank, 4, 50)).square().mean().backward()
+        twin(
+            torch.cat([values(2 * step + peer, 4, 50) for peer in (0, 1)])
+        ).square().mean().backward()
+    return squared_error(model.module[0].weight.grad, twin[0].weight.grad)
+
+
+@pytest.mark.parametrize(("codec", "most"), [(None, 1e-12), ("int8", 1e-3)])
+def test_ddp(codec, most):
+    assert max(in_processes(2, with_ddp, codec)) < most
+
+
+def losing_a_rank(rank):
+    dist.init_process_group("thinwire")
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    with pytest.raises(tw.PeerLostError):
+        work.wait()
+    with pytest.raises(RuntimeError, match="lost rank 1"):
+        work.get_future().wait()
+
+
+def test_a_failure_is_not_hidden():
+    with Job(2) as job:
+        for rank in (0, 1):
+            job.start(rank, losing_a_rank)
+        job.result(0)

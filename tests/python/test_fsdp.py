@@ -1,0 +1,171 @@
+"""``compress`` on FSDP2, against gradients worked out in one process."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import thinwire as tw
+import thinwire.torch
+from ranks import in_processes, squared_error
+
+
+class Network(nn.Sequential):
+    """No side divides among the ranks, and one has fewer rows than there are ranks."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(101, 203), nn.Tanh(), nn.Linear(203, 203), nn.Linear(203, 1))
+
+    def forward(self, x):
+        return super().forward(x.to(self[3].weight.dtype)).float().square().mean()
+
+
+def start(backend="gloo", mesh_shape=None, **options):
+    torch.set_num_threads(1)
+    if not dist.is_initialized():
+        dist.init_process_group(backend)
+    torch.manual_seed(0)
+    model = Network()
+    twin = copy.deepcopy(model)
+    names = ("replicate", "shard") if mesh_shape else None
+    mesh = init_device_mesh("cpu", mesh_shape or (dist.get_world_size(),), mesh_dim_names=names)
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh, **options)
+    return model, twin
+
+
+def batch(step, rank):
+    return torch.randn(16, 101, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def errors_after(model, twin, steps):
+    size = dist.get_world_size()
+    for step in steps:
+        model(batch(step, dist.get_rank())).backward()
+        for rank in range(size):
+            (twin(batch(step, rank)) / size).backward()
+    return {
+        name: squared_error(own.grad.full_tensor().double(), exact.grad.double())
+        for (name, own), exact in zip(model.named_parameters(), twin.parameters(), strict=True)
+        if exact.grad is not None
+    }
+
+
+def gradients_only(rank, ranks_per_host):
+    model, twin = start()
+    group = tw.init(ranks_per_host=ranks_per_host)
+    handle = thinwire.torch.compress(model, "int8", group, local_codec="fp16")
+    for name, error in errors_after(model, twin, range(2)).items():  # The two accumulate.
+        lossy = name in ("0.weight", "2.weight")
+        assert handle.codecs[name].name == ("int8" if lossy else "none")
+        assert 1e-7 < error < 2e-4 if lossy else error < 1e-10
+    return handle.stats()
+
+
+@pytest.mark.parametrize(("size", "ranks_per_host"), [(2, None), (3, None), (4, 2)])
+def test_gradients_are_the_mean(size, ranks_per_host):
+    stats = in_processes(size, gradients_only, ranks_per_host)[0]
+    assert stats["steps"] == 2
+    assert stats["bytes_sent"] < 0.4 * stats["gradient_bytes"]
+
+
+def with_weights_too(rank, dtype):
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype)
+    model, twin = start(reshard_after_forward=2, mp_policy=policy)
+    group = tw.init(ranks_per_host=2)
+    handle = thinwire.torch.compress(model, "int4", group, weights="int8")
+    assert max(errors_after(model, twin, [0]).values()) < 0.03
+    return handle.stats()["bytes_sent_to_other_hosts"], model(batch(0, 0)).item()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_cross_between_hosts_once_and_are_the_same_everywhere(dtype):
+    crossed, losses = zip(*in_processes(4, with_weights_too, dtype), strict=True)
+    assert len(set(losses)) == 1
+    values = sum(parameter.numel() for parameter in Network().parameters())
+    assert 1.5 < sum(crossed) / values < 1.8  # One byte for a weight, and half for its gradient.
+
+
+def with_a_divide_factor_and_frozen_or_unused_parameters(rank):
+    model, twin = start()
+    model[0].bias.requires_grad_(False)
+    twin[0].bias.requires_grad_(False)
+    for module in (model[0], model[2], model):
+        module.set_gradient_divide_factor(8)
+    thinwire.torch.compress(model, "int8")
+    for parameter in twin.parameters():
+        parameter.requires_grad and parameter.register_hook(lambda grad: grad / 4)
+    assert max(errors_after(model, twin, [0]).values()) < 2e-4
+
+    model = Network()
+    model.unused = nn.Parameter(torch.ones(4))
+    twin = copy.deepcopy(model)
+    thinwire.torch.compress(fully_shard(model, mesh=init_device_mesh("cpu", (2,))), "int8")
+    with pytest.warns(UserWarning, match="unused parameters"):
+        assert max(errors_after(model, twin, [0]).values()) < 1e-10
+
+
+def test_a_divide_factor_and_frozen_or_unused_parameters():
+    in_processes(2, with_a_divide_factor_and_frozen_or_unused_parameters)
+
+
+def resumed_and_overflowed(rank):
+    def fresh():
+        model, _ = start()
+        return model, thinwire.torch.compress(model, "eden2+ef", weights="int8:rounding=stochastic")
+
+    def gradients(model, step, factor=1):
+        model.zero_grad()
+        (model(batch(step, rank)) * factor).backward()
+        return [parameter.grad.to_local().tolist() for parameter in model.parameters()]
+
+    def residuals(handle):
+        return {key: raw[48:].tolist() for key, raw in handle.state_dict()["streams"].items()}
+
+    (unbroken, first), (resumed, second) = fresh(), fresh()
+    gradients(unbroken, 0)
+    torch.save(first.state_dict(), file := io.BytesIO())
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert gradients(resumed, 1) == gradients(unbroken, 1)
+
+    # Only the first layer overflows, on one rank, after the later ones have been exchanged.
+    before = residuals(first)
+    unbroken[0].register_forward_hook(lambda _, x, y: y.register_hook(lambda g: g / rank) and None)
+    gradients(unbroken, 2)
+    assert residuals(first) == before
+    assert any(before["2.weight"])
+
+
+def test_state_resumes_and_forgets_a_step_that_overflowed():
+    in_processes(2, resumed_and_overflowed)
+
+
+def refusals(rank):
+    with pytest.raises(ValueError, match="one mesh with one axis"):
+        thinwire.torch.compress(start(mesh_shape=(2, 1))[0])
+    with pytest.raises(ValueError, match="for FSDP2"):
+        thinwire.torch.compress(nn.parallel.DistributedDataParallel(Network()), weights="int8")
+
+
+def test_refusals():
+    in_processes(2, refusals)
+
+
+def over_our_backend(rank):
+    model, twin = start("thinwire")
+    assert max(errors_after(model, twin, [0]).values()) < 1e-10
+    norms = [nn.utils.clip_grad_norm_(m.parameters(), 1e9) for m in (model, twin)]
+    assert norms[0].full_tensor().item() == pytest.approx(norms[1].item())
+
+    model, twin = start()
+    thinwire.torch.compress(model, "int8")
+    assert 1e-7 < max(errors_after(model, twin, [0]).values()) < 2e-4
+
+
+def test_over_our_backend():
+    in_processes(3, over_our_backend)
