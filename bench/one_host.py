@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -29,7 +30,7 @@ def measure(meeting_place: str) -> None:
     groups = {engine: tw.init(engine=engine) for engine in ("shm", "tcp", "mpi", "torch")}
     source = torch.randn(2**23, generator=torch.Generator().manual_seed(world.rank))
     x = source.clone()
-    calls = {
+    calls: dict[str, Callable[[], object]] = {
         "Gloo": partial(dist.all_reduce, x),
         "Open MPI": partial(world.Allreduce, MPI.IN_PLACE, x.numpy()),
         **{engine: partial(group.all_reduce, x) for engine, group in groups.items()},

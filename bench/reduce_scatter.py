@@ -1,5 +1,6 @@
 """A reduce-scatter of 200 tensors of mixed sizes at 1 Gbit/s, against Gloo's fp32."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -27,7 +28,7 @@ def measure(group: tw.Group) -> None:
         dist.all_to_all_single(dealt, rows)
         torch.sum(dealt, 0, out=exact)
 
-    calls = {
+    calls: dict[str, Callable[[], object]] = {
         "Gloo reduce_scatter": partial(dist.reduce_scatter_tensor, exact, rows.view(-1)),
         "Gloo all_to_all": by_all_to_all,
         **{

@@ -282,7 +282,7 @@ X = np.ones(8, np.float32)
         (lambda g: g.all_reduce(X[:4], out=X[2:6]), ValueError, "wholly apart"),
         (lambda g: g.broadcast(X, 2), ValueError, "no rank 2"),
         (lambda g: g.broadcast(X, 0.5), TypeError, "integer"),
-        (lambda g: g.all_gather(X, out=X.copy()), ValueError, "2 times"),
+        (lambda g: g.all_gather(X, out=X.copy()), ValueError, "hold 16 values"),
     ],
 )
 def test_a_mistake_is_refused_before_any_traffic(mistake, kind, complaint):

@@ -45,8 +45,10 @@ def main(arguments: argparse.Namespace) -> int:
     source = str(arguments.file or "sample data")
     try:
         loaders = tensor_files.index(arguments.file) if arguments.file else {"normal": _sample}
-        loaders = _matching(loaders, arguments.tensor)
-        report = {"source": source} | _survey(loaders, list(dict.fromkeys(codecs)), arguments.each)
+        chosen = _matching(loaders, arguments.tensor)
+        report: Row = {"source": source} | _survey(
+            chosen, list(dict.fromkeys(codecs)), arguments.each
+        )
     except (ValueError, OSError) as error:
         reason = getattr(error, "strerror", None) or error
         arguments.parser.exit(2, f"thinwire codecs: cannot use {source}: {reason}\n")

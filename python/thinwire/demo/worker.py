@@ -1,5 +1,6 @@
 """One rank of the demo. Rank 0 reports to the command, a line of JSON at a time."""
 
+import gc
 import json
 import os
 import sys
@@ -37,6 +38,7 @@ def main(steps: str, codec: str, path: str | None = None) -> None:
     corpus = text.load(path)
     for run, choice in enumerate((None, codec)):
         train(run, Trainer(corpus, choice), int(steps))
+    gc.collect()  # While a model lives so do Gloo's threads, which can crash an exiting interpreter.
     dist.destroy_process_group()
 
 

@@ -1,5 +1,8 @@
 """The backend ``"thinwire"`` of ``torch.distributed``. It is registered on import."""
 
+# PyTorch's stubs have overloads that it never calls on a group written in Python.
+# mypy: disable-error-code="override, assignment"
+
 import contextlib
 import threading
 import time

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn import functional
 
 import harness
 import thinwire.torch
@@ -23,6 +24,17 @@ SETTINGS: dict[str, dict[str, Any] | None] = {
     "Thinwire, exact": {"codec": "none", "weights": "none"},
     "ZeRO++ with LoCo": {"codec": "int4+ef:beta=0.8,reset=1024,bits=8", "weights": "int8"},
 }
+
+
+class QuickProducts(torch.overrides.TorchFunctionMode):
+    """Multiplies bf16 by way of fp32, which without bf16 instructions is ten times quicker."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function not in (functional.linear, functional.scaled_dot_product_attention):
+            return function(*args, **kwargs or {})
+        return function(*(x.float() for x in args), **kwargs or {}).to(args[0].dtype)
 
 
 def train(options: dict[str, Any] | None, steps: int) -> tuple[float, float, float]:
@@ -48,7 +60,9 @@ def train(options: dict[str, Any] | None, steps: int) -> tuple[float, float, flo
     sent, started = interface_bytes_sent(Hosts.INTERFACE), time.perf_counter()
     for _ in range(steps):
         optimizer.zero_grad()
-        model(windows[torch.randint(len(windows), (BATCH,), generator=draws)]).backward()
+        with QuickProducts():
+            loss = model(windows[torch.randint(len(windows), (BATCH,), generator=draws)])
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     dist.barrier()
@@ -75,9 +89,7 @@ def main() -> None:
     results = {}
     for name, options in SETTINGS.items():
         megabytes, seconds, loss = results[name] = train(options, steps)
-        print(
-            f"  {name:18}{megabytes:6.2f} MB from each host, {seconds * 1e3:4.0f} ms, loss {loss:.4f}"
-        )
+        print(f"  {name:18}{megabytes:6.2f} MB a host, {seconds * 1e3:4.0f} ms, loss {loss:.4f}")
     *baselines, ours = results
     for name in baselines:
         ratio, gap = (
