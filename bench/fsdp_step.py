@@ -21,7 +21,6 @@ from thinwire.demo.training import BATCH, CONTEXT
 
 SETTINGS: dict[str, dict[str, Any] | None] = {
     "FSDP2 over Gloo": None,
-    "Thinwire, exact": {"codec": "none", "weights": "none"},
     "ZeRO++ with LoCo": {"codec": "int4+ef:beta=0.8,reset=1024,bits=8", "weights": "int8"},
 }
 
@@ -45,10 +44,9 @@ def train(options: dict[str, Any] | None, steps: int) -> tuple[float, float, flo
     model = ByteTransformer(CONTEXT)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16)
-    secondary = options is not None and options["codec"] != "none"
     for block in model.blocks:
         fully_shard(
-            block, mesh=mesh, mp_policy=policy, reshard_after_forward=2 if secondary else True
+            block, mesh=mesh, mp_policy=policy, reshard_after_forward=2 if options else True
         )
     fully_shard(model, mesh=mesh, mp_policy=policy)
     if options is not None:
@@ -90,14 +88,15 @@ def main() -> None:
     for name, options in SETTINGS.items():
         megabytes, seconds, loss = results[name] = train(options, steps)
         print(f"  {name:18}{megabytes:6.2f} MB a host, {seconds * 1e3:4.0f} ms, loss {loss:.4f}")
-    *baselines, ours = results
-    for name in baselines:
-        ratio, gap = (
-            results[name][0] / results[ours][0],
-            100 * (results[ours][2] / results[name][2] - 1),
+    (plain, _, plain_loss), (ours, _, our_loss) = results.values()
+    # Gloo sends more than it need. At best, half of the bf16 values cross, three times.
+    least = 3 * sum(p.numel() for p in ByteTransformer(CONTEXT).parameters()) / 1e6
+    for name, megabytes in (("Gloo", plain), ("the least that bf16 allows", least)):
+        print(
+            f"  {megabytes / ours:.2f} x fewer bytes than {name}  {verdict(megabytes / ours, 3.7)}"
         )
-        print(f"  Against {name}: {ratio:.2f} x fewer bytes, {verdict(ratio, 3.7)}; ", end="")
-        print(f"loss {gap:+.2f}%, {verdict(gap, at_most=1)}")
+    gap = 100 * (our_loss / plain_loss - 1)
+    print(f"  loss {gap:+.2f}%  {verdict(gap, at_most=1)}")
     return dist.destroy_process_group()
 
 

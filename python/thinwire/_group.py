@@ -58,9 +58,9 @@ class Group:
     After one operation fails, every later one raises the same error.
     """
 
-    def __init__(self, core: _core.Group, seed: int) -> None:
+    def __init__(self, core: _core.Group) -> None:
         self._core = core
-        self._seed = seed
+        self._seed, _ = core.streams.mark().save()
         self.rank = core.rank
         self.size = core.size
         self.engine = core.engine
@@ -122,6 +122,8 @@ class Group:
         instead of a list, it returns one.
         """
         reduction, single = as_op(op), not isinstance(tensors, list | tuple)
+        if not single and not isinstance(out, list | tuple | None):
+            raise TypeError("for a list of tensors, out is a list too")
         xs, outs = ([tensors], [out]) if single else (tensors, out or [None] * len(tensors))
         keys: Sequence[Any] = [key] if single else _parts.keys_for(key, len(xs))
         if len(outs) != len(xs):
@@ -246,7 +248,7 @@ class Group:
         """
         color = None if color is None else operator.index(color)
         core = self._core.split(color, operator.index(key))
-        return core and Group(core, self._seed)
+        return None if core is None else Group(core)
 
     def stats(self) -> GroupStats:
         operations, sent, received = self._core.stats()
@@ -288,7 +290,7 @@ class Group:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is not None:
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
             self._abort(error)
         self.close()
 

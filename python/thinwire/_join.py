@@ -65,9 +65,9 @@ def init(
     ):
         from thinwire.torch._rendezvous import join_torch
 
-        group = Group(join_torch(process_group, options), seed)
+        group = Group(join_torch(process_group, options))
     else:
-        group = Group(_core.join_environment(options), seed)
+        group = Group(_core.join_environment(options))
     _log.info("joined as %r, having asked for the engine %r", group, engine)
     return group
 
@@ -81,7 +81,7 @@ def local_groups(
     """
     seed = as_seed(seed)
     options = _options(timeout, HEARTBEAT_TIMEOUT, seed, "memory", ranks_per_host)
-    return [Group(core, seed) for core in _core.local_groups(size, options)]
+    return [Group(core) for core in _core.local_groups(size, options)]
 
 
 def _options(

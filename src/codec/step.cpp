@@ -168,8 +168,15 @@ class Tile {
   bool alone() const { return step_.inputs.size() == 1 && step_.divisor == 1; }
 
   void sum_inputs(std::span<float> sum) {
-    get(step_.inputs[0], sum, Write::kSet);
-    for (const Operand& input : step_.inputs.subspan(1)) {
+    const bool adding = step_.combine == Combine::kSum && step_.inputs.size() > 1;
+    const float* first = adding ? floats_of(step_.inputs[0]) : nullptr;
+    const float* second = first != nullptr ? floats_of(step_.inputs[1]) : nullptr;
+    if (second != nullptr) {
+      tile_math::add_scaled(sum, first, second, 1);  // One pass for two.
+    } else {
+      get(step_.inputs[0], sum, Write::kSet);
+    }
+    for (const Operand& input : step_.inputs.subspan(second != nullptr ? 2 : 1)) {
       if (step_.combine == Combine::kSum) {
         get(input, sum, Write::kAdd);
       } else {  // It has no feedback, so `old_` is free.
@@ -228,7 +235,7 @@ class Tile {
     if (to.packed) return to.packed->write(first_ - to.noise.first, count_, bytes);
     if (to.strided != nullptr) return to.strided->write(to.skip + first_, count_, bytes);
     std::byte* const place = to.address(first_);
-    if (place != bytes) std::memcpy(place, bytes, count_ * item_size(to.dtype));
+    if (place != bytes) tile_math::copy(place, bytes, count_ * item_size(to.dtype));
   }
 
   // Null unless the operand is a plain array of floats.

@@ -23,8 +23,27 @@ using namespace thinwire::HWY_NAMESPACE;
 using thinwire::HWY_NAMESPACE::put;
 #endif
 
+void copy(std::byte* to, const std::byte* from, std::size_t size) {
+  constexpr std::size_t kLine = 64;
+  std::size_t i = 0;
+  for (; i + kLine <= size; i += kLine) {
+    prefetch_ahead(from + i);
+    prefetch_ahead(to + i);
+    std::memcpy(to + i, from + i, kLine);
+  }
+  if (i < size) std::memcpy(to + i, from + i, size - i);
+}
+
 void add(std::span<float> sum, const std::byte* addend) {
-  for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += load<float>(addend + i * sizeof(float));
+  std::size_t i = 0;
+#if THINWIRE_HAS_VECTORS
+  for (; i + kLanes <= sum.size(); i += kLanes) {
+    prefetch_ahead(addend + i * sizeof(float));
+    const auto bytes = hn::LoadU(kU8, as<std::uint8_t>(addend + i * sizeof(float)));
+    put<Write::kAdd>(hn::BitCast(kF32, bytes), &sum[i]);
+  }
+#endif
+  for (; i < sum.size(); ++i) sum[i] += load<float>(addend + i * sizeof(float));
 }
 
 void add_scaled(std::span<float> out, const float* x, const float* y, float gain) {
@@ -162,6 +181,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace thinwire::tile_math {
 
+HWY_EXPORT(copy);
 HWY_EXPORT(add);
 HWY_EXPORT(add_scaled);
 HWY_EXPORT(finish_sum);
@@ -172,6 +192,10 @@ HWY_EXPORT(sum_of_magnitudes);
 HWY_EXPORT(sum_of_squares);
 HWY_EXPORT(spread_of);
 HWY_EXPORT(checksum);
+
+void copy(std::byte* to, const std::byte* from, std::size_t size) {
+  HWY_DYNAMIC_DISPATCH(copy)(to, from, size);
+}
 
 void add(std::span<float> sum, const std::byte* addend) { HWY_DYNAMIC_DISPATCH(add)(sum, addend); }
 

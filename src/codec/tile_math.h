@@ -9,6 +9,9 @@
 
 namespace thinwire::tile_math {
 
+/// As `memcpy`, which at this size uses a string instruction that on some processors is several
+/// times slower when both ends lie at nearly the same place in their pages.
+void copy(std::byte* to, const std::byte* from, std::size_t size);
 /// `sum[i] += addend[i]`, for floats of any alignment.
 void add(std::span<float> sum, const std::byte* addend);
 /// `out[i] = x[i] + y[i] * gain`, rounded twice. `out` may be `x` or `y`.

@@ -18,9 +18,11 @@ const Codec& codec_of(const Member& member, Hop hop) {
   return hop == Hop::kLocal ? member.local : exact;
 }
 
+// A host's exact sum stays in fp32 until the other hosts' have been added.
 DType dtype_of(const Member& member, Hop hop) {
   const DType dtype = member.x.dtype();
-  return hop == Hop::kKept && is_floating(dtype) && item_size(dtype) == 2 ? DType::kFloat32 : dtype;
+  const bool partial_sum = hop == Hop::kKept || (hop == Hop::kOut && member.two_level);
+  return partial_sum && is_floating(dtype) && item_size(dtype) == 2 ? DType::kFloat32 : dtype;
 }
 
 std::size_t seed_size(const Codec& codec) { return codec.randomized() ? sizeof(std::uint64_t) : 0; }

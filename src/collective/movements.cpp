@@ -112,6 +112,8 @@ Plan plan_all_to_all(const PlanContext& context, Request part, const Sizes& size
     require(own_rows % size == 0, cat("a first axis of ", own_rows, " does not divide among ", size,
                                       " ranks: pass sizes"));
   } else {
+    require(!part.codec.has_feedback(),
+            "with sizes, values have no fixed place for a residual: use a codec without feedback");
     extras.shape = shape_of_all(part.x, sizes, std::size_t{1} * size * size);
     const auto own = std::span(sizes).subspan(rank * size, size);
     check_rows(part.x, std::reduce(own.begin(), own.end()));

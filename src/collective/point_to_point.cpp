@@ -48,6 +48,8 @@ Plan plan_send(const PlanContext& context, Request part, int dst) {
   require(!part.out, "send has no output");
   const Label label{describe(part.x.dtype(), part.x.shape()), part.key, part.codec,
                     context.chunk_bytes};
+  if (!part.key.empty())
+    part.key += cat(" to ", dst);  // What one rank is owed must not go to another.
   Planner plan(context, cat("send to rank ", dst));
   plan.add(std::move(part), {});
   Operation& operation = plan.operation();

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <map>
 
 #include "collective/planner.h"
 #include "core/bytes.h"
@@ -49,6 +50,23 @@ bool should_gather(const std::deque<Member>& members, const PlanContext& context
     bytes += member.x.size_bytes();
   }
   return !context.layout->two_level() && bytes <= kGatherBytes / (context.size - 1);
+}
+
+// No part's `out` may meet the memory of another part.
+void check_outputs_apart(const std::deque<Member>& members) {
+  constexpr std::string_view kComplaint = "each out must lie wholly apart from the other tensors";
+  std::map<std::intptr_t, const Member*> by_end;
+  const auto check = [&](const TensorView& view, const Member& owner) {
+    for (auto next = by_end.upper_bound(view.extent().first);
+         next != by_end.end() && next->second->out.overlaps(view); ++next) {
+      require(next->second == &owner, kComplaint);
+    }
+  };
+  for (const Member& member : members) {
+    check(member.out, member);
+    if (member.out.count() > 0) by_end.emplace(member.out.extent().second, &member);
+  }
+  for (const Member& member : members) check(member.x, member);
 }
 
 // No rank sees the whole of a scattered result. So that an overflow anywhere leaves every residual
@@ -125,6 +143,7 @@ Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
     const std::size_t residual_count = size * stride(part.x);
     plan.add(std::move(part), {.residual_count = residual_count});
   }
+  check_outputs_apart(plan.operation().members);
   const Ownership slices = [=](int rank) {
     return [=](const Member& member) {
       const Range range = scattered_range(member.x.count(), rank, size);

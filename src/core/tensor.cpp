@@ -121,20 +121,22 @@ void TensorView::write(std::size_t first, std::size_t count, const std::byte* pa
   });
 }
 
+std::pair<std::intptr_t, std::intptr_t> TensorView::extent() const {
+  const auto item = static_cast<std::intptr_t>(item_size(dtype_));
+  const auto start = reinterpret_cast<std::intptr_t>(data_);
+  if (count_ == 0) return {start, start};
+  std::pair range{start, start + item};
+  for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
+    const std::intptr_t reach = (shape_[axis] - 1) * strides_[axis] * item;
+    (reach < 0 ? range.first : range.second) += reach;
+  }
+  return range;
+}
+
 bool TensorView::overlaps(const TensorView& other) const {
-  const auto extent = [](const TensorView& view) {
-    const auto item = static_cast<std::intptr_t>(item_size(view.dtype_));
-    const auto start = reinterpret_cast<std::intptr_t>(view.data_);
-    std::pair range{start, start + item};
-    for (std::size_t axis = 0; axis < view.shape_.size(); ++axis) {
-      const std::intptr_t reach = (view.shape_[axis] - 1) * view.strides_[axis] * item;
-      (reach < 0 ? range.first : range.second) += reach;
-    }
-    return range;
-  };
   if (count_ == 0 || other.count_ == 0) return false;
-  const auto [begin, end] = extent(*this);
-  const auto [other_begin, other_end] = extent(other);
+  const auto [begin, end] = extent();
+  const auto [other_begin, other_end] = other.extent();
   return begin < other_end && other_begin < end;
 }
 

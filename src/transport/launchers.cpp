@@ -39,9 +39,12 @@ const Launcher* find_launcher() {
   if (environment(kOpenMpi.rank)) return &kOpenMpi;
   const bool in_slurm = environment(kSlurm.rank) && environment(kSlurm.size);
   if (environment(kHydra.rank) && (!in_slurm || environment(kHydra.local_size))) return &kHydra;
-  // The batch script itself has a rank as well, but is no step, and has no others to meet.
-  const bool in_batch_script = environment("SLURM_JOB_NAME") && !environment("SLURM_STEP_ID");
-  return in_slurm && !in_batch_script ? &kSlurm : nullptr;
+  // A batch script or an interactive shell has a rank as well, but no others to meet. It has no
+  // step, or one of the numbers that Slurm reserves.
+  constexpr long long kFirstReservedStep = 0xfffffff0;
+  const auto step = parse_integer(environment("SLURM_STEP_ID").value_or(""));
+  const bool alone = step ? *step >= kFirstReservedStep : environment("SLURM_JOB_NAME").has_value();
+  return in_slurm && !alone ? &kSlurm : nullptr;
 }
 
 std::string required(const char* name) {

@@ -69,6 +69,12 @@ def every_call(rank):
     dist.all_gather_object(objects := [None] * 3, {"rank": rank})
     assert objects == [{"rank": peer} for peer in range(3)]
 
+    dist.all_gather(pieces := [torch.zeros(6, 500) for _ in range(3)], x, async_op=True)
+    dist.barrier()
+    assert torch.stack(pieces).equal(everyone)
+    dist.all_reduce(y := x.clone(), dist._make_nccl_premul_sum(0.5))
+    assert y.equal(everyone.sum(0) / 2)
+
     ends = dist.new_group([0, 2])
     if rank != 1:
         dist.all_reduce(y := x.clone(), group=ends)

@@ -165,6 +165,24 @@ def test_under_mpirun(asked, picked, tmp_path):
 
 
 @needs_mpi
+@pytest.mark.parametrize(
+    ("program", "status"),
+    [("with thinwire.init(): exit(0)", 0), ("time.sleep(1000 / thinwire.init().rank)", 1)],
+)
+def test_mpirun_learns_how_a_rank_ended(program, status):
+    command = [
+        *MPIRUN.split(),
+        "-n",
+        "2",
+        sys.executable,
+        "-c",
+        f"import time, thinwire\n{program}",
+    ]
+    with started([(command, {})]) as [process]:
+        assert process.wait(DEADLINE) == status
+
+
+@needs_mpi
 @pytest.mark.skipif(not (ROOT / "build/examples/cpp/sharded").exists(), reason="it is not built")
 def test_the_cpp_example_under_mpirun():
     command = [*MPIRUN.split(), "-n", "3", ROOT / "build/examples/cpp/sharded"]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import thinwire as tw
 import thinwire.torch
@@ -145,9 +146,37 @@ def test_state_resumes_and_forgets_a_step_that_overflowed():
     in_processes(2, resumed_and_overflowed)
 
 
+def with_reentrant_checkpoints(rank):
+    model, twin = start()
+    handle = thinwire.torch.compress(model, "int8+ef")
+    model.forward = lambda x: (
+        model[3](
+            checkpoint(
+                model[2],
+                checkpoint(model[0], x.requires_grad_(), use_reentrant=True).tanh(),
+                use_reentrant=True,
+            )
+        )
+        .square()
+        .mean()
+    )
+    assert max(errors_after(model, twin, range(3)).values()) < 2e-4
+    assert handle.stats()["steps"] == 3
+
+
+def test_reentrant_checkpoints_make_one_step():
+    in_processes(2, with_reentrant_checkpoints)
+
+
 def refusals(rank):
     with pytest.raises(ValueError, match="one mesh with one axis"):
         thinwire.torch.compress(start(mesh_shape=(2, 1))[0])
+    model, _ = start()
+    with pytest.raises(ValueError, match="holds the shards of"):
+        thinwire.torch.compress(model, group=tw.init().split(0, -rank))
+    thinwire.torch.compress(model)
+    with pytest.raises(ValueError, match="already"):
+        thinwire.torch.compress(model)
     with pytest.raises(ValueError, match="for FSDP2"):
         thinwire.torch.compress(nn.parallel.DistributedDataParallel(Network()), weights="int8")
 

@@ -227,6 +227,29 @@ def test_no_value_crosses_between_two_hosts_twice(layout):
     np.testing.assert_allclose(sum(on_hosts(layout, body)), [once, 2 * once, once], rtol=0.02)
 
 
+@pytest.mark.parametrize("codec", ["none", "lossless"])
+def test_exact_sums_stay_in_fp32_between_hosts(codec):
+    inputs = np.float16([[60000, 2048], [60000, 1], [-60000, -2048], [-60000, 1]])
+    results = on_hosts((2, 2), lambda g: g.all_reduce(inputs[g.rank].copy(), codec=codec).tolist())
+    assert results == [[0, 2]] * 4
+
+
+def test_each_destination_has_its_own_residual_and_order():
+    def body(group):
+        if group.rank == 0:
+            first = group.send(1000 * normal(2**21, 0), 1, "int4+ef", "x", async_op=True)
+            group.send(np.zeros(2**21, np.float32), 2, "int4+ef", "x")
+            return first.wait()
+        if group.rank == 1:
+            group.recv(ones(), 2)
+        got = group.recv(ones(2**21), 0)
+        if group.rank == 2:
+            group.send(ones(), 1)
+        return got.any()
+
+    assert in_threads(3, body) == [None, True, False]
+
+
 def test_the_layout_and_hosts_of_unequal_size():
     def body(group):
         layout = group.host_rank, group.host_count, group.local_rank, group.local_size
@@ -390,6 +413,8 @@ X = ones(8)
         (lambda g: g.reduce_scatter(X, out=ones(3)), "must hold 4 values"),
         (lambda g: g.reduce_scatter(X, out=X[1:5]), "own slice"),
         (lambda g: g.reduce_scatter(X, "max", "int4+ef", "w"), "without feedback"),
+        (lambda g: g.reduce_scatter([ones(8), X], out=[X[4:], ones(4)]), "the other tensors"),
+        (lambda g: g.reduce_scatter([ones(8)] * 2, out=[X[:4], X[3:7]]), "the other tensors"),
         (lambda g: g.all_gather(X, sizes=[7, 8]), "7 rows"),
         (lambda g: g.all_gather(X, sizes=[8, -1]), "from 0 up"),
         (lambda g: g.all_to_all(ones(3)), "pass sizes"),

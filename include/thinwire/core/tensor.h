@@ -5,6 +5,7 @@
 #include <ranges>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "thinwire/core/dtype.h"
@@ -49,6 +50,8 @@ class TensorView {
   void read(std::size_t first, std::size_t count, std::byte* packed) const;
   void write(std::size_t first, std::size_t count, const std::byte* packed) const;
 
+  /// The address of its first byte, and that after its last.
+  std::pair<std::intptr_t, std::intptr_t> extent() const;
   /// Whether the two address ranges meet. Interleaved views count as meeting.
   bool overlaps(const TensorView& other) const;
   /// Whether each value of one is the same-numbered value of the other.

@@ -38,7 +38,7 @@ def main(steps: str, codec: str, path: str | None = None) -> None:
     corpus = text.load(path)
     for run, choice in enumerate((None, codec)):
         train(run, Trainer(corpus, choice), int(steps))
-    gc.collect()  # While a model lives so do Gloo's threads, which can crash an exiting interpreter.
+    gc.collect()  # A live model keeps Gloo's threads, which can crash an exiting interpreter.
     dist.destroy_process_group()
 
 

@@ -18,10 +18,12 @@ from torch.futures import Future
 from thinwire import _core, _errors, _join
 from thinwire._group import Group, Work
 from thinwire.policy import Policy, checked
+from thinwire.torch._exchange import as_reduction
 from thinwire.torch._rendezvous import join_store
 
-_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max"}
 _chosen = threading.local()
+_unfinished: dict["_Work", None] = {}
+"""Those whose results are still to be copied out, as any later wait must also do."""
 
 
 @contextlib.contextmanager
@@ -50,6 +52,8 @@ class _Work(dist.Work):
         super().__init__()
         self._works, self._result, self._then = works, result, then
         self._lock = threading.Lock()
+        if then is not None:
+            _unfinished[self] = None
 
     def is_completed(self) -> bool:
         if ended := all(work.done() for work in self._works):
@@ -63,8 +67,11 @@ class _Work(dist.Work):
             if time.monotonic() > deadline:
                 raise _errors.TimeoutError(f"the operation has not ended after {timeout}")
             time.sleep(0.001)
+        _unfinished.pop(self, None)
         for work in self._works:
             work.wait()
+        for earlier in list(_unfinished):
+            earlier.is_completed()
         with self._lock:
             if self._then is not None:
                 with torch.no_grad():
@@ -91,28 +98,28 @@ class ProcessGroup(dist.ProcessGroup):
     """Each method is what ``torch.distributed`` calls by that name."""
 
     def __init__(self, group: Group) -> None:
-        super().__init__(group.rank, group.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(group.rank, group.size)
         self.group = group
         self._name = self._description = ""
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> _Work:
-        op = _op(opts, tensors)
-        return _Work(
-            [self.group.all_reduce(_real(x), op, _codec(), async_op=True) for x in tensors], tensors
-        )
+        return _Work([self._all_reduce(x, x, opts) for x in tensors], tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> _Work:
         [x] = tensors
-        out = None if self.group.rank == opts.rootRank else torch.empty_like(_real(x))
-        op = _op(opts, tensors)
-        return _Work(
-            [self.group.all_reduce(_real(x), op, _codec(), async_op=True, out=out)], tensors
+        out = x if self.group.rank == opts.rootRank else torch.empty_like(x)
+        return _Work([self._all_reduce(x, out, opts)], tensors)
+
+    def _all_reduce(self, x: Tensor, out: Tensor, opts: Any) -> Any:
+        source = _premultiplied(x, opts)
+        return self.group.all_reduce(
+            source, _op(opts, [x]), _codec(), async_op=True, out=_real(out)
         )
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> _Work:
         src = opts.rootRank if opts else 0
-        return _Work(
-            [self.group.broadcast(_real(x), src, _codec(), async_op=True) for x in tensors], tensors
+        return _filling(
+            tensors, lambda flat: self.group.broadcast(flat, src, _codec(), async_op=True)
         )
 
     def allgather(
@@ -147,7 +154,7 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> _Work:
-        xs, outs = list(map(_real, inputs)), list(map(_real, outputs))
+        xs, outs = [_premultiplied(x, opts) for x in inputs], list(map(_real, outputs))
         return _Work(
             [self.group.reduce_scatter(xs, _op(opts, inputs), _codec(), async_op=True, out=outs)],
             outputs,
@@ -161,6 +168,13 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> _Work:
         if output_sizes and not sizes:
             sizes = [len(x) // self.group.size] * self.group.size
+        if sizes:
+            coming = self.group.all_to_all(torch.tensor(sizes)).tolist()
+            if coming != (output_sizes or [len(output) // self.group.size] * self.group.size):
+                self.abort()
+                raise _errors.MismatchError(
+                    f"the ranks send {coming} rows, and the output is split into {output_sizes or 'equal pieces'}"
+                )
         work = self.group.all_to_all(
             _real(x), _codec(), async_op=True, out=_real(output), sizes=sizes or None
         )
@@ -187,7 +201,7 @@ class ProcessGroup(dist.ProcessGroup):
         ]
         return self.alltoall(kept, inputs[0] if self.group.rank == opts.rootRank else nothing)
 
-    # PyTorch matches by the count of values alone. Tags are checked, and do not reorder messages.
+    # Tags are checked, and do not reorder messages.
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> _Work:
         return _Work(
             [
@@ -198,10 +212,9 @@ class ProcessGroup(dist.ProcessGroup):
         )
 
     def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> _Work:
-        [out] = tensors
-        flat = _flat(out)
-        work = self.group.recv(flat, src, f"tag {tag}", async_op=True)
-        return _Work([work], tensors, None if out.is_contiguous() else lambda: _deal(flat, tensors))
+        return _filling(
+            tensors, lambda flat: self.group.recv(flat, src, f"tag {tag}", async_op=True)
+        )
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> _Work:
         raise ValueError("the thinwire backend's recv needs a source")
@@ -243,12 +256,15 @@ class ProcessGroup(dist.ProcessGroup):
     group_desc = property(lambda self: self._description)
 
 
-def _op(opts: Any, tensors: Sequence[Tensor]) -> str:
-    name: str = "SUM" if opts is None else getattr(opts.reduceOp, "op", opts.reduceOp).name
-    if name not in _OPS:
-        raise ValueError(f"the thinwire backend has no {name}: it has {', '.join(_OPS)}")
+def _op(opts: Any, inputs: Sequence[Tensor]) -> str:
+    op, _ = as_reduction(opts.reduceOp if opts else dist.ReduceOp.SUM)
     # As in Gloo, the sum of booleans is whether any is true.
-    return "max" if name == "SUM" and tensors[0].dtype == torch.bool else _OPS[name]
+    return "max" if op == "sum" and inputs[0].dtype == torch.bool else op
+
+
+def _premultiplied(x: Tensor, opts: Any) -> Tensor:
+    factor = as_reduction(opts.reduceOp)[1] if opts else 1
+    return _real(x if factor == 1 else x * factor)
 
 
 def _real(x: Tensor) -> Tensor:
@@ -259,6 +275,15 @@ def _flat(x: Tensor) -> Tensor:
     return _real(x.detach()).reshape(-1)
 
 
+def _filling(tensors: list[Tensor], start: Callable[[Tensor], Work]) -> _Work:
+    """PyTorch matches such a tensor by its count of values, whatever its shape."""
+    [out] = tensors
+    flat = _flat(out)
+    return _Work(
+        [start(flat)], tensors, None if out.is_contiguous() else lambda: _deal(flat, tensors)
+    )
+
+
 def _deal(joined: Tensor, pieces: Sequence[Tensor]) -> None:
     targets = list(map(_real, pieces))
     for target, values in zip(targets, joined.split([t.numel() for t in targets]), strict=True):
@@ -267,7 +292,7 @@ def _deal(joined: Tensor, pieces: Sequence[Tensor]) -> None:
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
     options = _core.GroupOptions(timeout.total_seconds(), _join.HEARTBEAT_TIMEOUT)
-    return ProcessGroup(Group(join_store(store, rank, range(size), options), seed=0))
+    return ProcessGroup(Group(join_store(store, rank, range(size), options)))
 
 
 dist.Backend.register_backend("thinwire", _create, devices=["cpu"])

@@ -21,10 +21,11 @@ _threads: list[threading.Thread] = []
 
 
 def check_backend(process_group: dist.ProcessGroup) -> None:
-    if (backend := dist.get_backend(process_group)) in ("nccl", "xccl"):
+    backend = dist.get_backend(process_group)
+    if "cpu" not in dist.BackendConfig(backend).device_backend_map:
         raise ValueError(
             f"tensors are on the CPU, which {backend} cannot carry: initialise torch.distributed "
-            f"with 'cpu:gloo,cuda:{backend}', or use the engine 'auto'"
+            "with a backend for it too, as in 'cpu:gloo,cuda:nccl', or use the engine 'auto'"
         )
 
 

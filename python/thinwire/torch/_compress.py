@@ -118,6 +118,10 @@ def compress(
         module.reshard()  # So that the parameters are the sharded ones, even after a forward pass.
     parameters = list(_parameters(inner, codecs, exact, set()))
     group = group_for(process_group, group)
+    if group.rank != process_group.rank():
+        raise ValueError(
+            f"this is rank {group.rank} of the group, and holds the shards of rank {process_group.rank()}"
+        )
     gathers = weights is not None
     return Compression(_fsdp.ShardExchange(modules, parameters, group, scaler, weights=gathers))
 

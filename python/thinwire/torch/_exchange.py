@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -13,6 +14,7 @@ from thinwire._group import Group
 from thinwire.policy import Policy, TensorInfo, choose, use
 
 _TINY = 1024
+_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PREMUL_SUM": "sum"}
 
 
 def is_small(name: str, parameter: torch.Tensor) -> bool:
@@ -22,6 +24,14 @@ def is_small(name: str, parameter: torch.Tensor) -> bool:
 
 def is_finite(buffer: torch.Tensor) -> bool:
     return buffer.numel() == 0 or all(map(math.isfinite, torch.aminmax(buffer)))
+
+
+def as_reduction(op: Any) -> tuple[str, float]:
+    """Our name for one of PyTorch's, and the factor by which it multiplies."""
+    name = getattr(op, "op", op).name
+    if name not in _OPS:
+        raise ValueError(f"Thinwire has no {name}: it has {', '.join(_OPS)}")
+    return _OPS[name], float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1
 
 
 @dataclass(eq=False)
@@ -77,7 +87,7 @@ class Exchange:
         self, name: str, op: _core.ReduceOp, work: Iterable[tuple[Parameter, object, object]]
     ) -> _core.Future:
         """Starts the named reduction on each parameter's source and output."""
-        self._before_step = self.settled_state()
+        self._before_step = self._before_step or self.streams.mark()
         parts, local_codecs = [], []
         for parameter, source, out in work:
             codec, local = parameter.gradient.renew(), parameter.local.renew()

@@ -15,12 +15,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
-from torch.autograd import Variable
 from torch.utils.dlpack import to_dlpack
 
 from thinwire import _core
 from thinwire._group import Group
-from thinwire.torch._exchange import Exchange, Parameter, is_finite
+from thinwire.torch._exchange import Exchange, Parameter, as_reduction, is_finite
 
 WEIGHT_SUFFIX = "#weight"
 
@@ -37,6 +36,8 @@ def sharded_modules(model: torch.nn.Module) -> list[Any]:
 def shard_process_group(modules: Sequence[Any]) -> dist.ProcessGroup:
     if not hasattr(modules[0], "set_custom_reduce_scatter"):
         raise ValueError(f"FSDP2 needs a later PyTorch than {torch.__version__}, such as 2.10")
+    if any(isinstance(_parameter_group(module)._reduce_scatter_comm, _Hook) for module in modules):
+        raise ValueError("this model is already compressed")
     meshes = [_parameter_group(module).mesh_info for module in modules]
     if any(mesh.mesh.ndim != 1 or mesh.mesh != meshes[0].mesh for mesh in meshes):
         raise ValueError(
@@ -63,7 +64,8 @@ class ShardExchange(Exchange):
     ) -> None:
         super().__init__(parameters, group, scaler)
         self._finite = True
-        self._ending = False
+        self._reduced: set[int] = set()
+        """The modules that have been in this step."""
         self._by_ranks = {_ranks(shard_process_group(modules)): group}
         by_tensor = {id(parameter.tensor): parameter for parameter in parameters}
         for module in modules:
@@ -91,34 +93,37 @@ class ShardExchange(Exchange):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        reduction, factor = _as_reduction(op)
-        if not self._ending:
-            self._ending = True
-            Variable._execution_engine.queue_callback(self._after_backward)
+        reduction, factor = as_reduction(op)
+        # FSDP does not say where a backward pass ends, but a module comes once in each.
+        if id(members) in self._reduced or not self._reduced:
+            self._end_step(keep=True)
+            self._reduced, self._finite = set(), True
+            self.steps += 1
+        self._reduced.add(id(members))
+
         rows = input_tensor.view(self.group.size, -1)
         trained = [member for member in members if member[1].sharded_param.requires_grad]
         if columns := list(_columns(trained, rows.shape[1])):
             work = [(p, to_dlpack(rows[:, at]), to_dlpack(output_tensor[at])) for p, at in columns]
-            self._wait(self._reduce("reduce_scatter", reduction, work))
+            self._wait(self._reduce("reduce_scatter", _core.ReduceOp[reduction], work))
         else:
             warnings.warn(
                 f"the module of {members[0][0].name!r} has unused parameters, and FSDP does not "
                 "say which: its gradients go uncompressed. Freeze them, or shard them on their own",
                 stacklevel=1,
             )
-            self.group.reduce_scatter(input_tensor, reduction.name, out=output_tensor)
+            self.group.reduce_scatter(input_tensor, reduction, out=output_tensor)
         if factor != 1:
             output_tensor.mul_(factor)
         self.gradient_bytes += input_tensor.nbytes
-        self._finite = self._finite and (not self._has_residuals() or is_finite(output_tensor))
-
-    def _after_backward(self) -> None:
-        finite = np.array(self._finite)
-        self._ending, self._finite = False, True
         if self._has_residuals():
-            self.group.all_reduce(finite, "min")
-        self._end_step(keep=bool(finite))
-        self.steps += 1
+            finite = np.array(self._finite and is_finite(output_tensor))
+            self._finite = bool(self.group.all_reduce(finite, "min"))
+        if not self._finite and self._before_step is not None:
+            self.streams.rewind(self._before_step)
+
+    def settled_state(self) -> _core.Mark:
+        return self.streams.mark()  # A step that has overflowed is undone as it goes.
 
     def _all_gather(
         self,
@@ -178,15 +183,3 @@ def _columns(members: _Members, width: int) -> Iterator[tuple[Parameter, slice]]
 
 def _ranks(process_group: dist.ProcessGroup) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(process_group))
-
-
-def _as_reduction(op: Any) -> tuple[_core.ReduceOp, float]:
-    """With the factor that the result is to be multiplied by."""
-    kind = getattr(op, "op", op)
-    if kind == dist.ReduceOp.AVG:
-        return _core.ReduceOp.mean, 1
-    if kind == dist.ReduceOp.SUM:
-        return _core.ReduceOp.sum, 1
-    if kind.name == "PREMUL_SUM":
-        return _core.ReduceOp.sum, float(op.__getstate__()[1])
-    raise ValueError(f"FSDP asked for the reduction {kind}, which compress does not know")

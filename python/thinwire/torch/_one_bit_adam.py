@@ -41,6 +41,10 @@ class OneBitAdam(torch.optim.Optimizer):
             raise ValueError("the second moment needs at least one step of warm-up")
         if not all(0 <= beta < 1 for beta in betas) or min(lr, eps, weight_decay) < 0:
             raise ValueError("betas are from 0 to below 1, and lr, eps and weight_decay from 0 up")
+        if not isinstance(group, Group | None):
+            raise TypeError(
+                f"group must come from thinwire.init(), not be a {type(group).__name__}"
+            )
         self._codec = as_codec(codec)
         self.group = group or _join.init()
         self._streams = _core.Streams(self.group._seed, self.group.rank, self.group.size)

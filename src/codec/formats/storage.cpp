@@ -16,7 +16,7 @@ class PlainFormat final : public Format {
 
   void encode(std::span<const float> values, Noise /*noise*/, std::byte* out) const override {
     if constexpr (std::is_same_v<T, float>) {
-      std::memcpy(out, values.data(), values.size_bytes());
+      tile_math::copy(out, std::as_bytes(values).data(), values.size_bytes());
     } else {
       for (std::size_t i = 0; i < values.size(); ++i) store<T>(out + i * sizeof(T), values[i]);
     }
@@ -26,7 +26,7 @@ class PlainFormat final : public Format {
               Write write) const override {
     if constexpr (std::is_same_v<T, float>) {
       if (write == Write::kAdd) return tile_math::add(out, in);
-      std::memcpy(out.data(), in, out.size_bytes());
+      tile_math::copy(std::as_writable_bytes(out).data(), in, out.size_bytes());
     } else {
       for (std::size_t i = 0; i < out.size(); ++i) {
         put(write, static_cast<float>(load<T>(in + i * sizeof(T))), out[i]);

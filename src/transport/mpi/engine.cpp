@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <deque>
 #include <thread>
 
@@ -22,7 +23,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::atomic<bool> job_failed = false;
+std::atomic<bool> job_failed = false;  // Since all ranks last met.
+std::atomic<bool> transfers_abandoned = false;
 
 std::string explain(int code) {
   char text[MPI_MAX_ERROR_STRING];
@@ -50,9 +52,11 @@ void initialize() {
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
     static const pid_t process = ::getpid();
     // Finalizing waits for every rank, with no deadline. Without it, the launcher ends the job.
-    std::atexit([] {
-      if (::getpid() == process && !job_failed && !finalized()) MPI_Finalize();
-    });
+    const auto finalize = [](int status, void* /*argument*/) {
+      const bool clean = status == 0 && !job_failed && !transfers_abandoned;
+      if (clean && ::getpid() == process && !finalized()) MPI_Finalize();
+    };
+    ::on_exit(finalize, nullptr);
   }
   MPI_Query_thread(&level);
   if (level < MPI_THREAD_MULTIPLE) {
@@ -253,6 +257,7 @@ Endpoint join(Duration timeout, const std::function<void()>& poll) {
     rendezvous.port = parse_integer(meeting.broadcast("")).value_or(0);
   }
   Endpoint endpoint = connect_tcp(rendezvous, timeout);
+  job_failed = false;
   endpoint.chunk_bytes = kCarriedChunkBytes;
   endpoint.on_failure = [] { job_failed = true; };
   offload(endpoint, std::make_unique<MpiCarrier>(meeting.communicator(), meeting.size));
