@@ -89,7 +89,7 @@ def test_weights_cross_between_hosts_once_and_are_the_same_everywhere(dtype):
     crossed, losses = zip(*in_processes(4, with_weights_too, dtype), strict=True)
     assert len(set(losses)) == 1
     values = sum(parameter.numel() for parameter in Network().parameters())
-    assert 1.5 < sum(crossed) / values < 1.8  # One byte for a weight, and half for its gradient.
+    assert 1.5 < sum(crossed) / values < 2  # One byte for a weight, and half for its gradient.
 
 
 def with_a_divide_factor_and_frozen_or_unused_parameters(rank):

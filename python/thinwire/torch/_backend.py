@@ -173,7 +173,7 @@ class ProcessGroup(dist.ProcessGroup):
             if coming != (output_sizes or [len(output) // self.group.size] * self.group.size):
                 self.abort()
                 raise _errors.MismatchError(
-                    f"the ranks send {coming} rows, and the output is split into {output_sizes or 'equal pieces'}"
+                    f"the ranks send {coming} rows, and this one expects {output_sizes or 'equal'}"
                 )
         work = self.group.all_to_all(
             _real(x), _codec(), async_op=True, out=_real(output), sizes=sizes or None

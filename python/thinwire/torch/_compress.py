@@ -120,7 +120,7 @@ def compress(
     group = group_for(process_group, group)
     if group.rank != process_group.rank():
         raise ValueError(
-            f"this is rank {group.rank} of the group, and holds the shards of rank {process_group.rank()}"
+            f"rank {group.rank} of the group holds the shards of rank {process_group.rank()}"
         )
     gathers = weights is not None
     return Compression(_fsdp.ShardExchange(modules, parameters, group, scaler, weights=gathers))

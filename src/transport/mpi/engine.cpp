@@ -71,8 +71,9 @@ class MpiCarrier final : public Carrier {
   ~MpiCarrier() override {
     if (active_ == 0 && !job_failed && !finalized()) MPI_Comm_free(&communicator_);
     // MPI may yet touch the buffers of a peer that was lost, so they are never freed.
-    if (active_ > 0) [[maybe_unused]]
-      const auto* kept = new std::vector<Peer>(std::move(peers_));
+    if (active_ == 0) return;
+    transfers_abandoned = true;
+    [[maybe_unused]] const auto* kept = new std::vector<Peer>(std::move(peers_));
   }
 
   void start(EventLoop& loop, Listener& listener) override {
