@@ -11,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr LinkModel kUneven{.latency = 1ms, .jitter = 5ms, .bytes_per_second = 1e7, .seed = 1};
-constexpr GroupOptions kSmallChunks{.chunk_bytes = 600};
+const GroupOptions kSmallChunks{.chunk_bytes = 600};
 
 Floats sum_in_rank_order(const std::vector<Floats>& data) {
   Floats sum = data[0];

@@ -11,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr LinkModel kLinks{.latency = 1ms, .jitter = 1ms, .bytes_per_second = 2e5, .seed = 5};
-constexpr GroupOptions kSmallChunks{.chunk_bytes = 300};
+const GroupOptions kSmallChunks{.chunk_bytes = 300};
 
 // The rank that was lost, or -1 if the operation succeeded.
 int lost_rank(Group& group, const Future& future) {

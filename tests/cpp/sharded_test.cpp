@@ -119,9 +119,9 @@ TEST(Sends, PassEachOtherAndAWaitingCollective) {
   constexpr int kMessages = 50;  // More than may overlap on one track.
   Simulation job(3, {.chunk_bytes = 300}, kUneven);
   std::vector<Future> futures{job.ranks[0].barrier_async()};
-  std::vector<Floats> sent;
+  std::vector<Floats> sent(2 * kMessages);
   std::vector<Floats> got(2 * kMessages, Floats(2000));
-  for (int i = 0; i < 2 * kMessages; ++i) sent.push_back(normal(2000, i));
+  for (int i = 0; i < 2 * kMessages; ++i) sent[i] = normal(2000, i);
   for (int i = 0; i < 2 * kMessages; ++i)
     futures.push_back(job.ranks[i % 2].recv_async(got[i], 1 - i % 2));
   for (int i = 0; i < 2 * kMessages; ++i)

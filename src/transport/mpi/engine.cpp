@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <deque>
+#include <new>
 #include <thread>
 
 #include "core/text.h"
@@ -73,7 +74,7 @@ class MpiCarrier final : public Carrier {
     // MPI may yet touch the buffers of a peer that was lost, so they are never freed.
     if (active_ == 0) return;
     transfers_abandoned = true;
-    [[maybe_unused]] const auto* kept = new std::vector<Peer>(std::move(peers_));
+    [[maybe_unused]] const auto* kept = new (std::nothrow) std::vector<Peer>(std::move(peers_));
   }
 
   void start(EventLoop& loop, Listener& listener) override {
