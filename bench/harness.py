@@ -1,58 +1,22 @@
-"""What the benchmarks share: taking turns, the spread beside each figure, and capped hosts."""
+"""What the benchmarks share: capped hosts, the bytes that leave them, and verdicts."""
 
 import contextlib
 import os
-import statistics
 import sys
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 
 import thinwire as tw
+from thinwire import _timing
 from thinwire._hosts import Hosts, interface_bytes_sent, parse_rate
 from thinwire._launch import launch
 
 
-@dataclass
-class Sample:
-    seconds: list[float]
-    sent: list[int]
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.seconds)
-
-    @property
-    def megabytes(self) -> float:
-        return statistics.mean(self.sent) / 1e6
-
-    def show(self, unit: str = "ms") -> str:
-        """The median, and half the distance between the quartiles."""
-        low, _, high = statistics.quantiles(self.seconds)
-        scale = {"ms": 1e3, "us": 1e6}[unit]
-        return f"{self.median * scale:7.1f} ± {(high - low) / 2 * scale:4.1f} {unit}"
+def _bytes_sent() -> int:
+    return interface_bytes_sent(os.environ["GLOO_SOCKET_IFNAME"]) if is_rank() else 0
 
 
-def take_turns(
-    contenders: Mapping[str, Callable[[], object]],
-    rounds: int,
-    *,
-    before: Callable[[], object] = lambda: None,
-    warm_up: int = 2,
-) -> dict[str, Sample]:
-    """Times each contender once per round, so that all see the same state of the machine."""
-    samples = {name: Sample([], []) for name in contenders}
-    for round_number in range(warm_up + rounds):
-        for name, contender in contenders.items():
-            before()
-            sent, started = _bytes_sent(), time.perf_counter()
-            contender()
-            seconds = time.perf_counter() - started
-            before()  # What was handed to the kernel has now left it.
-            if round_number >= warm_up:
-                samples[name].seconds.append(seconds)
-                samples[name].sent.append(_bytes_sent() - sent)
-    return samples
+take_turns = partial(_timing.take_turns, bytes_sent=_bytes_sent)
 
 
 def verdict(value: float, at_least: float | None = None, at_most: float | None = None) -> str:
@@ -92,7 +56,3 @@ def share_the_machine() -> None:
 
 def _echo(line: bytes) -> None:
     print(line.decode(), end="", flush=True)
-
-
-def _bytes_sent() -> int:
-    return interface_bytes_sent(os.environ["GLOO_SOCKET_IFNAME"]) if is_rank() else 0

@@ -52,12 +52,15 @@ void bind_formats(nb::module_& module) {
       .def(nb::init<std::string_view>(), "text"_a)
       .def_prop_ro("name", &Codec::name, "The canonical string.")
       .def_prop_ro("has_feedback", &Codec::has_feedback)
+      .def_prop_ro("remembers", &Codec::remembers, "Whether one call's values affect the next's.")
       .def(
           "for_dtype",
           [](const Codec& codec, std::string_view dtype) {
             return codec.for_dtype(dtype_named(dtype));
           },
           "dtype"_a, "The codec that applies: integers and booleans always travel as they are.")
+      .def("with_columns", &Codec::with_columns, "columns"_a,
+           "The same codec, except that ``lowrank`` gets this many columns if it was given none.")
       .def(
           "ratio",
           [](const Codec& codec, std::string_view dtype) {
@@ -105,12 +108,15 @@ void bind_tensors(nb::module_& module) {
       "x"_a.none(), "codec"_a, "out"_a.none(), "seed"_a.none());
   module.def(
       "encode_next",
-      [](nb::handle x, const Codec& codec, nb::handle out, Streams& streams) {
+      [](nb::handle x, const Codec& codec, nb::handle out, Streams& streams, float loss_scale) {
         const Borrowed input = Borrowed::from(x);
-        return fill(out, encoded_size(input.view.dtype(), input.view.shape(), codec),
-                    [&](auto space) { return encode_next(input.view, codec, space, streams); });
+        const Codec scaled = codec.scaled(loss_scale);  // Its name, and so its size, may differ.
+        return fill(out, encoded_size(input.view.dtype(), input.view.shape(), scaled),
+                    [&](auto space) {
+                      return encode_next(input.view, codec, space, streams, "", loss_scale);
+                    });
       },
-      "x"_a.none(), "codec"_a, "out"_a.none(), "streams"_a);
+      "x"_a.none(), "codec"_a, "out"_a.none(), "streams"_a, "loss_scale"_a);
   module.def(
       "inspect",
       [](nb::handle data) {
@@ -130,8 +136,14 @@ void bind_state(nb::module_& module) {
   });
   nb::class_<Streams>(module, "Streams")
       .def(nb::init<std::uint64_t, int, int>())
+      .def_prop_ro("seed", &Streams::seed)
       .def("mark", &Streams::mark)
       .def("rewind", &Streams::rewind)
+      .def("residual",
+           [](const Streams& self, const std::string& key) {
+             const std::vector<float> values = self.residual(key);
+             return nb::bytearray(values.data(), values.size() * sizeof(float));
+           })
       .def("load", [](Streams& self, std::uint64_t seed, const Objects& records, bool residuals) {
         self.load_state_dict(from_python(seed, records), residuals);
       });

@@ -51,9 +51,15 @@ void bind_operations(nb::class_<PyGroup>& type) {
     return self.submit({given},
                        [&](auto parts) { return self.group().all_to_all_async(parts[0], sizes); });
   });
-  type.def("send", [](PyGroup& self, const PyPart& given, int dst) {
-    return self.submit({given}, [&](auto parts) { return self.group().send_async(parts[0], dst); });
-  });
+  type.def(
+      "send",
+      [](PyGroup& self, const PyPart& given, int dst, float loss_scale,
+         std::optional<Streams> streams) {
+        const SendOptions options{loss_scale, std::move(streams)};
+        return self.submit(
+            {given}, [&](auto parts) { return self.group().send_async(parts[0], dst, options); });
+      },
+      "part"_a, "dst"_a, "loss_scale"_a, "streams"_a = nb::none());
   type.def("recv", [](PyGroup& self, const PyPart& given, int src) {
     return self.submit({given}, [&](auto parts) {
       return self.group().recv_async(parts[0].x, src, parts[0].key);

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinwire import _core, _state
 from thinwire._arguments import Output, Tensor, as_seed, export
@@ -34,7 +35,8 @@ def encode(
 def encoded_size(x: Tensor, codec: Policy, *, key: Key = None, role: Role = "unspecified") -> int:
     """Exactly how many bytes ``encode`` makes of a tensor with the shape and dtype of ``x``.
 
-    For ``lossless``, whose size depends on the values, it is the most that there can be.
+    For ``lossless``, whose size depends on the values, and for ``lowrank`` with a warm-up, it
+    is the most that there can be.
     """
     return _core.encoded_size(export(x), codec_for(x, codec, key, role, encoding=False))
 
@@ -62,15 +64,25 @@ class Encoder:
         self._streams = _core.Streams(as_seed(seed), 0, 1)
         self._lock = threading.Lock()
 
-    def encode(self, x: Tensor, out: Tensor = None) -> Any:
-        """As ``thinwire.encode``."""
+    def encode(self, x: Tensor, out: Tensor = None, *, loss_scale: float = 1.0) -> Any:
+        """As ``thinwire.encode``. The residual follows ``loss_scale``, the factor in the values."""
         codec = codec_for(x, self.codec, *self._label)
         with self._lock:
-            return part_used(_core.encode_next(export(x), codec, export(out), self._streams), out)
+            used = _core.encode_next(export(x), codec, export(out), self._streams, loss_scale)
+        return part_used(used, out)
+
+    def residual(self) -> NDArray[np.float32]:
+        """A flat copy of what feedback has yet to send. Empty stands for zeros."""
+        return np.frombuffer(self._streams.residual(""), np.float32)
 
     def state_dict(self) -> dict[str, Any]:
-        """The seed, the count of calls and the residual."""
+        """The seed, the count of calls, the residual and the last factor of ``lowrank``."""
         return _state.pack(*self._streams.mark().save())
+
+    def reset(self) -> None:
+        """Forget all calls, and so take a tensor of any shape again."""
+        with self._lock:
+            self._streams = _core.Streams(self._streams.seed, 0, 1)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         seed, records = _state.unpack(state)

@@ -53,14 +53,15 @@ class Group:
 
     Each collective returns its output, or with ``async_op=True`` a ``Work``. Every rank ends with
     the same bits. ``key`` names the tensor's codec state, and a codec with feedback needs one.
-    A policy may go by it, and by the ``role``.
+    A policy may go by it, and by the ``role``. ``loss_scale`` is the factor by which the values
+    are scaled, and residuals follow its changes.
 
     After one operation fails, every later one raises the same error.
     """
 
     def __init__(self, core: _core.Group) -> None:
         self._core = core
-        self._seed, _ = core.streams.mark().save()
+        self._seed = core.streams.seed
         self.rank = core.rank
         self.size = core.size
         self.engine = core.engine
@@ -89,6 +90,7 @@ class Group:
         out: Tensor = None,
         local_codec: Policy = "none",
         role: Role = "unspecified",
+        loss_scale: float = 1.0,
     ) -> Any:
         """Replace ``x``, or fill ``out``, with the ``"sum"``, ``"mean"``, ``"min"`` or ``"max"``.
 
@@ -99,7 +101,7 @@ class Group:
         part, output = output_part(x, codec, key, role, out)
         reply = None if reply_codec is None else codec_for(x, reply_codec, key, role)
         future = self._core.all_reduce(
-            [part], reduction, reply, [codec_for(x, local_codec, key, role)]
+            [part], reduction, reply, [codec_for(x, local_codec, key, role)], loss_scale
         )
         return self._conclude(future, output.finish, async_op)
 
@@ -114,6 +116,7 @@ class Group:
         out: Sequence[Tensor] | Tensor = None,
         local_codec: Policy = "none",
         role: Role = "unspecified",
+        loss_scale: float = 1.0,
     ) -> Any:
         """Reduce a list of tensors in one exchange, and return this rank's 1-D slice of each.
 
@@ -138,7 +141,7 @@ class Group:
             parts.append(part)
             outputs.append(output)
             local_codecs.append(codec_for(x, local_codec, name, role, position=position))
-        future = self._core.reduce_scatter(parts, reduction, None, local_codecs)
+        future = self._core.reduce_scatter(parts, reduction, None, local_codecs, loss_scale)
         finish = outputs[0].finish if single else lambda: [output.finish() for output in outputs]
         return self._conclude(future, finish, async_op)
 
@@ -224,9 +227,11 @@ class Group:
         async_op: bool = False,
         *,
         role: Role = "unspecified",
+        loss_scale: float = 1.0,
     ) -> Any:
         """Send ``x`` to one rank. A large send ends only once that rank is in ``recv``."""
-        future = self._core.send(_parts.input_part(x, codec, key, role), operator.index(dst))
+        part = _parts.input_part(x, codec, key, role)
+        future = self._core.send(part, operator.index(dst), loss_scale)
         return self._conclude(future, lambda: None, async_op)
 
     def recv(self, out: Tensor, src: int, key: Key = None, async_op: bool = False) -> Any:

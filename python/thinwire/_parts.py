@@ -21,22 +21,28 @@ def as_op(op: str) -> _core.ReduceOp:
     return _core.ReduceOp[op]
 
 
-def input_part(x: Tensor, codec: Policy, key: Key, role: Role, position: int | None = None) -> Part:
-    if x is None:
-        raise TypeError("expected a tensor, not None")
-    chosen = codec_for(x, codec, key, role, position=position)
-    return export(x), chosen, "" if key is None else str(key), None
+def input_part(x: Tensor, codec: Policy, key: Key, role: Role) -> Part:
+    chosen, name = _labels(x, codec, key, role, None)
+    return export(x), chosen, name, None
 
 
 def output_part(
     x: Tensor, codec: Policy, key: Key, role: Role, out: Tensor, position: int | None = None
 ) -> tuple[Part, Output]:
     """The result goes to ``out``, or without one over ``x``."""
-    source, chosen, name, _ = input_part(x, codec, key, role, position)
+    chosen, name = _labels(x, codec, key, role, position)
     output = Output(x if out is None else out)
     if out is None:
         return (output.export(), chosen, name, None), output
-    return (source, chosen, name, output.export()), output
+    return (export(x), chosen, name, output.export()), output
+
+
+def _labels(
+    x: Tensor, codec: Policy, key: Key, role: Role, position: int | None
+) -> tuple[Codec, str]:
+    if x is None:
+        raise TypeError("expected a tensor, not None")
+    return codec_for(x, codec, key, role, position=position), "" if key is None else str(key)
 
 
 def keys_for(key: Key | Sequence[Key], count: int) -> list[Key]:

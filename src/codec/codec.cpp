@@ -1,6 +1,7 @@
 #include "thinwire/codec/codec.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "codec/formats/formats.h"
@@ -24,6 +25,29 @@ struct Registration {
   Residual residual = Residual::kSmall;
 };
 
+LowRankOptions parse_low_rank(const Options& options) {
+  const LowRankOptions defaults;
+  return {.rank = options.count("rank", 1).value_or(defaults.rank),
+          .columns = options.count("columns", 1).value_or(defaults.columns),
+          .factors = options.one_of("factors", {"fp32", "bf16", "int8", "int4"}),
+          .warm_start = !options.either("warm_start", "on", "off"),
+          .warmup = options.count("warmup").value_or(defaults.warmup)};
+}
+
+FormatPtr make_factors(const Options& options) {
+  const std::string name = parse_low_rank(options).factors;
+  if (name == "fp32") return {FormatPtr(), &storage_format(DType::kFloat32)};
+  return name == "bf16" ? make_bf16() : make_int(name == "int8" ? 8 : 4, Options(name, {}));
+}
+
+// What a receiver needs to know.
+Term low_rank_term(const LowRankOptions& options) {
+  return Term("lowrank")
+      .with("rank", options.rank, options.rank != LowRankOptions().rank)
+      .with("columns", options.columns, options.columns != 0)
+      .with("factors", options.factors, options.quantized());
+}
+
 const std::vector<Registration>& registry() {
   const auto exact = [](const Options&) { return FormatPtr(); };
   static const std::vector<std::string> int_options{"block", "mode", "grid", "rounding"};
@@ -46,6 +70,10 @@ const std::vector<Registration>& registry() {
       {"threshold1", {"threshold"}, make_threshold1, Residual::kImplied},
       {"threshold2", {"threshold"}, make_threshold2, Residual::kImplied},
       {"topk", {"fraction", "block", "bits"}, make_topk, Residual::kPilesUp},
+      {"lowrank",
+       {"rank", "columns", "factors", "warm_start", "feedback", "warmup"},
+       make_factors,
+       Residual::kImplied},
       // The choice that is safe without knowing the link or the model.
       {"auto", {}, [](const Options& options) { return make_int(8, options); }},
   };
@@ -81,13 +109,20 @@ Codec::Codec(std::string_view text) {
   if (entry == registry().end()) {
     throw std::invalid_argument(unknown_name("codec", Options::name_in(term), codec_names()));
   }
-  format_ = entry->make(Options(term, entry->options));
+  const Options options(term, entry->options);
+  format_ = entry->make(options);
   packed_ = entry->name == "lossless";
+  if (entry->name == "lowrank")
+    low_rank_ = std::make_shared<LowRankOptions>(parse_low_rank(options));
   implies_feedback_ = entry->residual == Residual::kImplied;
-  if (implies_feedback_) feedback_.emplace();
+  if (implies_feedback_ && !options.either("feedback", "on", "off")) feedback_.emplace();
   if (plus == text.npos) return;
 
+  if (low_rank_ && !feedback_) throw std::invalid_argument("choose either feedback=off or +ef");
   feedback_ = parse_feedback(text.substr(plus + 1));
+  if (low_rank_ && feedback_->beta != 0) {
+    throw std::invalid_argument("lowrank keeps no moving average of its errors: leave beta out");
+  }
   if (exact()) {
     throw std::invalid_argument(cat("'", term, "' makes no error to feed back: use '", term,
                                     "' alone, or a lossy codec as in 'int4+ef'"));
@@ -109,23 +144,33 @@ Codec::Codec(std::string_view text) {
 }
 
 std::string Codec::name() const {
-  if (!feedback_ || (implies_feedback_ && *feedback_ == FeedbackOptions())) return format_name();
-  return format_name() + Term("+ef")
-                             .with("beta", feedback_->beta, feedback_->beta != 0)
-                             .with("reset", feedback_->reset, feedback_->reset != 0)
-                             .with("bits", feedback_->bits, feedback_->bits != 32)
-                             .text();
+  std::string term = !low_rank_ ? format_name()
+                                : low_rank_term(*low_rank_)
+                                      .with("warm_start", "off", !low_rank_->warm_start)
+                                      .with("feedback", "off", !feedback_)
+                                      .with("warmup", low_rank_->warmup, low_rank_->warmup != 0)
+                                      .text();
+  if (!feedback_ || (implies_feedback_ && *feedback_ == FeedbackOptions())) return term;
+  return term + Term("+ef")
+                    .with("beta", feedback_->beta, feedback_->beta != 0)
+                    .with("reset", feedback_->reset, feedback_->reset != 0)
+                    .with("bits", feedback_->bits, feedback_->bits != 32)
+                    .text();
 }
 
 std::string Codec::format_name() const {
   if (exact()) return packed_ ? "lossless" : "none";
-  return format_->name();
+  return low_rank_ ? low_rank_term(*low_rank_).text() : format_->name();
 }
 
 double Codec::ratio(DType dtype) const {
   const Codec applied = for_dtype(dtype);
   if (applied.exact()) return applied.packed_ ? lossless::typical_ratio(dtype) : 1;
-  return format_->nominal_bits() / static_cast<double>(8 * item_size(dtype));
+  const double ratio = format_->nominal_bits() / static_cast<double>(8 * item_size(dtype));
+  if (!low_rank_) return ratio;
+  const auto side = static_cast<double>(with_columns(1024).low_rank_->columns);
+  const double share = 2 * static_cast<double>(low_rank_->rank) / side;
+  return share < 1 ? share * ratio : 1;
 }
 
 Codec Codec::for_dtype(DType dtype) const {
@@ -135,13 +180,38 @@ Codec Codec::for_dtype(DType dtype) const {
 Codec Codec::for_whole(DType dtype, const Shape& shape) const {
   Codec applied = for_dtype(dtype);
   if (applied.exact()) return applied;
+  if (low_rank_) return with_columns(shape.empty() ? 1 : shape.back()).for_matrix(count_of(shape));
   if (FormatPtr fitted = format_->for_whole(shape)) applied.format_ = std::move(fitted);
   return applied;
 }
 
-Codec Codec::scaled(float factor) const {
+Codec Codec::with_columns(std::size_t columns) const {
+  if (!low_rank_ || low_rank_->columns != 0) return *this;
+  LowRankOptions options = *low_rank_;
+  options.columns = std::max<std::size_t>(columns, 1);
   Codec applied = *this;
-  if (FormatPtr fitted = exact() ? nullptr : format_->scaled(factor))
+  applied.low_rank_ = std::make_shared<LowRankOptions>(std::move(options));
+  return applied;
+}
+
+Codec Codec::for_matrix(std::size_t count, std::size_t saving) const {
+  if (!low_rank_) return *this;
+  const std::size_t columns = low_rank_->columns;
+  if (columns == 0 || count % columns != 0) {
+    throw std::invalid_argument(cat(count, " values do not make whole rows of columns=", columns));
+  }
+  const std::size_t rows = count / columns;
+  // A rank that the matrix cannot have saves nothing either.
+  const std::size_t rank = std::min({low_rank_->rank, rows, columns});
+  return saving * rank * (rows + columns) < count ? *this : Codec();
+}
+
+Codec Codec::scaled(float factor) const {
+  if (!std::isfinite(factor) || factor <= 0) {
+    throw std::invalid_argument("the loss scale must be positive and finite");
+  }
+  Codec applied = *this;
+  if (FormatPtr fitted = exact() || factor == 1 ? nullptr : format_->scaled(factor))
     applied.format_ = std::move(fitted);
   return applied;
 }

@@ -34,11 +34,11 @@ std::optional<std::size_t> Options::power_of_two(std::string_view option, std::s
   return value;
 }
 
-std::optional<std::size_t> Options::count(std::string_view option) const {
+std::optional<std::size_t> Options::count(std::string_view option, long long least) const {
   const auto text = find(option);
   if (!text) return std::nullopt;
   const long long value = parse_integer(*text).value_or(-1);
-  if (value < 0) refuse(option, "a whole number from 0 up");
+  if (value < least) refuse(option, cat("a whole number from ", least, " up"));
   return value;
 }
 
@@ -55,10 +55,16 @@ std::optional<float> Options::number(std::string_view option, std::string_view w
   return value + 0.0F;  // No -0, which would give one codec two names.
 }
 
+std::string Options::one_of(std::string_view option, const std::vector<std::string>& words) const {
+  const std::string_view word = find(option).value_or(words.front());
+  if (std::ranges::find(words, word) == words.end()) {
+    throw std::invalid_argument(unknown_name(option, word, words));
+  }
+  return std::string(word);
+}
+
 bool Options::either(std::string_view option, const char* off, const char* on) const {
-  const std::string_view word = find(option).value_or(off);
-  if (word != off && word != on) throw std::invalid_argument(unknown_name(option, word, {off, on}));
-  return word == on;
+  return one_of(option, {off, on}) == on;
 }
 
 std::optional<std::string_view> Options::find(std::string_view option) const {

@@ -23,10 +23,12 @@ class Options {
 
   std::optional<std::size_t> power_of_two(std::string_view option, std::size_t least,
                                           std::size_t most) const;
-  std::optional<std::size_t> count(std::string_view option) const;
+  std::optional<std::size_t> count(std::string_view option, long long least = 0) const;
   /// A finite number for which `fits` holds. `wanted` says that in words.
   std::optional<float> number(std::string_view option, std::string_view wanted,
                               bool (*fits)(float)) const;
+  /// By default the first.
+  std::string one_of(std::string_view option, const std::vector<std::string>& words) const;
   /// Whether the value is the word `on`, and not the default, `off`.
   bool either(std::string_view option, const char* off, const char* on) const;
 

@@ -29,6 +29,13 @@ bool Residual::is_finite() const {
   return run({.count = count_, .inputs = {&values, 1}, .check_finite = true});
 }
 
+std::shared_ptr<Residual> Residual::widened() const {
+  auto copy = std::make_shared<Residual>(count_, 32);
+  const Operand values = operand();
+  run({.count = count_, .inputs = {&values, 1}, .decoded = copy->operand()});
+  return copy;
+}
+
 void carry_over(const Feedback& feedback, std::size_t first, std::size_t count) {
   const auto& [before, after, gain, beta] = feedback;
   if (!after) return;

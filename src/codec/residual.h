@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "codec/step.h"
@@ -21,8 +22,12 @@ class Residual {
   std::size_t count() const { return count_; }
   int bits() const { return bits_; }
   std::span<std::byte> bytes() { return bytes_; }
+  /// Of the 32-bit form.
+  float* floats() { return reinterpret_cast<float*>(bytes_.data()); }
   Operand operand() const;
   bool is_finite() const;
+  /// A copy in 32 bits.
+  std::shared_ptr<Residual> widened() const;
 
  private:
   std::size_t count_;

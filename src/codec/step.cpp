@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "codec/formats/formats.h"
+#include "codec/low_rank/factors.h"
 #include "codec/simd.h"
 #include "codec/tile_math.h"
 #include "core/bytes.h"
@@ -300,6 +301,7 @@ bool run_range(const Step& step, std::size_t length, std::size_t first, std::siz
 }  // namespace
 
 std::size_t payload_bound(const Codec& codec, DType dtype, std::size_t count) {
+  if (codec.low_rank() != nullptr) return low_rank::Factors::payload_size(codec, count);
   if (codec.packed()) return lossless::Payload::size_bound(dtype, count);
   return codec.exact() ? count * item_size(dtype) : codec.format()->encoded_size(count);
 }

@@ -1,78 +1,38 @@
 #include "thinwire/codec/streams.h"
 
 #include <algorithm>
-#include <cmath>
 #include <mutex>
 #include <stdexcept>
 
+#include "codec/record.h"
 #include "codec/stream_call.h"
-#include "core/bytes.h"
 #include "core/random.h"
+#include "core/text.h"
 
 namespace thinwire {
 namespace {
 
-constexpr std::string_view kMagic = "TWS";
-constexpr std::uint8_t kVersion = 1;
-
-// A residual is never written once it is in a record, so records are cheap to copy.
-struct Record {
-  std::uint64_t calls = 0;
-  float loss_scale = 1;   // The scale of the values that left the residual.
-  std::uint64_t age = 0;  // How many calls have added to it.
-  std::shared_ptr<Residual> residual;
-};
+using low_rank::Outline;
 using Records = std::map<std::string, Record>;
 
-struct Owner {
-  std::int32_t rank;
-  std::int32_t size;
-  bool operator==(const Owner&) const = default;
-};
-
-std::vector<std::byte> write_record(const Record& record, Owner owner) {
-  Residual none(0, 32);
-  Residual& residual = record.residual ? *record.residual : none;
-  ByteWriter writer;
-  writer.put_bytes(bytes_of(kMagic)).put(kVersion).put(record.loss_scale).put(owner);
-  writer.put(record.calls).put(record.age).put<std::uint64_t>(residual.count());
-  return writer.put<std::uint64_t>(residual.bits()).put_bytes(residual.bytes()).take();
-}
-
-std::pair<Record, Owner> read_record(std::span<const std::byte> bytes) {
-  ByteReader reader(bytes, "codec state");
-  reader.expect_format(kMagic, kVersion);
-  Record record;
-  record.loss_scale = reader.get<float>();
-  const auto owner = reader.get<Owner>();
-  record.calls = reader.get<std::uint64_t>();
-  record.age = reader.get<std::uint64_t>();
-  const auto count = reader.get<std::uint64_t>();
-  const auto bits = reader.get<std::uint64_t>();
-  const auto values = reader.rest();
-  if (bits != 32 && bits != 8) reader.fail("its residual has neither 32 bits nor 8");
-  if (count > kMaxValues || values.size() != Residual::size_of(count, static_cast<int>(bits))) {
-    reader.fail("its residual has the wrong length");
-  }
-  if (!std::isfinite(record.loss_scale) || record.loss_scale <= 0) {
-    reader.fail("its loss scale is not a positive number");
-  }
-  if (count > 0) {
-    record.residual = std::make_shared<Residual>(count, bits);
-    std::memcpy(record.residual->bytes().data(), values.data(), values.size());
-    if (!record.residual->is_finite()) reader.fail("its residual is not finite");
-  }
-  return {record, owner};
-}
+std::string of_key(const std::string& key) { return key.empty() ? "" : cat(" of '", key, "'"); }
 
 }  // namespace
 
 struct StreamCall::Stream {
+  void end_call() {
+    if (--running > 0) return;
+    running_count = 0;
+    running_matrix = {};
+  }
+
   Record record;
   // The last residual but one, to be written over unless a mark still holds it.
   std::shared_ptr<Residual> spare;
+  std::shared_ptr<low_rank::Remainder> spare_remainder;
   std::uint64_t running = 0;
   std::size_t running_count = 0;  // The length that running calls with feedback have.
+  Outline running_matrix;
 };
 
 struct Streams::State {
@@ -111,6 +71,11 @@ struct Streams::Mark::Saved {
 Streams::Streams(std::uint64_t seed, int rank, int size)
     : state_(std::make_shared<State>(seed, Owner{rank, size})) {}
 
+std::uint64_t Streams::seed() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->seed;
+}
+
 bool Streams::belongs_to(int rank, int size) const { return state_->owner == Owner{rank, size}; }
 
 Streams::Mark Streams::mark() const {
@@ -119,6 +84,15 @@ Streams::Mark Streams::mark() const {
   mark.saved_ =
       std::make_shared<Mark::Saved>(Mark::Saved{state_->seed, state_->owner, state_->records()});
   return mark;
+}
+
+std::vector<float> Streams::residual(const std::string& key) const {
+  const Mark now = mark();
+  const auto found = now.saved_->records.find(key);
+  auto residual = found == now.saved_->records.end() ? nullptr : found->second.settled_residual();
+  if (!residual) return {};
+  if (residual->bits() != 32) residual = residual->widened();
+  return {residual->floats(), residual->floats() + residual->count()};
 }
 
 void Streams::rewind(const Mark& mark) { state_->replace(mark.saved_->seed, mark.saved_->records); }
@@ -147,20 +121,38 @@ void Streams::load_state_dict(const StateDict& state, bool residuals) {
   state_->replace(state.seed, records);
 }
 
+Codec StreamCall::next_codec(const Streams& streams, const std::string& key, const Codec& low_rank,
+                             std::size_t count) {
+  const std::lock_guard lock(streams.state_->mutex);
+  const Stream& stream = streams.state_->streams[key];
+  const Outline known = stream.record.qt ? stream.record.matrix : stream.running_matrix;
+  const Outline given = Outline::of(low_rank, count);
+  if (known != Outline() && known != given && low_rank.remembers()) {
+    throw std::invalid_argument(cat("the low-rank state", of_key(key), " is for a matrix of ",
+                                    known.rows, " x ", known.columns,
+                                    ", and this tensor is one of ", given.rows, " x ",
+                                    given.columns, ": each tensor needs a stream of its own"));
+  }
+  return stream.record.calls + stream.running < low_rank.low_rank()->warmup ? Codec() : low_rank;
+}
+
 StreamCall::StreamCall(const Streams& streams, const std::string& key, Options options)
     : state_(streams.state_), options_(options) {
   const std::lock_guard lock(state_->mutex);
   stream_ = &state_->streams[key];
   if (options.feedback) {
-    const auto& residual = stream_->record.residual;
-    const std::size_t expected = residual ? residual->count() : stream_->running_count;
+    const Record& record = stream_->record;
+    const std::size_t expected = record.residual    ? record.residual->count()
+                                 : record.remainder ? record.remainder->matrix().count()
+                                                    : stream_->running_count;
     if (expected != 0 && expected != options.count) {
-      throw std::invalid_argument(cat("the residual", key.empty() ? "" : cat(" of '", key, "'"),
-                                      " has ", expected, " values, and this tensor has ",
-                                      options.count, ": each tensor needs a stream of its own"));
+      throw std::invalid_argument(cat("the residual", of_key(key), " has ", expected,
+                                      " values, and this tensor has ", options.count,
+                                      ": each tensor needs a stream of its own"));
     }
     stream_->running_count = options.count;
   }
+  if (factored()) stream_->running_matrix = matrix();
   const std::uint64_t turn = stream_->record.calls + stream_->running++;
   seed_ = random_word(random_word(random_word(state_->seed, hash(key)), turn), state_->owner.rank);
 }
@@ -168,44 +160,70 @@ StreamCall::StreamCall(const Streams& streams, const std::string& key, Options o
 StreamCall::~StreamCall() {
   if (stream_ == nullptr) return;
   const std::lock_guard lock(state_->mutex);
-  if (--stream_->running == 0) stream_->running_count = 0;
+  stream_->end_call();
 }
 
 std::uint64_t StreamCall::seed(int hop) const { return random_word(seed_, hop); }
 
 bool StreamCall::follows(const StreamCall& earlier) const {
-  return options_.feedback && stream_ == earlier.stream_;
+  return (options_.feedback || factored()) && stream_ == earlier.stream_;
 }
 
 void StreamCall::open() {
-  if (!options_.feedback || options_.count == 0) return;
+  const bool feeds_back = options_.feedback && options_.count > 0;
+  if (!feeds_back && !factored()) return;
   const std::lock_guard lock(state_->mutex);
-  next_ = std::move(stream_->spare);
-  const int bits = options_.feedback->bits;
-  if (next_.use_count() != 1 || next_->count() != options_.count || next_->bits() != bits) {
-    next_ = std::make_shared<Residual>(options_.count, bits);
-  }
   const Record& record = stream_->record;
-  feedback_ = {.after = next_->operand(),
-               .gain = options_.loss_scale / record.loss_scale,
-               .beta = options_.feedback->beta};
-  if (record.residual) feedback_.before = record.residual->operand();
+  if (factored()) {
+    low_rank_ = {.seed = random_word(state_->seed, record.calls),
+                 .after = std::move(stream_->spare_remainder)};
+    if (low_rank_.after.use_count() != 1 || low_rank_.after->matrix() != matrix()) {
+      low_rank_.after = std::make_shared<low_rank::Remainder>(matrix());
+    }
+    if (record.matrix == matrix()) low_rank_.qt = record.qt;
+  } else {
+    next_ = std::move(stream_->spare);
+    const int bits = options_.feedback->bits;
+    if (next_.use_count() != 1 || next_->count() != options_.count || next_->bits() != bits) {
+      next_ = std::make_shared<Residual>(options_.count, bits);
+    }
+    feedback_ = {.after = next_->operand(), .beta = options_.feedback->beta};
+  }
+  if (!feeds_back) return;
+
+  feedback_.gain = options_.loss_scale / record.loss_scale;
+  if (factored() && record.remainder) {
+    low_rank_.before = record.remainder;
+    return;
+  }
+  before_ = record.settled_residual();  // A policy may have changed the codec since.
+  if (before_ && factored() && before_->bits() != 32) before_ = before_->widened();
+  if (before_) feedback_.before = before_->operand();
 }
 
 void StreamCall::commit(bool finite) {
   const std::lock_guard lock(state_->mutex);
   Record& record = stream_->record;
-  ++record.calls;
-  if (next_) {
-    if (finite) {
-      std::swap(record.residual, next_);
-      record.loss_scale = options_.loss_scale;
-      const std::uint64_t reset = options_.feedback->reset;
-      if (++record.age >= reset && reset != 0) record = {.calls = record.calls};
-    }
-    stream_->spare = std::move(next_);
+  finite = finite && low_rank_.finite;
+  if (finite || !factored()) ++record.calls;
+  if (finite && low_rank_.qt) {
+    record.matrix = matrix();
+    record.qt = std::move(low_rank_.qt);
   }
-  if (--stream_->running == 0) stream_->running_count = 0;
+  if (finite && options_.feedback && options_.count > 0) {
+    std::swap(record.residual, next_);
+    std::swap(record.remainder, low_rank_.after);
+    record.loss_scale = options_.loss_scale;
+    const std::uint64_t reset = options_.feedback->reset;
+    if (++record.age >= reset && reset != 0) {
+      record = {.calls = record.calls, .matrix = record.matrix, .qt = record.qt};
+    }
+  }
+  before_.reset();
+  low_rank_.before.reset();
+  if (next_ || factored()) stream_->spare = factored() ? nullptr : std::move(next_);
+  if (low_rank_.after) stream_->spare_remainder = factored() ? std::move(low_rank_.after) : nullptr;
+  stream_->end_call();
   stream_ = nullptr;
 }
 

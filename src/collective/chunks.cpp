@@ -108,6 +108,7 @@ const Chunk& Cutter::next() {
   std::size_t used = 0;
   for (; member_ < members_->size(); ++member_, units_cut_ = 0) {
     Member& member = (*members_)[member_];
+    if (member.cargo != cargo_) continue;
     const Slice slice = slicing_(member);
     const std::size_t unit = unit_of(member);
     const std::size_t left = ceil_div(slice.count, unit) - units_cut_;

@@ -36,11 +36,16 @@ struct Segment {
 /// holds the seed, if the codec has one, and then the payload, padded to 8 bytes.
 using Chunk = std::vector<Segment>;
 
-/// Cuts a slice of each member into chunks, one at a time, at the same places for every hop.
+/// Cuts a slice of each member of a cargo into chunks, one at a time, at the same places for every
+/// hop.
 class Cutter {
  public:
-  Cutter(std::deque<Member>& members, Slicing slicing, std::size_t chunk_bytes)
-      : members_(&members), slicing_(std::move(slicing)), chunk_bytes_(chunk_bytes) {}
+  Cutter(std::deque<Member>& members, Slicing slicing, std::size_t chunk_bytes,
+         Cargo cargo = Cargo::kValues)
+      : members_(&members),
+        slicing_(std::move(slicing)),
+        chunk_bytes_(chunk_bytes),
+        cargo_(cargo) {}
 
   /// Empty after the last one. It lasts until the next call.
   const Chunk& next();
@@ -50,6 +55,7 @@ class Cutter {
   std::deque<Member>* members_;
   Slicing slicing_;
   std::size_t chunk_bytes_;
+  Cargo cargo_;
   std::size_t member_ = 0;
   std::size_t units_cut_ = 0;  // Of that member's slice.
   Chunk chunk_;

@@ -274,9 +274,11 @@ Future Group::barrier_async() {
   return state_->submit([&] { return plan_barrier(state_->context); });
 }
 
-Future Group::send_async(Part part, int dst) {
+Future Group::send_async(Part part, int dst, const SendOptions& options) {
   Request request(std::move(part), 0);
-  return state_->submit([&] { return plan_send(state_->context, std::move(request), dst); });
+  const PlanContext context = state_->context_with(options.streams);
+  return state_->submit(
+      [&] { return plan_send(context, std::move(request), dst, options.loss_scale); });
 }
 
 Future Group::recv_async(TensorView out, int src, std::string key) {

@@ -13,8 +13,16 @@
 namespace thinwire {
 
 /// A message's place in an operation. Each has a window of its own, so that results can always flow
-/// back, however many contributions are waiting, and sends pass collectives by.
-enum Lane : std::uint8_t { kDescriptions, kContributions, kResults, kDirect };
+/// back, however many contributions are waiting, sends pass collectives by, and the next
+/// operation need not wait for this one's second reduction.
+enum Lane : std::uint8_t {
+  kDescriptions,
+  kContributions,
+  kResults,
+  kDirect,
+  kSecondContributions,
+  kSecondResults
+};
 
 /// A loop over chunks. Each turn takes one message from every rank in `from`, and sends what `run`
 /// returns to every rank in `to`.
@@ -42,7 +50,8 @@ struct Stage {
   }
 
   std::vector<Leg> legs;
-  bool waits_for_earlier = false;  ///< Whether or not they share a queue.
+  /// Whether it waits for all earlier stages, and all later ones for it, whatever their queues.
+  bool fence = false;
   std::size_t turn = 0;
 };
 
@@ -59,8 +68,22 @@ struct Request {
   Codec local;
 };
 
+/// Which of an operation's stages carry a member.
+enum class Cargo : std::uint8_t {
+  kValues,
+  kMatrix,  ///< None do: it is under "lowrank", and other members stand in for it.
+  kLeftFactor,
+  kRightFactor,
+};
+
 /// A request, checked and with its defaults filled in.
 struct Member {
+  /// Where the payloads of a matrix's pieces lie, in a member that stands in for it.
+  struct Payloads {
+    std::vector<Range> sent;
+    std::vector<Range> received;
+  };
+
   Member(Request request, const Streams& streams, StreamCall::Options stream)
       : x(std::move(request.x)),
         out(request.out.value_or(x)),
@@ -75,6 +98,8 @@ struct Member {
   Codec reply;
   Codec local;
   StreamCall call;
+  Cargo cargo = codec.low_rank() != nullptr ? Cargo::kMatrix : Cargo::kValues;
+  std::optional<Payloads> payloads;
   bool two_level = false;  ///< Whether `local` is in use.
   bool writes = true;
   bool finite = true;  ///< Followed only where there is a residual to protect.

@@ -79,21 +79,51 @@ Leg leg_over(Cutter cutter, Leg route, Recipe recipe) {
 
 Planner::Planner(const PlanContext& context, const std::string& title, float loss_scale)
     : context_(context), layout_(*context.layout), loss_scale_(loss_scale) {
+  Codec().scaled(loss_scale);  // Checks it.
   operation_->description = title + context.settings;
 }
 
-void Planner::add(Request part, const Extras& extras) {
+// All ranks come to the same choice, even where their own pieces differ in size.
+void Planner::fit_low_rank(Request& part, const Extras& extras) const {
+  require(part.reply == part.codec && part.local.low_rank() == nullptr,
+          "lowrank is a whole reduction, not one hop of it: pass it as codec, with no other "
+          "reply_codec, and quantise its factors as in 'lowrank:factors=int8'");
+  require(!part.key.empty(), "lowrank keeps state for each tensor: name this one with a key");
+  const Shape& shape = extras.shape ? *extras.shape : part.x.shape();
+  const std::size_t count = count_of(shape);
+  const bool empty = shape.empty() || count == 0;
+  const std::size_t row = empty ? 1 : count / shape.front();
+  const Codec asked = part.codec.with_columns(extras.reduces || empty ? row : shape.back());
+  const std::size_t columns = asked.low_rank()->columns;
+  asked.for_matrix(count);  // Checks the columns.
+
+  const bool keeps_rows = !extras.shape || row % columns == 0;
+  const bool warm =
+      !StreamCall::next_codec(context_.streams, part.key, asked, part.x.count()).exact();
+  // A reduction makes two trips, which a small saving would not repay.
+  const std::size_t saving = extras.reduces ? 2 : 1;
+  part.codec = part.reply =
+      keeps_rows && warm ? asked.for_matrix(count / columns / extras.pieces * columns, saving)
+                         : Codec();
+  if (!part.codec.exact()) part.local = Codec();
+}
+
+Member& Planner::add(Request part, const Extras& extras) {
   auto feedback = feedback_of(part);
   require(part.key.size() <= kMaxKeyLength, "a key has at most 1024 bytes");
+  const bool low_rank = part.codec.low_rank() || part.reply.low_rank() || part.local.low_rank();
+  if (low_rank) fit_low_rank(part, extras);
   require(!feedback || !part.key.empty(),
           "a codec with feedback keeps a residual for each tensor: name this one with a key");
-  require(!feedback || keys_.insert(part.key).second, "two tensors have the same key");
+  require(!(feedback || low_rank) || keys_.insert(part.key).second,
+          "two tensors have the same key");
 
   std::string& text = operation_->description;
   text += cat("\n", describe(part.x.dtype(), extras.shape.value_or(part.x.shape())), " with codec ",
               part.codec.name());
   if (part.reply != part.codec) text += cat(" and reply codec ", part.reply.name());
-  if (part.local != Codec()) text += cat(" and local codec ", part.local.name());
+  if (!part.local.exact() || part.local.packed())
+    text += cat(" and local codec ", part.local.name());
   if (!part.key.empty()) text += cat(" under key '", printable(part.key, kMaxKeyLength), "'");
   require(text.size() <= Frame::kMaxSize, "there are too many tensors for one operation");
 
@@ -101,9 +131,11 @@ void Planner::add(Request part, const Extras& extras) {
   if (context_.size == 1) part.codec = part.reply = Codec();  // Nothing travels, or need be lost.
   feedback = extras.residual_count == 0U ? std::nullopt : feedback_of(part);
   for (Codec* codec : {&part.codec, &part.reply, &part.local}) *codec = codec->scaled(loss_scale_);
-  const StreamCall::Options stream{extras.residual_count.value_or(part.x.count()), feedback,
-                                   loss_scale_};
-  operation_->members.emplace_back(std::move(part), context_.streams, stream);
+  StreamCall::Options stream{extras.residual_count.value_or(part.x.count()), feedback, loss_scale_};
+  if (part.codec.low_rank() != nullptr && extras.residual_count != 0U) {
+    stream = StreamCall::Options::of(part.codec, part.x.count(), loss_scale_);
+  }
+  return operation_->members.emplace_back(std::move(part), context_.streams, stream);
 }
 
 std::vector<int> Planner::ranks_but(std::initializer_list<int> left_out) const {
@@ -115,8 +147,12 @@ std::vector<int> Planner::ranks_but(std::initializer_list<int> left_out) const {
 }
 
 Leg Planner::leg(Leg route, const Recipe& recipe, Slicing slicing) {
-  return leg_over({operation_->members, std::move(slicing), context_.chunk_bytes}, std::move(route),
-                  recipe);
+  for (Lane* lane : {&route.in, &route.out}) {
+    if (cargo_ == Cargo::kRightFactor)
+      *lane = *lane == kResults ? kSecondResults : kSecondContributions;
+  }
+  return leg_over({operation_->members, std::move(slicing), context_.chunk_bytes, cargo_},
+                  std::move(route), recipe);
 }
 
 void Planner::stage(Leg route, const Recipe& recipe, Slicing slicing) {
@@ -161,7 +197,7 @@ void Planner::reduce_to_owners(const Ownership& ownership, Leg route, Recipe rec
     return stage(std::move(route), recipe, ownership(rank));
   }
 
-  for (Member& member : operation_->members) member.two_level = true;
+  for (Member& member : operation_->members) member.two_level |= member.cargo == cargo_;
   // Each rank combines its host's values for its counterparts. Sending a host mate the slices of
   // all of its counterparts in turn is ZeRO++'s swizzle, with no copy.
   for (const int mate : host_mates()) {

@@ -30,11 +30,18 @@ class Planner {
   struct Extras {
     std::optional<std::size_t> residual_count;  ///< By default, that of `x`. With 0 there is none.
     std::optional<Shape> shape;                 ///< To describe it by, if that of `x` may differ.
+    /// For "lowrank". A reduction takes the first axis for the rows, and the others all but the
+    /// last.
+    bool reduces = false;
+    std::size_t pieces = 1;  ///< How many matrices `shape` is cut into.
   };
 
   Planner(const PlanContext& context, const std::string& title, float loss_scale = 1);
 
-  void add(Request part, const Extras& extras);
+  Member& add(Request part, const Extras& extras);
+  /// Says which members the following stages are for.
+  void carry(Cargo cargo) { cargo_ = cargo; }
+  Cargo cargo() const { return cargo_; }
   Operation& operation() { return *operation_; }
   Plan finish() { return std::move(operation_); }
 
@@ -52,6 +59,7 @@ class Planner {
   void spread_from_owners(const Ownership& ownership, Hop hop);
 
  private:
+  void fit_low_rank(Request& part, const Extras& extras) const;
   Leg leg(Leg route, const Recipe& recipe, Slicing slicing);
   /// A stage with `make(owner)` for the rank at place `local_rank` of each host.
   void for_each_host(int local_rank, const std::function<Leg(int owner)>& make);
@@ -61,6 +69,7 @@ class Planner {
   const PlanContext& context_;
   const Layout& layout_;
   float loss_scale_;
+  Cargo cargo_ = Cargo::kValues;
   std::set<std::string> keys_;
   Plan operation_ = std::make_unique<Operation>();
 };

@@ -31,7 +31,7 @@ Plan plan_all_gather(const PlanContext& context, std::vector<Request> parts, con
 Plan plan_all_to_all(const PlanContext& context, Request part, const Sizes& sizes);
 Plan plan_barrier(const PlanContext& context);
 
-Plan plan_send(const PlanContext& context, Request part, int dst);
+Plan plan_send(const PlanContext& context, Request part, int dst, float loss_scale);
 Plan plan_recv(const PlanContext& context, Request part, int src);
 
 }  // namespace thinwire

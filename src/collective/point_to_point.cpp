@@ -1,7 +1,7 @@
 // A send is a label and then chunks, all on one lane. The label tells the receiver how to read
 // them.
 
-#include "collective/planner.h"
+#include "collective/factored.h"
 #include "core/bytes.h"
 
 namespace thinwire {
@@ -41,26 +41,42 @@ void check_peer(const PlanContext& context, int peer) {
   require(peer != context.rank, "a rank cannot send to itself");
 }
 
+// Returns the stage that turns them into the member's values.
+Stage expect_factors(Operation& operation, Member& member) {
+  const std::size_t columns = member.codec.low_rank()->columns;
+  if (columns == 0 || member.x.count() % columns != 0 ||
+      member.codec.for_matrix(member.x.count()).exact()) {
+    throw DecodeError("invalid label of a send: its factors do not fit its tensor");
+  }
+  member.cargo = Cargo::kMatrix;
+  Shipping shipping;
+  shipping.add(operation, member, {}, {{0, member.x.count()}});
+  return shipping.unpacking();
+}
+
 }  // namespace
 
-Plan plan_send(const PlanContext& context, Request part, int dst) {
+Plan plan_send(const PlanContext& context, Request part, int dst, float loss_scale) {
   check_peer(context, dst);
   require(!part.out, "send has no output");
-  const Label label{describe(part.x.dtype(), part.x.shape()), part.key, part.codec,
-                    context.chunk_bytes};
+  Label label{describe(part.x.dtype(), part.x.shape()), part.key, {}, context.chunk_bytes};
   if (!part.key.empty())
     part.key += cat(" to ", dst);  // What one rank is owed must not go to another.
-  Planner plan(context, cat("send to rank ", dst));
-  plan.add(std::move(part), {});
+  Planner plan(context, cat("send to rank ", dst), loss_scale);
+  Member& member = plan.add(std::move(part), {});
+  member.writes = false;
+  label.codec = member.codec;
   Operation& operation = plan.operation();
   operation.track = Track::sends_to(dst);
-  operation.members[0].writes = false;
+  Shipping shipping;
+  if (member.cargo == Cargo::kMatrix)
+    shipping.add(operation, member, {{&member, {0, member.x.count()}}}, {});
   const auto tell = [label](auto /*messages*/, const BufferPool& pool) {
     return label.write(pool);
   };
   operation.stages.push_back({{{.to = {dst}, .out = kDirect, .turns = 1, .run = tell}}});
   plan.stage({.to = {dst}, .out = kDirect}, {.own_place = 0, .outgoing = Hop::kOut});
-  return plan.finish();
+  return shipping.wrap(plan.finish());
 }
 
 Plan plan_recv(const PlanContext& context, Request part, int src) {
@@ -74,7 +90,7 @@ Plan plan_recv(const PlanContext& context, Request part, int src) {
   operation.members.emplace_back(std::move(part), Streams(), StreamCall::Options());  // Stateless.
 
   const Leg route{.from = {src}, .in = kDirect, .turns = 1};
-  operation.stages = {{{route}}, {{route}}};
+  operation.stages = {{{route}}, {{route}}, computing({})};  // The label says what the last two do.
   operation.stages[0].legs[0].run = [&operation, expected, route, rank = context.rank](
                                         std::span<const Buffer> messages, auto& /*pool*/) {
     const Label label = Label::read(messages[0]);
@@ -84,6 +100,7 @@ Plan plan_recv(const PlanContext& context, Request part, int src) {
     }
     Member& member = operation.members[0];
     member.codec = member.reply = label.codec.for_dtype(member.x.dtype());
+    if (member.codec.low_rank() != nullptr) operation.stages[2] = expect_factors(operation, member);
     operation.stages[1].legs[0] =
         leg_over({operation.members, whole, label.chunk_bytes}, route, {.store = true});
     return Buffer();

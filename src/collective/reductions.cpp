@@ -1,7 +1,6 @@
-#include <cmath>
 #include <map>
 
-#include "collective/planner.h"
+#include "collective/factored.h"
 #include "core/bytes.h"
 
 namespace thinwire {
@@ -14,10 +13,9 @@ Planner begin(const PlanContext& context, std::string_view name, const std::vect
               const ReduceOptions& options) {
   constexpr std::string_view kOps[] = {"sum", "mean", "min", "max"};
   const ReduceOp op = options.op;
-  require(std::isfinite(options.loss_scale) && options.loss_scale > 0,
-          "the loss scale must be positive and finite");
   for (const Request& part : parts) {
     if (op == ReduceOp::kMin || op == ReduceOp::kMax) {
+      require(part.codec.low_rank() == nullptr, "lowrank can only take a sum or a mean");
       require(
           !part.codec.has_feedback() && !part.reply.has_feedback() && !part.local.has_feedback(),
           "errors do not add up in a minimum or maximum: use a codec without feedback");
@@ -40,16 +38,34 @@ Recipe reducing(ReduceOp op, int size) {
 
 // A result must not change with the tensors that share its operation. So a lossy tensor's plan
 // depends on the group alone, and exact ones have a choice only where both plans add in rank order.
-bool should_gather(const std::deque<Member>& members, const PlanContext& context) {
-  if (context.size <= 2) {
-    return std::ranges::all_of(members, [](const Member& m) { return m.codec == m.reply; });
-  }
+bool should_gather(Planner& plan, const PlanContext& context) {
   std::size_t bytes = 0;
-  for (const Member& member : members) {
-    if (!member.codec.exact() || !member.reply.exact()) return false;
+  for (const Member& member : plan.operation().members) {
+    if (member.cargo != plan.cargo()) continue;
+    const bool exact = member.codec.exact() && member.reply.exact();
+    if (context.size <= 2 ? member.codec != member.reply : !exact) return false;
     bytes += member.x.size_bytes();
   }
-  return !context.layout->two_level() && bytes <= kGatherBytes / (context.size - 1);
+  return context.size <= 2 ||
+         (!context.layout->two_level() && bytes <= kGatherBytes / (context.size - 1));
+}
+
+void add_all_reduce(Planner& plan, const PlanContext& context, ReduceOp op) {
+  Recipe recipe = reducing(op, context.size);
+  if (should_gather(plan, context)) {
+    // Everyone combines everyone's bytes, its own included: one trip and one lossy step.
+    plan.stage({.to = plan.ranks_but({})}, {.own_place = 0, .outgoing = Hop::kOut});
+    return plan.stage({.from = plan.ranks_but({})}, recipe);
+  }
+  // Each rank reduces one share, and takes its own result from the bytes that it sends back.
+  const Ownership shares = [&](int rank) { return share_of(rank, context.size); };
+  recipe.outgoing = Hop::kBack;
+  plan.reduce_to_owners(shares, plan.to_everyone(), recipe);
+  plan.spread_from_owners(shares, Hop::kBack);
+}
+
+FactorReduction::AllReduce summing(const PlanContext& context) {
+  return [&context](Planner& plan) { add_all_reduce(plan, context, ReduceOp::kSum); };
 }
 
 // No part's `out` may meet the memory of another part.
@@ -88,8 +104,8 @@ void share_verdicts(Planner& plan, int rank) {
   };
   const std::vector<int> others = plan.ranks_but({rank});
   auto& stages = plan.operation().stages;
-  stages.push_back({.legs = {{.to = others, .out = kResults, .turns = 1, .run = tell}},
-                    .waits_for_earlier = true});
+  stages.push_back(
+      {.legs = {{.to = others, .out = kResults, .turns = 1, .run = tell}}, .fence = true});
   stages.push_back({.legs = {{.from = others, .in = kResults, .turns = 1, .run = hear}}});
 }
 
@@ -106,20 +122,11 @@ Plan plan_all_reduce(const PlanContext& context, std::vector<Request> parts,
   Planner plan = begin(context, "all_reduce", parts, options);
   for (Request& part : parts) {
     check_in_place(part);
-    plan.add(std::move(part), {});
+    plan.add(std::move(part), {.reduces = true});
   }
-  Recipe recipe = reducing(options.op, context.size);
-  if (should_gather(plan.operation().members, context)) {
-    // Everyone combines everyone's bytes, its own included: one trip and one lossy step.
-    plan.stage({.to = plan.ranks_but({})}, {.own_place = 0, .outgoing = Hop::kOut});
-    plan.stage({.from = plan.ranks_but({})}, recipe);
-    return plan.finish();
-  }
-  // Each rank reduces one share, and takes its own result from the bytes that it sends back.
-  const Ownership shares = [&](int rank) { return share_of(rank, context.size); };
-  recipe.outgoing = Hop::kBack;
-  plan.reduce_to_owners(shares, plan.to_everyone(), recipe);
-  plan.spread_from_owners(shares, Hop::kBack);
+  FactorReduction factors(plan, context, options.op);
+  add_all_reduce(plan, context, options.op);
+  factors.finish(summing(context), [](const Member& member) { return Range{0, member.x.count()}; });
   return plan.finish();
 }
 
@@ -139,9 +146,11 @@ Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
     require(
         lies_at(*part.out, part.x, own.first) || !part.out->overlaps(part.x),
         "out must be this rank's own slice of the input, or lie wholly apart from it in memory");
-    feedback = feedback || part.codec.has_feedback() || part.local.has_feedback();
+    const bool asks =
+        (part.codec.has_feedback() && !part.codec.low_rank()) || part.local.has_feedback();
+    feedback = feedback || asks;
     const std::size_t residual_count = size * stride(part.x);
-    plan.add(std::move(part), {.residual_count = residual_count});
+    plan.add(std::move(part), {.residual_count = residual_count, .reduces = true});
   }
   check_outputs_apart(plan.operation().members);
   const Ownership slices = [=](int rank) {
@@ -150,7 +159,11 @@ Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
       return Slice{range.count, range.first, 0, rank * stride(member.x), rank};
     };
   };
+  FactorReduction factors(plan, context, options.op);
   plan.reduce_to_owners(slices, {}, reducing(options.op, size));
+  factors.finish(summing(context), [&](const Member& member) {
+    return scattered_range(member.x.count(), context.rank, size);
+  });
   if (feedback) share_verdicts(plan, context.rank);
   return plan.finish();
 }

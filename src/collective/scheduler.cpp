@@ -24,6 +24,10 @@ bool agreed(const Operation& operation) {
   return !operation.track.collective() || operation.stages[1].finished();
 }
 
+bool is_agreement(const Stage& stage) {
+  return stage.legs[0].in == kDescriptions || stage.legs[0].out == kDescriptions;
+}
+
 // The operation, and one of its tensors: number `line`, counting from 1.
 std::string summarize(std::string_view description, std::size_t line = 1) {
   const auto lines = split(description, '\n');
@@ -172,10 +176,13 @@ bool Scheduler::take_turns() {
     if (!std::exchange(running.begun, true)) {
       for (Member& member : operation.members) member.call.open();
     }
-    bool all_finished = true;
+    bool unfinished = false;  // Agreement aside, which no fence waits for.
+    bool fenced = false;
     for (Stage& stage : operation.stages) {
       if (stage.finished()) continue;
-      const bool held = !std::exchange(all_finished, false) && stage.waits_for_earlier;
+      const bool held = fenced || (stage.fence && unfinished);
+      fenced |= stage.fence;
+      unfinished |= !is_agreement(stage);
       if (!claims.claim(stage) || held) continue;
       Leg& leg = stage.current();
       // A peer's chunks mean nothing until it is known to be in the same operation.

@@ -7,9 +7,6 @@
 
 namespace thinwire {
 
-/// Equal for the processes that share a loopback interface. Host names say nothing of that.
-std::string host_id();
-
 /// The size of the job, if an MPI launcher started this very process, and not a launcher above it.
 std::optional<int> mpi_launch_size();
 

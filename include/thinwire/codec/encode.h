@@ -12,7 +12,8 @@
 
 namespace thinwire {
 
-/// Exactly how many bytes `encode` writes, header included. For "lossless", the most that it may.
+/// Exactly how many bytes `encode` writes, header included. For "lossless", and for "lowrank"
+/// with a warm-up, the most that it may.
 std::size_t encoded_size(DType dtype, const Shape& shape, const Policy& codec);
 
 /// Writes `x` as self-describing bytes, and returns the part of `out` that they fill. Without a
@@ -23,8 +24,10 @@ std::vector<std::byte> encode(const TensorView& x, const Policy& codec,
                               std::optional<std::uint64_t> seed = {});
 
 /// As `encode`, for the next value of the stream `key`. Calls on one stream must not overlap.
+/// Its residual follows the changes of `loss_scale`, the factor by which the values are scaled.
 std::span<std::byte> encode_next(const TensorView& x, const Policy& codec, std::span<std::byte> out,
-                                 Streams& streams, const std::string& key = "");
+                                 Streams& streams, const std::string& key = "",
+                                 float loss_scale = 1);
 
 struct EncodedInfo {
   DType dtype = DType::kFloat32;
@@ -48,9 +51,14 @@ class Encoder {
   Encoder(Encoder&&) = default;
   Encoder& operator=(Encoder&&) = default;
 
-  std::span<std::byte> encode(const TensorView& x, std::span<std::byte> out);
-  std::vector<std::byte> encode(const TensorView& x);
+  std::span<std::byte> encode(const TensorView& x, std::span<std::byte> out, float loss_scale = 1);
+  std::vector<std::byte> encode(const TensorView& x, float loss_scale = 1);
 
+  /// What feedback has yet to send, in row-major order. Empty stands for zeros.
+  std::vector<float> residual() const { return streams_.residual(); }
+
+  /// Forgets all calls, and so takes a tensor of any shape again.
+  void reset() { streams_ = Streams(streams_.seed()); }
   StateDict state_dict() const { return streams_.state_dict(); }
   void load_state_dict(const StateDict& state) { streams_.load_state_dict(state); }
 

@@ -17,7 +17,8 @@ struct StateDict {
 
 /// What codecs remember between calls. A *stream* is the successive values of one tensor, named by
 /// a key; it has a count of completed calls, which picks the next random numbers, and under error
-/// feedback a residual. A stream advances only when an operation succeeds.
+/// feedback a residual. "lowrank" adds its last factor. A stream advances only when an operation
+/// succeeds.
 ///
 /// Copies share the same state, and any thread may use them.
 class Streams {
@@ -37,6 +38,7 @@ class Streams {
   /// `rank` and `size` say whose residuals these are: nobody else's can be loaded.
   explicit Streams(std::uint64_t seed = 0, int rank = 0, int size = 1);
 
+  std::uint64_t seed() const;
   bool belongs_to(int rank, int size) const;
 
   /// The state after the last completed call.
@@ -44,6 +46,9 @@ class Streams {
   /// Replaces all state, or throws and changes nothing. With `residuals` false it takes only the
   /// counts, which suit any rank of any group.
   void load_state_dict(const StateDict& state, bool residuals = true);
+
+  /// What feedback has yet to send of a tensor, in row-major order. Empty stands for zeros.
+  std::vector<float> residual(const std::string& key = "") const;
 
   /// Lets several operations count as one step, to be undone together if any of them overflows.
   Mark mark() const;

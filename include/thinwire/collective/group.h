@@ -34,7 +34,7 @@ Range scattered_range(std::size_t count, int rank, int size);
 struct Part {
   TensorView x;
   Policy codec;
-  /// Names the tensor's codec state. A codec with feedback needs one.
+  /// Names the tensor's codec state. A codec with feedback needs one, and so does "lowrank".
   std::string key;
   /// Where the result goes. By default, over `x`.
   std::optional<TensorView> out;
@@ -52,6 +52,12 @@ struct ReduceOptions {
   /// The factor by which the values are scaled. Residuals follow its changes.
   float loss_scale = 1;
   /// Where codec state is kept. By default, in the group's own streams.
+  std::optional<Streams> streams;
+};
+
+/// As in `ReduceOptions`.
+struct SendOptions {
+  float loss_scale = 1;
   std::optional<Streams> streams;
 };
 
@@ -117,7 +123,7 @@ class Group {
   Future all_to_all_async(Part part, const Sizes& sizes = {});
   Future barrier_async();
   /// A send ends once its bytes have left, which for a large one means that `dst` is receiving.
-  Future send_async(Part part, int dst);
+  Future send_async(Part part, int dst, const SendOptions& options = {});
   /// The next tensor from `src` must have the dtype and shape of `out`, and the key if one is
   /// given.
   Future recv_async(TensorView out, int src, std::string key = "");
@@ -136,7 +142,9 @@ class Group {
     wait(all_to_all_async(std::move(part), sizes));
   }
   void barrier() { wait(barrier_async()); }
-  void send(Part part, int dst) { wait(send_async(std::move(part), dst)); }
+  void send(Part part, int dst, const SendOptions& options = {}) {
+    wait(send_async(std::move(part), dst, options));
+  }
   void recv(TensorView out, int src, std::string key = "") {
     wait(recv_async(std::move(out), src, std::move(key)));
   }

@@ -11,6 +11,9 @@ namespace thinwire {
 /// Whether this build has the engine "mpi".
 bool has_mpi();
 
+/// Equal for the processes that share a loopback interface. Host names say nothing of that.
+std::string host_id();
+
 /// What "auto" stands for in this process: "mpi" under an MPI launcher, if it was built, and
 /// otherwise "shm".
 std::string default_engine();

@@ -40,5 +40,31 @@ class ByteTransformer(nn.Module):
         """The mean loss of predicting each byte of each window from those before it."""
         inputs, targets = windows[:, :-1], windows[:, 1:]
         x = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1]))
-        logits = self.head(self.norm(self.blocks(x)))
-        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return next_byte_loss(self.head(self.norm(self.blocks(x))), targets)
+
+
+class TransformerStage(nn.Module):
+    """Some of the blocks, for a pipeline. Both of its ends hold a copy of ``tokens``."""
+
+    def __init__(
+        self, stage: int, stages: int, context: int, width: int, depth: int, heads: int = 4
+    ) -> None:
+        super().__init__()
+        self.first, self.last = stage == 0, stage == stages - 1
+        if self.first or self.last:
+            self.tokens = nn.Parameter(torch.randn(BYTE_VALUES, width) / width**0.5)
+        if self.first:
+            self.positions = nn.Parameter(torch.randn(context, width) / width**0.5)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth // stages)))
+        self.norm = nn.LayerNorm(width) if self.last else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Bytes come into the first stage, and logits out of the last."""
+        if self.first:
+            x = functional.embedding(x, self.tokens) + self.positions
+        x = self.norm(self.blocks(x))
+        return x @ self.tokens.T if self.last else x
+
+
+def next_byte_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())

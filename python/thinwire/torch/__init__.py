@@ -6,5 +6,15 @@ Importing it also adds the backend ``"thinwire"`` to ``torch.distributed``.
 from thinwire.torch._backend import lossy
 from thinwire.torch._compress import Compression, CompressionStats, compress
 from thinwire.torch._one_bit_adam import OneBitAdam
+from thinwire.torch._pipeline import PipelineCompression, PipelineStats, compress_pipeline
 
-__all__ = ["Compression", "CompressionStats", "OneBitAdam", "compress", "lossy"]
+__all__ = [
+    "Compression",
+    "CompressionStats",
+    "OneBitAdam",
+    "PipelineCompression",
+    "PipelineStats",
+    "compress",
+    "compress_pipeline",
+    "lossy",
+]

@@ -22,7 +22,7 @@ from thinwire.torch._exchange import as_reduction
 from thinwire.torch._rendezvous import join_store
 
 _chosen = threading.local()
-_unfinished: dict["_Work", None] = {}
+_unfinished: dict["TorchWork", None] = {}
 """Those whose results are still to be copied out, as any later wait must also do."""
 
 
@@ -43,7 +43,7 @@ def _codec() -> Policy:
     return getattr(_chosen, "codec", "none")
 
 
-class _Work(dist.Work):
+class TorchWork(dist.Work):
     """PyTorch's own wrapper of a future would hide failures."""
 
     def __init__(
@@ -102,21 +102,19 @@ class ProcessGroup(dist.ProcessGroup):
         self.group = group
         self._name = self._description = ""
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> _Work:
-        return _Work([self._all_reduce(x, x, opts) for x in tensors], tensors)
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
+        return TorchWork([self._all_reduce(x, x, opts) for x in tensors], tensors)
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> _Work:
+    def reduce(self, tensors: list[Tensor], opts: Any) -> TorchWork:
         [x] = tensors
         out = x if self.group.rank == opts.rootRank else torch.empty_like(x)
-        return _Work([self._all_reduce(x, out, opts)], tensors)
+        return TorchWork([self._all_reduce(x, out, opts)], tensors)
 
     def _all_reduce(self, x: Tensor, out: Tensor, opts: Any) -> Any:
         source = _premultiplied(x, opts)
-        return self.group.all_reduce(
-            source, _op(opts, [x]), _codec(), async_op=True, out=_real(out)
-        )
+        return self.group.all_reduce(source, _op(opts, [x]), _codec(), async_op=True, out=real(out))
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> _Work:
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
         src = opts.rootRank if opts else 0
         return _filling(
             tensors, lambda flat: self.group.broadcast(flat, src, _codec(), async_op=True)
@@ -124,28 +122,28 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> _Work:
+    ) -> TorchWork:
         [pieces], [x] = outputs, inputs
-        sizes = [_real(piece).numel() for piece in pieces]
-        joined = _real(x).new_empty(sum(sizes))
+        sizes = [real(piece).numel() for piece in pieces]
+        joined = real(x).new_empty(sum(sizes))
         work = self.group.all_gather(_flat(x), _codec(), async_op=True, out=joined, sizes=sizes)
-        return _Work([work], pieces, lambda: _deal(joined, pieces))
+        return TorchWork([work], pieces, lambda: _deal(joined, pieces))
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> _Work:
+    ) -> TorchWork:
         works = [
-            self.group.all_gather(_real(x), _codec(), async_op=True, out=_real(out))
+            self.group.all_gather(real(x), _codec(), async_op=True, out=real(out))
             for out, x in zip(outputs, inputs, strict=True)
         ]
-        return _Work(works, outputs)
+        return TorchWork(works, outputs)
 
-    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> _Work:
+    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> TorchWork:
         return self.all_gather_single_coalesced([output], [x])
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
-    ) -> _Work:
+    ) -> TorchWork:
         [out], [pieces] = outputs, inputs
         if len({piece.numel() for piece in pieces}) > 1:
             raise ValueError("the thinwire backend's reduce_scatter needs pieces of one size")
@@ -153,19 +151,19 @@ class ProcessGroup(dist.ProcessGroup):
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> _Work:
-        xs, outs = [_premultiplied(x, opts) for x in inputs], list(map(_real, outputs))
-        return _Work(
+    ) -> TorchWork:
+        xs, outs = [_premultiplied(x, opts) for x in inputs], list(map(real, outputs))
+        return TorchWork(
             [self.group.reduce_scatter(xs, _op(opts, inputs), _codec(), async_op=True, out=outs)],
             outputs,
         )
 
-    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> _Work:
+    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> TorchWork:
         return self.reduce_scatter_single_coalesced([output], [x], opts)
 
     def all_to_all_single(
         self, output: Tensor, x: Tensor, output_sizes: list[int], sizes: list[int], opts: Any = None
-    ) -> _Work:
+    ) -> TorchWork:
         if output_sizes and not sizes:
             sizes = [len(x) // self.group.size] * self.group.size
         if sizes:
@@ -176,25 +174,25 @@ class ProcessGroup(dist.ProcessGroup):
                     f"the ranks send {coming} rows, and this one expects {output_sizes or 'equal'}"
                 )
         work = self.group.all_to_all(
-            _real(x), _codec(), async_op=True, out=_real(output), sizes=sizes or None
+            real(x), _codec(), async_op=True, out=real(output), sizes=sizes or None
         )
-        return _Work([work], [output])
+        return TorchWork([work], [output])
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> _Work:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> TorchWork:
         pieces = list(map(_flat, inputs))
-        joined = pieces[0].new_empty(sum(_real(out).numel() for out in outputs))
+        joined = pieces[0].new_empty(sum(real(out).numel() for out in outputs))
         sizes = list(map(len, pieces))
         work = self.group.all_to_all(
             torch.cat(pieces), _codec(), async_op=True, out=joined, sizes=sizes
         )
-        return _Work([work], outputs, lambda: _deal(joined, outputs))
+        return TorchWork([work], outputs, lambda: _deal(joined, outputs))
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> _Work:
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> TorchWork:
         nothing = [inputs[0].new_empty(0)] * self.group.size
         sent = [inputs[0] if rank == opts.rootRank else empty for rank, empty in enumerate(nothing)]
         return self.alltoall(outputs[0] if self.group.rank == opts.rootRank else nothing, sent)
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> _Work:
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> TorchWork:
         nothing = [outputs[0].new_empty(0)] * self.group.size
         kept = [
             outputs[0] if rank == opts.rootRank else empty for rank, empty in enumerate(nothing)
@@ -202,8 +200,8 @@ class ProcessGroup(dist.ProcessGroup):
         return self.alltoall(kept, inputs[0] if self.group.rank == opts.rootRank else nothing)
 
     # Tags are checked, and do not reorder messages.
-    def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> _Work:
-        return _Work(
+    def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> TorchWork:
+        return TorchWork(
             [
                 self.group.send(_flat(x), dst, _codec(), f"tag {tag}", async_op=True)
                 for x in tensors
@@ -211,16 +209,16 @@ class ProcessGroup(dist.ProcessGroup):
             tensors,
         )
 
-    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> _Work:
+    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> TorchWork:
         return _filling(
             tensors, lambda flat: self.group.recv(flat, src, f"tag {tag}", async_op=True)
         )
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> _Work:
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> TorchWork:
         raise ValueError("the thinwire backend's recv needs a source")
 
-    def barrier(self, opts: Any = None) -> _Work:
-        return _Work([self.group.barrier(async_op=True)], [])
+    def barrier(self, opts: Any = None) -> TorchWork:
+        return TorchWork([self.group.barrier(async_op=True)], [])
 
     def shutdown(self) -> None:
         self.group.close()
@@ -264,28 +262,28 @@ def _op(opts: Any, inputs: Sequence[Tensor]) -> str:
 
 def _premultiplied(x: Tensor, opts: Any) -> Tensor:
     factor = as_reduction(opts.reduceOp)[1] if opts else 1
-    return _real(x if factor == 1 else x * factor)
+    return real(x if factor == 1 else x * factor)
 
 
-def _real(x: Tensor) -> Tensor:
+def real(x: Tensor) -> Tensor:
     return torch.view_as_real(x) if x.is_complex() else x
 
 
 def _flat(x: Tensor) -> Tensor:
-    return _real(x.detach()).reshape(-1)
+    return real(x.detach()).reshape(-1)
 
 
-def _filling(tensors: list[Tensor], start: Callable[[Tensor], Work]) -> _Work:
+def _filling(tensors: list[Tensor], start: Callable[[Tensor], Work]) -> TorchWork:
     """PyTorch matches such a tensor by its count of values, whatever its shape."""
     [out] = tensors
     flat = _flat(out)
-    return _Work(
+    return TorchWork(
         [start(flat)], tensors, None if out.is_contiguous() else lambda: _deal(flat, tensors)
     )
 
 
 def _deal(joined: Tensor, pieces: Sequence[Tensor]) -> None:
-    targets = list(map(_real, pieces))
+    targets = list(map(real, pieces))
     for target, values in zip(targets, joined.split([t.numel() for t in targets]), strict=True):
         target.copy_(values.view_as(target))
 

@@ -1,7 +1,6 @@
 """The one line that a DDP or FSDP2 script adds, and the handle that it returns."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 import torch
@@ -12,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from thinwire import _join, _state
 from thinwire._core import Codec
 from thinwire._group import Group
-from thinwire.policy import Policy, TensorInfo, checked
+from thinwire.policy import Policy, checked
 from thinwire.torch import _fsdp
 from thinwire.torch._ddp import GradientExchange
-from thinwire.torch._exchange import Choice, Exchange, Parameter, is_small
+from thinwire.torch._exchange import Exchange, check_scaler, is_small, parameters_of
 
 
 class CompressionStats(TypedDict):
@@ -60,17 +59,13 @@ class Compression:
     def state_dict(self) -> dict[str, Any]:
         """Codec state by parameter name. It loads with ``torch.load(weights_only=True)``.
 
-        Without ``+ef``, any rank's state serves all. With it, each rank saves its own.
+        Without feedback, any rank's state serves all. With it, each rank saves its own.
         """
         return _state.as_tensors(_state.pack(*self._exchange.settled_state().save()))
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """As ``Group.load_state_dict``."""
-        seed, records = _state.unpack(state)
-        names = {key.removesuffix(_fsdp.WEIGHT_SUFFIX) for key in records}
-        if unknown := sorted(names - self.codecs.keys()):
-            raise ValueError(f"the state is another model's: this one has no {unknown[0]!r}")
-        self._exchange.streams.load(seed, records, residuals)
+        self._exchange.load(state, residuals)
 
 
 def compress(
@@ -95,8 +90,7 @@ def compress(
     the one inside them. ``weights`` is a codec for FSDP2's all-gather.
     """
     codecs = checked(codec), checked(local_codec), checked("none" if weights is None else weights)
-    if scaler is not None and not hasattr(scaler, "get_scale"):
-        raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+    check_scaler(scaler)
     inner = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
 
     if isinstance(inner, DistributedDataParallel):
@@ -104,7 +98,7 @@ def compress(
             raise ValueError("DDP sends no weights: weights= is for FSDP2")
         if getattr(inner, "skip_all_reduce_unused_params", False):
             raise ValueError("compress needs every bucket: leave skip_all_reduce_unused_params off")
-        parameters = list(_parameters(inner.module, codecs, exact, inner.parameters_to_ignore))
+        parameters = list(parameters_of(inner.module, codecs, exact, inner.parameters_to_ignore))
         group = group_for(inner.process_group, group)
         return Compression(GradientExchange(inner, parameters, group, scaler))
 
@@ -116,7 +110,7 @@ def compress(
     process_group = _fsdp.shard_process_group(modules)
     for module in modules:
         module.reshard()  # So that the parameters are the sharded ones, even after a forward pass.
-    parameters = list(_parameters(inner, codecs, exact, set()))
+    parameters = list(parameters_of(inner, codecs, exact))
     group = group_for(process_group, group)
     if group.rank != process_group.rank():
         raise ValueError(
@@ -136,32 +130,3 @@ def group_for(process_group: dist.ProcessGroup, group: Group | None) -> Group:
             f"the group has {group.size} ranks, and the model's has {process_group.size()}"
         )
     return group
-
-
-def _parameters(
-    module: torch.nn.Module,
-    codecs: tuple[Policy, Policy, Policy],
-    exact: Callable[[str, torch.Tensor], bool] | None,
-    ignored: set[str],
-) -> Iterator[Parameter]:
-    for position, (name, tensor) in enumerate(module.named_parameters()):
-        if name in ignored:
-            continue
-        on_cpu = tensor.is_cpu or tensor.is_meta
-        if tensor.requires_grad and (not on_cpu or tensor.is_complex()):
-            raise TypeError(
-                f"only real parameters on the CPU are supported, and {name!r} is "
-                f"{tensor.dtype} on {tensor.device}"
-            )
-        name = name.replace("_orig_mod.", "")  # So that compiling leaves checkpoints valid.
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        info = TensorInfo(tuple(tensor.shape), dtype, name, position, "gradient")
-        gradient, local, weight = ("none",) * 3 if exact and exact(name, tensor) else codecs
-        if not tensor.requires_grad:  # A policy need not know of it, as it has no gradient to send.
-            gradient, local = (
-                "none" if callable(choice) else choice for choice in (gradient, local)
-            )
-        as_weight = replace(info, role="parameter", requires_grad=tensor.requires_grad)
-        yield Parameter(
-            name, tensor, Choice(gradient, info), Choice(local, info), Choice(weight, as_weight)
-        )

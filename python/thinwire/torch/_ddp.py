@@ -180,7 +180,7 @@ class GradientExchange(Exchange):
             work.append(
                 (gradient.of, to_dlpack(source), None if source is home else to_dlpack(home))
             )
-        step.operations.append(self._reduce("all_reduce", _core.ReduceOp.mean, work))
+        step.operations.append(self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work))
 
     def _finish(self, step: Step) -> None:
         """Waits here, on backward's own thread, so that errors and Ctrl-C reach the caller."""

@@ -1,17 +1,21 @@
-"""What the DDP and FSDP fronts have in common."""
+"""What the DDP, FSDP and pipeline fronts have in common."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from thinwire import _core
+from thinwire import _core, _state
 from thinwire._core import Codec
 from thinwire._group import Group
 from thinwire.policy import Policy, TensorInfo, choose, use
+
+WEIGHT_SUFFIX = "#weight"
+"""Tells the key of a weight's stream from that of its gradient."""
 
 _TINY = 1024
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PREMUL_SUM": "sum"}
@@ -24,6 +28,16 @@ def is_small(name: str, parameter: torch.Tensor) -> bool:
 
 def is_finite(buffer: torch.Tensor) -> bool:
     return buffer.numel() == 0 or all(map(math.isfinite, torch.aminmax(buffer)))
+
+
+def check_scaler(scaler: GradScaler | None) -> None:
+    if scaler is not None and not hasattr(scaler, "get_scale"):
+        raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+
+
+def loss_scale_of(scaler: GradScaler | None) -> float:
+    scale = scaler.get_scale() if scaler else 1.0
+    return scale if 0 < scale < math.inf else 1.0
 
 
 def as_reduction(op: Any) -> tuple[str, float]:
@@ -62,6 +76,35 @@ class Parameter:
     weight: Choice
 
 
+def parameters_of(
+    module: torch.nn.Module,
+    codecs: tuple[Policy, Policy, Policy],
+    exact: Callable[[str, torch.Tensor], bool] | None,
+    ignored: Container[str] = (),
+) -> Iterator[Parameter]:
+    for position, (name, tensor) in enumerate(module.named_parameters()):
+        if name in ignored:
+            continue
+        on_cpu = tensor.is_cpu or tensor.is_meta
+        if tensor.requires_grad and (not on_cpu or tensor.is_complex()):
+            raise TypeError(
+                f"only real parameters on the CPU are supported, and {name!r} is "
+                f"{tensor.dtype} on {tensor.device}"
+            )
+        name = name.replace("_orig_mod.", "")  # So that compiling leaves checkpoints valid.
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        info = TensorInfo(tuple(tensor.shape), dtype, name, position, "gradient")
+        gradient, local, weight = ("none",) * 3 if exact and exact(name, tensor) else codecs
+        if not tensor.requires_grad:  # A policy need not know of it, as it has no gradient to send.
+            gradient, local = (
+                "none" if callable(choice) else choice for choice in (gradient, local)
+            )
+        as_weight = replace(info, role="parameter", requires_grad=tensor.requires_grad)
+        yield Parameter(
+            name, tensor, Choice(gradient, info), Choice(local, info), Choice(weight, as_weight)
+        )
+
+
 class Exchange:
     def __init__(
         self, parameters: Iterable[Parameter], group: Group, scaler: GradScaler | None
@@ -77,29 +120,48 @@ class Exchange:
         self._scaler = scaler
         self._before_step: _core.Mark | None = None
         self._loss_scale: float | None = None
-        """Known only once this step has used a codec with feedback."""
+        """Known only once this step has used a codec that remembers."""
 
     def settled_state(self) -> _core.Mark:
         """Codec state after the last whole step, even if an exception has cut a later one short."""
         return self._before_step or self.streams.mark()
 
+    def load(self, state: Mapping[str, Any], residuals: bool) -> None:
+        seed, records = _state.unpack(state)
+        names = {key.removesuffix(WEIGHT_SUFFIX) for key in records}
+        if unknown := sorted(names - {parameter.name for parameter in self.parameters}):
+            raise ValueError(f"the state is another model's: this one has no {unknown[0]!r}")
+        self.streams.load(seed, records, residuals)
+
     def _reduce(
-        self, name: str, op: _core.ReduceOp, work: Iterable[tuple[Parameter, object, object]]
+        self,
+        reduction: Callable[..., _core.Future],
+        op: _core.ReduceOp,
+        work: Iterable[tuple[Parameter, object, object]],
     ) -> _core.Future:
-        """Starts the named reduction on each parameter's source and output."""
+        """Starts the reduction on each parameter's source and output."""
         self._before_step = self._before_step or self.streams.mark()
         parts, local_codecs = [], []
         for parameter, source, out in work:
-            codec, local = parameter.gradient.renew(), parameter.local.renew()
-            if self._loss_scale is None and (codec.has_feedback or local.has_feedback):
-                scale = self._scaler.get_scale() if self._scaler else 1.0
-                self._loss_scale = scale if 0 < scale < math.inf else 1.0
+            codec, local = self._codec_of(parameter), parameter.local.renew()
+            if self._loss_scale is None and (codec.remembers or local.remembers):
+                self._loss_scale = loss_scale_of(self._scaler)
             parts.append((source, codec, parameter.name, out))
             local_codecs.append(local)
-        future: _core.Future = getattr(self.group._core, name)(
-            parts, op, None, local_codecs, self._loss_scale or 1.0, self.streams
-        )
-        return future
+        return reduction(parts, op, None, local_codecs, self._loss_scale or 1.0, self.streams)
+
+    def _codec_of(self, parameter: Parameter) -> Codec:
+        return parameter.gradient.renew()
+
+    def _wait(self, future: _core.Future) -> None:
+        started = time.perf_counter()
+        try:
+            self.group._core.wait(future)
+        except BaseException as error:
+            self.group._abort(error)
+            self._end_step(keep=False)
+            raise
+        self.wait_seconds += time.perf_counter() - started
 
     def _has_residuals(self) -> bool:
         return self._loss_scale is not None

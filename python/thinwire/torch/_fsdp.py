@@ -6,7 +6,7 @@ own codec and residual, with no copy.
 """
 
 import itertools
-import time
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,10 +18,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.utils.dlpack import to_dlpack
 
 from thinwire import _core
+from thinwire._core import Codec
 from thinwire._group import Group
-from thinwire.torch._exchange import Exchange, Parameter, as_reduction, is_finite
-
-WEIGHT_SUFFIX = "#weight"
+from thinwire.torch._exchange import WEIGHT_SUFFIX, Exchange, Parameter, as_reduction, is_finite
 
 
 def sharded_modules(model: torch.nn.Module) -> list[Any]:
@@ -105,7 +104,9 @@ class ShardExchange(Exchange):
         trained = [member for member in members if member[1].sharded_param.requires_grad]
         if columns := list(_columns(trained, rows.shape[1])):
             work = [(p, to_dlpack(rows[:, at]), to_dlpack(output_tensor[at])) for p, at in columns]
-            self._wait(self._reduce("reduce_scatter", _core.ReduceOp[reduction], work))
+            self._wait(
+                self._reduce(self.group._core.reduce_scatter, _core.ReduceOp[reduction], work)
+            )
         else:
             warnings.warn(
                 f"the module of {members[0][0].name!r} has unused parameters, and FSDP does not "
@@ -140,20 +141,18 @@ class ShardExchange(Exchange):
             return
         rows, own = output_tensor.view(among.size, -1), input_tensor.clone()  # It is one of them.
         parts = [
-            (to_dlpack(own[at]), p.weight.renew(), p.name + WEIGHT_SUFFIX, to_dlpack(rows[:, at]))
+            (
+                to_dlpack(own[at]),
+                _as_matrix(p.weight.renew(), p),
+                p.name + WEIGHT_SUFFIX,
+                to_dlpack(rows[:, at]),
+            )
             for p, at in columns
         ]
         self._wait(among._core.all_gather(parts, streams=self.streams))
 
-    def _wait(self, future: _core.Future) -> None:
-        started = time.perf_counter()
-        try:
-            self.group._core.wait(future)
-        except BaseException as error:
-            self.group._abort(error)
-            self._end_step(keep=False)
-            raise
-        self.wait_seconds += time.perf_counter() - started
+    def _codec_of(self, parameter: Parameter) -> Codec:
+        return _as_matrix(parameter.gradient.renew(), parameter)
 
 
 _Members = list[tuple[Parameter, Any]]
@@ -179,6 +178,11 @@ def _columns(members: _Members, width: int) -> Iterator[tuple[Parameter, slice]]
     if ends[-1:] == [width]:
         for (parameter, _), start, end in zip(members, [0, *ends], ends, strict=False):
             yield parameter, slice(start, end)
+
+
+def _as_matrix(codec: Codec, parameter: Parameter) -> Codec:
+    """Shards are flat, so ``lowrank`` has to be told the length of their rows."""
+    return codec.with_columns(math.prod(parameter.tensor.shape[1:]))
 
 
 def _ranks(process_group: dist.ProcessGroup) -> tuple[int, ...]:

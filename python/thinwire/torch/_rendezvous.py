@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -57,10 +56,10 @@ def join_store(
     rendezvous.token = os.environ.get("THINWIRE_TOKEN", "")
     rendezvous.address = os.environ.get("THINWIRE_ADDRESS", "")
     if rank != 0:
-        board.post(f"host/{rank}", _host_id())
+        board.post(f"host/{rank}", _core.host_id())
         rendezvous.host, port = board.fetch("coordinator", 0).split()
         rendezvous.port = int(port)
-    elif {board.fetch(f"host/{peer}", peer) for peer in range(1, len(members))} - {_host_id()}:
+    elif {board.fetch(f"host/{peer}", peer) for peer in range(1, len(members))} - {_core.host_id()}:
         chosen = urlsplit(f"//{rendezvous.address}")
         rendezvous.host = chosen.hostname or _own_address(store)
         rendezvous.port = chosen.port or 0
@@ -119,12 +118,6 @@ def _ask(call: Callable[[], _T], seconds: float) -> _T:
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
     raise PeerLostError(f"lost PyTorch's store, which rank 0 or its launcher keeps: {cause}", 0)
-
-
-def _host_id() -> str:
-    """Equal for the processes that share a loopback interface. Host names say nothing of that."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {Path('/proc/self/ns/net').stat().st_ino}"
 
 
 def _own_address(store: dist.Store) -> str:

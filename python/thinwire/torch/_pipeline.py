@@ -1,0 +1,238 @@
+"""Optimus-CC's techniques (Song et al., ASPLOS 2023), for ``torch.distributed.pipelining``."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.dlpack import to_dlpack
+
+from thinwire import _core, _join, _state
+from thinwire._errors import DecodeError, MismatchError
+from thinwire._group import Group
+from thinwire.policy import Policy, checked
+from thinwire.torch._exchange import Exchange, check_scaler, is_finite, is_small, parameters_of
+from thinwire.torch._links import Links
+
+
+class PipelineStats(TypedDict):
+    """Totals for this rank."""
+
+    forward_sends: int
+    backward_sends: int
+    compressed_forward_sends: int
+    compressed_backward_sends: int
+    bytes_sent_to_stages: int
+    bytes_sent_to_replicas: int
+    bytes_sent_for_tied: int
+
+
+class _Replicas(Exchange):
+    def average(self) -> None:
+        trained = [p for p in self.parameters if p.tensor.requires_grad]
+        work = [(p, to_dlpack(_gradient_of(p.tensor)), None) for p in trained]
+        self._wait(self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work))
+        self._end_step(
+            keep=not self._has_residuals()
+            or all(is_finite(_gradient_of(p.tensor)) for p in trained)
+        )
+
+
+class PipelineCompression:
+    """What ``compress_pipeline`` returns."""
+
+    def __init__(
+        self,
+        job: Group,
+        links: Links,
+        replicas: _Replicas,
+        holders: Group | None,
+        tied: list[torch.Tensor],
+    ) -> None:
+        self.group = job
+        self._links, self._replicas, self._holders, self._tied = links, replicas, holders, tied
+
+    def average_gradients(self) -> None:
+        """Average over the replicas, and add up the two ends' gradients of tied weights.
+
+        Call it between the schedule's step and the optimizer's. A missing gradient counts as zeros.
+        """
+        copies = self._replicas.group.size
+        # One sum over all holders, in place of a mean over replicas and then a sum over the ends.
+        sums = [
+            self._holders.all_reduce(_gradient_of(weight), async_op=True)
+            for weight in self._tied
+            if self._holders is not None and weight.requires_grad
+        ]
+        if copies > 1:
+            self._replicas.average()
+        for work in sums:
+            work.wait().div_(copies)
+
+    def stats(self) -> PipelineStats:
+        sends = self._links.sends
+        return PipelineStats(
+            forward_sends=sends["forward", True] + sends["forward", False],
+            backward_sends=sends["backward", True] + sends["backward", False],
+            compressed_forward_sends=sends["forward", True],
+            compressed_backward_sends=sends["backward", True],
+            bytes_sent_to_stages=self._links.group.stats()["bytes_sent"],
+            bytes_sent_to_replicas=self._replicas.group.stats()["bytes_sent"],
+            bytes_sent_for_tied=self._holders.stats()["bytes_sent"] if self._holders else 0,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's codec state, between steps. It loads with ``weights_only=True``."""
+        marks = {"links": self._links.streams.mark(), "replicas": self._replicas.settled_state()}
+        return {name: _state.as_tensors(_state.pack(*mark.save())) for name, mark in marks.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
+        """As ``Group.load_state_dict``."""
+        if not isinstance(state, Mapping) or state.keys() != {"links", "replicas"}:
+            raise DecodeError("the state does not come from a pipeline's state_dict()")
+        links = self._links.streams
+        before = links.mark()
+        links.load(*_state.unpack(state["links"]), residuals)
+        try:
+            self._replicas.load(state["replicas"], residuals)
+        except BaseException:
+            links.rewind(before)
+            raise
+
+
+def compress_pipeline(
+    stage: Any,
+    *,
+    forward: Policy = "none",
+    backward: Policy = "lowrank:rank=16",
+    epilogue_only: bool = False,
+    replicas: dist.ProcessGroup | None = None,
+    gradients: Policy = "none",
+    compressed_stages: int | None = None,
+    exact: Callable[[str, torch.Tensor], bool] | None = is_small,
+    tied: torch.Tensor | Sequence[torch.Tensor] = (),
+    group: Group | None = None,
+    scaler: GradScaler | None = None,
+) -> PipelineCompression:
+    """Make a ``PipelineStage``, or a list of this rank's, send through codecs.
+
+    Call it once on every rank of the job, before the first step. ``forward`` is for activations and
+    ``backward`` for their gradients. With ``epilogue_only``, that codec applies only to the last
+    ones of each step, which 1F1B cannot hide behind computing.
+
+    ``replicas`` is the process group of the ranks that hold this same stage. The handle's
+    ``average_gradients`` goes through ``gradients`` on the first ``compressed_stages`` stages, by
+    default all, and is exact on the others. ``tied`` is a weight, such as an embedding, that the
+    first and last stages share: each passes its copy. All copies of a weight are made equal here.
+
+    ``exact``, ``group`` and ``scaler`` are as for ``compress``, but the group is the whole job's.
+    """
+    stages = _checked_stages(stage)
+    links_codecs, gradients = (checked(forward), checked(backward)), checked(gradients)
+    check_scaler(scaler)
+    model = (
+        stages[0].submod
+        if stage is stages[0]
+        else torch.nn.ModuleDict({str(s.stage_index): s.submod for s in stages})
+    )
+    tied = [tied] if isinstance(tied, torch.Tensor) else list(tied)
+    _check_weights(stages, model, tied, replicas)
+    limit = stages[0].num_stages if compressed_stages is None else operator.index(compressed_stages)
+    if limit < 0:
+        raise ValueError(f"compressed_stages must be from 0 up, not {limit}")
+    late = {id(p) for s in stages if s.stage_index >= limit for p in s.submod.parameters()}
+
+    def stays_exact(name: str, weight: torch.Tensor) -> bool:
+        return id(weight) in late or (exact is not None and exact(name, weight))
+
+    parameters = [
+        parameter
+        for parameter in parameters_of(model, (gradients, "none", "none"), stays_exact)
+        if not any(parameter.tensor is weight for weight in tied)
+    ]
+    if group is not None and not (isinstance(group, Group) and group.size == dist.get_world_size()):
+        raise ValueError("group must come from thinwire.init(), and have all ranks of the job")
+
+    job = group or _join.init()
+    pipeline = dist.get_process_group_ranks(stages[0].group or dist.group.WORLD)
+    copies = [dist.get_rank()] if replicas is None else dist.get_process_group_ranks(replicas)
+    along, across = _split(job, pipeline), _split(job, copies)
+    holders = _holders(job, across, stages, min(pipeline), len(tied))
+    for parameter in parameters:
+        across.broadcast(parameter.tensor.detach())
+    for weight in tied:
+        assert holders is not None
+        holders.broadcast(weight.detach())
+
+    links = Links(
+        along,
+        {"forward": links_codecs[0], "backward": links_codecs[1]},
+        scaler,
+        epilogue_only=epilogue_only,
+    )
+    for each in stages:
+        links.attach(each)
+    return PipelineCompression(job, links, _Replicas(parameters, across, scaler), holders, tied)
+
+
+def _checked_stages(given: Any) -> list[Any]:
+    stages = list(given) if isinstance(given, list | tuple) else [given]
+    if not stages or not all(hasattr(stage, "get_bwd_send_ops") for stage in stages):
+        raise TypeError(f"expected a PipelineStage or a list of them, not {type(given).__name__}")
+    if any("get_bwd_send_ops" in vars(stage) for stage in stages):
+        raise ValueError("this stage is already compressed")
+    return stages
+
+
+def _check_weights(
+    stages: list[Any],
+    model: torch.nn.Module,
+    tied: list[torch.Tensor],
+    replicas: dist.ProcessGroup | None,
+) -> None:
+    if not {id(weight) for weight in tied} <= {id(weight) for weight in model.parameters()}:
+        raise ValueError("a tied weight must be a parameter of this rank's stage")
+    if tied and stages[0].num_stages > 1 and sum(s.is_first or s.is_last for s in stages) != 1:
+        raise ValueError("tied= is for the first and the last stage, on different ranks")
+    if replicas is not None and not isinstance(replicas, dist.ProcessGroup):
+        raise TypeError("replicas must be a process group that this rank belongs to")
+    wrapped = any(isinstance(s.submod, DistributedDataParallel) for s in stages)
+    if wrapped and (replicas is not None or tied):
+        raise ValueError(
+            "DDP averages this stage already: unwrap it, or pass neither replicas nor tied"
+        )
+
+
+def _split(job: Group, ranks: list[int]) -> Group:
+    group = job.split(min(ranks), ranks.index(dist.get_rank()))
+    assert group is not None
+    if group.size != len(ranks):
+        raise MismatchError(f"ranks {ranks} disagree about their pipeline or its replicas")
+    return group
+
+
+def _holders(
+    job: Group, across: Group, stages: list[Any], pipeline: int, count: int
+) -> Group | None:
+    """The ends of this pipeline and its replicas. Another tensor-parallel slice has others."""
+    family = int(across.all_reduce(np.array(pipeline), "min"))
+    is_end = any(stage.is_first or stage.is_last for stage in stages)
+    everyone = job.all_gather(np.array([family, is_end, count]))
+    if len(counts := {int(n) for of, end, n in everyone if of == family and end}) > 1:
+        raise MismatchError(
+            f"the first and last stages pass different numbers of tied weights: {sorted(counts)}"
+        )
+    is_first = any(stage.is_first for stage in stages)
+    return job.split(family if count else None, across.rank + (0 if is_first else across.size))
+
+
+def _gradient_of(weight: torch.Tensor) -> torch.Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    elif weight.grad.is_sparse:
+        weight.grad = weight.grad.to_dense()
+    return weight.grad

@@ -1,0 +1,125 @@
+#include "codec/low_rank/factors.h"
+
+#include <vector>
+
+#include "codec/formats/formats.h"
+#include "codec/scalar.h"
+#include "codec/step.h"
+#include "codec/tile_math.h"
+
+namespace thinwire::low_rank {
+namespace {
+
+// Quantised factors are stored transposed: their columns differ greatly in size, and so must not
+// share a block's scale.
+std::byte* write_factor(const Codec& codec, const Matrix& transposed, std::byte* payload) {
+  const std::size_t length = transposed.columns();
+  std::vector<float> flat(transposed.rows() * length);
+  if (codec.low_rank()->quantized()) {
+    for (std::size_t k = 0; k < transposed.rows(); ++k)
+      std::ranges::copy(transposed.row(k), flat.data() + k * length);
+  } else {
+    transpose(transposed.all(), transposed.rows(), length, {flat.data(), transposed.rows()});
+  }
+  tile_math::finish_sum(flat, 1);
+  codec.format()->encode(flat, {}, payload);
+  return payload + codec.format()->encoded_size(flat.size());
+}
+
+Matrix read_factor(const Codec& codec, std::size_t length, const std::byte*& payload) {
+  Matrix transposed(codec.low_rank()->rank, length);
+  std::vector<float> flat(transposed.rows() * length);
+  codec.format()->decode(payload, {}, flat, Write::kSet);
+  payload += codec.format()->encoded_size(flat.size());
+  if (codec.low_rank()->quantized()) {
+    for (std::size_t k = 0; k < transposed.rows(); ++k)
+      std::copy_n(flat.data() + k * length, length, transposed.all()[k]);
+  } else {
+    transpose({flat.data(), transposed.rows()}, length, transposed.rows(), transposed.all());
+  }
+  return transposed;
+}
+
+double peak_of(const Panels& panels) {
+  std::uint32_t peak = 0;
+  for (const float value : panels.padded()) {
+    peak = std::max(peak, magnitude_bits(value));
+  }
+  return std::bit_cast<float>(peak);
+}
+
+// Stores those of a row's values that are wanted. The first is number `first` of the matrix.
+void deliver(std::span<float> values, std::size_t first, const Destination& to) {
+  const std::size_t begin = std::max(first, to.first);
+  const std::size_t end = std::min(first + values.size(), to.first + to.count);
+  if (begin >= end) return;
+  const DType dtype = to.out.dtype();
+  if (dtype != to.precision) round_to(to.precision, values);
+  const std::size_t place = to.skip + begin - to.first;
+  std::byte staging[Tile::kColumns * sizeof(double)];
+  std::byte* const bytes = to.out.contiguous() ? to.out.data() + place * item_size(dtype) : staging;
+  storage_format(dtype).encode(values.subspan(begin - first, end - begin), {}, bytes);
+  if (bytes == staging) to.out.write(place, end - begin, staging);
+}
+
+}  // namespace
+
+Factors::Factors(const Matrix& pt, const Matrix& qt)
+    : matrix_{pt.columns(), qt.columns()}, rank_(pt.rows()), p_(pt, kStrip), q_(qt, kWidth) {}
+
+std::size_t Factors::payload_size(const Codec& codec, std::size_t count) {
+  const auto [rows, columns] = Outline::of(codec, count);
+  const std::size_t rank = codec.low_rank()->rank;
+  return codec.format()->encoded_size(rows * rank) + codec.format()->encoded_size(columns * rank);
+}
+
+Factors Factors::read(const Codec& codec, std::size_t count, const std::byte* payload) {
+  const DefaultFloatMode float_mode;
+  const auto [rows, columns] = Outline::of(codec, count);
+  const Matrix pt = read_factor(codec, rows, payload);
+  return {pt, read_factor(codec, columns, payload)};
+}
+
+void Factors::write(const Codec& codec, const Matrix& pt, const Matrix& qt, std::byte* payload) {
+  write_factor(codec, qt, write_factor(codec, pt, payload));
+}
+
+double Factors::bound() const { return peak_of(p_) * peak_of(q_) * static_cast<double>(rank_); }
+
+void Factors::expand(std::size_t band, const Destination& to) const {
+  const bool plain = to.out.contiguous() && to.out.dtype() == DType::kFloat32 &&
+                     to.precision == DType::kFloat32 && to.count == matrix_.count();
+  const Write write = to.count >= kBeyondCache ? Write::kStream : Write::kSet;
+  alignas(64) float values[kStrip][Tile::kColumns];
+  for_each_tile(matrix_, band, [&](const Tile& tile) {
+    if (plain && tile.whole()) {
+      const Rows<float> out{reinterpret_cast<float*>(to.out.data()) + to.skip, matrix_.columns};
+      return run(Expand{tile.blocks(), outer(tile),
+                        Blocks<float>::in(out.from(tile.top, tile.left)), write});
+    }
+    run(Expand{tile.blocks(), outer(tile), Blocks<float>::in({values[0], Tile::kColumns}),
+               Write::kSet});
+    for (std::size_t i = 0; i < tile.rows; ++i) {
+      deliver({values[i], tile.columns}, (tile.top + i) * matrix_.columns + tile.left, to);
+    }
+  });
+}
+
+Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec, Destination to) {
+  const std::size_t per_band = kBand * codec.low_rank()->columns;
+  const std::size_t first = to.first / per_band;
+  const std::size_t bands = to.count == 0 ? 0 : ceil_div(to.first + to.count, per_band) - first;
+  return {bands, per_band * codec.low_rank()->rank,
+          [factors, first, to = std::move(to)](std::size_t task) {
+            (*factors)->expand(first + task, to);
+          }};
+}
+
+void round_to(DType precision, std::span<float> values) {
+  if (item_size(precision) != 2) return;
+  std::byte rounded[Tile::kValues * 2];
+  storage_format(precision).encode(values, {}, rounded);
+  storage_format(precision).decode(rounded, {}, values, Write::kSet);
+}
+
+}  // namespace thinwire::low_rank

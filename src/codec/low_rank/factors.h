@@ -1,0 +1,95 @@
+#pragma once
+
+#include <algorithm>
+
+#include "codec/low_rank/matrix.h"
+#include "codec/low_rank/pass.h"
+#include "codec/low_rank/products.h"
+#include "core/bytes.h"
+#include "thinwire/codec/codec.h"
+
+namespace thinwire::low_rank {
+
+/// The rows of one task.
+inline constexpr std::size_t kBand = 16 * kStrip;
+
+struct Outline {
+  /// Of `count` values under a "lowrank" whose columns are known.
+  static Outline of(const Codec& codec, std::size_t count) {
+    return {count / codec.low_rank()->columns, codec.low_rank()->columns};
+  }
+
+  std::size_t count() const { return rows * columns; }
+  bool operator==(const Outline&) const = default;
+
+  std::uint64_t rows = 0;
+  std::uint64_t columns = 0;
+};
+
+/// A run of blocks that fits the nearest cache. Those at the matrix's edges may be partly outside.
+struct Tile {
+  static constexpr std::size_t kColumns = 16 * kWidth;
+  static constexpr std::size_t kValues = kStrip * kColumns;
+
+  std::size_t blocks() const { return ceil_div(columns, kWidth); }
+  bool whole() const { return rows == kStrip && columns % kWidth == 0; }
+
+  std::size_t top;
+  std::size_t left;
+  std::size_t rows;
+  std::size_t columns;
+};
+
+/// Visits the tiles of a band in reading order.
+template <class Visit>
+void for_each_tile(Outline matrix, std::size_t band, Visit visit) {
+  const std::size_t bottom = std::min((band + 1) * kBand, matrix.rows);
+  for (std::size_t top = band * kBand; top < bottom; top += kStrip) {
+    for (std::size_t left = 0; left < matrix.columns; left += Tile::kColumns) {
+      visit(Tile{top, left, std::min(kStrip, bottom - top),
+                 std::min(Tile::kColumns, matrix.columns - left)});
+    }
+  }
+}
+
+/// Where some of a matrix's values go: `count` of them from number `first` on, to `out` from its
+/// value number `skip` on. They are first rounded to `precision`.
+struct Destination {
+  TensorView out;
+  DType precision;
+  std::size_t first;
+  std::size_t count;
+  std::size_t skip = 0;
+};
+
+/// The matrix P Q^T, laid out for the kernels.
+class Factors {
+ public:
+  Factors(const Matrix& pt, const Matrix& qt);
+
+  /// The payload of `codec`, which docs/formats.md describes. Any bytes of that size can be read.
+  static std::size_t payload_size(const Codec& codec, std::size_t count);
+  static Factors read(const Codec& codec, std::size_t count, const std::byte* payload);
+  static void write(const Codec& codec, const Matrix& pt, const Matrix& qt, std::byte* payload);
+
+  Outer outer(const Tile& tile) const { return {p_.at(tile.top), q_.at(tile.left), rank_}; }
+  /// No entry is larger. It is not finite unless both factors are.
+  double bound() const;
+
+  /// Writes a band of the matrix, as far as it is wanted.
+  void expand(std::size_t band, const Destination& to) const;
+
+ private:
+  Outline matrix_;
+  std::size_t rank_;
+  Panels p_;
+  Panels q_;
+};
+
+/// Writes the matrix of the factors that will lie at `factors` by the time that it runs.
+Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec, Destination to);
+
+/// Rounds a tile's values to the nearest that `precision` has.
+void round_to(DType precision, std::span<float> values);
+
+}  // namespace thinwire::low_rank

@@ -1,0 +1,141 @@
+#include "codec/low_rank/matrix.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "codec/low_rank/products.h"
+#include "codec/scalar.h"
+#include "codec/tile_math.h"
+#include "core/bytes.h"
+#include "core/random.h"
+
+namespace thinwire::low_rank {
+namespace {
+
+constexpr std::size_t kLine = 64 / sizeof(float);
+
+// A sum of four uniform numbers. It is as good as a normal one here, and needs no logarithm, whose
+// last bit differs between systems.
+double bell_shaped(std::uint64_t word) {
+  double sum = 0;
+  for (int shift = 0; shift < 64; shift += 16) sum += static_cast<std::int16_t>(word >> shift);
+  return sum + 2;
+}
+
+// Modified Gram-Schmidt in fp64, where squares of floats neither overflow nor vanish. It loses
+// orthogonality in proportion to what cancels, and 29 spare bits cover all that `add` lets pass.
+class Basis {
+ public:
+  Basis(std::size_t vectors, std::size_t length)
+      : length_(round_up(length, kDotLanes)), values_(vectors * length_) {}
+
+  std::span<double> candidate() { return vector(size_); }
+
+  // Takes the candidate, unless it depends on the others as far as fp32 can tell.
+  bool add() {
+    constexpr double kLeastShare = 0x1p-23;
+    const std::span<double> next = candidate();
+    const double before = std::sqrt(dot(next, next));
+    for (std::size_t earlier = 0; earlier < size_; ++earlier) {
+      subtract_scaled(next, vector(earlier), dot(next, vector(earlier)));
+    }
+    const double after = std::sqrt(dot(next, next));
+    if (after <= kLeastShare * before) return false;
+    const double gain = 1 / after;
+    for (double& value : next) value *= gain;
+    ++size_;
+    return true;
+  }
+
+ private:
+  std::span<double> vector(std::size_t number) {
+    return std::span(values_).subspan(number * length_, length_);
+  }
+
+  std::size_t length_;
+  std::size_t size_ = 0;
+  AlignedVector<double> values_;
+};
+
+void orthonormalize_finite(Matrix& vectors, std::optional<std::uint64_t> seed) {
+  Basis basis(vectors.rows(), vectors.columns());
+  std::uint64_t drawn = 0;
+  for (std::size_t number = 0; number < vectors.rows(); ++number) {
+    const std::span<float> row = vectors.row(number);
+    const std::span<double> wide = basis.candidate().first(row.size());
+    std::ranges::copy(row, wide.begin());
+    while (!basis.add()) {
+      for (double& value : wide) value = seed ? bell_shaped(random_word(*seed, drawn++)) : 0;
+      if (!seed) break;
+    }
+    std::ranges::copy(wide, row.begin());
+  }
+}
+
+}  // namespace
+
+Matrix::Matrix(std::size_t rows, std::size_t columns)
+    : rows_(rows),
+      columns_(columns),
+      stride_(round_up(columns, kPadding)),
+      values_(rows * stride_) {}
+
+TensorView Matrix::view() {
+  const auto as_length = [](std::size_t size) { return static_cast<std::int64_t>(size); };
+  return {values_.data(),
+          DType::kFloat32,
+          {as_length(rows_), as_length(columns_)},
+          {as_length(stride_), 1}};
+}
+
+Matrix Matrix::transposed(std::size_t unit) const {
+  Matrix turned(round_up(columns_, unit), rows_);
+  transpose(all(), rows_, columns_, turned.all());
+  return turned;
+}
+
+Panels::Panels(std::size_t rows, std::size_t columns, std::size_t width)
+    : rows_(rows), columns_(columns), width_(width), values_(rows * round_up(columns, width)) {}
+
+template <class Visit>
+void Panels::for_each_run(Visit visit) const {
+  for (std::size_t left = 0; left < columns_; left += width_) {
+    const std::size_t length = std::min(width_, columns_ - left);
+    for (std::size_t row = 0; row < rows_; ++row)
+      visit(row, left, left * rows_ + row * width_, length);
+  }
+}
+
+Panels::Panels(const Matrix& matrix, std::size_t width)
+    : Panels(matrix.rows(), matrix.columns(), width) {
+  for_each_run([&](auto row, auto left, auto at, auto length) {
+    std::copy_n(matrix.all()[row] + left, length, &values_[at]);
+  });
+}
+
+void Panels::copy_to(Rows<float> matrix) const {
+  for_each_run([&](auto row, auto left, auto at, auto length) {
+    std::copy_n(&values_[at], length, matrix[row] + left);
+  });
+}
+
+void transpose(Rows<const float> from, std::size_t rows, std::size_t columns, Rows<float> to) {
+  for (std::size_t top = 0; top < rows; top += kLine) {
+    const std::size_t bottom = std::min(top + kLine, rows);
+    for (std::size_t j = 0; j < columns; ++j) {
+      for (std::size_t i = top; i < bottom; ++i) to[j][i] = from[i][j];
+    }
+  }
+}
+
+bool is_finite(const Matrix& matrix) { return tile_math::all_finite(matrix.padded()); }
+
+void orthonormalize(Matrix& vectors) {
+  if (is_finite(vectors)) return orthonormalize_finite(vectors, std::nullopt);
+  for (std::size_t k = 0; k < vectors.rows(); ++k) std::ranges::fill(vectors.row(k), kNaN);
+}
+
+void orthonormalize(Matrix& vectors, std::uint64_t seed) { orthonormalize_finite(vectors, seed); }
+
+}  // namespace thinwire::low_rank

@@ -1,0 +1,224 @@
+#include "codec/low_rank/products.h"
+
+#include "codec/simd.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "codec/low_rank/products.cpp"
+#include <hwy/foreach_target.h>
+
+#include "codec/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace thinwire::HWY_NAMESPACE {
+namespace {
+
+using namespace low_rank;
+
+// SSE4 has no fused multiply-add.
+#if THINWIRE_HAS_VECTORS && HWY_TARGET != HWY_SSE4
+
+// How far memory is fetched ahead. A block takes about as long as a miss, and the processor can
+// follow few more misses than these.
+constexpr std::size_t kBlocksAhead = 4;
+
+// Sums of outer products, held in registers.
+template <std::size_t kRows, std::size_t kColumns>
+struct Sums {
+  static constexpr std::size_t kVectors = kColumns / kLanes;
+
+  HWY_INLINE Sums() {
+    each([](auto, auto, F32& sum) HWY_ATTR { sum = hn::Zero(kF32); });
+  }
+
+  /// Adds `x[i * x_stride] * y[j]` at row i and column j.
+  HWY_INLINE void add(const float* x, std::size_t x_stride, const float* y) {
+    F32 ys[kVectors];
+    for (std::size_t v = 0; v < kVectors; ++v) ys[v] = hn::LoadU(kF32, y + v * kLanes);
+    each([&](auto i, auto j, F32& sum)
+             HWY_ATTR { sum = hn::MulAdd(hn::Set(kF32, x[i * x_stride]), ys[j / kLanes], sum); });
+  }
+
+  HWY_INLINE void add_to(float* out, std::size_t stride) {
+    each([&](auto i, auto j, F32& sum) HWY_ATTR { put<Write::kAdd>(sum, out + i * stride + j); });
+  }
+
+  template <class Visit>
+  HWY_INLINE void each(Visit visit) {
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (std::size_t v = 0; v < kVectors; ++v) visit(i, v * kLanes, sums[i][v]);
+    }
+  }
+
+  F32 sums[kRows][kVectors];
+};
+
+// Each row of a block is a cache line.
+template <class T>
+HWY_INLINE void fetch_ahead(Blocks<T> blocks, std::size_t block) {
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < kStrip; ++i) {
+    prefetch_ahead(blocks.at(block, i), kBlocksAhead * blocks.next_block * sizeof(float));
+  }
+}
+
+HWY_INLINE void add_outer(const Outer& outer, std::size_t block, Sums<kStrip, kWidth>& sums) {
+  const float* const panel = outer.q + block * outer.rank * kWidth;
+#pragma GCC unroll 4
+  for (std::size_t k = 0; k < outer.rank; ++k)
+    sums.add(outer.p + k * kStrip, 1, panel + k * kWidth);
+}
+
+template <bool kStream>
+HWY_INLINE void store(F32 values, float* out) {
+  kStream ? hn::Stream(values, kF32, out) : hn::StoreU(values, kF32, out);
+}
+
+template <bool kStream>
+void expand_as(const Expand job) {
+  for (std::size_t block = 0; block < job.blocks; ++block) {
+    if (!kStream) fetch_ahead(job.out, block);
+    Sums<kStrip, kWidth> sums;
+    add_outer(job.outer, block, sums);
+    sums.each([&](auto i, auto j, F32& sum)
+                  HWY_ATTR { store<kStream>(sum, job.out.at(block, i) + j); });
+  }
+}
+
+void expand(Expand job) {
+  // Several rows are written at once, which bypasses the cache well only in whole lines.
+  const bool lines =
+      reinterpret_cast<std::uintptr_t>(job.out.data) % 64 == 0 && job.out.next_row % kWidth == 0;
+  job.write == Write::kStream&& lines ? expand_as<true>(job) : expand_as<false>(job);
+}
+
+template <std::size_t kColumns>
+HWY_INLINE void project_block(const float* a, Rows<const float> q, Rows<float> p) {
+  Sums<kStrip, kColumns> sums;
+#pragma GCC unroll 4
+  for (std::size_t j = 0; j < kWidth; ++j) sums.add(a + j, kWidth, q[j]);
+  sums.add_to(p.data, p.stride);
+}
+
+template <bool kStream>
+void project_as(const Project job) {
+  alignas(64) float a[kBlock];
+  for (std::size_t block = 0; block < job.blocks; ++block) {
+    // The misses are spread over both products, so that memory is never idle.
+    fetch_ahead(job.x, block);
+    Sums<kStrip, kWidth> sent;
+    add_outer(job.sent, block, sent);
+    sent.each([&](auto i, auto j, F32& sum) HWY_ATTR {
+      const std::size_t at = i * kWidth + j;
+      const F32 owed = hn::Load(kF32, job.before + block * kBlock + at) - sum;
+      const F32 values = hn::LoadU(kF32, job.x.at(block, i) + j) + owed;
+      store<kStream>(values, job.a + block * kBlock + at);
+      hn::Store(values, kF32, a + at);
+    });
+    fetch_ahead(Blocks<const float>::packed(job.before), block);
+    if (!kStream) fetch_ahead(Blocks<float>::packed(job.a), block);
+
+    const Rows<const float> q = job.q.from(block * kWidth, 0);
+    std::size_t k = 0;
+    for (; k + 16 <= job.p.stride; k += 16) project_block<16>(a, q.from(0, k), job.p.from(0, k));
+    if (k < job.p.stride) project_block<Matrix::kPadding>(a, q.from(0, k), job.p.from(0, k));
+  }
+}
+
+void project(Project job) {
+  job.write == Write::kStream ? project_as<true>(job) : project_as<false>(job);
+}
+
+// Rows `k` on of a block's panel.
+template <std::size_t kRows>
+HWY_INLINE void project_back_rows(const ProjectBack& job, std::size_t block, std::size_t k) {
+  Sums<kRows, kWidth> sums;
+  for (std::size_t strip = 0; strip < job.strips; ++strip) {
+    const float* const p = job.p + (strip * job.rank + k) * kStrip;
+    const float* const a = job.a[strip] + block * kBlock;
+#pragma GCC unroll 6
+    for (std::size_t i = 0; i < kStrip; ++i) {
+      prefetch_ahead(a + i * kWidth, kBlocksAhead * kBlock * sizeof(float));
+      sums.add(p + i, kStrip, a + i * kWidth);
+    }
+  }
+  sums.add_to(job.q + (block * job.rank + k) * kWidth, kWidth);
+}
+
+void project_back(ProjectBack job) {
+  for (std::size_t block = 0; block < job.blocks; ++block) {
+    // Fewer than four rows would leave the multipliers waiting for each other.
+    std::size_t k = 0;
+    for (; k + 6 <= job.rank && k + 8 != job.rank; k += 6) project_back_rows<6>(job, block, k);
+    for (; k + 4 <= job.rank; k += 4) project_back_rows<4>(job, block, k);
+    for (; k < job.rank; ++k) project_back_rows<1>(job, block, k);
+  }
+}
+
+constexpr hn::CappedTag<double, 4> kF64;
+constexpr std::size_t kDoubles = hn::MaxLanes(kF64);
+
+double dot(std::span<const double> a, std::span<const double> b) {
+  hn::Vec<decltype(kF64)> sums[kDotLanes / kDoubles];
+  for (auto& sum : sums) sum = hn::Zero(kF64);
+  for (std::size_t i = 0; i < a.size();) {
+    for (auto& sum : sums) {
+      sum = sum + hn::LoadU(kF64, &a[i]) * hn::LoadU(kF64, &b[i]);
+      i += kDoubles;
+    }
+  }
+  double lanes[kDotLanes];
+  for (std::size_t v = 0; v < std::size(sums); ++v) hn::StoreU(sums[v], kF64, lanes + v * kDoubles);
+  return reference::add_lanes(lanes);
+}
+
+void subtract_scaled(std::span<double> a, std::span<const double> b, double gain) {
+  const auto gains = hn::Set(kF64, gain);
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < a.size(); i += kDoubles) {
+    hn::StoreU(hn::LoadU(kF64, &a[i]) - hn::LoadU(kF64, &b[i]) * gains, kF64, &a[i]);
+  }
+}
+
+const Kernels* kernels() {
+  static constexpr Kernels kTable{expand, project, project_back, dot, subtract_scaled};
+  return &kTable;
+}
+
+#else
+const Kernels* kernels() { return nullptr; }
+#endif
+
+}  // namespace
+}  // namespace thinwire::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace thinwire {
+namespace {
+
+HWY_EXPORT(kernels);
+
+const low_rank::Kernels& best() {
+  using namespace low_rank::reference;
+  static constexpr low_rank::Kernels kReference{expand, project, project_back, dot,
+                                                subtract_scaled};
+  return choose(HWY_DYNAMIC_DISPATCH(kernels)(), kReference);
+}
+
+}  // namespace
+
+namespace low_rank {
+
+void run(const Expand& job) { best().expand(job); }
+void run(const Project& job) { best().project(job); }
+void run(const ProjectBack& job) { best().project_back(job); }
+double dot(std::span<const double> a, std::span<const double> b) { return best().dot(a, b); }
+void subtract_scaled(std::span<double> a, std::span<const double> b, double gain) {
+  best().subtract_scaled(a, b, gain);
+}
+
+}  // namespace low_rank
+}  // namespace thinwire
+#endif  // HWY_ONCE

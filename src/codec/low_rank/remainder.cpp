@@ -1,0 +1,52 @@
+#include "codec/low_rank/remainder.h"
+
+#include "codec/tile_math.h"
+
+namespace thinwire::low_rank {
+namespace {
+
+// Calls `visit(row, column, packed place, length)` for each run of values that is inside the
+// matrix.
+template <class Visit>
+void for_each_run(const Tile& tile, Visit visit) {
+  for (std::size_t i = 0; i < tile.rows; ++i) {
+    for (std::size_t j = 0; j < tile.columns; j += kWidth) {
+      visit(tile.top + i, tile.left + j, j * kStrip + i * kWidth,
+            std::min(kWidth, tile.columns - j));
+    }
+  }
+}
+
+}  // namespace
+
+void Remainder::settle(const Tile& tile, float* out) const {
+  const std::span values(out, tile.blocks() * kBlock);
+  run(Expand{tile.blocks(), sent.factors->outer(tile), Blocks<float>::packed(out), Write::kSet});
+  round_to(sent.precision, values);
+  tile_math::add_scaled(values, at(tile), out, -sent.share);
+}
+
+std::shared_ptr<Residual> Remainder::settled() const {
+  auto residual = std::make_shared<Residual>(matrix_.count(), 32);
+  const Rows<float> rows{residual->floats(), matrix_.columns};
+  const auto settle_band = [&](std::size_t band) {
+    alignas(64) float packed[Tile::kValues];
+    for_each_tile(matrix_, band, [&](const Tile& tile) {
+      settle(tile, packed);
+      for_each_run(tile, [&](auto i, auto j, auto at, auto length) {
+        std::copy_n(packed + at, length, rows[i] + j);
+      });
+    });
+  };
+  Pass{.tasks = ceil_div(matrix_.rows, kBand), .task = settle_band}.run();
+  return residual;
+}
+
+void pack(const Tile& tile, Rows<const float> matrix, float* out) {
+  std::fill_n(out, tile.blocks() * kBlock, 0);
+  for_each_run(tile, [&](auto i, auto j, auto at, auto length) {
+    std::copy_n(matrix[i] + j, length, out + at);
+  });
+}
+
+}  // namespace thinwire::low_rank

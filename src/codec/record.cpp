@@ -1,0 +1,77 @@
+#include "codec/record.h"
+
+#include <cmath>
+
+#include "core/bytes.h"
+
+namespace thinwire {
+namespace {
+
+constexpr std::string_view kMagic = "TWS";
+constexpr std::uint8_t kVersion = 1;
+
+std::shared_ptr<Residual> read_residual(ByteReader& reader) {
+  const auto count = reader.get<std::uint64_t>();
+  const auto bits = reader.get<std::uint64_t>();
+  if (bits != 32 && bits != 8) reader.fail("its residual has neither 32 bits nor 8");
+  if (count > kMaxValues) reader.fail("its residual has the wrong length");
+  if (count == 0) return nullptr;
+  const auto values = reader.get_bytes(Residual::size_of(count, static_cast<int>(bits)));
+  auto residual = std::make_shared<Residual>(count, bits);
+  std::memcpy(residual->bytes().data(), values.data(), values.size());
+  if (!residual->is_finite()) reader.fail("its residual is not finite");
+  return residual;
+}
+
+void read_factor(ByteReader& reader, Record& record) {
+  record.matrix = reader.get<low_rank::Outline>();
+  const std::size_t columns = record.matrix.columns;
+  const std::size_t values = reader.rest().size() / sizeof(float);
+  if (columns == 0 || values == 0 || values % columns != 0 || values / columns >= columns) {
+    reader.fail("its factor has the wrong length");
+  }
+  auto qt = std::make_shared<low_rank::Matrix>(values / columns, columns);
+  for (std::size_t k = 0; k < qt->rows(); ++k) {
+    const auto row = std::as_writable_bytes(qt->row(k));
+    std::memcpy(row.data(), reader.get_bytes(row.size()).data(), row.size());
+  }
+  if (!is_finite(*qt)) reader.fail("its factor is not finite");
+  record.qt = std::move(qt);
+}
+
+}  // namespace
+
+std::vector<std::byte> write_record(const Record& record, Owner owner) {
+  auto residual = record.settled_residual();
+  if (!residual) residual = std::make_shared<Residual>(0, 32);
+  ByteWriter writer;
+  writer.put_bytes(bytes_of(kMagic)).put(kVersion).put(record.loss_scale).put(owner);
+  writer.put(record.calls).put(record.age).put<std::uint64_t>(residual->count());
+  writer.put<std::uint64_t>(residual->bits()).put_bytes(residual->bytes());
+  if (record.qt) {
+    writer.put(record.matrix);
+    for (std::size_t k = 0; k < record.qt->rows(); ++k) {
+      writer.put_bytes(std::as_bytes(record.qt->row(k)));
+    }
+  }
+  return writer.take();
+}
+
+std::pair<Record, Owner> read_record(std::span<const std::byte> bytes) {
+  ByteReader reader(bytes, "codec state");
+  reader.expect_format(kMagic, kVersion);
+  Record record;
+  record.loss_scale = reader.get<float>();
+  if (!std::isfinite(record.loss_scale) || record.loss_scale <= 0) {
+    reader.fail("its loss scale is not a positive number");
+  }
+  const auto owner = reader.get<Owner>();
+  record.calls = reader.get<std::uint64_t>();
+  record.age = reader.get<std::uint64_t>();
+  record.residual = read_residual(reader);
+  if (!reader.rest().empty()) read_factor(reader, record);
+  if (!reader.rest().empty()) reader.fail("it is too long");
+  return {record, owner};
+}
+
+}  // namespace thinwire
