@@ -11,6 +11,7 @@ import torch.distributed as dist
 import harness
 import thinwire as tw
 from harness import take_turns, verdict
+from thinwire._timing import Sample
 
 CODECS = ("none", "fp16", "int8", "int4", "eden2")
 # The least speed-up over Gloo on 32 MiB, by hosts and link.
@@ -51,7 +52,7 @@ def large(group: tw.Group, link: str) -> None:
 def small(group: tw.Group, link: str) -> None:
     x = torch.zeros(256)
     calls = {"Gloo": partial(dist.all_reduce, x), "none": partial(group.all_reduce, x)}
-    samples = {name: harness.Sample([], []) for name in calls}
+    samples = {name: Sample([], []) for name in calls}
     for _ in range(20):
         for name, call in calls.items():
             group.barrier()

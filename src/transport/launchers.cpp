@@ -1,5 +1,7 @@
 #include "transport/launchers.h"
 
+#include "thinwire/transport/engines.h"
+
 #include <sys/stat.h>
 
 #include <fstream>

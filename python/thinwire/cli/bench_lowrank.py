@@ -17,7 +17,7 @@ from thinwire.cli.options import positive
 
 Row = dict[str, Any]
 
-# One tensor-parallel slice of an activation gradient, in the three GPT models that Optimus-CC times.
+# One tensor-parallel slice of an activation gradient, in the GPT models that Optimus-CC times.
 MODELS = {"2.5B": (1024, 1920), "8.3B": (1024, 3072), "175B": (2048, 12288)}
 RANKS = range(8, 41, 4)
 
@@ -93,7 +93,10 @@ def _matrix(shape: tuple[int, int]) -> NDArray[np.float32]:
 
 
 class _InPyTorch:
-    """Each step is one call of BLAS or LAPACK, in place where it can be."""
+    """Each step is one call of BLAS or LAPACK, in place where it can be.
+
+    The products are transposed, because with a thin result MKL is up to eight times slower.
+    """
 
     def __init__(self, x: NDArray[np.float32], rank: int) -> None:
         import torch
@@ -106,8 +109,8 @@ class _InPyTorch:
 
     def compress(self) -> None:
         a = self._residual.add_(self._x)
-        self._p = self._qr(a @ self._qr(self._q).Q).Q
-        self._q = a.T @ self._p
+        self._p = self._qr((self._qr(self._q).Q.T @ a.T).T).Q
+        self._q = (self._p.T @ a).T
         a.addmm_(self._p, self._q.T, alpha=-1)
 
     def decompress(self) -> None:
@@ -172,9 +175,10 @@ def _print(report: Row, with_torch: bool) -> None:
         print(f"{shape[0]} x {shape[1]} float32, {4 * shape[0] * shape[1]:,} bytes")
         Console().print(table)
     print(
-        f"{report['instruction_set']} on {report['threads']} of this machine's threads. A time is the "
-        "median, ± half the distance\nbetween the quartiles. GB/s counts the matrix's bytes. The ratio "
-        "leaves out the header.\nThe error is the first call's, relative and in the Frobenius norm."
+        f"{report['instruction_set']} on {report['threads']} of this machine's threads.\n"
+        "A time is the median, ± half the distance between the quartiles.\n"
+        "GB/s counts the matrix's bytes, and the ratio leaves out the header.\n"
+        "The error is the first call's, relative and in the Frobenius norm."
     )
     if not with_torch:
         print("Install PyTorch to compare with it.")

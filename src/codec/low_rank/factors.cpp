@@ -64,9 +64,6 @@ void deliver(std::span<float> values, std::size_t first, const Destination& to) 
 
 }  // namespace
 
-Factors::Factors(const Matrix& pt, const Matrix& qt)
-    : matrix_{pt.columns(), qt.columns()}, rank_(pt.rows()), p_(pt, kStrip), q_(qt, kWidth) {}
-
 std::size_t Factors::payload_size(const Codec& codec, std::size_t count) {
   const auto [rows, columns] = Outline::of(codec, count);
   const std::size_t rank = codec.low_rank()->rank;
@@ -84,23 +81,24 @@ void Factors::write(const Codec& codec, const Matrix& pt, const Matrix& qt, std:
   write_factor(codec, qt, write_factor(codec, pt, payload));
 }
 
-double Factors::bound() const { return peak_of(p_) * peak_of(q_) * static_cast<double>(rank_); }
+double Factors::bound() const { return peak_of(p_) * peak_of(q_) * static_cast<double>(p_.rows()); }
 
 void Factors::expand(std::size_t band, const Destination& to) const {
+  const Outline matrix{p_.columns(), q_.columns()};
   const bool plain = to.out.contiguous() && to.out.dtype() == DType::kFloat32 &&
-                     to.precision == DType::kFloat32 && to.count == matrix_.count();
+                     to.precision == DType::kFloat32 && to.count == matrix.count();
   const Write write = to.count >= kBeyondCache ? Write::kStream : Write::kSet;
   alignas(64) float values[kStrip][Tile::kColumns];
-  for_each_tile(matrix_, band, [&](const Tile& tile) {
+  for_each_tile(matrix, band, [&](const Tile& tile) {
     if (plain && tile.whole()) {
-      const Rows<float> out{reinterpret_cast<float*>(to.out.data()) + to.skip, matrix_.columns};
+      const Rows<float> out{reinterpret_cast<float*>(to.out.data()) + to.skip, matrix.columns};
       return run(Expand{tile.blocks(), outer(tile),
                         Blocks<float>::in(out.from(tile.top, tile.left)), write});
     }
     run(Expand{tile.blocks(), outer(tile), Blocks<float>::in({values[0], Tile::kColumns}),
                Write::kSet});
     for (std::size_t i = 0; i < tile.rows; ++i) {
-      deliver({values[i], tile.columns}, (tile.top + i) * matrix_.columns + tile.left, to);
+      deliver({values[i], tile.columns}, (tile.top + i) * matrix.columns + tile.left, to);
     }
   });
 }

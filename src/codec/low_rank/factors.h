@@ -65,14 +65,15 @@ struct Destination {
 /// The matrix P Q^T, laid out for the kernels.
 class Factors {
  public:
-  Factors(const Matrix& pt, const Matrix& qt);
+  Factors(Panels p, Panels q) : p_(std::move(p)), q_(std::move(q)) {}
+  Factors(const Matrix& pt, const Matrix& qt) : p_(pt, kStrip), q_(qt, kWidth) {}
 
   /// The payload of `codec`, which docs/formats.md describes. Any bytes of that size can be read.
   static std::size_t payload_size(const Codec& codec, std::size_t count);
   static Factors read(const Codec& codec, std::size_t count, const std::byte* payload);
   static void write(const Codec& codec, const Matrix& pt, const Matrix& qt, std::byte* payload);
 
-  Outer outer(const Tile& tile) const { return {p_.at(tile.top), q_.at(tile.left), rank_}; }
+  Outer outer(const Tile& tile) const { return {p_.at(tile.top), q_.at(tile.left), p_.rows()}; }
   /// No entry is larger. It is not finite unless both factors are.
   double bound() const;
 
@@ -80,8 +81,6 @@ class Factors {
   void expand(std::size_t band, const Destination& to) const;
 
  private:
-  Outline matrix_;
-  std::size_t rank_;
   Panels p_;
   Panels q_;
 };

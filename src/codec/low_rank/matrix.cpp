@@ -13,8 +13,6 @@
 namespace thinwire::low_rank {
 namespace {
 
-constexpr std::size_t kLine = 64 / sizeof(float);
-
 // A sum of four uniform numbers. It is as good as a normal one here, and needs no logarithm, whose
 // last bit differs between systems.
 double bell_shaped(std::uint64_t word) {
@@ -99,34 +97,23 @@ Panels::Panels(std::size_t rows, std::size_t columns, std::size_t width)
     : rows_(rows), columns_(columns), width_(width), values_(rows * round_up(columns, width)) {}
 
 template <class Visit>
-void Panels::for_each_run(Visit visit) const {
-  for (std::size_t left = 0; left < columns_; left += width_) {
-    const std::size_t length = std::min(width_, columns_ - left);
-    for (std::size_t row = 0; row < rows_; ++row)
-      visit(row, left, left * rows_ + row * width_, length);
+void Panels::for_each_run(std::size_t first, std::size_t end, Visit visit) const {
+  for (std::size_t left = first; left < end; left += width_) {
+    const std::size_t length = std::min(width_, end - left);
+    for (std::size_t row = 0; row < rows_; ++row) visit(row, left, left * rows_ + row * width_, length);
   }
 }
 
-Panels::Panels(const Matrix& matrix, std::size_t width)
-    : Panels(matrix.rows(), matrix.columns(), width) {
-  for_each_run([&](auto row, auto left, auto at, auto length) {
+Panels::Panels(const Matrix& matrix, std::size_t width) : Panels(matrix.rows(), matrix.columns(), width) {
+  for_each_run(0, columns_, [&](auto row, auto left, auto at, auto length) {
     std::copy_n(matrix.all()[row] + left, length, &values_[at]);
   });
 }
 
-void Panels::copy_to(Rows<float> matrix) const {
-  for_each_run([&](auto row, auto left, auto at, auto length) {
-    std::copy_n(&values_[at], length, matrix[row] + left);
+void Panels::copy_to(Matrix& matrix, std::size_t first, std::size_t count) const {
+  for_each_run(first, first + count, [&](auto row, auto left, auto at, auto length) {
+    std::copy_n(&values_[at], length, matrix.all()[row] + left);
   });
-}
-
-void transpose(Rows<const float> from, std::size_t rows, std::size_t columns, Rows<float> to) {
-  for (std::size_t top = 0; top < rows; top += kLine) {
-    const std::size_t bottom = std::min(top + kLine, rows);
-    for (std::size_t j = 0; j < columns; ++j) {
-      for (std::size_t i = top; i < bottom; ++i) to[j][i] = from[i][j];
-    }
-  }
 }
 
 bool is_finite(const Matrix& matrix) { return tile_math::all_finite(matrix.padded()); }

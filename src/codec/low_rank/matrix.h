@@ -59,20 +59,20 @@ class Panels {
   float* at(std::size_t column) { return values_.data() + column * rows_; }
   const float* at(std::size_t column) const { return values_.data() + column * rows_; }
   std::span<const float> padded() const { return values_; }
-  void copy_to(Rows<float> matrix) const;
+  std::size_t rows() const { return rows_; }
+  std::size_t columns() const { return columns_; }
+  /// Some whole panels' columns, to the same place in a matrix.
+  void copy_to(Matrix& matrix, std::size_t first, std::size_t count) const;
 
  private:
   template <class Visit>
-  void for_each_run(Visit visit) const;
+  void for_each_run(std::size_t first, std::size_t end, Visit visit) const;
 
   std::size_t rows_ = 0;
   std::size_t columns_ = 0;
   std::size_t width_ = 1;
   AlignedVector<float> values_;
 };
-
-/// `to[j][i] = from[i][j]`, where `from` has this many rows and columns.
-void transpose(Rows<const float> from, std::size_t rows, std::size_t columns, Rows<float> to);
 
 bool is_finite(const Matrix& matrix);
 

@@ -8,10 +8,8 @@
 namespace thinwire::low_rank {
 namespace {
 
-// The strips that one chain of multiply-adds sums in Q, which is part of the result's definition.
-constexpr std::size_t kChain = 2;
-// The most columns in one task of the second pass.
-constexpr std::size_t kLongestPiece = 64 * kWidth;
+// The most values of Q in one task of the second pass, which are to stay in the second cache.
+constexpr std::size_t kLargestPiece = std::size_t{1} << 16;
 // From this many values on, A would not stay in the cache until the second pass.
 constexpr std::size_t kWorthStreaming = std::size_t{1} << 20;
 
@@ -45,10 +43,12 @@ Passes PowerStep::find_p() {
 Passes PowerStep::find_q() {
   const auto choose_p = [this] {
     orthonormalize(pt_);
+    q_ = {0, 0};
     p_ = Panels(pt_, kStrip);
+    next_q_ = Panels(rank_, matrix_.columns, kWidth);
   };
   const std::size_t columns = matrix_.columns;
-  const std::size_t pieces = round_up(ceil_div(columns, kLongestPiece), num_threads());
+  const std::size_t pieces = round_up(ceil_div(columns * rank_, kLargestPiece), num_threads());
   const std::size_t piece = round_up(ceil_div(columns, pieces), 4 * kWidth);
   const auto project_piece = [this, piece, columns](std::size_t number) {
     project_back(number * piece, std::min(piece, columns - number * piece));
@@ -76,7 +76,7 @@ Passes PowerStep::encode(std::byte* payload) {
     Factors::write(codec_, pt_, *qt_, payload);
     const bool rounded = codec_.low_rank()->quantized();
     conclude({std::make_shared<Factors>(rounded ? Factors::read(codec_, matrix_.count(), payload)
-                                                : Factors(pt_, *qt_)),
+                                                : Factors(std::move(p_), std::move(next_q_))),
               x_.dtype()});
   }));
   return passes;
@@ -150,14 +150,11 @@ void PowerStep::set_residual(const Tile& tile, float* spare, Project& job) const
 }
 
 void PowerStep::project_back(std::size_t left, std::size_t columns) {
-  const std::size_t strips = ceil_div(matrix_.rows, kStrip);
-  const Rows<const float> a = call_.low_rank().after->strips();
-  Panels q(rank_, columns, kWidth);
-  for (std::size_t strip = 0; strip < strips; strip += kChain) {
-    run(ProjectBack{ceil_div(columns, kWidth), std::min(kChain, strips - strip),
-                    a.from(strip, left * kStrip), p_.at(strip * kStrip), q.at(0), rank_});
+  const Remainder& a = *call_.low_rank().after;
+  for (std::size_t top = 0; top < matrix_.rows; top += kStrip) {
+    run(ProjectBack{ceil_div(columns, kWidth), a.at({top, left}), p_.at(top), next_q_.at(left), rank_});
   }
-  q.copy_to(qt_->all().from(0, left));
+  next_q_.copy_to(*qt_, left, columns);
 }
 
 }  // namespace thinwire::low_rank

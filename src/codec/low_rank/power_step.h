@@ -54,6 +54,7 @@ class PowerStep {
   // The factors by which the two passes multiply.
   Matrix q_{0, 0};
   Panels p_;
+  Panels next_q_;
 };
 
 }  // namespace thinwire::low_rank

@@ -17,9 +17,8 @@ using namespace low_rank;
 // SSE4 has no fused multiply-add.
 #if THINWIRE_HAS_VECTORS && HWY_TARGET != HWY_SSE4
 
-// How far memory is fetched ahead. A block takes about as long as a miss, and the processor can
-// follow few more misses than these.
-constexpr std::size_t kBlocksAhead = 4;
+// How far memory is fetched ahead. A block takes about as long as a miss.
+constexpr std::size_t kBlocksAhead = 6;
 
 // Sums of outer products, held in registers.
 template <std::size_t kRows, std::size_t kColumns>
@@ -93,11 +92,16 @@ void expand(Expand job) {
   job.write == Write::kStream&& lines ? expand_as<true>(job) : expand_as<false>(job);
 }
 
-template <std::size_t kColumns>
-HWY_INLINE void project_block(const float* a, Rows<const float> q, Rows<float> p) {
+// Calls `between(i)` for each row of the block, spread over the time that it takes.
+template <std::size_t kColumns, class Between>
+HWY_INLINE void project_block(const float* a, Rows<const float> q, Rows<float> p, Between between) {
   Sums<kStrip, kColumns> sums;
-#pragma GCC unroll 4
-  for (std::size_t j = 0; j < kWidth; ++j) sums.add(a + j, kWidth, q[j]);
+#pragma GCC unroll 1  // Unrolled, it would shuffle `a` in registers instead of loading it.
+  for (std::size_t j = 0; j < kWidth; j += 2) {
+    if (j < 2 * kStrip) between(j / 2);
+    sums.add(a + j, kWidth, q[j]);
+    sums.add(a + j + 1, kWidth, q[j + 1]);
+  }
   sums.add_to(p.data, p.stride);
 }
 
@@ -105,24 +109,30 @@ template <bool kStream>
 void project_as(const Project job) {
   alignas(64) float a[kBlock];
   for (std::size_t block = 0; block < job.blocks; ++block) {
-    // The misses are spread over both products, so that memory is never idle.
     fetch_ahead(job.x, block);
     Sums<kStrip, kWidth> sent;
     add_outer(job.sent, block, sent);
     sent.each([&](auto i, auto j, F32& sum) HWY_ATTR {
       const std::size_t at = i * kWidth + j;
       const F32 owed = hn::Load(kF32, job.before + block * kBlock + at) - sum;
-      const F32 values = hn::LoadU(kF32, job.x.at(block, i) + j) + owed;
-      store<kStream>(values, job.a + block * kBlock + at);
-      hn::Store(values, kF32, a + at);
+      hn::Store(hn::LoadU(kF32, job.x.at(block, i) + j) + owed, kF32, a + at);
     });
-    fetch_ahead(Blocks<const float>::packed(job.before), block);
-    if (!kStream) fetch_ahead(Blocks<float>::packed(job.a), block);
 
+    // Memory's work is spread over both products, so that neither it nor the multipliers idle.
+    const auto move_row = [&](std::size_t i) HWY_ATTR {
+      const std::size_t row = i * kWidth;
+      float* const out = job.a + block * kBlock + row;
+      prefetch_ahead(job.before + block * kBlock + row, kBlocksAhead * kBlock * sizeof(float));
+      if (!kStream) prefetch_ahead(out, kBlocksAhead * kBlock * sizeof(float));
+      for (std::size_t v = 0; v < kWidth; v += kLanes)
+        store<kStream>(hn::Load(kF32, a + row + v), out + v);
+    };
     const Rows<const float> q = job.q.from(block * kWidth, 0);
-    std::size_t k = 0;
-    for (; k + 16 <= job.p.stride; k += 16) project_block<16>(a, q.from(0, k), job.p.from(0, k));
-    if (k < job.p.stride) project_block<Matrix::kPadding>(a, q.from(0, k), job.p.from(0, k));
+    // A first group of 8 columns or 16 leaves only whole groups of 16.
+    std::size_t k = job.p.stride % 16 == 0 ? 16 : 8;
+    k == 16 ? project_block<16>(a, q, job.p, move_row) : project_block<8>(a, q, job.p, move_row);
+    for (; k < job.p.stride; k += 16)
+      project_block<16>(a, q.from(0, k), job.p.from(0, k), [](auto) {});
   }
 }
 
@@ -134,14 +144,11 @@ void project(Project job) {
 template <std::size_t kRows>
 HWY_INLINE void project_back_rows(const ProjectBack& job, std::size_t block, std::size_t k) {
   Sums<kRows, kWidth> sums;
-  for (std::size_t strip = 0; strip < job.strips; ++strip) {
-    const float* const p = job.p + (strip * job.rank + k) * kStrip;
-    const float* const a = job.a[strip] + block * kBlock;
+  const float* const a = job.a + block * kBlock;
 #pragma GCC unroll 6
-    for (std::size_t i = 0; i < kStrip; ++i) {
-      prefetch_ahead(a + i * kWidth, kBlocksAhead * kBlock * sizeof(float));
-      sums.add(p + i, kStrip, a + i * kWidth);
-    }
+  for (std::size_t i = 0; i < kStrip; ++i) {
+    prefetch_ahead(a + i * kWidth);
+    sums.add(job.p + k * kStrip + i, kStrip, a + i * kWidth);
   }
   sums.add_to(job.q + (block * job.rank + k) * kWidth, kWidth);
 }
@@ -154,6 +161,33 @@ void project_back(ProjectBack job) {
     for (; k + 4 <= job.rank; k += 4) project_back_rows<4>(job, block, k);
     for (; k < job.rank; ++k) project_back_rows<1>(job, block, k);
   }
+}
+
+HWY_INLINE void transpose_4x4(Rows<const float> from, Rows<float> to) {
+  constexpr hn::Full128<float> kQuad;
+  const auto zip = [&](auto a, auto b) HWY_ATTR {
+    return std::pair(hn::InterleaveLower(kQuad, a, b), hn::InterleaveUpper(kQuad, a, b));
+  };
+  const auto [a, b] = zip(hn::LoadU(kQuad, from[0]), hn::LoadU(kQuad, from[2]));
+  const auto [c, d] = zip(hn::LoadU(kQuad, from[1]), hn::LoadU(kQuad, from[3]));
+  hn::StoreU(zip(a, c).first, kQuad, to[0]);
+  hn::StoreU(zip(a, c).second, kQuad, to[1]);
+  hn::StoreU(zip(b, d).first, kQuad, to[2]);
+  hn::StoreU(zip(b, d).second, kQuad, to[3]);
+}
+
+void transpose(Rows<const float> from, std::size_t rows, std::size_t columns, Rows<float> to) {
+  const std::size_t bottom = rows / 4 * 4;
+  const std::size_t right = columns / 4 * 4;
+  for (std::size_t top = 0; top < bottom; top += kWidth) {
+    for (std::size_t j = 0; j < right; j += 4) {
+      for (std::size_t i = top; i < std::min(top + kWidth, bottom); i += 4) {
+        transpose_4x4(from.from(i, j), to.from(j, i));
+      }
+    }
+  }
+  reference::transpose(from.from(0, right), bottom, columns - right, to.from(right, 0));
+  reference::transpose(from.from(bottom, 0), rows - bottom, columns, to.from(0, bottom));
 }
 
 constexpr hn::CappedTag<double, 4> kF64;
@@ -182,7 +216,7 @@ void subtract_scaled(std::span<double> a, std::span<const double> b, double gain
 }
 
 const Kernels* kernels() {
-  static constexpr Kernels kTable{expand, project, project_back, dot, subtract_scaled};
+  static constexpr Kernels kTable{expand, project, project_back, transpose, dot, subtract_scaled};
   return &kTable;
 }
 
@@ -202,7 +236,7 @@ HWY_EXPORT(kernels);
 
 const low_rank::Kernels& best() {
   using namespace low_rank::reference;
-  static constexpr low_rank::Kernels kReference{expand, project, project_back, dot,
+  static constexpr low_rank::Kernels kReference{expand, project, project_back, transpose, dot,
                                                 subtract_scaled};
   return choose(HWY_DYNAMIC_DISPATCH(kernels)(), kReference);
 }
@@ -214,6 +248,9 @@ namespace low_rank {
 void run(const Expand& job) { best().expand(job); }
 void run(const Project& job) { best().project(job); }
 void run(const ProjectBack& job) { best().project_back(job); }
+void transpose(Rows<const float> from, std::size_t rows, std::size_t columns, Rows<float> to) {
+  best().transpose(from, rows, columns, to);
+}
 double dot(std::span<const double> a, std::span<const double> b) { return best().dot(a, b); }
 void subtract_scaled(std::span<double> a, std::span<const double> b, double gain) {
   best().subtract_scaled(a, b, gain);

@@ -58,11 +58,10 @@ struct Project {
   Rows<float> p;  ///< As wide as `q`, and with its padding.
 };
 
-/// `q += p^T a`, over several strips of packed blocks. `p` and `q` are panels, as in `Outer`.
+/// `q += p^T a`, where `a` is packed, and `p` and `q` are panels as in `Outer`.
 struct ProjectBack {
   std::size_t blocks;
-  std::size_t strips;
-  Rows<const float> a;  ///< A row for each strip.
+  const float* a;
   const float* p;
   float* q;
   std::size_t rank;
@@ -71,6 +70,9 @@ struct ProjectBack {
 void run(const Expand& job);
 void run(const Project& job);
 void run(const ProjectBack& job);
+
+/// `to[j][i] = from[i][j]`, where `from` has this many rows and columns.
+void transpose(Rows<const float> from, std::size_t rows, std::size_t columns, Rows<float> to);
 
 /// Vectors have a multiple of this many values. Value i joins partial sum i mod `kDotLanes`.
 inline constexpr std::size_t kDotLanes = 16;
@@ -82,6 +84,7 @@ struct Kernels {
   void (*expand)(Expand);
   void (*project)(Project);
   void (*project_back)(ProjectBack);
+  decltype(&low_rank::transpose) transpose;
   decltype(&low_rank::dot) dot;
   decltype(&low_rank::subtract_scaled) subtract_scaled;
 };
@@ -130,13 +133,15 @@ inline void project(Project job) {
 inline void project_back(ProjectBack job) {
   for_each_value(job.blocks, job.rank, kWidth, [&](auto block, auto k, auto j) {
     float sum = 0;
-    for (std::size_t strip = 0; strip < job.strips; ++strip) {
-      const float* const p = job.p + (strip * job.rank + k) * kStrip;
-      const float* const a = job.a[strip] + block * kBlock + j;
-      for (std::size_t i = 0; i < kStrip; ++i) sum = std::fma(p[i], a[i * kWidth], sum);
+    for (std::size_t i = 0; i < kStrip; ++i) {
+      sum = std::fma(job.p[k * kStrip + i], job.a[block * kBlock + i * kWidth + j], sum);
     }
     job.q[(block * job.rank + k) * kWidth + j] += sum;
   });
+}
+
+inline void transpose(Rows<const float> from, std::size_t rows, std::size_t columns, Rows<float> to) {
+  for_each_value(1, rows, columns, [&](auto /*block*/, auto i, auto j) { to[j][i] = from[i][j]; });
 }
 
 inline double add_lanes(double (&sums)[kDotLanes]) {

@@ -26,8 +26,6 @@ class Remainder {
         values_(ceil_div(matrix.rows, kStrip) * per_strip_) {}
 
   Outline matrix() const { return matrix_; }
-  /// A row for each strip.
-  Rows<const float> strips() const { return {values_.data(), per_strip_}; }
   const float* at(const Tile& tile) const { return values_.data() + offset(tile); }
   float* at(const Tile& tile) { return values_.data() + offset(tile); }
 
