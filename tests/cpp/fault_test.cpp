@@ -26,17 +26,18 @@ int lost_rank(Group& group, const Future& future) {
 struct Fault {
   int size;
   bool freeze;
+  const char* codec = "int4+ef";
 };
 
 class AtEveryMoment : public testing::TestWithParam<Fault> {};
 
 TEST_P(AtEveryMoment, SurvivorsFinishOrNameTheLostRankAndKeepTheirState) {
-  const auto [size, freeze] = GetParam();
+  const auto [size, freeze, codec] = GetParam();
   const int victim = size - 1;
   const auto inputs = Simulation(size).data(9000);
-  const auto start = [&inputs](std::vector<Floats>& out) {
-    return [&](Group& group) {
-      return group.all_reduce_async({{inputs[group.rank()], "int4+ef", "x", out[group.rank()]}});
+  const auto start = [&inputs, codec = codec](std::vector<Floats>& out) {
+    return [&, codec](Group& group) {
+      return group.all_reduce_async({{inputs[group.rank()], codec, "x", out[group.rank()]}});
     };
   };
   Simulation undisturbed(size);
@@ -69,9 +70,11 @@ TEST_P(AtEveryMoment, SurvivorsFinishOrNameTheLostRankAndKeepTheirState) {
   EXPECT_EQ(outcomes, (std::set{-1, victim})) << "the moments must span the whole operation";
 }
 
-INSTANTIATE_TEST_SUITE_P(Faults, AtEveryMoment,
-                         testing::Values(Fault{2, false}, Fault{2, true}, Fault{4, false},
-                                         Fault{4, true}));
+INSTANTIATE_TEST_SUITE_P(
+    Faults, AtEveryMoment,
+    testing::Values(Fault{2, false}, Fault{2, true}, Fault{4, false}, Fault{4, true},
+                    Fault{2, true, "lowrank:rank=4,columns=90"},
+                    Fault{4, false, "lowrank:rank=4,columns=90,factors=int8"}));
 
 TEST(Faults, AFrozenPeerIsLostAfterTenSecondsAndNoSooner) {
   Simulation job(2);

@@ -17,6 +17,7 @@ std::vector<std::string> lossy_codecs() {
   std::vector<std::string> names = codec_names();
   std::erase(names, "none");
   std::erase(names, "lossless");
+  std::erase(names, "lowrank");
   std::erase(names, "auto");
   names.insert(names.end(),
                {"int8:block=32", "int4:block=32", "int4:block=8", "int4:block=4096,grid=full",

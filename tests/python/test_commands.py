@@ -161,6 +161,13 @@ def test_the_ddp_example_learns():
     assert losses[-1] < losses[0] / 20
 
 
+def test_the_pipeline_example_learns_on_two_stages_of_two_replicas():
+    done = thinwire("run", "-n", 4, ROOT / "examples/pipeline.py")
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", done.stdout)]
+    assert losses[0] > 5 > 3.2 > losses[-1]
+
+
 @pytest.mark.skipif(not (ROOT / "build/CMakeCache.txt").exists(), reason="needs ./run's build")
 def test_the_cpp_example_against_the_installed_library(tmp_path):
     shutil.copytree(ROOT / "examples/cpp", "source")

@@ -125,7 +125,9 @@ def with_every_codec(rank):
         plain_loss(model, 0, rank).backward()
         own = [mean_gradients(twin, lambda m, r: plain_loss(m, 0, r), [r])[name] for r in (0, 1)]
         got = gradients(model.module)[name]
-        if not codec.startswith("eden"):  # Without random numbers, it can be worked out here.
+        if not codec.startswith(
+            ("eden", "lowrank")
+        ):  # Without random numbers, it can be worked out here.
             whole = {
                 "meanstd16": ":block=4096",
                 "uniform8": ":block=65536",

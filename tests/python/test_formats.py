@@ -243,7 +243,7 @@ GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
 GOLDEN_INPUT = (np.arange(300, dtype=np.float32) * 37 % 101 - 50).reshape(3, 100) / 8
 
 
-@pytest.mark.parametrize("codec", [codec for codec in CODECS if codec != "auto"])
+@pytest.mark.parametrize("codec", sorted({*CODECS, *GOLDEN["tensors"]} - {"auto"}))
 def test_stored_tensors_have_not_changed(codec):
     assert tw.encode(GOLDEN_INPUT, codec, seed=1).hex() == GOLDEN["tensors"][codec]
 

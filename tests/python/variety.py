@@ -1,4 +1,4 @@
-"""Every codec and option, for the tests that go through them all."""
+"""Every codec that works block by block, and its options, for the tests that go through all."""
 
 import numpy as np
 

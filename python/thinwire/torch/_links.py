@@ -8,7 +8,7 @@ and pointed at a process group of ours. Shapes and other metadata stay on the st
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import torch.distributed as dist
 from torch import Tensor
@@ -21,6 +21,7 @@ from thinwire.torch import _backend
 from thinwire.torch._exchange import loss_scale_of
 
 Direction = Literal["forward", "backward"]
+_Plan: TypeAlias = "tuple[Direction, Policy, str | None]"
 _Lister = Callable[[int], list[dist.P2POp]]
 
 
@@ -44,7 +45,7 @@ class Links(_backend.ProcessGroup):
         """By direction, and by whether they went through a codec."""
         self._codecs, self._scaler, self._epilogue_only = codecs, scaler, epilogue_only
         self._tags = itertools.count(1)
-        self._planned: dict[int, tuple[Direction, Policy, str]] = {}
+        self._planned: dict[int, _Plan] = {}
 
     def attach(self, stage: Any) -> None:
         stage.get_fwd_send_ops = self._sending(stage, "forward", stage.get_fwd_send_ops)
@@ -54,23 +55,21 @@ class Links(_backend.ProcessGroup):
 
     def _sending(self, stage: Any, direction: Direction, original: _Lister) -> _Lister:
         def listed(microbatch: int) -> list[dist.P2POp]:
-            codec = self._codecs[direction]
-            if direction == "backward" and self._epilogue_only and stage.has_backward:
-                place = stage.stage_index, stage.num_stages, microbatch, stage.chunks
-                codec = codec if in_epilogue(*place) else "none"
-            # Evaluation must not leave its errors to training.
-            kind = direction if stage.has_backward else "evaluation"
             operations = original(microbatch)
             for slot, operation in enumerate(operations):
                 operation.group, operation.tag = self, next(self._tags)
-                self._planned[operation.tag] = (
-                    direction,
-                    codec,
-                    f"{kind}/{stage.stage_index}/{slot}",
-                )
+                self._planned[operation.tag] = self._plan(stage, direction, microbatch, slot)
             return operations
 
         return listed
+
+    def _plan(self, stage: Any, direction: Direction, microbatch: int, slot: int) -> _Plan:
+        """All micro-batches share a key, so that one's error goes with the next."""
+        place = stage.stage_index, stage.num_stages, microbatch, stage.chunks
+        if direction == "backward" and self._epilogue_only and not in_epilogue(*place):
+            return direction, "none", None
+        kind = direction if stage.has_backward else "evaluation"  # Its errors are not for training.
+        return direction, self._codecs[direction], f"{kind}/{stage.stage_index}/{slot}"
 
     def _receiving(self, original: _Lister) -> _Lister:
         def listed(microbatch: int) -> list[dist.P2POp]:

@@ -100,11 +100,13 @@ template <class Visit>
 void Panels::for_each_run(std::size_t first, std::size_t end, Visit visit) const {
   for (std::size_t left = first; left < end; left += width_) {
     const std::size_t length = std::min(width_, end - left);
-    for (std::size_t row = 0; row < rows_; ++row) visit(row, left, left * rows_ + row * width_, length);
+    for (std::size_t row = 0; row < rows_; ++row)
+      visit(row, left, left * rows_ + row * width_, length);
   }
 }
 
-Panels::Panels(const Matrix& matrix, std::size_t width) : Panels(matrix.rows(), matrix.columns(), width) {
+Panels::Panels(const Matrix& matrix, std::size_t width)
+    : Panels(matrix.rows(), matrix.columns(), width) {
   for_each_run(0, columns_, [&](auto row, auto left, auto at, auto length) {
     std::copy_n(matrix.all()[row] + left, length, &values_[at]);
   });

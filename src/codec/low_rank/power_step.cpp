@@ -152,7 +152,8 @@ void PowerStep::set_residual(const Tile& tile, float* spare, Project& job) const
 void PowerStep::project_back(std::size_t left, std::size_t columns) {
   const Remainder& a = *call_.low_rank().after;
   for (std::size_t top = 0; top < matrix_.rows; top += kStrip) {
-    run(ProjectBack{ceil_div(columns, kWidth), a.at({top, left}), p_.at(top), next_q_.at(left), rank_});
+    run(ProjectBack{ceil_div(columns, kWidth), a.at({top, left}), p_.at(top), next_q_.at(left),
+                    rank_});
   }
   next_q_.copy_to(*qt_, left, columns);
 }

@@ -236,8 +236,8 @@ HWY_EXPORT(kernels);
 
 const low_rank::Kernels& best() {
   using namespace low_rank::reference;
-  static constexpr low_rank::Kernels kReference{expand, project, project_back, transpose, dot,
-                                                subtract_scaled};
+  static constexpr low_rank::Kernels kReference{expand,    project, project_back,
+                                                transpose, dot,     subtract_scaled};
   return choose(HWY_DYNAMIC_DISPATCH(kernels)(), kReference);
 }
 

@@ -140,7 +140,8 @@ inline void project_back(ProjectBack job) {
   });
 }
 
-inline void transpose(Rows<const float> from, std::size_t rows, std::size_t columns, Rows<float> to) {
+inline void transpose(Rows<const float> from, std::size_t rows, std::size_t columns,
+                      Rows<float> to) {
   for_each_value(1, rows, columns, [&](auto /*block*/, auto i, auto j) { to[j][i] = from[i][j]; });
 }
 

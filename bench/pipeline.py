@@ -1,0 +1,169 @@
+"""A transformer in two pipeline stages at 100 Mbit/s: step time and loss, under each setting.
+
+Loss does not depend on the link or the schedule, so it is measured on loopback.
+"""
+
+import argparse
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+import harness
+import thinwire.torch
+from harness import take_turns
+from thinwire.demo import text
+from thinwire.demo.model import TransformerStage, next_byte_loss
+
+STAGES, CONTEXT, MICROBATCHES = 2, 64, 4
+SCHEDULES = {"1F1B": Schedule1F1B, "GPipe": ScheduleGPipe}
+LOW_RANK = "lowrank:rank=16"
+SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
+    1: {
+        "exact": {"backward": "none"},
+        "backward rank 16": {"backward": LOW_RANK},
+        "backward rank 16, epilogue only": {"backward": LOW_RANK, "epilogue_only": True},
+        "backward rank 64, int8 factors": {"backward": "lowrank:rank=64,factors=int8"},
+        "backward eden2": {"backward": "eden2"},
+        "forward int8, backward rank 16": {"forward": "int8", "backward": LOW_RANK},
+        "forward int8, backward rank 64, int8 factors": {
+            "forward": "int8",
+            "backward": "lowrank:rank=64,factors=int8",
+        },
+        "forward int8, backward eden2": {"forward": "int8", "backward": "eden2"},
+        "forward and backward rank 16": {"forward": LOW_RANK, "backward": LOW_RANK},
+    },
+    2: {
+        "exact": {"backward": "none"},
+        "backward and gradients rank 16": {"backward": LOW_RANK, "gradients": LOW_RANK},
+        "the same, last stage's gradients exact": {
+            "backward": LOW_RANK,
+            "gradients": LOW_RANK,
+            "compressed_stages": 1,
+        },
+        "forward int8, backward and gradients eden2": {
+            "forward": "int8",
+            "backward": "eden2",
+            "gradients": "eden2",
+        },
+    },
+}
+"""By the number of replicas."""
+
+
+class Trainer:
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        arguments: argparse.Namespace,
+        schedule: str,
+        setting: dict[str, Any],
+        seed: int = 0,
+    ) -> None:
+        data = torch.frombuffer(bytearray(text.load()), dtype=torch.uint8).long()
+        split, index = len(data) * 9 // 10, mesh.get_local_rank("stage")
+        self._training = data[:split].unfold(0, CONTEXT + 1, 1)
+        self._validation = data[split:].unfold(0, CONTEXT + 1, CONTEXT)
+        self._draws = torch.Generator().manual_seed(100 * seed + mesh.get_local_rank("replica"))
+        self._batch, self._stages = arguments.batch, mesh.get_group("stage")
+
+        torch.manual_seed(100 * seed + index)
+        self._model = TransformerStage(index, STAGES, CONTEXT, arguments.width, arguments.depth)
+        stage = PipelineStage(self._model, index, STAGES, torch.device("cpu"), group=self._stages)
+        self._compression = thinwire.torch.compress_pipeline(
+            stage, replicas=mesh.get_group("replica"), tied=self._model.tokens, **setting
+        )
+        self._schedule = SCHEDULES[schedule](stage, MICROBATCHES, loss_fn=next_byte_loss)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=2e-3)
+
+    def step(self) -> None:
+        windows = self._training[
+            torch.randint(len(self._training), (self._batch,), generator=self._draws)
+        ]
+        self._optimizer.zero_grad()
+        if self._model.first:
+            self._schedule.step(windows[:, :-1])
+        else:
+            self._schedule.step(target=windows[:, 1:], return_outputs=False)
+        self._compression.average_gradients()
+        self._optimizer.step()
+
+    @torch.no_grad()
+    def loss_after(self, steps: int) -> float:
+        """On the last tenth of the text, with exact activations."""
+        with torch.enable_grad():
+            for _ in range(steps):
+                self.step()
+        loss = torch.zeros(())
+        if self._model.first:
+            dist.send(self._model(self._validation[:, :-1]), group=self._stages, group_dst=1)
+        else:
+            hidden = torch.empty(len(self._validation), CONTEXT, self._model.tokens.shape[1])
+            dist.recv(hidden, group=self._stages, group_src=0)
+            loss = next_byte_loss(self._model(hidden), self._validation[:, 1:])
+        dist.all_reduce(loss, group=self._stages)
+        return loss.item()
+
+
+def measure_time(mesh: DeviceMesh, arguments: argparse.Namespace) -> None:
+    settings = SETTINGS[mesh.size(0)]
+    contenders = {
+        f"{name}|{schedule}": Trainer(mesh, arguments, schedule, setting).step
+        for name, setting in settings.items()
+        for schedule in SCHEDULES
+    }
+    samples = take_turns(contenders, arguments.rounds, before=dist.barrier)
+    print(f"Step time, {STAGES} stages x {mesh.size(0)}, hosts at 100 Mbit/s. The target is 1.5 x")
+    for name in settings:
+        print(f"  {name:46}", end="")
+        for schedule in SCHEDULES:
+            sample, exact = samples[f"{name}|{schedule}"], samples[f"exact|{schedule}"]
+            print(f"{schedule:>7}{sample.show()} {exact.median / sample.median:5.2f} x", end="")
+        print()
+
+
+def measure_loss(mesh: DeviceMesh, arguments: argparse.Namespace) -> None:
+    print(f"Validation loss by seed after {arguments.steps} steps. The target is within 2%")
+    exact: list[float] = []
+    for name, setting in SETTINGS[mesh.size(0)].items():
+        make = partial(Trainer, mesh, arguments, "1F1B", setting)
+        losses = [make(seed).loss_after(arguments.steps) for seed in range(arguments.seeds)]
+        gaps = [
+            f"{100 * (ours / theirs - 1):+7.2f}%"
+            for ours, theirs in zip(losses, exact, strict=False)
+        ]
+        print(f"  {name:46}{''.join(gaps or (f'{loss:8.4f}' for loss in losses))}", flush=True)
+        exact = exact or losses
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replicas", type=int, nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--depth", type=int, default=2)
+    parser.add_argument("--batch", type=int, default=32, help="windows of each replica in a step")
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--seeds", type=int, default=2, help="for the loss. With 0, time only")
+    parser.add_argument("--loss", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if not harness.is_rank():
+        for replicas in arguments.replicas:
+            harness.run_ranks(STAGES * replicas, "100mbit", sys.argv[1:])
+            if arguments.seeds:
+                harness.run_ranks(STAGES * replicas, None, [*sys.argv[1:], "--loss"])
+        return
+    harness.share_the_machine()
+    dist.init_process_group("gloo")
+    shape = (dist.get_world_size() // STAGES, STAGES)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replica", "stage"))
+    (measure_loss if arguments.loss else measure_time)(mesh, arguments)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

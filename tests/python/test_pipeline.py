@@ -1,0 +1,345 @@
+"""``compress_pipeline`` in real jobs, against gradients worked out in one process."""
+
+import io
+import os
+import signal
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.functional import mse_loss
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire as tw
+from matrices import error
+from ranks import Job, in_processes
+from thinwire.torch import compress, compress_pipeline
+
+WIDTH, ROWS = 64, 40
+
+
+class Layer(nn.Module):
+    def __init__(self, index, tied):
+        super().__init__()
+        torch.manual_seed(index)
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        torch.manual_seed(99)
+        self.table = nn.Parameter(torch.randn(WIDTH, WIDTH) / 8) if tied else None
+
+    def forward(self, x):
+        return (x + self.linear(x if self.table is None else x @ self.table)).tanh()
+
+
+def layers(stages, tied=False):
+    return [Layer(index, tied and index in (0, stages - 1)) for index in range(stages)]
+
+
+def batch(step, replica, microbatches):
+    draws = torch.Generator().manual_seed(100 * step + replica)
+    return torch.randn(2, microbatches * ROWS, WIDTH, generator=draws)
+
+
+def start(
+    stages,
+    *,
+    slices=1,
+    microbatches=4,
+    schedule="Schedule1F1B",
+    tied=False,
+    backend="gloo",
+    ddp=False,
+):
+    torch.set_num_threads(1)
+    if not dist.is_initialized():
+        dist.init_process_group(backend)
+    shape = (slices, dist.get_world_size() // stages // slices, stages)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("slice", "replica", "stage"))
+    piece, replica, index = mesh.get_coordinate()
+    module = layers(stages, tied)[index]
+    examples = {
+        name: torch.ones(ROWS, WIDTH, requires_grad=name == "output_args" or index > 0)
+        for name in ("input_args", "output_args")
+    }
+    stage = pipelining.PipelineStage(
+        DistributedDataParallel(module, process_group=mesh.get_group("replica")) if ddp else module,
+        index,
+        stages,
+        torch.device("cpu"),
+        group=mesh.get_group("stage"),
+        **examples if ddp else {},
+    )
+    runner = getattr(pipelining, schedule)(stage, microbatches, loss_fn=mse_loss)
+
+    def step(number, run=runner.step):
+        x, target = batch(number, replica + 10 * piece, microbatches)
+        module.zero_grad()
+        return run(*[x][: stage.is_first], target=target if stage.is_last else None)
+
+    return SimpleNamespace(
+        stage=stage,
+        module=module,
+        step=step,
+        runner=runner,
+        index=index,
+        piece=piece,
+        replicas=mesh.get_group("replica"),
+    )
+
+
+def alone(twins, step, replica=0, microbatches=4, forward=None, backward=None):
+    """Leaves gradients in the twins. A link is a function of sender, micro-batch and tensor."""
+    for number, (x, target) in enumerate(
+        zip(*(t.chunk(microbatches) for t in batch(step, replica, microbatches)), strict=True)
+    ):
+        for index, twin in enumerate(twins):
+            if index > 0 and forward:
+                x = x.clone()
+                x.data = forward(index - 1, number, x.detach())
+            if index > 0 and backward:
+                x.register_hook(lambda grad, place=(index, number): backward(*place, grad))
+            x = twin(x)
+        mse_loss(x, target).backward()
+    for weight in nn.ModuleList(twins).parameters():
+        weight.grad /= microbatches
+    return twins
+
+
+def link(codec, wanted=lambda stage, number: True):
+    encoders = {}
+
+    def carry(stage, number, x):
+        encoder = encoders.setdefault(stage, tw.Encoder(codec))
+        return torch.from_numpy(tw.decode(encoder.encode(x))) if wanted(stage, number) else x
+
+    return carry
+
+
+def assert_gradients(module, twin, limit=1e-5):
+    for (name, own), exact in zip(module.named_parameters(), twin.parameters(), strict=True):
+        assert error(own.grad, exact.grad) < limit, name
+
+
+def seeded(handle):
+    """Makes the links draw what an Encoder with its default seed does."""
+    state = handle.state_dict()
+    state["links"]["seed"] = state["replicas"]["seed"] = 0
+    handle.load_state_dict(state)
+    return handle
+
+
+def with_links(rank, schedule, backend, forward, backward):
+    job = start(3, schedule=schedule, backend=backend)
+    handle = seeded(compress_pipeline(job.stage, forward=forward, backward=backward))
+    links = {"forward": link(forward), "backward": link(backward)}
+    for step in range(
+        3
+    ):  # Residuals pass from one micro-batch to the next, and one step to the next.
+        job.step(step)
+        assert_gradients(job.module, alone(layers(3), step, **links)[rank], 1e-4)
+    return handle.stats()["bytes_sent_to_stages"] / (12 * 4 * ROWS * WIDTH)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "backend", "forward", "backward", "shares"),
+    [
+        ("Schedule1F1B", "gloo", "none", "lowrank:rank=4", (1, 0.16)),
+        ("ScheduleGPipe", "gloo", "none", "lowrank:rank=4", (1, 0.16)),
+        ("Schedule1F1B", "thinwire", "lowrank:rank=4", "none", (0.16, 1)),
+        ("ScheduleGPipe", "thinwire", "int8", "int4+ef", (0.25, 0.13)),
+    ],
+)
+def test_each_direction_goes_through_its_codec(schedule, backend, forward, backward, shares):
+    first, _, last = in_processes(3, with_links, schedule, backend, forward, backward)
+    assert (first, last) == pytest.approx(shares, abs=0.03)
+
+
+def with_every_codec(rank):
+    for codec in tw.codec_names():
+        job = start(2)
+        handle = compress_pipeline(job.stage, forward=codec, backward=codec)
+        job.step(0)
+        assert job.module.linear.weight.grad.isfinite().all()
+        share = handle.stats()["bytes_sent_to_stages"] / (4 * 4 * ROWS * WIDTH)
+        assert (share < 1) == (codec != "none"), codec
+
+
+def test_every_codec():
+    in_processes(2, with_every_codec)
+
+
+def with_the_epilogue_only(rank):
+    job = start(4, microbatches=16)
+    handle = seeded(compress_pipeline(job.stage, backward="lowrank:rank=4", epilogue_only=True))
+    late = {3: [15], 2: [14, 15], 1: [13, 14, 15]}
+    backward = link("lowrank:rank=4", lambda stage, number: number in late[stage])
+    for step in range(2):
+        job.step(step)
+        assert_gradients(job.module, alone(layers(4), step, 0, 16, backward=backward)[rank], 1e-4)
+    stats = handle.stats()
+    return stats["compressed_backward_sends"] / 2, stats["backward_sends"] / 2
+
+
+def test_the_epilogue_rule():
+    assert in_processes(4, with_the_epilogue_only) == [(0, 0), (3, 16), (2, 16), (1, 16)]
+
+
+def mean_over(replicas, stages, step, tied=False, first=0):
+    runs = [alone(layers(stages, tied), step, first + replica) for replica in range(replicas)]
+    for weights in zip(*(nn.ModuleList(run).parameters() for run in runs), strict=True):
+        weights[0].grad = sum(weight.grad for weight in weights) / replicas
+    return runs[0]
+
+
+def with_a_tied_table(rank, stages, slices):
+    job = start(stages, slices=slices, tied=True)
+    with torch.no_grad():  # The first stage of the first replica has the say.
+        for name, weight in job.module.named_parameters():
+            weight += dist.get_rank(job.replicas) + job.index * (name == "table")
+    table = () if job.module.table is None else job.module.table
+    handle = compress_pipeline(job.stage, backward="none", replicas=job.replicas, tied=table)
+    before = handle.stats()["bytes_sent_for_tied"]
+    job.step(0)
+    handle.average_gradients()
+
+    twins = mean_over(job.replicas.size(), stages, 0, tied=True, first=10 * job.piece)
+    twins[0].table.grad = twins[-1].table.grad = twins[0].table.grad + twins[-1].table.grad
+    assert_gradients(job.module, twins[job.index])
+    if job.module.table is None:
+        return None
+    tables_sent = (handle.stats()["bytes_sent_for_tied"] - before) / table.nbytes
+    return tw.encode(table.grad, "none"), tables_sent
+
+
+def test_the_fused_embedding_sum_equals_the_two_steps():
+    gradients, tables_sent = zip(*in_processes(8, with_a_tied_table, 2, 1), strict=True)
+    assert len(set(gradients)) == 1
+    assert tables_sent == pytest.approx([1.75] * 8, abs=0.15)  # Two steps would send 2.5.
+
+
+def test_each_slice_has_a_table_of_its_own_and_middle_stages_have_none():
+    results = in_processes(6, with_a_tied_table, 3, 2)
+    assert results[1] is results[4] is None
+    assert results[0][0] == results[2][0] != results[3][0] == results[5][0]
+
+
+def with_selective_stages(rank, ddp):
+    job = start(2, ddp=ddp)
+    if ddp:
+        compress_pipeline(job.stage, backward="none")
+        compress(job.stage.submod, "none" if job.index else "lowrank:rank=4")
+    else:
+        options = {"replicas": job.replicas, "gradients": "lowrank:rank=4", "compressed_stages": 1}
+        handle = seeded(compress_pipeline(job.stage, backward="none", **options))
+    encoder = tw.Encoder("lowrank:rank=4")
+    for step in range(3):
+        job.step(step)
+        ddp or handle.average_gradients()
+        twins = mean_over(2, 2, step)
+        first = twins[0].linear.weight
+        first.grad = torch.from_numpy(tw.decode(encoder.encode(first.grad)))
+        assert_gradients(job.module, twins[job.index], 1e-4)
+    return tw.encode(job.module.linear.weight.grad, "none")
+
+
+@pytest.mark.parametrize("ddp", [False, True])
+def test_only_early_stages_compress_their_average(ddp):
+    results = in_processes(4, with_selective_stages, ddp)
+    assert results[:2] == results[2:]
+
+
+def resumed(rank):
+    def train(steps, saved=None):
+        job = start(2)
+        codecs = dict.fromkeys(["forward", "backward", "gradients"], "lowrank:rank=4")
+        handle = compress_pipeline(job.stage, replicas=job.replicas, **codecs)
+        if saved:
+            state = torch.load(io.BytesIO(saved), weights_only=True)
+            with pytest.raises(tw.DecodeError):
+                handle.load_state_dict(state | {"replicas": {}})
+            assert not handle.state_dict()["links"]["streams"]
+            handle.load_state_dict(state)
+            job.step(77, job.runner.eval)  # It must not disturb training.
+        for step in steps:
+            job.step(step)
+            handle.average_gradients()
+        torch.save(handle.state_dict(), file := io.BytesIO())
+        return job.module.linear.weight.grad, file.getvalue()
+
+    unbroken = train(range(4))[0]
+    assert train(range(2, 4), train(range(2))[1])[0].equal(unbroken)
+    assert not train(range(2, 4))[0].equal(unbroken)
+
+
+def test_a_resumed_run_equals_an_unbroken_one():
+    in_processes(4, resumed)
+
+
+def with_two_stages_on_each_rank(rank):
+    dist.init_process_group("gloo")
+    stages = [
+        pipelining.PipelineStage(layers(4)[index], index, 4, torch.device("cpu"))
+        for index in (rank, rank + 2)
+    ]
+    compress_pipeline(stages, forward="int8", backward="int4+ef")
+    x, target = batch(0, 0, 4)
+    schedule = pipelining.ScheduleInterleaved1F1B(stages, 4, loss_fn=mse_loss)
+    schedule.step(target=target) if rank else schedule.step(x)
+    twins = alone(layers(4), 0, forward=link("int8"), backward=link("int4+ef"))
+    for stage in stages:
+        assert_gradients(stage.submod, twins[stage.stage_index], 1e-4)
+
+
+def test_an_interleaved_schedule():
+    in_processes(2, with_two_stages_on_each_rank)
+
+
+def with_mistakes(rank):
+    job = start(2, tied=True)
+    for kind, complaint, stage, options in [
+        (TypeError, "expected a PipelineStage", job.module, {}),
+        (ValueError, "did you mean 'lowrank'", job.stage, {"backward": "lowrnak"}),
+        (ValueError, "must be a parameter of", job.stage, {"tied": torch.ones(3)}),
+        (ValueError, "from 0 up", job.stage, {"compressed_stages": -1}),
+        (TypeError, "replicas must be a process group", job.stage, {"replicas": 2}),
+        (ValueError, "all ranks of the job", job.stage, {"group": tw.local_groups(1)[0]}),
+        (
+            tw.MismatchError,
+            "numbers of tied weights",
+            job.stage,
+            {"tied": [job.module.table][:rank]},
+        ),
+    ]:
+        with pytest.raises(kind, match=complaint):
+            compress_pipeline(stage, **options)
+    compress_pipeline(job.stage)
+    with pytest.raises(ValueError, match="already compressed"):
+        compress_pipeline(job.stage)
+    job.step(0)
+
+
+def test_mistakes_are_named():
+    in_processes(2, with_mistakes)
+
+
+def until_a_stage_is_lost(rank, fate):
+    job = start(2)
+    compress_pipeline(job.stage, group=tw.init(heartbeat_timeout=2))
+    job.step(0)
+    dist.barrier()
+    if rank == 1:
+        job.module.register_forward_hook(lambda *_: os.kill(os.getpid(), fate))
+    with pytest.raises(tw.PeerLostError) as caught:
+        job.step(1)
+    return caught.value.rank
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_stage_is_named(fate):
+    with Job(2) as job:
+        for rank in range(2):
+            job.start(rank, until_a_stage_is_lost, fate)
+        assert job.result(0) == 1
