@@ -33,13 +33,13 @@ def ours(rank: int, seed: int = 0, factors: str = "fp32") -> Trainer:
     return Trainer(text.load(), f"lowrank:rank={rank},warmup=2,factors={factors}", seed)
 
 
-def measure_time(link: str) -> None:
+def measure_time(link: str, rounds: int) -> None:
     contenders = {"no communication": partial(Trainer(text.load(), None).step, communicate=False)}
     for rank in RANKS:
         contenders[f"PyTorch's hook, rank {rank}"] = partial(hooked(rank).step)
         contenders[f"lowrank, rank {rank}"] = partial(ours(rank).step)
         contenders[f"lowrank, rank {rank}, int8"] = partial(ours(rank, factors="int8").step)
-    samples = take_turns(contenders, 30, before=dist.barrier, warm_up=4)
+    samples = take_turns(contenders, rounds, before=dist.barrier, warm_up=4)
     print(f"DDP step, 2 hosts at {link}")
     for name, sample in samples.items():
         score = ""
@@ -75,17 +75,20 @@ def measure_loss(seeds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3, help="for the loss. With 0, time only")
+    parser.add_argument("--rounds", type=int, default=30, help="for the time. With 0, loss only")
     parser.add_argument("--link", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not harness.is_rank():
-        for link in ("1gbit", "100mbit"):
-            harness.run_ranks(2, link, ["--link", link])
+        for link in ("1gbit", "100mbit") if arguments.rounds else ():
+            harness.run_ranks(2, link, [*sys.argv[1:], "--link", link])
         if arguments.seeds:
             harness.run_ranks(2, None, sys.argv[1:])
         return
     harness.share_the_machine()
     dist.init_process_group("gloo")
-    measure_time(arguments.link) if arguments.link else measure_loss(arguments.seeds)
+    measure_time(arguments.link, arguments.rounds) if arguments.link else measure_loss(
+        arguments.seeds
+    )
     dist.destroy_process_group()
 
 

@@ -69,7 +69,7 @@ class Trainer:
         self._training = data[:split].unfold(0, CONTEXT + 1, 1)
         self._validation = data[split:].unfold(0, CONTEXT + 1, CONTEXT)
         self._draws = torch.Generator().manual_seed(100 * seed + mesh.get_local_rank("replica"))
-        self._batch, self._stages = arguments.batch, mesh.get_group("stage")
+        self._batch, self._stages = arguments.batch // mesh.size(0), mesh.get_group("stage")
 
         torch.manual_seed(100 * seed + index)
         self._model = TransformerStage(index, STAGES, CONTEXT, arguments.width, arguments.depth)
@@ -145,15 +145,16 @@ def main() -> None:
     parser.add_argument("--replicas", type=int, nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--depth", type=int, default=2)
-    parser.add_argument("--batch", type=int, default=32, help="windows of each replica in a step")
-    parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--seeds", type=int, default=2, help="for the loss. With 0, time only")
+    parser.add_argument("--batch", type=int, default=128, help="windows in a step, of all replicas")
+    parser.add_argument("--rounds", type=int, default=7, help="for the time. With 0, loss only")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--seeds", type=int, default=1, help="for the loss. With 0, time only")
     parser.add_argument("--loss", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not harness.is_rank():
         for replicas in arguments.replicas:
-            harness.run_ranks(STAGES * replicas, "100mbit", sys.argv[1:])
+            if arguments.rounds:
+                harness.run_ranks(STAGES * replicas, "100mbit", sys.argv[1:])
             if arguments.seeds:
                 harness.run_ranks(STAGES * replicas, None, [*sys.argv[1:], "--loss"])
         return
