@@ -4,6 +4,7 @@ project(thinwire VERSION 0.1.0 LANGUAGES CXX
 
 option(THINWIRE_PYTHON "Build the Python extension" OFF)
 option(THINWIRE_MPI "Build the MPI engine, if MPI is installed" ON)
+option(THINWIRE_CUDA "Build the CUDA kernels, if nvcc is installed" ON)
 option(THINWIRE_TESTS "Build the C++ tests and examples" OFF)
 option(THINWIRE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -25,12 +26,12 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 
 function(thinwire_warnings target)
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
-                         $<$<BOOL:${THINWIRE_WERROR}>:-Werror>)
+  set(flags -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${THINWIRE_WERROR}>:-Werror>)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/transport/mpi/")
+list(FILTER sources EXCLUDE REGEX "/src/(transport/mpi|codec/gpu/cuda)/")
 add_library(thinwire ${sources})
 add_library(thinwire::thinwire ALIAS thinwire)
 thinwire_warnings(thinwire)
@@ -45,8 +46,8 @@ target_include_directories(thinwire SYSTEM PRIVATE ${ASIO_INCLUDE_DIR})
 target_compile_definitions(thinwire PRIVATE ASIO_STANDALONE ASIO_DISABLE_STD_ALIGNED_ALLOC
                            ASIO_HAS_CO_AWAIT ASIO_HAS_STD_COROUTINE)
 # Every rank must compute the same bits, so the compiler may neither fuse nor reorder arithmetic.
-target_compile_options(thinwire PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno
-                       -fno-trapping-math)
+set(pinned_arithmetic -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math)
+target_compile_options(thinwire PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${pinned_arithmetic}>")
 target_link_libraries(thinwire PRIVATE hwy::hwy OpenSSL::Crypto Threads::Threads)
 if(MPI_CXX_FOUND)
   target_sources(thinwire PRIVATE src/transport/mpi/engine.cpp)
@@ -55,6 +56,11 @@ else()
   target_sources(thinwire PRIVATE src/transport/mpi/absent.cpp)
 endif()
 
+include(cmake/cuda.cmake)
+
+if(THINWIRE_TESTS)
+  add_subdirectory(tests/emulator)
+endif()
 if(THINWIRE_PYTHON)
   add_subdirectory(python)
 endif()

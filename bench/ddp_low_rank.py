@@ -21,7 +21,8 @@ STEPS = 300
 
 
 def hooked(rank: int, seed: int = 0) -> Trainer:
-    trainer = Trainer(text.load(), None, seed)
+    # One bucket: with two, the hook's reductions get out of order on Gloo, which ends the process.
+    trainer = Trainer(text.load(), None, seed, bucket_cap_mb=100)
     state = powerSGD_hook.PowerSGDState(
         None, rank, start_powerSGD_iter=2, random_seed=seed, batch_tensors_with_same_shape=True
     )

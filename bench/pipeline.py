@@ -28,6 +28,7 @@ SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
         "backward rank 16": {"backward": LOW_RANK},
         "backward rank 16, epilogue only": {"backward": LOW_RANK, "epilogue_only": True},
         "backward rank 64, int8 factors": {"backward": "lowrank:rank=64,factors=int8"},
+        "backward rank 16, no feedback": {"backward": f"{LOW_RANK},feedback=off"},
         "backward eden2": {"backward": "eden2"},
         "forward int8, backward rank 16": {"forward": "int8", "backward": LOW_RANK},
         "forward int8, backward rank 64, int8 factors": {

@@ -6,6 +6,7 @@
 #include "thinwire/codec/instruction_set.h"
 #include "thinwire/collective/group.h"
 #include "thinwire/core/error.h"
+#include "thinwire/core/gpu.h"
 #include "thinwire/core/threads.h"
 #include "thinwire/transport/carrier.h"
 #include "thinwire/transport/engines.h"

@@ -19,11 +19,12 @@ namespace nb = nanobind;
 
 /// A Python tensor, whose memory stays valid while this lives. Destroy it with the GIL held.
 struct Borrowed {
-  /// Takes anything with DLPack or the buffer protocol, without a copy. Raises TypeError.
+  /// Takes anything with DLPack or the buffer protocol, without a copy, or a pair of that and the
+  /// number of its CUDA stream. Raises TypeError.
   static Borrowed from(nb::handle object);
 
-  /// Raises TypeError unless the tensor is a plain array of bytes.
-  std::span<std::byte> bytes() const;
+  /// Raises TypeError unless the tensor is a plain array of bytes, on the host or else `beside`.
+  std::span<std::byte> bytes(Place beside = {}) const;
 
   nb::ndarray<nb::ro> owner;
   TensorView view;
@@ -34,5 +35,7 @@ void bind_hivemind(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_joining(nb::module_& module);
 void bind_errands(nb::module_& module);
+/// Only in a build with the tests.
+void bind_emulator(nb::module_& module);
 
 }  // namespace thinwire::python

@@ -91,6 +91,7 @@ void bind_tensors(nb::module_& module) {
         return std::tuple(dtype_name(tensor.view.dtype()), tensor.view.shape());
       },
       "x"_a.none());
+  module.def("device_of", [](nb::handle x) { return Borrowed::from(x).view.place().device; });
   module.def(
       "encoded_size",
       [](nb::handle x, const Codec& codec) {
@@ -102,8 +103,9 @@ void bind_tensors(nb::module_& module) {
       "encode",
       [](nb::handle x, const Codec& codec, nb::handle out, std::optional<std::uint64_t> seed) {
         const Borrowed input = Borrowed::from(x);
-        return fill(out, encoded_size(input.view.dtype(), input.view.shape(), codec),
-                    [&](auto space) { return encode(input.view, codec, space, seed); });
+        return fill(
+            out, encoded_size(input.view.dtype(), input.view.shape(), codec),
+            [&](auto space) { return encode(input.view, codec, space, seed); }, input.view.place());
       },
       "x"_a.none(), "codec"_a, "out"_a.none(), "seed"_a.none());
   module.def(
@@ -111,12 +113,18 @@ void bind_tensors(nb::module_& module) {
       [](nb::handle x, const Codec& codec, nb::handle out, Streams& streams, float loss_scale) {
         const Borrowed input = Borrowed::from(x);
         const Codec scaled = codec.scaled(loss_scale);  // Its name, and so its size, may differ.
-        return fill(out, encoded_size(input.view.dtype(), input.view.shape(), scaled),
-                    [&](auto space) {
-                      return encode_next(input.view, codec, space, streams, "", loss_scale);
-                    });
+        return fill(
+            out, encoded_size(input.view.dtype(), input.view.shape(), scaled),
+            [&](auto space) {
+              return encode_next(input.view, codec, space, streams, "", loss_scale);
+            },
+            input.view.place());
       },
       "x"_a.none(), "codec"_a, "out"_a.none(), "streams"_a, "loss_scale"_a);
+  module.def("next_codec",
+             [](nb::handle x, const Codec& codec, const Streams& streams, const std::string& key) {
+               return next_codec(Borrowed::from(x).view, codec, streams, key);
+             });
   module.def(
       "inspect",
       [](nb::handle data) {
@@ -124,7 +132,7 @@ void bind_tensors(nb::module_& module) {
         return std::tuple(dtype_name(info.dtype), info.shape);
       },
       "data"_a.none());
-  module.def("decode", decode_with<decode>, "data"_a.none(), "out"_a);
+  module.def("decode", decode_with<decode, true>, "data"_a.none(), "out"_a);
   module.def("as_bfloat16", as_bfloat16);
   bind_chunks<ChunkJoiner>(module, split_chunks);
 }

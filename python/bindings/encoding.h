@@ -9,7 +9,7 @@ namespace thinwire::python {
 /// Has `write(space)`, which returns the part that it used, fill `out`, and returns that part's
 /// size. If `out` is None, it returns new bytes, of which there are at most `bound`.
 template <class Write>
-nb::object fill(nb::handle out, std::size_t bound, Write write) {
+nb::object fill(nb::handle out, std::size_t bound, Write write, Place beside = {}) {
   const auto run = [&](std::span<std::byte> space) {
     const nb::gil_scoped_release unlocked;
     return static_cast<Py_ssize_t>(write(space).size());
@@ -17,7 +17,7 @@ nb::object fill(nb::handle out, std::size_t bound, Write write) {
   if (!out.is_none()) {
     const Borrowed space = Borrowed::from(out);
     space.view.check_writable();
-    return nb::int_(run(space.bytes()));
+    return nb::int_(run(space.bytes(beside)));
   }
   nb::object bytes = nb::steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(bound)));
   if (!bytes.is_valid()) throw nb::python_error();
@@ -27,11 +27,11 @@ nb::object fill(nb::handle out, std::size_t bound, Write write) {
   return nb::steal(trimmed);
 }
 
-template <auto kDecode>
+template <auto kDecode, bool kTakesDeviceBytes = false>
 void decode_with(nb::handle data, nb::handle out) {
   const Borrowed input = Borrowed::from(data);
   const Borrowed output = Borrowed::from(out);
-  const auto bytes = input.bytes();
+  const auto bytes = input.bytes(kTakesDeviceBytes ? output.view.place() : Place());
   const nb::gil_scoped_release unlocked;
   kDecode(bytes, output.view);
 }

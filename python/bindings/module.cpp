@@ -1,5 +1,6 @@
 #include "bindings.h"
 #include "thinwire/core/error.h"
+#include "thinwire/core/gpu.h"
 #include "thinwire/core/threads.h"
 
 namespace thinwire::python {
@@ -41,9 +42,13 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
              "How many threads share the coding of a large tensor.");
   module.def("set_num_threads", thinwire::set_num_threads, nb::arg("threads"),
              "Set how many threads share the coding of a large tensor. No result depends on it.");
+  module.def("has_cuda", thinwire::has_cuda, "Whether this build has the CUDA kernels.");
   thinwire::python::bind_codec(module);
   thinwire::python::bind_hivemind(module);
   thinwire::python::bind_group(module);
   thinwire::python::bind_joining(module);
   thinwire::python::bind_errands(module);
+#ifdef THINWIRE_EMULATOR
+  thinwire::python::bind_emulator(module);
+#endif
 }

@@ -23,6 +23,14 @@ std::optional<DType> to_dtype(nb::dlpack::dtype found) {
   return std::nullopt;
 }
 
+// Unless it is told of another, DLPack has made the values ready on the default stream.
+Place place_of(const nb::ndarray<nb::ro>& array) {
+  const int kind = array.device_type();
+  if (kind == nb::device::cpu::value || kind == nb::device::cuda_host::value) return {};
+  if (kind == nb::device::cuda::value) return {array.device_id()};
+  throw nb::type_error("only tensors on the CPU or on a CUDA device are supported");
+}
+
 [[noreturn]] void refuse(nb::handle object) {
   const nb::object dtype = nb::getattr(object, "dtype", nb::none());
   const nb::str found = dtype.is_none() ? nb::inst_name(object)
@@ -37,6 +45,14 @@ std::optional<DType> to_dtype(nb::dlpack::dtype found) {
 }  // namespace
 
 Borrowed Borrowed::from(nb::handle object) {
+  if (nb::isinstance<nb::tuple>(object) && nb::len(object) == 2 &&
+      PyCapsule_CheckExact(nb::object(object[0]).ptr())) {
+    Borrowed tensor = from(object[0]);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how PyTorch names a stream
+    void* const stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(object[1]));
+    tensor.view = tensor.view.at({tensor.view.place().device, stream});
+    return tensor;
+  }
   nb::ndarray<> writable;
   nb::ndarray<nb::ro> owner;
   if (object.is_none()) refuse(object);
@@ -51,18 +67,21 @@ Borrowed Borrowed::from(nb::handle object) {
   } else if (!nb::try_cast(source, owner, /*convert=*/false)) {
     refuse(object);
   }
-  if (owner.device_type() != nb::device::cpu::value) {
-    throw nb::type_error("only tensors on the CPU are supported");
-  }
   const std::optional<DType> dtype = to_dtype(owner.dtype());
   if (!dtype) refuse(object);
   const Shape shape(owner.shape_ptr(), owner.shape_ptr() + owner.ndim());
   const Shape strides(owner.stride_ptr(), owner.stride_ptr() + owner.ndim());
-  if (writable.is_valid()) return {owner, TensorView(writable.data(), *dtype, shape, strides)};
-  return {owner, TensorView(owner.data(), *dtype, shape, strides)};
+  const Place place = place_of(owner);
+  if (writable.is_valid())
+    return {owner, TensorView(writable.data(), *dtype, shape, strides).at(place)};
+  return {owner, TensorView(owner.data(), *dtype, shape, strides).at(place)};
 }
 
-std::span<std::byte> Borrowed::bytes() const {
+std::span<std::byte> Borrowed::bytes(Place beside) const {
+  if (!view.place().on_host() && view.place().device != beside.device) {
+    throw nb::type_error(
+        "these bytes must be on the CPU, or in encode and decode on the tensor's device");
+  }
   if (view.dtype() != DType::kUInt8 || view.shape().size() != 1 || !view.contiguous()) {
     throw nb::type_error("expected bytes, or a contiguous uint8 array with one axis");
   }

@@ -9,6 +9,7 @@ from thinwire._codec import Encoder, decode, encode, encoded_size
 from thinwire._core import (
     Codec,
     codec_names,
+    has_cuda,
     has_mpi,
     instruction_set,
     instruction_sets,
@@ -39,6 +40,7 @@ __all__ = [
     "decode",
     "encode",
     "encoded_size",
+    "has_cuda",
     "has_mpi",
     "hivemind",
     "init",

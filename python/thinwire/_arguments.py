@@ -52,13 +52,14 @@ def export(x: Tensor) -> Tensor:
     """``x``, in a form that one call of the extension can take."""
     if not is_torch(x):
         return x
-    if not x.is_cpu:
-        raise TypeError(f"only tensors on the CPU are supported, and this one is on {x.device}")
+    if not (x.is_cpu or x.is_cuda):
+        raise TypeError(f"only tensors on the CPU or CUDA are supported, and this is on {x.device}")
     torch = sys.modules["torch"]
     if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_complex():
         raise TypeError(f"expected a dense tensor of real numbers, not {x.dtype} in {x.layout}")
     # Ten times quicker than __dlpack__, and content with a tensor that requires grad.
-    return torch.utils.dlpack.to_dlpack(x.resolve_neg() if x.is_neg() else x)
+    capsule = torch.utils.dlpack.to_dlpack(x.resolve_neg() if x.is_neg() else x)
+    return capsule if x.is_cpu else (capsule, torch.cuda.current_stream(x.device).cuda_stream)
 
 
 class Output:

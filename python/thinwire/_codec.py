@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire import _core, _state
-from thinwire._arguments import Output, Tensor, as_seed, export
+from thinwire._arguments import Output, Tensor, as_seed, export, is_torch
 from thinwire.policy import Key, Policy, Role, checked, codec_for
 
 
@@ -24,7 +24,9 @@ def encode(
     """Encode ``x`` as self-describing bytes.
 
     Given a uint8 ``out`` of at least ``encoded_size(x, codec)`` bytes, writes there and returns a
-    view of the part used. A randomised codec draws a fresh seed unless it is given one. ``key`` and
+    view of the part used. For a CUDA tensor, ``out`` may be on its device.
+
+    A randomised codec draws a fresh seed unless it is given one. ``key`` and
     ``role`` are for a policy to go by.
     """
     seed = None if seed is None else as_seed(seed)
@@ -47,6 +49,8 @@ def decode(data: Tensor, out: Tensor = None) -> Any:
     Fills and returns ``out``, which has the original shape, and the original dtype or a wider
     float. Without one, returns a NumPy array, in which bfloat16 is widened to float32, exactly.
     """
+    if is_torch(data) and (out is None or (is_torch(out) and out.is_cpu)):
+        data = data.cpu()
     return decode_into(new_array(*_core.inspect(data)) if out is None else out, data, _core.decode)
 
 
@@ -105,5 +109,5 @@ def new_array(dtype: str, shape: list[int]) -> Tensor:
 
 def decode_into(out: Tensor, data: Tensor, decoder: Callable[[Tensor, Tensor], None]) -> Tensor:
     output = Output(out)
-    decoder(data, output.export())
+    decoder(export(data), output.export())
     return output.finish()

@@ -67,7 +67,10 @@ class TensorInfo:
             key = position = (position or 0) if key is None else key
         flags: dict[str, Any] = {}
         if is_torch(x):
-            flags = {"requires_grad": x.requires_grad, "pinned": x.is_pinned()}
+            flags = {"requires_grad": x.requires_grad, "pinned": x.is_cpu and x.is_pinned()}
+            flags["device"] = str(x.device)
+        elif not is_complex(x) and (device := _core.device_of(x)) >= 0:
+            flags["device"] = f"cuda:{device}"
         if is_complex(x):
             dtype, shape = str(x.dtype).removeprefix("torch."), list(x.shape)
         else:

@@ -3,8 +3,10 @@
 #include <atomic>
 #include <random>
 #include <stdexcept>
+#include <utility>
 
 #include "codec/envelope.h"
+#include "codec/gpu/payload.h"
 #include "codec/low_rank/power_step.h"
 #include "codec/step.h"
 #include "codec/stream_call.h"
@@ -23,49 +25,118 @@ std::size_t size_as(DType dtype, const Shape& shape, const Codec& codec) {
          payload_bound(codec, dtype, count_of(shape));
 }
 
-// Has `fill(payload)`, which returns the payload's checksum, write behind a header. Returns the
-// part of `out` that is used.
-template <class Fill>
-std::span<std::byte> enclose(const TensorView& x, const Codec& codec, std::span<std::byte> out,
-                             std::uint64_t seed, Fill fill) {
-  Envelope envelope{{x.dtype(), x.shape(), codec, codec.randomized() ? seed : 0}};
+// What one call has to go by. Without a `stream`, it has no feedback and its codec is not
+// "lowrank".
+struct Call {
+  Codec codec;
+  std::uint64_t seed = 0;
+  StreamCall* stream = nullptr;
+
+  Feedback feedback() const { return stream != nullptr ? stream->feedback() : Feedback(); }
+};
+
+struct Written {
+  std::uint64_t checksum;
+  bool finite = true;  // Of the new residual.
+};
+
+Written write_payload(const TensorView& x, const Call& call, std::span<std::byte> payload) {
+  if (call.codec.low_rank() != nullptr) {
+    low_rank::PowerStep step(x, 0, x.count(), call.codec, *call.stream);
+    for (const low_rank::Pass& pass : step.encode(payload.data())) pass.run();
+    return {tile_math::checksum(payload, 0)};
+  }
+  if (!x.place().on_host()) {
+    const auto [checksum, trouble] =
+        gpu::write_payload(x, call.codec, call.seed, call.feedback(), payload);
+    return {checksum, trouble == 0};
+  }
+  std::atomic<std::uint64_t> checksum = 0;
+  const Operand input = Operand::dense(x);
+  const bool finite = run({
+      .count = x.count(),
+      .inputs = {&input, 1},
+      .encoded = Operand::encoded(call.codec, x.dtype(), x.count(), payload.data(), {call.seed}),
+      .precision = x.dtype(),
+      .feedback = call.feedback(),
+      .checksum = &checksum,
+  });
+  return {checksum, finite};
+}
+
+// The device on which a tensor is coded, or -1.
+int coder_of(const TensorView& x, const Codec& codec) {
+  return !x.place().on_host() && gpu::has_kernels(x.dtype(), codec) ? x.place().device : -1;
+}
+
+// Returns the part of `out` that is used, and commits the call.
+std::span<std::byte> write(const TensorView& x, const Call& call, std::span<std::byte> out) {
+  const Codec& codec = call.codec;
+  Envelope envelope{{x.dtype(), x.shape(), codec, codec.randomized() ? call.seed : 0}};
   const std::size_t header_size = envelope.header().size();
-  const std::size_t bound = payload_bound(codec, x.dtype(), x.count());
-  const auto payload = room_for(x, codec, header_size + bound, out).subspan(header_size);
-  envelope.payload_checksum = fill(payload);
+  out = room_for(x, codec, header_size + payload_bound(codec, x.dtype(), x.count()), out);
+
+  const Place place = x.place();
+  std::optional<gpu::Staged> staged;
+  if (!place.on_host()) staged.emplace(x, coder_of(x, codec) < 0, place).fetch();
+  const TensorView& values = staged ? staged->view() : x;
+  const bool to_device = gpu::is_on_device(out.data(), place);
+  const bool by_host = values.place().on_host() || codec.low_rank() != nullptr;
+  std::vector<std::byte> spare(to_device && by_host ? out.size() - header_size : 0);
+  const auto payload = spare.empty() ? out.subspan(header_size) : spare;
+
+  const Written written = write_payload(values, call, payload);
+  envelope.payload_checksum = written.checksum;
   envelope.payload_size = *measure_payload(codec, x.dtype(), x.count(), payload);
-  std::memcpy(out.data(), envelope.header().data(), header_size);
+  if (to_device) {
+    gpu::runtime().copy(out.data(), envelope.header().data(), header_size, place);
+    gpu::runtime().copy(out.data() + header_size, spare.data(),
+                        spare.empty() ? 0 : envelope.payload_size, place);
+  } else {
+    std::memcpy(out.data(), envelope.header().data(), header_size);
+  }
+  if (call.stream != nullptr) call.stream->commit(written.finite);
   return out.first(header_size + envelope.payload_size);
 }
 
-// Also returns whether the new residual, if any, is finite.
-std::pair<std::span<std::byte>, bool> write_blocks(const TensorView& x, const Codec& codec,
-                                                   std::span<std::byte> out, std::uint64_t seed,
-                                                   const Feedback& feedback) {
-  bool finite = true;
-  const auto used = enclose(x, codec, out, seed, [&](std::span<std::byte> payload) {
-    std::atomic<std::uint64_t> checksum = 0;
-    const Operand input = Operand::dense(x);
-    finite = run({
-        .count = x.count(),
-        .inputs = {&input, 1},
-        .encoded = Operand::encoded(codec, x.dtype(), x.count(), payload.data(), {seed}),
-        .precision = x.dtype(),
-        .feedback = feedback,
-        .checksum = &checksum,
-    });
-    return checksum.load();
-  });
-  return {used, finite};
+// From checked bytes on the host, into a tensor there, or for "lowrank" a plain array anywhere.
+void read(const Envelope& envelope, std::span<const std::byte> data, const TensorView& out) {
+  const auto& [dtype, shape, codec, seed] = envelope.info;
+  const auto payload = data.last(envelope.payload_size);
+  if (codec.low_rank() != nullptr) {
+    const auto factors = std::make_shared<const low_rank::Factors>(
+        low_rank::Factors::read(codec, out.count(), payload.data()));
+    return expansion(&factors, codec, {out, low_rank::Rounding::of_receiver(dtype), 0, out.count()})
+        .run();
+  }
+  const Operand input = Operand::encoded(codec, dtype, out.count(), payload.data(), {seed});
+  run({.count = out.count(),
+       .inputs = {&input, 1},
+       .decoded = Operand::dense(out),
+       .precision = dtype});
 }
 
-std::span<std::byte> write_factors(const TensorView& x, const Codec& codec,
-                                   std::span<std::byte> out, StreamCall& call) {
-  return enclose(x, codec, out, 0, [&](std::span<std::byte> payload) {
-    low_rank::PowerStep step(x, 0, x.count(), codec, call);
-    for (const low_rank::Pass& pass : step.encode(payload.data())) pass.run();
-    return tile_math::checksum(payload, 0);
-  });
+// Returns false if it is a job for the host, which is also the one to say what is wrong with
+// `data`.
+bool decode_by_kernels(std::span<const std::byte> data, const TensorView& out) {
+  constexpr std::size_t kLongestHeader = 1024;
+  std::vector<std::byte> head(std::min(data.size(), kLongestHeader));
+  gpu::download(head, data.data(), out.place());
+  ByteReader reader(head, "encoded tensor");
+  const Envelope envelope = Envelope::read(reader);
+  const auto& [dtype, shape, codec, seed] = envelope.info;
+  const auto payload = data.subspan(head.size() - reader.rest().size());
+  if (codec.low_rank() != nullptr || coder_of(out, codec) < 0 || !gpu::has_kernels(dtype, codec) ||
+      envelope.payload_size != payload.size() ||
+      payload.size() != payload_bound(codec, dtype, count_of(shape))) {
+    return false;
+  }
+  check_decoded(out, dtype, shape, data);
+  const gpu::Staged staged(out, /*on_host=*/false, out.place());
+  if (!gpu::read_payload(payload, envelope.payload_checksum, codec, dtype, seed, staged.view()))
+    return false;
+  staged.deliver();
+  return true;
 }
 
 std::uint64_t fresh_seed() {
@@ -95,7 +166,7 @@ std::span<std::byte> encode(const TensorView& x, const Policy& codec, std::span<
   }
   if (!seed && applied.randomized()) seed = fresh_seed();
   // Mixed, so that no two seeds that people would pick give shifted copies of one sequence.
-  return write_blocks(x, applied, out, random_word(seed.value_or(0), 0), {}).first;
+  return write(x, {applied, random_word(seed.value_or(0), 0)}, out);
 }
 
 std::vector<std::byte> encode(const TensorView& x, const Policy& codec,
@@ -106,39 +177,40 @@ std::vector<std::byte> encode(const TensorView& x, const Policy& codec,
   return out;
 }
 
-std::span<std::byte> encode_next(const TensorView& x, const Policy& codec, std::span<std::byte> out,
-                                 Streams& streams, const std::string& key, float loss_scale) {
-  Codec applied = codec_for(x, codec, key).with_columns(x.shape().empty() ? 1 : x.shape().back());
+Codec next_codec(const TensorView& x, const Codec& codec, const Streams& streams,
+                 const std::string& key) {
+  Codec applied = codec.for_dtype(x.dtype()).with_columns(x.shape().empty() ? 1 : x.shape().back());
   if (applied.low_rank() != nullptr)
     applied = StreamCall::next_codec(streams, key, applied, x.count());
-  applied = applied.for_whole(x.dtype(), x.shape()).scaled(loss_scale);
-  StreamCall call(streams, key, StreamCall::Options::of(applied, x.count(), loss_scale));
+  return applied.for_whole(x.dtype(), x.shape());
+}
+
+std::span<std::byte> encode_next(const TensorView& x, const Policy& codec, std::span<std::byte> out,
+                                 Streams& streams, const std::string& key, float loss_scale) {
+  const Codec applied = next_codec(x, codec_for(x, codec, key), streams, key).scaled(loss_scale);
+  StreamCall call(streams, key,
+                  StreamCall::Options::of(applied, x.count(), loss_scale, coder_of(x, applied)));
   call.open();
-  const auto [used, finite] = applied.low_rank() != nullptr
-                                  ? std::pair(write_factors(x, applied, out, call), true)
-                                  : write_blocks(x, applied, out, call.seed(0), call.feedback());
-  call.commit(finite);
-  return used;
+  return write(x, {applied, call.seed(0), &call}, out);
 }
 
 EncodedInfo inspect(std::span<const std::byte> data) { return Envelope::open(data).info; }
 
 void decode(std::span<const std::byte> data, const TensorView& out) {
+  const Place place = out.place();
+  if (!place.on_host() && decode_by_kernels(data, out)) return;
+  std::vector<std::byte> copy(gpu::is_on_device(data.data(), place) ? data.size() : 0);
+  if (!copy.empty()) gpu::download(copy, std::exchange(data, copy).data(), place);
+
   const Envelope envelope = Envelope::open(data);
-  const auto& [dtype, shape, codec, seed] = envelope.info;
-  check_decoded(out, dtype, shape, data);
+  const EncodedInfo& info = envelope.info;
+  check_decoded(out, info.dtype, info.shape, data);
   envelope.verify(data);
-  const auto payload = data.last(envelope.payload_size);
-  if (codec.low_rank() != nullptr) {
-    const auto factors = std::make_shared<const low_rank::Factors>(
-        low_rank::Factors::read(codec, out.count(), payload.data()));
-    return expansion(&factors, codec, {out, dtype, 0, out.count()}).run();
-  }
-  const Operand input = Operand::encoded(codec, dtype, out.count(), payload.data(), {seed});
-  run({.count = out.count(),
-       .inputs = {&input, 1},
-       .decoded = Operand::dense(out),
-       .precision = dtype});
+  if (place.on_host()) return read(envelope, data, out);
+  const gpu::Staged staged(out, info.codec.low_rank() == nullptr || coder_of(out, info.codec) < 0,
+                           place);
+  read(envelope, data, staged.view());
+  staged.deliver();
 }
 
 Encoder::Encoder(Policy codec, std::uint64_t seed) : codec_(std::move(codec)), streams_(seed) {}

@@ -42,7 +42,7 @@ void read_factor(ByteReader& reader, Record& record) {
 }  // namespace
 
 std::vector<std::byte> write_record(const Record& record, Owner owner) {
-  auto residual = record.settled_residual();
+  auto residual = Residual::moved(record.settled_residual(), -1);
   if (!residual) residual = std::make_shared<Residual>(0, 32);
   ByteWriter writer;
   writer.put_bytes(bytes_of(kMagic)).put(kVersion).put(record.loss_scale).put(owner);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codec/gpu/memory.h"
 #include "codec/tile_math.h"
 #include "core/float_mode.h"
 
@@ -20,8 +21,21 @@ std::size_t Residual::size_of(std::size_t count, int bits) {
   return payload_bound(codec_for(bits), DType::kFloat32, count);
 }
 
+Residual::Residual(std::size_t count, int bits, int device)
+    : count_(count), bits_(bits), device_(device) {
+  const std::size_t size = size_of(count, bits);
+  if (device < 0) {
+    bytes_ = {new std::byte[size](), std::default_delete<std::byte[]>()};
+    return;
+  }
+  const Place place = gpu::housekeeping(device);
+  bytes_ = gpu::allocate(size, place);
+  gpu::runtime().clear(bytes_.get(), size, place);
+  gpu::runtime().synchronize(place);
+}
+
 Operand Residual::operand() const {
-  return Operand::encoded(codec_for(bits_), DType::kFloat32, count_, bytes_.data(), {});
+  return Operand::encoded(codec_for(bits_), DType::kFloat32, count_, bytes_.get(), {});
 }
 
 bool Residual::is_finite() const {
@@ -29,10 +43,20 @@ bool Residual::is_finite() const {
   return run({.count = count_, .inputs = {&values, 1}, .check_finite = true});
 }
 
-std::shared_ptr<Residual> Residual::widened() const {
-  auto copy = std::make_shared<Residual>(count_, 32);
-  const Operand values = operand();
-  run({.count = count_, .inputs = {&values, 1}, .decoded = copy->operand()});
+std::shared_ptr<Residual> Residual::moved(std::shared_ptr<Residual> residual, int device,
+                                          bool widen) {
+  if (residual && widen && residual->bits_ != 32) {
+    const auto narrow = moved(residual, -1);
+    const Operand values = narrow->operand();
+    residual = std::make_shared<Residual>(narrow->count_, 32);
+    run({.count = narrow->count_, .inputs = {&values, 1}, .decoded = residual->operand()});
+  }
+  if (!residual || residual->device_ == device) return residual;
+  if (device >= 0) residual = moved(residual, -1);
+  auto copy = std::make_shared<Residual>(residual->count_, residual->bits_, device);
+  const Place place = gpu::housekeeping(std::max(device, residual->device_));
+  gpu::runtime().copy(copy->bytes_.get(), residual->bytes_.get(), copy->bytes().size(), place);
+  gpu::runtime().synchronize(place);
   return copy;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "codec/step.h"
 
@@ -15,24 +14,28 @@ class Residual {
 
   static std::size_t size_of(std::size_t count, int bits);
 
-  /// Zeros. `bits` is 32 or 8.
-  Residual(std::size_t count, int bits)
-      : count_(count), bits_(bits), bytes_(size_of(count, bits)) {}
+  /// Zeros. `bits` is 32 or 8, and `device` is as in `Place`.
+  Residual(std::size_t count, int bits, int device = -1);
 
   std::size_t count() const { return count_; }
   int bits() const { return bits_; }
-  std::span<std::byte> bytes() { return bytes_; }
+  int device() const { return device_; }
+  std::span<std::byte> bytes() const { return {bytes_.get(), size_of(count_, bits_)}; }
   /// Of the 32-bit form.
-  float* floats() { return reinterpret_cast<float*>(bytes_.data()); }
+  float* floats() const { return reinterpret_cast<float*>(bytes_.get()); }
   Operand operand() const;
+  /// On the host only.
   bool is_finite() const;
-  /// A copy in 32 bits.
-  std::shared_ptr<Residual> widened() const;
+
+  /// The same values there, and if told to `widen`, in 32 bits. It is a copy only where need be.
+  static std::shared_ptr<Residual> moved(std::shared_ptr<Residual> residual, int device,
+                                         bool widen = false);
 
  private:
   std::size_t count_;
   int bits_;
-  std::vector<std::byte> bytes_;
+  int device_;
+  std::shared_ptr<std::byte> bytes_;
 };
 
 /// Carries a range of a residual over to its successor, for values that a call did not encode.

@@ -12,18 +12,20 @@ namespace thinwire {
 class StreamCall {
  public:
   struct Options {
-    static Options of(const Codec& codec, std::size_t count, float loss_scale) {
+    static Options of(const Codec& codec, std::size_t count, float loss_scale, int device) {
       const LowRankOptions* low_rank = codec.low_rank();
-      return {count, codec.feedback(), loss_scale, low_rank != nullptr ? low_rank->columns : 0};
+      return {count, codec.feedback(), loss_scale, low_rank != nullptr ? low_rank->columns : 0,
+              device};
     }
 
     std::size_t count = 0;  ///< Values in the tensor.
     std::optional<FeedbackOptions> feedback;
     float loss_scale = 1;
     std::size_t columns = 0;  ///< Of the matrix, in a call of "lowrank".
+    int device = -1;          ///< Where the residual is to be.
   };
 
-  /// What a call of "lowrank" has instead of `feedback().after`.
+  /// What a call of "lowrank" needs besides. On the host it has no `feedback().after`.
   struct LowRank {
     std::uint64_t seed = 0;                             ///< Equal on all ranks.
     std::shared_ptr<const low_rank::Remainder> before;  ///< Unless `feedback().before` serves.
@@ -64,6 +66,7 @@ class StreamCall {
   friend class Streams;
 
   bool factored() const { return options_.columns != 0; }
+  bool leaves_remainder() const { return factored() && options_.device < 0; }
   low_rank::Outline matrix() const { return {options_.count / options_.columns, options_.columns}; }
 
   std::shared_ptr<Streams::State> state_;

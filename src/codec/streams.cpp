@@ -89,9 +89,9 @@ Streams::Mark Streams::mark() const {
 std::vector<float> Streams::residual(const std::string& key) const {
   const Mark now = mark();
   const auto found = now.saved_->records.find(key);
-  auto residual = found == now.saved_->records.end() ? nullptr : found->second.settled_residual();
+  if (found == now.saved_->records.end()) return {};
+  const auto residual = Residual::moved(found->second.settled_residual(), -1, /*widen=*/true);
   if (!residual) return {};
-  if (residual->bits() != 32) residual = residual->widened();
   return {residual->floats(), residual->floats() + residual->count()};
 }
 
@@ -175,29 +175,32 @@ void StreamCall::open() {
   const std::lock_guard lock(state_->mutex);
   const Record& record = stream_->record;
   if (factored()) {
-    low_rank_ = {.seed = random_word(state_->seed, record.calls),
-                 .after = std::move(stream_->spare_remainder)};
+    low_rank_.seed = random_word(state_->seed, record.calls);
+    if (record.matrix == matrix()) low_rank_.qt = record.qt;
+  }
+  if (leaves_remainder()) {
+    low_rank_.after = std::move(stream_->spare_remainder);
     if (low_rank_.after.use_count() != 1 || low_rank_.after->matrix() != matrix()) {
       low_rank_.after = std::make_shared<low_rank::Remainder>(matrix());
     }
-    if (record.matrix == matrix()) low_rank_.qt = record.qt;
   } else {
+    const FeedbackOptions form = options_.feedback.value_or(FeedbackOptions());
     next_ = std::move(stream_->spare);
-    const int bits = options_.feedback->bits;
-    if (next_.use_count() != 1 || next_->count() != options_.count || next_->bits() != bits) {
-      next_ = std::make_shared<Residual>(options_.count, bits);
+    if (next_.use_count() != 1 || next_->count() != options_.count || next_->bits() != form.bits ||
+        next_->device() != options_.device) {
+      next_ = std::make_shared<Residual>(options_.count, form.bits, options_.device);
     }
-    feedback_ = {.after = next_->operand(), .beta = options_.feedback->beta};
+    feedback_ = {.after = next_->operand(), .beta = form.beta};
   }
   if (!feeds_back) return;
 
   feedback_.gain = options_.loss_scale / record.loss_scale;
-  if (factored() && record.remainder) {
+  if (leaves_remainder() && record.remainder) {
     low_rank_.before = record.remainder;
     return;
   }
-  before_ = record.settled_residual();  // A policy may have changed the codec since.
-  if (before_ && factored() && before_->bits() != 32) before_ = before_->widened();
+  // A policy may have changed the codec since, or the state may have been loaded.
+  before_ = Residual::moved(record.settled_residual(), options_.device, /*widen=*/factored());
   if (before_) feedback_.before = before_->operand();
 }
 
@@ -221,8 +224,10 @@ void StreamCall::commit(bool finite) {
   }
   before_.reset();
   low_rank_.before.reset();
-  if (next_ || factored()) stream_->spare = factored() ? nullptr : std::move(next_);
-  if (low_rank_.after) stream_->spare_remainder = factored() ? std::move(low_rank_.after) : nullptr;
+  if (next_ || low_rank_.after) {  // Only the form that this call used is worth keeping.
+    stream_->spare = leaves_remainder() ? nullptr : std::move(next_);
+    stream_->spare_remainder = leaves_remainder() ? std::move(low_rank_.after) : nullptr;
+  }
   stream_->end_call();
   stream_ = nullptr;
 }

@@ -145,12 +145,11 @@ Spread spread_of(std::span<const float> values) {
 }
 
 std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset) {
-  constexpr std::uint32_t kStride = 0x9e3779b1;
-  const auto weight_at = [](std::size_t at) -> std::uint32_t { return (at / 4 * 2 + 1) * kStride; };
   std::uint64_t sum = 0;
   std::size_t i = 0;
   const auto add_byte = [&] {
-    sum += (static_cast<std::uint64_t>(bytes[i]) << (offset + i) % 4 * 8) * weight_at(offset + i);
+    sum += (static_cast<std::uint64_t>(bytes[i]) << (offset + i) % 4 * 8) *
+           checksum_weight(offset + i);
   };
   for (; i < bytes.size() && (offset + i) % 4 != 0; ++i) add_byte();
 #if THINWIRE_HAS_VECTORS
@@ -159,14 +158,14 @@ std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset) {
   const auto odd = [&](auto words) HWY_ATTR {
     return hn::BitCast(kWords, hn::ShiftRight<32>(hn::BitCast(kSums, words)));
   };
-  auto weights =
-      hn::Iota(kWords, 0) * hn::Set(kWords, 2 * kStride) + hn::Set(kWords, weight_at(offset + i));
+  auto weights = hn::Iota(kWords, 0) * hn::Set(kWords, 2 * kChecksumStride) +
+                 hn::Set(kWords, checksum_weight(offset + i));
   auto sums = hn::Zero(kSums);
   for (; i + 4 * kLanes <= bytes.size(); i += 4 * kLanes) {
     prefetch_ahead(&bytes[i]);
     const auto words = hn::BitCast(kWords, hn::LoadU(kU8, as<std::uint8_t>(&bytes[i])));
     sums += hn::MulEven(words, weights) + hn::MulEven(odd(words), odd(weights));
-    weights += hn::Set(kWords, static_cast<std::uint32_t>(2 * kLanes * kStride));
+    weights += hn::Set(kWords, static_cast<std::uint32_t>(2 * kLanes * kChecksumStride));
   }
   sum += hn::GetLane(hn::SumOfLanes(kSums, sums));
 #endif

@@ -35,6 +35,12 @@ struct Spread {
 /// Of at least one value.
 Spread spread_of(std::span<const float> values);
 
+inline constexpr std::uint32_t kChecksumStride = 0x9e3779b1;
+/// Of the word that holds the byte `offset` into a payload.
+constexpr std::uint32_t checksum_weight(std::size_t offset) {
+  return (offset / 4 * 2 + 1) * kChecksumStride;
+}
+
 /// What `bytes`, which lie `offset` into a payload, add to its checksum. That is the sum, modulo
 /// 2^64, of each 32-bit word times an odd 32-bit weight, so any pieces may come in any order.
 std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset);

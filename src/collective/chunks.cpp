@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "collective/on_device.h"
 #include "core/bytes.h"
 
 namespace thinwire {
@@ -136,8 +137,8 @@ std::size_t Cutter::chunks_left() const {
   return count;
 }
 
-Buffer process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,
-               const BufferPool& pool) {
+Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,
+                const BufferPool& pool) {
   const Buffer result =
       recipe.outgoing ? pool.allocate(wire_bound(chunk, *recipe.outgoing)) : Buffer();
   std::span<std::byte> room(result.data(), result.size());
@@ -145,9 +146,13 @@ Buffer process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer>
   unread.reserve(messages.size());
   for (const Buffer& message : messages) unread.push_back(message.bytes());
 
+  std::unique_ptr<DeviceChunk> device;
   std::vector<Operand> inputs;
   for (const Segment& segment : chunk) {
     Member& member = *segment.member;
+    const bool on_host = member.x.place().on_host();
+    if (!on_host && !device)
+      device = std::make_unique<DeviceChunk>(member.x.place(), messages, result, chunk.size());
     inputs.clear();
     for (int place = 0; place < std::ssize(unread); ++place) {
       const Hop hop = place == recipe.kept_place ? Hop::kKept : recipe.incoming;
@@ -164,20 +169,23 @@ Buffer process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer>
     if (recipe.outgoing && codec_of(member, *recipe.outgoing).has_feedback()) {
       step.feedback = feedback;
     } else if (recipe.outgoing || recipe.own_place) {
-      carry_over(feedback, segment.first, segment.count);
+      on_host ? carry_over(feedback, segment.first, segment.count)
+              : device->add_carry_over(feedback, segment.first, segment.count);
     }
     if (recipe.store) {
       step.decoded = Operand::dense(member.out, segment.slice.in_out);
       step.precision = member.out.dtype();
       step.check_finite = member.call.feedback().after.has_value();
     }
-    member.finite &= run(step);
+    if (on_host) member.finite &= run(step);
+    if (!on_host) device->add(step, member);
     if (recipe.outgoing) end_segment(segment, *recipe.outgoing, room);
   }
   if (std::ranges::any_of(unread, [](auto bytes) { return !bytes.empty(); })) {
     throw DecodeError("a peer sent a chunk that is too long");
   }
-  return result.first(result.size() - room.size());
+  if (device) device->start();
+  return {result.first(result.size() - room.size()), std::move(device)};
 }
 
 }  // namespace thinwire

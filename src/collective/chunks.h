@@ -86,7 +86,7 @@ struct Recipe {
 };
 
 /// Throws `DecodeError` if a message has the wrong length.
-Buffer process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,
-               const BufferPool& pool);
+Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,
+                const BufferPool& pool);
 
 }  // namespace thinwire

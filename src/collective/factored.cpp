@@ -25,7 +25,7 @@ void append(Passes& all, Passes more, const std::shared_ptr<const void>& owner) 
 // It has no state beyond this operation.
 Member& add_stand_in(Operation& operation, TensorView x, std::optional<TensorView> out, Cargo cargo,
                      const Codec& codec = {}) {
-  const auto stream = StreamCall::Options::of(codec, x.count(), 1);
+  const auto stream = StreamCall::Options::of(codec, x.count(), 1, -1);
   Request request({.x = std::move(x), .codec = codec, .out = std::move(out)}, 0);
   Member& member = operation.members.emplace_back(std::move(request), Streams(), stream);
   member.cargo = cargo;
@@ -94,7 +94,8 @@ Member& Shipping::add(Operation& operation, Member& original, const std::vector<
                        payload = &parcels->received[places.received[i].first]] {
       factors = std::make_shared<Factors>(Factors::read(codec, count, payload));
     };
-    const low_rank::Destination to{original.out, original.out.dtype(), 0, count, first};
+    const low_rank::Destination to{
+        original.out, low_rank::Rounding::of_receiver(original.out.dtype()), 0, count, first};
     append(unpacking_, {Pass::single(read), expansion(&parcels->factors, codec, to)}, parcels);
   }
   Member& stand_in =
@@ -125,15 +126,13 @@ struct FactorReduction::Matrix {
     for (std::size_t k = 0; mean && k < step.qt().rows(); ++k)
       tile_math::finish_sum(step.qt().row(k), ranks);
     result = std::make_shared<Factors>(step.pt(), step.qt());
-    if (!quantized()) {
-      return step.conclude({result, member.out.dtype(), mean ? 1 : 1 / static_cast<float>(ranks)});
-    }
-    // If each rank deducted the common result, their residuals would drift apart without bound.
-    // That cancels in an exact sum, but not in a quantised one. So each deducts what it has added
-    // itself.
-    const auto* lost = reinterpret_cast<const float*>(right->call.feedback().after->bytes);
-    for (std::size_t k = 0; k < own_qt.rows(); ++k, lost += own_qt.columns()) {
-      tile_math::subtract(own_qt.row(k), own_qt.row(k).data(), lost, /*stream=*/false);
+    // Each rank deducts what it has contributed. Deducting the common result would leave residuals
+    // of the same sum, but they would drift apart without bound, and only an exact sum cancels
+    // that.
+    for (std::size_t k = 0; quantized() && k < own_qt.rows(); ++k) {
+      const auto* lost = reinterpret_cast<const float*>(right->call.feedback().after->bytes);
+      tile_math::subtract(own_qt.row(k), own_qt.row(k).data(), lost + k * own_qt.columns(),
+                          /*stream=*/false);
     }
     step.conclude({std::make_shared<Factors>(step.pt(), own_qt)});
   }
@@ -177,12 +176,11 @@ void FactorReduction::finish(const AllReduce& sum, const Wanted& wanted) {
   for (const auto& shared : matrices_) {
     Matrix* const matrix = shared.get();
     append(finding_q, matrix->step.find_q(), shared);
-    if (matrix->quantized())
-      finding_q.push_back(Pass::single([matrix] { matrix->own_qt = matrix->step.qt(); }));
+    finding_q.push_back(Pass::single([matrix] { matrix->own_qt = matrix->step.qt(); }));
 
     const Member& member = matrix->member;
     const Range range = wanted(member);
-    const low_rank::Destination to{member.out, member.out.dtype(), range.first, range.count};
+    const low_rank::Destination to{member.out, {member.out.dtype()}, range.first, range.count};
     append(expanding,
            {Pass::single([matrix] { matrix->conclude(); }),
             expansion(&matrix->result, member.codec, to)},

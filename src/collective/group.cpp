@@ -7,6 +7,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "collective/on_device.h"
 #include "collective/plans.h"
 #include "collective/scheduler.h"
 #include "core/random.h"
@@ -148,8 +149,9 @@ struct Group::State {
     const auto held = lock();
     if (closed) throw std::invalid_argument("the group is closed");
     const Promise promise;
-    loop->post([scheduler = scheduler, promise,
-                operation = std::make_shared<std::unique_ptr<Operation>>(plan())] {
+    const auto operation = std::make_shared<Plan>(plan());
+    add_staging(**operation);
+    loop->post([scheduler = scheduler, promise, operation] {
       scheduler->submit(std::move(*operation), promise);
     });
     return promise.future();

@@ -49,8 +49,9 @@ void ship_pieces(const PlanContext& context, Operation& operation, const std::st
     const std::size_t count = outgoing[peer].count;
     Request piece({whole.x, whole.codec, cat(key, " to ", peer), whole.out}, 0);
     StreamCall::next_codec(context.streams, piece.key, whole.codec, count);  // Checks its shape.
-    Member& owner = operation.members.emplace_back(std::move(piece), context.streams,
-                                                   StreamCall::Options::of(whole.codec, count, 1));
+    Member& owner = operation.members.emplace_back(
+        std::move(piece), context.streams,
+        StreamCall::Options::of(whole.codec, count, 1, whole.x.place().device));
     pieces.push_back({&owner, {outgoing[peer].in_x, count}});
     ranges.push_back({incoming[peer].in_out, incoming[peer].count});
   }
@@ -72,6 +73,7 @@ Plan plan_broadcast(const PlanContext& context, Request part, int src) {
   Planner plan(context, cat("broadcast from rank ", src));
   Member& member = plan.add(std::move(part),
                             rank == src ? Planner::Extras() : Planner::Extras{.residual_count = 0});
+  member.writes = store;
   Shipping shipping;
   if (const Range all{0, member.x.count()}; member.cargo == Cargo::kMatrix) {
     shipping.add(plan.operation(), member, std::vector(rank == src, Shipping::Piece{&member, all}),

@@ -24,28 +24,48 @@ enum Lane : std::uint8_t {
   kSecondResults
 };
 
+/// A turn's work that a device has yet to do.
+class Pending {
+ public:
+  virtual ~Pending() = default;
+  virtual bool ready() const = 0;
+  /// Once it is ready, completes the turn's message.
+  virtual void finish() = 0;
+};
+
+struct Outcome {
+  Outcome(Buffer message, std::unique_ptr<Pending> pending = nullptr)  // NOLINT(google-explicit-*)
+      : message(std::move(message)), pending(std::move(pending)) {}
+
+  Buffer message;
+  std::shared_ptr<Pending> pending;
+};
+
 /// A loop over chunks. Each turn takes one message from every rank in `from`, and sends what `run`
 /// returns to every rank in `to`.
 struct Leg {
-  bool finished() const { return done == turns; }
+  bool exhausted() const { return done == turns; }
+  bool finished() const { return sent == turns; }
 
   std::vector<int> from;
   Lane in = kContributions;
   std::vector<int> to;
   Lane out = kContributions;
   std::size_t turns = 0;
-  std::function<Buffer(std::span<const Buffer> messages, const BufferPool&)> run;
+  std::function<Outcome(std::span<const Buffer> messages, const BufferPool&)> run;
 
   std::size_t done = 0;
+  std::size_t sent = 0;  ///< It lags while a device is at work.
 };
 
 /// Legs that take their turns in rotation, and so may share queues. Of two stages that share one,
 /// the later waits until the earlier has finished.
 struct Stage {
+  bool exhausted() const { return std::ranges::all_of(legs, &Leg::exhausted); }
   bool finished() const { return std::ranges::all_of(legs, &Leg::finished); }
-  /// The one whose turn it is, while the stage is not finished.
+  /// The one whose turn it is, while the stage is not exhausted.
   Leg& current() {
-    while (legs[turn % legs.size()].finished()) ++turn;
+    while (legs[turn % legs.size()].exhausted()) ++turn;
     return legs[turn % legs.size()];
   }
 
@@ -53,6 +73,7 @@ struct Stage {
   /// Whether it waits for all earlier stages, and all later ones for it, whatever their queues.
   bool fence = false;
   std::size_t turn = 0;
+  std::vector<std::pair<Leg*, Outcome>> unsent;  ///< The oldest first.
 };
 
 /// A part, with its codecs chosen.
@@ -92,8 +113,13 @@ struct Member {
         local(std::move(request.local)),
         call(streams, request.key, stream) {}
 
+  /// The caller's own tensors.
+  const TensorView& given_x() const { return given ? given->first : x; }
+  const TensorView& given_out() const { return given ? given->second : out; }
+
   TensorView x;
   TensorView out;
+  std::optional<std::pair<TensorView, TensorView>> given;  ///< If those two stand in for others.
   Codec codec;
   Codec reply;
   Codec local;
@@ -116,6 +142,8 @@ struct Track {
   int number = 0;
 };
 
+class DeviceWork;
+
 /// One rank's share of an operation, as data for the scheduler. It must not move: its stages refer
 /// to its members.
 struct Operation {
@@ -125,6 +153,7 @@ struct Operation {
   Track track;
   std::deque<Member> members;
   std::vector<Stage> stages;
+  std::shared_ptr<DeviceWork> device;  ///< Last, as it waits for the work that uses the rest.
 };
 
 }  // namespace thinwire

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "collective/on_device.h"
 #include "core/text.h"
 
 namespace thinwire {
@@ -71,8 +72,9 @@ Leg leg_over(Cutter cutter, Leg route, Recipe recipe) {
   route.turns = cutter.chunks_left();
   route.run = [cutter = std::move(cutter), recipe](std::span<const Buffer> messages,
                                                    const BufferPool& pool) mutable {
-    const Buffer encoded = process(cutter.next(), recipe, messages, pool);
-    return recipe.outgoing || messages.empty() ? encoded : messages.front();
+    Outcome outcome = process(cutter.next(), recipe, messages, pool);
+    if (!recipe.outgoing && !messages.empty()) outcome.message = messages.front();
+    return outcome;
   };
   return route;
 }
@@ -131,11 +133,26 @@ Member& Planner::add(Request part, const Extras& extras) {
   if (context_.size == 1) part.codec = part.reply = Codec();  // Nothing travels, or need be lost.
   feedback = extras.residual_count == 0U ? std::nullopt : feedback_of(part);
   for (Codec* codec : {&part.codec, &part.reply, &part.local}) *codec = codec->scaled(loss_scale_);
-  StreamCall::Options stream{extras.residual_count.value_or(part.x.count()), feedback, loss_scale_};
+
+  const int device = part.x.place().device;
+  require(!part.out || part.out->place().device == device,
+          "out must be on the same device as the input");
+  const auto has_kernels = [&](const Codec& codec) {
+    return gpu::has_kernels(part.x.dtype(), codec);
+  };
+  const bool on_host = device < 0 || !extras.sums || !has_kernels(part.codec) ||
+                       !has_kernels(part.reply) || !has_kernels(part.local);
+  StreamCall::Options stream{extras.residual_count.value_or(part.x.count()), feedback, loss_scale_,
+                             0, on_host ? -1 : device};
   if (part.codec.low_rank() != nullptr && extras.residual_count != 0U) {
-    stream = StreamCall::Options::of(part.codec, part.x.count(), loss_scale_);
+    stream = StreamCall::Options::of(part.codec, part.x.count(), loss_scale_, stream.device);
   }
-  return operation_->members.emplace_back(std::move(part), context_.streams, stream);
+  Member& member = operation_->members.emplace_back(std::move(part), context_.streams, stream);
+  if (device >= 0) {
+    DeviceWork::for_tensor(*operation_, member.out);
+    DeviceWork::for_tensor(*operation_, member.x).stage(member, on_host);
+  }
+  return member;
 }
 
 std::vector<int> Planner::ranks_but(std::initializer_list<int> left_out) const {

@@ -33,6 +33,7 @@ class Planner {
     /// For "lowrank". A reduction takes the first axis for the rows, and the others all but the
     /// last.
     bool reduces = false;
+    bool sums = true;  ///< Unless it takes a minimum or maximum, for which there is no kernel.
     std::size_t pieces = 1;  ///< How many matrices `shape` is cut into.
   };
 

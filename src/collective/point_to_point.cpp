@@ -2,6 +2,7 @@
 // them.
 
 #include "collective/factored.h"
+#include "collective/on_device.h"
 #include "core/bytes.h"
 
 namespace thinwire {
@@ -88,9 +89,12 @@ Plan plan_recv(const PlanContext& context, Request part, int src) {
   operation.description = cat("recv from rank ", src, "\n", expected.text());
   operation.track = Track::receives_from(src);
   operation.members.emplace_back(std::move(part), Streams(), StreamCall::Options());  // Stateless.
+  if (const TensorView& out = operation.members[0].x; !out.place().on_host())
+    DeviceWork::for_tensor(operation, out);
 
   const Leg route{.from = {src}, .in = kDirect, .turns = 1};
-  operation.stages = {{{route}}, {{route}}, computing({})};  // The label says what the last two do.
+  // The label says what the stages after the first do.
+  operation.stages = {{{route}}, {{route}}, computing({}), computing({})};
   operation.stages[0].legs[0].run = [&operation, expected, route, rank = context.rank](
                                         std::span<const Buffer> messages, auto& /*pool*/) {
     const Label label = Label::read(messages[0]);
@@ -100,6 +104,11 @@ Plan plan_recv(const PlanContext& context, Request part, int src) {
     }
     Member& member = operation.members[0];
     member.codec = member.reply = label.codec.for_dtype(member.x.dtype());
+    if (operation.device) {
+      operation.device->stage(member, !gpu::has_kernels(member.x.dtype(), member.codec),
+                              /*reads=*/false);
+      operation.stages[3] = computing(operation.device->take_deliveries());
+    }
     if (member.codec.low_rank() != nullptr) operation.stages[2] = expect_factors(operation, member);
     operation.stages[1].legs[0] =
         leg_over({operation.members, whole, label.chunk_bytes}, route, {.store = true});

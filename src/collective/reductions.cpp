@@ -9,12 +9,14 @@ namespace {
 // Up to this many bytes sent, a second trip costs more than sending everything to everyone.
 constexpr std::size_t kGatherBytes = 32768;
 
+bool sums(ReduceOp op) { return op == ReduceOp::kSum || op == ReduceOp::kMean; }
+
 Planner begin(const PlanContext& context, std::string_view name, const std::vector<Request>& parts,
               const ReduceOptions& options) {
   constexpr std::string_view kOps[] = {"sum", "mean", "min", "max"};
   const ReduceOp op = options.op;
   for (const Request& part : parts) {
-    if (op == ReduceOp::kMin || op == ReduceOp::kMax) {
+    if (!sums(op)) {
       require(part.codec.low_rank() == nullptr, "lowrank can only take a sum or a mean");
       require(
           !part.codec.has_feedback() && !part.reply.has_feedback() && !part.local.has_feedback(),
@@ -74,15 +76,15 @@ void check_outputs_apart(const std::deque<Member>& members) {
   std::map<std::intptr_t, const Member*> by_end;
   const auto check = [&](const TensorView& view, const Member& owner) {
     for (auto next = by_end.upper_bound(view.extent().first);
-         next != by_end.end() && next->second->out.overlaps(view); ++next) {
+         next != by_end.end() && next->second->given_out().overlaps(view); ++next) {
       require(next->second == &owner, kComplaint);
     }
   };
   for (const Member& member : members) {
-    check(member.out, member);
-    if (member.out.count() > 0) by_end.emplace(member.out.extent().second, &member);
+    check(member.given_out(), member);
+    if (member.given_out().count() > 0) by_end.emplace(member.given_out().extent().second, &member);
   }
-  for (const Member& member : members) check(member.x, member);
+  for (const Member& member : members) check(member.given_x(), member);
 }
 
 // No rank sees the whole of a scattered result. So that an overflow anywhere leaves every residual
@@ -122,7 +124,7 @@ Plan plan_all_reduce(const PlanContext& context, std::vector<Request> parts,
   Planner plan = begin(context, "all_reduce", parts, options);
   for (Request& part : parts) {
     check_in_place(part);
-    plan.add(std::move(part), {.reduces = true});
+    plan.add(std::move(part), {.reduces = true, .sums = sums(options.op)});
   }
   FactorReduction factors(plan, context, options.op);
   add_all_reduce(plan, context, options.op);
@@ -134,9 +136,11 @@ Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
                          const ReduceOptions& options) {
   require(!options.reply_codec, "reduce_scatter has no way back, and so takes no reply_codec");
   const int size = context.size;
-  // In the residual, each rank's slice begins on a block of its own.
-  const auto stride = [size](const TensorView& x) {
-    return round_up(ceil_div(x.count(), size), Residual::kBlock);
+  // In a residual of 8 bits, each rank's slice begins on a block of its own.
+  const auto stride = [size](const auto& part) {
+    const auto feedback = part.codec.has_feedback() ? part.codec.feedback() : part.local.feedback();
+    return round_up(ceil_div(part.x.count(), size),
+                    feedback && feedback->bits == 8 ? Residual::kBlock : 1);
   };
   Planner plan = begin(context, "reduce_scatter", parts, options);
   bool feedback = false;
@@ -149,14 +153,16 @@ Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
     const bool asks =
         (part.codec.has_feedback() && !part.codec.low_rank()) || part.local.has_feedback();
     feedback = feedback || asks;
-    const std::size_t residual_count = size * stride(part.x);
-    plan.add(std::move(part), {.residual_count = residual_count, .reduces = true});
+    const std::size_t residual_count =
+        stride(part) > ceil_div(part.x.count(), size) ? size * stride(part) : part.x.count();
+    plan.add(std::move(part),
+             {.residual_count = residual_count, .reduces = true, .sums = sums(options.op)});
   }
   check_outputs_apart(plan.operation().members);
   const Ownership slices = [=](int rank) {
     return [=](const Member& member) {
       const Range range = scattered_range(member.x.count(), rank, size);
-      return Slice{range.count, range.first, 0, rank * stride(member.x), rank};
+      return Slice{range.count, range.first, 0, range.count == 0 ? 0 : rank * stride(member), rank};
     };
   };
   FactorReduction factors(plan, context, options.op);

@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "collective/on_device.h"
 #include "core/bytes.h"
 #include "core/shared_error.h"
 
@@ -14,6 +15,11 @@ using namespace std::chrono_literals;
 
 // Enough to keep a link full, and few enough that a pass stays cheap.
 constexpr std::size_t kMaxOverlapping = 32;
+// The turns of a stage that a device may be working on.
+constexpr std::size_t kMaxPending = 4;
+// How often a device is asked, while there is nothing else to do. It cannot wake the loop without
+// holding up its stream.
+constexpr Duration kDevicePoll = 50us;
 // An aborting rank is in a hurry, and its peers will name it whether or not they hear why.
 constexpr Duration kLingerAfterAbort = 500ms;
 // Progress is sampled this often per timeout.
@@ -51,8 +57,9 @@ std::string describe_mismatch(int rank, std::string_view ours, int peer, std::st
 bool depends_on(const Operation& later, const Operation& earlier) {
   for (const Member& a : later.members) {
     for (const Member& b : earlier.members) {
-      if (a.call.follows(b.call) || (b.writes && (a.x.overlaps(b.out) || a.out.overlaps(b.out))) ||
-          (a.writes && a.out.overlaps(b.x))) {
+      const TensorView& out = a.given_out();
+      if (a.call.follows(b.call) || (a.writes && out.overlaps(b.given_x())) ||
+          (b.writes && (a.given_x().overlaps(b.given_out()) || out.overlaps(b.given_out())))) {
         return true;
       }
     }
@@ -143,6 +150,8 @@ void Scheduler::pump() {
       const bool ended = retire_ended();
       const bool more = !running_.empty() && (moved || ended);
       if (more && !std::exchange(resuming_, true)) after({}, &Scheduler::resume);
+      if (!more && awaits_device_ && !std::exchange(polling_, true))
+        after(kDevicePoll, &Scheduler::poll);
     } catch (const std::exception&) {
       fail(std::current_exception());
     }
@@ -158,7 +167,13 @@ void Scheduler::resume() {
   pump();
 }
 
+void Scheduler::poll() {
+  polling_ = false;
+  pump();
+}
+
 bool Scheduler::take_turns() {
+  awaits_device_ = false;
   if (running_.empty()) return false;
   Claims claims(size_);
   bool moved = false;
@@ -168,7 +183,9 @@ bool Scheduler::take_turns() {
     Operation& operation = *running.operation;
     std::uint8_t& on_track = overlapping[operation.track.number];
     if (on_track == kMaxOverlapping) continue;
-    if (!running.begun && !can_begin(index)) {
+    const bool awaits_inputs = operation.device && !operation.device->inputs_ready();
+    awaits_device_ |= awaits_inputs;
+    if (!running.begun && (awaits_inputs || !can_begin(index))) {
       on_track = kMaxOverlapping;
       continue;
     }
@@ -184,13 +201,8 @@ bool Scheduler::take_turns() {
       fenced |= stage.fence;
       unfinished |= !is_agreement(stage);
       if (!claims.claim(stage) || held) continue;
-      Leg& leg = stage.current();
-      // A peer's chunks mean nothing until it is known to be in the same operation.
-      const bool may_read = leg.from.empty() || leg.in == kDescriptions || agreed(operation);
-      if (!may_read || !is_ready(leg)) continue;
-      take_turn(running, leg);
-      ++stage.turn;
-      moved = true;
+      moved |= take_turn(operation, stage);
+      moved |= send_ready(running, stage);
     }
   }
   if (moved) last_progress_ = loop_.now();
@@ -204,21 +216,43 @@ bool Scheduler::can_begin(std::size_t index) const {
                       });
 }
 
-bool Scheduler::is_ready(const Leg& leg) const {
-  const auto has_message = [&](int peer) { return channels_.available(peer, leg.in) > 0; };
-  const auto has_room = [&](int peer) { return channels_.can_send(peer, leg.out); };
-  return std::ranges::all_of(leg.from, has_message) && std::ranges::all_of(leg.to, has_room);
+bool Scheduler::has_room(const Leg& leg) const {
+  return std::ranges::all_of(leg.to, [&](int peer) { return channels_.can_send(peer, leg.out); });
 }
 
-void Scheduler::take_turn(Running& running, Leg& leg) {
+bool Scheduler::take_turn(const Operation& operation, Stage& stage) {
+  if (stage.exhausted() || stage.unsent.size() == kMaxPending) return false;
+  Leg& leg = stage.current();
+  // A peer's chunks mean nothing until it is known to be in the same operation.
+  const bool may_read = leg.from.empty() || leg.in == kDescriptions || agreed(operation);
+  const auto has_message = [&](int peer) { return channels_.available(peer, leg.in) > 0; };
+  if (!may_read || !std::ranges::all_of(leg.from, has_message) || !has_room(leg)) return false;
+
   for (const int peer : leg.from) messages_.push_back(channels_.take(peer, leg.in));
   ++leg.done;
-  const Buffer result = leg.run(messages_, channels_.pool());
+  ++stage.turn;
+  stage.unsent.emplace_back(&leg, leg.run(messages_, channels_.pool()));
   messages_.clear();
-  for (const int peer : leg.to) {
-    channels_.send(peer, leg.out, result);
-    if (peer != rank_) running.sent_through[peer] = channels_.counters(peer).queued;
+  return true;
+}
+
+bool Scheduler::send_ready(Running& running, Stage& stage) {
+  std::size_t count = 0;
+  for (auto& [leg, outcome] : stage.unsent) {
+    const bool ready = !outcome.pending || outcome.pending->ready();
+    awaits_device_ |= !ready;
+    if (!ready || !has_room(*leg)) break;
+    if (outcome.pending) outcome.pending->finish();
+    for (const int peer : leg->to) {
+      channels_.send(peer, leg->out, outcome.message);
+      if (peer != rank_) running.sent_through[peer] = channels_.counters(peer).queued;
+    }
+    ++leg->sent;
+    ++count;
   }
+  stage.unsent.erase(stage.unsent.begin(),
+                     stage.unsent.begin() + static_cast<std::ptrdiff_t>(count));
+  return count > 0;
 }
 
 // A peer that has gone fails an operation only if it had not done its share: a rank may exit as
@@ -340,7 +374,7 @@ std::vector<int> Scheduler::awaited_ranks(const Operation& operation) const {
   std::set<int> ranks;
   for (const Stage& stage : operation.stages) {
     for (const Leg& leg : stage.legs) {
-      if (leg.finished() || (!agreed(operation) && leg.in != kDescriptions)) continue;
+      if (leg.exhausted() || (!agreed(operation) && leg.in != kDescriptions)) continue;
       for (const int peer : leg.from) {
         if (channels_.available(peer, leg.in) == 0) ranks.insert(peer);
       }

@@ -45,8 +45,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void pump();
   bool take_turns();
   bool can_begin(std::size_t index) const;
-  bool is_ready(const Leg& leg) const;
-  void take_turn(Running& running, Leg& leg);
+  bool has_room(const Leg& leg) const;
+  /// Both return whether they did anything.
+  bool take_turn(const Operation& operation, Stage& stage);
+  bool send_ready(Running& running, Stage& stage);
   void check_peers(const Operation& operation) const;
   bool needs(const Operation& operation, int peer) const;
   bool has_ended(const Running& running) const;
@@ -62,6 +64,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   /// Calls a method later, unless the scheduler is gone by then.
   void after(Duration delay, void (Scheduler::*method)());
   void resume();
+  void poll();
   void hang_up();
 
   EventLoop& loop_;
@@ -77,6 +80,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::uint64_t collectives_completed_ = 0;
   std::vector<Buffer> messages_;
   bool resuming_ = false;
+  bool awaits_device_ = false;
+  bool polling_ = false;
 
   std::uint64_t odometer_ = 0;
   Duration last_progress_{};

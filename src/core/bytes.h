@@ -17,15 +17,22 @@ namespace thinwire {
 
 static_assert(std::endian::native == std::endian::little, "every format is little-endian");
 
+// Marks what kernels call too. They may call any `constexpr` function.
+#ifdef __CUDACC__
+#define THINWIRE_SHARED __host__ __device__
+#else
+#define THINWIRE_SHARED
+#endif
+
 template <class T>
-T load(const std::byte* at) {
+THINWIRE_SHARED T load(const std::byte* at) {
   T value;
   std::memcpy(&value, at, sizeof value);
   return value;
 }
 
 template <class T>
-void store(std::byte* at, T value) {
+THINWIRE_SHARED void store(std::byte* at, T value) {
   std::memcpy(at, &value, sizeof value);
 }
 

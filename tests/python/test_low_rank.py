@@ -141,16 +141,17 @@ def test_a_non_finite_input_shows_and_leaves_no_trace(bad, factors, calls_before
     assert encoder.encode(S) == twin.encode(S)
 
 
-def test_a_result_that_overflows_half_precision_leaves_no_trace():
-    x = np.full((40, 50), 65000, np.float16)
-    x[20:, 25:] = 0  # The nearest matrix of rank 1 overshoots in the opposite corner.
-    encoder = tw.Encoder("lowrank:rank=1")
-    encoder.encode(x / 4)
-    before = encoder.state_dict()
-    assert np.isinf(round_trip(encoder, x)).any()
-    assert encoder.state_dict() == before
-    assert np.isfinite(round_trip(encoder, x / 2)).all()
-    assert encoder.state_dict() != before
+def test_feedback_cannot_make_half_precision_overflow():
+    x, encoder = normal((256, 480), 0, np.float16) * 1000, tw.Encoder("lowrank:rank=4")
+    outputs = np.array([round_trip(encoder, x) for _ in range(120)])
+    assert np.abs(outputs).max() == 65504
+    assert (
+        error(
+            outputs.sum(0, np.float64) + encoder.residual().reshape(x.shape),
+            120.0 * x.astype(float),
+        )
+        < 1e-5
+    )
 
 
 def test_the_residual_follows_the_loss_scale():

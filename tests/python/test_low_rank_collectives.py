@@ -81,12 +81,31 @@ def test_all_reduce_loses_nothing(size, ranks_per_host, op, factors):
     assert error(sum(residuals), inputs) > 0.3
 
 
-def test_each_rank_keeps_its_input_less_the_shared_result():
+def test_residuals_stay_bounded_where_ranks_keep_differing():
     def body(group):
-        result = group.all_reduce(own(group.rank), "mean", "lowrank", key="w")
-        np.testing.assert_array_equal(residual_of(group), own(group.rank) - result)
+        bias, norms = of_rank(2, SHAPE) * (-1) ** group.rank, []
+        for step in range(600):
+            group.all_reduce(bias + own(group.rank, step), "mean", "lowrank:rank=20", key="w")
+            norms += [np.linalg.norm(residual_of(group))] if step % 200 == 199 else []
+        return norms
 
-    in_threads(3, body)
+    first, _, last = in_threads(2, body)[0]
+    assert last < 1.3 * first
+
+
+def test_another_codec_can_take_over_the_residuals_of_a_reduce_scatter():
+    codecs = ["lowrank:rank=6", "int4+ef", "lowrank:rank=6", "sign+ef"]
+
+    def body(group):
+        slices = [
+            group.reduce_scatter(own(group.rank, step), "sum", codec, "w")
+            for step, codec in enumerate(codecs)
+        ]
+        return sum(slices), residual_of(group)
+
+    slices, residuals = zip(*in_threads(2, body), strict=True)
+    inputs = sum(own(rank, step) for rank in range(2) for step in range(len(codecs)))
+    assert error(np.concatenate(slices).reshape(SHAPE) + sum(residuals), inputs) < 1e-5
 
 
 def test_with_quantised_factors_ranks_that_differ_do_not_drift_apart():

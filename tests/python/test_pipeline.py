@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
@@ -262,7 +263,8 @@ def resumed(rank):
                 handle.load_state_dict(state | {"replicas": {}})
             assert not handle.state_dict()["links"]["streams"]
             handle.load_state_dict(state)
-            job.step(77, job.runner.eval)  # It must not disturb training.
+            outputs = [job.step(77, job.runner.eval) for _ in range(2)]  # It leaves no trace.
+            assert job.stage.is_first or outputs[0].equal(outputs[1])
         for step in steps:
             job.step(step)
             handle.average_gradients()
@@ -297,12 +299,66 @@ def test_an_interleaved_schedule():
     in_processes(2, with_two_stages_on_each_rank)
 
 
+def with_an_overflow(rank):
+    def train(steps):
+        job, scaler = start(2, tied=True), torch.amp.GradScaler("cpu")
+        codecs = dict.fromkeys(["backward", "gradients"], "lowrank:rank=4")
+        handle = compress_pipeline(
+            job.stage, replicas=job.replicas, tied=job.module.table, scaler=scaler, **codecs
+        )
+        for step in steps:
+            job.step(step)
+            if step == 9 and rank == 0:  # Nothing of it reaches the last stage by itself.
+                job.module.linear.bias.grad[0] = torch.inf
+            handle.average_gradients()
+            assert job.module.linear.weight.grad.isfinite().all() == (step != 9)
+        return job.module.linear.weight.grad
+
+    assert train([0, 9, 1]).equal(train([0, 1]))
+
+
+def test_an_overflow_shows_on_every_stage_and_leaves_no_trace():
+    in_processes(4, with_an_overflow)
+
+
+def with_sharded_weights(rank):
+    job = start(2, tied=True)
+    fully_shard(job.module, mesh=dist.DeviceMesh.from_group(job.replicas, "cpu"))
+    handle = compress_pipeline(job.stage, backward="lossless", tied=job.module.table)
+    job.step(0)
+    handle.average_gradients()
+    twins = mean_over(2, 2, 0, tied=True)
+    assert (
+        error(job.module.table.grad.full_tensor(), twins[0].table.grad + twins[1].table.grad) < 1e-5
+    )
+
+
+def test_stages_that_fsdp_has_sharded():
+    in_processes(4, with_sharded_weights)
+
+
+def with_a_group_for_each_edge(rank):
+    with dist.config.patch(pipeline_per_edge_p2p=True):
+        job = start(3)
+        handle = compress_pipeline(job.stage, backward="lowrank:rank=30")  # It saves nothing.
+        job.step(0)
+    assert_gradients(job.module, alone(layers(3), 0)[rank])
+    assert handle.stats()["compressed_backward_sends"] == 0
+
+
+def test_pytorch_may_use_a_group_for_each_edge():
+    if not hasattr(getattr(dist, "config", None), "pipeline_per_edge_p2p"):
+        pytest.skip("this PyTorch has no such groups")
+    in_processes(3, with_a_group_for_each_edge)
+
+
 def with_mistakes(rank):
     job = start(2, tied=True)
     for kind, complaint, stage, options in [
         (TypeError, "expected a PipelineStage", job.module, {}),
         (ValueError, "did you mean 'lowrank'", job.stage, {"backward": "lowrnak"}),
         (ValueError, "must be a parameter of", job.stage, {"tied": torch.ones(3)}),
+        (ValueError, "pass their process group", job.stage, {"gradients": "int8"}),
         (ValueError, "from 0 up", job.stage, {"compressed_stages": -1}),
         (TypeError, "replicas must be a process group", job.stage, {"replicas": 2}),
         (ValueError, "all ranks of the job", job.stage, {"group": tw.local_groups(1)[0]}),

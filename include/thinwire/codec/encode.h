@@ -12,6 +12,10 @@
 
 namespace thinwire {
 
+// A tensor on a device is coded there, on its stream. These calls wait for that stream, but what
+// they leave on the device may be ready only in its order. The encoded bytes of such a tensor may
+// lie on the host or on its device, except for `inspect`.
+
 /// Exactly how many bytes `encode` writes, header included. For "lossless", and for "lowrank"
 /// with a warm-up, the most that it may.
 std::size_t encoded_size(DType dtype, const Shape& shape, const Policy& codec);
@@ -28,6 +32,10 @@ std::vector<std::byte> encode(const TensorView& x, const Policy& codec,
 std::span<std::byte> encode_next(const TensorView& x, const Policy& codec, std::span<std::byte> out,
                                  Streams& streams, const std::string& key = "",
                                  float loss_scale = 1);
+
+/// What `codec` comes to for that value. It is "none" wherever the values go as they are.
+Codec next_codec(const TensorView& x, const Codec& codec, const Streams& streams,
+                 const std::string& key = "");
 
 struct EncodedInfo {
   DType dtype = DType::kFloat32;

@@ -10,6 +10,10 @@
 
 namespace thinwire {
 
+namespace gpu {
+struct Scheme;
+}
+
 /// Names the random numbers of a run of values. They depend on each value's place in its tensor,
 /// so cutting the tensor up differently changes nothing.
 struct Noise {
@@ -53,6 +57,9 @@ class Format {
   virtual std::shared_ptr<const Format> for_whole(const Shape& /*shape*/) const { return nullptr; }
   /// The format that does the same to values `factor` times as large, or null if this one does.
   virtual std::shared_ptr<const Format> scaled(float /*factor*/) const { return nullptr; }
+
+  /// Tells the CUDA kernels what it is, or returns false if they do not know it.
+  virtual bool describe(gpu::Scheme& /*scheme*/) const { return false; }
 
   virtual std::size_t encoded_size(std::size_t count) const = 0;
   virtual void encode(std::span<const float> values, Noise noise, std::byte* out) const = 0;

@@ -93,6 +93,9 @@ struct GroupStats {
 /// Operations overlap. Collectives end in the order in which they started, and so do the sends to
 /// one rank and the receipts from one. Each tensor belongs to its
 /// operation until that ends. After one operation fails, every later one fails the same way.
+///
+/// An operation on a device begins once its tensors' streams have done what was queued before it.
+/// When it ends, its results are ready for any stream.
 class Group {
  public:
   explicit Group(Endpoint endpoint, const GroupOptions& options = {});

@@ -22,6 +22,15 @@ std::size_t count_of(const Shape& shape);
 /// For messages, such as "float32[3, 4]".
 std::string describe(DType dtype, const Shape& shape);
 
+/// Where a tensor is: by default, on the host.
+struct Place {
+  int device = -1;  ///< The number of a CUDA device.
+  /// The `cudaStream_t` on which its values are ready, and on which they are used next.
+  void* stream = nullptr;
+
+  bool on_host() const { return device < 0; }
+};
+
 /// Someone else's memory, seen as a tensor. Values are numbered in row-major order.
 class TensorView {
  public:
@@ -38,15 +47,24 @@ class TensorView {
       : TensorView(std::ranges::data(values), dtype_of<std::ranges::range_value_t<Range>>(),
                    {std::ranges::ssize(values)}) {}
 
+  /// The same view, of memory that lies there.
+  TensorView at(Place place) const {
+    TensorView view = *this;
+    view.place_ = place;
+    return view;
+  }
+
+  Place place() const { return place_; }
   std::byte* data() const { return data_; }
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
+  const Shape& strides() const { return strides_; }
   std::size_t count() const { return count_; }
   std::size_t size_bytes() const { return count_ * item_size(dtype_); }
   /// Row-major and aligned, so that `data()` is a plain array.
   bool contiguous() const { return contiguous_; }
 
-  /// Copy `count` values, from number `first` on, to or from packed memory.
+  /// Copy `count` values, from number `first` on, to or from packed memory. On the host only.
   void read(std::size_t first, std::size_t count, std::byte* packed) const;
   void write(std::size_t first, std::size_t count, const std::byte* packed) const;
 
@@ -68,6 +86,7 @@ class TensorView {
   Shape shape_;
   Shape strides_;
   std::size_t count_;
+  Place place_;
   bool contiguous_ = true;
   bool read_only_ = false;
 };

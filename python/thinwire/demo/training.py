@@ -17,7 +17,15 @@ BATCH = 4
 class Trainer:
     """With equal seeds, trainers start from the same weights and see the same data."""
 
-    def __init__(self, text: bytes, codec: str | None, seed: int = 0, *, sgd: bool = False) -> None:
+    def __init__(
+        self,
+        text: bytes,
+        codec: str | None,
+        seed: int = 0,
+        *,
+        sgd: bool = False,
+        bucket_cap_mb: int | None = None,
+    ) -> None:
         data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         split = len(data) * 9 // 10
         self._training = data[:split].unfold(0, CONTEXT + 1, 1)
@@ -25,7 +33,7 @@ class Trainer:
         self._draws = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
 
         torch.manual_seed(seed)
-        self.model = DistributedDataParallel(ByteTransformer(CONTEXT))
+        self.model = DistributedDataParallel(ByteTransformer(CONTEXT), bucket_cap_mb=bucket_cap_mb)
         if codec is not None:
             self.compression = thinwire.torch.compress(self.model, codec)
         self._optimizer = (

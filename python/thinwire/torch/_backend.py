@@ -293,4 +293,4 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Proc
     return ProcessGroup(Group(join_store(store, rank, range(size), options)))
 
 
-dist.Backend.register_backend("thinwire", _create, devices=["cpu"])
+dist.Backend.register_backend("thinwire", _create, devices=["cpu", "cuda"])

@@ -19,9 +19,9 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.dlpack import to_dlpack
 
 from thinwire import _core
+from thinwire._arguments import export
 from thinwire._group import Group
 from thinwire.torch._exchange import Exchange, Parameter, is_finite
 
@@ -129,7 +129,8 @@ class GradientExchange(Exchange):
         if buffer.is_sparse:
             future = self._reduce_sparse(buffer)
         else:
-            step.buckets.append((buffer, future := Future()))
+            future = Future(devices=[buffer.device] if buffer.is_cuda else None)
+            step.buckets.append((buffer, future))
             members = list(self._rehome(bucket.parameters(), buffer))
             step.ready.update(members)
             if self._batches is None:
@@ -177,9 +178,7 @@ class GradientExchange(Exchange):
             source, home = step.ready[gradient], gradient.home
             assert home is not None
             step.outputs[gradient] = home
-            work.append(
-                (gradient.of, to_dlpack(source), None if source is home else to_dlpack(home))
-            )
+            work.append((gradient.of, export(source), None if source is home else export(home)))
         step.operations.append(self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work))
 
     def _finish(self, step: Step) -> None:

@@ -85,15 +85,16 @@ def parameters_of(
     for position, (name, tensor) in enumerate(module.named_parameters()):
         if name in ignored:
             continue
-        on_cpu = tensor.is_cpu or tensor.is_meta
-        if tensor.requires_grad and (not on_cpu or tensor.is_complex()):
+        supported = tensor.is_cpu or tensor.is_cuda or tensor.is_meta
+        if tensor.requires_grad and (not supported or tensor.is_complex()):
             raise TypeError(
-                f"only real parameters on the CPU are supported, and {name!r} is "
+                f"only real parameters on the CPU or CUDA are supported, and {name!r} is "
                 f"{tensor.dtype} on {tensor.device}"
             )
         name = name.replace("_orig_mod.", "")  # So that compiling leaves checkpoints valid.
         dtype = str(tensor.dtype).removeprefix("torch.")
-        info = TensorInfo(tuple(tensor.shape), dtype, name, position, "gradient")
+        device = "cpu" if tensor.is_meta else str(tensor.device)
+        info = TensorInfo(tuple(tensor.shape), dtype, name, position, "gradient", device)
         gradient, local, weight = ("none",) * 3 if exact and exact(name, tensor) else codecs
         if not tensor.requires_grad:  # A policy need not know of it, as it has no gradient to send.
             gradient, local = (

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
-from torch.utils.dlpack import to_dlpack
 
 from thinwire import _core
+from thinwire._arguments import export
 from thinwire._core import Codec
 from thinwire._group import Group
 from thinwire.torch._exchange import WEIGHT_SUFFIX, Exchange, Parameter, as_reduction, is_finite
@@ -103,7 +103,7 @@ class ShardExchange(Exchange):
         rows = input_tensor.view(self.group.size, -1)
         trained = [member for member in members if member[1].sharded_param.requires_grad]
         if columns := list(_columns(trained, rows.shape[1])):
-            work = [(p, to_dlpack(rows[:, at]), to_dlpack(output_tensor[at])) for p, at in columns]
+            work = [(p, export(rows[:, at]), export(output_tensor[at])) for p, at in columns]
             self._wait(
                 self._reduce(self.group._core.reduce_scatter, _core.ReduceOp[reduction], work)
             )
@@ -142,10 +142,10 @@ class ShardExchange(Exchange):
         rows, own = output_tensor.view(among.size, -1), input_tensor.clone()  # It is one of them.
         parts = [
             (
-                to_dlpack(own[at]),
+                export(own[at]),
                 _as_matrix(p.weight.renew(), p),
                 p.name + WEIGHT_SUFFIX,
-                to_dlpack(rows[:, at]),
+                export(rows[:, at]),
             )
             for p, at in columns
         ]

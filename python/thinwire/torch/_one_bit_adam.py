@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from thinwire import _core, _join, _state
-from thinwire._arguments import as_codec
+from thinwire._arguments import as_codec, export
 from thinwire._core import Codec
 from thinwire._group import Group
 from thinwire.torch._exchange import is_finite, is_small
@@ -65,7 +64,7 @@ class OneBitAdam(torch.optim.Optimizer):
         trained = {str(key): entry for key, entry in enumerate(everyone) if entry[0].requires_grad}
         messages = {key: self._message(*entry) for key, entry in trained.items()}
         parts = [
-            (to_dlpack(messages[key]), self._codec_of(*entry), key, None)
+            (export(messages[key]), self._codec_of(*entry), key, None)
             for key, entry in trained.items()
         ]
         before = self._streams.mark()

@@ -1,7 +1,9 @@
 """Optimus-CC's techniques (Song et al., ASPLOS 2023), for ``torch.distributed.pipelining``."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
@@ -9,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.dlpack import to_dlpack
 
 from thinwire import _core, _join, _state
+from thinwire._arguments import export
 from thinwire._errors import DecodeError, MismatchError
 from thinwire._group import Group
 from thinwire.policy import Policy, checked
@@ -34,47 +36,58 @@ class PipelineStats(TypedDict):
 class _Replicas(Exchange):
     def average(self) -> None:
         trained = [p for p in self.parameters if p.tensor.requires_grad]
-        work = [(p, to_dlpack(_gradient_of(p.tensor)), None) for p in trained]
+        work = [(p, export(_gradient_of(p.tensor)), None) for p in trained]
         self._wait(self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work))
-        self._end_step(
-            keep=not self._has_residuals()
-            or all(is_finite(_gradient_of(p.tensor)) for p in trained)
-        )
+
+
+@dataclass(frozen=True)
+class _Tied:
+    weights: list[torch.Tensor]
+    holders: Group | None
 
 
 class PipelineCompression:
     """What ``compress_pipeline`` returns."""
 
     def __init__(
-        self,
-        job: Group,
-        links: Links,
-        replicas: _Replicas,
-        holders: Group | None,
-        tied: list[torch.Tensor],
+        self, job: Group, model: torch.nn.Module, links: Links, replicas: _Replicas, tied: _Tied
     ) -> None:
         self.group = job
-        self._links, self._replicas, self._holders, self._tied = links, replicas, holders, tied
+        self._model, self._links, self._replicas, self._tied = model, links, replicas, tied
 
     def average_gradients(self) -> None:
         """Average over the replicas, and add up the two ends' gradients of tied weights.
 
         Call it between the schedule's step and the optimizer's. A missing gradient counts as zeros.
+        With a scaler, it also makes an overflow on any stage show on all.
         """
-        copies = self._replicas.group.size
+        copies, holders = self._replicas.group.size, self._tied.holders
         # One sum over all holders, in place of a mean over replicas and then a sum over the ends.
         sums = [
-            self._holders.all_reduce(_gradient_of(weight), async_op=True)
-            for weight in self._tied
-            if self._holders is not None and weight.requires_grad
+            holders.all_reduce(_gradient_of(weight), async_op=True)
+            for weight in self._tied.weights
+            if holders is not None and weight.requires_grad
         ]
         if copies > 1:
             self._replicas.average()
         for work in sums:
             work.wait().div_(copies)
+        self._end_step()
+
+    def _end_step(self) -> None:
+        """A step that the optimizer skips must leave no trace in any residual."""
+        scaled, finite = self._replicas._scaler is not None, True
+        weights = [weight for weight in self._model.parameters() if weight.grad is not None]
+        if scaled or self._replicas._has_residuals():
+            finite = all(is_finite(_gradient_of(weight)) for weight in weights)
+        if scaled and not (finite := bool(self.group.all_reduce(np.array(finite), "min"))):
+            for weight in weights:
+                _gradient_of(weight).fill_(math.nan)
+        self._replicas._end_step(keep=finite)
+        self._links.end_step(keep=finite)
 
     def stats(self) -> PipelineStats:
-        sends = self._links.sends
+        sends, holders = self._links.sends, self._tied.holders
         return PipelineStats(
             forward_sends=sends["forward", True] + sends["forward", False],
             backward_sends=sends["backward", True] + sends["backward", False],
@@ -82,7 +95,7 @@ class PipelineCompression:
             compressed_backward_sends=sends["backward", True],
             bytes_sent_to_stages=self._links.group.stats()["bytes_sent"],
             bytes_sent_to_replicas=self._replicas.group.stats()["bytes_sent"],
-            bytes_sent_for_tied=self._holders.stats()["bytes_sent"] if self._holders else 0,
+            bytes_sent_for_tied=holders.stats()["bytes_sent"] if holders else 0,
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -134,6 +147,10 @@ def compress_pipeline(
     stages = _checked_stages(stage)
     links_codecs, gradients = (checked(forward), checked(backward)), checked(gradients)
     check_scaler(scaler)
+    if replicas is None and gradients != checked("none"):
+        raise ValueError(
+            "gradients= is for the average over replicas: pass their process group too"
+        )
     model = (
         stages[0].submod
         if stage is stages[0]
@@ -163,20 +180,23 @@ def compress_pipeline(
     along, across = _split(job, pipeline), _split(job, copies)
     holders = _holders(job, across, stages, min(pipeline), len(tied))
     for parameter in parameters:
-        across.broadcast(parameter.tensor.detach())
+        across.broadcast(_local(parameter.tensor.detach()))
     for weight in tied:
         assert holders is not None
-        holders.broadcast(weight.detach())
+        holders.broadcast(_local(weight.detach()))
 
     links = Links(
         along,
+        pipeline,
         {"forward": links_codecs[0], "backward": links_codecs[1]},
         scaler,
         epilogue_only=epilogue_only,
     )
     for each in stages:
         links.attach(each)
-    return PipelineCompression(job, links, _Replicas(parameters, across, scaler), holders, tied)
+    return PipelineCompression(
+        job, model, links, _Replicas(parameters, across, scaler), _Tied(tied, holders)
+    )
 
 
 def _checked_stages(given: Any) -> list[Any]:
@@ -235,4 +255,9 @@ def _gradient_of(weight: torch.Tensor) -> torch.Tensor:
         weight.grad = torch.zeros_like(weight)
     elif weight.grad.is_sparse:
         weight.grad = weight.grad.to_dense()
-    return weight.grad
+    return _local(weight.grad.detach())
+
+
+def _local(x: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor."""
+    return x.to_local() if hasattr(x, "to_local") else x

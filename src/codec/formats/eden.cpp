@@ -264,6 +264,10 @@ class EdenFormat final : public Format {
   std::size_t encoded_size(std::size_t count) const override {
     return ceil_div(count, eden::kBlock) * eden::kBlockBytes<kBits>;
   }
+  bool describe(gpu::Scheme& scheme) const override {
+    scheme = {.family = gpu::Family::kEden, .bits = kBits};
+    return true;
+  }
   void encode(std::span<const float> values, Noise noise, std::byte* out) const override {
     best().encode(values, noise, out);
   }

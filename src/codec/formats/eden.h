@@ -57,6 +57,10 @@ constexpr Signs signs_of(std::uint64_t seed, std::size_t block) {
   return std::bit_cast<Signs>(words);
 }
 
+constexpr std::uint16_t signs_of_column(std::uint64_t seed, std::size_t block, std::size_t column) {
+  return random_word(seed, 4 * block + column / 4) >> (column % 4 * 16);
+}
+
 constexpr int sign_at(const Signs& signs, std::size_t i) {
   return ((signs[i % kSide] >> (i / kSide)) & 1) != 0 ? -1 : 1;
 }
@@ -80,6 +84,29 @@ constexpr float sum_of_squares(const std::array<float, kBlock>& x) {
 /// Whether a sum of squares is far from both overflow and underflow.
 constexpr bool in_range(float squares) { return squares >= 0x1p-100F && squares <= 0x1p100F; }
 
+/// What brings the values of a block that is not `in_range` into it.
+constexpr float boost_for(float squares) { return squares < 1 ? 0x1p100F : 0x1p-80F; }
+
+constexpr int saturate(int sum) { return std::clamp(sum, INT16_MIN, INT16_MAX); }
+constexpr int size_of(int rotated) { return std::min(rotated < 0 ? -rotated : rotated, INT16_MAX); }
+
+template <int kBits>
+constexpr unsigned code_of(int rotated) {
+  constexpr auto kLimits = kQuantizers[kBits].thresholds;
+  unsigned level = 0;
+  for (std::size_t i = 0; i != kThresholds<kBits>; ++i) level += size_of(rotated) > kLimits[i];
+  return 2 * level + (rotated < 0 ? 1 : 0);
+}
+
+/// Of the code in the lowest bits.
+template <int kBits>
+constexpr int value_of(std::uint64_t code) {
+  constexpr std::uint64_t kLevels =
+      std::bit_cast<std::array<std::uint64_t, 2>>(kQuantizers[kBits].levels)[0];
+  const int level = static_cast<int>(kLevels >> (code % (1 << kBits) / 2 * 8) & 0xff);
+  return code % 2 == 0 ? level : -level;
+}
+
 /// `overlap` is the inner product of the rotated block with its levels.
 constexpr float scale_for(float norm, std::int32_t overlap) {
   return norm * kNorm / static_cast<float>(overlap);
@@ -91,8 +118,8 @@ constexpr void hadamard(std::array<int, kBlock>& y) {
       if ((i & stride) != 0) continue;
       const int a = y[i];
       const int b = y[i + stride];
-      y[i] = std::clamp(a + b, INT16_MIN, INT16_MAX);
-      y[i + stride] = std::clamp(a - b, INT16_MIN, INT16_MAX);
+      y[i] = saturate(a + b);
+      y[i + stride] = saturate(a - b);
     }
   }
 }
@@ -104,7 +131,7 @@ void encode_block(std::span<const float> values, const Signs& signs, std::byte* 
   float squares = sum_of_squares(x);
   float boost = 1;
   if (!in_range(squares)) {
-    boost = squares < 1 ? 0x1p100F : 0x1p-80F;
+    boost = boost_for(squares);
     for (float& value : x) value *= boost;
     squares = sum_of_squares(x);
   }
@@ -120,27 +147,18 @@ void encode_block(std::span<const float> values, const Signs& signs, std::byte* 
   for (std::size_t i = 0; i < kBlock; ++i) y[i] = sign_at(signs, i) * round_to_int(x[i] * gain);
   hadamard(y);
 
-  const Quantizer& quantizer = kQuantizers[kBits];
   std::array<std::uint64_t, kSide> columns{};
   std::int32_t overlap = 0;
   for (std::size_t i = 0; i < kBlock; ++i) {
-    const int size = std::min(std::abs(y[i]), INT16_MAX);
-    std::uint64_t level = 0;
-    while (level < kThresholds<kBits> && size > quantizer.thresholds[level]) ++level;
-    overlap += size * quantizer.levels[level];
-    columns[i % kSide] |= (2 * level + (y[i] < 0 ? 1 : 0)) << (i / kSide * kBits);
+    const std::uint64_t code = code_of<kBits>(y[i]);
+    overlap += size_of(y[i]) * value_of<kBits>(code & ~1U);
+    columns[i % kSide] |= code << (i / kSide * kBits);
   }
   store(out, scale_for(norm, overlap) / boost);
   for (std::size_t word = 0; word < kSide * kBits; ++word) {
     const auto bits = static_cast<std::uint16_t>(columns[word % kSide] >> (word / kSide * 16));
     store(out + sizeof(float) + 2 * word, bits);
   }
-}
-
-template <int kBits>
-constexpr int value_of(std::uint64_t code) {
-  const int level = kQuantizers[kBits].levels[code % (1 << kBits) / 2];
-  return code % 2 == 0 ? level : -level;
 }
 
 template <int kBits>

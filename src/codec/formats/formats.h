@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "codec/gpu/scheme.h"
 #include "thinwire/codec/format.h"
 #include "thinwire/core/dtype.h"
 

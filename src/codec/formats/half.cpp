@@ -113,6 +113,10 @@ class HalfFormat final : public Format {
   std::size_t block_length() const override { return 1; }
   double nominal_bits() const override { return 16; }
   std::size_t encoded_size(std::size_t count) const override { return 2 * count; }
+  bool describe(gpu::Scheme& scheme) const override {
+    scheme = {.family = gpu::Family::kHalf, .variant = static_cast<std::uint8_t>(kKind)};
+    return true;
+  }
   void encode(std::span<const float> values, Noise /*noise*/, std::byte* out) const override {
     best().encode(values, out);
   }

@@ -46,23 +46,26 @@ constexpr float from_bfloat16(std::uint16_t word) {
   return std::bit_cast<float>(std::uint32_t{word} << 16);
 }
 
+constexpr std::uint16_t word_of(Kind kind, float x) {
+  if (kind == Kind::kBFloat16) return to_bfloat16(x);
+  const bool too_large = is_finite(x) && magnitude_bits(x) > magnitude_bits(kLargestFloat16);
+  if (kind == Kind::kClampedFloat16 && too_large) x = x < 0 ? -kLargestFloat16 : kLargestFloat16;
+  return to_float16(x);
+}
+
+constexpr float value_of(Kind kind, std::uint16_t word) {
+  return kind == Kind::kBFloat16 ? from_bfloat16(word) : from_float16(word);
+}
+
 template <Kind kKind>
 void encode(std::span<const float> values, std::byte* out) {
-  for (float x : values) {
-    if (kKind == Kind::kClampedFloat16 && magnitude_bits(x) < kInfinityBits) {
-      x = std::clamp(x, -kLargestFloat16, kLargestFloat16);
-    }
-    store(out, kKind == Kind::kBFloat16 ? to_bfloat16(x) : to_float16(x));
-    out += 2;
-  }
+  for (std::size_t i = 0; i < values.size(); ++i) store(out + 2 * i, word_of(kKind, values[i]));
 }
 
 template <Kind kKind>
 void decode(const std::byte* in, std::span<float> out, Write write) {
-  for (float& y : out) {
-    const auto word = load<std::uint16_t>(in);
-    put(write, kKind == Kind::kBFloat16 ? from_bfloat16(word) : from_float16(word), y);
-    in += 2;
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    put(write, value_of(kKind, load<std::uint16_t>(in + 2 * i)), out[i]);
   }
 }
 

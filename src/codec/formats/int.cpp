@@ -183,6 +183,12 @@ class IntFormat final : public Format {
   std::size_t encoded_size(std::size_t count) const override {
     return scheme_.header_bytes() * ceil_div(count, scheme_.block) + ceil_div(count * kBits, 8);
   }
+  bool describe(gpu::Scheme& scheme) const override {
+    const int variant = scheme_.asymmetric | scheme_.full << 1 | scheme_.stochastic << 2;
+    scheme = {
+        .family = gpu::Family::kInt, .bits = kBits, .variant = static_cast<std::uint8_t>(variant)};
+    return true;
+  }
   void encode(std::span<const float> values, Noise noise, std::byte* out) const override {
     best().encode(values, scheme_, noise, out);
   }

@@ -79,6 +79,24 @@ constexpr float dither(std::uint32_t key, std::uint32_t index) {
          0x1p-17F;
 }
 
+/// Of value number `index` of a block.
+template <int kBits>
+constexpr int code_of(float x, const Grid& grid, const Scheme& scheme, std::uint32_t key,
+                      std::uint32_t index) {
+  float place = (x - grid.centre) * grid.gain;
+  if (scheme.stochastic) place += dither(key, index);
+  const int nearest = grid.gain == 0 ? 0 : round_to_int(place);
+  return std::clamp(nearest, lowest_code<kBits>(scheme), +kTopCode<kBits>);
+}
+
+/// Of the code at the top of a byte.
+template <int kBits>
+constexpr float value_of(std::uint8_t on_top, const Grid& grid, const Scheme& scheme) {
+  const float offset =
+      static_cast<float>(static_cast<std::int8_t>(on_top) >> (8 - kBits)) * grid.step;
+  return scheme.asymmetric ? offset + grid.centre : offset;
+}
+
 template <int kBits>
 Grid grid_for(std::span<const float> values, const Scheme& scheme) {
   std::uint32_t peak = 0;
@@ -108,11 +126,7 @@ void encode(std::span<const float> values, const Scheme& scheme, Noise noise, st
     const std::uint32_t key = block_key(noise, first);
     out = store_grid(grid, scheme, out);
     for (std::size_t i = 0; i < block.size(); ++i) {
-      float place = (block[i] - grid.centre) * grid.gain;
-      if (scheme.stochastic) place += dither(key, i);
-      const int nearest = grid.gain == 0 ? 0 : round_to_int(place);
-      const auto code =
-          static_cast<std::byte>(std::clamp(nearest, lowest_code<kBits>(scheme), kTopCode<kBits>));
+      const auto code = static_cast<std::byte>(code_of<kBits>(block[i], grid, scheme, key, i));
       if constexpr (kBits == 8) {
         out[i] = code;
       } else {
@@ -127,14 +141,11 @@ template <int kBits>
 void decode(const std::byte* in, const Scheme& scheme, std::span<float> out, Write write) {
   for (std::size_t first = 0; first < out.size(); first += scheme.block) {
     const auto block = out.subspan(first, std::min(scheme.block, out.size() - first));
-    const auto step = load<float>(in);
-    const float centre = scheme.asymmetric ? load<float>(in + sizeof(float)) : 0;
+    const Grid grid{load<float>(in), scheme.asymmetric ? load<float>(in + sizeof(float)) : 0};
     in += scheme.header_bytes();
     for (std::size_t i = 0; i < block.size(); ++i) {
       const std::byte on_top = in[i * kBits / 8] << (i * kBits % 8);
-      const float offset =
-          static_cast<float>(static_cast<std::int8_t>(on_top) >> (8 - kBits)) * step;
-      put(write, scheme.asymmetric ? offset + centre : offset, block[i]);
+      put(write, value_of<kBits>(static_cast<std::uint8_t>(on_top), grid, scheme), block[i]);
     }
     in += ceil_div(block.size() * kBits, 8);
   }

@@ -157,6 +157,15 @@ class LevelFormat : public BlockFormat {
 
   double nominal_bits() const final { return kBits; }
 
+  bool describe(gpu::Scheme& scheme) const final {
+    scheme = {.family = gpu::Family::kLevel,
+              .bits = kBits,
+              .variant = static_cast<std::uint8_t>(scale()),
+              .threshold = threshold_,
+              .level = scale() == signs::Scale::kFixed ? level_of({}) : 0};
+    return true;
+  }
+
   bool encode_fused(std::span<const float> values, const Residuals& residuals,
                     std::byte* out) const final {
     const std::size_t block = block_length();
@@ -179,6 +188,7 @@ class LevelFormat : public BlockFormat {
   float threshold() const { return threshold_; }
 
  private:
+  virtual signs::Scale scale() const { return signs::Scale::kFixed; }
   virtual float level_of(std::span<const float> values) const = 0;
   virtual float level_of_sum(std::span<const float> values, const Residuals& /*residuals*/) const {
     return level_of(values);
@@ -220,9 +230,9 @@ class SignFormat final : public LevelFormat<1> {
 
  private:
   float level_of(std::span<const float> values) const override {
-    const auto count = static_cast<double>(values.size());
-    return static_cast<float>(mean_ ? tile_math::sum_of_magnitudes(values) / count
-                                    : std::sqrt(tile_math::sum_of_squares(values) / count));
+    const double sum =
+        mean_ ? tile_math::sum_of_magnitudes(values) : tile_math::sum_of_squares(values);
+    return signs::level_for(scale(), sum, values.size());
   }
 
   float level_of_sum(std::span<const float> values, const Residuals& residuals) const override {
@@ -233,6 +243,8 @@ class SignFormat final : public LevelFormat<1> {
     }
     return level_of({sum, values.size()});
   }
+
+  signs::Scale scale() const override { return mean_ ? signs::Scale::kMean : signs::Scale::kRms; }
 
   bool mean_;
 };

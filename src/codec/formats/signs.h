@@ -7,6 +7,7 @@
 //     2 bits:  11 is +level, 10 is -level, 00 and 01 are 0
 
 #include <algorithm>
+#include <cmath>
 
 #include "codec/scalar.h"
 #include "core/bytes.h"
@@ -46,13 +47,28 @@ constexpr Levels levels_of(float level) {
   return is_finite(level) ? Levels{level, 0 - level, 0} : Levels{kNaN, kNaN, kNaN};
 }
 
+/// Of the code in the lowest bits.
+template <int kBits>
+constexpr float value_of(unsigned code, Levels levels) {
+  const bool sent = kBits == 1 || (code & 2) != 0;
+  return !sent ? levels.zero : (code & 1) != 0 ? levels.plus : levels.minus;
+}
+
 template <int kBits>
 void unpack(const std::byte* in, Levels levels, std::span<float> out, Write write) {
   for (std::size_t i = 0; i < out.size(); ++i) {
     const auto code = static_cast<unsigned>(in[i * kBits / 8] >> (8 - kBits - i * kBits % 8));
-    const bool sent = kBits == 1 || (code & 2) != 0;
-    put(write, !sent ? levels.zero : (code & 1) != 0 ? levels.plus : levels.minus, out[i]);
+    put(write, value_of<kBits>(code, levels), out[i]);
   }
+}
+
+/// Where a block's level comes from.
+enum class Scale : std::uint8_t { kFixed, kRms, kMean };
+
+/// `sum` is that of the squares, or for the mean that of the magnitudes.
+THINWIRE_SHARED inline float level_for(Scale scale, double sum, std::size_t count) {
+  const double mean = sum / static_cast<double>(count);
+  return static_cast<float>(scale == Scale::kMean ? mean : std::sqrt(mean));
 }
 
 struct Kernels {

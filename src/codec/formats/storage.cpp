@@ -14,6 +14,11 @@ class PlainFormat final : public Format {
   double nominal_bits() const override { return 8 * sizeof(T); }
   std::size_t encoded_size(std::size_t count) const override { return count * sizeof(T); }
 
+  bool describe(gpu::Scheme& scheme) const override {
+    scheme.family = gpu::Family::kFloat32;
+    return std::is_same_v<T, float>;
+  }
+
   void encode(std::span<const float> values, Noise /*noise*/, std::byte* out) const override {
     if constexpr (std::is_same_v<T, float>) {
       tile_math::copy(out, std::as_bytes(values).data(), values.size_bytes());

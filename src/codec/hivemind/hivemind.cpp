@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "codec/envelope.h"
+#include "codec/gpu/memory.h"
 #include "codec/hivemind/buffer.h"
 #include "codec/hivemind/message.h"
 
@@ -114,7 +115,9 @@ std::span<std::byte> dumps(const TensorView& x, const Policy& codec, std::span<s
   const Draft draft(x.dtype(), x.shape(), chosen, options);
   out = room_for(x, chosen, draft.size(), out);
   std::ranges::copy(draft.prefix, out.begin());
-  write_buffer(draft.contents, x, out.data() + draft.prefix.size());
+  std::optional<gpu::Staged> staged;
+  if (!x.place().on_host()) staged.emplace(x, /*on_host=*/true, x.place()).fetch();
+  write_buffer(draft.contents, staged ? staged->view() : x, out.data() + draft.prefix.size());
   std::ranges::copy(draft.suffix, out.last(draft.suffix.size()).begin());
   return out;
 }
@@ -139,7 +142,10 @@ Info inspect(std::span<const std::byte> data) {
 void loads(std::span<const std::byte> data, const TensorView& out) {
   const Opened opened(data);
   check_decoded(out, opened.contents.dtype, opened.contents.shape, data);
-  read_buffer(opened.contents, opened.message.buffer, out);
+  if (out.place().on_host()) return read_buffer(opened.contents, opened.message.buffer, out);
+  const gpu::Staged staged(out, /*on_host=*/true, out.place());
+  read_buffer(opened.contents, opened.message.buffer, staged.view());
+  staged.deliver();
 }
 
 }  // namespace thinwire::hivemind

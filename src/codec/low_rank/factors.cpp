@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "codec/formats/formats.h"
+#include "codec/low_rank/on_device.h"
 #include "codec/scalar.h"
 #include "codec/step.h"
 #include "codec/tile_math.h"
@@ -54,7 +55,8 @@ void deliver(std::span<float> values, std::size_t first, const Destination& to) 
   const std::size_t end = std::min(first + values.size(), to.first + to.count);
   if (begin >= end) return;
   const DType dtype = to.out.dtype();
-  if (dtype != to.precision) round_to(to.precision, values);
+  // Storing them rounds too.
+  if (dtype != to.rounding.dtype || dtype == DType::kFloat16) to.rounding.apply(values);
   const std::size_t place = to.skip + begin - to.first;
   std::byte staging[Tile::kColumns * sizeof(double)];
   std::byte* const bytes = to.out.contiguous() ? to.out.data() + place * item_size(dtype) : staging;
@@ -86,7 +88,7 @@ double Factors::bound() const { return peak_of(p_) * peak_of(q_) * static_cast<d
 void Factors::expand(std::size_t band, const Destination& to) const {
   const Outline matrix{p_.columns(), q_.columns()};
   const bool plain = to.out.contiguous() && to.out.dtype() == DType::kFloat32 &&
-                     to.precision == DType::kFloat32 && to.count == matrix.count();
+                     to.rounding.exact() && to.count == matrix.count();
   const Write write = to.count >= kBeyondCache ? Write::kStream : Write::kSet;
   alignas(64) float values[kStrip][Tile::kColumns];
   for_each_tile(matrix, band, [&](const Tile& tile) {
@@ -104,6 +106,9 @@ void Factors::expand(std::size_t band, const Destination& to) const {
 }
 
 Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec, Destination to) {
+  if (!to.out.place().on_host() && to.count > 0) {
+    return Pass::single([factors, to] { on_device::expand(**factors, to); });
+  }
   const std::size_t per_band = kBand * codec.low_rank()->columns;
   const std::size_t first = to.first / per_band;
   const std::size_t bands = to.count == 0 ? 0 : ceil_div(to.first + to.count, per_band) - first;
@@ -113,11 +118,13 @@ Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec
           }};
 }
 
-void round_to(DType precision, std::span<float> values) {
-  if (item_size(precision) != 2) return;
+void Rounding::apply(std::span<float> values) const {
+  if (exact()) return;
+  static const Format& clamped = **new FormatPtr(make_fp16(/*clamp=*/true));
+  const Format& format = clamps && dtype == DType::kFloat16 ? clamped : storage_format(dtype);
   std::byte rounded[Tile::kValues * 2];
-  storage_format(precision).encode(values, {}, rounded);
-  storage_format(precision).decode(rounded, {}, values, Write::kSet);
+  format.encode(values, {}, rounded);
+  format.decode(rounded, {}, values, Write::kSet);
 }
 
 }  // namespace thinwire::low_rank

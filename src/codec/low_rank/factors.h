@@ -52,11 +52,25 @@ void for_each_tile(Outline matrix, std::size_t band, Visit visit) {
   }
 }
 
+/// What a receiver makes of a product of factors.
+struct Rounding {
+  /// Feedback can lift a value far above any input. If that overflowed, the call would not count,
+  /// and the next would meet the same residual. So a receiver clamps, as the codec "fp16" does.
+  static Rounding of_receiver(DType dtype) { return {dtype, true}; }
+
+  bool exact() const { return item_size(dtype) != 2; }
+  /// Of up to a tile's values.
+  void apply(std::span<float> values) const;
+
+  DType dtype = DType::kFloat32;
+  bool clamps = false;
+};
+
 /// Where some of a matrix's values go: `count` of them from number `first` on, to `out` from its
-/// value number `skip` on. They are first rounded to `precision`.
+/// value number `skip` on.
 struct Destination {
   TensorView out;
-  DType precision;
+  Rounding rounding;
   std::size_t first;
   std::size_t count;
   std::size_t skip = 0;
@@ -73,6 +87,8 @@ class Factors {
   static Factors read(const Codec& codec, std::size_t count, const std::byte* payload);
   static void write(const Codec& codec, const Matrix& pt, const Matrix& qt, std::byte* payload);
 
+  const Panels& p() const { return p_; }
+  const Panels& q() const { return q_; }
   Outer outer(const Tile& tile) const { return {p_.at(tile.top), q_.at(tile.left), p_.rows()}; }
   /// No entry is larger. It is not finite unless both factors are.
   double bound() const;
@@ -87,8 +103,5 @@ class Factors {
 
 /// Writes the matrix of the factors that will lie at `factors` by the time that it runs.
 Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec, Destination to);
-
-/// Rounds a tile's values to the nearest that `precision` has.
-void round_to(DType precision, std::span<float> values);
 
 }  // namespace thinwire::low_rank

@@ -30,16 +30,15 @@ class Basis {
 
   std::span<double> candidate() { return vector(size_); }
 
-  // Takes the candidate, unless it depends on the others as far as fp32 can tell.
+  // Takes the candidate, unless it depends on the others.
   bool add() {
-    constexpr double kLeastShare = 0x1p-23;
     const std::span<double> next = candidate();
     const double before = std::sqrt(dot(next, next));
     for (std::size_t earlier = 0; earlier < size_; ++earlier) {
       subtract_scaled(next, vector(earlier), dot(next, vector(earlier)));
     }
     const double after = std::sqrt(dot(next, next));
-    if (after <= kLeastShare * before) return false;
+    if (!is_independent(before, after)) return false;
     const double gain = 1 / after;
     for (double& value : next) value *= gain;
     ++size_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <span>
 
@@ -14,7 +15,10 @@ struct Rows {
   T* operator[](std::size_t row) const { return data + row * stride; }
   /// The part that has this place as its corner.
   Rows from(std::size_t row, std::size_t column) const { return {(*this)[row] + column, stride}; }
-  operator Rows<const T>() const { return {data, stride}; }  // NOLINT(google-explicit-constructor)
+  template <std::same_as<const T> Const>
+  operator Rows<Const>() const {
+    return {data, stride};
+  }  // NOLINT(google-explicit-constructor)
 
   T* data = nullptr;
   std::size_t stride = 0;

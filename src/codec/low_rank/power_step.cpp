@@ -1,7 +1,7 @@
 #include "codec/low_rank/power_step.h"
 
 #include "codec/formats/formats.h"
-#include "codec/formats/half.h"
+#include "codec/low_rank/on_device.h"
 #include "codec/tile_math.h"
 #include "thinwire/core/threads.h"
 
@@ -15,11 +15,8 @@ constexpr std::size_t kWorthStreaming = std::size_t{1} << 20;
 
 alignas(64) constexpr float kZeros[Tile::kValues] = {};
 
-// Below this, sent values are finite in their dtype, and subtracting one from a float cannot
-// overflow.
-double safe_bound(DType precision) {
-  return precision == DType::kFloat16 ? half::kLargestFloat16 : 1e30;
-}
+// Subtracting less than this from a float cannot overflow.
+constexpr double kSafeBound = 1e30;
 
 }  // namespace
 
@@ -35,12 +32,30 @@ PowerStep::PowerStep(TensorView x, std::size_t skip, std::size_t count, const Co
       qt_(std::make_shared<Matrix>(rank_, matrix_.columns)) {}
 
 Passes PowerStep::find_p() {
-  return {Pass::single([this] { choose_q(); }),
+  if (!x_.place().on_host()) {
+    return {Pass::single([this] {
+      recall_q();
+      on_device::find_p(x_, skip_, call_.feedback(), *qt_, call_.low_rank().seed, pt_);
+    })};
+  }
+  const auto choose_q = [this] {
+    recall_q();
+    orthonormalize(*qt_, call_.low_rank().seed);
+    q_ = qt_->transposed(kWidth);
+  };
+  return {Pass::single(choose_q),
           {ceil_div(matrix_.rows, kBand), 2 * kBand * matrix_.columns * rank_,
            [this](std::size_t band) { project(band); }}};
 }
 
 Passes PowerStep::find_q() {
+  if (!x_.place().on_host()) {
+    return {Pass::single([this] {
+      on_device::find_q(device_matrix(), pt_, *qt_, x_.place());
+      p_ = Panels(pt_, kStrip);
+      next_q_ = Panels(*qt_, kWidth);
+    })};
+  }
   const auto choose_p = [this] {
     orthonormalize(pt_);
     q_ = {0, 0};
@@ -60,8 +75,10 @@ Passes PowerStep::find_q() {
 void PowerStep::conclude(Sent sent) {
   const double bound = sent.factors->bound();
   bool finite = std::isfinite(bound) && is_finite(*qt_);
-  if (finite && codec_.has_feedback()) {
-    const bool safe = bound < safe_bound(sent.precision);
+  if (finite && codec_.has_feedback() && !x_.place().on_host()) {
+    finite = on_device::deduct(sent, device_matrix(), x_.place());
+  } else if (finite && codec_.has_feedback()) {
+    const bool safe = bound < kSafeBound;
     call_.low_rank().after->sent = std::move(sent);
     finite = safe || call_.low_rank().after->settled()->is_finite();
   }
@@ -77,19 +94,17 @@ Passes PowerStep::encode(std::byte* payload) {
     const bool rounded = codec_.low_rank()->quantized();
     conclude({std::make_shared<Factors>(rounded ? Factors::read(codec_, matrix_.count(), payload)
                                                 : Factors(std::move(p_), std::move(next_q_))),
-              x_.dtype()});
+              Rounding::of_receiver(x_.dtype())});
   }));
   return passes;
 }
 
-void PowerStep::choose_q() {
+void PowerStep::recall_q() {
   if (const auto& last = call_.low_rank().qt; last && codec_.low_rank()->warm_start) {
     for (std::size_t k = 0; k < std::min(rank_, last->rows()); ++k) {
       std::ranges::copy(last->row(k), qt_->row(k).begin());
     }
   }
-  orthonormalize(*qt_, call_.low_rank().seed);
-  q_ = qt_->transposed(kWidth);
 }
 
 void PowerStep::project(std::size_t band) {
@@ -137,7 +152,7 @@ void PowerStep::set_residual(const Tile& tile, float* spare, Project& job) const
   job.before = remainder != nullptr || plain ? spare : kZeros;
   if (remainder != nullptr) {
     const Sent& sent = remainder->sent;
-    if (item_size(sent.precision) > 2 && sent.share == 1 && gain == 1) {
+    if (sent.rounding.exact() && gain == 1) {
       job.before = remainder->at(tile);
       job.sent = sent.factors->outer(tile);
       return;

@@ -36,7 +36,8 @@ class PowerStep {
   Matrix& qt() { return *qt_; }
 
  private:
-  void choose_q();
+  float* device_matrix() const { return reinterpret_cast<float*>(call_.feedback().after->bytes); }
+  void recall_q();
   void project(std::size_t band);
   Blocks<const float> input(const Tile& tile, float* spare) const;
   void set_residual(const Tile& tile, float* spare, Project& job) const;

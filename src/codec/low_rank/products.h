@@ -80,6 +80,10 @@ double dot(std::span<const double> a, std::span<const double> b);
 /// `a[i] -= b[i] * gain`, rounded twice.
 void subtract_scaled(std::span<double> a, std::span<const double> b, double gain);
 
+/// Whether fp32 can tell that a vector of this norm, of which so much is `left` once the earlier
+/// ones are taken out, does not depend on them.
+constexpr bool is_independent(double norm, double left) { return left > 0x1p-23 * norm; }
+
 struct Kernels {
   void (*expand)(Expand);
   void (*project)(Project);

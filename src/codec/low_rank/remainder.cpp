@@ -22,8 +22,8 @@ void for_each_run(const Tile& tile, Visit visit) {
 void Remainder::settle(const Tile& tile, float* out) const {
   const std::span values(out, tile.blocks() * kBlock);
   run(Expand{tile.blocks(), sent.factors->outer(tile), Blocks<float>::packed(out), Write::kSet});
-  round_to(sent.precision, values);
-  tile_math::add_scaled(values, at(tile), out, -sent.share);
+  sent.rounding.apply(values);
+  tile_math::add_scaled(values, at(tile), out, -1);
 }
 
 std::shared_ptr<Residual> Remainder::settled() const {

@@ -10,8 +10,7 @@ namespace thinwire::low_rank {
 /// What a call has sent.
 struct Sent {
   std::shared_ptr<const Factors> factors;
-  DType precision = DType::kFloat32;  ///< To which their product is rounded.
-  float share = 1;                    ///< This rank's, of a sum.
+  Rounding rounding;
 };
 
 /// The residual of "lowrank" as it is kept between calls: the last call's matrix, and what was sent

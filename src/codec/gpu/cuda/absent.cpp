@@ -1,0 +1,7 @@
+#include "codec/gpu/runtime.h"
+
+namespace thinwire::gpu {
+
+Runtime* cuda_runtime() { return nullptr; }
+
+}  // namespace thinwire::gpu

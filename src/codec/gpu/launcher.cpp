@@ -1,0 +1,129 @@
+#include "codec/gpu/launcher.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/bytes.h"
+
+namespace thinwire::gpu {
+namespace {
+
+// A step also has up to four operands that are not inputs.
+constexpr std::size_t kMaxInputs = Steps::kMaxOperands - 4;
+
+std::optional<Scheme> scheme_of(const Format& format) {
+  Scheme scheme;
+  if (!format.describe(scheme) || format.block_length() > kTile) return std::nullopt;
+  scheme.log_block = std::countr_zero(format.block_length());
+  scheme.tile_bytes = format.encoded_size(kTile);
+  return scheme;
+}
+
+// Such a step must keep every bit, even those of a signalling NaN.
+bool only_moves_words(const Step& step) {
+  if (step.inputs.size() != 1 || step.divisor != 1 || step.check_finite) return false;
+  const DType dtype = step.inputs[0].dtype;
+  const auto same = [dtype](const std::optional<Operand>& operand) {
+    return !operand || (operand->lossy == nullptr && operand->dtype == dtype);
+  };
+  return item_size(dtype) == 2 && (item_size(step.precision) != 2 || step.precision == dtype) &&
+         same(step.inputs[0]) && same(step.encoded) && same(step.decoded);
+}
+
+// The least of the kernels that knows all these families.
+Kernel kernel_for(unsigned families, const Steps& steps) {
+  const auto bit = [](Family family) { return 1U << static_cast<int>(family); };
+  const unsigned special = families & ~(bit(Family::kEden) - 1);
+  if (special == 0) return StepsOf<Family::kInt>{steps};
+  if (special == bit(Family::kEden)) return StepsOf<Family::kEden>{steps};
+  if (special == bit(Family::kLevel)) return StepsOf<Family::kLevel>{steps};
+  if (special == bit(Family::kTopK)) return StepsOf<Family::kTopK>{steps};
+  return StepsOf<Family::kEden, Family::kTopK>{steps};
+}
+
+}  // namespace
+
+bool has_kernels(DType dtype, const Codec& codec) {
+  if (!is_floating(dtype) || dtype == DType::kFloat64 || codec.packed()) return false;
+  return codec.exact() || scheme_of(*codec.format()).has_value();
+}
+
+void Launcher::add(const Step& step, std::uint32_t* trouble, std::uint64_t* checksum) {
+  if (step.count == 0) return;
+  if (step.inputs.size() <= kMaxInputs) return add_job(step, trouble, checksum);
+  // Sums run from left to right, so the first inputs can be added up beforehand.
+  const Memory& sum = partial_sums_.emplace_back(allocate(step.count * sizeof(float), place_));
+  std::vector inputs{Operand::encoded({}, DType::kFloat32, step.count, sum.get(), {0, step.first})};
+  add_job({step.first, step.count, step.inputs.first(kMaxInputs), 1, Combine::kSum, {}, inputs[0]},
+          nullptr, nullptr);
+  batches_.emplace_back();
+  inputs.insert(inputs.end(), step.inputs.begin() + kMaxInputs, step.inputs.end());
+  Step rest = step;
+  rest.inputs = inputs;
+  add(rest, trouble, checksum);
+}
+
+void Launcher::add_carry_over(const Feedback& feedback, std::size_t first, std::size_t count) {
+  if (!feedback.after) return;
+  add({.first = first,
+       .count = count,
+       .encoded = feedback.after,
+       .feedback = {.before = feedback.before, .gain = feedback.gain}},
+      nullptr);
+}
+
+void Launcher::add_job(const Step& step, std::uint32_t* trouble, std::uint64_t* checksum) {
+  if (batches_.empty() || batches_.back().jobs == Steps::kMaxJobs ||
+      batches_.back().operands + step.inputs.size() > kMaxInputs) {
+    batches_.emplace_back();
+  }
+  Batch& batch = batches_.back();
+  const bool words = only_moves_words(step);
+  const auto place = [&](const std::optional<Operand>& operand) -> std::int8_t {
+    if (!operand) return -1;
+    Scheme scheme = *scheme_of(operand->format());
+    if (words) scheme.family = Family::kWords;
+    batch.families |= 1U << static_cast<int>(scheme.family);
+    batch.steps.operands[batch.operands] = {operand->address(step.first), operand->noise.seed,
+                                            scheme};
+    return static_cast<std::int8_t>(batch.operands++);
+  };
+  const auto first_input = static_cast<std::int8_t>(batch.operands);
+  for (const Operand& input : step.inputs) place(input);
+  const std::uint32_t tiles_before =
+      batch.jobs == 0 ? 0 : batch.steps.jobs[batch.jobs - 1].end_tile;
+  batch.steps.jobs[batch.jobs++] = {
+      .first = step.first,
+      .count = step.count,
+      .trouble = step.check_finite || step.feedback.after ? trouble : nullptr,
+      .checksum = checksum,
+      .encoded_size = checksum != nullptr ? step.encoded->format().encoded_size(step.count) : 0,
+      .end_tile = static_cast<std::uint32_t>(tiles_before + ceil_div(step.count, kTile)),
+      .divisor = step.divisor,
+      .gain = step.feedback.gain,
+      .beta = step.feedback.beta,
+      .first_input = first_input,
+      .inputs = static_cast<std::int8_t>(step.inputs.size()),
+      .encoded = place(step.encoded),
+      .decoded = place(step.decoded),
+      .before = place(step.feedback.before),
+      .after = place(step.feedback.after),
+      .precision = words ? DType::kFloat32 : step.precision,
+  };
+}
+
+void Launcher::launch() {
+  for (const Batch& batch : batches_) {
+    runtime().launch(kernel_for(batch.families, batch.steps),
+                     batch.steps.jobs[batch.jobs - 1].end_tile, place_);
+  }
+  batches_.clear();
+  partial_sums_.clear();
+}
+
+void add_checksum(std::span<const std::byte> bytes, std::uint64_t* sum, Place place) {
+  runtime().launch(Checksum{bytes.data(), bytes.size(), sum},
+                   ceil_div(bytes.size(), Checksum::kBytes), place);
+}
+
+}  // namespace thinwire::gpu

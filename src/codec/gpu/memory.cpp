@@ -1,0 +1,159 @@
+#include "codec/gpu/memory.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+#include "core/bytes.h"
+#include "thinwire/core/gpu.h"
+
+namespace thinwire {
+
+bool has_cuda() { return gpu::cuda_runtime() != nullptr; }
+
+namespace gpu {
+namespace {
+
+std::atomic<Runtime*> replaced = nullptr;
+
+// Things that are costly to make, and cannot be given back.
+template <class Key, class Item>
+class Shelves {
+ public:
+  // Never destroyed: an operation may still be running when main returns.
+  static Shelves& instance() {
+    static auto* const shelves = new Shelves;
+    return *shelves;
+  }
+
+  template <class Make>
+  Item take(const Key& key, Make make) {
+    std::unique_lock lock(mutex_);
+    std::vector<Item>& shelf = idle_[key];
+    if (shelf.empty()) {
+      lock.unlock();
+      return make();
+    }
+    const Item item = shelf.back();
+    shelf.pop_back();
+    return item;
+  }
+
+  void give_back(const Key& key, Item item) {
+    const std::lock_guard lock(mutex_);
+    idle_[key].push_back(item);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<Key, std::vector<Item>> idle_;
+};
+
+using IdleStreams = Shelves<int, Place>;
+using IdlePinned = Shelves<std::size_t, std::byte*>;
+
+}  // namespace
+
+Runtime& runtime() {
+  if (Runtime* const chosen = replaced ? replaced.load() : cuda_runtime()) return *chosen;
+  throw std::invalid_argument(
+      "this Thinwire was built without CUDA: build it again with nvcc on the path, or move the "
+      "tensor to the CPU");
+}
+
+void replace_runtime(Runtime& replacement) { replaced = &replacement; }
+
+Memory allocate(std::size_t size, Place place) {
+  return {runtime().allocate(std::max<std::size_t>(size, 1), place),
+          [place](std::byte* memory) { runtime().free(memory, place); }};
+}
+
+Memory allocate_pinned(std::size_t size, int device) {
+  const std::size_t capacity = std::bit_ceil(std::max<std::size_t>(size, 4096));
+  return {IdlePinned::instance().take(capacity,
+                                      [&] { return runtime().allocate_pinned(capacity, device); }),
+          [capacity](std::byte* memory) { IdlePinned::instance().give_back(capacity, memory); }};
+}
+
+Place housekeeping(int device) {
+  static std::mutex mutex;
+  static auto& streams = *new std::map<int, Place>;
+  const std::lock_guard lock(mutex);
+  const auto found = streams.find(device);
+  return found != streams.end() ? found->second : streams[device] = runtime().create_stream(device);
+}
+
+Memory upload(std::span<const std::byte> bytes, Place place) {
+  Memory memory = allocate(bytes.size(), place);
+  runtime().copy(memory.get(), bytes.data(), bytes.size(), place);
+  return memory;
+}
+
+void download(std::span<std::byte> to, const std::byte* from, Place place) {
+  runtime().copy(to.data(), from, to.size(), place);
+  runtime().synchronize(place);
+}
+
+Report::Report(Place place) : place_(place), memory_(allocate(sizeof(Findings), place)) {
+  runtime().clear(memory_.get(), sizeof(Findings), place);
+}
+
+Report::Findings Report::read() const {
+  Findings findings{};
+  download(std::as_writable_bytes(std::span(&findings, 1)), memory_.get(), place_);
+  return findings;
+}
+
+Session::Session(int device)
+    : place_(
+          IdleStreams::instance().take(device, [&] { return runtime().create_stream(device); })) {}
+
+Session::~Session() {
+  try {
+    runtime().synchronize(place_);
+    IdleStreams::instance().give_back(place_.device, place_);
+  } catch (const std::exception&) {
+    // The device has failed, which its operation has already reported.
+  }
+}
+
+Staged::Staged(TensorView tensor, bool on_host, Place work)
+    : tensor_(std::move(tensor)), work_(work), view_(tensor_.at(work)) {
+  if (!tensor_.contiguous()) {
+    packed_ = allocate(tensor_.size_bytes(), work);
+    view_ = TensorView(packed_.get(), tensor_.dtype(), tensor_.shape()).at(work);
+  }
+  if (on_host) {
+    host_ = std::make_unique_for_overwrite<std::byte[]>(tensor_.size_bytes());
+    view_ = TensorView(host_.get(), tensor_.dtype(), tensor_.shape());
+  }
+}
+
+void Staged::fetch() const {
+  if (packed_) repack(/*to_packed=*/true);
+  if (host_)
+    download({host_.get(), tensor_.size_bytes()}, packed_ ? packed_.get() : tensor_.data(), work_);
+}
+
+void Staged::deliver() const {
+  if (host_)
+    runtime().copy(packed_ ? packed_.get() : tensor_.data(), host_.get(), tensor_.size_bytes(),
+                   work_);
+  if (packed_) repack(/*to_packed=*/false);
+}
+
+void Staged::repack(bool to_packed) const {
+  Repack kernel{tensor_.data(),  packed_.get(),
+                tensor_.count(), static_cast<int>(item_size(tensor_.dtype())),
+                to_packed,       static_cast<int>(tensor_.shape().size())};
+  std::ranges::copy(tensor_.shape(), kernel.shape);
+  std::ranges::copy(tensor_.strides(), kernel.strides);
+  runtime().launch(kernel, ceil_div(kernel.count, Repack::kThreads), work_);
+}
+
+}  // namespace gpu
+}  // namespace thinwire

@@ -1,0 +1,56 @@
+#include "codec/gpu/payload.h"
+
+namespace thinwire::gpu {
+namespace {
+
+bool suits_kernels(const std::byte* bytes, Place place) {
+  return is_on_device(bytes, place) && reinterpret_cast<std::uintptr_t>(bytes) % 4 == 0;
+}
+
+}  // namespace
+
+bool is_on_device(const std::byte* bytes, Place place) {
+  return !place.on_host() && runtime().device_of(bytes) >= 0;
+}
+
+Report::Findings write_payload(const TensorView& x, const Codec& codec, std::uint64_t seed,
+                               const Feedback& feedback, std::span<std::byte> payload) {
+  const Place place = x.place();
+  const Memory spare =
+      suits_kernels(payload.data(), place) ? nullptr : allocate(payload.size(), place);
+  const Report report(place);
+  const Operand input = Operand::dense(x);
+  Launcher launcher(place);
+  launcher.add({.count = x.count(),
+                .inputs = {&input, 1},
+                .encoded = Operand::encoded(codec, x.dtype(), x.count(),
+                                            spare ? spare.get() : payload.data(), {seed}),
+                .precision = x.dtype(),
+                .feedback = feedback},
+               &report.on_device()->trouble, &report.on_device()->checksum);
+  launcher.launch();
+  if (spare) runtime().copy(payload.data(), spare.get(), payload.size(), place);
+  return report.read();
+}
+
+bool read_payload(std::span<const std::byte> payload, std::uint64_t checksum, const Codec& codec,
+                  DType dtype, std::uint64_t seed, const TensorView& out) {
+  const Place place = out.place();
+  const Memory copy = suits_kernels(payload.data(), place) ? nullptr : upload(payload, place);
+  if (copy) payload = {copy.get(), payload.size()};
+  const Report report(place);
+  add_checksum(payload, &report.on_device()->checksum, place);
+  if (report.read().checksum != checksum) return false;
+
+  const Operand input = Operand::encoded(codec, dtype, out.count(), payload.data(), {seed});
+  Launcher launcher(place);
+  launcher.add({.count = out.count(),
+                .inputs = {&input, 1},
+                .decoded = Operand::dense(out),
+                .precision = dtype},
+               nullptr);
+  launcher.launch();
+  return true;
+}
+
+}  // namespace thinwire::gpu

@@ -1,0 +1,76 @@
+#pragma once
+
+// How tensors on a device take part in operations. Kernels code their chunks on a stream of the
+// operation's own, and only encoded bytes cross to the host. A tensor whose codec or dtype has no
+// kernel is copied to the host whole, before the other stages, and back after them.
+
+#include "codec/gpu/launcher.h"
+#include "codec/low_rank/pass.h"
+#include "collective/operation.h"
+
+namespace thinwire {
+
+class DeviceWork {
+ public:
+  /// That of the operation, which begins only once the tensor's stream has come this far.
+  static DeviceWork& for_tensor(Operation& operation, const TensorView& tensor);
+  explicit DeviceWork(int device) : session_(device) {}
+
+  bool inputs_ready();
+  /// Gives the member plain arrays in place of its tensors: on the device, or else on the host.
+  void stage(Member& member, bool on_host, bool reads = true);
+  /// Each leaves its copies to a stage.
+  std::vector<low_rank::Pass> take_fetches() { return std::move(fetches_); }
+  std::vector<low_rank::Pass> take_deliveries() { return std::move(deliveries_); }
+
+ private:
+  std::vector<void*> streams_;
+  std::vector<std::unique_ptr<gpu::Event>> inputs_;
+  std::deque<gpu::Staged> staged_;
+  std::vector<low_rank::Pass> fetches_;
+  std::vector<low_rank::Pass> deliveries_;
+  gpu::Session session_;  // Last, so that its work ends before any memory goes.
+};
+
+/// Puts the copies of an operation's tensors around its stages.
+void add_staging(Operation& operation);
+
+/// One turn's steps on a device, with a copy there of the messages and of the result.
+class DeviceChunk final : public Pending {
+ public:
+  /// At most `steps` will be added.
+  DeviceChunk(Place place, std::span<const Buffer> messages, Buffer result, std::size_t steps);
+
+  /// Its inputs may lie in the messages, and `encoded` in the result.
+  void add(Step step, Member& member);
+  void add_carry_over(const Feedback& feedback, std::size_t first, std::size_t count) {
+    launcher_.add_carry_over(feedback, first, count);
+  }
+  /// Queues the kernels, between the copies.
+  void start();
+
+  bool ready() const override { return ended_->passed(); }
+  void finish() override;
+
+ private:
+  struct Added {
+    Member* member;
+    Range encoded;  // In the result.
+  };
+
+  Place place_;
+  std::vector<Buffer> messages_;
+  Buffer result_;
+  // Both hold the messages, a flag for each step, and the result.
+  std::vector<std::size_t> starts_;
+  std::size_t flags_at_ = 0;
+  std::size_t result_at_ = 0;
+  gpu::Memory pinned_;
+  gpu::Memory mirror_;
+
+  gpu::Launcher launcher_;
+  std::vector<Added> added_;
+  std::unique_ptr<gpu::Event> ended_;
+};
+
+}  // namespace thinwire

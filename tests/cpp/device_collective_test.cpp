@@ -1,0 +1,167 @@
+// A job in which some ranks have their tensors on a device must end as one in which none has.
+
+#include "device.h"
+
+namespace thinwire::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+class MixedJob : public DeviceTest {
+ protected:
+  /// Makes a rank's tensor of normal values, wherever that rank keeps them.
+  using Make = std::function<TensorView(Shape shape, DType dtype)>;
+  using Start = std::function<std::vector<Future>(Group& group, const Make& make)>;
+
+  // Every tensor that was made, and each rank's state, after two rounds.
+  std::vector<Bytes> outcome(int size, const GroupOptions& options, const Start& start,
+                             bool mixed) {
+    Simulation job(size, options);
+    std::vector<TensorView> tensors;
+    for (int round = 0; round < 2; ++round) {
+      std::vector<Future> futures;
+      for (Group& group : job.ranks) {
+        const Make make = [&](const Shape& shape, DType dtype) {
+          const TensorView x = on_host(normal(count_of(shape), tensors.size()), dtype, shape);
+          return tensors.emplace_back(mixed && group.rank() % stride != 1 ? to_device(x) : x);
+        };
+        for (const Future& future : start(group, make)) futures.push_back(future);
+      }
+      for (const Future& future : futures) job.ranks[0].wait(future);
+    }
+    std::vector<Bytes> all;
+    all.reserve(tensors.size());
+    for (const TensorView& x : tensors) all.push_back(bytes_of(x));
+    for (Group& group : job.ranks) {
+      for (auto& [key, record] : group.streams().state_dict().streams)
+        all.push_back(std::move(record));
+    }
+    return all;
+  }
+
+  void check(int size, GroupOptions options, const Start& start) {
+    options.chunk_bytes = options.chunk_bytes.value_or(2000);
+    const auto expected = outcome(size, options, start, /*mixed=*/false);
+    const auto got = outcome(size, options, start, /*mixed=*/true);
+    ASSERT_EQ(got.size(), expected.size());
+    for (std::size_t i = 0; i < got.size(); ++i)
+      ASSERT_TRUE(got[i] == expected[i]) << "number " << i << " differs";
+  }
+
+  int stride = 3;  ///< One in so many ranks stays on the host.
+};
+
+using Reductions = MixedJob;
+
+TEST_P(Reductions, AllReduce) {
+  for (const int size : {2, 3}) {
+    check(size, {}, [](Group& group, const Make& make) {
+      const std::vector<Part> parts{
+          {make({50, 90}, DType::kFloat32), codec(), "a"},
+          {make({7}, DType::kFloat16), "none"},
+          {make({5}, DType::kFloat64), "none"},
+          {make({300}, DType::kFloat32), "lossless"},
+          {make({30, 40}, DType::kBFloat16), codec(), "b", make({30, 40}, DType::kBFloat16)}};
+      return std::vector{group.all_reduce_async(parts, {.op = ReduceOp::kMean})};
+    });
+  }
+}
+
+TEST_P(Reductions, TwoLevelReduceScatterOfStridedTensors) {
+  check(4, {.ranks_per_host = 2}, [](Group& group, const Make& make) {
+    const TensorView rows = make({40, 70}, DType::kBFloat16);
+    const TensorView x = TensorView(rows.data(), rows.dtype(), {40, 60}, {70, 1}).at(rows.place());
+    return std::vector{group.reduce_scatter_async({{x, codec(), "a", make({600}, x.dtype())}},
+                                                  {.op = ReduceOp::kMean, .local_codec = "int8"})};
+  });
+}
+
+INSTANTIATE_ON_DEVICES(Reductions, "none", "fp16", "int4+ef:beta=0.8,bits=8", "eden2", "sign+ef",
+                       "threshold2", "topk:block=256+ef", "blockwise8+ef", "lowrank:rank=2",
+                       "lowrank:rank=2,factors=int4");
+
+using Movements = MixedJob;
+
+TEST_P(Movements, Overlap) {
+  check(3, {}, [](Group& group, const Make& make) {
+    const auto tensor = [&](int rows) { return make({rows, 40}, DType::kFloat16); };
+    const TensorView shared = tensor(30);
+    return std::vector{group.broadcast_async({shared, codec(), "b"}, 2),
+                       group.all_gather_async({{shared, codec(), "g", tensor(90)}}),
+                       group.all_to_all_async({tensor(60), codec(), "a", tensor(60)}),
+                       group.send_async({shared, codec(), "s"}, (group.rank() + 1) % 3),
+                       group.recv_async(tensor(30), (group.rank() + 2) % 3),
+                       group.all_reduce_async({{shared}}, {.op = ReduceOp::kMax})};
+  });
+}
+
+INSTANTIATE_ON_DEVICES(Movements, "none", "int8+ef", "meanstd16", "lowrank:rank=2");
+
+using Chunks = MixedJob;
+
+TEST_P(Chunks, MayComeInDifferentCodecs) {
+  check(3, {}, [](Group& group, const Make& make) {
+    return std::vector{group.all_reduce_async({{make({1000}, DType::kFloat32), codec(), "a"}},
+                                              {.reply_codec = "sign:block=64"})};
+  });
+}
+
+TEST_P(Chunks, MayHaveMoreSendersThanALaunchHasRoomFor) {
+  stride = 1000;
+  check(80, {}, [](Group& group, const Make& make) {
+    return std::vector{group.reduce_scatter_async(
+        {{make({1}, DType::kFloat32), codec(), "a", make({group.rank() == 0}, DType::kFloat32)}})};
+  });
+}
+
+TEST_P(Chunks, ShareLaunchesAndOnlyEncodedBytesLeaveTheDevice) {
+  if (!emulated()) GTEST_SKIP() << "only the emulator counts";
+  Simulation job(2);
+  std::vector<Part> parts[2];
+  for (int number = 0; number < 40; ++number) {
+    const TensorView x = on_host(normal(512, number), DType::kFloat32);
+    parts[0].push_back({to_device(x), codec(), cat(number)});
+    parts[1].push_back({x, codec(), cat(number)});
+  }
+  const emulator::Counters before = emulator::counters();
+  job.run([&](Group& group) { return group.all_reduce_async(parts[group.rank()]); });
+  EXPECT_LE(emulator::counters().launches - before.launches, 6);
+  EXPECT_LT(emulator::counters().bytes_to_host - before.bytes_to_host, 40 * 512 * 4 / 12);
+}
+
+TEST_P(Chunks, LeaveTheStateAloneOnOverflowOrFailure) {
+  Simulation job(2, {.chunk_bytes = 100}, {.latency = 1ms});
+  const auto start = [&](float last) {
+    return job.start([&](Group& group) {
+      Floats values = normal(3000, group.rank());
+      if (group.rank() == 1) values.back() = last;
+      return group.all_reduce_async({{to_device(on_host(values, DType::kFloat32)), codec(), "a"}});
+    });
+  };
+  for (const Future& future : start(1)) job.ranks[0].wait(future);
+  const Floats before = job.ranks[0].streams().residual("a");
+  for (const Future& future : start(std::numeric_limits<float>::infinity()))
+    job.ranks[0].wait(future);
+  EXPECT_EQ(job.ranks[0].streams().residual("a"), before);
+
+  const std::vector<Future> futures = start(1);
+  job.loop->run_for(500us);
+  job.network.kill(1);
+  EXPECT_THROW(job.ranks[0].wait(futures[0]), PeerLostError);
+  EXPECT_EQ(job.ranks[0].streams().residual("a"), before);
+  job.ranks[1].abort("the test is over");
+}
+
+TEST_P(Chunks, MustNotGoToAnotherDevice) {
+  Simulation job(1);
+  const TensorView x = on_host(normal(9, 0), DType::kFloat32);
+  EXPECT_CONTAINS(message_of<std::invalid_argument>([&] {
+                    job.ranks[0].all_reduce({to_device(x), codec(), "a", x});
+                  }),
+                  "same device");
+}
+
+INSTANTIATE_ON_DEVICES(Chunks, "eden2+ef");
+
+}  // namespace
+}  // namespace thinwire::test

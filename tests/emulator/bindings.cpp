@@ -1,0 +1,26 @@
+// Lets the Python tests make tensors on the emulated device.
+
+#include "bindings.h"
+
+#include "codec/gpu/memory.h"
+#include "emulator.h"
+
+namespace thinwire::python {
+
+void bind_emulator(nb::module_& module) {
+  module.def("emulated", [](nb::handle array) {
+    emulator::install();
+    const Borrowed source = Borrowed::from(array);
+    const TensorView& x = source.view;
+    std::vector<std::byte> bytes(x.size_bytes());
+    x.read(0, x.count(), bytes.data());
+    auto* const memory = new gpu::Memory(gpu::upload(bytes, {0}));
+    const nb::capsule owner(memory,
+                            [](void* held) noexcept { delete static_cast<gpu::Memory*>(held); });
+    const std::vector<std::size_t> shape(x.shape().begin(), x.shape().end());
+    return nb::ndarray<>(memory->get(), shape.size(), shape.data(), owner, nullptr,
+                         source.owner.dtype(), nb::device::cuda::value);
+  });
+}
+
+}  // namespace thinwire::python
