@@ -1,6 +1,6 @@
 #include "bindings.h"
+#include "thinwire/codec/gpu.h"
 #include "thinwire/core/error.h"
-#include "thinwire/core/gpu.h"
 #include "thinwire/core/threads.h"
 
 namespace thinwire::python {

@@ -5,6 +5,7 @@
 #include "codec/gpu/memory.h"
 #include "codec/tile_math.h"
 #include "core/float_mode.h"
+#include "thinwire/codec/gpu.h"
 
 namespace thinwire {
 namespace {
@@ -24,14 +25,8 @@ std::size_t Residual::size_of(std::size_t count, int bits) {
 Residual::Residual(std::size_t count, int bits, int device)
     : count_(count), bits_(bits), device_(device) {
   const std::size_t size = size_of(count, bits);
-  if (device < 0) {
-    bytes_ = {new std::byte[size](), std::default_delete<std::byte[]>()};
-    return;
-  }
-  const Place place = gpu::housekeeping(device);
-  bytes_ = gpu::allocate(size, place);
-  gpu::runtime().clear(bytes_.get(), size, place);
-  gpu::runtime().synchronize(place);
+  bytes_ = device < 0 ? gpu::Memory(new std::byte[size](), std::default_delete<std::byte[]>())
+                      : allocate_on_device(size, device);
 }
 
 Operand Residual::operand() const {

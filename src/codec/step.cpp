@@ -190,6 +190,10 @@ class Tile {
   const float* add_up(const float* old) {
     if (!alone()) sum_inputs({sum_.get(), count_});
     const float* sum = alone() ? floats_in(step_.inputs[0], sum_) : sum_.get();
+    if (old == nullptr && alone() && step_.decoded && step_.feedback.after) {
+      get(step_.inputs[0], {sum_.get(), count_}, Write::kSet);  // The output may overwrite it.
+      return sum_.get();
+    }
     if (old == nullptr) return sum;
     tile_math::add_scaled({sum_.get(), count_}, sum, old, step_.feedback.gain);
     return sum_.get();

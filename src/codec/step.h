@@ -39,6 +39,7 @@ struct Operand {
   const Format* lossy = nullptr;
   std::byte* bytes = nullptr;
   Noise noise;
+  bool seed_in_front = false;  ///< On a device: the seed is not in `noise`, but before `bytes`.
   const TensorView* strided = nullptr;  ///< Instead of `bytes`, if the tensor is no plain array.
   std::size_t skip = 0;
   std::optional<lossless::Payload> packed;

@@ -50,11 +50,13 @@ std::size_t unit_of(const Member& member) {
   return std::max({std::size_t{64}, block(member.codec), block(member.reply), block(member.local)});
 }
 
-Operand operand_at(const Segment& segment, Hop hop, const std::byte* at) {
+Operand operand_at(const Segment& segment, Hop hop, const std::byte* at, bool on_device = false) {
   const Codec& codec = codec_of(*segment.member, hop);
-  const std::uint64_t seed = codec.randomized() ? load<std::uint64_t>(at) : 0;
-  return Operand::encoded(codec, dtype_of(*segment.member, hop), segment.count,
-                          at + seed_size(codec), {seed, segment.first});
+  const std::uint64_t seed = codec.randomized() && !on_device ? load<std::uint64_t>(at) : 0;
+  Operand operand = Operand::encoded(codec, dtype_of(*segment.member, hop), segment.count,
+                                     at + seed_size(codec), {seed, segment.first});
+  operand.seed_in_front = codec.randomized() && on_device;
+  return operand;
 }
 
 // The size, without padding, of the segment with which `bytes` begin.
@@ -69,10 +71,11 @@ std::size_t measure(const Segment& segment, Hop hop, std::span<const std::byte> 
   return seed + *payload;
 }
 
-Operand take_segment(const Segment& segment, Hop hop, std::span<const std::byte>& unread) {
+Operand take_segment(const Segment& segment, Hop hop, std::span<const std::byte>& unread,
+                     bool on_device) {
   const std::byte* const at = unread.data();
   unread = unread.subspan(round_up(measure(segment, hop, unread), kAlignment));
-  return operand_at(segment, hop, at);
+  return operand_at(segment, hop, at, on_device);
 }
 
 Operand begin_segment(const Segment& segment, Hop hop, std::span<std::byte> room) {
@@ -87,6 +90,8 @@ void end_segment(const Segment& segment, Hop hop, std::span<std::byte>& room) {
   std::fill(room.data() + size, room.data() + round_up(size, kAlignment), std::byte{0});
   room = room.subspan(round_up(size, kAlignment));
 }
+
+bool is_on_host(const Segment& segment) { return segment.member->x.place().on_host(); }
 
 }  // namespace
 
@@ -139,6 +144,11 @@ std::size_t Cutter::chunks_left() const {
 
 Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,
                 const BufferPool& pool) {
+  const bool all_on_device = std::ranges::none_of(chunk, is_on_host);
+  std::vector<Buffer> copies;
+  if (!all_on_device && std::ranges::any_of(messages, &Buffer::on_device)) {
+    messages = copies = downloaded(messages, pool);
+  }
   const Buffer result =
       recipe.outgoing ? pool.allocate(wire_bound(chunk, *recipe.outgoing)) : Buffer();
   std::span<std::byte> room(result.data(), result.size());
@@ -150,13 +160,17 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
   std::vector<Operand> inputs;
   for (const Segment& segment : chunk) {
     Member& member = *segment.member;
-    const bool on_host = member.x.place().on_host();
-    if (!on_host && !device)
-      device = std::make_unique<DeviceChunk>(member.x.place(), messages, result, chunk.size());
+    const bool on_host = is_on_host(segment);
+    if (!on_host && !device) {
+      const Place place = member.x.place();
+      const bool stays =
+          all_on_device && place.device == pool.device && result.size() >= kSmallestCarried;
+      device = std::make_unique<DeviceChunk>(place, messages, result, chunk.size(), stays);
+    }
     inputs.clear();
     for (int place = 0; place < std::ssize(unread); ++place) {
       const Hop hop = place == recipe.kept_place ? Hop::kKept : recipe.incoming;
-      inputs.push_back(take_segment(segment, hop, unread[place]));
+      inputs.push_back(take_segment(segment, hop, unread[place], messages[place].on_device()));
     }
     if (recipe.own_place) {
       inputs.insert(inputs.begin() + *recipe.own_place,
@@ -184,8 +198,8 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
   if (std::ranges::any_of(unread, [](auto bytes) { return !bytes.empty(); })) {
     throw DecodeError("a peer sent a chunk that is too long");
   }
-  if (device) device->start();
-  return {result.first(result.size() - room.size()), std::move(device)};
+  const Buffer message = device ? device->start() : result;
+  return {message.first(result.size() - room.size()), std::move(device)};
 }
 
 }  // namespace thinwire

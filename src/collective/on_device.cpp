@@ -1,5 +1,7 @@
 #include "collective/on_device.h"
 
+#include <utility>
+
 #include "collective/factored.h"
 
 namespace thinwire {
@@ -55,22 +57,37 @@ void add_staging(Operation& operation) {
   }
 }
 
+std::vector<Buffer> downloaded(std::span<const Buffer> messages, const BufferPool& pool) {
+  std::vector<Buffer> copies(messages.begin(), messages.end());
+  for (Buffer& copy : copies) {
+    if (!copy.on_device()) continue;
+    const Buffer message = std::exchange(copy, pool.allocate(copy.size()));
+    gpu::download({copy.data(), copy.size()}, message.data(), gpu::housekeeping(pool.device));
+  }
+  return copies;
+}
+
 DeviceChunk::DeviceChunk(Place place, std::span<const Buffer> messages, Buffer result,
-                         std::size_t steps)
+                         std::size_t steps, bool stays)
     : place_(place),
       messages_(messages.begin(), messages.end()),
       result_(std::move(result)),
+      stays_(stays),
       launcher_(place) {
   for (const Buffer& message : messages) {
     starts_.push_back(flags_at_);
-    flags_at_ += round_up(message.size(), kAlignment);
+    if (!message.on_device()) flags_at_ += round_up(message.size(), kAlignment);
   }
   result_at_ = flags_at_ + round_up(steps * sizeof(std::uint32_t), kAlignment);
   pinned_ = gpu::allocate_pinned(result_at_ + result_.size(), place.device);
   mirror_ = gpu::allocate(result_at_ + result_.size(), place);
-  for (std::size_t i = 0; i < messages.size(); ++i)
-    std::ranges::copy(messages[i].bytes(), pinned_.get() + starts_[i]);
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    if (!messages[i].on_device())
+      std::ranges::copy(messages[i].bytes(), pinned_.get() + starts_[i]);
+  }
   std::fill(pinned_.get() + flags_at_, pinned_.get() + result_at_, std::byte{0});
+  if (stays_)
+    gpu::runtime().clear(mirror_.get() + result_at_, result_.size(), place);  // The padding.
 }
 
 void DeviceChunk::add(Step step, Member& member) {
@@ -78,9 +95,12 @@ void DeviceChunk::add(Step step, Member& member) {
   std::size_t number = 0;  // Messages come in order, with at most the rank's own tensor among them.
   for (Operand& input : inputs) {
     if (number == messages_.size()) break;
+    const Buffer& message = messages_[number];
     const auto offset = reinterpret_cast<std::uintptr_t>(input.bytes) -
-                        reinterpret_cast<std::uintptr_t>(messages_[number].data());
-    if (offset < messages_[number].size()) input.bytes = mirror_.get() + starts_[number++] + offset;
+                        reinterpret_cast<std::uintptr_t>(message.data());
+    if (offset >= message.size()) continue;
+    if (!message.on_device()) input.bytes = mirror_.get() + starts_[number] + offset;
+    ++number;
   }
   step.inputs = inputs;
   Range encoded;
@@ -88,23 +108,35 @@ void DeviceChunk::add(Step step, Member& member) {
     encoded = {static_cast<std::size_t>(step.encoded->bytes - result_.data()),
                step.encoded->format().encoded_size(step.count)};
     step.encoded->bytes = mirror_.get() + result_at_ + encoded.first;
+    if (stays_ && step.encoded->format().randomized()) {
+      const std::size_t at = result_at_ + encoded.first - sizeof(std::uint64_t);
+      store(pinned_.get() + at, step.encoded->noise.seed);
+      gpu::runtime().copy(mirror_.get() + at, pinned_.get() + at, sizeof(std::uint64_t), place_);
+    }
   }
   launcher_.add(step, reinterpret_cast<std::uint32_t*>(mirror_.get() + flags_at_) + added_.size());
-  added_.push_back({&member, encoded});
+  added_.push_back({&member, stays_ ? Range() : encoded});
 }
 
-void DeviceChunk::start() {
+Buffer DeviceChunk::start() {
   gpu::Runtime& runtime = gpu::runtime();
   runtime.copy(mirror_.get(), pinned_.get(), result_at_, place_);
   launcher_.launch();
-  runtime.copy(pinned_.get() + flags_at_, mirror_.get() + flags_at_,
-               result_at_ - flags_at_ + result_.size(), place_);
+  const std::size_t end = result_at_ + (stays_ ? 0 : result_.size());
+  runtime.copy(pinned_.get() + flags_at_, mirror_.get() + flags_at_, end - flags_at_, place_);
   ended_ = runtime.record(place_);
-  mirror_.reset();
-  messages_.clear();
+  std::erase_if(messages_, [](const Buffer& message) { return !message.on_device(); });
+  if (!stays_) return result_;
+  return {{mirror_, mirror_.get() + result_at_}, result_.size(), /*on_device=*/true};
+}
+
+// An exception may end a turn while the device still uses its memory.
+DeviceChunk::~DeviceChunk() {
+  if (!finished_) gpu::wait_quietly(place_);
 }
 
 void DeviceChunk::finish() {
+  finished_ = true;
   for (std::size_t i = 0; i < added_.size(); ++i) {
     const auto& [member, encoded] = added_[i];
     member->finite &=

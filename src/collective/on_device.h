@@ -35,19 +35,25 @@ class DeviceWork {
 /// Puts the copies of an operation's tensors around its stages.
 void add_staging(Operation& operation);
 
-/// One turn's steps on a device, with a copy there of the messages and of the result.
+/// The messages, with a copy on the host for each that is on the pool's device.
+std::vector<Buffer> downloaded(std::span<const Buffer> messages, const BufferPool& pool);
+
+/// One turn's steps on a device, with a copy there of the host's messages and of the result.
 class DeviceChunk final : public Pending {
  public:
-  /// At most `steps` will be added.
-  DeviceChunk(Place place, std::span<const Buffer> messages, Buffer result, std::size_t steps);
+  /// At most `steps` will be added. If the result `stays` on the device, the one on the host only
+  /// stands in for it.
+  DeviceChunk(Place place, std::span<const Buffer> messages, Buffer result, std::size_t steps,
+              bool stays);
+  ~DeviceChunk() override;
 
   /// Its inputs may lie in the messages, and `encoded` in the result.
   void add(Step step, Member& member);
   void add_carry_over(const Feedback& feedback, std::size_t first, std::size_t count) {
     launcher_.add_carry_over(feedback, first, count);
   }
-  /// Queues the kernels, between the copies.
-  void start();
+  /// Queues the kernels, between the copies. Returns the message that they make.
+  Buffer start();
 
   bool ready() const override { return ended_->passed(); }
   void finish() override;
@@ -61,6 +67,7 @@ class DeviceChunk final : public Pending {
   Place place_;
   std::vector<Buffer> messages_;
   Buffer result_;
+  bool stays_;
   // Both hold the messages, a flag for each step, and the result.
   std::vector<std::size_t> starts_;
   std::size_t flags_at_ = 0;
@@ -71,6 +78,7 @@ class DeviceChunk final : public Pending {
   gpu::Launcher launcher_;
   std::vector<Added> added_;
   std::unique_ptr<gpu::Event> ended_;
+  bool finished_ = false;
 };
 
 }  // namespace thinwire

@@ -14,7 +14,7 @@ namespace thinwire {
 
 struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
   // The tag that stands for the end of a connection.
-  static constexpr std::uint32_t kEnd = UINT32_MAX;
+  static constexpr std::uint32_t kEnd = ~1U;
 
   // One rank's end of its connection to one peer.
   struct End {

@@ -11,7 +11,6 @@ using namespace std::chrono_literals;
 
 constexpr std::uint32_t kAnnounced = 1U << 31;  // With the tag of the frame that it stands for.
 constexpr std::uint32_t kHearing = ~0U;         // The sender's carrier can take bodies.
-constexpr std::size_t kWorthCarrying = 4096;
 // For the bodies that a peer sent before its connection closed. If it was killed they never come.
 constexpr Duration kLastBodies = 2s;
 
@@ -49,8 +48,10 @@ class Offload final : public Transport, Transport::Receiver, Carrier::Listener {
 
   void send(int peer, Frame frame) override {
     Peer& to = peers_[peer];
-    if (!to.open) return;
-    const bool wanted = to.hearing && !to.closed && frame.body.size() >= kWorthCarrying;
+    const bool on_device = frame.body.on_device();  // It has no other way.
+    if (!to.open || (on_device && to.closed)) return;
+    const bool wanted =
+        (to.hearing || on_device) && !to.closed && frame.body.size() >= kSmallestCarried;
     if (const auto ticket = wanted ? carrier_->send(peer, frame.body) : std::nullopt) {
       const Announcement news{frame.body.size(), *ticket};
       below_->send(peer, {frame.tag | kAnnounced, pool_.copy(std::as_bytes(std::span(&news, 1)))});
@@ -99,7 +100,7 @@ class Offload final : public Transport, Transport::Receiver, Carrier::Listener {
       const auto news = frame.body.size() == sizeof(Announcement)
                             ? load<Announcement>(frame.body.data())
                             : Announcement();
-      if (news.size < kWorthCarrying || news.size > Frame::kMaxSize || !carrier_->hears(peer)) {
+      if (news.size < kSmallestCarried || news.size > Frame::kMaxSize || !carrier_->hears(peer)) {
         return on_broken(peer, "it announced a frame that makes no sense");
       }
       carrier_->receive(peer, news.size, news.ticket);

@@ -1,11 +1,41 @@
 // A job in which some ranks have their tensors on a device must end as one in which none has.
 
 #include "device.h"
+#include "thinwire/transport/carrier.h"
 
 namespace thinwire::test {
 namespace {
 
 using namespace std::chrono_literals;
+
+// Stands in for NCCL: it carries the bodies that are on a device, to the same place on the peer.
+class DeviceCarrier final : public Carrier {
+ public:
+  using Parcels = std::deque<Buffer>;
+
+  explicit DeviceCarrier(Parcels& parcels) : parcels_(parcels) { pool_.device = 0; }
+
+  void start(EventLoop& /*loop*/, Listener& listener) override { listener_ = &listener; }
+  BufferPool pool() const override { return pool_; }
+
+  std::optional<std::uint64_t> send(int peer, const Buffer& body) override {
+    if (!body.on_device()) return std::nullopt;
+    const Buffer& copy =
+        parcels_.emplace_back(allocate_on_device(body.size(), 0), body.size(), true);
+    gpu::runtime().copy(copy.data(), body.data(), body.size(), gpu::housekeeping(0));
+    gpu::runtime().synchronize(gpu::housekeeping(0));
+    listener_->on_sent(peer);
+    return parcels_.size() - 1;
+  }
+  void receive(int peer, std::size_t /*size*/, std::uint64_t ticket) override {
+    listener_->on_received(peer, std::move(parcels_.at(ticket)));
+  }
+
+ private:
+  Parcels& parcels_;
+  BufferPool pool_;
+  Listener* listener_ = nullptr;
+};
 
 class MixedJob : public DeviceTest {
  protected:
@@ -16,7 +46,9 @@ class MixedJob : public DeviceTest {
   // Every tensor that was made, and each rank's state, after two rounds.
   std::vector<Bytes> outcome(int size, const GroupOptions& options, const Start& start,
                              bool mixed) {
-    Simulation job(size, options);
+    Simulation job(size, options, {}, [&](Endpoint& endpoint) {
+      if (mixed && carried) offload(endpoint, std::make_unique<DeviceCarrier>(parcels));
+    });
     std::vector<TensorView> tensors;
     for (int round = 0; round < 2; ++round) {
       std::vector<Future> futures;
@@ -45,10 +77,16 @@ class MixedJob : public DeviceTest {
     const auto got = outcome(size, options, start, /*mixed=*/true);
     ASSERT_EQ(got.size(), expected.size());
     for (std::size_t i = 0; i < got.size(); ++i)
-      ASSERT_TRUE(got[i] == expected[i]) << "number " << i << " differs";
+      EXPECT_TRUE(got[i] == expected[i])
+          << "number " << i << " differs from byte "
+          << std::mismatch(got[i].begin(), got[i].end(), expected[i].begin(), expected[i].end())
+                     .first -
+                 got[i].begin();
   }
 
   int stride = 3;  ///< One in so many ranks stays on the host.
+  bool carried = false;
+  DeviceCarrier::Parcels parcels;
 };
 
 using Reductions = MixedJob;
@@ -96,6 +134,34 @@ TEST_P(Movements, Overlap) {
 }
 
 INSTANTIATE_ON_DEVICES(Movements, "none", "int8+ef", "meanstd16", "lowrank:rank=2");
+
+using Carried = MixedJob;
+
+TEST_P(Carried, ChunksMayStayOnTheDevice) {
+  carried = true;
+  check(3, {.chunk_bytes = 6000}, [](Group& group, const Make& make) {
+    const std::vector<Part> parts{{make({27001}, DType::kFloat32), codec(), "a"},
+                                  {make({700}, DType::kFloat16), codec(), "b"}};
+    return std::vector{group.all_reduce_async(parts),
+                       group.broadcast_async({make({17000}, DType::kFloat32), codec(), "c"})};
+  });
+  EXPECT_GE(parcels.size(), 16);
+}
+
+TEST_P(Carried, AndThenNoneOfThemComesToTheHost) {
+  if (!emulated()) GTEST_SKIP() << "only the emulator counts";
+  Simulation job(2, {}, {}, [&](Endpoint& endpoint) {
+    offload(endpoint, std::make_unique<DeviceCarrier>(parcels));
+  });
+  const emulator::Counters before = emulator::counters();
+  job.run([&](Group& group) {
+    return group.all_reduce_async(
+        {{to_device(on_host(normal(9000, group.rank()), DType::kFloat32)), codec(), "a"}});
+  });
+  EXPECT_LE(emulator::counters().bytes_to_host - before.bytes_to_host, 64);
+}
+
+INSTANTIATE_ON_DEVICES(Carried, "eden4", "int4:rounding=stochastic+ef");
 
 using Chunks = MixedJob;
 

@@ -56,9 +56,14 @@ std::string message_of(Action action) {
 
 /// A group whose ranks all run in simulated time.
 struct Simulation {
-  explicit Simulation(int size, const GroupOptions& options = {}, const LinkModel& links = {})
+  explicit Simulation(int size, const GroupOptions& options = {}, const LinkModel& links = {},
+                      const std::function<void(Endpoint&)>& adapt = {})
       : network(loop, size, links) {
-    for (int rank = 0; rank < size; ++rank) ranks.emplace_back(network.endpoint(rank), options);
+    for (int rank = 0; rank < size; ++rank) {
+      Endpoint endpoint = network.endpoint(rank);
+      if (adapt) adapt(endpoint);
+      ranks.emplace_back(std::move(endpoint), options);
+    }
   }
 
   /// `start(group)` on each rank.

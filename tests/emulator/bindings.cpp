@@ -8,18 +8,21 @@
 namespace thinwire::python {
 
 void bind_emulator(nb::module_& module) {
+  // It copies an array to the device, and returns what makes DLPack capsules of the copy.
   module.def("emulated", [](nb::handle array) {
     emulator::install();
     const Borrowed source = Borrowed::from(array);
     const TensorView& x = source.view;
     std::vector<std::byte> bytes(x.size_bytes());
     x.read(0, x.count(), bytes.data());
-    auto* const memory = new gpu::Memory(gpu::upload(bytes, {0}));
-    const nb::capsule owner(memory,
-                            [](void* held) noexcept { delete static_cast<gpu::Memory*>(held); });
+    const gpu::Memory memory = gpu::upload(bytes, {0});
     const std::vector<std::size_t> shape(x.shape().begin(), x.shape().end());
-    return nb::ndarray<>(memory->get(), shape.size(), shape.data(), owner, nullptr,
-                         source.owner.dtype(), nb::device::cuda::value);
+    return nb::cpp_function([memory, shape, dtype = source.owner.dtype()] {
+      const nb::capsule owner(new gpu::Memory(memory),
+                              [](void* held) noexcept { delete static_cast<gpu::Memory*>(held); });
+      return nb::ndarray<>(memory.get(), shape.size(), shape.data(), owner, nullptr, dtype,
+                           nb::device::cuda::value);
+    });
   });
 }
 

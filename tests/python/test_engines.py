@@ -111,6 +111,7 @@ def bytes_by_other_ways(rank, engine):
             carried.append(xs[0].nbytes) or send(self, xs, *rest)
         )
     with tw.init(engine=engine) as group:
+        group.barrier()  # Each rank has then heard that the other takes bodies.
         group.all_reduce(np.ones(2**20, np.float32))
         mapped = Path("/proc/self/smaps").read_text().split("/memfd:thinwire")[1:]
         resident = [int(area.split("Rss:")[1].split()[0]) for area in mapped]

@@ -155,3 +155,14 @@ def test_the_two_stages_of_one_bit_averaging_by_hand():
     assert not any(residual_of(worker).any() for worker in workers)
     assert mean.tolist() == [2, 1, -1, -2] * 4
     np.testing.assert_allclose(through(mean, "sign"), np.tile([1, 1, -1, -1], 4) * 1.5811, 1e-4)
+
+
+def test_a_broadcast_in_place_keeps_its_first_error():
+    def body(group):
+        sent = group.broadcast(normal(5000, group.rank), 0, "int4+ef", "x")
+        return sent, group.state_dict()["streams"]["x"]
+
+    sent, record = in_threads(2, body)[0]
+    np.testing.assert_array_equal(
+        np.frombuffer(record, np.float32, offset=48), normal(5000, 0) - sent
+    )

@@ -39,7 +39,7 @@ class Carrier {
   /// Where bodies are best made.
   virtual BufferPool pool() const { return {}; }
 
-  /// Returns what the peer's `receive` needs to know, or nothing to decline.
+  /// Returns what the peer's `receive` needs to know, or nothing to decline one on the host.
   virtual std::optional<std::uint64_t> send(int peer, const Buffer& body) = 0;
   /// `ticket` comes from outside.
   virtual void receive(int peer, std::size_t size, std::uint64_t ticket) = 0;

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import thinwire as tw
+from thinwire._arguments import Tensor
 from thinwire._timing import Sample, take_turns
 from thinwire.cli.options import positive
 
@@ -92,19 +93,20 @@ def _matrix(shape: tuple[int, int]) -> NDArray[np.float32]:
     return left @ draws.standard_normal((256, shape[1]), np.float32)
 
 
-class _InPyTorch:
+class InPyTorch:
     """Each step is one call of BLAS or LAPACK, in place where it can be.
 
     The products are transposed, because with a thin result MKL is up to eight times slower.
     """
 
-    def __init__(self, x: NDArray[np.float32], rank: int) -> None:
+    def __init__(self, x: Tensor, rank: int) -> None:
         import torch
 
         torch.set_num_threads(tw.num_threads())
-        self._x = torch.from_numpy(x).clone()
+        self._x = torch.as_tensor(x).clone()
         self._residual, self.out = torch.zeros_like(self._x), torch.empty_like(self._x)
         self._q = torch.randn(x.shape[1], rank, generator=torch.Generator().manual_seed(0))
+        self._q = self._q.to(self._x.device)
         self._qr, self._mm = torch.linalg.qr, torch.mm
 
     def compress(self) -> None:
@@ -120,7 +122,7 @@ class _InPyTorch:
 def _measure(x: NDArray[np.float32], rank: int, rounds: int, with_torch: bool) -> Row:
     encoder = tw.Encoder(f"lowrank:rank={rank}")
     data = np.empty(tw.encoded_size(x, encoder.codec), np.uint8)
-    peer = _InPyTorch(x, rank) if with_torch else None
+    peer = InPyTorch(x, rank) if with_torch else None
     out = peer.out.clone().numpy() if peer else np.empty_like(x)  # From the same allocator.
     contenders: dict[str, Callable[[], object]] = {"compress": lambda: encoder.encode(x, data)}
     contenders |= {"pytorch_compress": peer.compress} if peer else {}

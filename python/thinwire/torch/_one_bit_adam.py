@@ -90,7 +90,9 @@ class OneBitAdam(torch.optim.Optimizer):
         own = (p for options in self.param_groups for p in options["params"])
         for key, parameter in zip(saved, own, strict=True):
             for name in {"exp_avg", "exp_avg_sq"} & state_dict["state"].get(key, {}).keys():
-                self.state[parameter][name] = state_dict["state"][key][name].clone()
+                self.state[parameter][name] = state_dict["state"][key][name].to(
+                    parameter.device, copy=True
+                )
 
     def _state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
         state: dict[str, Any] = self.state[parameter]

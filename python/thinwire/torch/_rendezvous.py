@@ -37,9 +37,9 @@ def join_torch(process_group: dist.ProcessGroup | None, options: _core.GroupOpti
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank(process_group)
     if options.engine != "torch":
         return join_store(store, rank, members, options)
-    _carrier.check_backend(process_group)
-    group = join_store(store, rank, members, options, errands := _core.Errands())
-    _carrier.serve(errands, process_group)
+    carrier = _carrier.Carrier(process_group)
+    group = join_store(store, rank, members, options, carrier.errands)
+    carrier.serve()
     return group
 
 

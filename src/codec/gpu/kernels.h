@@ -18,7 +18,7 @@ inline constexpr int kTile = 4096;
 /// Several independent `Step`s. They fit the 4 KiB that every device takes as arguments.
 struct Steps {
   static constexpr int kMaxJobs = 20;
-  static constexpr int kMaxOperands = 80;
+  static constexpr int kMaxOperands = 64;
 
   struct Operand {
     std::byte* bytes;  ///< Of the job's first value, and on a multiple of 4 unless they are 16-bit.

@@ -82,6 +82,7 @@ void Launcher::add_job(const Step& step, std::uint32_t* trouble, std::uint64_t* 
   const auto place = [&](const std::optional<Operand>& operand) -> std::int8_t {
     if (!operand) return -1;
     Scheme scheme = *scheme_of(operand->format());
+    scheme.seed_in_front = operand->seed_in_front;
     if (words) scheme.family = Family::kWords;
     batch.families |= 1U << static_cast<int>(scheme.family);
     batch.steps.operands[batch.operands] = {operand->address(step.first), operand->noise.seed,

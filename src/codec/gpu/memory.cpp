@@ -9,11 +9,19 @@
 #include <vector>
 
 #include "core/bytes.h"
-#include "thinwire/core/gpu.h"
+#include "thinwire/codec/gpu.h"
 
 namespace thinwire {
 
 bool has_cuda() { return gpu::cuda_runtime() != nullptr; }
+
+gpu::Memory allocate_on_device(std::size_t size, int device) {
+  const Place place = gpu::housekeeping(device);
+  gpu::Memory memory = gpu::allocate(size, place);
+  gpu::runtime().clear(memory.get(), size, place);
+  gpu::runtime().synchronize(place);
+  return memory;
+}
 
 namespace gpu {
 namespace {
@@ -98,6 +106,14 @@ void download(std::span<std::byte> to, const std::byte* from, Place place) {
   runtime().synchronize(place);
 }
 
+void wait_quietly(Place place) noexcept {
+  try {
+    runtime().synchronize(place);
+  } catch (const std::exception&) {
+    return;
+  }
+}
+
 Report::Report(Place place) : place_(place), memory_(allocate(sizeof(Findings), place)) {
   runtime().clear(memory_.get(), sizeof(Findings), place);
 }
@@ -113,12 +129,8 @@ Session::Session(int device)
           IdleStreams::instance().take(device, [&] { return runtime().create_stream(device); })) {}
 
 Session::~Session() {
-  try {
-    runtime().synchronize(place_);
-    IdleStreams::instance().give_back(place_.device, place_);
-  } catch (const std::exception&) {
-    // The device has failed, which its operation has already reported.
-  }
+  wait_quietly(place_);
+  IdleStreams::instance().give_back(place_.device, place_);
 }
 
 Staged::Staged(TensorView tensor, bool on_host, Place work)

@@ -22,6 +22,9 @@ Place housekeeping(int device);
 Memory upload(std::span<const std::byte> bytes, Place place);
 void download(std::span<std::byte> to, const std::byte* from, Place place);
 
+/// For destructors. If the device has failed, its operation has already said so.
+void wait_quietly(Place place) noexcept;
+
 /// A few numbers for kernels to leave their findings in, which start as zeros.
 class Report {
  public:

@@ -21,7 +21,8 @@ struct Scheme {
   /// A `half::Kind`, a `signs::Scale`, or the flags of an `integer::Scheme` from the lowest bit up.
   std::uint8_t variant = 0;
   std::uint8_t log_block = 0;
-  float threshold = 0;  ///< Or the fraction of "topk".
+  bool seed_in_front = false;  ///< As in `Operand`.
+  float threshold = 0;         ///< Or the fraction of "topk".
   float level = 0;
   std::uint32_t tile_bytes = 0;
 };

@@ -8,11 +8,17 @@
 
 namespace thinwire::gpu {
 
+THINWIRE_DEVICE std::uint64_t seed_of(const Steps::Operand& operand) {
+  return operand.scheme.seed_in_front ? at<std::uint64_t>(operand.bytes - sizeof operand.seed)
+                                      : operand.seed;
+}
+
 struct EdenBlock : Block {
   THINWIRE_DEVICE EdenBlock(const Tile& tile, const Steps::Operand& operand)
       : Block(tile, operand),
         shared(tile.memory.values + start),
-        signs(eden::signs_of_column(operand.seed, (tile.first + start) / eden::kBlock, column())) {}
+        signs(eden::signs_of_column(seed_of(operand), (tile.first + start) / eden::kBlock,
+                                    column())) {}
 
   THINWIRE_DEVICE static int column() { return lane_index() % 16; }
   THINWIRE_DEVICE static int row(int i) { return 2 * i + lane_index() / 16; }

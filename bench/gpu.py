@@ -1,0 +1,142 @@
+"""The CUDA kernels, beside the card's copy bandwidth and eager PyTorch.
+
+Tensors and encoded bytes stay on the device. A rate counts every byte that a call must read or
+write, and so for decoding the payload twice: its checksum is checked first.
+"""
+
+import argparse
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import thinwire as tw
+from harness import take_turns, verdict
+from thinwire._timing import Sample
+from thinwire.cli.bench_lowrank import MODELS, InPyTorch
+
+LEAST_SHARE = {"int8": 0.8, "int4": 0.8} | {f"eden{bits}": 0.5 for bits in (1, 2, 3, 4)}
+CODECS = ["fp16", "bf16", *LEAST_SHARE, "int4+ef", "sign+ef", "threshold2", "topk"]
+Calls = dict[str, Callable[[], object]]
+
+
+def eager_int(x: Tensor, bits: int) -> Calls:
+    top = 2 ** (bits - 1) - 1
+
+    def encode() -> tuple[Tensor, Tensor]:
+        blocks = x.view(-1, 256)
+        step = blocks.abs().amax(1, keepdim=True) / top
+        codes = (blocks / step).round_().to(torch.int8)
+        return step, codes if bits == 8 else codes[:, 0::2] << 4 | codes[:, 1::2] & 15
+
+    step, codes = encode()
+
+    def decode() -> Tensor:
+        return step * (
+            codes if bits == 8 else torch.stack([codes >> 4, codes << 4 >> 4], 2).flatten(1)
+        )
+
+    return {"eager encode": encode, "eager decode": decode}
+
+
+def eager_eden2(x: Tensor) -> Calls:
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=x.device)
+    rotation = functools.reduce(torch.kron, [pair] * 8) / 16
+    rotation *= torch.randn(256, 1, device=x.device).sign()  # One set of signs, which favours it.
+    levels = torch.tensor([-1.510, -0.4528, 0.4528, 1.510], device=x.device)
+    limits = (levels[1:] + levels[:-1]) / 2
+    shifts = torch.arange(0, 8, 2, dtype=torch.uint8, device=x.device)
+
+    def encode() -> tuple[Tensor, Tensor]:
+        y = x.view(-1, 256) @ rotation
+        squares = y.square().sum(1, keepdim=True)
+        codes = torch.bucketize(y * (256 / squares).sqrt(), limits, out_int32=True)
+        scale = squares / (y * levels[codes]).sum(1, keepdim=True)
+        return scale, (codes.to(torch.uint8).view(-1, 4) << shifts).sum(1, dtype=torch.uint8)
+
+    scale, packed = encode()
+
+    def decode() -> Tensor:
+        return levels[(packed[:, None] >> shifts & 3).int()].view(-1, 256) @ rotation.T * scale
+
+    return {"eager encode": encode, "eager decode": decode}
+
+
+EAGER: dict[str, Callable[[Tensor], Calls]] = {
+    "int8": functools.partial(eager_int, bits=8),
+    "int4": functools.partial(eager_int, bits=4),
+    "eden2": eager_eden2,
+}
+
+
+def timed(calls: Calls, device: torch.device) -> dict[str, Sample]:
+    def finished(call: Callable[[], object]) -> None:
+        call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    return take_turns({name: functools.partial(finished, call) for name, call in calls.items()}, 9)
+
+
+def ours(x: Tensor, codec: str) -> tuple[Calls, int]:
+    encoder, out = tw.Encoder(codec), torch.empty_like(x)
+    data = x.new_empty(tw.encoded_size(x, codec), dtype=torch.uint8)
+    return {"encode": lambda: encoder.encode(x, data), "decode": lambda: tw.decode(data, out)}, len(
+        data
+    )
+
+
+def measure_codec(x: Tensor, codec: str) -> None:
+    calls, size = ours(x, codec)
+    copy = functools.partial(torch.empty_like(x).copy_, x)
+    samples = timed(calls | {"copy": copy} | (EAGER[codec](x) if codec in EAGER else {}), x.device)
+    bandwidth = 2 * x.nbytes / samples["copy"].median
+    moved = {
+        "encode": x.nbytes * (3 if tw.Codec(codec).has_feedback else 1) + size,
+        "decode": x.nbytes + 2 * size,
+    }
+    for job, count in moved.items():
+        share = count / samples[job].median / bandwidth
+        line = (
+            f"  {codec:11}{job}{samples[job].show('us')} {share:5.0%} of {bandwidth / 1e9:.0f} GB/s"
+        )
+        line += f"  {verdict(share, LEAST_SHARE.get(codec))}"
+        if eager := samples.get(f"eager {job}"):
+            line += (
+                f"  {(gain := eager.median / samples[job].median):.1f} x eager  {verdict(gain, 3)}"
+            )
+        print(line)
+
+
+def measure_low_rank(x: Tensor) -> None:
+    peer = InPyTorch(x, 16)
+    calls = ours(x, "lowrank:rank=16")[0] | {
+        "its encode": peer.compress,
+        "its decode": peer.decompress,
+    }
+    samples = timed(calls, x.device)
+    for job, least in (("encode", 2), ("decode", None)):
+        gain = samples[f"its {job}"].median / samples[job].median
+        line = f"  lowrank {list(x.shape)} {job}{samples[job].show('us')}"
+        print(f"{line} {gain:.2f} x PyTorch  {verdict(gain, least)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--mebibytes", type=int, default=1024)
+    arguments = parser.parse_args()
+    device = arguments.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "The CPU"
+    print(f"{name}, PyTorch {torch.__version__}, {arguments.mebibytes} MiB of fp32")
+    torch.manual_seed(0)
+    x = torch.randn(arguments.mebibytes << 18, device=device)
+    for codec in CODECS:
+        measure_codec(x, codec)
+    for shape in MODELS.values():
+        measure_low_rank(torch.randn(shape, device=device))
+
+
+if __name__ == "__main__":
+    main()

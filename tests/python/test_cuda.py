@@ -1,0 +1,202 @@
+"""CUDA tensors through the Python front: compiled, emulated, and where there is one, on a GPU.
+
+tests/cpp/device_*_test.cpp compare each kernel with the scalar reference.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire as tw
+import thinwire.torch
+from ranks import DEADLINE, in_processes, normal
+from thinwire import _core
+
+GPUS = torch.cuda.device_count()
+needs_gpu = pytest.mark.skipif(
+    not (GPUS and tw.has_cuda()) and "THINWIRE_REQUIRE_GPU" not in os.environ,
+    reason="there is no GPU" if tw.has_cuda() else "this build has no CUDA kernels",
+)
+needs_emulator = pytest.mark.skipif(
+    not hasattr(_core, "emulated"), reason="this build has no emulator"
+)
+on_each_device = pytest.mark.parametrize(
+    "kind", [pytest.param("emulated", marks=needs_emulator), pytest.param("gpu", marks=needs_gpu)]
+)
+
+
+def dumped(option):
+    if not tw.has_cuda():
+        pytest.skip("this build has no CUDA kernels")
+    # From the toolkit, or from NVIDIA's wheels.
+    folders = [str(path) for root in sys.path for path in Path(root).glob("nvidia/*/bin")]
+    path = os.pathsep.join([os.environ["PATH"], *folders])
+    command = ["env", f"PATH={path}", "cuobjdump", option, _core.__file__]
+    return subprocess.run(
+        command, capture_output=True, text=True, check=True, timeout=DEADLINE
+    ).stdout
+
+
+def test_nvcc_is_used_where_there_is_one():
+    assert tw.has_cuda() or not shutil.which("nvcc")
+
+
+def test_no_kernel_spills_registers():
+    report = dumped("--dump-resource-usage")
+    assert {"sm_80", "sm_90"} <= set(re.findall(r"arch = (\w+)", report))
+    usage = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", report)
+    assert len(usage) >= 22
+    assert set(usage) == {("0", "0")}
+
+
+def test_the_step_kernels_move_16_bytes_at_a_time():
+    kernels = [
+        code for code in dumped("--dump-sass").split("Function : ") if "StepsOf" in code[:300]
+    ]
+    assert len(kernels) >= 10
+    for code in kernels:
+        assert re.search(r"\bLDG?\.E\.128", code)
+        assert re.search(r"\bSTG?\.E\.128", code)
+
+
+def test_the_cpu_needs_no_driver():
+    script = "import thinwire, numpy; thinwire.encode(numpy.ones(9), 'int8'); "
+    script += "print(open('/proc/self/maps').read())"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=DEADLINE
+    )
+    assert "_core" in done.stdout
+    assert "libcuda" not in done.stdout
+
+
+class Emulated:
+    def __init__(self, x):
+        self._capsule = _core.emulated(x)
+
+    def __dlpack__(self, **_):
+        return self._capsule()
+
+
+def placed(kind, x):
+    return Emulated(x) if kind == "emulated" else torch.from_numpy(x).cuda()
+
+
+def same(on_device, on_host):
+    return tw.encode(on_device, "none") == tw.encode(on_host, "none")
+
+
+def coding(rank, kind):
+    x = normal((30, 50), 0)
+    for codec in tw.codec_names():
+        data, out = tw.encode(x, codec, seed=1), placed(kind, x * 0)
+        assert tw.encode(placed(kind, x), codec, seed=1) == data, codec
+        assert same(tw.decode(data, out), tw.decode(data)), codec
+    assert tw.hivemind.dumps(placed(kind, x), "fp16") == (message := tw.hivemind.dumps(x, "fp16"))
+    assert same(tw.hivemind.loads(message, out=placed(kind, x)), tw.hivemind.loads(message))
+
+    data = np.frombuffer(tw.encode(x, "int4"), np.uint8).copy()
+    assert same(tw.decode(placed(kind, data), placed(kind, x)), tw.decode(data))
+    with pytest.raises(TypeError, match="must be on the CPU"):
+        tw.encode(x, "int4", placed(kind, data))
+    seen = []
+    tw.encode(placed(kind, x), lambda info: seen.append(info.device) or "fp16")
+    assert seen == ["cuda:0"]
+
+
+@on_each_device
+def test_encoding_and_decoding(kind):
+    in_processes(1, coding, kind)
+
+
+def exchanging(rank, kind, engine):
+    """Rank 1 stays on the CPU."""
+    results = []
+    for place in (lambda x: x, lambda x: x if rank == 1 else placed(kind, x)):
+        with tw.init(engine=engine) as group:
+            outputs = [
+                group.all_reduce(place(normal((90, 300), rank + step)), "mean", codec, key=codec)
+                for codec in ("none", "int4+ef", "eden2", "lowrank:rank=2", "uniform8")
+                for step in range(2)
+            ]
+            outputs.append(
+                group.all_gather(place(np.arange(5) + rank), out=place(np.empty((3, 5), int)))
+            )
+            results.append(([tw.encode(x, "none") for x in outputs], group.state_dict()))
+    assert results[0] == results[1]
+
+
+@on_each_device
+@pytest.mark.parametrize("engine", ["tcp", "shm"])
+def test_a_mixed_job_ends_as_one_on_cpus(kind, engine):
+    in_processes(3, exchanging, kind, engine)
+
+
+def on_a_side_stream(rank):
+    group, expected = tw.init(), normal(1 << 20, 0) + normal(1 << 20, 1)
+    values = placed("gpu", normal(1 << 20, rank))
+    x, busy, own = torch.zeros_like(values), torch.cuda.Stream(), torch.cuda.Stream()
+    for _ in range(2):  # The first loads the kernels, which may wait for the device.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(busy):
+            torch.cuda._sleep(4_000_000_000)
+        with torch.cuda.stream(own):
+            x.zero_()
+            torch.cuda._sleep(100_000_000)
+            group.all_reduce(x.copy_(values))
+            assert same(x, expected)
+    assert not busy.query(), "it has waited for the whole device"
+
+
+@needs_gpu
+def test_it_follows_the_callers_stream_and_waits_for_no_other():
+    in_processes(2, on_a_side_stream)
+
+
+def training(rank):
+    dist.init_process_group("gloo")
+    for codec in ("int4+ef", "eden2", "lowrank:rank=4"):
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 400)).cuda()
+        twin = [parameter.detach().clone().requires_grad_() for parameter in layers.parameters()]
+        model, group = DistributedDataParallel(layers, bucket_cap_mb=0.5), tw.init()
+        handle = thinwire.torch.compress(model, codec)
+        for step in range(4):
+            x = placed("gpu", normal((8, 400), 10 * step + rank))
+            model.zero_grad()
+            model(x).square().mean().backward()
+            linear = nn.functional.linear
+            own = torch.autograd.grad(
+                linear(linear(x, *twin[:2]).tanh(), *twin[2:]).square().mean(), twin
+            )
+            for (name, parameter), gradient in zip(layers.named_parameters(), own, strict=True):
+                expected = group.all_reduce(gradient.cpu(), "mean", handle.codecs[name], key=name)
+                assert same(parameter.grad, expected), (codec, step, name)
+
+
+@needs_gpu
+def test_two_ranks_of_ddp_on_one_card_get_what_cpus_would():
+    in_processes(2, training)
+
+
+def over_nccl(rank):
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl")
+    x = normal(1 << 22, rank)
+    with tw.init(engine="torch") as carried, tw.init() as plain:
+        got = carried.all_reduce(placed("gpu", x), codec="eden4", key="x")
+        assert same(got, plain.all_reduce(x, codec="eden4", key="x"))
+
+
+@pytest.mark.skipif(GPUS < 2 or not tw.has_cuda(), reason="NCCL needs a GPU for each of two ranks")
+def test_over_nccl():
+    in_processes(2, over_nccl)
