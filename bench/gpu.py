@@ -98,10 +98,8 @@ def measure_codec(x: Tensor, codec: str) -> None:
     }
     for job, count in moved.items():
         share = count / samples[job].median / bandwidth
-        line = (
-            f"  {codec:11}{job}{samples[job].show('us')} {share:5.0%} of {bandwidth / 1e9:.0f} GB/s"
-        )
-        line += f"  {verdict(share, LEAST_SHARE.get(codec))}"
+        line = f"  {codec:11}{job} {samples[job].show('us')} {share:5.0%}"
+        line += f" of {bandwidth / 1e9:.0f} GB/s  {verdict(share, LEAST_SHARE.get(codec))}"
         if eager := samples.get(f"eager {job}"):
             line += (
                 f"  {(gain := eager.median / samples[job].median):.1f} x eager  {verdict(gain, 3)}"
@@ -118,7 +116,7 @@ def measure_low_rank(x: Tensor) -> None:
     samples = timed(calls, x.device)
     for job, least in (("encode", 2), ("decode", None)):
         gain = samples[f"its {job}"].median / samples[job].median
-        line = f"  lowrank {list(x.shape)} {job}{samples[job].show('us')}"
+        line = f"  lowrank {list(x.shape)} {job} {samples[job].show('us')}"
         print(f"{line} {gain:.2f} x PyTorch  {verdict(gain, least)}")
 
 

@@ -64,11 +64,6 @@ Written write_payload(const TensorView& x, const Call& call, std::span<std::byte
   return {checksum, finite};
 }
 
-// The device on which a tensor is coded, or -1.
-int coder_of(const TensorView& x, const Codec& codec) {
-  return !x.place().on_host() && gpu::has_kernels(x.dtype(), codec) ? x.place().device : -1;
-}
-
 // Returns the part of `out` that is used, and commits the call.
 std::span<std::byte> write(const TensorView& x, const Call& call, std::span<std::byte> out) {
   const Codec& codec = call.codec;
@@ -78,7 +73,7 @@ std::span<std::byte> write(const TensorView& x, const Call& call, std::span<std:
 
   const Place place = x.place();
   std::optional<gpu::Staged> staged;
-  if (!place.on_host()) staged.emplace(x, coder_of(x, codec) < 0, place).fetch();
+  if (!place.on_host()) staged.emplace(x, gpu::coder_of(x, codec) < 0, place).fetch();
   const TensorView& values = staged ? staged->view() : x;
   const bool to_device = gpu::is_on_device(out.data(), place);
   const bool by_host = values.place().on_host() || codec.low_rank() != nullptr;
@@ -97,46 +92,6 @@ std::span<std::byte> write(const TensorView& x, const Call& call, std::span<std:
   }
   if (call.stream != nullptr) call.stream->commit(written.finite);
   return out.first(header_size + envelope.payload_size);
-}
-
-// From checked bytes on the host, into a tensor there, or for "lowrank" a plain array anywhere.
-void read(const Envelope& envelope, std::span<const std::byte> data, const TensorView& out) {
-  const auto& [dtype, shape, codec, seed] = envelope.info;
-  const auto payload = data.last(envelope.payload_size);
-  if (codec.low_rank() != nullptr) {
-    const auto factors = std::make_shared<const low_rank::Factors>(
-        low_rank::Factors::read(codec, out.count(), payload.data()));
-    return expansion(&factors, codec, {out, low_rank::Rounding::of_receiver(dtype), 0, out.count()})
-        .run();
-  }
-  const Operand input = Operand::encoded(codec, dtype, out.count(), payload.data(), {seed});
-  run({.count = out.count(),
-       .inputs = {&input, 1},
-       .decoded = Operand::dense(out),
-       .precision = dtype});
-}
-
-// Returns false if it is a job for the host, which is also the one to say what is wrong with
-// `data`.
-bool decode_by_kernels(std::span<const std::byte> data, const TensorView& out) {
-  constexpr std::size_t kLongestHeader = 1024;
-  std::vector<std::byte> head(std::min(data.size(), kLongestHeader));
-  gpu::download(head, data.data(), out.place());
-  ByteReader reader(head, "encoded tensor");
-  const Envelope envelope = Envelope::read(reader);
-  const auto& [dtype, shape, codec, seed] = envelope.info;
-  const auto payload = data.subspan(head.size() - reader.rest().size());
-  if (codec.low_rank() != nullptr || coder_of(out, codec) < 0 || !gpu::has_kernels(dtype, codec) ||
-      envelope.payload_size != payload.size() ||
-      payload.size() != payload_bound(codec, dtype, count_of(shape))) {
-    return false;
-  }
-  check_decoded(out, dtype, shape, data);
-  const gpu::Staged staged(out, /*on_host=*/false, out.place());
-  if (!gpu::read_payload(payload, envelope.payload_checksum, codec, dtype, seed, staged.view()))
-    return false;
-  staged.deliver();
-  return true;
 }
 
 std::uint64_t fresh_seed() {
@@ -188,29 +143,11 @@ Codec next_codec(const TensorView& x, const Codec& codec, const Streams& streams
 std::span<std::byte> encode_next(const TensorView& x, const Policy& codec, std::span<std::byte> out,
                                  Streams& streams, const std::string& key, float loss_scale) {
   const Codec applied = next_codec(x, codec_for(x, codec, key), streams, key).scaled(loss_scale);
-  StreamCall call(streams, key,
-                  StreamCall::Options::of(applied, x.count(), loss_scale, coder_of(x, applied)));
+  StreamCall call(
+      streams, key,
+      StreamCall::Options::of(applied, x.count(), loss_scale, gpu::coder_of(x, applied)));
   call.open();
   return write(x, {applied, call.seed(0), &call}, out);
-}
-
-EncodedInfo inspect(std::span<const std::byte> data) { return Envelope::open(data).info; }
-
-void decode(std::span<const std::byte> data, const TensorView& out) {
-  const Place place = out.place();
-  if (!place.on_host() && decode_by_kernels(data, out)) return;
-  std::vector<std::byte> copy(gpu::is_on_device(data.data(), place) ? data.size() : 0);
-  if (!copy.empty()) gpu::download(copy, std::exchange(data, copy).data(), place);
-
-  const Envelope envelope = Envelope::open(data);
-  const EncodedInfo& info = envelope.info;
-  check_decoded(out, info.dtype, info.shape, data);
-  envelope.verify(data);
-  if (place.on_host()) return read(envelope, data, out);
-  const gpu::Staged staged(out, info.codec.low_rank() == nullptr || coder_of(out, info.codec) < 0,
-                           place);
-  read(envelope, data, staged.view());
-  staged.deliver();
 }
 
 Encoder::Encoder(Policy codec, std::uint64_t seed) : codec_(std::move(codec)), streams_(seed) {}

@@ -90,7 +90,7 @@ def _matrix(shape: tuple[int, int]) -> NDArray[np.float32]:
     """Its singular values fall about as 1, 1/2, 1/3 and so on, as those of gradients tend to."""
     draws = np.random.default_rng(0)
     left = draws.standard_normal((shape[0], 256), np.float32) / np.arange(1, 257, dtype=np.float32)
-    return left @ draws.standard_normal((256, shape[1]), np.float32)
+    return np.asarray(left @ draws.standard_normal((256, shape[1]), np.float32), np.float32)
 
 
 class InPyTorch:

@@ -81,7 +81,7 @@ class _Nccl:
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self.device = torch.cuda.current_device()
         self._ranks, self._rank = dist.get_process_group_ranks(process_group), process_group.rank()
-        self._groups = [
+        self._groups: list[Any] = [
             dist.new_group(self._ranks, backend="nccl", use_local_synchronization=True)
             for _ in range(2)
         ]

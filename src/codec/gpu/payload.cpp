@@ -9,6 +9,10 @@ bool suits_kernels(const std::byte* bytes, Place place) {
 
 }  // namespace
 
+int coder_of(const TensorView& x, const Codec& codec) {
+  return !x.place().on_host() && has_kernels(x.dtype(), codec) ? x.place().device : -1;
+}
+
 bool is_on_device(const std::byte* bytes, Place place) {
   return !place.on_host() && runtime().device_of(bytes) >= 0;
 }

@@ -8,6 +8,9 @@
 
 namespace thinwire::gpu {
 
+/// The device on which a tensor is coded, or -1 for the host.
+int coder_of(const TensorView& x, const Codec& codec);
+/// Whether the bytes of a tensor at `place` lie there too.
 bool is_on_device(const std::byte* bytes, Place place);
 
 /// Returns the checksum, and whether there was trouble with the new residual.
