@@ -45,6 +45,7 @@ bool decode_by_kernels(std::span<const std::byte> data, const TensorView& out) {
   if (!gpu::read_payload(payload, envelope.payload_checksum, codec, dtype, seed, staged.view()))
     return false;
   staged.deliver();
+  gpu::runtime().synchronize(out.place());
   return true;
 }
 
@@ -67,6 +68,7 @@ void decode(std::span<const std::byte> data, const TensorView& out) {
       out, info.codec.low_rank() == nullptr || gpu::coder_of(out, info.codec) < 0, place);
   read(envelope, data, staged.view());
   staged.deliver();
+  gpu::runtime().synchronize(out.place());
 }
 
 }  // namespace thinwire

@@ -87,6 +87,7 @@ std::span<std::byte> write(const TensorView& x, const Call& call, std::span<std:
     gpu::runtime().copy(out.data(), envelope.header().data(), header_size, place);
     gpu::runtime().copy(out.data() + header_size, spare.data(),
                         spare.empty() ? 0 : envelope.payload_size, place);
+    gpu::runtime().synchronize(place);
   } else {
     std::memcpy(out.data(), envelope.header().data(), header_size);
   }

@@ -15,11 +15,13 @@ constexpr std::uint64_t random_word(std::uint64_t seed, std::uint64_t counter) {
 }
 
 /// The first two rounds of MurmurHash3's 32-bit finaliser, which mix the top half well. For one
-/// number per value, where SplitMix64's 64-bit products would not vectorise.
-inline constexpr std::uint32_t kScrambleFactors[] = {0x85ebca6b, 0xc2b2ae35};
+/// number per value, where SplitMix64's 64-bit products would not vectorise. The factors are no array,
+/// which a kernel could not read.
+inline constexpr std::uint32_t kFirstScramble = 0x85ebca6b;
+inline constexpr std::uint32_t kSecondScramble = 0xc2b2ae35;
 constexpr std::uint32_t scramble(std::uint32_t word) {
-  word = (word ^ (word >> 16)) * kScrambleFactors[0];
-  return (word ^ (word >> 13)) * kScrambleFactors[1];
+  word = (word ^ (word >> 16)) * kFirstScramble;
+  return (word ^ (word >> 13)) * kSecondScramble;
 }
 
 /// 64-bit FNV-1a.

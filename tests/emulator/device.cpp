@@ -62,14 +62,12 @@ class Device final : public gpu::Runtime {
     return {device, &handles_.emplace_back()};
   }
 
-  int device_of(const std::byte* memory) override {
-    return memory >= arena_ && memory < arena_ + kArena ? 0 : -1;
-  }
+  bool is_device_memory(const std::byte* memory, Place /*place*/) override { return owns(memory); }
 
   void copy(std::byte* to, const std::byte* from, std::size_t size, Place place) override {
     if (size == 0) return;
     const std::lock_guard lock(mutex_);
-    if (device_of(from) == 0 && device_of(to) < 0) counters_.bytes_to_host += size;
+    if (owns(from) && !owns(to)) counters_.bytes_to_host += size;
     Stream& stream = streams_[place.stream];
     if (is_pageable(from)) {
       stream.queued.emplace_back([to, bytes = std::vector(from, from + size)] {
@@ -137,11 +135,13 @@ class Device final : public gpu::Runtime {
 
   static std::size_t reserved(std::size_t size) { return round_up(size + 64, kPage); }
 
+  bool owns(const std::byte* memory) const { return memory >= arena_ && memory < arena_ + kArena; }
+
   bool is_pageable(const std::byte* memory) {
     const auto holds = [memory](const std::vector<std::byte>& bytes) {
       return memory >= bytes.data() && memory < bytes.data() + bytes.size();
     };
-    return device_of(memory) < 0 && std::none_of(pinned_.begin(), pinned_.end(), holds);
+    return !owns(memory) && std::none_of(pinned_.begin(), pinned_.end(), holds);
   }
 
   void work(Stream& stream, std::uint64_t until) {

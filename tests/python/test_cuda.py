@@ -69,6 +69,16 @@ def test_the_step_kernels_move_16_bytes_at_a_time():
         assert re.search(r"\bSTG?\.E\.128", code)
 
 
+def test_nvcc_has_dropped_nothing():
+    """Where code that is shared with the host uses what a device lacks, it gives no warning."""
+    code = dumped("--dump-ptx")
+    assert not re.search(r"\btrap;|\.approx|\.ftz", code)
+    kernels = [kernel for kernel in code.split(".entry ") if "StepsOf" in kernel[:300]]
+    assert len(kernels) == 5
+    assert sum(bool(re.search(r"\b(clz|bfind)\.", kernel)) for kernel in kernels) == 2  # With topk.
+    assert not any("fma." in kernel for kernel in kernels)
+
+
 def test_the_cpu_needs_no_driver():
     script = "import thinwire, numpy; thinwire.encode(numpy.ones(9), 'int8'); "
     script += "print(open('/proc/self/maps').read())"
@@ -147,6 +157,7 @@ def on_a_side_stream(rank):
     x, busy, own = torch.zeros_like(values), torch.cuda.Stream(), torch.cuda.Stream()
     for _ in range(2):  # The first loads the kernels, which may wait for the device.
         torch.cuda.synchronize()
+        group.barrier()
         with torch.cuda.stream(busy):
             torch.cuda._sleep(4_000_000_000)
         with torch.cuda.stream(own):
@@ -199,4 +210,4 @@ def over_nccl(rank):
 
 @pytest.mark.skipif(GPUS < 2 or not tw.has_cuda(), reason="NCCL needs a GPU for each of two ranks")
 def test_over_nccl():
-    in_processes(2, over_nccl)
+    in_processes(min(GPUS, 3), over_nccl)

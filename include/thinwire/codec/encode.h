@@ -12,9 +12,8 @@
 
 namespace thinwire {
 
-// A tensor on a device is coded there, on its stream. These calls wait for that stream, but what
-// they leave on the device may be ready only in its order. The encoded bytes of such a tensor may
-// lie on the host or on its device, except for `inspect`.
+// A tensor on a device is coded there, on its stream, for which these calls wait. Its encoded bytes
+// may lie on the host or on that device, except for `inspect`.
 
 /// Exactly how many bytes `encode` writes, header included. For "lossless", and for "lowrank"
 /// with a warm-up, the most that it may.

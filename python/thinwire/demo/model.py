@@ -63,7 +63,7 @@ class TransformerStage(nn.Module):
         if self.first:
             x = functional.embedding(x, self.tokens) + self.positions
         x = self.norm(self.blocks(x))
-        return x.matmul(self.tokens.T) if self.last else x
+        return functional.linear(x, self.tokens) if self.last else x
 
 
 def next_byte_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

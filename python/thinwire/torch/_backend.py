@@ -286,6 +286,8 @@ def _deal(joined: Tensor, pieces: Sequence[Tensor]) -> None:
     targets = list(map(real, pieces))
     for target, values in zip(targets, joined.split([t.numel() for t in targets]), strict=True):
         target.copy_(values.view_as(target))
+    if joined.is_cuda:  # This may be any thread, and so any stream.
+        torch.cuda.current_stream(joined.device).synchronize()
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:

@@ -2,6 +2,8 @@
 
 import atexit
 import collections
+import itertools
+import os
 import queue
 import threading
 import time
@@ -33,15 +35,16 @@ class Carrier:
                 f"and this group has {dist.get_backend(process_group)}: use the engine 'auto'"
             )
         self._group = process_group
-        self._nccl = _Nccl(process_group) if nccl else None
+        _carriers[process_group.group_name] += 1
+        self._tag = _FIRST_TAG + _carriers[process_group.group_name]
+        self._nccl = _Nccl(process_group, self._tag) if nccl else None
         self.errands = _core.Errands("cpu" in backends, self._nccl.device if self._nccl else -1)
 
     def serve(self) -> None:
         """Carries out the errands on threads of its own, until their group has closed."""
-        _carriers[self._group.group_name] += 1
-        _start(partial(self._dispatch, _FIRST_TAG + _carriers[self._group.group_name]))
+        _start(self._dispatch)
 
-    def _dispatch(self, tag: int) -> None:
+    def _dispatch(self) -> None:
         # Gloo says that a transfer has ended only to a thread that waits for it. So each peer and
         # direction gets one, and a slow peer holds up no other.
         lines: dict[tuple[int, bool], _Line] = {}
@@ -51,18 +54,21 @@ class Carrier:
                     lines[line] = queue.SimpleQueue()
                     _start(partial(self._report, lines[line]))
                 try:
-                    lines[line].put((errand, self._begin(errand, tag)))
+                    lines[line].put((errand, self._begin(errand)))
                 except RuntimeError as error:
                     self.errands.report(errand, _explain(error))
         for started in lines.values():
             started.put(None)
+        if self._nccl:
+            self._nccl.close()
 
-    def _begin(self, errand: _core.Errand, tag: int) -> Callable[[], object]:
+    def _begin(self, errand: _core.Errand) -> Callable[[], object]:
         """Returns what ends the transfer."""
         if self._nccl and errand.on_device:
-            return partial(self._nccl.carry, errand)
+            body = errand.body(self._nccl.device)
+            return partial(self._nccl.carry, errand.peer, errand.sending, body)
         transfer = self._group.send if errand.sending else self._group.recv
-        return transfer([errand.body(0)], errand.peer, tag).wait
+        return transfer([errand.body(0)], errand.peer, self._tag).wait
 
     def _report(self, line: _Line) -> None:
         for errand, end in iter(line.get, None):
@@ -75,26 +81,39 @@ class Carrier:
 
 
 class _Nccl:
-    """NCCL has no tags, and two ranks that both send first on one communicator wait for ever. So
-    each direction has a process group of its own."""
+    """A communicator runs its transfers in order, and NCCL has no tags. So that none waits behind
+    one for another rank or direction, each ordered pair of ranks has a communicator of its own."""
 
-    def __init__(self, process_group: dist.ProcessGroup) -> None:
+    def __init__(self, process_group: dist.ProcessGroup, tag: int) -> None:
         self.device = torch.cuda.current_device()
-        self._ranks, self._rank = dist.get_process_group_ranks(process_group), process_group.rank()
-        self._groups: list[Any] = [
-            dist.new_group(self._ranks, backend="nccl", use_local_synchronization=True)
-            for _ in range(2)
-        ]
-        self._streams = collections.defaultdict[int, Any](partial(torch.cuda.Stream, self.device))
+        self._lines: dict[tuple[int, bool], tuple[Any, torch.cuda.Stream]] = {}
+        rank, attempt = process_group.rank(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"thinwire/{attempt}/nccl/{process_group.group_name}/{tag}"
+        # All are connected now, in one order on every rank: that may wait for the whole device.
+        for pair in itertools.permutations(range(process_group.size()), 2):
+            if rank in pair:
+                sending = rank == pair[0]
+                store = dist.PrefixStore(
+                    f"{prefix}/{pair}", dist.distributed_c10d._get_default_store()
+                )
+                line = pair[sending], sending
+                self._lines[line] = (
+                    dist.ProcessGroupNCCL(store, pair.index(rank), 2),
+                    torch.cuda.Stream(),
+                )
+                self.carry(*line, torch.zeros(1, dtype=torch.uint8, device=self.device))
 
-    def carry(self, errand: _core.Errand) -> None:
+    def carry(self, peer: int, sending: bool, body: torch.Tensor) -> None:
         torch.cuda.set_device(self.device)
-        group = self._groups[errand.sending == (self._rank < errand.peer)]
-        stream = self._streams[threading.get_ident()]
+        backend, stream = self._lines[peer, sending]
         with torch.cuda.stream(stream):
-            transfer = dist.send if errand.sending else dist.recv
-            transfer(errand.body(self.device), self._ranks[errand.peer], group)
+            (backend.send([body], 1, 0) if sending else backend.recv([body], 0, 0)).wait()
         stream.synchronize()
+
+    def close(self) -> None:
+        """It also ends the transfers that a lost peer has left waiting."""
+        for backend, _ in self._lines.values():
+            backend.abort()
 
 
 def _explain(error: Exception) -> str:

@@ -42,8 +42,8 @@ HWY_INLINE Grid grid_for(const float* x, const Scheme& scheme) {
 constexpr hn::RebindToUnsigned<decltype(kI32)> kU32;
 
 HWY_INLINE F32 dither(hn::Vec<decltype(kU32)> word) {
-  word = (word ^ hn::ShiftRight<16>(word)) * hn::Set(kU32, kScrambleFactors[0]);
-  word = (word ^ hn::ShiftRight<13>(word)) * hn::Set(kU32, kScrambleFactors[1]);
+  word = (word ^ hn::ShiftRight<16>(word)) * hn::Set(kU32, kFirstScramble);
+  word = (word ^ hn::ShiftRight<13>(word)) * hn::Set(kU32, kSecondScramble);
   const I32 odd = hn::ShiftRight<15>(hn::BitCast(kI32, word)) | hn::Set(kI32, 1);
   return hn::ConvertTo(kF32, odd) * hn::Set(kF32, 0x1p-17F);
 }

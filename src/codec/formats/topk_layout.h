@@ -8,11 +8,21 @@
 //     the k values                        fp32, bf16, or a sign (lowest) and a count of steps
 
 #include <cmath>
+#ifdef __CUDACC__
+#include <cuda/std/bit>
+#endif
 
 #include "codec/formats/half.h"
 #include "codec/formats/topk.h"
 
 namespace thinwire::topk {
+
+// For a device, nvcc silently turns the standard library's bit counts into constants.
+#ifdef __CUDACC__
+namespace bits = ::cuda::std;
+#else
+namespace bits = std;
+#endif
 
 class BitWriter {
  public:
@@ -104,7 +114,7 @@ struct Scheme {
 struct Layout {
   constexpr Layout(const Scheme& scheme, std::size_t count)
       : k(std::max(round_to_int(scheme.fraction * static_cast<float>(count)), 1)),
-        low_bits(std::bit_width(count / k) - 1),
+        low_bits(bits::bit_width(count / k) - 1),
         lows(k + ((count - 1) >> low_bits)),
         ladder(lows + k * low_bits),
         values(ladder + (scheme.bits <= 8 ? 8 * sizeof(Ladder) : 0)),
@@ -179,7 +189,7 @@ THINWIRE_SHARED inline void read_block(const Scheme& scheme, const std::byte* in
   for (std::size_t at = 0; at < layout.lows; at += 32) {
     std::uint32_t ones = load<std::uint32_t>(in + at / 8);
     for (; ones != 0 && j < layout.k; ones &= ones - 1, ++j) {
-      const std::size_t position = (at + std::countr_zero(ones) - j) << layout.low_bits |
+      const std::size_t position = (at + bits::countr_zero(ones) - j) << layout.low_bits |
                                    field_at(in, layout.lows + j * layout.low_bits, layout.low_bits);
       if (position < out.size()) put(write, value(j), out[position]);
     }

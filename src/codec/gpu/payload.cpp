@@ -14,7 +14,7 @@ int coder_of(const TensorView& x, const Codec& codec) {
 }
 
 bool is_on_device(const std::byte* bytes, Place place) {
-  return !place.on_host() && runtime().device_of(bytes) >= 0;
+  return !place.on_host() && runtime().is_device_memory(bytes, place);
 }
 
 Report::Findings write_payload(const TensorView& x, const Codec& codec, std::uint64_t seed,

@@ -25,8 +25,8 @@ class Runtime {
   virtual std::byte* allocate_pinned(std::size_t size, int device) = 0;
   virtual Place create_stream(int device) = 0;
 
-  /// -1 for the host's memory.
-  virtual int device_of(const std::byte* memory) = 0;
+  /// Whether it is a device's memory. The question is put to that of `place`.
+  virtual bool is_device_memory(const std::byte* memory, Place place) = 0;
   /// In any direction. Ordinary host memory is done with when it returns.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t size, Place place) = 0;
   virtual void clear(std::byte* memory, std::size_t size, Place place) = 0;

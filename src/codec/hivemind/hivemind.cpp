@@ -146,6 +146,7 @@ void loads(std::span<const std::byte> data, const TensorView& out) {
   const gpu::Staged staged(out, /*on_host=*/true, out.place());
   read_buffer(opened.contents, opened.message.buffer, staged.view());
   staged.deliver();
+  gpu::runtime().synchronize(out.place());
 }
 
 }  // namespace thinwire::hivemind

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "codec/gpu/kernels/all.h"
 #include "codec/gpu/runtime.h"
@@ -114,6 +115,8 @@ class Cuda final : public Runtime {
 
   Place create_stream(int device) override {
     const OnDevice scope(device);
+    if (const std::lock_guard lock(mutex_); loaded_.insert(device).second)
+      load(static_cast<const Kernel*>(nullptr));
     int least = 0;
     int greatest = 0;
     cudaStream_t stream = nullptr;
@@ -122,10 +125,11 @@ class Cuda final : public Runtime {
     return {device, stream};
   }
 
-  int device_of(const std::byte* memory) override {
+  bool is_device_memory(const std::byte* memory, Place place) override {
+    const OnDevice scope(place.device);
     cudaPointerAttributes attributes{};
     check(cudaPointerGetAttributes(&attributes, memory));
-    return attributes.type == cudaMemoryTypeDevice ? attributes.device : -1;
+    return attributes.type == cudaMemoryTypeDevice;
   }
 
   void copy(std::byte* to, const std::byte* from, std::size_t size, Place place) override {
@@ -169,6 +173,14 @@ class Cuda final : public Runtime {
     cudaStream_t stream;
   };
 
+  // Loading a kernel may wait for the whole device. So it is done with the first stream, on a
+  // caller's thread, and not at a first launch by a group's, which has heartbeats to answer.
+  template <class... Arguments>
+  static void load(const std::variant<Arguments...>* /*kernels*/) {
+    cudaFuncAttributes unused{};
+    (check(cudaFuncGetAttributes(&unused, entry<Arguments>)), ...);
+  }
+
   cudaMemPool_t pool_of(int device) {
     const std::lock_guard lock(mutex_);
     cudaMemPool_t& pool = pools_[device];
@@ -189,6 +201,7 @@ class Cuda final : public Runtime {
 
   std::mutex mutex_;
   std::map<int, cudaMemPool_t> pools_;
+  std::set<int> loaded_;
 };
 
 }  // namespace
