@@ -15,8 +15,8 @@ constexpr std::uint64_t random_word(std::uint64_t seed, std::uint64_t counter) {
 }
 
 /// The first two rounds of MurmurHash3's 32-bit finaliser, which mix the top half well. For one
-/// number per value, where SplitMix64's 64-bit products would not vectorise. The factors are no array,
-/// which a kernel could not read.
+/// number per value, where SplitMix64's 64-bit products would not vectorise. The factors are no
+/// array, which a kernel could not read.
 inline constexpr std::uint32_t kFirstScramble = 0x85ebca6b;
 inline constexpr std::uint32_t kSecondScramble = 0xc2b2ae35;
 constexpr std::uint32_t scramble(std::uint32_t word) {

@@ -98,7 +98,9 @@ class _Nccl:
                 )
                 line = pair[sending], sending
                 self._lines[line] = (
-                    dist.ProcessGroupNCCL(store, pair.index(rank), 2),
+                    dist.ProcessGroupNCCL(
+                        store, pair.index(rank), 2, dist.ProcessGroupNCCL.Options()
+                    ),
                     torch.cuda.Stream(),
                 )
                 self.carry(*line, torch.zeros(1, dtype=torch.uint8, device=self.device))

@@ -89,7 +89,7 @@ void Factors::expand(std::size_t band, const Destination& to) const {
   const Outline matrix{p_.columns(), q_.columns()};
   const bool plain = to.out.contiguous() && to.out.dtype() == DType::kFloat32 &&
                      to.rounding.exact() && to.count == matrix.count();
-  const Write write = to.count >= kBeyondCache ? Write::kStream : Write::kSet;
+  const Write write = to.count >= kWorthStreaming ? Write::kStream : Write::kSet;
   alignas(64) float values[kStrip][Tile::kColumns];
   for_each_tile(matrix, band, [&](const Tile& tile) {
     if (plain && tile.whole()) {

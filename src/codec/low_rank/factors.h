@@ -12,6 +12,10 @@ namespace thinwire::low_rank {
 
 /// The rows of one task.
 inline constexpr std::size_t kBand = 16 * kStrip;
+/// A band is walked so many columns at a time, for their part of Q to stay in the second cache.
+inline constexpr std::size_t kStretch = 2048;
+/// From this many values on, a matrix would not stay in a core's cache until it is next read.
+inline constexpr std::size_t kWorthStreaming = std::size_t{1} << 20;
 
 struct Outline {
   /// Of `count` values under a "lowrank" whose columns are known.
@@ -40,14 +44,16 @@ struct Tile {
   std::size_t columns;
 };
 
-/// Visits the tiles of a band in reading order.
+/// Visits the tiles of a band, those of each strip from left to right.
 template <class Visit>
 void for_each_tile(Outline matrix, std::size_t band, Visit visit) {
   const std::size_t bottom = std::min((band + 1) * kBand, matrix.rows);
-  for (std::size_t top = band * kBand; top < bottom; top += kStrip) {
-    for (std::size_t left = 0; left < matrix.columns; left += Tile::kColumns) {
-      visit(Tile{top, left, std::min(kStrip, bottom - top),
-                 std::min(Tile::kColumns, matrix.columns - left)});
+  for (std::size_t first = 0; first < matrix.columns; first += kStretch) {
+    const std::size_t right = std::min(first + kStretch, matrix.columns);
+    for (std::size_t top = band * kBand; top < bottom; top += kStrip) {
+      for (std::size_t left = first; left < right; left += Tile::kColumns)
+        visit(Tile{top, left, std::min(kStrip, bottom - top),
+                   std::min(Tile::kColumns, right - left)});
     }
   }
 }

@@ -10,8 +10,6 @@ namespace {
 
 // The most values of Q in one task of the second pass, which are to stay in the second cache.
 constexpr std::size_t kLargestPiece = std::size_t{1} << 16;
-// From this many values on, A would not stay in the cache until the second pass.
-constexpr std::size_t kWorthStreaming = std::size_t{1} << 20;
 
 alignas(64) constexpr float kZeros[Tile::kValues] = {};
 

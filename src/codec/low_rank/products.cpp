@@ -20,25 +20,40 @@ using namespace low_rank;
 // How far memory is fetched ahead. A block takes about as long as a miss.
 constexpr std::size_t kBlocksAhead = 6;
 
-// Sums of outer products, held in registers.
-template <std::size_t kRows, std::size_t kColumns>
+// These kernels are bound by arithmetic, so unlike the formats' they take the widest vectors.
+constexpr hn::CappedTag<float, kWidth> kWide;
+constexpr std::size_t kWideLanes = hn::MaxLanes(kWide);
+using Wide = hn::Vec<decltype(kWide)>;
+// With one vector to a row, a single block has too few sums to keep the multipliers busy.
+constexpr std::size_t kTogether = kWideLanes == kWidth ? 2 : 1;
+
+// Sums of outer products for some blocks side by side, held in registers.
+template <std::size_t kRows, std::size_t kColumns, std::size_t kBlocks = 1>
 struct Sums {
-  static constexpr std::size_t kVectors = kColumns / kLanes;
+  static constexpr hn::CappedTag<float, kColumns> kTag{};
+  static constexpr std::size_t kStep = hn::MaxLanes(kTag);
+  static constexpr std::size_t kVectors = kColumns / kStep;
+  using Vector = hn::Vec<decltype(kTag)>;
 
   HWY_INLINE Sums() {
-    each([](auto, auto, F32& sum) HWY_ATTR { sum = hn::Zero(kF32); });
+    each([](auto, auto, auto, Vector& sum) HWY_ATTR { sum = hn::Zero(kTag); });
   }
 
-  /// Adds `x[i * x_stride] * y[j]` at row i and column j.
-  HWY_INLINE void add(const float* x, std::size_t x_stride, const float* y) {
-    F32 ys[kVectors];
-    for (std::size_t v = 0; v < kVectors; ++v) ys[v] = hn::LoadU(kF32, y + v * kLanes);
-    each([&](auto i, auto j, F32& sum)
-             HWY_ATTR { sum = hn::MulAdd(hn::Set(kF32, x[i * x_stride]), ys[j / kLanes], sum); });
+  /// Adds `x[i * x_stride] * y[block * y_stride + j]` at row i and column j of each block.
+  HWY_INLINE void add(const float* x, std::size_t x_stride, const float* y,
+                      std::size_t y_stride = 0) {
+    Vector ys[kBlocks * kVectors];
+    for (std::size_t v = 0; v < std::size(ys); ++v)
+      ys[v] = hn::LoadU(kTag, y + v / kVectors * y_stride + v % kVectors * kStep);
+    each([&](auto block, auto i, auto j, Vector& sum) HWY_ATTR {
+      sum = hn::MulAdd(hn::Set(kTag, x[i * x_stride]), ys[block * kVectors + j / kStep], sum);
+    });
   }
 
-  HWY_INLINE void add_to(float* out, std::size_t stride) {
-    each([&](auto i, auto j, F32& sum) HWY_ATTR { put<Write::kAdd>(sum, out + i * stride + j); });
+  HWY_INLINE void add_to(Blocks<float> out) {
+    each([&](auto block, auto i, auto j, Vector& sum) HWY_ATTR {
+      hn::StoreU(hn::LoadU(kTag, out.at(block, i) + j) + sum, kTag, out.at(block, i) + j);
+    });
   }
 
   template <class Visit>
@@ -46,12 +61,21 @@ struct Sums {
 #pragma GCC unroll 8
     for (std::size_t i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-      for (std::size_t v = 0; v < kVectors; ++v) visit(i, v * kLanes, sums[i][v]);
+      for (std::size_t v = 0; v < kBlocks * kVectors; ++v)
+        visit(v / kVectors, i, v % kVectors * kStep, sums[i][v]);
     }
   }
 
-  F32 sums[kRows][kVectors];
+  Vector sums[kRows][kBlocks * kVectors];
 };
+
+// Calls `visit(first, count)`, where `count` is a constant's type.
+template <class Visit>
+HWY_INLINE void in_groups(std::size_t blocks, Visit visit) {
+  std::size_t first = 0;
+  for (; first + kTogether <= blocks; first += kTogether) visit(first, hwy::SizeTag<kTogether>());
+  if (kTogether > 1 && first < blocks) visit(first, hwy::SizeTag<1>());
+}
 
 // Each row of a block is a cache line.
 template <class T>
@@ -62,27 +86,34 @@ HWY_INLINE void fetch_ahead(Blocks<T> blocks, std::size_t block) {
   }
 }
 
-HWY_INLINE void add_outer(const Outer& outer, std::size_t block, Sums<kStrip, kWidth>& sums) {
-  const float* const panel = outer.q + block * outer.rank * kWidth;
+template <std::size_t kBlocks>
+HWY_INLINE void add_outer(const Outer& outer, std::size_t first,
+                          Sums<kStrip, kWidth, kBlocks>& sums) {
+  const std::size_t panel = outer.rank * kWidth;
 #pragma GCC unroll 4
   for (std::size_t k = 0; k < outer.rank; ++k)
-    sums.add(outer.p + k * kStrip, 1, panel + k * kWidth);
+    sums.add(outer.p + k * kStrip, 1, outer.q + first * panel + k * kWidth, panel);
 }
 
 template <bool kStream>
-HWY_INLINE void store(F32 values, float* out) {
-  kStream ? hn::Stream(values, kF32, out) : hn::StoreU(values, kF32, out);
+HWY_INLINE void store(Wide values, float* out) {
+  kStream ? hn::Stream(values, kWide, out) : hn::StoreU(values, kWide, out);
+}
+
+template <bool kStream, std::size_t kBlocks>
+HWY_INLINE void expand_blocks(const Expand& job, std::size_t first, hwy::SizeTag<kBlocks>) {
+  for (std::size_t block = 0; !kStream && block < kBlocks; ++block)
+    fetch_ahead(job.out, first + block);
+  Sums<kStrip, kWidth, kBlocks> sums;
+  add_outer(job.outer, first, sums);
+  sums.each([&](auto block, auto i, auto j, Wide& sum)
+                HWY_ATTR { store<kStream>(sum, job.out.at(first + block, i) + j); });
 }
 
 template <bool kStream>
 void expand_as(const Expand job) {
-  for (std::size_t block = 0; block < job.blocks; ++block) {
-    if (!kStream) fetch_ahead(job.out, block);
-    Sums<kStrip, kWidth> sums;
-    add_outer(job.outer, block, sums);
-    sums.each([&](auto i, auto j, F32& sum)
-                  HWY_ATTR { store<kStream>(sum, job.out.at(block, i) + j); });
-  }
+  in_groups(job.blocks,
+            [&](auto first, auto count) HWY_ATTR { expand_blocks<kStream>(job, first, count); });
 }
 
 void expand(Expand job) {
@@ -102,30 +133,31 @@ HWY_INLINE void project_block(const float* a, Rows<const float> q, Rows<float> p
     sums.add(a + j, kWidth, q[j]);
     sums.add(a + j + 1, kWidth, q[j + 1]);
   }
-  sums.add_to(p.data, p.stride);
+  sums.add_to(Blocks<float>::in(p));
 }
 
-template <bool kStream>
-void project_as(const Project job) {
-  alignas(64) float a[kBlock];
-  for (std::size_t block = 0; block < job.blocks; ++block) {
-    fetch_ahead(job.x, block);
-    Sums<kStrip, kWidth> sent;
-    add_outer(job.sent, block, sent);
-    sent.each([&](auto i, auto j, F32& sum) HWY_ATTR {
-      const std::size_t at = i * kWidth + j;
-      const F32 owed = hn::Load(kF32, job.before + block * kBlock + at) - sum;
-      hn::Store(hn::LoadU(kF32, job.x.at(block, i) + j) + owed, kF32, a + at);
-    });
+template <bool kStream, std::size_t kBlocks>
+HWY_INLINE void project_blocks(const Project& job, std::size_t first, hwy::SizeTag<kBlocks>) {
+  alignas(64) float blocks[kBlocks * kBlock];
+  for (std::size_t block = 0; block < kBlocks; ++block) fetch_ahead(job.x, first + block);
+  Sums<kStrip, kWidth, kBlocks> sent;
+  add_outer(job.sent, first, sent);
+  sent.each([&](auto block, auto i, auto j, Wide& sum) HWY_ATTR {
+    const std::size_t at = block * kBlock + i * kWidth + j;
+    const Wide owed = hn::Load(kWide, job.before + first * kBlock + at) - sum;
+    hn::Store(hn::LoadU(kWide, job.x.at(first + block, i) + j) + owed, kWide, blocks + at);
+  });
 
+  for (std::size_t block = first; block < first + kBlocks; ++block) {
+    const float* const a = blocks + (block - first) * kBlock;
     // Memory's work is spread over both products, so that neither it nor the multipliers idle.
     const auto move_row = [&](std::size_t i) HWY_ATTR {
       const std::size_t row = i * kWidth;
       float* const out = job.a + block * kBlock + row;
       prefetch_ahead(job.before + block * kBlock + row, kBlocksAhead * kBlock * sizeof(float));
       if (!kStream) prefetch_ahead(out, kBlocksAhead * kBlock * sizeof(float));
-      for (std::size_t v = 0; v < kWidth; v += kLanes)
-        store<kStream>(hn::Load(kF32, a + row + v), out + v);
+      for (std::size_t v = 0; v < kWidth; v += kWideLanes)
+        store<kStream>(hn::Load(kWide, a + row + v), out + v);
     };
     const Rows<const float> q = job.q.from(block * kWidth, 0);
     // A first group of 8 columns or 16 leaves only whole groups of 16.
@@ -136,31 +168,40 @@ void project_as(const Project job) {
   }
 }
 
+template <bool kStream>
+void project_as(const Project job) {
+  in_groups(job.blocks,
+            [&](auto first, auto count) HWY_ATTR { project_blocks<kStream>(job, first, count); });
+}
+
 void project(Project job) {
   job.write == Write::kStream ? project_as<true>(job) : project_as<false>(job);
 }
 
-// Rows `k` on of a block's panel.
-template <std::size_t kRows>
-HWY_INLINE void project_back_rows(const ProjectBack& job, std::size_t block, std::size_t k) {
-  Sums<kRows, kWidth> sums;
-  const float* const a = job.a + block * kBlock;
+// Rows `k` on of some blocks' panels.
+template <std::size_t kRows, std::size_t kBlocks>
+HWY_INLINE void project_back_rows(const ProjectBack& job, std::size_t first, std::size_t k,
+                                  hwy::SizeTag<kBlocks>) {
+  Sums<kRows, kWidth, kBlocks> sums;
+  const float* const a = job.a + first * kBlock;
 #pragma GCC unroll 6
   for (std::size_t i = 0; i < kStrip; ++i) {
-    prefetch_ahead(a + i * kWidth);
-    sums.add(job.p + k * kStrip + i, kStrip, a + i * kWidth);
+    for (std::size_t block = 0; block < kBlocks; ++block)
+      prefetch_ahead(a + block * kBlock + i * kWidth);
+    sums.add(job.p + k * kStrip + i, kStrip, a + i * kWidth, kBlock);
   }
-  sums.add_to(job.q + (block * job.rank + k) * kWidth, kWidth);
+  sums.add_to({job.q + (first * job.rank + k) * kWidth, kWidth, job.rank * kWidth});
 }
 
 void project_back(ProjectBack job) {
-  for (std::size_t block = 0; block < job.blocks; ++block) {
+  in_groups(job.blocks, [&](auto first, auto count) HWY_ATTR {
     // Fewer than four rows would leave the multipliers waiting for each other.
     std::size_t k = 0;
-    for (; k + 6 <= job.rank && k + 8 != job.rank; k += 6) project_back_rows<6>(job, block, k);
-    for (; k + 4 <= job.rank; k += 4) project_back_rows<4>(job, block, k);
-    for (; k < job.rank; ++k) project_back_rows<1>(job, block, k);
-  }
+    for (; k + 6 <= job.rank && k + 8 != job.rank; k += 6)
+      project_back_rows<6>(job, first, k, count);
+    for (; k + 4 <= job.rank; k += 4) project_back_rows<4>(job, first, k, count);
+    for (; k < job.rank; ++k) project_back_rows<1>(job, first, k, count);
+  });
 }
 
 HWY_INLINE void transpose_4x4(Rows<const float> from, Rows<float> to) {
