@@ -35,6 +35,9 @@ void bind_hivemind(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_joining(nb::module_& module);
 void bind_errands(nb::module_& module);
+void bind_topology(nb::module_& module);
+void bind_gossip(nb::module_& module);
+void bind_trace(nb::module_& module);
 /// Only in a build with the tests.
 void bind_emulator(nb::module_& module);
 

@@ -1,8 +1,8 @@
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
 #include "encoding.h"
+#include "state.h"
 #include "thinwire/codec/chunked.h"
 #include "thinwire/codec/encode.h"
 #include "thinwire/codec/instruction_set.h"
@@ -11,25 +11,6 @@ namespace thinwire::python {
 namespace {
 
 using namespace nb::literals;
-
-using Records = std::map<std::string, nb::bytes>;
-
-std::tuple<std::uint64_t, Records> to_python(const StateDict& state) {
-  Records records;
-  for (const auto& [key, record] : state.streams) {
-    records.emplace(key, nb::bytes(record.data(), record.size()));
-  }
-  return {state.seed, records};
-}
-
-StateDict from_python(std::uint64_t seed, const std::map<std::string, nb::object>& records) {
-  StateDict state{.seed = seed};
-  for (const auto& [key, object] : records) {
-    const Borrowed record = Borrowed::from(object);
-    state.streams[key].assign(record.bytes().begin(), record.bytes().end());
-  }
-  return state;
-}
 
 DType dtype_named(std::string_view name) {
   for (std::size_t number = 0; number < kDTypeCount; ++number) {
@@ -138,7 +119,6 @@ void bind_tensors(nb::module_& module) {
 }
 
 void bind_state(nb::module_& module) {
-  using Objects = std::map<std::string, nb::object>;
   nb::class_<Streams::Mark>(module, "Mark").def("save", [](const Streams::Mark& self) {
     return to_python(self.state_dict());
   });

@@ -3,7 +3,7 @@
 ``import thinwire.torch`` adds the PyTorch front. Nothing here needs PyTorch.
 """
 
-from thinwire import hivemind, policy
+from thinwire import hivemind, policy, topology, trace
 from thinwire._chunks import join_chunks, join_stream, split_chunks
 from thinwire._codec import Encoder, decode, encode, encoded_size
 from thinwire._core import (
@@ -18,9 +18,11 @@ from thinwire._core import (
     set_num_threads,
 )
 from thinwire._errors import DecodeError, Error, MismatchError, PeerLostError, TimeoutError
+from thinwire._gossip import Gossip
 from thinwire._group import Group, GroupStats, Work
 from thinwire._join import init, local_groups
 from thinwire._sharded import ShardedWeight
+from thinwire._window import Window
 
 __version__ = "0.1.0"
 
@@ -29,12 +31,14 @@ __all__ = [
     "DecodeError",
     "Encoder",
     "Error",
+    "Gossip",
     "Group",
     "GroupStats",
     "MismatchError",
     "PeerLostError",
     "ShardedWeight",
     "TimeoutError",
+    "Window",
     "Work",
     "codec_names",
     "decode",
@@ -54,4 +58,6 @@ __all__ = [
     "set_instruction_set",
     "set_num_threads",
     "split_chunks",
+    "topology",
+    "trace",
 ]

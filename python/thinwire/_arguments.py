@@ -31,6 +31,13 @@ def as_seed(seed: int) -> int:
     return operator.index(seed) % 2**64
 
 
+def as_int(number: int) -> int:
+    """A rank, a size or the like, which the extension goes on to check."""
+    if not -(2**31) <= (number := operator.index(number)) < 2**31:
+        raise ValueError(f"{number} is out of range")
+    return number
+
+
 def check_choice(kind: str, word: str, known: Sequence[str]) -> None:
     if word not in known:
         [nearest] = difflib.get_close_matches(str(word).lower(), known, n=1, cutoff=0)

@@ -72,6 +72,7 @@ class Group:
         self.host_count = max(self.hosts) + 1
         self.local_rank = self.hosts[: self.rank].count(self.host_rank)
         self.local_size = self.hosts.count(self.host_rank)
+        self._windows: set[object] = set()
         _open_groups.add(self)
 
     def __repr__(self) -> str:

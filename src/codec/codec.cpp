@@ -206,6 +206,12 @@ Codec Codec::for_matrix(std::size_t count, std::size_t saving) const {
   return saving * rank * (rows + columns) < count ? *this : Codec();
 }
 
+Codec Codec::without_feedback() const {
+  Codec applied = *this;
+  applied.feedback_.reset();
+  return applied;
+}
+
 Codec Codec::scaled(float factor) const {
   if (!std::isfinite(factor) || factor <= 0) {
     throw std::invalid_argument("the loss scale must be positive and finite");

@@ -4,6 +4,7 @@
 #include "codec/gpu/payload.h"
 #include "codec/low_rank/factors.h"
 #include "thinwire/codec/encode.h"
+#include "thinwire/core/trace.h"
 
 namespace thinwire {
 namespace {
@@ -54,6 +55,7 @@ bool decode_by_kernels(std::span<const std::byte> data, const TensorView& out) {
 EncodedInfo inspect(std::span<const std::byte> data) { return Envelope::open(data).info; }
 
 void decode(std::span<const std::byte> data, const TensorView& out) {
+  const trace::Span span("decode", "codecs");
   const Place place = out.place();
   if (!place.on_host() && decode_by_kernels(data, out)) return;
   std::vector<std::byte> copy(gpu::is_on_device(data.data(), place) ? data.size() : 0);

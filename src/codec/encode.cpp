@@ -12,6 +12,7 @@
 #include "codec/stream_call.h"
 #include "codec/tile_math.h"
 #include "core/random.h"
+#include "thinwire/core/trace.h"
 
 namespace thinwire {
 namespace {
@@ -66,6 +67,7 @@ Written write_payload(const TensorView& x, const Call& call, std::span<std::byte
 
 // Returns the part of `out` that is used, and commits the call.
 std::span<std::byte> write(const TensorView& x, const Call& call, std::span<std::byte> out) {
+  const trace::Span span("encode", "codecs");
   const Codec& codec = call.codec;
   Envelope envelope{{x.dtype(), x.shape(), codec, codec.randomized() ? call.seed : 0}};
   const std::size_t header_size = envelope.header().size();

@@ -40,13 +40,13 @@ class Scratch {
 };
 
 template <class T>
-void combine(Combine how, std::span<T> result, const std::byte* others) {
+void combine(Combine how, std::span<T> result, const std::byte* others, T weight = 1) {
   const auto apply = [&](auto pair) {
     for (std::size_t i = 0; i < result.size(); ++i) {
       result[i] = pair(result[i], load<T>(others + i * sizeof(T)));
     }
   };
-  if (how == Combine::kSum) apply([](T a, T b) -> T { return a + b; });
+  if (how == Combine::kSum) apply([weight](T a, T b) -> T { return a + b * weight; });
   if (how == Combine::kMin) apply([](T a, T b) { return b < a || std::isnan(b) ? b : a; });
   if (how == Combine::kMax) apply([](T a, T b) { return b > a || std::isnan(b) ? b : a; });
 }
@@ -55,7 +55,13 @@ void combine(Combine how, std::span<T> result, const std::byte* others) {
 class Tile {
  public:
   Tile(const Step& step, std::size_t length)
-      : step_(step), sum_(length), seen_(length), old_(length), staging_(length) {}
+      : step_(step),
+        weighted_(std::ranges::any_of(step.inputs, [](auto& input) { return input.weight != 1; })),
+        sum_(length),
+        seen_(length),
+        old_(length),
+        term_(length),
+        staging_(length) {}
 
   bool run(std::size_t first, std::size_t count) {
     first_ = first;
@@ -103,8 +109,11 @@ class Tile {
   bool combine_as() {
     T sum[kTile];
     std::memcpy(sum, fetch(step_.inputs[0]), count_ * sizeof(T));
+    if (weighted_) {
+      for (T& x : std::span(sum, count_)) x *= step_.inputs[0].weight;
+    }
     for (const Operand& input : step_.inputs.subspan(1)) {
-      combine(step_.combine, std::span(sum, count_), fetch(input));
+      combine(step_.combine, std::span(sum, count_), fetch(input), static_cast<T>(input.weight));
     }
     if constexpr (std::is_floating_point_v<T>) {
       for (T& x : std::span(sum, count_)) {
@@ -126,7 +135,8 @@ class Tile {
     const bool watched = step_.feedback.after || step_.check_finite;
     const bool rounded = item_size(step_.precision) == 2 &&
                          (watched || (step_.decoded && step_.decoded->dtype != step_.precision));
-    float* direct = step_.decoded && !watched && !rounded ? floats_of(*step_.decoded) : nullptr;
+    const bool plain = step_.decoded && !watched && !rounded && !overwrites_a_term();
+    float* direct = plain ? floats_of(*step_.decoded) : nullptr;
     const Write write = direct != nullptr ? stream() : Write::kSet;
 
     const float* old = step_.feedback.before ? floats_in(*step_.feedback.before, old_) : nullptr;
@@ -166,9 +176,25 @@ class Tile {
   }
 
   Write stream() const { return step_.count >= kBeyondCache ? Write::kStream : Write::kSet; }
-  bool alone() const { return step_.inputs.size() == 1 && step_.divisor == 1; }
+  bool alone() const { return step_.inputs.size() == 1 && step_.divisor == 1 && !weighted_; }
+  bool overwrites_a_term() const {
+    const auto is_output = [this](auto& input) { return input.bytes == step_.decoded->bytes; };
+    return !step_.encoded && !alone() && std::ranges::any_of(step_.inputs, is_output);
+  }
+
+  void sum_weighted(std::span<float> sum) {
+    const Operand& first = step_.inputs[0];
+    get(first, sum, Write::kSet);
+    if (first.weight != 1) tile_math::scale(sum, static_cast<float>(first.weight));
+    for (const Operand& input : step_.inputs.subspan(1)) {
+      tile_math::add_scaled(sum, sum.data(), floats_in(input, term_),
+                            static_cast<float>(input.weight));
+    }
+    tile_math::finish_sum(sum, step_.divisor);
+  }
 
   void sum_inputs(std::span<float> sum) {
+    if (weighted_) return sum_weighted(sum);
     const bool adding = step_.combine == Combine::kSum && step_.inputs.size() > 1;
     const float* first = adding ? floats_of(step_.inputs[0]) : nullptr;
     const float* second = first != nullptr ? floats_of(step_.inputs[1]) : nullptr;
@@ -180,8 +206,8 @@ class Tile {
     for (const Operand& input : step_.inputs.subspan(second != nullptr ? 2 : 1)) {
       if (step_.combine == Combine::kSum) {
         get(input, sum, Write::kAdd);
-      } else {  // It has no feedback, so `old_` is free.
-        combine(step_.combine, sum, reinterpret_cast<const std::byte*>(floats_in(input, old_)));
+      } else {
+        combine(step_.combine, sum, reinterpret_cast<const std::byte*>(floats_in(input, term_)));
       }
     }
     tile_math::finish_sum(sum, step_.divisor);
@@ -261,11 +287,13 @@ class Tile {
   std::byte* staging() { return reinterpret_cast<std::byte*>(staging_.get()); }
 
   const Step& step_;
+  const bool weighted_;
   std::size_t first_ = 0;
   std::size_t count_ = 0;
   Scratch<float> sum_;
   Scratch<float> seen_;
   Scratch<float> old_;
+  Scratch<float> term_;
   Scratch<double> staging_;
 };
 
@@ -343,6 +371,17 @@ Feedback Feedback::from(std::size_t skip) const {
 }
 
 const Format& Operand::format() const { return lossy != nullptr ? *lossy : storage_format(dtype); }
+
+int simplify_weights(std::vector<Operand>& inputs) {
+  const Operand first = inputs.front();
+  std::erase_if(inputs, [](const Operand& input) { return input.weight == 0; });
+  if (inputs.empty()) inputs.push_back(first);
+  const int count = static_cast<int>(inputs.size());
+  if (std::ranges::any_of(inputs, [&](auto& input) { return input.weight != 1.0 / count; }))
+    return 1;
+  for (Operand& input : inputs) input.weight = 1;
+  return count;
+}
 
 bool run(const Step& step) {
   const std::size_t end = step.first + step.count;

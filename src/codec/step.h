@@ -5,6 +5,7 @@
 #include <atomic>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "codec/lossless.h"
 #include "thinwire/codec/codec.h"
@@ -43,7 +44,12 @@ struct Operand {
   const TensorView* strided = nullptr;  ///< Instead of `bytes`, if the tensor is no plain array.
   std::size_t skip = 0;
   std::optional<lossless::Payload> packed;
+  double weight = 1;  ///< Of a floating-point input to a sum.
 };
+
+/// Drops the inputs of weight 0, and returns the step's divisor. Weights that make a plain mean
+/// become 1, so that equal small integers come back exactly.
+int simplify_weights(std::vector<Operand>& inputs);
 
 /// A residual, indexed as the tensor is. The new one goes beside the old, so that nothing has
 /// changed if the operation fails.
@@ -61,7 +67,7 @@ enum class Combine : std::uint8_t { kSum, kMin, kMax };
 
 /// For values `first` to `first + count`, which start on a block boundary of every operand:
 ///
-///     result  = (inputs[0] + inputs[1] + ...) / divisor + feedback.before
+///     result  = (the weighted sum of the inputs) / divisor + feedback.before
 ///     encoded = encode(result)
 ///     seen    = decode(encoded), or result if there is no `encoded`, rounded to `precision`
 ///     decoded = seen
@@ -76,7 +82,7 @@ struct Step {
   int divisor = 1;
   Combine combine = Combine::kSum;
   std::optional<Operand> encoded;
-  std::optional<Operand> decoded;  ///< May be an input if that is alone, or if there is `encoded`.
+  std::optional<Operand> decoded;  ///< It may be one of the inputs.
   DType precision = DType::kFloat32;
   Feedback feedback;  ///< Only with `encoded`.
   bool check_finite = false;

@@ -45,6 +45,8 @@ class StreamCall {
   StreamCall(const StreamCall&) = delete;
   StreamCall& operator=(const StreamCall&) = delete;
 
+  /// How many calls came before this one.
+  std::uint64_t turn() const { return turn_; }
   /// The seed of this call's random numbers, for this rank and one of its hops.
   std::uint64_t seed(int hop) const;
 
@@ -72,6 +74,7 @@ class StreamCall {
   std::shared_ptr<Streams::State> state_;
   Stream* stream_;  // Null once committed.
   Options options_;
+  std::uint64_t turn_;
   std::uint64_t seed_;
   std::shared_ptr<Residual> before_;
   std::shared_ptr<Residual> next_;

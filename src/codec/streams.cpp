@@ -153,8 +153,8 @@ StreamCall::StreamCall(const Streams& streams, const std::string& key, Options o
     stream_->running_count = options.count;
   }
   if (factored()) stream_->running_matrix = matrix();
-  const std::uint64_t turn = stream_->record.calls + stream_->running++;
-  seed_ = random_word(random_word(random_word(state_->seed, hash(key)), turn), state_->owner.rank);
+  turn_ = stream_->record.calls + stream_->running++;
+  seed_ = random_word(random_word(random_word(state_->seed, hash(key)), turn_), state_->owner.rank);
 }
 
 StreamCall::~StreamCall() {

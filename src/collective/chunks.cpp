@@ -171,25 +171,31 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
     for (int place = 0; place < std::ssize(unread); ++place) {
       const Hop hop = place == recipe.kept_place ? Hop::kKept : recipe.incoming;
       inputs.push_back(take_segment(segment, hop, unread[place], messages[place].on_device()));
+      if (!recipe.weights.empty()) inputs.back().weight = recipe.weights[place];
     }
     if (recipe.own_place) {
       inputs.insert(inputs.begin() + *recipe.own_place,
                     Operand::dense(member.x, segment.slice.in_x));
     }
 
-    Step step{segment.first, segment.count, inputs, recipe.divisor, recipe.combine};
     const Feedback feedback = member.call.feedback().from(segment.slice.in_residual);
+    if (member.differential && feedback.before)
+      inputs.emplace_back(*feedback.before).weight = recipe.outgoing ? -1 : 1;
+    const int divisor = recipe.weights.empty() ? recipe.divisor : simplify_weights(inputs);
+
+    Step step{segment.first, segment.count, inputs, divisor, recipe.combine};
     if (recipe.outgoing) step.encoded = begin_segment(segment, *recipe.outgoing, room);
     if (recipe.outgoing && codec_of(member, *recipe.outgoing).has_feedback()) {
       step.feedback = feedback;
-    } else if (recipe.outgoing || recipe.own_place) {
+    } else if ((recipe.outgoing || recipe.own_place) && !member.differential) {
       on_host ? carry_over(feedback, segment.first, segment.count)
               : device->add_carry_over(feedback, segment.first, segment.count);
     }
     if (recipe.store) {
-      step.decoded = Operand::dense(member.out, segment.slice.in_out);
-      step.precision = member.out.dtype();
-      step.check_finite = member.call.feedback().after.has_value();
+      step.decoded =
+          member.differential ? *feedback.after : Operand::dense(member.out, segment.slice.in_out);
+      step.precision = step.decoded->dtype;
+      step.check_finite = feedback.after.has_value();
     }
     if (on_host) member.finite &= run(step);
     if (!on_host) device->add(step, member);

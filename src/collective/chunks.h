@@ -79,6 +79,8 @@ struct Recipe {
   std::optional<int> own_place;
   Combine combine = Combine::kSum;
   int divisor = 1;
+  /// If given, one for each message, in place of the divisor. They are read anew for each chunk.
+  std::span<const double> weights;
   /// If set, the result is encoded and returned.
   std::optional<Hop> outgoing;
   /// Whether the result, as the peers will see it, goes to `out`.

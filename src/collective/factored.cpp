@@ -38,7 +38,7 @@ TensorView view_of(std::vector<std::byte>& bytes) {
 
 }  // namespace
 
-Stage computing(Passes passes) {
+Stage computing(Passes passes, const char* activity) {
   struct Turn {
     std::size_t pass;
     std::size_t first;
@@ -53,7 +53,7 @@ Stage computing(Passes passes) {
       turns.push_back({number, first, std::min(first + step, pass.tasks)});
     }
   }
-  Leg leg{.turns = turns.size()};
+  Leg leg{.turns = turns.size(), .activity = activity};
   leg.run = [passes = std::move(passes), turns = std::move(turns), next = std::size_t{0}](
                 auto /*messages*/, auto& /*pool*/) mutable {
     const Turn& turn = turns[next++];
@@ -107,7 +107,7 @@ Member& Shipping::add(Operation& operation, Member& original, const std::vector<
 
 Plan Shipping::wrap(Plan operation) const {
   std::vector<Stage>& stages = operation->stages;
-  if (!packing_.empty()) stages.insert(stages.begin(), computing(packing_));
+  if (!packing_.empty()) stages.insert(stages.begin(), packing());
   if (!unpacking_.empty()) stages.push_back(unpacking());
   return operation;
 }

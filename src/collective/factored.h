@@ -12,7 +12,7 @@ namespace thinwire {
 
 /// A fence that runs the passes in turns short enough for
 /// heartbeats to pass between them.
-Stage computing(low_rank::Passes passes);
+Stage computing(low_rank::Passes passes, const char* activity = "compute");
 
 /// For operations that only move values: each piece of a matrix goes as the codec's payload.
 class Shipping {
@@ -27,7 +27,8 @@ class Shipping {
   Member& add(Operation& operation, Member& original, const std::vector<Piece>& outgoing,
               const std::vector<Range>& incoming);
 
-  Stage unpacking() const { return computing(unpacking_); }
+  Stage packing() const { return computing(packing_, "encode"); }
+  Stage unpacking() const { return computing(unpacking_, "decode"); }
   /// Puts packing and unpacking around the stages that the operation has.
   Plan wrap(Plan operation) const;
 

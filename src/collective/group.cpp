@@ -1,21 +1,13 @@
 #include "thinwire/collective/group.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <mutex>
 #include <numeric>
 #include <stdexcept>
 
-#include "collective/on_device.h"
-#include "collective/plans.h"
-#include "collective/scheduler.h"
-#include "core/random.h"
+#include "collective/group_state.h"
 #include "core/text.h"
-#include "thinwire/core/error.h"
 #include "thinwire/transport/engines.h"
 #include "thinwire/transport/memory.h"
-#include "transport/switchboard.h"
 
 namespace thinwire {
 namespace {
@@ -66,149 +58,16 @@ void GroupOptions::check() const {
   }
 }
 
-// The callers' side of a group. Only tasks on the loop touch the scheduler.
-struct Group::State {
-  // A group's place among all that share an engine.
-  struct Family {
-    std::shared_ptr<Switchboard> board;
-    std::uint32_t number = 0;
-    std::vector<int> members;  // Its ranks, as the engine numbers them.
-    std::string settings;
-  };
-
-  State(Endpoint given, const GroupOptions& options, Family place)
-      : endpoint(std::move(given)),
-        options(options),
-        family(std::move(place)),
-        context{endpoint.rank,
-                endpoint.size,
-                std::make_shared<Layout>(endpoint.hosts),
-                endpoint.chunk_bytes,
-                family.settings,
-                Streams(options.seed, endpoint.rank, endpoint.size)},
-        loop(endpoint.loop),
-        scheduler(make_scheduler()),
-        gone(scheduler->gone()) {
-    endpoint.loop.reset();
-    loop->post([scheduler = scheduler] { scheduler->start(); });
-  }
-
-  std::shared_ptr<Scheduler> make_scheduler() {
-    endpoint.transport = family.board->open(family.number, family.members, endpoint.rank);
-    return std::make_shared<Scheduler>(endpoint, options);
-  }
-
-  // The group of these ranks of this one.
-  std::unique_ptr<State> branch(const std::vector<int>& ranks, std::uint32_t number) {
-    const auto held = lock();
-    if (closed) throw std::invalid_argument("the group is closed");
-    Endpoint part{.rank = static_cast<int>(std::ranges::find(ranks, endpoint.rank) - ranks.begin()),
-                  .size = static_cast<int>(ranks.size()),
-                  .loop = loop,
-                  .engine = endpoint.engine,
-                  .chunk_bytes = endpoint.chunk_bytes,
-                  .on_failure = endpoint.on_failure};
-    Family place{family.board, number};
-    for (const int rank : ranks) {
-      part.hosts.push_back(endpoint.hosts[rank]);
-      place.members.push_back(family.members[rank]);
-    }
-    GroupOptions inherited = options;
-    inherited.seed = random_word(random_word(options.seed, number), place.members[0]);
-    return std::make_unique<State>(std::move(part), inherited, std::move(place));
-  }
-
-  // A forked child has the group's memory but not its thread.
-  void check_process() const {
-    if (::getpid() != process)
-      throw Error("a group cannot be used in a process forked from its own");
-  }
-
-  std::unique_lock<std::mutex> lock() {
-    check_process();
-    return std::unique_lock(mutex);
-  }
-
-  PlanContext context_with(const std::optional<Streams>& streams) const {
-    PlanContext own = context;
-    own.streams = streams.value_or(context.streams);
-    if (!own.streams.belongs_to(context.rank, context.size)) {
-      throw std::invalid_argument("the streams were made for another rank or group size");
-    }
-    return own;
-  }
-
-  std::uint32_t first_unused() {
-    const auto held = lock();
-    return family.board ? family.board->first_unused() : 0;
-  }
-
-  // Planning is under the lock too, so that streams take their turns in the order of submission.
-  template <class MakePlan>
-  Future submit(MakePlan plan) {
-    const auto held = lock();
-    if (closed) throw std::invalid_argument("the group is closed");
-    const Promise promise;
-    const auto operation = std::make_shared<Plan>(plan());
-    add_staging(**operation);
-    loop->post([scheduler = scheduler, promise, operation] {
-      scheduler->submit(std::move(*operation), promise);
-    });
-    return promise.future();
-  }
-
-  // With the lock held, and before `release`.
-  template <class Task>
-  void run_on_loop(Task task) {
-    const Promise promise;
-    loop->post([task, promise] {
-      task();
-      promise.finish();
-    });
-    loop->await(promise.future());
-  }
-
-  void await(const Future& future) {
-    auto held = lock();
-    const std::shared_ptr<EventLoop> running = loop;
-    held.unlock();
-    if (running) running->await(future);
-  }
-
-  void release() {
-    await(gone);
-    const auto held = lock();
-    if (!loop) return;
-    run_on_loop([this] {
-      last_stats = scheduler->stats();
-      scheduler.reset();
-      family.board.reset();
-    });
-    loop.reset();
-  }
-
-  Endpoint endpoint;  // Without its loop and its transport.
-  const GroupOptions options;
-  Family family;
-  PlanContext context;
-  const pid_t process = ::getpid();
-  std::mutex mutex;
-  std::shared_ptr<EventLoop> loop;
-  std::shared_ptr<Scheduler> scheduler;
-  const Future gone;
-  bool closed = false;
-  GroupStats last_stats;
-};
-
 Group::Group(Endpoint endpoint, const GroupOptions& options) {
   options.check();
+  trace::start_from_environment(endpoint.rank);
   std::string settings = apply(options, endpoint);
   State::Family family{std::make_shared<Switchboard>(std::move(endpoint.transport), endpoint.size),
                        0, count_to(endpoint.size), std::move(settings)};
-  state_ = std::make_unique<State>(std::move(endpoint), options, std::move(family));
+  state_ = std::make_shared<State>(std::move(endpoint), options, std::move(family));
 }
 
-Group::Group(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Group::Group(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
 Group::Group(Group&&) noexcept = default;
 
@@ -225,7 +84,7 @@ Group::~Group() {
     state_->release();
   } catch (const std::exception&) {
     // In a forked child: the thread and the sockets are the parent's, and must be left alone.
-    [[maybe_unused]] const State* leaked = state_.release();
+    [[maybe_unused]] const auto* leaked = new std::shared_ptr(std::move(state_));
   }
 }
 

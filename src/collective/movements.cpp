@@ -197,6 +197,8 @@ Plan plan_all_to_all(const PlanContext& context, Request part, const Sizes& size
 }
 
 // Agreeing on the description is already a barrier.
-Plan plan_barrier(const PlanContext& context) { return Planner(context, "barrier").finish(); }
+Plan plan_barrier(const PlanContext& context, const std::string& title) {
+  return Planner(context, title).finish();
+}
 
 }  // namespace thinwire

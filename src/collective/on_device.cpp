@@ -24,6 +24,14 @@ DeviceWork& DeviceWork::for_tensor(Operation& operation, const TensorView& tenso
   return work;
 }
 
+void DeviceWork::admit(Operation& operation, Member& member, bool on_host) {
+  require(member.out.place().device == member.x.place().device,
+          "out must be on the same device as the input");
+  if (member.x.place().on_host()) return;
+  for_tensor(operation, member.out);
+  for_tensor(operation, member.x).stage(member, on_host);
+}
+
 // No stream of ours ever waits for one of the caller's, which might never get there.
 bool DeviceWork::inputs_ready() {
   while (!inputs_.empty() && inputs_.back()->passed()) inputs_.pop_back();
@@ -50,10 +58,10 @@ void add_staging(Operation& operation) {
   if (!operation.device) return;
   std::vector<Stage>& stages = operation.stages;
   if (auto fetches = operation.device->take_fetches(); !fetches.empty()) {
-    stages.insert(stages.begin(), computing(std::move(fetches)));
+    stages.insert(stages.begin(), computing(std::move(fetches), "pack"));
   }
   if (auto deliveries = operation.device->take_deliveries(); !deliveries.empty()) {
-    stages.push_back(computing(std::move(deliveries)));
+    stages.push_back(computing(std::move(deliveries), "unpack"));
   }
 }
 
@@ -92,15 +100,17 @@ DeviceChunk::DeviceChunk(Place place, std::span<const Buffer> messages, Buffer r
 
 void DeviceChunk::add(Step step, Member& member) {
   std::vector inputs(step.inputs.begin(), step.inputs.end());
-  std::size_t number = 0;  // Messages come in order, with at most the rank's own tensor among them.
+  std::size_t first = 0;  // Inputs lie in the messages in order, or else in none of them.
   for (Operand& input : inputs) {
-    if (number == messages_.size()) break;
-    const Buffer& message = messages_[number];
-    const auto offset = reinterpret_cast<std::uintptr_t>(input.bytes) -
-                        reinterpret_cast<std::uintptr_t>(message.data());
-    if (offset >= message.size()) continue;
-    if (!message.on_device()) input.bytes = mirror_.get() + starts_[number] + offset;
-    ++number;
+    for (std::size_t number = first; number < messages_.size(); ++number) {
+      const Buffer& message = messages_[number];
+      const auto offset = reinterpret_cast<std::uintptr_t>(input.bytes) -
+                          reinterpret_cast<std::uintptr_t>(message.data());
+      if (offset >= message.size()) continue;
+      if (!message.on_device()) input.bytes = mirror_.get() + starts_[number] + offset;
+      first = number + 1;
+      break;
+    }
   }
   step.inputs = inputs;
   Range encoded;

@@ -14,6 +14,8 @@ class DeviceWork {
  public:
   /// That of the operation, which begins only once the tensor's stream has come this far.
   static DeviceWork& for_tensor(Operation& operation, const TensorView& tensor);
+  /// Does that and `stage` for a member, unless its tensors are on the host.
+  static void admit(Operation& operation, Member& member, bool on_host);
   explicit DeviceWork(int device) : session_(device) {}
 
   bool inputs_ready();

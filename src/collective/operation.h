@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "codec/stream_call.h"
+#include "core/activity.h"
 #include "thinwire/collective/group.h"
 
 namespace thinwire {
@@ -21,7 +22,8 @@ enum Lane : std::uint8_t {
   kResults,
   kDirect,
   kSecondContributions,
-  kSecondResults
+  kSecondResults,
+  kNeighbours
 };
 
 /// A turn's work that a device has yet to do.
@@ -53,6 +55,7 @@ struct Leg {
   Lane out = kContributions;
   std::size_t turns = 0;
   std::function<Outcome(std::span<const Buffer> messages, const BufferPool&)> run;
+  const char* activity = "check";  ///< What the timeline calls a turn.
 
   std::size_t done = 0;
   std::size_t sent = 0;  ///< It lags while a device is at work.
@@ -92,7 +95,7 @@ struct Request {
 /// Which of an operation's stages carry a member.
 enum class Cargo : std::uint8_t {
   kValues,
-  kMatrix,  ///< None do: it is under "lowrank", and other members stand in for it.
+  kMatrix,  ///< None do: other members stand in for it, as under "lowrank".
   kLeftFactor,
   kRightFactor,
 };
@@ -126,6 +129,9 @@ struct Member {
   StreamCall call;
   Cargo cargo = codec.low_rank() != nullptr ? Cargo::kMatrix : Cargo::kValues;
   std::optional<Payloads> payloads;
+  /// Whether its stream's residual is a copy of the sender's tensor, which sender and receivers all
+  /// keep. Then it is the difference from that copy that is sent, and stored by adding it there.
+  bool differential = false;
   bool two_level = false;  ///< Whether `local` is in use.
   bool writes = true;
   bool finite = true;  ///< Followed only where there is a residual to protect.
@@ -133,9 +139,10 @@ struct Member {
 
 /// Operations on one track use the same queues, and end in order. Tracks are independent.
 struct Track {
-  static Track sends_to(int peer) { return {1 + 2 * peer}; }
-  static Track receives_from(int peer) { return {2 + 2 * peer}; }
-  static std::size_t count(int group_size) { return 1 + 2 * group_size; }
+  static Track neighbours() { return {1}; }
+  static Track sends_to(int peer) { return {2 + 2 * peer}; }
+  static Track receives_from(int peer) { return {3 + 2 * peer}; }
+  static std::size_t count(int group_size) { return 2 + 2 * group_size; }
 
   bool collective() const { return number == 0; }
 
@@ -150,7 +157,12 @@ struct Operation {
   /// A first line for the operation, then one for each tensor. In a collective, all ranks must
   /// agree on it.
   std::string description;
+  std::string key;  ///< Of its first tensor, for the timeline.
   Track track;
+  trace::Activity activity;
+  /// Optional, and called on the event loop. The second is called only after a success.
+  std::function<bool()> may_begin;
+  std::function<void()> on_end;
   std::deque<Member> members;
   std::vector<Stage> stages;
   std::shared_ptr<DeviceWork> device;  ///< Last, as it waits for the work that uses the rest.

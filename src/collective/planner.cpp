@@ -70,6 +70,9 @@ bool lies_at(const TensorView& part, const TensorView& all, std::size_t first) {
 
 Leg leg_over(Cutter cutter, Leg route, Recipe recipe) {
   route.turns = cutter.chunks_left();
+  route.activity = !recipe.outgoing     ? "decode"
+                   : route.from.empty() ? "encode"
+                                        : "decode and encode";
   route.run = [cutter = std::move(cutter), recipe](std::span<const Buffer> messages,
                                                    const BufferPool& pool) mutable {
     Outcome outcome = process(cutter.next(), recipe, messages, pool);
@@ -135,8 +138,6 @@ Member& Planner::add(Request part, const Extras& extras) {
   for (Codec* codec : {&part.codec, &part.reply, &part.local}) *codec = codec->scaled(loss_scale_);
 
   const int device = part.x.place().device;
-  require(!part.out || part.out->place().device == device,
-          "out must be on the same device as the input");
   const auto has_kernels = [&](const Codec& codec) {
     return gpu::has_kernels(part.x.dtype(), codec);
   };
@@ -147,11 +148,9 @@ Member& Planner::add(Request part, const Extras& extras) {
   if (part.codec.low_rank() != nullptr && extras.residual_count != 0U) {
     stream = StreamCall::Options::of(part.codec, part.x.count(), loss_scale_, stream.device);
   }
+  if (operation_->members.empty()) operation_->key = part.key;
   Member& member = operation_->members.emplace_back(std::move(part), context_.streams, stream);
-  if (device >= 0) {
-    DeviceWork::for_tensor(*operation_, member.out);
-    DeviceWork::for_tensor(*operation_, member.x).stage(member, on_host);
-  }
+  DeviceWork::admit(*operation_, member, on_host);
   return member;
 }
 

@@ -29,9 +29,11 @@ Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
 Plan plan_broadcast(const PlanContext& context, Request part, int src);
 Plan plan_all_gather(const PlanContext& context, std::vector<Request> parts, const Sizes& sizes);
 Plan plan_all_to_all(const PlanContext& context, Request part, const Sizes& sizes);
-Plan plan_barrier(const PlanContext& context);
+/// Ranks must agree on the title.
+Plan plan_barrier(const PlanContext& context, const std::string& title = "barrier");
 
-Plan plan_send(const PlanContext& context, Request part, int dst, float loss_scale);
-Plan plan_recv(const PlanContext& context, Request part, int src);
+Plan plan_send(const PlanContext& context, Request part, int dst, float loss_scale,
+               Lane lane = kDirect);
+Plan plan_recv(const PlanContext& context, Request part, int src, Lane lane = kDirect);
 
 }  // namespace thinwire

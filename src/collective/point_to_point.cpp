@@ -57,7 +57,7 @@ Stage expect_factors(Operation& operation, Member& member) {
 
 }  // namespace
 
-Plan plan_send(const PlanContext& context, Request part, int dst, float loss_scale) {
+Plan plan_send(const PlanContext& context, Request part, int dst, float loss_scale, Lane lane) {
   check_peer(context, dst);
   require(!part.out, "send has no output");
   Label label{describe(part.x.dtype(), part.x.shape()), part.key, {}, context.chunk_bytes};
@@ -75,24 +75,25 @@ Plan plan_send(const PlanContext& context, Request part, int dst, float loss_sca
   const auto tell = [label](auto /*messages*/, const BufferPool& pool) {
     return label.write(pool);
   };
-  operation.stages.push_back({{{.to = {dst}, .out = kDirect, .turns = 1, .run = tell}}});
-  plan.stage({.to = {dst}, .out = kDirect}, {.own_place = 0, .outgoing = Hop::kOut});
+  operation.stages.push_back({{{.to = {dst}, .out = lane, .turns = 1, .run = tell}}});
+  plan.stage({.to = {dst}, .out = lane}, {.own_place = 0, .outgoing = Hop::kOut});
   return shipping.wrap(plan.finish());
 }
 
-Plan plan_recv(const PlanContext& context, Request part, int src) {
+Plan plan_recv(const PlanContext& context, Request part, int src, Lane lane) {
   check_peer(context, src);
   part.x.check_writable();
   const Label expected{describe(part.x.dtype(), part.x.shape()), part.key};
   auto plan = std::make_unique<Operation>();
   Operation& operation = *plan;
   operation.description = cat("recv from rank ", src, "\n", expected.text());
+  operation.key = part.key;
   operation.track = Track::receives_from(src);
   operation.members.emplace_back(std::move(part), Streams(), StreamCall::Options());  // Stateless.
   if (const TensorView& out = operation.members[0].x; !out.place().on_host())
     DeviceWork::for_tensor(operation, out);
 
-  const Leg route{.from = {src}, .in = kDirect, .turns = 1};
+  const Leg route{.from = {src}, .in = lane, .turns = 1};
   // The label says what the stages after the first do.
   operation.stages = {{{route}}, {{route}}, computing({}), computing({})};
   operation.stages[0].legs[0].run = [&operation, expected, route, rank = context.rank](

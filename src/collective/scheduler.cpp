@@ -39,19 +39,10 @@ std::string summarize(std::string_view description, std::size_t line = 1) {
   const auto lines = split(description, '\n');
   const std::size_t tensors = lines.size() - 1;
   std::string text = printable(lines[0]);
-  if (tensors != 1 && !lines[0].starts_with("barrier")) text += cat(" of ", tensors, " tensors");
+  if (tensors > 1) text += cat(" of ", tensors, " tensors");
   if (line > tensors) return text;
   return cat(text, tensors == 1 ? " of " : cat(", with number ", line, " "),
              printable(lines[line]));
-}
-
-std::string describe_mismatch(int rank, std::string_view ours, int peer, std::string_view theirs) {
-  const auto our_lines = split(ours, '\n');
-  const auto their_lines = split(theirs, '\n');
-  const auto differing = std::ranges::mismatch(our_lines, their_lines).in1 - our_lines.begin();
-  const std::size_t line = std::max<std::size_t>(differing, 1);
-  return cat("ranks disagree: rank ", rank, " called ", summarize(ours, line), ", but rank ", peer,
-             " called ", summarize(theirs, line));
 }
 
 bool depends_on(const Operation& later, const Operation& earlier) {
@@ -68,6 +59,15 @@ bool depends_on(const Operation& later, const Operation& earlier) {
 }
 
 }  // namespace
+
+MismatchError disagreement(int rank, std::string_view ours, int peer, std::string_view theirs) {
+  const auto our_lines = split(ours, '\n');
+  const auto their_lines = split(theirs, '\n');
+  const auto differing = std::ranges::mismatch(our_lines, their_lines).in1 - our_lines.begin();
+  const std::size_t line = std::max<std::size_t>(differing, 1);
+  return MismatchError(cat("ranks disagree: rank ", rank, " called ", summarize(ours, line),
+                           ", but rank ", peer, " called ", summarize(theirs, line)));
+}
 
 class Scheduler::Claims {
  public:
@@ -101,7 +101,8 @@ Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
       size_(endpoint.size),
       timeout_(options.timeout),
       on_failure_(endpoint.on_failure),
-      channels_(endpoint, {endpoint.chunk_bytes, options.heartbeat_timeout}) {
+      channels_(endpoint, {endpoint.chunk_bytes, options.heartbeat_timeout}),
+      service_(channels_, endpoint, [this] { wake(); }) {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_) others_.push_back(peer);
   }
@@ -133,7 +134,7 @@ void Scheduler::add_agreement(Operation& operation) {
   const auto compare = [&ours, this](std::span<const Buffer> messages, auto& /*pool*/) {
     for (std::size_t i = 0; i < messages.size(); ++i) {
       const std::string_view theirs = text_of(messages[i].bytes());
-      if (theirs != ours) throw MismatchError(describe_mismatch(rank_, ours, others_[i], theirs));
+      if (theirs != ours) throw disagreement(rank_, ours, others_[i], theirs);
     }
     return Buffer();
   };
@@ -145,21 +146,26 @@ void Scheduler::add_agreement(Operation& operation) {
 void Scheduler::pump() {
   if (!left_) {
     try {
+      const bool served = service_.pump();
       const bool moved = take_turns();
       channels_.flush();
       const bool ended = retire_ended();
-      const bool more = !running_.empty() && (moved || ended);
-      if (more && !std::exchange(resuming_, true)) after({}, &Scheduler::resume);
+      const bool more = served || (!running_.empty() && (moved || ended));
+      if (more) wake();
       if (!more && awaits_device_ && !std::exchange(polling_, true))
         after(kDevicePoll, &Scheduler::poll);
     } catch (const std::exception&) {
       fail(std::current_exception());
     }
   }
-  if (closing_ && running_.empty()) {
+  if (closing_ && running_.empty() && service_.idle()) {
     leave(std::make_exception_ptr(Error("it closed its group")));
   }
   if (left_ && channels_.alone()) gone_.finish();
+}
+
+void Scheduler::wake() {
+  if (!std::exchange(resuming_, true)) after({}, &Scheduler::resume);
 }
 
 void Scheduler::resume() {
@@ -191,8 +197,10 @@ bool Scheduler::take_turns() {
     }
     ++on_track;
     if (!std::exchange(running.begun, true)) {
+      operation.activity.begin_execution();
       for (Member& member : operation.members) member.call.open();
     }
+    bool worked = false;
     bool unfinished = false;  // Agreement aside, which no fence waits for.
     bool fenced = false;
     for (Stage& stage : operation.stages) {
@@ -201,15 +209,19 @@ bool Scheduler::take_turns() {
       fenced |= stage.fence;
       unfinished |= !is_agreement(stage);
       if (!claims.claim(stage) || held) continue;
-      moved |= take_turn(operation, stage);
-      moved |= send_ready(running, stage);
+      worked |= take_turn(operation, stage);
+      worked |= send_ready(running, stage);
     }
+    moved |= worked;
+    if (!worked) operation.activity.stall();
+    if (operation.activity) operation.activity.set_sending(!has_sent(running));
   }
   if (moved) last_progress_ = loop_.now();
   return moved;
 }
 
 bool Scheduler::can_begin(std::size_t index) const {
+  if (const auto& ready = running_[index].operation->may_begin; ready && !ready()) return false;
   return std::none_of(running_.begin(), running_.begin() + static_cast<std::ptrdiff_t>(index),
                       [&](const Running& earlier) {
                         return depends_on(*running_[index].operation, *earlier.operation);
@@ -220,7 +232,7 @@ bool Scheduler::has_room(const Leg& leg) const {
   return std::ranges::all_of(leg.to, [&](int peer) { return channels_.can_send(peer, leg.out); });
 }
 
-bool Scheduler::take_turn(const Operation& operation, Stage& stage) {
+bool Scheduler::take_turn(Operation& operation, Stage& stage) {
   if (stage.exhausted() || stage.unsent.size() == kMaxPending) return false;
   Leg& leg = stage.current();
   // A peer's chunks mean nothing until it is known to be in the same operation.
@@ -231,6 +243,7 @@ bool Scheduler::take_turn(const Operation& operation, Stage& stage) {
   for (const int peer : leg.from) messages_.push_back(channels_.take(peer, leg.in));
   ++leg.done;
   ++stage.turn;
+  const trace::Activity::Step step(operation.activity, leg.activity);
   stage.unsent.emplace_back(&leg, leg.run(messages_, channels_.pool()));
   messages_.clear();
   return true;
@@ -245,7 +258,9 @@ bool Scheduler::send_ready(Running& running, Stage& stage) {
     if (outcome.pending) outcome.pending->finish();
     for (const int peer : leg->to) {
       channels_.send(peer, leg->out, outcome.message);
-      if (peer != rank_) running.sent_through[peer] = channels_.counters(peer).queued;
+      if (peer == rank_) continue;
+      running.sent_through[peer] = channels_.counters(peer).queued;
+      running.operation->activity.set_sending(true);
     }
     ++leg->sent;
     ++count;
@@ -288,14 +303,17 @@ bool Scheduler::needs(const Operation& operation, int peer) const {
   });
 }
 
-bool Scheduler::has_ended(const Running& running) const {
-  check_peers(*running.operation);
-  if (!running.begun || !std::ranges::all_of(running.operation->stages, &Stage::finished))
-    return false;
-  // Its messages must be out of this process too, which may exit without closing the group.
+bool Scheduler::has_sent(const Running& running) const {
   return std::ranges::all_of(others_, [&](int peer) {
     return channels_.departure(peer) || channels_.counters(peer).sent >= running.sent_through[peer];
   });
+}
+
+// Its messages must be out of this process too, which may exit without closing the group.
+bool Scheduler::has_ended(const Running& running) const {
+  check_peers(*running.operation);
+  return running.begun && std::ranges::all_of(running.operation->stages, &Stage::finished) &&
+         has_sent(running);
 }
 
 bool Scheduler::retire_ended() {
@@ -309,6 +327,7 @@ bool Scheduler::retire_ended() {
       continue;
     }
     for (Member& member : running->operation->members) member.call.commit(member.finite);
+    if (running->operation->on_end) running->operation->on_end();
     const Promise promise = running->promise;
     running = running_.erase(running);
     ++completed_;
@@ -321,7 +340,8 @@ bool Scheduler::retire_ended() {
 
 void Scheduler::close(bool drain) {
   closing_ = true;
-  if (!drain && !running_.empty()) abort("the group was closed during an operation");
+  if (!drain && !(running_.empty() && service_.idle()))
+    abort("the group was closed during an operation");
   pump();
 }
 
@@ -350,6 +370,7 @@ void Scheduler::leave(const std::exception_ptr& reason) {
   ByteWriter farewell;
   put_error(farewell.put(collectives_completed_), reason, rank_);
   channels_.leave(channels_.pool().copy(farewell.bytes()));
+  service_.stop(reason);
   if (channels_.alone()) gone_.finish();
 }
 
@@ -362,7 +383,8 @@ void Scheduler::watch_progress() {
   if (left_) return;
   after(timeout_ / kChecksPerTimeout, &Scheduler::watch_progress);
   const std::uint64_t odometer = channels_.odometer();
-  if (std::exchange(odometer_, odometer) != odometer) last_progress_ = loop_.now();
+  if (std::exchange(odometer_, odometer) != odometer) last_progress_ = last_traffic_ = loop_.now();
+  service_.expire(last_traffic_, timeout_);
   if (running_.empty() || loop_.now() - last_progress_ < timeout_) return;
   const Operation& stuck = *running_.front().operation;
   fail(std::make_exception_ptr(TimeoutError(cat("rank ", rank_, " waited ", describe(timeout_),

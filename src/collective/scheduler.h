@@ -4,7 +4,8 @@
 #include <memory>
 
 #include "collective/operation.h"
-#include "transport/channels.h"
+#include "thinwire/core/error.h"
+#include "transport/service.h"
 
 namespace thinwire {
 
@@ -29,6 +30,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   /// Done once every connection has closed. Any thread may ask.
   Future gone() const { return gone_.future(); }
   GroupStats stats() const;
+  Service& service() { return service_; }
 
  private:
   struct Running {
@@ -47,10 +49,11 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool can_begin(std::size_t index) const;
   bool has_room(const Leg& leg) const;
   /// Both return whether they did anything.
-  bool take_turn(const Operation& operation, Stage& stage);
+  bool take_turn(Operation& operation, Stage& stage);
   bool send_ready(Running& running, Stage& stage);
   void check_peers(const Operation& operation) const;
   bool needs(const Operation& operation, int peer) const;
+  bool has_sent(const Running& running) const;
   bool has_ended(const Running& running) const;
   /// Returns whether there were any.
   bool retire_ended();
@@ -63,6 +66,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void heartbeat();
   /// Calls a method later, unless the scheduler is gone by then.
   void after(Duration delay, void (Scheduler::*method)());
+  void wake();
   void resume();
   void poll();
   void hang_up();
@@ -74,6 +78,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::vector<int> others_;
   std::function<void()> on_failure_;
   Channels channels_;
+  Service service_;
 
   std::deque<Running> running_;
   std::uint64_t completed_ = 0;
@@ -85,11 +90,15 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   std::uint64_t odometer_ = 0;
   Duration last_progress_{};
+  Duration last_traffic_{};
 
   std::exception_ptr error_;
   bool closing_ = false;
   bool left_ = false;
   Promise gone_;
 };
+
+/// Names both sides, and the first line in which their descriptions differ.
+MismatchError disagreement(int rank, std::string_view ours, int peer, std::string_view theirs);
 
 }  // namespace thinwire

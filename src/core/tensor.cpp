@@ -133,6 +133,17 @@ std::pair<std::intptr_t, std::intptr_t> TensorView::extent() const {
   return range;
 }
 
+TensorView TensorView::rows(std::size_t first, std::size_t count) const {
+  if (shape_.empty() || first + count > static_cast<std::size_t>(shape_[0]))
+    throw std::invalid_argument("the tensor has no such rows");
+  Shape shape = shape_;
+  shape[0] = static_cast<std::int64_t>(count);
+  const auto skipped = static_cast<std::int64_t>(count_ == 0 ? 0 : first * item_size(dtype_));
+  TensorView view(data_ + skipped * strides_[0], dtype_, std::move(shape), strides_);
+  view.read_only_ = read_only_;
+  return view.at(place_);
+}
+
 bool TensorView::overlaps(const TensorView& other) const {
   if (count_ == 0 || other.count_ == 0) return false;
   const auto [begin, end] = extent();

@@ -47,9 +47,7 @@ BufferPool::BufferPool(std::function<Buffer(std::size_t)> source) : BufferPool()
 }
 
 Buffer BufferPool::allocate(std::size_t size) const {
-  if (size < kWorthPooling) {
-    return {{new std::byte[size], std::default_delete<std::byte[]>()}, size};
-  }
+  if (size < kWorthPooling) return Buffer::of_size(size);
   if (Buffer special = shelves_->source ? shelves_->source(size) : Buffer();
       special.data() != nullptr)
     return special;

@@ -18,7 +18,7 @@ namespace thinwire {
 /// heartbeat. All calls happen on the event loop.
 class Channels final : Transport::Receiver {
  public:
-  static constexpr int kLanes = 6;
+  static constexpr int kLanes = 9;
 
   struct Options {
     std::size_t message_size;  ///< The usual one, by which windows are measured.

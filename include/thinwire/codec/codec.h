@@ -75,6 +75,8 @@ class Codec {
   /// What "lowrank", with its columns known, comes to for `count` values: "none", unless the
   /// factors are more than `saving` times smaller than the matrix.
   Codec for_matrix(std::size_t count, std::size_t saving = 1) const;
+  /// For a caller that makes up for the errors in a way of its own.
+  Codec without_feedback() const;
   /// The codec that does the same to values that carry a loss scale.
   Codec scaled(float factor) const;
 

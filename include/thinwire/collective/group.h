@@ -174,11 +174,14 @@ class Group {
   /// use any more.
   void abort(const std::string& why);
 
- private:
+  /// For the library's own patterns.
   struct State;
-  explicit Group(std::unique_ptr<State> state);
+  const std::shared_ptr<State>& state() const { return state_; }
 
-  std::unique_ptr<State> state_;
+ private:
+  explicit Group(std::shared_ptr<State> state);
+
+  std::shared_ptr<State> state_;
 };
 
 /// Joins the job that the environment describes. Alone, the size is 1.

@@ -54,6 +54,9 @@ class TensorView {
     return view;
   }
 
+  /// So many entries of the first axis, from number `first` on.
+  TensorView rows(std::size_t first, std::size_t count) const;
+
   Place place() const { return place_; }
   std::byte* data() const { return data_; }
   DType dtype() const { return dtype_; }

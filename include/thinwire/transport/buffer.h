@@ -14,6 +14,11 @@ class Buffer {
   Buffer(std::shared_ptr<std::byte> bytes, std::size_t size, bool on_device = false)
       : bytes_(std::move(bytes)), size_(size), on_device_(on_device) {}
 
+  /// Uninitialised.
+  static Buffer of_size(std::size_t size) {
+    return {{new std::byte[size], std::default_delete<std::byte[]>()}, size};
+  }
+
   std::byte* data() const { return bytes_.get(); }
   std::size_t size() const { return size_; }
   std::span<const std::byte> bytes() const { return {data(), size_}; }
@@ -21,6 +26,10 @@ class Buffer {
   bool on_device() const { return on_device_; }
   /// The first `size` bytes, which share the memory.
   Buffer first(std::size_t size) const { return {bytes_, size, on_device_}; }
+  /// All but the first `size`, likewise.
+  Buffer after(std::size_t size) const {
+    return {{bytes_, data() + size}, size_ - size, on_device_};
+  }
 
  private:
   std::shared_ptr<std::byte> bytes_;

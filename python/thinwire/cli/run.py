@@ -29,6 +29,9 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "--ranks-per-host", type=positive, default=1, metavar="N", help="with --link (default: 1)"
     )
     parser.add_argument(
+        "--trace", metavar="PREFIX", help="make rank r write its timeline to PREFIX<r>.json"
+    )
+    parser.add_argument(
         "-m", "--module", action="store_true", help="SCRIPT is a module, as with python -m"
     )
     parser.add_argument("script", metavar="SCRIPT", help="a Python script, or any program")
@@ -50,13 +53,20 @@ def main(arguments: argparse.Namespace) -> int:
     host_count, rest = divmod(arguments.ranks, arguments.ranks_per_host)
     if rest or (arguments.ranks_per_host > 1 and not arguments.link):
         arguments.parser.error("--ranks-per-host needs --link, and must divide the number of ranks")
+    environment = {}
+    if arguments.trace:
+        first = Path(f"{arguments.trace}0").absolute()
+        if not first.parent.is_dir():
+            arguments.parser.error(f"there is no folder {str(first.parent)!r} for the trace")
+        environment["THINWIRE_TRACE"] = str(first).removesuffix("0")
     try:
         hosts = Hosts(host_count, arguments.link) if arguments.link else None
     except HostsUnavailableError as error:
         arguments.parser.error(f"cannot cap the link: {error}")
     with hosts or contextlib.nullcontext():
         try:
-            return launch([*command, *arguments.arguments], arguments.ranks, hosts=hosts)
+            command += arguments.arguments
+            return launch(command, arguments.ranks, hosts=hosts, environment=environment)
         except OSError as error:
             print(f"thinwire: cannot start {script}: {error.strerror}", file=sys.stderr)
             return 126

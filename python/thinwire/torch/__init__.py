@@ -3,6 +3,7 @@
 Importing it also adds the backend ``"thinwire"`` to ``torch.distributed``.
 """
 
+from thinwire.torch import decentralized
 from thinwire.torch._backend import lossy
 from thinwire.torch._compress import Compression, CompressionStats, compress
 from thinwire.torch._one_bit_adam import OneBitAdam
@@ -16,5 +17,6 @@ __all__ = [
     "PipelineStats",
     "compress",
     "compress_pipeline",
+    "decentralized",
     "lossy",
 ]

@@ -24,6 +24,7 @@ struct Steps {
     std::byte* bytes;  ///< Of the job's first value, and on a multiple of 4 unless they are 16-bit.
     std::uint64_t seed;
     Scheme scheme;
+    float weight;
   };
 
   struct Job {

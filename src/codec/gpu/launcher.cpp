@@ -22,6 +22,7 @@ std::optional<Scheme> scheme_of(const Format& format) {
 // Such a step must keep every bit, even those of a signalling NaN.
 bool only_moves_words(const Step& step) {
   if (step.inputs.size() != 1 || step.divisor != 1 || step.check_finite) return false;
+  if (step.inputs[0].weight != 1) return false;
   const DType dtype = step.inputs[0].dtype;
   const auto same = [dtype](const std::optional<Operand>& operand) {
     return !operand || (operand->lossy == nullptr && operand->dtype == dtype);
@@ -86,7 +87,7 @@ void Launcher::add_job(const Step& step, std::uint32_t* trouble, std::uint64_t* 
     if (words) scheme.family = Family::kWords;
     batch.families |= 1U << static_cast<int>(scheme.family);
     batch.steps.operands[batch.operands] = {operand->address(step.first), operand->noise.seed,
-                                            scheme};
+                                            scheme, static_cast<float>(operand->weight)};
     return static_cast<std::int8_t>(batch.operands++);
   };
   const auto first_input = static_cast<std::int8_t>(batch.operands);

@@ -83,7 +83,9 @@ THINWIRE_DEVICE void sum_inputs(const Known& steps, const Steps::Job& job, const
   each([&](int i) { sum[i] = job.before < 0 ? 0.0F : -0.0F; });
   for (int number = 0; number < job.inputs; ++number) {
     Values x;
-    decode<Known>(tile, steps.operands[job.first_input + number], number == 0 ? 0.0F : -0.0F, x);
+    const Steps::Operand& input = steps.operands[job.first_input + number];
+    decode<Known>(tile, input, number == 0 ? 0.0F : -0.0F, x);
+    if (input.weight != 1) each([&](int i) { x[i] = with_own_nan(x[i] * input.weight); });
     each([&](int i) { sum[i] = number == 0 ? x[i] : sum[i] + x[i]; });
   }
   if (job.inputs > 1 || job.divisor != 1) {

@@ -1,0 +1,128 @@
+"""Gossip against Gloo, on 8 hosts at 100 Mbit/s, and push-sum beside a straggler."""
+
+import itertools
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+import harness
+import thinwire as tw
+from harness import take_turns, verdict
+from thinwire._timing import Sample
+from thinwire.torch import decentralized
+
+HOSTS, VALUES = 8, 2**21
+COMPUTE, SLOWDOWN, SECONDS = 0.1, 5, 4
+
+
+def with_gloo(gossip: tw.Gossip, x: torch.Tensor, spares: list[torch.Tensor]) -> None:
+    # Receipts first: Gloo's sends wait for them.
+    works = [dist.irecv(spare, peer) for spare, peer in zip(spares, gossip.sources, strict=True)]
+    works += [dist.isend(x, peer) for peer in gossip.destinations]
+    for work in filter(None, works):
+        work.wait()
+    for spare in spares:
+        x += spare
+    x /= len(spares) + 1
+
+
+def exchanges(gossip: tw.Gossip) -> None:
+    group = gossip.group
+    source = torch.randn(VALUES, generator=torch.Generator().manual_seed(group.rank))
+    x, spares = source.clone(), [torch.empty_like(source) for _ in gossip.sources]
+    steps = {codec: itertools.count() for codec in ("none", "int8")}
+
+    def one_peer(codec: str) -> None:
+        weights = tw.topology.one_peer_exponential(group.size, group.rank, next(steps[codec]))
+        gossip.average(x, **weights, check=False, codec=codec, key="x")
+
+    def reset() -> None:
+        x.copy_(source)
+        group.barrier()
+
+    def timed(call: Callable[[], object]) -> None:
+        call()
+        group.barrier()  # The time is the slowest rank's.
+
+    calls: dict[str, Callable[[], object]] = {
+        "Gloo's all-reduce": partial(dist.all_reduce, x),
+        "one peer, exact": partial(one_peer, "none"),
+        "one peer, int8": partial(one_peer, "int8"),
+        "3 neighbours, Gloo": partial(with_gloo, gossip, x, spares),
+        "3 neighbours, exact": partial(gossip.average, x),
+    }
+    samples = take_turns(
+        {n: partial(timed, call) for n, call in calls.items()}, 9, before=reset, warm_up=3
+    )
+    targets = {
+        "one peer, exact": ("Gloo's all-reduce", 1.5),
+        "one peer, int8": ("Gloo's all-reduce", 5),
+        "3 neighbours, exact": ("3 neighbours, Gloo", 1),
+    }
+    print(f"Averaging {VALUES * 4 >> 20} MiB, {group.size} hosts at 100 Mbit/s")
+    for name, sample in samples.items():
+        line = f"  {name:21}{sample.show()} {sample.megabytes:6.2f} MB sent"
+        if name in targets:
+            ratio = samples[targets[name][0]].median / sample.median
+            line += f" {ratio:6.2f} x  {verdict(ratio, targets[name][1])}"
+        print(line)
+
+    exact = gossip.average(source, out=torch.empty_like(x))
+    with_gloo(gossip, x.copy_(source), spares)
+    lossy = gossip.average(source.clone(), codec="int8", key="first")
+    errors = [(found - x).square().sum() / x.square().sum() for found in (exact, lossy)]
+    print("  Squared error against Gloo: {:.1e} exact, {:.1e} with int8".format(*errors))
+
+
+def straggler(gossip: tw.Gossip) -> None:
+    """Sleep stands for a GPU's work, as 8 ranks on a few cores would only slow each other down."""
+    group, model = gossip.group, torch.nn.Linear(512, 512)
+    descent = torch.optim.SGD(model.parameters(), 0.01)
+    optimizer = decentralized.PushSum(descent, model, gossip, codec="int8", barrier=False)
+
+    def seconds_a_step(barrier: bool, slowdown: int) -> float:
+        """The mean of all ranks but the first, which is the slow one."""
+        optimizer.barrier = barrier
+        group.barrier()
+        started, steps = time.perf_counter(), 0
+        while steps < 4 if barrier else time.perf_counter() - started < SECONDS:
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 512)).square().mean()
+            time.sleep(COMPUTE * (slowdown if group.rank == 0 else 1))
+            loss.backward()
+            optimizer.step()
+            steps += 1
+        own = torch.tensor((time.perf_counter() - started) / steps)
+        return float(group.all_gather(own)[1:].mean())
+
+    print(f"Push-sum of 1 MiB as int8, {COMPUTE} s of work a step, one rank {SLOWDOWN} x slower")
+    for barrier in (False, True):
+        even, uneven = Sample([], []), Sample([], [])
+        for _ in range(3):
+            even.seconds.append(seconds_a_step(barrier, 1))
+            uneven.seconds.append(seconds_a_step(barrier, SLOWDOWN))
+        kept = even.median / uneven.median
+        print(
+            f"  {'with' if barrier else 'without':7} a barrier{even.show()}, and beside it"
+            f"{uneven.show()}: {kept:.2f} of their rate  {verdict(kept, None if barrier else 0.8)}"
+        )
+    optimizer.free()
+
+
+def main() -> None:
+    if not harness.is_rank():
+        harness.run_ranks(HOSTS, "100mbit")
+        return
+    harness.share_the_machine()
+    dist.init_process_group("gloo")
+    with tw.init() as group:
+        exchanges(tw.Gossip(group))
+        straggler(tw.Gossip(group))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

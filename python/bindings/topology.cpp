@@ -1,0 +1,58 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+
+#include "bindings.h"
+#include "thinwire/gossip/schedules.h"
+
+namespace thinwire::python {
+
+void bind_topology(nb::module_& module) {
+  using namespace nb::literals;
+  using Square = nb::ndarray<const double, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Topology>(module, "Topology")
+      .def("__init__",
+           [](Topology* self, const Square& matrix) {
+             new (self) Topology(static_cast<int>(matrix.shape(0)),
+                                 {matrix.data(), matrix.data() + matrix.size()});
+           })
+      .def("matrix",
+           [](const Topology& self) {
+             const std::size_t size = self.size();
+             return nb::ndarray<nb::numpy, double>(const_cast<double*>(self.weights().data()),
+                                                   {size, size})
+                 .cast(nb::rv_policy::copy);
+           })
+      .def("receive_weights", &Topology::receive_weights)
+      .def("send_weights", &Topology::send_weights)
+      .def("unweighted", &Topology::unweighted)
+      .def("regular", &Topology::regular)
+      .def("spectral_gap", &Topology::spectral_gap, Unlocked());
+  nb::class_<Round>(module, "Round")
+      .def(nb::init<double, Weights, std::optional<Weights>>(), "self_weight"_a, "src"_a,
+           "dst"_a.none())
+      .def_ro("self_weight", &Round::self)
+      .def_ro("src", &Round::sources)
+      .def_ro("dst", &Round::destinations);
+
+  nb::module_ named = module.def_submodule("topology");
+  nb::enum_<topology::RingStyle>(named, "RingStyle")
+      .value("both", topology::RingStyle::kBoth)
+      .value("left", topology::RingStyle::kLeft)
+      .value("right", topology::RingStyle::kRight);
+  named.def("exponential", topology::exponential);
+  named.def("symmetric_exponential", topology::symmetric_exponential);
+  named.def("ring", topology::ring);
+  named.def("mesh", topology::mesh, "size"_a, "shape"_a.none());
+  named.def("star", topology::star);
+  named.def("fully_connected", topology::fully_connected);
+  named.def("base", topology::base);
+  named.def("round_of", topology::round_of);
+  named.def("one_peer", topology::one_peer);
+  named.def("one_peer_exponential", topology::one_peer_exponential);
+  named.def("machine_exponential", topology::machine_exponential);
+  named.def("inner_outer_ring", topology::inner_outer_ring);
+  named.def("inner_outer_exponential", topology::inner_outer_exponential);
+}
+
+}  // namespace thinwire::python

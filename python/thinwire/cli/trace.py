@@ -1,0 +1,48 @@
+"""``thinwire trace``: the ranks' timelines in one file."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from thinwire import trace
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "trace",
+        help="merge the ranks' timelines into one file for Perfetto",
+        description="Merges the files of `thinwire run --trace PREFIX`, or of THINWIRE_TRACE.",
+    )
+    parser.add_argument("sources", nargs="+", metavar="PREFIX", help="or the files themselves")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("timeline.json"), help="(default: timeline.json)"
+    )
+    parser.set_defaults(main=main, parser=parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    output: Path = arguments.output
+    try:
+        paths = [path for source in arguments.sources for path in _files_of(source)]
+        if output.exists() and any(output.samefile(path) for path in paths):
+            raise ValueError(f"{output} is one of the files to merge: choose another with -o")
+        events = trace.merge(paths)
+        output.write_text(json.dumps({"traceEvents": events}, separators=(",", ":")))
+    except (ValueError, OSError) as error:
+        arguments.parser.exit(2, f"thinwire trace: {error}\n")
+    spans = sum(event["ph"] == "X" for event in events)
+    print(f"{output} has {spans:,} spans of {len(paths)} rank{'s' * (len(paths) != 1)}.")
+    print("Open it at https://ui.perfetto.dev")
+    return 0
+
+
+def _files_of(source: str) -> list[Path]:
+    if Path(source).is_file():
+        return [Path(source)]
+    first = Path(f"{source}0")
+    pattern = re.compile(re.escape(first.name[:-1]) + r"\d+\.json")
+    if not (found := [path for path in first.parent.glob("*") if pattern.fullmatch(path.name)]):
+        raise ValueError(f"there is no file {source}, nor any like {source}0.json")
+    return sorted(found, key=lambda path: (len(path.name), path.name))

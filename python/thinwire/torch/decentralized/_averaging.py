@@ -1,0 +1,108 @@
+"""Decentralised SGD, in its two orders."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch.optim import Optimizer
+
+from thinwire._gossip import Gossip
+from thinwire.torch._exchange import Parameter
+from thinwire.torch.decentralized._buckets import Buckets
+from thinwire.torch.decentralized._mixing import Mixing, MixOptions, Tensors
+from thinwire.torch.decentralized._wrapper import Models
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class AdaptWithCombine(Mixing):
+    """``x = Mix(x) - lr * g(x)``. The mixing runs beside the backward pass."""
+
+    _mixed: Tensors
+
+    def _start(self) -> None:
+        self._mixed = {p: torch.empty_like(p.tensor) for p in self._parameters}
+        self._start_mixing({p: p.tensor for p in self._mixed}, outs=self._mixed)
+
+    def _take_mixed(self) -> None:
+        for parameter, mixed in self._mixed.items():
+            parameter.tensor.copy_(mixed)
+        self._mixed = {}
+
+    def _step(self, communicates: bool, finite: bool) -> None:
+        if communicates:
+            self._take_mixed()
+        if finite:
+            self.optimizer.step()
+
+
+class AdaptThenCombine(Mixing):
+    """``x = Mix(x - lr * g(x))``.
+
+    With ``overlap``, each bucket of parameters is stepped and mixed as soon as backward has its
+    gradients. Nothing may then change those, so it rules out clipping and loss scaling.
+    """
+
+    _counts_forward = False
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: Models,
+        gossip: Gossip,
+        *,
+        overlap: bool = False,
+        **options: "Unpack[MixOptions]",
+    ) -> None:
+        super().__init__(optimizer, model, gossip, **options)
+        self._overlap = overlap
+        self._buckets: Buckets | None = None
+        self._versions: list[tuple[torch.Tensor, int]] = []
+
+    def _on_backward(self) -> None:
+        if self._buckets is not None:
+            raise RuntimeError(
+                "backward has already taken this step: raise local_steps to accumulate"
+            )
+        super()._on_backward()
+        if self._overlap and self._due:
+            self._begin()
+            self._buckets = Buckets(self._parameters)
+
+    def _on_gradient(self, parameter: Parameter) -> None:
+        for bucket in self._buckets.fill(parameter) if self._buckets else ():
+            self._adapt_and_combine(bucket)
+
+    def _on_backward_end(self) -> None:
+        for bucket in self._buckets.rest() if self._buckets else ():
+            self._adapt_and_combine(bucket)
+
+    @torch.no_grad()
+    def _adapt_and_combine(self, bucket: list[Parameter]) -> None:
+        tensors = [parameter.tensor for parameter in bucket]
+        chosen, groups = set(tensors), self.optimizer.param_groups
+        everything = [group["params"] for group in groups]
+        try:
+            for group in groups:
+                group["params"] = [tensor for tensor in group["params"] if tensor in chosen]
+            self.optimizer.step()
+        finally:
+            for group, members in zip(groups, everything, strict=True):
+                group["params"] = members
+        self._versions += [(t.grad, t.grad._version) for t in tensors if t.grad is not None]
+        self._mix_bucket(bucket, tensors, "", tensors)
+
+    def _step(self, communicates: bool, finite: bool) -> None:
+        if self._buckets is None:
+            if finite:
+                self.optimizer.step()
+            if communicates:
+                self._start_mixing({p: p.tensor for p in self._parameters})
+                self._wait()
+            return
+        versions, self._versions, self._buckets = self._versions, [], None
+        if "found_inf" in vars(self) or any(grad._version != then for grad, then in versions):
+            raise RuntimeError(
+                "the gradients were clipped or unscaled after backward had used them: "
+                "pass overlap=False"
+            )

@@ -1,0 +1,93 @@
+"""The centralised baseline."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from thinwire import _core, _state
+from thinwire._arguments import export
+from thinwire._gossip import Gossip
+from thinwire.torch._exchange import Exchange, Parameter, check_scaler, is_finite
+from thinwire.torch.decentralized._buckets import Buckets
+from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper, gradient_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class GradientAllReduce(Wrapper):
+    """Steps along the mean of all ranks' gradients, which backward leaves in ``grad``.
+
+    A missing gradient counts as zeros. Pass the ``scaler``, if any, so that residuals follow it.
+    """
+
+    _counts_forward = False
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: Models,
+        gossip: Gossip,
+        *,
+        scaler: GradScaler | None = None,
+        **options: "Unpack[Options]",
+    ) -> None:
+        check_scaler(scaler)
+        super().__init__(optimizer, model, gossip, **options)
+        self._means = _Means(self._all, gossip.group, scaler)
+        self._buckets = Buckets([])
+
+    def _start(self) -> None:
+        self._buckets = Buckets(self._parameters)
+
+    def _on_backward(self) -> None:
+        super()._on_backward()
+        if self._due:  # Again, if there was no step: a mean stays what it is.
+            self._started = self._synchronized = False
+            self._begin()
+
+    def _on_gradient(self, parameter: Parameter) -> None:
+        for bucket in self._buckets.fill(parameter) if self._due else ():
+            self._means.start(bucket)
+
+    def _on_backward_end(self) -> None:
+        self.synchronize()
+
+    def _complete(self) -> None:
+        for bucket in self._buckets.rest():
+            self._means.start(bucket)
+        self._means.finish()
+
+    def _step(self, communicates: bool, finite: bool) -> None:
+        if finite:
+            self.optimizer.step()
+
+    def _save_links(self) -> dict[str, Any]:
+        return _state.as_tensors(_state.pack(*self._means.settled_state().save()))
+
+    def _load_links(self, state: Mapping[str, Any]) -> None:
+        self._means.load(state, residuals=True)
+
+
+class _Means(Exchange):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._running: list[_core.Future] = []
+        self._results: dict[Parameter, torch.Tensor] = {}
+
+    def start(self, bucket: list[Parameter]) -> None:
+        # Not in place: autograd may still share a gradient's memory with others.
+        self._results |= {p: torch.empty_like(p.tensor) for p in bucket}
+        work = [(p, export(gradient_of(p)), export(self._results[p])) for p in bucket]
+        self._running.append(self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work))
+
+    def finish(self) -> None:
+        while self._running:
+            self._wait(self._running.pop(0))
+        results, self._results = self._results, {}
+        self._end_step(keep=not self._has_residuals() or all(map(is_finite, results.values())))
+        for parameter, mean in results.items():
+            parameter.tensor.grad = mean

@@ -1,0 +1,114 @@
+"""What the methods share in which ranks mix in step with their neighbours."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+
+import torch
+from torch.optim import Optimizer
+
+from thinwire import _state
+from thinwire._arguments import check_choice
+from thinwire._gossip import Gossip
+from thinwire._weights import Weights
+from thinwire.topology import Round
+from thinwire.torch._exchange import Parameter
+from thinwire.torch.decentralized._buckets import buckets_of
+from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Mix: TypeAlias = Literal["gossip", "hierarchical", "global", "none"]
+Tensors: TypeAlias = Mapping[Parameter, torch.Tensor]
+
+
+class MixOptions(Options, total=False):
+    mix: Mix
+    schedule: Callable[[int], Round] | None
+    rate: float | None
+
+
+class Mixing(Wrapper):
+    """``mix`` is ``Gossip.average``, its hierarchical form, the mean of all ranks, or nothing.
+
+    That, ``self_weight``, ``src``, ``dst``, ``check`` and ``rate`` may be set between steps.
+    ``schedule(rounds)`` gives the three weights instead.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: Models,
+        gossip: Gossip,
+        *,
+        mix: Mix = "gossip",
+        schedule: Callable[[int], Round] | None = None,
+        rate: float | None = None,
+        **options: "Unpack[Options]",
+    ) -> None:
+        self.mix = mix
+        super().__init__(optimizer, model, gossip, **options)
+        self.schedule = schedule
+        self.rate = rate
+        self.self_weight: float | None = None
+        self.src: Mapping[int, float] | None = None
+        self.dst: Weights | None = None
+        self.check = False
+
+    @property
+    def mix(self) -> Mix:
+        return self._mix
+
+    @mix.setter
+    def mix(self, kind: Mix) -> None:
+        check_choice("mix", kind, get_args(Mix))
+        self._mix = kind
+
+    def _start_mixing(self, xs: Tensors, kind: str = "", outs: Tensors | None = None) -> None:
+        """In place, unless there are ``outs``. ``kind`` tells them from the parameters' values."""
+        for bucket in buckets_of(list(xs)):
+            targets = [(outs or xs)[parameter] for parameter in bucket]
+            self._mix_bucket(bucket, [xs[parameter] for parameter in bucket], kind, targets)
+
+    def _mix_bucket(
+        self,
+        bucket: list[Parameter],
+        xs: list[torch.Tensor],
+        kind: str,
+        outs: Sequence[torch.Tensor],
+    ) -> None:
+        keys = [f"{self._prefix}{parameter.name}{kind}" for parameter in bucket]
+        codecs = {key: p.weight.renew() for key, p in zip(keys, bucket, strict=True)}
+        if self.mix == "none":
+            for x, out in zip(xs, outs, strict=True):
+                out.copy_(x)
+        elif self.mix == "global":
+            for x, out, key in zip(xs, outs, keys, strict=True):
+                self._works.append(
+                    self.gossip.group.all_reduce(x, "mean", codecs[key], None, key, True, out=out)
+                )
+        else:
+            own = {"self_weight": self.self_weight, "src": self.src, "dst": self.dst}
+            weights: Mapping[str, Any] = self.schedule(self.rounds) if self.schedule else own
+            average = (
+                self.gossip.average if self.mix == "gossip" else self.gossip.hierarchical_average
+            )
+            work = average(
+                xs,
+                **weights,
+                check=self.check,
+                codec=lambda info: codecs[str(info.key)],
+                key=keys,
+                rate=self.rate,
+                out=outs,
+                async_op=True,
+            )
+            self._works.append(work)
+
+    def _save_links(self) -> dict[str, Any]:
+        parts: dict[str, Any] = {"gossip": self.gossip, "group": self.gossip.group}
+        return {name: _state.as_tensors(part.state_dict()) for name, part in parts.items()}
+
+    def _load_links(self, state: Mapping[str, Any]) -> None:
+        self.gossip.load_state_dict(state.get("gossip", {}))
+        self.gossip.group.load_state_dict(state["group"])

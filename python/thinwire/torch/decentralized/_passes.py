@@ -1,0 +1,135 @@
+"""Tells an optimizer of the forward and backward passes through its models."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.autograd import Variable
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+
+from thinwire import trace
+from thinwire.torch._exchange import Parameter
+
+
+class Listener(Protocol):
+    def _on_forward(self, model: int) -> None: ...
+    def _on_backward(self) -> None:
+        """Before its first gradient."""
+
+    def _on_gradient(self, parameter: Parameter) -> None: ...
+    def _on_backward_end(self) -> None: ...
+
+
+class Passes:
+    """Its hooks refer to the listener weakly, and go when that does."""
+
+    def __init__(
+        self, listener: Listener, models: Sequence[torch.nn.Module], parameters: list[Parameter]
+    ) -> None:
+        self._listener = weakref.proxy(listener)
+        self._models = [module for model in models for module in _callable_parts(model)]
+        self._parameters = parameters
+        self._awaiting_end = self._has_gradients = False
+        self._spans: dict[tuple[str, str], trace.span] = {}
+        self._span_hooks: list[RemovableHandle] = []
+        self._hooks = [
+            model.register_forward_hook(_Hook(self._on_forward, number))
+            for number, model in enumerate(self._models)
+        ] + [
+            parameter.tensor.register_post_accumulate_grad_hook(_Hook(self._on_gradient, parameter))
+            for parameter in parameters
+            if parameter.tensor.requires_grad
+        ]
+        weakref.finalize(listener, self.remove)
+
+    def remove(self) -> None:
+        self.traced = False
+        for hook in self._hooks:
+            hook.remove()
+
+    def reset(self) -> None:
+        """An exception may have cut a backward pass short."""
+        self._awaiting_end = self._has_gradients = False
+
+    @property
+    def traced(self) -> bool:
+        return bool(self._span_hooks)
+
+    @traced.setter
+    def traced(self, on: bool) -> None:
+        while self._span_hooks:
+            self._span_hooks.pop().remove()
+        self._spans.clear()
+        known = {id(parameter.tensor): parameter.name for parameter in self._parameters}
+        for module in (module for model in self._models * on for module in model.modules()):
+            if names := [known[id(p)] for p in module.parameters(recurse=False) if id(p) in known]:
+                self._span_hooks += [
+                    module.register_forward_pre_hook(_Hook(self._open, "forward", names)),
+                    module.register_forward_hook(_Hook(self._close, "forward", names)),
+                ]
+
+    def _open(self, kind: str, names: list[str], *_: object) -> None:
+        self._spans |= {(kind, name): trace.span(kind, name) for name in names}
+
+    def _close(self, kind: str, names: list[str], *_: object) -> None:
+        for name in names:
+            if span := self._spans.pop((kind, name), None):
+                span.close()
+
+    def _on_forward(self, number: int, model: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:
+            return  # Without gradients, or recomputed for a checkpoint.
+        self.reset()
+        # From an output the end is surely that of the whole pass, and not of a checkpoint's.
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
+                tensor.register_hook(_Hook(self._await_end))
+        if model.training:
+            self._listener._on_forward(number)
+
+    def _await_end(self, *_: object) -> None:
+        if not self._awaiting_end:
+            self._awaiting_end = True
+            Variable._execution_engine.queue_callback(self._on_end)
+            if self.traced:
+                self._open("gradient", [parameter.name for parameter in self._parameters])
+
+    def _on_gradient(self, parameter: Parameter, _: torch.Tensor) -> None:
+        self._await_end()
+        self._close("gradient", [parameter.name])
+        if not self._has_gradients:
+            self._has_gradients = True
+            self._listener._on_backward()
+        self._listener._on_gradient(parameter)
+
+    def _on_end(self) -> None:
+        had_gradients = self._has_gradients
+        self.reset()
+        self._spans.clear()
+        if had_gradients:
+            self._listener._on_backward_end()
+
+
+class _Hook:
+    """In a copy of the model, or one that was saved whole, it does nothing."""
+
+    def __init__(self, method: Callable[..., None] | None = None, *arguments: object) -> None:
+        self._method = method
+        self._arguments = arguments
+
+    def __call__(self, *arguments: object) -> None:
+        if self._method is not None:
+            self._method(*self._arguments, *arguments)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Hook, ()
+
+
+def _callable_parts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    if not isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict):
+        yield model
+        return
+    for child in model.children():
+        yield from _callable_parts(child)

@@ -1,0 +1,60 @@
+#include "codec/arrays.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "codec/gpu/launcher.h"
+#include "thinwire/codec/gpu.h"
+
+namespace thinwire {
+namespace {
+
+std::shared_ptr<std::byte> zeros(std::size_t size, Place place) {
+  if (!place.on_host()) return allocate_on_device(size, place.device);
+  return {new std::byte[size](), std::default_delete<std::byte[]>()};
+}
+
+// Without `out` it only checks that the sum is finite.
+bool sum_up(const TensorView* out, const std::vector<Summand>& terms, Place place) {
+  const auto lacks_kernels = [](const TensorView& x) { return !gpu::has_kernels(x.dtype(), {}); };
+  const bool by_host = place.on_host() || (out != nullptr && lacks_kernels(*out)) ||
+                       std::ranges::any_of(terms, lacks_kernels, &Summand::x);
+  std::deque<gpu::Staged> staged;
+  const auto reach = [&](const TensorView& x) -> const TensorView& {
+    return place.on_host() ? x : staged.emplace_back(x, by_host, place).view();
+  };
+  std::vector<Operand> inputs;
+  for (const auto& [x, weight] : terms) {
+    inputs.emplace_back(Operand::dense(reach(x))).weight = weight;
+    if (!place.on_host()) staged.back().fetch();
+  }
+  const int divisor = simplify_weights(inputs);
+  Step step{.count = terms[0].x.count(), .inputs = inputs, .divisor = divisor};
+  step.check_finite = out == nullptr;
+  if (out != nullptr) step.decoded = Operand::dense(reach(*out));
+
+  const bool finite = !by_host || run(step);
+  if (place.on_host()) return finite;
+  const gpu::Report report(place);
+  if (!by_host) {
+    gpu::Launcher launcher(place);
+    launcher.add(step, &report.on_device()->trouble);
+    launcher.launch();
+  }
+  if (out != nullptr) staged.back().deliver();
+  return report.read().trouble == 0 && finite;
+}
+
+}  // namespace
+
+Array::Array(DType dtype, const Shape& shape, Place place)
+    : bytes_(zeros(count_of(shape) * item_size(dtype), place)),
+      view_(TensorView(bytes_.get(), dtype, shape).at(place)) {}
+
+void weighted_sum(const TensorView& out, const std::vector<Summand>& terms) {
+  sum_up(&out, terms, out.place());
+}
+
+bool all_finite(const TensorView& x) { return sum_up(nullptr, {{x}}, x.place()); }
+
+}  // namespace thinwire

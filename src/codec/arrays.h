@@ -1,0 +1,37 @@
+#pragma once
+
+// The step on whole tensors, wherever they lie. Each call returns once its work is done.
+
+#include <memory>
+#include <vector>
+
+#include "thinwire/core/tensor.h"
+
+namespace thinwire {
+
+/// A plain array that the library owns. Copies share it.
+class Array {
+ public:
+  /// Zeros. On a device, work on it goes on the stream of `place`.
+  Array(DType dtype, const Shape& shape, Place place);
+
+  const TensorView& view() const { return view_; }
+
+ private:
+  std::shared_ptr<std::byte> bytes_;
+  TensorView view_;
+};
+
+struct Summand {
+  TensorView x;
+  double weight = 1;
+};
+
+/// All have one count of floating-point values and one device, and `out` may be among the terms.
+/// It runs on the stream of `out`.
+void weighted_sum(const TensorView& out, const std::vector<Summand>& terms);
+
+/// Whether every value is finite in fp32.
+bool all_finite(const TensorView& x);
+
+}  // namespace thinwire

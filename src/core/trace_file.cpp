@@ -1,0 +1,127 @@
+#include "core/trace_file.h"
+
+#include <bit>
+#include <cerrno>
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "core/text.h"
+
+namespace thinwire::trace {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::string_view kClosing = "\n]\n";
+
+// The length of the UTF-8 character with which `text` begins, or 0 if there is none.
+std::size_t character_length(std::string_view text) {
+  const auto byte = [&](std::size_t i) -> unsigned char { return i < text.size() ? text[i] : 0; };
+  const std::size_t length = std::countl_one(byte(0));
+  if (length == 0) return 1;
+  char32_t code = byte(0) & (0x7f >> length);
+  for (std::size_t i = 1; i < length; ++i) {
+    if (byte(i) >> 6 != 2) return 0;
+    code = code << 6 | (byte(i) & 0x3f);
+  }
+  const std::size_t shortest = code < 0x80 ? 0 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
+  return length == shortest && code <= 0x10ffff && code >> 11 != 0x1b ? length : 0;
+}
+
+std::string quote(std::string_view text) {
+  std::string json = "\"";
+  while (!text.empty()) {
+    const auto letter = static_cast<unsigned char>(text[0]);
+    const std::size_t length = character_length(text);
+    char escape[8];
+    if (length == 0 || letter < 0x20 || letter == '"' || letter == '\\') {
+      json.append(escape, std::snprintf(escape, sizeof escape, "\\u%04x", letter));
+    } else {
+      json += text.substr(0, length);
+    }
+    text.remove_prefix(std::max<std::size_t>(length, 1));
+  }
+  return json + '"';
+}
+
+std::string microseconds(std::int64_t time) {
+  return cat(time / 1000, ".", cat(1000 + time % 1000).substr(1));
+}
+
+}  // namespace
+
+std::int64_t now() { return Duration(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+File::File(const std::string& path, int rank) : file_(std::fopen(path.c_str(), "we")) {
+  if (file_ == nullptr)
+    throw std::invalid_argument(cat("cannot write the trace ", path, ": ", std::strerror(errno)));
+  const Duration date = std::chrono::system_clock::now().time_since_epoch();
+  unwritten_ = cat("[\n", R"({"name":"thinwire","ph":"M","pid":0,"tid":0,"args":{"rank":)", rank,
+                   R"(,"clock_offset":)", (date.count() - now()) / 1000, "}}");
+  flush();
+  writer_ = std::thread([this] {
+    std::unique_lock lock(mutex_);
+    while (!closing_.wait_for(lock, 500ms, [this] { return closed_; })) {
+      lock.unlock();
+      flush();
+      lock.lock();
+    }
+  });
+}
+
+int File::lane(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  const auto [entry, added] = lanes_.emplace(name, lanes_.size() + 1);
+  if (added) describe("process_name", entry->second, 0, quote(name));
+  return entry->second;
+}
+
+int File::thread(std::thread::id id, std::string_view name) {
+  const std::lock_guard lock(mutex_);
+  const int number = threads_.emplace(id, threads_.size() + 1).first->second;
+  thread_names_.emplace(number, name);
+  return number;
+}
+
+void File::describe(std::string_view what, int lane, int thread, const std::string& name) {
+  unwritten_ += cat(",\n", R"({"name":")", what, R"(","ph":"M","pid":)", lane, R"(,"tid":)", thread,
+                    R"(,"args":{"name":)", name, "}}");
+}
+
+void File::add(std::string_view name, int lane, int thread, std::int64_t begin, std::int64_t end) {
+  const std::string head =
+      cat(",\n", R"({"name":)", quote(name), R"(,"pid":)", lane, R"(,"tid":)", thread, R"(,"ph":)");
+  const std::string pair = cat(head, R"("B","ts":)", microseconds(begin), "}",  //
+                               head, R"("E","ts":)", microseconds(end), "}");
+  const std::lock_guard lock(mutex_);
+  if (closed_) return;
+  if (named_.emplace(lane, thread).second)
+    describe("thread_name", lane, thread, quote(thread_names_[thread]));
+  unwritten_ += pair;
+}
+
+// The array is closed each time, and the next events are written over its bracket.
+void File::flush() {
+  const std::lock_guard writing(writing_);
+  std::unique_lock lock(mutex_);
+  std::string text = std::exchange(unwritten_, {});
+  lock.unlock();
+  if (file_ == nullptr || text.empty()) return;
+  text += kClosing;
+  std::fwrite(text.data(), 1, text.size(), file_);
+  std::fseek(file_, -std::ssize(kClosing), SEEK_CUR);  // Which also flushes.
+}
+
+void File::close() {
+  std::unique_lock lock(mutex_);
+  if (std::exchange(closed_, true)) return;
+  lock.unlock();
+  closing_.notify_all();
+  writer_.join();
+  flush();
+  const std::lock_guard writing(writing_);
+  std::fclose(std::exchange(file_, nullptr));
+}
+
+}  // namespace thinwire::trace

@@ -1,0 +1,143 @@
+// Takezawa, Sato, Bao, Niwa and Yamada, "Beyond Exponential Graph" (NeurIPS 2023).
+
+#include <algorithm>
+
+#include "collective/planner.h"
+#include "gossip/checks.h"
+
+namespace thinwire::topology {
+namespace {
+
+// So many ranks, evenly spaced.
+struct Block {
+  int at(int index) const { return first + index * stride; }
+  Block part(int skipped, int count) const { return {at(skipped), count, stride}; }
+
+  int first;
+  int size;
+  int stride = 1;
+};
+
+// The fewest factors of at most `limit`, for a number that has some.
+std::vector<int> factors_of(int number, int limit) {
+  std::optional<std::vector<int>> best;
+  for (int factor = std::min(limit, number); factor >= 2; --factor) {
+    if (number % factor != 0) continue;
+    std::vector<int> rest = factors_of(number / factor, factor);
+    if (rest.empty() && factor != number) continue;
+    rest.push_back(factor);
+    if (!best || rest.size() < best->size()) best = std::move(rest);
+  }
+  return best.value_or(std::vector<int>());
+}
+
+// What is left of a number without its prime factors up to `limit`.
+int rough_part(int number, int limit) {
+  for (int factor = 2; factor <= limit; ++factor) {
+    while (number % factor == 0) number /= factor;
+  }
+  return number;
+}
+
+class Rounds {
+ public:
+  Rounds(int size, int radix) : size_(size), radix_(radix) {}
+
+  std::size_t count() const { return links_.size(); }
+
+  // Rounds from number `start` on that give a block its own mean. Returns the number after them.
+  std::size_t average(Block block, std::size_t start) {
+    if (rough_part(block.size, radix_) == 1) return average_by_digits(block, start);
+
+    // One piece for each digit of the size, the largest first.
+    std::vector<std::pair<Block, int>> pieces;  // With the size of its sub-blocks.
+    std::size_t end = start;
+    for (int done = 0; done < block.size; done += pieces.back().first.size) {
+      int unit = 1;
+      while (unit * radix_ <= block.size - done) unit *= radix_;
+      pieces.emplace_back(block.part(done, (block.size - done) / unit * unit), unit);
+      end = std::max(end, average_by_digits(pieces.back().first, start));
+    }
+    std::size_t round = end;
+    int done = 0;
+    for (const auto& [piece, unit] : pieces) {
+      const Block later = block.part(done + piece.size, block.size - done - piece.size);
+      if (later.size == 0) break;
+      for (int skipped = 0; skipped < piece.size; skipped += unit) {
+        const Block sub = piece.part(skipped, unit);
+        for (int i = 0; i < later.size; ++i)
+          link(round, later.at(i), sub.at(i), 1.0 * unit / (block.size - done));
+        end = std::max(end, average_by_digits(sub, round + 1));
+      }
+      done += piece.size;
+      ++round;
+    }
+    return end;
+  }
+
+  std::vector<Topology> matrices() const {
+    std::vector<Topology> rounds;
+    for (const auto& links : links_) {
+      std::vector<double> weights(std::size_t{1} * size_ * size_);
+      for (int rank = 0; rank < size_; ++rank) weights[rank * size_ + rank] = 1;
+      for (const auto& [a, b, weight] : links) {
+        weights[a * size_ + b] = weights[b * size_ + a] = weight;
+        weights[a * size_ + a] -= weight;
+        weights[b * size_ + b] -= weight;
+      }
+      rounds.emplace_back(size_, std::move(weights));
+    }
+    return rounds;
+  }
+
+ private:
+  struct Link {
+    int a;
+    int b;
+    double weight;
+  };
+
+  // Each round averages the ranks whose places differ in one digit.
+  std::size_t average_by_digits(Block block, std::size_t round) {
+    int unit = 1;
+    for (const int factor : factors_of(block.size, radix_)) {
+      for (int i = 0; i < block.size; ++i) {
+        for (int ahead = 1; i / unit % factor + ahead < factor; ++ahead)
+          link(round, block.at(i), block.at(i + ahead * unit), 1.0 / factor);
+      }
+      unit *= factor;
+      ++round;
+    }
+    return round;
+  }
+
+  void link(std::size_t round, int a, int b, double weight) {
+    if (links_.size() <= round) links_.resize(round + 1);
+    links_[round].push_back({a, b, weight});
+  }
+
+  int size_;
+  int radix_;
+  std::vector<std::vector<Link>> links_;
+};
+
+}  // namespace
+
+std::vector<Topology> base(int size, int degree, bool simple) {
+  gossip::check_size(size);
+  require(degree >= 1, "the degree must be at least 1");
+  if (size == 1) return {fully_connected(1)};
+  const int radix = std::min(degree, size - 1) + 1;
+  Rounds whole(size, radix);
+  whole.average({0, size}, 0);
+  if (simple) return whole.matrices();
+
+  Rounds grouped(size, radix);
+  const int group = rough_part(size, radix);
+  for (int first = 0; first < size; first += group) grouped.average({first, group}, 0);
+  const std::size_t within = grouped.count();
+  for (int first = 0; first < group; ++first) grouped.average({first, size / group, group}, within);
+  return (grouped.count() < whole.count() ? grouped : whole).matrices();
+}
+
+}  // namespace thinwire::topology

@@ -1,0 +1,52 @@
+#include <algorithm>
+#include <numeric>
+
+#include "collective/planner.h"
+#include "core/text.h"
+#include "gossip/checks.h"
+#include "gossip/labels.h"
+
+namespace thinwire::gossip {
+
+// After the labels it is sends and receipts, in order of distance. So whichever of them run at
+// once, their other ends are running too.
+std::vector<Plan> plan_gather(const PlanContext& context, const Request& part,
+                              const Exchange& exchange, const std::vector<int>& sources,
+                              const Sizes& sizes) {
+  require(!part.x.shape().empty(), "a scalar has no first axis to join along");
+  require(sizes.size() == sources.size(), "there must be one size for each source");
+  require(std::ranges::all_of(sizes, [](std::size_t rows) { return rows <= kMaxValues; }),
+          "a size is too large");
+  require(part.out.has_value(), "this operation needs an out");
+  Shape shape = part.x.shape();
+  const std::string rows = describe(part.x.dtype(), Shape(shape.begin() + 1, shape.end()));
+  shape[0] = static_cast<std::int64_t>(std::reduce(sizes.begin(), sizes.end()));
+  require(part.out->dtype() == part.x.dtype() && part.out->shape() == shape,
+          cat("out is ", describe(part.out->dtype(), part.out->shape()), ", and must be ",
+              describe(part.x.dtype(), shape)));
+  require(!part.out->overlaps(part.x), "out must lie wholly apart from the input in memory");
+
+  std::vector<Plan> plans;
+  plans.push_back(std::make_unique<Operation>());
+  plans[0]->key = part.key;
+  add_labels(
+      *plans[0], context, exchange,
+      [&](int /*from*/, int /*to*/) { return cat("\nrows of ", rows); },
+      [](int /*source*/, double /*weight*/) {});
+
+  std::map<int, TensorView> slots;
+  for (std::size_t i = 0, first = 0; i < sources.size(); first += sizes[i++])
+    slots.emplace(sources[i], part.out->rows(first, sizes[i]));
+  for (int distance = 1; distance < context.size; ++distance) {
+    const int to = (context.rank + distance) % context.size;
+    const int from = (context.rank - distance + context.size) % context.size;
+    if (exchange.round.destinations->contains(to))
+      plans.push_back(plan_send(context, {{part.x, part.codec, part.key}, 0}, to, 1, kNeighbours));
+    if (const auto slot = slots.find(from); slot != slots.end())
+      plans.push_back(plan_recv(context, {{slot->second, {}, part.key}, 0}, from, kNeighbours));
+  }
+  for (const Plan& plan : plans) plan->track = Track::neighbours();
+  return plans;
+}
+
+}  // namespace thinwire::gossip

@@ -1,0 +1,186 @@
+#include "transport/service.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/shared_error.h"
+
+namespace thinwire {
+
+Service::Service(Channels& channels, const Endpoint& endpoint, std::function<void()> wake)
+    : channels_(channels),
+      loop_(*endpoint.loop),
+      rank_(endpoint.rank),
+      size_(endpoint.size),
+      chunk_bytes_(endpoint.chunk_bytes),
+      wake_(std::move(wake)),
+      seen_off_(size_) {}
+
+std::exception_ptr Service::loss_of(int peer, bool unless_left) const {
+  const auto& departure = channels_.departure(peer);
+  if (!departure) return nullptr;
+  if (unless_left && departure->farewell) return nullptr;
+  return std::make_exception_ptr(
+      PeerLostError(peer, cat("rank ", rank_, " lost rank ", peer, ": ", departure->why)));
+}
+
+void Service::open(std::uint64_t address, std::shared_ptr<Handler> handler) {
+  if (error_) return handler->on_stop(error_);
+  lines_.resize(2 * size_);
+  handlers_.emplace(address, std::move(handler));
+}
+
+void Service::close(std::uint64_t address) {
+  std::erase_if(calls_, [&](const auto& entry) { return entry.second.address == address; });
+  handlers_.erase(address);
+  wake_();
+}
+
+void Service::call(int peer, std::uint64_t address, Message request, Duration patience,
+                   Answer answer) {
+  calls_.emplace(next_call_, Call{peer, address, loop_.now(), patience, std::move(answer)});
+  queue(peer, kRequests, {next_call_++, address}, request);
+}
+
+void Service::queue(int peer, int lane, Header header, const Message& message) {
+  header.body_size = message.body.size();
+  std::deque<Buffer>& frames = line(peer, lane).outgoing;
+  frames.push_back(pool().copy(ByteWriter().put(header).put_bytes(message.head).bytes()));
+  for (Buffer rest = message.body; rest.size() > 0; rest = rest.after(frames.back().size())) {
+    frames.push_back(rest.first(std::min(rest.size(), chunk_bytes_)));
+  }
+  wake_();
+}
+
+bool Service::pump() {
+  bool moved = false;
+  for (int peer = 0; !lines_.empty() && peer < size_; ++peer) {
+    for (const int lane : {kAnswers, kRequests}) moved |= receive(peer, lane);
+    for (const int lane : {kAnswers, kRequests}) moved |= send(peer, lane);
+    if (channels_.departure(peer)) see_off(peer);
+  }
+  return moved;
+}
+
+bool Service::send(int peer, int lane) {
+  std::deque<Buffer>& frames = line(peer, lane).outgoing;
+  const std::size_t before = frames.size();
+  for (; !frames.empty() && channels_.can_send(peer, lane); frames.pop_front()) {
+    channels_.send(peer, lane, std::move(frames.front()));
+  }
+  return frames.size() != before;
+}
+
+bool Service::receive(int peer, int lane) {
+  const std::size_t frames = channels_.available(peer, lane);
+  std::optional<Arriving>& arriving = line(peer, lane).arriving;
+  for (std::size_t i = 0; i < frames; ++i) {
+    const Buffer frame = channels_.take(peer, lane);
+    if (!arriving) {
+      arriving = begin(frame);
+    } else if (frame.on_device() ||
+               frame.size() > arriving->header.body_size - arriving->received) {
+      throw DecodeError(cat("rank ", peer, " sent a message that is longer than it announced"));
+    } else {
+      if (!arriving->refused)
+        std::ranges::copy(frame.bytes(), arriving->message.body.data() + arriving->received);
+      arriving->received += frame.size();
+    }
+    if (arriving->received < arriving->header.body_size) continue;
+    Arriving whole = *std::exchange(arriving, std::nullopt);
+    lane == kRequests ? serve(peer, std::move(whole)) : conclude(peer, std::move(whole));
+  }
+  return frames > 0;
+}
+
+Service::Arriving Service::begin(const Buffer& frame) const {
+  ByteReader reader(frame.on_device() ? std::span<const std::byte>() : frame.bytes(), "request");
+  Arriving arriving{reader.get<Header>()};
+  arriving.message.head.assign(reader.rest().begin(), reader.rest().end());
+  const auto handler = handlers_.find(arriving.header.address);
+  arriving.refused =
+      handler == handlers_.end() || arriving.header.body_size > handler->second->largest_body();
+  // Not from the pool, which may take it from what an engine has set aside for chunks.
+  if (!arriving.refused) arriving.message.body = Buffer::of_size(arriving.header.body_size);
+  return arriving;
+}
+
+void Service::serve(int peer, Arriving request) {
+  const Answer answer = [this, peer, header = request.header](Message message,
+                                                              const std::exception_ptr& error) {
+    if (error) {
+      ByteWriter writer;
+      put_error(writer, error, rank_);
+      message = {writer.take()};
+    }
+    queue(peer, kAnswers, {header.call, header.address, 0, error != nullptr}, message);
+  };
+  try {
+    const auto found = handlers_.find(request.header.address);
+    if (found == handlers_.end()) throw Error("what it was meant for no longer exists there");
+    if (request.refused) throw Error("it is too large");
+    const std::shared_ptr<Handler> handler = found->second;
+    handler->serve(peer, std::move(request.message), answer);
+  } catch (const std::exception& error) {
+    answer({}, std::make_exception_ptr(MismatchError(
+                   cat("rank ", rank_, " refused a request of rank ", peer, ": ", error.what()))));
+  }
+}
+
+void Service::conclude(int peer, Arriving answer) {
+  const auto found = calls_.find(answer.header.call);
+  if (found == calls_.end() || found->second.peer != peer) return;  // It came too late.
+  std::exception_ptr error;
+  if (answer.header.failed != 0) {
+    ByteReader reader(answer.message.head, "answer");
+    error = get_error(reader);
+  } else if (answer.refused) {
+    error = std::make_exception_ptr(DecodeError(cat("rank ", peer, "'s answer is too large")));
+  }
+  calls_.extract(found).mapped().answer(error ? Message() : std::move(answer.message), error);
+}
+
+void Service::see_off(int peer) {
+  for (const int lane : {kAnswers, kRequests}) {
+    line(peer, lane).outgoing.clear();
+    line(peer, lane).arriving.reset();
+  }
+  fail_calls([&](const Call& call) { return call.peer == peer ? loss_of(peer) : nullptr; });
+  if (seen_off_[peer]) return;
+  seen_off_[peer] = true;
+  for (const auto& [address, handler] : std::map(handlers_)) handler->on_departure(peer);
+}
+
+void Service::expire(Duration last_progress, Duration timeout) {
+  fail_calls([&](const Call& call) -> std::exception_ptr {
+    const Duration waited = loop_.now() - std::max(last_progress, call.begun + call.patience);
+    if (waited < timeout) return nullptr;
+    return std::make_exception_ptr(TimeoutError(cat("rank ", rank_, " waited ", describe(timeout),
+                                                    " for an answer from rank ", call.peer)));
+  });
+}
+
+void Service::fail_calls(const std::function<std::exception_ptr(const Call&)>& error_of) {
+  std::vector<std::pair<std::uint64_t, std::exception_ptr>> failed;
+  for (const auto& [number, call] : calls_) {
+    if (auto error = error_of(call)) failed.emplace_back(number, std::move(error));
+  }
+  for (const auto& [number, error] : failed) {  // An answer may make or drop other calls.
+    if (const auto call = calls_.extract(number)) call.mapped().answer({}, error);
+  }
+}
+
+bool Service::idle() const {
+  return std::ranges::all_of(handlers_, [](const auto& entry) { return entry.second->idle(); }) &&
+         std::ranges::all_of(lines_, [](const Line& line) { return line.outgoing.empty(); });
+}
+
+void Service::stop(const std::exception_ptr& error) {
+  if (error_) return;
+  error_ = error;
+  calls_.clear();
+  lines_.clear();
+  for (const auto& [address, handler] : std::exchange(handlers_, {})) handler->on_stop(error);
+}
+
+}  // namespace thinwire

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "transport/channels.h"
+
+namespace thinwire {
+
+/// Requests to ranks that make no call of their own. The event loop hands each to the handler at
+/// its address, whole, and carries the answer back. One that fails leaves the group as it was.
+/// All calls happen on the event loop.
+class Service {
+ public:
+  /// The last two lanes are its own.
+  static constexpr int kRequests = Channels::kLanes - 2;
+  static constexpr int kAnswers = Channels::kLanes - 1;
+
+  struct Message {
+    std::vector<std::byte> head;  ///< Small.
+    Buffer body;
+  };
+  /// With an error, the message is empty.
+  using Answer = std::function<void(Message, const std::exception_ptr& error)>;
+
+  class Handler {
+   public:
+    virtual ~Handler() = default;
+    /// Of a request or an answer. A larger one is refused before any memory is taken for it.
+    virtual std::size_t largest_body() const = 0;
+    /// It throws, or else calls `answer` once, now or later.
+    virtual void serve(int peer, Message request, Answer answer) = 0;
+    /// After the peer's last request.
+    virtual void on_departure(int peer) = 0;
+    /// The group has ended, and the service may be gone once this returns.
+    virtual void on_stop(const std::exception_ptr& error) = 0;
+    virtual bool idle() const = 0;
+  };
+
+  /// `wake` asks for a call of `pump`.
+  Service(Channels& channels, const Endpoint& endpoint, std::function<void()> wake);
+
+  EventLoop& loop() const { return loop_; }
+  const BufferPool& pool() const { return channels_.pool(); }
+  void wake() const { wake_(); }
+  /// A `PeerLostError` if the peer has gone, or else null. With `unless_left`, one that took its
+  /// leave does not count.
+  std::exception_ptr loss_of(int peer, bool unless_left = false) const;
+
+  void open(std::uint64_t address, std::shared_ptr<Handler> handler);
+  /// Drops the handler, and the answers that it was waiting for.
+  void close(std::uint64_t address);
+  /// From the handler at `address` to its like on `peer`, which may be this rank. That may hold the
+  /// answer back for `patience`.
+  void call(int peer, std::uint64_t address, Message request, Duration patience, Answer answer);
+
+  /// Moves what can move, and returns whether anything did.
+  bool pump();
+  /// Fails the calls that have waited for `timeout`, counting from `last_progress` at the earliest.
+  void expire(Duration last_progress, Duration timeout);
+  bool idle() const;
+  void stop(const std::exception_ptr& error);
+
+ private:
+  struct Header {
+    std::uint64_t call;
+    std::uint64_t address;
+    std::uint64_t body_size;
+    std::uint64_t failed;  // Then the head is the error.
+  };
+  struct Arriving {
+    Header header;
+    Message message;
+    std::size_t received = 0;
+    bool refused = false;
+  };
+  // One lane, to and from one peer.
+  struct Line {
+    std::deque<Buffer> outgoing;
+    std::optional<Arriving> arriving;
+  };
+  struct Call {
+    int peer;
+    std::uint64_t address;
+    Duration begun;
+    Duration patience;
+    Answer answer;
+  };
+
+  void queue(int peer, int lane, Header header, const Message& message);
+  bool send(int peer, int lane);
+  bool receive(int peer, int lane);
+  Arriving begin(const Buffer& frame) const;
+  void serve(int peer, Arriving request);
+  void conclude(int peer, Arriving answer);
+  void see_off(int peer);
+  /// Gives each call the error that `error_of` finds for it, if any.
+  void fail_calls(const std::function<std::exception_ptr(const Call&)>& error_of);
+  Line& line(int peer, int lane) { return lines_[2 * peer + lane - kRequests]; }
+
+  Channels& channels_;
+  EventLoop& loop_;
+  const int rank_;
+  const int size_;
+  const std::size_t chunk_bytes_;
+  std::function<void()> wake_;
+
+  std::map<std::uint64_t, std::shared_ptr<Handler>> handlers_;
+  std::vector<Line> lines_;  // Empty until a handler opens.
+  std::vector<bool> seen_off_;
+  std::map<std::uint64_t, Call> calls_;
+  std::uint64_t next_call_ = 0;
+  std::exception_ptr error_;
+};
+
+}  // namespace thinwire

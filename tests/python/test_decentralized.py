@@ -1,0 +1,502 @@
+"""The optimizers that gossip."""
+
+import copy
+import gc
+import io
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import thinwire as tw
+from ranks import DEADLINE, eventually, in_processes, in_threads, normal
+from thinwire import topology
+from thinwire.torch import decentralized
+from thinwire.torch.decentralized import (
+    AdaptThenCombine,
+    AdaptWithCombine,
+    ExactDiffusion,
+    GradientAllReduce,
+    GradientTracking,
+    PullGet,
+    PushDIGing,
+    PushSum,
+    WindowPut,
+    _buckets,
+)
+
+UNEVEN = topology.unweighted([[1, 1, 1], [0, 1, 1], [1, 0, 1]])
+RING = topology.ring(4)
+IN_STEP = [GradientAllReduce, AdaptWithCombine, AdaptThenCombine, ExactDiffusion, GradientTracking]
+METHODS = [*IN_STEP, WindowPut, PullGet, PushSum, PushDIGing]
+
+
+class Bowl(nn.Module):
+    """The gradient on rank r is (r + 1) * (x - r)."""
+
+    def __init__(self, rank):
+        super().__init__()
+        self.rank, self.x = rank, nn.Parameter(torch.zeros(3, dtype=torch.float64))
+
+    def forward(self):
+        return (self.rank + 1) / 2 * (self.x - self.rank).square().sum()
+
+
+def slope(xs):
+    return (np.arange(len(xs)) + 1) * (xs - np.arange(len(xs)))
+
+
+def descend(method, steps, matrix=RING, passes=1, lr=0.05, ranks_per_host=None, **options):
+    def body(group):
+        model, gossip = Bowl(group.rank), tw.Gossip(group, matrix)
+        if ranks_per_host:
+            gossip.set_machine_topology([[0.75, 0.25], [0.25, 0.75]])
+        own = {
+            key: value(group.rank) if key == "schedule" else value for key, value in options.items()
+        }
+        optimizer = method(torch.optim.SGD(model.parameters(), lr), model, gossip, **own)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            for _ in range(passes):
+                model().backward()
+            optimizer.step()
+            if options.get("barrier"):
+                group.barrier()  # So that no neighbour is ever a step ahead.
+        group.barrier()
+        return model.x[0].item()
+
+    return np.array(in_threads(len(matrix), body, ranks_per_host=ranks_per_host))
+
+
+def network(seed):
+    model = nn.Sequential(
+        nn.Linear(40, 64), nn.Tanh(), nn.Linear(64, 40), nn.Tanh(), nn.Linear(40, 2)
+    )
+    for number, parameter in enumerate(model.parameters()):
+        parameter.data = torch.from_numpy(normal(parameter.shape, (seed, number))) / 8
+    return model
+
+
+def loss_of(model, rank, step):
+    x = torch.from_numpy(normal((16, 40), (rank, step)))
+    return (model(x) - x[:, :2] - rank).square().mean()
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "expected"),
+    [
+        (GradientAllReduce, {}, 2),
+        (ExactDiffusion, {}, 2),
+        (GradientTracking, {}, 2),
+        (AdaptWithCombine, {}, (1.837572, 1.790209, 1.979910, 2.160570)),
+        (AdaptThenCombine, {}, (1.972487, 1.900523, 2.020278, 2.041408)),
+        (AdaptThenCombine, {"overlap": True}, (1.972487, 1.900523, 2.020278, 2.041408)),
+        (PushDIGing, {"matrix": UNEVEN}, 4 / 3),
+        *(
+            (method, {"barrier": True}, (1.837572, 1.790209, 1.979910, 2.160570))
+            for method in (WindowPut, PullGet, PushSum)
+        ),
+    ],
+)
+def test_where_each_method_ends(method, options, expected):
+    np.testing.assert_allclose(descend(method, 500, **options), expected, atol=1e-6)
+
+
+def test_the_first_steps():
+    np.testing.assert_allclose(
+        descend(ExactDiffusion, 2), (0.323611, 0.283333, 0.5625, 0.675556), atol=1e-6
+    )
+    np.testing.assert_allclose(
+        descend(GradientTracking, 2), (0.466667, 0.256667, 0.621667, 0.48), atol=1e-6
+    )
+    shares = (UNEVEN != 0) / (UNEVEN != 0).sum(1, keepdims=True)
+    u, p = np.zeros(3), np.ones(3)
+    for _ in range(7):
+        u, p = shares.T @ u - 0.05 * slope(u / p), shares.T @ p
+    np.testing.assert_allclose(descend(PushSum, 7, UNEVEN, barrier=True), u / p)
+
+
+@pytest.mark.parametrize("mix", ["global", "none", "hierarchical", "schedule"])
+def test_kinds_of_mixing(mix):
+    options = {"mix": mix}
+    matrices = [{"global": np.full((4, 4), 0.25), "none": np.eye(4)}.get(mix)] * 2
+    if mix == "hierarchical":
+        options["ranks_per_host"] = 2
+        matrices = [np.kron([[0.75, 0.25], [0.25, 0.75]], np.full((2, 2), 0.5))] * 2
+    if mix == "schedule":
+        options = {
+            "schedule": lambda rank: lambda step: topology.one_peer_exponential(4, rank, step)
+        }
+        matrices = [(np.eye(4) + np.roll(np.eye(4), distance, 1)) / 2 for distance in (1, 2)]
+    x = np.zeros(4)
+    for step in range(5):
+        x = matrices[step % 2].T @ x - 0.05 * slope(x)
+    np.testing.assert_allclose(descend(AdaptWithCombine, 5, **options), x)
+
+
+@pytest.mark.parametrize(
+    "method", [AdaptWithCombine, AdaptThenCombine, GradientAllReduce, WindowPut]
+)
+def test_local_steps(method):
+    def step(x, gain, mixes):
+        matrix = RING.T if mixes else np.eye(4)
+        if method is GradientAllReduce:
+            return x - gain * (slope(x).mean() if mixes else slope(x))
+        return (
+            matrix @ (x - gain * slope(x))
+            if method is AdaptThenCombine
+            else matrix @ x - gain * slope(x)
+        )
+
+    options = {"local_steps": 3} | ({"barrier": True} if method is WindowPut else {})
+    accumulated, stepped = np.zeros(4), np.zeros(4)
+    for number in range(1, 8):
+        accumulated, stepped = step(accumulated, 0.15, True), step(stepped, 0.05, number % 3 == 0)
+    np.testing.assert_allclose(descend(method, 7, passes=3, **options), accumulated)
+    np.testing.assert_allclose(descend(method, 7, **options), stepped)
+
+
+@pytest.mark.parametrize("method", [AdaptWithCombine, GradientAllReduce])
+def test_too_many_passes_warn_once_and_all_count(method):
+    with pytest.warns(UserWarning, match="without a step") as warned:
+        found = descend(method, 4, passes=3)
+    assert len(warned) == 4
+    np.testing.assert_allclose(found, descend(method, 4, lr=0.15))
+
+
+def regression(rank):
+    torch.set_num_threads(1)
+    sigma, truth = 1e-5, torch.from_numpy(normal((16, 3), 100))
+    x = torch.from_numpy(normal((1152, 16), rank))
+    y = x @ truth + sigma * torch.from_numpy(normal((1152, 3), 10 + rank))
+    results = {}
+    with tw.init() as group:
+        for method in (GradientAllReduce, AdaptWithCombine, AdaptThenCombine, WindowPut):
+            torch.manual_seed(rank)
+            model = nn.Linear(16, 3)
+            inner = torch.optim.Adam(model.parameters(), 0.01 * group.size)
+            decentralized.broadcast_parameters(model, group)
+            decentralized.broadcast_optimizer_state(inner, group)
+            optimizer, errors = method(inner, model, tw.Gossip(group)), []
+            for _ in range(50):
+                for batch in torch.randperm(1024).split(128):
+                    optimizer.zero_grad()
+                    nn.functional.mse_loss(model(x[batch]), y[batch]).backward()
+                    optimizer.step()
+                with torch.no_grad():
+                    squares = (model(x) - y).square() / sigma**2
+                errors.append(
+                    group.all_reduce(torch.stack([s.mean() for s in squares.split(1024)]), "mean")
+                )
+            results[method.__name__] = torch.stack(errors[-3:]).max().item()
+    return results
+
+
+def test_regression_reaches_the_noise():
+    for method, error in in_processes(4, regression)[0].items():
+        assert 0.9 < error < 1.5, method
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_alone_it_is_the_plain_optimizer(method):
+    def run(wrap):
+        model = network(0)
+        optimizer = wrap(torch.optim.AdamW(model.parameters()), model)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        for step in range(3):
+            optimizer.zero_grad()
+            loss_of(model, 0, step).backward()
+            optimizer.step()
+            scheduler.step()
+        return flat(model)
+
+    [wrapped] = in_threads(
+        1, lambda g: run(lambda inner, model: method(inner, model, tw.Gossip(g)))
+    )
+    assert torch.equal(wrapped, run(lambda inner, _: inner))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_with_a_codec_a_resumed_run_equals_an_unbroken_one(method):
+    def run(group, steps, saved=None):
+        model, options = network(0), {} if method in IN_STEP else {"barrier": True}
+        inner = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)
+        optimizer = method(
+            inner, model, tw.Gossip(group, topology.ring), codec="int4+ef", **options
+        )
+        if saved:
+            state = torch.load(io.BytesIO(saved[group.rank]), weights_only=True)
+            model.load_state_dict(state[0])
+            optimizer.load_state_dict(state[1])
+        for step in steps:
+            group.barrier()
+            optimizer.zero_grad()
+            loss_of(model, group.rank, step).backward()
+            optimizer.step()
+        group.barrier()
+        torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+        return flat(model), file.getvalue()
+
+    whole = in_threads(3, lambda group: run(group, range(6))[0])
+    half = in_threads(3, lambda group: run(group, range(3))[1])
+    assert all(
+        map(torch.equal, in_threads(3, lambda group: run(group, range(3, 6), half)[0]), whole)
+    )
+    assert not torch.equal(whole[0], flat(network(0)))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_one_ranks_overflow_spoils_nothing(method):
+    def body(group):
+        model, scaler = network(0), torch.amp.GradScaler("cpu", 1024)
+        optimizer = method(torch.optim.SGD(model.parameters(), 0.05), model, tw.Gossip(group))
+        for step in range(12):
+            optimizer.zero_grad()
+            blow = torch.inf if (group.rank, step) == (1, 1) else 1
+            scaler.scale(loss_of(model, 0, 0) * blow).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        group.barrier()
+        return (loss_of(model, 0, 0) / loss_of(network(0), 0, 0)).item(), scaler.get_scale()
+
+    (first, kept), (second, halved) = in_threads(2, body)
+    assert max(first, second) < 0.8
+    assert (kept, halved) == (512 if method is GradientAllReduce else 1024, 512)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_buckets_clipping_checkpoints_and_unused_parameters(reentrant, monkeypatch):
+    monkeypatch.setattr(_buckets, "_BUCKET", 100)
+
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = network(0)[:4], network(0)[4:]
+            self.sometimes = nn.Parameter(torch.ones(2))
+            self.first[0].bias.requires_grad_(False)
+
+        def forward(self, x):
+            hidden = self.first(self.first(x))
+            return checkpoint(self.last, hidden, use_reentrant=reentrant) * (
+                self.sometimes if x[0, 0] > 0 else 1
+            )
+
+    def train(model, optimizer, ranks):
+        for step in range(4):
+            optimizer.zero_grad(set_to_none=False)
+            (sum(loss_of(model, rank, step) for rank in ranks) / len(ranks)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return flat(model)
+
+    def body(group):
+        model = Odd()
+        optimizer = GradientAllReduce(
+            torch.optim.SGD(model.parameters(), 0.5), model, tw.Gossip(group)
+        )
+        return train(model, optimizer, [group.rank])
+
+    results, alone = in_threads(3, body), Odd()
+    assert torch.equal(results[0], results[2])
+    torch.testing.assert_close(
+        results[0], train(alone, torch.optim.SGD(alone.parameters(), 0.5), range(3))
+    )
+
+
+def test_overlap_changes_no_result_with_any_optimizer(monkeypatch):
+    monkeypatch.setattr(_buckets, "_BUCKET", 100)
+
+    def body(group, overlap):
+        model = network(group.rank)
+        inner = torch.optim.NAdam(
+            [{"params": model[0].parameters(), "lr": 0.1}, {"params": model[2:].parameters()}]
+        )
+        optimizer = AdaptThenCombine(inner, model, tw.Gossip(group), overlap=overlap, local_steps=2)
+        for step in range(0, 6, 2):
+            optimizer.zero_grad()
+            loss_of(model, group.rank, step).backward()
+            loss_of(model, group.rank, step + 1).backward()
+            if overlap:
+                with pytest.raises(RuntimeError, match="still being communicated"):
+                    optimizer.zero_grad()
+            optimizer.step()
+        result = flat(model)
+        if overlap:
+            loss_of(model, 0, 0).backward()
+            loss_of(model, 0, 0).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+            with pytest.raises(RuntimeError, match="overlap=False"):
+                optimizer.step()
+        return result
+
+    early, late = (in_threads(3, lambda group, on=on: body(group, on)) for on in (True, False))
+    assert all(map(torch.equal, early, late))
+
+
+def test_what_communicates_and_when():
+    def body(group):
+        first, second = network(group.rank), nn.ModuleDict({"own": nn.Linear(2, 2)})
+        first[0].weight.requires_grad_(False)
+        inner = torch.optim.SGD([*first.parameters(), *second.parameters()], 0)
+        optimizer = AdaptWithCombine(inner, [first, second], tw.Gossip(group))
+        before = group.stats()["operations"]
+        with torch.no_grad():
+            loss_of(first, 0, 0)
+        loss_of(first.eval(), 0, 0)
+        loss_of(copy.deepcopy(first).train(), 0, 0)
+        group.barrier()
+        assert group.stats()["operations"] == before + 1
+
+        second["own"](first.train()(torch.ones(40))).sum().backward()
+        eventually(lambda: group.stats()["operations"] == before + 2)  # With no step yet.
+        optimizer.step()
+        assert (group.stats()["operations"], optimizer.rounds) == (before + 2, 1)
+        optimizer.self_weight, optimizer.src = 3, {1 - group.rank: -1}
+        optimizer.step()
+        return first
+
+    for rank, model in enumerate(in_threads(2, body)):
+        assert torch.equal(model[0].weight, network(rank)[0].weight)
+        torch.testing.assert_close(model[2].weight, network(0)[2].weight + network(1)[2].weight)
+
+
+def test_defaults_and_refusals():
+    def body(group):
+        gossip, model = tw.Gossip(group), network(0)
+        inner = torch.optim.SGD(model.parameters(), 0.1)
+        pushing = PushSum(inner, model, gossip, prefix="a/")
+        assert (pushing.self_weight, pushing.barrier) == (1 / 3, True)
+        assert pushing.dst == dict.fromkeys(gossip.destinations, 1 / 3)
+        assert not WindowPut(inner, model, gossip).barrier
+        gc.collect()
+        assert list(gossip.windows) == sorted(f"a/{name}" for name, _ in model.named_parameters())
+        pushing.free()
+        assert not gossip.windows
+
+        for message, mistake in {
+            "lr must be": lambda: ExactDiffusion.over_batches(model, gossip, -1),
+            "did you mean 'global'": lambda: AdaptWithCombine(inner, model, gossip, mix="globe"),
+            "none of the models": lambda: AdaptWithCombine(inner, model[0], gossip),
+            "two models have": lambda: AdaptWithCombine(inner, [model, network(1)], gossip),
+            "local_steps": lambda: PullGet(inner, model, gossip, local_steps=0),
+        }.items():
+            with pytest.raises(ValueError, match=message):
+                mistake()
+        scaled = ExactDiffusion.over_batches(model, gossip, 0.6, 3)
+        return scaled.param_groups[0]["lr"], scaled.local_steps
+
+    with pytest.warns(UserWarning, match="not symmetric"):
+        assert in_threads(4, body) == [(pytest.approx(0.05), 3)] * 4
+
+
+def test_push_sum_waits_for_nobody_and_keeps_the_mean():
+    def body(group):
+        model, gossip = network(group.rank), tw.Gossip(group, UNEVEN)
+        optimizer = PushSum(torch.optim.SGD(model.parameters(), 0), model, gossip, barrier=False)
+        if group.rank == 2:  # It takes no step until the others have taken several.
+            group.barrier()
+        for step in range(60):
+            if group.rank != 2 and step == 5:
+                group.barrier()
+            optimizer.barrier = step >= 10
+            optimizer.step()
+            time.sleep(0.001 * group.rank)
+        optimizer.free()
+        return flat(model)
+
+    for found in in_threads(3, body):
+        torch.testing.assert_close(found, sum(flat(network(rank)) for rank in range(3)) / 3)
+
+
+def test_broadcast_and_average_of_parameters():
+    def body(group):
+        model = nn.Sequential(network(group.rank), nn.BatchNorm1d(2))
+        for step in range(1 + group.rank):
+            loss_of(model, group.rank, step)
+        own, other = copy.deepcopy(model), network(group.rank)
+        decentralized.broadcast_parameters(model, group, src=2)
+        decentralized.average_parameters(other.named_parameters(), group)
+        return own.state_dict(), model.state_dict(), flat(other)
+
+    results = in_threads(3, body)
+    for _, state, mean in results:
+        torch.testing.assert_close(state, results[2][0], rtol=0, atol=0)
+        torch.testing.assert_close(mean, sum(flat(network(rank)) for rank in range(3)) / 3)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.LBFGS, torch.optim.SGD])
+def test_broadcast_of_optimizer_state(kind):
+    def body(group):
+        model = network(0)
+        optimizer = kind(model.parameters(), lr=0.1 + group.rank / 7)
+        if group.rank == 1:
+            for step in range(2):
+                optimizer.step(lambda s=step: (loss := loss_of(model, 0, s)).backward() or loss)
+            optimizer.param_groups[0]["mine"] = (np.float32(0.1), {3: None}, "text", 2**70, -np.inf)
+        decentralized.broadcast_optimizer_state(optimizer, group, src=1)
+        assert group.rank == 1 or torch.equal(flat(model), flat(network(0)))
+        state = copy.deepcopy(optimizer.state_dict())
+        optimizer.param_groups[0]["mine"] = object()
+        with pytest.raises(TypeError, match="holds a object"):
+            decentralized.broadcast_optimizer_state(optimizer, group)
+        return state
+
+    fresh, root = in_threads(2, body)
+    assert repr(fresh["param_groups"]) == repr(root["param_groups"])
+    assert repr(fresh["state"]) == repr(root["state"])
+    torch.testing.assert_close(fresh["state"], root["state"], rtol=0, atol=0)
+
+
+def test_the_warm_up():
+    optimizer = torch.optim.SGD([{"params": [torch.zeros(1)]}, {"params": [torch.zeros(1)]}], 1)
+    schedule, rates = decentralized.WarmUp(optimizer, ranks=4, batches=100), []
+    for _ in range(8001):
+        rates.append(optimizer.param_groups[1]["lr"])
+        optimizer.step()
+        schedule.step()
+    found = [rates[batch] for batch in (0, 249, 499, 2999, 3000, 6000, 8000)]
+    assert found == pytest.approx([0.012575, 0.03125, 0.05, 0.05, 0.005, 0.0005, 0.00005])
+
+
+def test_spans_for_each_parameter(tmp_path):
+    def body(group):
+        model = network(0)
+        optimizer = AdaptWithCombine(
+            torch.optim.SGD(model.parameters(), 0.1), model, tw.Gossip(group)
+        )
+        for on in (False, True, False):
+            optimizer.trace_parameters = on
+            loss_of(model, 0, 0).backward()
+            optimizer.step()
+
+    tw.trace.start(tmp_path / "t")
+    try:
+        in_threads(1, body)
+    finally:
+        tw.trace.stop()
+    names = [e["name"] for e in json.loads((tmp_path / "t0.json").read_text()) if e["ph"] == "B"]
+    assert names.count("forward") == names.count("gradient") == 6
+
+
+def test_the_example_learns_digits_that_a_rank_never_sees():
+    example = Path(__file__).parents[2] / "examples" / "decentralized.py"
+    command = [sys.executable, "-m", "thinwire", "run", "-n", "4", example]
+    command += ["--methods", "alone", "adapt-with-combine", "push-sum", "--steps", "500"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=DEADLINE)
+    alone, *others = (
+        float(line.split("%")[0].split()[-1]) for line in done.stdout.splitlines() if "%" in line
+    )
+    assert alone < 40
+    assert len(others) == 2
+    assert min(others) > 85
