@@ -7,6 +7,7 @@ thinwire run -n 4 examples/decentralized.py --codec int4
 import argparse
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from sklearn.datasets import load_digits
@@ -15,7 +16,7 @@ from torch import nn
 import thinwire as tw
 from thinwire.torch import decentralized
 
-METHODS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+METHODS: dict[str, Callable[..., Any]] = {
     "alone": partial(decentralized.AdaptWithCombine, mix="none"),
     "gradient-all-reduce": decentralized.GradientAllReduce,
     "adapt-with-combine": decentralized.AdaptWithCombine,
@@ -58,8 +59,7 @@ with tw.init() as group:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
-        if hasattr(optimizer, "free"):
-            optimizer.free()
+        optimizer.free()
 
         with torch.no_grad():
             accuracy = (model(images[held_out]).argmax(1) == labels[held_out]).float().mean()

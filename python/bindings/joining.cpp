@@ -76,6 +76,7 @@ void bind_joining(nb::module_& module) {
       .def_rw("token", &Rendezvous::token)
       .def_rw("address", &Rendezvous::address);
   module.def("has_mpi", has_mpi, "Whether this build has the engine 'mpi'.");
+  module.def("launched_rank", [] { return Rendezvous::from_environment().rank; });
   module.def("host_id", host_id);
   module.def("default_engine", default_engine);
   module.def("join_environment", join_environment);

@@ -130,7 +130,8 @@ def _job_environment(ranks: int, port: int, hosts: Hosts | None) -> dict[str, st
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("TORCHELASTIC_", "THINWIRE_"))  # These would be an outer job's.
+        # These would be an outer job's.
+        if not name.startswith(("TORCHELASTIC_", "THINWIRE_")) or name == "THINWIRE_TRACE"
     }
     defaults = {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),

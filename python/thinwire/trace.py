@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from thinwire import _core
 from thinwire._arguments import as_int
 from thinwire._core import trace as _trace
 
@@ -21,8 +22,9 @@ _FIRST_TRACK = 10_000
 """Above every rank, as Perfetto numbers processes and threads together."""
 
 
-def start(prefix: str | os.PathLike[str], rank: int = 0) -> None:
-    """Record this process into ``<prefix><rank>.json``, in place of any earlier trace."""
+def start(prefix: str | os.PathLike[str], rank: int | None = None) -> None:
+    """Record this process into ``<prefix><rank>.json``. The rank defaults to the launcher's."""
+    rank = _core.launched_rank() if rank is None else rank
     _trace.start(os.fspath(prefix), as_int(rank))
 
 

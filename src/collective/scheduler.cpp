@@ -100,6 +100,7 @@ Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
       rank_(endpoint.rank),
       size_(endpoint.size),
       timeout_(options.timeout),
+      heartbeat_timeout_(options.heartbeat_timeout),
       on_failure_(endpoint.on_failure),
       channels_(endpoint, {endpoint.chunk_bytes, options.heartbeat_timeout}),
       service_(channels_, endpoint, [this] { wake(); }) {
@@ -384,7 +385,7 @@ void Scheduler::watch_progress() {
   after(timeout_ / kChecksPerTimeout, &Scheduler::watch_progress);
   const std::uint64_t odometer = channels_.odometer();
   if (std::exchange(odometer_, odometer) != odometer) last_progress_ = last_traffic_ = loop_.now();
-  service_.expire(last_traffic_, timeout_);
+  service_.expire(last_traffic_, timeout_ + heartbeat_timeout_);
   if (running_.empty() || loop_.now() - last_progress_ < timeout_) return;
   const Operation& stuck = *running_.front().operation;
   fail(std::make_exception_ptr(TimeoutError(cat("rank ", rank_, " waited ", describe(timeout_),

@@ -75,6 +75,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   const int rank_;
   const int size_;
   const Duration timeout_;
+  const Duration heartbeat_timeout_;
   std::vector<int> others_;
   std::function<void()> on_failure_;
   Channels channels_;

@@ -58,7 +58,8 @@ File::File(const std::string& path, int rank) : file_(std::fopen(path.c_str(), "
     throw std::invalid_argument(cat("cannot write the trace ", path, ": ", std::strerror(errno)));
   const Duration date = std::chrono::system_clock::now().time_since_epoch();
   unwritten_ = cat("[\n", R"({"name":"thinwire","ph":"M","pid":0,"tid":0,"args":{"rank":)", rank,
-                   R"(,"clock_offset":)", (date.count() - now()) / 1000, "}}");
+                   R"(,"started":)", date.count() / 1000, R"(,"clock_offset":)",
+                   (date.count() - now()) / 1000, "}}");
   flush();
   writer_ = std::thread([this] {
     std::unique_lock lock(mutex_);

@@ -42,6 +42,7 @@ struct Mix {
 
   std::vector<int> ranks;
   std::vector<double> weights;
+  Weights outgoing;  // With those that the destinations apply, where copies are kept by edge.
 };
 
 TensorView view_of(const Operand& residual, const TensorView& like) {
@@ -110,6 +111,12 @@ class Averaging {
           return contents_[{from, to}];
         },
         [mix = mix_](int source, double weight) { mix->weights[mix->place_of(source)] *= weight; });
+    if (by_edge_) {
+      mix_->outgoing = *exchange_.round.destinations;
+      add_returned_weights(*operation_, exchange_, [mix = mix_](int peer, double weight) {
+        mix->outgoing[peer] *= weight;
+      });
+    }
 
     carry(exact_, {.to = with_self(destinations())}, {.own_place = 0, .outgoing = Hop::kOut});
     carry(exact_, {.from = mix_->ranks}, {.weights = mix_->weights, .store = true});
@@ -166,11 +173,12 @@ class Averaging {
       for (const int to : route.to) contents_[{route.from, to}] += text;
       return copy;
     };
-    std::vector<const Member*> own;
+    by_edge_ |= !shared;
+    std::vector<std::pair<int, const Member*>> own;
     std::vector<std::pair<int, const Member*>> others;
     for (const int peer : destinations()) {
       if (own.empty() || !shared)
-        own.push_back(&follow({rank_, shared ? destinations() : std::vector{peer}}));
+        own.emplace_back(peer, &follow({rank_, shared ? destinations() : std::vector{peer}}));
     }
     for (const int peer : sources()) {
       others.emplace_back(
@@ -179,16 +187,21 @@ class Averaging {
     if (tensor.x.count() == 0) return;
 
     const double given = rate * (1 - exchange_.round.self);
-    concluding_.push_back(Pass::single([&tensor, own, others, rate, given, mix = mix_] {
+    concluding_.push_back(Pass::single([&tensor, own, others, rate, given, shared, mix = mix_] {
       const auto copy_in = [&](const Member* feed) {
         return view_of(*feed->call.feedback().after, tensor.x);
       };
       std::vector<Summand> terms;
       terms.reserve(own.size() + others.size() + 1);
-      for (const Member* feed : own) terms.push_back({copy_in(feed), -given / std::ssize(own)});
+      double untaken = given;
+      for (const auto& [peer, feed] : own) {
+        const double taken = shared ? given : rate * mix->outgoing[peer];
+        terms.push_back({copy_in(feed), -taken});
+        untaken -= taken;
+      }
       for (const auto& [peer, feed] : others)
         terms.push_back({copy_in(feed), rate * mix->weights[mix->place_of(peer)]});
-      terms.push_back({tensor.x, own.empty() ? 1 - given : 1});  // Once the rest has cancelled.
+      terms.push_back({tensor.x, 1 - untaken});  // Once the rest has cancelled.
       weighted_sum(tensor.out, terms);
     }));
   }
@@ -252,6 +265,7 @@ class Averaging {
   std::set<std::string> keys_;
   std::map<std::pair<int, int>, std::string> contents_;
 
+  bool by_edge_ = false;
   Members exact_;
   std::map<Route, Members> feeds_;
   Shipping shipping_;

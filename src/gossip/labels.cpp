@@ -98,4 +98,20 @@ void add_labels(Operation& operation, const PlanContext& context, const Exchange
   }
 }
 
+void add_returned_weights(Operation& operation, const Exchange& exchange,
+                          const OnWeight& on_weight) {
+  for (const auto& [peer, weight] : exchange.round.sources)
+    operation.stages.push_back({{telling({peer}, ByteWriter().put(weight))}});
+  for (const int peer : ranks_in(*exchange.round.destinations)) {
+    const auto run = [=](std::span<const Buffer> messages, auto& /*pool*/) {
+      ByteReader reader(messages[0].bytes(), "weight of a neighbour");
+      const auto weight = reader.get<double>();
+      if (!reader.rest().empty()) throw MismatchError(cat("rank ", peer, " is in another call"));
+      on_weight(peer, weight);
+      return Buffer();
+    };
+    operation.stages.push_back({{{.from = {peer}, .in = kNeighbours, .turns = 1, .run = run}}});
+  }
+}
+
 }  // namespace thinwire::gossip

@@ -130,7 +130,8 @@ std::vector<Parcel> WindowMemory::pack(const TensorView& t, std::vector<Delivery
     const Codec& codec = delivery.codec;
     const Key sent{Use::kSent, delivery.peer};
     std::optional<Parcel> parcel;
-    if (codec.exact()) {
+    const bool owes = adds && cells_.contains({Use::kOwed, delivery.peer});
+    if (codec.exact() && !owes) {
       // It goes whole.
     } else if (!adds) {
       parcel = pack_difference(sent, {t}, codec, consensus_rate(codec, t.shape()) < 1);
@@ -165,6 +166,8 @@ void WindowMemory::settle(const TensorView& t, double self_weight,
     if (conserves && (by_copy || !delivery.arrived)) kept[0].weight += delivery.weight;
     if (!delivery.arrived) {
       cells_.erase(sent);
+    } else if (delivery.owed && delivery.codec.exact()) {
+      cells_.erase({Use::kOwed, delivery.peer});
     } else if (delivery.owed) {
       cell({Use::kOwed, delivery.peer}).values = *delivery.owed;
     } else if (conserves && by_copy) {

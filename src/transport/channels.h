@@ -55,6 +55,7 @@ class Channels final : Transport::Receiver {
 
   /// Sends a last message. Each peer answers by closing, which shows that it has everything.
   void leave(const Buffer& farewell);
+  void disconnect(int peer, const std::string& why) { drop(peer, {why}); }
   void disconnect_all();
   bool alone() const;
 

@@ -145,28 +145,24 @@ void Service::see_off(int peer) {
     line(peer, lane).outgoing.clear();
     line(peer, lane).arriving.reset();
   }
-  fail_calls([&](const Call& call) { return call.peer == peer ? loss_of(peer) : nullptr; });
+  std::vector<std::uint64_t> failed;
+  for (const auto& [number, call] : calls_) {
+    if (call.peer == peer) failed.push_back(number);
+  }
+  for (const std::uint64_t number : failed) {  // An answer may make or drop other calls.
+    if (const auto call = calls_.extract(number)) call.mapped().answer({}, loss_of(peer));
+  }
   if (seen_off_[peer]) return;
   seen_off_[peer] = true;
   for (const auto& [address, handler] : std::map(handlers_)) handler->on_departure(peer);
 }
 
 void Service::expire(Duration last_progress, Duration timeout) {
-  fail_calls([&](const Call& call) -> std::exception_ptr {
-    const Duration waited = loop_.now() - std::max(last_progress, call.begun + call.patience);
-    if (waited < timeout) return nullptr;
-    return std::make_exception_ptr(TimeoutError(cat("rank ", rank_, " waited ", describe(timeout),
-                                                    " for an answer from rank ", call.peer)));
-  });
-}
-
-void Service::fail_calls(const std::function<std::exception_ptr(const Call&)>& error_of) {
-  std::vector<std::pair<std::uint64_t, std::exception_ptr>> failed;
   for (const auto& [number, call] : calls_) {
-    if (auto error = error_of(call)) failed.emplace_back(number, std::move(error));
-  }
-  for (const auto& [number, error] : failed) {  // An answer may make or drop other calls.
-    if (const auto call = calls_.extract(number)) call.mapped().answer({}, error);
+    const Duration waited = loop_.now() - std::max(last_progress, call.begun + call.patience);
+    if (waited < timeout || call.peer == rank_ || channels_.departure(call.peer)) continue;
+    channels_.disconnect(call.peer, cat("it has not answered for ", describe(timeout)));
+    wake_();
   }
 }
 

@@ -56,7 +56,9 @@ class Service {
 
   /// Moves what can move, and returns whether anything did.
   bool pump();
-  /// Fails the calls that have waited for `timeout`, counting from `last_progress` at the earliest.
+  /// Gives up on peers that have left a call unanswered for `timeout`, counting from
+  /// `last_progress` at the earliest. Failing only the call would not do, as it might yet be
+  /// carried out.
   void expire(Duration last_progress, Duration timeout);
   bool idle() const;
   void stop(const std::exception_ptr& error);
@@ -94,8 +96,6 @@ class Service {
   void serve(int peer, Arriving request);
   void conclude(int peer, Arriving answer);
   void see_off(int peer);
-  /// Gives each call the error that `error_of` finds for it, if any.
-  void fail_calls(const std::function<std::exception_ptr(const Call&)>& error_of);
   Line& line(int peer, int lane) { return lines_[2 * peer + lane - kRequests]; }
 
   Channels& channels_;

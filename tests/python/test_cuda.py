@@ -128,6 +128,26 @@ def test_encoding_and_decoding(kind):
     in_processes(1, coding, kind)
 
 
+def gossiping(rank, kind):
+    with tw.init() as group:
+        gossip, on_host = tw.Gossip(group), normal((30, 50), rank)
+        on_device = placed(kind, on_host.copy())
+        for name, x in (("host", on_host), ("device", on_device)):
+            gossip.average(x, codec="int8", key=name)
+            window = gossip.window(name, x, codec="int4")
+            window.put()
+            group.barrier()
+            window.update()
+            window.free()
+        assert same(on_device, on_host)
+        assert not same(on_device, normal((30, 50), rank))
+
+
+@on_each_device
+def test_gossip(kind):
+    in_processes(2, gossiping, kind)
+
+
 def exchanging(rank, kind, engine):
     """Rank 1 stays on the CPU."""
     results = []

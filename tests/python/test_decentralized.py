@@ -67,8 +67,6 @@ def descend(method, steps, matrix=RING, passes=1, lr=0.05, ranks_per_host=None, 
             for _ in range(passes):
                 model().backward()
             optimizer.step()
-            if options.get("barrier"):
-                group.barrier()  # So that no neighbour is ever a step ahead.
         group.barrier()
         return model.x[0].item()
 
@@ -175,6 +173,10 @@ def test_too_many_passes_warn_once_and_all_count(method):
     np.testing.assert_allclose(found, descend(method, 4, lr=0.15))
 
 
+def unmixed(*arguments):
+    return AdaptWithCombine(*arguments, mix="none")
+
+
 def regression(rank):
     torch.set_num_threads(1)
     sigma, truth = 1e-5, torch.from_numpy(normal((16, 3), 100))
@@ -182,7 +184,7 @@ def regression(rank):
     y = x @ truth + sigma * torch.from_numpy(normal((1152, 3), 10 + rank))
     results = {}
     with tw.init() as group:
-        for method in (GradientAllReduce, AdaptWithCombine, AdaptThenCombine, WindowPut):
+        for method in (GradientAllReduce, AdaptWithCombine, AdaptThenCombine, WindowPut, unmixed):
             torch.manual_seed(rank)
             model = nn.Linear(16, 3)
             inner = torch.optim.Adam(model.parameters(), 0.01 * group.size)
@@ -205,7 +207,7 @@ def regression(rank):
 
 def test_regression_reaches_the_noise():
     for method, error in in_processes(4, regression)[0].items():
-        assert 0.9 < error < 1.5, method
+        assert 0.9 < error < (2 if method == "unmixed" else 1.5), method
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -236,15 +238,15 @@ def test_with_a_codec_a_resumed_run_equals_an_unbroken_one(method):
             inner, model, tw.Gossip(group, topology.ring), codec="int4+ef", **options
         )
         if saved:
+            time.sleep(0.05 * group.rank)
             state = torch.load(io.BytesIO(saved[group.rank]), weights_only=True)
             model.load_state_dict(state[0])
             optimizer.load_state_dict(state[1])
         for step in steps:
-            group.barrier()
             optimizer.zero_grad()
             loss_of(model, group.rank, step).backward()
             optimizer.step()
-        group.barrier()
+        time.sleep(0.05 * group.rank)
         torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
         return flat(model), file.getvalue()
 
@@ -417,6 +419,80 @@ def test_push_sum_waits_for_nobody_and_keeps_the_mean():
 
     for found in in_threads(3, body):
         torch.testing.assert_close(found, sum(flat(network(rank)) for rank in range(3)) / 3)
+
+
+@pytest.mark.parametrize("pause", [0, 300])
+def test_push_sum_learns_beside_a_straggler(pause):
+    def body(group):
+        model = network(0)
+        descent = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = PushSum(descent, model, tw.Gossip(group), barrier=False)
+        for step in range(pause + 100):
+            if group.rank != 0 or (step >= pause and step % 5 == 0):
+                optimizer.zero_grad()
+                loss_of(model, 0, 1000 * group.rank + step).backward()
+                optimizer.step()
+            if step >= pause:
+                group.barrier()
+        optimizer.free()
+        return (loss_of(model, 0, 9999) / loss_of(network(0), 0, 9999)).item()
+
+    assert max(in_threads(4, body)) < 0.1
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("how", ["after a pass", "to data"])
+def test_what_the_user_writes_is_kept(method, how):
+    def body(group):
+        model = network(group.rank)
+        optimizer = method(torch.optim.SGD(model.parameters(), 0), model, tw.Gossip(group))
+        if how == "after a pass" and method not in (WindowPut, PullGet):
+            loss_of(model, 0, 0)
+        for parameter in model.parameters():
+            parameter.data = torch.full_like(parameter, 7.0 + (how == "to data") * group.rank)
+        time.sleep(0.1 * group.rank)
+        for _ in range(30):
+            optimizer.step()
+            optimizer.barrier = True
+        optimizer.free()
+        return flat(model)
+
+    first, second = in_threads(2, body)
+    assert 7 - 1e-4 < first.min() <= first.max() < 8
+    if method is not GradientAllReduce:
+        torch.testing.assert_close(first, second)
+
+
+def test_evaluation_passes_are_the_ranks_own_affair():
+    def body(group):
+        model = network(0)
+        descent, gossip = torch.optim.SGD(model.parameters(), 1), tw.Gossip(group)
+        wrappers = [
+            GradientAllReduce(descent, model, gossip),
+            AdaptThenCombine(descent, model, gossip, overlap=True),
+        ]
+        if group.rank == 0:
+            loss_of(model.eval(), 0, 0).backward()
+        group.barrier()
+        return torch.equal(flat(model), flat(network(0))) and len(wrappers)
+
+    assert in_threads(2, body) == [2, 2]
+
+
+@pytest.mark.parametrize("method", [GradientAllReduce, GradientTracking, AdaptWithCombine])
+def test_sparse_adam(method):
+    def body(group):
+        model = nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=True)
+        with pytest.raises(ValueError, match="L-BFGS"):
+            method(torch.optim.LBFGS(model.parameters()), model, gossip := tw.Gossip(group))
+        optimizer = method(torch.optim.SparseAdam(model.parameters(), 0.1), model, gossip)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.tensor([group.rank])).sum().backward()
+            optimizer.step()
+        return (model.weight[:, 0] < 1).tolist()
+
+    assert in_threads(2, body) == [[True, True, False, False, False]] * 2
 
 
 def test_broadcast_and_average_of_parameters():

@@ -334,6 +334,22 @@ def test_each_edge_and_tensor_has_its_own_codec():
         np.testing.assert_allclose([xs[position] for xs in results], [mean] * 4, atol=1e-5)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_copies_by_edge_keep_the_mean_under_unequal_weights(dynamic):
+    def body(group):
+        gossip, x = tw.Gossip(group, topology.mesh), normal(2000, group.rank)
+        own = topology.round_of(topology.mesh(6), group.rank)
+        for _ in range(10):
+            gossip.average(
+                x, codec="eden1", key="x", **own if dynamic else {"edge_codecs": {(0, 1): "int4"}}
+            )
+        return x
+
+    np.testing.assert_allclose(
+        sum(in_threads(6, body)), sum(normal(2000, r) for r in range(6)), atol=1e-5
+    )
+
+
 @pytest.mark.parametrize("codec", ["int8", "eden1"])
 def test_lossy_on_changing_neighbours(codec):
     def body(group):

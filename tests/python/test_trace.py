@@ -1,6 +1,7 @@
 """The timeline."""
 
 import json
+import os
 import subprocess
 import sys
 from collections import defaultdict
@@ -99,6 +100,8 @@ def test_a_traced_job_and_its_merged_file(tmp_path, capsys):
         assert {thread for _, thread in tracks} == {1, 2, 3}
     assert "wait" in names_in(files[0], "gradient")
 
+    (tmp_path / "run-4.json").write_text("An earlier run had more ranks.")
+    os.utime(tmp_path / "run-4.json", (0, 0))
     assert main(["trace", str(tmp_path / "run-"), "-o", str(tmp_path / "all.json")]) == 0
     assert "of 4 ranks" in capsys.readouterr().out
     events = json.loads((tmp_path / "all.json").read_text())["traceEvents"]

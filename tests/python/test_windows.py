@@ -310,7 +310,9 @@ def test_lossy_puts_and_gets_come_to_agree(call, codec):
     xs, sent = zip(*in_threads(4, body), strict=True)
     assert max(sent) < 0.4 * 150 * 2 * xs[0].nbytes
     assert squared_error(xs, [xs[0]] * 4) < 1e-6
-    assert squared_error(xs[0], np.mean([normal((64, 96), rank) for rank in range(4)], 0)) < 1
+    assert squared_error(xs[0], np.mean([normal((64, 96), rank) for rank in range(4)], 0)) < (
+        1e-3 if codec == "int8" else 0.6
+    )
 
 
 def test_a_lossy_accumulate_makes_up_for_what_it_lost():
@@ -325,6 +327,42 @@ def test_a_lossy_accumulate_makes_up_for_what_it_lost():
 
     total = sum(normal(500, step, np.float64) for step in range(20))
     np.testing.assert_allclose(in_threads(2, body), [total] * 2, atol=1e-9)
+
+
+def test_an_exact_accumulate_settles_what_is_owed():
+    def body(group):
+        window = tw.Gossip(group).window("w", np.zeros(500), zero_init=True)
+        window.accumulate(normal(500, 0, np.float64), codec="sign")
+        window.accumulate(np.ones(500))
+        group.barrier()
+        return window.collect()
+
+    np.testing.assert_allclose(in_threads(2, body), [normal(500, 0, np.float64) + 1] * 2)
+
+
+def pushing_to_a_paused_peer(rank):
+    with tw.init(timeout=3) as group:
+        window = tw.Gossip(group).window("w", np.ones(3), True, True)
+        tell()
+        if rank == 0:
+            time.sleep(1)
+            window.accumulate(None, 0.5, {1: 0.5})
+        else:
+            eventually(lambda: window.versions[0])
+        window.collect()
+        time.sleep(0.5)
+        return window.p
+
+
+def test_a_pause_longer_than_the_timeout_loses_no_mass():
+    with Job(2) as job:
+        for rank in range(2):
+            job.start(rank, pushing_to_a_paused_peer)
+        job.receive(0), job.receive(1)
+        os.kill(job.pid(1), signal.SIGSTOP)
+        time.sleep(5)
+        os.kill(job.pid(1), signal.SIGCONT)
+        assert (job.result(0), job.result(1)) == (0.5, 1.5)
 
 
 @pytest.mark.parametrize("call", ["put", "accumulate"])

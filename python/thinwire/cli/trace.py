@@ -8,6 +8,9 @@ from pathlib import Path
 
 from thinwire import trace
 
+_SLACK = 1.0
+"""Seconds by which the clocks of a job may differ."""
+
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser = add_parser(
@@ -45,4 +48,14 @@ def _files_of(source: str) -> list[Path]:
     pattern = re.compile(re.escape(first.name[:-1]) + r"\d+\.json")
     if not (found := [path for path in first.parent.glob("*") if pattern.fullmatch(path.name)]):
         raise ValueError(f"there is no file {source}, nor any like {source}0.json")
-    return sorted(found, key=lambda path: (len(path.name), path.name))
+    latest = max(map(_started, found))
+    stale = [path for path in found if path.stat().st_mtime < latest - _SLACK]
+    for path in stale:
+        print(f"Leaving out {path}, which is from an earlier run.")
+    return sorted(set(found) - set(stale), key=lambda path: (len(path.name), path.name))
+
+
+def _started(path: Path) -> float:
+    with path.open("rb") as file:
+        found = re.search(rb'"started":(\d+)', file.read(200))
+    return int(found[1]) / 1e6 if found else 0

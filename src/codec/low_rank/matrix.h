@@ -16,9 +16,9 @@ struct Rows {
   /// The part that has this place as its corner.
   Rows from(std::size_t row, std::size_t column) const { return {(*this)[row] + column, stride}; }
   template <std::same_as<const T> Const>
-  operator Rows<Const>() const {
+  operator Rows<Const>() const {  // NOLINT(google-explicit-constructor)
     return {data, stride};
-  }  // NOLINT(google-explicit-constructor)
+  }
 
   T* data = nullptr;
   std::size_t stride = 0;

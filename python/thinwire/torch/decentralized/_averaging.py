@@ -18,16 +18,19 @@ if TYPE_CHECKING:
 class AdaptWithCombine(Mixing):
     """``x = Mix(x) - lr * g(x)``. The mixing runs beside the backward pass."""
 
+    _sent: Tensors
     _mixed: Tensors
 
     def _start(self) -> None:
-        self._mixed = {p: torch.empty_like(p.tensor) for p in self._parameters}
-        self._start_mixing({p: p.tensor for p in self._mixed}, outs=self._mixed)
+        self._sent = {p: p.tensor.clone() for p in self._parameters}
+        self._mixed = {p: torch.empty_like(x) for p, x in self._sent.items()}
+        self._start_mixing(self._sent, outs=self._mixed)
 
     def _take_mixed(self) -> None:
         for parameter, mixed in self._mixed.items():
-            parameter.tensor.copy_(mixed)
-        self._mixed = {}
+            now = parameter.tensor  # What the user has written to it since the pass is kept.
+            now.copy_(torch.where(now == self._sent[parameter], mixed, now))
+        self._sent = self._mixed = {}
 
     def _step(self, communicates: bool, finite: bool) -> None:
         if communicates:

@@ -39,6 +39,7 @@ class GradientAllReduce(Wrapper):
         super().__init__(optimizer, model, gossip, **options)
         self._means = _Means(self._all, gossip.group, scaler)
         self._buckets = Buckets([])
+        self._scaler_saw_means = False
 
     def _start(self) -> None:
         self._buckets = Buckets(self._parameters)
@@ -55,13 +56,18 @@ class GradientAllReduce(Wrapper):
 
     def _on_backward_end(self) -> None:
         self.synchronize()
+        self._scaler_saw_means = True
 
     def _complete(self) -> None:
         for bucket in self._buckets.rest():
             self._means.start(bucket)
-        self._means.finish()
+        for parameter, mean in self._means.finish().items():
+            self._set_gradient(parameter, mean)
 
     def _step(self, communicates: bool, finite: bool) -> None:
+        if finite and "found_inf" in vars(self) and not self._scaler_saw_means:
+            finite = all(is_finite(gradient_of(parameter)) for parameter in self._parameters)
+        self._scaler_saw_means = False
         if finite:
             self.optimizer.step()
 
@@ -84,10 +90,9 @@ class _Means(Exchange):
         work = [(p, export(gradient_of(p)), export(self._results[p])) for p in bucket]
         self._running.append(self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work))
 
-    def finish(self) -> None:
+    def finish(self) -> dict[Parameter, torch.Tensor]:
         while self._running:
             self._wait(self._running.pop(0))
         results, self._results = self._results, {}
         self._end_step(keep=not self._has_residuals() or all(map(is_finite, results.values())))
-        for parameter, mean in results.items():
-            parameter.tensor.grad = mean
+        return results

@@ -2,13 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
 
-from thinwire import _state
+from thinwire import _state, topology
 from thinwire._gossip import Gossip
 from thinwire._weights import Weights
 from thinwire._window import Window
@@ -19,12 +19,16 @@ from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper, wide
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_LEAST_PUSHED = 0.5
+"""Without the barrier, a rank with less p than this waits for more before it pushes again."""
+
 
 class Windowed(Wrapper):
     """It has a window for each parameter that is trained when it is made.
 
-    ``self_weight``, ``src``, ``dst`` and ``barrier``, which makes all ranks meet before each step
-    that communicates, may be set between steps. End with ``free``, for the sake of slower ranks.
+    ``self_weight``, ``src``, ``dst`` and ``barrier``, which keeps all ranks in step, may be set
+    between steps. Saving and loading its state are collectives. End with ``free``, for the sake of
+    slower ranks.
     """
 
     _push_sum: ClassVar[bool] = False
@@ -47,6 +51,8 @@ class Windowed(Wrapper):
             self.self_weight = 1 / (len(gossip.destinations) + 1)
             self.dst = dict.fromkeys(gossip.destinations, self.self_weight)
         self._windows: dict[Parameter, Window] = {}
+        self._heard: dict[Parameter, set[int]] = {p: set() for p in self._parameters}
+        self._source_count = len(gossip.sources)
         weakref.finalize(self, _drop, self._windows.values()).atexit = False
         for parameter in self._parameters:
             name, tensor = self._prefix + parameter.name, self._shared_form(parameter)
@@ -54,8 +60,7 @@ class Windowed(Wrapper):
 
     def free(self) -> None:
         """A collective that ends its windows, once every rank has taken its last step."""
-        self._passes.remove()
-        self._wait()
+        super().free()
         for window in self._windows.values():
             window.free()
 
@@ -64,7 +69,11 @@ class Windowed(Wrapper):
 
     def _trained(self) -> dict[Parameter, Window]:
         if late := [p.name for p in self._parameters if p not in self._windows]:
-            raise ValueError(f"{late[0]!r} was frozen and has no window: wrap the optimizer anew")
+            raise ValueError(
+                f"{late[0]!r} was frozen and has no window: free() this, and wrap anew"
+            )
+        for parameter, window in () if self._push_sum else self._windows.items():
+            _keep_aliased(parameter, window.tensor)
         return {parameter: self._windows[parameter] for parameter in self._parameters}
 
     def _meet(self) -> None:
@@ -73,21 +82,58 @@ class Windowed(Wrapper):
             self.gossip.group.barrier()
 
     def _update(self) -> None:
-        self._works += [
-            window.update(self.self_weight, self.src, require_mutex=True, async_op=True)
-            for window in self._trained().values()
-        ]
+        for parameter, window in self._trained().items():
+            weights = self._weights_for(window, self._heard[parameter])
+            self._works.append(window.update(*weights, require_mutex=True, async_op=True))
         self._wait()
+
+    def _weights_for(
+        self, window: Window, heard: set[int]
+    ) -> tuple[float | None, Mapping[int, float] | None]:
+        """A slot that was never written has the values of long ago, so the rank's own stand in."""
+        own, others = self.self_weight, self.src
+        if len(heard) == self._source_count:
+            return own, others
+        heard.update(source for source, writes in window.versions.items() if writes)
+        if own is None or others is None:
+            given = self.gossip.topology
+            matrix = given if self.gossip.weighted else topology.unweighted(given)
+            own, others = topology.receive_weights(matrix, self.gossip.group.rank)
+        silent = sum(weight for source, weight in others.items() if source not in heard)
+        return own + silent, {source: others[source] for source in others if source in heard}
 
     def _complete(self) -> None:
         self._meet()
 
+    def _step(self, communicates: bool, finite: bool) -> None:
+        self._take_step(communicates, finite)
+        if communicates:
+            self._meet()  # So that no rank's next message gets into this step.
+
+    def _take_step(self, communicates: bool, finite: bool) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def _at_rest(self) -> Iterator[None]:
+        self._wait()
+        self.gossip.group.barrier()
+        try:
+            yield
+        finally:
+            self.gossip.group.barrier()
+
     def _save_links(self) -> dict[str, Any]:
-        return {p.name: _state.as_tensors(w.state_dict()) for p, w in self._windows.items()}
+        with self._at_rest():
+            return {
+                p.name: _state.as_tensors(window.state_dict()) | {"heard": sorted(self._heard[p])}
+                for p, window in self._windows.items()
+            }
 
     def _load_links(self, state: Mapping[str, Any]) -> None:
-        for parameter, window in self._windows.items():
-            window.load_state_dict(state.get(parameter.name, {}))
+        with self._at_rest():
+            for parameter, window in self._windows.items():
+                window.load_state_dict(state.get(parameter.name, {}))
+                self._heard[parameter] = set(state[parameter.name]["heard"])
 
 
 class WindowPut(Windowed):
@@ -98,7 +144,7 @@ class WindowPut(Windowed):
             codec = parameter.weight.renew()
             self._works.append(window.put(dst=self.dst, codec=codec, async_op=True))
 
-    def _step(self, communicates: bool, finite: bool) -> None:
+    def _take_step(self, communicates: bool, finite: bool) -> None:
         if communicates:
             self._update()
         if finite:
@@ -109,12 +155,14 @@ class PullGet(Windowed):
     """Gets the sources' ``x`` beside the backward pass. The step mixes those, and then descends."""
 
     def _start(self) -> None:
-        sources = None if self.src is None else list(self.src)
-        for parameter, window in self._trained().items():
+        sources, windows = None if self.src is None else list(self.src), self._trained()
+        if self.rounds == 0:  # Until then, a neighbour may still be loading its weights.
+            self.gossip.group.barrier()
+        for parameter, window in windows.items():
             codec = parameter.weight.renew()
             self._works.append(window.get(sources, codec=codec, require_mutex=True, async_op=True))
 
-    def _step(self, communicates: bool, finite: bool) -> None:
+    def _take_step(self, communicates: bool, finite: bool) -> None:
         if communicates:
             self._update()
         readers = self.gossip.destinations
@@ -130,9 +178,14 @@ class PushSum(Windowed):
 
     The model holds ``u / p``. Shares of both are pushed beside the backward pass, and the step
     collects those that have come, and then descends in ``u``. ``barrier`` is on by default.
+
+    Without it, slower ranks gather most of ``p``. So one that is short of it stops pushing, and no
+    step on the model is magnified by ``1 / p``.
     """
 
     _push_sum = True
+    _sent: Mapping[Parameter, torch.Tensor] = {}
+    """The model as it was pushed. What the user has written to it since is kept."""
 
     def free(self) -> None:
         """It first collects what is still on its way."""
@@ -158,12 +211,13 @@ class PushSum(Windowed):
             self._numerator(window).copy_(parameter.tensor).mul_(window.p)
 
     def _push(self) -> None:
+        kept = 1 if self.self_weight is None else self.self_weight
         for parameter, window in self._trained().items():
-            kept, codec = (
-                1 if self.self_weight is None else self.self_weight,
-                parameter.weight.renew(),
-            )
-            self._works.append(window.accumulate(None, kept, self.dst, codec=codec, async_op=True))
+            if self.barrier or window.p >= _LEAST_PUSHED:
+                codec = parameter.weight.renew()
+                self._works.append(
+                    window.accumulate(None, kept, self.dst, codec=codec, async_op=True)
+                )
 
     def _collect(self) -> None:
         windows = self._trained().values()
@@ -173,20 +227,22 @@ class PushSum(Windowed):
     def _descend(self, step: Callable[[], object] | None) -> None:
         """Adds to ``u`` what the step does to the model, which then holds ``u / p`` again."""
         windows = self._trained()
-        before = {parameter: parameter.tensor.clone() for parameter in windows if step}
+        before = {parameter: parameter.tensor.clone() for parameter in windows}
+        sent, self._sent = self._sent, {}
         if step:
             step()
         for parameter, window in windows.items():
-            u = self._numerator(window)
-            if step:
-                u.sub_(before[parameter].sub_(parameter.tensor))
-            parameter.tensor.copy_(u / window.p)
+            u, p = self._numerator(window), window.p
+            u.add_(parameter.tensor - before[parameter], alpha=1 if self.barrier else min(p, 1))
+            written = before[parameter] != sent.get(parameter, before[parameter])
+            parameter.tensor.copy_(torch.where(written, parameter.tensor, u / p))
 
     def _start(self) -> None:
+        self._sent = {parameter: parameter.tensor.clone() for parameter in self._parameters}
         self._load()
         self._push()
 
-    def _step(self, communicates: bool, finite: bool) -> None:
+    def _take_step(self, communicates: bool, finite: bool) -> None:
         self._collect() if communicates else self._load()
         self._descend(self.optimizer.step if finite else None)
 
@@ -222,7 +278,10 @@ class PushDIGing(PushSum):
     def _start(self) -> None:
         pass
 
-    def _step(self, communicates: bool, finite: bool) -> None:
+    def _complete(self) -> None:
+        pass
+
+    def _take_step(self, communicates: bool, finite: bool) -> None:
         self._load()
         if finite:
             trackers = {parameter: w.tensor[1] for parameter, w in self._trained().items()}
@@ -233,6 +292,18 @@ class PushDIGing(PushSum):
             self._meet()
             self._collect()
             self._descend(None)
+
+
+def _keep_aliased(parameter: Parameter, shared: torch.Tensor) -> None:
+    """An assignment to ``data`` would otherwise leave the window with the old memory."""
+    tensor = parameter.tensor
+    if tensor.data_ptr() == shared.data_ptr():
+        return
+    if (tensor.dtype, tensor.device, tensor.shape) != (shared.dtype, shared.device, shared.shape):
+        raise ValueError(
+            f"{parameter.name!r} no longer fits its window: free() this, and wrap anew"
+        )
+    tensor.data = shared.copy_(tensor.detach())
 
 
 def _drop(windows: Iterable[Window]) -> None:

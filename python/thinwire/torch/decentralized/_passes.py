@@ -97,6 +97,8 @@ class Passes:
                 self._open("gradient", [parameter.name for parameter in self._parameters])
 
     def _on_gradient(self, parameter: Parameter, _: torch.Tensor) -> None:
+        if not any(model.training for model in self._models):
+            return
         self._await_end()
         self._close("gradient", [parameter.name])
         if not self._has_gradients:
@@ -119,6 +121,7 @@ class _Hook:
         self._method = method
         self._arguments = arguments
 
+    @torch._disable_dynamo
     def __call__(self, *arguments: object) -> None:
         if self._method is not None:
             self._method(*self._arguments, *arguments)

@@ -55,6 +55,8 @@ class Wrapper(Optimizer):
             raise TypeError(f"expected an optimizer to wrap, not {type(optimizer).__name__}")
         if not isinstance(gossip, Gossip):
             raise TypeError(f"expected a thinwire.Gossip, not {type(gossip).__name__}")
+        if isinstance(optimizer, torch.optim.LBFGS) and gossip.group.size > 1:
+            raise ValueError("L-BFGS evaluates its own loss many times a step, so it cannot gossip")
         if operator.index(local_steps) < 1:
             raise ValueError("local_steps must be at least 1")
         self.optimizer = optimizer
@@ -93,7 +95,12 @@ class Wrapper(Optimizer):
         self._passes.traced = bool(on)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise ValueError("add the group to the wrapped optimizer, and then wrap that anew")
+        raise ValueError("free() this, add the group to the wrapped optimizer, and wrap that anew")
+
+    def free(self) -> None:
+        """Take its hooks off the models, after which it is of no more use."""
+        self._passes.remove()
+        self._wait()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._started and not self._synchronized and not self._counts_forward:
@@ -204,10 +211,14 @@ class Wrapper(Optimizer):
         """The wrapped optimizer's step, with these in place of the gradients."""
         gradients = {parameter: parameter.tensor.grad for parameter in directions}
         for parameter, direction in directions.items():
-            parameter.tensor.grad = direction.to(parameter.tensor.dtype, copy=True)
+            self._set_gradient(parameter, direction.to(parameter.tensor.dtype, copy=True))
         self.optimizer.step()
         for parameter, gradient in gradients.items():
             parameter.tensor.grad = gradient
+
+    def _set_gradient(self, parameter: Parameter, dense: torch.Tensor) -> None:
+        sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+        parameter.tensor.grad = dense.to_sparse(1) if sparse else dense
 
     def _begin(self) -> None:
         if not self._started:
