@@ -11,6 +11,7 @@
 #include "thinwire/core/trace.h"
 #include "thinwire/gossip/gossip.h"
 #include "thinwire/gossip/schedules.h"
+#include "thinwire/store/store.h"
 #include "thinwire/transport/carrier.h"
 #include "thinwire/transport/engines.h"
 #include "thinwire/transport/memory.h"

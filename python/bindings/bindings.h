@@ -30,6 +30,9 @@ struct Borrowed {
   TensorView view;
 };
 
+/// Raises ValueError.
+DType dtype_named(std::string_view name);
+
 void bind_codec(nb::module_& module);
 void bind_hivemind(nb::module_& module);
 void bind_group(nb::module_& module);
@@ -37,6 +40,7 @@ void bind_joining(nb::module_& module);
 void bind_errands(nb::module_& module);
 void bind_topology(nb::module_& module);
 void bind_gossip(nb::module_& module);
+void bind_store(nb::module_& module);
 void bind_trace(nb::module_& module);
 /// Only in a build with the tests.
 void bind_emulator(nb::module_& module);

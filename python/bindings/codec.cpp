@@ -12,13 +12,6 @@ namespace {
 
 using namespace nb::literals;
 
-DType dtype_named(std::string_view name) {
-  for (std::size_t number = 0; number < kDTypeCount; ++number) {
-    if (dtype_name(static_cast<DType>(number)) == name) return static_cast<DType>(number);
-  }
-  throw nb::value_error("expected the name of a dtype, such as 'float32'");
-}
-
 // For callers without PyTorch, as NumPy has no such dtype.
 nb::ndarray<> as_bfloat16(nb::handle array) {
   const auto words = nb::cast<nb::ndarray<std::uint16_t, nb::c_contig>>(array, /*convert=*/false);

@@ -131,6 +131,8 @@ void bind_group(nb::module_& module) {
   type.def_prop_ro("rank", [](PyGroup& self) { return self.group().rank(); })
       .def_prop_ro("size", [](PyGroup& self) { return self.group().size(); })
       .def_prop_ro("hosts", [](PyGroup& self) { return self.group().layout().hosts(); })
+      .def_prop_ro(
+          "options", [](PyGroup& self) { return self.group().options(); }, nb::rv_policy::move)
       .def_prop_ro("engine", [](PyGroup& self) { return self.group().engine(); })
       .def_prop_ro(
           "streams", [](PyGroup& self) { return self.group().streams(); }, nb::rv_policy::move)

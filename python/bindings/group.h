@@ -31,7 +31,8 @@ class PyGroup {
       if (out) parts.back().out = tensors.emplace_back(Borrowed::from(*out)).view;
     }
     release_ended();
-    return running_.emplace_back(start(std::move(parts)), std::move(tensors)).first;
+    const Future future = start(std::move(parts));  // It may let go of the GIL.
+    return running_.emplace_back(future, std::move(tensors)).first;
   }
 
   void wait(const Future& future);

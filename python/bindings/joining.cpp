@@ -63,7 +63,7 @@ void bind_joining(nb::module_& module) {
           },
           "timeout"_a, "heartbeat_timeout"_a, "seed"_a = 0, "engine"_a = "shm",
           "ranks_per_host"_a = nb::none())
-      .def_ro("engine", &GroupOptions::engine)
+      .def_rw("engine", &GroupOptions::engine)
       .def_prop_ro("timeout", [](const GroupOptions& self) {
         return std::chrono::duration<double>(self.timeout).count();
       });

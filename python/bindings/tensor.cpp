@@ -44,6 +44,13 @@ Place place_of(const nb::ndarray<nb::ro>& array) {
 
 }  // namespace
 
+DType dtype_named(std::string_view name) {
+  for (std::size_t number = 0; number < kDTypeCount; ++number) {
+    if (dtype_name(static_cast<DType>(number)) == name) return static_cast<DType>(number);
+  }
+  throw nb::value_error("expected the name of a dtype, such as 'float32'");
+}
+
 Borrowed Borrowed::from(nb::handle object) {
   if (nb::isinstance<nb::tuple>(object) && nb::len(object) == 2 &&
       PyCapsule_CheckExact(nb::object(object[0]).ptr())) {

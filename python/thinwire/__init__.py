@@ -21,7 +21,9 @@ from thinwire._errors import DecodeError, Error, MismatchError, PeerLostError, T
 from thinwire._gossip import Gossip
 from thinwire._group import Group, GroupStats, Work
 from thinwire._join import init, local_groups
+from thinwire._servers import serve
 from thinwire._sharded import ShardedWeight
+from thinwire._store import ParameterStore
 from thinwire._window import Window
 
 __version__ = "0.1.0"
@@ -35,6 +37,7 @@ __all__ = [
     "Group",
     "GroupStats",
     "MismatchError",
+    "ParameterStore",
     "PeerLostError",
     "ShardedWeight",
     "TimeoutError",
@@ -55,6 +58,7 @@ __all__ = [
     "local_groups",
     "num_threads",
     "policy",
+    "serve",
     "set_instruction_set",
     "set_num_threads",
     "split_chunks",

@@ -1,8 +1,10 @@
 """Collectives over a fixed set of ranks."""
 
 import atexit
+import contextlib
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
@@ -12,6 +14,7 @@ import numpy as np
 
 from thinwire import _core, _parts, _state
 from thinwire._arguments import Tensor
+from thinwire._errors import Error
 from thinwire._parts import as_op, as_sizes, new_like, output_part, rows_of, shape_of
 from thinwire.policy import Key, Policy, Role, codec_for
 
@@ -73,6 +76,8 @@ class Group:
         self.local_rank = self.hosts[: self.rank].count(self.host_rank)
         self.local_size = self.hosts.count(self.host_rank)
         self._windows: set[object] = set()
+        self._stores: list[Any] = []
+        self._with_servers: Group | None = None
         _open_groups.add(self)
 
     def __repr__(self) -> str:
@@ -285,7 +290,12 @@ class Group:
 
     def close(self) -> None:
         """Let running operations finish, then leave. Closing again does nothing."""
-        self._core.close(drain=True)
+        with contextlib.ExitStack() as closing:
+            closing.callback(self._core.close, drain=True)
+            if self._with_servers is not None:
+                closing.callback(self._with_servers.close)
+            for store in reversed(self._stores):
+                closing.callback(store._leave)
 
     def __enter__(self) -> "Group":
         return self
@@ -312,6 +322,8 @@ class Group:
 
     def _abort(self, cause: BaseException) -> None:
         self._core.abort(f"it was stopped by {type(cause).__name__}")
+        if self._with_servers is not None:
+            self._with_servers._abort(cause)
 
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
@@ -320,5 +332,10 @@ os.register_at_fork(after_in_child=_open_groups.clear)
 
 @atexit.register
 def close_all() -> None:
+    # Others may still need this rank's shards, unless it is ending with an exception.
+    for group in [] if hasattr(sys, "last_value") else list(_open_groups):
+        for store in list(group._stores):
+            with contextlib.suppress(Error):
+                store._leave()
     for group in list(_open_groups):
         group._core.close(drain=False)

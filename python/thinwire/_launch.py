@@ -35,27 +35,60 @@ def launch(
     hosts: Hosts | None = None,
     environment: Mapping[str, str] | None = None,
     on_output: Sink | None = None,
+    servers: int = 0,
+    keep_going: bool = False,
 ) -> int:
-    """Run ``command`` once for each rank, and return the first failure's exit status, or 0."""
-    events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
-    with _reserved_port() as port, _Job(events) as job, _signals_into(events):
-        shared = _job_environment(ranks, port, hosts) | dict(environment or {})
-        for rank in range(ranks):
-            host, local_rank = divmod(rank, _ranks_per_host(ranks, hosts))
-            own = {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-            job.start(hosts.command(host, command) if hosts else command, shared | own, on_output)
+    """Run ``command`` once for each rank, and return the first failure's exit status, or 0.
 
-        for _ in range(ranks):
-            source, status = events.get()
-            if source is None:
-                job.stop(signal.Signals(status))
-                return 128 + status
-            if status != 0:
-                job.say(f"rank {source} {_describe(status)}; stopping the job")
-                job.wait(_TO_NOTICE)
-                job.stop(signal.SIGTERM)
-                return status if status > 0 else 128 - status
-        return 0
+    ``servers`` are more processes, on the last of the hosts. With ``keep_going``, only the failure
+    of one of those stops the job.
+    """
+    events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
+    per_host = ranks // (hosts.count - servers) if hosts else ranks
+    with (
+        _reserved_port() as port,
+        _reserved_port() as store_port,
+        _Job(events) as job,
+        _signals_into(events),
+    ):
+        shared = _job_environment(ranks, per_host, port, hosts) | dict(environment or {})
+        store = f"{shared['MASTER_ADDR']}:{store_port}"
+        if servers:
+            shared |= {"THINWIRE_SERVERS": str(servers), "THINWIRE_STORE": store}
+        for rank in range(ranks + servers):
+            host, local_rank = divmod(rank, per_host)
+            program = command
+            if rank >= ranks:
+                host, local_rank = ranks // per_host + rank - ranks, 0
+                program = [sys.executable, "-m", "thinwire", "serve", store, f"--workers={ranks}"]
+                program += [f"--servers={servers}", f"--index={rank - ranks}"]
+            own = {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+            job.start(hosts.command(host, program) if hosts else program, shared | own, on_output)
+        return _supervise(job, events, ranks, keep_going)
+
+
+def _supervise(
+    job: "_Job", events: "queue.SimpleQueue[tuple[int | None, int]]", ranks: int, keep_going: bool
+) -> int:
+    running, outcome = set(range(ranks)), 0
+    while running:
+        source, status = events.get()
+        if source is None:
+            job.stop(signal.Signals(status))
+            return 128 + status
+        running.discard(source)
+        if status == 0:
+            continue
+        outcome = outcome or (status if status > 0 else 128 - status)
+        if keep_going and source < ranks:
+            job.say(f"rank {source} {_describe(status)}")
+            continue
+        job.say(f"rank {source} {_describe(status)}; stopping the job")
+        job.wait(_TO_NOTICE)
+        job.stop(signal.SIGTERM)
+        return outcome
+    job.wait(_TO_NOTICE)  # For servers, which end by themselves if they were ever used.
+    return outcome
 
 
 class _Job:
@@ -122,11 +155,7 @@ class _Job:
             writer.join()
 
 
-def _ranks_per_host(ranks: int, hosts: Hosts | None) -> int:
-    return ranks // hosts.count if hosts else ranks
-
-
-def _job_environment(ranks: int, port: int, hosts: Hosts | None) -> dict[str, str]:
+def _job_environment(ranks: int, per_host: int, port: int, hosts: Hosts | None) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -139,7 +168,7 @@ def _job_environment(ranks: int, port: int, hosts: Hosts | None) -> dict[str, st
     }
     job = {
         "WORLD_SIZE": str(ranks),
-        "LOCAL_WORLD_SIZE": str(_ranks_per_host(ranks, hosts)),
+        "LOCAL_WORLD_SIZE": str(per_host),
         "MASTER_ADDR": hosts.address(0) if hosts else "127.0.0.1",
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": hosts.INTERFACE if hosts else "lo",

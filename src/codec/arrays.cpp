@@ -1,9 +1,11 @@
 #include "codec/arrays.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <deque>
 
 #include "codec/gpu/launcher.h"
+#include "codec/tile_math.h"
 #include "thinwire/codec/gpu.h"
 
 namespace thinwire {
@@ -11,7 +13,10 @@ namespace {
 
 std::shared_ptr<std::byte> zeros(std::size_t size, Place place) {
   if (!place.on_host()) return allocate_on_device(size, place.device);
-  return {new std::byte[size](), std::default_delete<std::byte[]>()};
+  // Unlike new, it leaves a large array's pages untouched until they are used.
+  void* const memory = std::calloc(std::max<std::size_t>(size, 1), 1);
+  if (memory == nullptr) throw std::bad_alloc();
+  return {static_cast<std::byte*>(memory), std::free};
 }
 
 // Without `out` it only checks that the sum is finite.
@@ -55,6 +60,31 @@ void weighted_sum(const TensorView& out, const std::vector<Summand>& terms) {
   sum_up(&out, terms, out.place());
 }
 
-bool all_finite(const TensorView& x) { return sum_up(nullptr, {{x}}, x.place()); }
+void copy_values(const TensorView& to, const TensorView& from) {
+  if (to.place().device == from.place().device) return weighted_sum(to, {{from}});
+  if (!from.place().on_host()) {
+    const gpu::Staged source(from, /*on_host=*/true, from.place());
+    source.fetch();
+    return copy_values(to, source.view());
+  }
+  const gpu::Staged target(to, /*on_host=*/true, to.place());
+  weighted_sum(target.view(), {{from}});
+  target.deliver();
+  gpu::runtime().synchronize(to.place());
+}
+
+void add_values(DType dtype, std::byte* sum, const std::byte* more, std::size_t count) {
+  if (dtype == DType::kFloat32) return tile_math::add({reinterpret_cast<float*>(sum), count}, more);
+  const TensorView total(sum, dtype, {static_cast<std::int64_t>(count)});
+  weighted_sum(total, {{total}, {{more, dtype, total.shape()}}});
+}
+
+DType wide(DType dtype) {
+  return is_floating(dtype) && item_size(dtype) == 2 ? DType::kFloat32 : dtype;
+}
+
+bool all_finite(const TensorView& x) {
+  return !is_floating(x.dtype()) || sum_up(nullptr, {{x}}, x.place());
+}
 
 }  // namespace thinwire

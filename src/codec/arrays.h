@@ -27,9 +27,18 @@ struct Summand {
   double weight = 1;
 };
 
-/// All have one count of floating-point values and one device, and `out` may be among the terms.
-/// It runs on the stream of `out`.
+/// All have one count and one device. Integers have one dtype and weight 1. Also, `out` may be
+/// among the terms. It runs on the stream of `out`.
 void weighted_sum(const TensorView& out, const std::vector<Summand>& terms);
+
+/// Between any places and strides, and between floating-point dtypes.
+void copy_values(const TensorView& to, const TensorView& from);
+
+/// `sum += more`, for short plain arrays on the host.
+void add_values(DType dtype, std::byte* sum, const std::byte* more, std::size_t count);
+
+/// The dtype in which sums of these values are kept: fp32 for those of 16 bits.
+DType wide(DType dtype);
 
 /// Whether every value is finite in fp32.
 bool all_finite(const TensorView& x);

@@ -91,6 +91,7 @@ Group::~Group() {
 int Group::rank() const { return state_->context.rank; }
 int Group::size() const { return state_->context.size; }
 const Layout& Group::layout() const { return *state_->context.layout; }
+const GroupOptions& Group::options() const { return state_->options; }
 const std::string& Group::engine() const { return state_->endpoint.engine; }
 Streams& Group::streams() { return state_->context.streams; }
 

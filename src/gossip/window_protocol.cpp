@@ -96,8 +96,8 @@ void WindowProtocol::ask(std::vector<Request> requests, Then then) {
     };
     const Message message{ByteWriter().put(request.order).put_text(request.codec).take(),
                           request.body};
-    service_->call(request.peer, settings_.address, message, request.order.timeout,
-                   std::move(answer));
+    service_->call({settings_.address, request.peer, settings_.address}, message,
+                   request.order.timeout, std::move(answer));
   }
 }
 

@@ -6,6 +6,11 @@
 #include "core/shared_error.h"
 
 namespace thinwire {
+namespace {
+
+constexpr std::size_t kLargestPooled = std::size_t{4} << 20;
+
+}  // namespace
 
 Service::Service(Channels& channels, const Endpoint& endpoint, std::function<void()> wake)
     : channels_(channels),
@@ -15,6 +20,12 @@ Service::Service(Channels& channels, const Endpoint& endpoint, std::function<voi
       chunk_bytes_(endpoint.chunk_bytes),
       wake_(std::move(wake)),
       seen_off_(size_) {}
+
+// Not from the engine's pool, whose buffers are whole chunks.
+Buffer Service::allocate(std::size_t size) {
+  static const BufferPool& pool = *new BufferPool;
+  return size <= kLargestPooled ? pool.allocate(size) : Buffer::of_size(size);
+}
 
 std::exception_ptr Service::loss_of(int peer, bool unless_left) const {
   const auto& departure = channels_.departure(peer);
@@ -28,6 +39,7 @@ void Service::open(std::uint64_t address, std::shared_ptr<Handler> handler) {
   if (error_) return handler->on_stop(error_);
   lines_.resize(2 * size_);
   handlers_.emplace(address, std::move(handler));
+  wake_();
 }
 
 void Service::close(std::uint64_t address) {
@@ -36,19 +48,24 @@ void Service::close(std::uint64_t address) {
   wake_();
 }
 
-void Service::call(int peer, std::uint64_t address, Message request, Duration patience,
-                   Answer answer) {
-  calls_.emplace(next_call_, Call{peer, address, loop_.now(), patience, std::move(answer)});
-  queue(peer, kRequests, {next_call_++, address}, request);
+void Service::open_on_demand(std::function<std::shared_ptr<Handler>(std::uint64_t)> make) {
+  make_handler_ = std::move(make);
+}
+
+void Service::call(Route route, const Message& request, Duration patience, Answer answer) {
+  calls_.emplace(next_call_,
+                 Call{route.peer, route.from, loop_.now(), patience, std::move(answer)});
+  queue(route.peer, kRequests, {next_call_++, route.to}, request);
 }
 
 void Service::queue(int peer, int lane, Header header, const Message& message) {
   header.body_size = message.body.size();
-  std::deque<Buffer>& frames = line(peer, lane).outgoing;
-  frames.push_back(pool().copy(ByteWriter().put(header).put_bytes(message.head).bytes()));
+  std::deque<Buffer> frames{
+      channels_.pool().copy(ByteWriter().put(header).put_bytes(message.head).bytes())};
   for (Buffer rest = message.body; rest.size() > 0; rest = rest.after(frames.back().size())) {
-    frames.push_back(rest.first(std::min(rest.size(), chunk_bytes_)));
+    frames.push_back(rest.first(peer == rank_ ? rest.size() : std::min(rest.size(), chunk_bytes_)));
   }
+  line(peer, lane).waiting.emplace(message.priority, std::move(frames));
   wake_();
 }
 
@@ -63,12 +80,15 @@ bool Service::pump() {
 }
 
 bool Service::send(int peer, int lane) {
-  std::deque<Buffer>& frames = line(peer, lane).outgoing;
-  const std::size_t before = frames.size();
-  for (; !frames.empty() && channels_.can_send(peer, lane); frames.pop_front()) {
+  auto& [frames, waiting, arriving] = line(peer, lane);
+  bool moved = false;
+  while (!(frames.empty() && waiting.empty()) && channels_.can_send(peer, lane)) {
+    if (frames.empty()) frames = std::move(waiting.extract(waiting.begin()).mapped());
     channels_.send(peer, lane, std::move(frames.front()));
+    frames.pop_front();
+    moved = true;
   }
-  return frames.size() != before;
+  return moved;
 }
 
 bool Service::receive(int peer, int lane) {
@@ -77,13 +97,18 @@ bool Service::receive(int peer, int lane) {
   for (std::size_t i = 0; i < frames; ++i) {
     const Buffer frame = channels_.take(peer, lane);
     if (!arriving) {
-      arriving = begin(frame);
+      arriving = begin(frame, lane);
     } else if (frame.on_device() ||
                frame.size() > arriving->header.body_size - arriving->received) {
       throw DecodeError(cat("rank ", peer, " sent a message that is longer than it announced"));
     } else {
-      if (!arriving->refused)
-        std::ranges::copy(frame.bytes(), arriving->message.body.data() + arriving->received);
+      Buffer& body = arriving->message.body;
+      if (peer == rank_) {
+        body = frame;
+      } else if (!arriving->refused) {
+        if (arriving->received == 0) body = allocate(arriving->header.body_size);
+        std::ranges::copy(frame.bytes(), body.data() + arriving->received);
+      }
       arriving->received += frame.size();
     }
     if (arriving->received < arriving->header.body_size) continue;
@@ -93,15 +118,19 @@ bool Service::receive(int peer, int lane) {
   return frames > 0;
 }
 
-Service::Arriving Service::begin(const Buffer& frame) const {
+Service::Arriving Service::begin(const Buffer& frame, int lane) {
   ByteReader reader(frame.on_device() ? std::span<const std::byte>() : frame.bytes(), "request");
   Arriving arriving{reader.get<Header>()};
   arriving.message.head.assign(reader.rest().begin(), reader.rest().end());
-  const auto handler = handlers_.find(arriving.header.address);
+  std::uint64_t& address = arriving.header.address;
+  if (const auto call = calls_.find(arriving.header.call); lane == kAnswers && call != calls_.end())
+    address = call->second.address;
+  if (lane == kRequests && make_handler_ && !handlers_.contains(address)) {
+    if (auto made = make_handler_(address)) handlers_.emplace(address, std::move(made));
+  }
+  const auto handler = handlers_.find(address);
   arriving.refused =
       handler == handlers_.end() || arriving.header.body_size > handler->second->largest_body();
-  // Not from the pool, which may take it from what an engine has set aside for chunks.
-  if (!arriving.refused) arriving.message.body = Buffer::of_size(arriving.header.body_size);
   return arriving;
 }
 
@@ -141,10 +170,7 @@ void Service::conclude(int peer, Arriving answer) {
 }
 
 void Service::see_off(int peer) {
-  for (const int lane : {kAnswers, kRequests}) {
-    line(peer, lane).outgoing.clear();
-    line(peer, lane).arriving.reset();
-  }
+  for (const int lane : {kAnswers, kRequests}) line(peer, lane) = {};
   std::vector<std::uint64_t> failed;
   for (const auto& [number, call] : calls_) {
     if (call.peer == peer) failed.push_back(number);
@@ -168,7 +194,9 @@ void Service::expire(Duration last_progress, Duration timeout) {
 
 bool Service::idle() const {
   return std::ranges::all_of(handlers_, [](const auto& entry) { return entry.second->idle(); }) &&
-         std::ranges::all_of(lines_, [](const Line& line) { return line.outgoing.empty(); });
+         std::ranges::all_of(lines_, [](const Line& line) {
+           return line.outgoing.empty() && line.waiting.empty();
+         });
 }
 
 void Service::stop(const std::exception_ptr& error) {
@@ -176,6 +204,7 @@ void Service::stop(const std::exception_ptr& error) {
   error_ = error;
   calls_.clear();
   lines_.clear();
+  make_handler_ = nullptr;
   for (const auto& [address, handler] : std::exchange(handlers_, {})) handler->on_stop(error);
 }
 

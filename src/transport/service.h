@@ -18,7 +18,8 @@ class Service {
 
   struct Message {
     std::vector<std::byte> head;  ///< Small.
-    Buffer body;
+    Buffer body;                  ///< From `allocate`.
+    int priority = 0;             ///< Of those that wait to leave, higher ones go first.
   };
   /// With an error, the message is empty.
   using Answer = std::function<void(Message, const std::exception_ptr& error)>;
@@ -41,7 +42,8 @@ class Service {
   Service(Channels& channels, const Endpoint& endpoint, std::function<void()> wake);
 
   EventLoop& loop() const { return loop_; }
-  const BufferPool& pool() const { return channels_.pool(); }
+  /// For a body. Any thread may ask.
+  static Buffer allocate(std::size_t size);
   void wake() const { wake_(); }
   /// A `PeerLostError` if the peer has gone, or else null. With `unless_left`, one that took its
   /// leave does not count.
@@ -50,9 +52,17 @@ class Service {
   void open(std::uint64_t address, std::shared_ptr<Handler> handler);
   /// Drops the handler, and the answers that it was waiting for.
   void close(std::uint64_t address);
-  /// From the handler at `address` to its like on `peer`, which may be this rank. That may hold the
-  /// answer back for `patience`.
-  void call(int peer, std::uint64_t address, Message request, Duration patience, Answer answer);
+  /// Opens what `make` returns, if anything, when a request comes for an address that has no
+  /// handler.
+  void open_on_demand(std::function<std::shared_ptr<Handler>(std::uint64_t address)> make);
+
+  struct Route {
+    std::uint64_t from;  ///< The address of the caller's handler.
+    int peer;            ///< It may be this rank.
+    std::uint64_t to;
+  };
+  /// The peer may hold the answer back for `patience`.
+  void call(Route route, const Message& request, Duration patience, Answer answer);
 
   /// Moves what can move, and returns whether anything did.
   bool pump();
@@ -78,7 +88,8 @@ class Service {
   };
   // One lane, to and from one peer.
   struct Line {
-    std::deque<Buffer> outgoing;
+    std::deque<Buffer> outgoing;  // The frames of one message.
+    std::multimap<int, std::deque<Buffer>, std::greater<>> waiting;
     std::optional<Arriving> arriving;
   };
   struct Call {
@@ -92,7 +103,7 @@ class Service {
   void queue(int peer, int lane, Header header, const Message& message);
   bool send(int peer, int lane);
   bool receive(int peer, int lane);
-  Arriving begin(const Buffer& frame) const;
+  Arriving begin(const Buffer& frame, int lane);
   void serve(int peer, Arriving request);
   void conclude(int peer, Arriving answer);
   void see_off(int peer);
@@ -106,6 +117,7 @@ class Service {
   std::function<void()> wake_;
 
   std::map<std::uint64_t, std::shared_ptr<Handler>> handlers_;
+  std::function<std::shared_ptr<Handler>(std::uint64_t)> make_handler_;
   std::vector<Line> lines_;  // Empty until a handler opens.
   std::vector<bool> seen_off_;
   std::map<std::uint64_t, Call> calls_;

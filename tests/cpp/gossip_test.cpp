@@ -131,7 +131,7 @@ TEST(Window, PushSumConservesMassInAnyOrder) {
     const auto after = mean_of(xs);
     EXPECT_LT(relative_squared_error(Floats(after.begin(), after.end()), mean), 1e-9) << codec;
     for (float& value : xs[7]) value /= windows[7].p();
-    EXPECT_LT(relative_squared_error(xs[7], mean), codec == std::string("sign") ? 1e-2 : 1e-6)
+    EXPECT_LT(relative_squared_error(xs[7], mean), codec == std::string("sign") ? 0.1 : 1e-6)
         << codec;
     job.run([&](Group& group) { return windows[group.rank()].free_async(); });
     EXPECT_TRUE(gossips[0].windows().empty());

@@ -128,6 +128,29 @@ def test_encoding_and_decoding(kind):
     in_processes(1, coding, kind)
 
 
+def storing(rank, kind):
+    with tw.init() as group, tw.ParameterStore(group) as store:
+        outs = {"host": np.zeros((300, 500), np.float32)}
+        outs["device"] = placed(kind, outs["host"].copy())
+        store.set_optimizer("sgd", lr=0.1)
+        for key, out in outs.items():
+            place = (lambda x: placed(kind, x)) if key == "device" else (lambda x: x)
+            store.init(key, place(normal((300, 500), 9)))
+            for step in range(2):
+                store.push(
+                    key, [place(normal((300, 500), rank)), normal((300, 500), step)], "int4+ef"
+                )
+                store.push_rows(key, place(np.array([7, 299, 7])), place(normal((3, 500), rank)))
+                store.pull(key, out, "int8")
+        assert same(outs["device"], outs["host"])
+        assert outs["host"].any()
+
+
+@on_each_device
+def test_the_store(kind):
+    in_processes(2, storing, kind)
+
+
 def gossiping(rank, kind):
     with tw.init() as group:
         gossip, on_host = tw.Gossip(group), normal((30, 50), rank)

@@ -107,6 +107,7 @@ class Group {
   int rank() const;
   int size() const;
   const Layout& layout() const;
+  const GroupOptions& options() const;
   /// What carries the data: "tcp", "shm", "mpi", "torch" or "memory".
   const std::string& engine() const;
   GroupStats stats() const;

@@ -29,6 +29,12 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "--ranks-per-host", type=positive, default=1, metavar="N", help="with --link (default: 1)"
     )
     parser.add_argument(
+        "--servers", type=positive, default=0, metavar="S", help="also start S parameter servers"
+    )
+    parser.add_argument(
+        "--keep-going", action="store_true", help="let the other ranks go on when one fails"
+    )
+    parser.add_argument(
         "--trace", metavar="PREFIX", help="make rank r write its timeline to PREFIX<r>.json"
     )
     parser.add_argument(
@@ -60,13 +66,20 @@ def main(arguments: argparse.Namespace) -> int:
             arguments.parser.error(f"there is no folder {str(first.parent)!r} for the trace")
         environment["THINWIRE_TRACE"] = str(first).removesuffix("0")
     try:
-        hosts = Hosts(host_count, arguments.link) if arguments.link else None
+        hosts = Hosts(host_count + arguments.servers, arguments.link) if arguments.link else None
     except HostsUnavailableError as error:
         arguments.parser.error(f"cannot cap the link: {error}")
     with hosts or contextlib.nullcontext():
         try:
             command += arguments.arguments
-            return launch(command, arguments.ranks, hosts=hosts, environment=environment)
+            return launch(
+                command,
+                arguments.ranks,
+                hosts=hosts,
+                environment=environment,
+                servers=arguments.servers,
+                keep_going=arguments.keep_going,
+            )
         except OSError as error:
             print(f"thinwire: cannot start {script}: {error.strerror}", file=sys.stderr)
             return 126

@@ -6,8 +6,10 @@ Importing it also adds the backend ``"thinwire"`` to ``torch.distributed``.
 from thinwire.torch import decentralized
 from thinwire.torch._backend import lossy
 from thinwire.torch._compress import Compression, CompressionStats, compress
+from thinwire.torch._embedding import StoreEmbedding
 from thinwire.torch._one_bit_adam import OneBitAdam
 from thinwire.torch._pipeline import PipelineCompression, PipelineStats, compress_pipeline
+from thinwire.torch._trainer import StoreTrainer
 
 __all__ = [
     "Compression",
@@ -15,6 +17,8 @@ __all__ = [
     "OneBitAdam",
     "PipelineCompression",
     "PipelineStats",
+    "StoreEmbedding",
+    "StoreTrainer",
     "compress",
     "compress_pipeline",
     "decentralized",

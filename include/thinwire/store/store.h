@@ -1,0 +1,144 @@
+#pragma once
+
+#include <atomic>
+#include <span>
+
+#include "thinwire/collective/group.h"
+#include "thinwire/store/optimizer.h"
+
+namespace thinwire {
+
+/// A number or a name. 3 and "3" are different keys.
+struct StoreKey {
+  StoreKey(std::int64_t number);                               // NOLINT(google-explicit-*)
+  StoreKey(int number) : StoreKey(std::int64_t{number}) {}     // NOLINT(google-explicit-*)
+  StoreKey(const std::string& name);                           // NOLINT(google-explicit-*)
+  StoreKey(const char* name) : StoreKey(std::string(name)) {}  // NOLINT(google-explicit-*)
+
+  std::string text;  ///< The number, or the name in single quotes.
+};
+
+enum class StoreMode : std::uint8_t {
+  kSync,   ///< A key is updated once all workers have pushed it, by the sum in order of rank.
+  kAsync,  ///< Each push is an update.
+};
+
+struct StoreOptions {
+  StoreMode mode = StoreMode::kSync;
+  /// In async mode, a pull waits while its worker is more than so many pushes ahead of another.
+  std::optional<std::uint64_t> staleness;
+  /// The group's first so many ranks, by default all. The rest call `serve_stores`.
+  std::optional<int> workers;
+  /// The ranks that hold the values. By default those that are no workers, or else all.
+  std::vector<int> servers;
+  /// A value with at least so many numbers is spread over the servers. No result depends on it.
+  std::size_t shard_above = 1'000'000;
+};
+
+struct KeyOptions {
+  /// For a push, any codec. For a pull of the whole value, it is the difference from the last such
+  /// pull that is coded.
+  Policy codec;
+  /// Of the messages that wait to be sent, higher ones go first. Calls on one key stay in order.
+  int priority = 0;
+};
+
+/// A push that has been encoded, so that its tensors are free again.
+struct Push {
+  /// Ends with the update that it is part of.
+  Future future;
+  /// By then, whether that was left out, because a gradient or the sum was not finite.
+  std::shared_ptr<const std::atomic<bool>> skipped;
+};
+
+struct KeyInfo {
+  DType dtype;
+  Shape shape;
+  std::vector<int> servers;  ///< The ranks that hold it.
+  std::uint64_t pushes;      ///< By this worker.
+};
+
+/// Values that live on servers, to which workers push gradients, and from which they pull.
+///
+/// A call that fails leaves the store and the group in use. What is called collective here is so
+/// among the workers, and in async mode among those that remain.
+class ParameterStore {
+ public:
+  /// Stands in for `wait`, as in `Group::split`.
+  using Waiter = std::function<void(const Future&)>;
+
+  /// A collective. It returns at once, and calls wait for the other workers.
+  explicit ParameterStore(const Group& group, StoreOptions options = {});
+  ParameterStore(ParameterStore&&) noexcept;
+  ParameterStore& operator=(ParameterStore&&) noexcept;
+  /// Fails the calls that are still running. Without `close`, its shards are lost to the others.
+  ~ParameterStore();
+
+  /// Ends once all workers are known to have the same options.
+  Future ready() const;
+  const StoreOptions& options() const;
+  std::vector<std::string> keys() const;
+  KeyInfo info(const StoreKey& key) const;
+
+  /// A collective that stores worker 0's `x`. The key may be used once it has ended.
+  Future init_async(const StoreKey& key, const TensorView& x);
+  /// The same with normal values, which the servers draw: for a table that no worker could hold.
+  Future init_normal_async(const StoreKey& key, DType dtype, const Shape& shape, double deviation);
+
+  /// The sum of the tensors is this worker's gradient.
+  Push push(const StoreKey& key, const std::vector<TensorView>& gradients,
+            const KeyOptions& options = {});
+  /// A gradient that is zero but for these rows. They may repeat, and come in any order.
+  Push push_rows(const StoreKey& key, std::span<const std::int64_t> rows, const TensorView& values,
+                 const KeyOptions& options = {});
+  /// Each of `outs` gets the value, after this worker's earlier pushes of it.
+  Future pull_async(const StoreKey& key, const std::vector<TensorView>& outs,
+                    const KeyOptions& options = {});
+  /// `rows` ascend, and `out` has one for each.
+  Future pull_rows_async(const StoreKey& key, std::vector<std::int64_t> rows, const TensorView& out,
+                         const KeyOptions& options = {});
+
+  /// For the given keys, or else for all. It takes effect after this worker's earlier pushes. State
+  /// is kept unless the optimizer is of another kind.
+  Future set_optimizer_async(const Optimizer& optimizer, const std::vector<StoreKey>& keys = {});
+  /// The same, but it changes only these settings of the optimizers in force.
+  Future update_optimizer_async(const std::map<std::string, double>& settings,
+                                const std::vector<StoreKey>& keys = {});
+  /// A collective, which begins once this worker's calls have ended.
+  Future barrier_async();
+  /// Leaves, likewise. A worker that also serves goes on doing so until all have left.
+  Future close_async();
+
+  void init(const StoreKey& key, const TensorView& x) { wait(init_async(key, x)); }
+  void pull(const StoreKey& key, const TensorView& out, const KeyOptions& options = {}) {
+    wait(pull_async(key, {out}, options));
+  }
+  void set_optimizer(const Optimizer& optimizer, const std::vector<StoreKey>& keys = {}) {
+    wait(set_optimizer_async(optimizer, keys));
+  }
+  void barrier() { wait(barrier_async()); }
+  void close() { wait(close_async()); }
+
+  /// Fetches all values, optimizers and their state into one file, which replaces `path` only once
+  /// it is whole. One worker calls it.
+  void save(const std::string& path, const Waiter& waiter = {});
+  /// A collective, in which worker 0 reads the file. Keys that are missing are made. If the file is
+  /// damaged or does not fit, nothing changes.
+  void load(const std::string& path, const Waiter& waiter = {});
+
+  /// What this worker's codecs remember, once its calls have ended. It is loaded after the keys.
+  StateDict state_dict() const;
+  void load_state_dict(const StateDict& state);
+
+  /// As `Group::wait`.
+  void wait(const Future& future) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// Serves all stores that the group's first `workers` ranks make. It ends once those have gone.
+Future serve_stores(const Group& group, int workers);
+
+}  // namespace thinwire

@@ -1,0 +1,56 @@
+"""Dedicated servers. They and the workers form a second group, in which the workers come first."""
+
+import os
+from urllib.parse import urlsplit
+
+from thinwire import _core
+from thinwire._arguments import as_int
+from thinwire._group import Group
+from thinwire._join import HEARTBEAT_TIMEOUT, TIMEOUT
+
+
+def serve(
+    address: str,
+    workers: int,
+    servers: int = 1,
+    index: int = 0,
+    *,
+    timeout: float = TIMEOUT,
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+) -> None:
+    """Be server number ``index`` for all of a job's stores, until its workers have gone.
+
+    ``address`` is the ``HOST:PORT`` at which worker 0 waits for the servers.
+    """
+    if min(workers, servers) < 1 or not 0 <= index < servers:
+        raise ValueError(f"there is no server {index} among {servers}, for {workers} workers")
+    options = _core.GroupOptions(float(timeout), float(heartbeat_timeout))
+    with _join(address, workers + index, workers + servers, options) as group:
+        group._conclude(_core.serve_stores(group._core, workers), lambda: None, async_op=False)
+
+
+def with_dedicated_servers(group: Group) -> Group | None:
+    """The first call is a collective, if the environment names any servers."""
+    count = os.environ.get("THINWIRE_SERVERS")
+    if count and group._with_servers is None:
+        if not count.isdecimal() or int(count) < 1:
+            raise ValueError(f"THINWIRE_SERVERS is the number of servers, not {count!r}")
+        if str(group.size) != os.environ.get("WORLD_SIZE", str(group.size)):
+            raise ValueError("dedicated servers are for the whole job: pass a part of it servers=")
+        options = group._core.options
+        options.engine = "shm"
+        address = os.environ.get("THINWIRE_STORE", "")
+        group._with_servers = _join(address, group.rank, group.size + int(count), options)
+    return group._with_servers
+
+
+def _join(address: str, rank: int, size: int, options: _core.GroupOptions) -> Group:
+    place = urlsplit(f"//{address}")
+    if not place.hostname or not place.port:
+        raise ValueError(f"the store's address, THINWIRE_STORE, is HOST:PORT, not {address!r}")
+    rendezvous = _core.Rendezvous()
+    rendezvous.rank, rendezvous.size = as_int(rank), as_int(size)
+    rendezvous.host, rendezvous.port = place.hostname, place.port
+    rendezvous.token = os.environ.get("THINWIRE_TOKEN", "")
+    rendezvous.address = os.environ.get("THINWIRE_ADDRESS", "")
+    return Group(_core.join(rendezvous, options, lambda port: None, None))

@@ -1,0 +1,228 @@
+// One worker streams the pieces between the servers and a file, so servers need no disk, and their
+// number does not matter. docs/formats.md has the layout.
+
+#include <deque>
+
+#include "collective/planner.h"
+#include "store/sealed_file.h"
+#include "store/store_state.h"
+
+namespace thinwire {
+namespace {
+
+using kv::Cuts;
+using kv::Message;
+using kv::Saved;
+using kv::Verb;
+
+constexpr std::string_view kMagic = "TWC";
+constexpr std::uint8_t kVersion = 1;
+constexpr std::size_t kPiecesInFlight = 64;
+
+struct Index {
+  static Index read(std::span<const std::byte> bytes) {
+    ByteReader reader(bytes, "checkpoint");
+    Index index{kv::get_optimizers(reader)};
+    while (!reader.rest().empty()) {
+      const std::string key(reader.get_text());
+      index.keys.emplace(key, kv::get_cuts(reader));
+    }
+    return index;
+  }
+
+  std::vector<std::byte> bytes() const {
+    ByteWriter writer;
+    kv::put_optimizers(writer, optimizers);
+    for (const auto& [key, cuts] : keys) kv::put_cuts(writer.put_text(key), cuts);
+    return writer.take();
+  }
+
+  kv::Optimizers optimizers;
+  std::map<std::string, Cuts> keys;
+};
+
+Buffer read_bytes(kv::SealedReader& file, std::uint64_t size) {
+  file.require(size);
+  Buffer bytes = Service::allocate(size);
+  file.read({bytes.data(), size});
+  return bytes;
+}
+
+Index read_index(kv::SealedReader& file) {
+  const Buffer head = read_bytes(file, 8);
+  ByteReader reader(head.bytes(), "checkpoint");
+  reader.expect_format(kMagic, kVersion);
+  const auto size = reader.get<std::uint32_t>();
+  if (size >= Frame::kMaxSize) reader.fail("it has too many keys");
+  return Index::read(read_bytes(file, size).bytes());
+}
+
+std::size_t array_size(const Cuts& cuts, std::size_t piece) {
+  return cuts.rows_of({piece, 1}).count * cuts.row_length * item_size(wide(cuts.dtype));
+}
+
+std::pair<Saved, Buffer> read_piece(kv::SealedReader& file, const Cuts& cuts, std::size_t piece) {
+  const auto saved = load<Saved>(read_bytes(file, sizeof(Saved)).data());
+  const std::size_t size = (saved.states + 1) * array_size(cuts, piece);
+  if (!saved.fits(array_size(cuts, piece), size))
+    throw DecodeError("invalid checkpoint: it is damaged");
+  return {saved, read_bytes(file, size)};
+}
+
+// All of it, before anything changes.
+Index check(kv::SealedReader& file, const std::map<std::string, Cuts>& present) {
+  const Index index = read_index(file);
+  for (const auto& [key, cuts] : index.keys) {
+    for (std::size_t piece = 0; piece < cuts.pieces; ++piece) read_piece(file, cuts, piece);
+  }
+  file.verify();
+  for (const auto& [key, optimizer] : index.optimizers) optimizer.completed();
+  for (const auto& [key, cuts] : index.keys) {
+    const auto own = present.find(key);
+    if (own == present.end() || own->second.describe() == cuts.describe()) continue;
+    throw std::invalid_argument(cat("key ", printable(key), " is ", own->second.describe(),
+                                    " in the store, and ", cuts.describe(), " in the checkpoint"));
+  }
+  return read_index(file);
+}
+
+// What worker 0 tells the others: one of these, and then the index or a message.
+enum class News : std::uint8_t { kIndex, kDamaged, kMistake, kTrouble };
+
+template <class Work>
+Buffer news_of(Work work) {
+  ByteWriter writer;
+  try {
+    const std::vector<std::byte> bytes = work();
+    writer.put(News::kIndex).put_bytes(bytes);
+  } catch (const DecodeError& error) {
+    writer.put(News::kDamaged).put_text(error.what());
+  } catch (const std::invalid_argument& error) {
+    writer.put(News::kMistake).put_text(error.what());
+  } catch (const Error& error) {
+    writer.put(News::kTrouble).put_text(error.what());
+  }
+  return kv::body_of(writer.bytes());
+}
+
+std::span<const std::byte> take_news(const Buffer& news) {
+  ByteReader reader(news.bytes(), "news of a checkpoint");
+  const auto kind = reader.get<News>();
+  if (kind == News::kIndex) return reader.rest();
+  const std::string message = printable(reader.get_text());
+  if (kind == News::kDamaged) throw DecodeError(message);
+  require(kind != News::kMistake, message);
+  throw Error(message);
+}
+
+int server_of(const kv::Entry& entry, std::size_t piece) {
+  const auto ends_later = [piece](const kv::Share& share) {
+    return piece < share.pieces.first + share.pieces.count;
+  };
+  return std::find_if(entry.shares.begin(), entry.shares.end(), ends_later)->server;
+}
+
+}  // namespace
+
+void ParameterStore::save(const std::string& path, const Waiter& waiter) {
+  const auto finish = [&](const Future& future) { waiter ? waiter(future) : wait(future); };
+  kv::SealedWriter file(path);
+  const auto optimizers = std::make_shared<kv::Optimizers>();
+  Index index;
+  auto held = state_->lock();
+  for (const auto& [key, entry] : state_->entries) index.keys.emplace(key, entry.cuts);
+  const Future asked = state_->optimize({}, /*changes=*/true, optimizers);
+  held.unlock();
+  finish(asked);
+  index.optimizers = *optimizers;
+  const std::vector<std::byte> bytes = index.bytes();
+  file.write(
+      ByteWriter().put_bytes(bytes_of(kMagic)).put(kVersion).put_text(text_of(bytes)).bytes());
+
+  std::deque<std::pair<Future, std::shared_ptr<Message>>> flying;
+  const auto land = [&] {
+    finish(flying.front().first);
+    file.write(flying.front().second->head);
+    file.write(flying.front().second->body.bytes());
+    flying.pop_front();
+  };
+  for (const auto& [key, cuts] : index.keys) {
+    for (std::uint64_t piece = 0; piece < cuts.pieces; ++piece) {
+      if (flying.size() == kPiecesInFlight) land();
+      const auto kept = std::make_shared<Message>();
+      const auto keep = [kept, size = array_size(cuts, piece)](const Message& answer) {
+        if (answer.head.size() != sizeof(Saved) ||
+            !thinwire::load<Saved>(answer.head.data()).fits(size, answer.body.size()))
+          throw DecodeError("a server has sent values that do not fit their key");
+        *kept = answer;
+      };
+      const auto held_again = state_->lock();
+      const kv::Call call = state_->begin("save", key);
+      call.send({server_of(state_->entries.at(key), piece),
+                 {begin_request(Verb::kRead, key).put(piece).take()},
+                 keep});
+      flying.emplace_back(call.future(), kept);
+    }
+  }
+  while (!flying.empty()) land();
+  file.commit();
+}
+
+void ParameterStore::load(const std::string& path, const Waiter& waiter) {
+  const auto finish = [&](const Future& future) { waiter ? waiter(future) : wait(future); };
+  const auto locked = [this](auto work) {
+    const auto held = state_->lock();
+    return work();
+  };
+  // All workers learn what worker 0's part has come to.
+  const auto by_first = [&](const std::string& title, auto work) {
+    const Buffer own = state_->rank == 0 ? news_of(work) : Buffer();
+    const auto heard = std::make_shared<Buffer>();
+    finish(locked([&] { return state_->meet(title, own, heard); }));
+    const auto bytes = take_news(*heard);
+    return std::vector(bytes.begin(), bytes.end());
+  };
+
+  std::optional<kv::SealedReader> file;
+  std::map<std::string, Cuts> present;
+  locked([&] {
+    for (const auto& [key, entry] : state_->entries) present.emplace(key, entry.cuts);
+  });
+  const Index index =
+      Index::read(by_first("load", [&] { return check(file.emplace(path), present).bytes(); }));
+
+  const Future declared = locked([&] {
+    const kv::Call call = state_->begin("init", "");
+    for (const auto& [key, cuts] : index.keys) {
+      if (!present.contains(key)) state_->add_entry(key, cuts, call);
+    }
+    return call.future();
+  });
+  by_first("the end of load", [&] {
+    finish(declared);
+    std::deque<Future> flying;
+    for (const auto& entry : index.keys) {
+      const std::string& key = entry.first;
+      for (std::uint64_t piece = 0; piece < entry.second.pieces; ++piece) {
+        for (; flying.size() >= kPiecesInFlight; flying.pop_front()) finish(flying.front());
+        const auto [saved, body] = read_piece(*file, entry.second, piece);
+        const auto held = state_->lock();
+        const kv::Call call = state_->begin("load", key);
+        call.send({server_of(state_->entries.at(key), piece),
+                   {begin_request(Verb::kWrite, key).put(piece).put(saved).take(), body}});
+        flying.push_back(call.future());
+      }
+    }
+    for (const Future& future : flying) finish(future);
+    finish(locked([&] { return state_->optimize(index.optimizers, /*changes=*/false); }));
+    return std::vector<std::byte>();
+  });
+  locked([&] {  // Differences from the old values would be far too large for a coarse codec.
+    for (const auto& [key, cuts] : index.keys) {
+      state_->entries.at(key).copies = std::make_shared<kv::Copies>();
+      state_->entries.at(key).last_difference.reset();
+    }
+  });
+}
+
+}  // namespace thinwire

@@ -1,0 +1,194 @@
+// A push is encoded on the caller's thread, so that its tensors are free when it returns.
+
+#include <algorithm>
+
+#include "collective/planner.h"
+#include "core/random.h"
+#include "store/store_state.h"
+#include "thinwire/codec/encode.h"
+
+namespace thinwire {
+namespace {
+
+using kv::Entry;
+using kv::Form;
+using kv::Share;
+
+// Their sum, where the first lies.
+Array sum_of(const std::vector<TensorView>& gradients, DType dtype) {
+  const TensorView& first = gradients[0];
+  const Array sum(dtype, first.shape(), first.place());
+  std::vector<Array> brought;
+  std::vector<Summand> terms;
+  brought.reserve(gradients.size());
+  for (const TensorView& gradient : gradients) {
+    const Place place = gradient.place();
+    const bool near = place.device == first.place().device && place.stream == first.place().stream;
+    if (!near) {
+      const Array on_host(gradient.dtype(), first.shape(), {});
+      copy_values(on_host.view(), gradient);
+      copy_values(brought.emplace_back(gradient.dtype(), first.shape(), first.place()).view(),
+                  on_host.view());
+    }
+    terms.push_back({near ? gradient : brought.back().view()});
+  }
+  weighted_sum(sum.view(), terms);
+  return sum;
+}
+
+// Rows in ascending order, each once.
+struct Merged {
+  std::vector<std::int64_t> rows;
+  Array values;
+};
+
+// Those that repeat are added in the order given.
+Merged merge(const kv::Cuts& cuts, std::span<const std::int64_t> rows, const TensorView& values) {
+  std::vector<std::pair<std::int64_t, std::size_t>> order(rows.size());
+  for (std::size_t i = 0; i < rows.size(); ++i) order[i] = {rows[i], i};
+  if (!std::is_sorted(order.begin(), order.end())) std::sort(order.begin(), order.end());
+  std::vector<std::int64_t> distinct;
+  for (const auto& [row, place] : order) {
+    if (distinct.empty() || distinct.back() != row) distinct.push_back(row);
+  }
+  const DType dtype = distinct.size() == rows.size() ? cuts.dtype : wide(cuts.dtype);
+  // A finer gradient is not rounded to a 16-bit key's dtype.
+  const DType kept = values.dtype() == cuts.dtype ? dtype : wide(cuts.dtype);
+  std::optional<Array> plain;
+  if (!values.contiguous() || !values.place().on_host() || values.dtype() != kept)
+    copy_values(plain.emplace(kept, values.shape(), Place()).view(), values);
+  const TensorView& source = plain ? plain->view() : values;
+
+  const Array sums(kept, cuts.shape_of(distinct.size()), {});
+  const std::size_t size = cuts.row_length * item_size(kept);
+  for (std::size_t i = 0, target = 0; i < order.size(); ++i) {
+    const std::byte* const row = source.data() + order[i].second * size;
+    if (i > 0 && order[i].first == order[i - 1].first) {
+      add_values(kept, sums.view().data() + (target - 1) * size, row, cuts.row_length);
+    } else {
+      std::copy_n(row, size, sums.view().data() + target++ * size);
+    }
+  }
+  return {std::move(distinct), sums};
+}
+
+}  // namespace
+
+Push ParameterStore::State::push(
+    Entry& entry, int wanted_priority,
+    const std::function<void(const std::function<void(int, kv::PushTag, Buffer)>&)>& make) {
+  const auto skipped = std::make_shared<std::atomic<bool>>(false);
+  const auto on_answer = [skipped](const kv::Message& answer) {
+    if (answer.head.empty()) return;
+    const auto verdict = static_cast<kv::Verdict>(answer.head[0]);
+    require(verdict != kv::Verdict::kNoOptimizer,
+            "in async mode a push needs an optimizer: set one first");
+    if (verdict == kv::Verdict::kSkipped) *skipped = true;
+  };
+  const int priority = entry.priority_for(wanted_priority);
+  const kv::Call call = begin("push", entry.key);
+  make([&](int server, kv::PushTag tag, Buffer body) {
+    tag.number = entry.pushes;
+    call.send(
+        {server,
+         {begin_request(kv::Verb::kPush, entry.key).put(tag).take(), std::move(body), priority},
+         on_answer});
+  });
+  ++entry.pushes;
+  entry.running.emplace_back(call.future(), priority);
+  return *(entry.last_push = Push{call.future(), skipped});
+}
+
+Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gradients,
+                          const KeyOptions& options) {
+  require(!gradients.empty(), "there is no gradient to push");
+  const KeyInfo about = info(key);
+  const Codec codec =
+      kv::choose(options.codec, key, {gradients[0].dtype(), about.shape}, Role::kGradient);
+  const auto held = state_->lock();
+  Entry& entry = state_->entry(key);
+  const kv::Cuts& cuts = entry.cuts;
+  for (const TensorView& gradient : gradients) entry.check_like(gradient, cuts.shape);
+  kv::check_codec(codec, cuts);
+
+  std::optional<Array> sum;
+  if (gradients.size() > 1 || !gradients[0].contiguous())
+    sum = sum_of(gradients, gradients.size() > 1 ? wide(cuts.dtype) : gradients[0].dtype());
+  const TensorView& x = sum ? sum->view() : gradients[0];
+  const bool finite = all_finite(x);
+
+  entry.settle();
+  entry.undo = nullptr;
+  if (!codec.exact())
+    entry.undo = [&entry, mark = entry.streams.mark()] { entry.streams.rewind(mark); };
+  return state_->push(entry, options.priority, [&](const auto& send) {
+    if (!finite) {
+      for (const Share& share : entry.shares) send(share.server, {0, Form::kSpoilt}, {});
+      return;
+    }
+    for_each_piece(entry.shares, [&](const Share& share, std::size_t piece) {
+      const TensorView values = cuts.piece(x, piece);
+      if (codec.exact())
+        return send(share.server, {0, Form::kPiece, piece}, kv::encoded(values, codec));
+      const Buffer room = Service::allocate(encoded_size(x.dtype(), values.shape(), codec));
+      const auto used = encode_next(values, codec, {room.data(), room.size()}, entry.streams,
+                                    cat(entry.key, " piece ", piece));
+      send(share.server, {0, Form::kPiece, piece}, room.first(used.size()));
+    });
+  });
+}
+
+Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t> rows,
+                               const TensorView& values, const KeyOptions& options) {
+  const Codec chosen =
+      kv::choose(options.codec, key, {values.dtype(), info(key).shape}, Role::kGradient);
+  const Codec codec(chosen.format_name());
+  const auto held = state_->lock();
+  Entry& entry = state_->entry(key);
+  const kv::Cuts& cuts = entry.cuts;
+  entry.check_like(values, entry.shape_of_rows(rows.size()));
+  entry.check_rows(rows);
+  Merged merged = merge(cuts, rows, values);
+  const Shape shape = merged.values.view().shape();
+
+  entry.settle();
+  std::vector<float> before;
+  std::optional<Array> sent;
+  if (chosen.has_feedback()) {
+    before = entry.residual.get(merged.rows);
+    const Array own = std::exchange(merged.values, Array(DType::kFloat32, shape, {}));
+    weighted_sum(merged.values.view(), {{own.view()}, {{before.data(), DType::kFloat32, shape}}});
+    sent.emplace(DType::kFloat32, shape, Place());
+  }
+  const TensorView& x = merged.values.view();
+  const std::uint64_t seed = random_word(random_word(entry.seed, entry.row_calls), state_->rank);
+  bool finite = all_finite(x);
+  std::vector<Buffer> bodies(entry.shares.size());
+  for (std::size_t i = 0; finite && i < bodies.size(); ++i) {
+    const Share& share = entry.shares[i];
+    const Range places = kv::places_in(merged.rows, share.rows);
+    ByteWriter body;
+    kv::put_row_numbers(body, std::span(merged.rows).subspan(places.first, places.count));
+    put_rows(body, cuts, share.sections, {merged.rows, x}, codec, seed,
+             sent ? &sent->view() : nullptr);
+    bodies[i] = kv::body_of(body.bytes());
+  }
+  if (sent) weighted_sum(sent->view(), {{x}, {sent->view(), -1}});
+  finite = finite && (!sent || all_finite(sent->view()));
+
+  entry.undo = nullptr;
+  if (finite && sent) {
+    entry.residual.set(merged.rows, {reinterpret_cast<float*>(sent->view().data()), x.count()});
+    entry.undo = [&entry, rows = merged.rows, before = std::move(before)] {
+      entry.residual.set(rows, before);
+    };
+  }
+  entry.row_calls += !codec.exact();
+  const Form form = !finite ? Form::kSpoilt : rows.empty() ? Form::kNoRows : Form::kRows;
+  return state_->push(entry, options.priority, [&](const auto& send) {
+    for (std::size_t i = 0; i < bodies.size(); ++i)
+      send(entry.shares[i].server, {0, form}, bodies[i]);
+  });
+}
+
+}  // namespace thinwire

@@ -1,0 +1,57 @@
+#pragma once
+
+// A file that ends with the SHA-256 of all before it. A failure of the system is an `Error`.
+
+#include <cstdint>
+#include <cstdio>
+#include <memory>
+#include <span>
+#include <string>
+
+struct evp_md_ctx_st;
+
+namespace thinwire::kv {
+
+using OpenFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+using Digest = std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)>;
+
+/// It is written beside its path, and takes that over only once it is whole on the disk.
+class SealedWriter {
+ public:
+  explicit SealedWriter(std::string path);
+  /// Without `commit`, it leaves nothing behind.
+  ~SealedWriter();
+  SealedWriter(const SealedWriter&) = delete;
+  SealedWriter& operator=(const SealedWriter&) = delete;
+
+  void write(std::span<const std::byte> bytes);
+  void commit();
+
+ private:
+  std::string path_;
+  std::string draft_;
+  OpenFile file_;
+  Digest digest_;
+};
+
+class SealedReader {
+ public:
+  explicit SealedReader(std::string path);
+
+  /// Before the digest.
+  std::uint64_t left() const { return size_ - position_; }
+  /// Both throw `DecodeError` if there are not so many.
+  void require(std::uint64_t size) const;
+  void read(std::span<std::byte> bytes);
+  /// Once all has been read: checks the digest, and goes back to the start.
+  void verify();
+
+ private:
+  std::string path_;
+  OpenFile file_;
+  Digest digest_;
+  std::uint64_t size_ = 0;
+  std::uint64_t position_ = 0;
+};
+
+}  // namespace thinwire::kv

@@ -1,0 +1,251 @@
+#include "store/server.h"
+
+#include <algorithm>
+
+#include "collective/group_state.h"
+#include "core/activity.h"
+
+namespace thinwire::kv {
+namespace {
+
+constexpr int kChecksPerTimeout = 16;
+constexpr std::uint64_t kMostStores = 1 << 16;
+
+// Tells `serve_stores` when its workers have gone.
+class Watchman final : public Service::Handler {
+ public:
+  static constexpr std::uint64_t kAddress = ~std::uint64_t{0};
+
+  Watchman(int workers, Promise promise)
+      : workers_(workers), left_(workers), promise_(std::move(promise)) {}
+
+  std::size_t largest_body() const override { return 0; }
+  void serve(int /*peer*/, Message /*request*/, Service::Answer /*answer*/) override {
+    throw Error("it is not meant for a store");
+  }
+  void on_departure(int peer) override {
+    if (peer < workers_ && --left_ == 0) promise_.finish();
+  }
+  void on_stop(const std::exception_ptr& error) override { promise_.finish(error); }
+  bool idle() const override { return true; }
+
+ private:
+  int workers_;
+  int left_;
+  Promise promise_;
+};
+
+}  // namespace
+
+void Server::serve(int peer, Message request, Service::Answer answer) {
+  ByteReader reader(request.head, "request to a store");
+  const auto verb = reader.get<Verb>();
+  const std::string key(reader.get_text());
+  if (verb == Verb::kHello) greet(reader.get<Terms>());
+  if (peer >= team_.size()) reader.fail("it does not come from a worker");
+  last_request_ = now();
+  if (verb == Verb::kPush) last_push_ = now();
+  if (verb == Verb::kFill || verb == Verb::kWrite || verb == Verb::kRead) last_transfer_ = now();
+
+  switch (verb) {
+    case Verb::kHello:
+      return answer({}, nullptr);
+    case Verb::kMeet:
+      return meet(peer, key, reader, request.body, std::move(answer));
+    case Verb::kDeclare:
+      declare(key, reader);
+      return answer({}, nullptr);
+    case Verb::kFill: {
+      Shard& shard = rounds_of(key).shard();
+      const std::size_t piece = shard.checked(reader.get<std::uint64_t>());
+      const auto seed = reader.get<std::uint64_t>();
+      shard.fill(piece, seed, reader.get<double>());
+      return answer({}, nullptr);
+    }
+    case Verb::kWrite: {
+      Shard& shard = rounds_of(key).shard();
+      const std::size_t piece = shard.checked(reader.get<std::uint64_t>());
+      shard.write(piece, reader.get<Saved>(), request.body);
+      return answer({}, nullptr);
+    }
+    case Verb::kRead: {
+      const Shard& shard = rounds_of(key).shard();
+      return answer(shard.read(shard.checked(reader.get<std::uint64_t>())), nullptr);
+    }
+    case Verb::kOptimize:
+      return answer(optimize(reader), nullptr);
+    case Verb::kPush: {
+      const trace::Span span("decode and update", key + ", served");
+      return rounds_of(key).push(peer, reader.get<PushTag>(), request.body, std::move(answer),
+                                 now());
+    }
+    case Verb::kPull:
+      return pull(peer, rounds_of(key), reader, request.body, std::move(answer));
+    case Verb::kLeave:
+      if (peer == rank_) lingering_ = answer;
+      if (peer != rank_) answer({}, nullptr);
+      return see_off(peer, std::make_exception_ptr(
+                               PeerLostError(peer, cat("rank ", peer, " has closed its store"))));
+  }
+  reader.fail("it asks for nothing known");
+}
+
+void Server::greet(const Terms& terms) {
+  using namespace std::chrono_literals;
+  if (team_.size() != 0) return;  // A meeting compares the workers' terms.
+  if (terms.workers < 1 || terms.workers > group_size_ || terms.timeout < 10ms ||
+      terms.timeout > GroupOptions::kLongestTimeout) {
+    throw DecodeError("its terms are out of range");
+  }
+  team_.terms = terms;
+  for (int worker = 0; worker < terms.workers; ++worker)
+    team_.gone.push_back(service_->loss_of(worker));
+  watch();
+}
+
+void Server::meet(int peer, const std::string& topic, ByteReader& reader, Buffer body,
+                  Service::Answer answer) {
+  const std::string title(reader.get_text());
+  const auto need = reader.get<Need>();
+  Meetings::Arrival arrival{title,   std::move(body),   need != Need::kNothing,
+                            nullptr, std::move(answer), now()};
+  if (peer == 0 && need == Need::kKey && !keys_.contains(topic)) {
+    arrival.error = std::make_exception_ptr(
+        MismatchError(cat("rank ", rank_, " has no room for its part of key ", printable(topic))));
+  }
+  meetings_.arrive(topic, peer, std::move(arrival));
+}
+
+void Server::declare(const std::string& key, ByteReader& reader) {
+  keys_.erase(key);  // Of an init that failed.
+  const Cuts cuts = get_cuts(reader);
+  const auto sections = reader.get<Range>();
+  if (sections.count == 0 || sections.first >= cuts.sections ||
+      sections.count > cuts.sections - sections.first)
+    reader.fail("its sections are out of range");
+  Rounds& rounds = keys_.try_emplace(key, key, Shard(cuts, sections), team_).first->second;
+  rounds.set_rule(Rule(optimizer_of(key)));
+  largest_body_ = std::max(largest_body_, cuts.largest_body(rounds.shard().rows().count));
+}
+
+// A mistake here is the caller's, and goes back as text.
+Message Server::optimize(ByteReader& reader) {
+  const bool changes = reader.get<std::uint8_t>() != 0;
+  const Optimizers given = get_optimizers(reader);
+  Optimizers next = given.contains("") && !changes ? Optimizers() : optimizers_;
+  ByteWriter answer;
+  try {
+    for (const auto& [key, optimizer] : given) {
+      if (!changes) next[key] = optimizer.completed();
+      if (!changes) continue;
+      next.emplace(key, optimizer_of(key));
+      const bool all_none =
+          std::ranges::all_of(next, [](auto& entry) { return entry.second.name == "none"; });
+      for (auto& [other, present] : next) {
+        if (key.empty() ? present.name == "none" && !all_none : other != key) continue;
+        for (const auto& [setting, value] : optimizer.settings) present.settings[setting] = value;
+        present = present.completed();
+      }
+    }
+  } catch (const std::invalid_argument& mistake) {
+    return {answer.put_text(mistake.what()).take()};
+  }
+  optimizers_ = std::move(next);
+  for (auto& [key, rounds] : keys_) {
+    if (given.contains("") || given.contains(key)) rounds.set_rule(Rule(optimizer_of(key)));
+  }
+  return {put_optimizers(answer.put_text(""), given.empty() ? optimizers_ : Optimizers()).take()};
+}
+
+void Server::pull(int peer, Rounds& rounds, ByteReader& reader, const Buffer& body,
+                  Service::Answer answer) {
+  const auto tag = reader.get<PullTag>();
+  const Codec codec(reader.get_text());
+  Shard& shard = rounds.shard();
+  std::vector<std::int64_t> rows;
+  if (tag.piece == PullTag::kRows) {
+    ByteReader numbers(body.bytes(), "pull");
+    rows = get_row_numbers(numbers, shard.rows());
+  } else {
+    shard.checked(tag.piece);
+  }
+  const auto respond = [&shard, peer, tag, codec, body, rows = std::move(rows)] {
+    if (tag.piece != PullTag::kRows && tag.copy != PullTag::kInStep)
+      shard.set_copy(peer, tag, body);
+    Message message = tag.piece == PullTag::kRows ? shard.pull_rows(rows, codec, tag.seed)
+                                                  : shard.pull_piece(peer, tag, codec);
+    message.priority = static_cast<int>(tag.priority);
+    return message;
+  };
+  rounds.pull(peer, tag, respond, std::move(answer), now());
+}
+
+void Server::see_off(int worker, const std::exception_ptr& loss) {
+  if (worker >= team_.size()) return;
+  if (!team_.gone[worker]) team_.gone[worker] = loss;
+  meetings_.release();
+  for (auto& [key, rounds] : keys_) rounds.release();
+  if (!std::ranges::all_of(team_.gone, [](auto& error) { return error != nullptr; })) return;
+  if (lingering_) lingering_({}, nullptr);
+  service_->close(address_);
+  on_stop(nullptr);
+}
+
+void Server::watch() {
+  const Duration deadline = now() - team_.terms.timeout;
+  if (last_transfer_ <= deadline) meetings_.expire(deadline);
+  if (std::max(last_push_, last_transfer_) <= deadline) {
+    for (auto& [key, rounds] : keys_) rounds.expire(deadline);
+  }
+  if (lingering_ && last_request_ <= deadline) {
+    std::vector<int> staying;
+    for (int worker = 0; worker < team_.size(); ++worker) {
+      if (!team_.gone[worker]) staying.push_back(worker);
+    }
+    std::exchange(lingering_, nullptr)({}, team_.timeout(rank_, staying, "to close the store"));
+  }
+  service_->loop().post_after(team_.terms.timeout / kChecksPerTimeout, [weak = weak_from_this()] {
+    if (const auto self = weak.lock(); self && self->service_ != nullptr) self->watch();
+  });
+}
+
+void Server::on_stop(const std::exception_ptr& /*error*/) {
+  service_ = nullptr;
+  lingering_ = nullptr;
+  keys_.clear();
+}
+
+Rounds& Server::rounds_of(const std::string& key) {
+  const auto found = keys_.find(key);
+  if (found == keys_.end()) throw Error(cat("it has no key ", printable(key)));
+  return found->second;
+}
+
+const Optimizer& Server::optimizer_of(const std::string& key) const {
+  return optimizers_.at(optimizers_.contains(key) ? key : "");
+}
+
+}  // namespace thinwire::kv
+
+namespace thinwire {
+
+Future serve_stores(const Group& group, int workers) {
+  const int rank = group.rank();
+  const int size = group.size();
+  if (workers < 1 || workers > rank)
+    throw std::invalid_argument(
+        "the workers are the group's first ranks, and this must be a later one");
+  const Promise promise;
+  const auto held = group.state()->lock_open();
+  group.state()->loop->post([=, scheduler = group.state()->scheduler] {
+    Service& service = scheduler->service();
+    service.open_on_demand([&service, rank, size](std::uint64_t address) {
+      return address < kv::kMostStores ? std::make_shared<kv::Server>(service, address, rank, size)
+                                       : nullptr;
+    });
+    service.open(kv::Watchman::kAddress, std::make_shared<kv::Watchman>(workers, promise));
+  });
+  return promise.future();
+}
+
+}  // namespace thinwire

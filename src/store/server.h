@@ -1,0 +1,52 @@
+#pragma once
+
+#include "store/meetings.h"
+
+namespace thinwire::kv {
+
+/// One rank's shards of one store. It lives on the event loop, and is told all else by its workers.
+class Server final : public Service::Handler, public std::enable_shared_from_this<Server> {
+ public:
+  Server(Service& service, std::uint64_t address, int rank, int group_size)
+      : service_(&service), address_(address), rank_(rank), group_size_(group_size) {}
+
+  std::size_t largest_body() const override { return largest_body_; }
+  void serve(int peer, Message request, Service::Answer answer) override;
+  void on_departure(int peer) override { see_off(peer, service_->loss_of(peer)); }
+  void on_stop(const std::exception_ptr& error) override;
+  bool idle() const override { return true; }
+
+ private:
+  void greet(const Terms& terms);
+  void meet(int peer, const std::string& topic, ByteReader& reader, Buffer body,
+            Service::Answer answer);
+  void declare(const std::string& key, ByteReader& reader);
+  Message optimize(ByteReader& reader);
+  void pull(int peer, Rounds& rounds, ByteReader& reader, const Buffer& body,
+            Service::Answer answer);
+  void see_off(int worker, const std::exception_ptr& loss);
+  void watch();
+
+  Rounds& rounds_of(const std::string& key);
+  const Optimizer& optimizer_of(const std::string& key) const;
+  Duration now() const { return service_->loop().now(); }
+
+  Service* service_;  // Null once stopped.
+  const std::uint64_t address_;
+  const int rank_;
+  const int group_size_;
+
+  Team team_;
+  Meetings meetings_{team_};
+  std::map<std::string, Rounds> keys_;
+  Optimizers optimizers_{{"", {}}};
+  std::size_t largest_body_ = Frame::kMaxSize;
+  Service::Answer lingering_;  // This rank's own worker, which has left.
+
+  // The last of any request, of a push, and of a piece that was read or written.
+  Duration last_request_{};
+  Duration last_push_{};
+  Duration last_transfer_{};
+};
+
+}  // namespace thinwire::kv

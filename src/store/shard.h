@@ -1,0 +1,74 @@
+#pragma once
+
+#include "codec/arrays.h"
+#include "codec/step.h"
+#include "store/wire.h"
+
+namespace thinwire::kv {
+
+/// One message of a push, checked.
+struct Gradient {
+  Form form = Form::kSpoilt;
+  Buffer bytes;
+  Codec codec;
+  Operand piece;  ///< It refers to those two.
+  std::vector<std::int64_t> rows;
+  std::optional<Array> values;  ///< Of those rows.
+};
+
+/// A piece as a worker has it, from the differences that it has pulled. Its server has the same.
+struct Copy {
+  Array values;
+  std::uint64_t differences = 0;
+};
+
+/// One server's share of a value, in at least fp32, with its optimizer's state.
+class Shard {
+ public:
+  Shard(Cuts cuts, Range sections);
+
+  const Cuts& cuts() const { return cuts_; }
+  Range pieces() const { return pieces_; }
+  Range rows() const { return rows_; }
+  /// Each of those below takes a piece that has passed this.
+  std::size_t checked(std::uint64_t piece) const;
+
+  Gradient read_gradient(const PushTag& tag, const Buffer& body) const;
+  /// Counts a step.
+  Update begin_update(Rule rule);
+  /// By the sum of the gradients, in order. Both leave out what is not finite, and say if none was.
+  bool update_piece(const Update& update, std::size_t piece,
+                    std::span<const Gradient* const> parts);
+  bool update_rows(const Update& update, std::span<const Gradient* const> parts);
+
+  Message pull_piece(int worker, const PullTag& tag, const Codec& codec);
+  Message pull_rows(const std::vector<std::int64_t>& rows, const Codec& codec, std::uint64_t seed);
+  void set_copy(int worker, const PullTag& tag, const Buffer& body);
+
+  void fill(std::size_t piece, std::uint64_t seed, double deviation);
+  Message read(std::size_t piece) const;
+  void write(std::size_t piece, const Saved& saved, const Buffer& body);
+
+ private:
+  DType dtype() const { return arrays_[0].view().dtype(); }
+  std::size_t row_size() const { return cuts_.row_length * item_size(dtype()); }
+  Array zeros(std::size_t row_count) const { return {dtype(), cuts_.shape_of(row_count), {}}; }
+  TensorView piece_of(const Array& array, std::size_t piece) const;
+  TensorView scratch(std::size_t piece, DType dtype) const;
+  void apply(const Update& update, const std::byte* gradient, Range some_rows);
+  void keep_states(Kind kind, std::size_t count);
+
+  const Cuts cuts_;
+  const Range sections_;
+  const Range pieces_;
+  const Range rows_;
+  std::vector<Array> arrays_;  // The values, and then their state.
+  Kind kind_ = Kind::kReplace;
+  std::uint64_t steps_ = 0;
+
+  std::map<std::pair<int, std::size_t>, Copy> copies_;
+  // In sync mode all workers want a piece at the same moment.
+  std::optional<std::pair<std::size_t, Buffer>> last_pulled_;
+};
+
+}  // namespace thinwire::kv

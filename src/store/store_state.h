@@ -1,0 +1,117 @@
+#pragma once
+
+// The callers' side of a store.
+
+#include "collective/group_state.h"
+#include "store/client.h"
+#include "store/row_residual.h"
+#include "store/shard.h"
+
+namespace thinwire::kv {
+
+/// A worker's copies of a value's pieces. It belongs to the event loop.
+struct Copies {
+  std::map<std::size_t, Copy> pieces;
+};
+
+/// What a worker knows of a key.
+struct Entry {
+  Entry(const std::string& key, Cuts cuts, const StoreOptions& options, std::uint64_t seed,
+        int rank);
+
+  /// Takes back what the last push did to codec state, if that is known to have come to nothing.
+  void settle();
+  /// No higher than that of a call that it must not overtake.
+  int priority_for(int wanted);
+  void check_rows(std::span<const std::int64_t> rows) const;
+  void check_like(const TensorView& x, const Shape& shape) const;
+  Shape shape_of_rows(std::size_t count) const;
+
+  std::string key;
+  Cuts cuts;
+  std::vector<Share> shares;
+  std::optional<Future> made;  ///< Its init.
+  std::uint64_t pushes = 0;
+  std::vector<std::pair<Future, int>> running;  ///< With their priorities.
+
+  std::uint64_t seed;
+  Streams streams;  ///< One for each piece.
+  RowResidual residual;
+  std::uint64_t row_calls = 0;  ///< Under a lossy codec.
+  std::optional<Push> last_push;
+  std::function<void()> undo;
+
+  std::shared_ptr<Copies> copies = std::make_shared<Copies>();
+  /// The last pull of differences. Unless it went well, the servers' copies may not be the
+  /// worker's.
+  std::optional<Future> last_difference;
+};
+
+bool has_failed(const Future& future);
+/// Runs the policy, which is the caller's code: so not under any lock.
+Codec choose(const Policy& policy, const StoreKey& key, TensorInfo info, Role role);
+/// Throws now what the codec would throw in the middle of a call.
+void check_codec(const Codec& codec, const Cuts& cuts);
+
+/// Hands one call's requests to the event loop.
+class Call {
+ public:
+  Call(std::shared_ptr<Group::State> group, std::shared_ptr<Client> client, Client::Number number,
+       Errand errand);
+  ~Call();
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  const Future& future() const { return future_; }
+  void send(Request request) const;
+  /// Runs a task on the loop, after what has been sent.
+  void post(std::function<void(Client&, Client::Number)> task) const;
+
+ private:
+  std::shared_ptr<Group::State> group_;
+  std::shared_ptr<Client> client_;
+  Client::Number number_;
+  Future future_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+}  // namespace thinwire::kv
+
+namespace thinwire {
+
+/// All but the constants are under `mutex`, which is taken before the group's.
+struct ParameterStore::State {
+  State(const Group& group, StoreOptions given);
+
+  /// Throws if the store is closed.
+  std::unique_lock<std::mutex> lock();
+  kv::Call begin(std::string_view name, const std::string& key, kv::Errand errand = {});
+  kv::Entry& entry(const StoreKey& key);
+  /// Worker 0 also declares it to the servers. If the call fails, the entry goes again.
+  kv::Entry& add_entry(const std::string& key, kv::Cuts cuts, const kv::Call& call);
+  /// A meeting on the first server, as a call of its own. `heard` gets worker 0's body.
+  Future meet(const std::string& title, const Buffer& body = {},
+              std::shared_ptr<Buffer> heard = nullptr);
+  /// `fill` sends worker 0's values.
+  Future init(const StoreKey& key, kv::Cuts cuts, const std::string& how,
+              const std::function<void(const kv::Entry&, const kv::Call&)>& fill);
+  Future optimize(const kv::Optimizers& given, bool changes,
+                  std::shared_ptr<kv::Optimizers> in_force = nullptr);
+  /// `make` hands each message, with its server, to the function that it is given.
+  Push push(kv::Entry& entry, int priority,
+            const std::function<void(const std::function<void(int, kv::PushTag, Buffer)>&)>& make);
+
+  const std::shared_ptr<Group::State> group;
+  const int rank;
+  const StoreOptions options;
+  std::shared_ptr<kv::Client> client;
+  std::optional<Future> ready;
+
+  std::mutex mutex;
+  std::map<std::string, kv::Entry> entries;
+  std::vector<std::string> unsure;  ///< The keys whose init may yet fail.
+  kv::Client::Number calls = 0;
+  bool closed = false;
+};
+
+}  // namespace thinwire

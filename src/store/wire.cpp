@@ -1,0 +1,108 @@
+#include "store/wire.h"
+
+#include <algorithm>
+
+#include "core/random.h"
+#include "thinwire/codec/encode.h"
+
+namespace thinwire::kv {
+
+ByteWriter& put_cuts(ByteWriter& writer, const Cuts& cuts) {
+  writer.put(cuts.dtype).put<std::uint8_t>(cuts.shape.size());
+  return writer.put_bytes(std::as_bytes(std::span(cuts.shape)));
+}
+
+Cuts get_cuts(ByteReader& reader) {
+  const auto dtype = reader.get<DType>();
+  Shape shape(reader.get<std::uint8_t>());
+  for (std::int64_t& length : shape) length = reader.get<std::int64_t>();
+  if (static_cast<std::size_t>(dtype) >= kDTypeCount) reader.fail("it has an unknown dtype");
+  try {
+    return {dtype, std::move(shape)};
+  } catch (const std::invalid_argument& error) {
+    reader.fail(error.what());
+  }
+}
+
+ByteWriter& put_optimizers(ByteWriter& writer, const Optimizers& optimizers) {
+  writer.put<std::uint32_t>(optimizers.size());
+  for (const auto& [key, optimizer] : optimizers) {
+    writer.put_text(key).put_text(optimizer.name).put<std::uint32_t>(optimizer.settings.size());
+    for (const auto& [name, value] : optimizer.settings) writer.put_text(name).put(value);
+  }
+  return writer;
+}
+
+Optimizers get_optimizers(ByteReader& reader) {
+  Optimizers optimizers;
+  for (auto left = reader.get<std::uint32_t>(); left > 0; --left) {
+    Optimizer& optimizer = optimizers[std::string(reader.get_text())];
+    optimizer.name = reader.get_text();
+    for (auto settings = reader.get<std::uint32_t>(); settings > 0; --settings) {
+      const std::string name(reader.get_text());
+      optimizer.settings[name] = reader.get<double>();
+    }
+  }
+  return optimizers;
+}
+
+Buffer body_of(std::span<const std::byte> bytes) {
+  Buffer body = Service::allocate(bytes.size());
+  std::ranges::copy(bytes, body.data());
+  return body;
+}
+
+Buffer encoded(const TensorView& values, const Codec& codec, std::uint64_t seed) {
+  const Buffer room = Service::allocate(encoded_size(values.dtype(), values.shape(), codec));
+  return room.first(encode(values, codec, {room.data(), room.size()}, seed).size());
+}
+
+void decode_into(std::span<const std::byte> data, const TensorView& out) {
+  try {
+    decode(data, out);
+  } catch (const std::invalid_argument& error) {
+    throw DecodeError(cat("the values do not fit their key: ", error.what()));
+  }
+}
+
+void put_rows(ByteWriter& writer, const Cuts& cuts, Range sections, const Rows& rows,
+              const Codec& codec, std::uint64_t seed, const TensorView* sent) {
+  const std::size_t step = codec.exact() ? sections.count : 1;
+  for (std::size_t first = sections.first; first < sections.first + sections.count; first += step) {
+    const Range group = places_in(rows.numbers, cuts.rows_of(cuts.pieces_of({first, step})));
+    if (group.count == 0) continue;
+    const Buffer values = encoded(cuts.view(rows.values, group), codec, random_word(seed, first));
+    writer.put<std::uint64_t>(group.count)
+        .put<std::uint64_t>(values.size())
+        .put_bytes(values.bytes());
+    if (sent != nullptr) decode(values.bytes(), cuts.view(*sent, group));
+  }
+}
+
+void get_rows(ByteReader& reader, const Cuts& cuts, const TensorView& out, std::size_t count) {
+  for (std::size_t done = 0; done < count;) {
+    const auto group = reader.get<std::uint64_t>();
+    if (group > count - done) reader.fail("it has too many rows");
+    decode_into(reader.get_bytes(reader.get<std::uint64_t>()), cuts.view(out, {done, group}));
+    done += group;
+  }
+}
+
+void put_row_numbers(ByteWriter& writer, std::span<const std::int64_t> numbers) {
+  writer.put<std::uint64_t>(numbers.size()).put_bytes(std::as_bytes(numbers));
+}
+
+std::vector<std::int64_t> get_row_numbers(ByteReader& reader, Range range) {
+  const auto count = reader.get<std::uint64_t>();
+  if (count > range.count) reader.fail("it has too many rows");
+  const auto bytes = reader.get_bytes(count * sizeof(std::int64_t));
+  std::vector<std::int64_t> numbers(count);
+  std::ranges::copy(bytes, reinterpret_cast<std::byte*>(numbers.data()));
+  if (std::adjacent_find(numbers.begin(), numbers.end(), std::greater_equal()) != numbers.end() ||
+      places_in(numbers, range).count != count) {
+    reader.fail("its rows are out of order, or out of range");
+  }
+  return numbers;
+}
+
+}  // namespace thinwire::kv

@@ -1,0 +1,112 @@
+#pragma once
+
+// What workers ask of servers. A head is a verb, a key and then what is listed here.
+
+#include "core/bytes.h"
+#include "store/placement.h"
+#include "store/rule.h"
+#include "transport/service.h"
+
+namespace thinwire::kv {
+
+using Message = Service::Message;
+
+enum class Verb : std::uint8_t {
+  kHello,     ///< `Terms`
+  kMeet,      ///< A title, and a `Need`. All get worker 0's body.
+  kDeclare,   ///< The cuts, and the server's sections.
+  kFill,      ///< A piece, a seed and a deviation.
+  kWrite,     ///< A piece and `Saved`. The body has its arrays.
+  kRead,      ///< A piece. The answer is as for `kWrite`.
+  kOptimize,  ///< Whether it is a change, and `Optimizers`. Given none, it answers with all.
+  kPush,      ///< `PushTag`
+  kPull,      ///< `PullTag`, and a codec.
+  kLeave,
+};
+
+struct Terms {
+  std::int64_t workers;
+  std::int64_t synchronous;
+  std::uint64_t staleness;
+  Duration timeout;
+};
+
+/// What a meeting cannot do without.
+enum class Need : std::uint8_t { kNothing, kFirstWorker, kKey };
+
+/// What goes with a piece's values, and the arrays of state that follow them.
+struct Saved {
+  bool fits(std::size_t array_size, std::size_t body_size) const {
+    return kind <= static_cast<std::uint64_t>(Kind::kAdagrad) && states <= kMostStates &&
+           body_size == (states + 1) * array_size;
+  }
+
+  std::uint64_t kind = 0;
+  std::uint64_t states = 0;
+  std::uint64_t steps = 0;
+};
+
+enum class Form : std::uint64_t {
+  kPiece,   ///< The body is an encoded tensor.
+  kRows,    ///< It is groups of rows.
+  kNoRows,  ///< There are none for any server.
+  kSpoilt,  ///< The gradient was not finite.
+};
+
+struct PushTag {
+  std::uint64_t number;  ///< Among this worker's pushes of the key.
+  Form form;
+  std::uint64_t piece = 0;
+};
+
+/// The answer to a push's last message.
+enum class Verdict : std::uint8_t { kApplied, kSkipped, kNoOptimizer };
+
+struct PullTag {
+  static constexpr std::uint64_t kRows = ~std::uint64_t{0};
+  static constexpr std::uint64_t kInStep = ~std::uint64_t{0};
+
+  std::uint64_t after;  ///< So many of this worker's pushes.
+  std::uint64_t piece;  ///< With `kRows`, the body has their numbers.
+  std::int64_t priority;
+  /// Otherwise the body has the worker's copy, which is made of so many differences.
+  std::uint64_t copy = kInStep;
+  std::uint64_t seed = 0;
+};
+
+/// By key. The empty one stands for all that have none of their own.
+using Optimizers = std::map<std::string, Optimizer>;
+
+inline ByteWriter begin_request(Verb verb, std::string_view key = "") {
+  ByteWriter writer;
+  writer.put(verb).put_text(key);
+  return writer;
+}
+
+ByteWriter& put_cuts(ByteWriter& writer, const Cuts& cuts);
+Cuts get_cuts(ByteReader& reader);
+ByteWriter& put_optimizers(ByteWriter& writer, const Optimizers& optimizers);
+Optimizers get_optimizers(ByteReader& reader);
+
+Buffer body_of(std::span<const std::byte> bytes);
+Buffer encoded(const TensorView& values, const Codec& codec, std::uint64_t seed = 0);
+/// As `decode`, but values that do not fit are a `DecodeError` too.
+void decode_into(std::span<const std::byte> data, const TensorView& out);
+
+/// Some rows of a value. `values` is a plain array on the host.
+struct Rows {
+  std::span<const std::int64_t> numbers;
+  TensorView values;
+};
+
+/// Rows of one share travel in groups: each a count, a size and an encoded tensor. A lossy codec
+/// has a group for each section. `sent`, if given, gets the values as they will arrive.
+void put_rows(ByteWriter& writer, const Cuts& cuts, Range sections, const Rows& rows,
+              const Codec& codec, std::uint64_t seed, const TensorView* sent = nullptr);
+/// Fills `out`, which is a plain array with `count` rows.
+void get_rows(ByteReader& reader, const Cuts& cuts, const TensorView& out, std::size_t count);
+/// Checks that they ascend, and lie in `range`.
+std::vector<std::int64_t> get_row_numbers(ByteReader& reader, Range range);
+void put_row_numbers(ByteWriter& writer, std::span<const std::int64_t> numbers);
+
+}  // namespace thinwire::kv

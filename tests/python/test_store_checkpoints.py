@@ -1,0 +1,96 @@
+"""Saving a store, and loading it on other servers."""
+
+import numpy as np
+import pytest
+
+import thinwire as tw
+from ranks import normal
+from stores import with_store
+
+SHAPE = (700, 300)
+
+
+def train(store, steps, codec):
+    for step in steps:
+        store.push("w", normal(SHAPE, (step, store.rank)), codec)
+        store.push_rows(7, [step, 600 + store.rank], normal((2, 300), step, np.float16), codec)
+        seen = store.pull("w", codec=codec)
+    return np.concatenate([seen, store.pull("w"), store.pull(7)])
+
+
+def begin(store):
+    store.init(["w", 7, "count"], [normal(SHAPE, 0), normal(SHAPE, 1, np.float16), np.array(5)])
+    store.set_optimizer("adam", lr=0.1, amsgrad=True)
+    store.set_optimizer("sgd", lr=1e-4, momentum=0.9, dampening=0.5, keys=7)
+
+
+@pytest.mark.parametrize("codec", ["none", "eden2", "int4+ef"])
+def test_with_other_servers_a_resumed_run_equals_an_unbroken_one(codec, tmp_path):
+    def unbroken(store):
+        begin(store)
+        train(store, range(3), codec)
+        if store.rank == 2:
+            store.save(tmp_path / "store")
+        return store.state_dict(), train(store, range(3, 6), codec)
+
+    def resumed(store):
+        store.load(tmp_path / "store")
+        assert (store.keys(), store.pull("count")) == (["count", "w", 7], 5)
+        with pytest.raises(ValueError, match="load each rank's own"):
+            store.load_state_dict(states[store.rank - 1])
+        store.load_state_dict(states[store.rank])
+        return train(store, range(3, 6), codec)
+
+    states, expected = zip(*with_store(3, unbroken, shard_above=0), strict=True)
+    assert np.array_equal(with_store(3, resumed, servers=[0, 2], shard_above=0), expected)
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+def test_a_running_store_goes_back(tmp_path):
+    def body(store):
+        begin(store)
+        store.save(tmp_path / "store")
+        first = train(store, range(2), "none")
+        store.set_optimizer("add")
+        store.load(tmp_path / "store")
+        return np.array_equal(train(store, range(2), "none"), first)
+
+    assert all(with_store(2, body))
+
+
+def test_periodic_checkpoints_fall_between_steps(tmp_path):
+    def body(store):
+        store.init(["a", "b"], [np.zeros(1), np.zeros(1)])
+        store.set_optimizer("add")
+        store.save_every(tmp_path / "store", 3)
+        for _ in range(8):
+            store.push(["a", "b"], [np.ones(1), np.ones(1)])
+        store.load(tmp_path / "store")
+        return np.ravel(store.pull(["a", "b"])).tolist()
+
+    assert with_store(2, body) == [[12, 12]] * 2
+
+
+def test_a_bad_file_changes_nothing(tmp_path):
+    with_store(1, lambda store: (begin(store), store.save(tmp_path / "good")))
+    good = (tmp_path / "good").read_bytes()
+    damaged = [b"", good[:20], good[:-1], good + b"\0", good[:3] + b"\2" + good[4:]]
+    for place in (5, 9, 40, 300, len(good) // 2, len(good) - 1):
+        damaged.append(good[:place] + bytes([good[place] ^ 0x40]) + good[place + 1 :])
+    for number, data in enumerate(damaged):
+        (tmp_path / str(number)).write_bytes(data)
+
+    def body(store):
+        store.init("w", np.ones(3))
+        for number in range(len(damaged)):
+            with pytest.raises(tw.DecodeError, match="invalid checkpoint"):
+                store.load(tmp_path / str(number))
+        with pytest.raises(ValueError, match=r"float64\[3\] in the store, and float32\[700, 300\]"):
+            store.load(tmp_path / "good")
+        with pytest.raises(tw.Error, match=r"cannot read .*missing"):
+            store.load(tmp_path / "missing")
+        with pytest.raises(tw.Error, match="cannot write"):
+            store.save(tmp_path / "no" / "folder")
+        return store.keys(), store.pull("w").tolist()
+
+    assert with_store(2, body) == [(["w"], [1, 1, 1])] * 2

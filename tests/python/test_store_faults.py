@@ -1,0 +1,145 @@
+"""Workers and servers that die, leave or lag, as real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import thinwire as tw
+from ranks import DEADLINE, Job, eventually, free_port, in_processes, tell
+from stores import with_store
+
+
+def serving(rank, workers, servers):
+    tw.serve(os.environ["THINWIRE_STORE"], workers, servers, rank - workers, heartbeat_timeout=2)
+
+
+def start(job, servers, body, *arguments):
+    variables = {"THINWIRE_STORE": f"127.0.0.1:{free_port()}", "THINWIRE_SERVERS": str(servers)}
+    for rank in range(job.size):
+        job.start(rank, body, *arguments, **variables)
+    for rank in range(job.size, job.size + servers):
+        job.start(rank, serving, job.size, servers, **variables)
+
+
+def outliving(rank, mode, how):
+    with tw.init(heartbeat_timeout=2) as group:
+        store = tw.ParameterStore(
+            group, mode, staleness=1 if mode == "async" else None, shard_above=0
+        )
+        store.init("w", np.zeros(200_000))
+        store.set_optimizer("add")
+        for step in range(5):
+            if (rank, step) == (0, 2):
+                return os.kill(os.getpid(), how) if how else None
+            store.pushpull("w", np.ones(200_000))
+        store.barrier()
+        return store.pull("w")[[0, -1]].tolist()
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, None])
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_worker_that_goes_is_named_in_sync_mode_and_not_missed_in_async(mode, how):
+    with Job(3) as job:
+        start(job, 2, outliving, mode, how)
+        for rank in (1, 2):
+            if mode == "async":
+                assert job.result(rank) == [12, 12]
+                continue
+            with pytest.raises(tw.PeerLostError, match="rank 0") as caught:
+                job.result(rank)
+            assert caught.value.rank == 0
+        assert job.result(3) is job.result(4) is None
+
+
+def test_one_that_leaves_early_goes_on_serving_its_shard():
+    assert in_processes(3, outliving, "async", None) == [None, [12, 12], [12, 12]]
+
+
+def lagging(rank):
+    with tw.init(timeout=1.5) as group, tw.ParameterStore(group) as store:
+        store.init("w", np.zeros(3))
+        if rank == 1:
+            time.sleep(2.4)
+        store.push("w", np.ones(3), step=0)
+        if rank == 0:
+            with pytest.raises(tw.TimeoutError, match="for rank 1 to push key 'w'"):
+                store.pull("w")
+            store.push("w", np.ones(3), step=0)
+        return store.pull("w").tolist()
+
+
+def test_a_timeout_names_the_slow_worker_and_a_retry_counts_once():
+    assert in_processes(2, lagging) == [[2, 2, 2]] * 2
+
+
+def saving(rank, path):
+    store = tw.ParameterStore(tw.init())
+    store.init("w", np.zeros(8_000_000, np.float32))
+    store.set_optimizer("add")
+    for step in range(1000):
+        store.save(path)
+        if step == 0:
+            tell()
+        store.push("w", np.ones(8_000_000, np.float32))
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_death_during_a_save_leaves_the_last_checkpoint_whole(victim, tmp_path):
+    def drafts():
+        return [path for path in tmp_path.iterdir() if path.suffix == ".partial"]
+
+    with Job(1) as job:
+        start(job, 2, saving, tmp_path / "store")
+        job.receive(0)
+        eventually(drafts)
+        os.kill(job.pid(victim), signal.SIGKILL)
+        if victim != 0:
+            with pytest.raises(tw.PeerLostError, match="lost rank 2"):
+                job.result(0)
+            assert not drafts()
+    [values] = with_store(1, lambda store: (store.load(tmp_path / "store"), store.pull("w"))[1])
+    assert values.min() == values.max()
+
+
+SCRIPT = """
+import os, sys, numpy as np, thinwire as tw
+
+group = tw.init()
+if "unused" not in sys.argv:
+    store = tw.ParameterStore(group, "async")
+    store.init("w", np.zeros(1))
+    store.set_optimizer("add")
+    store.push("w", np.ones(1)).wait()
+    if group.rank == 1 and "dying" in sys.argv:
+        os._exit(3)
+    store.barrier()
+    print(group.size, store.servers, store.pull("w"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "word", "status", "lines"),
+    [([], "", 0, 2), ([], "unused", 0, 0), (["--keep-going"], "dying", 3, 1)],
+)
+def test_the_launcher_starts_and_ends_servers(options, word, status, lines, tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "thinwire", "run", "-n", "2", "--servers", "2", *options]
+    done = subprocess.run(
+        [*command, tmp_path / "job.py", word], capture_output=True, text=True, timeout=DEADLINE
+    )
+    assert (done.returncode, done.stdout.count("2 (2, 3) [2.]")) == (status, lines), done.stderr
+
+
+def test_the_example_learns():
+    example = Path(__file__).parents[2] / "examples" / "embedding.py"
+    command = [sys.executable, "-m", "thinwire", "run", "-n", "2", "--servers", "2", example]
+    command += ["--codec", "int8", "--steps", "200"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=DEADLINE)
+    losses = [float(line.split("loss")[1].split()[0]) for line in done.stdout.splitlines()]
+    assert losses[-1] < 0.45 < 0.6 < losses[0]
