@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
-import numpy as np
-
 from thinwire import _core, _state
-from thinwire._arguments import Output, Tensor, as_int, check_choice, export, is_torch
+from thinwire._arguments import Output, Tensor, as_codec, as_int, check_choice, export, is_torch
 from thinwire._errors import Error
 from thinwire._group import Group, Work
 from thinwire._servers import with_dedicated_servers
@@ -22,6 +20,7 @@ from thinwire._store_arguments import (
     as_rows,
     as_settings,
     by_key,
+    distinct_rows,
     dtype_name,
     is_list,
     is_sparse,
@@ -214,7 +213,7 @@ class ParameterStore:
 
         If ``ids`` is a PyTorch tensor, so are both, on its device. Otherwise they are NumPy arrays.
         """
-        info, rows = self.info(key), np.unique(as_rows(ids))
+        info, rows = self.info(key), distinct_rows(ids)
         name = info.dtype if dtype is None else dtype_name(dtype)
         values = new_output((len(rows), *info.shape[1:]), name, ids)
         chosen = self._codec(key, codec, "parameter")
@@ -360,6 +359,8 @@ class ParameterStore:
                 )
 
     def _codec(self, key: StoreKey, policy: Policy, role: Role) -> _core.Codec:
+        if not callable(policy):
+            return as_codec(policy)
         info = self.info(key)
         return use(policy, TensorInfo(info.shape, info.dtype, key, role=role))
 

@@ -84,6 +84,12 @@ def as_rows(ids: Tensor) -> NDArray[np.int64]:
     return rows
 
 
+def distinct_rows(ids: Tensor) -> NDArray[np.int64]:
+    """As ``np.unique``, which takes several times as long."""
+    rows = np.sort(as_rows(ids))
+    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
+
+
 def as_settings(settings: Mapping[str, Any]) -> dict[str, float]:
     flat = dict(settings)
     if "betas" in flat:

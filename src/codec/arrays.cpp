@@ -1,5 +1,7 @@
 #include "codec/arrays.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <deque>
@@ -56,6 +58,14 @@ Array::Array(DType dtype, const Shape& shape, Place place)
     : bytes_(zeros(count_of(shape) * item_size(dtype), place)),
       view_(TensorView(bytes_.get(), dtype, shape).at(place)) {}
 
+void Array::ask_for_huge_pages() const {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  void* start = view_.data();
+  std::size_t size = view_.size_bytes();
+  if (std::align(kHugePage, kHugePage, start, size) != nullptr)
+    ::madvise(start, size, MADV_HUGEPAGE);
+}
+
 void weighted_sum(const TensorView& out, const std::vector<Summand>& terms) {
   sum_up(&out, terms, out.place());
 }
@@ -84,6 +94,8 @@ DType wide(DType dtype) {
 }
 
 bool all_finite(const TensorView& x) {
+  if (x.dtype() == DType::kFloat32 && x.contiguous() && x.place().on_host())
+    return tile_math::all_finite({reinterpret_cast<const float*>(x.data()), x.count()});
   return !is_floating(x.dtype()) || sum_up(nullptr, {{x}}, x.place());
 }
 

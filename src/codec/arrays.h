@@ -16,6 +16,8 @@ class Array {
   Array(DType dtype, const Shape& shape, Place place);
 
   const TensorView& view() const { return view_; }
+  /// For one on the host that is about to be filled, and then read at random.
+  void ask_for_huge_pages() const;
 
  private:
   std::shared_ptr<std::byte> bytes_;

@@ -89,10 +89,11 @@ Future ParameterStore::pull_async(const StoreKey& key, const std::vector<TensorV
   for_each_piece(entry.shares, [&](const Share& share, std::size_t piece) {
     const PullTag tag{entry.pushes, piece, priority, PullTag::kInStep, entry.seed};
     const auto on_answer = [=, out = cuts.piece(landing->view(), piece), copies = entry.copies,
-                            exact = codec.exact(),
-                            dtype = wide(cuts.dtype)](const Message& answer) {
-      exact ? kv::decode_into(answer.body.bytes(), out)
-            : add_difference(*copies, piece, answer, out, dtype);
+                            dtype = cuts.dtype](const Message& answer) {
+      if (kv::is_plain(codec))
+        return copy_values(out, kv::plain_view(answer.body.bytes(), dtype, out.shape()));
+      if (codec.exact()) return kv::decode_into(answer.body.bytes(), out);
+      add_difference(*copies, piece, answer, out, wide(dtype));
     };
     if (in_step) return call.send({share.server, request_for(entry.key, tag, codec), on_answer});
     call.post([=, key = entry.key, copies = entry.copies](kv::Client& client, auto number) {
@@ -134,12 +135,15 @@ Future ParameterStore::pull_rows_async(const StoreKey& key, std::vector<std::int
     if (places.count == 0) continue;
     ByteWriter numbers;
     kv::put_row_numbers(numbers, std::span(rows).subspan(places.first, places.count));
+    const auto on_answer = [=, cuts = entry.cuts,
+                            values =
+                                entry.cuts.view(landing->view(), places)](const Message& answer) {
+      ByteReader reader(answer.body.bytes(), "answer to a pull");
+      if (!kv::is_plain(codec)) return get_rows(reader, cuts, values, places.count);
+      copy_values(values, kv::plain_view(reader.rest(), cuts.dtype, values.shape()));
+    };
     call.send({share.server, request_for(entry.key, tag, codec, kv::body_of(numbers.bytes())),
-               [cuts = entry.cuts, values = entry.cuts.view(landing->view(), places),
-                places](const Message& answer) {
-                 ByteReader reader(answer.body.bytes(), "answer to a pull");
-                 get_rows(reader, cuts, values, places.count);
-               }});
+               on_answer});
   }
   entry.running.emplace_back(call.future(), priority);
   return call.future();

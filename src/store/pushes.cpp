@@ -39,7 +39,8 @@ Array sum_of(const std::vector<TensorView>& gradients, DType dtype) {
 // Rows in ascending order, each once.
 struct Merged {
   std::vector<std::int64_t> rows;
-  Array values;
+  TensorView values;  // A plain array on the host.
+  std::optional<Array> own;
 };
 
 // Those that repeat are added in the order given.
@@ -59,6 +60,8 @@ Merged merge(const kv::Cuts& cuts, std::span<const std::int64_t> rows, const Ten
     copy_values(plain.emplace(kept, values.shape(), Place()).view(), values);
   const TensorView& source = plain ? plain->view() : values;
 
+  if (std::equal(distinct.begin(), distinct.end(), rows.begin(), rows.end()))
+    return {std::move(distinct), cuts.view(source, {0, rows.size()}), plain};
   const Array sums(kept, cuts.shape_of(distinct.size()), {});
   const std::size_t size = cuts.row_length * item_size(kept);
   for (std::size_t i = 0, target = 0; i < order.size(); ++i) {
@@ -69,7 +72,7 @@ Merged merge(const kv::Cuts& cuts, std::span<const std::int64_t> rows, const Ten
       std::copy_n(row, size, sums.view().data() + target++ * size);
     }
   }
-  return {std::move(distinct), sums};
+  return {std::move(distinct), sums.view(), sums};
 }
 
 }  // namespace
@@ -128,8 +131,10 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
     }
     for_each_piece(entry.shares, [&](const Share& share, std::size_t piece) {
       const TensorView values = cuts.piece(x, piece);
-      if (codec.exact())
-        return send(share.server, {0, Form::kPiece, piece}, kv::encoded(values, codec));
+      if (kv::is_plain(codec)) {
+        const auto dtype = static_cast<std::uint64_t>(x.dtype());
+        return send(share.server, {0, Form::kPiece, piece, dtype}, kv::plain_body(values));
+      }
       const Buffer room = Service::allocate(encoded_size(x.dtype(), values.shape(), codec));
       const auto used = encode_next(values, codec, {room.data(), room.size()}, entry.streams,
                                     cat(entry.key, " piece ", piece));
@@ -149,18 +154,19 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
   entry.check_like(values, entry.shape_of_rows(rows.size()));
   entry.check_rows(rows);
   Merged merged = merge(cuts, rows, values);
-  const Shape shape = merged.values.view().shape();
+  const Shape shape = merged.values.shape();
 
   entry.settle();
   std::vector<float> before;
   std::optional<Array> sent;
   if (chosen.has_feedback()) {
     before = entry.residual.get(merged.rows);
-    const Array own = std::exchange(merged.values, Array(DType::kFloat32, shape, {}));
-    weighted_sum(merged.values.view(), {{own.view()}, {{before.data(), DType::kFloat32, shape}}});
+    const Array sum(DType::kFloat32, shape, {});
+    weighted_sum(sum.view(), {{merged.values}, {{before.data(), DType::kFloat32, shape}}});
+    merged.values = merged.own.emplace(sum).view();
     sent.emplace(DType::kFloat32, shape, Place());
   }
-  const TensorView& x = merged.values.view();
+  const TensorView& x = merged.values;
   const std::uint64_t seed = random_word(random_word(entry.seed, entry.row_calls), state_->rank);
   bool finite = all_finite(x);
   std::vector<Buffer> bodies(entry.shares.size());
@@ -169,6 +175,10 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
     const Range places = kv::places_in(merged.rows, share.rows);
     ByteWriter body;
     kv::put_row_numbers(body, std::span(merged.rows).subspan(places.first, places.count));
+    if (kv::is_plain(codec)) {
+      bodies[i] = kv::plain_body(cuts.view(x, places), body.bytes());
+      continue;
+    }
     put_rows(body, cuts, share.sections, {merged.rows, x}, codec, seed,
              sent ? &sent->view() : nullptr);
     bodies[i] = kv::body_of(body.bytes());
@@ -184,10 +194,12 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
     };
   }
   entry.row_calls += !codec.exact();
+  const std::uint64_t plain =
+      kv::is_plain(codec) ? static_cast<std::uint64_t>(x.dtype()) : kv::PushTag::kEncoded;
   const Form form = !finite ? Form::kSpoilt : rows.empty() ? Form::kNoRows : Form::kRows;
   return state_->push(entry, options.priority, [&](const auto& send) {
     for (std::size_t i = 0; i < bodies.size(); ++i)
-      send(entry.shares[i].server, {0, form}, bodies[i]);
+      send(entry.shares[i].server, {0, form, 0, plain}, bodies[i]);
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include "codec/envelope.h"
 #include "codec/simd.h"
+#include "codec/tile_math.h"
 #include "core/float_mode.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
@@ -15,7 +16,7 @@
 namespace thinwire::kv {
 namespace {
 
-constexpr std::size_t kRowsAhead = 4;
+constexpr std::size_t kRowsAhead = 8;
 
 // Box and Muller's transform.
 std::pair<float, float> normal_pair(std::uint64_t word) {
@@ -54,22 +55,43 @@ Gradient Shard::read_gradient(const PushTag& tag, const Buffer& body) const {
   Gradient gradient{tag.form, body};
   ByteReader reader(body.bytes(), "push");
   if (tag.form > Form::kSpoilt) reader.fail("its form is unknown");
+  const auto check_dtype = [&](std::uint64_t number) {
+    const auto sent = static_cast<DType>(number);
+    if (number >= kDTypeCount || (sent != dtype() && !(is_floating(sent) && is_floating(dtype()))))
+      reader.fail("its dtype does not fit its key");
+    return sent;
+  };
+  std::optional<TensorView> plain;
+  const auto take_plain = [&](const Shape& shape) {
+    if (tag.plain != PushTag::kEncoded)
+      plain = plain_view(reader.rest(), check_dtype(tag.plain), shape);
+  };
   if (tag.form == Form::kRows) {
     gradient.rows = get_row_numbers(reader, rows_);
-    gradient.values = zeros(gradient.rows.size());
-    get_rows(reader, cuts_, gradient.values->view(), gradient.rows.size());
+    const std::size_t count = gradient.rows.size();
+    take_plain(cuts_.shape_of(count));
+    if (!plain || plain->dtype() != dtype() || !plain->contiguous()) {
+      const TensorView& own = gradient.decoded.emplace(zeros(count)).view();
+      plain ? copy_values(own, *plain) : get_rows(reader, cuts_, own, count);
+      plain = own;
+    }
+    gradient.values = plain->data();
   }
   if (tag.form != Form::kPiece) return gradient;
 
   const TensorView like = piece_of(arrays_[0], checked(tag.piece));
+  take_plain(like.shape());
+  if (plain) {
+    gradient.piece = Operand::encoded({}, plain->dtype(), like.count(), plain->data(), {});
+    return gradient;
+  }
   const Envelope envelope = Envelope::open(body.bytes());
   const auto& [sent, shape, codec, seed] = envelope.info;
-  if (shape != like.shape() || (sent != dtype() && !(is_floating(sent) && is_floating(dtype()))))
-    reader.fail("it does not fit its key");
+  check_dtype(static_cast<std::uint64_t>(sent));
+  if (shape != like.shape()) reader.fail("its shape does not fit its key");
   if (codec.low_rank() != nullptr) {
-    gradient.values = Array(sent, shape, {});
-    decode(body.bytes(), gradient.values->view());
-    gradient.piece = Operand::dense(gradient.values->view());
+    decode(body.bytes(), gradient.decoded.emplace(sent, shape, Place()).view());
+    gradient.piece = Operand::dense(gradient.decoded->view());
     return gradient;
   }
   envelope.verify(body.bytes());
@@ -125,7 +147,7 @@ bool Shard::update_piece(const Update& update, std::size_t piece,
     const TensorView& dense = spread.emplace_back(zeros(range.count)).view();
     const Range places = places_in(part->rows, range);
     for (std::size_t i = places.first; i < places.first + places.count; ++i) {
-      std::copy_n(part->values->view().data() + i * row_size(), row_size(),
+      std::copy_n(part->values + i * row_size(), row_size(),
                   dense.data() + (part->rows[i] - range.first) * row_size());
     }
     inputs.push_back(Operand::dense(dense));
@@ -138,36 +160,50 @@ bool Shard::update_piece(const Update& update, std::size_t piece,
   return true;
 }
 
+void Shard::fetch_row(std::int64_t row, std::size_t arrays) const {
+  for (const Array& array : std::span(arrays_).first(arrays)) {
+    const std::byte* const start = array.view().data() + (row - rows_.first) * row_size();
+    for (std::size_t at = 0; at < std::min<std::size_t>(row_size(), 512); at += 64)
+      hwy::Prefetch(start + at);
+  }
+}
+
+// A merge of the parts' rows. One that a single part has is used where it lies.
 bool Shard::update_rows(const Update& update, std::span<const Gradient* const> parts) {
+  constexpr std::int64_t kNone = INT64_MAX;
   const DefaultFloatMode float_mode;
-  std::vector<std::int64_t> rows;
-  for (const Gradient* part : parts) {
-    const auto middle = rows.insert(rows.end(), part->rows.begin(), part->rows.end());
-    std::inplace_merge(rows.begin(), middle, rows.end());
-    rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
-  }
-  const Array sums = zeros(rows.size());
-  const std::size_t size = row_size();
-  std::byte* const sum = sums.view().data();
-  for (const Gradient* part : parts) {
-    for (std::size_t i = 0, place = 0; i < part->rows.size(); ++i) {
-      while (rows[place] != part->rows[i]) ++place;
-      add_values(dtype(), sum + place * size, part->values->view().data() + i * size,
-                 cuts_.row_length);
-    }
-  }
+  const Array sum = zeros(1);
+  const auto is_finite = [&](const std::byte* row) {
+    if (dtype() != DType::kFloat32) return all_finite({row, dtype(), sum.view().shape()});
+    return tile_math::all_finite({reinterpret_cast<const float*>(row), cuts_.row_length});
+  };
+  std::vector<std::size_t> places(parts.size());
+  const auto next_of = [&](std::size_t part, std::size_t ahead = 0) {
+    const std::vector<std::int64_t>& rows = parts[part]->rows;
+    return places[part] + ahead < rows.size() ? rows[places[part] + ahead] : kNone;
+  };
   last_pulled_.reset();
-  const bool finite = all_finite(sums.view());
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    const std::size_t ahead = rows[std::min(i + kRowsAhead, rows.size() - 1)] - rows_.first;
-    for (const Array& array : arrays_) {
-      for (std::size_t at = 0; at < std::min<std::size_t>(size, 512); at += 64)
-        hwy::Prefetch(array.view().data() + ahead * size + at);
+  for (bool finite = true;;) {
+    std::int64_t row = kNone;
+    for (std::size_t part = 0; part < parts.size(); ++part) row = std::min(row, next_of(part));
+    if (row == kNone) return finite;
+    const std::byte* gradient = nullptr;
+    for (std::size_t part = 0; part < parts.size(); ++part) {
+      if (next_of(part) != row) continue;
+      if (const std::int64_t soon = next_of(part, kRowsAhead); soon != kNone)
+        fetch_row(soon, arrays_.size());
+      const std::byte* const values = parts[part]->values + places[part]++ * row_size();
+      std::byte* const total = sum.view().data();
+      if (gradient != nullptr && gradient != total) std::copy_n(gradient, row_size(), total);
+      if (gradient != nullptr) add_values(dtype(), total, values, cuts_.row_length);
+      gradient = gradient == nullptr ? values : total;
     }
-    if (finite || all_finite(cuts_.view(sums.view(), {i, 1})))
-      apply(update, sum + i * size, {static_cast<std::size_t>(rows[i]), 1});
+    if (is_finite(gradient)) {
+      apply(update, gradient, {static_cast<std::size_t>(row), 1});
+    } else {
+      finite = false;
+    }
   }
-  return finite;
 }
 
 Message Shard::pull_piece(int worker, const PullTag& tag, const Codec& codec) {
@@ -177,9 +213,9 @@ Message Shard::pull_piece(int worker, const PullTag& tag, const Codec& codec) {
       return {{}, last_pulled_->second};
     const TensorView narrow = dtype() == cuts_.dtype ? values : scratch(tag.piece, cuts_.dtype);
     if (dtype() != cuts_.dtype) copy_values(narrow, values);
-    const Buffer body = encoded(narrow, codec);
-    last_pulled_ = {tag.piece, body};
-    return {{}, body};
+    if (codec.packed()) return {{}, encoded(narrow, codec)};
+    last_pulled_ = {tag.piece, plain_body(narrow)};
+    return {{}, last_pulled_->second};
   }
   const std::pair place{worker, tag.piece};
   if (!copies_.contains(place)) copies_.emplace(place, Copy{{dtype(), values.shape(), {}}});
@@ -207,22 +243,26 @@ void Shard::set_copy(int worker, const PullTag& tag, const Buffer& body) {
 
 Message Shard::pull_rows(const std::vector<std::int64_t>& rows, const Codec& codec,
                          std::uint64_t seed) {
-  Array values = zeros(rows.size());
-  const std::size_t size = row_size();
+  Buffer gathered = Service::allocate(rows.size() * row_size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    std::copy_n(arrays_[0].view().data() + (rows[i] - rows_.first) * size, size,
-                values.view().data() + i * size);
+    if (i + kRowsAhead < rows.size()) fetch_row(rows[i + kRowsAhead], 1);
+    std::copy_n(arrays_[0].view().data() + (rows[i] - rows_.first) * row_size(), row_size(),
+                gathered.data() + i * row_size());
   }
+  const Shape shape = cuts_.shape_of(rows.size());
   if (dtype() != cuts_.dtype) {
-    const Array master = std::exchange(values, Array(cuts_.dtype, values.view().shape(), {}));
-    copy_values(values.view(), master.view());
+    const Buffer master =
+        std::exchange(gathered, Service::allocate(count_of(shape) * item_size(cuts_.dtype)));
+    copy_values({gathered.data(), cuts_.dtype, shape}, {master.data(), dtype(), shape});
   }
+  if (is_plain(codec)) return {{}, gathered};
   ByteWriter writer;
-  put_rows(writer, cuts_, sections_, {rows, values.view()}, codec, seed);
+  put_rows(writer, cuts_, sections_, {rows, {gathered.data(), cuts_.dtype, shape}}, codec, seed);
   return {{}, body_of(writer.bytes())};
 }
 
 void Shard::fill(std::size_t piece, std::uint64_t seed, double deviation) {
+  if (piece == pieces_.first) arrays_[0].ask_for_huge_pages();
   const TensorView values = piece_of(arrays_[0], piece);
   std::vector<float> draws(round_up(values.count(), 2));
   for (std::size_t i = 0; i < draws.size(); i += 2)
@@ -244,6 +284,7 @@ Message Shard::read(std::size_t piece) const {
 void Shard::write(std::size_t piece, const Saved& saved, const Buffer& body) {
   const std::size_t size = piece_of(arrays_[0], piece).size_bytes();
   if (!saved.fits(size, body.size())) throw DecodeError("the values do not fit their key");
+  if (piece == pieces_.first) arrays_[0].ask_for_huge_pages();
   keep_states(static_cast<Kind>(saved.kind), saved.states);
   steps_ = saved.steps;
   last_pulled_.reset();

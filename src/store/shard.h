@@ -13,7 +13,8 @@ struct Gradient {
   Codec codec;
   Operand piece;  ///< It refers to those two.
   std::vector<std::int64_t> rows;
-  std::optional<Array> values;  ///< Of those rows.
+  const std::byte* values = nullptr;  ///< Of those rows, in the shard's dtype.
+  std::optional<Array> decoded;       ///< Where either lies, if not in `bytes`.
 };
 
 /// A piece as a worker has it, from the differences that it has pulled. Its server has the same.
@@ -56,6 +57,7 @@ class Shard {
   TensorView piece_of(const Array& array, std::size_t piece) const;
   TensorView scratch(std::size_t piece, DType dtype) const;
   void apply(const Update& update, const std::byte* gradient, Range some_rows);
+  void fetch_row(std::int64_t row, std::size_t arrays) const;
   void keep_states(Kind kind, std::size_t count);
 
   const Cuts cuts_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codec/arrays.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
 
@@ -44,6 +45,19 @@ Optimizers get_optimizers(ByteReader& reader) {
     }
   }
   return optimizers;
+}
+
+Buffer plain_body(const TensorView& values, std::span<const std::byte> front) {
+  Buffer body = Service::allocate(front.size() + values.size_bytes());
+  std::ranges::copy(front, body.data());
+  copy_values({body.data() + front.size(), values.dtype(), values.shape()}, values);
+  return body;
+}
+
+TensorView plain_view(std::span<const std::byte> bytes, DType dtype, const Shape& shape) {
+  if (bytes.size() != count_of(shape) * item_size(dtype))
+    throw DecodeError("the values do not fit their key");
+  return {bytes.data(), dtype, shape};
 }
 
 Buffer body_of(std::span<const std::byte> bytes) {

@@ -47,16 +47,19 @@ struct Saved {
 };
 
 enum class Form : std::uint64_t {
-  kPiece,   ///< The body is an encoded tensor.
-  kRows,    ///< It is groups of rows.
+  kPiece,   ///< The body is its values.
+  kRows,    ///< It is their numbers, and then their values.
   kNoRows,  ///< There are none for any server.
   kSpoilt,  ///< The gradient was not finite.
 };
 
 struct PushTag {
+  static constexpr std::uint64_t kEncoded = ~std::uint64_t{0};
+
   std::uint64_t number;  ///< Among this worker's pushes of the key.
   Form form;
   std::uint64_t piece = 0;
+  std::uint64_t plain = kEncoded;  ///< Or the dtype of values that travel as they are.
 };
 
 /// The answer to a push's last message.
@@ -88,6 +91,13 @@ Cuts get_cuts(ByteReader& reader);
 ByteWriter& put_optimizers(ByteWriter& writer, const Optimizers& optimizers);
 Optimizers get_optimizers(ByteReader& reader);
 
+/// Under "none", values travel bare, which saves passes over them at both ends.
+inline bool is_plain(const Codec& codec) { return codec.exact() && !codec.packed(); }
+/// A body of `front` and then the values, from a plain array anywhere.
+Buffer plain_body(const TensorView& values, std::span<const std::byte> front = {});
+/// Throws `DecodeError` unless the bytes are just so many values.
+TensorView plain_view(std::span<const std::byte> bytes, DType dtype, const Shape& shape);
+
 Buffer body_of(std::span<const std::byte> bytes);
 Buffer encoded(const TensorView& values, const Codec& codec, std::uint64_t seed = 0);
 /// As `decode`, but values that do not fit are a `DecodeError` too.
@@ -99,8 +109,8 @@ struct Rows {
   TensorView values;
 };
 
-/// Rows of one share travel in groups: each a count, a size and an encoded tensor. A lossy codec
-/// has a group for each section. `sent`, if given, gets the values as they will arrive.
+/// Otherwise, rows of one share travel in groups: each a count, a size and an encoded tensor. A
+/// lossy codec has a group for each section. `sent`, if given, gets the values as they will arrive.
 void put_rows(ByteWriter& writer, const Cuts& cuts, Range sections, const Rows& rows,
               const Codec& codec, std::uint64_t seed, const TensorView* sent = nullptr);
 /// Fills `out`, which is a plain array with `count` rows.

@@ -18,6 +18,7 @@ using Credit = std::array<std::uint64_t, Channels::kLanes>;
 // ahead, and the link is then left half idle while TCP speeds the others up. So a window widens
 // only by what a fast link would hold in flight over the distance to that peer.
 constexpr std::size_t kNarrowestWindow = 4;
+constexpr std::size_t kWideLaneExtra = std::size_t{1} << 20;
 constexpr double kFastLinkBytesPerSecond = 1.25e9;
 std::size_t widest_window(int size) { return std::clamp(512 / size, 8, 128); }
 
@@ -53,7 +54,8 @@ bool Channels::can_send(int peer, int lane) const {
   const Lane& state = peers_[peer].lanes[lane];
   if (peer == rank_) return state.received - state.taken < window(peer);
   // Messages are made only as the engine takes them, so that nothing urgent queues behind many.
-  return connected(peer) && state.sent - state.acknowledged < window(peer) &&
+  const std::size_t more = lane >= kFirstWideLane ? kWideLaneExtra : 0;
+  return connected(peer) && state.sent - state.acknowledged < window(peer) + more &&
          counters(peer).queued - counters(peer).sent < 2 * options_.message_size;
 }
 

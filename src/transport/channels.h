@@ -19,6 +19,8 @@ namespace thinwire {
 class Channels final : Transport::Receiver {
  public:
   static constexpr int kLanes = 9;
+  /// Those from here on are for larger messages, and have wider windows.
+  static constexpr int kFirstWideLane = 7;
 
   struct Options {
     std::size_t message_size;  ///< The usual one, by which windows are measured.

@@ -9,6 +9,9 @@ namespace thinwire {
 namespace {
 
 constexpr std::size_t kLargestPooled = std::size_t{4} << 20;
+// A body that comes in one frame need not be copied together.
+constexpr std::size_t kChunksInFrame = 5;
+constexpr std::size_t kLargestFrame = std::size_t{512} << 10;
 
 }  // namespace
 
@@ -17,7 +20,8 @@ Service::Service(Channels& channels, const Endpoint& endpoint, std::function<voi
       loop_(*endpoint.loop),
       rank_(endpoint.rank),
       size_(endpoint.size),
-      chunk_bytes_(endpoint.chunk_bytes),
+      frame_bytes_(std::max(endpoint.chunk_bytes,
+                            std::min(kChunksInFrame * endpoint.chunk_bytes, kLargestFrame))),
       wake_(std::move(wake)),
       seen_off_(size_) {}
 
@@ -63,7 +67,7 @@ void Service::queue(int peer, int lane, Header header, const Message& message) {
   std::deque<Buffer> frames{
       channels_.pool().copy(ByteWriter().put(header).put_bytes(message.head).bytes())};
   for (Buffer rest = message.body; rest.size() > 0; rest = rest.after(frames.back().size())) {
-    frames.push_back(rest.first(peer == rank_ ? rest.size() : std::min(rest.size(), chunk_bytes_)));
+    frames.push_back(rest.first(peer == rank_ ? rest.size() : std::min(rest.size(), frame_bytes_)));
   }
   line(peer, lane).waiting.emplace(message.priority, std::move(frames));
   wake_();
@@ -103,7 +107,7 @@ bool Service::receive(int peer, int lane) {
       throw DecodeError(cat("rank ", peer, " sent a message that is longer than it announced"));
     } else {
       Buffer& body = arriving->message.body;
-      if (peer == rank_) {
+      if (frame.size() == arriving->header.body_size) {
         body = frame;
       } else if (!arriving->refused) {
         if (arriving->received == 0) body = allocate(arriving->header.body_size);

@@ -12,9 +12,8 @@ namespace thinwire {
 /// All calls happen on the event loop.
 class Service {
  public:
-  /// The last two lanes are its own.
-  static constexpr int kRequests = Channels::kLanes - 2;
-  static constexpr int kAnswers = Channels::kLanes - 1;
+  static constexpr int kRequests = Channels::kFirstWideLane;
+  static constexpr int kAnswers = kRequests + 1;
 
   struct Message {
     std::vector<std::byte> head;  ///< Small.
@@ -113,7 +112,7 @@ class Service {
   EventLoop& loop_;
   const int rank_;
   const int size_;
-  const std::size_t chunk_bytes_;
+  const std::size_t frame_bytes_;
   std::function<void()> wake_;
 
   std::map<std::uint64_t, std::shared_ptr<Handler>> handlers_;

@@ -154,7 +154,9 @@ TEST(Store, ARepeatedMessageCountsOnce) {
     Floats x(5, 1);
     job.init("w", {5});
     for (int round = 0; round < 3; ++round)
-      job.all([&](ParameterStore& store, int /*rank*/) { return store.push("w", {x}).future; });
+      job.all([&](ParameterStore& store, int /*rank*/) {
+        return store.push("w", {x}, {"fp16"}).future;
+      });
     job.stores[1].pull("w", x);
     EXPECT_EQ(repeats, 6);
     EXPECT_EQ(x, Floats(5, 6));
