@@ -65,6 +65,7 @@ void bind_tensors(nb::module_& module) {
         return std::tuple(dtype_name(tensor.view.dtype()), tensor.view.shape());
       },
       "x"_a.none());
+  module.def("check_writable", [](nb::handle x) { Borrowed::from(x).view.check_writable(); });
   module.def("device_of", [](nb::handle x) { return Borrowed::from(x).view.place().device; });
   module.def(
       "encoded_size",

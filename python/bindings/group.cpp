@@ -136,6 +136,7 @@ void bind_group(nb::module_& module) {
       .def_prop_ro("engine", [](PyGroup& self) { return self.group().engine(); })
       .def_prop_ro(
           "streams", [](PyGroup& self) { return self.group().streams(); }, nb::rv_policy::move)
+      .def("retire", [](PyGroup& self) { self.group().retire(); })
       .def("wait", &PyGroup::wait)
       .def("close", &PyGroup::close, "drain"_a)
       .def(

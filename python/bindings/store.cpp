@@ -148,7 +148,8 @@ void bind_control(nb::class_<PyStore>& type) {
       "save", [](PyStore& self, const std::string& path) { self.store.save(path, self.waiter()); },
       Unlocked());
   type.def(
-      "load", [](PyStore& self, const std::string& path) { self.store.load(path, self.waiter()); },
+      "load",
+      [](PyStore& self, const std::string& path) { return self.store.load(path, self.waiter()); },
       Unlocked());
   type.def("save_state", [](PyStore& self) { return to_python(self.store.state_dict()); });
   type.def("load_state", [](PyStore& self, std::uint64_t seed, const Objects& records) {

@@ -14,7 +14,6 @@ import numpy as np
 
 from thinwire import _core, _parts, _state
 from thinwire._arguments import Tensor
-from thinwire._errors import Error
 from thinwire._parts import as_op, as_sizes, new_like, output_part, rows_of, shape_of
 from thinwire.policy import Key, Policy, Role, codec_for
 
@@ -76,7 +75,6 @@ class Group:
         self.local_rank = self.hosts[: self.rank].count(self.host_rank)
         self.local_size = self.hosts.count(self.host_rank)
         self._windows: set[object] = set()
-        self._stores: list[Any] = []
         self._with_servers: Group | None = None
         _open_groups.add(self)
 
@@ -294,8 +292,7 @@ class Group:
             closing.callback(self._core.close, drain=True)
             if self._with_servers is not None:
                 closing.callback(self._with_servers.close)
-            for store in reversed(self._stores):
-                closing.callback(store._leave)
+            _leave_stores([self])
 
     def __enter__(self) -> "Group":
         return self
@@ -327,15 +324,24 @@ class Group:
 
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
+open_stores: list[Any] = []
+"""They may hold shards that others need, so they outlast the caller's references."""
 os.register_at_fork(after_in_child=_open_groups.clear)
+os.register_at_fork(after_in_child=open_stores.clear)
+
+
+def _leave_stores(groups: Sequence[Group]) -> None:
+    """All at once, as each may go on serving until a peer has heard that another is closed."""
+    stores = [store for store in open_stores if store.group in groups]
+    for store in stores:
+        store.group._core.retire()
+    for finish in [store._begin_leaving() for store in stores]:
+        finish()
 
 
 @atexit.register
 def close_all() -> None:
     # Others may still need this rank's shards, unless it is ending with an exception.
-    for group in [] if hasattr(sys, "last_value") else list(_open_groups):
-        for store in list(group._stores):
-            with contextlib.suppress(Error):
-                store._leave()
+    _leave_stores([] if hasattr(sys, "last_value") else list(_open_groups))
     for group in list(_open_groups):
         group._core.close(drain=False)

@@ -5,12 +5,13 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from thinwire import _core, _state
 from thinwire._arguments import Output, Tensor, as_codec, as_int, check_choice, export, is_torch
 from thinwire._errors import Error
-from thinwire._group import Group, Work
+from thinwire._group import Group, Work, open_stores
 from thinwire._servers import with_dedicated_servers
 from thinwire._store_arguments import (
     Keys,
@@ -91,17 +92,16 @@ class ParameterStore:
         )
         self.servers = tuple(self._core.servers())
         self._calls = Calls(self._links)
-        self._steps: dict[StoreKey, int] = {}
+        self._steps: dict[StoreKey, tuple[int, _core.Push]] = {}
         self._may_lack_optimizer = mode == "async"
         self._periodic: tuple[str, int] | None = None
         self._most_pushes = 0
-        self._closed = False
+        self._by_trainer = False
         self._calls.run([self._core.ready()])
-        group._stores.append(self)
+        open_stores.append(self)
 
     def keys(self) -> list[StoreKey]:
-        texts = self._core.keys()
-        return [text[1:-1] if text[0] == "'" else int(text) for text in texts]
+        return _keys_in(self._core.keys())
 
     def __contains__(self, key: StoreKey) -> bool:
         return as_key(key) in self.keys()
@@ -144,14 +144,17 @@ class ParameterStore:
         items = by_key(key, grad)
         for name, tensors in items:
             self._check(name, tensors)
+        sparse = {name: rows_of_sparse(xs) for name, xs in items if any(map(is_sparse, xs))}
         pushes = []
         for name, tensors in items:
-            if any(map(is_sparse, tensors)):
-                ids, values = rows_of_sparse(tensors)
-                pushes += self._push_rows(name, ids, values, codec, priority, step)
+            if name in sparse:
+                pushes += self._push_rows(name, *sparse[name], codec, priority, step)
                 continue
-            arguments = [export(x) for x in tensors], self._codec(name, codec, "gradient")
-            pushes += self._push(self._core.push, name, arguments, priority, step)
+            arguments, chosen = (
+                ([export(x) for x in tensors],),
+                self._codec(name, codec, "gradient"),
+            )
+            pushes += self._push(self._core.push, name, arguments, chosen, priority, step)
         return self._pushed(pushes)
 
     def push_rows(
@@ -237,6 +240,8 @@ class ParameterStore:
         for name, tensors in by_key(key, out):
             if any(map(is_sparse, tensors)):
                 raise TypeError("the value needs a dense out")
+            for tensor in tensors:
+                _core.check_writable(export(tensor))
             self._check(name, tensors)
         self.push(key, grad, codec, priority=priority)
         return self.pull(key, out, pull_codec, priority=priority, async_op=async_op)
@@ -290,18 +295,26 @@ class ParameterStore:
         self._core.save(os.fspath(path))
 
     def save_every(self, path: str | os.PathLike[str], steps: int | None) -> None:
-        """Make rank 0 ``save`` before each push that begins a multiple of so many steps."""
+        """Make rank 0 ``save`` every so many steps.
+
+        A step is a trainer's, or else begins with a push of the key that has had the most.
+        """
         if steps is not None and operator.index(steps) < 1:
             raise ValueError("steps is from 1 up, or None to stop")
+        if steps and self.rank == 0 and not Path(path).absolute().parent.is_dir():
+            raise ValueError(f"there is no folder for the checkpoint {os.fspath(path)!r}")
         self._periodic = (os.fspath(path), steps) if steps and self.rank == 0 else None
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, path: str | os.PathLike[str]) -> list[StoreKey]:
         """A collective, in which rank 0 reads what ``save`` wrote, with any number of servers.
 
-        Keys that are missing are made. If the file is damaged or does not fit, nothing changes.
+        It returns the file's keys, and makes those that are missing. If the file is damaged or does
+        not fit, nothing changes.
         """
         self.wait()
-        self._core.load(os.fspath(path))
+        keys = _keys_in(self._core.load(os.fspath(path)))
+        self._steps.clear()
+        return keys
 
     def state_dict(self) -> dict[str, Any]:
         """What this worker's codecs remember. Each saves its own, and loads it after the keys."""
@@ -330,7 +343,7 @@ class ParameterStore:
         try:
             self.wait()
         finally:
-            self._leave()
+            self._begin_leaving()()
 
     def __enter__(self) -> "ParameterStore":
         return self
@@ -339,12 +352,25 @@ class ParameterStore:
         if kind is None:
             self.close()
 
-    def _leave(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self.group._stores.remove(self)
+    def __deepcopy__(self, memo: object) -> "ParameterStore":
+        return self  # A copy of a model shares its tables.
+
+    def _begin_leaving(self) -> Callable[[], None]:
+        """Returns what waits for the end of it."""
+        futures = []
+        if self in open_stores:
+            open_stores.remove(self)
+            futures.append(self._core.close())
+
+        def finish() -> None:
             with contextlib.suppress(Error):  # The others have been told, or have gone.
-                self._calls.run([self._core.close()])
+                self._calls.run(futures)
+
+        return finish
+
+    def _begin_step(self, steps_before: int) -> None:
+        if self._periodic and steps_before > 0 and steps_before % self._periodic[1] == 0:
+            self.save(self._periodic[0])
 
     def _check(self, key: StoreKey, tensors: list[Tensor]) -> None:
         """So that a mistake in a list stops all of it."""
@@ -380,32 +406,34 @@ class ParameterStore:
             values.shape[: len(id_shape)]
         ) == tuple(id_shape):
             values = values.reshape(len(rows), *values.shape[len(id_shape) :])
-        arguments = rows, export(values), self._codec(key, codec, "gradient")
-        return self._push(self._core.push_rows, key, arguments, priority, step)
+        arguments, chosen = (rows, export(values)), self._codec(key, codec, "gradient")
+        return self._push(self._core.push_rows, key, arguments, chosen, priority, step)
 
     def _push(
         self,
         start: Callable[..., _core.Push],
         key: StoreKey,
         arguments: tuple[object, ...],
+        codec: _core.Codec,
         priority: int,
         step: int | None,
     ) -> list[_core.Push]:
-        if step is not None and key in self._steps and operator.index(step) <= self._steps[key]:
-            return list(self._calls.pushes[key])
-        self._calls.settle(key, _MOST_UNFINISHED - 1)
+        step = None if step is None else operator.index(step)
+        if step is not None and key in self._steps and step <= self._steps[key][0]:
+            return [self._steps[key][1]]
+        # A residual must not build on a push that may yet be skipped.
+        self._calls.settle(key, 0 if codec.remembers else _MOST_UNFINISHED - 1)
         # The first push of a new step finds all keys at the end of the last.
-        if (before := self.info(key).pushes) == self._most_pushes:
-            if self._periodic and before > 0 and before % self._periodic[1] == 0:
-                self.save(self._periodic[0])
+        if not self._by_trainer and self.info(key).pushes == self._most_pushes:
             self._most_pushes += 1
-        push = start(key, *arguments, as_int(priority))
+            self._begin_step(self._most_pushes - 1)
+        push = start(key, *arguments, codec, as_int(priority))
         self._calls.pushes[key].append(push)
         if self._may_lack_optimizer:  # If so, this is the call to say it.
             self._calls.settle(key, 0)
             self._may_lack_optimizer = False
         if step is not None:
-            self._steps[key] = operator.index(step)
+            self._steps[key] = step, push
         return [push]
 
     def _pushed(self, pushes: list[_core.Push]) -> Work:
@@ -414,3 +442,7 @@ class ParameterStore:
 
         work: Work = self._calls.run([push.future for push in pushes], applied, async_op=True)
         return work
+
+
+def _keys_in(texts: list[str]) -> list[StoreKey]:
+    return [text[1:-1] if text[0] == "'" else int(text) for text in texts]

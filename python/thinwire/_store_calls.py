@@ -21,8 +21,12 @@ class Calls:
         """Reports the key's pushes that have ended, and waits until at most so many have not."""
         pushes = self.pushes[key]
         while pushes and (len(pushes) > most or pushes[0].future.done()):
-            push = pushes.popleft()
-            self.links._core.wait(push.future)
+            push = pushes[0]
+            try:
+                self.links._core.wait(push.future)
+            finally:
+                if push.future.done():  # After Ctrl-C it is not.
+                    pushes.popleft()
             if push.skipped:
                 self.skipped += 1
                 message = f"an update of key {key!r} was not finite, and has been skipped"

@@ -204,6 +204,11 @@ Future Group::close_async(bool drain) {
   return state_->gone;
 }
 
+void Group::retire() {
+  const auto held = state_->lock();
+  if (state_->loop) state_->loop->post([scheduler = state_->scheduler] { scheduler->retire(); });
+}
+
 void Group::close() {
   close_async();
   state_->release();

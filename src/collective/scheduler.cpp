@@ -147,6 +147,12 @@ void Scheduler::add_agreement(Operation& operation) {
 void Scheduler::pump() {
   if (!left_) {
     try {
+      const auto calls = [this](int peer) {
+        return channels_.available(peer, kDescriptions) + channels_.available(peer, kNeighbours) >
+               0;
+      };
+      if (retired_ && running_.empty() && std::ranges::any_of(others_, calls))
+        throw Error("it closed its group");
       const bool served = service_.pump();
       const bool moved = take_turns();
       channels_.flush();
@@ -343,6 +349,11 @@ void Scheduler::close(bool drain) {
   closing_ = true;
   if (!drain && !(running_.empty() && service_.idle()))
     abort("the group was closed during an operation");
+  pump();
+}
+
+void Scheduler::retire() {
+  retired_ = true;
   pump();
 }
 

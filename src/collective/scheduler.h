@@ -25,6 +25,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   /// Leaves once the submitted operations have ended: by themselves if told to `drain`, or else
   /// now.
   void close(bool drain);
+  void retire();
   void abort(const std::string& why);
 
   /// Done once every connection has closed. Any thread may ask.
@@ -94,6 +95,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   Duration last_traffic_{};
 
   std::exception_ptr error_;
+  bool retired_ = false;
   bool closing_ = false;
   bool left_ = false;
   Promise gone_;

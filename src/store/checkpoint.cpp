@@ -168,7 +168,7 @@ void ParameterStore::save(const std::string& path, const Waiter& waiter) {
   file.commit();
 }
 
-void ParameterStore::load(const std::string& path, const Waiter& waiter) {
+std::vector<std::string> ParameterStore::load(const std::string& path, const Waiter& waiter) {
   const auto finish = [&](const Future& future) { waiter ? waiter(future) : wait(future); };
   const auto locked = [this](auto work) {
     const auto held = state_->lock();
@@ -214,15 +214,25 @@ void ParameterStore::load(const std::string& path, const Waiter& waiter) {
       }
     }
     for (const Future& future : flying) finish(future);
-    finish(locked([&] { return state_->optimize(index.optimizers, /*changes=*/false); }));
+    const auto in_force = std::make_shared<kv::Optimizers>();
+    finish(locked([&] { return state_->optimize({}, /*changes=*/true, in_force); }));
+    kv::Optimizers optimizers = index.optimizers;
+    for (const auto& [key, cuts] : present) {  // Other keys keep theirs.
+      if (!index.keys.contains(key))
+        optimizers[key] = (*in_force)[in_force->contains(key) ? key : ""];
+    }
+    finish(locked([&] { return state_->optimize(optimizers, /*changes=*/false); }));
     return std::vector<std::byte>();
   });
+  std::vector<std::string> keys;
   locked([&] {  // Differences from the old values would be far too large for a coarse codec.
     for (const auto& [key, cuts] : index.keys) {
       state_->entries.at(key).copies = std::make_shared<kv::Copies>();
       state_->entries.at(key).last_difference.reset();
+      keys.push_back(key);
     }
   });
+  return keys;
 }
 
 }  // namespace thinwire

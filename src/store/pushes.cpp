@@ -17,7 +17,7 @@ using kv::Share;
 // Their sum, where the first lies.
 Array sum_of(const std::vector<TensorView>& gradients, DType dtype) {
   const TensorView& first = gradients[0];
-  const Array sum(dtype, first.shape(), first.place());
+  Array sum(dtype, first.shape(), first.place());
   std::vector<Array> brought;
   std::vector<Summand> terms;
   brought.reserve(gradients.size());
@@ -90,6 +90,13 @@ Push ParameterStore::State::push(
   };
   const int priority = entry.priority_for(wanted_priority);
   const kv::Call call = begin("push", entry.key);
+  if (const auto now = std::chrono::steady_clock::now();
+      now - last_notice > group->options.timeout / 4) {
+    last_notice = now;
+    const kv::Call notice = begin("progress", "", {.minds_losses = false});
+    for (const int server : options.servers)
+      notice.send({server, {begin_request(kv::Verb::kProgress).take()}});
+  }
   make([&](int server, kv::PushTag tag, Buffer body) {
     tag.number = entry.pushes;
     call.send(
@@ -122,7 +129,7 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
 
   entry.settle();
   entry.undo = nullptr;
-  if (!codec.exact())
+  if (codec.remembers())
     entry.undo = [&entry, mark = entry.streams.mark()] { entry.streams.rewind(mark); };
   return state_->push(entry, options.priority, [&](const auto& send) {
     if (!finite) {

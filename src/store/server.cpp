@@ -44,11 +44,11 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
   if (verb == Verb::kHello) greet(reader.get<Terms>());
   if (peer >= team_.size()) reader.fail("it does not come from a worker");
   last_request_ = now();
-  if (verb == Verb::kPush) last_push_ = now();
-  if (verb == Verb::kFill || verb == Verb::kWrite || verb == Verb::kRead) last_transfer_ = now();
+  if (verb != Verb::kMeet && verb != Verb::kPull) last_progress_ = now();
 
   switch (verb) {
     case Verb::kHello:
+    case Verb::kProgress:
       return answer({}, nullptr);
     case Verb::kMeet:
       return meet(peer, key, reader, request.body, std::move(answer));
@@ -193,8 +193,8 @@ void Server::see_off(int worker, const std::exception_ptr& loss) {
 
 void Server::watch() {
   const Duration deadline = now() - team_.terms.timeout;
-  if (last_transfer_ <= deadline) meetings_.expire(deadline);
-  if (std::max(last_push_, last_transfer_) <= deadline) {
+  if (last_progress_ <= deadline) {
+    meetings_.expire(deadline);
     for (auto& [key, rounds] : keys_) rounds.expire(deadline);
   }
   if (lingering_ && last_request_ <= deadline) {

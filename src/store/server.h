@@ -43,10 +43,8 @@ class Server final : public Service::Handler, public std::enable_shared_from_thi
   std::size_t largest_body_ = Frame::kMaxSize;
   Service::Answer lingering_;  // This rank's own worker, which has left.
 
-  // The last of any request, of a push, and of a piece that was read or written.
   Duration last_request_{};
-  Duration last_push_{};
-  Duration last_transfer_{};
+  Duration last_progress_{};  // Those that only wait do not count.
 };
 
 }  // namespace thinwire::kv

@@ -122,9 +122,10 @@ Entry& ParameterStore::State::entry(const StoreKey& key) {
   return found->second;
 }
 
-Entry& ParameterStore::State::add_entry(const std::string& key, kv::Cuts cuts, const Call& call) {
-  Entry& entry = entries.try_emplace(key, key, std::move(cuts), options, group->options.seed, rank)
-                     .first->second;
+Entry& ParameterStore::State::add_entry(const std::string& key, const kv::Cuts& cuts,
+                                        const Call& call) {
+  Entry& entry =
+      entries.try_emplace(key, key, cuts, options, group->options.seed, rank).first->second;
   entry.made = call.future();
   unsure.push_back(key);
   call.post([size = entry.cuts.largest_body(entry.cuts.rows)](kv::Client& own, auto /*number*/) {
@@ -138,14 +139,15 @@ Entry& ParameterStore::State::add_entry(const std::string& key, kv::Cuts cuts, c
   return entry;
 }
 
-Future ParameterStore::State::init(const StoreKey& key, kv::Cuts cuts, const std::string& how,
+Future ParameterStore::State::init(const StoreKey& key, const kv::Cuts& cuts,
+                                   const std::string& how,
                                    const std::function<void(const Entry&, const Call&)>& fill) {
   const auto held = lock();
   require(cuts.dtype != DType::kBool, "booleans cannot be summed: store them as integers");
   require(!entries.contains(key.text), cat("the store already has key ", printable(key.text)));
   const Call call = begin("init", key.text);
   const std::string title = cat("init of key ", key.text, " as ", cuts.describe(), how);
-  const Entry& entry = add_entry(key.text, std::move(cuts), call);
+  const Entry& entry = add_entry(key.text, cuts, call);
   if (rank == 0) fill(entry, call);
   // On all servers, as workers that disagree on the shape would disagree on which hold it.
   for (const int server : options.servers) {

@@ -88,12 +88,12 @@ struct ParameterStore::State {
   kv::Call begin(std::string_view name, const std::string& key, kv::Errand errand = {});
   kv::Entry& entry(const StoreKey& key);
   /// Worker 0 also declares it to the servers. If the call fails, the entry goes again.
-  kv::Entry& add_entry(const std::string& key, kv::Cuts cuts, const kv::Call& call);
+  kv::Entry& add_entry(const std::string& key, const kv::Cuts& cuts, const kv::Call& call);
   /// A meeting on the first server, as a call of its own. `heard` gets worker 0's body.
   Future meet(const std::string& title, const Buffer& body = {},
               std::shared_ptr<Buffer> heard = nullptr);
   /// `fill` sends worker 0's values.
-  Future init(const StoreKey& key, kv::Cuts cuts, const std::string& how,
+  Future init(const StoreKey& key, const kv::Cuts& cuts, const std::string& how,
               const std::function<void(const kv::Entry&, const kv::Call&)>& fill);
   Future optimize(const kv::Optimizers& given, bool changes,
                   std::shared_ptr<kv::Optimizers> in_force = nullptr);
@@ -111,6 +111,8 @@ struct ParameterStore::State {
   std::map<std::string, kv::Entry> entries;
   std::vector<std::string> unsure;  ///< The keys whose init may yet fail.
   kv::Client::Number calls = 0;
+  /// When it last told all servers that it is at work, so that none gives up waiting for it.
+  std::chrono::steady_clock::time_point last_notice = std::chrono::steady_clock::now();
   bool closed = false;
 };
 

@@ -21,6 +21,7 @@ enum class Verb : std::uint8_t {
   kOptimize,  ///< Whether it is a change, and `Optimizers`. Given none, it answers with all.
   kPush,      ///< `PushTag`
   kPull,      ///< `PullTag`, and a codec.
+  kProgress,  ///< The worker is pushing, if only to other servers.
   kLeave,
 };
 

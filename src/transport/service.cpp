@@ -9,9 +9,12 @@ namespace thinwire {
 namespace {
 
 constexpr std::size_t kLargestPooled = std::size_t{4} << 20;
-// A body that comes in one frame need not be copied together.
-constexpr std::size_t kChunksInFrame = 5;
-constexpr std::size_t kLargestFrame = std::size_t{512} << 10;
+
+// A body that comes in one frame need not be copied together. Shared memory takes none larger.
+std::size_t frame_bytes_for(const Endpoint& endpoint) {
+  const std::size_t largest = std::size_t{endpoint.engine == "shm" ? 512U : 1024U} << 10;
+  return std::max(endpoint.chunk_bytes, std::min(16 * endpoint.chunk_bytes, largest));
+}
 
 }  // namespace
 
@@ -20,8 +23,7 @@ Service::Service(Channels& channels, const Endpoint& endpoint, std::function<voi
       loop_(*endpoint.loop),
       rank_(endpoint.rank),
       size_(endpoint.size),
-      frame_bytes_(std::max(endpoint.chunk_bytes,
-                            std::min(kChunksInFrame * endpoint.chunk_bytes, kLargestFrame))),
+      frame_bytes_(frame_bytes_for(endpoint)),
       wake_(std::move(wake)),
       seen_off_(size_) {}
 

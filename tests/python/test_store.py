@@ -252,6 +252,19 @@ def test_what_is_not_finite_is_skipped_whole_and_reported(mode, rows):
     assert np.array_equal(spoilt[1][0], with_store(2, lambda store: body(store, False), mode)[0][0])
 
 
+def test_a_skipped_round_leaves_no_residual_even_if_nobody_waits():
+    def body(store):
+        store.init("w", np.zeros(1, np.float32))
+        store.set_optimizer("add")
+        time.sleep(0.2 * store.rank)
+        for value in (np.nan, 0) if store.rank else (0.3, 0.3):
+            store.push("w", np.float32([value]), "threshold2")
+        return store.pull("w")[0]
+
+    with pytest.warns(RuntimeWarning):
+        assert with_store(2, body) == [0, 0]
+
+
 def test_pushes_are_tagged_with_their_round_and_a_repeat_counts_once():
     def body(store):
         store.init(["a", "b"], [np.zeros(2), np.zeros(2)])

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import thinwire as tw
-from ranks import Job, free_port
+from ranks import Job, free_port, in_threads
 from stores import with_store
 from thinwire.torch import StoreEmbedding, StoreTrainer
 
@@ -162,6 +162,10 @@ def everything(store):
 def test_embedded_servers(size):
     for spread, whole in with_store(size, everything):
         assert (sorted(spread), len(whole)) == (list(range(size)), 1)
+
+
+def test_many_keys_on_embedded_servers():
+    in_threads(4, many_keys)
 
 
 def worker(rank):

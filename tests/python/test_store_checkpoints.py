@@ -51,8 +51,12 @@ def test_a_running_store_goes_back(tmp_path):
         begin(store)
         store.save(tmp_path / "store")
         first = train(store, range(2), "none")
+        store.init("other", np.ones(1))
         store.set_optimizer("add")
+        store.push("count", np.array(1), step=5)
         store.load(tmp_path / "store")
+        store.push("count", np.array(2), step=5)
+        assert (store.pull("count"), store.pushpull("other", np.ones(1))) == (9, 3)
         return np.array_equal(train(store, range(2), "none"), first)
 
     assert all(with_store(2, body))

@@ -1,5 +1,6 @@
 """Workers and servers that die, leave or lag, as real processes."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import thinwire as tw
 from ranks import DEADLINE, Job, eventually, free_port, in_processes, tell
 from stores import with_store
+from thinwire import _group
 
 
 def serving(rank, workers, servers):
@@ -76,6 +78,44 @@ def lagging(rank):
 
 def test_a_timeout_names_the_slow_worker_and_a_retry_counts_once():
     assert in_processes(2, lagging) == [[2, 2, 2]] * 2
+
+
+def ending_early(rank, then):
+    def main():
+        group = tw.init()
+        stores = [tw.ParameterStore(group, mode, shard_above=0) for mode in ("async", "sync")]
+        for store in stores:
+            store.init("w", np.ones(200_000))
+        if rank == 0:
+            time.sleep(1)
+            assert stores[0].pull("w").all()
+            with pytest.raises(tw.PeerLostError, match="rank 1"):
+                group.barrier() if then == "barrier" else stores[1].pushpull("w", np.ones(200_000))
+
+    main()
+    gc.collect()
+    _group.close_all()  # As at exit.
+
+
+@pytest.mark.parametrize("then", ["barrier", "push"])
+def test_a_rank_that_ends_still_serves_but_keeps_nobody_waiting(then):
+    in_processes(2, ending_early, then)
+
+
+def working_on(rank):
+    with tw.init(timeout=1.5) as group, tw.ParameterStore(group, "async") as store:
+        store.init(range(9), [np.zeros(1)] * 9)
+        store.set_optimizer("add")
+        key = next(key for key in range(9) if store.info(key).servers == (1,))
+        for _ in range(30 * rank):
+            store.push(key, np.ones(1))
+            time.sleep(0.1)
+        store.barrier()
+        return store.pull(key)[0]
+
+
+def test_a_barrier_waits_for_as_long_as_another_worker_is_at_work():
+    assert in_processes(2, working_on) == [30, 30]
 
 
 def saving(rank, path):

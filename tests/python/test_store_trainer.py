@@ -94,7 +94,7 @@ def test_it_equals_one_process(kind, table, wish, on_store):
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_it_learns_with_codecs_both_ways_and_resumes(mode, tmp_path):
+def test_it_learns_with_codecs_both_ways(mode, tmp_path):
     def body(store):
         model = network(
             StoreEmbedding(store, 0, 3000, 32, std=0.1, codec="int4+ef", pull_codec="int8")
@@ -117,6 +117,58 @@ def test_it_learns_with_codecs_both_ways_and_resumes(mode, tmp_path):
     assert max(with_store(2, body, mode)) < 0.01
 
 
+def test_a_new_job_resumes_from_a_periodic_checkpoint(tmp_path):
+    def body(store, first):
+        if first:
+            store.load(tmp_path / "store")
+        model = network(StoreEmbedding(store, "table", 3000, 32), seed=first)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        trainer = StoreTrainer(model, optimizer, store)
+        store.save_every(tmp_path / "store", None if first else 4)
+        for step in range(first, 6):
+            model[1].weight.requires_grad_(step > 0)
+            optimizer.zero_grad()
+            loss_of(model, store.rank, step).backward()
+            trainer.step(64)
+        return model(torch.arange(3000)).detach()
+
+    unbroken = with_store(2, lambda store: body(store, 0))
+    assert torch.equal(with_store(2, lambda store: body(store, 4), servers=[1])[0], unbroken[0])
+
+
+def test_a_table_is_clipped_unscaled_and_cleared_as_a_local_one():
+    def run(model, make_step):
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 1), torch.amp.GradScaler("cpu")
+        take_step, ids = make_step(optimizer), torch.tensor([5, 9, 5])
+        model(ids + 1).sum().backward()
+        optimizer.zero_grad(set_to_none=False)
+        scaler.scale(model(ids).sum()).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        take_step()
+        return copy.deepcopy(model)(torch.arange(20))
+
+    def body(store):
+        model = network(StoreEmbedding(store, "table", 3000, 32, weight=TABLE))
+        return run(model, lambda optimizer: StoreTrainer(model, optimizer, store).step)
+
+    torch.testing.assert_close(with_store(1, body)[0], run(network(local()), lambda own: own.step))
+
+
+def test_in_async_mode_each_worker_has_its_own_batch_size():
+    def body(store):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        trainer = StoreTrainer(model, torch.optim.SGD(model.parameters(), 1), store)
+        for _ in range(2):
+            model.weight.grad = torch.ones(1, 1)
+            trainer.step([4, 1][store.rank])
+            store.barrier()
+        return store.pull("weight").item()
+
+    assert with_store(2, body, "async") == [-2.5] * 2
+
+
 def test_clipping_and_overflow_on_the_workers():
     def body(store):
         model = nn.Linear(1, 1, bias=False)
@@ -130,6 +182,7 @@ def test_clipping_and_overflow_on_the_workers():
         trainer.update(2)
         model.weight.grad = torch.full((1, 1), torch.inf) if store.rank else None
         assert not trainer.step()
+        assert model.weight.grad.isnan()
         return model.weight.item()
 
     with pytest.warns(RuntimeWarning, match="not finite"):
@@ -153,7 +206,7 @@ def test_refusals():
         for mistake in (
             trainer.reduce_gradients,
             trainer.update,
-            lambda: model.load_state_dict({}),
+            lambda: model.load_state_dict({"bias": before[0]}),
         ):
             with pytest.raises(RuntimeError, match="the store"):
                 mistake()

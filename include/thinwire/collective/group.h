@@ -166,6 +166,9 @@ class Group {
   /// As `future.wait_for(limit)`, but throws in a forked child, where no future would ever end.
   bool wait_for(const Future& future, Duration limit) const;
 
+  /// Says that this rank will start no more operations, though it stays to serve its windows and
+  /// stores. A peer that then wants it in one gets an error, and need not wait for its timeout.
+  void retire();
   /// Lets running operations finish, then leaves once the peers have all that was sent to them.
   void close();
   /// The same, for a caller that cannot block. `close()` then only frees the resources. Unless told

@@ -85,7 +85,8 @@ class ParameterStore {
   /// The same with normal values, which the servers draw: for a table that no worker could hold.
   Future init_normal_async(const StoreKey& key, DType dtype, const Shape& shape, double deviation);
 
-  /// The sum of the tensors is this worker's gradient.
+  /// The sum of the tensors is this worker's gradient. Under a codec with feedback, let the key's
+  /// last push end first: only then is that taken out of the residual, if it was skipped.
   Push push(const StoreKey& key, const std::vector<TensorView>& gradients,
             const KeyOptions& options = {});
   /// A gradient that is zero but for these rows. They may repeat, and come in any order.
@@ -123,8 +124,8 @@ class ParameterStore {
   /// it is whole. One worker calls it.
   void save(const std::string& path, const Waiter& waiter = {});
   /// A collective, in which worker 0 reads the file. Keys that are missing are made. If the file is
-  /// damaged or does not fit, nothing changes.
-  void load(const std::string& path, const Waiter& waiter = {});
+  /// damaged or does not fit, nothing changes. Returns its keys.
+  std::vector<std::string> load(const std::string& path, const Waiter& waiter = {});
 
   /// What this worker's codecs remember, once its calls have ended. It is loaded after the keys.
   StateDict state_dict() const;

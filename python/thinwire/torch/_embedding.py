@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinwire._arguments import as_codec
 from thinwire._group import Work
 from thinwire._store import ParameterStore
 from thinwire._store_arguments import StoreKey
@@ -43,6 +44,8 @@ class StoreEmbedding(nn.Module):
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.codec, self.pull_codec = checked(codec), checked(pull_codec)
+        if not callable(pull_codec) and as_codec(pull_codec).has_feedback:
+            raise ValueError("pulled rows take no feedback: choose a pull_codec such as 'int8'")
         if key not in store and weight is None:
             store.init_normal(key, shape, std=std, dtype=dtype)
         elif key not in store:
@@ -50,9 +53,11 @@ class StoreEmbedding(nn.Module):
         if store.info(key).shape != shape:
             raise ValueError(f"key {key!r} has the shape {store.info(key).shape}, and not {shape}")
         dtype = getattr(torch, store.info(key).dtype)
-        self.weight = nn.Parameter(torch.empty(0, embedding_dim, dtype=dtype))
-        """It has no rows, but gives the output's dtype and device, and a place in an optimizer."""
+        self.weight = nn.Parameter(torch.zeros(1, dtype=dtype))
+        """It stands for the table, in an optimizer's groups and on a device. Its gradient is the
+        norm of the table's, so that clipping, unscaling and ``zero_grad`` reach the rows."""
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._norm = 0.0
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, key={self.key!r}"
@@ -66,13 +71,28 @@ class StoreEmbedding(nn.Module):
         return nn.functional.embedding(torch.searchsorted(rows, ids.long().contiguous()), fetched)
 
     def push(self, *, priority: int = 0) -> Work:
-        """Push what backward has gathered since the last push or ``zero_grad``, even if nothing."""
-        gathered, self._gradients = [] if self.weight.grad is None else self._gradients, []
+        """Push what backward has gathered since the last push, even if that is nothing."""
+        gathered, self._gradients = self._as_adjusted(), []
+        none = self.weight.new_empty(0, self.embedding_dim)
         rows = torch.cat([torch.empty(0, dtype=torch.long), *(ids.cpu() for ids, _ in gathered)])
-        values = torch.cat([self.weight.detach(), *(gradient for _, gradient in gathered)])
-        if self.padding_idx is not None:
-            rows, values = rows[kept := rows != self.padding_idx], values[kept.to(values.device)]
+        values = torch.cat([none, *(gradient for _, gradient in gathered)])
         return self.store.push_rows(self.key, rows, values, self.codec, priority=priority)
+
+    def _as_adjusted(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The gathered gradients, after whatever has been done to that of ``weight``."""
+        now = 0 if self.weight.grad is None else self.weight.grad.item()
+        if now == self._norm and self.weight.grad is not None:
+            return self._gradients
+        gain = now / self._norm if self._norm else now
+        return [(rows, values * gain) for rows, values in self._gradients if now != 0]
+
+    def _gather(self, rows: torch.Tensor, values: torch.Tensor) -> None:
+        if self.padding_idx is not None:
+            rows, values = rows[rows != self.padding_idx], values[rows != self.padding_idx]
+        self._gradients = [*self._as_adjusted(), (rows, values)]
+        norms = [torch.linalg.vector_norm(part.float()) for _, part in self._gradients]
+        self.weight.grad = torch.linalg.vector_norm(torch.stack(norms)).reshape(1).to(self.weight)
+        self._norm = self.weight.grad.item()
 
 
 class _Fetched(torch.autograd.Function):
@@ -89,9 +109,5 @@ class _Fetched(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        owner: StoreEmbedding = context.owner
-        if owner.weight.grad is None:  # zero_grad() has dropped the earlier ones.
-            owner._gradients.clear()
-            owner.weight.grad = torch.zeros_like(owner.weight)
-        owner._gradients.append((context.rows, gradients[0].detach()))
+        context.owner._gather(context.rows, gradients[0].detach())
         return None, None, None, None

@@ -1,6 +1,7 @@
 """Trains a model through a parameter store."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,34 +72,61 @@ class StoreTrainer:
             raise ValueError("the optimizer has a parameter that does not belong to the model")
         if any(table.store is not store for table in tables.values()):
             raise ValueError("an embedding of the model lives in another store")
+        if any(weight.requires_grad and weight not in wanted for weight in tables):
+            raise ValueError(
+                "an embedding of the model is not in the optimizer: add it, or freeze it"
+            )
         self.update_on_store = self._decide(model, update_on_store)
+        if self.update_on_store and any(map(_has_stepped, optimizer.state.values())):
+            raise ValueError("the servers would not have this optimizer's state: pass a fresh one")
+        self._steps = 0
         self._dense = [trained for trained in self._all.values() if trained.table is None]
         self._told: dict[int, tuple[str, dict[str, Any]]] = {}
         self._reduced: bool | None = None
 
-        keys, tensors = [t.key for t in self._dense], [t.tensor for t in self._dense]
-        store.broadcast(keys, tensors)
-        self._tell_servers(1) if self.update_on_store else store.set_optimizer(None, keys=keys)
-        store.barrier()
+        keys, known = [trained.key for trained in self._dense], set(store.keys())
+        # After a load, the store has the values. Without the update, it has only old gradients.
+        new = [trained for trained in self._dense if trained.key not in known]
+        store.init([trained.key for trained in new], [trained.tensor for trained in new])
+        for tensor in model.parameters():
+            if tensor not in tables and not (self.update_on_store and tensor in wanted):
+                store.group.broadcast(tensor)
         if self.update_on_store:
-            model._register_load_state_dict_pre_hook(_Guard(True))
+            self._pull_values()
+            self._tell_servers(1)
+            for module in model.modules():
+                own = module.named_parameters(recurse=False)
+                if held := [name for name, tensor in own if tensor in wanted]:
+                    module._register_load_state_dict_pre_hook(_Guard(held))
+        else:
+            store.set_optimizer(None, keys=keys)
+        store.barrier()
+        store._by_trainer = True
 
     def step(self, batch_size: float = 1) -> bool:
         """Update by the sum of all workers' gradients, over ``batch_size``.
 
-        It returns whether all of the update was applied. Whatever is not finite is left out.
+        It returns whether all gradients were finite. If not, servers skip those parameters, and
+        workers the whole update.
         """
         if not self.update_on_store:
             self.reduce_gradients()
             return self.update(batch_size)
-        self._tell_servers(_checked(batch_size))
+        self._check_groups()
+        self._tell_servers(_checked(batch_size) if self.store.mode == "sync" else 1)
+        self._steps += 1
+        self.store._begin_step(self._steps - 1)
+        if self.store.mode == "async":  # The servers cannot know each worker's batch.
+            self._divide_gradients(_checked(batch_size))
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler asks.
         return self._exchange(into_gradients=False)
 
-    def reduce_gradients(self) -> None:
-        """The first half of ``step`` on the workers, after which gradients can be clipped."""
+    def reduce_gradients(self) -> bool:
+        """The first half of ``step`` on the workers. A sum that is not finite comes back as NaN."""
         self._require_update_on_store(False)
+        self._check_groups()
         self._reduced = self._exchange(into_gradients=True)
+        return self._reduced
 
     def update(self, batch_size: float = 1) -> bool:
         """The second half."""
@@ -106,9 +134,7 @@ class StoreTrainer:
         if self._reduced is None:
             raise RuntimeError("call reduce_gradients() before update()")
         scale, finite, self._reduced = _checked(batch_size), self._reduced, None
-        for tensor in self._all:
-            if tensor.grad is not None and scale != 1:
-                tensor.grad /= scale
+        self._divide_gradients(scale)
         if finite:
             self.optimizer.step()
         return finite
@@ -121,9 +147,23 @@ class StoreTrainer:
     def load(self, path: str | os.PathLike[str]) -> None:
         """``ParameterStore.load``, after which the model has those values. A collective."""
         self._require_update_on_store(True)
-        self.store.load(path)
-        self.store.pull([t.key for t in self._dense], [t.tensor for t in self._dense])
+        loaded = self.store.load(path)
+        self._pull_values()
         self._told.clear()
+        if missing := [trained.key for trained in self._all.values() if trained.key not in loaded]:
+            raise ValueError(f"the checkpoint has nothing for {missing}, which stay as they were")
+
+    def _pull_values(self) -> None:
+        self.store.pull([t.key for t in self._dense], [t.tensor for t in self._dense])
+
+    def _divide_gradients(self, divisor: float) -> None:
+        for tensor in self._all:
+            if tensor.grad is not None and divisor != 1:
+                tensor.grad /= divisor
+
+    def _check_groups(self) -> None:
+        if sum(len(group["params"]) for group in self.optimizer.param_groups) != len(self._all):
+            raise ValueError("the optimizer has gained or lost parameters: make a new trainer")
 
     def _decide(self, model: torch.nn.Module, wish: bool | None) -> bool:
         alone = self.store.size == 1 and self.store.servers == (0,)
@@ -157,8 +197,8 @@ class StoreTrainer:
             raise RuntimeError("the workers run the update: save the model and optimizer as usual")
 
     def _tell_servers(self, batch_size: float) -> None:
-        if self.store.mode == "sync" and self.store.rank != 0:
-            return  # No round is complete without rank 0, so its word is enough.
+        if self.store.rank != 0:
+            return  # Several voices would undo each other's changes.
         kind, names = _HOSTED[type(self.optimizer)]
         for number, group in enumerate(self.optimizer.param_groups):
             name = "adamw" if group.get("decoupled_weight_decay") else kind
@@ -170,14 +210,14 @@ class StoreTrainer:
 
     @torch.no_grad()
     def _exchange(self, *, into_gradients: bool) -> bool:
-        pushes: list[Work] = []
+        pushes: dict[torch.Tensor, Work] = {}
         pulls: list[Work] = []
         for position, trained in enumerate(self._all.values()):
             key, tensor = trained.key, trained.tensor
             if not tensor.requires_grad:
                 continue
             if trained.table is not None:
-                pushes.append(trained.table.push(priority=-position))
+                pushes[tensor] = trained.table.push(priority=-position)
                 continue
             if into_gradients and tensor.grad is not None and tensor.grad.is_sparse:
                 continue  # Only a lone process has such a one here, and it is its own sum.
@@ -185,24 +225,28 @@ class StoreTrainer:
                 tensor.grad = torch.zeros_like(tensor)
             there, back = ("none", "none") if is_small("", tensor) else self._codecs
             if tensor.grad is None:
-                pushes.append(self.store.push_rows(key, [], tensor[:0], priority=-position))
+                pushes[tensor] = self.store.push_rows(key, [], tensor[:0], priority=-position)
             else:
-                pushes.append(self.store.push(key, tensor.grad, there, priority=-position))
+                pushes[tensor] = self.store.push(key, tensor.grad, there, priority=-position)
             out = tensor.grad if into_gradients else tensor
             pulls.append(self.store.pull(key, out, back, priority=-position, async_op=True))
         for pull in pulls:
             pull.wait()
-        return all([push.wait() for push in pushes])  # noqa: C419
+        skipped = [tensor for tensor, push in pushes.items() if not push.wait()]
+        for tensor in skipped:
+            if into_gradients and tensor.grad is not None:
+                tensor.grad.fill_(torch.nan)
+        return not skipped
 
 
 class _Guard:
     """In a copy of the model it does nothing."""
 
-    def __init__(self, active: bool = False) -> None:
-        self._active = active
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        self._names = names
 
-    def __call__(self, *_: object) -> None:
-        if self._active:
+    def __call__(self, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+        if any(prefix + name in state for name in self._names):
             raise RuntimeError(
                 "the store holds these parameters, and would overwrite what is loaded: load them "
                 "before making the trainer, or use its load()"
@@ -210,6 +254,10 @@ class _Guard:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Guard, ()
+
+
+def _has_stepped(state: Mapping[str, Any]) -> bool:
+    return bool(state) and float(state.get("step", 1)) > 0
 
 
 def _checked(batch_size: float) -> float:
