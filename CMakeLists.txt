@@ -48,7 +48,7 @@ target_compile_definitions(thinwire PRIVATE ASIO_STANDALONE ASIO_DISABLE_STD_ALI
 # Every rank must compute the same bits, so the compiler may neither fuse nor reorder arithmetic.
 set(pinned_arithmetic -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math)
 target_compile_options(thinwire PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${pinned_arithmetic}>")
-target_link_libraries(thinwire PRIVATE hwy::hwy OpenSSL::Crypto Threads::Threads)
+target_link_libraries(thinwire PRIVATE hwy::hwy OpenSSL::SSL Threads::Threads)
 if(MPI_CXX_FOUND)
   target_sources(thinwire PRIVATE src/transport/mpi/engine.cpp)
   target_link_libraries(thinwire PRIVATE MPI::MPI_CXX)

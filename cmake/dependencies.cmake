@@ -22,7 +22,7 @@ endfunction()
 
 find_package(Threads REQUIRED)
 
-find_package(OpenSSL 3 QUIET COMPONENTS Crypto)
+find_package(OpenSSL 3 QUIET COMPONENTS SSL Crypto)
 if(NOT OpenSSL_FOUND)
   message(FATAL_ERROR "Thinwire needs OpenSSL 3. On Debian or Ubuntu: apt install libssl-dev")
 endif()

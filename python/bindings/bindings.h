@@ -41,6 +41,7 @@ void bind_errands(nb::module_& module);
 void bind_topology(nb::module_& module);
 void bind_gossip(nb::module_& module);
 void bind_store(nb::module_& module);
+void bind_swarm(nb::module_& module);
 void bind_trace(nb::module_& module);
 /// Only in a build with the tests.
 void bind_emulator(nb::module_& module);

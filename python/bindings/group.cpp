@@ -82,10 +82,15 @@ void answer_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-void PyGroup::wait(const Future& future) {
+void Loans::wait(const Future& future) {
   wait_interruptibly(future);
   release_ended();
   future.wait();
+}
+
+void PyGroup::wait(const Future& future) {
+  group_.wait_for(future, {});  // In a forked child, this refuses to wait.
+  Loans::wait(future);
 }
 
 void PyGroup::close(bool drain) {
@@ -97,15 +102,15 @@ void PyGroup::close(bool drain) {
   release_ended();
 }
 
-void PyGroup::wait_interruptibly(const Future& future) const {
+void wait_interruptibly(const Future& future) {
   const auto nap = [&] {
     const nb::gil_scoped_release unlocked;
-    return group_.wait_for(future, 50ms);
+    return future.wait_for(50ms);
   };
   while (!future.done() && !nap()) answer_signals();
 }
 
-void PyGroup::release_ended() {
+void Loans::release_ended() {
   // Out of the queue first: freeing a tensor can run Python code, and so another thread.
   std::vector<std::vector<Borrowed>> ended;
   for (auto entry = running_.begin(); entry != running_.end();) {

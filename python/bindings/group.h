@@ -14,14 +14,16 @@ using PyPart = std::tuple<nb::object, Codec, std::string, std::optional<nb::obje
 /// Raises KeyboardInterrupt after Ctrl-C. It needs the GIL.
 void answer_signals();
 
-/// A group that keeps each tensor alive until its operation has ended, whatever becomes of the
-/// caller's references. The group's own thread never needs the GIL, so Python cannot stall it.
-class PyGroup {
+/// Raises ValueError unless they are positive.
+Duration from_seconds(double seconds);
+
+/// Lets go of the GIL, and answers Ctrl-C.
+void wait_interruptibly(const Future& future);
+
+/// Keeps each tensor alive until its operation has ended, whatever becomes of the caller's
+/// references. The library's own threads never need the GIL, so Python cannot stall them.
+class Loans {
  public:
-  explicit PyGroup(Group group) : group_(std::move(group)) {}
-
-  Group& group() { return group_; }
-
   template <class Start>
   Future submit(const std::vector<PyPart>& given, Start start) {
     std::vector<Borrowed> tensors;
@@ -36,14 +38,22 @@ class PyGroup {
   }
 
   void wait(const Future& future);
+  void release_ended();
+
+ private:
+  std::deque<std::pair<Future, std::vector<Borrowed>>> running_;
+};
+
+class PyGroup : public Loans {
+ public:
+  explicit PyGroup(Group group) : group_(std::move(group)) {}
+
+  Group& group() { return group_; }
+  void wait(const Future& future);
   void close(bool drain);
 
  private:
-  void wait_interruptibly(const Future& future) const;
-  void release_ended();
-
-  std::deque<std::pair<Future, std::vector<Borrowed>>> running_;
-  Group group_;  // Last, so that it stops before the tensors go.
+  Group group_;  // As a member, it stops before the tensors go.
 };
 
 /// One that leaves its transfers to the Python threads that serve `errands`.

@@ -4,18 +4,13 @@
 
 #include "group.h"
 #include "thinwire/transport/engines.h"
+#include "thinwire/transport/secret.h"
 #include "thinwire/transport/tcp.h"
 
 namespace thinwire::python {
 namespace {
 
 using namespace nb::literals;
-
-Duration from_seconds(double seconds) {
-  if (!(seconds > 0)) throw nb::value_error("a timeout must be a positive number of seconds");
-  const std::chrono::duration<double> longest = GroupOptions::kLongestTimeout;
-  return std::chrono::round<Duration>(std::min(std::chrono::duration<double>(seconds), longest));
-}
 
 void poll() {
   const nb::gil_scoped_acquire locked;
@@ -24,12 +19,14 @@ void poll() {
 
 std::unique_ptr<PyGroup> join_environment(const GroupOptions& options) {
   const nb::gil_scoped_release unlocked;
-  return std::make_unique<PyGroup>(Group(connect(options.engine, options.timeout, poll), options));
+  return std::make_unique<PyGroup>(
+      Group(connect(options.engine, options.timeout, poll, options.secret), options));
 }
 
 std::unique_ptr<PyGroup> join(Rendezvous rendezvous, const GroupOptions& options,
                               const nb::callable& on_listening, nb::handle errands) {
   rendezvous.engine = options.engine;
+  rendezvous.secret = options.secret;
   rendezvous.poll = poll;
   rendezvous.on_listening = [&on_listening](std::uint16_t port) {
     const nb::gil_scoped_acquire locked;
@@ -47,22 +44,30 @@ std::unique_ptr<PyGroup> join(Rendezvous rendezvous, const GroupOptions& options
 
 }  // namespace
 
+Duration from_seconds(double seconds) {
+  if (!(seconds > 0)) throw nb::value_error("a timeout must be a positive number of seconds");
+  const std::chrono::duration<double> longest = GroupOptions::kLongestTimeout;
+  return std::chrono::round<Duration>(std::min(std::chrono::duration<double>(seconds), longest));
+}
+
 void bind_joining(nb::module_& module) {
   nb::class_<GroupOptions>(module, "GroupOptions")
       .def(
           "__init__",
           [](GroupOptions* self, double timeout, double heartbeat_timeout, std::uint64_t seed,
-             std::string engine, std::optional<int> ranks_per_host) {
+             std::string engine, std::optional<int> ranks_per_host,
+             std::optional<std::string> secret) {
             const GroupOptions options{.timeout = from_seconds(timeout),
                                        .heartbeat_timeout = from_seconds(heartbeat_timeout),
                                        .seed = seed,
                                        .ranks_per_host = ranks_per_host,
-                                       .engine = std::move(engine)};
+                                       .engine = std::move(engine),
+                                       .secret = std::move(secret)};
             options.check();
             new (self) GroupOptions(options);
           },
           "timeout"_a, "heartbeat_timeout"_a, "seed"_a = 0, "engine"_a = "shm",
-          "ranks_per_host"_a = nb::none())
+          "ranks_per_host"_a = nb::none(), "secret"_a = nb::none())
       .def_rw("engine", &GroupOptions::engine)
       .def_prop_ro("timeout", [](const GroupOptions& self) {
         return std::chrono::duration<double>(self.timeout).count();
@@ -77,6 +82,8 @@ void bind_joining(nb::module_& module) {
       .def_rw("address", &Rendezvous::address);
   module.def("has_mpi", has_mpi, "Whether this build has the engine 'mpi'.");
   module.def("launched_rank", [] { return Rendezvous::from_environment().rank; });
+  module.def("make_secret", make_secret, "A new secret of 64 hexadecimal digits.");
+  module.def("find_secret", find_secret, "given"_a.none());
   module.def("host_id", host_id);
   module.def("default_engine", default_engine);
   module.def("join_environment", join_environment);

@@ -51,6 +51,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   thinwire::python::bind_topology(module);
   thinwire::python::bind_gossip(module);
   thinwire::python::bind_store(module);
+  thinwire::python::bind_swarm(module);
   thinwire::python::bind_trace(module);
 #ifdef THINWIRE_EMULATOR
   thinwire::python::bind_emulator(module);

@@ -3,7 +3,7 @@
 ``import thinwire.torch`` adds the PyTorch front. Nothing here needs PyTorch.
 """
 
-from thinwire import hivemind, policy, topology, trace
+from thinwire import hivemind, policy, swarm, topology, trace
 from thinwire._chunks import join_chunks, join_stream, split_chunks
 from thinwire._codec import Encoder, decode, encode, encoded_size
 from thinwire._core import (
@@ -13,6 +13,7 @@ from thinwire._core import (
     has_mpi,
     instruction_set,
     instruction_sets,
+    make_secret,
     num_threads,
     set_instruction_set,
     set_num_threads,
@@ -25,6 +26,7 @@ from thinwire._servers import serve
 from thinwire._sharded import ShardedWeight
 from thinwire._store import ParameterStore
 from thinwire._window import Window
+from thinwire.swarm import Swarm
 
 __version__ = "0.1.0"
 
@@ -40,6 +42,7 @@ __all__ = [
     "ParameterStore",
     "PeerLostError",
     "ShardedWeight",
+    "Swarm",
     "TimeoutError",
     "Window",
     "Work",
@@ -56,12 +59,14 @@ __all__ = [
     "join_chunks",
     "join_stream",
     "local_groups",
+    "make_secret",
     "num_threads",
     "policy",
     "serve",
     "set_instruction_set",
     "set_num_threads",
     "split_chunks",
+    "swarm",
     "topology",
     "trace",
 ]

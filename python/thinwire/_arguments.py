@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from thinwire._core import Codec
+from thinwire._core import Codec, find_secret
 
 Tensor: TypeAlias = Any
 """Anything with DLPack or the buffer protocol."""
@@ -29,6 +29,13 @@ def as_codec(codec: Codec | str) -> Codec:
 
 def as_seed(seed: int) -> int:
     return operator.index(seed) % 2**64
+
+
+def as_secret(secret: str | None) -> str | None:
+    """The extension's own complaint about a type would quote the value."""
+    if secret is not None and not isinstance(secret, str):
+        raise TypeError(f"a secret is a string, not {type(secret).__name__}")
+    return find_secret(secret)
 
 
 def as_int(number: int) -> int:

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from thinwire import _core
-from thinwire._arguments import as_seed, check_choice
+from thinwire._arguments import as_secret, as_seed, check_choice
 from thinwire._group import Group
 
 TIMEOUT = 1800.0
@@ -39,20 +39,22 @@ def init(
     ``timeout`` is the seconds that joining, or an operation, may go without progress.
     ``heartbeat_timeout`` is the seconds of silence after which a peer counts as frozen; one that is
     merely busy is never silent. ``seed`` picks the codecs' random numbers.
+
+    A ``secret``, by default ``THINWIRE_SECRET``, puts every connection under TLS 1.3.
     """
     check_choice("engine", engine, ("auto", "shm", "tcp", "mpi", "torch"))
-    if secret is not None:
+    secret = as_secret(secret)
+    if secret is not None and engine in ("mpi", "torch"):
         raise ValueError(
-            "a secret promises encryption, which this version cannot give. To keep strangers out "
-            "without it, give every rank the same THINWIRE_TOKEN"
+            f"the engine {engine!r} would carry the data unencrypted: with a secret, use 'auto'"
         )
     if engine == "mpi" and process_group is not None:
         raise ValueError("the engine 'mpi' takes its ranks from MPI: split() the group instead")
     chosen = engine
     if engine == "auto":
-        chosen = _core.default_engine() if process_group is None else "shm"
+        chosen = _core.default_engine() if process_group is None and secret is None else "shm"
     seed = as_seed(seed)
-    options = _options(timeout, heartbeat_timeout, seed, chosen, ranks_per_host)
+    options = _options(timeout, heartbeat_timeout, seed, chosen, ranks_per_host, secret)
     if chosen == "torch" and not _torch_is_initialized():
         raise ValueError(
             "the engine 'torch' runs over an existing process group: install PyTorch, and call "
@@ -85,10 +87,17 @@ def local_groups(
 
 
 def _options(
-    timeout: float, heartbeat_timeout: float, seed: int, engine: str, ranks_per_host: int | None
+    timeout: float,
+    heartbeat_timeout: float,
+    seed: int,
+    engine: str,
+    ranks_per_host: int | None,
+    secret: str | None = None,
 ) -> _core.GroupOptions:
     per_host = None if ranks_per_host is None else operator.index(ranks_per_host)
-    return _core.GroupOptions(float(timeout), float(heartbeat_timeout), seed, engine, per_host)
+    return _core.GroupOptions(
+        float(timeout), float(heartbeat_timeout), seed, engine, per_host, secret
+    )
 
 
 def _torch_is_initialized() -> bool:

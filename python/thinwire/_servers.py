@@ -4,7 +4,7 @@ import os
 from urllib.parse import urlsplit
 
 from thinwire import _core
-from thinwire._arguments import as_int
+from thinwire._arguments import as_int, as_secret
 from thinwire._group import Group
 from thinwire._join import HEARTBEAT_TIMEOUT, TIMEOUT
 
@@ -15,6 +15,7 @@ def serve(
     servers: int = 1,
     index: int = 0,
     *,
+    secret: str | None = None,
     timeout: float = TIMEOUT,
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
 ) -> None:
@@ -24,7 +25,7 @@ def serve(
     """
     if min(workers, servers) < 1 or not 0 <= index < servers:
         raise ValueError(f"there is no server {index} among {servers}, for {workers} workers")
-    options = _core.GroupOptions(float(timeout), float(heartbeat_timeout))
+    options = _core.GroupOptions(float(timeout), float(heartbeat_timeout), secret=as_secret(secret))
     with _join(address, workers + index, workers + servers, options) as group:
         group._conclude(_core.serve_stores(group._core, workers), lambda: None, async_op=False)
 

@@ -222,7 +222,7 @@ void Group::abort(const std::string& why) {
 
 Group init(const GroupOptions& options) {
   options.check();
-  return Group(connect(options.engine, options.timeout), options);
+  return Group(connect(options.engine, options.timeout, {}, options.secret), options);
 }
 
 std::vector<Group> local_groups(int size, const GroupOptions& options) {

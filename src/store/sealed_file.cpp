@@ -1,11 +1,9 @@
 #include "store/sealed_file.h"
 
 #include <fcntl.h>
-#include <openssl/evp.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstring>
 #include <random>
@@ -16,21 +14,7 @@
 namespace thinwire::kv {
 namespace {
 
-using Sum = std::array<unsigned char, 32>;
-
-Digest make_digest() {
-  Digest digest(EVP_MD_CTX_new(), EVP_MD_CTX_free);
-  if (!digest || EVP_DigestInit_ex(digest.get(), EVP_sha256(), nullptr) != 1)
-    throw Error("OpenSSL has no SHA-256");
-  return digest;
-}
-
-Sum finish(Digest& digest) {
-  Sum sum{};
-  EVP_DigestFinal_ex(digest.get(), sum.data(), nullptr);
-  digest = make_digest();
-  return sum;
-}
+using Sum = Sha256::Sum;
 
 void check(bool succeeded, const char* action, const std::string& path) {
   if (!succeeded) throw Error(cat("cannot ", action, " ", path, ": ", std::strerror(errno)));
@@ -41,8 +25,7 @@ void check(bool succeeded, const char* action, const std::string& path) {
 SealedWriter::SealedWriter(std::string path)
     : path_(std::move(path)),
       draft_(cat(path_, ".", std::random_device()(), ".partial")),
-      file_(nullptr, std::fclose),
-      digest_(make_digest()) {
+      file_(nullptr, std::fclose) {
   file_.reset(std::fopen(draft_.c_str(), "wxe"));
   check(file_ != nullptr, "write", path_);
 }
@@ -51,13 +34,12 @@ SealedWriter::~SealedWriter() { std::remove(draft_.c_str()); }
 
 void SealedWriter::write(std::span<const std::byte> bytes) {
   if (bytes.empty()) return;
-  EVP_DigestUpdate(digest_.get(), bytes.data(), bytes.size());
+  digest_.add(bytes);
   check(std::fwrite(bytes.data(), bytes.size(), 1, file_.get()) == 1, "write", path_);
 }
 
 void SealedWriter::commit() {
-  const Sum sum = finish(digest_);
-  write(std::as_bytes(std::span(sum)));
+  write(digest_.finish());
   check(std::fflush(file_.get()) == 0 && ::fsync(fileno(file_.get())) == 0 &&
             std::rename(draft_.c_str(), path_.c_str()) == 0,
         "write", path_);
@@ -69,8 +51,7 @@ void SealedWriter::commit() {
   }
 }
 
-SealedReader::SealedReader(std::string path)
-    : path_(std::move(path)), file_(nullptr, std::fclose), digest_(make_digest()) {
+SealedReader::SealedReader(std::string path) : path_(std::move(path)), file_(nullptr, std::fclose) {
   file_.reset(std::fopen(path_.c_str(), "re"));
   struct stat about {};
   check(file_ != nullptr && ::fstat(fileno(file_.get()), &about) == 0, "read", path_);
@@ -86,14 +67,14 @@ void SealedReader::read(std::span<std::byte> bytes) {
   if (bytes.empty()) return;
   require(bytes.size());
   check(std::fread(bytes.data(), bytes.size(), 1, file_.get()) == 1, "read", path_);
-  EVP_DigestUpdate(digest_.get(), bytes.data(), bytes.size());
+  digest_.add(bytes);
   position_ += bytes.size();
 }
 
 void SealedReader::verify() {
   Sum stored{};
   if (left() != 0 || std::fread(stored.data(), stored.size(), 1, file_.get()) != 1 ||
-      stored != finish(digest_))
+      stored != digest_.finish())
     throw DecodeError(cat("invalid checkpoint: ", path_, " is damaged"));
   std::rewind(file_.get());
   position_ = 0;

@@ -8,12 +8,11 @@
 #include <span>
 #include <string>
 
-struct evp_md_ctx_st;
+#include "core/sha256.h"
 
 namespace thinwire::kv {
 
 using OpenFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
-using Digest = std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)>;
 
 /// It is written beside its path, and takes that over only once it is whole on the disk.
 class SealedWriter {
@@ -31,7 +30,7 @@ class SealedWriter {
   std::string path_;
   std::string draft_;
   OpenFile file_;
-  Digest digest_;
+  Sha256 digest_;
 };
 
 class SealedReader {
@@ -49,7 +48,7 @@ class SealedReader {
  private:
   std::string path_;
   OpenFile file_;
-  Digest digest_;
+  Sha256 digest_;
   std::uint64_t size_ = 0;
   std::uint64_t position_ = 0;
 };

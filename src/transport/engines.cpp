@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "thinwire/core/error.h"
+#include "thinwire/transport/secret.h"
 #include "transport/launchers.h"
 #include "transport/mpi/engine.h"
 #include "transport/shared_memory.h"
@@ -67,8 +68,13 @@ Endpoint connect_tcp(const Rendezvous& rendezvous, Duration timeout) {
 
 std::string default_engine() { return has_mpi() && mpi_launch_size() ? "mpi" : "shm"; }
 
-Endpoint connect(std::string_view engine, Duration timeout, const std::function<void()>& poll) {
-  const std::string chosen = engine == "auto" ? default_engine() : std::string(engine);
+Endpoint connect(std::string_view engine, Duration timeout, const std::function<void()>& poll,
+                 const std::optional<std::string>& secret) {
+  const bool encrypted = find_secret(secret).has_value();
+  const std::string chosen(engine != "auto" ? engine : encrypted ? "shm" : default_engine());
+  if (chosen == "mpi" && encrypted) {
+    throw std::invalid_argument("MPI would carry the data unencrypted: with a secret, use 'auto'");
+  }
   if (chosen == "mpi") return connect_mpi(timeout, poll);
   if (chosen == "torch") {
     throw std::invalid_argument("the engine 'torch' is for Python: use tw.init(engine=\"torch\")");
@@ -79,6 +85,7 @@ Endpoint connect(std::string_view engine, Duration timeout, const std::function<
   Rendezvous rendezvous = Rendezvous::from_environment();
   rendezvous.engine = chosen;
   rendezvous.poll = poll;
+  rendezvous.secret = secret;
   return connect_tcp(rendezvous, timeout);
 }
 

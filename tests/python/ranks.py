@@ -91,6 +91,10 @@ class Job:
 
     result = receive
 
+    def told(self, name):
+        """All that is there to receive by now."""
+        return [self.receive(name) for _ in iter(self._started[name][1].poll, False)]
+
     def __enter__(self):
         return self
 

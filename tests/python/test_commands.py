@@ -209,3 +209,11 @@ def test_the_demo_on_own_text_where_namespaces_are_forbidden(tmp_path):
     assert "Operation not permitted" in done.stdout
     assert all(loss < 2.5 for _, _, loss in demo_rows(done))
     assert len(demo_rows(done)) == 2
+
+
+def test_secret():
+    first, second = (thinwire("secret").stdout for _ in range(2))
+    assert re.fullmatch(r"[0-9a-f]{64}\n", first)
+    assert first != second
+    done = thinwire("peer", "a-run", "--listen", "127.0.0.1:0", THINWIRE_SECRET="password")
+    assert (done.returncode, "too weak" in done.stderr) == (2, True)

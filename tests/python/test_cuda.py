@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire as tw
 import thinwire.torch
 from ranks import DEADLINE, in_processes, normal
+from swarms import average_all, swarm_of
 from thinwire import _core
 
 GPUS = torch.cuda.device_count()
@@ -169,6 +170,32 @@ def gossiping(rank, kind):
 @on_each_device
 def test_gossip(kind):
     in_processes(2, gossiping, kind)
+
+
+def swarming(rank, kind):
+    """One peer stays on the CPU, and only the other reduces, so that both runs round alike."""
+    with swarm_of({}, {"kind": "client"}) as peers:
+        for codec in ("none", "int8", "int4+ef", "uniform8"):
+            for reply in ("mean", "difference"):
+                runs = []
+                for place in (lambda x: x, lambda x: placed(kind, x)):
+                    xs = [normal((300, 500), 0), place(normal((300, 500), 1))]
+                    key = f"{codec} {reply} {len(runs)}"
+                    for _ in range(2):
+                        average_all(peers, xs, codec=codec, reply=reply, key=key, part_bytes=50_000)
+                    runs.append(xs)
+                assert all(map(same, *runs)), (codec, reply)
+        xs = [normal((300, 500), 0), placed(kind, normal((300, 500), 1))]
+        average_all(peers, xs, codec="lowrank", key="matrix")
+        assert same(xs[1], xs[0])
+        assert not same(xs[1], normal((300, 500), 1))
+        peers[1].offer_state(lambda: (None, [xs[1]]))
+        assert same(peers[0].download_state().tensors[0], xs[0])
+
+
+@on_each_device
+def test_a_swarm(kind):
+    in_processes(1, swarming, kind)
 
 
 def exchanging(rank, kind, engine):

@@ -285,7 +285,7 @@ def test_bad_variables(monkeypatch, variables, complaint):
         ({"timeout": 0}, "positive"),
         ({"timeout": float("nan")}, "positive"),
         ({"engine": "tpc"}, "did you mean 'tcp'"),
-        ({"secret": "hush"}, "encryption"),
+        ({"secret": "hush"}, "too weak"),
     ],
 )
 def test_bad_options(options, complaint):

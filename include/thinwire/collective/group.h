@@ -76,6 +76,8 @@ struct GroupOptions {
   std::optional<int> ranks_per_host;
   /// For `init`. `connect` lists the choices.
   std::string engine = "auto";
+  /// For `init`, as in `Rendezvous`.
+  std::optional<std::string> secret;
 
   /// Throws `std::invalid_argument` for a value out of range.
   void check() const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -19,7 +20,9 @@ std::string host_id();
 std::string default_engine();
 
 /// Joins the job that the environment describes. `engine` is "auto", "tcp", "shm" (shared memory
-/// inside a host and TCP between hosts) or "mpi". `poll` is as in `Rendezvous`.
-Endpoint connect(std::string_view engine, Duration timeout, const std::function<void()>& poll = {});
+/// inside a host and TCP between hosts) or "mpi", which cannot keep a secret's promise. `poll` and
+/// `secret` are as in `Rendezvous`.
+Endpoint connect(std::string_view engine, Duration timeout, const std::function<void()>& poll = {},
+                 const std::optional<std::string>& secret = {});
 
 }  // namespace thinwire

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "thinwire/transport/transport.h"
@@ -19,6 +20,8 @@ struct Rendezvous {
   /// Proves that a connection belongs to the job. On loopback, rank 0 makes one up if none is
   /// given, and shares it through a file that only its user can read.
   std::string token;
+  /// Puts every connection under TLS. By default, THINWIRE_SECRET if that is set.
+  std::optional<std::string> secret;
   /// "HOST" or "HOST:PORT" at which the others reach this rank. By default, its address on the
   /// route to `host`, and any free port.
   std::string address;

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from thinwire import __version__
-from thinwire.cli import bench, codecs, demo, run, serve, topology, trace
+from thinwire.cli import bench, codecs, demo, run, serve, swarm, topology, trace
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"thinwire {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (run, serve, demo, codecs, topology, trace, bench):
+    for command in (run, serve, swarm, demo, codecs, topology, trace, bench):
         command.register(commands.add_parser)
     arguments = parser.parse_args(argv)
     try:

@@ -10,15 +10,19 @@ from thinwire.torch._embedding import StoreEmbedding
 from thinwire.torch._one_bit_adam import OneBitAdam
 from thinwire.torch._pipeline import PipelineCompression, PipelineStats, compress_pipeline
 from thinwire.torch._trainer import StoreTrainer
+from thinwire.torch.swarm import CollaborativeOptimizer, DiLoCo, TrainingAverager
 
 __all__ = [
+    "CollaborativeOptimizer",
     "Compression",
     "CompressionStats",
+    "DiLoCo",
     "OneBitAdam",
     "PipelineCompression",
     "PipelineStats",
     "StoreEmbedding",
     "StoreTrainer",
+    "TrainingAverager",
     "compress",
     "compress_pipeline",
     "decentralized",

@@ -18,12 +18,13 @@ int integer_in(std::string_view text, std::string_view what, int lowest, int hig
   return static_cast<int>(*value);
 }
 
-Address Address::parse(std::string_view text, std::string_view what) {
+Address Address::parse(std::string_view text, std::string_view what, int lowest_port) {
   constexpr std::size_t kLongestHost = 255;
   Address address;
   const std::size_t colon = text.rfind(':');
   if (std::ranges::count(text, ':') == 1 || text.find("]:") != std::string_view::npos) {
-    address.port = integer_in(text.substr(colon + 1), cat("the port in ", what), 1, UINT16_MAX);
+    address.port =
+        integer_in(text.substr(colon + 1), cat("the port in ", what), lowest_port, UINT16_MAX);
     text = text.substr(0, colon);
   }
   if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);

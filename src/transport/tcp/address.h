@@ -11,7 +11,7 @@ struct Address {
   std::uint16_t port = 0;
 
   /// "HOST", "HOST:PORT" or "[IPV6]:PORT". `what` names the setting in the error.
-  static Address parse(std::string_view text, std::string_view what);
+  static Address parse(std::string_view text, std::string_view what, int lowest_port = 1);
   std::string text() const;
 };
 

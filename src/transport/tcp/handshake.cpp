@@ -1,9 +1,5 @@
 #include "transport/tcp/handshake.h"
 
-#include <asio/read.hpp>
-#include <asio/use_awaitable.hpp>
-#include <asio/write.hpp>
-
 #include "core/bytes.h"
 #include "transport/tcp/token.h"
 
@@ -23,20 +19,6 @@ Proof proof_by(std::string_view role, const Credentials& credentials,
 }
 
 }  // namespace
-
-asio::awaitable<void> write_message(Stream& stream, Message message) {
-  const Message framed = ByteWriter().put_text(text_of(message)).take();
-  co_await asio::async_write(stream, asio::buffer(framed), asio::use_awaitable);
-}
-
-asio::awaitable<Message> read_message(Stream& stream, std::size_t limit) {
-  std::uint32_t size = 0;
-  co_await asio::async_read(stream, asio::buffer(&size, sizeof size), asio::use_awaitable);
-  if (size > limit) throw DecodeError("invalid greeting: it is too long");
-  Message message(size);
-  co_await asio::async_read(stream, asio::buffer(message), asio::use_awaitable);
-  co_return message;
-}
 
 asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credentials& credentials) {
   ByteWriter greeting;

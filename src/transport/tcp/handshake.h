@@ -2,24 +2,13 @@
 
 // How two ranks show each other that they hold the job's token. docs/formats.md has the messages.
 
-#include <utility>  // Before Asio, whose version 1.22 forgets it.
-
-#include <asio/awaitable.hpp>
-#include <asio/ip/tcp.hpp>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "transport/tcp/address.h"
+#include "transport/tcp/stream.h"
 
 namespace thinwire::tcp {
-
-using Stream = asio::ip::tcp::socket;
-using Message = std::vector<std::byte>;
-
-/// A 32-bit length, then the bytes. A broken connection throws `std::system_error`.
-asio::awaitable<void> write_message(Stream& stream, Message message);
-asio::awaitable<Message> read_message(Stream& stream, std::size_t limit);
 
 /// What the dialling rank says of itself.
 struct Hello {

@@ -18,6 +18,7 @@
 
 #include "core/bytes.h"
 #include "core/shared_error.h"
+#include "thinwire/transport/secret.h"
 #include "transport/tcp/token.h"
 
 namespace thinwire::tcp {
@@ -51,6 +52,7 @@ class Mesh {
         table_(size_),
         cards_(size_) {
     cards_[rank_] = card;
+    if (const auto secret = find_secret(rendezvous.secret)) key_.emplace(*secret, "group");
     for (int rank = 0; rank < size_; ++rank) streams_.emplace_back(context_);
     if (!rendezvous.address.empty()) {
       table_[rank_] = Address::parse(rendezvous.address, "THINWIRE_ADDRESS");
@@ -79,7 +81,7 @@ class Mesh {
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
       const bool is_v6 = streams_[peer].local_endpoint().address().is_v6();
-      sockets[peer] = Socket(streams_[peer].release(), is_v6);
+      sockets[peer] = Socket(streams_[peer].release(), is_v6, std::move(streams_[peer].tls));
     }
     return {std::move(sockets), cards_};
   }
@@ -88,7 +90,7 @@ class Mesh {
   awaitable<void> coordinate() {
     const std::vector<SocketAddress> addresses = co_await resolve(coordinator_);
     if (addresses.empty()) throw Error(trouble_);
-    if (loopback_ && credentials_.token.empty()) {
+    if (loopback_ && !key_ && credentials_.token.empty()) {
       token_file_.emplace();
       credentials_.token = token_file_->token();
       credentials_.token_file = token_file_->name();
@@ -150,13 +152,18 @@ class Mesh {
     const std::string who = cat("the program at ", coordinator_.text());
     asio::steady_timer limit(context_, kAnswerLimit);
     limit.async_wait([who](std::error_code cancelled) {
-      if (!cancelled) throw PeerLostError(0, who + " does not answer: it is frozen, or not rank 0");
+      if (!cancelled)
+        throw PeerLostError(0, who +
+                                   " does not answer: it is frozen, is not rank 0, or has a secret "
+                                   "that this rank lacks");
     });
     try {
       credentials_.token = rendezvous_.token;
-      if (!co_await answer(stream, credentials_, hello, loopback_)) {
+      if (!co_await answer(stream, credentials_, hello, loopback_ && !key_)) {
         throw Error(who + " has another token: give every rank the same THINWIRE_TOKEN");
       }
+    } catch (const TlsError& error) {
+      throw Error(cat(who, " has another secret, or none (", error.what(), ")"));
     } catch (const DecodeError& error) {
       throw Error(cat(who, " is not rank 0 of a Thinwire job like this one (", error.what(), ")"));
     } catch (const std::system_error& error) {
@@ -210,7 +217,7 @@ class Mesh {
       auto stream = std::make_shared<Stream>(context_);
       try {
         co_await acceptor_.async_accept(*stream, use_awaitable);
-        tune(*stream);
+        prepare(*stream, /*dialled=*/false);
       } catch (const std::system_error& error) {
         if (error.code() == asio::error::no_descriptors) throw;
         continue;
@@ -256,9 +263,7 @@ class Mesh {
   void tell_everyone(const std::exception_ptr& error) {
     ByteWriter refusal;
     put_error(refusal.put<std::uint8_t>(0), error, rank_);
-    const Message framed = ByteWriter().put_text(text_of(refusal.bytes())).take();
-    std::error_code ignored;
-    for (Stream& stream : streams_) stream.send(asio::buffer(framed), 0, ignored);
+    for (Stream& stream : streams_) try_to_write(stream, refusal.bytes());
   }
 
   // Leaves the reason for an empty answer in `trouble_`, as `dial` does for false.
@@ -288,7 +293,7 @@ class Mesh {
     for (const SocketAddress& candidate : candidates) {
       stream = Stream(context_, candidate.protocol());
       try {
-        tune(stream);
+        prepare(stream, /*dialled=*/true);
         // So that a port which this socket happens to get does not block a later listener.
         stream.set_option(asio::socket_base::reuse_address(true));
         co_await stream.async_connect(candidate, use_awaitable);
@@ -318,7 +323,8 @@ class Mesh {
     }
   }
 
-  static void tune(Stream& stream) {
+  void prepare(Stream& stream, bool dialled) const {
+    if (key_) stream.tls = std::make_unique<Tls>(*key_, dialled);
     keep_from_children(stream.native_handle());
     stream.set_option(asio::ip::tcp::no_delay(true));
   }
@@ -375,6 +381,7 @@ class Mesh {
   const bool loopback_;
   const Duration timeout_;
   Credentials credentials_;
+  std::optional<TlsKey> key_;
   std::optional<TokenFile> token_file_;
   std::vector<Address> table_;
   std::vector<std::string> cards_;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "thinwire/transport/tcp.h"
+#include "transport/tcp/tls.h"
 
 namespace thinwire::tcp {
 
@@ -13,9 +14,11 @@ namespace thinwire::tcp {
 class Socket {
  public:
   Socket() = default;
-  Socket(int descriptor, bool is_v6) : descriptor_(descriptor), is_v6_(is_v6) {}
-  Socket(Socket&& other) noexcept : descriptor_(other.release()), is_v6_(other.is_v6_) {}
+  Socket(int descriptor, bool is_v6, std::unique_ptr<Tls> tls)
+      : tls(std::move(tls)), descriptor_(descriptor), is_v6_(is_v6) {}
+  Socket(Socket&& other) noexcept : Socket(other.release(), other.is_v6_, std::move(other.tls)) {}
   Socket& operator=(Socket&& other) noexcept {
+    std::swap(tls, other.tls);
     std::swap(descriptor_, other.descriptor_);
     std::swap(is_v6_, other.is_v6_);
     return *this;
@@ -27,6 +30,8 @@ class Socket {
   bool is_open() const { return descriptor_ >= 0; }
   bool is_v6() const { return is_v6_; }
   int release() { return std::exchange(descriptor_, -1); }
+
+  std::unique_ptr<Tls> tls;  ///< Null without a secret.
 
  private:
   int descriptor_ = -1;

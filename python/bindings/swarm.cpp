@@ -1,0 +1,246 @@
+#include <nanobind/stl/unique_ptr.h>
+
+#include <condition_variable>
+#include <mutex>
+#include <utility>
+
+#include "group.h"
+#include "state.h"
+#include "swarm_results.h"
+
+namespace thinwire::python {
+namespace {
+
+using namespace nb::literals;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+Version version_from(const PyVersion& given) {
+  return std::apply([](auto... fields) { return Version{fields...}; }, given);
+}
+
+std::optional<Version> version_from(const std::optional<PyVersion>& given) {
+  return given ? std::optional(version_from(*given)) : std::nullopt;
+}
+
+std::string string_from(const nb::bytes& given) { return {given.c_str(), given.size()}; }
+
+struct PyPending {
+  template <class Result>
+  explicit PyPending(const Pending<Result>& pending)
+      : future(pending.future),
+        cancel(pending.cancel),
+        result([value = pending.result] { return result_of(*value); }) {}
+
+  Future future;
+  std::function<void()> cancel;
+  std::function<nb::object()> result;
+};
+
+struct StateRequest {
+  std::string key;
+  DeliverSnapshot deliver;
+};
+
+// The swarm's thread must never wait for the GIL, so a Python thread comes for these.
+class StateRequests {
+ public:
+  void add(StateRequest request) {
+    const std::lock_guard lock(mutex_);
+    waiting_.push_back(std::move(request));
+    changed_.notify_all();
+  }
+
+  void close() {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    changed_.notify_all();
+  }
+
+  /// Sleeps until there are some. Empty once closed.
+  std::vector<StateRequest> take() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return closed_ || !waiting_.empty(); });
+    return closed_ ? std::vector<StateRequest>() : std::exchange(waiting_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<StateRequest> waiting_;
+  bool closed_ = false;
+};
+
+struct Mailbox {
+  std::shared_ptr<StateRequests> requests = std::make_shared<StateRequests>();
+};
+
+struct PySwarm : Loans {
+  explicit PySwarm(Swarm swarm) : swarm(std::move(swarm)) {}
+
+  Swarm swarm;  // As a member, it stops before the tensors go.
+};
+
+void bind_options(nb::module_& module) {
+  nb::enum_<PeerKind>(module, "PeerKind")
+      .value("full", PeerKind::kFull)
+      .value("client", PeerKind::kClient)
+      .value("auxiliary", PeerKind::kAuxiliary)
+      .value("observer", PeerKind::kObserver);
+  nb::class_<RoundOptions>(module, "RoundOptions")
+      .def(
+          "__init__",
+          [](RoundOptions* self, std::string key, double weight, bool differences, double alpha,
+             std::optional<std::size_t> group_size, std::size_t min_group_size, std::size_t quorum,
+             double matchmaking_time, double timeout, std::size_t part_bytes, const nb::bytes& note,
+             const std::optional<PyVersion>& version) {
+            const RoundOptions options{std::move(key),
+                                       weight,
+                                       differences ? ReplyMode::kDifference : ReplyMode::kMean,
+                                       std::nullopt,
+                                       alpha,
+                                       group_size,
+                                       min_group_size,
+                                       quorum,
+                                       from_seconds(matchmaking_time),
+                                       from_seconds(timeout),
+                                       part_bytes,
+                                       string_from(note),
+                                       version_from(version)};
+            options.check();
+            new (self) RoundOptions(options);
+          },
+          "key"_a, "weight"_a, "differences"_a, "alpha"_a, "group_size"_a.none(),
+          "min_group_size"_a, "quorum"_a, "matchmaking_time"_a, "timeout"_a, "part_bytes"_a,
+          "note"_a, "version"_a.none());
+}
+
+void bind_snapshots(nb::module_& module) {
+  nb::class_<Snapshot>(module, "Snapshot")
+      .def("__init__",
+           [](Snapshot* self, const nb::bytes& metadata, const std::vector<PyPart>& given,
+              const PyVersion& version) {
+             Loans().submit(given, [&, words = string_from(metadata)](const auto& parts) {
+               const nb::gil_scoped_release unlocked;
+               new (self) Snapshot(words, parts, version_from(version));
+               return Promise().future();
+             });
+           })
+      .def_prop_ro("metadata", [](const Snapshot& self) { return bytes(self.metadata()); })
+      .def_prop_ro("version", [](const Snapshot& self) { return result_of(self.version()); })
+      .def("__len__", [](const Snapshot& self) { return self.tensors().size(); })
+      .def("tensor",
+           [](const Snapshot& self, std::size_t i) { return bytes(self.tensors().at(i)); });
+  nb::class_<StateRequest>(module, "StateRequest")
+      .def_ro("key", &StateRequest::key)
+      .def("deliver",
+           [](StateRequest& self, const Snapshot& snapshot) { self.deliver(snapshot, ""); })
+      .def("refuse", [](StateRequest& self, const std::string& why) { self.deliver({}, why); });
+  nb::class_<Mailbox>(module, "Mailbox")
+      .def(nb::init<>())
+      .def(
+          "take", [](Mailbox& self) { return self.requests->take(); }, Unlocked())
+      .def("close", [](Mailbox& self) { self.requests->close(); });
+}
+
+std::unique_ptr<PySwarm> open(const std::string& run_name, std::optional<std::string> secret,
+                              std::vector<std::string> peers, std::optional<std::string> listen,
+                              std::optional<std::string> announce, std::optional<PeerKind> kind,
+                              std::optional<double> bandwidth, std::optional<int> connections,
+                              std::string label, double timeout, double heartbeat_timeout) {
+  const SwarmOptions options{std::move(secret),
+                             std::move(peers),
+                             std::move(listen),
+                             std::move(announce),
+                             kind,
+                             bandwidth,
+                             connections,
+                             std::move(label),
+                             from_seconds(timeout),
+                             from_seconds(heartbeat_timeout)};
+  const nb::gil_scoped_release unlocked;
+  return std::make_unique<PySwarm>(Swarm(Swarm::open(run_name, options), options));
+}
+
+PyPending average(PySwarm& self, const std::vector<PyPart>& given, RoundOptions options,
+                  const std::optional<std::vector<Codec>>& reply_codecs) {
+  if (reply_codecs)
+    options.reply_codec = per_position({reply_codecs->begin(), reply_codecs->end()});
+  std::optional<PyPending> pending;
+  self.submit(given, [&](const auto& parts) {
+    const nb::gil_scoped_release unlocked;
+    return pending.emplace(self.swarm.average_async(parts, options)).future;
+  });
+  return *pending;
+}
+
+}  // namespace
+
+void bind_swarm(nb::module_& module) {
+  bind_options(module);
+  bind_snapshots(module);
+  nb::class_<PyPending>(module, "Pending")
+      .def("done", [](const PyPending& self) { return self.future.done(); })
+      .def(
+          "cancel",
+          [](const PyPending& self) {
+            self.cancel();
+            while (!self.future.wait_for(std::chrono::hours(1))) continue;
+          },
+          Unlocked());
+  module.def("open_swarm", open, "run_name"_a, "secret"_a.none(), "peers"_a, "listen"_a.none(),
+             "announce"_a.none(), "kind"_a.none(), "bandwidth"_a.none(), "connections"_a.none(),
+             "label"_a, "timeout"_a, "heartbeat_timeout"_a);
+  nb::class_<PySwarm>(module, "Swarm")
+      .def_prop_ro("id", [](PySwarm& self) { return self.swarm.id(); })
+      .def_prop_ro("address", [](PySwarm& self) { return self.swarm.address(); })
+      .def("joined", [](PySwarm& self) { return PyPending(self.swarm.joined()); })
+      .def("wait",
+           [](PySwarm& self, const PyPending& pending) {
+             self.wait(pending.future);
+             return pending.result();
+           })
+      .def("average", average, "parts"_a, "options"_a, "reply_codecs"_a.none())
+      .def("save", [](PySwarm& self,
+                      const std::string& key) { return to_python(self.swarm.state_dict(key)); })
+      .def("load",
+           [](PySwarm& self, const std::string& key, std::uint64_t seed, const Objects& records) {
+             self.swarm.load_state_dict(key, from_python(seed, records));
+           })
+      .def("offer_state",
+           [](PySwarm& self, const std::string& key, const Mailbox& mailbox) {
+             self.swarm.offer_state(key,
+                                    [key, requests = mailbox.requests](DeliverSnapshot deliver) {
+                                      requests->add({key, std::move(deliver)});
+                                    });
+           })
+      .def(
+          "download_state",
+          [](PySwarm& self, const std::string& key, const std::optional<PyVersion>& newer_than,
+             double timeout, std::uint64_t max_bytes) {
+            return PyPending(self.swarm.download_state({.key = key,
+                                                        .newer_than = version_from(newer_than),
+                                                        .timeout = from_seconds(timeout),
+                                                        .max_bytes = max_bytes}));
+          },
+          "key"_a, "newer_than"_a.none(), "timeout"_a, "max_bytes"_a)
+      .def("report_progress",
+           [](PySwarm& self, const std::string& key, const PyVersion& version, double samples,
+              double rate, bool waiting) {
+             self.swarm.report_progress(key, {version_from(version), samples, rate, waiting});
+           })
+      .def("withdraw", [](PySwarm& self, const std::string& key) { self.swarm.withdraw(key); })
+      .def("peers", [](PySwarm& self, bool fresh) { return PyPending(self.swarm.peers(fresh)); })
+      .def("stats", [](PySwarm& self) { return PyPending(self.swarm.stats()); })
+      .def("put",
+           [](PySwarm& self, const std::string& key, const std::string& subkey,
+              const nb::bytes& value, double lifetime) {
+             return PyPending(
+                 self.swarm.put(key, subkey, string_from(value), from_seconds(lifetime)));
+           })
+      .def("get",
+           [](PySwarm& self, const std::string& key) { return PyPending(self.swarm.get(key)); })
+      .def(
+          "close", [](PySwarm& self) { self.swarm.close(); }, Unlocked());
+}
+
+}  // namespace thinwire::python

@@ -1,0 +1,74 @@
+"""A running call of ``Swarm.average``."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+from thinwire import _core
+from thinwire._arguments import Output, export
+from thinwire.policy import Policy, TensorInfo, codec_for, use
+from thinwire.swarm._reports import Member, RoundReport, Version
+from thinwire.swarm._tensors import Listed
+
+_log = logging.getLogger("thinwire")
+
+
+class Round:
+    """Leave its tensors alone until ``wait`` or ``cancel`` has returned."""
+
+    def __init__(
+        self,
+        core: _core.Swarm,
+        tensors: Sequence[Listed],
+        outs: Sequence[Listed] | None,
+        codec: Policy,
+        reply_codec: "Policy | None",
+        options: _core.RoundOptions,
+    ) -> None:
+        if outs is not None and len(outs) != len(tensors):
+            raise ValueError(f"there are {len(tensors)} tensors, and out has {len(outs)}")
+        self._core, self._tensors, self._codec = core, tensors, codec
+        self._outputs = [Output(each.x) for each in outs or tensors]
+        self._report: RoundReport | None = None
+
+        def chosen(policy: Policy) -> list[_core.Codec]:
+            return [
+                codec_for(x, policy, name, role, position=position, encoding=False)
+                for position, (x, name, role) in enumerate(tensors)
+            ]
+
+        parts = [
+            (export(x), each, name or "", out.export())
+            if outs
+            else (out.export(), each, name or "", None)
+            for (x, name, _), each, out in zip(tensors, chosen(codec), self._outputs, strict=True)
+        ]
+        replies = None if reply_codec is None else chosen(reply_codec)
+        self._pending = core.average(parts, options, replies)
+
+    def done(self) -> bool:
+        """Whether it has ended, with or without an error."""
+        return self._pending.done()
+
+    def wait(self) -> RoundReport:
+        """Return its report, or raise its error. Ctrl-C leaves it running."""
+        if self._report is None:
+            encoded, members, version, *rest = self._core.wait(self._pending)
+            members = tuple(Member(*member) for member in members)
+            self._report = RoundReport(members, version and Version(*version), *rest)
+            for output in self._outputs:
+                output.finish()
+            for failure in self._report.failures:
+                _log.info("a round was tried again, as %s", failure)
+            self._tell_observers(encoded)
+        return self._report
+
+    def cancel(self) -> None:
+        """End it now. ``wait`` then raises an error, unless the round had got through already."""
+        self._pending.cancel()
+
+    # Only now is it known which parts this peer had to encode, and which it reduced as they were.
+    def _tell_observers(self, encoded: Sequence[tuple[int, int, int]]) -> None:
+        for position, index, size in encoded if callable(self._codec) else ():
+            info = TensorInfo.of(*self._tensors[position], position)
+            use(self._codec, dataclasses.replace(info, part_index=index, part_size=size))

@@ -1,0 +1,64 @@
+#include "swarm/search.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace thinwire::p2p {
+
+Search::Search(Self& self, Calls& calls, Roster& roster, Join join, Found found,
+               std::function<void(const Party&)> stray)
+    : self_(self),
+      calls_(calls),
+      roster_(roster),
+      begun_(self.now()),
+      join_(std::move(join)),
+      found_(std::move(found)),
+      stray_(std::move(stray)) {}
+
+void Search::cancel() {
+  found_ = nullptr;
+  if (host_) calls_.call(*host_, Withdraw{join_.key, self_.id()});
+}
+
+void Search::ask(const std::optional<Contact>& host) {
+  if (!found_) return;
+  if (!host) {
+    trouble_ =
+        "this peer is a client, and is in touch with none that accepts connections. Start one with "
+        "`thinwire peer`";
+    return retry_later();
+  }
+  Join join = join_;
+  join.member.contact = self_.contact;
+  join.lost = calls_.wires().just_lost();
+  const Duration spent = self_.now() - begun_;
+  join.limit = std::max(join.limit - spent, Duration());
+  // A new host needs a moment for the others to follow, and longer if it is to wait for them all.
+  if (join.size)
+    join.patience = std::max(join.patience - spent, std::min(join.patience, self_.beat));
+  host_ = host;
+  calls_.call(*host, join,
+              [search = shared_from_this()](const auto& reply) { search->on_reply(reply); });
+}
+
+void Search::on_reply(const ReplyTo<Join>& reply) {
+  host_.reset();
+  if (!found_) {
+    if (reply.answer.party) stray_(*reply.answer.party);
+  } else if (reply.lost) {
+    start();
+  } else if (reply.failure) {
+    trouble_ = *reply.failure;
+    retry_later();
+  } else if (reply.answer.host) {
+    ask(reply.answer.host);
+  } else {
+    std::exchange(found_, {})(reply.answer);
+  }
+}
+
+void Search::retry_later() {
+  self_.after(2 * self_.tick, [search = shared_from_this()] { search->start(); });
+}
+
+}  // namespace thinwire::p2p

@@ -1,0 +1,116 @@
+#include "swarm/shares.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+namespace thinwire {
+namespace {
+
+double sum_of(const std::vector<double>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0);
+}
+
+std::vector<double> known_speeds(const std::vector<std::optional<double>>& bandwidths) {
+  std::vector<double> positive;
+  for (const auto& bandwidth : bandwidths) {
+    if (bandwidth && !(std::isfinite(*bandwidth) && *bandwidth >= 0))
+      throw std::invalid_argument("a bandwidth must be finite and not negative");
+    if (bandwidth > 0.0) positive.push_back(*bandwidth);
+  }
+  // As fractions of the fastest, so that no sum overflows.
+  const double fastest = positive.empty() ? 1 : std::ranges::max(positive);
+  for (double& speed : positive) speed /= fastest;
+  const double mean =
+      positive.empty() ? 1 : sum_of(positive) / static_cast<double>(positive.size());
+  std::vector<double> speeds;
+  speeds.reserve(bandwidths.size());
+  for (const auto& bandwidth : bandwidths)
+    speeds.push_back(bandwidth ? *bandwidth / fastest : mean);
+  if (sum_of(speeds) == 0) throw std::invalid_argument("no member has any bandwidth");
+  return speeds;
+}
+
+// A member that reduces the fraction f takes (1 + (members - 2) f) / speed. All that reduce any
+// should take the same time, and one that would take longer with nothing gets nothing.
+std::vector<double> unscaled_fractions(std::vector<double> speeds) {
+  const double others = static_cast<double>(speeds.size()) - 2;
+  std::vector<double> fastest = speeds;
+  std::ranges::sort(fastest, std::greater());
+  const auto time = [&] {
+    return (others + static_cast<double>(fastest.size())) / sum_of(fastest);
+  };
+  while (others > 0 && time() * fastest.back() < 1) fastest.pop_back();
+  const double common = time();
+  for (double& speed : speeds) speed = others > 0 ? std::max(common * speed - 1, 0.0) : speed > 0;
+  return speeds;
+}
+
+}  // namespace
+
+std::vector<std::size_t> balance_shares(std::size_t count,
+                                        const std::vector<std::optional<double>>& bandwidths,
+                                        std::size_t smallest) {
+  std::vector<double> weights = unscaled_fractions(known_speeds(bandwidths));
+  const auto values = static_cast<double>(count);
+  const double least = static_cast<double>(smallest) / values * sum_of(weights);
+  if (std::ranges::max(weights) >= least)
+    std::ranges::replace_if(
+        weights, [least](double weight) { return weight < least; }, 0.0);
+
+  const double total = sum_of(weights);
+  std::vector<std::size_t> shares;
+  std::size_t left = count;
+  for (const double weight : weights)
+    left -= shares.emplace_back(std::min(static_cast<std::size_t>(values * weight / total), left));
+  for (; left > 0; --left) {
+    std::size_t best = 0;
+    const auto claim = [&](std::size_t i) {
+      return weights[i] / static_cast<double>(shares[i] + 1);
+    };
+    for (std::size_t i = 1; i < shares.size(); ++i) best = claim(i) > claim(best) ? i : best;
+    ++shares[best];
+  }
+  return shares;
+}
+
+namespace p2p {
+namespace {
+
+// A measurement is rough, so only one far below the best tells of a slower link.
+std::vector<std::optional<double>> bandwidths_of(const Party& party) {
+  double best = 0;
+  for (const Member& member : party.members) {
+    if (member.can_reduce() && member.bandwidth.measured)
+      best = std::max(best, member.bandwidth.bytes_per_second.value_or(0));
+  }
+  std::vector<std::optional<double>> bandwidths;
+  for (const Member& member : party.members) {
+    const auto& [speed, measured] = member.bandwidth;
+    bandwidths.push_back(!member.can_reduce() ? 0.0 : measured && speed > best / 2 ? best : speed);
+  }
+  return bandwidths;
+}
+
+}  // namespace
+
+std::vector<std::size_t> owners_of(const std::vector<std::size_t>& counts, const Party& party) {
+  const std::size_t total = std::accumulate(counts.begin(), counts.end(), std::size_t{0});
+  std::vector<std::size_t> left = balance_shares(total, bandwidths_of(party));
+  std::vector<std::size_t> owners;
+  std::size_t member = 0;
+  for (std::size_t count : counts) {
+    std::size_t& owner = owners.emplace_back();
+    for (std::size_t most = 0; count > 0; member += left[member] == 0 ? 1 : 0) {
+      const std::size_t overlap = std::min(count, left[member]);
+      if (overlap > most) owner = member;
+      most = std::max(most, overlap);
+      count -= overlap;
+      left[member] -= overlap;
+    }
+  }
+  return owners;
+}
+
+}  // namespace p2p
+}  // namespace thinwire

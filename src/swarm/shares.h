@@ -1,0 +1,11 @@
+#pragma once
+
+#include "swarm/lobby.h"
+
+namespace thinwire::p2p {
+
+/// For each part, of so many values, the member that is to reduce it. The parts lie end to end,
+/// and one that straddles two shares goes to the larger side.
+std::vector<std::size_t> owners_of(const std::vector<std::size_t>& counts, const Party& party);
+
+}  // namespace thinwire::p2p

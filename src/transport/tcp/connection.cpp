@@ -1,0 +1,184 @@
+#include "transport/tcp/connection.h"
+
+#include <asio/post.hpp>
+
+#include "core/bytes.h"
+#include "thinwire/transport/network.h"
+#include "transport/tcp/parent_only.h"
+
+namespace thinwire::tcp {
+namespace {
+
+template <class Byte>
+auto buffer_of(std::span<Byte> bytes) {
+  return asio::buffer(bytes.data(), bytes.size());
+}
+
+}  // namespace
+
+Connection::Connection(asio::io_context& context, int peer, std::unique_ptr<Tls> tls)
+    : peer_(peer), socket_(context), tls_(std::move(tls)) {}
+
+void Connection::attach(asio::ip::tcp::socket socket) {
+  socket_ = std::move(socket);
+  ParentOnly::sockets().add(socket_.native_handle());
+}
+
+void Connection::start(Transport::Receiver& receiver, const BufferPool& pool) {
+  receiver_ = &receiver;
+  pool_ = pool;
+  if (!tls_) return read();
+  // It may hold frames already, or have a handshake to begin.
+  asio::post(socket_.get_executor(), [self = shared_from_this()] { self->on_read(0); });
+}
+
+void Connection::close() {
+  closed_ = true;
+  if (!socket_.is_open()) return;
+  ParentOnly::sockets().remove(socket_.native_handle());
+  std::error_code ignored;
+  socket_.close(ignored);
+}
+
+void Connection::fail(const std::string& why) {
+  close();
+  receiver_->on_closed(peer_, why);
+}
+
+void Connection::send(Frame frame) {
+  if (closed_) return;
+  counters_.queued += sizeof(Header) + frame.body.size();
+  const Header header{static_cast<std::uint32_t>(frame.body.size()), frame.tag};
+  outbox_.push_back({header, std::move(frame.body)});
+}
+
+void Connection::flush() {
+  if (writing_ || !socket_.is_open()) return;
+  if (tls_) encrypt();
+  const Gather pieces = tls_ ? Gather{buffer_of(tls_->outgoing())} : unsent();
+  if (asio::buffer_size(pieces) == 0) return;
+  writing_ = true;
+  socket_.async_write_some(pieces, [self = shared_from_this()](std::error_code error, auto size) {
+    // Reading reports a broken connection, once it has handed over what the peer did send.
+    if (error || self->closed_) return;
+    self->writing_ = false;
+    self->tls_ ? self->tls_->sent(size) : self->advance(size);
+    self->flush();
+    self->receiver_->on_activity();
+  });
+}
+
+Connection::Gather Connection::unsent() const {
+  Gather pieces;
+  std::size_t used = 0;
+  std::size_t skip = front_sent_;
+  const auto add = [&](asio::const_buffer piece) {
+    pieces[used++] = piece + skip;
+    skip -= std::min(skip, piece.size());
+  };
+  for (auto frame = outbox_.begin(); frame != outbox_.end() && used < pieces.size(); ++frame) {
+    add({&frame->header, sizeof(Header)});
+    add({frame->body.data(), frame->body.size()});
+  }
+  return pieces;
+}
+
+void Connection::advance(std::size_t size) {
+  counters_.sent += size;
+  front_sent_ += size;
+  while (!outbox_.empty() && front_sent_ >= sizeof(Header) + outbox_.front().body.size()) {
+    front_sent_ -= sizeof(Header) + outbox_.front().body.size();
+    outbox_.pop_front();
+  }
+}
+
+void Connection::encrypt() {
+  while (tls_->established() && !outbox_.empty()) {
+    const auto& [header, body] = outbox_.front();
+    const auto rest = front_sent_ < sizeof header
+                          ? std::as_bytes(std::span(&header, 1)).subspan(front_sent_)
+                          : body.bytes().subspan(front_sent_ - sizeof header);
+    const std::size_t taken = tls_->write(rest);  // Only reading can find fault with the peer.
+    if (taken == 0) return;
+    advance(taken);
+  }
+}
+
+std::span<std::byte> Connection::missing() const {
+  if (!frame_) return {};
+  return {frame_->body.data() + filled_, frame_->body.size() - filled_};
+}
+
+// Without TLS, one call fills the rest of the current body in place, and brings in what follows it.
+void Connection::read() {
+  const std::array<asio::mutable_buffer, 2> space{
+      buffer_of(tls_ ? tls_->incoming() : missing()),
+      tls_ ? asio::mutable_buffer() : asio::buffer(staging_) + staged_};
+  socket_.async_read_some(space, [self = shared_from_this()](std::error_code error, auto size) {
+    if (self->closed_) return;
+    if (!error) return self->on_read(size);
+    self->fail(error == asio::error::eof ? "its connection closed"
+                                         : cat("its connection broke (", error.message(), ")"));
+  });
+}
+
+void Connection::on_read(std::size_t size) {
+  if (closed_) return;
+  counters_.heard += size;
+  if (tls_) tls_->received(size);
+  if (tls_ ? decrypt() : parse(size)) receiver_->on_activity();
+  if (tls_) flush();
+  if (!closed_) read();
+}
+
+bool Connection::decrypt() {
+  bool delivered = false;
+  while (!closed_) {
+    std::size_t size = 0;
+    try {
+      size = tls_->read(frame_ ? missing() : std::span(staging_).subspan(staged_));
+    } catch (const TlsError& error) {
+      std::error_code ignored;  // The alert tells the other end why.
+      socket_.non_blocking(true, ignored);
+      if (!writing_) socket_.send(buffer_of(tls_->outgoing()), 0, ignored);
+      fail(cat(tls_->established() ? "its connection broke" : Network::kRefused, " (", error.what(),
+               ")"));
+    }
+    if (size == 0) break;
+    delivered |= parse(size);
+  }
+  return delivered;
+}
+
+// So many bytes have come: first into the current body, and then into the staging area. Returns
+// whether that has completed a frame.
+bool Connection::parse(std::size_t size) {
+  counters_.received += size;
+  const std::size_t in_place = std::min(size, missing().size());
+  filled_ += in_place;
+  std::span<const std::byte> rest(staging_.data(), staged_ + size - in_place);
+  bool delivered = false;
+  while (!closed_) {
+    if (frame_ && missing().empty()) {
+      receiver_->on_frame(peer_, *std::exchange(frame_, std::nullopt));
+      delivered = true;
+    } else if (!frame_ && rest.size() >= sizeof(Header)) {
+      const auto header = load<Header>(rest.data());
+      if (header.size > Frame::kMaxSize) {
+        fail("it sent a frame beyond the size limit");
+        return false;
+      }
+      frame_ = {header.tag, pool_.allocate(header.size)};
+      filled_ = std::min<std::size_t>(header.size, rest.size() - sizeof(Header));
+      std::memcpy(frame_->body.data(), rest.data() + sizeof(Header), filled_);
+      rest = rest.subspan(sizeof(Header) + filled_);
+    } else {
+      std::memmove(staging_.data(), rest.data(), rest.size());
+      staged_ = rest.size();
+      break;
+    }
+  }
+  return delivered;
+}
+
+}  // namespace thinwire::tcp

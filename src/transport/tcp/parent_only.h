@@ -1,0 +1,45 @@
+#pragma once
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <set>
+#include <utility>
+
+namespace thinwire::tcp {
+
+/// The sockets that a forked child closes. If a data loader's workers kept them, its peers
+/// would not see it die.
+class ParentOnly {
+ public:
+  static ParentOnly& sockets() {
+    static auto* const all = new ParentOnly;
+    return *all;
+  }
+
+  void add(int descriptor) {
+    const std::lock_guard lock(mutex_);
+    descriptors_.insert(descriptor);
+  }
+  void remove(int descriptor) {
+    const std::lock_guard lock(mutex_);
+    descriptors_.erase(descriptor);
+  }
+
+ private:
+  ParentOnly() {
+    pthread_atfork([] { sockets().mutex_.lock(); }, [] { sockets().mutex_.unlock(); },
+                   [] { sockets().close_all(); });
+  }
+
+  void close_all() {
+    for (const int descriptor : std::exchange(descriptors_, {})) ::close(descriptor);
+    mutex_.unlock();
+  }
+
+  std::mutex mutex_;
+  std::set<int> descriptors_;
+};
+
+}  // namespace thinwire::tcp

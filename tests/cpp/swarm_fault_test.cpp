@@ -1,0 +1,225 @@
+// Peers that die, freeze or are cut off, at every moment of a round or a download.
+
+#include <set>
+
+#include "swarm_support.h"
+
+namespace thinwire::test {
+namespace {
+
+constexpr HostModel kLink{.latency = 2ms, .bytes_per_second = 4e6};
+
+struct Fault {
+  bool freezes;
+  std::size_t count;
+  bool with_clients;
+  std::optional<std::size_t> group_size;
+};
+
+class SwarmFault : public testing::TestWithParam<Fault> {};
+
+TEST_P(SwarmFault, LeavesTheOthersAgreedWithinFiveSeconds) {
+  const auto [freezes, count, with_clients, group_size] = GetParam();
+  std::map<std::size_t, int> outcomes;
+  for (std::size_t victim = 0; victim < 4; ++victim) {
+    for (Duration moment = -20ms; moment < 110ms; moment += 3ms) {
+      SCOPED_TRACE(testing::Message() << "peer " << victim << " at " << moment / 1ms << " ms");
+      SimulatedSwarm swarm(2, kLink, moment.count());
+      for (int i = 0; i < 2; ++i)
+        swarm.add({.kind = with_clients ? PeerKind::kClient : PeerKind::kFull}, kLink);
+      swarm.fill(count);
+      swarm.loop->run_for(1s + 7 * moment);
+      const Duration start = swarm.loop->now() + 20ms;
+      swarm.loop->post_after(20ms + moment, [&, freezes = freezes] {
+        freezes ? swarm.freeze(victim) : swarm.kill(victim);
+      });
+      swarm.loop->run_for(20ms);
+      const auto rounds = swarm.start_all({.group_size = group_size, .part_bytes = 8000});
+
+      const std::size_t first = victim == 0 ? 1 : 0;
+      const RoundReport report = swarm.wait(rounds[first]);
+      for (std::size_t peer = 0; peer < 4; ++peer) {
+        if (peer == victim) continue;
+        ASSERT_EQ(swarm.wait(rounds[peer]).id, report.id);
+        ASSERT_TRUE(same_bits(swarm.data[peer], swarm.data[first]));
+      }
+      ASSERT_LT(relative_squared_error(swarm.data[first], swarm.mean_of(report)), 1e-13);
+      // A given size waits its time for a peer that it has not seen go.
+      const double limit = group_size && report.failures.empty() ? 5.3 : freezes ? 4.2 : 0.6;
+      ASSERT_LT(swarm.seconds_since(start), limit);
+      ++outcomes[report.members.size()];
+    }
+  }
+  EXPECT_GT(outcomes[3], 10);
+  EXPECT_GT(outcomes[4], 10);
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, SwarmFault,
+                         testing::Values(Fault{false, 20'000, false}, Fault{true, 20'000, false},
+                                         Fault{false, 10, false}, Fault{true, 10, false},
+                                         Fault{false, 20'000, true}, Fault{true, 20'000, true},
+                                         Fault{false, 20'000, false, 4},
+                                         Fault{true, 20'000, false, 4}));
+
+TEST(SwarmFaults, AdvanceFeedbackOnlyInTheRoundThatCounts) {
+  std::vector<StateDict> states;
+  for (const bool disturbed : {false, true}) {
+    SimulatedSwarm swarm(3, kLink);
+    swarm.fill(400'000);
+    const auto rounds = swarm.start_all({.key = "x", .part_bytes = 8000}, "int4+ef");
+    swarm.loop->run_for(50ms);
+    if (disturbed) swarm.kill(2);
+    EXPECT_EQ(swarm.wait(rounds[0]).failures.size(), disturbed ? 1 : 0);
+    states.push_back(swarm.peers[0].state_dict("x"));
+  }
+  EXPECT_FALSE(states[0].streams.empty());
+  EXPECT_EQ(states[0].streams, states[1].streams);
+}
+
+TEST(SwarmFaults, LeaveTheLastPeerItsTensor) {
+  SimulatedSwarm swarm(2, kLink);
+  swarm.fill(400'000);
+  const auto rounds = swarm.start_all({.timeout = 8s, .part_bytes = 8000});
+  swarm.loop->run_for(300ms);
+  swarm.kill(1);
+  EXPECT_CONTAINS(message_of<TimeoutError>([&] { swarm.wait(rounds[0]); }), "was lost");
+  EXPECT_TRUE(same_bits(swarm.data[0], swarm.inputs[0]));
+}
+
+TEST(SwarmFaults, LetAtMostOneSideWithAQuorumGoOn) {
+  for (const std::size_t minority : {1, 2}) {
+    for (Duration moment = 0ms; moment < 110ms; moment += 4ms) {
+      SimulatedSwarm swarm(4, kLink, moment.count());
+      swarm.fill(20'000);
+      const RoundOptions options{.quorum = 3, .timeout = 12s, .part_bytes = 8000};
+      const auto rounds = swarm.start_all(options);
+      swarm.loop->run_for(moment);
+      for (std::size_t peer = 0; peer < minority; ++peer) swarm.internet.move(swarm.hosts[peer], 1);
+      swarm.loop->run_for(40s);
+      // Those that applied a round at all applied the same one.
+      std::set<std::uint64_t> applied;
+      for (std::size_t peer = 0; peer < 4; ++peer) {
+        try {
+          applied.insert(swarm.wait(rounds[peer]).id);
+        } catch (const TimeoutError&) {
+          EXPECT_TRUE(minority == 2 || peer == 0);
+          EXPECT_TRUE(same_bits(swarm.data[peer], swarm.inputs[peer]));
+        }
+      }
+      EXPECT_LE(applied.size(), 1) << moment / 1ms;
+      EXPECT_THROW(swarm.wait(swarm.start(0, options)), TimeoutError);
+
+      for (const std::string& host : swarm.hosts) swarm.internet.move(host, 0);
+      swarm.loop->run_for(20s);
+      for (const auto& report : swarm.wait(swarm.start_all(options)))
+        EXPECT_EQ(report.members.size(), 4);
+    }
+  }
+}
+
+TEST(SwarmFaults, TellClientsWhatIsMissing) {
+  SimulatedSwarm swarm;
+  swarm.add({.kind = PeerKind::kAuxiliary, .bandwidth = 0});
+  for (int i = 0; i < 2; ++i) swarm.add({.kind = PeerKind::kClient});
+  swarm.fill(10);
+  for (const char* complaint : {"no peer can reduce", "none that accepts connections"}) {
+    for (const auto& round : {swarm.start(1, {.timeout = 5s}), swarm.start(2, {.timeout = 5s})})
+      EXPECT_CONTAINS(message_of<TimeoutError>([&] { swarm.wait(round); }), complaint);
+    swarm.kill(0);
+  }
+}
+
+// Donors whose states are the same, or else differ.
+struct Donors : SimulatedSwarm {
+  Donors(bool alike, PeerKind kind) : SimulatedSwarm(1, kLink) {
+    for (int i = 0; i < 2; ++i) add({.kind = kind}, kLink);
+    add({.kind = kind}, {.bytes_per_second = 400e3});
+    fill(1 << 20);
+    if (alike) data[2] = data[1];
+    for (int peer = 1; peer < 3; ++peer) {
+      peers[peer].report_progress("", {{3.0 - peer}});
+      peers[peer].offer_state("", [this, peer](const DeliverSnapshot& deliver) {
+        deliver(Snapshot("about", {{data[peer]}}, {3.0 - peer}), "");
+      });
+    }
+    loop->run_for(1s);
+  }
+
+  Floats values_of(const Download& download) const {
+    Floats values(data[0].size());
+    decode(download.snapshot.value().tensors().at(0), values);
+    return values;
+  }
+};
+
+TEST(SwarmDownload, GoesOnFromAnotherDonor) {
+  for (const PeerKind kind : {PeerKind::kFull, PeerKind::kClient}) {
+    for (const bool alike : {true, false}) {
+      Donors swarm(alike, kind);
+      const auto pending = swarm.peers[3].download_state({.timeout = 4s});
+      swarm.loop->run_for(5s);
+      alike ? swarm.kill(1) : swarm.freeze(1);
+      const Download download = swarm.wait(pending);
+      EXPECT_EQ(download.donor, swarm.peers[2].id());
+      EXPECT_EQ(download.failures.size(), 1);
+      EXPECT_EQ(download.snapshot->metadata(), "about");
+      EXPECT_TRUE(same_bits(swarm.values_of(download), swarm.data[2]));
+      EXPECT_NEAR(static_cast<double>(download.bytes_received) / (4 << 20), alike ? 1 : 1.5, 0.1);
+    }
+  }
+}
+
+TEST(SwarmDownload, GivesTheStateOfOneMoment) {
+  Donors swarm(false, PeerKind::kFull);
+  const auto pending = swarm.peers[3].download_state();
+  swarm.loop->run_for(1s);
+  std::ranges::fill(swarm.data[1], 0);
+  EXPECT_TRUE(same_bits(swarm.values_of(swarm.wait(pending)), swarm.inputs[1]));
+}
+
+TEST(SwarmDownload, RefusesWhatIsDamagedTooLargeOrLateAndThenStops) {
+  const Floats values = normal(100'000, 0);
+  const Snapshot good("", {{values}});
+  const std::map<std::string, SnapshotSource> sources{
+      {"checksum", [&](const auto& deliver) { deliver(Snapshot(good.bytes(), {}, {}), ""); }},
+      {"the limit is",
+       [&](const auto& deliver) {
+         deliver(Snapshot("", {{values}, {values}}), "");
+       }},
+      {"nothing came", [](const auto&) {}},
+      {"not today", [](const auto& deliver) { deliver(std::nullopt, "not today"); }}};
+  for (const auto& [complaint, source] : sources) {
+    SimulatedSwarm swarm(2);
+    swarm.peers[0].offer_state("", source);
+    swarm.loop->run_for(1s);
+    const Download download = swarm.wait(swarm.peers[1].download_state({.max_bytes = 500'000}));
+    EXPECT_TRUE(!download.snapshot && download.exhausted);
+    ASSERT_EQ(download.failures.size(), 3);
+    EXPECT_CONTAINS(download.failures[0], complaint);
+  }
+}
+
+TEST(SwarmDownload, HasPeersInLockstepWaitForIt) {
+  Donors swarm(true, PeerKind::kFull);
+  swarm.peers[2].withdraw("");
+  const Version version{2};
+  Floats small[2] = {{1}, {3}};
+  const auto start = [&](int peer, Version at) {
+    return swarm.peers[peer].average_async({{small[peer / 2]}},
+                                           {.min_group_size = 1, .version = at});
+  };
+  EXPECT_TRUE(swarm.wait(start(3, {})).behind);
+  const auto download = swarm.peers[3].download_state({.newer_than = Version()});
+  swarm.loop->run_for(100ms);
+  const auto waiting = start(1, version);
+  EXPECT_GT(swarm.wait(download).time, 10s);
+  swarm.peers[3].report_progress("", {version});
+  swarm.loop->run_for(2s);
+  const auto reports = swarm.wait({waiting, start(3, version)});
+  EXPECT_EQ(small[0][0], 2);
+  EXPECT_EQ(reports[0].version, reports[1].version);
+  EXPECT_EQ(reports[0].version->work, 4);
+}
+
+}  // namespace
+}  // namespace thinwire::test

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+
+#include "support.h"
+
+namespace thinwire::test {
+
+using namespace std::chrono_literals;
+
+/// A swarm in simulated time.
+struct SimulatedSwarm {
+  using Round = Pending<RoundReport>;
+
+  explicit SimulatedSwarm(int count = 0, const HostModel& link = {}, std::uint64_t seed = 0)
+      : internet(loop, seed) {
+    for (int i = 0; i < count; ++i) add({}, link);
+  }
+
+  /// By default, it joins through the first.
+  Swarm& add(SwarmOptions options = {}, const HostModel& link = {}) {
+    if (options.peers.empty() && !hosts.empty()) options.peers = {hosts[0]};
+    Uplink uplink = internet.add_host(link);
+    hosts.push_back(uplink.address);
+    Swarm& peer = peers.emplace_back(std::move(uplink), options);
+    peer.wait(peer.joined());
+    return peer;
+  }
+
+  void kill(std::size_t peer) { internet.kill(hosts[peer]); }
+  void freeze(std::size_t peer) { internet.move(hosts[peer], 1000 + static_cast<int>(peer)); }
+
+  /// Gives each peer new values, which differ.
+  void fill(std::size_t count, unsigned seed = 0) {
+    data.clear();
+    for (unsigned peer = 0; peer < peers.size(); ++peer)
+      data.push_back(normal(count, 1000 * seed + peer));
+    inputs = data;
+  }
+
+  Round start(std::size_t peer, const RoundOptions& options = {}, const Codec& codec = {}) {
+    return peers[peer].average_async({{data[peer], codec}}, options);
+  }
+
+  std::vector<Round> start_all(const RoundOptions& options = {}, const Codec& codec = {}) {
+    std::vector<Round> rounds;
+    for (std::size_t peer = 0; peer < peers.size(); ++peer)
+      rounds.push_back(start(peer, options, codec));
+    return rounds;
+  }
+
+  template <class Result>
+  Result wait(const Pending<Result>& pending) {
+    const Duration deadline = loop->now() + 10min;
+    while (!pending.future.done() && loop->now() < deadline) loop->run_for(1ms);
+    if (!pending.future.done()) throw std::logic_error("it hangs");
+    return peers[0].wait(pending);
+  }
+
+  std::vector<RoundReport> wait(const std::vector<Round>& rounds) {
+    std::vector<RoundReport> reports;
+    reports.reserve(rounds.size());
+    for (const Round& round : rounds) reports.push_back(wait(round));
+    return reports;
+  }
+
+  std::size_t number_of(const std::string& id) const {
+    return std::ranges::find(peers, id, &Swarm::id) - peers.begin();
+  }
+
+  /// Of the inputs of those that the report names.
+  std::vector<double> mean_of(const RoundReport& report) const {
+    double total = 0;
+    for (const RoundMember& member : report.members) total += member.weight;
+    std::vector<double> mean(inputs[0].size());
+    for (const RoundMember& member : report.members) {
+      for (std::size_t i = 0; member.weight > 0 && i < mean.size(); ++i)
+        mean[i] += inputs[number_of(member.id)][i] * member.weight / total;
+    }
+    return mean;
+  }
+
+  double seconds_since(Duration start) const {
+    return std::chrono::duration<double>(loop->now() - start).count();
+  }
+
+  std::shared_ptr<SimulatedLoop> loop = std::make_shared<SimulatedLoop>();
+  SimulatedInternet internet;
+  std::vector<std::string> hosts;
+  std::vector<Floats> inputs;
+  std::vector<Floats> data;
+  std::deque<Swarm> peers;
+};
+
+}  // namespace thinwire::test

@@ -1,0 +1,95 @@
+"""Peers of one swarm: in this process over loopback, or on hosts of their own."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import thinwire as tw
+from thinwire._hosts import Hosts, HostsUnavailableError, _tool
+
+SECRET = tw.make_secret()
+PORT = 4747
+
+
+@contextlib.contextmanager
+def swarm_of(*peers):
+    """From a count, or from each peer's options. All join through the first."""
+    with contextlib.ExitStack() as stack:
+        made = []
+        for options in [{}] * peers[0] if isinstance(peers[0], int) else peers:
+            entry = [peer.address for peer in made[:1]]
+            made.append(stack.enter_context(tw.Swarm("test", SECRET, entry, **options)))
+        yield made
+
+
+def together(body, *arguments):
+    """``body(*each)`` for each set of arguments, in threads."""
+    with ThreadPoolExecutor(len(arguments[0])) as pool:
+        return list(pool.map(body, *arguments))
+
+
+def average_all(peers, tensors, **options):
+    return together(lambda peer, own: peer.average(own, **options), peers, tensors)
+
+
+class Internet(Hosts):
+    """Hosts that can be cut apart, or be given a private network behind a NAT."""
+
+    def __init__(self, count, rate):
+        try:
+            super().__init__(count, rate)
+        except HostsUnavailableError as error:
+            pytest.skip(str(error))
+        self._configure(
+            self._switch, "ip", ["link add name other type bridge", "link set other up"]
+        )
+
+    def place(self, index):
+        """For ``enter``."""
+        return self._hosts[index]
+
+    def entry(self, index):
+        return f"{self.address(index)}:{PORT}"
+
+    def cut_off(self, indices):
+        """They go on reaching each other. With none, the network is whole again."""
+        moves = [
+            f"link set port{index} master {'other' if index in indices else 'hub'}"
+            for index in range(self.count)
+        ]
+        self._configure(self._switch, "ip", moves)
+
+    def behind_nat(self, index):
+        """A new place, whose router is host ``index``. All such have the same address."""
+        router = self._hosts[index]
+        home = self._hold([*self._enter(self._switch), _tool("unshare"), "--net"])
+        cable = f"link add name lan type veth peer name eth0 netns {home}"
+        self._configure(
+            router, "ip", [cable, "address add 192.168.1.1/24 dev lan", "link set lan up"]
+        )
+        own = ["address add 192.168.1.2/24 dev eth0", "link set eth0 up", "link set lo up"]
+        self._configure(home, "ip", [*own, "route add default via 192.168.1.1"])
+        rules = (
+            "table ip nat { chain out { type nat hook postrouting priority 100; masquerade; }; }"
+        )
+        for command in (
+            [_tool("nft"), rules],
+            ["sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"],
+        ):
+            subprocess.run([*self._enter(router), *command], check=True, timeout=30)
+        return home
+
+
+def enter(place):
+    """Moves this process there. It must have no other thread yet."""
+    for kind in ("user", "net"):
+        theirs = Path(f"/proc/{place}/ns/{kind}")
+        if not theirs.samefile(f"/proc/self/ns/{kind}"):
+            with theirs.open() as namespace:
+                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
+                    raise OSError(os.strerror(ctypes.get_errno()))

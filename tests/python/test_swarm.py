@@ -1,0 +1,322 @@
+"""Rounds, the directory and downloads, between peers in this process."""
+
+import array
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import thinwire as tw
+from ranks import eventually, free_port, normal, squared_error
+from swarms import SECRET, average_all, swarm_of, together
+from variety import CODECS, ERRORS
+
+
+@pytest.fixture(scope="module")
+def three():
+    with swarm_of({}, {}, {"kind": "client"}) as peers:
+        yield peers
+
+
+def draws(shape, count=3, seed=0, dtype=np.float32):
+    return [normal(shape, seed + peer, dtype) for peer in range(count)]
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_every_codec_gives_all_the_same_bits(three, codec):
+    given = draws(70_001)
+    xs = [x.copy() for x in given]
+    reports = average_all(three, xs, codec=codec, key=codec, part_bytes=20_000)
+    assert xs[0].tobytes() == xs[1].tobytes() == xs[2].tobytes()
+    assert squared_error(xs[0], np.mean(given, 0, np.float64)) <= 3.2 * ERRORS[codec] + 1e-13
+    assert all(sorted(it.contributors) == sorted(peer.id for peer in three) for it in reports)
+    bound = 4 * xs[0].size * tw.Codec(codec).ratio() * 2.1 + 5000
+    assert 0 < reports[2].bytes_sent < bound
+
+
+@pytest.mark.parametrize("codec", ["sign+ef", "topk:fraction=0.1+ef", "lowrank:rank=4", "int8+ef"])
+def test_feedback_sends_everything_in_the_end(three, codec):
+    given, total, key = draws((40, 50)), 0, f"feedback {codec}"
+    for _ in range(100):
+        xs = [x.copy() for x in given]
+        average_all(three, xs, codec=codec, key=key)
+        total += xs[0]
+    assert squared_error(total / 100, np.mean(given, 0)) < 0.02
+    with pytest.raises(ValueError, match="give a key"):
+        three[0].average(xs[0], codec=codec)
+
+
+def test_codec_state_can_be_saved(three):
+    def one_round():
+        xs = draws(3000)
+        average_all(three, xs, codec="sign+ef", reply_codec="none", key="saved")
+        return xs[0]
+
+    first = one_round()
+    states = [peer.state_dict("saved") for peer in three]
+    second = one_round()
+    for peer, state in zip(three, states, strict=True):
+        peer.load_state_dict("saved", state)
+    np.testing.assert_allclose(one_round(), second, atol=1e-6)
+    assert not np.allclose(first, second, atol=0.1)
+
+
+@pytest.mark.parametrize("reply", ["mean", "difference"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_any_tensor(three, dtype, reply):
+    def tensors(seed):
+        x = torch.from_numpy(normal((30, 40), seed, np.float64)).to(dtype)
+        return {
+            "turned": x.clone().T,
+            "sliced": x.clone()[::2, 1:],
+            "scalar": x[0, 0].clone(),
+            "empty": x[:0],
+        }
+
+    given, xs = ([tensors(peer) for peer in range(3)] for _ in range(2))
+    together(lambda peer, own, w: peer.average(own, w, reply=reply), three, xs, [1, 2, 5])
+    for name in given[0]:
+        exact = sum(w * each[name].double() for w, each in zip([1, 2, 5], given, strict=True)) / 8
+        for own in xs:
+            assert own[name].dtype == dtype
+            torch.testing.assert_close(
+                own[name].double(), exact, rtol=0, atol=4 * torch.finfo(dtype).eps
+            )
+
+
+@pytest.mark.parametrize("reply", ["mean", "difference"])
+def test_out_and_alpha(three, reply):
+    given, xs, outs = draws(500), draws(500), draws(500, seed=9)
+    together(
+        lambda peer, x, out: peer.average(x, reply=reply, out=out, alpha=0.25), three, xs, outs
+    )
+    for x, own, out in zip(xs, given, outs, strict=True):
+        np.testing.assert_array_equal(x, own)
+        np.testing.assert_allclose(out, 0.75 * own + 0.25 * np.mean(given, 0), atol=1e-6)
+
+
+def test_buffers_no_tensors_and_notes(three):
+    xs = [array.array("f", [peer, 1]) for peer in range(3)]
+    average_all(three, xs)
+    assert list(xs[2]) == [1, 1]
+    [report, *_] = together(lambda peer: peer.average([], note=peer.id.encode()), three)
+    assert [member.note.decode() for member in report.members] == list(report.contributors)
+
+
+@pytest.mark.parametrize("reply", ["mean", "difference"])
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
+def test_what_is_not_finite_is_left_out_and_reported(three, reply, spoilt):
+    given, xs = draws(5000), draws(5000)
+    xs[1][-1] = spoilt
+    for report in average_all(three, xs, reply=reply, part_bytes=4000):
+        assert (report.left_out, report.weight) == ((three[1].id,), 2)
+    for x in xs:
+        np.testing.assert_allclose(x, (given[0] + given[2]) / 2, atol=1e-6)
+
+
+def test_no_weight_at_all_and_values_whose_sum_overflows(three):
+    xs = draws(10)
+    assert average_all(three, xs, weight=0)[0].contributors == ()
+    np.testing.assert_array_equal(xs, draws(10))
+    xs = [np.float32([size * 1e38]) for size in (2, 3, 2.5)]
+    average_all(three, xs)
+    np.testing.assert_allclose(xs[0], 2.5e38, rtol=1e-6)
+
+
+def pair_run(first, second):
+    rising = [
+        np.sqrt(np.linspace(start, start + 500, 1000, dtype=np.float32)) for start in (0, 300)
+    ]
+    given = [[rising[peer], normal(1000, peer)] for peer in range(2)]
+    a, b = ([x.copy() for x in own] for own in given)
+    with swarm_of({}, {"kind": "client"}) as peers:
+        policy = tw.policy.per_tensor([first, second])
+        average_all(peers, [b, a], codec=policy, reply="difference", group_size=2)
+    return a, np.mean(given, 0, np.float64)
+
+
+def test_pair_run():
+    """hivemind's acceptance values for averaging under a policy."""
+    codecs = {"F": "fp16", "U": "uniform8"}
+    runs = {a + b: pair_run(codecs[a], codecs[b]) for a in "FU" for b in "FU"}
+    result, exact = {name: run[0] for name, run in runs.items()}, runs["FF"][1]
+    for one in result:
+        for other in result:
+            for i in range(2):
+                assert np.allclose(result[one][i], result[other][i]) == (one[i] == other[i])
+    for i in range(2):
+        assert 0 < np.mean(np.square(result["FF"][i] - exact[i])) <= 1e-5
+        assert 1e-5 < np.mean(np.square(result["UU"][i] - exact[i])) <= 1e-2
+
+
+@pytest.mark.parametrize(
+    ("theirs", "words"),
+    [
+        ({"tensors": np.ones(5, np.float32)}, ["float32[4]", "float32[5]"]),
+        ({"tensors": np.ones(4)}, ["float32[4]", "float64[4]"]),
+        ({"codec": "int8"}, ["as none", "as int8"]),
+        ({"part_bytes": 8}, ["524288 bytes", " 8 bytes"]),
+        ({"reply": "difference"}, ["mean", "difference"]),
+    ],
+)
+def test_peers_that_disagree(theirs, words):
+    def attempt(peer, options):
+        with pytest.raises(tw.MismatchError) as raised:
+            peer.average(**{"tensors": np.ones(4, np.float32)} | options)
+        assert all(word in str(raised.value) for word in words)
+
+    with swarm_of(2) as peers:
+        together(attempt, peers, [{}, theirs])
+
+
+def test_one_that_disagrees_does_not_stop_the_rest(three):
+    xs = draws(4)
+    odd = three[0].average(np.ones(5), key="odd", async_op=True)
+    assert len(average_all(three[1:], xs[1:], key="odd")[0].members) == 2
+    with pytest.raises(tw.MismatchError):
+        odd.wait()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "complaint"),
+    [
+        ({"weight": -1}, ValueError, "weight"),
+        ({"weight": float("nan")}, ValueError, "weight"),
+        ({"reply": "diff"}, ValueError, "'difference'"),
+        ({"codec": "int9"}, ValueError, "int8"),
+        ({"group_size": 0}, ValueError, "group_size"),
+        ({"group_size": 2, "quorum": 3}, ValueError, "quorum"),
+        ({"timeout": 0}, ValueError, "positive"),
+        ({"part_bytes": -5}, ValueError, "part_bytes"),
+        ({"note": bytes(5000)}, ValueError, "note"),
+        ({"reply_codec": "sign+ef"}, ValueError, "no state"),
+        ({"tensors": np.arange(4)}, ValueError, "floats"),
+        ({"tensors": [None]}, TypeError, "None"),
+        ({"tensors": [np.ones(2)] * 2}, ValueError, "twice"),
+        ({"tensors": np.broadcast_to(np.ones(1), 4)}, ValueError, "read-only"),
+        ({"out": np.ones(5)}, ValueError, "out must"),
+        ({"out": []}, ValueError, "out has 0"),
+    ],
+)
+def test_mistakes_in_a_round(three, options, error, complaint):
+    with pytest.raises(error, match=complaint):
+        three[0].average(**{"tensors": np.ones(4)} | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"run_name": ""}, "name"),
+        ({"secret": None}, "needs a secret"),
+        ({"peers": ["nowhere"]}, "HOST:PORT"),
+        ({"listen": "127.0.0.1:70000"}, "port"),
+        ({"kind": "clint"}, "'client'"),
+        ({"kind": "client"}, "needs one to dial"),
+        ({"kind": "client", "peers": ["127.0.0.1:1"], "listen": "127.0.0.1"}, "cannot listen"),
+        ({"bandwidth": -1}, "bandwidth"),
+        ({"connections": 0}, "connections"),
+    ],
+)
+def test_mistakes_in_joining(options, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        tw.Swarm(**{"run_name": "test", "secret": SECRET} | options)
+
+
+def test_joining_waits_for_its_entry_point_and_then_gives_up():
+    address = f"127.0.0.1:{free_port()}"
+    with pytest.raises(tw.TimeoutError, match=address):
+        tw.Swarm("test", SECRET, [address], timeout=0.3)
+
+    def join(late):
+        time.sleep(0.5 * late)
+        return tw.Swarm("test", SECRET, **{"listen": address} if late else {"peers": [address]})
+
+    early, late = together(join, [False, True])
+    with early, late:
+        assert len(late.peers()) == 2
+        with pytest.raises(tw.Error, match="cannot listen"):
+            tw.Swarm("test", SECRET, listen=address)
+
+
+def test_cancelling_and_closing_give_the_tensors_back():
+    with swarm_of(2) as (peer, other):
+        x = normal(10, 0)
+        running = peer.average(x, async_op=True)
+        with pytest.raises(ValueError, match="is running"):
+            peer.average(x)
+        running.cancel()
+        with pytest.raises(tw.Error, match="cancelled"):
+            running.wait()
+
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            peer.average(x)
+        assert len(average_all([peer, other], draws(10, 2))[0].members) == 2
+
+        running = peer.average(x, async_op=True)
+        peer.close()
+        with pytest.raises(tw.Error, match="closed"):
+            running.wait()
+        with pytest.raises(ValueError, match="closed"):
+            peer.average(x)
+        np.testing.assert_array_equal(x, normal(10, 0))
+        assert [it.id for it in other.peers()] == [other.id]
+        tw.Swarm("test", SECRET, listen=peer.address).close()
+
+
+def test_peers_that_close_at_once_after_a_round_all_have_it():
+    def last_round(peer, x):
+        with peer:
+            return peer.average(x, timeout=10).failures
+
+    for _ in range(10):
+        with swarm_of(4) as peers:
+            assert together(last_round, peers, draws(200_000, 4)) == [()] * 4
+
+
+def test_a_forked_child_cannot_use_it_and_does_not_hang(three):
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        try:
+            three[0].peers()
+        except tw.Error:
+            os._exit(7)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    assert len(three[0].peers()) == 3
+
+
+def test_records(three):
+    assert three[0].put("board", b"\xff\0", 60, subkey="a")
+    assert three[2].put("board", b"brief", 1, subkey="b")
+    assert not three[1].put("board", b"shorter", 10, subkey="a")
+    assert three[1].get("board") == {"a": b"\xff\0", "b": b"brief"}
+    eventually(lambda: three[2].get("board") == {"a": b"\xff\0"})
+    assert three[0].get("peers") == {}
+    with pytest.raises(ValueError, match="at most"):
+        three[0].put("board", bytes(70_000), 1)
+
+
+def test_download_takes_the_best_donor_that_works():
+    tensors = [normal((300, 400), 0), np.arange(5), torch.ones(3, dtype=torch.bfloat16)]
+    with swarm_of({}, {"kind": "client"}, {}, {"kind": "client"}) as (low, client, broken, taker):
+        assert taker.download_state() is None
+        low.offer_state(lambda: ("low", []), priority=1)
+        client.offer_state(lambda: ({"step": 7}, tensors), codec="fp16", priority=2)
+        broken.offer_state(lambda: 1 / 0, priority=3)
+        download = taker.download_state()
+        assert (download.metadata, download.donor) == ({"step": 7}, client.id)
+        assert "ZeroDivisionError" in download.failures[0]
+        np.testing.assert_array_equal(download.tensors[0], tensors[0].astype(np.float16))
+        assert [list(x) for x in download.tensors[1:]] == [[0, 1, 2, 3, 4], [1, 1, 1]]
+
+        client.close()
+        assert taker.download_state().metadata == "low"
+        low.withdraw()
+        eventually(lambda: sum(bool(peer.progress) for peer in taker.peers()) == 1)
+        with pytest.raises(tw.Error, match=r"no donor delivered.*ZeroDivisionError"):
+            taker.download_state()

@@ -1,0 +1,231 @@
+"""Real processes on hosts of their own, which are killed, frozen, cut apart and put behind NAT."""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import thinwire as tw
+from ranks import DEADLINE, Job, normal, tell
+from swarms import PORT, SECRET, Internet, enter
+from thinwire.torch import CollaborativeOptimizer, DiLoCo
+
+MEGABIT = 10**6
+
+
+def join(place, entries, **options):
+    enter(place)
+    torch.set_num_threads(1)
+    return tw.Swarm("test", os.environ["SECRET"], entries, f"0.0.0.0:{PORT}", **options)
+
+
+def start(job, name, body, *arguments):
+    job.start(name, body, *arguments, SECRET=SECRET)
+
+
+def averaging(rank, place, entries, size):
+    """Tells of each round, once it has checked that against the members' own values."""
+    with join(place, entries) as swarm:
+        given = [normal(300_000, peer) for peer in range(size)]
+        while len(swarm.peers()) < size:
+            time.sleep(0.05)
+        while True:
+            began, x = time.monotonic(), given[rank].copy()
+            report = swarm.average(x, 1 + rank, note=bytes([rank]), part_bytes=2**15)
+            ranks = [member.note[0] for member in report.members]
+            exact = np.average([given[peer] for peer in ranks], 0, np.add(ranks, 1))
+            np.testing.assert_allclose(x, exact, atol=1e-5)
+            tell((sorted(ranks), (report.id, hashlib.sha256(x).digest()), time.monotonic() - began))
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_each_loss_costs_the_others_under_five_seconds(fault):
+    """A round takes about 0.15 s, and the first peer is the first to go."""
+    with Internet(7, 100 * MEGABIT) as internet, Job(7) as job:
+        for rank in range(7):
+            start(job, rank, averaging, internet.place(rank), [internet.entry(0)], 7)
+        for victim, moment in enumerate([None, 0.07, 0, 0.03, 0.11, 0.14], start=-1):
+            if moment is not None:
+                time.sleep(moment)
+                os.kill(job.pid(victim), fault)
+            alive, histories = list(range(victim + 1, 7)), []
+            for rank in alive:
+                history = [job.receive(rank)]
+                while history[-1][0] != alive:
+                    history.append(job.receive(rank))
+                assert max(seconds for *_, seconds in history) < 5
+                histories.append([result for _, result, _ in history])
+            assert all(history == histories[0] for history in histories)
+
+
+def training(rank, place, entries, method="collaborative", options=None):
+    """Tells of each epoch: its number, its contributors' count, its state and its loss."""
+    with join(place, entries) as swarm:
+        torch.manual_seed(os.getpid())
+        model = nn.Sequential(
+            nn.Linear(8, 300), nn.Tanh(), nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 1)
+        )
+        inner = torch.optim.Adam(model.parameters(), 1e-3)
+        if method == "diloco":
+            optimizer = DiLoCo(inner, swarm, sync_every=5, codec="int8", **options or {})
+        else:
+            settings = {"target_batch_size": 256, "batch_size": 32, "codec": "eden4"}
+            optimizer = CollaborativeOptimizer(inner, swarm, **settings, **options or {})
+        tell(swarm.kind)
+        while True:
+            x = torch.randn(32, 8)
+            optimizer.zero_grad()
+            (loss := (model(x)[:, 0] - x[:, 0] * 2 + x[:, 1]).square().mean()).backward()
+            last = optimizer.last_round
+            if optimizer.step() and optimizer.last_round is not last:
+                state = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+                count = len(optimizer.last_round.contributors)
+                tell((optimizer.epoch, count, hashlib.sha256(state).digest(), loss.item()))
+            time.sleep(0.01)
+
+
+def agree(job, ranks, after=0):
+    """Follows them to an epoch that is theirs alone, in which they must hold the same bits."""
+    deadline, last = time.monotonic() + DEADLINE, dict.fromkeys(ranks, (-1, 0))
+    while True:
+        epochs = {told[0] for told in last.values()}
+        if (
+            len(epochs) == 1
+            and min(epochs) > after
+            and all(told[1] == len(ranks) for told in last.values())
+        ):
+            assert len({told[2] for told in last.values()}) == 1
+            return last[ranks[0]]
+        assert time.monotonic() < deadline, f"they never agree: {last}"
+        behind = min(ranks, key=lambda rank: last[rank][0])
+        last[behind] = job.receive(behind)
+
+
+def start_training(job, internet, ranks, *arguments, entry=0):
+    for rank in ranks:
+        start(job, rank, training, internet.place(rank), [internet.entry(entry)], *arguments)
+    for rank in ranks:
+        assert job.receive(rank) == "full"
+
+
+@pytest.mark.parametrize("method", ["collaborative", "diloco"])
+def test_newcomers_catch_up_and_outlive_the_founders(method):
+    with Internet(4, 100 * MEGABIT) as internet, Job(4) as job:
+        start_training(job, internet, [0, 1], method)
+        epoch, *_ = agree(job, [0, 1], after=5)
+        start_training(job, internet, [2, 3], method, entry=1)
+        epoch, *_ = agree(job, [0, 1, 2, 3], after=epoch)
+        os.kill(job.pid(0), signal.SIGKILL)
+        os.kill(job.pid(1), signal.SIGSTOP)
+        epoch, *_ = agree(job, [2, 3], after=epoch + 20)
+        os.kill(job.pid(1), signal.SIGCONT)
+        assert agree(job, [1, 2, 3], after=max(epoch, 60))[3] < 0.5
+
+
+def test_a_newcomer_whose_download_outlasts_epochs_and_timeouts():
+    """Its state of 1.1 MB takes 4 s."""
+    with Internet(2, 2 * MEGABIT) as internet, Job(2) as job:
+        options = {"matchmaking_time": 1, "timeout": 2}
+        start_training(job, internet, [0], "collaborative", options)
+        agree(job, [0], after=5)
+        start_training(job, internet, [1], "collaborative", options)
+        agree(job, [0, 1])
+
+
+@pytest.mark.parametrize("quorum", [None, 3])
+def test_a_partition_heals_to_one_state(quorum):
+    with Internet(5, 100 * MEGABIT) as internet, Job(5) as job:
+        start_training(job, internet, range(5), "collaborative", {"quorum": quorum})
+        epoch, *_ = agree(job, [0, 1, 2, 3, 4], after=3)
+        internet.cut_off([0, 1])
+        epoch, *_ = agree(job, [2, 3, 4], after=epoch + 20)
+        if quorum is None:
+            epoch = max(epoch, agree(job, [0, 1], after=epoch)[0])
+        else:
+            assert {count for _, count, *_ in job.told(0) + job.told(1)} <= {5}
+        internet.cut_off([])
+        agree(job, [0, 1, 2, 3, 4], after=epoch)
+
+
+def test_clients_behind_nat_train_through_one_public_peer_among_strangers(tmp_path):
+    (secret_file := tmp_path / "secret").write_bytes(f"\ufeff{SECRET}\r\n".encode())
+
+    def thinwire(command, *arguments):
+        words = [sys.executable, "-m", "thinwire", command, "test", *arguments]
+        return internet.command(0 if command == "peer" else 3, words)
+
+    def run(command, **variables):
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=DEADLINE, env=os.environ | variables
+        )
+
+    with Internet(4, 100 * MEGABIT) as internet, Job(2) as job:
+        entry, homes = internet.entry(0), [internet.behind_nat(host) for host in (1, 2)]
+        command = thinwire("peer", "--secret-file", secret_file, "--label", "[bold]door")
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as public:
+            try:
+                assert entry in public.stdout.readline()
+                for rank in (0, 1):  # The second gets its state through the relay.
+                    start(job, rank, training, homes[rank], [entry])
+                    assert job.receive(rank) == "client"
+                    epoch, *_ = agree(job, [0, 1][: rank + 1], after=10)
+
+                dial = f"socket.create_connection(({internet.address(0)!r}, {PORT}))"
+                junk = f"import os, socket; {dial}.send(os.urandom(9999))"
+                assert run(internet.command(3, [sys.executable, "-c", junk])).returncode == 0
+                refused = run(thinwire("status", entry), THINWIRE_SECRET=tw.make_secret())
+                assert (refused.returncode, "another secret" in refused.stderr) == (1, True)
+
+                listed = json.loads(
+                    run(thinwire("status", entry, "--json"), THINWIRE_SECRET=SECRET).stdout
+                )
+                assert sorted(peer["kind"] for peer in listed) == ["auxiliary", "client", "client"]
+                steps = [
+                    it["version"]["step"] for peer in listed for it in peer["progress"].values()
+                ]
+                assert min(steps) >= epoch - 1
+                table = run(thinwire("status", entry, "--secret-file", secret_file)).stdout
+                assert all(
+                    words in table
+                    for words in ("3 peers", "[bold]door", entry, "optimizer round", "B/s")
+                )
+                assert agree(job, [0, 1], after=max(*steps, 60))[3] < 0.5
+            finally:
+                public.terminate()
+        assert public.returncode == 0
+
+
+def donating(rank, place, entries):
+    with join(place, entries) as swarm:
+        swarm.offer_state(lambda: (tell("asked"), [normal(2_000_000, 0)]), priority=-rank)
+        tell()
+        time.sleep(DEADLINE)
+
+
+def downloading(rank, place, entries):
+    with join(place, entries) as swarm:
+        download = swarm.download_state(timeout=1)
+        np.testing.assert_array_equal(download.tensors[0], normal(2_000_000, 0))
+        return len(download.failures), download.bytes_received
+
+
+def test_a_download_goes_on_where_a_killed_donor_left_it():
+    with Internet(3, 20 * MEGABIT) as internet, Job(3) as job:
+        for rank in (0, 1):
+            start(job, rank, donating, internet.place(rank), [internet.entry(0)])
+            job.receive(rank)
+        start(job, 2, downloading, internet.place(2), [internet.entry(0)])
+        assert job.receive(0) == "asked"
+        time.sleep(1.6)
+        os.kill(job.pid(0), signal.SIGKILL)
+        failures, received = job.result(2)
+        assert failures == 1
+        assert received < 8_300_000

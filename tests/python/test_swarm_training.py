@@ -1,0 +1,426 @@
+"""The PyTorch front of a swarm, against plain PyTorch on one model."""
+
+import collections
+import copy
+import io
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import thinwire as tw
+from ranks import eventually, in_threads
+from swarms import SECRET, swarm_of, together
+from thinwire.policy import by_role, by_size, observe
+from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
+
+_seeding = threading.Lock()
+
+
+def network(seed=0):
+    with _seeding:
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 2))
+
+
+def batch(seed, size=8):
+    x = torch.randn(size, 6, generator=torch.Generator().manual_seed(seed))
+    return x, x[:, :2].sin() + x[:, 2:4]
+
+
+def backward(model, data):
+    model.zero_grad()
+    loss = nn.functional.mse_loss(model(data[0].to(model[0].weight.dtype)).float(), data[1])
+    loss.backward()
+    return loss.item()
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def reloaded(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_trainer_run():
+    """hivemind's acceptance values for policies in training, which count the parts encoded."""
+    seen = collections.defaultdict(list)
+
+    def counted(codec, name):
+        return observe(codec, lambda info, _: seen[name].append(info.part_size))
+
+    half, exact = counted("fp16", "fp16"), counted("none", "none")
+    gradient = by_size(1000, half, counted("uniform8", "uniform8"))
+    policy = by_role(parameter=half, gradient=gradient, otherwise=exact)
+    state_policy = by_size(500, counted("none", "small"), counted("fp16", "large"))
+    with swarm_of(2) as peers:
+        averagers = []
+        for peer in peers:
+            shapes = [(), 1, 100, 1000, 5000, 10000]
+            optimizer = torch.optim.Adam([nn.Parameter(torch.randn(shape)) for shape in shapes])
+            options = {"codec": policy, "state_codec": state_policy, "part_bytes": 5000}
+            averagers.append(
+                TrainingAverager(
+                    optimizer, peer, gradients=True, statistics=["exp_avg"], group_size=2, **options
+                )
+            )
+        together(TrainingAverager.step, averagers)
+        assert seen == {"uniform8": [5000] * 4, "fp16": [2500] * 13, "none": [1250] * 16}
+        seen.clear()
+        assert averagers[1].download_state()
+        assert seen == {"large": [None] * 9, "small": [None] * 15}
+
+
+def test_averager_means_each_kind_of_tensor():
+    models = [network(seed) for seed in range(2)]
+    optimizers = [torch.optim.Adam(model.parameters()) for model in models]
+    extras = [[torch.randn(3), torch.tensor(seed)] for seed in range(2)]
+
+    def tensors(i):
+        weight = models[i][0].weight
+        return [
+            weight.detach(),
+            weight.grad,
+            optimizers[i].state[weight]["exp_avg_sq"],
+            extras[i][0],
+        ]
+
+    for i in range(2):
+        backward(models[i], batch(i))
+        optimizers[i].step()
+    exact = [(a + 3 * b) / 4 for a, b in zip(tensors(0), tensors(1), strict=True)]
+    with swarm_of(2) as peers:
+        options = {"gradients": True, "statistics": ["exp_avg_sq"]}
+        averagers = [
+            TrainingAverager(optimizers[i], peers[i], extra_tensors=extras[i], **options)
+            for i in range(2)
+        ]
+        together(TrainingAverager.step, averagers, [1, 3])
+        for i in range(2):
+            torch.testing.assert_close(tensors(i), exact)
+            assert extras[i][1] == i
+
+        for averager, model, change in zip(averagers, models, (2, 4), strict=True):
+            model[0].weight.data += change
+            averager.start()
+            model[0].weight.data += 10 * change
+        together(TrainingAverager.finish, averagers)
+        torch.testing.assert_close(models[1][0].weight.data, exact[0] + 3 + 40)
+
+
+@pytest.mark.parametrize(
+    ("make", "statistic"),
+    [
+        (lambda p: torch.optim.AdamW(p, weight_decay=0.5), "exp_avg"),
+        (lambda p: torch.optim.Adam(p, weight_decay=0.5), "exp_avg_sq"),
+        (lambda p: torch.optim.NAdam(p), "exp_avg"),
+        (lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.5), "momentum_buffer"),
+    ],
+)
+def test_making_statistics_leaves_no_trace(make, statistic):
+    models = [network(), network()]
+    optimizers = [make(model.parameters()) for model in models]
+    with swarm_of(1) as [peer]:
+        TrainingAverager(optimizers[0], peer, statistics=[statistic])
+        with pytest.raises(ValueError, match=statistic):
+            TrainingAverager(optimizers[0], peer, statistics=["nonsense"])
+    for model, optimizer in zip(models, optimizers, strict=True):
+        for step in range(3):
+            backward(model, batch(step))
+            optimizer.step()
+    assert flat(models[0]).equal(flat(models[1]))
+
+
+def adam(model):
+    optimizer = torch.optim.AdamW(model.named_parameters(), 0.02)
+    return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4], 0.5)
+
+
+def collaborator(peer, model, **options):
+    optimizer, scheduler = adam(model)
+    return CollaborativeOptimizer(
+        optimizer, peer, scheduler=scheduler, **{"target_batch_size": 40} | options
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 0.1}, {"average_state_every": 2}])
+def test_collaboration_equals_one_large_batch(options):
+    def train(index, optimizer, model):
+        epochs = [[]]
+        while optimizer.epoch < 6:
+            size = 3 + 4 * index + len(epochs[-1]) % 3
+            epochs[-1].append(data := batch(1000 * index + sum(map(len, epochs)), size))
+            backward(model, data)
+            if optimizer.step(batch_size=size):
+                epochs.append([])
+        return epochs
+
+    with swarm_of({}, {}, {"kind": "client"}) as peers:
+        models = [network() for _ in peers]
+        optimizers = [
+            collaborator(peer, model, **options) for peer, model in zip(peers, models, strict=True)
+        ]
+        histories = together(train, range(3), optimizers, models)
+    optimizer, scheduler = adam(reference := network())
+    for epoch in range(6):
+        batches = [data for history in histories for data in history[epoch]]
+        backward(reference, [torch.cat(column) for column in zip(*batches, strict=True)])
+        nn.utils.clip_grad_norm_(reference.parameters(), options.get("max_grad_norm", 1e9))
+        optimizer.step()
+        scheduler.step()
+    assert all(flat(model).equal(flat(models[0])) for model in models)
+    torch.testing.assert_close(flat(models[0]), flat(reference), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"codec": "eden2"},
+        {"codec": "lowrank:rank=1"},
+        {"delayed": True},
+        {
+            "local_updates": True,
+            "codec": "int8",
+            "statistics": ["exp_avg"],
+            "average_state_every": 3,
+        },
+        {"local_updates": True, "delayed": True},
+    ],
+)
+def test_every_mode_learns_and_a_newcomer_catches_up(options, dtype):
+    def train(index, optimizer, model, epochs):
+        for step in range(10**6):
+            if optimizer.epoch >= epochs:
+                return
+            backward(model, batch(10**6 * index + step))
+            optimizer.step()
+
+    def join(peer, seed):
+        model = network(seed).to(dtype)
+        inner = torch.optim.Adam(model.parameters(), 0.02)
+        return CollaborativeOptimizer(
+            inner, peer, target_batch_size=32, batch_size=8, **options
+        ), model
+
+    with swarm_of(3) as peers:
+        optimizers, models = map(list, zip(*map(join, peers[:2], range(2)), strict=True))
+        before = backward(models[0], batch(0, 500))
+        together(train, range(2), optimizers, models, [30] * 2)
+        eventually(
+            lambda: any(
+                p.version.step == 30 for it in peers[2].peers() for p in it.progress.values()
+            )
+        )
+        newcomer, model = join(peers[2], 2)
+        assert newcomer.epoch == 30
+        together(train, range(3), [*optimizers, newcomer], [*models, model], [60] * 3)
+        assert len(newcomer.last_round.contributors) == 3
+    assert backward(model, batch(0, 500)) < 0.15 * before
+    if options.get("local_updates") and options.get("delayed"):  # Each has gone on by itself.
+        assert all(
+            map(
+                torch.equal,
+                newcomer.state_dict()["held"].values(),
+                optimizers[0].state_dict()["held"].values(),
+            )
+        )
+    else:
+        assert all(flat(model).equal(flat(other)) for other in models)
+
+
+def test_gradients_outlive_a_failed_round_and_spoilt_ones_are_dropped(caplog):
+    with swarm_of(2) as peers:
+        models = [network(), network()]
+
+        def join(i):
+            inner = torch.optim.SGD(models[i].parameters(), 0.5)
+            return CollaborativeOptimizer(
+                inner, peers[i], target_batch_size=8, batch_size=8, quorum=2, timeout=2
+            )
+
+        def step(i, optimizer):
+            backward(models[i], batch(i + 1))
+            return optimizer.step()
+
+        first = join(0)
+        backward(models[0], batch(0))
+        assert not first.step()
+        assert "found no group" in caplog.text
+        backward(models[0], (batch(5)[0], torch.full((8, 2), torch.nan)))
+        assert (first.step(), first.samples) == (False, 8)
+        assert together(step, range(2), [first, join(1)]) == [True, True]
+    backward(
+        reference := network(),
+        [torch.cat(column) for column in zip(*map(batch, range(3)), strict=True)],
+    )
+    torch.optim.SGD(reference.parameters(), 0.5).step()
+    torch.testing.assert_close(flat(models[0]), flat(reference))
+
+
+def test_another_model_is_refused_before_anything_is_overwritten():
+    with swarm_of(2) as peers:
+        optimizer = collaborator(peers[0], model := network(), target_batch_size=1)
+        backward(model, batch(0))
+        assert optimizer.step(batch_size=8)
+        eventually(
+            lambda: any(p.version.step for it in peers[1].peers() for p in it.progress.values())
+        )
+        other = network(1)
+        other[2] = nn.Linear(16, 3)
+        before = flat(other)
+        with pytest.raises(tw.MismatchError, match=r"2.weight is \[3, 16\] here, and \[2, 16\]"):
+            collaborator(peers[1], other)
+        assert flat(other).equal(before)
+        assert [bool(it.progress) for it in peers[1].peers() if it.id == peers[1].id] == [False]
+
+
+def test_collaboration_resumes_from_a_checkpoint():
+    def run(model, steps, state=None):
+        with (
+            tw.Swarm("test", SECRET) as peer,
+            collaborator(peer, model, batch_size=16) as optimizer,
+        ):
+            if state:
+                optimizer.load_state_dict(state)
+            for step in steps:
+                backward(model, batch(step))
+                optimizer.step()
+            return reloaded(optimizer.state_dict()), optimizer.epoch
+
+    assert run(unbroken := network(), range(20))[1] == 6
+    state, _ = run(model := network(), range(7))
+    assert run(model, range(7, 20), state)[1] == 6
+    assert flat(model).equal(flat(unbroken))
+
+
+def diloco_by_hand(peers, steps, sync_every, fragments, overlap):
+    """From the papers' formulas. ``fragments`` lists the parameters' numbers."""
+    models = [network() for _ in range(peers)]
+    inner = [torch.optim.AdamW(model.parameters(), 0.01) for model in models]
+    own = [[p.data for p in model.parameters()] for model in models]
+    common = [x.clone() for x in own[0]]
+    velocity = [torch.zeros_like(x) for x in common]
+    interval, sent = sync_every // len(fragments), {}
+
+    def land(step):
+        for i, snapshots in sent.pop(step - overlap, {}).items():
+            gradient = common[i] - sum(snapshots) / peers
+            velocity[i] = 0.9 * velocity[i] + gradient
+            common[i] -= 0.7 * (gradient + 0.9 * velocity[i])
+            for each, snapshot in zip(own, snapshots, strict=True):
+                each[i].copy_(common[i] + each[i] - snapshot)
+
+    for step in range(1, steps + 1):
+        for peer in range(peers):
+            backward(models[peer], batch(1000 * peer + step))
+            inner[peer].step()
+        land(step)
+        if step % interval == 0:
+            turn = fragments[(step // interval - 1) % len(fragments)]
+            sent[step] = {i: [each[i].clone() for each in own] for i in turn}
+            land(step)
+    return [flat(model) for model in models]
+
+
+def diloco(peers, model, **options):
+    return DiLoCo(torch.optim.AdamW(model.parameters(), 0.01), peers, **{"sync_every": 6} | options)
+
+
+def inner_steps(index, optimizer, model, steps):
+    for step in steps:
+        backward(model, batch(1000 * index + step))
+        optimizer.step()
+    return flat(model)
+
+
+@pytest.mark.parametrize("in_swarm", [False, True])
+@pytest.mark.parametrize(
+    ("fragments", "overlap"), [([[0, 1, 2, 3]], 0), ([[0], [1, 2, 3]], 2), ([[0], [1], [2, 3]], 2)]
+)
+def test_diloco_follows_its_formulas(in_swarm, fragments, overlap):
+    options = {"fragments": len(fragments), "overlap": overlap}
+
+    def train(index, optimizer, model):
+        result = inner_steps(index, optimizer, model, range(1, 26))
+        optimizer.synchronize()
+        return result, flat(model)
+
+    def in_group(group):
+        model = network(seed=group.rank)
+        return train(group.rank, diloco(group, model, **options), model)
+
+    if in_swarm:
+        with swarm_of(3) as peers:
+            models = [network() for _ in peers]
+            optimizers = [
+                diloco(peer, model, **options) for peer, model in zip(peers, models, strict=True)
+            ]
+            results = together(train, range(3), optimizers, models)
+    else:
+        results = in_threads(3, in_group)
+    exact = diloco_by_hand(3, 25, 6, fragments, overlap)
+    torch.testing.assert_close([result[0] for result in results], exact, atol=1e-4, rtol=0)
+    assert all(result[1].equal(results[0][1]) for result in results)
+
+
+@pytest.mark.parametrize("codec", ["eden2", "int4+ef", "lowrank:rank=1"])
+def test_diloco_resumes_bit_for_bit_in_a_group(codec):
+    def first(group):
+        optimizer = diloco(group, model := network(), codec=codec, fragments=2)
+        inner_steps(group.rank, optimizer, model, range(10))
+        saved = reloaded((optimizer.state_dict(), model.state_dict()))
+        return saved, inner_steps(group.rank, optimizer, model, range(10, 30))
+
+    def second(group):
+        optimizer = diloco(group, model := network(5), codec=codec, fragments=2)
+        model.load_state_dict(unbroken[group.rank][0][1])
+        optimizer.load_state_dict(unbroken[group.rank][0][0])
+        return inner_steps(group.rank, optimizer, model, range(10, 30))
+
+    unbroken = in_threads(2, first)
+    assert all(map(torch.equal, in_threads(2, second), [result for _, result in unbroken]))
+
+
+def test_diloco_takes_in_a_newcomer_and_does_not_wait_out_a_slow_peer():
+    with swarm_of(2) as peers:
+        first = diloco(peers[0], model := network(), codec="topk+ef")
+        inner_steps(0, first, model, range(12))
+        eventually(
+            lambda: any(
+                p.version.step == 2 for it in peers[1].peers() for p in it.progress.values()
+            )
+        )
+        slow = diloco(peers[1], other := network(1), codec="topk+ef", sync_every=10**6)
+        assert (slow.epoch, slow.steps, flat(other).equal(flat(model))) == (2, 12, True)
+
+        def crawl():
+            backward(other, batch(0))
+            while not slow.step():
+                threading.Event().wait(0.2)
+
+        together(lambda body: body(), [crawl, lambda: inner_steps(0, first, model, range(6))])
+        assert len(slow.last_round.contributors) == 2
+        assert flat(other).equal(flat(model))
+
+
+def test_mistakes():
+    with swarm_of(1) as [peer]:
+        for options in ({"fragments": 4}, {"fragments": 6}, {"overlap": 7}, {"sync_every": 0}):
+            with pytest.raises(ValueError, match=next(iter(options))):
+                diloco(peer, network(), **options)
+        with pytest.raises(TypeError, match="quorun"):
+            diloco(peer, network(), quorun=2)
+        with pytest.raises(ValueError, match="target_batch_size"):
+            collaborator(peer, network(), target_batch_size=0)
+        optimizer = collaborator(peer, network())
+        with pytest.raises(ValueError, match="batch_size"):
+            optimizer.step()
+        with pytest.raises(tw.DecodeError, match="not that of a CollaborativeOptimizer"):
+            optimizer.load_state_dict(copy.deepcopy(optimizer.optimizer.state_dict()))
+        optimizer.optimizer.add_param_group({"params": [("new", nn.Parameter(torch.ones(1)))]})
+        with pytest.raises(ValueError, match="cannot be added"):
+            optimizer.step(batch_size=1)
