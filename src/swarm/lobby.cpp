@@ -45,7 +45,7 @@ class Lobby::Review {
   void turn_away() {
     const auto usual_host = lobby_.roster_.host();
     room_.waiters.remove_if([&](const Waiter& waiter) {
-      const Duration waited = self_.now() - waiter.arrived;
+      const Duration waited = now_ - waiter.arrived;
       const bool listed = cards_.contains(waiter.id()) || waited < self_.beat;
       const bool doubts = !waiter.join.lost.empty() && waited < self_.patience;
       const auto host = doubts && usual_host && usual_host->id != self_.id()
@@ -86,7 +86,7 @@ class Lobby::Review {
       if (lockstep && standing == nullptr) continue;
       if (lockstep && standing->catching_up) {
         room_.excused.erase(id);
-        room_.held = self_.now();
+        room_.held = now_;
       }
       if (!room_.excused.contains(id)) ids.push_back(id);
     }
@@ -96,11 +96,11 @@ class Lobby::Review {
   // The clock starts once there are enough for a group, so that one who came long before the others
   // does not go off with the first of them.
   bool out_of_time(const Waiters& waiters, std::size_t enough) const {
-    if (waiters.size() < enough || room_.held == self_.now()) return false;
+    if (waiters.size() < enough) return false;
     const Waiter& last = *waiters[enough - 1];
-    return self_.now() >= std::max(last.arrived, room_.held) + last.join.patience ||
+    return now_ >= std::max(last.arrived, room_.held) + last.join.patience ||
            std::ranges::any_of(waiters, [this](const Waiter* waiter) {
-             return self_.now() >= waiter->arrived + waiter->join.limit;
+             return room_.held < waiter->arrived && now_ >= waiter->arrived + waiter->join.limit;
            });
   }
 
@@ -177,7 +177,7 @@ class Lobby::Review {
     const auto due = [&](const auto& entry) {
       return entry.second <= round && !present_.contains(entry.first);
     };
-    if (self_.now() - waiters[size - 1]->arrived >= self_.beat) std::erase_if(room_.regulars, due);
+    if (now_ - waiters[size - 1]->arrived >= self_.beat) std::erase_if(room_.regulars, due);
     return std::ranges::any_of(room_.regulars, due);
   }
 
@@ -256,6 +256,7 @@ class Lobby::Review {
   Self& self_;
   const std::string& key_;
   Room& room_;
+  const Duration now_ = self_.now();
   std::map<Id, const Card*> cards_;
   std::set<Id> present_;
 };

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import hashlib
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pytest
 import thinwire as tw
 from thinwire._hosts import Hosts, HostsUnavailableError, _tool
 
-SECRET = tw.make_secret()
+SECRET = hashlib.sha256(b"the same in every process of the tests").hexdigest()
 PORT = 4747
 
 

@@ -174,6 +174,7 @@ def test_gossip(kind):
 
 def swarming(rank, kind):
     """One peer stays on the CPU, and only the other reduces, so that both runs round alike."""
+    options = {"reply_codec": "int8", "part_bytes": 50_000}
     with swarm_of({}, {"kind": "client"}) as peers:
         for codec in ("none", "int8", "int4+ef", "uniform8"):
             for reply in ("mean", "difference"):
@@ -182,7 +183,7 @@ def swarming(rank, kind):
                     xs = [normal((300, 500), 0), place(normal((300, 500), 1))]
                     key = f"{codec} {reply} {len(runs)}"
                     for _ in range(2):
-                        average_all(peers, xs, codec=codec, reply=reply, key=key, part_bytes=50_000)
+                        average_all(peers, xs, codec=codec, reply=reply, key=key, **options)
                     runs.append(xs)
                 assert all(map(same, *runs)), (codec, reply)
         xs = [normal((300, 500), 0), placed(kind, normal((300, 500), 1))]

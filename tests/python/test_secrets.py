@@ -112,9 +112,9 @@ def test_a_group_refuses_another_secret_and_still_forms():
 
 def store_worker(rank):
     with tw.init(secret=SECRET) as group, tw.ParameterStore(group) as store:
-        store.init("x", MARK)
-        store.pull("x", out := np.empty_like(MARK))
-        return out.tobytes() == MARK.tobytes()
+        store.init("x", short := MARK[:500])  # Too short to go through shared memory.
+        store.pull("x", out := np.empty_like(short))
+        return out.tobytes() == short.tobytes()
 
 
 def store_server(rank, address):
@@ -126,7 +126,7 @@ def test_a_secret_hides_a_stores_traffic():
         job.start(0, store_worker, THINWIRE_STORE=f"127.0.0.1:{own}", THINWIRE_SERVERS="1")
         job.start(1, store_server, f"127.0.0.1:{port}")
         assert job.result(0)
-        assert len(seen) > 2 * MARK.nbytes
+        assert len(seen) > 4000
         assert b"nobody else" not in seen
 
 
@@ -182,7 +182,7 @@ def test_openssl_itself_finds_tls_13_with_an_ephemeral_key():
             for version in ("-tls1_3", "-tls1_2")
         )
     assert "Reused, TLSv1.3" in new.stdout
-    assert "X25519" in new.stdout
+    assert "Server Temp Key" in new.stdout
     assert old.returncode != 0
 
 

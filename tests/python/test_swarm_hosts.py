@@ -1,5 +1,6 @@
 """Real processes on hosts of their own, which are killed, frozen, cut apart and put behind NAT."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,11 +26,7 @@ MEGABIT = 10**6
 def join(place, entries, **options):
     enter(place)
     torch.set_num_threads(1)
-    return tw.Swarm("test", os.environ["SECRET"], entries, f"0.0.0.0:{PORT}", **options)
-
-
-def start(job, name, body, *arguments):
-    job.start(name, body, *arguments, SECRET=SECRET)
+    return tw.Swarm("test", SECRET, entries, f"0.0.0.0:{PORT}", **options)
 
 
 def averaging(rank, place, entries, size):
@@ -51,7 +49,7 @@ def test_each_loss_costs_the_others_under_five_seconds(fault):
     """A round takes about 0.15 s, and the first peer is the first to go."""
     with Internet(7, 100 * MEGABIT) as internet, Job(7) as job:
         for rank in range(7):
-            start(job, rank, averaging, internet.place(rank), [internet.entry(0)], 7)
+            job.start(rank, averaging, internet.place(rank), [internet.entry(0)], 7)
         for victim, moment in enumerate([None, 0.07, 0, 0.03, 0.11, 0.14], start=-1):
             if moment is not None:
                 time.sleep(moment)
@@ -111,7 +109,7 @@ def agree(job, ranks, after=0):
 
 def start_training(job, internet, ranks, *arguments, entry=0):
     for rank in ranks:
-        start(job, rank, training, internet.place(rank), [internet.entry(entry)], *arguments)
+        job.start(rank, training, internet.place(rank), [internet.entry(entry)], *arguments)
     for rank in ranks:
         assert job.receive(rank) == "full"
 
@@ -174,7 +172,7 @@ def test_clients_behind_nat_train_through_one_public_peer_among_strangers(tmp_pa
             try:
                 assert entry in public.stdout.readline()
                 for rank in (0, 1):  # The second gets its state through the relay.
-                    start(job, rank, training, homes[rank], [entry])
+                    job.start(rank, training, homes[rank], [entry])
                     assert job.receive(rank) == "client"
                     epoch, *_ = agree(job, [0, 1][: rank + 1], after=10)
 
@@ -220,12 +218,42 @@ def downloading(rank, place, entries):
 def test_a_download_goes_on_where_a_killed_donor_left_it():
     with Internet(3, 20 * MEGABIT) as internet, Job(3) as job:
         for rank in (0, 1):
-            start(job, rank, donating, internet.place(rank), [internet.entry(0)])
+            job.start(rank, donating, internet.place(rank), [internet.entry(0)])
             job.receive(rank)
-        start(job, 2, downloading, internet.place(2), [internet.entry(0)])
+        job.start(2, downloading, internet.place(2), [internet.entry(0)])
         assert job.receive(0) == "asked"
         time.sleep(1.6)
         os.kill(job.pid(0), signal.SIGKILL)
         failures, received = job.result(2)
         assert failures == 1
         assert received < 8_300_000
+
+
+def test_the_example_in_several_terminals():
+    example = Path(__file__).parents[2] / "examples" / "swarm.py"
+
+    def lines_until(terminal, words):
+        return next(line for line in terminal.stdout if words in line)
+
+    with Internet(1, MEGABIT) as internet, contextlib.ExitStack() as stack:
+
+        def open_terminal():
+            command = internet.command(0, [sys.executable, example, "--epochs", "60"])
+            variables = os.environ | {"THINWIRE_SECRET": SECRET}
+            terminal = stack.enter_context(
+                subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables)
+            )
+            stack.callback(terminal.kill)
+            return terminal
+
+        first, second = open_terminal(), open_terminal()
+        lines_until(second, "peers 2")
+        first.send_signal(signal.SIGINT)
+        assert first.wait(DEADLINE) == 0
+        second.send_signal(signal.SIGSTOP)  # So that it does not finish while the third loads.
+        third = open_terminal()
+        lines_until(third, "epoch")
+        second.send_signal(signal.SIGCONT)
+        ends = [lines_until(terminal, "epoch 60").split() for terminal in (second, third)]
+        assert ends[0][4:] == ends[1][4:] == ["peers", "2,", "weights", ends[0][-1]]
+        assert float(ends[0][3].rstrip(",")) < 3

@@ -227,12 +227,13 @@ class Swarm:
 
     def report_progress(self, key: Key, progress: Progress) -> None:
         """Tell the others, without waiting. Its version is also that of the state on offer."""
-        self._core.report_progress(_as_key(key), *progress)
+        if self in _open_swarms:  # A round that has ended can still be applied after closing.
+            self._core.report_progress(_as_key(key), *progress)
         self._offers.versions[_as_key(key)] = progress.version
 
     def withdraw(self, key: Key = None) -> None:
         """End the offer and the reports under ``key``."""
-        with contextlib.suppress(ValueError):  # Closing has withdrawn everything.
+        if self in _open_swarms:
             self._core.withdraw(_as_key(key))
         self._offers.remove(_as_key(key))
 
@@ -254,6 +255,7 @@ class Swarm:
 
     def close(self) -> None:
         """Cancel what is running, and leave. Closing again does nothing."""
+        _open_swarms.discard(self)
         self._core.close()
         self._offers.close()
 

@@ -216,9 +216,8 @@ class TlsNetwork final : public Network, Transport::Receiver {
   }
   void on_activity() override {}
   void on_closed(int number, const std::string& why) override {
-    const bool known = !strangers_.contains(number);
+    if (!strangers_.contains(number)) receiver_->on_closed(number, why);
     disconnect(number);
-    if (known) receiver_->on_closed(number, why);
   }
 
   asio::io_context& context_;

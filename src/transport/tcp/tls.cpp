@@ -45,8 +45,6 @@ TlsKey::TlsKey(std::string_view secret, std::string_view purpose) {
   SSL_CTX_set_app_data(context, key.get());
   SSL_CTX_set_psk_client_callback(context, dialler_key);
   SSL_CTX_set_psk_server_callback(context, listener_key);
-  // No authority is trusted, so a listener that offers a certificate in place of the key fails.
-  SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
   SSL_CTX_set_num_tickets(context, 0);
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
   SSL_CTX_set_mode(context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
@@ -60,6 +58,9 @@ Tls::Tls(const TlsKey& key, bool dialled)
     throw std::bad_alloc();
   wire_.reset(outer);
   SSL_set_bio(session_.get(), inner, inner);
+  // No authority is trusted, so a listener that offers a certificate in place of the key fails.
+  // Ours has none to offer, so a dialler without the key fails too.
+  if (dialled) SSL_set_verify(session_.get(), SSL_VERIFY_PEER, nullptr);
   dialled ? SSL_set_connect_state(session_.get()) : SSL_set_accept_state(session_.get());
 }
 

@@ -119,7 +119,8 @@ class CollaborativeOptimizer(Wrapper):
         self._absorb(samples)
         if self._running and (self._running.round.done() or self.samples >= self._target):
             self.finish()
-        if self._is_free():
+        # A loop that ends at a given epoch should leave no round running.
+        if self._peers.version == before and self._is_free():
             self._peers.report(self.samples, rate)
             total = self.samples + self._peers.samples_of_others()
             if total >= self._target or self._peers.awaited():

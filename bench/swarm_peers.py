@@ -1,0 +1,107 @@
+"""What the swarm's benchmarks share: peers as processes, which the caller has take turns."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import thinwire as tw
+from thinwire._hosts import Hosts, _tool
+
+PORT = 4747
+
+
+class Peer:
+    """The calling script again, run as ``script peer``. It answers each order with one line."""
+
+    def __init__(self, hosts: Hosts | None, index: int, secret: str) -> None:
+        command = [sys.executable, sys.argv[0], "peer"]
+        self.process = subprocess.Popen(
+            hosts.command(index, command) if hosts else command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"THINWIRE_SECRET": secret, "OMP_NUM_THREADS": "1"},
+        )
+        self.host = hosts.address(index) if hosts else "127.0.0.1"
+
+    def order(self, name: str, *arguments: object) -> "Peer":
+        print(json.dumps([name, *arguments]), file=self.process.stdin, flush=True)
+        return self
+
+    def answer(self) -> Any:
+        assert self.process.stdout is not None
+        return json.loads(self.process.stdout.readline())
+
+    def close(self) -> None:
+        """A peer ends when its orders do."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.communicate(timeout=10)
+        self.process.kill()
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def peers_on(hosts: Hosts | None, count: int) -> Iterator[list[Peer]]:
+    secret = tw.make_secret()
+    with hosts or contextlib.nullcontext(), contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(contextlib.closing(Peer(hosts, i, secret))) for i in range(count)
+        ]
+
+
+def order_all(peers: Sequence[Peer], name: str, *arguments: object) -> list[Any]:
+    return [peer.answer() for peer in [peer.order(name, *arguments) for peer in peers]]
+
+
+def is_peer() -> bool:
+    return sys.argv[1:] == ["peer"]
+
+
+def take_orders(actions: Mapping[str, Callable[..., object]]) -> None:
+    # Not through sys.stdin, which a child that hivemind forks would close for us too.
+    with os.fdopen(os.dup(0)) as orders:
+        for line in orders:
+            name, *arguments = json.loads(line)
+            print(json.dumps(actions[name](*arguments)), flush=True)
+
+
+class DistantHosts(Hosts):
+    """Each packet between two hosts takes ``delay`` milliseconds.
+
+    Not every kernel has netem, so a wirefilter sits on each host's link, with half of that.
+    """
+
+    def __init__(self, count: int, rate: int, delay: float) -> None:
+        super().__init__(count, rate)
+        try:
+            folder = Path(self._holders.enter_context(tempfile.TemporaryDirectory()))
+            for index in range(count):
+                self._delay(index, folder / str(index), delay / 2)
+        except BaseException:
+            self._holders.close()
+            raise
+
+    def _delay(self, index: int, socket: Path, delay: float) -> None:
+        near, far, bridge = f"near{index}", f"far{index}", f"bridge{index}"
+        wiring = [f"tuntap add dev {tap} mode tap" for tap in (near, far)]
+        wiring += [f"link add name {bridge} type bridge", f"link set {bridge} up"]
+        wiring += [f"link set {port} master {bridge} up" for port in (f"port{index}", near)]
+        self._configure(self._switch, "ip", [*wiring, f"link set {far} master hub up"])
+        self._start([_tool("vde_switch"), "--hub", "--tap", near, "--sock", str(socket)])
+        while not (socket / "ctl").exists():
+            time.sleep(0.01)
+        self._start([_tool("wirefilter"), "-v", f"{socket}:tap://{far}", "-d", str(delay)])
+
+    def _start(self, command: Sequence[str]) -> None:
+        process = subprocess.Popen(
+            [*self._enter(self._switch), *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+        )
+        self._holders.enter_context(process)
+        self._holders.callback(process.terminate)
