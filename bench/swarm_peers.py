@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import thinwire as tw
-from thinwire._hosts import Hosts, _tool
+from thinwire._hosts import Hosts, HostsUnavailableError, _tool
 
 PORT = 4747
 
@@ -95,13 +95,19 @@ class DistantHosts(Hosts):
         wiring += [f"link set {port} master {bridge} up" for port in (f"port{index}", near)]
         self._configure(self._switch, "ip", [*wiring, f"link set {far} master hub up"])
         self._start([_tool("vde_switch"), "--hub", "--tap", near, "--sock", str(socket)])
+        deadline = time.monotonic() + 10
         while not (socket / "ctl").exists():
+            if time.monotonic() > deadline:
+                raise HostsUnavailableError("vde_switch did not start")
             time.sleep(0.01)
         self._start([_tool("wirefilter"), "-v", f"{socket}:tap://{far}", "-d", str(delay)])
 
     def _start(self, command: Sequence[str]) -> None:
         process = subprocess.Popen(
-            [*self._enter(self._switch), *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+            [*self._enter(self._switch), *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
         self._holders.enter_context(process)
         self._holders.callback(process.terminate)

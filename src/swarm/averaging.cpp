@@ -11,8 +11,7 @@ namespace {
 constexpr std::size_t kMostAttempts = 10;
 // Heartbeats go on between turns.
 constexpr std::size_t kValuesPerTurn = std::size_t{4} << 20;
-// A link may get slower, and a round may show less than the link can do.
-constexpr double kBandwidthDecay = 0.8;
+constexpr Duration kRemeasure = std::chrono::minutes(2);
 
 template <class Failure>
 std::exception_ptr failure(const std::string& message) {
@@ -35,11 +34,15 @@ Averaging::Averaging(Self& self, Calls& calls, Roster& roster, std::shared_ptr<c
 Join Averaging::request() const {
   const std::size_t size = options_.group_size.value_or(RoundOptions::kMaxGroupSize);
   const std::size_t smallest = std::max(std::min(options_.min_group_size, size), options_.quorum);
+  const Bandwidth& bandwidth = roster_.card.bandwidth;
   Join join{
       .key = options_.key,
-      .member = {.bandwidth = roster_.card.bandwidth,
+      .member = {.bandwidth = bandwidth,
                  .weight = weight(),
                  .finite = plan_->finite(),
+                 .unmeasured =
+                     self_.contact.direct() && !bandwidth.declared() &&
+                     (!bandwidth.measured || self_.now() - roster_.measured_at > kRemeasure),
                  .note = options_.note},
       .terms = cat(plan_->terms(), ", in groups of ", smallest, " to ", size,
                    options_.version ? " in lockstep" : ""),
@@ -111,9 +114,10 @@ void Averaging::on_found(const Join::Answer& answer) {
 void Averaging::on_exchanged(Exchange::Result result) {
   exchange_.reset();
   if (result.failure) return retry(*result.failure);
-  Bandwidth& own = roster_.card.bandwidth;
-  if (result.bandwidth && (own.measured || !own.bytes_per_second))
-    own = {std::max(*result.bandwidth, kBandwidthDecay * own.bytes_per_second.value_or(0)), true};
+  if (Bandwidth& own = roster_.card.bandwidth; result.bandwidth && !own.declared()) {
+    own = {result.bandwidth, /*measured=*/true};
+    roster_.measured_at = self_.now();
+  }
 
   report_.encoded = std::move(result.encoded);
   report_.bytes_sent = result.bytes_sent;

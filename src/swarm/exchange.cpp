@@ -8,8 +8,6 @@
 namespace thinwire::p2p {
 namespace {
 
-// How far a sender may be ahead of its replies, over all reducers. It bounds their memory.
-constexpr std::size_t kWindow = std::size_t{32} << 20;
 constexpr std::size_t kCostOfPart = 1024;
 // A round smaller than this is not worth connections of its own.
 constexpr std::size_t kSmallestBulk = std::size_t{64} << 10;
@@ -72,7 +70,7 @@ void Exchange::pump() {
   pumping_ = false;
   for (auto& [owner, queue] : queues_) {
     if (!done_) return;
-    if (queue.pieces.empty() || queue.unanswered_bytes > kWindow / queues_.size()) continue;
+    if (queue.pieces.empty() || queue.unanswered_bytes > window_.bytes() / queues_.size()) continue;
     const std::uint32_t number = queue.pieces.front();
     queue.pieces.pop_front();
     queue.unanswered_bytes += kCostOfPart + plan_.pieces()[number].usual_bytes;
@@ -101,13 +99,13 @@ void Exchange::send(std::size_t owner, std::uint32_t number) {
   if (owner != place_) result_.bytes_sent += body.size();
   calls_.call(
       party_.members[owner].contact, Reduce{party_.id, place_, number, piece.reply_codec.name()},
-      [owner, number, exchange = shared_from_this()](const ReplyTo<Reduce>& reply) {
-        exchange->on_reply(owner, number, reply);
-      },
+      [owner, number, sent = self_.now(), exchange = shared_from_this()](
+          const ReplyTo<Reduce>& reply) { exchange->on_reply(owner, number, sent, reply); },
       std::move(body), lane_);
 }
 
-void Exchange::on_reply(std::size_t owner, std::uint32_t number, const ReplyTo<Reduce>& reply) {
+void Exchange::on_reply(std::size_t owner, std::uint32_t number, Duration sent,
+                        const ReplyTo<Reduce>& reply) {
   if (!done_) return;
   const Contact& reducer = party_.members[owner].contact;
   if (reply.lost) return fail(cat(reducer.name(), " was lost: ", *reply.failure));
@@ -122,6 +120,8 @@ void Exchange::on_reply(std::size_t owner, std::uint32_t number, const ReplyTo<R
   if (owner != place_) result_.bytes_received += reply.body.size();
   queues_.at(owner).unanswered_bytes -= kCostOfPart + piece.usual_bytes;
   last_progress_ = self_.now();
+  if (owner != place_ || queues_.size() == 1)
+    window_.on_reply(piece.usual_bytes, last_progress_ - sent);
   measure();
   if (++replies_ == result_.replies.size()) {
     vote(std::nullopt);
@@ -187,7 +187,7 @@ void Exchange::watch_progress() {
 // The best mean rate since the start. Early on, before it has to wait for slower peers, a fast one
 // shows what it can do. Unlike a rate over a short time, this one cannot be fooled by a burst.
 void Exchange::measure() {
-  if (lane_ != Lane::kBulk) return;
+  if (!measuring_) return;
   const Transport::Counters bulk = calls_.wires().bulk_traffic();
   const double seconds = std::chrono::duration<double>(self_.now() - begun_).count();
   const auto note = [seconds](double& best, std::uint64_t bytes) {

@@ -5,6 +5,7 @@
 #include "swarm/lobby.h"
 #include "swarm/plan.h"
 #include "swarm/reducer.h"
+#include "swarm/window.h"
 
 namespace thinwire::p2p {
 
@@ -41,7 +42,8 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
 
   void pump();
   void send(std::size_t owner, std::uint32_t number);
-  void on_reply(std::size_t owner, std::uint32_t number, const ReplyTo<Reduce>& reply);
+  void on_reply(std::size_t owner, std::uint32_t number, Duration sent,
+                const ReplyTo<Reduce>& reply);
   void on_verdict(const ReplyTo<Open>& reply);
   void vote(const std::optional<std::string>& objection);
   void conclude();
@@ -57,9 +59,11 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   Streams streams_;
   std::function<void(Result)> done_;  // Empty once it has ended.
 
+  const bool measuring_ = std::ranges::any_of(party_.members, &Member::unmeasured);
   std::uint32_t place_ = 0;
   Lane lane_ = Lane::kControl;
   std::map<std::size_t, Queue> queues_;  // By owner.
+  Window window_{measuring_};
   std::set<std::size_t> witnesses_;
   bool pumping_ = false;
   bool voted_ = false;

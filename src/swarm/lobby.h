@@ -7,7 +7,9 @@
 namespace thinwire::p2p {
 
 struct Member {
-  auto fields() { return std::tie(contact, bandwidth, auxiliary, weight, finite, note); }
+  auto fields() {
+    return std::tie(contact, bandwidth, auxiliary, weight, finite, unmeasured, note);
+  }
 
   bool can_reduce() const { return contact.direct() && bandwidth.bytes_per_second != 0.0; }
 
@@ -16,6 +18,7 @@ struct Member {
   bool auxiliary = false;
   double weight = 0;
   bool finite = true;
+  bool unmeasured = false;  ///< It asks for a round in which bandwidths show.
   std::string note;
 };
 

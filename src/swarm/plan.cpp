@@ -115,7 +115,7 @@ void Plan::cut(std::size_t position, const TensorView& input, const TensorView& 
                const Codec& reply_codec, std::size_t part_bytes) {
   const std::size_t count = input.count();
   if (count == 0) return;
-  // The parts of "lowrank" are matrices, and so have whole rows.
+  // The parts of "lowrank" are matrices, so they have whole rows, and the more the better.
   codec = codec.with_columns(input.shape().empty() ? 1 : input.shape().back());
   if (codec.low_rank() != nullptr && codec.low_rank()->columns > kMaxPartValues) codec = Codec();
   codec = codec.for_matrix(count);
@@ -124,7 +124,9 @@ void Plan::cut(std::size_t position, const TensorView& input, const TensorView& 
   const double value_bytes =
       static_cast<double>(item_size(input.dtype())) * codec.ratio(input.dtype());
   const double fitting =
-      std::min<double>(static_cast<double>(part_bytes) / value_bytes, kMaxPartValues);
+      codec.low_rank() != nullptr
+          ? kMaxPartValues
+          : std::min<double>(static_cast<double>(part_bytes) / value_bytes, kMaxPartValues);
   const std::size_t part_size = std::max(static_cast<std::size_t>(fitting) / row * row, row);
   if (pieces_.size() + count / part_size > kMaxParts)
     throw std::invalid_argument("there are too many parts: raise part_bytes");

@@ -16,6 +16,8 @@ struct Standing {
 struct Bandwidth {
   auto fields() { return std::tie(bytes_per_second, measured); }
 
+  bool declared() const { return bytes_per_second && !measured; }
+
   std::optional<double> bytes_per_second;
   bool measured = false;
 };
@@ -45,6 +47,7 @@ class Roster {
 
   /// This peer's own. Follow a change that others should hear of soon by `announce`.
   Card card;
+  Duration measured_at{};  ///< Of the card's bandwidth.
 
   /// `done` is called once this peer is known.
   void start(std::function<void()> done);

@@ -49,17 +49,17 @@ std::optional<int> Wires::route(const Contact& to, Lane lane) {
   if (!to.direct()) lane = Lane::kControl;
   if (const auto found = peers_.find(to.id); found != peers_.end()) {
     const Peer& peer = found->second;
-    std::vector<int> own;
+    std::vector<int> bulk;
     for (const int number : peer.wires) {
       const Wire& wire = wires_.at(number);
       if (wire.lane != lane) continue;
       if (lane == Lane::kControl) return number;  // Always the oldest, which keeps the order.
-      if (wire.dialled) own.push_back(number);
+      bulk.push_back(number);
     }
     const auto load = [this](int number) { return wires_.at(number).awaited; };
     const int most = bulk_wires_.value_or(peer.round_trip > kLongLink ? kWiresOnLongLink : 1);
-    const auto best = std::ranges::min_element(own, {}, load);
-    if (best != own.end() && (load(*best) == 0 || std::ssize(own) >= most)) return *best;
+    const auto best = std::ranges::min_element(bulk, {}, load);
+    if (best != bulk.end() && (load(*best) == 0 || std::ssize(bulk) >= most)) return *best;
   }
   if (!to.direct()) return std::nullopt;
   return dial(to.address, to.id, lane);

@@ -159,7 +159,7 @@ def test_pair_run():
         ({"tensors": np.ones(5, np.float32)}, ["float32[4]", "float32[5]"]),
         ({"tensors": np.ones(4)}, ["float32[4]", "float64[4]"]),
         ({"codec": "int8"}, ["as none", "as int8"]),
-        ({"part_bytes": 8}, ["524288 bytes", " 8 bytes"]),
+        ({"part_bytes": 8}, ["65536 bytes", " 8 bytes"]),
         ({"reply": "difference"}, ["mean", "difference"]),
     ],
 )

@@ -41,7 +41,7 @@ struct RoundOptions {
   Duration timeout = std::chrono::seconds(60);
 
   /// Tensors travel in parts of about so many encoded bytes.
-  std::size_t part_bytes = std::size_t{512} << 10;
+  std::size_t part_bytes = std::size_t{64} << 10;
   /// Shown to the other members.
   std::string note;
   /// That of the caller's state. Only the greatest known goes ahead, and the others are `behind`.

@@ -119,7 +119,7 @@ class Swarm:
         min_group_size: int = 2,
         quorum: int | None = None,
         matchmaking_time: float = 5.0,
-        part_bytes: int = 2**19,
+        part_bytes: int = 2**16,
         note: bytes = b"",
         version: Version | None = None,
         async_op: bool = False,
