@@ -49,13 +49,6 @@ TensorView view_of(const Operand& residual, const TensorView& like) {
   return TensorView(residual.bytes, DType::kFloat32, like.shape()).at(like.place());
 }
 
-// Reductions take the first axis for a matrix's rows, and so does this.
-Codec fitted(const Codec& codec, const TensorView& x) {
-  const bool empty = x.shape().empty() || x.count() == 0;
-  const std::size_t columns = empty ? 1 : x.count() / x.shape().front();
-  return codec.without_feedback().with_columns(columns).for_matrix(x.count());
-}
-
 class Averaging {
  public:
   Averaging(const PlanContext& context, const Exchange& exchange)
@@ -274,6 +267,12 @@ class Averaging {
 };
 
 }  // namespace
+
+Codec fitted(const Codec& codec, const TensorView& x) {
+  const bool empty = x.shape().empty() || x.count() == 0;
+  const std::size_t columns = empty ? 1 : x.count() / x.shape().front();
+  return codec.without_feedback().with_columns(columns).for_matrix(x.count());
+}
 
 Item::Item(Part part, std::size_t position, const std::map<std::pair<int, int>, Policy>& edges)
     : request(part, position) {

@@ -8,6 +8,9 @@
 
 namespace thinwire::gossip {
 
+/// `codec` without its feedback, for all of `x`. As in reductions, the first axis gives the rows.
+Codec fitted(const Codec& codec, const TensorView& x);
+
 /// A part, with its codecs chosen.
 struct Item {
   /// Runs the policies, which are the caller's code: so not under any lock.

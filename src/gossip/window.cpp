@@ -6,6 +6,7 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "gossip/checks.h"
+#include "gossip/exchange.h"
 #include "gossip/window_state.h"
 #include "thinwire/gossip/gossip.h"
 
@@ -94,12 +95,8 @@ std::vector<WindowProtocol::Delivery> Window::State::deliveries(const TransferOp
 
   const auto choose = [&](const Policy& policy) {
     const Codec codec = policy.use({x.dtype(), x.shape(), settings.name}).for_dtype(x.dtype());
-    const bool matrix = !x.shape().empty() && x.count() > 0;
     // A window makes up for errors in its own way, and keeps no factors.
-    return Codec(codec.format_name())
-        .without_feedback()
-        .with_columns(matrix ? x.count() / x.shape().front() : 1)
-        .for_matrix(x.count());
+    return gossip::fitted(codec.format_name(), x);
   };
   const Codec usual_codec = choose(options.codec);
   std::vector<WindowProtocol::Delivery> all;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codec/gpu/memory.h"
+#include "collective/bodies.h"
 #include "core/bytes.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
@@ -14,21 +15,11 @@ namespace {
 constexpr std::string_view kMagic = "TWW";
 constexpr std::uint8_t kVersion = 1;
 
-void copy(const TensorView& to, const TensorView& from) { weighted_sum(to, {{from}}); }
-
 void clear(const TensorView& array) {
   if (array.place().on_host()) {
     std::fill_n(array.data(), array.size_bytes(), std::byte{0});
   } else {
     gpu::runtime().clear(array.data(), array.size_bytes(), array.place());
-  }
-}
-
-void decode_into(std::span<const std::byte> data, const TensorView& out) {
-  try {
-    decode(data, out);
-  } catch (const std::invalid_argument& error) {
-    throw DecodeError(cat("the values do not fit this window: ", error.what()));
   }
 }
 
@@ -56,7 +47,7 @@ WindowMemory::WindowMemory(TensorView x, const std::vector<int>& sources,
     : x_(std::move(x)), push_sum_(options.push_sum), seed_(seed) {
   for (const int source : sources) {
     const TensorView& slot = cell({Use::kSlot, source}).values.view();
-    if (!options.zero_init) copy(slot.at(x_.place()), x_);
+    if (!options.zero_init) copy_values(slot.at(x_.place()), x_);
   }
 }
 
@@ -89,9 +80,7 @@ std::map<int, std::uint64_t> WindowMemory::versions() const {
 }
 
 Buffer WindowMemory::encoded(const TensorView& values, const Codec& codec) {
-  const Buffer room = Buffer::of_size(encoded_size(values.dtype(), values.shape(), codec));
-  const std::uint64_t seed = random_word(seed_, draws_++);
-  return room.first(encode(here(values), codec, {room.data(), room.size()}, seed).size());
+  return thinwire::encoded(here(values), codec, random_word(seed_, draws_++));
 }
 
 // Nothing, if the values are not finite: those go whole, and stay out of the copy.

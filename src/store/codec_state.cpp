@@ -32,7 +32,7 @@ void read_record(std::span<const std::byte> record, const kv::Cuts& cuts, int ra
     if (piece >= cuts.pieces) reader.fail("it is for a larger value");
     const kv::Copy copy{{wide(cuts.dtype), cuts.shape_of(cuts.rows_of({piece, 1}).count), {}},
                         reader.get<std::uint64_t>()};
-    kv::decode_into(reader.get_bytes(reader.get<std::uint64_t>()), copy.values.view());
+    decode_into(reader.get_bytes(reader.get<std::uint64_t>()), copy.values.view());
     loaded.copies.pieces.emplace(piece, copy);
   }
 }
@@ -80,8 +80,7 @@ void ParameterStore::load_state_dict(const StateDict& state) {
   }
   std::map<std::string, Streams> streams;
   for (auto& [key, entry] : state_->entries) {
-    entry.priority_for(0);
-    require(entry.running.empty(), "wait for running operations before replacing their state");
+    require(entry.idle(), "wait for running operations before replacing their state");
     all[key].streams.seed = state.seed;
     streams.try_emplace(key, 0, state_->rank, *state_->options.workers)
         .first->second.load_state_dict(all[key].streams);

@@ -30,9 +30,13 @@ void Entry::settle() {
   undo = nullptr;
 }
 
-int Entry::priority_for(int wanted) {
+bool Entry::idle() {
   std::erase_if(running, [](const auto& call) { return call.first.done(); });
-  return running.empty() ? std::min(wanted, INT_MAX - 1) : std::min(wanted, running.back().second);
+  return running.empty();
+}
+
+int Entry::priority_for(int wanted) {
+  return std::min(wanted, idle() ? INT_MAX - 1 : running.back().second);
 }
 
 void Entry::check_like(const TensorView& x, const Shape& shape) const {

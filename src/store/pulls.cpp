@@ -52,7 +52,7 @@ void add_difference(kv::Copies& copies, std::size_t piece, const Message& answer
                     const TensorView& out, DType dtype) {
   const Buffer room = Service::allocate(out.count() * item_size(dtype));
   const TensorView difference(room.data(), dtype, out.shape());
-  kv::decode_into(answer.body.bytes(), difference);
+  decode_into(answer.body.bytes(), difference);
   if (answer.head.empty()) {  // They are the values themselves, which are not finite.
     copies.pieces.erase(piece);
     return copy_values(out, difference);
@@ -92,7 +92,7 @@ Future ParameterStore::pull_async(const StoreKey& key, const std::vector<TensorV
                             dtype = cuts.dtype](const Message& answer) {
       if (kv::is_plain(codec))
         return copy_values(out, kv::plain_view(answer.body.bytes(), dtype, out.shape()));
-      if (codec.exact()) return kv::decode_into(answer.body.bytes(), out);
+      if (codec.exact()) return decode_into(answer.body.bytes(), out);
       add_difference(*copies, piece, answer, out, wide(dtype));
     };
     if (in_step) return call.send({share.server, request_for(entry.key, tag, codec), on_answer});
@@ -100,8 +100,7 @@ Future ParameterStore::pull_async(const StoreKey& key, const std::vector<TensorV
       const auto copy = copies->pieces.find(piece);
       PullTag telling = tag;
       telling.copy = copy != copies->pieces.end() ? copy->second.differences : 0;
-      const Buffer body =
-          telling.copy != 0 ? kv::encoded(copy->second.values.view(), {}) : Buffer();
+      const Buffer body = telling.copy != 0 ? encoded(copy->second.values.view(), {}) : Buffer();
       client.send(number, {share.server, request_for(key, telling, codec, body), on_answer});
     });
   });

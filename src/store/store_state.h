@@ -21,6 +21,8 @@ struct Entry {
 
   /// Takes back what the last push did to codec state, if that is known to have come to nothing.
   void settle();
+  /// Drops the calls that have ended from `running`, and returns whether none is left.
+  bool idle();
   /// No higher than that of a call that it must not overtake.
   int priority_for(int wanted);
   void check_rows(std::span<const std::int64_t> rows) const;

@@ -66,19 +66,6 @@ Buffer body_of(std::span<const std::byte> bytes) {
   return body;
 }
 
-Buffer encoded(const TensorView& values, const Codec& codec, std::uint64_t seed) {
-  const Buffer room = Service::allocate(encoded_size(values.dtype(), values.shape(), codec));
-  return room.first(encode(values, codec, {room.data(), room.size()}, seed).size());
-}
-
-void decode_into(std::span<const std::byte> data, const TensorView& out) {
-  try {
-    decode(data, out);
-  } catch (const std::invalid_argument& error) {
-    throw DecodeError(cat("the values do not fit their key: ", error.what()));
-  }
-}
-
 void put_rows(ByteWriter& writer, const Cuts& cuts, Range sections, const Rows& rows,
               const Codec& codec, std::uint64_t seed, const TensorView* sent) {
   const std::size_t step = codec.exact() ? sections.count : 1;

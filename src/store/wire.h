@@ -2,6 +2,7 @@
 
 // What workers ask of servers. A head is a verb, a key and then what is listed here.
 
+#include "collective/bodies.h"
 #include "core/bytes.h"
 #include "store/placement.h"
 #include "store/rule.h"
@@ -100,9 +101,6 @@ Buffer plain_body(const TensorView& values, std::span<const std::byte> front = {
 TensorView plain_view(std::span<const std::byte> bytes, DType dtype, const Shape& shape);
 
 Buffer body_of(std::span<const std::byte> bytes);
-Buffer encoded(const TensorView& values, const Codec& codec, std::uint64_t seed = 0);
-/// As `decode`, but values that do not fit are a `DecodeError` too.
-void decode_into(std::span<const std::byte> data, const TensorView& out);
 
 /// Some rows of a value. `values` is a plain array on the host.
 struct Rows {

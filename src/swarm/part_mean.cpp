@@ -4,6 +4,7 @@
 
 #include "codec/envelope.h"
 #include "swarm/plan.h"
+#include "transport/service.h"
 
 namespace thinwire::p2p {
 
@@ -56,8 +57,8 @@ Buffer PartMean::difference(std::size_t term, const Codec& codec, std::uint64_t 
 }
 
 TensorView PartMean::scratch(DType dtype) {
-  return {memory_.emplace_back(allocate(count_of(shape_) * item_size(dtype))).data(), dtype,
-          shape_};
+  return {memory_.emplace_back(Service::allocate(count_of(shape_) * item_size(dtype))).data(),
+          dtype, shape_};
 }
 
 TensorView PartMean::sum(std::span<const Operand> inputs, int divisor, DType dtype) {

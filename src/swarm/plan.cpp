@@ -1,15 +1,15 @@
 #include "swarm/plan.h"
 
 #include <algorithm>
-#include <mutex>
 #include <set>
 #include <stdexcept>
 #include <utility>
 
 #include "codec/envelope.h"
-#include "codec/gpu/runtime.h"
+#include "codec/gpu/memory.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
+#include "transport/service.h"
 
 namespace thinwire::p2p {
 namespace {
@@ -34,12 +34,7 @@ TensorView slice(const TensorView& plain, std::size_t first, Shape shape) {
 Place library_place(Place callers) {
   if (callers.on_host()) return callers;
   gpu::runtime().synchronize(callers);
-  static std::mutex mutex;
-  static std::map<int, Place> places;
-  const std::lock_guard lock(mutex);
-  if (!places.contains(callers.device))
-    places[callers.device] = gpu::runtime().create_stream(callers.device);
-  return places[callers.device];
+  return gpu::housekeeping(callers.device);
 }
 
 void check_tensor(const Part& tensor, std::set<const std::byte*>& outputs) {
@@ -58,16 +53,6 @@ void check_tensor(const Part& tensor, std::set<const std::byte*>& outputs) {
 }
 
 }  // namespace
-
-Buffer allocate(std::size_t size) {
-  static const BufferPool& pool = *new BufferPool;
-  return pool.allocate(size);
-}
-
-Buffer encoded(const TensorView& values, const Codec& codec, std::uint64_t seed) {
-  const Buffer room = allocate(encoded_size(values.dtype(), values.shape(), codec));
-  return room.first(encode(values, codec, {room.data(), room.size()}, seed).size());
-}
 
 Plan::Plan(const std::vector<Part>& tensors, const RoundOptions& options) : alpha_(options.alpha) {
   std::set<const std::byte*> outputs;
@@ -148,7 +133,7 @@ Buffer Plan::encode(const Piece& piece, Streams& streams, std::uint64_t seed) co
   const TensorView& x = piece.input;
   if (!piece.codec.remembers()) return encoded(x, piece.codec, seed);
   const std::string stream = cat(names_[piece.place.tensor], " part ", piece.place.index);
-  const Buffer room = allocate(encoded_size(x.dtype(), x.shape(), piece.codec));
+  const Buffer room = Service::allocate(encoded_size(x.dtype(), x.shape(), piece.codec));
   return room.first(
       encode_next(x, piece.codec, {room.data(), room.size()}, streams, stream).size());
 }

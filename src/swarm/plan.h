@@ -1,6 +1,7 @@
 #pragma once
 
 #include "codec/arrays.h"
+#include "collective/bodies.h"
 #include "thinwire/collective/group.h"
 #include "thinwire/swarm/round.h"
 #include "thinwire/transport/buffer.h"
@@ -9,11 +10,6 @@ namespace thinwire::p2p {
 
 /// No part has more values, so that even as fp64 it fits one frame.
 inline constexpr std::size_t kMaxPartValues = std::size_t{1} << 20;
-
-/// From a pool for the whole process.
-Buffer allocate(std::size_t size);
-/// `codec` has no feedback.
-Buffer encoded(const TensorView& values, const Codec& codec, std::uint64_t seed = 0);
 
 /// The tensors of one call, cut into parts. It is made on the caller's thread, which hears of any
 /// mistake.

@@ -122,10 +122,11 @@ Swarm::Swarm(Uplink uplink, const SwarmOptions& options)
 
 Swarm::~Swarm() {
   if (!state_) return;
-  if (state_->process == ::getpid()) {
+  try {
     close();
-  } else {  // A forked child has no loop to wait for, or to end.
-    static_cast<void>(new auto(std::move(state_)));
+  } catch (const std::exception&) {
+    // In a forked child: the thread and the sockets are the parent's, and must be left alone.
+    [[maybe_unused]] const auto* leaked = new std::shared_ptr(std::move(state_));
   }
 }
 

@@ -25,7 +25,7 @@ struct Version {
   std::uint64_t step = 0;
   std::uint64_t lineage = 0;
 
-  auto operator<=>(const Version&) const = default;
+  auto operator<=>(const Version&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// How far a peer has come with one piece of shared work.
