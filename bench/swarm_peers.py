@@ -27,7 +27,8 @@ class Peer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | {"THINWIRE_SECRET": secret, "OMP_NUM_THREADS": "1"},
+            env=os.environ
+            | {"THINWIRE_SECRET": secret, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"},
         )
         self.host = hosts.address(index) if hosts else "127.0.0.1"
 

@@ -26,14 +26,7 @@ from thinwire.demo.model import ByteTransformer
 from thinwire.torch import CollaborativeOptimizer, DiLoCo
 
 CONTEXT, BATCH = 64, 8
-DILOCO = {
-    "sync_every": 64,
-    "fragments": 2,
-    "overlap": 1,
-    "codec": "eden4",
-    "outer_lr": 0.7,
-    "outer_momentum": 0.6,
-}
+DILOCO = {"sync_every": 64, "fragments": 2, "overlap": 1, "codec": "eden4"}
 
 
 class Task:
@@ -90,11 +83,11 @@ def be_a_peer() -> None:
         sent = interface_bytes_sent(Hosts.INTERFACE) - before
         return task.loss(), sent
 
-    def diloco(seed: int, steps: int, changes: dict[str, object]) -> tuple[float, int]:
+    def diloco(seed: int, steps: int, momentum: float) -> tuple[float, int]:
         task = Task(seed, steps)
         torch.manual_seed(2 * seed + dist.get_rank())
         before = interface_bytes_sent(Hosts.INTERFACE)
-        options: dict[str, Any] = DILOCO | changes | {"key": f"seed {seed}"}
+        options: dict[str, Any] = DILOCO | {"outer_momentum": momentum, "key": f"{seed} {momentum}"}
         with DiLoCo(
             task.optimizer, held["swarm"], scheduler=task.scheduler, **options
         ) as optimizer:
@@ -127,8 +120,8 @@ def be_a_peer() -> None:
     take_orders({it.__name__: it for it in (join, join_torch, ddp, diloco, collaborate)})
 
 
-def against_ddp(steps: int, seeds: int) -> None:
-    print(f"DiLoCo in a swarm of 2 against DDP, {steps} steps each: {DILOCO}")
+def against_ddp(steps: int, seeds: int, momentum: float) -> None:
+    print(f"DiLoCo in a swarm of 2 against DDP, {steps} steps each: {DILOCO}, momentum {momentum}")
     with peers_on(Hosts(2, 10**10), 2) as peers:
         for rank, peer in enumerate(peers):
             peer.order("join_torch", rank, peers[0].host)
@@ -138,7 +131,7 @@ def against_ddp(steps: int, seeds: int) -> None:
         gaps, savings = [], []
         for seed in range(seeds):
             [exact, full], _ = order_all(peers, "ddp", seed, steps)
-            [loss, sent], _ = order_all(peers, "diloco", seed, steps, {})
+            [loss, sent], _ = order_all(peers, "diloco", seed, steps, momentum)
             gaps.append(100 * (loss / exact - 1))
             savings.append(full / sent)
             print(
@@ -194,8 +187,9 @@ if __name__ == "__main__":
     else:
         parser = argparse.ArgumentParser(description=__doc__)
         parser.add_argument("--steps", type=int, default=4096)
-        parser.add_argument("--seeds", type=int, default=3)
-        parser.add_argument("--epochs", type=int, default=1000)
+        parser.add_argument("--seeds", type=int, default=2)
+        parser.add_argument("--momentum", type=float, default=0.6, help="the outer one")
+        parser.add_argument("--epochs", type=int, default=600)
         arguments = parser.parse_args()
-        against_ddp(arguments.steps, arguments.seeds)
+        against_ddp(arguments.steps, arguments.seeds, arguments.momentum)
         with_churn(arguments.epochs)

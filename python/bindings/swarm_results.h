@@ -63,7 +63,7 @@ inline nb::object result_of(const RoundReport& it) {
 }
 
 inline nb::object result_of(const Listing& it) {
-  const nb::dict values;
+  nb::dict values;
   for (const auto& [subkey, value] : it.values) values[text(subkey)] = bytes(value);
   return values;
 }

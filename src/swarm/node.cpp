@@ -32,14 +32,14 @@ void Node::join(std::function<void(PeerKind, const std::exception_ptr&)> joined)
   });
 }
 
-void Node::leave(std::function<void()> left) {
+void Node::leave(const std::function<void()>& left) {
   while (!running_.empty()) cancel(running_.begin()->first, "the swarm was closed");
   roster_.leave();
   calls_.wires().leave();
-  wait_until_gone(self_.now() + self_.beat, std::move(left));
+  wait_until_gone(self_.now() + self_.beat, left);
 }
 
-void Node::wait_until_gone(Duration deadline, std::function<void()> left) {
+void Node::wait_until_gone(Duration deadline, const std::function<void()>& left) {
   if (calls_.wires().empty() || self_.now() >= deadline) return left();
   self_.after(self_.tick / 20, [=, this] { wait_until_gone(deadline, left); });
 }
@@ -48,8 +48,9 @@ void Node::average(std::uint64_t number, std::shared_ptr<const Plan> plan, Round
                    Memory memory, Averaging::Done done) {
   const auto averaging = std::make_shared<Averaging>(
       self_, calls_, roster_, std::move(plan), std::move(options), std::move(memory),
-      [this, number, done = std::move(done)](RoundReport report, const auto&... rest) {
-        done(std::move(report), rest...);
+      [this, number, done = std::move(done)](RoundReport report, const Memory& after,
+                                             const std::exception_ptr& error) {
+        done(std::move(report), after, error);
         running_.erase(number);
       });
   running_[number] = [averaging](const std::string& why) { averaging->cancel(why); };
@@ -58,7 +59,8 @@ void Node::average(std::uint64_t number, std::shared_ptr<const Plan> plan, Round
 
 void Node::download(std::uint64_t number, const DownloadOptions& options,
                     std::function<void(Download, const std::exception_ptr&)> done) {
-  const auto finish = [=, this](Download result, const std::exception_ptr& error) {
+  const auto finish = [=, this, done = std::move(done)](Download result,
+                                                        const std::exception_ptr& error) {
     if (options.newer_than && !result.snapshot) release_rounds(options.key);
     done(std::move(result), error);
     running_.erase(number);

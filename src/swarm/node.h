@@ -15,7 +15,7 @@ class Node {
 
   void join(std::function<void(PeerKind, const std::exception_ptr&)> joined);
   /// `left` may destroy the node.
-  void leave(std::function<void()> left);
+  void leave(const std::function<void()>& left);
 
   /// The number is for `cancel`.
   void average(std::uint64_t number, std::shared_ptr<const Plan> plan, RoundOptions options,
@@ -35,7 +35,7 @@ class Node {
  private:
   void hold_rounds(const std::string& key, Duration limit);
   void release_rounds(const std::string& key);
-  void wait_until_gone(Duration deadline, std::function<void()> left);
+  void wait_until_gone(Duration deadline, const std::function<void()>& left);
 
   Self self_;
   Calls calls_;

@@ -31,7 +31,8 @@ constexpr Duration kHandshakeLimit = 30s;
 // IPv4 first, as that is what a listener takes of a name with both.
 std::vector<Tcp::endpoint> in_order(const Tcp::resolver::results_type& entries) {
   std::vector<Tcp::endpoint> found(entries.begin(), entries.end());
-  std::ranges::stable_partition(found, [](const auto& at) { return at.address().is_v4(); });
+  std::stable_partition(found.begin(), found.end(),
+                        [](const auto& at) { return at.address().is_v4(); });
   return found;
 }
 
