@@ -12,6 +12,7 @@ constexpr std::size_t kCostOfPart = 1024;
 // A round smaller than this is not worth connections of its own.
 constexpr std::size_t kSmallestBulk = std::size_t{64} << 10;
 constexpr std::size_t kFewestWitnesses = 3;
+constexpr int kLastResort = 10;
 constexpr std::uint64_t kEnoughToMeasure = std::uint64_t{2} << 20;
 
 }  // namespace
@@ -171,14 +172,17 @@ void Exchange::decline(Self& self, Calls& calls, const Party& party) {
   }
 }
 
-// Once it has voted, the limits of those still at work bound its wait.
+// Once it has voted, it cannot see the others' progress, and giving up would leave it at odds with
+// them. Their own limits should end its wait long before its last resort.
 void Exchange::watch_progress() {
-  if (!done_ || voted_) return;
+  if (!done_) return;
+  const Duration limit =
+      voted_ ? kLastResort * std::max(options_.timeout, self_.patience) : options_.timeout;
   const Transport::Counters bulk = calls_.wires().bulk_traffic();
   const std::uint64_t odometer = bulk.sent + bulk.received;
   if (odometer - std::exchange(odometer_, odometer) > kCostOfPart) last_progress_ = self_.now();
-  if (self_.now() - last_progress_ >= options_.timeout)
-    return fail(cat("nothing moved for ", describe(options_.timeout)));
+  if (self_.now() - last_progress_ >= limit)
+    return fail(cat("nothing moved for ", describe(limit)));
   self_.after(self_.beat, [weak = weak_from_this()] {
     if (const auto exchange = weak.lock()) exchange->watch_progress();
   });

@@ -43,14 +43,9 @@ class Lobby::Review {
  private:
   // Those that are gone, that belong with another host, or that are behind.
   void turn_away() {
-    const auto usual_host = lobby_.roster_.host();
+    const auto host = lobby_.roster_.host();
     room_.waiters.remove_if([&](const Waiter& waiter) {
-      const Duration waited = now_ - waiter.arrived;
-      const bool listed = cards_.contains(waiter.id()) || waited < self_.beat;
-      const bool doubts = !waiter.join.lost.empty() && waited < self_.patience;
-      const auto host = doubts && usual_host && usual_host->id != self_.id()
-                            ? lobby_.roster_.host(waiter.join.lost)
-                            : usual_host;
+      const bool listed = cards_.contains(waiter.id()) || now_ - waiter.arrived < self_.beat;
       if (host && host->id != self_.id()) {
         waiter.respond({.host = host});
       } else if (!listed || lobby_.calls_.lost(waiter.id())) {
@@ -107,7 +102,8 @@ class Lobby::Review {
   void match(Waiters waiters) {
     const Join& first = waiters[0]->join;
     const std::vector<Id> missing = absent(first.version.has_value());
-    if (waiters.size() == 1 && waiters[0]->rival) {
+    const bool trains_alone = first.smallest == 1 && first.terms == room_.terms;
+    if (waiters.size() == 1 && waiters[0]->rival && !trains_alone) {
       if (missing.empty() || out_of_time(waiters, 1)) report_mismatch(*waiters[0]);
       return;
     }
@@ -229,6 +225,7 @@ class Lobby::Review {
       }
     }
     ++room_.groups;
+    room_.terms = group[0]->join.terms;
   }
 
   // Returns whether anyone can reduce.

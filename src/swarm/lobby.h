@@ -34,8 +34,7 @@ struct Party {
 struct Join {
   static constexpr Method kMethod = Method::kJoin;
   auto fields() {
-    return std::tie(key, member, terms, version, size, smallest, patience, limit, bits, partners,
-                    lost);
+    return std::tie(key, member, terms, version, size, smallest, patience, limit, bits, partners);
   }
 
   std::string key;
@@ -49,7 +48,6 @@ struct Join {
   /// Its places in its last groups, the latest in the lowest bits.
   std::optional<std::uint64_t> bits;
   std::vector<Id> partners;  ///< Those of a round that it is trying again.
-  std::vector<Id> lost;      ///< It is not to be sent to these, for a while.
 
   /// With none of these, the caller is behind.
   struct Answer {
@@ -97,6 +95,7 @@ class Lobby {
     std::map<Id, std::uint64_t> regulars;
     std::set<Id> excused;  // They have kept a group waiting in vain.
     std::uint64_t groups = 0;
+    std::string terms;  // Of the last.
     Duration used{};
     Duration held{};  // When it last waited for a download.
   };

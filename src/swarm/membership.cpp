@@ -3,20 +3,26 @@
 #include <algorithm>
 #include <utility>
 
+#include "transport/tcp/address.h"
+
 namespace thinwire::p2p {
 namespace {
 
 constexpr std::size_t kMostMissed = 32;
 constexpr Duration kLongestPause = std::chrono::seconds(30);
 
-// Asks a peer whether it can dial the caller.
+// Asks a peer whether it can dial the caller, if that has an address, and for its own.
 struct DialBack {
   static constexpr Method kMethod = Method::kDialBack;
-  using Answer = Nothing;
+  using Answer = std::string;
   auto fields() { return std::tie(caller); }
 
   Contact caller;
 };
+
+bool on_loopback(const std::string& address) {
+  return tcp::is_loopback(address.substr(0, address.rfind(':'))) || address.starts_with("[::1]");
+}
 
 }  // namespace
 
@@ -29,8 +35,10 @@ Membership::Membership(Self& self, Calls& calls, Directory& directory, Roster& r
       options_(std::move(options)),
       address_(std::move(address)) {
   calls.serve<DialBack>([this](const DialBack& asked, const Buffer&, const auto& respond) {
-    calls_.wires().probe(asked.caller.address, [=](const auto& peer, const std::string& why) {
-      peer == asked.caller.id ? respond({}) : respond.refuse(peer ? "another peer is there" : why);
+    if (asked.caller.address.empty()) return respond(address_);
+    calls_.wires().probe(asked.caller.address, [=, this](const auto& peer, const std::string& why) {
+      peer == asked.caller.id ? respond(address_)
+                              : respond.refuse(peer ? "another peer is there" : why);
     });
   });
   calls.when_lost([this](const Id& id, bool left) {
@@ -77,13 +85,19 @@ void Membership::on_no_answer() {
 
 void Membership::check_address(const Contact& entry) {
   admitted_ = true;
-  if (address_.empty()) return enter(entry, /*reachable=*/false);
   calls_.call(entry, DialBack{{self_.id(), address_}}, [=, this](const ReplyTo<DialBack>& reply) {
     if (reply.lost) {
       troubles_ = {{entry.address, *reply.failure}};
       return on_no_answer();
     }
-    if (!reply.failure || !options_.kind) return enter(entry, !reply.failure);
+    if (!reply.failure) {
+      // Loopback is of no use to the rest of a run that reaches beyond this machine.
+      const bool beyond = on_loopback(entry.address) && !on_loopback(reply.answer);
+      const bool hidden = beyond && !options_.listen && !options_.kind && on_loopback(address_);
+      return enter(Contact{entry.id, beyond ? reply.answer : entry.address},
+                   !address_.empty() && !hidden);
+    }
+    if (!options_.kind) return enter(entry, /*reachable=*/false);
     finish(std::make_exception_ptr(
         Error(cat(entry.name(), " cannot dial this peer at ", address_, " (", *reply.failure,
                   "). Announce an address that it can reach, or join as a client"))));

@@ -51,7 +51,9 @@ Buffer PartMean::encode(const Codec& codec, std::uint64_t seed) {
 Buffer PartMean::difference(std::size_t term, const Codec& codec, std::uint64_t seed) {
   std::array inputs{Operand::dense(*mean_), terms_.at(term)};
   inputs[1].weight = -1;
-  Buffer bytes = encoded(sum(inputs, 1, dtype_), codec, seed);
+  const TensorView values = sum(inputs, 1, dtype_);
+  if (!all_finite(values)) throw DecodeError("a difference overflows its dtype");
+  Buffer bytes = encoded(values, codec, seed);
   memory_.pop_back();
   return bytes;
 }

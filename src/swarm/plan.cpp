@@ -1,7 +1,7 @@
 #include "swarm/plan.h"
 
 #include <algorithm>
-#include <set>
+#include <map>
 #include <stdexcept>
 #include <utility>
 
@@ -37,7 +37,9 @@ Place library_place(Place callers) {
   return gpu::housekeeping(callers.device);
 }
 
-void check_tensor(const Part& tensor, std::set<const std::byte*>& outputs) {
+using Extents = std::map<std::intptr_t, std::intptr_t>;
+
+void check_tensor(const Part& tensor, Extents& outputs) {
   const TensorView& x = tensor.x;
   const TensorView& out = tensor.out ? *tensor.out : x;
   if (!is_floating(x.dtype()))
@@ -48,22 +50,30 @@ void check_tensor(const Part& tensor, std::set<const std::byte*>& outputs) {
     throw std::invalid_argument(
         cat("out must be a separate ", describe(x.dtype(), x.shape()), " on the same device"));
   }
-  if (out.count() > 0 && !outputs.insert(out.data()).second)
-    throw std::invalid_argument("a tensor is in the list twice");
+  if (out.count() == 0) return;
+  // Strided views may interleave, so only their first values are compared.
+  const auto first = reinterpret_cast<std::intptr_t>(out.data());
+  const std::intptr_t end = out.contiguous() ? out.extent().second : first + 1;
+  const auto next = outputs.lower_bound(end);
+  if (next != outputs.begin() && std::prev(next)->second > first)
+    throw std::invalid_argument("a tensor is in the list twice, or overlaps another");
+  outputs.emplace(first, end);
 }
 
 }  // namespace
 
 Plan::Plan(const std::vector<Part>& tensors, const RoundOptions& options) : alpha_(options.alpha) {
-  std::set<const std::byte*> outputs;
+  Extents outputs;
   std::vector<std::string> accounts;
   for (const Part& tensor : tensors) {
     check_tensor(tensor, outputs);
     const TensorView& x = tensor.x;
     const TensorInfo info{x.dtype(), x.shape(), tensor.key, names_.size(), tensor.role};
-    const Codec codec = tensor.codec.choose(info).for_dtype(x.dtype());
+    const Codec chosen = tensor.codec.choose(info).for_dtype(x.dtype());
+    // A difference leaves the error in the tensor, so feedback would send it twice.
+    const Codec codec = options.reply == ReplyMode::kMean ? chosen : chosen.without_feedback();
     const Codec reply = options.reply_codec ? options.reply_codec->choose(info).for_dtype(x.dtype())
-                                            : default_reply(codec);
+                                            : default_reply(chosen);
     if (codec.remembers() && options.key.empty())
       throw std::invalid_argument(
           cat("'", codec.name(), "' keeps state between calls: give a key"));
@@ -73,8 +83,9 @@ Plan::Plan(const std::vector<Part>& tensors, const RoundOptions& options) : alph
     if (codec.remembers() && std::ranges::count(names_, name) > 0)
       throw std::invalid_argument(cat("two tensors have the key '", name, "'"));
     names_.push_back(name);
-    accounts.push_back(cat(describe(x.dtype(), x.shape()), " as ", codec.name(),
-                           reply == default_reply(codec) ? "" : " and back as " + reply.name()));
+    accounts.push_back(cat(tensor.key, tensor.key.empty() ? "" : " ",
+                           describe(x.dtype(), x.shape()), " as ", codec.name(),
+                           reply == default_reply(chosen) ? "" : " and back as " + reply.name()));
 
     TensorView input = x.at(library_place(x.place()));
     TensorView output = tensor.out ? tensor.out->at(library_place(tensor.out->place())) : input;

@@ -24,6 +24,9 @@ Reducer::Reducer(Self& self, Calls& calls) : self_(self), calls_(calls) {
     count(vote);
     respond({});
   });
+  calls.when_lost([this](const Id& peer, bool left) {
+    if (!left) unseat(peer);
+  });
 }
 
 Reducer::Round& Reducer::round(std::uint64_t id) {
@@ -67,6 +70,17 @@ void Reducer::seat(std::uint64_t id, Round& round, const std::vector<Sender>& se
       advance(id);
     };
     round.seats.push_back({.sender = sender, .watch = calls_.watch(sender.contact, on_lost)});
+  }
+}
+
+// It may be back at once, and so pass any watch, but its vote has gone with its connection.
+void Reducer::unseat(const Id& peer) {
+  for (auto& [id, round] : rounds_) {
+    for (Seat& seat : round.seats) {
+      if (seat.sender.contact.id != peer || !seat.respond) continue;
+      seat.gone = true;
+      self_.soon([this, number = id] { advance(number); });
+    }
   }
 }
 

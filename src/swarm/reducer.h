@@ -89,6 +89,7 @@ class Reducer {
   Round* running(std::uint64_t id);
   void open(const Open& asked, const ResponderTo<Open>& respond);
   void seat(std::uint64_t id, Round& round, const std::vector<Sender>& senders);
+  void unseat(const Id& peer);
   void take(const Reduce& asked, Buffer body, const ResponderTo<Reduce>& respond);
   void count(const Vote& vote);
   void advance(std::uint64_t id);

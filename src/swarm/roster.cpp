@@ -92,12 +92,10 @@ std::vector<Card> Roster::alive(const std::vector<Record>& records, Duration sin
   return cards;
 }
 
-std::optional<Contact> Roster::host(const std::vector<Id>& lost) const {
-  std::vector<Contact> known = directory_.routing().nearest(key_, lost.size() + 1);
-  std::erase_if(known, [&](const Contact& peer) { return std::ranges::count(lost, peer.id) > 0; });
-  std::ranges::copy_if(keepers_, std::back_inserter(known), [&](const Contact& peer) {
-    return !calls_.lost(peer.id) && std::ranges::count(lost, peer.id) == 0;
-  });
+std::optional<Contact> Roster::host() const {
+  std::vector<Contact> known = directory_.routing().nearest(key_, 1);
+  std::ranges::copy_if(keepers_, std::back_inserter(known),
+                       [this](const Contact& peer) { return !calls_.lost(peer.id); });
   if (self_.contact.direct()) known.push_back(self_.contact);
   if (known.empty()) return std::nullopt;
   return std::ranges::min(known, {}, [this](const Contact& it) { return distance(it.id, key_); });

@@ -60,8 +60,8 @@ class Roster {
   std::vector<Card> last_read() const;
   std::vector<Card> held() const;
 
-  /// As far as this peer knows, if those in `lost` are left out.
-  std::optional<Contact> host(const std::vector<Id>& lost = {}) const;
+  /// As far as this peer knows.
+  std::optional<Contact> host() const;
 
  private:
   void renew(bool read, std::function<void()> done = {});

@@ -30,7 +30,6 @@ void Search::ask(const std::optional<Contact>& host) {
   }
   Join join = join_;
   join.member.contact = self_.contact;
-  join.lost = calls_.wires().just_lost();
   const Duration spent = self_.now() - begun_;
   join.limit = std::max(join.limit - spent, Duration());
   // A new host needs a moment for the others to follow, and longer if it is to wait for them all.
@@ -51,14 +50,16 @@ void Search::on_reply(const ReplyTo<Join>& reply) {
     trouble_ = *reply.failure;
     retry_later();
   } else if (reply.answer.host) {
-    ask(reply.answer.host);
+    // If it has just lost that one, the others are about to.
+    const auto lost_at = calls_.wires().lost_at(reply.answer.host->id);
+    lost_at&& self_.now() - *lost_at < self_.patience ? retry_later() : ask(reply.answer.host);
   } else {
     std::exchange(found_, {})(reply.answer);
   }
 }
 
 void Search::retry_later() {
-  self_.after(2 * self_.tick, [search = shared_from_this()] { search->start(); });
+  self_.after(self_.tick, [search = shared_from_this()] { search->start(); });
 }
 
 }  // namespace thinwire::p2p

@@ -73,7 +73,8 @@ void Wires::probe(const std::string& address, Found found) {
 
 int Wires::dial(const std::string& address, const std::optional<Id>& peer, Lane lane) {
   const int number = network_->dial(address);
-  wires_[number] = {.peer = peer, .lane = lane, .dialled = true, .used = self_.now()};
+  wires_[number] = {
+      .peer = peer, .lane = lane, .dialled = true, .opened = self_.now(), .used = self_.now()};
   if (peer) peers_[*peer].wires.insert(number);
   greet(number, peer, lane);
   return number;
@@ -151,7 +152,7 @@ void Wires::on_greeting(int number, const Frame& frame) {
 
   Peer& peer = peers_[greeting.from];
   if (wire.dialled) {  // TCP, TLS and the greeting take a round trip each.
-    const Duration round_trip = (self_.now() - wire.used) / 3;
+    const Duration round_trip = (self_.now() - wire.opened) / 3;
     peer.round_trip = std::min(peer.round_trip.value_or(round_trip), round_trip);
   } else if (greeting.bulk) {
     wire.lane = Lane::kBulk;
@@ -161,6 +162,13 @@ void Wires::on_greeting(int number, const Frame& frame) {
   wire.used = self_.now();
   peer.wires.insert(number);
   lost_.erase(greeting.from);
+  // One that was dialled during an outage would keep its calls until TCP's next, distant try.
+  for (const int other : std::set(peer.wires)) {
+    const Wire& stale = wires_.at(other);
+    const Duration due = self_.beat + 4 * peer.round_trip.value_or(Duration());
+    if (!stale.greeted && stale.lane == Lane::kControl && self_.now() - stale.opened > due)
+      cut(other, "dialling it took too long");
+  }
   if (const Found found = std::exchange(wire.found, {})) found(greeting.from, "");
 }
 
@@ -193,14 +201,6 @@ void Wires::mark_lost(const Id& peer, bool left) {
 std::optional<Duration> Wires::lost_at(const Id& peer) const {
   const auto found = lost_.find(peer);
   return found == lost_.end() ? std::nullopt : std::optional(found->second);
-}
-
-std::vector<Id> Wires::just_lost() const {
-  std::vector<Id> peers;
-  for (const auto& [peer, when] : lost_) {
-    if (self_.now() - when < self_.patience) peers.push_back(peer);
-  }
-  return peers;
 }
 
 void Wires::cut(int number, const std::string& why) {
@@ -236,7 +236,7 @@ void Wires::listen() {
 void Wires::sweep() {
   std::vector<int> unwanted;
   for (auto& [number, wire] : wires_) {
-    if (!wire.peer && self_.now() - wire.used > self_.patience) unwanted.push_back(number);
+    if (!wire.peer && self_.now() - wire.opened > self_.patience) unwanted.push_back(number);
     if (wire.peer && wire.awaited == 0 && self_.now() - wire.used > kIdleLimit) {
       transmit(number, kIdle, "");
       unwanted.push_back(number);

@@ -46,8 +46,6 @@ class Wires final : Transport::Receiver {
 
   /// When the peer was lost, unless it has been back since or that is long ago.
   std::optional<Duration> lost_at(const Id& peer) const;
-  /// Those that others may not have found out about yet.
-  std::vector<Id> just_lost() const;
   void lose(const Id& peer, const std::string& why);
 
   Transport::Counters traffic() const;
@@ -65,6 +63,7 @@ class Wires final : Transport::Receiver {
     bool dialled = false;
     bool greeted = false;
     Found found;
+    Duration opened{};
     Duration used{};
     int awaited = 0;
     int silent_ticks = 0;

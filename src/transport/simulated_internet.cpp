@@ -61,14 +61,20 @@ struct SimulatedInternet::World : std::enable_shared_from_this<World> {
     const auto to = hosts.find(address);
     ends.push_back({&from});
     ends.push_back({to == hosts.end() ? &nowhere : &to->second});
-    after(4 * latency(end), [=, this] {  // A round trip for TCP, and one for TLS.
+    connect(end, std::chrono::seconds(1));
+    return end;
+  }
+
+  // A round trip for TCP, and one for TLS. Like TCP, it tries again ever less often.
+  void connect(int end, Duration pause) {
+    after(4 * latency(end), [=, this] {
       const Host& target = *ends[end ^ 1].host;
-      if (!ends[end].open || target.model.behind_nat || !reachable(end)) return;
+      if (!ends[end].open || target.model.behind_nat) return;
+      if (!reachable(end)) return after(pause, [=, this] { connect(end, 2 * pause); });
       if (target.dead || target.receiver == nullptr) return report_closed(end, "it refused");
       ends[end].connected = ends[end ^ 1].connected = true;
       transmit(end);
     });
-    return end;
   }
 
   void transmit(int from) {

@@ -61,6 +61,33 @@ INSTANTIATE_TEST_SUITE_P(Each, SwarmFault,
                                          Fault{false, 20'000, false, 4},
                                          Fault{true, 20'000, false, 4}));
 
+TEST(SwarmFaults, LetAPeerThatWakesRejoinAtLittleCost) {
+  for (Duration moment = 0ms; moment < 400ms; moment += 3ms) {
+    SimulatedSwarm swarm(4, kLink, moment.count());
+    swarm.fill(10);
+    const std::size_t victim = moment / 3ms % 4;
+    swarm.loop->post_after(moment, [&] { swarm.freeze(victim); });
+    swarm.loop->post_after(moment + 4s, [&] { swarm.internet.move(swarm.hosts[victim], 0); });
+    auto rounds = swarm.start_all();
+    std::vector<Duration> begun(4, swarm.loop->now());
+    std::size_t members = 0;
+    for (const Duration end = swarm.loop->now() + 9s; swarm.loop->now() < end;
+         swarm.loop->run_for(50ms)) {
+      for (std::size_t peer = 0; peer < 4; ++peer) {
+        const bool awake = swarm.loop->now() > end - 5s + moment;
+        if (peer != victim) {
+          ASSERT_LT(swarm.seconds_since(begun[peer]), awake ? 1.5 : 4.2) << moment / 1ms;
+        }
+        if (!rounds[peer].future.done()) continue;
+        if (peer == victim) members = swarm.wait(rounds[peer]).members.size();
+        rounds[peer] = swarm.start(peer);
+        begun[peer] = swarm.loop->now();
+      }
+    }
+    ASSERT_EQ(members, 4) << moment / 1ms;
+  }
+}
+
 TEST(SwarmFaults, AdvanceFeedbackOnlyInTheRoundThatCounts) {
   std::vector<StateDict> states;
   for (const bool disturbed : {false, true}) {

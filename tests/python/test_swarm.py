@@ -50,6 +50,24 @@ def test_feedback_sends_everything_in_the_end(three, codec):
         three[0].average(xs[0], codec=codec)
 
 
+@pytest.mark.parametrize("codec", ["sign+ef", "topk:fraction=0.1", "lowrank:rank=4", "threshold2"])
+def test_differences_do_not_send_an_error_twice(three, codec):
+    xs = draws((40, 50))
+    mean, errors = np.mean(xs, 0), []
+    for _ in range(40):
+        average_all(three, xs, codec=codec, reply="difference", key=f"twice {codec}")
+        errors.append(squared_error(xs[0], mean))
+    assert max(errors) < 2 * errors[0]
+
+
+def test_a_difference_that_overflows_is_an_error(three):
+    def attempt(peer, sign):
+        with pytest.raises(tw.Error, match="overflows"):
+            peer.average(np.float16([sign * 60_000]), reply="difference")
+
+    together(attempt, three, [1, 1, -1])
+
+
 def test_codec_state_can_be_saved(three):
     def one_round():
         xs = draws(3000)
@@ -158,6 +176,7 @@ def test_pair_run():
     [
         ({"tensors": np.ones(5, np.float32)}, ["float32[4]", "float32[5]"]),
         ({"tensors": np.ones(4)}, ["float32[4]", "float64[4]"]),
+        ({"tensors": {"b": np.ones(4, np.float32)}}, ["[float32[4]", "[b float32[4]"]),
         ({"codec": "int8"}, ["as none", "as int8"]),
         ({"part_bytes": 8}, ["65536 bytes", " 8 bytes"]),
         ({"reply": "difference"}, ["mean", "difference"]),
@@ -197,6 +216,7 @@ def test_one_that_disagrees_does_not_stop_the_rest(three):
         ({"tensors": np.arange(4)}, ValueError, "floats"),
         ({"tensors": [None]}, TypeError, "None"),
         ({"tensors": [np.ones(2)] * 2}, ValueError, "twice"),
+        ({"tensors": [(whole := np.ones(9))[3:], whole[:4]]}, ValueError, "overlaps"),
         ({"tensors": np.broadcast_to(np.ones(1), 4)}, ValueError, "read-only"),
         ({"out": np.ones(5)}, ValueError, "out must"),
         ({"out": []}, ValueError, "out has 0"),

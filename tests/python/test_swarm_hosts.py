@@ -257,3 +257,30 @@ def test_the_example_in_several_terminals():
         ends = [lines_until(terminal, "epoch 60").split() for terminal in (second, third)]
         assert ends[0][4:] == ends[1][4:] == ["peers", "2,", "weights", ends[0][-1]]
         assert float(ends[0][3].rstrip(",")) < 3
+
+
+def beside_the_entry_point(rank, place):
+    with (
+        join(place, [], kind="auxiliary"),
+        tw.Swarm("test", SECRET, [f"127.0.0.1:{PORT}"]) as swarm,
+    ):
+        tell(swarm.kind)
+        swarm.offer_state(lambda: ("relayed", []))
+        report = swarm.average(x := np.full(100_000, 1.0), group_size=2)
+        tell((x[0], report.failures))
+        time.sleep(DEADLINE)
+
+
+def far_from_it(rank, place, entry):
+    enter(place)
+    with tw.Swarm("test", SECRET, [entry], kind="client") as swarm:
+        swarm.average(np.full(100_000, 3.0), group_size=2)
+        return swarm.download_state().metadata
+
+
+def test_a_peer_that_joins_over_loopback_does_not_announce_that_to_other_hosts():
+    with Internet(2, 100 * MEGABIT) as internet, Job(2) as job:
+        job.start(0, beside_the_entry_point, internet.place(0))
+        assert job.receive(0) == "client"
+        job.start(1, far_from_it, internet.place(1), internet.entry(0))
+        assert (job.receive(0), job.result(1)) == ((2, ()), "relayed")

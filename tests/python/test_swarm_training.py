@@ -342,7 +342,7 @@ def inner_steps(index, optimizer, model, steps):
     ("fragments", "overlap"), [([[0, 1, 2, 3]], 0), ([[0], [1, 2, 3]], 2), ([[0], [1], [2, 3]], 2)]
 )
 def test_diloco_follows_its_formulas(in_swarm, fragments, overlap):
-    options = {"fragments": len(fragments), "overlap": overlap}
+    options = {"fragments": len(fragments), "overlap": overlap, "outer_momentum": 0.9}
 
     def train(index, optimizer, model):
         result = inner_steps(index, optimizer, model, range(1, 26))
@@ -424,3 +424,123 @@ def test_mistakes():
         optimizer.optimizer.add_param_group({"params": [("new", nn.Parameter(torch.ones(1)))]})
         with pytest.raises(ValueError, match="cannot be added"):
             optimizer.step(batch_size=1)
+
+
+@pytest.mark.parametrize("make", [lambda *a, **k: collaborator(*a, batch_size=40, **k), diloco])
+def test_extra_tensors_stay_exact_and_keep_their_infinities(make):
+    def train(index, optimizer, model):
+        while optimizer.epoch < 1:
+            backward(model, batch(index))
+            optimizer.step()
+
+    with swarm_of(2) as peers:
+        models = [network(), network()]
+        extras = [torch.tensor([-torch.inf, 1e-6, 9.0] * 100) for _ in peers]
+        optimizers = [
+            make(peer, model, extra_tensors=[extra], codec="eden2", reply_codec="eden2")
+            for peer, model, extra in zip(peers, models, extras, strict=True)
+        ]
+        extras[1][2] = 5
+        together(train, range(2), optimizers, models)
+    assert not flat(models[0]).equal(flat(network()))
+    torch.testing.assert_close(
+        extras[0][:3], torch.tensor([-torch.inf, 1e-6, 7]), atol=0, rtol=1e-6
+    )
+
+
+def test_a_background_round_leaves_no_variance_negative():
+    with swarm_of(2) as peers:
+        variances = [torch.tensor([100.0]), torch.tensor([1.0])]
+        averagers = [
+            TrainingAverager(adam(network())[0], peer, extra_tensors=[variance])
+            for peer, variance in zip(peers, variances, strict=True)
+        ]
+        for averager in averagers:
+            averager.start()
+        variances[0].fill_(2)
+        together(TrainingAverager.finish, averagers)
+    assert variances[0] == 50.5
+
+
+def test_a_lossy_download_spares_the_statistics_and_is_repaired(caplog):
+    def train(optimizer, model, epochs):
+        while optimizer.epoch < epochs:
+            backward(model, batch(optimizer.epoch))
+            optimizer.step(batch_size=40)
+
+    options = {"state_codec": "eden4", "average_state_every": 3}
+    with swarm_of(2) as peers:
+        with pytest.raises(ValueError, match="average_state_every"):
+            collaborator(peers[0], network(), state_codec="fp16")
+        first = collaborator(peers[0], model := network(), **options)
+        train(first, model, 4)
+        peers[0].peers()
+        second = collaborator(peers[1], other := network(1), **options)
+        assert not flat(other).equal(flat(model))
+        together(train, [first, second], [model, other], [7, 7])
+    assert "hold different parameters" in caplog.text
+    assert flat(other).equal(flat(model))
+
+
+def test_peers_that_begin_with_other_settings_take_one_set():
+    with swarm_of(2) as peers:
+        models = [network(), network()]
+        inner = [
+            torch.optim.SGD(model.parameters(), lr)
+            for model, lr in zip(models, (0.1, 0.2), strict=True)
+        ]
+        optimizers = [
+            DiLoCo(*each, sync_every=1, outer_lr=lr)
+            for *each, lr in zip(inner, peers, (0.5, 1), strict=True)
+        ]
+        together(DiLoCo.synchronize, optimizers)
+    assert len({it.outer_optimizer.param_groups[0]["lr"] for it in optimizers}) == 1
+
+
+def test_a_newcomer_with_another_codec_does_not_stop_a_lone_trainer():
+    def step(optimizer, model):
+        backward(model, batch(0))
+        try:
+            return optimizer.step(batch_size=40)
+        except tw.MismatchError:
+            return "refused"
+
+    with swarm_of(2) as peers:
+        first = collaborator(peers[0], model := network())
+        assert step(first, model)
+        peers[0].peers()
+        odd = collaborator(peers[1], other := network(), codec="int8")
+        assert together(step, [first, odd], [model, other]) == [True, "refused"]
+
+
+def test_synchronize_waits_for_a_peer_that_is_still_training():
+    def train(index, optimizer, model):
+        for step in range(8):
+            threading.Event().wait(0.5 * index)
+            inner_steps(index, optimizer, model, [step])
+        optimizer.synchronize()
+        return optimizer.epoch
+
+    with swarm_of(2) as peers:
+        models = [network(), network()]
+        optimizers = [diloco(*each, sync_every=100) for each in zip(peers, models, strict=True)]
+        assert together(train, range(2), optimizers, models) == [1, 1]
+    assert flat(models[0]).equal(flat(models[1]))
+
+
+def test_diloco_counts_the_steps_that_a_scaler_skips():
+    def train(group, scaled):
+        model = network()
+        optimizer = DiLoCo(torch.optim.SGD(model.parameters(), 0.1), group, sync_every=3)
+        scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+        for step in range(6):
+            x, y = batch(10 * group.rank + step)
+            factor = (torch.inf if scaled else 0) if (group.rank, step) == (1, 1) else 1
+            optimizer.zero_grad()
+            scaler.scale(nn.functional.mse_loss(model(x), y) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return flat(model)
+
+    plain, scaled = (in_threads(2, lambda group, on=on: train(group, on)) for on in (False, True))
+    torch.testing.assert_close(scaled, plain)

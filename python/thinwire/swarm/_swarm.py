@@ -96,7 +96,9 @@ class Swarm:
         self.address = self._core.address if self.kind in ("full", "auxiliary") else None
         """For the ``peers`` of others. A client has none."""
         if kind is None and self.kind == "client":
-            _log.warning("nobody can dial %s, so this peer is a client", self._core.address)
+            _log.warning(
+                "not all of the run could dial %s, so this peer is a client", self._core.address
+            )
 
     def __repr__(self) -> str:
         where = f" at {self.address}" if self.address else ""

@@ -6,18 +6,19 @@ from typing import Any
 
 import torch
 
-from thinwire.policy import Policy, checked
+from thinwire.policy import Policy
 from thinwire.swarm import Progress, Round, RoundReport, Swarm, Version
 from thinwire.torch.swarm import _tensors, _trees
+from thinwire.torch.swarm._policies import only_for
 from thinwire.torch.swarm._tensors import Copies, Extras
 
 
 class TrainingAverager:
     """Averages parameters, gradients, named optimizer ``statistics`` and ``extra_tensors``.
 
-    Peers train on their own, and call ``step`` when they like. ``codec`` may be a policy, which
-    sees each tensor's role. ``state_codec`` is for what others download, and the other ``options``
-    are those of ``Swarm.average``.
+    Peers train on their own, and call ``step`` when they like. ``codec`` is for parameters and
+    gradients, and ``state_codec`` for the parameters that others download. A policy in their place
+    sees every tensor. The other ``options`` are those of ``Swarm.average``.
 
     Snapshots for others are taken on another thread, with ``lock`` held. Hold it around the
     optimizer's step, or a snapshot may have some tensors from before a step and some from after.
@@ -41,7 +42,8 @@ class TrainingAverager:
         self.lock = threading.RLock()
         self.steps = 0
         """How many rounds are in this peer's state."""
-        self._swarm, self._key, self._codec, self._options = swarm, key, checked(codec), options
+        self._swarm, self._key, self._options = swarm, key, options
+        self._codec = only_for(codec, "parameter", "gradient")
         self._parameters = _tensors.parameters_of(optimizer)
         self._extras = _tensors.extras_of(extra_tensors)
         self._averages_parameters, self._averages_gradients = parameters, gradients
@@ -49,7 +51,9 @@ class TrainingAverager:
         self._running: tuple[Round, Copies] | None = None
         _tensors.statistics_of(optimizer, self._statistics)
         self._report()
-        swarm.offer_state(self._state, key=key, codec=state_codec, lock=self.lock)
+        swarm.offer_state(
+            self._state, key=key, codec=only_for(state_codec, "parameter"), lock=self.lock
+        )
 
     def step(self, weight: float = 1.0) -> RoundReport:
         """One round. After an error, every tensor is as it was."""

@@ -11,8 +11,9 @@ from thinwire.policy import Policy
 from thinwire.swarm import Swarm
 from thinwire.torch.swarm import _tensors
 from thinwire.torch.swarm._lockstep import Lockstep
+from thinwire.torch.swarm._policies import for_updates, is_lossy
 from thinwire.torch.swarm._tensors import Copies, Extras, widened
-from thinwire.torch.swarm._wrapper import Running, Wrapper, for_updates
+from thinwire.torch.swarm._wrapper import Running, Wrapper
 
 
 class _Pace:
@@ -79,6 +80,10 @@ class CollaborativeOptimizer(Wrapper):
         ):
             if value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a positive number, not {value!r}")
+        if is_lossy(state_codec) and average_state_every is None:
+            raise ValueError(
+                "a lossy state_codec leaves a newcomer astray: add average_state_every"
+            )
         self._target, self._batch_size, self._max_norm = (
             target_batch_size,
             batch_size,
@@ -98,7 +103,12 @@ class CollaborativeOptimizer(Wrapper):
         self._pace = _Pace()
         options = {**options, "matchmaking_time": matchmaking_time}
         self._peers = Lockstep(
-            swarm, key, self._parameters.values(), self._share, self._take, options
+            swarm,
+            key,
+            self._held if local_updates else self._trained,
+            self._share,
+            self._take,
+            options,
         )
         self._peers.enter(state_codec)
 

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+from thinwire._errors import TimeoutError
 from thinwire._group import Group
 from thinwire.policy import Policy
 from thinwire.swarm import Swarm
 from thinwire.torch.swarm import _tensors
 from thinwire.torch.swarm._fixed import FixedGroup
 from thinwire.torch.swarm._lockstep import Lockstep
+from thinwire.torch.swarm._policies import for_updates, is_lossy
 from thinwire.torch.swarm._tensors import Copies, Extras, Named, widened
-from thinwire.torch.swarm._wrapper import Running, Wrapper, for_updates
+from thinwire.torch.swarm._wrapper import Running, Wrapper
 
 _GRACE = 2.0  # Seconds that a peer keeps others waiting before it cuts its steps short.
 
@@ -32,6 +34,9 @@ class DiLoCo(Wrapper):
     download through ``state_codec``, and the other ``options`` are those of ``Swarm.average``.
     """
 
+    # So that a GradScaler leaves it to us to skip a step, which must count all the same.
+    _step_supports_amp_scaling = True
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -39,7 +44,7 @@ class DiLoCo(Wrapper):
         *,
         sync_every: int = 100,
         outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
+        outer_momentum: float = 0.6,
         fragments: int = 1,
         overlap: int = 0,
         scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
@@ -57,6 +62,8 @@ class DiLoCo(Wrapper):
         self._interval, self._overlap = sync_every // fragments, operator.index(overlap)
         if not 0 <= overlap <= self._interval:
             raise ValueError(f"overlap goes from 0 to the {self._interval} steps between rounds")
+        if is_lossy(state_codec):
+            raise ValueError("a lossy state_codec would leave a newcomer astray for good")
         self._fragments = _cut(self._trained, fragments)
         self._codec = for_updates(codec)
 
@@ -77,9 +84,7 @@ class DiLoCo(Wrapper):
             _tensors.overwrite(self._common, self._trained)
         else:
             options = {"matchmaking_time": 15.0, **options}
-            self._peers = Lockstep(
-                peers, key, self._parameters.values(), self._share, self._take, options
-            )
+            self._peers = Lockstep(peers, key, self._common, self._share, self._take, options)
             self._peers.enter(state_codec)
 
     @property
@@ -92,7 +97,9 @@ class DiLoCo(Wrapper):
         self._check_parameters()
         before = self._peers.version
         with self._peers.lock:
-            self.optimizer.step()
+            if not getattr(self, "found_inf", False):
+                self._unscale()
+                self.optimizer.step()
             if self.scheduler is not None:
                 self.scheduler.step()
             self.steps += 1
@@ -107,11 +114,17 @@ class DiLoCo(Wrapper):
         return self._peers.version != before
 
     def synchronize(self) -> None:
-        """An outer step for every fragment, now. All peers call it, and then hold the same bits."""
+        """An outer step for every fragment. All peers call it, and then hold the same bits."""
         self.finish()
-        for _ in self._fragments:
-            self._start(moving=False)
-            self.finish()
+        done = 0
+        while done < len(
+            self._fragments
+        ):  # Rounds with peers that are still training do not count.
+            self._was_final = False
+            self._start(moving=False, final=True)
+            if not self.finish():
+                raise TimeoutError("found no group to synchronize with")
+            done = done + 1 if self._was_final else 0
 
     def state_dict(self) -> dict[str, Any]:
         """It first finishes a running round, so take the model's own state after this."""
@@ -138,6 +151,12 @@ class DiLoCo(Wrapper):
             _tensors.overwrite(self._common, state["common"])
             self.steps, self._since_start, *self._unsent = state["counts"]
 
+    def _unscale(self) -> None:
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            for parameter in self._trained.values():
+                if parameter.grad is not None:
+                    parameter.grad.div_(scale.to(parameter.device))
+
     def _turn(self) -> int:
         return self._peers.version.step % len(self._fragments)
 
@@ -149,7 +168,7 @@ class DiLoCo(Wrapper):
         return time.monotonic() - self._awaited_since >= _GRACE
 
     @torch.no_grad()
-    def _start(self, *, moving: bool) -> None:
+    def _start(self, *, moving: bool, final: bool = False) -> None:
         number = self._turn()
         fragment, steps = self._fragments[number], self._unsent[number]
         copies = Copies(moving=moving)
@@ -158,7 +177,9 @@ class DiLoCo(Wrapper):
         if number == len(self._fragments) - 1:
             copies.copy(self._extras, "unspecified")
         # In a swarm, a peer that is slow or new has taken fewer steps.
-        self._running = Running(self._peers.start(copies, steps, self._codec), copies, steps)
+        self._running = Running(
+            self._peers.start(copies, steps, self._codec, final=final), copies, steps
+        )
         self._unsent[number] = self._since_start = 0
         self._awaited_since = None
 

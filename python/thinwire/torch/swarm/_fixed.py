@@ -37,7 +37,7 @@ class FixedGroup:
 
     awaited = catch_up = behind
 
-    def start(self, copies: Copies, weight: float, codec: Policy) -> _Round:
+    def start(self, copies: Copies, weight: float, codec: Policy, *, final: bool = False) -> _Round:
         """All ranks have the same weight."""
         return _Round(
             [

@@ -1,6 +1,7 @@
 """One state that the peers of a swarm advance together, a round at a time."""
 
 import hashlib
+import json
 import logging
 import threading
 import time
@@ -14,7 +15,8 @@ from thinwire._errors import DecodeError, TimeoutError
 from thinwire.policy import Policy
 from thinwire.swarm import Progress, Round, RoundReport, Swarm, Version
 from thinwire.torch.swarm import _trees
-from thinwire.torch.swarm._tensors import Copies
+from thinwire.torch.swarm._policies import for_updates, only_for
+from thinwire.torch.swarm._tensors import Copies, Named
 
 _log = logging.getLogger("thinwire")
 
@@ -24,7 +26,8 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     known = ("min_group_size", "quorum", "matchmaking_time", "timeout", "reply_codec", "part_bytes")
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"unknown option {unknown[0]!r} (a round takes {', '.join(known)})")
-    return dict(options)
+    reply = options.get("reply_codec")
+    return {**options, "reply_codec": None if reply is None else for_updates(reply)}
 
 
 class Outcome(NamedTuple):
@@ -33,20 +36,23 @@ class Outcome(NamedTuple):
     usable: bool = False
     """Whether the tensors hold a mean. They do not if nobody had finite values and a weight."""
     behind: bool = False
+    final: bool = True
+    """Whether every member has said so."""
     report: RoundReport | None = None
 
 
 class Lockstep:
     """Peers with equal versions hold the same state, and one that is behind downloads it.
 
-    ``save`` and ``load`` give and take that state. Change it only with ``lock`` held.
+    ``save`` and ``load`` give and take that state. Change it only with ``lock`` held. ``common``
+    is the part of it that is watched for differences between peers.
     """
 
     def __init__(
         self,
         swarm: Swarm,
         key: str,
-        initial: Iterable[torch.Tensor],
+        common: Named,
         save: Callable[[], Mapping[str, Any]],
         load: Callable[[Mapping[str, Any]], None],
         options: Mapping[str, Any],
@@ -54,17 +60,24 @@ class Lockstep:
         if not isinstance(swarm, Swarm):
             raise TypeError(f"expected a thinwire.Swarm, not {type(swarm).__name__}")
         self.lock = threading.RLock()
-        self.version = Version(lineage=_fingerprint(initial))
+        self.version = Version()
+        self._common, self._warned = common, False
         self._swarm, self._key, self._save, self._load = swarm, key, save, load
         self._options = {"min_group_size": 1, **_checked(options)}
         self._since = time.monotonic()
         self._rate = 0.0
 
     def enter(self, state_codec: Policy) -> None:
-        _trees.flatten(self._save())  # What cannot be shared should fail now, and here.
+        # Peers that begin alike need no download, and of those that do not, one prevails.
+        outline, tensors, _ = _trees.flatten(self._save())
+        fingerprint = _digest(tensors.values(), json.dumps(outline))
+        self.version = Version(lineage=int.from_bytes(fingerprint, "little"))
         self.report(0)
         self._swarm.offer_state(
-            lambda: _trees.flatten(self._save()), key=self._key, codec=state_codec, lock=self.lock
+            lambda: _trees.flatten(self._save()),
+            key=self._key,
+            codec=only_for(state_codec, "parameter"),
+            lock=self.lock,
         )
         try:
             if self.behind():
@@ -108,18 +121,20 @@ class Lockstep:
         _log.info("caught up with round %d in %.1f s", download.version.step, download.time)
         return True
 
-    def start(self, copies: Copies, weight: float, codec: Policy) -> Round:
+    def start(self, copies: Copies, weight: float, codec: Policy, *, final: bool = False) -> Round:
+        """A ``final`` round does not hurry the others."""
         running: Round = self._swarm.average(
             copies.values,
             weight,
             codec,
             key=self._key,
             role=copies.roles,
+            note=bytes([final]) + _digest(_samples(self._common.values())),
             version=self.version,
             async_op=True,
             **self._options,
         )
-        self.report(weight, waiting=True)
+        self.report(weight, waiting=not final)
         return running
 
     def wait(self, running: Round) -> Outcome:
@@ -127,10 +142,21 @@ class Lockstep:
             report = running.wait()
         except TimeoutError as error:  # No group came together, which may well change.
             _log.warning("%s. Trying again after the next step", error)
+            self.report(0)
             return Outcome()
         if report.behind:
             return Outcome(behind=True)
-        return Outcome(report.version, report.weight > 0, report=report)
+        if self._swarm.id in report.left_out:
+            _log.warning("this peer's values are not finite, and were left out of a round")
+        notes = [member.note for member in report.members if not member.auxiliary]
+        if len({note[1:] for note in notes}) > 1 and not self._warned:
+            self._warned = True
+            _log.warning(
+                "peers that have seen the same rounds hold different parameters: their devices "
+                "round differently, a download was lossy, or something else has changed them"
+            )
+        final = all(note[:1] == bytes([True]) for note in notes)
+        return Outcome(report.version, report.weight > 0, final=final, report=report)
 
     def advance(self, version: Version) -> None:
         self.version, self._since = version, time.monotonic()
@@ -157,9 +183,14 @@ class Lockstep:
         ]
 
 
-def _fingerprint(tensors: Iterable[torch.Tensor]) -> int:
-    """Peers that begin alike need no download, and of those that do not, one prevails."""
-    digest = hashlib.sha256()
+def _samples(tensors: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
+    return (x.detach().flatten()[:: max(x.numel() // 64, 1)] for x in tensors)
+
+
+def _digest(tensors: Iterable[torch.Tensor], words: str = "") -> bytes:
+    digest = hashlib.sha256(words.encode())
     for x in tensors:
-        digest.update(x.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-    return int.from_bytes(digest.digest()[:8], "little")
+        digest.update(
+            x.new_empty(x.shape, device="cpu").copy_(x).view(-1).view(torch.uint8).numpy().data
+        )
+    return digest.digest()[:8]

@@ -114,30 +114,40 @@ class Copies:
         self._moving = moving
         self._sources: Named = {}
         self._snapshots: Named = {}
+        self._infinite: Named = {}
 
     def add(self, values: Named, role: Role) -> None:
         """Tensors that are the round's own already."""
         self.values |= values
         self.roles += [role] * len(values)
 
-    def follow(self, sources: Named) -> None:
-        """Tensors that ``write_back`` is to set."""
-        self._sources |= sources
+    def follow(self, parameters: Named) -> None:
+        """``write_back`` is to set these, and to keep how far they have moved meanwhile."""
+        self._sources |= parameters
         if self._moving:
-            self._snapshots |= {name: x.detach().clone() for name, x in sources.items()}
+            self._snapshots |= {name: x.detach().clone() for name, x in parameters.items()}
 
     def copy(self, sources: Named, role: Role) -> None:
+        """Only parameters keep their progress, as a variance could go negative by it."""
         sources = floating(sources)
-        self.add({name: widened(x) for name, x in sources.items()}, role)
-        self.follow(sources)
+        values = {name: widened(x) for name, x in sources.items()}
+        if role == "unspecified":  # A mask's infinities must not get the whole peer left out.
+            for name, x in values.items():
+                self._infinite[name] = x.isinf()
+                x.nan_to_num_(0, 0, 0)
+        self.add(values, role)
+        self._sources |= sources
+        if role == "parameter":
+            self.follow(sources)
 
     @torch.no_grad()
     def write_back(self, instead: Named | None = None) -> None:
-        """Each gets its mean, or its entry in ``instead``, plus how far it has moved meanwhile."""
+        """Each gets its mean, or its entry in ``instead``."""
         results = self.values | (instead or {})
         for name, x in self._sources.items():
-            if self._moving:
-                # So that a peer whose values were not finite recovers.
-                x.copy_(results[name] + (x - self._snapshots[name]).nan_to_num_(0, 0, 0))
-            else:
-                x.copy_(results[name])
+            result = results[name]
+            if name in self._snapshots:  # A peer whose values were not finite recovers.
+                result = result + (x - self._snapshots[name]).nan_to_num_(0, 0, 0)
+            if name in self._infinite:
+                result = x.where(self._infinite[name], result)
+            x.copy_(result)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from thinwire._errors import DecodeError
-from thinwire.policy import Policy, TensorInfo, checked
 from thinwire.swarm import RoundReport
 from thinwire.torch.swarm import _tensors
 from thinwire.torch.swarm._fixed import FixedGroup
@@ -34,6 +33,8 @@ class Wrapper(abc.ABC):
         scheduler: torch.optim.lr_scheduler.LRScheduler | None,
         extra_tensors: _tensors.Extras,
     ) -> None:
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise TypeError("a scheduler that goes by a metric would differ from peer to peer")
         self.optimizer, self.scheduler = optimizer, scheduler
         self.last_round: RoundReport | None = None
         """In a swarm, the report of the last round that this peer applied."""
@@ -41,6 +42,7 @@ class Wrapper(abc.ABC):
         self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._extras = _tensors.extras_of(extra_tensors)
         self._running: Running | None = None
+        self._was_final = False
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -66,7 +68,7 @@ class Wrapper(abc.ABC):
         with self._peers.lock, torch.no_grad():
             self._apply(running.copies, usable=outcome.usable)
             self._peers.advance(outcome.version)
-        self.last_round = outcome.report
+        self.last_round, self._was_final = outcome.report, outcome.final
         return True
 
     def close(self) -> None:
@@ -116,8 +118,11 @@ class Wrapper(abc.ABC):
         }
 
     def _check_parameters(self) -> None:
-        if sum(len(group["params"]) for group in self.param_groups) != len(self._parameters):
-            raise ValueError("parameters cannot be added to an optimizer that peers share")
+        flags = [p.requires_grad for group in self.param_groups for p in group["params"]]
+        if flags != [name in self._trained for name in self._parameters]:
+            raise ValueError(
+                "parameters cannot be added to, frozen or thawed in a shared optimizer"
+            )
 
     def _schedule(self) -> Any:
         return None if self.scheduler is None else self.scheduler.state_dict()
@@ -137,13 +142,3 @@ class Wrapper(abc.ABC):
             raise TypeError(f"expected what state_dict() returns, not {type(state).__name__}")
         if tuple(state.get("format", ())) != (name := type(self).__name__, _FORMAT):
             raise DecodeError(f"the state is not that of a {name}, in format version {_FORMAT}")
-
-
-def for_updates(codec: Policy, others: Policy = "none") -> Policy:
-    """What suits an update would ruin a variance, or a parameter's own value."""
-    codec, others = checked(codec), checked(others)
-
-    def policy(info: TensorInfo) -> Policy:
-        return codec if info.role == "gradient" else others
-
-    return policy
