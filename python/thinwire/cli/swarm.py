@@ -12,7 +12,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.live import Live
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 import thinwire as tw
@@ -151,7 +151,12 @@ def _table(swarm: tw.Swarm, traffic: _Traffic) -> Table:
     traffic.add(peers)
     count = f"{len(peers)} peer{'s' * (len(peers) != 1)}" if peers else "no peer answers"
     table = Table(
-        "Peer", "Kind", "Address", "Progress", title=Text(f"{swarm.run_name}: {count}"), box=None
+        "Peer",
+        "Kind",
+        Column("Address", no_wrap=True),
+        "Progress",
+        title=Text(f"{swarm.run_name}: {count}"),
+        box=None,
     )
     for heading in ("Rounds", "Sent", "Received"):
         table.add_column(heading, justify="right")
