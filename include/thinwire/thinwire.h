@@ -5,6 +5,7 @@
 #include "thinwire/codec/gpu.h"
 #include "thinwire/codec/hivemind.h"
 #include "thinwire/codec/instruction_set.h"
+#include "thinwire/collective/cost_model.h"
 #include "thinwire/collective/group.h"
 #include "thinwire/core/error.h"
 #include "thinwire/core/threads.h"

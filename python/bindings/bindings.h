@@ -36,6 +36,7 @@ DType dtype_named(std::string_view name);
 void bind_codec(nb::module_& module);
 void bind_hivemind(nb::module_& module);
 void bind_group(nb::module_& module);
+void bind_cost_model(nb::module_& module);
 void bind_joining(nb::module_& module);
 void bind_errands(nb::module_& module);
 void bind_topology(nb::module_& module);

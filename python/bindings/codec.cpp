@@ -27,6 +27,7 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("name", &Codec::name, "The canonical string.")
       .def_prop_ro("has_feedback", &Codec::has_feedback)
       .def_prop_ro("remembers", &Codec::remembers, "Whether one call's values affect the next's.")
+      .def_prop_ro("error_budget", &Codec::error_budget, "That of ``auto``, and otherwise None.")
       .def(
           "for_dtype",
           [](const Codec& codec, std::string_view dtype) {

@@ -82,6 +82,7 @@ void bind_joining(nb::module_& module) {
       .def_rw("address", &Rendezvous::address);
   module.def("has_mpi", has_mpi, "Whether this build has the engine 'mpi'.");
   module.def("launched_rank", [] { return Rendezvous::from_environment().rank; });
+  module.def("launched_size", [] { return Rendezvous::from_environment().size; });
   module.def("make_secret", make_secret, "A new secret of 64 hexadecimal digits.");
   module.def("find_secret", find_secret, "given"_a.none());
   module.def("host_id", host_id);

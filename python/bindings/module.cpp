@@ -46,6 +46,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   thinwire::python::bind_codec(module);
   thinwire::python::bind_hivemind(module);
   thinwire::python::bind_group(module);
+  thinwire::python::bind_cost_model(module);
   thinwire::python::bind_joining(module);
   thinwire::python::bind_errands(module);
   thinwire::python::bind_topology(module);

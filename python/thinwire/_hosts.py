@@ -30,7 +30,8 @@ def parse_rate(text: str) -> int:
     return rate
 
 
-def describe_rate(rate: int) -> str:
+def describe_rate(rate: float) -> str:
+    rate = float(f"{rate:.3g}")
     return f"{rate / 1e9:g} Gbit/s" if rate >= _UNITS["g"] else f"{rate / 1e6:g} Mbit/s"
 
 
@@ -44,11 +45,11 @@ def interface_bytes_sent(interface: str) -> int:
 
 
 class Hosts:
-    """``count`` hosts, each link capped both ways at ``rate`` bits per second."""
+    """``count`` hosts, each link capped both ways at ``rate`` bits per second, or not at all."""
 
     INTERFACE = "eth0"
 
-    def __init__(self, count: int, rate: int) -> None:
+    def __init__(self, count: int, rate: int | None) -> None:
         if count > _MOST_HOSTS:
             raise HostsUnavailableError(f"the limit is {_MOST_HOSTS} hosts")
         self.count = count
@@ -61,7 +62,9 @@ class Hosts:
             self._configure(
                 self._switch, "ip", ["link add name hub type bridge", "link set hub up"]
             )
-            self._hosts = [self._add_host(index, rate) for index in range(count)]
+            self._hosts = [self._add_host(index) for index in range(count)]
+            if rate is not None:
+                self.cap(rate)
         except BaseException:
             self._holders.close()
             raise
@@ -69,9 +72,19 @@ class Hosts:
     def address(self, index: int) -> str:
         return f"10.77.0.{index + 1}"
 
-    def command(self, index: int, command: Sequence[str]) -> list[str]:
-        """``command``, to be run on host ``index``. It keeps the process id that it starts with."""
-        return [*self._enter(self._hosts[index]), *command]
+    def command(self, index: int, command: Sequence[str], *, from_host: bool = False) -> list[str]:
+        """``command``, to be run on host ``index``. It keeps the process id that it starts with.
+
+        ``from_host`` is for a caller that is itself on one of the hosts.
+        """
+        return [*self._enter(self._hosts[index], from_host), *command]
+
+    def cap(self, rate: int) -> None:
+        """Sets the rate of every link, even while it is in use."""
+        for index, host in enumerate(self._hosts):
+            for namespace, device in ((self._switch, f"port{index}"), (host, self.INTERFACE)):
+                cap = f"qdisc replace dev {device} root tbf rate {rate}bit burst 256kb latency 50ms"
+                self._configure(namespace, "tc", [cap])
 
     def __enter__(self) -> "Hosts":
         return self
@@ -79,16 +92,13 @@ class Hosts:
     def __exit__(self, *_: object) -> None:
         self._holders.close()
 
-    def _add_host(self, index: int, rate: int) -> int:
+    def _add_host(self, index: int) -> int:
         host = self._hold([*self._enter(self._switch), _tool("unshare"), "--net"])
         port, own = f"port{index}", self.INTERFACE
         cable = f"link add name {port} type veth peer name {own} netns {host}"
         self._configure(self._switch, "ip", [cable, f"link set {port} master hub up"])
         address = f"address add {self.address(index)}/24 dev {own}"
         self._configure(host, "ip", [address, f"link set {own} up", "link set lo up"])
-        for namespace, device in ((self._switch, port), (host, own)):
-            cap = f"qdisc add dev {device} root tbf rate {rate}bit burst 256kb latency 50ms"
-            self._configure(namespace, "tc", [cap])
         return host
 
     def _hold(self, unshare: Sequence[str]) -> int:
@@ -107,8 +117,8 @@ class Hosts:
             raise HostsUnavailableError(f"cannot make a network namespace ({answer})")
         return holder.pid
 
-    def _enter(self, holder: int) -> list[str]:
-        own_user = ["--user", "--preserve-credentials"] if self._as_user else []
+    def _enter(self, holder: int, inside: bool = False) -> list[str]:
+        own_user = ["--user", "--preserve-credentials"] if self._as_user and not inside else []
         return [_tool("nsenter"), f"--target={holder}", *own_user, "--net"]
 
     def _configure(self, holder: int, tool: str, lines: Sequence[str]) -> None:

@@ -67,6 +67,11 @@ def launch(
         return _supervise(job, events, ranks, keep_going)
 
 
+def threads_for(ranks: int) -> int:
+    """Each one's share of this machine."""
+    return max(1, len(os.sched_getaffinity(0)) // ranks)
+
+
 def _supervise(
     job: "_Job", events: "queue.SimpleQueue[tuple[int | None, int]]", ranks: int, keep_going: bool
 ) -> int:
@@ -163,7 +168,7 @@ def _job_environment(ranks: int, per_host: int, port: int, hosts: Hosts | None) 
         if not name.startswith(("TORCHELASTIC_", "THINWIRE_")) or name == "THINWIRE_TRACE"
     }
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
+        "OMP_NUM_THREADS": str(threads_for(ranks)),
         "PYTHONUNBUFFERED": "1",
     }
     job = {

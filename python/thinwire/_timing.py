@@ -39,6 +39,7 @@ def take_turns(
     before: Callable[[], object] = lambda: None,
     warm_up: int = 2,
     bytes_sent: Callable[[], int] = lambda: 0,
+    after_round: Callable[[], object] = lambda: None,
 ) -> dict[str, Sample]:
     """Times each contender once per round, so that all see the same state of the machine."""
     samples = {name: Sample([], []) for name in contenders}
@@ -52,4 +53,5 @@ def take_turns(
             if round_number >= warm_up:
                 samples[name].seconds.append(seconds)
                 samples[name].sent.append(bytes_sent() - sent)
+        after_round()
     return samples

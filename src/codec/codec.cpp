@@ -48,6 +48,22 @@ Term low_rank_term(const LowRankOptions& options) {
       .with("factors", options.factors, options.quantized());
 }
 
+// It admits eden2 where values are coded once, and eden3 where their sum is coded again. In the
+// runs of docs/auto.md, those keep the loss within 1%, and the next codec down does not.
+constexpr float kDefaultErrorBudget = 0.15F;
+
+float parse_error_budget(const Options& options) {
+  const auto fits = [](float error) { return error >= 0; };
+  return options.number("error", "0 or more", fits).value_or(kDefaultErrorBudget);
+}
+
+// The choice that is safe without knowing the link or the model.
+FormatPtr make_undecided(const Options& options) {
+  constexpr float kErrorOfInt8Twice = 1e-4F;
+  if (parse_error_budget(options) < kErrorOfInt8Twice) return nullptr;
+  return make_int(8, Options("int8", {}));
+}
+
 const std::vector<Registration>& registry() {
   const auto exact = [](const Options&) { return FormatPtr(); };
   static const std::vector<std::string> int_options{"block", "mode", "grid", "rounding"};
@@ -74,8 +90,7 @@ const std::vector<Registration>& registry() {
        {"rank", "columns", "factors", "warm_start", "feedback", "warmup"},
        make_factors,
        Residual::kImplied},
-      // The choice that is safe without knowing the link or the model.
-      {"auto", {}, [](const Options& options) { return make_int(8, options); }},
+      {"auto", {"error"}, make_undecided},
   };
   return formats;
 }
@@ -114,10 +129,16 @@ Codec::Codec(std::string_view text) {
   packed_ = entry->name == "lossless";
   if (entry->name == "lowrank")
     low_rank_ = std::make_shared<LowRankOptions>(parse_low_rank(options));
+  if (entry->name == "auto") error_budget_ = parse_error_budget(options);
   implies_feedback_ = entry->residual == Residual::kImplied;
   if (implies_feedback_ && !options.either("feedback", "on", "off")) feedback_.emplace();
   if (plus == text.npos) return;
 
+  if (error_budget_) {
+    throw std::invalid_argument(
+        "auto picks among codecs that need no feedback: use 'auto' alone, or name one as in "
+        "'int4+ef'");
+  }
   if (low_rank_ && !feedback_) throw std::invalid_argument("choose either feedback=off or +ef");
   feedback_ = parse_feedback(text.substr(plus + 1));
   if (low_rank_ && feedback_->beta != 0) {
@@ -144,6 +165,8 @@ Codec::Codec(std::string_view text) {
 }
 
 std::string Codec::name() const {
+  if (error_budget_)
+    return Term("auto").with("error", *error_budget_, error_budget_ != kDefaultErrorBudget).text();
   std::string term = !low_rank_ ? format_name()
                                 : low_rank_term(*low_rank_)
                                       .with("warm_start", "off", !low_rank_->warm_start)

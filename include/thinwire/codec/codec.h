@@ -56,6 +56,9 @@ class Codec {
   bool packed() const { return packed_; }
   /// Null unless this is "lowrank", the one codec that does not work block by block.
   const LowRankOptions* low_rank() const { return low_rank_.get(); }
+  /// Only "auto" has one: the largest squared error that it may make, relative to the values'. It
+  /// leaves the choice to whoever can measure the link, and until then is "int8" if that fits.
+  std::optional<float> error_budget() const { return error_budget_; }
   bool randomized() const { return !exact() && format_->randomized(); }
   const std::optional<FeedbackOptions>& feedback() const { return feedback_; }
   bool has_feedback() const { return feedback_.has_value(); }
@@ -88,6 +91,7 @@ class Codec {
   bool packed_ = false;
   bool implies_feedback_ = false;
   std::optional<FeedbackOptions> feedback_;
+  std::optional<float> error_budget_;
 };
 
 /// Every NAME that a codec string may start with.

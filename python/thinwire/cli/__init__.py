@@ -1,6 +1,7 @@
 """The ``thinwire`` command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from thinwire import __version__
@@ -15,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for command in (run, serve, swarm, demo, codecs, topology, trace, bench):
         command.register(commands.add_parser)
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(bench.with_default_name(sys.argv[1:] if argv is None else argv))
     try:
         status: int = arguments.main(arguments)
     except KeyboardInterrupt:

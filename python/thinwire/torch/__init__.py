@@ -1,4 +1,4 @@
-"""The PyTorch front: ``thinwire.torch.compress(model, "eden2")``.
+"""The PyTorch front: ``thinwire.torch.compress(model)``.
 
 Importing it also adds the backend ``"thinwire"`` to ``torch.distributed``.
 """
@@ -6,6 +6,7 @@ Importing it also adds the backend ``"thinwire"`` to ``torch.distributed``.
 from thinwire.torch import decentralized
 from thinwire.torch._backend import lossy
 from thinwire.torch._compress import Compression, CompressionStats, compress
+from thinwire.torch._decision import Decision
 from thinwire.torch._embedding import StoreEmbedding
 from thinwire.torch._one_bit_adam import OneBitAdam
 from thinwire.torch._pipeline import PipelineCompression, PipelineStats, compress_pipeline
@@ -16,6 +17,7 @@ __all__ = [
     "CollaborativeOptimizer",
     "Compression",
     "CompressionStats",
+    "Decision",
     "DiLoCo",
     "OneBitAdam",
     "PipelineCompression",

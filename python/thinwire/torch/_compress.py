@@ -9,11 +9,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire import _join, _state
+from thinwire._arguments import as_codec
 from thinwire._core import Codec
 from thinwire._group import Group
 from thinwire.policy import Policy, checked
 from thinwire.torch import _fsdp
 from thinwire.torch._ddp import GradientExchange
+from thinwire.torch._decision import Decision
 from thinwire.torch._exchange import Exchange, check_scaler, is_small, parameters_of
 
 
@@ -34,7 +36,8 @@ class Compression:
     """What ``compress`` returns. The compression stays in force even if this is dropped."""
 
     def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+        assert exchange.tuner is not None
+        self._exchange, self._tuner = exchange, exchange.tuner
 
     @property
     def group(self) -> Group:
@@ -43,7 +46,27 @@ class Compression:
     @property
     def codecs(self) -> dict[str, Codec]:
         """The codec that each parameter's gradient had last, by name."""
-        return {p.name: p.gradient.codec for p in self._exchange.parameters}
+        return {p.name: p.gradient.codec for p in self._exchange.parameters} | self._tuner.used
+
+    @property
+    def decision(self) -> Decision | None:
+        """What ``auto`` chose last and why, or None before it has. Print it."""
+        return self._tuner.decision
+
+    def pin(self, codecs: Mapping[str, Codec | str] | None = None) -> dict[str, str]:
+        """Stop ``auto`` from measuring and choosing, and return its codecs by parameter name.
+
+        It keeps its latest choice, or takes ``codecs``: what an earlier ``pin`` returned. From then
+        on, no result depends on timing. Call it on every rank, between the same two steps.
+        """
+        pinned = self._tuner.pin(None if codecs is None else self._pinnable(codecs))
+        return {name: codec.name for name, codec in pinned.items()}
+
+    def _pinnable(self, codecs: Mapping[str, Codec | str]) -> dict[str, Codec]:
+        if not isinstance(codecs, Mapping):
+            raise TypeError(f"expected codecs by parameter name, not {type(codecs).__name__}")
+        self._exchange.check_names(codecs, "the pinned codecs are")
+        return {name: as_codec(codec) for name, codec in codecs.items()}
 
     def stats(self) -> CompressionStats:
         traffic = [group.stats() for group in self._exchange.groups]
@@ -61,11 +84,16 @@ class Compression:
 
         Without feedback, any rank's state serves all. With it, each rank saves its own.
         """
-        return _state.as_tensors(_state.pack(*self._exchange.settled_state().save()))
+        state = _state.as_tensors(_state.pack(*self._exchange.settled_state().save()))
+        return state if self._tuner.pinned is None else state | {"pinned": self.pin()}
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """As ``Group.load_state_dict``."""
+        """As ``Group.load_state_dict``. If ``auto`` was pinned then, it is again."""
+        pinned = state.get("pinned") if isinstance(state, Mapping) else None
+        codecs = None if pinned is None else self._pinnable(pinned)
         self._exchange.load(state, residuals)
+        if codecs is not None:
+            self._tuner.pin(codecs)
 
 
 def compress(
@@ -85,6 +113,9 @@ def compress(
     if there is one, so that residuals follow the loss scale. ``exact(name, parameter)`` picks the
     parameters to leave uncompressed: by default, those with fewer than two axes or fewer than 1024
     values, and with ``None``, none. A policy is asked about each of the others in every step.
+
+    ``"auto"`` measures the link and the steps, and gives each gradient the mildest codec that keeps
+    the link from holding training up. ``"auto:error=E"`` sets the squared error that it may make.
 
     On hosts with several ranks each, ``codec`` is for the hop between hosts and ``local_codec`` for
     the one inside them. ``weights`` is a codec for FSDP2's all-gather.

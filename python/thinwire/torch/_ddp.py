@@ -79,6 +79,7 @@ class GradientExchange(Exchange):
         self.gradients = {
             id(parameter.tensor): Gradient(parameter) for parameter in self.parameters
         }
+        self._tuner = self._tune(overlaps=True)
         self._process_group = ddp.process_group
         self._batches: list[list[Gradient]] | None = None
         self._step: Step | None = None
@@ -184,15 +185,12 @@ class GradientExchange(Exchange):
     def _finish(self, step: Step) -> None:
         """Waits here, on backward's own thread, so that errors and Ctrl-C reach the caller."""
         started = time.perf_counter()
-        try:
+        with self._or_abort():
             for operation in step.operations:
                 self.group._core.wait(operation)
             if self._batches is None:
                 self._batches = self._agree_on_batches(step)
-        except BaseException as error:
-            self.group._abort(error)
-            self._end_step(keep=False)
-            raise
+            self._tuner.end_step(started, time.perf_counter() - started)
         self.wait_seconds += time.perf_counter() - started
 
         for gradient, output in step.outputs.items():

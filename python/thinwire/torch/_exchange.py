@@ -1,5 +1,6 @@
 """What the DDP, FSDP and pipeline fronts have in common."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from thinwire import _core, _state
 from thinwire._core import Codec
 from thinwire._group import Group
 from thinwire.policy import Policy, TensorInfo, choose, use
+from thinwire.torch._auto import Tuner
 
 WEIGHT_SUFFIX = "#weight"
 """Tells the key of a weight's stream from that of its gradient."""
@@ -118,6 +120,8 @@ class Exchange:
         self.steps = 0
         self.gradient_bytes = 0
         self.wait_seconds = 0.0
+        self.tuner: Tuner | None = None
+        """Without one, ``auto`` stays undecided."""
         self._scaler = scaler
         self._before_step: _core.Mark | None = None
         self._loss_scale: float | None = None
@@ -127,11 +131,13 @@ class Exchange:
         """Codec state after the last whole step, even if an exception has cut a later one short."""
         return self._before_step or self.streams.mark()
 
+    def check_names(self, names: Iterable[str], what_is: str) -> None:
+        if unknown := sorted({*names} - {parameter.name for parameter in self.parameters}):
+            raise ValueError(f"{what_is} another model's: this one has no {unknown[0]!r}")
+
     def load(self, state: Mapping[str, Any], residuals: bool) -> None:
         seed, records = _state.unpack(state)
-        names = {key.removesuffix(WEIGHT_SUFFIX) for key in records}
-        if unknown := sorted(names - {parameter.name for parameter in self.parameters}):
-            raise ValueError(f"the state is another model's: this one has no {unknown[0]!r}")
+        self.check_names({key.removesuffix(WEIGHT_SUFFIX) for key in records}, "the state is")
         self.streams.load(seed, records, residuals)
 
     def _reduce(
@@ -152,16 +158,28 @@ class Exchange:
         return reduction(parts, op, None, local_codecs, self._loss_scale or 1.0, self.streams)
 
     def _codec_of(self, parameter: Parameter) -> Codec:
-        return parameter.gradient.renew()
+        asked, info = parameter.gradient.renew(), parameter.gradient.info
+        return self.tuner.resolve(parameter.name, info, asked) if self.tuner else asked
 
-    def _wait(self, future: _core.Future) -> None:
-        started = time.perf_counter()
+    def _tune(self, *, overlaps: bool) -> Tuner:
+        device = self.parameters[0].gradient.info.device if self.parameters else "cpu"
+        self.tuner = Tuner(self.group, device, overlaps=overlaps)
+        return self.tuner
+
+    @contextlib.contextmanager
+    def _or_abort(self) -> Iterator[None]:
+        """After any exception the ranks are out of step, so the others must not be left waiting."""
         try:
-            self.group._core.wait(future)
+            yield
         except BaseException as error:
             self.group._abort(error)
             self._end_step(keep=False)
             raise
+
+    def _wait(self, future: _core.Future) -> None:
+        started = time.perf_counter()
+        with self._or_abort():
+            self.group._core.wait(future)
         self.wait_seconds += time.perf_counter() - started
 
     def _has_residuals(self) -> bool:

@@ -7,6 +7,7 @@ own codec and residual, with no copy.
 
 import itertools
 import math
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -62,6 +63,8 @@ class ShardExchange(Exchange):
         weights: bool,
     ) -> None:
         super().__init__(parameters, group, scaler)
+        self._tuner = self._tune(overlaps=False)
+        self._waited_before_step = 0.0
         self._finite = True
         self._reduced: set[int] = set()
         """The modules that have been in this step."""
@@ -95,9 +98,7 @@ class ShardExchange(Exchange):
         reduction, factor = as_reduction(op)
         # FSDP does not say where a backward pass ends, but a module comes once in each.
         if id(members) in self._reduced or not self._reduced:
-            self._end_step(keep=True)
-            self._reduced, self._finite = set(), True
-            self.steps += 1
+            self._begin_step()
         self._reduced.add(id(members))
 
         rows = input_tensor.view(self.group.size, -1)
@@ -122,6 +123,15 @@ class ShardExchange(Exchange):
             self._finite = bool(self.group.all_reduce(finite, "min"))
         if not self._finite and self._before_step is not None:
             self.streams.rewind(self._before_step)
+
+    def _begin_step(self) -> None:
+        self._end_step(keep=True)
+        if self.steps > 0:
+            waited = self.wait_seconds - self._waited_before_step
+            with self._or_abort():
+                self._tuner.end_step(time.perf_counter(), waited)
+        self._reduced, self._finite, self._waited_before_step = set(), True, self.wait_seconds
+        self.steps += 1
 
     def settled_state(self) -> _core.Mark:
         return self.streams.mark()  # A step that has overflowed is undone as it goes.
@@ -152,7 +162,7 @@ class ShardExchange(Exchange):
         self._wait(among._core.all_gather(parts, streams=self.streams))
 
     def _codec_of(self, parameter: Parameter) -> Codec:
-        return _as_matrix(parameter.gradient.renew(), parameter)
+        return _as_matrix(super()._codec_of(parameter), parameter)
 
 
 _Members = list[tuple[Parameter, Any]]

@@ -1,0 +1,75 @@
+"""One rank of a benchmark. The first one reports, to its command or as lines of JSON."""
+
+import gc
+import importlib.util
+import json
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import thinwire as tw
+from thinwire.cli.bench.report import Event
+from thinwire.cli.bench.turns import Turns
+
+
+def measure(settings: dict[str, Any], tell: Callable[[Event], None], engine: str = "auto") -> None:
+    with tw.init(engine=engine) as group:
+        has_gloo = _everywhere(group, "torch")
+        has_mpi = _has_mpi(group)
+        if has_gloo:
+            _join_gloo(group)
+        turns = Turns(group, settings["rounds"], tell if group.rank == 0 else lambda _: None)
+        if settings["benchmark"] == "training":
+            from thinwire.cli.bench import training_rank
+
+            training_rank.measure(turns, settings["codecs"])
+        else:
+            from thinwire.cli.bench import collectives_rank
+
+            collectives_rank.measure(turns, settings, has_gloo, has_mpi)
+        if has_gloo:
+            gc.collect()  # Or a live model keeps Gloo's threads, which can crash at exit.
+            sys.modules["torch.distributed"].destroy_process_group()
+
+
+def _everywhere(group: tw.Group, module: str) -> bool:
+    return bool(group.all_reduce(np.array(importlib.util.find_spec(module) is not None), "min"))
+
+
+def _has_mpi(group: tw.Group) -> bool:
+    sizes = os.environ.get("OMPI_COMM_WORLD_SIZE"), os.environ.get("PMI_SIZE")
+    if str(group.size) not in sizes or not _everywhere(group, "mpi4py"):
+        return False
+    # It may have been built for another MPI than the launcher's, and then each rank is alone.
+    return bool(importlib.import_module("mpi4py.MPI").COMM_WORLD.size == group.size)
+
+
+def _join_gloo(group: tw.Group) -> None:
+    """Through our own group, as not every launcher tells PyTorch where to meet."""
+    import torch.distributed as dist
+
+    place = np.zeros(512, np.uint8)
+    if group.rank == 0:
+        named = os.environ.get("MASTER_ADDR", socket.gethostname())
+        host = named if any(group.hosts) else "127.0.0.1"
+        listener = socket.create_server((host if host == "127.0.0.1" else "", 0))
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host, port, group.size, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        text = f"{host} {port} ".encode()
+        place[: len(text)] = list(text)
+    host, number, _ = group.broadcast(place).tobytes().decode().split(" ")
+    if group.rank != 0:
+        store = dist.TCPStore(host, int(number), group.size)
+    dist.init_process_group("gloo", store=store, rank=group.rank, world_size=group.size)
+
+
+if __name__ == "__main__":
+    # Each host takes itself for a whole machine, and has only its share of this one.
+    tw.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    measure(json.loads(sys.argv[1]), lambda event: print(json.dumps(event), flush=True), "shm")
