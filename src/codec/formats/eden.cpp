@@ -19,12 +19,94 @@ using eden::kBlock;
 using eden::kBlockBytes;
 using eden::kSide;
 
-// A row of a block is one 256-bit vector, or two 128-bit ones. The loops over rows are unrolled, so
-// that every shift and index below is a constant.
-constexpr std::size_t kWidth = 2 * kLanes;
+// Unlike the other kernels these are bound by arithmetic, and so take vectors of any width: half a
+// row of a block, one row or two. The loops over rows are unrolled, so that every shift and index
+// below is a constant.
+constexpr hn::CappedTag<std::int16_t, 2 * kSide> kShorts;
+constexpr hn::RebindToUnsigned<decltype(kShorts)> kBitRows;
+constexpr hn::Repartition<std::uint8_t, decltype(kShorts)> kBytes;
+constexpr hn::Repartition<std::int32_t, decltype(kShorts)> kInts;
+constexpr hn::Repartition<float, decltype(kShorts)> kFloats;
+using Shorts = hn::Vec<decltype(kShorts)>;
+using BitRows = hn::Vec<decltype(kBitRows)>;
+using Ints = hn::Vec<decltype(kInts)>;
+using Floats = hn::Vec<decltype(kFloats)>;
+
+constexpr std::size_t kWidth = hn::MaxLanes(kShorts);
 constexpr std::size_t kVectors = kBlock / kWidth;
-constexpr hn::RebindToUnsigned<decltype(kI16)> kU16;
-using Block = I16[kVectors];
+using Block = Shorts[kVectors];
+
+#if HWY_MAX_BYTES > 32
+constexpr hn::Half<decltype(kBitRows)> kHalfRows;
+
+// A vector's upper half is the row after its lower half. So that one shift serves both, the upper
+// half's columns are kept moved down by one code.
+template <int kBits>
+HWY_INLINE BitRows load_words(const std::uint16_t* words, int w, std::size_t /*column*/) {
+  const auto own = hn::LoadU(kHalfRows, words + w * kSide);
+  auto moved = hn::ShiftRight<kBits>(own);
+  if (w + 1 < kBits) moved |= hn::ShiftLeft<16 - kBits>(hn::LoadU(kHalfRows, words + (w + 1) * kSide));
+  return hn::Combine(kBitRows, moved, own);
+}
+
+template <int kBits>
+HWY_INLINE void store_words(const BitRows (&words)[kBits], std::uint16_t* out) {
+  auto carry = hn::Zero(kHalfRows);
+  for (int w = 0; w < kBits; ++w) {
+    const auto moved = hn::UpperHalf(kHalfRows, words[w]);
+    const auto both = hn::LowerHalf(kHalfRows, words[w]) | hn::ShiftLeft<kBits>(moved) | carry;
+    hn::StoreU(both, kHalfRows, out + w * kSide);
+    carry = hn::ShiftRight<16 - kBits>(moved);
+  }
+}
+
+HWY_INLINE Shorts load_scaled(const float* x, float gain) {
+  const Floats bias = hn::Set(kFloats, kRoundingBias);
+  const auto nearest = [&](const float* at) HWY_ATTR {
+    const Floats biased = hn::LoadU(kFloats, at) * hn::Set(kFloats, gain) + bias;
+    return hn::BitCast(kInts, biased) - hn::BitCast(kInts, bias);
+  };
+  // x86 packs each 128-bit quarter on its own.
+  constexpr hn::Repartition<std::int64_t, decltype(kShorts)> kQuads;
+  alignas(64) static constexpr std::int64_t kInOrder[] = {0, 2, 4, 6, 1, 3, 5, 7};
+  const Shorts packed = hn::ReorderDemote2To(kShorts, nearest(x), nearest(x + kWidth / 2));
+  return hn::BitCast(kShorts, hn::TableLookupLanes(hn::BitCast(kQuads, packed),
+                                                   hn::SetTableIndices(kQuads, kInOrder)));
+}
+
+template <Write kWrite>
+HWY_INLINE void put_floats(Floats values, float* out) {
+  if constexpr (kWrite == Write::kStream) {
+    put<kWrite>(hn::LowerHalf(kF32, values), out);
+    put<kWrite>(hn::UpperHalf(kF32, values), out + kLanes);
+  } else {
+    hn::StoreU(kWrite == Write::kAdd ? hn::LoadU(kFloats, out) + values : values, kFloats, out);
+  }
+}
+#else
+template <int kBits>
+HWY_INLINE BitRows load_words(const std::uint16_t* words, int w, std::size_t column) {
+  return hn::LoadU(kBitRows, words + w * kSide + column);
+}
+
+template <int kBits>
+HWY_INLINE void store_words(const BitRows (&words)[kBits], std::uint16_t* out) {
+  for (int w = 0; w < kBits; ++w) hn::StoreU(words[w], kBitRows, out + w * kSide);
+}
+
+HWY_INLINE Shorts load_scaled(const float* x, float gain) {
+  return load_rounded(x, hn::Set(kF32, gain));
+}
+
+template <Write kWrite>
+HWY_INLINE void put_floats(Floats values, float* out) {
+  put<kWrite>(values, out);
+}
+#endif
+
+HWY_INLINE void prefetch_vector_ahead(const float* x) {
+  for (std::size_t i = 0; i < kWidth; i += 64 / sizeof(float)) prefetch_ahead(x + i);
+}
 
 HWY_INLINE float sum_of_squares(const float* x) {
   constexpr std::size_t kSums = eden::kPartialSums / kLanes;
@@ -49,22 +131,24 @@ HWY_INLINE bool all_zero(const float* x) {
 }
 
 // Applies the random signs of the values from number `i` on.
-HWY_INLINE I16 flip(I16 values, const eden::Signs& signs, std::size_t i) {
-  const I16 words = hn::BitCast(kI16, hn::LoadU(kU16, signs.data() + i % kSide));
-  const I16 mask = hn::ShiftRight<15>(hn::ShiftLeftSame(words, 15 - static_cast<int>(i / kSide)));
+HWY_INLINE Shorts flip(Shorts values, const eden::Signs& signs, std::size_t i) {
+  const Shorts words = hn::BitCast(kShorts, load_words<1>(signs.data(), 0, i % kSide));
+  const Shorts mask = hn::ShiftRight<15>(hn::ShiftLeftSame(words, 15 - static_cast<int>(i / kSide)));
   return (values ^ mask) - mask;
 }
 
 // A butterfly between the lanes of one vector. These come first, when no sum can saturate yet.
 template <std::size_t kStride>
-HWY_INLINE I16 butterfly(I16 values) {
+HWY_INLINE Shorts butterfly(Shorts values) {
   static constexpr auto kSign = [] {
     std::array<std::int16_t, kWidth> sign{};
     for (std::size_t i = 0; i < kWidth; ++i) sign[i] = (i & kStride) != 0 ? -1 : 1;
     return sign;
   }();
-  const I16 own = values * hn::LoadU(kI16, kSign.data());
-  if constexpr (kStride == 8) {
+  const Shorts own = values * hn::LoadU(kShorts, kSign.data());
+  if constexpr (kStride == 16) {
+    return hn::ConcatLowerUpper(kShorts, values, values) + own;
+  } else if constexpr (kStride == 8) {
     return hn::SwapAdjacentBlocks(values) + own;
   } else {
     static constexpr auto kPartner = [] {
@@ -72,13 +156,14 @@ HWY_INLINE I16 butterfly(I16 values) {
       for (std::size_t i = 0; i < 2 * kWidth; ++i) partner[i] = (i ^ (2 * kStride)) % 16;
       return partner;
     }();
-    return hn::TableLookupBytes(values, hn::BitCast(kI16, hn::LoadU(kU8, kPartner.data()))) + own;
+    return hn::TableLookupBytes(values, hn::BitCast(kShorts, hn::LoadU(kBytes, kPartner.data()))) + own;
   }
 }
 
-HWY_INLINE I16 hadamard_within(I16 values) {
+HWY_INLINE Shorts hadamard_within(Shorts values) {
   values = butterfly<4>(butterfly<2>(butterfly<1>(values)));
   if constexpr (kWidth > 8) values = butterfly<8>(values);
+  if constexpr (kWidth > 16) values = butterfly<16>(values);
   return values;
 }
 
@@ -88,7 +173,7 @@ HWY_INLINE void hadamard_across(Block& y) {
 #pragma GCC unroll 32
     for (std::size_t v = 0; v < kVectors; ++v) {
       if ((v & stride) != 0) continue;
-      const I16 first = y[v];
+      const Shorts first = y[v];
       y[v] = hn::SaturatedAdd(first, y[v + stride]);
       y[v + stride] = hn::SaturatedSub(first, y[v + stride]);
     }
@@ -99,54 +184,52 @@ HWY_INLINE void hadamard_across(Block& y) {
 template <int kBits>
 HWY_INLINE std::int32_t quantize(const Block& y, std::byte* out) {
   constexpr const eden::Quantizer& kQuantizer = eden::kQuantizers[kBits];
-  const I16 levels = hn::BitCast(kI16, hn::LoadDup128(kU8, kQuantizer.levels.data()));
-  I32 overlap = hn::Zero(kI32);
-  I32 overlap_rest = hn::Zero(kI32);
+  const Shorts levels = hn::BitCast(kShorts, hn::LoadDup128(kBytes, kQuantizer.levels.data()));
+  Ints overlap = hn::Zero(kInts);
+  Ints overlap_rest = hn::Zero(kInts);
   for (std::size_t column = 0; column < kSide; column += kWidth) {
-    hn::Vec<decltype(kU16)> words[kBits];
-    for (auto& word : words) word = hn::Zero(kU16);
+    BitRows words[kBits];
+    for (auto& word : words) word = hn::Zero(kBitRows);
 #pragma GCC unroll 16
-    for (std::size_t row = 0; row < kSide; ++row) {
-      const I16 value = y[(row * kSide + column) / kWidth];
-      const I16 size = hn::Max(value, hn::SaturatedSub(hn::Zero(kI16), value));
-      I16 level = hn::Zero(kI16);
+    for (std::size_t row = 0; row < kSide; row += ceil_div(kWidth, kSide)) {
+      const Shorts value = y[(row * kSide + column) / kWidth];
+      const Shorts size = hn::Max(value, hn::SaturatedSub(hn::Zero(kShorts), value));
+      Shorts level = hn::Zero(kShorts);
 #pragma GCC unroll 7
       for (std::size_t t = 0; t != eden::kThresholds<kBits>; ++t) {
-        level -= hn::VecFromMask(kI16, size > hn::Set(kI16, kQuantizer.thresholds[t]));
+        level -= hn::VecFromMask(kShorts, size > hn::Set(kShorts, kQuantizer.thresholds[t]));
       }
       // The high byte of each lane looks up entry 15, which is zero.
-      const I16 rounded = hn::TableLookupBytes(levels, level | hn::Set(kI16, 0x0f00));
-      overlap = hn::ReorderWidenMulAccumulate(kI32, size, rounded, overlap, overlap_rest);
+      const Shorts rounded = hn::TableLookupBytes(levels, level | hn::Set(kShorts, 0x0f00));
+      overlap = hn::ReorderWidenMulAccumulate(kInts, size, rounded, overlap, overlap_rest);
 
-      const auto code = hn::BitCast(kU16, level + level - hn::ShiftRight<15>(value));
+      const auto code = hn::BitCast(kBitRows, level + level - hn::ShiftRight<15>(value));
       const int bit = static_cast<int>(row) * kBits;
       words[bit / 16] |= hn::ShiftLeftSame(code, bit % 16);
       if (bit % 16 + kBits > 16) words[bit / 16 + 1] |= hn::ShiftRightSame(code, 16 - bit % 16);
     }
-    for (int w = 0; w < kBits; ++w) {
-      hn::StoreU(words[w], kU16, as<std::uint16_t>(out) + w * kSide + column);
-    }
+    store_words<kBits>(words, as<std::uint16_t>(out) + column);
   }
-  return hn::GetLane(hn::SumOfLanes(kI32, overlap + overlap_rest));
+  return hn::GetLane(hn::SumOfLanes(kInts, overlap + overlap_rest));
 }
 
 // The levels of the values from number `i` on.
 template <int kBits>
-HWY_INLINE I16 dequantize(const std::byte* in, std::size_t i) {
+HWY_INLINE Shorts dequantize(const std::byte* in, std::size_t i) {
   alignas(16) static constexpr auto kValues = [] {
     std::array<std::uint8_t, 16> values{};
     for (std::size_t code = 0; code < 16; ++code) values[code] = eden::value_of<kBits>(code);
     return values;
   }();
   const int bit = static_cast<int>(i / kSide) * kBits;
-  const std::uint16_t* word = as<std::uint16_t>(in) + bit / 16 * kSide + i % kSide;
-  auto code = hn::ShiftRightSame(hn::LoadU(kU16, word), bit % 16);
+  const auto* words = as<std::uint16_t>(in);
+  auto code = hn::ShiftRightSame(load_words<kBits>(words, bit / 16, i % kSide), bit % 16);
   if (bit % 16 + kBits > 16)
-    code |= hn::ShiftLeftSame(hn::LoadU(kU16, word + kSide), 16 - bit % 16);
+    code |= hn::ShiftLeftSame(load_words<kBits>(words, bit / 16 + 1, i % kSide), 16 - bit % 16);
   // The table repeats, so bits of the next codes do no harm. Looking up into the high byte lets one
   // shift extend the sign.
-  const I16 index = hn::BitCast(kI16, hn::ShiftLeft<8>(code & hn::Set(kU16, 0xf)));
-  const I16 table = hn::BitCast(kI16, hn::LoadDup128(kU8, kValues.data()));
+  const Shorts index = hn::BitCast(kShorts, hn::ShiftLeft<8>(code & hn::Set(kBitRows, 0xf)));
+  const Shorts table = hn::BitCast(kShorts, hn::LoadDup128(kBytes, kValues.data()));
   return hn::ShiftRight<8>(hn::TableLookupBytes(table, index));
 }
 
@@ -184,12 +267,11 @@ void encode(std::span<const float> values, Noise noise, std::byte* out) {
       }
       continue;
     }
-    const F32 gain = hn::Set(kF32, prelude.gain);
     Block y;
 #pragma GCC unroll 32
     for (std::size_t i = 0; i < kBlock; i += kWidth) {
-      prefetch_ahead(x + i);
-      y[i / kWidth] = hadamard_within(flip(load_rounded(x + i, gain), prelude.signs, i));
+      prefetch_vector_ahead(x + i);
+      y[i / kWidth] = hadamard_within(flip(load_scaled(x + i, prelude.gain), prelude.signs, i));
     }
     hadamard_across(y);
     store(out, eden::scale_for(prelude.norm, quantize<kBits>(y, out + sizeof(float))));
@@ -202,7 +284,7 @@ template <int kBits>
 struct Decoder {
   template <Write kWrite>
   static void run(std::span<float> out, const std::byte* in, Noise noise) {
-    constexpr hn::Half<decltype(kI16)> kHalf;
+    constexpr hn::Half<decltype(kShorts)> kHalf;
     const std::size_t done = out.size() / kBlock * kBlock;
     for (std::size_t at = 0; at < done; at += kBlock, in += kBlockBytes<kBits>) {
       const eden::Signs signs = eden::signs_of(noise.seed, (noise.first + at) / kBlock);
@@ -212,15 +294,15 @@ struct Decoder {
         y[i / kWidth] = hadamard_within(dequantize<kBits>(in + sizeof(float), i));
       }
       hadamard_across(y);
-      const F32 scale = hn::Set(kF32, load<float>(in));
+      const Floats scale = hn::Set(kFloats, load<float>(in));
 #pragma GCC unroll 32
       for (std::size_t i = 0; i < kBlock; i += kWidth) {
-        if constexpr (kWrite == Write::kSet) prefetch_ahead(&out[at + i]);
-        const I16 sums = flip(y[i / kWidth], signs, i);
-        const I32 low = hn::PromoteTo(kI32, hn::LowerHalf(kHalf, sums));
-        const I32 high = hn::PromoteTo(kI32, hn::UpperHalf(kHalf, sums));
-        put<kWrite>(hn::ConvertTo(kF32, low) * scale, &out[at + i]);
-        put<kWrite>(hn::ConvertTo(kF32, high) * scale, &out[at + i + kLanes]);
+        if constexpr (kWrite == Write::kSet) prefetch_vector_ahead(&out[at + i]);
+        const Shorts sums = flip(y[i / kWidth], signs, i);
+        const Ints low = hn::PromoteTo(kInts, hn::LowerHalf(kHalf, sums));
+        const Ints high = hn::PromoteTo(kInts, hn::UpperHalf(kHalf, sums));
+        put_floats<kWrite>(hn::ConvertTo(kFloats, low) * scale, &out[at + i]);
+        put_floats<kWrite>(hn::ConvertTo(kFloats, high) * scale, &out[at + i + kWidth / 2]);
       }
     }
     eden::decode<kBits>(in, {noise.seed, noise.first + done}, out.subspan(done), kWrite);
