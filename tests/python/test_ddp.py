@@ -263,6 +263,112 @@ def test_a_static_graph_that_accumulates_twice():
     in_processes(2, accumulating_twice)
 
 
+class Sharing(nn.Module):
+    """Autograd gives ``shift`` the very memory that ``first`` has yet to read."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(400, 400)
+        self.norm = nn.BatchNorm1d(400)
+        self.shift = nn.Parameter(torch.randn(400 * 400))
+        self.ignored = nn.Parameter(torch.ones(400))
+
+    def forward(self, x, wait=lambda _: None):
+        hidden = self.first(self.norm(x))
+        hidden.register_hook(wait)
+        return (NoGradient.apply(hidden, self.ignored) + self.shift.view(400, 400)).sin().sum()
+
+
+class NoGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, ignored: x + ignored)
+    backward = staticmethod(lambda ctx, gradient: (gradient, None))
+
+
+def beside_plain_ddp(rank, keep_grads):
+    model, plain = start(Sharing), start(Sharing)
+    handle, kept = thinwire.torch.compress(model, "none"), []
+    for step in range(5):
+        done = handle.group.stats()["operations"]
+
+        def wait(_, step=step, done=done):
+            eventually(lambda: step == 0 or handle.group.stats()["operations"] > done)
+
+        for one, arguments in ((model, (wait,)), (plain, ())):
+            loss = one(batch(step, rank, (400, 400)), *arguments)
+            one.zero_grad(set_to_none=not keep_grads)
+            loss.backward()
+        torch.testing.assert_close(gradients(model.module), gradients(plain.module))
+        assert fingerprint(model.state_dict()) == fingerprint(plain.state_dict())  # The buffers.
+        assert model.require_backward_grad_sync
+        kept.append((model.module.shift.grad, plain.module.shift.grad))
+    assert len({id(ours) for ours, _ in kept}) == (1 if keep_grads else 5)
+    for ours, theirs in kept:
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("keep_grads", [False, True])
+def test_steps_without_buckets_leave_what_plain_ddp_leaves(keep_grads):
+    in_processes(2, beside_plain_ddp, keep_grads)
+
+
+def counting_copies(rank, options):
+    model = start(**options)
+    thinwire.torch.compress(model, "eden2")
+    for step in range(3):
+        model.zero_grad()
+        with torch.profiler.profile() as profile:
+            plain_loss(model, step, rank).backward()
+    copies = sum("copy_bucket_to_grad" in event.name for event in profile.events())
+    return copies, fingerprint(gradients(model.module))
+
+
+def test_skipping_the_buckets_changes_no_bit():
+    (copies, direct), _ = in_processes(2, counting_copies, {})
+    (more, bucketed), _ = in_processes(2, counting_copies, {"find_unused_parameters": True})
+    assert (copies, more, direct) == (0, 9, bucketed)
+
+
+def breaking_the_rules_of_ddp(rank):
+    def settled():
+        model = start()
+        thinwire.torch.compress(model, "int8")
+        plain_loss(model, 0, rank).backward()
+        return model
+
+    model = settled()
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model(torch.ones(3))
+    assert model.require_backward_grad_sync
+    model(batch(1, rank), use_branch=False).backward()
+    with pytest.raises(RuntimeError, match=r"no gradient for branch\..*find_unused_parameters"):
+        plain_loss(model, 2, rank)
+
+    model = settled()
+    loss = model(batch(1, rank), use_branch=False)
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="twice in one step"):
+        loss.backward()
+
+
+def test_what_ddp_would_refuse_is_refused():
+    in_processes(2, breaking_the_rules_of_ddp)
+
+
+def compiled(rank):
+    model = start()
+    twin, wrapper = copy.deepcopy(model.module), torch.compile(model, backend="aot_eager")
+    thinwire.torch.compress(wrapper, "none")
+    for step in range(4):
+        model.zero_grad()
+        plain_loss(wrapper, step, rank).backward()
+        expected = mean_gradients(twin, lambda m, r, step=step: plain_loss(m, step, r))
+        torch.testing.assert_close(gradients(model.module), expected)
+
+
+def test_a_compiled_model():
+    in_processes(2, compiled)
+
+
 def with_no_sync(rank):
     model = start()
     twin = copy.deepcopy(model.module)
@@ -486,7 +592,7 @@ def mistakes(rank):
     with pytest.raises(TypeError, match=r"thinwire\.init"):
         thinwire.torch.compress(model, group=dist.group.WORLD)
     handle = thinwire.torch.compress(model, exact=lambda name, _: name != "shift")
-    assert [name for name, codec in handle.codecs.items() if codec.name == "int8"] == ["shift"]
+    assert [name for name, codec in handle.codecs.items() if codec.name == "auto"] == ["shift"]
     with pytest.raises(RuntimeError, match="once"):
         thinwire.torch.compress(model)
     with pytest.raises(ValueError, match="another model's"):
