@@ -49,7 +49,7 @@ Term low_rank_term(const LowRankOptions& options) {
 }
 
 // It admits eden2 where values are coded once, and eden3 where their sum is coded again. In the
-// runs of docs/auto.md, those keep the loss within 1%, and the next codec down does not.
+// runs of docs/performance.md, those keep the loss within 1%, and the next codec down does not.
 constexpr float kDefaultErrorBudget = 0.15F;
 
 float parse_error_budget(const Options& options) {

@@ -118,7 +118,7 @@ std::span<std::byte> encode(const TensorView& x, const Policy& codec, std::span<
     return encode_next(x, applied, out, streams);
   }
   // Feedback that a format implies is let through, as the first call of a stream.
-  if (applied.name() != applied.format_name()) {
+  if (applied.has_feedback() && applied.name() != applied.format_name()) {
     throw std::invalid_argument(
         cat("'", applied.name(), "' keeps a residual between calls: use an Encoder"));
   }

@@ -24,7 +24,8 @@ namespace thinwire::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// At most 256 bits: that already saturates memory, and leaves two widths to get right.
+// At most 256 bits: that already saturates memory, and leaves two widths to get right. Only EDEN,
+// which is bound by arithmetic, has wider vectors of its own.
 inline constexpr hn::CappedTag<float, 8> kF32;
 inline constexpr hn::CappedTag<std::int32_t, 8> kI32;
 inline constexpr hn::CappedTag<std::int16_t, 16> kI16;

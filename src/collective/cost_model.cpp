@@ -154,7 +154,8 @@ double CostModel::error(const Codec& candidate) const {
   const auto* rung = std::ranges::find(kLadder, candidate.name(), [](auto r) { return r.first; });
   if (rung == std::end(kLadder))
     throw std::invalid_argument("'" + candidate.name() + "' is not among the candidates of auto");
-  return rung->second * (ranks > 2 && !scatters ? 2 : 1);
+  // All values but the owner's are coded on the way there, and the sum on the way back.
+  return rung->second * (ranks > 2 && !scatters ? 2 - 1.0 / ranks : 1);
 }
 
 Forecast CostModel::forecast(std::span<const Load> loads) const {

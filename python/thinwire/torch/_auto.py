@@ -102,10 +102,10 @@ class Tuner:
         self._timings.append(Timing(max(time.perf_counter() - began - waited, 0), leads))
         due = self._watch is not None and self._watch.is_due(waited)
         if due or self._undecided or self._steps in _FIRST_REVIEWS:
-            self._review(sent)
+            self._review(sent, waited)
         self._resumed = time.perf_counter()
 
-    def _review(self, sent: dict[str, Sending]) -> None:
+    def _review(self, sent: dict[str, Sending], waited: float) -> None:
         started = time.perf_counter()
         self._undecided, self._watch = False, None
         if all(one.asked.error_budget is None for one in sent.values()):
@@ -114,10 +114,13 @@ class Tuner:
         values = sum(one.info.count for one in sent.values())
         model = self._gauge.measure(scatters=not self._overlaps, most_values=values)
         decision = self._decide(model, sent)
+        usual_wait = None
         if self.decision is None or decision.codecs != self.decision.codecs:
             _log.info("%s", decision)
-        self.decision = decision
-        self._watch = Watch(self._gauge, decision.step_seconds, time.perf_counter() - started)
+        else:
+            usual_wait = -self._gauge.largest([-waited])[0]
+        self.decision, spent = decision, time.perf_counter() - started
+        self._watch = Watch(self._gauge, decision.step_seconds, spent, usual_wait)
 
     def _decide(self, model: CostModel, sent: dict[str, Sending]) -> Decision:
         own = [statistics.median_low(timing.compute for timing in self._timings)]
@@ -163,13 +166,16 @@ class Watch:
     Its polls travel in the background, and each is read when the next is due.
     """
 
-    def __init__(self, gauge: Gauge, step_seconds: float, review_seconds: float) -> None:
+    def __init__(
+        self, gauge: Gauge, step_seconds: float, review_seconds: float, usual_wait: float | None
+    ) -> None:
+        """Without a ``usual_wait``, it is the shorter of the first two."""
         self._gauge = gauge
         self._step_seconds, self._review_seconds = step_seconds, review_seconds
         self._stride = max(1, round(_POLL_SECONDS / max(step_seconds, 1e-4)))
-        self._steps = 0
+        self._steps, self._age = 0, 0.0
         self._poll: Callable[[], list[float]] | None = None
-        self._usual: list[float] = []
+        self._usual = [] if usual_wait is None else [usual_wait] * 2
         self._surprises = 0
 
     def is_due(self, waited: float) -> bool:
@@ -179,8 +185,9 @@ class Watch:
         if self._poll is not None:
             negated_wait, review_seconds = self._poll()
             self._note(-negated_wait)
-            age = self._steps * max(self._step_seconds, -negated_wait) / review_seconds
-            if age > (_PATIENCE_IF_SURPRISED if self._surprises >= 2 else _PATIENCE):
+            self._age += self._stride * max(self._step_seconds, -negated_wait)
+            patience = _PATIENCE_IF_SURPRISED if self._surprises >= 2 else _PATIENCE
+            if self._age > patience * review_seconds:
                 return True
         # The shortest wait is the link's doing. Longer ones include waiting for a slow rank.
         self._poll = self._gauge.start_largest([-waited, self._review_seconds])

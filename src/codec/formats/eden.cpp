@@ -45,7 +45,8 @@ template <int kBits>
 HWY_INLINE BitRows load_words(const std::uint16_t* words, int w, std::size_t /*column*/) {
   const auto own = hn::LoadU(kHalfRows, words + w * kSide);
   auto moved = hn::ShiftRight<kBits>(own);
-  if (w + 1 < kBits) moved |= hn::ShiftLeft<16 - kBits>(hn::LoadU(kHalfRows, words + (w + 1) * kSide));
+  if (w + 1 < kBits)
+    moved |= hn::ShiftLeft<16 - kBits>(hn::LoadU(kHalfRows, words + (w + 1) * kSide));
   return hn::Combine(kBitRows, moved, own);
 }
 
@@ -133,7 +134,8 @@ HWY_INLINE bool all_zero(const float* x) {
 // Applies the random signs of the values from number `i` on.
 HWY_INLINE Shorts flip(Shorts values, const eden::Signs& signs, std::size_t i) {
   const Shorts words = hn::BitCast(kShorts, load_words<1>(signs.data(), 0, i % kSide));
-  const Shorts mask = hn::ShiftRight<15>(hn::ShiftLeftSame(words, 15 - static_cast<int>(i / kSide)));
+  const Shorts mask =
+      hn::ShiftRight<15>(hn::ShiftLeftSame(words, 15 - static_cast<int>(i / kSide)));
   return (values ^ mask) - mask;
 }
 
@@ -156,7 +158,8 @@ HWY_INLINE Shorts butterfly(Shorts values) {
       for (std::size_t i = 0; i < 2 * kWidth; ++i) partner[i] = (i ^ (2 * kStride)) % 16;
       return partner;
     }();
-    return hn::TableLookupBytes(values, hn::BitCast(kShorts, hn::LoadU(kBytes, kPartner.data()))) + own;
+    return hn::TableLookupBytes(values, hn::BitCast(kShorts, hn::LoadU(kBytes, kPartner.data()))) +
+           own;
   }
 }
 

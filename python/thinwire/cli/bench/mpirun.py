@@ -63,7 +63,7 @@ def _prefix(ranks: int, hosts: Hosts | None, folder: Path) -> list[str]:
     if hosts:
         command += ["--host", ",".join(map(hosts.address, range(ranks)))]
         options |= {
-            "plm_rsh_agent": _stand_in_for_ssh(hosts, folder),
+            "plm_rsh_agent": str(_stand_in_for_ssh(hosts, folder)),
             "plm_rsh_no_tree_spawn": 1,
             "orte_leave_session_attached": 1,  # Or its daemons would leave our process group.
         }

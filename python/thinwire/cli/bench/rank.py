@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import thinwire as tw
+from thinwire import _core
 from thinwire.cli.bench.report import Event
 from thinwire.cli.bench.turns import Turns
 
@@ -69,7 +70,14 @@ def _join_gloo(group: tw.Group) -> None:
     dist.init_process_group("gloo", store=store, rank=group.rank, world_size=group.size)
 
 
+def _take_share_of_machine() -> None:
+    """Real hosts would not run on each other's cores. Threads started from now on keep to ours."""
+    cores, threads = sorted(os.sched_getaffinity(0)), int(os.environ["OMP_NUM_THREADS"])
+    tw.set_num_threads(threads)
+    if threads * _core.launched_size() <= len(cores):
+        os.sched_setaffinity(0, cores[threads * _core.launched_rank() :][:threads])
+
+
 if __name__ == "__main__":
-    # Each host takes itself for a whole machine, and has only its share of this one.
-    tw.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    _take_share_of_machine()
     measure(json.loads(sys.argv[1]), lambda event: print(json.dumps(event), flush=True), "shm")

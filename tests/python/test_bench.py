@@ -1,0 +1,154 @@
+"""``thinwire bench``. Only what follows from a link's cap is asserted of its times."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from thinwire._hosts import Hosts, HostsUnavailableError
+from thinwire.cli import main
+from thinwire.cli.bench import collectives, training
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+PEERS = ["Gloo", "MPI"] if shutil.which("mpirun") else ["Gloo"]
+
+
+def bench(options, before=(), module=(sys.executable, "-m", "thinwire")):
+    command = [*before, *module, "bench", *options.split()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture
+def hosts():
+    try:
+        with Hosts(1, None):
+            pass
+    except HostsUnavailableError as error:
+        pytest.skip(str(error))
+
+
+def test_every_collective_beside_its_peers_on_a_capped_link(hosts, tmp_path):
+    done = bench(
+        f"--link 50mbit --size 2MiB --codec none int4+ef eden2 --rounds 1 --json "
+        f"--plot {tmp_path}/times.png --collective {' '.join(collectives.COLLECTIVES)}"
+    )
+    sections = json.loads(done.stdout)["sections"]
+    assert [section["what"] for section in sections] == list(collectives.COLLECTIVES)
+    for section in sections:
+        rows = {row["name"]: row for row in section["results"]}
+        assert list(rows) == [*PEERS, "none", "int4+ef", "eden2"]
+        assert (section["hosts"], section["bytes"], section["cap"]) == (2, 2 << 20, 50e6)
+        for exact in (*PEERS, "none"):  # So all do the same job, and none goes round the link.
+            assert rows[exact]["error"] < 1e-12
+            assert rows[exact]["ms"] > 100
+        assert 0.05 < rows["eden2"]["error"] < 0.15
+        assert 14 < rows["none"]["bytes_sent"] / rows["eden2"]["bytes_sent"] < 15.2
+    assert "Measuring all_to_all" in done.stderr
+    assert (tmp_path / "times.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_table_ends_with_a_recommendation():
+    text = bench(
+        "-n 3 --link none --size 100 --codec int8 --rounds 1 --collective all_reduce"
+    ).stdout
+    assert "all_reduce of 96 bytes, 3 ranks on one host" in text
+    assert all(name in text for name in (*PEERS, "int8", "ms to code"))
+    assert text.splitlines()[-3] == "Recommendation"
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_under_a_launcher_the_first_rank_reports(launcher):
+    options = "--size 256KiB --codec fp16 --rounds 1 --collective all_gather --json"
+    if launcher == "torchrun":
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        done = bench(options, [*torchrun, "--local-addr=127.0.0.1"], ("-m", "thinwire"))
+    elif "MPI" in PEERS:
+        done = bench(options, MPIRUN)
+    else:
+        pytest.skip("there is no mpirun")
+    [section] = json.loads(done.stdout)["sections"]
+    peers = PEERS if launcher == "mpirun" else ["Gloo"]
+    assert [row["name"] for row in section["results"]] == [*peers, "fp16"]
+    assert (section["ranks"], section["link"]) == (2, None)
+
+
+def test_training_shows_what_auto_chose(hosts):
+    done = bench("training --link 300mbit --codec auto --rounds 1 --json")
+    [section] = json.loads(done.stdout)["sections"]
+    rows = {row["name"]: row for row in section["results"]}
+    assert list(rows) == ["no communication", "plain DDP", "fp16 hook", "auto"]
+    assert rows["plain DDP"]["ms"] > 13.3e6 * 8 / 300e6 * 1e3
+    assert "19 gradients" in rows["auto"]["explanation"]
+    assert rows["auto"]["choice"] != "19 as none"
+
+
+ERRORS = {"Gloo": 1e-15, "none": 0, "int8": 5e-5, "eden2": 0.13, "eden1": 0.57}
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ({"Gloo": 100, "none": 99, "int8": 25, "eden2": 7, "eden1": 4}, "codec eden2: 14.3 x"),
+        ({"Gloo": 100, "none": 99, "int8": 25, "eden2": 24}, "codec int8: 4.0 x as fast as Gloo"),
+        ({"Gloo": 30, "none": 20, "int8": 19}, "codec none: compression does not pay"),
+        ({"Gloo": 10, "none": 20, "int8": 19}, "Gloo: no codec"),
+        ({"none": 20, "int8": 10}, "codec int8: 2.0 x as fast as none"),
+        ({"eden1": 1}, "none of these"),
+    ],
+)
+def test_it_recommends_the_mildest_of_the_quickest(times, expected):
+    rows = [
+        {"name": n, "ms": ms, "error": ERRORS[n], "peer": n == "Gloo"} for n, ms in times.items()
+    ]
+    assert collectives.recommend({"results": rows}).startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("auto", "int8", "expected"),
+    [
+        (100, 95, 'compress(model, "auto")'),
+        (100, 80, 'compress(model, "int8")'),
+        (199, 198, "fp16"),
+    ],
+)
+def test_it_recommends_auto_unless_that_loses(auto, int8, expected):
+    rows = [
+        {"name": "plain DDP", "ms": 300, "peer": True},
+        {"name": "fp16 hook", "ms": 200, "peer": True},
+        {"name": "int8", "ms": int8, "peer": False},
+        {"name": "auto", "ms": auto, "peer": False, "choice": "19 as int8"},
+    ]
+    assert training.recommend({"results": rows}).startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("--link fast", "a rate looks like"),
+        ("--size 0", "a size looks like"),
+        ("--codec eden22", "did you mean 'eden2'"),
+        ("--collective gather", "invalid choice"),
+        ("-n 1", "at least 2 ranks"),
+        ("training --plot nowhere/times.png", "no folder"),
+    ],
+)
+def test_mistakes(options, complaint, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *options.split()])
+    assert complaint in capsys.readouterr().err
+
+
+def test_a_launched_job_takes_no_link(capsys, monkeypatch):
+    for name, value in {
+        "RANK": "0",
+        "WORLD_SIZE": "2",
+        "THINWIRE_COORDINATOR": "127.0.0.1:1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SystemExit):
+        main(["bench", "--link", "1gbit"])
+    assert "leave out --ranks and --link" in capsys.readouterr().err
