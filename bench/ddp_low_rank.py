@@ -10,6 +10,7 @@ from functools import partial
 
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
 
 import harness
 from harness import take_turns, verdict
@@ -18,15 +19,20 @@ from thinwire.demo.training import Trainer
 
 RANKS = (4, 32)
 STEPS = 300
+ONE_BUCKET = 100
+"""In MB. With two buckets, the hook's reductions get out of order on Gloo and end the process."""
 
 
-def hooked(rank: int, seed: int = 0) -> Trainer:
-    # One bucket: with two, the hook's reductions get out of order on Gloo, which ends the process.
-    trainer = Trainer(text.load(), None, seed, bucket_cap_mb=100)
+def add_power_sgd_hook(model: DistributedDataParallel, rank: int, seed: int) -> None:
     state = powerSGD_hook.PowerSGDState(
         None, rank, start_powerSGD_iter=2, random_seed=seed, batch_tensors_with_same_shape=True
     )
-    trainer.model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+
+
+def hooked(rank: int, seed: int = 0) -> Trainer:
+    trainer = Trainer(text.load(), None, seed, bucket_cap_mb=ONE_BUCKET)
+    add_power_sgd_hook(trainer.model, rank, seed)
     return trainer
 
 

@@ -1,53 +1,49 @@
-"""A DDP training step of the demo's transformer, between two hosts on capped links."""
+"""A DDP step of the demo's transformer on two hosts: ``auto`` beside fixed codecs and PyTorch."""
 
 import sys
-from collections.abc import Callable
-from functools import partial
-
-import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 import harness
-from harness import take_turns, verdict
-from thinwire.demo import text
-from thinwire.demo.training import Trainer
+from harness import verdict
+from thinwire._timing import Sample
+from thinwire.cli.bench import report
+from thinwire.cli.bench.training import ALONE, FP16_HOOK, PLAIN
 
-ROUNDS = {"1gbit": 60, "100mbit": 20}
-
-
-def measure(link: str) -> None:
-    corpus = text.load()
-    hooked = Trainer(corpus, None)
-    hooked.model.register_comm_hook(None, fp16_compress_hook)
-    contenders: dict[str, Callable[[], object]] = {
-        "no communication": partial(Trainer(corpus, None).step, communicate=False),
-        "plain DDP": Trainer(corpus, None).step,
-        "PyTorch's fp16 hook": hooked.step,
-        "int8": Trainer(corpus, "int8").step,
-        "eden2": Trainer(corpus, "eden2").step,
-    }
-    samples = take_turns(contenders, ROUNDS[link], before=dist.barrier, warm_up=3)
-    print(f"DDP step, 2 hosts at {link}")
-    for name, sample in samples.items():
-        overhead = sample.median / samples["no communication"].median
-        speed_up = samples["plain DDP"].median / sample.median
-        score = verdict(overhead, at_most=1.25) if link == "1gbit" else verdict(speed_up, 6)
-        print(
-            f"  {name:20}{sample.show()} {sample.megabytes:6.2f} MB sent {overhead:6.2f} x no "
-            f"communication {speed_up:6.2f} x faster than plain  {score if name == 'eden2' else ''}"
-        )
+ROUNDS = {"100mbit": 8, "1gbit": 25, "10gbit": 25, "uncapped": 25}
+FIXED = ("none", "fp16", "int8", "int4", "eden2")
+"""Each keeps the loss within 1%."""
+MOST_OVER_ALONE = {"100mbit": 1.35, "1gbit": 1.15}
 
 
-def main() -> None:
-    if not harness.is_rank():
-        for link in ROUNDS:
-            harness.run_ranks(2, link, [link])
-        return
-    harness.share_the_machine()
-    dist.init_process_group("gloo")
-    measure(sys.argv[1])
-    dist.destroy_process_group()
+def measure(link: str) -> report.Section:
+    [section] = harness.thinwire_bench(
+        f"training --link {link} --rounds {ROUNDS[link]} --codec {' '.join(FIXED)} auto"
+    )
+    print(section["title"])
+    for row in section["results"]:
+        choice = f"  {row['choice']}; forecast {row['forecast_ms']:.0f}" if "choice" in row else ""
+        print(f"  {row['name']:18}{row['ms']:7.1f} ± {row['spread_ms']:4.1f} ms{choice}")
+
+    ms = report.times(section)
+    turns = {row["name"]: row["turns_ms"] for row in section["results"]}
+
+    def compare(one: str, other: str, **bound: float | None) -> None:
+        """Round by round, as the machine's speed drifts."""
+        ratios = Sample([a / b for a, b in zip(turns[one], turns[other], strict=True)], [])
+        figure = f"{ratios.median:5.2f} ± {ratios.spread:.2f}"
+        print(f"  {f'{one} / {other}':30}{figure}  {verdict(ratios.median, **bound)}", flush=True)
+
+    compare("auto", PLAIN, at_most=1.03)
+    compare("auto", FP16_HOOK, at_most=1.03)
+    compare("auto", min(FIXED, key=lambda name: ms[name]), at_most=1.1)
+    compare(
+        min((*FIXED, "auto"), key=lambda name: ms[name]), ALONE, at_most=MOST_OVER_ALONE.get(link)
+    )
+    if link == "1gbit":
+        compare("eden2", ALONE, at_most=1.25)
+    if link == "100mbit":
+        compare(PLAIN, "eden2", at_least=6)
+    return section
 
 
 if __name__ == "__main__":
-    main()
+    report.plot([measure(link) for link in sys.argv[1:] or ROUNDS], harness.plot_path("ddp-step"))

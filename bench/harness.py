@@ -1,15 +1,19 @@
 """What the benchmarks share: capped hosts, the bytes that leave them, and verdicts."""
 
 import contextlib
+import json
 import os
+import subprocess
 import sys
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import thinwire as tw
 from thinwire import _timing
 from thinwire._hosts import Hosts, interface_bytes_sent, parse_rate
 from thinwire._launch import launch
+from thinwire.cli.bench.report import Section
 
 
 def _bytes_sent() -> int:
@@ -25,6 +29,19 @@ def verdict(value: float, at_least: float | None = None, at_most: float | None =
     if at_most is not None:
         return f"target ≤ {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
     return ""
+
+
+def plot_path(name: str) -> Path:
+    folder = Path(__file__).parents[1] / "build" / "plots"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{name}.png"
+
+
+def thinwire_bench(options: str) -> list[Section]:
+    """The results of the command that users run."""
+    command = [sys.executable, "-m", "thinwire", "bench", *options.split(), "--json"]
+    sections: list[Section] = json.loads(subprocess.check_output(command))["sections"]
+    return sections
 
 
 def is_rank() -> bool:

@@ -9,7 +9,7 @@ import thinwire.torch
 dist.init_process_group("gloo")
 network = nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 64))
 model = nn.parallel.DistributedDataParallel(network)
-compression = thinwire.torch.compress(model, "eden2")
+compression = thinwire.torch.compress(model)
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 torch.manual_seed(dist.get_rank())

@@ -46,6 +46,7 @@ class Turns:
             slowest = self.group.all_reduce(np.array(own.seconds) * 1e3 / calls, "max")
             sample = Sample(slowest.tolist(), [])
             rows[name] = {"name": name, "ms": sample.median, "spread_ms": sample.spread}
+            rows[name]["turns_ms"] = sample.seconds
         return rows
 
     def report(self, section: Section) -> None:

@@ -1,0 +1,69 @@
+"""The cost model's forecasts beside measured all-reduces, and what it projects for many hosts."""
+
+import sys
+from functools import partial
+
+import numpy as np
+
+import harness
+import thinwire as tw
+from thinwire._core import CostModel, Load
+from thinwire._gauge import Gauge
+
+CODECS = ("none", "int8", "eden3")
+MEASURED = {"100mbit": (2, 4, 8), "1gbit": (4, 8, 2)}
+VALUES = 1 << 23
+PROJECTED_HOSTS = (2, 64, 1024)
+PROJECTED_VALUES = 125_000_000
+
+
+def milliseconds(model: CostModel, count: int, codec: str) -> float:
+    return 1e3 * float(model.seconds([Load(count, "float32", tw.Codec(codec))]))
+
+
+def check(group: tw.Group, model: CostModel, link: str) -> None:
+    x = np.random.default_rng(group.rank).standard_normal(VALUES, np.float32)
+    out = x.copy()
+
+    def reduce(codec: str) -> None:
+        group.all_reduce(x, codec=codec, out=out)
+        group.barrier()  # The time is the slowest rank's.
+
+    calls = {codec: partial(reduce, codec) for codec in CODECS}
+    samples = harness.take_turns(
+        calls, 3 if link == "100mbit" else 9, before=group.barrier, warm_up=1
+    )
+    print(f"All-reduce of 32 MiB, {group.size} hosts at {link}")
+    for codec, sample in samples.items():
+        forecast = milliseconds(model, VALUES, codec)
+        miss = forecast / (1e3 * sample.median) - 1
+        print(f"  {codec:6}{sample.show()}  forecast {forecast:7.1f} ms, {miss:+.0%}", flush=True)
+
+
+def project(pair: CostModel) -> None:
+    print(f"A projection, not a measurement: {PROJECTED_VALUES:,} values, in ms")
+    for hosts in PROJECTED_HOSTS:
+        model = CostModel(hosts, hosts)
+        model.bytes_per_second, model.work_per_byte = pair.bytes_per_second, pair.work_per_byte
+        model.coding = pair.coding
+        model.latency = pair.latency * (hosts - 1)  # As if no two peers were ever served at once.
+        times = (f"{c} {milliseconds(model, PROJECTED_VALUES, c):6.0f}" for c in CODECS)
+        print(f"  {hosts:5} hosts  {'  '.join(times)}  of which latency {model.latency * 1e3:.1f}")
+
+
+def main() -> None:
+    if not harness.is_rank():
+        for link, counts in MEASURED.items():
+            for hosts in counts:
+                harness.run_ranks(hosts, link, [link])
+        return
+    harness.share_the_machine()
+    with tw.init() as group:
+        model = Gauge(group).measure()
+        check(group, model, sys.argv[1])
+        if (group.size, sys.argv[1]) == (2, "1gbit"):
+            project(model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""The time to come within 1% of plain DDP's loss after 300 steps, on 2 hosts at 100 Mbit/s.
+
+It is a race. Whoever has used the least time takes the next turn, so all see the same machine.
+Validation is not timed. Everything that ``auto`` measures is.
+"""
+
+import argparse
+import json
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+import convnet
+import harness
+from ddp_low_rank import ONE_BUCKET, add_power_sgd_hook
+from harness import verdict
+from thinwire.demo import text, training
+
+STEPS, STEPS_IN_A_TURN = 300, 20
+POWER_SGD_RANKS = (1, 4, 8, 16, 32)
+PLOTTED_SEED, PLOTTED_SPAN = 0, 2
+"""That seed's race lasts so many times as long as ``auto`` needs. Others end when it arrives."""
+OURS = "Thinwire, auto"
+
+Trainer = training.Trainer | convnet.Trainer
+
+
+@dataclass
+class Task:
+    trainer: Callable[..., Trainer]
+    validation_size: int
+
+
+TASKS = {
+    "transformer": Task(
+        lambda *given, **named: training.Trainer(text.load(), *given, **named), 128
+    ),
+    "convnet": Task(convnet.Trainer, 1536),
+}
+
+
+@dataclass
+class Racer:
+    trainer: Trainer
+    task: Task
+    seconds: list[float] = field(default_factory=lambda: [0.0])
+    losses: list[float] = field(default_factory=lambda: [math.inf])
+
+    @property
+    def steps(self) -> int:
+        return (len(self.losses) - 1) * STEPS_IN_A_TURN
+
+    def take_turn(self) -> None:
+        dist.barrier()
+        started = time.perf_counter()
+        for _ in range(STEPS_IN_A_TURN):
+            self.trainer.step()
+        spent = torch.tensor(time.perf_counter() - started)
+        dist.all_reduce(spent, dist.ReduceOp.MAX)
+        self.seconds.append(self.seconds[-1] + spent.item())
+        self.losses.append(self.trainer.validation_loss(self.task.validation_size))
+
+    def time_to(self, goal: float) -> float:
+        """Between two validations, the loss is taken to fall evenly."""
+        for turn, loss in enumerate(self.losses):
+            if loss <= goal:
+                early = (goal - loss) / (self.losses[turn - 1] - loss)
+                return self.seconds[turn] - early * (self.seconds[turn] - self.seconds[turn - 1])
+        return math.inf
+
+
+def plain_loss(task: Task, seed: int) -> float:
+    trainer = task.trainer(None, seed)
+    for _ in range(STEPS):
+        trainer.step()
+    return trainer.validation_loss(task.validation_size)
+
+
+def line_up(task: Task, seed: int) -> dict[str, Racer]:
+    trainers = {OURS: task.trainer("auto", seed), "fp16 hook": task.trainer(None, seed)}
+    trainers["fp16 hook"].model.register_comm_hook(None, fp16_compress_hook)
+    for rank in POWER_SGD_RANKS:
+        hooked = trainers[f"PowerSGD hook, rank {rank}"] = task.trainer(
+            None, seed, bucket_cap_mb=ONE_BUCKET
+        )
+        add_power_sgd_hook(hooked.model, rank, seed)
+    if seed == PLOTTED_SEED:
+        trainers["plain DDP"] = task.trainer(None, seed)
+    return {name: Racer(trainer, task) for name, trainer in trainers.items()}
+
+
+def race(name: str, seed: int, plain: float) -> dict[str, Any]:
+    racers, goal = line_up(TASKS[name], seed), 1.01 * plain
+    ours, span = racers[OURS], PLOTTED_SPAN if seed == PLOTTED_SEED else 1
+    while running := [
+        racer
+        for racer in racers.values()
+        if min(racer.losses) > goal
+        and racer.seconds[-1] < span * ours.time_to(goal)
+        and racer.steps < 3 * STEPS
+    ]:
+        min(running, key=lambda racer: racer.seconds[-1]).take_turn()
+
+    print(f"{name}, seed {seed}: plain DDP reaches {plain:.4f}, so the goal is {goal:.4f}")
+    for who, racer in racers.items():
+        arrived = racer.time_to(goal)
+        print(
+            f"  {who:24}{1e3 * racer.seconds[-1] / racer.steps:5.0f} ms a step  "
+            + (
+                f"there in {arrived:.1f} s"
+                if arrived < math.inf
+                else f"{min(racer.losses) / goal - 1:.1%} short after {racer.seconds[-1]:.1f} s"
+            )
+        )
+    curves = {who: (racer.seconds[1:], racer.losses[1:]) for who, racer in racers.items()}
+    won = all(ours.time_to(goal) < r.time_to(goal) for r in racers.values() if r is not ours)
+    while ours.steps < STEPS:
+        ours.take_turn()
+    gap = 100 * (ours.losses[STEPS // STEPS_IN_A_TURN] / plain - 1)
+    print(f"  auto comes first: {'met' if won else 'MISSED'}")
+    print(f"  its loss after {STEPS} steps is {gap:+.2f}%  {verdict(gap, at_most=1)}")
+    print(f"  it sent {getattr(ours.trainer.compression.decision, 'summary', '')}", flush=True)
+    return {"goal": goal, "curves": curves}
+
+
+def plot(races: dict[str, Any]) -> None:
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+
+    colours = {OURS: "tab:blue", "plain DDP": "black", "fp16 hook": "gray"} | {
+        f"PowerSGD hook, rank {rank}": colormaps["Oranges"](0.3 + 0.15 * number)
+        for number, rank in enumerate(POWER_SGD_RANKS)
+    }
+    figure = Figure(figsize=(10, 4), dpi=110, layout="constrained")
+    for number, (name, one) in enumerate(races.items(), 1):
+        axes = figure.add_subplot(1, len(races), number)
+        for who, colour in colours.items():
+            axes.plot(*one["curves"][who], label=who, color=colour, lw=2.8 if who == OURS else 1.3)
+        axes.axhline(one["goal"], color="black", ls=":", lw=1, label="plain DDP's loss + 1%")
+        axes.set(xlabel="seconds", ylabel="validation loss", title=f"{name}, 2 hosts at 100 Mbit/s")
+        axes.set_xlim(0, PLOTTED_SPAN * one["curves"][OURS][0][-1])
+        axes.set_ylim(top=min(axes.get_ylim()[1], 2.5 * one["goal"]))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(harness.plot_path("time-to-loss"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if not harness.is_rank():
+        with tempfile.TemporaryDirectory() as folder:
+            for link in (None, "100mbit"):  # Plain DDP's loss does not depend on the link.
+                harness.run_ranks(2, link, [*sys.argv[1:], "--folder", folder])
+            plot(json.loads(Path(folder, "races").read_text()))
+        return
+
+    harness.share_the_machine()
+    dist.init_process_group("gloo")
+    results: dict[str, Any] = {}
+    if not (file := arguments.folder / "plain").exists():
+        for name in arguments.models:
+            results[name] = [plain_loss(TASKS[name], seed) for seed in range(arguments.seeds)]
+    else:
+        for name, losses in json.loads(file.read_text()).items():
+            results[name] = [race(name, *each) for each in enumerate(losses)][PLOTTED_SEED]
+        file = arguments.folder / "races"
+    if dist.get_rank() == 0:
+        file.write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
