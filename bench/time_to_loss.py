@@ -27,7 +27,7 @@ from thinwire.demo import text, training
 
 STEPS, STEPS_IN_A_TURN = 300, 20
 POWER_SGD_RANKS = (1, 4, 8, 16, 32)
-PLOTTED_SEED, PLOTTED_SPAN = 0, 2
+PLOTTED_SEED, PLOTTED_SPAN = 0, 1.5
 """That seed's race lasts so many times as long as ``auto`` needs. Others end when it arrives."""
 OURS = "Thinwire, auto"
 
@@ -44,7 +44,7 @@ TASKS = {
     "transformer": Task(
         lambda *given, **named: training.Trainer(text.load(), *given, **named), 128
     ),
-    "convnet": Task(convnet.Trainer, 1536),
+    "convnet": Task(convnet.Trainer, 1024),
 }
 
 
