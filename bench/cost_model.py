@@ -36,8 +36,11 @@ def check(group: tw.Group, model: CostModel, link: str) -> None:
     print(f"All-reduce of 32 MiB, {group.size} hosts at {link}")
     for codec, sample in samples.items():
         forecast = milliseconds(model, VALUES, codec)
-        miss = forecast / (1e3 * sample.median) - 1
-        print(f"  {codec:6}{sample.show()}  forecast {forecast:7.1f} ms, {miss:+.0%}", flush=True)
+        miss = 100 * (forecast / (1e3 * sample.median) - 1)
+        # The model gives each host cores of its own, which here it has only in these cases.
+        most = 15 if link == "100mbit" or group.size == 2 else None
+        print(f"  {codec:6}{sample.show()}  forecast {forecast:7.1f} ms, {miss:+3.0f}%", end="  ")
+        print(harness.verdict(abs(miss), at_most=most), flush=True)
 
 
 def project(pair: CostModel) -> None:

@@ -15,7 +15,8 @@ from thinwire.demo import text
 from thinwire.demo.training import Trainer
 
 STEPS = 300
-MOST_PERCENT = {2: 1.0, 4: 1.5}
+MOST_PERCENT = {("eden2", 2): 1.0, ("eden2", 4): 1.5, ("eden3", 4): 1.0}
+"""The first and last are the strongest that ``auto`` allows itself."""
 FAMILY = """
     fp16 bf16 meanstd16 int8 uniform8 quantile8 blockwise8
     int4 int4:rounding=stochastic int4+ef int4+ef:beta=0.8,reset=1024,bits=8
@@ -41,7 +42,7 @@ def measure(codecs: list[str], seeds: int, sgd: bool) -> None:
             *(final_loss(codec, seed, sgd) for seed in range(seeds)), strict=True
         )
         gaps = [100 * (ours / theirs - 1) for ours, theirs in zip(losses, plain, strict=True)]
-        most = MOST_PERCENT.get(ranks) if codec == "eden2" and not sgd else None
+        most = None if sgd else MOST_PERCENT.get((codec, ranks))
         score = verdict(max(gaps), at_most=most)
         print(
             f"  {codec:36}{''.join(f'{gap:+7.2f}%' for gap in gaps)}  mean "
@@ -52,7 +53,7 @@ def measure(codecs: list[str], seeds: int, sgd: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--codecs", nargs="+", default=["eden2"], help="codec strings, or all")
+    parser.add_argument("--codecs", nargs="+", help="codec strings, or all")
     parser.add_argument("--sgd", action="store_true", help="instead of AdamW")
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--seeds", type=int, default=3)
@@ -63,6 +64,7 @@ def main() -> None:
         return
     dist.init_process_group("gloo")
     codecs = FAMILY.split() if arguments.codecs == ["all"] else arguments.codecs
+    codecs = codecs or [codec for codec, ranks in MOST_PERCENT if ranks == dist.get_world_size()]
     measure(codecs, arguments.seeds, arguments.sgd)
     dist.destroy_process_group()
 

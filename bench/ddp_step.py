@@ -6,10 +6,10 @@ import harness
 from harness import verdict
 from thinwire._timing import Sample
 from thinwire.cli.bench import report
-from thinwire.cli.bench.training import ALONE, FP16_HOOK, PLAIN
+from thinwire.cli.bench.training import ALONE, PEERS, PLAIN
 
-ROUNDS = {"100mbit": 8, "1gbit": 25, "10gbit": 25, "uncapped": 25}
-FIXED = ("none", "fp16", "int8", "int4", "eden2")
+ROUNDS = {"100mbit": 7, "1gbit": 25, "10gbit": 25, "uncapped": 25}
+FIXED = ("none", "bf16", "int8", "int4", "eden2")
 """Each keeps the loss within 1%."""
 MOST_OVER_ALONE = {"100mbit": 1.35, "1gbit": 1.15}
 
@@ -32,14 +32,11 @@ def measure(link: str) -> report.Section:
         figure = f"{ratios.median:5.2f} ± {ratios.spread:.2f}"
         print(f"  {f'{one} / {other}':30}{figure}  {verdict(ratios.median, **bound)}", flush=True)
 
-    compare("auto", PLAIN, at_most=1.03)
-    compare("auto", FP16_HOOK, at_most=1.03)
+    for peer in PEERS:
+        compare("auto", peer, at_most=1.03)
     compare("auto", min(FIXED, key=lambda name: ms[name]), at_most=1.1)
-    compare(
-        min((*FIXED, "auto"), key=lambda name: ms[name]), ALONE, at_most=MOST_OVER_ALONE.get(link)
-    )
-    if link == "1gbit":
-        compare("eden2", ALONE, at_most=1.25)
+    compare("auto", ALONE)
+    compare("eden2", ALONE, at_most=MOST_OVER_ALONE.get(link))
     if link == "100mbit":
         compare(PLAIN, "eden2", at_least=6)
     return section

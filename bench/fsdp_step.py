@@ -22,6 +22,7 @@ from thinwire.demo.training import BATCH, CONTEXT
 SETTINGS: dict[str, dict[str, Any] | None] = {
     "FSDP2 over Gloo": None,
     "ZeRO++ with LoCo": {"codec": "int4+ef:beta=0.8,reset=1024,bits=8", "weights": "int8"},
+    "eden2 gradients": {"codec": "eden2"},  # The strongest that auto allows itself.
 }
 
 
@@ -88,15 +89,16 @@ def main() -> None:
     for name, options in SETTINGS.items():
         megabytes, seconds, loss = results[name] = train(options, steps)
         print(f"  {name:18}{megabytes:6.2f} MB a host, {seconds * 1e3:4.0f} ms, loss {loss:.4f}")
-    (plain, _, plain_loss), (ours, _, our_loss) = results.values()
+    (plain, _, plain_loss), (ours, _, _), _ = results.values()
     # Gloo sends more than it need. At best, half of the bf16 values cross, three times.
     least = 3 * sum(p.numel() for p in ByteTransformer(CONTEXT).parameters()) / 1e6
     for name, megabytes in (("Gloo", plain), ("the least that bf16 allows", least)):
         print(
             f"  {megabytes / ours:.2f} x fewer bytes than {name}  {verdict(megabytes / ours, 3.7)}"
         )
-    gap = 100 * (our_loss / plain_loss - 1)
-    print(f"  loss {gap:+.2f}%  {verdict(gap, at_most=1)}")
+    for name in list(SETTINGS)[1:]:
+        gap = 100 * (results[name][2] / plain_loss - 1)
+        print(f"  {name}: loss {gap:+.2f}%  {verdict(gap, at_most=1)}")
     return dist.destroy_process_group()
 
 

@@ -155,7 +155,9 @@ double CostModel::error(const Codec& candidate) const {
   if (rung == std::end(kLadder))
     throw std::invalid_argument("'" + candidate.name() + "' is not among the candidates of auto");
   // All values but the owner's are coded on the way there, and the sum on the way back.
-  return rung->second * (ranks > 2 && !scatters ? 2 - 1.0 / ranks : 1);
+  const double codings = ranks > 2 && !scatters ? 2 - 1.0 / ranks : 1;
+  return static_cast<float>(rung->second *
+                            codings);  // As a budget is, so that the two can be equal.
 }
 
 Forecast CostModel::forecast(std::span<const Load> loads) const {

@@ -183,6 +183,35 @@ def test_a_pinned_run_equals_one_with_those_codecs_and_resumes_bit_for_bit():
     assert [weights for _, weights in resumed] == [fixed] * 2
 
 
+def loading_a_pin(rank, codec):
+    donor, handle = (thinwire.torch.compress(start(), c) for c in ("auto", codec))
+    donor.pin(PINNED)
+    with pytest.warns(UserWarning, match=f"pins .* more than {codec}.*choose afresh"):
+        handle.load_state_dict(donor.state_dict())
+    assert "pinned" not in handle.state_dict()
+
+
+@pytest.mark.parametrize(("ranks", "codec"), [(3, "auto"), (2, "auto:error=0")])
+def test_a_saved_pin_gives_way_to_the_budget(ranks, codec):
+    in_processes(ranks, loading_a_pin, codec)
+
+
+def with_a_budget_that_shrinks():
+    model, budgets, used = start(), [0.2, 0.19, 0.18, 0.036, 0.036, 0, 0], []
+    handle = thinwire.torch.compress(model, lambda _: f"auto:error={budgets[len(used)]}")
+    probes, measure = [], handle._tuner._gauge.measure
+    handle._tuner._gauge.measure = lambda **how: probes.append(len(used) + 1) or measure(**how)
+    for number in range(len(budgets)):
+        step(model, number)
+        used.append(handle.codecs["first.weight"].name)
+    return used, probes
+
+
+def test_a_new_budget_holds_at_once_and_needs_no_new_probe():
+    used = ["auto:error=0.2", "eden2", "eden2", "auto:error=0.036", "eden3", "auto:error=0", "none"]
+    assert on_hosts(2, with_a_budget_that_shrinks) == [[used, [1, 5]]] * 2
+
+
 def pinning_midway(rank):
     model = start()
     handle = thinwire.torch.compress(model)

@@ -76,12 +76,21 @@ def test_under_a_launcher_the_first_rank_reports(launcher):
     assert (section["ranks"], section["link"]) == (2, None)
 
 
+def test_it_goes_on_without_a_gloo_that_cannot_connect():
+    run = [sys.executable, "-m", "thinwire", "run", "-n", "2"]
+    broken = ["env", "GLOO_SOCKET_IFNAME=absent0", sys.executable, "-m", "thinwire"]
+    done = bench("--size 4KiB --codec int8 --rounds 1", run, broken)
+    assert "Gloo is left out" in done.stdout + done.stderr
+    assert "Recommendation" in done.stdout
+
+
 def test_training_shows_what_auto_chose(hosts):
-    done = bench("training --link 300mbit --codec auto --rounds 1 --json")
+    done = bench("training --link 300mbit --codec int4 auto --rounds 1 --json")
     [section] = json.loads(done.stdout)["sections"]
     rows = {row["name"]: row for row in section["results"]}
-    assert list(rows) == ["no communication", "plain DDP", "fp16 hook", "auto"]
+    assert list(rows) == ["no communication", *training.PEERS, "int4", "auto"]
     assert rows["plain DDP"]["ms"] > 13.3e6 * 8 / 300e6 * 1e3
+    assert 0.014 < rows["int4"]["error"] < 0.018
     assert "19 gradients" in rows["auto"]["explanation"]
     assert rows["auto"]["choice"] != "19 as none"
 
@@ -104,7 +113,8 @@ def test_it_recommends_the_mildest_of_the_quickest(times, expected):
     rows = [
         {"name": n, "ms": ms, "error": ERRORS[n], "peer": n == "Gloo"} for n, ms in times.items()
     ]
-    assert collectives.recommend({"results": rows}).startswith(expected)
+    assert collectives.recommend({"what": "all_reduce", "results": rows}).startswith(expected)
+    assert "eden" not in collectives.recommend({"what": "all_gather", "results": rows})
 
 
 @pytest.mark.parametrize(
@@ -117,10 +127,12 @@ def test_it_recommends_the_mildest_of_the_quickest(times, expected):
 )
 def test_it_recommends_auto_unless_that_loses(auto, int8, expected):
     rows = [
-        {"name": "plain DDP", "ms": 300, "peer": True},
-        {"name": "fp16 hook", "ms": 200, "peer": True},
-        {"name": "int8", "ms": int8, "peer": False},
-        {"name": "auto", "ms": auto, "peer": False, "choice": "19 as int8"},
+        {"name": name, "ms": ms, "peer": True}
+        for name, ms in zip(training.PEERS, (300, 280, 200, 199), strict=True)
+    ] + [
+        {"name": "topk", "ms": 10, "peer": False, "error": 0.9},
+        {"name": "int8", "ms": int8, "peer": False, "error": 5e-5},
+        {"name": "auto", "ms": auto, "peer": False, "error": 0.1, "choice": "19 as int8"},
     ]
     assert training.recommend({"results": rows}).startswith(expected)
 

@@ -354,6 +354,34 @@ def test_what_ddp_would_refuse_is_refused():
     in_processes(2, breaking_the_rules_of_ddp)
 
 
+class Adversarial(Network):
+    def forward(self, x, **options):
+        super().forward(x.flip(0), **options).backward()
+        return super().forward(x, **options)
+
+
+def with_backward_out_of_turn(rank, options):
+    """The first rank retries a failed forward pass as two, and the model has a backward inside."""
+    for network in (Network, Adversarial):
+        model, plain = start(network, **options), start(network, **options)
+        thinwire.torch.compress(model, "none")
+        for step in range(4):
+            for one in (model, plain):
+                one.zero_grad()
+                if rank == 0 and step > 1:
+                    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+                        one(torch.ones(3))
+                    with one.no_sync():
+                        plain_loss(one, step + 10, rank).backward()
+                plain_loss(one, step, rank).backward()
+            torch.testing.assert_close(gradients(model.module), gradients(plain.module))
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True}])
+def test_only_a_forward_pass_that_has_ended_well_starts_a_step(options):
+    in_processes(2, with_backward_out_of_turn, options)
+
+
 def compiled(rank):
     model = start()
     twin, wrapper = copy.deepcopy(model.module), torch.compile(model, backend="aot_eager")

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,7 +25,7 @@ class Trainer:
         seed: int = 0,
         *,
         sgd: bool = False,
-        bucket_cap_mb: int | None = None,
+        **ddp_options: Any,
     ) -> None:
         data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         split = len(data) * 9 // 10
@@ -33,7 +34,7 @@ class Trainer:
         self._draws = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
 
         torch.manual_seed(seed)
-        self.model = DistributedDataParallel(ByteTransformer(CONTEXT), bucket_cap_mb=bucket_cap_mb)
+        self.model = DistributedDataParallel(ByteTransformer(CONTEXT), **ddp_options)
         if codec is not None:
             self.compression = thinwire.torch.compress(self.model, codec)
         self._optimizer = (

@@ -16,7 +16,6 @@ import torch
 from thinwire._core import Codec, CostModel, Load
 from thinwire._gauge import Gauge
 from thinwire._group import Group
-from thinwire.policy import TensorInfo
 from thinwire.torch._decision import Decision
 
 _FIRST_REVIEWS = (1, 5)
@@ -29,13 +28,15 @@ _SURPRISE = 0.2
 _POLL_SECONDS = 0.05
 _STEPS_REMEMBERED = 3
 _EXACT = Codec("none")
+_CANDIDATES = {codec.name for codec in CostModel.candidates()}
 
 _log = logging.getLogger("thinwire")
 
 
 @dataclass
 class Sending:
-    info: TensorInfo
+    count: int
+    dtype: str
     asked: Codec
     at: float
 
@@ -55,8 +56,10 @@ class Tuner:
         """What each gradient had last."""
         self._alone, self._overlaps = group.size == 1, overlaps
         self._gauge = Gauge(group, lambda array: torch.from_numpy(array).to(device))
-        self._chosen: dict[tuple[str, float], Codec] = {}
-        """By parameter and budget, which a policy may change."""
+        self._model = CostModel(group.size, len(set(group.hosts)), not overlaps)
+        self._chosen: dict[str, Codec] = {}
+        self._budgets: dict[str, float] = {}
+        """What each choice was made for. A policy may change it."""
         self._sent: dict[str, Sending] = {}
         self._undecided = False
         self._steps = 0
@@ -64,9 +67,9 @@ class Tuner:
         self._timings: deque[Timing] = deque(maxlen=_STEPS_REMEMBERED)
         self._watch: Watch | None = None
 
-    def resolve(self, name: str, info: TensorInfo, asked: Codec) -> Codec:
+    def resolve(self, name: str, count: int, dtype: str, asked: Codec) -> Codec:
         """The codec for a gradient that is leaving now."""
-        self._sent[name] = Sending(info, asked, time.perf_counter())
+        self._sent[name] = Sending(count, dtype, asked, time.perf_counter())
         self.used[name] = self._stand_in(name, asked)
         return self.used[name]
 
@@ -77,18 +80,23 @@ class Tuner:
             return self.pinned.get(name, asked)
         if self._alone:
             return _EXACT
-        self._undecided |= (name, budget) not in self._chosen
-        return self._chosen.get((name, budget), asked)
+        self._undecided |= self._budgets.get(name) != budget
+        chosen = self._chosen.get(name)
+        return chosen if chosen and self.fits(chosen, asked) else asked
+
+    def fits(self, codec: Codec, asked: Codec) -> bool:
+        """Whether ``asked`` allows it. Only the candidates have a known error."""
+        if asked.error_budget is None or codec.name not in _CANDIDATES:
+            return True
+        return self._model.error(codec) <= asked.error_budget
 
     def pin(self, codecs: Mapping[str, Codec] | None) -> dict[str, Codec]:
         if codecs is None and self.pinned is None and self.decision is None and not self._alone:
             raise ValueError(
-                "auto has chosen nothing yet: take a step first, or pass the codecs to pin"
+                "auto has chosen nothing yet: take another step, or pass the codecs to pin"
             )
-        if codecs is not None:
-            self.pinned = dict(codecs)
-        elif self.pinned is None:
-            self.pinned = {name: codec for (name, _), codec in self._chosen.items()}
+        if codecs is not None or self.pinned is None:
+            self.pinned = dict(self._chosen if codecs is None else codecs)
         return self.pinned
 
     def end_step(self, computed: float, waited: float) -> None:
@@ -100,29 +108,33 @@ class Tuner:
         leads = {name: computed - one.at if self._overlaps else 0 for name, one in sent.items()}
         began = self._resumed or min((one.at for one in sent.values()), default=computed)
         self._timings.append(Timing(max(time.perf_counter() - began - waited, 0), leads))
-        due = self._watch is not None and self._watch.is_due(waited)
-        if due or self._undecided or self._steps in _FIRST_REVIEWS:
+        if self._watch is None or self._watch.is_due(waited) or self._steps in _FIRST_REVIEWS:
             self._review(sent, waited)
-        self._resumed = time.perf_counter()
+        elif self._undecided:
+            self._adopt(self._decide(sent))
+        self._undecided, self._resumed = False, time.perf_counter() if self._watch else None
 
     def _review(self, sent: dict[str, Sending], waited: float) -> None:
-        started = time.perf_counter()
-        self._undecided, self._watch = False, None
+        started, self._watch = time.perf_counter(), None
         if all(one.asked.error_budget is None for one in sent.values()):
-            self._chosen, self._resumed = {}, None
+            self._budgets = {}
             return
-        values = sum(one.info.count for one in sent.values())
-        model = self._gauge.measure(scatters=not self._overlaps, most_values=values)
-        decision = self._decide(model, sent)
-        usual_wait = None
-        if self.decision is None or decision.codecs != self.decision.codecs:
-            _log.info("%s", decision)
-        else:
-            usual_wait = -self._gauge.largest([-waited])[0]
-        self.decision, spent = decision, time.perf_counter() - started
+        values = sum(one.count for one in sent.values())
+        self._model = self._gauge.measure(scatters=not self._overlaps, most_values=values)
+        changed = self._adopt(decision := self._decide(sent))
+        usual_wait = None if changed else -self._gauge.largest([-waited])[0]
+        spent = time.perf_counter() - started
         self._watch = Watch(self._gauge, decision.step_seconds, spent, usual_wait)
 
-    def _decide(self, model: CostModel, sent: dict[str, Sending]) -> Decision:
+    def _adopt(self, decision: Decision) -> bool:
+        """Whether it changes anything."""
+        if changed := self.decision is None or decision.codecs != self.decision.codecs:
+            _log.info("%s", decision)
+        self.decision = decision
+        return changed
+
+    def _decide(self, sent: dict[str, Sending]) -> Decision:
+        model = self._model
         own = [statistics.median_low(timing.compute for timing in self._timings)]
         for name in sent:  # Negated, as the rank with the least time to hide in counts.
             own.append(-statistics.median(timing.leads.get(name, 0) for timing in self._timings))
@@ -131,8 +143,8 @@ class Tuner:
         def loads(instead_of_auto: Codec | None = None) -> list[Load]:
             return [
                 Load(
-                    one.info.count,
-                    one.info.dtype,
+                    one.count,
+                    one.dtype,
                     one.asked if one.asked.error_budget is None else instead_of_auto or one.asked,
                     -lag,
                 )
@@ -140,16 +152,14 @@ class Tuner:
             ]
 
         chosen = model.choose(loads(), compute)
-        self._chosen = {
-            (name, budget): load.codec
-            for (name, one), load in zip(sent.items(), chosen, strict=True)
-            if (budget := one.asked.error_budget) is not None
-        }
-        budget = max(budget for _, budget in self._chosen)
+        for (name, one), load in zip(sent.items(), chosen, strict=True):
+            if one.asked.error_budget is not None:  # Those not in this step keep what they had.
+                self._chosen[name], self._budgets[name] = load.codec, one.asked.error_budget
+        budget = max(self._budgets.values())
         candidates = model.candidates()
         return Decision(
             step=self._steps,
-            codecs={name: codec.name for (name, _), codec in self._chosen.items()},
+            codecs={name: codec.name for name, codec in self._chosen.items()},
             bits_per_second=8 * model.bytes_per_second,
             latency_seconds=model.latency,
             compute_seconds=compute,

@@ -1,5 +1,6 @@
 """The one line that a DDP or FSDP2 script adds, and the handle that it returns."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
@@ -88,12 +89,20 @@ class Compression:
         return state if self._tuner.pinned is None else state | {"pinned": self.pin()}
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """As ``Group.load_state_dict``. If ``auto`` was pinned then, it is again."""
-        pinned = state.get("pinned") if isinstance(state, Mapping) else None
-        codecs = None if pinned is None else self._pinnable(pinned)
+        """As ``Group.load_state_dict``. If ``auto`` was pinned, it is again, budget permitting."""
+        pinned = self._pinnable(state.get("pinned", {}) if isinstance(state, Mapping) else {})
         self._exchange.load(state, residuals)
-        if codecs is not None:
-            self._tuner.pin(codecs)
+        for parameter in self._exchange.parameters:
+            codec, asked = pinned.get(parameter.name), parameter.gradient.codec
+            if codec and not self._tuner.fits(codec, asked):
+                warnings.warn(
+                    f"the state pins {codec} for {parameter.name!r}, which on {self.group.size} "
+                    f"ranks errs by more than {asked} allows: auto will choose afresh",
+                    stacklevel=2,
+                )
+                return
+        if pinned:
+            self._tuner.pin(pinned)
 
 
 def compress(

@@ -56,8 +56,9 @@ class GradientExchange(Exchange):
         """Whether DDP has been told not to synchronise, for the length of a forward pass."""
 
         ddp.register_comm_hook(self, _on_bucket)
-        ddp.register_forward_pre_hook(self)
-        ddp.register_forward_hook(self, always_call=True)
+        ddp.register_forward_pre_hook(_ForwardHook(self._before_forward))
+        ddp.register_forward_hook(_ForwardHook(self._expect_backward))
+        ddp.register_forward_hook(_ForwardHook(self._end_bypass), always_call=True)
         for gradient in self.gradients.values():
             if gradient.parameter.requires_grad:
                 self._watch(gradient)
@@ -77,10 +78,6 @@ class GradientExchange(Exchange):
         else:
             self._watched.add(gradient)
 
-    def __call__(self, ddp: DistributedDataParallel, inputs: object, *output: object) -> None:
-        """Both hooks of the forward pass, so that a copy of the model has one thing to replace."""
-        self._after_forward(ddp) if output else self._before_forward(ddp)
-
     def _before_forward(self, ddp: DistributedDataParallel) -> None:
         if not getattr(ddp, "_divide_by_initial_world_size", True):
             raise ValueError("compress always divides by all ranks: use join() with its default")
@@ -92,13 +89,20 @@ class GradientExchange(Exchange):
         if ddp.require_backward_grad_sync and not isinstance(self._step, BucketStep):
             bucketed = ddp._join_config.enable or any(getattr(ddp, n, None) for n in _BUCKETED)
             self._bypassing = bool(self._batches) and not (bucketed or self._needs_buckets)
-            self._step = (DirectStep if self._bypassing else BucketStep)(self._batches, self._mean)
             ddp.require_backward_grad_sync = not self._bypassing
 
-    def _after_forward(self, ddp: DistributedDataParallel) -> None:
+    def _expect_backward(self, ddp: DistributedDataParallel) -> None:
+        """Only after a forward pass that has succeeded, as DDP does."""
+        synchronizes = torch.is_grad_enabled() and ddp.require_backward_grad_sync
         if self._bypassing:
-            self._bypassing = False
-            ddp.require_backward_grad_sync = ddp.require_forward_param_sync = True
+            self._step = DirectStep(self._batches, self._mean)
+            ddp.require_forward_param_sync = True
+        elif synchronizes and not isinstance(self._step, BucketStep):
+            self._step = BucketStep(self._batches, self._mean)
+
+    def _end_bypass(self, ddp: DistributedDataParallel) -> None:
+        if self._bypassing:
+            self._bypassing, ddp.require_backward_grad_sync = False, True
 
     def _on_accumulated(self, gradient: Gradient) -> Callable[..., None]:
         def hook(_: object, arrived: tuple[torch.Tensor | None]) -> None:
@@ -160,6 +164,17 @@ class GradientExchange(Exchange):
         self._batches = into_batches([dense[index] for index in order])
         # On a GPU, DDP's copies cost little, and the memory for a direct step is dear.
         self._needs_buckets |= self._watched != {*dense} or any(g.parameter.is_cuda for g in dense)
+
+
+class _ForwardHook:
+    def __init__(self, action: Callable[[DistributedDataParallel], None]) -> None:
+        self._action = action
+
+    def __call__(self, ddp: DistributedDataParallel, *_: object) -> None:
+        self._action(ddp)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Absent, ()
 
 
 class _Absent:

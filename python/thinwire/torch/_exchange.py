@@ -122,6 +122,8 @@ class Exchange:
         self.wait_seconds = 0.0
         self.tuner: Tuner | None = None
         """Without one, ``auto`` stays undecided."""
+        self._gradient_dtype: str | None = None
+        """Where it need not be the parameter's."""
         self._scaler = scaler
         self._before_step: _core.Mark | None = None
         self._loss_scale: float | None = None
@@ -159,7 +161,8 @@ class Exchange:
 
     def _codec_of(self, parameter: Parameter) -> Codec:
         asked, info = parameter.gradient.renew(), parameter.gradient.info
-        return self.tuner.resolve(parameter.name, info, asked) if self.tuner else asked
+        dtype = self._gradient_dtype or info.dtype
+        return self.tuner.resolve(parameter.name, info.count, dtype, asked) if self.tuner else asked
 
     def _tune(self, *, overlaps: bool) -> Tuner:
         device = self.parameters[0].gradient.info.device if self.parameters else "cpu"

@@ -100,6 +100,7 @@ class ShardExchange(Exchange):
         if id(members) in self._reduced or not self._reduced:
             self._begin_step()
         self._reduced.add(id(members))
+        self._gradient_dtype = str(input_tensor.dtype).removeprefix("torch.")
 
         rows = input_tensor.view(self.group.size, -1)
         trained = [member for member in members if member[1].sharded_param.requires_grad]

@@ -13,6 +13,8 @@ COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broa
 CODECS = ("none", "fp16", "int8", "int4", "eden4", "eden2")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _CLOSE_ENOUGH = 1.1
+_BUDGET_FOR_WEIGHTS = 1e-3
+"""What is not reduced is seldom a gradient, and its errors do not average out."""
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -82,8 +84,9 @@ def _cells(section: Section, row: Row) -> dict[str, str]:
 
 
 def recommend(section: Section) -> str:
-    """The smallest error among those that keep to the budget of auto and are close to the best."""
-    budget = Codec("auto").error_budget
+    """The smallest error among those that keep to a budget and are close to the best."""
+    reduces = section["what"] in ("all_reduce", "reduce_scatter")
+    budget = Codec("auto").error_budget if reduces else _BUDGET_FOR_WEIGHTS
     allowed = [row for row in section["results"] if row["error"] <= budget]
     if not allowed:
         return f"none of these, as each errs by more than {budget:g}"

@@ -1,10 +1,8 @@
 """One rank of a benchmark. The first one reports, to its command or as lines of JSON."""
 
-import gc
 import importlib.util
 import json
 import os
-import socket
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +11,19 @@ import numpy as np
 
 import thinwire as tw
 from thinwire import _core
+from thinwire.cli.bench import gloo
 from thinwire.cli.bench.report import Event
 from thinwire.cli.bench.turns import Turns
 
 
 def measure(settings: dict[str, Any], tell: Callable[[Event], None], engine: str = "auto") -> None:
     with tw.init(engine=engine) as group:
-        has_gloo = _everywhere(group, "torch")
         has_mpi = _has_mpi(group)
-        if has_gloo:
-            _join_gloo(group)
+        obstacle = gloo.join(group) if _everywhere(group, "torch") else "it needs PyTorch"
+        if obstacle and settings["benchmark"] == "training":
+            sys.exit(f"thinwire bench: DDP has no Gloo: {obstacle}")
+        if obstacle and group.rank == 0:
+            print(f"Gloo is left out: {obstacle}", file=sys.stderr)
         turns = Turns(group, settings["rounds"], tell if group.rank == 0 else lambda _: None)
         if settings["benchmark"] == "training":
             from thinwire.cli.bench import training_rank
@@ -31,10 +32,9 @@ def measure(settings: dict[str, Any], tell: Callable[[Event], None], engine: str
         else:
             from thinwire.cli.bench import collectives_rank
 
-            collectives_rank.measure(turns, settings, has_gloo, has_mpi)
-        if has_gloo:
-            gc.collect()  # Or a live model keeps Gloo's threads, which can crash at exit.
-            sys.modules["torch.distributed"].destroy_process_group()
+            collectives_rank.measure(turns, settings, not obstacle, has_mpi)
+        if not obstacle:
+            gloo.leave()
 
 
 def _everywhere(group: tw.Group, module: str) -> bool:
@@ -47,27 +47,6 @@ def _has_mpi(group: tw.Group) -> bool:
         return False
     # It may have been built for another MPI than the launcher's, and then each rank is alone.
     return bool(importlib.import_module("mpi4py.MPI").COMM_WORLD.size == group.size)
-
-
-def _join_gloo(group: tw.Group) -> None:
-    """Through our own group, as not every launcher tells PyTorch where to meet."""
-    import torch.distributed as dist
-
-    place = np.zeros(512, np.uint8)
-    if group.rank == 0:
-        named = os.environ.get("MASTER_ADDR", socket.gethostname())
-        host = named if any(group.hosts) else "127.0.0.1"
-        listener = socket.create_server((host if host == "127.0.0.1" else "", 0))
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            host, port, group.size, True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        text = f"{host} {port} ".encode()
-        place[: len(text)] = list(text)
-    host, number, _ = group.broadcast(place).tobytes().decode().split(" ")
-    if group.rank != 0:
-        store = dist.TCPStore(host, int(number), group.size)
-    dist.init_process_group("gloo", store=store, rank=group.rank, world_size=group.size)
 
 
 def _take_share_of_machine() -> None:

@@ -3,13 +3,16 @@
 import argparse
 import importlib.util
 from collections.abc import Callable
+from typing import Any
 
 from thinwire._core import Codec
 from thinwire.cli.bench import job, report
 from thinwire.cli.bench.report import Row, Section
 from thinwire.cli.options import explained
 
-ALONE, PLAIN, FP16_HOOK = "no communication", "plain DDP", "fp16 hook"
+ALONE, PLAIN = "no communication", "plain DDP"
+PEERS = (PLAIN, "tuned DDP", "fp16 hook", "tuned fp16 hook")
+TUNING: dict[str, Any] = {"bucket_cap_mb": 2, "gradient_as_bucket_view": True}
 CODECS = ("int8", "eden2", "auto")
 _WORTH_IT = 1.05
 
@@ -36,8 +39,14 @@ def main(arguments: argparse.Namespace) -> int:
     for section in sections:
         section["title"] = report.title("DDP step", section)
         section["recommendation"] = recommend(section)
-    report.show(sections, arguments, _cells, "A turn is 4 steps, and says nothing of the loss.")
+    report.show(sections, arguments, _cells, _FOOTNOTE)
     return 0
+
+
+_FOOTNOTE = (
+    "A turn is 4 steps, and says nothing of the loss. Tuned is with "
+    f"{' and '.join(f'{option}={value}' for option, value in TUNING.items())}."
+)
 
 
 def _cells(section: Section, row: Row) -> dict[str, str]:
@@ -50,10 +59,12 @@ def _cells(section: Section, row: Row) -> dict[str, str]:
 
 def recommend(section: Section) -> str:
     """``auto`` unless another is clearly quicker, as only it follows the link."""
-    times = report.times(section)
-    ours = [row for row in section["results"] if not row["peer"]]
+    times, budget = report.times(section), Codec("auto").error_budget
+    ours = [row for row in section["results"] if not row["peer"] and row["error"] <= budget]
+    peer = next(name for name in PEERS if times[name] <= _WORTH_IT * min(times[n] for n in PEERS))
+    if not ours:
+        return f"{peer}, as each of these codecs errs by more than {budget:g}"
     best = min(ours, key=lambda row: row["ms"] / (_WORTH_IT**2 if "choice" in row else 1))
-    peer = min((PLAIN, FP16_HOOK), key=lambda name: times[name])
     if times[peer] < _WORTH_IT * best["ms"]:
         return f"{peer}: Thinwire is not clearly faster here"
     choice = f" It sent {best['choice']}." if "choice" in best else ""

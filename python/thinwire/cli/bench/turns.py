@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,15 @@ class Turns:
             reset()
             self.group.barrier()
 
-        def repeating(call: Callable[[], object]) -> Callable[[], object]:
-            return lambda: [call() for _ in range(calls)]
+        def turn(call: Callable[[], object]) -> None:
+            call()
+            for _ in range(calls - 1):
+                reset()  # Or sums of sums would overflow.
+                call()
 
         self.tell({"event": "begin", "what": what, "rounds": self.rounds + 1})
         samples = take_turns(
-            {name: repeating(call) for name, call in contenders.items()},
+            {name: partial(turn, call) for name, call in contenders.items()},
             self.rounds,
             before=line_up,
             warm_up=1,
