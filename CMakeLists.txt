@@ -7,6 +7,7 @@ option(THINWIRE_MPI "Build the MPI engine, if MPI is installed" ON)
 option(THINWIRE_CUDA "Build the CUDA kernels, if nvcc is installed" ON)
 option(THINWIRE_TESTS "Build the C++ tests and examples" OFF)
 option(THINWIRE_WERROR "Treat compiler warnings as errors" OFF)
+set(THINWIRE_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as thread")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -30,6 +31,19 @@ function(thinwire_warnings target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
 
+function(thinwire_asio target scope)
+  target_include_directories(${target} SYSTEM ${scope} ${ASIO_INCLUDE_DIR})
+  # Asio 1.22 guesses these: its allocator by what was included first, so that files disagree, and
+  # coroutines wrongly for Clang 14.
+  target_compile_definitions(${target} ${scope} ASIO_STANDALONE ASIO_DISABLE_STD_ALIGNED_ALLOC
+                             ASIO_HAS_CO_AWAIT ASIO_HAS_STD_COROUTINE)
+endfunction()
+
+if(THINWIRE_SANITIZE)
+  add_compile_options(-fsanitize=${THINWIRE_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${THINWIRE_SANITIZE})
+endif()
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/src/(transport/mpi|codec/gpu/cuda)/")
 add_library(thinwire ${sources})
@@ -40,11 +54,9 @@ target_include_directories(thinwire
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
-target_include_directories(thinwire SYSTEM PRIVATE ${ASIO_INCLUDE_DIR})
-# Asio 1.22 guesses these: its allocator by what was included first, so that files disagree, and
-# coroutines wrongly for Clang 14.
-target_compile_definitions(thinwire PRIVATE ASIO_STANDALONE ASIO_DISABLE_STD_ALIGNED_ALLOC
-                           ASIO_HAS_CO_AWAIT ASIO_HAS_STD_COROUTINE)
+thinwire_asio(thinwire PRIVATE)
+set_source_files_properties(src/core/version.cpp PROPERTIES
+  COMPILE_DEFINITIONS THINWIRE_VERSION="${PROJECT_VERSION}")
 # Every rank must compute the same bits, so the compiler may neither fuse nor reorder arithmetic.
 set(pinned_arithmetic -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math)
 target_compile_options(thinwire PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${pinned_arithmetic}>")
@@ -67,6 +79,7 @@ endif()
 if(THINWIRE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
   add_subdirectory(examples/cpp)
 endif()
 include(cmake/install.cmake)

@@ -21,7 +21,7 @@ from thinwire.demo.training import BATCH, CONTEXT
 
 SETTINGS: dict[str, dict[str, Any] | None] = {
     "FSDP2 over Gloo": None,
-    "ZeRO++ with LoCo": {"codec": "int4+ef:beta=0.8,reset=1024,bits=8", "weights": "int8"},
+    "ZeRO++ with LoCo": {"codec": "int4+ef:beta=0.8,reset=1024,bits=8", "weight_codec": "int8"},
     "eden2 gradients": {"codec": "eden2"},  # The strongest that auto allows itself.
 }
 

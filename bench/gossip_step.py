@@ -109,7 +109,7 @@ def straggler(gossip: tw.Gossip) -> None:
             f"  {'with' if barrier else 'without':7} a barrier{even.show()}, and beside it"
             f"{uneven.show()}: {kept:.2f} of their rate  {verdict(kept, None if barrier else 0.8)}"
         )
-    optimizer.free()
+    optimizer.close()
 
 
 def main() -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import thinwire as tw
 from thinwire import _timing
+from thinwire._cli.bench.report import Section
 from thinwire._hosts import Hosts, interface_bytes_sent, parse_rate
 from thinwire._launch import launch
-from thinwire.cli.bench.report import Section
 
 
 def _bytes_sent() -> int:

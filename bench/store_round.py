@@ -29,7 +29,7 @@ VALUES, WIDTH, ROWS = SETUP["values"], SETUP["width"], SETUP["rows"]
 def dense_round(store: tw.ParameterStore, key: str, there: str, back: str) -> Callable[[], object]:
     gradient = np.random.default_rng(store.rank).standard_normal(VALUES, np.float32)
     store.init(key, out := np.zeros(VALUES, np.float32))
-    return partial(store.pushpull, key, gradient, out, there, pull_codec=back)
+    return partial(store.pushpull, key, gradient, there, out=out, pull_codec=back)
 
 
 def sparse_round(store: tw.ParameterStore, table: int) -> Callable[[], object]:

@@ -26,7 +26,7 @@ from thinwire.demo.model import ByteTransformer
 from thinwire.torch import CollaborativeOptimizer, DiLoCo
 
 CONTEXT, BATCH = 64, 8
-DILOCO = {"sync_every": 64, "fragments": 2, "overlap": 1, "codec": "eden4"}
+DILOCO = {"sync_every": 64, "fragments": 2, "overlap_steps": 1, "codec": "eden4"}
 
 
 class Task:
@@ -96,7 +96,7 @@ def be_a_peer() -> None:
                 task.backward()
                 task.clip()
                 optimizer.step()
-            optimizer.synchronize()
+            optimizer.outer_step()
         sent = interface_bytes_sent(Hosts.INTERFACE) - before
         return task.loss(), sent
 

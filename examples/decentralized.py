@@ -59,7 +59,7 @@ with tw.init() as group:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
-        optimizer.free()
+        optimizer.close()
 
         with torch.no_grad():
             accuracy = (model(images[held_out]).argmax(1) == labels[held_out]).float().mean()

@@ -20,7 +20,7 @@ inside_hosts = group.local_size if 1 < group.local_size < group.size else True
 for layer in model:
     fully_shard(layer, mesh=mesh, reshard_after_forward=inside_hosts)
 fully_shard(model, mesh=mesh)
-compression = thinwire.torch.compress(model, "int4+ef:beta=0.8,bits=8", group, weights="int8")
+compression = thinwire.torch.compress(model, "int4+ef:beta=0.8,bits=8", group, weight_codec="int8")
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 torch.manual_seed(group.rank)

@@ -26,10 +26,10 @@ model = TransformerStage(index, STAGES, CONTEXT, width=128, depth=2)
 stage = PipelineStage(model, index, STAGES, torch.device("cpu"), group=mesh.get_group("stage"))
 compression = thinwire.torch.compress_pipeline(
     stage,
-    forward="int8",
-    backward="lowrank:rank=16",
+    forward_codec="int8",
+    backward_codec="lowrank:rank=16",
     replicas=mesh.get_group("replica"),
-    gradients="lowrank:rank=16",
+    gradient_codec="lowrank:rank=16",
     compressed_stages=1,  # The last stage ends first, and has time to reduce exactly.
     tied=model.tokens,
 )

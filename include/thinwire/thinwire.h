@@ -10,6 +10,7 @@
 #include "thinwire/core/error.h"
 #include "thinwire/core/threads.h"
 #include "thinwire/core/trace.h"
+#include "thinwire/core/version.h"
 #include "thinwire/gossip/gossip.h"
 #include "thinwire/gossip/schedules.h"
 #include "thinwire/store/store.h"

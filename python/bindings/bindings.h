@@ -30,6 +30,9 @@ struct Borrowed {
   TensorView view;
 };
 
+/// From `os.fsencode`, as a file's name need not be UTF-8.
+inline std::string path_of(const nb::bytes& path) { return {path.c_str(), path.size()}; }
+
 /// Raises ValueError.
 DType dtype_named(std::string_view name);
 

@@ -34,7 +34,7 @@ void bind_formats(nb::module_& module) {
             return codec.for_dtype(dtype_named(dtype));
           },
           "dtype"_a, "The codec that applies: integers and booleans always travel as they are.")
-      .def("with_columns", &Codec::with_columns, "columns"_a,
+      .def("_with_columns", &Codec::with_columns, "columns"_a,
            "The same codec, except that ``lowrank`` gets this many columns if it was given none.")
       .def(
           "ratio",

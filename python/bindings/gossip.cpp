@@ -32,7 +32,7 @@ template <Future (Gossip::*kAverage)(std::vector<Part>, const AverageOptions&)>
 void bind_average(nb::class_<PyGossip>& type, const char* name) {
   type.def(
       name,
-      [](PyGossip& self, const Parts& given, std::optional<Round> round, bool check,
+      [](PyGossip& self, const Parts& given, std::optional<topology::Round> round, bool check,
          const EdgeCodecs& edges, std::optional<double> rate) {
         AverageOptions options{std::move(round), check, {}, rate};
         for (const auto& [edge, codecs] : edges)
@@ -54,11 +54,11 @@ void bind_neighbours(nb::module_& module) {
   type.def("set_topology", [](PyGossip& self, const Topology& topology, bool weighted) {
     return self.gossip.set_topology_async(topology, weighted);
   });
-  type.def("set_machine_topology", [](PyGossip& self, const Topology& topology, bool weighted) {
-    return self.gossip.set_machine_topology_async(topology, weighted);
+  type.def("set_host_topology", [](PyGossip& self, const Topology& topology, bool weighted) {
+    return self.gossip.set_host_topology_async(topology, weighted);
   });
   type.def("topology", [](PyGossip& self) { return self.gossip.topology(); });
-  type.def("machine_topology", [](PyGossip& self) { return self.gossip.machine_topology(); });
+  type.def("host_topology", [](PyGossip& self) { return self.gossip.host_topology(); });
   type.def("streams", [](PyGossip& self) { return self.gossip.streams(); });
   type.def(
       "pair_average",
@@ -130,8 +130,8 @@ void bind_window(nb::module_& module) {
   });
   type.def(
       "update",
-      [](PyWindow& self, const nb::object& out, const std::optional<Round>& round, bool reset,
-         bool require_mutex) {
+      [](PyWindow& self, const nb::object& out, const std::optional<topology::Round>& round,
+         bool reset, bool require_mutex) {
         return self.group.submit({{out, {}, {}, {}}}, [&](auto parts) {
           return self.window.update_async({round, reset, parts[0].x, require_mutex});
         });

@@ -151,7 +151,7 @@ void bind_group(nb::module_& module) {
           "stats",
           [](PyGroup& self) {
             const GroupStats stats = self.group().stats();
-            return std::tuple(stats.operations, stats.bytes_sent, stats.bytes_received);
+            return std::tuple(stats.operations, stats.bytes_sent_to, stats.bytes_received_from);
           },
           Unlocked());
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/text.h"
 #include "group.h"
 #include "thinwire/transport/engines.h"
 #include "thinwire/transport/secret.h"
@@ -85,6 +86,7 @@ void bind_joining(nb::module_& module) {
   module.def("launched_size", [] { return Rendezvous::from_environment().size; });
   module.def("make_secret", make_secret, "A new secret of 64 hexadecimal digits.");
   module.def("find_secret", find_secret, "given"_a.none());
+  module.def("environment", [](const char* name) { return environment(name).value_or(""); });
   module.def("host_id", host_id);
   module.def("default_engine", default_engine);
   module.def("join_environment", join_environment);

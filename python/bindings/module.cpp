@@ -2,16 +2,20 @@
 #include "thinwire/codec/gpu.h"
 #include "thinwire/core/error.h"
 #include "thinwire/core/threads.h"
+#include "thinwire/core/version.h"
 
 namespace thinwire::python {
 namespace {
 
+// A message may quote bytes from outside, which need not be UTF-8.
+nb::object message_of(const std::exception& error) {
+  return nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+}
+
 template <class... Arguments>
 void raise(const char* type_name, const std::exception& error, Arguments... arguments) {
   const nb::object type = nb::module_::import_("thinwire._errors").attr(type_name);
-  // A message may quote bytes from outside, which need not be UTF-8.
-  const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
-  PyErr_SetObject(type.ptr(), type(message, arguments...).ptr());
+  PyErr_SetObject(type.ptr(), type(message_of(error), arguments...).ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -27,6 +31,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise("DecodeError", error);
   } catch (const Error& error) {
     raise("Error", error);
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetObject(PyExc_ValueError, message_of(error).ptr());
   }
 }
 
@@ -42,6 +48,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
              "How many threads share the coding of a large tensor.");
   module.def("set_num_threads", thinwire::set_num_threads, nb::arg("threads"),
              "Set how many threads share the coding of a large tensor. No result depends on it.");
+  module.def("version", thinwire::version);
   module.def("has_cuda", thinwire::has_cuda, "Whether this build has the CUDA kernels.");
   thinwire::python::bind_codec(module);
   thinwire::python::bind_hivemind(module);

@@ -145,11 +145,14 @@ void bind_control(nb::class_<PyStore>& type) {
   type.def(
       "close", [](PyStore& self) { return self.store.close_async(); }, Unlocked());
   type.def(
-      "save", [](PyStore& self, const std::string& path) { self.store.save(path, self.waiter()); },
+      "save",
+      [](PyStore& self, const nb::bytes& path) { self.store.save(path_of(path), self.waiter()); },
       Unlocked());
   type.def(
       "load",
-      [](PyStore& self, const std::string& path) { return self.store.load(path, self.waiter()); },
+      [](PyStore& self, const nb::bytes& path) {
+        return self.store.load(path_of(path), self.waiter());
+      },
       Unlocked());
   type.def("save_state", [](PyStore& self) { return to_python(self.store.state_dict()); });
   type.def("load_state", [](PyStore& self, std::uint64_t seed, const Objects& records) {

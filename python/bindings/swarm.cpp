@@ -145,14 +145,15 @@ void bind_snapshots(nb::module_& module) {
 std::unique_ptr<PySwarm> open(const std::string& run_name, std::optional<std::string> secret,
                               std::vector<std::string> peers, std::optional<std::string> listen,
                               std::optional<std::string> announce, std::optional<PeerKind> kind,
-                              std::optional<double> bandwidth, std::optional<int> connections,
-                              std::string label, double timeout, double heartbeat_timeout) {
+                              std::optional<double> bytes_per_second,
+                              std::optional<int> connections, std::string label, double timeout,
+                              double heartbeat_timeout) {
   const SwarmOptions options{std::move(secret),
                              std::move(peers),
                              std::move(listen),
                              std::move(announce),
                              kind,
-                             bandwidth,
+                             bytes_per_second,
                              connections,
                              std::move(label),
                              from_seconds(timeout),
@@ -188,8 +189,8 @@ void bind_swarm(nb::module_& module) {
           },
           Unlocked());
   module.def("open_swarm", open, "run_name"_a, "secret"_a.none(), "peers"_a, "listen"_a.none(),
-             "announce"_a.none(), "kind"_a.none(), "bandwidth"_a.none(), "connections"_a.none(),
-             "label"_a, "timeout"_a, "heartbeat_timeout"_a);
+             "announce"_a.none(), "kind"_a.none(), "bytes_per_second"_a.none(),
+             "connections"_a.none(), "label"_a, "timeout"_a, "heartbeat_timeout"_a);
   nb::class_<PySwarm>(module, "Swarm")
       .def_prop_ro("id", [](PySwarm& self) { return self.swarm.id(); })
       .def_prop_ro("address", [](PySwarm& self) { return self.swarm.address(); })
@@ -204,7 +205,7 @@ void bind_swarm(nb::module_& module) {
                       const std::string& key) { return to_python(self.swarm.state_dict(key)); })
       .def("load",
            [](PySwarm& self, const std::string& key, std::uint64_t seed, const Objects& records) {
-             self.swarm.load_state_dict(key, from_python(seed, records));
+             self.swarm.load_state_dict(from_python(seed, records), key);
            })
       .def("offer_state",
            [](PySwarm& self, const std::string& key, const Mailbox& mailbox) {
@@ -235,7 +236,7 @@ void bind_swarm(nb::module_& module) {
            [](PySwarm& self, const std::string& key, const std::string& subkey,
               const nb::bytes& value, double lifetime) {
              return PyPending(
-                 self.swarm.put(key, subkey, string_from(value), from_seconds(lifetime)));
+                 self.swarm.put(key, string_from(value), from_seconds(lifetime), subkey));
            })
       .def("get",
            [](PySwarm& self, const std::string& key) { return PyPending(self.swarm.get(key)); })

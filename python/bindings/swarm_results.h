@@ -44,7 +44,7 @@ inline nb::object result_of(const PeerInfo& it) {
     progress[text(key)] =
         nb::make_tuple(result_of(of.version), of.samples, of.samples_per_second, of.waiting);
   }
-  return nb::make_tuple(it.id, text(it.address), it.kind, text(it.label), it.bandwidth,
+  return nb::make_tuple(it.id, text(it.address), it.kind, text(it.label), it.bytes_per_second,
                         result_of(it.stats), progress, seconds(it.age));
 }
 

@@ -26,14 +26,14 @@ void bind_topology(nb::module_& module) {
       .def("receive_weights", &Topology::receive_weights)
       .def("send_weights", &Topology::send_weights)
       .def("unweighted", &Topology::unweighted)
-      .def("regular", &Topology::regular)
+      .def("is_regular", &Topology::is_regular)
       .def("spectral_gap", &Topology::spectral_gap, Unlocked());
-  nb::class_<Round>(module, "Round")
+  nb::class_<topology::Round>(module, "Round")
       .def(nb::init<double, Weights, std::optional<Weights>>(), "self_weight"_a, "src"_a,
            "dst"_a.none())
-      .def_ro("self_weight", &Round::self)
-      .def_ro("src", &Round::sources)
-      .def_ro("dst", &Round::destinations);
+      .def_ro("self_weight", &topology::Round::self_weight)
+      .def_ro("src", &topology::Round::src)
+      .def_ro("dst", &topology::Round::dst);
 
   nb::module_ named = module.def_submodule("topology");
   nb::enum_<topology::RingStyle>(named, "RingStyle")
@@ -50,7 +50,7 @@ void bind_topology(nb::module_& module) {
   named.def("round_of", topology::round_of);
   named.def("one_peer", topology::one_peer);
   named.def("one_peer_exponential", topology::one_peer_exponential);
-  named.def("machine_exponential", topology::machine_exponential);
+  named.def("host_exponential", topology::host_exponential);
   named.def("inner_outer_ring", topology::inner_outer_ring);
   named.def("inner_outer_exponential", topology::inner_outer_exponential);
 }

@@ -3,7 +3,7 @@
 ``import thinwire.torch`` adds the PyTorch front. Nothing here needs PyTorch.
 """
 
-from thinwire import hivemind, policy, swarm, topology, trace
+from thinwire import _core, hivemind, policy, swarm, topology, trace
 from thinwire._chunks import join_chunks, join_stream, split_chunks
 from thinwire._codec import Encoder, decode, encode, encoded_size
 from thinwire._core import (
@@ -24,11 +24,11 @@ from thinwire._group import Group, GroupStats, Work
 from thinwire._join import init, local_groups
 from thinwire._servers import serve
 from thinwire._sharded import ShardedWeight
-from thinwire._store import ParameterStore
+from thinwire._store import KeyInfo, ParameterStore, StoreStats
 from thinwire._window import Window
 from thinwire.swarm import Swarm
 
-__version__ = "0.1.0"
+__version__ = _core.version()
 
 __all__ = [
     "Codec",
@@ -38,10 +38,12 @@ __all__ = [
     "Gossip",
     "Group",
     "GroupStats",
+    "KeyInfo",
     "MismatchError",
     "ParameterStore",
     "PeerLostError",
     "ShardedWeight",
+    "StoreStats",
     "Swarm",
     "TimeoutError",
     "Window",

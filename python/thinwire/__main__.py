@@ -1,5 +1,5 @@
 import sys
 
-from thinwire.cli import main
+from thinwire._cli import main
 
 sys.exit(main())

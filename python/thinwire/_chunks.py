@@ -11,7 +11,7 @@ from thinwire._errors import DecodeError
 CHUNK_BYTES = 65536
 
 
-def split_chunks(data: Tensor, chunk_bytes: int = CHUNK_BYTES) -> list[bytes]:
+def split_chunks(data: Tensor, *, chunk_bytes: int = CHUNK_BYTES) -> list[bytes]:
     """Cut what ``encode`` made after every ``chunk_bytes`` of its payload.
 
     The first chunk has the header too.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from thinwire import _core, _state
 from thinwire._arguments import Output, Tensor, as_seed, export, is_torch
-from thinwire.policy import Key, Policy, Role, checked, codec_for
+from thinwire._policy import Key, Policy, Role, checked, codec_for
 
 
 def encode(
@@ -81,7 +81,7 @@ class Encoder:
 
     def state_dict(self) -> dict[str, Any]:
         """The seed, the count of calls, the residual and the last factor of ``lowrank``."""
-        return _state.pack(*self._streams.mark().save())
+        return _state.pack("Encoder", *self._streams.mark().save())
 
     def reset(self) -> None:
         """Forget all calls, and so take a tensor of any shape again."""
@@ -89,9 +89,7 @@ class Encoder:
             self._streams = _core.Streams(self._streams.seed, 0, 1)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        seed, records = _state.unpack(state)
-        if records.keys() - {""}:
-            raise ValueError("this is the state of a group or a model, not of an Encoder")
+        seed, records = _state.unpack(state, "Encoder")
         with self._lock:
             self._streams.load(seed, records, True)
 

@@ -10,9 +10,9 @@ from thinwire import topology as _topology
 from thinwire._arguments import Tensor, as_int
 from thinwire._group import Group
 from thinwire._parts import Part, keys_for, new_like, output_part, rows_of, shape_of
+from thinwire._policy import Key, Policy, Role, codec_for
 from thinwire._weights import Weights, as_ranks, as_round, as_weight
 from thinwire._window import Window
-from thinwire.policy import Key, Policy, Role, codec_for
 from thinwire.topology import Matrix, Topology
 
 Tensors: TypeAlias = Sequence[Tensor] | Tensor
@@ -52,8 +52,8 @@ class Gossip:
         return self._weighted
 
     @property
-    def machine_topology(self) -> Matrix | None:
-        found = self._core.machine_topology()
+    def host_topology(self) -> Matrix | None:
+        found = self._core.host_topology()
         return None if found is None else found.matrix()
 
     @property
@@ -72,10 +72,10 @@ class Gossip:
         self._weighted = bool(weighted)
         self.group._conclude(future, lambda: None, async_op=False)
 
-    def set_machine_topology(self, topology: Topology, *, weighted: bool = True) -> None:
+    def set_host_topology(self, topology: Topology, *, weighted: bool = True) -> None:
         """That of the hosts, for ``hierarchical_average``."""
         matrix = _build(topology, self.group.host_count)
-        future = self._core.set_machine_topology(matrix, bool(weighted))
+        future = self._core.set_host_topology(matrix, bool(weighted))
         self.group._conclude(future, lambda: None, async_op=False)
 
     def average(
@@ -220,9 +220,7 @@ class Gossip:
         ``x`` is not copied. The slots begin as copies of it, or with ``zero_init`` as zeros. With
         ``push_sum``, a number ``p`` shares whatever befalls ``x``. ``codec`` is that of its calls.
         """
-        window = Window(self, name, x, zero_init, push_sum, codec)
-        self.group._conclude(window._open().ready(), lambda: None, async_op=False)
-        return window
+        return Window(self, name, x, zero_init, push_sum, codec)
 
     @property
     def windows(self) -> dict[str, Window]:
@@ -238,10 +236,11 @@ class Gossip:
 
     def state_dict(self) -> dict[str, Any]:
         """The copies that lossy codecs keep. All ranks save theirs at the same step."""
-        return _state.pack(*self._core.streams().mark().save())
+        return _state.pack("Gossip", *self._core.streams().mark().save())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._core.streams().load(*_state.unpack(state), True)
+    def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
+        """As ``Group.load_state_dict``. The copies are its residuals."""
+        self._core.streams().load(*_state.unpack(state, "Gossip"), residuals)
 
 
 class _Call:
@@ -285,4 +284,4 @@ class _Call:
 
 def _build(topology: "Topology | Callable[[int], Topology] | None", size: int) -> _core.Topology:
     topology = _topology.exponential if topology is None else topology
-    return _topology.checked(topology(size) if callable(topology) else topology)
+    return _topology._checked(topology(size) if callable(topology) else topology)

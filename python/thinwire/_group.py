@@ -15,7 +15,7 @@ import numpy as np
 from thinwire import _core, _parts, _state
 from thinwire._arguments import Tensor
 from thinwire._parts import as_op, as_sizes, new_like, output_part, rows_of, shape_of
-from thinwire.policy import Key, Policy, Role, codec_for
+from thinwire._policy import Key, Policy, Role, codec_for
 
 
 class GroupStats(TypedDict):
@@ -62,6 +62,8 @@ class Group:
     """
 
     def __init__(self, core: _core.Group) -> None:
+        if not isinstance(core, _core.Group):
+            raise TypeError("a Group comes from thinwire.init()")
         self._core = core
         self._seed = core.streams.seed
         self.rank = core.rank
@@ -115,8 +117,8 @@ class Group:
         op: str = "sum",
         codec: Policy = "none",
         key: Key | Sequence[Key] = None,
-        async_op: bool = False,
         *,
+        async_op: bool = False,
         out: Sequence[Tensor] | Tensor = None,
         local_codec: Policy = "none",
         role: Role = "unspecified",
@@ -155,8 +157,8 @@ class Group:
         src: int = 0,
         codec: Policy = "none",
         key: Key = None,
-        async_op: bool = False,
         *,
+        async_op: bool = False,
         out: Tensor = None,
         role: Role = "unspecified",
     ) -> Any:
@@ -173,8 +175,8 @@ class Group:
         x: Tensor,
         codec: Policy = "none",
         key: Key = None,
-        async_op: bool = False,
         *,
+        async_op: bool = False,
         out: Tensor = None,
         sizes: Sequence[int] | Literal["auto"] | None = None,
         role: Role = "unspecified",
@@ -201,8 +203,8 @@ class Group:
         x: Tensor,
         codec: Policy = "none",
         key: Key = None,
-        async_op: bool = False,
         *,
+        async_op: bool = False,
         out: Tensor = None,
         sizes: Sequence[int] | None = None,
         role: Role = "unspecified",
@@ -228,8 +230,8 @@ class Group:
         dst: int,
         codec: Policy = "none",
         key: Key = None,
-        async_op: bool = False,
         *,
+        async_op: bool = False,
         role: Role = "unspecified",
         loss_scale: float = 1.0,
     ) -> Any:
@@ -238,7 +240,7 @@ class Group:
         future = self._core.send(part, operator.index(dst), loss_scale)
         return self._conclude(future, lambda: None, async_op)
 
-    def recv(self, out: Tensor, src: int, key: Key = None, async_op: bool = False) -> Any:
+    def recv(self, out: Tensor, src: int, key: Key = None, *, async_op: bool = False) -> Any:
         """Fill ``out`` with the next tensor from ``src``, in whatever codec that was sent.
 
         It must have the dtype and shape of ``out``, and the ``key`` if one is given.
@@ -276,7 +278,7 @@ class Group:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's codec state after its last completed operation, by key."""
-        return _state.pack(*self._core.streams.mark().save())
+        return _state.pack("Group", *self._core.streams.mark().save())
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Replace all codec state, or raise and change nothing.
@@ -284,7 +286,7 @@ class Group:
         Residuals suit only the rank and group size that saved them. ``residuals=False`` starts them
         from zero instead, and takes any rank's state.
         """
-        self._core.streams.load(*_state.unpack(state), residuals)
+        self._core.streams.load(*_state.unpack(state, "Group"), residuals)
 
     def close(self) -> None:
         """Let running operations finish, then leave. Closing again does nothing."""

@@ -160,12 +160,15 @@ class _Job:
             writer.join()
 
 
+_PASSED_ON = ("THINWIRE_SECRET", "THINWIRE_TRACE")
+
+
 def _job_environment(ranks: int, per_host: int, port: int, hosts: Hosts | None) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
         # These would be an outer job's.
-        if not name.startswith(("TORCHELASTIC_", "THINWIRE_")) or name == "THINWIRE_TRACE"
+        if not name.startswith(("TORCHELASTIC_", "THINWIRE_")) or name in _PASSED_ON
     }
     defaults = {
         "OMP_NUM_THREADS": str(threads_for(ranks)),

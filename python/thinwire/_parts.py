@@ -10,7 +10,7 @@ import numpy as np
 from thinwire import _core
 from thinwire._arguments import Output, Tensor, check_choice, export, is_torch
 from thinwire._core import Codec
-from thinwire.policy import Key, Policy, Role, codec_for
+from thinwire._policy import Key, Policy, Role, codec_for
 
 Part: TypeAlias = tuple[Tensor, Codec, str, Tensor]
 """The input, its codec, its key, and the output or None."""

@@ -11,10 +11,10 @@ from thinwire._join import HEARTBEAT_TIMEOUT, TIMEOUT
 
 def serve(
     address: str,
+    *,
     workers: int,
     servers: int = 1,
     index: int = 0,
-    *,
     secret: str | None = None,
     timeout: float = TIMEOUT,
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
@@ -32,7 +32,7 @@ def serve(
 
 def with_dedicated_servers(group: Group) -> Group | None:
     """The first call is a collective, if the environment names any servers."""
-    count = os.environ.get("THINWIRE_SERVERS")
+    count = _core.environment("THINWIRE_SERVERS")
     if count and group._with_servers is None:
         if not count.isdecimal() or int(count) < 1:
             raise ValueError(f"THINWIRE_SERVERS is the number of servers, not {count!r}")
@@ -40,7 +40,7 @@ def with_dedicated_servers(group: Group) -> Group | None:
             raise ValueError("dedicated servers are for the whole job: pass a part of it servers=")
         options = group._core.options
         options.engine = "shm"
-        address = os.environ.get("THINWIRE_STORE", "")
+        address = _core.environment("THINWIRE_STORE")
         group._with_servers = _join(address, group.rank, group.size + int(count), options)
     return group._with_servers
 
@@ -52,6 +52,6 @@ def _join(address: str, rank: int, size: int, options: _core.GroupOptions) -> Gr
     rendezvous = _core.Rendezvous()
     rendezvous.rank, rendezvous.size = as_int(rank), as_int(size)
     rendezvous.host, rendezvous.port = place.hostname, place.port
-    rendezvous.token = os.environ.get("THINWIRE_TOKEN", "")
-    rendezvous.address = os.environ.get("THINWIRE_ADDRESS", "")
+    rendezvous.token = _core.environment("THINWIRE_TOKEN")
+    rendezvous.address = _core.environment("THINWIRE_ADDRESS")
     return Group(_core.join(rendezvous, options, lambda port: None, None))

@@ -4,7 +4,7 @@ from thinwire import _core
 from thinwire._arguments import Tensor, is_torch
 from thinwire._group import Group
 from thinwire._parts import count_of, new_like, shape_of
-from thinwire.policy import Key, Policy, checked
+from thinwire._policy import Key, Policy, checked
 
 
 class ShardedWeight:

@@ -1,4 +1,4 @@
-"""The dictionary in which codec state is saved. It holds only strings, integers and bytes."""
+"""The dictionaries in which state is saved. Each says what it is the state of, and its version."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +9,30 @@ from thinwire._errors import DecodeError
 _VERSION = 1
 
 
-def pack(seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
-    return {"version": _VERSION, "seed": seed, "streams": dict(records)}
+def kind_of(owner: object) -> str:
+    """The name of our own class, so that the states of a subclass and of its base are alike."""
+    return next(it.__name__ for it in type(owner).__mro__ if it.__module__.startswith("thinwire."))
+
+
+def head(kind: str) -> dict[str, Any]:
+    return {"format": kind, "version": _VERSION}
+
+
+def check_head(state: Mapping[str, Any], kind: str) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"expected what state_dict() returns, not {type(state).__name__}")
+    if not {"format", "version"} <= state.keys():
+        raise DecodeError(f"the state does not come from {kind}.state_dict()")
+    if state["format"] != kind:
+        raise DecodeError(f"the state comes from {state['format']!r}, not from {kind!r}")
+    if state["version"] != _VERSION:
+        raise DecodeError(
+            f"the state has version {state['version']!r}, and this Thinwire reads {_VERSION}"
+        )
+
+
+def pack(kind: str, seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
+    return head(kind) | {"seed": seed, "streams": dict(records)}
 
 
 def as_tensors(state: dict[str, Any]) -> dict[str, Any]:
@@ -24,21 +46,15 @@ def as_tensors(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"streams": streams}
 
 
-def unpack(state: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"expected what state_dict() returns, not {type(state).__name__}")
-    if (version := state.get("version", _VERSION)) != _VERSION:
-        raise DecodeError(
-            f"the state has version {version!r}, and this Thinwire reads version {_VERSION}"
-        )
+def unpack(state: Mapping[str, Any], kind: str) -> tuple[int, dict[str, Any]]:
+    check_head(state, kind)
     seed, records = state.get("seed"), state.get("streams")
     if not (
-        "version" in state
-        and isinstance(seed, int)
+        isinstance(seed, int)
         and 0 <= seed < 2**64
         and isinstance(records, Mapping)
         and all(isinstance(key, str) for key in records)
     ):
-        raise DecodeError("the state does not come from a Thinwire state_dict()")
+        raise DecodeError("the state is damaged: it lacks its seed or its streams")
     # A checkpoint may have been loaded with map_location.
     return seed, {key: value.cpu() if is_torch(value) else value for key, value in records.items()}

@@ -12,6 +12,7 @@ from thinwire import _core, _state
 from thinwire._arguments import Output, Tensor, as_codec, as_int, check_choice, export, is_torch
 from thinwire._errors import Error
 from thinwire._group import Group, Work, open_stores
+from thinwire._policy import Policy, Role, TensorInfo, checked, use
 from thinwire._servers import with_dedicated_servers
 from thinwire._store_arguments import (
     Keys,
@@ -29,7 +30,6 @@ from thinwire._store_arguments import (
     rows_of_sparse,
 )
 from thinwire._store_calls import Calls
-from thinwire.policy import Policy, Role, TensorInfo, checked, use
 
 _MOST_UNFINISHED = 8
 """Pushes of one key. Beyond that, the next waits for the oldest."""
@@ -228,9 +228,9 @@ class ParameterStore:
         self,
         key: Keys,
         grad: Tensor | Sequence[Tensor],
-        out: Tensor | Sequence[Tensor] = None,
         codec: Policy = "none",
         *,
+        out: Tensor | Sequence[Tensor] = None,
         pull_codec: Policy = "none",
         priority: int = 0,
         async_op: bool = False,
@@ -292,7 +292,7 @@ class ParameterStore:
         One worker calls it, and the others need not stop.
         """
         self.wait()
-        self._core.save(os.fspath(path))
+        self._core.save(os.fsencode(path))
 
     def save_every(self, path: str | os.PathLike[str], steps: int | None) -> None:
         """Make rank 0 ``save`` every so many steps.
@@ -312,18 +312,18 @@ class ParameterStore:
         not fit, nothing changes.
         """
         self.wait()
-        keys = _keys_in(self._core.load(os.fspath(path)))
+        keys = _keys_in(self._core.load(os.fsencode(path)))
         self._steps.clear()
         return keys
 
     def state_dict(self) -> dict[str, Any]:
         """What this worker's codecs remember. Each saves its own, and loads it after the keys."""
         self.wait()
-        return _state.pack(*self._core.save_state())
+        return _state.pack("ParameterStore", *self._core.save_state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.wait()
-        self._core.load_state(*_state.unpack(state))
+        self._core.load_state(*_state.unpack(state, "ParameterStore"))
 
     def stats(self) -> StoreStats:
         for key in list(self._calls.pushes):

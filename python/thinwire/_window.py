@@ -8,8 +8,8 @@ from thinwire import _core, _state
 from thinwire._arguments import Output, Tensor, as_int, export, is_torch
 from thinwire._group import Work
 from thinwire._parts import new_like, shape_of
+from thinwire._policy import Policy, checked, codec_for
 from thinwire._weights import Weights, as_ranks, as_round, as_weight, as_weights
-from thinwire.policy import Policy, checked, codec_for
 
 if TYPE_CHECKING:
     from thinwire._gossip import Gossip
@@ -42,6 +42,7 @@ class Window:
         )
         gossip._windows[name] = self
         gossip.group._windows.add(self)  # It serves even if the caller drops it.
+        gossip.group._conclude(self._core.ready(), lambda: None, async_op=False)
 
     def __repr__(self) -> str:
         return f"<thinwire.Window {self.name!r}{'' if self._core else ', freed'}>"
@@ -169,10 +170,10 @@ class Window:
 
     def state_dict(self) -> dict[str, Any]:
         """All but the tensor itself. All ranks save, and load, between two barriers."""
-        return _state.pack(*self._open().save())
+        return _state.pack("Window", *self._open().save())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._open().load(*_state.unpack(state))
+        self._open().load(*_state.unpack(state, "Window"))
 
     def _open(self) -> _core.Window:
         if self._core is None:

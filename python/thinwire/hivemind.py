@@ -12,7 +12,7 @@ import numpy as np
 from thinwire import _chunks, _core
 from thinwire._arguments import Tensor, export, is_complex, is_torch
 from thinwire._codec import decode_into, new_array, part_used
-from thinwire.policy import Key, Policy, Role, codec_for
+from thinwire._policy import Key, Policy, Role, codec_for
 
 __all__ = ["dumps", "encoded_size", "join_chunks", "join_stream", "loads", "split_chunks"]
 
@@ -66,7 +66,7 @@ def loads(data: Tensor, *, out: Tensor = None, as_torch: bool = False) -> Any:
     return out
 
 
-def split_chunks(data: Tensor, chunk_bytes: int = _chunks.CHUNK_BYTES) -> list[bytes]:
+def split_chunks(data: Tensor, *, chunk_bytes: int = _chunks.CHUNK_BYTES) -> list[bytes]:
     """The messages that hivemind's ``split_for_streaming`` makes of this one."""
     return _core.hivemind.split_chunks(data, _chunks.as_chunk_bytes(chunk_bytes))
 

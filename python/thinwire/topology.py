@@ -17,17 +17,19 @@ from thinwire._arguments import as_int, check_choice, is_torch
 from thinwire._core import topology as _named
 
 __all__ = [
+    "Matrix",
     "Round",
+    "Topology",
     "base",
     "destinations",
     "equivalent",
     "exponential",
     "from_networkx",
     "fully_connected",
+    "host_exponential",
     "inner_outer_exponential",
     "inner_outer_ring",
     "is_regular",
-    "machine_exponential",
     "mesh",
     "one_peer",
     "one_peer_exponential",
@@ -109,17 +111,17 @@ def destinations(topology: Topology, rank: int) -> list[int]:
 
 def receive_weights(topology: Topology, rank: int) -> tuple[float, dict[int, float]]:
     """The rank's own weight, and the rest of its column."""
-    return checked(topology).receive_weights(as_int(rank))
+    return _checked(topology).receive_weights(as_int(rank))
 
 
 def send_weights(topology: Topology, rank: int) -> tuple[float, dict[int, float]]:
     """The rank's own weight, and the rest of its row."""
-    return checked(topology).send_weights(as_int(rank))
+    return _checked(topology).send_weights(as_int(rank))
 
 
 def unweighted(topology: Topology) -> Matrix:
     """The same edges, on which each rank takes the plain mean of itself and its sources."""
-    return checked(topology).unweighted().matrix()
+    return _checked(topology).unweighted().matrix()
 
 
 def equivalent(a: "Topology | None", b: "Topology | None") -> bool:
@@ -129,12 +131,12 @@ def equivalent(a: "Topology | None", b: "Topology | None") -> bool:
 
 def is_regular(topology: Topology) -> bool:
     """Whether the number of sources plus that of destinations is the same at all ranks."""
-    return checked(topology).regular()
+    return _checked(topology).is_regular()
 
 
 def spectral_gap(topology: Topology) -> float:
     """``1 - |W - 11'/n|``: the least share of their disagreement that a round takes from ranks."""
-    return checked(topology).spectral_gap()
+    return _checked(topology).spectral_gap()
 
 
 def to_networkx(topology: Topology) -> Any:
@@ -143,7 +145,7 @@ def to_networkx(topology: Topology) -> Any:
         import networkx
     except ImportError as error:
         raise ImportError("this needs networkx: pip install networkx") from error
-    return networkx.from_numpy_array(checked(topology).matrix(), create_using=networkx.DiGraph)
+    return networkx.from_numpy_array(_checked(topology).matrix(), create_using=networkx.DiGraph)
 
 
 def from_networkx(graph: Any) -> Matrix:
@@ -157,17 +159,17 @@ def from_networkx(graph: Any) -> Matrix:
         raise ValueError("the graph's nodes must be the ranks, from 0 up")
     matrix = networkx.to_numpy_array(graph, nodelist=range(len(graph)))
     has_weights = any("weight" in data for _, _, data in graph.edges(data=True))
-    return checked(matrix).matrix() if has_weights else unweighted(matrix)
+    return _checked(matrix).matrix() if has_weights else unweighted(matrix)
 
 
 def round_of(topology: Topology, rank: int) -> Round:
     """A rank's part in one round over any matrix, whatever the topology in force."""
-    return _round(_named.round_of(checked(topology), as_int(rank)))
+    return _round(_named.round_of(_checked(topology), as_int(rank)))
 
 
 def one_peer(topology: Topology, rank: int, step: int) -> Round:
     """Each rank sends to one of its destinations at a time, the nearest after it first."""
-    return _round(_named.one_peer(checked(topology), as_int(rank), _step(step)))
+    return _round(_named.one_peer(_checked(topology), as_int(rank), _step(step)))
 
 
 def one_peer_exponential(size: int, rank: int, step: int) -> Round:
@@ -175,13 +177,13 @@ def one_peer_exponential(size: int, rank: int, step: int) -> Round:
     return _round(_named.one_peer_exponential(as_int(size), as_int(rank), _step(step)))
 
 
-def machine_exponential(size: int, local_size: int, rank: int, step: int) -> Round:
-    """The same between machines of ``local_size`` ranks, for ``hierarchical_average``."""
-    return _round(_named.machine_exponential(*map(as_int, (size, local_size, rank)), _step(step)))
+def host_exponential(size: int, local_size: int, rank: int, step: int) -> Round:
+    """The same between hosts of ``local_size`` ranks, for ``hierarchical_average``."""
+    return _round(_named.host_exponential(*map(as_int, (size, local_size, rank)), _step(step)))
 
 
 def inner_outer_ring(size: int, local_size: int, rank: int, step: int) -> Round:
-    """One rank of each machine sends to the next machine, and the rest round their own ring."""
+    """One rank of each host sends to the next host, and the rest round their own ring."""
     return _round(_named.inner_outer_ring(*map(as_int, (size, local_size, rank)), _step(step)))
 
 
@@ -192,7 +194,7 @@ def inner_outer_exponential(size: int, local_size: int, rank: int, step: int) ->
     )
 
 
-def checked(topology: Topology) -> _core.Topology:
+def _checked(topology: Topology) -> _core.Topology:
     return _core.Topology(_matrix(topology))
 
 
@@ -202,7 +204,8 @@ def _matrix(topology: Topology) -> Matrix:
         return from_networkx(topology)
     matrix = np.asarray(topology.detach().cpu().double() if is_torch(topology) else topology)
     if matrix.dtype.kind not in "biuf":
-        raise TypeError(f"a topology is a matrix of real numbers, not {type(topology).__name__}")
+        found = "text" if matrix.dtype.kind in "SU" and matrix.ndim else type(topology).__name__
+        raise TypeError(f"a topology is a matrix of real numbers, not {found}")
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"a topology is a square matrix, and this has the shape {matrix.shape}")
     return np.ascontiguousarray(matrix, np.float64)

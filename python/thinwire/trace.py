@@ -13,19 +13,21 @@ from typing import Any
 from thinwire import _core
 from thinwire._arguments import as_int
 from thinwire._core import trace as _trace
+from thinwire._errors import DecodeError
 
 __all__ = ["enabled", "flush", "merge", "span", "start", "stop"]
 
 Event = dict[str, Any]
 
+_VERSION = 1
 _FIRST_TRACK = 10_000
 """Above every rank, as Perfetto numbers processes and threads together."""
 
 
-def start(prefix: str | os.PathLike[str], rank: int | None = None) -> None:
+def start(prefix: str | os.PathLike[str], *, rank: int | None = None) -> None:
     """Record this process into ``<prefix><rank>.json``. The rank defaults to the launcher's."""
     rank = _core.launched_rank() if rank is None else rank
-    _trace.start(os.fspath(prefix), as_int(rank))
+    _trace.start(os.fsencode(prefix), as_int(rank))
 
 
 def flush() -> None:
@@ -44,8 +46,8 @@ def enabled() -> bool:
 class span:
     """Opens a span, which ends with ``close()`` or its ``with`` block, if tracing is on."""
 
-    def __init__(self, name: str, lane: str = "user") -> None:
-        self._core = _trace.Span(name, lane)
+    def __init__(self, name: str, *, lane: str = "user") -> None:
+        self._core = _trace.Span(_encodable(name), _encodable(lane))
 
     def close(self) -> None:
         self._core.close()
@@ -65,6 +67,8 @@ def merge(paths: Iterable[str | os.PathLike[str]]) -> list[Event]:
     for path in map(Path, paths):
         try:
             rank, events = _read(path, tracks)
+        except DecodeError:
+            raise
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not one rank's whole trace") from error
         if rank in ranks:
@@ -83,6 +87,8 @@ def merge(paths: Iterable[str | os.PathLike[str]]) -> list[Event]:
 def _read(path: Path, tracks_before: int) -> tuple[int, list[Event]]:
     """Times are whole nanoseconds of the wall clock, which a float could not hold."""
     head, *events = json.loads(path.read_bytes())
+    if (version := head["args"]["version"]) != _VERSION:
+        raise DecodeError(f"{path} has version {version!r}, and this Thinwire reads {_VERSION}")
     rank, offset = int(head["args"]["rank"]), int(head["args"]["clock_offset"]) * 1000
     pid = rank + 1  # Perfetto keeps 0 for the kernel.
     found: list[Event] = [_name("process_name", f"rank {rank}", pid=pid)]
@@ -106,6 +112,11 @@ def _read(path: Path, tracks_before: int) -> tuple[int, list[Event]]:
             label = f"{lanes[event['pid']]}: {event['args']['name']}"
             found.append(_name("thread_name", label, pid=pid, tid=tracks[place]))
     return rank, found
+
+
+def _encodable(text: str) -> str:
+    """A file's name may hold lone surrogates."""
+    return text.encode(errors="backslashreplace").decode() if isinstance(text, str) else text
 
 
 def _name(kind: str, name: str, **place: int) -> Event:

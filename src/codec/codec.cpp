@@ -186,6 +186,8 @@ std::string Codec::format_name() const {
   return low_rank_ ? low_rank_term(*low_rank_).text() : format_->name();
 }
 
+bool Codec::randomized() const { return !exact() && format_->randomized(); }
+
 double Codec::ratio(DType dtype) const {
   const Codec applied = for_dtype(dtype);
   if (applied.exact()) return applied.packed_ ? lossless::typical_ratio(dtype) : 1;

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "thinwire/codec/format.h"
+#include "codec/format.h"
 
 namespace thinwire {
 

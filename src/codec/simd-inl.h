@@ -8,9 +8,9 @@
 
 #include <hwy/highway.h>
 
+#include "codec/format.h"
 #include "codec/scalar.h"
 #include "core/bytes.h"
-#include "thinwire/codec/format.h"
 
 #undef THINWIRE_HAS_VECTORS
 #define THINWIRE_HAS_VECTORS (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)

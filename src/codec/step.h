@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "codec/format.h"
 #include "codec/lossless.h"
 #include "thinwire/codec/codec.h"
 #include "thinwire/core/tensor.h"

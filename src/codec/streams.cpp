@@ -15,7 +15,9 @@ namespace {
 using low_rank::Outline;
 using Records = std::map<std::string, Record>;
 
-std::string of_key(const std::string& key) { return key.empty() ? "" : cat(" of '", key, "'"); }
+std::string of_key(const std::string& key) {
+  return key.empty() ? "" : cat(" of '", printable(key), "'");
+}
 
 }  // namespace
 

@@ -158,11 +158,14 @@ std::optional<Group> Group::split(std::optional<std::int64_t> color, std::int64_
   };
   Wish own{color.has_value(), color.value_or(0), key, state_->first_unused()};
   std::vector<Wish> wishes(size());
+  std::optional<Group> group;
   const auto finish = [&](const Future& future) {
     try {
       waiter ? waiter(future) : wait(future);
     } catch (...) {
       abort("it was stopped while splitting");  // The wishes are about to go.
+      if (group)
+        group->abort("it was stopped while splitting");  // Or it waits for ranks that lack it.
       throw;
     }
   };
@@ -180,7 +183,6 @@ std::optional<Group> Group::split(std::optional<std::int64_t> color, std::int64_
                    [&](int a, int b) { return wishes[a].key < wishes[b].key; });
   std::int64_t number = 0;
   for (const Wish& wish : wishes) number = std::max(number, wish.first_unused);
-  std::optional<Group> group;
   if (color) group = Group(state_->branch(ranks, number));
   finish(barrier_async());  // Nobody may send to it before all have it.
   return group;

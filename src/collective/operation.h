@@ -159,6 +159,8 @@ struct Operation {
   std::string description;
   std::string key;  ///< Of its first tensor, for the timeline.
   Track track;
+  /// Whether the next among neighbours is part of the same call. Their streams advance together.
+  bool continued = false;
   trace::Activity activity;
   /// Optional, and called on the event loop. The second is called only after a success.
   std::function<bool()> may_begin;

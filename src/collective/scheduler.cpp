@@ -45,6 +45,13 @@ std::string summarize(std::string_view description, std::size_t line = 1) {
              printable(lines[line]));
 }
 
+bool follows(const Operation& later, const Operation& earlier) {
+  return std::ranges::any_of(later.members, [&](const Member& a) {
+    return std::ranges::any_of(earlier.members,
+                               [&](const Member& b) { return a.call.follows(b.call); });
+  });
+}
+
 bool depends_on(const Operation& later, const Operation& earlier) {
   for (const Member& a : later.members) {
     for (const Member& b : earlier.members) {
@@ -229,6 +236,10 @@ bool Scheduler::take_turns() {
 
 bool Scheduler::can_begin(std::size_t index) const {
   if (const auto& ready = running_[index].operation->may_begin; ready && !ready()) return false;
+  const auto needs_state_of = [&](const auto& earlier) {
+    return follows(*running_[index].operation, *earlier);
+  };
+  if (std::ranges::any_of(uncommitted_, needs_state_of)) return false;
   return std::none_of(running_.begin(), running_.begin() + static_cast<std::ptrdiff_t>(index),
                       [&](const Running& earlier) {
                         return depends_on(*running_[index].operation, *earlier.operation);
@@ -333,8 +344,7 @@ bool Scheduler::retire_ended() {
       ++running;
       continue;
     }
-    for (Member& member : running->operation->members) member.call.commit(member.finite);
-    if (running->operation->on_end) running->operation->on_end();
+    commit(std::move(running->operation));
     const Promise promise = running->promise;
     running = running_.erase(running);
     ++completed_;
@@ -343,6 +353,22 @@ bool Scheduler::retire_ended() {
     promise.finish();
   }
   return completed_ != before;
+}
+
+void Scheduler::commit(std::unique_ptr<Operation> operation) {
+  if (operation->continued) {
+    const trace::Activity ended = std::move(operation->activity);
+    uncommitted_.push_back(std::move(operation));
+    return;
+  }
+  const auto advance_streams = [](Operation& ended) {
+    for (Member& member : ended.members) member.call.commit(member.finite);
+  };
+  if (operation->track.number == Track::neighbours().number) {
+    for (const auto& earlier : std::exchange(uncommitted_, {})) advance_streams(*earlier);
+  }
+  advance_streams(*operation);
+  if (operation->on_end) operation->on_end();
 }
 
 void Scheduler::close(bool drain) {
@@ -370,6 +396,7 @@ void Scheduler::fail(const std::exception_ptr& error) {
   std::vector<Promise> promises;
   for (const Running& running : running_) promises.push_back(running.promise);
   running_.clear();
+  uncommitted_.clear();
   messages_.clear();
   leave(error);
   for (const Promise& promise : promises) promise.finish(error);
@@ -436,8 +463,8 @@ GroupStats Scheduler::stats() const {
   GroupStats stats{completed_, std::vector<std::uint64_t>(size_),
                    std::vector<std::uint64_t>(size_)};
   for (const int peer : others_) {
-    stats.bytes_sent[peer] = channels_.counters(peer).sent;
-    stats.bytes_received[peer] = channels_.counters(peer).received;
+    stats.bytes_sent_to[peer] = channels_.counters(peer).sent;
+    stats.bytes_received_from[peer] = channels_.counters(peer).received;
   }
   return stats;
 }

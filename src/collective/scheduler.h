@@ -58,6 +58,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool has_ended(const Running& running) const;
   /// Returns whether there were any.
   bool retire_ended();
+  void commit(std::unique_ptr<Operation> operation);
 
   /// Ends every operation, now and later, with `error`, and leaves.
   void fail(const std::exception_ptr& error);
@@ -83,6 +84,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   Service service_;
 
   std::deque<Running> running_;
+  std::vector<std::unique_ptr<Operation>> uncommitted_;  // They have ended, and are `continued`.
   std::uint64_t completed_ = 0;
   std::uint64_t collectives_completed_ = 0;
   std::vector<Buffer> messages_;

@@ -1,14 +1,27 @@
 #include "core/text.h"
 
 #include <algorithm>
+#include <bit>
 #include <cctype>
 #include <charconv>
 #include <cstdlib>
 #include <numeric>
 #include <sstream>
+#include <stdexcept>
 
 namespace thinwire {
 namespace {
+
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+
+// Controls, and the marks for lines, direction and byte order. UTF-8 sorts as its code points do.
+bool steers_the_terminal(std::string_view character) {
+  const auto among = [&](std::string_view first, std::string_view last) {
+    return first <= character && character <= last;
+  };
+  return character < " " || among("\x7f", "\xc2\x9f") || among("\xe2\x80\xa8", "\xe2\x80\xae") ||
+         among("\xe2\x81\xa6", "\xe2\x81\xa9") || character == kByteOrderMark;
+}
 
 std::size_t edit_distance(std::string_view typed, std::string_view name) {
   std::vector<std::size_t> row(name.size() + 1);
@@ -59,13 +72,48 @@ std::string describe_ranks(const std::vector<int>& ranks) {
   return cat(ranks.size() == 1 ? "rank " : "ranks ", join(ranks));
 }
 
+std::size_t character_length(std::string_view text) {
+  const auto byte = [&](std::size_t i) -> unsigned char { return i < text.size() ? text[i] : 0; };
+  const std::size_t length = std::countl_one(byte(0));
+  if (length == 0) return 1;
+  char32_t code = byte(0) & (0x7f >> length);
+  for (std::size_t i = 1; i < length; ++i) {
+    if (byte(i) >> 6 != 2) return 0;
+    code = code << 6 | (byte(i) & 0x3f);
+  }
+  const std::size_t shortest = code < 0x80 ? 0 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
+  return length == shortest && code <= 0x10ffff && code >> 11 != 0x1b ? length : 0;
+}
+
 std::string printable(std::string_view text, std::size_t limit) {
-  // Never in the middle of a UTF-8 character.
-  while (limit > 0 && limit < text.size() && (text[limit] & 0xc0) == 0x80) --limit;
-  std::string shown(text.substr(0, limit));
-  const auto is_control = [](unsigned char letter) { return letter < 0x20 || letter == 0x7f; };
-  std::replace_if(shown.begin(), shown.end(), is_control, '?');
-  return text.size() > limit ? shown + "..." : shown;
+  std::string shown;
+  for (std::size_t at = 0; at < text.size();) {
+    const std::size_t length = character_length(text.substr(at));
+    const std::string_view character = text.substr(at, std::max<std::size_t>(length, 1));
+    at += character.size();
+    if (at > limit) return shown + "...";
+    if (length != 0 && !steers_the_terminal(character)) {
+      shown += character;
+      continue;
+    }
+    constexpr std::string_view kDigits = "0123456789abcdef";
+    for (const unsigned char byte : character)
+      shown += {'\\', 'x', kDigits[byte / 16], kDigits[byte % 16]};
+  }
+  return shown;
+}
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  text = text.substr(0, text.find_last_not_of(kBlanks) + 1);
+  return text.substr(std::min(text.find_first_not_of(kBlanks), text.size()));
+}
+
+const std::string& checked_path(const std::string& path) {
+  if (path.find('\0') != std::string::npos)
+    throw std::invalid_argument(cat("a path cannot hold a NUL: ", printable(path)));
+  return path;
 }
 
 std::string unknown_name(std::string_view kind, std::string_view word,
@@ -82,8 +130,8 @@ std::string unknown_name(std::string_view kind, std::string_view word,
 
 std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
+  const std::string_view text = trimmed(value != nullptr ? value : "");
+  return text.empty() ? std::nullopt : std::optional<std::string>(text);
 }
 
 }  // namespace thinwire

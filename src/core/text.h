@@ -44,14 +44,20 @@ std::optional<long long> parse_integer(std::string_view text);
 std::string describe(Duration duration);
 /// "rank 1" or "ranks 1, 3".
 std::string describe_ranks(const std::vector<int>& ranks);
-/// Text from outside, cut short and with its control characters replaced, for use in a message.
+/// The length of the UTF-8 character with which `text` begins, or 0 if there is none.
+std::size_t character_length(std::string_view text);
+/// Text from outside, cut short, and with escapes for controls and for bytes that are not UTF-8.
 std::string printable(std::string_view text, std::size_t limit = 1000);
+/// Without the byte-order mark and the blanks that a line of a file may have around it.
+std::string_view trimmed(std::string_view text);
+/// Refuses a NUL, at which the system would cut the path short and so take another file.
+const std::string& checked_path(const std::string& path);
 
 /// Says that `word` is no known `kind`, and which of `known` comes nearest.
 std::string unknown_name(std::string_view kind, std::string_view word,
                          const std::vector<std::string>& known);
 
-/// The value of an environment variable, if it is set and not empty.
+/// The value of an environment variable, trimmed, unless that leaves nothing.
 std::optional<std::string> environment(const char* name);
 
 }  // namespace thinwire

@@ -1,6 +1,5 @@
 #include "core/trace_file.h"
 
-#include <bit>
 #include <cerrno>
 #include <cstring>
 #include <stdexcept>
@@ -14,20 +13,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::string_view kClosing = "\n]\n";
-
-// The length of the UTF-8 character with which `text` begins, or 0 if there is none.
-std::size_t character_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) -> unsigned char { return i < text.size() ? text[i] : 0; };
-  const std::size_t length = std::countl_one(byte(0));
-  if (length == 0) return 1;
-  char32_t code = byte(0) & (0x7f >> length);
-  for (std::size_t i = 1; i < length; ++i) {
-    if (byte(i) >> 6 != 2) return 0;
-    code = code << 6 | (byte(i) & 0x3f);
-  }
-  const std::size_t shortest = code < 0x80 ? 0 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
-  return length == shortest && code <= 0x10ffff && code >> 11 != 0x1b ? length : 0;
-}
 
 std::string quote(std::string_view text) {
   std::string json = "\"";
@@ -53,12 +38,14 @@ std::string microseconds(std::int64_t time) {
 
 std::int64_t now() { return Duration(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-File::File(const std::string& path, int rank) : file_(std::fopen(path.c_str(), "we")) {
+File::File(const std::string& path, int rank)
+    : file_(std::fopen(checked_path(path).c_str(), "we")) {
   if (file_ == nullptr)
-    throw std::invalid_argument(cat("cannot write the trace ", path, ": ", std::strerror(errno)));
+    throw std::invalid_argument(
+        cat("cannot write the trace ", printable(path), ": ", std::strerror(errno)));
   const Duration date = std::chrono::system_clock::now().time_since_epoch();
-  unwritten_ = cat("[\n", R"({"name":"thinwire","ph":"M","pid":0,"tid":0,"args":{"rank":)", rank,
-                   R"(,"started":)", date.count() / 1000, R"(,"clock_offset":)",
+  unwritten_ = cat("[\n", R"({"name":"thinwire","ph":"M","pid":0,"tid":0,"args":{"version":1,)",
+                   R"("rank":)", rank, R"(,"started":)", date.count() / 1000, R"(,"clock_offset":)",
                    (date.count() - now()) / 1000, "}}");
   flush();
   writer_ = std::thread([this] {

@@ -53,8 +53,8 @@ class Averaging {
  public:
   Averaging(const PlanContext& context, const Exchange& exchange)
       : context_(context), exchange_(exchange), rank_(context.rank) {
-    Weights all = exchange.round.sources;
-    all[rank_] = exchange.round.self;
+    Weights all = exchange.round.src;
+    all[rank_] = exchange.round.self_weight;
     for (const auto& [rank, weight] : all) {
       mix_->ranks.push_back(rank);
       mix_->weights.push_back(weight);
@@ -105,7 +105,7 @@ class Averaging {
         },
         [mix = mix_](int source, double weight) { mix->weights[mix->place_of(source)] *= weight; });
     if (by_edge_) {
-      mix_->outgoing = *exchange_.round.destinations;
+      mix_->outgoing = *exchange_.round.dst;
       add_returned_weights(*operation_, exchange_, [mix = mix_](int peer, double weight) {
         mix->outgoing[peer] *= weight;
       });
@@ -128,8 +128,8 @@ class Averaging {
  private:
   using Members = std::set<const Member*>;
 
-  std::vector<int> sources() const { return ranks_in(exchange_.round.sources); }
-  std::vector<int> destinations() const { return ranks_in(*exchange_.round.destinations); }
+  std::vector<int> sources() const { return ranks_in(exchange_.round.src); }
+  std::vector<int> destinations() const { return ranks_in(*exchange_.round.dst); }
   std::vector<int> with_self(std::vector<int> ranks) const {
     ranks.push_back(rank_);
     return ranks;
@@ -179,7 +179,7 @@ class Averaging {
     }
     if (tensor.x.count() == 0) return;
 
-    const double given = rate * (1 - exchange_.round.self);
+    const double given = rate * (1 - exchange_.round.self_weight);
     concluding_.push_back(Pass::single([&tensor, own, others, rate, given, shared, mix = mix_] {
       const auto copy_in = [&](const Member* feed) {
         return view_of(*feed->call.feedback().after, tensor.x);

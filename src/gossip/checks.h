@@ -10,7 +10,7 @@
 namespace thinwire::gossip {
 
 void check_size(int size);
-/// `noun` is "rank" or "machine".
+/// `noun` is "rank" or "host".
 void check_member(int member, int size, std::string_view noun = "rank");
 /// They exist, are not `self`, and do not repeat.
 void check_peers(const std::vector<int>& peers, int self, int size, std::string_view noun = "rank");

@@ -26,8 +26,8 @@ struct Item {
 
 /// One rank's part in an exchange.
 struct Exchange {
-  std::string title;  ///< Its neighbours must have the same.
-  Round round;        ///< With destinations.
+  std::string title;      ///< Its neighbours must have the same.
+  topology::Round round;  ///< With destinations.
   bool check = false;
   /// If messages follow a topology, it says who else hears from a source.
   std::function<std::vector<int>(int source)> audience_of;

@@ -40,7 +40,7 @@ std::vector<Plan> plan_gather(const PlanContext& context, const Request& part,
   for (int distance = 1; distance < context.size; ++distance) {
     const int to = (context.rank + distance) % context.size;
     const int from = (context.rank - distance + context.size) % context.size;
-    if (exchange.round.destinations->contains(to))
+    if (exchange.round.dst->contains(to))
       plans.push_back(plan_send(context, {{part.x, part.codec, part.key}, 0}, to, 1, kNeighbours));
     if (const auto slot = slots.find(from); slot != slots.end())
       plans.push_back(plan_recv(context, {{slot->second, {}, part.key}, 0}, from, kNeighbours));

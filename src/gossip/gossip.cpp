@@ -39,31 +39,31 @@ std::vector<Item> items_for(std::vector<Part> parts, const AverageOptions& optio
   return items;
 }
 
-// The part of `self`, which is one of `size` ranks or machines.
+// The part of `self`, which is one of `size` ranks or hosts.
 Exchange exchange_for(const AverageOptions& options, const Graph* graph, int self, int size,
                       std::string_view noun) {
   for (const auto& [edge, codec] : options.edge_codecs) {
     gossip::check_member(edge.first, size, noun);
     gossip::check_peers({edge.second}, edge.first, size, noun);
   }
-  Exchange exchange{.round = options.round.value_or(Round()), .rate = options.rate};
-  Round& round = exchange.round;
-  gossip::check_weight(round.self);
-  if (round.destinations) {
-    for (const Weights* side : {&round.sources, &*round.destinations}) {
+  Exchange exchange{.round = options.round.value_or(topology::Round()), .rate = options.rate};
+  topology::Round& round = exchange.round;
+  gossip::check_weight(round.self_weight);
+  if (round.dst) {
+    for (const Weights* side : {&round.src, &*round.dst}) {
       gossip::check_peers(gossip::ranks_in(*side), self, size, noun);
       for (const auto& [peer, weight] : *side) gossip::check_weight(weight);
     }
     exchange.check = options.check;
     return exchange;
   }
-  require(graph != nullptr, "there is no machine topology: set one, or pass the weights");
+  require(graph != nullptr, "there is no host topology: set one, or pass the weights");
   const Topology& topology = graph->used;
-  if (!options.round) std::tie(round.self, round.sources) = topology.receive_weights(self);
+  if (!options.round) std::tie(round.self_weight, round.src) = topology.receive_weights(self);
   const std::vector<int> sources = topology.sources(self);
-  gossip::check_among(round.sources, sources, "sources");
-  for (const int source : sources) round.sources.emplace(source, 0);
-  round.destinations = gossip::ones(topology.destinations(self));
+  gossip::check_among(round.src, sources, "sources");
+  for (const int source : sources) round.src.emplace(source, 0);
+  round.dst = gossip::ones(topology.destinations(self));
   exchange.audience_of = [&topology](int source) { return topology.destinations(source); };
   return exchange;
 }
@@ -78,16 +78,16 @@ int check_homogeneous(const Layout& layout) {
   return local_size;
 }
 
-// The same between machines' first ranks.
+// The same between hosts' first ranks.
 void spread_out(Exchange& exchange, std::vector<Item>& items, int local_size) {
-  for (Weights* side : {&exchange.round.sources, &*exchange.round.destinations}) {
-    for (const auto& [machine, weight] : std::exchange(*side, {}))
-      side->emplace(machine * local_size, weight);
+  for (Weights* side : {&exchange.round.src, &*exchange.round.dst}) {
+    for (const auto& [host, weight] : std::exchange(*side, {}))
+      side->emplace(host * local_size, weight);
   }
   if (exchange.audience_of) {
-    exchange.audience_of = [of_machine = exchange.audience_of, local_size](int source) {
-      std::vector<int> audience = of_machine(source / local_size);
-      for (int& machine : audience) machine *= local_size;
+    exchange.audience_of = [of_host = exchange.audience_of, local_size](int source) {
+      std::vector<int> audience = of_host(source / local_size);
+      for (int& host : audience) host *= local_size;
       return audience;
     };
   }
@@ -97,15 +97,15 @@ void spread_out(Exchange& exchange, std::vector<Item>& items, int local_size) {
   }
 }
 
-std::string describe(const Round& round) {
+std::string describe(const topology::Round& round) {
   const auto list = [](const Weights& weights) {
     std::string text;
     for (const auto& [peer, weight] : weights)
       text += cat(text.empty() ? "" : ", ", peer, ": ", static_cast<float>(weight));
     return cat("{", text, "}");
   };
-  return cat("weight ", static_cast<float>(round.self), ", sources ", list(round.sources),
-             " and destinations ", list(*round.destinations));
+  return cat("weight ", static_cast<float>(round.self_weight), ", sources ", list(round.src),
+             " and destinations ", list(*round.dst));
 }
 
 }  // namespace
@@ -129,7 +129,10 @@ struct Gossip::State {
 
   Future start(std::vector<Plan> plans) {
     ++calls;
-    for (Plan& plan : std::span(plans).first(plans.size() - 1)) group->start(std::move(plan));
+    for (Plan& plan : std::span(plans).first(plans.size() - 1)) {
+      plan->continued = true;
+      group->start(std::move(plan));
+    }
     return group->start(std::move(plans.back()));
   }
 
@@ -140,8 +143,9 @@ struct Gossip::State {
   const std::shared_ptr<Group::State> group;
   PlanContext context;
   Graph graph;
-  std::shared_ptr<Round> own_round = std::make_shared<Round>();  // Windows follow it too.
-  std::optional<Graph> machine_graph;
+  // Windows follow it too.
+  std::shared_ptr<topology::Round> own_round = std::make_shared<topology::Round>();
+  std::optional<Graph> host_graph;
   std::optional<Future> ready;
   std::uint64_t calls = 0;
   std::map<std::string, std::weak_ptr<const void>> windows;
@@ -171,13 +175,13 @@ Future Gossip::set_topology_async(const Topology& topology, bool weighted) {
   return *state_->ready;
 }
 
-Future Gossip::set_machine_topology_async(const Topology& topology, bool weighted) {
+Future Gossip::set_host_topology_async(const Topology& topology, bool weighted) {
   Graph graph(topology, weighted);
   const Layout& layout = *state_->context.layout;
   check_homogeneous(layout);
   const auto held = state_->group->lock_open();
-  Future agreed = state_->agree("set_machine_topology", graph, layout.host_count());
-  state_->machine_graph = std::move(graph);
+  Future agreed = state_->agree("set_host_topology", graph, layout.host_count());
+  state_->host_graph = std::move(graph);
   return agreed;
 }
 
@@ -186,9 +190,9 @@ Topology Gossip::topology() const {
   return state_->graph.given;
 }
 
-std::optional<Topology> Gossip::machine_topology() const {
+std::optional<Topology> Gossip::host_topology() const {
   const auto held = state_->group->lock();
-  return state_->machine_graph ? std::optional(state_->machine_graph->given) : std::nullopt;
+  return state_->host_graph ? std::optional(state_->host_graph->given) : std::nullopt;
 }
 
 Streams& Gossip::streams() { return state_->context.streams; }
@@ -216,16 +220,16 @@ Future Gossip::hierarchical_average_async(std::vector<Part> parts, const Average
   std::erase(mates, first);
 
   const auto held = state_->group->lock_open();
-  const auto& graph = state_->machine_graph;
+  const auto& graph = state_->host_graph;
   Exchange outer =
-      exchange_for(options, graph ? &*graph : nullptr, host, layout.host_count(), "machine");
+      exchange_for(options, graph ? &*graph : nullptr, host, layout.host_count(), "host");
   outer.title = state_->title("hierarchical_average");
   Exchange inward{cat(outer.title, " with ", describe(outer.round)), {1, {}, Weights{{first, 1}}}};
   Exchange outward{outer.title, {0, {{first, 1}}, Weights()}};
   spread_out(outer, between, local_size);
   if (context.rank == first) {
     inward.round = {1.0 / local_size, {}, Weights()};
-    for (const int mate : mates) inward.round.sources[mate] = 1.0 / local_size;
+    for (const int mate : mates) inward.round.src[mate] = 1.0 / local_size;
     outward.round = {1, {}, gossip::ones(mates)};
   } else {
     outer.round = {1, {}, Weights()};
@@ -249,7 +253,7 @@ Future Gossip::hierarchical_average_async(std::vector<Part> parts, const Average
 Future Gossip::pair_average_async(std::vector<Part> parts, int partner, double self_weight,
                                   double partner_weight, std::optional<double> rate) {
   const AverageOptions options{
-      .round = Round{self_weight, {{partner, partner_weight}}, {{{partner, 1}}}},
+      .round = topology::Round{self_weight, {{partner, partner_weight}}, {{{partner, 1}}}},
       .check = false,
       .rate = rate};
   std::vector<Item> items = items_for(std::move(parts), options);
@@ -262,17 +266,17 @@ Future Gossip::pair_average_async(std::vector<Part> parts, int partner, double s
 Future Gossip::all_gather_async(Part part, const GatherOptions& options) {
   const Request request(std::move(part), 0);
   const PlanContext& context = state_->context;
-  require(options.sources.has_value() == options.destinations.has_value(),
+  require(options.src.has_value() == options.dst.has_value(),
           "give both the sources and the destinations, or neither");
   const auto held = state_->group->lock_open();
   const Topology& topology = state_->graph.used;
-  const auto sources = options.sources.value_or(topology.sources(context.rank));
-  const auto destinations = options.destinations.value_or(topology.destinations(context.rank));
+  const auto sources = options.src.value_or(topology.sources(context.rank));
+  const auto destinations = options.dst.value_or(topology.destinations(context.rank));
   for (const auto* side : {&sources, &destinations})
     gossip::check_peers(*side, context.rank, context.size);
   const Exchange exchange{state_->title("all_gather among neighbours"),
                           {0, gossip::ones(sources), gossip::ones(destinations)},
-                          options.check && options.sources.has_value()};
+                          options.check && options.src.has_value()};
   const std::size_t rows = request.x.shape().empty() ? 0 : request.x.shape()[0];
   return state_->start(plan_gather(context, request, exchange, sources,
                                    options.sizes.value_or(Sizes(sources.size(), rows))));

@@ -53,7 +53,7 @@ void add_check(Operation& operation, const PlanContext& context, const Exchange&
   std::iota(all.begin(), all.end(), 0);
   const std::string title = exchange.title + " with a check";
   ByteWriter lists;
-  put_ranks(put_ranks(lists.put_text(title), *exchange.round.destinations), exchange.round.sources);
+  put_ranks(put_ranks(lists.put_text(title), *exchange.round.dst), exchange.round.src);
   operation.stages.push_back({{telling(all, std::move(lists))}});
 
   const auto run = [title, rank = context.rank](std::span<const Buffer> messages, auto& /*pool*/) {
@@ -84,12 +84,12 @@ void add_labels(Operation& operation, const PlanContext& context, const Exchange
     throw std::invalid_argument("there are too many tensors for one operation");
   if (exchange.check) add_check(operation, context, exchange);
 
-  for (const auto& [peer, weight] : *exchange.round.destinations) {
+  for (const auto& [peer, weight] : *exchange.round.dst) {
     ByteWriter label;
     label.put_text(title + contents(rank, peer)).put(weight);
     operation.stages.push_back({{telling({peer}, std::move(label))}});
   }
-  for (const int peer : ranks_in(exchange.round.sources)) {
+  for (const int peer : ranks_in(exchange.round.src)) {
     const auto run = [=, text = title + contents(peer, rank)](auto messages, auto& /*pool*/) {
       on_weight(peer, read_label(messages[0], text, rank, peer).template get<double>());
       return Buffer();
@@ -100,9 +100,9 @@ void add_labels(Operation& operation, const PlanContext& context, const Exchange
 
 void add_returned_weights(Operation& operation, const Exchange& exchange,
                           const OnWeight& on_weight) {
-  for (const auto& [peer, weight] : exchange.round.sources)
+  for (const auto& [peer, weight] : exchange.round.src)
     operation.stages.push_back({{telling({peer}, ByteWriter().put(weight))}});
-  for (const int peer : ranks_in(*exchange.round.destinations)) {
+  for (const int peer : ranks_in(*exchange.round.dst)) {
     const auto run = [=](std::span<const Buffer> messages, auto& /*pool*/) {
       ByteReader reader(messages[0].bytes(), "weight of a neighbour");
       const auto weight = reader.get<double>();

@@ -14,15 +14,15 @@ namespace {
 template <class Destination>
 Round round_from(int size, int rank, Destination destination) {
   gossip::check_member(rank, size);
-  Round round{.destinations = Weights()};
+  Round round{.dst = Weights()};
   for (int sender = 0; sender < size; ++sender) {
     const int receiver = destination(sender);
     if (receiver == sender) continue;
-    if (sender == rank) round.destinations->emplace(receiver, 1);
-    if (receiver == rank) round.sources[sender] = 0;
+    if (sender == rank) round.dst->emplace(receiver, 1);
+    if (receiver == rank) round.src[sender] = 0;
   }
-  round.self = 1.0 / (std::ssize(round.sources) + 1);
-  for (auto& [source, weight] : round.sources) weight = round.self;
+  round.self_weight = 1.0 / (std::ssize(round.src) + 1);
+  for (auto& [source, weight] : round.src) weight = round.self_weight;
   return round;
 }
 
@@ -31,18 +31,18 @@ int distance_at(std::uint64_t step, int size) {
   return size == 1 ? 0 : 1 << step % std::bit_width(size - 1U);
 }
 
-int count_machines(int size, int local_size, int least_local_size) {
+int count_hosts(int size, int local_size, int least_local_size) {
   gossip::check_size(size);
   require(local_size >= least_local_size && size % local_size == 0 && size / local_size >= 2,
-          cat("this schedule needs two or more equal machines of ", least_local_size,
+          cat("this schedule needs two or more equal hosts of ", least_local_size,
               " or more ranks, not ", size, " ranks with ", local_size, " on each"));
   return size / local_size;
 }
 
 Round inner_outer(int size, int local_size, int rank, std::uint64_t step, bool exponential) {
-  const int machines = count_machines(size, local_size, 3);
+  const int hosts = count_hosts(size, local_size, 3);
   const int outside = static_cast<int>(step % local_size);
-  const int outer = exponential ? distance_at(step, machines) : 1;
+  const int outer = exponential ? distance_at(step, hosts) : 1;
   const int inner = exponential ? distance_at(step, local_size - 1) : 1;
   return round_from(size, rank, [&](int sender) {
     const int local = sender % local_size;
@@ -73,10 +73,10 @@ Round one_peer_exponential(int size, int rank, std::uint64_t step) {
   return round_from(size, rank, [&](int from) { return (from + distance_at(step, size)) % size; });
 }
 
-Round machine_exponential(int size, int local_size, int rank, std::uint64_t step) {
-  const int machines = count_machines(size, local_size, 1);
+Round host_exponential(int size, int local_size, int rank, std::uint64_t step) {
+  const int hosts = count_hosts(size, local_size, 1);
   gossip::check_member(rank, size);
-  return one_peer_exponential(machines, rank / local_size, step);
+  return one_peer_exponential(hosts, rank / local_size, step);
 }
 
 Round inner_outer_ring(int size, int local_size, int rank, std::uint64_t step) {

@@ -57,8 +57,12 @@ Topology::Topology(int size, std::vector<double> weights)
   gossip::check_size(size);
   require(std::ssize(weights_) == std::int64_t{size} * size, "a topology is a square matrix");
   const auto is_weight = [](double w) { return w >= 0 && std::isfinite(static_cast<float>(w)); };
-  require(std::ranges::all_of(weights_, is_weight),
-          "a topology's weights must be finite, and not negative");
+  if (const auto at = std::ranges::find_if_not(weights_, is_weight) - weights_.begin();
+      at != std::ssize(weights_)) {
+    throw std::invalid_argument(cat("a topology's weights must be finite, and not negative: row ",
+                                    at / size, ", column ", at % size, " is ",
+                                    static_cast<float>(weights_[at])));
+  }
   for (double& weight : weights_) weight += 0.0;  // So that equal ones have equal bits.
 }
 
@@ -86,7 +90,7 @@ Topology Topology::unweighted() const {
   });
 }
 
-bool Topology::regular() const {
+bool Topology::is_regular() const {
   std::set<std::size_t> degrees;
   for (int rank = 0; rank < size_; ++rank)
     degrees.insert(sources(rank).size() + destinations(rank).size());

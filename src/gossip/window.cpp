@@ -24,8 +24,9 @@ std::exception_ptr freed(const std::string& name) {
 
 }  // namespace
 
-Window::State::State(std::shared_ptr<Group::State> owner, std::shared_ptr<const Round> round,
-                     const std::string& name, TensorView tensor, const WindowOptions& options)
+Window::State::State(std::shared_ptr<Group::State> owner,
+                     std::shared_ptr<const topology::Round> round, const std::string& name,
+                     TensorView tensor, const WindowOptions& options)
     : group(std::move(owner)),
       usual(std::move(round)),
       x(std::move(tensor)),
@@ -37,8 +38,8 @@ Window::State::State(std::shared_ptr<Group::State> owner, std::shared_ptr<const 
   WindowProtocol::Settings settings{name,
                                     group->next_address,
                                     context.rank,
-                                    gossip::ranks_in(usual->sources),
-                                    gossip::ranks_in(*usual->destinations),
+                                    gossip::ranks_in(usual->src),
+                                    gossip::ranks_in(*usual->dst),
                                     group->options.timeout};
   const std::uint64_t seed =
       random_word(random_word(group->options.seed, hash(name)), context.rank);
@@ -177,8 +178,8 @@ Future Window::update_async(const UpdateOptions& options) {
     const auto held = state_->group->lock();
     full.round = *state_->usual;
   }
-  gossip::check_weight(full.round->self);
-  gossip::check_among(full.round->sources, state_->protocol->settings().sources, "sources");
+  gossip::check_weight(full.round->self_weight);
+  gossip::check_among(full.round->src, state_->protocol->settings().sources, "sources");
   if (full.out) {
     state_->check_like_x(*full.out);
     full.out->check_writable();
@@ -188,11 +189,12 @@ Future Window::update_async(const UpdateOptions& options) {
 }
 
 Future Window::collect_async(bool require_mutex, std::optional<TensorView> x) {
-  return update_async({.round = Round{1, gossip::ones(state_->protocol->settings().sources)},
-                       .reset = true,
-                       .out = std::move(x),
-                       .require_mutex = require_mutex,
-                       .needs_sources = false});
+  return update_async(
+      {.round = topology::Round{1, gossip::ones(state_->protocol->settings().sources)},
+       .reset = true,
+       .out = std::move(x),
+       .require_mutex = require_mutex,
+       .needs_sources = false});
 }
 
 Future Window::lock_async(const LockOptions& options) {

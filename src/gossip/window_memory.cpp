@@ -215,17 +215,18 @@ void WindowMemory::take_fetched(int source, Parcel parcel, double weight) {
   store(source, {Use::kFetched, source}, parcel, /*adds=*/false);
 }
 
-void WindowMemory::update(const Round& round, bool reset, const std::optional<TensorView>& out) {
-  std::vector<Summand> terms{{x_, round.self}};
-  double p = round.self * p_;
-  for (const auto& [source, weight] : round.sources) {
+void WindowMemory::update(const topology::Round& round, bool reset,
+                          const std::optional<TensorView>& out) {
+  std::vector<Summand> terms{{x_, round.self_weight}};
+  double p = round.self_weight * p_;
+  for (const auto& [source, weight] : round.src) {
     const Cell& slot = cell({Use::kSlot, source});
     terms.push_back({slot.values.view(), weight});
     p += weight * slot.p;
   }
   weighted_sum(here(out.value_or(x_)), terms);
   if (push_sum_ && (!out || out->aliases(x_))) p_ = p;
-  for (const auto& [source, weight] : round.sources) {
+  for (const auto& [source, weight] : round.src) {
     Cell& slot = cell({Use::kSlot, source});
     slot.count = 0;
     if (!reset) continue;

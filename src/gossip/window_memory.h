@@ -57,7 +57,7 @@ class WindowMemory {
   Parcel pack_for_reader(int reader, const Codec& codec, std::uint64_t fetched);
   void take_fetched(int source, Parcel parcel, double weight);
 
-  void update(const Round& round, bool reset, const std::optional<TensorView>& out);
+  void update(const topology::Round& round, bool reset, const std::optional<TensorView>& out);
 
   StateDict state_dict() const;
   void load_state_dict(const StateDict& state);

@@ -157,14 +157,14 @@ void WindowProtocol::fetch(const std::vector<Delivery>& wanted, bool locked) {
 
 void WindowProtocol::update(const UpdateOptions& options) {
   std::vector<LockName> names;
-  for (const auto& [source, weight] : options.round->sources) {
+  for (const auto& [source, weight] : options.round->src) {
     if (options.require_mutex) names.emplace_back(settings_.rank, source);
   }
   check_not_held(names);
   const auto combine = [this, options, names](std::exception_ptr error) {
     if (error) return end_job(error);
     try {
-      for (const auto& [source, weight] : options.round->sources) {
+      for (const auto& [source, weight] : options.round->src) {
         const auto loss = service_->loss_of(source, /*unless_left=*/true);
         if (loss && options.needs_sources) std::rethrow_exception(loss);
       }

@@ -7,7 +7,7 @@ namespace thinwire {
 
 /// The callers' side of a window. It is made, and changed, under the group's lock.
 struct Window::State {
-  State(std::shared_ptr<Group::State> group, std::shared_ptr<const Round> usual,
+  State(std::shared_ptr<Group::State> group, std::shared_ptr<const topology::Round> usual,
         const std::string& name, TensorView x, const WindowOptions& options);
 
   /// The job waits for the streams of the window's tensor, and of `also`.
@@ -20,7 +20,7 @@ struct Window::State {
   void check_like_x(const TensorView& t) const;
 
   const std::shared_ptr<Group::State> group;
-  const std::shared_ptr<const Round> usual;  ///< The topology's weights.
+  const std::shared_ptr<const topology::Round> usual;  ///< The topology's weights.
   const TensorView x;
   const bool push_sum;
   std::shared_ptr<gossip::WindowProtocol> protocol;

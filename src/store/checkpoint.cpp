@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "collective/planner.h"
+#include "core/shared_error.h"
 #include "store/sealed_file.h"
 #include "store/store_state.h"
 
@@ -19,12 +20,22 @@ constexpr std::string_view kMagic = "TWC";
 constexpr std::uint8_t kVersion = 1;
 constexpr std::size_t kPiecesInFlight = 64;
 
+bool is_key(const std::string& text) {
+  if (const auto number = parse_integer(text)) return cat(*number) == text;
+  try {
+    return text.size() >= 2 && StoreKey(text.substr(1, text.size() - 2)).text == text;
+  } catch (const std::invalid_argument&) {
+    return false;
+  }
+}
+
 struct Index {
   static Index read(std::span<const std::byte> bytes) {
     ByteReader reader(bytes, "checkpoint");
     Index index{kv::get_optimizers(reader)};
     while (!reader.rest().empty()) {
       const std::string key(reader.get_text());
+      if (!is_key(key)) reader.fail("a key is neither a number nor a name");
       index.keys.emplace(key, kv::get_cuts(reader));
     }
     return index;
@@ -87,7 +98,7 @@ Index check(kv::SealedReader& file, const std::map<std::string, Cuts>& present) 
 }
 
 // What worker 0 tells the others: one of these, and then the index or a message.
-enum class News : std::uint8_t { kIndex, kDamaged, kMistake, kTrouble };
+enum class News : std::uint8_t { kIndex, kDamaged, kMistake, kLoss, kTrouble };
 
 template <class Work>
 Buffer news_of(Work work) {
@@ -99,6 +110,8 @@ Buffer news_of(Work work) {
     writer.put(News::kDamaged).put_text(error.what());
   } catch (const std::invalid_argument& error) {
     writer.put(News::kMistake).put_text(error.what());
+  } catch (const PeerLostError&) {
+    put_error(writer.put(News::kLoss), std::current_exception(), /*rank=*/0);
   } catch (const Error& error) {
     writer.put(News::kTrouble).put_text(error.what());
   }
@@ -109,6 +122,7 @@ std::span<const std::byte> take_news(const Buffer& news) {
   ByteReader reader(news.bytes(), "news of a checkpoint");
   const auto kind = reader.get<News>();
   if (kind == News::kIndex) return reader.rest();
+  if (kind == News::kLoss) std::rethrow_exception(get_error(reader));
   const std::string message = printable(reader.get_text());
   if (kind == News::kDamaged) throw DecodeError(message);
   require(kind != News::kMistake, message);

@@ -50,7 +50,7 @@ StateDict ParameterStore::state_dict() const {
     record.put_bytes(bytes_of(kMagic))
         .put(kVersion)
         .put<std::int32_t>(state_->rank)
-        .put(entry.row_calls);
+        .put(entry.settled_row_calls());
     entry.residual.write(record);
     const auto group_held = state_->group->lock();
     state_->group->run_on_loop([&] {
@@ -89,6 +89,7 @@ void ParameterStore::load_state_dict(const StateDict& state) {
     Loaded& loaded = all[key];
     entry.streams = streams.at(key);
     entry.row_calls = loaded.row_calls;
+    entry.unsettled_row_calls.clear();
     entry.residual = loaded.residual.value_or(kv::RowResidual(entry.cuts.row_length));
     entry.copies = std::make_shared<kv::Copies>(std::move(loaded.copies));
     entry.undo = nullptr;

@@ -35,6 +35,20 @@ bool Entry::idle() {
   return running.empty();
 }
 
+std::uint64_t Entry::settled_row_calls() {
+  std::erase_if(unsettled_row_calls, [this](const Future& future) {
+    if (!future.done()) return false;
+    row_calls -= has_failed(future) ? 1 : 0;
+    return true;
+  });
+  return row_calls;
+}
+
+void Entry::count_row_call(const Future& future) {
+  ++row_calls;
+  unsettled_row_calls.push_back(future);
+}
+
 int Entry::priority_for(int wanted) {
   return std::min(wanted, idle() ? INT_MAX - 1 : running.back().second);
 }

@@ -125,10 +125,10 @@ Future ParameterStore::pull_rows_async(const StoreKey& key, std::vector<std::int
 
   const int priority = entry.priority_for(options.priority);
   const PullTag tag{entry.pushes, PullTag::kRows, priority, PullTag::kInStep,
-                    random_word(~entry.seed, entry.row_calls)};
-  entry.row_calls += !codec.exact();
+                    random_word(~entry.seed, entry.settled_row_calls())};
   const kv::Call call =
       state_->begin("pull_rows", entry.key, {.finish = [landing] { landing->deliver(); }});
+  if (!codec.exact()) entry.count_row_call(call.future());
   for (const Share& share : entry.shares) {
     const Range places = kv::places_in(rows, share.rows);
     if (places.count == 0) continue;

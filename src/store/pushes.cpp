@@ -174,7 +174,8 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
     sent.emplace(DType::kFloat32, shape, Place());
   }
   const TensorView& x = merged.values;
-  const std::uint64_t seed = random_word(random_word(entry.seed, entry.row_calls), state_->rank);
+  const std::uint64_t seed =
+      random_word(random_word(entry.seed, entry.settled_row_calls()), state_->rank);
   bool finite = all_finite(x);
   std::vector<Buffer> bodies(entry.shares.size());
   for (std::size_t i = 0; finite && i < bodies.size(); ++i) {
@@ -200,14 +201,15 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
       entry.residual.set(rows, before);
     };
   }
-  entry.row_calls += !codec.exact();
   const std::uint64_t plain =
       kv::is_plain(codec) ? static_cast<std::uint64_t>(x.dtype()) : kv::PushTag::kEncoded;
   const Form form = !finite ? Form::kSpoilt : rows.empty() ? Form::kNoRows : Form::kRows;
-  return state_->push(entry, options.priority, [&](const auto& send) {
+  Push push = state_->push(entry, options.priority, [&](const auto& send) {
     for (std::size_t i = 0; i < bodies.size(); ++i)
       send(entry.shares[i].server, {0, form, 0, plain}, bodies[i]);
   });
+  if (!codec.exact()) entry.count_row_call(push.future);
+  return push;
 }
 
 }  // namespace thinwire

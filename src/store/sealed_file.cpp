@@ -17,14 +17,15 @@ namespace {
 using Sum = Sha256::Sum;
 
 void check(bool succeeded, const char* action, const std::string& path) {
-  if (!succeeded) throw Error(cat("cannot ", action, " ", path, ": ", std::strerror(errno)));
+  if (!succeeded)
+    throw Error(cat("cannot ", action, " ", printable(path), ": ", std::strerror(errno)));
 }
 
 }  // namespace
 
 SealedWriter::SealedWriter(std::string path)
     : path_(std::move(path)),
-      draft_(cat(path_, ".", std::random_device()(), ".partial")),
+      draft_(cat(checked_path(path_), ".", std::random_device()(), ".partial")),
       file_(nullptr, std::fclose) {
   file_.reset(std::fopen(draft_.c_str(), "wxe"));
   check(file_ != nullptr, "write", path_);
@@ -52,7 +53,7 @@ void SealedWriter::commit() {
 }
 
 SealedReader::SealedReader(std::string path) : path_(std::move(path)), file_(nullptr, std::fclose) {
-  file_.reset(std::fopen(path_.c_str(), "re"));
+  file_.reset(std::fopen(checked_path(path_).c_str(), "re"));
   struct stat about {};
   check(file_ != nullptr && ::fstat(fileno(file_.get()), &about) == 0, "read", path_);
   size_ = std::max<std::uint64_t>(about.st_size, sizeof(Sum)) - sizeof(Sum);
@@ -60,7 +61,7 @@ SealedReader::SealedReader(std::string path) : path_(std::move(path)), file_(nul
 
 void SealedReader::require(std::uint64_t size) const {
   if (size > left())
-    throw DecodeError(cat("invalid checkpoint: ", path_, " is cut short or damaged"));
+    throw DecodeError(cat("invalid checkpoint: ", printable(path_), " is cut short or damaged"));
 }
 
 void SealedReader::read(std::span<std::byte> bytes) {
@@ -75,7 +76,7 @@ void SealedReader::verify() {
   Sum stored{};
   if (left() != 0 || std::fread(stored.data(), stored.size(), 1, file_.get()) != 1 ||
       stored != digest_.finish())
-    throw DecodeError(cat("invalid checkpoint: ", path_, " is damaged"));
+    throw DecodeError(cat("invalid checkpoint: ", printable(path_), " is damaged"));
   std::rewind(file_.get());
   position_ = 0;
 }

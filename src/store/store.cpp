@@ -57,6 +57,8 @@ StoreKey::StoreKey(std::int64_t number) : text(cat(number)) {}
 
 StoreKey::StoreKey(const std::string& name) : text(cat("'", name, "'")) {
   require(name.size() <= kMaxKeyLength, "a key has at most 1024 bytes");
+  for (std::string_view rest = name; !rest.empty(); rest.remove_prefix(character_length(rest)))
+    require(character_length(rest) != 0, "a key must be UTF-8");
 }
 
 ParameterStore::State::State(const Group& given_group, StoreOptions given)
@@ -243,7 +245,7 @@ Future ParameterStore::init_async(const StoreKey& key, const TensorView& x) {
 Future ParameterStore::init_normal_async(const StoreKey& key, DType dtype, const Shape& shape,
                                          double deviation) {
   require(deviation >= 0 && std::isfinite(deviation),
-          "the deviation must be finite, and from 0 up");
+          "std, the deviation, must be finite, and from 0 up");
   require(deviation == 0 || is_floating(dtype), "only floating-point values can be drawn");
   const std::string how = cat(" with deviation ", static_cast<float>(deviation));
   return state_->init(key, {dtype, shape}, how, [&](const Entry& entry, const Call& call) {

@@ -23,6 +23,9 @@ struct Entry {
   void settle();
   /// Drops the calls that have ended from `running`, and returns whether none is left.
   bool idle();
+  /// Leaves those that have failed out of `row_calls`, and returns it.
+  std::uint64_t settled_row_calls();
+  void count_row_call(const Future& future);
   /// No higher than that of a call that it must not overtake.
   int priority_for(int wanted);
   void check_rows(std::span<const std::int64_t> rows) const;
@@ -40,6 +43,7 @@ struct Entry {
   Streams streams;  ///< One for each piece.
   RowResidual residual;
   std::uint64_t row_calls = 0;  ///< Under a lossy codec.
+  std::vector<Future> unsettled_row_calls;
   std::optional<Push> last_push;
   std::function<void()> undo;
 

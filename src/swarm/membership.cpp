@@ -20,6 +20,19 @@ struct DialBack {
   Contact caller;
 };
 
+// One connection that breaks must not make a client of a peer for good, so it has another try.
+void dial_back(Self& self, Calls& calls, const Contact& caller,
+               const std::function<void(std::optional<std::string> failure)>& done,
+               bool again = true) {
+  calls.wires().probe(caller.address, [=, &self, &calls, begun = self.now()](
+                                          const auto& peer, const std::string& why) {
+    if (peer == caller.id) return done(std::nullopt);
+    if (!peer && again && self.now() - begun < self.beat)
+      return dial_back(self, calls, caller, done, false);
+    done(peer ? "another peer is there" : why);
+  });
+}
+
 bool on_loopback(const std::string& address) {
   return tcp::is_loopback(address.substr(0, address.rfind(':'))) || address.starts_with("[::1]");
 }
@@ -36,9 +49,8 @@ Membership::Membership(Self& self, Calls& calls, Directory& directory, Roster& r
       address_(std::move(address)) {
   calls.serve<DialBack>([this](const DialBack& asked, const Buffer&, const auto& respond) {
     if (asked.caller.address.empty()) return respond(address_);
-    calls_.wires().probe(asked.caller.address, [=, this](const auto& peer, const std::string& why) {
-      peer == asked.caller.id ? respond(address_)
-                              : respond.refuse(peer ? "another peer is there" : why);
+    dial_back(self_, calls_, asked.caller, [=, this](const std::optional<std::string>& failure) {
+      failure ? respond.refuse(*failure) : respond(address_);
     });
   });
   calls.when_lost([this](const Id& id, bool left) {

@@ -8,7 +8,7 @@ PeerInfo info_of(const Card& card) {
                 .address = card.contact.direct() ? printable(card.contact.address) : "",
                 .kind = card.kind,
                 .label = printable(card.label),
-                .bandwidth = card.bandwidth.bytes_per_second,
+                .bytes_per_second = card.bandwidth.bytes_per_second,
                 .stats = card.stats,
                 .age = card.age};
   for (const auto& [key, standing] : card.standings) info.progress[key] = standing.progress;
@@ -22,7 +22,7 @@ Node::Node(Uplink uplink, const SwarmOptions& options)
       calls_(self_, std::move(uplink.network), options.connections),
       membership_(self_, calls_, directory_, roster_, options, uplink.address) {
   roster_.card.label = options.label;
-  roster_.card.bandwidth = {options.bandwidth};
+  roster_.card.bandwidth = {options.bytes_per_second};
 }
 
 void Node::join(std::function<void(PeerKind, const std::exception_ptr&)> joined) {

@@ -36,8 +36,8 @@ void SwarmOptions::check() const {
   for (const std::string& peer : peers) with_port(peer, "a peer's address");
   if (announce) with_port(*announce, "the address to announce");
   p2p::check_name(label, "a label");
-  require(!bandwidth || (std::isfinite(*bandwidth) && *bandwidth >= 0),
-          "the bandwidth must be a finite number of bytes per second, from 0 up");
+  require(!bytes_per_second || (std::isfinite(*bytes_per_second) && *bytes_per_second >= 0),
+          "bytes_per_second must be a finite number, from 0 up");
   require(connections.value_or(1) >= 1 && connections.value_or(1) <= kMaxConnections,
           cat("connections goes from 1 to ", kMaxConnections));
   require(is_time(timeout), "a time limit must be positive");

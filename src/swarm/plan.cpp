@@ -81,7 +81,7 @@ Plan::Plan(const std::vector<Part>& tensors, const RoundOptions& options) : alph
       throw std::invalid_argument(cat("a reply can keep no state, as '", reply.name(), "' would"));
     const std::string name = tensor.key.empty() ? cat(info.position) : tensor.key;
     if (codec.remembers() && std::ranges::count(names_, name) > 0)
-      throw std::invalid_argument(cat("two tensors have the key '", name, "'"));
+      throw std::invalid_argument(cat("two tensors have the key '", printable(name), "'"));
     names_.push_back(name);
     accounts.push_back(cat(tensor.key, tensor.key.empty() ? "" : " ",
                            describe(x.dtype(), x.shape()), " as ", codec.name(),

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <stdexcept>
 
-namespace thinwire {
+namespace thinwire::p2p {
 namespace {
 
 double sum_of(const std::vector<double>& values) {
@@ -74,7 +74,6 @@ std::vector<std::size_t> balance_shares(std::size_t count,
   return shares;
 }
 
-namespace p2p {
 namespace {
 
 // A measurement is rough, so only one far below the best tells of a slower link.
@@ -112,5 +111,4 @@ std::vector<std::size_t> owners_of(const std::vector<std::size_t>& counts, const
   return owners;
 }
 
-}  // namespace p2p
-}  // namespace thinwire
+}  // namespace thinwire::p2p

@@ -77,8 +77,8 @@ struct Swarm::State : std::enable_shared_from_this<State> {
 
   Key& idle_key(const std::string& name) {
     if (key(name).busy) {
-      throw std::invalid_argument(
-          cat("a round with the key '", name, "' is running: wait for it, or use another key"));
+      throw std::invalid_argument(cat("a round with the key '", printable(name),
+                                      "' is running: wait for it, or use another key"));
     }
     return key(name);
   }
@@ -199,7 +199,7 @@ StateDict Swarm::state_dict(const std::string& key) const {
   return mark.state_dict();
 }
 
-void Swarm::load_state_dict(const std::string& key, const StateDict& state) {
+void Swarm::load_state_dict(const StateDict& state, const std::string& key) {
   Streams streams;
   // With its own seed, as many peers may start from one checkpoint.
   streams.load_state_dict({state_->seed, state.streams});
@@ -258,8 +258,8 @@ std::exception_ptr error_of(const p2p::Directory::Result& result) {
 
 }  // namespace
 
-Pending<bool> Swarm::put(const std::string& key, const std::string& subkey, std::string value,
-                         Duration lifetime) {
+Pending<bool> Swarm::put(const std::string& key, std::string value, Duration lifetime,
+                         const std::string& subkey) {
   p2p::check_name(subkey, "a subkey");
   if (value.size() > kMaxValue || lifetime <= Duration() || lifetime > kLongestLifetime) {
     throw std::invalid_argument(

@@ -8,9 +8,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-enum Tag : std::uint32_t { kGreeting, kWhole, kHead, kBody, kPing, kPong, kIdle, kLeaving };
+enum Tag : std::uint32_t { kGreeting, kWhole, kHead, kBody, kPing, kPong, kIdle, kLeaving, kFull };
 
-constexpr std::string_view kMagic = "TWS";
+constexpr std::string_view kMagic = "TWN";
 constexpr std::uint8_t kVersion = 1;  // Of the whole swarm protocol.
 
 constexpr int kTicksPerPing = 5;
@@ -90,8 +90,17 @@ void Wires::transmit(int wire, std::uint32_t tag, std::string_view bytes) {
   network_->flush();
 }
 
+// Then it is about to be cut, and takes nothing more.
+bool Wires::is_clogged(int wire) {
+  bool& clogged = wires_.at(wire).clogged;
+  const Transport::Counters bytes = network_->counters(wire);
+  if (clogged || bytes.queued - bytes.sent <= kMostQueued) return clogged;
+  self_.soon([this, wire] { on_closed(wire, "over 256 MiB are waiting for it to read them"); });
+  return clogged = true;
+}
+
 void Wires::send(int wire, const Message& message) {
-  if (!wires_.contains(wire)) return;
+  if (!wires_.contains(wire) || is_clogged(wire)) return;
   if (message.body.size() == 0) return transmit(wire, kWhole, message.head);
   network_->send(wire, {kHead, pool_.copy(bytes_of(message.head))});
   network_->send(wire, {kBody, message.body});
@@ -122,7 +131,8 @@ void Wires::on_frame(int number, Frame frame) {
       return listener_.on_message(number, {std::exchange(wire.head, {}).value_or(""), frame.body});
     case kPing:
       wire.used = self_.now();
-      return transmit(number, kPong, "");
+      if (!is_clogged(number)) transmit(number, kPong, "");
+      return;
     case kPong:
       return;
     case kIdle:
@@ -135,6 +145,10 @@ void Wires::on_frame(int number, Frame frame) {
 
 void Wires::on_greeting(int number, const Frame& frame) {
   Wire& wire = wires_.at(number);
+  const bool too_many = !wire.dialled && wires_.size() > kMostWires;
+  if (too_many) transmit(number, kFull, "");
+  if (too_many || frame.tag == kFull)
+    return cut(number, cat("it has its limit of ", kMostWires, " connections"));
   Greeting greeting{};
   try {
     ByteReader reader(frame.body.bytes(), "greeting");

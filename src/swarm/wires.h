@@ -20,6 +20,10 @@ enum class Lane : std::uint8_t { kControl, kBulk };
 /// at rest is quiet.
 class Wires final : Transport::Receiver {
  public:
+  static constexpr std::size_t kMostWires = 16384;
+  /// Waiting to leave on one wire. It is four times the most that a round has under way.
+  static constexpr std::size_t kMostQueued = std::size_t{256} << 20;
+
   class Listener {
    public:
     virtual void on_message(int wire, Message message) = 0;
@@ -62,6 +66,7 @@ class Wires final : Transport::Receiver {
     Lane lane = Lane::kControl;
     bool dialled = false;
     bool greeted = false;
+    bool clogged = false;
     Found found;
     Duration opened{};
     Duration used{};
@@ -84,6 +89,7 @@ class Wires final : Transport::Receiver {
   void greet(int wire, const std::optional<Id>& expected, Lane lane);
   void on_greeting(int number, const Frame& frame);
   void on_goodbye(int number, bool leaving);
+  bool is_clogged(int wire);
   void transmit(int wire, std::uint32_t tag, std::string_view bytes);
   void cut(int number, const std::string& why);
   void mark_lost(const Id& peer, bool left);

@@ -1,5 +1,6 @@
 #include "thinwire/transport/secret.h"
 
+#include <cstdlib>
 #include <set>
 #include <stdexcept>
 
@@ -13,20 +14,27 @@ std::string make_secret() { return tcp::random_name() + tcp::random_name(); }
 std::optional<std::string> find_secret(std::optional<std::string> given) {
   constexpr std::size_t kShortest = 32;
   constexpr std::size_t kFewestDistinct = 8;
-  constexpr std::string_view kBlanks = " \t\r\n";
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
-  if (!given) given = environment("THINWIRE_SECRET");
+  if (const char* const set = std::getenv("THINWIRE_SECRET"); !given && set != nullptr) {
+    // As after $(cat missing-file), which must not switch encryption off.
+    if (trimmed(set).empty()) {
+      throw std::invalid_argument(
+          "THINWIRE_SECRET is empty: unset it, or set it to what `thinwire secret` prints");
+    }
+    given = set;
+  }
   if (!given) return std::nullopt;
-  std::string& secret = *given;
-  if (secret.starts_with(kByteOrderMark)) secret.erase(0, kByteOrderMark.size());
-  secret.erase(secret.find_last_not_of(kBlanks) + 1).erase(0, secret.find_first_not_of(kBlanks));
+  std::string secret(trimmed(*given));
+  if (printable(secret, secret.size()) != secret) {
+    throw std::invalid_argument(
+        "the secret must be one line of text: is it in UTF-16, or is there more in its file?");
+  }
   if (secret.size() < kShortest ||
       std::set(secret.begin(), secret.end()).size() < kFewestDistinct) {
     throw std::invalid_argument(cat("the secret is too weak: it needs at least ", kShortest,
                                     " random characters. `thinwire secret` makes one"));
   }
-  return given;
+  return secret;
 }
 
 }  // namespace thinwire

@@ -189,7 +189,7 @@ TEST(FlowControl, ARankRunsOnlyAWindowAheadOfALatePeer) {
   auto data = job.data(1 << 21);
   const Future early = job.ranks[0].all_reduce_async({{data[0]}});
   job.loop->run_for(5s);
-  const std::uint64_t ahead = job.ranks[0].stats().bytes_sent[1];
+  const std::uint64_t ahead = job.ranks[0].stats().bytes_sent_to[1];
   EXPECT_GT(ahead, kUsualChunkBytes);
   EXPECT_LT(ahead, 6 * kUsualChunkBytes);
   job.ranks[1].all_reduce({data[1]});

@@ -145,5 +145,19 @@ TEST(CostModel, RefusesMistakes) {
   EXPECT_TRUE(link_of(1).choose({}, 1).empty());
 }
 
+TEST(CostModel, IsNeverMateriallySlowerThanExactOrFp16) {
+  for (const double megabits : {100.0, 1e3, 1e4, 2.5e4}) {
+    CostModel model = link_of(megabits);
+    model.work_per_byte = 5e-10;
+    for (const Codec& codec : CostModel::candidates()) model.coding[codec.name()] = 2e-9;
+    model.coding["none"] = 0;
+    model.coding["fp16"] = model.coding["bf16"] = 5e-10;
+    const auto step = [&](const auto& loads) { return 0.2 + model.forecast(loads).total(); };
+    const double chosen = step(model.choose(backward(), 0.2));
+    for (const char* fixed : {"none", "fp16"})
+      EXPECT_LE(chosen, 1.03 * step(backward(fixed))) << fixed << " at " << megabits;
+  }
+}
+
 }  // namespace
 }  // namespace thinwire::test

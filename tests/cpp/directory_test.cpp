@@ -17,7 +17,7 @@ using testing::Pair;
 TEST(Directory, KeepsEachSubkeyUntilItExpires) {
   SimulatedSwarm swarm(12);
   const auto put = [&](int peer, const char* subkey, const char* value, Duration lifetime) {
-    return swarm.wait(swarm.peers[peer].put("key", subkey, value, lifetime));
+    return swarm.wait(swarm.peers[peer].put("key", value, lifetime, subkey));
   };
   const auto get = [&](int peer) { return swarm.wait(swarm.peers[peer].get("key")).values; };
   EXPECT_TRUE(put(1, "a", "first", 20s) && put(2, "b", "other", 40s));
@@ -34,7 +34,7 @@ TEST(Directory, KeepsEachSubkeyUntilItExpires) {
 
 TEST(Directory, OutlivesEveryPeerThatFirstHadARecord) {
   SimulatedSwarm swarm(8);
-  swarm.wait(swarm.peers[0].put("key", "", "value", 1h));
+  swarm.wait(swarm.peers[0].put("key", "value", 1h));
   for (int old = 0; old < 24; ++old) {
     swarm.add({.peers = {swarm.hosts.back()}});
     swarm.kill(old);
@@ -45,7 +45,7 @@ TEST(Directory, OutlivesEveryPeerThatFirstHadARecord) {
 
 TEST(Directory, IsNotHeldUpByAFrozenPeer) {
   SimulatedSwarm swarm(5);
-  swarm.wait(swarm.peers[0].put("key", "", "value", 1h));
+  swarm.wait(swarm.peers[0].put("key", "value", 1h));
   swarm.loop->run_for(5s);
   swarm.freeze(0);
   const Duration start = swarm.loop->now();
@@ -72,7 +72,7 @@ TEST(Directory, LookupsGrowAsTheLogarithm) {
     double sum = 0;
     for (int i = 0; i < 100; ++i) {
       const std::string key = std::to_string(size + i);
-      swarm.wait(swarm.peers[engine() % size].put(key, "", key + "!", 1h));
+      swarm.wait(swarm.peers[engine() % size].put(key, key + "!", 1h));
       const Listing found = swarm.wait(swarm.peers[engine() % size].get(key));
       ASSERT_THAT(found.values, ElementsAre(Pair("", key + "!")));
       ASSERT_LE(found.hops, std::log2(size) / 2);
@@ -88,7 +88,7 @@ TEST(Directory, LookupsGrowAsTheLogarithm) {
 TEST(Directory, CarriesAveragingAmong256PeersWithChurn) {
   constexpr HostModel kLink{.latency = 10ms, .bytes_per_second = 12e6};
   SimulatedSwarm swarm(256, kLink, 7);
-  swarm.wait(swarm.peers[0].put("key", "", "value", 1h));
+  swarm.wait(swarm.peers[0].put("key", "value", 1h));
   std::vector<std::size_t> alive(256);
   std::iota(alive.begin(), alive.end(), 0);
   swarm.data.reserve(400);

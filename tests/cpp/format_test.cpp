@@ -5,6 +5,9 @@
 #include <cmath>
 #include <limits>
 
+#include "codec/format.h"
+#include "core/bytes.h"
+#include "core/random.h"
 #include "support.h"
 
 namespace thinwire::test {
@@ -220,6 +223,41 @@ TEST(Eden, KernelsSaturateAsTheReferenceDoes) {
       format.encode(aligned, {3}, got.data());
       EXPECT_TRUE(got == bytes) << name;
     }
+  }
+  set_instruction_set(instruction_sets().front());
+}
+
+// Any processor has to give the bytes that x86-64 gave, so `./run check arm` runs this too.
+TEST(EncodedBytes, AreTheSameOnEveryProcessor) {
+  std::mt19937 bits(3);  // The standard fixes its numbers, though not those of its distributions.
+  Floats values(80 * 1024);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const int exponent = static_cast<int>(i / 8192) * 27 - 170;
+    values[i] = std::ldexp(static_cast<float>(static_cast<int>(bits())), exponent);
+  }
+  Floats spoilt = values;
+  spoilt[70] = Limits::infinity();
+  spoilt[9000] = -Limits::quiet_NaN();
+  std::vector<std::string> codecs = lossy_codecs();
+  codecs.insert(codecs.end(),
+                {"lossless", "lowrank:rank=4,columns=512", "int4+ef:beta=0.8,bits=8"});
+  for (const std::string& name : instruction_sets()) {
+    set_instruction_set(name);
+    std::uint64_t digest = 0;
+    const auto add = [&](auto bytes) {
+      digest = digest * 31 + hash(text_of(std::as_bytes(bytes)));
+    };
+    for (const std::string& codec : codecs) {
+      Encoder encoder(codec);
+      for (const Floats* x : {&values, &values, &spoilt}) {
+        const Bytes data = encoder.encode(*x);
+        Floats out(x->size());
+        decode(data, out);
+        add(std::span(data));
+        if (x != &spoilt) add(std::span(out));
+      }
+    }
+    EXPECT_EQ(digest, 6112211107606613843U) << name;
   }
   set_instruction_set(instruction_sets().front());
 }

@@ -221,7 +221,7 @@ TEST(Window, ClosingAGroupLetsItsWritesArrive) {
   auto windows = windows_of(gossips, xs);
   windows[1].put_async(xs[1]);
   job.ranks[1].close();
-  windows[0].update({.round = Round{0, {{1, 1}}}});
+  windows[0].update({.round = topology::Round{0, {{1, 1}}}});
   EXPECT_EQ(xs[0], xs[1]);
 }
 

@@ -105,12 +105,12 @@ TEST(Store, RowsCostTheSameInAnyTable) {
     for (std::int64_t i = 0; i < 100; ++i) rows[i] = i * (table / 100);
     Floats values(1600, 1);
     const TensorView view(values.data(), DType::kFloat32, {100, 16});
-    const auto before = job.ranks[0].stats().bytes_sent;
+    const auto before = job.ranks[0].stats().bytes_sent_to;
     job.all(
         [&](ParameterStore& store, int /*rank*/) { return store.push_rows(1, rows, view).future; });
     job.stores[0].wait(job.stores[0].pull_rows_async(1, rows, view));
     EXPECT_EQ(values, Floats(1600, 2));
-    const auto after = job.ranks[0].stats().bytes_sent;
+    const auto after = job.ranks[0].stats().bytes_sent_to;
     return after[2] + after[3] - before[2] - before[3];
   };
   EXPECT_EQ(bytes_for(100'000), bytes_for(10'000'000));

@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <random>
 #include <span>
 #include <string>
@@ -53,6 +55,20 @@ std::string message_of(Action action) {
 }
 
 #define EXPECT_CONTAINS(text, part) EXPECT_PRED_FORMAT2(testing::IsSubstring, part, text)
+
+inline std::string read_file(const std::string& path) {
+  std::ifstream stream(path, std::ios::binary);
+  return {std::istreambuf_iterator(stream), {}};
+}
+
+struct ScratchFile {
+  ScratchFile() = default;
+  ScratchFile(const ScratchFile&) = delete;
+  ~ScratchFile() { std::remove(path.c_str()); }
+
+  const std::string path = std::filesystem::temp_directory_path() /
+                           ("thinwire-test-" + std::to_string(std::random_device()()));
+};
 
 /// A group whose ranks all run in simulated time.
 struct Simulation {

@@ -146,7 +146,7 @@ TEST(SwarmFaults, LetAtMostOneSideWithAQuorumGoOn) {
 
 TEST(SwarmFaults, TellClientsWhatIsMissing) {
   SimulatedSwarm swarm;
-  swarm.add({.kind = PeerKind::kAuxiliary, .bandwidth = 0});
+  swarm.add({.kind = PeerKind::kAuxiliary, .bytes_per_second = 0});
   for (int i = 0; i < 2; ++i) swarm.add({.kind = PeerKind::kClient});
   swarm.fill(10);
   for (const char* complaint : {"no peer can reduce", "none that accepts connections"}) {
@@ -246,6 +246,32 @@ TEST(SwarmDownload, HasPeersInLockstepWaitForIt) {
   EXPECT_EQ(small[0][0], 2);
   EXPECT_EQ(reports[0].version, reports[1].version);
   EXPECT_EQ(reports[0].version->work, 4);
+}
+
+TEST(SwarmFaults, ReportDetectionRegroupingAndTransferApart) {
+  SimulatedSwarm swarm(3, kLink);
+  swarm.fill(400'000);
+  const Duration start = swarm.loop->now();
+  const auto rounds = swarm.start_all({.part_bytes = 8000});
+  swarm.loop->run_for(50ms);
+  swarm.freeze(2);
+  const RoundReport report = swarm.wait(rounds[0]);
+  EXPECT_EQ(report.failures.size(), 1);
+  EXPECT_GT(report.failed_time, 2s);  // The heartbeat's limit is 3 s.
+  EXPECT_LT(report.failed_time, 4s);
+  EXPECT_LT(report.search_time, 1s);
+  EXPECT_GT(report.exchange_time, 350ms);  // 1.6 MB each way, at 4 MB/s.
+  EXPECT_LT(report.exchange_time, 600ms);
+  const std::chrono::duration<double> all =
+      report.failed_time + report.search_time + report.exchange_time;
+  EXPECT_NEAR(all.count(), swarm.seconds_since(start), 0.05);
+}
+
+TEST(SwarmDownload, ComesCloseToTheLineRate) {
+  Donors swarm(true, PeerKind::kFull);
+  const Download download = swarm.wait(swarm.peers[3].download_state());
+  const std::chrono::duration<double> time = download.time;
+  EXPECT_NEAR(static_cast<double>(download.bytes_received) / time.count() / 400e3, 1, 0.1);
 }
 
 }  // namespace

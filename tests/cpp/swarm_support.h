@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "support.h"
+#include "tap.h"
 
 namespace thinwire::test {
 
@@ -19,11 +20,15 @@ struct SimulatedSwarm {
   }
 
   /// By default, it joins through the first.
-  Swarm& add(SwarmOptions options = {}, const HostModel& link = {}) {
+  Swarm& begin_to_add(SwarmOptions options, const HostModel& link) {
     if (options.peers.empty() && !hosts.empty()) options.peers = {hosts[0]};
     Uplink uplink = internet.add_host(link);
+    uplink.network = std::make_unique<Tap>(std::move(uplink.network), hosts.size(), *loop, watcher);
     hosts.push_back(uplink.address);
-    Swarm& peer = peers.emplace_back(std::move(uplink), options);
+    return peers.emplace_back(std::move(uplink), options);
+  }
+  Swarm& add(const SwarmOptions& options = {}, const HostModel& link = {}) {
+    Swarm& peer = begin_to_add(options, link);
     peer.wait(peer.joined());
     return peer;
   }
@@ -50,11 +55,16 @@ struct SimulatedSwarm {
     return rounds;
   }
 
+  /// Until it has ended, with or without an error.
+  void await(const Future& future) const {
+    const Duration deadline = loop->now() + 10min;
+    while (!future.done() && loop->now() < deadline) loop->run_for(1ms);
+    if (!future.done()) throw std::logic_error("it hangs");
+  }
+
   template <class Result>
   Result wait(const Pending<Result>& pending) {
-    const Duration deadline = loop->now() + 10min;
-    while (!pending.future.done() && loop->now() < deadline) loop->run_for(1ms);
-    if (!pending.future.done()) throw std::logic_error("it hangs");
+    await(pending.future);
     return peers[0].wait(pending);
   }
 
@@ -86,6 +96,7 @@ struct SimulatedSwarm {
   }
 
   std::shared_ptr<SimulatedLoop> loop = std::make_shared<SimulatedLoop>();
+  const std::shared_ptr<Tap::Watcher> watcher = std::make_shared<Tap::Watcher>();
   SimulatedInternet internet;
   std::vector<std::string> hosts;
   std::vector<Floats> inputs;

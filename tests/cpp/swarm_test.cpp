@@ -10,6 +10,7 @@
 namespace thinwire::test {
 namespace {
 
+using p2p::balance_shares;
 using testing::ElementsAre;
 constexpr auto kUnknown = std::nullopt;
 
@@ -57,7 +58,7 @@ TEST(Swarm, GivesAllKindsTheSameWeightedMean) {
   swarm.add();
   swarm.add({.kind = PeerKind::kClient});
   EXPECT_EQ(swarm.wait(swarm.add({}, {.behind_nat = true}).joined()), PeerKind::kClient);
-  swarm.add({.bandwidth = 0});
+  swarm.add({.bytes_per_second = 0});
   swarm.fill(300'000);
   std::vector<SimulatedSwarm::Round> rounds;
   for (int peer = 1; peer < 5; ++peer)
@@ -219,6 +220,22 @@ TEST(Swarm, RepeatsExactlyFromItsSeed) {
   }
   EXPECT_EQ(runs[0], runs[1]);
   EXPECT_NE(runs[0], runs[2]);
+}
+
+TEST(Swarm, CountsFewerBytesOnASlowLinkAndMoreOnTheOthers) {
+  SimulatedSwarm swarm(3, {.bytes_per_second = 100e6});
+  swarm.add({}, {.bytes_per_second = 10e6});
+  for (unsigned round = 0; round < 2; ++round) {
+    const auto sent = [&](int peer) { return swarm.wait(swarm.peers[peer].stats()).bytes_sent; };
+    const auto fast = [&] { return sent(0) + sent(1) + sent(2); };
+    const auto slow_before = sent(3);
+    const auto fast_before = fast();
+    swarm.fill(4 << 20, round);
+    swarm.wait(swarm.start_all());
+    // In tensors: an equal share costs 1.5, and none costs 1.
+    EXPECT_NEAR(static_cast<double>(sent(3) - slow_before) / (16 << 20), round ? 1 : 1.5, 0.05);
+    EXPECT_NEAR(static_cast<double>(fast() - fast_before) / (16 << 20), round ? 5 : 4.5, 0.15);
+  }
 }
 
 }  // namespace

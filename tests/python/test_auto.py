@@ -119,7 +119,7 @@ def sharded():
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model = fully_shard(Network())
-    handle = thinwire.torch.compress(model, weights="eden4")
+    handle = thinwire.torch.compress(model, weight_codec="eden4")
     for number in range(2):
         step(model, number)
     assert handle.decision.overlap_seconds == 0

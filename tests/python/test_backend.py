@@ -141,3 +141,33 @@ def test_a_failure_is_not_hidden():
         for rank in (0, 1):
             job.start(rank, losing_a_rank)
         job.result(0)
+
+
+def beside_compression(rank, backend):
+    dist.init_process_group(backend)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(50, 50), nn.Linear(50, 1)))
+    handle = thinwire.torch.compress(model, "eden1")
+    both = torch.stack([values(peer, 5000) / 7 for peer in (0, 1)])
+
+    def as_sync_batch_norm(*_):
+        dist.all_gather(statistics := [torch.empty(5000) for _ in both], both[rank])
+        dist.all_reduce(sums := both[rank].clone())
+        assert torch.stack(statistics).equal(both)
+        assert sums.equal(both.sum(0))
+
+    model.module[0].register_forward_hook(as_sync_batch_norm)
+    model.module[0].weight.register_hook(as_sync_batch_norm)
+    for step in range(3):
+        model(values(2 * step + rank, 4, 50)).square().mean().backward()
+        for reduce in (dist.all_reduce, handle.group.all_reduce):
+            reduce(metric := both[rank].clone())
+            reduce(count := torch.full((5000,), 2**60 + rank))
+            assert metric.equal(both.sum(0))
+            assert (count == 2**61 + 1).all()
+    assert handle.codecs["0.weight"].name == "eden1"
+    dist.barrier()
+
+
+@pytest.mark.parametrize("backend", ["thinwire", "gloo"])
+def test_only_gradients_are_compressed(backend):
+    in_processes(2, beside_compression, backend)

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from thinwire._cli import main
+from thinwire._cli.bench import collectives, training
 from thinwire._hosts import Hosts, HostsUnavailableError
-from thinwire.cli import main
-from thinwire.cli.bench import collectives, training
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
 PEERS = ["Gloo", "MPI"] if shutil.which("mpirun") else ["Gloo"]

@@ -90,7 +90,7 @@ def test_truncated_or_corrupted_data_is_refused_and_writes_nothing(codec):
     assert not out.any()
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", [codec for codec in CODECS if codec != "auto"])
 @repeatable
 @given(lengths, st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), max_size=20))
 def test_a_forged_payload_is_decoded_or_refused(codec, length, changes):

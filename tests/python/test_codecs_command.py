@@ -9,7 +9,7 @@ import torch
 
 import thinwire as tw
 from ranks import normal, squared_error
-from thinwire.cli import main
+from thinwire._cli import main
 
 X = normal((50, 200), 0) ** 3
 

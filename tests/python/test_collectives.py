@@ -303,3 +303,31 @@ def test_a_closed_group_keeps_its_figures_and_refuses_work():
     assert group.stats()["operations"] == 1
     with pytest.raises(ValueError, match="closed"):
         group.barrier()
+
+
+@pytest.mark.parametrize("codec", ["threshold2", "topk+ef"])
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("silent", [[1], [0, 1, 2]])
+def test_ranks_that_select_nothing(codec, size, silent):
+    inputs = np.zeros((size, 9000), np.float32)
+    inputs[[rank not in silent for rank in range(size)], ::1500] = 0.5
+    for result in in_threads(
+        size, lambda g: g.all_reduce(inputs[g.rank].copy(), "sum", codec, "none", "x")
+    ):
+        np.testing.assert_allclose(result, inputs.sum(0), rtol=0.01)
+
+
+@pytest.mark.parametrize("codec", tw.codec_names())
+@pytest.mark.parametrize("shape", [(0,), (3, 0), ()])
+def test_empty_and_scalar_bfloat16_under_every_codec(codec, shape):
+    def body(group):
+        x = torch.ones(shape, dtype=torch.bfloat16)
+        return (
+            group.all_reduce(x.clone(), codec=codec, key="a"),
+            group.broadcast(x.clone(), 1, codec, "b"),
+            group.all_gather(x, codec, "c")[0],
+        )
+
+    for results in zip(*in_threads(3, body), strict=True):
+        assert_identical(results)
+        assert (results[0].shape, results[0].dtype) == (shape, torch.bfloat16)

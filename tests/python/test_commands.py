@@ -1,6 +1,7 @@
 """``thinwire run``, ``thinwire demo`` and the examples, as a user starts them."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -13,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from ranks import DEADLINE, eventually
+import thinwire as tw
+from ranks import DEADLINE, eventually, free_port, job_variables
 from thinwire._hosts import Hosts, HostsUnavailableError
 
 ROOT = Path(__file__).parents[2]
@@ -161,6 +163,13 @@ def test_the_ddp_example_learns():
     assert losses[-1] < losses[0] / 20
 
 
+def test_the_fsdp_example_learns():
+    done = thinwire("run", "-n", 2, ROOT / "examples/fsdp.py")
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", done.stdout)]
+    assert losses[-1] < losses[0] / 2
+
+
 def test_the_pipeline_example_learns_on_two_stages_of_two_replicas():
     done = thinwire("run", "-n", 4, ROOT / "examples/pipeline.py")
     assert done.returncode == 0, done.stderr
@@ -217,3 +226,30 @@ def test_secret():
     assert first != second
     done = thinwire("peer", "a-run", "--listen", "127.0.0.1:0", THINWIRE_SECRET="password")
     assert (done.returncode, "too weak" in done.stderr) == (2, True)
+
+
+def test_ranks_get_the_secret():
+    job = script("import os; print(os.environ['THINWIRE_SECRET'])")
+    assert thinwire("run", "-n", 1, job, THINWIRE_SECRET="the same").stdout == "[0] the same\n"
+
+
+def test_info_alone():
+    facts = dict(re.split(" {2,}", line) for line in thinwire("info").stdout.splitlines())
+    assert (facts["version"], facts["instruction set"]) == (tw.__version__, tw.instruction_set())
+    assert ("mpi" in facts["engines"]) == tw.has_mpi()
+    assert facts["cuda"].startswith("built") == tw.has_cuda()
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_info_across_hosts():
+    done = thinwire("run", "-n", 3, "--link", "1gbit", "-m", "thinwire", "info")
+    assert done.stdout.count(tw.instruction_set()) == 3, done.stderr
+    assert "All 3 ranks reach each other" in done.stdout
+    done = thinwire("run", "-n", 2, "-m", "thinwire", "info", "--json")
+    ranks = json.loads(done.stdout.replace("[0] ", ""))
+    assert [rank["version"] for rank in ranks] == [tw.__version__] * 2
+
+
+def test_info_names_a_rank_that_is_missing():
+    done = thinwire("info", "--timeout", 0.5, **job_variables(0, 2, free_port()))
+    assert (done.returncode, "for rank 1 to join" in done.stderr) == (1, True)

@@ -500,13 +500,20 @@ def overflowing_once(rank, codec):
         scaler.step(optimizer)
         scaler.update()
         hook.remove()
+        assert all(owing.isfinite().all() for owing in residuals(handle).values())
         if weights.equal(model.module.second.weight):
             skipped.append(step)
             assert fingerprint(residuals(handle)) == owed
     return skipped, scaler.get_scale()
 
 
-@pytest.mark.parametrize(("size", "codec"), [(2, "eden2"), (2, "int4+ef"), (3, "fp16+ef")])
+STATEFUL = ["int4+ef", "eden2+ef", "int8+ef:beta=0.5", "sign+ef", "topk+ef", "threshold1"]
+STATEFUL += ["threshold2:threshold=0.001"]  # The default would send nothing of such gradients.
+
+
+@pytest.mark.parametrize(
+    ("size", "codec"), [(2, "eden2"), (3, "fp16+ef"), *((2, codec) for codec in STATEFUL)]
+)
 def test_an_overflow_on_one_rank_skips_one_step_on_all(size, codec):
     assert in_processes(size, overflowing_once, codec) == [([5], 512)] * size
 
@@ -624,7 +631,7 @@ def mistakes(rank):
     with pytest.raises(RuntimeError, match="once"):
         thinwire.torch.compress(model)
     with pytest.raises(ValueError, match="another model's"):
-        handle.load_state_dict({"version": 1, "seed": 0, "streams": {"other": b""}})
+        handle.load_state_dict(handle.state_dict() | {"streams": {"other": b""}})
     twin = copy.deepcopy(model.module)
     plain_loss(model, 0, 0).backward()
     expected = mean_gradients(twin, lambda m, r: plain_loss(m, 0, r))
@@ -638,3 +645,49 @@ def mistakes(rank):
 
 def test_mistakes_and_a_job_of_one():
     in_processes(1, mistakes)
+
+
+def conserving_with_a_branch_unused_by_turns(rank):
+    def loss_of(model, step, rank):
+        return model(batch(step, rank), use_branch=(step + rank) % 2 == 1)
+
+    model = start(bucket_cap_mb=0.1, find_unused_parameters=True)
+    twin = copy.deepcopy(model.module)
+    handle = thinwire.torch.compress(model, "int4+ef")
+    lost = dict.fromkeys(["first.weight", "second.weight", "branch.weight"], 0)
+    for step in range(5):
+        model.zero_grad()
+        loss_of(model, step, rank).backward()
+        expected = mean_gradients(twin, lambda m, r, s=step: loss_of(m, s, r))
+        got = gradients(model.module)
+        lost = {name: total + expected[name] - got[name] for name, total in lost.items()}
+    for name, total in lost.items():
+        owed = handle.group.all_reduce(residuals(handle)[name].clone(), "mean")
+        assert squared_error(owed, total.flatten()) < 1e-8, name
+
+
+def test_a_residual_follows_a_parameter_that_one_rank_does_not_use():
+    in_processes(2, conserving_with_a_branch_unused_by_turns)
+
+
+def resuming_with_another_size(rank, saved):
+    weights, _, state = torch.load(io.BytesIO(saved), weights_only=True)
+    model = start()
+    model.load_state_dict(weights)
+    twin, handle = copy.deepcopy(model.module), thinwire.torch.compress(model, "int8+ef")
+    with pytest.raises(ValueError, match="residuals=False"):
+        handle.load_state_dict(state)
+    handle.load_state_dict(state, residuals=False)
+    assert not residuals(handle)
+    plain_loss(model, 3, rank).backward()
+    got = gradients(model.module)
+    for name, mean in mean_gradients(twin, lambda m, r: plain_loss(m, 3, r)).items():
+        assert squared_error(got[name], mean) < 3e-4
+    return fingerprint(got)
+
+
+def test_one_of_four_checkpoints_resumes_three_ranks_or_five():
+    saved, _ = in_processes(4, training, "int8+ef", range(3), None)[2]
+    for size in (3, 5):
+        first, *others = in_processes(size, resuming_with_another_size, saved)
+        assert all(other == first for other in others)

@@ -57,7 +57,7 @@ def descend(method, steps, matrix=RING, passes=1, lr=0.05, ranks_per_host=None, 
     def body(group):
         model, gossip = Bowl(group.rank), tw.Gossip(group, matrix)
         if ranks_per_host:
-            gossip.set_machine_topology([[0.75, 0.25], [0.25, 0.75]])
+            gossip.set_host_topology([[0.75, 0.25], [0.25, 0.75]])
         own = {
             key: value(group.rank) if key == "schedule" else value for key, value in options.items()
         }
@@ -383,7 +383,7 @@ def test_defaults_and_refusals():
         assert not WindowPut(inner, model, gossip).barrier
         gc.collect()
         assert list(gossip.windows) == sorted(f"a/{name}" for name, _ in model.named_parameters())
-        pushing.free()
+        pushing.close()
         assert not gossip.windows
 
         for message, mistake in {
@@ -414,7 +414,7 @@ def test_push_sum_waits_for_nobody_and_keeps_the_mean():
             optimizer.barrier = step >= 10
             optimizer.step()
             time.sleep(0.001 * group.rank)
-        optimizer.free()
+        optimizer.close()
         return flat(model)
 
     for found in in_threads(3, body):
@@ -434,7 +434,7 @@ def test_push_sum_learns_beside_a_straggler(pause):
                 optimizer.step()
             if step >= pause:
                 group.barrier()
-        optimizer.free()
+        optimizer.close()
         return (loss_of(model, 0, 9999) / loss_of(network(0), 0, 9999)).item()
 
     assert max(in_threads(4, body)) < 0.1
@@ -454,7 +454,7 @@ def test_what_the_user_writes_is_kept(method, how):
         for _ in range(30):
             optimizer.step()
             optimizer.barrier = True
-        optimizer.free()
+        optimizer.close()
         return flat(model)
 
     first, second = in_threads(2, body)

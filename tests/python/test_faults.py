@@ -307,3 +307,28 @@ def beyond_two_billion(rank):
 )
 def test_more_than_two_billion_values():
     assert in_processes(2, beyond_two_billion) == [[3, 0, 0, 6, 0, 21]] * 2
+
+
+def seconds_to_answer_ctrl_c(call):
+    interrupt_soon()
+    due = time.monotonic() + 0.3
+    with pytest.raises(KeyboardInterrupt):
+        call()
+    return time.monotonic() - due
+
+
+def interrupt_both(rank):
+    if rank == 1:
+        with tw.init():
+            time.sleep(DEADLINE)
+    tell(seconds_to_answer_ctrl_c(tw.init))
+    group = tw.init()  # On the same port.
+    return seconds_to_answer_ctrl_c(lambda: group.all_reduce(np.ones(10)))
+
+
+def test_ctrl_c_is_answered_within_a_second():
+    with Job(2) as job:
+        job.start(0, interrupt_both)
+        assert job.receive(0) < 1
+        job.start(1, interrupt_both)
+        assert job.result(0) < 1

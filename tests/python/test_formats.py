@@ -252,5 +252,5 @@ def test_stored_tensors_have_not_changed(codec):
 def test_stored_state_still_loads(codec):
     record, *next_outputs = map(bytes.fromhex, GOLDEN["states"][codec])
     encoder = tw.Encoder(codec)
-    encoder.load_state_dict({"version": 1, "seed": 3, "streams": {"": record}})
+    encoder.load_state_dict({"format": "Encoder", "version": 1, "seed": 3, "streams": {"": record}})
     assert [encoder.encode(GOLDEN_INPUT) for _ in next_outputs] == next_outputs

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import thinwire as tw
 import thinwire.torch
 from ranks import in_processes, squared_error
+from thinwire.demo import text
+from thinwire.demo.model import ByteTransformer
 
 
 class Network(nn.Sequential):
@@ -79,7 +82,7 @@ def with_weights_too(rank, dtype):
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype)
     model, twin = start(reshard_after_forward=2, mp_policy=policy)
     group = tw.init(ranks_per_host=2)
-    handle = thinwire.torch.compress(model, "int4", group, weights="int8")
+    handle = thinwire.torch.compress(model, "int4", group, weight_codec="int8")
     assert max(errors_after(model, twin, [0]).values()) < 0.03
     return handle.stats()["bytes_sent_to_other_hosts"], model(batch(0, 0)).item()
 
@@ -118,7 +121,9 @@ def test_a_divide_factor_and_frozen_or_unused_parameters():
 def resumed_and_overflowed(rank):
     def fresh():
         model, _ = start()
-        return model, thinwire.torch.compress(model, "eden2+ef", weights="int8:rounding=stochastic")
+        return model, thinwire.torch.compress(
+            model, "eden2+ef", weight_codec="int8:rounding=stochastic"
+        )
 
     def gradients(model, step, factor=1):
         model.zero_grad()
@@ -178,7 +183,7 @@ def refusals(rank):
     with pytest.raises(ValueError, match="already"):
         thinwire.torch.compress(model)
     with pytest.raises(ValueError, match="for FSDP2"):
-        thinwire.torch.compress(nn.parallel.DistributedDataParallel(Network()), weights="int8")
+        thinwire.torch.compress(nn.parallel.DistributedDataParallel(Network()), weight_codec="int8")
 
 
 def test_refusals():
@@ -198,3 +203,58 @@ def over_our_backend(rank):
 
 def test_over_our_backend():
     in_processes(3, over_our_backend)
+
+
+def final_loss(rank, group=None, reshard=True, **codecs):
+    windows = torch.tensor(list(text.load()[:20_000])).unfold(0, 17, 17)
+    torch.manual_seed(0)
+    model, mesh = ByteTransformer(16, width=64, depth=1), init_device_mesh("cpu", (4,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
+    if group:
+        thinwire.torch.compress(model, group=group, **codecs)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    for step in range(30):
+        optimizer.zero_grad()
+        model(windows[32 * step + 8 * rank :][:8]).backward()
+        optimizer.step()
+    return model(windows[-128:]).item()
+
+
+def with_every_combination(rank, weights, reshard):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    group, exact = tw.init(ranks_per_host=2), final_loss(rank)
+    assert exact < 4  # It begins at 5.7.
+    for codec, local in itertools.product(["none", "int4", "int4+ef"], ["none", "int8"]):
+        loss = final_loss(
+            rank, group, reshard, codec=codec, local_codec=local, weight_codec=weights
+        )
+        assert loss == pytest.approx(exact, rel=0.03), (codec, local)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.parametrize("reshard", [True, 2])
+def test_on_two_hosts_every_combination_ends_within_3_percent_of_the_exact_loss(weights, reshard):
+    in_processes(4, with_every_combination, weights, reshard)
+
+
+def accumulating_with_both_compressed(rank, deferred):
+    model, twin = start()
+    handle = thinwire.torch.compress(model, "int8", weight_codec="int8")
+    model.set_requires_gradient_sync(not deferred)
+    for step in range(2):
+        model(batch(step, rank)).backward()
+        for peer in range(3):
+            (twin(batch(step, peer)) / 3).backward()
+    model.set_requires_gradient_sync(True)
+    assert 1e-7 < max(errors_after(model, twin, [2]).values()) < 0.01
+    return handle.stats()["steps"]
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+def test_uneven_shards_accumulate_with_both_exchanges_compressed(deferred):
+    assert (
+        in_processes(3, accumulating_with_both_compressed, deferred) == [1 if deferred else 3] * 3
+    )

@@ -174,12 +174,12 @@ def test_hierarchical():
     def body(group):
         gossip, x = tw.Gossip(group), np.full(5, float(group.rank))
         assert (group.local_size, group.local_rank, group.host_count) == (2, group.rank % 2, 4)
-        assert gossip.machine_topology is None
-        with pytest.raises(ValueError, match="no machine topology"):
+        assert gossip.host_topology is None
+        with pytest.raises(ValueError, match="no host topology"):
             gossip.hierarchical_average(x)
-        gossip.set_machine_topology(topology.exponential(4))
+        gossip.set_host_topology(topology.exponential(4))
         static = gossip.hierarchical_average(x, out=x * 0)
-        step = topology.machine_exponential(8, 2, group.rank, 1)
+        step = topology.host_exponential(8, 2, group.rank, 1)
         return static[0], gossip.hierarchical_average(x, **step, async_op=True).wait()[0]
 
     static, dynamic = zip(*in_threads(8, body, ranks_per_host=2), strict=True)
@@ -191,7 +191,7 @@ def test_hierarchical():
 def test_hierarchical_under_a_lossy_codec(local_size):
     def body(group):
         gossip, x = tw.Gossip(group), normal(3000, group.rank)
-        gossip.set_machine_topology(topology.ring)
+        gossip.set_host_topology(topology.ring)
         for _ in range(60):
             gossip.hierarchical_average(x, codec="eden2", key="x")
         return x

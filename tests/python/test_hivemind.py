@@ -242,7 +242,9 @@ def test_any_cut_message_is_refused(codec):
 
 def test_known_chunks():
     chunks = [f"0a 05 0000803f00 12 01 02 {F32} 30 02", "0a 03 000040"]
-    assert split_chunks(dumps(torch.tensor([1.0, 2])), 5) == list(map(bytes.fromhex, chunks))
+    assert split_chunks(dumps(torch.tensor([1.0, 2])), chunk_bytes=5) == list(
+        map(bytes.fromhex, chunks)
+    )
 
 
 @pytest.mark.parametrize(
@@ -262,7 +264,7 @@ def test_known_chunks():
 def test_chunks_of_both_forms(make, codec, chunk_bytes, count):
     x = make()
     for form, write, read in [(tw.hivemind, dumps, loads), (tw, tw.encode, tw.decode)]:
-        chunks = form.split_chunks(data := write(x, codec), chunk_bytes)
+        chunks = form.split_chunks(data := write(x, codec), chunk_bytes=chunk_bytes)
         assert len(chunks) == count
         assert form.join_chunks(iter(chunks)) == data
         np.testing.assert_allclose(read(data), x, rtol=0, atol=1e-2 if codec == "fp16" else 0)
@@ -271,7 +273,7 @@ def test_chunks_of_both_forms(make, codec, chunk_bytes, count):
 @pytest.mark.parametrize(("form", "write"), [(tw.hivemind, dumps), (tw, tw.encode)])
 def test_streams_of_both_forms(form, write):
     tensors = [write(x, "fp16") for x in (normal(100), normal(0), normal(7))]
-    stream = [chunk for data in tensors for chunk in form.split_chunks(data, 10)]
+    stream = [chunk for data in tensors for chunk in form.split_chunks(data, chunk_bytes=10)]
     assert list(form.join_stream(stream)) == tensors
 
     one = stream[:20]
@@ -282,7 +284,7 @@ def test_streams_of_both_forms(form, write):
         list(form.join_stream(stream[:5] + stream[6:]))
     for size in (0, -1):
         with pytest.raises(ValueError, match="at least 1"):
-            form.split_chunks(tensors[0], size)
+            form.split_chunks(tensors[0], chunk_bytes=size)
 
 
 @pytest.fixture(scope="module")
@@ -321,7 +323,7 @@ def test_chunks_with_hivemind(hivemind):
 
     parse, data = hivemind.proto.runtime_pb2.Tensor.FromString, dumps(normal(99, 9), "uniform8")
     theirs = [chunk.SerializeToString() for chunk in split_for_streaming(parse(data), 333)]
-    assert split_chunks(data, 333) == theirs
+    assert split_chunks(data, chunk_bytes=333) == theirs
     assert list(join_stream(theirs * 2)) == [data, data]
     combined = combine_from_streaming(map(parse, theirs)).SerializeToString()
     np.testing.assert_array_equal(loads(combined), loads(join_chunks(theirs)))

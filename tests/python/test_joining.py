@@ -291,3 +291,15 @@ def test_bad_variables(monkeypatch, variables, complaint):
 def test_bad_options(options, complaint):
     with pytest.raises(ValueError, match=complaint):
         tw.init(**options)
+
+
+def test_the_address_and_the_port_can_be_chosen():
+    first, second = free_port(), free_port()
+    coordinator = {"THINWIRE_COORDINATOR": f"127.0.0.1:{first}"}
+    with Job(3) as job:
+        job.start(0, add_ranks, **coordinator)
+        job.start(1, add_ranks, THINWIRE_ADDRESS=f"localhost:{second}", **coordinator)
+        for rank, port in enumerate((first, second)):
+            assert eventually(lambda rank=rank: listening(job, rank)) == [f"0100007F:{port:04X}"]
+        job.start(2, add_ranks, **coordinator)
+        assert [job.result(rank) for rank in range(3)] == [6] * 3

@@ -14,7 +14,7 @@ import reference
 import thinwire as tw
 from matrices import error, factors_in, harmonic, of_rank, power_step
 from ranks import normal
-from thinwire.cli import main
+from thinwire._cli import main
 
 S = harmonic()
 BEST_OF_RANK_8 = 0.2631
@@ -105,9 +105,9 @@ def test_without_warm_start_each_call_draws_afresh():
 @pytest.mark.parametrize("factors", ["fp32", "bf16", "int8", "int4"])
 def test_outputs_and_residual_add_up_to_the_inputs(dtype, factors):
     encoder, x = tw.Encoder(f"lowrank:rank=8,factors={factors}"), torch.from_numpy(S).to(dtype)
-    total = sum(tw.decode(encoder.encode(x), torch.empty_like(x)).double() for _ in range(200))
-    assert error(total.numpy() + encoder.residual().reshape(S.shape), 200 * x.double()) < 1e-5
-    assert error(total / 200, x.double()) < 0.05
+    total = sum(tw.decode(encoder.encode(x), torch.empty_like(x)).double() for _ in range(1000))
+    assert error(total.numpy() + encoder.residual().reshape(S.shape), 1000 * x.double()) < 1e-5
+    assert error(total / 1000, x.double()) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -361,17 +361,17 @@ def bench(capsys):
 
 
 def test_the_benchmark_reports_true_figures(bench):
-    [row] = json.loads(bench("--shapes 2.5B --ranks 16 --rounds 2 --json"))["results"]
+    [row] = json.loads(bench("--shape 2.5B --matrix-rank 16 --rounds 2 --json"))["results"]
     assert row["ratio"] == pytest.approx(41.74, abs=0.01)
     assert row["tensor_bytes"] == 7_864_320
     assert 0.19 < row["error"] == pytest.approx(row["pytorch_error"], rel=0.1)
     for job in ("compress", "decompress", "pytorch_compress", "pytorch_decompress"):
         assert row[job]["gb_per_s"] * row[job]["ms"] == pytest.approx(7.86432)
-    assert "12.00" in bench("--shapes 96x96 --ranks 4 --rounds 1")
+    assert "12.00" in bench("--shape 96x96 --matrix-rank 4 --rounds 1")
 
 
 @pytest.mark.parametrize(
-    "mistake", ["--shapes 7B", "--shapes 8x8 --ranks 4", "--ranks 0", "--threads 9999"]
+    "mistake", ["--shape 7B", "--shape 8x8 --matrix-rank 4", "--matrix-rank 0", "--threads 9999"]
 )
 def test_the_benchmark_refuses_mistakes(bench, mistake):
     with pytest.raises(SystemExit, match="2"):

@@ -241,7 +241,7 @@ def test_send_gives_what_an_encoder_would(codec, dtype):
         if group.rank > 0:
             return [group.recv(np.empty_like(x), 0) for x in inputs]
         works = [
-            group.send(x, dst, codec, "a", True, loss_scale=scale)
+            group.send(x, dst, codec, "a", async_op=True, loss_scale=scale)
             for x, scale in zip(inputs, scales, strict=True)
             for dst in (1, 2)
         ]

@@ -134,7 +134,7 @@ def seeded(handle):
 
 def with_links(rank, schedule, backend, forward, backward):
     job = start(3, schedule=schedule, backend=backend)
-    handle = seeded(compress_pipeline(job.stage, forward=forward, backward=backward))
+    handle = seeded(compress_pipeline(job.stage, forward_codec=forward, backward_codec=backward))
     links = {"forward": link(forward), "backward": link(backward)}
     for step in range(
         3
@@ -161,7 +161,7 @@ def test_each_direction_goes_through_its_codec(schedule, backend, forward, backw
 def with_every_codec(rank):
     for codec in tw.codec_names():
         job = start(2)
-        handle = compress_pipeline(job.stage, forward=codec, backward=codec)
+        handle = compress_pipeline(job.stage, forward_codec=codec, backward_codec=codec)
         job.step(0)
         assert job.module.linear.weight.grad.isfinite().all()
         share = handle.stats()["bytes_sent_to_stages"] / (4 * 4 * ROWS * WIDTH)
@@ -174,7 +174,9 @@ def test_every_codec():
 
 def with_the_epilogue_only(rank):
     job = start(4, microbatches=16)
-    handle = seeded(compress_pipeline(job.stage, backward="lowrank:rank=4", epilogue_only=True))
+    handle = seeded(
+        compress_pipeline(job.stage, backward_codec="lowrank:rank=4", epilogue_only=True)
+    )
     late = {3: [15], 2: [14, 15], 1: [13, 14, 15]}
     backward = link("lowrank:rank=4", lambda stage, number: number in late[stage])
     for step in range(2):
@@ -201,7 +203,7 @@ def with_a_tied_table(rank, stages, slices):
         for name, weight in job.module.named_parameters():
             weight += dist.get_rank(job.replicas) + job.index * (name == "table")
     table = () if job.module.table is None else job.module.table
-    handle = compress_pipeline(job.stage, backward="none", replicas=job.replicas, tied=table)
+    handle = compress_pipeline(job.stage, backward_codec="none", replicas=job.replicas, tied=table)
     before = handle.stats()["bytes_sent_for_tied"]
     job.step(0)
     handle.average_gradients()
@@ -230,11 +232,15 @@ def test_each_slice_has_a_table_of_its_own_and_middle_stages_have_none():
 def with_selective_stages(rank, ddp):
     job = start(2, ddp=ddp)
     if ddp:
-        compress_pipeline(job.stage, backward="none")
+        compress_pipeline(job.stage, backward_codec="none")
         compress(job.stage.submod, "none" if job.index else "lowrank:rank=4")
     else:
-        options = {"replicas": job.replicas, "gradients": "lowrank:rank=4", "compressed_stages": 1}
-        handle = seeded(compress_pipeline(job.stage, backward="none", **options))
+        options = {
+            "replicas": job.replicas,
+            "gradient_codec": "lowrank:rank=4",
+            "compressed_stages": 1,
+        }
+        handle = seeded(compress_pipeline(job.stage, backward_codec="none", **options))
     encoder = tw.Encoder("lowrank:rank=4")
     for step in range(3):
         job.step(step)
@@ -255,7 +261,9 @@ def test_only_early_stages_compress_their_average(ddp):
 def resumed(rank):
     def train(steps, saved=None):
         job = start(2)
-        codecs = dict.fromkeys(["forward", "backward", "gradients"], "lowrank:rank=4")
+        codecs = dict.fromkeys(
+            ["forward_codec", "backward_codec", "gradient_codec"], "lowrank:rank=4"
+        )
         handle = compress_pipeline(job.stage, replicas=job.replicas, **codecs)
         if saved:
             state = torch.load(io.BytesIO(saved), weights_only=True)
@@ -286,7 +294,7 @@ def with_two_stages_on_each_rank(rank):
         pipelining.PipelineStage(layers(4)[index], index, 4, torch.device("cpu"))
         for index in (rank, rank + 2)
     ]
-    compress_pipeline(stages, forward="int8", backward="int4+ef")
+    compress_pipeline(stages, forward_codec="int8", backward_codec="int4+ef")
     x, target = batch(0, 0, 4)
     schedule = pipelining.ScheduleInterleaved1F1B(stages, 4, loss_fn=mse_loss)
     schedule.step(target=target) if rank else schedule.step(x)
@@ -302,7 +310,7 @@ def test_an_interleaved_schedule():
 def with_an_overflow(rank):
     def train(steps):
         job, scaler = start(2, tied=True), torch.amp.GradScaler("cpu")
-        codecs = dict.fromkeys(["backward", "gradients"], "lowrank:rank=4")
+        codecs = dict.fromkeys(["backward_codec", "gradient_codec"], "lowrank:rank=4")
         handle = compress_pipeline(
             job.stage, replicas=job.replicas, tied=job.module.table, scaler=scaler, **codecs
         )
@@ -324,7 +332,7 @@ def test_an_overflow_shows_on_every_stage_and_leaves_no_trace():
 def with_sharded_weights(rank):
     job = start(2, tied=True)
     fully_shard(job.module, mesh=dist.DeviceMesh.from_group(job.replicas, "cpu"))
-    handle = compress_pipeline(job.stage, backward="lossless", tied=job.module.table)
+    handle = compress_pipeline(job.stage, backward_codec="lossless", tied=job.module.table)
     job.step(0)
     handle.average_gradients()
     twins = mean_over(2, 2, 0, tied=True)
@@ -340,7 +348,7 @@ def test_stages_that_fsdp_has_sharded():
 def with_a_group_for_each_edge(rank):
     with dist.config.patch(pipeline_per_edge_p2p=True):
         job = start(3)
-        handle = compress_pipeline(job.stage, backward="lowrank:rank=30")  # It saves nothing.
+        handle = compress_pipeline(job.stage, backward_codec="lowrank:rank=30")  # It saves nothing.
         job.step(0)
     assert_gradients(job.module, alone(layers(3), 0)[rank])
     assert handle.stats()["compressed_backward_sends"] == 0
@@ -356,9 +364,9 @@ def with_mistakes(rank):
     job = start(2, tied=True)
     for kind, complaint, stage, options in [
         (TypeError, "expected a PipelineStage", job.module, {}),
-        (ValueError, "did you mean 'lowrank'", job.stage, {"backward": "lowrnak"}),
+        (ValueError, "did you mean 'lowrank'", job.stage, {"backward_codec": "lowrnak"}),
         (ValueError, "must be a parameter of", job.stage, {"tied": torch.ones(3)}),
-        (ValueError, "pass their process group", job.stage, {"gradients": "int8"}),
+        (ValueError, "pass their process group", job.stage, {"gradient_codec": "int8"}),
         (ValueError, "from 0 up", job.stage, {"compressed_stages": -1}),
         (TypeError, "replicas must be a process group", job.stage, {"replicas": 2}),
         (ValueError, "all ranks of the job", job.stage, {"group": tw.local_groups(1)[0]}),

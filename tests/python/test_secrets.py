@@ -118,7 +118,7 @@ def store_worker(rank):
 
 
 def store_server(rank, address):
-    tw.serve(address, 1, secret=SECRET)
+    tw.serve(address, workers=1, secret=SECRET)
 
 
 def test_a_secret_hides_a_stores_traffic():

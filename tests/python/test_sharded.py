@@ -433,3 +433,55 @@ def test_a_mistake_is_refused_before_any_traffic(mistake, complaint):
         return group.all_reduce(np.ones(1))
 
     assert in_threads(2, body) == [2, 2]
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize(
+    ("dtype", "magnitude"),
+    [(torch.float32, 1), (torch.float16, 1), (torch.bfloat16, 1e30), (torch.bfloat16, 1e-30)],
+)
+def test_every_exchange_keeps_the_dtype_at_any_magnitude(codec, dtype, magnitude):
+    inputs = (torch.from_numpy(normal((4, 40, 501), 0)) * magnitude).to(dtype)
+
+    def body(group):
+        x = inputs[group.rank]
+        sending = group.send(x, (group.rank + 1) % 4, codec, "e", async_op=True)
+        received = group.recv(torch.empty_like(x), (group.rank - 1) % 4)
+        sending.wait()
+        return (
+            group.all_reduce(x.clone(), "mean", codec, key="a"),
+            group.all_gather(x, codec, "b"),
+            group.reduce_scatter(x, "mean", codec, "c"),
+            group.all_to_all(x, codec, "d"),
+            received,
+        )
+
+    exact = inputs.double()
+    expected = [exact.mean(0).repeat(4, 1), exact.repeat(4, 1, 1), exact.mean(0)]
+    expected += [exact.view(4, 4, -1).transpose(0, 1), exact.roll(1, 0)]
+    limit = (8 if codec.startswith("threshold1") else 4) * ERRORS[codec] + 2e-5
+    has_a_range = magnitude != 1 and codec.startswith(("fp16", "threshold"))
+    for results, wanted in zip(zip(*on_hosts((2, 2), body), strict=True), expected, strict=True):
+        assert {result.dtype for result in results} == {dtype}
+        got = torch.stack(results).double().ravel()
+        assert got.isfinite().all()
+        if not has_a_range:
+            assert squared_error(got, wanted.ravel()) < limit
+            assert (got * wanted.ravel()).sum() > 0
+
+
+@pytest.mark.parametrize("size", [1, 3, 5, 6, 7])
+def test_a_reduce_scatter_of_any_length_on_any_number_of_ranks_stays_compressed(size):
+    lengths = [1, max(size - 1, 1), 255, 257, 100_003]
+
+    def body(group):
+        inputs = (normal(length, group.rank) + 3 for length in lengths)
+        return [group.reduce_scatter(x, codec="int4") for x in inputs], group.stats()["bytes_sent"]
+
+    results, sent = zip(*in_threads(size, body), strict=True)
+    for index, length in enumerate(lengths):
+        exact = sum(normal(length, rank) + 3 for rank in range(size))
+        error = squared_error(np.concatenate([own[index] for own in results]), exact)
+        assert error < 0.01
+        assert length < 255 or (error > 1e-6) == (size > 1)
+    assert max(sent) <= 4 * sum(lengths) * (size - 1) / size / 7

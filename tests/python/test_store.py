@@ -102,7 +102,7 @@ def test_without_an_optimizer_the_sum_replaces_the_value():
             .mul(torch.arange(700).eq(600)[:, None])
             .to_sparse(1)
         )
-        mixed = store.pushpull(3, sparse if store.rank else np.ones(SHAPE, np.float32), x * 0)
+        mixed = store.pushpull(3, sparse if store.rank else np.ones(SHAPE, np.float32), out=x * 0)
         store.push_rows(3, [1], np.ones((1, 300), np.float32))
         return x, y, mixed, store.pull(3)
 
@@ -388,3 +388,20 @@ def test_options_are_checked_and_a_closed_store_says_so():
         return group.all_reduce(np.ones(1))[0]
 
     assert in_threads(2, body) == [2, 2]
+
+
+@pytest.mark.parametrize(("codec", "ratio"), [("int8", 3.94), ("int4+ef", 7.76), ("eden2", 15)])
+def test_a_round_trip_is_compressed_both_ways(codec, ratio):
+    def body(store):
+        store.init("w", normal(SHAPE, 0))
+        store.set_optimizer("add")
+        store.pull("w", codec=codec)  # Later pulls are differences from this one.
+        before = store.stats()
+        for step in range(5):
+            store.push("w", normal(SHAPE, (step, store.rank)), codec)
+            store.pull("w", codec=codec)
+        return [store.stats()[way] - before[way] for way in ("bytes_sent", "bytes_received")]
+
+    exact, (sent, received) = 5 * 4 * np.prod(SHAPE), with_store(2, body, servers=[0])[1]
+    ratios = [exact / sent, exact / received, 2 * exact / (sent + received)]
+    assert ratios == pytest.approx([ratio] * 3, rel=0.07)

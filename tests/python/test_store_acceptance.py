@@ -177,7 +177,7 @@ def worker(rank):
 
 
 def server(rank, workers):
-    tw.serve(os.environ["THINWIRE_STORE"], workers, workers, rank - workers)
+    tw.serve(os.environ["THINWIRE_STORE"], workers=workers, servers=workers, index=rank - workers)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])

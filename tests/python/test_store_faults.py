@@ -18,7 +18,13 @@ from thinwire import _group
 
 
 def serving(rank, workers, servers):
-    tw.serve(os.environ["THINWIRE_STORE"], workers, servers, rank - workers, heartbeat_timeout=2)
+    tw.serve(
+        os.environ["THINWIRE_STORE"],
+        workers=workers,
+        servers=servers,
+        index=rank - workers,
+        heartbeat_timeout=2,
+    )
 
 
 def start(job, servers, body, *arguments):

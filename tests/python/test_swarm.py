@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import thinwire as tw
+from matrices import of_rank
 from ranks import eventually, free_port, normal, squared_error
 from swarms import SECRET, average_all, swarm_of, together
 from variety import CODECS, ERRORS
@@ -75,10 +76,10 @@ def test_codec_state_can_be_saved(three):
         return xs[0]
 
     first = one_round()
-    states = [peer.state_dict("saved") for peer in three]
+    states = [peer.state_dict(key="saved") for peer in three]
     second = one_round()
     for peer, state in zip(three, states, strict=True):
-        peer.load_state_dict("saved", state)
+        peer.load_state_dict(state, key="saved")
     np.testing.assert_allclose(one_round(), second, atol=1e-6)
     assert not np.allclose(first, second, atol=0.1)
 
@@ -237,7 +238,7 @@ def test_mistakes_in_a_round(three, options, error, complaint):
         ({"kind": "clint"}, "'client'"),
         ({"kind": "client"}, "needs one to dial"),
         ({"kind": "client", "peers": ["127.0.0.1:1"], "listen": "127.0.0.1"}, "cannot listen"),
-        ({"bandwidth": -1}, "bandwidth"),
+        ({"bytes_per_second": -1}, "bytes_per_second"),
         ({"connections": 0}, "connections"),
     ],
 )
@@ -340,3 +341,24 @@ def test_download_takes_the_best_donor_that_works():
         eventually(lambda: sum(bool(peer.progress) for peer in taker.peers()) == 1)
         with pytest.raises(tw.Error, match=r"no donor delivered.*ZeroDivisionError"):
             taker.download_state()
+
+
+def test_low_rank_takes_bfloat16_and_a_mistake_is_not_retried(three):
+    asked, rounds = [], three[0].stats()["rounds"]
+
+    def mistaken(info):
+        asked.append(info)
+        raise TypeError("the wrong dtype")
+
+    xs = [torch.from_numpy(of_rank(2, (40, 90), peer)).bfloat16() for peer in range(3)]
+    exact = sum(x.double() for x in xs) / 3
+    with pytest.raises(TypeError, match="the wrong dtype"):
+        three[0].average(xs[0], codec=mistaken, key="bf16")
+    with pytest.raises(ValueError, match="floats"):
+        three[0].average(xs[0].int(), codec="lowrank:rank=4", key="bf16")
+    assert (len(asked), three[0].stats()["rounds"]) == (1, rounds)
+
+    reports = average_all(three, xs, codec="lowrank:rank=4", reply_codec="none", key="bf16")
+    assert [report.failures for report in reports] == [()] * 3
+    assert all(x.dtype == torch.bfloat16 and x.equal(xs[0]) for x in xs)
+    assert squared_error(xs[0].double(), exact) < 1e-3

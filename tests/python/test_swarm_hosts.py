@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torch import nn
 import thinwire as tw
 from ranks import DEADLINE, Job, normal, tell
 from swarms import PORT, SECRET, Internet, enter
+from thinwire.swarm._offers import Offers
 from thinwire.torch import CollaborativeOptimizer, DiLoCo
 
 MEGABIT = 10**6
@@ -284,3 +286,37 @@ def test_a_peer_that_joins_over_loopback_does_not_announce_that_to_other_hosts()
         assert job.receive(0) == "client"
         job.start(1, far_from_it, internet.place(1), internet.entry(0))
         assert (job.receive(0), job.result(1)) == ((2, ()), "relayed")
+
+
+def training_until_asked(rank, place, entries, folder):
+    """Once the folder has a file "armed", the first to be asked for its state dies half way."""
+    make = Offers._snapshot
+
+    def snapshot(offers, key):
+        with contextlib.suppress(FileNotFoundError):
+            (folder / "armed").rename(folder / str(rank))
+            threading.Timer(1.8, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        return make(offers, key)
+
+    Offers._snapshot = snapshot
+    training(rank, place, entries, options={"matchmaking_time": 1})
+
+
+def test_a_newcomer_whose_donor_dies_has_the_same_bits_after_its_first_epoch(tmp_path):
+    """Its state of 1.1 MB takes 4 s."""
+    with Internet(3, 2 * MEGABIT) as internet, Job(3) as job:
+        for rank in (0, 1):
+            job.start(
+                rank, training_until_asked, internet.place(rank), [internet.entry(0)], tmp_path
+            )
+        assert [job.receive(rank) for rank in (0, 1)] == ["full"] * 2
+        epoch, *_ = agree(job, [0, 1], after=3)
+        (tmp_path / "armed").touch()
+        start_training(job, internet, [2], "collaborative", {"matchmaking_time": 1})
+        [victim] = [int(path.name) for path in tmp_path.iterdir()]
+        first, _, digest, _ = job.receive(2)
+        assert first > epoch
+        while (told := job.receive(1 - victim))[0] < first:
+            pass
+        assert (told[0], told[2]) == (first, digest)
+        agree(job, [1 - victim, 2], after=first + 2)  # So Adam's moments are the same too.

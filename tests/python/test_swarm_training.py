@@ -272,7 +272,7 @@ def test_another_model_is_refused_before_anything_is_overwritten():
         other = network(1)
         other[2] = nn.Linear(16, 3)
         before = flat(other)
-        with pytest.raises(tw.MismatchError, match=r"2.weight is \[3, 16\] here, and \[2, 16\]"):
+        with pytest.raises(tw.MismatchError, match=r"'2.weight' is \[3, 16\] here, and \[2, 16\]"):
             collaborator(peers[1], other)
         assert flat(other).equal(before)
         assert [bool(it.progress) for it in peers[1].peers() if it.id == peers[1].id] == [False]
@@ -342,11 +342,11 @@ def inner_steps(index, optimizer, model, steps):
     ("fragments", "overlap"), [([[0, 1, 2, 3]], 0), ([[0], [1, 2, 3]], 2), ([[0], [1], [2, 3]], 2)]
 )
 def test_diloco_follows_its_formulas(in_swarm, fragments, overlap):
-    options = {"fragments": len(fragments), "overlap": overlap, "outer_momentum": 0.9}
+    options = {"fragments": len(fragments), "overlap_steps": overlap, "outer_momentum": 0.9}
 
     def train(index, optimizer, model):
         result = inner_steps(index, optimizer, model, range(1, 26))
-        optimizer.synchronize()
+        optimizer.outer_step()
         return result, flat(model)
 
     def in_group(group):
@@ -409,7 +409,12 @@ def test_diloco_takes_in_a_newcomer_and_does_not_wait_out_a_slow_peer():
 
 def test_mistakes():
     with swarm_of(1) as [peer]:
-        for options in ({"fragments": 4}, {"fragments": 6}, {"overlap": 7}, {"sync_every": 0}):
+        for options in (
+            {"fragments": 4},
+            {"fragments": 6},
+            {"overlap_steps": 7},
+            {"sync_every": 0},
+        ):
             with pytest.raises(ValueError, match=next(iter(options))):
                 diloco(peer, network(), **options)
         with pytest.raises(TypeError, match="quorun"):
@@ -419,7 +424,7 @@ def test_mistakes():
         optimizer = collaborator(peer, network())
         with pytest.raises(ValueError, match="batch_size"):
             optimizer.step()
-        with pytest.raises(tw.DecodeError, match="not that of a CollaborativeOptimizer"):
+        with pytest.raises(tw.DecodeError, match="not come from CollaborativeOptimizer"):
             optimizer.load_state_dict(copy.deepcopy(optimizer.optimizer.state_dict()))
         optimizer.optimizer.add_param_group({"params": [("new", nn.Parameter(torch.ones(1)))]})
         with pytest.raises(ValueError, match="cannot be added"):
@@ -493,7 +498,7 @@ def test_peers_that_begin_with_other_settings_take_one_set():
             DiLoCo(*each, sync_every=1, outer_lr=lr)
             for *each, lr in zip(inner, peers, (0.5, 1), strict=True)
         ]
-        together(DiLoCo.synchronize, optimizers)
+        together(DiLoCo.outer_step, optimizers)
     assert len({it.outer_optimizer.param_groups[0]["lr"] for it in optimizers}) == 1
 
 
@@ -513,12 +518,12 @@ def test_a_newcomer_with_another_codec_does_not_stop_a_lone_trainer():
         assert together(step, [first, odd], [model, other]) == [True, "refused"]
 
 
-def test_synchronize_waits_for_a_peer_that_is_still_training():
+def test_outer_step_waits_for_a_peer_that_is_still_training():
     def train(index, optimizer, model):
         for step in range(8):
             threading.Event().wait(0.5 * index)
             inner_steps(index, optimizer, model, [step])
-        optimizer.synchronize()
+        optimizer.outer_step()
         return optimizer.epoch
 
     with swarm_of(2) as peers:
@@ -544,3 +549,21 @@ def test_diloco_counts_the_steps_that_a_scaler_skips():
 
     plain, scaled = (in_threads(2, lambda group, on=on: train(group, on)) for on in (False, True))
     torch.testing.assert_close(scaled, plain)
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_diloco_resumes_from_one_of_four_checkpoints(size):
+    def first(group):
+        optimizer = diloco(group, model := network(), codec="int4+ef")
+        inner_steps(group.rank, optimizer, model, range(12))
+        return reloaded((optimizer.state_dict(), model.state_dict()))
+
+    def second(group):
+        optimizer = diloco(group, model := network(5), codec="int4+ef")
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(copy.deepcopy(state), residuals=False)
+        return inner_steps(group.rank, optimizer, model, range(12, 18)), optimizer.epoch
+
+    state, weights = in_threads(4, first)[2]
+    results = in_threads(size, second)
+    assert all(result.equal(results[0][0]) and epoch == 3 for result, epoch in results)

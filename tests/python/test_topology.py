@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from thinwire import topology
-from thinwire.cli import main
+from thinwire._cli import main
 
 BUILDERS = {
     "exponential": (topology.exponential, (0.6667, 0.5, 0.4)),
@@ -128,7 +128,7 @@ def test_networkx():
         lambda: topology.spectral_gap([[math.nan]]),
         lambda: topology.spectral_gap([[-1]]),
         lambda: topology.one_peer_exponential(4, 0, -1),
-        lambda: topology.machine_exponential(4, 4, 0, 0),
+        lambda: topology.host_exponential(4, 4, 0, 0),
         lambda: topology.inner_outer_ring(8, 2, 0, 0),
         lambda: topology.inner_outer_exponential(10, 4, 0, 0),
     ],
@@ -149,7 +149,7 @@ def test_one_peer_exponential():
                 topology.exponential(size), size - 1, step
             )
     assert topology.one_peer_exponential(8, 7, 4)["dst"] == {1: 1}
-    assert topology.machine_exponential(12, 3, 4, 1) == {
+    assert topology.host_exponential(12, 3, 4, 1) == {
         "self_weight": 0.5,
         "src": {3: 0.5},
         "dst": {3: 1},

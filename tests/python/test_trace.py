@@ -11,7 +11,7 @@ import pytest
 
 import thinwire as tw
 from ranks import DEADLINE, in_threads, normal
-from thinwire.cli import main
+from thinwire._cli import main
 
 JOB = """
 import sys, time, numpy as np, thinwire as tw
@@ -66,7 +66,7 @@ def names_in(tracks, lane):
 
 @pytest.fixture
 def path(tmp_path):
-    tw.trace.start(tmp_path / "t", 3)
+    tw.trace.start(tmp_path / "t", rank=3)
     yield tmp_path / "t3.json"
     tw.trace.stop()
 
@@ -134,9 +134,9 @@ def test_overlapping_and_failing_operations(path):
 
 def test_user_spans_with_awkward_names(path):
     name = 'a "b" \\ \n\x01 é 😀'
-    never_closed = tw.trace.span("open", "other")
+    never_closed = tw.trace.span("open", lane="other")
     with tw.trace.span(name, lane=name):
-        inner = tw.trace.span("inner", name)
+        inner = tw.trace.span("inner", lane=name)
         inner.close()
         inner.close()
     tw.trace.flush()

@@ -38,7 +38,7 @@ ERRORS = {
     "topk:fraction=0.03,bits=2": 0.81,
 }
 CODECS = list(ERRORS)
-LOSSY = [codec for codec in CODECS if ERRORS[codec]]
+LOSSY = [codec for codec in CODECS if ERRORS[codec] and codec != "auto"]  # These take +ef.
 
 
 def residual_of(owner, key=""):

@@ -7,10 +7,11 @@
 #include <string_view>
 #include <vector>
 
-#include "thinwire/codec/format.h"
-#include "thinwire/core/dtype.h"
+#include "thinwire/core/tensor.h"
 
 namespace thinwire {
+
+class Format;
 
 /// The options of `+ef`. The defaults are classic error feedback, and the others are LoCo's.
 struct FeedbackOptions {
@@ -59,7 +60,7 @@ class Codec {
   /// Only "auto" has one: the largest squared error that it may make, relative to the values'. It
   /// leaves the choice to whoever can measure the link, and until then is "int8" if that fits.
   std::optional<float> error_budget() const { return error_budget_; }
-  bool randomized() const { return !exact() && format_->randomized(); }
+  bool randomized() const;
   const std::optional<FeedbackOptions>& feedback() const { return feedback_; }
   bool has_feedback() const { return feedback_.has_value(); }
   /// Whether one call's values affect the next call's result.

@@ -86,8 +86,8 @@ struct GroupOptions {
 struct GroupStats {
   std::uint64_t operations = 0;  ///< Completed ones.
   /// For each peer, with framing and heartbeats.
-  std::vector<std::uint64_t> bytes_sent;
-  std::vector<std::uint64_t> bytes_received;
+  std::vector<std::uint64_t> bytes_sent_to;
+  std::vector<std::uint64_t> bytes_received_from;
 };
 
 /// A fixed set of ranks, which all start the same collectives in the same order.

@@ -8,7 +8,7 @@ namespace thinwire {
 
 struct AverageOptions {
   /// By default, that of the topology.
-  std::optional<Round> round;
+  std::optional<topology::Round> round;
   /// Whether a round with destinations first makes sure, with all ranks, that each is expected
   /// wherever it sends. Without that, a mistake ends in a timeout.
   bool check = true;
@@ -20,8 +20,8 @@ struct AverageOptions {
 
 struct GatherOptions {
   /// Both or neither. By default they are those of the topology.
-  std::optional<std::vector<int>> sources;
-  std::optional<std::vector<int>> destinations;
+  std::optional<std::vector<int>> src;
+  std::optional<std::vector<int>> dst;
   bool check = true;
   /// The length of each source's first axis. By default, that of this rank's.
   std::optional<Sizes> sizes;
@@ -48,9 +48,9 @@ class Gossip {
   /// Refused while a window lives, unless it changes no entry.
   Future set_topology_async(const Topology& topology, bool weighted = true);
   /// For `hierarchical_average`. Its ranks are the hosts.
-  Future set_machine_topology_async(const Topology& topology, bool weighted = true);
+  Future set_host_topology_async(const Topology& topology, bool weighted = true);
   Topology topology() const;
-  std::optional<Topology> machine_topology() const;
+  std::optional<Topology> host_topology() const;
   /// The state of lossy codecs.
   Streams& streams();
 

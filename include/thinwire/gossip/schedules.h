@@ -5,18 +5,16 @@
 
 #include "thinwire/gossip/topology.h"
 
-namespace thinwire {
+namespace thinwire::topology {
 
-/// One rank's part in a round. It gets `self` times its own values, plus for each source that
-/// source's weight here, times this rank's among its `destinations`, times its values.
+/// One rank's part in a round. It gets `self_weight` times its own values, plus for each source its
+/// weight in `src`, times this rank's in that source's `dst`, times its values.
 struct Round {
-  double self = 1;
-  Weights sources;
+  double self_weight = 1;
+  Weights src;
   /// Without any, messages follow the topology, and sources that are left out count as 0.
-  std::optional<Weights> destinations;
+  std::optional<Weights> dst;
 };
-
-namespace topology {
 
 /// A rank's part in one round over any matrix, such as one of `base`.
 Round round_of(const Topology& topology, int rank);
@@ -27,11 +25,10 @@ Round round_of(const Topology& topology, int rank);
 Round one_peer(const Topology& topology, int rank, std::uint64_t step);
 /// That of `exponential(size)`. If the size is 2^k, any k steps in a row give the exact mean.
 Round one_peer_exponential(int size, int rank, std::uint64_t step);
-/// The same between machines of `local_size` ranks, for `hierarchical_average`.
-Round machine_exponential(int size, int local_size, int rank, std::uint64_t step);
-/// One rank of each machine sends to another machine, and the rest among themselves.
+/// The same between hosts of `local_size` ranks, for `hierarchical_average`.
+Round host_exponential(int size, int local_size, int rank, std::uint64_t step);
+/// One rank of each host sends to another host, and the rest among themselves.
 Round inner_outer_ring(int size, int local_size, int rank, std::uint64_t step);
 Round inner_outer_exponential(int size, int local_size, int rank, std::uint64_t step);
 
-}  // namespace topology
-}  // namespace thinwire
+}  // namespace thinwire::topology

@@ -31,7 +31,7 @@ class Topology {
   /// The same edges, on which each rank takes the plain mean of itself and its sources.
   Topology unweighted() const;
   /// Whether the number of sources plus that of destinations is the same at all ranks.
-  bool regular() const;
+  bool is_regular() const;
   /// 1 - |W - 11'/n| in the spectral norm: the least share of their disagreement that a round takes
   /// from the ranks, if all rows and columns add up to 1.
   double spectral_gap() const;

@@ -30,7 +30,7 @@ struct TransferOptions {
 
 struct UpdateOptions {
   /// The weights of the tensor and of the slots. By default, those of the topology.
-  std::optional<Round> round;
+  std::optional<topology::Round> round;
   /// Whether the slots that took part are then zeroed.
   bool reset = false;
   /// Gets the result, while the tensor and p stay as they are.

@@ -49,16 +49,10 @@ struct PeerInfo {
   std::string address;  ///< Empty for a client.
   PeerKind kind = PeerKind::kFull;
   std::string label;
-  std::optional<double> bandwidth;
+  std::optional<double> bytes_per_second;
   SwarmStats stats;
   std::map<std::string, Progress> progress;
   Duration age{};
 };
-
-/// How many of `count` values each member is to reduce, so that the slowest is done soonest. An
-/// unknown bandwidth counts as the mean of the others, and a share under `smallest` is dropped.
-std::vector<std::size_t> balance_shares(std::size_t count,
-                                        const std::vector<std::optional<double>>& bandwidths,
-                                        std::size_t smallest = 0);
 
 }  // namespace thinwire

@@ -27,8 +27,8 @@ struct SwarmOptions {
   std::optional<std::string> announce;
   /// By default a full peer, or a client if it turns out that nobody can dial it.
   std::optional<PeerKind> kind;
-  /// In bytes per second. By default it is measured. With 0, this peer reduces nothing.
-  std::optional<double> bandwidth;
+  /// Its link's speed. By default it is measured. With 0, this peer reduces nothing.
+  std::optional<double> bytes_per_second;
   /// For tensors, to each peer. By default 1, and 4 over a long link.
   std::optional<int> connections;
   /// For people to know it by.
@@ -87,8 +87,8 @@ class Swarm {
   Pending<RoundReport> average_async(const std::vector<Part>& tensors,
                                      const RoundOptions& options = {});
   /// The codec state of the rounds under `key`.
-  StateDict state_dict(const std::string& key) const;
-  void load_state_dict(const std::string& key, const StateDict& state);
+  StateDict state_dict(const std::string& key = "") const;
+  void load_state_dict(const StateDict& state, const std::string& key = "");
 
   /// Lets others download what `source` gives.
   void offer_state(const std::string& key, SnapshotSource source);
@@ -103,8 +103,8 @@ class Swarm {
   Pending<SwarmStats> stats();
 
   /// Leaves a record in the directory. It is refused, with false, if one there will outlive it.
-  Pending<bool> put(const std::string& key, const std::string& subkey, std::string value,
-                    Duration lifetime);
+  Pending<bool> put(const std::string& key, std::string value, Duration lifetime,
+                    const std::string& subkey = "");
   Pending<Listing> get(const std::string& key);
 
   /// Throws the error, if there is one.

@@ -2,22 +2,22 @@
 
 from thinwire.swarm._reports import (
     Download,
-    Member,
     PeerInfo,
     Progress,
+    RoundMember,
     RoundReport,
     SwarmStats,
     Version,
 )
-from thinwire.swarm._round import Round
+from thinwire.swarm._round import PendingRound
 from thinwire.swarm._swarm import Swarm
 
 __all__ = [
     "Download",
-    "Member",
     "PeerInfo",
+    "PendingRound",
     "Progress",
-    "Round",
+    "RoundMember",
     "RoundReport",
     "Swarm",
     "SwarmStats",

@@ -10,7 +10,7 @@ from typing import Any
 
 from thinwire import _core
 from thinwire._arguments import export
-from thinwire.policy import Policy, codec_for
+from thinwire._policy import Policy, codec_for
 from thinwire.swarm._reports import Version
 from thinwire.swarm._tensors import listed
 

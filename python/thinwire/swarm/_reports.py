@@ -41,14 +41,14 @@ class PeerInfo:
     address: str | None
     kind: str
     label: str
-    bandwidth: float | None
+    bytes_per_second: float | None
     stats: SwarmStats
     progress: dict[str, Progress]
     age: float
 
 
 @dataclass(frozen=True)
-class Member:
+class RoundMember:
     id: str
     weight: float
     """What it counted for."""
@@ -62,7 +62,7 @@ class Member:
 
 @dataclass(frozen=True)
 class RoundReport:
-    members: tuple[Member, ...]
+    members: tuple[RoundMember, ...]
     version: Version | None
     """What the given version has become."""
     id: int
@@ -110,8 +110,8 @@ def stats_from(fields: tuple[int, int, int]) -> SwarmStats:
 
 
 def peer_from(fields: tuple[Any, ...]) -> PeerInfo:
-    name, address, kind, label, bandwidth, stats, progress, age = fields
+    name, address, kind, label, bytes_per_second, stats, progress, age = fields
     progress = {key: Progress(Version(*of[0]), *of[1:]) for key, of in progress.items()}
     return PeerInfo(
-        name, address or None, kind.name, label, bandwidth, stats_from(stats), progress, age
+        name, address or None, kind.name, label, bytes_per_second, stats_from(stats), progress, age
     )

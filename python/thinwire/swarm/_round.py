@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from thinwire import _core
 from thinwire._arguments import Output, export
-from thinwire.policy import Policy, TensorInfo, codec_for, use
-from thinwire.swarm._reports import Member, RoundReport, Version
+from thinwire._policy import Policy, TensorInfo, codec_for, use
+from thinwire.swarm._reports import RoundMember, RoundReport, Version
 from thinwire.swarm._tensors import Listed
 
 _log = logging.getLogger("thinwire")
 
 
-class Round:
+class PendingRound:
     """Leave its tensors alone until ``wait`` or ``cancel`` has returned."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Round:
         """Return its report, or raise its error. Ctrl-C leaves it running."""
         if self._report is None:
             encoded, members, version, *rest = self._core.wait(self._pending)
-            members = tuple(Member(*member) for member in members)
+            members = tuple(RoundMember(*member) for member in members)
             self._report = RoundReport(members, version and Version(*version), *rest)
             for output in self._outputs:
                 output.finish()

@@ -14,7 +14,7 @@ from thinwire import _core, _state
 from thinwire._arguments import as_int, as_secret, check_choice
 from thinwire._codec import decode
 from thinwire._errors import DecodeError, Error
-from thinwire.policy import Key, Policy, checked
+from thinwire._policy import Key, Policy, checked
 from thinwire.swarm._offers import Offer, Offers
 from thinwire.swarm._reports import (
     Download,
@@ -25,7 +25,7 @@ from thinwire.swarm._reports import (
     peer_from,
     stats_from,
 )
-from thinwire.swarm._round import Round
+from thinwire.swarm._round import PendingRound
 from thinwire.swarm._tensors import Roles, Tensors, listed
 
 _log = logging.getLogger("thinwire")
@@ -40,7 +40,7 @@ class Swarm:
 
     ``kind`` is ``"full"``, ``"client"`` (only dials out), ``"auxiliary"`` (reduces and relays for
     the others) or ``"observer"``. By default it is full, or a client if nobody can dial it.
-    ``bandwidth``, in bytes per second, sets its share of the reducing, and by default is measured.
+    ``bytes_per_second`` of its link sets its share of the reducing, and by default is measured.
     ``connections`` to each peer are by default 1, and 4 over a long link.
 
     ``timeout`` is for joining. A peer is lost after ``heartbeat_timeout`` seconds of silence.
@@ -55,7 +55,7 @@ class Swarm:
         *,
         kind: str | None = None,
         announce: str | None = None,
-        bandwidth: float | None = None,
+        bytes_per_second: float | None = None,
         connections: int | None = None,
         label: str = "",
         timeout: float = 30.0,
@@ -70,6 +70,8 @@ class Swarm:
             if not isinstance(text, str):
                 raise TypeError(f"a name or an address is a string, not {type(text).__name__}")
             text.encode()
+        # They may be the lines of a file.
+        addresses = [line for text in addresses if (line := text.lstrip("\ufeff").strip())]
         self._core = _core.open_swarm(
             run_name,
             as_secret(secret),
@@ -77,7 +79,7 @@ class Swarm:
             listen,
             announce,
             None if kind is None else _core.PeerKind[kind],
-            None if bandwidth is None else float(bandwidth),
+            None if bytes_per_second is None else float(bytes_per_second),
             None if connections is None else as_int(connections),
             label,
             float(timeout),
@@ -128,8 +130,8 @@ class Swarm:
     ) -> Any:
         """Replace the tensors, or fill ``out``, with the weighted mean of a group of peers.
 
-        Returns a ``RoundReport``, or with ``async_op=True`` a ``Round``. If a member is lost, the
-        others try again without it. After an error the tensors are as they were.
+        Returns a ``RoundReport``, or with ``async_op=True`` a ``PendingRound``. If a member is
+        lost, the others try again without it. After an error the tensors are as they were.
 
         ``tensors`` is one, a list, or a map by name. With ``reply="mean"`` every member gets the
         same bits. With ``"difference"`` each gets the mean less what it sent, which loses less to
@@ -156,7 +158,7 @@ class Swarm:
             version=version,
         )
         outs = None if out is None else listed(out)
-        running = Round(self._core, listed(tensors, role), outs, codec, reply_codec, options)
+        running = PendingRound(self._core, listed(tensors, role), outs, codec, reply_codec, options)
         if async_op:
             return running
         try:
@@ -164,12 +166,12 @@ class Swarm:
         finally:
             running.cancel()  # After Ctrl-C the caller has no handle, so must get its tensors back.
 
-    def state_dict(self, key: Key) -> dict[str, Any]:
+    def state_dict(self, *, key: Key = None) -> dict[str, Any]:
         """The codec state after the last completed round under ``key``."""
-        return _state.pack(*self._core.save(_as_key(key)))
+        return _state.pack("Swarm", *self._core.save(_as_key(key)))
 
-    def load_state_dict(self, key: Key, state: Mapping[str, Any]) -> None:
-        self._core.load(_as_key(key), *_state.unpack(state))
+    def load_state_dict(self, state: Mapping[str, Any], *, key: Key = None) -> None:
+        self._core.load(_as_key(key), *_state.unpack(state, "Swarm"))
 
     def offer_state(
         self,

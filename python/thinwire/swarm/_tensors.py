@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from thinwire._arguments import Tensor
-from thinwire.policy import Role
+from thinwire._policy import Role
 
 Tensors: TypeAlias = "Tensor | Sequence[Tensor] | Mapping[str, Tensor]"
 Roles: TypeAlias = Role | Sequence[Role]

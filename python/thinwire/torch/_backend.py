@@ -17,7 +17,7 @@ from torch.futures import Future
 
 from thinwire import _core, _errors, _join
 from thinwire._group import Group, Work
-from thinwire.policy import Policy, checked
+from thinwire._policy import Policy, checked
 from thinwire.torch._exchange import as_reduction
 from thinwire.torch._rendezvous import join_store
 

@@ -13,7 +13,7 @@ from thinwire import _join, _state
 from thinwire._arguments import as_codec
 from thinwire._core import Codec
 from thinwire._group import Group
-from thinwire.policy import Policy, checked
+from thinwire._policy import Policy, checked
 from thinwire.torch import _fsdp
 from thinwire.torch._ddp import GradientExchange
 from thinwire.torch._decision import Decision
@@ -85,7 +85,9 @@ class Compression:
 
         Without feedback, any rank's state serves all. With it, each rank saves its own.
         """
-        state = _state.as_tensors(_state.pack(*self._exchange.settled_state().save()))
+        state = _state.as_tensors(
+            _state.pack("Compression", *self._exchange.settled_state().save())
+        )
         return state if self._tuner.pinned is None else state | {"pinned": self.pin()}
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
@@ -113,7 +115,7 @@ def compress(
     *,
     exact: Callable[[str, torch.Tensor], bool] | None = is_small,
     local_codec: Policy = "none",
-    weights: "Policy | None" = None,
+    weight_codec: "Policy | None" = None,
 ) -> Compression:
     """Make a DDP or FSDP2 model average its gradients through ``codec``.
 
@@ -127,15 +129,19 @@ def compress(
     the link from holding training up. ``"auto:error=E"`` sets the squared error that it may make.
 
     On hosts with several ranks each, ``codec`` is for the hop between hosts and ``local_codec`` for
-    the one inside them. ``weights`` is a codec for FSDP2's all-gather.
+    the one inside them. ``weight_codec`` is for FSDP2's all-gather.
     """
-    codecs = checked(codec), checked(local_codec), checked("none" if weights is None else weights)
+    codecs = (
+        checked(codec),
+        checked(local_codec),
+        checked("none" if weight_codec is None else weight_codec),
+    )
     check_scaler(scaler)
     inner = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
 
     if isinstance(inner, DistributedDataParallel):
-        if weights is not None:
-            raise ValueError("DDP sends no weights: weights= is for FSDP2")
+        if weight_codec is not None:
+            raise ValueError("DDP sends no weights: weight_codec= is for FSDP2")
         if getattr(inner, "skip_all_reduce_unused_params", False):
             raise ValueError("compress needs every bucket: leave skip_all_reduce_unused_params off")
         parameters = list(parameters_of(inner.module, codecs, exact, inner.parameters_to_ignore))
@@ -156,7 +162,7 @@ def compress(
         raise ValueError(
             f"rank {group.rank} of the group holds the shards of rank {process_group.rank()}"
         )
-    gathers = weights is not None
+    gathers = weight_codec is not None
     return Compression(_fsdp.ShardExchange(modules, parameters, group, scaler, weights=gathers))
 
 

@@ -7,9 +7,9 @@ from torch import nn
 
 from thinwire._arguments import as_codec
 from thinwire._group import Work
+from thinwire._policy import Policy, checked
 from thinwire._store import ParameterStore
 from thinwire._store_arguments import StoreKey
-from thinwire.policy import Policy, checked
 
 
 class StoreEmbedding(nn.Module):

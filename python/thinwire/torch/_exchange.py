@@ -13,7 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from thinwire import _core, _state
 from thinwire._core import Codec
 from thinwire._group import Group
-from thinwire.policy import Policy, TensorInfo, choose, use
+from thinwire._policy import Policy, TensorInfo, choose, use
 from thinwire.torch._auto import Tuner
 
 WEIGHT_SUFFIX = "#weight"
@@ -138,7 +138,7 @@ class Exchange:
             raise ValueError(f"{what_is} another model's: this one has no {unknown[0]!r}")
 
     def load(self, state: Mapping[str, Any], residuals: bool) -> None:
-        seed, records = _state.unpack(state)
+        seed, records = _state.unpack(state, "Compression")
         self.check_names({key.removesuffix(WEIGHT_SUFFIX) for key in records}, "the state is")
         self.streams.load(seed, records, residuals)
 

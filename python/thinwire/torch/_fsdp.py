@@ -193,7 +193,7 @@ def _columns(members: _Members, width: int) -> Iterator[tuple[Parameter, slice]]
 
 def _as_matrix(codec: Codec, parameter: Parameter) -> Codec:
     """Shards are flat, so ``lowrank`` has to be told the length of their rows."""
-    return codec.with_columns(math.prod(parameter.tensor.shape[1:]))
+    return codec._with_columns(math.prod(parameter.tensor.shape[1:]))
 
 
 def _ranks(process_group: dist.ProcessGroup) -> tuple[int, ...]:

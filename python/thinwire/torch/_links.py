@@ -17,7 +17,7 @@ from torch.amp.grad_scaler import GradScaler
 from thinwire import _core, _parts
 from thinwire._arguments import export
 from thinwire._group import Group, Work
-from thinwire.policy import Policy
+from thinwire._policy import Policy
 from thinwire.torch import _backend
 from thinwire.torch._exchange import loss_scale_of
 

@@ -79,12 +79,17 @@ class OneBitAdam(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """With this rank's residuals, so each rank saves its own."""
-        residuals = _state.as_tensors(_state.pack(*self._streams.mark().save()))
+        residuals = _state.as_tensors(_state.pack("OneBitAdam", *self._streams.mark().save()))
         return super().state_dict() | {"thinwire": residuals}
 
     def load_state_dict(self, state_dict: dict[str, Any], *, residuals: bool = True) -> None:
-        self._streams.load(*_state.unpack(state_dict.get("thinwire", {})), residuals)
-        super().load_state_dict(state_dict)
+        before = self._streams.mark()
+        self._streams.load(*_state.unpack(state_dict.get("thinwire", {}), "OneBitAdam"), residuals)
+        try:
+            super().load_state_dict(state_dict)
+        except BaseException:
+            self._streams.rewind(before)
+            raise
         # The moments are fp32, and PyTorch has just rounded them to each parameter's dtype.
         saved = (key for options in state_dict["param_groups"] for key in options["params"])
         own = (p for options in self.param_groups for p in options["params"])

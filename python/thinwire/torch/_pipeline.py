@@ -14,11 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire import _core, _join, _state
 from thinwire._arguments import export
-from thinwire._errors import DecodeError, MismatchError
+from thinwire._errors import MismatchError
 from thinwire._group import Group
-from thinwire.policy import Policy, checked
+from thinwire._policy import Policy, checked
 from thinwire.torch._exchange import Exchange, check_scaler, is_finite, is_small, parameters_of
-from thinwire.torch._links import Links
+from thinwire.torch._links import Direction, Links
 
 
 class PipelineStats(TypedDict):
@@ -100,16 +100,17 @@ class PipelineCompression:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's codec state, between steps. It loads with ``weights_only=True``."""
-        marks = {"links": self._links.streams.mark(), "replicas": self._replicas.settled_state()}
-        return {name: _state.as_tensors(_state.pack(*mark.save())) for name, mark in marks.items()}
+        links = _state.pack("Links", *self._links.streams.mark().save())
+        replicas = _state.pack("Compression", *self._replicas.settled_state().save())
+        parts = {"links": _state.as_tensors(links), "replicas": _state.as_tensors(replicas)}
+        return _state.head("PipelineCompression") | parts
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """As ``Group.load_state_dict``."""
-        if not isinstance(state, Mapping) or state.keys() != {"links", "replicas"}:
-            raise DecodeError("the state does not come from a pipeline's state_dict()")
+        _state.check_head(state, "PipelineCompression")
         links = self._links.streams
         before = links.mark()
-        links.load(*_state.unpack(state["links"]), residuals)
+        links.load(*_state.unpack(state["links"], "Links"), residuals)
         try:
             self._replicas.load(state["replicas"], residuals)
         except BaseException:
@@ -120,11 +121,11 @@ class PipelineCompression:
 def compress_pipeline(
     stage: Any,
     *,
-    forward: Policy = "none",
-    backward: Policy = "lowrank:rank=16",
+    forward_codec: Policy = "none",
+    backward_codec: Policy = "lowrank:rank=16",
     epilogue_only: bool = False,
     replicas: dist.ProcessGroup | None = None,
-    gradients: Policy = "none",
+    gradient_codec: Policy = "none",
     compressed_stages: int | None = None,
     exact: Callable[[str, torch.Tensor], bool] | None = is_small,
     tied: torch.Tensor | Sequence[torch.Tensor] = (),
@@ -133,23 +134,27 @@ def compress_pipeline(
 ) -> PipelineCompression:
     """Make a ``PipelineStage``, or a list of this rank's, send through codecs.
 
-    Call it once on every rank of the job, before the first step. ``forward`` is for activations and
-    ``backward`` for their gradients. With ``epilogue_only``, that codec applies only to the last
-    ones of each step, which 1F1B cannot hide behind computing.
+    Call it once on every rank of the job, before the first step. ``forward_codec`` is for
+    activations and ``backward_codec`` for their gradients. With ``epilogue_only``, that applies
+    only to the last ones of each step, which 1F1B cannot hide behind computing.
 
     ``replicas`` is the process group of the ranks that hold this same stage. The handle's
-    ``average_gradients`` goes through ``gradients`` on the first ``compressed_stages`` stages, by
-    default all, and is exact on the others. ``tied`` is a weight, such as an embedding, that the
+    ``average_gradients`` goes through ``gradient_codec`` on the first ``compressed_stages`` stages,
+    by default all, and is exact on the others. ``tied`` is a weight, such as an embedding, that the
     first and last stages share: each passes its copy. All copies of a weight are made equal here.
 
     ``exact``, ``group`` and ``scaler`` are as for ``compress``, but the group is the whole job's.
     """
     stages = _checked_stages(stage)
-    links_codecs, gradients = (checked(forward), checked(backward)), checked(gradients)
+    links_codecs: dict[Direction, Policy] = {
+        "forward": checked(forward_codec),
+        "backward": checked(backward_codec),
+    }
+    gradients = checked(gradient_codec)
     check_scaler(scaler)
     if replicas is None and gradients != checked("none"):
         raise ValueError(
-            "gradients= is for the average over replicas: pass their process group too"
+            "gradient_codec= is for the average over replicas: pass their process group too"
         )
     model = (
         stages[0].submod
@@ -185,13 +190,7 @@ def compress_pipeline(
         assert holders is not None
         holders.broadcast(_local(weight.detach()))
 
-    links = Links(
-        along,
-        pipeline,
-        {"forward": links_codecs[0], "backward": links_codecs[1]},
-        scaler,
-        epilogue_only=epilogue_only,
-    )
+    links = Links(along, pipeline, links_codecs, scaler, epilogue_only=epilogue_only)
     for each in stages:
         links.attach(each)
     return PipelineCompression(

@@ -53,8 +53,8 @@ def join_store(
     board = _Board(store, rank, members, options.timeout)
     rendezvous = _core.Rendezvous()
     rendezvous.rank, rendezvous.size = rank, len(members)
-    rendezvous.token = os.environ.get("THINWIRE_TOKEN", "")
-    rendezvous.address = os.environ.get("THINWIRE_ADDRESS", "")
+    rendezvous.token = _core.environment("THINWIRE_TOKEN")
+    rendezvous.address = _core.environment("THINWIRE_ADDRESS")
     if rank != 0:
         board.post(f"host/{rank}", _core.host_id())
         rendezvous.host, port = board.fetch("coordinator", 0).split()

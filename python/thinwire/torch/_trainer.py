@@ -9,9 +9,9 @@ import torch
 from torch import optim
 
 from thinwire._group import Work
+from thinwire._policy import Policy, checked
 from thinwire._store import ParameterStore
 from thinwire._store_arguments import StoreKey
-from thinwire.policy import Policy, checked
 from thinwire.torch._embedding import StoreEmbedding
 from thinwire.torch._exchange import is_small
 

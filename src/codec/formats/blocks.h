@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "thinwire/codec/format.h"
+#include "codec/format.h"
 
 namespace thinwire {
 

@@ -4,8 +4,8 @@
 
 #include <memory>
 
+#include "codec/format.h"
 #include "codec/gpu/scheme.h"
-#include "thinwire/codec/format.h"
 #include "thinwire/core/dtype.h"
 
 namespace thinwire {

@@ -7,8 +7,8 @@
 #include <cmath>
 #include <span>
 
+#include "codec/format.h"
 #include "codec/low_rank/matrix.h"
-#include "thinwire/codec/format.h"
 
 namespace thinwire::low_rank {
 

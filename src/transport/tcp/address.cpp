@@ -21,6 +21,7 @@ int integer_in(std::string_view text, std::string_view what, int lowest, int hig
 Address Address::parse(std::string_view text, std::string_view what, int lowest_port) {
   constexpr std::size_t kLongestHost = 255;
   Address address;
+  text = trimmed(text);
   const std::size_t colon = text.rfind(':');
   if (std::ranges::count(text, ':') == 1 || text.find("]:") != std::string_view::npos) {
     address.port =
@@ -28,8 +29,9 @@ Address Address::parse(std::string_view text, std::string_view what, int lowest_
     text = text.substr(0, colon);
   }
   if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
-  if (text.empty() || text.size() > kLongestHost) {
-    throw std::invalid_argument(cat(what, " must be HOST or HOST:PORT"));
+  if (text.empty() || text.size() > kLongestHost || printable(text) != text) {
+    throw std::invalid_argument(
+        cat(what, " must be HOST or HOST:PORT, not '", printable(text), "'"));
   }
   address.host = text;
   return address;

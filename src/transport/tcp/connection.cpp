@@ -165,7 +165,7 @@ bool Connection::parse(std::size_t size) {
     } else if (!frame_ && rest.size() >= sizeof(Header)) {
       const auto header = load<Header>(rest.data());
       if (header.size > Frame::kMaxSize) {
-        fail("it sent a frame beyond the size limit");
+        fail("it sent a frame beyond the limit of 16 MiB");
         return false;
       }
       frame_ = {header.tag, pool_.allocate(header.size)};

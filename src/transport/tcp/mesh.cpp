@@ -318,8 +318,9 @@ class Mesh {
       acceptor_.listen();
     } catch (const std::system_error& error) {
       throw Error(cat("rank ", rank_, " cannot listen on port ", port, " (", error.code().message(),
-                      "). Choose another with ",
-                      rank_ == 0 ? "THINWIRE_COORDINATOR" : "THINWIRE_ADDRESS", "=HOST:PORT"));
+                      "). Choose another ",
+                      rank_ == 0 ? "where that is set, such as MASTER_PORT"
+                                 : "with THINWIRE_ADDRESS=HOST:PORT"));
     }
   }
 

@@ -72,10 +72,10 @@ class GradientAllReduce(Wrapper):
             self.optimizer.step()
 
     def _save_links(self) -> dict[str, Any]:
-        return _state.as_tensors(_state.pack(*self._means.settled_state().save()))
+        return _state.as_tensors(_state.pack("Compression", *self._means.settled_state().save()))
 
-    def _load_links(self, state: Mapping[str, Any]) -> None:
-        self._means.load(state, residuals=True)
+    def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
+        self._means.load(state, residuals)
 
 
 class _Means(Exchange):

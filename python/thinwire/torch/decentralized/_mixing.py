@@ -109,6 +109,6 @@ class Mixing(Wrapper):
         parts: dict[str, Any] = {"gossip": self.gossip, "group": self.gossip.group}
         return {name: _state.as_tensors(part.state_dict()) for name, part in parts.items()}
 
-    def _load_links(self, state: Mapping[str, Any]) -> None:
-        self.gossip.load_state_dict(state.get("gossip", {}))
-        self.gossip.group.load_state_dict(state["group"])
+    def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
+        self.gossip.load_state_dict(state["gossip"], residuals=residuals)
+        self.gossip.group.load_state_dict(state["group"], residuals=residuals)

@@ -27,7 +27,7 @@ class Windowed(Wrapper):
     """It has a window for each parameter that is trained when it is made.
 
     ``self_weight``, ``src``, ``dst`` and ``barrier``, which keeps all ranks in step, may be set
-    between steps. Saving and loading its state are collectives. End with ``free``, for the sake of
+    between steps. Saving and loading its state are collectives. End with ``close``, for the sake of
     slower ranks.
     """
 
@@ -58,9 +58,9 @@ class Windowed(Wrapper):
             name, tensor = self._prefix + parameter.name, self._shared_form(parameter)
             self._windows[parameter] = gossip.window(name, tensor, self._push_sum, self._push_sum)
 
-    def free(self) -> None:
+    def close(self) -> None:
         """A collective that ends its windows, once every rank has taken its last step."""
-        super().free()
+        super().close()
         for window in self._windows.values():
             window.free()
 
@@ -70,7 +70,7 @@ class Windowed(Wrapper):
     def _trained(self) -> dict[Parameter, Window]:
         if late := [p.name for p in self._parameters if p not in self._windows]:
             raise ValueError(
-                f"{late[0]!r} was frozen and has no window: free() this, and wrap anew"
+                f"{late[0]!r} was frozen and has no window: close() this, and wrap anew"
             )
         for parameter, window in () if self._push_sum else self._windows.items():
             _keep_aliased(parameter, window.tensor)
@@ -129,7 +129,9 @@ class Windowed(Wrapper):
                 for p, window in self._windows.items()
             }
 
-    def _load_links(self, state: Mapping[str, Any]) -> None:
+    def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
+        if not residuals:
+            raise ValueError("windows hold values under way: load the wrapped optimizer's state")
         with self._at_rest():
             for parameter, window in self._windows.items():
                 window.load_state_dict(state.get(parameter.name, {}))
@@ -187,7 +189,7 @@ class PushSum(Windowed):
     _sent: Mapping[Parameter, torch.Tensor] = {}
     """The model as it was pushed. What the user has written to it since is kept."""
 
-    def free(self) -> None:
+    def close(self) -> None:
         """It first collects what is still on its way."""
         self._wait()
         self.gossip.group.barrier()
@@ -196,7 +198,7 @@ class PushSum(Windowed):
                 self._load()
             self._collect()
             self._descend(None)
-        super().free()
+        super().close()
 
     def _shared_form(self, parameter: Parameter) -> torch.Tensor:
         return parameter.tensor.detach().to(wide(parameter.tensor), copy=True)
@@ -301,7 +303,7 @@ def _keep_aliased(parameter: Parameter, shared: torch.Tensor) -> None:
         return
     if (tensor.dtype, tensor.device, tensor.shape) != (shared.dtype, shared.device, shared.shape):
         raise ValueError(
-            f"{parameter.name!r} no longer fits its window: free() this, and wrap anew"
+            f"{parameter.name!r} no longer fits its window: close() this, and wrap anew"
         )
     tensor.data = shared.copy_(tensor.detach())
 

@@ -71,7 +71,7 @@ class Passes:
                 ]
 
     def _open(self, kind: str, names: list[str], *_: object) -> None:
-        self._spans |= {(kind, name): trace.span(kind, name) for name in names}
+        self._spans |= {(kind, name): trace.span(kind, lane=name) for name in names}
 
     def _close(self, kind: str, names: list[str], *_: object) -> None:
         for name in names:

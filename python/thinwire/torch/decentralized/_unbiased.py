@@ -37,7 +37,7 @@ class ExactDiffusion(Mixing):
         super().__init__(optimizer, model, gossip, **options)
         self._lazy = lazy
         self._corrections = self._remember("correction")  # x - psi
-        matrix = gossip.machine_topology if self.mix == "hierarchical" else None
+        matrix = gossip.host_topology if self.mix == "hierarchical" else None
         if self.mix == "gossip":
             matrix = gossip.topology if gossip.weighted else topology.unweighted(gossip.topology)
         if matrix is not None and not self.schedule and not np.allclose(matrix, matrix.T):

@@ -17,9 +17,9 @@ class WarmUp(LRScheduler):
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
+        *,
         ranks: int,
         batches: int,
-        *,
         base: float = 0.0125,
         local_steps: int = 1,
         warmup_epochs: int = 5,
@@ -30,15 +30,15 @@ class WarmUp(LRScheduler):
                 "ranks, batches and local_steps are from 1 up, and base and warmup_epochs from 0 up"
             )
         self.ranks, self.batches = ranks, batches
-        self.first = base * local_steps
+        self._first = base * local_steps
         self.warmup_epochs, self.milestones = warmup_epochs, sorted(milestones)
         super().__init__(optimizer)
 
     def rate_at(self, epoch: int, batch: int = 0) -> float:
         if epoch >= self.warmup_epochs:
-            return self.first * self.ranks * 0.1 ** bisect.bisect_right(self.milestones, epoch)
+            return self._first * self.ranks * 0.1 ** bisect.bisect_right(self.milestones, epoch)
         progress = (epoch + (batch + 1) / self.batches) / self.warmup_epochs
-        return self.first * (1 + progress * (self.ranks - 1))
+        return self._first * (1 + progress * (self.ranks - 1))
 
     def get_lr(self) -> list[float | torch.Tensor]:
         return [self.rate_at(*divmod(self.last_epoch, self.batches))] * len(

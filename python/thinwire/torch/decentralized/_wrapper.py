@@ -10,9 +10,10 @@ from typing import Any, ClassVar, TypeAlias, TypedDict
 import torch
 from torch.optim import Optimizer
 
+from thinwire import _state
 from thinwire._gossip import Gossip
 from thinwire._group import Work
-from thinwire.policy import Policy, checked
+from thinwire._policy import Policy, checked
 from thinwire.torch._exchange import Parameter, is_small, parameters_of
 from thinwire.torch.decentralized._passes import Passes
 
@@ -95,9 +96,9 @@ class Wrapper(Optimizer):
         self._passes.traced = bool(on)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise ValueError("free() this, add the group to the wrapped optimizer, and wrap that anew")
+        raise ValueError("close() this, add the group to the wrapped optimizer, and wrap that anew")
 
-    def free(self) -> None:
+    def close(self) -> None:
         """Take its hooks off the models, after which it is of no more use."""
         self._passes.remove()
         self._wait()
@@ -141,7 +142,7 @@ class Wrapper(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, and this rank's own. Each rank saves its own, between steps."""
-        own = {
+        own = _state.head(_state.kind_of(self)) | {
             "rounds": self.rounds,
             "passes": max(self._counts.values(), default=0),
             "memory": dict(self._memory),
@@ -149,14 +150,18 @@ class Wrapper(Optimizer):
         }
         return self.optimizer.state_dict() | {"thinwire": own}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A plain optimizer's state will do too, if every rank loads such a one."""
-        own = state_dict.get("thinwire")
-        if own and own["memory"].keys() != self._memory.keys():
-            raise ValueError("the state is that of another method or model")
+    def load_state_dict(self, state_dict: dict[str, Any], *, residuals: bool = True) -> None:
+        """A plain optimizer's state will do too, if every rank loads such a one.
+
+        ``residuals`` is as in ``Group.load_state_dict``.
+        """
+        if own := state_dict.get("thinwire"):
+            _state.check_head(own, _state.kind_of(self))
+            if own["memory"].keys() != self._memory.keys():
+                raise ValueError("the state is that of another model")
         self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != "thinwire"})
         if own:
-            self._load_links(own["links"])
+            self._load_links(own["links"], residuals)
             for name, tensor in self._memory.items():
                 tensor.copy_(own["memory"][name])
             self.rounds, self._counts = own["rounds"], Counter({0: own["passes"]})
@@ -176,7 +181,7 @@ class Wrapper(Optimizer):
     def _save_links(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _load_links(self, state: Mapping[str, Any]) -> None:
+    def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
         raise NotImplementedError
 
     def _on_gradient(self, parameter: Parameter) -> None:

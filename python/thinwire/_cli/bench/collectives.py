@@ -1,0 +1,105 @@
+"""``thinwire bench collectives``: each codec beside Gloo and MPI."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+from thinwire._cli.bench import job, report
+from thinwire._cli.bench.report import Row, Section
+from thinwire._cli.options import LIST, explained
+from thinwire._core import Codec
+
+COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast")
+CODECS = ("none", "fp16", "int8", "int4", "eden4", "eden2")
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+_CLOSE_ENOUGH = 1.1
+_BUDGET_FOR_WEIGHTS = 1e-3
+"""What is not reduced is seldom a gradient, and its errors do not average out."""
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "collectives",
+        help="time the collectives with each codec, beside Gloo and MPI (the default)",
+        description="Times collectives on float32 values with each codec, and with Gloo and MPI "
+        "where they are installed, and recommends a codec.",
+    )
+    add = parser.add_argument
+    add("--size", type=_size, help="of the tensor (default: 16MiB)", **LIST)
+    add("--codec", type=explained(Codec), help=f"default: {' '.join(CODECS)}", **LIST)
+    add("--collective", choices=COLLECTIVES, metavar="NAME", help=_COLLECTIVE_HELP, **LIST)
+    job.add_options(parser, rounds=5)
+    parser.set_defaults(main=main, parser=parser)
+
+
+_COLLECTIVE_HELP = f"of {', '.join(COLLECTIVES)} (default: the first three)"
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])(?:ib)?|b)?", text.lower())
+    size = round(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    if size < 4:
+        raise argparse.ArgumentTypeError(f"a size looks like 4096, 64KiB or 32MiB, not {text!r}")
+    return size
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings = {
+        "benchmark": "collectives",
+        "sizes": list(dict.fromkeys(arguments.size or [16 << 20])),
+        "codecs": list(dict.fromkeys(map(str, arguments.codec or CODECS))),
+        "collectives": list(dict.fromkeys(arguments.collective or COLLECTIVES[:3])),
+    }
+    sections = job.run(arguments, settings, wants_mpi=True)
+    for section in sections:
+        section["title"] = report.title(f"{section['what']} of {_bytes(section['bytes'])}", section)
+        section["recommendation"] = recommend(section)
+    report.show(sections, arguments, _cells, _FOOTNOTE)
+    return 0
+
+
+_FOOTNOTE = "The error is squared, relative to the exact result's square, on normal values."
+
+
+def _bytes(size: int) -> str:
+    unit, name = (1 << 20, "MiB") if size >= 1 << 20 else (1 << 10, "KiB")
+    return f"{size / unit:.4g} {name}" if size >= unit else f"{size} bytes"
+
+
+def _baseline(section: Section) -> Row | None:
+    """The best that can be had without Thinwire, or else without a codec."""
+    rows = section["results"]
+    exact = [row for row in rows if row["peer"]] or [row for row in rows if row["name"] == "none"]
+    return min(exact, key=lambda row: row["ms"], default=None)
+
+
+def _cells(section: Section, row: Row) -> dict[str, str]:
+    cells = {}
+    if baseline := _baseline(section):
+        cells[f"x {baseline['name']}"] = f"{baseline['ms'] / row['ms']:.2f}"
+    cells["MB sent"] = f"{row['bytes_sent'] / 1e6:.3g}" if "bytes_sent" in row else ""
+    if section["what"] == "all_reduce":
+        cells["ms to code"] = f"{row['coding_ms']:.3g}" if "coding_ms" in row else ""
+    return cells | {"error": f"{row['error']:.1e}" if row["error"] else "0"}
+
+
+def recommend(section: Section) -> str:
+    """The smallest error among those that keep to a budget and are close to the best."""
+    reduces = section["what"] in ("all_reduce", "reduce_scatter")
+    budget = Codec("auto").error_budget if reduces else _BUDGET_FOR_WEIGHTS
+    allowed = [row for row in section["results"] if row["error"] <= budget]
+    if not allowed:
+        return f"none of these, as each errs by more than {budget:g}"
+    quickest = min(row["ms"] for row in allowed)
+    close = [row for row in allowed if row["ms"] <= _CLOSE_ENOUGH * quickest]
+    # Exact sums differ in their rounding, which is no error.
+    best = min(close, key=lambda row: (max(row["error"], 1e-12), row["ms"]))
+    if best["peer"]:
+        return f"{best['name']}: no codec is clearly faster here"
+    if best["name"] == "none":
+        return "codec none: compression does not pay here"
+    baseline = _baseline(section)
+    gain = (
+        f"{baseline['ms'] / best['ms']:.1f} x as fast as {baseline['name']}, " if baseline else ""
+    )
+    return f"codec {best['name']}: {gain}with an error of {best['error']:.2g}"

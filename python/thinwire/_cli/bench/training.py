@@ -1,0 +1,72 @@
+"""``thinwire bench training``: a DDP step with each codec, beside PyTorch's own ways."""
+
+import argparse
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from thinwire._cli.bench import job, report
+from thinwire._cli.bench.report import Row, Section
+from thinwire._cli.options import LIST, explained
+from thinwire._core import Codec
+
+ALONE, PLAIN = "no communication", "plain DDP"
+PEERS = (PLAIN, "tuned DDP", "fp16 hook", "tuned fp16 hook")
+TUNING: dict[str, Any] = {"bucket_cap_mb": 2, "gradient_as_bucket_view": True}
+CODECS = ("int8", "eden2", "auto")
+_WORTH_IT = 1.05
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "training",
+        help="time a DDP step with each codec, beside plain DDP and its fp16 hook",
+        description="Times a DDP step of a transformer of 3.3M parameters on the CPU, and says "
+        "whether compression pays.",
+    )
+    parser.add_argument(
+        "--codec", type=explained(Codec), help=f"default: {' '.join(CODECS)}", **LIST
+    )
+    job.add_options(parser, rounds=5)
+    parser.set_defaults(main=main, parser=parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if importlib.util.find_spec("torch") is None:
+        arguments.parser.error("this needs torch: pip install torch")
+    codecs = list(dict.fromkeys(map(str, arguments.codec or CODECS)))
+    sections = job.run(arguments, {"benchmark": "training", "codecs": codecs})
+    for section in sections:
+        section["title"] = report.title("DDP step", section)
+        section["recommendation"] = recommend(section)
+    report.show(sections, arguments, _cells, _FOOTNOTE)
+    return 0
+
+
+_FOOTNOTE = (
+    "A turn is 4 steps, and says nothing of the loss. Tuned is with "
+    f"{' and '.join(f'{option}={value}' for option, value in TUNING.items())}."
+)
+
+
+def _cells(section: Section, row: Row) -> dict[str, str]:
+    times = report.times(section)
+    return {
+        "over no communication": f"{row['ms'] / times[ALONE]:.2f}",
+        "x plain DDP": f"{times[PLAIN] / row['ms']:.2f}",
+    }
+
+
+def recommend(section: Section) -> str:
+    """``auto`` unless another is clearly quicker, as only it follows the link."""
+    times, budget = report.times(section), Codec("auto").error_budget
+    ours = [row for row in section["results"] if not row["peer"] and row["error"] <= budget]
+    peer = next(name for name in PEERS if times[name] <= _WORTH_IT * min(times[n] for n in PEERS))
+    if not ours:
+        return f"{peer}, as each of these codecs errs by more than {budget:g}"
+    best = min(ours, key=lambda row: row["ms"] / (_WORTH_IT**2 if "choice" in row else 1))
+    if times[peer] < _WORTH_IT * best["ms"]:
+        return f"{peer}: Thinwire is not clearly faster here"
+    choice = f" It sent {best['choice']}." if "choice" in best else ""
+    gain = times[PLAIN] / best["ms"]
+    return f'compress(model, "{best["name"]}"): {gain:.1f} x as fast as plain DDP.{choice}'

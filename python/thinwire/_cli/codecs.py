@@ -1,0 +1,192 @@
+"""``thinwire codecs``: each codec's size, error and speed on the user's own tensors."""
+
+import argparse
+import fnmatch
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import thinwire as tw
+from thinwire._cli import tensor_files
+from thinwire._cli.options import add_plot, explained
+from thinwire._cli.tensor_files import Floats, Loader, UnsuitableError
+from thinwire._cli.text import printable
+from thinwire._cli.trials import Trial, peak_of, try_codec
+
+Row = dict[str, Any]
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "codecs",
+        help="compare the codecs on your own tensors",
+        description="Encodes and decodes the floating-point tensors of a file with each codec, and "
+        "shows bits per value, error and speed.",
+    )
+    add = parser.add_argument
+    add("file", type=Path, nargs="?", metavar="FILE", help=_FILE_HELP)
+    add("--codec", type=explained(tw.Codec), action="append", help=_CODEC_HELP)
+    add("--tensor", default="*", metavar="PATTERN", help="only tensors named so, as in '*.weight'")
+    add("--each", action="store_true", help="give figures for each tensor too")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add_plot(parser, "error against bits per value", "thinwire-codecs.png")
+    parser.set_defaults(main=main, parser=parser)
+
+
+_FILE_HELP = "a .npy, .npz or .safetensors file (default: normally distributed sample data)"
+_CODEC_HELP = "a codec string to try, and may be repeated (default: every codec)"
+
+
+def main(arguments: argparse.Namespace) -> int:
+    codecs = arguments.codec or [tw.Codec(name) for name in tw.codec_names() if name != "auto"]
+    source = str(arguments.file or "sample data")
+    try:
+        loaders = tensor_files.index(arguments.file) if arguments.file else {"normal": _sample}
+        chosen = _matching(loaders, arguments.tensor)
+        report: Row = {"source": source} | _survey(
+            chosen, list(dict.fromkeys(codecs)), arguments.each
+        )
+    except (ValueError, OSError) as error:
+        reason = getattr(error, "strerror", None) or error
+        arguments.parser.exit(2, f"thinwire codecs: cannot use {printable(source)}: {reason}\n")
+
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+    if arguments.plot:
+        _plot(report["codecs"], printable(Path(source).name), arguments.plot)
+        if not arguments.json:
+            print(f"The plot is in {arguments.plot}")
+    return 0
+
+
+def _sample() -> Floats:
+    return Floats(np.random.default_rng(0).standard_normal((1024, 4096), np.float32), "float32")
+
+
+def _matching(loaders: Mapping[str, Loader], pattern: str) -> Mapping[str, Loader]:
+    names = [pattern] if pattern in loaders else fnmatch.filter(loaders, pattern)
+    if loaders and not names:
+        raise ValueError(f"no tensor matches {pattern!r}. The first is {next(iter(loaders))!r}")
+    return {name: loaders[name] for name in names}
+
+
+def _survey(loaders: Mapping[str, Loader], codecs: Sequence[tw.Codec], each: bool) -> Row:
+    from rich.console import Console
+    from rich.progress import track
+
+    totals = {codec: Trial() for codec in codecs}
+    tensors, skipped = [], {}
+    console = Console(stderr=True)
+    for name in track(
+        loaders, "Measuring", console=console, transient=True, disable=not console.is_terminal
+    ):
+        try:
+            x = _suitable(loaders[name]())
+        except UnsuitableError as error:
+            skipped[name] = str(error)
+            continue
+        trials = {codec: try_codec(x, codec) for codec in codecs}
+        totals = {codec: totals[codec] + trials[codec] for codec in codecs}
+        tensor = {"name": name, "dtype": x.dtype, "shape": x.array.shape}
+        tensors.append(tensor | {"codecs": _rows(trials)} if each else tensor)
+    if not tensors:
+        raise ValueError(f"it has no finite floating-point tensor. {_left_out(skipped)}".strip())
+    return {
+        "instruction_set": tw.instruction_set(),
+        "threads": tw.num_threads(),
+        "values": totals[codecs[0]].values,
+        "codecs": _rows(totals),
+        "tensors": tensors,
+        "skipped": skipped,
+    }
+
+
+def _suitable(x: Floats) -> Floats:
+    if x.array.size == 0:
+        raise UnsuitableError("it is empty")
+    if x.array.ndim > 32:
+        raise UnsuitableError("it has more than 32 axes")
+    if not math.isfinite(peak := peak_of(x)):
+        raise UnsuitableError("it has a NaN or an infinity")
+    if peak != 0 and not 1e-45 < peak < 3.5e38:
+        raise UnsuitableError("it lies outside the range of float32, in which lossy codecs compute")
+    return x
+
+
+def _rows(trials: Mapping[tw.Codec, Trial]) -> list[Row]:
+    rows: list[Row] = [{"codec": codec.name, **trial.figures()} for codec, trial in trials.items()]
+    return sorted(rows, key=lambda row: -row["bits_per_value"])
+
+
+def _left_out(skipped: Mapping[str, str]) -> str:
+    listed = [f"{name!r} ({reason})" for name, reason in skipped.items()]
+    more = f", and {len(listed) - 5} more" if len(listed) > 5 else ""
+    return f"Left out: {', '.join(listed[:5])}{more}." if listed else ""
+
+
+def _print(report: Row) -> None:
+    for tensor in report["tensors"]:
+        if "codecs" in tensor:
+            print(f"{tensor['name']!r}: {tensor['dtype']}{list(tensor['shape'])}")
+            _print_table(tensor["codecs"])
+    count = len(report["tensors"])
+    print(
+        f"{printable(report['source'])}: {report['values']:,} values "
+        f"in {count} tensor{'s' * (count != 1)}, "
+        f"with {report['instruction_set']} on up to {report['threads']} of this machine's threads"
+    )
+    _print_table(report["codecs"])
+    print("The error is squared, relative to the values, and that of one call without a residual.")
+    if any(row["codec"] == "meanstd16" and row["bits_per_value"] > 17 for row in report["codecs"]):
+        print("meanstd16 has short rows here. In a collective it is meanstd16:block=4096.")
+    if report["skipped"]:
+        print(_left_out(report["skipped"]))
+
+
+def _print_table(rows: Sequence[Row]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    headings = ("bits/value", "smaller by", "error", "encode GB/s", "decode GB/s")
+    columns = (Column(heading, justify="right") for heading in headings)
+    table = Table(Column("codec", overflow="fold"), *columns, box=box.SIMPLE, collapse_padding=True)
+    for row in rows:
+        error = row["relative_squared_error"]
+        table.add_row(
+            row["codec"],
+            f"{row['bits_per_value']:.3f}",
+            f"{row['ratio']:.2f} x",
+            "unbounded" if error is None else f"{error:.3g}",
+            f"{row['encode_gb_per_s']:.2f}",
+            f"{row['decode_gb_per_s']:.2f}",
+        )
+    Console(emoji=False).print(table)
+
+
+def _plot(rows: Sequence[Row], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), dpi=150, layout="constrained")
+    axes = figure.subplots()
+    markers = "osD^vP*X"
+    for number, row in enumerate(rows):
+        bits, error = row["bits_per_value"], row["relative_squared_error"]
+        if error == 0:  # A logarithmic axis has no place for it.
+            axes.axvline(bits, linestyle=":", color=f"C{number}", label=f"{row['codec']} (exact)")
+        elif error is not None:
+            marker = markers[number % len(markers)]
+            axes.plot(bits, error, marker, color=f"C{number}", alpha=0.8, label=row["codec"])
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel="bits per value", ylabel="relative squared error", yscale="log")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right upper", fontsize="small")
+    figure.savefig(path)

@@ -1,0 +1,172 @@
+"""``thinwire demo``: the same training run over a slow link, without and with Thinwire."""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from thinwire._cli.options import add_plot, explained, positive
+from thinwire._core import Codec
+from thinwire._hosts import Hosts, HostsUnavailableError, describe_rate, parse_rate
+from thinwire._launch import launch
+from thinwire.demo import text
+
+
+@dataclass
+class Run:
+    name: str
+    seconds: list[float] = field(default_factory=list)
+    sent: list[float] = field(default_factory=list)
+    curve: list[tuple[float, float]] = field(default_factory=list)
+    """Validation loss against the seconds spent on training."""
+
+    @property
+    def step_time(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def loss(self) -> float:
+        return self.curve[-1][1]
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "demo",
+        help="train a small transformer over a slow link, without and with Thinwire",
+        description="Trains a byte-level transformer twice over a capped link, with plain DDP and "
+        "with Thinwire, and compares step time, bytes sent and validation loss.",
+    )
+    add = parser.add_argument
+    add("-n", "--ranks", type=positive, default=2, metavar="N", help="default: 2")
+    add("--link", type=explained(_link), default="100mbit", metavar="RATE", help=_LINK_HELP)
+    add("--codec", type=explained(Codec), default="eden2", help="default: eden2")
+    add("--steps", type=positive, default=60, help="of each run (default: 60)")
+    add("--text", type=explained(text.load), metavar="FILE", help=_TEXT_HELP)
+    add_plot(parser, "loss against wall time", "thinwire-demo.png")
+    parser.set_defaults(main=main, parser=parser)
+
+
+_LINK_HELP = "the cap on each host's link, or none (default: 100mbit)"
+_TEXT_HELP = "what to learn from (default: the language reference that comes with Python)"
+
+
+def _link(rate: str) -> int | None:
+    return None if rate == "none" else parse_rate(rate)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    _check(arguments)
+    hosts, link = None, "loopback, uncapped"
+    try:
+        if arguments.link:
+            hosts, link = Hosts(arguments.ranks, arguments.link), describe_rate(arguments.link)
+    except HostsUnavailableError as error:
+        print(f"The link cannot be capped here: {error}.")
+        print("Running uncapped: expect fewer bytes, but little gain in speed.")
+    title = f"{arguments.ranks} ranks, {arguments.steps} steps, {link}"
+    print(f"Training a transformer of 3.3M parameters: {title}", flush=True)
+
+    runs = [Run("plain DDP"), Run(f"Thinwire {arguments.codec}")]
+    with hosts or contextlib.nullcontext():
+        status = _train(runs, arguments, hosts)
+    if status != 0:
+        return status
+    _print_table(*runs)
+    if arguments.plot:
+        _plot(runs, title, arguments.plot)
+        print(f"The plot is in {arguments.plot}")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Finds what would otherwise fail after minutes of training."""
+    refuse = arguments.parser.error
+    if arguments.ranks < 2:
+        refuse("the demo needs at least 2 ranks")
+    if importlib.util.find_spec("torch") is None:
+        refuse("this needs torch: pip install torch")
+
+
+def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | None) -> int:
+    from rich import progress
+
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[loss]}"),
+    )
+    with (
+        progress.Progress(*columns, refresh_per_second=2) as bars,
+        tempfile.NamedTemporaryFile() as corpus,
+    ):
+        corpus.write(arguments.text or text.load())  # --text may have been a pipe.
+        corpus.flush()
+        tasks = [bars.add_task(run.name, total=arguments.steps, loss="") for run in runs]
+
+        def record(rank: int, line: bytes) -> None:
+            if not line.startswith(b'{"run"'):
+                print(f"[{rank}] {line.decode(errors='replace')}", end="")
+                return
+            event = json.loads(line)
+            run, task = runs[event["run"]], tasks[event["run"]]
+            if "loss" not in event:
+                run.seconds.append(event["seconds"])
+                run.sent.append(event["sent"])
+                bars.advance(task)
+                return
+            run.curve.append((sum(run.seconds), event["loss"]))
+            bars.update(task, loss=f"loss {run.loss:.3f}")
+            if not bars.console.is_terminal:  # No bars move in a log file.
+                print(f"{run.name}: step {len(run.seconds)}, loss {run.loss:.3f}", flush=True)
+
+        worker = [sys.executable, "-m", "thinwire.demo._worker"]
+        return launch(
+            [*worker, str(arguments.steps), arguments.codec.name, corpus.name],
+            arguments.ranks,
+            hosts=hosts,
+            environment={"TORCH_CPP_LOG_LEVEL": "ERROR"},  # It warns that our hosts have no names.
+            on_output=record,
+        )
+
+
+def _print_table(plain: Run, ours: Run) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    headings = ("step time", "bytes sent per step", "training time", "validation loss")
+    table = Table("", *(Column(heading, justify="right") for heading in headings), box=box.SIMPLE)
+    for run in (plain, ours):
+        table.add_row(
+            run.name,
+            f"{run.step_time * 1e3:.0f} ms",
+            f"{statistics.mean(run.sent) / 1e6:.2f} MB",
+            f"{sum(run.seconds):.1f} s",
+            f"{run.loss:.4f}",
+        )
+    Console().print(table)
+    print(
+        f"{ours.name}: {plain.step_time / ours.step_time:.1f} x the speed, "
+        f"{sum(ours.sent) / sum(plain.sent):.1%} of the bytes, "
+        f"loss {ours.loss / plain.loss - 1:+.2%}."
+    )
+
+
+def _plot(runs: Sequence[Run], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), dpi=150, layout="constrained")
+    axes = figure.subplots()
+    for run in runs:
+        axes.plot(*zip(*run.curve, strict=True), marker="o", markersize=3, label=run.name)
+    axes.set(title=title, xlabel="wall time spent training (s)", ylabel="validation loss")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)

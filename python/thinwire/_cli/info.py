@@ -1,0 +1,100 @@
+"""``thinwire info``: what this installation can do, and whether a job's hosts reach each other."""
+
+import argparse
+import ctypes
+import importlib.metadata
+import json
+import platform
+from collections.abc import Callable
+
+import numpy as np
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+import thinwire as tw
+from thinwire import _core
+from thinwire._cli.text import printable
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "info",
+        help="show what is installed, and check that hosts reach each other",
+        description="Prints the version, instruction set, engines and CUDA. Started on each rank "
+        "by a launcher, it also checks that every rank reaches every other.",
+    )
+    add = parser.add_argument
+    add("--timeout", type=float, default=30, help="seconds that joining may take (default: 30)")
+    add("--json", action="store_true", help="print a list with an entry for each rank")
+    parser.set_defaults(main=main, parser=parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    try:
+        ranks = _gather(_facts(), arguments.timeout)
+    except ValueError as error:
+        arguments.parser.error(str(error))
+    except tw.Error as error:
+        arguments.parser.exit(1, f"thinwire info: {error}\n")
+    if _core.launched_rank() != 0:
+        return 0
+    if arguments.json:
+        print(json.dumps(ranks, indent=2))
+    elif len(ranks) == 1:
+        for name, fact in ranks[0].items():
+            print(f"{name.replace('_', ' '):17}{fact}")
+    else:
+        _print_table(ranks)
+    return 0
+
+
+def _facts() -> dict[str, str]:
+    try:
+        torch = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        torch = ""
+    engines = {"shm": True, "tcp": True, "mpi": tw.has_mpi(), "torch": bool(torch)}
+    return {
+        "host": platform.node(),
+        "version": tw.__version__,
+        "python": platform.python_version(),
+        "pytorch": torch or "not installed",
+        "instruction_set": tw.instruction_set(),
+        "engines": ", ".join(name for name, present in engines.items() if present),
+        "cuda": _cuda(),
+    }
+
+
+def _cuda() -> str:
+    if not tw.has_cuda():
+        return "not built"
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "built, no driver"
+    devices = ctypes.c_int()
+    if driver.cuInit(0) == 0:
+        driver.cuDeviceGetCount(ctypes.byref(devices))
+    return f"built, {devices.value} device{'s' * (devices.value != 1)}"
+
+
+def _gather(facts: dict[str, str], timeout: float) -> list[dict[str, str]]:
+    """A group forms only once each pair of ranks has a connection."""
+    if _core.launched_size() == 1:
+        return [facts]
+    with tw.init(timeout) as group:
+        line = np.frombuffer(f"{json.dumps(facts)}\n".encode(), np.uint8)
+        lines = group.all_gather(line, sizes="auto").tobytes().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def _print_table(ranks: list[dict[str, str]]) -> None:
+    headings = ["rank", *(name.replace("_", " ") for name in ranks[0])]
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
+    for rank, facts in enumerate(ranks):
+        table.add_row(str(rank), *(Text(printable(fact)) for fact in facts.values()))
+    console = Console()
+    console.width = max(console.width, 0 if console.is_terminal else 160)
+    console.print(table)
+    print(f"All {len(ranks)} ranks reach each other.")

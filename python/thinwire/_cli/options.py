@@ -1,0 +1,49 @@
+"""Argument types that several commands share."""
+
+import argparse
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
+"""Its values may follow one flag, or each have their own."""
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def explained(parse: Callable[[str], _T]) -> Callable[[str], _T]:
+    """Shows the reason for a refusal, which argparse would replace by "invalid value"."""
+
+    def checked(text: str) -> _T:
+        try:
+            return parse(text)
+        except (ValueError, OSError) as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return checked
+
+
+def add_plot(parser: argparse.ArgumentParser, what: str, default: str) -> None:
+    text = f"draw {what} (default: {default})"
+    parser.add_argument(
+        "--plot", type=_plot_path, nargs="?", const=default, metavar="FILE", help=text
+    )
+
+
+def _plot_path(text: str) -> Path:
+    """Finds what would otherwise fail once the work is done."""
+    path = Path(text)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
+        raise argparse.ArgumentTypeError("the plot's name must end in .png, .svg, .pdf or .jpg")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r} for the plot")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("this needs matplotlib: pip install matplotlib")
+    return path

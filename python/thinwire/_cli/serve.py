@@ -1,0 +1,40 @@
+"""``thinwire serve``: a dedicated parameter server."""
+
+import argparse
+from collections.abc import Callable
+
+import thinwire as tw
+from thinwire._cli.options import positive
+from thinwire._join import TIMEOUT
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "serve",
+        help="be one of a job's dedicated parameter servers",
+        description="Serves a job's stores until its workers have gone. Give the workers "
+        "THINWIRE_STORE=HOST:PORT and THINWIRE_SERVERS=S.",
+    )
+    add = parser.add_argument
+    add("address", metavar="HOST:PORT", help="where worker 0 waits for the servers")
+    add("-n", "--workers", type=positive, required=True, metavar="W")
+    add("--servers", type=positive, default=1, metavar="S", help="how many there are (default: 1)")
+    add("--index", type=int, default=0, metavar="I", help="which one this is (default: 0)")
+    add("--timeout", type=float, default=TIMEOUT, help="seconds to wait for the others to join")
+    parser.set_defaults(main=main, parser=parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    try:
+        tw.serve(
+            arguments.address,
+            workers=arguments.workers,
+            servers=arguments.servers,
+            index=arguments.index,
+            timeout=arguments.timeout,
+        )
+    except ValueError as error:
+        arguments.parser.error(str(error))
+    except tw.Error as error:
+        arguments.parser.exit(1, f"thinwire serve: {error}\n")
+    return 0

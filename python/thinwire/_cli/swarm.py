@@ -1,0 +1,194 @@
+"""``thinwire secret``, ``thinwire peer`` and ``thinwire status``."""
+
+import argparse
+import dataclasses
+import json
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+import thinwire as tw
+from thinwire._cli.options import explained
+from thinwire._cli.text import printable
+from thinwire._hosts import parse_rate
+from thinwire.swarm import PeerInfo, Progress
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    add_parser(
+        "secret",
+        help="make a secret for a run",
+        description="Prints 64 random hexadecimal digits. Give every peer or rank the same, as "
+        "THINWIRE_SECRET or secret=.",
+    ).set_defaults(main=secret)
+
+    parser = add_parser(
+        "peer",
+        help="be a swarm's lasting entry point",
+        description="Keeps a run's directory, relays for peers behind NAT, and reduces for all.",
+    )
+    _add_joining(parser, peers="*")
+    add = parser.add_argument
+    add("--listen", default="0.0.0.0:4747", metavar="HOST:PORT", help="(default: %(default)s)")
+    add("--announce", metavar="HOST:PORT", help="what others are to dial, if that is not the same")
+    share = parser.add_mutually_exclusive_group().add_argument
+    share("--bandwidth", type=explained(parse_rate), metavar="RATE", help="such as 100mbit")
+    share("--no-reduce", dest="bandwidth", action="store_const", const=0, help="carry no tensors")
+    add("--label", default="", help="for `thinwire status` to show")
+    parser.set_defaults(main=peer, parser=parser)
+
+    parser = add_parser(
+        "status",
+        help="show a swarm's peers, progress and traffic",
+        description="Goes on until Ctrl-C in a terminal, and otherwise prints once.",
+    )
+    _add_joining(parser, peers="+")
+    parser.add_argument("--once", action="store_true", help="print once, in a terminal too")
+    parser.add_argument("--json", action="store_true", help="print once, as JSON")
+    parser.set_defaults(main=status, parser=parser)
+
+
+def _add_joining(parser: argparse.ArgumentParser, peers: str) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="the run's name")
+    add("peers", nargs=peers, metavar="HOST:PORT", help="any that are in the run already")
+    text = "holds the secret (default: THINWIRE_SECRET does)"
+    add("--secret-file", type=explained(_read_secret), dest="secret", metavar="FILE", help=text)
+    add("--timeout", type=float, default=30, help="seconds that joining may take (default: 30)")
+
+
+def _read_secret(path: str) -> str:
+    content = Path(path).read_bytes()
+    # PowerShell's > writes UTF-16.
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
+
+
+def _join(arguments: argparse.Namespace, **options: Any) -> tw.Swarm:
+    parser: argparse.ArgumentParser = arguments.parser
+    try:
+        return tw.Swarm(
+            arguments.run, arguments.secret, arguments.peers, timeout=arguments.timeout, **options
+        )
+    except ValueError as error:
+        parser.error(str(error))
+    except tw.Error as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
+
+
+def secret(_: argparse.Namespace) -> int:
+    print(tw.make_secret())
+    return 0
+
+
+def peer(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    options = {name: getattr(arguments, name) for name in ("listen", "announce", "label")}
+    speed = None if arguments.bandwidth is None else arguments.bandwidth / 8
+    with _join(arguments, kind="auxiliary", bytes_per_second=speed, **options) as swarm:
+        print(f"Peers can join {arguments.run!r} through {swarm.address}", flush=True)
+        while True:
+            time.sleep(3600)
+
+
+def status(arguments: argparse.Namespace) -> int:
+    console = Console()
+    with _join(arguments, kind="observer") as swarm:
+        if arguments.json:
+            print(json.dumps([_as_json(peer) for peer in swarm.peers()], indent=2))
+            return 0
+        traffic = _Traffic()
+        traffic.add(swarm.peers())
+        time.sleep(_Traffic.PERIOD)
+        if arguments.once or not console.is_terminal:
+            console.width = max(console.width, 0 if console.is_terminal else 160)
+            console.print(_table(swarm, traffic))
+            return 0
+        with Live(console=console, auto_refresh=False) as live:
+            while True:
+                live.update(_table(swarm, traffic), refresh=True)
+                time.sleep(_Traffic.PERIOD)
+
+
+def _as_json(peer: PeerInfo) -> dict[str, Any]:
+    progress = {
+        key: it._asdict() | {"version": it.version._asdict()} for key, it in peer.progress.items()
+    }
+    return dataclasses.asdict(peer) | {"progress": progress}
+
+
+class _Traffic:
+    """Each peer's rates, between the last two times that it reported."""
+
+    PERIOD = 1.5
+
+    def __init__(self) -> None:
+        self.rates: dict[str, tuple[float, float]] = {}
+        self._last: dict[str, tuple[float, int, int]] = {}
+
+    def add(self, peers: list[PeerInfo]) -> None:
+        last, self._last, self.rates = self._last, {}, {}
+        for peer in peers:
+            now = (
+                time.monotonic() - peer.age,
+                peer.stats["bytes_sent"],
+                peer.stats["bytes_received"],
+            )
+            then = last.get(peer.id, now)
+            self._last[peer.id] = now
+            if (seconds := now[0] - then[0]) > 0.1:
+                self.rates[peer.id] = (now[1] - then[1]) / seconds, (now[2] - then[2]) / seconds
+
+
+def _table(swarm: tw.Swarm, traffic: _Traffic) -> Table:
+    peers = sorted(swarm.peers(), key=lambda peer: (peer.kind, peer.label, peer.id))
+    traffic.add(peers)
+    count = f"{len(peers)} peer{'s' * (len(peers) != 1)}" if peers else "no peer answers"
+    table = Table(
+        "Peer",
+        "Kind",
+        Column("Address", no_wrap=True),
+        "Progress",
+        title=Text(f"{printable(swarm.run_name)}: {count}"),
+        box=None,
+    )
+    for heading in ("Rounds", "Sent", "Received"):
+        table.add_column(heading, justify="right")
+    for peer in peers:
+        totals = peer.stats["bytes_sent"], peer.stats["bytes_received"]
+        rates = [f", {_size(rate)}/s" for rate in traffic.rates.get(peer.id, ())] or ["", ""]
+        cells = [
+            f"{peer.id[:8]} {peer.label}",
+            peer.kind,
+            peer.address or "",
+            _progress(peer.progress),
+        ]
+        cells += [
+            str(peer.stats["rounds"]),
+            *(_size(n) + r for n, r in zip(totals, rates, strict=True)),
+        ]
+        table.add_row(*map(Text, cells))  # What a peer says is never markup.
+    return table
+
+
+def _progress(progress: Mapping[str, Progress]) -> str:
+    lines = []
+    for key, it in progress.items():
+        name = printable(key)
+        pace = (
+            f" + {it.samples:.0f} at {it.samples_per_second:.0f}/s" if it.samples_per_second else ""
+        )
+        lines.append(f"{name} round {it.version.step}{pace}{', waiting' * it.waiting}".strip())
+    return "\n".join(lines)
+
+
+def _size(count: float) -> str:
+    power = min(max(len(str(int(count))) - 1, 0) // 3, 4)
+    return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

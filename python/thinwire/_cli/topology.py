@@ -1,0 +1,143 @@
+"""``thinwire topology``: a graph's weights, how fast it mixes, and its picture."""
+
+import argparse
+import functools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from thinwire import topology
+from thinwire._arguments import check_choice
+from thinwire._cli.options import add_plot, explained, positive
+from thinwire.topology import Matrix, Round
+
+_WIDEST_MATRIX = 12
+_MOST_DRAWN = 12
+
+Arguments = argparse.Namespace
+
+
+def _period(steps: int, size: int, schedule: Callable[[int, int], Round]) -> list[Matrix]:
+    rounds = [np.zeros((size, size)) for _ in range(max(steps, 1))]
+    for step, matrix in enumerate(rounds):
+        for rank in range(size):
+            part = schedule(rank, step)
+            for source, weight in (part["src"] | {rank: part["self_weight"]}).items():
+                matrix[source, rank] = weight
+    return rounds
+
+
+def _doublings(size: int) -> int:
+    return max((size - 1).bit_length(), 1)
+
+
+def _inner_outer(a: Arguments, exponential: bool) -> list[Matrix]:
+    make = topology.inner_outer_exponential if exponential else topology.inner_outer_ring
+    cycles = (_doublings(a.size // a.local_size), _doublings(a.local_size - 1)) * exponential
+    schedule = functools.partial(make, a.size, a.local_size)
+    return _period(math.lcm(a.local_size, *cycles), a.size, schedule)
+
+
+_GRAPHS: dict[str, Callable[[Arguments], list[Matrix]]] = {
+    "exponential": lambda a: [topology.exponential(a.size, a.base or 2)],
+    "symmetric-exponential": lambda a: [topology.symmetric_exponential(a.size, a.base or 4)],
+    "ring": lambda a: [topology.ring(a.size, a.style)],
+    "mesh": lambda a: [topology.mesh(a.size, a.rows and (a.rows, a.size // a.rows))],
+    "star": lambda a: [topology.star(a.size, a.center)],
+    "fully-connected": lambda a: [topology.fully_connected(a.size)],
+    "base": lambda a: topology.base(a.size, a.degree),
+    "one-peer-exponential": lambda a: _period(
+        _doublings(a.size), a.size, functools.partial(topology.one_peer_exponential, a.size)
+    ),
+    "inner-outer-ring": lambda a: _inner_outer(a, exponential=False),
+    "inner-outer-exponential": lambda a: _inner_outer(a, exponential=True),
+}
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "topology",
+        help="print a gossip topology's weights and spectral gap, or draw it",
+        description="Prints a topology, or each round of a schedule, and its spectral gap.",
+    )
+    add = parser.add_argument
+    add("name", type=explained(_name), metavar="NAME", help=", ".join(_GRAPHS))
+    add("-n", "--ranks", type=positive, required=True, dest="size", metavar="N")
+    add("--base", type=positive, help="of an exponential graph (default: 2, or if symmetric 4)")
+    add("--style", choices=("both", "left", "right"), default="both", help="of a ring")
+    add("--rows", type=positive, help="of a mesh (default: as square as can be)")
+    add("--center", type=int, default=0, help="of a star (default: 0)")
+    add("--degree", type=positive, default=1, help="k of the Base-(k+1) graph (default: 1)")
+    text = "for inner-outer (default: 4)"
+    add("--ranks-per-host", type=positive, default=4, dest="local_size", metavar="N", help=text)
+    add_plot(parser, "the graph", "topology.png")
+    parser.set_defaults(main=main, parser=parser)
+
+
+def _name(text: str) -> str:
+    check_choice("topology", name := text.replace("_", "-"), list(_GRAPHS))
+    return name
+
+
+def main(arguments: Arguments) -> int:
+    try:
+        topology.star(arguments.size)  # Checks the size.
+        rounds = _GRAPHS[arguments.name](arguments)
+    except ValueError as error:
+        arguments.parser.error(str(error))
+    for number, matrix in enumerate(rounds, 1):
+        if len(rounds) > 1:
+            print(f"Round {number}")
+        _print(matrix)
+    gap = topology.spectral_gap(functools.reduce(np.matmul, rounds))
+    degree = max(int(np.count_nonzero(m - np.diag(m.diagonal()), axis=1).max()) for m in rounds)
+    print(f"A rank sends to at most {degree} other{'s' * (degree != 1)}.")
+    print(f"Spectral gap{f' of all {len(rounds)} rounds' * (len(rounds) > 1)}: {gap:.4g}")
+    if arguments.plot:
+        _plot(rounds[:_MOST_DRAWN], f"{arguments.name}, gap {gap:.3g}", arguments.plot)
+        print(f"The plot is in {arguments.plot}")
+    return 0
+
+
+def _show(weight: float) -> str:
+    fraction = Fraction(weight).limit_denominator(4096)
+    return str(fraction) if math.isclose(fraction, weight) else f"{weight:.4g}"
+
+
+def _print(matrix: Matrix) -> None:
+    if len(matrix) > _WIDEST_MATRIX:
+        for rank, row in enumerate(matrix):
+            print(f"{rank:4} to", ", ".join(f"{j}: {_show(row[j])}" for j in np.flatnonzero(row)))
+    else:
+        print("from\\to" + "".join(f"{rank:>6}" for rank in range(len(matrix))))
+        for rank, row in enumerate(matrix):
+            print(f"{rank:7}" + "".join(f"{_show(w) if w else '.':>6}" for w in row))
+    print()
+
+
+def _plot(rounds: list[Matrix], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    size, columns = len(rounds[0]), min(len(rounds), 4)
+    rows = math.ceil(len(rounds) / columns)
+    figure = Figure(figsize=(4.5 * columns, 4.5 * rows + 0.3), layout="constrained")
+    figure.suptitle(title)
+    angles = 2 * np.pi * np.arange(size) / size
+    places = np.stack([np.sin(angles), np.cos(angles)], axis=1)
+    radius = min(11, 300 / size)
+    arrow = {"color": "tab:blue", "shrinkA": radius, "shrinkB": radius, "alpha": 0.7}
+    for number, matrix in enumerate(rounds, 1):
+        axes = figure.add_subplot(rows, columns, number, aspect="equal")
+        axes.set(xlim=(-1.15, 1.15), ylim=(-1.15, 1.15))
+        axes.set_title(f"round {number}" * (len(rounds) > 1))
+        axes.set_axis_off()
+        for sender, receiver in np.argwhere(matrix - np.diag(matrix.diagonal())):
+            style = arrow | {"arrowstyle": "-|>", "linewidth": 0.5 + 3 * matrix[sender, receiver]}
+            axes.annotate("", places[receiver], places[sender], arrowprops=style)
+        axes.plot(*places.T, "o", markersize=2 * radius, mfc="white", mec="black", zorder=4)
+        for rank, (x, y) in enumerate(places):
+            axes.text(x, y, str(rank), ha="center", va="center", fontsize=radius, zorder=5)
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,17 @@
+"""Keeps a codec to the tensors that it suits: what is fine for an update would ruin a variance."""
+
+from thinwire._policy import Policy, Role, by_role, checked
+
+
+def for_updates(codec: Policy, others: Policy = "none") -> Policy:
+    return by_role(gradient=codec, otherwise=others)
+
+
+def only_for(codec: Policy, *roles: Role) -> Policy:
+    """A policy sees the roles, and so is left to decide for itself."""
+    choices: dict[str, Policy] = dict.fromkeys(roles, codec)
+    return codec if callable(codec) else by_role(**choices)
+
+
+def is_lossy(codec: Policy) -> bool:
+    return not callable(codec) and str(checked(codec)) not in ("none", "lossless")

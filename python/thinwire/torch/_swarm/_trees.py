@@ -1,0 +1,61 @@
+"""Nested state as JSON and a list of tensors, so that nothing from a peer is unpickled."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from thinwire._errors import DecodeError
+from thinwire._policy import Role
+from thinwire.swarm import Download
+
+_ROLES: dict[str, Role] = {"parameters": "parameter", "optimizer": "optimizer"}
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
+_MAPS: dict[str, Any] = {"dict": dict, "counter": collections.Counter}
+
+
+def flatten(state: Mapping[str, Any]) -> tuple[Any, dict[str, torch.Tensor], list[Role]]:
+    """As ``offer_state`` takes it. A tensor's name is its path, which also gives its role."""
+    tensors: dict[str, torch.Tensor] = {}
+    roles: list[Role] = []
+
+    def outline(node: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(node, torch.Tensor):
+            tensors["/".join(map(str, path))] = node.detach()
+            roles.append(_ROLES.get(path[0], "unspecified"))
+            return {"tensor": [len(roles) - 1, str(node.dtype).removeprefix("torch.")]}
+        if isinstance(node, Mapping):
+            pairs = [[key, outline(value, (*path, key))] for key, value in list(node.items())]
+            return {"counter" if isinstance(node, collections.Counter) else "dict": pairs}
+        if isinstance(node, list | tuple):
+            items = [outline(value, (*path, place)) for place, value in enumerate(node)]
+            return {"list" if isinstance(node, list) else "tuple": items}
+        if isinstance(node, np.generic):
+            return node.item()
+        if node is None or isinstance(node, str | int | float):
+            return node
+        raise TypeError(f"cannot share {'/'.join(map(str, path))}, a {type(node).__name__}")
+
+    return outline(state, ()), tensors, roles
+
+
+def unflatten(download: Download) -> Any:
+    def build(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        [(kind, content)] = node.items()
+        if kind == "tensor":
+            position, name = content
+            if not isinstance(dtype := getattr(torch, name), torch.dtype):
+                raise TypeError(f"{name!r} is no dtype")
+            return torch.from_numpy(download.tensors[position]).to(dtype)
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](map(build, content))
+        return _MAPS[kind]({key: build(value) for key, value in content})
+
+    try:
+        return build(download.metadata)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise DecodeError(f"the state on offer is not that of an optimizer ({error!r})") from None

@@ -1,7 +1,0 @@
-"""Training in a swarm. DiLoCo also works in a fixed group."""
-
-from thinwire.torch.swarm._averager import TrainingAverager
-from thinwire.torch.swarm._collaborative import CollaborativeOptimizer
-from thinwire.torch.swarm._diloco import DiLoCo
-
-__all__ = ["CollaborativeOptimizer", "DiLoCo", "TrainingAverager"]

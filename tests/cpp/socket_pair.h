@@ -1,0 +1,53 @@
+#pragma once
+
+#include "transport/tcp/connection.h"  // Before any of Asio.
+
+#include <sys/socket.h>
+
+#include <asio/io_context.hpp>
+#include <asio/write.hpp>
+
+namespace thinwire::test {
+
+/// Two connected sockets. The test plays the far end, byte by byte.
+struct SocketPair {
+  SocketPair() {
+    int ends[2];
+    if (::socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0) throw std::runtime_error("no sockets");
+    near.assign(asio::ip::tcp::v4(), ends[0]);
+    far.assign(asio::ip::tcp::v4(), ends[1]);
+  }
+
+  /// And lets the near end act on them.
+  void write(std::span<const std::byte> bytes) {
+    std::error_code closed;
+    asio::write(far, asio::buffer(bytes.data(), bytes.size()), closed);
+    context.poll();
+    context.restart();
+  }
+  void hang_up() { far.shutdown(asio::socket_base::shutdown_send); }
+
+  asio::io_context context;
+  asio::ip::tcp::socket near{context};
+  asio::ip::tcp::socket far{context};
+};
+
+/// What a `Connection` makes of the bytes at the near end.
+struct Inbox final : Transport::Receiver {
+  explicit Inbox(SocketPair& pair)
+      : connection(std::make_shared<tcp::Connection>(pair.context, 0, nullptr)) {
+    connection->attach(std::move(pair.near));
+    connection->start(*this, {});
+  }
+  ~Inbox() { connection->close(); }
+
+  void on_frame(int /*peer*/, Frame frame) override { frames.push_back(std::move(frame)); }
+  void on_activity() override {}
+  void on_closed(int /*peer*/, const std::string& why) override { closed = why; }
+
+  std::shared_ptr<tcp::Connection> connection;
+  std::vector<Frame> frames;
+  std::string closed;
+};
+
+}  // namespace thinwire::test

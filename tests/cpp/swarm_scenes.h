@@ -1,0 +1,59 @@
+#pragma once
+
+// Every operation of a swarm, as scenes.h has those of a fixed group.
+
+#include "swarm_support.h"
+
+namespace thinwire::test {
+
+enum class SwarmScene : std::uint8_t { kJoin, kRound, kRoundWithFeedback, kDownload, kDirectory };
+inline constexpr const char* kSwarmScenes[] = {"join", "round", "round_with_feedback", "download",
+                                               "directory"};
+
+/// Three full peers, and a fourth that is a client under an odd seed.
+struct SwarmJob : SimulatedSwarm {
+  static constexpr HostModel kLink{.latency = 2ms, .bytes_per_second = 4e6};
+  static constexpr std::size_t kPeers = 4;
+  static constexpr std::size_t kLast = kPeers - 1;
+
+  SwarmJob(SwarmScene scene, unsigned seed) : SimulatedSwarm(kLast, kLink, seed), scene(scene) {
+    last = {.peers = hosts, .kind = seed % 2 == 1 ? PeerKind::kClient : PeerKind::kFull};
+    if (scene != SwarmScene::kJoin) add(last, kLink);
+    fill(3000, seed);
+    for (std::size_t donor = 0; scene == SwarmScene::kDownload && donor < 2; ++donor) {
+      peers[donor].offer_state("", [this](const DeliverSnapshot& deliver) {
+        deliver(Snapshot("about", {{state}}), "");
+      });
+    }
+    loop->run_for(1s + 37ms * seed);
+  }
+
+  ~SwarmJob() { *watcher = nullptr; }
+
+  /// Starts the operation, and returns once it has ended everywhere, with or without an error.
+  void play() {
+    std::vector<Future> futures;
+    if (scene == SwarmScene::kJoin) {
+      futures = {begin_to_add(last, kLink).joined().future};
+    } else if (scene == SwarmScene::kDownload) {
+      futures = {download.emplace(peers[kLast].download_state({.timeout = 5s})).future};
+    } else if (scene == SwarmScene::kDirectory) {
+      futures = {stored.emplace(peers[kLast].put("key", "value", 1h, "subkey")).future,
+                 peers[0].get("key").future};
+    } else {
+      rounds = start_all({.key = "x", .timeout = 15s, .part_bytes = 700},
+                         scene == SwarmScene::kRound ? "none" : "int4+ef");
+      for (const Round& round : rounds) futures.push_back(round.future);
+    }
+    for (const Future& future : futures) await(future);
+  }
+
+  const SwarmScene scene;
+  static inline const Floats state = normal(200'000, 1);
+  SwarmOptions last;
+  std::vector<Round> rounds;
+  std::optional<Pending<Download>> download;
+  std::optional<Pending<bool>> stored;
+};
+
+}  // namespace thinwire::test

@@ -1,0 +1,11 @@
+# Any compiler builds the targets, for the tests that replay their seeds and findings.
+add_library(thinwire_fuzz_targets STATIC tensors.cpp stored.cpp wire.cpp entry.cpp)
+target_include_directories(thinwire_fuzz_targets PUBLIC .)
+target_link_libraries(thinwire_fuzz_targets PUBLIC thinwire_test_support)
+thinwire_warnings(thinwire_fuzz_targets)
+
+if(THINWIRE_SANITIZE MATCHES fuzzer)
+  add_executable(thinwire_fuzz entry.cpp)
+  target_link_libraries(thinwire_fuzz PRIVATE thinwire_fuzz_targets)
+  target_link_options(thinwire_fuzz PRIVATE -fsanitize=fuzzer)
+endif()

@@ -1,0 +1,135 @@
+// The bytes on a socket, and the frames of every protocol.
+
+#include "transport/tcp/handshake.h"  // Before any of Asio.
+
+#include <asio/co_spawn.hpp>
+
+#include "scenes.h"
+#include "socket_pair.h"
+#include "swarm_scenes.h"
+#include "targets.h"
+
+namespace thinwire::fuzz {
+namespace {
+
+using test::SocketPair;
+using test::Tap;
+
+// However the bytes are divided, the frames must be those that a plain reading finds.
+bool read_frames(Bytes bytes, std::size_t piece) {
+  SocketPair pair;
+  test::Inbox inbox(pair);
+  for (Input pieces(bytes); !pieces.rest().empty();) pair.write(pieces.take(piece));
+  ByteReader plain(bytes, "frames");
+  for (const Frame& frame : inbox.frames) {
+    insist(plain.get<std::uint32_t>() == frame.body.size() &&
+               plain.get<std::uint32_t>() == frame.tag &&
+               text_of(plain.get_bytes(frame.body.size())) == text_of(frame.body.bytes()),
+           "a frame arrives as it was sent");
+  }
+  const Bytes rest = plain.rest();
+  insist(rest.size() < Frame::kOverhead ||
+             rest.size() - Frame::kOverhead < load<std::uint32_t>(rest.data()),
+         "every whole frame arrives");
+  return rest.empty();
+}
+
+// Nobody gets in by fixed bytes, as each side has a fresh nonce.
+bool shake_hands(Bytes bytes, bool listening) {
+  SocketPair pair;
+  pair.write(bytes);
+  pair.hang_up();
+  tcp::Stream stream(pair.context);
+  static_cast<asio::ip::tcp::socket&>(stream) = std::move(pair.near);
+  tcp::Credentials credentials{.token = "token"};
+  const tcp::Hello hello{1, 2};
+  const auto refused = [](const std::exception_ptr& error, const auto& admitted) {
+    if (error) std::rethrow_exception(error);
+    insist(!admitted, "a stranger is refused");
+  };
+  listening ? asio::co_spawn(pair.context, tcp::challenge(stream, credentials), refused)
+            : asio::co_spawn(pair.context, tcp::answer(stream, credentials, hello, false), refused);
+  return accepted<std::system_error>([&] { pair.context.run(); });
+}
+
+bool run_frames(Input input) {
+  const std::size_t stage = input.choose(3);
+  const std::size_t piece = 1 + 37 * input.choose(256);
+  const Bytes bytes = input.take(60'000);  // A socket holds that much without a reader.
+  return stage == 0 ? read_frames(bytes, piece) : shake_hands(bytes, stage == 1);
+}
+
+std::vector<std::string> frame_seeds() {
+  ByteWriter frames;
+  for (const std::uint32_t size : {0, 5, 17'000, 300})
+    frames.put(size).put(size % 9).put_bytes(bytes_of(std::string(size, 'x')));
+  ByteWriter greeting;
+  greeting.put_bytes(bytes_of("TWP\1")).put_text("nonce").put_text("");
+  const std::string proof(32, 'p');
+  return {seed({0, 30}, frames.bytes()), seed({1, 0}, ByteWriter().put_text(proof).bytes()),
+          seed({2, 0}, ByteWriter().put_text(text_of(greeting.bytes())).put_text(proof).bytes())};
+}
+
+// Changes one frame of a sound run as it arrives, so the fuzzer starts deep inside each protocol.
+class Garbling {
+ public:
+  explicit Garbling(Input input)
+      : frames_before_(input.choose(256)),
+        kind_(static_cast<Kind>(input.choose(kKinds))),
+        offset_(input.choose(256)),
+        bytes_(input.rest()) {}
+
+  void operator()(const Tap::Passage& passage) {
+    if (passage.leaving || frames_before_-- != 0) return;
+    Frame& frame = passage.frame;
+    std::string body(text_of(frame.body.bytes()));
+    const std::size_t at = std::min(offset_, body.size());
+    if (kind_ == kOverwrite)
+      body.replace(at, bytes_.size(), text_of(bytes_).substr(0, body.size() - at));
+    if (kind_ == kReplaceEnd) body.replace(at, std::string::npos, text_of(bytes_));
+    if (kind_ == kRetag) frame.tag ^= offset_ % 16 | (offset_ & 16) << 4;
+    frame.body = BufferPool().copy(bytes_of(body));
+  }
+
+ private:
+  enum Kind : std::uint8_t { kOverwrite, kReplaceEnd, kRetag, kKinds };
+
+  std::size_t frames_before_;
+  Kind kind_;
+  std::size_t offset_;
+  Bytes bytes_;
+};
+
+// These leave their frame as it is.
+std::vector<std::string> garbling_seeds(std::size_t scenes, std::size_t frames) {
+  std::vector<std::string> seeds;
+  for (std::size_t scene = 0; scene < scenes; ++scene) {
+    for (const std::size_t frame : {std::size_t{0}, frames / 2, frames})
+      seeds.push_back(seed({scene, frame, 0, 8}, {}));
+  }
+  return seeds;
+}
+
+bool run_group(Input input) {
+  test::Job job(test::scenes()[input.choose(test::scenes().size())], /*seed=*/3);
+  *job.watcher = Garbling(input);
+  job.play();
+  return std::ranges::none_of(job.actors, [](const auto& actor) { return bool(actor.error); });
+}
+
+bool run_swarm(Input input) {
+  test::SwarmJob job(static_cast<test::SwarmScene>(input.choose(std::size(test::kSwarmScenes))), 1);
+  *job.watcher = Garbling(input);
+  job.play();
+  return std::ranges::all_of(
+      job.rounds, [&](const auto& round) { return accepted<Error>([&] { job.wait(round); }); });
+}
+
+}  // namespace
+
+const Target kFrames{"frames", run_frames, frame_seeds};
+const Target kGroup{"group", run_group, [] { return garbling_seeds(test::scenes().size(), 6); }};
+const Target kSwarm{"swarm", run_swarm,
+                    [] { return garbling_seeds(std::size(test::kSwarmScenes), 60); }};
+
+}  // namespace thinwire::fuzz

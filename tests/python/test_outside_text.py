@@ -1,0 +1,152 @@
+"""What users read from their files still works, and the names that they give stay text."""
+
+import csv
+import io
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import thinwire as tw
+from ranks import Job, eventually, in_threads
+from swarms import SECRET, swarm_of
+from thinwire._cli import main
+
+HOSTILE = "[red]\x1b[2J\x9b2J\u202e$\\frac$"
+SAVED_AS = {
+    "plain": lambda text: text.encode(),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "trailing blanks": lambda text: (text.replace("\n", " \t\n") + "\n\n").encode(),
+}
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def is_inert(output):
+    return all(letter.isprintable() or letter == "\n" for letter in output)
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_host_list(form):
+    with swarm_of(2) as peers:
+        Path("hosts").write_bytes(SAVED_AS[form]("".join(f"{peer.address}\n" for peer in peers)))
+        lines = Path("hosts").read_bytes().decode().split("\n")
+        with tw.Swarm("test", SECRET, lines) as third:
+            assert third.address.startswith("127.0.0.1:")
+            eventually(lambda: len(third.peers()) == 3)
+
+
+@pytest.mark.parametrize("save", [*SAVED_AS.values(), lambda text: text.encode("utf-16")])
+def test_a_secret_file_in_another_script(save, capsys):
+    secret = "Съешь же ещё этих мягких французских булок"
+    Path("secret").write_bytes(save(f"{secret}\n"))
+    with tw.Swarm("test", secret) as peer:
+        assert main(["status", "test", peer.address, "--json", "--secret-file", "secret"]) == 0
+    assert [listed["id"] for listed in json.loads(capsys.readouterr().out)] == [peer.id]
+
+
+@pytest.mark.parametrize(
+    "secret", [f"{SECRET}\n# mine", f"{SECRET}\x1a", SECRET.encode("utf-16-le").decode()]
+)
+def test_a_secret_with_more_in_its_file_is_not_taken_for_another(secret):
+    with pytest.raises(ValueError, match="one line of text"):
+        tw.Swarm("test", secret)
+
+
+def test_a_missing_secret_file_does_not_switch_encryption_off(monkeypatch):
+    monkeypatch.setenv("THINWIRE_SECRET", "")
+    with pytest.raises(ValueError, match="THINWIRE_SECRET is empty"):
+        tw.init()
+
+
+def add_ranks(rank):
+    with tw.init(timeout=20) as group:
+        return group.all_reduce(np.array(rank + 1.0))
+
+
+def test_variables_from_a_file_with_crlf():
+    with Job(2) as job:
+        job.start(0, add_ranks, THINWIRE_TOKEN="token")
+        spoilt = {"MASTER_ADDR": "\ufeff127.0.0.1\r", "MASTER_PORT": f"{job.port}\r", "RANK": "1\r"}
+        job.start(1, add_ranks, THINWIRE_TOKEN="token \r", **spoilt)
+        assert [job.result(rank) for rank in (0, 1)] == [3, 3]
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_weight_matrix(form):
+    Path("weights").write_bytes(SAVED_AS[form]("0.75,0.25\n0.25,0.75\n"))
+    matrix = np.genfromtxt("weights", delimiter=",", encoding="utf-8")
+    if form == "byte-order mark":  # NumPy has made a NaN of it.
+        with pytest.raises(ValueError, match="row 0, column 0 is nan"):
+            tw.topology.spectral_gap(matrix)
+    else:
+        assert tw.topology.spectral_gap(matrix) == pytest.approx(0.5)
+
+
+def test_a_weight_matrix_that_is_still_text():
+    with pytest.raises(TypeError, match="not text"):
+        tw.topology.spectral_gap(list(csv.reader(io.StringIO("1,0\n0,1\n"))))
+
+
+def test_a_label_stays_text_in_the_status(capsys, monkeypatch):
+    monkeypatch.setenv("THINWIRE_SECRET", SECRET)
+    with tw.Swarm(HOSTILE, label=HOSTILE) as peer:
+        peer.report_progress(HOSTILE, tw.swarm.Progress(tw.swarm.Version()))
+        assert main(["status", HOSTILE, peer.address, "--once"]) == 0
+    output = capsys.readouterr().out
+    assert is_inert(output)
+    assert output.count("[red]") == 3
+
+
+def test_a_files_names_stay_text_in_tables_and_plots(capsys):
+    entry = {"shape": [64], "data_offsets": [0, 256]}
+    header = json.dumps({HOSTILE: entry | {"dtype": "F32"}, "b": entry | {"dtype": HOSTILE}})
+    path = Path(HOSTILE + os.fsdecode(b"\xe9"))
+    values = np.arange(64, dtype=np.float32).tobytes()
+    path.write_bytes(len(header).to_bytes(8, "little") + header.encode() + values)
+    assert main(["codecs", str(path), "--codec", "int8", "--each", "--plot", "plot.png"]) == 0
+    output = capsys.readouterr().out
+    assert is_inert(output)
+    assert output.count("[red]") == 3
+
+
+def test_keys_that_differ_only_in_controls_are_a_mismatch_that_shows_both():
+    def body(group):
+        with pytest.raises(tw.MismatchError) as caught:
+            group.all_reduce(np.ones(3), key=("a\n", "a\x1b")[group.rank])
+        return str(caught.value)
+
+    for message in in_threads(2, body):
+        assert r"a\x0a" in message
+        assert r"a\x1b" in message
+
+
+def test_any_file_name_will_do_but_one_with_a_nul():
+    def body(group):
+        store = tw.ParameterStore(group)
+        store.init("w", np.ones(3))
+        Path("notes").write_text("mine")
+        for action in (store.save, store.load, tw.trace.start):
+            with pytest.raises(ValueError, match="NUL"):
+                action("notes\0")
+        store.save(name := HOSTILE + os.fsdecode(b"\xe9"))
+        assert store.load(name) == ["w"]
+        tw.trace.span(name).close()
+
+    in_threads(1, body)
+    assert Path("notes").read_text() == "mine"
+
+
+def test_a_trace_is_not_merged_with_that_of_a_longer_prefix(capsys):
+    for prefix in ("run", "run1"):
+        tw.trace.start(prefix, rank=0)
+        tw.trace.span(prefix).close()
+        tw.trace.stop()
+    assert main(["trace", "run"]) == 0
+    assert "1 spans of 1 rank." in capsys.readouterr().out

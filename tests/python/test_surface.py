@@ -1,0 +1,109 @@
+"""The public surface, line by line. Programs depend on each line, so lines may only be added.
+
+``python tests/python/test_surface.py`` rewrites surface.txt. A C++ header stands there as a digest
+of its declarations, so read its own diff.
+"""
+
+import argparse
+import dataclasses
+import hashlib
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import thinwire as tw
+from thinwire._cli import make_parser
+
+ROOT = Path(__file__).parents[2]
+PINNED = Path(__file__).with_name("surface.txt")
+
+
+def public_modules(package=tw):
+    yield package
+    for module in pkgutil.iter_modules(getattr(package, "__path__", [])):
+        if not module.name.startswith("_"):
+            yield from public_modules(importlib.import_module(f"{package.__name__}.{module.name}"))
+
+
+def signature_of(function):
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # The extension's.
+        return ""
+    bare = [
+        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
+    ]
+    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
+
+
+def members_of(kind):
+    for base in kind.__mro__:
+        if not base.__module__.startswith("thinwire"):
+            continue
+        yield from vars(base).get("__annotations__", ())
+        yield from (name for name in vars(base) if name == "__enter__" or name[0] != "_")
+        if inspect.isfunction(start := vars(base).get("__init__")) and not dataclasses.is_dataclass(
+            base
+        ):
+            yield from re.findall(
+                r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?::[^=\n]+)? = )", inspect.getsource(start)
+            )
+
+
+def describe(path, thing):
+    if not inspect.isclass(thing) or not thing.__module__.startswith("thinwire"):
+        yield path + (signature_of(thing) if inspect.isfunction(thing) else "")
+        return
+    yield path + (
+        signature_of(thing)
+        if inspect.isfunction(thing.__init__) or issubclass(thing, tuple)
+        else ""
+    )
+    for name in sorted(
+        {name for name in members_of(thing) if name == "__enter__" or name[0] != "_"}
+    ):
+        member = getattr(thing, name, None)
+        is_call = inspect.isfunction(member) or inspect.ismethod(member)
+        yield f"{path}.{name}{signature_of(member) if is_call else ''}"
+
+
+def python_lines():
+    for module in public_modules():
+        yield f"import {module.__name__}"
+        for name in getattr(module, "__all__", ()):
+            if not inspect.ismodule(thing := getattr(module, name)):
+                yield from describe(f"{module.__name__}.{name}", thing)
+
+
+def command_lines(parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from command_lines(command)
+        elif action.dest != "help":
+            takes = {None: "", 0: " (a flag)"}.get(action.nargs, f" {action.nargs}")
+            yield f"{parser.prog} {' '.join(action.option_strings) or action.metavar}{takes}"
+
+
+def header_lines():
+    for header in sorted((ROOT / "include").rglob("*.h")):
+        words = re.findall(r"\w+|\S", re.sub(r"//.*|#include.*", "", header.read_text()))
+        digest = hashlib.sha256(" ".join(words).encode()).hexdigest()[:12]
+        yield f"#include <{header.relative_to(ROOT / 'include')}> {digest}"
+
+
+def surface():
+    codecs = (f"codec {name}" for name in tw.codec_names())
+    return [*python_lines(), *codecs, *command_lines(make_parser()), *header_lines()]
+
+
+def test_the_surface_is_as_pinned():
+    now, pinned = set(surface()), set(PINNED.read_text().splitlines())
+    assert sorted(pinned - now) == [], "programs that use these may break"
+    assert sorted(now - pinned) == [], "if these are meant to be public, pin them"
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))
