@@ -48,8 +48,8 @@ Term low_rank_term(const LowRankOptions& options) {
       .with("factors", options.factors, options.quantized());
 }
 
-// It admits eden2 where values are coded once, and eden3 where their sum is coded again. In the
-// runs of docs/performance.md, those keep the loss within 1%, and the next codec down does not.
+// It admits eden2 where values are coded once, and eden3 where their sum is coded again. Those
+// keep the demo's loss within 1%, and the next codec down does not: see docs/performance.md.
 constexpr float kDefaultErrorBudget = 0.15F;
 
 float parse_error_budget(const Options& options) {
