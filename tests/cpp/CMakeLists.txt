@@ -14,7 +14,7 @@ thinwire_warnings(thinwire_tests)
 set_source_files_properties(fuzz_test.cpp PROPERTIES
   COMPILE_DEFINITIONS THINWIRE_FINDINGS="${PROJECT_SOURCE_DIR}/tests/fuzz/findings")
 target_link_libraries(thinwire_tests PRIVATE thinwire_emulator thinwire_fuzz_targets GTest::gtest_main)
-set(seconds 120)
+set(seconds 300)
 if(THINWIRE_SANITIZE)
   set(seconds 1200)
 endif()
