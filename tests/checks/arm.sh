@@ -6,7 +6,7 @@ if [[ ! -d $arm/root ]]; then
   apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Dir::Cache="$arm"
     -o Dir::State::Lists="$arm/lists" -o Dir::State::Status=/dev/null)
   "${apt[@]}" update
-  (cd "$arm" && "${apt[@]}" download "${cpp_packages[@]}" '?name(^lib(hwy1|ssl3)(t64)?$)')
+  (cd "$arm" && "${apt[@]}" download "${cpp_packages[@]}" '?name("^lib(hwy1|ssl3)(t64)?$")')
   for package in "$arm"/*.deb; do dpkg -x "$package" "$arm/root"; done
 fi
 cmake -S "$root" -B "$arm" -G Ninja --log-level=WARNING -DCMAKE_SYSTEM_NAME=Linux \

@@ -42,6 +42,6 @@ for torch in 'torch==2.6.*' torch; do
   env/bin/pip install --quiet --disable-pip-version-check --upgrade "$torch"
   bare thinwire info | grep pytorch
   bare thinwire demo --steps 3
-  bare thinwire run -n 2 examples/fsdp.py
 done
+bare thinwire run -n 2 examples/fsdp.py # It needs the later one.
 cd "$root"
