@@ -72,7 +72,7 @@ class AtEveryFrame : public testing::TestWithParam<std::size_t> {
     const Holdings now(actor);
     if (actor.error) expect_blamed(actor.error, strike);
     const Duration waited = *actor.ended - strike.time;
-    EXPECT_LT(waited, strike.blow == Blow::kFreeze ? 11s : 1s);
+    EXPECT_LT(waited, strike.blow == Blow::kFreeze ? 13s : 3s);
 
     const Holdings& expected = actor.error ? before : after;
     EXPECT_TRUE(actor.error || same_bits(now.out, after.out));

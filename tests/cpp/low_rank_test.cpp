@@ -69,6 +69,7 @@ TEST(LowRank, OperationsShareTheirTrips) {
   job.ranks[0].wait(last[0]);
   EXPECT_GE(job.loop->now(), 100ms);
   EXPECT_LT(job.loop->now(), 150ms);
+  job.ranks[1].wait(last[1]);  // Before its tensors go.
 }
 
 TEST(LowRank, AnEncoderKeepsWhatItHasNotSent) {
