@@ -8,13 +8,12 @@ import platform
 from collections.abc import Callable
 
 import numpy as np
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 import thinwire as tw
 from thinwire import _core
-from thinwire._cli.text import printable
+from thinwire._cli.text import print_wide, printable
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -94,7 +93,5 @@ def _print_table(ranks: list[dict[str, str]]) -> None:
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
     for rank, facts in enumerate(ranks):
         table.add_row(str(rank), *(Text(printable(fact)) for fact in facts.values()))
-    console = Console()
-    console.width = max(console.width, 0 if console.is_terminal else 160)
-    console.print(table)
+    print_wide(table)
     print(f"All {len(ranks)} ranks reach each other.")

@@ -17,7 +17,7 @@ from rich.text import Text
 
 import thinwire as tw
 from thinwire._cli.options import explained
-from thinwire._cli.text import printable
+from thinwire._cli.text import print_wide, printable
 from thinwire._hosts import parse_rate
 from thinwire.swarm import PeerInfo, Progress
 
@@ -108,8 +108,7 @@ def status(arguments: argparse.Namespace) -> int:
         traffic.add(swarm.peers())
         time.sleep(_Traffic.PERIOD)
         if arguments.once or not console.is_terminal:
-            console.width = max(console.width, 0 if console.is_terminal else 160)
-            console.print(_table(swarm, traffic))
+            print_wide(_table(swarm, traffic))
             return 0
         with Live(console=console, auto_refresh=False) as live:
             while True:
