@@ -42,6 +42,12 @@ def job_variables(rank, size, port, host="127.0.0.1"):
     }
 
 
+def add_ranks(rank, options=None):
+    with tw.init(**options or {}) as group:
+        assert group.rank == rank
+        return int(group.all_reduce(np.array(rank + 1)))
+
+
 def in_threads(size, body, **options):
     """``body(group)`` for each rank of an in-process group."""
 

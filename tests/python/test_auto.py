@@ -15,8 +15,8 @@ from torch.distributed.fsdp import fully_shard
 
 import thinwire as tw
 import thinwire.torch
+from ddp_models import Network, fingerprint, gradients, mean_gradients, plain_loss, start
 from ranks import in_processes, squared_error
-from test_ddp import Network, fingerprint, gradients, mean_gradients, plain_loss, start
 from thinwire._hosts import Hosts, HostsUnavailableError
 from thinwire._launch import launch
 from thinwire.torch import _auto

@@ -22,9 +22,7 @@ ROOT = Path(__file__).parents[2]
 THINWIRE = [sys.executable, "-m", "thinwire"]
 
 
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 @pytest.fixture

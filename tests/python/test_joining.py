@@ -17,14 +17,8 @@ import pytest
 import torch.distributed as dist
 
 import thinwire as tw
-from ranks import DEADLINE, Job, eventually, free_port, in_processes, job_variables, tell
+from ranks import DEADLINE, Job, add_ranks, eventually, free_port, in_processes, job_variables, tell
 from thinwire._hosts import Hosts, HostsUnavailableError
-
-
-def add_ranks(rank, options=None):
-    with tw.init(**options or {}) as group:
-        assert group.rank == rank
-        return int(group.all_reduce(np.array(rank + 1)))
 
 
 def test_alone():

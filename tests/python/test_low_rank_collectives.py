@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import test_ddp
+import ddp_models
 import test_fsdp
 import thinwire as tw
 import thinwire.torch
@@ -315,21 +315,21 @@ def test_uneven_pieces():
 
 def with_ddp(rank, bucket_cap_mb):
     """A batch of 8 on 2 ranks makes gradients of rank 16."""
-    model = test_ddp.start(bucket_cap_mb=bucket_cap_mb)
+    model = ddp_models.start(bucket_cap_mb=bucket_cap_mb)
     twin = copy.deepcopy(model.module)
     handle = thinwire.torch.compress(model, "lowrank:rank=4,warmup=1")
     encoders = {name: tw.Encoder(codec) for name, codec in handle.codecs.items()}
     for step in range(5):
         model.zero_grad()
-        test_ddp.plain_loss(model, step, rank).backward()
-        got = test_ddp.gradients(model.module)
-        means = test_ddp.mean_gradients(
-            twin, lambda m, r, step=step: test_ddp.plain_loss(m, step, r)
+        ddp_models.plain_loss(model, step, rank).backward()
+        got = ddp_models.gradients(model.module)
+        means = ddp_models.mean_gradients(
+            twin, lambda m, r, step=step: ddp_models.plain_loss(m, step, r)
         )
         for name, mean in means.items():
             assert error(got[name], tw.decode(encoders[name].encode(mean))) < 1e-3, (step, name)
         assert (error(got["first.weight"], means["first.weight"]) > 0.1) == (step > 0)
-    return test_ddp.fingerprint(got)
+    return ddp_models.fingerprint(got)
 
 
 def test_ddp_with_any_number_of_buckets():
@@ -339,7 +339,7 @@ def test_ddp_with_any_number_of_buckets():
 
 def resumed_after_an_overflow(rank):
     def train(steps, saved=None, poisoned=None):
-        model = test_ddp.start(lambda: nn.Sequential(nn.Linear(400, 90), nn.Linear(90, 400)))
+        model = ddp_models.start(lambda: nn.Sequential(nn.Linear(400, 90), nn.Linear(90, 400)))
         optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
         handle = thinwire.torch.compress(model, "lowrank:rank=2", scaler=scaler)
         if saved:
@@ -352,14 +352,14 @@ def resumed_after_an_overflow(rank):
                 hook = model.module[0].weight.register_hook(
                     lambda g, on=spoilt and rank: g * np.inf if on else g
                 )
-                scaler.scale(model(test_ddp.batch(step, rank)).square().mean()).backward()
+                scaler.scale(model(ddp_models.batch(step, rank)).square().mean()).backward()
                 hook.remove()
                 scaler.step(optimizer)
                 scaler.update()
         torch.save(
             {"model": model.state_dict(), "thinwire": handle.state_dict()}, file := io.BytesIO()
         )
-        return test_ddp.fingerprint(model.state_dict()), file.getvalue()
+        return ddp_models.fingerprint(model.state_dict()), file.getvalue()
 
     unbroken, _ = train(range(6))
     assert train(range(3, 6), train(range(3), poisoned=2)[1])[0] == unbroken

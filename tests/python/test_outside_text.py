@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import Job, eventually, in_threads
+from ranks import Job, add_ranks, eventually, in_threads
 from swarms import SECRET, swarm_of
 from thinwire._cli import main
 
@@ -23,9 +23,7 @@ SAVED_AS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 def is_inert(output):
@@ -65,16 +63,11 @@ def test_a_missing_secret_file_does_not_switch_encryption_off(monkeypatch):
         tw.init()
 
 
-def add_ranks(rank):
-    with tw.init(timeout=20) as group:
-        return group.all_reduce(np.array(rank + 1.0))
-
-
 def test_variables_from_a_file_with_crlf():
     with Job(2) as job:
-        job.start(0, add_ranks, THINWIRE_TOKEN="token")
+        job.start(0, add_ranks, {"timeout": 20}, THINWIRE_TOKEN="token")
         spoilt = {"MASTER_ADDR": "\ufeff127.0.0.1\r", "MASTER_PORT": f"{job.port}\r", "RANK": "1\r"}
-        job.start(1, add_ranks, THINWIRE_TOKEN="token \r", **spoilt)
+        job.start(1, add_ranks, {"timeout": 20}, THINWIRE_TOKEN="token \r", **spoilt)
         assert [job.result(rank) for rank in (0, 1)] == [3, 3]
 
 

@@ -1,0 +1,200 @@
+"""What ``compress`` remembers on DDP: residuals, overflows, checkpoints and failed steps."""
+
+import copy
+import io
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import thinwire as tw
+import thinwire.torch
+from ddp_models import batch, fingerprint, gradients, mean_gradients, plain_loss, start
+from ranks import Job, eventually, in_processes, squared_error
+
+
+def residuals(handle):
+    streams = handle.state_dict()["streams"]
+    return {name: raw[48:].view(torch.float32) for name, raw in streams.items() if len(raw) > 48}
+
+
+def conserving(rank):
+    """Scaled, with a scale that changes, so that the residual has to follow it."""
+    model = start(bucket_cap_mb=0.1)
+    twin = copy.deepcopy(model.module)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    handle = thinwire.torch.compress(model, "int4+ef", scaler=scaler)
+    lost = 0
+    for step, scale in enumerate([4.0, 64.0, 64.0, 2.0, 512.0]):
+        model.zero_grad()
+        scaler.scale(torch.ones(()))
+        scaler.update(scale)
+        scaler.scale(plain_loss(model, step, rank)).backward()
+        expected = mean_gradients(twin, lambda m, r, s=step: plain_loss(m, s, r))
+        lost += expected["first.weight"] - model.module.first.weight.grad / scale
+    owed = handle.group.all_reduce(residuals(handle)["first.weight"] / scale, "mean")
+    assert squared_error(owed, lost.flatten()) < 1e-8
+
+
+def test_residuals_follow_their_parameter_and_the_loss_scale():
+    in_processes(2, conserving)
+
+
+def overflowing_once(rank, codec):
+    model = start(bucket_cap_mb=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    handle = thinwire.torch.compress(model, codec, scaler=scaler)
+    skipped = []
+    for step in range(8):
+
+        def spoil(gradient, step=step):
+            if (step, rank) == (5, 1):
+                gradient[3, 3] = torch.inf
+
+        hook = model.module.first.weight.register_hook(spoil)
+        weights, owed = model.module.second.weight.clone(), fingerprint(residuals(handle))
+        optimizer.zero_grad()
+        scaler.scale(plain_loss(model, step, rank)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        hook.remove()
+        assert all(owing.isfinite().all() for owing in residuals(handle).values())
+        if weights.equal(model.module.second.weight):
+            skipped.append(step)
+            assert fingerprint(residuals(handle)) == owed
+    return skipped, scaler.get_scale()
+
+
+STATEFUL = ["int4+ef", "eden2+ef", "int8+ef:beta=0.5", "sign+ef", "topk+ef", "threshold1"]
+STATEFUL += ["threshold2:threshold=0.001"]  # The default would send nothing of such gradients.
+
+
+@pytest.mark.parametrize(
+    ("size", "codec"), [(2, "eden2"), (3, "fp16+ef"), *((2, codec) for codec in STATEFUL)]
+)
+def test_an_overflow_on_one_rank_skips_one_step_on_all(size, codec):
+    assert in_processes(size, overflowing_once, codec) == [([5], 512)] * size
+
+
+def training(rank, codec, steps, checkpoints):
+    model = start()
+    optimizer = torch.optim.AdamW(model.parameters())
+    parts = [model, optimizer, thinwire.torch.compress(model, codec)]
+    if checkpoints:
+        states = torch.load(io.BytesIO(checkpoints[rank]), weights_only=True)
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
+    for step in steps:
+        optimizer.zero_grad()
+        plain_loss(model, step, rank).backward()
+        optimizer.step()
+    torch.save([part.state_dict() for part in parts], file := io.BytesIO())
+    return file.getvalue(), fingerprint(model.state_dict())
+
+
+@pytest.mark.parametrize(("size", "codec"), [(2, "eden2"), (3, "eden2+ef")])
+def test_resuming_in_new_processes_changes_no_bit(size, codec):
+    unbroken = in_processes(size, training, codec, range(20), None)
+    saved = [file for file, _ in in_processes(size, training, codec, range(10), None)]
+    if "+ef" not in codec:
+        saved = [saved[0]] * size  # The usual script saves on rank 0 alone.
+    resumed = in_processes(size, training, codec, range(10, 20), saved)
+    assert all(weights == unbroken[0][1] for _, weights in resumed + unbroken)
+
+
+def losing_a_rank(rank, blow):
+    model = start()
+    handle = thinwire.torch.compress(model, "int4+ef", tw.init(heartbeat_timeout=2))
+    for step in range(3):
+        plain_loss(model, step, rank).backward()
+    before = fingerprint(handle.state_dict()["streams"])
+    done = handle.group.stats()["operations"]
+
+    def strike(gradient):  # After part of the step has succeeded.
+        eventually(lambda: handle.group.stats()["operations"] > done)
+        os.kill(os.getpid(), blow)
+
+    if rank == 1:
+        model.module.first.weight.register_hook(strike)
+    with pytest.raises(tw.PeerLostError) as caught:
+        plain_loss(model, 3, rank).backward()
+    assert fingerprint(handle.state_dict()["streams"]) == before
+    return caught.value.rank
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_backward_raises_when_a_rank_is_lost_and_the_step_leaves_no_trace(blow):
+    with Job(2) as job:
+        for rank in range(2):
+            job.start(rank, losing_a_rank, blow)
+        assert job.result(0) == 1
+
+
+def interrupted_backward(rank):
+    model = start()
+    handle = thinwire.torch.compress(model, "int4+ef")
+    plain_loss(model, 0, rank).backward()
+    before, done = fingerprint(handle.state_dict()["streams"]), handle.group.stats()["operations"]
+
+    def interrupt(gradient):
+        eventually(lambda: handle.group.stats()["operations"] > done)
+        raise KeyboardInterrupt
+
+    model.module.first.weight.register_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        plain_loss(model, 1, rank).backward()
+    assert fingerprint(handle.state_dict()["streams"]) == before
+    dist.barrier()
+
+
+def test_a_checkpoint_after_ctrl_c_holds_no_part_of_the_step():
+    in_processes(2, interrupted_backward)
+
+
+def conserving_with_a_branch_unused_by_turns(rank):
+    def loss_of(model, step, rank):
+        return model(batch(step, rank), use_branch=(step + rank) % 2 == 1)
+
+    model = start(bucket_cap_mb=0.1, find_unused_parameters=True)
+    twin = copy.deepcopy(model.module)
+    handle = thinwire.torch.compress(model, "int4+ef")
+    lost = dict.fromkeys(["first.weight", "second.weight", "branch.weight"], 0)
+    for step in range(5):
+        model.zero_grad()
+        loss_of(model, step, rank).backward()
+        expected = mean_gradients(twin, lambda m, r, s=step: loss_of(m, s, r))
+        got = gradients(model.module)
+        lost = {name: total + expected[name] - got[name] for name, total in lost.items()}
+    for name, total in lost.items():
+        owed = handle.group.all_reduce(residuals(handle)[name].clone(), "mean")
+        assert squared_error(owed, total.flatten()) < 1e-8, name
+
+
+def test_a_residual_follows_a_parameter_that_one_rank_does_not_use():
+    in_processes(2, conserving_with_a_branch_unused_by_turns)
+
+
+def resuming_with_another_size(rank, saved):
+    weights, _, state = torch.load(io.BytesIO(saved), weights_only=True)
+    model = start()
+    model.load_state_dict(weights)
+    twin, handle = copy.deepcopy(model.module), thinwire.torch.compress(model, "int8+ef")
+    with pytest.raises(ValueError, match="residuals=False"):
+        handle.load_state_dict(state)
+    handle.load_state_dict(state, residuals=False)
+    assert not residuals(handle)
+    plain_loss(model, 3, rank).backward()
+    got = gradients(model.module)
+    for name, mean in mean_gradients(twin, lambda m, r: plain_loss(m, 3, r)).items():
+        assert squared_error(got[name], mean) < 3e-4
+    return fingerprint(got)
+
+
+def test_one_of_four_checkpoints_resumes_three_ranks_or_five():
+    saved, _ = in_processes(4, training, "int8+ef", range(3), None)[2]
+    for size in (3, 5):
+        first, *others = in_processes(size, resuming_with_another_size, saved)
+        assert all(other == first for other in others)
