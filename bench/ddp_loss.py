@@ -12,7 +12,7 @@ import torch.distributed as dist
 import harness
 from harness import verdict
 from thinwire.demo import text
-from thinwire.demo.training import Trainer
+from thinwire.demo._training import Trainer
 
 STEPS = 300
 MOST_PERCENT = {("eden2", 2): 1.0, ("eden2", 4): 1.5, ("eden3", 4): 1.0}

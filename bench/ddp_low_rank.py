@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import harness
 from harness import take_turns, verdict
 from thinwire.demo import text
-from thinwire.demo.training import Trainer
+from thinwire.demo._training import Trainer
 
 RANKS = (4, 32)
 STEPS = 300

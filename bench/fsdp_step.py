@@ -16,8 +16,8 @@ import thinwire.torch
 from harness import verdict
 from thinwire._hosts import Hosts, interface_bytes_sent
 from thinwire.demo import text
+from thinwire.demo._training import BATCH, CONTEXT
 from thinwire.demo.model import ByteTransformer
-from thinwire.demo.training import BATCH, CONTEXT
 
 SETTINGS: dict[str, dict[str, Any] | None] = {
     "FSDP2 over Gloo": None,

@@ -23,7 +23,8 @@ import convnet
 import harness
 from ddp_low_rank import ONE_BUCKET, add_power_sgd_hook
 from harness import verdict
-from thinwire.demo import text, training
+from thinwire.demo import _training as training
+from thinwire.demo import text
 
 STEPS, STEPS_IN_A_TURN = 300, 20
 POWER_SGD_RANKS = (1, 4, 8, 16, 32)

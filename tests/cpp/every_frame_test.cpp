@@ -7,7 +7,7 @@
 namespace thinwire::test {
 namespace {
 
-using namespace std::chrono_literals;
+using namespace std::literals;
 
 // All that a rank has, and that a checkpoint would hold.
 struct Holdings {
@@ -72,7 +72,9 @@ class AtEveryFrame : public testing::TestWithParam<std::size_t> {
     const Holdings now(actor);
     if (actor.error) expect_blamed(actor.error, strike);
     const Duration waited = *actor.ended - strike.time;
-    EXPECT_LT(waited, strike.blow == Blow::kFreeze ? 13s : 3s);
+    // A failed split aborts, which blocks, so here each rank's farewell delays all the others.
+    const Duration farewells = scene().name == "split"sv ? 2s : 0s;
+    EXPECT_LT(waited, (strike.blow == Blow::kFreeze ? 11s : 1s) + farewells);
 
     const Holdings& expected = actor.error ? before : after;
     EXPECT_TRUE(actor.error || same_bits(now.out, after.out));

@@ -5,8 +5,9 @@ import io
 import sys
 from collections.abc import Sequence
 
-from thinwire import __version__
+from thinwire import Error, __version__
 from thinwire._cli import bench, codecs, demo, info, run, serve, swarm, topology, trace
+from thinwire._cli.text import printable
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -27,6 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(bench.with_default_name(sys.argv[1:] if argv is None else argv))
     try:
         status: int = arguments.main(arguments)
+    except ValueError as error:
+        arguments.parser.error(printable(error))
+    except Error as error:
+        arguments.parser.exit(1, f"{arguments.parser.prog}: {printable(error)}\n")
     except KeyboardInterrupt:
         return 130
     return status

@@ -30,12 +30,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    try:
-        ranks = _gather(_facts(), arguments.timeout)
-    except ValueError as error:
-        arguments.parser.error(str(error))
-    except tw.Error as error:
-        arguments.parser.exit(1, f"thinwire info: {error}\n")
+    ranks = _gather(_facts(), arguments.timeout)
     if _core.launched_rank() != 0:
         return 0
     if arguments.json:

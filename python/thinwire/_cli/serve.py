@@ -25,16 +25,11 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    try:
-        tw.serve(
-            arguments.address,
-            workers=arguments.workers,
-            servers=arguments.servers,
-            index=arguments.index,
-            timeout=arguments.timeout,
-        )
-    except ValueError as error:
-        arguments.parser.error(str(error))
-    except tw.Error as error:
-        arguments.parser.exit(1, f"thinwire serve: {error}\n")
+    tw.serve(
+        arguments.address,
+        workers=arguments.workers,
+        servers=arguments.servers,
+        index=arguments.index,
+        timeout=arguments.timeout,
+    )
     return 0

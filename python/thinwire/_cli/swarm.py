@@ -72,15 +72,9 @@ def _read_secret(path: str) -> str:
 
 
 def _join(arguments: argparse.Namespace, **options: Any) -> tw.Swarm:
-    parser: argparse.ArgumentParser = arguments.parser
-    try:
-        return tw.Swarm(
-            arguments.run, arguments.secret, arguments.peers, timeout=arguments.timeout, **options
-        )
-    except ValueError as error:
-        parser.error(str(error))
-    except tw.Error as error:
-        parser.exit(1, f"{parser.prog}: {error}\n")
+    return tw.Swarm(
+        arguments.run, arguments.secret, arguments.peers, timeout=arguments.timeout, **options
+    )
 
 
 def secret(_: argparse.Namespace) -> int:

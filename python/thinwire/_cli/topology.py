@@ -83,11 +83,8 @@ def _name(text: str) -> str:
 
 
 def main(arguments: Arguments) -> int:
-    try:
-        topology.star(arguments.size)  # Checks the size.
-        rounds = _GRAPHS[arguments.name](arguments)
-    except ValueError as error:
-        arguments.parser.error(str(error))
+    topology.star(arguments.size)  # Checks the size.
+    rounds = _GRAPHS[arguments.name](arguments)
     for number, matrix in enumerate(rounds, 1):
         if len(rounds) > 1:
             print(f"Round {number}")

@@ -1,1 +1,1 @@
-"""The model and training loop of ``thinwire demo``. The examples and benchmarks use them too."""
+"""The model and the text of ``thinwire demo``. The examples use them too."""

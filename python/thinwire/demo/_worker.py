@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from thinwire._hosts import interface_bytes_sent
 from thinwire.demo import text
-from thinwire.demo.training import Trainer
+from thinwire.demo._training import Trainer
 
 _POINTS_ON_THE_CURVE = 10
 

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+__all__ = ["ByteTransformer", "TransformerStage", "next_byte_loss"]
+
 BYTE_VALUES = 256
 
 

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+__all__ = ["load"]
+
 SHORTEST = 2000
 
 

@@ -11,7 +11,6 @@ from thinwire import _core
 from thinwire._cli.bench import mpirun
 from thinwire._cli.bench.report import Event, Section
 from thinwire._cli.options import LIST, add_plot, explained, positive
-from thinwire._errors import Error
 from thinwire._hosts import Hosts, HostsUnavailableError, describe_rate, parse_rate
 from thinwire._launch import launch
 
@@ -53,11 +52,8 @@ def run(
             refuse(
                 "the launcher has chosen the ranks and their links: leave out --ranks and --link"
             )
-        try:
-            with _collecting(sections, {}, shown=_core.launched_rank() == 0) as hear:
-                rank.measure(settings, hear)
-        except Error as error:
-            sys.exit(f"thinwire bench: {error}")
+        with _collecting(sections, {}, shown=_core.launched_rank() == 0) as hear:
+            rank.measure(settings, hear)
         return sections
 
     if (ranks := arguments.ranks or 2) < 2:

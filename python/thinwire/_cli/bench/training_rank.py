@@ -11,7 +11,7 @@ from thinwire._cli.bench.turns import Turns
 from thinwire._core import Codec
 from thinwire._group import Group
 from thinwire.demo import text
-from thinwire.demo.training import Trainer
+from thinwire.demo._training import Trainer
 
 _STEPS_IN_A_TURN = 4
 _STEPS_TO_SETTLE = 6
