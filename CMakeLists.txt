@@ -39,6 +39,13 @@ function(thinwire_asio target scope)
                              ASIO_HAS_CO_AWAIT ASIO_HAS_STD_COROUTINE)
 endfunction()
 
+# Clang 14 cannot assemble a coroutine under one of its checks for undefined behaviour.
+function(thinwire_coroutines)
+  if(THINWIRE_SANITIZE MATCHES undefined AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -fno-sanitize=function)
+  endif()
+endfunction()
+
 if(THINWIRE_SANITIZE)
   add_compile_options(-fsanitize=${THINWIRE_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${THINWIRE_SANITIZE})
@@ -46,6 +53,8 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/src/(transport/mpi|codec/gpu/cuda)/")
+file(GLOB coroutines src/transport/tcp/*.cpp)
+thinwire_coroutines(${coroutines})
 add_library(thinwire ${sources})
 add_library(thinwire::thinwire ALIAS thinwire)
 thinwire_warnings(thinwire)

@@ -29,7 +29,7 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("remembers", &Codec::remembers, "Whether one call's values affect the next's.")
       .def_prop_ro("error_budget", &Codec::error_budget, "That of ``auto``, and otherwise None.")
       .def(
-          "for_dtype",
+          "_for_dtype",
           [](const Codec& codec, std::string_view dtype) {
             return codec.for_dtype(dtype_named(dtype));
           },

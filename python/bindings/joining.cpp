@@ -7,6 +7,7 @@
 #include "thinwire/transport/engines.h"
 #include "thinwire/transport/secret.h"
 #include "thinwire/transport/tcp.h"
+#include "transport/tcp/address.h"
 
 namespace thinwire::python {
 namespace {
@@ -87,6 +88,10 @@ void bind_joining(nb::module_& module) {
   module.def("make_secret", make_secret, "A new secret of 64 hexadecimal digits.");
   module.def("find_secret", find_secret, "given"_a.none());
   module.def("environment", [](const char* name) { return environment(name).value_or(""); });
+  module.def("parse_address", [](const std::string& text, const std::string& what) {
+    const auto address = tcp::Address::parse(text, what);
+    return nb::make_tuple(address.host, address.port);
+  });
   module.def("host_id", host_id);
   module.def("default_engine", default_engine);
   module.def("join_environment", join_environment);

@@ -1,10 +1,12 @@
 """Turns what callers pass into what the extension takes."""
 
+import datetime
 import difflib
 import functools
+import inspect
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +17,7 @@ Tensor: TypeAlias = Any
 """Anything with DLPack or the buffer protocol."""
 
 _parse = functools.lru_cache(maxsize=256)(Codec)
+_OUR_WORDS = {"avg": "mean", "average": "mean", "gloo": "torch", "nccl": "torch"}
 
 
 def as_codec(codec: Codec | str) -> Codec:
@@ -45,12 +48,30 @@ def as_int(number: int) -> int:
     return number
 
 
+def as_seconds(time: float) -> float:
+    if isinstance(time, datetime.timedelta):  # As torch.distributed takes it.
+        raise TypeError("a time is a number of seconds: use the timedelta's total_seconds()")
+    return float(time)
+
+
 def check_choice(kind: str, word: str, known: Sequence[str]) -> None:
     if word not in known:
-        [nearest] = difflib.get_close_matches(str(word).lower(), known, n=1, cutoff=0)
-        raise ValueError(
-            f"unknown {kind} {word!r}: did you mean {nearest!r}? (known: {', '.join(known)})"
-        )
+        raise ValueError(_unknown(kind, word, known))
+
+
+def check_options(given: Iterable[str], known: Sequence[str], taker: type) -> None:
+    """For a class that passes ``**options`` on, where a misspelling would show only later."""
+    own = inspect.signature(taker).parameters.values()
+    known = [*(option.name for option in own if option.kind is option.KEYWORD_ONLY), *known]
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(_unknown("option", unknown[0], list(dict.fromkeys(known))))
+
+
+def _unknown(kind: str, word: str, known: Sequence[str]) -> str:
+    meant = _OUR_WORDS.get(str(word).lower(), str(word).lower())
+    nearest = difflib.get_close_matches(meant, known, n=1)
+    hint = f": did you mean {nearest[0]!r}?" if nearest else ""
+    return f"unknown {kind} {word!r}{hint} (known: {', '.join(known)})"
 
 
 def is_torch(x: Tensor) -> bool:

@@ -72,7 +72,9 @@ class Encoder:
         """As ``thinwire.encode``. The residual follows ``loss_scale``, the factor in the values."""
         codec = codec_for(x, self.codec, *self._label)
         with self._lock:
-            used = _core.encode_next(export(x), codec, export(out), self._streams, loss_scale)
+            used = _core.encode_next(
+                export(x), codec, export(out), self._streams, float(loss_scale)
+            )
         return part_used(used, out)
 
     def residual(self) -> NDArray[np.float32]:

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from thinwire import _core, _parts, _state
-from thinwire._arguments import Tensor
+from thinwire._arguments import Tensor, as_int
 from thinwire._parts import as_op, as_sizes, new_like, output_part, rows_of, shape_of
 from thinwire._policy import Key, Policy, Role, codec_for
 
@@ -107,7 +107,7 @@ class Group:
         part, output = output_part(x, codec, key, role, out)
         reply = None if reply_codec is None else codec_for(x, reply_codec, key, role)
         future = self._core.all_reduce(
-            [part], reduction, reply, [codec_for(x, local_codec, key, role)], loss_scale
+            [part], reduction, reply, [codec_for(x, local_codec, key, role)], float(loss_scale)
         )
         return self._conclude(future, output.finish, async_op)
 
@@ -147,7 +147,7 @@ class Group:
             parts.append(part)
             outputs.append(output)
             local_codecs.append(codec_for(x, local_codec, name, role, position=position))
-        future = self._core.reduce_scatter(parts, reduction, None, local_codecs, loss_scale)
+        future = self._core.reduce_scatter(parts, reduction, None, local_codecs, float(loss_scale))
         finish = outputs[0].finish if single else lambda: [output.finish() for output in outputs]
         return self._conclude(future, finish, async_op)
 
@@ -237,7 +237,7 @@ class Group:
     ) -> Any:
         """Send ``x`` to one rank. A large send ends only once that rank is in ``recv``."""
         part = _parts.input_part(x, codec, key, role)
-        future = self._core.send(part, operator.index(dst), loss_scale)
+        future = self._core.send(part, as_int(dst), float(loss_scale))
         return self._conclude(future, lambda: None, async_op)
 
     def recv(self, out: Tensor, src: int, key: Key = None, *, async_op: bool = False) -> Any:

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from thinwire import _core
-from thinwire._arguments import as_secret, as_seed, check_choice
+from thinwire._arguments import as_seconds, as_secret, as_seed, check_choice
 from thinwire._group import Group
 
 TIMEOUT = 1800.0
@@ -96,7 +96,7 @@ def _options(
 ) -> _core.GroupOptions:
     per_host = None if ranks_per_host is None else operator.index(ranks_per_host)
     return _core.GroupOptions(
-        float(timeout), float(heartbeat_timeout), seed, engine, per_host, secret
+        as_seconds(timeout), as_seconds(heartbeat_timeout), seed, engine, per_host, secret
     )
 
 
@@ -106,6 +106,6 @@ def _torch_is_initialized() -> bool:
 
 
 def _torch_owns_the_port() -> bool:
-    if os.environ.get("THINWIRE_COORDINATOR"):
+    if _core.environment("THINWIRE_COORDINATOR"):
         return False
     return _torch_is_initialized() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

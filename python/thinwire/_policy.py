@@ -112,7 +112,7 @@ def use(policy: Policy, info: TensorInfo) -> Codec:
     """The same, for a tensor that is about to be encoded."""
     codec, observers = _resolve(policy, info)
     for observer in observers:
-        observer(info, codec if "complex" in info.dtype else codec.for_dtype(info.dtype))
+        observer(info, codec if "complex" in info.dtype else codec._for_dtype(info.dtype))
     return codec
 
 

@@ -1,8 +1,5 @@
 """Dedicated servers. They and the workers form a second group, in which the workers come first."""
 
-import os
-from urllib.parse import urlsplit
-
 from thinwire import _core
 from thinwire._arguments import as_int, as_secret
 from thinwire._group import Group
@@ -36,7 +33,7 @@ def with_dedicated_servers(group: Group) -> Group | None:
     if count and group._with_servers is None:
         if not count.isdecimal() or int(count) < 1:
             raise ValueError(f"THINWIRE_SERVERS is the number of servers, not {count!r}")
-        if str(group.size) != os.environ.get("WORLD_SIZE", str(group.size)):
+        if _core.environment("WORLD_SIZE") not in ("", str(group.size)):
             raise ValueError("dedicated servers are for the whole job: pass a part of it servers=")
         options = group._core.options
         options.engine = "shm"
@@ -46,12 +43,13 @@ def with_dedicated_servers(group: Group) -> Group | None:
 
 
 def _join(address: str, rank: int, size: int, options: _core.GroupOptions) -> Group:
-    place = urlsplit(f"//{address}")
-    if not place.hostname or not place.port:
-        raise ValueError(f"the store's address, THINWIRE_STORE, is HOST:PORT, not {address!r}")
+    what = "the store's address, THINWIRE_STORE,"
+    host, port = _core.parse_address(address, what)
+    if not port:
+        raise ValueError(f"{what} is HOST:PORT, not {address!r}")
     rendezvous = _core.Rendezvous()
     rendezvous.rank, rendezvous.size = as_int(rank), as_int(size)
-    rendezvous.host, rendezvous.port = place.hostname, place.port
+    rendezvous.host, rendezvous.port = host, port
     rendezvous.token = _core.environment("THINWIRE_TOKEN")
     rendezvous.address = _core.environment("THINWIRE_ADDRESS")
     return Group(_core.join(rendezvous, options, lambda port: None, None))

@@ -3,7 +3,7 @@
 namespace thinwire {
 namespace {
 
-enum class Kind : std::uint8_t { kPeerLost, kTimeout, kMismatch };
+enum class Kind : std::uint8_t { kPeerLost, kTimeout, kMismatch, kNoRoom };
 
 }  // namespace
 
@@ -19,6 +19,8 @@ void put_error(ByteWriter& writer, const std::exception_ptr& error, int rank) {
     put(Kind::kTimeout, rank, timeout.what());
   } catch (const MismatchError& mismatch) {
     put(Kind::kMismatch, rank, mismatch.what());
+  } catch (const NoRoomError& full) {
+    put(Kind::kNoRoom, rank, full.what());
   } catch (const std::exception& other) {
     put(Kind::kPeerLost, rank, cat("rank ", rank, " left: ", other.what()));
   }
@@ -31,6 +33,7 @@ std::exception_ptr get_error(ByteReader& reader) {
   const std::string message = printable(reader.get_text(), kLongestMessage);
   if (kind == Kind::kTimeout) return std::make_exception_ptr(TimeoutError(message));
   if (kind == Kind::kMismatch) return std::make_exception_ptr(MismatchError(message));
+  if (kind == Kind::kNoRoom) return std::make_exception_ptr(NoRoomError(message));
   return std::make_exception_ptr(PeerLostError(culprit, message));
 }
 

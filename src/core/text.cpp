@@ -8,6 +8,7 @@
 #include <numeric>
 #include <sstream>
 #include <stdexcept>
+#include <utility>
 
 namespace thinwire {
 namespace {
@@ -104,10 +105,16 @@ std::string printable(std::string_view text, std::size_t limit) {
 }
 
 std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  text = text.substr(0, text.find_last_not_of(kBlanks) + 1);
-  return text.substr(std::min(text.find_first_not_of(kBlanks), text.size()));
+  // Also those that web pages and East Asian keyboards leave behind.
+  constexpr std::string_view kBlanks[] = {" ",      "\t",     "\r",     "\n",
+                                          "\u00a0", "\u200b", "\u3000", kByteOrderMark};
+  for (std::size_t before = 0; std::exchange(before, text.size()) != text.size();) {
+    for (const std::string_view blank : kBlanks) {
+      if (text.starts_with(blank)) text.remove_prefix(blank.size());
+      if (text.ends_with(blank)) text.remove_suffix(blank.size());
+    }
+  }
+  return text;
 }
 
 const std::string& checked_path(const std::string& path) {

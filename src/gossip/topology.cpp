@@ -59,9 +59,11 @@ Topology::Topology(int size, std::vector<double> weights)
   const auto is_weight = [](double w) { return w >= 0 && std::isfinite(static_cast<float>(w)); };
   if (const auto at = std::ranges::find_if_not(weights_, is_weight) - weights_.begin();
       at != std::ssize(weights_)) {
+    const bool hints = at == 0 && std::isnan(weights_[0]);
     throw std::invalid_argument(cat("a topology's weights must be finite, and not negative: row ",
                                     at / size, ", column ", at % size, " is ",
-                                    static_cast<float>(weights_[at])));
+                                    static_cast<float>(weights_[at]),
+                                    hints ? ". Did its file begin with a byte-order mark?" : ""));
   }
   for (double& weight : weights_) weight += 0.0;  // So that equal ones have equal bits.
 }

@@ -4,12 +4,18 @@
 
 #include "collective/group_state.h"
 #include "core/activity.h"
+#include "core/shared_error.h"
 
 namespace thinwire::kv {
 namespace {
 
 constexpr int kChecksPerTimeout = 16;
 constexpr std::uint64_t kMostStores = 1 << 16;
+
+std::exception_ptr no_room(int rank, const std::string& key) {
+  return std::make_exception_ptr(NoRoomError(cat("rank ", rank, " has no room for its part of key ",
+                                                 printable(key), ": add servers, or memory")));
+}
 
 // Tells `serve_stores` when its workers have gone.
 class Watchman final : public Service::Handler {
@@ -53,13 +59,19 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
     case Verb::kMeet:
       return meet(peer, key, reader, request.body, std::move(answer));
     case Verb::kDeclare:
-      declare(key, reader);
+      try {
+        declare(key, reader);
+      } catch (const std::bad_alloc&) {
+        return answer({}, no_room(rank_, key));
+      }
       return answer({}, nullptr);
     case Verb::kFill: {
       Shard& shard = rounds_of(key).shard();
-      const std::size_t piece = shard.checked(reader.get<std::uint64_t>());
+      const auto pieces = reader.get<Range>();
       const auto seed = reader.get<std::uint64_t>();
-      shard.fill(piece, seed, reader.get<double>());
+      const auto deviation = reader.get<double>();
+      for (std::size_t i = 0; i < pieces.count; ++i)
+        shard.fill(shard.checked(pieces.first + i), seed, deviation);
       return answer({}, nullptr);
     }
     case Verb::kWrite: {
@@ -109,10 +121,8 @@ void Server::meet(int peer, const std::string& topic, ByteReader& reader, Buffer
   const auto need = reader.get<Need>();
   Meetings::Arrival arrival{title,   std::move(body),   need != Need::kNothing,
                             nullptr, std::move(answer), now()};
-  if (peer == 0 && need == Need::kKey && !keys_.contains(topic)) {
-    arrival.error = std::make_exception_ptr(
-        MismatchError(cat("rank ", rank_, " has no room for its part of key ", printable(topic))));
-  }
+  if (peer == 0 && need == Need::kKey && !keys_.contains(topic))
+    arrival.error = no_room(rank_, topic);
   meetings_.arrive(topic, peer, std::move(arrival));
 }
 

@@ -245,15 +245,22 @@ Future ParameterStore::init_async(const StoreKey& key, const TensorView& x) {
 Future ParameterStore::init_normal_async(const StoreKey& key, DType dtype, const Shape& shape,
                                          double deviation) {
   require(deviation >= 0 && std::isfinite(deviation),
-          "std, the deviation, must be finite, and from 0 up");
+          "the standard deviation must be finite, and from 0 up");
   require(deviation == 0 || is_floating(dtype), "only floating-point values can be drawn");
   const std::string how = cat(" with deviation ", static_cast<float>(deviation));
   return state_->init(key, {dtype, shape}, how, [&](const Entry& entry, const Call& call) {
     if (deviation == 0) return;
-    for_each_piece(entry.shares, [&](const Share& share, std::uint64_t piece) {
-      ByteWriter head = begin_request(Verb::kFill, key.text);
-      call.send({share.server, {head.put(piece).put(entry.seed).put(deviation).take()}});
-    });
+    // A server answers its peers only between requests, and all of these wait in memory here.
+    constexpr std::size_t kMostRequests = 4096;
+    for (const Share& share : entry.shares) {
+      const auto [first, count] = share.pieces;
+      const std::size_t stride = 1 + count / kMostRequests;
+      for (std::size_t done = 0; done < count; done += stride) {
+        const Range pieces{first + done, std::min(stride, count - done)};
+        ByteWriter head = begin_request(Verb::kFill, key.text);
+        call.send({share.server, {head.put(pieces).put(entry.seed).put(deviation).take()}});
+      }
+    }
   });
 }
 

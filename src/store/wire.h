@@ -16,7 +16,7 @@ enum class Verb : std::uint8_t {
   kHello,     ///< `Terms`
   kMeet,      ///< A title, and a `Need`. All get worker 0's body.
   kDeclare,   ///< The cuts, and the server's sections.
-  kFill,      ///< A piece, a seed and a deviation.
+  kFill,      ///< A range of pieces, a seed and a deviation.
   kWrite,     ///< A piece and `Saved`. The body has its arrays.
   kRead,      ///< A piece. The answer is as for `kWrite`.
   kOptimize,  ///< Whether it is a change, and `Optimizers`. Given none, it answers with all.

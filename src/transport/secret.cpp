@@ -29,8 +29,11 @@ std::optional<std::string> find_secret(std::optional<std::string> given) {
     throw std::invalid_argument(
         "the secret must be one line of text: is it in UTF-16, or is there more in its file?");
   }
-  if (secret.size() < kShortest ||
-      std::set(secret.begin(), secret.end()).size() < kFewestDistinct) {
+  std::vector<std::string_view> characters;
+  for (std::string_view rest = secret; !rest.empty(); rest.remove_prefix(characters.back().size()))
+    characters.push_back(rest.substr(0, character_length(rest)));
+  if (characters.size() < kShortest ||
+      std::set(characters.begin(), characters.end()).size() < kFewestDistinct) {
     throw std::invalid_argument(cat("the secret is too weak: it needs at least ", kShortest,
                                     " random characters. `thinwire secret` makes one"));
   }

@@ -54,6 +54,17 @@ TEST_F(Limits, AGroupIsRefusedByItsSize) {
   EXPECT_CONTAINS(message_of<std::invalid_argument>(join), "the limit is 4096");
 }
 
+TEST_F(Limits, AStoreRefusesAKeyThatDoesNotFitAndGoesOn) {
+  std::vector<Group> alone = local_groups(1);
+  ParameterStore store(alone[0]);
+  const auto init = [&](std::int64_t count) {
+    store.wait(store.init_normal_async("table", DType::kFloat32, {count}, 1));
+  };
+  for (const std::int64_t count : {std::int64_t{1} << 30, std::int64_t{kMaxValues}})
+    EXPECT_CONTAINS(message_of<Error>([&] { init(count); }), "no room for its part of key 'table'");
+  init(1000);
+}
+
 struct Fetch : p2p::Nothing {
   static constexpr p2p::Method kMethod = p2p::Method::kChunk;
   using Answer = p2p::Nothing;

@@ -21,9 +21,8 @@ struct SwarmJob : SimulatedSwarm {
     if (scene != SwarmScene::kJoin) add(last, kLink);
     fill(3000, seed);
     for (std::size_t donor = 0; scene == SwarmScene::kDownload && donor < 2; ++donor) {
-      peers[donor].offer_state("", [this](const DeliverSnapshot& deliver) {
-        deliver(Snapshot("about", {{state}}), "");
-      });
+      peers[donor].offer_state(
+          "", [](const DeliverSnapshot& deliver) { deliver(Snapshot("about", {{state}}), ""); });
     }
     loop->run_for(1s + 37ms * seed);
   }

@@ -3,6 +3,7 @@ add_library(thinwire_fuzz_targets STATIC tensors.cpp stored.cpp wire.cpp entry.c
 target_include_directories(thinwire_fuzz_targets PUBLIC .)
 target_link_libraries(thinwire_fuzz_targets PUBLIC thinwire_test_support)
 thinwire_warnings(thinwire_fuzz_targets)
+thinwire_coroutines(wire.cpp)
 
 if(THINWIRE_SANITIZE MATCHES fuzzer)
   add_executable(thinwire_fuzz entry.cpp)

@@ -71,19 +71,19 @@ def following_the_link():
         raise AssertionError(handle.decision)
 
     slow = until(lambda decision: True)
-    assert 0.5 < slow.bits_per_second / SLOW < 1.5
+    assert 0.5 < 8 * slow.bytes_per_second / SLOW < 1.5
     assert slow.alternatives["none"] > 5 * slow.step_seconds
     assert slow.over_budget == ("eden1",)
     assert "3 as eden2" in str(slow)
 
     print(FAST, flush=True)
     _auto._PATIENCE_IF_SURPRISED = 1  # A review of so slow a link takes seconds.
-    until(lambda decision: decision.bits_per_second > 20 * SLOW)
+    until(lambda decision: 8 * decision.bytes_per_second > 20 * SLOW)
     _auto._PATIENCE = 1e9  # From here on, only a surprise can bring a review.
     for number in range(5):
         step(model, number, pause=0.1)
     print(SLOW, flush=True)
-    until(lambda decision: decision.bits_per_second < 2 * SLOW)
+    until(lambda decision: 8 * decision.bytes_per_second < 2 * SLOW)
     return seen, hash(tuple(map(float, model.module.first.weight.grad.flatten())))
 
 

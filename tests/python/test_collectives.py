@@ -267,6 +267,8 @@ X = np.ones(8, np.float32)
     ("mistake", "kind", "complaint"),
     [
         (lambda g: g.all_reduce(X, "maen"), ValueError, "did you mean 'mean'"),
+        (lambda g: g.all_reduce(X, "avg"), ValueError, "did you mean 'mean'"),
+        (lambda g: g.all_reduce(X, "int8"), ValueError, "unknown op 'int8' .known"),
         (lambda g: g.all_reduce(X, codec="eden9"), ValueError, "unknown codec"),
         (lambda g: g.all_reduce(X, codec=8), TypeError, "a codec is a string"),
         (lambda g: g.all_reduce(X, codec="int8+ef"), ValueError, "key"),

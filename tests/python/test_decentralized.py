@@ -395,6 +395,8 @@ def test_defaults_and_refusals():
         }.items():
             with pytest.raises(ValueError, match=message):
                 mistake()
+        with pytest.raises(TypeError, match="did you mean 'local_steps'"):
+            PullGet(inner, model, gossip, localsteps=2)
         scaled = ExactDiffusion.over_batches(model, gossip, 0.6, 3)
         return scaled.param_groups[0]["lr"], scaled.local_steps
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import Job, add_ranks, eventually, in_threads
+from ranks import Job, add_ranks, eventually, free_port, in_threads
 from swarms import SECRET, swarm_of
 from thinwire._cli import main
 
@@ -19,6 +19,7 @@ SAVED_AS = {
     "plain": lambda text: text.encode(),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "wide blanks": lambda text: text.replace("\n", "\u00a0\u3000\n").encode(),
     "trailing blanks": lambda text: (text.replace("\n", " \t\n") + "\n\n").encode(),
 }
 
@@ -38,6 +39,20 @@ def test_a_host_list(form):
         with tw.Swarm("test", SECRET, lines) as third:
             assert third.address.startswith("127.0.0.1:")
             eventually(lambda: len(third.peers()) == 3)
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [({"peers": ["\ufeff\r\n", ""]}, "only blank lines"), ({"listen": "4747"}, "HOST:PORT")],
+)
+def test_no_address_is_not_taken_for_one(given, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        tw.Swarm("test", SECRET, **given)
+
+
+def test_a_secrets_length_counts_characters():
+    with pytest.raises(ValueError, match="too weak"):
+        tw.Swarm("test", "абвгдежзиклмнопр")
 
 
 @pytest.mark.parametrize("save", [*SAVED_AS.values(), lambda text: text.encode("utf-16")])
@@ -71,12 +86,31 @@ def test_variables_from_a_file_with_crlf():
         assert [job.result(rank) for rank in (0, 1)] == [3, 3]
 
 
+def use_a_store(rank):
+    with tw.init() as group, tw.ParameterStore(group) as store:
+        store.init("w", np.arange(3.0))
+        return store.servers, store.pull("w").tolist()
+
+
+def serve(rank, address):
+    return main(["serve", address, "--workers", "1"])
+
+
+def test_a_servers_variables_from_such_a_file():
+    address = f"\ufeff127.0.0.1:{free_port()} \r"
+    with Job(1) as job:
+        job.start(0, use_a_store, THINWIRE_STORE=address, THINWIRE_SERVERS="1\r", WORLD_SIZE="1\r")
+        job.start(1, serve, address)
+        servers, values = job.result(0)
+        assert (list(servers), values, job.result(1)) == ([1], [0, 1, 2], 0)
+
+
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_weight_matrix(form):
     Path("weights").write_bytes(SAVED_AS[form]("0.75,0.25\n0.25,0.75\n"))
     matrix = np.genfromtxt("weights", delimiter=",", encoding="utf-8")
     if form == "byte-order mark":  # NumPy has made a NaN of it.
-        with pytest.raises(ValueError, match="row 0, column 0 is nan"):
+        with pytest.raises(ValueError, match=r"row 0, column 0 is nan.*byte-order mark"):
             tw.topology.spectral_gap(matrix)
     else:
         assert tw.topology.spectral_gap(matrix) == pytest.approx(0.5)
@@ -143,3 +177,13 @@ def test_a_trace_is_not_merged_with_that_of_a_longer_prefix(capsys):
         tw.trace.stop()
     assert main(["trace", "run"]) == 0
     assert "1 spans of 1 rank." in capsys.readouterr().out
+
+
+def test_a_files_name_stays_text_in_messages(capsys):
+    assert main(["topology", "ring", "-n", "3", "--plot", f"{HOSTILE}.svg"]) == 0
+    Path(HOSTILE).write_text("too short")
+    with pytest.raises(SystemExit):
+        main(["demo", "--text", HOSTILE])
+    output = "".join(capsys.readouterr())
+    assert is_inert(output)
+    assert output.count("[red]") == 2

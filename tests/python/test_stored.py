@@ -220,6 +220,11 @@ CASES = {
     "exact_diffusion": partial(gossiping, method=decentralized.ExactDiffusion, codec="int8"),
     "gradient_tracking": partial(gossiping, method=decentralized.GradientTracking),
     "push_sum": partial(gossiping, method=decentralized.PushSum),
+    "push_diging": partial(gossiping, method=decentralized.PushDIGing),
+    "adapt_with_combine": partial(gossiping, method=decentralized.AdaptWithCombine, codec="int8"),
+    "adapt_then_combine": partial(gossiping, method=decentralized.AdaptThenCombine, codec="int8"),
+    "window_put": partial(gossiping, method=decentralized.WindowPut, barrier=True),
+    "pull_get": partial(gossiping, method=decentralized.PullGet, barrier=True),
     "diloco_in_a_swarm": partial(diloco, alone=True),
 } | {
     case.__name__: case

@@ -15,9 +15,12 @@ from pathlib import Path
 
 import thinwire as tw
 from thinwire._cli import make_parser
+from thinwire.torch.decentralized import _mixing
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt")
+# Only the library makes these, so their constructors may change.
+HANDLES = {"Group", "Work", "Window", "PendingRound", "Compression", "PipelineCompression"}
 
 
 def public_modules(package=tw):
@@ -52,15 +55,25 @@ def members_of(kind):
             )
 
 
+def options_of(kind):
+    """Those that its ``**options`` pass on to its bases, or else to a swarm's round."""
+    hint = inspect.signature(kind).parameters["options"].annotation
+    if typed := re.fullmatch(r"Unpack\[(\w+)\]", str(hint)):
+        return getattr(_mixing, typed[1]).__annotations__
+    module = inspect.getmodule(kind)
+    return getattr(module, "_ROUND_OPTIONS", getattr(module, "ROUND_OPTIONS", ()))
+
+
 def describe(path, thing):
     if not inspect.isclass(thing) or not thing.__module__.startswith("thinwire"):
         yield path + (signature_of(thing) if inspect.isfunction(thing) else "")
         return
-    yield path + (
-        signature_of(thing)
-        if inspect.isfunction(thing.__init__) or issubclass(thing, tuple)
-        else ""
-    )
+    is_made = inspect.isfunction(thing.__init__) or issubclass(thing, tuple)
+    yield path + (signature_of(thing) if is_made and thing.__name__ not in HANDLES else "")
+    if issubclass(thing, Exception):
+        yield from (f"{path} is a {base.__module__}.{base.__name__}" for base in thing.__bases__)
+    if is_made and "options" in inspect.signature(thing).parameters:
+        yield from (f"{path}(**{name})" for name in options_of(thing))
     for name in sorted(
         {name for name in members_of(thing) if name == "__enter__" or name[0] != "_"}
     ):
@@ -84,7 +97,15 @@ def command_lines(parser):
                 yield from command_lines(command)
         elif action.dest != "help":
             takes = {None: "", 0: " (a flag)"}.get(action.nargs, f" {action.nargs}")
+            if action.default and action.default is not argparse.SUPPRESS:
+                takes += f" (default: {action.default})"
             yield f"{parser.prog} {' '.join(action.option_strings) or action.metavar}{takes}"
+
+
+def variable_lines():
+    sources = [*(ROOT / "src").rglob("*.cpp"), *(ROOT / "python/thinwire").rglob("*.py")]
+    names = re.findall(r'"(THINWIRE_\w+)"', "".join(path.read_text() for path in sources))
+    return [f"${name}" for name in sorted(set(names))]
 
 
 def header_lines():
@@ -96,7 +117,8 @@ def header_lines():
 
 def surface():
     codecs = (f"codec {name}" for name in tw.codec_names())
-    return [*python_lines(), *codecs, *command_lines(make_parser()), *header_lines()]
+    commands = command_lines(make_parser())
+    return [*python_lines(), *codecs, *commands, *variable_lines(), *header_lines()]
 
 
 def test_the_surface_is_as_pinned():

@@ -326,7 +326,7 @@ def test_download_takes_the_best_donor_that_works():
     tensors = [normal((300, 400), 0), np.arange(5), torch.ones(3, dtype=torch.bfloat16)]
     with swarm_of({}, {"kind": "client"}, {}, {"kind": "client"}) as (low, client, broken, taker):
         assert taker.download_state() is None
-        low.offer_state(lambda: ("low", []), priority=1)
+        low.offer_state(lambda: ("low", {"steps": tensors[1]}), priority=1)
         client.offer_state(lambda: ({"step": 7}, tensors), codec="fp16", priority=2)
         broken.offer_state(lambda: 1 / 0, priority=3)
         download = taker.download_state()
@@ -336,7 +336,8 @@ def test_download_takes_the_best_donor_that_works():
         assert [list(x) for x in download.tensors[1:]] == [[0, 1, 2, 3, 4], [1, 1, 1]]
 
         client.close()
-        assert taker.download_state().metadata == "low"
+        download = taker.download_state()
+        assert (download.metadata, list(download.tensors["steps"])) == ("low", [0, 1, 2, 3, 4])
         low.withdraw()
         eventually(lambda: sum(bool(peer.progress) for peer in taker.peers()) == 1)
         with pytest.raises(tw.Error, match=r"no donor delivered.*ZeroDivisionError"):

@@ -261,6 +261,15 @@ def test_the_example_in_several_terminals():
         assert float(ends[0][3].rstrip(",")) < 3
 
 
+def test_the_example_with_diloco():
+    example = Path(__file__).parents[2] / "examples" / "swarm.py"
+    with Internet(1, MEGABIT) as internet:
+        command = internet.command(0, [sys.executable, example, "--diloco", "--epochs", "3"])
+        variables = os.environ | {"THINWIRE_SECRET": SECRET}
+        output = subprocess.check_output(command, text=True, env=variables, timeout=150)
+    assert float(output.split("epoch 3: loss ")[1].split(",")[0]) < 3.5  # It begins at 5.5.
+
+
 def beside_the_entry_point(rank, place):
     with (
         join(place, [], kind="auxiliary"),

@@ -214,7 +214,11 @@ def test_the_command(capsys, tmp_path):
         assert main(["topology", name, "-n", "8"]) == 0
         assert "at most 1 other." in capsys.readouterr().out
 
-    for arguments, hint in ((["rign"], "did you mean 'ring'"), (["mesh", "--rows", "4"], "grid")):
+    for arguments, hint in (
+        (["rign"], "did you mean 'ring'"),
+        (["mesh", "--rows", "4"], "grid"),
+        (["ring", "--rows", "2"], "ring takes no --rows"),
+    ):
         with pytest.raises(SystemExit):
             main(["topology", *arguments, "-n", "6"])
         assert hint in capsys.readouterr().err

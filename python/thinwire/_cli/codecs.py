@@ -14,7 +14,7 @@ import thinwire as tw
 from thinwire._cli import tensor_files
 from thinwire._cli.options import add_plot, explained
 from thinwire._cli.tensor_files import Floats, Loader, UnsuitableError
-from thinwire._cli.text import printable
+from thinwire._cli.text import announce_plot, printable
 from thinwire._cli.trials import Trial, peak_of, try_codec
 
 Row = dict[str, Any]
@@ -61,7 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         _plot(report["codecs"], printable(Path(source).name), arguments.plot)
         if not arguments.json:
-            print(f"The plot is in {arguments.plot}")
+            announce_plot(arguments.plot)
     return 0
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from thinwire._cli.options import add_plot, explained, positive
+from thinwire._cli.text import announce_plot
 from thinwire._core import Codec
 from thinwire._hosts import Hosts, HostsUnavailableError, describe_rate, parse_rate
 from thinwire._launch import launch
@@ -80,7 +81,7 @@ def main(arguments: argparse.Namespace) -> int:
     _print_table(*runs)
     if arguments.plot:
         _plot(runs, title, arguments.plot)
-        print(f"The plot is in {arguments.plot}")
+        announce_plot(arguments.plot)
     return 0
 
 

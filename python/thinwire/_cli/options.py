@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from thinwire._cli.text import printable
+
 _T = TypeVar("_T")
 
 LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -25,9 +27,22 @@ def explained(parse: Callable[[str], _T]) -> Callable[[str], _T]:
         try:
             return parse(text)
         except (ValueError, OSError) as error:
-            raise argparse.ArgumentTypeError(str(error)) from error
+            raise argparse.ArgumentTypeError(printable(error)) from error
 
     return checked
+
+
+def add_secret_file(parser: argparse.ArgumentParser) -> None:
+    text = "holds the secret (default: THINWIRE_SECRET does)"
+    parser.add_argument(
+        "--secret-file", type=explained(_read_secret), dest="secret", metavar="FILE", help=text
+    )
+
+
+def _read_secret(path: str) -> str:
+    content = Path(path).read_bytes()
+    # PowerShell's > writes UTF-16.
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
 
 
 def add_plot(parser: argparse.ArgumentParser, what: str, default: str) -> None:

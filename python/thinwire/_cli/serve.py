@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 
 import thinwire as tw
-from thinwire._cli.options import positive
+from thinwire._cli.options import add_secret_file, positive
 from thinwire._join import TIMEOUT
 
 
@@ -21,6 +21,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--servers", type=positive, default=1, metavar="S", help="how many there are (default: 1)")
     add("--index", type=int, default=0, metavar="I", help="which one this is (default: 0)")
     add("--timeout", type=float, default=TIMEOUT, help="seconds to wait for the others to join")
+    add_secret_file(parser)
     parser.set_defaults(main=main, parser=parser)
 
 
@@ -30,6 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
         workers=arguments.workers,
         servers=arguments.servers,
         index=arguments.index,
+        secret=arguments.secret,
         timeout=arguments.timeout,
     )
     return 0

@@ -7,7 +7,6 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -16,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 import thinwire as tw
-from thinwire._cli.options import explained
+from thinwire._cli.options import add_secret_file, explained
 from thinwire._cli.text import print_wide, printable
 from thinwire._hosts import parse_rate
 from thinwire.swarm import PeerInfo, Progress
@@ -60,15 +59,8 @@ def _add_joining(parser: argparse.ArgumentParser, peers: str) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", help="the run's name")
     add("peers", nargs=peers, metavar="HOST:PORT", help="any that are in the run already")
-    text = "holds the secret (default: THINWIRE_SECRET does)"
-    add("--secret-file", type=explained(_read_secret), dest="secret", metavar="FILE", help=text)
+    add_secret_file(parser)
     add("--timeout", type=float, default=30, help="seconds that joining may take (default: 30)")
-
-
-def _read_secret(path: str) -> str:
-    content = Path(path).read_bytes()
-    # PowerShell's > writes UTF-16.
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
 
 
 def _join(arguments: argparse.Namespace, **options: Any) -> tw.Swarm:

@@ -14,3 +14,7 @@ def print_wide(table: Table) -> None:
     console = Console()
     console.width = max(console.width, 0 if console.is_terminal else 160)
     console.print(table)
+
+
+def announce_plot(path: object) -> None:
+    print(f"The plot is in {printable(path)}")

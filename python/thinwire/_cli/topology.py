@@ -12,6 +12,7 @@ import numpy as np
 from thinwire import topology
 from thinwire._arguments import check_choice
 from thinwire._cli.options import add_plot, explained, positive
+from thinwire._cli.text import announce_plot
 from thinwire.topology import Matrix, Round
 
 _WIDEST_MATRIX = 12
@@ -56,6 +57,15 @@ _GRAPHS: dict[str, Callable[[Arguments], list[Matrix]]] = {
     "inner-outer-exponential": lambda a: _inner_outer(a, exponential=True),
 }
 
+_OWNERS = {  # Of each option: its flag, and what the names of the graphs that take it begin with.
+    "base": ("--base", ("exponential", "symmetric")),
+    "style": ("--style", "ring"),
+    "rows": ("--rows", "mesh"),
+    "center": ("--center", "star"),
+    "degree": ("--degree", "base"),
+    "local_size": ("--ranks-per-host", "inner-outer"),
+}
+
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser = add_parser(
@@ -83,6 +93,10 @@ def _name(text: str) -> str:
 
 
 def main(arguments: Arguments) -> int:
+    for option, (flag, owners) in _OWNERS.items():
+        is_given = getattr(arguments, option) != arguments.parser.get_default(option)
+        if is_given and not arguments.name.startswith(owners):
+            raise ValueError(f"{arguments.name} takes no {flag}")
     topology.star(arguments.size)  # Checks the size.
     rounds = _GRAPHS[arguments.name](arguments)
     for number, matrix in enumerate(rounds, 1):
@@ -95,7 +109,7 @@ def main(arguments: Arguments) -> int:
     print(f"Spectral gap{f' of all {len(rounds)} rounds' * (len(rounds) > 1)}: {gap:.4g}")
     if arguments.plot:
         _plot(rounds[:_MOST_DRAWN], f"{arguments.name}, gap {gap:.3g}", arguments.plot)
-        print(f"The plot is in {arguments.plot}")
+        announce_plot(arguments.plot)
     return 0
 
 

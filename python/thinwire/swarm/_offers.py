@@ -1,15 +1,20 @@
-"""The thread that makes a snapshot when another peer asks for one."""
+"""Snapshots, and the thread that makes one when another peer asks.
+
+Their metadata is JSON. If the tensors were a map, a NUL and the JSON of their names follow.
+"""
 
 import json
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from thinwire import _core
 from thinwire._arguments import export
+from thinwire._codec import decode
+from thinwire._errors import DecodeError
 from thinwire._policy import Policy, codec_for
 from thinwire.swarm._reports import Version
 from thinwire.swarm._tensors import listed
@@ -59,10 +64,25 @@ class Offers:
     def _snapshot(self, key: str) -> _core.Snapshot:
         offer = self._offers[key]
         with offer.lock:
-            metadata, *tensors = offer.get_state()
+            metadata, tensors, *roles = offer.get_state()
+            items = listed(tensors, *roles)
             parts = [
                 (export(x), codec_for(x, offer.codec, name, role, position=position), "", None)
-                for position, (x, name, role) in enumerate(listed(*tensors))
+                for position, (x, name, role) in enumerate(items)
             ]
+            text = json.dumps(metadata)
+            if isinstance(tensors, Mapping):
+                text += "\0" + json.dumps([item.name for item in items])
             version = self.versions.get(key, Version())
-            return _core.Snapshot(json.dumps(metadata).encode(), parts, version)
+            return _core.Snapshot(text.encode(), parts, version)
+
+
+def opened(snapshot: _core.Snapshot) -> tuple[Any, list[Any] | dict[str, Any]]:
+    """The metadata and the tensors, in the form in which they were offered."""
+    tensors = [decode(snapshot.tensor(position)) for position in range(len(snapshot))]
+    text, _, names = snapshot.metadata.partition(b"\0")
+    try:
+        named = dict(zip(json.loads(names), tensors, strict=True)) if names else tensors
+        return json.loads(text), named
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DecodeError(f"the state's metadata is not JSON: {error}") from None

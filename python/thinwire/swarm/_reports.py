@@ -95,8 +95,8 @@ class RoundReport:
 @dataclass(frozen=True)
 class Download:
     metadata: Any
-    tensors: list[Any]
-    """NumPy arrays, in which bfloat16 is widened to float32."""
+    tensors: Any
+    """NumPy arrays, in a list or in the map that was offered. bfloat16 is widened to float32."""
     version: Version
     donor: str
     failures: tuple[str, ...]

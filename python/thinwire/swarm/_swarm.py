@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import json
 import logging
 import operator
 import os
@@ -12,10 +11,9 @@ from typing import Any
 
 from thinwire import _core, _state
 from thinwire._arguments import as_int, as_secret, check_choice
-from thinwire._codec import decode
-from thinwire._errors import DecodeError, Error
+from thinwire._errors import Error
 from thinwire._policy import Key, Policy, checked
-from thinwire.swarm._offers import Offer, Offers
+from thinwire.swarm._offers import Offer, Offers, opened
 from thinwire.swarm._reports import (
     Download,
     PeerInfo,
@@ -71,11 +69,13 @@ class Swarm:
                 raise TypeError(f"a name or an address is a string, not {type(text).__name__}")
             text.encode()
         # They may be the lines of a file.
-        addresses = [line for text in addresses if (line := text.lstrip("\ufeff").strip())]
+        lines = [line for text in addresses if (line := text.lstrip("\ufeff").strip())]
+        if addresses and not lines:
+            raise ValueError("peers has only blank lines: to begin a run, leave it out")
         self._core = _core.open_swarm(
             run_name,
             as_secret(secret),
-            addresses,
+            lines,
             listen,
             announce,
             None if kind is None else _core.PeerKind[kind],
@@ -155,7 +155,7 @@ class Swarm:
             timeout=float(timeout),
             part_bytes=_as_count(part_bytes),
             note=bytes(memoryview(note)),
-            version=version,
+            version=_as_version(version),
         )
         outs = None if out is None else listed(out)
         running = PendingRound(self._core, listed(tensors, role), outs, codec, reply_codec, options)
@@ -211,7 +211,9 @@ class Swarm:
         ``key`` wait for this peer until its next ``report_progress``.
         """
         name = _as_key(key)
-        pending = self._core.download_state(name, newer_than, float(timeout), max_bytes)
+        pending = self._core.download_state(
+            name, _as_version(newer_than), float(timeout), _as_count(max_bytes)
+        )
         try:
             snapshot, exhausted, donor, failures, *rest = self._core.wait(pending)
         finally:
@@ -222,11 +224,7 @@ class Swarm:
             if exhausted:
                 raise Error(f"no donor delivered its state: {'; '.join(dict.fromkeys(failures))}")
             return None
-        try:
-            metadata = json.loads(snapshot.metadata)
-        except (ValueError, RecursionError) as error:
-            raise DecodeError(f"the state's metadata is not JSON: {error}") from None
-        tensors = [decode(snapshot.tensor(position)) for position in range(len(snapshot))]
+        metadata, tensors = opened(snapshot)
         return Download(metadata, tensors, Version(*snapshot.version), donor, failures, *rest)
 
     def report_progress(self, key: Key, progress: Progress) -> None:
@@ -249,13 +247,18 @@ class Swarm:
         return stats_from(self._core.wait(self._core.stats()))
 
     def put(self, key: str, value: bytes, lifetime: float, *, subkey: str = "") -> bool:
-        """Leave a record in the run's directory, unless one that is there will outlive it."""
-        pending = self._core.put(key, subkey, bytes(memoryview(value)), float(lifetime))
+        """Leave a record in the run's directory.
+
+        Returns False if one that is there will outlive it, or if the key or its keepers are full.
+        """
+        pending = self._core.put(
+            _as_key(key), _as_key(subkey), bytes(memoryview(value)), float(lifetime)
+        )
         return bool(self._core.wait(pending))
 
     def get(self, key: str) -> dict[str, bytes]:
         """The live records under ``key``, by subkey."""
-        return dict(self._core.wait(self._core.get(key)))
+        return dict(self._core.wait(self._core.get(_as_key(key))))
 
     def close(self) -> None:
         """Cancel what is running, and leave. Closing again does nothing."""
@@ -274,6 +277,12 @@ def _as_key(key: Key) -> str:
     if key is not None and not isinstance(key, str | int):
         raise TypeError(f"a key is a string or a whole number, not {type(key).__name__}")
     return "" if key is None else str(key)
+
+
+def _as_version(version: Version | None) -> Version | None:
+    if version is not None and not isinstance(version, tuple):
+        raise TypeError(f"expected a thinwire.swarm.Version, not {type(version).__name__}")
+    return version
 
 
 def _as_count(number: int) -> int:

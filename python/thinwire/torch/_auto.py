@@ -160,7 +160,7 @@ class Tuner:
         return Decision(
             step=self._steps,
             codecs={name: codec.name for name, codec in self._chosen.items()},
-            bits_per_second=8 * model.bytes_per_second,
+            bytes_per_second=model.bytes_per_second,
             latency_seconds=model.latency,
             compute_seconds=compute,
             overlap_seconds=abs(min(lags)),

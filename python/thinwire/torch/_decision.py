@@ -14,7 +14,8 @@ class Decision:
     """So many steps came before it."""
     codecs: dict[str, str]
     """By name, for each parameter that was left to ``auto``."""
-    bits_per_second: float
+    bytes_per_second: float
+    """Of the link."""
     latency_seconds: float
     compute_seconds: float
     """A step without the exchange."""
@@ -35,8 +36,8 @@ class Decision:
     def __str__(self) -> str:
         lines = [
             f"After step {self.step}, auto sends {len(self.codecs)} gradients: {self.summary}.",
-            f"The link carries {describe_rate(self.bits_per_second)}, and the shortest exchange "
-            f"takes {self.latency_seconds * 1e3:.2f} ms.",
+            f"The link carries {describe_rate(8 * self.bytes_per_second)}, and the shortest "
+            f"exchange takes {self.latency_seconds * 1e3:.2f} ms.",
             f"A step computes for {self.compute_seconds * 1e3:.0f} ms, of which "
             f"{self.overlap_seconds * 1e3:.0f} can hide the exchange. The forecast for a step:",
             f"  as chosen {self.step_seconds * 1e3:7.0f} ms",

@@ -122,7 +122,7 @@ def compress_pipeline(
     stage: Any,
     *,
     forward_codec: Policy = "none",
-    backward_codec: Policy = "lowrank:rank=16",
+    backward_codec: Policy = "eden2",
     epilogue_only: bool = False,
     replicas: dist.ProcessGroup | None = None,
     gradient_codec: Policy = "none",

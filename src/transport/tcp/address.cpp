@@ -29,7 +29,8 @@ Address Address::parse(std::string_view text, std::string_view what, int lowest_
     text = text.substr(0, colon);
   }
   if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
-  if (text.empty() || text.size() > kLongestHost || printable(text) != text) {
+  const bool is_only_a_port = colon == std::string_view::npos && parse_integer(text);
+  if (text.empty() || text.size() > kLongestHost || printable(text) != text || is_only_a_port) {
     throw std::invalid_argument(
         cat(what, " must be HOST or HOST:PORT, not '", printable(text), "'"));
   }

@@ -131,7 +131,7 @@ def _compare(
         {
             "what": collective,
             "bytes": tensors.x.nbytes,
-            "bits_per_second": 8 * model.bytes_per_second,
+            "bytes_per_second": model.bytes_per_second,
             "latency_ms": model.latency * 1e3,
             "results": [rows[name] | {"peer": name in peers} | checks[name] for name in calls],
         }

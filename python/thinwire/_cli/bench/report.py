@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import thinwire as tw
+from thinwire._cli.text import announce_plot
 from thinwire._hosts import describe_rate
 
 Event: TypeAlias = dict[str, Any]
@@ -50,7 +51,7 @@ def show(
         )
         print(footnote)
         if arguments.plot:
-            print(f"The plot is in {arguments.plot}")
+            announce_plot(arguments.plot)
         print("\nRecommendation")
         for section in sections:
             print(f"  {section['title']}\n    {section['recommendation']}")
@@ -70,8 +71,8 @@ def _print_table(section: Section, cells: Callable[[Section, Row], dict[str, str
         digits = 1 if row["ms"] >= 2 else 3
         time = f"{row['ms']:.{digits}f} ± {row['spread_ms']:.{digits}f}"
         table.add_row(row["name"], time, *cells(section, row).values())
-    rate = section.get("bits_per_second")
-    print(section["title"] + (f" ({describe_rate(rate)} measured)" if rate else ""))
+    rate = section.get("bytes_per_second")
+    print(section["title"] + (f" ({describe_rate(8 * rate)} measured)" if rate else ""))
     Console(markup=False, emoji=False).print(table)
     for row in rows:
         if "explanation" in row:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from thinwire._arguments import check_options
 from thinwire._policy import Policy
 from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
 from thinwire.torch._swarm import _tensors, _trees
-from thinwire.torch._swarm._options import ROUND_OPTIONS, check_options
+from thinwire.torch._swarm._options import ROUND_OPTIONS
 from thinwire.torch._swarm._policies import only_for
 from thinwire.torch._swarm._tensors import Copies, Extras
 

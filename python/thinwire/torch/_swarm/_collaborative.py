@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from thinwire import _state
+from thinwire._arguments import check_options
 from thinwire._policy import Policy
 from thinwire.swarm import Swarm
 from thinwire.torch._swarm import _tensors
 from thinwire.torch._swarm._lockstep import Lockstep
-from thinwire.torch._swarm._options import ROUND_OPTIONS, check_options
+from thinwire.torch._swarm._options import ROUND_OPTIONS
 from thinwire.torch._swarm._policies import for_updates, is_lossy
 from thinwire.torch._swarm._tensors import Copies, Extras, widened
 from thinwire.torch._swarm._wrapper import Running, Wrapper

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from thinwire import _state
+from thinwire._arguments import check_options
 from thinwire._errors import TimeoutError
 from thinwire._group import Group
 from thinwire._policy import Policy
@@ -15,7 +16,7 @@ from thinwire.swarm import Swarm
 from thinwire.torch._swarm import _tensors
 from thinwire.torch._swarm._fixed import FixedGroup
 from thinwire.torch._swarm._lockstep import Lockstep
-from thinwire.torch._swarm._options import ROUND_OPTIONS, check_options
+from thinwire.torch._swarm._options import ROUND_OPTIONS
 from thinwire.torch._swarm._policies import for_updates, is_lossy
 from thinwire.torch._swarm._tensors import Copies, Extras, Named, widened
 from thinwire.torch._swarm._wrapper import Running, Wrapper
@@ -43,6 +44,7 @@ class DiLoCo(Wrapper):
         self,
         optimizer: torch.optim.Optimizer,
         peers: Swarm | Group,
+        /,
         *,
         sync_every: int = 100,
         outer_lr: float = 0.7,

@@ -50,12 +50,13 @@ def unflatten(download: Download) -> Any:
             position, name = content
             if not isinstance(dtype := getattr(torch, name), torch.dtype):
                 raise TypeError(f"{name!r} is no dtype")
-            return torch.from_numpy(download.tensors[position]).to(dtype)
+            return torch.from_numpy(arrays[position]).to(dtype)
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](map(build, content))
         return _MAPS[kind]({key: build(value) for key, value in content})
 
     try:
+        arrays = list(download.tensors.values())
         return build(download.metadata)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DecodeError(f"the state on offer is not that of an optimizer ({error!r})") from None

@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from thinwire import _state
+from thinwire._arguments import check_options
 from thinwire._gossip import Gossip
 from thinwire._group import Work
 from thinwire._policy import Policy, checked
@@ -51,7 +52,9 @@ class Wrapper(Optimizer):
         exact: Exact = is_small,
         local_steps: int = 1,
         prefix: str = "",
+        **unknown: object,
     ) -> None:
+        check_options(unknown, list(Options.__annotations__), type(self))
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected an optimizer to wrap, not {type(optimizer).__name__}")
         if not isinstance(gossip, Gossip):
