@@ -70,9 +70,10 @@ void Client::dispatch(Number number, Running& running, Request request) {
     end_if_done(number);
     start_what_may();
   };
-  // A server that waits for other workers keeps the deadline, as it knows who is missing.
+  // A server that waits for other workers keeps the deadline, as it knows who is missing. Meanwhile
+  // it reassures this one, whose own deadline is for a request that has gone astray.
   service_->call({address_, request.server, servers_}, request.message,
-                 GroupOptions::kLongestTimeout, std::move(answer));
+                 /*patience=*/{}, std::move(answer));
 }
 
 void Client::seal(Number number, const std::exception_ptr& error) {

@@ -49,6 +49,9 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
   const std::string key(reader.get_text());
   if (verb == Verb::kHello) greet(reader.get<Terms>());
   if (peer >= team_.size()) reader.fail("it does not come from a worker");
+  answer = [owed = tokens_[peer], send = std::move(answer)](Message message, const auto& error) {
+    send(std::move(message), error);
+  };
   last_request_ = now();
   if (verb != Verb::kMeet && verb != Verb::kPull) last_progress_ = now();
 
@@ -110,8 +113,10 @@ void Server::greet(const Terms& terms) {
     throw DecodeError("its terms are out of range");
   }
   team_.terms = terms;
-  for (int worker = 0; worker < terms.workers; ++worker)
+  for (int worker = 0; worker < terms.workers; ++worker) {
     team_.gone.push_back(service_->loss_of(worker));
+    tokens_.push_back(std::make_shared<int>());
+  }
   watch();
 }
 
@@ -213,6 +218,12 @@ void Server::watch() {
       if (!team_.gone[worker]) staying.push_back(worker);
     }
     std::exchange(lingering_, nullptr)({}, team_.timeout(rank_, staying, "to close the store"));
+  }
+  if (++checks_ % (kChecksPerTimeout / 2) == 0) {
+    for (int worker = 0; worker < team_.size(); ++worker) {
+      if (worker != rank_ && !team_.gone[worker] && tokens_[worker].use_count() > 1)
+        service_->reassure(worker);
+    }
   }
   service_->loop().post_after(team_.terms.timeout / kChecksPerTimeout, [weak = weak_from_this()] {
     if (const auto self = weak.lock(); self && self->service_ != nullptr) self->watch();

@@ -43,6 +43,8 @@ class Server final : public Service::Handler, public std::enable_shared_from_thi
   std::size_t largest_body_ = Frame::kMaxSize;
   Service::Answer lingering_;  // This rank's own worker, which has left.
 
+  std::vector<std::shared_ptr<int>> tokens_;  // By worker. Each answer that is owed shares one.
+  int checks_ = 0;
   Duration last_request_{};
   Duration last_progress_{};  // Those that only wait do not count.
 };

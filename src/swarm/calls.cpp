@@ -3,6 +3,9 @@
 namespace thinwire::p2p {
 namespace {
 
+// They may queue behind a round's tensors, if those go through a relay.
+constexpr int kPatienceForTheDirectory = 40;
+
 struct Letter {
   enum Kind : std::uint8_t { kRequest, kAnswer, kRefusal, kUnreachable };
   auto fields() { return std::tie(kind, method, call, content); }
@@ -40,16 +43,25 @@ Calls::Calls(Self& self, std::unique_ptr<Network> network, std::optional<int> bu
     if (method == Method::kForward) throw DecodeError("a request is relayed only once");
     start({to}, method, {request, message.body}, Lane::kControl, std::move(done));
   };
+  self_.every(self_.patience, [this] {
+    fail_where([this](const Call& call) { return call.due < self_.now(); },
+               {.failure = "it is alive, and does not answer"});
+  });
 }
 
-void Calls::start(const Contact& to, Method method, Message request, Lane lane, Done done) {
+void Calls::start(const Contact& to, Method method, Message request, Lane lane, Done done,
+                  std::optional<Method> relayed) {
   if (to.id == self_.id()) {
     return self_.soon([=, this] {
       dispatch(method, request, [=, this](auto reply) { self_.soon([=] { done(reply); }); });
     });
   }
   if (const auto wire = wires_.route(to, lane)) {
-    calls_.emplace(next_call_, Call{*wire, std::move(done)});
+    const Method meant = relayed.value_or(method);
+    const Duration due = meant == Method::kVisit || meant == Method::kDialBack
+                             ? self_.now() + kPatienceForTheDirectory * self_.patience
+                             : Duration::max();
+    calls_.emplace(next_call_, Call{*wire, std::move(done), due});
     request.head = pack(Letter{Letter::kRequest, method, next_call_++, std::move(request.head)});
     wires_.await(*wire, 1);
     return wires_.send(*wire, request);
@@ -61,12 +73,14 @@ void Calls::start(const Contact& to, Method method, Message request, Lane lane, 
 
 void Calls::forward(const Contact& to, Method method, const Message& request, Lane lane,
                     Done done) {
-  start({*to.relay, to.address}, Method::kForward,
-        {pack(Forward{to.id, method, request.head}), request.body}, lane,
-        [this, id = to.id, done = std::move(done)](const Reply<std::string>& reply) {
-          if (reply.lost) wires_.lose(id, *reply.failure);
-          done(reply);
-        });
+  start(
+      {*to.relay, to.address}, Method::kForward,
+      {pack(Forward{to.id, method, request.head}), request.body}, lane,
+      [this, id = to.id, done = std::move(done)](const Reply<std::string>& reply) {
+        if (reply.lost) wires_.lose(id, *reply.failure);
+        done(reply);
+      },
+      method);
 }
 
 void Calls::dispatch(Method method, const Message& request, const Done& done) {
@@ -105,12 +119,21 @@ void Calls::on_message(int wire, Message message) {
 }
 
 void Calls::on_cut(int wire, const std::string& why) {
-  std::vector<Done> failed;
+  fail_where([wire](const Call& call) { return call.wire == wire; },
+             {.failure = why, .lost = true});
+}
+
+void Calls::fail_where(const std::function<bool(const Call&)>& chosen,
+                       const Reply<std::string>& reply) {
+  std::vector<Call> failed;
   std::erase_if(calls_, [&](const auto& entry) {
-    if (entry.second.wire == wire) failed.push_back(entry.second.done);
-    return entry.second.wire == wire;
+    if (chosen(entry.second)) failed.push_back(entry.second);
+    return chosen(entry.second);
   });
-  for (const Done& done : failed) done({.failure = why, .lost = true});
+  for (const Call& call : failed) {
+    wires_.await(call.wire, -1);
+    call.done(reply);
+  }
 }
 
 void Calls::when_lost(std::function<void(const Id&, bool)> listener) {

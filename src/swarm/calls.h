@@ -23,8 +23,9 @@ struct Nothing {
 };
 
 /// Requests and their answers, between any two peers. A request is a struct that names its
-/// `kMethod` and its `Answer`. A call has no time limit: it ends with an answer, a refusal or the
-/// loss of the peer, and never before `call` has returned.
+/// `kMethod` and its `Answer`. A call ends with an answer, a refusal or the loss of the peer, and
+/// never before `call` has returned. Rounds and downloads keep deadlines of their own, and the
+/// directory's calls fail if a live peer leaves them unanswered for long.
 class Calls final : Wires::Listener {
  public:
   template <class Answer>
@@ -90,15 +91,18 @@ class Calls final : Wires::Listener {
   struct Call {
     int wire;
     Done done;
+    Duration due;
   };
 
   void on_message(int wire, Message message) override;
   void on_cut(int wire, const std::string& why) override;
   void on_lost(const Id& peer, bool left) override;
 
-  void start(const Contact& to, Method method, Message request, Lane lane, Done done);
+  void start(const Contact& to, Method method, Message request, Lane lane, Done done,
+             std::optional<Method> relayed = {});
   void forward(const Contact& to, Method method, const Message& request, Lane lane, Done done);
   void dispatch(Method method, const Message& request, const Done& done);
+  void fail_where(const std::function<bool(const Call&)>& chosen, const Reply<std::string>& reply);
   void hold(const Contact& peer, const std::weak_ptr<std::function<void()>>& on_lost);
 
   Self& self_;

@@ -64,6 +64,9 @@ void Service::call(Route route, const Message& request, Duration patience, Answe
   queue(route.peer, kRequests, {next_call_++, route.to}, request);
 }
 
+// It is the answer to no call.
+void Service::reassure(int peer) { queue(peer, kAnswers, {UINT64_MAX}, {}); }
+
 void Service::queue(int peer, int lane, Header header, const Message& message) {
   header.body_size = message.body.size();
   std::deque<Buffer> frames{

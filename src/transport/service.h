@@ -62,6 +62,8 @@ class Service {
   };
   /// The peer may hold the answer back for `patience`.
   void call(Route route, const Message& request, Duration patience, Answer answer);
+  /// Counts as progress there, so that the peer goes on waiting for an answer.
+  void reassure(int peer);
 
   /// Moves what can move, and returns whether anything did.
   bool pump();

@@ -10,7 +10,7 @@ fuzz() {
   [[ $1 != tensor_files ]] || command=("$python" "$root/tests/fuzz/tensor_files.py")
   mkdir -p "$work/$1"
   if "${command[@]}" "$work/$1" -max_total_time="${THINWIRE_FUZZ_SECONDS:-300}" -timeout=30 \
-    -malloc_limit_mb=256 -artifact_prefix="$work/$1-" 2>"$work/$1.log"; then
+    -len_control=10 -malloc_limit_mb=256 -artifact_prefix="$work/$1-" 2>"$work/$1.log"; then
     echo "$1: $(tail -n 1 "$work/$1.log")"
   else
     echo "$1 has failed: see $work/$1.log" >&2

@@ -17,6 +17,7 @@ target_link_libraries(thinwire_tests PRIVATE thinwire_emulator thinwire_fuzz_tar
 set(seconds 300)
 if(THINWIRE_SANITIZE)
   set(seconds 1200)
+  set_source_files_properties(limits_test.cpp PROPERTIES COMPILE_DEFINITIONS THINWIRE_SANITIZED)
 endif()
 gtest_discover_tests(thinwire_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                      PROPERTIES TIMEOUT ${seconds})

@@ -24,6 +24,7 @@ TEST_P(FuzzTarget, AcceptsItsSeeds) {
 }
 
 TEST_P(FuzzTarget, SurvivesItsFindings) {
+  ASSERT_FALSE(std::filesystem::is_empty(THINWIRE_FINDINGS));
   const auto folder = std::filesystem::path(THINWIRE_FINDINGS) / GetParam()->name;
   std::error_code none_yet;
   for (const auto& finding : std::filesystem::directory_iterator(folder, none_yet))

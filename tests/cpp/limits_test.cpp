@@ -13,6 +13,12 @@
 namespace thinwire::test {
 namespace {
 
+#ifdef THINWIRE_SANITIZED
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
 // CTest caps the time.
 class Limits : public testing::Test {
  protected:
@@ -20,6 +26,7 @@ class Limits : public testing::Test {
 
   void SetUp() override {
     ::getrlimit(RLIMIT_AS, &before_);
+    if (kSanitized) return;  // They hold on to freed memory, and need room to report.
     rlim_t pages = 0;
     std::ifstream("/proc/self/statm") >> pages;
     const rlimit capped{pages * ::getpagesize() + kRoom, before_.rlim_max};
@@ -60,7 +67,8 @@ TEST_F(Limits, AStoreRefusesAKeyThatDoesNotFitAndGoesOn) {
   const auto init = [&](std::int64_t count) {
     store.wait(store.init_normal_async("table", DType::kFloat32, {count}, 1));
   };
-  for (const std::int64_t count : {std::int64_t{1} << 30, std::int64_t{kMaxValues}})
+  for (const std::int64_t count :
+       {std::int64_t{1} << (kSanitized ? 40 : 30), std::int64_t{kMaxValues}})
     EXPECT_CONTAINS(message_of<Error>([&] { init(count); }), "no room for its part of key 'table'");
   init(1000);
 }

@@ -179,6 +179,19 @@ TEST(Store, ALossAtAnyMomentIsNamed) {
   }
 }
 
+TEST(Store, AWorkerMayWaitForLongWhileAnotherMakesProgress) {
+  Cluster job(2, 1, {.mode = StoreMode::kAsync});
+  job.init("w", {4});
+  const Future waiting = job.stores[0].barrier_async();
+  for (int push = 0; push < 10; ++push) {  // Five timeouts in all.
+    job.stores[1].wait(job.stores[1].push("w", {job.data(4)[0]}).future);
+    job.loop->run_for(30s);
+  }
+  ASSERT_FALSE(waiting.done());
+  job.stores[1].barrier();
+  job.stores[0].wait(waiting);
+}
+
 TEST(Store, DroppingItFailsItsCalls) {
   Cluster job(2, 0, {});
   Floats x(5);

@@ -6,6 +6,8 @@ thinwire_warnings(thinwire_fuzz_targets)
 thinwire_coroutines(wire.cpp)
 
 if(THINWIRE_SANITIZE MATCHES fuzzer)
+  # The linker keeps their copies of templates, which at -O0 would slow the library down too.
+  set_property(SOURCE tensors.cpp stored.cpp wire.cpp entry.cpp APPEND PROPERTY COMPILE_OPTIONS -O1)
   add_executable(thinwire_fuzz entry.cpp)
   target_link_libraries(thinwire_fuzz PRIVATE thinwire_fuzz_targets)
   target_link_options(thinwire_fuzz PRIVATE -fsanitize=fuzzer)

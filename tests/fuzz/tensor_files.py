@@ -1,5 +1,6 @@
 """The fuzz target for .npy, .npz and .safetensors files. It runs under atheris."""
 
+import inspect
 import io
 import json
 import sys
@@ -10,8 +11,13 @@ from pathlib import Path
 import atheris
 import numpy as np
 
-with atheris.instrument_imports(include=["thinwire._cli.tensor_files"]):
-    from thinwire._cli import tensor_files
+from thinwire._cli import tensor_files
+
+# Not by its import hook, which that of an editable install comes before.
+for owner in (tensor_files, tensor_files.Floats):
+    for thing in vars(owner).values():
+        if inspect.isfunction(thing) and thing.__module__ == tensor_files.__name__:
+            atheris.instrument_func(thing)
 
 
 def seeds():

@@ -120,8 +120,8 @@ Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec
 
 void Rounding::apply(std::span<float> values) const {
   if (exact()) return;
-  static const Format& clamped = **new FormatPtr(make_fp16(/*clamp=*/true));
-  const Format& format = clamps && dtype == DType::kFloat16 ? clamped : storage_format(dtype);
+  static const FormatPtr& clamped = *new FormatPtr(make_fp16(/*clamp=*/true));
+  const Format& format = clamps && dtype == DType::kFloat16 ? *clamped : storage_format(dtype);
   std::byte rounded[Tile::kValues * 2];
   format.encode(values, {}, rounded);
   format.decode(rounded, {}, values, Write::kSet);
