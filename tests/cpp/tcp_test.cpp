@@ -19,7 +19,7 @@ void over_tcp(int size, const GroupOptions& options, Body body) {
   threads.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
     threads.emplace_back([&, rank, port] {
-      Rendezvous rendezvous{.rank = rank, .size = size};
+      Rendezvous rendezvous{.rank = rank, .size = size, .secret = options.secret};
       if (rank != 0) rendezvous.port = port.get();
       rendezvous.on_listening = [&chosen](std::uint16_t open) { chosen.set_value(open); };
       Group group(connect_tcp(rendezvous, 60s), options);
@@ -53,11 +53,33 @@ TEST(Tcp, GivesTheSameBitsAsTheSimulation) {
   job.run([&](Group& group) {
     return group.all_reduce_async({{expected[group.rank()], "eden2"}});
   });
-  over_tcp(3, {}, [&](Group& group) {
-    Floats values = inputs[group.rank()];
-    group.all_reduce({values, "eden2"});
-    EXPECT_TRUE(same_bits(values, expected[0]));
-  });
+  for (const auto& secret : {std::optional<std::string>(), std::optional(make_secret())}) {
+    over_tcp(3, {.secret = secret}, [&](Group& group) {
+      Floats values = inputs[group.rank()];
+      group.all_reduce({values, "eden2"});
+      EXPECT_TRUE(same_bits(values, expected[0]));
+    });
+  }
+}
+
+TEST(Tcp, CarriesASwarmUnderTlsAndRefusesAStranger) {
+  const std::string secret = make_secret();
+  Swarm first("run", {.secret = secret});
+  Swarm second("run", {.secret = secret, .peers = {first.address()}});
+  EXPECT_CONTAINS(message_of<Error>([&] {
+                    const Swarm stranger("run",
+                                         {.secret = make_secret(), .peers = {first.address()}});
+                  }),
+                  "another secret");
+  Floats a = normal(300001, 1);
+  Floats b = normal(a.size(), 2);
+  Floats mean(a.size());
+  for (std::size_t i = 0; i < a.size(); ++i) mean[i] = (a[i] + b[i]) / 2;
+  const auto round = first.average_async({{a}}, {.group_size = 2});
+  second.average({{b}}, {.group_size = 2});
+  first.wait(round);
+  EXPECT_TRUE(same_bits(a, b));
+  EXPECT_LT(relative_squared_error(a, mean), 1e-13);
 }
 
 }  // namespace
