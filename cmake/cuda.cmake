@@ -26,4 +26,6 @@ target_compile_options(thinwire_cuda PRIVATE --expt-relaxed-constexpr --fmad=fal
                        --prec-div=true --prec-sqrt=true -Xptxas=--warn-on-spills
                        $<$<BOOL:${THINWIRE_WERROR}>:--Werror=all-warnings>)
 target_sources(thinwire PRIVATE $<TARGET_OBJECTS:thinwire_cuda>)
+# It was made before the variable was set.
+set_target_properties(thinwire PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_link_libraries(thinwire PRIVATE CUDA::cudart_static)

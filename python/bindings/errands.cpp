@@ -1,11 +1,11 @@
-// A carrier that is written in Python. The group's thread must never wait for the GIL, so it only
-// queues errands. Python threads take them, and post the outcome back.
+// A carrier that is written in Python. The group's thread only queues errands. Python threads take
+// them, and post the outcome back.
 
-#include <condition_variable>
 #include <mutex>
 #include <utility>
 
 #include "group.h"
+#include "inbox.h"
 #include "thinwire/codec/gpu.h"
 #include "thinwire/core/error.h"
 
@@ -18,31 +18,12 @@ struct Errand {
   Buffer body;
 };
 
-class Queue : public std::enable_shared_from_this<Queue> {
+class Queue : public Inbox<Errand>, public std::enable_shared_from_this<Queue> {
  public:
   void open(EventLoop& loop, Carrier::Listener& listener) {
     const std::lock_guard lock(mutex_);
     loop_ = &loop;
     listener_ = &listener;
-  }
-
-  void close() {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-    changed_.notify_all();
-  }
-
-  void add(Errand errand) {
-    const std::lock_guard lock(mutex_);
-    waiting_.push_back(std::move(errand));
-    changed_.notify_all();
-  }
-
-  /// Sleeps until there are some. Empty once the carrier has gone.
-  std::vector<Errand> take() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return closed_ || !waiting_.empty(); });
-    return closed_ ? std::vector<Errand>() : std::exchange(waiting_, {});
   }
 
   void report(const Errand& errand, const std::optional<std::string>& failure) {
@@ -58,10 +39,6 @@ class Queue : public std::enable_shared_from_this<Queue> {
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<Errand> waiting_;
-  bool closed_ = false;
   EventLoop* loop_ = nullptr;
   Carrier::Listener* listener_ = nullptr;
 };

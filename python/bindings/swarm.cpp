@@ -1,10 +1,9 @@
 #include <nanobind/stl/unique_ptr.h>
 
-#include <condition_variable>
-#include <mutex>
 #include <utility>
 
 #include "group.h"
+#include "inbox.h"
 #include "state.h"
 #include "swarm_results.h"
 
@@ -41,34 +40,7 @@ struct StateRequest {
   DeliverSnapshot deliver;
 };
 
-// The swarm's thread must never wait for the GIL, so a Python thread comes for these.
-class StateRequests {
- public:
-  void add(StateRequest request) {
-    const std::lock_guard lock(mutex_);
-    waiting_.push_back(std::move(request));
-    changed_.notify_all();
-  }
-
-  void close() {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-    changed_.notify_all();
-  }
-
-  /// Sleeps until there are some. Empty once closed.
-  std::vector<StateRequest> take() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return closed_ || !waiting_.empty(); });
-    return closed_ ? std::vector<StateRequest>() : std::exchange(waiting_, {});
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<StateRequest> waiting_;
-  bool closed_ = false;
-};
+using StateRequests = Inbox<StateRequest>;
 
 struct Mailbox {
   std::shared_ptr<StateRequests> requests = std::make_shared<StateRequests>();

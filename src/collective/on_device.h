@@ -41,7 +41,7 @@ void add_staging(Operation& operation);
 std::vector<Buffer> downloaded(std::span<const Buffer> messages, const BufferPool& pool);
 
 /// One turn's steps on a device, with a copy there of the host's messages and of the result.
-class DeviceChunk final : public Pending {
+class DeviceChunk final : public Unfinished {
  public:
   /// At most `steps` will be added. If the result `stays` on the device, the one on the host only
   /// stands in for it.

@@ -27,20 +27,21 @@ enum Lane : std::uint8_t {
 };
 
 /// A turn's work that a device has yet to do.
-class Pending {
+class Unfinished {
  public:
-  virtual ~Pending() = default;
+  virtual ~Unfinished() = default;
   virtual bool ready() const = 0;
   /// Once it is ready, completes the turn's message.
   virtual void finish() = 0;
 };
 
 struct Outcome {
-  Outcome(Buffer message, std::unique_ptr<Pending> pending = nullptr)  // NOLINT(google-explicit-*)
+  // NOLINTNEXTLINE(google-explicit-*)
+  Outcome(Buffer message, std::unique_ptr<Unfinished> pending = nullptr)
       : message(std::move(message)), pending(std::move(pending)) {}
 
   Buffer message;
-  std::shared_ptr<Pending> pending;
+  std::shared_ptr<Unfinished> pending;
 };
 
 /// A loop over chunks. Each turn takes one message from every rank in `from`, and sends what `run`

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
-#include <stdexcept>
 
+#include "collective/planner.h"
 #include "core/text.h"
 #include "swarm/options.h"
 #include "thinwire/transport/secret.h"
@@ -9,10 +9,6 @@
 
 namespace thinwire {
 namespace {
-
-void require(bool holds, const std::string& rule) {
-  if (!holds) throw std::invalid_argument(rule);
-}
 
 bool is_time(Duration time) { return time > Duration() && time <= GroupOptions::kLongestTimeout; }
 
