@@ -70,6 +70,7 @@ def check_options(given: Iterable[str], known: Sequence[str], taker: type) -> No
 def _unknown(kind: str, word: str, known: Sequence[str]) -> str:
     meant = _OUR_WORDS.get(str(word).lower(), str(word).lower())
     nearest = difflib.get_close_matches(meant, known, n=1)
+    nearest += [name for name in known if meant and name.startswith(meant)]
     hint = f": did you mean {nearest[0]!r}?" if nearest else ""
     return f"unknown {kind} {word!r}{hint} (known: {', '.join(known)})"
 

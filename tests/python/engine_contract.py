@@ -1,10 +1,12 @@
 """A rank of the suite that every engine runs: ``engine_contract.py ENGINE SCENE FOLDER``."""
 
+import atexit
 import hashlib
 import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -80,10 +82,17 @@ def report(group, scene):
     return {"engine": group.engine, "outcome": outcome}
 
 
+def fail_if_a_carrier_lives():
+    """It would abort the process, but only if it woke at the wrong moment."""
+    if any(thread.name == "thinwire-carrier" for thread in threading.enumerate()):
+        os._exit(3)
+
+
 def main(engine, scene, folder):
     if engine == "torch":
         import torch.distributed as dist
 
+        atexit.register(fail_if_a_carrier_lives)  # Runs after Thinwire's own.
         dist.init_process_group("gloo")
     patience = 2 if scene == "frozen" else 10
     group = tw.init(60, engine, heartbeat_timeout=patience, ranks_per_host=2)

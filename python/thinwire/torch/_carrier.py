@@ -2,12 +2,15 @@
 
 import atexit
 import collections
+import contextlib
 import itertools
 import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,6 +24,7 @@ _Line: TypeAlias = "queue.SimpleQueue[tuple[_core.Errand, Callable[[], object]] 
 _FIRST_TAG = 0x7457_0000  # Far from those that people choose.
 _carriers: collections.Counter[str] = collections.Counter()
 _threads: list[threading.Thread] = []
+_serving: "weakref.WeakSet[Carrier]" = weakref.WeakSet()  # Only its threads keep a carrier.
 
 
 class Carrier:
@@ -34,7 +38,7 @@ class Carrier:
                 "the engine 'torch' needs NCCL and a build with CUDA, or a backend for the CPU, "
                 f"and this group has {dist.get_backend(process_group)}: use the engine 'auto'"
             )
-        self._group = process_group
+        self._group, self._gloo = process_group, backends.get("cpu") == "gloo"
         _carriers[process_group.group_name] += 1
         self._tag = _FIRST_TAG + _carriers[process_group.group_name]
         self._nccl = _Nccl(process_group, self._tag) if nccl else None
@@ -42,7 +46,16 @@ class Carrier:
 
     def serve(self) -> None:
         """Carries out the errands on threads of its own, until their group has closed."""
+        _serving.add(self)
         _start(self._dispatch)
+
+    def break_connections(self) -> None:
+        """Gloo cannot cancel a transfer, but it drops all its connections when one times out."""
+        for peer in range(self._group.size()) if self._gloo else ():
+            if peer != self._group.rank():
+                with contextlib.suppress(RuntimeError):
+                    never_sent = self._group.recv([torch.empty(1, device="cpu")], peer, _FIRST_TAG)
+                    never_sent.wait(timedelta(milliseconds=1))
 
     def _dispatch(self) -> None:
         # Gloo says that a transfer has ended only to a thread that waits for it. So each peer and
@@ -128,11 +141,19 @@ def _start(target: Callable[[], None]) -> None:
     thread.start()
 
 
+def _ended(seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    for thread in _threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in _threads)
+
+
 @atexit.register
 def _stop_all() -> None:
     """A thread that comes back from C++ while the interpreter is going would crash it."""
     if _threads:
         _group.close_all()
-    deadline = time.monotonic() + 1  # One that waits for a frozen peer never comes back.
-    for thread in _threads:
-        thread.join(max(0, deadline - time.monotonic()))
+    if not _ended(1):  # Some wait for a rank that is frozen, or has given up.
+        for carrier in list(_serving):
+            carrier.break_connections()
+        _ended(5)

@@ -1,5 +1,6 @@
 """1-bit Adam (Tang et al., 2021)."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -86,7 +87,9 @@ class OneBitAdam(torch.optim.Optimizer):
         before = self._streams.mark()
         self._streams.load(*_state.unpack(state_dict.get("thinwire", {}), "OneBitAdam"), residuals)
         try:
-            super().load_state_dict(state_dict)
+            with warnings.catch_warnings():  # Of the rounding that is undone below.
+                warnings.filterwarnings("ignore", "Optimizer.load_state_dict .*casts")
+                super().load_state_dict(state_dict)
         except BaseException:
             self._streams.rewind(before)
             raise
