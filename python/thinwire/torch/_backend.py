@@ -18,6 +18,7 @@ from torch.futures import Future
 from thinwire import _core, _errors, _join
 from thinwire._group import Group, Work
 from thinwire._policy import Policy, checked
+from thinwire.torch import _threads
 from thinwire.torch._exchange import as_reduction
 from thinwire.torch._rendezvous import join_store
 
@@ -90,7 +91,7 @@ class TorchWork(dist.Work):
                 self.wait()
             ended.set_result(None)
 
-        threading.Thread(target=watch, name="thinwire-future", daemon=True).start()
+        _threads.start("future", watch)
         return ended.then(lambda _: self.wait() and self._result)  # Raises what watch() let pass.
 
 

@@ -6,8 +6,6 @@ import contextlib
 import itertools
 import os
 import queue
-import threading
-import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,13 +15,13 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
-from thinwire import _core, _group
+from thinwire import _core
+from thinwire.torch import _threads
 
 _Line: TypeAlias = "queue.SimpleQueue[tuple[_core.Errand, Callable[[], object]] | None]"
 
 _FIRST_TAG = 0x7457_0000  # Far from those that people choose.
 _carriers: collections.Counter[str] = collections.Counter()
-_threads: list[threading.Thread] = []
 _serving: "weakref.WeakSet[Carrier]" = weakref.WeakSet()  # Only its threads keep a carrier.
 
 
@@ -47,7 +45,7 @@ class Carrier:
     def serve(self) -> None:
         """Carries out the errands on threads of its own, until their group has closed."""
         _serving.add(self)
-        _start(self._dispatch)
+        _threads.start("carrier", self._dispatch)
 
     def break_connections(self) -> None:
         """Gloo cannot cancel a transfer, but it drops all its connections when one times out."""
@@ -65,7 +63,7 @@ class Carrier:
             for errand in batch:
                 if (line := (errand.peer, errand.sending)) not in lines:
                     lines[line] = queue.SimpleQueue()
-                    _start(partial(self._report, lines[line]))
+                    _threads.start("carrier", partial(self._report, lines[line]))
                 try:
                     lines[line].put((errand, self._begin(errand)))
                 except RuntimeError as error:
@@ -135,25 +133,9 @@ def _explain(error: Exception) -> str:
     return f"its process group failed ({str(error).splitlines()[0]})"
 
 
-def _start(target: Callable[[], None]) -> None:
-    thread = threading.Thread(target=target, name="thinwire-carrier", daemon=True)
-    _threads[:] = [*filter(threading.Thread.is_alive, _threads), thread]
-    thread.start()
-
-
-def _ended(seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    for thread in _threads:
-        thread.join(max(0, deadline - time.monotonic()))
-    return not any(thread.is_alive() for thread in _threads)
-
-
-@atexit.register
-def _stop_all() -> None:
-    """A thread that comes back from C++ while the interpreter is going would crash it."""
-    if _threads:
-        _group.close_all()
-    if not _ended(1):  # Some wait for a rank that is frozen, or has given up.
+@atexit.register  # It runs before that of _threads, which then waits for them again.
+def _end_transfers() -> None:
+    """Some may wait for a rank that is frozen, or has given up."""
+    if _serving and not _threads.stop_all(seconds=1):
         for carrier in list(_serving):
             carrier.break_connections()
-        _ended(5)
