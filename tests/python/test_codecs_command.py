@@ -104,3 +104,9 @@ def test_a_file_that_is_cut_short(refusal, tmp_path, kind, length):
     path = tmp_path / f"x.{kind}"
     path.write_bytes(path.read_bytes()[:length])
     assert "damaged" in refusal(path)
+
+
+def test_an_archive_that_lacks_its_middle(refusal, tmp_path):
+    np.savez(path := tmp_path / "x.npz", X)
+    path.write_bytes(path.read_bytes()[:20] + path.read_bytes()[60:])
+    assert "damaged" in refusal(path)

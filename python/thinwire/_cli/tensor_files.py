@@ -23,6 +23,7 @@ _LONGEST_HEADER = 100_000_000  # The limit that safetensors itself sets.
 _NUMPY_ERRORS = (
     ValueError,
     EOFError,
+    OSError,  # From a seek to where a damaged archive points.
     SyntaxError,
     RuntimeError,  # From zipfile, for an entry that is encrypted or packed in a way it lacks.
     tokenize.TokenError,
