@@ -24,8 +24,8 @@ namespace thinwire::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// At most 256 bits: that already saturates memory, and leaves two widths to get right. Only EDEN,
-// which is bound by arithmetic, has wider vectors of its own.
+// At most 256 bits: that already saturates memory, and leaves two widths to get right. Kernels that
+// are bound by arithmetic have wider vectors of their own.
 inline constexpr hn::CappedTag<float, 8> kF32;
 inline constexpr hn::CappedTag<std::int32_t, 8> kI32;
 inline constexpr hn::CappedTag<std::int16_t, 16> kI16;
@@ -58,9 +58,11 @@ HWY_INLINE I16 narrow(I32 low, I32 high) {
 }
 
 /// As `round_to_int`.
-HWY_INLINE I32 to_nearest(F32 x) {
-  const F32 bias = hn::Set(kF32, kRoundingBias);
-  return hn::BitCast(kI32, x + bias) - hn::BitCast(kI32, bias);
+template <class Floats>
+HWY_INLINE auto to_nearest(Floats x) {
+  constexpr hn::RebindToSigned<hn::DFromV<Floats>> kInts;
+  const Floats bias = hn::Set(hn::DFromV<Floats>(), kRoundingBias);
+  return hn::BitCast(kInts, x + bias) - hn::BitCast(kInts, bias);
 }
 
 /// `round_to_int(x[i] * gain)` for the next 2 * kLanes values.

@@ -62,10 +62,8 @@ HWY_INLINE void store_words(const BitRows (&words)[kBits], std::uint16_t* out) {
 }
 
 HWY_INLINE Shorts load_scaled(const float* x, float gain) {
-  const Floats bias = hn::Set(kFloats, kRoundingBias);
   const auto nearest = [&](const float* at) HWY_ATTR {
-    const Floats biased = hn::LoadU(kFloats, at) * hn::Set(kFloats, gain) + bias;
-    return hn::BitCast(kInts, biased) - hn::BitCast(kInts, bias);
+    return to_nearest(hn::LoadU(kFloats, at) * hn::Set(kFloats, gain));
   };
   // x86 packs each 128-bit quarter on its own.
   constexpr hn::Repartition<std::int64_t, decltype(kShorts)> kQuads;

@@ -21,31 +21,48 @@ using integer::Scheme;
 
 constexpr std::size_t kRun = 32;  // Shorter blocks are left to the reference.
 
+// Encoding goes over each block twice, and gains from 512 bits: as many floats as an `I16` has
+// codes.
+constexpr hn::CappedTag<float, 2 * kLanes> kWide;
+constexpr hn::RebindToSigned<decltype(kWide)> kWideInts;
+constexpr hn::RebindToUnsigned<decltype(kWide)> kWideWords;
+constexpr std::size_t kWideLanes = hn::MaxLanes(kWide);
+using Wide = hn::Vec<decltype(kWide)>;
+using WideInts = hn::Vec<decltype(kWideInts)>;
+
 template <int kBits, bool kAsymmetric>
 HWY_INLINE Grid grid_for(const float* x, const Scheme& scheme) {
   if constexpr (!kAsymmetric) {
     return integer::symmetric_grid<kBits>(peak_of(x, scheme.block), scheme.full);
   } else {
-    I32 least = hn::Set(kI32, ordered_bits(*x));
-    I32 most = least;
-    for (std::size_t i = 0; i < scheme.block; i += kLanes) {
-      const I32 bits = hn::BitCast(kI32, hn::LoadU(kF32, x + i));
-      const I32 ordered = bits ^ (hn::ShiftRight<31>(bits) & hn::Set(kI32, kMagnitudeBits));
+    WideInts least = hn::Set(kWideInts, ordered_bits(*x));
+    WideInts most = least;
+    for (std::size_t i = 0; i < scheme.block; i += kWideLanes) {
+      const WideInts bits = hn::BitCast(kWideInts, hn::LoadU(kWide, x + i));
+      const WideInts ordered =
+          bits ^ (hn::ShiftRight<31>(bits) & hn::Set(kWideInts, kMagnitudeBits));
       least = hn::Min(least, ordered);
       most = hn::Max(most, ordered);
     }
-    return integer::asymmetric_grid<kBits>(hn::GetLane(hn::MinOfLanes(kI32, least)),
-                                           hn::GetLane(hn::MaxOfLanes(kI32, most)), scheme.full);
+    return integer::asymmetric_grid<kBits>(hn::GetLane(hn::MinOfLanes(kWideInts, least)),
+                                           hn::GetLane(hn::MaxOfLanes(kWideInts, most)),
+                                           scheme.full);
   }
 }
 
-constexpr hn::RebindToUnsigned<decltype(kI32)> kU32;
+HWY_INLINE Wide dither(hn::Vec<decltype(kWideWords)> word) {
+  word = (word ^ hn::ShiftRight<16>(word)) * hn::Set(kWideWords, kFirstScramble);
+  word = (word ^ hn::ShiftRight<13>(word)) * hn::Set(kWideWords, kSecondScramble);
+  const WideInts odd = hn::ShiftRight<15>(hn::BitCast(kWideInts, word)) | hn::Set(kWideInts, 1);
+  return hn::ConvertTo(kWide, odd) * hn::Set(kWide, 0x1p-17F);
+}
 
-HWY_INLINE F32 dither(hn::Vec<decltype(kU32)> word) {
-  word = (word ^ hn::ShiftRight<16>(word)) * hn::Set(kU32, kFirstScramble);
-  word = (word ^ hn::ShiftRight<13>(word)) * hn::Set(kU32, kSecondScramble);
-  const I32 odd = hn::ShiftRight<15>(hn::BitCast(kI32, word)) | hn::Set(kI32, 1);
-  return hn::ConvertTo(kF32, odd) * hn::Set(kF32, 0x1p-17F);
+HWY_INLINE I16 narrow_all(const WideInts (&parts)[2 * kLanes / kWideLanes]) {
+#if HWY_MAX_BYTES > 32
+  return hn::DemoteTo(kI16, parts[0]);
+#else
+  return narrow(parts[0], parts[1]);
+#endif
 }
 
 template <int kBits>
@@ -55,6 +72,7 @@ HWY_INLINE void store_codes(I16 codes, std::byte* out) {
     hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes, as<std::int8_t>(out));
   } else {
     constexpr hn::Rebind<std::uint8_t, decltype(kI32)> kBytes;
+    constexpr hn::RebindToUnsigned<decltype(kI32)> kU32;
     const auto pairs = hn::BitCast(kU32, codes & hn::Set(kI16, 0xf));
     const auto packed = (hn::ShiftLeft<4>(pairs) | hn::ShiftRight<16>(pairs)) & hn::Set(kU32, 0xff);
     hn::StoreU(hn::U8FromU32(packed), kBytes, as<std::uint8_t>(out));
@@ -92,18 +110,19 @@ void encode(std::span<const float> values, const Scheme& scheme, Noise noise, st
       std::memset(out, 0, block * kBits / 8);
       continue;
     }
-    const F32 gain = hn::Set(kF32, grid.gain);
-    const F32 centre = hn::Set(kF32, grid.centre);
-    auto counter = hn::Iota(kU32, 0) + hn::Set(kU32, integer::block_key(noise, first));
+    const Wide gain = hn::Set(kWide, grid.gain);
+    const Wide centre = hn::Set(kWide, grid.centre);
+    auto counter = hn::Iota(kWideWords, 0) + hn::Set(kWideWords, integer::block_key(noise, first));
     for (std::size_t i = 0; i < block; i += 2 * kLanes) {
       prefetch_ahead(x + i, std::max<std::size_t>(4096, 2 * block * sizeof(float)));
-      I32 halves[2];
-      for (std::size_t half = 0; half < 2; ++half, counter += hn::Set(kU32, kLanes)) {
-        const F32 value = hn::LoadU(kF32, x + i + half * kLanes);
-        const F32 place = (kAsymmetric ? value - centre : value) * gain;
-        halves[half] = to_nearest(kStochastic ? place + dither(counter) : place);
+      WideInts parts[2 * kLanes / kWideLanes];
+      for (std::size_t part = 0; part < std::size(parts); ++part) {
+        const Wide value = hn::LoadU(kWide, x + i + part * kWideLanes);
+        const Wide place = (kAsymmetric ? value - centre : value) * gain;
+        parts[part] = to_nearest(kStochastic ? place + dither(counter) : place);
+        counter += hn::Set(kWideWords, kWideLanes);
       }
-      const I16 codes = hn::Clamp(narrow(halves[0], halves[1]), lowest, highest);
+      const I16 codes = hn::Clamp(narrow_all(parts), lowest, highest);
       store_codes<kBits>(codes, out + i * kBits / 8);
     }
   }
