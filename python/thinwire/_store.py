@@ -262,6 +262,9 @@ class ParameterStore:
         ``"sgd"``, ``"adam"``, ``"adamw"`` and ``"adagrad"`` take the settings of ``torch.optim``,
         and ``rescale``, ``clip`` and ``lazy``. ``"add"`` adds ``rescale`` times the gradient, and
         with ``None`` it replaces the value. State is kept while the kind stays the same.
+
+        One worker's call holds for all, and the last to arrive wins. If all workers make several,
+        let a ``barrier()`` come before a ``save()``.
         """
         if not isinstance(name, str | None):
             raise TypeError(

@@ -22,6 +22,7 @@ def begin(store):
     store.init(["w", 7, "count"], [normal(SHAPE, 0), normal(SHAPE, 1, np.float16), np.array(5)])
     store.set_optimizer("adam", lr=0.1, amsgrad=True)
     store.set_optimizer("sgd", lr=1e-4, momentum=0.9, dampening=0.5, keys=7)
+    store.barrier()  # Until then, a slower worker's first call may have undone the second.
 
 
 @pytest.mark.parametrize("codec", ["none", "eden2", "int4+ef"])

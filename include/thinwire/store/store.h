@@ -100,7 +100,8 @@ class ParameterStore {
                          const KeyOptions& options = {});
 
   /// For the given keys, or else for all. It takes effect after this worker's earlier pushes. State
-  /// is kept unless the optimizer is of another kind.
+  /// is kept unless the optimizer is of another kind. One worker's call holds for all, and the last
+  /// to arrive wins.
   Future set_optimizer_async(const Optimizer& optimizer, const std::vector<StoreKey>& keys = {});
   /// The same, but it changes only these settings of the optimizers in force.
   Future update_optimizer_async(const std::map<std::string, double>& settings,
