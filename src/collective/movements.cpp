@@ -5,6 +5,7 @@
 #include "collective/factored.h"
 #include "core/bytes.h"
 #include "core/random.h"
+#include "core/require.h"
 
 namespace thinwire {
 namespace {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "collective/factored.h"
+#include "core/require.h"
 
 namespace thinwire {
 namespace {

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "collective/on_device.h"
+#include "core/require.h"
 #include "core/text.h"
 
 namespace thinwire {
@@ -30,10 +31,6 @@ Request::Request(Part part, std::size_t position, const ReduceOptions& options)
   codec = use(part.codec);
   reply = options.reply_codec ? use(*options.reply_codec) : codec;
   local = use(options.local_codec);
-}
-
-void require(bool condition, std::string_view complaint) {
-  if (!condition) throw std::invalid_argument(std::string(complaint));
 }
 
 void check_rank(const PlanContext& context, int rank) {

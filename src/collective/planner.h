@@ -9,7 +9,6 @@
 
 namespace thinwire {
 
-void require(bool condition, std::string_view complaint);
 void check_rank(const PlanContext& context, int rank);
 /// `out`, if there is one, is like `x`, and the result can be written.
 void check_in_place(const Request& part);

@@ -4,6 +4,7 @@
 #include "collective/factored.h"
 #include "collective/on_device.h"
 #include "core/bytes.h"
+#include "core/require.h"
 
 namespace thinwire {
 namespace {

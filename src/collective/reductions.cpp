@@ -2,6 +2,7 @@
 
 #include "collective/factored.h"
 #include "core/bytes.h"
+#include "core/require.h"
 
 namespace thinwire {
 namespace {

@@ -10,6 +10,7 @@
 #include "collective/factored.h"
 #include "collective/on_device.h"
 #include "core/random.h"
+#include "core/require.h"
 #include "gossip/checks.h"
 #include "gossip/labels.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "collective/planner.h"
+#include "core/require.h"
 #include "gossip/checks.h"
 
 namespace thinwire::topology {

@@ -4,8 +4,9 @@
 #include <cmath>
 #include <set>
 
-#include "collective/planner.h"
+#include "core/require.h"
 #include "core/text.h"
+#include "thinwire/transport/transport.h"
 
 namespace thinwire::gossip {
 

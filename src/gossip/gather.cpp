@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "collective/planner.h"
+#include "core/require.h"
 #include "core/text.h"
 #include "gossip/checks.h"
 #include "gossip/labels.h"

@@ -6,6 +6,7 @@
 #include "collective/planner.h"
 #include "core/bytes.h"
 #include "core/random.h"
+#include "core/require.h"
 #include "gossip/checks.h"
 #include "gossip/exchange.h"
 #include "gossip/window_state.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "collective/planner.h"
+#include "core/require.h"
 #include "core/text.h"
 #include "gossip/checks.h"
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "collective/planner.h"
+#include "core/require.h"
 #include "core/text.h"
 #include "gossip/checks.h"
 

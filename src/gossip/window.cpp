@@ -4,6 +4,7 @@
 
 #include "collective/planner.h"
 #include "core/random.h"
+#include "core/require.h"
 #include "core/text.h"
 #include "gossip/checks.h"
 #include "gossip/exchange.h"

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "collective/planner.h"
+#include "core/require.h"
 #include "core/shared_error.h"
 #include "store/sealed_file.h"
 #include "store/store_state.h"

@@ -1,6 +1,6 @@
 // What a worker's codecs remember, as records. docs/formats.md has their layout.
 
-#include "collective/planner.h"
+#include "core/require.h"
 #include "store/store_state.h"
 #include "thinwire/codec/encode.h"
 

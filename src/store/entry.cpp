@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <climits>
 
-#include "collective/planner.h"
 #include "core/random.h"
+#include "core/require.h"
 #include "store/store_state.h"
 
 namespace thinwire::kv {

@@ -4,8 +4,8 @@
 #include <climits>
 
 #include "codec/gpu/memory.h"
-#include "collective/planner.h"
 #include "core/random.h"
+#include "core/require.h"
 #include "store/store_state.h"
 
 namespace thinwire {

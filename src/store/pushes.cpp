@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "collective/planner.h"
 #include "core/random.h"
+#include "core/require.h"
 #include "store/store_state.h"
 #include "thinwire/codec/encode.h"
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "collective/planner.h"
+#include "core/require.h"
 #include "store/server.h"
 #include "store/store_state.h"
 

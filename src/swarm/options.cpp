@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "collective/planner.h"
+#include "core/require.h"
 #include "core/text.h"
 #include "swarm/options.h"
 #include "thinwire/transport/secret.h"
