@@ -13,7 +13,10 @@ import pkgutil
 import re
 from pathlib import Path
 
+import pytest
+
 import thinwire as tw
+from stores import with_store
 from thinwire._cli import make_parser
 from thinwire.torch.decentralized import _mixing
 
@@ -90,6 +93,30 @@ def python_lines():
                 yield from describe(f"{module.__name__}.{name}", thing)
 
 
+def offered(call, *arguments, **options):
+    """What the error offers in place of the unknown name ``x``."""
+    with pytest.raises(ValueError, match="'x'") as refusal:
+        call(*arguments, **options)
+    known = re.search(r"unknown .* 'x'.* \(known: (.*)\)", str(refusal.value))
+    return known[1].split(", ") if known else []
+
+
+def codec_lines():
+    for name in [*tw.codec_names(), "int8+ef"]:
+        yield f"codec {name}"
+        for option in offered(tw.Codec, f"{name}:x=x"):
+            words = offered(tw.Codec, f"{name}:{option}=x")
+            yield from (f"codec {name}:{option}={word}" for word in words or ["NUMBER"])
+
+
+def optimizer_lines(store):
+    lines = []
+    for name in offered(store.set_optimizer, "x"):
+        lines.append(f"optimizer {name}")
+        lines += [f"optimizer {name}({key})" for key in offered(store.set_optimizer, name, x=1)]
+    return lines
+
+
 def command_lines(parser):
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -116,9 +143,15 @@ def header_lines():
 
 
 def surface():
-    codecs = (f"codec {name}" for name in tw.codec_names())
-    commands = command_lines(make_parser())
-    return [*python_lines(), *codecs, *commands, *variable_lines(), *header_lines()]
+    [optimizers] = with_store(1, optimizer_lines)
+    return [
+        *python_lines(),
+        *codec_lines(),
+        *optimizers,
+        *command_lines(make_parser()),
+        *variable_lines(),
+        *header_lines(),
+    ]
 
 
 def test_the_surface_is_as_pinned():
