@@ -9,8 +9,12 @@ import dataclasses
 import hashlib
 import importlib
 import inspect
+import json
+import os
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -129,6 +133,34 @@ def command_lines(parser):
             yield f"{parser.prog} {' '.join(action.option_strings) or action.metavar}{takes}"
 
 
+def keys_in(value):
+    if isinstance(value, list):
+        return {f"[]{path}" for item in value for path in keys_in(item)} or {"[]"}
+    if isinstance(value, dict):
+        return {f".{key}{path}" for key, item in value.items() for path in keys_in(item)} or {""}
+    return {""}
+
+
+def json_lines():
+    secret = tw.make_secret()
+    with tw.Swarm("test", secret) as peer:
+        for command, options in {
+            "info": "",
+            "codecs": "--codec int8 --each",
+            "status": f"test {peer.address}",
+            "bench": "--link none --size 4KiB --codec int8 --rounds 1",
+            "bench training": "--link none --codec auto --rounds 1",
+            "bench lowrank": "--shape 96x96 --matrix-rank 4 --rounds 1",
+        }.items():
+            printed = subprocess.check_output(
+                [sys.executable, "-m", "thinwire", *f"{command} {options} --json".split()],
+                env=os.environ | {"THINWIRE_SECRET": secret},
+                timeout=100,
+            )
+            paths = sorted(keys_in(json.loads(printed)))
+            yield from (f"thinwire {command} --json prints {path}" for path in paths)
+
+
 def variable_lines():
     sources = [*(ROOT / "src").rglob("*.cpp"), *(ROOT / "python/thinwire").rglob("*.py")]
     names = re.findall(r'"(THINWIRE_\w+)"', "".join(path.read_text() for path in sources))
@@ -149,6 +181,7 @@ def surface():
         *codec_lines(),
         *optimizers,
         *command_lines(make_parser()),
+        *json_lines(),
         *variable_lines(),
         *header_lines(),
     ]
