@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import socket
+import subprocess
+import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ import numpy as np
 import thinwire as tw
 
 DEADLINE = 120
+THINWIRE = [sys.executable, "-m", "thinwire"]
 
 # Forking from a server that has imported PyTorch saves each rank several seconds.
 _processes = multiprocessing.get_context("forkserver")
@@ -65,6 +68,13 @@ def in_processes(size, body, *arguments):
         for rank in range(size):
             job.start(rank, body, *arguments)
         return [job.result(rank) for rank in range(size)]
+
+
+def thinwire(*arguments, timeout=DEADLINE, **variables):
+    command = [*THINWIRE, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=timeout, env=os.environ | variables
+    )
 
 
 class Job:

@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import textwrap
 import time
 from pathlib import Path
@@ -15,11 +14,10 @@ from pathlib import Path
 import pytest
 
 import thinwire as tw
-from ranks import DEADLINE, eventually, free_port, job_variables
+from ranks import DEADLINE, THINWIRE, eventually, free_port, job_variables, thinwire
 from thinwire._hosts import Hosts, HostsUnavailableError
 
 ROOT = Path(__file__).parents[2]
-THINWIRE = [sys.executable, "-m", "thinwire"]
 
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -32,13 +30,6 @@ def namespaces():
             pass
     except HostsUnavailableError as error:
         pytest.skip(str(error))
-
-
-def thinwire(*arguments, **variables):
-    command = [*THINWIRE, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=DEADLINE, env=os.environ | variables
-    )
 
 
 def script(source):

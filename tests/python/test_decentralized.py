@@ -4,8 +4,6 @@ import copy
 import gc
 import io
 import json
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thinwire as tw
-from ranks import DEADLINE, eventually, in_processes, in_threads, normal
+from ranks import eventually, in_processes, in_threads, normal, thinwire
 from thinwire import topology
 from thinwire.torch import decentralized
 from thinwire.torch.decentralized import (
@@ -569,9 +567,9 @@ def test_spans_for_each_parameter(tmp_path):
 
 def test_the_example_learns_digits_that_a_rank_never_sees():
     example = Path(__file__).parents[2] / "examples" / "decentralized.py"
-    command = [sys.executable, "-m", "thinwire", "run", "-n", "4", example]
-    command += ["--methods", "alone", "adapt-with-combine", "push-sum", "--steps", "500"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=DEADLINE)
+    options = ["--methods", "alone", "adapt-with-combine", "push-sum", "--steps", 500]
+    done = thinwire("run", "-n", 4, example, *options)
+    assert done.returncode == 0, done.stderr
     alone, *others = (
         float(line.split("%")[0].split()[-1]) for line in done.stdout.splitlines() if "%" in line
     )

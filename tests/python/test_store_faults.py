@@ -3,8 +3,6 @@
 import gc
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,7 +10,7 @@ import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import DEADLINE, Job, eventually, free_port, in_processes, tell
+from ranks import Job, eventually, free_port, in_processes, tell, thinwire
 from stores import with_store
 from thinwire import _group
 
@@ -175,17 +173,13 @@ if "unused" not in sys.argv:
 )
 def test_the_launcher_starts_and_ends_servers(options, word, status, lines, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "thinwire", "run", "-n", "2", "--servers", "2", *options]
-    done = subprocess.run(
-        [*command, tmp_path / "job.py", word], capture_output=True, text=True, timeout=DEADLINE
-    )
+    done = thinwire("run", "-n", 2, "--servers", 2, *options, tmp_path / "job.py", word)
     assert (done.returncode, done.stdout.count("2 (2, 3) [2.]")) == (status, lines), done.stderr
 
 
 def test_the_example_learns():
     example = Path(__file__).parents[2] / "examples" / "embedding.py"
-    command = [sys.executable, "-m", "thinwire", "run", "-n", "2", "--servers", "2", example]
-    command += ["--codec", "int8", "--steps", "200"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=DEADLINE)
+    done = thinwire("run", "-n", 2, "--servers", 2, example, "--codec", "int8", "--steps", 200)
+    assert done.returncode == 0, done.stderr
     losses = [float(line.split("loss")[1].split()[0]) for line in done.stdout.splitlines()]
     assert losses[-1] < 0.45 < 0.6 < losses[0]

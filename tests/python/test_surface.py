@@ -10,16 +10,14 @@ import hashlib
 import importlib
 import inspect
 import json
-import os
 import pkgutil
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import thinwire as tw
+from ranks import thinwire
 from stores import with_store
 from thinwire._cli import make_parser
 from thinwire.torch.decentralized import _mixing
@@ -152,12 +150,10 @@ def json_lines():
             "bench training": "--link none --codec auto --rounds 1",
             "bench lowrank": "--shape 96x96 --matrix-rank 4 --rounds 1",
         }.items():
-            printed = subprocess.check_output(
-                [sys.executable, "-m", "thinwire", *f"{command} {options} --json".split()],
-                env=os.environ | {"THINWIRE_SECRET": secret},
-                timeout=100,
-            )
-            paths = sorted(keys_in(json.loads(printed)))
+            words = f"{command} {options} --json".split()
+            done = thinwire(*words, timeout=100, THINWIRE_SECRET=secret)
+            assert done.returncode == 0, done.stderr
+            paths = sorted(keys_in(json.loads(done.stdout)))
             yield from (f"thinwire {command} --json prints {path}" for path in paths)
 
 
