@@ -1,10 +1,11 @@
 """Measures a group's links and the codecs' speed, for the cost model."""
 
+import statistics
 import time
 import timeit
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,15 @@ _LONG_ENOUGH = 0.025
 """Seconds. A shorter probe would show the scheduler, or the burst that a shaped link allows."""
 _CODED_VALUES = 1 << 20
 """More than a core's own cache holds."""
+
+
+class _Probe(NamedTuple):
+    """The seconds of an all-reduce."""
+
+    shortest: float
+    median: float
+    work: float
+    """On the threads that carry it out."""
 
 
 class Gauge:
@@ -57,12 +67,10 @@ class Gauge:
         model = CostModel(self._group.size, self._hosts, scatters)
         model.coding = self._coding = self._coding or self._time_codecs()
         self.largest([0])  # The ranks may have arrived far apart.
-        model.latency = min(self._probe(1)[0] for _ in range(2))
+        model.latency = min(self._probe(1).shortest for _ in range(2))
 
-        count, enough = _SMALLEST_PROBE, model.latency + max(_LONG_ENOUGH, 2 * model.latency)
-        while count < min(most_values, _LARGEST_PROBE) and self._probe(count)[0] < enough:
-            count *= 2
-        seconds, work = self._probe(count, repeats=2)  # With no pause, for a burst to build up in.
+        enough = model.latency + max(_LONG_ENOUGH, 2 * model.latency)
+        count, (_, seconds, work) = self._long_probe(enough, min(most_values, _LARGEST_PROBE))
         sent = CostModel(self._group.size, self._hosts).bytes_sent(Load(count, "float32", _EXACT))
         model.bytes_per_second = sent / max(seconds - model.latency, seconds / 4)
         model.work_per_byte = max(min(work, seconds) - self._coding["none"] * count, 0) / sent
@@ -73,14 +81,31 @@ class Gauge:
             [(export(x), _EXACT, "auto", None)], op, streams=self._streams
         )
 
-    def _probe(self, count: int, repeats: int = 1) -> list[float]:
-        """The seconds of an all-reduce by the clock, and on the threads that carry it out."""
+    def _long_probe(self, enough: float, most_values: int) -> tuple[int, _Probe]:
+        """The first size that takes ``enough`` seconds, and its probe.
+
+        A stall slows one exchange, and the burst that builds up meanwhile speeds up the next.
+        So a size must be slow three more times, and the median counts.
+        """
+        count = _SMALLEST_PROBE
+        while True:
+            last = count >= most_values
+            if last or self._probe(count).shortest >= enough:
+                probe = self._probe(count, repeats=3)
+                if last or probe.shortest >= enough / 2:
+                    return count, probe
+            count *= 2
+
+    def _probe(self, count: int, repeats: int = 1) -> _Probe:
+        """The repeats leave no pause in which a burst could build up."""
         x = self._place(np.ones(count, np.float32))
-        started, working = time.perf_counter(), time.process_time()
+        spans, working = [], time.process_time()
         for _ in range(repeats):
+            started = time.perf_counter()
             self._group.wait(self._start(x, _core.ReduceOp.sum))
-        spans = time.perf_counter() - started, time.process_time() - working
-        return self.largest([span / repeats for span in spans])
+            spans.append(time.perf_counter() - started)
+        work = (time.process_time() - working) / repeats
+        return _Probe(*self.largest([min(spans), statistics.median(spans), work]))
 
     def _time_codecs(self) -> dict[str, float]:
         x = self._place(np.random.default_rng(0).standard_normal(_CODED_VALUES, np.float32))

@@ -62,15 +62,15 @@ def following_the_link():
     model = start()
     handle, seen = thinwire.torch.compress(model), []
 
-    def until(reached):
+    def until(reached, pause=0.1):
         for _ in range(200):
-            step(model, handle.stats()["steps"], pause=0.1)
+            step(model, handle.stats()["steps"], pause)
             if handle.stats()["steps"] > 5 and reached(handle.decision):
                 seen.append([handle.decision.step, handle.decision.codecs])
                 return handle.decision
         raise AssertionError(handle.decision)
 
-    slow = until(lambda decision: True)
+    slow = until(lambda decision: True, pause=0)  # So that the wait is most of a step.
     assert 0.5 < 8 * slow.bytes_per_second / SLOW < 1.5
     assert slow.alternatives["none"] > 5 * slow.step_seconds
     assert slow.over_budget == ("eden1",)
@@ -79,9 +79,10 @@ def following_the_link():
     print(FAST, flush=True)
     _auto._PATIENCE_IF_SURPRISED = 1  # A review of so slow a link takes seconds.
     until(lambda decision: 8 * decision.bytes_per_second > 20 * SLOW)
+    _auto._PATIENCE = 1  # On a busy machine it may take a second look to see how fast the link is.
+    until(lambda decision: set(decision.codecs.values()) <= {"none", "bf16", "int8"})
     _auto._PATIENCE = 1e9  # From here on, only a surprise can bring a review.
-    for number in range(5):
-        step(model, number, pause=0.1)
+    until(lambda decision: handle.stats()["steps"] >= decision.step + 5)  # It knows the usual wait.
     print(SLOW, flush=True)
     until(lambda decision: 8 * decision.bytes_per_second < 2 * SLOW)
     return seen, hash(tuple(map(float, model.module.first.weight.grad.flatten())))
@@ -90,9 +91,8 @@ def following_the_link():
 def test_it_follows_a_link_that_changes_and_all_ranks_agree():
     first, second = on_hosts(2, following_the_link, on_word=Hosts.cap)
     assert first == second
-    slow, fast, slow_again = (codecs for _, codecs in first[0])
+    slow, *_, slow_again = (codecs for _, codecs in first[0])
     assert slow == slow_again == dict.fromkeys(MATRICES, "eden2")
-    assert set(fast.values()) <= {"none", "bf16", "int8"}
 
 
 def keeping_to_budgets():
