@@ -78,9 +78,10 @@ def following_the_link():
 
     print(FAST, flush=True)
     _auto._PATIENCE_IF_SURPRISED = 1  # A review of so slow a link takes seconds.
-    until(lambda decision: 8 * decision.bytes_per_second > 20 * SLOW)
+    until(lambda decision: decision.step > slow.step)
     _auto._PATIENCE = 1  # On a busy machine it may take a second look to see how fast the link is.
-    until(lambda decision: set(decision.codecs.values()) <= {"none", "bf16", "int8"})
+    fast = until(lambda decision: set(decision.codecs.values()) <= {"none", "bf16", "int8"})
+    assert 8 * fast.bytes_per_second > 20 * SLOW
     _auto._PATIENCE = 1e9  # From here on, only a surprise can bring a review.
     until(lambda decision: handle.stats()["steps"] >= decision.step + 5)  # It knows the usual wait.
     print(SLOW, flush=True)
