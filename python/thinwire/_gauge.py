@@ -88,13 +88,13 @@ class Gauge:
         So a size must be slow three more times, and the median counts.
         """
         count = _SMALLEST_PROBE
-        while True:
-            last = count >= most_values
-            if last or self._probe(count).shortest >= enough:
+        while count < most_values:
+            if self._probe(count).shortest >= enough:
                 probe = self._probe(count, repeats=3)
-                if last or probe.shortest >= enough / 2:
+                if probe.shortest >= enough / 2:
                     return count, probe
             count *= 2
+        return count, self._probe(count, repeats=3)
 
     def _probe(self, count: int, repeats: int = 1) -> _Probe:
         """The repeats leave no pause in which a burst could build up."""
