@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from ranks import THINWIRE
 from thinwire._cli import main
 from thinwire._cli.bench import collectives, training
 from thinwire._hosts import Hosts, HostsUnavailableError
@@ -15,7 +16,7 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
 PEERS = ["Gloo", "MPI"] if shutil.which("mpirun") else ["Gloo"]
 
 
-def bench(options, before=(), module=(sys.executable, "-m", "thinwire")):
+def bench(options, before=(), module=THINWIRE):
     command = [*before, *module, "bench", *options.split()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr
@@ -77,8 +78,8 @@ def test_under_a_launcher_the_first_rank_reports(launcher):
 
 
 def test_it_goes_on_without_a_gloo_that_cannot_connect():
-    run = [sys.executable, "-m", "thinwire", "run", "-n", "2"]
-    broken = ["env", "GLOO_SOCKET_IFNAME=absent0", sys.executable, "-m", "thinwire"]
+    run = [*THINWIRE, "run", "-n", "2"]
+    broken = ["env", "GLOO_SOCKET_IFNAME=absent0", *THINWIRE]
     done = bench("--size 4KiB --codec int8 --rounds 1", run, broken)
     assert "Gloo is left out" in done.stdout + done.stderr
     assert "Recommendation" in done.stdout

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import thinwire as tw
-from ranks import DEADLINE, Job, normal, tell
+from ranks import DEADLINE, THINWIRE, Job, normal, tell
 from swarms import PORT, SECRET, Internet, enter
 from thinwire.swarm._offers import Offers
 from thinwire.torch import CollaborativeOptimizer, DiLoCo
@@ -159,7 +159,7 @@ def test_clients_behind_nat_train_through_one_public_peer_among_strangers(tmp_pa
     (secret_file := tmp_path / "secret").write_bytes(f"\ufeff{SECRET}\r\n".encode())
 
     def thinwire(command, *arguments):
-        words = [sys.executable, "-m", "thinwire", command, "test", *arguments]
+        words = [*THINWIRE, command, "test", *arguments]
         return internet.command(0 if command == "peer" else 3, words)
 
     def run(command, **variables):

@@ -3,14 +3,13 @@
 import json
 import os
 import subprocess
-import sys
 from collections import defaultdict
 
 import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import DEADLINE, in_threads, normal
+from ranks import DEADLINE, THINWIRE, in_threads, normal
 from thinwire._cli import main
 
 JOB = """
@@ -73,7 +72,7 @@ def path(tmp_path):
 
 def test_a_traced_job_and_its_merged_file(tmp_path, capsys):
     (tmp_path / "job.py").write_text(JOB)
-    command = [sys.executable, "-m", "thinwire", "run", "-n", "4", "--trace", "run-", "job.py"]
+    command = [*THINWIRE, "run", "-n", "4", "--trace", "run-", "job.py"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=DEADLINE)
     files = [spans_in(tmp_path / f"run-{rank}.json") for rank in range(4)]
     for tracks in files:
