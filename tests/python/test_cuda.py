@@ -268,17 +268,3 @@ def training(rank):
 @needs_gpu
 def test_two_ranks_of_ddp_on_one_card_get_what_cpus_would():
     in_processes(2, training)
-
-
-def over_nccl(rank):
-    torch.cuda.set_device(rank)
-    dist.init_process_group("nccl")
-    x = normal(1 << 22, rank)
-    with tw.init(engine="torch") as carried, tw.init() as plain:
-        got = carried.all_reduce(placed("gpu", x), codec="eden4", key="x")
-        assert same(got, plain.all_reduce(x, codec="eden4", key="x"))
-
-
-@pytest.mark.skipif(GPUS < 2 or not tw.has_cuda(), reason="NCCL needs a GPU for each of two ranks")
-def test_over_nccl():
-    in_processes(min(GPUS, 3), over_nccl)

@@ -41,7 +41,8 @@ class ByteTransformer(nn.Module):
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         """The mean loss of predicting each byte of each window from those before it."""
         inputs, targets = windows[:, :-1], windows[:, 1:]
-        x = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1]))
+        positions = torch.arange(inputs.shape[1], device=inputs.device)
+        x = self.tokens(inputs) + self.positions(positions)
         return next_byte_loss(self.head(self.norm(self.blocks(x))), targets)
 
 

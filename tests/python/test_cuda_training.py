@@ -1,0 +1,299 @@
+"""The PyTorch front with models on a GPU, against plain PyTorch or the same job on the CPU.
+
+THINWIRE_TEST_DEVICE=cpu rehearses these tests without a GPU, with Gloo in place of NCCL.
+"""
+
+import io
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire as tw
+import thinwire.torch
+from ranks import in_processes, normal, squared_error
+from swarms import swarm_of, together
+from thinwire.torch import decentralized
+
+DEVICE = os.environ.get("THINWIRE_TEST_DEVICE", "cuda")
+ON_GPU = DEVICE == "cuda"
+WIDTH = 256
+torch.set_num_threads(1)
+
+pytestmark = pytest.mark.skipif(
+    ON_GPU
+    and not (torch.cuda.device_count() and tw.has_cuda())
+    and "THINWIRE_REQUIRE_GPU" not in os.environ,
+    reason="there is no GPU",
+)
+
+
+def join(rank, backend="nccl"):
+    if ON_GPU:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    # NCCL refuses two ranks of one host on one card, so each rank claims a host of its own.
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    dist.init_process_group("gloo" if backend == "nccl" and not ON_GPU else backend)
+
+
+def network(device=DEVICE, dtype=torch.float32):
+    layers = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(3)))
+    for seed, parameter in enumerate(layers.parameters()):
+        parameter.data = torch.from_numpy(normal(parameter.shape, seed)) / WIDTH**0.5
+    return layers.to(device, dtype)
+
+
+def batch(rank, step):
+    return torch.from_numpy(normal((32, WIDTH), 100 * step + rank))
+
+
+def loss_of(model, rank, step):
+    x = batch(rank, step).to(next(model.parameters()).device, next(model.parameters()).dtype)
+    return (model(x) - x.flip(1)).float().square().mean()
+
+
+def flat(tensors):
+    whole = (x.full_tensor() if hasattr(x, "full_tensor") else x for x in tensors)
+    return torch.cat([x.detach().flatten() for x in whole]).float().cpu().numpy()
+
+
+def progress(model, rank, optimizer=None, steps=range(8)):
+    """How far training moves the parameters."""
+    before, optimizer = flat(model.parameters()), optimizer or sgd(model)
+    for step in steps:
+        optimizer.zero_grad()
+        loss_of(model, rank, step).backward()
+        optimizer.step()
+    return flat(model.parameters()) - before
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.5)
+
+
+def assert_replicas_equal(results):
+    for name, values in results[0].items():
+        assert all((other[name] == values).all() for other in results[1:]), name
+
+
+# The squared error of what 8 steps learn, relative to plain PyTorch's.
+MOST_ERROR = {"none": 1e-9, "int8": 1e-3, "int4+ef": 1e-2, "eden2": 0.2, "auto": 0.2}
+
+
+def with_ddp(rank, backend):
+    join(rank, backend)
+    plain, results = progress(DistributedDataParallel(network()), rank), {}
+    for codec, most in MOST_ERROR.items():
+        model = DistributedDataParallel(network(), bucket_cap_mb=0.3)
+        thinwire.torch.compress(model, codec)
+        results[codec] = progress(model, rank)
+        assert squared_error(results[codec], plain) < most, codec
+    return results
+
+
+@pytest.mark.parametrize(("backend", "size"), [("nccl", 2), ("gloo", 3), ("thinwire", 2)])
+def test_ddp_learns_what_plain_ddp_does(backend, size):
+    assert_replicas_equal(in_processes(size, with_ddp, backend))
+
+
+def with_a_scaler(rank):
+    join(rank)
+    results = {}
+    for codec in (None, "int8+ef"):
+        model = DistributedDataParallel(network())
+        optimizer, scaler = sgd(model), torch.amp.GradScaler(DEVICE, 1024.0, growth_interval=2)
+        if codec:
+            thinwire.torch.compress(model, codec, scaler=scaler)
+        before, scales = flat(model.parameters()), []
+        for step in range(8):
+            optimizer.zero_grad()
+            with torch.autocast(DEVICE, torch.float16):
+                loss = loss_of(model, rank, step)
+            scaler.scale(loss * (1e30 if (step, rank) == (3, 1) else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        assert scales == [1024, 2048, 2048, 1024, 1024, 2048, 2048, 4096]
+        results[codec] = flat(model.parameters()) - before
+    assert squared_error(results["int8+ef"], results[None]) < 1e-3
+    return results
+
+
+def test_an_overflow_on_one_rank_skips_the_step_on_all():
+    assert_replicas_equal(in_processes(2, with_a_scaler))
+
+
+def resuming(rank):
+    join(rank)
+    for codec in ("int4+ef", "lowrank:rank=4"):
+        model = DistributedDataParallel(network(dtype=torch.bfloat16))
+        handle = thinwire.torch.compress(model, codec)
+        progress(model, rank, steps=range(3))
+        torch.save((model.state_dict(), handle.state_dict()), file := io.BytesIO())
+        unbroken = progress(model, rank, steps=range(3, 6))
+
+        weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        model = DistributedDataParallel(network(dtype=torch.bfloat16))
+        model.load_state_dict(weights)
+        thinwire.torch.compress(model, codec).load_state_dict(state)
+        assert unbroken.any()
+        assert (progress(model, rank, steps=range(3, 6)) == unbroken).all(), codec
+
+
+def test_a_resumed_bf16_run_equals_an_unbroken_one():
+    in_processes(2, resuming)
+
+
+def with_fsdp(rank):
+    join(rank)
+    mesh = init_device_mesh(DEVICE, (2,))
+
+    def sharded():
+        model = network()
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    plain, results = progress(sharded(), rank), {}
+    for codec, most in MOST_ERROR.items():
+        thinwire.torch.compress(model := sharded(), codec, weight_codec="none")
+        results[codec] = progress(model, rank)
+        assert squared_error(results[codec], plain) < most, codec
+    thinwire.torch.compress(model := sharded(), "int4+ef", weight_codec="int8")
+    assert 0 < squared_error(progress(model, rank), plain) < 1e-2
+    return results
+
+
+def test_fsdp_learns_what_plain_fsdp_does():
+    assert_replicas_equal(in_processes(2, with_fsdp))
+
+
+def over_the_process_group(rank):
+    join(rank)
+    x = normal(1 << 22, rank)
+    with tw.init(engine="torch") as carried, tw.init() as plain:
+        for codec in ("none", "eden4", "uniform8"):
+            got = carried.all_reduce(torch.tensor(x, device=DEVICE), codec=codec, key="x")
+            expected = plain.all_reduce(x.copy(), codec=codec, key="x")
+            assert (got.cpu().numpy() == expected).all(), codec
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_engine_torch_gives_the_bits_of_the_cpu(size):
+    in_processes(size, over_the_process_group)
+
+
+def in_a_pipeline(rank):
+    join(rank)
+    gradients = []
+    for codec in (None, "none", "int8"):
+        module = network()[rank]
+        stage = PipelineStage(module, rank, 2, next(module.parameters()).device)
+        if codec:
+            thinwire.torch.compress_pipeline(stage, forward_codec=codec, backward_codec=codec)
+        schedule, x = ScheduleGPipe(stage, 4, nn.functional.mse_loss), batch(0, 0).to(DEVICE)
+        schedule.step(x) if rank == 0 else schedule.step(target=x.flip(1))
+        gradients.append(flat(parameter.grad for parameter in module.parameters()))
+    plain, exact, lossy = gradients
+    assert (exact == plain).all()
+    assert 0 < squared_error(lossy, plain) < 1e-3
+
+
+def test_a_pipeline_gives_the_gradients_of_a_plain_one():
+    in_processes(2, in_a_pipeline)
+
+
+def gossiping(kind, **options):
+    return lambda model, group: kind(sgd(model), model, tw.Gossip(group), **options)
+
+
+OPTIMIZERS = {
+    "1-bit Adam": lambda model, group: thinwire.torch.OneBitAdam(
+        model.parameters(), 1e-3, eps=1e-3, warmup_steps=4, codec="int8+ef", group=group
+    ),
+    "DiLoCo": lambda model, group: thinwire.torch.DiLoCo(
+        sgd(model), group, sync_every=2, codec="int8"
+    ),
+    "gradient all-reduce": gossiping(decentralized.GradientAllReduce, codec="int8"),
+    "adapt with combine": gossiping(decentralized.AdaptWithCombine),
+    "adapt then combine": gossiping(decentralized.AdaptThenCombine, overlap=True),
+    "exact diffusion": gossiping(decentralized.ExactDiffusion),
+    "gradient tracking": gossiping(decentralized.GradientTracking),
+    "window put": gossiping(decentralized.WindowPut, barrier=True),
+    "pull get": gossiping(decentralized.PullGet, barrier=True),
+    "push-sum": gossiping(decentralized.PushSum),
+    "push-DIGing": gossiping(decentralized.PushDIGing),
+}
+
+
+def with_each_optimizer(rank):
+    errors = {}
+    for name, make in OPTIMIZERS.items():
+        runs = []
+        for device in (DEVICE, "cpu"):
+            with tw.init() as group:
+                optimizer = make(model := network(device), group)
+                runs.append(progress(model, rank, optimizer))
+                if hasattr(optimizer, "close"):
+                    optimizer.close()
+        errors[name] = squared_error(*runs)
+    return errors
+
+
+def test_optimizers_learn_what_they_do_on_the_cpu():
+    for errors in in_processes(2, with_each_optimizer):
+        assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
+
+
+def with_a_store(rank):
+    runs = []
+    for device in (DEVICE, "cpu"):
+        with tw.init() as group, tw.ParameterStore(group) as store:
+            torch.manual_seed(0)
+            table = thinwire.torch.StoreEmbedding(store, "table", 100, WIDTH)
+            model = nn.Sequential(table, network()).to(device)
+            trainer = thinwire.torch.StoreTrainer(model, optimizer := sgd(model), store)
+            before, rows = flat(model[1].parameters()), torch.arange(rank, 64, 2, device=device)
+            for step in range(4):
+                optimizer.zero_grad()
+                (model(rows) - batch(rank, step).to(device)).square().mean().backward()
+                trainer.step(group.size)
+            with torch.no_grad():
+                looked_up = flat([model(rows)])
+            runs.append((flat(model[1].parameters()) - before, looked_up))
+    assert max(map(squared_error, *runs)) < 1e-8
+
+
+def test_a_store_trains_as_on_the_cpu():
+    in_processes(2, with_a_store)
+
+
+def in_a_swarm(rank):
+    def train(number, swarm, device):
+        model = network(device)
+        with thinwire.torch.DiLoCo(sgd(model), swarm, sync_every=1000, codec="int8") as optimizer:
+            progress(model, number, optimizer)
+            optimizer.outer_step()
+        return flat(model.parameters()) - flat(network("cpu").parameters())
+
+    with swarm_of(1) as peers:
+        [alone] = together(train, [0], peers, [DEVICE])
+    with swarm_of(1) as peers:
+        [on_the_cpu] = together(train, [0], peers, ["cpu"])
+    assert squared_error(alone, on_the_cpu) < 1e-3
+
+    with swarm_of(2) as peers:
+        xs = [batch(0, 0).to(DEVICE), batch(1, 0)]
+        together(lambda peer, x: peer.average([x], codec="eden4", group_size=2), peers, xs)
+    assert xs[0].cpu().equal(xs[1])
+    assert squared_error(xs[1], (batch(0, 0) + batch(1, 0)) / 2) < 0.03
+
+
+def test_a_swarm_trains_as_on_the_cpu():
+    in_processes(1, in_a_swarm)
