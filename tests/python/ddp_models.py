@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 import thinwire.torch
+from ranks import in_processes
 
 
 class Network(nn.Module):
@@ -34,6 +35,15 @@ def start(make=Network, **options):
         dist.init_process_group("gloo")
     torch.manual_seed(0)
     return DistributedDataParallel(make(), **options)
+
+
+def each_in_one_job(size, body, cases):
+    """For each rank, the results of ``body(rank, *case)`` for all cases."""
+    return in_processes(size, _each, body, cases)
+
+
+def _each(rank, body, cases):
+    return [body(rank, *case) for case in cases]
 
 
 def batch(step, rank, shape=(8, 400)):

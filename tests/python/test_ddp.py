@@ -11,7 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 import thinwire as tw
 import thinwire.torch
-from ddp_models import Network, batch, fingerprint, gradients, mean_gradients, plain_loss, start
+from ddp_models import (
+    Network,
+    batch,
+    each_in_one_job,
+    fingerprint,
+    gradients,
+    mean_gradients,
+    plain_loss,
+    start,
+)
 from ranks import eventually, in_processes, squared_error
 
 
@@ -42,20 +51,16 @@ def with_options(rank, options, keep_grads):
     return result
 
 
-@pytest.mark.parametrize(
-    ("size", "options", "keep_grads"),
-    [
-        (2, {}, False),
-        (3, {}, True),
-        (2, {"bucket_cap_mb": 0.1}, False),
-        (2, {"gradient_as_bucket_view": True}, False),
-        (3, {"gradient_as_bucket_view": True}, True),
-        (2, {"static_graph": True}, False),
-        (2, {"find_unused_parameters": True}, False),
-    ],
-)
-def test_gradients_are_the_mean_and_identical(size, options, keep_grads):
-    first, *others = in_processes(size, with_options, options, keep_grads)
+@pytest.mark.parametrize("size", [2, 3])
+def test_gradients_are_the_mean_and_identical(size):
+    options = [{}, {"gradient_as_bucket_view": True}]
+    if size == 2:
+        options += [
+            {"bucket_cap_mb": 0.1},
+            {"static_graph": True},
+            {"find_unused_parameters": True},
+        ]
+    first, *others = each_in_one_job(size, with_options, [(it, size == 3) for it in options])
     assert all(other == first for other in others)
 
 
@@ -118,20 +123,22 @@ def test_a_policy_is_asked_in_every_step():
     assert in_processes(2, with_a_policy)[0] == ["bf16", "int8+ef", "int8"]
 
 
-def sending_during_backward(rank):
-    model = start()
+def sending_during_backward(rank, options):
+    model = start(lambda: nn.Sequential(*(nn.Linear(400, 400) for _ in range(4))), **options)
     handle = thinwire.torch.compress(model, "eden2")
-    plain_loss(model, 0, rank).backward()
+    for step in range(2):  # DDP settles its buckets.
+        model(batch(step, rank)).sum().backward()
     done = handle.group.stats()["operations"]
     # The first layer's gradient is held back until an exchange has completed.
-    model.module.first.weight.register_hook(
+    model.module[0].weight.register_hook(
         lambda _: eventually(lambda: handle.group.stats()["operations"] > done) and None
     )
-    plain_loss(model, 1, rank).backward()
+    model(batch(2, rank)).sum().backward()
 
 
-def test_gradients_leave_before_backward_ends():
-    in_processes(2, sending_during_backward)
+def test_gradients_leave_before_their_one_bucket_is_full():
+    options = [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}]
+    each_in_one_job(2, sending_during_backward, [(o | {"bucket_cap_mb": 25},) for o in options])
 
 
 def branch_unused_by_turns(rank):
@@ -154,9 +161,8 @@ def in_low_precision(rank, dtype):
     return check_steps(model, loss_of, limit=3e-4, exact_limit=3e-5)[1]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_models(dtype):
-    first, second = in_processes(2, in_low_precision, dtype)
+def test_16_bit_models():
+    first, second = each_in_one_job(2, in_low_precision, [(torch.bfloat16,), (torch.float16,)])
     assert first == second
 
 
@@ -234,7 +240,7 @@ def beside_plain_ddp(rank, keep_grads):
         done = handle.group.stats()["operations"]
 
         def wait(_, step=step, done=done):
-            eventually(lambda: step == 0 or handle.group.stats()["operations"] > done)
+            eventually(lambda: step < 2 or handle.group.stats()["operations"] > done)
 
         for one, arguments in ((model, (wait,)), (plain, ())):
             loss = one(batch(step, rank, (400, 400)), *arguments)
@@ -249,9 +255,8 @@ def beside_plain_ddp(rank, keep_grads):
         torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("keep_grads", [False, True])
-def test_steps_without_buckets_leave_what_plain_ddp_leaves(keep_grads):
-    in_processes(2, beside_plain_ddp, keep_grads)
+def test_steps_without_buckets_leave_what_plain_ddp_leaves():
+    each_in_one_job(2, beside_plain_ddp, [(False,), (True,)])
 
 
 def counting_copies(rank, options):
@@ -266,8 +271,8 @@ def counting_copies(rank, options):
 
 
 def test_skipping_the_buckets_changes_no_bit():
-    (copies, direct), _ = in_processes(2, counting_copies, {})
-    (more, bucketed), _ = in_processes(2, counting_copies, {"find_unused_parameters": True})
+    cases = [({},), ({"find_unused_parameters": True},)]
+    (copies, direct), (more, bucketed) = each_in_one_job(2, counting_copies, cases)[0]
     assert (copies, more, direct) == (0, 9, bucketed)
 
 
@@ -275,7 +280,8 @@ def breaking_the_rules_of_ddp(rank):
     def settled():
         model = start()
         thinwire.torch.compress(model, "int8")
-        plain_loss(model, 0, rank).backward()
+        for step in range(2):
+            plain_loss(model, step, rank).backward()
         return model
 
     model = settled()
@@ -320,9 +326,8 @@ def with_backward_out_of_turn(rank, options):
             torch.testing.assert_close(gradients(model.module), gradients(plain.module))
 
 
-@pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True}])
-def test_only_a_forward_pass_that_has_ended_well_starts_a_step(options):
-    in_processes(2, with_backward_out_of_turn, options)
+def test_only_a_forward_pass_that_has_ended_well_starts_a_step():
+    each_in_one_job(2, with_backward_out_of_turn, [({},), ({"gradient_as_bucket_view": True},)])
 
 
 def compiled(rank):
@@ -440,11 +445,14 @@ def mistakes(rank):
     plain_loss(model, 0, 0).backward()
     expected = mean_gradients(twin, lambda m, r: plain_loss(m, 0, r))
     assert fingerprint(gradients(model.module)) == fingerprint(expected)
-    with (
-        pytest.raises(ValueError, match="all ranks"),
-        model.join(divide_by_initial_world_size=False),
-    ):
-        plain_loss(model, 0, 0)
+
+    network = nn.Sequential(nn.Linear(4, 4))
+    network[0].bias.requires_grad_(False)
+    delays = {"delay_all_reduce_named_params": [("0.weight", network[0].weight)]}
+    with pytest.raises(ValueError, match="none to compress"):
+        thinwire.torch.compress(
+            start(lambda: network, **delays, param_to_hook_all_reduce=network[0].weight)
+        )
 
 
 def test_mistakes_and_a_job_of_one():

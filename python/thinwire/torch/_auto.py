@@ -48,14 +48,16 @@ class Timing:
 
 
 class Tuner:
-    def __init__(self, group: Group, device: str, *, overlaps: bool) -> None:
+    def __init__(self, group: Group, *, overlaps: bool) -> None:
         """With ``overlaps`` it is DDP's all-reduce, and without, FSDP's blocking reduce-scatter."""
         self.decision: Decision | None = None
         self.pinned: dict[str, Codec] | None = None
         self.used: dict[str, Codec] = {}
         """What each gradient had last."""
+        self.device = torch.device("cpu")
+        """Where the latest gradient was, and so where to measure."""
         self._alone, self._overlaps = group.size == 1, overlaps
-        self._gauge = Gauge(group, lambda array: torch.from_numpy(array).to(device))
+        self._gauge = Gauge(group, lambda array: torch.from_numpy(array).to(self.device))
         self._model = CostModel(group.size, len(set(group.hosts)), not overlaps)
         self._chosen: dict[str, Codec] = {}
         self._budgets: dict[str, float] = {}

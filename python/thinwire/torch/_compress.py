@@ -15,7 +15,7 @@ from thinwire._core import Codec
 from thinwire._group import Group
 from thinwire._policy import Policy, checked
 from thinwire.torch import _fsdp
-from thinwire.torch._ddp import GradientExchange
+from thinwire.torch._ddp import GradientExchange, check_compressible
 from thinwire.torch._decision import Decision
 from thinwire.torch._exchange import Exchange, check_scaler, is_small, parameters_of
 
@@ -142,9 +142,9 @@ def compress(
     if isinstance(inner, DistributedDataParallel):
         if weight_codec is not None:
             raise ValueError("DDP sends no weights: weight_codec= is for FSDP2")
-        if getattr(inner, "skip_all_reduce_unused_params", False):
-            raise ValueError("compress needs every bucket: leave skip_all_reduce_unused_params off")
-        parameters = list(parameters_of(inner.module, codecs, exact, inner.parameters_to_ignore))
+        check_compressible(inner)
+        ignored = inner.parameters_to_ignore
+        parameters = list(parameters_of(inner.module, codecs, exact, ignored, takes_complex=True))
         group = group_for(inner.process_group, group)
         return Compression(GradientExchange(inner, parameters, group, scaler))
 
@@ -156,7 +156,7 @@ def compress(
     process_group = _fsdp.shard_process_group(modules)
     for module in modules:
         module.reshard()  # So that the parameters are the sharded ones, even after a forward pass.
-    parameters = list(parameters_of(inner, codecs, exact))
+    parameters = list(parameters_of(inner, codecs, exact, takes_complex=True))
     group = group_for(process_group, group)
     if group.rank != process_group.rank():
         raise ValueError(

@@ -1,15 +1,13 @@
-"""Averages a DDP model's gradients while backward is still running.
+"""Averages a DDP model's gradients, as DDP's communication hook.
 
-DDP hands a communication hook whole buckets, and a small model is a single bucket that fills when
-backward ends. So each gradient is also watched on its own, and sent in a batch with its neighbours
-as soon as they are ready.
-
-All ranks must start the same batches in the same order, so they adopt the order in which rank 0's
-gradients became ready in the first step. Batching never changes a result.
+The hook alone is always right: it averages the buckets that DDP hands it, and assumes nothing about
+when they come. ``_ddp_shortcuts`` says when gradients may leave sooner.
 """
 
 import time
+import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,18 +18,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire import _core
 from thinwire._group import Group
-from thinwire.torch._ddp_steps import Batches, BucketStep, DirectStep, Gradient, into_batches
-from thinwire.torch._exchange import Exchange, Parameter, is_finite
+from thinwire.torch._ddp_shortcuts import PostForward, Shortcut, Watcher
+from thinwire.torch._ddp_steps import Plan, Step
+from thinwire.torch._exchange import Exchange, Parameter, Reduction, is_finite, unnamed_parameter
+from thinwire.torch._zeros import Zeros
 
-# The options of DDP that work through its buckets, or through its own account of a step.
-_BUCKETED = (
-    "find_unused_parameters",
-    "static_graph",
-    "gradient_as_bucket_view",
-    "mixed_precision",
-    "_delay_all_reduce_params",
-    "_use_python_reducer",
-)
+
+def check_compressible(ddp: DistributedDataParallel) -> None:
+    if not hasattr(ddp, "reducer"):
+        raise ValueError(
+            "DDP delays the all-reduce of every parameter, which leaves none to compress: "
+            "leave some out of delay_all_reduce_named_params"
+        )
+    if ddp._comm_hooks:
+        raise RuntimeError(
+            "DDP takes a communication hook only once, and this model has "
+            f"{ddp._comm_hooks[0][0].__qualname__}: call compress once, in place of other hooks, "
+            "and use torch.autocast in place of DDP's mixed_precision"
+        )
 
 
 class GradientExchange(Exchange):
@@ -43,147 +47,153 @@ class GradientExchange(Exchange):
         scaler: GradScaler | None,
     ) -> None:
         super().__init__(parameters, group, scaler)
-        self.gradients = {
-            id(parameter.tensor): Gradient(parameter) for parameter in self.parameters
-        }
-        self._tuner = self._tune(overlaps=True)
+        self._ddp = weakref.ref(ddp)
         self._process_group = ddp.process_group
-        self._batches: Batches = ()
-        self._step: BucketStep | DirectStep | None = None
-        self._watched: set[Gradient] = set()
-        self._needs_buckets = False
-        self._bypassing = False
-        """Whether DDP has been told not to synchronise, for the length of a forward pass."""
+        self._by_tensor = {id(parameter.tensor): parameter for parameter in self.parameters}
+        self._count = len(ddp.reducer.get_backward_stats())
+        """How many parameters DDP averages: those that required a gradient when it was made."""
+        self._tuner = self._tune(overlaps=True)
+        self._zeros = Zeros(group, scattered=False)
+        self._plan: Plan | None = None
+        self._step: Step | None = None
+        self._operations: list[_core.Future] = []
+        self._sparse_operations: list[dist.Work] = []
 
         ddp.register_comm_hook(self, _on_bucket)
-        ddp.register_forward_pre_hook(_ForwardHook(self._before_forward))
-        ddp.register_forward_hook(_ForwardHook(self._expect_backward))
-        ddp.register_forward_hook(_ForwardHook(self._end_bypass), always_call=True)
-        for gradient in self.gradients.values():
-            if gradient.parameter.requires_grad:
-                self._watch(gradient)
+        self._watcher = Watcher(ddp, self.parameters, self._on_accumulated)
+        vars(ddp).setdefault("_post_forward", PostForward(ddp, self._begin_step))
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Absent, ()
 
-    def _watch(self, gradient: Gradient) -> None:
-        # On the node, not the tensor: this hook then runs after DDP's has copied the gradient to
-        # its bucket, so that the copy cannot land on top of the result. If another Python hook was
-        # there first the order is unknown, and the gradient waits for its bucket.
-        with torch.enable_grad():
-            node = torch.autograd.graph.get_gradient_edge(gradient.parameter).node
-        handle = node.register_hook(self._on_accumulated(gradient))
-        if len(handle.hooks_dict_ref() or ()) > 1:
-            handle.remove()
-        else:
-            self._watched.add(gradient)
+    @property
+    def ddp(self) -> DistributedDataParallel:
+        ddp = self._ddp()
+        assert ddp is not None
+        return ddp
 
-    def _before_forward(self, ddp: DistributedDataParallel) -> None:
-        if not getattr(ddp, "_divide_by_initial_world_size", True):
-            raise ValueError("compress always divides by all ranks: use join() with its default")
-        if not torch.is_grad_enabled():
-            return
-        if isinstance(self._step, DirectStep):
+    def _begin_step(self, ddp: DistributedDataParallel) -> Shortcut:
+        if self._step is not None:
             self._step.check_not_begun()
-        # Once a forward pass has prepared DDP's buckets, the next backward pass fills them.
-        if ddp.require_backward_grad_sync and not isinstance(self._step, BucketStep):
-            bucketed = ddp._join_config.enable or any(getattr(ddp, n, None) for n in _BUCKETED)
-            self._bypassing = bool(self._batches) and not (bucketed or self._needs_buckets)
-            ddp.require_backward_grad_sync = not self._bypassing
+        if ddp.process_group is not self._process_group:
+            raise RuntimeError("DDP has a new process group: wrap and compress the module again")
+        shortcut = Shortcut.NONE
+        if self._plan is not None:
+            all_dense = len(self._plan.members) == self._count
+            shortcut = self._watcher.shortcut(ddp, self._plan.members if all_dense else ())
+        self._step = Step(self._plan, shortcut, self._send)
+        return shortcut
 
-    def _expect_backward(self, ddp: DistributedDataParallel) -> None:
-        """Only after a forward pass that has succeeded, as DDP does."""
-        synchronizes = torch.is_grad_enabled() and ddp.require_backward_grad_sync
-        if self._bypassing:
-            self._step = DirectStep(self._batches, self._mean)
-            ddp.require_forward_param_sync = True
-        elif synchronizes and not isinstance(self._step, BucketStep):
-            self._step = BucketStep(self._batches, self._mean)
-
-    def _end_bypass(self, ddp: DistributedDataParallel) -> None:
-        if self._bypassing:
-            self._bypassing, ddp.require_backward_grad_sync = False, True
-
-    def _on_accumulated(self, gradient: Gradient) -> Callable[..., None]:
-        def hook(_: object, arrived: tuple[torch.Tensor | None]) -> None:
-            if (step := self._step) is not None and step.on_accumulated(gradient, arrived[0]):
-                self._finish(step)
-
-        return hook
+    def _on_accumulated(self, parameter: Parameter, arrived: torch.Tensor | None) -> None:
+        if (step := self._step) is None or step.shortcut is Shortcut.NONE:
+            return
+        step.on_accumulated(parameter, arrived)
+        if step.shortcut is Shortcut.DIRECT and step.all_sent:
+            _after_backward(partial(self._finish, step))
 
     def on_bucket(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        # A rank that has run out of data under DDP's join() gets buckets with no forward pass.
-        if not isinstance(step := self._step, BucketStep):
-            if step is not None and step.operations:
-                raise RuntimeError("call a compressed model as model(...), not model.forward(...)")
-            step = self._step = BucketStep(self._batches, self._mean)
-        buffer = bucket.buffer()
-        if buffer.is_sparse:
-            future = self._reduce_sparse(buffer)
-        else:
-            future = step.on_bucket([self.gradients[id(p)] for p in bucket.parameters()], buffer)
-        if bucket.is_last():
-            self._finish(step)
+        # Under join(), and under Lightning's manual optimization, no forward pass has begun a step.
+        step = self._step = self._step or Step(self._plan, Shortcut.NONE, self._send)
+        members, buffer = list(map(self._parameter_of, bucket.parameters())), bucket.buffer()
+        if buffer.is_sparse:  # Exactly, as DDP would: a sparse gradient is small already.
+            buffer.div_(self.group.size)
+            work = dist.all_reduce(buffer, group=self._process_group, async_op=True)
+            self._sparse_operations.append(work)
+        future = step.on_bucket(members, buffer)
+
+        # Not is_last(), which a static graph's first step never reports if it has several buckets.
+        if step.in_buckets == self._count:
+            # In a step with no shortcut, DDP may wait for the futures before backward ends.
+            finish = partial(self._finish, step)
+            finish() if step.shortcut is Shortcut.NONE else _after_backward(finish)
+        elif self._skips_buckets():
+            manual = getattr(self.ddp, "require_manual_backward_finalization", False)
+            self._finish(step) if manual else _after_backward(partial(self._finish, step))
         return future
 
-    def _mean(self, work: Iterable[tuple[Parameter, object, object]]) -> _core.Future:
-        return self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work)
+    def on_gradient(self, grad: torch.Tensor, tensor: torch.Tensor) -> None:
+        """DDP's Python reducer, for compiled autograd, has no buckets."""
+        step = self._step = self._step or Step(None, Shortcut.NONE, self._send)
+        step.add(self._parameter_of(tensor), grad)
+        _after_backward(partial(self._finish, step))
 
-    def _reduce_sparse(self, buffer: torch.Tensor) -> Future[torch.Tensor]:
-        """Exactly, as DDP would: the gradient of a sparse embedding is small already."""
-        self._needs_buckets = True
-        work = dist.all_reduce(
-            buffer.div_(self.group.size), group=self._process_group, async_op=True
-        )
-        future: Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
-        return future
+    def _skips_buckets(self) -> bool:
+        return getattr(self.ddp, "skip_all_reduce_unused_params", False)
 
-    def _finish(self, step: BucketStep | DirectStep) -> None:
-        """Waits here, on backward's own thread, so that errors and Ctrl-C reach the caller."""
-        self._step, started = None, time.perf_counter()
+    def _parameter_of(self, tensor: torch.Tensor) -> Parameter:
+        if id(tensor) not in self._by_tensor:  # The module has replaced it since DDP was made.
+            self._by_tensor[id(tensor)] = unnamed_parameter(tensor)
+        return self._by_tensor[id(tensor)]
+
+    def _send(self, batch: list[Reduction]) -> None:
+        all_reduce = self.group._core.all_reduce
+        self._operations.append(self._reduce(all_reduce, _core.ReduceOp.mean, batch, self._zeros))
+
+    def _finish(self, step: Step) -> None:
+        """Waits on backward's own thread, so that errors and Ctrl-C reach the caller."""
+        if step is not self._step:
+            return
+        operations, sparse_operations = self._operations, self._sparse_operations
+        self._step, self._operations, self._sparse_operations = None, [], []
+        started = time.perf_counter()
         with self._or_abort():
-            for operation in step.operations:
-                self.group._core.wait(operation)
-            if isinstance(step, BucketStep) and not self._batches:
-                self._agree_on_batches(step)
+            self._zeros.finish(operations)
+            for work in sparse_operations:
+                work.wait()
+            factor = self._join_factor()
             self._tuner.end_step(started, time.perf_counter() - started)
         self.wait_seconds += time.perf_counter() - started
 
-        results = step.deliver()
-        self._end_step(keep=not self._has_residuals() or all(map(is_finite, results)))
+        self._end_step(keep=not self._has_residuals() or all(map(is_finite, step.results())))
         self.steps += 1
-        self.gradient_bytes += sum(result.nbytes for result in results)
+        self.gradient_bytes += sum(result.nbytes for result in step.results())
+        step.deliver(factor)
+        self._adopt_plan(step)
+        if self.ddp._delay_all_reduce_params:
+            # DDP never waits for their all-reduce, and counts on its buckets queueing behind it.
+            _after_backward(partial(dist.barrier, self._process_group))
 
-    def _agree_on_batches(self, step: BucketStep) -> None:
-        dense = list(step.outputs)
-        for gradient in dense:
-            gradient.accumulations = step.accumulated.get(gradient, 1)
-        turns = {gradient: turn for turn, gradient in enumerate(step.accumulated)}
-        order = np.argsort([turns.get(gradient, len(turns)) for gradient in dense], kind="stable")
-        self.group.broadcast(order)
-        self._batches = into_batches([dense[index] for index in order])
-        # On a GPU, DDP's copies cost little, and the memory for a direct step is dear.
-        self._needs_buckets |= self._watched != {*dense} or any(g.parameter.is_cuda for g in dense)
+    def _join_factor(self) -> float:
+        """Turns a mean over all ranks into one over those that have data, if ``join`` asks so."""
+        if getattr(self.ddp, "_divide_by_initial_world_size", True):
+            return 1
+        return self.group.size / int(self.group.all_reduce(np.array(int(_in_backward()))))
+
+    def _adopt_plan(self, step: Step) -> None:
+        """Once DDP has put its buckets in the order in which gradients become ready."""
+        ddp = self.ddp
+        by_bucket = self._skips_buckets() or not step.buckets
+        if self._plan is None and not by_bucket and self.steps >= (3 if ddp.static_graph else 2):
+            # Buckets that are never rebuilt list their parameters in the order of forward.
+            rebuilt = ddp.static_graph or not ddp.find_unused_parameters
+            self._plan = Plan([bucket if rebuilt else bucket[::-1] for bucket in step.buckets])
 
 
-class _ForwardHook:
-    def __init__(self, action: Callable[[DistributedDataParallel], None]) -> None:
-        self._action = action
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
-    def __call__(self, ddp: DistributedDataParallel, *_: object) -> None:
-        self._action(ddp)
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Absent, ()
+def _after_backward(action: Callable[[], object]) -> None:
+    """When the running backward pass ends, or at once if there is none."""
+    if _in_backward():
+        torch.autograd.Variable._execution_engine.queue_callback(action)
+    else:
+        action()
 
 
 class _Absent:
-    """Stands in for the exchange in a copy of the model, which DDP gives no communication hook."""
+    """Stands in for the exchange in a copy of the model, which DDP gives no communication hook.
+
+    Pickled models name this class and ``_on_bucket``, and some call it as a forward hook.
+    """
 
     def __call__(self, *_: object) -> None:
         pass
 
 
 # DDP inspects this signature, down to the parameter's name.
+@torch._disable_dynamo
 def _on_bucket(exchange: GradientExchange, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+    if isinstance(bucket, tuple):
+        return exchange.on_gradient(*bucket)
     return exchange.on_bucket(bucket)

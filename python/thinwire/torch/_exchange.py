@@ -4,21 +4,25 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 
 from thinwire import _core, _state
+from thinwire._arguments import export
 from thinwire._core import Codec
 from thinwire._group import Group
 from thinwire._policy import Policy, TensorInfo, choose, use
 from thinwire.torch._auto import Tuner
+from thinwire.torch._zeros import Zeros
 
 WEIGHT_SUFFIX = "#weight"
 """Tells the key of a weight's stream from that of its gradient."""
 
+_UNNAMED = ""
+_EXACT = Codec("none")
 _TINY = 1024
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PREMUL_SUM": "sum"}
 
@@ -28,8 +32,13 @@ def is_small(name: str, parameter: torch.Tensor) -> bool:
     return parameter.dim() < 2 or parameter.numel() < _TINY
 
 
+def as_real(x: torch.Tensor) -> torch.Tensor:
+    """Complex values travel as pairs of real ones."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def is_finite(buffer: torch.Tensor) -> bool:
-    return buffer.numel() == 0 or all(map(math.isfinite, torch.aminmax(buffer)))
+    return buffer.numel() == 0 or all(map(math.isfinite, torch.aminmax(as_real(buffer))))
 
 
 def check_scaler(scaler: GradScaler | None) -> None:
@@ -56,11 +65,8 @@ class Choice:
 
     policy: Policy
     info: TensorInfo
-    codec: Codec = field(init=False)
+    codec: Codec
     """The latest."""
-
-    def __post_init__(self) -> None:
-        self.codec = choose(self.policy, self.info)
 
     def renew(self) -> Codec:
         if callable(self.policy):
@@ -77,35 +83,65 @@ class Parameter:
     """For the gradient's hop inside a host."""
     weight: Choice
 
+    def refresh(self) -> None:
+        """Describes the tensor anew for its policies: it may have been cast, moved or frozen."""
+        for choice in (self.gradient, self.local, self.weight):
+            if callable(choice.policy):
+                choice.info = _describe(self.tensor, choice.info)
+
+
+Reduction: TypeAlias = tuple[Parameter, Any, Any]
+"""A gradient, and where its result goes, or None for in place."""
+
+
+def _describe(tensor: torch.Tensor, info: TensorInfo) -> TensorInfo:
+    return replace(
+        info,
+        shape=tuple(tensor.shape),
+        dtype=_name_of(tensor.dtype),
+        device="cpu" if tensor.is_meta else str(tensor.device),
+        requires_grad=info.role == "parameter" and tensor.requires_grad,
+    )
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
 
 def parameters_of(
     module: torch.nn.Module,
     codecs: tuple[Policy, Policy, Policy],
     exact: Callable[[str, torch.Tensor], bool] | None,
     ignored: Container[str] = (),
+    *,
+    takes_complex: bool = False,
 ) -> Iterator[Parameter]:
+    """A policy is not asked about a frozen or ``ignored`` parameter until it has a gradient."""
     for position, (name, tensor) in enumerate(module.named_parameters()):
-        if name in ignored:
-            continue
+        trained = tensor.requires_grad and name not in ignored
         supported = tensor.is_cpu or tensor.is_cuda or tensor.is_meta
-        if tensor.requires_grad and (not supported or tensor.is_complex()):
+        if trained and (not supported or (tensor.is_complex() and not takes_complex)):
             raise TypeError(
-                f"only real parameters on the CPU or CUDA are supported, and {name!r} is "
-                f"{tensor.dtype} on {tensor.device}"
+                f"only {'' if takes_complex else 'real '}parameters on the CPU or CUDA are "
+                f"supported, and {name!r} is {tensor.dtype} on {tensor.device}"
             )
         name = name.replace("_orig_mod.", "")  # So that compiling leaves checkpoints valid.
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        device = "cpu" if tensor.is_meta else str(tensor.device)
-        info = TensorInfo(tuple(tensor.shape), dtype, name, position, "gradient", device)
-        gradient, local, weight = ("none",) * 3 if exact and exact(name, tensor) else codecs
-        if not tensor.requires_grad:  # A policy need not know of it, as it has no gradient to send.
-            gradient, local = (
-                "none" if callable(choice) else choice for choice in (gradient, local)
-            )
-        as_weight = replace(info, role="parameter", requires_grad=tensor.requires_grad)
-        yield Parameter(
-            name, tensor, Choice(gradient, info), Choice(local, info), Choice(weight, as_weight)
+        info = _describe(tensor, TensorInfo((), key=name, position=position, role="gradient"))
+        as_weight = _describe(tensor, replace(info, role="parameter"))
+        *hops, weight = (_EXACT,) * 3 if exact and exact(name, tensor) else codecs
+        gradient, local = (
+            Choice(hop, info, choose(hop, info) if trained or not callable(hop) else _EXACT)
+            for hop in hops
         )
+        yield Parameter(
+            name, tensor, gradient, local, Choice(weight, as_weight, choose(weight, as_weight))
+        )
+
+
+def unnamed_parameter(tensor: torch.Tensor) -> Parameter:
+    """No policy can be asked about it, so its gradient goes exact."""
+    exact = Choice(_EXACT, _describe(tensor, TensorInfo(())), _EXACT)
+    return Parameter(_UNNAMED, tensor, exact, exact, exact)
 
 
 class Exchange:
@@ -122,8 +158,6 @@ class Exchange:
         self.wait_seconds = 0.0
         self.tuner: Tuner | None = None
         """Without one, ``auto`` stays undecided."""
-        self._gradient_dtype: str | None = None
-        """Where it need not be the parameter's."""
         self._scaler = scaler
         self._before_step: _core.Mark | None = None
         self._loss_scale: float | None = None
@@ -139,34 +173,40 @@ class Exchange:
 
     def load(self, state: Mapping[str, Any], residuals: bool) -> None:
         seed, records = _state.unpack(state, "Compression")
-        self.check_names({key.removesuffix(WEIGHT_SUFFIX) for key in records}, "the state is")
+        names = {key.removesuffix(WEIGHT_SUFFIX) for key in records}
+        self.check_names(names - {_UNNAMED}, "the state is")
         self.streams.load(seed, records, residuals)
 
     def _reduce(
         self,
         reduction: Callable[..., _core.Future],
         op: _core.ReduceOp,
-        work: Iterable[tuple[Parameter, object, object]],
+        work: Iterable[Reduction],
+        zeros: Zeros | None = None,
     ) -> _core.Future:
         """Starts the reduction on each parameter's source and output."""
         self._before_step = self._before_step or self.streams.mark()
         parts, local_codecs = [], []
         for parameter, source, out in work:
-            codec, local = self._codec_of(parameter), parameter.local.renew()
+            parameter.refresh()
+            codec, local = self._codec_of(parameter, source), parameter.local.renew()
             if self._loss_scale is None and (codec.remembers or local.remembers):
                 self._loss_scale = loss_scale_of(self._scaler)
-            parts.append((source, codec, parameter.name, out))
+            if zeros is not None:
+                zeros.note(codec, source, source if out is None else out)
+            parts.append((export(source), codec, parameter.name, export(out)))
             local_codecs.append(local)
         return reduction(parts, op, None, local_codecs, self._loss_scale or 1.0, self.streams)
 
-    def _codec_of(self, parameter: Parameter) -> Codec:
-        asked, info = parameter.gradient.renew(), parameter.gradient.info
-        dtype = self._gradient_dtype or info.dtype
-        return self.tuner.resolve(parameter.name, info.count, dtype, asked) if self.tuner else asked
+    def _codec_of(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
+        asked = parameter.gradient.renew()
+        if self.tuner is None:
+            return asked
+        self.tuner.device = gradient.device
+        return self.tuner.resolve(parameter.name, gradient.numel(), _name_of(gradient.dtype), asked)
 
     def _tune(self, *, overlaps: bool) -> Tuner:
-        device = self.parameters[0].gradient.info.device if self.parameters else "cpu"
-        self.tuner = Tuner(self.group, device, overlaps=overlaps)
+        self.tuner = Tuner(self.group, overlaps=overlaps)
         return self.tuner
 
     @contextlib.contextmanager

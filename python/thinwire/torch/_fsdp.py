@@ -21,7 +21,15 @@ from thinwire import _core
 from thinwire._arguments import export
 from thinwire._core import Codec
 from thinwire._group import Group
-from thinwire.torch._exchange import WEIGHT_SUFFIX, Exchange, Parameter, as_reduction, is_finite
+from thinwire.torch._exchange import (
+    WEIGHT_SUFFIX,
+    Exchange,
+    Parameter,
+    as_real,
+    as_reduction,
+    is_finite,
+)
+from thinwire.torch._zeros import Zeros
 
 
 def sharded_modules(model: torch.nn.Module) -> list[Any]:
@@ -64,6 +72,7 @@ class ShardExchange(Exchange):
     ) -> None:
         super().__init__(parameters, group, scaler)
         self._tuner = self._tune(overlaps=False)
+        self._zeros = Zeros(group, scattered=True)
         self._waited_before_step = 0.0
         self._finite = True
         self._reduced: set[int] = set()
@@ -72,7 +81,7 @@ class ShardExchange(Exchange):
         by_tensor = {id(parameter.tensor): parameter for parameter in parameters}
         for module in modules:
             owned = _parameter_group(module)
-            members = [(by_tensor[id(held.sharded_param)], held) for held in owned.fsdp_params]
+            members = _Members(owned, [by_tensor[id(p.sharded_param)] for p in owned.fsdp_params])
             module.set_custom_reduce_scatter(_Hook(self._reduce_scatter, members))
             if weights:
                 module.set_custom_all_gather(_Hook(self._all_gather, members))
@@ -100,22 +109,23 @@ class ShardExchange(Exchange):
         if id(members) in self._reduced or not self._reduced:
             self._begin_step()
         self._reduced.add(id(members))
-        self._gradient_dtype = str(input_tensor.dtype).removeprefix("torch.")
 
         rows = input_tensor.view(self.group.size, -1)
-        trained = [member for member in members if member[1].sharded_param.requires_grad]
-        if columns := list(_columns(trained, rows.shape[1])):
-            work = [(p, export(rows[:, at]), export(output_tensor[at])) for p, at in columns]
-            self._wait(
-                self._reduce(self.group._core.reduce_scatter, _core.ReduceOp[reduction], work)
-            )
-        else:
+        if columns := list(_columns(members.trained(), rows.shape[1])):
+            work = [(p, as_real(rows[:, at]), as_real(output_tensor[at])) for p, at in columns]
+            scatter, started = self.group._core.reduce_scatter, time.perf_counter()
+            future = self._reduce(scatter, _core.ReduceOp[reduction], work, self._zeros)
+            with self._or_abort():
+                self._zeros.finish([future])
+            self.wait_seconds += time.perf_counter() - started
+        elif output_tensor.numel() > 0:
             warnings.warn(
-                f"the module of {members[0][0].name!r} has unused parameters, and FSDP does not "
-                "say which: its gradients go uncompressed. Freeze them, or shard them on their own",
+                f"the module of {members.gathered()[0][0].name!r} has unused parameters, and FSDP "
+                "does not say which: its gradients go uncompressed. Freeze them, or shard them on "
+                "their own",
                 stacklevel=1,
             )
-            self.group.reduce_scatter(input_tensor, reduction, out=output_tensor)
+            self.group.reduce_scatter(as_real(input_tensor), reduction, out=as_real(output_tensor))
         if factor != 1:
             output_tensor.mul_(factor)
         self.gradient_bytes += input_tensor.nbytes
@@ -146,28 +156,47 @@ class ShardExchange(Exchange):
         async_op: bool = False,
     ) -> None:
         among = self._by_ranks[_ranks(group)]
-        columns = list(_columns(members, input_tensor.numel())) if among is self.group else []
-        if not columns:  # A secondary copy holds what was decoded, which must not change again.
-            among.all_gather(input_tensor, out=output_tensor)
+        # A secondary copy holds what was decoded, which must not change again.
+        shards = members.gathered() if among is self.group else []
+        if not (columns := list(_columns(shards, input_tensor.numel()))):
+            among.all_gather(as_real(input_tensor), out=as_real(output_tensor))
             return
         rows, own = output_tensor.view(among.size, -1), input_tensor.clone()  # It is one of them.
-        parts = [
-            (
-                export(own[at]),
-                _as_matrix(p.weight.renew(), p),
-                p.name + WEIGHT_SUFFIX,
-                export(rows[:, at]),
-            )
-            for p, at in columns
-        ]
+        parts = []
+        for parameter, at in columns:
+            parameter.refresh()
+            codec, key = _as_matrix(parameter.weight.renew(), parameter), parameter.name
+            shard, whole = export(as_real(own[at])), export(as_real(rows[:, at]))
+            parts.append((shard, codec, key + WEIGHT_SUFFIX, whole))
         self._wait(among._core.all_gather(parts, streams=self.streams))
 
-    def _codec_of(self, parameter: Parameter) -> Codec:
-        return _as_matrix(super()._codec_of(parameter), parameter)
+    def _codec_of(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
+        return _as_matrix(super()._codec_of(parameter, gradient), parameter)
 
 
-_Members = list[tuple[Parameter, Any]]
-"""Each with FSDP's own record of it."""
+_Shards = list[tuple[Parameter, int]]
+"""Each with the number of values in a rank's padded shard of it."""
+
+
+class _Members:
+    """The parameters of one sharded module, as they are whenever FSDP calls."""
+
+    def __init__(self, owned: Any, parameters: Sequence[Parameter]) -> None:
+        self._owned, self._parameters = owned, parameters
+
+    def gathered(self) -> _Shards:
+        """In the order of the all-gather's buffer."""
+        shards = []
+        for parameter, held in zip(self._parameters, self._owned.fsdp_params, strict=True):
+            parameter.tensor = held.sharded_param  # Loading and casting may replace it.
+            shards.append((parameter, held.padded_sharded_param_size.numel()))
+        return shards
+
+    def trained(self) -> _Shards:
+        """In the order of the reduce-scatter's buffer, which later PyTorch packs by dtype."""
+        shards = self.gathered()
+        order = getattr(self._owned, "_reduce_scatter_param_indices", range(len(shards)))
+        return [shards[index] for index in order if shards[index][0].tensor.requires_grad]
 
 
 class _Hook:
@@ -183,11 +212,11 @@ class _Hook:
         self._action(self._members, **arguments)
 
 
-def _columns(members: _Members, width: int) -> Iterator[tuple[Parameter, slice]]:
+def _columns(shards: _Shards, width: int) -> Iterator[tuple[Parameter, slice]]:
     """None at all unless these parameters are just what a row holds."""
-    ends = list(itertools.accumulate(held.padded_sharded_param_size.numel() for _, held in members))
+    ends = list(itertools.accumulate(count for _, count in shards))
     if ends[-1:] == [width]:
-        for (parameter, _), start, end in zip(members, [0, *ends], ends, strict=False):
+        for (parameter, _), start, end in zip(shards, [0, *ends], ends, strict=False):
             yield parameter, slice(start, end)
 
 
