@@ -58,3 +58,27 @@ def unpack(state: Mapping[str, Any], kind: str) -> tuple[int, dict[str, Any]]:
         raise DecodeError("the state is damaged: it lacks its seed or its streams")
     # A checkpoint may have been loaded with map_location.
     return seed, {key: value.cpu() if is_torch(value) else value for key, value in records.items()}
+
+
+def with_dcp_entry(state: dict[str, Any], owner: str) -> dict[str, Any]:
+    """Adds the streams and the pinned codecs again, in a form for torch.distributed.checkpoint.
+
+    That loads only the keys and tensor sizes that a new handle's state has already, but takes a
+    tuple whole. It also keeps just one rank's value of each key, so the ``owner`` of state that
+    differs between ranks must name the rank. ``torch.save`` stores the shared tensors once.
+    """
+    return state | {"dcp": {owner: (state["streams"], state.get("pinned", {}))}}
+
+
+def without_dcp_entry(state: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
+    """Moves what ``with_dcp_entry`` added to its usual place. The last owner prevails."""
+    check_head(state, kind)
+    usual = {key: value for key, value in state.items() if key != "dcp"}
+    try:
+        for streams, pinned in state.get("dcp", {}).values():
+            usual["streams"] = usual["streams"] | streams
+            if pinned and "pinned" in usual:  # Deleting that key unpins.
+                usual["pinned"] = pinned
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise DecodeError("the state is damaged: it lacks its streams") from None
+    return usual

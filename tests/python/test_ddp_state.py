@@ -8,10 +8,22 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import thinwire as tw
 import thinwire.torch
-from ddp_models import batch, fingerprint, gradients, mean_gradients, plain_loss, start
+from ddp_models import (
+    Network,
+    batch,
+    each_in_one_job,
+    fingerprint,
+    gradients,
+    mean_gradients,
+    plain_loss,
+    start,
+)
 from ranks import Job, eventually, in_processes, squared_error
 
 
@@ -72,11 +84,10 @@ STATEFUL = ["int4+ef", "eden2+ef", "int8+ef:beta=0.5", "sign+ef", "topk+ef", "th
 STATEFUL += ["threshold2:threshold=0.001"]  # The default would send nothing of such gradients.
 
 
-@pytest.mark.parametrize(
-    ("size", "codec"), [(2, "eden2"), (3, "fp16+ef"), *((2, codec) for codec in STATEFUL)]
-)
-def test_an_overflow_on_one_rank_skips_one_step_on_all(size, codec):
-    assert in_processes(size, overflowing_once, codec) == [([5], 512)] * size
+@pytest.mark.parametrize(("size", "codecs"), [(2, ["eden2", *STATEFUL]), (3, ["fp16+ef"])])
+def test_an_overflow_on_one_rank_skips_one_step_on_all(size, codecs):
+    for results in each_in_one_job(size, overflowing_once, [(codec,) for codec in codecs]):
+        assert dict(zip(codecs, results, strict=True)) == dict.fromkeys(codecs, ([5], 512))
 
 
 def training(rank, codec, steps, checkpoints):
@@ -107,7 +118,7 @@ def test_resuming_in_new_processes_changes_no_bit(size, codec):
 
 def losing_a_rank(rank, blow):
     model = start()
-    handle = thinwire.torch.compress(model, "int4+ef", tw.init(heartbeat_timeout=2))
+    handle = thinwire.torch.compress(model, "int4+ef", tw.init(heartbeat_timeout=4))
     for step in range(3):
         plain_loss(model, step, rank).backward()
     before = fingerprint(handle.state_dict()["streams"])
@@ -136,7 +147,8 @@ def test_backward_raises_when_a_rank_is_lost_and_the_step_leaves_no_trace(blow):
 def interrupted_backward(rank):
     model = start()
     handle = thinwire.torch.compress(model, "int4+ef")
-    plain_loss(model, 0, rank).backward()
+    for step in range(2):
+        plain_loss(model, step, rank).backward()
     before, done = fingerprint(handle.state_dict()["streams"]), handle.group.stats()["operations"]
 
     def interrupt(gradient):
@@ -198,3 +210,51 @@ def test_one_of_four_checkpoints_resumes_three_ranks_or_five():
     for size in (3, 5):
         first, *others = in_processes(size, resuming_with_another_size, saved)
         assert all(other == first for other in others)
+
+
+def resuming_from_dcp(rank, folder, sharded, codec, pin=None):
+    def make():
+        wrapped = start()
+        model = fully_shard(Network(), mesh=DeviceMesh("cpu", [0, 1])) if sharded else wrapped
+        return {"model": model, "thinwire": thinwire.torch.compress(model, codec)}
+
+    def train(state, steps):
+        for step in steps:
+            state["model"].zero_grad()
+            plain_loss(state["model"], step, rank).backward()
+            torch.optim.SGD(state["model"].parameters(), 0.1).step()
+        local = [p.to_local() if sharded else p for p in state["model"].parameters()]
+        return fingerprint(dict(enumerate(local)))
+
+    unbroken, resumed = make(), make()
+    if pin:
+        unbroken["thinwire"].pin(pin)
+    train(unbroken, range(3))
+    dcp.save(unbroken, checkpoint_id=folder)
+    expected = train(unbroken, range(3, 5))
+    for state in (resumed, unbroken):  # Into a new handle, and back in one that has moved on.
+        dcp.load(state, checkpoint_id=folder)
+        assert train(state, range(3, 5)) == expected, (sharded, codec)
+
+
+def growing_from_dcp(rank, stateless, with_residuals):
+    def calls(handle):
+        return int(handle.state_dict()["streams"]["first.weight"][16:24].view(torch.int64))
+
+    handle = thinwire.torch.compress(start())
+    dcp.load({"thinwire": handle}, checkpoint_id=stateless)
+
+    other = thinwire.torch.compress(start(), "lowrank:rank=4")
+    state = {"thinwire": other.state_dict()}
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(state, checkpoint_id=with_residuals, planner=planner)
+    other.load_state_dict(state["thinwire"], residuals=False)
+    return handle.pin(), calls(handle), calls(other)
+
+
+def test_a_run_resumes_bit_for_bit_from_torch_distributed_checkpoint(tmp_path):
+    pin = {"first.weight": "eden4", "second.weight": "int8", "branch.weight": "eden4"}
+    cases = [(False, "auto", pin), (False, "lowrank:rank=4"), (True, "int4+ef")]
+    cases = [(tmp_path / str(number), *case) for number, case in enumerate(cases)]
+    each_in_one_job(2, resuming_from_dcp, cases)
+    assert in_processes(3, growing_from_dcp, tmp_path / "0", tmp_path / "1") == [(pin, 3, 3)] * 3

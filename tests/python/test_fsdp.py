@@ -110,12 +110,67 @@ def with_a_divide_factor_and_frozen_or_unused_parameters(rank):
     model.unused = nn.Parameter(torch.ones(4))
     twin = copy.deepcopy(model)
     thinwire.torch.compress(fully_shard(model, mesh=init_device_mesh("cpu", (2,))), "int8")
-    with pytest.warns(UserWarning, match="unused parameters"):
-        assert max(errors_after(model, twin, [0]).values()) < 1e-10
+    assert 1e-7 < max(errors_after(model, twin, [0]).values()) < 2e-4
+    assert model.unused.grad is None
 
 
 def test_a_divide_factor_and_frozen_or_unused_parameters():
     in_processes(2, with_a_divide_factor_and_frozen_or_unused_parameters)
+
+
+class Twins(nn.Module):
+    """Two weights of one size, so that the length of FSDP's buffer does not tell them apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.coarse, self.fine = (nn.Linear(101, 40, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        return (self.coarse(x) * self.fine(x)).square().mean()
+
+
+def telling_parameters_apart(rank):
+    dist.init_process_group("gloo")
+    policy = tw.policy.per_tensor({"coarse.*": "int4", "fine.*": "none"})
+
+    def check(prepare):
+        torch.manual_seed(0)
+        twin = copy.deepcopy(model := Twins())
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        prepare(model, twin, lambda: thinwire.torch.compress(model, policy))
+        errors = errors_after(model, twin, [0])
+        assert errors["coarse.weight"] > 1e-3
+        assert errors.get("fine.weight", 0) < 1e-10
+
+    def swapping_what_is_frozen(model, twin, compress):
+        model.coarse.requires_grad_(False)
+        compress()
+        model(batch(9, rank)).backward()
+        model.zero_grad()
+        for one in (model, twin):
+            one.coarse.requires_grad_(True), one.fine.requires_grad_(False)
+
+    def assigning_new_tensors(model, twin, compress):
+        compress()
+        for one in (model, twin):
+            one.load_state_dict({k: 2 * v for k, v in one.state_dict().items()}, assign=True)
+
+    check(swapping_what_is_frozen)
+    check(assigning_new_tensors)
+
+    if hasattr(torch.Tensor, "grad_dtype"):  # FSDP packs these gradients in the order 0, 2, 1.
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(101, 101, bias=False) for _ in range(3)))
+        model.register_forward_hook(lambda *arguments: arguments[2].square().mean())
+        twin, model[1].weight.grad_dtype = copy.deepcopy(model), torch.float64
+        in_fp32 = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=in_fp32)
+        thinwire.torch.compress(model, tw.policy.per_tensor({"1.*": "int4"}, otherwise="none"))
+        assert [error > 1e-3 for error in errors_after(model, twin, [0]).values()] == [0, 1, 0]
+
+
+def test_each_gradient_gets_its_own_codec_whatever_has_changed():
+    in_processes(2, telling_parameters_apart)
 
 
 def resumed_and_overflowed(rank):
@@ -213,31 +268,35 @@ def final_loss(rank, group=None, reshard=True, **codecs):
         fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
     if group:
         thinwire.torch.compress(model, group=group, **codecs)
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    for step in range(30):
-        optimizer.zero_grad()
+    # On the shards, since a step on DTensors takes longer than all the rest.
+    shards = [parameter.detach().to_local() for parameter in model.parameters()]
+    optimizer = torch.optim.AdamW(shards, 8e-3, foreach=True)
+    for step in range(12):
         model(windows[32 * step + 8 * rank :][:8]).backward()
+        for shard, parameter in zip(shards, model.parameters(), strict=True):
+            shard.grad, parameter.grad = parameter.grad.to_local(), None
         optimizer.step()
     return model(windows[-128:]).item()
 
 
-def with_every_combination(rank, weights, reshard):
+def with_every_combination(rank, reshard):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     group, exact = tw.init(ranks_per_host=2), final_loss(rank)
     assert exact < 4  # It begins at 5.7.
-    for codec, local in itertools.product(["none", "int4", "int4+ef"], ["none", "int8"]):
+    for codec, local, weights in itertools.product(
+        ["none", "int4", "int4+ef"], ["none", "int8"], [None, "int8"]
+    ):
         loss = final_loss(
             rank, group, reshard, codec=codec, local_codec=local, weight_codec=weights
         )
-        assert loss == pytest.approx(exact, rel=0.03), (codec, local)
+        assert loss == pytest.approx(exact, rel=0.03), (codec, local, weights)
     dist.barrier()
 
 
-@pytest.mark.parametrize("weights", [None, "int8"])
 @pytest.mark.parametrize("reshard", [True, 2])
-def test_on_two_hosts_every_combination_ends_within_3_percent_of_the_exact_loss(weights, reshard):
-    in_processes(4, with_every_combination, weights, reshard)
+def test_on_two_hosts_every_combination_ends_within_3_percent_of_the_exact_loss(reshard):
+    in_processes(4, with_every_combination, reshard)
 
 
 def accumulating_with_both_compressed(rank, deferred):

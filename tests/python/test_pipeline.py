@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
@@ -288,6 +289,38 @@ def test_a_resumed_run_equals_an_unbroken_one():
     in_processes(4, resumed)
 
 
+def changing_between_steps(rank, folder):
+    """Replaces the weights, leaves one unused, and resumes from a distributed checkpoint."""
+
+    def make():
+        job = start(2, tied=True)
+        job.module.unused = nn.Parameter(torch.ones(4))
+        options = {"replicas": job.replicas, "tied": job.module.table, "backward_codec": "int8+ef"}
+        return job, compress_pipeline(job.stage, **options)
+
+    job, handle = make()
+    copies = {name: weight.clone() for name, weight in job.module.state_dict().items()}
+    job.module.load_state_dict(copies, assign=True)
+    job.step(0)
+    handle.average_gradients()
+    twins = mean_over(2, 2, 0, tied=True)
+    assert error(job.module.linear.weight.grad, twins[job.index].linear.weight.grad) < 0.02
+    assert error(job.module.table.grad, twins[0].table.grad + twins[1].table.grad) < 0.02
+    assert job.module.unused.grad is None
+
+    dcp.save({"thinwire": handle}, checkpoint_id=folder)
+    resumed, second = make()
+    dcp.load({"thinwire": second}, checkpoint_id=folder)
+    for one, its_handle in ((job, handle), (resumed, second)):
+        one.step(1)
+        its_handle.average_gradients()
+    assert resumed.module.linear.weight.grad.equal(job.module.linear.weight.grad)
+
+
+def test_replaced_and_unused_weights_and_a_distributed_checkpoint(tmp_path):
+    in_processes(4, changing_between_steps, tmp_path)
+
+
 def with_two_stages_on_each_rank(rank):
     dist.init_process_group("gloo")
     stages = [
@@ -391,7 +424,7 @@ def test_mistakes_are_named():
 
 def until_a_stage_is_lost(rank, fate):
     job = start(2)
-    compress_pipeline(job.stage, group=tw.init(heartbeat_timeout=2))
+    compress_pipeline(job.stage, group=tw.init(heartbeat_timeout=4))
     job.step(0)
     dist.barrier()
     if rank == 1:

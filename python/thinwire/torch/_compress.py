@@ -1,6 +1,7 @@
 """The one line that a DDP or FSDP2 script adds, and the handle that it returns."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire import _join, _state
+from thinwire import _core, _join, _state
 from thinwire._arguments import as_codec
 from thinwire._core import Codec
 from thinwire._group import Group
@@ -17,7 +18,7 @@ from thinwire._policy import Policy, checked
 from thinwire.torch import _fsdp
 from thinwire.torch._ddp import GradientExchange, check_compressible
 from thinwire.torch._decision import Decision
-from thinwire.torch._exchange import Exchange, check_scaler, is_small, parameters_of
+from thinwire.torch._exchange import Exchange, check_scaler, is_small, parameters_of, timeout_of
 
 
 class CompressionStats(TypedDict):
@@ -81,18 +82,40 @@ class Compression:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Codec state by parameter name. It loads with ``torch.load(weights_only=True)``.
+        """Codec state by parameter name, for ``torch.save`` or ``torch.distributed.checkpoint``.
 
-        Without feedback, any rank's state serves all. With it, each rank saves its own.
+        Returns:
+            A dictionary that loads with ``torch.load(weights_only=True)``. Without feedback, any
+            rank's serves all. With it, each rank saves its own.
         """
-        state = _state.as_tensors(
-            _state.pack("Compression", *self._exchange.settled_state().save())
-        )
-        return state if self._tuner.pinned is None else state | {"pinned": self.pin()}
+        seed, records = self._exchange.settled_state().save()
+        if not self._exchange.may_keep_residuals():
+            return self._pack(seed, records, "all ranks")
+        # A rank that is new to the job still needs the counts of calls.
+        counts = _core.Streams(seed, self.group.rank, self.group.size)
+        counts.load(seed, records, False)
+        shared = self._pack(*counts.mark().save(), "all ranks")
+        own = self._pack(seed, records, f"rank {self.group.rank}")
+        return own | {"dcp": shared["dcp"] | own["dcp"]}
+
+    def _pack(self, seed: int, records: Mapping[str, Any], owner: str) -> dict[str, Any]:
+        state = _state.as_tensors(_state.pack("Compression", seed, records))
+        state["pinned"] = {} if self._tuner.pinned is None else self.pin()
+        return _state.with_dcp_entry(state, owner)
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """As ``Group.load_state_dict``. If ``auto`` was pinned, it is again, budget permitting."""
-        pinned = self._pinnable(state.get("pinned", {}) if isinstance(state, Mapping) else {})
+        """Replace all codec state. If ``auto`` was pinned, it is again, budget permitting.
+
+        Args:
+            state: What ``state_dict`` returned.
+            residuals: ``False`` starts the residuals from zero, and takes any rank's state.
+
+        Raises:
+            ValueError: The state is another model's, or has another rank's residuals.
+            DecodeError: The state is damaged, or does not come from ``compress``.
+        """
+        state = _state.without_dcp_entry(state, "Compression")
+        pinned = self._pinnable(state.get("pinned", {}))
         self._exchange.load(state, residuals)
         for parameter in self._exchange.parameters:
             codec, asked = pinned.get(parameter.name), parameter.gradient.codec
@@ -119,17 +142,30 @@ def compress(
 ) -> Compression:
     """Make a DDP or FSDP2 model average its gradients through ``codec``.
 
-    Call it once on every rank, after wrapping or sharding and before the first forward pass.
-    ``group`` defaults to a new one with the ranks of the model's process group. Pass the ``scaler``
-    if there is one, so that residuals follow the loss scale. ``exact(name, parameter)`` picks the
-    parameters to leave uncompressed: by default, those with fewer than two axes or fewer than 1024
-    values, and with ``None``, none. A policy is asked about each of the others in every step.
+    Call it once on every rank, after wrapping or sharding, and not inside a step.
 
-    ``"auto"`` measures the link and the steps, and gives each gradient the mildest codec that keeps
-    the link from holding training up. ``"auto:error=E"`` sets the squared error that it may make.
+    Args:
+        model: A ``DistributedDataParallel``, or a module on which ``fully_shard`` was called.
+        codec: A codec, or a policy, which is asked about each gradient in every step. ``"auto"``
+            measures the link and the steps, and gives each gradient the least lossy codec that
+            keeps the link from holding training up. ``"auto:error=E"`` bounds its squared error.
+            On hosts with several ranks each, it is for the hop between hosts.
+        group: By default a new one, with the ranks and the timeout of the model's process group.
+            Several models may be given the same group.
+        scaler: The ``GradScaler``, if there is one, so that residuals follow the loss scale.
+        exact: ``exact(name, parameter)`` picks the parameters to leave uncompressed. By default
+            those have fewer than two axes or fewer than 1024 values. ``None`` picks none.
+        local_codec: For the hop inside hosts that have several ranks each.
+        weight_codec: For FSDP2's all-gather.
 
-    On hosts with several ranks each, ``codec`` is for the hop between hosts and ``local_codec`` for
-    the one inside them. ``weight_codec`` is for FSDP2's all-gather.
+    Returns:
+        A handle with the statistics and the state. The compression outlasts it.
+
+    Raises:
+        TypeError: The model is neither DDP nor FSDP2, or is not on the CPU or CUDA.
+        ValueError: A codec is unknown, the group has other ranks than the model, or FSDP2's mesh
+            has several axes.
+        RuntimeError: The DDP model has a communication hook already.
     """
     codecs = (
         checked(codec),
@@ -168,11 +204,22 @@ def compress(
 
 def group_for(process_group: dist.ProcessGroup, group: Group | None) -> Group:
     if group is None:
-        return _join.init(process_group=process_group)
+        return _claim(_join.init(timeout_of(process_group), process_group=process_group))
     if not isinstance(group, Group):
         raise TypeError(f"group must come from thinwire.init(), not be a {type(group).__name__}")
     if group.size != process_group.size():
         raise ValueError(
             f"the group has {group.size} ranks, and the model's has {process_group.size()}"
         )
-    return group
+    return _claim(group)
+
+
+_claimed: "weakref.WeakSet[Group]" = weakref.WeakSet()
+
+
+def _claim(group: Group) -> Group:
+    """Ranks interleave two models' gradients differently, so each model needs its own queue."""
+    own = group.split(0) if group in _claimed else group
+    assert own is not None
+    _claimed.add(own)
+    return own

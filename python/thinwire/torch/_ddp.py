@@ -4,9 +4,10 @@ The hook alone is always right: it averages the buckets that DDP hands it, and a
 when they come. ``_ddp_shortcuts`` says when gradients may leave sooner.
 """
 
+import itertools
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -18,10 +19,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire import _core
 from thinwire._group import Group
+from thinwire.torch._backward import after_backward, in_backward
 from thinwire.torch._ddp_shortcuts import PostForward, Shortcut, Watcher
 from thinwire.torch._ddp_steps import Plan, Step
 from thinwire.torch._exchange import Exchange, Parameter, Reduction, is_finite, unnamed_parameter
 from thinwire.torch._zeros import Zeros
+
+_numbers = itertools.count()
 
 
 def check_compressible(ddp: DistributedDataParallel) -> None:
@@ -48,6 +52,7 @@ class GradientExchange(Exchange):
     ) -> None:
         super().__init__(parameters, group, scaler)
         self._ddp = weakref.ref(ddp)
+        self._number = next(_numbers)
         self._process_group = ddp.process_group
         self._by_tensor = {id(parameter.tensor): parameter for parameter in self.parameters}
         self._count = len(ddp.reducer.get_backward_stats())
@@ -89,7 +94,7 @@ class GradientExchange(Exchange):
             return
         step.on_accumulated(parameter, arrived)
         if step.shortcut is Shortcut.DIRECT and step.all_sent:
-            _after_backward(partial(self._finish, step))
+            self._finish_after_backward(step)
 
     def on_bucket(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         # Under join(), and under Lightning's manual optimization, no forward pass has begun a step.
@@ -103,22 +108,22 @@ class GradientExchange(Exchange):
 
         # Not is_last(), which a static graph's first step never reports if it has several buckets.
         if step.in_buckets == self._count:
-            # In a step with no shortcut, DDP may wait for the futures before backward ends.
-            finish = partial(self._finish, step)
-            finish() if step.shortcut is Shortcut.NONE else _after_backward(finish)
-        elif self._skips_buckets():
-            manual = getattr(self.ddp, "require_manual_backward_finalization", False)
-            self._finish(step) if manual else _after_backward(partial(self._finish, step))
+            may_wait = self._watcher.knows(self.ddp)  # Or DDP may want its futures any moment now.
+        elif getattr(self.ddp, "skip_all_reduce_unused_params", False):  # It may be the last.
+            may_wait = not getattr(self.ddp, "require_manual_backward_finalization", False)
+        else:
+            return future
+        if may_wait:
+            self._finish_after_backward(step)
+        else:
+            self._finish(step)
         return future
 
     def on_gradient(self, grad: torch.Tensor, tensor: torch.Tensor) -> None:
         """DDP's Python reducer, for compiled autograd, has no buckets."""
         step = self._step = self._step or Step(None, Shortcut.NONE, self._send)
         step.add(self._parameter_of(tensor), grad)
-        _after_backward(partial(self._finish, step))
-
-    def _skips_buckets(self) -> bool:
-        return getattr(self.ddp, "skip_all_reduce_unused_params", False)
+        self._finish_after_backward(step)
 
     def _parameter_of(self, tensor: torch.Tensor) -> Parameter:
         if id(tensor) not in self._by_tensor:  # The module has replaced it since DDP was made.
@@ -128,6 +133,9 @@ class GradientExchange(Exchange):
     def _send(self, batch: list[Reduction]) -> None:
         all_reduce = self.group._core.all_reduce
         self._operations.append(self._reduce(all_reduce, _core.ReduceOp.mean, batch, self._zeros))
+
+    def _finish_after_backward(self, step: Step) -> None:
+        after_backward(partial(self._finish, step), self._number)
 
     def _finish(self, step: Step) -> None:
         """Waits on backward's own thread, so that errors and Ctrl-C reach the caller."""
@@ -151,34 +159,22 @@ class GradientExchange(Exchange):
         self._adopt_plan(step)
         if self.ddp._delay_all_reduce_params:
             # DDP never waits for their all-reduce, and counts on its buckets queueing behind it.
-            _after_backward(partial(dist.barrier, self._process_group))
+            after_backward(partial(dist.barrier, self._process_group), self._number)
 
     def _join_factor(self) -> float:
         """Turns a mean over all ranks into one over those that have data, if ``join`` asks so."""
         if getattr(self.ddp, "_divide_by_initial_world_size", True):
             return 1
-        return self.group.size / int(self.group.all_reduce(np.array(int(_in_backward()))))
+        return self.group.size / int(self.group.all_reduce(np.array(int(in_backward()))))
 
     def _adopt_plan(self, step: Step) -> None:
         """Once DDP has put its buckets in the order in which gradients become ready."""
         ddp = self.ddp
-        by_bucket = self._skips_buckets() or not step.buckets
+        by_bucket = getattr(ddp, "skip_all_reduce_unused_params", False) or not step.buckets
         if self._plan is None and not by_bucket and self.steps >= (3 if ddp.static_graph else 2):
             # Buckets that are never rebuilt list their parameters in the order of forward.
             rebuilt = ddp.static_graph or not ddp.find_unused_parameters
             self._plan = Plan([bucket if rebuilt else bucket[::-1] for bucket in step.buckets])
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def _after_backward(action: Callable[[], object]) -> None:
-    """When the running backward pass ends, or at once if there is none."""
-    if _in_backward():
-        torch.autograd.Variable._execution_engine.queue_callback(action)
-    else:
-        action()
 
 
 class _Absent:

@@ -64,15 +64,19 @@ class Watcher:
         # The autograd nodes outlive this model if its module is wrapped again.
         weakref.finalize(ddp, _remove, list(self._handles.values()))
 
+    def knows(self, ddp: DistributedDataParallel) -> bool:
+        """Whether DDP takes each gradient as it comes, and wants the means when backward ends."""
+        return (
+            type(ddp)._post_forward is DistributedDataParallel._post_forward
+            and all(getattr(ddp, name, ...) == value for name, value in self._defaults.items())
+            and not any(getattr(ddp, name, None) for name in _HIDDEN_SETTINGS)
+        )
+
     def shortcut(self, ddp: DistributedDataParallel, members: Collection[Parameter]) -> Shortcut:
         """``members`` are all the parameters that DDP averages, or none if some are sparse."""
-        if (
-            type(ddp)._post_forward is not DistributedDataParallel._post_forward
-            or any(getattr(ddp, name, ...) != value for name, value in self._defaults.items())
-            or any(getattr(ddp, name, None) for name in _HIDDEN_SETTINGS)
-            # Another hook on the node could change a gradient after it has left.
-            or any(len(handle.hooks_dict_ref() or ()) > 1 for handle in self._handles.values())
-        ):
+        # Another hook on the node could change a gradient after it has left.
+        alone = all(len(handle.hooks_dict_ref() or ()) <= 1 for handle in self._handles.values())
+        if not (alone and self.knows(ddp)):
             return Shortcut.NONE
         if (
             not members

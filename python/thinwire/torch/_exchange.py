@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from thinwire import _core, _state
+from thinwire import _core, _join, _state
 from thinwire._arguments import export
 from thinwire._core import Codec
 from thinwire._group import Group
@@ -44,6 +44,20 @@ def is_finite(buffer: torch.Tensor) -> bool:
 def check_scaler(scaler: GradScaler | None) -> None:
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+
+
+def timeout_of(process_group: Any) -> float:
+    """In seconds. That of its most patient backend, if it has several."""
+    if isinstance(group := getattr(process_group, "group", None), Group):  # The "thinwire" backend.
+        return group._core.options.timeout
+    timeouts = []
+    for device in process_group._device_types:
+        backend = process_group._get_backend(device)
+        with contextlib.suppress(AttributeError):  # MPI has none.
+            timeouts.append(
+                getattr(backend, "wrapped_pg", backend).options._timeout.total_seconds()
+            )
+    return max(timeouts, default=_join.TIMEOUT)
 
 
 def loss_scale_of(scaler: GradScaler | None) -> float:
@@ -167,12 +181,17 @@ class Exchange:
         """Codec state after the last whole step, even if an exception has cut a later one short."""
         return self._before_step or self.streams.mark()
 
+    def may_keep_residuals(self) -> bool:
+        """Whether the state may ever differ between ranks. A policy may come to any codec."""
+        choices = (choice for p in self.parameters for choice in (p.gradient, p.local, p.weight))
+        return any(callable(choice.policy) or choice.codec.remembers for choice in choices)
+
     def check_names(self, names: Iterable[str], what_is: str) -> None:
         if unknown := sorted({*names} - {parameter.name for parameter in self.parameters}):
             raise ValueError(f"{what_is} another model's: this one has no {unknown[0]!r}")
 
     def load(self, state: Mapping[str, Any], residuals: bool) -> None:
-        seed, records = _state.unpack(state, "Compression")
+        seed, records = _state.unpack(_state.without_dcp_entry(state, "Compression"), "Compression")
         names = {key.removesuffix(WEIGHT_SUFFIX) for key in records}
         self.check_names(names - {_UNNAMED}, "the state is")
         self.streams.load(seed, records, residuals)

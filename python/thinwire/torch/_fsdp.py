@@ -111,18 +111,18 @@ class ShardExchange(Exchange):
         self._reduced.add(id(members))
 
         rows = input_tensor.view(self.group.size, -1)
-        if columns := list(_columns(members.trained(), rows.shape[1])):
+        if columns := list(_columns(members.scattered(), rows.shape[1])):
             work = [(p, as_real(rows[:, at]), as_real(output_tensor[at])) for p, at in columns]
             scatter, started = self.group._core.reduce_scatter, time.perf_counter()
             future = self._reduce(scatter, _core.ReduceOp[reduction], work, self._zeros)
             with self._or_abort():
                 self._zeros.finish([future])
             self.wait_seconds += time.perf_counter() - started
-        elif output_tensor.numel() > 0:
+        else:
+            name = members.gathered()[0][0].name
             warnings.warn(
-                f"the module of {members.gathered()[0][0].name!r} has unused parameters, and FSDP "
-                "does not say which: its gradients go uncompressed. Freeze them, or shard them on "
-                "their own",
+                f"PyTorch {torch.__version__} packs the gradients of the module of {name!r} in a "
+                "way that Thinwire does not know, so they go uncompressed",
                 stacklevel=1,
             )
             self.group.reduce_scatter(as_real(input_tensor), reduction, out=as_real(output_tensor))
@@ -183,6 +183,25 @@ class _Members:
 
     def __init__(self, owned: Any, parameters: Sequence[Parameter]) -> None:
         self._owned, self._parameters = owned, parameters
+        self._with_gradients: set[int] = set()
+        # FSDP does not tell a reduce-scatter whose gradients it has packed, so look just before.
+        self._post_backward, owned.post_backward = owned.post_backward, self._before_packing
+
+    @torch._disable_dynamo
+    def _before_packing(self, *arguments: Any) -> Any:
+        self._with_gradients = {
+            index for index, held in enumerate(self._owned.fsdp_params) if self._has_gradient(held)
+        }
+        return self._post_backward(*arguments)
+
+    def _has_gradient(self, held: Any) -> bool:
+        if (whole := getattr(held, "_unsharded_param", None)) is None:
+            return False
+        if whole.requires_grad and getattr(self._owned, "reduce_scatter_unused_params", False):
+            return True
+        return (
+            whole.grad is not None or getattr(held, "unsharded_accumulated_grad", None) is not None
+        )
 
     def gathered(self) -> _Shards:
         """In the order of the all-gather's buffer."""
@@ -192,11 +211,11 @@ class _Members:
             shards.append((parameter, held.padded_sharded_param_size.numel()))
         return shards
 
-    def trained(self) -> _Shards:
+    def scattered(self) -> _Shards:
         """In the order of the reduce-scatter's buffer, which later PyTorch packs by dtype."""
         shards = self.gathered()
         order = getattr(self._owned, "_reduce_scatter_param_indices", range(len(shards)))
-        return [shards[index] for index in order if shards[index][0].tensor.requires_grad]
+        return [shards[index] for index in order if index in self._with_gradients]
 
 
 class _Hook:

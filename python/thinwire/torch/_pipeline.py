@@ -1,5 +1,6 @@
 """Optimus-CC's techniques (Song et al., ASPLOS 2023), for ``torch.distributed.pipelining``."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -13,12 +14,21 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire import _core, _join, _state
-from thinwire._arguments import export
 from thinwire._errors import MismatchError
 from thinwire._group import Group
 from thinwire._policy import Policy, checked
-from thinwire.torch._exchange import Exchange, check_scaler, is_finite, is_small, parameters_of
+from thinwire.torch._exchange import (
+    Exchange,
+    Parameter,
+    as_real,
+    check_scaler,
+    is_finite,
+    is_small,
+    parameters_of,
+    timeout_of,
+)
 from thinwire.torch._links import Direction, Links
+from thinwire.torch._zeros import Zeros
 
 
 class PipelineStats(TypedDict):
@@ -34,15 +44,29 @@ class PipelineStats(TypedDict):
 
 
 class _Replicas(Exchange):
+    def __init__(
+        self, describe: Callable[[], list[Parameter]], group: Group, scaler: GradScaler | None
+    ) -> None:
+        super().__init__(describe(), group, scaler)
+        self._describe, self._zeros = describe, Zeros(group, scattered=False)
+
     def average(self) -> None:
-        trained = [p for p in self.parameters if p.tensor.requires_grad]
-        work = [(p, export(_gradient_of(p.tensor)), None) for p in trained]
-        self._wait(self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work))
+        self.parameters = self._describe()  # Loading with assign=True replaces the tensors.
+        used = _used_anywhere(self.group, [parameter.tensor for parameter in self.parameters])
+        work = [
+            (p, _gradient_of(p.tensor), None) for p in itertools.compress(self.parameters, used)
+        ]
+        if work:
+            future = self._reduce(
+                self.group._core.all_reduce, _core.ReduceOp.mean, work, self._zeros
+            )
+            with self._or_abort():
+                self._zeros.finish([future])
 
 
 @dataclass(frozen=True)
 class _Tied:
-    weights: list[torch.Tensor]
+    names: list[str]
     holders: Group | None
 
 
@@ -58,16 +82,18 @@ class PipelineCompression:
     def average_gradients(self) -> None:
         """Average over the replicas, and add up the two ends' gradients of tied weights.
 
-        Call it between the schedule's step and the optimizer's. A missing gradient counts as zeros.
-        With a scaler, it also makes an overflow on any stage show on all.
+        Call it between the schedule's step and the optimizer's. A missing gradient counts as zeros,
+        and stays missing if no rank has one. With a scaler, an overflow on any stage shows on all.
+
+        Raises:
+            Error: A rank is lost, has timed out, or has other parameters.
         """
-        copies, holders = self._replicas.group.size, self._tied.holders
-        # One sum over all holders, in place of a mean over replicas and then a sum over the ends.
-        sums = [
-            holders.all_reduce(_gradient_of(weight), async_op=True)
-            for weight in self._tied.weights
-            if holders is not None and weight.requires_grad
-        ]
+        copies, sums = self._replicas.group.size, []
+        if (holders := self._tied.holders) is not None:
+            tied = list(map(self._model.get_parameter, self._tied.names))
+            # One sum over all holders, in place of a mean over replicas and a sum over the ends.
+            for weight in itertools.compress(tied, _used_anywhere(holders, tied)):
+                sums.append(holders.all_reduce(_gradient_of(weight), async_op=True))
         if copies > 1:
             self._replicas.average()
         for work in sums:
@@ -99,18 +125,36 @@ class PipelineCompression:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's codec state, between steps. It loads with ``weights_only=True``."""
-        links = _state.pack("Links", *self._links.streams.mark().save())
-        replicas = _state.pack("Compression", *self._replicas.settled_state().save())
-        parts = {"links": _state.as_tensors(links), "replicas": _state.as_tensors(replicas)}
-        return _state.head("PipelineCompression") | parts
+        """This rank's codec state, for ``torch.save`` or ``torch.distributed.checkpoint``.
+
+        Returns:
+            A dictionary that loads with ``torch.load(weights_only=True)``. Take it between steps.
+        """
+        parts = {
+            "links": _state.pack("Links", *self._links.streams.mark().save()),
+            "replicas": _state.pack("Compression", *self._replicas.settled_state().save()),
+        }
+        return _state.head("PipelineCompression") | {
+            name: _state.with_dcp_entry(_state.as_tensors(part), f"rank {self.group.rank}")
+            for name, part in parts.items()
+        }
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """As ``Group.load_state_dict``."""
+        """Replace all codec state, or raise and change nothing.
+
+        Args:
+            state: What ``state_dict`` returned on this rank.
+            residuals: ``False`` starts the residuals from zero.
+
+        Raises:
+            ValueError: The state is another stage's, or has another rank's residuals.
+            DecodeError: The state is damaged, or does not come from ``compress_pipeline``.
+        """
         _state.check_head(state, "PipelineCompression")
         links = self._links.streams
         before = links.mark()
-        links.load(*_state.unpack(state["links"], "Links"), residuals)
+        saved = _state.without_dcp_entry(state["links"], "Links")
+        links.load(*_state.unpack(saved, "Links"), residuals)
         try:
             self._replicas.load(state["replicas"], residuals)
         except BaseException:
@@ -166,20 +210,25 @@ def compress_pipeline(
     limit = stages[0].num_stages if compressed_stages is None else operator.index(compressed_stages)
     if limit < 0:
         raise ValueError(f"compressed_stages must be from 0 up, not {limit}")
-    late = {id(p) for s in stages if s.stage_index >= limit for p in s.submod.parameters()}
+    names = {id(weight): name for name, weight in model.named_parameters()}
+    tied_names = [names[id(weight)] for weight in tied]
 
-    def stays_exact(name: str, weight: torch.Tensor) -> bool:
-        return id(weight) in late or (exact is not None and exact(name, weight))
+    def describe() -> list[Parameter]:
+        late = {id(p) for s in stages if s.stage_index >= limit for p in s.submod.parameters()}
+        shared = {id(model.get_parameter(name)) for name in tied_names}
 
-    parameters = [
-        parameter
-        for parameter in parameters_of(model, (gradients, "none", "none"), stays_exact)
-        if not any(parameter.tensor is weight for weight in tied)
-    ]
+        def stays_exact(name: str, weight: torch.Tensor) -> bool:
+            return id(weight) in late or (exact is not None and exact(name, weight))
+
+        codecs = gradients, "none", "none"
+        found = parameters_of(model, codecs, stays_exact, takes_complex=True)
+        return [parameter for parameter in found if id(parameter.tensor) not in shared]
+
+    parameters = describe()
     if group is not None and not (isinstance(group, Group) and group.size == dist.get_world_size()):
         raise ValueError("group must come from thinwire.init(), and have all ranks of the job")
 
-    job = group or _join.init()
+    job = group or _join.init(timeout_of(dist.group.WORLD))
     pipeline = dist.get_process_group_ranks(stages[0].group or dist.group.WORLD)
     copies = [dist.get_rank()] if replicas is None else dist.get_process_group_ranks(replicas)
     along, across = _split(job, pipeline), _split(job, copies)
@@ -194,7 +243,7 @@ def compress_pipeline(
     for each in stages:
         links.attach(each)
     return PipelineCompression(
-        job, model, links, _Replicas(parameters, across, scaler), _Tied(tied, holders)
+        job, model, links, _Replicas(describe, across, scaler), _Tied(tied_names, holders)
     )
 
 
@@ -249,14 +298,22 @@ def _holders(
     return job.split(family if count else None, across.rank + (0 if is_first else across.size))
 
 
+def _used_anywhere(group: Group, weights: Sequence[torch.Tensor]) -> list[bool]:
+    """An optimizer skips a weight with no gradient, but decays one whose gradient is zeros."""
+    own = np.array([weight.requires_grad and weight.grad is not None for weight in weights], bool)
+    return list(map(bool, group.all_reduce(own, "max", key="used")))
+
+
 def _gradient_of(weight: torch.Tensor) -> torch.Tensor:
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
     elif weight.grad.is_sparse:
         weight.grad = weight.grad.to_dense()
+    elif weight.grad.is_conj():
+        weight.grad = weight.grad.resolve_conj()
     return _local(weight.grad.detach())
 
 
 def _local(x: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a DTensor."""
-    return x.to_local() if hasattr(x, "to_local") else x
+    """This rank's shard of a DTensor, as real values."""
+    return as_real(x.to_local() if hasattr(x, "to_local") else x)

@@ -1,0 +1,175 @@
+"""``compress`` among the other things that a DDP script has: frameworks, timeouts, more models."""
+
+import copy
+import gc
+import weakref
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire as tw
+import thinwire.torch
+from ddp_models import Network, batch, fingerprint, gradients, mean_gradients, plain_loss, start
+from ranks import DEADLINE, in_processes, squared_error
+from thinwire.torch import _ddp_steps
+
+
+def assert_means(model, twin, steps, loss_of=plain_loss):
+    for step in steps:
+        model.zero_grad()
+        loss_of(model, step, dist.get_rank()).backward()
+        expected = mean_gradients(twin, lambda m, rank, step=step: loss_of(m, step, rank))
+        torch.testing.assert_close(gradients(model.module), expected)
+
+
+def under_lightning(rank, automatic):
+    import lightning
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+    class Module(lightning.LightningModule):
+        def __init__(self, network, automatic):
+            super().__init__()
+            self.network, self.automatic_optimization = network, automatic
+
+        def on_train_start(self):
+            self.handle = thinwire.torch.compress(self.trainer.strategy.model, "none")
+
+        def training_step(self, step):
+            loss = plain_loss(self.network, step, rank)
+            if self.automatic_optimization:
+                return loss
+            self.zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
+            return None
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    for mode in automatic:
+        twin = copy.deepcopy(network := start().module)
+        module, cluster = Module(network, mode), {"devices": 1, "num_nodes": 2, "strategy": "ddp"}
+        with mock.patch.dict("os.environ", LOCAL_RANK="0", GROUP_RANK=str(rank)):
+            plugins = [TorchElasticEnvironment()]
+            lightning.Trainer(
+                accelerator="cpu", max_epochs=1, plugins=plugins, barebones=True, **cluster
+            ).fit(module, range(5))
+        for step in range(5):
+            mean_gradients(twin, lambda m, r, step=step: plain_loss(m, step, r))
+            torch.optim.SGD(twin.parameters(), 0.1).step()
+        torch.testing.assert_close(network.state_dict(), twin.state_dict())
+        assert module.handle.stats()["steps"] == 5
+
+
+def test_lightning_with_automatic_and_manual_optimization():
+    in_processes(2, under_lightning, [True, False])
+
+
+def shortcut_of_fourth_step(model):
+    twin, deliver = copy.deepcopy(model.module), _ddp_steps.Step.deliver
+    thinwire.torch.compress(model, "none")
+    with mock.patch.object(_ddp_steps.Step, "deliver", autospec=True, side_effect=deliver) as spy:
+        assert_means(model, twin, range(4))
+    return spy.call_args.args[0].shortcut.name
+
+
+def with_the_unknown(rank):
+    assert shortcut_of_fourth_step(start()) == "DIRECT"
+
+    for setting, expected in [(False, "DIRECT"), (True, "NONE")]:
+        option = property(lambda _, setting=setting: setting, lambda *_: None)
+        with mock.patch.object(DistributedDataParallel, "new_option", option, create=True):
+            assert shortcut_of_fourth_step(start()) == expected
+
+    class Subclass(DistributedDataParallel):
+        def _post_forward(self, output):
+            assert self.require_backward_grad_sync
+            return super()._post_forward(output)
+
+    assert shortcut_of_fourth_step(Subclass(Network())) == "NONE"
+
+    # A module that is wrapped again keeps no trace of the first time.
+    first = start()
+    shortcut_of_fourth_step(first)
+    module, gone, second = first.module, weakref.ref(first), start(lambda: first.module)
+    first = None
+    gc.collect()
+    assert gone() is None
+    assert second.module is module
+    assert shortcut_of_fourth_step(second) == "DIRECT"
+
+
+def test_only_what_is_known_gets_a_shortcut():
+    in_processes(2, with_the_unknown)
+
+
+def with_the_python_reducer(rank):
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        model = start(lambda: nn.Sequential(nn.Linear(400, 50), nn.Linear(50, 40)))
+    twin, handle = copy.deepcopy(model.module), thinwire.torch.compress(model, "none")
+    assert_means(model, twin, range(4), lambda m, step, r: m(batch(step, r)).square().mean())
+    assert handle.stats()["steps"] == 4
+
+
+def test_ddps_python_reducer():
+    in_processes(2, with_the_python_reducer)
+
+
+def changing_a_parameter(rank):
+    model, asked = start(find_unused_parameters=True), {}
+    twin = copy.deepcopy(model.module)
+    model.module.branch.requires_grad_(False)
+    policy = tw.policy.observe("int8", lambda info, _: asked.update({info.key: info}))
+    thinwire.torch.compress(model, policy)
+    model.module.branch.requires_grad_(True)
+    plain_loss(model, 0, rank).backward()
+    expected = mean_gradients(twin, lambda m, r: plain_loss(m, 0, r))["branch.weight"]
+    assert 1e-7 < squared_error(model.module.branch.weight.grad, expected) < 2e-4
+    assert asked["branch.weight"].shape == (400, 400)
+
+
+def test_a_parameter_that_is_thawed_gets_its_policy():
+    in_processes(2, changing_a_parameter)
+
+
+def sharing_a_group(rank):
+    """Two models with the same names and shapes, whose gradients the ranks send in other orders."""
+    start()
+    models = [start(process_group=dist.new_group()) for _ in range(2)]
+    models[1].module.tiny.weight.detach().mul_(2)
+    twins, group = [copy.deepcopy(model.module) for model in models], tw.init(timeout=DEADLINE / 4)
+    handles = [thinwire.torch.compress(model, "auto:error=0", group) for model in models]
+    for step in range(5):
+        for model in models:
+            model.zero_grad()
+        # Backward takes the later model first. In step 1, DDP's own forward waits for all ranks.
+        order = models[::-1] if rank == 1 and step != 1 else models
+        losses = [plain_loss(model, step, rank) for model in order]
+        sum(losses).backward()
+        for model, twin in zip(models, twins, strict=True):
+            expected = mean_gradients(twin, lambda m, r, step=step: plain_loss(m, step, r))
+            torch.testing.assert_close(gradients(model.module), expected)
+    assert [handle.stats()["steps"] for handle in handles] == [5, 5]
+    assert int(group.all_reduce(torch.tensor(rank + 1))) == 3
+    return fingerprint(gradients(models[1].module))
+
+
+def test_two_models_on_one_group():
+    first, second = in_processes(2, sharing_a_group)
+    assert first == second
+
+
+def reading_the_timeout(rank, backend):
+    dist.init_process_group(backend, timeout=timedelta(seconds=77))
+    models = start(), start(process_group=dist.new_group(timeout=timedelta(seconds=99)))
+    return [thinwire.torch.compress(model).group._core.options.timeout for model in models]
+
+
+@pytest.mark.parametrize("backend", ["gloo", "thinwire"])
+def test_the_timeout_is_that_of_the_process_group(backend):
+    assert in_processes(1, reading_the_timeout, backend) == [[77, 99]]

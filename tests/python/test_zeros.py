@@ -1,0 +1,131 @@
+"""Entries of a gradient that are zero on every rank stay zero, and no others change.
+
+THINWIRE_TEST_DEVICE=cuda puts all ranks' models on the first GPU.
+"""
+
+import contextlib
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+import thinwire as tw
+import thinwire.torch
+from ddp_models import batch, start
+from ranks import in_processes
+
+DEVICE = os.environ.get("THINWIRE_TEST_DEVICE", "cpu")
+SHAPES = {
+    "dense": (64, 100),
+    "narrow_rows": (301, 20),
+    "wide_rows": (12, 512),
+    "columns": (50, 70),
+    "pruned": (16, 8, 3, 5),
+    "zero_on_one_rank": (40, 40),
+    "unused": (40, 40),
+}
+
+
+def gradient(name, step, rank):
+    x = batch(step, rank, SHAPES[name]).add_(9)
+    if name.endswith("rows"):  # Each rank touches its own few, as in an embedding.
+        x[batch(step + 50, rank, x.shape[:1]) < 0.5] = 0
+    elif name == "columns":
+        x[:, step::7] = -0.0
+    elif name == "pruned":
+        x[batch(step + 50, 0, x.shape) < 0] = 0
+    elif name == "unused" or (name == "zero_on_one_rank" and rank == 1):
+        x.zero_()
+    return x
+
+
+class Given(nn.ParameterDict):
+    """Its gradients are its inputs."""
+
+    def __init__(self, dtype):
+        super().__init__({name: torch.ones(shape, dtype=dtype) for name, shape in SHAPES.items()})
+
+    def forward(self, gradients):
+        return sum((self[name] * x).sum() for name, x in gradients.items())
+
+    __call__ = nn.Module.__call__
+
+
+@contextlib.contextmanager
+def without_waiting_for_the_gpu():
+    if DEVICE == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    yield
+    if DEVICE == "cuda":
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def check(model, network, dtype, ranks_per_host, scattered):
+    """Against the plain collective, which draws the same random numbers, cleared by hand."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    group = tw.init(ranks_per_host=ranks_per_host)
+    thinwire.torch.compress(model, group=group).pin(dict.fromkeys(SHAPES, "eden3"))
+    for step in range(4):
+        network.zero_grad()
+        own = {name: gradient(name, step, rank).to(dtype) for name in SHAPES}
+        loss = model({name: x.to(DEVICE) for name, x in own.items()})
+        with without_waiting_for_the_gpu():
+            loss.backward()
+        for name, x in own.items():
+            zero = torch.stack([gradient(name, step, r) == 0 for r in range(size)]).all(0)
+            got = network[name].grad
+            if scattered:
+                rows = -(-len(x) // size)
+                padded = torch.cat([x, x.new_zeros(rows * size - len(x), *x.shape[1:])])
+                got, zero = got.to_local(), zero[rank * rows :][:rows]
+                mean = group.reduce_scatter(padded, "mean", "eden3", name)[: zero.numel()]
+            else:
+                mean = group.all_reduce(x, "mean", "eden3", key=name)
+            mean = mean.view(zero.shape)
+            assert got.cpu().equal(mean.masked_fill(zero, 0)), (step, name)
+            if name in ("narrow_rows", "columns", "pruned"):
+                assert mean[zero].any()  # The codec alone would not have kept them.
+
+
+def keeping_zeros(rank, ranks_per_host):
+    for dtype, options in [
+        (torch.float32, {}),
+        (torch.bfloat16, {"gradient_as_bucket_view": True}),
+    ]:
+        model = start(lambda dtype=dtype: Given(dtype).to(DEVICE), **options)
+        check(model, model.module, dtype, ranks_per_host, scattered=False)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
+    model = fully_shard(Given(torch.float32).to(DEVICE), mesh=mesh)
+    check(model, model, torch.float32, ranks_per_host, scattered=True)
+    dist.barrier()
+
+
+@pytest.mark.parametrize(("size", "ranks_per_host"), [(2, None), (3, None), (4, 2)])
+def test_under_ddp_and_fsdp(size, ranks_per_host):
+    in_processes(size, keeping_zeros, ranks_per_host)
+
+
+def training_an_embedding(rank):
+    """Returns the bytes of a step, over those of the codec alone."""
+    model = start(lambda: nn.Embedding(4000, 64, padding_idx=0).to(DEVICE))
+    before, optimizer = model.module.weight.detach().clone(), torch.optim.Adam(model.parameters())
+    handle = thinwire.torch.compress(model)
+    handle.pin({"weight": "eden2"})
+    for step in range(5):
+        optimizer.zero_grad()
+        even_rows = (batch(step, rank, (64,)).abs() * 40).long() * 2 * (torch.arange(64) > 0)
+        model(even_rows.to(DEVICE)).square().sum().backward()
+        optimizer.step()
+    moved = (model.module.weight != before).any(1)
+    assert moved.sum() > 50
+    assert not moved[0]
+    assert not moved[1::2].any()
+    return handle.stats()["bytes_sent"] / 5 / tw.encoded_size(before, "eden2")
+
+
+def test_adam_leaves_the_padding_row_and_unseen_rows_alone_for_few_bytes():
+    assert max(in_processes(2, training_an_embedding)) < 1.06
