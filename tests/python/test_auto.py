@@ -1,12 +1,9 @@
-"""The codec ``auto``, in real jobs. Links are so slow or fast that no timing can tip the choice."""
+"""The codec ``auto``, in real jobs. It is shown a simulated link and clock, except in one test."""
 
 import copy
 import io
-import json
 import logging
-import sys
-import time
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,94 +12,107 @@ from torch.distributed.fsdp import fully_shard
 
 import thinwire as tw
 import thinwire.torch
-from ddp_models import Network, fingerprint, gradients, mean_gradients, plain_loss, start
+from ddp_models import (
+    Network,
+    each_in_one_job,
+    fingerprint,
+    gradients,
+    mean_gradients,
+    plain_loss,
+    start,
+)
 from ranks import in_processes, squared_error
-from thinwire._hosts import Hosts, HostsUnavailableError
-from thinwire._launch import launch
-from thinwire.torch import _auto
+from thinwire._core import CostModel
+from thinwire.torch import _auto, _ddp, _exchange, _fsdp
 
 MATRICES = {"first.weight", "second.weight", "branch.weight"}
-SLOW, FAST = 4 * 10**6, 10**10
+SLOW, FAST = 4 * 10**6, 10**11
+"""In bits a second."""
 
 
-def step(model, number, pause=0.0):
+def step(model, number):
     model.zero_grad()
-    loss = plain_loss(model, number, dist.get_rank())
-    time.sleep(pause)  # Stands for computing.
-    loss.backward()
+    plain_loss(model, number, dist.get_rank()).backward()
 
 
-def on_hosts(count, body, *arguments, on_word=None):
-    """Each rank's ``body(*arguments)``, behind slow links. ``on_word`` hears what rank 0 prints."""
-    try:
-        hosts = Hosts(count, SLOW)
-    except HostsUnavailableError as error:
-        pytest.skip(str(error))
-    results = {}
+class Link:
+    """Replaces this process's probes and clock. Time passes only as the test and ``rate`` say."""
 
-    def hear(rank, line):
-        if isinstance(said := json.loads(line), dict):
-            results[rank] = said["result"]
-        elif rank == 0:
-            on_word(hosts, said)
+    def __init__(self, handle, rate):
+        self.rate, self.now, self.probed_after = rate, 0.0, []
+        self._handle, self._zeros = handle, handle._exchange._zeros
+        self._finish, self._zeros.finish = self._zeros.finish, self._exchange
+        handle._tuner._gauge.measure = self._measure
+        for module in (_auto, _ddp, _exchange, _fsdp):
+            module.time = SimpleNamespace(perf_counter=lambda: self.now)
 
-    code = (
-        f"import json, os, {__name__} as t\n"
-        f"print(json.dumps(dict(result=t.{body.__name__}(*{arguments!r}))), flush=True)\n"
-        "t.dist.barrier(); os._exit(0)"
-    )
-    with hosts:
-        variables = {"PYTHONPATH": str(Path(__file__).parent), "TORCH_CPP_LOG_LEVEL": "ERROR"}
-        command = [sys.executable, "-c", code]
-        assert launch(command, count, hosts=hosts, environment=variables, on_output=hear) == 0
-    return [results[rank] for rank in range(count)]
+    def step(self, model, computing=0.1):
+        self.now += computing * (1 + dist.get_rank() / 100)  # No two ranks see the same figures.
+        step(model, self._handle.stats()["steps"])
+
+    def _exchange(self, reductions):
+        self._finish(reductions)
+        share = sum(self._handle.codecs[name].ratio("float32") for name in MATRICES)
+        self.now += share * 32 * 400 * 400 / self.rate
+
+    def _measure(self, *, scatters, most_values):
+        self.probed_after.append(self._handle._tuner._steps)
+        self.now += 0.05
+        size = self._handle.group.size
+        model = CostModel(size, size, scatters)
+        model.bytes_per_second, model.latency = self.rate / 8, 1e-4
+        return model
 
 
-def following_the_link():
+def following_the_link(rank):
     model = start()
-    handle, seen = thinwire.torch.compress(model), []
-
-    def until(reached, pause=0.1):
-        for _ in range(200):
-            step(model, handle.stats()["steps"], pause)
-            if handle.stats()["steps"] > 5 and reached(handle.decision):
-                seen.append([handle.decision.step, handle.decision.codecs])
-                return handle.decision
-        raise AssertionError(handle.decision)
-
-    slow = until(lambda decision: True, pause=0)  # So that the wait is most of a step.
-    assert 0.5 < 8 * slow.bytes_per_second / SLOW < 1.5
-    assert slow.alternatives["none"] > 5 * slow.step_seconds
-    assert slow.over_budget == ("eden1",)
-    assert "3 as eden2" in str(slow)
-
-    print(FAST, flush=True)
-    _auto._PATIENCE_IF_SURPRISED = 1  # A review of so slow a link takes seconds.
-    until(lambda decision: decision.step > slow.step)
-    _auto._PATIENCE = 1  # On a busy machine it may take a second look to see how fast the link is.
-    fast = until(lambda decision: set(decision.codecs.values()) <= {"none", "bf16", "int8"})
-    assert 8 * fast.bytes_per_second > 20 * SLOW
-    _auto._PATIENCE = 1e9  # From here on, only a surprise can bring a review.
-    until(lambda decision: handle.stats()["steps"] >= decision.step + 5)  # It knows the usual wait.
-    print(SLOW, flush=True)
-    until(lambda decision: 8 * decision.bytes_per_second < 2 * SLOW)
-    return seen, hash(tuple(map(float, model.module.first.weight.grad.flatten())))
+    handle = thinwire.torch.compress(model)
+    link, seen = Link(handle, SLOW), []
+    for link.rate in (SLOW, FAST, SLOW):
+        for _ in range(12):
+            link.step(model)
+        seen.append(handle.decision)
+    return seen, link.probed_after, fingerprint(gradients(model.module))
 
 
 def test_it_follows_a_link_that_changes_and_all_ranks_agree():
-    first, second = on_hosts(2, following_the_link, on_word=Hosts.cap)
+    first, second = in_processes(2, following_the_link)
     assert first == second
-    slow, *_, slow_again = (codecs for _, codecs in first[0])
-    assert slow == slow_again == dict.fromkeys(MATRICES, "eden2")
+    (slow, fast, slow_again), probed_after, _ = first
+    assert slow.codecs == slow_again.codecs == dict.fromkeys(MATRICES, "eden2")
+    assert fast.codecs == dict.fromkeys(MATRICES, "none")
+    assert (8 * slow.bytes_per_second, 8 * fast.bytes_per_second) == (SLOW, FAST)
+    assert slow.alternatives["none"] > 5 * slow.step_seconds
+    assert slow.over_budget == ("eden1",)
+    assert "3 as eden2" in str(slow)
+    assert len(probed_after) == 4  # Twice at the start, and once for each change.
 
 
-def keeping_to_budgets():
+def with_live_timings(rank):
+    model = start()
+    handle = thinwire.torch.compress(model)
+    generator = torch.get_rng_state()
+    for number in range(7):
+        step(model, number)
+    assert torch.get_rng_state().equal(generator)
+    assert "auto" not in handle.group.state_dict()["streams"]
+    return handle.decision, handle.codecs, fingerprint(gradients(model.module))
+
+
+def test_ranks_agree_on_whatever_they_measure():
+    first, second = in_processes(2, with_live_timings)
+    assert first == second
+    assert first[0].codecs.keys() == MATRICES
+
+
+def keeping_to_budgets(rank):
     model = start()
     twin = copy.deepcopy(model.module)
     budgets = {"first.*": "auto:error=0.02", "branch.*": "int4"}
     handle = thinwire.torch.compress(model, tw.policy.per_tensor(budgets, otherwise="auto"))
-    for number in range(2):
-        step(model, number)
+    link = Link(handle, SLOW)
+    for _ in range(2):
+        link.step(model)
     exact = mean_gradients(twin, lambda m, rank: plain_loss(m, 1, rank))
     errors = {n: squared_error(g, exact[n]) for n, g in gradients(model.module).items()}
     assert 1e-3 < errors["first.weight"] < 0.02 < errors["second.weight"] < 0.15
@@ -113,22 +123,23 @@ def keeping_to_budgets():
 
 def test_three_ranks_keep_to_each_budget_of_a_policy():
     expected = {"first.weight": "eden4", "second.weight": "eden3"}
-    assert on_hosts(3, keeping_to_budgets) == [expected] * 3
+    assert in_processes(3, keeping_to_budgets) == [expected] * 3
 
 
-def sharded():
+def sharded(rank):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model = fully_shard(Network())
     handle = thinwire.torch.compress(model, weight_codec="eden4")
-    for number in range(2):
-        step(model, number)
+    link = Link(handle, SLOW)
+    for _ in range(2):
+        link.step(model)
     assert handle.decision.overlap_seconds == 0
     return {name: handle.codecs[name].name for name in MATRICES}
 
 
 def test_fsdp_on_a_slow_link():
-    assert on_hosts(2, sharded) == [dict.fromkeys(MATRICES, "eden2")] * 2
+    assert in_processes(2, sharded) == [dict.fromkeys(MATRICES, "eden2")] * 2
 
 
 def with_time_to_spare(rank):
@@ -137,12 +148,10 @@ def with_time_to_spare(rank):
     handle, heard = thinwire.torch.compress(model), io.StringIO()
     logging.basicConfig(stream=heard, level=logging.INFO)
     assert handle.decision is None
-    generator = torch.get_rng_state()
-    for number in range(6):
-        step(model, number, pause=1)
-    assert torch.get_rng_state().equal(generator)
+    link = Link(handle, FAST)
+    for _ in range(6):
+        link.step(model, computing=1)
     assert "3 as none" in heard.getvalue()
-    assert "auto" not in handle.group.state_dict()["streams"]
     exact = mean_gradients(twin, lambda m, r: plain_loss(m, 5, r))
     torch.testing.assert_close(gradients(model.module), exact)
     return handle.decision
@@ -152,7 +161,7 @@ def test_nothing_is_compressed_where_the_link_costs_nothing():
     first, second = in_processes(2, with_time_to_spare)
     assert first == second
     assert first.codecs == dict.fromkeys(MATRICES, "none")
-    assert first.compute_seconds >= 1
+    assert first.compute_seconds == pytest.approx(1.01)  # The slower rank's.
 
 
 PINNED = {"first.weight": "eden2", "second.weight": "int8", "branch.weight": "eden4"}
@@ -189,28 +198,26 @@ def loading_a_pin(rank, codec):
     donor.pin(PINNED)
     with pytest.warns(UserWarning, match=f"pins .* more than {codec}.*choose afresh"):
         handle.load_state_dict(donor.state_dict())
-    assert "pinned" not in handle.state_dict()
+    assert not handle.state_dict()["pinned"]
 
 
-@pytest.mark.parametrize(("ranks", "codec"), [(3, "auto"), (2, "auto:error=0")])
-def test_a_saved_pin_gives_way_to_the_budget(ranks, codec):
-    in_processes(ranks, loading_a_pin, codec)
+def test_a_saved_pin_gives_way_to_the_budget():
+    each_in_one_job(3, loading_a_pin, [("auto",), ("auto:error=0",)])
 
 
-def with_a_budget_that_shrinks():
+def with_a_budget_that_shrinks(rank):
     model, budgets, used = start(), [0.2, 0.19, 0.18, 0.036, 0.036, 0, 0], []
     handle = thinwire.torch.compress(model, lambda _: f"auto:error={budgets[len(used)]}")
-    probes, measure = [], handle._tuner._gauge.measure
-    handle._tuner._gauge.measure = lambda **how: probes.append(len(used) + 1) or measure(**how)
-    for number in range(len(budgets)):
-        step(model, number)
+    link = Link(handle, SLOW)
+    for _ in budgets:
+        link.step(model)
         used.append(handle.codecs["first.weight"].name)
-    return used, probes
+    return used, link.probed_after
 
 
 def test_a_new_budget_holds_at_once_and_needs_no_new_probe():
     used = ["auto:error=0.2", "eden2", "eden2", "auto:error=0.036", "eden3", "auto:error=0", "none"]
-    assert on_hosts(2, with_a_budget_that_shrinks) == [[used, [1, 5]]] * 2
+    assert in_processes(2, with_a_budget_that_shrinks) == [(used, [1, 5])] * 2
 
 
 def pinning_midway(rank):
@@ -224,7 +231,7 @@ def pinning_midway(rank):
         handle.pin("int8")
     with pytest.raises(ValueError, match="did you mean 'int8'"):
         handle.pin({"first.weight": "int88"})
-    assert "pinned" not in handle.state_dict()
+    assert not handle.state_dict()["pinned"]
     for number in range(3):
         step(model, number)
     decision, pinned = handle.decision, handle.pin()
@@ -233,6 +240,11 @@ def pinning_midway(rank):
         step(model, number)
     assert handle.decision is decision
     assert {name: handle.codecs[name].name for name in MATRICES} == pinned
+
+    state, other = handle.state_dict(), thinwire.torch.compress(start())
+    del state["pinned"]
+    other.load_state_dict(state)
+    assert not other.state_dict()["pinned"]
     return pinned
 
 
@@ -245,9 +257,10 @@ def running_out_of_data(rank):
     _auto._PATIENCE = 0  # So that reviews also come while rank 0 has no forward pass.
     model = start()
     handle = thinwire.torch.compress(model)
+    link = Link(handle, SLOW)
     with model.join():
-        for number in range(2 + 60 * rank):
-            step(model, number, pause=0.01)
+        for _ in range(2 + 10 * rank):
+            link.step(model)
     return handle.decision
 
 
