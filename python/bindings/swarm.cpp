@@ -64,7 +64,7 @@ void bind_options(nb::module_& module) {
           [](RoundOptions* self, std::string key, double weight, bool differences, double alpha,
              std::optional<std::size_t> group_size, std::size_t min_group_size, std::size_t quorum,
              double matchmaking_time, double timeout, std::size_t part_bytes, const nb::bytes& note,
-             const std::optional<PyVersion>& version) {
+             const std::optional<PyVersion>& version, bool keep_replies) {
             const RoundOptions options{std::move(key),
                                        weight,
                                        differences ? ReplyMode::kDifference : ReplyMode::kMean,
@@ -77,13 +77,14 @@ void bind_options(nb::module_& module) {
                                        from_seconds(timeout),
                                        part_bytes,
                                        string_from(note),
-                                       version_from(version)};
+                                       version_from(version),
+                                       keep_replies};
             options.check();
             new (self) RoundOptions(options);
           },
           "key"_a, "weight"_a, "differences"_a, "alpha"_a, "group_size"_a.none(),
           "min_group_size"_a, "quorum"_a, "matchmaking_time"_a, "timeout"_a, "part_bytes"_a,
-          "note"_a, "version"_a.none());
+          "note"_a, "version"_a.none(), "keep_replies"_a);
 }
 
 void bind_snapshots(nb::module_& module) {
@@ -198,8 +199,9 @@ void bind_swarm(nb::module_& module) {
           "key"_a, "newer_than"_a.none(), "timeout"_a, "max_bytes"_a)
       .def("report_progress",
            [](PySwarm& self, const std::string& key, const PyVersion& version, double samples,
-              double rate, bool waiting) {
-             self.swarm.report_progress(key, {version_from(version), samples, rate, waiting});
+              double rate, bool waiting, bool downloading, bool finishing) {
+             self.swarm.report_progress(
+                 key, {version_from(version), samples, rate, waiting, downloading, finishing});
            })
       .def("withdraw", [](PySwarm& self, const std::string& key) { self.swarm.withdraw(key); })
       .def("peers", [](PySwarm& self, bool fresh) { return PyPending(self.swarm.peers(fresh)); })

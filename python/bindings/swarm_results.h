@@ -23,6 +23,7 @@ inline double seconds(Duration time) { return std::chrono::duration<double>(time
 inline nb::object result_of(bool value) { return nb::bool_(value); }
 inline nb::object result_of(PeerKind kind) { return nb::cast(kind); }
 inline nb::object result_of(const std::string& words) { return text(words); }
+inline nb::object result_of(const Buffer& buffer) { return bytes(buffer.bytes()); }
 inline nb::object result_of(const Version& it) {
   return nb::make_tuple(it.work, it.step, it.lineage);
 }
@@ -41,8 +42,8 @@ inline nb::object result_of(const RoundMember& it) {
 inline nb::object result_of(const PeerInfo& it) {
   const nb::dict progress;
   for (const auto& [key, of] : it.progress) {
-    progress[text(key)] =
-        nb::make_tuple(result_of(of.version), of.samples, of.samples_per_second, of.waiting);
+    progress[text(key)] = nb::make_tuple(result_of(of.version), of.samples, of.samples_per_second,
+                                         of.waiting, of.downloading, of.finishing);
   }
   return nb::make_tuple(it.id, text(it.address), it.kind, text(it.label), it.bytes_per_second,
                         result_of(it.stats), progress, seconds(it.age));
@@ -56,7 +57,7 @@ nb::object result_of(const std::vector<Item>& items) {
 }
 
 inline nb::object result_of(const RoundReport& it) {
-  return nb::make_tuple(result_of(it.encoded), result_of(it.members),
+  return nb::make_tuple(result_of(it.encoded), result_of(it.replies), result_of(it.members),
                         it.version ? result_of(*it.version) : nb::none(), it.id, it.behind,
                         result_of(it.failures), seconds(it.search_time), seconds(it.failed_time),
                         seconds(it.exchange_time), it.bytes_sent, it.bytes_received);

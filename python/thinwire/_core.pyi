@@ -380,6 +380,7 @@ class RoundOptions:
         part_bytes: int,
         note: bytes,
         version: _Version | None,
+        keep_replies: bool,
     ) -> None: ...
 
 class Snapshot:
@@ -422,7 +423,15 @@ class Swarm:
         self, key: str, newer_than: _Version | None, timeout: float, max_bytes: int
     ) -> Pending: ...
     def report_progress(
-        self, key: str, version: _Version, samples: float, rate: float, waiting: bool, /
+        self,
+        key: str,
+        version: _Version,
+        samples: float,
+        rate: float,
+        waiting: bool,
+        downloading: bool,
+        finishing: bool,
+        /,
     ) -> None: ...
     def withdraw(self, key: str, /) -> None: ...
     def peers(self, fresh: bool, /) -> Pending: ...

@@ -124,6 +124,7 @@ void Averaging::on_exchanged(Exchange::Result result) {
   report_.bytes_received = result.bytes_received;
   report_.version = options_.version;
   if (found_.party) record(*found_.party, result.shares);
+  if (options_.keep_replies) report_.replies = result.replies;
   replies_ = std::move(result.replies);
   apply(kValuesPerTurn);
 }

@@ -7,6 +7,8 @@ namespace thinwire::p2p {
 namespace {
 
 constexpr int kMostPasses = 3;
+constexpr Duration kLongestRoundTrip = std::chrono::seconds(10);
+constexpr std::size_t kSmallestWindow = 2 * Chunk::kSize;
 constexpr std::size_t kWindow = 128 * Chunk::kSize;
 // A client has only the one connection, on which its heartbeats must get through too.
 constexpr std::size_t kWindowOfClient = 8 * Chunk::kSize;
@@ -88,16 +90,31 @@ void Downloading::on_manifest(const Manifest::Answer& manifest) {
   manifest_ = manifest;
   requested_ = whole_;
   early_.clear();
+  arrivals_.clear();
+  fastest_chunk_ = kLongestRoundTrip;
   request_chunks();
 }
 
 void Downloading::request_chunks() {
   if (whole_ == bytes_.size()) return complete();
-  const std::uint64_t end = whole_ + (donor_->direct() ? kWindow : kWindowOfClient);
+  const std::uint64_t end = whole_ + window();
   for (; requested_ < std::min(end, bytes_.size()); requested_ += Chunk::kSize) {
     ask(Chunk{manifest_->digest, requested_}, Lane::kBulk,
-        [this, offset = requested_](const auto& reply) { on_chunk(offset, reply.body); });
+        [this, offset = requested_, asked = self_.now()](const auto& reply) {
+          arrivals_.push_back(self_.now());
+          fastest_chunk_ = std::min(fastest_chunk_, self_.now() - asked);
+          on_chunk(offset, reply.body);
+        });
   }
+}
+
+// What arrived in about two round trips fills the link. Any more would only wait in the donor's
+// queue, ahead of the parts of a round.
+std::uint64_t Downloading::window() {
+  const Duration since = self_.now() - 2 * fastest_chunk_ - self_.tick;
+  while (!arrivals_.empty() && arrivals_.front() < since) arrivals_.pop_front();
+  return std::clamp(arrivals_.size() * Chunk::kSize, kSmallestWindow,
+                    donor_->direct() ? kWindow : kWindowOfClient);
 }
 
 void Downloading::on_chunk(std::uint64_t offset, const Buffer& chunk) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "core/sha256.h"
 #include "swarm/donor.h"
 
@@ -21,6 +23,8 @@ class Downloading : public std::enable_shared_from_this<Downloading> {
   void next_donor();
   void on_manifest(const Manifest::Answer& manifest);
   void request_chunks();
+  /// How many bytes may be requested and not yet received.
+  std::uint64_t window();
   void on_chunk(std::uint64_t offset, const Buffer& chunk);
   void complete();
   void fail(const std::string& why);
@@ -51,6 +55,8 @@ class Downloading : public std::enable_shared_from_this<Downloading> {
   std::uint64_t whole_ = 0;  // All before this has come, and is in the digest.
   std::uint64_t requested_ = 0;
   std::set<std::uint64_t> early_;
+  std::deque<Duration> arrivals_;  // Of the latest chunks.
+  Duration fastest_chunk_{};       // From its request to its arrival.
 };
 
 }  // namespace thinwire::p2p

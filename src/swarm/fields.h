@@ -15,7 +15,8 @@ namespace thinwire::p2p {
 
 inline auto fields(Version& it) { return std::tie(it.work, it.step, it.lineage); }
 inline auto fields(Progress& it) {
-  return std::tie(it.version, it.samples, it.samples_per_second, it.waiting);
+  return std::tie(it.version, it.samples, it.samples_per_second, it.waiting, it.downloading,
+                  it.finishing);
 }
 inline auto fields(SwarmStats& it) { return std::tie(it.rounds, it.bytes_sent, it.bytes_received); }
 template <class T>

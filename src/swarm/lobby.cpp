@@ -31,7 +31,8 @@ class Lobby::Review {
     }
     for (const auto& [terms, waiters] : by_terms) {
       const auto& other = terms == by_terms.begin()->first ? *by_terms.rbegin() : *by_terms.begin();
-      if (other.first != terms) {
+      // A peer that is downloading may have outdated terms, which must not fail the others.
+      if (other.first != terms && !downloading(other.second[0]->id())) {
         for (Waiter* waiter : waiters)
           waiter->rival = cat(other.second[0]->join.member.contact.name(), " has ", other.first);
       }
@@ -72,6 +73,13 @@ class Lobby::Review {
     });
   }
 
+  bool downloading(const Id& id) const {
+    const auto found = cards_.find(id);
+    const Standing* const standing =
+        found == cards_.end() ? nullptr : found->second->standing(key_);
+    return standing != nullptr && standing->progress.downloading;
+  }
+
   // Those that a group should wait for. Peers in lockstep wait only for their own kind.
   std::vector<Id> absent(bool lockstep) {
     std::vector<Id> ids;
@@ -79,6 +87,7 @@ class Lobby::Review {
       const Standing* const standing = card->standing(key_);
       if (card->kind == PeerKind::kAuxiliary || present_.contains(id)) continue;
       if (lockstep && standing == nullptr) continue;
+      if (lockstep && standing->progress.downloading && !standing->progress.waiting) continue;
       if (lockstep && standing->catching_up) {
         room_.excused.erase(id);
         room_.held = now_;

@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 enum Tag : std::uint32_t { kGreeting, kWhole, kHead, kBody, kPing, kPong, kIdle, kLeaving, kFull };
 
 constexpr std::string_view kMagic = "TWN";
-constexpr std::uint8_t kVersion = 1;  // Of the whole swarm protocol.
+constexpr std::uint8_t kVersion = 2;  // Of the whole swarm protocol.
 
 constexpr int kTicksPerPing = 5;
 // One connection may stall for a while on a crowded link, but not for ever.

@@ -248,6 +248,50 @@ TEST(SwarmDownload, HasPeersInLockstepWaitForIt) {
   EXPECT_EQ(reports[0].version->work, 4);
 }
 
+TEST(SwarmDownload, HoldsNoRoundOnceItsPeerSaysSo) {
+  Donors swarm(true, PeerKind::kFull);
+  swarm.peers[2].withdraw("");
+  const auto download = swarm.peers[3].download_state({.newer_than = Version()});
+  swarm.peers[3].report_progress("", {.downloading = true});
+  swarm.loop->run_for(1s);
+  const RoundReport report = swarm.wait(swarm.start(1, {.min_group_size = 1, .version = {{2}}}));
+  EXPECT_LT(report.search_time, 500ms);
+  EXPECT_FALSE(download.future.done());
+}
+
+TEST(SwarmDownload, SharesItsLinkWithARound) {
+  Donors swarm(true, PeerKind::kFull);
+  const auto download = swarm.peers[3].download_state();  // It takes over 10 s.
+  swarm.loop->run_for(2s);
+  swarm.fill(25'000);
+  const RoundOptions options{.group_size = 2};
+  const auto reports = swarm.wait({swarm.start(1, options), swarm.start(3, options)});
+  EXPECT_LT(reports[0].exchange_time, 2s);
+  EXPECT_TRUE(swarm.wait(download).snapshot);
+}
+
+TEST(SwarmDownload, FillsALongLink) {
+  SimulatedSwarm swarm(2, {.latency = 100ms, .bytes_per_second = 4e6});
+  swarm.fill(10 << 20);
+  swarm.peers[0].offer_state(
+      "", [&](const DeliverSnapshot& deliver) { deliver(Snapshot("", {{swarm.data[0]}}), ""); });
+  swarm.loop->run_for(2s);
+  EXPECT_LT(swarm.wait(swarm.peers[1].download_state()).time, 16s);  // The bytes take 10.5 s.
+}
+
+TEST(SwarmDownload, DoesNotFailALonePeerByItsOutdatedTerms) {
+  SimulatedSwarm swarm(2, kLink);
+  swarm.peers[0].report_progress("", {});
+  swarm.peers[1].report_progress("", {.waiting = true, .downloading = true});
+  swarm.loop->run_for(1s);
+  swarm.fill(10);
+  const RoundOptions options{.min_group_size = 1, .version = Version()};
+  const auto lone = swarm.start(0, options);
+  const auto outdated = swarm.start(1, options, "int8");
+  EXPECT_EQ(swarm.wait(lone).members.size(), 1);
+  EXPECT_THROW(swarm.wait(outdated), MismatchError);
+}
+
 TEST(SwarmFaults, ReportDetectionRegroupingAndTransferApart) {
   SimulatedSwarm swarm(3, kLink);
   swarm.fill(400'000);

@@ -3,6 +3,7 @@
 import array
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -116,6 +117,13 @@ def test_out_and_alpha(three, reply):
     for x, own, out in zip(xs, given, outs, strict=True):
         np.testing.assert_array_equal(x, own)
         np.testing.assert_allclose(out, 0.75 * own + 0.25 * np.mean(given, 0), atol=1e-6)
+
+
+def test_the_replies_can_be_kept(three):
+    xs = draws(5000)
+    for report in average_all(three, xs, codec="int4", part_bytes=500, keep_replies=True):
+        np.testing.assert_array_equal(np.concatenate([*map(tw.decode, report.replies)]), xs[0])
+    assert average_all(three, xs)[0].replies == ()
 
 
 def test_buffers_no_tensors_and_notes(three):
@@ -263,6 +271,12 @@ def test_joining_waits_for_its_entry_point_and_then_gives_up():
             tw.Swarm("test", SECRET, listen=address)
 
 
+def interrupt_the_next_wait():
+    main = threading.main_thread().ident
+    eventually(lambda: sys._current_frames()[main].f_code is tw.swarm.PendingRound.wait.__code__)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
 def test_cancelling_and_closing_give_the_tensors_back():
     with swarm_of(2) as (peer, other):
         x = normal(10, 0)
@@ -273,7 +287,7 @@ def test_cancelling_and_closing_give_the_tensors_back():
         with pytest.raises(tw.Error, match="cancelled"):
             running.wait()
 
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Thread(target=interrupt_the_next_wait).start()
         with pytest.raises(KeyboardInterrupt):
             peer.average(x)
         assert len(average_all([peer, other], draws(10, 2))[0].members) == 2
@@ -285,14 +299,14 @@ def test_cancelling_and_closing_give_the_tensors_back():
         with pytest.raises(ValueError, match="closed"):
             peer.average(x)
         np.testing.assert_array_equal(x, normal(10, 0))
-        assert [it.id for it in other.peers()] == [other.id]
+        eventually(lambda: [it.id for it in other.peers()] == [other.id])
         tw.Swarm("test", SECRET, listen=peer.address).close()
 
 
 def test_peers_that_close_at_once_after_a_round_all_have_it():
     def last_round(peer, x):
         with peer:
-            return peer.average(x, timeout=10).failures
+            return peer.average(x).failures
 
     for _ in range(10):
         with swarm_of(4) as peers:
@@ -312,11 +326,12 @@ def test_a_forked_child_cannot_use_it_and_does_not_hang(three):
 
 
 def test_records(three):
-    assert three[0].put("board", b"\xff\0", 60, subkey="a")
-    assert three[2].put("board", b"brief", 1, subkey="b")
+    assert three[0].put("board", b"\xff\0", 600, subkey="a")
+    assert three[2].put("board", b"other", 600, subkey="b")
     assert not three[1].put("board", b"shorter", 10, subkey="a")
-    assert three[1].get("board") == {"a": b"\xff\0", "b": b"brief"}
-    eventually(lambda: three[2].get("board") == {"a": b"\xff\0"})
+    assert three[1].get("board") == {"a": b"\xff\0", "b": b"other"}
+    assert three[2].put("board", b"brief", 0.2, subkey="c")
+    eventually(lambda: three[2].get("board").keys() == {"a", "b"})
     assert three[0].get("peers") == {}
     with pytest.raises(ValueError, match="at most"):
         three[0].put("board", bytes(70_000), 1)

@@ -34,6 +34,9 @@ struct Progress {
   double samples = 0;  ///< Since it reached that version.
   double samples_per_second = 0;
   bool waiting = false;  ///< It has begun the next round.
+  /// The peer is fetching a newer state. Rounds wait for it only if it is also `waiting`.
+  bool downloading = false;
+  bool finishing = false;  ///< The peer has taken its last step, and waits for the others.
 };
 
 struct SwarmStats {

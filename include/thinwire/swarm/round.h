@@ -6,6 +6,7 @@
 
 #include "thinwire/codec/policy.h"
 #include "thinwire/swarm/peer.h"
+#include "thinwire/transport/buffer.h"
 
 namespace thinwire {
 
@@ -46,6 +47,8 @@ struct RoundOptions {
   std::string note;
   /// That of the caller's state. Only the greatest known goes ahead, and the others are `behind`.
   std::optional<Version> version;
+  /// Whether to fill `RoundReport::replies`.
+  bool keep_replies = false;
 
   /// Throws `std::invalid_argument` for a value out of range.
   void check() const;
@@ -84,6 +87,9 @@ struct RoundReport {
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
   std::vector<EncodedPart> encoded;
+  /// With `keep_replies`, the encoded reply for each part, in the order of the tensors' values.
+  /// They are empty if nothing was exchanged.
+  std::vector<Buffer> replies;
 };
 
 }  // namespace thinwire

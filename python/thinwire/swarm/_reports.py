@@ -1,6 +1,6 @@
 """What a swarm tells its caller. Peers go by their ``id``, and times are in seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
 
@@ -23,6 +23,10 @@ class Progress(NamedTuple):
     samples_per_second: float = 0.0
     waiting: bool = False
     """Whether it has begun the next round."""
+    downloading: bool = False
+    """Whether it is fetching a newer state. Rounds wait for it only if it is also ``waiting``."""
+    finishing: bool = False
+    """Whether it has taken its last step, and waits for the others."""
 
 
 class SwarmStats(TypedDict):
@@ -76,6 +80,8 @@ class RoundReport:
     exchange_time: float
     bytes_sent: int
     bytes_received: int
+    replies: tuple[bytes, ...] = field(default=(), repr=False)
+    """With ``keep_replies``, each part's reply for ``decode``, in the order of the values."""
 
     @property
     def contributors(self) -> tuple[str, ...]:

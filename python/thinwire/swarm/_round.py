@@ -53,9 +53,9 @@ class PendingRound:
     def wait(self) -> RoundReport:
         """Return its report, or raise its error. Ctrl-C leaves it running."""
         if self._report is None:
-            encoded, members, version, *rest = self._core.wait(self._pending)
+            encoded, replies, members, version, *rest = self._core.wait(self._pending)
             members = tuple(RoundMember(*member) for member in members)
-            self._report = RoundReport(members, version and Version(*version), *rest)
+            self._report = RoundReport(members, version and Version(*version), *(*rest, replies))
             for output in self._outputs:
                 output.finish()
             for failure in self._report.failures:

@@ -11,9 +11,9 @@ from typing import Any
 
 from thinwire import _core, _state
 from thinwire._arguments import as_int, as_secret, check_choice
-from thinwire._errors import Error
 from thinwire._policy import Key, Policy, checked
-from thinwire.swarm._offers import Offer, Offers, opened
+from thinwire.swarm._download import PendingDownload
+from thinwire.swarm._offers import Offer, Offers
 from thinwire.swarm._reports import (
     Download,
     PeerInfo,
@@ -85,6 +85,7 @@ class Swarm:
             float(timeout),
             float(heartbeat_timeout),
         )
+        self._began_run = not lines
         self._offers = Offers()
         weakref.finalize(self, self._offers.mailbox.close)
         _open_swarms.add(self)
@@ -126,6 +127,7 @@ class Swarm:
         part_bytes: int = 2**16,
         note: bytes = b"",
         version: Version | None = None,
+        keep_replies: bool = False,
         async_op: bool = False,
     ) -> Any:
         """Replace the tensors, or fill ``out``, with the weighted mean of a group of peers.
@@ -141,6 +143,8 @@ class Swarm:
         once every known peer is in, and after ``matchmaking_time`` with ``min_group_size``. With a
         ``quorum``, so many must also see the round through. ``timeout`` limits the search, and the
         time that an exchange may go without progress.
+
+        With ``keep_replies``, the report also has the result in the encoded form that it came in.
         """
         check_choice("reply", reply, ("mean", "difference"))
         options = _core.RoundOptions(
@@ -156,6 +160,7 @@ class Swarm:
             part_bytes=_as_count(part_bytes),
             note=bytes(memoryview(note)),
             version=_as_version(version),
+            keep_replies=bool(keep_replies),
         )
         outs = None if out is None else listed(out)
         running = PendingRound(self._core, listed(tensors, role), outs, codec, reply_codec, options)
@@ -210,22 +215,16 @@ class Swarm:
         ``Error`` if those that are left all fail. With ``newer_than``, rounds in lockstep under
         ``key`` wait for this peer until its next ``report_progress``.
         """
-        name = _as_key(key)
+        with self._start_download(key, newer_than, timeout, max_bytes) as pending:
+            return pending.wait()
+
+    def _start_download(
+        self, key: Key, newer_than: Version | None, timeout: float = 60.0, max_bytes: int = 2**36
+    ) -> PendingDownload:
         pending = self._core.download_state(
-            name, _as_version(newer_than), float(timeout), _as_count(max_bytes)
+            _as_key(key), _as_version(newer_than), float(timeout), _as_count(max_bytes)
         )
-        try:
-            snapshot, exhausted, donor, failures, *rest = self._core.wait(pending)
-        finally:
-            pending.cancel()
-        for failure in failures:
-            _log.info("a donor failed: %s", failure)
-        if snapshot is None:
-            if exhausted:
-                raise Error(f"no donor delivered its state: {'; '.join(dict.fromkeys(failures))}")
-            return None
-        metadata, tensors = opened(snapshot)
-        return Download(metadata, tensors, Version(*snapshot.version), donor, failures, *rest)
+        return PendingDownload(self._core, pending)
 
     def report_progress(self, key: Key, progress: Progress) -> None:
         """Tell the others, without waiting. Its version is also that of the state on offer."""

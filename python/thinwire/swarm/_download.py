@@ -1,0 +1,38 @@
+"""A running download of another peer's state."""
+
+import logging
+
+from thinwire import _core
+from thinwire._errors import Error
+from thinwire.swarm._offers import opened
+from thinwire.swarm._reports import Download, Version
+
+_log = logging.getLogger("thinwire")
+
+
+class PendingDownload:
+    """A context manager, which cancels the download on exit."""
+
+    def __init__(self, core: _core.Swarm, pending: _core.Pending) -> None:
+        self._core, self._pending = core, pending
+
+    def done(self) -> bool:
+        return self._pending.done()
+
+    def wait(self) -> Download | None:
+        """Returns and raises as ``Swarm.download_state`` does."""
+        snapshot, exhausted, donor, failures, *rest = self._core.wait(self._pending)
+        for failure in failures:
+            _log.info("a donor failed: %s", failure)
+        if snapshot is None:
+            if exhausted:
+                raise Error(f"no donor delivered its state: {'; '.join(dict.fromkeys(failures))}")
+            return None
+        metadata, tensors = opened(snapshot)
+        return Download(metadata, tensors, Version(*snapshot.version), donor, failures, *rest)
+
+    def __enter__(self) -> "PendingDownload":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pending.cancel()
