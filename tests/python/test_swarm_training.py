@@ -2,8 +2,7 @@
 
 import collections
 import copy
-import io
-import threading
+import time
 
 import pytest
 import torch
@@ -11,38 +10,22 @@ from torch import nn
 
 import thinwire as tw
 from ranks import eventually, in_threads
+from swarm_models import (  # noqa: F401
+    await_round,
+    backward,
+    batch,
+    flat,
+    network,
+    patient_peers,
+    progress_of,
+    reloaded,
+)
 from swarms import SECRET, swarm_of, together
 from thinwire.policy import by_role, by_size, observe
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
+from thinwire.torch._swarm import _diloco
 
-_seeding = threading.Lock()
-
-
-def network(seed=0):
-    with _seeding:
-        torch.manual_seed(seed)
-        return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 2))
-
-
-def batch(seed, size=8):
-    x = torch.randn(size, 6, generator=torch.Generator().manual_seed(seed))
-    return x, x[:, :2].sin() + x[:, 2:4]
-
-
-def backward(model, data):
-    model.zero_grad()
-    loss = nn.functional.mse_loss(model(data[0].to(model[0].weight.dtype)).float(), data[1])
-    loss.backward()
-    return loss.item()
-
-
-def flat(model):
-    return nn.utils.parameters_to_vector(model.parameters()).detach()
-
-
-def reloaded(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+pytestmark = pytest.mark.usefixtures("patient_peers")
 
 
 def test_trainer_run():
@@ -210,11 +193,7 @@ def test_every_mode_learns_and_a_newcomer_catches_up(options, dtype):
         optimizers, models = map(list, zip(*map(join, peers[:2], range(2)), strict=True))
         before = backward(models[0], batch(0, 500))
         together(train, range(2), optimizers, models, [30] * 2)
-        eventually(
-            lambda: any(
-                p.version.step == 30 for it in peers[2].peers() for p in it.progress.values()
-            )
-        )
+        await_round(peers[2], 30)
         newcomer, model = join(peers[2], 2)
         assert newcomer.epoch == 30
         together(train, range(3), [*optimizers, newcomer], [*models, model], [60] * 3)
@@ -239,20 +218,22 @@ def test_gradients_outlive_a_failed_round_and_spoilt_ones_are_dropped(caplog):
         def join(i):
             inner = torch.optim.SGD(models[i].parameters(), 0.5)
             return CollaborativeOptimizer(
-                inner, peers[i], target_batch_size=8, batch_size=8, quorum=2, timeout=2
+                inner, peers[i], target_batch_size=8, batch_size=8, quorum=2, timeout=0.5
             )
 
         def step(i, optimizer):
             backward(models[i], batch(i + 1))
-            return optimizer.step()
+            while not optimizer.step():  # The search timed out before the other peer came.
+                backward(models[i], spoilt)
+            return optimizer.epoch
 
-        first = join(0)
+        first, spoilt = join(0), (batch(5)[0], torch.full((8, 2), torch.nan))
         backward(models[0], batch(0))
         assert not first.step()
         assert "found no group" in caplog.text
-        backward(models[0], (batch(5)[0], torch.full((8, 2), torch.nan)))
+        backward(models[0], spoilt)
         assert (first.step(), first.samples) == (False, 8)
-        assert together(step, range(2), [first, join(1)]) == [True, True]
+        assert together(step, range(2), [first, join(1)]) == [1, 1]
     backward(
         reference := network(),
         [torch.cat(column) for column in zip(*map(batch, range(3)), strict=True)],
@@ -266,9 +247,7 @@ def test_another_model_is_refused_before_anything_is_overwritten():
         optimizer = collaborator(peers[0], model := network(), target_batch_size=1)
         backward(model, batch(0))
         assert optimizer.step(batch_size=8)
-        eventually(
-            lambda: any(p.version.step for it in peers[1].peers() for p in it.progress.values())
-        )
+        await_round(peers[1], 1)
         other = network(1)
         other[2] = nn.Linear(16, 3)
         before = flat(other)
@@ -385,22 +364,19 @@ def test_diloco_resumes_bit_for_bit_in_a_group(codec):
     assert all(map(torch.equal, in_threads(2, second), [result for _, result in unbroken]))
 
 
-def test_diloco_takes_in_a_newcomer_and_does_not_wait_out_a_slow_peer():
+def test_diloco_takes_in_a_newcomer_and_does_not_wait_out_a_slow_peer(monkeypatch):
+    monkeypatch.setattr(_diloco, "_GRACE", 0.1)
     with swarm_of(2) as peers:
         first = diloco(peers[0], model := network(), codec="topk+ef")
         inner_steps(0, first, model, range(12))
-        eventually(
-            lambda: any(
-                p.version.step == 2 for it in peers[1].peers() for p in it.progress.values()
-            )
-        )
+        await_round(peers[1], 2)
         slow = diloco(peers[1], other := network(1), codec="topk+ef", sync_every=10**6)
         assert (slow.epoch, slow.steps, flat(other).equal(flat(model))) == (2, 12, True)
 
         def crawl():
             backward(other, batch(0))
             while not slow.step():
-                threading.Event().wait(0.2)
+                time.sleep(0.05)
 
         together(lambda body: body(), [crawl, lambda: inner_steps(0, first, model, range(6))])
         assert len(slow.last_round.contributors) == 2
@@ -479,7 +455,7 @@ def test_a_lossy_download_spares_the_statistics_and_is_repaired(caplog):
             collaborator(peers[0], network(), state_codec="fp16")
         first = collaborator(peers[0], model := network(), **options)
         train(first, model, 4)
-        peers[0].peers()
+        await_round(peers[1], 4)
         second = collaborator(peers[1], other := network(1), **options)
         assert not flat(other).equal(flat(model))
         together(train, [first, second], [model, other], [7, 7])
@@ -513,16 +489,18 @@ def test_a_newcomer_with_another_codec_does_not_stop_a_lone_trainer():
     with swarm_of(2) as peers:
         first = collaborator(peers[0], model := network())
         assert step(first, model)
-        peers[0].peers()
+        await_round(peers[1], 1)
         odd = collaborator(peers[1], other := network(), codec="int8")
         assert together(step, [first, odd], [model, other]) == [True, "refused"]
 
 
-def test_outer_step_waits_for_a_peer_that_is_still_training():
+def test_outer_step_waits_for_a_peer_that_is_still_training(monkeypatch):
+    monkeypatch.setattr(_diloco, "_GRACE", 0)
+
     def train(index, optimizer, model):
-        for step in range(8):
-            threading.Event().wait(0.5 * index)
-            inner_steps(index, optimizer, model, [step])
+        if index == 1:
+            eventually(lambda: any(it.finishing for it in progress_of(peers[1])))
+        inner_steps(index, optimizer, model, range(8))
         optimizer.outer_step()
         return optimizer.epoch
 

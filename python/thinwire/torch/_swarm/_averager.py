@@ -9,9 +9,11 @@ import torch
 from thinwire._arguments import check_options
 from thinwire._policy import Policy
 from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
-from thinwire.torch._swarm import _tensors, _trees
+from thinwire.torch._swarm import _tensors, _trees, _versions
+from thinwire.torch._swarm._buffers import Buffers
+from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._options import ROUND_OPTIONS
-from thinwire.torch._swarm._policies import only_for
+from thinwire.torch._swarm._policies import only_for, sparing_internals
 from thinwire.torch._swarm._tensors import Copies, Extras
 
 _ROUND_OPTIONS = (*ROUND_OPTIONS, "reply", "group_size", "alpha", "note")
@@ -22,7 +24,8 @@ class TrainingAverager:
 
     Peers train on their own, and call ``step`` when they like. ``codec`` is for parameters and
     gradients, and ``state_codec`` for the parameters that others download. A policy in their place
-    sees every tensor. The other ``options`` are those of ``Swarm.average``.
+    sees every tensor. Without ``extra_tensors``, the model's buffers are averaged exactly. The
+    other ``options`` are those of ``Swarm.average``.
 
     Snapshots for others are taken on another thread, with ``lock`` held. Hold it around the
     optimizer's step, or a snapshot may have some tensors from before a step and some from after.
@@ -36,7 +39,7 @@ class TrainingAverager:
         parameters: bool = True,
         gradients: bool = False,
         statistics: Sequence[str] = (),
-        extra_tensors: Extras = (),
+        extra_tensors: Extras | None = None,
         codec: Policy = "none",
         state_codec: Policy = "none",
         key: str = "averager",
@@ -47,17 +50,24 @@ class TrainingAverager:
         self.lock = threading.RLock()
         self.steps = 0
         """How many rounds are in this peer's state."""
-        self._swarm, self._key, self._options = swarm, key, options
-        self._codec = only_for(codec, "parameter", "gradient")
+        self._swarm, self._options = swarm, options
+        self._codec = sparing_internals(only_for(codec, "parameter", "gradient"))
+        if (reply := options.get("reply_codec")) is not None:
+            options["reply_codec"] = sparing_internals(reply)
         self._parameters = _tensors.parameters_of(optimizer)
-        self._extras = _tensors.extras_of(extra_tensors)
+        _tensors.refuse_dtensors(self._parameters.values(), "TrainingAverager")
+        self._buffers = Buffers(self._parameters, extra_tensors)
         self._averages_parameters, self._averages_gradients = parameters, gradients
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         self._running: tuple[PendingRound, Copies] | None = None
         _tensors.statistics_of(optimizer, self._statistics)
+        self._claim = Claim(swarm, key, self._parameters.values(), self.close)
+        self._key = self._claim.key
+        contents = _versions.fingerprint(self._parameters)
+        self._lineage = _versions.on_entry(swarm, self._key, contents).lineage
         self._report()
         swarm.offer_state(
-            self._state, key=key, codec=only_for(state_codec, "parameter"), lock=self.lock
+            self._state, key=self._key, codec=only_for(state_codec, "parameter"), lock=self.lock
         )
 
     def step(self, weight: float = 1.0) -> RoundReport:
@@ -83,24 +93,45 @@ class TrainingAverager:
             running.cancel()
         with self.lock:
             if report.weight > 0:
+                self._buffers.take_flags(copies)
                 copies.write_back()
+                self._set_gradients(copies)
+            self._lineage = 0
             self.steps += 1
             self._report()
         return report
 
     def download_state(self) -> bool:
-        """Take over the state of the peer with the most steps. Returns whether there was one."""
+        """Take over the state of the peer with the most rounds, unless this one is ahead of it.
+
+        Before any round, the peer that came first is ahead, so every peer may call this on entry.
+
+        Returns:
+            Whether the state has been replaced.
+
+        Raises:
+            ValueError: A round is running.
+            MismatchError: The state is for another model. Nothing has been overwritten.
+            thinwire.Error: Every donor failed.
+        """
         if self._running is not None:
             raise ValueError("a round is running: call finish() first")
-        if (download := self._swarm.download_state(key=self._key)) is None:
+        # Just after a round, the reports of its other members may still show the one before.
+        floor = None if self.steps else self._version()
+        try:
+            download = self._swarm.download_state(key=self._key, newer_than=floor)
+        finally:
+            self._report()
+        if download is None or download.version.step < self.steps:
             return False
-        state = _trees.unflatten(download)
-        own, given = self._parameters | self._extras, state["parameters"] | state["extras"]
-        _tensors.check_fit(own, given)
+        state = _trees.unflatten(download.metadata, download.tensors)
+        _tensors.check_fit(self._parameters, state["parameters"])
+        self._buffers.check_fit(state["extras"])
         with self.lock:
             self.optimizer.load_state_dict(state["optimizer"])
-            _tensors.overwrite(own, given)
-            self.steps = max(self.steps, download.version.step)
+            _tensors.overwrite(self._parameters, state["parameters"])
+            self._buffers.overwrite(state["extras"])
+            _, self.steps, self._lineage = download.version
             self._report()
         return True
 
@@ -109,7 +140,7 @@ class TrainingAverager:
         if self._running is not None:
             self._running[0].cancel()
         self._running = None
-        self._swarm.withdraw(self._key)
+        self._claim.release()
 
     def __enter__(self) -> "TrainingAverager":
         return self
@@ -125,9 +156,12 @@ class TrainingAverager:
             if self._averages_parameters:
                 copies.copy(self._parameters, "parameter")
             if self._averages_gradients:
-                copies.copy(self._gradients(), "gradient")
+                copies.add(self._gradients(), "gradient")
             copies.copy(_tensors.statistics_of(self.optimizer, self._statistics), "optimizer")
-            copies.copy(self._extras, "unspecified")
+            # Peers that are not in lockstep cannot agree on which buffers to leave out.
+            self._buffers.add_to(copies, large_too=True)
+            if self._averages_gradients:
+                copies.add_numbers("used", [p.grad is not None for p in self._trained().values()])
         running = self._swarm.average(
             copies.values,
             weight,
@@ -139,19 +173,39 @@ class TrainingAverager:
         )
         self._running = running, copies
 
+    def _trained(self) -> _tensors.Named:
+        return {name: p for name, p in self._parameters.items() if p.requires_grad}
+
     def _gradients(self) -> _tensors.Named:
-        gradients = {}
-        for name, parameter in self._parameters.items():
-            if parameter.requires_grad:
-                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                gradients[f"{name}.grad"] = parameter.grad = gradient.to_dense()
-        return gradients
+        return {
+            f"{name}.grad": _tensors.widened(torch.zeros_like(p) if p.grad is None else p.grad)
+            for name, p in self._trained().items()
+        }
+
+    def _set_gradients(self, copies: Copies) -> None:
+        """A parameter that no peer had a gradient for gets none, so the optimizer skips it."""
+        if not self._averages_gradients:
+            return
+        for (name, parameter), used in zip(
+            self._trained().items(), copies.numbers("used"), strict=True
+        ):
+            if used > 0:
+                if parameter.grad is None or parameter.grad.is_sparse:
+                    parameter.grad = torch.empty_like(parameter)
+                _tensors.plain(parameter.grad).copy_(copies.values[f"{name}.grad"])
 
     def _state(self) -> tuple[Any, ...]:
         optimizer = self.optimizer.state_dict()
         return _trees.flatten(
-            {"parameters": self._parameters, "extras": self._extras, "optimizer": optimizer}
+            {
+                "parameters": self._parameters,
+                "extras": self._buffers.tensors(),
+                "optimizer": optimizer,
+            }
         )
 
+    def _version(self) -> Version:
+        return Version(self.steps, self.steps, self._lineage)
+
     def _report(self) -> None:
-        self._swarm.report_progress(self._key, Progress(Version(self.steps, self.steps)))
+        self._swarm.report_progress(self._key, Progress(self._version()))

@@ -2,12 +2,11 @@
 
 import operator
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from thinwire import _state
 from thinwire._arguments import check_options
 from thinwire._errors import TimeoutError
 from thinwire._group import Group
@@ -15,10 +14,9 @@ from thinwire._policy import Policy
 from thinwire.swarm import Swarm
 from thinwire.torch._swarm import _tensors
 from thinwire.torch._swarm._fixed import FixedGroup
-from thinwire.torch._swarm._lockstep import Lockstep
 from thinwire.torch._swarm._options import ROUND_OPTIONS
 from thinwire.torch._swarm._policies import for_updates, is_lossy
-from thinwire.torch._swarm._tensors import Copies, Extras, Named, widened
+from thinwire.torch._swarm._tensors import Copies, Extras, Named, displacement, widened
 from thinwire.torch._swarm._wrapper import Running, Wrapper
 
 _GRACE = 2.0  # Seconds that a peer keeps others waiting before it cuts its steps short.
@@ -33,8 +31,10 @@ class DiLoCo(Wrapper):
     With several ``fragments``, the parameters take turns, so traffic is spread out. A round runs in
     the background for ``overlap_steps`` inner steps, whose progress is kept.
 
-    ``extra_tensors``, such as ``model.buffers()``, are averaged exactly. In a swarm, newcomers
+    ``extra_tensors``, by default the model's buffers, are averaged exactly. In a swarm, newcomers
     download through ``state_codec``, and the other ``options`` are those of ``Swarm.average``.
+
+    Under FSDP2, each shard is averaged with the same shard of the other replicas.
     """
 
     # So that a GradScaler leaves it to us to skip a step, which must count all the same.
@@ -52,7 +52,7 @@ class DiLoCo(Wrapper):
         fragments: int = 1,
         overlap_steps: int = 0,
         scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
-        extra_tensors: Extras = (),
+        extra_tensors: Extras | None = None,
         codec: Policy = "none",
         state_codec: Policy = "none",
         key: str = "diloco",
@@ -70,7 +70,6 @@ class DiLoCo(Wrapper):
         if is_lossy(state_codec):
             raise ValueError("a lossy state_codec would leave a newcomer astray for good")
         self._fragments = _cut(self._trained, fragments)
-        self._codec = for_updates(codec)
 
         self._common = {name: widened(p) for name, p in self._trained.items()}
         self.outer_optimizer = torch.optim.SGD(
@@ -82,86 +81,87 @@ class DiLoCo(Wrapper):
         self._since_start = 0
         self._awaited_since: float | None = None
 
+        replica = self._replica(self._common, for_updates(codec))
         if isinstance(peers, Group):
             if options:
                 raise TypeError(f"a fixed group takes no {', '.join(options)}")
-            self._peers = FixedGroup(peers, key, self._parameters | self._extras)
-            _tensors.overwrite(self._common, self._trained)
+            self._peers = FixedGroup(peers, key, replica, self._shard)
+            self._peers.enter()
         else:
-            options = {"matchmaking_time": 15.0, **options}
-            self._peers = Lockstep(peers, key, self._common, self._share, self._take, options)
-            self._peers.enter(state_codec)
+            self._enter_swarm(peers, key, replica, state_codec, **options)
 
     @property
     def epoch(self) -> int:
         """How many outer steps every fragment has had."""
         return self._peers.version.step // len(self._fragments)
 
-    def step(self) -> bool:
-        """One inner step. Returns whether an outer one has been applied too."""
-        self._check_parameters()
-        before = self._peers.version
-        with self._peers.lock:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one inner step, and an outer one if it is due.
+
+        Args:
+            closure: Computes the loss and its gradients. The inner optimizer calls it.
+
+        Returns:
+            With a closure, its loss. Otherwise whether an outer step has been applied.
+
+        Raises:
+            ValueError: Parameters have been added, frozen or thawed.
+            thinwire.Error: A round failed. Its steps are kept for the next.
+        """
+        with self._updating(stepping=True) as before:
+            loss = None
             if not getattr(self, "found_inf", False):
                 self._unscale()
-                self.optimizer.step()
-            if self.scheduler is not None:
-                self.scheduler.step()
-            self.steps += 1
-        self._unsent = [steps + 1 for steps in self._unsent]
-        self._since_start += 1
-        if self._since_start >= self._overlap:
-            self.finish()
-        if self._is_free() and (self._since_start >= self._interval or self._holds_others_up()):
-            self._start(moving=self._overlap > 0)
-            if self._overlap == 0:
-                self.finish()
-        return self._peers.version != before
+                loss = self.optimizer.step(closure) if closure else self.optimizer.step()
+            with self._peers.lock:
+                self._count_step()
+                self._since_start += 1
+            self._unsent = [steps + 1 for steps in self._unsent]
+            if self._since_start >= self._overlap:
+                self._finish()
+            if self._is_free():
+                if self._since_start >= self._interval or self._holds_others_up():
+                    self._start(moving=self._overlap > 0)
+                    if self._overlap == 0:
+                        self._finish()
+                else:
+                    self._peers.keep_alive(self._since_start)
+        return loss if closure else self._peers.version != before
 
     def outer_step(self) -> None:
-        """An outer step for every fragment. All peers call it, and then hold the same bits."""
-        self.finish()
-        done = 0  # Rounds with peers that are still training do not count.
-        while done < len(self._fragments):
-            self._was_final = False
-            self._start(moving=False, final=True)
-            if not self.finish():
-                raise TimeoutError("found no group for the outer step")
-            done = done + 1 if self._was_final else 0
+        """Wait until all peers have called this, and take an outer step for every fragment.
 
-    def state_dict(self) -> dict[str, Any]:
-        """It first finishes a running round, so take the model's own state after this."""
-        self.finish()
-        return self._checkpoint(
-            common=self._common,
-            outer=self.outer_optimizer.state_dict(),
-            counts=[self.steps, self._since_start, *self._unsent],
-            peers=self._peers.state_dict(),
-        )
+        Afterwards they hold the same bits. They need not have taken equal numbers of steps: a peer
+        that comes early takes part in the rounds of those that are still training.
 
-    def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """Load the model's own state first.
-
-        In a fixed group each rank loads its own, or with ``residuals=False`` any rank's.
+        Raises:
+            TimeoutError: No group came together.
+            thinwire.Error: A round failed.
         """
-        _state.check_head(state, _state.kind_of(self))
-        _tensors.check_fit(self._common, state["common"])
-        if len(state["counts"]) != 2 + len(self._fragments):
-            raise ValueError(f"the state is for {len(state['counts']) - 2} fragments")
-        self.finish()
-        with self._peers.lock:
-            self._peers.load_state_dict(state["peers"], residuals)
-            self.optimizer.load_state_dict(state["optimizer"])
-            self.outer_optimizer.load_state_dict(state["outer"])
-            self._load_schedule(state["scheduler"])
-            _tensors.overwrite(self._common, state["common"])
-            self.steps, self._since_start, *self._unsent = state["counts"]
+        with self._updating():
+            self._finish()
+            done = 0  # Rounds with peers that are still training do not count.
+            while done < len(self._fragments):
+                self._peers.wait_for_others()
+                if not self._is_free():
+                    done = 0
+                    continue
+                self._start(moving=False, final=True)
+                outcome = self._finish()
+                if outcome.version is None and not outcome.behind:
+                    raise TimeoutError("found no group for the outer step")
+                done = done + 1 if outcome.final and not outcome.behind else 0
+
+    def _count_step(self) -> None:
+        if self.scheduler is not None:
+            self.scheduler.step()
+        self.steps += 1
 
     def _unscale(self) -> None:
         if (scale := getattr(self, "grad_scale", None)) is not None:
             for parameter in self._trained.values():
                 if parameter.grad is not None:
-                    parameter.grad.div_(scale.to(parameter.device))
+                    _tensors.plain(parameter.grad).div_(scale.to(parameter.device))
 
     def _turn(self) -> int:
         return self._peers.version.step % len(self._fragments)
@@ -173,19 +173,22 @@ class DiLoCo(Wrapper):
         self._awaited_since = self._awaited_since or time.monotonic()
         return time.monotonic() - self._awaited_since >= _GRACE
 
-    @torch.no_grad()
+    def _copies(self, rounds: int, *, moving: bool = False) -> Copies:
+        fragment = self._fragments[rounds % len(self._fragments)]
+        copies = Copies(moving=moving)
+        moved = {name: displacement(self._common[name], p) for name, p in fragment.items()}
+        copies.add(moved, "gradient")
+        copies.follow(fragment)
+        if fragment is self._fragments[-1]:
+            self._buffers.add_to(copies)
+        copies.add_numbers("steps", [self.steps])
+        return copies
+
     def _start(self, *, moving: bool, final: bool = False) -> None:
         number = self._turn()
-        fragment, steps = self._fragments[number], self._unsent[number]
-        copies = Copies(moving=moving)
-        copies.add({name: self._common[name] - p for name, p in fragment.items()}, "gradient")
-        copies.follow(fragment)
-        if number == len(self._fragments) - 1:
-            copies.copy(self._extras, "unspecified")
-        # In a swarm, a peer that is slow or new has taken fewer steps.
-        self._running = Running(
-            self._peers.start(copies, steps, self._codec, final=final), copies, steps
-        )
+        copies = self._copies(self._peers.version.step, moving=moving)
+        steps = self._unsent[number]  # In a swarm, a peer that is slow or new has taken fewer.
+        self._running = Running(self._peers.start(copies, steps, final=final), copies, steps)
         self._unsent[number] = self._since_start = 0
         self._awaited_since = None
 
@@ -193,29 +196,63 @@ class DiLoCo(Wrapper):
         self._unsent[self._turn()] += int(running.weight)
         self._since_start = self._interval
 
-    def _apply(self, copies: Copies, *, usable: bool) -> None:
-        common = {name: self._common[name] for name in self._fragments[self._turn()]}
-        if usable:
-            for name, x in common.items():
-                x.grad = copies.values[name]
-            self.outer_optimizer.step()
-            self.outer_optimizer.zero_grad()
-        copies.write_back(instead=common if usable else common | self._extras)
+    def _apply(self, copies: Copies, usable: bool) -> None:
+        common = {name: x for name, x in self._common.items() if name in copies.values}
+        if not usable:
+            copies.write_back(instead=common | _tensors.views(self._buffers.tensors()))
+            return
+        for name, x in common.items():
+            x.grad = copies.values[name]
+        self.outer_optimizer.step()
+        self.outer_optimizer.zero_grad()
+        self._buffers.take_flags(copies)
+        copies.write_back(instead=common)
+
+    def _replay(self, copies: Copies, usable: bool) -> None:
+        self._apply(copies, usable)
+        [steps] = copies.numbers("steps")
+        for _ in range(round(steps) - self.steps):
+            self._count_step()
+        self._since_start = 0
+
+    def _rebase(self) -> None:
+        _tensors.overwrite(self._common, self._trained)
+        self._unsent = [0] * len(self._fragments)
+        if not self._loads.before_training:  # The momentum belongs to the weights that have gone.
+            self.outer_optimizer.state.clear()
 
     # The inner optimizer's state is each peer's own, and twice the size: a newcomer starts afresh.
     def _share(self) -> dict[str, Any]:
-        return {
-            "parameters": self._parameters | self._common,
-            "extras": self._extras,
-            "optimizer": self.outer_optimizer.state_dict(),
-            "scheduler": self._schedule(),
-            "steps": self.steps,
-        }
+        counts = {"steps": self.steps, "since_start": self._since_start}
+        return self._share_model(self._common, self.outer_optimizer) | counts
 
     def _take(self, state: Mapping[str, Any]) -> None:
         _tensors.overwrite(self._common, self._take_model(state, self.outer_optimizer))
-        self.steps, self._since_start = state["steps"], 0
+        self.steps, self._since_start = state["steps"], state["since_start"]
         self._unsent = [0] * len(self._fragments)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {
+            "common": self._common,
+            "outer": self.outer_optimizer.state_dict(),
+            "counts": [self.steps, self._since_start, *self._unsent],
+            "shard": self._shard,
+        }
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        if (shard := state.get("shard", "")) != self._shard:
+            raise ValueError(
+                f"the state is for shard {shard or 'none'}, and this rank has "
+                f"{self._shard or 'none'}: load each rank's own state"
+            )
+        _tensors.check_fit(self._common, state["common"])
+        if len(state["counts"]) != 2 + len(self._fragments):
+            raise ValueError(f"the state is for {len(state['counts']) - 2} fragments")
+
+    def _load_own_state(self, state: Mapping[str, Any]) -> None:
+        self.outer_optimizer.load_state_dict(state["outer"])
+        _tensors.overwrite(self._common, state["common"])
+        self.steps, self._since_start, *self._unsent = state["counts"]
 
 
 def _cut(parameters: Named, count: int) -> list[Named]:

@@ -1,71 +1,190 @@
-"""``Lockstep`` for a fixed group, where nobody is ever behind."""
+"""``Lockstep`` for a fixed group, where every rank is in every round."""
 
 import contextlib
+import json
+import struct
+import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from thinwire import _state
-from thinwire._errors import DecodeError
+import numpy as np
+import torch
+
+from thinwire import _core, _parts, _state
+from thinwire._errors import DecodeError, MismatchError
 from thinwire._group import Group, Work
-from thinwire._policy import Policy
 from thinwire.swarm import Version
-from thinwire.torch._swarm._lockstep import Outcome
-from thinwire.torch._swarm._tensors import Copies, Named
+from thinwire.torch._swarm import _tensors, _trees, _versions
+from thinwire.torch._swarm._replica import Outcome, Replica
+from thinwire.torch._swarm._tensors import Copies
+
+_LAYOUT = struct.Struct("<QdQQ??")
+_made_on: "weakref.WeakKeyDictionary[Group, int]" = weakref.WeakKeyDictionary()
 
 
-class _Round:
-    def __init__(self, works: list[Work]) -> None:
-        self.works = works
+class _Status(NamedTuple):
+    """What each rank tells the others in a round."""
+
+    version: Version
+    stepped: bool
+    final: bool
+
+
+class _Round(NamedTuple):
+    statuses: Work
+    means: list[Work]
+    codec_state: _core.Mark
+    """From before the round."""
 
     def done(self) -> bool:
-        return all(work.done() for work in self.works)
+        return all(work.done() for work in [self.statuses, *self.means])
 
     def cancel(self) -> None:
         """A collective cannot be called off, and it works on copies."""
 
 
 class FixedGroup:
-    def __init__(self, group: Group, key: str, initial: Named) -> None:
+    """Ranks compare versions in every round. If those differ, one rank broadcasts its state.
+
+    With a ``shard``, it uses the part of ``group`` that holds the same shard of the model.
+    """
+
+    def __init__(self, group: Group, key: str, replica: Replica, shard: str) -> None:
         self.lock = contextlib.nullcontext()
         self.version = Version()
-        self._group, self._key = group, key
-        for x in initial.values():
-            group.broadcast(x.detach())
+        self._group = _ranks_that_hold(shard, group) if shard else group
+        self._owns_group = self._group is not group
+        self._key, self._replica = key, replica
+        # Its own, so that neither the residuals nor a checkpoint touch other users of the group.
+        self._streams = _core.Streams(group._seed, self._group.rank, self._group.size)
+        _made_on[group] = _made_on.get(group, 0) + 1
+        shapes = [list(x.shape) for x in replica.common.values()]
+        self._identity = _versions.digest([_made_on[group], shapes])
+        self._versions: list[Version] = []  # Of all ranks, as last heard.
+        self._compared = False
+
+    def enter(self) -> None:
+        self.version = Version(lineage=_versions.fingerprint(self._replica.save()))
+        self._read(self._tell())
+        self.catch_up()
 
     def behind(self) -> bool:
+        """The first call compares versions, so that weights loaded before it reach all at once."""
+        if not self._compared:
+            self._compared = True
+            self._read(self._tell())
+        return len(set(self._versions)) > 1
+
+    def catch_up(self) -> bool:
+        """A collective. Returns whether the state of any rank has been replaced."""
+        versions, self._versions = self._versions, []
+        if len(set(versions)) < 2:
+            return False
+        # The greatest version prevails as in a swarm, but ties go to the lowest rank.
+        latest = max(versions, key=lambda it: (it.work, it.step, _versions.origin_of(it)))
+        source = versions.index(latest)
+        state = _broadcast(self._replica.save(), source, self._group)
+        if versions[self._group.rank] != latest:
+            self._replica.load(state)
+            self.version = latest
+        return True
+
+    def awaited(self) -> bool:
         return False
 
-    awaited = catch_up = behind
+    def keep_alive(self, samples: float) -> None:
+        """Ranks wait for each other until the group's timeout."""
 
-    def start(self, copies: Copies, weight: float, codec: Policy, *, final: bool = False) -> _Round:
-        """All ranks have the same weight."""
-        return _Round(
-            [
-                self._group.all_reduce(
-                    x, "mean", codec, key=f"{self._key}/{name}", role=role, async_op=True
+    def wait_for_others(self) -> None:
+        """The round itself waits."""
+
+    def hide(self) -> None:
+        """Nothing is on offer."""
+
+    def start(self, copies: Copies, weight: float, *, final: bool = False) -> _Round:
+        """Every rank counts the same, whatever its ``weight``, as under DDP's ``join``."""
+        running = _Round(self._tell(weight > 0, final), [], self._streams.mark())
+        if weight > 0 or any(status.stepped for status in self._read(running.statuses)):
+            for (name, x), role in zip(copies.values.items(), copies.roles, strict=True):
+                key = f"{self._key}/{name}"
+                part, output = _parts.output_part(x, self._replica.codec, key, role, None)
+                future = self._group._core.all_reduce(
+                    [part], _core.ReduceOp.mean, streams=self._streams
                 )
-                for (name, x), role in zip(copies.values.items(), copies.roles, strict=True)
-            ]
-            if weight > 0
-            else []
-        )
+                running.means.append(Work(self._group, future, output.finish))
+        return running
 
     def wait(self, running: _Round) -> Outcome:
-        means = [work.wait() for work in running.works]
+        statuses = self._read(running.statuses)
+        means = [work.wait() for work in running.means]
+        if len(set(self._versions)) > 1:
+            self._streams.rewind(running.codec_state)
+            return Outcome(behind=True)
         usable = bool(means) and all(mean.isfinite().all() for mean in means)
-        return Outcome(Version(step=self.version.step + 1), usable)
+        work, step, lineage = self.version
+        final = all(status.final for status in statuses)
+        return Outcome(Version(work + 1, step + 1, lineage), usable, final=final)
 
     def advance(self, version: Version) -> None:
         self.version = version
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.version.step, "codecs": _state.as_tensors(self._group.state_dict())}
+        codecs = _state.pack("Group", *self._streams.mark().save())
+        return {"step": self.version.step, "codecs": _state.as_tensors(codecs)}
 
-    def load_state_dict(self, state: Mapping[str, Any], residuals: bool) -> None:
+    def version_in(self, state: Mapping[str, Any]) -> Version:
         if "step" not in state:
             raise DecodeError("the state is that of a swarm, and this is a fixed group")
-        self._group.load_state_dict(state["codecs"], residuals=residuals)
-        self.version = Version(step=state["step"])
+        return Version(state["step"], state["step"])
+
+    def load_codecs(self, state: Mapping[str, Any], residuals: bool) -> None:
+        self._streams.load(*_state.unpack(state["codecs"], "Group"), residuals)
+
+    def resume(self, version: Version) -> None:
+        """The lineage shows whether the ranks have loaded checkpoints of one state."""
+        contents = _versions.digest(_tensors.checksums(self._replica.common))
+        self.version = version._replace(lineage=contents)
 
     def close(self) -> None:
-        pass
+        if self._owns_group:
+            self._group.close()
+
+    def _tell(self, stepped: bool = False, final: bool = False) -> Work:
+        packed = _LAYOUT.pack(self._identity, *self.version, stepped, final)
+        work: Work = self._group.all_gather(np.frombuffer(packed, np.uint8).copy(), async_op=True)
+        return work
+
+    def _read(self, told: Work) -> list[_Status]:
+        statuses = []
+        for rank, row in enumerate(told.wait()):
+            identity, *version, stepped, final = _LAYOUT.unpack(row.tobytes())
+            if identity != self._identity:
+                raise MismatchError(
+                    f"ranks {self._group.rank} and {rank} are in the outer steps of different "
+                    "models: every rank must make and call its optimizers in the same order"
+                )
+            statuses.append(_Status(Version(*version), stepped, final))
+        self._versions = [status.version for status in statuses]
+        return statuses
+
+
+def _ranks_that_hold(shard: str, group: Group) -> Group:
+    shards = group.all_gather(np.array(_versions.digest(shard))).tolist()
+    part = group.split(shards.index(shards[group.rank])) if len(set(shards)) > 1 else None
+    return part or group
+
+
+def _broadcast(state: Mapping[str, Any], source: int, group: Group) -> Any:
+    """The ``state`` of rank ``source``, whose structure may differ from this rank's."""
+    outline, tensors, _ = _trees.flatten(state)
+    forms = {name: (x.shape, str(x.dtype).removeprefix("torch.")) for name, x in tensors.items()}
+    text = np.frombuffer(json.dumps([outline, forms]).encode(), np.uint8)
+    text = np.resize(text, int(group.broadcast(np.array(text.size), source)))
+    outline, forms = json.loads(group.broadcast(text, source).tobytes())
+    if group.rank != source:
+        tensors = {
+            name: torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            for name, (shape, dtype) in forms.items()
+        }
+    received = {name: group.broadcast(x.cpu(), source) for name, x in tensors.items()}
+    return _trees.unflatten(outline, received)

@@ -1,135 +1,146 @@
 """One state that the peers of a swarm advance together, a round at a time."""
 
-import hashlib
-import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
 from thinwire import _state
 from thinwire._errors import DecodeError, TimeoutError
 from thinwire._policy import Policy
-from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
-from thinwire.torch._swarm import _trees
+from thinwire.swarm import Download, PendingRound, Progress, Swarm, Version
+from thinwire.torch._swarm import _tensors, _trees, _versions
+from thinwire.torch._swarm._follower import POLL, Follower
+from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._policies import for_updates, only_for
-from thinwire.torch._swarm._tensors import Copies, Named
+from thinwire.torch._swarm._replica import Outcome, Replica
+from thinwire.torch._swarm._tensors import Copies
 
 _log = logging.getLogger("thinwire")
-
-
-class Outcome(NamedTuple):
-    version: Version | None = None
-    """What the state is to become. Without one there was no round, and nothing has changed."""
-    usable: bool = False
-    """Whether the tensors hold a mean. They do not if nobody had finite values and a weight."""
-    behind: bool = False
-    final: bool = True
-    """Whether every member has said so."""
-    report: RoundReport | None = None
+_SHORT_DOWNLOAD = 2.0  # Seconds for which the others hold their next round.
 
 
 class Lockstep:
     """Peers with equal versions hold the same state, and one that is behind downloads it.
 
-    ``save`` and ``load`` give and take that state. Change it only with ``lock`` held. ``common``
-    is the part of it that is watched for differences between peers.
+    Change the replica's state only with ``lock`` held.
     """
 
     def __init__(
-        self,
-        swarm: Swarm,
-        key: str,
-        common: Named,
-        save: Callable[[], Mapping[str, Any]],
-        load: Callable[[Mapping[str, Any]], None],
-        options: Mapping[str, Any],
+        self, swarm: Swarm, claim: Claim, replica: Replica, options: Mapping[str, Any]
     ) -> None:
-        if not isinstance(swarm, Swarm):
-            raise TypeError(f"expected a thinwire.Swarm, not {type(swarm).__name__}")
         self.lock = threading.RLock()
         self.version = Version()
-        self._common, self._warned = common, False
-        self._swarm, self._key, self._save, self._load = swarm, key, save, load
-        self._options = {"min_group_size": 1, **options}
+        self._swarm, self._claim, self._key, self._replica = swarm, claim, claim.key, replica
+        self._options = {"min_group_size": 1, "matchmaking_time": 15.0, **options}
         if (reply := options.get("reply_codec")) is not None:
             self._options["reply_codec"] = for_updates(reply)
-        self._since = time.monotonic()
+        self._since = self._reported = time.monotonic()
         self._rate = 0.0
+        self._downloads = 0  # Since the last round that this peer was a member of.
+        self._last_seen: dict[str, tuple[Progress, float]] = {}  # And when it last changed.
+        self._warned = self._mismatched = False
 
     def enter(self, state_codec: Policy) -> None:
-        # Peers that begin alike need no download, and of those that do not, one prevails.
-        outline, tensors, _ = _trees.flatten(self._save())
-        fingerprint = _digest(tensors.values(), json.dumps(outline))
-        self.version = Version(lineage=int.from_bytes(fingerprint, "little"))
-        self.report(0)
+        contents = _versions.fingerprint(self._replica.save())
+        self.advance(_versions.on_entry(self._swarm, self._key, contents))
         self._swarm.offer_state(
-            lambda: _trees.flatten(self._save()),
+            lambda: _trees.flatten(self._replica.save()),
             key=self._key,
             codec=only_for(state_codec, "parameter"),
             lock=self.lock,
         )
-        try:
-            if self.behind():
-                self.catch_up()
-        except BaseException:
-            self.close()
-            raise
+        if self.behind():
+            self.catch_up()
 
-    def report(self, samples: float, rate: float | None = None, *, waiting: bool = False) -> None:
-        self._rate = self._rate if rate is None else rate
-        self._swarm.report_progress(self._key, Progress(self.version, samples, self._rate, waiting))
+    def report(self, samples: float, rate: float | None = None, **flags: bool) -> None:
+        """The flags are those of ``Progress``, and hold until the next report."""
+        self._rate, self._reported = self._rate if rate is None else rate, time.monotonic()
+        self._swarm.report_progress(self._key, Progress(self.version, samples, self._rate, **flags))
+
+    def keep_alive(self, samples: float) -> None:
+        """Reports just often enough for peers that have finished to go on waiting."""
+        if time.monotonic() - self._reported > self._options["matchmaking_time"] / 3:
+            self.report(samples)
+
+    def hide(self) -> None:
+        """Nobody downloads the state before the next report."""
+        self._swarm.report_progress(self._key, Progress())
 
     def behind(self) -> bool:
         return any(progress.version > self.version for progress, _ in self._others())
 
     def awaited(self) -> bool:
         """Whether another peer has begun the next round."""
-        return any(it.waiting and it.version == self.version for it, _ in self._others())
+        return any(self._awaits_us(progress) for progress, _ in self._others())
 
     def samples_of_others(self) -> float:
         """Since the last round, carried forward to now at each one's own pace."""
         total = 0.0
         for progress, age in self._others():
+            if progress.downloading:
+                continue
             if progress.version == self.version:
                 total += progress.samples + progress.samples_per_second * age
             elif progress.waiting and progress.version.step + 1 == self.version.step:
                 total += progress.samples_per_second * (time.monotonic() - self._since)
         return total
 
+    def wait_for_others(self) -> None:
+        """For a peer that has taken its last step: returns when it is time for a round.
+
+        That is when another peer begins one, or when none is still training or downloading.
+        """
+        self.report(0, finishing=True)
+        while True:
+            now, busy = time.monotonic(), False
+            for peer, progress in self._read_others().items():
+                if progress.version > self.version or self._awaits_us(progress):
+                    return
+                if peer not in self._last_seen or self._last_seen[peer][0] != progress:
+                    self._last_seen[peer] = progress, now
+                finished = progress.finishing and progress.version == self.version
+                silent = now - self._last_seen[peer][1] > self._options["matchmaking_time"]
+                busy |= progress.downloading or not (finished or silent)
+            if not busy:
+                return
+            time.sleep(POLL)
+
     def catch_up(self) -> bool:
         """Returns whether the state has been replaced."""
-        download = self._swarm.download_state(key=self._key, newer_than=self.version)
-        if download is None:
+        latest = max((progress.version for progress, _ in self._others()), default=self.version)
+        if latest > self.version and _versions.begin_alike(latest, self.version):
+            with self.lock:
+                self.advance(latest)
             return False
         try:
-            with self.lock:
-                self._load(_trees.unflatten(download))
-                self.advance(download.version)
+            # A plain download costs the others least, and is enough unless a round overtakes it.
+            download = self._download_and_follow() if self._downloads else self._download()
         finally:
-            self.report(0)  # The others are waiting for that.
-        _log.info("caught up with round %d in %.1f s", download.version.step, download.time)
+            self.report(0)  # The others may be waiting for that.
+        if download is None:
+            return False
+        self._downloads += 1
+        _log.info("caught up with round %d in %.1f s", self.version.step, download.time)
         return True
 
-    def start(
-        self, copies: Copies, weight: float, codec: Policy, *, final: bool = False
-    ) -> PendingRound:
-        """A ``final`` round does not hurry the others."""
+    def start(self, copies: Copies, weight: float, *, final: bool = False) -> PendingRound:
+        sample = _versions.digest(None, _samples(self._replica.common.values()))
         running: PendingRound = self._swarm.average(
             copies.values,
             weight,
-            codec,
+            self._replica.codec,
             key=self._key,
             role=copies.roles,
-            note=bytes([final]) + _digest(_samples(self._common.values())),
+            note=bytes([final]) + sample.to_bytes(8, "little"),
             version=self.version,
             async_op=True,
             **self._options,
         )
-        self.report(weight, waiting=not final)
+        self.report(weight, waiting=True)
         return running
 
     def wait(self, running: PendingRound) -> Outcome:
@@ -140,17 +151,19 @@ class Lockstep:
             self.report(0)
             return Outcome()
         if report.behind:
+            self._read_others()  # For catch_up to see who is ahead.
             return Outcome(behind=True)
+        self._downloads, self._mismatched = 0, False
         if self._swarm.id in report.left_out:
             _log.warning("this peer's values are not finite, and were left out of a round")
-        notes = [member.note for member in report.members if not member.auxiliary]
+        notes = [member.note for member in report.members if member.note]
         if len({note[1:] for note in notes}) > 1 and not self._warned:
             self._warned = True
             _log.warning(
                 "peers that have seen the same rounds hold different parameters: their devices "
                 "round differently, a download was lossy, or something else has changed them"
             )
-        final = all(note[:1] == bytes([True]) for note in notes)
+        final = all(note[0] for note in notes)
         return Outcome(report.version, report.weight > 0, final=final, report=report)
 
     def advance(self, version: Version) -> None:
@@ -161,32 +174,77 @@ class Lockstep:
         codecs = _state.as_tensors(self._swarm.state_dict(key=self._key))
         return {"version": list(self.version), "codecs": codecs}
 
-    def load_state_dict(self, state: Mapping[str, Any], residuals: bool = True) -> None:
+    def version_in(self, state: Mapping[str, Any]) -> Version:
         if "version" not in state:
             raise DecodeError("the state is that of a fixed group, and this is a swarm")
+        return Version(*state["version"])
+
+    def load_codecs(self, state: Mapping[str, Any], residuals: bool) -> None:
         codecs = state["codecs"] if residuals else state["codecs"] | {"streams": {}}
         self._swarm.load_state_dict(codecs, key=self._key)
-        self.advance(Version(*state["version"]))
+
+    def resume(self, version: Version) -> None:
+        self.version, self._downloads = version, 0
 
     def close(self) -> None:
-        self._swarm.withdraw(self._key)
+        self._claim.release()
+
+    def _download(self) -> Download | None:
+        with self._swarm._start_download(self._key, self.version) as pending:
+            deadline = time.monotonic() + _SHORT_DOWNLOAD
+            while not pending.done() and time.monotonic() < deadline:
+                time.sleep(POLL / 10)
+            if not pending.done():
+                self.report(0, downloading=True)
+            download = pending.wait()
+        if download is not None:
+            self._install(download)
+        return download
+
+    def _download_and_follow(self) -> Download | None:
+        follower = Follower(self._swarm, self._key, self._replica, self._options, self._others_now)
+        self.report(0, downloading=True, waiting=True)
+        follower.begin(self.version)
+        with self._swarm._start_download(self._key, self.version) as pending:
+            self.report(0, downloading=True, waiting=True)  # It lifts the download's hold.
+            while not pending.done():
+                follower.poll()
+            download = pending.wait()
+        # The first mismatch may come from this peer's outdated state, which is about to go.
+        if follower.mismatch and self._mismatched:
+            raise follower.mismatch
+        self._mismatched = follower.mismatch is not None
+        if download is not None:
+            self._install(download, follower)
+        return download
+
+    def _install(self, download: Download, follower: Follower | None = None) -> None:
+        with self.lock, torch.no_grad():
+            self._replica.load(_trees.unflatten(download.metadata, download.tensors))
+            self.advance(follower.replay(download.version) if follower else download.version)
+
+    def _awaits_us(self, other: Progress) -> bool:
+        return other.waiting and not other.downloading and other.version == self.version
 
     def _others(self) -> list[tuple[Progress, float]]:
+        """With the age of each report. It does not wait."""
         return [
             (peer.progress[self._key], peer.age)
             for peer in self._swarm.peers(fresh=False)
             if peer.id != self._swarm.id and self._key in peer.progress
         ]
 
+    def _read_others(self) -> dict[str, Progress]:
+        """By peer, from a new look at the directory."""
+        return {
+            peer.id: peer.progress[self._key]
+            for peer in self._swarm.peers()
+            if peer.id != self._swarm.id and self._key in peer.progress
+        }
+
+    def _others_now(self) -> Iterable[Progress]:
+        return self._read_others().values()
+
 
 def _samples(tensors: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
-    return (x.detach().flatten()[:: max(x.numel() // 64, 1)] for x in tensors)
-
-
-def _digest(tensors: Iterable[torch.Tensor], words: str = "") -> bytes:
-    digest = hashlib.sha256(words.encode())
-    for x in tensors:
-        digest.update(
-            x.new_empty(x.shape, device="cpu").copy_(x).view(-1).view(torch.uint8).numpy().data
-        )
-    return digest.digest()[:8]
+    return (x.flatten()[:: max(x.numel() // 64, 1)] for x in map(_tensors.plain, tensors))

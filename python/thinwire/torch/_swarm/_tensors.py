@@ -11,6 +11,8 @@ from thinwire._policy import Role
 Named: TypeAlias = dict[str, torch.Tensor]
 Extras: TypeAlias = Mapping[str, torch.Tensor] | Iterable[torch.Tensor]
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> Named:
     """By their names if the optimizer was given those, and otherwise numbered across its groups."""
@@ -32,15 +34,63 @@ def extras_of(tensors: Extras) -> Named:
     return named
 
 
+def plain(x: torch.Tensor) -> torch.Tensor:
+    """A view of this process's values: a DTensor's shard, and complex numbers as real pairs."""
+    x = x.detach()
+    if hasattr(x, "to_local"):
+        x = x.to_local()
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+def views(tensors: Named) -> Named:
+    return {name: plain(x) for name, x in tensors.items()}
+
+
+def shard_of(parameters: Iterable[torch.Tensor]) -> str:
+    """Names the part of the DTensors that this process holds. It is empty if they are whole."""
+    places = []
+    for parameter in parameters:
+        if (mesh := getattr(parameter, "device_mesh", None)) is not None:
+            axes = zip(parameter.placements, mesh.get_coordinate(), mesh.shape, strict=True)  # type: ignore[attr-defined]
+            places.append(" x ".join(f"{i} of {n}" for how, i, n in axes if not how.is_replicate()))
+    return ", ".join(filter(None, dict.fromkeys(places)))
+
+
+def refuse_dtensors(parameters: Iterable[torch.Tensor], taker: str) -> None:
+    if any(hasattr(parameter, "to_local") for parameter in parameters):
+        raise TypeError(f"{taker} takes no DTensors: use DiLoCo for a model under FSDP2")
+
+
+def checksum(x: torch.Tensor) -> int:
+    """The sum of the values' bits, which is exact and the same on every device."""
+    x = plain(x)
+    return int(x.view(_INTEGERS[x.element_size()]).sum(dtype=torch.int64))
+
+
+def checksums(tensors: Named) -> list[int]:
+    return [checksum(x) for x in tensors.values()]
+
+
+def on_host(tensors: Named) -> Named:
+    """Copies that take no device memory."""
+    return {name: plain(x).to("cpu", copy=True) for name, x in tensors.items()}
+
+
 def floating(tensors: Named) -> Named:
     return {name: x for name, x in tensors.items() if x.is_floating_point()}
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
     """A plain copy in at least fp32."""
+    x = plain(x.to_dense() if x.is_sparse else x)
     dtype = torch.promote_types(x.dtype, torch.float32)
-    x = x.detach().to_dense() if x.is_sparse else x.detach()
     return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def displacement(common: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """``common`` less ``parameter``, without the error of rounding ``common`` to its dtype."""
+    own = plain(parameter)
+    return common.to(own.dtype).to(common.dtype) - own
 
 
 def statistics_of(optimizer: torch.optim.Optimizer, names: Sequence[str]) -> Named:
@@ -93,16 +143,14 @@ def check_fit(own: Named, given: Mapping[str, torch.Tensor]) -> None:
     if len(own) != len(given):
         raise MismatchError(f"this peer has {len(own)} tensors, and the state has {len(given)}")
     for (name, x), other in zip(own.items(), given.values(), strict=True):
-        if x.shape != other.shape:
-            raise MismatchError(
-                f"tensor {name!r} is {list(x.shape)} here, and {list(other.shape)} in the state"
-            )
+        if (ours := list(plain(x).shape)) != (theirs := list(plain(other).shape)):
+            raise MismatchError(f"tensor {name!r} is {ours} here, and {theirs} in the state")
 
 
 @torch.no_grad()
 def overwrite(own: Named, given: Mapping[str, torch.Tensor]) -> None:
     for x, value in zip(own.values(), given.values(), strict=True):
-        x.copy_(value)
+        plain(x).copy_(plain(value))
 
 
 class Copies:
@@ -121,15 +169,29 @@ class Copies:
         self.values |= values
         self.roles += [role] * len(values)
 
+    def add_numbers(self, name: str, numbers: Sequence[float]) -> None:
+        """Bookkeeping to average along. The mean of a flag is above 0 if any peer has set it."""
+        self.add(
+            {f"#{name}": torch.tensor(numbers, dtype=torch.float64, device="cpu")}, "unspecified"
+        )
+
+    def numbers(self, name: str) -> list[float]:
+        return self.values[f"#{name}"].tolist()
+
+    def discard(self, name: str) -> None:
+        """``write_back`` is to leave this tensor alone."""
+        self._sources.pop(name, None)
+
     def follow(self, parameters: Named) -> None:
         """``write_back`` is to set these, and to keep how far they have moved meanwhile."""
+        parameters = views(parameters)
         self._sources |= parameters
         if self._moving:
-            self._snapshots |= {name: x.detach().clone() for name, x in parameters.items()}
+            self._snapshots |= {name: x.clone() for name, x in parameters.items()}
 
     def copy(self, sources: Named, role: Role) -> None:
         """Only parameters keep their progress, as a variance could go negative by it."""
-        sources = floating(sources)
+        sources = floating(views(sources))
         values = {name: widened(x) for name, x in sources.items()}
         if role == "unspecified":  # A mask's infinities must not get the whole peer left out.
             for name, x in values.items():

@@ -9,7 +9,7 @@ import torch
 
 from thinwire._errors import DecodeError
 from thinwire._policy import Role
-from thinwire.swarm import Download
+from thinwire.torch._swarm._tensors import plain
 
 _ROLES: dict[str, Role] = {"parameters": "parameter", "optimizer": "optimizer"}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
@@ -23,7 +23,7 @@ def flatten(state: Mapping[str, Any]) -> tuple[Any, dict[str, torch.Tensor], lis
 
     def outline(node: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(node, torch.Tensor):
-            tensors["/".join(map(str, path))] = node.detach()
+            tensors["/".join(map(str, path))] = plain(node)
             roles.append(_ROLES.get(path[0], "unspecified"))
             return {"tensor": [len(roles) - 1, str(node.dtype).removeprefix("torch.")]}
         if isinstance(node, Mapping):
@@ -41,7 +41,9 @@ def flatten(state: Mapping[str, Any]) -> tuple[Any, dict[str, torch.Tensor], lis
     return outline(state, ()), tensors, roles
 
 
-def unflatten(download: Download) -> Any:
+def unflatten(outline: Any, tensors: Mapping[str, Any]) -> Any:
+    """The inverse of ``flatten``. The tensors may have become NumPy arrays."""
+
     def build(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
@@ -50,13 +52,14 @@ def unflatten(download: Download) -> Any:
             position, name = content
             if not isinstance(dtype := getattr(torch, name), torch.dtype):
                 raise TypeError(f"{name!r} is no dtype")
-            return torch.from_numpy(arrays[position]).to(dtype)
+            x = torch.as_tensor(arrays[position])
+            return (torch.view_as_complex(x) if dtype.is_complex else x).to(dtype)
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](map(build, content))
         return _MAPS[kind]({key: build(value) for key, value in content})
 
     try:
-        arrays = list(download.tensors.values())
-        return build(download.metadata)
+        arrays = list(tensors.values())
+        return build(outline)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DecodeError(f"the state on offer is not that of an optimizer ({error!r})") from None

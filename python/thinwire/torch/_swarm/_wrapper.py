@@ -1,20 +1,33 @@
 """What the optimizers that wrap another have in common."""
 
 import abc
-from collections.abc import Mapping
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
 from types import TracebackType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
 from thinwire import _state
-from thinwire.swarm import RoundReport
-from thinwire.torch._swarm import _tensors
+from thinwire._policy import Policy
+from thinwire.swarm import RoundReport, Swarm, Version
+from thinwire.torch._swarm import _tensors, _versions
+from thinwire.torch._swarm._buffers import Buffers
 from thinwire.torch._swarm._fixed import FixedGroup
-from thinwire.torch._swarm._lockstep import Lockstep, Outcome
+from thinwire.torch._swarm._keys import Claim
+from thinwire.torch._swarm._loads import LoadDetector
+from thinwire.torch._swarm._lockstep import Lockstep
+from thinwire.torch._swarm._policies import sparing_internals
+from thinwire.torch._swarm._replica import Outcome, Replica
 from thinwire.torch._swarm._tensors import Copies, Named
 
+_log = logging.getLogger("thinwire")
 _Self = TypeVar("_Self", bound="Wrapper")
+_FIXED_PARAMETERS = "parameters cannot be added to, frozen or thawed in a shared optimizer"
+# These entries of a checkpoint gain keys during training, and torch.distributed.checkpoint loads
+# only the keys that a new optimizer has. It takes a tuple whole, so each is saved inside one.
+_GROWING = ("optimizer", "outer", "peers")
 
 
 class Running(NamedTuple):
@@ -23,54 +36,125 @@ class Running(NamedTuple):
     weight: float
 
 
-class Wrapper(abc.ABC):
+class _Weights(NamedTuple):
+    parameters: Named
+    buffers: Named
+
+
+def _of_inner(name: str) -> Any:
+    """A property, since ``load_state_dict`` gives the inner optimizer new objects."""
+    return property(
+        lambda self: getattr(self.optimizer, name),
+        lambda self, value: setattr(self.optimizer, name, value),
+    )
+
+
+class Wrapper(torch.optim.Optimizer, abc.ABC):
     _peers: Lockstep | FixedGroup
+
+    defaults = _of_inner("defaults")
+    param_groups = _of_inner("param_groups")
+    state = _of_inner("state")
 
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
         scheduler: torch.optim.lr_scheduler.LRScheduler | None,
-        extra_tensors: _tensors.Extras,
+        extra_tensors: _tensors.Extras | None,
     ) -> None:
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            raise TypeError("a scheduler that goes by a metric would differ from peer to peer")
+            raise TypeError(
+                "scheduler= is stepped without a metric: make ReduceLROnPlateau on this optimizer "
+                "instead, and step it yourself"
+            )
+        self._parameters = _tensors.parameters_of(optimizer)
         self.optimizer, self.scheduler = optimizer, scheduler
+        super().__setstate__({})  # Sets up the hooks. __init__ would empty the inner's state.
         self.last_round: RoundReport | None = None
         """In a swarm, the report of the last round that this peer applied."""
-        self._parameters = _tensors.parameters_of(optimizer)
         self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
-        self._extras = _tensors.extras_of(extra_tensors)
-        if shared := sorted(self._parameters.keys() & self._extras.keys()):
-            raise ValueError(f"a parameter is called {shared[0]!r}: give extra_tensors other names")
+        self._shard = _tensors.shard_of(self._parameters.values())
+        self._buffers = Buffers(self._parameters, extra_tensors)
         self._running: Running | None = None
-        self._was_final = False
 
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
+        self._loads = LoadDetector(self._parameters)
+        self._has_history = False  # Whether this peer has taken a step or resumed.
+        self._has_unshared_load = False
+        # The caller's weights, if another peer's replaced them on entry. A checkpoint needs them.
+        self._displaced: _Weights | None = None
+        # The checksums of a checkpoint's weights, if the model lacked them when it was loaded.
+        self._expected: list[int] | None = None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        """Raises ``ValueError``, since every peer must have the same parameters throughout."""
+        raise ValueError(f"{_FIXED_PARAMETERS}: add them to the inner one, and wrap it again")
+
     def finish(self) -> bool:
-        """Wait for a round that runs in the background, and apply it. Returns whether it did."""
-        if (running := self._running) is None:
-            return False
-        outcome = Outcome()
-        try:
-            outcome = self._peers.wait(running.round)
-        finally:
-            if running.round.done():  # Otherwise Ctrl-C has left it running.
-                self._running = None
-                if outcome.version is None:
-                    self._take_back(running)
-        if outcome.version is None:
-            return outcome.behind and self._peers.catch_up()
-        with self._peers.lock, torch.no_grad():
-            self._apply(running.copies, usable=outcome.usable)
-            self._peers.advance(outcome.version)
-        self.last_round, self._was_final = outcome.report, outcome.final
-        return True
+        """Wait for a round that runs in the background, and apply it.
+
+        Returns:
+            Whether the shared state has moved on.
+
+        Raises:
+            thinwire.Error: The round failed. Its steps or gradients are kept for the next.
+        """
+        with self._updating() as before:
+            self._finish()
+        return self._peers.version != before
+
+    def state_dict(self) -> dict[str, Any]:
+        """This peer's state. It first finishes a running round, so save the model after this.
+
+        Returns:
+            Tensors and plain values, which load with ``weights_only=True``.
+        """
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        self.finish()
+        state = _state.head(_state.kind_of(self)) | self._own_state()
+        state |= {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self._schedule(),
+            "peers": self._peers.state_dict(),
+            "checksums": _tensors.checksums(self._parameters),
+            "varying": list(self._buffers.varying),
+        }
+        state |= {name: (state[name],) for name in _GROWING if name in state}
+        for change in self._optimizer_state_dict_post_hooks.values():
+            state = change(self, state) or state
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
+        """Resume from a checkpoint. Load the model's weights too, before or after this.
+
+        In a swarm, a checkpoint that the run has left behind is replaced by a download.
+
+        Args:
+            state: What ``state_dict`` returned on this peer or rank.
+            residuals: With ``False`` the codec's residuals start from zero, so that any rank's
+                state will do.
+
+        Raises:
+            DecodeError: The state is not that of this kind of optimizer.
+            MismatchError: The state is for another model.
+            ValueError: The state is for another rank or number of fragments.
+        """
+        for change in self._optimizer_load_state_dict_pre_hooks.values():
+            state = change(self, dict(state)) or state
+        _state.check_head(state, _state.kind_of(self))
+        state = {**state} | {
+            name: state[name][0] for name in _GROWING if isinstance(state.get(name), tuple)
+        }
+        self._check_state(state)
+        version = self._peers.version_in(state["peers"])
+        self._finish_aside()
+        if not self._keeps_download(version, state.get("checksums")):
+            self._resume(state, version, residuals)
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
 
     def close(self) -> None:
         """Finish, and stop taking part. The swarm or group stays open."""
@@ -90,12 +174,89 @@ class Wrapper(abc.ABC):
     ) -> None:
         self.close() if error is None else self._leave()
 
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} has connections: save or copy its state_dict()")
+
+    # What each optimizer defines
+
     @abc.abstractmethod
-    def _apply(self, copies: Copies, *, usable: bool) -> None: ...
+    def _copies(self, rounds: int, *, moving: bool = False) -> Copies:
+        """The tensors of the round that follows ``rounds`` others. It changes nothing."""
+
+    @abc.abstractmethod
+    def _apply(self, copies: Copies, usable: bool) -> None: ...
+
+    def _replay(self, copies: Copies, usable: bool) -> None:
+        """Applies a round that went by during a download."""
+        self._apply(copies, usable)
 
     @abc.abstractmethod
     def _take_back(self, running: Running) -> None:
         """Keeps what went into a round that has failed, for the next."""
+
+    @abc.abstractmethod
+    def _rebase(self) -> None:
+        """Makes the model's weights the common ones, and drops unsent progress."""
+
+    @abc.abstractmethod
+    def _share(self) -> dict[str, Any]:
+        """The state for another peer."""
+
+    @abc.abstractmethod
+    def _take(self, state: Mapping[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def _own_state(self) -> dict[str, Any]:
+        """A checkpoint's entries for this kind of optimizer."""
+
+    @abc.abstractmethod
+    def _check_state(self, state: Mapping[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def _load_own_state(self, state: Mapping[str, Any]) -> None: ...
+
+    # Rounds
+
+    def _replica(self, common: Named, codec: Policy) -> Replica:
+        codec = sparing_internals(codec)
+        return Replica(common, codec, self._share, self._take, self._copies, self._replay)
+
+    def _enter_swarm(
+        self, swarm: Swarm, key: str, replica: Replica, state_codec: Policy, **options: Any
+    ) -> None:
+        key = f"{key}, shard {self._shard}" if self._shard else key
+        claim = Claim(swarm, key, self._parameters.values(), self._leave)
+        self._peers = peers = Lockstep(swarm, claim, replica, options)
+        self._has_unshared_load = swarm._began_run  # A founder does not expect a download.
+        try:
+            peers.enter(state_codec)
+        except BaseException:
+            peers.close()
+            raise
+
+    def _finish(self) -> Outcome:
+        if (running := self._running) is None:
+            return Outcome()
+        outcome = Outcome()
+        try:
+            outcome = self._peers.wait(running.round)
+        finally:
+            if running.round.done():  # Otherwise Ctrl-C has left it running.
+                self._running = None
+                if outcome.version is None:
+                    self._take_back(running)
+        if outcome.version is not None:
+            with self._peers.lock, torch.no_grad():
+                self._apply(running.copies, outcome.usable)
+                self._peers.advance(outcome.version)
+            self.last_round, self._has_unshared_load = outcome.report, False
+        elif outcome.behind:
+            self._peers.catch_up()
+        return outcome
+
+    def _is_free(self) -> bool:
+        """Whether a round could begin. A peer that is behind catches up instead."""
+        return not self._running and not (self._peers.behind() and self._peers.catch_up())
 
     def _leave(self) -> None:
         if self._running is not None:
@@ -103,27 +264,138 @@ class Wrapper(abc.ABC):
         self._running = None
         self._peers.close()
 
-    def _is_free(self) -> bool:
-        """Whether a round could begin. A peer that is behind catches up instead."""
-        return not self._running and not (self._peers.behind() and self._peers.catch_up())
+    # Weights that the caller loads
+
+    @contextlib.contextmanager
+    def _updating(self, *, stepping: bool = False) -> Iterator[Version]:
+        """Surrounds every write to the parameters. It yields the version from before."""
+        if stepping:
+            self._check_parameters()
+        self._notice_load()
+        if stepping:
+            with self._peers.lock:
+                self._loads.count_step()
+            self._has_history, self._displaced = True, None
+        try:
+            yield self._peers.version
+        finally:
+            self._loads.mark()
+
+    def _notice_load(self) -> None:
+        """Makes loaded weights this peer's state, under a version that says who else takes it."""
+        expected, self._expected = self._expected, None
+        if expected is None and not self._loads.check():
+            return
+        self._finish_aside()
+        checksums, version = _tensors.checksums(self._parameters), self._peers.version
+        contents = _versions.digest([_versions.contents_of(version), checksums])
+        with self._peers.lock:
+            if checksums != expected:
+                self._rebase()
+                if expected is not None:  # A peer that has the checkpoint's weights prevails.
+                    version = _versions.just_below(version, contents)
+                elif self._has_history:
+                    version = _versions.just_above(version, contents)
+                else:  # Like weights loaded before wrapping, these yield to a run under way.
+                    version = _versions.initial(_versions.Origin.LOADED, contents)
+            self._peers.advance(version)
+        self._has_unshared_load, self._displaced = True, None
+
+    def _finish_aside(self) -> None:
+        """Finishes a running round without touching the weights that the caller has loaded."""
+        if self._running is not None:
+            loaded = self._copy_weights()
+            try:
+                self._finish()
+            finally:
+                self._restore_weights(loaded)
+
+    def _keeps_download(self, version: Version, checksums: list[int] | None) -> bool:
+        """Chooses between a checkpoint and the state that replaced the caller's weights on entry.
+
+        If the checkpoint prevails, the caller gets its weights back.
+        """
+        if self._displaced is None or self._loads.check():
+            self._displaced = None
+            return False
+        in_swarm, current = isinstance(self._peers, Lockstep), self._peers.version
+        fitting = _tensors.checksums(self._displaced.parameters) == checksums
+        if in_swarm and version < current:
+            _log.warning("the run is ahead of the checkpoint, so this peer keeps the run's state")
+            return True
+        if in_swarm and version == current and not fitting:
+            return True
+        if in_swarm or fitting:
+            with self._peers.lock:
+                self._peers.hide()
+                self._restore_weights(self._displaced)
+            self._displaced = None
+        return False
+
+    def _resume(self, state: Mapping[str, Any], version: Version, residuals: bool) -> None:
+        with self._peers.lock:
+            self._peers.load_codecs(state["peers"], residuals)
+            self.optimizer.load_state_dict(state["optimizer"])
+            self._load_schedule(state["scheduler"])
+            self._load_own_state(state)
+            self._buffers.varying = list(state.get("varying", self._buffers.varying))
+            self._peers.resume(version)
+            self._loads.reset()
+            self._has_history = self._has_unshared_load = True
+            expected = state.get("checksums")
+            if expected is None or expected == _tensors.checksums(self._parameters):
+                self._expected = None
+                self._peers.advance(self._peers.version)
+            else:
+                self._expected = expected
+                self._peers.hide()
+
+    def _copy_weights(self) -> _Weights:
+        return _Weights(*map(_tensors.on_host, (self._parameters, self._buffers.tensors())))
+
+    def _restore_weights(self, weights: _Weights) -> None:
+        _tensors.overwrite(self._parameters, weights.parameters)
+        self._buffers.overwrite(weights.buffers)
+
+    # State for other peers
+
+    def _share_model(self, common: Named, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        # Weights loaded before the first step are offered at once, as that step may be far off.
+        if self._loads.before_training and not self._has_history and self._loads.check():
+            common = {name: _tensors.widened(self._parameters[name]) for name in common}
+        return {
+            "parameters": _tensors.views(self._parameters) | common,
+            "extras": self._buffers.tensors(),
+            "varying": self._buffers.varying,
+            "optimizer": optimizer.state_dict(),
+            # In a fixed group each rank has its own, which need not be fit for JSON.
+            "scheduler": self._schedule() if isinstance(self._peers, Lockstep) else None,
+        }
 
     def _take_model(self, state: Mapping[str, Any], optimizer: torch.optim.Optimizer) -> Named:
         """Loads a donor's state, and returns its trained parameters in their full width."""
-        own, given = self._parameters | self._extras, state["parameters"] | state["extras"]
-        _tensors.check_fit(own, given)
+        given = state["parameters"]
+        _tensors.check_fit(self._parameters, given)
+        self._buffers.check_fit(state["extras"])
+        if self._has_unshared_load:
+            _log.warning(
+                "another peer's state prevails over the weights that this one was given. To "
+                "replace a run's weights, load them on one of its peers between two steps"
+            )
+        if not self._has_history and self._displaced is None:
+            self._displaced = self._copy_weights()
         optimizer.load_state_dict(state["optimizer"])
         self._load_schedule(state["scheduler"])
-        _tensors.overwrite(own, given)
-        return {
-            name: x for name, x in zip(own, given.values(), strict=True) if name in self._trained
-        }
+        self._restore_weights(_Weights(given, state["extras"]))
+        self._buffers.varying, self._has_unshared_load = list(state["varying"]), False
+        self._loads.mark()
+        named = zip(self._parameters, given.values(), strict=True)
+        return {name: x for name, x in named if name in self._trained}
 
     def _check_parameters(self) -> None:
         flags = [p.requires_grad for group in self.param_groups for p in group["params"]]
         if flags != [name in self._trained for name in self._parameters]:
-            raise ValueError(
-                "parameters cannot be added to, frozen or thawed in a shared optimizer"
-            )
+            raise ValueError(_FIXED_PARAMETERS)
 
     def _schedule(self) -> Any:
         return None if self.scheduler is None else self.scheduler.state_dict()
@@ -133,7 +405,3 @@ class Wrapper(abc.ABC):
             self.scheduler.load_state_dict(state)
             for group, rate in zip(self.param_groups, self.scheduler.get_last_lr(), strict=True):
                 group["lr"] = rate
-
-    def _checkpoint(self, **entries: Any) -> dict[str, Any]:
-        inner = {"optimizer": self.optimizer.state_dict(), "scheduler": self._schedule()}
-        return _state.head(_state.kind_of(self)) | inner | entries

@@ -1,0 +1,116 @@
+"""Keeps up with a run's rounds during a download that outlasts them."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from thinwire._codec import decode
+from thinwire._errors import MismatchError, TimeoutError
+from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
+from thinwire.torch._swarm._replica import Replica
+
+POLL = 0.05
+"""Seconds between two looks at the other peers."""
+
+_SETTLE = 0.25  # Seconds in which a round that has begun shows in its members' reports.
+_LONGEST = 600.0  # Seconds. Sooner or later, a peer that waits alone is made a group of one.
+
+
+class Follower:
+    """Takes part in rounds with a weight of 0, and keeps their results to apply them later.
+
+    The others thus go at the pace that they will have with this peer, and never wait for the
+    download. The results stay encoded, so they take no more memory than came over the link.
+    """
+
+    def __init__(
+        self,
+        swarm: Swarm,
+        key: str,
+        replica: Replica,
+        options: Mapping[str, Any],
+        others: Callable[[], Iterable[Progress]],
+    ) -> None:
+        self._swarm, self._key, self._replica, self._others = swarm, key, replica, others
+        self._options = {**options, "matchmaking_time": _LONGEST, "timeout": _LONGEST}
+        self._rounds: dict[Version, RoundReport | None] = {}  # By the version that each began at.
+        self.mismatch: MismatchError | None = None
+        """Why a round could not be joined, if its tensors or options were not this peer's."""
+
+    def begin(self, own: Version) -> None:
+        """After this, no round starts without this peer."""
+        self._join(own)  # It is turned away, but a peer that has asked is waited for again.
+        time.sleep(_SETTLE)
+        self.poll()
+
+    def poll(self) -> None:
+        """Takes part in the next round, if a peer has begun it."""
+        others = [progress for progress in self._others() if not progress.downloading]
+        latest = max((progress.version for progress in others), default=None)
+        begun = any(progress.waiting and progress.version == latest for progress in others)
+        if latest is not None and begun and latest not in self._rounds and not self.mismatch:
+            self._join(latest)
+        else:
+            time.sleep(POLL)
+
+    def replay(self, version: Version) -> Version:
+        """Applies the rounds that followed ``version``, and returns the version after them."""
+        while (report := self._rounds.pop(version, None)) and report.version is not None:
+            copies = self._replica.copies(version.step)
+            if report.weight > 0:
+                _fill(copies.values.values(), report.replies)
+            self._replica.replay(copies, report.weight > 0)
+            version = report.version
+        return version
+
+    def _join(self, version: Version) -> None:
+        copies = self._replica.copies(version.step)
+        running: PendingRound = self._swarm.average(
+            copies.values,
+            0,
+            self._replica.codec,
+            key=self._key,
+            role=copies.roles,
+            version=version,
+            keep_replies=True,
+            async_op=True,
+            **self._options,
+        )
+        self._rounds[version] = None
+        try:
+            while not running.done():
+                if not self._is_under_way(version):
+                    return
+                time.sleep(POLL / 5)
+            report = running.wait()
+        except TimeoutError:
+            return
+        except MismatchError as error:
+            self.mismatch = error
+            return
+        finally:
+            running.cancel()
+        if any(member.note for member in report.members):  # Followers send no note.
+            self._rounds[version] = report
+
+    def _is_under_way(self, version: Version) -> bool:
+        """Whether the others are in the round from ``version``, or have just ended it."""
+        return any(
+            progress.version > version or (progress.version == version and progress.waiting)
+            for progress in self._others()
+            if not progress.downloading
+        )
+
+
+def _fill(tensors: Iterable[torch.Tensor], replies: Iterable[bytes]) -> None:
+    """Each tensor's values are in consecutive replies."""
+    parts = (torch.from_numpy(decode(reply)).flatten() for reply in replies)
+    for x in tensors:
+        flat, filled = torch.empty(x.numel(), dtype=x.dtype, device="cpu"), 0
+        while filled < len(flat):
+            part = next(parts)
+            flat[filled : filled + len(part)] = part
+            filled += len(part)
+        x.copy_(flat.view(x.shape))

@@ -1,0 +1,78 @@
+"""Versions of states that no round has made. The greatest prevails, so they say whose is kept."""
+
+import enum
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from thinwire.swarm import Swarm, Version
+from thinwire.torch._swarm import _trees
+
+_DIGEST_BITS = 62  # The two bits of a lineage above these hold its origin.
+
+
+class Origin(enum.IntEnum):
+    """Before the first round, the weights with the greatest origin prevail."""
+
+    JOINED = 0
+    """Another peer was there before."""
+    FIRST = 1
+    FOUNDER = 2
+    """First, and on the peer that began the swarm. It settles a simultaneous start."""
+    LOADED = 3
+    """Loaded after the optimizer was made."""
+
+
+def digest(words: object, tensors: Iterable[torch.Tensor] = ()) -> int:
+    """Of anything fit for JSON, and of the tensors' bits."""
+    state = hashlib.sha256(json.dumps(words).encode())
+    for x in tensors:
+        state.update(
+            x.new_empty(x.shape, device="cpu").copy_(x).view(-1).view(torch.uint8).numpy().data
+        )
+    return int.from_bytes(state.digest(), "little") % (1 << _DIGEST_BITS)
+
+
+def fingerprint(state: Mapping[str, Any]) -> int:
+    outline, tensors, _ = _trees.flatten(state)
+    return digest(outline, tensors.values())
+
+
+def initial(origin: Origin, contents: int) -> Version:
+    return Version(lineage=origin << _DIGEST_BITS | contents)
+
+
+def on_entry(swarm: Swarm, key: str, contents: int) -> Version:
+    """A newcomer's is less than that of any peer that it finds."""
+    if any(key in peer.progress and peer.id != swarm.id for peer in swarm.peers()):
+        return initial(Origin.JOINED, contents)
+    return initial(Origin.FOUNDER if swarm._began_run else Origin.FIRST, contents)
+
+
+def just_above(version: Version, contents: int) -> Version:
+    return Version(version.work + _nudge(version), version.step, contents)
+
+
+def just_below(version: Version, contents: int) -> Version:
+    return Version(version.work - _nudge(version), version.step, contents)
+
+
+def origin_of(version: Version) -> int:
+    return version.lineage >> _DIGEST_BITS
+
+
+def contents_of(version: Version) -> int:
+    return version.lineage % (1 << _DIGEST_BITS)
+
+
+def begin_alike(a: Version, b: Version) -> bool:
+    """Whether both name the same initial state, whatever their origins."""
+    return a[:2] == b[:2] == (0, 0) and contents_of(a) == contents_of(b)
+
+
+def _nudge(version: Version) -> float:
+    """Far less work than any round's."""
+    return max(version.work, 1) * 2**-40

@@ -1,0 +1,73 @@
+"""A small model, and ways to train it, for the tests of a swarm's optimizers."""
+
+import contextlib
+import gc
+import io
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import thinwire as tw
+from ranks import DEADLINE, eventually
+from swarms import swarm_of
+from thinwire.torch._swarm import _diloco, _lockstep
+
+_seeding = threading.Lock()
+
+
+def network(seed=0):
+    with _seeding:
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 2))
+
+
+def batch(seed, size=8):
+    x = torch.randn(size, 6, generator=torch.Generator().manual_seed(seed))
+    return x, x[:, :2].sin() + x[:, 2:4]
+
+
+def backward(model, data):
+    model.zero_grad()
+    loss = nn.functional.mse_loss(model(data[0].to(model[0].weight.dtype)).float(), data[1])
+    loss.backward()
+    return loss.item()
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def reloaded(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def progress_of(peer):
+    """What the others in its swarm have reported, under any key."""
+    return [it for other in peer.peers() if other.id != peer.id for it in other.progress.values()]
+
+
+def await_round(peer, number):
+    eventually(lambda: any(it.version.step == number for it in progress_of(peer)))
+
+
+@contextlib.contextmanager
+def peers_of(kind, count):
+    """The peers of a ``"swarm"`` or the ranks of a ``"group"``."""
+    with contextlib.ExitStack() as stack:
+        if kind == "swarm":
+            yield stack.enter_context(swarm_of(count))
+        else:
+            yield [stack.enter_context(it) for it in tw.local_groups(count, timeout=DEADLINE)]
+
+
+@pytest.fixture
+def patient_peers(monkeypatch):
+    """On a busy machine, no peer cuts its steps short or goes on during a download."""
+    monkeypatch.setattr(_diloco, "_GRACE", DEADLINE)
+    monkeypatch.setattr(_lockstep, "_SHORT_DOWNLOAD", DEADLINE)
+    gc.freeze()  # Each optimizer's search for its model then skips all that was imported.
+    yield
+    gc.unfreeze()

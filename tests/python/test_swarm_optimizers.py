@@ -1,0 +1,256 @@
+"""A swarm's optimizers do what ``torch.optim.Optimizer`` does, and what plain PyTorch would."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.optim.lr_scheduler import OneCycleLR, StepLR
+
+import thinwire as tw
+from ranks import in_processes, in_threads
+from swarm_models import (  # noqa: F401
+    backward,
+    batch,
+    flat,
+    network,
+    patient_peers,
+    peers_of,
+    reloaded,
+)
+from swarms import SECRET, swarm_of, together
+from thinwire.torch import CollaborativeOptimizer, DiLoCo, OneBitAdam, TrainingAverager
+
+pytestmark = pytest.mark.usefixtures("patient_peers")
+
+# On a lone peer, each of these trains as its inner optimizer does.
+TRANSPARENT = {
+    "diloco": lambda *given: DiLoCo(*given, sync_every=2, outer_lr=1, outer_momentum=0),
+    "gradients": lambda *given: CollaborativeOptimizer(*given, target_batch_size=1, batch_size=1),
+    "local_updates": lambda *given: CollaborativeOptimizer(
+        *given, target_batch_size=2, batch_size=1, local_updates=True
+    ),
+}
+
+
+class Mixed(nn.Module):
+    """With a complex parameter, and one that never has a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.unused = network(), nn.Parameter(torch.ones(3))
+        self.gain = nn.Parameter(torch.tensor([1 + 1j, 2 - 1j]))
+
+    def forward(self, step):
+        x, y = batch(step)
+        return (self.body(x) * self.gain - y).abs().square().mean()
+
+
+def with_closures(model, optimizer, steps):
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(step)).backward()
+        return loss
+
+    for step in steps:  # noqa: B007
+        with torch.no_grad():
+            loss = optimizer.step(torch.enable_grad()(closure))
+        yield loss.item()
+
+
+@pytest.mark.parametrize("method", TRANSPARENT)
+def test_schedulers_closures_and_hooks_work_on_the_wrapper(method):
+    def run(wrap):
+        optimizer = wrap(torch.optim.AdamW((model := Mixed()).parameters(), weight_decay=0.5))
+        scheduler, calls, losses = OneCycleLR(optimizer, 0.05, total_steps=9), [], []
+        optimizer.register_step_post_hook(lambda *_: calls.append("step"))
+        optimizer.register_state_dict_post_hook(lambda _, state: state | {"note": "kept"})
+        optimizer.register_load_state_dict_pre_hook(lambda _, state: calls.append(state["note"]))
+        for loss in with_closures(model, optimizer, range(8)):
+            losses.append(loss)
+            optimizer.load_state_dict(reloaded(optimizer.state_dict()))
+            scheduler.step()
+        assert calls == ["step", "kept"] * 8
+        assert model.unused.equal(torch.ones(3))
+        return losses, list(model.parameters()), optimizer.state[model.gain]["exp_avg"]
+
+    with swarm_of(1) as [peer]:
+        wrapped = run(lambda inner: TRANSPARENT[method](inner, peer))
+    torch.testing.assert_close(wrapped, run(lambda inner: inner), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["diloco", "local_updates"])
+def test_an_inner_optimizer_may_call_the_closure_again(method):
+    def run(wrap):
+        optimizer = wrap(torch.optim.LBFGS((model := Mixed()).parameters(), 0.1, max_iter=3))
+        return list(with_closures(model, optimizer, [0] * 3))
+
+    with swarm_of(1) as [peer]:
+        losses = run(lambda inner: TRANSPARENT[method](inner, peer))
+        with pytest.raises(TypeError, match="local_updates=True"):
+            run(lambda inner: TRANSPARENT["gradients"](inner, peer))
+    assert losses == pytest.approx(run(lambda inner: inner), rel=1e-4)
+
+
+def test_what_a_wrapper_cannot_do_is_refused():
+    with swarm_of(1) as [peer]:
+        optimizer = TRANSPARENT["diloco"](torch.optim.SGD(network().parameters()), peer)
+        with pytest.raises(ValueError, match="wrap it again"):
+            optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+        with pytest.raises(TypeError, match="state_dict"):
+            copy.deepcopy(optimizer)
+
+
+def test_peers_whose_schedulers_differ_step_at_the_mean_rate():
+    def step(index, optimizer, model):
+        scheduler = StepLR(optimizer, 1, [1, 0.5][index])
+        for number in range(2):
+            backward(model, batch(10 * index + number))
+            assert optimizer.step()
+            scheduler.step()
+        return optimizer.param_groups[0]["lr"]
+
+    with swarm_of(2) as peers:
+        models = [network(), network()]
+        optimizers = [
+            TRANSPARENT["gradients"](torch.optim.SGD(model.parameters(), 0.4), peer)
+            for model, peer in zip(models, peers, strict=True)
+        ]
+        assert together(step, range(2), optimizers, models) == [0.4, 0.1]
+    reference = network()
+    for number, rate in enumerate([0.4, 0.3]):
+        backward(reference, [*map(torch.cat, zip(batch(number), batch(10 + number), strict=True))])
+        torch.optim.SGD(reference.parameters(), rate).step()
+    assert flat(models[0]).equal(flat(models[1]))
+    torch.testing.assert_close(flat(models[0]), flat(reference))
+
+
+@pytest.mark.parametrize("averager", [False, True])
+def test_a_parameter_is_stepped_if_any_peer_has_a_gradient_for_it(averager):
+    """The first never has one, the second on one peer in one step, and the third always."""
+
+    def make():
+        parameters = [nn.Parameter(torch.ones(300)) for _ in range(3)]
+        return torch.optim.AdamW(parameters, 0.1, weight_decay=0.5)
+
+    def run(inner, step, peers):
+        _, rarely, always = parameters = inner.param_groups[0]["params"]
+        for number in range(4):
+            inner.zero_grad()
+            loss = sum(always.square().sum() * (1 + peer) for peer in peers)
+            ((loss + rarely.sum() if number == 1 and 1 in peers else loss) / len(peers)).backward()
+            step()
+        return parameters
+
+    def stepper(inner, peer):
+        if not averager:
+            return TRANSPARENT["gradients"](inner, peer).step
+        it = TrainingAverager(inner, peer, parameters=False, gradients=True)
+        return lambda: (it.step(), inner.step())
+
+    with swarm_of(2) as peers:
+        inner = [make(), make()]
+        results = together(run, inner, [*map(stepper, inner, peers)], [[0], [1]])
+    torch.testing.assert_close(results, [run(plain := make(), plain.step, [0, 1])] * 2)
+
+
+def plain_diloco(counts, every):
+    """Ranks that have run out of steps count as standing still, as under DDP's ``join``."""
+    models, common = [network() for _ in counts], nn.Parameter(flat(network()))
+    outer = torch.optim.SGD([common], 0.7, momentum=0.6, nesterov=True)
+    for first in range(0, max(counts), every):
+        for rank, model in enumerate(models):
+            nn.utils.vector_to_parameters(common.detach().clone(), model.parameters())
+            for step in range(first, min(first + every, counts[rank])):
+                backward(model, batch(100 * rank + step))
+                torch.optim.SGD(model.parameters(), 0.1).step()
+        common.grad = common.detach() - sum(map(flat, models)) / len(counts)
+        outer.step()
+    return common.detach()
+
+
+def train_and_finish(optimizer, model, rank, count):
+    for step in range(count):
+        backward(model, batch(100 * rank + step))
+        optimizer.step()
+    optimizer.outer_step()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("group", {}),
+        ("group", {"fragments": 2, "overlap_steps": 1, "codec": "int4+ef"}),
+        ("swarm", {"fragments": 2, "overlap_steps": 1}),
+    ],
+)
+@pytest.mark.parametrize("counts", [(9, 8, 8), (0, 14, 3)])
+def test_peers_with_uneven_step_counts_finish_together(kind, options, counts):
+    def make(model, peer):
+        return DiLoCo(torch.optim.SGD(model.parameters(), 0.1), peer, sync_every=4, **options)
+
+    with peers_of(kind, 3) as peers:
+        models = [network() for _ in peers]
+        together(train_and_finish, together(make, models, peers), models, range(3), counts)
+    assert all(flat(model).equal(flat(models[0])) for model in models)
+    assert backward(models[0], batch(0, 200)) < 0.8 * backward(network(), batch(0, 200))
+    if not options:
+        torch.testing.assert_close(flat(models[0]), plain_diloco(counts, 4))
+
+
+def test_ranks_that_call_two_optimizers_in_another_order_get_an_error():
+    def body(group):
+        both = [DiLoCo(torch.optim.SGD(network(it).parameters()), group) for it in range(2)]
+        with pytest.raises(tw.MismatchError, match="same order"):
+            both[group.rank].outer_step()
+
+    in_threads(2, body)
+
+
+def under_fsdp(rank):
+    """Two sites of two shards each. The last bias has one value in each shard."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    mesh, site = init_device_mesh("cpu", (2, 2), mesh_dim_names=("sites", "shards")), rank // 2
+    world = tw.init()
+    founder = tw.Swarm("test", SECRET) if rank == 0 else None
+    dist.broadcast_object_list(address := [founder and founder.address])
+    swarm = founder or tw.Swarm("test", SECRET, address)
+
+    def make(peers, seed):
+        model = fully_shard(network(seed), mesh=mesh["shards"])
+        return DiLoCo(torch.optim.SGD(model.parameters(), 0.1), peers, sync_every=4), model
+
+    def whole(model):
+        return torch.cat([p.detach().full_tensor().flatten() for p in model.parameters()]).tolist()
+
+    results = []
+    for peers, seed in [(world, site), (world.split(rank % 2), site), (swarm, 0)]:
+        optimizer, model = make(peers, seed)
+        dist.barrier()
+        train_and_finish(optimizer, model, site, 4 if peers is swarm else 6 - site)
+        results.append(whole(model))
+
+    optimizer, model = make(world, 5)
+    model.load_state_dict(fully_shard(network(), mesh=mesh["shards"]).state_dict())
+    optimizer.load_state_dict(reloaded(optimizer.state_dict()))
+    train_and_finish(optimizer, model, site, 6 - site)
+    with pytest.raises(ValueError, match="each rank's own"):
+        optimizer.load_state_dict(optimizer.state_dict() | {"shard": f"{1 - rank % 2} of 2"})
+    for refuser in (TRANSPARENT["gradients"], TrainingAverager):
+        with pytest.raises(TypeError, match="use DiLoCo"):
+            refuser(optimizer.optimizer, swarm)
+    with pytest.raises(TypeError, match="use DiLoCo"):
+        OneBitAdam(model.parameters(), warmup_steps=1, group=world)
+    results.append(whole(model))
+    dist.barrier()
+    return results
+
+
+def test_diloco_averages_each_shard_of_fsdp_with_its_like():
+    exact = torch.stack([plain_diloco(counts, 4) for counts in [(6, 5), (6, 5), (4, 4), (6, 5)]])
+    for results in in_processes(4, under_fsdp):
+        torch.testing.assert_close(torch.tensor(results), exact)

@@ -1,0 +1,434 @@
+"""A swarm's optimizers lose no weights: not loaded ones, a checkpoint's, a founder's or buffers."""
+
+import copy
+import threading
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+from ranks import DEADLINE, eventually, in_threads
+from swarm_models import (  # noqa: F401
+    await_round,
+    backward,
+    batch,
+    flat,
+    network,
+    patient_peers,
+    peers_of,
+    progress_of,
+    reloaded,
+)
+from swarms import swarm_of, together
+from thinwire.swarm._offers import Offers
+from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
+from thinwire.torch._swarm import _lockstep
+
+pytestmark = pytest.mark.usefixtures("patient_peers")
+
+IN_A_SWARM = ["diloco", "gradients", "local_updates"]
+EVERYWHERE = [("diloco", "group"), *((method, "swarm") for method in IN_A_SWARM)]
+
+
+def wrap(method, model, peer, lr=0.05, **options):
+    """Alone, each has a round every second step."""
+    inner = torch.optim.SGD(model.parameters(), lr, momentum=0.5)
+    if method == "diloco":
+        return DiLoCo(inner, peer, **{"sync_every": 2} | options)
+    options = {"target_batch_size": 16, "batch_size": 8} | options
+    return CollaborativeOptimizer(inner, peer, local_updates=method == "local_updates", **options)
+
+
+def take_steps(optimizer, model, steps):
+    for step in steps:
+        backward(model, batch(step))
+        optimizer.step()
+
+
+def train_until(optimizer, model, epoch, seed=0):
+    for step in range(1000 * seed, 10**9):
+        if optimizer.epoch >= epoch:
+            return
+        take_steps(optimizer, model, [step])
+
+
+def train_all(optimizers, models, epoch):
+    together(train_until, optimizers, models, [epoch] * len(models), range(len(models)))
+
+
+def wrap_all(method, models, peers, **options):
+    return together(lambda *each: wrap(method, *each, **options), models, peers)
+
+
+def same_state(a, b):
+    return all(map(torch.equal, a.state_dict().values(), b.state_dict().values()))
+
+
+@pytest.mark.parametrize(("method", "kind"), EVERYWHERE)
+@pytest.mark.parametrize("loaders", [[1], [0, 1]])
+def test_weights_loaded_after_wrapping_become_everyones(method, kind, loaders):
+    """Once before training, and once in the middle of it. The learning rate is 0."""
+    with peers_of(kind, 2) as peers:
+        models = [network(seed) for seed in range(2)]
+        optimizers = wrap_all(method, models, peers, lr=0)
+        for seed, epoch in [(7, 3), (8, 6)]:
+            for i in loaders:
+                for own, new in zip(
+                    models[i].parameters(), network(seed).parameters(), strict=True
+                ):
+                    own.data.copy_(new)  # This leaves no trace but the values.
+            train_all(optimizers, models, epoch)
+            assert all(same_state(model, network(seed)) for model in models)
+
+
+@pytest.mark.parametrize(("method", "kind"), EVERYWHERE)
+def test_loading_after_wrapping_trains_as_loading_before(method, kind):
+    def run(late):
+        with peers_of(kind, 1) as [peer]:
+            optimizer = wrap(method, model := network(0 if late else 7), peer)
+            model.load_state_dict(network(7).state_dict())
+            take_steps(optimizer, model, range(6))
+            return model
+
+    assert same_state(run(late=True), run(late=False))
+
+
+@pytest.mark.parametrize("kind", ["group", "swarm"])
+def test_neither_a_running_round_nor_the_outer_momentum_moves_loaded_weights(kind):
+    with peers_of(kind, 1) as [peer]:
+        optimizer = wrap("diloco", model := network(), peer, overlap_steps=2)
+        take_steps(optimizer, model, range(4))
+        model.load_state_dict(network(7).state_dict())
+        optimizer.param_groups[0]["lr"] = 0
+        take_steps(optimizer, model, range(6))
+    assert same_state(model, network(7))
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda x: x.clamp_(-0.38, 0.38), lambda x: x.div_(x.norm(dim=1, keepdim=True))]
+)
+def test_an_edit_after_each_step_is_part_of_training(edit):
+    """If it were taken for a load, one rank's steps would replace the mean."""
+
+    def body(group):
+        optimizer = wrap(
+            "diloco", model := network(), group, sync_every=4, outer_lr=1, outer_momentum=0
+        )
+
+        def step():
+            backward(model, batch(100 * group.rank + optimizer.steps))
+            optimizer.step()
+            result = flat(model)
+            edit(model[0].weight.data)
+            return result
+
+        while optimizer.epoch < 1:
+            step()
+        for _ in range(3):
+            step()
+        before, optimizer.param_groups[0]["lr"] = flat(model), 0
+        return before, step()
+
+    (a, mean), (b, _) = in_threads(2, body)
+    assert not a.allclose(b)
+    torch.testing.assert_close(mean, (a + b) / 2)
+
+
+@pytest.mark.parametrize("method", IN_A_SWARM)
+def test_a_newcomer_takes_the_founders_weights_before_any_round(method):
+    """With the seeds swapped too, so that no order of hashes can pass by luck."""
+    for first, second in [(0, 1), (1, 0)]:
+        with swarm_of(2) as peers:
+            founder = wrap(method, model := network(first), peers[0], lr=0)
+            newcomer = wrap(method, other := network(second), peers[1], lr=0)
+            assert same_state(other, network(first))
+            train_all([founder, newcomer], [model, other], 1)
+            assert same_state(model, network(first))
+
+
+def test_an_averager_that_came_first_keeps_its_weights():
+    for first, second in [(0, 1), (1, 0)]:
+        with swarm_of(2) as peers:
+            models = [network(first), network(second)]
+            averagers = [
+                TrainingAverager(torch.optim.SGD(model.parameters()), peer)
+                for model, peer in zip(models, peers, strict=True)
+            ]
+            assert [averager.download_state() for averager in averagers] == [False, True]
+            assert all(same_state(model, network(first)) for model in models)
+
+
+def test_weights_loaded_after_wrapping_are_on_offer_before_the_first_step():
+    with swarm_of(2) as peers:
+        wrap("diloco", model := network(0), peers[0])
+        model.load_state_dict(network(7).state_dict())
+        wrap("diloco", other := network(1), peers[1])
+    assert same_state(other, network(7))
+
+
+def test_a_newcomers_pretrained_weights_do_not_reset_a_run(caplog):
+    with swarm_of(2) as peers:
+        founder = wrap("diloco", model := network(), peers[0])
+        train_until(founder, model, 3)
+        await_round(peers[1], 3)
+        newcomer = wrap("diloco", other := network(1), peers[1])
+        other.load_state_dict(network(7).state_dict())
+        take_steps(newcomer, other, [0])
+        assert (newcomer.epoch, same_state(other, model)) == (3, True)
+    assert "another peer's state prevails" in caplog.text
+
+
+def checkpoint_of(method, steps):
+    with swarm_of(1) as [peer]:
+        optimizer = wrap(method, model := with_buffers(), peer)
+        take_steps(optimizer, model, range(steps))
+        saved = reloaded((optimizer.state_dict(), model.state_dict()))
+        take_steps(optimizer, model, range(steps, steps + 3))
+    return *saved, model
+
+
+def resume(order, state, weights, make):
+    model = with_buffers(5)
+    for action in order.split():
+        if action == "wrap":
+            optimizer = make(model)
+        elif action == "model":
+            model.load_state_dict(weights)
+        else:
+            optimizer.load_state_dict(copy.deepcopy(state))
+    return optimizer, model
+
+
+ORDERS = ["model wrap state", "wrap model state", "wrap state model"]
+
+
+@pytest.mark.parametrize("method", IN_A_SWARM)
+@pytest.mark.parametrize("order", ORDERS)
+def test_resuming_beside_a_fresh_peer_equals_an_unbroken_run(method, order):
+    state, weights, unbroken = checkpoint_of(method, 9)
+    with swarm_of(2) as peers:
+        fresh = wrap(method, other := with_buffers(1), peers[0])
+        train_until(fresh, other, 1)
+        await_round(peers[1], 1)
+        optimizer, model = resume(order, state, weights, lambda it: wrap(method, it, peers[1]))
+        optimizer.finish()
+        await_round(peers[0], 4)
+        take_steps(fresh, other, [0])
+        assert fresh.epoch == 4
+        fresh.close()
+        eventually(lambda: not progress_of(peers[1]))
+        take_steps(optimizer, model, range(9, 12))
+    assert same_state(model, unbroken)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(("method", "kind"), EVERYWHERE)
+def test_resuming_through_torch_distributed_checkpoint(method, kind, tmp_path):
+    def run(model, resumed):
+        with peers_of(kind, 1) as [peer]:
+            state = {"model": model, "optimizer": (optimizer := wrap(method, model, peer))}
+            if resumed:
+                dcp.load(state, checkpoint_id=tmp_path)
+            else:
+                take_steps(optimizer, model, range(5))
+                dcp.save(state, checkpoint_id=tmp_path)
+            take_steps(optimizer, model, range(5, 10))
+        return model
+
+    assert same_state(run(network(), resumed=False), run(network(1), resumed=True))
+
+
+def test_a_checkpoint_that_the_run_has_left_behind_changes_nothing():
+    state, weights, _ = checkpoint_of("gradients", 4)
+    with swarm_of(2) as peers:
+        first = wrap("gradients", model := with_buffers(), peers[0])
+        train_until(first, model, 5)
+        await_round(peers[1], 5)
+        late, other = resume(ORDERS[0], state, weights, lambda it: wrap("gradients", it, peers[1]))
+    assert (late.epoch, same_state(other, model)) == (5, True)
+
+
+def test_other_weights_beside_a_checkpoints_state_are_kept():
+    state, _, _ = checkpoint_of("diloco", 1)
+    with swarm_of(1) as [peer]:
+        weights = with_buffers(7).state_dict()
+        optimizer, model = resume(ORDERS[0], state, weights, lambda it: wrap("diloco", it, peer))
+        optimizer.param_groups[0]["lr"] = 0
+        take_steps(optimizer, model, range(4))
+    assert flat(model).equal(flat(with_buffers(7)))
+
+
+def test_a_group_resumes_between_rounds_in_any_order_and_from_one_ranks_files():
+    def first(group):
+        optimizer = wrap("diloco", model := with_buffers(), group, sync_every=4)
+        take_steps(optimizer, model, range(100 * group.rank, 100 * group.rank + 6))
+        saved = reloaded((optimizer.state_dict(), model.state_dict()))
+        take_steps(optimizer, model, range(group.rank, group.rank + 6))
+        return *saved, model
+
+    def second(group, orders):
+        state, weights, _ = unbroken[group.rank]
+        optimizer, model = resume(
+            orders[group.rank], state, weights, lambda it: wrap("diloco", it, group, sync_every=4)
+        )
+        take_steps(optimizer, model, range(group.rank, group.rank + 6))
+        return model
+
+    unbroken = in_threads(2, first)
+    for order in ORDERS:
+        models = in_threads(2, lambda group, order=order: second(group, [order] * 2))
+        assert all(map(same_state, models, [model for *_, model in unbroken]))
+    for lacking in ("wrap", "wrap state"):
+        models = in_threads(2, lambda group, it=lacking: second(group, ["wrap model state", it]))
+        assert flat(models[0]).equal(flat(models[1]))
+        assert (flat(models[0]) - flat(unbroken[0][2])).norm() < 0.1 * flat(models[0]).norm()
+
+
+class Tally(nn.Module):
+    """It assigns new tensors to its buffers, of which one is large and one changes its shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("large", torch.zeros(10_000))
+        self.register_buffer("grown", torch.zeros(0))
+        self.register_buffer("mask", torch.full((200, 200), 0.1))
+        self.register_buffer("constants", torch.linspace(0.1, 0.9, 99))
+        self.register_buffer("cache", torch.zeros(1), persistent=False)
+
+    def forward(self, x):
+        self.large, self.grown = self.large + x.detach().abs().mean(), x.detach()[0].clone()
+        self.cache = x.detach().flatten()[: 1 + int(x[0, 0] > 0)]
+        return x
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.grown = torch.empty_like(state[f"{prefix}grown"])
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def with_buffers(seed=0):
+    model = network(seed)
+    return model.insert(1, nn.BatchNorm1d(16, affine=False)).insert(2, Tally())
+
+
+@pytest.mark.parametrize("method", IN_A_SWARM)
+def test_buffers_are_downloaded_and_averaged_and_constants_stay(method):
+    with swarm_of(2) as peers:
+        first = wrap(method, model := with_buffers(), peers[0])
+        train_until(first, model, 2)
+        await_round(peers[1], 2)
+        second = wrap(method, other := with_buffers(1), peers[1])
+        assert same_state(other, model)
+        train_all([first, second], [model, other], 5)
+    other[1].num_batches_tracked.copy_(model[1].num_batches_tracked)  # Each counts its own.
+    assert same_state(other, model)
+    assert model[2].constants.equal(Tally().constants)
+    assert second.last_round.bytes_sent < model[2].mask.nbytes / 2
+
+
+def test_running_statistics_become_the_mean_of_the_peers():
+    models = [with_buffers() for _ in range(4)]
+    with peers_of("group", 2) as ranks, swarm_of(2) as peers:
+        dilocos = wrap_all("diloco", models[:2], ranks, lr=0, sync_every=1)
+        averagers = [
+            TrainingAverager(torch.optim.SGD(model.parameters()), peer)
+            for model, peer in zip(models[2:], peers, strict=True)
+        ]
+        for i, model in enumerate(models):
+            backward(model, batch(i % 2))
+        exact = (models[0][1].running_var + models[1][1].running_var) / 2
+        together(lambda it: it.step(), dilocos + averagers)
+    torch.testing.assert_close([model[1].running_var for model in models], [exact] * 4)
+
+
+@pytest.mark.parametrize(("method", "kind"), EVERYWHERE[:3])
+def test_two_optimizers_share_their_peers_and_a_checkpoint_touches_only_one(method, kind):
+    """The models have the same shapes, so only their keys keep them apart."""
+    options = {"codec": "sign+ef"} if kind == "group" else {"lr": 0}
+
+    def run(peers, seeds):
+        models = [[network(seed) for _ in peers] for seed in seeds]
+        optimizers = [wrap_all(method, each, peers, **options) for each in models]
+        early = [copy.deepcopy(it.state_dict()) for it in optimizers[0]]
+        for epoch in range(1, 4):
+            for each in zip(optimizers, models, strict=True):
+                train_all(*each, epoch)
+        if kind == "group" and len(seeds) > 1:
+            together(DiLoCo.load_state_dict, optimizers[0], early)
+        train_all(optimizers[-1], models[-1], 5)
+        return models[-1][0]
+
+    with peers_of(kind, 2) as shared, peers_of(kind, 2) as own:
+        assert same_state(run(shared, [0, 1]), run(own, [1]))
+
+
+def test_a_new_optimizer_over_the_same_parameters_takes_the_old_ones_key():
+    with swarm_of(2) as peers:
+        old = wrap("diloco", model := network(), peers[0])
+        new = wrap("diloco", model, peers[0])
+        old.close()
+        train_until(new, model, 2)
+        await_round(peers[1], 2)
+        assert wrap("diloco", network(1), peers[1]).epoch == 2
+
+
+@pytest.mark.parametrize(("method", "kind"), [("diloco", "group"), ("local_updates", "swarm")])
+def test_rounding_to_bfloat16_is_not_sent_as_progress(method, kind):
+    options = {"outer_momentum": 0} if method == "diloco" else {}
+    with peers_of(kind, 1) as [peer]:
+        optimizer = wrap(method, model := network().bfloat16(), peer, **options)
+        state = optimizer.state_dict()
+        common = state["common" if method == "diloco" else "held"]
+        for x in common.values():
+            x *= 1 + 2**-12  # Between two values of bfloat16.
+        before, optimizer.param_groups[0]["lr"] = copy.deepcopy(common), 0
+        take_steps(optimizer, model, range(8))
+    assert optimizer.epoch == 4
+    torch.testing.assert_close(common, before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("diloco", {"fragments": 2, "codec": "eden4"}),
+        ("gradients", {"codec": "lowrank:rank=1", "average_state_every": 2}),
+        ("local_updates", {"codec": "int8"}),
+    ],
+)
+def test_a_run_goes_on_during_a_download_and_the_newcomer_replays_it(method, options, monkeypatch):
+    """No snapshot leaves before the founder has had three more epochs, so waiting would hang."""
+    make, snapshots, stop = Offers._snapshot, [], threading.Event()
+
+    def held_back(offers, key):
+        snapshots.append(snapshot := make(offers, key))
+        epoch = founder.epoch
+        eventually(lambda: founder.epoch >= epoch + 3)
+        return snapshot
+
+    def train_on():
+        while not (stop.is_set() or (founder.last_round and founder.last_round.contributors[1:])):
+            take_steps(founder, model, [0])
+
+    def join():
+        try:
+            eventually(lambda: any(it.version.step > 2 for it in progress_of(peers[1])))
+            newcomer = wrap(method, other, peers[1], **options)
+            while newcomer.last_round is None:
+                take_steps(newcomer, other, [0])
+            return newcomer
+        finally:
+            stop.set()
+
+    monkeypatch.setattr(Offers, "_snapshot", held_back)
+    monkeypatch.setattr(_lockstep, "_SHORT_DOWNLOAD", 0)
+    options = options | {"matchmaking_time": DEADLINE}
+    with swarm_of(2) as peers:
+        model, other = with_buffers(), with_buffers(1)
+        founder = wrap(method, model, peers[0], **options)
+        _, newcomer = together(lambda body: body(), [train_on, join])
+        train_all([founder, newcomer], [model, other], founder.epoch + 2)
+        if method == "diloco":
+            together(DiLoCo.outer_step, [founder, newcomer])
+    assert len(snapshots) >= 2
+    assert len(founder.last_round.members) == 2
+    assert flat(other).equal(flat(model))
