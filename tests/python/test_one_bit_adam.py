@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import thinwire as tw
 from ranks import in_threads
 from thinwire.torch import OneBitAdam
 
@@ -108,3 +109,108 @@ def test_bad_settings():
         OneBitAdam(TEACHER.parameters(), warmup_steps=0)
     with pytest.raises(ValueError, match="betas"):
         OneBitAdam(TEACHER.parameters(), betas=(1, 0.9), warmup_steps=1)
+
+
+def test_values_first_seen_late_follow_adamw_and_then_go_on_training():
+    """Rows 20 to 29 come at step 6 on one rank, rows 30 to 39 at step 8 on all, the rest never."""
+    torch.manual_seed(0)
+    start, target = torch.randn(2, 64, 32)
+
+    def loss(table, step, rank):
+        rows = [
+            *range(20),
+            *range(20, 30 * (step >= 6 and rank == 1)),
+            *range(30, 40 * (step >= 8)),
+        ]
+        return (table - target)[rows].square().sum() * (1 + rank)
+
+    def run(table, optimizer, steps, ranks):
+        for step in steps:
+            optimizer.zero_grad()
+            (sum(loss(table, step, rank) for rank in ranks) / len(ranks)).backward()
+            optimizer.step()
+        return table.detach().clone()
+
+    def body(group):
+        def fresh(values):
+            table = nn.Parameter(values.clone())
+            return table, OneBitAdam([table], 0.02, warmup_steps=5, group=group)
+
+        table, optimizer = fresh(start)
+        warm = run(table, optimizer, range(11), [group.rank])
+        resumed, second = fresh(warm)  # While rows 30 to 39 are in their warm-up.
+        second.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        ends = [
+            run(*it, range(11, 20), [group.rank]) for it in [(table, optimizer), (resumed, second)]
+        ]
+        assert ends[0].equal(ends[1])
+        before = group.stats()["bytes_sent"]
+        end = run(table, optimizer, range(20, 120), [group.rank])
+        return warm, end, (group.stats()["bytes_sent"] - before) / 100
+
+    warm, ends, sent = zip(*in_threads(SIZE, body), strict=True)
+    twin = nn.Parameter(start.clone())
+    exact = run(twin, torch.optim.AdamW([twin], 0.02, weight_decay=0), range(11), range(SIZE))
+    torch.testing.assert_close(warm[0][20:], exact[20:])
+    assert all(end.equal(ends[0]) for end in ends)
+    errors = (ends[0] - target).square().mean(1) / (start - target).square().mean(1)
+    assert errors[20:40].mean() < 1.5 * errors[:20].mean() < 0.3
+    assert ends[0][40:].equal(start[40:])
+    assert max(sent) < 20 * 32 * 4  # The late rows no longer go exactly.
+
+
+def test_it_treats_missing_gradients_closures_schedulers_and_complex_values_as_adamw_does():
+    def run(make, ranks):
+        kinds = [torch.float32, torch.float32, torch.complex64]
+        never, rarely, always = parameters = [nn.Parameter(torch.ones(3, dtype=it)) for it in kinds]
+        optimizer, losses = make(parameters), []
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8)
+        for step in range(6):
+
+            def closure(step=step):
+                optimizer.zero_grad()
+                loss = sum((always - 1j * rank).abs().sum() for rank in ranks)
+                loss = loss + rarely.square().sum() if step % 3 == 1 and 2 in ranks else loss
+                (loss / len(ranks)).backward()
+                losses.append(loss)
+                return loss
+
+            assert optimizer.step(closure) is losses[-1]
+            scheduler.step()
+        assert never.equal(torch.ones(3))
+        return parameters
+
+    def body(group):
+        return run(
+            lambda it: OneBitAdam(it, weight_decay=0.5, warmup_steps=2, group=group), [group.rank]
+        )
+
+    exact = run(lambda it: torch.optim.AdamW(it, weight_decay=0.5), range(SIZE))
+    torch.testing.assert_close(in_threads(SIZE, body), [exact] * SIZE)
+
+
+@pytest.mark.parametrize("moment", [0, 3])
+def test_weights_loaded_on_one_rank_reach_all(moment):
+    def body(group):
+        model = copy.deepcopy(STUDENTS[0])
+        optimizer = OneBitAdam(model.parameters(), 0, warmup_steps=2, group=group)
+        train(model, optimizer, range(moment), [group.rank])
+        if group.rank == 1:
+            model.load_state_dict(STUDENTS[2].state_dict())
+        train(model, optimizer, range(2), [group.rank])
+        return weights(model).equal(weights(STUDENTS[2]))
+
+    assert all(in_threads(SIZE, body))
+
+
+def test_a_state_that_only_one_rank_has_loaded_is_an_error():
+    def body(group):
+        model = copy.deepcopy(STUDENTS[0])
+        first, second = (OneBitAdam(model.parameters(), warmup_steps=9, group=group) for _ in "ab")
+        train(model, first, range(2), [group.rank])
+        if group.rank == 0:
+            second.load_state_dict(first.state_dict())
+        with pytest.raises(tw.MismatchError, match="on every rank"):
+            train(model, second, range(1), [group.rank])
+
+    in_threads(SIZE, body)

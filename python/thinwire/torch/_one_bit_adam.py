@@ -2,15 +2,32 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from thinwire import _core, _join, _state
 from thinwire._arguments import as_codec, export
 from thinwire._core import Codec
+from thinwire._errors import MismatchError
 from thinwire._group import Group
 from thinwire.torch._exchange import is_finite, is_small
+from thinwire.torch._swarm import _versions
+from thinwire.torch._swarm._loads import LoadDetector
+from thinwire.torch._swarm._tensors import checksums, plain, refuse_dtensors, widened
+
+_NO_GRADIENT = -1
+
+
+class _Entry(NamedTuple):
+    """A parameter in one step."""
+
+    key: str
+    parameter: torch.Tensor
+    options: dict[str, Any]
+    gradient: torch.Tensor
+    """This rank's: a dense, unscaled copy in at least fp32."""
 
 
 class OneBitAdam(torch.optim.Optimizer):
@@ -20,6 +37,9 @@ class OneBitAdam(torch.optim.Optimizer):
     second moment is frozen, which leaves the update linear in the gradients, and each rank's own
     momentum is averaged through ``codec``. Small parameters stay exact. Making it is a collective,
     which gives every rank the parameters of rank 0.
+
+    A value whose first gradient comes after the warm-up, such as a rare token's embedding, has a
+    warm-up of its own from then on.
     """
 
     # GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
@@ -48,34 +68,49 @@ class OneBitAdam(torch.optim.Optimizer):
         self._codec = as_codec(codec)
         self.group = group or _join.init()
         self._streams = _core.Streams(self.group._seed, self.group.rank, self.group.size)
+        self._loads, self._loaded = LoadDetector({}), False
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, settings | {"warmup_steps": warmup_steps})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """A collective, which gives every rank the new parameters of rank 0.
+
+        Args:
+            param_group: As for any PyTorch optimizer.
+
+        Raises:
+            TypeError: A parameter is a DTensor.
+        """
         super().add_param_group(param_group)
+        refuse_dtensors(self.param_groups[-1]["params"], "OneBitAdam")
         for parameter in self.param_groups[-1]["params"]:
-            self.group.broadcast(parameter)
+            self.group.broadcast(plain(parameter))
+        self._loaded |= self._loads.check()
+        self._loads = LoadDetector(self._parameters())
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """A collective. If any rank's gradients are not finite, all skip the step."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        everyone = [(p, options) for options in self.param_groups for p in options["params"]]
-        trained = {str(key): entry for key, entry in enumerate(everyone) if entry[0].requires_grad}
-        messages = {key: self._message(*entry) for key, entry in trained.items()}
-        parts = [
-            (export(messages[key]), self._codec_of(*entry), key, None)
-            for key, entry in trained.items()
-        ]
-        before = self._streams.mark()
-        future = self.group._core.all_reduce(parts, _core.ReduceOp.mean, streams=self._streams)
-        self.group._conclude(future, lambda: None, async_op=False)
-        if not all(map(is_finite, messages.values())):
-            self._streams.rewind(before)
-            return loss
-        for key, entry in trained.items():
-            self._update(*entry, messages[key])
+        """A collective. If any rank's gradients are not finite, all skip the step.
+
+        They also skip it if weights were loaded on some ranks only, and take those weights instead.
+
+        Args:
+            closure: Computes the loss and its gradients.
+
+        Returns:
+            The closure's loss, or ``None``.
+
+        Raises:
+            MismatchError: The ranks have different parameters, or states of different steps.
+        """
+        self._loaded |= self._loads.check()
+        self._loads.count_step()
+        try:
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            self._step()
+        finally:
+            self._loads.mark()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -93,64 +128,191 @@ class OneBitAdam(torch.optim.Optimizer):
         except BaseException:
             self._streams.rewind(before)
             raise
-        # The moments are fp32, and PyTorch has just rounded them to each parameter's dtype.
+        # The state is fp32 or integer, and PyTorch has just rounded it to each parameter's dtype.
         saved = (key for options in state_dict["param_groups"] for key in options["params"])
         own = (p for options in self.param_groups for p in options["params"])
         for key, parameter in zip(saved, own, strict=True):
-            for name in {"exp_avg", "exp_avg_sq"} & state_dict["state"].get(key, {}).keys():
+            for name in {"exp_avg", "exp_avg_sq", "warm_until"} & state_dict["state"].get(
+                key, {}
+            ).keys():
                 self.state[parameter][name] = state_dict["state"][key][name].to(
                     parameter.device, copy=True
                 )
 
-    def _state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
-        state: dict[str, Any] = self.state[parameter]
-        if not state:
-            zeros = torch.zeros_like(
-                parameter, dtype=torch.promote_types(parameter.dtype, torch.float32)
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        everyone = (p for options in self.param_groups for p in options["params"])
+        return {str(position): parameter for position, parameter in enumerate(everyone)}
+
+    def _step(self) -> None:
+        everyone = [(p, options) for options in self.param_groups for p in options["params"]]
+        entries = [
+            _Entry(str(position), parameter, options, self._gradient(parameter))
+            for position, (parameter, options) in enumerate(everyone)
+            if parameter.requires_grad
+        ]
+        late = [self._first_gradients(entry) for entry in entries]
+        if (counts := self._agree(entries, late)) is None:
+            return
+        late = self._gather(late, counts.clip(0))
+        used = (counts != _NO_GRADIENT).any(0)
+        chosen = [
+            (entry, self._warm_until(entry, positions))
+            for entry, positions, wanted in zip(entries, late, used, strict=True)
+            if wanted
+        ]
+        messages = [self._messages(*each) for each in chosen]
+        if messages and self._average([message for pair in messages for message in pair]):
+            for each, pair in zip(chosen, messages, strict=True):
+                self._update(*each, *(mean for mean, _, _ in pair))
+
+    def _gradient(self, parameter: torch.Tensor) -> torch.Tensor:
+        gradient = widened(
+            torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        )
+        scale = getattr(self, "grad_scale", None)
+        return gradient if scale is None else gradient.div_(scale.to(gradient.device))
+
+    def _first_gradients(self, entry: _Entry) -> torch.Tensor:
+        """The flat positions that have a gradient on this rank, but no second moment to use."""
+        if not self._is_frozen(entry):
+            return torch.empty(0, dtype=torch.int64, device="cpu")
+        state = self.state[entry.parameter]
+        first = (entry.gradient != 0) & (state["exp_avg_sq"] == 0)
+        if "warm_until" in state:
+            first &= state["warm_until"] <= state["step"]
+        positions: torch.Tensor = first.flatten().nonzero().flatten().cpu()
+        return positions
+
+    def _agree(self, entries: list[_Entry], late: list[torch.Tensor]) -> np.ndarray | None:
+        """Each rank's count of ``late`` positions for each entry, or ``None`` to skip the step."""
+        finite = all(is_finite(entry.gradient) for entry in entries)
+        steps = sum(state.get("step", 0) for state in self.state.values())
+        counts = [
+            _NO_GRADIENT if entry.parameter.grad is None else len(positions)
+            for entry, positions in zip(entries, late, strict=True)
+        ]
+        table = self.group.all_gather(np.array([finite, self._loaded, steps, *counts], np.int64))
+        all_finite, loaded, all_steps = table[:, :3].T
+        if len(set(all_steps)) > 1:
+            raise MismatchError(
+                "the ranks' optimizers have taken different numbers of steps: call load_state_dict "
+                "on every rank, with residuals=False if the state is another rank's"
             )
-            state.update(step=0, exp_avg=zeros, exp_avg_sq=zeros.clone())
-        return state
+        self._loaded = False
+        if loaded.any() and self._take_weights_of(int(loaded.argmax())):
+            return None
+        return table[:, 3:] if all_finite.all() else None
 
-    def _is_frozen(self, parameter: torch.Tensor, options: dict[str, Any]) -> bool:
-        warm = self._state_of(parameter)["step"] >= options["warmup_steps"]
-        return warm and not is_small("", parameter)
+    def _take_weights_of(self, source: int) -> bool:
+        """Returns whether any rank had other weights, whose gradients are then of no use."""
+        parameters = self._parameters()
+        digests = self.group.all_gather(np.array(_versions.digest(checksums(parameters))))
+        if len(set(digests)) == 1:
+            return False
+        for parameter in parameters.values():
+            self.group.broadcast(plain(parameter), source)
+        return True
 
-    def _codec_of(self, parameter: torch.Tensor, options: dict[str, Any]) -> Codec:
-        return self._codec if self._is_frozen(parameter, options) else as_codec("none")
+    def _gather(self, late: list[torch.Tensor], counts: np.ndarray) -> list[torch.Tensor]:
+        """For each entry, the positions of all ranks."""
+        if not counts.any():
+            return late
+        joined = self.group.all_gather(torch.cat(late), sizes=counts.sum(1).tolist())
+        pieces = joined.split(counts.ravel().tolist())
+        return [torch.cat(pieces[number :: len(late)]) for number in range(len(late))]
 
-    def _denominator(
-        self, state: dict[str, Any], options: dict[str, Any], steps: int
-    ) -> torch.Tensor:
-        corrected: torch.Tensor = state["exp_avg_sq"] / (1 - options["betas"][1] ** steps)
-        return corrected.sqrt_().add_(options["eps"])
+    def _warm_until(self, entry: _Entry, late: torch.Tensor) -> torch.Tensor | None:
+        """The step at which each late value's own warm-up ends, if any is in one."""
+        state = self.state.get(entry.parameter, {})
+        until: torch.Tensor | None = state.get("warm_until")
+        if len(late) == 0:
+            return until
+        if until is None:
+            until = torch.zeros_like(entry.gradient, dtype=torch.int32)
+        # A copy, since the step may yet be skipped.
+        return until.put(
+            late.to(until.device),
+            until.new_full(late.shape, state["step"] + entry.options["warmup_steps"]),
+        )
 
-    def _message(self, parameter: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-        state = self._state_of(parameter)
-        gradient = torch.zeros_like(state["exp_avg"])
-        if parameter.grad is not None:
-            scale = getattr(self, "grad_scale", None)
-            gradient.copy_(parameter.grad.to_dense()).div_(1 if scale is None else scale)
-        if not self._is_frozen(parameter, options):
-            return gradient
+    def _is_frozen(self, entry: _Entry) -> bool:
+        steps: int = self.state.get(entry.parameter, {}).get("step", 0)
+        return steps >= entry.options["warmup_steps"] and not is_small("", entry.parameter)
+
+    def _messages(
+        self, entry: _Entry, warm_until: torch.Tensor | None
+    ) -> list[tuple[torch.Tensor, Codec, str]]:
+        """What to average: the gradient or the momentum, and then the late values' gradients."""
+        if not self._is_frozen(entry):
+            return [(entry.gradient, as_codec("none"), entry.key)]
+        state, options = self.state[entry.parameter], entry.options
+        late, frozen = [], state["exp_avg_sq"] > 0
+        if warm_until is not None:
+            warming = warm_until > state["step"]
+            late = [(entry.gradient[warming], as_codec("none"), f"{entry.key} late")]
+            frozen &= ~warming
         # In units of the update. One magnitude serves a whole block, and in the momentum's own
         # units it would be a giant step wherever the second moment is small.
-        momentum: torch.Tensor = state["exp_avg"].lerp(gradient, 1 - options["betas"][0])
-        momentum /= self._denominator(state, options, options["warmup_steps"])
-        return momentum.mul_(state["exp_avg_sq"] > 0)
+        momentum = torch.lerp(
+            state["exp_avg"], entry.gradient, 1 - options["betas"][0], out=entry.gradient
+        )
+        momentum /= _denominator(state["exp_avg_sq"], options, options["warmup_steps"])
+        return [(momentum.mul_(frozen), self._codec, entry.key), *late]
 
-    def _update(self, parameter: torch.Tensor, options: dict[str, Any], mean: torch.Tensor) -> None:
-        state, (beta1, beta2) = self._state_of(parameter), options["betas"]
-        frozen = self._is_frozen(parameter, options)
+    def _average(self, messages: list[tuple[torch.Tensor, Codec, str]]) -> bool:
+        """In place. Returns whether the means are finite, and if not, keeps the old residuals."""
+        parts = [(export(x), codec, key, None) for x, codec, key in messages]
+        before = self._streams.mark()
+        future = self.group._core.all_reduce(parts, _core.ReduceOp.mean, streams=self._streams)
+        self.group._conclude(future, lambda: None, async_op=False)
+        if not (finite := all(is_finite(x) for x, _, _ in messages)):
+            self._streams.rewind(before)
+        return finite
+
+    def _update(
+        self,
+        entry: _Entry,
+        warm_until: torch.Tensor | None,
+        mean: torch.Tensor,
+        late_mean: torch.Tensor | None = None,
+    ) -> None:
+        frozen, state, options = self._is_frozen(entry), self.state[entry.parameter], entry.options
+        if not state:
+            state.update(step=0, exp_avg=torch.zeros_like(mean), exp_avg_sq=torch.zeros_like(mean))
         state["step"] += 1
-        if frozen:
-            # A sign cannot say zero, so what had no gradient in the warm-up is masked.
-            direction = mean.mul_(state["exp_avg_sq"] > 0)
-            state["exp_avg"] = direction * self._denominator(
-                state, options, options["warmup_steps"]
-            )
+        first, second, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
+        if not frozen:
+            direction = _adam(first, second, mean, options, step)
         else:
-            state["exp_avg"].lerp_(mean, 1 - beta1)
-            state["exp_avg_sq"].mul_(beta2).addcmul_(mean, mean, value=1 - beta2)
-            direction = state["exp_avg"] / self._denominator(state, options, state["step"])
-        parameter.mul_(1 - options["lr"] * options["weight_decay"])
-        parameter.sub_(direction, alpha=options["lr"] / (1 - beta1 ** state["step"]))
+            direction = mean.mul_(second > 0)  # A sign cannot say zero.
+            state["exp_avg"] = direction * _denominator(second, options, options["warmup_steps"])
+        if warm_until is not None and late_mean is not None:
+            warming = warm_until >= step
+            moments = first[warming], second[warming]
+            direction[warming] = _adam(*moments, late_mean, options, step)
+            state["exp_avg"][warming], second[warming] = moments
+            state["warm_until"] = warm_until
+            if warm_until.max() <= step:
+                del state["warm_until"]
+        values = plain(entry.parameter)
+        values.mul_(1 - options["lr"] * options["weight_decay"])
+        values.sub_(direction, alpha=options["lr"] / (1 - options["betas"][0] ** step))
+
+
+def _adam(
+    first: torch.Tensor,
+    second: torch.Tensor,
+    gradient: torch.Tensor,
+    options: dict[str, Any],
+    step: int,
+) -> torch.Tensor:
+    """Updates the moments. Returns the step's direction, but for the first's bias correction."""
+    beta1, beta2 = options["betas"]
+    first.lerp_(gradient, 1 - beta1)
+    second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    return first / _denominator(second, options, step)
+
+
+def _denominator(second: torch.Tensor, options: dict[str, Any], steps: int) -> torch.Tensor:
+    corrected: torch.Tensor = second / (1 - options["betas"][1] ** steps)
+    return corrected.sqrt_().add_(options["eps"])
