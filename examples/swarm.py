@@ -11,7 +11,6 @@ Across machines, start `thinwire peer example` on one that all can reach, and gi
 import argparse
 import hashlib
 import logging
-import time
 
 import torch
 
@@ -56,16 +55,18 @@ def train(swarm: tw.Swarm) -> None:
             inner, swarm, target_batch_size=128, batch_size=BATCH, codec="eden4"
         )
 
-    shown = 0.0
+    every = 1 if arguments.diloco else 5
     with optimizer:
         while optimizer.epoch < arguments.epochs:
             optimizer.zero_grad()
             loss = model(windows[torch.randint(len(windows), (BATCH,))].long())
             loss.backward()
-            if not optimizer.step() or not optimizer.last_round:
+            previous = optimizer.last_round
+            optimizer.step()
+            if (report := optimizer.last_round) is None or report is previous:
                 continue
-            if time.monotonic() - shown > 1 or optimizer.epoch == arguments.epochs:
-                shown, peers = time.monotonic(), len(optimizer.last_round.contributors)
+            if optimizer.epoch % every == 0 or optimizer.epoch == arguments.epochs:
+                peers = len(report.contributors)
                 weights = hashlib.sha256(model.head.weight.detach().numpy().data).hexdigest()[:8]
                 print(
                     f"epoch {optimizer.epoch}: loss {loss:.3f}, peers {peers}, weights {weights}",

@@ -272,11 +272,12 @@ TEST(SwarmDownload, SharesItsLinkWithARound) {
 
 TEST(SwarmDownload, FillsALongLink) {
   SimulatedSwarm swarm(2, {.latency = 100ms, .bytes_per_second = 4e6});
-  swarm.fill(10 << 20);
+  swarm.fill(4 << 20);
   swarm.peers[0].offer_state(
       "", [&](const DeliverSnapshot& deliver) { deliver(Snapshot("", {{swarm.data[0]}}), ""); });
   swarm.loop->run_for(2s);
-  EXPECT_LT(swarm.wait(swarm.peers[1].download_state()).time, 16s);  // The bytes take 10.5 s.
+  // With two chunks in each round trip, it would take 54 s.
+  EXPECT_LT(swarm.wait(swarm.peers[1].download_state()).time, 15s);
 }
 
 TEST(SwarmDownload, DoesNotFailALonePeerByItsOutdatedTerms) {

@@ -17,9 +17,10 @@ import torch
 from torch import nn
 
 import thinwire as tw
-from ranks import DEADLINE, THINWIRE, Job, normal, tell
+from ranks import DEADLINE, THINWIRE, Job, eventually, normal, tell
 from swarms import PORT, SECRET, Internet, enter
 from thinwire.swarm._offers import Offers
+from thinwire.swarm._swarm import _open_swarms
 from thinwire.torch import CollaborativeOptimizer, DiLoCo
 
 MEGABIT = 10**6
@@ -35,20 +36,24 @@ def averaging(rank, place, entries, size):
     """Tells of each round, once it has checked that against the members' own values."""
     with join(place, entries) as swarm:
         given = [normal(300_000, peer) for peer in range(size)]
-        while len(swarm.peers()) < size:
-            time.sleep(0.05)
+        eventually(lambda: len(swarm.peers()) == size)
         while True:
-            began, x = time.monotonic(), given[rank].copy()
-            report = swarm.average(x, 1 + rank, note=bytes([rank]), part_bytes=2**15)
+            x = given[rank].copy()
+            report = swarm.average(
+                x, 1 + rank, note=bytes([rank]), part_bytes=2**15, matchmaking_time=DEADLINE
+            )
             ranks = [member.note[0] for member in report.members]
             exact = np.average([given[peer] for peer in ranks], 0, np.add(ranks, 1))
             np.testing.assert_allclose(x, exact, atol=1e-5)
-            tell((sorted(ranks), (report.id, hashlib.sha256(x).digest()), time.monotonic() - began))
+            tell((sorted(ranks), (report.id, hashlib.sha256(x).digest())))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_each_loss_costs_the_others_under_five_seconds(fault):
-    """A round takes about 0.15 s, and the first peer is the first to go."""
+def test_the_survivors_of_each_loss_agree_on_every_round(fault):
+    """A round takes about 0.15 s, and the pauses only vary the moment in it.
+
+    ``SwarmFault`` in tests/cpp checks in simulated time that a loss costs under five seconds.
+    """
     with Internet(7, 100 * MEGABIT) as internet, Job(7) as job:
         for rank in range(7):
             job.start(rank, averaging, internet.place(rank), [internet.entry(0)], 7)
@@ -61,8 +66,7 @@ def test_each_loss_costs_the_others_under_five_seconds(fault):
                 history = [job.receive(rank)]
                 while history[-1][0] != alive:
                     history.append(job.receive(rank))
-                assert max(seconds for *_, seconds in history) < 5
-                histories.append([result for _, result, _ in history])
+                histories.append(history)
             assert all(history == histories[0] for history in histories)
 
 
@@ -203,16 +207,27 @@ def test_clients_behind_nat_train_through_one_public_peer_among_strangers(tmp_pa
         assert public.returncode == 0
 
 
+def die_after_sending(swarm, count):
+    """Kills this process once ``count`` more bytes have left it."""
+    limit = swarm.stats()["bytes_sent"] + count
+    while swarm.stats()["bytes_sent"] < limit:
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def donating(rank, place, entries):
+    """The first dies a third of the way through its 8 MB."""
     with join(place, entries) as swarm:
-        swarm.offer_state(lambda: (tell("asked"), [normal(2_000_000, 0)]), priority=-rank)
+        swarm.offer_state(lambda: (None, [normal(2_000_000, 0)]), priority=-rank)
         tell()
+        if rank == 0:
+            die_after_sending(swarm, 2_700_000)
         time.sleep(DEADLINE)
 
 
 def downloading(rank, place, entries):
     with join(place, entries) as swarm:
-        download = swarm.download_state(timeout=1)
+        download = swarm.download_state()
         np.testing.assert_array_equal(download.tensors[0], normal(2_000_000, 0))
         return len(download.failures), download.bytes_received
 
@@ -223,12 +238,9 @@ def test_a_download_goes_on_where_a_killed_donor_left_it():
             job.start(rank, donating, internet.place(rank), [internet.entry(0)])
             job.receive(rank)
         job.start(2, downloading, internet.place(2), [internet.entry(0)])
-        assert job.receive(0) == "asked"
-        time.sleep(1.6)
-        os.kill(job.pid(0), signal.SIGKILL)
         failures, received = job.result(2)
         assert failures == 1
-        assert received < 8_300_000
+        assert received < 9_000_000  # Starting over would make it 10.7 MB.
 
 
 def test_the_example_in_several_terminals():
@@ -240,25 +252,25 @@ def test_the_example_in_several_terminals():
     with Internet(1, MEGABIT) as internet, contextlib.ExitStack() as stack:
 
         def open_terminal():
-            command = internet.command(0, [sys.executable, example, "--epochs", "60"])
+            command = internet.command(0, [sys.executable, example])
             variables = os.environ | {"THINWIRE_SECRET": SECRET}
             terminal = stack.enter_context(
                 subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables)
             )
             stack.callback(terminal.kill)
+            (deadline := threading.Timer(2 * DEADLINE, terminal.kill)).start()
+            stack.callback(deadline.cancel)
             return terminal
 
         first, second = open_terminal(), open_terminal()
         lines_until(second, "peers 2")
         first.send_signal(signal.SIGINT)
         assert first.wait(DEADLINE) == 0
-        second.send_signal(signal.SIGSTOP)  # So that it does not finish while the third loads.
         third = open_terminal()
-        lines_until(third, "epoch")
-        second.send_signal(signal.SIGCONT)
-        ends = [lines_until(terminal, "epoch 60").split() for terminal in (second, third)]
-        assert ends[0][4:] == ends[1][4:] == ["peers", "2,", "weights", ends[0][-1]]
-        assert float(ends[0][3].rstrip(",")) < 3
+        while int((words := lines_until(third, "peers 2").split())[1].rstrip(":")) < 40:
+            pass
+        assert lines_until(second, f"epoch {words[1]}").split()[4:] == words[4:]
+        assert float(words[3].rstrip(",")) < 3
 
 
 def test_the_example_with_diloco():
@@ -304,16 +316,17 @@ def training_until_asked(rank, place, entries, folder):
     def snapshot(offers, key):
         with contextlib.suppress(FileNotFoundError):
             (folder / "armed").rename(folder / str(rank))
-            threading.Timer(1.8, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            [swarm] = _open_swarms
+            threading.Thread(target=die_after_sending, args=(swarm, 500_000)).start()
         return make(offers, key)
 
     Offers._snapshot = snapshot
-    training(rank, place, entries, options={"matchmaking_time": 1})
+    training(rank, place, entries)
 
 
 def test_a_newcomer_whose_donor_dies_has_the_same_bits_after_its_first_epoch(tmp_path):
-    """Its state of 1.1 MB takes 4 s."""
-    with Internet(3, 2 * MEGABIT) as internet, Job(3) as job:
+    """Its state has 1.1 MB."""
+    with Internet(3, 4 * MEGABIT) as internet, Job(3) as job:
         for rank in (0, 1):
             job.start(
                 rank, training_until_asked, internet.place(rank), [internet.entry(0)], tmp_path
@@ -321,7 +334,7 @@ def test_a_newcomer_whose_donor_dies_has_the_same_bits_after_its_first_epoch(tmp
         assert [job.receive(rank) for rank in (0, 1)] == ["full"] * 2
         epoch, *_ = agree(job, [0, 1], after=3)
         (tmp_path / "armed").touch()
-        start_training(job, internet, [2], "collaborative", {"matchmaking_time": 1})
+        start_training(job, internet, [2])
         [victim] = [int(path.name) for path in tmp_path.iterdir()]
         first, _, digest, _ = job.receive(2)
         assert first > epoch
