@@ -64,6 +64,15 @@ def peers_of(kind, count):
 
 
 @pytest.fixture
+def one_thread():
+    """On a busy machine, OpenMP's spinning makes ranks in threads many times slower."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def patient_peers(monkeypatch):
     """On a busy machine, no peer cuts its steps short or goes on during a download."""
     monkeypatch.setattr(_diloco, "_GRACE", DEADLINE)

@@ -9,7 +9,10 @@ from torch import nn
 
 import thinwire as tw
 from ranks import in_threads
+from swarm_models import one_thread  # noqa: F401
 from thinwire.torch import OneBitAdam
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 SIZE = 3
 torch.manual_seed(0)

@@ -17,6 +17,7 @@ from swarm_models import (  # noqa: F401
     batch,
     flat,
     network,
+    one_thread,
     patient_peers,
     peers_of,
     reloaded,
@@ -24,7 +25,7 @@ from swarm_models import (  # noqa: F401
 from swarms import SECRET, swarm_of, together
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, OneBitAdam, TrainingAverager
 
-pytestmark = pytest.mark.usefixtures("patient_peers")
+pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers")
 
 # On a lone peer, each of these trains as its inner optimizer does.
 TRANSPARENT = {
@@ -93,6 +94,54 @@ def test_an_inner_optimizer_may_call_the_closure_again(method):
         with pytest.raises(TypeError, match="local_updates=True"):
             run(lambda inner: TRANSPARENT["gradients"](inner, peer))
     assert losses == pytest.approx(run(lambda inner: inner), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_trains_with_diloco_as_a_plain_loop_does():
+    lightning = pytest.importorskip("lightning")
+
+    def wrap(model, group):
+        inner = torch.optim.SGD(model.parameters(), 0.1)
+        return DiLoCo(inner, group, sync_every=2, overlap_steps=1)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, step):
+            x, y = batch(step)
+            return nn.functional.mse_loss(self.model(x), y)
+
+        def on_train_epoch_end(self):
+            self.optimizers().outer_step()
+
+        def configure_optimizers(self):
+            return [optimizer := wrap(self, group)], [StepLR(optimizer, 1, 0.5)]
+
+    with peers_of("group", 1) as [group]:
+        (module := Module()).model = network()
+        lightning.Trainer(accelerator="cpu", max_epochs=2, barebones=True).fit(module, range(4))
+        scheduler = StepLR(optimizer := wrap(model := network(), group), 1, 0.5)
+        for _ in range(2):
+            train_and_finish(optimizer, model, 0, 4)
+            scheduler.step()
+    assert flat(module).equal(flat(model))
+
+
+@pytest.mark.parametrize(("method", "kind"), [("diloco", "group"), ("gradients", "swarm")])
+def test_parameters_of_any_shape_and_layout(method, kind):
+    def make(peer, scale):
+        values = [torch.ones(()), torch.ones(0, 3), torch.ones(4, 3, 2, 2).transpose(1, 3)]
+        parameters = [nn.Parameter(scale * x) for x in values]
+        return TRANSPARENT[method](torch.optim.SGD(parameters, 0.25), peer)
+
+    def train(optimizer):
+        for _ in range(2):
+            optimizer.zero_grad()
+            sum(p.square().sum() for p in optimizer.param_groups[0]["params"]).backward()
+            optimizer.step()
+        return torch.cat([p.flatten() for p in optimizer.param_groups[0]["params"]]).tolist()
+
+    with peers_of(kind, 2) as peers:
+        optimizers = [*(together if kind == "group" else map)(make, peers, [4, 8])]
+        assert together(train, optimizers) == [[1] * 49] * 2
 
 
 def test_what_a_wrapper_cannot_do_is_refused():

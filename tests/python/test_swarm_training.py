@@ -16,6 +16,7 @@ from swarm_models import (  # noqa: F401
     batch,
     flat,
     network,
+    one_thread,
     patient_peers,
     progress_of,
     reloaded,
@@ -25,7 +26,7 @@ from thinwire.policy import by_role, by_size, observe
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
 from thinwire.torch._swarm import _diloco
 
-pytestmark = pytest.mark.usefixtures("patient_peers")
+pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers")
 
 
 def test_trainer_run():

@@ -15,6 +15,7 @@ from swarm_models import (  # noqa: F401
     batch,
     flat,
     network,
+    one_thread,
     patient_peers,
     peers_of,
     progress_of,
@@ -25,7 +26,7 @@ from thinwire.swarm._offers import Offers
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
 from thinwire.torch._swarm import _lockstep
 
-pytestmark = pytest.mark.usefixtures("patient_peers")
+pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers")
 
 IN_A_SWARM = ["diloco", "gradients", "local_updates"]
 EVERYWHERE = [("diloco", "group"), *((method, "swarm") for method in IN_A_SWARM)]

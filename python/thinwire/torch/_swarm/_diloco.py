@@ -138,6 +138,9 @@ class DiLoCo(Wrapper):
             TimeoutError: No group came together.
             thinwire.Error: A round failed.
         """
+        self._original._outer_step()
+
+    def _outer_step(self) -> None:
         with self._updating():
             self._finish()
             done = 0  # Rounds with peers that are still training do not count.

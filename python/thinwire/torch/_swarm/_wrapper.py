@@ -1,19 +1,19 @@
-"""What the optimizers that wrap another have in common."""
+"""What the optimizers that wrap another have in common: rounds, and whose weights prevail."""
 
 import abc
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
 from types import TracebackType
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from thinwire import _state
 from thinwire._policy import Policy
 from thinwire.swarm import RoundReport, Swarm, Version
 from thinwire.torch._swarm import _tensors, _versions
 from thinwire.torch._swarm._buffers import Buffers
+from thinwire.torch._swarm._facade import FIXED_PARAMETERS, Facade
 from thinwire.torch._swarm._fixed import FixedGroup
 from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._loads import LoadDetector
@@ -24,10 +24,6 @@ from thinwire.torch._swarm._tensors import Copies, Named
 
 _log = logging.getLogger("thinwire")
 _Self = TypeVar("_Self", bound="Wrapper")
-_FIXED_PARAMETERS = "parameters cannot be added to, frozen or thawed in a shared optimizer"
-# These entries of a checkpoint gain keys during training, and torch.distributed.checkpoint loads
-# only the keys that a new optimizer has. It takes a tuple whole, so each is saved inside one.
-_GROWING = ("optimizer", "outer", "peers")
 
 
 class Running(NamedTuple):
@@ -41,20 +37,8 @@ class _Weights(NamedTuple):
     buffers: Named
 
 
-def _of_inner(name: str) -> Any:
-    """A property, since ``load_state_dict`` gives the inner optimizer new objects."""
-    return property(
-        lambda self: getattr(self.optimizer, name),
-        lambda self, value: setattr(self.optimizer, name, value),
-    )
-
-
-class Wrapper(torch.optim.Optimizer, abc.ABC):
+class Wrapper(Facade):
     _peers: Lockstep | FixedGroup
-
-    defaults = _of_inner("defaults")
-    param_groups = _of_inner("param_groups")
-    state = _of_inner("state")
 
     def __init__(
         self,
@@ -68,8 +52,8 @@ class Wrapper(torch.optim.Optimizer, abc.ABC):
                 "instead, and step it yourself"
             )
         self._parameters = _tensors.parameters_of(optimizer)
-        self.optimizer, self.scheduler = optimizer, scheduler
-        super().__setstate__({})  # Sets up the hooks. __init__ would empty the inner's state.
+        super().__init__(optimizer)
+        self.scheduler = scheduler
         self.last_round: RoundReport | None = None
         """In a swarm, the report of the last round that this peer applied."""
         self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
@@ -85,13 +69,6 @@ class Wrapper(torch.optim.Optimizer, abc.ABC):
         # The checksums of a checkpoint's weights, if the model lacked them when it was loaded.
         self._expected: list[int] | None = None
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
-        """Raises ``ValueError``, since every peer must have the same parameters throughout."""
-        raise ValueError(f"{_FIXED_PARAMETERS}: add them to the inner one, and wrap it again")
-
     def finish(self) -> bool:
         """Wait for a round that runs in the background, and apply it.
 
@@ -101,60 +78,9 @@ class Wrapper(torch.optim.Optimizer, abc.ABC):
         Raises:
             thinwire.Error: The round failed. Its steps or gradients are kept for the next.
         """
-        with self._updating() as before:
-            self._finish()
-        return self._peers.version != before
-
-    def state_dict(self) -> dict[str, Any]:
-        """This peer's state. It first finishes a running round, so save the model after this.
-
-        Returns:
-            Tensors and plain values, which load with ``weights_only=True``.
-        """
-        for hook in self._optimizer_state_dict_pre_hooks.values():
-            hook(self)
-        self.finish()
-        state = _state.head(_state.kind_of(self)) | self._own_state()
-        state |= {
-            "optimizer": self.optimizer.state_dict(),
-            "scheduler": self._schedule(),
-            "peers": self._peers.state_dict(),
-            "checksums": _tensors.checksums(self._parameters),
-            "varying": list(self._buffers.varying),
-        }
-        state |= {name: (state[name],) for name in _GROWING if name in state}
-        for change in self._optimizer_state_dict_post_hooks.values():
-            state = change(self, state) or state
-        return state
-
-    def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """Resume from a checkpoint. Load the model's weights too, before or after this.
-
-        In a swarm, a checkpoint that the run has left behind is replaced by a download.
-
-        Args:
-            state: What ``state_dict`` returned on this peer or rank.
-            residuals: With ``False`` the codec's residuals start from zero, so that any rank's
-                state will do.
-
-        Raises:
-            DecodeError: The state is not that of this kind of optimizer.
-            MismatchError: The state is for another model.
-            ValueError: The state is for another rank or number of fragments.
-        """
-        for change in self._optimizer_load_state_dict_pre_hooks.values():
-            state = change(self, dict(state)) or state
-        _state.check_head(state, _state.kind_of(self))
-        state = {**state} | {
-            name: state[name][0] for name in _GROWING if isinstance(state.get(name), tuple)
-        }
-        self._check_state(state)
-        version = self._peers.version_in(state["peers"])
-        self._finish_aside()
-        if not self._keeps_download(version, state.get("checksums")):
-            self._resume(state, version, residuals)
-        for hook in self._optimizer_load_state_dict_post_hooks.values():
-            hook(self)
+        with self._original._updating() as before:
+            self._original._finish()
+        return bool(self._peers.version != before)
 
     def close(self) -> None:
         """Finish, and stop taking part. The swarm or group stays open."""
@@ -173,9 +99,6 @@ class Wrapper(torch.optim.Optimizer, abc.ABC):
         traceback: TracebackType | None,
     ) -> None:
         self.close() if error is None else self._leave()
-
-    def __getstate__(self) -> NoReturn:
-        raise TypeError(f"a {type(self).__name__} has connections: save or copy its state_dict()")
 
     # What each optimizer defines
 
@@ -310,6 +233,25 @@ class Wrapper(torch.optim.Optimizer, abc.ABC):
             finally:
                 self._restore_weights(loaded)
 
+    # Checkpoints
+
+    def _save(self) -> dict[str, Any]:
+        self.finish()
+        return self._own_state() | {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self._schedule(),
+            "peers": self._peers.state_dict(),
+            "checksums": _tensors.checksums(self._parameters),
+            "varying": list(self._buffers.varying),
+        }
+
+    def _load(self, state: Mapping[str, Any], residuals: bool) -> None:
+        self._check_state(state)
+        version = self._peers.version_in(state["peers"])
+        self._finish_aside()
+        if not self._keeps_download(version, state.get("checksums")):
+            self._resume(state, version, residuals)
+
     def _keeps_download(self, version: Version, checksums: list[int] | None) -> bool:
         """Chooses between a checkpoint and the state that replaced the caller's weights on entry.
 
@@ -395,7 +337,7 @@ class Wrapper(torch.optim.Optimizer, abc.ABC):
     def _check_parameters(self) -> None:
         flags = [p.requires_grad for group in self.param_groups for p in group["params"]]
         if flags != [name in self._trained for name in self._parameters]:
-            raise ValueError(_FIXED_PARAMETERS)
+            raise ValueError(FIXED_PARAMETERS)
 
     def _schedule(self) -> Any:
         return None if self.scheduler is None else self.scheduler.state_dict()
