@@ -112,11 +112,22 @@ def with_the_python_reducer(rank):
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
         model = start(lambda: nn.Sequential(nn.Linear(400, 50), nn.Linear(50, 40)))
     twin, handle = copy.deepcopy(model.module), thinwire.torch.compress(model, "none")
-    assert_means(model, twin, range(4), lambda m, step, r: m(batch(step, r)).square().mean())
+
+    def loss_of(model, step, rank):
+        return model(batch(step, rank)).square().mean()
+
+    assert_means(model, twin, range(4), loss_of)
     assert handle.stats()["steps"] == 4
 
+    model.zero_grad()
+    loss = loss_of(model, 4, rank)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    expected = mean_gradients(twin, lambda m, r: loss_of(m, 4, r))
+    torch.testing.assert_close(gradients(model.module), expected)
 
-def test_ddps_python_reducer():
+
+def test_ddps_python_reducer_with_and_without_compiled_autograd():
     in_processes(2, with_the_python_reducer)
 
 

@@ -32,7 +32,9 @@ def after_backward(action: Callable[[], Any], order: int) -> None:
     The actions of one pass run by ``order``. They wait for other ranks, whose backward passes may
     have reached the same models in another order.
     """
-    if not in_backward():
+    from torch._dynamo import compiled_autograd  # DDP has imported it, which takes seconds.
+
+    if not in_backward() or compiled_autograd.in_compiled_autograd_region:  # That has no callbacks.
         action()
         return
     actions = _by_pass.setdefault(torch._C._current_graph_task_id(), _Actions())
