@@ -506,7 +506,11 @@ def outcomes_of(seeds):
             for rank in range(RANKS):
                 job.start(rank, running_cases, seeds)
             while seeds:
-                outcomes, seeds = [job.receive(rank) for rank in range(RANKS)], seeds[1:]
+                try:
+                    outcomes = [job.receive(rank) for rank in range(RANKS)]
+                except (EOFError, AssertionError) as error:
+                    outcomes = [Outcome(set(), f"case {seeds[0]} crashes or hangs: {error!r}\n")]
+                seeds = seeds[1:]
                 yield outcomes
                 if any(outcome.failure for outcome in outcomes):
                     break
