@@ -55,7 +55,7 @@ cp "$build"/python/_core*.so "$build/site/thinwire"
 export PYTHONPATH=$build/site PYTHONUNBUFFERED=1 THINWIRE_REQUIRE_GPU=1 THINWIRE_TEST_DEVICE=cuda
 cpp_tests=("$build/tests/cpp/thinwire_tests" --gtest_brief=1)
 stage kernels 120 "${cpp_tests[@]}" --gtest_filter='*/gpu_*'
-stage python 240 "$python" -m pytest -q -n 4 tests/python/test_{cuda*,differential}.py -k 'not emulated'
+stage python 240 "$python" -m pytest -q -n 4 tests/python/test_{cuda*,differential,zeros}.py -k 'not emulated'
 for tool in memcheck racecheck; do
   stage sanitizer 90 compute-sanitizer --tool $tool --error-exitcode 1 "${cpp_tests[@]}" \
     --gtest_filter='Device/Kernels.*/gpu_*:Device/LargeTensors.*/gpu_*ef*:Device/Feedback.*/gpu_*:Device/Tensors.*/gpu_*'

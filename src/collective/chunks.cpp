@@ -143,7 +143,7 @@ std::size_t Cutter::chunks_left() const {
 }
 
 Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,
-                const BufferPool& pool) {
+                const BufferPool& pool, std::shared_ptr<DeviceBatch>& batch) {
   const bool all_on_device = std::ranges::none_of(chunk, is_on_host);
   std::vector<Buffer> copies;
   if (!all_on_device && std::ranges::any_of(messages, &Buffer::on_device)) {
@@ -165,7 +165,7 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
       const Place place = member.x.place();
       const bool stays =
           all_on_device && place.device == pool.device && result.size() >= kSmallestCarried;
-      device = std::make_unique<DeviceChunk>(place, messages, result, chunk.size(), stays);
+      device = std::make_unique<DeviceChunk>(place, batch, messages, result, chunk.size(), stays);
     }
     inputs.clear();
     for (int place = 0; place < std::ssize(unread); ++place) {

@@ -87,8 +87,11 @@ struct Recipe {
   bool store = false;
 };
 
-/// Throws `DecodeError` if a message has the wrong length.
+class DeviceBatch;
+
+/// Work on a device joins `batch`, which starts empty and is kept between a leg's chunks. Throws
+/// `DecodeError` if a message has the wrong length.
 Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,
-                const BufferPool& pool);
+                const BufferPool& pool, std::shared_ptr<DeviceBatch>& batch);
 
 }  // namespace thinwire

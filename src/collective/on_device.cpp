@@ -9,6 +9,8 @@ namespace thinwire {
 namespace {
 
 constexpr std::size_t kAlignment = 16;
+constexpr std::size_t kChunksPerBatch = 16;
+constexpr std::size_t kBytesPerBatch = std::size_t{2} << 20;
 
 }  // namespace
 
@@ -76,25 +78,42 @@ std::vector<Buffer> downloaded(std::span<const Buffer> messages, const BufferPoo
   return copies;
 }
 
-DeviceChunk::DeviceChunk(Place place, std::span<const Buffer> messages, Buffer result,
-                         std::size_t steps, bool stays)
+void DeviceBatch::end_chunk(std::size_t message_bytes, Download download) {
+  downloads_.push_back(download);
+  message_bytes_ += message_bytes;
+  if (downloads_.size() == kChunksPerBatch || message_bytes_ >= kBytesPerBatch) launch();
+}
+
+void DeviceBatch::launch() {
+  if (launched()) return;
+  launcher_.launch();
+  for (const auto& [to, from, size] : downloads_) gpu::runtime().copy(to, from, size, place_);
+  ended_ = gpu::runtime().record(place_);
+}
+
+bool DeviceBatch::ready() { return ready_ = ready_ || (launched() && ended_->passed()); }
+
+DeviceChunk::DeviceChunk(Place place, std::shared_ptr<DeviceBatch>& batch,
+                         std::span<const Buffer> messages, Buffer result, std::size_t steps,
+                         bool stays)
     : place_(place),
       messages_(messages.begin(), messages.end()),
       result_(std::move(result)),
-      stays_(stays),
-      launcher_(place) {
+      stays_(stays) {
+  if (!batch || batch->launched()) batch = std::make_shared<DeviceBatch>(place);
+  batch_ = batch;
   for (const Buffer& message : messages) {
-    starts_.push_back(flags_at_);
-    if (!message.on_device()) flags_at_ += round_up(message.size(), kAlignment);
+    starts_.push_back(result_at_);
+    if (!message.on_device()) result_at_ += round_up(message.size(), kAlignment);
   }
-  result_at_ = flags_at_ + round_up(steps * sizeof(std::uint32_t), kAlignment);
-  pinned_ = gpu::allocate_pinned(result_at_ + result_.size(), place.device);
-  mirror_ = gpu::allocate(result_at_ + result_.size(), place);
+  flags_at_ = result_at_ + round_up(result_.size(), kAlignment);
+  pinned_ = gpu::allocate_pinned(flags_at_ + steps * sizeof(std::uint32_t), place.device);
+  mirror_ = gpu::allocate(flags_at_, place);
   for (std::size_t i = 0; i < messages.size(); ++i) {
     if (!messages[i].on_device())
       std::ranges::copy(messages[i].bytes(), pinned_.get() + starts_[i]);
   }
-  std::fill(pinned_.get() + flags_at_, pinned_.get() + result_at_, std::byte{0});
+  std::fill_n(flag(0), steps, 0);
   if (stays_)
     gpu::runtime().clear(mirror_.get() + result_at_, result_.size(), place);  // The padding.
 }
@@ -125,17 +144,14 @@ void DeviceChunk::add(Step step, Member& member) {
       gpu::runtime().copy(mirror_.get() + at, pinned_.get() + at, sizeof(std::uint64_t), place_);
     }
   }
-  launcher_.add(step, reinterpret_cast<std::uint32_t*>(mirror_.get() + flags_at_) + added_.size());
+  batch_->launcher().add(step, flag(added_.size()));
   added_.push_back({&member, stays_ ? Range() : encoded});
 }
 
 Buffer DeviceChunk::start() {
-  gpu::Runtime& runtime = gpu::runtime();
-  runtime.copy(mirror_.get(), pinned_.get(), result_at_, place_);
-  launcher_.launch();
-  const std::size_t end = result_at_ + (stays_ ? 0 : result_.size());
-  runtime.copy(pinned_.get() + flags_at_, mirror_.get() + flags_at_, end - flags_at_, place_);
-  ended_ = runtime.record(place_);
+  gpu::runtime().copy(mirror_.get(), pinned_.get(), result_at_, place_);
+  batch_->end_chunk(flags_at_, {pinned_.get() + result_at_, mirror_.get() + result_at_,
+                                stays_ ? 0 : result_.size()});
   std::erase_if(messages_, [](const Buffer& message) { return !message.on_device(); });
   if (!stays_) return result_;
   return {{mirror_, mirror_.get() + result_at_}, result_.size(), /*on_device=*/true};
@@ -150,8 +166,7 @@ void DeviceChunk::finish() {
   finished_ = true;
   for (std::size_t i = 0; i < added_.size(); ++i) {
     const auto& [member, encoded] = added_[i];
-    member->finite &=
-        load<std::uint32_t>(pinned_.get() + flags_at_ + i * sizeof(std::uint32_t)) == 0;
+    member->finite &= *flag(i) == 0;
     std::copy_n(pinned_.get() + result_at_ + encoded.first, encoded.count,
                 result_.data() + encoded.first);
   }

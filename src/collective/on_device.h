@@ -40,24 +40,56 @@ void add_staging(Operation& operation);
 /// The messages, with a copy on the host for each that is on the pool's device.
 std::vector<Buffer> downloaded(std::span<const Buffer> messages, const BufferPool& pool);
 
+/// The steps of successive chunks, which share a kernel launch. While a model trains, each launch
+/// waits for one of its kernels to end, so one launch for each chunk could not keep a link full.
+class DeviceBatch {
+ public:
+  /// What is copied to the host once the kernels have run.
+  struct Download {
+    std::byte* to;
+    const std::byte* from;
+    std::size_t size;
+  };
+
+  explicit DeviceBatch(Place place) : place_(place), launcher_(place) {}
+
+  gpu::Launcher& launcher() { return launcher_; }
+  /// Counts a chunk whose steps have been added, and launches if the batch is then full.
+  void end_chunk(std::size_t message_bytes, Download download);
+
+  bool launched() const { return ended_ != nullptr; }
+  void launch();
+  bool ready();
+
+ private:
+  Place place_;
+  gpu::Launcher launcher_;
+  std::vector<Download> downloads_;
+  std::size_t message_bytes_ = 0;
+  std::unique_ptr<gpu::Event> ended_;
+  bool ready_ = false;
+};
+
 /// One turn's steps on a device, with a copy there of the host's messages and of the result.
 class DeviceChunk final : public Unfinished {
  public:
-  /// At most `steps` will be added. If the result `stays` on the device, the one on the host only
-  /// stands in for it.
-  DeviceChunk(Place place, std::span<const Buffer> messages, Buffer result, std::size_t steps,
-              bool stays);
+  /// It joins `batch`, which is first replaced if it has been launched. At most `steps` will be
+  /// added. If the result `stays` on the device, the one on the host only stands in for it.
+  DeviceChunk(Place place, std::shared_ptr<DeviceBatch>& batch, std::span<const Buffer> messages,
+              Buffer result, std::size_t steps, bool stays);
   ~DeviceChunk() override;
 
   /// Its inputs may lie in the messages, and `encoded` in the result.
   void add(Step step, Member& member);
   void add_carry_over(const Feedback& feedback, std::size_t first, std::size_t count) {
-    launcher_.add_carry_over(feedback, first, count);
+    batch_->launcher().add_carry_over(feedback, first, count);
   }
-  /// Queues the kernels, between the copies. Returns the message that they make.
+  /// Queues the copy of the messages. Returns the message that the steps will make.
   Buffer start();
 
-  bool ready() const override { return ended_->passed(); }
+  bool launched() const override { return batch_->launched(); }
+  void launch() override { batch_->launch(); }
+  bool ready() const override { return batch_->ready(); }
   void finish() override;
 
  private:
@@ -66,20 +98,24 @@ class DeviceChunk final : public Unfinished {
     Range encoded;  // In the result.
   };
 
+  // One for each step. Kernels write it only on trouble, so it stays in pinned memory.
+  std::uint32_t* flag(std::size_t step) const {
+    return reinterpret_cast<std::uint32_t*>(pinned_.get() + flags_at_) + step;
+  }
+
   Place place_;
   std::vector<Buffer> messages_;
   Buffer result_;
   bool stays_;
-  // Both hold the messages, a flag for each step, and the result.
+  // Both buffers hold the messages and then the result. The flags follow in the pinned one.
   std::vector<std::size_t> starts_;
-  std::size_t flags_at_ = 0;
   std::size_t result_at_ = 0;
+  std::size_t flags_at_ = 0;
   gpu::Memory pinned_;
   gpu::Memory mirror_;
 
-  gpu::Launcher launcher_;
+  std::shared_ptr<DeviceBatch> batch_;
   std::vector<Added> added_;
-  std::unique_ptr<gpu::Event> ended_;
   bool finished_ = false;
 };
 

@@ -30,6 +30,9 @@ enum Lane : std::uint8_t {
 class Unfinished {
  public:
   virtual ~Unfinished() = default;
+  /// The work may wait for that of later turns, to share a kernel launch. `launch` ends that wait.
+  virtual bool launched() const = 0;
+  virtual void launch() = 0;
   virtual bool ready() const = 0;
   /// Once it is ready, completes the turn's message.
   virtual void finish() = 0;

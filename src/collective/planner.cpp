@@ -70,10 +70,11 @@ Leg leg_over(Cutter cutter, Leg route, Recipe recipe) {
   route.activity = !recipe.outgoing     ? "decode"
                    : route.from.empty() ? "encode"
                                         : "decode and encode";
-  route.run = [cutter = std::move(cutter), recipe](std::span<const Buffer> messages,
-                                                   const BufferPool& pool) mutable {
-    Outcome outcome = process(cutter.next(), recipe, messages, pool);
-    if (!recipe.outgoing && !messages.empty()) outcome.message = messages.front();
+  const bool relays = !recipe.outgoing && !route.from.empty() && !route.to.empty();
+  route.run = [cutter = std::move(cutter), recipe, relays, batch = std::shared_ptr<DeviceBatch>()](
+                  std::span<const Buffer> messages, const BufferPool& pool) mutable {
+    Outcome outcome = process(cutter.next(), recipe, messages, pool, batch);
+    if (relays) outcome.message = messages.front();
     return outcome;
   };
   return route;

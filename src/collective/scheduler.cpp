@@ -15,8 +15,10 @@ using namespace std::chrono_literals;
 
 // Enough to keep a link full, and few enough that a pass stays cheap.
 constexpr std::size_t kMaxOverlapping = 32;
-// The turns of a stage that a device may be working on.
-constexpr std::size_t kMaxPending = 4;
+// The turns of a stage that a device may be working on: a few batches, if chunks are small.
+std::size_t max_pending(std::size_t chunk_bytes) {
+  return std::clamp<std::size_t>((std::size_t{3} << 20) / chunk_bytes, 4, 48);
+}
 // How often a device is asked, while there is nothing else to do. It cannot wake the loop without
 // holding up its stream.
 constexpr Duration kDevicePoll = 50us;
@@ -106,6 +108,7 @@ Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
     : loop_(*endpoint.loop),
       rank_(endpoint.rank),
       size_(endpoint.size),
+      max_pending_(max_pending(endpoint.chunk_bytes)),
       timeout_(options.timeout),
       heartbeat_timeout_(options.heartbeat_timeout),
       on_failure_(endpoint.on_failure),
@@ -223,7 +226,11 @@ bool Scheduler::take_turns() {
       fenced |= stage.fence;
       unfinished |= !is_agreement(stage);
       if (!claims.claim(stage) || held) continue;
-      worked |= take_turn(operation, stage);
+      // A turn on a device only queues work, so the next one follows at once.
+      while (take_turn(operation, stage)) {
+        worked = true;
+        if (!stage.unsent.back().second.pending) break;
+      }
       worked |= send_ready(running, stage);
     }
     moved |= worked;
@@ -251,7 +258,7 @@ bool Scheduler::has_room(const Leg& leg) const {
 }
 
 bool Scheduler::take_turn(Operation& operation, Stage& stage) {
-  if (stage.exhausted() || stage.unsent.size() == kMaxPending) return false;
+  if (stage.exhausted() || stage.unsent.size() == max_pending_) return false;
   Leg& leg = stage.current();
   // A peer's chunks mean nothing until it is known to be in the same operation.
   const bool may_read = leg.from.empty() || leg.in == kDescriptions || agreed(operation);
@@ -268,10 +275,15 @@ bool Scheduler::take_turn(Operation& operation, Stage& stage) {
 }
 
 bool Scheduler::send_ready(Running& running, Stage& stage) {
+  // Work that no peer waits for is left to fill its batch, as long as more turns can come.
+  const bool urgent =
+      stage.exhausted() || stage.unsent.size() == max_pending_ ||
+      std::ranges::any_of(stage.legs, [](const Leg& leg) { return !leg.to.empty(); });
   std::size_t count = 0;
   for (auto& [leg, outcome] : stage.unsent) {
+    if (outcome.pending && urgent) outcome.pending->launch();
     const bool ready = !outcome.pending || outcome.pending->ready();
-    awaits_device_ |= !ready;
+    awaits_device_ |= !ready && outcome.pending->launched();
     if (!ready || !has_room(*leg)) break;
     if (outcome.pending) outcome.pending->finish();
     for (const int peer : leg->to) {

@@ -76,6 +76,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   EventLoop& loop_;
   const int rank_;
   const int size_;
+  const std::size_t max_pending_;
   const Duration timeout_;
   const Duration heartbeat_timeout_;
   std::vector<int> others_;

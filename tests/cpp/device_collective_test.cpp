@@ -195,6 +195,19 @@ TEST_P(Chunks, ShareLaunchesAndOnlyEncodedBytesLeaveTheDevice) {
   EXPECT_LT(emulator::counters().bytes_to_host - before.bytes_to_host, 40 * 512 * 4 / 12);
 }
 
+TEST_P(Chunks, OfALargeTensorShareLaunchesToo) {
+  if (!emulated()) GTEST_SKIP() << "only the emulator counts";
+  Simulation job(2, {.chunk_bytes = 100}, {.latency = 1ms});  // One block to a chunk.
+  const TensorView x = on_host(normal(64 * 256, 0), DType::kFloat32);
+  const TensorView tensors[] = {to_device(x), x};
+  const emulator::Counters before = emulator::counters();
+  job.run([&](Group& group) {
+    return group.all_reduce_async({{tensors[group.rank()], codec(), "a"}});
+  });
+  EXPECT_LE(emulator::counters().launches - before.launches, 2 * 64 / 16);
+  EXPECT_EQ(bytes_of(tensors[0]), bytes_of(tensors[1]));
+}
+
 TEST_P(Chunks, LeaveTheStateAloneOnOverflowOrFailure) {
   Simulation job(2, {.chunk_bytes = 100}, {.latency = 1ms});
   const auto start = [&](float last) {
@@ -210,6 +223,7 @@ TEST_P(Chunks, LeaveTheStateAloneOnOverflowOrFailure) {
     job.ranks[0].wait(future);
   EXPECT_EQ(job.ranks[0].streams().residual("a"), before);
 
+  job.network.freeze(1);
   const std::vector<Future> futures = start(1);
   job.loop->run_for(500us);
   job.network.kill(1);
