@@ -2,12 +2,14 @@
 
 #include <numeric>
 
+#include "codec/formats/eden.h"
 #include "device.h"
 
 namespace thinwire::test {
 namespace {
 
 using Limits = std::numeric_limits<float>;
+constexpr std::uint64_t kSeed = 5;
 
 // More than a tile, with each kind of block that takes a path of its own, and a ragged end.
 Floats awkward() {
@@ -21,6 +23,9 @@ Floats awkward() {
   for (float& x : block(6)) x = -0.0F;
   for (float& x : block(7)) x = 7;
   for (float& x : block(8)) x = x < 0 ? Limits::lowest() : Limits::max();
+  // The signs that "eden" draws under `kSeed`: the rotation then saturates.
+  const eden::Signs signs = eden::signs_of(random_word(kSeed, 0), 9);
+  for (std::size_t i = 0; i < 256; ++i) block(9)[i] = static_cast<float>(eden::sign_at(signs, i));
   block(17)[5] = Limits::quiet_NaN();
   block(22)[255] = -Limits::infinity();
   return values;
@@ -39,8 +44,8 @@ class Kernels : public DeviceTest {
 
   void check_round_trip(const TensorView& x, DType wanted, std::size_t offset) {
     SCOPED_TRACE(describe(x.dtype(), x.shape()));
-    const Bytes expected = encode(x, codec(), 5);
-    ASSERT_EQ(encode(to_device(x, offset), codec(), 5), expected);
+    const Bytes expected = encode(x, codec(), kSeed);
+    ASSERT_EQ(encode(to_device(x, offset), codec(), kSeed), expected);
     const TensorView out = on_host(Floats(x.count()), wanted, x.shape());
     const TensorView device_out = to_device(out, offset);
     decode(expected, out);
@@ -96,6 +101,30 @@ INSTANTIATE_ON_DEVICES(Feedback, "fp16+ef", "int4+ef", "int4+ef:beta=0.8,reset=2
                        "eden2+ef", "sign+ef", "threshold2", "topk+ef", "uniform8+ef",
                        "lowrank:rank=3", "lowrank:rank=34,factors=int8",
                        "lowrank:rank=9,feedback=off");
+
+using LargeTensors = DeviceTest;
+
+// They have kernels of their own, in which a thread block takes several tiles.
+TEST_P(LargeTensors, GiveTheHostsBytesAndValues) {
+  const std::size_t count = (8 * gpu::runtime().resident_blocks(0) + 1) * gpu::kTile + 77;
+  Floats values = normal(count, 0);
+  Encoder host(codec(), 3);
+  Encoder device(codec(), 3);
+  for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
+    if (dtype == DType::kFloat32) std::ranges::copy(awkward(), values.begin());
+    const TensorView x = on_host(values, dtype);
+    const TensorView copy = to_device(x);
+    const Bytes data = host.encode(x);
+    ASSERT_TRUE(device.encode(copy) == data);
+    ASSERT_TRUE(device.state_dict().streams == host.state_dict().streams);
+    decode(data, x);
+    decode(data, copy);
+    ASSERT_TRUE(bytes_of(copy) == bytes_of(x));
+  }
+}
+
+INSTANTIATE_ON_DEVICES(LargeTensors, "none", "fp16", "bf16", "int8", "int4+ef:bits=8", "eden1",
+                       "eden2+ef", "eden3", "eden4");
 
 using Tensors = DeviceTest;
 

@@ -21,10 +21,13 @@ class Runtime {
 
   virtual std::byte* allocate(std::size_t size, Place place) = 0;
   virtual void free(std::byte* memory, Place place) noexcept = 0;
-  /// Neither of these is ever given back, as that would wait for the device.
+  /// Neither of these is ever given back, as that would wait for the device. Kernels can reach
+  /// pinned memory too.
   virtual std::byte* allocate_pinned(std::size_t size, int device) = 0;
   virtual Place create_stream(int device) = 0;
 
+  /// How many thread blocks of the step kernel the device runs at once.
+  virtual std::size_t resident_blocks(int device) = 0;
   /// Whether it is a device's memory. The question is put to that of `place`.
   virtual bool is_device_memory(const std::byte* memory, Place place) = 0;
   /// In any direction. Ordinary host memory is done with when it returns.

@@ -125,6 +125,12 @@ class Cuda final : public Runtime {
     return {device, stream};
   }
 
+  std::size_t resident_blocks(int device) override {
+    int multiprocessors = 0;
+    check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
+    return multiprocessors * blocks_at_once<RegularSteps<0>>();
+  }
+
   bool is_device_memory(const std::byte* memory, Place place) override {
     const OnDevice scope(place.device);
     cudaPointerAttributes attributes{};
@@ -133,8 +139,9 @@ class Cuda final : public Runtime {
   }
 
   void copy(std::byte* to, const std::byte* from, std::size_t size, Place place) override {
+    if (size == 0) return;
     const OnDevice scope(place.device);
-    if (size > 0) check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_of(place)));
+    check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_of(place)));
   }
 
   void clear(std::byte* memory, std::size_t size, Place place) override {
