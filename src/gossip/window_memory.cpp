@@ -1,13 +1,13 @@
 #include "gossip/window_memory.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "codec/gpu/memory.h"
 #include "collective/bodies.h"
 #include "core/bytes.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
-#include "thinwire/gossip/gossip.h"
 
 namespace thinwire::gossip {
 namespace {
@@ -79,6 +79,11 @@ std::map<int, std::uint64_t> WindowMemory::versions() const {
   return counts;
 }
 
+bool WindowMemory::short_of_mass() const {
+  const double least = x_.dtype() == DType::kFloat16 ? 0x1p-6 : 0x1p-24;
+  return push_sum_ && p_ != 0 && std::abs(p_) < least;
+}
+
 Buffer WindowMemory::encoded(const TensorView& values, const Codec& codec) {
   return thinwire::encoded(here(values), codec, random_word(seed_, draws_++));
 }
@@ -123,12 +128,12 @@ std::vector<Parcel> WindowMemory::pack(const TensorView& t, std::vector<Delivery
     if (codec.exact() && !owes) {
       // It goes whole.
     } else if (!adds) {
-      parcel = pack_difference(sent, {t}, codec, consensus_rate(codec, t.shape()) < 1);
+      parcel = pack_difference(sent, {t}, codec, /*whole_first=*/true);
       if (parcel) parcel->tag.weight = delivery.weight;
     } else if (!push_sum_) {
       parcel = pack_with_feedback(t, delivery);
     } else if (p_ != 0) {
-      parcel = pack_difference(sent, {t, 1 / p_}, codec, false);
+      parcel = pack_difference(sent, {t, 1 / p_}, codec, /*whole_first=*/false);
       if (parcel) parcel->tag.weight = delivery.weight * delivery.rate * p_;
     }
     if (!parcel) {
@@ -202,7 +207,7 @@ Parcel WindowMemory::pack_for_reader(int reader, const Codec& codec, std::uint64
   std::optional<Parcel> parcel;
   if (const Key served{Use::kServed, reader}; !codec.exact()) {
     if (cell(served).count != fetched) cells_.erase(served);
-    parcel = pack_difference(served, {x_}, codec, consensus_rate(codec, x_.shape()) < 1);
+    parcel = pack_difference(served, {x_}, codec, /*whole_first=*/true);
   }
   if (!parcel) parcel = {{}, encoded(x_, codec.exact() ? codec : Codec())};
   parcel->tag.p = push_sum_ ? p_ : 0;

@@ -45,6 +45,9 @@ class WindowMemory {
   double p() const { return p_; }
   std::map<int, std::uint64_t> versions() const;
 
+  /// Under push-sum, whether p is so small that giving more away would let the tensor underflow.
+  bool short_of_mass() const;
+
   /// The sender's side: a parcel for each delivery, and once all have arrived or failed, the rest.
   std::vector<Parcel> pack(const TensorView& t, std::vector<Delivery>& deliveries, bool adds);
   void settle(const TensorView& t, double self_weight, std::vector<Delivery>& deliveries,

@@ -1,6 +1,7 @@
 #include "gossip/window_protocol.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/bytes.h"
 #include "thinwire/collective/group.h"
@@ -118,6 +119,8 @@ void WindowProtocol::send(const TensorView& t, double self_weight, std::vector<D
   for (const Delivery& delivery : deliveries) {
     if (locked) check_not_held({{delivery.peer, settings_.rank}});
   }
+  // The shares stay in `t`, so the sums are kept, and sending resumes once more mass has come.
+  if (adds && std::abs(self_weight) < 1 && memory_.short_of_mass()) return end_job(nullptr);
   const auto shared = std::make_shared<std::vector<Delivery>>(std::move(deliveries));
   std::vector<Request> requests;
   {

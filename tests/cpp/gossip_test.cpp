@@ -104,6 +104,15 @@ TEST(Gossip, ARankThatDiesAtAnyMomentIsNamedAndNoCopyChanges) {
   }
 }
 
+TEST(Gossip, WithoutTheCheckATimeoutNamesThePeer) {
+  Simulation job(2, {.timeout = 60s});
+  auto gossips = gossips_of(job, topology::ring(2));
+  Floats x(3, 1);
+  const AverageOptions expecting{.round = topology::Round{1, {{0, 1}}, Weights()}, .check = false};
+  EXPECT_CONTAINS(message_of<TimeoutError>([&] { gossips[1].average({x}, expecting); }),
+                  "for rank 0 in average");
+}
+
 TEST(Window, PushSumConservesMassInAnyOrder) {
   for (const char* codec : {"none", "int4", "sign"}) {
     Simulation job(12, {.chunk_bytes = 256}, kSlow);
@@ -196,6 +205,54 @@ TEST(Window, ATransferThatTimesOutOnALockLosesNothing) {
   EXPECT_EQ(windows[0].p(), 1.5);
   for (std::size_t i = 0; i < 500; ++i)
     EXPECT_NEAR(xs[0][i] + xs[1][i], before[0][i] + before[1][i], 1e-5);
+}
+
+// Holds back all that a rank sends, as if its process were stopped.
+class Pausable final : public Transport {
+ public:
+  explicit Pausable(std::unique_ptr<Transport> inner) : inner_(std::move(inner)) {}
+
+  void pause() { held_.emplace(); }
+  void resume() {
+    const auto held = std::exchange(held_, std::nullopt);
+    for (const auto& [peer, frame] : *held) inner_->send(peer, frame);
+    inner_->flush();
+  }
+
+  void send(int peer, Frame frame) override {
+    if (!held_) return inner_->send(peer, std::move(frame));
+    held_->emplace_back(peer, std::move(frame));
+  }
+  void start(Receiver& receiver, const BufferPool& pool) override { inner_->start(receiver, pool); }
+  void flush() override { inner_->flush(); }
+  void disconnect(int peer) override { inner_->disconnect(peer); }
+  Counters counters(int peer) override { return inner_->counters(peer); }
+
+ private:
+  std::unique_ptr<Transport> inner_;
+  std::optional<std::vector<std::pair<int, Frame>>> held_;
+};
+
+TEST(Window, APauseLongerThanTheTimeoutLosesNoMass) {
+  Pausable* target = nullptr;
+  Simulation job(2, {.timeout = 3s, .heartbeat_timeout = 10s}, {}, [&](Endpoint& endpoint) {
+    if (endpoint.rank != 1) return;
+    auto pausable = std::make_unique<Pausable>(std::move(endpoint.transport));
+    target = pausable.get();
+    endpoint.transport = std::move(pausable);
+  });
+  auto gossips = gossips_of(job, topology::ring(2));
+  auto xs = job.data(3);
+  auto windows = windows_of(gossips, xs, {.zero_init = true, .push_sum = true});
+  target->pause();
+  const Future pushed = windows[0].accumulate_async(xs[0], {Weights{{1, 0.5}}, 0.5});
+  job.loop->run_for(5s);
+  EXPECT_FALSE(pushed.done());
+  target->resume();
+  windows[0].wait(pushed);
+  windows[1].collect();
+  EXPECT_EQ(windows[0].p(), 0.5);
+  EXPECT_EQ(windows[1].p(), 1.5);
 }
 
 TEST(Window, OutlivesItsGroupOrGoesBeforeIt) {

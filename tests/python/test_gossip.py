@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +9,8 @@ import pytest
 import torch
 
 import thinwire as tw
-from ranks import Job, in_processes, in_threads, normal, squared_error, tell
+from ranks import DEADLINE, Job, in_processes, in_threads, normal, squared_error, tell
+from stores import init_to_notice
 from thinwire import topology
 
 UNEVEN = [[1, 1, 1], [0, 1, 1], [1, 0, 1]]
@@ -28,7 +28,7 @@ def errors_of(size, body, **options):
         return caught.value
 
     with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(run, tw.local_groups(size, **{"timeout": 30} | options)))
+        return list(pool.map(run, tw.local_groups(size, **{"timeout": DEADLINE} | options)))
 
 
 @pytest.mark.parametrize(
@@ -450,19 +450,6 @@ def test_the_check_fails_every_rank():
         assert "rank 0 lists rank 1 as a destination" in str(error)
 
 
-def test_without_the_check_a_timeout_names_the_peer():
-    def body(group):
-        gossip = tw.Gossip(group)
-        if group.rank == 1:
-            gossip.average(np.ones(3), self_weight=1, src={0: 1}, dst=[], check=False)
-        time.sleep(3)
-        group.barrier()
-
-    error = errors_of(2, body, timeout=1)[1]
-    assert isinstance(error, tw.TimeoutError)
-    assert "for rank 0 in average" in str(error)
-
-
 @pytest.mark.parametrize(
     ("body", "sides"),
     [
@@ -497,8 +484,8 @@ def test_real_processes(engine):
     assert 0 < squared_error(lossy, expected) < 2e-4
 
 
-def averaging_for_ever(rank):
-    gossip, x = tw.Gossip(tw.init(heartbeat_timeout=2), topology.ring), normal(100_000, rank)
+def averaging_for_ever(rank, how):
+    gossip, x = tw.Gossip(init_to_notice(how), topology.ring), normal(100_000, rank)
     tell()
     while True:
         gossip.average(x)
@@ -508,7 +495,7 @@ def averaging_for_ever(rank):
 def test_a_lost_neighbour_is_named_by_all(how):
     with Job(4) as job:
         for rank in range(4):
-            job.start(rank, averaging_for_ever)
+            job.start(rank, averaging_for_ever, how)
         for rank in range(4):
             job.receive(rank)
         os.kill(job.pid(2), how)

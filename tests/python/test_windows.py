@@ -13,6 +13,7 @@ import torch
 
 import thinwire as tw
 from ranks import DEADLINE, Job, eventually, in_processes, in_threads, normal, squared_error, tell
+from stores import init_to_notice
 from thinwire import topology
 
 UNEVEN = topology.unweighted([[1, 1, 1], [0, 1, 1], [1, 0, 1]])
@@ -340,29 +341,43 @@ def test_an_exact_accumulate_settles_what_is_owed():
     np.testing.assert_allclose(in_threads(2, body), [normal(500, 0, np.float64) + 1] * 2)
 
 
-def pushing_to_a_paused_peer(rank):
-    with tw.init(timeout=3) as group:
-        window = tw.Gossip(group).window("w", np.ones(3), True, True)
-        tell()
-        if rank == 0:
-            time.sleep(1)
-            window.accumulate(None, 0.5, {1: 0.5})
-        else:
-            eventually(lambda: window.versions[0])
-        window.collect()
-        time.sleep(0.5)
-        return window.p
+@pytest.mark.parametrize(
+    ("dtype", "codec", "tolerance"),
+    [("float32", "none", 1e-4), ("float32", "int8", 1e-4), ("float16", "none", 1e-2)],
+)
+def test_push_sum_keeps_its_ratio_while_no_mass_comes_back(dtype, codec, tolerance):
+    def body(group):
+        x = normal(300, group.rank, dtype)
+        window = tw.Gossip(group).window("w", x, zero_init=True, push_sum=True, codec=codec)
+        for _ in range(1200 * group.rank):  # Enough halvings to underflow even fp64.
+            window.accumulate(x, 0.5, {0: 0.5})
+        alone = x / window.p
+        for _ in range(40):
+            group.barrier()
+            window.collect()
+            group.barrier()
+            window.accumulate(x, 0.5, {1 - group.rank: 0.5})
+        group.barrier()
+        return alone, window.collect() / window.p
+
+    (_, first), (alone, second) = in_threads(2, body)
+    np.testing.assert_allclose(alone, normal(300, 1), atol=tolerance if codec == "none" else 0.05)
+    mean = (normal(300, 0) + normal(300, 1)) / 2
+    np.testing.assert_allclose([first, second], [mean] * 2, atol=tolerance)
 
 
-def test_a_pause_longer_than_the_timeout_loses_no_mass():
-    with Job(2) as job:
-        for rank in range(2):
-            job.start(rank, pushing_to_a_paused_peer)
-        job.receive(0), job.receive(1)
-        os.kill(job.pid(1), signal.SIGSTOP)
-        time.sleep(5)
-        os.kill(job.pid(1), signal.SIGCONT)
-        assert (job.result(0), job.result(1)) == (0.5, 1.5)
+@pytest.mark.parametrize("call", ["put", "get"])
+def test_ranks_that_agree_stay_where_they_are_under_a_lossy_codec(call):
+    def body(group):
+        window = tw.Gossip(group).window("w", normal((64, 96), 0), codec="int4")
+        for _ in range(3):
+            getattr(window, call)()
+            group.barrier()
+            window.update()
+            group.barrier()
+        return window.tensor
+
+    np.testing.assert_allclose(in_threads(2, body), [normal((64, 96), 0)] * 2, atol=1e-6)
 
 
 @pytest.mark.parametrize("call", ["put", "accumulate"])
@@ -411,7 +426,7 @@ def test_a_resumed_run_equals_an_unbroken_one():
 
 
 def test_locks_hold_off_exactly_the_ranks_named():
-    events, passed = [], threading.Event()
+    events, passed, asked = [], threading.Event(), threading.Event()
 
     def body(group):
         window = tw.Gossip(group, topology.fully_connected).window(
@@ -421,17 +436,24 @@ def test_locks_hold_off_exactly_the_ranks_named():
             with window.mutex([1, 3], for_self=True):
                 group.barrier()
                 assert passed.wait(DEADLINE)
-                time.sleep(0.3)
+                assert asked.wait(DEADLINE)
+                group.recv(np.empty(1), 3)
                 assert window.versions == {1: 0, 2: 0, 3: 0}
                 events.append("released")
         else:
             group.barrier()
+        if group.rank == 1:
+            with pytest.raises(tw.TimeoutError, match="which rank 0 holds"):
+                window.mutex([0], timeout=0).__enter__()
+            asked.set()
         if group.rank in (1, 2):
             with window.mutex([0]):
                 events.append(group.rank)
             passed.set()
         if group.rank == 3:
-            window.put(dst=[0], require_mutex=True)
+            put = window.put(dst=[0], require_mutex=True, async_op=True)
+            group.send(np.ones(1), 0)  # It follows the put on the same link.
+            put.wait()
             events.append(3)
         group.barrier()
 
@@ -474,7 +496,9 @@ def test_a_lock_times_out_and_is_released_on_errors():
                 with pytest.raises(tw.TimeoutError, match="on rank 2, which rank 2 holds"):
                     window.mutex(timeout=0.2).__enter__()
             group.barrier()
-        with window.mutex(timeout=30):  # For rank 0, that includes the one it had to give back.
+        with window.mutex(
+            timeout=DEADLINE
+        ):  # For rank 0, that includes the one it had to give back.
             pass
         window.free()
 
@@ -518,8 +542,8 @@ def test_the_target_need_not_even_have_the_gil(tmp_path):
     assert in_processes(2, busy_target, tmp_path) == [2, 3]
 
 
-def losing_a_holder(rank):
-    group = tw.init(heartbeat_timeout=2)
+def losing_a_holder(rank, how):
+    group = init_to_notice(how)
     x = np.full(5, 6.0)
     window = tw.Gossip(group, topology.fully_connected).window("w", x, True, True)
     if rank == 2:
@@ -537,7 +561,7 @@ def losing_a_holder(rank):
         with pytest.raises(tw.PeerLostError) as caught:
             call()
         lost.append(caught.value.rank)
-    with window.mutex(for_self=True, timeout=5):
+    with window.mutex(for_self=True, timeout=DEADLINE):
         kept = x[0], window.p
     group.send(x, 1 - rank, async_op=True)
     group.recv(x.copy(), 1 - rank)
@@ -548,7 +572,7 @@ def losing_a_holder(rank):
 def test_a_lost_holder_frees_its_lock_and_takes_no_mass(how):
     with Job(3) as job:
         for rank in range(3):
-            job.start(rank, losing_a_holder)
+            job.start(rank, losing_a_holder, how)
         job.receive(2)
         os.kill(job.pid(2), how)
         for rank in (0, 1):

@@ -68,6 +68,7 @@ class Window {
   /// Sets this rank's slot on each destination to `t`, which is like the window's tensor.
   Future put_async(TensorView t, const TransferOptions& options = {});
   /// Adds `t` to it instead. Under push-sum, the share of a destination that fails stays in `t`.
+  /// So do all shares while p is so small that `t` would underflow.
   Future accumulate_async(TensorView t, const TransferOptions& options = {});
   /// Sets each source's slot here to that source's tensor.
   Future get_async(const TransferOptions& options = {});
