@@ -2,11 +2,14 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 #include <random>
+#include <vector>
 
 #include "core/text.h"
 #include "thinwire/core/error.h"
@@ -14,6 +17,7 @@
 namespace thinwire::kv {
 namespace {
 
+namespace fs = std::filesystem;
 using Sum = Sha256::Sum;
 
 void check(bool succeeded, const char* action, const std::string& path) {
@@ -21,17 +25,55 @@ void check(bool succeeded, const char* action, const std::string& path) {
     throw Error(cat("cannot ", action, " ", printable(path), ": ", std::strerror(errno)));
 }
 
+// Unlike `fs::canonical`, it also follows a link whose target does not exist yet.
+fs::path follow_links(fs::path path) {
+  std::error_code not_a_link;
+  for (fs::path next = fs::read_symlink(path, not_a_link); !not_a_link;
+       next = fs::read_symlink(path, not_a_link))
+    path = path.parent_path() / next;
+  return path;
+}
+
+// Where a step fails, the draft stays more private than the file that it replaces.
+void copy_permissions(const std::string& from, const struct stat& about, int to) {
+  const bool same_group = ::fchown(to, about.st_uid, about.st_gid) == 0 ||
+                          ::fchown(to, static_cast<uid_t>(-1), about.st_gid) == 0;
+  constexpr const char* kAcl = "system.posix_acl_access";
+  std::vector<char> acl(std::size_t{64} << 10);
+  const ssize_t size = ::getxattr(from.c_str(), kAcl, acl.data(), acl.size());
+  if (size <= 0) ::fremovexattr(to, kAcl);  // The folder may have given it one.
+  const bool same_access =
+      same_group && (size <= 0 || ::fsetxattr(to, kAcl, acl.data(), size, 0) == 0);
+  ::fchmod(to, about.st_mode & (same_access ? 0777 : 0707));
+}
+
 }  // namespace
 
-SealedWriter::SealedWriter(std::string path)
-    : path_(std::move(path)),
-      draft_(cat(checked_path(path_), ".", std::random_device()(), ".partial")),
-      file_(nullptr, std::fclose) {
-  file_.reset(std::fopen(draft_.c_str(), "wxe"));
+SealedWriter::SealedWriter(std::string path) : path_(std::move(path)), file_(nullptr, std::fclose) {
+  struct stat about {};
+  const bool exists = ::stat(checked_path(path_).c_str(), &about) == 0;
+  check(exists ? ::access(path_.c_str(), W_OK) == 0 : errno == ENOENT, "write", path_);
+  if (exists && !S_ISREG(about.st_mode)) {
+    file_.reset(std::fopen(path_.c_str(), "we"));
+    check(file_ != nullptr, "write", path_);
+    return;
+  }
+  constexpr std::size_t kLongestStem = 200;  // A name has at most 255 bytes.
+  const fs::path target = follow_links(path_);
+  target_ = target;
+  draft_ = target.parent_path() / cat(target.filename().string().substr(0, kLongestStem), ".",
+                                      std::random_device()(), ".partial");
+  const int handle =
+      ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, exists ? 0600 : 0666);
+  check(handle >= 0, "write", path_);
+  if (exists) copy_permissions(target_, about, handle);
+  file_.reset(::fdopen(handle, "w"));
   check(file_ != nullptr, "write", path_);
 }
 
-SealedWriter::~SealedWriter() { std::remove(draft_.c_str()); }
+SealedWriter::~SealedWriter() {
+  if (!draft_.empty()) std::remove(draft_.c_str());
+}
 
 void SealedWriter::write(std::span<const std::byte> bytes) {
   if (bytes.empty()) return;
@@ -41,11 +83,12 @@ void SealedWriter::write(std::span<const std::byte> bytes) {
 
 void SealedWriter::commit() {
   write(digest_.finish());
-  check(std::fflush(file_.get()) == 0 && ::fsync(fileno(file_.get())) == 0 &&
-            std::rename(draft_.c_str(), path_.c_str()) == 0,
+  check(std::fflush(file_.get()) == 0, "write", path_);
+  if (draft_.empty()) return;
+  check(::fsync(fileno(file_.get())) == 0 && std::rename(draft_.c_str(), target_.c_str()) == 0,
         "write", path_);
   // So that the new name too outlasts a power cut, where the file system can promise that.
-  const std::string folder = path_.substr(0, path_.rfind('/') + 1) + ".";
+  const std::string folder = target_.substr(0, target_.rfind('/') + 1) + ".";
   if (const int handle = ::open(folder.c_str(), O_RDONLY | O_CLOEXEC); handle >= 0) {
     ::fsync(handle);
     ::close(handle);

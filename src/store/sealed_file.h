@@ -14,7 +14,9 @@ namespace thinwire::kv {
 
 using OpenFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
-/// It is written beside its path, and takes that over only once it is whole on the disk.
+/// It is written beside its path, and takes that over only once it is whole on the disk. As with a
+/// plain write, symbolic links are followed, a file keeps its owner and permissions, and a pipe or
+/// a device is written to directly.
 class SealedWriter {
  public:
   explicit SealedWriter(std::string path);
@@ -28,7 +30,8 @@ class SealedWriter {
 
  private:
   std::string path_;
-  std::string draft_;
+  std::string target_;  // The path without symbolic links.
+  std::string draft_;   // Empty if the path is written to directly.
   OpenFile file_;
   Sha256 digest_;
 };
