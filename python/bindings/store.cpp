@@ -90,6 +90,13 @@ void bind_data(nb::class_<PyStore>& type) {
                                   {codec, priority});
     });
   });
+  type.def(
+      "push_nothing",
+      [](PyStore& self, const PyKey& key, bool finite, int priority) {
+        const Omission why = finite ? Omission::kNoGradient : Omission::kNotFinite;
+        return self.store.push_nothing(key_of(key), why, priority);
+      },
+      Unlocked());
   type.def("pull", [](PyStore& self, const PyKey& key, const std::vector<nb::object>& outs,
                       const Codec& codec, int priority) {
     return filling(self, outs, [&](auto& views) {
@@ -101,6 +108,29 @@ void bind_data(nb::class_<PyStore>& type) {
     return filling(self, {out}, [&](auto& views) {
       return self.store.pull_rows_async(key_of(key), {rows.data(), rows.data() + rows.size()},
                                         views[0], {codec, priority});
+    });
+  });
+}
+
+void bind_transfers(nb::class_<PyStore>& type) {
+  type.def("read_value", [](PyStore& self, const PyKey& key, const nb::object& out) {
+    with_views({out},
+               [&](auto& views) { self.store.read_value(key_of(key), views[0], self.waiter()); });
+  });
+  type.def("write_value", [](PyStore& self, const PyKey& key, const nb::object& x) {
+    with_views({x},
+               [&](auto& views) { self.store.write_value(key_of(key), views[0], self.waiter()); });
+  });
+  type.def("read_optimizer_state", [](PyStore& self, const PyKey& key, const std::string& name,
+                                      const std::vector<nb::object>& outs) {
+    return with_views(outs, [&](auto& views) {
+      return self.store.read_optimizer_state(key_of(key), name, views, self.waiter());
+    });
+  });
+  type.def("write_optimizer_state", [](PyStore& self, const PyKey& key, const std::string& name,
+                                       std::uint64_t steps, const std::vector<nb::object>& arrays) {
+    with_views(arrays, [&](auto& views) {
+      self.store.write_optimizer_state(key_of(key), name, steps, views, self.waiter());
     });
   });
 }
@@ -166,9 +196,11 @@ void bind_store(nb::module_& module) {
   nb::class_<Push>(module, "Push")
       .def_prop_ro(
           "future", [](const Push& self) { return self.future; }, nb::rv_policy::move)
-      .def_prop_ro("skipped", [](const Push& self) { return self.skipped->load(); });
+      .def_prop_ro("skipped", [](const Push& self) { return self.skipped->load(); })
+      .def_prop_ro("no_gradient", [](const Push& self) { return self.no_gradient->load(); });
   nb::class_<PyStore> type(module, "Store");
   bind_data(type);
+  bind_transfers(type);
   bind_control(type);
   module.def("serve_stores",
              [](PyGroup& group, int workers) { return serve_stores(group.group(), workers); });

@@ -1,8 +1,6 @@
 // One worker streams the pieces between the servers and a file, so servers need no disk, and their
 // number does not matter. docs/formats.md has the layout.
 
-#include <deque>
-
 #include "core/require.h"
 #include "core/shared_error.h"
 #include "store/sealed_file.h"
@@ -12,13 +10,10 @@ namespace thinwire {
 namespace {
 
 using kv::Cuts;
-using kv::Message;
 using kv::Saved;
-using kv::Verb;
 
 constexpr std::string_view kMagic = "TWC";
 constexpr std::uint8_t kVersion = 1;
-constexpr std::size_t kPiecesInFlight = 64;
 
 bool is_key(const std::string& text) {
   if (const auto number = parse_integer(text)) return cat(*number) == text;
@@ -48,6 +43,13 @@ struct Index {
     return writer.take();
   }
 
+  std::vector<std::string> names() const {
+    std::vector<std::string> all;
+    all.reserve(keys.size());
+    for (const auto& [key, cuts] : keys) all.push_back(key);
+    return all;
+  }
+
   kv::Optimizers optimizers;
   std::map<std::string, Cuts> keys;
 };
@@ -68,14 +70,10 @@ Index read_index(kv::SealedReader& file) {
   return Index::read(read_bytes(file, size).bytes());
 }
 
-std::size_t array_size(const Cuts& cuts, std::size_t piece) {
-  return cuts.rows_of({piece, 1}).count * cuts.row_length * item_size(wide(cuts.dtype));
-}
-
 std::pair<Saved, Buffer> read_piece(kv::SealedReader& file, const Cuts& cuts, std::size_t piece) {
   const auto saved = load<Saved>(read_bytes(file, sizeof(Saved)).data());
   const std::size_t size = (saved.states + 1) * array_size(cuts, piece);
-  if (!saved.fits(array_size(cuts, piece), size))
+  if (!saved.fits(array_size(cuts, piece), size, kv::Contents::kAll))
     throw DecodeError("invalid checkpoint: it is damaged");
   return {saved, read_bytes(file, size)};
 }
@@ -129,17 +127,10 @@ std::span<const std::byte> take_news(const Buffer& news) {
   throw Error(message);
 }
 
-int server_of(const kv::Entry& entry, std::size_t piece) {
-  const auto ends_later = [piece](const kv::Share& share) {
-    return piece < share.pieces.first + share.pieces.count;
-  };
-  return std::find_if(entry.shares.begin(), entry.shares.end(), ends_later)->server;
-}
-
 }  // namespace
 
 void ParameterStore::save(const std::string& path, const Waiter& waiter) {
-  const auto finish = [&](const Future& future) { waiter ? waiter(future) : wait(future); };
+  const Waiter finish = state_->or_wait(waiter);
   kv::SealedWriter file(path);
   const auto optimizers = std::make_shared<kv::Optimizers>();
   Index index;
@@ -153,41 +144,18 @@ void ParameterStore::save(const std::string& path, const Waiter& waiter) {
   file.write(
       ByteWriter().put_bytes(bytes_of(kMagic)).put(kVersion).put_text(text_of(bytes)).bytes());
 
-  std::deque<std::pair<Future, std::shared_ptr<Message>>> flying;
-  const auto land = [&] {
-    finish(flying.front().first);
-    file.write(flying.front().second->head);
-    file.write(flying.front().second->body.bytes());
-    flying.pop_front();
-  };
-  for (const auto& [key, cuts] : index.keys) {
-    for (std::uint64_t piece = 0; piece < cuts.pieces; ++piece) {
-      if (flying.size() == kPiecesInFlight) land();
-      const auto kept = std::make_shared<Message>();
-      const auto keep = [kept, size = array_size(cuts, piece)](const Message& answer) {
-        if (answer.head.size() != sizeof(Saved) ||
-            !thinwire::load<Saved>(answer.head.data()).fits(size, answer.body.size()))
-          throw DecodeError("a server has sent values that do not fit their key");
-        *kept = answer;
-      };
-      const auto held_again = state_->lock();
-      const kv::Call call = state_->begin("save", key);
-      call.send({server_of(state_->entries.at(key), piece),
-                 {begin_request(Verb::kRead, key).put(piece).take()},
-                 keep});
-      flying.emplace_back(call.future(), kept);
-    }
-  }
-  while (!flying.empty()) land();
+  state_->read(
+      index.names(), kv::Contents::kAll, finish,
+      [&](const Cuts& /*cuts*/, std::size_t /*piece*/, const Saved& saved, const Buffer& body) {
+        file.write(ByteWriter().put(saved).bytes());
+        file.write(body.bytes());
+      });
   file.commit();
 }
 
 std::vector<std::string> ParameterStore::load(const std::string& path, const Waiter& waiter) {
-  const auto finish = [&](const Future& future) { waiter ? waiter(future) : wait(future); };
-  const auto locked = [this](auto work) {
-    const auto held = state_->lock();
-    return work();
-  };
+  const Waiter finish = state_->or_wait(waiter);
+  const auto locked = [this](auto work) { return state_->locked(work); };
   // All workers learn what worker 0's part has come to.
   const auto by_first = [&](const std::string& title, auto work) {
     const Buffer own = state_->rank == 0 ? news_of(work) : Buffer();
@@ -214,20 +182,9 @@ std::vector<std::string> ParameterStore::load(const std::string& path, const Wai
   });
   by_first("the end of load", [&] {
     finish(declared);
-    std::deque<Future> flying;
-    for (const auto& entry : index.keys) {
-      const std::string& key = entry.first;
-      for (std::uint64_t piece = 0; piece < entry.second.pieces; ++piece) {
-        for (; flying.size() >= kPiecesInFlight; flying.pop_front()) finish(flying.front());
-        const auto [saved, body] = read_piece(*file, entry.second, piece);
-        const auto held = state_->lock();
-        const kv::Call call = state_->begin("load", key);
-        call.send({server_of(state_->entries.at(key), piece),
-                   {begin_request(Verb::kWrite, key).put(piece).put(saved).take(), body}});
-        flying.push_back(call.future());
-      }
-    }
-    for (const Future& future : flying) finish(future);
+    state_->write(index.names(), {}, finish, [&](const Cuts& cuts, std::size_t piece) {
+      return read_piece(*file, cuts, piece);
+    });
     const auto in_force = std::make_shared<kv::Optimizers>();
     finish(locked([&] { return state_->optimize({}, /*changes=*/true, in_force); }));
     kv::Optimizers optimizers = index.optimizers;
@@ -238,15 +195,13 @@ std::vector<std::string> ParameterStore::load(const std::string& path, const Wai
     finish(locked([&] { return state_->optimize(optimizers, /*changes=*/false); }));
     return std::vector<std::byte>();
   });
-  std::vector<std::string> keys;
   locked([&] {  // Differences from the old values would be far too large for a coarse codec.
     for (const auto& [key, cuts] : index.keys) {
       state_->entries.at(key).copies = std::make_shared<kv::Copies>();
       state_->entries.at(key).last_difference.reset();
-      keys.push_back(key);
     }
   });
-  return keys;
+  return index.names();
 }
 
 }  // namespace thinwire

@@ -4,6 +4,7 @@ namespace thinwire::kv {
 
 void Client::begin() {
   begun_ = true;
+  if (service_ != nullptr) last_report_ = service_->loop().now();
   start_what_may();
 }
 
@@ -98,6 +99,15 @@ void Client::end_if_done(Number number) {
   running_.erase(number);
   promise.finish(error);
   service_->wake();  // The group's closing may be waiting for this.
+}
+
+void Client::report_progress(const std::vector<int>& servers, Duration interval) {
+  if (!begun_ || service_ == nullptr || service_->loop().now() - last_report_ <= interval) return;
+  last_report_ = service_->loop().now();
+  for (const int server : servers) {
+    service_->call({address_, server, servers_}, {begin_request(Verb::kProgress).take()},
+                   /*patience=*/{}, [](const Message& /*answer*/, const auto& /*error*/) {});
+  }
 }
 
 void Client::serve(int /*peer*/, Message /*request*/, Service::Answer /*answer*/) {

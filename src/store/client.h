@@ -42,6 +42,10 @@ class Client final : public Service::Handler {
   /// It has no more requests. With an error, the caller has failed to make the rest.
   void seal(Number number, const std::exception_ptr& error);
 
+  /// Tells the servers that this worker is at work, so that none gives up waiting for it. It does
+  /// so at most once in `interval`.
+  void report_progress(const std::vector<int>& servers, Duration interval);
+
   std::size_t largest_body() const override { return largest_body_; }
   void serve(int peer, Message request, Service::Answer answer) override;
   void on_departure(int /*peer*/) override {}
@@ -69,6 +73,7 @@ class Client final : public Service::Handler {
   std::size_t largest_body_ = Frame::kMaxSize;
   std::map<Number, Running> running_;
   Number unstarted_ = 0;  // All before it have started.
+  Duration last_report_{};
   std::exception_ptr error_;
 };
 

@@ -59,7 +59,7 @@ void add_difference(kv::Copies& copies, std::size_t piece, const Message& answer
   }
   if (!copies.pieces.contains(piece))
     copies.pieces.emplace(piece, kv::Copy{{dtype, out.shape(), {}}});
-  auto& [copy, differences] = copies.pieces.at(piece);
+  auto& [copy, differences, outdated] = copies.pieces.at(piece);
   if (ByteReader(answer.head, "answer to a pull").get<std::uint64_t>() != differences)
     throw MismatchError("an earlier pull has failed, and this one builds on it");
   weighted_sum(copy.view(), {{copy.view()}, {difference}});

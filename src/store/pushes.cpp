@@ -81,22 +81,19 @@ Push ParameterStore::State::push(
     Entry& entry, int wanted_priority,
     const std::function<void(const std::function<void(int, kv::PushTag, Buffer)>&)>& make) {
   const auto skipped = std::make_shared<std::atomic<bool>>(false);
-  const auto on_answer = [skipped](const kv::Message& answer) {
+  const auto no_gradient = std::make_shared<std::atomic<bool>>(false);
+  const auto on_answer = [skipped, no_gradient](const kv::Message& answer) {
     if (answer.head.empty()) return;
     const auto verdict = static_cast<kv::Verdict>(answer.head[0]);
     require(verdict != kv::Verdict::kNoOptimizer,
             "in async mode a push needs an optimizer: set one first");
     if (verdict == kv::Verdict::kSkipped) *skipped = true;
+    if (verdict == kv::Verdict::kNoGradient) *no_gradient = true;
   };
   const int priority = entry.priority_for(wanted_priority);
   const kv::Call call = begin("push", entry.key);
-  if (const auto now = std::chrono::steady_clock::now();
-      now - last_notice > group->options.timeout / 4) {
-    last_notice = now;
-    const kv::Call notice = begin("progress", "", {.minds_losses = false});
-    for (const int server : options.servers)
-      notice.send({server, {begin_request(kv::Verb::kProgress).take()}});
-  }
+  call.post([servers = options.servers, interval = group->options.timeout / 4](
+                kv::Client& own, auto /*number*/) { own.report_progress(servers, interval); });
   make([&](int server, kv::PushTag tag, Buffer body) {
     tag.number = entry.pushes;
     call.send(
@@ -105,8 +102,9 @@ Push ParameterStore::State::push(
          on_answer});
   });
   ++entry.pushes;
+  ++pushes;
   entry.running.emplace_back(call.future(), priority);
-  return *(entry.last_push = Push{call.future(), skipped});
+  return *(entry.last_push = Push{call.future(), skipped, no_gradient});
 }
 
 Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gradients,
@@ -147,6 +145,17 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
                                     cat(entry.key, " piece ", piece));
       send(share.server, {0, Form::kPiece, piece}, room.first(used.size()));
     });
+  });
+}
+
+Push ParameterStore::push_nothing(const StoreKey& key, Omission why, int priority) {
+  const auto held = state_->lock();
+  Entry& entry = state_->entry(key);
+  entry.settle();
+  entry.undo = nullptr;
+  const Form form = why == Omission::kNoGradient ? Form::kAbsent : Form::kSpoilt;
+  return state_->push(entry, priority, [&](const auto& send) {
+    for (const Share& share : entry.shares) send(share.server, {0, form}, {});
   });
 }
 

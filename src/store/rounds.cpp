@@ -11,6 +11,16 @@ std::exception_ptr Team::timeout(int worker, const std::vector<int>& awaited,
                        describe_ranks(awaited), " ", what)));
 }
 
+Rounds::Rounds(std::string key, Shard shard, const Team& team, int rank, std::vector<int> servers,
+               std::function<void(int, const Sequencer::Notice&)> send)
+    : key_(std::move(key)),
+      shard_(std::move(shard)),
+      team_(team),
+      workers_(team.size()),
+      // In sync mode the rounds already give every shard the same order.
+      sequencer_(rank, team.synchronous() ? std::vector{rank} : std::move(servers), team.size(),
+                 {std::move(send), [this](int worker, int lost) { abort(worker, lost); }}) {}
+
 Rounds::Position Rounds::after_piece(std::uint64_t push, std::size_t offset) const {
   return offset + 1 < shard_.pieces().count ? Position{push, offset + 1} : Position{push + 1, 0};
 }
@@ -18,13 +28,15 @@ Rounds::Position Rounds::after_piece(std::uint64_t push, std::size_t offset) con
 void Rounds::push(int worker, const PushTag& tag, const Buffer& body, Service::Answer answer,
                   Duration now) {
   Worker& own = workers_[worker];
+  if (own.aborted) return answer({}, own.aborted);
   const bool dense = tag.form == Form::kPiece;
   const Position position{tag.number,
                           dense ? shard_.checked(tag.piece) - shard_.pieces().first : 0};
   const Position next =
       dense ? after_piece(position.first, position.second) : Position{tag.number + 1, 0};
   if (position > own.arrived) throw DecodeError("a part of its pushes is missing");
-  if (position == own.arrived) {
+  const bool is_new = position == own.arrived;
+  if (is_new) {
     own.queue.push_back(shard_.read_gradient(tag, body));
     own.arrived = next;
   }
@@ -34,7 +46,44 @@ void Rounds::push(int worker, const PushTag& tag, const Buffer& body, Service::A
     const auto respond = [&own] { return Message{ByteWriter().put(own.verdict).take()}; };
     own.pushes.emplace(next, Waiter{respond, std::move(answer), now});
   }
-  advance(team_.synchronous() ? std::span(workers_) : std::span(&own, 1));
+  if (team_.synchronous()) {
+    advance(workers_, next.first + 1);
+  } else if (is_new && next.second == 0) {
+    sequencer_.submit(worker, [this, &own, end = next.first] { advance({&own, 1}, end); });
+  }
+  release();
+}
+
+void Rounds::snapshot(Shard::SnapshotId id, Contents contents, Service::Answer answer,
+                      Duration now) {
+  Worker& own = workers_[id.first];
+  if (own.aborted) return answer({}, own.aborted);
+  const Position position{id.second, 0};
+  own.snapshots.emplace(position, Waiter{nullptr, std::move(answer), now});
+  sequencer_.submit(id.first, [this, &own, id, contents, position] {
+    const auto waiter = own.snapshots.extract(position);
+    if (!waiter) return;  // It has timed out.
+    shard_.take_snapshot(id, contents);
+    waiter.mapped().answer({ByteWriter().put(progress()).take()}, nullptr);
+  });
+}
+
+Progress Rounds::progress() const {
+  Progress sum;
+  for (const Worker& worker : workers_) {
+    sum.pushes += worker.applied.first;
+    sum.pieces += worker.applied.second;
+  }
+  return sum;
+}
+
+void Rounds::abort(int worker, int lost) {
+  Worker& own = workers_[worker];
+  own.aborted = std::make_exception_ptr(PeerLostError(
+      lost, cat("rank ", worker, " lost rank ", lost, ", a server of key ", printable(key_))));
+  own.queue.clear();
+  for (const auto& [position, waiter] : std::exchange(own.snapshots, {}))
+    waiter.answer({}, own.aborted);
   release();
 }
 
@@ -53,15 +102,18 @@ void Rounds::begin(std::span<Worker> members, std::span<const Gradient* const> p
     return std::ranges::any_of(parts, [form](const Gradient* part) { return part->form == form; });
   };
   Verdict verdict = any_is(Form::kSpoilt) ? Verdict::kSkipped : Verdict::kApplied;
+  if (std::ranges::all_of(parts, [](const Gradient* part) { return part->form == Form::kAbsent; }))
+    verdict = Verdict::kNoGradient;
   if (!team_.synchronous() && rule_.kind == Kind::kReplace) verdict = Verdict::kNoOptimizer;
   const bool idle = verdict != Verdict::kApplied || (!team_.synchronous() && any_is(Form::kNoRows));
   members[0].update = idle ? std::nullopt : std::optional(shard_.begin_update(rule_));
   for (Worker& member : members) member.verdict = verdict;
 }
 
-void Rounds::advance(std::span<Worker> members) {
+void Rounds::advance(std::span<Worker> members, std::uint64_t end) {
   std::vector<const Gradient*> parts(members.size());
-  while (std::ranges::none_of(members, [](const Worker& member) { return member.queue.empty(); })) {
+  while (members[0].applied.first < end &&
+         std::ranges::none_of(members, [](const Worker& member) { return member.queue.empty(); })) {
     for (std::size_t i = 0; i < members.size(); ++i) parts[i] = &members[i].queue.front();
     const auto [push, offset] = members[0].applied;
     if (offset == 0) begin(members, parts);
@@ -104,7 +156,7 @@ void Rounds::release() {
 void Rounds::release(Worker& worker, Waiters& waiters) {
   while (!waiters.empty()) {
     const auto& [position, first] = *waiters.begin();
-    std::exception_ptr error;
+    std::exception_ptr error = worker.applied < position ? worker.aborted : nullptr;
     const std::vector<int> ranks = awaited(position, first);
     for (const int rank : ranks) error = error ? error : team_.gone[rank];
     if (!error && (worker.applied < position || !ranks.empty())) return;
@@ -121,12 +173,15 @@ void Rounds::release(Worker& worker, Waiters& waiters) {
 
 void Rounds::expire(Duration deadline) {
   for (int rank = 0; rank < team_.size(); ++rank) {
-    for (Waiters* waiters : {&workers_[rank].pushes, &workers_[rank].pulls}) {
+    Worker& worker = workers_[rank];
+    for (Waiters* waiters : {&worker.pushes, &worker.pulls, &worker.snapshots}) {
       std::erase_if(*waiters, [&](const auto& entry) {
         const auto& [position, waiter] = entry;
         if (waiter.since > deadline) return false;
-        waiter.answer({},
-                      team_.timeout(rank, awaited(position, waiter), cat("to push key ", key_)));
+        const std::vector<int> late = awaited(position, waiter);
+        waiter.answer(
+            {}, late.empty() ? team_.timeout(rank, sequencer_.servers(), cat("to serve key ", key_))
+                             : team_.timeout(rank, late, cat("to push key ", key_)));
         return true;
       });
     }

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "store/sequencer.h"
 #include "store/shard.h"
 
 namespace thinwire::kv {
@@ -18,14 +19,21 @@ struct Team {
   std::vector<std::exception_ptr> gone;  ///< For each worker, the error that names it, if it has.
 };
 
-/// The order of events on one shard: whose pushes make an update, and who waits for it. Updates go
-/// piece by piece, so the first pieces flow back while the last are still on their way.
+/// The order of events on one shard: whose pushes make an update, and who waits for it.
+///
+/// Sync mode updates piece by piece, so the first pieces flow back while the last are still on
+/// their way. Async mode outlives its workers, so it applies a push only once all of the key's
+/// servers have the whole of it.
 class Rounds {
  public:
-  Rounds(std::string key, Shard shard, const Team& team)
-      : key_(std::move(key)), shard_(std::move(shard)), team_(team), workers_(team.size()) {}
+  /// This shard is on `rank`, which is one of the key's `servers`. `send` reaches the others.
+  Rounds(std::string key, Shard shard, const Team& team, int rank, std::vector<int> servers,
+         std::function<void(int, const Sequencer::Notice&)> send);
+  Rounds(const Rounds&) = delete;
+  Rounds& operator=(const Rounds&) = delete;
 
   Shard& shard() { return shard_; }
+  Sequencer& sequencer() { return sequencer_; }
   void set_rule(const Rule& rule) { rule_ = rule; }
 
   /// A message that has come before is answered, and otherwise ignored.
@@ -34,6 +42,8 @@ class Rounds {
   /// `respond` is called once the worker may see what it asks for.
   void pull(int worker, const PullTag& tag, std::function<Message()> respond,
             Service::Answer answer, Duration now);
+  /// Answers once the shard has taken the snapshot, between the same pushes as the other shards.
+  void snapshot(Shard::SnapshotId id, Contents contents, Service::Answer answer, Duration now);
   /// Answers all that can be answered, as after a worker has gone.
   void release();
   /// Fails those who have waited since before `deadline`. Their pushes still count.
@@ -59,10 +69,15 @@ class Rounds {
     Verdict verdict = Verdict::kApplied;
     Waiters pushes;
     Waiters pulls;
+    Waiters snapshots;           // At the position of their number.
+    std::exception_ptr aborted;  // Why none of its further pushes can be applied.
   };
 
   Position after_piece(std::uint64_t push, std::size_t offset) const;
-  void advance(std::span<Worker> members);
+  /// Applies what has arrived from all members, up to their push number `end`.
+  void advance(std::span<Worker> members, std::uint64_t end);
+  void abort(int worker, int lost);
+  Progress progress() const;
   void begin(std::span<Worker> members, std::span<const Gradient* const> parts);
   void release(Worker& worker, Waiters& waiters);
   /// Those who keep a waiter from going on.
@@ -73,6 +88,7 @@ class Rounds {
   const Team& team_;
   Rule rule_;
   std::vector<Worker> workers_;
+  Sequencer sequencer_;
 };
 
 }  // namespace thinwire::kv

@@ -1,9 +1,11 @@
 #include "store/server.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "collective/group_state.h"
 #include "core/activity.h"
+#include "core/random.h"
 #include "core/shared_error.h"
 
 namespace thinwire::kv {
@@ -48,6 +50,11 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
   const auto verb = reader.get<Verb>();
   const std::string key(reader.get_text());
   if (verb == Verb::kHello) greet(reader.get<Terms>());
+  if (verb == Verb::kSequence) {
+    last_request_ = last_progress_ = now();
+    rounds_of(key).sequencer().receive(peer, reader.get<Sequencer::Notice>());
+    return answer({}, nullptr);
+  }
   if (peer >= team_.size()) reader.fail("it does not come from a worker");
   answer = [owed = tokens_[peer], send = std::move(answer)](Message message, const auto& error) {
     send(std::move(message), error);
@@ -58,6 +65,7 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
   switch (verb) {
     case Verb::kHello:
     case Verb::kProgress:
+    case Verb::kSequence:
       return answer({}, nullptr);
     case Verb::kMeet:
       return meet(peer, key, reader, request.body, std::move(answer));
@@ -77,18 +85,23 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
         shard.fill(shard.checked(pieces.first + i), seed, deviation);
       return answer({}, nullptr);
     }
-    case Verb::kWrite: {
-      Shard& shard = rounds_of(key).shard();
-      const std::size_t piece = shard.checked(reader.get<std::uint64_t>());
-      shard.write(piece, reader.get<Saved>(), request.body);
+    case Verb::kWrite:
+      write(peer, hash(text_of(request.head)), rounds_of(key).shard(), reader, request.body);
       return answer({}, nullptr);
+    case Verb::kSnapshot: {
+      const Shard::SnapshotId id{peer, reader.get<std::uint64_t>()};
+      return rounds_of(key).snapshot(id, reader.get<Contents>(), std::move(answer), now());
     }
     case Verb::kRead: {
-      const Shard& shard = rounds_of(key).shard();
-      return answer(shard.read(shard.checked(reader.get<std::uint64_t>())), nullptr);
+      Shard& shard = rounds_of(key).shard();
+      const Shard::SnapshotId id{peer, reader.get<std::uint64_t>()};
+      return answer(shard.read(id, shard.checked(reader.get<std::uint64_t>())), nullptr);
     }
+    case Verb::kDropSnapshot:
+      rounds_of(key).shard().drop_snapshot({peer, reader.get<std::uint64_t>()});
+      return answer({}, nullptr);
     case Verb::kOptimize:
-      return answer(optimize(reader), nullptr);
+      return answer(optimize(peer, hash(text_of(request.head)), reader), nullptr);
     case Verb::kPush: {
       const trace::Span span("decode and update", key + ", served");
       return rounds_of(key).push(peer, reader.get<PushTag>(), request.body, std::move(answer),
@@ -138,38 +151,77 @@ void Server::declare(const std::string& key, ByteReader& reader) {
   if (sections.count == 0 || sections.first >= cuts.sections ||
       sections.count > cuts.sections - sections.first)
     reader.fail("its sections are out of range");
-  Rounds& rounds = keys_.try_emplace(key, key, Shard(cuts, sections), team_).first->second;
+  std::vector<int> servers;
+  while (!reader.rest().empty()) {
+    servers.push_back(reader.get<std::int32_t>());
+    if (servers.back() < 0 || servers.back() >= group_size_) reader.fail("a server is unknown");
+  }
+  if (std::ranges::count(servers, rank_) != 1) reader.fail("it is for other servers");
+  const auto send = [this, key](int server, const Sequencer::Notice& notice) {
+    notify(key, server, notice);
+  };
+  Rounds& rounds =
+      keys_.try_emplace(key, key, Shard(cuts, sections), team_, rank_, std::move(servers), send)
+          .first->second;
   rounds.set_rule(Rule(optimizer_of(key)));
   largest_body_ = std::max(largest_body_, cuts.largest_body(rounds.shard().rows().count));
 }
 
+// Notices overtake a worker's pushes on the same link, and stay in order among themselves.
+void Server::notify(const std::string& key, int server, const Sequencer::Notice& notice) {
+  const Message request{begin_request(Verb::kSequence, key).put(notice).take(), {}, INT_MAX};
+  service_->call({address_, server, address_}, request, /*patience=*/{},
+                 [this, key, server](const Message& /*answer*/, const std::exception_ptr& error) {
+                   if (error && keys_.contains(key)) lose_server(keys_.at(key), server);
+                 });
+}
+
+void Server::lose_server(Rounds& rounds, int server) {
+  if (std::ranges::count(rounds.sequencer().servers(), server) == 0) return;
+  for (int worker = 0; worker < team_.size(); ++worker) rounds.sequencer().abort(worker, server);
+}
+
+void Server::write(int peer, std::uint64_t digest, Shard& shard, ByteReader& reader,
+                   const Buffer& body) {
+  const std::size_t piece = shard.checked(reader.get<std::uint64_t>());
+  const auto saved = reader.get<Saved>();
+  const Contents contents = reader.get<WriteTag>().contents;
+  const auto apply = [&] { shard.write(piece, saved, contents, body); };
+  contents == Contents::kAll ? apply() : repeats_.apply_once(peer, digest, apply);
+}
+
 // A mistake here is the caller's, and goes back as text.
-Message Server::optimize(ByteReader& reader) {
+Message Server::optimize(int peer, std::uint64_t digest, ByteReader& reader) {
   const bool changes = reader.get<std::uint8_t>() != 0;
   const Optimizers given = get_optimizers(reader);
-  Optimizers next = given.contains("") && !changes ? Optimizers() : optimizers_;
   ByteWriter answer;
+  if (given.empty()) return {put_optimizers(answer.put_text(""), optimizers_).take()};
   try {
-    for (const auto& [key, optimizer] : given) {
-      if (!changes) next[key] = optimizer.completed();
-      if (!changes) continue;
-      next.emplace(key, optimizer_of(key));
-      const bool all_none =
-          std::ranges::all_of(next, [](auto& entry) { return entry.second.name == "none"; });
-      for (auto& [other, present] : next) {
-        if (key.empty() ? present.name == "none" && !all_none : other != key) continue;
-        for (const auto& [setting, value] : optimizer.settings) present.settings[setting] = value;
-        present = present.completed();
-      }
-    }
+    repeats_.apply_once(peer, digest, [&] { change_optimizers(given, changes); });
   } catch (const std::invalid_argument& mistake) {
     return {answer.put_text(mistake.what()).take()};
+  }
+  return {answer.put_text("").take()};
+}
+
+void Server::change_optimizers(const Optimizers& given, bool changes) {
+  Optimizers next = given.contains("") && !changes ? Optimizers() : optimizers_;
+  for (const auto& [key, optimizer] : given) {
+    if (!changes) next[key] = optimizer.completed();
+    if (!changes) continue;
+    next.emplace(key, optimizer_of(key));
+    const bool all_none =
+        std::ranges::all_of(next, [](auto& entry) { return entry.second.name == "none"; });
+    for (auto& [other, present] : next) {
+      if (key.empty() ? present.name == "none" && !all_none : other != key) continue;
+      for (const auto& [setting, value] : optimizer.settings) present.settings[setting] = value;
+      present = present.completed();
+    }
   }
   optimizers_ = std::move(next);
   for (auto& [key, rounds] : keys_) {
     if (given.contains("") || given.contains(key)) rounds.set_rule(Rule(optimizer_of(key)));
   }
-  return {put_optimizers(answer.put_text(""), given.empty() ? optimizers_ : Optimizers()).take()};
 }
 
 void Server::pull(int peer, Rounds& rounds, ByteReader& reader, const Buffer& body,
@@ -195,11 +247,23 @@ void Server::pull(int peer, Rounds& rounds, ByteReader& reader, const Buffer& bo
   rounds.pull(peer, tag, respond, std::move(answer), now());
 }
 
+void Server::on_departure(int peer) {
+  const bool was_working = peer < team_.size() && !team_.gone[peer] && !team_.synchronous();
+  for (auto& [key, rounds] : keys_) {
+    lose_server(rounds, peer);
+    if (was_working) rounds.sequencer().abort(peer, rank_);
+  }
+  see_off(peer, service_->loss_of(peer));
+}
+
 void Server::see_off(int worker, const std::exception_ptr& loss) {
   if (worker >= team_.size()) return;
   if (!team_.gone[worker]) team_.gone[worker] = loss;
   meetings_.release();
-  for (auto& [key, rounds] : keys_) rounds.release();
+  for (auto& [key, rounds] : keys_) {
+    rounds.shard().drop_snapshots_of(worker);
+    rounds.release();
+  }
   if (!std::ranges::all_of(team_.gone, [](auto& error) { return error != nullptr; })) return;
   if (lingering_) lingering_({}, nullptr);
   service_->close(address_);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "store/meetings.h"
+#include "store/repeats.h"
 
 namespace thinwire::kv {
 
@@ -12,7 +13,7 @@ class Server final : public Service::Handler, public std::enable_shared_from_thi
 
   std::size_t largest_body() const override { return largest_body_; }
   void serve(int peer, Message request, Service::Answer answer) override;
-  void on_departure(int peer) override { see_off(peer, service_->loss_of(peer)); }
+  void on_departure(int peer) override;
   void on_stop(const std::exception_ptr& error) override;
   bool idle() const override { return true; }
 
@@ -21,7 +22,12 @@ class Server final : public Service::Handler, public std::enable_shared_from_thi
   void meet(int peer, const std::string& topic, ByteReader& reader, Buffer body,
             Service::Answer answer);
   void declare(const std::string& key, ByteReader& reader);
-  Message optimize(ByteReader& reader);
+  void notify(const std::string& key, int server, const Sequencer::Notice& notice);
+  void lose_server(Rounds& rounds, int server);
+  /// `digest` identifies the request among those of all workers.
+  void write(int peer, std::uint64_t digest, Shard& shard, ByteReader& reader, const Buffer& body);
+  Message optimize(int peer, std::uint64_t digest, ByteReader& reader);
+  void change_optimizers(const Optimizers& given, bool changes);
   void pull(int peer, Rounds& rounds, ByteReader& reader, const Buffer& body,
             Service::Answer answer);
   void see_off(int worker, const std::exception_ptr& loss);
@@ -40,6 +46,7 @@ class Server final : public Service::Handler, public std::enable_shared_from_thi
   Meetings meetings_{team_};
   std::map<std::string, Rounds> keys_;
   Optimizers optimizers_{{"", {}}};
+  RepeatedCalls repeats_;
   std::size_t largest_body_ = Frame::kMaxSize;
   Service::Answer lingering_;  // This rank's own worker, which has left.
 

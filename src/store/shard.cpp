@@ -119,8 +119,9 @@ Update Shard::begin_update(Rule rule) {
 void Shard::apply(const Update& update, const std::byte* gradient, Range some_rows) {
   const std::size_t count = some_rows.count * cuts_.row_length;
   const std::size_t item = item_size(dtype());
-  // In async mode, another kind may have taken over in the middle of a push.
+  // State of another kind may have been loaded in the middle of a round.
   if (count == 0 || update.rule.kind != kind_ || update.rule.states() >= arrays_.size()) return;
+  preserve(some_rows);
   Update::Arrays at{};
   for (std::size_t i = 0; i < arrays_.size(); ++i)
     at[i] = arrays_[i].view().data() + (some_rows.first - rows_.first) * cuts_.row_length * item;
@@ -217,13 +218,14 @@ Message Shard::pull_piece(int worker, const PullTag& tag, const Codec& codec) {
     last_pulled_ = {tag.piece, plain_body(narrow)};
     return {{}, last_pulled_->second};
   }
-  const std::pair place{worker, tag.piece};
+  const std::pair place{tag.piece, worker};
   if (!copies_.contains(place)) copies_.emplace(place, Copy{{dtype(), values.shape(), {}}});
-  auto& [copy, differences] = copies_.at(place);
+  auto& [copy, differences, outdated] = copies_.at(place);
   const TensorView difference = scratch(tag.piece, dtype());
   weighted_sum(difference, {{values}, {copy.view(), -1}});
-  // From zeros, a coarse codec would take many pulls to come near.
-  const bool whole = differences == 0 && consensus_rate(codec, values.shape()) < 1;
+  // From zeros or unrelated values, a coarse codec would take many pulls to come near.
+  const bool whole = std::exchange(outdated, false) ||
+                     (differences == 0 && consensus_rate(codec, values.shape()) < 1);
   const std::uint64_t seed = random_word(random_word(tag.seed, tag.piece), differences);
   Buffer body = encoded(difference, whole ? Codec() : codec, seed);
   decode(body.bytes(), difference);
@@ -238,7 +240,7 @@ Message Shard::pull_piece(int worker, const PullTag& tag, const Codec& codec) {
 void Shard::set_copy(int worker, const PullTag& tag, const Buffer& body) {
   Copy copy{zeros(cuts_.rows_of({tag.piece, 1}).count), tag.copy};
   if (tag.copy != 0) decode_into(body.bytes(), copy.values.view());
-  copies_.insert_or_assign({worker, tag.piece}, std::move(copy));
+  copies_.insert_or_assign({tag.piece, worker}, std::move(copy));
 }
 
 Message Shard::pull_rows(const std::vector<std::int64_t>& rows, const Codec& codec,
@@ -272,27 +274,49 @@ void Shard::fill(std::size_t piece, std::uint64_t seed, double deviation) {
   copy_values(values, rounded);
 }
 
-Message Shard::read(std::size_t piece) const {
-  const std::size_t size = piece_of(arrays_[0], piece).size_bytes();
-  const Buffer body = Service::allocate(size * arrays_.size());
-  for (std::size_t i = 0; i < arrays_.size(); ++i)
-    std::copy_n(piece_of(arrays_[i], piece).data(), size, body.data() + i * size);
-  const Saved saved{static_cast<std::uint64_t>(kind_), arrays_.size() - 1, steps_};
-  return {ByteWriter().put(saved).take(), body};
+void Shard::write(std::size_t piece, const Saved& saved, Contents contents, const Buffer& body) {
+  const std::size_t size = array_size(cuts_, piece);
+  if (!saved.fits(size, body.size(), contents))
+    throw DecodeError("the values do not fit their key");
+  if (piece == pieces_.first) arrays_[0].ask_for_huge_pages();
+  preserve(cuts_.rows_of({piece, 1}));
+  if (contents != Contents::kValue) {
+    keep_states(static_cast<Kind>(saved.kind), saved.states);
+    arrays_.erase(arrays_.begin() + 1 + saved.states, arrays_.end());
+    steps_ = saved.steps;
+  }
+  const auto [first, count] = saved.arrays(contents);
+  for (std::size_t i = 0; i < count; ++i)
+    std::copy_n(body.data() + i * size, size, piece_of(arrays_[first + i], piece).data());
+
+  last_pulled_.reset();
+  if (contents != Contents::kValue) return;
+  for (auto copy = copies_.lower_bound({piece, 0});
+       copy != copies_.end() && copy->first.first == piece; ++copy)
+    copy->second.outdated = true;
 }
 
-void Shard::write(std::size_t piece, const Saved& saved, const Buffer& body) {
-  const std::size_t size = piece_of(arrays_[0], piece).size_bytes();
-  if (!saved.fits(size, body.size())) throw DecodeError("the values do not fit their key");
-  if (piece == pieces_.first) arrays_[0].ask_for_huge_pages();
-  keep_states(static_cast<Kind>(saved.kind), saved.states);
-  steps_ = saved.steps;
-  last_pulled_.reset();
-  for (std::size_t i = 0; i < arrays_.size(); ++i) {
-    std::byte* const place = piece_of(arrays_[i], piece).data();
-    i <= saved.states ? std::copy_n(body.data() + i * size, size, place)
-                      : std::fill_n(place, size, std::byte{0});
-  }
+void Shard::preserve(Range some_rows) {
+  for (auto& [id, snapshot] : snapshots_) snapshot.preserve(some_rows);
+}
+
+void Shard::take_snapshot(SnapshotId id, Contents contents) {
+  const Saved saved{static_cast<std::uint64_t>(kind_), arrays_.size() - 1, steps_};
+  const auto [first, count] = saved.arrays(contents);
+  const auto chosen = std::span(arrays_).subspan(first, count);
+  snapshots_.try_emplace(id, cuts_, pieces_, std::vector(chosen.begin(), chosen.end()), saved);
+}
+
+Message Shard::read(SnapshotId id, std::size_t piece) {
+  const auto found = snapshots_.find(id);
+  if (found == snapshots_.end()) throw DecodeError("it has taken no such snapshot");
+  Message answer = found->second.take(piece);
+  if (found->second.exhausted()) snapshots_.erase(found);
+  return answer;
+}
+
+void Shard::drop_snapshots_of(int worker) {
+  std::erase_if(snapshots_, [worker](const auto& entry) { return entry.first.first == worker; });
 }
 
 }  // namespace thinwire::kv

@@ -2,7 +2,7 @@
 
 #include "codec/arrays.h"
 #include "codec/step.h"
-#include "store/wire.h"
+#include "store/snapshot.h"
 
 namespace thinwire::kv {
 
@@ -21,6 +21,7 @@ struct Gradient {
 struct Copy {
   Array values;
   std::uint64_t differences = 0;
+  bool outdated = false;  ///< On the server: whether the piece has been overwritten since.
 };
 
 /// One server's share of a value, in at least fp32, with its optimizer's state.
@@ -47,8 +48,14 @@ class Shard {
   void set_copy(int worker, const PullTag& tag, const Buffer& body);
 
   void fill(std::size_t piece, std::uint64_t seed, double deviation);
-  Message read(std::size_t piece) const;
-  void write(std::size_t piece, const Saved& saved, const Buffer& body);
+  void write(std::size_t piece, const Saved& saved, Contents contents, const Buffer& body);
+
+  /// A worker, and the snapshot's number among that worker's.
+  using SnapshotId = std::pair<int, std::uint64_t>;
+  void take_snapshot(SnapshotId id, Contents contents);
+  Message read(SnapshotId id, std::size_t piece);
+  void drop_snapshot(SnapshotId id) { snapshots_.erase(id); }
+  void drop_snapshots_of(int worker);
 
  private:
   DType dtype() const { return arrays_[0].view().dtype(); }
@@ -59,6 +66,7 @@ class Shard {
   void apply(const Update& update, const std::byte* gradient, Range some_rows);
   void fetch_row(std::int64_t row, std::size_t arrays) const;
   void keep_states(Kind kind, std::size_t count);
+  void preserve(Range some_rows);
 
   const Cuts cuts_;
   const Range sections_;
@@ -68,7 +76,8 @@ class Shard {
   Kind kind_ = Kind::kReplace;
   std::uint64_t steps_ = 0;
 
-  std::map<std::pair<int, std::size_t>, Copy> copies_;
+  std::map<SnapshotId, ShardSnapshot> snapshots_;
+  std::map<std::pair<std::size_t, int>, Copy> copies_;  // By piece and worker.
   // In sync mode all workers want a piece at the same moment.
   std::optional<std::pair<std::size_t, Buffer>> last_pulled_;
 };

@@ -109,6 +109,10 @@ std::unique_lock<std::mutex> ParameterStore::State::lock() {
   return held;
 }
 
+kv::Epoch ParameterStore::State::epoch() const {
+  return {*barriers, options.mode == StoreMode::kSync ? pushes : 0};
+}
+
 Call ParameterStore::State::begin(std::string_view name, const std::string& key,
                                   kv::Errand errand) {
   errand.activity = trace::Activity(name, key);
@@ -137,7 +141,9 @@ Entry& ParameterStore::State::add_entry(const std::string& key, const kv::Cuts& 
   if (rank != 0) return entry;
   for (const Share& share : entry.shares) {
     ByteWriter head = begin_request(Verb::kDeclare, key);
-    call.send({share.server, {put_cuts(head, entry.cuts).put(share.sections).take()}});
+    put_cuts(head, entry.cuts).put(share.sections);
+    for (const Share& other : entry.shares) head.put<std::int32_t>(other.server);
+    call.send({share.server, {head.take()}});
   }
   return entry;
 }
@@ -162,7 +168,8 @@ Future ParameterStore::State::init(const StoreKey& key, const kv::Cuts& cuts,
 
 Future ParameterStore::State::meet(const std::string& title, const Buffer& body,
                                    std::shared_ptr<Buffer> heard) {
-  const Call call = begin(title, "", {.after_earlier = true});
+  const Call call =
+      begin(title, "", {.after_earlier = true, .finish = [count = barriers] { ++*count; }});
   const Need need = heard ? Need::kFirstWorker : Need::kNothing;
   call.send({options.servers[0], meeting("", title, need, body),
              [heard = std::move(heard)](const kv::Message& answer) {
@@ -174,7 +181,7 @@ Future ParameterStore::State::meet(const std::string& title, const Buffer& body,
 Future ParameterStore::State::optimize(const kv::Optimizers& given, bool changes,
                                        std::shared_ptr<kv::Optimizers> in_force) {
   ByteWriter head = begin_request(Verb::kOptimize);
-  kv::put_optimizers(head.put<std::uint8_t>(changes), given);
+  kv::put_optimizers(head.put<std::uint8_t>(changes), given).put(epoch());
   const auto on_answer = [in_force = std::move(in_force)](const kv::Message& answer) {
     ByteReader reader(answer.head, "answer of a server");
     if (const auto mistake = reader.get_text(); !mistake.empty())
@@ -237,8 +244,9 @@ Future ParameterStore::init_async(const StoreKey& key, const TensorView& x) {
       const TensorView values = entry.cuts.piece(packed ? packed->view() : x, piece);
       const Buffer body = Service::allocate(values.count() * item_size(wide(x.dtype())));
       copy_values({body.data(), wide(x.dtype()), values.shape()}, values);
-      call.send({share.server,
-                 {begin_request(Verb::kWrite, key.text).put(piece).put(kv::Saved()).take(), body}});
+      ByteWriter head = begin_request(Verb::kWrite, key.text);
+      call.send(
+          {share.server, {head.put(piece).put(kv::Saved()).put(kv::WriteTag()).take(), body}});
     });
   });
 }
@@ -298,9 +306,6 @@ Future ParameterStore::close_async() {
   return call.future();
 }
 
-void ParameterStore::wait(const Future& future) const {
-  state_->group->await(future);
-  future.wait();
-}
+void ParameterStore::wait(const Future& future) const { state_->or_wait({})(future); }
 
 }  // namespace thinwire

@@ -91,6 +91,12 @@ struct ParameterStore::State {
 
   /// Throws if the store is closed.
   std::unique_lock<std::mutex> lock();
+  template <class Work>
+  auto locked(Work work) {
+    const auto held = lock();
+    return work();
+  }
+  kv::Epoch epoch() const;
   kv::Call begin(std::string_view name, const std::string& key, kv::Errand errand = {});
   kv::Entry& entry(const StoreKey& key);
   /// Worker 0 also declares it to the servers. If the call fails, the entry goes again.
@@ -107,6 +113,26 @@ struct ParameterStore::State {
   Push push(kv::Entry& entry, int priority,
             const std::function<void(const std::function<void(int, kv::PushTag, Buffer)>&)>& make);
 
+  // These block, and so are called without the lock. `finish` waits for a future.
+
+  using PieceSink =
+      std::function<void(const kv::Cuts&, std::size_t piece, const kv::Saved&, const Buffer&)>;
+  using PieceSource =
+      std::function<std::pair<kv::Saved, Buffer>(const kv::Cuts&, std::size_t piece)>;
+
+  Waiter or_wait(const Waiter& waiter) const;
+  /// Takes a snapshot of the keys, and hands its pieces to `take` in order.
+  void read(const std::vector<std::string>& keys, kv::Contents contents, const Waiter& finish,
+            const PieceSink& take);
+  /// Asks `make` for the keys' pieces in order, and writes them.
+  void write(const std::vector<std::string>& keys, const kv::WriteTag& tag, const Waiter& finish,
+             const PieceSource& make);
+  /// Outputs for which the servers have no array are zeroed.
+  kv::Saved read_into(const StoreKey& key, kv::Contents contents,
+                      const std::vector<TensorView>& outs, const Waiter& waiter);
+  void write_from(const StoreKey& key, kv::Contents contents, const kv::Saved& saved,
+                  const std::vector<TensorView>& arrays, const Waiter& waiter);
+
   const std::shared_ptr<Group::State> group;
   const int rank;
   const StoreOptions options;
@@ -117,8 +143,11 @@ struct ParameterStore::State {
   std::map<std::string, kv::Entry> entries;
   std::vector<std::string> unsure;  ///< The keys whose init may yet fail.
   kv::Client::Number calls = 0;
-  /// When it last told all servers that it is at work, so that none gives up waiting for it.
-  std::chrono::steady_clock::time_point last_notice = std::chrono::steady_clock::now();
+  std::uint64_t pushes = 0;
+  std::uint64_t snapshots = 0;
+  /// Those that have succeeded. The event loop counts them.
+  const std::shared_ptr<std::atomic<std::uint64_t>> barriers =
+      std::make_shared<std::atomic<std::uint64_t>>(0);
   bool closed = false;
 };
 

@@ -8,6 +8,10 @@
 
 namespace thinwire::kv {
 
+std::size_t array_size(const Cuts& cuts, std::size_t piece) {
+  return cuts.rows_of({piece, 1}).count * cuts.row_length * item_size(wide(cuts.dtype));
+}
+
 ByteWriter& put_cuts(ByteWriter& writer, const Cuts& cuts) {
   writer.put(cuts.dtype).put<std::uint8_t>(cuts.shape.size());
   return writer.put_bytes(std::as_bytes(std::span(cuts.shape)));

@@ -13,17 +13,20 @@ namespace thinwire::kv {
 using Message = Service::Message;
 
 enum class Verb : std::uint8_t {
-  kHello,     ///< `Terms`
-  kMeet,      ///< A title, and a `Need`. All get worker 0's body.
-  kDeclare,   ///< The cuts, and the server's sections.
-  kFill,      ///< A range of pieces, a seed and a deviation.
-  kWrite,     ///< A piece and `Saved`. The body has its arrays.
-  kRead,      ///< A piece. The answer is as for `kWrite`.
-  kOptimize,  ///< Whether it is a change, and `Optimizers`. Given none, it answers with all.
-  kPush,      ///< `PushTag`
-  kPull,      ///< `PullTag`, and a codec.
-  kProgress,  ///< The worker is pushing, if only to other servers.
+  kHello,         ///< `Terms`
+  kMeet,          ///< A title, and a `Need`. All get worker 0's body.
+  kDeclare,       ///< The cuts, the server's sections, and the ranks of all the key's servers.
+  kFill,          ///< A range of pieces, a seed and a deviation.
+  kWrite,         ///< A piece, `Saved` and `WriteTag`. The body has its arrays.
+  kSnapshot,      ///< Its number among this worker's, and `Contents`. The answer is `Progress`.
+  kRead,          ///< A snapshot's number, and a piece. The answer is `Saved`, and the arrays.
+  kDropSnapshot,  ///< As `kSnapshot`. Reading a snapshot's last piece also drops it.
+  kOptimize,      ///< Whether it is a change, `Optimizers` and `Epoch`. Given none, it returns all.
+  kPush,          ///< `PushTag`
+  kPull,          ///< `PullTag`, and a codec.
+  kProgress,      ///< The worker is pushing, if only to other servers.
   kLeave,
+  kSequence,  ///< From another server: `Sequencer::Notice`.
 };
 
 struct Terms {
@@ -36,11 +39,19 @@ struct Terms {
 /// What a meeting cannot do without.
 enum class Need : std::uint8_t { kNothing, kFirstWorker, kKey };
 
+/// Which of a key's arrays are read or written.
+enum class Contents : std::uint64_t { kAll, kValue, kState };
+
 /// What goes with a piece's values, and the arrays of state that follow them.
 struct Saved {
-  bool fits(std::size_t array_size, std::size_t body_size) const {
+  /// The values are array 0.
+  Range arrays(Contents contents) const {
+    if (contents == Contents::kValue) return {0, 1};
+    return contents == Contents::kState ? Range{1, states} : Range{0, states + 1};
+  }
+  bool fits(std::size_t array_size, std::size_t body_size, Contents contents) const {
     return kind <= static_cast<std::uint64_t>(Kind::kAdagrad) && states <= kMostStates &&
-           body_size == (states + 1) * array_size;
+           body_size == arrays(contents).count * array_size;
   }
 
   std::uint64_t kind = 0;
@@ -48,10 +59,34 @@ struct Saved {
   std::uint64_t steps = 0;
 };
 
+/// In bytes, of one array of a piece as its server keeps it.
+std::size_t array_size(const Cuts& cuts, std::size_t piece);
+
+/// How often a worker has synchronised with all others. Equal calls of different workers are the
+/// same call only within one epoch.
+struct Epoch {
+  std::uint64_t barriers = 0;
+  std::uint64_t pushes = 0;  ///< Counted in sync mode only.
+};
+
+struct WriteTag {
+  Contents contents = Contents::kAll;
+  /// Unless it has all contents, any worker may write a key. These two identify its call.
+  std::uint64_t digest = 0;
+  Epoch epoch;
+};
+
+/// How many whole pushes a shard has applied, and how many pieces of unfinished ones.
+struct Progress {
+  std::uint64_t pushes = 0;
+  std::uint64_t pieces = 0;
+};
+
 enum class Form : std::uint64_t {
   kPiece,   ///< The body is its values.
   kRows,    ///< It is their numbers, and then their values.
   kNoRows,  ///< There are none for any server.
+  kAbsent,  ///< The worker has no gradient at all.
   kSpoilt,  ///< The gradient was not finite.
 };
 
@@ -65,7 +100,7 @@ struct PushTag {
 };
 
 /// The answer to a push's last message.
-enum class Verdict : std::uint8_t { kApplied, kSkipped, kNoOptimizer };
+enum class Verdict : std::uint8_t { kApplied, kSkipped, kNoOptimizer, kNoGradient };
 
 struct PullTag {
   static constexpr std::uint64_t kRows = ~std::uint64_t{0};

@@ -147,7 +147,8 @@ int size_for(const Scene& scene, unsigned seed) {
 }
 
 GroupOptions options_for(const Scene& scene, unsigned seed) {
-  GroupOptions options{.timeout = 60s, .seed = seed, .chunk_bytes = 10 * scene.rows};
+  GroupOptions options{
+      .timeout = 60s, .heartbeat_timeout = 10s, .seed = seed, .chunk_bytes = 10 * scene.rows};
   if (scene.pattern == Pattern::kTwoLevels) options.ranks_per_host = 2;
   return options;
 }

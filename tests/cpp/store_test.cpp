@@ -1,5 +1,7 @@
 // The parameter store in simulated time.
 
+#include <set>
+
 #include "support.h"
 #include "transport/service.h"
 
@@ -12,7 +14,7 @@ using namespace std::chrono_literals;
 struct Cluster : Simulation {
   Cluster(int workers, int servers, StoreOptions options, const LinkModel& links = {},
           const std::function<void(Endpoint&)>& adapt = {})
-      : Simulation(workers + servers, {.timeout = 60s}, links, adapt) {
+      : Simulation(workers + servers, {.timeout = 60s, .heartbeat_timeout = 10s}, links, adapt) {
     options.workers = workers;
     for (Group& group : ranks) {
       if (group.rank() < workers) stores.emplace_back(group, options);
@@ -190,6 +192,142 @@ TEST(Store, AWorkerMayWaitForLongWhileAnotherMakesProgress) {
   ASSERT_FALSE(waiting.done());
   job.stores[1].barrier();
   job.stores[0].wait(waiting);
+}
+
+TEST(Store, ABarrierWaitsForAWorkerThatPushesOnlyToAnotherServer) {
+  Cluster job(2, 2, {.mode = StoreMode::kAsync});
+  int key = -1;
+  do job.init(++key, {4});
+  while (job.stores[0].info(key).servers != std::vector{3});  // Rank 2 keeps the barriers.
+  const Future waiting = job.stores[0].barrier_async();
+  for (int push = 0; push < 10; ++push) {
+    job.stores[1].wait(job.stores[1].push(key, {job.data(4)[0]}).future);
+    job.loop->run_for(30s);
+  }
+  ASSERT_FALSE(waiting.done());
+  job.stores[1].barrier();
+  job.stores[0].wait(waiting);
+}
+
+TEST(Store, ATimeoutNamesTheSlowWorkerAndThePushStillCounts) {
+  Cluster job(2, 1, {});
+  Floats x(3, 1);
+  job.init("w", {3});
+  job.stores[0].push("w", {x});
+  const double seconds = job.seconds_of([&] {
+    EXPECT_CONTAINS(message_of<TimeoutError>([&] { job.stores[0].pull("w", x); }),
+                    "for rank 1 to push key 'w'");
+  });
+  EXPECT_NEAR(seconds, 62, 2);
+  job.stores[1].push("w", {x});
+  job.stores[0].pull("w", x);
+  EXPECT_EQ(x, Floats(3, 2));
+}
+
+TEST(Store, APullWaitsExactlyWhileItsWorkerIsTooFarAhead) {
+  for (const std::uint64_t staleness : {0, 2}) {
+    Cluster job(2, 2, {.mode = StoreMode::kAsync, .staleness = staleness, .shard_above = 0});
+    Floats x(200'000, 1);
+    Floats seen(x.size());
+    job.init("w", {std::ssize(x)});
+    for (std::uint64_t step = 0; step < staleness; ++step) {
+      job.stores[0].push("w", {x});
+      job.stores[0].pull("w", seen);
+    }
+    job.stores[0].push("w", {x});
+    const Future ahead = job.stores[0].pull_async("w", {seen});
+    job.loop->run_for(30s);
+    EXPECT_FALSE(ahead.done());
+    job.stores[1].push("w", {x});
+    job.stores[0].wait(ahead);
+    EXPECT_EQ(seen, Floats(x.size(), staleness + 2));
+  }
+}
+
+// Three servers hold one, two and two pieces, so a push reaches them at different times.
+constexpr std::int64_t kFivePieces = 5 << 16;
+constexpr LinkModel kUnevenLinks{.latency = 1ms, .jitter = 5ms, .bytes_per_second = 1e7, .seed = 1};
+
+TEST(Store, AnAsyncPushOfADyingWorkerCountsOnAllServersOrNone) {
+  const Floats gradient = normal(kFivePieces, 1);
+  std::set<bool> outcomes;
+  for (Duration moment = 0ms; moment < 150ms; moment += 7ms) {
+    Cluster job(2, 3, {.mode = StoreMode::kAsync, .shard_above = 0}, kUnevenLinks);
+    job.init("w", {kFivePieces});
+    job.stores[1].push("w", {gradient});
+    job.loop->run_for(moment);
+    job.network.freeze(1);
+    job.loop->run_for(15s);
+
+    Floats seen(kFivePieces);
+    job.stores[0].pull("w", seen);
+    const bool applied = seen == gradient;
+    ASSERT_TRUE(applied || seen == Floats(kFivePieces, 0));
+    outcomes.insert(applied);
+    job.stores[0].wait(job.stores[0].push("w", {gradient}).future);  // The key is still in use.
+  }
+  EXPECT_EQ(outcomes.size(), 2) << "the moments must span the whole push";
+}
+
+TEST(Store, AnAsyncPushNamesALostServerAtOnce) {
+  const Floats gradient(kFivePieces, 1);
+  for (const int victim : {1, 2, 3}) {
+    Cluster job(1, 3, {.mode = StoreMode::kAsync, .shard_above = 0}, kUnevenLinks);
+    job.init("w", {kFivePieces});
+    job.network.kill(victim);
+    const Push push = job.stores[0].push("w", {gradient});
+    const double seconds = job.seconds_of([&] {
+      EXPECT_CONTAINS(message_of<PeerLostError>([&] { job.stores[0].wait(push.future); }),
+                      "lost rank " + std::to_string(victim));
+    });
+    EXPECT_LT(seconds, 1);
+  }
+}
+
+TEST(Store, ACheckpointAmidAsyncPushesHasEachWhollyOrNotAtAll) {
+  constexpr std::int64_t kRows = kFivePieces / 16;
+  const Floats ones(kFivePieces, 1);
+  const TensorView dense(ones.data(), DType::kFloat32, {kRows, 16});
+  const std::vector<std::int64_t> ends{0, kRows - 1};
+  std::set<float> moments_seen;
+  for (Duration moment = 0ms; moment < 300ms; moment += 37ms) {
+    Cluster job(3, 3, {.mode = StoreMode::kAsync, .shard_above = 0}, kUnevenLinks);
+    job.init("w", {kRows, 16});
+    for (int push = 0; push < 6; ++push) job.stores[1].push("w", {dense});
+    job.loop->run_for(moment);
+    const ScratchFile file;
+    job.stores[0].save(file.path, [&](const Future& future) {
+      job.stores[2].push_rows("w", ends, dense.rows(0, 2));
+      job.stores[0].wait(future);
+    });
+
+    Cluster resumed(1, 1, {});
+    resumed.stores[0].load(file.path);
+    Floats saved(kFivePieces);
+    resumed.stores[0].pull("w", {saved.data(), DType::kFloat32, {kRows, 16}});
+    Floats expected(kFivePieces, saved[16]);
+    std::fill_n(expected.begin(), 16, saved[0]);
+    std::fill_n(expected.rbegin(), 16, saved[0]);
+    ASSERT_EQ(saved, expected);
+    moments_seen.insert(saved[16]);
+  }
+  EXPECT_GT(moments_seen.size(), 3);
+}
+
+TEST(Store, AKeyThatALostWorkerLeftHalfUpdatedIsNotSaved) {
+  Cluster job(2, 1, {}, {.bytes_per_second = 1e7});
+  const Floats gradient(kFivePieces, 1);
+  job.init("w", {kFivePieces});
+  const ScratchFile file;
+  job.stores[0].save(file.path);
+  const std::string before = read_file(file.path);
+  const Push push = job.stores[0].push("w", {gradient});
+  job.stores[1].push("w", {gradient});
+  job.loop->run_for(70ms);
+  job.network.freeze(1);
+  EXPECT_THROW(job.stores[0].wait(push.future), PeerLostError);
+  EXPECT_CONTAINS(message_of<Error>([&] { job.stores[0].save(file.path); }), "half updated");
+  EXPECT_EQ(read_file(file.path), before);
 }
 
 TEST(Store, DroppingItFailsItsCalls) {

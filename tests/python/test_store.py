@@ -1,14 +1,13 @@
 """The parameter store's operations, against PyTorch's optimizers and NumPy."""
 
 import threading
-import time
 
 import numpy as np
 import pytest
 import torch
 
 import thinwire as tw
-from ranks import DEADLINE, in_threads, normal, squared_error
+from ranks import DEADLINE, eventually, in_threads, normal, squared_error
 from stores import with_store
 
 SHAPE = (700, 300)
@@ -253,12 +252,15 @@ def test_what_is_not_finite_is_skipped_whole_and_reported(mode, rows):
 
 
 def test_a_skipped_round_leaves_no_residual_even_if_nobody_waits():
+    pushed = threading.Event()
+
     def body(store):
         store.init("w", np.zeros(1, np.float32))
         store.set_optimizer("add")
-        time.sleep(0.2 * store.rank)
+        assert store.rank == 0 or pushed.wait(DEADLINE)
         for value in (np.nan, 0) if store.rank else (0.3, 0.3):
             store.push("w", np.float32([value]), "threshold2")
+            pushed.set()
         return store.pull("w")[0]
 
     with pytest.warns(RuntimeWarning):
@@ -266,9 +268,11 @@ def test_a_skipped_round_leaves_no_residual_even_if_nobody_waits():
 
 
 def test_pushes_are_tagged_with_their_round_and_a_repeat_counts_once():
+    pushed = threading.Event()
+
     def body(store):
         store.init(["a", "b"], [np.zeros(2), np.zeros(2)])
-        time.sleep(0.2 * store.rank)
+        assert store.rank == 0 or pushed.wait(DEADLINE)
         works = []
         for step in range(3):
             for key in "ab" if store.rank else "ba":
@@ -277,6 +281,7 @@ def test_pushes_are_tagged_with_their_round_and_a_repeat_counts_once():
                         key, np.full(2, 10.0**step * (store.rank + 1)), step=step, priority=step
                     )
             works.append(store.pull("a", async_op=True))
+        pushed.set()
         return [work.wait()[0] for work in works], store.info("b").pushes
 
     assert with_store(2, body) == [([3, 30, 300], 3)] * 2
@@ -284,18 +289,15 @@ def test_pushes_are_tagged_with_their_round_and_a_repeat_counts_once():
 
 @pytest.mark.parametrize("staleness", [None, 0, 2])
 def test_how_far_a_worker_may_run_ahead(staleness):
-    done, ahead = [], threading.Event()
+    done, allowed = [], 6 if staleness is None else staleness
 
     def body(store):
         store.init("w", np.zeros(2))
         store.set_optimizer("add")
         if store.rank == 1:
-            assert ahead.wait(DEADLINE)
-            time.sleep(0.3)
-            assert len(done) == (6 if staleness is None else staleness)
+            eventually(lambda: store.pull("w")[0] == min(allowed + 1, 6) and len(done) >= allowed)
+            assert len(done) == allowed
         for step in range(6):
-            if step == (staleness or 0):
-                ahead.set()
             seen = store.pushpull("w", np.eye(2)[store.rank])
             assert seen[store.rank] == step + 1
             assert staleness is None or seen[1 - store.rank] >= step + 1 - staleness
@@ -319,6 +321,59 @@ def test_each_key_may_have_its_own_optimizer():
         return first, store.pushpull(0, np.full(1, 2.0))[0]
 
     assert with_store(1, body) == [([-19, 21, 2], pytest.approx(-22))]
+
+
+def test_a_slow_workers_optimizer_calls_undo_nothing():
+    ahead, repeated = threading.Event(), threading.Event()
+
+    def rate(store):
+        before = store.pull("w")[0]
+        return before - store.pushpull("w", np.ones(1))[0]
+
+    def body(store):
+        store.init("w", np.zeros(1))
+        if store.rank == 0:
+            store.set_optimizer("sgd", lr=8)
+            store.update_optimizer(lr=2)
+            ahead.set()
+            assert repeated.wait(DEADLINE)
+        else:
+            assert ahead.wait(DEADLINE)
+            store.set_optimizer("sgd", lr=8)
+            assert rate(store) == 2
+            store.update_optimizer(lr=4)  # Its own call, which nobody has made.
+            store.update_optimizer(lr=2)
+            assert rate(store) == 4
+            store.update_optimizer(lr=2)  # More often than anybody else.
+            assert rate(store) == 2
+            repeated.set()
+        store.barrier()
+        if store.rank == 0:
+            store.update_optimizer(lr=4)  # Rank 1 made this call, but before the barrier.
+            assert rate(store) == 4
+
+    with_store(2, body, "async")
+
+
+def test_several_stores_and_a_window_share_a_group():
+    def body(group):
+        first = tw.ParameterStore(group, "async", shard_above=0)
+        window = tw.Gossip(group).window("w", np.full(2, 1.0 + group.rank))
+        second = tw.ParameterStore(group, shard_above=0)
+        for gain, store in enumerate((first, second), 1):
+            store.init("w", np.zeros(SHAPE, np.float32))
+            store.set_optimizer("add", rescale=gain)
+        for store in (first, second):
+            store.push("w", normal(SHAPE, group.rank))
+        window.put()
+        first.barrier()
+        group.barrier()
+        return first.pull("w"), second.pull("w"), window.update()[0]
+
+    total = normal(SHAPE, 0) + normal(SHAPE, 1)
+    for first, second, mean in in_threads(2, body):
+        np.testing.assert_allclose([first, second], [total, 2 * total], atol=1e-6)
+        assert mean == 1.5
 
 
 def test_mistakes_are_typed_and_leave_the_store_in_use():

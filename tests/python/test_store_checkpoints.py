@@ -1,10 +1,14 @@
 """Saving a store, and loading it on other servers."""
 
+import os
+import stat
+import threading
+
 import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import normal
+from ranks import DEADLINE, normal
 from stores import with_store
 
 SHAPE = (700, 300)
@@ -22,7 +26,6 @@ def begin(store):
     store.init(["w", 7, "count"], [normal(SHAPE, 0), normal(SHAPE, 1, np.float16), np.array(5)])
     store.set_optimizer("adam", lr=0.1, amsgrad=True)
     store.set_optimizer("sgd", lr=1e-4, momentum=0.9, dampening=0.5, keys=7)
-    store.barrier()  # Until then, a slower worker's first call may have undone the second.
 
 
 @pytest.mark.parametrize("codec", ["none", "eden2", "int4+ef"])
@@ -74,6 +77,66 @@ def test_periodic_checkpoints_fall_between_steps(tmp_path):
         return np.ravel(store.pull(["a", "b"])).tolist()
 
     assert with_store(2, body) == [[12, 12]] * 2
+
+
+def test_a_checkpoint_amid_async_pushes_has_whole_updates_of_values_and_state(tmp_path):
+    pushing, saved = threading.Event(), threading.Event()
+    ones = np.ones((2000, 300), np.float32)
+
+    def body(store):
+        store.init("w", 0 * ones)
+        store.set_optimizer("sgd", lr=1, momentum=1)
+        while store.rank and not saved.is_set():
+            store.push("w", ones)
+            pushing.set()
+        assert pushing.wait(DEADLINE)
+        for number in range(4 * (store.rank == 0)):
+            store.save(tmp_path / str(number))
+        saved.set()
+
+    def resume(store):
+        for number in range(4):
+            store.load(tmp_path / str(number))
+            [value] = np.unique(before := store.pull("w"))
+            [momentum] = np.unique(before - store.pushpull("w", 0 * ones))
+            assert -value == momentum * (momentum + 1) / 2
+
+    with_store(3, body, "async", shard_above=0)
+    with_store(1, resume)
+
+
+def test_save_treats_its_path_as_a_plain_write_does(tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to("disk/hop")
+    (tmp_path / "disk" / "hop").symlink_to("not yet there")
+    (tmp_path / "loop").symlink_to("loop")
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "plain").touch()
+    modes = {"private": 0o600, "shared": 0o666, "n" * 255: 0o640}
+    for name, mode in modes.items():
+        (tmp_path / name).touch()
+        (tmp_path / name).chmod(mode)
+
+    def body(store):
+        store.init("w", normal(50, 0))
+        for name in ("new", "link", "link", *modes):
+            store.save(tmp_path / name)
+        for name in ("loop", "disk"):
+            with pytest.raises(tw.Error, match="cannot write"):
+                store.save(tmp_path / name)
+        reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+        with os.fdopen(reader, "rb") as pipe:
+            store.save(tmp_path / "pipe")
+            return pipe.read()
+
+    [piped] = with_store(1, body)
+    for name in ("new", "disk/not yet there", *modes):
+        assert (tmp_path / name).read_bytes() == piped != b""
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "pipe").is_fifo()
+    modes["new"] = stat.S_IMODE((tmp_path / "plain").stat().st_mode)
+    assert {name: stat.S_IMODE((tmp_path / name).stat().st_mode) for name in modes} == modes
+    assert not list(tmp_path.rglob("*.partial"))
 
 
 def test_a_bad_file_changes_nothing(tmp_path):

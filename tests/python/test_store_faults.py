@@ -1,40 +1,40 @@
 """Workers and servers that die, leave or lag, as real processes."""
 
+import contextlib
 import gc
 import os
 import signal
-import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import thinwire as tw
 from ranks import Job, eventually, free_port, in_processes, tell, thinwire
-from stores import with_store
+from stores import init_to_notice, run_example, silence_for, with_store
 from thinwire import _group
 
 
-def serving(rank, workers, servers):
+def serving(rank, workers, servers, how):
     tw.serve(
         os.environ["THINWIRE_STORE"],
         workers=workers,
         servers=servers,
         index=rank - workers,
-        heartbeat_timeout=2,
+        heartbeat_timeout=silence_for(how),
     )
 
 
-def start(job, servers, body, *arguments):
+def start(job, servers, body, *arguments, how=None):
     variables = {"THINWIRE_STORE": f"127.0.0.1:{free_port()}", "THINWIRE_SERVERS": str(servers)}
     for rank in range(job.size):
         job.start(rank, body, *arguments, **variables)
     for rank in range(job.size, job.size + servers):
-        job.start(rank, serving, job.size, servers, **variables)
+        job.start(rank, serving, job.size, servers, how, **variables)
 
 
 def outliving(rank, mode, how):
-    with tw.init(heartbeat_timeout=2) as group:
+    with init_to_notice(how) as group:
         store = tw.ParameterStore(
             group, mode, staleness=1 if mode == "async" else None, shard_above=0
         )
@@ -52,7 +52,7 @@ def outliving(rank, mode, how):
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_a_worker_that_goes_is_named_in_sync_mode_and_not_missed_in_async(mode, how):
     with Job(3) as job:
-        start(job, 2, outliving, mode, how)
+        start(job, 2, outliving, mode, how, how=how)
         for rank in (1, 2):
             if mode == "async":
                 assert job.result(rank) == [12, 12]
@@ -67,59 +67,73 @@ def test_one_that_leaves_early_goes_on_serving_its_shard():
     assert in_processes(3, outliving, "async", None) == [None, [12, 12], [12, 12]]
 
 
-def lagging(rank):
-    with tw.init(timeout=1.5) as group, tw.ParameterStore(group) as store:
-        store.init("w", np.zeros(3))
-        if rank == 1:
-            time.sleep(2.4)
-        store.push("w", np.ones(3), step=0)
-        if rank == 0:
-            with pytest.raises(tw.TimeoutError, match="for rank 1 to push key 'w'"):
-                store.pull("w")
-            store.push("w", np.ones(3), step=0)
-        return store.pull("w").tolist()
-
-
 def test_a_timeout_names_the_slow_worker_and_a_retry_counts_once():
-    assert in_processes(2, lagging) == [[2, 2, 2]] * 2
+    def set_up(group):
+        with contextlib.suppress(tw.Error):  # On a busy machine this can time out too.
+            store = tw.ParameterStore(group, servers=[0])
+            store.init("w", np.zeros(3))
+            return store
+
+    def attempt():
+        groups.extend(tw.local_groups(2, timeout=0.5))
+        stores = list(pool.map(set_up, groups[-2:]))
+        return all(stores) and stores
+
+    groups = []
+    with ThreadPoolExecutor(2) as pool:
+        fast, slow = eventually(attempt)
+        fast.push("w", np.full(3, 1.0), step=0)
+        with pytest.raises(tw.TimeoutError, match="for rank 1 to push key 'w'"):
+            fast.pull("w")
+        fast.push("w", np.full(3, 1.0), step=0)
+        slow.push("w", np.full(3, 2.0), step=0).wait()
+        assert [fast.pull("w").tolist(), slow.pull("w").tolist()] == [[3, 3, 3]] * 2
+        list(pool.map(tw.Group.close, groups))
 
 
-def ending_early(rank, then):
+def ending_early(rank):
     def main():
         group = tw.init()
         stores = [tw.ParameterStore(group, mode, shard_above=0) for mode in ("async", "sync")]
         for store in stores:
             store.init("w", np.ones(200_000))
         if rank == 0:
-            time.sleep(1)
+            with pytest.raises(tw.PeerLostError, match="rank 1"):  # Once that has begun to exit.
+                stores[1].pushpull("w", np.ones(200_000))
             assert stores[0].pull("w").all()
             with pytest.raises(tw.PeerLostError, match="rank 1"):
-                group.barrier() if then == "barrier" else stores[1].pushpull("w", np.ones(200_000))
+                group.barrier()
 
     main()
     gc.collect()
     _group.close_all()  # As at exit.
 
 
-@pytest.mark.parametrize("then", ["barrier", "push"])
-def test_a_rank_that_ends_still_serves_but_keeps_nobody_waiting(then):
-    in_processes(2, ending_early, then)
+def test_a_rank_that_ends_still_serves_but_keeps_nobody_waiting():
+    in_processes(2, ending_early)
 
 
-def working_on(rank):
-    with tw.init(timeout=1.5) as group, tw.ParameterStore(group, "async") as store:
-        store.init(range(9), [np.zeros(1)] * 9)
+def dying_amid_pushes(rank):
+    gradient = np.arange(2_000_000, dtype=np.float32) % 7 + 1
+    with tw.init() as group, tw.ParameterStore(group, "async") as store:
+        store.init("w", 0 * gradient)
         store.set_optimizer("add")
-        key = next(key for key in range(9) if store.info(key).servers == (1,))
-        for _ in range(30 * rank):
-            store.push(key, np.ones(1))
-            time.sleep(0.1)
+        if rank == 1:
+            store.push("w", gradient).wait()
+            tell()
+            while True:
+                store.push("w", gradient)
         store.barrier()
-        return store.pull(key)[0]
+        return np.unique(store.pull("w") / gradient).tolist()
 
 
-def test_a_barrier_waits_for_as_long_as_another_worker_is_at_work():
-    assert in_processes(2, working_on) == [30, 30]
+def test_a_killed_workers_async_pushes_count_wholly_or_not_at_all():
+    with Job(2) as job:
+        start(job, 2, dying_amid_pushes)
+        job.receive(1)
+        os.kill(job.pid(1), signal.SIGKILL)
+        [pushes] = job.result(0)
+        assert pushes >= 1
 
 
 def saving(rank, path):
@@ -178,8 +192,8 @@ def test_the_launcher_starts_and_ends_servers(options, word, status, lines, tmp_
 
 
 def test_the_example_learns():
-    example = Path(__file__).parents[2] / "examples" / "embedding.py"
-    done = thinwire("run", "-n", 2, "--servers", 2, example, "--codec", "int8", "--steps", 200)
-    assert done.returncode == 0, done.stderr
-    losses = [float(line.split("loss")[1].split()[0]) for line in done.stdout.splitlines()]
+    with Job(2) as job:
+        start(job, 2, run_example, "embedding.py", "--codec", "int8", "--steps", 200)
+        output, _ = job.result(0), job.result(1)
+    losses = [float(line.split("loss")[1].split()[0]) for line in output.splitlines()]
     assert losses[-1] < 0.45 < 0.6 < losses[0]

@@ -20,7 +20,7 @@ struct StoreKey {
 
 enum class StoreMode : std::uint8_t {
   kSync,   ///< A key is updated once all workers have pushed it, by the sum in order of rank.
-  kAsync,  ///< Each push is an update.
+  kAsync,  ///< Each push is an update, which is applied whole or not at all.
 };
 
 struct StoreOptions {
@@ -49,6 +49,14 @@ struct Push {
   Future future;
   /// By then, whether that was left out, because a gradient or the sum was not finite.
   std::shared_ptr<const std::atomic<bool>> skipped;
+  /// By then, whether there was no update, because none of its workers had a gradient.
+  std::shared_ptr<const std::atomic<bool>> no_gradient;
+};
+
+/// Why a push has no values.
+enum class Omission : std::uint8_t {
+  kNoGradient,  ///< If no worker of the update has one, the value and its state stay as they are.
+  kNotFinite,   ///< The update is skipped.
 };
 
 struct KeyInfo {
@@ -92,6 +100,8 @@ class ParameterStore {
   /// A gradient that is zero but for these rows. They may repeat, and come in any order.
   Push push_rows(const StoreKey& key, std::span<const std::int64_t> rows, const TensorView& values,
                  const KeyOptions& options = {});
+  /// Takes this worker's place in an update without sending a gradient.
+  Push push_nothing(const StoreKey& key, Omission why, int priority = 0);
   /// Each of `outs` gets the value, after this worker's earlier pushes of it.
   Future pull_async(const StoreKey& key, const std::vector<TensorView>& outs,
                     const KeyOptions& options = {});
@@ -100,8 +110,9 @@ class ParameterStore {
                          const KeyOptions& options = {});
 
   /// For the given keys, or else for all. It takes effect after this worker's earlier pushes. State
-  /// is kept unless the optimizer is of another kind. One worker's call holds for all, and the last
-  /// to arrive wins.
+  /// is kept unless the optimizer is of another kind. One worker's call holds for all. If several
+  /// make the same call between two barriers, only the first counts, so a slow worker undoes
+  /// nothing.
   Future set_optimizer_async(const Optimizer& optimizer, const std::vector<StoreKey>& keys = {});
   /// The same, but it changes only these settings of the optimizers in force.
   Future update_optimizer_async(const std::map<std::string, double>& settings,
@@ -122,11 +133,28 @@ class ParameterStore {
   void close() { wait(close_async()); }
 
   /// Fetches all values, optimizers and their state into one file, which replaces `path` only once
-  /// it is whole. One worker calls it.
+  /// it is whole. One worker calls it. The file has each push wholly or not at all.
   void save(const std::string& path, const Waiter& waiter = {});
   /// A collective, in which worker 0 reads the file. Keys that are missing are made. If the file is
   /// damaged or does not fit, nothing changes. Returns its keys.
   std::vector<std::string> load(const std::string& path, const Waiter& waiter = {});
+
+  // One worker reads or writes one key, after its own earlier calls. Tensors are contiguous, on the
+  // CPU and of the key's shape. A read sees each push wholly or not at all. As with
+  // `set_optimizer_async`, only the first of several workers' equal writes counts.
+
+  void read_value(const StoreKey& key, const TensorView& out, const Waiter& waiter = {});
+  /// Replaces the value, and keeps the optimizer's state.
+  void write_value(const StoreKey& key, const TensorView& x, const Waiter& waiter = {});
+  /// Returns the count of updates, or 0 if the key has no state of that kind of optimizer. The
+  /// arrays are SGD's momentum, Adam's two moments and AMSGrad's maximum, or Adagrad's sum without
+  /// its initial value.
+  std::uint64_t read_optimizer_state(const StoreKey& key, const std::string& optimizer,
+                                     const std::vector<TensorView>& outs,
+                                     const Waiter& waiter = {});
+  /// With no steps and no arrays, the optimizer starts afresh.
+  void write_optimizer_state(const StoreKey& key, const std::string& optimizer, std::uint64_t steps,
+                             const std::vector<TensorView>& arrays, const Waiter& waiter = {});
 
   /// What this worker's codecs remember, once its calls have ended. It is loaded after the keys.
   StateDict state_dict() const;
