@@ -49,9 +49,8 @@ with tw.init() as group:
     for name in arguments.methods:
         torch.manual_seed(group.rank)
         model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-        decentralized.broadcast_parameters(model, group)
         descent = torch.optim.SGD(model.parameters(), lr=0.1)
-        optimizer = METHODS[name](descent, model, gossip, codec=arguments.codec, prefix=name)
+        optimizer = METHODS[name](descent, model, gossip, codec=arguments.codec)
         sent = group.stats()["bytes_sent"]
 
         for _ in range(arguments.steps):

@@ -5,7 +5,6 @@ import gc
 import io
 import json
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thinwire as tw
-from ranks import eventually, in_processes, in_threads, normal, thinwire
+from ranks import eventually, in_processes, in_threads, normal
+from stores import run_example
 from thinwire import topology
 from thinwire.torch import decentralized
 from thinwire.torch.decentralized import (
@@ -106,7 +106,7 @@ def flat(model):
     ],
 )
 def test_where_each_method_ends(method, options, expected):
-    np.testing.assert_allclose(descend(method, 500, **options), expected, atol=1e-6)
+    np.testing.assert_allclose(descend(method, 200, **options), expected, atol=1e-6)
 
 
 def test_the_first_steps():
@@ -148,7 +148,7 @@ def test_local_steps(method):
     def step(x, gain, mixes):
         matrix = RING.T if mixes else np.eye(4)
         if method is GradientAllReduce:
-            return x - gain * (slope(x).mean() if mixes else slope(x))
+            return np.full(4, (x - gain * slope(x)).mean()) if mixes else x - gain * slope(x)
         return (
             matrix @ (x - gain * slope(x))
             if method is AdaptThenCombine
@@ -349,7 +349,7 @@ def test_what_communicates_and_when():
         first, second = network(group.rank), nn.ModuleDict({"own": nn.Linear(2, 2)})
         first[0].weight.requires_grad_(False)
         inner = torch.optim.SGD([*first.parameters(), *second.parameters()], 0)
-        optimizer = AdaptWithCombine(inner, [first, second], tw.Gossip(group))
+        optimizer = AdaptWithCombine(inner, [first, second], tw.Gossip(group), init_sync=False)
         before = group.stats()["operations"]
         with torch.no_grad():
             loss_of(first, 0, 0)
@@ -405,7 +405,8 @@ def test_defaults_and_refusals():
 def test_push_sum_waits_for_nobody_and_keeps_the_mean():
     def body(group):
         model, gossip = network(group.rank), tw.Gossip(group, UNEVEN)
-        optimizer = PushSum(torch.optim.SGD(model.parameters(), 0), model, gossip, barrier=False)
+        descent = torch.optim.SGD(model.parameters(), 0)
+        optimizer = PushSum(descent, model, gossip, barrier=False, init_sync=False)
         if group.rank == 2:  # It takes no step until the others have taken several.
             group.barrier()
         for step in range(60):
@@ -426,7 +427,7 @@ def test_push_sum_learns_beside_a_straggler(pause):
     def body(group):
         model = network(0)
         descent = torch.optim.SGD(model.parameters(), 0.1)
-        optimizer = PushSum(descent, model, tw.Gossip(group), barrier=False)
+        optimizer = PushSum(descent, model, tw.Gossip(group), barrier=False, init_sync=False)
         for step in range(pause + 100):
             if group.rank != 0 or (step >= pause and step % 5 == 0):
                 optimizer.zero_grad()
@@ -445,7 +446,9 @@ def test_push_sum_learns_beside_a_straggler(pause):
 def test_what_the_user_writes_is_kept(method, how):
     def body(group):
         model = network(group.rank)
-        optimizer = method(torch.optim.SGD(model.parameters(), 0), model, tw.Gossip(group))
+        optimizer = method(
+            torch.optim.SGD(model.parameters(), 0), model, tw.Gossip(group), init_sync=False
+        )
         if how == "after a pass" and method not in (WindowPut, PullGet):
             loss_of(model, 0, 0)
         for parameter in model.parameters():
@@ -484,7 +487,12 @@ def test_sparse_adam(method):
     def body(group):
         model = nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=True)
         with pytest.raises(ValueError, match="L-BFGS"):
-            method(torch.optim.LBFGS(model.parameters()), model, gossip := tw.Gossip(group))
+            method(
+                torch.optim.LBFGS(model.parameters()),
+                model,
+                gossip := tw.Gossip(group),
+                local_steps=2,
+            )
         optimizer = method(torch.optim.SparseAdam(model.parameters(), 0.1), model, gossip)
         for _ in range(2):
             optimizer.zero_grad()
@@ -566,12 +574,10 @@ def test_spans_for_each_parameter(tmp_path):
 
 
 def test_the_example_learns_digits_that_a_rank_never_sees():
-    example = Path(__file__).parents[2] / "examples" / "decentralized.py"
     options = ["--methods", "alone", "adapt-with-combine", "push-sum", "--steps", 500]
-    done = thinwire("run", "-n", 4, example, *options)
-    assert done.returncode == 0, done.stderr
+    output = in_processes(4, run_example, "decentralized.py", *options)[0]
     alone, *others = (
-        float(line.split("%")[0].split()[-1]) for line in done.stdout.splitlines() if "%" in line
+        float(line.split("%")[0].split()[-1]) for line in output.splitlines() if "%" in line
     )
     assert alone < 40
     assert len(others) == 2

@@ -11,6 +11,7 @@ from thinwire import _core, _state
 from thinwire._arguments import export
 from thinwire._gossip import Gossip
 from thinwire.torch._exchange import Exchange, Parameter, check_scaler, is_finite
+from thinwire.torch.decentralized._broadcast import average_parameters
 from thinwire.torch.decentralized._buckets import Buckets
 from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper, gradient_of
 
@@ -21,10 +22,13 @@ if TYPE_CHECKING:
 class GradientAllReduce(Wrapper):
     """Steps along the mean of all ranks' gradients, which backward leaves in ``grad``.
 
-    A missing gradient counts as zeros. Pass the ``scaler``, if any, so that residuals follow it.
+    A gradient that only some ranks have counts as zeros on the rest, and one that none has stays
+    ``None``. All ranks get rank 0's buffers. Pass the ``scaler``, if any, so that residuals follow
+    it. The other arguments are those of every decentralised optimizer.
     """
 
     _counts_forward = False
+    _keeps_replicas_equal = True
 
     def __init__(
         self,
@@ -61,8 +65,12 @@ class GradientAllReduce(Wrapper):
     def _complete(self) -> None:
         for bucket in self._buckets.rest():
             self._means.start(bucket)
-        for parameter, mean in self._means.finish().items():
-            self._set_gradient(parameter, mean)
+        trained = self._parameters
+        comparison = self._replicas.begin_step([p.tensor.grad is not None for p in trained])
+        means = self._means.finish()
+        for parameter, used in zip(trained, self._replicas.end_step(comparison).flags, strict=True):
+            if used and parameter in means:
+                self._set_gradient(parameter, means[parameter])
 
     def _step(self, communicates: bool, finite: bool) -> None:
         if finite and "found_inf" in vars(self) and not self._scaler_saw_means:
@@ -70,12 +78,18 @@ class GradientAllReduce(Wrapper):
         self._scaler_saw_means = False
         if finite:
             self.optimizer.step()
+        if communicates and self._stepped_locally:  # Equal gradients would never undo the drift.
+            average_parameters([(p.name, p.tensor) for p in self._parameters], self.gossip.group)
+        self._replicas.mark()
 
     def _save_links(self) -> dict[str, Any]:
         return _state.as_tensors(_state.pack("Compression", *self._means.settled_state().save()))
 
     def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
         self._means.load(state, residuals)
+
+    def _forget_links(self) -> None:
+        self._means.load(_state.pack("Compression", self.gossip.group._seed, {}), residuals=True)
 
 
 class _Means(Exchange):

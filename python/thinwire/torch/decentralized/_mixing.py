@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 import torch
 from torch.optim import Optimizer
 
-from thinwire import _state
 from thinwire._arguments import check_choice
 from thinwire._gossip import Gossip
+from thinwire._group import Group
 from thinwire._weights import Weights
 from thinwire.topology import Round
 from thinwire.torch._exchange import Parameter
@@ -64,6 +64,14 @@ class Mixing(Wrapper):
         check_choice("mix", kind, get_args(Mix))
         self._mix = kind
 
+    def _begin(self) -> None:
+        if not self._started:
+            self._start_mixing({buffer: buffer.tensor for buffer in self._buffers})
+        super()._begin()
+
+    def _finish_step(self, communicates: bool) -> None:
+        super()._finish_step(communicates and self.mix != "none")
+
     def _start_mixing(self, xs: Tensors, kind: str = "", outs: Tensors | None = None) -> None:
         """In place, unless there are ``outs``. ``kind`` tells them from the parameters' values."""
         for bucket in buckets_of(list(xs)):
@@ -77,7 +85,7 @@ class Mixing(Wrapper):
         kind: str,
         outs: Sequence[torch.Tensor],
     ) -> None:
-        keys = [f"{self._prefix}{parameter.name}{kind}" for parameter in bucket]
+        keys = [f"{self._keys.prefix}{parameter.name}{kind}" for parameter in bucket]
         codecs = {key: p.weight.renew() for key, p in zip(keys, bucket, strict=True)}
         if self.mix == "none":
             for x, out in zip(xs, outs, strict=True):
@@ -105,10 +113,16 @@ class Mixing(Wrapper):
             )
             self._works.append(work)
 
+    def _owners(self) -> dict[str, Gossip | Group]:
+        return {"gossip": self.gossip, "group": self.gossip.group}
+
     def _save_links(self) -> dict[str, Any]:
-        parts: dict[str, Any] = {"gossip": self.gossip, "group": self.gossip.group}
-        return {name: _state.as_tensors(part.state_dict()) for name, part in parts.items()}
+        return {name: self._keys.save(owner) for name, owner in self._owners().items()}
 
     def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
-        self.gossip.load_state_dict(state["gossip"], residuals=residuals)
-        self.gossip.group.load_state_dict(state["group"], residuals=residuals)
+        for name, owner in self._owners().items():
+            self._keys.load(owner, state[name], residuals)
+
+    def _forget_links(self) -> None:
+        for owner in self._owners().values():
+            self._keys.forget(owner)

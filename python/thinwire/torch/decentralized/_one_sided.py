@@ -51,11 +51,12 @@ class Windowed(Wrapper):
             self.self_weight = 1 / (len(gossip.destinations) + 1)
             self.dst = dict.fromkeys(gossip.destinations, self.self_weight)
         self._windows: dict[Parameter, Window] = {}
-        self._heard: dict[Parameter, set[int]] = {p: set() for p in self._parameters}
+        shared = self._parameters + self._buffers
+        self._heard: dict[Parameter, set[int]] = {p: set() for p in shared}
         self._source_count = len(gossip.sources)
         weakref.finalize(self, _drop, self._windows.values()).atexit = False
-        for parameter in self._parameters:
-            name, tensor = self._prefix + parameter.name, self._shared_form(parameter)
+        for parameter in shared:
+            name, tensor = self._keys.prefix + parameter.name, self._shared_form(parameter)
             self._windows[parameter] = gossip.window(name, tensor, self._push_sum, self._push_sum)
 
     def close(self) -> None:
@@ -74,7 +75,9 @@ class Windowed(Wrapper):
             )
         for parameter, window in () if self._push_sum else self._windows.items():
             _keep_aliased(parameter, window.tensor)
-        return {parameter: self._windows[parameter] for parameter in self._parameters}
+        return {
+            parameter: self._windows[parameter] for parameter in self._parameters + self._buffers
+        }
 
     def _meet(self) -> None:
         self._wait()
@@ -105,13 +108,10 @@ class Windowed(Wrapper):
     def _complete(self) -> None:
         self._meet()
 
-    def _step(self, communicates: bool, finite: bool) -> None:
-        self._take_step(communicates, finite)
+    def _finish_step(self, communicates: bool) -> None:
+        super()._finish_step(communicates)
         if communicates:
             self._meet()  # So that no rank's next message gets into this step.
-
-    def _take_step(self, communicates: bool, finite: bool) -> None:
-        raise NotImplementedError
 
     @contextlib.contextmanager
     def _at_rest(self) -> Iterator[None]:
@@ -134,6 +134,8 @@ class Windowed(Wrapper):
             raise ValueError("windows hold values under way: load the wrapped optimizer's state")
         with self._at_rest():
             for parameter, window in self._windows.items():
+                if parameter in self._buffers and parameter.name not in state:
+                    continue  # It was saved without them.
                 window.load_state_dict(state.get(parameter.name, {}))
                 self._heard[parameter] = set(state[parameter.name]["heard"])
 
@@ -146,7 +148,7 @@ class WindowPut(Windowed):
             codec = parameter.weight.renew()
             self._works.append(window.put(dst=self.dst, codec=codec, async_op=True))
 
-    def _take_step(self, communicates: bool, finite: bool) -> None:
+    def _step(self, communicates: bool, finite: bool) -> None:
         if communicates:
             self._update()
         if finite:
@@ -164,7 +166,7 @@ class PullGet(Windowed):
             codec = parameter.weight.renew()
             self._works.append(window.get(sources, codec=codec, require_mutex=True, async_op=True))
 
-    def _take_step(self, communicates: bool, finite: bool) -> None:
+    def _step(self, communicates: bool, finite: bool) -> None:
         if communicates:
             self._update()
         readers = self.gossip.destinations
@@ -244,7 +246,7 @@ class PushSum(Windowed):
         self._load()
         self._push()
 
-    def _take_step(self, communicates: bool, finite: bool) -> None:
+    def _step(self, communicates: bool, finite: bool) -> None:
         self._collect() if communicates else self._load()
         self._descend(self.optimizer.step if finite else None)
 
@@ -268,7 +270,8 @@ class PushDIGing(PushSum):
     ) -> None:
         super().__init__(optimizer, model, gossip, barrier=barrier, **options)
         self._last = self._remember("gradient")
-        self._memory |= {f"{p.name}#tracker": w.tensor[1] for p, w in self._windows.items()}
+        self._trackers = {p: self._windows[p].tensor[1] for p in self._parameters}
+        self._memory |= {f"{p.name}#tracker": tracker for p, tracker in self._trackers.items()}
 
     def _shared_form(self, parameter: Parameter) -> torch.Tensor:
         u = super()._shared_form(parameter)
@@ -283,10 +286,10 @@ class PushDIGing(PushSum):
     def _complete(self) -> None:
         pass
 
-    def _take_step(self, communicates: bool, finite: bool) -> None:
+    def _step(self, communicates: bool, finite: bool) -> None:
         self._load()
         if finite:
-            trackers = {parameter: w.tensor[1] for parameter, w in self._trained().items()}
+            trackers = {parameter: self._trackers[parameter] for parameter in self._parameters}
             track(trackers, self._last)
             self._descend(lambda: self._step_along(trackers))
         if communicates:

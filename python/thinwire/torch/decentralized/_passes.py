@@ -14,6 +14,7 @@ from thinwire.torch._exchange import Parameter
 
 
 class Listener(Protocol):
+    def _before_forward(self) -> None: ...
     def _on_forward(self, model: int) -> None: ...
     def _on_backward(self) -> None:
         """Before its first gradient."""
@@ -35,6 +36,10 @@ class Passes:
         self._spans: dict[tuple[str, str], trace.span] = {}
         self._span_hooks: list[RemovableHandle] = []
         self._hooks = [
+            model.register_forward_pre_hook(_Hook(self._before_forward), prepend=True)
+            for model in self._models
+        ]
+        self._hooks += [
             model.register_forward_hook(_Hook(self._on_forward, number))
             for number, model in enumerate(self._models)
         ] + [
@@ -78,9 +83,13 @@ class Passes:
             if span := self._spans.pop((kind, name), None):
                 span.close()
 
+    def _before_forward(self, model: torch.nn.Module, inputs: Any) -> None:
+        if model.training and _records_a_new_pass():
+            self._listener._before_forward()
+
     def _on_forward(self, number: int, model: torch.nn.Module, inputs: Any, output: Any) -> None:
-        if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:
-            return  # Without gradients, or recomputed for a checkpoint.
+        if not _records_a_new_pass():
+            return
         self.reset()
         # From an output the end is surely that of the whole pass, and not of a checkpoint's.
         for tensor in tree_leaves(output):
@@ -128,6 +137,11 @@ class _Hook:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Hook, ()
+
+
+def _records_a_new_pass() -> bool:
+    """False without gradients, and while a checkpoint is recomputed."""
+    return torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
 
 
 def _callable_parts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:

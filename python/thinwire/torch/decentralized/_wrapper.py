@@ -15,8 +15,12 @@ from thinwire._arguments import check_options
 from thinwire._gossip import Gossip
 from thinwire._group import Work
 from thinwire._policy import Policy, checked
+from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._exchange import Parameter, is_small, parameters_of
+from thinwire.torch._replicas import Replicas
+from thinwire.torch.decentralized._keys import Keys
 from thinwire.torch.decentralized._passes import Passes
+from thinwire.torch.decentralized._statistics import RunningStatistics
 
 Models: TypeAlias = torch.nn.Module | Sequence[torch.nn.Module]
 Exact: TypeAlias = Callable[[str, torch.Tensor], bool] | None
@@ -27,18 +31,32 @@ class Options(TypedDict, total=False):
     exact: Exact
     local_steps: int
     prefix: str
+    init_sync: bool
+    sync_buffers: bool
 
 
-class Wrapper(Optimizer):
-    """It shares the wrapped optimizer's groups and state, so a scheduler may have either.
+class Wrapper(DelegatingOptimizer):
+    """An optimizer that wraps another, and communicates with the other ranks.
 
-    ``codec`` is for what is sent, and ``exact`` picks the parameters that it spares, as in
-    ``compress``. With ``local_steps``, only every so many passes communicate. ``prefix`` sets its
-    keys and windows apart from those of another optimizer on the same gossip.
+    Args:
+        optimizer: It shares its groups and state with this one, so a scheduler may have either.
+        model: The module that has its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        codec: For what is sent.
+        exact: Picks the parameters that the codec spares, as in ``compress``.
+        local_steps: Only every so many passes communicate.
+        prefix: Goes before the names of its keys and windows.
+        init_sync: Whether the first pass gives all ranks the same weights and buffers: those of
+            rank 0, or of the first rank that has loaded weights since the wrapping. Ranks that
+            have all loaded this optimizer's state keep their own.
+        sync_buffers: Whether the buffers are kept together in training too.
+
+    Raises:
+        TypeError: An argument is of another kind, or an option is unknown.
+        ValueError: The optimizer does not fit the models, or cannot gossip.
     """
 
-    # GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
-    _step_supports_amp_scaling = True
+    _keeps_replicas_equal: ClassVar[bool] = False
     _counts_forward: ClassVar[bool] = True
     """Whether its passes are the forward ones, after which it can already communicate."""
 
@@ -52,42 +70,43 @@ class Wrapper(Optimizer):
         exact: Exact = is_small,
         local_steps: int = 1,
         prefix: str = "",
+        init_sync: bool = True,
+        sync_buffers: bool = True,
         **unknown: object,
     ) -> None:
         check_options(unknown, list(Options.__annotations__), type(self))
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"expected an optimizer to wrap, not {type(optimizer).__name__}")
+        super().__init__(optimizer)
         if not isinstance(gossip, Gossip):
             raise TypeError(f"expected a thinwire.Gossip, not {type(gossip).__name__}")
-        if isinstance(optimizer, torch.optim.LBFGS) and gossip.group.size > 1:
-            raise ValueError("L-BFGS evaluates its own loss many times a step, so it cannot gossip")
+        in_step = gossip.group.size == 1 or (self._keeps_replicas_equal and local_steps == 1)
+        if isinstance(optimizer, torch.optim.LBFGS) and not in_step:
+            raise ValueError(
+                "L-BFGS evaluates its own loss many times a step, so it cannot gossip: "
+                "take GradientAllReduce, without local steps"
+            )
         if operator.index(local_steps) < 1:
             raise ValueError("local_steps must be at least 1")
-        self.optimizer = optimizer
         self.gossip = gossip
         self.local_steps = local_steps
         self.rounds = 0
         """How often it has communicated."""
         models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         self._alone = gossip.group.size == 1
-        self._prefix = prefix
         self._all = _optimized(optimizer, models, checked(codec), exact)
         self._memory: dict[str, torch.Tensor] = {}
         self._counts: Counter[int] = Counter()  # Of passes since it communicated, by model.
         self._passed = self._warned = self._started = self._synchronized = False
         self._works: list[Work] = []
+        self._must_sync, self._resumed = init_sync and not self._alone, False
+        self._stepped_locally = False
+        """Whether it has taken a step since it last communicated."""
+        trained = [parameter.tensor for parameter in self._all]
+        copies_buffers = sync_buffers and self._keeps_replicas_equal
+        self._replicas = Replicas(models, trained, gossip.group, sync_buffers=copies_buffers)
+        mixes_buffers = sync_buffers and not (self._alone or self._keeps_replicas_equal)
+        self._statistics = RunningStatistics.of(models) if mixes_buffers else None
+        self._keys = Keys(gossip.group, prefix, [p.name for p in self._all + self._buffers])
         self._passes = Passes(self, models, self._all)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "optimizer":
-            raise AttributeError(name)
-        return getattr(self.optimizer, name)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.optimizer!r})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        raise TypeError("an optimizer that communicates cannot be copied: save its state_dict()")
 
     @property
     def trace_parameters(self) -> bool:
@@ -104,6 +123,7 @@ class Wrapper(Optimizer):
     def close(self) -> None:
         """Take its hooks off the models, after which it is of no more use."""
         self._passes.remove()
+        self._keys.release()
         self._wait()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -115,6 +135,7 @@ class Wrapper(Optimizer):
 
     def synchronize(self) -> None:
         """Finish the communication that precedes this step, so that gradients can be clipped."""
+        self._sync_once()
         self._passes.reset()
         if not self._passed:  # The gradients have come some other way.
             self._count(0)
@@ -124,28 +145,40 @@ class Wrapper(Optimizer):
                 self._complete()
             self._synchronized = True
 
+    @Optimizer.profile_hook_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """A collective, where it communicates. ``closure`` is called once."""
+        """Take a step. Where it communicates, it is a collective.
+
+        Args:
+            closure: Computes the gradients, and returns the loss. Only L-BFGS calls it repeatedly.
+
+        Returns:
+            The closure's loss, if there is a closure.
+
+        Raises:
+            PeerLostError: A rank that it needs has gone.
+        """
         if self._alone:
             if self._unscale():
                 return self.optimizer.step(closure) if closure else self.optimizer.step()
             return None
+        if closure and isinstance(self.optimizer, torch.optim.LBFGS):
+            return self.optimizer.step(lambda: self._evaluate(closure))
         with torch.enable_grad():
             loss = closure() if closure else None
         try:
             self.synchronize()
             with torch.no_grad():
                 self._step(self._due, self._unscale())
+                self._finish_step(self._due)
         finally:
-            if self._due:
-                self.rounds += 1
-                self._counts.clear()
-            self._passed = self._started = self._synchronized = False
+            self._count_step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, and this rank's own. Each rank saves its own, between steps."""
         own = _state.head(_state.kind_of(self)) | {
+            "owner": [self.gossip.group.rank, self.gossip.group.size],
             "rounds": self.rounds,
             "passes": max(self._counts.values(), default=0),
             "memory": dict(self._memory),
@@ -154,19 +187,36 @@ class Wrapper(Optimizer):
         return self.optimizer.state_dict() | {"thinwire": own}
 
     def load_state_dict(self, state_dict: dict[str, Any], *, residuals: bool = True) -> None:
-        """A plain optimizer's state will do too, if every rank loads such a one.
+        """Load what ``state_dict`` has returned on this rank, or a plain optimizer's state.
 
-        ``residuals`` is as in ``Group.load_state_dict``.
+        Args:
+            state_dict: Before the first step, one rank may load it for all. A method with windows
+                needs each rank's own.
+            residuals: Whether to keep what suits only the rank that saved it: codec state, trackers
+                and corrections. Otherwise those start from zero.
+
+        Raises:
+            ValueError: The state is that of another model, or of another rank with ``residuals``.
+            DecodeError: The state is that of another method.
         """
         if own := state_dict.get("thinwire"):
             _state.check_head(own, _state.kind_of(self))
             if own["memory"].keys() != self._memory.keys():
                 raise ValueError("the state is that of another model")
+            here = [self.gossip.group.rank, self.gossip.group.size]
+            if residuals and self._memory and (owner := own.get("owner", here)) != here:
+                raise ValueError(
+                    f"the state belongs to rank {owner[0]} of {owner[1]}: load each rank's own, "
+                    "or pass residuals=False on all ranks"
+                )
         self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != "thinwire"})
         if own:
+            self._read_statistics()
             self._load_links(own["links"], residuals)
+            # Over all ranks these must cancel, and what does not acts as a constant gradient.
             for name, tensor in self._memory.items():
-                tensor.copy_(own["memory"][name])
+                tensor.copy_(own["memory"][name]) if residuals else tensor.zero_()
+            self._resumed, self._stepped_locally = True, own["passes"] > 0
             self.rounds, self._counts = own["rounds"], Counter({0: own["passes"]})
 
     # What a method fills in.
@@ -181,11 +231,19 @@ class Wrapper(Optimizer):
         """Unless the gradients are ``finite``, it only communicates."""
         raise NotImplementedError
 
+    def _finish_step(self, communicates: bool) -> None:
+        if communicates and self._statistics:
+            self._statistics.write()
+        self._read_statistics()
+
     def _save_links(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
         raise NotImplementedError
+
+    def _forget_links(self) -> None:
+        """Undoes ``_load_links``, for a method in which one rank can call that by itself."""
 
     def _on_gradient(self, parameter: Parameter) -> None:
         pass
@@ -198,6 +256,11 @@ class Wrapper(Optimizer):
     @property
     def _parameters(self) -> list[Parameter]:
         return [parameter for parameter in self._all if parameter.tensor.requires_grad]
+
+    @property
+    def _buffers(self) -> list[Parameter]:
+        """What is mixed beside the parameters, and has no gradient."""
+        return [self._statistics.parameter] if self._statistics else []
 
     @property
     def _due(self) -> bool:
@@ -216,10 +279,11 @@ class Wrapper(Optimizer):
                 waits.callback(self._works.pop().wait)
 
     def _step_along(self, directions: Mapping[Parameter, torch.Tensor]) -> None:
-        """The wrapped optimizer's step, with these in place of the gradients."""
-        gradients = {parameter: parameter.tensor.grad for parameter in directions}
-        for parameter, direction in directions.items():
-            self._set_gradient(parameter, direction.to(parameter.tensor.dtype, copy=True))
+        """The wrapped optimizer's step, with these in place of the gradients that there are."""
+        gradients = {p: p.tensor.grad for p in directions if p.tensor.grad is not None}
+        for parameter in gradients:
+            direction = directions[parameter].to(parameter.tensor.dtype, copy=True)
+            self._set_gradient(parameter, direction)
         self.optimizer.step()
         for parameter, gradient in gradients.items():
             parameter.tensor.grad = gradient
@@ -233,6 +297,44 @@ class Wrapper(Optimizer):
             self._started = True
             self._start()
 
+    def _sync_once(self) -> None:
+        """Makes the replicas equal. It waits for the first pass, so that loads come before it."""
+        if not self._must_sync:
+            return
+        self._must_sync = False
+        written, resumed = self._replicas.gather(self._replicas.written, self._resumed)
+        if self._resumed and not resumed.all():  # The others have no counterpart to its state.
+            self.rounds, self._counts, self._stepped_locally = 0, Counter(), False
+            self._forget_links()
+            for tensor in self._memory.values():
+                tensor.zero_()
+        may_differ = self._stepped_locally or not self._keeps_replicas_equal
+        if not (resumed.all() and may_differ and written.all() == written.any()):
+            self._replicas.broadcast(int(written.argmax()))
+            self._replicas.share_state(self.optimizer)
+        self._replicas.mark()
+        self._read_statistics()
+
+    def _read_statistics(self) -> None:
+        if self._statistics:
+            self._statistics.read()
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        """For L-BFGS, whose line search must see the same loss and gradients on all ranks."""
+        try:
+            loss = torch.as_tensor(closure()).detach().clone()
+            self.synchronize()
+        finally:
+            self._count_step()
+        return self.gossip.group.all_reduce(loss, "mean")
+
+    def _count_step(self) -> None:
+        self._stepped_locally = not self._due
+        if self._due:
+            self.rounds += 1
+            self._counts.clear()
+        self._passed = self._started = self._synchronized = False
+
     def _count(self, model: int) -> None:
         if self._counts[model] >= self.local_steps and not (self._warned or self._alone):
             self._warned = True
@@ -243,6 +345,9 @@ class Wrapper(Optimizer):
         self._counts[model] += 1
         self._passed = True
 
+    def _before_forward(self) -> None:
+        self._sync_once()
+
     def _on_forward(self, model: int) -> None:
         if self._counts_forward:
             self._count(model)
@@ -251,16 +356,9 @@ class Wrapper(Optimizer):
                     self._begin()
 
     def _on_backward(self) -> None:
+        self._sync_once()
         if not self._counts_forward:
             self._count(0)
-
-    def _unscale(self) -> bool:
-        """Does what GradScaler leaves to such an optimizer. Says whether to use the gradients."""
-        scale, overflow = (vars(self).get(name) for name in ("grad_scale", "found_inf"))
-        for parameter in self._all:
-            if scale is not None and (gradient := parameter.tensor.grad) is not None:
-                gradient.div_(scale.to(gradient.device).reshape(()))
-        return not overflow
 
 
 def wide(tensor: torch.Tensor) -> torch.dtype:

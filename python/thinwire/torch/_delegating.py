@@ -1,0 +1,52 @@
+"""The base of optimizers that add communication to the user's own optimizer."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch.optim import Optimizer
+
+_SHARED = ("param_groups", "state", "defaults")
+
+
+class DelegatingOptimizer(Optimizer):
+    """Shares the wrapped optimizer's groups and state, so a scheduler may have either."""
+
+    # GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"expected an optimizer to wrap, not {type(optimizer).__name__}")
+        self.optimizer = optimizer
+        # The wrapped optimizer may step never or many times in one step, so these are separate.
+        self._optimizer_step_pre_hooks = OrderedDict()
+        self._optimizer_step_post_hooks = OrderedDict()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SHARED:
+            setattr(self.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.optimizer!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("an optimizer that communicates cannot be copied: save its state_dict()")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def _unscale(self) -> bool:
+        """Does what GradScaler leaves to such an optimizer. Says whether to use the gradients."""
+        scale, overflow = (vars(self).get(name) for name in ("grad_scale", "found_inf"))
+        for group in self.param_groups:
+            for tensor in group["params"]:
+                if scale is not None and tensor.grad is not None:
+                    tensor.grad.div_(scale.to(tensor.grad.device).reshape(()))
+        return not overflow

@@ -1,0 +1,70 @@
+"""Keeps the keys and the codec state of several optimizers on one group apart."""
+
+import itertools
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from thinwire import _core, _state
+from thinwire._gossip import Gossip
+from thinwire._group import Group
+
+_in_use: "weakref.WeakKeyDictionary[Group, set[str]]" = weakref.WeakKeyDictionary()
+"""Only ``release`` frees a key, since garbage collection differs from rank to rank."""
+
+
+class Keys:
+    """The keys of one optimizer. If an earlier one has any of them, all get a number in front.
+
+    Saved state leaves that number out, so it does not depend on what else a job has made.
+    """
+
+    def __init__(self, group: Group, prefix: str, names: Iterable[str]) -> None:
+        self._group, self._in_use = group, _in_use.setdefault(group, set())
+        self._wanted = {prefix + name for name in names}
+        scopes = itertools.chain([""], (f"{number}:" for number in itertools.count(2)))
+        self._scope = next(it for it in scopes if self._in_use.isdisjoint(self._within(it)))
+        self._taken = self._within(self._scope)
+        self._in_use |= self._taken
+        self.prefix = self._scope + prefix
+
+    def release(self) -> None:
+        self._in_use -= self._taken
+        self._taken = set()
+
+    def save(self, owner: Gossip | Group) -> dict[str, Any]:
+        """The owner's ``state_dict``, with only the streams of these keys."""
+        state = owner.state_dict()
+        own = self._select(state["streams"], self._scope)
+        streams = {key.removeprefix(self._scope): record for key, record in own.items()}
+        return _state.as_tensors(state | {"streams": streams})
+
+    def load(self, owner: Gossip | Group, state: Mapping[str, Any], residuals: bool) -> None:
+        """Replaces the streams of these keys, and leaves the owner's other streams as they are."""
+        present = owner.state_dict()
+        # A scratch object checks the records, and drops their residuals if asked to.
+        checked = _core.Streams(0, self._group.rank, self._group.size)
+        checked.load(*_state.unpack(state, present["format"]), residuals)
+        seed, saved = checked.mark().save()
+        own = self._select(saved, "")
+        # Earlier versions saved all of the owner's streams.
+        streams = {key: record for key, record in saved.items() if key not in own}
+        streams |= self._others(present)
+        streams |= {self._scope + key: record for key, record in own.items()}
+        owner.load_state_dict(present | {"seed": seed, "streams": streams})
+
+    def forget(self, owner: Gossip | Group) -> None:
+        present = owner.state_dict()
+        owner.load_state_dict(present | {"streams": self._others(present)})
+
+    def _within(self, scope: str) -> set[str]:
+        return {scope + key for key in self._wanted}
+
+    def _others(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        own = self._select(state["streams"], self._scope)
+        return {key: record for key, record in state["streams"].items() if key not in own}
+
+    def _select(self, streams: Mapping[str, Any], scope: str) -> dict[str, Any]:
+        """A stream's name is its key, and perhaps more after a space or a ``#``."""
+        starts = tuple(key + mark for key in self._within(scope) for mark in " #")
+        return {key: record for key, record in streams.items() if f"{key} ".startswith(starts)}

@@ -1,0 +1,54 @@
+"""Lets the running statistics of normalisation layers travel with the weights."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from thinwire.torch._exchange import parameters_of
+
+NAME = "#statistics"
+
+
+class RunningStatistics:
+    """All running means and variances in one flat tensor, which is mixed exactly like a parameter.
+
+    Other buffers stay local: nothing says that their mean makes sense.
+    """
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        self._layers = layers
+        self._flat = torch.cat([x.float().to(self._device()) for _, x in self._tensors()])
+        holder = nn.ParameterList([nn.Parameter(self._flat, requires_grad=False)])
+        [parameter] = parameters_of(holder, ("none", "none", "none"), None)
+        self.parameter = replace(parameter, name=NAME)
+
+    @classmethod
+    def of(cls, models: Iterable[nn.Module]) -> "RunningStatistics | None":
+        layers = [
+            module
+            for module in nn.ModuleList(models).modules()
+            if getattr(module, "track_running_stats", False)
+            and getattr(module, "running_mean", None) is not None
+        ]
+        return cls(layers) if layers else None
+
+    def read(self) -> None:
+        """Copies the layers' statistics into the flat tensor."""
+        self._flat.copy_(torch.cat([x.float().to(self._flat.device) for _, x in self._tensors()]))
+
+    def write(self) -> None:
+        """Moves them half way to the flat tensor, which lacks the last step's batches."""
+        tensors = self._tensors()
+        parts = self._flat.split([x.numel() for _, x in tensors])
+        for (layer, x), mixed in zip(tensors, parts, strict=True):
+            if layer.training:
+                x.data.lerp_(mixed.to(x), 0.5)
+
+    def _device(self) -> torch.device:
+        return self._tensors()[0][1].device
+
+    def _tensors(self) -> list[tuple[nn.Module, torch.Tensor]]:
+        names = ("running_mean", "running_var")
+        return [(layer, layer.get_buffer(name)) for layer in self._layers for name in names]
