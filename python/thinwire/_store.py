@@ -3,10 +3,10 @@
 import contextlib
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 from thinwire import _core, _state
 from thinwire._arguments import Output, Tensor, as_codec, as_int, check_choice, export, is_torch
@@ -54,6 +54,13 @@ class StoreStats(TypedDict):
     bytes_received: int
 
 
+class _Trainer(Protocol):
+    """A model's trainer, whose tensors must follow the store's checkpoints."""
+
+    def _before_save(self) -> None: ...
+    def _after_load(self, keys: Collection[StoreKey]) -> None: ...
+
+
 class ParameterStore:
     """Values that live on servers, to which workers push gradients, and from which they pull.
 
@@ -96,7 +103,10 @@ class ParameterStore:
         self._may_lack_optimizer = mode == "async"
         self._periodic: tuple[str, int] | None = None
         self._most_pushes = 0
-        self._by_trainer = False
+        self._trainers: dict[_Trainer, set[StoreKey]] = {}
+        self._owners: dict[StoreKey, object] = {}
+        """What a trainer keeps under each key, until a checkpoint replaces its value."""
+        self._holding_gradients: set[StoreKey] = set()
         self._calls.run([self._core.ready()])
         open_stores.append(self)
 
@@ -263,8 +273,17 @@ class ParameterStore:
         and ``rescale``, ``clip`` and ``lazy``. ``"add"`` adds ``rescale`` times the gradient, and
         with ``None`` it replaces the value. State is kept while the kind stays the same.
 
-        One worker's call holds for all, and the last to arrive wins. If all workers make several,
-        let a ``barrier()`` come before a ``save()``.
+        One worker's call holds for all. If several make the same call between two barriers, only
+        the first counts, so a slow worker does not undo a fast one's later calls.
+
+        Args:
+            name: The kind of optimizer.
+            keys: Those that it is for. By default all, including later ones.
+            **settings: Those that differ from its defaults.
+
+        Raises:
+            ValueError: The name, a key or a setting is unknown, or a setting is out of range.
+            TypeError: The name is no string, or a setting no number.
         """
         if not isinstance(name, str | None):
             raise TypeError(
@@ -292,9 +311,20 @@ class ParameterStore:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Fetch all values, optimizers and their state into a file, which is never half written.
 
-        One worker calls it, and the others need not stop.
+        One worker calls it, and the others need not stop. The file has each of their pushes wholly
+        or not at all.
+
+        Args:
+            path: Symbolic links are followed, and a file that exists keeps its permissions.
+
+        Raises:
+            Error: The file cannot be written, or a failed synchronous round has left a key half
+                updated. The old file stays as it was.
+            PeerLostError: A server has gone.
         """
         self.wait()
+        for trainer in self._trainers:
+            trainer._before_save()
         self._core.save(os.fsencode(path))
 
     def save_every(self, path: str | os.PathLike[str], steps: int | None) -> None:
@@ -317,6 +347,11 @@ class ParameterStore:
         self.wait()
         keys = _keys_in(self._core.load(os.fsencode(path)))
         self._steps.clear()
+        for key in keys:
+            self._owners.pop(key, None)
+            self._holding_gradients.discard(key)
+        for trainer in self._trainers:
+            trainer._after_load(keys)
         return keys
 
     def state_dict(self) -> dict[str, Any]:
@@ -363,6 +398,8 @@ class ParameterStore:
         futures = []
         if self in open_stores:
             open_stores.remove(self)
+            self._trainers.clear()
+            self._owners.clear()
             futures.append(self._core.close())
 
         def finish() -> None:
@@ -370,6 +407,28 @@ class ParameterStore:
                 self._calls.run(futures)
 
         return finish
+
+    def _add_trainer(self, trainer: _Trainer, keys: Iterable[StoreKey]) -> None:
+        """It replaces the earlier trainers of those keys."""
+        own = set(keys)
+        self._trainers = {it: its for it, its in self._trainers.items() if own.isdisjoint(its)}
+        self._trainers[trainer] = own
+
+    # These four take contiguous tensors on the CPU. One worker may call them, or several.
+
+    def _read_value(self, key: StoreKey, out: Tensor) -> None:
+        self._core.read_value(as_key(key), export(out))
+
+    def _write_value(self, key: StoreKey, x: Tensor) -> None:
+        self._core.write_value(as_key(key), export(x))
+
+    def _read_optimizer_state(self, key: StoreKey, name: str, outs: list[Tensor]) -> int:
+        return self._core.read_optimizer_state(as_key(key), name, list(map(export, outs)))
+
+    def _write_optimizer_state(
+        self, key: StoreKey, name: str, steps: int, arrays: list[Tensor]
+    ) -> None:
+        self._core.write_optimizer_state(as_key(key), name, steps, list(map(export, arrays)))
 
     def _begin_step(self, steps_before: int) -> None:
         if self._periodic and steps_before > 0 and steps_before % self._periodic[1] == 0:
@@ -412,6 +471,14 @@ class ParameterStore:
         arguments, chosen = (rows, export(values)), self._codec(key, codec, "gradient")
         return self._push(self._core.push_rows, key, arguments, chosen, priority, step)
 
+    def _push_nothing(self, key: StoreKey, finite: bool, priority: int) -> _core.Push:
+        """Says that this worker has no gradient, or unless ``finite``, that it has overflowed."""
+
+        def start(key: StoreKey, _: _core.Codec, priority: int) -> _core.Push:
+            return self._core.push_nothing(key, finite, priority)
+
+        return self._push(start, as_key(key), (), as_codec("none"), priority, None)[0]
+
     def _push(
         self,
         start: Callable[..., _core.Push],
@@ -427,7 +494,7 @@ class ParameterStore:
         # A residual must not build on a push that may yet be skipped.
         self._calls.settle(key, 0 if codec.remembers else _MOST_UNFINISHED - 1)
         # The first push of a new step finds all keys at the end of the last.
-        if not self._by_trainer and self.info(key).pushes == self._most_pushes:
+        if not self._trainers and self.info(key).pushes == self._most_pushes:
             self._most_pushes += 1
             self._begin_step(self._most_pushes - 1)
         push = start(key, *arguments, codec, as_int(priority))

@@ -137,8 +137,9 @@ def trainers(store):
     (rows.sum() * (store.rank + 1)).backward()
     trainer.step(1)
     assert (table(torch.arange(2)) == 1 - total).all()
-    with pytest.raises(RuntimeError, match="the store holds"):
-        table.load_state_dict(table.state_dict())
+    store.barrier()
+    table.load_state_dict({"weight": torch.full((2, 10), 5.0)})
+    assert (table(torch.arange(2)) == 5).all()
 
     store.init(999, torch.ones(2, 2).to_sparse(1))
     with pytest.raises(ValueError, match="no key '999'"):

@@ -203,16 +203,15 @@ def test_refusals():
         with pytest.raises(ValueError, match="does not belong"):
             StoreTrainer(nn.Linear(2, 2), sgd, store)
         trainer, before = StoreTrainer(model, sgd, store), model.weight.clone()
-        for mistake in (
-            trainer.reduce_gradients,
-            trainer.update,
-            lambda: model.load_state_dict({"bias": before[0]}),
-        ):
+        for mistake in (trainer.reduce_gradients, trainer.update):
             with pytest.raises(RuntimeError, match="the store"):
                 mistake()
         with pytest.raises(ValueError, match="batch_size"):
             trainer.step(0)
-        copy.deepcopy(model).load_state_dict(model.state_dict())
+        other = nn.Linear(2, 2)
+        copy.deepcopy(model).load_state_dict(other.state_dict())
+        with pytest.raises(ValueError, match="its own prefix"):
+            StoreTrainer(other, torch.optim.SGD(other.parameters(), 1), store)
         with pytest.raises(ValueError, match="no row 5"):
             StoreEmbedding(store, "table", 5, 2)(torch.tensor([5]))
         assert trainer.step()

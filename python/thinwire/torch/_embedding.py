@@ -15,9 +15,24 @@ from thinwire._store_arguments import StoreKey
 class StoreEmbedding(nn.Module):
     """As ``nn.Embedding``, but each pass fetches only the rows of its batch.
 
-    Making one is a collective. The table is that of ``key`` if the store has it, and otherwise rank
-    0's ``weight``, or normal values that the servers draw. A ``StoreTrainer`` pushes its gradient,
-    or else call ``push``. The store's checkpoints hold the table, and ``state_dict`` does not.
+    Making one is a collective. A ``StoreTrainer`` pushes its gradient, or else call ``push``.
+
+    Args:
+        store: Where the table lives.
+        key: The table's. If the store has it already, its values are used as they are.
+        num_embeddings: The number of rows.
+        embedding_dim: The length of a row.
+        weight: Rank 0's initial values. By default the servers draw normal ones.
+        std: The deviation of those.
+        dtype: That of a table that the servers draw.
+        padding_idx: A row that reads as zeros, and gets no gradient.
+        codec: For the rows' gradients.
+        pull_codec: For the rows. It takes no feedback.
+        persistent: Whether ``state_dict`` fetches the whole table, and the optimizer's its state.
+            Turn it off for a table that no worker can hold, and use the store's checkpoints.
+
+    Raises:
+        ValueError: A shape, ``padding_idx`` or ``pull_codec`` does not fit.
     """
 
     def __init__(
@@ -33,6 +48,7 @@ class StoreEmbedding(nn.Module):
         padding_idx: int | None = None,
         codec: Policy = "none",
         pull_codec: Policy = "none",
+        persistent: bool = True,
     ) -> None:
         super().__init__()
         shape = (num_embeddings, embedding_dim)
@@ -40,7 +56,7 @@ class StoreEmbedding(nn.Module):
             raise ValueError(f"weight has the shape {tuple(weight.shape)}, and not {shape}")
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx {padding_idx} is not among {num_embeddings} rows")
-        self.store, self.key = store, key
+        self.store, self.key, self.persistent = store, key, persistent
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.codec, self.pull_codec = checked(codec), checked(pull_codec)
@@ -71,12 +87,47 @@ class StoreEmbedding(nn.Module):
         return nn.functional.embedding(torch.searchsorted(rows, ids.long().contiguous()), fetched)
 
     def push(self, *, priority: int = 0) -> Work:
-        """Push what backward has gathered since the last push, even if that is nothing."""
+        """Push what backward has gathered since the last push, even if that is nothing.
+
+        Args:
+            priority: As in ``ParameterStore.push``.
+
+        Returns:
+            The push's ``Work``.
+        """
         gathered, self._gradients = self._as_adjusted(), []
+        if self.weight.grad is None:
+            return self.store._pushed([self.store._push_nothing(self.key, True, priority)])
         none = self.weight.new_empty(0, self.embedding_dim)
         rows = torch.cat([torch.empty(0, dtype=torch.long), *(ids.cpu() for ids, _ in gathered)])
         values = torch.cat([none, *(gradient for _, gradient in gathered)])
         return self.store.push_rows(self.key, rows, values, self.codec, priority=priority)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not self.persistent:
+            return
+        info = self.store.info(self.key)
+        table = torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="cpu")
+        self.store._read_value(self.key, table)
+        if self.padding_idx is not None:
+            table[self.padding_idx] = 0
+        destination[prefix + "weight"] = table
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        """A ``weight`` of one number comes from a state without the table, which then stays."""
+        table, shape = state_dict.get(name := prefix + "weight"), self.store.info(self.key).shape
+        if isinstance(table, torch.Tensor) and table.shape != self.weight.shape:
+            if table.shape == shape:
+                self.store._write_value(self.key, table.detach().cpu().contiguous())
+            else:
+                errors = arguments[-1]
+                errors.append(f"size mismatch for {name}: it is {tuple(table.shape)}, not {shape}")
+            state_dict = state_dict | {name: self.weight}
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _drop_gradients(self) -> None:
+        self._gradients = []
 
     def _as_adjusted(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """The gathered gradients, after whatever has been done to that of ``weight``."""

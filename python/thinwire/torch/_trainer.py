@@ -1,7 +1,8 @@
 """Trains a model through a parameter store."""
 
 import os
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,19 +13,17 @@ from thinwire._group import Work
 from thinwire._policy import Policy, checked
 from thinwire._store import ParameterStore
 from thinwire._store_arguments import StoreKey
+from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._embedding import StoreEmbedding
-from thinwire.torch._exchange import is_small
+from thinwire.torch._exchange import is_finite, is_small
+from thinwire.torch._hosted import HOSTED, HostedOptimizer
+from thinwire.torch._replicas import Replicas, has_stepped
+from thinwire.torch._stored_model import StoredModel, init_keys
 
-_SHARED = ("lr", "weight_decay", "maximize")
-_HOSTED: dict[type, tuple[str, tuple[str, ...]]] = {
-    optim.SGD: ("sgd", (*_SHARED, "momentum", "dampening", "nesterov")),
-    optim.Adam: ("adam", (*_SHARED, "betas", "eps", "amsgrad")),
-    optim.AdamW: ("adamw", (*_SHARED, "betas", "eps", "amsgrad")),
-    optim.SparseAdam: ("adam", ("lr", "maximize", "betas", "eps")),
-    optim.Adagrad: ("adagrad", (*_SHARED, "lr_decay", "initial_accumulator_value", "eps")),
-}
 _LARGEST_BESIDE_ITSELF = 1 << 24
 """A lone process keeps a larger parameter's update to itself, which saves two copies of it."""
+
+Closure = Callable[[], Any]
 
 
 @dataclass(eq=False)
@@ -34,14 +33,29 @@ class _Trained:
     table: StoreEmbedding | None
 
 
-class StoreTrainer:
-    """Stands in for ``optimizer.step()``. The model is not wrapped in DDP.
+class StoreTrainer(DelegatingOptimizer):
+    """An optimizer that wraps another, and updates by the sum of all workers' gradients.
 
-    Making one is a collective, which gives every rank the parameters of rank 0. With
-    ``update_on_store`` the servers run the optimizer, by its groups' present settings. Without,
-    they only sum the gradients. By default they run it wherever they can.
+    Making one is a collective, which gives every rank the parameters and buffers of rank 0. The
+    model is not wrapped in DDP.
 
-    ``codec`` is for gradients and ``pull_codec`` for what comes back. Small parameters stay exact.
+    Args:
+        model: The module that has the optimizer's parameters.
+        optimizer: It shares its groups and state with the trainer, so a scheduler may have either.
+        store: Where the gradients go.
+        update_on_store: Whether the servers run the optimizer, or only sum the gradients. By
+            default they run it wherever they can.
+        codec: For dense gradients. Small parameters stay exact.
+        pull_codec: For what comes back.
+        prefix: Goes before each parameter's name to make its key.
+        batch_size: The default of ``step``.
+        sync_buffers: Whether the store's checkpoints hold the buffers, and in sync mode all ranks
+            get rank 0's in each step.
+
+    Raises:
+        TypeError: ``optimizer`` or ``store`` is something else.
+        ValueError: The optimizer does not fit the model, cannot run where it must, or has keys that
+            another model is using.
     """
 
     def __init__(
@@ -54,90 +68,134 @@ class StoreTrainer:
         codec: Policy = "none",
         pull_codec: Policy = "none",
         prefix: str = "",
+        batch_size: float = 1,
+        sync_buffers: bool = True,
     ) -> None:
+        super().__init__(optimizer)
         if not isinstance(store, ParameterStore):
             raise TypeError(f"expected a thinwire.ParameterStore, not {type(store).__name__}")
-        self.optimizer, self.store = optimizer, store
+        self.store, self.batch_size = store, _checked(batch_size)
         self._codecs = checked(codec), checked(pull_codec)
-        tables = {m.weight: m for m in model.modules() if isinstance(m, StoreEmbedding)}
-        wanted = {tensor for group in optimizer.param_groups for tensor in group["params"]}
-        self._all = {
-            tensor: _Trained(
-                table.key if (table := tables.get(tensor)) else prefix + name, tensor, table
-            )
-            for name, tensor in model.named_parameters()
-            if tensor in wanted
-        }
-        if len(self._all) != len(wanted):
-            raise ValueError("the optimizer has a parameter that does not belong to the model")
-        if any(table.store is not store for table in tables.values()):
-            raise ValueError("an embedding of the model lives in another store")
-        if any(weight.requires_grad and weight not in wanted for weight in tables):
-            raise ValueError(
-                "an embedding of the model is not in the optimizer: add it, or freeze it"
-            )
+        self._all = _trained_by(optimizer, model, store, prefix)
         self.update_on_store = self._decide(model, update_on_store)
-        if self.update_on_store and any(map(_has_stepped, optimizer.state.values())):
-            raise ValueError("the servers would not have this optimizer's state: pass a fresh one")
         self._steps = 0
-        self._dense = [trained for trained in self._all.values() if trained.table is None]
-        self._told: dict[int, tuple[str, dict[str, Any]]] = {}
         self._reduced: bool | None = None
+        self._in_step = store.mode == "sync" and store.size > 1
 
-        keys, known = [trained.key for trained in self._dense], set(store.keys())
-        # After a load, the store has the values. Without the update, it has only old gradients.
-        new = [trained for trained in self._dense if trained.key not in known]
-        store.init([trained.key for trained in new], [trained.tensor for trained in new])
-        for tensor in model.parameters():
-            if tensor not in tables and not (self.update_on_store and tensor in wanted):
-                store.group.broadcast(tensor)
+        dense = {tensor: it.key for tensor, it in self._all.items() if it.table is None}
+        init_keys(store, dense, for_values=self.update_on_store)
+        keys = {tensor: it.key for tensor, it in self._all.items()}
+        if earlier := HostedOptimizer.of(optimizer):
+            stays = earlier.store is store and earlier.keys.items() <= keys.items()
+            earlier.release(fetch=not (stays and self.update_on_store))
+
         if self.update_on_store:
-            self._pull_values()
-            self._tell_servers(1)
+            self._stored = StoredModel(model, store, dense, prefix, with_buffers=sync_buffers)
+            unsaved = {t for t, it in self._all.items() if it.table and not it.table.persistent}
+            self._hosted = HostedOptimizer(optimizer, store, keys, unsaved)
+            self._hosted.tell_servers(1)
             for module in model.modules():
-                own = module.named_parameters(recurse=False)
-                if held := [name for name, tensor in own if tensor in wanted]:
-                    module._register_load_state_dict_pre_hook(_Guard(held))
+                if any(tensor in dense for tensor in module.parameters(recurse=False)):
+                    module.register_load_state_dict_post_hook(_Guard(self._stored.write_changes))
         else:
-            store.set_optimizer(None, keys=keys)
+            store.set_optimizer(None, keys=list(dense.values()))
+        each_step = sync_buffers and self._in_step
+        self._replicas = Replicas([model], self._all, store.group, sync_buffers=each_step)
+        self._replicas.broadcast(0, also=model.parameters())
+        if self.update_on_store:
+            [loaded] = self._replicas.gather(any(map(has_stepped, optimizer.state.values())))
+            self._hosted.hand_over(send=store.rank == loaded.argmax())
         store.barrier()
-        store._by_trainer = True
+        store._add_trainer(self, dense.values())
 
-    def step(self, batch_size: float = 1) -> bool:
+    @optim.Optimizer.profile_hook_step
+    def step(  # type: ignore[override]
+        self, batch_size: float | Closure | None = None, closure: Closure | None = None
+    ) -> Any:
         """Update by the sum of all workers' gradients, over ``batch_size``.
 
-        It returns whether all gradients were finite. If not, servers skip those parameters, and
-        workers the whole update.
+        If any gradient is not finite, the whole update is skipped. A parameter for which no worker
+        has a gradient is left alone.
+
+        Args:
+            batch_size: The divisor, by default the trainer's. The closure may stand here instead.
+            closure: Computes the gradients, and returns the loss.
+
+        Returns:
+            The closure's loss, or without a closure whether all gradients were finite.
+
+        Raises:
+            ValueError: ``batch_size`` is not above 0, or the optimizer's parameters have changed.
+            PeerLostError: A server, or in sync mode a worker, has gone.
         """
-        if not self.update_on_store:
+        if callable(batch_size):
+            batch_size, closure = None, batch_size
+        divisor = _checked(self.batch_size if batch_size is None else batch_size)
+        if closure and isinstance(self.optimizer, optim.LBFGS):
+            return self.optimizer.step(lambda: self._evaluate(closure, divisor))
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._unscale()
+        if self.update_on_store:
+            finite = self._step_on_store(divisor)
+        else:
             self.reduce_gradients()
-            return self.update(batch_size)
-        self._check_groups()
-        self._tell_servers(_checked(batch_size) if self.store.mode == "sync" else 1)
-        self._steps += 1
-        self.store._begin_step(self._steps - 1)
-        if self.store.mode == "async":  # The servers cannot know each worker's batch.
-            self._divide_gradients(_checked(batch_size))
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler asks.
-        return self._exchange(into_gradients=False)
+            finite = self.update(divisor)
+        return loss if closure else finite
 
     def reduce_gradients(self) -> bool:
-        """The first half of ``step`` on the workers. A sum that is not finite comes back as NaN."""
+        """The first half of ``step`` on the workers, after which the gradients are the sums.
+
+        Returns:
+            Whether all gradients were finite. If not, they are now NaN.
+
+        Raises:
+            RuntimeError: The store runs the update.
+        """
         self._require_update_on_store(False)
         self._check_groups()
-        self._reduced = self._exchange(into_gradients=True)
+        self._reduced = self._exchange()
         return self._reduced
 
-    def update(self, batch_size: float = 1) -> bool:
-        """The second half."""
+    def update(self, batch_size: float | None = None) -> bool:
+        """The second half of ``step`` on the workers.
+
+        Args:
+            batch_size: The divisor, by default the trainer's.
+
+        Returns:
+            Whether all gradients were finite, and so the optimizer has stepped.
+
+        Raises:
+            RuntimeError: The store runs the update, or ``reduce_gradients`` has not been called.
+        """
         self._require_update_on_store(False)
         if self._reduced is None:
             raise RuntimeError("call reduce_gradients() before update()")
-        scale, finite, self._reduced = _checked(batch_size), self._reduced, None
-        self._divide_gradients(scale)
+        self._divide_gradients(_checked(self.batch_size if batch_size is None else batch_size))
+        finite, self._reduced = self._reduced, None
         if finite:
             self.optimizer.step()
+            self._replicas.mark()
         return finite
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise ValueError("add the group to the wrapped optimizer, and make a new trainer")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the wrapped optimizer's ``state_dict``, with what the servers hold for it."""
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load into the wrapped optimizer, and so into the servers. One rank may call it, or all.
+
+        Args:
+            state_dict: From a trainer, or from the same optimizer without one.
+
+        Raises:
+            ValueError: The state is for other parameters. Nothing has changed.
+        """
+        self.optimizer.load_state_dict(state_dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """``ParameterStore.save``, by one worker."""
@@ -147,14 +205,47 @@ class StoreTrainer:
     def load(self, path: str | os.PathLike[str]) -> None:
         """``ParameterStore.load``, after which the model has those values. A collective."""
         self._require_update_on_store(True)
-        loaded = self.store.load(path)
-        self._pull_values()
-        self._told.clear()
+        loaded = set(self.store.load(path))
         if missing := [trained.key for trained in self._all.values() if trained.key not in loaded]:
             raise ValueError(f"the checkpoint has nothing for {missing}, which stay as they were")
 
-    def _pull_values(self) -> None:
-        self.store.pull([t.key for t in self._dense], [t.tensor for t in self._dense])
+    def _before_save(self) -> None:
+        if self.update_on_store:
+            self._write_initial_changes()
+            self._stored.write_buffers()
+
+    def _after_load(self, keys: Collection[StoreKey]) -> None:
+        if self.update_on_store:
+            self._stored.pull(keys)
+            self._hosted.forget_settings()
+
+    def _write_initial_changes(self) -> None:
+        """The model may have been initialised after it was wrapped.
+
+        In async mode rank 0's values count, since a slow worker's would undo the others' steps.
+        """
+        if self._steps == 0 and (self.store.mode == "sync" or self.store.rank == 0):
+            self._stored.write_changes()
+
+    def _step_on_store(self, batch_size: float) -> bool:
+        self._check_groups()
+        self._hosted.tell_servers(batch_size if self.store.mode == "sync" else 1)
+        self._write_initial_changes()
+        self.store._begin_step(self._steps)
+        if self.store.mode == "async":  # The servers cannot know each worker's batch.
+            self._divide_gradients(batch_size)
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler asks.
+        finite = self._exchange()
+        self._stored.mark()
+        return finite
+
+    def _evaluate(self, closure: Closure, batch_size: float) -> Any:
+        """For L-BFGS, whose line search must see the same loss and gradients on all ranks."""
+        loss = torch.as_tensor(closure()).detach().clone()
+        self.reduce_gradients()
+        self._reduced = None
+        self._divide_gradients(batch_size)
+        return self.store.group.all_reduce(loss) / batch_size
 
     def _divide_gradients(self, divisor: float) -> None:
         for tensor in self._all:
@@ -178,7 +269,7 @@ class StoreTrainer:
         need = next((reason for reason, holds in needs.items() if holds), None)
         if need and wish is False:
             raise ValueError(f"the update must run on the store, as {need}")
-        if type(self.optimizer) not in _HOSTED:
+        if type(self.optimizer) not in HOSTED:
             if need or wish:
                 raise ValueError(
                     f"servers cannot run {type(self.optimizer).__name__}"
@@ -196,75 +287,105 @@ class StoreTrainer:
         if wanted and not self.update_on_store:
             raise RuntimeError("the workers run the update: save the model and optimizer as usual")
 
-    def _tell_servers(self, batch_size: float) -> None:
-        if self.store.rank != 0:
-            return  # Several voices would undo each other's changes.
-        kind, names = _HOSTED[type(self.optimizer)]
-        for number, group in enumerate(self.optimizer.param_groups):
-            name = "adamw" if group.get("decoupled_weight_decay") else kind
-            settings = {key: _plain(group[key]) for key in names} | {"rescale": 1 / batch_size}
-            if self._told.get(number) != (name, settings):
-                keys = [self._all[tensor].key for tensor in group["params"]]
-                self.store.set_optimizer(name, keys=keys, **settings)
-                self._told[number] = name, settings
-
     @torch.no_grad()
-    def _exchange(self, *, into_gradients: bool) -> bool:
-        pushes: dict[torch.Tensor, Work] = {}
+    def _exchange(self) -> bool:
+        """Pushes the gradients and pulls the results, while the replicas compare themselves."""
+        self._steps += 1
+        if not self._in_step:
+            return self._push_and_pull()
+        comparison = self._replicas.begin_step()
+        if self._steps > 1:
+            finite = self._push_and_pull()
+            self._replicas.end_step(comparison)
+            return finite
+        # The first step waits, since one rank may have loaded a checkpoint after the wrapping.
+        if self._replicas.end_step(comparison).outdated:
+            self.zero_grad()
+        if not self.update_on_store:
+            self._replicas.share_state(self.optimizer)
+        return self._push_and_pull()
+
+    def _push_and_pull(self) -> bool:
+        trained = [it for it in self._all.values() if it.tensor.requires_grad]
+        # One overflow skips every key, so that the model never has half an update.
+        finite = all(_has_finite_gradient(it.tensor) for it in trained)
+        pushes: list[Work] = []
         pulls: list[Work] = []
-        for position, trained in enumerate(self._all.values()):
-            key, tensor = trained.key, trained.tensor
-            if not tensor.requires_grad:
-                continue
-            if trained.table is not None:
-                pushes[tensor] = trained.table.push(priority=-position)
-                continue
-            if into_gradients and tensor.grad is not None and tensor.grad.is_sparse:
-                continue  # Only a lone process has such a one here, and it is its own sum.
-            if tensor.grad is None and (into_gradients or tensor.dim() == 0):
-                tensor.grad = torch.zeros_like(tensor)
+        sums: dict[torch.Tensor, torch.Tensor] = {}
+        without_gradient = {}
+        for position, it in enumerate(trained):
+            key, tensor, gradient = it.key, it.tensor, it.tensor.grad
             there, back = ("none", "none") if is_small("", tensor) else self._codecs
-            if tensor.grad is None:
-                pushes[tensor] = self.store.push_rows(key, [], tensor[:0], priority=-position)
+            if not self.update_on_store and gradient is not None and gradient.is_sparse:
+                continue  # Only a lone process has such a one here, and it is its own sum.
+            if gradient is None or not finite:
+                without_gradient[tensor] = self.store._push_nothing(key, finite, -position)
+                pushes.append(self.store._pushed([without_gradient[tensor]]))
+            elif it.table is not None:
+                pushes.append(it.table.push(priority=-position))
             else:
-                pushes[tensor] = self.store.push(key, tensor.grad, there, priority=-position)
-            out = tensor.grad if into_gradients else tensor
+                pushes.append(self.store.push(key, gradient, there, priority=-position))
+            if it.table is not None:
+                it.table._drop_gradients()
+                continue
+            if not self.update_on_store:
+                sums[tensor] = torch.empty_like(tensor) if gradient is None else gradient
+            out = sums.get(tensor, tensor)
             pulls.append(self.store.pull(key, out, back, priority=-position, async_op=True))
         for pull in pulls:
             pull.wait()
-        skipped = [tensor for tensor, push in pushes.items() if not push.wait()]
-        for tensor in skipped:
-            if into_gradients and tensor.grad is not None:
-                tensor.grad.fill_(torch.nan)
-        return not skipped
+        applied = [push.wait() for push in pushes]
+        finite = finite and all(applied)
+        for tensor, total in sums.items():
+            if tensor not in without_gradient or not without_gradient[tensor].no_gradient:
+                tensor.grad = total if finite else total.fill_(torch.nan)
+        return finite
 
 
 class _Guard:
-    """In a copy of the model it does nothing."""
+    """Sends what ``load_state_dict`` has written to the store, before a pull can undo it.
 
-    def __init__(self, names: Sequence[str] = ()) -> None:
-        self._names = names
+    In a copy of the model it does nothing.
+    """
 
-    def __call__(self, state: Mapping[str, Any], prefix: str, *_: object) -> None:
-        if any(prefix + name in state for name in self._names):
-            raise RuntimeError(
-                "the store holds these parameters, and would overwrite what is loaded: load them "
-                "before making the trainer, or use its load()"
-            )
+    def __init__(self, write: Callable[[], None] | None = None) -> None:
+        self._write = write and weakref.WeakMethod(write)
+
+    def __call__(self, *_: object) -> None:
+        if self._write and (write := self._write()):
+            write()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Guard, ()
 
 
-def _has_stepped(state: Mapping[str, Any]) -> bool:
-    return bool(state) and float(state.get("step", 1)) > 0
+def _trained_by(
+    optimizer: optim.Optimizer, model: torch.nn.Module, store: ParameterStore, prefix: str
+) -> dict[torch.Tensor, _Trained]:
+    tables = {m.weight: m for m in model.modules() if isinstance(m, StoreEmbedding)}
+    wanted = {tensor for group in optimizer.param_groups for tensor in group["params"]}
+    trained: dict[torch.Tensor, _Trained] = {
+        tensor: _Trained(
+            table.key if (table := tables.get(tensor)) else prefix + name, tensor, table
+        )
+        for name, tensor in model.named_parameters()
+        if tensor in wanted
+    }
+    if len(trained) != len(wanted):
+        raise ValueError("the optimizer has a parameter that does not belong to the model")
+    if any(table.store is not store for table in tables.values()):
+        raise ValueError("an embedding of the model lives in another store")
+    if any(weight.requires_grad and weight not in wanted for weight in tables):
+        raise ValueError("an embedding of the model is not in the optimizer: add it, or freeze it")
+    return trained
+
+
+def _has_finite_gradient(tensor: torch.Tensor) -> bool:
+    gradient = tensor.grad
+    return gradient is None or is_finite(gradient._values() if gradient.is_sparse else gradient)
 
 
 def _checked(batch_size: float) -> float:
     if not 0 < batch_size < float("inf"):
         raise ValueError(f"batch_size must be above 0, not {batch_size}")
     return float(batch_size)
-
-
-def _plain(setting: Any) -> Any:
-    return tuple(map(float, setting)) if isinstance(setting, tuple | list) else float(setting)
