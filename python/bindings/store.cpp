@@ -83,13 +83,14 @@ void bind_data(nb::class_<PyStore>& type) {
       return self.store.push(key_of(key), views, {codec, priority});
     });
   });
-  type.def("push_rows", [](PyStore& self, const PyKey& key, const RowNumbers& rows,
-                           const nb::object& values, const Codec& codec, int priority) {
-    return with_views({values}, [&](auto& views) {
-      return self.store.push_rows(key_of(key), {rows.data(), rows.size()}, views[0],
-                                  {codec, priority});
-    });
-  });
+  type.def("push_rows",
+           [](PyStore& self, const PyKey& key, const RowNumbers& rows, const nb::object& values,
+              bool needs_optimizer, const Codec& codec, int priority) {
+             return with_views({values}, [&](auto& views) {
+               return self.store.push_rows(key_of(key), {rows.data(), rows.size()}, views[0],
+                                           {codec, priority, needs_optimizer});
+             });
+           });
   type.def(
       "push_nothing",
       [](PyStore& self, const PyKey& key, bool finite, int priority) {

@@ -460,6 +460,7 @@ class ParameterStore:
         codec: Policy,
         priority: int,
         step: int | None,
+        needs_optimizer: bool = False,
     ) -> list[_core.Push]:
         if values is None or is_list(values):
             raise TypeError("values is one tensor, with a row for each id")
@@ -468,7 +469,8 @@ class ParameterStore:
             values.shape[: len(id_shape)]
         ) == tuple(id_shape):
             values = values.reshape(len(rows), *values.shape[len(id_shape) :])
-        arguments, chosen = (rows, export(values)), self._codec(key, codec, "gradient")
+        arguments = rows, export(values), needs_optimizer
+        chosen = self._codec(key, codec, "gradient")
         return self._push(self._core.push_rows, key, arguments, chosen, priority, step)
 
     def _push_nothing(self, key: StoreKey, finite: bool, priority: int) -> _core.Push:

@@ -86,7 +86,7 @@ Push ParameterStore::State::push(
     if (answer.head.empty()) return;
     const auto verdict = static_cast<kv::Verdict>(answer.head[0]);
     require(verdict != kv::Verdict::kNoOptimizer,
-            "in async mode a push needs an optimizer: set one first");
+            "a push in async mode, or of an embedding, needs an optimizer: set one first");
     if (verdict == kv::Verdict::kSkipped) *skipped = true;
     if (verdict == kv::Verdict::kNoGradient) *no_gradient = true;
   };
@@ -215,7 +215,7 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
   const Form form = !finite ? Form::kSpoilt : rows.empty() ? Form::kNoRows : Form::kRows;
   Push push = state_->push(entry, options.priority, [&](const auto& send) {
     for (std::size_t i = 0; i < bodies.size(); ++i)
-      send(entry.shares[i].server, {0, form, 0, plain}, bodies[i]);
+      send(entry.shares[i].server, {0, form, 0, plain, options.needs_optimizer}, bodies[i]);
   });
   if (!codec.exact()) entry.count_row_call(push.future);
   return push;

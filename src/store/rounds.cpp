@@ -104,7 +104,9 @@ void Rounds::begin(std::span<Worker> members, std::span<const Gradient* const> p
   Verdict verdict = any_is(Form::kSpoilt) ? Verdict::kSkipped : Verdict::kApplied;
   if (std::ranges::all_of(parts, [](const Gradient* part) { return part->form == Form::kAbsent; }))
     verdict = Verdict::kNoGradient;
-  if (!team_.synchronous() && rule_.kind == Kind::kReplace) verdict = Verdict::kNoOptimizer;
+  const bool needs_optimizer =
+      !team_.synchronous() || std::ranges::any_of(parts, &Gradient::needs_optimizer);
+  if (needs_optimizer && rule_.kind == Kind::kReplace) verdict = Verdict::kNoOptimizer;
   const bool idle = verdict != Verdict::kApplied || (!team_.synchronous() && any_is(Form::kNoRows));
   members[0].update = idle ? std::nullopt : std::optional(shard_.begin_update(rule_));
   for (Worker& member : members) member.verdict = verdict;

@@ -34,7 +34,7 @@ void Sequencer::abort(int worker, int lost) {
 void Sequencer::receive(int server, const Notice& notice) {
   const auto [type, worker, lost] = notice;
   const auto sender = std::ranges::find(servers_, server);
-  if (sender == servers_.end() || worker < 0 || worker >= std::ssize(workers_))
+  if (sender == servers_.end() || server == rank_ || worker < 0 || worker >= std::ssize(workers_))
     throw DecodeError("its notice is not about this key's servers and workers");
   if (workers_[worker].aborted) return;
 

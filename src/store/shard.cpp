@@ -52,7 +52,7 @@ TensorView Shard::scratch(std::size_t piece, DType dtype) const {
 }
 
 Gradient Shard::read_gradient(const PushTag& tag, const Buffer& body) const {
-  Gradient gradient{tag.form, body};
+  Gradient gradient{tag.form, body, tag.needs_optimizer != 0};
   ByteReader reader(body.bytes(), "push");
   if (tag.form > Form::kSpoilt) reader.fail("its form is unknown");
   const auto check_dtype = [&](std::uint64_t number) {

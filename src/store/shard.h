@@ -10,6 +10,7 @@ namespace thinwire::kv {
 struct Gradient {
   Form form = Form::kSpoilt;
   Buffer bytes;
+  bool needs_optimizer = false;
   Codec codec;
   Operand piece;  ///< It refers to those two.
   std::vector<std::int64_t> rows;

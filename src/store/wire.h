@@ -97,6 +97,7 @@ struct PushTag {
   Form form;
   std::uint64_t piece = 0;
   std::uint64_t plain = kEncoded;  ///< Or the dtype of values that travel as they are.
+  std::uint64_t needs_optimizer = 0;
 };
 
 /// The answer to a push's last message.

@@ -163,6 +163,22 @@ def test_running_statistics_are_mixed(method):
     assert (sum(mixed) - sum(own)).norm() < 0.3 * sum(own).norm()
 
 
+@pytest.mark.parametrize("method", [WindowPut, PushDIGing])
+def test_a_state_without_running_statistics_loads(method):
+    def body(group):
+        gossip, model = tw.Gossip(group), network(0)
+        earlier = wrap(method, sgd(model), model, gossip, sync_buffers=False)
+        train(model, earlier, [group.rank], range(2))
+        (resumed := network(9)).load_state_dict(model.state_dict())
+        optimizer = wrap(method, sgd(resumed), resumed, gossip)
+        optimizer.load_state_dict(copy.deepcopy(earlier.state_dict()))
+        runs = (model, earlier), (resumed, optimizer)
+        assert_equal(*(train(*run, [group.rank], [2])["2.weight"] for run in runs))
+        group.barrier()
+
+    in_threads(2, body)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_parameter_without_a_gradient_is_not_decayed(method):
     def body(group):

@@ -189,6 +189,23 @@ def test_clipping_and_overflow_on_the_workers():
         assert with_store(2, body) == [pytest.approx(-0.5)] * 2
 
 
+def test_without_a_trainer_a_table_needs_an_optimizer_and_keeps_its_values():
+    def body(store):
+        table, ids = StoreEmbedding(store, "table", 3000, 32, weight=TABLE), torch.tensor([5, 9])
+        table(ids).sum().backward()
+        table.push()
+        with pytest.raises(ValueError, match="needs an optimizer"):
+            store.wait()
+        store.set_optimizer("sgd", lr=0.5)
+        table(ids).sum().backward()
+        table.push()
+        return table.state_dict()["weight"]
+
+    expected = TABLE.clone()
+    expected[[5, 9]] -= 1
+    torch.testing.assert_close(with_store(2, body, shard_above=0), [expected] * 2)
+
+
 def test_refusals():
     def body(store):
         model = nn.Linear(2, 2)

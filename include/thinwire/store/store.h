@@ -41,6 +41,8 @@ struct KeyOptions {
   Policy codec;
   /// Of the messages that wait to be sent, higher ones go first. Calls on one key stay in order.
   int priority = 0;
+  /// For `push_rows`: whether it fails, rather than replace the value, if the key has no optimizer.
+  bool needs_optimizer = false;
 };
 
 /// A push that has been encoded, so that its tensors are free again.

@@ -9,7 +9,7 @@ from thinwire._arguments import as_codec
 from thinwire._group import Work
 from thinwire._policy import Policy, checked
 from thinwire._store import ParameterStore
-from thinwire._store_arguments import StoreKey
+from thinwire._store_arguments import StoreKey, as_key
 
 
 class StoreEmbedding(nn.Module):
@@ -93,7 +93,7 @@ class StoreEmbedding(nn.Module):
             priority: As in ``ParameterStore.push``.
 
         Returns:
-            The push's ``Work``.
+            The push's ``Work``, which raises a ``ValueError`` if the key has no optimizer.
         """
         gathered, self._gradients = self._as_adjusted(), []
         if self.weight.grad is None:
@@ -101,7 +101,10 @@ class StoreEmbedding(nn.Module):
         none = self.weight.new_empty(0, self.embedding_dim)
         rows = torch.cat([torch.empty(0, dtype=torch.long), *(ids.cpu() for ids, _ in gathered)])
         values = torch.cat([none, *(gradient for _, gradient in gathered)])
-        return self.store.push_rows(self.key, rows, values, self.codec, priority=priority)
+        pushes = self.store._push_rows(
+            as_key(self.key), rows, values, self.codec, priority, step=None, needs_optimizer=True
+        )
+        return self.store._pushed(pushes)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
