@@ -189,6 +189,23 @@ def test_clipping_and_overflow_on_the_workers():
         assert with_store(2, body) == [pytest.approx(-0.5)] * 2
 
 
+def test_without_a_trainer_a_table_needs_an_optimizer_and_keeps_its_values():
+    def body(store):
+        table, ids = StoreEmbedding(store, "table", 3000, 32, weight=TABLE), torch.tensor([5, 9])
+        table(ids).sum().backward()
+        table.push()
+        with pytest.raises(ValueError, match="needs an optimizer"):
+            store.wait()
+        store.set_optimizer("sgd", lr=0.5)
+        table(ids).sum().backward()
+        table.push()
+        return table.state_dict()["weight"]
+
+    expected = TABLE.clone()
+    expected[[5, 9]] -= 1
+    torch.testing.assert_close(with_store(2, body, shard_above=0), [expected] * 2)
+
+
 def test_refusals():
     def body(store):
         model = nn.Linear(2, 2)
@@ -203,16 +220,15 @@ def test_refusals():
         with pytest.raises(ValueError, match="does not belong"):
             StoreTrainer(nn.Linear(2, 2), sgd, store)
         trainer, before = StoreTrainer(model, sgd, store), model.weight.clone()
-        for mistake in (
-            trainer.reduce_gradients,
-            trainer.update,
-            lambda: model.load_state_dict({"bias": before[0]}),
-        ):
+        for mistake in (trainer.reduce_gradients, trainer.update):
             with pytest.raises(RuntimeError, match="the store"):
                 mistake()
         with pytest.raises(ValueError, match="batch_size"):
             trainer.step(0)
-        copy.deepcopy(model).load_state_dict(model.state_dict())
+        other = nn.Linear(2, 2)
+        copy.deepcopy(model).load_state_dict(other.state_dict())
+        with pytest.raises(ValueError, match="its own prefix"):
+            StoreTrainer(other, torch.optim.SGD(other.parameters(), 1), store)
         with pytest.raises(ValueError, match="no row 5"):
             StoreEmbedding(store, "table", 5, 2)(torch.tensor([5]))
         assert trainer.step()
