@@ -45,7 +45,7 @@ std::string apply(const GroupOptions& options, Endpoint& endpoint) {
 
 void GroupOptions::check() const {
   using namespace std::chrono_literals;
-  for (const Duration limit : {timeout, heartbeat_timeout}) {
+  for (const Duration limit : {timeout, heartbeat_timeout.value_or(timeout)}) {
     if (limit < 10ms || limit > kLongestTimeout) {
       throw std::invalid_argument(
           cat("a timeout must be from 0.01 s to ten years, not ", describe(limit)));

@@ -4,6 +4,7 @@
 
 #include "collective/on_device.h"
 #include "core/random.h"
+#include "core/text.h"
 
 namespace thinwire {
 
@@ -43,6 +44,11 @@ std::shared_ptr<Group::State> Group::State::branch(const std::vector<int>& ranks
   for (const int rank : ranks) {
     part.hosts.push_back(endpoint.hosts[rank]);
     place.members.push_back(family.members[rank]);
+  }
+  if (endpoint.warn) {  // A message numbers the ranks as the new group does.
+    part.warn = [warn = endpoint.warn, ranks](const std::string& message) {
+      warn(cat("in the group of ", describe_ranks(ranks), ": ", message));
+    };
   }
   GroupOptions inherited = options;
   inherited.seed = random_word(random_word(options.seed, number), place.members[0]);

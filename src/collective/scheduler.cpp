@@ -107,10 +107,11 @@ Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
       rank_(endpoint.rank),
       size_(endpoint.size),
       timeout_(options.timeout),
-      heartbeat_timeout_(options.heartbeat_timeout),
+      call_timeout_(timeout_ + options.heartbeat_timeout.value_or(SilenceMonitor::kReportAfter)),
       on_failure_(endpoint.on_failure),
-      channels_(endpoint, {endpoint.chunk_bytes, options.heartbeat_timeout}),
-      service_(channels_, endpoint, [this] { wake(); }) {
+      channels_(endpoint),
+      service_(channels_, endpoint, [this] { wake(); }),
+      silence_(channels_, endpoint, options) {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_) others_.push_back(peer);
   }
@@ -404,7 +405,7 @@ void Scheduler::fail(const std::exception_ptr& error) {
 
 void Scheduler::leave(const std::exception_ptr& reason) {
   if (std::exchange(left_, true)) return;
-  // The farewell may be behind much data. Heartbeats end the wait for a peer that has frozen.
+  // The farewell may be behind much data, or an outage.
   after(timeout_, &Scheduler::hang_up);
   ByteWriter farewell;
   put_error(farewell.put(collectives_completed_), reason, rank_);
@@ -423,9 +424,16 @@ void Scheduler::watch_progress() {
   after(timeout_ / kChecksPerTimeout, &Scheduler::watch_progress);
   const std::uint64_t odometer = channels_.odometer();
   if (std::exchange(odometer_, odometer) != odometer) last_progress_ = last_traffic_ = loop_.now();
-  service_.expire(last_traffic_, timeout_ + heartbeat_timeout_);
+  service_.expire(last_traffic_, call_timeout_);
   if (running_.empty() || loop_.now() - last_progress_ < timeout_) return;
   const Operation& stuck = *running_.front().operation;
+  for (const int peer : others_) {
+    // A collective may be waiting for a rank that in turn waits for the silent one.
+    const bool involved = stuck.track.collective() || needs(stuck, peer);
+    if (!involved || !channels_.connected(peer) || !silence_.is_silent(peer)) continue;
+    silence_.disconnect(peer);
+    return fail(service_.loss_of(peer));
+  }
   fail(std::make_exception_ptr(TimeoutError(cat("rank ", rank_, " waited ", describe(timeout_),
                                                 " for ", describe_ranks(awaited_ranks(stuck)),
                                                 " in ", summarize(stuck.description)))));
@@ -448,8 +456,23 @@ std::vector<int> Scheduler::awaited_ranks(const Operation& operation) const {
 
 void Scheduler::heartbeat() {
   if (gone().done() || others_.empty()) return;
-  after(channels_.heartbeat_period(), &Scheduler::heartbeat);
-  channels_.heartbeat();
+  after(silence_.period(), &Scheduler::heartbeat);
+  silence_.beat([this](int peer) { return need_of(peer); });
+  pump();
+}
+
+SilenceMonitor::Need Scheduler::need_of(int peer) const {
+  using Need = SilenceMonitor::Need;
+  // A socket that is closed during an outage would be reset, and lose what it still holds.
+  if (left_)
+    return error_ || channels_.has_received_all(peer) ? Need::kNothingMore : Need::kLastReceipt;
+  if (service_.gives_up_on(peer)) return Need::kOptional;
+  const auto awaits_peer = [&](const Running& running) {
+    return needs(*running.operation, peer) ||
+           channels_.counters(peer).sent < running.sent_through[peer];
+  };
+  return service_.in_use() || std::ranges::any_of(running_, awaits_peer) ? Need::kAwaited
+                                                                         : Need::kNothingYet;
 }
 
 void Scheduler::after(Duration delay, void (Scheduler::*method)()) {

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "collective/operation.h"
+#include "collective/silence.h"
 #include "thinwire/core/error.h"
 #include "transport/service.h"
 
@@ -66,6 +67,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void watch_progress();
   std::vector<int> awaited_ranks(const Operation& operation) const;
   void heartbeat();
+  SilenceMonitor::Need need_of(int peer) const;
   /// Calls a method later, unless the scheduler is gone by then.
   void after(Duration delay, void (Scheduler::*method)());
   void wake();
@@ -77,11 +79,12 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   const int rank_;
   const int size_;
   const Duration timeout_;
-  const Duration heartbeat_timeout_;
+  const Duration call_timeout_;  // Longer, so that a server's own timeout is heard first.
   std::vector<int> others_;
   std::function<void()> on_failure_;
   Channels channels_;
   Service service_;
+  SilenceMonitor silence_;
 
   std::deque<Running> running_;
   std::vector<std::unique_ptr<Operation>> uncommitted_;  // They have ended, and are `continued`.

@@ -29,11 +29,11 @@ std::uint64_t cost(const Buffer& message) { return message.size() + 64; }
 
 }  // namespace
 
-Channels::Channels(Endpoint& endpoint, const Options& options)
+Channels::Channels(Endpoint& endpoint)
     : loop_(*endpoint.loop),
       rank_(endpoint.rank),
-      options_(options),
-      widest_window_(widest_window(endpoint.size) * options.message_size),
+      message_size_(endpoint.chunk_bytes),
+      widest_window_(widest_window(endpoint.size) * message_size_),
       pool_(endpoint.transport->pool()),
       peers_(endpoint.size),
       transport_(std::move(endpoint.transport)) {}
@@ -47,7 +47,7 @@ std::size_t Channels::window(int peer) const {
   if (peer == rank_) return widest_window_;  // What waits here is waiting for the farthest peer.
   const std::chrono::duration<double> distance = peers_[peer].round_trip.value_or(Duration());
   const auto in_flight = static_cast<std::size_t>(distance.count() * kFastLinkBytesPerSecond);
-  return std::min(kNarrowestWindow * options_.message_size + in_flight, widest_window_);
+  return std::min(kNarrowestWindow * message_size_ + in_flight, widest_window_);
 }
 
 bool Channels::can_send(int peer, int lane) const {
@@ -56,7 +56,7 @@ bool Channels::can_send(int peer, int lane) const {
   // Messages are made only as the engine takes them, so that nothing urgent queues behind many.
   const std::size_t more = lane >= kFirstWideLane ? kWideLaneExtra : 0;
   return connected(peer) && state.sent - state.acknowledged < window(peer) + more &&
-         counters(peer).queued - counters(peer).sent < 2 * options_.message_size;
+         counters(peer).queued - counters(peer).sent < 2 * message_size_;
 }
 
 void Channels::send(int peer, int lane, Buffer message) {
@@ -66,6 +66,7 @@ void Channels::send(int peer, int lane, Buffer message) {
     state.inbox.push_back(std::move(message));
   } else {
     state.sent += cost(message);
+    peers_[peer].last_send = loop_.now();
     transport_->send(peer, {static_cast<std::uint32_t>(lane), std::move(message)});
   }
 }
@@ -75,7 +76,7 @@ Buffer Channels::take(int peer, int lane) {
   Buffer message = std::move(state.inbox.front());
   state.inbox.pop_front();
   state.taken += cost(message);
-  if (connected(peer) && state.taken - state.reported >= options_.message_size) send_credit(peer);
+  if (connected(peer) && state.taken - state.reported >= message_size_) send_credit(peer);
   return message;
 }
 
@@ -119,7 +120,8 @@ void Channels::on_control(int peer, const Frame& frame) {
     transport_->send(peer, {kPongTag, frame.body});
   } else if (frame.tag == kPongTag && size == sizeof(Duration)) {
     const Duration now = loop_.now();
-    const Duration trip = now - std::clamp(load<Duration>(frame.body.data()), Duration(), now);
+    from.answered = std::clamp(load<Duration>(frame.body.data()), Duration(), now);
+    const Duration trip = now - from.answered;
     from.round_trip = std::min(trip, from.round_trip.value_or(trip));
     // A quick series at first: the link is still idle, but the peer may have been slow to start.
     if (++from.pongs < kFirstPings) ping(peer);
@@ -137,25 +139,6 @@ void Channels::on_activity() {
 
 void Channels::on_closed(int peer, const std::string& why) {
   drop(peer, {why});
-  on_change_();
-}
-
-void Channels::heartbeat() {
-  // Silence is counted in our own beats, not by the clock: if this process was itself stopped for a
-  // while, that is not held against the others.
-  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    if (!connected(peer)) continue;
-    Peer& state = peers_[peer];
-    const std::uint64_t heard = counters(peer).heard;
-    state.silent_beats = heard == state.heard ? state.silent_beats + 1 : 0;
-    state.heard = heard;
-    if (state.silent_beats >= kBeatsPerTimeout) {
-      drop(peer, {cat("it has been silent for ", describe(options_.heartbeat_timeout))});
-    } else {
-      ping(peer);
-    }
-  }
-  flush();
   on_change_();
 }
 

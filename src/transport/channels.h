@@ -22,24 +22,18 @@ class Channels final : Transport::Receiver {
   /// Those from here on are for larger messages, and have wider windows.
   static constexpr int kFirstWideLane = 7;
 
-  struct Options {
-    std::size_t message_size;  ///< The usual one, by which windows are measured.
-    Duration heartbeat_timeout;
-  };
-
   /// How a peer went. Messages that came before it are still there to take.
   struct Departure {
     std::string why;
     std::optional<Buffer> farewell;  ///< What it passed to `leave`, if it did.
   };
 
-  Channels(Endpoint& endpoint, const Options& options);
+  explicit Channels(Endpoint& endpoint);
 
   /// `on_change` is called whenever an answer below may have changed.
   void start(std::function<void()> on_change);
-  /// To be called once per `heartbeat_period()`.
-  void heartbeat();
-  Duration heartbeat_period() const { return options_.heartbeat_timeout / kBeatsPerTimeout; }
+  /// Queues a heartbeat, which the peer's event loop answers.
+  void ping(int peer);
 
   const BufferPool& pool() const { return pool_; }
 
@@ -50,6 +44,9 @@ class Channels final : Transport::Receiver {
   std::size_t available(int peer, int lane) const { return peers_[peer].lanes[lane].inbox.size(); }
   Buffer take(int peer, int lane);
 
+  bool connected(int peer) const { return peer != rank_ && !peers_[peer].departure; }
+  /// Whether the peer has answered a heartbeat that followed the last message to it.
+  bool has_received_all(int peer) const { return peers_[peer].answered > peers_[peer].last_send; }
   const std::optional<Departure>& departure(int peer) const { return peers_[peer].departure; }
   Transport::Counters counters(int peer) const { return transport_->counters(peer); }
   /// Changes whenever messages move, even in part. Heartbeats do not count.
@@ -62,8 +59,6 @@ class Channels final : Transport::Receiver {
   bool alone() const;
 
  private:
-  static constexpr int kBeatsPerTimeout = 20;
-
   // All but the inbox are running totals of bytes.
   struct Lane {
     std::uint64_t sent = 0;
@@ -79,8 +74,8 @@ class Channels final : Transport::Receiver {
     std::optional<Duration> round_trip;  // The shortest seen.
     std::uint64_t pongs = 0;
     std::uint64_t control_bytes = 0;
-    std::uint64_t heard = 0;
-    int silent_beats = 0;
+    Duration last_send = Duration::min();
+    Duration answered{};  // When the last heartbeat that has come back was sent.
     std::optional<Departure> departure;
   };
 
@@ -88,16 +83,14 @@ class Channels final : Transport::Receiver {
   void on_activity() override;
   void on_closed(int peer, const std::string& why) override;
 
-  bool connected(int peer) const { return peer != rank_ && !peers_[peer].departure; }
   std::size_t window(int peer) const;
   void on_control(int peer, const Frame& frame);
   void send_credit(int peer);
-  void ping(int peer);
   void drop(int peer, Departure departure);
 
   const EventLoop& loop_;
   int rank_;
-  Options options_;
+  std::size_t message_size_;  // The usual one, by which windows are measured.
   std::size_t widest_window_;
   BufferPool pool_;
   std::vector<Peer> peers_;

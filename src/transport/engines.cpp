@@ -11,6 +11,7 @@
 #include "transport/mpi/engine.h"
 #include "transport/shared_memory.h"
 #include "transport/tcp/mesh.h"
+#include "transport/warning.h"
 
 namespace thinwire {
 namespace {
@@ -43,7 +44,10 @@ Endpoint connect_tcp(const Rendezvous& rendezvous, Duration timeout) {
   const Card own{rendezvous.engine, host_id(), arena ? address_of(*arena) : ""};
   tcp::Connections connections = tcp::connect_mesh(rendezvous, own.text(), timeout);
 
-  Endpoint endpoint{.rank = rendezvous.rank, .size = rendezvous.size, .engine = own.engine};
+  Endpoint endpoint{.rank = rendezvous.rank,
+                    .size = rendezvous.size,
+                    .engine = own.engine,
+                    .warn = print_warning};
   std::map<std::string, int> hosts;
   std::vector<std::string> arenas;
   for (int rank = 0; rank < endpoint.size; ++rank) {

@@ -30,6 +30,7 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
     std::vector<EventLoop::Task> before_start;
     bool claimed = false;
     bool frozen = false;
+    Duration down_until{};
   };
 
   Wires(EventLoop& loop, int size, LinkModel model)
@@ -44,7 +45,8 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
     const Duration jitter(random_word(model.seed, draws++) % (model.jitter.count() + 1));
     const Duration now = loop.now();
     end.counters.queued += size;
-    end.busy_until = std::max(end.busy_until, now) + Duration(std::llround(seconds * 1e9));
+    end.busy_until = std::max({end.busy_until, now, nodes[from].down_until, nodes[to].down_until}) +
+                     Duration(std::llround(seconds * 1e9));
     end.last_arrival = std::max(end.last_arrival, end.busy_until + model.latency + jitter);
 
     after(end.busy_until - now, [&end, size, from](Wires& wires) {
@@ -147,6 +149,12 @@ void MemoryNetwork::kill(int rank) {
 
 void MemoryNetwork::freeze(int rank) {
   wires_->after({}, [&node = wires_->nodes.at(rank)](Wires& /*wires*/) { node.frozen = true; });
+}
+
+void MemoryNetwork::interrupt(int rank, Duration outage) {
+  wires_->after({}, [&node = wires_->nodes.at(rank), outage](Wires& wires) {
+    node.down_until = wires.loop.now() + outage;
+  });
 }
 
 }  // namespace thinwire

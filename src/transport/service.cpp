@@ -208,6 +208,11 @@ bool Service::idle() const {
          });
 }
 
+bool Service::gives_up_on(int peer) const {
+  return std::ranges::any_of(handlers_,
+                             [peer](const auto& entry) { return entry.second->gives_up_on(peer); });
+}
+
 void Service::stop(const std::exception_ptr& error) {
   if (error_) return;
   error_ = error;

@@ -35,6 +35,8 @@ class Service {
     /// The group has ended, and the service may be gone once this returns.
     virtual void on_stop(const std::exception_ptr& error) = 0;
     virtual bool idle() const = 0;
+    /// Whether to go on without this peer, which is silent, and not wait for the timeout.
+    virtual bool gives_up_on(int /*peer*/) const { return true; }
   };
 
   /// `wake` asks for a call of `pump`.
@@ -72,6 +74,9 @@ class Service {
   /// carried out.
   void expire(Duration last_progress, Duration timeout);
   bool idle() const;
+  bool in_use() const { return !handlers_.empty() || !idle(); }
+  /// Whether any handler does.
+  bool gives_up_on(int peer) const;
   void stop(const std::exception_ptr& error);
 
  private:

@@ -74,7 +74,10 @@ class AtEveryFrame : public testing::TestWithParam<std::size_t> {
     const Duration waited = *actor.ended - strike.time;
     // A failed split aborts, which blocks, so here each rank's farewell delays all the others.
     const Duration farewells = scene().name == "split"sv ? 2s : 0s;
-    EXPECT_LT(waited, (strike.blow == Blow::kFreeze ? 11s : 1s) + farewells);
+    const GroupOptions& options = actor.group.options();
+    const Duration silence =
+        strike.blow == Blow::kFreeze ? options.heartbeat_timeout.value_or(options.timeout) : 0s;
+    EXPECT_LT(waited, std::max<Duration>(silence * 11 / 10, 1s) + farewells);
 
     const Holdings& expected = actor.error ? before : after;
     EXPECT_TRUE(actor.error || same_bits(now.out, after.out));

@@ -11,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr LinkModel kLinks{.latency = 1ms, .jitter = 1ms, .bytes_per_second = 2e5, .seed = 5};
-const GroupOptions kSmallChunks{.chunk_bytes = 300};
+const GroupOptions kSmallChunks{.heartbeat_timeout = 10s, .chunk_bytes = 300};
 
 // The rank that was lost, or -1 if the operation succeeded.
 int lost_rank(Group& group, const Future& future) {
@@ -76,8 +76,8 @@ INSTANTIATE_TEST_SUITE_P(
                     Fault{2, true, "lowrank:rank=4,columns=90"},
                     Fault{4, false, "lowrank:rank=4,columns=90,factors=int8"}));
 
-TEST(Faults, AFrozenPeerIsLostAfterTenSecondsAndNoSooner) {
-  Simulation job(2);
+TEST(Faults, AFrozenPeerIsLostAtTheHeartbeatTimeoutAndNoSooner) {
+  Simulation job(2, {.heartbeat_timeout = 10s});
   job.network.freeze(1);
   const Future future = job.ranks[0].barrier_async();
   job.loop->run_for(9s);

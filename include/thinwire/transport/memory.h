@@ -29,6 +29,8 @@ class MemoryNetwork {
   void kill(int rank);
   /// As when a process stops or its cable is pulled: nothing more passes, and nobody is told.
   void freeze(int rank);
+  /// As when a link goes down and comes back: what is sent to or from `rank` meanwhile comes late.
+  void interrupt(int rank, Duration outage);
 
  private:
   struct Wires;

@@ -76,6 +76,9 @@ struct Endpoint {
   std::size_t chunk_bytes = kUsualChunkBytes;
   /// Told when an operation fails, after which peers may never answer.
   std::function<void()> on_failure;
+  /// Told, on the event loop, when a peer falls silent and when it answers again. The built-in
+  /// engines print that to standard error.
+  std::function<void(const std::string& message)> warn;
 };
 
 }  // namespace thinwire

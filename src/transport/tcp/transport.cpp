@@ -2,6 +2,8 @@
 
 #include "transport/tcp/connection.h"  // Before any of Asio.
 
+#include <netinet/tcp.h>
+
 #include "core/thread_loop.h"
 #include "transport/tcp/mesh.h"
 
@@ -9,6 +11,12 @@ namespace thinwire {
 namespace {
 
 using tcp::Connection;
+
+// The group's timeout decides when an outage is fatal. Linux alone would give up after 15 minutes.
+void outlast_outages(int descriptor) {
+  constexpr int kMilliseconds = 24 * 60 * 60 * 1000;
+  ::setsockopt(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, &kMilliseconds, sizeof kMilliseconds);
+}
 
 class TcpTransport final : public Transport {
  public:
@@ -19,7 +27,9 @@ class TcpTransport final : public Transport {
       if (!socket.is_open()) continue;
       const auto protocol = socket.is_v6() ? asio::ip::tcp::v6() : asio::ip::tcp::v4();
       connections_[peer] = std::make_shared<Connection>(context, peer, std::move(socket.tls));
-      connections_[peer]->attach({context, protocol, socket.release()});
+      asio::ip::tcp::socket attached(context, protocol, socket.release());
+      outlast_outages(attached.native_handle());
+      connections_[peer]->attach(std::move(attached));
     }
   }
   ~TcpTransport() override {
