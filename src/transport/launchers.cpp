@@ -25,7 +25,7 @@ struct Launcher {
   const char* job;
 };
 
-constexpr Launcher kTorchrun{"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", nullptr};
+constexpr Launcher kTorchrun{"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"};
 constexpr Launcher kOpenMpi{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                             "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"};
 constexpr Launcher kHydra{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", nullptr};
@@ -35,18 +35,21 @@ std::optional<std::string> value_of(const char* name) {
   return name != nullptr ? environment(name) : std::nullopt;
 }
 
+// A batch script or an interactive shell has a rank as well, but no others to meet. It has no step,
+// or one of the numbers that Slurm reserves.
+bool in_slurm_step() {
+  constexpr long long kFirstReservedStep = 0xfffffff0;
+  const auto step = parse_integer(environment("SLURM_STEP_ID").value_or(""));
+  return step ? *step < kFirstReservedStep : !environment("SLURM_JOB_NAME");
+}
+
 // The innermost one: each may be started by one that comes later here. srun sets PMI_RANK too.
 const Launcher* find_launcher() {
   if (environment(kTorchrun.rank) || environment(kTorchrun.size)) return &kTorchrun;
   if (environment(kOpenMpi.rank)) return &kOpenMpi;
   const bool in_slurm = environment(kSlurm.rank) && environment(kSlurm.size);
   if (environment(kHydra.rank) && (!in_slurm || environment(kHydra.local_size))) return &kHydra;
-  // A batch script or an interactive shell has a rank as well, but no others to meet. It has no
-  // step, or one of the numbers that Slurm reserves.
-  constexpr long long kFirstReservedStep = 0xfffffff0;
-  const auto step = parse_integer(environment("SLURM_STEP_ID").value_or(""));
-  const bool alone = step ? *step >= kFirstReservedStep : environment("SLURM_JOB_NAME").has_value();
-  return in_slurm && !alone ? &kSlurm : nullptr;
+  return in_slurm && in_slurm_step() ? &kSlurm : nullptr;
 }
 
 std::string required(const char* name) {
@@ -85,9 +88,22 @@ std::string host_of_rank_zero(const Launcher& launcher) {
   return required("MASTER_ADDR");
 }
 
+// Only from a launcher that started all ranks, whose variables a script may have copied into
+// PyTorch's. Ranks that were numbered by hand may well be in different jobs of a scheduler.
+std::string job_id(const Launcher& innermost) {
+  const auto id_from = [&](const Launcher& launcher) {
+    const bool started_all = value_of(launcher.size) == value_of(innermost.size);
+    return started_all ? value_of(launcher.job) : std::nullopt;
+  };
+  if (const auto job = id_from(kTorchrun)) return *job;
+  if (const auto job = id_from(kOpenMpi)) return *job;
+  const auto job = in_slurm_step() ? id_from(kSlurm) : std::nullopt;
+  return job ? cat(*job, ".", environment("SLURM_STEP_ID").value_or("")) : "";
+}
+
 std::uint16_t port_of_rank_zero(const Launcher& launcher) {
   const auto job = value_of(launcher.job);
-  if (!job || environment("MASTER_PORT")) {
+  if (!job || &launcher == &kTorchrun || environment("MASTER_PORT")) {
     return integer_in(required("MASTER_PORT"), "MASTER_PORT", 1, UINT16_MAX);
   }
   // Below those that the system hands out, and different for jobs that share a node.
@@ -124,6 +140,7 @@ Rendezvous Rendezvous::from_environment() {
   rendezvous.size = integer_in(required(launcher->size), launcher->size, 1, kMaxGroupSize);
   rendezvous.rank = integer_in(required(launcher->rank), launcher->rank, 0, rendezvous.size - 1);
   if (rendezvous.size == 1) return rendezvous;
+  rendezvous.job = job_id(*launcher);
 
   if (const auto coordinator = environment("THINWIRE_COORDINATOR")) {
     const auto address = tcp::Address::parse(*coordinator, "THINWIRE_COORDINATOR");

@@ -1,5 +1,7 @@
 // The TCP engine between threads. tests/python has it between processes, with real faults.
 
+#include "transport/tcp/interfaces.h"  // Before any of Asio.
+
 #include <future>
 #include <thread>
 
@@ -60,6 +62,20 @@ TEST(Tcp, GivesTheSameBitsAsTheSimulation) {
       EXPECT_TRUE(same_bits(values, expected[0]));
     });
   }
+}
+
+TEST(Tcp, TellsPublicAddressesFromPrivateOnes) {
+  const auto is_public = [](const char* text) {
+    return tcp::is_public(asio::ip::make_address(text));
+  };
+  for (const char* text : {"10.255.255.255", "172.16.0.0", "172.31.255.255", "192.168.3.4",
+                           "100.64.0.1", "100.127.255.255", "169.254.0.7", "127.0.1.1", "::1",
+                           "fd12::1", "fc00::1", "fe80::1", "::ffff:10.0.0.1"})
+    EXPECT_FALSE(is_public(text)) << text;
+  for (const char* text : {"9.255.255.255", "11.0.0.0", "172.15.255.255", "172.32.0.0",
+                           "192.169.0.0", "100.63.255.255", "100.128.0.0", "203.0.113.7",
+                           "2001:db8::1", "fb00::1", "::ffff:203.0.113.7"})
+    EXPECT_TRUE(is_public(text)) << text;
 }
 
 TEST(Tcp, CarriesASwarmUnderTlsAndRefusesAStranger) {

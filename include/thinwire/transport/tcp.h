@@ -14,7 +14,7 @@ struct Rendezvous {
   int rank = 0;
   int size = 1;
   /// Where rank 0 listens while the job forms. If it is a loopback address, then so is every
-  /// socket of the job, and the job always has a token.
+  /// socket of the job, and the job always has a token. A public address needs a secret.
   std::string host = "127.0.0.1";
   std::uint16_t port = 0;
   /// Proves that a connection belongs to the job. On loopback, rank 0 makes one up if none is
@@ -27,6 +27,8 @@ struct Rendezvous {
   std::string address;
   /// The same on every rank. With "shm", those that share a host also share memory.
   std::string engine = "shm";
+  /// The launcher's id for the job. A process with another id cannot join.
+  std::string job;
 
   /// On rank 0, told the port once it is open. Lets `port` be 0.
   std::function<void(std::uint16_t)> on_listening;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace thinwire::tcp {
 
@@ -14,6 +15,14 @@ struct Address {
   static Address parse(std::string_view text, std::string_view what, int lowest_port = 1);
   std::string text() const;
 };
+
+/// One address of one of this host's network interfaces.
+struct Interface {
+  std::string name;
+  std::string address;
+  bool running = false;
+};
+std::vector<Interface> interfaces();
 
 /// By its spelling: a host name that merely resolves to loopback here may be reachable by others.
 bool is_loopback(const std::string& host);

@@ -21,14 +21,14 @@ struct Hello {
 struct Credentials {
   std::string token;
   std::string token_file;  ///< On rank 0, if it made the token up.
-  std::string job;         ///< Known after the rendezvous. Keeps apart jobs that have no token.
+  std::string job;         ///< The launcher's id, and after the rendezvous a random name.
 };
 
 /// The listener's side. Returns nothing for a stranger.
 asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credentials& credentials);
 
-/// The dialler's side. Returns whether the two share a token. If the listener is on `loopback` and
-/// `credentials` have no token, they get the one in the listener's token file.
+/// The dialler's side. Returns whether the two share a token and a job. If the listener is on
+/// `loopback` and `credentials` have no token, they get the one in the listener's token file.
 asio::awaitable<bool> answer(Stream& stream, Credentials& credentials, const Hello& hello,
                              bool loopback);
 

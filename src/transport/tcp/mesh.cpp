@@ -19,7 +19,9 @@
 #include "core/bytes.h"
 #include "core/shared_error.h"
 #include "thinwire/transport/secret.h"
+#include "transport/tcp/interfaces.h"
 #include "transport/tcp/token.h"
+#include "transport/warning.h"
 
 namespace thinwire::tcp {
 namespace {
@@ -29,10 +31,12 @@ using asio::awaitable;
 using asio::use_awaitable;
 using Clock = std::chrono::steady_clock;
 using SocketAddress = asio::ip::tcp::endpoint;
+using Acceptor = asio::ip::tcp::acceptor;
 
 constexpr Duration kPollPeriod = 50ms;
-// For a rank that is known to be up to answer. A large job on few cores needs most of it.
-constexpr Duration kAnswerLimit = 30s;
+constexpr Duration kFirstPause = 2ms;
+// Ranks often start some seconds apart, which is not worth a warning.
+constexpr Duration kWarnAfter = 30s;
 constexpr std::size_t kMaxStrangers = 128;
 constexpr std::size_t kMaxTable = std::size_t{1024} * kMaxGroupSize;
 
@@ -48,7 +52,7 @@ class Mesh {
                      rendezvous.port},
         loopback_(is_loopback(rendezvous.host)),
         timeout_(timeout),
-        credentials_{.token = rendezvous.token},
+        credentials_{.token = rendezvous.token, .job = rendezvous.job},
         table_(size_),
         cards_(size_) {
     cards_[rank_] = card;
@@ -56,19 +60,17 @@ class Mesh {
     for (int rank = 0; rank < size_; ++rank) streams_.emplace_back(context_);
     if (!rendezvous.address.empty()) {
       table_[rank_] = Address::parse(rendezvous.address, "THINWIRE_ADDRESS");
+      if (loopback_ && !is_loopback(table_[rank_].host)) table_[rank_].host.clear();
     }
   }
 
   Connections connect() {
-    allow(timeout_, [this] {
-      throw TimeoutError(cat("rank ", rank_, " waited ", describe(timeout_), " for ", awaited()));
-    });
     spawn(rank_ == 0 ? coordinate() : join());
     try {
       while (!done_) {
         context_.run_for(kPollPeriod);
         if (rendezvous_.poll) rendezvous_.poll();
-        if (!done_ && Clock::now() > deadline_) on_deadline_();
+        if (!done_) check_deadline();
       }
     } catch (const std::system_error& error) {
       throw Error(cat("rank ", rank_, " cannot join its job: ", error.what()));
@@ -87,16 +89,22 @@ class Mesh {
   }
 
  private:
+  enum class Dialled : std::uint8_t { kConnected, kRefused, kUnreachable };
+
   awaitable<void> coordinate() {
-    const std::vector<SocketAddress> addresses = co_await resolve(coordinator_);
+    IpAddresses addresses = co_await resolve(coordinator_.host);
     if (addresses.empty()) throw Error(trouble_);
+    if (!table_[0].host.empty()) {
+      const IpAddresses chosen = co_await resolve(table_[0].host);
+      addresses.insert(addresses.end(), chosen.begin(), chosen.end());
+    }
     if (loopback_ && !key_ && credentials_.token.empty()) {
       token_file_.emplace();
       credentials_.token = token_file_->token();
       credentials_.token_file = token_file_->name();
     }
-    listen(addresses.front().address(), coordinator_.port);
-    coordinator_.port = acceptor_.local_endpoint().port();
+    listen(addresses, coordinator_.port);
+    coordinator_.port = port();
     if (rendezvous_.on_listening) rendezvous_.on_listening(coordinator_.port);
     co_await accept_higher_ranks();
 
@@ -115,11 +123,7 @@ class Mesh {
   }
 
   awaitable<void> join() {
-    for (Duration pause = 2ms; !co_await greet_coordinator();
-         pause = std::min(2 * pause, 4 * kPollPeriod)) {
-      asio::steady_timer timer(context_, pause);
-      co_await timer.async_wait(use_awaitable);
-    }
+    for (Duration pause = kFirstPause; !co_await greet_coordinator();) co_await back_off(pause);
     trouble_.clear();
     try {
       read_table(co_await read_message(streams_[0], kMaxTable));
@@ -127,12 +131,9 @@ class Mesh {
       throw PeerLostError(0, cat("rank ", rank_, " lost rank 0 while the job was forming"));
     }
 
-    allow(std::min(timeout_, kAnswerLimit), [this] {
-      const int peer = missing().front();
-      throw PeerLostError(
-          peer, cat("rank ", rank_, " at ", table_[rank_].text(), " and rank ", peer, " at ",
-                    table_[peer].text(), " cannot reach each other", kAdvice));
-    });
+    has_table_ = true;
+    waiting_since_ = Clock::now();
+    warned_ = false;
     for (int peer = 1; peer < rank_; ++peer) spawn(dial_lower_rank(peer));
     co_await accept_higher_ranks();
     while (!missing().empty()) co_await next_arrival();
@@ -142,25 +143,34 @@ class Mesh {
   // Returns false if rank 0 is not there yet.
   awaitable<bool> greet_coordinator() {
     Stream stream(context_);
-    if (!co_await dial(stream, coordinator_)) co_return false;
+    if (co_await dial(stream, coordinator_) != Dialled::kConnected) co_return false;
     const asio::ip::address route = stream.local_endpoint().address();
-    if (!acceptor_.is_open()) listen(route, table_[rank_].port);
+    if (acceptors_.empty()) {
+      IpAddresses own = permitted({route});
+      if (!loopback_ && !table_[rank_].host.empty()) {
+        own = co_await resolve(table_[rank_].host);
+      } else if (route.is_loopback()) {
+        // This rank shares rank 0's host, so the others dial it by that host's name.
+        const IpAddresses named = co_await resolve(coordinator_.host);
+        own.insert(own.end(), named.begin(), named.end());
+      }
+      listen(own, table_[rank_].port);
+    }
     Hello hello{rank_, size_, table_[rank_], cards_[rank_]};
     if (hello.address.host.empty()) hello.address.host = route.to_string();
-    hello.address.port = acceptor_.local_endpoint().port();
+    hello.address.port = port();
 
     const std::string who = cat("the program at ", coordinator_.text());
-    asio::steady_timer limit(context_, kAnswerLimit);
-    limit.async_wait([who](std::error_code cancelled) {
-      if (!cancelled)
-        throw PeerLostError(0, who +
-                                   " does not answer: it is frozen, is not rank 0, or has a secret "
-                                   "that this rank lacks");
-    });
+    trouble_ =
+        "it does not answer: it is frozen, is not rank 0, or has a secret that this rank lacks";
     try {
       credentials_.token = rendezvous_.token;
       if (!co_await answer(stream, credentials_, hello, loopback_ && !key_)) {
-        throw Error(who + " has another token: give every rank the same THINWIRE_TOKEN");
+        const std::string& job = rendezvous_.job;
+        throw Error(cat(who, " belongs to another job",
+                        job.empty() ? "" : cat(" than '", printable(job), "'"),
+                        ", or has another token: give each job a port of its own, and all its "
+                        "ranks the same THINWIRE_TOKEN"));
       }
     } catch (const TlsError& error) {
       throw Error(cat(who, " has another secret, or none (", error.what(), ")"));
@@ -191,7 +201,13 @@ class Mesh {
     Stream stream(context_);
     const Hello hello{rank_, size_, {}};
     try {
-      if (co_await dial(stream, table_[peer])) {
+      // The peer listens already. A refusal is final, but a link that is down may come back.
+      Dialled outcome = co_await dial(stream, table_[peer]);
+      for (Duration pause = kFirstPause; outcome == Dialled::kUnreachable;) {
+        co_await back_off(pause);
+        outcome = co_await dial(stream, table_[peer]);
+      }
+      if (outcome == Dialled::kConnected) {
         if (co_await answer(stream, credentials_, hello, /*loopback=*/false)) {
           co_return admit(peer, std::move(stream));
         }
@@ -206,17 +222,17 @@ class Mesh {
 
   // The port is closed on return, so a rank that goes on to another job cannot dial into this one.
   awaitable<void> accept_higher_ranks() {
-    spawn(accept_all());
+    for (Acceptor& acceptor : acceptors_) spawn(accept_all(acceptor));
     const auto higher = std::span(streams_).subspan(rank_ + 1);
     while (!std::ranges::all_of(higher, &Stream::is_open)) co_await next_arrival();
-    acceptor_.close();
+    for (Acceptor& acceptor : acceptors_) acceptor.close();
   }
 
-  awaitable<void> accept_all() {
-    while (acceptor_.is_open()) {
+  awaitable<void> accept_all(Acceptor& acceptor) {
+    while (acceptor.is_open()) {
       auto stream = std::make_shared<Stream>(context_);
       try {
-        co_await acceptor_.async_accept(*stream, use_awaitable);
+        co_await acceptor.async_accept(*stream, use_awaitable);
         prepare(*stream, /*dialled=*/false);
       } catch (const std::system_error& error) {
         if (error.code() == asio::error::no_descriptors) throw;
@@ -240,7 +256,7 @@ class Mesh {
       hello.reset();  // Whatever a stranger does must not disturb the job.
     }
     strangers_.remove(stream);
-    if (!hello || !stream->is_open() || !acceptor_.is_open()) co_return;
+    if (!hello || !stream->is_open() || !acceptors_.front().is_open()) co_return;
 
     std::string conflict;
     if (hello->size != size_) {
@@ -266,31 +282,41 @@ class Mesh {
     for (Stream& stream : streams_) try_to_write(stream, refusal.bytes());
   }
 
-  // Leaves the reason for an empty answer in `trouble_`, as `dial` does for false.
-  awaitable<std::vector<SocketAddress>> resolve(const Address& address) {
-    std::error_code not_numeric;
-    const auto numeric = asio::ip::make_address(address.host, not_numeric);
-    std::vector<SocketAddress> found;
-    if (!not_numeric) {
-      found.emplace_back(numeric, address.port);
-      co_return found;
-    }
-    try {
-      asio::ip::tcp::resolver resolver(context_);
-      const auto entries = co_await resolver.async_resolve(address.host, "", use_awaitable);
-      for (const auto& entry : entries)
-        found.emplace_back(entry.endpoint().address(), address.port);
-    } catch (const std::system_error& error) {
-      trouble_ = cat("cannot look up '", address.host, "': ", error.code().message());
-    }
-    std::stable_partition(found.begin(), found.end(),
-                          [](const auto& at) { return at.address().is_v4(); });
-    co_return found;
+  // Those that this job may use. Without a secret the data is in the clear, and so stays off the
+  // internet.
+  IpAddresses permitted(IpAddresses addresses) const {
+    if (key_ || addresses.empty()) return addresses;
+    const asio::ip::address first = addresses.front();
+    std::erase_if(addresses, is_public);
+    if (!addresses.empty()) return addresses;
+    throw std::invalid_argument(
+        cat(first.to_string(),
+            " is a public address, which a job may use only with a secret. Run "
+            "`thinwire secret` once, and set THINWIRE_SECRET to its output on every host"));
   }
 
-  awaitable<bool> dial(Stream& stream, const Address& address) {
-    const std::vector<SocketAddress> candidates = co_await resolve(address);
-    for (const SocketAddress& candidate : candidates) {
+  // Leaves the reason for an empty answer in `trouble_`, as `dial` does for a failure.
+  awaitable<IpAddresses> resolve(std::string host) {
+    std::error_code not_numeric;
+    IpAddresses found(1, asio::ip::make_address(host, not_numeric));
+    if (!not_numeric) co_return permitted(found);
+    found.clear();
+    try {
+      asio::ip::tcp::resolver resolver(context_);
+      const auto entries = co_await resolver.async_resolve(host, "", use_awaitable);
+      for (const auto& entry : entries) found.push_back(entry.endpoint().address());
+    } catch (const std::system_error& error) {
+      trouble_ = cat("cannot look up '", host, "': ", error.code().message());
+    }
+    std::stable_partition(found.begin(), found.end(), [](const auto& at) { return at.is_v4(); });
+    co_return permitted(found);
+  }
+
+  awaitable<Dialled> dial(Stream& stream, const Address& address) {
+    Dialled failure = Dialled::kUnreachable;
+    const IpAddresses hosts = co_await resolve(address.host);
+    for (const asio::ip::address& host : hosts) {
+      const SocketAddress candidate(host, address.port);
       stream = Stream(context_, candidate.protocol());
       try {
         prepare(stream, /*dialled=*/true);
@@ -298,31 +324,43 @@ class Mesh {
         stream.set_option(asio::socket_base::reuse_address(true));
         co_await stream.async_connect(candidate, use_awaitable);
         // TCP lets a socket that dials an unused local port end up connected to itself.
-        if (stream.local_endpoint() != candidate) co_return true;
+        if (stream.local_endpoint() != candidate) co_return Dialled::kConnected;
       } catch (const std::system_error& error) {
         trouble_ = error.code().message();
+        if (error.code() == asio::error::connection_refused) failure = Dialled::kRefused;
       }
     }
-    co_return false;
+    co_return failure;
   }
 
-  // On `address` itself if the job is on loopback, and otherwise on every interface of its family.
-  void listen(const asio::ip::address& address, std::uint16_t port) {
-    SocketAddress at(address, port);
-    if (!loopback_) at = SocketAddress(at.protocol(), port);
-    try {
-      acceptor_.open(at.protocol());
-      keep_from_children(acceptor_.native_handle());
-      acceptor_.set_option(asio::socket_base::reuse_address(true));
-      acceptor_.bind(at);
-      acceptor_.listen();
-    } catch (const std::system_error& error) {
-      throw Error(cat("rank ", rank_, " cannot listen on port ", port, " (", error.code().message(),
-                      "). Choose another ",
-                      rank_ == 0 ? "where that is set, such as MASTER_PORT"
-                                 : "with THINWIRE_ADDRESS=HOST:PORT"));
+  awaitable<void> back_off(Duration& pause) {
+    asio::steady_timer timer(context_, pause);
+    pause = std::min(2 * pause, 4 * kPollPeriod);
+    co_await timer.async_wait(use_awaitable);
+  }
+
+  void listen(const IpAddresses& advertised, std::uint16_t wanted_port) {
+    const IpAddresses addresses = loopback_ ? IpAddresses{advertised.front()}
+                                            : listening_addresses(advertised, key_.has_value());
+    if (addresses.empty()) throw Error(cat("rank ", rank_, " has no address to listen on"));
+    for (const asio::ip::address& address : addresses) {
+      const SocketAddress at(address, acceptors_.empty() ? wanted_port : port());
+      try {
+        Acceptor& acceptor = acceptors_.emplace_back(context_, at.protocol());
+        keep_from_children(acceptor.native_handle());
+        acceptor.set_option(asio::socket_base::reuse_address(true));
+        acceptor.bind(at);
+        acceptor.listen();
+      } catch (const std::system_error& error) {
+        throw Error(cat("rank ", rank_, " cannot listen on port ", at.port(), " of ",
+                        address.to_string(), " (", error.code().message(), "). Choose another ",
+                        rank_ == 0 ? "where that is set, such as MASTER_PORT"
+                                   : "with THINWIRE_ADDRESS=HOST:PORT"));
+      }
     }
   }
+
+  std::uint16_t port() const { return acceptors_.front().local_endpoint().port(); }
 
   void prepare(Stream& stream, bool dialled) const {
     if (key_) stream.tls = std::make_unique<Tls>(*key_, dialled);
@@ -350,14 +388,30 @@ class Mesh {
 
   std::string awaited() const {
     const std::string where = cat(" at ", coordinator_.text());
+    const std::string why = trouble_.empty() ? "" : cat(" (", trouble_, ")");
     if (rank_ == 0) return cat(describe_ranks(missing()), " to join", where);
+    if (has_table_) {
+      const int peer = missing().front();
+      return cat("rank ", peer, " at ", table_[peer].text(), ": it and rank ", rank_, " at ",
+                 table_[rank_].text(), " cannot reach each other", why, kAdvice);
+    }
     if (streams_[0].is_open()) return cat("the other ranks to join rank 0", where);
-    return cat("rank 0", where, trouble_.empty() ? "" : cat(" (", trouble_, ")"));
+    return cat("rank 0", where, why);
   }
 
-  void allow(Duration limit, std::function<void()> on_deadline) {
-    deadline_ = Clock::now() + limit;
-    on_deadline_ = std::move(on_deadline);
+  void check_deadline() {
+    if (has_table_ && missing().empty()) return;  // The last step is queued.
+    const Duration waited = Clock::now() - waiting_since_;
+    if (waited > timeout_) {
+      const std::string message =
+          cat("rank ", rank_, " waited ", describe(timeout_), " for ", awaited());
+      if (has_table_) throw PeerLostError(missing().front(), message);
+      throw TimeoutError(message);
+    }
+    if (waited > kWarnAfter && !std::exchange(warned_, true)) {
+      print_warning(cat("rank ", rank_, " has waited ", describe(kWarnAfter), " for ", awaited(),
+                        ". The timeout is ", describe(timeout_)));
+    }
   }
 
   // An error comes out of `run_for`, and destroying the context then ends the other coroutines.
@@ -387,12 +441,13 @@ class Mesh {
   std::vector<Address> table_;
   std::vector<std::string> cards_;
   std::string trouble_;
-  Clock::time_point deadline_;
-  std::function<void()> on_deadline_;
+  bool has_table_ = false;
+  Clock::time_point waiting_since_ = Clock::now();
+  bool warned_ = false;
   bool done_ = false;
 
   asio::io_context context_{1};
-  asio::ip::tcp::acceptor acceptor_{context_};
+  std::list<Acceptor> acceptors_;  // All on one port.
   asio::steady_timer arrivals_{context_, Clock::time_point::max()};
   std::vector<Stream> streams_;
   std::list<std::shared_ptr<Stream>> strangers_;
