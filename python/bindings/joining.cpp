@@ -8,6 +8,7 @@
 #include "thinwire/transport/secret.h"
 #include "thinwire/transport/tcp.h"
 #include "transport/tcp/address.h"
+#include "transport/tcp/parent_only.h"
 
 namespace thinwire::python {
 namespace {
@@ -56,19 +57,19 @@ void bind_joining(nb::module_& module) {
   nb::class_<GroupOptions>(module, "GroupOptions")
       .def(
           "__init__",
-          [](GroupOptions* self, double timeout, double heartbeat_timeout, std::uint64_t seed,
-             std::string engine, std::optional<int> ranks_per_host,
+          [](GroupOptions* self, double timeout, std::optional<double> heartbeat_timeout,
+             std::uint64_t seed, std::string engine, std::optional<int> ranks_per_host,
              std::optional<std::string> secret) {
-            const GroupOptions options{.timeout = from_seconds(timeout),
-                                       .heartbeat_timeout = from_seconds(heartbeat_timeout),
-                                       .seed = seed,
-                                       .ranks_per_host = ranks_per_host,
-                                       .engine = std::move(engine),
-                                       .secret = std::move(secret)};
+            GroupOptions options{.timeout = from_seconds(timeout),
+                                 .seed = seed,
+                                 .ranks_per_host = ranks_per_host,
+                                 .engine = std::move(engine),
+                                 .secret = std::move(secret)};
+            if (heartbeat_timeout) options.heartbeat_timeout = from_seconds(*heartbeat_timeout);
             options.check();
             new (self) GroupOptions(options);
           },
-          "timeout"_a, "heartbeat_timeout"_a, "seed"_a = 0, "engine"_a = "shm",
+          "timeout"_a, "heartbeat_timeout"_a = nb::none(), "seed"_a = 0, "engine"_a = "shm",
           "ranks_per_host"_a = nb::none(), "secret"_a = nb::none())
       .def_rw("engine", &GroupOptions::engine)
       .def_prop_ro("timeout", [](const GroupOptions& self) {
@@ -92,6 +93,15 @@ void bind_joining(nb::module_& module) {
     const auto address = tcp::Address::parse(text, what);
     return nb::make_tuple(address.host, address.port);
   });
+  module.def("running_interfaces", [] {
+    std::vector<std::tuple<std::string, std::string>> running;
+    for (const tcp::Interface& interface : tcp::interfaces()) {
+      if (interface.running) running.emplace_back(interface.name, interface.address);
+    }
+    return running;
+  });
+  module.def("unacknowledged_bytes",
+             [] { return tcp::ParentOnly::sockets().unacknowledged_bytes(); });
   module.def("host_id", host_id);
   module.def("default_engine", default_engine);
   module.def("join_environment", join_environment);

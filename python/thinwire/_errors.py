@@ -10,7 +10,7 @@ class Error(RuntimeError):
 
 
 class PeerLostError(Error, ConnectionError):
-    """The peer ``rank`` died, froze or left while an operation still needed it."""
+    """The peer ``rank`` died, left or stayed silent while an operation still needed it."""
 
     __module__ = "thinwire"
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from thinwire import _core, _parts, _state
+from thinwire import _core, _exit, _parts, _state
 from thinwire._arguments import Tensor, as_int
 from thinwire._parts import as_op, as_sizes, new_like, output_part, rows_of, shape_of
 from thinwire._policy import Key, Policy, Role, codec_for
@@ -79,6 +79,7 @@ class Group:
         self._windows: set[object] = set()
         self._with_servers: Group | None = None
         _open_groups.add(self)
+        _exit.flush_at_exit()
 
     def __repr__(self) -> str:
         place = f"rank {self.rank} of {self.size}, host {self.host_rank} of {self.host_count}"

@@ -12,17 +12,18 @@ from thinwire._group import Group
 
 TIMEOUT = 1800.0
 HEARTBEAT_TIMEOUT = 10.0
+"""The default of ``serve``."""
 
 _log = logging.getLogger("thinwire")
 
 
 def init(
-    timeout: float = TIMEOUT,
+    timeout: float | None = None,
     engine: str = "auto",
     secret: str | None = None,
     seed: int = 0,
     *,
-    heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+    heartbeat_timeout: float | None = None,
     ranks_per_host: int | None = None,
     process_group: Any = None,
 ) -> Group:
@@ -31,16 +32,31 @@ def init(
     The job is that of ``process_group``, or of ``torch.distributed`` if it is initialised, or else
     the one that ``thinwire run``, torchrun, mpirun or Slurm describes. Alone, the size is 1.
 
-    ``engine`` is what carries the data: ``"shm"`` (shared memory inside a host, TCP between hosts),
-    ``"tcp"``, ``"mpi"`` or ``"torch"``. ``"auto"`` takes MPI under its launcher and otherwise
-    ``"shm"``, and ``Group.engine`` says which. ``ranks_per_host`` overrides the hosts that
-    collectives plan for.
+    Args:
+        timeout: Seconds that joining, or an operation, may go without progress. A silent rank is
+            reported on standard error after 10 s, and lost only at this timeout. The default is
+            the timeout of ``process_group`` if that is given, and otherwise 1800.
+        engine: What carries the data: ``"shm"`` (shared memory inside a host, TCP between hosts),
+            ``"tcp"``, ``"mpi"`` or ``"torch"``. ``"auto"`` takes MPI under its launcher and
+            otherwise ``"shm"``. ``Group.engine`` says which.
+        secret: Puts every connection under TLS 1.3. The default is ``THINWIRE_SECRET``. A job on
+            public addresses needs one.
+        seed: Picks the codecs' random numbers.
+        heartbeat_timeout: If given, a rank that is silent for this many seconds is lost, whatever
+            ``timeout`` is. A rank that is merely busy is never silent.
+        ranks_per_host: Overrides the hosts that collectives plan for.
+        process_group: A ``torch.distributed`` process group whose ranks are to form the group.
 
-    ``timeout`` is the seconds that joining, or an operation, may go without progress.
-    ``heartbeat_timeout`` is the seconds of silence after which a peer counts as frozen; one that is
-    merely busy is never silent. ``seed`` picks the codecs' random numbers.
+    Returns:
+        This rank's handle on the group.
 
-    A ``secret``, by default ``THINWIRE_SECRET``, puts every connection under TLS 1.3.
+    Raises:
+        ValueError: An argument or a launcher's variable is invalid, or the job would use a public
+            address without a secret.
+        TimeoutError: A rank did not join in time.
+        PeerLostError: A rank died while the job was forming, or cannot be reached.
+        MismatchError: Ranks disagree about the job's size, their ranks or the engine.
+        Error: The port is taken, or rank 0 has another job id, token or secret.
     """
     check_choice("engine", engine, ("auto", "shm", "tcp", "mpi", "torch"))
     secret = as_secret(secret)
@@ -54,6 +70,7 @@ def init(
     if engine == "auto":
         chosen = _core.default_engine() if process_group is None and secret is None else "shm"
     seed = as_seed(seed)
+    timeout = _default_timeout(process_group) if timeout is None else timeout
     options = _options(timeout, heartbeat_timeout, seed, chosen, ranks_per_host, secret)
     if chosen == "torch" and not _torch_is_initialized():
         raise ValueError(
@@ -82,22 +99,29 @@ def local_groups(
     Start each rank's operation with ``async_op=True``, or give each rank a thread.
     """
     seed = as_seed(seed)
-    options = _options(timeout, HEARTBEAT_TIMEOUT, seed, "memory", ranks_per_host)
+    options = _options(timeout, None, seed, "memory", ranks_per_host)
     return [Group(core) for core in _core.local_groups(size, options)]
 
 
 def _options(
     timeout: float,
-    heartbeat_timeout: float,
+    heartbeat_timeout: float | None,
     seed: int,
     engine: str,
     ranks_per_host: int | None,
     secret: str | None = None,
 ) -> _core.GroupOptions:
     per_host = None if ranks_per_host is None else operator.index(ranks_per_host)
-    return _core.GroupOptions(
-        as_seconds(timeout), as_seconds(heartbeat_timeout), seed, engine, per_host, secret
-    )
+    silence = None if heartbeat_timeout is None else as_seconds(heartbeat_timeout)
+    return _core.GroupOptions(as_seconds(timeout), silence, seed, engine, per_host, secret)
+
+
+def _default_timeout(process_group: Any) -> float:
+    if process_group is None:
+        return TIMEOUT
+    from thinwire.torch._rendezvous import timeout_of
+
+    return timeout_of(process_group) or TIMEOUT
 
 
 def _torch_is_initialized() -> bool:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from thinwire import _core, _errors, _join
+from thinwire import _core, _errors
 from thinwire._group import Group, Work
 from thinwire._policy import Policy, checked
 from thinwire.torch import _threads
@@ -292,7 +292,7 @@ def _deal(joined: Tensor, pieces: Sequence[Tensor]) -> None:
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
-    options = _core.GroupOptions(timeout.total_seconds(), _join.HEARTBEAT_TIMEOUT)
+    options = _core.GroupOptions(timeout.total_seconds())
     return ProcessGroup(Group(join_store(store, rank, range(size), options)))
 
 

@@ -1,38 +1,65 @@
-"""Joining where PyTorch already listens on MASTER_PORT.
+"""Joining through PyTorch's store, where PyTorch already listens on MASTER_PORT.
 
-Rank 0 takes any free port and publishes it in PyTorch's store. Anyone can read that store, so the
-job's token never goes through it.
+The store outlives earlier groups and torchrun's restarts, and ranks cannot count those alike: each
+agent counts only its own failures. So fresh random names tell new entries from stale ones:
+
+1. Rank 0 posts the name of a new attempt.
+2. Each other rank posts a request, with a name of its own, under the latest attempt that it sees.
+3. Rank 0 listens on a free port, and posts an invitation under the name of each request.
 """
 
+import contextlib
 import hashlib
-import ipaddress
+import json
+import logging
 import os
-import socket
+import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from typing import TypeVar
-from urllib.parse import urlsplit
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from thinwire import _core
-from thinwire._errors import PeerLostError, TimeoutError
-from thinwire.torch import _carrier
+from thinwire._errors import Error, PeerLostError, TimeoutError
+from thinwire._group import Group
+from thinwire.torch import _addresses, _carrier
 
 _T = TypeVar("_T")
-_ANSWER_LIMIT = 30.0
+_WARN_AFTER = 30.0
+"""Seconds. Ranks often start a few apart, which is not worth a warning."""
+
+_log = logging.getLogger("thinwire")
+
+
+def timeout_of(process_group: Any) -> float | None:
+    """The longest timeout among the process group's backends, in seconds, if any tells its own."""
+    _check_member(process_group)
+    if isinstance(group := getattr(process_group, "group", None), Group):  # Our own backend.
+        return group._core.options.timeout
+    timeouts = []
+    for device in process_group._device_types:
+        backend = process_group._get_backend(device)
+        backend = getattr(backend, "wrapped_pg", backend)  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            timeouts.append(backend.options._timeout.total_seconds())
+    return max(timeouts, default=None)
 
 
 def join_torch(process_group: dist.ProcessGroup | None, options: _core.GroupOptions) -> _core.Group:
     """A group with the same ranks in the same order, or by default with all of the job's."""
     if not dist.is_initialized():
-        store, rank, size = _ask(lambda: next(dist.rendezvous("env://")), options.timeout)
+        timeout = timedelta(seconds=options.timeout)
+        store, rank, size = _ask(
+            lambda: next(dist.rendezvous("env://", timeout=timeout)), options.timeout
+        )
+        # No process group has shown that all who use this store are in one job.
+        store = dist.PrefixStore(_core.environment("TORCHELASTIC_RUN_ID"), store)
         return join_store(store, rank, range(size), options)
-    process_group = dist.group.WORLD if process_group is None else process_group
-    if not isinstance(process_group, dist.ProcessGroup):
-        raise TypeError("process_group must be one that this rank belongs to")
+    process_group = _check_member(dist.group.WORLD if process_group is None else process_group)
     members = dist.get_process_group_ranks(process_group)
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank(process_group)
     if options.engine != "torch":
@@ -43,6 +70,12 @@ def join_torch(process_group: dist.ProcessGroup | None, options: _core.GroupOpti
     return group
 
 
+def _check_member(process_group: Any) -> dist.ProcessGroup:
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise TypeError("process_group must be one that this rank belongs to")
+    return process_group
+
+
 def join_store(
     store: dist.Store,
     rank: int,
@@ -50,54 +83,126 @@ def join_store(
     options: _core.GroupOptions,
     errands: _core.Errands | None = None,
 ) -> _core.Group:
-    board = _Board(store, rank, members, options.timeout)
+    """Join as number ``rank`` of ``members``, which are ranks among all that share the store."""
     rendezvous = _core.Rendezvous()
     rendezvous.rank, rendezvous.size = rank, len(members)
     rendezvous.token = _core.environment("THINWIRE_TOKEN")
     rendezvous.address = _core.environment("THINWIRE_ADDRESS")
+    if len(members) == 1:
+        return _core.join(rendezvous, options, lambda port: None, errands)
+
+    board = _Board(store, rank, members, options.timeout)
+    own = {"host": _core.host_id(), "tmp": _tmp_id(), "route": _addresses.route_to_store(store)}
     if rank != 0:
-        board.post(f"host/{rank}", _core.host_id())
-        rendezvous.host, port = board.fetch("coordinator", 0).split()
-        rendezvous.port = int(port)
-    elif {board.fetch(f"host/{peer}", peer) for peer in range(1, len(members))} - {_core.host_id()}:
-        chosen = urlsplit(f"//{rendezvous.address}")
-        rendezvous.host = chosen.hostname or _own_address(store)
-        rendezvous.port = chosen.port or 0
+        invitation = board.request_invitation(own)
+        if "refusal" in invitation:
+            raise Error(f"rank 0 cannot form the group: {invitation['refusal']}")
+        rendezvous.host, rendezvous.port = invitation["host"], invitation["port"]
+        rendezvous.token = rendezvous.token or invitation["token"]
+        return _core.join(rendezvous, options, lambda port: None, errands)
 
-    def publish(port: int) -> None:
-        board.post("coordinator", f"{rendezvous.host} {port}")
+    requests = board.collect_requests()
+    # A token file is private to its user, and the store is open to whoever reaches it.
+    has_file = own["tmp"] and all(
+        (other["host"], other["tmp"]) == (own["host"], own["tmp"]) for other in requests
+    )
+    token = "" if rendezvous.token or has_file else _core.make_secret()
+    rendezvous.token = rendezvous.token or token
 
-    return _core.join(rendezvous, options, publish, errands)
+    def invite(port: int) -> None:
+        board.answer({"host": rendezvous.host, "port": port, "token": token})
+
+    try:
+        if remote := [other for other in requests if other["host"] != own["host"]]:
+            rendezvous.host, rendezvous.port = _where_to_listen(own, remote)
+        return _core.join(rendezvous, options, invite, errands)
+    except (ValueError, Error) as error:
+        with contextlib.suppress(PeerLostError):
+            board.answer({"refusal": str(error)})
+        raise
+
+
+def _where_to_listen(own: Mapping[str, Any], remote: Sequence[Any]) -> tuple[str, int]:
+    if address := _core.environment("THINWIRE_ADDRESS"):
+        return _core.parse_address(address, "THINWIRE_ADDRESS")
+    routes = [_addresses.Route(*other["route"]) for other in remote if other["route"]]
+    return _addresses.own_address(own["route"], routes), 0
+
+
+def _tmp_id() -> str | None:
+    """Equal for those processes of a host that can share a token file."""
+    if not os.access("/tmp", os.W_OK):
+        return None
+    folder = os.stat("/tmp")  # noqa: PTH116
+    return f"{os.geteuid()} {folder.st_dev} {folder.st_ino}"
 
 
 class _Board:
-    """One group's corner of the store, which outlives earlier groups and torchrun's restarts."""
+    """The entries of one list of members in the store. Values are JSON."""
 
     def __init__(
         self, store: dist.Store, rank: int, members: Sequence[int], timeout: float
     ) -> None:
-        self._store, self._rank, self._timeout = store, rank, timeout
-        self._deadline = time.monotonic() + timeout
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         who = hashlib.sha256(repr(list(members)).encode()).hexdigest()[:16]
-        number = self._ask(lambda: store.add(f"thinwire/{attempt}/{who}/groups/{rank}", 1))
-        self._prefix = f"thinwire/{attempt}/{who}/{number}/"
+        self._store = dist.PrefixStore(f"thinwire/{who}", store)
+        self._rank, self._size, self._timeout = rank, len(members), timeout
+        self._unanswered: list[str] = []
 
-    def post(self, key: str, value: str) -> None:
-        self._ask(lambda: self._store.set(self._prefix + key, value))
+    def request_invitation(self, about: Mapping[str, Any]) -> Any:
+        """On a rank other than 0: returns rank 0's answer."""
+        name, attempt = secrets.token_hex(16), None
 
-    def fetch(self, key: str, author: int) -> str:
-        pause = 0.001
-        while not self._ask(lambda: self._store.check([self._prefix + key])):
-            if time.monotonic() > self._deadline:
+        def poll() -> Any:
+            nonlocal attempt
+            if (latest := self._get("attempt")) != attempt:
+                attempt = latest
+                self._set(f"{attempt}/{self._rank}", {"name": name, **about})
+            return self._get(name)
+
+        return self._wait(poll, lambda: "rank 0 and the others")
+
+    def collect_requests(self) -> list[Any]:
+        """On rank 0: returns what each other rank says about itself."""
+        attempt = secrets.token_hex(16)
+        keys = {peer: f"{attempt}/{peer}" for peer in range(1, self._size)}
+
+        def missing() -> str:
+            ranks = [str(peer) for peer, key in keys.items() if not self._store.check([key])]
+            return f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
+
+        self._ask(lambda: self._set("attempt", attempt))
+        self._wait(lambda: self._store.check(list(keys.values())), lambda: self._ask(missing))
+        requests = self._ask(lambda: [self._get(key) for key in keys.values()])
+        self._unanswered = [request["name"] for request in requests]
+        return requests
+
+    def answer(self, answer: Mapping[str, Any]) -> None:
+        """On rank 0: answers every request. Only the first call has an effect."""
+        while self._unanswered:
+            self._ask(lambda: self._set(self._unanswered.pop(), answer))
+
+    def _get(self, key: str) -> Any:
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None
+
+    def _set(self, key: str, value: Any) -> None:
+        self._store.set(key, json.dumps(value))
+
+    def _wait(self, poll: Callable[[], _T], awaited: Callable[[], str]) -> _T:
+        start, pause, warned = time.monotonic(), 0.001, False
+        while not (found := self._ask(poll)):
+            waited = time.monotonic() - start
+            if waited > self._timeout:
                 raise TimeoutError(
-                    f"rank {self._rank} waited {self._timeout:g} s for rank {author} to join"
+                    f"rank {self._rank} waited {self._timeout:g} s for {awaited()} to join"
                 )
+            if waited > _WARN_AFTER and not warned:
+                warned = True
+                _log.warning("rank %d is still waiting for %s to join", self._rank, awaited())
             time.sleep(pause := min(2 * pause, 0.1))
-        return self._ask(lambda: self._store.get(self._prefix + key)).decode()
+        return found
 
     def _ask(self, call: Callable[[], _T]) -> _T:
-        return _ask(call, min(self._timeout, _ANSWER_LIMIT))
+        return _ask(call, self._timeout)
 
 
 def _ask(call: Callable[[], _T], seconds: float) -> _T:
@@ -111,27 +216,15 @@ def _ask(call: Callable[[], _T], seconds: float) -> _T:
             answer.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
+    if seconds > _WARN_AFTER and not futures.wait([answer], _WARN_AFTER).done:
+        _log.warning("PyTorch's store has been silent for %g s", _WARN_AFTER)
+        left = seconds - _WARN_AFTER
+    else:
+        left = seconds
     try:
-        return answer.result(seconds)
+        return answer.result(left)
     except futures.TimeoutError:
         cause = f"it has not answered for {seconds:g} s"
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
     raise PeerLostError(f"lost PyTorch's store, which rank 0 or its launcher keeps: {cause}", 0)
-
-
-def _own_address(store: dist.Store) -> str:
-    """This host's address on the route to the store, which every rank is known to reach."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if not isinstance(store, dist.TCPStore):
-        return socket.gethostname()
-    routes = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)
-    family, kind, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)  # Picks a route and sends nothing.
-        address: str = probe.getsockname()[0]
-    if not ipaddress.ip_address(address).is_loopback:
-        return address
-    # The store is here. The others know this host by the name that they were given for it.
-    return store.host if store.host not in ("localhost", address) else socket.gethostname()

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <linux/sockios.h>
 #include <pthread.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -25,6 +27,16 @@ class ParentOnly {
   void remove(int descriptor) {
     const std::lock_guard lock(mutex_);
     descriptors_.erase(descriptor);
+  }
+
+  /// What the kernel still holds for the peers of all these sockets.
+  std::size_t unacknowledged_bytes() {
+    const std::lock_guard lock(mutex_);
+    std::size_t total = 0;
+    for (const int descriptor : descriptors_) {
+      if (int queued = 0; ::ioctl(descriptor, SIOCOUTQ, &queued) == 0) total += queued;
+    }
+    return total;
   }
 
  private:

@@ -1,0 +1,71 @@
+"""The address at which other hosts reach rank 0, in a job that PyTorch has formed."""
+
+import contextlib
+import ipaddress
+import socket
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from thinwire import _core
+
+
+class Route(NamedTuple):
+    """The addresses at the two ends of a connection."""
+
+    source: str
+    destination: str
+
+
+def route_to_store(store: dist.Store) -> Route | None:
+    """None for a store that is not on the network, such as a file."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, dist.TCPStore):
+        return None
+    for address in _resolve(store.host):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, store.port))  # Picks a route and sends nothing.
+            return Route(probe.getsockname()[0], address)
+    return None
+
+
+def own_address(own_route: Route | None, other_routes: Iterable[Route]) -> str:
+    """This host's address, given its route to the store and those of the other hosts."""
+
+    def candidates() -> Iterator[str]:
+        interfaces = sorted(_core.running_interfaces(), key=lambda entry: ":" in entry[1])
+        for wanted in _interfaces_given_to_pytorch():
+            yield from (address for name, address in interfaces if name == wanted)
+            yield from (address for name, address in interfaces if name.startswith(wanted))
+        if own_route is not None:
+            yield own_route.source
+            # If that is loopback, the store is here, and the others have an address for it.
+            yield from (route.destination for route in other_routes)
+        # Gloo's default, and then NCCL's.
+        yield from _resolve(socket.gethostname())
+        yield from (a for name, a in interfaces if not name.startswith(("docker", "virbr")))
+
+    for address in candidates():
+        if not ipaddress.ip_address(address).is_loopback:
+            return address
+    raise ValueError("rank 0 finds no address that other hosts can reach: set THINWIRE_ADDRESS")
+
+
+def _interfaces_given_to_pytorch() -> Iterator[str]:
+    backend = dist.get_backend() if dist.is_initialized() else None
+    for library in [backend] if backend in ("gloo", "nccl") else ["gloo", "nccl"]:
+        names = _core.environment(f"{library.upper()}_SOCKET_IFNAME")
+        if not names.startswith("^"):  # NCCL's way to list the interfaces to avoid.
+            yield from filter(None, names.removeprefix("=").split(","))
+
+
+def _resolve(host: str) -> list[str]:
+    """IPv4 addresses come first."""
+    try:
+        entries = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
+    except OSError:
+        return []
+    return sorted((str(entry[4][0]) for entry in entries), key=lambda address: ":" in address)
