@@ -94,8 +94,8 @@ def main(engine, scene, folder):
 
         atexit.register(fail_if_a_carrier_lives)  # Runs after Thinwire's own.
         dist.init_process_group("gloo")
-    patience = 2 if scene == "frozen" else 10
-    group = tw.init(60, engine, heartbeat_timeout=patience, ranks_per_host=2)
+    silence = 4 if scene == "frozen" else None
+    group = tw.init(engine=engine, heartbeat_timeout=silence, ranks_per_host=2)
     Path(folder, f"{group.rank}.json").write_text(json.dumps(report(group, scene)))
 
 

@@ -193,7 +193,7 @@ def test_the_cpp_example_under_mpirun():
 
 SUM_OF_RANKS = """
 import numpy, thinwire
-group = thinwire.init(timeout=20)
+group = thinwire.init()
 exit(int(group.all_reduce(numpy.array(group.rank + 1))))
 """
 

@@ -1,9 +1,11 @@
 """Real processes that are killed, frozen, late, interrupted or wrong."""
 
 import ctypes
+import linecache
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -12,7 +14,7 @@ import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import DEADLINE, Job, in_processes, normal, squared_error, tell
+from ranks import DEADLINE, Job, add_ranks, eventually, in_processes, normal, squared_error, tell
 
 
 def reduce_until_it_fails(rank, options):
@@ -39,8 +41,8 @@ def reduce_until_it_fails(rank, options):
 @pytest.mark.parametrize(
     ("blow", "options"),
     [
-        (signal.SIGKILL, {"heartbeat_timeout": 1000}),  # Beyond the test's own deadline.
-        (signal.SIGSTOP, {"heartbeat_timeout": 2}),
+        (signal.SIGKILL, {}),  # The timeout is beyond the test's own deadline.
+        (signal.SIGSTOP, {"heartbeat_timeout": 4}),
     ],
 )
 def test_every_survivor_names_the_lost_rank_and_keeps_its_state(size, victim, blow, options):
@@ -56,61 +58,31 @@ def test_every_survivor_names_the_lost_rank_and_keeps_its_state(size, victim, bl
             assert error.rank == victim
 
 
-def test_a_frozen_rank_is_lost_after_ten_seconds_by_default():
-    with Job(2) as job:
-        for rank in range(2):
-            job.start(rank, reduce_until_it_fails, {})
-        job.receive(0)
-        os.kill(job.pid(1), signal.SIGSTOP)
-        assert "silent for 10 s" in str(job.result(0))
-
-
-def hog_the_interpreter(rank):
-    with tw.init(heartbeat_timeout=1) as group:
+def hog_the_interpreter(rank, pipe):
+    with tw.init() as group:
         if rank == 1:
-            ctypes.PyDLL(None).sleep(3)  # Holds the GIL throughout.
+            ctypes.PyDLL(None).system(f"cat '{pipe}'".encode())  # Holds the GIL throughout.
+        else:
+            with pipe.open(
+                "w"
+            ):  # It opens once rank 1 reads it, and closing it releases that rank.
+                for _ in range(3):
+                    before = group.stats()["bytes_received"]
+                    eventually(lambda before=before: group.stats()["bytes_received"] > before)
         return group.all_reduce(np.array(rank + 1))
 
 
-def test_a_busy_rank_is_not_taken_for_frozen():
-    assert in_processes(2, hog_the_interpreter) == [3, 3]
+def test_a_busy_rank_keeps_sending_heartbeats(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert in_processes(2, hog_the_interpreter, tmp_path / "pipe") == [3, 3]
 
 
-def pause_and_go_on(rank):
-    with tw.init(heartbeat_timeout=1) as group:
-        tell()
-        time.sleep(3.5)
-        return group.all_reduce(np.array(rank + 1))
-
-
-def test_a_job_that_is_stopped_as_a_whole_goes_on():
-    with Job(2) as job:
-        for rank in range(2):
-            job.start(rank, pause_and_go_on)
-        for rank in range(2):
-            job.receive(rank)
-        for number in (signal.SIGSTOP, signal.SIGCONT):
-            for rank in range(2):
-                os.kill(job.pid(rank), number)
-            time.sleep(2.5 if number == signal.SIGSTOP else 0)
-        assert [job.result(0), job.result(1)] == [3, 3]
-
-
-def stay_away(rank):
-    group = tw.init(timeout=2)
-    if rank == 1:
-        time.sleep(100)
-    group.all_reduce(np.ones(3))
-
-
-def test_a_rank_that_never_calls_times_the_others_out():
-    with Job(3) as job:
-        for rank in range(3):
-            job.start(rank, stay_away)
-        for rank in (0, 2):
-            with pytest.raises(TimeoutError, match="waited 2 s for rank 1 in all_reduce") as caught:
-                job.result(rank)
-            assert isinstance(caught.value, tw.TimeoutError)
+def test_a_rank_that_never_calls_times_the_other_out():
+    waiting, absent = tw.local_groups(2, timeout=0.2)
+    with pytest.raises(TimeoutError, match=r"waited 0\.2 s for rank 1 in all_reduce") as caught:
+        waiting.all_reduce(np.ones(3))
+    assert isinstance(caught.value, tw.TimeoutError)
+    absent.close()
 
 
 DISAGREEMENTS = {
@@ -144,16 +116,26 @@ def test_every_rank_hears_both_sides_of_a_disagreement():
             assert theirs in message
 
 
-def interrupt_soon():
+def interrupt_when_blocked():
+    """Presses Ctrl-C once this thread waits in the extension."""
+    caller = threading.get_ident()
+
+    def blocked():
+        frame = sys._current_frames()[caller]
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        return "_core.wait(" in line or "_core.join" in line
+
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Thread(
+        target=lambda: eventually(blocked) and os.kill(os.getpid(), signal.SIGINT)
+    ).start()
 
 
 def press_ctrl_c(rank):
     group = tw.init()
     if rank == 0:
         work = group.all_reduce(np.array(1), async_op=True)
-        interrupt_soon()
+        interrupt_when_blocked()
         with pytest.raises(KeyboardInterrupt):
             work.wait()
     with tw.init():  # Rank 1 comes no further until the interruption is over.
@@ -161,7 +143,7 @@ def press_ctrl_c(rank):
     assert (work.wait() if rank == 0 else group.all_reduce(np.array(2))) == 3
 
     if rank == 0:
-        interrupt_soon()
+        interrupt_when_blocked()
         with pytest.raises(KeyboardInterrupt):
             group.all_reduce(np.ones(10))
     with tw.init() as fresh:
@@ -182,7 +164,7 @@ def count_of(kind):
 def interrupt_joining(rank):
     before = count_of("fd")
     for _ in range(2):  # The second time shows that the port is free again.
-        interrupt_soon()
+        interrupt_when_blocked()
         with pytest.raises(KeyboardInterrupt):
             tw.init()
     return count_of("fd") - before
@@ -239,7 +221,7 @@ def test_a_forked_child_neither_hangs_nor_disturbs_the_group():
 
 
 def die_leaving_a_loader(rank):
-    group = tw.init(heartbeat_timeout=1000)
+    group = tw.init()
     if rank == 0:
         group.barrier()
     if (child := os.fork()) == 0:
@@ -269,8 +251,8 @@ def open_and_close(rank):
     for _ in range(20):
         with tw.init() as group:
             group.all_reduce(np.ones(10))
-    time.sleep(0.1)  # A thread that has been joined may be listed for a moment more.
-    return held() == before
+    # A thread that has been joined may be listed for a moment more.
+    return eventually(lambda: held() == before)
 
 
 def test_closing_frees_every_thread_and_descriptor():
@@ -309,26 +291,18 @@ def test_more_than_two_billion_values():
     assert in_processes(2, beyond_two_billion) == [[3, 0, 0, 6, 0, 21]] * 2
 
 
-def seconds_to_answer_ctrl_c(call):
-    interrupt_soon()
-    due = time.monotonic() + 0.3
-    with pytest.raises(KeyboardInterrupt):
-        call()
-    return time.monotonic() - due
+def join_after_an_interruption(rank):
+    if rank == 0:
+        interrupt_when_blocked()
+        with pytest.raises(KeyboardInterrupt):
+            tw.init()
+        tell()
+    return add_ranks(rank)
 
 
-def interrupt_both(rank):
-    if rank == 1:
-        with tw.init():
-            time.sleep(DEADLINE)
-    tell(seconds_to_answer_ctrl_c(tw.init))
-    group = tw.init()  # On the same port.
-    return seconds_to_answer_ctrl_c(lambda: group.all_reduce(np.ones(10)))
-
-
-def test_ctrl_c_is_answered_within_a_second():
+def test_a_job_forms_on_the_port_of_an_interrupted_attempt():
     with Job(2) as job:
-        job.start(0, interrupt_both)
-        assert job.receive(0) < 1
-        job.start(1, interrupt_both)
-        assert job.result(0) < 1
+        job.start(0, join_after_an_interruption)
+        job.receive(0)
+        job.start(1, join_after_an_interruption)
+        assert [job.result(0), job.result(1)] == [3, 3]

@@ -1,4 +1,4 @@
-"""Every way into a job, and who is kept out."""
+"""Every way into a job, and who is kept out. test_admission.py has more on other hosts."""
 
 import contextlib
 import os
@@ -17,8 +17,9 @@ import pytest
 import torch.distributed as dist
 
 import thinwire as tw
-from ranks import DEADLINE, Job, add_ranks, eventually, free_port, in_processes, job_variables, tell
-from thinwire._hosts import Hosts, HostsUnavailableError
+from ranks import DEADLINE, Job, add_ranks, eventually, free_port, in_processes, job_variables
+from sockets import listening, tap
+from swarms import Internet, enter
 
 
 def test_alone():
@@ -52,12 +53,15 @@ def test_before_and_after_torch_distributed():
 
 def lose_the_store(rank, blow):
     dist.init_process_group("gloo")
-    dist.barrier()
-    tell()
+    pids = [None] * 2
+    dist.all_gather_object(pids, os.getpid())
     if rank == 0:
-        time.sleep(0.5)
-        os.kill(os.getpid(), blow)
-    tw.init(timeout=2)
+        time.sleep(DEADLINE)
+    os.kill(pids[0], blow)
+    tasks = Path(f"/proc/{pids[0]}/task")
+    if blow == signal.SIGSTOP:
+        eventually(lambda: all(") T " in stat.read_text() for stat in tasks.glob("*/stat")))
+    tw.init(timeout=1 if blow == signal.SIGSTOP else None)
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
@@ -65,7 +69,6 @@ def test_losing_pytorchs_store_while_joining(blow):
     with Job(2) as job:
         for rank in range(2):
             job.start(rank, lose_the_store, blow)
-        job.receive(1)
         with pytest.raises(tw.PeerLostError, match="store"):
             job.result(1)
 
@@ -77,7 +80,7 @@ def script(tmp_path, before="pass", after="pass"):
             import os, sys
             {before}
             import numpy as np, thinwire as tw
-            group = tw.init(timeout=60)
+            group = tw.init()
             total = group.all_reduce(np.array(group.rank + 1))
             {after}
             os.write(1, f"total {{total}}\\n".encode())
@@ -127,25 +130,36 @@ def test_after_torchrun_restarts_the_job(tmp_path):
 
 @pytest.fixture
 def hosts():
-    try:
-        made = Hosts(3, 10**9)
-    except HostsUnavailableError as error:
-        pytest.skip(str(error))
-    with made:
+    with Internet(3, None) as made:
         yield made
 
 
-@pytest.mark.parametrize(
-    ("before", "after"), [("sys.modules['torch'] = None", "pass"), (START_TORCH, STOP_TORCH)]
-)
-def test_on_separate_hosts_without_and_with_torch(tmp_path, hosts, before, after):
-    command = [sys.executable, script(tmp_path, before, after)]
-    interface = {"GLOO_SOCKET_IFNAME": hosts.INTERFACE}
+LAYOUT = [0, 1, 0, 2]
+
+
+def test_on_separate_hosts_without_torch(tmp_path, hosts):
+    command = [sys.executable, script(tmp_path, "sys.modules['torch'] = None")]
     output = run_all(
-        (hosts.command(host, command), job_variables(rank, 4, 29500, hosts.address(0)) | interface)
-        for rank, host in enumerate([0, 1, 0, 2])
+        (hosts.command(host, command), job_variables(rank, 4, 29500, hosts.address(0)))
+        for rank, host in enumerate(LAYOUT)
     )
     assert output == ["total 10"] * 4
+
+
+def with_torch_on_a_host(rank, place):
+    enter(place)
+    os.environ["GLOO_SOCKET_IFNAME"] = Internet.INTERFACE
+    dist.init_process_group("gloo")
+    total = add_ranks(rank)
+    dist.barrier()
+    return total
+
+
+def test_on_separate_hosts_with_torch(hosts):
+    with Job(4) as job:
+        for rank, host in enumerate(LAYOUT):
+            job.start(rank, with_torch_on_a_host, hosts.place(host), MASTER_ADDR=hosts.address(0))
+        assert [job.result(rank) for rank in range(4)] == [10] * 4
 
 
 def test_under_torchrun_on_separate_hosts(tmp_path, hosts):
@@ -165,24 +179,12 @@ def test_an_unreachable_address_names_the_pair():
             job.result(2)
 
 
-def listening_addresses(pid):
-    sockets = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir()}
-    tables = [Path(f"/proc/{pid}/net", name) for name in ("tcp", "tcp6")]
-    rows = [row.split() for t in tables if t.exists() for row in t.read_text().splitlines()[1:]]
-    return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
-
-
-def listening(job, rank):
-    with contextlib.suppress(FileNotFoundError):  # A descriptor closed while we looked.
-        return listening_addresses(job.pid(rank))
-
-
 def test_a_job_on_one_host_is_loopback_only_and_has_a_private_token():
     with Job(3) as job:
         for rank in (0, 1):
             job.start(rank, add_ranks)
-            [address] = eventually(lambda rank=rank: listening(job, rank))
-            assert address.startswith("0100007F:")
+            [(address, _)] = eventually(lambda rank=rank: listening(job.pid(rank)))
+            assert address == "127.0.0.1"
         with socket.create_connection(("127.0.0.1", job.port), DEADLINE) as stranger:
             greeting = stranger.recv(80, socket.MSG_WAITALL)
         token_file = Path(f"/tmp/thinwire-{greeting[-32:].decode()}.token")
@@ -197,7 +199,7 @@ def test_a_job_on_one_host_is_loopback_only_and_has_a_private_token():
 def test_strangers_are_refused_and_the_job_still_forms(token):
     with Job(2) as job, contextlib.ExitStack() as connections:
         job.start(0, add_ranks, **token)
-        eventually(lambda: listening(job, 0))
+        eventually(lambda: listening(job.pid(0)))
         junk = [b"GET / HTTP/1.1\r\n\r\n", struct.pack("<I", 64) + bytes(64), b"\xff" * 5000]
         for message in junk + [b""] * 200:  # Most say nothing and stay.
             stranger = socket.create_connection(("127.0.0.1", job.port), DEADLINE)
@@ -222,37 +224,62 @@ def test_another_program_on_the_port():
                 job.result(1)
 
 
+@contextlib.contextmanager
+def two_of_three_joined():
+    def messages(seen):
+        count = end = 0
+        while end + 4 <= len(seen):
+            count, end = count + 1, end + 4 + int.from_bytes(seen[end : end + 4], "little")
+        return count
+
+    with Job(3) as job, tap(job.port) as (port, seen):
+        job.start(0, add_ranks)
+        job.start(1, add_ranks, MASTER_PORT=str(port))
+        eventually(lambda: messages(bytes(seen)) == 3)  # The whole handshake.
+        yield job
+
+
 @pytest.mark.parametrize(
     ("odd_one", "complaint"),
     [({"RANK": "2", "WORLD_SIZE": "4"}, "world size of 3"), ({"RANK": "1"}, "claim to be rank 1")],
 )
 def test_ranks_that_disagree_about_the_job(odd_one, complaint):
-    with Job(3) as job:
-        for rank in (0, 1):
-            job.start(rank, add_ranks)
-        eventually(lambda: listening(job, 1))
+    with two_of_three_joined() as job:
         job.start(2, add_ranks, **odd_one)
         for rank in range(3):
             with pytest.raises(tw.MismatchError, match=complaint):
                 job.result(rank)
 
 
+def time_out_once_rank_one_is_in(rank):
+    for timeout in (0.5, 2, 8, 32):
+        try:
+            tw.init(timeout)
+        except tw.TimeoutError as error:
+            if "ranks 1, 2" not in str(error):
+                raise
+
+
 def test_a_missing_rank_is_named():
     with Job(3) as job:
         job.start(1, add_ranks)
-        job.start(0, add_ranks, {"timeout": 3})
+        job.start(0, time_out_once_rank_one_is_in)
         for rank in (0, 1):
             with pytest.raises(tw.TimeoutError, match="for rank 2 to join"):
                 job.result(rank)
 
 
 def test_rank_zero_dying_while_the_job_forms():
-    with Job(3) as job:
-        for rank in (0, 1):
-            job.start(rank, add_ranks, {"timeout": 5}, THINWIRE_TOKEN="ours")
-        eventually(lambda: listening(job, 1))
-        os.kill(job.pid(0), 9)
-        with pytest.raises((tw.PeerLostError, tw.TimeoutError), match="rank 0"):
+    with two_of_three_joined() as job:
+        os.kill(job.pid(0), signal.SIGKILL)
+        with pytest.raises(tw.PeerLostError, match="lost rank 0"):
+            job.result(1)
+
+
+def test_a_port_that_never_answers_is_explained():
+    with Job(2) as job, socket.create_server(("127.0.0.1", job.port)):
+        job.start(1, add_ranks, {"timeout": 0.5})
+        with pytest.raises(tw.TimeoutError, match=r"does not answer.*has a secret"):
             job.result(1)
 
 
@@ -294,6 +321,6 @@ def test_the_address_and_the_port_can_be_chosen():
         job.start(0, add_ranks, **coordinator)
         job.start(1, add_ranks, THINWIRE_ADDRESS=f"localhost:{second}", **coordinator)
         for rank, port in enumerate((first, second)):
-            assert eventually(lambda rank=rank: listening(job, rank)) == [f"0100007F:{port:04X}"]
+            assert eventually(lambda rank=rank: listening(job.pid(rank))) == {("127.0.0.1", port)}
         job.start(2, add_ranks, **coordinator)
         assert [job.result(rank) for rank in range(3)] == [6] * 3

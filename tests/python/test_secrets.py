@@ -13,6 +13,7 @@ import pytest
 
 import thinwire as tw
 from ranks import DEADLINE, Job, eventually, free_port, normal
+from sockets import tap
 from swarms import SECRET, average_all, swarm_of
 
 MARK = np.frombuffer(b"what nobody else should read...." * 4000, np.float32)
@@ -38,40 +39,6 @@ def test_no_error_quotes_the_secret():
 def test_engines_that_cannot_encrypt_are_refused(engine):
     with pytest.raises(ValueError, match="unencrypted"):
         tw.init(engine=engine, secret=SECRET)
-
-
-@contextlib.contextmanager
-def tap(port, spoil_at=None):
-    """A proxy for one of our own ports: its own port, and all that has passed through it."""
-    seen, sockets = bytearray(), []
-
-    def pass_on(source, target):
-        with contextlib.suppress(OSError):
-            while data := bytearray(source.recv(65536)):
-                if spoil_at is not None and len(seen) <= spoil_at < len(seen) + len(data):
-                    data[spoil_at - len(seen)] ^= 1
-                seen.extend(data)
-                target.sendall(data)
-        with contextlib.suppress(OSError):
-            target.shutdown(socket.SHUT_RDWR)
-
-    def serve():
-        while True:
-            try:
-                outer = server.accept()[0]
-            except OSError:
-                return
-            sockets.extend([outer, inner := socket.socket()])
-            inner.connect_ex(("127.0.0.1", port))
-            for ends in ((outer, inner), (inner, outer)):
-                threading.Thread(target=pass_on, args=ends, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        threading.Thread(target=serve, daemon=True).start()
-        yield server.getsockname()[1], seen
-        server.shutdown(socket.SHUT_RDWR)
-    for each in sockets:
-        each.close()
 
 
 def exchange(rank, secret):
