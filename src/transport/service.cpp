@@ -208,9 +208,9 @@ bool Service::idle() const {
          });
 }
 
-bool Service::gives_up_on(int peer) const {
-  return std::ranges::any_of(handlers_,
-                             [peer](const auto& entry) { return entry.second->gives_up_on(peer); });
+bool Service::gives_up_on(int peer, const IsSilent& is_silent) const {
+  return std::ranges::any_of(
+      handlers_, [&](const auto& entry) { return entry.second->gives_up_on(peer, is_silent); });
 }
 
 void Service::stop(const std::exception_ptr& error) {
