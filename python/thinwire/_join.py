@@ -11,8 +11,6 @@ from thinwire._arguments import as_seconds, as_secret, as_seed, check_choice
 from thinwire._group import Group
 
 TIMEOUT = 1800.0
-HEARTBEAT_TIMEOUT = 10.0
-"""The default of ``serve``."""
 
 _log = logging.getLogger("thinwire")
 

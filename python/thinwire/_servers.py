@@ -3,7 +3,7 @@
 from thinwire import _core
 from thinwire._arguments import as_int, as_secret
 from thinwire._group import Group
-from thinwire._join import HEARTBEAT_TIMEOUT, TIMEOUT
+from thinwire._join import TIMEOUT
 
 
 def serve(
@@ -14,7 +14,7 @@ def serve(
     index: int = 0,
     secret: str | None = None,
     timeout: float = TIMEOUT,
-    heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+    heartbeat_timeout: float | None = None,
 ) -> None:
     """Be server number ``index`` for all of a job's stores, until its workers have gone.
 
@@ -22,7 +22,8 @@ def serve(
     """
     if min(workers, servers) < 1 or not 0 <= index < servers:
         raise ValueError(f"there is no server {index} among {servers}, for {workers} workers")
-    options = _core.GroupOptions(float(timeout), float(heartbeat_timeout), secret=as_secret(secret))
+    silence = None if heartbeat_timeout is None else float(heartbeat_timeout)
+    options = _core.GroupOptions(float(timeout), silence, secret=as_secret(secret))
     with _join(address, workers + index, workers + servers, options) as group:
         group._conclude(_core.serve_stores(group._core, workers), lambda: None, async_op=False)
 

@@ -36,6 +36,9 @@ class Watchman final : public Service::Handler {
   }
   void on_stop(const std::exception_ptr& error) override { promise_.finish(error); }
   bool idle() const override { return true; }
+  bool gives_up_on(int /*peer*/, const Service::IsSilent& /*is_silent*/) const override {
+    return false;
+  }
 
  private:
   int workers_;
@@ -292,6 +295,19 @@ void Server::watch() {
   service_->loop().post_after(team_.terms.timeout / kChecksPerTimeout, [weak = weak_from_this()] {
     if (const auto self = weak.lock(); self && self->service_ != nullptr) self->watch();
   });
+}
+
+// Only on a worker that holds others up, and that takes no shards with it.
+bool Server::gives_up_on(int peer, const Service::IsSilent& is_silent) const {
+  if (team_.synchronous() || peer >= team_.size() ||
+      std::ranges::binary_search(serving_workers_, peer)) {
+    return false;
+  }
+  for (int worker = 0; worker < team_.size(); ++worker) {
+    const bool waits = tokens_[worker].use_count() > 1;
+    if (waits && !team_.gone[worker] && !is_silent(worker)) return true;
+  }
+  return false;
 }
 
 void Server::on_stop(const std::exception_ptr& /*error*/) {

@@ -190,6 +190,38 @@ TEST(Silence, AWindowOutlastsAShortOutageAndGoesOnWithoutAFrozenRank) {
   EXPECT_EQ(windows[1].versions().at(0), 3);
 }
 
+TEST(Silence, AStoreOutlastsAnOutageOfAWorkerOrAServer) {
+  for (const StoreMode mode : {StoreMode::kSync, StoreMode::kAsync}) {
+    for (const int workers : {2, 3}) {  // With a dedicated server, and with all ranks serving.
+      for (const int victim : {1, 2}) {
+        Simulation job(3, {}, kLinks);
+        if (workers == 2) serve_stores(job.ranks[2], workers);
+        std::vector<ParameterStore> stores;
+        stores.reserve(workers);
+        for (int rank = 0; rank < workers; ++rank)
+          stores.emplace_back(job.ranks[rank], StoreOptions{.mode = mode, .workers = workers});
+        const auto all = [&](auto start) {
+          std::vector<Future> futures(stores.size(), stores[0].ready());
+          std::ranges::transform(stores, futures.begin(), start);
+          for (const Future& future : futures) stores[0].wait(future);
+        };
+        all([](auto& store) { return store.init_normal_async("w", DType::kFloat32, {4}, 0); });
+        all([](auto& store) { return store.set_optimizer_async({"add"}); });
+
+        Floats x(4, 1);
+        job.network.interrupt(victim, 300s);
+        all([&](auto& store) { return store.push("w", {x}).future; });
+        const Future early = stores[0].barrier_async();  // A server now holds a request.
+        job.loop->run_for(1s);
+        job.network.interrupt(2, 300s);
+        all([&](auto& store) { return &store == stores.data() ? early : store.barrier_async(); });
+        stores[0].pull("w", x);
+        EXPECT_EQ(x, Floats(4, workers));
+      }
+    }
+  }
+}
+
 TEST(Silence, AnAsyncStoreGoesOnWithoutAFrozenWorker) {
   Simulation job(3, {}, kLinks);
   const Future served = serve_stores(job.ranks[2], 2);
