@@ -1,5 +1,7 @@
 """Ways to run one function as every rank of a job."""
 
+import contextlib
+import itertools
 import multiprocessing
 import os
 import socket
@@ -30,10 +32,20 @@ def squared_error(got, exact):
     return np.square(got - exact).sum() / np.square(exact).sum()
 
 
+# A port stays free until a rank opens it, as the kernel hands out none of these, and each worker of
+# pytest-xdist has its own.
+_PORTS_OF_A_WORKER = 200
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports_taken = itertools.count(os.getpid())
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for taken in itertools.islice(_ports_taken, _PORTS_OF_A_WORKER):
+        port = 10_000 + _worker * _PORTS_OF_A_WORKER + taken % _PORTS_OF_A_WORKER
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("all of this worker's ports are in use")
 
 
 def job_variables(rank, size, port, host="127.0.0.1"):

@@ -4,8 +4,8 @@ import atexit
 import collections
 import contextlib
 import itertools
-import os
 import queue
+import secrets
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -39,7 +39,7 @@ class Carrier:
         self._group, self._gloo = process_group, backends.get("cpu") == "gloo"
         _carriers[process_group.group_name] += 1
         self._tag = _FIRST_TAG + _carriers[process_group.group_name]
-        self._nccl = _Nccl(process_group, self._tag) if nccl else None
+        self._nccl = _Nccl(process_group) if nccl else None
         self.errands = _core.Errands("cpu" in backends, self._nccl.device if self._nccl else -1)
 
     def serve(self) -> None:
@@ -95,11 +95,13 @@ class _Nccl:
     """A communicator runs its transfers in order, and NCCL has no tags. So that none waits behind
     one for another rank or direction, each ordered pair of ranks has a communicator of its own."""
 
-    def __init__(self, process_group: dist.ProcessGroup, tag: int) -> None:
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
         self.device = torch.cuda.current_device()
         self._lines: dict[tuple[int, bool], tuple[Any, torch.cuda.Stream]] = {}
-        rank, attempt = process_group.rank(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"thinwire/{attempt}/nccl/{process_group.group_name}/{tag}"
+        # The store outlives torchrun's restarts, so only a fresh name avoids stale entries.
+        names = [secrets.token_hex(16)]
+        dist.broadcast_object_list(names, group=process_group, group_src=0)
+        rank, prefix = process_group.rank(), f"thinwire/nccl/{names[0]}"
         # All are connected now, in one order on every rank: that may wait for the whole device.
         for pair in itertools.permutations(range(process_group.size()), 2):
             if rank in pair:
