@@ -7,12 +7,14 @@ import threading
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import thinwire as tw
 from ranks import DEADLINE, eventually
 from swarms import swarm_of
-from thinwire.torch._swarm import _diloco, _lockstep
+from thinwire.torch._swarm import _diloco, _lockstep, _state_dicts
 
 _seeding = threading.Lock()
 
@@ -42,6 +44,22 @@ def flat(model):
 def reloaded(state):
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def own_state(optimizer):
+    return _state_dicts.detach(optimizer.state_dict())[0]
+
+
+def save_distributed(model, optimizer, folder):
+    """As PyTorch's guide to ``torch.distributed.checkpoint`` does."""
+    weights, state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
+
+
+def load_distributed(model, optimizer, folder):
+    weights, state = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
 
 
 def progress_of(peer):
@@ -77,6 +95,11 @@ def patient_peers(monkeypatch):
     """On a busy machine, no peer cuts its steps short or goes on during a download."""
     monkeypatch.setattr(_diloco, "_GRACE", DEADLINE)
     monkeypatch.setattr(_lockstep, "_SHORT_DOWNLOAD", DEADLINE)
-    gc.freeze()  # Each optimizer's search for its model then skips all that was imported.
+
+
+@pytest.fixture
+def frozen_heap():
+    """Each optimizer's search for its model then skips all that was imported."""
+    gc.freeze()
     yield
     gc.unfreeze()

@@ -5,14 +5,15 @@ import io
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import thinwire as tw
 from ranks import in_threads
-from swarm_models import one_thread  # noqa: F401
+from swarm_models import frozen_heap, load_distributed, one_thread, save_distributed  # noqa: F401
 from thinwire.torch import OneBitAdam
 
-pytestmark = pytest.mark.usefixtures("one_thread")
+pytestmark = pytest.mark.usefixtures("one_thread", "frozen_heap")
 
 SIZE = 3
 torch.manual_seed(0)
@@ -217,3 +218,43 @@ def test_a_state_that_only_one_rank_has_loaded_is_an_error():
             train(model, second, range(1), [group.rank])
 
     in_threads(SIZE, body)
+
+
+@pytest.mark.parametrize("after_wrapping", [False, True])
+def test_buffers_come_with_the_weights(after_wrapping):
+    def body(group):
+        model = nn.Sequential(nn.BatchNorm1d(64), copy.deepcopy(STUDENTS[group.rank])).eval()
+        if not after_wrapping:
+            model[0].running_mean.fill_(3 + group.rank)
+        optimizer = OneBitAdam(model.parameters(), 0, warmup_steps=2, group=group)
+        if after_wrapping and group.rank == 1:
+            model[0].running_mean.fill_(3)
+            model[1].load_state_dict(STUDENTS[1].state_dict())
+        train(model, optimizer, range(1), [group.rank])
+        return model[0].running_mean.unique().tolist()
+
+    assert in_threads(2, body) == [[3]] * 2
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_resuming_through_torch_distributed_checkpoint(tmp_path):
+    """The checkpoint is taken while half of the rows are in their own warm-up."""
+
+    def run(group, resumed):
+        table = nn.Embedding.from_pretrained(torch.full((64, 32), 1.0 + resumed), freeze=False)
+        optimizer = OneBitAdam(table.parameters(), 0.02, warmup_steps=3, group=group)
+        for step in range(5 * resumed, 10):
+            if step == 5 and resumed:
+                with pytest.raises(tw.DecodeError, match="get_optimizer_state_dict"):
+                    dcp.load({"optimizer": optimizer}, checkpoint_id=tmp_path / "objects")
+                load_distributed(table, optimizer, tmp_path)
+            elif step == 5:
+                dcp.save({"optimizer": optimizer}, checkpoint_id=tmp_path / "objects")
+                save_distributed(table, optimizer, tmp_path)
+            optimizer.zero_grad()
+            (table(torch.arange(32 if step < 4 else 64)) * torch.arange(32)).sin().sum().backward()
+            optimizer.step()
+        return table.weight
+
+    [(unbroken, resumed)] = in_threads(1, lambda group: [run(group, it) for it in (False, True)])
+    assert resumed.equal(unbroken)

@@ -16,16 +16,20 @@ from swarm_models import (  # noqa: F401
     backward,
     batch,
     flat,
+    frozen_heap,
+    load_distributed,
     network,
     one_thread,
+    own_state,
     patient_peers,
     peers_of,
     reloaded,
+    save_distributed,
 )
 from swarms import SECRET, swarm_of, together
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, OneBitAdam, TrainingAverager
 
-pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers")
+pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
 
 # On a lone peer, each of these trains as its inner optimizer does.
 TRANSPARENT = {
@@ -250,6 +254,29 @@ def test_peers_with_uneven_step_counts_finish_together(kind, options, counts):
         torch.testing.assert_close(flat(models[0]), plain_diloco(counts, 4))
 
 
+@pytest.mark.parametrize("counts", [(9, 8, 8), (0, 14, 3)])
+@pytest.mark.parametrize("options", [{}, {"fragments": 2, "overlap_steps": 1}])
+def test_two_optimizers_on_one_group_finish_after_uneven_step_counts(counts, options):
+    def body(group):
+        models = [network(), network()]
+        both = [
+            DiLoCo(torch.optim.SGD(it.parameters(), 0.1), group, sync_every=4, **options)
+            for it in models
+        ]
+        for step in range(counts[group.rank]):
+            for model, optimizer in zip(models, both, strict=True):
+                backward(model, batch(100 * group.rank + step))
+                optimizer.step()
+        for optimizer in both:
+            optimizer.outer_step()
+        return [*map(flat, models)]
+
+    results = [weights for pair in in_threads(3, body) for weights in pair]
+    assert all(weights.equal(results[0]) for weights in results)
+    if not options:
+        torch.testing.assert_close(results[0], plain_diloco(counts, 4))
+
+
 def test_ranks_that_call_two_optimizers_in_another_order_get_an_error():
     def body(group):
         both = [DiLoCo(torch.optim.SGD(network(it).parameters()), group) for it in range(2)]
@@ -259,7 +286,7 @@ def test_ranks_that_call_two_optimizers_in_another_order_get_an_error():
     in_threads(2, body)
 
 
-def under_fsdp(rank):
+def under_fsdp(rank, folder):
     """Two sites of two shards each. The last bias has one value in each shard."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
@@ -288,18 +315,29 @@ def under_fsdp(rank):
     optimizer.load_state_dict(reloaded(optimizer.state_dict()))
     train_and_finish(optimizer, model, site, 6 - site)
     with pytest.raises(ValueError, match="each rank's own"):
-        optimizer.load_state_dict(optimizer.state_dict() | {"shard": f"{1 - rank % 2} of 2"})
+        optimizer.load_state_dict(own_state(optimizer) | {"shard": f"{1 - rank % 2} of 2"})
     for refuser in (TRANSPARENT["gradients"], TrainingAverager):
         with pytest.raises(TypeError, match="use DiLoCo"):
             refuser(optimizer.optimizer, swarm)
     with pytest.raises(TypeError, match="use DiLoCo"):
         OneBitAdam(model.parameters(), warmup_steps=1, group=world)
     results.append(whole(model))
+
+    ends = []
+    for resumed in (False, True):  # The sites have different moments under the same keys.
+        model = fully_shard(network(resumed), mesh=mesh["shards"])
+        optimizer = DiLoCo(torch.optim.AdamW(model.parameters(), 0.1), world, sync_every=2)
+        if not resumed:
+            train_and_finish(optimizer, model, site, 3)
+        (load_distributed if resumed else save_distributed)(model, optimizer, folder)
+        train_and_finish(optimizer, model, site, 3)
+        ends.append(whole(model))
+    assert ends[0] == ends[1]
     dist.barrier()
     return results
 
 
-def test_diloco_averages_each_shard_of_fsdp_with_its_like():
+def test_diloco_averages_each_shard_of_fsdp_with_its_like(tmp_path):
     exact = torch.stack([plain_diloco(counts, 4) for counts in [(6, 5), (6, 5), (4, 4), (6, 5)]])
-    for results in in_processes(4, under_fsdp):
+    for results in in_processes(4, under_fsdp, tmp_path):
         torch.testing.assert_close(torch.tensor(results), exact)

@@ -15,8 +15,10 @@ from swarm_models import (  # noqa: F401
     backward,
     batch,
     flat,
+    frozen_heap,
     network,
     one_thread,
+    own_state,
     patient_peers,
     progress_of,
     reloaded,
@@ -26,7 +28,7 @@ from thinwire.policy import by_role, by_size, observe
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
 from thinwire.torch._swarm import _diloco
 
-pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers")
+pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
 
 
 def test_trainer_run():
@@ -204,8 +206,8 @@ def test_every_mode_learns_and_a_newcomer_catches_up(options, dtype):
         assert all(
             map(
                 torch.equal,
-                newcomer.state_dict()["held"].values(),
-                optimizers[0].state_dict()["held"].values(),
+                own_state(newcomer)["held"].values(),
+                own_state(optimizers[0])["held"].values(),
             )
         )
     else:
@@ -402,7 +404,7 @@ def test_mistakes():
         with pytest.raises(ValueError, match="batch_size"):
             optimizer.step()
         with pytest.raises(tw.DecodeError, match="not come from CollaborativeOptimizer"):
-            optimizer.load_state_dict(copy.deepcopy(optimizer.optimizer.state_dict()))
+            optimizer.load_state_dict({"weights": {}})
         optimizer.optimizer.add_param_group({"params": [("new", nn.Parameter(torch.ones(1)))]})
         with pytest.raises(ValueError, match="cannot be added"):
             optimizer.step(batch_size=1)

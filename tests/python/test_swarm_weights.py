@@ -7,26 +7,36 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
+import thinwire as tw
 from ranks import DEADLINE, eventually, in_threads
 from swarm_models import (  # noqa: F401
     await_round,
     backward,
     batch,
     flat,
+    frozen_heap,
+    load_distributed,
     network,
     one_thread,
+    own_state,
     patient_peers,
     peers_of,
     progress_of,
     reloaded,
+    save_distributed,
 )
 from swarms import swarm_of, together
 from thinwire.swarm._offers import Offers
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
 from thinwire.torch._swarm import _lockstep
 
-pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers")
+pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
 
 IN_A_SWARM = ["diloco", "gradients", "local_updates"]
 EVERYWHERE = [("diloco", "group"), *((method, "swarm") for method in IN_A_SWARM)]
@@ -136,6 +146,22 @@ def test_an_edit_after_each_step_is_part_of_training(edit):
     torch.testing.assert_close(mean, (a + b) / 2)
 
 
+def test_an_edit_every_few_steps_is_part_of_training(caplog):
+    """Lookahead goes halfway back in every third step. Only its first edit looks like a load."""
+
+    def body(group):
+        optimizer = wrap("diloco", model := network(), group, sync_every=4)
+        slow = [p.detach().clone() for p in model.parameters()]
+        for step in range(1, 25):
+            take_steps(optimizer, model, [100 * group.rank + step])
+            if step % 3 == 0:
+                for old, new in zip(slow, model.parameters(), strict=True):
+                    new.data.copy_(old.lerp_(new.data, 0.5))
+
+    in_threads(2, body)
+    assert caplog.text.count("another peer's state prevails") == 1
+
+
 @pytest.mark.parametrize("method", IN_A_SWARM)
 def test_a_newcomer_takes_the_founders_weights_before_any_round(method):
     """With the seeds swapped too, so that no order of hashes can pass by luck."""
@@ -146,6 +172,31 @@ def test_a_newcomer_takes_the_founders_weights_before_any_round(method):
             assert same_state(other, network(first))
             train_all([founder, newcomer], [model, other], 1)
             assert same_state(model, network(first))
+
+
+@pytest.mark.parametrize("method", IN_A_SWARM)
+def test_a_founder_that_wraps_last_keeps_its_weights(method, caplog):
+    with swarm_of(2) as peers:
+        newcomer = wrap(method, other := network(1), peers[1], lr=0)
+        founder = wrap(method, model := network(7), peers[0], lr=0)
+        train_all([founder, newcomer], [model, other], 1)
+    assert all(same_state(it, network(7)) for it in (model, other))
+    assert "another peer's state prevails" in caplog.text
+
+
+def test_weights_that_took_several_rounds_to_load_prevail():
+    with swarm_of(2) as peers:
+        models = [network(), network()]
+        fast, slow = optimizers = wrap_all("diloco", models, peers, lr=0)
+        train_all(optimizers, models, 1)
+        fast._peers._options["matchmaking_time"] = 0.1
+        train_until(fast, models[0], 3)
+        await_round(peers[1], 3)
+        models[1].load_state_dict(network(7).state_dict())
+        slow.finish()
+        eventually(lambda: progress_of(peers[0])[0].version > progress_of(peers[1])[0].version)
+        take_steps(fast, models[0], range(2))
+    assert all(same_state(model, network(7)) for model in models)
 
 
 def test_an_averager_that_came_first_keeps_its_weights():
@@ -225,19 +276,95 @@ def test_resuming_beside_a_fresh_peer_equals_an_unbroken_run(method, order):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize(("method", "kind"), EVERYWHERE)
-def test_resuming_through_torch_distributed_checkpoint(method, kind, tmp_path):
+@pytest.mark.parametrize("as_objects", [False, True])
+def test_resuming_through_torch_distributed_checkpoint(method, kind, as_objects, tmp_path):
     def run(model, resumed):
         with peers_of(kind, 1) as [peer]:
-            state = {"model": model, "optimizer": (optimizer := wrap(method, model, peer))}
-            if resumed:
-                dcp.load(state, checkpoint_id=tmp_path)
+            optimizer = wrap(method, model, peer)
+            take_steps(optimizer, model, range(0 if resumed else 5))
+            if as_objects:
+                move = dcp.load if resumed else dcp.save
+                move({"model": model, "optimizer": optimizer}, checkpoint_id=tmp_path)
             else:
-                take_steps(optimizer, model, range(5))
-                dcp.save(state, checkpoint_id=tmp_path)
+                (load_distributed if resumed else save_distributed)(model, optimizer, tmp_path)
             take_steps(optimizer, model, range(5, 10))
         return model
 
     assert same_state(run(network(), resumed=False), run(network(1), resumed=True))
+
+
+@pytest.mark.parametrize("method", IN_A_SWARM)
+def test_asking_for_the_state_of_a_new_optimizer_takes_no_step(method):
+    def run(asks):
+        with swarm_of(1) as [peer]:
+            optimizer = wrap(method, model := network(), peer)
+            for _ in range(asks):
+                get_optimizer_state_dict(model, optimizer)
+            take_steps(optimizer, model, range(4))
+        return model
+
+    assert same_state(run(asks=1), run(asks=0))
+
+
+def test_a_full_state_dict_loads_only_without_the_option_that_takes_it_apart():
+    full = StateDictOptions(full_state_dict=True)
+    with peers_of("group", 1) as [group]:
+        model, other = network(), network(1)
+        first, second = wrap("diloco", model, group), wrap("diloco", other, group)
+        take_steps(first, model, range(3))
+        state = reloaded(get_optimizer_state_dict(model, first, options=full))
+        with pytest.raises(tw.DecodeError, match="leave that option out"):
+            set_optimizer_state_dict(other, second, state, options=full)
+        set_optimizer_state_dict(other, second, state)
+    torch.testing.assert_close([*second.state.values()], [*first.state.values()])
+
+
+def test_a_plain_optimizers_checkpoint_on_one_peer_resumes_for_all():
+    plain = torch.optim.SGD((reference := network()).parameters(), 0.05, momentum=0.5)
+    take_steps(plain, reference, range(3))
+    with swarm_of(2) as peers:
+        models = [copy.deepcopy(reference) for _ in peers]
+        optimizers = wrap_all("gradients", models, peers, lr=1, target_batch_size=1)
+        optimizers[1].load_state_dict(reloaded(plain.state_dict()))
+        eventually(lambda: progress_of(peers[0])[0].version > progress_of(peers[1])[0].version)
+        take_steps(optimizers[0], models[0], [0])  # It downloads instead of counting this batch.
+        together(take_steps, optimizers, models, [[3]] * 2)
+    take_steps(plain, reference, [3])
+    torch.testing.assert_close([*map(flat, models)], [flat(reference)] * 2)
+
+
+def test_weights_swapped_in_for_saving_disturb_neither_the_run_nor_the_checkpoint():
+    def run(swaps):
+        with peers_of("group", 1) as [group]:
+            optimizer = wrap("diloco", model := network(), group)
+            take_steps(optimizer, model, range(3))
+            weights = copy.deepcopy(model.state_dict())
+            model.load_state_dict(network(7).state_dict() if swaps else weights)
+            state = reloaded(optimizer.state_dict())
+            model.load_state_dict(weights)
+            take_steps(optimizer, model, range(3, 6))
+
+            resumed = wrap("diloco", other := network(7), group)
+            resumed.load_state_dict(state)
+            resumed.param_groups[0]["lr"] = 0
+            resumed.outer_optimizer.state.clear()
+            take_steps(resumed, other, range(3))
+        assert same_state(other, network(7))
+        return model
+
+    assert same_state(run(swaps=True), run(swaps=False))
+
+
+def test_an_averager_keeps_residuals_that_were_loaded_before_it_was_made():
+    def make(peer):
+        return TrainingAverager(torch.optim.SGD(network().parameters()), peer, codec="sign+ef")
+
+    with swarm_of(2) as peers, swarm_of(1) as [resumed]:
+        together(TrainingAverager.step, [*map(make, peers)])
+        resumed.load_state_dict(saved := peers[0].state_dict(key="averager"), key="averager")
+        make(resumed)
+        assert resumed.state_dict(key="averager")["streams"].keys() == saved["streams"].keys()
+        assert saved["streams"]
 
 
 def test_a_checkpoint_that_the_run_has_left_behind_changes_nothing():
@@ -327,6 +454,15 @@ def test_buffers_are_downloaded_and_averaged_and_constants_stay(method):
     assert second.last_round.bytes_sent < model[2].mask.nbytes / 2
 
 
+def test_constants_that_are_loaded_after_wrapping_stay_out_of_rounds():
+    with swarm_of(1) as [peer]:
+        optimizer = wrap("diloco", model := with_buffers(), peer)
+        weights = with_buffers(7).state_dict()
+        model.load_state_dict(weights | {"2.mask": 2 * weights["2.mask"]})
+        take_steps(optimizer, model, range(2))
+        assert len(own_state(optimizer)["varying"]) == 3 + 2  # BatchNorm's, `large` and `grown`.
+
+
 def test_running_statistics_become_the_mean_of_the_peers():
     models = [with_buffers() for _ in range(4)]
     with peers_of("group", 2) as ranks, swarm_of(2) as peers:
@@ -378,8 +514,7 @@ def test_rounding_to_bfloat16_is_not_sent_as_progress(method, kind):
     options = {"outer_momentum": 0} if method == "diloco" else {}
     with peers_of(kind, 1) as [peer]:
         optimizer = wrap(method, model := network().bfloat16(), peer, **options)
-        state = optimizer.state_dict()
-        common = state["common" if method == "diloco" else "held"]
+        common = own_state(optimizer)["common" if method == "diloco" else "held"]
         for x in common.values():
             x *= 1 + 2**-12  # Between two values of bfloat16.
         before, optimizer.param_groups[0]["lr"] = copy.deepcopy(common), 0

@@ -10,10 +10,11 @@ import torch
 from thinwire import _core, _join, _state
 from thinwire._arguments import as_codec, export
 from thinwire._core import Codec
-from thinwire._errors import MismatchError
+from thinwire._errors import DecodeError, MismatchError
 from thinwire._group import Group
 from thinwire.torch._exchange import is_finite, is_small
-from thinwire.torch._swarm import _versions
+from thinwire.torch._swarm import _state_dicts, _trees, _versions
+from thinwire.torch._swarm._buffers import Buffers
 from thinwire.torch._swarm._loads import LoadDetector
 from thinwire.torch._swarm._tensors import checksums, plain, refuse_dtensors, widened
 
@@ -36,7 +37,7 @@ class OneBitAdam(torch.optim.Optimizer):
     For ``warmup_steps`` it is ``torch.optim.AdamW`` on the exact mean of the gradients. Then the
     second moment is frozen, which leaves the update linear in the gradients, and each rank's own
     momentum is averaged through ``codec``. Small parameters stay exact. Making it is a collective,
-    which gives every rank the parameters of rank 0.
+    which gives every rank the parameters and the model's buffers of rank 0.
 
     A value whose first gradient comes after the warm-up, such as a rare token's embedding, has a
     warm-up of its own from then on.
@@ -68,9 +69,10 @@ class OneBitAdam(torch.optim.Optimizer):
         self._codec = as_codec(codec)
         self.group = group or _join.init()
         self._streams = _core.Streams(self.group._seed, self.group.rank, self.group.size)
-        self._loads, self._loaded = LoadDetector({}), False
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, settings | {"warmup_steps": warmup_steps})
+        self._broadcast_buffers(0)
+        self._loads, self._loaded = LoadDetector(self._parameters()), False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """A collective, which gives every rank the new parameters of rank 0.
@@ -85,8 +87,9 @@ class OneBitAdam(torch.optim.Optimizer):
         refuse_dtensors(self.param_groups[-1]["params"], "OneBitAdam")
         for parameter in self.param_groups[-1]["params"]:
             self.group.broadcast(plain(parameter))
-        self._loaded |= self._loads.check()
-        self._loads = LoadDetector(self._parameters())
+        if hasattr(self, "_loads"):  # The constructor calls this too.
+            self._loaded |= self._loads.check()
+            self._loads = LoadDetector(self._parameters())
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -114,30 +117,59 @@ class OneBitAdam(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """With this rank's residuals, so each rank saves its own."""
-        residuals = _state.as_tensors(_state.pack("OneBitAdam", *self._streams.mark().save()))
-        return super().state_dict() | {"thinwire": residuals}
+        """This rank's state, with its residuals.
+
+        Returns:
+            ``state`` and ``param_groups``, which load with ``weights_only=True``.
+        """
+        own = _state.as_tensors(_state.pack("OneBitAdam", *self._streams.mark().save()))
+        standard = super().state_dict()
+        entries = {key: dict(entry) for key, entry in standard["state"].items()}
+        # A new optimizer has no such entry, so torch.distributed.checkpoint would not load it.
+        own["warm_until"] = {
+            position: entry.pop("warm_until")
+            for position, entry in entries.items()
+            if "warm_until" in entry
+        }
+        own["stepped"] = list(entries)
+        return standard | _state_dicts.attach(own, standard | {"state": entries}, self)
 
     def load_state_dict(self, state_dict: dict[str, Any], *, residuals: bool = True) -> None:
+        """Resume from a checkpoint. Every rank must load one.
+
+        Args:
+            state_dict: What ``state_dict`` returned on this rank.
+            residuals: With ``False`` the residuals start from zero, so any rank's state will do.
+
+        Raises:
+            DecodeError: The state is not that of a ``OneBitAdam``, or lacks its moments.
+            ValueError: The state is for another rank or other parameters.
+        """
+        own, standard = _state_dicts.detach(state_dict)
+        own = own or standard.get("thinwire", {})  # Earlier releases kept it there.
+        streams = _state.unpack(own, "OneBitAdam")
+        keys = [key for options in standard["param_groups"] for key in options["params"]]
+        entries = standard["state"]
+        if any(keys[position] not in entries for position in own.get("stepped", ())):
+            raise DecodeError(
+                "the state lacks its moments. torch.distributed.checkpoint loads only those that "
+                "exist already, so give it the result of get_optimizer_state_dict()"
+            )
+        for position, until in own.get("warm_until", {}).items():
+            entries[keys[position]]["warm_until"] = until
         before = self._streams.mark()
-        self._streams.load(*_state.unpack(state_dict.get("thinwire", {}), "OneBitAdam"), residuals)
+        self._streams.load(*streams, residuals)
         try:
             with warnings.catch_warnings():  # Of the rounding that is undone below.
                 warnings.filterwarnings("ignore", "Optimizer.load_state_dict .*casts")
-                super().load_state_dict(state_dict)
+                super().load_state_dict(dict(standard))
         except BaseException:
             self._streams.rewind(before)
             raise
         # The state is fp32 or integer, and PyTorch has just rounded it to each parameter's dtype.
-        saved = (key for options in state_dict["param_groups"] for key in options["params"])
-        own = (p for options in self.param_groups for p in options["params"])
-        for key, parameter in zip(saved, own, strict=True):
-            for name in {"exp_avg", "exp_avg_sq", "warm_until"} & state_dict["state"].get(
-                key, {}
-            ).keys():
-                self.state[parameter][name] = state_dict["state"][key][name].to(
-                    parameter.device, copy=True
-                )
+        for key, parameter in zip(keys, self._parameters().values(), strict=True):
+            for name in {"exp_avg", "exp_avg_sq", "warm_until"} & entries.get(key, {}).keys():
+                self.state[parameter][name] = entries[key][name].to(parameter.device, copy=True)
 
     def _parameters(self) -> dict[str, torch.Tensor]:
         everyone = (p for options in self.param_groups for p in options["params"])
@@ -211,7 +243,15 @@ class OneBitAdam(torch.optim.Optimizer):
             return False
         for parameter in parameters.values():
             self.group.broadcast(plain(parameter), source)
+        self._broadcast_buffers(source)
         return True
+
+    def _broadcast_buffers(self, source: int) -> None:
+        if self.group.size > 1:
+            buffers = Buffers(self._parameters(), None)
+            given = _trees.broadcast(buffers.tensors(), source, self.group)
+            if given.keys() == buffers.tensors().keys():  # Otherwise the models differ.
+                buffers.overwrite(given)
 
     def _gather(self, late: list[torch.Tensor], counts: np.ndarray) -> list[torch.Tensor]:
         """For each entry, the positions of all ranks."""

@@ -33,7 +33,7 @@ class Buffers:
             if getattr(module, "track_running_stats", False)
         ]
         """The buffers that are known to change. Peers in lockstep agree on this list."""
-        self._mark()
+        self.mark()
 
     def tensors(self) -> Named:
         return self._extras | self._found()
@@ -79,13 +79,14 @@ class Buffers:
             if (own := getattr(module, attribute)).shape != value.shape and not own.is_complex():
                 setattr(module, attribute, own.new_empty(value.shape))
         _tensors.overwrite(self.tensors(), given)
-        self._mark()
+        self.mark()
+
+    def mark(self) -> None:
+        """The buffers have been loaded, which does not make them varying."""
+        self._checksums = {name: _tensors.checksum(x) for name, x in self._found().items()}
 
     def _found(self) -> Named:
         return {name: getattr(*place) for name, place in self._places.items()}
-
-    def _mark(self) -> None:
-        self._checksums = {name: _tensors.checksum(x) for name, x in self._found().items()}
 
 
 def _find_buffers(parameters: list[torch.Tensor]) -> list[tuple[nn.Module, str]]:

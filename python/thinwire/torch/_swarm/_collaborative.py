@@ -10,7 +10,7 @@ import torch
 from thinwire._arguments import check_options
 from thinwire._policy import Policy
 from thinwire.swarm import Swarm
-from thinwire.torch._swarm import _hyperparameters, _tensors
+from thinwire.torch._swarm import _hyperparameters, _tensors, _versions
 from thinwire.torch._swarm._lockstep import Lockstep
 from thinwire.torch._swarm._options import ROUND_OPTIONS
 from thinwire.torch._swarm._policies import for_updates, is_lossy
@@ -135,6 +135,8 @@ class CollaborativeOptimizer(Wrapper):
             ValueError: There is no batch size, or parameters have been added, frozen or thawed.
             thinwire.Error: A round failed. Its gradients are kept for the next.
         """
+        if self._is_dummy_step(closure):
+            return False
         samples = self._batch_size if batch_size is None else batch_size
         if samples is None or not 0 < samples < math.inf:
             raise ValueError("give a positive batch_size, to the optimizer or to step()")
@@ -273,6 +275,11 @@ class CollaborativeOptimizer(Wrapper):
         parameters = self._take_model(state, self.optimizer)
         self.samples = 0.0
         _tensors.overwrite(self._held, parameters) if self._local else self._clear()
+
+    def _load_inner(self, state: Mapping[str, Any]) -> None:
+        super()._load_inner(state)
+        if not self._local:  # All peers must step with the same statistics.
+            self._publish_load(_versions.fingerprint(self.optimizer.state_dict()))
 
     def _own_state(self) -> dict[str, Any]:
         used = [name in self._used for name in self._trained]

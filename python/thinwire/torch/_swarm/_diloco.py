@@ -85,7 +85,7 @@ class DiLoCo(Wrapper):
         if isinstance(peers, Group):
             if options:
                 raise TypeError(f"a fixed group takes no {', '.join(options)}")
-            self._peers = FixedGroup(peers, key, replica, self._shard)
+            self._peers = FixedGroup(peers, key, replica, self._shard, self._attend)
             self._peers.enter()
         else:
             self._enter_swarm(peers, key, replica, state_codec, **options)
@@ -108,6 +108,8 @@ class DiLoCo(Wrapper):
             ValueError: Parameters have been added, frozen or thawed.
             thinwire.Error: A round failed. Its steps are kept for the next.
         """
+        if self._is_dummy_step(closure):
+            return False
         with self._updating(stepping=True) as before:
             loss = None
             if not getattr(self, "found_inf", False):
@@ -154,6 +156,14 @@ class DiLoCo(Wrapper):
                 if outcome.version is None and not outcome.behind:
                     raise TimeoutError("found no group for the outer step")
                 done = done + 1 if outcome.final and not outcome.behind else 0
+
+    def _attend(self, in_round: bool) -> None:
+        """Joins ranks that are still training, while this one waits in another's ``outer_step``."""
+        with self._updating():
+            self._finish()
+            if self._is_free() and in_round:
+                self._start(moving=False, final=True)
+                self._finish()
 
     def _count_step(self) -> None:
         if self.scheduler is not None:

@@ -2,18 +2,15 @@
 
 import abc
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
 
 from thinwire import _state
+from thinwire.torch._swarm import _state_dicts, _tensors
 
 FIXED_PARAMETERS = "parameters cannot be added to, frozen or thawed in a shared optimizer"
-
-# These entries of a checkpoint gain keys during training, and torch.distributed.checkpoint loads
-# only the keys that a new optimizer has. It takes a tuple whole, so each is saved inside one.
-_GROWING = ("optimizer", "outer", "peers")
 
 
 def _of_inner(name: str) -> Any:
@@ -46,23 +43,24 @@ class Facade(torch.optim.Optimizer, abc.ABC):
         """This peer's state. It first finishes a running round, so save the model after this.
 
         Returns:
-            Tensors and plain values, which load with ``weights_only=True``.
+            ``state`` and ``param_groups``, which load with ``weights_only=True``.
         """
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        state: dict[str, Any] = _state.head(_state.kind_of(self)) | self._original._save()
-        state |= {name: (state[name],) for name in _GROWING if name in state}
+        own = _state.head(_state.kind_of(self)) | self._original._save()
+        # The inner optimizer's state differs between ranks too, so it stays in this rank's entry.
+        state = _state_dicts.attach(own, own["optimizer"] | {"state": {}}, self)
         for change in self._optimizer_state_dict_post_hooks.values():
             state = change(self, state) or state
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Resume from a checkpoint. Load the model's weights too, before or after this.
 
         In a swarm, a checkpoint that the run has left behind is replaced by a download.
 
         Args:
-            state: What ``state_dict`` returned on this peer or rank.
+            state_dict: What ``state_dict`` returned on this peer or rank, or on a plain optimizer.
             residuals: With ``False`` the codec's residuals start from zero, so that any rank's
                 state will do.
 
@@ -72,18 +70,43 @@ class Facade(torch.optim.Optimizer, abc.ABC):
             ValueError: The state is for another rank, shard or number of fragments.
         """
         for change in self._optimizer_load_state_dict_pre_hooks.values():
-            state = change(self, dict(state)) or state
-        _state.check_head(state, _state.kind_of(self))
-        opened = {name: state[name][0] for name in _GROWING if isinstance(state.get(name), tuple)}
-        self._original._load({**state, **opened}, residuals)
+            state_dict = change(self, dict(state_dict)) or state_dict
+        own, rest = _state_dicts.detach(state_dict)
+        if own is None and _state_dicts.is_standard(rest) and len(rest) == 2:
+            self._original._load_inner(state_dict)
+        else:
+            # Earlier releases saved the rank's own state by itself.
+            _state.check_head(own or rest, _state.kind_of(self))
+            self._original._load(_with_groups(own, rest) if own else rest, residuals)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} has connections: save or copy its state_dict()")
 
+    def _is_dummy_step(self, closure: Callable[[], Any] | None) -> bool:
+        """Whether ``get_optimizer_state_dict`` is calling ``step`` to have the state created.
+
+        It does so with zeros for the learning rate and the gradients. That must not count as a
+        batch or begin a round.
+        """
+        if closure or self.state or any(group.get("lr") for group in self.param_groups):
+            return False
+        gradients = (p.grad for g in self.param_groups for p in g["params"] if p.requires_grad)
+        return all(x is not None and not _tensors.widened(x).any() for x in gradients)
+
     @abc.abstractmethod
     def _save(self) -> dict[str, Any]: ...
 
     @abc.abstractmethod
     def _load(self, state: Mapping[str, Any], residuals: bool) -> None: ...
+
+    @abc.abstractmethod
+    def _load_inner(self, state: Mapping[str, Any]) -> None: ...
+
+
+def _with_groups(own: Mapping[str, Any], standard: Mapping[str, Any]) -> dict[str, Any]:
+    """``own`` with the hyperparameters of ``standard``, which the caller may have edited."""
+    pairs = zip(own["optimizer"]["param_groups"], standard["param_groups"], strict=True)
+    groups = [saved | given | {"params": saved["params"]} for saved, given in pairs]
+    return {**own, "optimizer": own["optimizer"] | {"param_groups": groups}}

@@ -1,14 +1,12 @@
 """``Lockstep`` for a fixed group, where every rank is in every round."""
 
 import contextlib
-import json
 import struct
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from thinwire import _core, _parts, _state
 from thinwire._errors import DecodeError, MismatchError
@@ -19,7 +17,20 @@ from thinwire.torch._swarm._replica import Outcome, Replica
 from thinwire.torch._swarm._tensors import Copies
 
 _LAYOUT = struct.Struct("<QdQQ??")
-_made_on: "weakref.WeakKeyDictionary[Group, int]" = weakref.WeakKeyDictionary()
+_OUT_OF_ORDER = "every rank must make and call its optimizers in the same order, on like models"
+
+
+class _Users:
+    """The optimizers on one group."""
+
+    def __init__(self) -> None:
+        self.made = 0
+        self.by_identity: weakref.WeakValueDictionary[int, FixedGroup]
+        self.by_identity = weakref.WeakValueDictionary()
+        self.subgroups: dict[tuple[int, ...], Group | None] = {}  # By the shards of all ranks.
+
+
+_users: "weakref.WeakKeyDictionary[Group, _Users]" = weakref.WeakKeyDictionary()
 
 
 class _Status(NamedTuple):
@@ -47,21 +58,28 @@ class FixedGroup:
     """Ranks compare versions in every round. If those differ, one rank broadcasts its state.
 
     With a ``shard``, it uses the part of ``group`` that holds the same shard of the model.
+
+    Ranks first announce which optimizer an exchange is for. So a rank that has finished can take
+    part in the rounds of all its optimizers, by calling their ``attend``. Its argument says whether
+    a round is due, or only the first comparison of versions.
     """
 
-    def __init__(self, group: Group, key: str, replica: Replica, shard: str) -> None:
+    def __init__(
+        self, group: Group, key: str, replica: Replica, shard: str, attend: Callable[[bool], None]
+    ) -> None:
         self.lock = contextlib.nullcontext()
         self.version = Version()
-        self._group = _ranks_that_hold(shard, group) if shard else group
-        self._owns_group = self._group is not group
+        self._users, self._attend = _users.setdefault(group, _Users()), attend
+        self._group = _ranks_that_hold(shard, group, self._users) if shard else group
         self._key, self._replica = key, replica
         # Its own, so that neither the residuals nor a checkpoint touch other users of the group.
         self._streams = _core.Streams(group._seed, self._group.rank, self._group.size)
-        _made_on[group] = _made_on.get(group, 0) + 1
+        self._users.made += 1
         shapes = [list(x.shape) for x in replica.common.values()]
-        self._identity = _versions.digest([_made_on[group], shapes])
+        self._identity = _versions.digest([self._users.made, shapes])
+        self._users.by_identity[self._identity] = self
         self._versions: list[Version] = []  # Of all ranks, as last heard.
-        self._compared = False
+        self._compared = self._announced = False
 
     def enter(self) -> None:
         self.version = Version(lineage=_versions.fingerprint(self._replica.save()))
@@ -83,11 +101,14 @@ class FixedGroup:
         # The greatest version prevails as in a swarm, but ties go to the lowest rank.
         latest = max(versions, key=lambda it: (it.work, it.step, _versions.origin_of(it)))
         source = versions.index(latest)
-        state = _broadcast(self._replica.save(), source, self._group)
+        state = _trees.broadcast(self._replica.save(), source, self._group)
         if versions[self._group.rank] != latest:
             self._replica.load(state)
             self.version = latest
         return True
+
+    def latest_round(self) -> Version:
+        return self.version
 
     def awaited(self) -> bool:
         return False
@@ -96,7 +117,20 @@ class FixedGroup:
         """Ranks wait for each other until the group's timeout."""
 
     def wait_for_others(self) -> None:
-        """The round itself waits."""
+        """For a rank that has taken its last step: returns when this optimizer's round is next."""
+        while True:
+            rows = self._announce(finished=True).wait().tolist()
+            training = {identity for identity, finished in rows if not finished}
+            identity, *others = training or {identity for identity, _ in rows}
+            if others or (wanted := self._users.by_identity.get(identity)) is None:
+                raise MismatchError(_OUT_OF_ORDER)
+            wanted._announced = True
+            if wanted is not self:
+                wanted._attend(wanted._compared)
+            elif self._compared:
+                return
+            elif self.behind():
+                self.catch_up()
 
     def hide(self) -> None:
         """Nothing is on offer."""
@@ -146,10 +180,16 @@ class FixedGroup:
         self.version = version._replace(lineage=contents)
 
     def close(self) -> None:
-        if self._owns_group:
-            self._group.close()
+        self._users.by_identity.pop(self._identity, None)
+
+    def _announce(self, *, finished: bool) -> Work:
+        work: Work = self._group.all_gather(np.array([self._identity, finished]), async_op=True)
+        return work
 
     def _tell(self, stepped: bool = False, final: bool = False) -> Work:
+        if not self._announced:
+            self._announce(finished=False)
+        self._announced = False
         packed = _LAYOUT.pack(self._identity, *self.version, stepped, final)
         work: Work = self._group.all_gather(np.frombuffer(packed, np.uint8).copy(), async_op=True)
         return work
@@ -159,32 +199,14 @@ class FixedGroup:
         for rank, row in enumerate(told.wait()):
             identity, *version, stepped, final = _LAYOUT.unpack(row.tobytes())
             if identity != self._identity:
-                raise MismatchError(
-                    f"ranks {self._group.rank} and {rank} are in the outer steps of different "
-                    "models: every rank must make and call its optimizers in the same order"
-                )
+                raise MismatchError(f"{_OUT_OF_ORDER}, but rank {rank} differs from this one")
             statuses.append(_Status(Version(*version), stepped, final))
         self._versions = [status.version for status in statuses]
         return statuses
 
 
-def _ranks_that_hold(shard: str, group: Group) -> Group:
-    shards = group.all_gather(np.array(_versions.digest(shard))).tolist()
-    part = group.split(shards.index(shards[group.rank])) if len(set(shards)) > 1 else None
-    return part or group
-
-
-def _broadcast(state: Mapping[str, Any], source: int, group: Group) -> Any:
-    """The ``state`` of rank ``source``, whose structure may differ from this rank's."""
-    outline, tensors, _ = _trees.flatten(state)
-    forms = {name: (x.shape, str(x.dtype).removeprefix("torch.")) for name, x in tensors.items()}
-    text = np.frombuffer(json.dumps([outline, forms]).encode(), np.uint8)
-    text = np.resize(text, int(group.broadcast(np.array(text.size), source)))
-    outline, forms = json.loads(group.broadcast(text, source).tobytes())
-    if group.rank != source:
-        tensors = {
-            name: torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-            for name, (shape, dtype) in forms.items()
-        }
-    received = {name: group.broadcast(x.cpu(), source) for name, x in tensors.items()}
-    return _trees.unflatten(outline, received)
+def _ranks_that_hold(shard: str, group: Group, users: _Users) -> Group:
+    shards = tuple(group.all_gather(np.array(_versions.digest(shard))).tolist())
+    if shards not in users.subgroups and len(set(shards)) > 1:
+        users.subgroups[shards] = group.split(shards.index(shards[group.rank]))
+    return users.subgroups.get(shards) or group

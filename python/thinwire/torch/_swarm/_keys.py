@@ -12,6 +12,7 @@ from thinwire.swarm import Swarm
 _log = logging.getLogger("thinwire")
 _claims: "weakref.WeakKeyDictionary[Swarm, weakref.WeakValueDictionary[str, Claim]]"
 _claims = weakref.WeakKeyDictionary()
+_used_keys: "weakref.WeakKeyDictionary[Swarm, set[str]]" = weakref.WeakKeyDictionary()
 
 
 class Claim:
@@ -42,8 +43,10 @@ class Claim:
                 key,
                 self.key,
             )
-        # A predecessor's residuals belong to other weights.
-        swarm.load_state_dict(swarm.state_dict(key=self.key) | {"streams": {}}, key=self.key)
+        if self.key in _used_keys.setdefault(swarm, set()):
+            # A predecessor's residuals belong to other weights.
+            swarm.load_state_dict(swarm.state_dict(key=self.key) | {"streams": {}}, key=self.key)
+        _used_keys[swarm].add(self.key)
         self._taken[self.key] = self
 
     def release(self) -> None:

@@ -46,7 +46,10 @@ class Lockstep:
 
     def enter(self, state_codec: Policy) -> None:
         contents = _versions.fingerprint(self._replica.save())
-        self.advance(_versions.on_entry(self._swarm, self._key, contents))
+        if self._swarm._began_run:  # As rank 0 does, it prevails even if it was slower to start.
+            self.advance(_versions.initial(_versions.Origin.FOUNDER, contents))
+        else:
+            self.advance(_versions.on_entry(self._swarm, self._key, contents))
         self._swarm.offer_state(
             lambda: _trees.flatten(self._replica.save()),
             key=self._key,
@@ -72,6 +75,15 @@ class Lockstep:
 
     def behind(self) -> bool:
         return any(progress.version > self.version for progress, _ in self._others())
+
+    def is_first(self) -> bool:
+        """Whether this peer has the initial state that later ones are to take."""
+        return self.version.step == 0 and _versions.origin_of(self.version) > 0
+
+    def latest_round(self) -> Version:
+        """This peer's version, or the greatest of those that have had more rounds."""
+        others = (progress.version for progress in self._read_others().values())
+        return max([self.version, *(it for it in others if it.step > self.version.step)])
 
     def awaited(self) -> bool:
         """Whether another peer has begun the next round."""

@@ -1,6 +1,7 @@
 """Nested state as JSON and a list of tensors, so that nothing from a peer is unpickled."""
 
 import collections
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from thinwire._errors import DecodeError
+from thinwire._group import Group
 from thinwire._policy import Role
 from thinwire.torch._swarm._tensors import plain
 
@@ -63,3 +65,19 @@ def unflatten(outline: Any, tensors: Mapping[str, Any]) -> Any:
         return build(outline)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DecodeError(f"the state on offer is not that of an optimizer ({error!r})") from None
+
+
+def broadcast(state: Mapping[str, Any], source: int, group: Group) -> Any:
+    """The ``state`` of rank ``source``, whose structure may differ from this rank's."""
+    outline, tensors, _ = flatten(state)
+    forms = {name: (x.shape, str(x.dtype).removeprefix("torch.")) for name, x in tensors.items()}
+    text = np.frombuffer(json.dumps([outline, forms]).encode(), np.uint8)
+    text = np.resize(text, int(group.broadcast(np.array(text.size), source)))
+    outline, forms = json.loads(group.broadcast(text, source).tobytes())
+    if group.rank != source:
+        tensors = {
+            name: torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            for name, (shape, dtype) in forms.items()
+        }
+    received = {name: group.broadcast(x.cpu(), source) for name, x in tensors.items()}
+    return unflatten(outline, received)

@@ -21,7 +21,7 @@ class Origin(enum.IntEnum):
     """Another peer was there before."""
     FIRST = 1
     FOUNDER = 2
-    """First, and on the peer that began the swarm. It settles a simultaneous start."""
+    """On the peer that began the swarm."""
     LOADED = 3
     """Loaded after the optimizer was made."""
 

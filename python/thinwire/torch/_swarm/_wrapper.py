@@ -85,7 +85,8 @@ class Wrapper(Facade):
     def close(self) -> None:
         """Finish, and stop taking part. The swarm or group stays open."""
         try:
-            self.finish()
+            if self._running is not None:
+                self.finish()
         finally:
             self._leave()
 
@@ -150,9 +151,11 @@ class Wrapper(Facade):
         key = f"{key}, shard {self._shard}" if self._shard else key
         claim = Claim(swarm, key, self._parameters.values(), self._leave)
         self._peers = peers = Lockstep(swarm, claim, replica, options)
-        self._has_unshared_load = swarm._began_run  # A founder does not expect a download.
         try:
+            self._has_unshared_load = swarm._began_run  # A founder does not expect a download.
             peers.enter(state_codec)
+            # Nor does a peer that has found none ahead of it.
+            self._has_unshared_load = self._displaced is None and peers.is_first()
         except BaseException:
             peers.close()
             raise
@@ -205,22 +208,31 @@ class Wrapper(Facade):
             self._loads.mark()
 
     def _notice_load(self) -> None:
-        """Makes loaded weights this peer's state, under a version that says who else takes it."""
+        if self._expected is not None or self._loads.check():
+            self._publish_load()
+
+    def _publish_load(self, other_state: int = 0) -> None:
+        """Makes the model's weights this peer's state, under a version that says who else takes it.
+
+        ``other_state`` is a digest of whatever else has been loaded.
+        """
         expected, self._expected = self._expected, None
-        if expected is None and not self._loads.check():
-            return
         self._finish_aside()
         checksums, version = _tensors.checksums(self._parameters), self._peers.version
-        contents = _versions.digest([_versions.contents_of(version), checksums])
+        contents = _versions.digest([_versions.contents_of(version), checksums, other_state])
         with self._peers.lock:
             if checksums != expected:
                 self._rebase()
                 if expected is not None:  # A peer that has the checkpoint's weights prevails.
                     version = _versions.just_below(version, contents)
-                elif self._has_history:
-                    version = _versions.just_above(version, contents)
-                else:  # Like weights loaded before wrapping, these yield to a run under way.
+                elif not self._has_history:  # These yield to a run under way.
                     version = _versions.initial(_versions.Origin.LOADED, contents)
+                else:
+                    # Reading the weights may have taken so long that the others have gone on.
+                    if not self._loads.before_training:
+                        version = self._peers.latest_round()
+                    version = _versions.just_above(version, contents)
+            self._buffers.mark()
             self._peers.advance(version)
         self._has_unshared_load, self._displaced = True, None
 
@@ -236,12 +248,15 @@ class Wrapper(Facade):
     # Checkpoints
 
     def _save(self) -> dict[str, Any]:
-        self.finish()
+        # Weights that are swapped in for saving, such as an EMA, may be gone by the next step.
+        between_steps = self._running is None and not self._loads.before_training
+        if not (swapped := between_steps and self._loads.check(record=False)):
+            self.finish()
         return self._own_state() | {
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self._schedule(),
             "peers": self._peers.state_dict(),
-            "checksums": _tensors.checksums(self._parameters),
+            "checksums": [] if swapped else _tensors.checksums(self._parameters),
             "varying": list(self._buffers.varying),
         }
 
@@ -251,6 +266,11 @@ class Wrapper(Facade):
         self._finish_aside()
         if not self._keeps_download(version, state.get("checksums")):
             self._resume(state, version, residuals)
+
+    def _load_inner(self, state: Mapping[str, Any]) -> None:
+        self._finish_aside()
+        with self._peers.lock:
+            self.optimizer.load_state_dict(dict(state))
 
     def _keeps_download(self, version: Version, checksums: list[int] | None) -> bool:
         """Chooses between a checkpoint and the state that replaced the caller's weights on entry.
@@ -281,6 +301,7 @@ class Wrapper(Facade):
             self._load_schedule(state["scheduler"])
             self._load_own_state(state)
             self._buffers.varying = list(state.get("varying", self._buffers.varying))
+            self._buffers.mark()
             self._peers.resume(version)
             self._loads.reset()
             self._has_history = self._has_unshared_load = True
