@@ -333,6 +333,18 @@ def test_a_plain_optimizers_checkpoint_on_one_peer_resumes_for_all():
     torch.testing.assert_close([*map(flat, models)], [flat(reference)] * 2)
 
 
+def test_loading_a_plain_optimizers_state_applies_a_running_round():
+    def run(action):
+        with peers_of("group", 1) as [group]:
+            optimizer = wrap("diloco", model := network(), group, overlap_steps=2)
+            take_steps(optimizer, model, range(3))
+            action(optimizer)
+        return model
+
+    loaded = run(lambda it: it.load_state_dict(it.optimizer.state_dict()))
+    assert same_state(loaded, run(DiLoCo.finish))
+
+
 def test_weights_swapped_in_for_saving_disturb_neither_the_run_nor_the_checkpoint():
     def run(swaps):
         with peers_of("group", 1) as [group]:

@@ -268,7 +268,7 @@ class Wrapper(Facade):
             self._resume(state, version, residuals)
 
     def _load_inner(self, state: Mapping[str, Any]) -> None:
-        self._finish_aside()
+        self.finish()
         with self._peers.lock:
             self.optimizer.load_state_dict(dict(state))
 
