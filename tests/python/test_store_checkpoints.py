@@ -2,6 +2,7 @@
 
 import os
 import stat
+import struct
 import threading
 
 import numpy as np
@@ -137,6 +138,24 @@ def test_save_treats_its_path_as_a_plain_write_does(tmp_path):
     modes["new"] = stat.S_IMODE((tmp_path / "plain").stat().st_mode)
     assert {name: stat.S_IMODE((tmp_path / name).stat().st_mode) for name in modes} == modes
     assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_save_keeps_a_files_owner_and_access_list(tmp_path):
+    (path := tmp_path / "shared").touch()
+    # Linux's encoding: the owner, user 1234, the group, the mask and the others.
+    entries = (1, 6, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1)
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr(path, "system.posix_acl_access", acl)
+    except OSError:
+        pytest.skip("this file system has no access lists")
+    owner = (1235, 1236) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(path, *owner)
+
+    with_store(1, lambda store: (begin(store), store.save(path)))
+    assert path.stat().st_size > 0
+    assert (path.stat().st_uid, path.stat().st_gid) == owner
+    assert os.getxattr(path, "system.posix_acl_access") == acl
 
 
 def test_a_bad_file_changes_nothing(tmp_path):
