@@ -122,6 +122,10 @@ void bind_transfers(nb::class_<PyStore>& type) {
     with_views({x},
                [&](auto& views) { self.store.write_value(key_of(key), views[0], self.waiter()); });
   });
+  type.def("patch_value", [](PyStore& self, const PyKey& key, const nb::object& x) {
+    with_views({x},
+               [&](auto& views) { self.store.patch_value(key_of(key), views[0], self.waiter()); });
+  });
   type.def("read_optimizer_state", [](PyStore& self, const PyKey& key, const std::string& name,
                                       const std::vector<nb::object>& outs) {
     return with_views(outs, [&](auto& views) {

@@ -57,6 +57,7 @@ class StoreStats(TypedDict):
 class _Trainer(Protocol):
     """A model's trainer, whose tensors must follow the store's checkpoints."""
 
+    def _write_changes(self) -> None: ...
     def _before_save(self) -> None: ...
     def _after_load(self, keys: Collection[StoreKey]) -> None: ...
 
@@ -414,13 +415,17 @@ class ParameterStore:
         self._trainers = {it: its for it, its in self._trainers.items() if own.isdisjoint(its)}
         self._trainers[trainer] = own
 
-    # These four take contiguous tensors on the CPU. One worker may call them, or several.
+    # These take contiguous tensors on the CPU. One worker may call them, or several.
 
     def _read_value(self, key: StoreKey, out: Tensor) -> None:
         self._core.read_value(as_key(key), export(out))
 
     def _write_value(self, key: StoreKey, x: Tensor) -> None:
         self._core.write_value(as_key(key), export(x))
+
+    def _patch_value(self, key: StoreKey, x: Tensor) -> None:
+        """Writes the elements that are not NaN."""
+        self._core.patch_value(as_key(key), export(x))
 
     def _read_optimizer_state(self, key: StoreKey, name: str, outs: list[Tensor]) -> int:
         return self._core.read_optimizer_state(as_key(key), name, list(map(export, outs)))

@@ -187,7 +187,9 @@ void Server::write(int peer, std::uint64_t digest, Shard& shard, ByteReader& rea
   const auto saved = reader.get<Saved>();
   const Contents contents = reader.get<WriteTag>().contents;
   const auto apply = [&] { shard.write(piece, saved, contents, body); };
-  contents == Contents::kAll ? apply() : repeats_.apply_once(peer, digest, apply);
+  // Only a load is repeated by all workers. A patch follows from the worker's own last pull.
+  const bool may_repeat = contents == Contents::kValue || contents == Contents::kState;
+  may_repeat ? repeats_.apply_once(peer, digest, apply) : apply();
 }
 
 // A mistake here is the caller's, and goes back as text.

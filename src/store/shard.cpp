@@ -25,6 +25,13 @@ std::pair<float, float> normal_pair(std::uint64_t word) {
   return {radius * std::cos(angle), radius * std::sin(angle)};
 }
 
+template <class Float>
+void copy_unless_nan(const std::byte* from, const TensorView& to) {
+  for (std::size_t at = 0; at < to.size_bytes(); at += sizeof(Float)) {
+    if (!std::isnan(load<Float>(from + at))) std::copy_n(from + at, sizeof(Float), to.data() + at);
+  }
+}
+
 }  // namespace
 
 Shard::Shard(Cuts cuts, Range sections)
@@ -276,10 +283,16 @@ void Shard::fill(std::size_t piece, std::uint64_t seed, double deviation) {
 
 void Shard::write(std::size_t piece, const Saved& saved, Contents contents, const Buffer& body) {
   const std::size_t size = array_size(cuts_, piece);
-  if (!saved.fits(size, body.size(), contents))
+  const bool patches = contents == Contents::kPatch;
+  if (!saved.fits(size, body.size(), contents) || (patches && !is_floating(dtype())))
     throw DecodeError("the values do not fit their key");
   if (piece == pieces_.first) arrays_[0].ask_for_huge_pages();
   preserve(cuts_.rows_of({piece, 1}));
+  last_pulled_.reset();
+  if (patches) {
+    const auto copy = dtype() == DType::kFloat64 ? copy_unless_nan<double> : copy_unless_nan<float>;
+    return copy(body.data(), piece_of(arrays_[0], piece));
+  }
   if (contents != Contents::kValue) {
     keep_states(static_cast<Kind>(saved.kind), saved.states);
     arrays_.erase(arrays_.begin() + 1 + saved.states, arrays_.end());
@@ -289,7 +302,6 @@ void Shard::write(std::size_t piece, const Saved& saved, Contents contents, cons
   for (std::size_t i = 0; i < count; ++i)
     std::copy_n(body.data() + i * size, size, piece_of(arrays_[first + i], piece).data());
 
-  last_pulled_.reset();
   if (contents != Contents::kValue) return;
   for (auto copy = copies_.lower_bound({piece, 0});
        copy != copies_.end() && copy->first.first == piece; ++copy)

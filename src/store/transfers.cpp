@@ -206,6 +206,11 @@ void ParameterStore::write_value(const StoreKey& key, const TensorView& x, const
   state_->write_from(key, Contents::kValue, {}, {x}, waiter);
 }
 
+void ParameterStore::patch_value(const StoreKey& key, const TensorView& x, const Waiter& waiter) {
+  require(is_floating(x.dtype()), "only floating-point values can be patched");
+  state_->write_from(key, Contents::kPatch, {}, {x}, waiter);
+}
+
 std::uint64_t ParameterStore::read_optimizer_state(const StoreKey& key,
                                                    const std::string& optimizer,
                                                    const std::vector<TensorView>& outs,

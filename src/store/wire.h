@@ -39,14 +39,14 @@ struct Terms {
 /// What a meeting cannot do without.
 enum class Need : std::uint8_t { kNothing, kFirstWorker, kKey };
 
-/// Which of a key's arrays are read or written.
-enum class Contents : std::uint64_t { kAll, kValue, kState };
+/// Which of a key's arrays are read or written. A patch is a value whose NaNs are not written.
+enum class Contents : std::uint64_t { kAll, kValue, kState, kPatch };
 
 /// What goes with a piece's values, and the arrays of state that follow them.
 struct Saved {
   /// The values are array 0.
   Range arrays(Contents contents) const {
-    if (contents == Contents::kValue) return {0, 1};
+    if (contents == Contents::kValue || contents == Contents::kPatch) return {0, 1};
     return contents == Contents::kState ? Range{1, states} : Range{0, states + 1};
   }
   bool fits(std::size_t array_size, std::size_t body_size, Contents contents) const {

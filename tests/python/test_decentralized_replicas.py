@@ -150,6 +150,26 @@ def test_gradient_all_reduce_keeps_replicas_equal_with_rank_zeros_buffers():
     assert_equal(loaded["0.weight"], network(7)[0].weight)
 
 
+@pytest.mark.parametrize("local_steps", [1, 2])
+def test_gradient_all_reduce_spreads_one_ranks_checkpoint_in_the_middle_of_a_run(local_steps):
+    def body(group):
+        inner, gossip = sgd(model := network(9)), tw.Gossip(group)
+        optimizer = GradientAllReduce(inner, model, gossip, local_steps=local_steps)
+        train(model, optimizer, [group.rank], range(2))
+        if group.rank == 1:
+            model.load_state_dict(weights)
+            inner.load_state_dict(copy.deepcopy(state))
+        return train(model, optimizer, [group.rank], range(2, 4)), inner.state_dict()["state"]
+
+    inner = sgd(model := network(0))
+    weights = train(model, inner, [0], [0])
+    inner.param_groups[0]["lr"] = 0
+    state = inner.state_dict()
+    first, second = in_threads(2, body)
+    assert_equal(first, second)
+    assert_equal(first[0]["2.weight"], weights["2.weight"])
+
+
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_running_statistics_are_mixed(method):
     def body(group, **options):

@@ -148,6 +148,8 @@ class ParameterStore {
   void read_value(const StoreKey& key, const TensorView& out, const Waiter& waiter = {});
   /// Replaces the value, and keeps the optimizer's state.
   void write_value(const StoreKey& key, const TensorView& x, const Waiter& waiter = {});
+  /// The same for a floating-point key, but where `x` is NaN the value stays as it is.
+  void patch_value(const StoreKey& key, const TensorView& x, const Waiter& waiter = {});
   /// Returns the count of updates, or 0 if the key has no state of that kind of optimizer. The
   /// arrays are SGD's momentum, Adam's two moments and AMSGrad's maximum, or Adagrad's sum without
   /// its initial value.

@@ -1,8 +1,10 @@
 """Keeps the ranks' models equal where gradients do not: at the start, after a load, in buffers."""
 
+import contextlib
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,15 +18,8 @@ from thinwire.torch.decentralized._broadcast import broadcast_optimizer_state
 _BUCKET_BYTES = 1 << 22
 
 
-class Agreement(NamedTuple):
-    flags: list[bool]
-    """For each flag given to ``begin_step``, whether any rank has set it."""
-    outdated: bool
-    """Whether other ranks have loaded weights that this rank did not have."""
-
-
 class Replicas:
-    """The ``trained`` parameters of the models, their frozen ones, and their persistent buffers.
+    """An optimizer's parameters and state, and its models' frozen parameters and buffers.
 
     Parameters that another optimizer trains are left alone. All methods that communicate are
     collectives of ``group``.
@@ -33,13 +28,14 @@ class Replicas:
     def __init__(
         self,
         models: Iterable[nn.Module],
-        trained: Iterable[torch.Tensor],
+        optimizer: Optimizer,
         group: Group,
         *,
         sync_buffers: bool,
     ) -> None:
-        self._group, self._sync_buffers = group, sync_buffers
-        together, own = nn.ModuleList(models), set(trained)
+        self._optimizer, self._group, self._sync_buffers = optimizer, group, sync_buffers
+        together = nn.ModuleList(models)
+        own = {tensor for options in optimizer.param_groups for tensor in options["params"]}
         self._parameters = [p for p in together.parameters() if p in own or not p.requires_grad]
         self._buffers = Buffers(together)
         self._last_buffers: dict[int, torch.Tensor] = {}
@@ -47,8 +43,16 @@ class Replicas:
         self.mark()
 
     def mark(self) -> None:
-        """Call it after a step, so that ``written`` counts only the user's own writes."""
-        self._versions = list(map(version_of, self._parameters))
+        """Call it when no rank has loaded anything that the others lack."""
+        self._versions: list[int] | None = list(map(version_of, self._parameters))
+        self._param_groups = self._optimizer.param_groups
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """What the optimizer writes within it does not count as ``written``."""
+        written = self.written
+        yield
+        self._versions = None if written else list(map(version_of, self._parameters))
 
     @property
     def written(self) -> bool:
@@ -59,45 +63,66 @@ class Replicas:
         """A row for each flag, with a column for each rank."""
         return np.array(self._group.all_gather(np.array(flags, np.uint8), key="flags").T, bool)
 
-    def broadcast(self, src: int, also: Iterable[torch.Tensor] = ()) -> None:
-        """Gives all ranks the tensors of ``src``. Only those that differ are sent."""
+    def broadcast(self, src: int, also: Iterable[torch.Tensor] = ()) -> bool:
+        """Sends the tensors of ``src`` that differ. Returns whether this rank's parameters did."""
         if self._group.size == 1:
-            return
-        parameters, buffers = dict.fromkeys([*self._parameters, *also]), self._buffers.tensors()
-        tensors = [*filter(_is_dense, parameters), *buffers]
-        digests = self._group.all_gather(np.array(list(map(_digest, tensors)), np.int64))
-        differs = (digests != digests[src]).any(axis=0)
-        self._send([x for x, wanted in zip(tensors, differs, strict=True) if wanted], src)
+            return False
+        parameters = list(filter(_is_dense, dict.fromkeys([*self._parameters, *also])))
+        buffers = self._buffers.tensors()
+        tensors = parameters + buffers
+        digests = self._group.all_gather(np.array([digest_of([x]) for x in tensors], np.int64))
+        differs = digests != digests[src]
+        self._send(list(itertools.compress(tensors, differs.any(axis=0))), src)
         if self._sync_buffers:
             self._last_buffers = {i: x.detach().clone() for i, x in enumerate(buffers)}
+        return bool(differs[self._group.rank, : len(parameters)].any())
 
-    def share_state(self, optimizer: Optimizer) -> None:
-        """If only some ranks have loaded the optimizer's state, gives it to all."""
-        [loaded] = self.gather(any(map(has_stepped, optimizer.state.values())))
-        if loaded.any() and not loaded.all():
-            broadcast_optimizer_state(optimizer, self._group, int(loaded.argmax()))
+    def align(self) -> bool:
+        """Gives all ranks the weights and optimizer state of the first rank that has loaded any.
+
+        The weights are otherwise rank 0's. Returns whether this rank's parameters have changed.
+        """
+        stepped = any(map(has_stepped, self._optimizer.state.values()))
+        written, reloaded, has_state = self.gather(self.written, self._reloaded, stepped)
+        changed = self.broadcast(int(written.argmax()))
+        self._share_state(reloaded if _only_some(reloaded) else has_state)
+        self.mark()
+        return changed
 
     def begin_step(self, flags: Sequence[bool] = ()) -> Work:
         """Starts the one small exchange that a step needs to keep all replicas equal."""
         buffers = self._buffers.tensors() if self._sync_buffers else []
-        own = [self.written, not self.written, *self._changed(buffers), *flags]
-        work: Work = self._group.all_reduce(np.array(own, np.uint8), "max", async_op=True)
+        loads = [self.written, not self.written, self._reloaded, not self._reloaded]
+        own = np.array([*loads, *self._changed(buffers), *flags], np.uint8)
+        work: Work = self._group.all_reduce(own, "max", async_op=True)
         return work
 
-    def end_step(self, work: Work) -> Agreement:
-        """Spreads weights that only some ranks have loaded, and rank 0's buffers, as DDP does."""
-        some_wrote, some_did_not, *flags = map(bool, work.wait())
+    def end_step(self, work: Work) -> list[bool]:
+        """Spreads what only some ranks have loaded, and rank 0's buffers, as DDP does.
+
+        Returns, for each flag given to ``begin_step``, whether any rank has set it.
+        """
+        wrote, did_not_write, reloaded, did_not_reload, *flags = map(bool, work.wait())
         buffers = self._buffers.tensors() if self._sync_buffers else []
-        changed, outdated = {i: x for i, x in enumerate(buffers) if flags[i]}, False
-        if some_wrote and some_did_not:
-            [written] = self.gather(self.written)
-            self.broadcast(int(written.argmax()))
-            outdated = not written[self._group.rank]
+        if wrote and did_not_write:
+            self.broadcast(int(self.gather(self.written).argmax()))
         else:
+            changed = {i: x for i, x in enumerate(buffers) if flags[i]}
             self._send(list(changed.values()), 0)
             self._last_buffers |= {i: x.detach().clone() for i, x in changed.items()}
+        if reloaded and did_not_reload:
+            self._share_state(self.gather(self._reloaded)[0])
         self.mark()
-        return Agreement(flags[len(buffers) :], outdated)
+        return flags[len(buffers) :]
+
+    @property
+    def _reloaded(self) -> bool:
+        """An optimizer's ``load_state_dict`` replaces its list of groups."""
+        return self._optimizer.param_groups is not self._param_groups
+
+    def _share_state(self, has_it: NDArray[np.bool_]) -> None:
+        if _only_some(has_it):
+            broadcast_optimizer_state(self._optimizer, self._group, int(has_it.argmax()))
 
     def _changed(self, buffers: list[torch.Tensor]) -> list[bool]:
         """By value, as BatchNorm's kernels do not count their writes in a tensor's version."""
@@ -145,6 +170,17 @@ def unpack(packed: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
             x.data.copy_(part.clone().view(x.dtype).view(x.shape))
 
 
+def digest_of(tensors: Iterable[torch.Tensor]) -> int:
+    digest = hashlib.sha256()
+    for tensor in filter(_is_dense, tensors):
+        digest.update(_bytes_of(tensor).cpu().numpy().data)
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+
+
+def _only_some(flags: NDArray[np.bool_]) -> bool:
+    return bool(flags.any() and not flags.all())
+
+
 def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
 
@@ -160,11 +196,6 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def _same(x: torch.Tensor, y: torch.Tensor) -> bool:
     return x.device == y.device and torch.equal(_bytes_of(x), _bytes_of(y))
-
-
-def _digest(tensor: torch.Tensor) -> int:
-    digest = hashlib.sha256(_bytes_of(tensor).cpu().numpy().data).digest()
-    return int.from_bytes(digest[:8], "little", signed=True)
 
 
 def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -1,7 +1,6 @@
 """Trains a model through a parameter store."""
 
 import os
-import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -81,7 +80,13 @@ class StoreTrainer(DelegatingOptimizer):
         self._steps = 0
         self._reduced: bool | None = None
         self._in_step = store.mode == "sync" and store.size > 1
+        self._must_align = self._in_step
 
+        if store._trainers:  # What was written since their last step must outlast the pull below.
+            store.barrier()
+            for trainer in store._trainers:
+                trainer._write_changes()
+            store.barrier()
         dense = {tensor: it.key for tensor, it in self._all.items() if it.table is None}
         init_keys(store, dense, for_values=self.update_on_store)
         keys = {tensor: it.key for tensor, it in self._all.items()}
@@ -94,19 +99,17 @@ class StoreTrainer(DelegatingOptimizer):
             unsaved = {t for t, it in self._all.items() if it.table and not it.table.persistent}
             self._hosted = HostedOptimizer(optimizer, store, keys, unsaved)
             self._hosted.tell_servers(1)
-            for module in model.modules():
-                if any(tensor in dense for tensor in module.parameters(recurse=False)):
-                    module.register_load_state_dict_post_hook(_Guard(self._stored.write_changes))
         else:
             store.set_optimizer(None, keys=list(dense.values()))
         each_step = sync_buffers and self._in_step
-        self._replicas = Replicas([model], self._all, store.group, sync_buffers=each_step)
+        self._replicas = Replicas([model], optimizer, store.group, sync_buffers=each_step)
         self._replicas.broadcast(0, also=model.parameters())
         if self.update_on_store:
+            self._stored.mark()
             [loaded] = self._replicas.gather(any(map(has_stepped, optimizer.state.values())))
             self._hosted.hand_over(send=store.rank == loaded.argmax())
         store.barrier()
-        store._add_trainer(self, dense.values())
+        store._add_trainer(self, keys.values())
 
     @optim.Optimizer.profile_hook_step
     def step(  # type: ignore[override]
@@ -114,8 +117,8 @@ class StoreTrainer(DelegatingOptimizer):
     ) -> Any:
         """Update by the sum of all workers' gradients, over ``batch_size``.
 
-        If any gradient is not finite, the whole update is skipped. A parameter for which no worker
-        has a gradient is left alone.
+        If any gradient is not finite, or too large to add up, the whole update is skipped. A
+        parameter for which no worker has a gradient is left alone.
 
         Args:
             batch_size: The divisor, by default the trainer's. The closure may stand here instead.
@@ -126,20 +129,24 @@ class StoreTrainer(DelegatingOptimizer):
 
         Raises:
             ValueError: ``batch_size`` is not above 0, or the optimizer's parameters have changed.
+            RuntimeError: In async mode, another rank has loaded frozen parameters that neither
+                this rank nor the store has.
             PeerLostError: A server, or in sync mode a worker, has gone.
         """
         if callable(batch_size):
             batch_size, closure = None, batch_size
         divisor = _checked(self.batch_size if batch_size is None else batch_size)
+        self._align_once()
         if closure and isinstance(self.optimizer, optim.LBFGS):
             return self.optimizer.step(lambda: self._evaluate(closure, divisor))
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._unscale()
+        usable = self._unscale()
+        self._check_groups()
         if self.update_on_store:
-            finite = self._step_on_store(divisor)
+            finite = self._step_on_store(divisor, usable)
         else:
-            self.reduce_gradients()
+            self._reduced = self._exchange(usable)
             finite = self.update(divisor)
         return loss if closure else finite
 
@@ -154,7 +161,8 @@ class StoreTrainer(DelegatingOptimizer):
         """
         self._require_update_on_store(False)
         self._check_groups()
-        self._reduced = self._exchange()
+        self._align_once()
+        self._reduced = self._exchange(usable=True)
         return self._reduced
 
     def update(self, batch_size: float | None = None) -> bool:
@@ -175,8 +183,8 @@ class StoreTrainer(DelegatingOptimizer):
         self._divide_gradients(_checked(self.batch_size if batch_size is None else batch_size))
         finite, self._reduced = self._reduced, None
         if finite:
-            self.optimizer.step()
-            self._replicas.mark()
+            with self._replicas.stepping():
+                self.optimizer.step()
         return finite
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -211,7 +219,7 @@ class StoreTrainer(DelegatingOptimizer):
 
     def _before_save(self) -> None:
         if self.update_on_store:
-            self._write_initial_changes()
+            self._write_changes()
             self._stored.write_buffers()
 
     def _after_load(self, keys: Collection[StoreKey]) -> None:
@@ -219,25 +227,29 @@ class StoreTrainer(DelegatingOptimizer):
             self._stored.pull(keys)
             self._hosted.forget_settings()
 
-    def _write_initial_changes(self) -> None:
-        """The model may have been initialised after it was wrapped.
+    def _write_changes(self) -> None:
+        if self.update_on_store:
+            self._stored.write_changes(self._changed())
 
-        In async mode rank 0's values count, since a slow worker's would undo the others' steps.
-        """
-        if self._steps == 0 and (self.store.mode == "sync" or self.store.rank == 0):
-            self._stored.write_changes()
+    def _changed(self) -> list[torch.Tensor]:
+        # In async mode a slow worker's initialisation would undo the others' steps.
+        is_late = self._steps == 0 and self.store.mode == "async" and self.store.rank != 0
+        return [] if is_late else self._stored.changed()
 
-    def _step_on_store(self, batch_size: float) -> bool:
-        self._check_groups()
+    def _align_once(self) -> None:
+        """The model may have been loaded or initialised after it was wrapped."""
+        if self._must_align:
+            self._must_align = False
+            if self._replicas.align():  # The gradients belong to other weights.
+                self.zero_grad()
+
+    def _step_on_store(self, batch_size: float, usable: bool) -> bool:
         self._hosted.tell_servers(batch_size if self.store.mode == "sync" else 1)
-        self._write_initial_changes()
-        self.store._begin_step(self._steps)
         if self.store.mode == "async":  # The servers cannot know each worker's batch.
             self._divide_gradients(batch_size)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler asks.
-        finite = self._exchange()
-        self._stored.mark()
-        return finite
+        with self._stored.stepping():
+            return self._exchange(usable)
 
     def _evaluate(self, closure: Closure, batch_size: float) -> Any:
         """For L-BFGS, whose line search must see the same loss and gradients on all ranks."""
@@ -288,27 +300,26 @@ class StoreTrainer(DelegatingOptimizer):
             raise RuntimeError("the workers run the update: save the model and optimizer as usual")
 
     @torch.no_grad()
-    def _exchange(self) -> bool:
+    def _exchange(self, usable: bool) -> bool:
         """Pushes the gradients and pulls the results, while the replicas compare themselves."""
+        comparison = self._replicas.begin_step() if self._in_step else None
+        if self.update_on_store:
+            changed = self._changed()
+            if changed and comparison:
+                comparison.wait()  # Until then, a slow rank may still be pulling the last step.
+            self._stored.write_changes(changed)
+            self.store._begin_step(self._steps)
         self._steps += 1
-        if not self._in_step:
-            return self._push_and_pull()
-        comparison = self._replicas.begin_step()
-        if self._steps > 1:
-            finite = self._push_and_pull()
+        finite = self._push_and_pull(usable)
+        if comparison:
             self._replicas.end_step(comparison)
-            return finite
-        # The first step waits, since one rank may have loaded a checkpoint after the wrapping.
-        if self._replicas.end_step(comparison).outdated:
-            self.zero_grad()
-        if not self.update_on_store:
-            self._replicas.share_state(self.optimizer)
-        return self._push_and_pull()
+        return finite
 
-    def _push_and_pull(self) -> bool:
+    def _push_and_pull(self, usable: bool) -> bool:
         trained = [it for it in self._all.values() if it.tensor.requires_grad]
         # One overflow skips every key, so that the model never has half an update.
-        finite = all(_has_finite_gradient(it.tensor) for it in trained)
+        summands = self.store.size if self._in_step else 1
+        finite = usable and all(_has_finite_sum(it.tensor.grad, summands) for it in trained)
         pushes: list[Work] = []
         pulls: list[Work] = []
         sums: dict[torch.Tensor, torch.Tensor] = {}
@@ -335,7 +346,9 @@ class StoreTrainer(DelegatingOptimizer):
         for pull in pulls:
             pull.wait()
         applied = [push.wait() for push in pushes]
-        finite = finite and all(applied)
+        # The servers add in fp32, so an fp16 sum overflows only when it is pulled.
+        narrow = (total for total in sums.values() if total.dtype == torch.float16)
+        finite = finite and all(applied) and all(map(is_finite, narrow))
         for tensor, total in sums.items():
             if tensor not in without_gradient or not without_gradient[tensor].no_gradient:
                 tensor.grad = total if finite else total.fill_(torch.nan)
@@ -343,20 +356,10 @@ class StoreTrainer(DelegatingOptimizer):
 
 
 class _Guard:
-    """Sends what ``load_state_dict`` has written to the store, before a pull can undo it.
-
-    In a copy of the model it does nothing.
-    """
-
-    def __init__(self, write: Callable[[], None] | None = None) -> None:
-        self._write = write and weakref.WeakMethod(write)
+    """Models that were pickled whole by earlier versions have this hook."""
 
     def __call__(self, *_: object) -> None:
-        if self._write and (write := self._write()):
-            write()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Guard, ()
+        pass
 
 
 def _trained_by(
@@ -380,9 +383,13 @@ def _trained_by(
     return trained
 
 
-def _has_finite_gradient(tensor: torch.Tensor) -> bool:
-    gradient = tensor.grad
-    return gradient is None or is_finite(gradient._values() if gradient.is_sparse else gradient)
+def _has_finite_sum(gradient: torch.Tensor | None, summands: int) -> bool:
+    """Whether the servers could add so many gradients of this size. False for NaN."""
+    values = gradient._values() if gradient is not None and gradient.is_sparse else gradient
+    if values is None or values.numel() == 0:
+        return True
+    largest = torch.finfo(torch.promote_types(values.dtype, torch.float32)).max / summands
+    return all(abs(float(extreme)) <= largest for extreme in torch.aminmax(values))
 
 
 def _checked(batch_size: float) -> float:

@@ -68,7 +68,7 @@ class GradientAllReduce(Wrapper):
         trained = self._parameters
         comparison = self._replicas.begin_step([p.tensor.grad is not None for p in trained])
         means = self._means.finish()
-        for parameter, used in zip(trained, self._replicas.end_step(comparison).flags, strict=True):
+        for parameter, used in zip(trained, self._replicas.end_step(comparison), strict=True):
             if used and parameter in means:
                 self._set_gradient(parameter, means[parameter])
 
@@ -76,11 +76,12 @@ class GradientAllReduce(Wrapper):
         if finite and "found_inf" in vars(self) and not self._scaler_saw_means:
             finite = all(is_finite(gradient_of(parameter)) for parameter in self._parameters)
         self._scaler_saw_means = False
-        if finite:
-            self.optimizer.step()
-        if communicates and self._stepped_locally:  # Equal gradients would never undo the drift.
-            average_parameters([(p.name, p.tensor) for p in self._parameters], self.gossip.group)
-        self._replicas.mark()
+        with self._replicas.stepping():
+            if finite:
+                self.optimizer.step()
+            if communicates and self._stepped_locally:  # Equal gradients never undo the drift.
+                named = [(p.name, p.tensor) for p in self._parameters]
+                average_parameters(named, self.gossip.group)
 
     def _save_links(self) -> dict[str, Any]:
         return _state.as_tensors(_state.pack("Compression", *self._means.settled_state().save()))

@@ -100,9 +100,8 @@ class Wrapper(DelegatingOptimizer):
         self._must_sync, self._resumed = init_sync and not self._alone, False
         self._stepped_locally = False
         """Whether it has taken a step since it last communicated."""
-        trained = [parameter.tensor for parameter in self._all]
         copies_buffers = sync_buffers and self._keeps_replicas_equal
-        self._replicas = Replicas(models, trained, gossip.group, sync_buffers=copies_buffers)
+        self._replicas = Replicas(models, optimizer, gossip.group, sync_buffers=copies_buffers)
         mixes_buffers = sync_buffers and not (self._alone or self._keeps_replicas_equal)
         self._statistics = RunningStatistics.of(models) if mixes_buffers else None
         self._keys = Keys(gossip.group, prefix, [p.name for p in self._all + self._buffers])
@@ -310,8 +309,7 @@ class Wrapper(DelegatingOptimizer):
                 tensor.zero_()
         may_differ = self._stepped_locally or not self._keeps_replicas_equal
         if not (resumed.all() and may_differ and written.all() == written.any()):
-            self._replicas.broadcast(int(written.argmax()))
-            self._replicas.share_state(self.optimizer)
+            self._replicas.align()
         self._replicas.mark()
         self._read_statistics()
 
