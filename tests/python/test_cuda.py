@@ -61,9 +61,7 @@ def test_no_kernel_spills_registers():
 
 
 def test_the_step_kernels_move_16_bytes_at_a_time():
-    kernels = [
-        code for code in dumped("--dump-sass").split("Function : ") if "Steps" in code[:300]
-    ]
+    kernels = [code for code in dumped("--dump-sass").split("Function : ") if "Steps" in code[:300]]
     assert len(kernels) >= 20
     for code in kernels:
         assert re.search(r"\bLDG?\.E\.128", code)

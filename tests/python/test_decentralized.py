@@ -574,11 +574,11 @@ def test_spans_for_each_parameter(tmp_path):
 
 
 def test_the_example_learns_digits_that_a_rank_never_sees():
-    options = ["--methods", "alone", "adapt-with-combine", "push-sum", "--steps", 200]
+    options = ["--methods", "alone", "adapt-with-combine", "push-sum", "--steps", 500]
     output = in_processes(4, run_example, "decentralized.py", *options)[0]
     alone, *others = (
         float(line.split("%")[0].split()[-1]) for line in output.splitlines() if "%" in line
     )
     assert alone < 40
     assert len(others) == 2
-    assert min(others) > 70
+    assert min(others) > 85

@@ -52,6 +52,7 @@ class CollaborativeOptimizer(Wrapper):
     """
 
     _peers: Lockstep
+    _step_supports_amp_scaling = False  # No peer waits for a batch, so a GradScaler may skip one.
 
     def __init__(
         self,

@@ -37,9 +37,6 @@ class DiLoCo(Wrapper):
     Under FSDP2, each shard is averaged with the same shard of the other replicas.
     """
 
-    # So that a GradScaler leaves it to us to skip a step, which must count all the same.
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -112,8 +109,7 @@ class DiLoCo(Wrapper):
             return False
         with self._updating(stepping=True) as before:
             loss = None
-            if not getattr(self, "found_inf", False):
-                self._unscale()
+            if self._unscale():
                 loss = self.optimizer.step(closure) if closure else self.optimizer.step()
             with self._peers.lock:
                 self._count_step()
@@ -169,12 +165,6 @@ class DiLoCo(Wrapper):
         if self.scheduler is not None:
             self.scheduler.step()
         self.steps += 1
-
-    def _unscale(self) -> None:
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            for parameter in self._trained.values():
-                if parameter.grad is not None:
-                    _tensors.plain(parameter.grad).div_(scale.to(parameter.device))
 
     def _turn(self) -> int:
         return self._peers.version.step % len(self._fragments)

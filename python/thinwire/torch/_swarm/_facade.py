@@ -1,4 +1,4 @@
-"""The ``torch.optim.Optimizer`` interface of an optimizer that wraps another."""
+"""The state dicts of a swarm's optimizers, with PyTorch's hooks and layout."""
 
 import abc
 import weakref
@@ -8,32 +8,18 @@ from typing import Any, NoReturn
 import torch
 
 from thinwire import _state
+from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._swarm import _state_dicts, _tensors
 
 FIXED_PARAMETERS = "parameters cannot be added to, frozen or thawed in a shared optimizer"
 
 
-def _of_inner(name: str) -> Any:
-    """A property, since ``load_state_dict`` gives the inner optimizer new objects."""
-    return property(
-        lambda self: getattr(self.optimizer, name),
-        lambda self, value: setattr(self.optimizer, name, value),
-    )
-
-
-class Facade(torch.optim.Optimizer, abc.ABC):
-    defaults = _of_inner("defaults")
-    param_groups = _of_inner("param_groups")
-    state = _of_inner("state")
-
+class Facade(DelegatingOptimizer, abc.ABC):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = optimizer
-        super().__setstate__({})  # Sets up the hooks. __init__ would empty the inner's state.
+        super().__init__(optimizer)
+        self.__setstate__({})  # Gives it hooks of its own, as its state is not the inner one's.
         # Lightning calls our methods on a proxy that forwards reads and keeps writes to itself.
         self._original: Any = weakref.proxy(self)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         """Raises ``ValueError``, since every peer must have the same parameters throughout."""
@@ -80,9 +66,6 @@ class Facade(torch.optim.Optimizer, abc.ABC):
             self._original._load(_with_groups(own, rest) if own else rest, residuals)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
-
-    def __getstate__(self) -> NoReturn:
-        raise TypeError(f"a {type(self).__name__} has connections: save or copy its state_dict()")
 
     def _is_dummy_step(self, closure: Callable[[], Any] | None) -> bool:
         """Whether ``get_optimizer_state_dict`` is calling ``step`` to have the state created.
