@@ -278,7 +278,9 @@ class Group:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's codec state after its last completed operation, by key."""
-        return _state.pack("Group", *self._core.streams.mark().save())
+        saved = self._core.streams.mark().save()
+        counts = _state.pack_counts("Group", *saved)
+        return _state.with_dcp_entry(_state.pack("Group", *saved), shared=counts)
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Replace all codec state, or raise and change nothing.

@@ -1,12 +1,15 @@
 """The dictionaries in which state is saved. Each says what it is the state of, and its version."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+from thinwire import _core
 from thinwire._arguments import is_torch
 from thinwire._errors import DecodeError
 
 _VERSION = 1
+_CONTENT = ("seed", "streams", "pinned")
 
 
 def kind_of(owner: object) -> str:
@@ -32,7 +35,14 @@ def check_head(state: Mapping[str, Any], kind: str) -> None:
 
 
 def pack(kind: str, seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
-    return head(kind) | {"seed": seed, "streams": dict(records)}
+    return with_dcp_entry(head(kind) | {"seed": seed, "streams": dict(records)})
+
+
+def pack_counts(kind: str, seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
+    """The state without its residuals, which suits any rank of a group of any size."""
+    streams = _core.Streams(seed, 0, 1)
+    streams.load(seed, dict(records), False)
+    return pack(kind, *streams.mark().save())
 
 
 def as_tensors(state: dict[str, Any]) -> dict[str, Any]:
@@ -43,11 +53,11 @@ def as_tensors(state: dict[str, Any]) -> dict[str, Any]:
         key: torch.frombuffer(bytearray(record), dtype=torch.uint8)
         for key, record in state["streams"].items()
     }
-    return state | {"streams": streams}
+    return with_dcp_entry(state | {"streams": streams})
 
 
 def unpack(state: Mapping[str, Any], kind: str) -> tuple[int, dict[str, Any]]:
-    check_head(state, kind)
+    state = without_dcp_entry(state, kind)
     seed, records = state.get("seed"), state.get("streams")
     if not (
         isinstance(seed, int)
@@ -60,25 +70,49 @@ def unpack(state: Mapping[str, Any], kind: str) -> tuple[int, dict[str, Any]]:
     return seed, {key: value.cpu() if is_torch(value) else value for key, value in records.items()}
 
 
-def with_dcp_entry(state: dict[str, Any], owner: str) -> dict[str, Any]:
-    """Adds the streams and the pinned codecs again, in a form for torch.distributed.checkpoint.
+def with_dcp_entry(
+    state: dict[str, Any], shared: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Adds the content again, in a form that torch.distributed.checkpoint (DCP) restores.
 
-    That loads only the keys and tensor sizes that a new handle's state has already, but takes a
-    tuple whole. It also keeps just one rank's value of each key, so the ``owner`` of state that
-    differs between ranks must name the rank. ``torch.save`` stores the shared tensors once.
+    DCP loads only the keys and tensor sizes that a new object's state has already, and keeps one
+    rank's value of each key. But it takes a tuple whole, so the content goes in a tuple under this
+    rank's name. ``torch.save`` still stores it once.
+
+    ``shared`` is a state for ranks that saved none. If it is ``state`` itself, it serves all ranks.
     """
-    return state | {"dcp": {owner: (state["streams"], state.get("pinned", {}))}}
+    owners = {} if shared is None else {"all ranks": shared}
+    if shared is not state:
+        owners[_this_rank()] = state
+    # Copies and pickles keep this one object, and DCP skips an empty dictionary. So a tuple with
+    # another origin has been loaded by DCP.
+    origin: dict[str, Any] = {}
+    tuples = {
+        owner: (origin, {key: own[key] for key in _CONTENT if key in own})
+        for owner, own in owners.items()
+    }
+    return state | {"dcp": {"origin": origin, **tuples}}
 
 
 def without_dcp_entry(state: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
-    """Moves what ``with_dcp_entry`` added to its usual place. The last owner prevails."""
+    """Moves what DCP has loaded, if anything, to its usual place."""
     check_head(state, kind)
-    usual = {key: value for key, value in state.items() if key != "dcp"}
+    usual = dict(state)
     try:
-        for streams, pinned in state.get("dcp", {}).values():
-            usual["streams"] = usual["streams"] | streams
-            if pinned and "pinned" in usual:  # Deleting that key unpins.
-                usual["pinned"] = pinned
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise DecodeError("the state is damaged: it lacks its streams") from None
-    return usual
+        tuples = dict(usual.pop("dcp", {}))
+        origin = tuples.pop("origin", None)
+        loaded = {owner: own for owner, (its, own) in tuples.items() if its is not origin}
+        if not loaded:
+            return usual
+        own = loaded.get(_this_rank()) or loaded.popitem()[1]
+        # A "pinned" in the usual place prevails, so that the caller can change it.
+        return {**own, **usual, "seed": own["seed"], "streams": own["streams"]}
+    except (KeyError, TypeError, ValueError):
+        raise DecodeError('the state is damaged: its entry "dcp" has another form') from None
+
+
+def _this_rank() -> str:
+    """As DCP numbers it. Ranks of different groups may have the same number in those."""
+    dist = sys.modules.get("torch.distributed")
+    joined = dist and dist.is_available() and dist.is_initialized()
+    return f"rank {dist.get_rank() if dist and joined else 0}"

@@ -198,7 +198,7 @@ def loading_a_pin(rank, codec):
     donor.pin(PINNED)
     with pytest.warns(UserWarning, match=f"pins .* more than {codec}.*choose afresh"):
         handle.load_state_dict(donor.state_dict())
-    assert not handle.state_dict()["pinned"]
+    assert "pinned" not in handle.state_dict()
 
 
 def test_a_saved_pin_gives_way_to_the_budget():
@@ -231,7 +231,7 @@ def pinning_midway(rank):
         handle.pin("int8")
     with pytest.raises(ValueError, match="did you mean 'int8'"):
         handle.pin({"first.weight": "int88"})
-    assert not handle.state_dict()["pinned"]
+    assert "pinned" not in handle.state_dict()
     for number in range(3):
         step(model, number)
     decision, pinned = handle.decision, handle.pin()
@@ -244,7 +244,9 @@ def pinning_midway(rank):
     state, other = handle.state_dict(), thinwire.torch.compress(start())
     del state["pinned"]
     other.load_state_dict(state)
-    assert not other.state_dict()["pinned"]
+    assert "pinned" not in other.state_dict()
+    other.load_state_dict(state | {"pinned": {"first.weight": "fp16"}})
+    assert other.pin() == {"first.weight": "fp16"}
     return pinned
 
 

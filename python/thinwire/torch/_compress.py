@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire import _core, _join, _state
+from thinwire import _join, _state
 from thinwire._arguments import as_codec
 from thinwire._core import Codec
 from thinwire._group import Group
@@ -88,20 +88,13 @@ class Compression:
             A dictionary that loads with ``torch.load(weights_only=True)``. Without feedback, any
             rank's serves all. With it, each rank saves its own.
         """
-        seed, records = self._exchange.settled_state().save()
-        if not self._exchange.may_keep_residuals():
-            return self._pack(seed, records, "all ranks")
-        # A rank that is new to the job still needs the counts of calls.
-        counts = _core.Streams(seed, self.group.rank, self.group.size)
-        counts.load(seed, records, False)
-        shared = self._pack(*counts.mark().save(), "all ranks")
-        own = self._pack(seed, records, f"rank {self.group.rank}")
-        return own | {"dcp": shared["dcp"] | own["dcp"]}
-
-    def _pack(self, seed: int, records: Mapping[str, Any], owner: str) -> dict[str, Any]:
-        state = _state.as_tensors(_state.pack("Compression", seed, records))
-        state["pinned"] = {} if self._tuner.pinned is None else self.pin()
-        return _state.with_dcp_entry(state, owner)
+        saved = self._exchange.settled_state().save()
+        pinned = {} if self._tuner.pinned is None else {"pinned": self.pin()}
+        state = shared = _state.as_tensors(_state.pack("Compression", *saved)) | pinned
+        in_subgroup = dist.is_initialized() and self.group.size < dist.get_world_size()
+        if in_subgroup or self._exchange.may_keep_residuals():
+            shared = _state.as_tensors(_state.pack_counts("Compression", *saved)) | pinned
+        return _state.with_dcp_entry(state, shared)
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Replace all codec state. If ``auto`` was pinned, it is again, budget permitting.

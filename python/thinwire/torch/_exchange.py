@@ -191,7 +191,7 @@ class Exchange:
             raise ValueError(f"{what_is} another model's: this one has no {unknown[0]!r}")
 
     def load(self, state: Mapping[str, Any], residuals: bool) -> None:
-        seed, records = _state.unpack(_state.without_dcp_entry(state, "Compression"), "Compression")
+        seed, records = _state.unpack(state, "Compression")
         names = {key.removesuffix(WEIGHT_SUFFIX) for key in records}
         self.check_names(names - {_UNNAMED}, "the state is")
         self.streams.load(seed, records, residuals)

@@ -130,14 +130,10 @@ class PipelineCompression:
         Returns:
             A dictionary that loads with ``torch.load(weights_only=True)``. Take it between steps.
         """
-        parts = {
-            "links": _state.pack("Links", *self._links.streams.mark().save()),
-            "replicas": _state.pack("Compression", *self._replicas.settled_state().save()),
-        }
-        return _state.head("PipelineCompression") | {
-            name: _state.with_dcp_entry(_state.as_tensors(part), f"rank {self.group.rank}")
-            for name, part in parts.items()
-        }
+        links = _state.pack("Links", *self._links.streams.mark().save())
+        replicas = _state.pack("Compression", *self._replicas.settled_state().save())
+        parts = {"links": _state.as_tensors(links), "replicas": _state.as_tensors(replicas)}
+        return _state.head("PipelineCompression") | parts
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Replace all codec state, or raise and change nothing.
@@ -153,8 +149,7 @@ class PipelineCompression:
         _state.check_head(state, "PipelineCompression")
         links = self._links.streams
         before = links.mark()
-        saved = _state.without_dcp_entry(state["links"], "Links")
-        links.load(*_state.unpack(saved, "Links"), residuals)
+        links.load(*_state.unpack(state["links"], "Links"), residuals)
         try:
             self._replicas.load(state["replicas"], residuals)
         except BaseException:
