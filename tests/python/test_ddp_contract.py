@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import inspect
+import io
 import weakref
 from datetime import timedelta
 from unittest import mock
@@ -93,6 +95,17 @@ def with_the_unknown(rank):
 
     assert shortcut_of_fourth_step(Subclass(Network())) == "NONE"
 
+    # A copy is plain DDP, and so can be compressed in its turn.
+    shortcut_of_fourth_step(original := start())
+    torch.save(original, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for duplicate in (copy.deepcopy(original), loaded):
+        assert shortcut_of_fourth_step(duplicate) == "DIRECT"
+
+    on_two_devices = start()
+    on_two_devices.is_multi_device_module = True
+    assert shortcut_of_fourth_step(on_two_devices) == "NONE"
+
     # A module that is wrapped again keeps no trace of the first time.
     first = start()
     shortcut_of_fourth_step(first)
@@ -129,6 +142,24 @@ def with_the_python_reducer(rank):
 
 def test_ddps_python_reducer_with_and_without_compiled_autograd():
     in_processes(2, with_the_python_reducer)
+
+
+def joining_with_buckets_that_may_be_skipped(rank):
+    options = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    model = start(bucket_cap_mb=0.1, **options)
+    handle = thinwire.torch.compress(model)
+    with model.join():
+        for step in range(3 * rank):
+            plain_loss(model, step, rank).backward()
+    return handle.stats()["steps"]
+
+
+@pytest.mark.skipif(
+    "skip_all_reduce_unused_params" not in inspect.signature(DistributedDataParallel).parameters,
+    reason="this PyTorch never skips a bucket",
+)
+def test_a_rank_without_data_takes_all_buckets_as_one_step():
+    assert in_processes(2, joining_with_buckets_that_may_be_skipped) == [3, 3]
 
 
 def changing_a_parameter(rank):

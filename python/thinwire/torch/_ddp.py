@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Iterable
 from functools import partial
+from types import MethodType
 
 import numpy as np
 import torch
@@ -34,11 +35,11 @@ def check_compressible(ddp: DistributedDataParallel) -> None:
             "DDP delays the all-reduce of every parameter, which leaves none to compress: "
             "leave some out of delay_all_reduce_named_params"
         )
-    if ddp._comm_hooks:
+    # Not _comm_hooks, which lacks the built-in hooks, and in a copy lists those of the original.
+    if hook := ddp._get_ddp_logging_data().get("comm_hook"):
         raise RuntimeError(
-            "DDP takes a communication hook only once, and this model has "
-            f"{ddp._comm_hooks[0][0].__qualname__}: call compress once, in place of other hooks, "
-            "and use torch.autocast in place of DDP's mixed_precision"
+            f"DDP takes a communication hook only once, and this model has {hook}: call compress "
+            "once, in place of other hooks, and use torch.autocast in place of mixed_precision"
         )
 
 
@@ -66,7 +67,8 @@ class GradientExchange(Exchange):
 
         ddp.register_comm_hook(self, _on_bucket)
         self._watcher = Watcher(ddp, self.parameters, self._on_accumulated)
-        vars(ddp).setdefault("_post_forward", PostForward(ddp, self._begin_step))
+        if ddp._post_forward == MethodType(type(ddp)._post_forward, ddp):  # Nobody has replaced it.
+            vars(ddp)["_post_forward"] = PostForward(ddp, self._begin_step)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Absent, ()
@@ -109,7 +111,8 @@ class GradientExchange(Exchange):
         # Not is_last(), which a static graph's first step never reports if it has several buckets.
         if step.in_buckets == self._count:
             may_wait = self._watcher.knows(self.ddp)  # Or DDP may want its futures any moment now.
-        elif getattr(self.ddp, "skip_all_reduce_unused_params", False):  # It may be the last.
+        elif getattr(self.ddp, "skip_all_reduce_unused_params", False) and in_backward():
+            # This bucket may be the last. Under join(), a rank without data gets all of them.
             may_wait = not getattr(self.ddp, "require_manual_backward_finalization", False)
         else:
             return future
@@ -180,7 +183,7 @@ class GradientExchange(Exchange):
 class _Absent:
     """Stands in for the exchange in a copy of the model, which DDP gives no communication hook.
 
-    Pickled models name this class and ``_on_bucket``, and some call it as a forward hook.
+    Pickled models name this class and ``_on_bucket``. Older ones also call it as a forward hook.
     """
 
     def __call__(self, *_: object) -> None:

@@ -76,7 +76,8 @@ class Watcher:
         """``members`` are all the parameters that DDP averages, or none if some are sparse."""
         # Another hook on the node could change a gradient after it has left.
         alone = all(len(handle.hooks_dict_ref() or ()) <= 1 for handle in self._handles.values())
-        if not (alone and self.knows(ddp)):
+        # With several devices, autograd would report gradients from several threads at once.
+        if not alone or ddp.is_multi_device_module or not self.knows(ddp):
             return Shortcut.NONE
         if (
             not members
