@@ -296,8 +296,13 @@ def changing_between_steps(rank, folder):
         job = start(2, tied=True)
         job.module.unused = nn.Parameter(torch.ones(4))
         options = {"replicas": job.replicas, "tied": job.module.table, "backward_codec": "int8+ef"}
-        return job, compress_pipeline(job.stage, **options)
+        return job, compress_pipeline(job.stage, gradient_codec=policy, **options)
 
+    def policy(info):
+        asked.append(info.key)
+        return "none"
+
+    asked = []
     job, handle = make()
     copies = {name: weight.clone() for name, weight in job.module.state_dict().items()}
     job.module.load_state_dict(copies, assign=True)
@@ -312,8 +317,10 @@ def changing_between_steps(rank, folder):
     resumed, second = make()
     dcp.load({"thinwire": second}, checkpoint_id=folder)
     for one, its_handle in ((job, handle), (resumed, second)):
+        asked.clear()
         one.step(1)
         its_handle.average_gradients()
+        assert asked.count("linear.weight") == 1
     assert resumed.module.linear.weight.grad.equal(job.module.linear.weight.grad)
 
 

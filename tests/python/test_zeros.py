@@ -22,7 +22,8 @@ DEVICE = os.environ.get("THINWIRE_TEST_DEVICE", "cpu")
 SHAPES = {
     "dense": (64, 100),
     "narrow_rows": (301, 20),
-    "wide_rows": (12, 512),
+    "wide_rows": (13, 512),
+    "half_empty": (70, 100),
     "columns": (50, 70),
     "pruned": (16, 8, 3, 5),
     "zero_on_one_rank": (40, 40),
@@ -34,6 +35,8 @@ def gradient(name, step, rank):
     x = batch(step, rank, SHAPES[name]).add_(9)
     if name.endswith("rows"):  # Each rank touches its own few, as in an embedding.
         x[batch(step + 50, rank, x.shape[:1]) < 0.5] = 0
+    elif name == "half_empty":  # Whole blocks, across the ends of the ranks' slices.
+        x[9:61] = 0
     elif name == "columns":
         x[:, step::7] = -0.0
     elif name == "pruned":
@@ -91,6 +94,24 @@ def check(model, network, dtype, ranks_per_host, scattered):
                 assert mean[zero].any()  # The codec alone would not have kept them.
 
 
+def with_eden_inside_hosts(rank, group):
+    model = start(lambda: Given(torch.float32).to(DEVICE))
+    thinwire.torch.compress(model, "int8", group, local_codec="eden4")
+    model({name: gradient(name, 0, rank).to(DEVICE) for name in SHAPES}).backward()
+    assert (model.module["pruned"].grad.cpu() == 0).equal(gradient("pruned", 0, 0) == 0)
+
+
+def with_a_scalar():
+    def make():
+        layer = nn.PReLU()
+        layer.weight = nn.Parameter(torch.tensor(0.5))
+        return layer.to(DEVICE)
+
+    thinwire.torch.compress(model := start(make), "eden2", exact=None)
+    model(torch.ones(4, device=DEVICE)).sum().backward()
+    assert model.module.weight.grad == 0
+
+
 def keeping_zeros(rank, ranks_per_host):
     for dtype, options in [
         (torch.float32, {}),
@@ -101,6 +122,9 @@ def keeping_zeros(rank, ranks_per_host):
     mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
     model = fully_shard(Given(torch.float32).to(DEVICE), mesh=mesh)
     check(model, model, torch.float32, ranks_per_host, scattered=True)
+    if ranks_per_host:
+        with_eden_inside_hosts(rank, tw.init(ranks_per_host=ranks_per_host))
+    with_a_scalar()
     dist.barrier()
 
 

@@ -212,7 +212,7 @@ class Exchange:
             if self._loss_scale is None and (codec.remembers or local.remembers):
                 self._loss_scale = loss_scale_of(self._scaler)
             if zeros is not None:
-                zeros.note(codec, source, source if out is None else out)
+                zeros.note((codec, local), source, source if out is None else out)
             parts.append((export(source), codec, parameter.name, export(out)))
             local_codecs.append(local)
         return reduction(parts, op, None, local_codecs, self._loss_scale or 1.0, self.streams)

@@ -45,13 +45,21 @@ class PipelineStats(TypedDict):
 
 class _Replicas(Exchange):
     def __init__(
-        self, describe: Callable[[], list[Parameter]], group: Group, scaler: GradScaler | None
+        self,
+        model: torch.nn.Module,
+        describe: Callable[[], list[Parameter]],
+        group: Group,
+        scaler: GradScaler | None,
     ) -> None:
         super().__init__(describe(), group, scaler)
-        self._describe, self._zeros = describe, Zeros(group, scattered=False)
+        self._model, self._describe = model, describe
+        self._described = list(model.parameters())
+        self._zeros = Zeros(group, scattered=False)
 
     def average(self) -> None:
-        self.parameters = self._describe()  # Loading with assign=True replaces the tensors.
+        weights = list(self._model.parameters())  # Loading with assign=True replaces them.
+        if list(map(id, weights)) != list(map(id, self._described)):
+            self.parameters, self._described = self._describe(), weights
         used = _used_anywhere(self.group, [parameter.tensor for parameter in self.parameters])
         work = [
             (p, _gradient_of(p.tensor), None) for p in itertools.compress(self.parameters, used)
@@ -238,7 +246,7 @@ def compress_pipeline(
     for each in stages:
         links.attach(each)
     return PipelineCompression(
-        job, model, links, _Replicas(describe, across, scaler), _Tied(tied_names, holders)
+        job, model, links, _Replicas(model, describe, across, scaler), _Tied(tied_names, holders)
     )
 
 

@@ -9,7 +9,7 @@ gradients cost two bytes a tensor.
 A device only computes and copies the bitmaps. Nothing here waits for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -24,9 +24,9 @@ from thinwire._group import Group
 _BLOCK = 256
 _BLOCK_BYTES = _BLOCK // 8
 _NO_ZEROS, _SOME_ZEROS, _ALL_ZEROS = range(3)
-_KEY = "zeros"
+_KEY = "#zeros"
 _SPREADING = {Codec(f"eden{bits}") for bits in (1, 2, 3, 4)}
-"""The others of ``auto`` keep zeros. With feedback, a zero may be sent what it is still owed."""
+"""The other codecs that ``auto`` chooses keep zeros by themselves."""
 _GATHER_BITS = 0x0102040810204080
 """Multiplying by it collects the lowest bits of eight bytes in the highest byte."""
 
@@ -48,9 +48,12 @@ class Zeros:
         self._shards, self._own_shard = (group.size, group.rank) if scattered else (1, 0)
         self._noted: list[_Noted] = []
 
-    def note(self, codec: Codec, source: torch.Tensor, result: torch.Tensor) -> None:
-        """Call it just before starting the reduction of ``source`` into ``result``."""
-        if self._group.size > 1 and codec in _SPREADING and source.numel() > 0:
+    def note(self, codecs: Collection[Codec], source: torch.Tensor, result: torch.Tensor) -> None:
+        """Call it just before starting to reduce ``source`` into ``result`` through ``codecs``."""
+        if self._group.size == 1 or _SPREADING.isdisjoint(codecs) or source.numel() == 0:
+            return
+        # With feedback, the result at a zero may be a residual, which clearing would lose.
+        if not any(codec.remembers for codec in codecs):
             self._noted.append(_Noted(_bitmap_of(source.detach(), self._shards), result))
 
     def finish(self, reductions: Sequence[_core.Future]) -> None:
@@ -104,7 +107,7 @@ class Zeros:
 def _bitmap_of(x: torch.Tensor, shards: int) -> torch.Tensor | None:
     """Each shard begins a block, as it does in the codec."""
     if x.is_cpu and x.dtype in (torch.float32, torch.float64):  # NumPy compares them far faster.
-        if not (found := x.numpy() == 0).any():
+        if not (found := np.asarray(x.numpy() == 0)).any():
             return None
         zero = torch.from_numpy(found)
     else:
