@@ -108,12 +108,13 @@ def training(rank, codec, steps, checkpoints):
 
 @pytest.mark.parametrize(("size", "codec"), [(2, "eden2"), (3, "eden2+ef")])
 def test_resuming_in_new_processes_changes_no_bit(size, codec):
-    unbroken = in_processes(size, training, codec, range(20), None)
-    saved = [file for file, _ in in_processes(size, training, codec, range(10), None)]
+    cases = [(codec, range(20), None), (codec, range(10), None)]
+    unbroken, halfway = zip(*each_in_one_job(size, training, cases), strict=True)
+    saved = [file for file, _ in halfway]
     if "+ef" not in codec:
         saved = [saved[0]] * size  # The usual script saves on rank 0 alone.
     resumed = in_processes(size, training, codec, range(10, 20), saved)
-    assert all(weights == unbroken[0][1] for _, weights in resumed + unbroken)
+    assert all(weights == unbroken[0][1] for _, weights in [*resumed, *unbroken])
 
 
 def losing_a_rank(rank, blow):

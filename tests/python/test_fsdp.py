@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import thinwire as tw
 import thinwire.torch
-from ranks import in_processes, squared_error
+from ranks import DEADLINE, Job, in_processes, squared_error, tell
 from thinwire.demo import text
 from thinwire.demo.model import ByteTransformer
 
@@ -260,8 +260,7 @@ def test_over_our_backend():
     in_processes(3, over_our_backend)
 
 
-def final_loss(rank, group=None, reshard=True, **codecs):
-    windows = torch.tensor(list(text.load()[:20_000])).unfold(0, 17, 17)
+def final_loss(rank, windows, group=None, reshard=True, **codecs):
     torch.manual_seed(0)
     model, mesh = ByteTransformer(16, width=64, depth=1), init_device_mesh("cpu", (4,))
     for module in (*model.blocks, model):
@@ -279,24 +278,34 @@ def final_loss(rank, group=None, reshard=True, **codecs):
     return model(windows[-128:]).item()
 
 
-def with_every_combination(rank, reshard):
+COMBINATIONS = list(
+    itertools.product([True, 2], ["none", "int4", "int4+ef"], ["none", "int8"], [None, "int8"])
+)
+
+
+def with_every_combination(rank):
+    """Tells each loss as it comes, so that each run has a deadline of its own."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    group, exact = tw.init(ranks_per_host=2), final_loss(rank)
-    assert exact < 4  # It begins at 5.7.
-    for codec, local, weights in itertools.product(
-        ["none", "int4", "int4+ef"], ["none", "int8"], [None, "int8"]
-    ):
-        loss = final_loss(
-            rank, group, reshard, codec=codec, local_codec=local, weight_codec=weights
-        )
-        assert loss == pytest.approx(exact, rel=0.03), (codec, local, weights)
+    group = tw.init(ranks_per_host=2)
+    windows = torch.tensor(list(text.load()[:20_000])).unfold(0, 17, 17)
+    tell(final_loss(rank, windows))
+    for reshard, codec, local, weights in COMBINATIONS:
+        codecs = {"codec": codec, "local_codec": local, "weight_codec": weights}
+        tell(final_loss(rank, windows, group, reshard, **codecs))
     dist.barrier()
 
 
-@pytest.mark.parametrize("reshard", [True, 2])
-def test_on_two_hosts_every_combination_ends_within_3_percent_of_the_exact_loss(reshard):
-    in_processes(4, with_every_combination, reshard)
+@pytest.mark.timeout(5 * DEADLINE)
+def test_on_two_hosts_every_combination_ends_within_3_percent_of_the_exact_loss():
+    with Job(4) as job:
+        for rank in range(4):
+            job.start(rank, with_every_combination)
+        exact = [job.receive(rank) for rank in range(4)]
+        assert max(exact) < 4  # It begins at 5.7.
+        for combination in COMBINATIONS:
+            losses = [job.receive(rank) for rank in range(4)]
+            assert losses == pytest.approx(exact, rel=0.03), combination
 
 
 def accumulating_with_both_compressed(rank, deferred):
