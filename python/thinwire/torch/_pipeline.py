@@ -45,13 +45,21 @@ class PipelineStats(TypedDict):
 
 class _Replicas(Exchange):
     def __init__(
-        self, describe: Callable[[], list[Parameter]], group: Group, scaler: GradScaler | None
+        self,
+        model: torch.nn.Module,
+        describe: Callable[[], list[Parameter]],
+        group: Group,
+        scaler: GradScaler | None,
     ) -> None:
         super().__init__(describe(), group, scaler)
-        self._describe, self._zeros = describe, Zeros(group, scattered=False)
+        self._model, self._describe = model, describe
+        self._described = list(model.parameters())
+        self._zeros = Zeros(group, scattered=False)
 
     def average(self) -> None:
-        self.parameters = self._describe()  # Loading with assign=True replaces the tensors.
+        weights = list(self._model.parameters())  # Loading with assign=True replaces them.
+        if list(map(id, weights)) != list(map(id, self._described)):
+            self.parameters, self._described = self._describe(), weights
         used = _used_anywhere(self.group, [parameter.tensor for parameter in self.parameters])
         work = [
             (p, _gradient_of(p.tensor), None) for p in itertools.compress(self.parameters, used)
@@ -130,14 +138,10 @@ class PipelineCompression:
         Returns:
             A dictionary that loads with ``torch.load(weights_only=True)``. Take it between steps.
         """
-        parts = {
-            "links": _state.pack("Links", *self._links.streams.mark().save()),
-            "replicas": _state.pack("Compression", *self._replicas.settled_state().save()),
-        }
-        return _state.head("PipelineCompression") | {
-            name: _state.with_dcp_entry(_state.as_tensors(part), f"rank {self.group.rank}")
-            for name, part in parts.items()
-        }
+        links = _state.pack("Links", *self._links.streams.mark().save())
+        replicas = _state.pack("Compression", *self._replicas.settled_state().save())
+        parts = {"links": _state.as_tensors(links), "replicas": _state.as_tensors(replicas)}
+        return _state.head("PipelineCompression") | parts
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Replace all codec state, or raise and change nothing.
@@ -153,8 +157,7 @@ class PipelineCompression:
         _state.check_head(state, "PipelineCompression")
         links = self._links.streams
         before = links.mark()
-        saved = _state.without_dcp_entry(state["links"], "Links")
-        links.load(*_state.unpack(saved, "Links"), residuals)
+        links.load(*_state.unpack(state["links"], "Links"), residuals)
         try:
             self._replicas.load(state["replicas"], residuals)
         except BaseException:
@@ -243,7 +246,7 @@ def compress_pipeline(
     for each in stages:
         links.attach(each)
     return PipelineCompression(
-        job, model, links, _Replicas(describe, across, scaler), _Tied(tied_names, holders)
+        job, model, links, _Replicas(model, describe, across, scaler), _Tied(tied_names, holders)
     )
 
 
