@@ -18,7 +18,7 @@ from thinwire._policy import Policy, checked
 from thinwire.torch import _fsdp
 from thinwire.torch._ddp import GradientExchange, check_compressible
 from thinwire.torch._decision import Decision
-from thinwire.torch._exchange import Exchange, check_scaler, is_small, parameters_of, timeout_of
+from thinwire.torch._exchange import Exchange, check_scaler, is_small, parameters_of
 
 
 class CompressionStats(TypedDict):
@@ -197,7 +197,7 @@ def compress(
 
 def group_for(process_group: dist.ProcessGroup, group: Group | None) -> Group:
     if group is None:
-        return _claim(_join.init(timeout_of(process_group), process_group=process_group))
+        return _claim(_join.init(process_group=process_group))
     if not isinstance(group, Group):
         raise TypeError(f"group must come from thinwire.init(), not be a {type(group).__name__}")
     if group.size != process_group.size():

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from thinwire import _core, _join, _state
+from thinwire import _core, _state
 from thinwire._arguments import export
 from thinwire._core import Codec
 from thinwire._group import Group
@@ -44,20 +44,6 @@ def is_finite(buffer: torch.Tensor) -> bool:
 def check_scaler(scaler: GradScaler | None) -> None:
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
-
-
-def timeout_of(process_group: Any) -> float:
-    """In seconds. That of its most patient backend, if it has several."""
-    if isinstance(group := getattr(process_group, "group", None), Group):  # The "thinwire" backend.
-        return group._core.options.timeout
-    timeouts = []
-    for device in process_group._device_types:
-        backend = process_group._get_backend(device)
-        with contextlib.suppress(AttributeError):  # MPI has none.
-            timeouts.append(
-                getattr(backend, "wrapped_pg", backend).options._timeout.total_seconds()
-            )
-    return max(timeouts, default=_join.TIMEOUT)
 
 
 def loss_scale_of(scaler: GradScaler | None) -> float:

@@ -25,9 +25,9 @@ from thinwire.torch._exchange import (
     is_finite,
     is_small,
     parameters_of,
-    timeout_of,
 )
 from thinwire.torch._links import Direction, Links
+from thinwire.torch._rendezvous import timeout_of
 from thinwire.torch._zeros import Zeros
 
 
