@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import stat
@@ -177,6 +178,9 @@ def test_an_unreachable_address_names_the_pair():
         job.start(2, add_ranks)
         with pytest.raises(tw.PeerLostError, match=r"rank 2 cannot reach rank 1 at 127\.0\.0\.2"):
             job.result(2)
+        # Rank 2 has given up, so rank 1 must not wait for it until the timeout.
+        with pytest.raises(tw.PeerLostError, match="rank 1 was still waiting for rank 2"):
+            job.result(1)
 
 
 def test_a_job_on_one_host_is_loopback_only_and_has_a_private_token():
@@ -274,6 +278,18 @@ def test_rank_zero_dying_while_the_job_forms():
         os.kill(job.pid(0), signal.SIGKILL)
         with pytest.raises(tw.PeerLostError, match="lost rank 0"):
             job.result(1)
+
+
+def test_a_rank_that_dies_while_another_is_late_is_named_to_all():
+    with two_of_three_joined() as job:
+        os.kill(job.pid(1), signal.SIGKILL)
+        close_wait = re.compile(rf":{job.port:04X} \S+ 08 ")
+        eventually(lambda: close_wait.search(Path("/proc/net/tcp").read_text()))
+        job.start(2, add_ranks)
+        for rank in (0, 2):
+            with pytest.raises(tw.PeerLostError, match="lost rank 1 while the job was") as caught:
+                job.result(rank)
+            assert caught.value.rank == 1
 
 
 def test_a_port_that_never_answers_is_explained():

@@ -7,6 +7,7 @@
 #include "transport/tcp/handshake.h"  // Before any of Asio.
 
 #include <fcntl.h>
+#include <poll.h>
 
 #include <algorithm>
 #include <asio/co_spawn.hpp>
@@ -37,10 +38,17 @@ constexpr Duration kPollPeriod = 50ms;
 constexpr Duration kFirstPause = 2ms;
 // Ranks often start some seconds apart, which is not worth a warning.
 constexpr Duration kWarnAfter = 30s;
+// Rank 0 returns first, and in a short job may end while the others still dial each other.
+constexpr Duration kWaitWithoutRankZero = 10s;
 constexpr std::size_t kMaxStrangers = 128;
 constexpr std::size_t kMaxTable = std::size_t{1024} * kMaxGroupSize;
 
 void keep_from_children(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
+
+bool has_hung_up(Stream& stream) {
+  pollfd entry{.fd = stream.native_handle(), .events = POLLRDHUP};
+  return ::poll(&entry, 1, 0) > 0;
+}
 
 class Mesh {
  public:
@@ -107,6 +115,11 @@ class Mesh {
     coordinator_.port = port();
     if (rendezvous_.on_listening) rendezvous_.on_listening(coordinator_.port);
     co_await accept_higher_ranks();
+    // The ranks below one that has died would wait for its call until the timeout.
+    for (int peer = 1; peer < size_; ++peer) {
+      if (has_hung_up(streams_[peer]))
+        throw PeerLostError(peer, cat("rank 0 lost rank ", peer, " while the job was forming"));
+    }
 
     ByteWriter table;
     table.put<std::uint8_t>(1).put_text(random_name());
@@ -401,6 +414,11 @@ class Mesh {
 
   void check_deadline() {
     if (has_table_ && missing().empty()) return;  // The last step is queued.
+    if (!has_table_ || !has_hung_up(streams_[0])) rank_zero_seen_ = Clock::now();
+    if (Clock::now() - rank_zero_seen_ > kWaitWithoutRankZero) {
+      throw PeerLostError(missing().front(), cat("rank 0 left while rank ", rank_,
+                                                 " was still waiting for ", awaited()));
+    }
     const Duration waited = Clock::now() - waiting_since_;
     if (waited > timeout_) {
       const std::string message =
@@ -443,6 +461,7 @@ class Mesh {
   std::string trouble_;
   bool has_table_ = false;
   Clock::time_point waiting_since_ = Clock::now();
+  Clock::time_point rank_zero_seen_ = Clock::now();
   bool warned_ = false;
   bool done_ = false;
 
