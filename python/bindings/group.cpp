@@ -94,7 +94,14 @@ void PyGroup::wait(const Future& future) {
 }
 
 void PyGroup::close(bool drain) {
-  wait_interruptibly(group_.close_async(drain));
+  try {
+    wait_interruptibly(group_.close_async(drain));
+  } catch (const nb::python_error&) {
+    // Or the destructor would go on waiting for a silent peer, and Ctrl-C cannot reach it.
+    const nb::gil_scoped_release unlocked;
+    group_.abort("it was interrupted while it closed its group");
+    throw;
+  }
   {
     const nb::gil_scoped_release unlocked;
     group_.close();

@@ -15,6 +15,7 @@ import pytest
 
 import thinwire as tw
 from ranks import DEADLINE, Job, add_ranks, eventually, in_processes, normal, squared_error, tell
+from thinwire._group import close_all
 
 
 def reduce_until_it_fails(rank, options):
@@ -123,7 +124,7 @@ def interrupt_when_blocked():
     def blocked():
         frame = sys._current_frames()[caller]
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        return "_core.wait(" in line or "_core.join" in line
+        return any(call in line for call in ("_core.wait(", "_core.join", "_core.close("))
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(
@@ -155,6 +156,28 @@ def press_ctrl_c(rank):
 
 def test_ctrl_c_spares_an_asynchronous_operation_and_ends_a_blocking_one():
     in_processes(2, press_ctrl_c)
+
+
+def leave_a_frozen_rank(rank):
+    group = tw.init()
+    pid = int(group.broadcast(np.array(os.getpid()), 1))
+    if rank == 1:
+        time.sleep(DEADLINE)
+    os.kill(pid, signal.SIGSTOP)
+    tasks = Path(f"/proc/{pid}/task")
+    eventually(lambda: all(") T " in stat.read_text() for stat in tasks.glob("*/stat")))
+    group.send(np.ones(3), 1)  # Closing now waits for rank 1 to receive this.
+    interrupt_when_blocked()
+    with pytest.raises(KeyboardInterrupt):
+        close_all()
+    group.close()
+
+
+def test_ctrl_c_ends_the_wait_for_a_silent_rank_at_exit():
+    with Job(2) as job:
+        for rank in range(2):
+            job.start(rank, leave_a_frozen_rank)
+        job.result(0)
 
 
 def count_of(kind):
