@@ -5,6 +5,7 @@ The hosts are network namespaces with no route out, whatever addresses they are 
 
 import os
 import time
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -13,9 +14,11 @@ import thinwire as tw
 from ranks import DEADLINE, Job, add_ranks, eventually, tell
 from sockets import listening
 from swarms import Internet, enter
+from thinwire.torch._addresses import Route, own_address
 
 PUBLIC = "203.0.113"
 SPARE = "192.168.5"
+OTHER_PRIVATE = {"100.101.7.": 10, "172.31.0.": 12, "169.254.3.": 16, "fd7a::": 64, "fe80::": 64}
 
 
 class Hosts(Internet):
@@ -198,6 +201,39 @@ def test_a_public_address_is_refused_without_a_secret(hosts, rank, variables):
         start(job, hosts, rank, rank, **variables)
         with pytest.raises(ValueError, match=rf"{PUBLIC}\.. is a public.*`thinwire secret`"):
             job.result(rank)
+
+
+@pytest.mark.parametrize(("prefix", "bits"), OTHER_PRIVATE.items())
+def test_a_private_network_needs_no_secret(prefix, bits):
+    if ":" in prefix and not Path("/proc/net/if_inet6").exists():
+        pytest.skip("this host has no IPv6")
+    first = prefix + ("1%eth0" if prefix == "fe80::" else "1")
+    with Internet(3, None) as network, Job(3) as job:
+        for rank in range(3):
+            command = f"address add {prefix}{rank + 1}/{bits} dev eth0" + " nodad" * (":" in prefix)
+            network._configure(network.place(rank), "ip", [command])
+            start(job, network, rank, rank, MASTER_ADDR=first)
+        assert [job.result(rank) for rank in range(3)] == [6] * 3
+
+
+@pytest.mark.parametrize(
+    ("interface", "own_route", "expected"),
+    [
+        ("private", Route("11.0.0.1", "11.0.0.9"), "192.168.5.1"),
+        ("private", Route("10.0.0.1", "10.0.0.9"), "192.168.5.1"),
+        ("public", Route("10.0.0.1", "10.0.0.9"), "10.0.0.1"),
+        ("public", Route("127.0.0.1", "127.0.1.1"), "10.0.0.9"),
+        ("public", Route("11.0.0.1", "11.0.0.9"), "11.0.0.1"),  # 10.0.0.9 is another host.
+    ],
+)
+def test_rank_zero_prefers_a_private_address_that_pytorch_uses(
+    monkeypatch, interface, own_route, expected
+):
+    interfaces = [("public", "11.0.0.1"), ("private", "192.168.5.1"), ("unused", "172.16.0.1")]
+    monkeypatch.setattr(tw._core, "running_interfaces", lambda: interfaces)
+    for library in ("GLOO", "NCCL"):
+        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", interface)
+    assert own_address(own_route, [Route("10.0.0.2", "10.0.0.9")]) == expected
 
 
 def test_every_rank_hears_of_a_refusal_through_the_store(hosts):

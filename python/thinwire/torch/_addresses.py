@@ -34,24 +34,31 @@ def route_to_store(store: dist.Store) -> Route | None:
 
 def own_address(own_route: Route | None, other_routes: Iterable[Route]) -> str:
     """This host's address, given its route to the store and those of the other hosts."""
+    interfaces = sorted(_core.running_interfaces(), key=lambda entry: ":" in entry[1])
+    in_use = []
+    for wanted in _interfaces_given_to_pytorch():
+        in_use += [address for name, address in interfaces if name == wanted]
+        in_use += [address for name, address in interfaces if name.startswith(wanted)]
+    if own_route is not None and _is_loopback(own_route.source):  # The store is on this host.
+        in_use += [route.destination for route in other_routes]
+    elif own_route is not None:
+        in_use.append(own_route.source)
 
     def candidates() -> Iterator[str]:
-        interfaces = sorted(_core.running_interfaces(), key=lambda entry: ":" in entry[1])
-        for wanted in _interfaces_given_to_pytorch():
-            yield from (address for name, address in interfaces if name == wanted)
-            yield from (address for name, address in interfaces if name.startswith(wanted))
-        if own_route is not None:
-            yield own_route.source
-            # If that is loopback, the store is here, and the others have an address for it.
-            yield from (route.destination for route in other_routes)
+        # Private ones first, since a public one needs a secret.
+        yield from sorted(in_use, key=lambda address: ipaddress.ip_address(address).is_global)
         # Gloo's default, and then NCCL's.
         yield from _resolve(socket.gethostname())
         yield from (a for name, a in interfaces if not name.startswith(("docker", "virbr")))
 
     for address in candidates():
-        if not ipaddress.ip_address(address).is_loopback:
+        if not _is_loopback(address):
             return address
     raise ValueError("rank 0 finds no address that other hosts can reach: set THINWIRE_ADDRESS")
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 def _interfaces_given_to_pytorch() -> Iterator[str]:
