@@ -299,6 +299,12 @@ class Group:
                 closing.callback(self._with_servers.close)
             _leave_stores([self])
 
+    def __del__(self) -> None:
+        # The C++ destructor would wait for a silent peer with the GIL held, and ignore Ctrl-C.
+        # These errors mean that `__init__` failed, or that this is a forked child.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            self._core.close(drain=False)
+
     def __enter__(self) -> "Group":
         return self
 

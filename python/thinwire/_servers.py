@@ -1,5 +1,7 @@
 """Dedicated servers. They and the workers form a second group, in which the workers come first."""
 
+from collections.abc import Callable
+
 from thinwire import _core
 from thinwire._arguments import as_int, as_secret
 from thinwire._group import Group
@@ -39,11 +41,21 @@ def with_dedicated_servers(group: Group) -> Group | None:
         options = group._core.options
         options.engine = "shm"
         address = _core.environment("THINWIRE_STORE")
-        group._with_servers = _join(address, group.rank, group.size + int(count), options)
+        # The others dial only once worker 0 listens: until then, the port may be another job's.
+        if group.rank != 0:
+            group.barrier()
+        size = group.size + int(count)
+        group._with_servers = _join(address, group.rank, size, options, group.barrier)
     return group._with_servers
 
 
-def _join(address: str, rank: int, size: int, options: _core.GroupOptions) -> Group:
+def _join(
+    address: str,
+    rank: int,
+    size: int,
+    options: _core.GroupOptions,
+    on_listening: Callable[[], object] = lambda: None,
+) -> Group:
     what = "the store's address, THINWIRE_STORE,"
     host, port = _core.parse_address(address, what)
     if not port:
@@ -53,4 +65,4 @@ def _join(address: str, rank: int, size: int, options: _core.GroupOptions) -> Gr
     rendezvous.host, rendezvous.port = host, port
     rendezvous.token = _core.environment("THINWIRE_TOKEN")
     rendezvous.address = _core.environment("THINWIRE_ADDRESS")
-    return Group(_core.join(rendezvous, options, lambda port: None, None))
+    return Group(_core.join(rendezvous, options, lambda port: on_listening(), None))

@@ -21,7 +21,7 @@ class SilenceMonitor {
   enum class Need : std::uint8_t {
     kNothingYet,   ///< No limit.
     kAwaited,      ///< Until this rank has waited for the timeout.
-    kOptional,     ///< `kOptionalPeerLimit`: a window or a store can go on without the peer.
+    kOptional,     ///< `kOptionalPeerLimit`: an asynchronous store can go on without the peer.
     kLastReceipt,  ///< The timeout: this rank is leaving, and the peer may still lack its data.
     kNothingMore,  ///< `kReportAfter`: this rank is leaving.
   };

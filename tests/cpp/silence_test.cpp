@@ -169,8 +169,8 @@ TEST(Silence, ClosingWaitsForAFrozenRankOnlyIfThatMayLackData) {
   }
 }
 
-TEST(Silence, AWindowOutlastsAShortOutageAndGoesOnWithoutAFrozenRank) {
-  Simulation job(3, {}, kLinks);
+TEST(Silence, AWindowOutlastsAnOutageAndLosesAFrozenRankAtTheTimeout) {
+  Simulation job(3, {.timeout = 600s}, kLinks);
   auto xs = job.data(10);
   std::vector<Gossip> gossips;
   std::vector<Window> windows;
@@ -180,12 +180,12 @@ TEST(Silence, AWindowOutlastsAShortOutageAndGoesOnWithoutAFrozenRank) {
   }
   for (const Window& window : windows) window.wait(window.ready());
 
-  job.network.interrupt(2, 15s);
+  job.network.interrupt(2, 590s);
   windows[0].put(xs[0]);
   job.network.freeze(2);
   const Duration frozen = job.loop->now();
   EXPECT_CONTAINS(message_of<PeerLostError>([&] { windows[0].put(xs[0]); }), "lost rank 2");
-  EXPECT_LT(job.loop->now() - frozen, 21s);
+  EXPECT_LT(job.loop->now() - frozen, 602s);
   windows[0].put(xs[0], {.peers = Weights{{1, 1.0}}});
   EXPECT_EQ(windows[1].versions().at(0), 3);
 }

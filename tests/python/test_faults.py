@@ -158,7 +158,7 @@ def test_ctrl_c_spares_an_asynchronous_operation_and_ends_a_blocking_one():
     in_processes(2, press_ctrl_c)
 
 
-def leave_a_frozen_rank(rank):
+def leave_a_frozen_rank(rank, dropped):
     group = tw.init()
     pid = int(group.broadcast(np.array(os.getpid()), 1))
     if rank == 1:
@@ -168,15 +168,19 @@ def leave_a_frozen_rank(rank):
     eventually(lambda: all(") T " in stat.read_text() for stat in tasks.glob("*/stat")))
     group.send(np.ones(3), 1)  # Closing now waits for rank 1 to receive this.
     interrupt_when_blocked()
-    with pytest.raises(KeyboardInterrupt):
-        close_all()
-    group.close()
+    if dropped:
+        del group
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            close_all()
+        group.close()
 
 
-def test_ctrl_c_ends_the_wait_for_a_silent_rank_at_exit():
+@pytest.mark.parametrize("dropped", [False, True])
+def test_ctrl_c_ends_the_wait_for_a_silent_rank_at_exit(dropped):
     with Job(2) as job:
         for rank in range(2):
-            job.start(rank, leave_a_frozen_rank)
+            job.start(rank, leave_a_frozen_rank, dropped)
         job.result(0)
 
 

@@ -67,8 +67,8 @@ struct GroupOptions {
   /// How long an operation may go without progress, or wait for a silent peer.
   Duration timeout = std::chrono::seconds(1800);
   /// If set, a peer that is silent for this long is lost. By default it is reported after 10 s, and
-  /// lost at `timeout`, or after 20 s where a window or a store goes on without it. A busy peer is
-  /// never silent: a thread of its own answers for it.
+  /// lost at `timeout`, or after 20 s where an asynchronous store goes on without it. A busy peer
+  /// is never silent: a thread of its own answers for it.
   std::optional<Duration> heartbeat_timeout;
   std::uint64_t seed = 0;
   /// The size of a message, which also bounds the memory in use. It never changes a result. By

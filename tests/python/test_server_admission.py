@@ -1,0 +1,35 @@
+"""Two jobs that were given the same address for their dedicated servers."""
+
+import numpy as np
+import pytest
+
+import thinwire as tw
+from ranks import Job, eventually, free_port
+from sockets import listening
+
+
+def work(rank, value):
+    with tw.init() as group, tw.ParameterStore(group) as store:
+        store.init("x", np.zeros(1))
+        return store.pushpull("x", np.full(1, value)).item()
+
+
+def serve(rank, address):
+    tw.serve(address, workers=2)
+
+
+def test_a_worker_does_not_join_the_servers_of_another_job():
+    address = f"127.0.0.1:{(port := free_port())}"
+    variables = {"THINWIRE_STORE": address, "THINWIRE_SERVERS": "1"}
+    with Job(2) as ours, Job(2) as theirs:
+        for rank in range(2):
+            ours.start(rank, work, rank + 1.0, **variables)
+        eventually(lambda: ("127.0.0.1", port) in listening(ours.pid(0)))
+        for rank in range(2):
+            theirs.start(rank, work, 100.0, **variables)
+        with pytest.raises(tw.Error, match="cannot listen"):
+            theirs.result(0)
+        with pytest.raises(tw.PeerLostError, match="rank 0"):
+            theirs.result(1)
+        ours.start(2, serve, address)
+        assert [ours.result(rank) for rank in range(2)] == [3, 3]
