@@ -58,7 +58,7 @@ stage kernels 120 "${cpp_tests[@]}" --gtest_filter='*/gpu_*'
 stage python 240 "$python" -m pytest -q -n 4 tests/python/test_{cuda*,differential,zeros}.py -k 'not emulated'
 for tool in memcheck racecheck; do
   stage sanitizer 90 compute-sanitizer --tool $tool --error-exitcode 1 "${cpp_tests[@]}" \
-    --gtest_filter='Device/Kernels.*/gpu_*:Device/LargeTensors.*/gpu_*ef*:Device/Feedback.*/gpu_*:Device/Tensors.*/gpu_*'
+    --gtest_filter='Device/Kernels.*/gpu_*:Device/Feedback.*/gpu_*:Device/Tensors.*/gpu_*'
 done
 stage codecs 120 "$python" bench/gpu.py
 stage training 240 "$python" bench/gpu_training.py

@@ -102,30 +102,6 @@ INSTANTIATE_ON_DEVICES(Feedback, "fp16+ef", "int4+ef", "int4+ef:beta=0.8,reset=2
                        "lowrank:rank=3", "lowrank:rank=34,factors=int8",
                        "lowrank:rank=9,feedback=off");
 
-using LargeTensors = DeviceTest;
-
-// They have kernels of their own, in which a thread block takes several tiles.
-TEST_P(LargeTensors, GiveTheHostsBytesAndValues) {
-  const std::size_t count = (8 * gpu::runtime().resident_blocks(0) + 1) * gpu::kTile + 77;
-  Floats values = normal(count, 0);
-  Encoder host(codec(), 3);
-  Encoder device(codec(), 3);
-  for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
-    if (dtype == DType::kFloat32) std::ranges::copy(awkward(), values.begin());
-    const TensorView x = on_host(values, dtype);
-    const TensorView copy = to_device(x);
-    const Bytes data = host.encode(x);
-    ASSERT_TRUE(device.encode(copy) == data);
-    ASSERT_TRUE(device.state_dict().streams == host.state_dict().streams);
-    decode(data, x);
-    decode(data, copy);
-    ASSERT_TRUE(bytes_of(copy) == bytes_of(x));
-  }
-}
-
-INSTANTIATE_ON_DEVICES(LargeTensors, "none", "fp16", "bf16", "int8", "int4+ef:bits=8", "eden1",
-                       "eden2+ef", "eden3", "eden4");
-
 using Tensors = DeviceTest;
 
 TEST_P(Tensors, MayBeStridedOrOfAnyDType) {

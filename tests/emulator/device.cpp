@@ -62,9 +62,6 @@ class Device final : public gpu::Runtime {
     return {device, &handles_.emplace_back()};
   }
 
-  // So few that a tensor of a few tiles counts as large.
-  std::size_t resident_blocks(int /*device*/) override { return 2; }
-
   bool is_device_memory(const std::byte* memory, Place /*place*/) override { return owns(memory); }
 
   void copy(std::byte* to, const std::byte* from, std::size_t size, Place place) override {

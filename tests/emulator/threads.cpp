@@ -4,14 +4,11 @@
 
 #include <ucontext.h>
 
-#include <algorithm>
-#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
 #include <vector>
 
-#include "codec/formats/half.h"
 #include "emulator.h"
 
 namespace thinwire {
@@ -117,21 +114,5 @@ std::uint32_t gpu::swap_word(std::uint32_t word, int distance) {
   sync_warp();
   return running().threads[own ^ distance].offered[slot];
 }
-
-int gpu::warp_max(int value) {
-  for (int distance = 1; distance < kWarp; distance *= 2)
-    value = std::max(value, from_partner(value, distance));
-  return value;
-}
-int gpu::warp_sum(int value) { return fold<kWarp>(value); }
-
-// As on a GPU, every NaN comes out as the same one.
-std::uint16_t gpu::float_to_half(float x) { return std::isnan(x) ? 0x7fff : half::to_float16(x); }
-float gpu::half_to_float(std::uint16_t word) {
-  const float x = half::from_float16(word);
-  return std::isnan(x) ? std::bit_cast<float>(kMagnitudeBits) : x;
-}
-
-void gpu::prefetch(const std::byte* /*bytes*/, std::uint32_t /*size*/) {}
 
 }  // namespace thinwire

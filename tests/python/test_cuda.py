@@ -56,13 +56,15 @@ def test_no_kernel_spills_registers():
     report = dumped("--dump-resource-usage")
     assert {"sm_80", "sm_90"} <= set(re.findall(r"arch = (\w+)", report))
     usage = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", report)
-    assert len(usage) >= 32
+    assert len(usage) >= 22
     assert set(usage) == {("0", "0")}
 
 
 def test_the_step_kernels_move_16_bytes_at_a_time():
-    kernels = [code for code in dumped("--dump-sass").split("Function : ") if "Steps" in code[:300]]
-    assert len(kernels) >= 20
+    kernels = [
+        code for code in dumped("--dump-sass").split("Function : ") if "StepsOf" in code[:300]
+    ]
+    assert len(kernels) >= 10
     for code in kernels:
         assert re.search(r"\bLDG?\.E\.128", code)
         assert re.search(r"\bSTG?\.E\.128", code)
@@ -72,8 +74,8 @@ def test_nvcc_has_dropped_nothing():
     """Where code that is shared with the host uses what a device lacks, it gives no warning."""
     code = dumped("--dump-ptx")
     assert not re.search(r"\btrap;|\.approx|\.ftz", code)
-    kernels = [kernel for kernel in code.split(".entry ") if "Steps" in kernel[:300]]
-    assert len(kernels) == 10
+    kernels = [kernel for kernel in code.split(".entry ") if "StepsOf" in kernel[:300]]
+    assert len(kernels) == 5
     assert sum(bool(re.search(r"\b(clz|bfind)\.", kernel)) for kernel in kernels) == 2  # With topk.
     assert not any("fma." in kernel for kernel in kernels)
 

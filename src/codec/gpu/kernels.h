@@ -33,10 +33,7 @@ struct Steps {
     std::uint32_t* trouble;   ///< If given, it is set where the step would return false.
     std::uint64_t* checksum;  ///< If given, it gains that of `encoded`.
     std::uint64_t encoded_size;
-    // The tiles that this launch does, and the end of their thread blocks among all jobs'.
-    std::uint32_t first_tile;
-    std::uint32_t end_tile;
-    std::uint32_t end_block;
+    std::uint32_t end_tile;  ///< Counting those of the jobs before.
     int divisor;
     float gain;
     float beta;
@@ -50,21 +47,10 @@ struct Steps {
     DType precision;
   };
 
-  int tiles_per_block = 1;
   Job jobs[kMaxJobs];
   Operand operands[kMaxOperands];
 };
 static_assert(sizeof(Steps) <= 4096);
-
-/// "int8" or "int4" with no options.
-constexpr Scheme default_int_scheme(int bits) {
-  constexpr int kLogBlock = 8;
-  const std::uint32_t block_bytes = sizeof(float) + (bits << kLogBlock) / 8;
-  return {.family = Family::kInt,
-          .bits = static_cast<std::uint8_t>(bits),
-          .log_block = kLogBlock,
-          .tile_bytes = (kTile >> kLogBlock) * block_bytes};
-}
 
 /// The step kernel, with code for the families up to `kInt` and for those from `kFirst` to `kLast`.
 template <Family kFirst, Family kLast = kFirst>
@@ -74,16 +60,6 @@ struct StepsOf : Steps {
   static constexpr bool knows(Family family) {
     return family <= Family::kInt || (family >= kFirst && family <= kLast);
   }
-  static constexpr int eden_bits(const Scheme& scheme) { return scheme.bits; }
-};
-
-/// The same code for large tensors. It takes only whole tiles of aligned arrays and of formats with
-/// default options, so the compiler drops the checks for short blocks and for options, and a thread
-/// block does several tiles. It knows "eden" of one width, or with 0 not at all: more would not fit
-/// the registers.
-template <int kEdenBits>
-struct RegularSteps : StepsOf<kEdenBits == 0 ? Family::kInt : Family::kEden> {
-  static constexpr int eden_bits(const Scheme& /*scheme*/) { return kEdenBits; }
 };
 
 struct Checksum {
@@ -173,10 +149,8 @@ struct Expand {
   std::uint32_t* trouble;
 };
 
-using Kernel =
-    std::variant<StepsOf<Family::kInt>, StepsOf<Family::kEden>, StepsOf<Family::kLevel>,
-                 StepsOf<Family::kTopK>, StepsOf<Family::kEden, Family::kTopK>, RegularSteps<0>,
-                 RegularSteps<1>, RegularSteps<2>, RegularSteps<3>, RegularSteps<4>, Checksum,
-                 Repack, Orthonormalize, Project, ProjectBack, Expand>;
+using Kernel = std::variant<StepsOf<Family::kInt>, StepsOf<Family::kEden>, StepsOf<Family::kLevel>,
+                            StepsOf<Family::kTopK>, StepsOf<Family::kEden, Family::kTopK>, Checksum,
+                            Repack, Orthonormalize, Project, ProjectBack, Expand>;
 
 }  // namespace thinwire::gpu

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <utility>
 
 #include "core/bytes.h"
 
@@ -11,10 +10,6 @@ namespace {
 
 // A step also has up to four operands that are not inputs.
 constexpr std::size_t kMaxInputs = Steps::kMaxOperands - 4;
-// A thread block takes several tiles, to spread the cost of its start and of the checksum, but only
-// while there are enough thread blocks to fill the card this many times.
-constexpr std::size_t kFewestWaves = 4;
-constexpr int kMostTilesPerBlock = 8;
 
 std::optional<Scheme> scheme_of(const Format& format) {
   Scheme scheme;
@@ -36,52 +31,15 @@ bool only_moves_words(const Step& step) {
          same(step.inputs[0]) && same(step.encoded) && same(step.decoded);
 }
 
-// An array must be aligned for 16-byte accesses, and an integer format have its default options.
-bool is_regular(const Steps::Operand& operand) {
-  const Scheme& scheme = operand.scheme;
-  if (scheme.family < Family::kInt)
-    return reinterpret_cast<std::uintptr_t>(operand.bytes) % 16 == 0;
-  if (scheme.family == Family::kInt)
-    return scheme.variant == 0 && scheme.log_block == default_int_scheme(scheme.bits).log_block;
-  return scheme.family == Family::kEden;
-}
-
-// The least of the kernels that knows the families of all these operands.
-Kernel kernel_for(std::span<const Steps::Operand> operands, const Steps& steps) {
+// The least of the kernels that knows all these families.
+Kernel kernel_for(unsigned families, const Steps& steps) {
   const auto bit = [](Family family) { return 1U << static_cast<int>(family); };
-  unsigned special = 0;
-  for (const Steps::Operand& operand : operands)
-    special |= operand.scheme.family > Family::kInt ? bit(operand.scheme.family) : 0;
+  const unsigned special = families & ~(bit(Family::kEden) - 1);
   if (special == 0) return StepsOf<Family::kInt>{steps};
   if (special == bit(Family::kEden)) return StepsOf<Family::kEden>{steps};
   if (special == bit(Family::kLevel)) return StepsOf<Family::kLevel>{steps};
   if (special == bit(Family::kTopK)) return StepsOf<Family::kTopK>{steps};
   return StepsOf<Family::kEden, Family::kTopK>{steps};
-}
-
-// The `RegularSteps` that can take all these operands, if there is one.
-std::optional<Kernel> regular_kernel_for(std::span<const Steps::Operand> operands,
-                                         const Steps& steps) {
-  int eden_bits = 0;
-  for (const Steps::Operand& operand : operands) {
-    if (!is_regular(operand)) return std::nullopt;
-    if (operand.scheme.family != Family::kEden) continue;
-    if (eden_bits != 0 && eden_bits != operand.scheme.bits) return std::nullopt;
-    eden_bits = operand.scheme.bits;
-  }
-  if (eden_bits == 0) return RegularSteps<0>{{steps}};
-  if (eden_bits == 1) return RegularSteps<1>{{steps}};
-  if (eden_bits == 2) return RegularSteps<2>{{steps}};
-  if (eden_bits == 3) return RegularSteps<3>{{steps}};
-  return RegularSteps<4>{{steps}};
-}
-
-// Gives each job's tiles to thread blocks, and returns how many those are.
-std::uint32_t assign_blocks(Steps& steps) {
-  std::uint32_t blocks = 0;
-  for (Steps::Job& job : steps.jobs)
-    job.end_block = blocks += ceil_div(job.end_tile - job.first_tile, steps.tiles_per_block);
-  return blocks;
 }
 
 }  // namespace
@@ -127,20 +85,22 @@ void Launcher::add_job(const Step& step, std::uint32_t* trouble, std::uint64_t* 
     Scheme scheme = *scheme_of(operand->format());
     scheme.seed_in_front = operand->seed_in_front;
     if (words) scheme.family = Family::kWords;
+    batch.families |= 1U << static_cast<int>(scheme.family);
     batch.steps.operands[batch.operands] = {operand->address(step.first), operand->noise.seed,
                                             scheme, static_cast<float>(operand->weight)};
     return static_cast<std::int8_t>(batch.operands++);
   };
   const auto first_input = static_cast<std::int8_t>(batch.operands);
   for (const Operand& input : step.inputs) place(input);
-  batch.tiles += ceil_div(step.count, kTile);
+  const std::uint32_t tiles_before =
+      batch.jobs == 0 ? 0 : batch.steps.jobs[batch.jobs - 1].end_tile;
   batch.steps.jobs[batch.jobs++] = {
       .first = step.first,
       .count = step.count,
       .trouble = step.check_finite || step.feedback.after ? trouble : nullptr,
       .checksum = checksum,
       .encoded_size = checksum != nullptr ? step.encoded->format().encoded_size(step.count) : 0,
-      .end_tile = static_cast<std::uint32_t>(ceil_div(step.count, kTile)),
+      .end_tile = static_cast<std::uint32_t>(tiles_before + ceil_div(step.count, kTile)),
       .divisor = step.divisor,
       .gain = step.feedback.gain,
       .beta = step.feedback.beta,
@@ -154,29 +114,11 @@ void Launcher::add_job(const Step& step, std::uint32_t* trouble, std::uint64_t* 
   };
 }
 
-void Launcher::launch(Batch& batch) const {
-  Steps& steps = batch.steps;
-  const std::span jobs(steps.jobs, batch.jobs);
-  const std::span operands(steps.operands, batch.operands);
-  const std::size_t wave = runtime().resident_blocks(place_.device);
-  // For small jobs, a second launch for their ragged ends would cost more than it saves.
-  if (batch.tiles >= wave * jobs.size()) {
-    Steps whole = steps;
-    for (Steps::Job& job : whole.jobs) job.end_tile = job.count / kTile;
-    whole.tiles_per_block =
-        std::clamp<std::size_t>(batch.tiles / (kFewestWaves * wave), 1, kMostTilesPerBlock);
-    const std::uint32_t blocks = assign_blocks(whole);
-    if (const std::optional<Kernel> kernel = regular_kernel_for(operands, whole)) {
-      runtime().launch(*kernel, blocks, place_);
-      for (Steps::Job& job : jobs) job.first_tile = job.count / kTile;
-    }
-  }
-  if (const std::uint32_t blocks = assign_blocks(steps); blocks > 0)
-    runtime().launch(kernel_for(operands, steps), blocks, place_);
-}
-
 void Launcher::launch() {
-  for (Batch& batch : batches_) launch(batch);
+  for (const Batch& batch : batches_) {
+    runtime().launch(kernel_for(batch.families, batch.steps),
+                     batch.steps.jobs[batch.jobs - 1].end_tile, place_);
+  }
   batches_.clear();
   partial_sums_.clear();
 }

@@ -28,11 +28,10 @@ class Launcher {
     Steps steps{};
     int jobs = 0;
     int operands = 0;
-    std::size_t tiles = 0;
+    unsigned families = 0;
   };
 
   void add_job(const Step& step, std::uint32_t* trouble, std::uint64_t* checksum);
-  void launch(Batch& batch) const;
 
   Place place_;
   std::vector<Batch> batches_;

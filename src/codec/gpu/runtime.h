@@ -26,8 +26,6 @@ class Runtime {
   virtual std::byte* allocate_pinned(std::size_t size, int device) = 0;
   virtual Place create_stream(int device) = 0;
 
-  /// How many thread blocks of the step kernel the device runs at once.
-  virtual std::size_t resident_blocks(int device) = 0;
   /// Whether it is a device's memory. The question is put to that of `place`.
   virtual bool is_device_memory(const std::byte* memory, Place place) = 0;
   /// In any direction. Ordinary host memory is done with when it returns.

@@ -125,12 +125,6 @@ class Cuda final : public Runtime {
     return {device, stream};
   }
 
-  std::size_t resident_blocks(int device) override {
-    int multiprocessors = 0;
-    check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
-    return multiprocessors * blocks_at_once<RegularSteps<0>>();
-  }
-
   bool is_device_memory(const std::byte* memory, Place place) override {
     const OnDevice scope(place.device);
     cudaPointerAttributes attributes{};

@@ -9,6 +9,16 @@
 
 namespace thinwire::gpu {
 
+struct ChecksumMemory {
+  std::uint64_t sums[Checksum::kThreads / kWarp];
+};
+
+THINWIRE_DEVICE void run(const Checksum& job, ChecksumMemory& memory) {
+  const std::uint64_t first = block_index() * Checksum::kBytes;
+  add_checksum<Checksum::kThreads>(job.bytes, first, std::min(first + Checksum::kBytes, job.size),
+                                   job.sum, memory.sums);
+}
+
 template <class T>
 THINWIRE_DEVICE void copy_item(std::byte* to, std::byte* from) {
   at<T>(to) = at<T>(from);
@@ -35,7 +45,7 @@ template <class Arguments>
 using MemoryOf = std::conditional_t<
     std::is_base_of_v<Steps, Arguments>, StepMemory,
     std::conditional_t<
-        std::is_same_v<Arguments, Checksum>, ChecksumMemory<Checksum::kThreads>,
+        std::is_same_v<Arguments, Checksum>, ChecksumMemory,
         std::conditional_t<std::is_same_v<Arguments, Orthonormalize>, BasisMemory, NoMemory>>>;
 
 }  // namespace thinwire::gpu

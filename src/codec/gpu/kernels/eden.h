@@ -3,9 +3,6 @@
 // A block is a warp's. Here lane l holds values l, l + 32 and so on, as that is how the reference
 // adds up squares. They all lie in one column, which it shares with the lane 16 away.
 
-#include <cstdlib>
-#include <type_traits>
-
 #include "codec/formats/eden.h"
 #include "codec/gpu/kernels/tile.h"
 
@@ -16,85 +13,57 @@ THINWIRE_DEVICE std::uint64_t seed_of(const Steps::Operand& operand) {
                                       : operand.seed;
 }
 
-template <int kBits>
-struct EdenBlock {
+struct EdenBlock : Block {
   THINWIRE_DEVICE EdenBlock(const Tile& tile, const Steps::Operand& operand)
-      : start(warp_index() * static_cast<int>(eden::kBlock)),
-        bytes(tile.bytes(operand) + warp_index() * static_cast<int>(eden::kBlockBytes<kBits>)),
+      : Block(tile, operand),
         shared(tile.memory.values + start),
-        signs(eden::signs_of_column(seed_of(operand), tile.first / eden::kBlock + warp_index(),
-                                    column()) >>
-              first_row()) {}
+        signs(eden::signs_of_column(seed_of(operand), (tile.first + start) / eden::kBlock,
+                                    column())) {}
 
   THINWIRE_DEVICE static int column() { return lane_index() % 16; }
-  /// The lane's value number i lies 2 i rows further down.
-  THINWIRE_DEVICE static int first_row() { return lane_index() / 16; }
-  THINWIRE_DEVICE bool negates(int i) const { return (signs >> 2 * i & 1) != 0; }
-  THINWIRE_DEVICE std::byte* word(int number) const {
-    return bytes + sizeof(float) + 2 * (16 * number + column());
+  THINWIRE_DEVICE static int row(int i) { return 2 * i + lane_index() / 16; }
+  THINWIRE_DEVICE int signed_at(int i, int value) const {
+    return (signs >> row(i) & 1) != 0 ? -value : value;
+  }
+  THINWIRE_DEVICE std::uint16_t& word(int number) const {
+    return at<std::uint16_t>(bytes + sizeof(float) + 2 * (16 * number + column()));
   }
 
-  int start;
-  std::byte* bytes;
   float* shared;
   unsigned signs;
 };
 
-/// The first five rounds of the Walsh-Hadamard transform. They raise a norm of `eden::kNorm` to at
-/// most 23,216, so nothing saturates, and two values can share a word and a shuffle.
-THINWIRE_DEVICE void rotate_across_lanes(int (&y)[kOwn]) {
+THINWIRE_DEVICE void hadamard(int (&y)[kOwn]) {
   THINWIRE_UNROLL
-  for (int i = 0; i < kOwn; i += 2) {
-    int pair = y[i] + y[i + 1] * 65536;
-    THINWIRE_UNROLL
-    for (int stride = 1; stride < kWarp; stride *= 2)
-      pair = from_partner(pair, stride) + ((lane_index() & stride) != 0 ? -1 : 1) * pair;
-    y[i] = static_cast<std::int16_t>(pair);
-    y[i + 1] = (pair + 32768) >> 16;
+  for (int stride = 1; stride < kWarp; stride *= 2) {
+    const bool second = (lane_index() & stride) != 0;
+    each([&](int i) {
+      y[i] = eden::saturate(from_partner(y[i], stride) + (second ? -y[i] : y[i]));
+    });
   }
-}
-
-/// The last three rounds.
-template <bool kSaturates>
-THINWIRE_DEVICE void rotate_within_lane(int (&y)[kOwn]) {
   THINWIRE_UNROLL
   for (int stride = 1; stride < kOwn; stride *= 2) {
     each([&](int i) {
       if ((i & stride) != 0) return;
-      const int sum = y[i] + y[i | stride];
-      const int difference = y[i] - y[i | stride];
-      y[i] = kSaturates ? eden::saturate(sum) : sum;
-      y[i | stride] = kSaturates ? eden::saturate(difference) : difference;
+      const int first = y[i];
+      y[i] = eden::saturate(first + y[i | stride]);
+      y[i | stride] = eden::saturate(first - y[i | stride]);
     });
   }
 }
 
-/// As `eden::hadamard`. No round shrinks the largest value, so if the plain result fits 16 bits,
-/// nothing would have saturated on the way.
-THINWIRE_DEVICE void hadamard(int (&y)[kOwn]) {
-  rotate_across_lanes(y);
-  int plain[kOwn];
-  each([&](int i) { plain[i] = y[i]; });
-  rotate_within_lane</*kSaturates=*/false>(plain);
-  int sizes = 0;
-  each([&](int i) { sizes |= std::abs(plain[i]); });
-  if (sizes > INT16_MAX) return rotate_within_lane</*kSaturates=*/true>(y);
-  each([&](int i) { y[i] = plain[i]; });
-}
-
 THINWIRE_DEVICE float sum_of_squares(const Values& x) {
-  float sum = x[0] * x[0];
-  each([&](int i) { sum = i == 0 ? sum : sum + x[i] * x[i]; });
+  float sum = 0;
+  each([&](int i) { sum += x[i] * x[i]; });
   return fold<kWarp>(sum);
 }
 
 template <int kBits>
-THINWIRE_DEVICE std::uint64_t encode_eden(const Tile& tile, const Values& values,
-                                          const Steps::Operand& to) {
-  const EdenBlock<kBits> block(tile, to);
-  if (!tile.regular && block.start >= tile.count) return 0;
+THINWIRE_DEVICE void encode_eden(const Tile& tile, const Values& values, const Steps::Operand& to) {
+  const EdenBlock block(tile, to);
+  if (block.count <= 0) return;
   Values x;
-  each([&](int i) { tile.memory.values[Tile::place() + i] = i < tile.own() ? values[i] : 0; });
+  each([&](int i) { block.shared[block.index() + i] = i < tile.own() ? values[i] : 0; });
   sync_warp();
   each([&](int i) { x[i] = block.shared[kWarp * i + lane_index()]; });
   sync_warp();
@@ -107,52 +76,44 @@ THINWIRE_DEVICE std::uint64_t encode_eden(const Tile& tile, const Values& values
     squares = sum_of_squares(x);
   }
   float scale = squares == 0 ? 0 : +kNaN;
-  std::conditional_t<kBits <= 2, std::uint32_t, std::uint64_t> codes = 0;
+  std::uint64_t codes = 0;
   if (squares != 0 && is_finite(squares)) {
     const float norm = std::sqrt(squares);
     const float gain = eden::kNorm / norm;
     int y[kOwn];
-    each([&](int i) { y[i] = round_to_int(x[i] * (block.negates(i) ? -gain : gain)); });
+    each([&](int i) { y[i] = block.signed_at(i, round_to_int(x[i] * gain)); });
     hadamard(y);
     int overlap = 0;
     each([&](int i) {
-      const unsigned code = eden::code_of<kBits>(y[i]);
+      const std::uint64_t code = eden::code_of<kBits>(y[i]);
       overlap += eden::size_of(y[i]) * eden::value_of<kBits>(code & ~1U);
-      codes += decltype(codes){code} << (2 * i * kBits);
+      codes |= code << (2 * i * kBits);
     });
-    codes <<= block.first_row() * kBits;
+    codes <<= block.row(0) * kBits;
     codes |= from_partner(codes, 16);
-    scale = eden::scale_for(norm, warp_sum(overlap));
-    if (boost != 1) scale /= boost;
+    scale = eden::scale_for(norm, fold<kWarp>(overlap)) / boost;
   }
-  std::uint64_t checksum = lane_index() == 0 ? put(scale, block.bytes, to) : 0;
-  THINWIRE_UNROLL
-  for (int pair = 0; pair < kBits; pair += 2) {
-    const int word = pair + block.first_row();
-    if (word < kBits)
-      checksum += put(static_cast<std::uint16_t>(codes >> (16 * word)), block.word(word), to);
-  }
-  return checksum;
+  if (lane_index() == 0) at<float>(block.bytes) = scale;
+  for (int word = block.row(0); word < kBits; word += 2) block.word(word) = codes >> (16 * word);
 }
 
 template <int kBits>
 THINWIRE_DEVICE void decode_eden(const Tile& tile, const Steps::Operand& from, Values& x) {
-  const EdenBlock<kBits> block(tile, from);
-  if (!tile.regular && block.start >= tile.count) return each([&](int i) { x[i] = 0; });
+  const EdenBlock block(tile, from);
+  if (block.count <= 0) return each([&](int i) { x[i] = 0; });
   std::uint64_t codes = 0;
-  for (int word = 0; word < kBits; ++word)
-    codes |= std::uint64_t{at<std::uint16_t>(block.word(word))} << (16 * word);
-  codes >>= block.first_row() * kBits;
+  for (int word = 0; word < kBits; ++word) codes |= std::uint64_t{block.word(word)} << (16 * word);
+  codes >>= block.row(0) * kBits;
   const float scale = at<float>(block.bytes);
   int y[kOwn];
   each([&](int i) { y[i] = eden::value_of<kBits>(codes >> (2 * i * kBits)); });
-  rotate_across_lanes(y);
-  rotate_within_lane</*kSaturates=*/false>(y);  // 256 levels add up to less than 2^15.
-  each([&](int i) { x[i] = static_cast<float>(block.negates(i) ? -y[i] : y[i]) * scale; });
-  if (!is_finite(scale)) use_own_nans(x);
-  each([&](int i) { block.shared[kWarp * i + lane_index()] = x[i]; });
+  hadamard(y);
+  each([&](int i) {
+    block.shared[kWarp * i + lane_index()] =
+        with_own_nan(static_cast<float>(block.signed_at(i, y[i])) * scale);
+  });
   sync_warp();
-  each([&](int i) { x[i] = tile.memory.values[Tile::place() + i]; });
+  each([&](int i) { x[i] = block.shared[block.index() + i]; });
   sync_warp();
 }
 

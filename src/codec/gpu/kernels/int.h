@@ -5,13 +5,6 @@
 
 namespace thinwire::gpu {
 
-/// The same operand. In a regular tile, its options are then constants to the compiler.
-template <int kBits>
-THINWIRE_DEVICE Steps::Operand with_known_options(const Tile& tile, Steps::Operand operand) {
-  if (tile.regular) operand.scheme = default_int_scheme(kBits);
-  return operand;
-}
-
 /// A thread's codes are `kBits` bytes.
 template <int kBits>
 struct IntBlock : Block {
@@ -48,15 +41,13 @@ THINWIRE_DEVICE integer::Grid grid_of(const Tile& tile, const IntBlock<kBits>& b
 }
 
 template <int kBits>
-THINWIRE_DEVICE std::uint64_t encode_int(const Tile& tile, const Values& x,
-                                         const Steps::Operand& to) {
-  const IntBlock<kBits> block(tile, with_known_options<kBits>(tile, to));
+THINWIRE_DEVICE void encode_int(const Tile& tile, const Values& x, const Steps::Operand& to) {
+  const IntBlock<kBits> block(tile, to);
   const integer::Grid grid = grid_of(tile, block, x);
-  if (tile.own() <= 0) return 0;
-  std::uint64_t checksum = 0;
+  if (tile.own() <= 0) return;
   if (block.index() == 0) {
-    checksum += put(grid.step, block.bytes, to);
-    if (block.scheme.asymmetric) checksum += put(grid.centre, block.bytes + sizeof(float), to);
+    at<float>(block.bytes) = grid.step;
+    if (block.scheme.asymmetric) at<float>(block.bytes + sizeof(float)) = grid.centre;
   }
   const std::uint32_t key =
       block.scheme.stochastic ? integer::block_key({to.seed, tile.first}, block.start) : 0;
@@ -66,20 +57,18 @@ THINWIRE_DEVICE std::uint64_t encode_int(const Tile& tile, const Values& x,
     words[i * kBits / 32] |= (i < tile.own() ? code & ((1U << kBits) - 1) : 0) << block.shift_of(i);
   });
   if (block.code_bytes == kBits) {
-    for (int i = 0; i < kBits / 4; ++i) checksum += put(words[i], block.codes + 4 * i, to);
-    return checksum;
+    for (int i = 0; i < kBits / 4; ++i) at<std::uint32_t>(block.codes + 4 * i) = words[i];
+    return;
   }
   THINWIRE_UNROLL
   for (int i = 0; i < kBits; ++i) {
-    const std::uint8_t byte = words[i / 4] >> (i % 4 * 8);
-    if (i < block.code_bytes) checksum += put(byte, block.codes + i, to);
+    if (i < block.code_bytes) at<std::uint8_t>(block.codes + i) = words[i / 4] >> (i % 4 * 8);
   }
-  return checksum;
 }
 
 template <int kBits>
 THINWIRE_DEVICE void decode_int(const Tile& tile, const Steps::Operand& from, Values& x) {
-  const IntBlock<kBits> block(tile, with_known_options<kBits>(tile, from));
+  const IntBlock<kBits> block(tile, from);
   integer::Grid grid;
   std::uint32_t words[kBits / 4] = {};
   if (tile.own() > 0) {
@@ -97,9 +86,8 @@ THINWIRE_DEVICE void decode_int(const Tile& tile, const Steps::Operand& from, Va
   }
   each([&](int i) {
     const std::uint8_t on_top = words[i * kBits / 32] >> block.shift_of(i) << (8 - kBits);
-    x[i] = integer::value_of<kBits>(on_top, grid, block.scheme);
+    x[i] = with_own_nan(integer::value_of<kBits>(on_top, grid, block.scheme));
   });
-  if (!is_finite(grid.step) || !is_finite(grid.centre)) use_own_nans(x);
 }
 
 }  // namespace thinwire::gpu

@@ -32,25 +32,21 @@ THINWIRE_DEVICE float level_of(const Tile& tile, const Values& x, const Steps::O
 
 /// A thread's codes are `kBits` bytes, or part of the padding.
 template <int kBits>
-THINWIRE_DEVICE std::uint64_t encode_level(const Tile& tile, const Values& x,
-                                           const Steps::Operand& to) {
+THINWIRE_DEVICE void encode_level(const Tile& tile, const Values& x, const Steps::Operand& to) {
   const Block block(tile, to);
   const bool finite = peak_of(tile, block, x) < kInfinityBits;
   const float level = level_of(tile, x, to);
   const int place = block.index() / kOwn * kBits;
-  if (block.count <= 0 || place >= static_cast<int>(signs::code_bytes<kBits>(block.count)))
-    return 0;
-  std::uint64_t checksum = place == 0 ? put(finite ? level : +kNaN, block.bytes, to) : 0;
+  if (block.count <= 0 || place >= static_cast<int>(signs::code_bytes<kBits>(block.count))) return;
+  if (place == 0) at<float>(block.bytes) = finite ? level : +kNaN;
   unsigned codes = 0;
   each([&](int i) {
     codes =
         codes << kBits | (i < tile.own() ? signs::code_of<kBits>(x[i], to.scheme.threshold) : 0);
   });
   for (int i = 0; i < kBits; ++i) {
-    const std::uint8_t byte = codes >> 8 * (kBits - 1 - i);
-    checksum += put(byte, block.bytes + sizeof(float) + place + i, to);
+    at<std::uint8_t>(block.bytes + sizeof(float) + place + i) = codes >> 8 * (kBits - 1 - i);
   }
-  return checksum;
 }
 
 template <int kBits>

@@ -7,10 +7,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#ifdef __CUDACC__
-#include <cuda_fp16.h>
-#endif
-
 namespace thinwire::gpu {
 
 inline constexpr int kWarp = 32;
@@ -31,24 +27,6 @@ THINWIRE_DEVICE std::uint32_t swap_word(std::uint32_t word, int distance) {
 THINWIRE_DEVICE void atomic_add(std::uint64_t* sum, std::uint64_t addend) {
   atomicAdd(reinterpret_cast<unsigned long long*>(sum), addend);
 }
-THINWIRE_DEVICE int warp_max(int value) { return __reduce_max_sync(~0U, value); }
-THINWIRE_DEVICE int warp_sum(int value) { return __reduce_add_sync(~0U, value); }
-
-/// The hardware's conversions. Only what they make of a NaN differs from the reference.
-THINWIRE_DEVICE std::uint16_t float_to_half(float x) {
-  return __half_as_ushort(__float2half_rn(x));
-}
-THINWIRE_DEVICE float half_to_float(std::uint16_t word) {
-  return __half2float(__ushort_as_half(word));
-}
-
-/// Starts to bring memory into the L2 cache, on cards that do so for one instruction.
-THINWIRE_DEVICE void prefetch(const std::byte* bytes, std::uint32_t size) {
-#if __CUDA_ARCH__ >= 900
-  const std::uintptr_t aligned = reinterpret_cast<std::uintptr_t>(bytes) / 16 * 16;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(size / 16 * 16));
-#endif
-}
 
 #else  // The emulator defines them.
 
@@ -62,11 +40,6 @@ void sync_block();
 void sync_warp();
 std::uint32_t swap_word(std::uint32_t word, int distance);
 void atomic_add(std::uint64_t* sum, std::uint64_t addend);
-int warp_max(int value);
-int warp_sum(int value);
-std::uint16_t float_to_half(float x);
-float half_to_float(std::uint16_t word);
-void prefetch(const std::byte* bytes, std::uint32_t size);
 
 #endif
 
@@ -124,7 +97,6 @@ THINWIRE_DEVICE Combined combine(int value, int threads, int* spare, int neutral
 }
 
 THINWIRE_DEVICE int largest(int value, int threads, int* spare) {
-  if (threads == kWarp) return warp_max(value);
   return combine(value, threads, spare, INT32_MIN, [](int a, int b) { return a > b ? a : b; }).all;
 }
 
