@@ -62,9 +62,6 @@ class WindowProtocol final : public Service::Handler,
   void on_departure(int peer) override;
   void on_stop(const std::exception_ptr& error) override;
   bool idle() const override { return jobs_.empty(); }
-  bool gives_up_on(int /*peer*/, const Service::IsSilent& /*is_silent*/) const override {
-    return false;
-  }
 
  private:
   enum class Verb : std::uint32_t { kPut, kAccumulate, kGet, kLock, kUnlock };

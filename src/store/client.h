@@ -51,9 +51,6 @@ class Client final : public Service::Handler {
   void on_departure(int /*peer*/) override {}
   void on_stop(const std::exception_ptr& error) override;
   bool idle() const override { return running_.empty(); }
-  bool gives_up_on(int /*peer*/, const Service::IsSilent& /*is_silent*/) const override {
-    return false;
-  }
 
  private:
   struct Running {

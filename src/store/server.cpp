@@ -36,9 +36,6 @@ class Watchman final : public Service::Handler {
   }
   void on_stop(const std::exception_ptr& error) override { promise_.finish(error); }
   bool idle() const override { return true; }
-  bool gives_up_on(int /*peer*/, const Service::IsSilent& /*is_silent*/) const override {
-    return false;
-  }
 
  private:
   int workers_;

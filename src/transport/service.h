@@ -39,7 +39,7 @@ class Service {
     virtual bool idle() const = 0;
     /// Whether to go on without this peer, which is silent, and not wait for the timeout. If the
     /// others are silent too, it may be this rank's own link that is down.
-    virtual bool gives_up_on(int /*peer*/, const IsSilent& /*is_silent*/) const { return true; }
+    virtual bool gives_up_on(int /*peer*/, const IsSilent& /*is_silent*/) const { return false; }
   };
 
   /// `wake` asks for a call of `pump`.
