@@ -26,11 +26,12 @@ def join(group: Group) -> str | None:
                 host, port, group.size, True, wait_for_workers=False, master_listen_fd=listener
             )
         # With a short timeout, which the benchmarks themselves could not keep to.
-        dist.ProcessGroupGloo(dist.PrefixStore("trial", store), group.rank, group.size, _TRIAL)
-        works = True
+        prefixed = dist.PrefixStore("trial", store)
+        trial = dist.ProcessGroupGloo(prefixed, group.rank, group.size, _TRIAL)
     except RuntimeError as error:
-        works, cause = False, str(error).splitlines()[0]
-    if not group.all_reduce(np.array(works), "min"):
+        trial, cause = None, str(error).splitlines()[0]
+    # The trial stays open until here, or closing it would fail a rank that is still connecting.
+    if not group.all_reduce(np.array(trial is not None), "min"):
         return f"{cause}. Set GLOO_SOCKET_IFNAME to the interface between the hosts"
     dist.init_process_group("gloo", store=store, rank=group.rank, world_size=group.size)
     return None
