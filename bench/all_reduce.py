@@ -10,8 +10,8 @@ import torch.distributed as dist
 import harness
 import thinwire as tw
 from harness import verdict
-from thinwire._cli.bench import report
-from thinwire._timing import Sample
+from thinwire._bench import report
+from thinwire._bench.timing import Sample
 
 OPTIONS = "--collective all_reduce --size 32MiB --codec none fp16 int8 int4 eden2 --rounds 15"
 # The least speed-up over Gloo on 32 MiB, by hosts and link.

@@ -7,8 +7,8 @@ import numpy as np
 
 import harness
 import thinwire as tw
+from thinwire._collective.link_probe import Gauge
 from thinwire._core import CostModel, Load
-from thinwire._gauge import Gauge
 
 CODECS = ("none", "int8", "eden3")
 MEASURED = {"100mbit": (2, 4, 8), "1gbit": (4, 8, 2)}

@@ -4,9 +4,9 @@ import sys
 
 import harness
 from harness import verdict
-from thinwire._cli.bench import report
+from thinwire._bench import report
+from thinwire._bench.timing import Sample
 from thinwire._cli.bench.training import ALONE, PEERS, PLAIN
-from thinwire._timing import Sample
 
 ROUNDS = {"100mbit": 7, "1gbit": 25, "10gbit": 25, "uncapped": 25}
 FIXED = ("none", "bf16", "int8", "int4", "eden2")

@@ -14,7 +14,7 @@ from torch.nn import functional
 import harness
 import thinwire.torch
 from harness import verdict
-from thinwire._hosts import Hosts, interface_bytes_sent
+from thinwire._launch.hosts import Hosts, interface_bytes_sent
 from thinwire.demo import text
 from thinwire.demo._training import BATCH, CONTEXT
 from thinwire.demo.model import ByteTransformer

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import harness
 import thinwire as tw
 from harness import take_turns, verdict
-from thinwire._timing import Sample
+from thinwire._bench.timing import Sample
 from thinwire.torch import decentralized
 
 HOSTS, VALUES = 8, 2**21

@@ -13,8 +13,8 @@ from torch import Tensor
 
 import thinwire as tw
 from harness import take_turns, verdict
+from thinwire._bench.timing import Sample
 from thinwire._cli.bench.lowrank import MODELS, InPyTorch
-from thinwire._timing import Sample
 
 LEAST_SHARE = {"int8": 0.8, "int4": 0.8} | {f"eden{bits}": 0.5 for bits in (1, 2, 3, 4)}
 CODECS = ["fp16", "bf16", *LEAST_SHARE, "int4+ef", "sign+ef", "threshold2", "topk"]

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import harness
 import thinwire as tw
 import thinwire.torch
-from thinwire._timing import Sample, take_turns
+from thinwire._bench.timing import Sample, take_turns
 from thinwire.demo.model import ByteTransformer
 
 CODECS = ("none", "int8", "int4+ef", "eden2")

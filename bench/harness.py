@@ -10,17 +10,17 @@ from functools import partial
 from pathlib import Path
 
 import thinwire as tw
-from thinwire import _timing
-from thinwire._cli.bench.report import Section
-from thinwire._hosts import Hosts, interface_bytes_sent, parse_rate
-from thinwire._launch import launch
+from thinwire._bench import timing
+from thinwire._bench.report import Section
+from thinwire._launch.hosts import Hosts, interface_bytes_sent, parse_rate
+from thinwire._launch.processes import launch
 
 
 def _bytes_sent() -> int:
     return interface_bytes_sent(os.environ["GLOO_SOCKET_IFNAME"]) if is_rank() else 0
 
 
-take_turns = partial(_timing.take_turns, bytes_sent=_bytes_sent)
+take_turns = partial(timing.take_turns, bytes_sent=_bytes_sent)
 
 
 def verdict(value: float, at_least: float | None = None, at_most: float | None = None) -> str:

@@ -16,9 +16,9 @@ import numpy as np
 import harness
 import thinwire as tw
 from harness import take_turns, verdict
-from thinwire._hosts import Hosts, parse_rate
-from thinwire._launch import launch
-from thinwire._timing import Sample
+from thinwire._bench.timing import Sample
+from thinwire._launch.hosts import Hosts, parse_rate
+from thinwire._launch.processes import launch
 
 HERE = Path(__file__).parent
 WORKERS = SERVERS = 2

@@ -7,7 +7,7 @@ from typing import Any
 import thinwire as tw
 from harness import verdict
 from swarm_peers import Peer, is_peer, order_all, peers_on, take_orders
-from thinwire._timing import take_turns
+from thinwire._bench.timing import take_turns
 
 PEERS, VALUES = 4, 2**23
 CODECS = {

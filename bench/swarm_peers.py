@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import thinwire as tw
-from thinwire._hosts import Hosts, HostsUnavailableError, _tool
+from thinwire._launch.hosts import Hosts, HostsUnavailableError, _tool
 
 PORT = 4747
 

@@ -11,8 +11,8 @@ import numpy as np
 import thinwire as tw
 from harness import verdict
 from swarm_peers import DistantHosts, Peer, is_peer, order_all, peers_on, take_orders
-from thinwire._hosts import Hosts
-from thinwire._timing import Sample, take_turns
+from thinwire._bench.timing import Sample, take_turns
+from thinwire._launch.hosts import Hosts
 
 PEERS, VALUES, RATE = 4, 2**23, 100_000_000
 

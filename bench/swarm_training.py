@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire as tw
 from harness import verdict
 from swarm_peers import PORT, Peer, is_peer, order_all, peers_on, take_orders
-from thinwire._hosts import Hosts, interface_bytes_sent
+from thinwire._launch.hosts import Hosts, interface_bytes_sent
 from thinwire.demo.model import ByteTransformer
 from thinwire.torch import CollaborativeOptimizer, DiLoCo
 

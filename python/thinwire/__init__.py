@@ -4,8 +4,11 @@
 """
 
 from thinwire import _core, hivemind, policy, swarm, topology, trace
-from thinwire._chunks import join_chunks, join_stream, split_chunks
-from thinwire._codec import Encoder, decode, encode, encoded_size
+from thinwire._codec.chunks import join_chunks, join_stream, split_chunks
+from thinwire._codec.encode import Encoder, decode, encode, encoded_size
+from thinwire._collective.group import Group, GroupStats, Work
+from thinwire._collective.join import init, local_groups
+from thinwire._collective.sharded import ShardedWeight
 from thinwire._core import (
     Codec,
     codec_names,
@@ -19,13 +22,10 @@ from thinwire._core import (
     set_num_threads,
 )
 from thinwire._errors import DecodeError, Error, MismatchError, PeerLostError, TimeoutError
-from thinwire._gossip import Gossip
-from thinwire._group import Group, GroupStats, Work
-from thinwire._join import init, local_groups
-from thinwire._servers import serve
-from thinwire._sharded import ShardedWeight
-from thinwire._store import KeyInfo, ParameterStore, StoreStats
-from thinwire._window import Window
+from thinwire._gossip.gossip import Gossip
+from thinwire._gossip.window import Window
+from thinwire._store.servers import serve
+from thinwire._store.store import KeyInfo, ParameterStore, StoreStats
 from thinwire.swarm import Swarm
 
 __version__ = _core.version()

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from thinwire import _chunks, _core
-from thinwire._arguments import Tensor, export, is_complex, is_torch
-from thinwire._codec import decode_into, new_array, part_used
-from thinwire._policy import Key, Policy, Role, codec_for
+from thinwire import _core
+from thinwire._base.arguments import Tensor, export, is_complex, is_torch
+from thinwire._codec.chunks import CHUNK_BYTES, as_chunk_bytes, joined, only_one
+from thinwire._codec.encode import decode_into, new_array, part_used
+from thinwire._codec.policies import Key, Policy, Role, codec_for
 
 __all__ = ["dumps", "encoded_size", "join_chunks", "join_stream", "loads", "split_chunks"]
 
@@ -66,19 +67,19 @@ def loads(data: Tensor, *, out: Tensor = None, as_torch: bool = False) -> Any:
     return out
 
 
-def split_chunks(data: Tensor, *, chunk_bytes: int = _chunks.CHUNK_BYTES) -> list[bytes]:
+def split_chunks(data: Tensor, *, chunk_bytes: int = CHUNK_BYTES) -> list[bytes]:
     """The messages that hivemind's ``split_for_streaming`` makes of this one."""
-    return _core.hivemind.split_chunks(data, _chunks.as_chunk_bytes(chunk_bytes))
+    return _core.hivemind.split_chunks(data, as_chunk_bytes(chunk_bytes))
 
 
 def join_chunks(chunks: Iterable[Tensor]) -> bytes:
     """Undo ``split_chunks``. A missing or surplus chunk raises ``DecodeError``."""
-    return _chunks.only_one(join_stream(chunks))
+    return only_one(join_stream(chunks))
 
 
 def join_stream(chunks: Iterable[Tensor]) -> Iterator[bytes]:
     """As ``join_chunks`` for the chunks of several tensors. Yields each as soon as it is whole."""
-    return _chunks.joined(_core.hivemind.ChunkJoiner(), chunks)
+    return joined(_core.hivemind.ChunkJoiner(), chunks)
 
 
 def _prepare(x: Tensor, raw_bfloat16: bool) -> tuple[Tensor, "_core.hivemind.Options"]:

@@ -4,7 +4,7 @@ A policy is any callable that takes a ``TensorInfo`` and returns a codec or anot
 on the caller's thread, before any traffic. In a collective, all ranks must come to the same choice.
 """
 
-from thinwire._policy import (
+from thinwire._codec.policies import (
     Key,
     Observer,
     Policy,

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire import _core
-from thinwire._arguments import as_int, check_choice, is_torch
+from thinwire._base.arguments import as_int, check_choice, is_torch
 from thinwire._core import topology as _named
 
 __all__ = [

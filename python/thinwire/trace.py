@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from thinwire import _core
-from thinwire._arguments import as_int
+from thinwire._base.arguments import as_int
 from thinwire._core import trace as _trace
 from thinwire._errors import DecodeError
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import thinwire as tw
-from thinwire._hosts import Hosts, HostsUnavailableError, _tool
+from thinwire._launch.hosts import Hosts, HostsUnavailableError, _tool
 
 SECRET = hashlib.sha256(b"the same in every process of the tests").hexdigest()
 PORT = 4747

@@ -14,7 +14,7 @@ import thinwire as tw
 from ranks import DEADLINE, Job, add_ranks, eventually, tell
 from sockets import listening
 from swarms import Internet, enter
-from thinwire.torch._addresses import Route, own_address
+from thinwire.torch._distributed.addresses import Route, own_address
 
 PUBLIC = "203.0.113"
 SPARE = "192.168.5"

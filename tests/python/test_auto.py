@@ -23,7 +23,9 @@ from ddp_models import (
 )
 from ranks import in_processes, squared_error
 from thinwire._core import CostModel
-from thinwire.torch import _auto, _ddp, _exchange, _fsdp
+from thinwire.torch import _fsdp, _reducer
+from thinwire.torch._auto import tuner
+from thinwire.torch._ddp import reducer
 
 MATRICES = {"first.weight", "second.weight", "branch.weight"}
 SLOW, FAST = 4 * 10**6, 10**11
@@ -43,7 +45,7 @@ class Link:
         self._handle, self._zeros = handle, handle._exchange._zeros
         self._finish, self._zeros.finish = self._zeros.finish, self._exchange
         handle._tuner._gauge.measure = self._measure
-        for module in (_auto, _ddp, _exchange, _fsdp):
+        for module in (tuner, reducer, _reducer, _fsdp):
             module.time = SimpleNamespace(perf_counter=lambda: self.now)
 
     def step(self, model, computing=0.1):
@@ -256,7 +258,7 @@ def test_pinning_keeps_the_latest_choice():
 
 
 def running_out_of_data(rank):
-    _auto._PATIENCE = 0  # So that reviews also come while rank 0 has no forward pass.
+    tuner._PATIENCE = 0  # So that reviews also come while rank 0 has no forward pass.
     model = start()
     handle = thinwire.torch.compress(model)
     link = Link(handle, SLOW)
@@ -280,7 +282,7 @@ class Polls:
 
 
 def steps_until_due(waits, review_seconds=0.1, usual_wait=None):
-    watch = _auto.Watch(Polls(), 0.1, review_seconds, usual_wait)
+    watch = tuner.Watch(Polls(), 0.1, review_seconds, usual_wait)
     return next((n for n, wait in enumerate(waits, 1) if watch.is_due(wait)), None)
 
 

@@ -10,7 +10,7 @@ import pytest
 from ranks import THINWIRE
 from thinwire._cli import main
 from thinwire._cli.bench import collectives, training
-from thinwire._hosts import Hosts, HostsUnavailableError
+from thinwire._launch.hosts import Hosts, HostsUnavailableError
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
 PEERS = ["Gloo", "MPI"] if shutil.which("mpirun") else ["Gloo"]

@@ -15,7 +15,7 @@ import pytest
 
 import thinwire as tw
 from ranks import DEADLINE, THINWIRE, eventually, free_port, job_variables, thinwire
-from thinwire._hosts import Hosts, HostsUnavailableError
+from thinwire._launch.hosts import Hosts, HostsUnavailableError
 
 ROOT = Path(__file__).parents[2]
 

@@ -18,7 +18,7 @@ import thinwire as tw
 import thinwire.torch
 from ddp_models import Network, batch, fingerprint, gradients, mean_gradients, plain_loss, start
 from ranks import DEADLINE, in_processes, squared_error
-from thinwire.torch import _ddp_steps
+from thinwire.torch._ddp.steps import Step
 
 
 def assert_means(model, twin, steps, loss_of=plain_loss):
@@ -73,9 +73,9 @@ def test_lightning_with_automatic_and_manual_optimization():
 
 
 def shortcut_of_fourth_step(model):
-    twin, deliver = copy.deepcopy(model.module), _ddp_steps.Step.deliver
+    twin, deliver = copy.deepcopy(model.module), Step.deliver
     thinwire.torch.compress(model, "none")
-    with mock.patch.object(_ddp_steps.Step, "deliver", autospec=True, side_effect=deliver) as spy:
+    with mock.patch.object(Step, "deliver", autospec=True, side_effect=deliver) as spy:
         assert_means(model, twin, range(4))
     return spy.call_args.args[0].shortcut.name
 

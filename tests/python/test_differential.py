@@ -33,7 +33,7 @@ import thinwire as tw
 import thinwire.torch
 from random_models import BATCH, DTYPES, WIDTH, random_model
 from ranks import DEADLINE, Job, tell
-from thinwire.torch import _ddp_shortcuts, _ddp_steps
+from thinwire.torch._ddp import shortcuts, steps
 
 CASES = int(os.environ.get("THINWIRE_TEST_CASES", "48"))
 FIRST_CASE = int(os.environ.get("THINWIRE_TEST_FIRST_CASE", "0"))
@@ -74,7 +74,7 @@ FSDP_ARGUMENTS = {
 
 
 def test_every_option_of_this_pytorch_is_known():
-    """Add a new one to the cases. Until ``_ddp_shortcuts`` knows it too, it gets the hook alone."""
+    """Add a new one to the cases. Until ``shortcuts`` knows it too, it gets the hook alone."""
     members = {*dir(DistributedDataParallel)} - {*dir(nn.Module)}
     options = DDP_ARGUMENTS | {name for name in members if not name.startswith("_")}
     assert not options - DDP_CHOICES.keys() - DDP_ALSO_COVERED - DDP_NOT_COVERED
@@ -446,19 +446,19 @@ class World:
 @contextlib.contextmanager
 def on_a_random_path(seed, taken):
     """Batches as small as these models are, and on some ranks only the path that GPUs take."""
-    draw, deliver = random.Random(-seed), _ddp_steps.Step.deliver
+    draw, deliver = random.Random(-seed), steps.Step.deliver
     as_on_a_gpu = draw.choice([(), (), (0,), (0, 1), (0, 1)])
-    direct = () if dist.get_rank() in as_on_a_gpu else _ddp_shortcuts._DIRECT_DEVICES
+    direct = () if dist.get_rank() in as_on_a_gpu else shortcuts._DIRECT_DEVICES
 
     def recording(step, factor):
         taken.add(step.shortcut.name)
         deliver(step, factor)
 
     with (
-        mock.patch.object(_ddp_shortcuts, "_DIRECT_DEVICES", direct),
-        mock.patch.object(_ddp_steps, "_SMALLEST_BATCH", draw.choice([1, 600, 10**6])),
-        mock.patch.object(_ddp_steps, "_EARLY_VALUES", draw.choice([1500, 10**6])),
-        mock.patch.object(_ddp_steps.Step, "deliver", recording),
+        mock.patch.object(shortcuts, "_DIRECT_DEVICES", direct),
+        mock.patch.object(steps, "_SMALLEST_BATCH", draw.choice([1, 600, 10**6])),
+        mock.patch.object(steps, "_EARLY_VALUES", draw.choice([1500, 10**6])),
+        mock.patch.object(steps.Step, "deliver", recording),
     ):
         yield
 

@@ -15,7 +15,7 @@ import pytest
 
 import thinwire as tw
 from ranks import DEADLINE, Job, add_ranks, eventually, in_processes, normal, squared_error, tell
-from thinwire._group import close_all
+from thinwire._collective.group import close_all
 
 
 def reduce_until_it_fails(rank, options):

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from thinwire import _gauge
+from thinwire._collective import link_probe
 
 LATENCY, BURST = 1e-4, 256_000
 
 
-class ShapedLink(_gauge.Gauge):
+class ShapedLink(link_probe.Gauge):
     """Two hosts behind a token bucket, which stand still once, during exchange ``stalled``."""
 
     def __init__(self, rate, stalled, stall):
@@ -37,7 +37,7 @@ def test_one_stall_anywhere_does_not_mislead_it(monkeypatch, megabits, stall):
     def measure(stalled):
         link = ShapedLink(rate, stalled, stall)
         clock = SimpleNamespace(perf_counter=lambda: link.now, process_time=time.process_time)
-        monkeypatch.setattr(_gauge, "time", clock)
+        monkeypatch.setattr(link_probe, "time", clock)
         assert link.measure().bytes_per_second == pytest.approx(rate, rel=0.1), stalled
         return link.exchanges
 

@@ -12,7 +12,7 @@ import pytest
 import thinwire as tw
 from ranks import Job, eventually, free_port, in_processes, tell, thinwire
 from stores import init_to_notice, run_example, silence_for, with_store
-from thinwire import _group
+from thinwire._collective.group import close_all
 
 
 def serving(rank, workers, servers, how):
@@ -106,7 +106,7 @@ def ending_early(rank):
 
     main()
     gc.collect()
-    _group.close_all()  # As at exit.
+    close_all()  # As at exit.
 
 
 def test_a_rank_that_ends_still_serves_but_keeps_nobody_waiting():

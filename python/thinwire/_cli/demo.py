@@ -14,8 +14,8 @@ from pathlib import Path
 from thinwire._cli.options import add_plot, explained, positive
 from thinwire._cli.text import announce_plot
 from thinwire._core import Codec
-from thinwire._hosts import Hosts, HostsUnavailableError, describe_rate, parse_rate
-from thinwire._launch import launch
+from thinwire._launch.hosts import Hosts, HostsUnavailableError, describe_rate, parse_rate
+from thinwire._launch.processes import launch
 from thinwire.demo import text
 
 

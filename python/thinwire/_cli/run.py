@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from thinwire._cli.options import explained, positive
-from thinwire._hosts import Hosts, HostsUnavailableError, parse_rate
-from thinwire._launch import launch
+from thinwire._launch.hosts import Hosts, HostsUnavailableError, parse_rate
+from thinwire._launch.processes import launch
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:

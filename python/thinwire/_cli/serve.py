@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import thinwire as tw
 from thinwire._cli.options import add_secret_file, positive
-from thinwire._join import TIMEOUT
+from thinwire._collective.join import TIMEOUT
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:

@@ -17,7 +17,7 @@ from rich.text import Text
 import thinwire as tw
 from thinwire._cli.options import add_secret_file, explained
 from thinwire._cli.text import print_wide, printable
-from thinwire._hosts import parse_rate
+from thinwire._launch.hosts import parse_rate
 from thinwire.swarm import PeerInfo, Progress
 
 

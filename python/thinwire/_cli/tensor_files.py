@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire import _core
-from thinwire._arguments import Tensor
+from thinwire._base.arguments import Tensor
 from thinwire._cli.text import printable
 
 _SAFETENSORS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from thinwire import topology
-from thinwire._arguments import check_choice
+from thinwire._base.arguments import check_choice
 from thinwire._cli.options import add_plot, explained, positive
 from thinwire._cli.text import announce_plot
 from thinwire.topology import Matrix, Round

@@ -8,7 +8,7 @@ import time
 
 import torch.distributed as dist
 
-from thinwire._hosts import interface_bytes_sent
+from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.demo import text
 from thinwire.demo._training import Trainer
 

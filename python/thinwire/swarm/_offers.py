@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from thinwire import _core
-from thinwire._arguments import export
-from thinwire._codec import decode
+from thinwire._base.arguments import export
+from thinwire._codec.encode import decode
+from thinwire._codec.policies import Policy, codec_for
 from thinwire._errors import DecodeError
-from thinwire._policy import Policy, codec_for
 from thinwire.swarm._reports import Version
 from thinwire.swarm._tensors import listed
 

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Sequence
 
 from thinwire import _core
-from thinwire._arguments import Output, export
-from thinwire._policy import Policy, TensorInfo, codec_for, use
+from thinwire._base.arguments import Output, export
+from thinwire._codec.policies import Policy, TensorInfo, codec_for, use
 from thinwire.swarm._reports import RoundMember, RoundReport, Version
 from thinwire.swarm._tensors import Listed
 

@@ -9,9 +9,10 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from thinwire import _core, _state
-from thinwire._arguments import as_int, as_secret, check_choice
-from thinwire._policy import Key, Policy, checked
+from thinwire import _core
+from thinwire._base import state_dicts
+from thinwire._base.arguments import as_int, as_secret, check_choice
+from thinwire._codec.policies import Key, Policy, checked
 from thinwire.swarm._download import PendingDownload
 from thinwire.swarm._offers import Offer, Offers
 from thinwire.swarm._reports import (
@@ -173,10 +174,10 @@ class Swarm:
 
     def state_dict(self, *, key: Key = None) -> dict[str, Any]:
         """The codec state after the last completed round under ``key``."""
-        return _state.pack("Swarm", *self._core.save(_as_key(key)))
+        return state_dicts.pack("Swarm", *self._core.save(_as_key(key)))
 
     def load_state_dict(self, state: Mapping[str, Any], *, key: Key = None) -> None:
-        self._core.load(_as_key(key), *_state.unpack(state, "Swarm"))
+        self._core.load(_as_key(key), *state_dicts.unpack(state, "Swarm"))
 
     def offer_state(
         self,

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from thinwire._arguments import Tensor
-from thinwire._policy import Role
+from thinwire._base.arguments import Tensor
+from thinwire._codec.policies import Role
 
 Tensors: TypeAlias = "Tensor | Sequence[Tensor] | Mapping[str, Tensor]"
 Roles: TypeAlias = Role | Sequence[Role]

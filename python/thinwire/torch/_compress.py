@@ -10,15 +10,16 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire import _join, _state
-from thinwire._arguments import as_codec
+from thinwire._base import state_dicts
+from thinwire._base.arguments import as_codec
+from thinwire._codec.policies import Policy, checked
+from thinwire._collective import join
+from thinwire._collective.group import Group
 from thinwire._core import Codec
-from thinwire._group import Group
-from thinwire._policy import Policy, checked
 from thinwire.torch import _fsdp
-from thinwire.torch._ddp import GradientExchange, check_compressible
-from thinwire.torch._decision import Decision
-from thinwire.torch._exchange import Exchange, check_scaler, is_small, parameters_of
+from thinwire.torch._auto.decision import Decision
+from thinwire.torch._ddp.reducer import GradientExchange, check_compressible
+from thinwire.torch._reducer import Exchange, check_scaler, is_small, parameters_of
 
 
 class CompressionStats(TypedDict):
@@ -90,11 +91,11 @@ class Compression:
         """
         saved = self._exchange.settled_state().save()
         pinned = {} if self._tuner.pinned is None else {"pinned": self.pin()}
-        state = shared = _state.as_tensors(_state.pack("Compression", *saved)) | pinned
+        state = shared = state_dicts.as_tensors(state_dicts.pack("Compression", *saved)) | pinned
         in_subgroup = dist.is_initialized() and self.group.size < dist.get_world_size()
         if in_subgroup or self._exchange.may_keep_residuals():
-            shared = _state.as_tensors(_state.pack_counts("Compression", *saved)) | pinned
-        return _state.with_dcp_entry(state, shared)
+            shared = state_dicts.as_tensors(state_dicts.pack_counts("Compression", *saved)) | pinned
+        return state_dicts.with_dcp_entry(state, shared)
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Replace all codec state. If ``auto`` was pinned, it is again, budget permitting.
@@ -107,7 +108,7 @@ class Compression:
             ValueError: The state is another model's, or has another rank's residuals.
             DecodeError: The state is damaged, or does not come from ``compress``.
         """
-        state = _state.without_dcp_entry(state, "Compression")
+        state = state_dicts.without_dcp_entry(state, "Compression")
         pinned = self._pinnable(state.get("pinned", {}))
         self._exchange.load(state, residuals)
         for parameter in self._exchange.parameters:
@@ -197,7 +198,7 @@ def compress(
 
 def group_for(process_group: dist.ProcessGroup, group: Group | None) -> Group:
     if group is None:
-        return _claim(_join.init(process_group=process_group))
+        return _claim(join.init(process_group=process_group))
     if not isinstance(group, Group):
         raise TypeError(f"group must come from thinwire.init(), not be a {type(group).__name__}")
     if group.size != process_group.size():

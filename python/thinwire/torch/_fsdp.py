@@ -18,10 +18,10 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 
 from thinwire import _core
-from thinwire._arguments import export
+from thinwire._base.arguments import export
+from thinwire._collective.group import Group
 from thinwire._core import Codec
-from thinwire._group import Group
-from thinwire.torch._exchange import (
+from thinwire.torch._reducer import (
     WEIGHT_SUFFIX,
     Exchange,
     Parameter,

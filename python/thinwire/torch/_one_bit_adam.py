@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from thinwire import _core, _join, _state
-from thinwire._arguments import as_codec, export
+from thinwire import _core
+from thinwire._base import state_dicts
+from thinwire._base.arguments import as_codec, export
+from thinwire._collective import join
+from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire._errors import DecodeError, MismatchError
-from thinwire._group import Group
-from thinwire.torch._exchange import is_finite, is_small
-from thinwire.torch._swarm import _state_dicts, _trees, _versions
+from thinwire.torch import _state_tree
+from thinwire.torch._reducer import is_finite, is_small
+from thinwire.torch._swarm import _state_dicts, _versions
 from thinwire.torch._swarm._buffers import Buffers
 from thinwire.torch._swarm._loads import LoadDetector
 from thinwire.torch._swarm._tensors import checksums, plain, refuse_dtensors, widened
@@ -67,7 +70,7 @@ class OneBitAdam(torch.optim.Optimizer):
                 f"group must come from thinwire.init(), not be a {type(group).__name__}"
             )
         self._codec = as_codec(codec)
-        self.group = group or _join.init()
+        self.group = group or join.init()
         self._streams = _core.Streams(self.group._seed, self.group.rank, self.group.size)
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, settings | {"warmup_steps": warmup_steps})
@@ -122,7 +125,7 @@ class OneBitAdam(torch.optim.Optimizer):
         Returns:
             ``state`` and ``param_groups``, which load with ``weights_only=True``.
         """
-        own = _state.as_tensors(_state.pack("OneBitAdam", *self._streams.mark().save()))
+        own = state_dicts.as_tensors(state_dicts.pack("OneBitAdam", *self._streams.mark().save()))
         standard = super().state_dict()
         entries = {key: dict(entry) for key, entry in standard["state"].items()}
         # A new optimizer has no such entry, so torch.distributed.checkpoint would not load it.
@@ -147,7 +150,7 @@ class OneBitAdam(torch.optim.Optimizer):
         """
         own, standard = _state_dicts.detach(state_dict)
         own = own or standard.get("thinwire", {})  # Earlier releases kept it there.
-        streams = _state.unpack(own, "OneBitAdam")
+        streams = state_dicts.unpack(own, "OneBitAdam")
         keys = [key for options in standard["param_groups"] for key in options["params"]]
         entries = standard["state"]
         if any(keys[position] not in entries for position in own.get("stepped", ())):
@@ -249,7 +252,7 @@ class OneBitAdam(torch.optim.Optimizer):
     def _broadcast_buffers(self, source: int) -> None:
         if self.group.size > 1:
             buffers = Buffers(self._parameters(), None)
-            given = _trees.broadcast(buffers.tensors(), source, self.group)
+            given = _state_tree.broadcast(buffers.tensors(), source, self.group)
             if given.keys() == buffers.tensors().keys():  # Otherwise the models differ.
                 buffers.overwrite(given)
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.optim import Optimizer
 
-from thinwire._group import Group, Work
-from thinwire.torch.decentralized._broadcast import broadcast_optimizer_state
+from thinwire._collective.group import Group, Work
+from thinwire.torch._broadcast import broadcast_optimizer_state
 
 _BUCKET_BYTES = 1 << 22
 

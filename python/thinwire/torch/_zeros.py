@@ -18,8 +18,8 @@ import torch
 from numpy.typing import NDArray
 
 from thinwire import _core
+from thinwire._collective.group import Group
 from thinwire._core import Codec
-from thinwire._group import Group
 
 _BLOCK = 256
 _BLOCK_BYTES = _BLOCK // 8

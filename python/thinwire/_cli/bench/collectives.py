@@ -4,8 +4,8 @@ import argparse
 import re
 from collections.abc import Callable
 
-from thinwire._cli.bench import job, report
-from thinwire._cli.bench.report import Row, Section
+from thinwire._bench import report, runner
+from thinwire._bench.report import Row, Section
 from thinwire._cli.options import LIST, explained
 from thinwire._core import Codec
 
@@ -28,7 +28,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--size", type=_size, help="of the tensor (default: 16MiB)", **LIST)
     add("--codec", type=explained(Codec), help=f"default: {' '.join(CODECS)}", **LIST)
     add("--collective", choices=COLLECTIVES, metavar="NAME", help=_COLLECTIVE_HELP, **LIST)
-    job.add_options(parser, rounds=5)
+    runner.add_options(parser, rounds=5)
     parser.set_defaults(main=main, parser=parser)
 
 
@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
         "codecs": list(dict.fromkeys(map(str, arguments.codec or CODECS))),
         "collectives": list(dict.fromkeys(arguments.collective or COLLECTIVES[:3])),
     }
-    sections = job.run(arguments, settings, wants_mpi=True)
+    sections = runner.run(arguments, settings, wants_mpi=True)
     for section in sections:
         section["title"] = report.title(f"{section['what']} of {_bytes(section['bytes'])}", section)
         section["recommendation"] = recommend(section)

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import thinwire as tw
-from thinwire._arguments import Tensor
+from thinwire._base.arguments import Tensor
+from thinwire._bench.timing import Sample, take_turns
 from thinwire._cli.options import LIST, positive
-from thinwire._timing import Sample, take_turns
 
 Row = dict[str, Any]
 

@@ -5,8 +5,8 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
-from thinwire._cli.bench import job, report
-from thinwire._cli.bench.report import Row, Section
+from thinwire._bench import report, runner
+from thinwire._bench.report import Row, Section
 from thinwire._cli.options import LIST, explained
 from thinwire._core import Codec
 
@@ -27,7 +27,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument(
         "--codec", type=explained(Codec), help=f"default: {' '.join(CODECS)}", **LIST
     )
-    job.add_options(parser, rounds=5)
+    runner.add_options(parser, rounds=5)
     parser.set_defaults(main=main, parser=parser)
 
 
@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("torch") is None:
         arguments.parser.error("this needs torch: pip install torch")
     codecs = list(dict.fromkeys(map(str, arguments.codec or CODECS)))
-    sections = job.run(arguments, {"benchmark": "training", "codecs": codecs})
+    sections = runner.run(arguments, {"benchmark": "training", "codecs": codecs})
     for section in sections:
         section["title"] = report.title("DDP step", section)
         section["recommendation"] = recommend(section)

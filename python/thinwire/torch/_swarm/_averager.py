@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from thinwire._arguments import check_options
-from thinwire._policy import Policy
+from thinwire._base.arguments import check_options
+from thinwire._codec.policies import Policy
 from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
-from thinwire.torch._swarm import _tensors, _trees, _versions
+from thinwire.torch import _state_tree
+from thinwire.torch._swarm import _tensors, _versions
 from thinwire.torch._swarm._buffers import Buffers
 from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._options import ROUND_OPTIONS
@@ -124,7 +125,7 @@ class TrainingAverager:
             self._report()
         if download is None or download.version.step < self.steps:
             return False
-        state = _trees.unflatten(download.metadata, download.tensors)
+        state = _state_tree.unflatten(download.metadata, download.tensors)
         _tensors.check_fit(self._parameters, state["parameters"])
         self._buffers.check_fit(state["extras"])
         with self.lock:
@@ -196,7 +197,7 @@ class TrainingAverager:
 
     def _state(self) -> tuple[Any, ...]:
         optimizer = self.optimizer.state_dict()
-        return _trees.flatten(
+        return _state_tree.flatten(
             {
                 "parameters": self._parameters,
                 "extras": self._buffers.tensors(),

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from thinwire._arguments import check_options
-from thinwire._policy import Policy
+from thinwire._base.arguments import check_options
+from thinwire._codec.policies import Policy
 from thinwire.swarm import Swarm
 from thinwire.torch._swarm import _hyperparameters, _tensors, _versions
 from thinwire.torch._swarm._lockstep import Lockstep

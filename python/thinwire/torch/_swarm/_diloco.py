@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from thinwire._arguments import check_options
+from thinwire._base.arguments import check_options
+from thinwire._codec.policies import Policy
+from thinwire._collective.group import Group
 from thinwire._errors import TimeoutError
-from thinwire._group import Group
-from thinwire._policy import Policy
 from thinwire.swarm import Swarm
 from thinwire.torch._swarm import _tensors
 from thinwire.torch._swarm._fixed import FixedGroup

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from thinwire import _state
+from thinwire._base import state_dicts
 from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._swarm import _state_dicts, _tensors
 
@@ -33,7 +33,7 @@ class Facade(DelegatingOptimizer, abc.ABC):
         """
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        own = _state.head(_state.kind_of(self)) | self._original._save()
+        own = state_dicts.head(state_dicts.kind_of(self)) | self._original._save()
         # The inner optimizer's state differs between ranks too, so it stays in this rank's entry.
         state = _state_dicts.attach(own, own["optimizer"] | {"state": {}}, self)
         for change in self._optimizer_state_dict_post_hooks.values():
@@ -62,7 +62,7 @@ class Facade(DelegatingOptimizer, abc.ABC):
             self._original._load_inner(state_dict)
         else:
             # Earlier releases saved the rank's own state by itself.
-            _state.check_head(own or rest, _state.kind_of(self))
+            state_dicts.check_head(own or rest, state_dicts.kind_of(self))
             self._original._load(_with_groups(own, rest) if own else rest, residuals)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)

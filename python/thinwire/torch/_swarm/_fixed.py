@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from thinwire import _core, _parts, _state
+from thinwire import _core
+from thinwire._base import state_dicts
+from thinwire._collective import op_arguments
+from thinwire._collective.group import Group, Work
 from thinwire._errors import DecodeError, MismatchError
-from thinwire._group import Group, Work
 from thinwire.swarm import Version
-from thinwire.torch._swarm import _tensors, _trees, _versions
+from thinwire.torch import _state_tree
+from thinwire.torch._swarm import _tensors, _versions
 from thinwire.torch._swarm._replica import Outcome, Replica
 from thinwire.torch._swarm._tensors import Copies
 
@@ -101,7 +104,7 @@ class FixedGroup:
         # The greatest version prevails as in a swarm, but ties go to the lowest rank.
         latest = max(versions, key=lambda it: (it.work, it.step, _versions.origin_of(it)))
         source = versions.index(latest)
-        state = _trees.broadcast(self._replica.save(), source, self._group)
+        state = _state_tree.broadcast(self._replica.save(), source, self._group)
         if versions[self._group.rank] != latest:
             self._replica.load(state)
             self.version = latest
@@ -141,7 +144,7 @@ class FixedGroup:
         if weight > 0 or any(status.stepped for status in self._read(running.statuses)):
             for (name, x), role in zip(copies.values.items(), copies.roles, strict=True):
                 key = f"{self._key}/{name}"
-                part, output = _parts.output_part(x, self._replica.codec, key, role, None)
+                part, output = op_arguments.output_part(x, self._replica.codec, key, role, None)
                 future = self._group._core.all_reduce(
                     [part], _core.ReduceOp.mean, streams=self._streams
                 )
@@ -163,8 +166,8 @@ class FixedGroup:
         self.version = version
 
     def state_dict(self) -> dict[str, Any]:
-        codecs = _state.pack("Group", *self._streams.mark().save())
-        return {"step": self.version.step, "codecs": _state.as_tensors(codecs)}
+        codecs = state_dicts.pack("Group", *self._streams.mark().save())
+        return {"step": self.version.step, "codecs": state_dicts.as_tensors(codecs)}
 
     def version_in(self, state: Mapping[str, Any]) -> Version:
         if "step" not in state:
@@ -172,7 +175,7 @@ class FixedGroup:
         return Version(state["step"], state["step"])
 
     def load_codecs(self, state: Mapping[str, Any], residuals: bool) -> None:
-        self._streams.load(*_state.unpack(state["codecs"], "Group"), residuals)
+        self._streams.load(*state_dicts.unpack(state["codecs"], "Group"), residuals)
 
     def resume(self, version: Version) -> None:
         """The lineage shows whether the ranks have loaded checkpoints of one state."""

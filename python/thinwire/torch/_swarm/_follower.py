@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thinwire._codec import decode
+from thinwire._codec.encode import decode
 from thinwire._errors import MismatchError, TimeoutError
 from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
 from thinwire.torch._swarm._replica import Replica

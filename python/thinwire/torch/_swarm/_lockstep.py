@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from thinwire import _state
+from thinwire._base import state_dicts
+from thinwire._codec.policies import Policy
 from thinwire._errors import DecodeError, TimeoutError
-from thinwire._policy import Policy
 from thinwire.swarm import Download, PendingRound, Progress, Swarm, Version
-from thinwire.torch._swarm import _tensors, _trees, _versions
+from thinwire.torch import _state_tree
+from thinwire.torch._swarm import _tensors, _versions
 from thinwire.torch._swarm._follower import POLL, Follower
 from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._policies import for_updates, only_for
@@ -51,7 +52,7 @@ class Lockstep:
         else:
             self.advance(_versions.on_entry(self._swarm, self._key, contents))
         self._swarm.offer_state(
-            lambda: _trees.flatten(self._replica.save()),
+            lambda: _state_tree.flatten(self._replica.save()),
             key=self._key,
             codec=only_for(state_codec, "parameter"),
             lock=self.lock,
@@ -183,7 +184,7 @@ class Lockstep:
         self.report(0)
 
     def state_dict(self) -> dict[str, Any]:
-        codecs = _state.as_tensors(self._swarm.state_dict(key=self._key))
+        codecs = state_dicts.as_tensors(self._swarm.state_dict(key=self._key))
         return {"version": list(self.version), "codecs": codecs}
 
     def version_in(self, state: Mapping[str, Any]) -> Version:
@@ -232,7 +233,7 @@ class Lockstep:
 
     def _install(self, download: Download, follower: Follower | None = None) -> None:
         with self.lock, torch.no_grad():
-            self._replica.load(_trees.unflatten(download.metadata, download.tensors))
+            self._replica.load(_state_tree.unflatten(download.metadata, download.tensors))
             self.advance(follower.replay(download.version) if follower else download.version)
 
     def _awaits_us(self, other: Progress) -> bool:

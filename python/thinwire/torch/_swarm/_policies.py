@@ -1,6 +1,6 @@
 """Keeps a codec to the tensors that it suits: what is fine for an update would ruin a variance."""
 
-from thinwire._policy import Policy, Role, TensorInfo, by_role, checked
+from thinwire._codec.policies import Policy, Role, TensorInfo, by_role, checked
 
 
 def for_updates(codec: Policy, others: Policy = "none") -> Policy:

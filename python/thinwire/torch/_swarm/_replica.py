@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from thinwire._policy import Policy
+from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Version
 from thinwire.torch._swarm._tensors import Copies, Named
 

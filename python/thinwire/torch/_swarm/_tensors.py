@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import torch
 
+from thinwire._codec.policies import Role
 from thinwire._errors import MismatchError
-from thinwire._policy import Role
 
 Named: TypeAlias = dict[str, torch.Tensor]
 Extras: TypeAlias = Mapping[str, torch.Tensor] | Iterable[torch.Tensor]

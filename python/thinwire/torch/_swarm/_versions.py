@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thinwire.swarm import Swarm, Version
-from thinwire.torch._swarm import _trees
+from thinwire.torch import _state_tree
 
 _DIGEST_BITS = 62  # The two bits of a lineage above these hold its origin.
 
@@ -37,7 +37,7 @@ def digest(words: object, tensors: Iterable[torch.Tensor] = ()) -> int:
 
 
 def fingerprint(state: Mapping[str, Any]) -> int:
-    outline, tensors, _ = _trees.flatten(state)
+    outline, tensors, _ = _state_tree.flatten(state)
     return digest(outline, tensors.values())
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from thinwire._policy import Policy
+from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Swarm, Version
 from thinwire.torch._swarm import _tensors, _versions
 from thinwire.torch._swarm._buffers import Buffers

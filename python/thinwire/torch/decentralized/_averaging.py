@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch.optim import Optimizer
 
-from thinwire._gossip import Gossip
-from thinwire.torch._exchange import Parameter
+from thinwire._gossip.gossip import Gossip
+from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._buckets import Buckets
 from thinwire.torch.decentralized._mixing import Mixing, MixOptions, Tensors
 from thinwire.torch.decentralized._wrapper import Models

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from thinwire.torch._exchange import Parameter
+from thinwire.torch._reducer import Parameter
 
 _BUCKET = 1 << 20
 """In values."""

@@ -7,11 +7,12 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from thinwire import _core, _state
-from thinwire._arguments import export
-from thinwire._gossip import Gossip
-from thinwire.torch._exchange import Exchange, Parameter, check_scaler, is_finite
-from thinwire.torch.decentralized._broadcast import average_parameters
+from thinwire import _core
+from thinwire._base import state_dicts
+from thinwire._base.arguments import export
+from thinwire._gossip.gossip import Gossip
+from thinwire.torch._broadcast import average_parameters
+from thinwire.torch._reducer import Exchange, Parameter, check_scaler, is_finite
 from thinwire.torch.decentralized._buckets import Buckets
 from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper, gradient_of
 
@@ -84,13 +85,17 @@ class GradientAllReduce(Wrapper):
                 average_parameters(named, self.gossip.group)
 
     def _save_links(self) -> dict[str, Any]:
-        return _state.as_tensors(_state.pack("Compression", *self._means.settled_state().save()))
+        return state_dicts.as_tensors(
+            state_dicts.pack("Compression", *self._means.settled_state().save())
+        )
 
     def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
         self._means.load(state, residuals)
 
     def _forget_links(self) -> None:
-        self._means.load(_state.pack("Compression", self.gossip.group._seed, {}), residuals=True)
+        self._means.load(
+            state_dicts.pack("Compression", self.gossip.group._seed, {}), residuals=True
+        )
 
 
 class _Means(Exchange):

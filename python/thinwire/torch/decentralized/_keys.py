@@ -5,9 +5,10 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from thinwire import _core, _state
-from thinwire._gossip import Gossip
-from thinwire._group import Group
+from thinwire import _core
+from thinwire._base import state_dicts
+from thinwire._collective.group import Group
+from thinwire._gossip.gossip import Gossip
 
 _in_use: "weakref.WeakKeyDictionary[Group, set[str]]" = weakref.WeakKeyDictionary()
 """Only ``release`` frees a key, since garbage collection differs from rank to rank."""
@@ -37,14 +38,14 @@ class Keys:
         state = owner.state_dict()
         own = self._select(state["streams"], self._scope)
         streams = {key.removeprefix(self._scope): record for key, record in own.items()}
-        return _state.as_tensors(state | {"streams": streams})
+        return state_dicts.as_tensors(state | {"streams": streams})
 
     def load(self, owner: Gossip | Group, state: Mapping[str, Any], residuals: bool) -> None:
         """Replaces the streams of these keys, and leaves the owner's other streams as they are."""
         present = owner.state_dict()
         # A scratch object checks the records, and drops their residuals if asked to.
         checked = _core.Streams(0, self._group.rank, self._group.size)
-        checked.load(*_state.unpack(state, present["format"]), residuals)
+        checked.load(*state_dicts.unpack(state, present["format"]), residuals)
         seed, saved = checked.mark().save()
         own = self._select(saved, "")
         # Earlier versions saved all of the owner's streams.

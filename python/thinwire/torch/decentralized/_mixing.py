@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 import torch
 from torch.optim import Optimizer
 
-from thinwire._arguments import check_choice
-from thinwire._gossip import Gossip
-from thinwire._group import Group
-from thinwire._weights import Weights
+from thinwire._base.arguments import check_choice
+from thinwire._collective.group import Group
+from thinwire._gossip.gossip import Gossip
+from thinwire._gossip.neighbors import Weights
 from thinwire.topology import Round
-from thinwire.torch._exchange import Parameter
+from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._buckets import buckets_of
 from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper
 

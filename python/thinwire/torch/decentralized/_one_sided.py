@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.optim import Optimizer
 
-from thinwire import _state, topology
-from thinwire._gossip import Gossip
-from thinwire._weights import Weights
-from thinwire._window import Window
-from thinwire.torch._exchange import Parameter
+from thinwire import topology
+from thinwire._base import state_dicts
+from thinwire._gossip.gossip import Gossip
+from thinwire._gossip.neighbors import Weights
+from thinwire._gossip.window import Window
+from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._unbiased import track
 from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper, wide
 
@@ -125,7 +126,8 @@ class Windowed(Wrapper):
     def _save_links(self) -> dict[str, Any]:
         with self._at_rest():
             return {
-                p.name: _state.as_tensors(window.state_dict()) | {"heard": sorted(self._heard[p])}
+                p.name: state_dicts.as_tensors(window.state_dict())
+                | {"heard": sorted(self._heard[p])}
                 for p, window in self._windows.items()
             }
 

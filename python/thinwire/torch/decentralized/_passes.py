@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from thinwire import trace
-from thinwire.torch._exchange import Parameter
+from thinwire.torch._reducer import Parameter
 
 
 class Listener(Protocol):

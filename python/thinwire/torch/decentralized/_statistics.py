@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from thinwire.torch._exchange import parameters_of
+from thinwire.torch._reducer import parameters_of
 
 NAME = "#statistics"
 

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from thinwire import topology
-from thinwire._gossip import Gossip
+from thinwire._gossip.gossip import Gossip
 from thinwire.torch.decentralized._averaging import AdaptWithCombine
 from thinwire.torch.decentralized._mixing import Mixing, MixOptions, Tensors
 from thinwire.torch.decentralized._wrapper import Models, gradient_of

@@ -10,13 +10,13 @@ from typing import Any, ClassVar, TypeAlias, TypedDict
 import torch
 from torch.optim import Optimizer
 
-from thinwire import _state
-from thinwire._arguments import check_options
-from thinwire._gossip import Gossip
-from thinwire._group import Work
-from thinwire._policy import Policy, checked
+from thinwire._base import state_dicts
+from thinwire._base.arguments import check_options
+from thinwire._codec.policies import Policy, checked
+from thinwire._collective.group import Work
+from thinwire._gossip.gossip import Gossip
 from thinwire.torch._delegating import DelegatingOptimizer
-from thinwire.torch._exchange import Parameter, is_small, parameters_of
+from thinwire.torch._reducer import Parameter, is_small, parameters_of
 from thinwire.torch._replicas import Replicas
 from thinwire.torch.decentralized._keys import Keys
 from thinwire.torch.decentralized._passes import Passes
@@ -176,7 +176,7 @@ class Wrapper(DelegatingOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, and this rank's own. Each rank saves its own, between steps."""
-        own = _state.head(_state.kind_of(self)) | {
+        own = state_dicts.head(state_dicts.kind_of(self)) | {
             "owner": [self.gossip.group.rank, self.gossip.group.size],
             "rounds": self.rounds,
             "passes": max(self._counts.values(), default=0),
@@ -199,7 +199,7 @@ class Wrapper(DelegatingOptimizer):
             DecodeError: The state is that of another method.
         """
         if own := state_dict.get("thinwire"):
-            _state.check_head(own, _state.kind_of(self))
+            state_dicts.check_head(own, state_dicts.kind_of(self))
             if own["memory"].keys() != self._memory.keys():
                 raise ValueError("the state is that of another model")
             here = [self.gossip.group.rank, self.gossip.group.size]

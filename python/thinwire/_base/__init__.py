@@ -1,0 +1,1 @@
+"""Argument conversion, state dict layout and units, which every other package uses."""

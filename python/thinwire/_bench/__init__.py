@@ -1,0 +1,1 @@
+"""Measures benchmarks. ``thinwire._cli`` parses their arguments."""

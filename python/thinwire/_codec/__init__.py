@@ -1,0 +1,1 @@
+"""Encoding and decoding of tensors, and the policies that choose a codec for each."""

@@ -1,0 +1,80 @@
+"""The arguments of a group's operations, in the form that the extension takes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from thinwire import _core
+from thinwire._base.arguments import Output, Tensor, check_choice, export, is_torch
+from thinwire._codec.policies import Key, Policy, Role, codec_for
+from thinwire._core import Codec
+
+Part: TypeAlias = tuple[Tensor, Codec, str, Tensor]
+"""The input, its codec, its key, and the output or None."""
+
+
+def as_op(op: str) -> _core.ReduceOp:
+    check_choice("op", op, list(_core.ReduceOp.__members__))
+    return _core.ReduceOp[op]
+
+
+def input_part(x: Tensor, codec: Policy, key: Key, role: Role) -> Part:
+    chosen, name = _labels(x, codec, key, role, None)
+    return export(x), chosen, name, None
+
+
+def output_part(
+    x: Tensor, codec: Policy, key: Key, role: Role, out: Tensor, position: int | None = None
+) -> tuple[Part, Output]:
+    """The result goes to ``out``, or without one over ``x``."""
+    chosen, name = _labels(x, codec, key, role, position)
+    output = Output(x if out is None else out)
+    if out is None:
+        return (output.export(), chosen, name, None), output
+    return (export(x), chosen, name, output.export()), output
+
+
+def _labels(
+    x: Tensor, codec: Policy, key: Key, role: Role, position: int | None
+) -> tuple[Codec, str]:
+    if x is None:
+        raise TypeError("expected a tensor, not None")
+    return codec_for(x, codec, key, role, position=position), "" if key is None else str(key)
+
+
+def keys_for(key: Key | Sequence[Key], count: int) -> list[Key]:
+    """One for each tensor of a list. A single key is their common prefix."""
+    if key is None or isinstance(key, str | int):
+        return [None if key is None else f"{key}/{position}" for position in range(count)]
+    if len(key) != count:
+        raise ValueError(f"there are {count} tensors and {len(key)} keys")
+    return list(key)
+
+
+def shape_of(x: Tensor) -> tuple[int, ...]:
+    return tuple(x.shape if is_torch(x) else _core.describe(x)[1])
+
+
+def count_of(x: Tensor) -> int:
+    return math.prod(shape_of(x))
+
+
+def rows_of(x: Tensor) -> int:
+    if not (shape := shape_of(x)):
+        raise ValueError("a scalar has no first axis to divide along")
+    return shape[0]
+
+
+def as_sizes(sizes: Sequence[int], count: int) -> list[int]:
+    numbers = [operator.index(size) for size in sizes]
+    if len(numbers) != count or min(numbers) < 0:
+        raise ValueError(f"sizes must be {count} numbers from 0 up, one for each rank: {numbers}")
+    return numbers
+
+
+def new_like(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """A PyTorch tensor if ``x`` is one, and otherwise a NumPy array."""
+    return x.new_empty(shape) if is_torch(x) else np.empty(shape, _core.describe(x)[0])

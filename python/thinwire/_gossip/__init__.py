@@ -1,0 +1,1 @@
+"""Averaging with neighbours, and one-sided windows."""

@@ -1,0 +1,1 @@
+"""Starts ranks on this machine, optionally on simulated hosts with capped links."""

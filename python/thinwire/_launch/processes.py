@@ -1,0 +1,264 @@
+"""Starts the ranks of a job on this machine, and sees that none outlives it."""
+
+import contextlib
+import functools
+import os
+import queue
+import secrets
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, TypeAlias
+
+from thinwire._launch.hosts import Hosts
+
+Sink: TypeAlias = Callable[[int, bytes], None]
+"""Takes a rank and one line of its output."""
+
+_TO_NOTICE = 1.0
+"""Seconds in which the other ranks may see a failure for themselves, and say what they saw."""
+_TO_EXIT = 3.0
+"""Seconds between asking and killing."""
+_LONGEST_LINE = 1 << 16
+_FULLEST_PIPE = 1 << 20
+
+
+def launch(
+    command: Sequence[str],
+    ranks: int,
+    *,
+    hosts: Hosts | None = None,
+    environment: Mapping[str, str] | None = None,
+    on_output: Sink | None = None,
+    servers: int = 0,
+    keep_going: bool = False,
+) -> int:
+    """Run ``command`` once for each rank, and return the first failure's exit status, or 0.
+
+    ``servers`` are more processes, on the last of the hosts. With ``keep_going``, only the failure
+    of one of those stops the job.
+    """
+    events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
+    per_host = ranks // (hosts.count - servers) if hosts else ranks
+    with (
+        _reserved_port() as port,
+        _reserved_port() as store_port,
+        _Job(events) as job,
+        _signals_into(events),
+    ):
+        shared = _job_environment(ranks, per_host, port, hosts) | dict(environment or {})
+        store = f"{shared['MASTER_ADDR']}:{store_port}"
+        if servers:
+            shared |= {"THINWIRE_SERVERS": str(servers), "THINWIRE_STORE": store}
+        for rank in range(ranks + servers):
+            host, local_rank = divmod(rank, per_host)
+            program = command
+            if rank >= ranks:
+                host, local_rank = ranks // per_host + rank - ranks, 0
+                program = [sys.executable, "-m", "thinwire", "serve", store, f"--workers={ranks}"]
+                program += [f"--servers={servers}", f"--index={rank - ranks}"]
+            own = {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+            job.start(hosts.command(host, program) if hosts else program, shared | own, on_output)
+        return _supervise(job, events, ranks, keep_going)
+
+
+def threads_for(ranks: int) -> int:
+    """Each one's share of this machine."""
+    return max(1, len(os.sched_getaffinity(0)) // ranks)
+
+
+def _supervise(
+    job: "_Job", events: "queue.SimpleQueue[tuple[int | None, int]]", ranks: int, keep_going: bool
+) -> int:
+    running, outcome = set(range(ranks)), 0
+    while running:
+        source, status = events.get()
+        if source is None:
+            job.stop(signal.Signals(status))
+            return 128 + status
+        running.discard(source)
+        if status == 0:
+            continue
+        outcome = outcome or (status if status > 0 else 128 - status)
+        if keep_going and source < ranks:
+            job.say(f"rank {source} {_describe(status)}")
+            continue
+        job.say(f"rank {source} {_describe(status)}; stopping the job")
+        job.wait(_TO_NOTICE)
+        job.stop(signal.SIGTERM)
+        return outcome
+    job.wait(_TO_NOTICE)  # For servers, which end by themselves if they were ever used.
+    return outcome
+
+
+class _Job:
+    """Processes in a process group of their own, which also catches whatever they start."""
+
+    def __init__(self, events: "queue.SimpleQueue[tuple[int | None, int]]") -> None:
+        self._events = events
+        self._waiters: list[threading.Thread] = []
+        self._writers: list[threading.Thread] = []
+        self._over = threading.Event()
+        self._stdout, self._stderr = _Stream(sys.stdout), _Stream(sys.stderr)
+        # The group's leader kills the group when its input ends, as it does even if we are killed.
+        self._leader = subprocess.Popen(
+            ["sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"],
+            stdin=subprocess.PIPE,
+            preexec_fn=os.setpgrp,
+        )
+
+    def start(
+        self, command: Sequence[str], environment: Mapping[str, str], on_output: Sink | None
+    ) -> None:
+        rank = len(self._waiters)
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            preexec_fn=functools.partial(os.setpgid, 0, self._leader.pid),
+        )
+        assert process.stdout is not None
+        assert process.stderr is not None
+        self._waiters.append(_thread(lambda: self._events.put((rank, process.wait()))))
+        for pipe, sink in (
+            (process.stdout, on_output or self._stdout.write_line),
+            (process.stderr, self._stderr.write_line),
+        ):
+            copy = functools.partial(_copy_lines, pipe, self._over, rank, sink)
+            self._writers.append(_thread(copy))
+
+    def say(self, message: str) -> None:
+        """Does not wait: whoever reads our output may be slow."""
+        self._writers.append(_thread(lambda: self._stderr.write(f"thinwire: {message}\n")))
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for waiter in self._waiters:
+            waiter.join(max(0, deadline - time.monotonic()))
+
+    def stop(self, request: signal.Signals) -> None:
+        for number in (request, signal.SIGCONT):  # A frozen rank cannot act on a request.
+            os.killpg(self._leader.pid, number)
+        self.wait(_TO_EXIT)
+
+    def __enter__(self) -> "_Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.killpg(self._leader.pid, signal.SIGKILL)
+        self._leader.communicate()
+        self.wait(_TO_EXIT)
+        self._over.set()
+        for writer in self._writers:
+            writer.join()
+
+
+_PASSED_ON = ("THINWIRE_SECRET", "THINWIRE_TRACE")
+
+
+def _job_environment(ranks: int, per_host: int, port: int, hosts: Hosts | None) -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        # These would be an outer job's.
+        if not name.startswith(("TORCHELASTIC_", "THINWIRE_")) or name in _PASSED_ON
+    }
+    defaults = {
+        "OMP_NUM_THREADS": str(threads_for(ranks)),
+        "PYTHONUNBUFFERED": "1",
+    }
+    job = {
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(per_host),
+        "MASTER_ADDR": hosts.address(0) if hosts else "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": hosts.INTERFACE if hosts else "lo",
+        "THINWIRE_TOKEN": secrets.token_hex(32),
+    }
+    return defaults | inherited | job
+
+
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    """Bound but not listening: rank 0 can take the port, and the system offers it to nobody."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextlib.contextmanager
+def _signals_into(events: "queue.SimpleQueue[tuple[int | None, int]]") -> Iterator[None]:
+    previous = {
+        number: signal.signal(number, lambda number, _: events.put((None, number)))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # nohup
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _copy_lines(pipe: IO[bytes], over: threading.Event, rank: int, sink: Sink) -> None:
+    partial = b""
+    for data in _chunks(pipe, over):
+        # A carriage return ends a line too, so that progress bars move.
+        *lines, partial = (partial + data).splitlines(keepends=True)
+        if partial.endswith((b"\n", b"\r")):
+            lines, partial = [*lines, partial], b""
+        elif len(partial) >= _LONGEST_LINE:
+            lines, partial = [*lines, partial + b"\n"], b""
+        for line in lines:
+            sink(rank, line)
+    if partial:
+        sink(rank, partial + b"\n")
+
+
+def _chunks(pipe: IO[bytes], over: threading.Event) -> Iterator[bytes]:
+    """Until the pipe ends, or one read after the job has: an escaped process may keep it open."""
+    with pipe, selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        last = False
+        while not last:
+            last = over.is_set()
+            if selector.select(0 if last else 0.5):
+                if not (data := os.read(pipe.fileno(), _FULLEST_PIPE)):
+                    return
+                yield data
+
+
+class _Stream:
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+        self._lock = threading.Lock()
+
+    def write(self, text: str) -> None:
+        # If our own reader has gone, keep draining: a rank with a full pipe would hang.
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            self._stream.write(text)
+            self._stream.flush()
+
+    def write_line(self, rank: int, line: bytes) -> None:
+        encoding = getattr(self._stream, "encoding", "utf-8")
+        self.write(f"[{rank}] {line.decode(encoding, 'backslashreplace')}")
+
+
+def _describe(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+
+
+def _thread(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,1 @@
+"""The parameter store's Python frontend."""

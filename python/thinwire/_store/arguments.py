@@ -1,0 +1,116 @@
+"""The arguments of a store's calls, in the form that the extension takes."""
+
+import numbers
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire._base.arguments import Tensor, is_torch
+from thinwire._codec.encode import decode, encode
+
+StoreKey: TypeAlias = str | int
+Keys: TypeAlias = StoreKey | Sequence[StoreKey]
+
+
+def as_key(key: object) -> StoreKey:
+    if isinstance(key, str):
+        return key
+    if not isinstance(key, numbers.Integral) or isinstance(key, bool):
+        raise TypeError(f"a key is a string or a whole number, not {type(key).__name__}")
+    if not -(2**63) <= int(key) < 2**63:
+        raise ValueError(f"the key {key} is out of range")
+    return int(key)
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def as_keys(keys: Keys) -> list[StoreKey]:
+    return [as_key(key) for key in (keys if isinstance(keys, list | tuple | range) else [keys])]
+
+
+def by_key(keys: Keys, values: Any) -> list[tuple[StoreKey, list[Tensor]]]:
+    """Each key once, with all its tensors."""
+    names, single = as_keys(keys), not isinstance(keys, list | tuple | range)
+    if not single and (not is_list(values) or len(values) != len(names)):
+        raise ValueError(f"for {len(names)} keys there must be a list of {len(names)} values")
+    grouped: dict[StoreKey, list[Tensor]] = {}
+    for key, value in zip(names, [values] if single else values, strict=True):
+        tensors = list(value) if is_list(value) else [value]
+        if not tensors or any(tensor is None for tensor in tensors):
+            raise TypeError(f"expected one tensor or more for key {key!r}")
+        grouped.setdefault(key, []).extend(tensors)
+    return list(grouped.items())
+
+
+def is_sparse(x: Tensor) -> bool:
+    return is_torch(x) and x.layout != sys.modules["torch"].strided
+
+
+def rows_of_sparse(gradients: list[Tensor]) -> tuple[Tensor, Tensor]:
+    torch = sys.modules["torch"]
+    if any(
+        not is_sparse(x) or x.layout != torch.sparse_coo or x.sparse_dim() != 1 for x in gradients
+    ):
+        raise TypeError(
+            "a sparse gradient is a COO tensor with one sparse axis, beside no dense one"
+        )
+    return (
+        torch.cat([x._indices()[0].cpu() for x in gradients]),
+        torch.cat([x._values().cpu() for x in gradients]),
+    )
+
+
+def as_rows(ids: Tensor) -> NDArray[np.int64]:
+    """Flat. Floating-point ids must be whole."""
+    if is_sparse(ids):
+        raise TypeError("row ids are a dense tensor or a list")
+    if is_torch(ids):
+        ids = ids.detach().cpu()
+        ids = ids.double() if ids.is_floating_point() else ids
+    elif hasattr(ids, "__dlpack__") and not isinstance(ids, np.ndarray):
+        ids = decode(encode(ids, "none"))
+    given = np.asarray(ids).ravel()
+    if given.dtype.kind not in "iuf":
+        raise TypeError(f"row ids are whole numbers, not {given.dtype}")
+    with np.errstate(invalid="ignore"):
+        rows = np.ascontiguousarray(given, np.int64)
+    if given.dtype.kind != "i" and not np.array_equal(rows, given):
+        raise ValueError(f"there is no row {given[rows != given][0]}")
+    return rows
+
+
+def distinct_rows(ids: Tensor) -> NDArray[np.int64]:
+    """As ``np.unique``, which takes several times as long."""
+    rows = np.sort(as_rows(ids))
+    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
+
+
+def as_settings(settings: Mapping[str, Any]) -> dict[str, float]:
+    flat = dict(settings)
+    if "betas" in flat:
+        flat["beta1"], flat["beta2"] = flat.pop("betas")
+    if flat.get("clip", 0) is None:
+        flat["clip"] = float("inf")
+    if texts := [name for name, value in flat.items() if isinstance(value, str | None)]:
+        raise TypeError(f"{texts[0]} is a number, not {flat[texts[0]]!r}")
+    return {name: float(value) for name, value in flat.items()}
+
+
+def dtype_name(dtype: Any) -> str:
+    return (
+        str(dtype).removeprefix("torch.")
+        if "torch." in str(dtype) or dtype == "bfloat16"
+        else np.dtype(dtype).name
+    )
+
+
+def new_output(shape: Sequence[int], dtype: str, like: Tensor = None) -> Tensor:
+    """A PyTorch tensor beside ``like`` if that is one, and otherwise a NumPy array."""
+    if is_torch(like):
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    return np.empty(shape, "float32" if dtype == "bfloat16" else dtype)

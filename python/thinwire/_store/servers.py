@@ -1,0 +1,68 @@
+"""Dedicated servers. They and the workers form a second group, in which the workers come first."""
+
+from collections.abc import Callable
+
+from thinwire import _core
+from thinwire._base.arguments import as_int, as_secret
+from thinwire._collective.group import Group
+from thinwire._collective.join import TIMEOUT
+
+
+def serve(
+    address: str,
+    *,
+    workers: int,
+    servers: int = 1,
+    index: int = 0,
+    secret: str | None = None,
+    timeout: float = TIMEOUT,
+    heartbeat_timeout: float | None = None,
+) -> None:
+    """Be server number ``index`` for all of a job's stores, until its workers have gone.
+
+    ``address`` is the ``HOST:PORT`` at which worker 0 waits for the servers.
+    """
+    if min(workers, servers) < 1 or not 0 <= index < servers:
+        raise ValueError(f"there is no server {index} among {servers}, for {workers} workers")
+    silence = None if heartbeat_timeout is None else float(heartbeat_timeout)
+    options = _core.GroupOptions(float(timeout), silence, secret=as_secret(secret))
+    with _join(address, workers + index, workers + servers, options) as group:
+        group._conclude(_core.serve_stores(group._core, workers), lambda: None, async_op=False)
+
+
+def with_dedicated_servers(group: Group) -> Group | None:
+    """The first call is a collective, if the environment names any servers."""
+    count = _core.environment("THINWIRE_SERVERS")
+    if count and group._with_servers is None:
+        if not count.isdecimal() or int(count) < 1:
+            raise ValueError(f"THINWIRE_SERVERS is the number of servers, not {count!r}")
+        if _core.environment("WORLD_SIZE") not in ("", str(group.size)):
+            raise ValueError("dedicated servers are for the whole job: pass a part of it servers=")
+        options = group._core.options
+        options.engine = "shm"
+        address = _core.environment("THINWIRE_STORE")
+        # The others dial only once worker 0 listens: until then, the port may be another job's.
+        if group.rank != 0:
+            group.barrier()
+        size = group.size + int(count)
+        group._with_servers = _join(address, group.rank, size, options, group.barrier)
+    return group._with_servers
+
+
+def _join(
+    address: str,
+    rank: int,
+    size: int,
+    options: _core.GroupOptions,
+    on_listening: Callable[[], object] = lambda: None,
+) -> Group:
+    what = "the store's address, THINWIRE_STORE,"
+    host, port = _core.parse_address(address, what)
+    if not port:
+        raise ValueError(f"{what} is HOST:PORT, not {address!r}")
+    rendezvous = _core.Rendezvous()
+    rendezvous.rank, rendezvous.size = as_int(rank), as_int(size)
+    rendezvous.host, rendezvous.port = host, port
+    rendezvous.token = _core.environment("THINWIRE_TOKEN")
+    rendezvous.address = _core.environment("THINWIRE_ADDRESS")
+    return Group(_core.join(rendezvous, options, lambda port: on_listening(), None))

@@ -1,0 +1,198 @@
+"""Averages a DDP model's gradients, as DDP's communication hook.
+
+The hook alone is always right: it averages the buckets that DDP hands it, and assumes nothing about
+when they come. ``_ddp_shortcuts`` says when gradients may leave sooner.
+"""
+
+import itertools
+import time
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from types import MethodType
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.amp.grad_scaler import GradScaler
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from thinwire import _core
+from thinwire._collective.group import Group
+from thinwire.torch._ddp.callbacks import after_backward, in_backward
+from thinwire.torch._ddp.shortcuts import PostForward, Shortcut, Watcher
+from thinwire.torch._ddp.steps import Plan, Step
+from thinwire.torch._reducer import Exchange, Parameter, Reduction, is_finite, unnamed_parameter
+from thinwire.torch._zeros import Zeros
+
+_numbers = itertools.count()
+
+
+def check_compressible(ddp: DistributedDataParallel) -> None:
+    if not hasattr(ddp, "reducer"):
+        raise ValueError(
+            "DDP delays the all-reduce of every parameter, which leaves none to compress: "
+            "leave some out of delay_all_reduce_named_params"
+        )
+    # Not _comm_hooks, which lacks the built-in hooks, and in a copy lists those of the original.
+    if hook := ddp._get_ddp_logging_data().get("comm_hook"):
+        raise RuntimeError(
+            f"DDP takes a communication hook only once, and this model has {hook}: call compress "
+            "once, in place of other hooks, and use torch.autocast in place of mixed_precision"
+        )
+
+
+class GradientExchange(Exchange):
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        parameters: Iterable[Parameter],
+        group: Group,
+        scaler: GradScaler | None,
+    ) -> None:
+        super().__init__(parameters, group, scaler)
+        self._ddp = weakref.ref(ddp)
+        self._number = next(_numbers)
+        self._process_group = ddp.process_group
+        self._by_tensor = {id(parameter.tensor): parameter for parameter in self.parameters}
+        self._count = len(ddp.reducer.get_backward_stats())
+        """How many parameters DDP averages: those that required a gradient when it was made."""
+        self._tuner = self._tune(overlaps=True)
+        self._zeros = Zeros(group, scattered=False)
+        self._plan: Plan | None = None
+        self._step: Step | None = None
+        self._operations: list[_core.Future] = []
+        self._sparse_operations: list[dist.Work] = []
+
+        ddp.register_comm_hook(self, _on_bucket)
+        self._watcher = Watcher(ddp, self.parameters, self._on_accumulated)
+        if ddp._post_forward == MethodType(type(ddp)._post_forward, ddp):  # Nobody has replaced it.
+            vars(ddp)["_post_forward"] = PostForward(ddp, self._begin_step)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Absent, ()
+
+    @property
+    def ddp(self) -> DistributedDataParallel:
+        ddp = self._ddp()
+        assert ddp is not None
+        return ddp
+
+    def _begin_step(self, ddp: DistributedDataParallel) -> Shortcut:
+        if self._step is not None:
+            self._step.check_not_begun()
+        if ddp.process_group is not self._process_group:
+            raise RuntimeError("DDP has a new process group: wrap and compress the module again")
+        shortcut = Shortcut.NONE
+        if self._plan is not None:
+            all_dense = len(self._plan.members) == self._count
+            shortcut = self._watcher.shortcut(ddp, self._plan.members if all_dense else ())
+        self._step = Step(self._plan, shortcut, self._send)
+        return shortcut
+
+    def _on_accumulated(self, parameter: Parameter, arrived: torch.Tensor | None) -> None:
+        if (step := self._step) is None or step.shortcut is Shortcut.NONE:
+            return
+        step.on_accumulated(parameter, arrived)
+        if step.shortcut is Shortcut.DIRECT and step.all_sent:
+            self._finish_after_backward(step)
+
+    def on_bucket(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        # Under join(), and under Lightning's manual optimization, no forward pass has begun a step.
+        step = self._step = self._step or Step(self._plan, Shortcut.NONE, self._send)
+        members, buffer = list(map(self._parameter_of, bucket.parameters())), bucket.buffer()
+        if buffer.is_sparse:  # Exactly, as DDP would: a sparse gradient is small already.
+            buffer.div_(self.group.size)
+            work = dist.all_reduce(buffer, group=self._process_group, async_op=True)
+            self._sparse_operations.append(work)
+        future = step.on_bucket(members, buffer)
+
+        # Not is_last(), which a static graph's first step never reports if it has several buckets.
+        if step.in_buckets == self._count:
+            may_wait = self._watcher.knows(self.ddp)  # Or DDP may want its futures any moment now.
+        elif getattr(self.ddp, "skip_all_reduce_unused_params", False) and in_backward():
+            # This bucket may be the last. Under join(), a rank without data gets all of them.
+            may_wait = not getattr(self.ddp, "require_manual_backward_finalization", False)
+        else:
+            return future
+        if may_wait:
+            self._finish_after_backward(step)
+        else:
+            self._finish(step)
+        return future
+
+    def on_gradient(self, grad: torch.Tensor, tensor: torch.Tensor) -> None:
+        """DDP's Python reducer, for compiled autograd, has no buckets."""
+        step = self._step = self._step or Step(None, Shortcut.NONE, self._send)
+        step.add(self._parameter_of(tensor), grad)
+        self._finish_after_backward(step)
+
+    def _parameter_of(self, tensor: torch.Tensor) -> Parameter:
+        if id(tensor) not in self._by_tensor:  # The module has replaced it since DDP was made.
+            self._by_tensor[id(tensor)] = unnamed_parameter(tensor)
+        return self._by_tensor[id(tensor)]
+
+    def _send(self, batch: list[Reduction]) -> None:
+        all_reduce = self.group._core.all_reduce
+        self._operations.append(self._reduce(all_reduce, _core.ReduceOp.mean, batch, self._zeros))
+
+    def _finish_after_backward(self, step: Step) -> None:
+        after_backward(partial(self._finish, step), self._number)
+
+    def _finish(self, step: Step) -> None:
+        """Waits on backward's own thread, so that errors and Ctrl-C reach the caller."""
+        if step is not self._step:
+            return
+        operations, sparse_operations = self._operations, self._sparse_operations
+        self._step, self._operations, self._sparse_operations = None, [], []
+        started = time.perf_counter()
+        with self._or_abort():
+            self._zeros.finish(operations)
+            for work in sparse_operations:
+                work.wait()
+            factor = self._join_factor()
+            self._tuner.end_step(started, time.perf_counter() - started)
+        self.wait_seconds += time.perf_counter() - started
+
+        self._end_step(keep=not self._has_residuals() or all(map(is_finite, step.results())))
+        self.steps += 1
+        self.gradient_bytes += sum(result.nbytes for result in step.results())
+        step.deliver(factor)
+        self._adopt_plan(step)
+        if self.ddp._delay_all_reduce_params:
+            # DDP never waits for their all-reduce, and counts on its buckets queueing behind it.
+            after_backward(partial(dist.barrier, self._process_group), self._number)
+
+    def _join_factor(self) -> float:
+        """Turns a mean over all ranks into one over those that have data, if ``join`` asks so."""
+        if getattr(self.ddp, "_divide_by_initial_world_size", True):
+            return 1
+        return self.group.size / int(self.group.all_reduce(np.array(int(in_backward()))))
+
+    def _adopt_plan(self, step: Step) -> None:
+        """Once DDP has put its buckets in the order in which gradients become ready."""
+        ddp = self.ddp
+        by_bucket = getattr(ddp, "skip_all_reduce_unused_params", False) or not step.buckets
+        if self._plan is None and not by_bucket and self.steps >= (3 if ddp.static_graph else 2):
+            # Buckets that are never rebuilt list their parameters in the order of forward.
+            rebuilt = ddp.static_graph or not ddp.find_unused_parameters
+            self._plan = Plan([bucket if rebuilt else bucket[::-1] for bucket in step.buckets])
+
+
+class _Absent:
+    """Stands in for the exchange in a copy of the model, which DDP gives no communication hook.
+
+    Pickled models name this class and ``_on_bucket``. Older ones also call it as a forward hook.
+    """
+
+    def __call__(self, *_: object) -> None:
+        pass
+
+
+# DDP inspects this signature, down to the parameter's name.
+@torch._disable_dynamo
+def _on_bucket(exchange: GradientExchange, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+    if isinstance(bucket, tuple):
+        return exchange.on_gradient(*bucket)
+    return exchange.on_bucket(bucket)

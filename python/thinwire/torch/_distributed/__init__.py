@@ -1,0 +1,1 @@
+"""Integration with ``torch.distributed``: rendezvous, the engine and the backend."""

@@ -1,0 +1,1 @@
+"""Compression for ``torch.distributed.pipelining``."""

@@ -1,0 +1,174 @@
+"""An optimizer that a store's servers run, and whose state they hold."""
+
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import optim
+
+from thinwire._base import state_dicts
+from thinwire._collective.group import open_stores
+from thinwire._store.arguments import StoreKey
+from thinwire._store.store import ParameterStore
+from thinwire.torch._replicas import has_stepped
+
+_SHARED = ("lr", "weight_decay", "maximize")
+HOSTED: dict[type, tuple[str, tuple[str, ...]]] = {
+    optim.SGD: ("sgd", (*_SHARED, "momentum", "dampening", "nesterov")),
+    optim.Adam: ("adam", (*_SHARED, "betas", "eps", "amsgrad")),
+    optim.AdamW: ("adamw", (*_SHARED, "betas", "eps", "amsgrad")),
+    optim.SparseAdam: ("adam", ("lr", "maximize", "betas", "eps")),
+    optim.Adagrad: ("adagrad", (*_SHARED, "lr_decay", "initial_accumulator_value", "eps")),
+}
+"""The servers' name for each optimizer, and the settings that they take from its groups."""
+
+_Group = dict[str, Any]
+_State = dict[str, Any]
+
+
+class HostedOptimizer:
+    """Hooks make the optimizer's ``state_dict`` and ``load_state_dict`` reach the servers.
+
+    The state has PyTorch's layout, so a checkpoint also suits the same optimizer without a store.
+    The state of the ``unsaved`` parameters stays out of it.
+    """
+
+    def __init__(
+        self,
+        optimizer: optim.Optimizer,
+        store: ParameterStore,
+        keys: Mapping[torch.Tensor, StoreKey],
+        unsaved: Container[torch.Tensor],
+    ) -> None:
+        self.store, self.keys = store, keys
+        self._optimizer, self._unsaved = optimizer, unsaved
+        self._name, self._settings = HOSTED[type(optimizer)]
+        self._told: dict[int, tuple[str, dict[str, Any]]] = {}
+        self._loading: tuple[dict[torch.Tensor, _State], dict[Any, Any]] = {}, {}
+        self._hooks = [
+            optimizer.register_state_dict_post_hook(self._add_state),
+            optimizer.register_load_state_dict_pre_hook(self._before_load),
+            optimizer.register_load_state_dict_post_hook(self._after_load),
+        ]
+        vars(optimizer)["_hosted"] = self
+
+    @staticmethod
+    def of(optimizer: optim.Optimizer) -> "HostedOptimizer | None":
+        found: HostedOptimizer | None = vars(optimizer).get("_hosted")
+        return found
+
+    def hand_over(self, *, send: bool) -> None:
+        """Frees the state that the optimizer has so far. With ``send``, the servers get it."""
+        states = self._optimizer.state
+        stepped = {tensor: states[tensor] for tensor in self.keys if has_stepped(states[tensor])}
+        if send:
+            self._write(stepped)
+        # With no entries at all, torch.distributed.checkpoint would take a step to make some.
+        states.update({tensor: {} for tensor in stepped})
+
+    def release(self, *, fetch: bool) -> None:
+        """Removes the hooks. With ``fetch``, the optimizer gets its state back."""
+        state = self._optimizer.state_dict() if fetch and self.store in open_stores else None
+        for hook in self._hooks:
+            hook.remove()
+        del vars(self._optimizer)["_hosted"]
+        if state is not None:
+            self._optimizer.load_state_dict(state)
+
+    def tell_servers(self, batch_size: float) -> None:
+        """Sends the settings that have changed. Rank 0's count."""
+        for number, group in enumerate(self._optimizer.param_groups * (self.store.rank == 0)):
+            name = "adamw" if group.get("decoupled_weight_decay") else self._name
+            settings = {key: _plain(group[key]) for key in self._settings}
+            settings["rescale"] = 1 / batch_size
+            if self._told.get(number) != (name, settings):
+                keys = [self.keys[tensor] for tensor in group["params"]]
+                self.store.set_optimizer(name, keys=keys, **settings)
+                self._told[number] = name, settings
+
+    def forget_settings(self) -> None:
+        """Call it when a checkpoint has replaced the servers' settings."""
+        self._told.clear()
+
+    def _indices(self, state_dict: Mapping[str, Any]) -> Iterator[tuple[Any, torch.Tensor, _Group]]:
+        """Each parameter with its index and its group there. PyTorch refuses groups that differ."""
+        for own, saved in zip(
+            self._optimizer.param_groups, state_dict["param_groups"], strict=False
+        ):
+            for tensor, index in zip(own["params"], saved["params"], strict=False):
+                if tensor in self.keys:
+                    yield index, tensor, saved
+
+    def _array_names(self, group: _Group) -> list[str]:
+        if self._name == "sgd":
+            return ["momentum_buffer"] if group.get("momentum") else []
+        if self._name == "adagrad":
+            return ["sum"]
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group.get("amsgrad") else 2]
+
+    def _add_state(self, _: optim.Optimizer, state_dict: dict[str, Any]) -> None:
+        for index, tensor, group in self._indices(state_dict):
+            state_dict["state"].pop(index, None)
+            if tensor not in self._unsaved and (state := self._read(tensor, group)):
+                state_dict["state"][index] = state
+        state_dict["thinwire"] = state_dicts.head("StoreTrainer")
+
+    def _read(self, tensor: torch.Tensor, group: _Group) -> _State:
+        info = self.store.info(key := self.keys[tensor])
+        dtype = torch.promote_types(getattr(torch, info.dtype), torch.float32)
+        state = {
+            name: torch.empty(info.shape, dtype=dtype, device="cpu")
+            for name in self._array_names(group)
+        }
+        steps = self.store._read_optimizer_state(key, self._name, list(state.values()))
+        if steps == 0:
+            # Zeros give a checkpoint something to load into. Under dampening they would be wrong.
+            if not tensor.requires_grad or group.get("dampening"):
+                return {}
+            state = {name: array.zero_() for name, array in state.items()}
+        if self._name == "adagrad":
+            state["sum"] += group["initial_accumulator_value"]
+        if self._name == "sgd":
+            return state
+        is_sparse = isinstance(self._optimizer, optim.SparseAdam)
+        return {"step": steps if is_sparse else torch.tensor(float(steps))} | state
+
+    def _before_load(self, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> _State:
+        """Keeps the state from PyTorch, which would copy all of it to the parameters' device."""
+        saved, loaded = state_dict["state"], {}
+        # Earlier versions saved no state, and loading theirs must not reset the servers'.
+        if "thinwire" in state_dict or any(map(has_stepped, saved.values())):
+            for index, tensor, group in self._indices(state_dict):
+                if state := saved.get(index):
+                    self._check(tensor, group, state)
+                if state or tensor not in self._unsaved:
+                    loaded[tensor] = state or {}
+        self._loading = loaded, dict(optimizer.state)
+        return state_dict | {"state": {}}
+
+    def _after_load(self, optimizer: optim.Optimizer) -> None:
+        (loaded, local), self._loading = self._loading, ({}, {})
+        optimizer.state.update(local)
+        self._write(loaded)
+
+    def _check(self, tensor: torch.Tensor, group: _Group, state: _State) -> None:
+        shape = self.store.info(key := self.keys[tensor]).shape
+        for name in self._array_names(group):
+            if has_stepped(state) and getattr(state.get(name), "shape", None) != shape:
+                raise ValueError(f"the state has no {name!r} of shape {shape} for key {key!r}")
+
+    def _write(self, states: Mapping[torch.Tensor, _State]) -> None:
+        for group in self._optimizer.param_groups:
+            for tensor in filter(states.__contains__, group["params"]):
+                state, steps, arrays = states[tensor], 0, []
+                if has_stepped(state):
+                    steps = int(state.get("step", 1))
+                    arrays = [state[name].to_dense() for name in self._array_names(group)]
+                if arrays and self._name == "adagrad":
+                    arrays = [(arrays[0] - group["initial_accumulator_value"]).clamp_(min=0)]
+                arrays = [array.cpu().contiguous() for array in arrays]
+                self.store._write_optimizer_state(self.keys[tensor], self._name, steps, arrays)
+
+
+def _plain(setting: Any) -> Any:
+    return tuple(map(float, setting)) if isinstance(setting, tuple | list) else float(setting)

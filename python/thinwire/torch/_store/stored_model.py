@@ -1,0 +1,207 @@
+"""Keeps a worker's model and the store's copy of it in agreement across saves and loads."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import torch
+from torch import nn
+
+from thinwire._collective.group import open_stores
+from thinwire._store.arguments import StoreKey
+from thinwire._store.store import ParameterStore
+from thinwire.torch._replicas import Buffers, digest_of, pack, unpack, version_of
+from thinwire.torch._store.embedding import StoreEmbedding
+
+
+class StoredModel:
+    """The dense parameters that the servers update, and one more key for the bytes of all buffers.
+
+    Making one is a collective. Keys that the store already has give the model their values.
+
+    A step pulls only trained parameters. So in async mode, where no collective can spread a load,
+    a further key holds digests of what was last loaded, and tells the others to pull the rest.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        store: ParameterStore,
+        keys: Mapping[torch.Tensor, StoreKey],
+        prefix: str,
+        *,
+        with_buffers: bool,
+    ) -> None:
+        self._model, self._store, self._keys = model, store, keys
+        self._buffers, self._buffer_key = Buffers(model), None
+        self._pulled: dict[torch.Tensor, torch.Tensor] = {}
+        """Copies of the trained parameters, since a write through ``data`` changes no version."""
+        resumed: list[StoreKey] = []
+        if with_buffers and self._buffers.owners:
+            name, (module, _) = next(iter(self._buffers.owners.items()))
+            self._buffer_key = f"{prefix}{name}#buffers"
+            if self._buffer_key not in store:
+                store.init(self._buffer_key, pack(self._buffers.tensors()))
+            elif self._buffer_key not in store._owners:
+                resumed.append(self._buffer_key)
+            _claim(store, {self._buffer_key: module})
+
+        tables = {m.weight for m in model.modules() if isinstance(m, StoreEmbedding)}
+        frozen = {n: p for n, p in model.named_parameters() if not (p.requires_grad or p in tables)}
+        self._frozen = list(frozen.values())
+        self._load_key, self._last_load = None, torch.zeros(2, dtype=torch.int64, device="cpu")
+        self._has_news = False
+        if store.mode == "async" and store.size > 1 and (frozen or self._buffer_key):
+            self._load_key = f"{self._buffer_key or prefix + next(iter(frozen))}#load"
+            if self._load_key not in store:
+                store.init(self._load_key, self._last_load)
+            resumed.append(self._load_key)
+        self.pull([*keys.values(), *resumed])
+        for module in model.modules():  # TorchScript's modules hide this method.
+            nn.Module.register_load_state_dict_post_hook(module, _Hook(self._on_load))
+
+    def mark(self) -> None:
+        """Call it when the model has the store's values."""
+        self._versions = {tensor: version_of(tensor) for tensor in self._keys}
+        self._pulled.clear()
+        self._pulled |= {x: x.detach().clone() for x in self._keys if x.requires_grad}
+
+    def changed(self) -> list[torch.Tensor]:
+        """The parameters that the user has written since ``mark``."""
+        return list(filter(self._has_changed, self._keys))
+
+    def write_changes(self, changed: Collection[torch.Tensor]) -> None:
+        """Only elements that differ are written, so the others keep the servers' newer values."""
+        for tensor in changed:
+            if tensor not in self._pulled:
+                self._write(tensor)
+                continue
+            now = tensor.detach()
+            patch = now.masked_fill(now == self._pulled[tensor].to(now), torch.nan)
+            self._store._patch_value(self._keys[tensor], patch.cpu().contiguous())
+            self._pulled[tensor] = now.clone()
+        self._announce_load()
+
+    def write_buffers(self) -> None:
+        if self._buffer_key is not None:
+            self._store._write_value(self._buffer_key, self._packed_buffers().cpu())
+
+    def pull(self, keys: Collection[StoreKey]) -> None:
+        """Overwrites the tensors that are stored under these keys."""
+        wanted = set(keys)
+        chosen = {tensor: key for tensor, key in self._keys.items() if key in wanted}
+        self._store.pull(list(chosen.values()), list(chosen))
+        if self._buffer_key in wanted and self._buffer_key is not None:
+            packed = self._store.pull(self._buffer_key, self._packed_buffers())
+            unpack(packed, self._buffers.tensors())
+        if self._load_key in wanted and self._load_key is not None:
+            self._store.pull(self._load_key, self._last_load)
+        self.mark()
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Surrounds a step's pulls. In async mode it also fetches what another rank has loaded."""
+        latest = torch.empty_like(self._last_load)
+        work = self._load_key and self._store.pull(self._load_key, latest, async_op=True)
+        try:
+            yield
+        finally:
+            self.mark()
+        if not work or torch.equal(work.wait(), self._last_load):
+            return
+        if latest[1] != self._digest_of_unstored():
+            raise RuntimeError(
+                "another rank has loaded frozen parameters that the store does not hold: load them "
+                "on every rank, or before making the trainer, or give them to the optimizer"
+            )
+        frozen = [key for tensor, key in self._keys.items() if not tensor.requires_grad]
+        self.pull([*frozen, self._buffer_key] if self._buffer_key else frozen)
+        self._last_load = latest
+
+    def _has_changed(self, tensor: torch.Tensor) -> bool:
+        if tensor in self._pulled:
+            return not torch.equal(tensor, self._pulled[tensor].to(tensor))
+        return version_of(tensor) != self._versions[tensor]
+
+    def _write(self, tensor: torch.Tensor) -> None:
+        self._store._write_value(self._keys[tensor], tensor.detach().cpu().contiguous())
+        self._versions[tensor] = version_of(tensor)
+        self._has_news |= not tensor.requires_grad
+        if tensor in self._pulled:
+            self._pulled[tensor] = tensor.detach().clone()
+
+    def _on_load(self, module: nn.Module) -> None:
+        """Writes whole parameters, so that the servers can tell that all ranks load the same."""
+        if self._store not in open_stores:
+            return
+        for tensor in filter(self._keys.__contains__, module.parameters(recurse=False)):
+            holds_value = self._keys[tensor] not in self._store._holding_gradients
+            if holds_value and version_of(tensor) != self._versions[tensor]:
+                self._write(tensor)
+        self._has_news = True
+        if module is self._model:  # The load of a part is announced in the next step.
+            self._announce_load()
+
+    def _announce_load(self) -> None:
+        if self._has_news and self._load_key is not None:
+            self.write_buffers()
+            rest = [tensor for tensor in self._keys if not tensor.requires_grad]
+            rest += self._buffers.tensors() if self._buffer_key else []
+            self._last_load[0], self._last_load[1] = digest_of(rest), self._digest_of_unstored()
+            self._store._write_value(self._load_key, self._last_load)
+        self._has_news = False
+
+    def _digest_of_unstored(self) -> int:
+        stored = set(self._store._owners.values()) | set(self._keys)
+        return digest_of(tensor for tensor in self._frozen if tensor not in stored)
+
+    def _packed_buffers(self) -> torch.Tensor:
+        packed = pack(self._buffers.tensors())
+        if self._buffer_key and self._store.info(self._buffer_key).shape != packed.shape:
+            raise ValueError(
+                "the model's buffers differ in size from the store's: make the trainer once they "
+                "have their final sizes, or pass sync_buffers=False"
+            )
+        return packed
+
+
+class _Hook:
+    """Calls a method after ``load_state_dict``. In a copy of the model it does nothing."""
+
+    def __init__(self, method: Callable[[nn.Module], None] | None = None) -> None:
+        self._method = method and weakref.WeakMethod(method)
+
+    def __call__(self, module: nn.Module, _: object) -> None:
+        if self._method and (method := self._method()):
+            method(module)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Hook, ()
+
+
+def init_keys(
+    store: ParameterStore, keys: Mapping[torch.Tensor, StoreKey], *, for_values: bool
+) -> None:
+    """A collective that makes the missing keys, for values or only for sums of gradients."""
+    _claim(store, {key: tensor for tensor, key in keys.items()})
+    known = set(store.keys())
+    new = {tensor: key for tensor, key in keys.items() if key not in known}
+    store.init(list(new.values()), list(new))
+    if not for_values:
+        store._holding_gradients.update(keys.values())
+    elif stale := {tensor: key for tensor, key in keys.items() if key in store._holding_gradients}:
+        store.barrier()
+        for tensor, key in stale.items() if store.rank == 0 else ():
+            store._write_value(key, tensor.detach().cpu().contiguous())
+        store.barrier()
+        store._holding_gradients.difference_update(stale.values())
+
+
+def _claim(store: ParameterStore, owners: Mapping[StoreKey, object]) -> None:
+    """Refuses keys that another model is using, whose values would replace this one's."""
+    for key, owner in owners.items():
+        if store._owners.get(key, owner) is not owner:
+            raise ValueError(
+                f"another model has the store's key {key!r}: give each trainer its own prefix="
+            )
+    store._owners.update(owners)
