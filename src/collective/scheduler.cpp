@@ -478,8 +478,6 @@ SilenceMonitor::Need Scheduler::need_of(int peer) const {
   // A socket that is closed during an outage would be reset, and lose what it still holds.
   if (left_)
     return error_ || channels_.has_received_all(peer) ? Need::kNothingMore : Need::kLastReceipt;
-  const auto is_silent = [this](int other) { return silence_.is_silent(other); };
-  if (service_.gives_up_on(peer, is_silent)) return Need::kOptional;
   const auto awaits_peer = [&](const Running& running) {
     return needs(*running.operation, peer) ||
            channels_.counters(peer).sent < running.sent_through[peer];

@@ -57,7 +57,6 @@ void SilenceMonitor::beat(const std::function<Need(int peer)>& need_of) {
 
 bool SilenceMonitor::is_overdue(const Peer& peer, Need need) const {
   if (heartbeat_timeout_) return peer.silence >= *heartbeat_timeout_;
-  if (need == Need::kOptional && peer.silence >= kOptionalPeerLimit) return true;
   if (need == Need::kLastReceipt) return peer.silence >= timeout_;
   if (need == Need::kNothingMore) return peer.silence >= kReportAfter;
   return peer.awaited >= timeout_;

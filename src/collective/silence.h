@@ -14,14 +14,11 @@ class SilenceMonitor {
  public:
   /// A peer counts as silent, and is reported, after this long without a byte from it.
   static constexpr Duration kReportAfter = std::chrono::seconds(10);
-  /// Above 12.6 s, when TCP retransmits for the sixth time: that is how long 8 s of outage last.
-  static constexpr Duration kOptionalPeerLimit = std::chrono::seconds(20);
 
   /// What this rank needs of a peer, and so how long that peer may be silent.
   enum class Need : std::uint8_t {
     kNothingYet,   ///< No limit.
     kAwaited,      ///< Until this rank has waited for the timeout.
-    kOptional,     ///< `kOptionalPeerLimit`: an asynchronous store can go on without the peer.
     kLastReceipt,  ///< The timeout: this rank is leaving, and the peer may still lack its data.
     kNothingMore,  ///< `kReportAfter`: this rank is leaving.
   };

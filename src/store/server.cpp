@@ -296,19 +296,6 @@ void Server::watch() {
   });
 }
 
-// Only on a worker that holds others up, and that takes no shards with it.
-bool Server::gives_up_on(int peer, const Service::IsSilent& is_silent) const {
-  if (team_.synchronous() || peer >= team_.size() ||
-      std::ranges::binary_search(serving_workers_, peer)) {
-    return false;
-  }
-  for (int worker = 0; worker < team_.size(); ++worker) {
-    const bool waits = tokens_[worker].use_count() > 1;
-    if (waits && !team_.gone[worker] && !is_silent(worker)) return true;
-  }
-  return false;
-}
-
 void Server::on_stop(const std::exception_ptr& /*error*/) {
   service_ = nullptr;
   lingering_ = nullptr;

@@ -8,21 +8,14 @@ namespace thinwire::kv {
 /// One rank's shards of one store. It lives on the event loop, and is told all else by its workers.
 class Server final : public Service::Handler, public std::enable_shared_from_this<Server> {
  public:
-  /// `serving_workers` are the workers that hold shards too.
-  Server(Service& service, std::uint64_t address, int rank, int group_size,
-         std::vector<int> serving_workers = {})
-      : service_(&service),
-        address_(address),
-        rank_(rank),
-        group_size_(group_size),
-        serving_workers_(std::move(serving_workers)) {}
+  Server(Service& service, std::uint64_t address, int rank, int group_size)
+      : service_(&service), address_(address), rank_(rank), group_size_(group_size) {}
 
   std::size_t largest_body() const override { return largest_body_; }
   void serve(int peer, Message request, Service::Answer answer) override;
   void on_departure(int peer) override;
   void on_stop(const std::exception_ptr& error) override;
   bool idle() const override { return true; }
-  bool gives_up_on(int peer, const Service::IsSilent& is_silent) const override;
 
  private:
   void greet(const Terms& terms);
@@ -48,7 +41,6 @@ class Server final : public Service::Handler, public std::enable_shared_from_thi
   const std::uint64_t address_;
   const int rank_;
   const int group_size_;
-  const std::vector<int> serving_workers_;
 
   Team team_;
   Meetings meetings_{team_};

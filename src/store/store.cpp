@@ -73,12 +73,11 @@ ParameterStore::State::State(const Group& given_group, StoreOptions given)
     const bool serves = std::ranges::binary_search(options.servers, rank);
     const bool dedicated = *options.workers < group->context.size;
     group->loop->post([=, client = client, scheduler = group->scheduler, rank = rank,
-                       size = group->context.size, servers = options.servers] {
+                       size = group->context.size] {
       Service& service = scheduler->service();
       client->attach(service);
       service.open(address + 1, client);
-      if (serves)
-        service.open(address, std::make_shared<kv::Server>(service, address, rank, size, servers));
+      if (serves) service.open(address, std::make_shared<kv::Server>(service, address, rank, size));
       if (dedicated) client->begin();
     });
     if (!dedicated) {  // Nobody may ask a server before it is there.

@@ -208,11 +208,6 @@ bool Service::idle() const {
          });
 }
 
-bool Service::gives_up_on(int peer, const IsSilent& is_silent) const {
-  return std::ranges::any_of(
-      handlers_, [&](const auto& entry) { return entry.second->gives_up_on(peer, is_silent); });
-}
-
 void Service::stop(const std::exception_ptr& error) {
   if (error_) return;
   error_ = error;

@@ -23,8 +23,6 @@ class Service {
   /// With an error, the message is empty.
   using Answer = std::function<void(Message, const std::exception_ptr& error)>;
 
-  using IsSilent = std::function<bool(int peer)>;
-
   class Handler {
    public:
     virtual ~Handler() = default;
@@ -37,9 +35,6 @@ class Service {
     /// The group has ended, and the service may be gone once this returns.
     virtual void on_stop(const std::exception_ptr& error) = 0;
     virtual bool idle() const = 0;
-    /// Whether to go on without this peer, which is silent, and not wait for the timeout. If the
-    /// others are silent too, it may be this rank's own link that is down.
-    virtual bool gives_up_on(int /*peer*/, const IsSilent& /*is_silent*/) const { return false; }
   };
 
   /// `wake` asks for a call of `pump`.
@@ -78,8 +73,6 @@ class Service {
   void expire(Duration last_progress, Duration timeout);
   bool idle() const;
   bool in_use() const { return !handlers_.empty() || !idle(); }
-  /// Whether any handler does.
-  bool gives_up_on(int peer, const IsSilent& is_silent) const;
   void stop(const std::exception_ptr& error);
 
  private:

@@ -222,18 +222,51 @@ TEST(Silence, AStoreOutlastsAnOutageOfAWorkerOrAServer) {
   }
 }
 
-TEST(Silence, AnAsyncStoreGoesOnWithoutAFrozenWorker) {
-  Simulation job(3, {}, kLinks);
-  const Future served = serve_stores(job.ranks[2], 2);
-  std::vector<ParameterStore> stores;
-  for (const int rank : {0, 1})
-    stores.emplace_back(job.ranks[rank], StoreOptions{.mode = StoreMode::kAsync, .workers = 2});
-  for (const ParameterStore& store : stores) store.wait(store.ready());
+// Two workers, and a dedicated server that adds their pushes to the key "w".
+struct AsyncJob : Simulation {
+  explicit AsyncJob(const GroupOptions& options) : Simulation(3, options, kLinks) {
+    serve_stores(ranks[2], 2);
+    for (const int rank : {0, 1})
+      stores.emplace_back(ranks[rank], StoreOptions{.mode = StoreMode::kAsync, .workers = 2});
+    for (ParameterStore& store : stores) store.init_normal_async("w", DType::kFloat32, {4}, 0);
+    stores[0].set_optimizer({"add"});
+    loop->run_for(1s);
+  }
 
-  job.network.freeze(1);
-  stores[0].barrier();
-  EXPECT_GT(job.loop->now(), 19s);
-  EXPECT_LT(job.loop->now(), 22s);
+  std::vector<ParameterStore> stores;
+};
+
+TEST(Silence, AnAsyncWorkerContinuesAfterAnOutageThatHeldUpOnlyABarrier) {
+  AsyncJob job({});
+  const Floats ones(4, 1);
+  const Floats tens(4, 10);
+  Floats seen(4);
+  job.network.interrupt(1, 60s);
+  const Push delayed = job.stores[1].push("w", {tens});
+  for (int step = 1; step <= 3; ++step) {
+    job.stores[0].push("w", {ones});
+    job.stores[0].pull("w", seen);
+    EXPECT_EQ(seen, Floats(4, step));
+    job.loop->run_for(10s);
+  }
+  EXPECT_FALSE(delayed.future.done());
+
+  const Future waiting = job.stores[0].barrier_async();
+  job.stores[1].barrier();
+  job.stores[0].wait(waiting);
+  job.stores[1].pull("w", seen);
+  EXPECT_EQ(seen, Floats(4, 13));
+}
+
+TEST(Silence, AnAsyncStoreGoesOnWithoutAFrozenWorkerAfterEitherTimeout) {
+  for (const GroupOptions& options : {GroupOptions{.timeout = 60s}, {.heartbeat_timeout = 60s}}) {
+    AsyncJob job(options);
+    job.network.freeze(1);
+    job.loop->run_for(5s);
+    job.stores[0].barrier();
+    EXPECT_GT(job.loop->now(), 60s);
+    EXPECT_LT(job.loop->now(), 63s);
+  }
 }
 
 }  // namespace
