@@ -277,12 +277,13 @@ bool Scheduler::take_turn(Operation& operation, Stage& stage) {
 
 bool Scheduler::send_ready(Running& running, Stage& stage) {
   // Work that no peer waits for is left to fill its batch, as long as more turns can come.
-  const bool urgent =
-      stage.exhausted() || stage.unsent.size() == max_pending_ ||
-      std::ranges::any_of(stage.legs, [](const Leg& leg) { return !leg.to.empty(); });
+  const auto is_urgent = [&] {
+    return stage.exhausted() || stage.unsent.size() == max_pending_ ||
+           std::ranges::any_of(stage.legs, [](const Leg& leg) { return !leg.to.empty(); });
+  };
   std::size_t count = 0;
   for (auto& [leg, outcome] : stage.unsent) {
-    if (outcome.pending && urgent) outcome.pending->launch();
+    if (outcome.pending && is_urgent()) outcome.pending->launch();
     const bool ready = !outcome.pending || outcome.pending->ready();
     awaits_device_ |= !ready && outcome.pending->launched();
     if (!ready || !has_room(*leg)) break;
