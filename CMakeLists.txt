@@ -64,6 +64,7 @@ target_include_directories(thinwire
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 thinwire_asio(thinwire PRIVATE)
+target_include_directories(thinwire SYSTEM PRIVATE ${JSON_INCLUDE_DIR} ${UTFCPP_INCLUDE_DIR})
 set_source_files_properties(src/core/version.cpp PROPERTIES
   COMPILE_DEFINITIONS THINWIRE_VERSION="${PROJECT_VERSION}")
 # Every rank must compute the same bits, so the compiler may neither fuse nor reorder arithmetic.

@@ -15,9 +15,21 @@ function(thinwire_download name url package)
     endif()
     file(RENAME ${archive}.part ${archive})
   endif()
-  FetchContent_Declare(${name} URL ${archive} DOWNLOAD_EXTRACT_TIMESTAMP OFF)
+  FetchContent_Declare(${name} URL ${archive} DOWNLOAD_EXTRACT_TIMESTAMP OFF ${ARGN})
   FetchContent_MakeAvailable(${name})
   set(${name}_SOURCE_DIR ${${name}_SOURCE_DIR} PARENT_SCOPE)
+endfunction()
+
+# Sets `variable` to the folder of a header-only library, which is `folder` in its release. No target
+# is made, so the installed package does not depend on the library.
+function(thinwire_find_headers variable name header url folder package)
+  find_path(${variable} ${header})
+  find_path(${variable} ${header} PATH_SUFFIXES ${name})
+  if(NOT ${variable})
+    # That folder has no CMakeLists.txt, so the library's own build is skipped.
+    thinwire_download(${name} ${url} ${package} SOURCE_SUBDIR ${folder})
+    set(${variable} ${${name}_SOURCE_DIR}/${folder} PARENT_SCOPE)
+  endif()
 endfunction()
 
 find_package(Threads REQUIRED)
@@ -43,12 +55,12 @@ if(NOT hwy_FOUND)
   set_target_properties(hwy PROPERTIES INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "${highway_includes}")
 endif()
 
-find_path(ASIO_INCLUDE_DIR asio/io_context.hpp)
-if(NOT ASIO_INCLUDE_DIR)
-  thinwire_download(asio
-    https://github.com/chriskohlhoff/asio/archive/refs/tags/asio-1-22-1.tar.gz libasio-dev)
-  set(ASIO_INCLUDE_DIR ${asio_SOURCE_DIR}/asio/include)
-endif()
+thinwire_find_headers(ASIO_INCLUDE_DIR asio asio/io_context.hpp
+  https://github.com/chriskohlhoff/asio/archive/refs/tags/asio-1-22-1.tar.gz asio/include libasio-dev)
+thinwire_find_headers(JSON_INCLUDE_DIR json nlohmann/json.hpp
+  https://github.com/nlohmann/json/archive/refs/tags/v3.11.2.tar.gz include nlohmann-json3-dev)
+thinwire_find_headers(UTFCPP_INCLUDE_DIR utf8cpp utf8/cpp17.h
+  https://github.com/nemtrif/utfcpp/archive/refs/tags/v3.2.3.tar.gz source libutfcpp-dev)
 
 if(THINWIRE_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)

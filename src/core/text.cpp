@@ -1,7 +1,8 @@
 #include "core/text.h"
 
+#include <utf8.h>
+
 #include <algorithm>
-#include <bit>
 #include <cctype>
 #include <charconv>
 #include <cstdlib>
@@ -13,15 +14,13 @@
 namespace thinwire {
 namespace {
 
-constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-
 // Controls, and the marks for lines, direction and byte order. UTF-8 sorts as its code points do.
 bool steers_the_terminal(std::string_view character) {
   const auto among = [&](std::string_view first, std::string_view last) {
     return first <= character && character <= last;
   };
   return character < " " || among("\x7f", "\xc2\x9f") || among("\xe2\x80\xa8", "\xe2\x80\xae") ||
-         among("\xe2\x81\xa6", "\xe2\x81\xa9") || character == kByteOrderMark;
+         among("\xe2\x81\xa6", "\xe2\x81\xa9") || character == "\ufeff";
 }
 
 std::size_t edit_distance(std::string_view typed, std::string_view name) {
@@ -74,16 +73,11 @@ std::string describe_ranks(const std::vector<int>& ranks) {
 }
 
 std::size_t character_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) -> unsigned char { return i < text.size() ? text[i] : 0; };
-  const std::size_t length = std::countl_one(byte(0));
-  if (length == 0) return 1;
-  char32_t code = byte(0) & (0x7f >> length);
-  for (std::size_t i = 1; i < length; ++i) {
-    if (byte(i) >> 6 != 2) return 0;
-    code = code << 6 | (byte(i) & 0x3f);
-  }
-  const std::size_t shortest = code < 0x80 ? 0 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
-  return length == shortest && code <= 0x10ffff && code >> 11 != 0x1b ? length : 0;
+  constexpr std::size_t kLongest = 4;
+  if (text.empty() || utf8::find_invalid(text.substr(0, kLongest)) == 0) return 0;
+  const char* end = text.data();
+  utf8::unchecked::next(end);
+  return end - text.data();
 }
 
 std::string printable(std::string_view text, std::size_t limit) {
@@ -105,9 +99,9 @@ std::string printable(std::string_view text, std::size_t limit) {
 }
 
 std::string_view trimmed(std::string_view text) {
-  // Also those that web pages and East Asian keyboards leave behind.
+  // Also the invisible characters that editors, web pages and East Asian keyboards leave behind.
   constexpr std::string_view kBlanks[] = {" ",      "\t",     "\r",     "\n",
-                                          "\u00a0", "\u200b", "\u3000", kByteOrderMark};
+                                          "\u00a0", "\u200b", "\u3000", "\ufeff"};
   for (std::size_t before = 0; std::exchange(before, text.size()) != text.size();) {
     for (const std::string_view blank : kBlanks) {
       if (text.starts_with(blank)) text.remove_prefix(blank.size());

@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 #include <utility>
 
@@ -15,19 +16,9 @@ using namespace std::chrono_literals;
 constexpr std::string_view kClosing = "\n]\n";
 
 std::string quote(std::string_view text) {
-  std::string json = "\"";
-  while (!text.empty()) {
-    const auto letter = static_cast<unsigned char>(text[0]);
-    const std::size_t length = character_length(text);
-    char escape[8];
-    if (length == 0 || letter < 0x20 || letter == '"' || letter == '\\') {
-      json.append(escape, std::snprintf(escape, sizeof escape, "\\u%04x", letter));
-    } else {
-      json += text.substr(0, length);
-    }
-    text.remove_prefix(std::max<std::size_t>(length, 1));
-  }
-  return json + '"';
+  using nlohmann::json;
+  return json(text).dump(/*indent=*/-1, ' ', /*ensure_ascii=*/false,
+                         json::error_handler_t::replace);
 }
 
 std::string microseconds(std::int64_t time) {

@@ -1,5 +1,7 @@
 #include "thinwire/transport/secret.h"
 
+#include <utf8.h>
+
 #include <cstdlib>
 #include <set>
 #include <stdexcept>
@@ -29,9 +31,7 @@ std::optional<std::string> find_secret(std::optional<std::string> given) {
     throw std::invalid_argument(
         "the secret must be one line of text: is it in UTF-16, or is there more in its file?");
   }
-  std::vector<std::string_view> characters;
-  for (std::string_view rest = secret; !rest.empty(); rest.remove_prefix(characters.back().size()))
-    characters.push_back(rest.substr(0, character_length(rest)));
+  const std::u32string characters = utf8::utf8to32(std::string_view(secret));
   if (characters.size() < kShortest ||
       std::set(characters.begin(), characters.end()).size() < kFewestDistinct) {
     throw std::invalid_argument(cat("the secret is too weak: it needs at least ", kShortest,
