@@ -1,7 +1,6 @@
 #include "thinwire/transport/memory.h"
 
 #include <algorithm>
-#include <cmath>
 #include <deque>
 #include <map>
 #include <stdexcept>
@@ -9,17 +8,18 @@
 
 #include "core/random.h"
 #include "core/text.h"
+#include "transport/simulated_network.h"
 
 namespace thinwire {
 
-struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
+struct MemoryNetwork::Wires : SimulatedNetwork {
   // The tag that stands for the end of a connection.
   static constexpr std::uint32_t kEnd = ~1U;
 
   // One rank's end of its connection to one peer.
   struct End {
     Transport::Counters counters;
-    Duration busy_until{};
+    LinkQueue link;
     Duration last_arrival{};
     bool open = true;
   };
@@ -34,30 +34,27 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
   };
 
   Wires(EventLoop& loop, int size, LinkModel model)
-      : loop(loop), model(model), nodes(size, Node{.ends = std::vector<End>(size)}) {}
+      : SimulatedNetwork(loop), model(model), nodes(size, Node{.ends = std::vector<End>(size)}) {}
 
   void transmit(int from, int to, Frame frame) {
     End& end = nodes[from].ends[to];
     if (!end.open || nodes[from].frozen) return;
     const std::size_t size = frame.tag == kEnd ? 0 : Frame::kOverhead + frame.body.size();
-    const double seconds =
-        model.bytes_per_second > 0 ? static_cast<double>(size) / model.bytes_per_second : 0;
     const Duration jitter(random_word(model.seed, draws++) % (model.jitter.count() + 1));
     const Duration now = loop.now();
     end.counters.queued += size;
-    end.busy_until = std::max({end.busy_until, now, nodes[from].down_until, nodes[to].down_until}) +
-                     Duration(std::llround(seconds * 1e9));
-    end.last_arrival = std::max(end.last_arrival, end.busy_until + model.latency + jitter);
+    const Duration sent =
+        end.link.send(size, model.bytes_per_second,
+                      std::max({now, nodes[from].down_until, nodes[to].down_until}));
+    end.last_arrival = std::max(end.last_arrival, sent + model.latency + jitter);
 
-    after(end.busy_until - now, [&end, size, from](Wires& wires) {
+    after(sent - now, [this, &end, size, from] {
       end.counters.sent += size;
-      if (end.open && wires.nodes[from].receiver != nullptr) {
-        wires.nodes[from].receiver->on_activity();
-      }
+      if (end.open && nodes[from].receiver != nullptr) nodes[from].receiver->on_activity();
     });
     // A queue per direction, not the timers, keeps the order: real timers may tie.
     in_flight[{from, to}].push_back(std::move(frame));
-    after(end.last_arrival - now, [from, to](Wires& wires) { wires.arrive(from, to); });
+    after(end.last_arrival - now, [this, from, to] { arrive(from, to); });
   }
 
   void arrive(int from, int to) {
@@ -85,19 +82,15 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
     nodes[rank].ends[peer].open = false;
   }
 
-  void close_all(int rank) {
-    for (int peer = 0; peer < std::ssize(nodes); ++peer) {
-      if (peer != rank) close(rank, peer);
-    }
+  // Any thread may call this.
+  void kill(int rank) {
+    after({}, [this, rank] {
+      for (int peer = 0; peer < std::ssize(nodes); ++peer) {
+        if (peer != rank) close(rank, peer);
+      }
+    });
   }
 
-  template <class Event>
-  void after(Duration delay, Event event) {
-    EventLoop::Task task = [wires = shared_from_this(), event] { event(*wires); };
-    delay > Duration() ? loop.post_after(delay, std::move(task)) : loop.post(std::move(task));
-  }
-
-  EventLoop& loop;
   const LinkModel model;
   std::vector<Node> nodes;
   std::map<std::pair<int, int>, std::deque<Frame>> in_flight;
@@ -107,9 +100,7 @@ struct MemoryNetwork::Wires : std::enable_shared_from_this<Wires> {
 class MemoryNetwork::Port final : public Transport {
  public:
   Port(std::shared_ptr<Wires> wires, int rank) : wires_(std::move(wires)), rank_(rank) {}
-  ~Port() override {
-    wires_->after({}, [rank = rank_](Wires& wires) { wires.close_all(rank); });
-  }
+  ~Port() override { wires_->kill(rank_); }
 
   void start(Receiver& receiver, const BufferPool& /*pool*/) override {
     Wires::Node& node = wires_->nodes[rank_];
@@ -144,16 +135,16 @@ Endpoint MemoryNetwork::endpoint(int rank) {
 
 void MemoryNetwork::kill(int rank) {
   static_cast<void>(wires_->nodes.at(rank));
-  wires_->after({}, [rank](Wires& wires) { wires.close_all(rank); });
+  wires_->kill(rank);
 }
 
 void MemoryNetwork::freeze(int rank) {
-  wires_->after({}, [&node = wires_->nodes.at(rank)](Wires& /*wires*/) { node.frozen = true; });
+  wires_->after({}, [&node = wires_->nodes.at(rank)] { node.frozen = true; });
 }
 
 void MemoryNetwork::interrupt(int rank, Duration outage) {
-  wires_->after({}, [&node = wires_->nodes.at(rank), outage](Wires& wires) {
-    node.down_until = wires.loop.now() + outage;
+  wires_->after({}, [&node = wires_->nodes.at(rank), &loop = *loop_, outage] {
+    node.down_until = loop.now() + outage;
   });
 }
 

@@ -1,7 +1,6 @@
 #include "thinwire/transport/simulated_internet.h"
 
 #include <algorithm>
-#include <cmath>
 #include <deque>
 #include <map>
 #include <utility>
@@ -9,10 +8,11 @@
 
 #include "core/random.h"
 #include "core/text.h"
+#include "transport/simulated_network.h"
 
 namespace thinwire {
 
-struct SimulatedInternet::World : std::enable_shared_from_this<World> {
+struct SimulatedInternet::World : SimulatedNetwork {
   static constexpr std::size_t kSegment = std::size_t{32} << 10;
   static constexpr Duration kResend = std::chrono::milliseconds(200);
 
@@ -21,8 +21,8 @@ struct SimulatedInternet::World : std::enable_shared_from_this<World> {
     Transport::Receiver* receiver = nullptr;
     int side = 0;
     bool dead = false;
-    Duration up_busy_until{};
-    Duration down_busy_until{};
+    LinkQueue uplink;
+    LinkQueue downlink;
   };
 
   // Ends 2n and 2n + 1 make a connection, and the first has dialled.
@@ -37,12 +37,7 @@ struct SimulatedInternet::World : std::enable_shared_from_this<World> {
     bool connected = false;
   };
 
-  World(EventLoop& loop, std::uint64_t seed) : loop(loop), seed(seed) {}
-
-  template <class Event>
-  void after(Duration delay, Event event) {
-    loop.post_after(delay, [world = shared_from_this(), event] { event(); });
-  }
+  World(EventLoop& loop, std::uint64_t seed) : SimulatedNetwork(loop), seed(seed) {}
 
   Duration latency(int end) const {
     return ends[end].host->model.latency + ends[end ^ 1].host->model.latency;
@@ -50,10 +45,9 @@ struct SimulatedInternet::World : std::enable_shared_from_this<World> {
   bool reachable(int end) const { return ends[end].host->side == ends[end ^ 1].host->side; }
 
   // Returns how long it is until the bytes have passed.
-  Duration occupy(Duration& busy_until, const Host& host, std::size_t size) const {
-    const double seconds = static_cast<double>(size) / host.model.bytes_per_second;
-    busy_until = std::max(busy_until, loop.now()) + Duration(std::llround(seconds * 1e9));
-    return busy_until - loop.now();
+  Duration occupy(LinkQueue& link, const Host& host, std::size_t size) const {
+    const Duration now = loop.now();
+    return link.send(size, host.model.bytes_per_second, now) - now;
   }
 
   int dial(Host& from, const std::string& address) {
@@ -92,8 +86,8 @@ struct SimulatedInternet::World : std::enable_shared_from_this<World> {
   void travel(int from, std::size_t size, Event arrival) {
     Host& source = *ends[from].host;
     Host& target = *ends[from ^ 1].host;
-    after(occupy(source.up_busy_until, source, size) + latency(from),
-          [=, this, &target] { after(occupy(target.down_busy_until, target, size), arrival); });
+    after(occupy(source.uplink, source, size) + latency(from),
+          [=, this, &target] { after(occupy(target.downlink, target, size), arrival); });
   }
 
   void arrive(int from, std::size_t size) {
@@ -145,7 +139,6 @@ struct SimulatedInternet::World : std::enable_shared_from_this<World> {
     }
   }
 
-  EventLoop& loop;
   const std::uint64_t seed;
   std::map<std::string, Host> hosts;
   Host nowhere{.dead = true};
