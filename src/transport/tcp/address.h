@@ -20,7 +20,8 @@ struct Address {
 struct Interface {
   std::string name;
   std::string address;
-  bool running = false;
+  bool up = false;
+  bool running = false;  ///< Up, and with a carrier.
 };
 std::vector<Interface> interfaces();
 

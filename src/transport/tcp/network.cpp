@@ -3,8 +3,6 @@
 #include "transport/tcp/connection.h"  // Before any of Asio.
 
 #include <fcntl.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 
 #include <algorithm>
 #include <asio/ip/udp.hpp>
@@ -41,18 +39,11 @@ Tcp::endpoint resolve(asio::io_context& context, const Address& address) {
 }
 
 std::string first_outward_address() {
-  ifaddrs* all = nullptr;
-  std::string found;
-  ::getifaddrs(&all);
-  for (const ifaddrs* each = all; each != nullptr && found.empty(); each = each->ifa_next) {
-    if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != AF_INET ||
-        (each->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
-      continue;
-    const auto* const address = reinterpret_cast<const sockaddr_in*>(each->ifa_addr);
-    found = asio::ip::address_v4(ntohl(address->sin_addr.s_addr)).to_string();
+  for (const Interface& interface : interfaces()) {
+    const bool is_v4 = asio::ip::make_address(interface.address).is_v4();
+    if (interface.up && is_v4 && interface.name != "lo") return interface.address;
   }
-  ::freeifaddrs(all);
-  return found.empty() ? "127.0.0.1" : found;
+  return "127.0.0.1";
 }
 
 std::string own_address(asio::io_context& context, const std::string& toward) {
