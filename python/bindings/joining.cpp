@@ -82,6 +82,8 @@ void bind_joining(nb::module_& module) {
       .def_rw("host", &Rendezvous::host)
       .def_rw("port", &Rendezvous::port)
       .def_rw("token", &Rendezvous::token)
+      .def_rw("job", &Rendezvous::job)
+      .def_rw("first_rank_without_job", &Rendezvous::first_rank_without_job)
       .def_rw("address", &Rendezvous::address);
   module.def("has_mpi", has_mpi, "Whether this build has the engine 'mpi'.");
   module.def("launched_rank", [] { return Rendezvous::from_environment().rank; });

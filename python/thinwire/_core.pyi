@@ -120,6 +120,8 @@ class Rendezvous:
     host: str
     port: int
     token: str
+    job: str
+    first_rank_without_job: int
     address: str
 
 class Future:

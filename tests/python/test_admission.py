@@ -99,6 +99,32 @@ def test_another_jobs_worker_is_turned_away(hosts, ours, theirs, unset):
         assert [job.result(0), job.result(1)] == [3, 3]
 
 
+def test_a_token_names_a_job_that_is_numbered_by_hand(hosts):
+    with Job(2) as job:
+        start(job, hosts, 0, 0, THINWIRE_TOKEN="ours")
+        start(job, hosts, "other", 2, RANK="1")
+        with pytest.raises(tw.Error, match="belongs to another job"):
+            job.result("other")
+        start(job, hosts, 1, 1, THINWIRE_TOKEN="ours")
+        assert [job.result(0), job.result(1)] == [3, 3]
+
+
+def add_after_telling(rank):
+    tell()
+    return add_ranks(rank)
+
+
+def test_neither_of_two_processes_that_wait_as_one_rank_is_taken(hosts):
+    with Job(2) as job:
+        for name, host in (("left over", 2), (1, 1)):
+            start(job, hosts, name, host, add_after_telling, RANK="1")
+            job.receive(name)
+        start(job, hosts, 0, 0)
+        for name in (0, 1, "left over"):
+            with pytest.raises(tw.MismatchError, match=r"claim to be rank 1.*THINWIRE_TOKEN"):
+                job.result(name)
+
+
 BATCH_SCRIPT = {
     "SLURM_PROCID": "0",
     "SLURM_NTASKS": "2",

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import Job, eventually, free_port
+from ranks import Job, add_ranks, eventually, free_port
 from sockets import listening
+from swarms import Internet, enter
 
 
 def work(rank, value):
@@ -32,4 +33,36 @@ def test_a_worker_does_not_join_the_servers_of_another_job():
         with pytest.raises(tw.PeerLostError, match="rank 0"):
             theirs.result(1)
         ours.start(2, serve, address)
+        assert [ours.result(rank) for rank in range(2)] == [3, 3]
+
+
+def on_host(rank, place, body, *arguments):
+    enter(place)
+    return body(rank, *arguments)
+
+
+def test_a_worker_on_another_host_is_turned_away_although_its_worker_zero_listens():
+    with Internet(2, None) as hosts, Job(2) as ours, Job(2) as theirs:
+        address = f"{hosts.address(0)}:{(port := free_port())}"
+        variables = {"THINWIRE_STORE": address, "THINWIRE_SERVERS": "1"}
+        for rank in range(2):
+            ours.start(rank, on_host, hosts.place(0), work, rank + 1.0, **variables)
+        eventually(lambda: (hosts.address(0), port) in listening(ours.pid(0)))
+        for rank in range(2):
+            theirs.start(rank, on_host, hosts.place(1), work, 100.0, **variables)
+        with pytest.raises(tw.Error, match="belongs to another job"):
+            theirs.result(1)
+        ours.start(2, on_host, hosts.place(1), serve, address)
+        assert [ours.result(rank) for rank in range(2)] == [3, 3]
+
+
+def test_a_rank_without_the_job_id_is_not_taken_for_a_worker():
+    variables = {"THINWIRE_STORE": f"127.0.0.1:{(port := free_port())}", "THINWIRE_SERVERS": "1"}
+    with Job(2) as ours, Job(3) as theirs:
+        for rank in range(2):
+            ours.start(rank, work, rank + 1.0, **variables)
+        theirs.start(1, add_ranks, MASTER_PORT=str(port))
+        with pytest.raises(tw.Error, match="belongs to another job"):
+            theirs.result(1)
+        ours.start(2, serve, variables["THINWIRE_STORE"])
         assert [ours.result(rank) for rank in range(2)] == [3, 3]

@@ -29,6 +29,8 @@ struct Rendezvous {
   std::string engine = "shm";
   /// The launcher's id for the job. A process with another id cannot join.
   std::string job;
+  /// On rank 0: ranks from this one up join without the job's id, as dedicated servers do.
+  int first_rank_without_job = kMaxGroupSize;
 
   /// On rank 0, told the port once it is open. Lets `port` be 0.
   std::function<void(std::uint16_t)> on_listening;

@@ -1,6 +1,8 @@
 """Dedicated servers. They and the workers form a second group, in which the workers come first."""
 
-from collections.abc import Callable
+import secrets
+
+import numpy as np
 
 from thinwire import _core
 from thinwire._base.arguments import as_int, as_secret
@@ -26,7 +28,8 @@ def serve(
         raise ValueError(f"there is no server {index} among {servers}, for {workers} workers")
     silence = None if heartbeat_timeout is None else float(heartbeat_timeout)
     options = _core.GroupOptions(float(timeout), silence, secret=as_secret(secret))
-    with _join(address, workers + index, workers + servers, options) as group:
+    rendezvous = _rendezvous(address, workers + index, workers + servers)
+    with Group(_core.join(rendezvous, options, lambda port: None, None)) as group:
         group._conclude(_core.serve_stores(group._core, workers), lambda: None, async_op=False)
 
 
@@ -41,21 +44,27 @@ def with_dedicated_servers(group: Group) -> Group | None:
         options = group._core.options
         options.engine = "shm"
         address = _core.environment("THINWIRE_STORE")
-        # The others dial only once worker 0 listens: until then, the port may be another job's.
-        if group.rank != 0:
-            group.barrier()
-        size = group.size + int(count)
-        group._with_servers = _join(address, group.rank, size, options, group.barrier)
+        rendezvous = _rendezvous(address, group.rank, group.size + int(count))
+        group._with_servers = _join_as_worker(group, rendezvous, options)
     return group._with_servers
 
 
-def _join(
-    address: str,
-    rank: int,
-    size: int,
-    options: _core.GroupOptions,
-    on_listening: Callable[[], object] = lambda: None,
+def _join_as_worker(
+    workers: Group, rendezvous: _core.Rendezvous, options: _core.GroupOptions
 ) -> Group:
+    """Worker 0 makes up a job id, which keeps out the workers of other jobs.
+
+    It sends the id once it listens, so that the others do not dial a port that it failed to get.
+    """
+    job = np.frombuffer(bytearray(secrets.token_bytes(16)), np.uint8)
+    if workers.rank != 0:
+        workers.broadcast(job)
+    rendezvous.job = job.tobytes().hex()
+    rendezvous.first_rank_without_job = workers.size
+    return Group(_core.join(rendezvous, options, lambda port: workers.broadcast(job), None))
+
+
+def _rendezvous(address: str, rank: int, size: int) -> _core.Rendezvous:
     what = "the store's address, THINWIRE_STORE,"
     host, port = _core.parse_address(address, what)
     if not port:
@@ -65,4 +74,4 @@ def _join(
     rendezvous.host, rendezvous.port = host, port
     rendezvous.token = _core.environment("THINWIRE_TOKEN")
     rendezvous.address = _core.environment("THINWIRE_ADDRESS")
-    return Group(_core.join(rendezvous, options, lambda port: on_listening(), None))
+    return rendezvous

@@ -18,6 +18,17 @@ Proof proof_by(std::string_view role, const Credentials& credentials,
   return prove(credentials.token, transcript.bytes());
 }
 
+Hello read_claim(ByteReader& reader) {
+  reader.get_text();  // The dialler's nonce.
+  Hello hello;
+  hello.rank = reader.get<std::int32_t>();
+  hello.size = reader.get<std::int32_t>();
+  hello.address.host = reader.get_text();
+  hello.address.port = reader.get<std::uint16_t>();
+  hello.card = reader.get_text();
+  return hello;
+}
+
 }  // namespace
 
 asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credentials& credentials) {
@@ -30,19 +41,20 @@ asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credential
   ByteReader reader(response, "greeting");
   const auto proof = reader.get<Proof>();
   const auto claim = reader.rest();
-  if (!same_proof(proof, proof_by("dialler", credentials, greeting.bytes(), claim))) {
+  const auto proves = [&](const Credentials& held) {
+    return same_proof(proof, proof_by("dialler", held, greeting.bytes(), claim));
+  };
+  const Credentials without_job{.token = credentials.token};
+  const bool has_job = proves(credentials);
+  std::optional<Hello> hello;
+  if (has_job || proves(without_job)) hello = read_claim(reader);
+  if (!hello || (!has_job && hello->rank < credentials.first_rank_without_job)) {
     co_await write_message(stream, Message());
     co_return std::nullopt;
   }
-  reader.get_text();  // The dialler's nonce.
-  Hello hello;
-  hello.rank = reader.get<std::int32_t>();
-  hello.size = reader.get<std::int32_t>();
-  hello.address.host = reader.get_text();
-  hello.address.port = reader.get<std::uint16_t>();
-  hello.card = reader.get_text();
 
-  const Proof ours = proof_by("listener", credentials, greeting.bytes(), claim);
+  const Credentials& shared = has_job ? credentials : without_job;
+  const Proof ours = proof_by("listener", shared, greeting.bytes(), claim);
   co_await write_message(stream, Message(ours.begin(), ours.end()));
   co_return hello;
 }

@@ -36,6 +36,10 @@ using Acceptor = asio::ip::tcp::acceptor;
 
 constexpr Duration kPollPeriod = 50ms;
 constexpr Duration kFirstPause = 2ms;
+// A rank that waits for rank 0 dials at least this often.
+constexpr Duration kLongestPause = 200ms;
+constexpr Duration kLongestPauseOnLoopback = 20ms;
+constexpr Duration kWaitForHandshakes = 2s;
 // Ranks often start some seconds apart, which is not worth a warning.
 constexpr Duration kWarnAfter = 30s;
 // Rank 0 returns first, and in a short job may end while the others still dial each other.
@@ -113,6 +117,7 @@ class Mesh {
     }
     listen(addresses, coordinator_.port);
     coordinator_.port = port();
+    credentials_.first_rank_without_job = rendezvous_.first_rank_without_job;
     if (rendezvous_.on_listening) rendezvous_.on_listening(coordinator_.port);
     co_await accept_higher_ranks();
     // The ranks below one that has died would wait for its call until the timeout.
@@ -236,9 +241,28 @@ class Mesh {
   // The port is closed on return, so a rank that goes on to another job cannot dial into this one.
   awaitable<void> accept_higher_ranks() {
     for (Acceptor& acceptor : acceptors_) spawn(accept_all(acceptor));
+    if (rank_ == 0 && may_meet_another_job()) co_await hear_waiting_processes();
     const auto higher = std::span(streams_).subspan(rank_ + 1);
     while (!std::ranges::all_of(higher, &Stream::is_open)) co_await next_arrival();
     for (Acceptor& acceptor : acceptors_) acceptor.close();
+  }
+
+  // Whether a process of another job may know the port and pass the handshake.
+  bool may_meet_another_job() const {
+    const bool all_have_id =
+        !rendezvous_.job.empty() && rendezvous_.first_rank_without_job >= size_;
+    return rendezvous_.port != 0 && rendezvous_.token.empty() && !all_have_id;
+  }
+
+  // Keeps the port open until every process that was waiting for it has dialled again. Two that
+  // claim one rank are then an error, where otherwise the faster one would silently be taken.
+  awaitable<void> hear_waiting_processes() {
+    const Clock::time_point opened = Clock::now();
+    for (Duration pause = kFirstPause;;) {
+      const Duration wait = strangers_.empty() ? 3 * longest_pause() : kWaitForHandshakes;
+      if (Clock::now() - opened > std::min(wait, timeout_ / 4)) co_return;
+      co_await back_off(pause);
+    }
   }
 
   awaitable<void> accept_all(Acceptor& acceptor) {
@@ -276,7 +300,10 @@ class Mesh {
       conflict = cat("rank ", rank_, " has a world size of ", size_, ", and rank ", hello->rank,
                      " of ", hello->size);
     } else if (hello->rank <= rank_ || hello->rank >= size_ || streams_[hello->rank].is_open()) {
-      conflict = cat("two processes claim to be rank ", hello->rank, " of ", size_);
+      conflict = cat("two processes claim to be rank ", hello->rank, " of ", size_,
+                     ", the second at ", printable(hello->address.host),
+                     ": check RANK, end what is left of earlier jobs, and give each job its own "
+                     "THINWIRE_TOKEN");
     }
     if (!conflict.empty()) {
       streams_.push_back(std::move(*stream));  // So that it is told too.
@@ -346,9 +373,11 @@ class Mesh {
     co_return failure;
   }
 
+  Duration longest_pause() const { return loopback_ ? kLongestPauseOnLoopback : kLongestPause; }
+
   awaitable<void> back_off(Duration& pause) {
     asio::steady_timer timer(context_, pause);
-    pause = std::min(2 * pause, 4 * kPollPeriod);
+    pause = std::min(2 * pause, longest_pause());
     co_await timer.async_wait(use_awaitable);
   }
 
@@ -409,7 +438,8 @@ class Mesh {
                  table_[rank_].text(), " cannot reach each other", why, kAdvice);
     }
     if (streams_[0].is_open()) return cat("the other ranks to join rank 0", where);
-    return cat("rank 0", where, why);
+    return cat("rank 0", where, why,
+               ". If rank 0 has gone on, another process has joined it as rank ", rank_);
   }
 
   void check_deadline() {
