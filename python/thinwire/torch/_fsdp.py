@@ -25,10 +25,10 @@ from thinwire.torch._reducer import (
     WEIGHT_SUFFIX,
     Exchange,
     Parameter,
-    as_real,
     as_reduction,
     is_finite,
 )
+from thinwire.torch._tensors import as_real
 from thinwire.torch._zeros import Zeros
 
 

@@ -19,7 +19,7 @@ from thinwire.torch._reducer import is_finite, is_small
 from thinwire.torch._swarm import _state_dicts, _versions
 from thinwire.torch._swarm._buffers import Buffers
 from thinwire.torch._swarm._loads import LoadDetector
-from thinwire.torch._swarm._tensors import checksums, plain, refuse_dtensors, widened
+from thinwire.torch._tensors import checksums, plain, refuse_dtensors, widened
 
 _NO_GRADIENT = -1
 
@@ -241,7 +241,7 @@ class OneBitAdam(torch.optim.Optimizer):
     def _take_weights_of(self, source: int) -> bool:
         """Returns whether any rank had other weights, whose gradients are then of no use."""
         parameters = self._parameters()
-        digests = self.group.all_gather(np.array(_versions.digest(checksums(parameters))))
+        digests = self.group.all_gather(np.array(_versions.digest(checksums(parameters.values()))))
         if len(set(digests)) == 1:
             return False
         for parameter in parameters.values():

@@ -17,6 +17,7 @@ from thinwire._codec.policies import Policy, TensorInfo, choose, use
 from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire.torch._auto.tuner import Tuner
+from thinwire.torch._tensors import as_real
 from thinwire.torch._zeros import Zeros
 
 WEIGHT_SUFFIX = "#weight"
@@ -33,13 +34,9 @@ def is_small(name: str, parameter: torch.Tensor) -> bool:
     return parameter.dim() < 2 or parameter.numel() < _TINY
 
 
-def as_real(x: torch.Tensor) -> torch.Tensor:
-    """Complex values travel as pairs of real ones."""
-    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-
-
 def is_finite(buffer: torch.Tensor) -> bool:
-    return buffer.numel() == 0 or all(map(math.isfinite, torch.aminmax(as_real(buffer))))
+    values = as_real(buffer.resolve_conj())
+    return values.numel() == 0 or all(map(math.isfinite, torch.aminmax(values)))
 
 
 def check_scaler(scaler: GradScaler | None) -> None:

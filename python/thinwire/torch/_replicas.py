@@ -1,7 +1,6 @@
 """Keeps the ranks' models equal where gradients do not: at the start, after a load, in buffers."""
 
 import contextlib
-import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from torch.optim import Optimizer
 
 from thinwire._collective.group import Group, Work
 from thinwire.torch._broadcast import broadcast_optimizer_state
+from thinwire.torch._tensors import bytes_of, digest_of, is_dense
 
 _BUCKET_BYTES = 1 << 22
 
@@ -67,7 +67,7 @@ class Replicas:
         """Sends the tensors of ``src`` that differ. Returns whether this rank's parameters did."""
         if self._group.size == 1:
             return False
-        parameters = list(filter(_is_dense, dict.fromkeys([*self._parameters, *also])))
+        parameters = list(filter(is_dense, dict.fromkeys([*self._parameters, *also])))
         buffers = self._buffers.tensors()
         tensors = parameters + buffers
         digests = self._group.all_gather(np.array([digest_of([x]) for x in tensors], np.int64))
@@ -142,7 +142,7 @@ class Buffers:
             f"{path}.{name}".removeprefix(".").replace("_orig_mod.", ""): (module, name)
             for path, module in model.named_modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set and _is_dense(buffer)
+            if name not in module._non_persistent_buffers_set and is_dense(buffer)
         }
 
     def tensors(self) -> list[torch.Tensor]:
@@ -160,42 +160,22 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """The bytes of tensors of any dtypes, on the first one's device."""
-    return torch.cat([_bytes_of(x).to(tensors[0].device) for x in tensors])
+    return torch.cat([bytes_of(x).to(tensors[0].device) for x in tensors])
 
 
 def unpack(packed: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
     """Writes through ``data``, which neither autograd nor ``Replicas.written`` sees."""
-    for x, part in zip(tensors, packed.split(list(map(_size_of, tensors))), strict=True):
-        if not torch.equal(part := part.to(x.device), _bytes_of(x)):  # It may be read-only.
+    for x, part in zip(tensors, packed.split([x.nbytes for x in tensors]), strict=True):
+        if not torch.equal(part := part.to(x.device), bytes_of(x)):  # It may be read-only.
             x.data.copy_(part.clone().view(x.dtype).view(x.shape))
-
-
-def digest_of(tensors: Iterable[torch.Tensor]) -> int:
-    digest = hashlib.sha256()
-    for tensor in filter(_is_dense, tensors):
-        digest.update(_bytes_of(tensor).cpu().numpy().data)
-    return int.from_bytes(digest.digest()[:8], "little", signed=True)
 
 
 def _only_some(flags: NDArray[np.bool_]) -> bool:
     return bool(flags.any() and not flags.all())
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
-
-
-def _size_of(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
-
-
 def _same(x: torch.Tensor, y: torch.Tensor) -> bool:
-    return x.device == y.device and torch.equal(_bytes_of(x), _bytes_of(y))
+    return x.device == y.device and torch.equal(bytes_of(x), bytes_of(y))
 
 
 def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
@@ -203,7 +183,7 @@ def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     size = 0
     for tensor in tensors:
         bucket.append(tensor)
-        if (size := size + _size_of(tensor)) >= _BUCKET_BYTES:
+        if (size := size + tensor.nbytes) >= _BUCKET_BYTES:
             yield bucket
             bucket, size = [], 0
     if bucket:

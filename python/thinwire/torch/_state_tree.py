@@ -11,7 +11,7 @@ import torch
 from thinwire._codec.policies import Role
 from thinwire._collective.group import Group
 from thinwire._errors import DecodeError
-from thinwire.torch._swarm._tensors import plain
+from thinwire.torch._tensors import plain
 
 _ROLES: dict[str, Role] = {"parameters": "parameter", "optimizer": "optimizer"}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}

@@ -11,7 +11,8 @@ import torch
 from torch.futures import Future
 
 from thinwire.torch._ddp.shortcuts import Shortcut
-from thinwire.torch._reducer import Parameter, Reduction, as_real
+from thinwire.torch._reducer import Parameter, Reduction
+from thinwire.torch._tensors import as_real
 
 # In values. Each batch wakes a thread here and on every peer, which is what more of them cost.
 _SMALLEST_BATCH = 1 << 17
@@ -161,4 +162,4 @@ def _in_bucket_order(tensor: torch.Tensor, parameter: Parameter) -> torch.Tensor
         axes = sorted(range(weight.dim()), key=weight.stride, reverse=True)
         if weight.permute(axes).is_contiguous():
             tensor = tensor.permute(axes)
-    return as_real(tensor)
+    return as_real(tensor.resolve_conj())

@@ -21,6 +21,7 @@ from thinwire._collective.group import Group, Work
 from thinwire.torch._distributed import threads
 from thinwire.torch._distributed.rendezvous import join_store
 from thinwire.torch._reducer import as_reduction
+from thinwire.torch._tensors import as_real
 
 _chosen = threading.local()
 _unfinished: dict["TorchWork", None] = {}
@@ -113,7 +114,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _all_reduce(self, x: Tensor, out: Tensor, opts: Any) -> Any:
         source = _premultiplied(x, opts)
-        return self.group.all_reduce(source, _op(opts, [x]), _codec(), async_op=True, out=real(out))
+        return self.group.all_reduce(
+            source, _op(opts, [x]), _codec(), async_op=True, out=as_real(out)
+        )
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
         src = opts.rootRank if opts else 0
@@ -125,8 +128,8 @@ class ProcessGroup(dist.ProcessGroup):
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
         [pieces], [x] = outputs, inputs
-        sizes = [real(piece).numel() for piece in pieces]
-        joined = real(x).new_empty(sum(sizes))
+        sizes = [as_real(piece).numel() for piece in pieces]
+        joined = as_real(x).new_empty(sum(sizes))
         work = self.group.all_gather(_flat(x), _codec(), async_op=True, out=joined, sizes=sizes)
         return TorchWork([work], pieces, lambda: _deal(joined, pieces))
 
@@ -134,7 +137,7 @@ class ProcessGroup(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
         works = [
-            self.group.all_gather(real(x), _codec(), async_op=True, out=real(out))
+            self.group.all_gather(as_real(x), _codec(), async_op=True, out=as_real(out))
             for out, x in zip(outputs, inputs, strict=True)
         ]
         return TorchWork(works, outputs)
@@ -153,7 +156,7 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
-        xs, outs = [_premultiplied(x, opts) for x in inputs], list(map(real, outputs))
+        xs, outs = [_premultiplied(x, opts) for x in inputs], list(map(as_real, outputs))
         return TorchWork(
             [self.group.reduce_scatter(xs, _op(opts, inputs), _codec(), async_op=True, out=outs)],
             outputs,
@@ -175,13 +178,13 @@ class ProcessGroup(dist.ProcessGroup):
                     f"the ranks send {coming} rows, and this one expects {output_sizes or 'equal'}"
                 )
         work = self.group.all_to_all(
-            real(x), _codec(), async_op=True, out=real(output), sizes=sizes or None
+            as_real(x), _codec(), async_op=True, out=as_real(output), sizes=sizes or None
         )
         return TorchWork([work], [output])
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> TorchWork:
         pieces = list(map(_flat, inputs))
-        joined = pieces[0].new_empty(sum(real(out).numel() for out in outputs))
+        joined = pieces[0].new_empty(sum(as_real(out).numel() for out in outputs))
         sizes = list(map(len, pieces))
         work = self.group.all_to_all(
             torch.cat(pieces), _codec(), async_op=True, out=joined, sizes=sizes
@@ -263,15 +266,11 @@ def _op(opts: Any, inputs: Sequence[Tensor]) -> str:
 
 def _premultiplied(x: Tensor, opts: Any) -> Tensor:
     factor = as_reduction(opts.reduceOp)[1] if opts else 1
-    return real(x if factor == 1 else x * factor)
-
-
-def real(x: Tensor) -> Tensor:
-    return torch.view_as_real(x) if x.is_complex() else x
+    return as_real(x if factor == 1 else x * factor)
 
 
 def _flat(x: Tensor) -> Tensor:
-    return real(x.detach()).reshape(-1)
+    return as_real(x.detach()).reshape(-1)
 
 
 def _filling(tensors: list[Tensor], start: Callable[[Tensor], Work]) -> TorchWork:
@@ -284,7 +283,7 @@ def _filling(tensors: list[Tensor], start: Callable[[Tensor], Work]) -> TorchWor
 
 
 def _deal(joined: Tensor, pieces: Sequence[Tensor]) -> None:
-    targets = list(map(real, pieces))
+    targets = list(map(as_real, pieces))
     for target, values in zip(targets, joined.split([t.numel() for t in targets]), strict=True):
         target.copy_(values.view_as(target))
     if joined.is_cuda:  # This may be any thread, and so any stream.

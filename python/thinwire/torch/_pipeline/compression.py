@@ -24,12 +24,12 @@ from thinwire.torch._pipeline.links import Direction, Links
 from thinwire.torch._reducer import (
     Exchange,
     Parameter,
-    as_real,
     check_scaler,
     is_finite,
     is_small,
     parameters_of,
 )
+from thinwire.torch._tensors import as_real
 from thinwire.torch._zeros import Zeros
 
 
@@ -324,4 +324,4 @@ def _gradient_of(weight: torch.Tensor) -> torch.Tensor:
 
 def _local(x: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, as real values."""
-    return as_real(x.to_local() if hasattr(x, "to_local") else x)
+    return as_real((x.to_local() if hasattr(x, "to_local") else x).resolve_conj())

@@ -10,8 +10,9 @@ from torch import nn
 from thinwire._collective.group import open_stores
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
-from thinwire.torch._replicas import Buffers, digest_of, pack, unpack, version_of
+from thinwire.torch._replicas import Buffers, pack, unpack, version_of
 from thinwire.torch._store.embedding import StoreEmbedding
+from thinwire.torch._tensors import digest_of
 
 
 class StoredModel:

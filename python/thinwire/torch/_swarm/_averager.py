@@ -12,10 +12,13 @@ from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
 from thinwire.torch import _state_tree
 from thinwire.torch._swarm import _tensors, _versions
 from thinwire.torch._swarm._buffers import Buffers
+from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._keys import Claim
-from thinwire.torch._swarm._options import ROUND_OPTIONS
+from thinwire.torch._swarm._lockstep import ROUND_OPTIONS
 from thinwire.torch._swarm._policies import only_for, sparing_internals
-from thinwire.torch._swarm._tensors import Copies, Extras
+from thinwire.torch._swarm._statistics import statistics_of
+from thinwire.torch._swarm._tensors import Extras
+from thinwire.torch._tensors import plain, refuse_dtensors, widened
 
 _ROUND_OPTIONS = (*ROUND_OPTIONS, "reply", "group_size", "alpha", "note")
 
@@ -56,12 +59,12 @@ class TrainingAverager:
         if (reply := options.get("reply_codec")) is not None:
             options["reply_codec"] = sparing_internals(reply)
         self._parameters = _tensors.parameters_of(optimizer)
-        _tensors.refuse_dtensors(self._parameters.values(), "TrainingAverager")
+        refuse_dtensors(self._parameters.values(), "TrainingAverager")
         self._buffers = Buffers(self._parameters, extra_tensors)
         self._averages_parameters, self._averages_gradients = parameters, gradients
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         self._running: tuple[PendingRound, Copies] | None = None
-        _tensors.statistics_of(optimizer, self._statistics)
+        statistics_of(optimizer, self._statistics)
         self._claim = Claim(swarm, key, self._parameters.values(), self.close)
         self._key = self._claim.key
         contents = _versions.fingerprint(self._parameters)
@@ -158,7 +161,7 @@ class TrainingAverager:
                 copies.copy(self._parameters, "parameter")
             if self._averages_gradients:
                 copies.add(self._gradients(), "gradient")
-            copies.copy(_tensors.statistics_of(self.optimizer, self._statistics), "optimizer")
+            copies.copy(statistics_of(self.optimizer, self._statistics), "optimizer")
             # Peers that are not in lockstep cannot agree on which buffers to leave out.
             self._buffers.add_to(copies, large_too=True)
             if self._averages_gradients:
@@ -179,7 +182,7 @@ class TrainingAverager:
 
     def _gradients(self) -> _tensors.Named:
         return {
-            f"{name}.grad": _tensors.widened(torch.zeros_like(p) if p.grad is None else p.grad)
+            f"{name}.grad": widened(torch.zeros_like(p) if p.grad is None else p.grad)
             for name, p in self._trained().items()
         }
 
@@ -193,7 +196,7 @@ class TrainingAverager:
             if used > 0:
                 if parameter.grad is None or parameter.grad.is_sparse:
                     parameter.grad = torch.empty_like(parameter)
-                _tensors.plain(parameter.grad).copy_(copies.values[f"{name}.grad"])
+                plain(parameter.grad).copy_(copies.values[f"{name}.grad"])
 
     def _state(self) -> tuple[Any, ...]:
         optimizer = self.optimizer.state_dict()

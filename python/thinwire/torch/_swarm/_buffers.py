@@ -8,7 +8,9 @@ from torch import nn
 
 from thinwire._errors import MismatchError
 from thinwire.torch._swarm import _tensors
-from thinwire.torch._swarm._tensors import Copies, Extras, Named
+from thinwire.torch._swarm._copies import Copies
+from thinwire.torch._swarm._tensors import Extras, Named
+from thinwire.torch._tensors import checksums
 
 _SMALL = 2**13  # A buffer of up to so many values is in every round, in case it has changed.
 
@@ -50,7 +52,7 @@ class Buffers:
         }
         copies.copy(sent, "unspecified")
         changed = [
-            name in self.varying or _tensors.checksum(x) != self._checksums[name]
+            name in self.varying or checksums([x])[0] != self._checksums[name]
             for name, x in found.items()
         ]
         copies.add_numbers("changed", changed)
@@ -83,7 +85,7 @@ class Buffers:
 
     def mark(self) -> None:
         """The buffers have been loaded, which does not make them varying."""
-        self._checksums = {name: _tensors.checksum(x) for name, x in self._found().items()}
+        self._checksums = {name: checksums([x])[0] for name, x in self._found().items()}
 
     def _found(self) -> Named:
         return {name: getattr(*place) for name, place in self._places.items()}

@@ -11,11 +11,13 @@ from thinwire._base.arguments import check_options
 from thinwire._codec.policies import Policy
 from thinwire.swarm import Swarm
 from thinwire.torch._swarm import _hyperparameters, _tensors, _versions
-from thinwire.torch._swarm._lockstep import Lockstep
-from thinwire.torch._swarm._options import ROUND_OPTIONS
+from thinwire.torch._swarm._copies import Copies
+from thinwire.torch._swarm._lockstep import ROUND_OPTIONS, Lockstep
 from thinwire.torch._swarm._policies import for_updates, is_lossy
-from thinwire.torch._swarm._tensors import Copies, Extras, displacement, widened
+from thinwire.torch._swarm._statistics import statistics_of
+from thinwire.torch._swarm._tensors import Extras, displacement
 from thinwire.torch._swarm._wrapper import Running, Wrapper
+from thinwire.torch._tensors import plain, refuse_dtensors, widened
 
 
 class _Pace:
@@ -77,7 +79,7 @@ class CollaborativeOptimizer(Wrapper):
     ) -> None:
         check_options(options, ROUND_OPTIONS, type(self))
         super().__init__(optimizer, scheduler, extra_tensors)
-        _tensors.refuse_dtensors(self._parameters.values(), "CollaborativeOptimizer")
+        refuse_dtensors(self._parameters.values(), "CollaborativeOptimizer")
         if isinstance(optimizer, torch.optim.LBFGS) and not local_updates:
             raise TypeError("LBFGS cannot step on a mean gradient alone: add local_updates=True")
         for name, value in (
@@ -99,7 +101,7 @@ class CollaborativeOptimizer(Wrapper):
         )
         self._local, self._delayed, self._state_every = local_updates, delayed, average_state_every
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
-        _tensors.statistics_of(optimizer, self._statistics)
+        statistics_of(optimizer, self._statistics)
 
         self.samples = 0.0
         """How many this peer has seen since it last began a round."""
@@ -185,7 +187,7 @@ class CollaborativeOptimizer(Wrapper):
         else:
             self._used.update(gradients)
             for name, gradient in gradients.items():
-                self._held[name].add_(_tensors.plain(gradient), alpha=samples)
+                self._held[name].add_(plain(gradient.resolve_conj()), alpha=samples)
 
     def _copies(self, rounds: int, *, moving: bool = False) -> Copies:
         copies = Copies(moving=moving)
@@ -200,7 +202,7 @@ class CollaborativeOptimizer(Wrapper):
             copies.add({name: widened(x) for name, x in common.items()}, "parameter")
             copies.follow(self._trained)
         with self._peers.lock:
-            copies.copy(_tensors.statistics_of(self.optimizer, self._statistics), "optimizer")
+            copies.copy(statistics_of(self.optimizer, self._statistics), "optimizer")
         self._buffers.add_to(copies)
         if not self._local:
             copies.add_numbers("used", [name in self._used for name in self._trained])
@@ -244,7 +246,7 @@ class CollaborativeOptimizer(Wrapper):
             for name, parameter in self._trained.items():
                 parameter.grad = torch.empty_like(parameter) if name in used else None
                 if parameter.grad is not None:
-                    _tensors.plain(parameter.grad).copy_(copies.values[f"{name}.grad"])
+                    plain(parameter.grad).copy_(copies.values[f"{name}.grad"])
             self._clip()
             with _hyperparameters.replaced(self.optimizer, copies.numbers("hyperparameters")):
                 self.optimizer.step()

@@ -13,11 +13,13 @@ from thinwire._collective.group import Group
 from thinwire._errors import TimeoutError
 from thinwire.swarm import Swarm
 from thinwire.torch._swarm import _tensors
+from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._fixed import FixedGroup
-from thinwire.torch._swarm._options import ROUND_OPTIONS
+from thinwire.torch._swarm._lockstep import ROUND_OPTIONS
 from thinwire.torch._swarm._policies import for_updates, is_lossy
-from thinwire.torch._swarm._tensors import Copies, Extras, Named, displacement, widened
+from thinwire.torch._swarm._tensors import Extras, Named, displacement
 from thinwire.torch._swarm._wrapper import Running, Wrapper
+from thinwire.torch._tensors import widened
 
 _GRACE = 2.0  # Seconds that a peer keeps others waiting before it cuts its steps short.
 

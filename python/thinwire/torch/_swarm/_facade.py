@@ -9,7 +9,8 @@ import torch
 
 from thinwire._base import state_dicts
 from thinwire.torch._delegating import DelegatingOptimizer
-from thinwire.torch._swarm import _state_dicts, _tensors
+from thinwire.torch._swarm import _state_dicts
+from thinwire.torch._tensors import widened
 
 FIXED_PARAMETERS = "parameters cannot be added to, frozen or thawed in a shared optimizer"
 
@@ -76,7 +77,7 @@ class Facade(DelegatingOptimizer, abc.ABC):
         if closure or self.state or any(group.get("lr") for group in self.param_groups):
             return False
         gradients = (p.grad for g in self.param_groups for p in g["params"] if p.requires_grad)
-        return all(x is not None and not _tensors.widened(x).any() for x in gradients)
+        return all(x is not None and not widened(x).any() for x in gradients)
 
     @abc.abstractmethod
     def _save(self) -> dict[str, Any]: ...

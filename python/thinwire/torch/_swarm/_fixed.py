@@ -15,9 +15,10 @@ from thinwire._collective.group import Group, Work
 from thinwire._errors import DecodeError, MismatchError
 from thinwire.swarm import Version
 from thinwire.torch import _state_tree
-from thinwire.torch._swarm import _tensors, _versions
+from thinwire.torch._swarm import _versions
+from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._replica import Outcome, Replica
-from thinwire.torch._swarm._tensors import Copies
+from thinwire.torch._tensors import checksums
 
 _LAYOUT = struct.Struct("<QdQQ??")
 _OUT_OF_ORDER = "every rank must make and call its optimizers in the same order, on like models"
@@ -179,7 +180,7 @@ class FixedGroup:
 
     def resume(self, version: Version) -> None:
         """The lineage shows whether the ranks have loaded checkpoints of one state."""
-        contents = _versions.digest(_tensors.checksums(self._replica.common))
+        contents = _versions.digest(checksums(self._replica.common.values()))
         self.version = version._replace(lineage=contents)
 
     def close(self) -> None:

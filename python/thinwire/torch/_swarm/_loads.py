@@ -2,8 +2,8 @@
 
 import torch
 
-from thinwire.torch._swarm import _tensors
 from thinwire.torch._swarm._tensors import Named
+from thinwire.torch._tensors import checksums, plain
 
 _SAMPLES = 16  # Values of each tensor that are compared between steps.
 _MEMORY = 16  # Steps for which a tensor that was edited after every step may go without an edit.
@@ -32,7 +32,7 @@ class LoadDetector:
         return self._checksums is not None
 
     def reset(self) -> None:
-        self._checksums = _tensors.checksums(self._parameters)
+        self._checksums = checksums(self._parameters.values())
 
     def count_step(self) -> None:
         if self.before_training:
@@ -52,7 +52,7 @@ class LoadDetector:
     def check(self, *, record: bool = True) -> bool:
         """Whether weights have been loaded since ``mark``. With ``record``, it notes the edit."""
         if self.before_training:
-            return _tensors.checksums(self._parameters) != self._checksums
+            return checksums(self._parameters.values()) != self._checksums
         sample = self._take_sample().to(self._sample)
         same = sample.isclose(self._sample, atol=0, equal_nan=True)
         edited = (same.sum(1) < _SAMPLES / 2).cpu()
@@ -69,7 +69,7 @@ class LoadDetector:
 
     def _take_sample(self) -> torch.Tensor:
         """A row of evenly spaced values for each tensor."""
-        tensors = [x for x in map(_tensors.plain, self._parameters.values()) if x.numel()]
+        tensors = [x for x in map(plain, self._parameters.values()) if x.numel()]
         # Clamping a scalar, such as a learnt temperature, would change all of its values.
         tensors = [x for x in tensors if x.numel() >= _SAMPLES] or tensors or [torch.zeros(1)]
         rows = [x.as_strided((_SAMPLES,), ((x.numel() - 1) // (_SAMPLES - 1),)) for x in tensors]

@@ -13,15 +13,26 @@ from thinwire._codec.policies import Policy
 from thinwire._errors import DecodeError, TimeoutError
 from thinwire.swarm import Download, PendingRound, Progress, Swarm, Version
 from thinwire.torch import _state_tree
-from thinwire.torch._swarm import _tensors, _versions
+from thinwire.torch._swarm import _versions
+from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._follower import POLL, Follower
 from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._policies import for_updates, only_for
 from thinwire.torch._swarm._replica import Outcome, Replica
-from thinwire.torch._swarm._tensors import Copies
+from thinwire.torch._tensors import plain
 
 _log = logging.getLogger("thinwire")
 _SHORT_DOWNLOAD = 2.0  # Seconds for which the others hold their next round.
+
+ROUND_OPTIONS = (
+    "min_group_size",
+    "quorum",
+    "matchmaking_time",
+    "timeout",
+    "reply_codec",
+    "part_bytes",
+)
+"""The options of ``Swarm.average`` that leave all peers with one state."""
 
 
 class Lockstep:
@@ -260,4 +271,4 @@ class Lockstep:
 
 
 def _samples(tensors: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
-    return (x.flatten()[:: max(x.numel() // 64, 1)] for x in map(_tensors.plain, tensors))
+    return (x.flatten()[:: max(x.numel() // 64, 1)] for x in map(plain, tensors))

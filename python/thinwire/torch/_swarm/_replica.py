@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Version
-from thinwire.torch._swarm._tensors import Copies, Named
+from thinwire.torch._swarm._copies import Copies
+from thinwire.torch._swarm._tensors import Named
 
 
 class Outcome(NamedTuple):

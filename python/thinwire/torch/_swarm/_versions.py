@@ -1,7 +1,6 @@
 """Versions of states that no round has made. The greatest prevails, so they say whose is kept."""
 
 import enum
-import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 
 from thinwire.swarm import Swarm, Version
 from thinwire.torch import _state_tree
+from thinwire.torch._tensors import digest_of
 
 _DIGEST_BITS = 62  # The two bits of a lineage above these hold its origin.
 
@@ -28,12 +28,7 @@ class Origin(enum.IntEnum):
 
 def digest(words: object, tensors: Iterable[torch.Tensor] = ()) -> int:
     """Of anything fit for JSON, and of the tensors' bits."""
-    state = hashlib.sha256(json.dumps(words).encode())
-    for x in tensors:
-        state.update(
-            x.new_empty(x.shape, device="cpu").copy_(x).view(-1).view(torch.uint8).numpy().data
-        )
-    return int.from_bytes(state.digest(), "little") % (1 << _DIGEST_BITS)
+    return digest_of(tensors, json.dumps(words).encode()) % (1 << _DIGEST_BITS)
 
 
 def fingerprint(state: Mapping[str, Any]) -> int:

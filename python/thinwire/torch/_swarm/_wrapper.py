@@ -13,6 +13,7 @@ from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Swarm, Version
 from thinwire.torch._swarm import _tensors, _versions
 from thinwire.torch._swarm._buffers import Buffers
+from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._facade import FIXED_PARAMETERS, Facade
 from thinwire.torch._swarm._fixed import FixedGroup
 from thinwire.torch._swarm._keys import Claim
@@ -20,7 +21,8 @@ from thinwire.torch._swarm._loads import LoadDetector
 from thinwire.torch._swarm._lockstep import Lockstep
 from thinwire.torch._swarm._policies import sparing_internals
 from thinwire.torch._swarm._replica import Outcome, Replica
-from thinwire.torch._swarm._tensors import Copies, Named
+from thinwire.torch._swarm._tensors import Named
+from thinwire.torch._tensors import checksums, widened
 
 _log = logging.getLogger("thinwire")
 _Self = TypeVar("_Self", bound="Wrapper")
@@ -218,10 +220,10 @@ class Wrapper(Facade):
         """
         expected, self._expected = self._expected, None
         self._finish_aside()
-        checksums, version = _tensors.checksums(self._parameters), self._peers.version
-        contents = _versions.digest([_versions.contents_of(version), checksums, other_state])
+        sums, version = checksums(self._parameters.values()), self._peers.version
+        contents = _versions.digest([_versions.contents_of(version), sums, other_state])
         with self._peers.lock:
-            if checksums != expected:
+            if sums != expected:
                 self._rebase()
                 if expected is not None:  # A peer that has the checkpoint's weights prevails.
                     version = _versions.just_below(version, contents)
@@ -256,7 +258,7 @@ class Wrapper(Facade):
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self._schedule(),
             "peers": self._peers.state_dict(),
-            "checksums": [] if swapped else _tensors.checksums(self._parameters),
+            "checksums": [] if swapped else checksums(self._parameters.values()),
             "varying": list(self._buffers.varying),
         }
 
@@ -272,7 +274,7 @@ class Wrapper(Facade):
         with self._peers.lock:
             self.optimizer.load_state_dict(dict(state))
 
-    def _keeps_download(self, version: Version, checksums: list[int] | None) -> bool:
+    def _keeps_download(self, version: Version, saved: list[int] | None) -> bool:
         """Chooses between a checkpoint and the state that replaced the caller's weights on entry.
 
         If the checkpoint prevails, the caller gets its weights back.
@@ -281,7 +283,7 @@ class Wrapper(Facade):
             self._displaced = None
             return False
         in_swarm, current = isinstance(self._peers, Lockstep), self._peers.version
-        fitting = _tensors.checksums(self._displaced.parameters) == checksums
+        fitting = checksums(self._displaced.parameters.values()) == saved
         if in_swarm and version < current:
             _log.warning("the run is ahead of the checkpoint, so this peer keeps the run's state")
             return True
@@ -306,7 +308,7 @@ class Wrapper(Facade):
             self._loads.reset()
             self._has_history = self._has_unshared_load = True
             expected = state.get("checksums")
-            if expected is None or expected == _tensors.checksums(self._parameters):
+            if expected is None or expected == checksums(self._parameters.values()):
                 self._expected = None
                 self._peers.advance(self._peers.version)
             else:
@@ -325,7 +327,7 @@ class Wrapper(Facade):
     def _share_model(self, common: Named, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         # Weights loaded before the first step are offered at once, as that step may be far off.
         if self._loads.before_training and not self._has_history and self._loads.check():
-            common = {name: _tensors.widened(self._parameters[name]) for name in common}
+            common = {name: widened(self._parameters[name]) for name in common}
         return {
             "parameters": _tensors.views(self._parameters) | common,
             "extras": self._buffers.tensors(),

@@ -1,0 +1,71 @@
+"""The tensors of one round, and how its results are written back."""
+
+from collections.abc import Sequence
+
+import torch
+
+from thinwire._codec.policies import Role
+from thinwire.torch._swarm._tensors import Named, views
+from thinwire.torch._tensors import widened
+
+
+class Copies:
+    """What goes into one round. With ``moving``, training goes on while it runs."""
+
+    def __init__(self, *, moving: bool) -> None:
+        self.values: Named = {}
+        self.roles: list[Role] = []
+        self._moving = moving
+        self._sources: Named = {}
+        self._snapshots: Named = {}
+        self._infinite: Named = {}
+
+    def add(self, values: Named, role: Role) -> None:
+        """Tensors that are the round's own already."""
+        self.values |= values
+        self.roles += [role] * len(values)
+
+    def add_numbers(self, name: str, numbers: Sequence[float]) -> None:
+        """Bookkeeping to average along. The mean of a flag is above 0 if any peer has set it."""
+        self.add(
+            {f"#{name}": torch.tensor(numbers, dtype=torch.float64, device="cpu")}, "unspecified"
+        )
+
+    def numbers(self, name: str) -> list[float]:
+        return self.values[f"#{name}"].tolist()
+
+    def discard(self, name: str) -> None:
+        """``write_back`` is to leave this tensor alone."""
+        self._sources.pop(name, None)
+
+    def follow(self, parameters: Named) -> None:
+        """``write_back`` is to set these, and to keep how far they have moved meanwhile."""
+        parameters = views(parameters)
+        self._sources |= parameters
+        if self._moving:
+            self._snapshots |= {name: x.clone() for name, x in parameters.items()}
+
+    def copy(self, sources: Named, role: Role) -> None:
+        """Only parameters keep their progress, as a variance could go negative by it."""
+        sources = {name: x for name, x in views(sources).items() if x.is_floating_point()}
+        values = {name: widened(x) for name, x in sources.items()}
+        if role == "unspecified":  # A mask's infinities must not get the whole peer left out.
+            for name, x in values.items():
+                self._infinite[name] = x.isinf()
+                x.nan_to_num_(0, 0, 0)
+        self.add(values, role)
+        self._sources |= sources
+        if role == "parameter":
+            self.follow(sources)
+
+    @torch.no_grad()
+    def write_back(self, instead: Named | None = None) -> None:
+        """Each gets its mean, or its entry in ``instead``."""
+        results = self.values | (instead or {})
+        for name, x in self._sources.items():
+            result = results[name]
+            if name in self._snapshots:  # A peer whose values were not finite recovers.
+                result = result + (x - self._snapshots[name]).nan_to_num_(0, 0, 0)
+            if name in self._infinite:
+                result = x.where(self._infinite[name], result)
+            x.copy_(result)
