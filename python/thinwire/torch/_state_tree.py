@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,16 +29,17 @@ def flatten(state: Mapping[str, Any]) -> tuple[Any, dict[str, torch.Tensor], lis
             roles.append(_ROLES.get(path[0], "unspecified"))
             return {"tensor": [len(roles) - 1, str(node.dtype).removeprefix("torch.")]}
         if isinstance(node, Mapping):
-            pairs = [[key, outline(value, (*path, key))] for key, value in list(node.items())]
+            pairs = [[outline(k, path), outline(v, (*path, k))] for k, v in list(node.items())]
             return {"counter" if isinstance(node, collections.Counter) else "dict": pairs}
         if isinstance(node, list | tuple):
             items = [outline(value, (*path, place)) for place, value in enumerate(node)]
             return {"list" if isinstance(node, list) else "tuple": items}
-        if isinstance(node, np.generic):
-            return node.item()
+        if isinstance(node, np.number | np.bool_):
+            return {"numpy": [node.dtype.name, node.item()]}
         if node is None or isinstance(node, str | int | float):
             return node
-        raise TypeError(f"cannot share {'/'.join(map(str, path))}, a {type(node).__name__}")
+        where = "/".join(map(str, path))
+        raise TypeError(f"the state holds a {type(node).__name__} at {where}, which cannot be sent")
 
     return outline(state, ()), tensors, roles
 
@@ -51,14 +52,13 @@ def unflatten(outline: Any, tensors: Mapping[str, Any]) -> Any:
             return node
         [(kind, content)] = node.items()
         if kind == "tensor":
-            position, name = content
-            if not isinstance(dtype := getattr(torch, name), torch.dtype):
-                raise TypeError(f"{name!r} is no dtype")
-            x = torch.as_tensor(arrays[position])
+            x, dtype = torch.as_tensor(arrays[content[0]]), _dtype_of(content[1])
             return (torch.view_as_complex(x) if dtype.is_complex else x).to(dtype)
+        if kind == "numpy":
+            return np.dtype(content[0]).type(content[1])
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](map(build, content))
-        return _MAPS[kind]({key: build(value) for key, value in content})
+        return _MAPS[kind]({build(key): build(value) for key, value in content})
 
     try:
         arrays = list(tensors.values())
@@ -67,17 +67,45 @@ def unflatten(outline: Any, tensors: Mapping[str, Any]) -> Any:
         raise DecodeError(f"the state on offer is not that of an optimizer ({error!r})") from None
 
 
-def broadcast(state: Mapping[str, Any], source: int, group: Group) -> Any:
-    """The ``state`` of rank ``source``, whose structure may differ from this rank's."""
-    outline, tensors, _ = flatten(state)
-    forms = {name: (x.shape, str(x.dtype).removeprefix("torch.")) for name, x in tensors.items()}
-    text = np.frombuffer(json.dumps([outline, forms]).encode(), np.uint8)
-    text = np.resize(text, int(group.broadcast(np.array(text.size), source)))
-    outline, forms = json.loads(group.broadcast(text, source).tobytes())
-    if group.rank != source:
-        tensors = {
-            name: torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-            for name, (shape, dtype) in forms.items()
+def broadcast(
+    state: Mapping[str, Any],
+    source: int,
+    group: Group,
+    device_of: Callable[[str], torch.device] | None = None,
+) -> Any:
+    """A collective that returns the ``state`` of rank ``source``, whatever this rank's is.
+
+    Tensors arrive on the CPU. Those that ``source`` has on a device go to ``device_of(path)``.
+    """
+    header: dict[str, Any] = {}
+    tensors: dict[str, torch.Tensor] = {}
+    if group.rank == source:
+        try:
+            header["outline"], tensors, _ = flatten(state)
+        except TypeError as error:  # Every rank raises it, so that none is left waiting.
+            header["error"] = str(error)
+        header["tensors"] = {
+            path: (x.shape, str(x.dtype).removeprefix("torch."), x.is_cpu)
+            for path, x in tensors.items()
         }
-    received = {name: group.broadcast(x.cpu(), source) for name, x in tensors.items()}
-    return unflatten(outline, received)
+    text = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    text = np.resize(text, int(group.broadcast(np.array(text.size), source)))
+    header = json.loads(group.broadcast(text, source).tobytes())
+    if "error" in header:
+        raise TypeError(header["error"])
+    works = []
+    for path, (shape, dtype, _) in header["tensors"].items():
+        if group.rank != source:
+            tensors[path] = torch.empty(shape, dtype=_dtype_of(dtype), device="cpu")
+        works.append(group.broadcast(tensors[path].cpu(), source, async_op=True))
+    for work, (path, (_, _, on_cpu)) in zip(works, header["tensors"].items(), strict=True):
+        work.wait()
+        if device_of and not on_cpu and group.rank != source:
+            tensors[path] = tensors[path].to(device_of(path))
+    return unflatten(header["outline"], tensors)
+
+
+def _dtype_of(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise DecodeError(f"the state holds a tensor of the unknown dtype {name!r}")
+    return dtype
