@@ -14,7 +14,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import thinwire as tw
 from ranks import DEADLINE, eventually
 from swarms import swarm_of
-from thinwire.torch._swarm import _diloco, _lockstep, _state_dicts
+from thinwire._base.dcp import detach
+from thinwire.torch._swarm import _diloco, _lockstep
 
 _seeding = threading.Lock()
 
@@ -47,7 +48,7 @@ def reloaded(state):
 
 
 def own_state(optimizer):
-    return _state_dicts.detach(optimizer.state_dict())[0]
+    return detach(optimizer.state_dict())[0]
 
 
 def save_distributed(model, optimizer, folder):

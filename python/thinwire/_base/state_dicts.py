@@ -1,15 +1,14 @@
 """The dictionaries in which state is saved. Each says what it is the state of, and its version."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from thinwire import _core
+from thinwire._base import dcp
 from thinwire._base.arguments import is_torch
 from thinwire._errors import DecodeError
 
 _VERSION = 1
-_CONTENT = ("seed", "streams", "pinned")
 
 
 def kind_of(owner: object) -> str:
@@ -75,23 +74,18 @@ def with_dcp_entry(
 ) -> dict[str, Any]:
     """Adds the content again, in a form that torch.distributed.checkpoint (DCP) restores.
 
-    DCP loads only the keys and tensor sizes that a new object's state has already, and keeps one
-    rank's value of each key. But it takes a tuple whole, so the content goes in a tuple under this
-    rank's name. ``torch.save`` still stores it once.
-
-    ``shared`` is a state for ranks that saved none. If it is ``state`` itself, it serves all ranks.
+    ``torch.save`` still stores the content once. ``shared`` is a state for ranks that saved none.
+    If it is ``state`` itself, it serves all ranks.
     """
-    owners = {} if shared is None else {"all ranks": shared}
-    if shared is not state:
-        owners[_this_rank()] = state
     # Copies and pickles keep this one object, and DCP skips an empty dictionary. So a tuple with
     # another origin has been loaded by DCP.
     origin: dict[str, Any] = {}
-    tuples = {
-        owner: (origin, {key: own[key] for key in _CONTENT if key in own})
-        for owner, own in owners.items()
-    }
-    return state | {"dcp": {"origin": origin, **tuples}}
+    entry: dict[str, Any] = {"origin": origin}
+    if shared is not None:
+        entry["all ranks"] = origin, _content_of(shared)
+    if shared is not state:
+        entry |= dcp.wrap(origin, _content_of(state))
+    return state | {"dcp": entry}
 
 
 def without_dcp_entry(state: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
@@ -101,18 +95,15 @@ def without_dcp_entry(state: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
     try:
         tuples = dict(usual.pop("dcp", {}))
         origin = tuples.pop("origin", None)
-        loaded = {owner: own for owner, (its, own) in tuples.items() if its is not origin}
+        loaded = {owner: items for owner, items in tuples.items() if items[0] is not origin}
         if not loaded:
             return usual
-        own = loaded.get(_this_rank()) or loaded.popitem()[1]
+        _, own = dcp.unwrap(loaded)
         # A "pinned" in the usual place prevails, so that the caller can change it.
         return {**own, **usual, "seed": own["seed"], "streams": own["streams"]}
-    except (KeyError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError):
         raise DecodeError('the state is damaged: its entry "dcp" has another form') from None
 
 
-def _this_rank() -> str:
-    """As DCP numbers it. Ranks of different groups may have the same number in those."""
-    dist = sys.modules.get("torch.distributed")
-    joined = dist and dist.is_available() and dist.is_initialized()
-    return f"rank {dist.get_rank() if dist and joined else 0}"
+def _content_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: state[key] for key in ("seed", "streams", "pinned") if key in state}

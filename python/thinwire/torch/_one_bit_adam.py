@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from thinwire import _core
-from thinwire._base import state_dicts
+from thinwire._base import dcp, state_dicts
 from thinwire._base.arguments import as_codec, export
 from thinwire._collective import join
 from thinwire._collective.group import Group
@@ -16,7 +16,7 @@ from thinwire._core import Codec
 from thinwire._errors import DecodeError, MismatchError
 from thinwire.torch import _state_tree
 from thinwire.torch._reducer import is_finite, is_small
-from thinwire.torch._swarm import _state_dicts, _versions
+from thinwire.torch._swarm import _versions
 from thinwire.torch._swarm._buffers import Buffers
 from thinwire.torch._swarm._loads import LoadDetector
 from thinwire.torch._tensors import checksums, plain, refuse_dtensors, widened
@@ -135,7 +135,7 @@ class OneBitAdam(torch.optim.Optimizer):
             if "warm_until" in entry
         }
         own["stepped"] = list(entries)
-        return standard | _state_dicts.attach(own, standard | {"state": entries}, self)
+        return standard | dcp.attach(own, standard | {"state": entries}, self)
 
     def load_state_dict(self, state_dict: dict[str, Any], *, residuals: bool = True) -> None:
         """Resume from a checkpoint. Every rank must load one.
@@ -148,7 +148,7 @@ class OneBitAdam(torch.optim.Optimizer):
             DecodeError: The state is not that of a ``OneBitAdam``, or lacks its moments.
             ValueError: The state is for another rank or other parameters.
         """
-        own, standard = _state_dicts.detach(state_dict)
+        own, standard = dcp.detach(state_dict)
         own = own or standard.get("thinwire", {})  # Earlier releases kept it there.
         streams = state_dicts.unpack(own, "OneBitAdam")
         keys = [key for options in standard["param_groups"] for key in options["params"]]

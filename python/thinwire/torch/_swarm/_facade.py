@@ -7,9 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from thinwire._base import state_dicts
+from thinwire._base import dcp, state_dicts
 from thinwire.torch._delegating import DelegatingOptimizer
-from thinwire.torch._swarm import _state_dicts
 from thinwire.torch._tensors import widened
 
 FIXED_PARAMETERS = "parameters cannot be added to, frozen or thawed in a shared optimizer"
@@ -36,7 +35,7 @@ class Facade(DelegatingOptimizer, abc.ABC):
             hook(self)
         own = state_dicts.head(state_dicts.kind_of(self)) | self._original._save()
         # The inner optimizer's state differs between ranks too, so it stays in this rank's entry.
-        state = _state_dicts.attach(own, own["optimizer"] | {"state": {}}, self)
+        state = dcp.attach(own, own["optimizer"] | {"state": {}}, self)
         for change in self._optimizer_state_dict_post_hooks.values():
             state = change(self, state) or state
         return state
@@ -58,8 +57,8 @@ class Facade(DelegatingOptimizer, abc.ABC):
         """
         for change in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = change(self, dict(state_dict)) or state_dict
-        own, rest = _state_dicts.detach(state_dict)
-        if own is None and _state_dicts.is_standard(rest) and len(rest) == 2:
+        own, rest = dcp.detach(state_dict)
+        if own is None and dcp.is_standard(rest) and len(rest) == 2:
             self._original._load_inner(state_dict)
         else:
             # Earlier releases saved the rank's own state by itself.
