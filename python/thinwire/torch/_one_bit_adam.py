@@ -14,12 +14,10 @@ from thinwire._collective import join
 from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire._errors import DecodeError, MismatchError
-from thinwire.torch import _state_tree
+from thinwire.torch._model_search import models_of
 from thinwire.torch._reducer import is_finite, is_small
-from thinwire.torch._swarm import _versions
-from thinwire.torch._swarm._buffers import Buffers
-from thinwire.torch._swarm._loads import LoadDetector
-from thinwire.torch._tensors import checksums, plain, refuse_dtensors, widened
+from thinwire.torch._replicas import Replicas
+from thinwire.torch._tensors import plain, refuse_dtensors, widened
 
 _NO_GRADIENT = -1
 
@@ -40,7 +38,7 @@ class OneBitAdam(torch.optim.Optimizer):
     For ``warmup_steps`` it is ``torch.optim.AdamW`` on the exact mean of the gradients. Then the
     second moment is frozen, which leaves the update linear in the gradients, and each rank's own
     momentum is averaged through ``codec``. Small parameters stay exact. Making it is a collective,
-    which gives every rank the parameters and the model's buffers of rank 0.
+    which gives every rank rank 0's parameters, frozen ones included, and buffers.
 
     A value whose first gradient comes after the warm-up, such as a rare token's embedding, has a
     warm-up of its own from then on.
@@ -74,8 +72,7 @@ class OneBitAdam(torch.optim.Optimizer):
         self._streams = _core.Streams(self.group._seed, self.group.rank, self.group.size)
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, settings | {"warmup_steps": warmup_steps})
-        self._broadcast_buffers(0)
-        self._loads, self._loaded = LoadDetector(self._parameters()), False
+        self._replicas: Replicas = self._make_replicas(0)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """A collective, which gives every rank the new parameters of rank 0.
@@ -88,11 +85,9 @@ class OneBitAdam(torch.optim.Optimizer):
         """
         super().add_param_group(param_group)
         refuse_dtensors(self.param_groups[-1]["params"], "OneBitAdam")
-        for parameter in self.param_groups[-1]["params"]:
-            self.group.broadcast(plain(parameter))
-        if hasattr(self, "_loads"):  # The constructor calls this too.
-            self._loaded |= self._loads.check()
-            self._loads = LoadDetector(self._parameters())
+        if hasattr(self, "_replicas"):  # The constructor calls this too.
+            loaded = self._replicas.gather(self._replicas.loaded)
+            self._replicas = self._make_replicas(int(loaded.argmax()))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -109,14 +104,10 @@ class OneBitAdam(torch.optim.Optimizer):
         Raises:
             MismatchError: The ranks have different parameters, or states of different steps.
         """
-        self._loaded |= self._loads.check()
-        self._loads.count_step()
-        try:
+        with self._replicas.stepping() as loaded:
             with torch.enable_grad():
                 loss = closure() if closure else None
-            self._step()
-        finally:
-            self._loads.mark()
+            self._step(loaded)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,15 +161,14 @@ class OneBitAdam(torch.optim.Optimizer):
             self._streams.rewind(before)
             raise
         # The state is fp32 or integer, and PyTorch has just rounded it to each parameter's dtype.
-        for key, parameter in zip(keys, self._parameters().values(), strict=True):
+        for key, parameter in zip(keys, self._parameters(), strict=True):
             for name in {"exp_avg", "exp_avg_sq", "warm_until"} & entries.get(key, {}).keys():
                 self.state[parameter][name] = entries[key][name].to(parameter.device, copy=True)
 
-    def _parameters(self) -> dict[str, torch.Tensor]:
-        everyone = (p for options in self.param_groups for p in options["params"])
-        return {str(position): parameter for position, parameter in enumerate(everyone)}
+    def _parameters(self) -> list[torch.Tensor]:
+        return [p for options in self.param_groups for p in options["params"]]
 
-    def _step(self) -> None:
+    def _step(self, loaded: bool) -> None:
         everyone = [(p, options) for options in self.param_groups for p in options["params"]]
         entries = [
             _Entry(str(position), parameter, options, self._gradient(parameter))
@@ -186,7 +176,7 @@ class OneBitAdam(torch.optim.Optimizer):
             if parameter.requires_grad
         ]
         late = [self._first_gradients(entry) for entry in entries]
-        if (counts := self._agree(entries, late)) is None:
+        if (counts := self._agree(entries, late, loaded)) is None:
             return
         late = self._gather(late, counts.clip(0))
         used = (counts != _NO_GRADIENT).any(0)
@@ -218,7 +208,9 @@ class OneBitAdam(torch.optim.Optimizer):
         positions: torch.Tensor = first.flatten().nonzero().flatten().cpu()
         return positions
 
-    def _agree(self, entries: list[_Entry], late: list[torch.Tensor]) -> np.ndarray | None:
+    def _agree(
+        self, entries: list[_Entry], late: list[torch.Tensor], loaded: bool
+    ) -> np.ndarray | None:
         """Each rank's count of ``late`` positions for each entry, or ``None`` to skip the step."""
         finite = all(is_finite(entry.gradient) for entry in entries)
         steps = sum(state.get("step", 0) for state in self.state.values())
@@ -226,35 +218,29 @@ class OneBitAdam(torch.optim.Optimizer):
             _NO_GRADIENT if entry.parameter.grad is None else len(positions)
             for entry, positions in zip(entries, late, strict=True)
         ]
-        table = self.group.all_gather(np.array([finite, self._loaded, steps, *counts], np.int64))
-        all_finite, loaded, all_steps = table[:, :3].T
+        table = self.group.all_gather(np.array([finite, loaded, steps, *counts], np.int64))
+        all_finite, loaders, all_steps = table[:, :3].T
         if len(set(all_steps)) > 1:
             raise MismatchError(
                 "the ranks' optimizers have taken different numbers of steps: call load_state_dict "
                 "on every rank, with residuals=False if the state is another rank's"
             )
-        self._loaded = False
-        if loaded.any() and self._take_weights_of(int(loaded.argmax())):
-            return None
+        if loaders.any():
+            replaced = self._replicas.broadcast(int(loaders.argmax()))
+            self._replicas.mark()
+            if self._replicas.gather(replaced).any():  # Some gradients belong to other weights.
+                return None
         return table[:, 3:] if all_finite.all() else None
 
-    def _take_weights_of(self, source: int) -> bool:
-        """Returns whether any rank had other weights, whose gradients are then of no use."""
-        parameters = self._parameters()
-        digests = self.group.all_gather(np.array(_versions.digest(checksums(parameters.values()))))
-        if len(set(digests)) == 1:
-            return False
-        for parameter in parameters.values():
-            self.group.broadcast(plain(parameter), source)
-        self._broadcast_buffers(source)
-        return True
-
-    def _broadcast_buffers(self, source: int) -> None:
-        if self.group.size > 1:
-            buffers = Buffers(self._parameters(), None)
-            given = _state_tree.broadcast(buffers.tensors(), source, self.group)
-            if given.keys() == buffers.tensors().keys():  # Otherwise the models differ.
-                buffers.overwrite(given)
+    def _make_replicas(self, source: int) -> Replicas:
+        """A collective that gives every rank the weights and buffers of rank ``source``."""
+        models = models_of(self._parameters()) if self.group.size > 1 else []
+        together = torch.nn.ModuleList(models)
+        counts = np.array([len([*together.parameters()]), len([*together.buffers()])])
+        alike = (self.group.all_gather(counts) == counts).all()
+        replicas = Replicas(models if alike else [], self, self.group, sync_buffers=False)
+        replicas.broadcast(source)
+        return replicas
 
     def _gather(self, late: list[torch.Tensor], counts: np.ndarray) -> list[torch.Tensor]:
         """For each entry, the positions of all ranks."""

@@ -12,7 +12,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire._collective.group import Group, Work
+from thinwire.torch import _state_tree
 from thinwire.torch._broadcast import broadcast_optimizer_state
+from thinwire.torch._buffers import Buffers
+from thinwire.torch._loads import LoadDetector, ignore_writes
 from thinwire.torch._tensors import bytes_of, digest_of, is_dense
 
 _BUCKET_BYTES = 1 << 22
@@ -35,29 +38,43 @@ class Replicas:
     ) -> None:
         self._optimizer, self._group, self._sync_buffers = optimizer, group, sync_buffers
         together = nn.ModuleList(models)
-        own = {tensor for options in optimizer.param_groups for tensor in options["params"]}
-        self._parameters = [p for p in together.parameters() if p in own or not p.requires_grad]
+        own = dict.fromkeys(p for options in optimizer.param_groups for p in options["params"])
+        whole = (p for p in together.parameters() if not hasattr(p, "to_local"))
+        parameters = dict.fromkeys(p for p in whole if p in own or not p.requires_grad) | own
+        self._parameters = list(parameters)
         self._buffers = Buffers(together)
-        self._last_buffers: dict[int, torch.Tensor] = {}
-        """By position, each buffer as it was when all ranks last had the same."""
-        self.mark()
+        self._loads = LoadDetector(parameters.keys)
+        self._step_is_counted = self._was_written = False
+        self._forget_writes()
 
     def mark(self) -> None:
         """Call it when no rank has loaded anything that the others lack."""
-        self._versions: list[int] | None = list(map(version_of, self._parameters))
-        self._param_groups = self._optimizer.param_groups
+        self._loads.mark()
+        self._forget_writes()
 
     @contextlib.contextmanager
-    def stepping(self) -> Iterator[None]:
-        """What the optimizer writes within it does not count as ``written``."""
+    def stepping(self) -> Iterator[bool]:
+        """What the optimizer writes within it does not count as ``written``. Yields ``loaded``."""
         written = self.written
-        yield
-        self._versions = None if written else list(map(version_of, self._parameters))
+        if not self._step_is_counted:
+            self._loads.count_step()
+        self._step_is_counted = False
+        try:
+            yield self._loaded
+        finally:
+            self._versions = None if written else list(map(version_of, self._parameters))
+            self._loads.mark()
+
+    @property
+    def loaded(self) -> bool:
+        """Whether the values show that weights have been loaded since ``mark``, by any means."""
+        self._loaded: bool = self._loaded or self._loads.check()
+        return self._loaded
 
     @property
     def written(self) -> bool:
-        """Whether a parameter has been loaded or changed in place since ``mark``."""
-        return self._versions != list(map(version_of, self._parameters))
+        """Whether a parameter has been loaded, or edited in place however slightly."""
+        return self.loaded or self._versions != list(map(version_of, self._parameters))
 
     def gather(self, *flags: bool) -> NDArray[np.bool_]:
         """A row for each flag, with a column for each rank."""
@@ -72,10 +89,17 @@ class Replicas:
         tensors = parameters + buffers
         digests = self._group.all_gather(np.array([digest_of([x]) for x in tensors], np.int64))
         differs = digests != digests[src]
-        self._send(list(itertools.compress(tensors, differs.any(axis=0))), src)
-        if self._sync_buffers:
-            self._last_buffers = {i: x.detach().clone() for i, x in enumerate(buffers)}
-        return bool(differs[self._group.rank, : len(parameters)].any())
+        own, wanted = differs[self._group.rank], differs.any(axis=0)
+        self._send(list(itertools.compress(parameters, wanted)), src)
+        ignore_writes(itertools.compress(parameters, own))
+        # With their shapes, which a load may have changed on one rank.
+        if sent := {
+            i: x.resolve_conj() for i, x in enumerate(buffers) if wanted[len(parameters) + i]
+        }:
+            given = _state_tree.broadcast({"buffers": sent}, src, self._group)["buffers"]
+            self._buffers.overwrite({i: x for i, x in given.items() if own[len(parameters) + i]})
+        self._buffers.mark(range(len(buffers)) if self._sync_buffers else ())
+        return bool(own[: len(parameters)].any())
 
     def align(self) -> bool:
         """Gives all ranks the weights and optimizer state of the first rank that has loaded any.
@@ -91,9 +115,10 @@ class Replicas:
 
     def begin_step(self, flags: Sequence[bool] = ()) -> Work:
         """Starts the one small exchange that a step needs to keep all replicas equal."""
-        buffers = self._buffers.tensors() if self._sync_buffers else []
-        loads = [self.written, not self.written, self._reloaded, not self._reloaded]
-        own = np.array([*loads, *self._changed(buffers), *flags], np.uint8)
+        written = self._was_written = self.written
+        changed = self._buffers.changed() if self._sync_buffers else []
+        loads = [written, not written, self._reloaded, not self._reloaded]
+        own = np.array([*loads, *changed, *flags], np.uint8)
         work: Work = self._group.all_reduce(own, "max", async_op=True)
         return work
 
@@ -105,15 +130,21 @@ class Replicas:
         wrote, did_not_write, reloaded, did_not_reload, *flags = map(bool, work.wait())
         buffers = self._buffers.tensors() if self._sync_buffers else []
         if wrote and did_not_write:
-            self.broadcast(int(self.gather(self.written).argmax()))
+            self.broadcast(int(self.gather(self._was_written).argmax()))
         else:
             changed = {i: x for i, x in enumerate(buffers) if flags[i]}
             self._send(list(changed.values()), 0)
-            self._last_buffers |= {i: x.detach().clone() for i, x in changed.items()}
+            self._buffers.mark(changed)
         if reloaded and did_not_reload:
             self._share_state(self.gather(self._reloaded)[0])
+        self._loads.count_step()
+        self._step_is_counted = True
         self.mark()
         return flags[len(buffers) :]
+
+    def _forget_writes(self) -> None:
+        self._versions: list[int] | None = list(map(version_of, self._parameters))
+        self._param_groups, self._loaded = self._optimizer.param_groups, False
 
     @property
     def _reloaded(self) -> bool:
@@ -124,29 +155,9 @@ class Replicas:
         if _only_some(has_it):
             broadcast_optimizer_state(self._optimizer, self._group, int(has_it.argmax()))
 
-    def _changed(self, buffers: list[torch.Tensor]) -> list[bool]:
-        """By value, as BatchNorm's kernels do not count their writes in a tensor's version."""
-        last = self._last_buffers
-        return [i not in last or not _same(x, last[i]) for i, x in enumerate(buffers)]
-
     def _send(self, tensors: list[torch.Tensor], src: int) -> None:
         for bucket in _buckets(tensors):
             unpack(self._group.broadcast(pack(bucket), src, key="replicas"), bucket)
-
-
-class Buffers:
-    """A model's persistent buffers. They are looked up anew, as a module may replace one."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.owners = {
-            f"{path}.{name}".removeprefix(".").replace("_orig_mod.", ""): (module, name)
-            for path, module in model.named_modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set and is_dense(buffer)
-        }
-
-    def tensors(self) -> list[torch.Tensor]:
-        return [getattr(module, name) for module, name in self.owners.values()]
 
 
 def has_stepped(state: Mapping[str, Any]) -> bool:
@@ -164,7 +175,7 @@ def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def unpack(packed: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
-    """Writes through ``data``, which neither autograd nor ``Replicas.written`` sees."""
+    """Writes through ``data``, so that the tensors' versions stay as they are."""
     for x, part in zip(tensors, packed.split([x.nbytes for x in tensors]), strict=True):
         if not torch.equal(part := part.to(x.device), bytes_of(x)):  # It may be read-only.
             x.data.copy_(part.clone().view(x.dtype).view(x.shape))
@@ -172,10 +183,6 @@ def unpack(packed: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
 
 def _only_some(flags: NDArray[np.bool_]) -> bool:
     return bool(flags.any() and not flags.all())
-
-
-def _same(x: torch.Tensor, y: torch.Tensor) -> bool:
-    return x.device == y.device and torch.equal(bytes_of(x), bytes_of(y))
 
 
 def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -10,7 +10,8 @@ from torch import nn
 from thinwire._collective.group import open_stores
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
-from thinwire.torch._replicas import Buffers, pack, unpack, version_of
+from thinwire.torch._buffers import Buffers
+from thinwire.torch._replicas import pack, unpack, version_of
 from thinwire.torch._store.embedding import StoreEmbedding
 from thinwire.torch._tensors import digest_of
 

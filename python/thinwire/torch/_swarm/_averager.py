@@ -10,8 +10,9 @@ from thinwire._base.arguments import check_options
 from thinwire._codec.policies import Policy
 from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
 from thinwire.torch import _state_tree
+from thinwire.torch._model_search import models_of
 from thinwire.torch._swarm import _tensors, _versions
-from thinwire.torch._swarm._buffers import Buffers
+from thinwire.torch._swarm._buffers import AveragedBuffers
 from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._lockstep import ROUND_OPTIONS
@@ -60,7 +61,8 @@ class TrainingAverager:
             options["reply_codec"] = sparing_internals(reply)
         self._parameters = _tensors.parameters_of(optimizer)
         refuse_dtensors(self._parameters.values(), "TrainingAverager")
-        self._buffers = Buffers(self._parameters, extra_tensors)
+        models = models_of(list(self._parameters.values()))
+        self._buffers = AveragedBuffers(self._parameters, models, extra_tensors)
         self._averages_parameters, self._averages_gradients = parameters, gradients
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         self._running: tuple[PendingRound, Copies] | None = None

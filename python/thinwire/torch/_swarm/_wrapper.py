@@ -11,13 +11,14 @@ import torch
 
 from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Swarm, Version
+from thinwire.torch._loads import LoadDetector
+from thinwire.torch._model_search import models_of
 from thinwire.torch._swarm import _tensors, _versions
-from thinwire.torch._swarm._buffers import Buffers
+from thinwire.torch._swarm._buffers import AveragedBuffers
 from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._facade import FIXED_PARAMETERS, Facade
 from thinwire.torch._swarm._fixed import FixedGroup
 from thinwire.torch._swarm._keys import Claim
-from thinwire.torch._swarm._loads import LoadDetector
 from thinwire.torch._swarm._lockstep import Lockstep
 from thinwire.torch._swarm._policies import sparing_internals
 from thinwire.torch._swarm._replica import Outcome, Replica
@@ -60,10 +61,11 @@ class Wrapper(Facade):
         """In a swarm, the report of the last round that this peer applied."""
         self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._shard = _tensors.shard_of(self._parameters.values())
-        self._buffers = Buffers(self._parameters, extra_tensors)
+        models = models_of(list(self._parameters.values()))
+        self._buffers = AveragedBuffers(self._parameters, models, extra_tensors)
         self._running: Running | None = None
 
-        self._loads = LoadDetector(self._parameters)
+        self._loads = LoadDetector(self._parameters.values)
         self._has_history = False  # Whether this peer has taken a step or resumed.
         self._has_unshared_load = False
         # The caller's weights, if another peer's replaced them on entry. A checkpoint needs them.

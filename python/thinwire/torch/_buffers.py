@@ -1,0 +1,60 @@
+"""A model's persistent buffers, such as BatchNorm's statistics."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import nn
+
+from thinwire.torch._tensors import bytes_of, is_dense, plain, to_list
+
+
+class Buffers:
+    """The dense buffers in ``state_dict``. They are looked up anew, as a module may replace one.
+
+    With ``distinct``, a tensor that several modules share is listed once.
+    """
+
+    def __init__(self, model: nn.Module, *, distinct: bool = False) -> None:
+        self.owners: dict[str, tuple[nn.Module, str]] = {}
+        seen: set[torch.Tensor] = set()
+        for path, module in model.named_modules():
+            for name, x in module.named_buffers(recurse=False):
+                if name not in module._non_persistent_buffers_set and is_dense(x) and x not in seen:
+                    key = f"{path}.{name}".removeprefix(".").replace("_orig_mod.", "")
+                    self.owners[key] = module, name
+                    seen.update([x] if distinct else [])
+        self._marked: dict[int, torch.Tensor] = {}
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [getattr(module, name) for module, name in self.owners.values()]
+
+    def mark(self, positions: Iterable[int]) -> None:
+        """Remembers the values of these buffers, for ``changed``."""
+        tensors = self.tensors()
+        self._marked |= {i: _local_bytes(tensors[i]).clone() for i in positions}
+
+    def changed(self) -> list[bool]:
+        """Whether each buffer differs from its mark, or has none. It waits for the device once.
+
+        It goes by values, as BatchNorm's kernels do not count their writes in a tensor's version.
+        """
+        tensors, differs = self.tensors(), {}
+        for i, old in self._marked.items():
+            if (now := _local_bytes(tensors[i])).shape == old.shape and now.device == old.device:
+                differs[i] = (now != old).any()
+        flags = dict(zip(differs, to_list(list(differs.values())), strict=True))
+        return [flags.get(i, True) for i in range(len(tensors))]
+
+    def overwrite(self, given: Mapping[int, torch.Tensor]) -> None:
+        """Writes values by position, through ``data`` so that autograd does not see it."""
+        owners = list(self.owners.values())
+        for i, value in given.items():
+            own = getattr(*owners[i])
+            # Some buffers, such as those of quantization observers, get their shape in training.
+            if plain(own).shape != plain(value).shape:
+                setattr(*owners[i], own := own.new_empty(value.shape))
+            plain(own.data).copy_(plain(value))
+
+
+def _local_bytes(x: torch.Tensor) -> torch.Tensor:
+    return bytes_of(plain(x.resolve_conj()))

@@ -1,0 +1,54 @@
+"""Finds the models that own an optimizer's parameters."""
+
+import gc
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+
+def models_of(parameters: list[torch.Tensor]) -> list[nn.Module]:
+    """The outermost modules that hold any of the parameters, in one order on every peer."""
+    # The search is slow for many parameters, and one usually leads to a model that has them all.
+    models, rest = [], parameters
+    while found := _outermost(rest[-1:]) or _outermost(rest[:-1]):
+        models += found
+        covered = {id(p) for model in found for p in model.parameters()}
+        rest = [p for p in rest[:-1] if id(p) not in covered]
+    positions = {id(parameter): position for position, parameter in enumerate(parameters)}
+
+    def order(model: nn.Module) -> tuple[int, list[int]]:
+        held = [positions[id(p)] for p in model.parameters() if id(p) in positions]
+        return -len(held), held
+
+    return sorted(models, key=order)
+
+
+def _outermost(members: Sequence[object]) -> list[nn.Module]:
+    ancestors: dict[int, nn.Module] = {}
+    while members := [module for module in _holders(members) if id(module) not in ancestors]:
+        ancestors |= {id(module): module for module in members}
+    inner = {id(child) for module in ancestors.values() for child in module.children()}
+    return [module for key, module in ancestors.items() if key not in inner]
+
+
+def _holders(members: Sequence[object]) -> list[nn.Module]:
+    """The modules that have one of ``members`` as a parameter or a child.
+
+    PyTorch keeps no link in that direction, so this asks the garbage collector. A member is in a
+    dict, to which the module refers either directly or through its ``__dict__``.
+    """
+
+    def referrers(objects: Sequence[object]) -> list[object]:
+        return gc.get_referrers(*objects) if objects else []
+
+    tables = [it for it in referrers(members) if isinstance(it, dict)]
+    near = referrers(tables)
+    far = referrers([it for it in near if type(it) is dict and "_modules" in it])
+    wanted = set(map(id, members))
+    return [
+        module
+        for module in near + far
+        if isinstance(module, nn.Module)
+        and not wanted.isdisjoint(map(id, [*module.parameters(recurse=False), *module.children()]))
+    ]
