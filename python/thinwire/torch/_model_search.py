@@ -1,4 +1,4 @@
-"""Finds the models that own an optimizer's parameters."""
+"""Finds the models and the other optimizers around an optimizer's parameters."""
 
 import gc
 from collections.abc import Sequence
@@ -22,6 +22,16 @@ def models_of(parameters: list[torch.Tensor]) -> list[nn.Module]:
         return -len(held), held
 
     return sorted(models, key=order)
+
+
+def held_by_other_optimizers(parameters: set[torch.Tensor]) -> set[torch.Tensor]:
+    """The parameters of every live optimizer that has none of these."""
+    held: set[torch.Tensor] = set()
+    for it in gc.get_objects():
+        if issubclass(type(it), torch.optim.Optimizer):
+            own = {p for group in vars(it).get("param_groups", ()) for p in group["params"]}
+            held |= own if own.isdisjoint(parameters) else set()
+    return held
 
 
 def _outermost(members: Sequence[object]) -> list[nn.Module]:

@@ -9,7 +9,6 @@ import torch
 from thinwire._base.arguments import check_options
 from thinwire._codec.policies import Policy
 from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
-from thinwire.torch import _state_tree
 from thinwire.torch._model_search import models_of
 from thinwire.torch._swarm import _tensors, _versions
 from thinwire.torch._swarm._buffers import AveragedBuffers
@@ -19,6 +18,8 @@ from thinwire.torch._swarm._lockstep import ROUND_OPTIONS
 from thinwire.torch._swarm._policies import only_for, sparing_internals
 from thinwire.torch._swarm._statistics import statistics_of
 from thinwire.torch._swarm._tensors import Extras
+from thinwire.torch._swarm._transfer import StateTransfer
+from thinwire.torch._swarm._untrained import UntrainedParameters
 from thinwire.torch._tensors import plain, refuse_dtensors, widened
 
 _ROUND_OPTIONS = (*ROUND_OPTIONS, "reply", "group_size", "alpha", "note")
@@ -63,18 +64,20 @@ class TrainingAverager:
         refuse_dtensors(self._parameters.values(), "TrainingAverager")
         models = models_of(list(self._parameters.values()))
         self._buffers = AveragedBuffers(self._parameters, models, extra_tensors)
+        self._untrained = UntrainedParameters(self._parameters, self._parameters, models)
         self._averages_parameters, self._averages_gradients = parameters, gradients
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         self._running: tuple[PendingRound, Copies] | None = None
         statistics_of(optimizer, self._statistics)
         self._claim = Claim(swarm, key, self._parameters.values(), self.close)
         self._key = self._claim.key
-        contents = _versions.fingerprint(self._parameters)
+        contents = _versions.fingerprint(
+            {"parameters": self._parameters, "untrained": self._untrained.digests()}
+        )
         self._lineage = _versions.on_entry(swarm, self._key, contents).lineage
         self._report()
-        swarm.offer_state(
-            self._state, key=self._key, codec=only_for(state_codec, "parameter"), lock=self.lock
-        )
+        self._transfer = StateTransfer(swarm, self._key, self._untrained)
+        self._transfer.offer(self._state, state_codec, self.lock)
 
     def step(self, weight: float = 1.0) -> RoundReport:
         """One round. After an error, every tensor is as it was."""
@@ -125,15 +128,19 @@ class TrainingAverager:
         # Just after a round, the reports of its other members may still show the one before.
         floor = None if self.steps else self._version()
         try:
-            download = self._swarm.download_state(key=self._key, newer_than=floor)
+            download = self._transfer.fetch(
+                lambda: self._swarm.download_state(key=self._key, newer_than=floor)
+            )
         finally:
             self._report()
         if download is None or download.version.step < self.steps:
             return False
-        state = _state_tree.unflatten(download.metadata, download.tensors)
+        state = download.metadata
         _tensors.check_fit(self._parameters, state["parameters"])
         self._buffers.check_fit(state["extras"])
         with self.lock:
+            self._untrained.take(state)
+            self._untrained.replaced.clear()
             self.optimizer.load_state_dict(state["optimizer"])
             _tensors.overwrite(self._parameters, state["parameters"])
             self._buffers.overwrite(state["extras"])
@@ -200,15 +207,13 @@ class TrainingAverager:
                     parameter.grad = torch.empty_like(parameter)
                 plain(parameter.grad).copy_(copies.values[f"{name}.grad"])
 
-    def _state(self) -> tuple[Any, ...]:
-        optimizer = self.optimizer.state_dict()
-        return _state_tree.flatten(
-            {
-                "parameters": self._parameters,
-                "extras": self._buffers.tensors(),
-                "optimizer": optimizer,
-            }
-        )
+    def _state(self) -> dict[str, Any]:
+        return {
+            "parameters": self._parameters,
+            "untrained": self._untrained.digests(),
+            "extras": self._buffers.tensors(),
+            "optimizer": self.optimizer.state_dict(),
+        }
 
     def _version(self) -> Version:
         return Version(self.steps, self.steps, self._lineage)

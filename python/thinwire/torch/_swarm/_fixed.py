@@ -1,6 +1,7 @@
 """``Lockstep`` for a fixed group, where every rank is in every round."""
 
 import contextlib
+import itertools
 import struct
 import weakref
 from collections.abc import Callable, Mapping
@@ -106,7 +107,9 @@ class FixedGroup:
         latest = max(versions, key=lambda it: (it.work, it.step, _versions.origin_of(it)))
         source = versions.index(latest)
         state = _state_tree.broadcast(self._replica.save(), source, self._group)
-        if versions[self._group.rank] != latest:
+        behind = versions[self._group.rank] != latest
+        state["missing"] = self._broadcast_missing(state["untrained"], source, behind)
+        if behind:
             self._replica.load(state)
             self.version = latest
         return True
@@ -185,6 +188,15 @@ class FixedGroup:
 
     def close(self) -> None:
         self._users.by_identity.pop(self._identity, None)
+
+    def _broadcast_missing(self, digests: Mapping[str, int], source: int, behind: bool) -> Any:
+        """A collective that sends the untrained parameters in which some rank differs."""
+        if not digests:
+            return {}
+        missing = set(self._replica.untrained.missing(digests) if behind else ())
+        flags = self._group.all_reduce(np.array([it in missing for it in digests], np.uint8), "max")
+        names = list(itertools.compress(digests, flags)) if self._group.rank == source else []
+        return _state_tree.broadcast(self._replica.untrained.values(names), source, self._group)
 
     def _announce(self, *, finished: bool) -> Work:
         work: Work = self._group.all_gather(np.array([self._identity, finished]), async_op=True)

@@ -12,13 +12,13 @@ from thinwire._base import state_dicts
 from thinwire._codec.policies import Policy
 from thinwire._errors import DecodeError, TimeoutError
 from thinwire.swarm import Download, PendingRound, Progress, Swarm, Version
-from thinwire.torch import _state_tree
 from thinwire.torch._swarm import _versions
 from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._follower import POLL, Follower
 from thinwire.torch._swarm._keys import Claim
-from thinwire.torch._swarm._policies import for_updates, only_for
+from thinwire.torch._swarm._policies import for_updates
 from thinwire.torch._swarm._replica import Outcome, Replica
+from thinwire.torch._swarm._transfer import StateTransfer
 from thinwire.torch._tensors import plain
 
 _log = logging.getLogger("thinwire")
@@ -50,6 +50,7 @@ class Lockstep:
         self._options = {"min_group_size": 1, "matchmaking_time": 15.0, **options}
         if (reply := options.get("reply_codec")) is not None:
             self._options["reply_codec"] = for_updates(reply)
+        self._transfer = StateTransfer(swarm, claim.key, replica.untrained)
         self._since = self._reported = time.monotonic()
         self._rate = 0.0
         self._downloads = 0  # Since the last round that this peer was a member of.
@@ -62,12 +63,7 @@ class Lockstep:
             self.advance(_versions.initial(_versions.Origin.FOUNDER, contents))
         else:
             self.advance(_versions.on_entry(self._swarm, self._key, contents))
-        self._swarm.offer_state(
-            lambda: _state_tree.flatten(self._replica.save()),
-            key=self._key,
-            codec=only_for(state_codec, "parameter"),
-            lock=self.lock,
-        )
+        self._transfer.offer(self._replica.save, state_codec, self.lock)
         if self.behind():
             self.catch_up()
 
@@ -140,13 +136,22 @@ class Lockstep:
             with self.lock:
                 self.advance(latest)
             return False
+        follower = None
+        if self._downloads:  # A plain download costs the others least, unless a round overtakes it.
+            follower = Follower(
+                self._swarm, self._key, self._replica, self._options, self._others_now
+            )
         try:
-            # A plain download costs the others least, and is enough unless a round overtakes it.
-            download = self._download_and_follow() if self._downloads else self._download()
+            download = self._transfer.fetch(
+                lambda: self._download_and_follow(follower) if follower else self._download()
+            )
+            if download is None:
+                return False
+            with self.lock, torch.no_grad():
+                self._replica.load(download.metadata)
+                self.advance(follower.replay(download.version) if follower else download.version)
         finally:
             self.report(0)  # The others may be waiting for that.
-        if download is None:
-            return False
         self._downloads += 1
         _log.info("caught up with round %d in %.1f s", self.version.step, download.time)
         return True
@@ -220,13 +225,9 @@ class Lockstep:
                 time.sleep(POLL / 10)
             if not pending.done():
                 self.report(0, downloading=True)
-            download = pending.wait()
-        if download is not None:
-            self._install(download)
-        return download
+            return pending.wait()
 
-    def _download_and_follow(self) -> Download | None:
-        follower = Follower(self._swarm, self._key, self._replica, self._options, self._others_now)
+    def _download_and_follow(self, follower: Follower) -> Download | None:
         self.report(0, downloading=True, waiting=True)
         follower.begin(self.version)
         with self._swarm._start_download(self._key, self.version) as pending:
@@ -238,14 +239,7 @@ class Lockstep:
         if follower.mismatch and self._mismatched:
             raise follower.mismatch
         self._mismatched = follower.mismatch is not None
-        if download is not None:
-            self._install(download, follower)
         return download
-
-    def _install(self, download: Download, follower: Follower | None = None) -> None:
-        with self.lock, torch.no_grad():
-            self._replica.load(_state_tree.unflatten(download.metadata, download.tensors))
-            self.advance(follower.replay(download.version) if follower else download.version)
 
     def _awaits_us(self, other: Progress) -> bool:
         return other.waiting and not other.downloading and other.version == self.version

@@ -7,6 +7,7 @@ from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Version
 from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._tensors import Named
+from thinwire.torch._swarm._untrained import UntrainedParameters
 
 
 class Outcome(NamedTuple):
@@ -25,6 +26,7 @@ class Replica(NamedTuple):
 
     common: Named
     """The part of the state that is watched for differences between peers."""
+    untrained: UntrainedParameters
     codec: Policy
     save: Callable[[], Mapping[str, Any]]
     load: Callable[[Mapping[str, Any]], None]

@@ -23,6 +23,7 @@ from thinwire.torch._swarm._lockstep import Lockstep
 from thinwire.torch._swarm._policies import sparing_internals
 from thinwire.torch._swarm._replica import Outcome, Replica
 from thinwire.torch._swarm._tensors import Named
+from thinwire.torch._swarm._untrained import UntrainedParameters
 from thinwire.torch._tensors import checksums, widened
 
 _log = logging.getLogger("thinwire")
@@ -63,15 +64,19 @@ class Wrapper(Facade):
         self._shard = _tensors.shard_of(self._parameters.values())
         models = models_of(list(self._parameters.values()))
         self._buffers = AveragedBuffers(self._parameters, models, extra_tensors)
+        self._untrained = UntrainedParameters(self._parameters, self._trained, models)
         self._running: Running | None = None
 
-        self._loads = LoadDetector(self._parameters.values)
+        self._loads = LoadDetector(
+            lambda: [*self._parameters.values(), *self._untrained.tensors().values()]
+        )
         self._has_history = False  # Whether this peer has taken a step or resumed.
         self._has_unshared_load = False
         # The caller's weights, if another peer's replaced them on entry. A checkpoint needs them.
         self._displaced: _Weights | None = None
         # The checksums of a checkpoint's weights, if the model lacked them when it was loaded.
         self._expected: list[int] | None = None
+        self._expected_untrained: Mapping[str, int] = {}
 
     def finish(self) -> bool:
         """Wait for a round that runs in the background, and apply it.
@@ -147,7 +152,9 @@ class Wrapper(Facade):
 
     def _replica(self, common: Named, codec: Policy) -> Replica:
         codec = sparing_internals(codec)
-        return Replica(common, codec, self._share, self._take, self._copies, self._replay)
+        return Replica(
+            common, self._untrained, codec, self._share, self._take, self._copies, self._replay
+        )
 
     def _enter_swarm(
         self, swarm: Swarm, key: str, replica: Replica, state_codec: Policy, **options: Any
@@ -206,6 +213,7 @@ class Wrapper(Facade):
             with self._peers.lock:
                 self._loads.count_step()
             self._has_history, self._displaced = True, None
+            self._untrained.replaced.clear()
         try:
             yield self._peers.version
         finally:
@@ -223,7 +231,8 @@ class Wrapper(Facade):
         expected, self._expected = self._expected, None
         self._finish_aside()
         sums, version = checksums(self._parameters.values()), self._peers.version
-        contents = _versions.digest([_versions.contents_of(version), sums, other_state])
+        untrained = self._untrained.checksums()
+        contents = _versions.digest([_versions.contents_of(version), sums, untrained, other_state])
         with self._peers.lock:
             if sums != expected:
                 self._rebase()
@@ -236,6 +245,8 @@ class Wrapper(Facade):
                     if not self._loads.before_training:
                         version = self._peers.latest_round()
                     version = _versions.just_above(version, contents)
+            elif self._untrained.differ_from(self._expected_untrained):
+                version = _versions.just_below(version, contents)
             self._buffers.mark()
             self._peers.advance(version)
         self._has_unshared_load, self._displaced = True, None
@@ -261,6 +272,7 @@ class Wrapper(Facade):
             "scheduler": self._schedule(),
             "peers": self._peers.state_dict(),
             "checksums": [] if swapped else checksums(self._parameters.values()),
+            "untrained": self._untrained.checksums(),
             "varying": list(self._buffers.varying),
         }
 
@@ -285,7 +297,10 @@ class Wrapper(Facade):
             self._displaced = None
             return False
         in_swarm, current = isinstance(self._peers, Lockstep), self._peers.version
-        fitting = checksums(self._displaced.parameters.values()) == saved
+        by_name = dict(zip(self._parameters, saved or (), strict=False))
+        fitting = checksums(self._displaced.parameters.values()) == [
+            *map(by_name.get, self._trained)
+        ]
         if in_swarm and version < current:
             _log.warning("the run is ahead of the checkpoint, so this peer keeps the run's state")
             return True
@@ -309,8 +324,10 @@ class Wrapper(Facade):
             self._peers.resume(version)
             self._loads.reset()
             self._has_history = self._has_unshared_load = True
-            expected = state.get("checksums")
-            if expected is None or expected == checksums(self._parameters.values()):
+            sums = checksums(self._parameters.values())
+            expected = state.get("checksums", sums)
+            self._expected_untrained = state.get("untrained", {})
+            if expected == sums and not self._untrained.differ_from(self._expected_untrained):
                 self._expected = None
                 self._peers.advance(self._peers.version)
             else:
@@ -318,11 +335,14 @@ class Wrapper(Facade):
                 self._peers.hide()
 
     def _copy_weights(self) -> _Weights:
-        return _Weights(*map(_tensors.on_host, (self._parameters, self._buffers.tensors())))
+        """Untrained parameters are copied only if a download replaces them."""
+        self._untrained.replaced.clear()
+        return _Weights(*map(_tensors.on_host, (self._trained, self._buffers.tensors())))
 
     def _restore_weights(self, weights: _Weights) -> None:
-        _tensors.overwrite(self._parameters, weights.parameters)
+        _tensors.overwrite(self._trained, weights.parameters)
         self._buffers.overwrite(weights.buffers)
+        self._untrained.restore()
 
     # State for other peers
 
@@ -331,7 +351,8 @@ class Wrapper(Facade):
         if self._loads.before_training and not self._has_history and self._loads.check():
             common = {name: widened(self._parameters[name]) for name in common}
         return {
-            "parameters": _tensors.views(self._parameters) | common,
+            "parameters": _tensors.views(self._trained) | common,
+            "untrained": self._untrained.digests(),
             "extras": self._buffers.tensors(),
             "varying": self._buffers.varying,
             "optimizer": optimizer.state_dict(),
@@ -342,7 +363,7 @@ class Wrapper(Facade):
     def _take_model(self, state: Mapping[str, Any], optimizer: torch.optim.Optimizer) -> Named:
         """Loads a donor's state, and returns its trained parameters in their full width."""
         given = state["parameters"]
-        _tensors.check_fit(self._parameters, given)
+        _tensors.check_fit(self._trained, given)
         self._buffers.check_fit(state["extras"])
         if self._has_unshared_load:
             _log.warning(
@@ -351,13 +372,14 @@ class Wrapper(Facade):
             )
         if not self._has_history and self._displaced is None:
             self._displaced = self._copy_weights()
+        self._untrained.take(state)
         optimizer.load_state_dict(state["optimizer"])
         self._load_schedule(state["scheduler"])
-        self._restore_weights(_Weights(given, state["extras"]))
+        _tensors.overwrite(self._trained, given)
+        self._buffers.overwrite(state["extras"])
         self._buffers.varying, self._has_unshared_load = list(state["varying"]), False
         self._loads.mark()
-        named = zip(self._parameters, given.values(), strict=True)
-        return {name: x for name, x in named if name in self._trained}
+        return dict(zip(self._trained, given.values(), strict=True))
 
     def _check_parameters(self) -> None:
         flags = [p.requires_grad for group in self.param_groups for p in group["params"]]

@@ -1,0 +1,80 @@
+"""Offers and downloads an optimizer's state, with only the untrained parameters that differ.
+
+A download cannot name what it wants. So a peer first lists the digests of its untrained parameters
+in the swarm's directory, where the donor reads them.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from thinwire._codec.policies import Policy
+from thinwire._errors import Error
+from thinwire.swarm import Download, Swarm
+from thinwire.torch import _state_tree
+from thinwire.torch._swarm._policies import only_for
+from thinwire.torch._swarm._tensors import Named
+from thinwire.torch._swarm._untrained import UntrainedParameters
+
+_ATTEMPTS = 5
+_LIFETIME = 600.0  # Seconds for which the directory keeps a list.
+_DIGESTS_PER_RECORD = 4096
+
+
+class StateTransfer:
+    def __init__(self, swarm: Swarm, key: str, untrained: UntrainedParameters) -> None:
+        self._swarm, self._key, self._untrained = swarm, key, untrained
+        self._directory_key = f"{key} digests"
+
+    def offer(
+        self,
+        save: Callable[[], Mapping[str, Any]],
+        codec: Policy,
+        lock: contextlib.AbstractContextManager[Any],
+    ) -> None:
+        def snapshot() -> tuple[Any, ...]:
+            state = save()
+            return _state_tree.flatten({**state, "missing": self._requested(state["untrained"])})
+
+        self._swarm.offer_state(
+            snapshot, key=self._key, codec=only_for(codec, "parameter"), lock=lock
+        )
+
+    def fetch(self, download: Callable[[], Download | None]) -> Download | None:
+        """The result of ``download``, with the whole state in place of its ``metadata``."""
+        digests = np.array(list(self._untrained.digests().values()), "<i8")
+        starts = range(0, len(digests), _DIGESTS_PER_RECORD)
+        try:
+            # A snapshot that was begun for another peer may lack what this one needs.
+            for _ in range(_ATTEMPTS):
+                for start in starts:
+                    self._put(start, digests[start : start + _DIGESTS_PER_RECORD].tobytes())
+                if (result := download()) is None:
+                    return None
+                state = _state_tree.unflatten(result.metadata, result.tensors)
+                if set(self._untrained.missing(state["untrained"])) <= state["missing"].keys():
+                    return dataclasses.replace(result, metadata=state)
+        finally:
+            with contextlib.suppress(Error):  # The swarm may have been closed.
+                for start in starts:
+                    self._put(start, b"")
+        raise Error("no donor sent the frozen parameters that this peer lacks")
+
+    def _put(self, start: int, digests: bytes) -> None:
+        subkey = f"{self._swarm.id} {start}"
+        self._swarm.put(self._directory_key, digests, _LIFETIME, subkey=subkey)
+
+    def _requested(self, digests: Mapping[str, int]) -> Named:
+        """The untrained parameters that some peer which is downloading does not have."""
+        if not digests:
+            return {}
+        held: dict[str, set[int]] = {}
+        for subkey, record in self._swarm.get(self._directory_key).items():
+            held.setdefault(subkey.split()[0], set()).update(np.frombuffer(record, "<i8").tolist())
+        lists = [own for peer in self._swarm.peers() if (own := held.get(peer.id))]
+        return self._untrained.values(
+            [name for name, digest in digests.items() if any(digest not in own for own in lists)]
+        )
