@@ -20,6 +20,7 @@ from thinwire.torch._swarm._statistics import statistics_of
 from thinwire.torch._swarm._tensors import Extras
 from thinwire.torch._swarm._transfer import StateTransfer
 from thinwire.torch._swarm._untrained import UntrainedParameters
+from thinwire.torch._swarm._zero_rows import ZeroRows, restore_zeros
 from thinwire.torch._tensors import plain, refuse_dtensors, widened
 
 _ROUND_OPTIONS = (*ROUND_OPTIONS, "reply", "group_size", "alpha", "note")
@@ -60,6 +61,8 @@ class TrainingAverager:
         self._codec = sparing_internals(only_for(codec, "parameter", "gradient"))
         if (reply := options.get("reply_codec")) is not None:
             options["reply_codec"] = sparing_internals(reply)
+        # With reply="difference", a small mean would be rounded to zero in bfloat16.
+        self._zeros = ZeroRows([self._codec, options.get("reply_codec")], dtype=torch.float32)
         self._parameters = _tensors.parameters_of(optimizer)
         refuse_dtensors(self._parameters.values(), "TrainingAverager")
         models = models_of(list(self._parameters.values()))
@@ -102,6 +105,7 @@ class TrainingAverager:
             running.cancel()
         with self.lock:
             if report.weight > 0:
+                restore_zeros(copies)
                 self._buffers.take_flags(copies)
                 copies.write_back()
                 self._set_gradients(copies)
@@ -175,6 +179,7 @@ class TrainingAverager:
             self._buffers.add_to(copies, large_too=True)
             if self._averages_gradients:
                 copies.add_numbers("used", [p.grad is not None for p in self._trained().values()])
+        self._zeros.add_flags(copies)
         running = self._swarm.average(
             copies.values,
             weight,

@@ -111,7 +111,9 @@ class CollaborativeOptimizer(Wrapper):
         self._rebase()
         self._pace = _Pace()
         common = self._held if local_updates else self._trained
-        replica = self._replica(common, for_updates(codec, average_codec))
+        replica = self._replica(
+            common, for_updates(codec, average_codec), options.get("reply_codec")
+        )
         self._enter_swarm(
             swarm, key, replica, state_codec, matchmaking_time=matchmaking_time, **options
         )
@@ -211,7 +213,7 @@ class CollaborativeOptimizer(Wrapper):
         return copies
 
     def _start(self) -> None:
-        copies = self._copies(self.epoch, moving=self._delayed)
+        copies = self._round(self.epoch, moving=self._delayed)
         running = self._peers.start(copies, self.samples)
         self._running, self.samples = Running(running, copies, self.samples), 0.0
         if not self._local:

@@ -15,6 +15,8 @@ class Copies:
     def __init__(self, *, moving: bool) -> None:
         self.values: Named = {}
         self.roles: list[Role] = []
+        self.flagged: list[str] = []
+        """The tensors whose zero rows and columns are flagged."""
         self._moving = moving
         self._sources: Named = {}
         self._snapshots: Named = {}

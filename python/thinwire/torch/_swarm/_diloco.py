@@ -80,7 +80,10 @@ class DiLoCo(Wrapper):
         self._since_start = 0
         self._awaited_since: float | None = None
 
-        replica = self._replica(self._common, for_updates(codec))
+        prefix = f"{key}/" if isinstance(peers, Group) else ""
+        replica = self._replica(
+            self._common, for_updates(codec), options.get("reply_codec"), prefix
+        )
         if isinstance(peers, Group):
             if options:
                 raise TypeError(f"a fixed group takes no {', '.join(options)}")
@@ -191,7 +194,7 @@ class DiLoCo(Wrapper):
 
     def _start(self, *, moving: bool, final: bool = False) -> None:
         number = self._turn()
-        copies = self._copies(self._peers.version.step, moving=moving)
+        copies = self._round(self._peers.version.step, moving=moving)
         steps = self._unsent[number]  # In a swarm, a peer that is slow or new has taken fewer.
         self._running = Running(self._peers.start(copies, steps, final=final), copies, steps)
         self._unsent[number] = self._since_start = 0

@@ -10,6 +10,7 @@ from thinwire._codec.encode import decode
 from thinwire._errors import MismatchError, TimeoutError
 from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
 from thinwire.torch._swarm._replica import Replica
+from thinwire.torch._swarm._zero_rows import restore_zeros
 
 POLL = 0.05
 """Seconds between two looks at the other peers."""
@@ -61,6 +62,7 @@ class Follower:
             copies = self._replica.copies(version.step)
             if report.weight > 0:
                 _fill(copies.values.values(), report.replies)
+                restore_zeros(copies)
             self._replica.replay(copies, report.weight > 0)
             version = report.version
         return version

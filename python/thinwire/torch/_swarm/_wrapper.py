@@ -20,10 +20,11 @@ from thinwire.torch._swarm._facade import FIXED_PARAMETERS, Facade
 from thinwire.torch._swarm._fixed import FixedGroup
 from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._lockstep import Lockstep
-from thinwire.torch._swarm._policies import sparing_internals
+from thinwire.torch._swarm._policies import for_updates, sparing_internals
 from thinwire.torch._swarm._replica import Outcome, Replica
 from thinwire.torch._swarm._tensors import Named
 from thinwire.torch._swarm._untrained import UntrainedParameters
+from thinwire.torch._swarm._zero_rows import ZeroRows, restore_zeros
 from thinwire.torch._tensors import checksums, widened
 
 _log = logging.getLogger("thinwire")
@@ -150,11 +151,19 @@ class Wrapper(Facade):
 
     # Rounds
 
-    def _replica(self, common: Named, codec: Policy) -> Replica:
+    def _replica(
+        self, common: Named, codec: Policy, reply_codec: "Policy | None", prefix: str = ""
+    ) -> Replica:
         codec = sparing_internals(codec)
+        reply_codec = None if reply_codec is None else for_updates(reply_codec)
+        self._zeros = ZeroRows([codec, reply_codec], prefix)
         return Replica(
-            common, self._untrained, codec, self._share, self._take, self._copies, self._replay
+            common, self._untrained, codec, self._share, self._take, self._round, self._replay
         )
+
+    def _round(self, rounds: int, *, moving: bool = False) -> Copies:
+        self._zeros.add_flags(copies := self._copies(rounds, moving=moving))
+        return copies
 
     def _enter_swarm(
         self, swarm: Swarm, key: str, replica: Replica, state_codec: Policy, **options: Any
@@ -184,6 +193,8 @@ class Wrapper(Facade):
                     self._take_back(running)
         if outcome.version is not None:
             with self._peers.lock, torch.no_grad():
+                if outcome.usable:
+                    restore_zeros(running.copies)
                 self._apply(running.copies, outcome.usable)
                 self._peers.advance(outcome.version)
             self.last_round, self._has_unshared_load = outcome.report, False
@@ -273,6 +284,7 @@ class Wrapper(Facade):
             "peers": self._peers.state_dict(),
             "checksums": [] if swapped else checksums(self._parameters.values()),
             "untrained": self._untrained.checksums(),
+            "touched": dict(self._zeros.touched),
             "varying": list(self._buffers.varying),
         }
 
@@ -319,6 +331,7 @@ class Wrapper(Facade):
             self.optimizer.load_state_dict(state["optimizer"])
             self._load_schedule(state["scheduler"])
             self._load_own_state(state)
+            self._zeros.touched = dict(state.get("touched", {})) if residuals else {}
             self._buffers.varying = list(state.get("varying", self._buffers.varying))
             self._buffers.mark()
             self._peers.resume(version)
