@@ -5,6 +5,7 @@ import contextlib
 import logging
 import operator
 import os
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -86,7 +87,7 @@ class Swarm:
             float(timeout),
             float(heartbeat_timeout),
         )
-        self._began_run = not lines
+        self._founded = None if lines else time.monotonic()  # When this peer began the run.
         self._offers = Offers()
         weakref.finalize(self, self._offers.mailbox.close)
         _open_swarms.add(self)

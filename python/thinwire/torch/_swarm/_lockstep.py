@@ -17,6 +17,7 @@ from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._follower import POLL, Follower
 from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._policies import for_updates
+from thinwire.torch._swarm._provenance import Provenance
 from thinwire.torch._swarm._replica import Outcome, Replica
 from thinwire.torch._swarm._transfer import StateTransfer
 from thinwire.torch._tensors import plain
@@ -57,13 +58,20 @@ class Lockstep:
         self._last_seen: dict[str, tuple[Progress, float]] = {}  # And when it last changed.
         self._warned = self._mismatched = False
 
-    def enter(self, state_codec: Policy) -> None:
+    def find_origin(self) -> _versions.Origin:
+        """Takes the version of a new peer, and returns the origin that it has."""
         contents = _versions.fingerprint(self._replica.save())
-        if self._swarm._began_run:  # As rank 0 does, it prevails even if it was slower to start.
+        if self._swarm._founded:  # As rank 0 does, it prevails even if it was slower to start.
             self.advance(_versions.initial(_versions.Origin.FOUNDER, contents))
         else:
             self.advance(_versions.on_entry(self._swarm, self._key, contents))
-        self._transfer.offer(self._replica.save, state_codec, self.lock)
+        return _versions.Origin(_versions.origin_of(self.version))
+
+    def enter(self, state_codec: Policy) -> None:
+        def save() -> dict[str, Any]:
+            return {**self._replica.save(), "provenance": self._replica.provenance().to_json()}
+
+        self._transfer.offer(save, state_codec, self.lock)
         if self.behind():
             self.catch_up()
 
@@ -83,10 +91,6 @@ class Lockstep:
 
     def behind(self) -> bool:
         return any(progress.version > self.version for progress, _ in self._others())
-
-    def is_first(self) -> bool:
-        """Whether this peer has the initial state that later ones are to take."""
-        return self.version.step == 0 and _versions.origin_of(self.version) > 0
 
     def latest_round(self) -> Version:
         """This peer's version, or the greatest of those that have had more rounds."""
@@ -146,6 +150,8 @@ class Lockstep:
                 lambda: self._download_and_follow(follower) if follower else self._download()
             )
             if download is None:
+                return False
+            if self._outranks(download):
                 return False
             with self.lock, torch.no_grad():
                 self._replica.load(download.metadata)
@@ -217,6 +223,18 @@ class Lockstep:
 
     def close(self) -> None:
         self._claim.release()
+
+    def _outranks(self, download: Download) -> bool:
+        """If this peer's state is to replace the run's, it takes a version above that."""
+        run = Provenance.from_json(download.metadata["provenance"])
+        if not self._replica.provenance().outranks(run, self._swarm._founded):
+            return False
+        _log.warning("the other peers began from other weights, and start again from this one's")
+        latest = max([download.version, *(it.version for it in self._others_now())])
+        with self.lock:
+            contents = _versions.contents_of(self.version)
+            self.advance(_versions.just_above(latest, contents)._replace(step=self.version.step))
+        return True
 
     def _download(self) -> Download | None:
         with self._swarm._start_download(self._key, self.version) as pending:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Version
 from thinwire.torch._swarm._copies import Copies
+from thinwire.torch._swarm._provenance import Provenance
 from thinwire.torch._swarm._tensors import Named
 from thinwire.torch._swarm._untrained import UntrainedParameters
 
@@ -30,6 +31,7 @@ class Replica(NamedTuple):
     codec: Policy
     save: Callable[[], Mapping[str, Any]]
     load: Callable[[Mapping[str, Any]], None]
+    provenance: Callable[[], Provenance]
     copies: Callable[[int], Copies]
     """The tensors of the round that follows so many others."""
     replay: Callable[[Copies, bool], None]

@@ -1,6 +1,6 @@
 """The parameters that are in no round, which peers compare by digest."""
 
-import os
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -87,5 +87,6 @@ class UntrainedParameters:
 def _named(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Without the prefixes of wrappers such as DDP, which only some peers may use."""
     paths = {p: name.replace("_orig_mod.", "").split(".") for name, p in model.named_parameters()}
-    depth = len(os.path.commonprefix([path[:-1] for path in paths.values()]))
+    levels = zip(*(path[:-1] for path in paths.values()), strict=False)
+    depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     return [(".".join(path[depth:]), p) for p, path in paths.items()]

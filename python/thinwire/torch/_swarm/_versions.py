@@ -24,6 +24,8 @@ class Origin(enum.IntEnum):
     """On the peer that began the swarm."""
     LOADED = 3
     """Loaded after the optimizer was made."""
+    TRAINED = 4
+    """From a checkpoint, or loaded between steps. A lineage has no room for this one."""
 
 
 def digest(words: object, tensors: Iterable[torch.Tensor] = ()) -> int:
@@ -44,7 +46,7 @@ def on_entry(swarm: Swarm, key: str, contents: int) -> Version:
     """A newcomer's is less than that of any peer that it finds."""
     if any(key in peer.progress and peer.id != swarm.id for peer in swarm.peers()):
         return initial(Origin.JOINED, contents)
-    return initial(Origin.FOUNDER if swarm._began_run else Origin.FIRST, contents)
+    return initial(Origin.FOUNDER if swarm._founded else Origin.FIRST, contents)
 
 
 def just_above(version: Version, contents: int) -> Version:

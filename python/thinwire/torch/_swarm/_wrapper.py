@@ -21,9 +21,11 @@ from thinwire.torch._swarm._fixed import FixedGroup
 from thinwire.torch._swarm._keys import Claim
 from thinwire.torch._swarm._lockstep import Lockstep
 from thinwire.torch._swarm._policies import for_updates, sparing_internals
+from thinwire.torch._swarm._provenance import Provenance
 from thinwire.torch._swarm._replica import Outcome, Replica
 from thinwire.torch._swarm._tensors import Named
 from thinwire.torch._swarm._untrained import UntrainedParameters
+from thinwire.torch._swarm._versions import Origin
 from thinwire.torch._swarm._zero_rows import ZeroRows, restore_zeros
 from thinwire.torch._tensors import checksums, widened
 
@@ -71,6 +73,7 @@ class Wrapper(Facade):
         self._loads = LoadDetector(
             lambda: [*self._parameters.values(), *self._untrained.tensors().values()]
         )
+        self._provenance = Provenance(Origin.JOINED, self._digest_of_weights())
         self._has_history = False  # Whether this peer has taken a step or resumed.
         self._has_unshared_load = False
         # The caller's weights, if another peer's replaced them on entry. A checkpoint needs them.
@@ -158,7 +161,14 @@ class Wrapper(Facade):
         reply_codec = None if reply_codec is None else for_updates(reply_codec)
         self._zeros = ZeroRows([codec, reply_codec], prefix)
         return Replica(
-            common, self._untrained, codec, self._share, self._take, self._round, self._replay
+            common,
+            self._untrained,
+            codec,
+            self._share,
+            self._take,
+            self._current_provenance,
+            self._round,
+            self._replay,
         )
 
     def _round(self, rounds: int, *, moving: bool = False) -> Copies:
@@ -172,10 +182,11 @@ class Wrapper(Facade):
         claim = Claim(swarm, key, self._parameters.values(), self._leave)
         self._peers = peers = Lockstep(swarm, claim, replica, options)
         try:
-            self._has_unshared_load = swarm._began_run  # A founder does not expect a download.
+            self._provenance.origin = origin = peers.find_origin()
+            self._has_unshared_load = origin == Origin.FOUNDER  # It does not expect a download.
             peers.enter(state_codec)
             # Nor does a peer that has found none ahead of it.
-            self._has_unshared_load = self._displaced is None and peers.is_first()
+            self._has_unshared_load = self._displaced is None and origin > Origin.JOINED
         except BaseException:
             peers.close()
             raise
@@ -249,18 +260,32 @@ class Wrapper(Facade):
                 self._rebase()
                 if expected is not None:  # A peer that has the checkpoint's weights prevails.
                     version = _versions.just_below(version, contents)
+                    self._provenance.weights = None
                 elif not self._has_history:  # These yield to a run under way.
-                    version = _versions.initial(_versions.Origin.LOADED, contents)
+                    version = _versions.initial(Origin.LOADED, contents)
+                    self._provenance = Provenance(Origin.LOADED, self._digest_of_weights())
                 else:
                     # Reading the weights may have taken so long that the others have gone on.
                     if not self._loads.before_training:
                         version = self._peers.latest_round()
                     version = _versions.just_above(version, contents)
+                    self._provenance.origin = Origin.TRAINED
             elif self._untrained.differ_from(self._expected_untrained):
                 version = _versions.just_below(version, contents)
             self._buffers.mark()
             self._peers.advance(version)
         self._has_unshared_load, self._displaced = True, None
+
+    def _has_unpublished_load(self) -> bool:
+        return self._loads.before_training and not self._has_history and self._loads.check()
+
+    def _current_provenance(self) -> Provenance:
+        if self._has_unpublished_load():
+            return Provenance(Origin.LOADED, self._digest_of_weights())
+        return self._provenance
+
+    def _digest_of_weights(self) -> int:
+        return _versions.digest([checksums(self._trained.values()), self._untrained.checksums()])
 
     def _finish_aside(self) -> None:
         """Finishes a running round without touching the weights that the caller has loaded."""
@@ -284,6 +309,7 @@ class Wrapper(Facade):
             "peers": self._peers.state_dict(),
             "checksums": [] if swapped else checksums(self._parameters.values()),
             "untrained": self._untrained.checksums(),
+            "initial_weights": self._provenance.weights,
             "touched": dict(self._zeros.touched),
             "varying": list(self._buffers.varying),
         }
@@ -292,7 +318,7 @@ class Wrapper(Facade):
         self._check_state(state)
         version = self._peers.version_in(state["peers"])
         self._finish_aside()
-        if not self._keeps_download(version, state.get("checksums")):
+        if not self._keeps_download(version, state):
             self._resume(state, version, residuals)
 
     def _load_inner(self, state: Mapping[str, Any]) -> None:
@@ -300,7 +326,7 @@ class Wrapper(Facade):
         with self._peers.lock:
             self.optimizer.load_state_dict(dict(state))
 
-    def _keeps_download(self, version: Version, saved: list[int] | None) -> bool:
+    def _keeps_download(self, version: Version, state: Mapping[str, Any]) -> bool:
         """Chooses between a checkpoint and the state that replaced the caller's weights on entry.
 
         If the checkpoint prevails, the caller gets its weights back.
@@ -309,11 +335,15 @@ class Wrapper(Facade):
             self._displaced = None
             return False
         in_swarm, current = isinstance(self._peers, Lockstep), self._peers.version
-        by_name = dict(zip(self._parameters, saved or (), strict=False))
+        by_name = dict(zip(self._parameters, state.get("checksums", ()), strict=False))
         fitting = checksums(self._displaced.parameters.values()) == [
             *map(by_name.get, self._trained)
         ]
-        if in_swarm and version < current:
+        if (
+            in_swarm
+            and version < current
+            and not _provenance_of(state).outranks(self._provenance, None)
+        ):
             _log.warning("the run is ahead of the checkpoint, so this peer keeps the run's state")
             return True
         if in_swarm and version == current and not fitting:
@@ -335,6 +365,7 @@ class Wrapper(Facade):
             self._buffers.varying = list(state.get("varying", self._buffers.varying))
             self._buffers.mark()
             self._peers.resume(version)
+            self._provenance = _provenance_of(state)
             self._loads.reset()
             self._has_history = self._has_unshared_load = True
             sums = checksums(self._parameters.values())
@@ -361,7 +392,7 @@ class Wrapper(Facade):
 
     def _share_model(self, common: Named, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         # Weights loaded before the first step are offered at once, as that step may be far off.
-        if self._loads.before_training and not self._has_history and self._loads.check():
+        if self._has_unpublished_load():
             common = {name: widened(self._parameters[name]) for name in common}
         return {
             "parameters": _tensors.views(self._trained) | common,
@@ -391,6 +422,8 @@ class Wrapper(Facade):
         _tensors.overwrite(self._trained, given)
         self._buffers.overwrite(state["extras"])
         self._buffers.varying, self._has_unshared_load = list(state["varying"]), False
+        if "provenance" in state:  # A fixed group has no use for it.
+            self._provenance = Provenance.from_json(state["provenance"])
         self._loads.mark()
         return dict(zip(self._trained, given.values(), strict=True))
 
@@ -407,3 +440,7 @@ class Wrapper(Facade):
             self.scheduler.load_state_dict(state)
             for group, rate in zip(self.param_groups, self.scheduler.get_last_lr(), strict=True):
                 group["lr"] = rate
+
+
+def _provenance_of(checkpoint: Mapping[str, Any]) -> Provenance:
+    return Provenance(Origin.TRAINED, checkpoint.get("initial_weights"))
