@@ -1,18 +1,32 @@
 """The base of optimizers that add communication to the user's own optimizer."""
 
+import sys
+import traceback
 from collections import OrderedDict
 from typing import Any
 
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 _SHARED = ("param_groups", "state", "defaults")
 
 
+def is_asked_by_grad_scaler(_: Optimizer) -> bool:
+    """The ``_step_supports_amp_scaling`` of an optimizer whose step is a collective.
+
+    ``GradScaler.step`` must see true, or it skips the step on the one rank that has overflowed.
+    Lightning must see false, or it leaves the gradients scaled and refuses to clip them.
+    """
+    return any(
+        frame.f_code is GradScaler.step.__code__
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
 class DelegatingOptimizer(Optimizer):
     """Shares the wrapped optimizer's groups and state, so a scheduler may have either."""
 
-    # GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling: Any = property(is_asked_by_grad_scaler)
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):

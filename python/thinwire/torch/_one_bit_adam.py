@@ -14,6 +14,7 @@ from thinwire._collective import join
 from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire._errors import DecodeError, MismatchError
+from thinwire.torch._delegating import is_asked_by_grad_scaler
 from thinwire.torch._model_search import models_of
 from thinwire.torch._reducer import is_finite, is_small
 from thinwire.torch._replicas import Replicas
@@ -44,8 +45,7 @@ class OneBitAdam(torch.optim.Optimizer):
     warm-up of its own from then on.
     """
 
-    # GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = property(is_asked_by_grad_scaler)
 
     def __init__(
         self,
