@@ -129,6 +129,104 @@ def test_lightning_trains_with_diloco_as_a_plain_loop_does():
     assert flat(module).equal(flat(model))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("method", ["diloco", "gradients", "one_bit_adam"])
+def test_lightning_clips_under_mixed_precision_as_with_the_plain_optimizer(method, precision):
+    """The third batch overflows under the scaler."""
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def training_step(self, step):
+            x, y = batch(step)
+            factor = torch.inf if (step, precision) == (2, "16-mixed") else 1 + step
+            return nn.functional.mse_loss(self.model(x).float(), y) * factor
+
+        def configure_optimizers(self):
+            return self.make(self.parameters())
+
+    def run(make):
+        module = Module()
+        module.model, module.make = network(), make
+        scaler = torch.amp.GradScaler("cpu", 4.0) if precision == "16-mixed" else None
+        plugin = lightning.pytorch.plugins.MixedPrecision(precision, "cpu", scaler)
+        options = {"gradient_clip_val": 0.01, "plugins": [plugin], "barebones": True}
+        lightning.Trainer(accelerator="cpu", max_epochs=1, **options).fit(module, range(6))
+        return flat(module)
+
+    def plain(parameters):
+        return torch.optim.Adam(parameters, 0.01, eps=0.01)
+
+    def wrapped(parameters):
+        if method == "one_bit_adam":
+            return OneBitAdam(parameters, 0.01, eps=0.01, warmup_steps=9, group=peer)
+        return TRANSPARENT[method](plain(parameters), peer)
+
+    with peers_of("swarm" if method == "gradients" else "group", 1) as [peer]:
+        torch.testing.assert_close(run(wrapped), run(plain))
+
+
+@pytest.mark.parametrize(
+    ("method", "kind", "options"),
+    [
+        ("diloco", "group", {"codec": "eden2"}),
+        ("diloco", "group", {"codec": "sign+ef", "fragments": 2, "overlap_steps": 1}),
+        ("diloco", "swarm", {"codec": "int4+ef"}),
+        ("gradients", "swarm", {"codec": "eden4"}),
+        ("gradients", "swarm", {"codec": "int8", "reply_codec": "eden4"}),
+        ("local_updates", "swarm", {"codec": "lowrank:rank=2"}),
+        ("averager", "swarm", {"codec": "eden4"}),
+        ("averager", "swarm", {"codec": "eden4", "reply": "difference"}),
+    ],
+)
+def test_rows_and_columns_that_no_peer_touches_stay(method, kind, options):
+    """Row 0 is the padding, each peer uses ten rows of its own, and no input has feature 3."""
+    start = torch.randn(40, 24, generator=torch.Generator().manual_seed(0))
+
+    def make(peer):
+        table = nn.Embedding.from_pretrained(start.clone(), freeze=False, padding_idx=0)
+        inner = torch.optim.Adam([table.weight, nn.Parameter(start.clone())], 0.05)
+        if method == "diloco":
+            return DiLoCo(inner, peer, sync_every=2, **options), table
+        if method == "averager":
+            return TrainingAverager(inner, peer, parameters=False, gradients=True, **options), table
+        sizes = {"target_batch_size": 1, "batch_size": 1, "local_updates": method != "gradients"}
+        return CollaborativeOptimizer(inner, peer, **sizes, **options), table
+
+    def train(rank, made):
+        optimizer, table = made
+        _, weight = parameters = optimizer.optimizer.param_groups[0]["params"]
+        for _ in range(4):
+            optimizer.optimizer.zero_grad()
+            x = table(torch.tensor([0, *range(1 + 10 * rank, 11 + 10 * rank)]))
+            (x * (torch.arange(24) != 3) @ weight.T).sin().sum().backward()
+            optimizer.step()
+            if method == "averager":
+                optimizer.optimizer.step()
+        return [p.detach() != start for p in parameters]
+
+    with peers_of(kind, 2) as peers:
+        for table, weight in together(train, range(2), together(make, peers)):
+            assert table.any(1).tolist() == [1 <= row <= 20 for row in range(40)]
+            assert weight.any(0).tolist() == [column != 3 for column in range(24)]
+
+
+def test_error_feedback_still_delivers_a_row_that_was_touched_once():
+    def body(group):
+        table = nn.Parameter(torch.zeros(8, 8))
+        options = {"outer_lr": 1, "outer_momentum": 0, "codec": "topk:fraction=0.02+ef"}
+        optimizer = DiLoCo(torch.optim.SGD([table], 1), group, sync_every=1, **options)
+        for step in range(20):
+            table.grad = torch.zeros(8, 8)
+            table.grad[group.rank] = torch.arange(1.0, 9) * (step == 0)
+            optimizer.step()
+        return table.detach()
+
+    exact = torch.zeros(8, 8)
+    exact[:2] = -torch.arange(1.0, 9) / 2
+    torch.testing.assert_close(in_threads(2, body), [exact] * 2)
+
+
 @pytest.mark.parametrize(("method", "kind"), [("diloco", "group"), ("gradients", "swarm")])
 def test_parameters_of_any_shape_and_layout(method, kind):
     def make(peer, scale):

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 
 import pytest
 import torch
@@ -34,7 +35,7 @@ from swarm_models import (  # noqa: F401
 from swarms import swarm_of, together
 from thinwire.swarm._offers import Offers
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
-from thinwire.torch._swarm import _lockstep
+from thinwire.torch._swarm import _lockstep, _provenance
 
 pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
 
@@ -182,6 +183,46 @@ def test_a_founder_that_wraps_last_keeps_its_weights(method, caplog):
         train_all([founder, newcomer], [model, other], 1)
     assert all(same_state(it, network(7)) for it in (model, other))
     assert "another peer's state prevails" in caplog.text
+
+
+@pytest.mark.parametrize("method", IN_A_SWARM)
+@pytest.mark.parametrize("loads_late", [False, True])
+def test_a_founder_keeps_its_weights_though_a_newcomer_has_had_rounds(method, loads_late):
+    with swarm_of(2) as peers:
+        if loads_late:
+            founder = wrap(method, model := network(2), peers[0], lr=0)
+        newcomer = wrap(method, other := network(1), peers[1], lr=0, matchmaking_time=0.1)
+        train_until(newcomer, other, 3)
+        await_round(peers[0], 3)
+        if loads_late:
+            model.load_state_dict(network(7).state_dict())
+        else:
+            founder = wrap(method, model := network(7), peers[0], lr=0)
+        train_until(newcomer, other, 4 * loads_late)
+        newcomer._peers._options["matchmaking_time"] = DEADLINE
+        take_steps(founder, model, [0])
+        eventually(lambda: progress_of(peers[1])[0].version > progress_of(peers[0])[0].version)
+        train_all([founder, newcomer], [model, other], 6)
+    assert all(same_state(it, network(7)) for it in (model, other))
+
+
+def test_a_founder_is_refused_where_it_would_drop_a_long_run(monkeypatch):
+    monkeypatch.setattr(_provenance, "_YOUNG", 0)
+    with swarm_of(2) as peers:
+        train_until(wrap("diloco", other := network(1), peers[1]), other, 2)
+        await_round(peers[0], 2)
+        with pytest.raises(tw.MismatchError, match="make the Swarm with peers="):
+            wrap("diloco", model := network(7), peers[0])
+    assert same_state(model, network(7))
+
+
+def test_a_restarted_founder_yields_to_the_run():
+    with swarm_of(2) as peers:
+        train_until(wrap("diloco", other := network(1), peers[1]), other, 2)
+        await_round(peers[0], 2)
+        peers[0]._founded = time.monotonic()
+        assert wrap("diloco", model := network(7), peers[0]).epoch == 2
+    assert same_state(model, other)
 
 
 def test_weights_that_took_several_rounds_to_load_prevail():
@@ -387,6 +428,22 @@ def test_a_checkpoint_that_the_run_has_left_behind_changes_nothing():
         await_round(peers[1], 5)
         late, other = resume(ORDERS[0], state, weights, lambda it: wrap("gradients", it, peers[1]))
     assert (late.epoch, same_state(other, model)) == (5, True)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_checkpoint_replaces_a_young_run_from_other_weights_that_has_passed_it(order):
+    state, weights, _ = checkpoint_of("diloco", 4)
+    with swarm_of(2) as peers:
+        fresh = wrap("diloco", other := with_buffers(1), peers[0])
+        train_until(fresh, other, 5)
+        await_round(peers[1], 5)
+        optimizer, model = resume(order, state, weights, lambda it: wrap("diloco", it, peers[1]))
+        optimizer.param_groups[0]["lr"] = 0
+        take_steps(optimizer, model, [0])
+        eventually(lambda: progress_of(peers[0])[0].version > fresh._peers.version)
+        take_steps(fresh, other, [0])
+    assert (optimizer.epoch, fresh.epoch) == (2, 2)
+    assert all(it[0].weight.equal(weights["0.weight"]) for it in (model, other))
 
 
 def test_other_weights_beside_a_checkpoints_state_are_kept():

@@ -1,0 +1,46 @@
+"""The mechanism that keeps the ranks' weights and buffers equal."""
+
+import pytest
+import torch
+from torch import nn
+
+import thinwire as tw
+from ranks import in_threads
+from swarm_models import backward, batch, flat, network, one_thread  # noqa: F401
+from thinwire.torch._buffers import Buffers
+from thinwire.torch.decentralized import GradientAllReduce
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+@pytest.mark.parametrize("moment", [0, 3])
+def test_weights_that_one_rank_loads_through_data_reach_all(moment):
+    def body(group):
+        inner = torch.optim.SGD((model := network()).parameters(), 0)
+        optimizer = GradientAllReduce(inner, model, tw.Gossip(group))
+        for step in range(moment + 1):
+            if (group.rank, step) == (1, moment):
+                for own, new in zip(model.parameters(), network(7).parameters(), strict=True):
+                    own.data.copy_(new)
+            backward(model, batch(group.rank))
+            optimizer.step()
+        return flat(model).equal(flat(network(7)))
+
+    assert all(in_threads(2, body))
+
+
+def test_comparing_buffers_reads_from_the_device_once():
+    class Reads(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            self.count += function.__name__ in ("equal", "item", "tolist", "__bool__", "cpu")
+            return function(*arguments, **options or {})
+
+    buffers = Buffers(model := nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)))
+    buffers.mark(range(6))
+    model[0].running_var.data[1] = 2
+    model[1].running_mean = torch.zeros(4)
+    with Reads() as reads:
+        assert buffers.changed() == [False, True, False, True, False, False]
+    assert reads.count == 1
