@@ -44,7 +44,8 @@ class Replicas:
         self._parameters = list(parameters)
         self._buffers = Buffers(together)
         self._loads = LoadDetector(parameters.keys)
-        self._step_is_counted = self._was_written = False
+        self._versions: list[int] | None = None
+        self._loaded = self._step_is_counted = self._was_written = False
         self._forget_writes()
 
     def mark(self) -> None:
@@ -68,7 +69,7 @@ class Replicas:
     @property
     def loaded(self) -> bool:
         """Whether the values show that weights have been loaded since ``mark``, by any means."""
-        self._loaded: bool = self._loaded or self._loads.check()
+        self._loaded = self._loaded or self._loads.check()
         return self._loaded
 
     @property
@@ -143,7 +144,7 @@ class Replicas:
         return flags[len(buffers) :]
 
     def _forget_writes(self) -> None:
-        self._versions: list[int] | None = list(map(version_of, self._parameters))
+        self._versions = list(map(version_of, self._parameters))
         self._param_groups, self._loaded = self._optimizer.param_groups, False
 
     @property

@@ -21,6 +21,7 @@ from thinwire._collective import op_arguments
 from thinwire._collective.group import Group, Work
 from thinwire.torch._distributed import backend
 from thinwire.torch._reducer import loss_scale_of
+from thinwire.torch._tensors import as_real
 
 Direction = Literal["forward", "backward"]
 _Lister = Callable[[int], list[dist.P2POp]]
@@ -103,7 +104,7 @@ class Links(backend.ProcessGroup):
         return _Plan(direction, self._codecs[direction], key, remembered=stage.has_backward)
 
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> backend.TorchWork:
-        x, plan = backend.real(tensors[0]), self._planned.pop(tag)
+        x, plan = as_real(tensors[0]), self._planned.pop(tag)
         backward = plan.direction == "backward"
         part = op_arguments.input_part(
             x, plan.policy, plan.key, "gradient" if backward else "activation"
@@ -118,5 +119,5 @@ class Links(backend.ProcessGroup):
         return backend.TorchWork([Work(self.group, future, lambda: None)], tensors)
 
     def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> backend.TorchWork:
-        work = self.group.recv(backend.real(tensors[0]), src, async_op=True)
+        work = self.group.recv(as_real(tensors[0]), src, async_op=True)
         return backend.TorchWork([work], tensors)
