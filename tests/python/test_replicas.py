@@ -29,6 +29,21 @@ def test_weights_that_one_rank_loads_through_data_reach_all(moment):
     assert all(in_threads(2, body))
 
 
+def test_a_layer_outside_the_optimizer_starts_equal_unless_another_one_trains_it():
+    def body(group):
+        model = network(group.rank)
+        personal = torch.optim.SGD([model[0].bias], 0)
+        inner = torch.optim.SGD(model[2].parameters(), 0)
+        optimizer = GradientAllReduce(inner, model, tw.Gossip(group))
+        backward(model, batch(group.rank))
+        optimizer.step()
+        personal.step()
+        assert model[0].weight.equal(network(0)[0].weight)
+        assert model[0].bias.equal(network(group.rank)[0].bias)
+
+    in_threads(2, body)
+
+
 def test_comparing_buffers_reads_from_the_device_once():
     class Reads(torch.overrides.TorchFunctionMode):
         count = 0

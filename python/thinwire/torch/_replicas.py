@@ -16,13 +16,14 @@ from thinwire.torch import _state_tree
 from thinwire.torch._broadcast import broadcast_optimizer_state
 from thinwire.torch._buffers import Buffers
 from thinwire.torch._loads import LoadDetector, ignore_writes
+from thinwire.torch._model_search import held_by_other_optimizers
 from thinwire.torch._tensors import bytes_of, digest_of, is_dense
 
 _BUCKET_BYTES = 1 << 22
 
 
 class Replicas:
-    """An optimizer's parameters and state, and its models' frozen parameters and buffers.
+    """An optimizer's parameters and state, and its models' other parameters and buffers.
 
     Parameters that another optimizer trains are left alone. All methods that communicate are
     collectives of ``group``.
@@ -39,9 +40,10 @@ class Replicas:
         self._optimizer, self._group, self._sync_buffers = optimizer, group, sync_buffers
         together = nn.ModuleList(models)
         own = dict.fromkeys(p for options in optimizer.param_groups for p in options["params"])
-        whole = (p for p in together.parameters() if not hasattr(p, "to_local"))
+        whole = [p for p in together.parameters() if not hasattr(p, "to_local")]
         parameters = dict.fromkeys(p for p in whole if p in own or not p.requires_grad) | own
-        self._parameters = list(parameters)
+        self._parameters, self._own = list(parameters), set(own)
+        self._others = [p for p in whole if p not in parameters]
         self._buffers = Buffers(together)
         self._loads = LoadDetector(parameters.keys)
         self._versions: list[int] | None = None
@@ -85,18 +87,20 @@ class Replicas:
         """Sends the tensors of ``src`` that differ. Returns whether this rank's parameters did."""
         if self._group.size == 1:
             return False
-        parameters = list(filter(is_dense, dict.fromkeys([*self._parameters, *also])))
-        buffers = self._buffers.tensors()
-        tensors = parameters + buffers
-        digests = self._group.all_gather(np.array([digest_of([x]) for x in tensors], np.int64))
-        differs = digests != digests[src]
+        always = dict.fromkeys([*self._parameters, *also])
+        others = dict.fromkeys(p for p in self._others if p not in always)
+        held = others and others.keys() & held_by_other_optimizers(self._own)
+        parameters, buffers = list(filter(is_dense, always | others)), self._buffers.tensors()
+        # A digest of 0 on any rank leaves the tensor out on all.
+        own_digests = [0 if x in held else digest_of([x]) for x in parameters + buffers]
+        digests = self._group.all_gather(np.array(own_digests, np.int64))
+        differs = (digests != digests[src]) & digests.all(axis=0)
         own, wanted = differs[self._group.rank], differs.any(axis=0)
         self._send(list(itertools.compress(parameters, wanted)), src)
         ignore_writes(itertools.compress(parameters, own))
         # With their shapes, which a load may have changed on one rank.
-        if sent := {
-            i: x.resolve_conj() for i, x in enumerate(buffers) if wanted[len(parameters) + i]
-        }:
+        positions = np.flatnonzero(wanted[len(parameters) :]).tolist()
+        if sent := {i: buffers[i].resolve_conj() for i in positions}:
             given = _state_tree.broadcast({"buffers": sent}, src, self._group)["buffers"]
             self._buffers.overwrite({i: x for i, x in given.items() if own[len(parameters) + i]})
         self._buffers.mark(range(len(buffers)) if self._sync_buffers else ())
