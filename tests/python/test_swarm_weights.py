@@ -252,6 +252,14 @@ def test_an_averager_that_came_first_keeps_its_weights():
             assert all(same_state(model, network(first)) for model in models)
 
 
+def test_a_founders_averager_keeps_its_weights_though_it_came_last():
+    with swarm_of(2) as peers:
+        newcomer = TrainingAverager(torch.optim.SGD((other := network(1)).parameters()), peers[1])
+        founder = TrainingAverager(torch.optim.SGD(network(7).parameters()), peers[0])
+        assert [founder.download_state(), newcomer.download_state()] == [False, True]
+    assert same_state(other, network(7))
+
+
 def test_weights_loaded_after_wrapping_are_on_offer_before_the_first_step():
     with swarm_of(2) as peers:
         wrap("diloco", model := network(0), peers[0])

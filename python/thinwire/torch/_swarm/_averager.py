@@ -117,7 +117,8 @@ class TrainingAverager:
     def download_state(self) -> bool:
         """Take over the state of the peer with the most rounds, unless this one is ahead of it.
 
-        Before any round, the peer that came first is ahead, so every peer may call this on entry.
+        Before any round, the founder is ahead, or else the peer that came first. So every peer may
+        call this on entry.
 
         Returns:
             Whether the state has been replaced.

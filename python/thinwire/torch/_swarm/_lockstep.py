@@ -61,10 +61,7 @@ class Lockstep:
     def find_origin(self) -> _versions.Origin:
         """Takes the version of a new peer, and returns the origin that it has."""
         contents = _versions.fingerprint(self._replica.save())
-        if self._swarm._founded:  # As rank 0 does, it prevails even if it was slower to start.
-            self.advance(_versions.initial(_versions.Origin.FOUNDER, contents))
-        else:
-            self.advance(_versions.on_entry(self._swarm, self._key, contents))
+        self.advance(_versions.on_entry(self._swarm, self._key, contents))
         return _versions.Origin(_versions.origin_of(self.version))
 
     def enter(self, state_codec: Policy) -> None:

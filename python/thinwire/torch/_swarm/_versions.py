@@ -43,10 +43,11 @@ def initial(origin: Origin, contents: int) -> Version:
 
 
 def on_entry(swarm: Swarm, key: str, contents: int) -> Version:
-    """A newcomer's is less than that of any peer that it finds."""
-    if any(key in peer.progress and peer.id != swarm.id for peer in swarm.peers()):
-        return initial(Origin.JOINED, contents)
-    return initial(Origin.FOUNDER if swarm._founded else Origin.FIRST, contents)
+    """The founder's is the greatest even if it is slower to start, as rank 0 prevails in DDP."""
+    if swarm._founded:
+        return initial(Origin.FOUNDER, contents)
+    late = any(key in peer.progress and peer.id != swarm.id for peer in swarm.peers())
+    return initial(Origin.JOINED if late else Origin.FIRST, contents)
 
 
 def just_above(version: Version, contents: int) -> Version:
