@@ -111,9 +111,7 @@ class CollaborativeOptimizer(Wrapper):
         self._rebase()
         self._pace = _Pace()
         common = self._held if local_updates else self._trained
-        replica = self._replica(
-            common, for_updates(codec, average_codec), options.get("reply_codec")
-        )
+        replica = self._replica(common, for_updates(codec, average_codec), options)
         self._enter_swarm(
             swarm, key, replica, state_codec, matchmaking_time=matchmaking_time, **options
         )

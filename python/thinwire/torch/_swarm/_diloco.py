@@ -81,9 +81,7 @@ class DiLoCo(Wrapper):
         self._awaited_since: float | None = None
 
         prefix = f"{key}/" if isinstance(peers, Group) else ""
-        replica = self._replica(
-            self._common, for_updates(codec), options.get("reply_codec"), prefix
-        )
+        replica = self._replica(self._common, for_updates(codec), options, prefix)
         if isinstance(peers, Group):
             if options:
                 raise TypeError(f"a fixed group takes no {', '.join(options)}")

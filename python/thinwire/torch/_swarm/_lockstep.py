@@ -16,7 +16,6 @@ from thinwire.torch._swarm import _versions
 from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._follower import POLL, Follower
 from thinwire.torch._swarm._keys import Claim
-from thinwire.torch._swarm._policies import for_updates
 from thinwire.torch._swarm._provenance import Provenance
 from thinwire.torch._swarm._replica import Outcome, Replica
 from thinwire.torch._swarm._transfer import StateTransfer
@@ -49,8 +48,6 @@ class Lockstep:
         self.version = Version()
         self._swarm, self._claim, self._key, self._replica = swarm, claim, claim.key, replica
         self._options = {"min_group_size": 1, "matchmaking_time": 15.0, **options}
-        if (reply := options.get("reply_codec")) is not None:
-            self._options["reply_codec"] = for_updates(reply)
         self._transfer = StateTransfer(swarm, claim.key, replica.untrained)
         self._since = self._reported = time.monotonic()
         self._rate = 0.0

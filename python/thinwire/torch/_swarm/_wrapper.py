@@ -155,21 +155,15 @@ class Wrapper(Facade):
     # Rounds
 
     def _replica(
-        self, common: Named, codec: Policy, reply_codec: "Policy | None", prefix: str = ""
+        self, common: Named, codec: Policy, options: dict[str, Any], prefix: str = ""
     ) -> Replica:
+        """It also keeps the ``reply_codec`` in ``options`` to the updates."""
         codec = sparing_internals(codec)
-        reply_codec = None if reply_codec is None else for_updates(reply_codec)
-        self._zeros = ZeroRows([codec, reply_codec], prefix)
-        return Replica(
-            common,
-            self._untrained,
-            codec,
-            self._share,
-            self._take,
-            self._current_provenance,
-            self._round,
-            self._replay,
-        )
+        if (reply := options.get("reply_codec")) is not None:
+            reply = options["reply_codec"] = for_updates(reply)
+        self._zeros = ZeroRows([codec, reply], prefix)
+        state = self._share, self._take, self._current_provenance
+        return Replica(common, self._untrained, codec, *state, self._round, self._replay)
 
     def _round(self, rounds: int, *, moving: bool = False) -> Copies:
         self._zeros.add_flags(copies := self._copies(rounds, moving=moving))
