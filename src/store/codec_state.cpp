@@ -30,10 +30,10 @@ void read_record(std::span<const std::byte> record, const kv::Cuts& cuts, int ra
   while (!reader.rest().empty()) {
     const auto piece = reader.get<std::uint64_t>();
     if (piece >= cuts.pieces) reader.fail("it is for a larger value");
-    const kv::Copy copy{{wide(cuts.dtype), cuts.shape_of(cuts.rows_of({piece, 1}).count), {}},
-                        reader.get<std::uint64_t>()};
-    decode_into(reader.get_bytes(reader.get<std::uint64_t>()), copy.values.view());
-    loaded.copies.pieces.emplace(piece, copy);
+    const DeltaCoder copy{{wide(cuts.dtype), cuts.shape_of(cuts.rows_of({piece, 1}).count), {}},
+                          reader.get<std::uint64_t>()};
+    decode_into(reader.get_bytes(reader.get<std::uint64_t>()), copy.reference.view());
+    loaded.copies.emplace(piece, copy);
   }
 }
 
@@ -54,10 +54,10 @@ StateDict ParameterStore::state_dict() const {
     entry.residual.write(record);
     const auto group_held = state_->group->lock();
     state_->group->run_on_loop([&] {
-      for (const auto& [piece, copy] : entry.copies->pieces) {
-        const std::vector<std::byte> values = encode(copy.values.view(), {});
+      for (const auto& [piece, copy] : *entry.copies) {
+        const std::vector<std::byte> values = encode(copy.reference.view(), {});
         record.put<std::uint64_t>(piece)
-            .put(copy.differences)
+            .put(copy.count)
             .put<std::uint64_t>(values.size())
             .put_bytes(values);
       }

@@ -54,17 +54,14 @@ void add_difference(kv::Copies& copies, std::size_t piece, const Message& answer
   const TensorView difference(room.data(), dtype, out.shape());
   decode_into(answer.body.bytes(), difference);
   if (answer.head.empty()) {  // They are the values themselves, which are not finite.
-    copies.pieces.erase(piece);
+    copies.erase(piece);
     return copy_values(out, difference);
   }
-  if (!copies.pieces.contains(piece))
-    copies.pieces.emplace(piece, kv::Copy{{dtype, out.shape(), {}}});
-  auto& [copy, differences, outdated] = copies.pieces.at(piece);
-  if (ByteReader(answer.head, "answer to a pull").get<std::uint64_t>() != differences)
+  if (!copies.contains(piece)) copies.emplace(piece, DeltaCoder{{dtype, out.shape(), {}}});
+  DeltaCoder& coder = copies.at(piece);
+  if (!coder.apply(ByteReader(answer.head, "answer to a pull").get<std::uint64_t>(), difference))
     throw MismatchError("an earlier pull has failed, and this one builds on it");
-  weighted_sum(copy.view(), {{copy.view()}, {difference}});
-  ++differences;
-  copy_values(out, copy.view());
+  copy_values(out, coder.reference.view());
 }
 
 }  // namespace
@@ -97,10 +94,10 @@ Future ParameterStore::pull_async(const StoreKey& key, const std::vector<TensorV
     };
     if (in_step) return call.send({share.server, request_for(entry.key, tag, codec), on_answer});
     call.post([=, key = entry.key, copies = entry.copies](kv::Client& client, auto number) {
-      const auto copy = copies->pieces.find(piece);
+      const auto copy = copies->find(piece);
       PullTag telling = tag;
-      telling.copy = copy != copies->pieces.end() ? copy->second.differences : 0;
-      const Buffer body = telling.copy != 0 ? encoded(copy->second.values.view(), {}) : Buffer();
+      telling.copy = copy != copies->end() ? copy->second.count : 0;
+      const Buffer body = telling.copy != 0 ? encoded(copy->second.reference.view(), {}) : Buffer();
       client.send(number, {share.server, request_for(key, telling, codec, body), on_answer});
     });
   });

@@ -226,28 +226,26 @@ Message Shard::pull_piece(int worker, const PullTag& tag, const Codec& codec) {
     return {{}, last_pulled_->second};
   }
   const std::pair place{tag.piece, worker};
-  if (!copies_.contains(place)) copies_.emplace(place, Copy{{dtype(), values.shape(), {}}});
-  auto& [copy, differences, outdated] = copies_.at(place);
-  const TensorView difference = scratch(tag.piece, dtype());
-  weighted_sum(difference, {{values}, {copy.view(), -1}});
+  if (!copies_.contains(place)) copies_.emplace(place, Copy{{{dtype(), values.shape(), {}}}});
+  auto& [coder, outdated] = copies_.at(place);
+  const std::uint64_t index = coder.count;
   // From zeros or unrelated values, a coarse codec would take many pulls to come near.
-  const bool whole = std::exchange(outdated, false) ||
-                     (differences == 0 && consensus_rate(codec, values.shape()) < 1);
-  const std::uint64_t seed = random_word(random_word(tag.seed, tag.piece), differences);
-  Buffer body = encoded(difference, whole ? Codec() : codec, seed);
-  decode(body.bytes(), difference);
-  if (!all_finite(difference)) {  // The worker too then begins anew.
-    copies_.erase(place);
-    return {{}, encoded(values, {})};
-  }
-  weighted_sum(copy.view(), {{copy.view()}, {difference}});
-  return {ByteWriter().put(differences++).take(), body};
+  const bool whole =
+      std::exchange(outdated, false) || (index == 0 && consensus_rate(codec, values.shape()) < 1);
+  const Codec used = whole ? Codec() : codec;
+  const std::uint64_t seed = random_word(random_word(tag.seed, tag.piece), index);
+  const Buffer room = Service::allocate(encoded_size(dtype(), values.shape(), used));
+  const auto message =
+      coder.encode({values}, used, seed, scratch(tag.piece, dtype()), {room.data(), room.size()});
+  if (message) return {ByteWriter().put(index).take(), room.first(message->size())};
+  copies_.erase(place);  // The values are not finite, so both ends start again.
+  return {{}, encoded(values, {})};
 }
 
 void Shard::set_copy(int worker, const PullTag& tag, const Buffer& body) {
-  Copy copy{zeros(cuts_.rows_of({tag.piece, 1}).count), tag.copy};
-  if (tag.copy != 0) decode_into(body.bytes(), copy.values.view());
-  copies_.insert_or_assign({tag.piece, worker}, std::move(copy));
+  const DeltaCoder coder{zeros(cuts_.rows_of({tag.piece, 1}).count), tag.copy};
+  if (tag.copy != 0) decode_into(body.bytes(), coder.reference.view());
+  copies_.insert_or_assign({tag.piece, worker}, Copy{coder});
 }
 
 Message Shard::pull_rows(const std::vector<std::int64_t>& rows, const Codec& codec,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "codec/arrays.h"
+#include "codec/delta.h"
 #include "codec/step.h"
 #include "store/snapshot.h"
 
@@ -16,13 +16,6 @@ struct Gradient {
   std::vector<std::int64_t> rows;
   const std::byte* values = nullptr;  ///< Of those rows, in the shard's dtype.
   std::optional<Array> decoded;       ///< Where either lies, if not in `bytes`.
-};
-
-/// A piece as a worker has it, from the differences that it has pulled. Its server has the same.
-struct Copy {
-  Array values;
-  std::uint64_t differences = 0;
-  bool outdated = false;  ///< On the server: whether the piece has been overwritten since.
 };
 
 /// One server's share of a value, in at least fp32, with its optimizer's state.
@@ -59,6 +52,12 @@ class Shard {
   void drop_snapshots_of(int worker);
 
  private:
+  /// The server's end of one worker's lossy pulls of a piece.
+  struct Copy {
+    DeltaCoder coder;
+    bool outdated = false;  ///< Whether the piece has been overwritten since the last pull.
+  };
+
   DType dtype() const { return arrays_[0].view().dtype(); }
   std::size_t row_size() const { return cuts_.row_length * item_size(dtype()); }
   Array zeros(std::size_t row_count) const { return {dtype(), cuts_.shape_of(row_count), {}}; }

@@ -2,17 +2,15 @@
 
 // The callers' side of a store.
 
+#include "codec/delta.h"
 #include "collective/group_state.h"
 #include "store/client.h"
 #include "store/row_residual.h"
-#include "store/shard.h"
 
 namespace thinwire::kv {
 
-/// A worker's copies of a value's pieces. It belongs to the event loop.
-struct Copies {
-  std::map<std::size_t, Copy> pieces;
-};
+/// A worker's end of its lossy pulls of a value, by piece. It belongs to the event loop.
+using Copies = std::map<std::size_t, DeltaCoder>;
 
 /// What a worker knows of a key.
 struct Entry {
