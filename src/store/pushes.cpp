@@ -1,4 +1,8 @@
 // A push is encoded on the caller's thread, so that its tensors are free when it returns.
+//
+// Servers apply a push piece by piece, and cannot take a piece back. So each worker decides before
+// it sends anything whether its gradient could make the sum overflow, and if so tells all of the
+// key's servers to skip the update.
 
 #include <algorithm>
 
@@ -13,6 +17,59 @@ namespace {
 using kv::Entry;
 using kv::Form;
 using kv::Share;
+
+// A lossy codec can overflow on a finite gradient, as when it adds up squares. None does unless the
+// gradient comes within this factor of overflowing. Only such a push is decoded for a check.
+constexpr double kCodecHeadroom = 0x1p80;
+
+// Whether `factor * x` is finite in fp32. `x` is contiguous.
+bool stays_finite(const TensorView& x, double factor) {
+  if (factor == 1 || !is_floating(x.dtype()) || x.dtype() == DType::kFloat16) return all_finite(x);
+  const auto count = static_cast<std::int64_t>(x.count());
+  const std::int64_t batch = x.place().on_host() ? 1 << 14 : 1 << 24;  // Fits the host's cache.
+  const Array scaled(DType::kFloat32, {std::min(count, batch)}, x.place());
+  for (std::int64_t first = 0; first < count; first += batch) {
+    const Shape shape{std::min(batch, count - first)};
+    const TensorView part(x.data() + first * item_size(x.dtype()), x.dtype(), shape);
+    const auto out = TensorView(scaled.view().data(), DType::kFloat32, shape).at(x.place());
+    weighted_sum(out, {{part.at(x.place()), factor}});
+    if (!all_finite(out)) return false;
+  }
+  return true;
+}
+
+enum class Magnitude : std::uint8_t { kSafe, kCheckDecoded, kOverflows };
+
+Magnitude magnitude_of(const TensorView& x, const Codec& codec, int summands) {
+  if (stays_finite(x, summands * (codec.exact() ? 1 : kCodecHeadroom))) return Magnitude::kSafe;
+  return stays_finite(x, summands) ? Magnitude::kCheckDecoded : Magnitude::kOverflows;
+}
+
+Buffer encode_piece(Entry& entry, const TensorView& x, std::size_t piece, const Codec& codec) {
+  const TensorView values = entry.cuts.piece(x, piece);
+  if (kv::is_plain(codec)) return kv::plain_body(values);
+  const Buffer room = Service::allocate(encoded_size(x.dtype(), values.shape(), codec));
+  const auto used = encode_next(values, codec, {room.data(), room.size()}, entry.streams,
+                                cat(entry.key, " piece ", piece));
+  return room.first(used.size());
+}
+
+// A trial of the codec, which leaves its state as it was.
+bool overflows_when_decoded(Entry& entry, const TensorView& x, const Codec& codec, int summands) {
+  const Streams::Mark mark = entry.streams.mark();
+  bool finite = true;
+  for (std::size_t piece = 0; finite && piece < entry.cuts.pieces; ++piece) {
+    const Array decoded(wide(x.dtype()), entry.cuts.piece(x, piece).shape(), {});
+    decode(encode_piece(entry, x, piece, codec).bytes(), decoded.view());
+    finite = stays_finite(decoded.view(), summands);
+  }
+  entry.streams.rewind(mark);
+  return !finite;
+}
+
+std::uint64_t plain_tag(const TensorView& x, const Codec& codec) {
+  return kv::is_plain(codec) ? static_cast<std::uint64_t>(x.dtype()) : kv::PushTag::kEncoded;
+}
 
 // Their sum, where the first lies.
 Array sum_of(const std::vector<TensorView>& gradients, DType dtype) {
@@ -123,10 +180,13 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
   if (gradients.size() > 1 || !gradients[0].contiguous())
     sum = sum_of(gradients, gradients.size() > 1 ? wide(cuts.dtype) : gradients[0].dtype());
   const TensorView& x = sum ? sum->view() : gradients[0];
-  const bool finite = all_finite(x);
+  const Magnitude magnitude = magnitude_of(x, codec, state_->summands());
 
   entry.settle();
   entry.undo = nullptr;
+  const bool finite = magnitude == Magnitude::kCheckDecoded
+                          ? !overflows_when_decoded(entry, x, codec, state_->summands())
+                          : magnitude == Magnitude::kSafe;
   if (codec.remembers())
     entry.undo = [&entry, mark = entry.streams.mark()] { entry.streams.rewind(mark); };
   return state_->push(entry, options.priority, [&](const auto& send) {
@@ -135,15 +195,8 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
       return;
     }
     for_each_piece(entry.shares, [&](const Share& share, std::size_t piece) {
-      const TensorView values = cuts.piece(x, piece);
-      if (kv::is_plain(codec)) {
-        const auto dtype = static_cast<std::uint64_t>(x.dtype());
-        return send(share.server, {0, Form::kPiece, piece, dtype}, kv::plain_body(values));
-      }
-      const Buffer room = Service::allocate(encoded_size(x.dtype(), values.shape(), codec));
-      const auto used = encode_next(values, codec, {room.data(), room.size()}, entry.streams,
-                                    cat(entry.key, " piece ", piece));
-      send(share.server, {0, Form::kPiece, piece}, room.first(used.size()));
+      send(share.server, {0, Form::kPiece, piece, plain_tag(x, codec)},
+           encode_piece(entry, x, piece, codec));
     });
   });
 }
@@ -174,18 +227,20 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
 
   entry.settle();
   std::vector<float> before;
-  std::optional<Array> sent;
   if (chosen.has_feedback()) {
     before = entry.residual.get(merged.rows);
     const Array sum(DType::kFloat32, shape, {});
     weighted_sum(sum.view(), {{merged.values}, {{before.data(), DType::kFloat32, shape}}});
     merged.values = merged.own.emplace(sum).view();
-    sent.emplace(DType::kFloat32, shape, Place());
   }
   const TensorView& x = merged.values;
   const std::uint64_t seed =
       random_word(random_word(entry.seed, entry.settled_row_calls()), state_->rank);
-  bool finite = all_finite(x);
+  const Magnitude magnitude = magnitude_of(x, codec, state_->summands());
+  bool finite = magnitude != Magnitude::kOverflows;
+  std::optional<Array> sent;
+  if (chosen.has_feedback() || magnitude == Magnitude::kCheckDecoded)
+    sent.emplace(wide(x.dtype()), shape, Place());
   std::vector<Buffer> bodies(entry.shares.size());
   for (std::size_t i = 0; finite && i < bodies.size(); ++i) {
     const Share& share = entry.shares[i];
@@ -200,22 +255,24 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
              sent ? &sent->view() : nullptr);
     bodies[i] = kv::body_of(body.bytes());
   }
-  if (sent) weighted_sum(sent->view(), {{x}, {sent->view(), -1}});
-  finite = finite && (!sent || all_finite(sent->view()));
+  finite = finite && (!sent || stays_finite(sent->view(), state_->summands()));
+  if (chosen.has_feedback()) {
+    weighted_sum(sent->view(), {{x}, {sent->view(), -1}});
+    finite = finite && all_finite(sent->view());
+  }
 
   entry.undo = nullptr;
-  if (finite && sent) {
+  if (finite && chosen.has_feedback()) {
     entry.residual.set(merged.rows, {reinterpret_cast<float*>(sent->view().data()), x.count()});
     entry.undo = [&entry, rows = merged.rows, before = std::move(before)] {
       entry.residual.set(rows, before);
     };
   }
-  const std::uint64_t plain =
-      kv::is_plain(codec) ? static_cast<std::uint64_t>(x.dtype()) : kv::PushTag::kEncoded;
   const Form form = !finite ? Form::kSpoilt : rows.empty() ? Form::kNoRows : Form::kRows;
   Push push = state_->push(entry, options.priority, [&](const auto& send) {
     for (std::size_t i = 0; i < bodies.size(); ++i)
-      send(entry.shares[i].server, {0, form, 0, plain, options.needs_optimizer}, bodies[i]);
+      send(entry.shares[i].server, {0, form, 0, plain_tag(x, codec), options.needs_optimizer},
+           bodies[i]);
   });
   if (!codec.exact()) entry.count_row_call(push.future);
   return push;

@@ -123,13 +123,11 @@ void Rounds::advance(std::span<Worker> members, std::uint64_t end) {
     const bool by_piece =
         (update && !update->rule.lazy) ||
         std::ranges::any_of(parts, [](const Gradient* part) { return part->form == Form::kPiece; });
-    const bool finite =
-        !update || (by_piece ? shard_.update_piece(*update, shard_.pieces().first + offset, parts)
-                             : shard_.update_rows(*update, parts));
+    if (update && by_piece) shard_.update_piece(*update, shard_.pieces().first + offset, parts);
+    if (update && !by_piece) shard_.update_rows(*update, parts);
     const Position next = by_piece ? after_piece(push, offset) : Position{push + 1, 0};
     for (Worker& member : members) {
       if (next.second == 0 || member.queue.front().form == Form::kPiece) member.queue.pop_front();
-      if (!finite) member.verdict = Verdict::kSkipped;
       member.applied = next;
     }
     release();  // Before the next round changes what they are to see.

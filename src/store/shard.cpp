@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <limits>
 #include <numbers>
 
 #include "codec/envelope.h"
@@ -30,6 +31,16 @@ void copy_unless_nan(const std::byte* from, const TensorView& to) {
   for (std::size_t at = 0; at < to.size_bytes(); at += sizeof(Float)) {
     if (!std::isnan(load<Float>(from + at))) std::copy_n(from + at, sizeof(Float), to.data() + at);
   }
+}
+
+// Workers push only gradients that can be added up, but rounding or an old residual can still carry
+// a sum over the limit. Other pieces may be updated by then, so it is too late to skip the push.
+void saturate(const TensorView& sum) {
+  if (sum.dtype() != DType::kFloat32) return;
+  constexpr float kMax = std::numeric_limits<float>::max();
+  const std::span values(reinterpret_cast<float*>(sum.data()), sum.count());
+  if (tile_math::all_finite(values)) return;
+  for (float& value : values) value = std::clamp(value, -kMax, kMax);
 }
 
 }  // namespace
@@ -141,7 +152,7 @@ void Shard::apply(const Update& update, const std::byte* gradient, Range some_ro
   }
 }
 
-bool Shard::update_piece(const Update& update, std::size_t piece,
+void Shard::update_piece(const Update& update, std::size_t piece,
                          std::span<const Gradient* const> parts) {
   const DefaultFloatMode float_mode;
   const Range range = cuts_.rows_of({piece, 1});
@@ -162,10 +173,9 @@ bool Shard::update_piece(const Update& update, std::size_t piece,
   }
   const TensorView sum = scratch(piece, dtype());
   run({.count = sum.count(), .inputs = inputs, .decoded = Operand::dense(sum)});
-  if (!all_finite(sum)) return false;
+  saturate(sum);
   last_pulled_.reset();
   apply(update, sum.data(), range);
-  return true;
 }
 
 void Shard::fetch_row(std::int64_t row, std::size_t arrays) const {
@@ -177,40 +187,33 @@ void Shard::fetch_row(std::int64_t row, std::size_t arrays) const {
 }
 
 // A merge of the parts' rows. One that a single part has is used where it lies.
-bool Shard::update_rows(const Update& update, std::span<const Gradient* const> parts) {
+void Shard::update_rows(const Update& update, std::span<const Gradient* const> parts) {
   constexpr std::int64_t kNone = INT64_MAX;
   const DefaultFloatMode float_mode;
   const Array sum = zeros(1);
-  const auto is_finite = [&](const std::byte* row) {
-    if (dtype() != DType::kFloat32) return all_finite({row, dtype(), sum.view().shape()});
-    return tile_math::all_finite({reinterpret_cast<const float*>(row), cuts_.row_length});
-  };
+  std::byte* const total = sum.view().data();
   std::vector<std::size_t> places(parts.size());
   const auto next_of = [&](std::size_t part, std::size_t ahead = 0) {
     const std::vector<std::int64_t>& rows = parts[part]->rows;
     return places[part] + ahead < rows.size() ? rows[places[part] + ahead] : kNone;
   };
   last_pulled_.reset();
-  for (bool finite = true;;) {
+  for (;;) {
     std::int64_t row = kNone;
     for (std::size_t part = 0; part < parts.size(); ++part) row = std::min(row, next_of(part));
-    if (row == kNone) return finite;
+    if (row == kNone) return;
     const std::byte* gradient = nullptr;
     for (std::size_t part = 0; part < parts.size(); ++part) {
       if (next_of(part) != row) continue;
       if (const std::int64_t soon = next_of(part, kRowsAhead); soon != kNone)
         fetch_row(soon, arrays_.size());
       const std::byte* const values = parts[part]->values + places[part]++ * row_size();
-      std::byte* const total = sum.view().data();
       if (gradient != nullptr && gradient != total) std::copy_n(gradient, row_size(), total);
       if (gradient != nullptr) add_values(dtype(), total, values, cuts_.row_length);
       gradient = gradient == nullptr ? values : total;
     }
-    if (is_finite(gradient)) {
-      apply(update, gradient, {static_cast<std::size_t>(row), 1});
-    } else {
-      finite = false;
-    }
+    if (gradient == total) saturate(sum.view());
+    apply(update, gradient, {static_cast<std::size_t>(row), 1});
   }
 }
 

@@ -32,10 +32,10 @@ class Shard {
   Gradient read_gradient(const PushTag& tag, const Buffer& body) const;
   /// Counts a step.
   Update begin_update(Rule rule);
-  /// By the sum of the gradients, in order. Both leave out what is not finite, and say if none was.
-  bool update_piece(const Update& update, std::size_t piece,
+  /// By the sum of the gradients, in order. A sum that overflows saturates.
+  void update_piece(const Update& update, std::size_t piece,
                     std::span<const Gradient* const> parts);
-  bool update_rows(const Update& update, std::span<const Gradient* const> parts);
+  void update_rows(const Update& update, std::span<const Gradient* const> parts);
 
   Message pull_piece(int worker, const PullTag& tag, const Codec& codec);
   Message pull_rows(const std::vector<std::int64_t>& rows, const Codec& codec, std::uint64_t seed);

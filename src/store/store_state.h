@@ -95,6 +95,8 @@ struct ParameterStore::State {
     return work();
   }
   kv::Epoch epoch() const;
+  /// The number of pushes whose sum is one update.
+  int summands() const { return options.mode == StoreMode::kSync ? *options.workers : 1; }
   kv::Call begin(std::string_view name, const std::string& key, kv::Errand errand = {});
   kv::Entry& entry(const StoreKey& key);
   /// Worker 0 also declares it to the servers. If the call fails, the entry goes again.

@@ -87,7 +87,7 @@ enum class Form : std::uint64_t {
   kRows,    ///< It is their numbers, and then their values.
   kNoRows,  ///< There are none for any server.
   kAbsent,  ///< The worker has no gradient at all.
-  kSpoilt,  ///< The gradient was not finite.
+  kSpoilt,  ///< The gradient was not finite, or too large to add up.
 };
 
 struct PushTag {

@@ -1,5 +1,7 @@
 // The parameter store in simulated time.
 
+#include <cmath>
+#include <numeric>
 #include <set>
 
 #include "support.h"
@@ -328,6 +330,64 @@ TEST(Store, AKeyThatALostWorkerLeftHalfUpdatedIsNotSaved) {
   EXPECT_THROW(job.stores[0].wait(push.future), PeerLostError);
   EXPECT_CONTAINS(message_of<Error>([&] { job.stores[0].save(file.path); }), "half updated");
   EXPECT_EQ(read_file(file.path), before);
+}
+
+// Two workers push a gradient whose last values are near fp32's limit, and then a small one.
+void expect_all_or_nothing(StoreMode mode, const char* codec, bool by_rows) {
+  SCOPED_TRACE(std::string(codec) + (by_rows ? " on rows" : ""));
+  constexpr std::int64_t kRows = 3 << 8;  // Three pieces.
+  Cluster job(2, 2, {.mode = mode, .shard_above = 0});
+  job.init("w", {kRows, 256});
+  job.stores[0].set_optimizer({"add", {{"rescale", 0.25}}});
+  const auto matrix = [](Floats& x) { return TensorView(x.data(), DType::kFloat32, {kRows, 256}); };
+  std::vector<std::int64_t> rows(kRows);
+  std::iota(rows.begin(), rows.end(), 0);
+  Floats gradient(kRows * 256);
+  const auto is_skipped = [&] {
+    std::optional<Push> push;
+    job.all([&](ParameterStore& store, int rank) {
+      std::fill_n(gradient.begin(), 512 * 256, 1.0F + rank);
+      push = by_rows ? store.push_rows("w", rows, matrix(gradient), {codec})
+                     : store.push("w", {matrix(gradient)}, {codec});
+      return push->future;
+    });
+    return push->skipped->load();
+  };
+
+  for (std::size_t i = 512 * 256; i < gradient.size(); ++i) gradient[i] = i % 3 ? 3e38F : -3e38F;
+  const bool skipped = is_skipped();
+  EXPECT_TRUE(skipped || mode == StoreMode::kAsync);
+  Floats seen(gradient.size());
+  job.stores[0].pull("w", matrix(seen));
+  EXPECT_TRUE(std::ranges::all_of(seen, [](float x) { return std::isfinite(x); }));
+  for (const std::ptrdiff_t piece : {0, 1, 2}) {
+    const auto values = std::span(seen).subspan(piece << 16, 1 << 16);
+    EXPECT_EQ(std::ranges::count(values, 0.0F) == 1 << 16, skipped) << piece;
+  }
+  if (!skipped) return;
+  gradient.assign(gradient.size(), 0);
+  EXPECT_FALSE(is_skipped());
+  job.stores[0].pull("w", matrix(seen));
+  EXPECT_NEAR(std::reduce(seen.begin(), seen.end(), 0.0) / (512 * 256), 0.75, 0.1);
+}
+
+TEST(Store, APushThatCouldOverflowCountsWhollyOrNotAtAll) {
+  for (const StoreMode mode : {StoreMode::kSync, StoreMode::kAsync}) {
+    for (const char* codec : {"none", "int8", "eden4", "sign+ef", "lowrank"}) {
+      for (const bool by_rows : {false, true}) expect_all_or_nothing(mode, codec, by_rows);
+    }
+  }
+}
+
+TEST(Store, ALargeGradientThatCanBeAddedUpCounts) {
+  for (const char* codec : {"none", "bf16"}) {
+    Cluster job(2, 1, {});
+    job.init("w", {3});
+    std::vector<Floats> xs{Floats(3, 0x1p126F), Floats(3, 0x1p125F)};
+    job.all([&](auto& store, int rank) { return store.push("w", {xs[rank]}, {codec}).future; });
+    job.stores[0].pull("w", xs[0]);
+    EXPECT_EQ(xs[0], Floats(3, 0x3p125F));
+  }
 }
 
 TEST(Store, DroppingItFailsItsCalls) {

@@ -185,7 +185,8 @@ def test_a_buffer_that_has_changed_its_size_is_refused_with_the_cure(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:an update of key")
 @pytest.mark.parametrize(
-    ("on_store", "dtype", "large"), [(True, torch.float32, 3e38), (False, torch.float16, 4e4)]
+    ("on_store", "dtype", "large"),
+    [(True, torch.float32, 3e38), (True, torch.float64, 1e39), (False, torch.float16, 4e4)],
 )
 def test_an_overflow_of_only_the_sum_skips_the_whole_step(on_store, dtype, large):
     def body(store):

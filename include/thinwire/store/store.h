@@ -49,7 +49,8 @@ struct KeyOptions {
 struct Push {
   /// Ends with the update that it is part of.
   Future future;
-  /// By then, whether that was left out, because a gradient or the sum was not finite.
+  /// By then, whether the whole update was skipped: a gradient was not finite, or in sync mode
+  /// above fp32's largest value over the number of workers, so that the sum could overflow.
   std::shared_ptr<const std::atomic<bool>> skipped;
   /// By then, whether there was no update, because none of its workers had a gradient.
   std::shared_ptr<const std::atomic<bool>> no_gradient;

@@ -319,7 +319,11 @@ class StoreTrainer(DelegatingOptimizer):
         trained = [it for it in self._all.values() if it.tensor.requires_grad]
         # One overflow skips every key, so that the model never has half an update.
         summands = self.store.size if self._in_step else 1
-        finite = usable and all(_has_finite_sum(it.tensor.grad, summands) for it in trained)
+        lossy = {it: (it.table.codec if it.table else self._codecs[0]) != "none" for it in trained}
+        finite = usable and all(
+            _has_finite_sum(it.tensor.grad, summands * (2.0**80 if lossy[it] else 1))
+            for it in trained
+        )
         pushes: list[Work] = []
         pulls: list[Work] = []
         sums: dict[torch.Tensor, torch.Tensor] = {}
@@ -383,12 +387,12 @@ def _trained_by(
     return trained
 
 
-def _has_finite_sum(gradient: torch.Tensor | None, summands: int) -> bool:
+def _has_finite_sum(gradient: torch.Tensor | None, summands: float) -> bool:
     """Whether the servers could add so many gradients of this size. False for NaN."""
     values = gradient._values() if gradient is not None and gradient.is_sparse else gradient
     if values is None or values.numel() == 0:
         return True
-    largest = torch.finfo(torch.promote_types(values.dtype, torch.float32)).max / summands
+    largest = torch.finfo(torch.float32).max / summands
     return all(abs(float(extreme)) <= largest for extreme in torch.aminmax(values))
 
 
