@@ -4,20 +4,30 @@
 
 namespace thinwire::kv {
 
-bool RepeatedCalls::is_repeat(int worker, std::uint64_t digest) const {
-  const auto found = counts_.find(digest);
-  if (found == counts_.end()) return false;
-  const auto& by_worker = found->second;
-  const std::uint64_t own = by_worker.contains(worker) ? by_worker.at(worker) : 0;
-  return std::ranges::any_of(by_worker, [own](const auto& other) { return other.second > own; });
+std::uint64_t RepeatedCalls::last_call(int worker, const Targets& targets) {
+  std::map<std::string, std::uint64_t>& own = last_calls_[worker];
+  std::uint64_t last = own[""];
+  for (const std::string& target : targets) last = std::max(last, own[target]);
+  if (std::ranges::count(targets, "") == 0) return last;
+  for (const auto& [target, number] : own) last = std::max(last, number);
+  return last;
 }
 
-void RepeatedCalls::count(int worker, std::uint64_t digest) {
-  if (!counts_.contains(digest)) oldest_first_.push_back(digest);
-  ++counts_[digest][worker];
-  if (oldest_first_.size() <= kMostRemembered) return;
-  counts_.erase(oldest_first_.front());
-  oldest_first_.pop_front();
+std::uint64_t RepeatedCalls::find(std::uint64_t digest, std::uint64_t after) const {
+  const auto equal = numbers_.find(digest);
+  if (equal == numbers_.end()) return 0;
+  const auto next = std::ranges::upper_bound(equal->second, after);
+  return next == equal->second.end() ? 0 : *next;
+}
+
+std::uint64_t RepeatedCalls::record(std::uint64_t digest) {
+  if (!numbers_.contains(digest)) oldest_first_.push_back(digest);
+  numbers_[digest].push_back(++recorded_);
+  if (oldest_first_.size() > kMostRemembered) {
+    numbers_.erase(oldest_first_.front());
+    oldest_first_.pop_front();
+  }
+  return recorded_;
 }
 
 }  // namespace thinwire::kv

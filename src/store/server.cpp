@@ -86,7 +86,7 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
       return answer({}, nullptr);
     }
     case Verb::kWrite:
-      write(peer, hash(text_of(request.head)), rounds_of(key).shard(), reader, request.body);
+      write(peer, hash(text_of(request.head)), key, reader, request.body);
       return answer({}, nullptr);
     case Verb::kSnapshot: {
       const Shard::SnapshotId id{peer, reader.get<std::uint64_t>()};
@@ -181,15 +181,17 @@ void Server::lose_server(Rounds& rounds, int server) {
   for (int worker = 0; worker < team_.size(); ++worker) rounds.sequencer().abort(worker, server);
 }
 
-void Server::write(int peer, std::uint64_t digest, Shard& shard, ByteReader& reader,
+void Server::write(int peer, std::uint64_t digest, const std::string& key, ByteReader& reader,
                    const Buffer& body) {
+  Shard& shard = rounds_of(key).shard();
   const std::size_t piece = shard.checked(reader.get<std::uint64_t>());
   const auto saved = reader.get<Saved>();
   const Contents contents = reader.get<WriteTag>().contents;
   const auto apply = [&] { shard.write(piece, saved, contents, body); };
   // Only a load is repeated by all workers. A patch follows from the worker's own last pull.
-  const bool may_repeat = contents == Contents::kValue || contents == Contents::kState;
-  may_repeat ? repeats_.apply_once(peer, digest, apply) : apply();
+  if (contents != Contents::kValue && contents != Contents::kState) return apply();
+  const char* const part = contents == Contents::kValue ? " value " : " state ";
+  writes_.apply_once(peer, {cat(key, part, piece)}, digest, apply);
 }
 
 // A mistake here is the caller's, and goes back as text.
@@ -198,8 +200,10 @@ Message Server::optimize(int peer, std::uint64_t digest, ByteReader& reader) {
   const Optimizers given = get_optimizers(reader);
   ByteWriter answer;
   if (given.empty()) return {put_optimizers(answer.put_text(""), optimizers_).take()};
+  RepeatedCalls::Targets keys;
+  for (const auto& [key, optimizer] : given) keys.push_back(key);
   try {
-    repeats_.apply_once(peer, digest, [&] { change_optimizers(given, changes); });
+    optimizer_calls_.apply_once(peer, keys, digest, [&] { change_optimizers(given, changes); });
   } catch (const std::invalid_argument& mistake) {
     return {answer.put_text(mistake.what()).take()};
   }

@@ -25,7 +25,8 @@ class Server final : public Service::Handler, public std::enable_shared_from_thi
   void notify(const std::string& key, int server, const Sequencer::Notice& notice);
   void lose_server(Rounds& rounds, int server);
   /// `digest` identifies the request among those of all workers.
-  void write(int peer, std::uint64_t digest, Shard& shard, ByteReader& reader, const Buffer& body);
+  void write(int peer, std::uint64_t digest, const std::string& key, ByteReader& reader,
+             const Buffer& body);
   Message optimize(int peer, std::uint64_t digest, ByteReader& reader);
   void change_optimizers(const Optimizers& given, bool changes);
   void pull(int peer, Rounds& rounds, ByteReader& reader, const Buffer& body,
@@ -46,7 +47,8 @@ class Server final : public Service::Handler, public std::enable_shared_from_thi
   Meetings meetings_{team_};
   std::map<std::string, Rounds> keys_;
   Optimizers optimizers_{{"", {}}};
-  RepeatedCalls repeats_;
+  RepeatedCalls writes_;
+  RepeatedCalls optimizer_calls_;
   std::size_t largest_body_ = Frame::kMaxSize;
   Service::Answer lingering_;  // This rank's own worker, which has left.
 

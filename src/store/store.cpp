@@ -110,7 +110,7 @@ std::unique_lock<std::mutex> ParameterStore::State::lock() {
 }
 
 kv::Epoch ParameterStore::State::epoch() const {
-  return {*barriers, options.mode == StoreMode::kSync ? pushes : 0};
+  return {barriers->count, pushes - barriers->pushes_before_last};
 }
 
 Call ParameterStore::State::begin(std::string_view name, const std::string& key,
@@ -168,8 +168,11 @@ Future ParameterStore::State::init(const StoreKey& key, const kv::Cuts& cuts,
 
 Future ParameterStore::State::meet(const std::string& title, const Buffer& body,
                                    std::shared_ptr<Buffer> heard) {
-  const Call call =
-      begin(title, "", {.after_earlier = true, .finish = [count = barriers] { ++*count; }});
+  const auto count = [barriers = barriers, pushes = pushes] {
+    barriers->pushes_before_last = pushes;
+    ++barriers->count;
+  };
+  const Call call = begin(title, "", {.after_earlier = true, .finish = count});
   const Need need = heard ? Need::kFirstWorker : Need::kNothing;
   call.send({options.servers[0], meeting("", title, need, body),
              [heard = std::move(heard)](const kv::Message& answer) {

@@ -146,8 +146,11 @@ struct ParameterStore::State {
   std::uint64_t pushes = 0;
   std::uint64_t snapshots = 0;
   /// Those that have succeeded. The event loop counts them.
-  const std::shared_ptr<std::atomic<std::uint64_t>> barriers =
-      std::make_shared<std::atomic<std::uint64_t>>(0);
+  struct Barriers {
+    std::atomic<std::uint64_t> count;
+    std::atomic<std::uint64_t> pushes_before_last;
+  };
+  const std::shared_ptr<Barriers> barriers = std::make_shared<Barriers>();
   bool closed = false;
 };
 

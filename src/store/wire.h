@@ -62,11 +62,11 @@ struct Saved {
 /// In bytes, of one array of a piece as its server keeps it.
 std::size_t array_size(const Cuts& cuts, std::size_t piece);
 
-/// How often a worker has synchronised with all others. Equal calls of different workers are the
-/// same call only within one epoch.
+/// Where a worker is in its script. Equal calls of different workers are the same call only if
+/// their epochs are equal too.
 struct Epoch {
   std::uint64_t barriers = 0;
-  std::uint64_t pushes = 0;  ///< Counted in sync mode only.
+  std::uint64_t pushes = 0;  ///< Since the last barrier.
 };
 
 struct WriteTag {

@@ -390,6 +390,62 @@ TEST(Store, ALargeGradientThatCanBeAddedUpCounts) {
   }
 }
 
+// Async workers, and a key from which the last worker reads the optimizer's `rescale`.
+struct Schedule : Cluster {
+  Schedule() : Cluster(3, 1, {.mode = StoreMode::kAsync}) { init("w", {1}); }
+
+  void set(int rank, double rescale, const std::vector<StoreKey>& keys = {}) {
+    stores[rank].set_optimizer({"add", {{"rescale", rescale}}}, keys);
+  }
+  float step(int rank = 2) {
+    Floats before(1);
+    Floats x(1, 1);
+    stores[rank].pull("w", before);
+    stores[rank].push("w", {x});
+    stores[rank].pull("w", x);
+    return x[0] - before[0];
+  }
+};
+
+TEST(Store, ASlowWorkerThatRunsTheSameScriptUndoesNothing) {
+  Schedule job;
+  job.step(0);  // A barrier evens out the counts of pushes.
+  job.all([](ParameterStore& store, int /*rank*/) { return store.barrier_async(); });
+  for (const int rank : {0, 1}) {
+    for (const double rescale : {8, 4, 8, 2}) {
+      job.set(rank, rescale);
+      EXPECT_EQ(job.step(), rank == 0 ? rescale : 2);
+      if (rescale == 8) job.step(rank);
+    }
+  }
+}
+
+TEST(Store, AWorkerMayRepeatAnothersCallLater) {
+  Schedule job;
+  job.set(0, 8);
+  job.set(0, 2);
+  job.step(1);
+  job.set(1, 8);
+  EXPECT_EQ(job.step(), 8);
+
+  const Floats loaded(1, 5);
+  Floats seen(1);
+  for (const int rank : {0, 1}) {
+    job.stores[rank].write_value("w", loaded);
+    job.stores[rank].pull("w", seen);
+    EXPECT_EQ(seen, loaded);
+    job.step();
+  }
+}
+
+TEST(Store, AWorkersCallsOnAKeyKeepTheirOrder) {
+  Schedule job;
+  job.set(0, 8);
+  job.set(1, 4, {"w"});
+  job.set(1, 8);
+  EXPECT_EQ(job.step(), 8);
+}
+
 TEST(Store, DroppingItFailsItsCalls) {
   Cluster job(2, 0, {});
   Floats x(5);

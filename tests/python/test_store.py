@@ -323,38 +323,6 @@ def test_each_key_may_have_its_own_optimizer():
     assert with_store(1, body) == [([-19, 21, 2], pytest.approx(-22))]
 
 
-def test_a_slow_workers_optimizer_calls_undo_nothing():
-    ahead, repeated = threading.Event(), threading.Event()
-
-    def rate(store):
-        before = store.pull("w")[0]
-        return before - store.pushpull("w", np.ones(1))[0]
-
-    def body(store):
-        store.init("w", np.zeros(1))
-        if store.rank == 0:
-            store.set_optimizer("sgd", lr=8)
-            store.update_optimizer(lr=2)
-            ahead.set()
-            assert repeated.wait(DEADLINE)
-        else:
-            assert ahead.wait(DEADLINE)
-            store.set_optimizer("sgd", lr=8)
-            assert rate(store) == 2
-            store.update_optimizer(lr=4)  # Its own call, which nobody has made.
-            store.update_optimizer(lr=2)
-            assert rate(store) == 4
-            store.update_optimizer(lr=2)  # More often than anybody else.
-            assert rate(store) == 2
-            repeated.set()
-        store.barrier()
-        if store.rank == 0:
-            store.update_optimizer(lr=4)  # Rank 1 made this call, but before the barrier.
-            assert rate(store) == 4
-
-    with_store(2, body, "async")
-
-
 def test_several_stores_and_a_window_share_a_group():
     def body(group):
         first = tw.ParameterStore(group, "async", shard_above=0)

@@ -148,6 +148,22 @@ def test_an_async_load_reaches_the_others_frozen_parameters_and_buffers():
     assert_close(with_store(2, body, "async"), [network(0).state_dict()] * 2)
 
 
+def test_an_async_worker_may_load_again_what_another_has_loaded():
+    turns = threading.Barrier(2, timeout=DEADLINE)  # Not the store's, which begins a new epoch.
+
+    def body(store):
+        trainer = StoreTrainer(model := network(9), ADAM(model.parameters()), store)
+        for turn in range(2):
+            train(model, trainer, [store.rank], range(2), lambda model: model.offset.add_(1))
+            turns.wait()
+            if turn == store.rank:
+                model.load_state_dict(network(0).state_dict())
+            turns.wait()
+        return train(model, trainer, [], [0])
+
+    assert_close(with_store(2, body, "async"), [network(0).state_dict()] * 2)
+
+
 def test_an_async_load_of_parameters_that_the_store_lacks_must_be_made_by_all():
     loaded = threading.Event()
 

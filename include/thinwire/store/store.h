@@ -114,8 +114,8 @@ class ParameterStore {
 
   /// For the given keys, or else for all. It takes effect after this worker's earlier pushes. State
   /// is kept unless the optimizer is of another kind. One worker's call holds for all. If several
-  /// make the same call between two barriers, only the first counts, so a slow worker undoes
-  /// nothing.
+  /// make the same call, after the same number of their own pushes since the last barrier, only the
+  /// first counts. So a slow worker that runs the same script undoes nothing.
   Future set_optimizer_async(const Optimizer& optimizer, const std::vector<StoreKey>& keys = {});
   /// The same, but it changes only these settings of the optimizers in force.
   Future update_optimizer_async(const std::map<std::string, double>& settings,

@@ -50,7 +50,7 @@ class StoredModel:
         frozen = {n: p for n, p in model.named_parameters() if not (p.requires_grad or p in tables)}
         self._frozen = list(frozen.values())
         self._load_key, self._last_load = None, torch.zeros(2, dtype=torch.int64, device="cpu")
-        self._has_news = False
+        self._has_news, self._steps = False, 0
         if store.mode == "async" and store.size > 1 and (frozen or self._buffer_key):
             self._load_key = f"{self._buffer_key or prefix + next(iter(frozen))}#load"
             if self._load_key not in store:
@@ -101,6 +101,7 @@ class StoredModel:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         """Surrounds a step's pulls. In async mode it also fetches what another rank has loaded."""
+        self._steps += 1
         latest = torch.empty_like(self._last_load)
         work = self._load_key and self._store.pull(self._load_key, latest, async_op=True)
         try:
@@ -147,7 +148,8 @@ class StoredModel:
             self.write_buffers()
             rest = [tensor for tensor in self._keys if not tensor.requires_grad]
             rest += self._buffers.tensors() if self._buffer_key else []
-            self._last_load[0], self._last_load[1] = digest_of(rest), self._digest_of_unstored()
+            self._last_load[0] = digest_of(rest) ^ self._steps  # The same load again is news too.
+            self._last_load[1] = self._digest_of_unstored()
             self._store._write_value(self._load_key, self._last_load)
         self._has_news = False
 
