@@ -178,6 +178,8 @@ void bind_control(nb::class_<PyStore>& type) {
   type.def(
       "barrier", [](PyStore& self) { return self.store.barrier_async(); }, Unlocked());
   type.def(
+      "fence", [](PyStore& self) { return self.store.fence_async(); }, Unlocked());
+  type.def(
       "close", [](PyStore& self) { return self.store.close_async(); }, Unlocked());
   type.def(
       "save",

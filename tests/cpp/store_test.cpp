@@ -446,6 +446,25 @@ TEST(Store, AWorkersCallsOnAKeyKeepTheirOrder) {
   EXPECT_EQ(job.step(), 8);
 }
 
+TEST(Store, AWriteAfterAFenceWaitsForASlowWorkersPull) {
+  Cluster job(2, 1, {});
+  job.init("w", {1});
+  std::vector<Floats> xs{{1}, {2}};
+  job.all([&](ParameterStore& store, int rank) { return store.push("w", {xs[rank]}).future; });
+  job.stores[0].fence_async();
+  job.stores[0].pull("w", xs[0]);  // A fence holds up no pull.
+  const Floats written(1, 7);
+  job.stores[0].write_value("w", written, [&](const Future& future) {
+    job.loop->run_for(1s);
+    job.stores[1].pull("w", xs[1]);
+    job.stores[1].fence_async();
+    job.stores[0].wait(future);
+  });
+  EXPECT_EQ(xs, std::vector(2, Floats{3}));
+  job.stores[1].pull("w", xs[1]);
+  EXPECT_EQ(xs[1], written);
+}
+
 TEST(Store, DroppingItFailsItsCalls) {
   Cluster job(2, 0, {});
   Floats x(5);

@@ -59,6 +59,32 @@ def test_writes_between_steps_reach_the_servers(mode, workers):
     assert_close(with_store(workers, body, mode), [expected] * workers)
 
 
+def test_a_save_after_a_write_does_not_reach_a_slow_ranks_pull(tmp_path):
+    saved = threading.Event()
+
+    def halve(model):
+        model[2].bias.data.mul_(0.5)
+
+    def body(store):
+        def late_pull(*arguments, **options):
+            if arguments[0] == "2.bias":  # The last key, whose push has completed rank 0's step.
+                saved.wait(0.5)  # Runs out unless the save wrongly overtakes this pull.
+            return pull(*arguments, **options)
+
+        trainer = StoreTrainer(model := network(0), ADAM(model.parameters()), store)
+        if store.rank == 1:
+            pull, store.pull = store.pull, late_pull
+        weights = train(model, trainer, [store.rank], [0], halve)
+        if store.rank == 0:
+            trainer.save(tmp_path / "store")
+            saved.set()
+        trainer.load(tmp_path / "store")
+        return weights, model.state_dict()
+
+    expected = train(model := network(0), ADAM(model.parameters()), range(2), [0], halve)
+    assert_close(with_store(2, body), [(expected, expected)] * 2)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_an_async_write_keeps_the_others_updates_of_the_other_elements(dtype, tmp_path):
     def body(store):

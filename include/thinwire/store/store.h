@@ -122,7 +122,12 @@ class ParameterStore {
                                 const std::vector<StoreKey>& keys = {});
   /// A collective, which begins once this worker's calls have ended.
   Future barrier_async();
-  /// Leaves, likewise. A worker that also serves goes on doing so until all have left.
+  /// A collective for sync mode, after pushes and their pulls, that nobody need wait for. Later
+  /// pushes and pulls go on, but this worker's other calls wait until all workers have come here.
+  /// So a write cannot change what a slower worker has yet to pull.
+  Future fence_async();
+  /// Leaves, once this worker's calls have ended. A worker that also serves goes on doing so until
+  /// all have left.
   Future close_async();
 
   void init(const StoreKey& key, const TensorView& x) { wait(init_async(key, x)); }

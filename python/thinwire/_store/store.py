@@ -363,6 +363,8 @@ class ParameterStore:
             self._holding_gradients.discard(key)
         for trainer in self._trainers:
             trainer._after_load(keys)
+        if self._trainers:  # A later write or step must not reach a slow rank's pulls.
+            self.barrier()
         return keys
 
     def state_dict(self) -> dict[str, Any]:

@@ -306,7 +306,7 @@ class StoreTrainer(DelegatingOptimizer):
         if self.update_on_store:
             changed = self._changed()
             if changed and comparison:
-                comparison.wait()  # Until then, a slow rank may still be pulling the last step.
+                comparison.wait()  # Until then, a slow rank may still be saving the last step.
             self._stored.write_changes(changed)
             self.store._begin_step(self._steps)
         self._steps += 1
@@ -349,6 +349,8 @@ class StoreTrainer(DelegatingOptimizer):
             pulls.append(self.store.pull(key, out, back, priority=-position, async_op=True))
         for pull in pulls:
             pull.wait()
+        if pulls and self.update_on_store and self._in_step:
+            self.store._core.fence()  # A later write or load must not reach a slow rank's pulls.
         applied = [push.wait() for push in pushes]
         # The servers add in fp32, so an fp16 sum overflows only when it is pulled.
         narrow = (total for total in sums.values() if total.dtype == torch.float16)
