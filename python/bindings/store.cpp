@@ -11,6 +11,7 @@ namespace {
 using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using PyKey = std::variant<std::int64_t, std::string>;
+using Step = std::optional<std::int64_t>;
 using Settings = std::map<std::string, double>;
 using RowNumbers = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
@@ -77,25 +78,38 @@ void bind_data(nb::class_<PyStore>& type) {
         return self.store.init_normal_async(key_of(key), dtype_named(dtype), shape, deviation);
       },
       Unlocked());
-  type.def("push", [](PyStore& self, const PyKey& key, const std::vector<nb::object>& gradients,
-                      const Codec& codec, int priority) {
-    return with_views(gradients, [&](auto& views) {
-      return self.store.push(key_of(key), views, {codec, priority});
-    });
-  });
-  type.def("push_rows",
-           [](PyStore& self, const PyKey& key, const RowNumbers& rows, const nb::object& values,
-              bool needs_optimizer, const Codec& codec, int priority) {
-             return with_views({values}, [&](auto& views) {
-               return self.store.push_rows(key_of(key), {rows.data(), rows.size()}, views[0],
-                                           {codec, priority, needs_optimizer});
-             });
-           });
+  type.def(
+      "push",
+      [](PyStore& self, const PyKey& key, const std::vector<nb::object>& gradients,
+         const Codec& codec, int priority, Step step) {
+        return with_views(gradients, [&](auto& views) {
+          return self.store.push(key_of(key), views,
+                                 {.codec = codec, .priority = priority, .step = step},
+                                 self.waiter());
+        });
+      },
+      "key"_a, "gradients"_a, "codec"_a, "priority"_a, "step"_a.none());
+  type.def(
+      "push_rows",
+      [](PyStore& self, const PyKey& key, const RowNumbers& rows, const nb::object& values,
+         bool needs_optimizer, const Codec& codec, int priority, Step step) {
+        return with_views({values}, [&](auto& views) {
+          return self.store.push_rows(key_of(key), {rows.data(), rows.size()}, views[0],
+                                      {codec, priority, needs_optimizer, step}, self.waiter());
+        });
+      },
+      "key"_a, "rows"_a, "values"_a, "needs_optimizer"_a, "codec"_a, "priority"_a, "step"_a.none());
+  type.def(
+      "is_repeat",
+      [](PyStore& self, const PyKey& key, std::int64_t step) {
+        return self.store.is_repeat(key_of(key), step);
+      },
+      Unlocked());
   type.def(
       "push_nothing",
       [](PyStore& self, const PyKey& key, bool finite, int priority) {
         const Omission why = finite ? Omission::kNoGradient : Omission::kNotFinite;
-        return self.store.push_nothing(key_of(key), why, priority);
+        return self.store.push_nothing(key_of(key), why, priority, self.waiter());
       },
       Unlocked());
   type.def("pull", [](PyStore& self, const PyKey& key, const std::vector<nb::object>& outs,

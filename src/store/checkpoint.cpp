@@ -195,7 +195,9 @@ std::vector<std::string> ParameterStore::load(const std::string& path, const Wai
     finish(locked([&] { return state_->optimize(optimizers, /*changes=*/false); }));
     return std::vector<std::byte>();
   });
-  locked([&] {  // Differences from the old values would be far too large for a coarse codec.
+  locked([&] {
+    for (auto& [key, entry] : state_->entries) entry.last_step.reset();
+    // Differences from the old values would be far too large for a coarse codec.
     for (const auto& [key, cuts] : index.keys) {
       state_->entries.at(key).copies = std::make_shared<kv::Copies>();
       state_->entries.at(key).last_difference.reset();

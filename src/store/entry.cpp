@@ -6,6 +6,23 @@
 #include "store/store_state.h"
 
 namespace thinwire::kv {
+namespace {
+
+constexpr std::size_t kMostPushesInFlight = 8;
+
+// Whether a push has ended without counting. After a timeout the servers still have it.
+bool was_refused(const Future& push) {
+  try {
+    if (push.done()) push.wait();
+    return false;
+  } catch (const TimeoutError&) {
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
+}  // namespace
 
 Entry::Entry(const std::string& key, Cuts whole, const StoreOptions& options,
              std::uint64_t group_seed, int rank)
@@ -18,16 +35,22 @@ Entry::Entry(const std::string& key, Cuts whole, const StoreOptions& options,
 
 void Entry::settle() {
   if (!last_push || !last_push->future.done()) return;
-  bool lost = *last_push->skipped;
-  try {
-    last_push->future.wait();
-  } catch (const TimeoutError&) {
-    return;  // The servers still have it.
-  } catch (const std::exception&) {
-    lost = true;
-  }
-  if (lost && undo) undo();
+  if (undo && (*last_push->skipped || was_refused(last_push->future))) undo();
   undo = nullptr;
+}
+
+std::optional<Push> Entry::repeated_push(std::optional<std::int64_t> step) const {
+  if (!step || !last_step || *step > last_step->first) return std::nullopt;
+  if (*step == last_step->first && was_refused(last_step->second.future)) return std::nullopt;
+  return last_step->second;
+}
+
+std::optional<Future> Entry::blocking_push(bool has_feedback) {
+  std::erase_if(pushes_in_flight, [](const Future& future) { return future.done(); });
+  // A residual must not build on a push that may yet be skipped, and only the last can be undone.
+  const std::size_t limit = has_feedback || undo ? 1 : kMostPushesInFlight;
+  if (pushes_in_flight.size() < limit) return std::nullopt;
+  return pushes_in_flight.front();
 }
 
 bool Entry::idle() {

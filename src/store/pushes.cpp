@@ -134,8 +134,21 @@ Merged merge(const kv::Cuts& cuts, std::span<const std::int64_t> rows, const Ten
 
 }  // namespace
 
+std::unique_lock<std::mutex> ParameterStore::State::lock_for_push(const StoreKey& key,
+                                                                  std::optional<std::int64_t> step,
+                                                                  bool has_feedback,
+                                                                  const Waiter& waiter) {
+  for (;;) {
+    auto held = lock();
+    const std::optional<Future> earlier = entry(key).blocking_push(has_feedback);
+    if (!earlier || entry(key).repeated_push(step)) return held;
+    held.unlock();
+    or_wait(waiter)(*earlier);
+  }
+}
+
 Push ParameterStore::State::push(
-    Entry& entry, int wanted_priority,
+    Entry& entry, const KeyOptions& given,
     const std::function<void(const std::function<void(int, kv::PushTag, Buffer)>&)>& make) {
   const auto skipped = std::make_shared<std::atomic<bool>>(false);
   const auto no_gradient = std::make_shared<std::atomic<bool>>(false);
@@ -147,7 +160,7 @@ Push ParameterStore::State::push(
     if (verdict == kv::Verdict::kSkipped) *skipped = true;
     if (verdict == kv::Verdict::kNoGradient) *no_gradient = true;
   };
-  const int priority = entry.priority_for(wanted_priority);
+  const int priority = entry.priority_for(given.priority);
   const kv::Call call = begin("push", entry.key);
   call.post([servers = options.servers, interval = group->options.timeout / 4](
                 kv::Client& own, auto /*number*/) { own.report_progress(servers, interval); });
@@ -161,17 +174,25 @@ Push ParameterStore::State::push(
   ++entry.pushes;
   ++pushes;
   entry.running.emplace_back(call.future(), priority);
-  return *(entry.last_push = Push{call.future(), skipped, no_gradient});
+  entry.pushes_in_flight.push_back(call.future());
+  entry.last_push = {call.future(), skipped, no_gradient};
+  if (given.step) entry.last_step = {*given.step, *entry.last_push};
+  return *entry.last_push;
+}
+
+bool ParameterStore::is_repeat(const StoreKey& key, std::int64_t step) const {
+  return state_->locked([&] { return state_->entry(key).repeated_push(step).has_value(); });
 }
 
 Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gradients,
-                          const KeyOptions& options) {
+                          const KeyOptions& options, const Waiter& waiter) {
   require(!gradients.empty(), "there is no gradient to push");
   const KeyInfo about = info(key);
   const Codec codec =
       kv::choose(options.codec, key, {gradients[0].dtype(), about.shape}, Role::kGradient);
-  const auto held = state_->lock();
+  const auto held = state_->lock_for_push(key, options.step, codec.remembers(), waiter);
   Entry& entry = state_->entry(key);
+  if (const auto earlier = entry.repeated_push(options.step)) return *earlier;
   const kv::Cuts& cuts = entry.cuts;
   for (const TensorView& gradient : gradients) entry.check_like(gradient, cuts.shape);
   kv::check_codec(codec, cuts);
@@ -189,7 +210,7 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
                           : magnitude == Magnitude::kSafe;
   if (codec.remembers())
     entry.undo = [&entry, mark = entry.streams.mark()] { entry.streams.rewind(mark); };
-  return state_->push(entry, options.priority, [&](const auto& send) {
+  return state_->push(entry, options, [&](const auto& send) {
     if (!finite) {
       for (const Share& share : entry.shares) send(share.server, {0, Form::kSpoilt}, {});
       return;
@@ -201,24 +222,27 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
   });
 }
 
-Push ParameterStore::push_nothing(const StoreKey& key, Omission why, int priority) {
-  const auto held = state_->lock();
+Push ParameterStore::push_nothing(const StoreKey& key, Omission why, int priority,
+                                  const Waiter& waiter) {
+  const auto held = state_->lock_for_push(key, std::nullopt, /*has_feedback=*/false, waiter);
   Entry& entry = state_->entry(key);
   entry.settle();
   entry.undo = nullptr;
   const Form form = why == Omission::kNoGradient ? Form::kAbsent : Form::kSpoilt;
-  return state_->push(entry, priority, [&](const auto& send) {
+  return state_->push(entry, {.priority = priority}, [&](const auto& send) {
     for (const Share& share : entry.shares) send(share.server, {0, form}, {});
   });
 }
 
 Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t> rows,
-                               const TensorView& values, const KeyOptions& options) {
+                               const TensorView& values, const KeyOptions& options,
+                               const Waiter& waiter) {
   const Codec chosen =
       kv::choose(options.codec, key, {values.dtype(), info(key).shape}, Role::kGradient);
   const Codec codec(chosen.format_name());
-  const auto held = state_->lock();
+  const auto held = state_->lock_for_push(key, options.step, chosen.remembers(), waiter);
   Entry& entry = state_->entry(key);
+  if (const auto earlier = entry.repeated_push(options.step)) return *earlier;
   const kv::Cuts& cuts = entry.cuts;
   entry.check_like(values, entry.shape_of_rows(rows.size()));
   entry.check_rows(rows);
@@ -269,7 +293,7 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
     };
   }
   const Form form = !finite ? Form::kSpoilt : rows.empty() ? Form::kNoRows : Form::kRows;
-  Push push = state_->push(entry, options.priority, [&](const auto& send) {
+  Push push = state_->push(entry, options, [&](const auto& send) {
     for (std::size_t i = 0; i < bodies.size(); ++i)
       send(entry.shares[i].server, {0, form, 0, plain_tag(x, codec), options.needs_optimizer},
            bodies[i]);

@@ -2,6 +2,8 @@
 
 // The callers' side of a store.
 
+#include <deque>
+
 #include "codec/delta.h"
 #include "collective/group_state.h"
 #include "store/client.h"
@@ -19,6 +21,10 @@ struct Entry {
 
   /// Takes back what the last push did to codec state, if that is known to have come to nothing.
   void settle();
+  /// The push that one with this step would repeat, if any.
+  std::optional<Push> repeated_push(std::optional<std::int64_t> step) const;
+  /// The push that the next must wait for, if any.
+  std::optional<Future> blocking_push(bool has_feedback);
   /// Drops the calls that have ended from `running`, and returns whether none is left.
   bool idle();
   /// Leaves those that have failed out of `row_calls`, and returns it.
@@ -35,6 +41,8 @@ struct Entry {
   std::vector<Share> shares;
   std::optional<Future> made;  ///< Its init.
   std::uint64_t pushes = 0;
+  std::deque<Future> pushes_in_flight;
+  std::optional<std::pair<std::int64_t, Push>> last_step;
   std::vector<std::pair<Future, int>> running;  ///< With their priorities.
 
   std::uint64_t seed;
@@ -110,7 +118,7 @@ struct ParameterStore::State {
   Future optimize(const kv::Optimizers& given, bool changes,
                   std::shared_ptr<kv::Optimizers> in_force = nullptr);
   /// `make` hands each message, with its server, to the function that it is given.
-  Push push(kv::Entry& entry, int priority,
+  Push push(kv::Entry& entry, const KeyOptions& given,
             const std::function<void(const std::function<void(int, kv::PushTag, Buffer)>&)>& make);
 
   // These block, and so are called without the lock. `finish` waits for a future.
@@ -121,6 +129,9 @@ struct ParameterStore::State {
       std::function<std::pair<kv::Saved, Buffer>(const kv::Cuts&, std::size_t piece)>;
 
   Waiter or_wait(const Waiter& waiter) const;
+  /// Takes the lock once the key has room for another push, or at once for a repeated step.
+  std::unique_lock<std::mutex> lock_for_push(const StoreKey& key, std::optional<std::int64_t> step,
+                                             bool has_feedback, const Waiter& waiter);
   /// Takes a snapshot of the keys, and hands its pieces to `take` in order.
   void read(const std::vector<std::string>& keys, kv::Contents contents, const Waiter& finish,
             const PieceSink& take);

@@ -465,6 +465,65 @@ TEST(Store, AWriteAfterAFenceWaitsForASlowWorkersPull) {
   EXPECT_EQ(xs[1], written);
 }
 
+TEST(Store, ARepeatedStepCountsOnceUnlessItWasRefusedOrLoadedOver) {
+  Cluster job(1, 1, {.mode = StoreMode::kAsync});
+  ParameterStore& store = job.stores[0];
+  store.wait(store.init_normal_async("w", DType::kFloat32, {1}, 0));
+  const auto total_after = [&](std::int64_t step, float gradient) {
+    Floats x(1, gradient);
+    const std::vector<std::int64_t> rows{0};
+    const Push push = step % 2 == 0 ? store.push("w", {x}, {.step = step})
+                                    : store.push_rows("w", rows, x, {.step = step});
+    store.wait(push.future);
+    store.pull("w", x);
+    return x[0];
+  };
+  EXPECT_THROW(total_after(2, 1), std::invalid_argument);  // There is no optimizer.
+  store.set_optimizer({"add"});
+  const ScratchFile file;
+  store.save(file.path);
+  EXPECT_EQ(total_after(2, 1), 1);
+  EXPECT_EQ(total_after(2, 10), 1);
+  EXPECT_EQ(total_after(1, 10), 1);
+  EXPECT_EQ(total_after(3, 100), 101);
+  EXPECT_EQ(total_after(3, 10), 101);
+  store.load(file.path);
+  EXPECT_EQ(total_after(2, 1), 1);
+}
+
+TEST(Store, APushWaitsWhileEightOfItsKeyAreInFlight) {
+  Cluster job(2, 1, {});
+  job.init("w", {1});
+  const Floats x(1, 1);
+  int waits = 0;
+  const auto let_the_other_push = [&](const Future& future) {
+    ++waits;
+    job.stores[1].push("w", {x});
+    job.stores[0].wait(future);
+  };
+  for (int push = 1; push <= 10; ++push) {
+    job.stores[0].push("w", {x}, {.step = push}, let_the_other_push);
+    job.stores[0].push("w", {x}, {.step = push}, let_the_other_push);  // A repeat never waits.
+    EXPECT_EQ(waits, std::max(push - 8, 0));
+  }
+}
+
+TEST(Store, ASkippedRoundLeavesNoResidualEvenIfNobodyWaits) {
+  for (const bool pauses : {false, true}) {
+    Cluster job(2, 1, {});
+    job.init("w", {1});
+    Floats x(1, 0.3F);  // Twice this would cross the codec's threshold of 0.5.
+    job.stores[1].push_nothing("w", Omission::kNotFinite);
+    for (int round = 0; round <= pauses; ++round)
+      job.stores[1].push_nothing("w", Omission::kNoGradient);
+    job.stores[0].push("w", {x}, {"threshold2"});
+    if (pauses) job.stores[0].push_nothing("w", Omission::kNoGradient);
+    job.stores[0].push("w", {x}, {"threshold2"});
+    job.stores[0].pull("w", x);
+    EXPECT_EQ(x[0], 0);
+  }
+}
+
 TEST(Store, DroppingItFailsItsCalls) {
   Cluster job(2, 0, {});
   Floats x(5);

@@ -43,6 +43,9 @@ struct KeyOptions {
   int priority = 0;
   /// For `push_rows`: whether it fails, rather than replace the value, if the key has no optimizer.
   bool needs_optimizer = false;
+  /// For a push. One whose step is no higher than its key's last is ignored, and returns that last
+  /// push. So a retry counts once. A push that was refused does not count, and `load` forgets all.
+  std::optional<std::int64_t> step;
 };
 
 /// A push that has been encoded, so that its tensors are free again.
@@ -96,15 +99,20 @@ class ParameterStore {
   /// The same with normal values, which the servers draw: for a table that no worker could hold.
   Future init_normal_async(const StoreKey& key, DType dtype, const Shape& shape, double deviation);
 
-  /// The sum of the tensors is this worker's gradient. Under a codec with feedback, let the key's
-  /// last push end first: only then is that taken out of the residual, if it was skipped.
+  // A push blocks while eight pushes of its key are in flight. With error feedback it waits for the
+  // key's previous push, and the next push waits for it. If a push that it waits for fails, it
+  // throws that error and sends nothing.
+
+  /// The sum of the tensors is this worker's gradient.
   Push push(const StoreKey& key, const std::vector<TensorView>& gradients,
-            const KeyOptions& options = {});
+            const KeyOptions& options = {}, const Waiter& waiter = {});
   /// A gradient that is zero but for these rows. They may repeat, and come in any order.
   Push push_rows(const StoreKey& key, std::span<const std::int64_t> rows, const TensorView& values,
-                 const KeyOptions& options = {});
+                 const KeyOptions& options = {}, const Waiter& waiter = {});
   /// Takes this worker's place in an update without sending a gradient.
-  Push push_nothing(const StoreKey& key, Omission why, int priority = 0);
+  Push push_nothing(const StoreKey& key, Omission why, int priority = 0, const Waiter& waiter = {});
+  /// Whether a push with this `KeyOptions::step` would be ignored.
+  bool is_repeat(const StoreKey& key, std::int64_t step) const;
   /// Each of `outs` gets the value, after this worker's earlier pushes of it.
   Future pull_async(const StoreKey& key, const std::vector<TensorView>& outs,
                     const KeyOptions& options = {});

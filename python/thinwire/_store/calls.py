@@ -17,10 +17,11 @@ class Calls:
         self.pushes: defaultdict[StoreKey, deque[_core.Push]] = defaultdict(deque)
         """Those whose outcome is yet to be reported."""
 
-    def settle(self, key: StoreKey, most: int) -> None:
-        """Reports the key's pushes that have ended, and waits until at most so many have not."""
+    def report(self, key: StoreKey, *, wait_for_oldest: bool = False) -> None:
+        """Raises the error, or warns of the skip, of each of the key's pushes that has ended."""
         pushes = self.pushes[key]
-        while pushes and (len(pushes) > most or pushes[0].future.done()):
+        while pushes and (wait_for_oldest or pushes[0].future.done()):
+            wait_for_oldest = False
             push = pushes[0]
             try:
                 self.links._core.wait(push.future)
@@ -78,8 +79,8 @@ class _Works(Work):
                 errors.append(error)
         for key, push in self._followed:
             try:
-                if push in (unreported := self._calls.pushes[key]):
-                    self._calls.settle(key, len(unreported) - 1)
+                if push in self._calls.pushes[key]:
+                    self._calls.report(key, wait_for_oldest=True)
             except Exception as error:
                 errors.append(error)
         if errors:

@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypedDict
 
@@ -39,9 +40,6 @@ from thinwire._store.arguments import (
 )
 from thinwire._store.calls import Calls
 from thinwire._store.servers import with_dedicated_servers
-
-_MOST_UNFINISHED = 8
-"""Pushes of one key. Beyond that, the next waits for the oldest."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,6 @@ class ParameterStore:
         )
         self.servers = tuple(self._core.servers())
         self._calls = Calls(self._links)
-        self._steps: dict[StoreKey, tuple[int, _core.Push]] = {}
         self._may_lack_optimizer = mode == "async"
         self._periodic: tuple[str, int] | None = None
         self._most_pushes = 0
@@ -168,13 +165,11 @@ class ParameterStore:
         pushes = []
         for name, tensors in items:
             if name in sparse:
-                pushes += self._push_rows(name, *sparse[name], codec, priority, step)
+                pushes.append(self._push_rows(name, *sparse[name], codec, priority, step))
                 continue
-            arguments, chosen = (
-                ([export(x) for x in tensors],),
-                self._codec(name, codec, "gradient"),
-            )
-            pushes += self._push(self._core.push, name, arguments, chosen, priority, step)
+            views, chosen = list(map(export, tensors)), self._codec(name, codec, "gradient")
+            start = partial(self._core.push, name, views, chosen, as_int(priority), step)
+            pushes.append(self._push(name, start, step))
         return self._pushed(pushes)
 
     def push_rows(
@@ -188,7 +183,7 @@ class ParameterStore:
         step: int | None = None,
     ) -> Work:
         """``push`` for a gradient that is zero but for these rows. Repeated ids add up."""
-        return self._pushed(self._push_rows(as_key(key), ids, values, codec, priority, step))
+        return self._pushed([self._push_rows(as_key(key), ids, values, codec, priority, step)])
 
     def pull(
         self,
@@ -357,7 +352,6 @@ class ParameterStore:
         """
         self.wait()
         keys = _keys_in(self._core.load(os.fsencode(path)))
-        self._steps.clear()
         for key in keys:
             self._owners.pop(key, None)
             self._holding_gradients.discard(key)
@@ -378,7 +372,7 @@ class ParameterStore:
 
     def stats(self) -> StoreStats:
         for key in list(self._calls.pushes):
-            self._calls.settle(key, _MOST_UNFINISHED)
+            self._calls.report(key)
         traffic = self._links.stats()
         return StoreStats(
             skipped=self._calls.skipped,
@@ -478,7 +472,7 @@ class ParameterStore:
         priority: int,
         step: int | None,
         needs_optimizer: bool = False,
-    ) -> list[_core.Push]:
+    ) -> _core.Push:
         if values is None or is_list(values):
             raise TypeError("values is one tensor, with a row for each id")
         rows = as_rows(ids)
@@ -486,44 +480,35 @@ class ParameterStore:
             values.shape[: len(id_shape)]
         ) == tuple(id_shape):
             values = values.reshape(len(rows), *values.shape[len(id_shape) :])
-        arguments = rows, export(values), needs_optimizer
         chosen = self._codec(key, codec, "gradient")
-        return self._push(self._core.push_rows, key, arguments, chosen, priority, step)
+        arguments = key, rows, export(values), needs_optimizer, chosen, as_int(priority), step
+        return self._push(key, partial(self._core.push_rows, *arguments), step)
 
     def _push_nothing(self, key: StoreKey, finite: bool, priority: int) -> _core.Push:
         """Says that this worker has no gradient, or unless ``finite``, that it has overflowed."""
-
-        def start(key: StoreKey, _: _core.Codec, priority: int) -> _core.Push:
-            return self._core.push_nothing(key, finite, priority)
-
-        return self._push(start, as_key(key), (), as_codec("none"), priority, None)[0]
+        key = as_key(key)
+        return self._push(key, partial(self._core.push_nothing, key, finite, as_int(priority)))
 
     def _push(
-        self,
-        start: Callable[..., _core.Push],
-        key: StoreKey,
-        arguments: tuple[object, ...],
-        codec: _core.Codec,
-        priority: int,
-        step: int | None,
-    ) -> list[_core.Push]:
-        step = None if step is None else operator.index(step)
-        if step is not None and key in self._steps and step <= self._steps[key][0]:
-            return [self._steps[key][1]]
-        # A residual must not build on a push that may yet be skipped.
-        self._calls.settle(key, 0 if codec.remembers else _MOST_UNFINISHED - 1)
+        self, key: StoreKey, start: Callable[[], _core.Push], step: int | None = None
+    ) -> _core.Push:
+        if step is not None and self._core.is_repeat(key, operator.index(step)):
+            return start()  # The earlier push, which is reported only once.
+        self._calls.report(key)
         # The first push of a new step finds all keys at the end of the last.
         if not self._trainers and self.info(key).pushes == self._most_pushes:
             self._most_pushes += 1
             self._begin_step(self._most_pushes - 1)
-        push = start(key, *arguments, codec, as_int(priority))
+        try:
+            push = start()
+        except Exception:  # It may be an earlier push's error, which must not be raised twice.
+            self._calls.report(key)
+            raise
         self._calls.pushes[key].append(push)
         if self._may_lack_optimizer:  # If so, this is the call to say it.
-            self._calls.settle(key, 0)
+            self._calls.report(key, wait_for_oldest=True)
             self._may_lack_optimizer = False
-        if step is not None:
-            self._steps[key] = step, push
-        return [push]
+        return push
 
     def _pushed(self, pushes: list[_core.Push]) -> Work:
         def applied() -> bool:

@@ -101,10 +101,10 @@ class StoreEmbedding(nn.Module):
         none = self.weight.new_empty(0, self.embedding_dim)
         rows = torch.cat([torch.empty(0, dtype=torch.long), *(ids.cpu() for ids, _ in gathered)])
         values = torch.cat([none, *(gradient for _, gradient in gathered)])
-        pushes = self.store._push_rows(
+        push = self.store._push_rows(
             as_key(self.key), rows, values, self.codec, priority, step=None, needs_optimizer=True
         )
-        return self.store._pushed(pushes)
+        return self.store._pushed([push])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
