@@ -33,6 +33,14 @@ class Calls:
                 message = f"an update of key {key!r} was not finite, and has been skipped"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
+    def outcome(self, pushes: Sequence[_core.Push]) -> Work:
+        """A ``Work`` that ends with the pushes, and says whether all were applied."""
+
+        def applied() -> bool:
+            return not any(push.skipped for push in pushes)
+
+        return _Works(self, [push.future for push in pushes], applied, ())
+
     def run(
         self,
         futures: Iterable[_core.Future],

@@ -39,6 +39,7 @@ from thinwire._store.arguments import (
     rows_of_sparse,
 )
 from thinwire._store.calls import Calls
+from thinwire._store.checkpoints import SaveSchedule, Trainers
 from thinwire._store.servers import with_dedicated_servers
 
 
@@ -59,14 +60,6 @@ class StoreStats(TypedDict):
     """Pushes whose update was left out, as it was not finite."""
     bytes_sent: int
     bytes_received: int
-
-
-class _Trainer(Protocol):
-    """A model's trainer, whose tensors must follow the store's checkpoints."""
-
-    def _write_changes(self) -> None: ...
-    def _before_save(self) -> None: ...
-    def _after_load(self, keys: Collection[StoreKey]) -> None: ...
 
 
 class ParameterStore:
@@ -108,12 +101,7 @@ class ParameterStore:
         self.servers = tuple(self._core.servers())
         self._calls = Calls(self._links)
         self._may_lack_optimizer = mode == "async"
-        self._periodic: tuple[str, int] | None = None
-        self._most_pushes = 0
-        self._trainers: dict[_Trainer, set[StoreKey]] = {}
-        self._owners: dict[StoreKey, object] = {}
-        """What a trainer keeps under each key, until a checkpoint replaces its value."""
-        self._holding_gradients: set[StoreKey] = set()
+        self._saves, self._trainers = SaveSchedule(), Trainers()
         self._calls.run([self._core.ready()])
         open_stores.append(self)
 
@@ -170,7 +158,7 @@ class ParameterStore:
             views, chosen = list(map(export, tensors)), self._codec(name, codec, "gradient")
             start = partial(self._core.push, name, views, chosen, as_int(priority), step)
             pushes.append(self._push(name, start, step))
-        return self._pushed(pushes)
+        return self._calls.outcome(pushes)
 
     def push_rows(
         self,
@@ -183,7 +171,7 @@ class ParameterStore:
         step: int | None = None,
     ) -> Work:
         """``push`` for a gradient that is zero but for these rows. Repeated ids add up."""
-        return self._pushed([self._push_rows(as_key(key), ids, values, codec, priority, step)])
+        return self._calls.outcome([self._push_rows(key, ids, values, codec, priority, step)])
 
     def pull(
         self,
@@ -329,7 +317,7 @@ class ParameterStore:
             PeerLostError: A server has gone.
         """
         self.wait()
-        for trainer in self._trainers:
+        for trainer in self._trainers.active:
             trainer._before_save()
         self._core.save(os.fsencode(path))
 
@@ -342,7 +330,7 @@ class ParameterStore:
             raise ValueError("steps is from 1 up, or None to stop")
         if steps and self.rank == 0 and not Path(path).absolute().parent.is_dir():
             raise ValueError(f"there is no folder for the checkpoint {os.fspath(path)!r}")
-        self._periodic = (os.fspath(path), steps) if steps and self.rank == 0 else None
+        self._saves.periodic = (partial(self.save, path), steps) if steps and self.rank == 0 else None
 
     def load(self, path: str | os.PathLike[str]) -> list[StoreKey]:
         """A collective, in which rank 0 reads what ``save`` wrote, with any number of servers.
@@ -352,12 +340,8 @@ class ParameterStore:
         """
         self.wait()
         keys = _keys_in(self._core.load(os.fsencode(path)))
-        for key in keys:
-            self._owners.pop(key, None)
-            self._holding_gradients.discard(key)
-        for trainer in self._trainers:
-            trainer._after_load(keys)
-        if self._trainers:  # A later write or step must not reach a slow rank's pulls.
+        self._trainers.after_load(keys)
+        if self._trainers.active:  # A later write or step must not reach a slow rank's pulls.
             self.barrier()
         return keys
 
@@ -405,8 +389,7 @@ class ParameterStore:
         futures = []
         if self in open_stores:
             open_stores.remove(self)
-            self._trainers.clear()
-            self._owners.clear()
+            self._saves, self._trainers = SaveSchedule(), Trainers()
             futures.append(self._core.close())
 
         def finish() -> None:
@@ -414,36 +397,6 @@ class ParameterStore:
                 self._calls.run(futures)
 
         return finish
-
-    def _add_trainer(self, trainer: _Trainer, keys: Iterable[StoreKey]) -> None:
-        """It replaces the earlier trainers of those keys."""
-        own = set(keys)
-        self._trainers = {it: its for it, its in self._trainers.items() if own.isdisjoint(its)}
-        self._trainers[trainer] = own
-
-    # These take contiguous tensors on the CPU. One worker may call them, or several.
-
-    def _read_value(self, key: StoreKey, out: Tensor) -> None:
-        self._core.read_value(as_key(key), export(out))
-
-    def _write_value(self, key: StoreKey, x: Tensor) -> None:
-        self._core.write_value(as_key(key), export(x))
-
-    def _patch_value(self, key: StoreKey, x: Tensor) -> None:
-        """Writes the elements that are not NaN."""
-        self._core.patch_value(as_key(key), export(x))
-
-    def _read_optimizer_state(self, key: StoreKey, name: str, outs: list[Tensor]) -> int:
-        return self._core.read_optimizer_state(as_key(key), name, list(map(export, outs)))
-
-    def _write_optimizer_state(
-        self, key: StoreKey, name: str, steps: int, arrays: list[Tensor]
-    ) -> None:
-        self._core.write_optimizer_state(as_key(key), name, steps, list(map(export, arrays)))
-
-    def _begin_step(self, steps_before: int) -> None:
-        if self._periodic and steps_before > 0 and steps_before % self._periodic[1] == 0:
-            self.save(self._periodic[0])
 
     def _check(self, key: StoreKey, tensors: list[Tensor]) -> None:
         """So that a mistake in a list stops all of it."""
@@ -475,7 +428,7 @@ class ParameterStore:
     ) -> _core.Push:
         if values is None or is_list(values):
             raise TypeError("values is one tensor, with a row for each id")
-        rows = as_rows(ids)
+        key, rows = as_key(key), as_rows(ids)
         if len(id_shape := getattr(ids, "shape", (0,))) != 1 and tuple(
             values.shape[: len(id_shape)]
         ) == tuple(id_shape):
@@ -495,10 +448,8 @@ class ParameterStore:
         if step is not None and self._core.is_repeat(key, operator.index(step)):
             return start()  # The earlier push, which is reported only once.
         self._calls.report(key)
-        # The first push of a new step finds all keys at the end of the last.
-        if not self._trainers and self.info(key).pushes == self._most_pushes:
-            self._most_pushes += 1
-            self._begin_step(self._most_pushes - 1)
+        if not self._trainers.active:
+            self._saves.begin_push(self.info(key).pushes)
         try:
             push = start()
         except Exception:  # It may be an earlier push's error, which must not be raised twice.
@@ -509,13 +460,6 @@ class ParameterStore:
             self._calls.report(key, wait_for_oldest=True)
             self._may_lack_optimizer = False
         return push
-
-    def _pushed(self, pushes: list[_core.Push]) -> Work:
-        def applied() -> bool:
-            return not any(push.skipped for push in pushes)
-
-        work: Work = self._calls.run([push.future for push in pushes], applied, async_op=True)
-        return work
 
 
 def _keys_in(texts: list[str]) -> list[StoreKey]:

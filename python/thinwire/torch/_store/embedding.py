@@ -10,6 +10,7 @@ from thinwire._codec.policies import Policy, checked
 from thinwire._collective.group import Work
 from thinwire._store.arguments import StoreKey, as_key
 from thinwire._store.store import ParameterStore
+from thinwire.torch._store.transfers import read_value, write_value
 
 
 class StoreEmbedding(nn.Module):
@@ -97,22 +98,20 @@ class StoreEmbedding(nn.Module):
         """
         gathered, self._gradients = self._as_adjusted(), []
         if self.weight.grad is None:
-            return self.store._pushed([self.store._push_nothing(self.key, True, priority)])
+            return self.store._calls.outcome([self.store._push_nothing(self.key, True, priority)])
         none = self.weight.new_empty(0, self.embedding_dim)
         rows = torch.cat([torch.empty(0, dtype=torch.long), *(ids.cpu() for ids, _ in gathered)])
         values = torch.cat([none, *(gradient for _, gradient in gathered)])
         push = self.store._push_rows(
-            as_key(self.key), rows, values, self.codec, priority, step=None, needs_optimizer=True
+            self.key, rows, values, self.codec, priority, step=None, needs_optimizer=True
         )
-        return self.store._pushed([push])
+        return self.store._calls.outcome([push])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not self.persistent:
             return
-        info = self.store.info(self.key)
-        table = torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="cpu")
-        self.store._read_value(self.key, table)
+        table = read_value(self.store, self.key)
         if self.padding_idx is not None:
             table[self.padding_idx] = 0
         destination[prefix + "weight"] = table
@@ -122,7 +121,7 @@ class StoreEmbedding(nn.Module):
         table, shape = state_dict.get(name := prefix + "weight"), self.store.info(self.key).shape
         if isinstance(table, torch.Tensor) and table.shape != self.weight.shape:
             if table.shape == shape:
-                self.store._write_value(self.key, table.detach().cpu().contiguous())
+                write_value(self.store, self.key, table)
             else:
                 errors = arguments[-1]
                 errors.append(f"size mismatch for {name}: it is {tuple(table.shape)}, not {shape}")

@@ -11,6 +11,7 @@ from thinwire._collective.group import open_stores
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
 from thinwire.torch._replicas import has_stepped
+from thinwire.torch._store.transfers import read_optimizer_state, write_optimizer_state
 
 _SHARED = ("lr", "weight_decay", "maximize")
 HOSTED: dict[type, tuple[str, tuple[str, ...]]] = {
@@ -120,7 +121,7 @@ class HostedOptimizer:
             name: torch.empty(info.shape, dtype=dtype, device="cpu")
             for name in self._array_names(group)
         }
-        steps = self.store._read_optimizer_state(key, self._name, list(state.values()))
+        steps = read_optimizer_state(self.store, key, self._name, state.values())
         if steps == 0:
             # Zeros give a checkpoint something to load into. Under dampening they would be wrong.
             if not tensor.requires_grad or group.get("dampening"):
@@ -166,8 +167,7 @@ class HostedOptimizer:
                     arrays = [state[name].to_dense() for name in self._array_names(group)]
                 if arrays and self._name == "adagrad":
                     arrays = [(arrays[0] - group["initial_accumulator_value"]).clamp_(min=0)]
-                arrays = [array.cpu().contiguous() for array in arrays]
-                self.store._write_optimizer_state(self.keys[tensor], self._name, steps, arrays)
+                write_optimizer_state(self.store, self.keys[tensor], self._name, steps, arrays)
 
 
 def _plain(setting: Any) -> Any:

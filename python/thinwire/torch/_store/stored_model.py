@@ -12,6 +12,7 @@ from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
 from thinwire.torch._replicas import Buffers, digest_of, pack, unpack, version_of
 from thinwire.torch._store.embedding import StoreEmbedding
+from thinwire.torch._store.transfers import patch_value, write_value
 
 
 class StoredModel:
@@ -42,9 +43,9 @@ class StoredModel:
             self._buffer_key = f"{prefix}{name}#buffers"
             if self._buffer_key not in store:
                 store.init(self._buffer_key, pack(self._buffers.tensors()))
-            elif self._buffer_key not in store._owners:
+            elif self._buffer_key not in store._trainers.owners:
                 resumed.append(self._buffer_key)
-            _claim(store, {self._buffer_key: module})
+            store._trainers.claim({self._buffer_key: module})
 
         tables = {m.weight for m in model.modules() if isinstance(m, StoreEmbedding)}
         frozen = {n: p for n, p in model.named_parameters() if not (p.requires_grad or p in tables)}
@@ -78,13 +79,13 @@ class StoredModel:
                 continue
             now = tensor.detach()
             patch = now.masked_fill(now == self._pulled[tensor].to(now), torch.nan)
-            self._store._patch_value(self._keys[tensor], patch.cpu().contiguous())
+            patch_value(self._store, self._keys[tensor], patch)
             self._pulled[tensor] = now.clone()
         self._announce_load()
 
     def write_buffers(self) -> None:
         if self._buffer_key is not None:
-            self._store._write_value(self._buffer_key, self._packed_buffers().cpu())
+            write_value(self._store, self._buffer_key, self._packed_buffers())
 
     def pull(self, keys: Collection[StoreKey]) -> None:
         """Overwrites the tensors that are stored under these keys."""
@@ -125,7 +126,7 @@ class StoredModel:
         return version_of(tensor) != self._versions[tensor]
 
     def _write(self, tensor: torch.Tensor) -> None:
-        self._store._write_value(self._keys[tensor], tensor.detach().cpu().contiguous())
+        write_value(self._store, self._keys[tensor], tensor)
         self._versions[tensor] = version_of(tensor)
         self._has_news |= not tensor.requires_grad
         if tensor in self._pulled:
@@ -136,7 +137,7 @@ class StoredModel:
         if self._store not in open_stores:
             return
         for tensor in filter(self._keys.__contains__, module.parameters(recurse=False)):
-            holds_value = self._keys[tensor] not in self._store._holding_gradients
+            holds_value = self._keys[tensor] not in self._store._trainers.gradient_keys
             if holds_value and version_of(tensor) != self._versions[tensor]:
                 self._write(tensor)
         self._has_news = True
@@ -150,11 +151,11 @@ class StoredModel:
             rest += self._buffers.tensors() if self._buffer_key else []
             self._last_load[0] = digest_of(rest) ^ self._steps  # The same load again is news too.
             self._last_load[1] = self._digest_of_unstored()
-            self._store._write_value(self._load_key, self._last_load)
+            write_value(self._store, self._load_key, self._last_load)
         self._has_news = False
 
     def _digest_of_unstored(self) -> int:
-        stored = set(self._store._owners.values()) | set(self._keys)
+        stored = set(self._store._trainers.owners.values()) | set(self._keys)
         return digest_of(tensor for tensor in self._frozen if tensor not in stored)
 
     def _packed_buffers(self) -> torch.Tensor:
@@ -185,25 +186,15 @@ def init_keys(
     store: ParameterStore, keys: Mapping[torch.Tensor, StoreKey], *, for_values: bool
 ) -> None:
     """A collective that makes the missing keys, for values or only for sums of gradients."""
-    _claim(store, {key: tensor for tensor, key in keys.items()})
-    known = set(store.keys())
+    store._trainers.claim({key: tensor for tensor, key in keys.items()})
+    known, gradient_keys = set(store.keys()), store._trainers.gradient_keys
     new = {tensor: key for tensor, key in keys.items() if key not in known}
     store.init(list(new.values()), list(new))
     if not for_values:
-        store._holding_gradients.update(keys.values())
-    elif stale := {tensor: key for tensor, key in keys.items() if key in store._holding_gradients}:
+        gradient_keys.update(keys.values())
+    elif stale := {tensor: key for tensor, key in keys.items() if key in gradient_keys}:
         store.barrier()
         for tensor, key in stale.items() if store.rank == 0 else ():
-            store._write_value(key, tensor.detach().cpu().contiguous())
+            write_value(store, key, tensor)
         store.barrier()
-        store._holding_gradients.difference_update(stale.values())
-
-
-def _claim(store: ParameterStore, owners: Mapping[StoreKey, object]) -> None:
-    """Refuses keys that another model is using, whose values would replace this one's."""
-    for key, owner in owners.items():
-        if store._owners.get(key, owner) is not owner:
-            raise ValueError(
-                f"another model has the store's key {key!r}: give each trainer its own prefix="
-            )
-    store._owners.update(owners)
+        gradient_keys.difference_update(stale.values())

@@ -16,20 +16,12 @@ from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._reducer import is_finite, is_small
 from thinwire.torch._replicas import Replicas, has_stepped
 from thinwire.torch._store.embedding import StoreEmbedding
+from thinwire.torch._store.gradients import push_and_pull
+from thinwire.torch._store.parameters import trained_by, updates_on_store
 from thinwire.torch._store.server_optimizer import HOSTED, HostedOptimizer
 from thinwire.torch._store.stored_model import StoredModel, init_keys
 
-_LARGEST_BESIDE_ITSELF = 1 << 24
-"""A lone process keeps a larger parameter's update to itself, which saves two copies of it."""
-
 Closure = Callable[[], Any]
-
-
-@dataclass(eq=False)
-class _Trained:
-    key: StoreKey
-    tensor: torch.Tensor
-    table: StoreEmbedding | None
 
 
 class StoreTrainer(DelegatingOptimizer):
@@ -75,16 +67,16 @@ class StoreTrainer(DelegatingOptimizer):
             raise TypeError(f"expected a thinwire.ParameterStore, not {type(store).__name__}")
         self.store, self.batch_size = store, _checked(batch_size)
         self._codecs = checked(codec), checked(pull_codec)
-        self._all = _trained_by(optimizer, model, store, prefix)
-        self.update_on_store = self._decide(model, update_on_store)
+        self._all = trained_by(optimizer, model, store, prefix)
+        self.update_on_store = updates_on_store(model, optimizer, store, self._all, update_on_store)
         self._steps = 0
         self._reduced: bool | None = None
         self._in_step = store.mode == "sync" and store.size > 1
         self._must_align = self._in_step
 
-        if store._trainers:  # What was written since their last step must outlast the pull below.
+        if store._trainers.active:  # Writes since their last step must outlast the pull below.
             store.barrier()
-            for trainer in store._trainers:
+            for trainer in store._trainers.active:
                 trainer._write_changes()
             store.barrier()
         dense = {tensor: it.key for tensor, it in self._all.items() if it.table is None}
@@ -109,7 +101,7 @@ class StoreTrainer(DelegatingOptimizer):
             [loaded] = self._replicas.gather(any(map(has_stepped, optimizer.state.values())))
             self._hosted.hand_over(send=store.rank == loaded.argmax())
         store.barrier()
-        store._add_trainer(self, keys.values())
+        store._trainers.add(self, keys.values())
 
     @optim.Optimizer.profile_hook_step
     def step(  # type: ignore[override]
@@ -268,29 +260,6 @@ class StoreTrainer(DelegatingOptimizer):
         if sum(len(group["params"]) for group in self.optimizer.param_groups) != len(self._all):
             raise ValueError("the optimizer has gained or lost parameters: make a new trainer")
 
-    def _decide(self, model: torch.nn.Module, wish: bool | None) -> bool:
-        alone = self.store.size == 1 and self.store.servers == (0,)
-        sparse = any(
-            getattr(m, "sparse", False) is True and m.weight in self._all for m in model.modules()
-        )
-        needs = {
-            "an embedding's table lives there": any(t.table for t in self._all.values()),
-            "the store is in async mode": self.store.mode == "async",
-            "a gradient is sparse": sparse and not alone,
-        }
-        need = next((reason for reason, holds in needs.items() if holds), None)
-        if need and wish is False:
-            raise ValueError(f"the update must run on the store, as {need}")
-        if type(self.optimizer) not in HOSTED:
-            if need or wish:
-                raise ValueError(
-                    f"servers cannot run {type(self.optimizer).__name__}"
-                    f"{f', and must, as {need}' if need else ''}: take SGD, Adam, AdamW or Adagrad"
-                )
-            return False
-        large = any(tensor.numel() > _LARGEST_BESIDE_ITSELF for tensor in self._all)
-        return bool(need or not (alone and (sparse or large))) if wish is None else bool(wish)
-
     def _require_update_on_store(self, wanted: bool) -> None:
         if self.update_on_store and not wanted:
             raise RuntimeError(
@@ -308,94 +277,18 @@ class StoreTrainer(DelegatingOptimizer):
             if changed and comparison:
                 comparison.wait()  # Until then, a slow rank may still be saving the last step.
             self._stored.write_changes(changed)
-            self.store._begin_step(self._steps)
+            self.store._saves.begin_step(self._steps)
         self._steps += 1
-        finite = self._push_and_pull(usable)
+        finite = push_and_pull(self.store, self._all.values(), self._codecs, update_on_store=self.update_on_store, usable=usable)
         if comparison:
             self._replicas.end_step(comparison)
         return finite
-
-    def _push_and_pull(self, usable: bool) -> bool:
-        trained = [it for it in self._all.values() if it.tensor.requires_grad]
-        # One overflow skips every key, so that the model never has half an update.
-        summands = self.store.size if self._in_step else 1
-        lossy = {it: (it.table.codec if it.table else self._codecs[0]) != "none" for it in trained}
-        finite = usable and all(
-            _has_finite_sum(it.tensor.grad, summands * (2.0**80 if lossy[it] else 1))
-            for it in trained
-        )
-        pushes: list[Work] = []
-        pulls: list[Work] = []
-        sums: dict[torch.Tensor, torch.Tensor] = {}
-        without_gradient = {}
-        for position, it in enumerate(trained):
-            key, tensor, gradient = it.key, it.tensor, it.tensor.grad
-            there, back = ("none", "none") if is_small("", tensor) else self._codecs
-            if not self.update_on_store and gradient is not None and gradient.is_sparse:
-                continue  # Only a lone process has such a one here, and it is its own sum.
-            if gradient is None or not finite:
-                without_gradient[tensor] = self.store._push_nothing(key, finite, -position)
-                pushes.append(self.store._pushed([without_gradient[tensor]]))
-            elif it.table is not None:
-                pushes.append(it.table.push(priority=-position))
-            else:
-                pushes.append(self.store.push(key, gradient, there, priority=-position))
-            if it.table is not None:
-                it.table._drop_gradients()
-                continue
-            if not self.update_on_store:
-                sums[tensor] = torch.empty_like(tensor) if gradient is None else gradient
-            out = sums.get(tensor, tensor)
-            pulls.append(self.store.pull(key, out, back, priority=-position, async_op=True))
-        for pull in pulls:
-            pull.wait()
-        if pulls and self.update_on_store and self._in_step:
-            self.store._core.fence()  # A later write or load must not reach a slow rank's pulls.
-        applied = [push.wait() for push in pushes]
-        # The servers add in fp32, so an fp16 sum overflows only when it is pulled.
-        narrow = (total for total in sums.values() if total.dtype == torch.float16)
-        finite = finite and all(applied) and all(map(is_finite, narrow))
-        for tensor, total in sums.items():
-            if tensor not in without_gradient or not without_gradient[tensor].no_gradient:
-                tensor.grad = total if finite else total.fill_(torch.nan)
-        return finite
-
 
 class _Guard:
     """Models that were pickled whole by earlier versions have this hook."""
 
     def __call__(self, *_: object) -> None:
         pass
-
-
-def _trained_by(
-    optimizer: optim.Optimizer, model: torch.nn.Module, store: ParameterStore, prefix: str
-) -> dict[torch.Tensor, _Trained]:
-    tables = {m.weight: m for m in model.modules() if isinstance(m, StoreEmbedding)}
-    wanted = {tensor for group in optimizer.param_groups for tensor in group["params"]}
-    trained: dict[torch.Tensor, _Trained] = {
-        tensor: _Trained(
-            table.key if (table := tables.get(tensor)) else prefix + name, tensor, table
-        )
-        for name, tensor in model.named_parameters()
-        if tensor in wanted
-    }
-    if len(trained) != len(wanted):
-        raise ValueError("the optimizer has a parameter that does not belong to the model")
-    if any(table.store is not store for table in tables.values()):
-        raise ValueError("an embedding of the model lives in another store")
-    if any(weight.requires_grad and weight not in wanted for weight in tables):
-        raise ValueError("an embedding of the model is not in the optimizer: add it, or freeze it")
-    return trained
-
-
-def _has_finite_sum(gradient: torch.Tensor | None, summands: float) -> bool:
-    """Whether the servers could add so many gradients of this size. False for NaN."""
-    values = gradient._values() if gradient is not None and gradient.is_sparse else gradient
-    if values is None or values.numel() == 0:
-        return True
-    largest = torch.finfo(torch.float32).max / summands
-    return all(abs(float(extreme)) <= largest for extreme in torch.aminmax(values))
 
 
 def _checked(batch_size: float) -> float:
