@@ -257,6 +257,28 @@ def test_buffers_are_rank_zeros_and_are_in_the_stores_checkpoint(tmp_path):
     torch.testing.assert_close(found, [dict(reference.named_buffers())] * 4)
 
 
+def test_a_schedule_resumes_from_the_stores_checkpoint(tmp_path):
+    def run(store, ranks, steps):
+        model = dense(steps.start)
+        optimizer = ADAM([{"params": model[:3].parameters()}, {"params": model[3].parameters()}])
+        optimizer = StoreTrainer(model, optimizer, store) if store else optimizer
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.3], total_steps=8)
+        if steps.start:
+            optimizer.load(tmp_path / "store")
+            scheduler.load_state_dict(torch.load(tmp_path / "scheduler"))
+        for step in steps:
+            train(model, optimizer, ranks, [step])
+            scheduler.step()
+        if store and store.rank == 1 and not steps.start:
+            optimizer.save(tmp_path / "store")
+            torch.save(scheduler.state_dict(), tmp_path / "scheduler")
+        return checkpoint(model, optimizer)
+
+    for steps in (range(2), range(2, 4)):
+        found = with_store(2, lambda store, steps=steps: run(store, [store.rank], steps))
+    assert_same(found[0], run(None, range(2), range(4)))
+
+
 @pytest.mark.parametrize(("mode", "on_store"), [("sync", True), ("sync", False), ("async", True)])
 def test_a_parameter_without_a_gradient_is_left_alone(mode, on_store):
     def run(ranks, wrap):

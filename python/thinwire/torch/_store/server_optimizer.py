@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import optim
 
@@ -11,7 +12,7 @@ from thinwire._collective.group import open_stores
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
 from thinwire.torch._replicas import has_stepped
-from thinwire.torch._store.transfers import read_optimizer_state, write_optimizer_state
+from thinwire.torch._store.transfers import read_optimizer_state, write_optimizer_state, write_value
 
 _SHARED = ("lr", "weight_decay", "maximize")
 HOSTED: dict[type, tuple[str, tuple[str, ...]]] = {
@@ -32,6 +33,8 @@ class HostedOptimizer:
 
     The state has PyTorch's layout, so a checkpoint also suits the same optimizer without a store.
     The state of the ``unsaved`` parameters stays out of it.
+
+    Making one is a collective. It adds a key for each group's settings, for the store's checkpoints.
     """
 
     def __init__(
@@ -46,6 +49,9 @@ class HostedOptimizer:
         self._name, self._settings = HOSTED[type(optimizer)]
         self._told: dict[int, tuple[str, dict[str, Any]]] = {}
         self._loading: tuple[dict[torch.Tensor, _State], dict[Any, Any]] = {}, {}
+        for key, group in self._groups_by_key().items():
+            if key not in store:
+                store.init(key, self._packed_settings(group))
         self._hooks = [
             optimizer.register_state_dict_post_hook(self._add_state),
             optimizer.register_load_state_dict_pre_hook(self._before_load),
@@ -87,9 +93,30 @@ class HostedOptimizer:
                 self.store.set_optimizer(name, keys=keys, **settings)
                 self._told[number] = name, settings
 
-    def forget_settings(self) -> None:
-        """Call it when a checkpoint has replaced the servers' settings."""
+    def write_settings(self) -> None:
+        """Call it before a save. The servers' own settings are a scheduler's step behind."""
+        for key, group in self._groups_by_key().items():
+            write_value(self.store, key, self._packed_settings(group))
+
+    def restore_settings(self, loaded: Container[StoreKey]) -> None:
+        """Gives the groups a loaded checkpoint's settings, as ``load_state_dict`` does."""
         self._told.clear()
+        for key, group in self._groups_by_key().items():
+            if key in loaded:
+                numbers = iter(self.store.pull(key).tolist())
+                group.update({name: _restored(group[name], numbers) for name in self._settings})
+
+    def _groups_by_key(self) -> dict[str, _Group]:
+        """Each group is named after its first parameter."""
+        kind = type(self._optimizer).__name__
+        return {
+            f"{self.keys[group['params'][0]]}#{kind}": group
+            for group in self._optimizer.param_groups
+            if group["params"] and group["params"][0] in self.keys
+        }
+
+    def _packed_settings(self, group: _Group) -> torch.Tensor:
+        return torch.from_numpy(np.hstack([_plain(group[name]) for name in self._settings]))
 
     def _indices(self, state_dict: Mapping[str, Any]) -> Iterator[tuple[Any, torch.Tensor, _Group]]:
         """Each parameter with its index and its group there. PyTorch refuses groups that differ."""
@@ -168,6 +195,15 @@ class HostedOptimizer:
                 if arrays and self._name == "adagrad":
                     arrays = [(arrays[0] - group["initial_accumulator_value"]).clamp_(min=0)]
                 write_optimizer_state(self.store, self.keys[tensor], self._name, steps, arrays)
+
+
+def _restored(setting: Any, numbers: Iterator[float]) -> Any:
+    """The next numbers, in the form that ``setting`` has."""
+    if isinstance(setting, tuple | list):
+        return tuple(_restored(part, numbers) for part in setting)
+    if isinstance(setting, torch.Tensor):
+        return torch.full_like(setting, next(numbers))
+    return bool(next(numbers)) if isinstance(setting, bool) else next(numbers)
 
 
 def _plain(setting: Any) -> Any:

@@ -203,7 +203,7 @@ class StoreTrainer(DelegatingOptimizer):
         self.store.save(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """``ParameterStore.load``, after which the model has those values. A collective."""
+        """``ParameterStore.load``, which also restores the model and the groups. A collective."""
         self._require_update_on_store(True)
         loaded = set(self.store.load(path))
         if missing := [trained.key for trained in self._all.values() if trained.key not in loaded]:
@@ -213,11 +213,12 @@ class StoreTrainer(DelegatingOptimizer):
         if self.update_on_store:
             self._write_changes()
             self._stored.write_buffers()
+            self._hosted.write_settings()
 
     def _after_load(self, keys: Collection[StoreKey]) -> None:
         if self.update_on_store:
             self._stored.pull(keys)
-            self._hosted.forget_settings()
+            self._hosted.restore_settings(keys)
 
     def _write_changes(self) -> None:
         if self.update_on_store:
