@@ -3,11 +3,11 @@
 import contextlib
 import operator
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypedDict
+from typing import Any, Literal, TypedDict
 
 from thinwire import _core
 from thinwire._base import state_dicts
@@ -330,7 +330,9 @@ class ParameterStore:
             raise ValueError("steps is from 1 up, or None to stop")
         if steps and self.rank == 0 and not Path(path).absolute().parent.is_dir():
             raise ValueError(f"there is no folder for the checkpoint {os.fspath(path)!r}")
-        self._saves.periodic = (partial(self.save, path), steps) if steps and self.rank == 0 else None
+        self._saves.periodic = (
+            (partial(self.save, path), steps) if steps and self.rank == 0 else None
+        )
 
     def load(self, path: str | os.PathLike[str]) -> list[StoreKey]:
         """A collective, in which rank 0 reads what ``save`` wrote, with any number of servers.

@@ -8,7 +8,7 @@ from torch import nn
 from thinwire._base.arguments import as_codec
 from thinwire._codec.policies import Policy, checked
 from thinwire._collective.group import Work
-from thinwire._store.arguments import StoreKey, as_key
+from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
 from thinwire.torch._store.transfers import read_value, write_value
 

@@ -14,7 +14,14 @@ _CODEC_HEADROOM = 2.0**80
 """Within this factor of overflowing, the store may skip a lossy push: see src/store/pushes.cpp."""
 
 
-def push_and_pull(store: ParameterStore, parameters: Iterable[Trained], codecs: tuple[Policy, Policy], *, update_on_store: bool, usable: bool) -> bool:
+def push_and_pull(
+    store: ParameterStore,
+    parameters: Iterable[Trained],
+    codecs: tuple[Policy, Policy],
+    *,
+    update_on_store: bool,
+    usable: bool,
+) -> bool:
     """Pushes the gradients, and pulls the new parameters or else the sums of the gradients.
 
     Returns whether all workers' gradients were ``usable`` and finite, so that the step counts.
@@ -70,5 +77,3 @@ def _has_finite_sum(it: Trained, codec: Policy, summands: int) -> bool:
     if (it.table.codec if it.table else codec) != "none":
         largest /= _CODEC_HEADROOM
     return all(abs(float(extreme)) <= largest for extreme in torch.aminmax(values))
-
-

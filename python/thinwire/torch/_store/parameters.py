@@ -43,7 +43,13 @@ def trained_by(
     return trained
 
 
-def updates_on_store(model: torch.nn.Module, optimizer: optim.Optimizer, store: ParameterStore, trained: Mapping[torch.Tensor, Trained], wish: bool | None) -> bool:
+def updates_on_store(
+    model: torch.nn.Module,
+    optimizer: optim.Optimizer,
+    store: ParameterStore,
+    trained: Mapping[torch.Tensor, Trained],
+    wish: bool | None,
+) -> bool:
     """Whether the servers run the optimizer. docs/store-training.md has the table of cases."""
     alone = store.size == 1 and store.servers == (0,)
     sparse = any(
@@ -66,4 +72,3 @@ def updates_on_store(model: torch.nn.Module, optimizer: optim.Optimizer, store: 
         return False
     large = any(tensor.numel() > _LARGEST_BESIDE_ITSELF for tensor in trained)
     return bool(need or not (alone and (sparse or large))) if wish is None else bool(wish)
-

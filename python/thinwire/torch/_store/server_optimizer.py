@@ -34,7 +34,7 @@ class HostedOptimizer:
     The state has PyTorch's layout, so a checkpoint also suits the same optimizer without a store.
     The state of the ``unsaved`` parameters stays out of it.
 
-    Making one is a collective. It adds a key for each group's settings, for the store's checkpoints.
+    Making one is a collective. It adds a key for each group's settings, for checkpoints.
     """
 
     def __init__(

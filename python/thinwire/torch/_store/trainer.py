@@ -2,23 +2,19 @@
 
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import optim
 
 from thinwire._codec.policies import Policy, checked
-from thinwire._collective.group import Work
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
 from thinwire.torch._delegating import DelegatingOptimizer
-from thinwire.torch._reducer import is_finite, is_small
 from thinwire.torch._replicas import Replicas, has_stepped
-from thinwire.torch._store.embedding import StoreEmbedding
 from thinwire.torch._store.gradients import push_and_pull
 from thinwire.torch._store.parameters import trained_by, updates_on_store
-from thinwire.torch._store.server_optimizer import HOSTED, HostedOptimizer
+from thinwire.torch._store.server_optimizer import HostedOptimizer
 from thinwire.torch._store.stored_model import StoredModel, init_keys
 
 Closure = Callable[[], Any]
@@ -280,10 +276,17 @@ class StoreTrainer(DelegatingOptimizer):
             self._stored.write_changes(changed)
             self.store._saves.begin_step(self._steps)
         self._steps += 1
-        finite = push_and_pull(self.store, self._all.values(), self._codecs, update_on_store=self.update_on_store, usable=usable)
+        finite = push_and_pull(
+            self.store,
+            self._all.values(),
+            self._codecs,
+            update_on_store=self.update_on_store,
+            usable=usable,
+        )
         if comparison:
             self._replicas.end_step(comparison)
         return finite
+
 
 class _Guard:
     """Models that were pickled whole by earlier versions have this hook."""
