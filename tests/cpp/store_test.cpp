@@ -1,5 +1,6 @@
 // The parameter store in simulated time.
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <set>
