@@ -30,7 +30,7 @@ class Calls:
                     pushes.popleft()
             if push.skipped:
                 self.skipped += 1
-                message = f"an update of key {key!r} was not finite, and has been skipped"
+                message = f"an update of key {key!r} was not finite or too large, and was skipped"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def outcome(self, pushes: Sequence[_core.Push]) -> Work:

@@ -57,7 +57,7 @@ class StoreStats(TypedDict):
     """Totals for this worker. Bytes include all else that its group has sent to the servers."""
 
     skipped: int
-    """Pushes whose update was left out, as it was not finite."""
+    """Pushes whose update was left out, as it was not finite or too large to add up."""
     bytes_sent: int
     bytes_received: int
 
@@ -143,8 +143,23 @@ class ParameterStore:
     ) -> Work:
         """Encode the sum of a key's tensors, and return. They are then free for other use.
 
-        The ``Work`` ends with the update, and says whether that was applied: one that is not finite
-        is not. A push whose ``step`` is no higher than its key's last is a repeat, and is ignored.
+        It blocks while eight pushes of the key are in flight. With error feedback, it waits for the
+        key's previous push.
+
+        Args:
+            key: One key, or a list.
+            grad: For each key a tensor, or a list of them.
+            codec: How the gradient travels.
+            priority: Messages of a higher one leave first.
+            step: If it is no higher than the key's last, the push is a repeat, and is ignored.
+
+        Returns:
+            A ``Work`` that ends with the update, and says whether that was applied. The whole
+            update is skipped if a gradient is not finite, or too large to add up.
+
+        Raises:
+            ValueError: A key is unknown, a tensor does not fit it, or it needs an optimizer.
+            Error: An earlier push of the key has failed.
         """
         items = by_key(key, grad)
         for name, tensors in items:
