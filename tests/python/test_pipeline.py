@@ -1,6 +1,7 @@
 """``compress_pipeline`` in real jobs, against gradients worked out in one process."""
 
 import io
+import itertools
 import os
 import signal
 from types import SimpleNamespace
@@ -147,11 +148,11 @@ def with_links(rank, schedule, backend, forward, backward):
 
 @pytest.mark.parametrize(
     ("schedule", "backend", "forward", "backward", "shares"),
-    [
-        ("Schedule1F1B", "gloo", "none", "lowrank:rank=4", (1, 0.16)),
-        ("ScheduleGPipe", "gloo", "none", "lowrank:rank=4", (1, 0.16)),
+    [  # A lossy gradient also has a message about its zeros, which is 0.01 of these small tensors.
+        ("Schedule1F1B", "gloo", "none", "lowrank:rank=4", (1, 0.17)),
+        ("ScheduleGPipe", "gloo", "none", "lowrank:rank=4", (1, 0.17)),
         ("Schedule1F1B", "thinwire", "lowrank:rank=4", "none", (0.16, 1)),
-        ("ScheduleGPipe", "thinwire", "int8", "int4+ef", (0.25, 0.13)),
+        ("ScheduleGPipe", "thinwire", "int8", "int4+ef", (0.25, 0.14)),
     ],
 )
 def test_each_direction_goes_through_its_codec(schedule, backend, forward, backward, shares):
@@ -171,6 +172,52 @@ def with_every_codec(rank):
 
 def test_every_codec():
     in_processes(2, with_every_codec)
+
+
+def with_zeros(rank, schedule):
+    """The last stage ignores padded rows, a column, and in step 1 values at random."""
+    dist.init_process_group("gloo")
+
+    def ignored(step, microbatch):
+        draws = torch.Generator().manual_seed(10 * step + microbatch)
+        mask = torch.rand(ROWS, WIDTH, generator=draws) < (0.3 if step == 1 else 0)
+        mask[ROWS - 5 * microbatch - 2 :] = mask[:, 3] = True
+        return mask & (step != 2)
+
+    def masking(module, inputs):
+        return inputs[0].masked_fill(ignored(step, next(numbers)), 0)
+
+    def recording(module, inputs, output):
+        number = next(numbers)
+        output.register_hook(lambda gradient: arrived.update({number: gradient.clone()}))
+
+    for codec in ["eden2", "eden2+ef", "lowrank:rank=4", "sign", "int8", lambda info: "eden3"]:
+        module = layers(2)[rank]
+        stage = pipelining.PipelineStage(module, rank, 2, torch.device("cpu"))
+        handle = compress_pipeline(stage, backward_codec=codec)
+        runner = getattr(pipelining, schedule)(stage, 4, loss_fn=mse_loss)
+        for step in range(-1, 3):  # In the first, the stage also runs to learn its shapes.
+            if step == 0 and rank == 0:
+                module.register_forward_hook(recording)
+            elif step == 0:
+                module.register_forward_pre_hook(masking)
+            numbers, arrived, before = itertools.count(), {}, handle.stats()["bytes_sent_to_stages"]
+            x, target = batch(step + 1, 0, 4)
+            runner.step(target=target) if rank else runner.step(x)
+            assert len(arrived) == (4 if rank == 0 and step >= 0 else 0)
+            for number, gradient in arrived.items():
+                zero = ignored(step, number)
+                assert not gradient[zero].any(), codec
+                assert (gradient[~zero] != 0).float().mean() > 0.95, codec
+            if rank == 1 and codec == "eden2" and step >= 0:
+                bits = 8 * (handle.stats()["bytes_sent_to_stages"] - before) / x.numel()
+                assert bits < (4.5 if step == 1 else 3.6)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("schedule", ["Schedule1F1B", "ScheduleGPipe"])
+def test_gradients_that_are_zero_arrive_as_zero(schedule):
+    in_processes(2, with_zeros, schedule)
 
 
 def with_the_epilogue_only(rank):

@@ -54,7 +54,7 @@ class Zeros:
             return
         # With feedback, the result at a zero may be a residual, which clearing would lose.
         if not any(codec.remembers for codec in codecs):
-            self._noted.append(_Noted(_bitmap_of(source.detach(), self._shards), result))
+            self._noted.append(_Noted(bitmap_of(source.detach(), self._shards), result))
 
     def finish(self, reductions: Sequence[_core.Future]) -> None:
         """A collective that waits for the reductions, and then puts the zeros back."""
@@ -67,7 +67,7 @@ class Zeros:
         for index, bitmap in common.items():
             own = bitmap.reshape(self._shards, -1)[self._own_shard]
             if own.any():
-                _clear(noted[index].result, own)
+                clear(noted[index].result, own)
 
     def _wait(self, reductions: Sequence[_core.Future]) -> None:
         for reduction in reductions:
@@ -104,8 +104,12 @@ class Zeros:
         return whole.ravel()[: bits.size].reshape(bits.shape)
 
 
-def _bitmap_of(x: torch.Tensor, shards: int) -> torch.Tensor | None:
-    """Each shard begins a block, as it does in the codec."""
+def bitmap_of(x: torch.Tensor, shards: int = 1) -> torch.Tensor | None:
+    """One bit for each value that is zero, or perhaps None if there is no such value.
+
+    Each shard begins a block, as it does in the codec. From a device, the bitmap reaches the host
+    in the order of the current stream.
+    """
     if x.is_cpu and x.dtype in (torch.float32, torch.float64):  # NumPy compares them far faster.
         if not (found := np.asarray(x.numpy() == 0)).any():
             return None
@@ -127,7 +131,8 @@ def _block_states(bitmap: _Bytes) -> _Bytes:
     return states
 
 
-def _clear(result: torch.Tensor, bitmap: _Bytes) -> None:
+def clear(result: torch.Tensor, bitmap: _Bytes) -> None:
+    """Sets the values that a flat bitmap marks to zero."""
     packed = torch.from_numpy(bitmap)
     if result.is_cuda:
         packed = packed.pin_memory().to(result.device, non_blocking=True)

@@ -124,12 +124,13 @@ class PipelineCompression:
 
     def stats(self) -> PipelineStats:
         sends, holders = self._links.sends, self._tied.holders
+        links = self._links.group, self._links.zero_masks.group
         return PipelineStats(
             forward_sends=sends["forward", True] + sends["forward", False],
             backward_sends=sends["backward", True] + sends["backward", False],
             compressed_forward_sends=sends["forward", True],
             compressed_backward_sends=sends["backward", True],
-            bytes_sent_to_stages=self._links.group.stats()["bytes_sent"],
+            bytes_sent_to_stages=sum(group.stats()["bytes_sent"] for group in links),
             bytes_sent_to_replicas=self._replicas.group.stats()["bytes_sent"],
             bytes_sent_for_tied=holders.stats()["bytes_sent"] if holders else 0,
         )

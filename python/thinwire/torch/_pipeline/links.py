@@ -8,6 +8,7 @@ and pointed at a process group of ours. Shapes and other metadata stay on the st
 import itertools
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
@@ -20,10 +21,13 @@ from thinwire._codec.policies import Policy
 from thinwire._collective import op_arguments
 from thinwire._collective.group import Group, Work
 from thinwire.torch._distributed import backend
+from thinwire.torch._pipeline.zero_masks import ZeroMasks, restore_zeros
 from thinwire.torch._reducer import loss_scale_of
 
 Direction = Literal["forward", "backward"]
 _Lister = Callable[[int], list[dist.P2POp]]
+_GRADIENT_TAG = 1
+"""Marks the receives of gradients."""
 
 
 class _Plan(NamedTuple):
@@ -52,6 +56,7 @@ class Links(backend.ProcessGroup):
         """``ranks`` are those of the group, as the job numbers them."""
         super().__init__(group)
         self.streams = self._new_streams(group._seed)
+        self.zero_masks = ZeroMasks(group, codecs["backward"])
         self.sends: Counter[tuple[Direction, bool]] = Counter()
         """By direction, and by whether they went through a codec."""
         self._ranks, self._codecs, self._scaler = ranks, codecs, scaler
@@ -64,7 +69,7 @@ class Links(backend.ProcessGroup):
         stage.get_fwd_send_ops = self._sending(stage, "forward", stage.get_fwd_send_ops)
         stage.get_bwd_send_ops = self._sending(stage, "backward", stage.get_bwd_send_ops)
         stage.get_fwd_recv_ops = self._rerouted(stage.get_fwd_recv_ops)
-        stage.get_bwd_recv_ops = self._rerouted(stage.get_bwd_recv_ops)
+        stage.get_bwd_recv_ops = self._rerouted(stage.get_bwd_recv_ops, _GRADIENT_TAG)
 
     def end_step(self, *, keep: bool) -> None:
         if not keep and self._before_step is not None:
@@ -74,12 +79,13 @@ class Links(backend.ProcessGroup):
     def _new_streams(self, seed: int) -> _core.Streams:
         return _core.Streams(seed, self.group.rank, self.group.size)
 
-    def _rerouted(self, original: _Lister) -> _Lister:
+    def _rerouted(self, original: _Lister, tag: int = 0) -> _Lister:
         def listed(microbatch: int) -> list[dist.P2POp]:
             operations = original(microbatch)
             for operation in operations:
                 assert operation.peer is not None
                 operation.group, operation.group_peer = self, self._ranks.index(operation.peer)
+                operation.tag = tag
             return operations
 
         return listed
@@ -113,10 +119,13 @@ class Links(backend.ProcessGroup):
             self._before_step = self._before_step or streams.mark()
         applied = _core.next_codec(export(x), part[1], streams, f"{plan.key} to {dst}")
         scale = loss_scale_of(self._scaler) if backward else 1.0
+        masks = self.zero_masks.send(x, applied, dst) if backward else []
         future = self.group._core.send(part, dst, scale, streams)
         self.sends[plan.direction, applied.name != "none"] += 1
-        return backend.TorchWork([Work(self.group, future, lambda: None)], tensors)
+        return backend.TorchWork([Work(self.group, future, lambda: None), *masks], tensors)
 
     def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> backend.TorchWork:
-        work = self.group.recv(backend.real(tensors[0]), src, async_op=True)
-        return backend.TorchWork([work], tensors)
+        x = backend.real(tensors[0])
+        work = self.group.recv(x, src, async_op=True)
+        mask = self.zero_masks.recv(src) if tag == _GRADIENT_TAG else None
+        return backend.TorchWork([work], tensors, partial(restore_zeros, x, mask) if mask else None)

@@ -1,0 +1,72 @@
+"""Keeps the zeros of a gradient, such as those of padded positions, exact between two stages.
+
+The sender tells the receiver where the zeros are, in a bitmap that zlib has compressed. Its length
+goes first, so the receiver cannot post both receives at once. The bitmaps therefore have a group of
+their own, where they do not disturb the order of the tensors.
+"""
+
+import zlib
+from concurrent.futures import Future
+
+import numpy as np
+import torch
+
+from thinwire._codec.policies import Policy
+from thinwire._collective.group import Group, Work
+from thinwire._core import Codec
+from thinwire.torch import _zeros
+from thinwire.torch._distributed import threads
+
+_KEEP_ZEROS = [Codec(name) for name in ("none", "lossless", "fp16", "bf16", "int8", "int4")]
+
+
+class ZeroMasks:
+    """Making one is a collective. ``policy`` is the one for the gradients that this rank sends."""
+
+    def __init__(self, pipeline: Group, policy: Policy) -> None:
+        group = pipeline.split(0)
+        assert group is not None
+        self.group = group
+        needs_masks = callable(policy) or policy not in _KEEP_ZEROS
+        self._sends_masks = group.all_gather(np.array(needs_masks))
+        self._latest: dict[int, Future[bytes]] = {}
+
+    def send(self, gradient: torch.Tensor, codec: Codec, dst: int) -> list[Work]:
+        if not self._sends_masks[self.group.rank]:
+            return []
+        exact = codec in _KEEP_ZEROS or gradient.numel() == 0
+        bitmap = None if exact else _zeros.bitmap_of(gradient.detach())
+        _synchronize(gradient)
+        mask = zlib.compress(bitmap.numpy().data, 1) if bitmap is not None and bitmap.any() else b""
+        messages = [np.array(len(mask)), np.frombuffer(mask, np.uint8)][: 2 if mask else 1]
+        return [self.group.send(message, dst, async_op=True) for message in messages]
+
+    def recv(self, src: int) -> Future[bytes] | None:
+        """Receives on a thread, so that the sender need not wait until this stage waits."""
+        if not self._sends_masks[src]:
+            return None
+        previous, future = self._latest.get(src), Future[bytes]()
+        self._latest[src] = future
+
+        def receive() -> None:
+            try:
+                if previous is not None:
+                    previous.result()
+                mask = np.empty(self.group.recv(np.array(0), src), np.uint8)
+                future.set_result(self.group.recv(mask, src).tobytes() if mask.size else b"")
+            except Exception as error:
+                future.set_exception(error)
+
+        threads.start("zeros", receive)
+        return future
+
+
+def restore_zeros(gradient: torch.Tensor, mask: Future[bytes]) -> None:
+    if compressed := mask.result():
+        _zeros.clear(gradient, np.frombuffer(zlib.decompress(compressed), np.uint8).copy())
+        _synchronize(gradient)  # Any thread may run this, and so any stream.
+
+
+def _synchronize(x: torch.Tensor) -> None:
+    if x.is_cuda:
+        torch.cuda.current_stream(x.device).synchronize()
