@@ -179,6 +179,27 @@ def test_a_parameter_that_is_thawed_gets_its_policy():
     in_processes(2, changing_a_parameter)
 
 
+def changing_the_layout(rank):
+    def loss_of(model, step, rank):
+        return model(batch(step, rank, (2, 4, 6, 6))).square().mean()
+
+    def make():  # The last layer is large enough to leave before the bucket is full.
+        return nn.Sequential(nn.Conv2d(4, 128, 3), nn.Conv2d(128, 128, 3))
+
+    for options, when in [({}, 3), ({"find_unused_parameters": True}, 0)]:
+        model = start(make, gradient_as_bucket_view=True, **options)
+        twin = copy.deepcopy(model.module)
+        thinwire.torch.compress(model, "none")
+        assert_means(model, twin, range(when), loss_of)
+        model.zero_grad()  # Converting a view of a bucket would break plain DDP too.
+        model.to(memory_format=torch.channels_last)
+        assert_means(model, twin, range(when, 6), loss_of)
+
+
+def test_a_layout_that_changes_after_ddp_has_built_its_buckets():
+    in_processes(2, changing_the_layout)
+
+
 def sharing_a_group(rank):
     """Two models with the same names and shapes, whose gradients the ranks send in other orders."""
     start()

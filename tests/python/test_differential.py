@@ -219,13 +219,16 @@ class DdpRun(Run):
             actions += [self.freeze_or_thaw] * 3
         for _ in range(self.draw.choice([0, 0, 1, 2])):
             self.do_one_of(actions)
-        # DDP itself follows a new layout only when it rebuilds its buckets.
-        if step == 1 and self.may_change_layout() and self.chance(0.5, "layout"):
+        if self.may_change_layout(step) and self.chance(0.5, "layout"):
             self.change_layout()
 
-    def may_change_layout(self):
+    def may_change_layout(self, step):
+        """DDP follows a new layout if gradients are its buckets' views, or it rebuilds those."""
+        if "gradient_as_bucket_view" in self.options and not self.delays:
+            return True
         early = {"accumulate", "discard_a_forward_pass", "fail_a_forward_pass", "inside_forward"}
-        return not (self.static or self.finds_unused or self.delays or early & {*self.story})
+        never_rebuilds = self.static or self.finds_unused or self.delays
+        return step == 1 and not (never_rebuilds or early & {*self.story})
 
     def change_layout(self):
         self.network.zero_grad()

@@ -95,7 +95,11 @@ class Step:
                 self._adopted.add(parameter)
             self.add(parameter, torch.zeros_like(parameter.tensor) if grad is None else grad)
         elif grad is not None and parameter in self._plan.early and parameter not in self._grads:
-            self.add(parameter, grad)
+            # As a view of its bucket, grad keeps the layout that the parameter had when DDP built
+            # the bucket. If that has changed since, only the bucket has the values in DDP's order.
+            same_layout = grad.stride() == parameter.tensor.stride()
+            if same_layout:
+                self.add(parameter, grad)
 
     def add(self, parameter: Parameter, grad: torch.Tensor) -> None:
         self._grads[parameter] = grad
