@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
@@ -160,6 +161,26 @@ def joining_with_buckets_that_may_be_skipped(rank):
 )
 def test_a_rank_without_data_takes_all_buckets_as_one_step():
     assert in_processes(2, joining_with_buckets_that_may_be_skipped) == [3, 3]
+
+
+def joining_two_models(rank):
+    """Only the first model of a Join learns how many ranks are left."""
+    results = []
+    for compressed in (False, True):
+        models = [start(), start()]
+        for model in models * compressed:
+            thinwire.torch.compress(model, "none")
+        with Join(models, divide_by_initial_world_size=False):
+            for step in range(2 + 2 * rank):
+                for model in models:
+                    model.zero_grad()
+                    plain_loss(model, step, rank).backward()
+        results.append([gradients(model.module) for model in models])
+    torch.testing.assert_close(*results)
+
+
+def test_a_join_of_two_models_divides_as_plain_ddp_does():
+    in_processes(2, joining_two_models)
 
 
 def changing_a_parameter(rank):

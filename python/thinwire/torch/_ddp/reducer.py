@@ -166,7 +166,8 @@ class GradientExchange(Exchange):
 
     def _join_factor(self) -> float:
         """Turns a mean over all ranks into one over those that have data, if ``join`` asks so."""
-        if getattr(self.ddp, "_divide_by_initial_world_size", True):
+        join = self.ddp._join_config  # DDP heeds the setting only as the first joinable.
+        if not (join.enable and join.is_first_joinable) or self.ddp._divide_by_initial_world_size:
             return 1
         return self.group.size / int(self.group.all_reduce(np.array(int(in_backward()))))
 
