@@ -155,6 +155,12 @@ def telling_parameters_apart(rank):
         for one in (model, twin):
             one.load_state_dict({k: 2 * v for k, v in one.state_dict().items()}, assign=True)
 
+    def replacing_a_parameter_first(model, twin, compress):
+        for one in (model, twin):
+            one.coarse.weight = nn.Parameter(2 * one.coarse.weight.detach())
+        compress()
+
+    check(replacing_a_parameter_first)
     check(swapping_what_is_frozen)
     check(assigning_new_tensors)
 

@@ -81,7 +81,10 @@ class ShardExchange(Exchange):
         by_tensor = {id(parameter.tensor): parameter for parameter in parameters}
         for module in modules:
             owned = _parameter_group(module)
-            members = _Members(owned, [by_tensor[id(p.sharded_param)] for p in owned.fsdp_params])
+            # FSDP notices a parameter that was replaced only in its first forward pass.
+            places = [held._module_info for held in owned.fsdp_params]
+            tensors = [getattr(place.module, place.param_name) for place in places]
+            members = _Members(owned, [by_tensor[id(tensor)] for tensor in tensors])
             module.set_custom_reduce_scatter(_Hook(self._reduce_scatter, members))
             if weights:
                 module.set_custom_all_gather(_Hook(self._all_gather, members))
