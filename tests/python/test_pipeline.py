@@ -277,6 +277,19 @@ def test_each_slice_has_a_table_of_its_own_and_middle_stages_have_none():
     assert results[0][0] == results[2][0] != results[3][0] == results[5][0]
 
 
+def with_random_buffers(rank):
+    job = start(1)
+    job.module.register_buffer("projection", batch(0, rank, 1))
+    job.module.register_buffer("mask", batch(1, rank, 1) > 0)
+    compress_pipeline(job.stage, replicas=job.replicas)
+    assert job.module.projection.equal(batch(0, 0, 1))
+    assert job.module.mask.equal(batch(1, 0, 1) > 0)
+
+
+def test_replicas_start_with_the_same_buffers():
+    in_processes(2, with_random_buffers)
+
+
 def with_selective_stages(rank, ddp):
     job = start(2, ddp=ddp)
     if ddp:

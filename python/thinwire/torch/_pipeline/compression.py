@@ -30,6 +30,7 @@ from thinwire.torch._reducer import (
     is_small,
     parameters_of,
 )
+from thinwire.torch._replicas import Buffers, pack, unpack
 from thinwire.torch._zeros import Zeros
 
 
@@ -194,7 +195,8 @@ def compress_pipeline(
     ``replicas`` is the process group of the ranks that hold this same stage. The handle's
     ``average_gradients`` goes through ``gradient_codec`` on the first ``compressed_stages`` stages,
     by default all, and is exact on the others. ``tied`` is a weight, such as an embedding, that the
-    first and last stages share: each passes its copy. All copies of a weight are made equal here.
+    first and last stages share: each passes its copy. All copies of a weight are made equal here,
+    and so are the buffers of replicas.
 
     ``exact``, ``group`` and ``scaler`` are as for ``compress``, but the group is the whole job's.
     """
@@ -244,6 +246,8 @@ def compress_pipeline(
     holders = _holders(job, across, stages, min(pipeline), len(tied))
     for parameter in parameters:
         across.broadcast(_local(parameter.tensor.detach()))
+    for buffer in Buffers(model).tensors():
+        unpack(across.broadcast(pack([buffer])), [buffer])
     for weight in tied:
         assert holders is not None
         holders.broadcast(_local(weight.detach()))
