@@ -17,6 +17,7 @@ import thinwire.torch
 from ranks import DEADLINE, Job, in_processes, squared_error, tell
 from thinwire.demo import text
 from thinwire.demo.model import ByteTransformer
+from thinwire.torch import _compat
 
 
 class Network(nn.Sequential):
@@ -237,6 +238,11 @@ def test_reentrant_checkpoints_make_one_step():
 def refusals(rank):
     with pytest.raises(ValueError, match="one mesh with one axis"):
         thinwire.torch.compress(start(mesh_shape=(2, 1))[0])
+    if _compat.VERSION >= (2, 16):
+        from torch.distributed._composable.replicate_with_fsdp import replicate
+
+        with pytest.raises(ValueError, match="sharded on one mesh"):
+            thinwire.torch.compress(replicate(Network(), mesh=init_device_mesh("cpu", (2,))))
     model, _ = start()
     with pytest.raises(ValueError, match="holds the shards of"):
         thinwire.torch.compress(model, group=tw.init().split(0, -rank))

@@ -16,7 +16,7 @@ from thinwire._codec.policies import Policy, checked
 from thinwire._collective import join
 from thinwire._collective.group import Group
 from thinwire._core import Codec
-from thinwire.torch import _fsdp
+from thinwire.torch import _compat, _fsdp
 from thinwire.torch._auto.decision import Decision
 from thinwire.torch._ddp.reducer import GradientExchange, check_compressible
 from thinwire.torch._reducer import Exchange, check_scaler, is_small, parameters_of
@@ -167,7 +167,7 @@ def compress(
         checked("none" if weight_codec is None else weight_codec),
     )
     check_scaler(scaler)
-    inner = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
+    inner = _compat.uncompiled(model)
 
     if isinstance(inner, DistributedDataParallel):
         if weight_codec is not None:
@@ -178,14 +178,14 @@ def compress(
         group = group_for(inner.process_group, group)
         return Compression(GradientExchange(inner, parameters, group, scaler))
 
-    if not isinstance(inner, torch.nn.Module) or not (modules := _fsdp.sharded_modules(inner)):
+    if not isinstance(inner, torch.nn.Module) or not (sharded := _compat.fsdp_groups(inner)):
         raise TypeError(
             f"compress takes a DistributedDataParallel or FSDP2 model, not {type(model).__name__}: "
             "wrap the model or call fully_shard on it first"
         )
-    process_group = _fsdp.shard_process_group(modules)
-    for module in modules:
-        module.reshard()  # So that the parameters are the sharded ones, even after a forward pass.
+    process_group = _fsdp.shard_process_group(sharded)
+    for each in sharded:
+        each.module.reshard()  # So that the parameters are the shards, even after a forward pass.
     parameters = list(parameters_of(inner, codecs, exact, takes_complex=True))
     group = group_for(process_group, group)
     if group.rank != process_group.rank():
@@ -193,7 +193,7 @@ def compress(
             f"rank {group.rank} of the group holds the shards of rank {process_group.rank()}"
         )
     gathers = weight_codec is not None
-    return Compression(_fsdp.ShardExchange(modules, parameters, group, scaler, weights=gathers))
+    return Compression(_fsdp.ShardExchange(sharded, parameters, group, scaler, weights=gathers))
 
 
 def group_for(process_group: dist.ProcessGroup, group: Group | None) -> Group:

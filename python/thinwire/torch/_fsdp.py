@@ -21,6 +21,7 @@ from thinwire import _core
 from thinwire._base.arguments import export
 from thinwire._collective.group import Group
 from thinwire._core import Codec
+from thinwire.torch._compat import VERSION, FsdpGroup
 from thinwire.torch._reducer import (
     WEIGHT_SUFFIX,
     Exchange,
@@ -32,38 +33,24 @@ from thinwire.torch._reducer import (
 from thinwire.torch._zeros import Zeros
 
 
-def sharded_modules(model: torch.nn.Module) -> list[Any]:
-    """Those that ``fully_shard`` has made the owners of some parameters, each owner once."""
-    owners = {}
-    for module in model.modules():
-        if hasattr(module, "_get_fsdp_state") and (owned := _parameter_group(module)) is not None:
-            owners[id(owned)] = module
-    return list(owners.values())
-
-
-def shard_process_group(modules: Sequence[Any]) -> dist.ProcessGroup:
-    if not hasattr(modules[0], "set_custom_reduce_scatter"):
-        raise ValueError(f"FSDP2 needs a later PyTorch than {torch.__version__}, such as 2.10")
-    if any(isinstance(_parameter_group(module)._reduce_scatter_comm, _Hook) for module in modules):
+def shard_process_group(sharded: Sequence[FsdpGroup]) -> dist.ProcessGroup:
+    if VERSION < (2, 9):
+        raise ValueError(f"compress needs PyTorch 2.9 or later for FSDP2, not {torch.__version__}")
+    if any(isinstance(each.reduce_scatter, _Hook) for each in sharded):
         raise ValueError("this model is already compressed")
-    meshes = [_parameter_group(module).mesh_info for module in modules]
-    if any(mesh.mesh.ndim != 1 or mesh.mesh != meshes[0].mesh for mesh in meshes):
+    mesh = sharded[0].mesh
+    if mesh.ndim != 1 or not all(each.is_sharded and each.mesh == mesh for each in sharded):
         raise ValueError(
-            "compress needs all of the model on one mesh with one axis. To keep traffic inside "
-            "hosts, pass reshard_after_forward=<ranks per host> to fully_shard instead"
+            "compress needs all of the model sharded on one mesh with one axis. To keep traffic "
+            "inside hosts, pass reshard_after_forward=<ranks per host> to fully_shard instead"
         )
-    process_group: dist.ProcessGroup = meshes[0].shard_process_group
-    return process_group
-
-
-def _parameter_group(module: Any) -> Any:
-    return module._get_fsdp_state()._fsdp_param_group
+    return mesh.get_group()
 
 
 class ShardExchange(Exchange):
     def __init__(
         self,
-        modules: Sequence[Any],
+        sharded: Sequence[FsdpGroup],
         parameters: Sequence[Parameter],
         group: Group,
         scaler: GradScaler | None,
@@ -77,21 +64,18 @@ class ShardExchange(Exchange):
         self._finite = True
         self._reduced: set[int] = set()
         """The modules that have been in this step."""
-        self._by_ranks = {_ranks(shard_process_group(modules)): group}
+        self._by_ranks = {_ranks(sharded[0].mesh.get_group()): group}
         by_tensor = {id(parameter.tensor): parameter for parameter in parameters}
-        for module in modules:
-            owned = _parameter_group(module)
-            # FSDP notices a parameter that was replaced only in its first forward pass.
-            places = [held._module_info for held in owned.fsdp_params]
-            tensors = [getattr(place.module, place.param_name) for place in places]
-            members = _Members(owned, [by_tensor[id(tensor)] for tensor in tensors])
-            module.set_custom_reduce_scatter(_Hook(self._reduce_scatter, members))
+        for each in sharded:
+            members = _Members(each, [by_tensor[id(p)] for p in each.registered_parameters()])
+            each.track_gradients()
+            each.module.set_custom_reduce_scatter(_Hook(self._reduce_scatter, members))
             if weights:
-                module.set_custom_all_gather(_Hook(self._all_gather, members))
-                self._add_secondary_group(owned.post_forward_mesh_info)
+                each.module.set_custom_all_gather(_Hook(self._all_gather, members))
+                self._add_secondary_group(each.post_forward_process_group)
 
-    def _add_secondary_group(self, mesh_info: Any) -> None:
-        if mesh_info is None or (ranks := _ranks(mesh_info.shard_process_group)) in self._by_ranks:
+    def _add_secondary_group(self, process_group: dist.ProcessGroup | None) -> None:
+        if process_group is None or (ranks := _ranks(process_group)) in self._by_ranks:
             return
         secondary = self.group.split(ranks[0], ranks.index(dist.get_rank()))
         assert secondary is not None
@@ -184,41 +168,21 @@ _Shards = list[tuple[Parameter, int]]
 class _Members:
     """The parameters of one sharded module, as they are whenever FSDP calls."""
 
-    def __init__(self, owned: Any, parameters: Sequence[Parameter]) -> None:
-        self._owned, self._parameters = owned, parameters
-        self._with_gradients: set[int] = set()
-        # FSDP does not tell a reduce-scatter whose gradients it has packed, so look just before.
-        self._post_backward, owned.post_backward = owned.post_backward, self._before_packing
-
-    @torch._disable_dynamo
-    def _before_packing(self, *arguments: Any) -> Any:
-        self._with_gradients = {
-            index for index, held in enumerate(self._owned.fsdp_params) if self._has_gradient(held)
-        }
-        return self._post_backward(*arguments)
-
-    def _has_gradient(self, held: Any) -> bool:
-        if (whole := getattr(held, "_unsharded_param", None)) is None:
-            return False
-        if whole.requires_grad and getattr(self._owned, "reduce_scatter_unused_params", False):
-            return True
-        return (
-            whole.grad is not None or getattr(held, "unsharded_accumulated_grad", None) is not None
-        )
+    def __init__(self, fsdp_group: FsdpGroup, parameters: Sequence[Parameter]) -> None:
+        self._fsdp_group, self._parameters = fsdp_group, parameters
 
     def gathered(self) -> _Shards:
         """In the order of the all-gather's buffer."""
         shards = []
-        for parameter, held in zip(self._parameters, self._owned.fsdp_params, strict=True):
-            parameter.tensor = held.sharded_param  # Loading and casting may replace it.
-            shards.append((parameter, held.padded_sharded_param_size.numel()))
+        for parameter, shard in zip(self._parameters, self._fsdp_group.shards(), strict=True):
+            parameter.tensor, count = shard  # Loading and casting may replace the tensor.
+            shards.append((parameter, count))
         return shards
 
     def scattered(self) -> _Shards:
-        """In the order of the reduce-scatter's buffer, which later PyTorch packs by dtype."""
+        """In the order of the reduce-scatter's buffer."""
         shards = self.gathered()
-        order = getattr(self._owned, "_reduce_scatter_param_indices", range(len(shards)))
-        return [shards[index] for index in order if index in self._with_gradients]
+        return [shards[index] for index in self._fsdp_group.reduced_indices()]
 
 
 class _Hook:

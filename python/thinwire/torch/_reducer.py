@@ -16,6 +16,7 @@ from thinwire._base.arguments import export
 from thinwire._codec.policies import Policy, TensorInfo, choose, use
 from thinwire._collective.group import Group
 from thinwire._core import Codec
+from thinwire.torch import _compat
 from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._zeros import Zeros
 
@@ -57,7 +58,7 @@ def as_reduction(op: Any) -> tuple[str, float]:
     name = getattr(op, "op", op).name
     if name not in _OPS:
         raise ValueError(f"Thinwire has no {name}: it has {', '.join(_OPS)}")
-    return _OPS[name], float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1
+    return _OPS[name], _compat.premul_sum_factor(op) if name == "PREMUL_SUM" else 1
 
 
 @dataclass(eq=False)
@@ -126,7 +127,7 @@ def parameters_of(
                 f"only {'' if takes_complex else 'real '}parameters on the CPU or CUDA are "
                 f"supported, and {name!r} is {tensor.dtype} on {tensor.device}"
             )
-        name = name.replace("_orig_mod.", "")  # So that compiling leaves checkpoints valid.
+        name = _compat.uncompiled_name(name)  # So that compiling leaves checkpoints valid.
         info = _describe(tensor, TensorInfo((), key=name, position=position, role="gradient"))
         as_weight = _describe(tensor, replace(info, role="parameter"))
         *hops, weight = (_EXACT,) * 3 if exact and exact(name, tensor) else codecs

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-import torch
+from thinwire.torch import _compat
 
 
 class _Actions:
@@ -22,21 +22,15 @@ _by_pass: "weakref.WeakValueDictionary[int, _Actions]" = weakref.WeakValueDictio
 """Only autograd keeps them, so those of a pass that fails are dropped."""
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def after_backward(action: Callable[[], Any], order: int) -> None:
     """Runs ``action`` before any callback that is queued later, or at once outside backward.
 
     The actions of one pass run by ``order``. They wait for other ranks, whose backward passes may
     have reached the same models in another order.
     """
-    from torch._dynamo import compiled_autograd  # DDP has imported it, which takes seconds.
-
-    if not in_backward() or compiled_autograd.in_compiled_autograd_region:  # That has no callbacks.
+    if not _compat.in_backward() or _compat.in_compiled_autograd():  # That has no callbacks.
         action()
         return
-    actions = _by_pass.setdefault(torch._C._current_graph_task_id(), _Actions())
+    actions = _by_pass.setdefault(_compat.backward_id(), _Actions())
     actions.due.append((order, action))
-    torch.autograd.Variable._execution_engine.queue_callback(actions)
+    _compat.queue_callback(actions)

@@ -1,15 +1,15 @@
 """Averages a DDP model's gradients, as DDP's communication hook.
 
 The hook alone is always right: it averages the buckets that DDP hands it, and assumes nothing about
-when they come. ``_ddp_shortcuts`` says when gradients may leave sooner.
+when they come. ``shortcuts`` says when gradients may leave sooner.
 """
 
 import itertools
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from types import MethodType
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +20,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire import _core
 from thinwire._collective.group import Group
-from thinwire.torch._ddp.callbacks import after_backward, in_backward
-from thinwire.torch._ddp.shortcuts import PostForward, Shortcut, Watcher
+from thinwire.torch import _compat
+from thinwire.torch._ddp.callbacks import after_backward
+from thinwire.torch._ddp.shortcuts import Shortcut, Watcher
 from thinwire.torch._ddp.steps import Plan, Step
 from thinwire.torch._reducer import Exchange, Parameter, Reduction, is_finite, unnamed_parameter
 from thinwire.torch._zeros import Zeros
@@ -30,13 +31,12 @@ _numbers = itertools.count()
 
 
 def check_compressible(ddp: DistributedDataParallel) -> None:
-    if not hasattr(ddp, "reducer"):
+    if _compat.delays_all(ddp):
         raise ValueError(
             "DDP delays the all-reduce of every parameter, which leaves none to compress: "
             "leave some out of delay_all_reduce_named_params"
         )
-    # Not _comm_hooks, which lacks the built-in hooks, and in a copy lists those of the original.
-    if hook := ddp._get_ddp_logging_data().get("comm_hook"):
+    if hook := _compat.comm_hook_name(ddp):
         raise RuntimeError(
             f"DDP takes a communication hook only once, and this model has {hook}: call compress "
             "once, in place of other hooks, and use torch.autocast in place of mixed_precision"
@@ -56,8 +56,7 @@ class GradientExchange(Exchange):
         self._number = next(_numbers)
         self._process_group = ddp.process_group
         self._by_tensor = {id(parameter.tensor): parameter for parameter in self.parameters}
-        self._count = len(ddp.reducer.get_backward_stats())
-        """How many parameters DDP averages: those that required a gradient when it was made."""
+        self._count = _compat.reduced_count(ddp)
         self._tuner = self._tune(overlaps=True)
         self._zeros = Zeros(group, scattered=False)
         self._plan: Plan | None = None
@@ -67,8 +66,7 @@ class GradientExchange(Exchange):
 
         ddp.register_comm_hook(self, _on_bucket)
         self._watcher = Watcher(ddp, self.parameters, self._on_accumulated)
-        if ddp._post_forward == MethodType(type(ddp)._post_forward, ddp):  # Nobody has replaced it.
-            vars(ddp)["_post_forward"] = PostForward(ddp, self._begin_step)
+        _compat.wrap_post_forward(ddp, self._after_forward)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Absent, ()
@@ -78,6 +76,20 @@ class GradientExchange(Exchange):
         ddp = self._ddp()
         assert ddp is not None
         return ddp
+
+    def _after_forward(self, ddp: DistributedDataParallel, prepare: Callable[[], Any]) -> Any:
+        """Begins a step just where DDP would ``prepare`` its reducer for one.
+
+        The user's ``forward`` has ended by then. So code that reads or sets
+        ``require_backward_grad_sync``, as Lightning's does, never sees that flag changed.
+        """
+        synchronizes = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+        if not synchronizes or self._begin_step(ddp) is not Shortcut.DIRECT:
+            return prepare()
+        with ddp.no_sync():
+            output = prepare()
+        ddp.require_forward_param_sync = True  # As after any synchronised step.
+        return output
 
     def _begin_step(self, ddp: DistributedDataParallel) -> Shortcut:
         if self._step is not None:
@@ -111,9 +123,9 @@ class GradientExchange(Exchange):
         # Not is_last(), which a static graph's first step never reports if it has several buckets.
         if step.in_buckets == self._count:
             may_wait = self._watcher.knows(self.ddp)  # Or DDP may want its futures any moment now.
-        elif getattr(self.ddp, "skip_all_reduce_unused_params", False) and in_backward():
+        elif _compat.may_skip_buckets(self.ddp) and _compat.in_backward():
             # This bucket may be the last. Under join(), a rank without data gets all of them.
-            may_wait = not getattr(self.ddp, "require_manual_backward_finalization", False)
+            may_wait = not _compat.finalizes_manually(self.ddp)
         else:
             return future
         if may_wait:
@@ -160,21 +172,20 @@ class GradientExchange(Exchange):
         self.gradient_bytes += sum(result.nbytes for result in step.results())
         step.deliver(factor)
         self._adopt_plan(step)
-        if self.ddp._delay_all_reduce_params:
+        if _compat.delays_some(self.ddp):
             # DDP never waits for their all-reduce, and counts on its buckets queueing behind it.
             after_backward(partial(dist.barrier, self._process_group), self._number)
 
     def _join_factor(self) -> float:
         """Turns a mean over all ranks into one over those that have data, if ``join`` asks so."""
-        join = self.ddp._join_config  # DDP heeds the setting only as the first joinable.
-        if not (join.enable and join.is_first_joinable) or self.ddp._divide_by_initial_world_size:
+        if not _compat.divides_by_active_ranks(self.ddp):
             return 1
-        return self.group.size / int(self.group.all_reduce(np.array(int(in_backward()))))
+        return self.group.size / int(self.group.all_reduce(np.array(int(_compat.in_backward()))))
 
     def _adopt_plan(self, step: Step) -> None:
         """Once DDP has put its buckets in the order in which gradients become ready."""
         ddp = self.ddp
-        by_bucket = getattr(ddp, "skip_all_reduce_unused_params", False) or not step.buckets
+        by_bucket = _compat.may_skip_buckets(ddp) or not step.buckets
         if self._plan is None and not by_bucket and self.steps >= (3 if ddp.static_graph else 2):
             # Buckets that are never rebuilt list their parameters in the order of forward.
             rebuilt = ddp.static_graph or not ddp.find_unused_parameters
@@ -192,7 +203,7 @@ class _Absent:
 
 
 # DDP inspects this signature, down to the parameter's name.
-@torch._disable_dynamo
+@_compat.disable_dynamo
 def _on_bucket(exchange: GradientExchange, bucket: dist.GradBucket) -> Future[torch.Tensor]:
     if isinstance(bucket, tuple):
         return exchange.on_gradient(*bucket)

@@ -9,12 +9,12 @@ import enum
 import inspect
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from thinwire.torch import _compat
 from thinwire.torch._reducer import Parameter
 
 
@@ -36,7 +36,6 @@ _IRRELEVANT_OPTIONS = {
 }
 _BUCKET_OPTIONS = {"find_unused_parameters", "gradient_as_bucket_view"}
 _DELAY_OPTIONS = {"delay_all_reduce_named_params", "param_to_hook_all_reduce"}
-_HIDDEN_SETTINGS = ("_delay_all_reduce_params", "_use_python_reducer", "buffer_hook")
 
 
 def _required_defaults() -> dict[str, object]:
@@ -66,23 +65,21 @@ class Watcher:
 
     def knows(self, ddp: DistributedDataParallel) -> bool:
         """Whether DDP takes each gradient as it comes, and wants the means when backward ends."""
-        return (
-            type(ddp)._post_forward is DistributedDataParallel._post_forward
-            and all(getattr(ddp, name, ...) == value for name, value in self._defaults.items())
-            and not any(getattr(ddp, name, None) for name in _HIDDEN_SETTINGS)
+        return not _compat.has_private_settings(ddp) and all(
+            getattr(ddp, name, ...) == value for name, value in self._defaults.items()
         )
 
     def shortcut(self, ddp: DistributedDataParallel, members: Collection[Parameter]) -> Shortcut:
         """``members`` are all the parameters that DDP averages, or none if some are sparse."""
         # Another hook on the node could change a gradient after it has left.
-        alone = all(len(handle.hooks_dict_ref() or ()) <= 1 for handle in self._handles.values())
+        alone = _compat.are_only_hooks(self._handles.values())
         # With several devices, autograd would report gradients from several threads at once.
         if not alone or ddp.is_multi_device_module or not self.knows(ddp):
             return Shortcut.NONE
         if (
             not members
             or ddp.device_type not in _DIRECT_DEVICES
-            or ddp._join_config.enable
+            or _compat.is_in_join(ddp)
             or any(getattr(ddp, name) for name in _BUCKET_OPTIONS)
             or not all(parameter in self._handles for parameter in members)
         ):
@@ -102,34 +99,3 @@ def _watch(
 def _remove(handles: Iterable[RemovableHandle]) -> None:
     for handle in handles:
         handle.remove()
-
-
-class PostForward:
-    """Wraps the method in which DDP prepares its reducer, after the user's ``forward`` has run.
-
-    ``begin_step`` is called just where DDP would prepare it. The user's code, which may read or set
-    ``require_backward_grad_sync`` as Lightning's does, never sees that flag changed.
-    """
-
-    def __init__(
-        self,
-        ddp: DistributedDataParallel,
-        begin_step: Callable[[DistributedDataParallel], Shortcut],
-    ) -> None:
-        self._ddp, self._begin_step = weakref.ref(ddp), begin_step
-
-    @torch._disable_dynamo
-    def __call__(self, output: Any) -> Any:
-        ddp = self._ddp()
-        assert ddp is not None
-        synchronizes = torch.is_grad_enabled() and ddp.require_backward_grad_sync
-        if not synchronizes or self._begin_step(ddp) is not Shortcut.DIRECT:
-            return type(ddp)._post_forward(ddp, output)
-        with ddp.no_sync():
-            output = type(ddp)._post_forward(ddp, output)
-        ddp.require_forward_param_sync = True  # As after any synchronised step.
-        return output
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is plain DDP, and gets its own method."""
-        return getattr, (self._ddp(), "_post_forward")

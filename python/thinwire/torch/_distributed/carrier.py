@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from thinwire import _core
+from thinwire.torch import _compat
 from thinwire.torch._distributed import threads
 
 _Line: TypeAlias = "queue.SimpleQueue[tuple[_core.Errand, Callable[[], object]] | None]"
@@ -106,9 +107,7 @@ class _Nccl:
         for pair in itertools.permutations(range(process_group.size()), 2):
             if rank in pair:
                 sending = rank == pair[0]
-                store = dist.PrefixStore(
-                    f"{prefix}/{pair}", dist.distributed_c10d._get_default_store()
-                )
+                store = dist.PrefixStore(f"{prefix}/{pair}", _compat.default_store())
                 line = pair[sending], sending
                 self._lines[line] = (
                     dist.ProcessGroupNCCL(

@@ -26,6 +26,7 @@ import torch.distributed as dist
 from thinwire import _core
 from thinwire._collective.group import Group
 from thinwire._errors import Error, PeerLostError, TimeoutError
+from thinwire.torch import _compat
 from thinwire.torch._distributed import addresses
 from thinwire.torch._distributed.carrier import Carrier
 
@@ -41,13 +42,7 @@ def timeout_of(process_group: Any) -> float | None:
     _check_member(process_group)
     if isinstance(group := getattr(process_group, "group", None), Group):  # Our own backend.
         return group._core.options.timeout
-    timeouts = []
-    for device in process_group._device_types:
-        backend = process_group._get_backend(device)
-        backend = getattr(backend, "wrapped_pg", backend)  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
-        with contextlib.suppress(AttributeError, RuntimeError):
-            timeouts.append(backend.options._timeout.total_seconds())
-    return max(timeouts, default=None)
+    return max(_compat.backend_timeouts(process_group), default=None)
 
 
 def join_torch(process_group: dist.ProcessGroup | None, options: _core.GroupOptions) -> _core.Group:
@@ -62,7 +57,7 @@ def join_torch(process_group: dist.ProcessGroup | None, options: _core.GroupOpti
         return join_store(store, rank, range(size), options)
     process_group = _check_member(dist.group.WORLD if process_group is None else process_group)
     members = dist.get_process_group_ranks(process_group)
-    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank(process_group)
+    store, rank = _compat.default_store(), dist.get_rank(process_group)
     if options.engine != "torch":
         return join_store(store, rank, members, options)
     carrier = Carrier(process_group)

@@ -19,6 +19,7 @@ from thinwire._codec.policies import Policy, checked
 from thinwire._collective import join
 from thinwire._collective.group import Group
 from thinwire._errors import MismatchError
+from thinwire.torch import _compat
 from thinwire.torch._distributed.rendezvous import timeout_of
 from thinwire.torch._pipeline.links import Direction, Links
 from thinwire.torch._reducer import (
@@ -262,9 +263,9 @@ def compress_pipeline(
 
 def _checked_stages(given: Any) -> list[Any]:
     stages = list(given) if isinstance(given, list | tuple) else [given]
-    if not stages or not all(hasattr(stage, "get_bwd_send_ops") for stage in stages):
+    if not stages or not all(map(_compat.is_pipeline_stage, stages)):
         raise TypeError(f"expected a PipelineStage or a list of them, not {type(given).__name__}")
-    if any("get_bwd_send_ops" in vars(stage) for stage in stages):
+    if any(map(_compat.has_wrapped_operations, stages)):
         raise ValueError("this stage is already compressed")
     return stages
 

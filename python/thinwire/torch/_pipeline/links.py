@@ -7,7 +7,6 @@ and pointed at a process group of ours. Shapes and other metadata stay on the st
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -20,12 +19,12 @@ from thinwire._base.arguments import export
 from thinwire._codec.policies import Policy
 from thinwire._collective import op_arguments
 from thinwire._collective.group import Group, Work
+from thinwire.torch._compat import ListOperations, wrap_stage_operations
 from thinwire.torch._distributed import backend
 from thinwire.torch._pipeline.zero_masks import ZeroMasks, restore_zeros
 from thinwire.torch._reducer import loss_scale_of
 
 Direction = Literal["forward", "backward"]
-_Lister = Callable[[int], list[dist.P2POp]]
 _GRADIENT_TAG = 1
 """Marks the receives of gradients."""
 
@@ -66,10 +65,7 @@ class Links(backend.ProcessGroup):
         self._before_step: _core.Mark | None = None
 
     def attach(self, stage: Any) -> None:
-        stage.get_fwd_send_ops = self._sending(stage, "forward", stage.get_fwd_send_ops)
-        stage.get_bwd_send_ops = self._sending(stage, "backward", stage.get_bwd_send_ops)
-        stage.get_fwd_recv_ops = self._rerouted(stage.get_fwd_recv_ops)
-        stage.get_bwd_recv_ops = self._rerouted(stage.get_bwd_recv_ops, _GRADIENT_TAG)
+        wrap_stage_operations(stage, partial(self._sending, stage), self._rerouted)
 
     def end_step(self, *, keep: bool) -> None:
         if not keep and self._before_step is not None:
@@ -79,20 +75,22 @@ class Links(backend.ProcessGroup):
     def _new_streams(self, seed: int) -> _core.Streams:
         return _core.Streams(seed, self.group.rank, self.group.size)
 
-    def _rerouted(self, original: _Lister, tag: int = 0) -> _Lister:
+    def _rerouted(self, backward: bool, original: ListOperations) -> ListOperations:
         def listed(microbatch: int) -> list[dist.P2POp]:
             operations = original(microbatch)
             for operation in operations:
                 assert operation.peer is not None
                 operation.group, operation.group_peer = self, self._ranks.index(operation.peer)
-                operation.tag = tag
+                operation.tag = _GRADIENT_TAG if backward else 0
             return operations
 
         return listed
 
-    def _sending(self, stage: Any, direction: Direction, original: _Lister) -> _Lister:
+    def _sending(self, stage: Any, backward: bool, original: ListOperations) -> ListOperations:
+        direction: Direction = "backward" if backward else "forward"
+
         def listed(microbatch: int) -> list[dist.P2POp]:
-            operations = self._rerouted(original)(microbatch)
+            operations = self._rerouted(backward, original)(microbatch)
             for slot, operation in enumerate(operations):
                 operation.tag = next(self._tags)
                 self._planned[operation.tag] = self._plan(stage, direction, microbatch, slot)
