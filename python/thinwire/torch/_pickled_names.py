@@ -8,9 +8,9 @@ import sys
 from types import ModuleType
 
 from thinwire.torch import _ddp
-from thinwire.torch._ddp.reducer import _Absent, _on_bucket
+from thinwire.torch._hooks import NO_OP
 from thinwire.torch._store.trainer import _Guard
 
-vars(_ddp).update(_Absent=_Absent, _on_bucket=_on_bucket)
+vars(_ddp).update(_Absent=lambda: NO_OP, _on_bucket=NO_OP)
 _trainer = sys.modules["thinwire.torch._trainer"] = ModuleType("thinwire.torch._trainer")
 vars(_trainer).update(_Guard=_Guard)

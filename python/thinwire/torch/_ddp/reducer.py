@@ -8,7 +8,7 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from thinwire.torch import _compat
 from thinwire.torch._ddp.callbacks import after_backward
 from thinwire.torch._ddp.shortcuts import Shortcut, Watcher
 from thinwire.torch._ddp.steps import Plan, Step
+from thinwire.torch._hooks import Hook
 from thinwire.torch._reducer import Exchange, Parameter, Reduction, is_finite, unnamed_parameter
 from thinwire.torch._zeros import Zeros
 
@@ -64,12 +65,10 @@ class GradientExchange(Exchange):
         self._operations: list[_core.Future] = []
         self._sparse_operations: list[dist.Work] = []
 
-        ddp.register_comm_hook(self, _on_bucket)
+        # DDP inspects its hook's name and signature, down to the name of the parameter "bucket".
+        ddp.register_comm_hook(None, update_wrapper(Hook(self._comm_hook), self._comm_hook))
         self._watcher = Watcher(ddp, self.parameters, self._on_accumulated)
         _compat.wrap_post_forward(ddp, self._after_forward)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Absent, ()
 
     @property
     def ddp(self) -> DistributedDataParallel:
@@ -110,7 +109,9 @@ class GradientExchange(Exchange):
         if step.shortcut is Shortcut.DIRECT and step.all_sent:
             self._finish_after_backward(step)
 
-    def on_bucket(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+    def _comm_hook(self, state: None, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        if isinstance(bucket, tuple):
+            return self.on_gradient(*bucket)
         # Under join(), and under Lightning's manual optimization, no forward pass has begun a step.
         step = self._step = self._step or Step(self._plan, Shortcut.NONE, self._send)
         members, buffer = list(map(self._parameter_of, bucket.parameters())), bucket.buffer()
@@ -190,21 +191,3 @@ class GradientExchange(Exchange):
             # Buckets that are never rebuilt list their parameters in the order of forward.
             rebuilt = ddp.static_graph or not ddp.find_unused_parameters
             self._plan = Plan([bucket if rebuilt else bucket[::-1] for bucket in step.buckets])
-
-
-class _Absent:
-    """Stands in for the exchange in a copy of the model, which DDP gives no communication hook.
-
-    Pickled models name this class and ``_on_bucket``. Older ones also call it as a forward hook.
-    """
-
-    def __call__(self, *_: object) -> None:
-        pass
-
-
-# DDP inspects this signature, down to the parameter's name.
-@_compat.disable_dynamo
-def _on_bucket(exchange: GradientExchange, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-    if isinstance(bucket, tuple):
-        return exchange.on_gradient(*bucket)
-    return exchange.on_bucket(bucket)
