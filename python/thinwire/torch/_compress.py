@@ -1,7 +1,6 @@
 """The one line that a DDP or FSDP2 script adds, and the handle that it returns."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire._base import state_dicts
+from thinwire._base import claims, state_dicts
 from thinwire._base.arguments import as_codec
 from thinwire._codec.policies import Policy, checked
 from thinwire._collective import join
@@ -208,12 +207,10 @@ def group_for(process_group: dist.ProcessGroup, group: Group | None) -> Group:
     return _claim(group)
 
 
-_claimed: "weakref.WeakSet[Group]" = weakref.WeakSet()
-
-
 def _claim(group: Group) -> Group:
     """Ranks interleave two models' gradients differently, so each model needs its own queue."""
-    own = group.split(0) if group in _claimed else group
+    if claims.claim(group, lambda number: [f"#compress {number}"], group) == 1:
+        return group
+    own = group.split(0)
     assert own is not None
-    _claimed.add(own)
-    return own
+    return _claim(own)

@@ -1,0 +1,42 @@
+"""Keeps apart the keys of several objects that share one group or swarm.
+
+Ranks that make their objects in the same order get the same keys, with no communication.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+_holders: "weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[str, Any]]"
+_holders = weakref.WeakKeyDictionary()
+
+
+def claim(
+    shared: object,
+    keys_for: Callable[[int], Collection[str]],
+    holder: object,
+    evict: Callable[[Any], bool] = lambda earlier: False,
+) -> int:
+    """Reserves ``keys_for(number)`` for the first number from 1 whose keys are free.
+
+    Args:
+        shared: The group or swarm.
+        keys_for: Gives the keys to try under each number.
+        holder: The keys are taken until ``release``, or until this object is collected. Ranks
+            collect garbage at different times, so to rule that out, pass ``shared`` itself.
+        evict: Is given the holder of a wanted key, and returns whether it has made that one yield.
+
+    Returns:
+        The number.
+    """
+    holders, number = _holders.setdefault(shared, weakref.WeakValueDictionary()), 1
+    while not all(map(evict, filter(None, map(holders.get, keys_for(number))))):
+        number += 1
+    holders.update(dict.fromkeys(keys_for(number), holder))
+    return number
+
+
+def release(shared: object, keys: Iterable[str], holder: object) -> bool:
+    """Frees those of the keys that ``holder`` still has, and returns whether there were any."""
+    holders = _holders[shared]
+    return bool([holders.pop(key) for key in keys if holders.get(key) is holder])
