@@ -10,6 +10,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from thinwire import _core
 from thinwire._base.arguments import export
 from thinwire._collective.group import Group
 from thinwire._core import Codec
+from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._compat import VERSION, FsdpGroup
 from thinwire.torch._reducer import (
     WEIGHT_SUFFIX,
@@ -36,7 +38,7 @@ from thinwire.torch._zeros import Zeros
 def shard_process_group(sharded: Sequence[FsdpGroup]) -> dist.ProcessGroup:
     if VERSION < (2, 9):
         raise ValueError(f"compress needs PyTorch 2.9 or later for FSDP2, not {torch.__version__}")
-    if any(isinstance(each.reduce_scatter, _Hook) for each in sharded):
+    if any(isinstance(each.reduce_scatter, _Collective) for each in sharded):
         raise ValueError("this model is already compressed")
     mesh = sharded[0].mesh
     if mesh.ndim != 1 or not all(each.is_sharded and each.mesh == mesh for each in sharded):
@@ -58,7 +60,7 @@ class ShardExchange(Exchange):
         weights: bool,
     ) -> None:
         super().__init__(parameters, group, scaler)
-        self._tuner = self._tune(overlaps=False)
+        self.tuner: Tuner = Tuner(group, overlaps=False)
         self._zeros = Zeros(group, scattered=True)
         self._waited_before_step = 0.0
         self._finite = True
@@ -69,9 +71,9 @@ class ShardExchange(Exchange):
         for each in sharded:
             members = _Members(each, [by_tensor[id(p)] for p in each.registered_parameters()])
             each.track_gradients()
-            each.module.set_custom_reduce_scatter(_Hook(self._reduce_scatter, members))
+            each.module.set_custom_reduce_scatter(_Collective(self._reduce_scatter, members))
             if weights:
-                each.module.set_custom_all_gather(_Hook(self._all_gather, members))
+                each.module.set_custom_all_gather(_Collective(self._all_gather, members))
                 self._add_secondary_group(each.post_forward_process_group)
 
     def _add_secondary_group(self, process_group: dist.ProcessGroup | None) -> None:
@@ -100,11 +102,10 @@ class ShardExchange(Exchange):
         rows = input_tensor.view(self.group.size, -1)
         if columns := list(_columns(members.scattered(), rows.shape[1])):
             work = [(p, as_real(rows[:, at]), as_real(output_tensor[at])) for p, at in columns]
-            scatter, started = self.group._core.reduce_scatter, time.perf_counter()
-            future = self._reduce(scatter, _core.ReduceOp[reduction], work, self._zeros)
-            with self._or_abort():
+            scatter = self.group._core.reduce_scatter
+            with self._waiting():
+                future = self._reduce(scatter, _core.ReduceOp[reduction], work, self._zeros)
                 self._zeros.finish([future])
-            self.wait_seconds += time.perf_counter() - started
         else:
             name = members.gathered()[0][0].name
             warnings.warn(
@@ -126,8 +127,8 @@ class ShardExchange(Exchange):
         self._end_step(keep=True)
         if self.steps > 0:
             waited = self.wait_seconds - self._waited_before_step
-            with self._or_abort():
-                self._tuner.end_step(time.perf_counter(), waited)
+            with self._waiting():
+                self.tuner.end_step(time.perf_counter(), waited)
         self._reduced, self._finite, self._waited_before_step = set(), True, self.wait_seconds
         self.steps += 1
 
@@ -185,17 +186,13 @@ class _Members:
         return [shards[index] for index in self._fsdp_group.reduced_indices()]
 
 
-class _Hook:
-    def __init__(self, action: Any, members: _Members) -> None:
-        self._action, self._members = action, members
+class _Collective(partial[None]):
+    """A function with the interface that FSDP2 wants of a custom collective."""
 
     def allocate(
         self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=device)
-
-    def __call__(self, **arguments: Any) -> None:
-        self._action(self._members, **arguments)
 
 
 def _columns(shards: _Shards, width: int) -> Iterator[tuple[Parameter, slice]]:

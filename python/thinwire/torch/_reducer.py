@@ -212,25 +212,21 @@ class Exchange:
         self.tuner.device = gradient.device
         return self.tuner.resolve(parameter.name, gradient.numel(), _name_of(gradient.dtype), asked)
 
-    def _tune(self, *, overlaps: bool) -> Tuner:
-        self.tuner = Tuner(self.group, overlaps=overlaps)
-        return self.tuner
-
     @contextlib.contextmanager
-    def _or_abort(self) -> Iterator[None]:
-        """After any exception the ranks are out of step, so the others must not be left waiting."""
+    def _waiting(self) -> Iterator[None]:
+        """Times a wait for other ranks. An exception aborts the group, so that none waits on."""
+        started = time.perf_counter()
         try:
             yield
         except BaseException as error:
             self.group._abort(error)
             self._end_step(keep=False)
             raise
+        self.wait_seconds += time.perf_counter() - started
 
     def _wait(self, future: _core.Future) -> None:
-        started = time.perf_counter()
-        with self._or_abort():
+        with self._waiting():
             self.group._core.wait(future)
-        self.wait_seconds += time.perf_counter() - started
 
     def _has_residuals(self) -> bool:
         return self._loss_scale is not None

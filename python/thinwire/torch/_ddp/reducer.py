@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from thinwire import _core
 from thinwire._collective.group import Group
 from thinwire.torch import _compat
+from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._ddp.callbacks import after_backward
 from thinwire.torch._ddp.shortcuts import Shortcut, Watcher
 from thinwire.torch._ddp.steps import Plan, Step
@@ -58,7 +59,7 @@ class GradientExchange(Exchange):
         self._process_group = ddp.process_group
         self._by_tensor = {id(parameter.tensor): parameter for parameter in self.parameters}
         self._count = _compat.reduced_count(ddp)
-        self._tuner = self._tune(overlaps=True)
+        self.tuner: Tuner = Tuner(group, overlaps=True)
         self._zeros = Zeros(group, scattered=False)
         self._plan: Plan | None = None
         self._step: Step | None = None
@@ -160,13 +161,12 @@ class GradientExchange(Exchange):
         operations, sparse_operations = self._operations, self._sparse_operations
         self._step, self._operations, self._sparse_operations = None, [], []
         started = time.perf_counter()
-        with self._or_abort():
+        with self._waiting():
             self._zeros.finish(operations)
             for work in sparse_operations:
                 work.wait()
             factor = self._join_factor()
-            self._tuner.end_step(started, time.perf_counter() - started)
-        self.wait_seconds += time.perf_counter() - started
+            self.tuner.end_step(started, time.perf_counter() - started)
 
         self._end_step(keep=not self._has_residuals() or all(map(is_finite, step.results())))
         self.steps += 1

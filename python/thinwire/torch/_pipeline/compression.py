@@ -72,7 +72,7 @@ class _Replicas(Exchange):
             future = self._reduce(
                 self.group._core.all_reduce, _core.ReduceOp.mean, work, self._zeros
             )
-            with self._or_abort():
+            with self._waiting():
                 self._zeros.finish([future])
 
 
