@@ -52,6 +52,8 @@ def is_sparse(x: Tensor) -> bool:
 
 
 def rows_of_sparse(gradients: list[Tensor]) -> tuple[Tensor, Tensor]:
+    from thinwire.torch import _compat  # The store works without PyTorch.
+
     torch = sys.modules["torch"]
     if any(
         not is_sparse(x) or x.layout != torch.sparse_coo or x.sparse_dim() != 1 for x in gradients
@@ -60,8 +62,8 @@ def rows_of_sparse(gradients: list[Tensor]) -> tuple[Tensor, Tensor]:
             "a sparse gradient is a COO tensor with one sparse axis, beside no dense one"
         )
     return (
-        torch.cat([x._indices()[0].cpu() for x in gradients]),
-        torch.cat([x._values().cpu() for x in gradients]),
+        torch.cat([_compat.sparse_indices(x)[0].cpu() for x in gradients]),
+        torch.cat([_compat.sparse_values(x).cpu() for x in gradients]),
     )
 
 

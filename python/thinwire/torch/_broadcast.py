@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from thinwire._collective.group import Group
 from thinwire._errors import DecodeError
+from thinwire.torch._compat import tree_map_only
 
 Parameters: TypeAlias = torch.nn.Module | Mapping[str, Any] | Iterable[Any]
 """A model, a state dictionary, or tensors with or without their names."""

@@ -1,26 +1,25 @@
 """The base of optimizers that add communication to the user's own optimizer."""
 
-from collections import OrderedDict
 from typing import Any
 
 from torch.optim import Optimizer
 
+from thinwire.torch import _compat
+
 _SHARED = ("param_groups", "state", "defaults")
 
 
+# GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
+@_compat.supports_amp_scaling(True)
 class DelegatingOptimizer(Optimizer):
     """Shares the wrapped optimizer's groups and state, so a scheduler may have either."""
-
-    # GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
-    _step_supports_amp_scaling = True
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected an optimizer to wrap, not {type(optimizer).__name__}")
         self.optimizer = optimizer
         # The wrapped optimizer may step never or many times in one step, so these are separate.
-        self._optimizer_step_pre_hooks = OrderedDict()
-        self._optimizer_step_post_hooks = OrderedDict()
+        _compat.reset_step_hooks(self)
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer":

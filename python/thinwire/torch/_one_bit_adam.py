@@ -14,7 +14,7 @@ from thinwire._collective import join
 from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire._errors import DecodeError, MismatchError
-from thinwire.torch import _state_tree
+from thinwire.torch import _compat, _state_tree
 from thinwire.torch._reducer import is_finite, is_small
 from thinwire.torch._swarm import _state_dicts, _versions
 from thinwire.torch._swarm._buffers import Buffers
@@ -34,6 +34,8 @@ class _Entry(NamedTuple):
     """This rank's: a dense, unscaled copy in at least fp32."""
 
 
+# GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
+@_compat.supports_amp_scaling(True)
 class OneBitAdam(torch.optim.Optimizer):
     """Adam that averages over the ranks itself, so the model is not wrapped in DDP.
 
@@ -45,9 +47,6 @@ class OneBitAdam(torch.optim.Optimizer):
     A value whose first gradient comes after the warm-up, such as a rare token's embedding, has a
     warm-up of its own from then on.
     """
-
-    # GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire._collective.group import Group, Work
+from thinwire.torch import _compat
 from thinwire.torch._broadcast import broadcast_optimizer_state
 
 _BUCKET_BYTES = 1 << 22
@@ -139,10 +140,10 @@ class Buffers:
 
     def __init__(self, model: nn.Module) -> None:
         self.owners = {
-            f"{path}.{name}".removeprefix(".").replace("_orig_mod.", ""): (module, name)
+            _compat.uncompiled_name(f"{path}.{name}".removeprefix(".")): (module, name)
             for path, module in model.named_modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set and _is_dense(buffer)
+            if _compat.is_persistent(module, name) and _is_dense(buffer)
         }
 
     def tensors(self) -> list[torch.Tensor]:
@@ -155,7 +156,7 @@ def has_stepped(state: Mapping[str, Any]) -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else _compat.version_counter(tensor)
 
 
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 from thinwire._codec.policies import Policy
 from thinwire._collective.group import Work
 from thinwire._store.store import ParameterStore
+from thinwire.torch._compat import sparse_values
 from thinwire.torch._reducer import is_finite, is_small
 from thinwire.torch._store.parameters import Trained
 
@@ -70,7 +71,7 @@ def push_and_pull(
 def _has_finite_sum(it: Trained, codec: Policy, summands: int) -> bool:
     """Whether the servers could add so many gradients of this size. False for NaN."""
     gradient = it.tensor.grad
-    values = gradient._values() if gradient is not None and gradient.is_sparse else gradient
+    values = sparse_values(gradient) if gradient is not None and gradient.is_sparse else gradient
     if values is None or values.numel() == 0:
         return True
     largest = torch.finfo(torch.float32).max / summands

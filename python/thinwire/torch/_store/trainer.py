@@ -10,6 +10,7 @@ from torch import optim
 from thinwire._codec.policies import Policy, checked
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
+from thinwire.torch import _compat
 from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._replicas import Replicas, has_stepped
 from thinwire.torch._store.gradients import push_and_pull
@@ -236,7 +237,7 @@ class StoreTrainer(DelegatingOptimizer):
         self._hosted.tell_servers(batch_size if self.store.mode == "sync" else 1)
         if self.store.mode == "async":  # The servers cannot know each worker's batch.
             self._divide_gradients(batch_size)
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler asks.
+        _compat.mark_stepped(self.optimizer)
         with self._stored.stepping():
             return self._exchange(usable)
 

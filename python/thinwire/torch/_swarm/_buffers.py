@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from thinwire._errors import MismatchError
+from thinwire.torch import _compat
 from thinwire.torch._swarm import _tensors
 from thinwire.torch._swarm._tensors import Copies, Extras, Named
 
@@ -95,7 +96,7 @@ def _find_buffers(parameters: list[torch.Tensor]) -> list[tuple[nn.Module, str]]
     for model in _models_of(parameters):
         for module in model.modules():
             for name, x in module.named_buffers(recurse=False):
-                persistent = name not in module._non_persistent_buffers_set
+                persistent = _compat.is_persistent(module, name)
                 dense = x.layout == torch.strided and not (
                     x.is_quantized or nn.parameter.is_lazy(x)
                 )
@@ -141,7 +142,7 @@ def _holders(members: Sequence[object]) -> list[nn.Module]:
 
     tables = [it for it in referrers(members) if isinstance(it, dict)]
     near = referrers(tables)
-    far = referrers([it for it in near if type(it) is dict and "_modules" in it])
+    far = referrers([it for it in near if _compat.is_module_dict(it)])
     wanted = set(map(id, members))
     return [
         module

@@ -10,6 +10,7 @@ import torch
 from thinwire._base.arguments import check_options
 from thinwire._codec.policies import Policy
 from thinwire.swarm import Swarm
+from thinwire.torch import _compat
 from thinwire.torch._swarm import _hyperparameters, _tensors, _versions
 from thinwire.torch._swarm._lockstep import Lockstep
 from thinwire.torch._swarm._options import ROUND_OPTIONS
@@ -35,6 +36,7 @@ class _Pace:
         return self._samples / self._seconds if self._seconds > 0 else 0.0
 
 
+@_compat.supports_amp_scaling(False)  # No peer waits for a batch, so a GradScaler may skip one.
 class CollaborativeOptimizer(Wrapper):
     """Steps ``optimizer`` once the swarm as a whole has seen ``target_batch_size`` samples.
 
@@ -52,7 +54,6 @@ class CollaborativeOptimizer(Wrapper):
     """
 
     _peers: Lockstep
-    _step_supports_amp_scaling = False  # No peer waits for a batch, so a GradScaler may skip one.
 
     def __init__(
         self,

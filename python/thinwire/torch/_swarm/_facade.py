@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from thinwire._base import state_dicts
+from thinwire.torch import _compat
 from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._swarm import _state_dicts, _tensors
 
@@ -31,12 +32,12 @@ class Facade(DelegatingOptimizer, abc.ABC):
         Returns:
             ``state`` and ``param_groups``, which load with ``weights_only=True``.
         """
-        for hook in self._optimizer_state_dict_pre_hooks.values():
+        for hook in _compat.state_dict_hooks(self).before_save:
             hook(self)
         own = state_dicts.head(state_dicts.kind_of(self)) | self._original._save()
         # The inner optimizer's state differs between ranks too, so it stays in this rank's entry.
         state = _state_dicts.attach(own, own["optimizer"] | {"state": {}}, self)
-        for change in self._optimizer_state_dict_post_hooks.values():
+        for change in _compat.state_dict_hooks(self).after_save:
             state = change(self, state) or state
         return state
 
@@ -55,7 +56,7 @@ class Facade(DelegatingOptimizer, abc.ABC):
             MismatchError: The state is for another model.
             ValueError: The state is for another rank, shard or number of fragments.
         """
-        for change in self._optimizer_load_state_dict_pre_hooks.values():
+        for change in _compat.state_dict_hooks(self).before_load:
             state_dict = change(self, dict(state_dict)) or state_dict
         own, rest = _state_dicts.detach(state_dict)
         if own is None and _state_dicts.is_standard(rest) and len(rest) == 2:
@@ -64,7 +65,7 @@ class Facade(DelegatingOptimizer, abc.ABC):
             # Earlier releases saved the rank's own state by itself.
             state_dicts.check_head(own or rest, state_dicts.kind_of(self))
             self._original._load(_with_groups(own, rest) if own else rest, residuals)
-        for hook in self._optimizer_load_state_dict_post_hooks.values():
+        for hook in _compat.state_dict_hooks(self).after_load:
             hook(self)
 
     def _is_dummy_step(self, closure: Callable[[], Any] | None) -> bool:

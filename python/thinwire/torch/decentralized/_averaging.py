@@ -6,6 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from thinwire._gossip.gossip import Gossip
+from thinwire.torch._compat import version_counter
 from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._buckets import Buckets
 from thinwire.torch.decentralized._mixing import Mixing, MixOptions, Tensors
@@ -92,7 +93,7 @@ class AdaptThenCombine(Mixing):
         finally:
             for group, members in zip(groups, everything, strict=True):
                 group["params"] = members
-        self._versions += [(t.grad, t.grad._version) for t in tensors if t.grad is not None]
+        self._versions += [(t.grad, version_counter(t.grad)) for t in tensors if t.grad is not None]
         self._mix_bucket(bucket, tensors, "", tensors)
 
     def _step(self, communicates: bool, finite: bool) -> None:
@@ -104,7 +105,7 @@ class AdaptThenCombine(Mixing):
                 self._wait()
             return
         versions, self._versions, self._buckets = self._versions, [], None
-        if "found_inf" in vars(self) or any(grad._version != then for grad, then in versions):
+        if "found_inf" in vars(self) or any(version_counter(x) != then for x, then in versions):
             raise RuntimeError(
                 "the gradients were clipped or unscaled after backward had used them: "
                 "pass overlap=False"

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch.autograd import Variable
-from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from thinwire import trace
+from thinwire.torch import _compat
 from thinwire.torch._reducer import Parameter
 
 
@@ -92,7 +91,7 @@ class Passes:
             return
         self.reset()
         # From an output the end is surely that of the whole pass, and not of a checkpoint's.
-        for tensor in tree_leaves(output):
+        for tensor in _compat.tree_leaves(output):
             if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
                 tensor.register_hook(_Hook(self._await_end))
         if model.training:
@@ -101,7 +100,7 @@ class Passes:
     def _await_end(self, *_: object) -> None:
         if not self._awaiting_end:
             self._awaiting_end = True
-            Variable._execution_engine.queue_callback(self._on_end)
+            _compat.queue_callback(self._on_end)
             if self.traced:
                 self._open("gradient", [parameter.name for parameter in self._parameters])
 
@@ -130,7 +129,7 @@ class _Hook:
         self._method = method
         self._arguments = arguments
 
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def __call__(self, *arguments: object) -> None:
         if self._method is not None:
             self._method(*self._arguments, *arguments)
@@ -141,7 +140,7 @@ class _Hook:
 
 def _records_a_new_pass() -> bool:
     """False without gradients, and while a checkpoint is recomputed."""
-    return torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
+    return torch.is_grad_enabled() and not _compat.in_backward()
 
 
 def _callable_parts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
