@@ -4,6 +4,8 @@ Such a file names Thinwire's private classes, and every later version must load 
 one. ``python tests/python/test_stored_models.py`` adds those that are missing.
 """
 
+import copy
+import io
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,25 @@ def test_a_stored_model_loads_and_trains_as_plain_pytorch(name):
     factors = (1.5, 1.5) if name == "under_compress" else (1, 2)
     expected = [(WEIGHT.tolist(), [[factor, 2 * factor, 3 * factor]] * 2) for factor in factors]
     assert in_processes(2, load_and_train, name) == expected
+
+
+def copying(rank):
+    dist.init_process_group("gloo")
+    for case in CASES.values():
+        model, _owner = case(nn.Linear(3, 2), tw.init())
+        torch.save(model, file := io.BytesIO())
+        assert b"thinwire" not in file.getvalue(), case
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        for duplicate in (loaded, copy.deepcopy(model), copy.deepcopy(loaded)):
+            duplicate.load_state_dict(duplicate.state_dict())
+            for run in (duplicate, torch.compile(duplicate, backend="eager")):
+                run(torch.tensor([1.0, 2.0, 3.0])).sum().backward()
+            assert next(duplicate.parameters()).grad.tolist() == [[2, 4, 6]] * 2
+        assert next(model.parameters()).grad is None
+
+
+def test_a_model_that_is_saved_or_copied_now_does_not_need_thinwire():
+    in_processes(1, copying)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """Keeps a worker's model and the store's copy of it in agreement across saves and loads."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -10,6 +9,7 @@ from torch import nn
 from thinwire._collective.group import open_stores
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
+from thinwire.torch._hooks import Hook
 from thinwire.torch._replicas import Buffers, digest_of, pack, unpack, version_of
 from thinwire.torch._store.embedding import StoreEmbedding
 from thinwire.torch._store.transfers import patch_value, write_value
@@ -59,7 +59,7 @@ class StoredModel:
             resumed.append(self._load_key)
         self.pull([*keys.values(), *resumed])
         for module in model.modules():  # TorchScript's modules hide this method.
-            nn.Module.register_load_state_dict_post_hook(module, _Hook(self._on_load))
+            nn.Module.register_load_state_dict_post_hook(module, Hook(self._on_load, weak=True))
 
     def mark(self) -> None:
         """Call it when the model has the store's values."""
@@ -132,7 +132,7 @@ class StoredModel:
         if tensor in self._pulled:
             self._pulled[tensor] = tensor.detach().clone()
 
-    def _on_load(self, module: nn.Module) -> None:
+    def _on_load(self, module: nn.Module, _: object) -> None:
         """Writes whole parameters, so that the servers can tell that all ranks load the same."""
         if self._store not in open_stores:
             return
@@ -166,20 +166,6 @@ class StoredModel:
                 "have their final sizes, or pass sync_buffers=False"
             )
         return packed
-
-
-class _Hook:
-    """Calls a method after ``load_state_dict``. In a copy of the model it does nothing."""
-
-    def __init__(self, method: Callable[[nn.Module], None] | None = None) -> None:
-        self._method = method and weakref.WeakMethod(method)
-
-    def __call__(self, module: nn.Module, _: object) -> None:
-        if self._method and (method := self._method()):
-            method(module)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Hook, ()
 
 
 def init_keys(

@@ -289,13 +289,6 @@ class StoreTrainer(DelegatingOptimizer):
         return finite
 
 
-class _Guard:
-    """Models that were pickled whole by earlier versions have this hook."""
-
-    def __call__(self, *_: object) -> None:
-        pass
-
-
 def _checked(batch_size: float) -> float:
     if not 0 < batch_size < float("inf"):
         raise ValueError(f"batch_size must be above 0, not {batch_size}")

@@ -1,7 +1,7 @@
 """Tells an optimizer of the forward and backward passes through its models."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from thinwire import trace
 from thinwire.torch import _compat
+from thinwire.torch._hooks import Hook
 from thinwire.torch._reducer import Parameter
 
 
@@ -35,14 +36,14 @@ class Passes:
         self._spans: dict[tuple[str, str], trace.span] = {}
         self._span_hooks: list[RemovableHandle] = []
         self._hooks = [
-            model.register_forward_pre_hook(_Hook(self._before_forward), prepend=True)
+            model.register_forward_pre_hook(Hook(self._before_forward), prepend=True)
             for model in self._models
         ]
         self._hooks += [
-            model.register_forward_hook(_Hook(self._on_forward, number))
+            model.register_forward_hook(Hook(self._on_forward, number))
             for number, model in enumerate(self._models)
         ] + [
-            parameter.tensor.register_post_accumulate_grad_hook(_Hook(self._on_gradient, parameter))
+            parameter.tensor.register_post_accumulate_grad_hook(Hook(self._on_gradient, parameter))
             for parameter in parameters
             if parameter.tensor.requires_grad
         ]
@@ -70,8 +71,8 @@ class Passes:
         for module in (module for model in self._models * on for module in model.modules()):
             if names := [known[id(p)] for p in module.parameters(recurse=False) if id(p) in known]:
                 self._span_hooks += [
-                    module.register_forward_pre_hook(_Hook(self._open, "forward", names)),
-                    module.register_forward_hook(_Hook(self._close, "forward", names)),
+                    module.register_forward_pre_hook(Hook(self._open, "forward", names)),
+                    module.register_forward_hook(Hook(self._close, "forward", names)),
                 ]
 
     def _open(self, kind: str, names: list[str], *_: object) -> None:
@@ -93,7 +94,7 @@ class Passes:
         # From an output the end is surely that of the whole pass, and not of a checkpoint's.
         for tensor in _compat.tree_leaves(output):
             if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
-                tensor.register_hook(_Hook(self._await_end))
+                tensor.register_hook(Hook(self._await_end))
         if model.training:
             self._listener._on_forward(number)
 
@@ -120,22 +121,6 @@ class Passes:
         self._spans.clear()
         if had_gradients:
             self._listener._on_backward_end()
-
-
-class _Hook:
-    """In a copy of the model, or one that was saved whole, it does nothing."""
-
-    def __init__(self, method: Callable[..., None] | None = None, *arguments: object) -> None:
-        self._method = method
-        self._arguments = arguments
-
-    @_compat.disable_dynamo
-    def __call__(self, *arguments: object) -> None:
-        if self._method is not None:
-            self._method(*self._arguments, *arguments)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Hook, ()
 
 
 def _records_a_new_pass() -> bool:
