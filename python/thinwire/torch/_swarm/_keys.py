@@ -1,17 +1,15 @@
 """Gives each optimizer or averager on a swarm a key of its own."""
 
-import itertools
 import logging
 import weakref
 from collections.abc import Callable, Iterable
 
 import torch
 
+from thinwire._base import claims
 from thinwire.swarm import Swarm
 
 _log = logging.getLogger("thinwire")
-_claims: "weakref.WeakKeyDictionary[Swarm, weakref.WeakValueDictionary[str, Claim]]"
-_claims = weakref.WeakKeyDictionary()
 _used_keys: "weakref.WeakKeyDictionary[Swarm, set[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -28,14 +26,11 @@ class Claim:
         if not isinstance(swarm, Swarm):
             raise TypeError(f"expected a thinwire.Swarm, not {type(swarm).__name__}")
         self._swarm, self._parameters, self._close = swarm, set(map(id, parameters)), close
-        self._taken = _claims.setdefault(swarm, weakref.WeakValueDictionary())
-        for number in itertools.count(1):
-            self.key = key if number == 1 else f"{key} {number}"
-            if (earlier := self._taken.get(self.key)) is None:
-                break
-            if earlier._parameters == self._parameters:
-                earlier._close()
-                break
+
+        def keys_for(number: int) -> list[str]:
+            return [key if number == 1 else f"{key} {number}"]
+
+        [self.key] = keys_for(claims.claim(swarm, keys_for, self, self._replace))
         if self.key != key:
             _log.warning(
                 "the key %r is in use on this swarm, so this object takes %r. Every peer must make "
@@ -47,9 +42,12 @@ class Claim:
             # A predecessor's residuals belong to other weights.
             swarm.load_state_dict(swarm.state_dict(key=self.key) | {"streams": {}}, key=self.key)
         _used_keys[swarm].add(self.key)
-        self._taken[self.key] = self
+
+    def _replace(self, earlier: "Claim") -> bool:
+        if same := earlier._parameters == self._parameters:
+            earlier._close()
+        return same
 
     def release(self) -> None:
-        if self._taken.get(self.key) is self:
-            del self._taken[self.key]
+        if claims.release(self._swarm, [self.key], self):
             self._swarm.withdraw(self.key)

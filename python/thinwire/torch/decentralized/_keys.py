@@ -1,17 +1,16 @@
 """Keeps the keys and the codec state of several optimizers on one group apart."""
 
-import itertools
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from thinwire import _core
-from thinwire._base import state_dicts
+from thinwire._base import claims, state_dicts
 from thinwire._collective.group import Group
 from thinwire._gossip.gossip import Gossip
 
-_in_use: "weakref.WeakKeyDictionary[Group, set[str]]" = weakref.WeakKeyDictionary()
-"""Only ``release`` frees a key, since garbage collection differs from rank to rank."""
+
+def _scope_of(number: int) -> str:
+    return "" if number == 1 else f"{number}:"
 
 
 class Keys:
@@ -21,16 +20,15 @@ class Keys:
     """
 
     def __init__(self, group: Group, prefix: str, names: Iterable[str]) -> None:
-        self._group, self._in_use = group, _in_use.setdefault(group, set())
+        self._group = group
         self._wanted = {prefix + name for name in names}
-        scopes = itertools.chain([""], (f"{number}:" for number in itertools.count(2)))
-        self._scope = next(it for it in scopes if self._in_use.isdisjoint(self._within(it)))
+        number = claims.claim(group, lambda number: self._within(_scope_of(number)), group)
+        self._scope = _scope_of(number)
         self._taken = self._within(self._scope)
-        self._in_use |= self._taken
         self.prefix = self._scope + prefix
 
     def release(self) -> None:
-        self._in_use -= self._taken
+        claims.release(self._group, self._taken, self._group)
         self._taken = set()
 
     def save(self, owner: Gossip | Group) -> dict[str, Any]:
