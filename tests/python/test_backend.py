@@ -89,6 +89,26 @@ def test_every_call():
     in_processes(3, every_call)
 
 
+def private_overrides(rank):
+    dist.init_process_group("thinwire")
+    group = dist.new_group(group_desc="pair")
+    assert dist.distributed_c10d._resolve_process_group(group.group_name) is group
+    assert group.group_name != dist.group.WORLD.group_name
+    assert group.group_desc == "pair"
+    assert group._get_backend(torch.device("cpu")) is group
+
+    both = torch.stack([values(peer, 6) for peer in (0, 1)])
+    group._allgather_base(y := torch.empty(12), both[rank]).wait()
+    assert y.equal(both.ravel())
+    group._reduce_scatter_base(y := torch.empty(3), both[rank]).wait()
+    assert y.equal(both.sum(0).chunk(2)[rank])
+    dist.barrier()
+
+
+def test_the_private_methods_that_pytorch_calls():
+    in_processes(2, private_overrides)
+
+
 def lossy_only_when_asked(rank):
     dist.init_process_group("thinwire")
     x, exact = values(rank, 100_000), values(0, 100_000) + values(1, 100_000)
