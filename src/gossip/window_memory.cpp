@@ -8,6 +8,7 @@
 #include "core/bytes.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
+#include "transport/service.h"
 
 namespace thinwire::gossip {
 namespace {
@@ -46,15 +47,12 @@ WindowMemory::WindowMemory(TensorView x, const std::vector<int>& sources,
                            const WindowOptions& options, std::uint64_t seed)
     : x_(std::move(x)), push_sum_(options.push_sum), seed_(seed) {
   for (const int source : sources) {
-    const TensorView& slot = cell({Use::kSlot, source}).values.view();
+    const TensorView& slot = cell({Use::kSlot, source}).values();
     if (!options.zero_init) copy_values(slot.at(x_.place()), x_);
   }
 }
 
-Array WindowMemory::zeros() const {
-  const DType wide = x_.dtype() == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-  return {wide, x_.shape(), here(x_).place()};
-}
+Array WindowMemory::zeros() const { return {wide(x_.dtype()), x_.shape(), here(x_).place()}; }
 
 // On a stream that never waits for the caller's.
 TensorView WindowMemory::here(const TensorView& t) const {
@@ -63,7 +61,7 @@ TensorView WindowMemory::here(const TensorView& t) const {
 
 WindowMemory::Cell& WindowMemory::cell(Key key) {
   const auto found = cells_.find(key);
-  return found != cells_.end() ? found->second : cells_.emplace(key, Cell{zeros()}).first->second;
+  return found != cells_.end() ? found->second : cells_.emplace(key, Cell{{zeros()}}).first->second;
 }
 
 const TensorView& WindowMemory::scratch() {
@@ -93,19 +91,16 @@ std::optional<Parcel> WindowMemory::pack_difference(Key key, const Summand& valu
                                                     bool whole_first) {
   Cell& known = cell(key);
   if (known.count == 0 && whole_first) codec = Codec();
-  weighted_sum(scratch(), {values, {known.values.view(), -1}});
-  const Buffer difference = encoded(scratch(), codec);
-  decode(difference.bytes(), scratch());
-  weighted_sum(scratch(), {{known.values.view()}, {scratch()}});
-  if (!all_finite(scratch())) return std::nullopt;
-  std::swap(known.values, *scratch_);
-  return Parcel{{.follows = known.count++}, difference};
+  const Buffer room = Service::allocate(encoded_size(scratch().dtype(), x_.shape(), codec));
+  const auto message = known.encode(values, codec, random_word(seed_, draws_++), scratch(),
+                                    {room.data(), room.size()});
+  if (!message) return std::nullopt;
+  return Parcel{{.follows = known.count - 1}, room.first(message->size())};
 }
 
 std::optional<Parcel> WindowMemory::pack_with_feedback(const TensorView& t, Delivery& delivery) {
   const Array owed = zeros();
-  weighted_sum(owed.view(),
-               {{t, delivery.weight}, {cell({Use::kOwed, delivery.peer}).values.view()}});
+  weighted_sum(owed.view(), {{t, delivery.weight}, {cell({Use::kOwed, delivery.peer}).values()}});
   const Buffer values = encoded(owed.view(), delivery.codec);
   decode(values.bytes(), scratch());
   weighted_sum(owed.view(), {{owed.view()}, {scratch(), -1}});
@@ -163,9 +158,9 @@ void WindowMemory::settle(const TensorView& t, double self_weight,
     } else if (delivery.owed && delivery.codec.exact()) {
       cells_.erase({Use::kOwed, delivery.peer});
     } else if (delivery.owed) {
-      cell({Use::kOwed, delivery.peer}).values = *delivery.owed;
+      cell({Use::kOwed, delivery.peer}).reference = *delivery.owed;
     } else if (conserves && by_copy) {
-      kept.push_back({cell(sent).values.view(), -delivery.tag.weight});
+      kept.push_back({cell(sent).values(), -delivery.tag.weight});
       p_given += delivery.tag.p;
     }
   }
@@ -184,16 +179,14 @@ void WindowMemory::store(int source, Key key, const Parcel& parcel, bool adds) {
   const TensorView* values = &scratch();
   if (follows != Parcel::kWhole) {
     Cell& known = cell(key);
-    if (follows != 0 && follows != known.count) {
+    if (!known.apply(follows, scratch())) {
       throw MismatchError(cat("ranks disagree about what rank ", source, " has sent to a window: ",
                               "all must load its state from the same moment"));
     }
-    values = &known.values.view();
-    weighted_sum(*values, {{*values, follows == 0 ? 0.0 : 1.0}, {scratch()}});
-    known.count = follows + 1;
+    values = &known.values();
   }
   Cell& slot = cell({Use::kSlot, source});
-  weighted_sum(slot.values.view(), {{*values, weight}, {slot.values.view(), adds ? 1.0 : 0.0}});
+  weighted_sum(slot.values(), {{*values, weight}, {slot.values(), adds ? 1.0 : 0.0}});
   slot.p = adds ? slot.p + p : p;
   ++slot.count;
 }
@@ -226,7 +219,7 @@ void WindowMemory::update(const topology::Round& round, bool reset,
   double p = round.self_weight * p_;
   for (const auto& [source, weight] : round.src) {
     const Cell& slot = cell({Use::kSlot, source});
-    terms.push_back({slot.values.view(), weight});
+    terms.push_back({slot.values(), weight});
     p += weight * slot.p;
   }
   weighted_sum(here(out.value_or(x_)), terms);
@@ -235,7 +228,7 @@ void WindowMemory::update(const topology::Round& round, bool reset,
     Cell& slot = cell({Use::kSlot, source});
     slot.count = 0;
     if (!reset) continue;
-    clear(slot.values.view());
+    clear(slot.values());
     slot.p = 0;
   }
 }
@@ -249,7 +242,7 @@ StateDict WindowMemory::state_dict() const {
   StateDict state{seed_, {{"own", begin_record(p_, draws_).take()}}};
   for (const auto& [key, cell] : cells_) {
     state.streams[name_of(key)] =
-        begin_record(cell.p, cell.count).put_bytes(encode(cell.values.view(), {})).take();
+        begin_record(cell.p, cell.count).put_bytes(encode(cell.values(), {})).take();
   }
   return state;
 }
@@ -267,8 +260,8 @@ void WindowMemory::load_state_dict(const StateDict& state) {
     while (key.first != Use::kOwed && name_of(key) != name)
       key.first = static_cast<Use>(static_cast<int>(key.first) + 1);
     if (name_of(key) != name) throw DecodeError("the state does not come from a window");
-    Cell& loaded = cells.emplace(key, Cell{zeros()}).first->second;
-    decode_into(read_record(record, loaded.p, loaded.count), loaded.values.view());
+    Cell& loaded = cells.emplace(key, Cell{{zeros()}}).first->second;
+    decode_into(read_record(record, loaded.p, loaded.count), loaded.values());
   }
   if (!own) throw DecodeError("the state does not come from a window");
   const auto sources = [](const std::map<Key, Cell>& some) {

@@ -2,7 +2,7 @@
 
 // One rank's values in a window, and the arithmetic of its messages. It knows no network.
 
-#include "codec/arrays.h"
+#include "codec/delta.h"
 #include "thinwire/gossip/window.h"
 #include "thinwire/transport/buffer.h"
 
@@ -69,10 +69,11 @@ class WindowMemory {
   enum class Use : std::uint8_t { kSlot, kSent, kReceived, kServed, kFetched, kOwed };
   using Key = std::pair<Use, int>;
 
-  struct Cell {
-    Array values;
+  /// A slot, a residual, or one end of a delta-coded stream. A slot's `count` is its version.
+  struct Cell : DeltaCoder {
+    const TensorView& values() const { return reference.view(); }
+
     double p = 0;
-    std::uint64_t count = 0;  ///< A slot's version, or the differences in a copy.
   };
 
   static std::string name_of(Key key);
