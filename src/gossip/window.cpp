@@ -186,7 +186,9 @@ Future Window::update_async(const UpdateOptions& options) {
     full.out->check_writable();
   }
   return state_->submit(full.needs_sources ? "update" : "collect", full.out,
-                        [full](WindowProtocol& window) { window.update(full); });
+                        [full, by_topology = !options.round](WindowProtocol& window) {
+                          window.update(full, by_topology);
+                        });
 }
 
 Future Window::collect_async(bool require_mutex, std::optional<TensorView> x) {

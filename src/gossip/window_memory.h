@@ -1,6 +1,11 @@
 #pragma once
 
 // One rank's values in a window, and the arithmetic of its messages. It knows no network.
+//
+// Under a lossy codec a slot holds a copy that lags behind its source's tensor. A plain weighted
+// sum of such slots would lose the lag from the ranks' mean in every round. So an update that
+// averages takes CHOCO's step, as `Gossip::average` does: each rank adds back the lag of its own
+// copies, and moves only `consensus_rate` of the way, which keeps coarse codecs stable.
 
 #include "codec/delta.h"
 #include "thinwire/gossip/window.h"
@@ -42,7 +47,7 @@ class WindowMemory {
                std::uint64_t seed);
 
   const TensorView& x() const { return x_; }
-  double p() const { return p_; }
+  double p() const { return own_.p; }
   std::map<int, std::uint64_t> versions() const;
 
   /// Under push-sum, whether p is so small that giving more away would let the tensor underflow.
@@ -53,20 +58,31 @@ class WindowMemory {
   void settle(const TensorView& t, double self_weight, std::vector<Delivery>& deliveries,
               bool adds);
   /// The receiver's side. Bad bytes throw before anything has changed.
-  void take(int source, const Parcel& parcel, bool adds);
+  void take(int source, const Parcel& parcel, const Codec& codec, bool adds);
 
   /// A get: the reader says what it has, the owner packs, and the reader takes.
   std::uint64_t fetched_from(int source) const;
   Parcel pack_for_reader(int reader, const Codec& codec, std::uint64_t fetched);
-  void take_fetched(int source, Parcel parcel, double weight);
+  void take_fetched(const Delivery& wanted, Parcel parcel);
 
-  void update(const topology::Round& round, bool reset, const std::optional<TensorView>& out);
+  /// `options` has a round, and `by_topology` says whether that is the topology's.
+  void update(const UpdateOptions& options, bool by_topology);
 
   StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
 
  private:
-  enum class Use : std::uint8_t { kSlot, kSent, kReceived, kServed, kFetched, kOwed };
+  enum class Use : std::uint8_t {
+    kSlot,
+    kSent,
+    kReceived,
+    kServed,
+    kFetched,
+    kOwed,
+    kLag,
+    kIn,
+    kOut
+  };
   using Key = std::pair<Use, int>;
 
   /// A slot, a residual, or one end of a delta-coded stream. A slot's `count` is its version.
@@ -76,24 +92,44 @@ class WindowMemory {
     double p = 0;
   };
 
+  /// The last put or get on an edge: its weight, and its codec's `consensus_rate`.
+  struct Transfer {
+    double weight = 1;
+    double rate = 1;
+  };
+  /// The "own" record of the saved state.
+  struct Own {
+    double p = 1;
+    std::uint64_t draws = 0;
+    double scale = 1;      ///< By which a put has multiplied x since the last update.
+    bool updated = false;  ///< Whether an update into another tensor has used the `kOut` transfers.
+  };
+
   static std::string name_of(Key key);
+  static Key key_of(const std::string& name);
   Array zeros() const;
   Cell& cell(Key key);
   const TensorView& scratch();
   TensorView here(const TensorView& t) const;
 
   Buffer encoded(const TensorView& values, const Codec& codec);
-  std::optional<Parcel> pack_difference(Key copy, const Summand& values, Codec codec,
-                                        bool whole_first);
+  std::optional<Parcel> pack_difference(Key copy, const Summand& values, const Codec& codec,
+                                        std::uint64_t seed);
+  std::optional<Parcel> pack_put_or_get(Key copy, const TensorView& t, const Codec& codec,
+                                        double weight);
   std::optional<Parcel> pack_with_feedback(const TensorView& t, Delivery& delivery);
-  void store(int source, Key copy, const Parcel& parcel, bool adds);
+  void store(Key copy, const Parcel& parcel, const Codec& codec, bool adds);
+  void forget_outgoing();
+  topology::Round damped(topology::Round round) const;
+  std::vector<Summand> lags(const topology::Round& round) const;
 
   const TensorView x_;
   const bool push_sum_;
   std::uint64_t seed_;
-  double p_ = 1;
-  std::uint64_t draws_ = 0;
+  Own own_;
   std::map<Key, Cell> cells_;
+  /// `kIn` for each slot, and `kOut` for each destination that got x since the last update.
+  std::map<Key, Transfer> transfers_;
   std::optional<Array> scratch_;
 };
 

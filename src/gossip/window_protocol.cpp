@@ -127,9 +127,10 @@ void WindowProtocol::send(const TensorView& t, double self_weight, std::vector<D
     const Step encoding(activity(), "encode");
     for (const Parcel& parcel : memory_.pack(t, *shared, adds)) {
       Delivery& delivery = (*shared)[requests.size()];
+      const std::string codec = adds || delivery.codec.exact() ? "" : delivery.codec.name();
       requests.push_back({delivery.peer,
                           order_for(adds ? Verb::kAccumulate : Verb::kPut, locked, parcel.tag),
-                          parcel.values, "", [&delivery](auto&) { delivery.arrived = true; }});
+                          parcel.values, codec, [&delivery](auto&) { delivery.arrived = true; }});
     }
   }
   activity().set_sending(true);
@@ -144,10 +145,10 @@ void WindowProtocol::fetch(const std::vector<Delivery>& wanted, bool locked) {
   std::vector<Request> requests;
   for (const Delivery& one : wanted) {
     if (locked) check_not_held({{one.peer, settings_.rank}});
-    const auto take = [this, peer = one.peer, weight = one.weight](const Message& answer) {
+    const auto take = [this, one](const Message& answer) {
       const Step decoding(activity(), "decode");
       const auto tag = ByteReader(answer.head, "answer to a get").get<Parcel::Tag>();
-      memory_.take_fetched(peer, {tag, answer.body}, weight);
+      memory_.take_fetched(one, {tag, answer.body});
     };
     const Parcel::Tag known{.follows = memory_.fetched_from(one.peer)};
     requests.push_back(
@@ -158,13 +159,13 @@ void WindowProtocol::fetch(const std::vector<Delivery>& wanted, bool locked) {
   ask(std::move(requests), [this](const std::exception_ptr& error) { end_job(error); });
 }
 
-void WindowProtocol::update(const UpdateOptions& options) {
+void WindowProtocol::update(const UpdateOptions& options, bool by_topology) {
   std::vector<LockName> names;
   for (const auto& [source, weight] : options.round->src) {
     if (options.require_mutex) names.emplace_back(settings_.rank, source);
   }
   check_not_held(names);
-  const auto combine = [this, options, names](std::exception_ptr error) {
+  const auto combine = [this, options, by_topology, names](std::exception_ptr error) {
     if (error) return end_job(error);
     try {
       for (const auto& [source, weight] : options.round->src) {
@@ -172,7 +173,7 @@ void WindowProtocol::update(const UpdateOptions& options) {
         if (loss && options.needs_sources) std::rethrow_exception(loss);
       }
       const Step averaging(activity(), "average");
-      memory_.update(*options.round, options.reset, options.out);
+      memory_.update(options, by_topology);
     } catch (const std::exception&) {
       error = std::current_exception();
     }
@@ -231,7 +232,8 @@ std::size_t WindowProtocol::largest_body() const {
 void WindowProtocol::serve(int peer, Message request, Service::Answer answer) {
   ByteReader reader(request.head, "request to a window");
   const auto order = reader.get<Order>();
-  const Codec codec = order.verb == Verb::kGet ? Codec(reader.get_text()) : Codec();
+  const std::string_view codec_name = order.verb > Verb::kGet ? "" : reader.get_text();
+  const Codec codec = codec_name.empty() ? Codec() : Codec(codec_name);
   const bool on_a_lock = order.verb == Verb::kLock || order.verb == Verb::kUnlock;
   const auto& allowed = order.verb == Verb::kGet ? settings_.destinations : settings_.sources;
   if (order.verb > Verb::kUnlock) reader.fail("it asks for nothing known");
@@ -264,7 +266,7 @@ Message WindowProtocol::carry_out(int peer, const Order& order, const Buffer& bo
   const bool reads = order.verb == Verb::kGet;
   const trace::Span span(reads ? "encode" : "decode", settings_.name + ", served");
   if (!reads) {
-    memory_.take(peer, {order.tag, body}, order.verb == Verb::kAccumulate);
+    memory_.take(peer, {order.tag, body}, codec, order.verb == Verb::kAccumulate);
     return {};
   }
   const Parcel parcel = memory_.pack_for_reader(peer, codec, order.tag.follows);

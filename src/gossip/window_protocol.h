@@ -53,7 +53,7 @@ class WindowProtocol final : public Service::Handler,
             bool locked);
   /// Of each delivery, it takes the peer, the weight and the codec.
   void fetch(const std::vector<Delivery>& wanted, bool locked);
-  void update(const UpdateOptions& options);
+  void update(const UpdateOptions& options, bool by_topology);
   void lock(const std::vector<LockName>& names, Duration timeout);
   void unlock(const std::vector<LockName>& names);
 
@@ -66,7 +66,7 @@ class WindowProtocol final : public Service::Handler,
  private:
   enum class Verb : std::uint32_t { kPut, kAccumulate, kGet, kLock, kUnlock };
 
-  /// The head of a request. A get's goes on with its codec's name.
+  /// The head of a request. That of a get or a lossy put goes on with its codec's name.
   struct Order {
     Verb verb;
     std::int32_t lock = -1;  ///< The peer whose lock it needs, if any.

@@ -109,6 +109,30 @@ def test_where_each_method_ends(method, options, expected):
     np.testing.assert_allclose(descend(method, 200, **options), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("method", [WindowPut, PullGet, PushSum, AdaptWithCombine])
+def test_under_a_coarse_codec_the_mean_model_takes_every_step(method):
+    """The gradients are constant, so the mean of the ranks' models moves on a straight line."""
+
+    def body(group):
+        model, options = (
+            nn.Linear(64, 48, bias=False),
+            {} if method in IN_STEP else {"barrier": True},
+        )
+        model.weight.data = torch.from_numpy(normal((48, 64), group.rank))
+        inner, gossip = torch.optim.SGD(model.parameters(), 0.1), tw.Gossip(group)
+        optimizer = method(
+            inner, model, gossip, codec="eden1", exact=None, init_sync=False, **options
+        )
+        for _ in range(20):
+            model.weight.grad = torch.from_numpy(normal((48, 64), 10 + group.rank))
+            optimizer.step()
+        optimizer.close()
+        return model.weight.detach().numpy()
+
+    expected = [normal((48, 64), rank) - 2 * normal((48, 64), 10 + rank) for rank in range(3)]
+    np.testing.assert_allclose(np.mean(in_threads(3, body), 0), np.mean(expected, 0), atol=1e-4)
+
+
 def test_the_first_steps():
     np.testing.assert_allclose(
         descend(ExactDiffusion, 2), (0.323611, 0.283333, 0.5625, 0.675556), atol=1e-6

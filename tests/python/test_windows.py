@@ -296,24 +296,107 @@ def test_push_sum_converges_under_every_codec(codec):
     assert error < (0.5 if "threshold" in codec else 1e-5)
 
 
-@pytest.mark.parametrize("codec", ["int8", "eden1", "sign", "topk:fraction=0.1", "lowrank"])
+def far_apart(rank):
+    return 3 * rank + (1 + rank) * normal((48, 64), rank)
+
+
+def limit_of(matrix):
+    """Where plain averaging by this matrix takes the ranks that start ``far_apart``."""
+    starts = np.array([far_apart(rank) for rank in range(len(matrix))], np.float64)
+    return np.tensordot(np.linalg.matrix_power(np.transpose(matrix), 4096), starts, 1)
+
+
+def average_by_window(group, matrix, rounds, send, update=lambda window, _: window.update()):
+    window = tw.Gossip(group, matrix).window("w", far_apart(group.rank))
+    for step in range(rounds):
+        send(window, step)
+        group.barrier()
+        update(window, step)
+        group.barrier()
+    return window.tensor
+
+
+@pytest.mark.parametrize(
+    ("codec", "rounds"),
+    [("int4", 30), ("eden1", 150), ("sign", 900), ("topk:fraction=0.1", 150), ("lowrank", 500)],
+)
 @pytest.mark.parametrize("call", ["put", "get"])
-def test_lossy_puts_and_gets_come_to_agree(call, codec):
+def test_lossy_puts_and_gets_reach_the_mean(call, codec, rounds):
     def body(group):
-        window = tw.Gossip(group).window("w", normal((64, 96), group.rank), codec=codec)
-        for _ in range(150):
-            getattr(window, call)()
-            group.barrier()
-            window.update()
-            group.barrier()
-        return window.tensor, group.stats()["bytes_sent"]
+        x = average_by_window(group, None, rounds, lambda w, _: getattr(w, call)(codec=codec))
+        return x, group.stats()["bytes_sent"]
 
     xs, sent = zip(*in_threads(4, body), strict=True)
-    assert max(sent) < 0.4 * 150 * 2 * xs[0].nbytes
-    assert squared_error(xs, [xs[0]] * 4) < 1e-6
-    assert squared_error(xs[0], np.mean([normal((64, 96), rank) for rank in range(4)], 0)) < (
-        1e-3 if codec == "int8" else 0.6
+    assert max(sent) < 0.4 * rounds * 2 * xs[0].nbytes
+    np.testing.assert_allclose(xs, limit_of(topology.exponential(4)), atol=5e-3)
+
+
+@pytest.mark.parametrize("codec", LOSSY)
+@pytest.mark.parametrize("call", ["put", "get"])
+def test_each_lossy_round_keeps_the_mean(call, codec):
+    def body(group):
+        return average_by_window(
+            group, topology.star, 5, lambda w, _: getattr(w, call)(codec=codec)
+        )
+
+    np.testing.assert_allclose(
+        np.mean(in_threads(3, body), 0), limit_of(topology.star(3))[0], atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "how", ["uneven", "no self weight", "one peer", "clone", "peek", "collect", "codec by edge"]
+)
+def test_lossy_puts_end_where_exact_ones_do(how):
+    matrix = {
+        "uneven": UNEVEN,
+        "no self weight": (1 - np.eye(3)) / 2,
+        "codec by edge": [[0.5, 0.1, 0.4], [0.1, 0.6, 0.3], [0.4, 0.3, 0.3]],
+    }.get(how, topology.exponential(4))
+
+    def body(group):
+        def send(window, step):
+            peers = topology.one_peer_exponential(4, group.rank, step)["dst"]
+            if how == "collect":
+                if step == 0:
+                    window.update(reset=True, clone=True)
+                    group.barrier()
+                window.put(None, 0.5, dict.fromkeys(peers, 0.5), codec="eden1")
+            elif how == "codec by edge":
+                window.put(codec={1 - group.rank: "eden1"} if group.rank < 2 else None)
+            else:
+                window.put(dst=peers if how in ("one peer", "clone") else None, codec="eden1")
+
+        def update(window, step):
+            src = topology.one_peer_exponential(4, group.rank, step)["src"]
+            if how == "peek":
+                window.update(clone=True)
+            if how == "clone":
+                window.tensor[:] = window.update(0.5, src, clone=True)
+            elif how == "one peer":
+                window.update(0.5, src)
+            else:
+                window.collect() if how == "collect" else window.update()
+
+        return average_by_window(group, matrix, 200, send, update)
+
+    np.testing.assert_allclose(in_threads(len(matrix), body), limit_of(matrix), atol=1e-3)
+
+
+def test_a_state_saved_between_a_lossy_put_and_its_update_resumes():
+    def body(group):
+        gossip = tw.Gossip(group)
+        first, second = (gossip.window(name, far_apart(group.rank)) for name in "ab")
+        for _ in range(3):
+            first.update()
+            group.barrier()
+            first.put(None, 0.9, codec="eden1")
+            group.barrier()
+        second.tensor[:] = first.tensor
+        second.load_state_dict(first.state_dict())
+        assert np.array_equal(second.update(), first.update())
+
+    in_threads(3, body)
 
 
 def test_a_lossy_accumulate_makes_up_for_what_it_lost():

@@ -72,7 +72,8 @@ class Window {
   Future accumulate_async(TensorView t, const TransferOptions& options = {});
   /// Sets each source's slot here to that source's tensor.
   Future get_async(const TransferOptions& options = {});
-  /// Replaces the tensor by a weighted sum of itself and the slots.
+  /// Replaces the tensor by a weighted sum of itself and the slots. After lossy puts or gets, an
+  /// update that averages takes the step of `Gossip::average`, so that the ranks' mean is kept.
   Future update_async(const UpdateOptions& options = {});
   /// Empties all slots into the tensor. `x`, if given, is the tensor with its present stream.
   Future collect_async(bool require_mutex = true, std::optional<TensorView> x = {});
