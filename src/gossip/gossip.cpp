@@ -137,8 +137,9 @@ struct Gossip::State {
     return group->start(std::move(plans.back()));
   }
 
-  void forget_freed_windows() {
+  auto& live_windows() {
     std::erase_if(windows, [](const auto& entry) { return entry.second.expired(); });
+    return windows;
   }
 
   const std::shared_ptr<Group::State> group;
@@ -165,8 +166,7 @@ Future Gossip::ready() const {
 Future Gossip::set_topology_async(const Topology& topology, bool weighted) {
   Graph graph(topology, weighted);
   const auto held = state_->group->lock_open();
-  state_->forget_freed_windows();
-  if (!state_->windows.empty() && topology != state_->graph.given) {
+  if (!state_->live_windows().empty() && topology != state_->graph.given) {
     throw std::invalid_argument(cat("the topology cannot change while a window lives: free '",
                                     printable(state_->windows.begin()->first), "' first"));
   }
@@ -285,8 +285,7 @@ Future Gossip::all_gather_async(Part part, const GatherOptions& options) {
 
 Window Gossip::window(const std::string& name, TensorView x, const WindowOptions& options) {
   const auto held = state_->group->lock_open();
-  state_->forget_freed_windows();
-  require(!state_->windows.contains(name),
+  require(!state_->live_windows().contains(name),
           cat("there is already a window '", printable(name), "'"));
   auto window = std::make_unique<Window::State>(state_->group, state_->own_round, name,
                                                 std::move(x), options);
@@ -296,10 +295,8 @@ Window Gossip::window(const std::string& name, TensorView x, const WindowOptions
 
 std::vector<std::string> Gossip::windows() const {
   const auto held = state_->group->lock();
-  state_->forget_freed_windows();
   std::vector<std::string> names;
-  names.reserve(state_->windows.size());
-  for (const auto& [name, life] : state_->windows) names.push_back(name);
+  for (const auto& [name, life] : state_->live_windows()) names.push_back(name);
   return names;
 }
 

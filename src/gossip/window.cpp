@@ -14,6 +14,7 @@
 namespace thinwire {
 namespace {
 
+using gossip::WindowMemory;
 using gossip::WindowProtocol;
 
 constexpr std::size_t kMaxNameLength = 1024;
@@ -44,7 +45,7 @@ Window::State::State(std::shared_ptr<Group::State> owner,
                                     group->options.timeout};
   const std::uint64_t seed =
       random_word(random_word(group->options.seed, hash(name)), context.rank);
-  gossip::WindowMemory memory(x, settings.sources, options, seed);
+  WindowMemory memory(x, settings.sources, options, seed);
   protocol = std::make_shared<WindowProtocol>(std::move(settings), std::move(memory));
 
   Plan agreement = plan_barrier(
@@ -230,25 +231,14 @@ Future Window::free_async() {
 
 double Window::p() const {
   require(state_->push_sum, "only a window made with push_sum has a p");
-  double p = 0;
-  const auto held = state_->group->lock();
-  state_->group->run_on_loop([&] { p = state_->protocol->memory().p(); });
-  return p;
+  return state_->on_loop(&WindowMemory::p);
 }
 
 std::map<int, std::uint64_t> Window::versions() const {
-  std::map<int, std::uint64_t> versions;
-  const auto held = state_->group->lock();
-  state_->group->run_on_loop([&] { versions = state_->protocol->memory().versions(); });
-  return versions;
+  return state_->on_loop(&WindowMemory::versions);
 }
 
-StateDict Window::state_dict() const {
-  StateDict state;
-  const auto held = state_->group->lock();
-  state_->group->run_on_loop([&] { state = state_->protocol->memory().state_dict(); });
-  return state;
-}
+StateDict Window::state_dict() const { return state_->on_loop(&WindowMemory::state_dict); }
 
 void Window::load_state_dict(const StateDict& state) {
   const auto held = state_->group->lock();

@@ -18,6 +18,14 @@ struct Window::State {
                                                            bool outgoing) const;
   std::vector<gossip::WindowProtocol::LockName> lock_names(const LockOptions& options) const;
   void check_like_x(const TensorView& t) const;
+  /// Calls `read` on the window's memory, on the event loop, and returns its result.
+  template <class Result>
+  Result on_loop(Result (gossip::WindowMemory::*read)() const) const {
+    Result result{};
+    const auto held = group->lock();
+    group->run_on_loop([&] { result = (protocol->memory().*read)(); });
+    return result;
+  }
 
   const std::shared_ptr<Group::State> group;
   const std::shared_ptr<const topology::Round> usual;  ///< The topology's weights.
