@@ -11,19 +11,13 @@ from thinwire._base import state_dicts
 from thinwire._base.arguments import Tensor, as_int
 from thinwire._codec.policies import Key, Policy, Role, codec_for
 from thinwire._collective.group import Group
-from thinwire._collective.op_arguments import (
-    Part,
-    keys_for,
-    new_like,
-    output_part,
-    rows_of,
-    shape_of,
-)
+from thinwire._collective.op_arguments import keys_for, new_like, output_part, rows_of, shape_of
 from thinwire._gossip.neighbors import Weights, as_ranks, as_round, as_weight
 from thinwire._gossip.window import Window
 from thinwire.topology import Matrix, Topology
 
 Tensors: TypeAlias = Sequence[Tensor] | Tensor
+EdgeCodecs: TypeAlias = "Mapping[tuple[int, int], Policy] | None"
 
 
 class Gossip:
@@ -45,10 +39,12 @@ class Gossip:
                 f"group must come from thinwire.init(), not be a {type(group).__name__}"
             )
         self.group = group
-        self._core = _core.Gossip(group._core, _build(topology, group.size), bool(weighted))
-        self._weighted = bool(weighted)
+        graph, self._weighted = _build(topology, group.size), bool(weighted)
+        self._core = _core.Gossip(group._core, graph, self._weighted)
+        self._graph = graph if weighted else graph.unweighted()
+        """The topology with the weights that averages apply."""
         self._windows: dict[str, Window] = {}
-        group._conclude(self._core.ready(), lambda: None, async_op=False)
+        self._wait(self._core.ready())
 
     @property
     def topology(self) -> Matrix:
@@ -67,24 +63,24 @@ class Gossip:
     @property
     def sources(self) -> list[int]:
         """The ranks that send to this one."""
-        return list(self._core.topology().receive_weights(self.group.rank)[1])
+        return list(self._graph.receive_weights(self.group.rank)[1])
 
     @property
     def destinations(self) -> list[int]:
         """The ranks to which this one sends."""
-        return list(self._core.topology().send_weights(self.group.rank)[1])
+        return list(self._graph.send_weights(self.group.rank)[1])
 
     def set_topology(self, topology: "Topology | None" = None, *, weighted: bool = True) -> None:
         """It may also be a function of the size. While a window lives, no entry may change."""
-        future = self._core.set_topology(_build(topology, self.group.size), bool(weighted))
-        self._weighted = bool(weighted)
-        self.group._conclude(future, lambda: None, async_op=False)
+        graph = _build(topology, self.group.size)
+        future = self._core.set_topology(graph, bool(weighted))
+        self._graph, self._weighted = graph if weighted else graph.unweighted(), bool(weighted)
+        self._wait(future)
 
     def set_host_topology(self, topology: Topology, *, weighted: bool = True) -> None:
         """That of the hosts, for ``hierarchical_average``."""
-        matrix = _build(topology, self.group.host_count)
-        future = self._core.set_host_topology(matrix, bool(weighted))
-        self.group._conclude(future, lambda: None, async_op=False)
+        graph = _build(topology, self.group.host_count)
+        self._wait(self._core.set_host_topology(graph, bool(weighted)))
 
     def average(
         self,
@@ -95,7 +91,7 @@ class Gossip:
         dst: Weights | None = None,
         check: bool = True,
         codec: Policy = "none",
-        edge_codecs: "Mapping[tuple[int, int], Policy] | None" = None,
+        edge_codecs: EdgeCodecs = None,
         key: Key | Sequence[Key] = None,
         rate: float | None = None,
         role: Role = "unspecified",
@@ -126,7 +122,7 @@ class Gossip:
         dst: Weights | None = None,
         check: bool = True,
         codec: Policy = "none",
-        edge_codecs: "Mapping[tuple[int, int], Policy] | None" = None,
+        edge_codecs: EdgeCodecs = None,
         key: Key | Sequence[Key] = None,
         rate: float | None = None,
         role: Role = "unspecified",
@@ -250,6 +246,9 @@ class Gossip:
         """As ``Group.load_state_dict``. The copies are its residuals."""
         self._core.streams().load(*state_dicts.unpack(state, "Gossip"), residuals)
 
+    def _wait(self, future: _core.Future) -> None:
+        self.group._conclude(future, lambda: None, async_op=False)
+
 
 class _Call:
     """The tensors of one call."""
@@ -271,12 +270,10 @@ class _Call:
             output_part(tensor, codec, name, role, target, position)
             for (tensor, name, position), target in zip(self._tensors, outs, strict=True)
         ]
-        self.parts: list[Part] = [part for part, _ in made]
+        self.parts = [part for part, _ in made]
         self._outputs = [output for _, output in made]
 
-    def edge_codecs(
-        self, policies: "Mapping[tuple[int, int], Policy] | None"
-    ) -> dict[tuple[int, int], list[_core.Codec]]:
+    def edge_codecs(self, policies: EdgeCodecs) -> dict[tuple[int, int], list[_core.Codec]]:
         return {
             (as_int(sender), as_int(receiver)): [
                 codec_for(x, policy, key, self._role, position=position)

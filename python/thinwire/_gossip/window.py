@@ -1,6 +1,7 @@
 """Tensors that neighbours read and write by themselves."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -43,7 +44,7 @@ class Window:
         )
         gossip._windows[name] = self
         gossip.group._windows.add(self)  # It serves even if the caller drops it.
-        gossip.group._conclude(self._core.ready(), lambda: None, async_op=False)
+        gossip._wait(self._core.ready())
 
     def __repr__(self) -> str:
         return f"<thinwire.Window {self.name!r}{'' if self._core else ', freed'}>"
@@ -153,19 +154,19 @@ class Window:
         """
         ranks = as_ranks(ranks)
         self._conclude(self._open().lock(ranks, bool(for_self), timeout), lambda: None, False)
+        ignored: tuple[type[Exception], ...] = (Exception,)  # They would hide the body's error.
         try:
             yield
-        except BaseException:
-            with contextlib.suppress(Exception):  # The first error is the one to hear of.
+            ignored = ()
+        finally:
+            with contextlib.suppress(*ignored):
                 self._conclude(self._open().unlock(ranks, bool(for_self)), lambda: None, False)
-            raise
-        self._conclude(self._open().unlock(ranks, bool(for_self)), lambda: None, False)
 
     def free(self) -> None:
         """A collective, which waits for the calls that all ranks have started."""
         core = self._open()
         try:
-            self._gossip.group._conclude(core.free(), lambda: None, async_op=False)
+            self._gossip._wait(core.free())
         finally:
             self._drop()
 
@@ -196,18 +197,12 @@ class Window:
         rate: float | None,
         require_mutex: bool,
     ) -> _core.Transfer:
-        def choose(policy: Policy) -> _core.Codec:
-            return codec_for(self.tensor, policy, self.name)
-
-        special = codec if isinstance(codec, Mapping) else {}
-        return _core.Transfer(
-            as_weights(peers),
-            as_weight(self_weight),
-            choose(self._codec if codec is None or isinstance(codec, Mapping) else codec),
-            {as_int(rank): choose(policy) for rank, policy in special.items()},
-            rate,
-            bool(require_mutex),
-        )
+        by_rank, usual = (codec, None) if isinstance(codec, Mapping) else ({}, codec)
+        choose = functools.partial(codec_for, self.tensor, key=self.name)
+        chosen = choose(self._codec if usual is None else usual)
+        special = {as_int(rank): choose(policy) for rank, policy in by_rank.items()}
+        weights = as_weights(peers), as_weight(self_weight)
+        return _core.Transfer(*weights, chosen, special, rate, bool(require_mutex))
 
     def _conclude(self, future: _core.Future, finish: Callable[[], Any], async_op: bool) -> Any:
         work = Work(self._gossip.group, future, finish)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.optim import Optimizer
 
-from thinwire import topology
 from thinwire._base import state_dicts
 from thinwire._gossip.gossip import Gossip
 from thinwire._gossip.neighbors import Weights
@@ -100,9 +99,7 @@ class Windowed(Wrapper):
             return own, others
         heard.update(source for source, writes in window.versions.items() if writes)
         if own is None or others is None:
-            given = self.gossip.topology
-            matrix = given if self.gossip.weighted else topology.unweighted(given)
-            own, others = topology.receive_weights(matrix, self.gossip.group.rank)
+            own, others = self.gossip._graph.receive_weights(self.gossip.group.rank)
         silent = sum(weight for source, weight in others.items() if source not in heard)
         return own + silent, {source: others[source] for source in others if source in heard}
 
