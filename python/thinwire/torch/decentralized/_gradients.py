@@ -14,7 +14,8 @@ from thinwire._gossip.gossip import Gossip
 from thinwire.torch._broadcast import average_parameters
 from thinwire.torch._reducer import Exchange, Parameter, check_scaler, is_finite
 from thinwire.torch.decentralized._buckets import Buckets
-from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper, gradient_of
+from thinwire.torch.decentralized._parameters import Models, gradient_of
+from thinwire.torch.decentralized._wrapper import Options, Wrapper
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

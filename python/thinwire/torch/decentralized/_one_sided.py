@@ -13,8 +13,9 @@ from thinwire._gossip.gossip import Gossip
 from thinwire._gossip.neighbors import Weights
 from thinwire._gossip.window import Window
 from thinwire.torch._reducer import Parameter
+from thinwire.torch.decentralized._parameters import Models, wide
 from thinwire.torch.decentralized._unbiased import track
-from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper, wide
+from thinwire.torch.decentralized._wrapper import Options, Wrapper
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -11,7 +11,7 @@ from thinwire import topology
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch.decentralized._averaging import AdaptWithCombine
 from thinwire.torch.decentralized._mixing import Mixing, MixOptions, Tensors
-from thinwire.torch.decentralized._wrapper import Models, gradient_of
+from thinwire.torch.decentralized._parameters import Models, gradient_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -1,29 +1,22 @@
-"""What all the optimizers share: their parameters, and when it is time to communicate."""
+"""The base of all the optimizers: it counts passes, and decides when to communicate."""
 
 import contextlib
 import operator
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias, TypedDict
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypedDict
 
 import torch
 from torch.optim import Optimizer
 
-from thinwire._base import state_dicts
 from thinwire._base.arguments import check_options
-from thinwire._codec.policies import Policy, checked
+from thinwire._codec.policies import Policy
 from thinwire._collective.group import Work
 from thinwire._gossip.gossip import Gossip
-from thinwire.torch._delegating import DelegatingOptimizer
-from thinwire.torch._reducer import Parameter, is_small, parameters_of
-from thinwire.torch._replicas import Replicas
-from thinwire.torch.decentralized._keys import Keys
+from thinwire.torch._reducer import Parameter, is_small
+from thinwire.torch.decentralized._parameters import Exact, Models
 from thinwire.torch.decentralized._passes import Passes
-from thinwire.torch.decentralized._statistics import RunningStatistics
-
-Models: TypeAlias = torch.nn.Module | Sequence[torch.nn.Module]
-Exact: TypeAlias = Callable[[str, torch.Tensor], bool] | None
+from thinwire.torch.decentralized._rank_state import RankState
 
 
 class Options(TypedDict, total=False):
@@ -35,7 +28,7 @@ class Options(TypedDict, total=False):
     sync_buffers: bool
 
 
-class Wrapper(DelegatingOptimizer):
+class Wrapper(RankState):
     """An optimizer that wraps another, and communicates with the other ranks.
 
     Args:
@@ -56,7 +49,6 @@ class Wrapper(DelegatingOptimizer):
         ValueError: The optimizer does not fit the models, or cannot gossip.
     """
 
-    _keeps_replicas_equal: ClassVar[bool] = False
     _counts_forward: ClassVar[bool] = True
     """Whether its passes are the forward ones, after which it can already communicate."""
 
@@ -75,7 +67,6 @@ class Wrapper(DelegatingOptimizer):
         **unknown: object,
     ) -> None:
         check_options(unknown, list(Options.__annotations__), type(self))
-        super().__init__(optimizer)
         if not isinstance(gossip, Gossip):
             raise TypeError(f"expected a thinwire.Gossip, not {type(gossip).__name__}")
         in_step = gossip.group.size == 1 or (self._keeps_replicas_equal and local_steps == 1)
@@ -86,25 +77,11 @@ class Wrapper(DelegatingOptimizer):
             )
         if operator.index(local_steps) < 1:
             raise ValueError("local_steps must be at least 1")
-        self.gossip = gossip
-        self.local_steps = local_steps
-        self.rounds = 0
-        """How often it has communicated."""
         models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
-        self._alone = gossip.group.size == 1
-        self._all = _optimized(optimizer, models, checked(codec), exact)
-        self._memory: dict[str, torch.Tensor] = {}
-        self._counts: Counter[int] = Counter()  # Of passes since it communicated, by model.
+        super().__init__(optimizer, models, gossip, codec, exact, prefix, init_sync, sync_buffers)
+        self.local_steps = local_steps
         self._passed = self._warned = self._started = self._synchronized = False
         self._works: list[Work] = []
-        self._must_sync, self._resumed = init_sync and not self._alone, False
-        self._stepped_locally = False
-        """Whether it has taken a step since it last communicated."""
-        copies_buffers = sync_buffers and self._keeps_replicas_equal
-        self._replicas = Replicas(models, optimizer, gossip.group, sync_buffers=copies_buffers)
-        mixes_buffers = sync_buffers and not (self._alone or self._keeps_replicas_equal)
-        self._statistics = RunningStatistics.of(models) if mixes_buffers else None
-        self._keys = Keys(gossip.group, prefix, [p.name for p in self._all + self._buffers])
         self._passes = Passes(self, models, self._all)
 
     @property
@@ -174,50 +151,6 @@ class Wrapper(DelegatingOptimizer):
             self._count_step()
         return loss
 
-    def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's, and this rank's own. Each rank saves its own, between steps."""
-        own = state_dicts.head(state_dicts.kind_of(self)) | {
-            "owner": [self.gossip.group.rank, self.gossip.group.size],
-            "rounds": self.rounds,
-            "passes": max(self._counts.values(), default=0),
-            "memory": dict(self._memory),
-            "links": self._save_links(),
-        }
-        return self.optimizer.state_dict() | {"thinwire": own}
-
-    def load_state_dict(self, state_dict: dict[str, Any], *, residuals: bool = True) -> None:
-        """Load what ``state_dict`` has returned on this rank, or a plain optimizer's state.
-
-        Args:
-            state_dict: Before the first step, one rank may load it for all. A method with windows
-                needs each rank's own.
-            residuals: Whether to keep what suits only the rank that saved it: codec state, trackers
-                and corrections. Otherwise those start from zero.
-
-        Raises:
-            ValueError: The state is that of another model, or of another rank with ``residuals``.
-            DecodeError: The state is that of another method.
-        """
-        if own := state_dict.get("thinwire"):
-            state_dicts.check_head(own, state_dicts.kind_of(self))
-            if own["memory"].keys() != self._memory.keys():
-                raise ValueError("the state is that of another model")
-            here = [self.gossip.group.rank, self.gossip.group.size]
-            if residuals and self._memory and (owner := own.get("owner", here)) != here:
-                raise ValueError(
-                    f"the state belongs to rank {owner[0]} of {owner[1]}: load each rank's own, "
-                    "or pass residuals=False on all ranks"
-                )
-        self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != "thinwire"})
-        if own:
-            self._read_statistics()
-            self._load_links(own["links"], residuals)
-            # Over all ranks these must cancel, and what does not acts as a constant gradient.
-            for name, tensor in self._memory.items():
-                tensor.copy_(own["memory"][name]) if residuals else tensor.zero_()
-            self._resumed, self._stepped_locally = True, own["passes"] > 0
-            self.rounds, self._counts = own["rounds"], Counter({0: own["passes"]})
-
     # What a method fills in.
 
     def _start(self) -> None:
@@ -235,15 +168,6 @@ class Wrapper(DelegatingOptimizer):
             self._statistics.write()
         self._read_statistics()
 
-    def _save_links(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
-        raise NotImplementedError
-
-    def _forget_links(self) -> None:
-        """Undoes ``_load_links``, for a method in which one rank can call that by itself."""
-
     def _on_gradient(self, parameter: Parameter) -> None:
         pass
 
@@ -257,19 +181,8 @@ class Wrapper(DelegatingOptimizer):
         return [parameter for parameter in self._all if parameter.tensor.requires_grad]
 
     @property
-    def _buffers(self) -> list[Parameter]:
-        """What is mixed beside the parameters, and has no gradient."""
-        return [self._statistics.parameter] if self._statistics else []
-
-    @property
     def _due(self) -> bool:
         return not self._alone and max(self._counts.values(), default=0) >= self.local_steps
-
-    def _remember(self, kind: str) -> dict[Parameter, torch.Tensor]:
-        """Zeros for each parameter, in at least fp32, which are saved with the state."""
-        made = {p: torch.zeros_like(p.tensor, dtype=wide(p.tensor)) for p in self._all}
-        self._memory |= {f"{p.name}#{kind}": tensor for p, tensor in made.items()}
-        return made
 
     def _wait(self) -> None:
         """For all that was started, even after an error, as that still has the tensors."""
@@ -295,27 +208,6 @@ class Wrapper(DelegatingOptimizer):
         if not self._started:
             self._started = True
             self._start()
-
-    def _sync_once(self) -> None:
-        """Makes the replicas equal. It waits for the first pass, so that loads come before it."""
-        if not self._must_sync:
-            return
-        self._must_sync = False
-        written, resumed = self._replicas.gather(self._replicas.written, self._resumed)
-        if self._resumed and not resumed.all():  # The others have no counterpart to its state.
-            self.rounds, self._counts, self._stepped_locally = 0, Counter(), False
-            self._forget_links()
-            for tensor in self._memory.values():
-                tensor.zero_()
-        may_differ = self._stepped_locally or not self._keeps_replicas_equal
-        if not (resumed.all() and may_differ and written.all() == written.any()):
-            self._replicas.align()
-        self._replicas.mark()
-        self._read_statistics()
-
-    def _read_statistics(self) -> None:
-        if self._statistics:
-            self._statistics.read()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """For L-BFGS, whose line search must see the same loss and gradients on all ranks."""
@@ -357,33 +249,3 @@ class Wrapper(DelegatingOptimizer):
         self._sync_once()
         if not self._counts_forward:
             self._count(0)
-
-
-def wide(tensor: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
-
-
-def gradient_of(parameter: Parameter) -> torch.Tensor:
-    gradient = parameter.tensor.grad
-    return torch.zeros_like(parameter.tensor) if gradient is None else gradient.to_dense()
-
-
-def _optimized(
-    optimizer: Optimizer, models: Iterable[torch.nn.Module], codec: Policy, exact: Exact
-) -> list[Parameter]:
-    wanted = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-    by_name: dict[str, Parameter] = {}
-    for model in models:
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(f"expected a model or a list of them, not {type(model).__name__}")
-        for parameter in parameters_of(model, (codec, "none", codec), exact):
-            if by_name.setdefault(parameter.name, parameter).tensor is not parameter.tensor:
-                raise ValueError(
-                    f"two models have a parameter {parameter.name!r}: pass them in a ModuleDict"
-                )
-    found = {id(p.tensor): p for p in reversed(by_name.values()) if id(p.tensor) in wanted}
-    if len(found) != len(wanted):
-        raise ValueError("the optimizer has a parameter that belongs to none of the models")
-    return [
-        parameter for parameter in reversed(found.values()) if parameter.tensor.is_floating_point()
-    ]

@@ -1,0 +1,43 @@
+"""Finds the parameters that an optimizer trains, and reads their gradients."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch.optim import Optimizer
+
+from thinwire._codec.policies import Policy
+from thinwire.torch._reducer import Parameter, parameters_of
+
+Models: TypeAlias = torch.nn.Module | Sequence[torch.nn.Module]
+Exact: TypeAlias = Callable[[str, torch.Tensor], bool] | None
+
+
+def wide(tensor: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def gradient_of(parameter: Parameter) -> torch.Tensor:
+    gradient = parameter.tensor.grad
+    return torch.zeros_like(parameter.tensor) if gradient is None else gradient.to_dense()
+
+
+def optimized_parameters(
+    optimizer: Optimizer, models: Iterable[torch.nn.Module], codec: Policy, exact: Exact
+) -> list[Parameter]:
+    wanted = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+    by_name: dict[str, Parameter] = {}
+    for model in models:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"expected a model or a list of them, not {type(model).__name__}")
+        for parameter in parameters_of(model, (codec, "none", codec), exact):
+            if by_name.setdefault(parameter.name, parameter).tensor is not parameter.tensor:
+                raise ValueError(
+                    f"two models have a parameter {parameter.name!r}: pass them in a ModuleDict"
+                )
+    found = {id(p.tensor): p for p in reversed(by_name.values()) if id(p.tensor) in wanted}
+    if len(found) != len(wanted):
+        raise ValueError("the optimizer has a parameter that belongs to none of the models")
+    return [
+        parameter for parameter in reversed(found.values()) if parameter.tensor.is_floating_point()
+    ]
