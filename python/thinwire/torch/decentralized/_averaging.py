@@ -9,8 +9,8 @@ from thinwire._gossip.gossip import Gossip
 from thinwire.torch._compat import version_counter
 from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._buckets import Buckets
-from thinwire.torch.decentralized._mixing import Mixing, MixOptions, Tensors
-from thinwire.torch.decentralized._parameters import Models
+from thinwire.torch.decentralized._mixing import Mixing, MixOptions
+from thinwire.torch.decentralized._parameters import Models, Tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

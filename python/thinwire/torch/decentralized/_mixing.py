@@ -13,14 +13,13 @@ from thinwire._gossip.neighbors import Weights
 from thinwire.topology import Round
 from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._buckets import buckets_of
-from thinwire.torch.decentralized._parameters import Models
+from thinwire.torch.decentralized._parameters import Models, Tensors
 from thinwire.torch.decentralized._wrapper import Options, Wrapper
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Mix: TypeAlias = Literal["gossip", "hierarchical", "global", "none"]
-Tensors: TypeAlias = Mapping[Parameter, torch.Tensor]
 
 
 class MixOptions(Options, total=False):

@@ -14,7 +14,6 @@ from thinwire._gossip.neighbors import Weights
 from thinwire._gossip.window import Window
 from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._parameters import Models, wide
-from thinwire.torch.decentralized._unbiased import track
 from thinwire.torch.decentralized._wrapper import Options, Wrapper
 
 if TYPE_CHECKING:
@@ -56,9 +55,14 @@ class Windowed(Wrapper):
         self._heard: dict[Parameter, set[int]] = {p: set() for p in shared}
         self._source_count = len(gossip.sources)
         weakref.finalize(self, _drop, self._windows.values()).atexit = False
+        self._open_windows(shared)
+
+    def _open_windows(self, shared: list[Parameter]) -> None:
         for parameter in shared:
             name, tensor = self._keys.prefix + parameter.name, self._shared_form(parameter)
-            self._windows[parameter] = gossip.window(name, tensor, self._push_sum, self._push_sum)
+            self._windows[parameter] = self.gossip.window(
+                name, tensor, self._push_sum, self._push_sum
+            )
 
     def close(self) -> None:
         """A collective that ends its windows, once every rank has taken its last step."""
@@ -259,16 +263,8 @@ class PushDIGing(PushSum):
 
     _counts_forward = False
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        model: Models,
-        gossip: Gossip,
-        *,
-        barrier: bool | None = None,
-        **options: "Unpack[Options]",
-    ) -> None:
-        super().__init__(optimizer, model, gossip, barrier=barrier, **options)
+    def _open_windows(self, shared: list[Parameter]) -> None:
+        super()._open_windows(shared)
         self._last = self._remember("gradient")
         self._trackers = {p: self._windows[p].tensor[1] for p in self._parameters}
         self._memory |= {f"{p.name}#tracker": tracker for p, tracker in self._trackers.items()}
@@ -289,9 +285,7 @@ class PushDIGing(PushSum):
     def _step(self, communicates: bool, finite: bool) -> None:
         self._load()
         if finite:
-            trackers = {parameter: self._trackers[parameter] for parameter in self._parameters}
-            track(trackers, self._last)
-            self._descend(lambda: self._step_along(trackers))
+            self._descend(lambda: self._step_along(self._trackers, self._last))
         if communicates:
             self._push()
             self._meet()

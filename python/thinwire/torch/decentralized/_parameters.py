@@ -1,6 +1,6 @@
 """Finds the parameters that an optimizer trains, and reads their gradients."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -10,6 +10,7 @@ from thinwire._codec.policies import Policy
 from thinwire.torch._reducer import Parameter, parameters_of
 
 Models: TypeAlias = torch.nn.Module | Sequence[torch.nn.Module]
+Tensors: TypeAlias = Mapping[Parameter, torch.Tensor]
 Exact: TypeAlias = Callable[[str, torch.Tensor], bool] | None
 
 

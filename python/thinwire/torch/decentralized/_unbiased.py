@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from thinwire import topology
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch.decentralized._averaging import AdaptWithCombine
-from thinwire.torch.decentralized._mixing import Mixing, MixOptions, Tensors
-from thinwire.torch.decentralized._parameters import Models, gradient_of
+from thinwire.torch.decentralized._mixing import Mixing, MixOptions
+from thinwire.torch.decentralized._parameters import Models
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -100,14 +100,4 @@ class GradientTracking(AdaptWithCombine):
         if communicates:
             self._take_mixed()
         if finite:
-            trackers = {parameter: self._trackers[parameter] for parameter in self._parameters}
-            track(trackers, self._last)
-            self._step_along(trackers)
-
-
-def track(trackers: Tensors, last: Tensors) -> None:
-    """Adds the change in each gradient."""
-    for parameter, tracker in trackers.items():
-        gradient = gradient_of(parameter)
-        tracker.add_(gradient - last[parameter])
-        last[parameter].copy_(gradient)
+            self._step_along(self._trackers, self._last)

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar, TypedDict
 
 import torch
@@ -14,7 +14,7 @@ from thinwire._codec.policies import Policy
 from thinwire._collective.group import Work
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch._reducer import Parameter, is_small
-from thinwire.torch.decentralized._parameters import Exact, Models
+from thinwire.torch.decentralized._parameters import Exact, Models, Tensors, gradient_of
 from thinwire.torch.decentralized._passes import Passes
 from thinwire.torch.decentralized._rank_state import RankState
 
@@ -190,12 +190,15 @@ class Wrapper(RankState):
             while self._works:
                 waits.callback(self._works.pop().wait)
 
-    def _step_along(self, directions: Mapping[Parameter, torch.Tensor]) -> None:
-        """The wrapped optimizer's step, with these in place of the gradients that there are."""
-        gradients = {p: p.tensor.grad for p in directions if p.tensor.grad is not None}
-        for parameter in gradients:
-            direction = directions[parameter].to(parameter.tensor.dtype, copy=True)
-            self._set_gradient(parameter, direction)
+    def _step_along(self, trackers: Tensors, last: Tensors) -> None:
+        """Adds each gradient's change since ``last`` to its tracker, and steps along those."""
+        gradients = {p: p.tensor.grad for p in self._parameters}
+        for parameter, gradient in gradients.items():
+            dense, tracker = gradient_of(parameter), trackers[parameter]
+            tracker.add_(dense - last[parameter])
+            last[parameter].copy_(dense)
+            if gradient is not None:
+                self._set_gradient(parameter, tracker.to(parameter.tensor.dtype, copy=True))
         self.optimizer.step()
         for parameter, gradient in gradients.items():
             parameter.tensor.grad = gradient
