@@ -94,6 +94,9 @@ def flat(model):
     [
         (GradientAllReduce, {}, 2),
         (ExactDiffusion, {}, 2),
+        (ExactDiffusion, {"matrix": UNEVEN}, 4 / 3),
+        (ExactDiffusion, {"matrix": topology.ring(4, "right")}, 2),
+        (ExactDiffusion, {"matrix": topology.unweighted(topology.star(4))}, 2),
         (GradientTracking, {}, 2),
         (AdaptWithCombine, {}, (1.837572, 1.790209, 1.979910, 2.160570)),
         (AdaptThenCombine, {}, (1.972487, 1.900523, 2.020278, 2.041408)),
@@ -131,6 +134,11 @@ def test_under_a_coarse_codec_the_mean_model_takes_every_step(method):
 
     expected = [normal((48, 64), rank) - 2 * normal((48, 64), 10 + rank) for rank in range(3)]
     np.testing.assert_allclose(np.mean(in_threads(3, body), 0), np.mean(expected, 0), atol=1e-4)
+
+
+def test_exact_diffusion_is_stable_on_a_one_way_ring():
+    found = descend(ExactDiffusion, 300, topology.ring(8, "right"), lr=0.01)
+    np.testing.assert_allclose(found, np.average(range(8), weights=range(1, 9)), atol=1e-2)
 
 
 def test_the_first_steps():
@@ -422,8 +430,7 @@ def test_defaults_and_refusals():
         scaled = ExactDiffusion.over_batches(model, gossip, 0.6, 3)
         return scaled.param_groups[0]["lr"], scaled.local_steps
 
-    with pytest.warns(UserWarning, match="not symmetric"):
-        assert in_threads(4, body) == [(pytest.approx(0.05), 3)] * 4
+    assert in_threads(4, body) == [(pytest.approx(0.05), 3)] * 4
 
 
 def test_push_sum_waits_for_nobody_and_keeps_the_mean():

@@ -43,6 +43,7 @@ class Gossip:
         self._core = _core.Gossip(group._core, graph, self._weighted)
         self._graph = graph if weighted else graph.unweighted()
         """The topology with the weights that averages apply."""
+        self._host_graph: _core.Topology | None = None
         self._windows: dict[str, Window] = {}
         self._wait(self._core.ready())
 
@@ -81,6 +82,7 @@ class Gossip:
         """That of the hosts, for ``hierarchical_average``."""
         graph = _build(topology, self.group.host_count)
         self._wait(self._core.set_host_topology(graph, bool(weighted)))
+        self._host_graph = graph if weighted else graph.unweighted()
 
     def average(
         self,

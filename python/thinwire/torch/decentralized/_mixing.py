@@ -96,14 +96,12 @@ class Mixing(Wrapper):
                     self.gossip.group.all_reduce(x, "mean", codecs[key], None, key, True, out=out)
                 )
         else:
-            own = {"self_weight": self.self_weight, "src": self.src, "dst": self.dst}
-            weights: Mapping[str, Any] = self.schedule(self.rounds) if self.schedule else own
             average = (
                 self.gossip.average if self.mix == "gossip" else self.gossip.hierarchical_average
             )
             work = average(
                 xs,
-                **weights,
+                **self._weights(),
                 check=self.check,
                 codec=lambda info: codecs[str(info.key)],
                 key=keys,
@@ -112,6 +110,10 @@ class Mixing(Wrapper):
                 async_op=True,
             )
             self._works.append(work)
+
+    def _weights(self) -> Mapping[str, Any]:
+        own = {"self_weight": self.self_weight, "src": self.src, "dst": self.dst}
+        return self.schedule(self.rounds) if self.schedule else own
 
     def _owners(self) -> dict[str, Gossip | Group]:
         return {"gossip": self.gossip, "group": self.gossip.group}

@@ -1,13 +1,14 @@
 """Methods that reach the optimum at a constant rate, however the ranks' data differs."""
 
-import warnings
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from thinwire import topology
+from thinwire import _core, topology
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch.decentralized._averaging import AdaptWithCombine
 from thinwire.torch.decentralized._mixing import Mixing, MixOptions
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 class ExactDiffusion(Mixing):
     """Yuan et al. (2019): ``psi' = x - lr * g(x)``, and ``x = Mix(psi' + x - psi)``.
 
-    The topology should be symmetric. If ``lazy``, it mixes by ``(I + W) / 2``, which is stable.
+    The method needs a symmetric ``W``, so it uses each edge of any other topology in both
+    directions. If ``lazy``, it mixes by ``(I + W) / 2``, which is stable.
     """
 
     _counts_forward = False
@@ -37,15 +39,6 @@ class ExactDiffusion(Mixing):
         super().__init__(optimizer, model, gossip, **options)
         self._lazy = lazy
         self._corrections = self._remember("correction")  # x - psi
-        matrix = gossip.host_topology if self.mix == "hierarchical" else None
-        if self.mix == "gossip":
-            matrix = gossip.topology if gossip.weighted else topology.unweighted(gossip.topology)
-        if matrix is not None and not self.schedule and not np.allclose(matrix, matrix.T):
-            warnings.warn(
-                "exact diffusion may diverge on this topology, which is not symmetric: "
-                "take topology.symmetric_exponential, ring or mesh",
-                stacklevel=2,
-            )
 
     @classmethod
     def over_batches(
@@ -62,6 +55,13 @@ class ExactDiffusion(Mixing):
         descent = torch.optim.SGD(model.parameters(), lr / (gossip.group.size * batches))
         options["local_steps"] = batches
         return cls(descent, model, gossip, **options)
+
+    def _weights(self) -> Mapping[str, Any]:
+        given, gossip, by_host = super()._weights(), self.gossip, self.mix == "hierarchical"
+        graph = gossip._host_graph if by_host else gossip._graph
+        if graph is None or any(weight is not None for weight in given.values()):
+            return given
+        return _symmetric_round(graph, gossip.group.host_rank if by_host else gossip.group.rank)
 
     def _step(self, communicates: bool, finite: bool) -> None:
         if finite:
@@ -101,3 +101,15 @@ class GradientTracking(AdaptWithCombine):
             self._take_mixed()
         if finite:
             self._step_along(self._trackers, self._last)
+
+
+@functools.lru_cache(maxsize=16)
+def _symmetric_round(graph: _core.Topology, rank: int) -> Mapping[str, Any]:
+    """A rank's weights in ``(W + W.T) / 2``, or none if ``W`` is symmetric already."""
+    matrix = graph.matrix()
+    if np.allclose(matrix, matrix.T):
+        return {}
+    edges = (matrix + matrix.T) / 2
+    np.fill_diagonal(edges, 0)
+    edges /= max(1, edges.sum(0).max())  # The rows of W need not add up to 1.
+    return topology.round_of(edges + np.diag(np.maximum(1 - edges.sum(0), 0)), rank)
