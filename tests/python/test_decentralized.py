@@ -141,6 +141,37 @@ def test_exact_diffusion_is_stable_on_a_one_way_ring():
     np.testing.assert_allclose(found, np.average(range(8), weights=range(1, 9)), atol=1e-2)
 
 
+@pytest.mark.parametrize("method", [AdaptWithCombine, AdaptThenCombine])
+def test_a_global_mix_under_a_coarse_codec_keeps_the_weights_and_resumes(method):
+    def body(group):
+        def run(steps, state=None):
+            inner = torch.optim.SGD(model.parameters(), 1e-4)
+            optimizer = method(
+                inner,
+                model,
+                tw.Gossip(group),
+                mix="global",
+                codec="eden2",
+                exact=None,
+                init_sync=False,
+            )
+            if state:
+                optimizer.load_state_dict(state)
+            for _ in range(steps):
+                model.weight.grad = torch.from_numpy(normal((48, 64), 10 + group.rank))
+                optimizer.step()
+            optimizer.close()
+            return optimizer.state_dict()
+
+        model = nn.Linear(64, 48, bias=False)
+        model.weight.data = torch.from_numpy(normal((48, 64), group.rank))
+        assert run(10, run(10))["thinwire"]["links"]["references"].keys() == {"weight"}
+        return model.weight.detach().numpy()
+
+    expected = [normal((48, 64), rank) - 2e-3 * normal((48, 64), 10 + rank) for rank in range(3)]
+    np.testing.assert_allclose(in_threads(3, body), [np.mean(expected, 0)] * 3, atol=1e-3)
+
+
 def test_the_first_steps():
     np.testing.assert_allclose(
         descend(ExactDiffusion, 2), (0.323611, 0.283333, 0.5625, 0.675556), atol=1e-6

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from thinwire._base.arguments import check_choice
 from thinwire._collective.group import Group
+from thinwire._core import Codec
 from thinwire._gossip.gossip import Gossip
 from thinwire._gossip.neighbors import Weights
 from thinwire.topology import Round
@@ -54,6 +55,9 @@ class Mixing(Wrapper):
         self.src: Mapping[int, float] | None = None
         self.dst: Weights | None = None
         self.check = False
+        self._references: dict[str, torch.Tensor] = {}
+        """For ``mix="global"`` under a lossy codec: each tensor's last mean, equal on all ranks."""
+        self._lossy_means: list[tuple[str, torch.Tensor]] = []
 
     @property
     def mix(self) -> Mix:
@@ -92,9 +96,7 @@ class Mixing(Wrapper):
                 out.copy_(x)
         elif self.mix == "global":
             for x, out, key in zip(xs, outs, keys, strict=True):
-                self._works.append(
-                    self.gossip.group.all_reduce(x, "mean", codecs[key], None, key, True, out=out)
-                )
+                self._start_global_mean(x, out, key, codecs[key])
         else:
             average = (
                 self.gossip.average if self.mix == "gossip" else self.gossip.hierarchical_average
@@ -111,6 +113,28 @@ class Mixing(Wrapper):
             )
             self._works.append(work)
 
+    def _start_global_mean(
+        self, x: torch.Tensor, out: torch.Tensor, key: str, codec: Codec
+    ) -> None:
+        """A lossy codec gets only the change since the last mean, and the first mean is exact."""
+        if codec.name not in ("none", "lossless"):
+            name = key.removeprefix(self._keys.prefix)
+            self._lossy_means.append((name, out))
+            if name in self._references:
+                x = x - self._references[name].to(x)
+            else:
+                codec = Codec("none")
+        self._works.append(self.gossip.group.all_reduce(x, "mean", codec, None, key, True, out=out))
+
+    @torch.no_grad()
+    def _wait(self) -> None:
+        means, self._lossy_means = self._lossy_means, []
+        super()._wait()
+        for name, out in means:
+            if name in self._references:
+                out.add_(self._references[name].to(out))
+            self._references[name] = out.nan_to_num(0, 0, 0)
+
     def _weights(self) -> Mapping[str, Any]:
         own = {"self_weight": self.self_weight, "src": self.src, "dst": self.dst}
         return self.schedule(self.rounds) if self.schedule else own
@@ -119,12 +143,16 @@ class Mixing(Wrapper):
         return {"gossip": self.gossip, "group": self.gossip.group}
 
     def _save_links(self) -> dict[str, Any]:
-        return {name: self._keys.save(owner) for name, owner in self._owners().items()}
+        links = {name: self._keys.save(owner) for name, owner in self._owners().items()}
+        return links | {"references": dict(self._references)} if self._references else links
 
     def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
         for name, owner in self._owners().items():
             self._keys.load(owner, state[name], residuals)
+        saved = state.get("references", {}) if residuals else {}
+        self._references = {name: tensor.clone() for name, tensor in saved.items()}
 
     def _forget_links(self) -> None:
+        self._references = {}
         for owner in self._owners().values():
             self._keys.forget(owner)
