@@ -57,7 +57,8 @@ class Mixing(Wrapper):
         self.check = False
         self._references: dict[str, torch.Tensor] = {}
         """For ``mix="global"`` under a lossy codec: each tensor's last mean, equal on all ranks."""
-        self._lossy_means: list[tuple[str, torch.Tensor]] = []
+        self._lossy_means: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+        """Of each one under way: its name, the mean change, and where the mean goes."""
 
     @property
     def mix(self) -> Mix:
@@ -119,20 +120,21 @@ class Mixing(Wrapper):
         """A lossy codec gets only the change since the last mean, and the first mean is exact."""
         if codec.name not in ("none", "lossless"):
             name = key.removeprefix(self._keys.prefix)
-            self._lossy_means.append((name, out))
-            if name in self._references:
-                x = x - self._references[name].to(x)
-            else:
-                codec = Codec("none")
+            reference = self._references.get(name)
+            x, codec = (
+                (x.clone(), Codec("none")) if reference is None else (x - reference.to(x), codec)
+            )
+            self._lossy_means.append((name, x, out))
+            out = x
         self._works.append(self.gossip.group.all_reduce(x, "mean", codec, None, key, True, out=out))
 
     @torch.no_grad()
     def _wait(self) -> None:
         means, self._lossy_means = self._lossy_means, []
         super()._wait()
-        for name, out in means:
-            if name in self._references:
-                out.add_(self._references[name].to(out))
+        for name, change, out in means:
+            reference = self._references.get(name)
+            out.copy_(change if reference is None else change + reference.to(change))
             self._references[name] = out.nan_to_num(0, 0, 0)
 
     def _weights(self) -> Mapping[str, Any]:
