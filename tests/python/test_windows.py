@@ -297,7 +297,7 @@ def test_push_sum_converges_under_every_codec(codec):
 
 
 def far_apart(rank):
-    return 3 * rank + (1 + rank) * normal((48, 64), rank)
+    return 3 * rank + (1 + rank) * normal((64, 96), rank)
 
 
 def limit_of(matrix):
