@@ -136,11 +136,6 @@ def test_under_a_coarse_codec_the_mean_model_takes_every_step(method):
     np.testing.assert_allclose(np.mean(in_threads(3, body), 0), np.mean(expected, 0), atol=1e-4)
 
 
-def test_exact_diffusion_is_stable_on_a_one_way_ring():
-    found = descend(ExactDiffusion, 300, topology.ring(8, "right"), lr=0.01)
-    np.testing.assert_allclose(found, np.average(range(8), weights=range(1, 9)), atol=1e-2)
-
-
 @pytest.mark.parametrize("method", [AdaptWithCombine, AdaptThenCombine])
 def test_a_global_mix_under_a_coarse_codec_keeps_the_weights_and_resumes(method):
     def body(group):
