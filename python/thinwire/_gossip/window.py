@@ -116,6 +116,7 @@ class Window:
 
         The weights default to the topology's. ``reset`` then zeroes the slots that took part. With
         ``clone`` or ``out`` the result goes elsewhere, and the tensor and ``p`` stay as they are.
+        After lossy puts or gets, an update that averages takes the step of ``Gossip.average``.
         """
         if out is None:
             out = new_like(self.tensor, shape_of(self.tensor)) if clone else self.tensor
