@@ -110,7 +110,7 @@ std::unique_lock<std::mutex> ParameterStore::State::lock() {
 }
 
 kv::Epoch ParameterStore::State::epoch() const {
-  return {*barriers, options.mode == StoreMode::kSync ? pushes : 0};
+  return {barriers->count, pushes - barriers->pushes_before_last};
 }
 
 Call ParameterStore::State::begin(std::string_view name, const std::string& key,
@@ -168,8 +168,11 @@ Future ParameterStore::State::init(const StoreKey& key, const kv::Cuts& cuts,
 
 Future ParameterStore::State::meet(const std::string& title, const Buffer& body,
                                    std::shared_ptr<Buffer> heard) {
-  const Call call =
-      begin(title, "", {.after_earlier = true, .finish = [count = barriers] { ++*count; }});
+  const auto count = [barriers = barriers, pushes = pushes] {
+    barriers->pushes_before_last = pushes;
+    ++barriers->count;
+  };
+  const Call call = begin(title, "", {.after_earlier = true, .finish = count});
   const Need need = heard ? Need::kFirstWorker : Need::kNothing;
   call.send({options.servers[0], meeting("", title, need, body),
              [heard = std::move(heard)](const kv::Message& answer) {
@@ -295,6 +298,15 @@ Future ParameterStore::update_optimizer_async(const std::map<std::string, double
 Future ParameterStore::barrier_async() {
   const auto held = state_->lock();
   return state_->meet("barrier");
+}
+
+Future ParameterStore::fence_async() {
+  const auto held = state_->lock();
+  require(options().mode == StoreMode::kSync, "a fence is for sync mode");
+  const Call call = state_->begin("fence", "");
+  const std::string topic = cat("fence ", state_->pushes);  // Several may be open at once.
+  call.send({options().servers[0], meeting(topic, "fence", Need::kNothing)});
+  return call.future();
 }
 
 Future ParameterStore::close_async() {

@@ -1,5 +1,8 @@
 // The parameter store in simulated time.
 
+#include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <set>
 
 #include "support.h"
@@ -328,6 +331,198 @@ TEST(Store, AKeyThatALostWorkerLeftHalfUpdatedIsNotSaved) {
   EXPECT_THROW(job.stores[0].wait(push.future), PeerLostError);
   EXPECT_CONTAINS(message_of<Error>([&] { job.stores[0].save(file.path); }), "half updated");
   EXPECT_EQ(read_file(file.path), before);
+}
+
+// Two workers push a gradient whose last values are near fp32's limit, and then a small one.
+void expect_all_or_nothing(StoreMode mode, const char* codec, bool by_rows) {
+  SCOPED_TRACE(std::string(codec) + (by_rows ? " on rows" : ""));
+  constexpr std::int64_t kRows = 3 << 8;  // Three pieces.
+  Cluster job(2, 2, {.mode = mode, .shard_above = 0});
+  job.init("w", {kRows, 256});
+  job.stores[0].set_optimizer({"add", {{"rescale", 0.25}}});
+  const auto matrix = [](Floats& x) { return TensorView(x.data(), DType::kFloat32, {kRows, 256}); };
+  std::vector<std::int64_t> rows(kRows);
+  std::iota(rows.begin(), rows.end(), 0);
+  Floats gradient(kRows * 256);
+  const auto is_skipped = [&] {
+    std::optional<Push> push;
+    job.all([&](ParameterStore& store, int rank) {
+      std::fill_n(gradient.begin(), 512 * 256, 1.0F + rank);
+      push = by_rows ? store.push_rows("w", rows, matrix(gradient), {codec})
+                     : store.push("w", {matrix(gradient)}, {codec});
+      return push->future;
+    });
+    return push->skipped->load();
+  };
+
+  for (std::size_t i = 512 * 256; i < gradient.size(); ++i) gradient[i] = i % 3 ? 3e38F : -3e38F;
+  const bool skipped = is_skipped();
+  EXPECT_TRUE(skipped || mode == StoreMode::kAsync);
+  Floats seen(gradient.size());
+  job.stores[0].pull("w", matrix(seen));
+  EXPECT_TRUE(std::ranges::all_of(seen, [](float x) { return std::isfinite(x); }));
+  for (const std::ptrdiff_t piece : {0, 1, 2}) {
+    const auto values = std::span(seen).subspan(piece << 16, 1 << 16);
+    EXPECT_EQ(std::ranges::count(values, 0.0F) == 1 << 16, skipped) << piece;
+  }
+  if (!skipped) return;
+  gradient.assign(gradient.size(), 0);
+  EXPECT_FALSE(is_skipped());
+  job.stores[0].pull("w", matrix(seen));
+  EXPECT_NEAR(std::reduce(seen.begin(), seen.end(), 0.0) / (512 * 256), 0.75, 0.1);
+}
+
+TEST(Store, APushThatCouldOverflowCountsWhollyOrNotAtAll) {
+  for (const StoreMode mode : {StoreMode::kSync, StoreMode::kAsync}) {
+    for (const char* codec : {"none", "int8", "eden4", "sign+ef", "lowrank"}) {
+      for (const bool by_rows : {false, true}) expect_all_or_nothing(mode, codec, by_rows);
+    }
+  }
+}
+
+TEST(Store, ALargeGradientThatCanBeAddedUpCounts) {
+  for (const char* codec : {"none", "bf16"}) {
+    Cluster job(2, 1, {});
+    job.init("w", {3});
+    std::vector<Floats> xs{Floats(3, 0x1p126F), Floats(3, 0x1p125F)};
+    job.all([&](auto& store, int rank) { return store.push("w", {xs[rank]}, {codec}).future; });
+    job.stores[0].pull("w", xs[0]);
+    EXPECT_EQ(xs[0], Floats(3, 0x3p125F));
+  }
+}
+
+// Async workers, and a key from which the last worker reads the optimizer's `rescale`.
+struct Schedule : Cluster {
+  Schedule() : Cluster(3, 1, {.mode = StoreMode::kAsync}) { init("w", {1}); }
+
+  void set(int rank, double rescale, const std::vector<StoreKey>& keys = {}) {
+    stores[rank].set_optimizer({"add", {{"rescale", rescale}}}, keys);
+  }
+  float step(int rank = 2) {
+    Floats before(1);
+    Floats x(1, 1);
+    stores[rank].pull("w", before);
+    stores[rank].push("w", {x});
+    stores[rank].pull("w", x);
+    return x[0] - before[0];
+  }
+};
+
+TEST(Store, ASlowWorkerThatRunsTheSameScriptUndoesNothing) {
+  Schedule job;
+  job.step(0);  // A barrier evens out the counts of pushes.
+  job.all([](ParameterStore& store, int /*rank*/) { return store.barrier_async(); });
+  for (const int rank : {0, 1}) {
+    for (const double rescale : {8, 4, 8, 2}) {
+      job.set(rank, rescale);
+      EXPECT_EQ(job.step(), rank == 0 ? rescale : 2);
+      if (rescale == 8) job.step(rank);
+    }
+  }
+}
+
+TEST(Store, AWorkerMayRepeatAnothersCallLater) {
+  Schedule job;
+  job.set(0, 8);
+  job.set(0, 2);
+  job.step(1);
+  job.set(1, 8);
+  EXPECT_EQ(job.step(), 8);
+
+  const Floats loaded(1, 5);
+  Floats seen(1);
+  for (const int rank : {0, 1}) {
+    job.stores[rank].write_value("w", loaded);
+    job.stores[rank].pull("w", seen);
+    EXPECT_EQ(seen, loaded);
+    job.step();
+  }
+}
+
+TEST(Store, AWorkersCallsOnAKeyKeepTheirOrder) {
+  Schedule job;
+  job.set(0, 8);
+  job.set(1, 4, {"w"});
+  job.set(1, 8);
+  EXPECT_EQ(job.step(), 8);
+}
+
+TEST(Store, AWriteAfterAFenceWaitsForASlowWorkersPull) {
+  Cluster job(2, 1, {});
+  job.init("w", {1});
+  std::vector<Floats> xs{{1}, {2}};
+  job.all([&](ParameterStore& store, int rank) { return store.push("w", {xs[rank]}).future; });
+  job.stores[0].fence_async();
+  job.stores[0].pull("w", xs[0]);  // A fence holds up no pull.
+  const Floats written(1, 7);
+  job.stores[0].write_value("w", written, [&](const Future& future) {
+    job.loop->run_for(1s);
+    job.stores[1].pull("w", xs[1]);
+    job.stores[1].fence_async();
+    job.stores[0].wait(future);
+  });
+  EXPECT_EQ(xs, std::vector(2, Floats{3}));
+  job.stores[1].pull("w", xs[1]);
+  EXPECT_EQ(xs[1], written);
+}
+
+TEST(Store, ARepeatedStepCountsOnceUnlessItWasRefusedOrLoadedOver) {
+  Cluster job(1, 1, {.mode = StoreMode::kAsync});
+  ParameterStore& store = job.stores[0];
+  store.wait(store.init_normal_async("w", DType::kFloat32, {1}, 0));
+  const auto total_after = [&](std::int64_t step, float gradient) {
+    Floats x(1, gradient);
+    const std::vector<std::int64_t> rows{0};
+    const Push push = step % 2 == 0 ? store.push("w", {x}, {.step = step})
+                                    : store.push_rows("w", rows, x, {.step = step});
+    store.wait(push.future);
+    store.pull("w", x);
+    return x[0];
+  };
+  EXPECT_THROW(total_after(2, 1), std::invalid_argument);  // There is no optimizer.
+  store.set_optimizer({"add"});
+  const ScratchFile file;
+  store.save(file.path);
+  EXPECT_EQ(total_after(2, 1), 1);
+  EXPECT_EQ(total_after(2, 10), 1);
+  EXPECT_EQ(total_after(1, 10), 1);
+  EXPECT_EQ(total_after(3, 100), 101);
+  EXPECT_EQ(total_after(3, 10), 101);
+  store.load(file.path);
+  EXPECT_EQ(total_after(2, 1), 1);
+}
+
+TEST(Store, APushWaitsWhileEightOfItsKeyAreInFlight) {
+  Cluster job(2, 1, {});
+  job.init("w", {1});
+  const Floats x(1, 1);
+  int waits = 0;
+  const auto let_the_other_push = [&](const Future& future) {
+    ++waits;
+    job.stores[1].push("w", {x});
+    job.stores[0].wait(future);
+  };
+  for (int push = 1; push <= 10; ++push) {
+    job.stores[0].push("w", {x}, {.step = push}, let_the_other_push);
+    job.stores[0].push("w", {x}, {.step = push}, let_the_other_push);  // A repeat never waits.
+    EXPECT_EQ(waits, std::max(push - 8, 0));
+  }
+}
+
+TEST(Store, ASkippedRoundLeavesNoResidualEvenIfNobodyWaits) {
+  for (const bool pauses : {false, true}) {
+    Cluster job(2, 1, {});
+    job.init("w", {1});
+    Floats x(1, 0.3F);  // Twice this would cross the codec's threshold of 0.5.
+    job.stores[1].push_nothing("w", Omission::kNotFinite);
+    for (int round = 0; round <= pauses; ++round)
+      job.stores[1].push_nothing("w", Omission::kNoGradient);
+    job.stores[0].push("w", {x}, {"threshold2"});
+    if (pauses) job.stores[0].push_nothing("w", Omission::kNoGradient);
+    job.stores[0].push("w", {x}, {"threshold2"});
+    job.stores[0].pull("w", x);
+    EXPECT_EQ(x[0], 0);
+  }
 }
 
 TEST(Store, DroppingItFailsItsCalls) {

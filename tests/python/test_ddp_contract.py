@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
@@ -162,6 +163,26 @@ def test_a_rank_without_data_takes_all_buckets_as_one_step():
     assert in_processes(2, joining_with_buckets_that_may_be_skipped) == [3, 3]
 
 
+def joining_two_models(rank):
+    """Only the first model of a Join learns how many ranks are left."""
+    results = []
+    for compressed in (False, True):
+        models = [start(), start()]
+        for model in models * compressed:
+            thinwire.torch.compress(model, "none")
+        with Join(models, divide_by_initial_world_size=False):
+            for step in range(2 + 2 * rank):
+                for model in models:
+                    model.zero_grad()
+                    plain_loss(model, step, rank).backward()
+        results.append([gradients(model.module) for model in models])
+    torch.testing.assert_close(*results)
+
+
+def test_a_join_of_two_models_divides_as_plain_ddp_does():
+    in_processes(2, joining_two_models)
+
+
 def changing_a_parameter(rank):
     model, asked = start(find_unused_parameters=True), {}
     twin = copy.deepcopy(model.module)
@@ -177,6 +198,27 @@ def changing_a_parameter(rank):
 
 def test_a_parameter_that_is_thawed_gets_its_policy():
     in_processes(2, changing_a_parameter)
+
+
+def changing_the_layout(rank):
+    def loss_of(model, step, rank):
+        return model(batch(step, rank, (2, 4, 6, 6))).square().mean()
+
+    def make():  # The last layer is large enough to leave before the bucket is full.
+        return nn.Sequential(nn.Conv2d(4, 128, 3), nn.Conv2d(128, 128, 3))
+
+    for options, when in [({}, 3), ({"find_unused_parameters": True}, 0)]:
+        model = start(make, gradient_as_bucket_view=True, **options)
+        twin = copy.deepcopy(model.module)
+        thinwire.torch.compress(model, "none")
+        assert_means(model, twin, range(when), loss_of)
+        model.zero_grad()  # Converting a view of a bucket would break plain DDP too.
+        model.to(memory_format=torch.channels_last)
+        assert_means(model, twin, range(when, 6), loss_of)
+
+
+def test_a_layout_that_changes_after_ddp_has_built_its_buckets():
+    in_processes(2, changing_the_layout)
 
 
 def sharing_a_group(rank):

@@ -59,6 +59,32 @@ def test_writes_between_steps_reach_the_servers(mode, workers):
     assert_close(with_store(workers, body, mode), [expected] * workers)
 
 
+def test_a_save_after_a_write_does_not_reach_a_slow_ranks_pull(tmp_path):
+    saved = threading.Event()
+
+    def halve(model):
+        model[2].bias.data.mul_(0.5)
+
+    def body(store):
+        def late_pull(*arguments, **options):
+            if arguments[0] == "2.bias":  # The last key, whose push has completed rank 0's step.
+                saved.wait(0.5)  # Runs out unless the save wrongly overtakes this pull.
+            return pull(*arguments, **options)
+
+        trainer = StoreTrainer(model := network(0), ADAM(model.parameters()), store)
+        if store.rank == 1:
+            pull, store.pull = store.pull, late_pull
+        weights = train(model, trainer, [store.rank], [0], halve)
+        if store.rank == 0:
+            trainer.save(tmp_path / "store")
+            saved.set()
+        trainer.load(tmp_path / "store")
+        return weights, model.state_dict()
+
+    expected = train(model := network(0), ADAM(model.parameters()), range(2), [0], halve)
+    assert_close(with_store(2, body), [(expected, expected)] * 2)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_an_async_write_keeps_the_others_updates_of_the_other_elements(dtype, tmp_path):
     def body(store):
@@ -148,6 +174,22 @@ def test_an_async_load_reaches_the_others_frozen_parameters_and_buffers():
     assert_close(with_store(2, body, "async"), [network(0).state_dict()] * 2)
 
 
+def test_an_async_worker_may_load_again_what_another_has_loaded():
+    turns = threading.Barrier(2, timeout=DEADLINE)  # Not the store's, which begins a new epoch.
+
+    def body(store):
+        trainer = StoreTrainer(model := network(9), ADAM(model.parameters()), store)
+        for turn in range(2):
+            train(model, trainer, [store.rank], range(2), lambda model: model.offset.add_(1))
+            turns.wait()
+            if turn == store.rank:
+                model.load_state_dict(network(0).state_dict())
+            turns.wait()
+        return train(model, trainer, [], [0])
+
+    assert_close(with_store(2, body, "async"), [network(0).state_dict()] * 2)
+
+
 def test_an_async_load_of_parameters_that_the_store_lacks_must_be_made_by_all():
     loaded = threading.Event()
 
@@ -185,7 +227,8 @@ def test_a_buffer_that_has_changed_its_size_is_refused_with_the_cure(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:an update of key")
 @pytest.mark.parametrize(
-    ("on_store", "dtype", "large"), [(True, torch.float32, 3e38), (False, torch.float16, 4e4)]
+    ("on_store", "dtype", "large"),
+    [(True, torch.float32, 3e38), (True, torch.float64, 1e39), (False, torch.float16, 4e4)],
 )
 def test_an_overflow_of_only_the_sum_skips_the_whole_step(on_store, dtype, large):
     def body(store):

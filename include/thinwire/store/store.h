@@ -43,13 +43,17 @@ struct KeyOptions {
   int priority = 0;
   /// For `push_rows`: whether it fails, rather than replace the value, if the key has no optimizer.
   bool needs_optimizer = false;
+  /// For a push. One whose step is no higher than its key's last is ignored, and returns that last
+  /// push. So a retry counts once. A push that was refused does not count, and `load` forgets all.
+  std::optional<std::int64_t> step;
 };
 
 /// A push that has been encoded, so that its tensors are free again.
 struct Push {
   /// Ends with the update that it is part of.
   Future future;
-  /// By then, whether that was left out, because a gradient or the sum was not finite.
+  /// By then, whether the whole update was skipped: a gradient was not finite, or in sync mode
+  /// above fp32's largest value over the number of workers, so that the sum could overflow.
   std::shared_ptr<const std::atomic<bool>> skipped;
   /// By then, whether there was no update, because none of its workers had a gradient.
   std::shared_ptr<const std::atomic<bool>> no_gradient;
@@ -95,15 +99,20 @@ class ParameterStore {
   /// The same with normal values, which the servers draw: for a table that no worker could hold.
   Future init_normal_async(const StoreKey& key, DType dtype, const Shape& shape, double deviation);
 
-  /// The sum of the tensors is this worker's gradient. Under a codec with feedback, let the key's
-  /// last push end first: only then is that taken out of the residual, if it was skipped.
+  // A push blocks while eight pushes of its key are in flight. With error feedback it waits for the
+  // key's previous push, and the next push waits for it. If a push that it waits for fails, it
+  // throws that error and sends nothing.
+
+  /// The sum of the tensors is this worker's gradient.
   Push push(const StoreKey& key, const std::vector<TensorView>& gradients,
-            const KeyOptions& options = {});
+            const KeyOptions& options = {}, const Waiter& waiter = {});
   /// A gradient that is zero but for these rows. They may repeat, and come in any order.
   Push push_rows(const StoreKey& key, std::span<const std::int64_t> rows, const TensorView& values,
-                 const KeyOptions& options = {});
+                 const KeyOptions& options = {}, const Waiter& waiter = {});
   /// Takes this worker's place in an update without sending a gradient.
-  Push push_nothing(const StoreKey& key, Omission why, int priority = 0);
+  Push push_nothing(const StoreKey& key, Omission why, int priority = 0, const Waiter& waiter = {});
+  /// Whether a push with this `KeyOptions::step` would be ignored.
+  bool is_repeat(const StoreKey& key, std::int64_t step) const;
   /// Each of `outs` gets the value, after this worker's earlier pushes of it.
   Future pull_async(const StoreKey& key, const std::vector<TensorView>& outs,
                     const KeyOptions& options = {});
@@ -113,15 +122,20 @@ class ParameterStore {
 
   /// For the given keys, or else for all. It takes effect after this worker's earlier pushes. State
   /// is kept unless the optimizer is of another kind. One worker's call holds for all. If several
-  /// make the same call between two barriers, only the first counts, so a slow worker undoes
-  /// nothing.
+  /// make the same call, after the same number of their own pushes since the last barrier, only the
+  /// first counts. So a slow worker that runs the same script undoes nothing.
   Future set_optimizer_async(const Optimizer& optimizer, const std::vector<StoreKey>& keys = {});
   /// The same, but it changes only these settings of the optimizers in force.
   Future update_optimizer_async(const std::map<std::string, double>& settings,
                                 const std::vector<StoreKey>& keys = {});
   /// A collective, which begins once this worker's calls have ended.
   Future barrier_async();
-  /// Leaves, likewise. A worker that also serves goes on doing so until all have left.
+  /// A collective for sync mode, after pushes and their pulls, that nobody need wait for. Later
+  /// pushes and pulls go on, but this worker's other calls wait until all workers have come here.
+  /// So a write cannot change what a slower worker has yet to pull.
+  Future fence_async();
+  /// Leaves, once this worker's calls have ended. A worker that also serves goes on doing so until
+  /// all have left.
   Future close_async();
 
   void init(const StoreKey& key, const TensorView& x) { wait(init_async(key, x)); }

@@ -17,10 +17,11 @@ class Calls:
         self.pushes: defaultdict[StoreKey, deque[_core.Push]] = defaultdict(deque)
         """Those whose outcome is yet to be reported."""
 
-    def settle(self, key: StoreKey, most: int) -> None:
-        """Reports the key's pushes that have ended, and waits until at most so many have not."""
+    def report(self, key: StoreKey, *, wait_for_oldest: bool = False) -> None:
+        """Raises the error, or warns of the skip, of each of the key's pushes that has ended."""
         pushes = self.pushes[key]
-        while pushes and (len(pushes) > most or pushes[0].future.done()):
+        while pushes and (wait_for_oldest or pushes[0].future.done()):
+            wait_for_oldest = False
             push = pushes[0]
             try:
                 self.links._core.wait(push.future)
@@ -29,8 +30,16 @@ class Calls:
                     pushes.popleft()
             if push.skipped:
                 self.skipped += 1
-                message = f"an update of key {key!r} was not finite, and has been skipped"
+                message = f"an update of key {key!r} was not finite or too large, and was skipped"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def outcome(self, pushes: Sequence[_core.Push]) -> Work:
+        """A ``Work`` that ends with the pushes, and says whether all were applied."""
+
+        def applied() -> bool:
+            return not any(push.skipped for push in pushes)
+
+        return _Works(self, [push.future for push in pushes], applied, ())
 
     def run(
         self,
@@ -78,8 +87,8 @@ class _Works(Work):
                 errors.append(error)
         for key, push in self._followed:
             try:
-                if push in (unreported := self._calls.pushes[key]):
-                    self._calls.settle(key, len(unreported) - 1)
+                if push in self._calls.pushes[key]:
+                    self._calls.report(key, wait_for_oldest=True)
             except Exception as error:
                 errors.append(error)
         if errors:

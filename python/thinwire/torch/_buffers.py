@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
+from thinwire.torch import _compat
 from thinwire.torch._tensors import bytes_of, is_dense, plain, to_list
 
 
@@ -19,8 +20,8 @@ class Buffers:
         seen: set[torch.Tensor] = set()
         for path, module in model.named_modules():
             for name, x in module.named_buffers(recurse=False):
-                if name not in module._non_persistent_buffers_set and is_dense(x) and x not in seen:
-                    key = f"{path}.{name}".removeprefix(".").replace("_orig_mod.", "")
+                if _compat.is_persistent(module, name) and is_dense(x) and x not in seen:
+                    key = _compat.uncompiled_name(f"{path}.{name}".removeprefix("."))
                     self.owners[key] = module, name
                     seen.update([x] if distinct else [])
         self._marked: dict[int, torch.Tensor] = {}

@@ -1,12 +1,13 @@
 """The base of optimizers that add communication to the user's own optimizer."""
 
-import sys
+import inspect
 import traceback
-from collections import OrderedDict
 from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
+
+from thinwire.torch import _compat
 
 _SHARED = ("param_groups", "state", "defaults")
 
@@ -19,22 +20,20 @@ def is_asked_by_grad_scaler(_: Optimizer) -> bool:
     """
     return any(
         frame.f_code is GradScaler.step.__code__
-        for frame, _ in traceback.walk_stack(sys._getframe())
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
 
 
+@_compat.supports_amp_scaling(property(is_asked_by_grad_scaler))
 class DelegatingOptimizer(Optimizer):
     """Shares the wrapped optimizer's groups and state, so a scheduler may have either."""
-
-    _step_supports_amp_scaling: Any = property(is_asked_by_grad_scaler)
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected an optimizer to wrap, not {type(optimizer).__name__}")
         self.optimizer = optimizer
         # The wrapped optimizer may step never or many times in one step, so these are separate.
-        self._optimizer_step_pre_hooks = OrderedDict()
-        self._optimizer_step_post_hooks = OrderedDict()
+        _compat.reset_step_hooks(self)
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer":

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from thinwire.torch import _compat
+
 
 def models_of(parameters: list[torch.Tensor]) -> list[nn.Module]:
     """The outermost modules that hold any of the parameters, in one order on every peer."""
@@ -54,7 +56,7 @@ def _holders(members: Sequence[object]) -> list[nn.Module]:
 
     tables = [it for it in referrers(members) if isinstance(it, dict)]
     near = referrers(tables)
-    far = referrers([it for it in near if type(it) is dict and "_modules" in it])
+    far = referrers([it for it in near if _compat.is_module_dict(it)])
     wanted = set(map(id, members))
     return [
         module

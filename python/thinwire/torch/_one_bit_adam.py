@@ -14,6 +14,7 @@ from thinwire._collective import join
 from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire._errors import DecodeError, MismatchError
+from thinwire.torch import _compat
 from thinwire.torch._delegating import is_asked_by_grad_scaler
 from thinwire.torch._model_search import models_of
 from thinwire.torch._reducer import is_finite, is_small
@@ -33,6 +34,8 @@ class _Entry(NamedTuple):
     """This rank's: a dense, unscaled copy in at least fp32."""
 
 
+# GradScaler must not skip step() on the one rank that has overflowed, as the others are in it.
+@_compat.supports_amp_scaling(property(is_asked_by_grad_scaler))
 class OneBitAdam(torch.optim.Optimizer):
     """Adam that averages over the ranks itself, so the model is not wrapped in DDP.
 
@@ -44,8 +47,6 @@ class OneBitAdam(torch.optim.Optimizer):
     A value whose first gradient comes after the warm-up, such as a rare token's embedding, has a
     warm-up of its own from then on.
     """
-
-    _step_supports_amp_scaling = property(is_asked_by_grad_scaler)
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thinwire._collective.group import Group, Work
-from thinwire.torch import _state_tree
+from thinwire.torch import _compat, _state_tree
 from thinwire.torch._broadcast import broadcast_optimizer_state
 from thinwire.torch._buffers import Buffers
 from thinwire.torch._loads import LoadDetector, ignore_writes
@@ -171,7 +171,7 @@ def has_stepped(state: Mapping[str, Any]) -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else _compat.version_counter(tensor)
 
 
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -19,6 +19,8 @@ from thinwire._codec.policies import Policy, checked
 from thinwire._collective import join
 from thinwire._collective.group import Group
 from thinwire._errors import MismatchError
+from thinwire.torch import _compat
+from thinwire.torch._buffers import Buffers
 from thinwire.torch._distributed.rendezvous import timeout_of
 from thinwire.torch._pipeline.links import Direction, Links
 from thinwire.torch._reducer import (
@@ -29,6 +31,7 @@ from thinwire.torch._reducer import (
     is_small,
     parameters_of,
 )
+from thinwire.torch._replicas import pack, unpack
 from thinwire.torch._tensors import as_real
 from thinwire.torch._zeros import Zeros
 
@@ -70,7 +73,7 @@ class _Replicas(Exchange):
             future = self._reduce(
                 self.group._core.all_reduce, _core.ReduceOp.mean, work, self._zeros
             )
-            with self._or_abort():
+            with self._waiting():
                 self._zeros.finish([future])
 
 
@@ -124,12 +127,13 @@ class PipelineCompression:
 
     def stats(self) -> PipelineStats:
         sends, holders = self._links.sends, self._tied.holders
+        links = self._links.group, self._links.zero_masks.group
         return PipelineStats(
             forward_sends=sends["forward", True] + sends["forward", False],
             backward_sends=sends["backward", True] + sends["backward", False],
             compressed_forward_sends=sends["forward", True],
             compressed_backward_sends=sends["backward", True],
-            bytes_sent_to_stages=self._links.group.stats()["bytes_sent"],
+            bytes_sent_to_stages=sum(group.stats()["bytes_sent"] for group in links),
             bytes_sent_to_replicas=self._replicas.group.stats()["bytes_sent"],
             bytes_sent_for_tied=holders.stats()["bytes_sent"] if holders else 0,
         )
@@ -193,7 +197,8 @@ def compress_pipeline(
     ``replicas`` is the process group of the ranks that hold this same stage. The handle's
     ``average_gradients`` goes through ``gradient_codec`` on the first ``compressed_stages`` stages,
     by default all, and is exact on the others. ``tied`` is a weight, such as an embedding, that the
-    first and last stages share: each passes its copy. All copies of a weight are made equal here.
+    first and last stages share: each passes its copy. All copies of a weight are made equal here,
+    and so are the buffers of replicas.
 
     ``exact``, ``group`` and ``scaler`` are as for ``compress``, but the group is the whole job's.
     """
@@ -243,6 +248,8 @@ def compress_pipeline(
     holders = _holders(job, across, stages, min(pipeline), len(tied))
     for parameter in parameters:
         across.broadcast(_local(parameter.tensor.detach()))
+    for buffer in Buffers(model).tensors():
+        unpack(across.broadcast(pack([buffer])), [buffer])
     for weight in tied:
         assert holders is not None
         holders.broadcast(_local(weight.detach()))
@@ -257,9 +264,9 @@ def compress_pipeline(
 
 def _checked_stages(given: Any) -> list[Any]:
     stages = list(given) if isinstance(given, list | tuple) else [given]
-    if not stages or not all(hasattr(stage, "get_bwd_send_ops") for stage in stages):
+    if not stages or not all(map(_compat.is_pipeline_stage, stages)):
         raise TypeError(f"expected a PipelineStage or a list of them, not {type(given).__name__}")
-    if any("get_bwd_send_ops" in vars(stage) for stage in stages):
+    if any(map(_compat.has_wrapped_operations, stages)):
         raise ValueError("this stage is already compressed")
     return stages
 

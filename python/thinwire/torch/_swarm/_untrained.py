@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinwire.torch import _compat
 from thinwire.torch._loads import ignore_writes
 from thinwire.torch._model_search import held_by_other_optimizers
 from thinwire.torch._swarm import _tensors
@@ -86,7 +87,7 @@ class UntrainedParameters:
 
 def _named(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Without the prefixes of wrappers such as DDP, which only some peers may use."""
-    paths = {p: name.replace("_orig_mod.", "").split(".") for name, p in model.named_parameters()}
+    paths = {p: _compat.uncompiled_name(name).split(".") for name, p in model.named_parameters()}
     levels = zip(*(path[:-1] for path in paths.values()), strict=False)
     depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     return [(".".join(path[depth:]), p) for p, path in paths.items()]

@@ -8,18 +8,19 @@ from torch.optim import Optimizer
 
 from thinwire._base.arguments import check_choice
 from thinwire._collective.group import Group
+from thinwire._core import Codec
 from thinwire._gossip.gossip import Gossip
 from thinwire._gossip.neighbors import Weights
 from thinwire.topology import Round
 from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._buckets import buckets_of
-from thinwire.torch.decentralized._wrapper import Models, Options, Wrapper
+from thinwire.torch.decentralized._parameters import Models, Tensors
+from thinwire.torch.decentralized._wrapper import Options, Wrapper
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Mix: TypeAlias = Literal["gossip", "hierarchical", "global", "none"]
-Tensors: TypeAlias = Mapping[Parameter, torch.Tensor]
 
 
 class MixOptions(Options, total=False):
@@ -54,6 +55,10 @@ class Mixing(Wrapper):
         self.src: Mapping[int, float] | None = None
         self.dst: Weights | None = None
         self.check = False
+        self._references: dict[str, torch.Tensor] = {}
+        """For ``mix="global"`` under a lossy codec: each tensor's last mean, equal on all ranks."""
+        self._lossy_means: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+        """Of each one under way: its name, the mean change, and where the mean goes."""
 
     @property
     def mix(self) -> Mix:
@@ -92,18 +97,14 @@ class Mixing(Wrapper):
                 out.copy_(x)
         elif self.mix == "global":
             for x, out, key in zip(xs, outs, keys, strict=True):
-                self._works.append(
-                    self.gossip.group.all_reduce(x, "mean", codecs[key], None, key, True, out=out)
-                )
+                self._start_global_mean(x, out, key, codecs[key])
         else:
-            own = {"self_weight": self.self_weight, "src": self.src, "dst": self.dst}
-            weights: Mapping[str, Any] = self.schedule(self.rounds) if self.schedule else own
             average = (
                 self.gossip.average if self.mix == "gossip" else self.gossip.hierarchical_average
             )
             work = average(
                 xs,
-                **weights,
+                **self._weights(),
                 check=self.check,
                 codec=lambda info: codecs[str(info.key)],
                 key=keys,
@@ -113,16 +114,47 @@ class Mixing(Wrapper):
             )
             self._works.append(work)
 
+    def _start_global_mean(
+        self, x: torch.Tensor, out: torch.Tensor, key: str, codec: Codec
+    ) -> None:
+        """A lossy codec gets only the change since the last mean, and the first mean is exact."""
+        if codec.name not in ("none", "lossless"):
+            name = key.removeprefix(self._keys.prefix)
+            reference = self._references.get(name)
+            x, codec = (
+                (x.clone(), Codec("none")) if reference is None else (x - reference.to(x), codec)
+            )
+            self._lossy_means.append((name, x, out))
+            out = x
+        self._works.append(self.gossip.group.all_reduce(x, "mean", codec, None, key, True, out=out))
+
+    @torch.no_grad()
+    def _wait(self) -> None:
+        means, self._lossy_means = self._lossy_means, []
+        super()._wait()
+        for name, change, out in means:
+            reference = self._references.get(name)
+            out.copy_(change if reference is None else change + reference.to(change))
+            self._references[name] = out.nan_to_num(0, 0, 0)
+
+    def _weights(self) -> Mapping[str, Any]:
+        own = {"self_weight": self.self_weight, "src": self.src, "dst": self.dst}
+        return self.schedule(self.rounds) if self.schedule else own
+
     def _owners(self) -> dict[str, Gossip | Group]:
         return {"gossip": self.gossip, "group": self.gossip.group}
 
     def _save_links(self) -> dict[str, Any]:
-        return {name: self._keys.save(owner) for name, owner in self._owners().items()}
+        links = {name: self._keys.save(owner) for name, owner in self._owners().items()}
+        return links | {"references": dict(self._references)} if self._references else links
 
     def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
         for name, owner in self._owners().items():
             self._keys.load(owner, state[name], residuals)
+        saved = state.get("references", {}) if residuals else {}
+        self._references = {name: tensor.clone() for name, tensor in saved.items()}
 
     def _forget_links(self) -> None:
+        self._references = {}
         for owner in self._owners().values():
             self._keys.forget(owner)
