@@ -1,13 +1,18 @@
 """``thinwire bench``. Only what follows from a link's cap is asserted of its times."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from ranks import THINWIRE
+import thinwire as tw
+from ranks import THINWIRE, Job
+from sockets import listening
+from swarms import Internet, enter
+from thinwire._bench import gloo
 from thinwire._cli import main
 from thinwire._cli.bench import collectives, training
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
@@ -83,6 +88,27 @@ def test_it_goes_on_without_a_gloo_that_cannot_connect():
     done = bench("--size 4KiB --codec int8 --rounds 1", run, broken)
     assert "Gloo is left out" in done.stdout + done.stderr
     assert "Recommendation" in done.stdout
+
+
+def addresses_listened_on(rank, place):
+    if place:
+        enter(place)
+        os.environ["GLOO_SOCKET_IFNAME"] = Hosts.INTERFACE
+    with tw.init() as group:
+        assert gloo.join(group) is None
+        found = {address for address, _ in listening(os.getpid())}
+        group.barrier()
+    return found
+
+
+@pytest.mark.parametrize("across_hosts", [True, False])
+def test_pytorchs_store_listens_only_on_the_address_in_use(across_hosts):
+    with Internet(2, None) as net, Job(2) as job:
+        addresses = [net.address(rank) if across_hosts else "127.0.0.1" for rank in (0, 1)]
+        for rank in (0, 1):
+            place = net.place(rank) if across_hosts else None
+            job.start(rank, addresses_listened_on, place, MASTER_ADDR=addresses[0])
+        assert [job.result(rank) for rank in (0, 1)] == [{address} for address in addresses]
 
 
 def test_training_shows_what_auto_chose(hosts):

@@ -1,12 +1,12 @@
 """Starts PyTorch's process group through our own, as not every launcher tells it where to meet."""
 
 import gc
-import os
 import socket
 from datetime import timedelta
 
 import numpy as np
 
+from thinwire import _core
 from thinwire._collective.group import Group
 
 _TRIAL = timedelta(seconds=30)
@@ -48,10 +48,17 @@ def _meeting_place(group: Group) -> tuple[int | None, str, int]:
     """With the descriptor on which the first rank listens."""
     place, descriptor = np.zeros(512, np.uint8), None
     if group.rank == 0:
-        named = os.environ.get("MASTER_ADDR", socket.gethostname())
-        host = named if any(group.hosts) else "127.0.0.1"
-        listener = socket.create_server((host if host == "127.0.0.1" else "", 0))
+        # Left to itself, PyTorch's store would listen on every interface.
+        host = _own_address() if group.host_count > 1 else "127.0.0.1"
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
         text = f"{host} {listener.getsockname()[1]} ".encode()
         place[: len(text)], descriptor = list(text), listener.detach()
     host, port, _ = group.broadcast(place).tobytes().decode().split(" ")
     return descriptor, host, int(port)
+
+
+def _own_address() -> str:
+    from thinwire.torch._distributed import addresses
+
+    return addresses.own_address(addresses.route_to(_core.environment("MASTER_ADDR")), [])

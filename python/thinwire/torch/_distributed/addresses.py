@@ -22,12 +22,15 @@ def route_to_store(store: dist.Store) -> Route | None:
     """None for a store that is not on the network, such as a file."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    if not isinstance(store, dist.TCPStore):
-        return None
-    for address in _resolve(store.host):
+    return route_to(store.host, store.port) if isinstance(store, dist.TCPStore) else None
+
+
+def route_to(host: str, port: int = 1) -> Route | None:
+    """None for a host that is unknown or out of reach."""
+    for address in _resolve(host):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect((address, store.port))  # Picks a route and sends nothing.
+            probe.connect((address, port))  # Picks a route and sends nothing.
             return Route(probe.getsockname()[0], address)
     return None
 
