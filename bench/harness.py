@@ -12,7 +12,8 @@ from pathlib import Path
 import thinwire as tw
 from thinwire._bench import timing
 from thinwire._bench.report import Section
-from thinwire._launch.hosts import Hosts, interface_bytes_sent, parse_rate
+from thinwire._launch.hosts import Hosts, interface_bytes_sent
+from thinwire._base.units import parse_rate
 from thinwire._launch.processes import launch
 
 

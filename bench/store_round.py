@@ -17,7 +17,8 @@ import harness
 import thinwire as tw
 from harness import take_turns, verdict
 from thinwire._bench.timing import Sample
-from thinwire._launch.hosts import Hosts, parse_rate
+from thinwire._launch.hosts import Hosts
+from thinwire._base.units import parse_rate
 from thinwire._launch.processes import launch
 
 HERE = Path(__file__).parent

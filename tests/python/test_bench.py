@@ -12,9 +12,9 @@ import thinwire as tw
 from ranks import THINWIRE, Job
 from sockets import listening
 from swarms import Internet, enter
-from thinwire._bench import gloo
 from thinwire._cli import main
 from thinwire._cli.bench import collectives, training
+from thinwire._launch import process_group
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
@@ -95,7 +95,7 @@ def addresses_listened_on(rank, place):
         enter(place)
         os.environ["GLOO_SOCKET_IFNAME"] = Hosts.INTERFACE
     with tw.init() as group:
-        assert gloo.join(group) is None
+        assert process_group.join(group) is None
         found = {address for address, _ in listening(os.getpid())}
         group.barrier()
     return found

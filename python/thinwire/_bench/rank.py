@@ -11,15 +11,15 @@ import numpy as np
 
 import thinwire as tw
 from thinwire import _core
-from thinwire._bench import gloo
 from thinwire._bench.report import Event
 from thinwire._bench.turns import Turns
+from thinwire._launch import process_group
 
 
 def measure(settings: dict[str, Any], tell: Callable[[Event], None], engine: str = "auto") -> None:
     with tw.init(engine=engine) as group:
         has_mpi = _has_mpi(group)
-        obstacle = gloo.join(group) if _everywhere(group, "torch") else "it needs PyTorch"
+        obstacle = process_group.join(group) if _everywhere(group, "torch") else "it needs PyTorch"
         if obstacle and settings["benchmark"] == "training":
             sys.exit(f"thinwire bench: DDP has no Gloo: {obstacle}")
         if obstacle and group.rank == 0:
@@ -34,7 +34,7 @@ def measure(settings: dict[str, Any], tell: Callable[[Event], None], engine: str
 
             collectives.measure(turns, settings, not obstacle, has_mpi)
         if not obstacle:
-            gloo.leave()
+            process_group.leave()
 
 
 def _everywhere(group: tw.Group, module: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import thinwire as tw
 from thinwire._cli.text import announce_plot
-from thinwire._launch.hosts import describe_rate
+from thinwire._base.units import describe_rate
 
 Event: TypeAlias = dict[str, Any]
 Section: TypeAlias = dict[str, Any]

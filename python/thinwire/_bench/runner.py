@@ -11,7 +11,8 @@ from thinwire import _core
 from thinwire._bench.report import Event, Section
 from thinwire._cli.options import LIST, add_plot, explained, positive
 from thinwire._launch import mpirun
-from thinwire._launch.hosts import Hosts, HostsUnavailableError, describe_rate, parse_rate
+from thinwire._launch.hosts import Hosts, HostsUnavailableError
+from thinwire._base.units import describe_rate, parse_rate
 from thinwire._launch.processes import launch
 
 _ONE_HOST, _UNCAPPED = "none", "uncapped"

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 import thinwire as tw
+from thinwire._bench.trials import Trial, peak_of, try_codec
 from thinwire._cli import tensor_files
 from thinwire._cli.options import add_plot, explained
 from thinwire._cli.tensor_files import Floats, Loader, UnsuitableError
 from thinwire._cli.text import announce_plot, printable
-from thinwire._cli.trials import Trial, peak_of, try_codec
 
 Row = dict[str, Any]
 

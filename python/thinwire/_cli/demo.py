@@ -14,7 +14,8 @@ from pathlib import Path
 from thinwire._cli.options import add_plot, explained, positive
 from thinwire._cli.text import announce_plot
 from thinwire._core import Codec
-from thinwire._launch.hosts import Hosts, HostsUnavailableError, describe_rate, parse_rate
+from thinwire._launch.hosts import Hosts, HostsUnavailableError
+from thinwire._base.units import describe_rate, parse_rate
 from thinwire._launch.processes import launch
 from thinwire.demo import text
 
@@ -127,7 +128,7 @@ def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | No
             if not bars.console.is_terminal:  # No bars move in a log file.
                 print(f"{run.name}: step {len(run.seconds)}, loss {run.loss:.3f}", flush=True)
 
-        worker = [sys.executable, "-m", "thinwire.demo._worker"]
+        worker = [sys.executable, "-m", "thinwire._bench.demo"]
         return launch(
             [*worker, str(arguments.steps), arguments.codec.name, corpus.name],
             arguments.ranks,

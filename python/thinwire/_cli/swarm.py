@@ -17,7 +17,7 @@ from rich.text import Text
 import thinwire as tw
 from thinwire._cli.options import add_secret_file, explained
 from thinwire._cli.text import print_wide, printable
-from thinwire._launch.hosts import parse_rate
+from thinwire._base.units import describe_traffic, parse_rate
 from thinwire.swarm import PeerInfo, Progress
 
 
@@ -148,7 +148,7 @@ def _table(swarm: tw.Swarm, traffic: _Traffic) -> Table:
         table.add_column(heading, justify="right")
     for peer in peers:
         totals = peer.stats["bytes_sent"], peer.stats["bytes_received"]
-        rates = [f", {_size(rate)}/s" for rate in traffic.rates.get(peer.id, ())] or ["", ""]
+        rates = [f", {describe_traffic(rate)}/s" for rate in traffic.rates.get(peer.id, ())] or ["", ""]
         cells = [
             f"{peer.id[:8]} {peer.label}",
             peer.kind,
@@ -157,7 +157,7 @@ def _table(swarm: tw.Swarm, traffic: _Traffic) -> Table:
         ]
         cells += [
             str(peer.stats["rounds"]),
-            *(_size(n) + r for n, r in zip(totals, rates, strict=True)),
+            *(describe_traffic(n) + r for n, r in zip(totals, rates, strict=True)),
         ]
         table.add_row(*map(Text, cells))  # What a peer says is never markup.
     return table
@@ -172,8 +172,3 @@ def _progress(progress: Mapping[str, Progress]) -> str:
         )
         lines.append(f"{name} round {it.version.step}{pace}{', waiting' * it.waiting}".strip())
     return "\n".join(lines)
-
-
-def _size(count: float) -> str:
-    power = min(max(len(str(int(count))) - 1, 0) // 3, 4)
-    return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

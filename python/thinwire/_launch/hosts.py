@@ -7,32 +7,16 @@ left behind.
 
 import contextlib
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9}
 _MOST_HOSTS = 254
 
 
 class HostsUnavailableError(RuntimeError):
     """This system does not let us make namespaces or shape their links."""
-
-
-def parse_rate(text: str) -> int:
-    """Bits per second, from the likes of "100mbit" or "2.5gbit"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg])(?:bit|bit/s)", text.strip().lower())
-    rate = round(float(match[1]) * _UNITS[match[2]]) if match else 0
-    if rate < _UNITS["k"]:
-        raise ValueError(f"a rate looks like 100mbit or 2.5gbit, not {text!r}")
-    return rate
-
-
-def describe_rate(rate: float) -> str:
-    rate = float(f"{rate:.3g}")
-    return f"{rate / 1e9:g} Gbit/s" if rate >= _UNITS["g"] else f"{rate / 1e6:g} Mbit/s"
 
 
 def interface_bytes_sent(interface: str) -> int:

@@ -1,9 +1,9 @@
 """``thinwire bench collectives``: each codec beside Gloo and MPI."""
 
 import argparse
-import re
 from collections.abc import Callable
 
+from thinwire._base.units import describe_size, parse_size
 from thinwire._bench import report, runner
 from thinwire._bench.report import Row, Section
 from thinwire._cli.options import LIST, explained
@@ -11,7 +11,6 @@ from thinwire._core import Codec
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast")
 CODECS = ("none", "fp16", "int8", "int4", "eden4", "eden2")
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _CLOSE_ENOUGH = 1.1
 _BUDGET_FOR_WEIGHTS = 1e-3
 """What is not reduced is seldom a gradient, and its errors do not average out."""
@@ -25,7 +24,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "where they are installed, and recommends a codec.",
     )
     add = parser.add_argument
-    add("--size", type=_size, help="of the tensor (default: 16MiB)", **LIST)
+    add("--size", type=explained(parse_size), help="of the tensor (default: 16MiB)", **LIST)
     add("--codec", type=explained(Codec), help=f"default: {' '.join(CODECS)}", **LIST)
     add("--collective", choices=COLLECTIVES, metavar="NAME", help=_COLLECTIVE_HELP, **LIST)
     runner.add_options(parser, rounds=5)
@@ -33,14 +32,6 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 _COLLECTIVE_HELP = f"of {', '.join(COLLECTIVES)} (default: the first three)"
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])(?:ib)?|b)?", text.lower())
-    size = round(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
-    if size < 4:
-        raise argparse.ArgumentTypeError(f"a size looks like 4096, 64KiB or 32MiB, not {text!r}")
-    return size
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -52,18 +43,13 @@ def main(arguments: argparse.Namespace) -> int:
     }
     sections = runner.run(arguments, settings, wants_mpi=True)
     for section in sections:
-        section["title"] = report.title(f"{section['what']} of {_bytes(section['bytes'])}", section)
+        section["title"] = report.title(f"{section['what']} of {describe_size(section['bytes'])}", section)
         section["recommendation"] = recommend(section)
     report.show(sections, arguments, _cells, _FOOTNOTE)
     return 0
 
 
 _FOOTNOTE = "The error is squared, relative to the exact result's square, on normal values."
-
-
-def _bytes(size: int) -> str:
-    unit, name = (1 << 20, "MiB") if size >= 1 << 20 else (1 << 10, "KiB")
-    return f"{size / unit:.4g} {name}" if size >= unit else f"{size} bytes"
 
 
 def _baseline(section: Section) -> Row | None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from thinwire._launch.hosts import describe_rate
+from thinwire._base.units import describe_rate
 
 
 @dataclass(frozen=True)
