@@ -7,13 +7,14 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-import harness
 import thinwire as tw
-from harness import verdict
-from thinwire._bench import report
+from harness import plot_path, verdict
+from thinwire._bench import collectives, comparison, report
+from thinwire._bench.runner import capped, run
 from thinwire._bench.timing import Sample
 
-OPTIONS = "--collective all_reduce --size 32MiB --codec none fp16 int8 int4 eden2 --rounds 15"
+CODECS = ["none", "fp16", "int8", "int4", "eden2"]
+LARGE = partial(collectives.measure, sizes=[32 << 20], codecs=CODECS, collectives=["all_reduce"])
 # The least speed-up over Gloo on 32 MiB, by hosts and link.
 TARGETS: dict[tuple[int, str], dict[str, float]] = {
     (2, "1gbit"): {"none": 0.95, "int8": 3.5, "int4": 6, "eden2": 9},
@@ -25,7 +26,7 @@ LEAST_SHARE_OF_LIMIT = {(2, "1gbit"): 0.9}
 
 
 def large(hosts: int, link: str) -> report.Section:
-    [section] = harness.thinwire_bench(f"{OPTIONS} -n {hosts} --link {link}")
+    [section] = comparison.on_this_machine(LARGE, 15, hosts, comparison.parse_link(link), mpi=True)
     print(section["title"])
     for row in section["results"]:
         ratio = report.times(section)["Gloo"] / row["ms"]
@@ -46,7 +47,7 @@ def large(hosts: int, link: str) -> report.Section:
 def small(group: tw.Group) -> None:
     x = torch.zeros(256)
     calls = {"Gloo": partial(dist.all_reduce, x), "none": partial(group.all_reduce, x)}
-    samples = {name: Sample([], []) for name in calls}
+    samples = {name: Sample() for name in calls}
     for _ in range(20):
         for name, call in calls.items():
             group.barrier()
@@ -61,17 +62,6 @@ def small(group: tw.Group) -> None:
     )
 
 
-def main() -> None:
-    if not harness.is_rank():
-        report.plot([large(*where) for where in TARGETS], harness.plot_path("all-reduce"))
-        harness.run_ranks(2, "1gbit")
-        return
-    harness.share_the_machine()
-    dist.init_process_group("gloo")
-    with tw.init() as group:
-        small(group)
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main()
+    report.plot([large(*where) for where in TARGETS], plot_path("all-reduce"))
+    run(small, hosts=capped("1gbit"), backend="gloo")

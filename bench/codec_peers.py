@@ -14,8 +14,9 @@ import torch
 
 import peer_codecs as peers
 import thinwire as tw
-from harness import take_turns, verdict
+from harness import verdict
 from peer_codecs import Contender
+from thinwire._bench.timing import take_turns
 
 Field = Callable[[torch.Tensor], Iterable[Contender | None]]
 FIELDS: dict[str, Field] = {

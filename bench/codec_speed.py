@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 import thinwire as tw
-from harness import take_turns, verdict
+from harness import verdict
+from thinwire._bench.timing import take_turns
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """The cost model's forecasts beside measured all-reduces, and what it projects for many hosts."""
 
-import sys
 from functools import partial
 
 import numpy as np
 
-import harness
 import thinwire as tw
+from harness import verdict
+from thinwire._bench.runner import capped, run
+from thinwire._bench.timing import take_turns
 from thinwire._collective.link_probe import Gauge
 from thinwire._core import CostModel, Load
 
@@ -21,18 +22,12 @@ def milliseconds(model: CostModel, count: int, codec: str) -> float:
     return 1e3 * float(model.seconds([Load(count, "float32", tw.Codec(codec))]))
 
 
-def check(group: tw.Group, model: CostModel, link: str) -> None:
+def check(group: tw.Group, link: str) -> None:
+    model = Gauge(group).measure()
     x = np.random.default_rng(group.rank).standard_normal(VALUES, np.float32)
-    out = x.copy()
-
-    def reduce(codec: str) -> None:
-        group.all_reduce(x, codec=codec, out=out)
-        group.barrier()  # The time is the slowest rank's.
-
-    calls = {codec: partial(reduce, codec) for codec in CODECS}
-    samples = harness.take_turns(
-        calls, 3 if link == "100mbit" else 9, before=group.barrier, warm_up=1
-    )
+    out, rounds = x.copy(), 3 if link == "100mbit" else 9
+    calls = {codec: partial(group.all_reduce, x, codec=codec, out=out) for codec in CODECS}
+    samples = take_turns(calls, rounds, before=group.barrier, finish=group.barrier, warm_up=1)
     print(f"All-reduce of 32 MiB, {group.size} hosts at {link}")
     for codec, sample in samples.items():
         forecast = milliseconds(model, VALUES, codec)
@@ -40,7 +35,9 @@ def check(group: tw.Group, model: CostModel, link: str) -> None:
         # The model gives each host cores of its own, which here it has only in these cases.
         most = 15 if link == "100mbit" or group.size == 2 else None
         print(f"  {codec:6}{sample.show()}  forecast {forecast:7.1f} ms, {miss:+3.0f}%", end="  ")
-        print(harness.verdict(abs(miss), at_most=most), flush=True)
+        print(verdict(abs(miss), at_most=most), flush=True)
+    if (group.size, link) == (2, "1gbit"):
+        project(model)
 
 
 def project(pair: CostModel) -> None:
@@ -54,19 +51,7 @@ def project(pair: CostModel) -> None:
         print(f"  {hosts:5} hosts  {'  '.join(times)}  of which latency {model.latency * 1e3:.1f}")
 
 
-def main() -> None:
-    if not harness.is_rank():
-        for link, counts in MEASURED.items():
-            for hosts in counts:
-                harness.run_ranks(hosts, link, [link])
-        return
-    harness.share_the_machine()
-    with tw.init() as group:
-        model = Gauge(group).measure()
-        check(group, model, sys.argv[1])
-        if (group.size, sys.argv[1]) == (2, "1gbit"):
-            project(model)
-
-
 if __name__ == "__main__":
-    main()
+    for link, counts in MEASURED.items():
+        for hosts in counts:
+            run(check, link, hosts=capped(link, hosts))

@@ -5,12 +5,10 @@ Loss does not depend on the link, so this runs on loopback.
 
 import argparse
 import statistics
-import sys
 
-import torch.distributed as dist
-
-import harness
+import thinwire as tw
 from harness import verdict
+from thinwire._bench.runner import run
 from thinwire.demo import text
 from thinwire.demo._training import Trainer
 
@@ -27,13 +25,12 @@ FAMILY = """
 
 def final_loss(codec: str | None, seed: int, sgd: bool) -> tuple[float, bool]:
     trainer = Trainer(text.load(), codec, seed, sgd=sgd)
-    for _ in range(STEPS):
-        trainer.step()
-    return trainer.validation_loss(windows=1024), trainer.replicas_identical()
+    return trainer.loss_after(STEPS, windows=1024), trainer.replicas_identical()
 
 
-def measure(codecs: list[str], seeds: int, sgd: bool) -> None:
-    ranks = dist.get_world_size()
+def measure(group: tw.Group, codecs: list[str], seeds: int, sgd: bool) -> None:
+    ranks = group.size
+    codecs = codecs or [codec for codec, size in MOST_PERCENT if size == ranks]
     plain = [final_loss(None, seed, sgd)[0] for seed in range(seeds)]
     print(f"Validation loss by seed: {STEPS} steps of {'SGD' if sgd else 'AdamW'}, {ranks} ranks")
     print(f"  {'plain DDP':36}" + "".join(f"{loss:8.4f}" for loss in plain))
@@ -51,23 +48,13 @@ def measure(codecs: list[str], seeds: int, sgd: bool) -> None:
         )
 
 
-def main() -> None:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--codecs", nargs="+", help="codec strings, or all")
     parser.add_argument("--sgd", action="store_true", help="instead of AdamW")
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    if not harness.is_rank():
-        for ranks in arguments.ranks:
-            harness.run_ranks(ranks, None, sys.argv[1:])
-        return
-    dist.init_process_group("gloo")
     codecs = FAMILY.split() if arguments.codecs == ["all"] else arguments.codecs
-    codecs = codecs or [codec for codec, ranks in MOST_PERCENT if ranks == dist.get_world_size()]
-    measure(codecs, arguments.seeds, arguments.sgd)
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+    for ranks in arguments.ranks:
+        run(measure, codecs, arguments.seeds, arguments.sgd, ranks=ranks, backend="gloo")

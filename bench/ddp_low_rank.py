@@ -5,15 +5,17 @@ Both have error feedback, warm start, and the two exact steps that the hook need
 
 import argparse
 import statistics
-import sys
 from functools import partial
 
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-import harness
-from harness import take_turns, verdict
+import thinwire as tw
+from harness import verdict
+from thinwire._bench.runner import capped, run
+from thinwire._bench.timing import take_turns
+from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.demo import text
 from thinwire.demo._training import Trainer
 
@@ -40,38 +42,30 @@ def ours(rank: int, seed: int = 0, factors: str = "fp32") -> Trainer:
     return Trainer(text.load(), f"lowrank:rank={rank},warmup=2,factors={factors}", seed)
 
 
-def measure_time(link: str, rounds: int) -> None:
+def measure_time(_: tw.Group, link: str, rounds: int) -> None:
     contenders = {"no communication": partial(Trainer(text.load(), None).step, communicate=False)}
     for rank in RANKS:
         contenders[f"PyTorch's hook, rank {rank}"] = partial(hooked(rank).step)
         contenders[f"lowrank, rank {rank}"] = partial(ours(rank).step)
         contenders[f"lowrank, rank {rank}, int8"] = partial(ours(rank, factors="int8").step)
-    samples = take_turns(contenders, rounds, before=dist.barrier, warm_up=4)
+    samples = take_turns(
+        contenders, rounds, before=dist.barrier, warm_up=4, bytes_sent=interface_bytes_sent
+    )
     print(f"DDP step, 2 hosts at {link}")
     for name, sample in samples.items():
         score = ""
-        if (
-            hook := samples.get(name.replace("lowrank", "PyTorch's hook"))
-            if "lowrank" in name
-            else None
-        ):
+        if "lowrank" in name and (hook := samples.get(name.replace("lowrank", "PyTorch's hook"))):
             share = sample.median / hook.median
             score = f"{share:.2f} x the hook's time  {verdict(share, at_most=1)}"
         print(f"  {name:26}{sample.show()} {sample.megabytes:6.2f} MB sent  {score}")
 
 
-def final_loss(trainer: Trainer) -> float:
-    for _ in range(STEPS):
-        trainer.step()
-    return trainer.validation_loss(windows=1024)
-
-
-def measure_loss(seeds: int) -> None:
+def measure_loss(_: tw.Group, seeds: int) -> None:
     print(f"Validation loss by seed: {STEPS} steps of AdamW, 2 ranks")
     for rank in RANKS:
         means = []
         for name, make in (("PyTorch's hook", hooked), ("lowrank", ours)):
-            losses = [final_loss(make(rank, seed)) for seed in range(seeds)]
+            losses = [make(rank, seed).loss_after(STEPS, 1024) for seed in range(seeds)]
             means.append(statistics.mean(losses))
             figures = "".join(f"{loss:8.4f}" for loss in losses)
             print(f"  {f'{name}, rank {rank}':26}{figures}  mean {means[-1]:.4f}")
@@ -79,25 +73,12 @@ def measure_loss(seeds: int) -> None:
         print(f"  {gap:+.2f}% against the hook  {verdict(gap, at_most=0)}")
 
 
-def main() -> None:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3, help="for the loss. With 0, time only")
     parser.add_argument("--rounds", type=int, default=30, help="for the time. With 0, loss only")
-    parser.add_argument("--link", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if not harness.is_rank():
-        for link in ("1gbit", "100mbit") if arguments.rounds else ():
-            harness.run_ranks(2, link, [*sys.argv[1:], "--link", link])
-        if arguments.seeds:
-            harness.run_ranks(2, None, sys.argv[1:])
-        return
-    harness.share_the_machine()
-    dist.init_process_group("gloo")
-    measure_time(arguments.link, arguments.rounds) if arguments.link else measure_loss(
-        arguments.seeds
-    )
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+    for link in ("1gbit", "100mbit") if arguments.rounds else ():
+        run(measure_time, link, arguments.rounds, hosts=capped(link), backend="gloo")
+    if arguments.seeds:
+        run(measure_loss, arguments.seeds, backend="gloo")

@@ -1,12 +1,12 @@
 """A DDP step of the demo's transformer on two hosts: ``auto`` beside fixed codecs and PyTorch."""
 
 import sys
+from functools import partial
 
-import harness
-from harness import verdict
-from thinwire._bench import report
+from harness import plot_path, verdict
+from thinwire._bench import comparison, report, training
 from thinwire._bench.timing import Sample
-from thinwire._cli.bench.training import ALONE, PEERS, PLAIN
+from thinwire._bench.training import ALONE, PEERS, PLAIN
 
 ROUNDS = {"100mbit": 7, "1gbit": 25, "10gbit": 25, "uncapped": 25}
 FIXED = ("none", "bf16", "int8", "int4", "eden2")
@@ -15,9 +15,8 @@ MOST_OVER_ALONE = {"100mbit": 1.35, "1gbit": 1.15}
 
 
 def measure(link: str) -> report.Section:
-    [section] = harness.thinwire_bench(
-        f"training --link {link} --rounds {ROUNDS[link]} --codec {' '.join(FIXED)} auto"
-    )
+    benchmark = partial(training.measure, codecs=[*FIXED, "auto"])
+    [section] = comparison.on_this_machine(benchmark, ROUNDS[link], 2, comparison.parse_link(link))
     print(section["title"])
     for row in section["results"]:
         choice = f"  {row['choice']}; forecast {row['forecast_ms']:.0f}" if "choice" in row else ""
@@ -28,7 +27,7 @@ def measure(link: str) -> report.Section:
 
     def compare(one: str, other: str, **bound: float | None) -> None:
         """Round by round, as the machine's speed drifts."""
-        ratios = Sample([a / b for a, b in zip(turns[one], turns[other], strict=True)], [])
+        ratios = Sample([a / b for a, b in zip(turns[one], turns[other], strict=True)])
         figure = f"{ratios.median:5.2f} ± {ratios.spread:.2f}"
         print(f"  {f'{one} / {other}':30}{figure}  {verdict(ratios.median, **bound)}", flush=True)
 
@@ -43,4 +42,4 @@ def measure(link: str) -> report.Section:
 
 
 if __name__ == "__main__":
-    report.plot([measure(link) for link in sys.argv[1:] or ROUNDS], harness.plot_path("ddp-step"))
+    report.plot([measure(link) for link in sys.argv[1:] or ROUNDS], plot_path("ddp-step"))

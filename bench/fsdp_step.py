@@ -1,7 +1,6 @@
 """FSDP2 in bf16 on 2 hosts of 2 ranks: bytes between the hosts in a step, and validation loss."""
 
 import argparse
-import sys
 import time
 from typing import Any
 
@@ -11,12 +10,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 
-import harness
 import thinwire.torch
 from harness import verdict
-from thinwire._launch.hosts import Hosts, interface_bytes_sent
+from thinwire._bench.runner import capped, run
+from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.demo import text
-from thinwire.demo._training import BATCH, CONTEXT
+from thinwire.demo._training import BATCH, CONTEXT, split_into_windows
 from thinwire.demo.model import ByteTransformer
 
 SETTINGS: dict[str, dict[str, Any] | None] = {
@@ -38,9 +37,7 @@ class QuickProducts(torch.overrides.TorchFunctionMode):
 
 
 def train(options: dict[str, Any] | None, steps: int) -> tuple[float, float, float]:
-    data = torch.frombuffer(bytearray(text.load()), dtype=torch.uint8).long()
-    split = len(data) * 9 // 10
-    windows = data[:split].unfold(0, CONTEXT + 1, 1)
+    windows, validation = split_into_windows(text.load())
     torch.manual_seed(0)
     model = ByteTransformer(CONTEXT)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -56,34 +53,27 @@ def train(options: dict[str, Any] | None, steps: int) -> tuple[float, float, flo
 
     draws = torch.Generator().manual_seed(dist.get_rank())
     dist.barrier()
-    sent, started = interface_bytes_sent(Hosts.INTERFACE), time.perf_counter()
+    sent, started = interface_bytes_sent(), time.perf_counter()
     for _ in range(steps):
         optimizer.zero_grad()
         with QuickProducts():
-            loss = model(windows[torch.randint(len(windows), (BATCH,), generator=draws)])
+            loss = model(windows[torch.randint(len(windows), (BATCH,), generator=draws)].long())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     dist.barrier()
-    sent, seconds = interface_bytes_sent(Hosts.INTERFACE) - sent, time.perf_counter() - started
+    sent, seconds = interface_bytes_sent() - sent, time.perf_counter() - started
 
     # With the master weights, in a model of its own, so that no codec is in the way.
     whole = ByteTransformer(CONTEXT)
     whole.load_state_dict({name: x.full_tensor() for name, x in model.state_dict().items()})
     with torch.no_grad():
-        loss = whole(data[split:].unfold(0, CONTEXT + 1, CONTEXT)[dist.get_rank() :: 4][:256])
+        loss = whole(validation[dist.get_rank() :: 4][:256].long())
     dist.all_reduce(loss)
     return sent / steps / 1e6, seconds / steps, loss.item() / dist.get_world_size()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
-    steps = parser.parse_args().steps
-    if not harness.is_rank():
-        return harness.run_ranks(4, "1gbit", sys.argv[1:], ranks_per_host=2)
-    harness.share_the_machine()
-    dist.init_process_group("gloo")
+def measure(_group: thinwire.Group, steps: int) -> None:
     print(f"FSDP2, {steps} AdamW steps, 2 hosts of 2 ranks at 1 Gbit/s")
     results = {}
     for name, options in SETTINGS.items():
@@ -99,8 +89,9 @@ def main() -> None:
     for name in list(SETTINGS)[1:]:
         gap = 100 * (results[name][2] / plain_loss - 1)
         print(f"  {name}: loss {gap:+.2f}%  {verdict(gap, at_most=1)}")
-    return dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=300)
+    run(measure, parser.parse_args().steps, hosts=capped("1gbit"), ranks=4, backend="gloo")

@@ -8,10 +8,11 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-import harness
 import thinwire as tw
-from harness import take_turns, verdict
-from thinwire._bench.timing import Sample
+from harness import verdict
+from thinwire._bench.runner import capped, run
+from thinwire._bench.timing import Sample, take_turns
+from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.torch import decentralized
 
 HOSTS, VALUES = 8, 2**21
@@ -43,10 +44,6 @@ def exchanges(gossip: tw.Gossip) -> None:
         x.copy_(source)
         group.barrier()
 
-    def timed(call: Callable[[], object]) -> None:
-        call()
-        group.barrier()  # The time is the slowest rank's.
-
     calls: dict[str, Callable[[], object]] = {
         "Gloo's all-reduce": partial(dist.all_reduce, x),
         "one peer, exact": partial(one_peer, "none"),
@@ -55,7 +52,7 @@ def exchanges(gossip: tw.Gossip) -> None:
         "3 neighbours, exact": partial(gossip.average, x),
     }
     samples = take_turns(
-        {n: partial(timed, call) for n, call in calls.items()}, 9, before=reset, warm_up=3
+        calls, 9, before=reset, finish=group.barrier, warm_up=3, bytes_sent=interface_bytes_sent
     )
     targets = {
         "one peer, exact": ("Gloo's all-reduce", 1.5),
@@ -100,7 +97,7 @@ def straggler(gossip: tw.Gossip) -> None:
 
     print(f"Push-sum of 1 MiB as int8, {COMPUTE} s of work a step, one rank {SLOWDOWN} x slower")
     for barrier in (False, True):
-        even, uneven = Sample([], []), Sample([], [])
+        even, uneven = Sample(), Sample()
         for _ in range(3):
             even.seconds.append(seconds_a_step(barrier, 1))
             uneven.seconds.append(seconds_a_step(barrier, SLOWDOWN))
@@ -112,17 +109,10 @@ def straggler(gossip: tw.Gossip) -> None:
     optimizer.close()
 
 
-def main() -> None:
-    if not harness.is_rank():
-        harness.run_ranks(HOSTS, "100mbit")
-        return
-    harness.share_the_machine()
-    dist.init_process_group("gloo")
-    with tw.init() as group:
-        exchanges(tw.Gossip(group))
-        straggler(tw.Gossip(group))
-    dist.destroy_process_group()
+def measure(group: tw.Group) -> None:
+    exchanges(tw.Gossip(group))
+    straggler(tw.Gossip(group))
 
 
 if __name__ == "__main__":
-    main()
+    run(measure, hosts=capped("100mbit", HOSTS), backend="gloo")

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import thinwire as tw
-from harness import take_turns, verdict
-from thinwire._bench.timing import Sample
-from thinwire._cli.bench.lowrank import MODELS, InPyTorch
+from harness import verdict
+from thinwire._bench.lowrank import MODELS, InPyTorch
+from thinwire._bench.timing import Sample, take_turns
 
 LEAST_SHARE = {"int8": 0.8, "int4": 0.8} | {f"eden{bits}": 0.5 for bits in (1, 2, 3, 4)}
 CODECS = ["fp16", "bf16", *LEAST_SHARE, "int4+ef", "sign+ef", "threshold2", "topk"]
@@ -71,20 +71,15 @@ EAGER: dict[str, Callable[[Tensor], Calls]] = {
 
 
 def timed(calls: Calls, device: torch.device) -> dict[str, Sample]:
-    def finished(call: Callable[[], object]) -> None:
-        call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-
-    return take_turns({name: functools.partial(finished, call) for name, call in calls.items()}, 9)
+    wait = functools.partial(torch.get_device_module(device).synchronize, device)
+    return take_turns(calls, 9, finish=wait)
 
 
 def ours(x: Tensor, codec: str) -> tuple[Calls, int]:
     encoder, out = tw.Encoder(codec), torch.empty_like(x)
     data = x.new_empty(tw.encoded_size(x, codec), dtype=torch.uint8)
-    return {"encode": lambda: encoder.encode(x, data), "decode": lambda: tw.decode(data, out)}, len(
-        data
-    )
+    calls: Calls = {"encode": lambda: encoder.encode(x, data)}
+    return calls | {"decode": lambda: tw.decode(data, out)}, len(data)
 
 
 def measure_codec(x: Tensor, codec: str) -> None:
@@ -101,9 +96,8 @@ def measure_codec(x: Tensor, codec: str) -> None:
         line = f"  {codec:11}{job} {samples[job].show('us')} {share:5.0%}"
         line += f" of {bandwidth / 1e9:.0f} GB/s  {verdict(share, LEAST_SHARE.get(codec))}"
         if eager := samples.get(f"eager {job}"):
-            line += (
-                f"  {(gain := eager.median / samples[job].median):.1f} x eager  {verdict(gain, 3)}"
-            )
+            gain = eager.median / samples[job].median
+            line += f"  {gain:.1f} x eager  {verdict(gain, 3)}"
         print(line)
 
 

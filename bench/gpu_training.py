@@ -6,8 +6,6 @@ contender, so the rows with a peer on the CPU show what a card of one's own does
 
 import argparse
 import contextlib
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -16,9 +14,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-import harness
 import thinwire as tw
 import thinwire.torch
+from thinwire._bench.runner import run
 from thinwire._bench.timing import Sample, take_turns
 from thinwire.demo.model import ByteTransformer
 
@@ -28,13 +26,8 @@ Calls = dict[str, Callable[[], object]]
 
 
 def timed(calls: Calls, group: tw.Group, rounds: int, warm_up: int) -> dict[str, Sample]:
-    def finished(call: Callable[[], object]) -> None:
-        call()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-
-    turns = {name: partial(finished, call) for name, call in calls.items()}
-    return take_turns(turns, rounds, before=group.barrier, warm_up=warm_up)
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    return take_turns(calls, rounds, before=group.barrier, finish=wait, warm_up=warm_up)
 
 
 def measure_all_reduce(group: tw.Group, device: torch.device, mebibytes: int) -> None:
@@ -100,29 +93,19 @@ def measure_step(group: tw.Group, make: Callable[[], Trainer]) -> None:
     print(handles["auto"].decision)
 
 
-def main() -> None:
+def measure(group: tw.Group, arguments: argparse.Namespace) -> None:
+    device = torch.device(arguments.device)
+    measure_all_reduce(group, device, arguments.mebibytes)
+    measure_step(group, partial(Trainer, device, arguments.width, arguments.depth, arguments.batch))
+
+
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--mebibytes", type=int, default=256)
     parser.add_argument("--width", type=int, default=768, help="also the length of a sequence")
     parser.add_argument("--depth", type=int, default=18)
     parser.add_argument("--batch", type=int, default=32)
     arguments = parser.parse_args()
-    if not harness.is_rank():
-        harness.run_ranks(2, None, sys.argv[1:])
-        return
-
-    rank, device = int(os.environ["RANK"]), arguments.device
-    if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
-    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    with tw.init(engine="tcp") as group:
-        measure_all_reduce(group, device, arguments.mebibytes)
-        size = arguments.width, arguments.depth, arguments.batch
-        measure_step(group, partial(Trainer, device, *size))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+    backend = "nccl" if arguments.device == "cuda" else "gloo"
+    run(measure, arguments, engine="tcp", backend=backend, cores="default")

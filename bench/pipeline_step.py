@@ -4,7 +4,6 @@ Loss does not depend on the link or the schedule, so it is measured on loopback.
 """
 
 import argparse
-import sys
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-import harness
 import thinwire.torch
-from harness import take_turns
+from thinwire._bench.runner import capped, run
+from thinwire._bench.timing import take_turns
 from thinwire.demo import text
+from thinwire.demo._training import CONTEXT, split_into_windows
 from thinwire.demo.model import TransformerStage, next_byte_loss
 
-STAGES, CONTEXT, MICROBATCHES = 2, 64, 4
+STAGES, MICROBATCHES = 2, 4
 SCHEDULES = {"1F1B": Schedule1F1B, "GPipe": ScheduleGPipe}
 LOW_RANK = "lowrank:rank=16"
 SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
@@ -65,10 +65,8 @@ class Trainer:
         setting: dict[str, Any],
         seed: int = 0,
     ) -> None:
-        data = torch.frombuffer(bytearray(text.load()), dtype=torch.uint8).long()
-        split, index = len(data) * 9 // 10, mesh.get_local_rank("stage")
-        self._training = data[:split].unfold(0, CONTEXT + 1, 1)
-        self._validation = data[split:].unfold(0, CONTEXT + 1, CONTEXT)
+        self._training, self._validation = split_into_windows(text.load())
+        self._validation, index = self._validation.long(), mesh.get_local_rank("stage")
         self._draws = torch.Generator().manual_seed(100 * seed + mesh.get_local_rank("replica"))
         self._batch, self._stages = arguments.batch // mesh.size(0), mesh.get_group("stage")
 
@@ -82,9 +80,8 @@ class Trainer:
         self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=2e-3)
 
     def step(self) -> None:
-        windows = self._training[
-            torch.randint(len(self._training), (self._batch,), generator=self._draws)
-        ]
+        picks = torch.randint(len(self._training), (self._batch,), generator=self._draws)
+        windows = self._training[picks].long()
         self._optimizer.zero_grad()
         if self._model.first:
             self._schedule.step(windows[:, :-1])
@@ -110,7 +107,13 @@ class Trainer:
         return loss.item()
 
 
-def measure_time(mesh: DeviceMesh, arguments: argparse.Namespace) -> None:
+def mesh_of(group: thinwire.Group) -> DeviceMesh:
+    shape = (group.size // STAGES, STAGES)
+    return init_device_mesh("cpu", shape, mesh_dim_names=("replica", "stage"))
+
+
+def measure_time(group: thinwire.Group, arguments: argparse.Namespace) -> None:
+    mesh = mesh_of(group)
     settings = SETTINGS[mesh.size(0)]
     contenders = {
         f"{name}|{schedule}": Trainer(mesh, arguments, schedule, setting).step
@@ -127,7 +130,8 @@ def measure_time(mesh: DeviceMesh, arguments: argparse.Namespace) -> None:
         print()
 
 
-def measure_loss(mesh: DeviceMesh, arguments: argparse.Namespace) -> None:
+def measure_loss(group: thinwire.Group, arguments: argparse.Namespace) -> None:
+    mesh = mesh_of(group)
     print(f"Validation loss by seed after {arguments.steps} steps. The target is within 2%")
     exact: list[float] = []
     for name, setting in SETTINGS[mesh.size(0)].items():
@@ -141,7 +145,7 @@ def measure_loss(mesh: DeviceMesh, arguments: argparse.Namespace) -> None:
         exact = exact or losses
 
 
-def main() -> None:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicas", type=int, nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--width", type=int, default=128)
@@ -150,22 +154,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, help="for the time. With 0, loss only")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seeds", type=int, default=1, help="for the loss. With 0, time only")
-    parser.add_argument("--loss", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if not harness.is_rank():
-        for replicas in arguments.replicas:
-            if arguments.rounds:
-                harness.run_ranks(STAGES * replicas, "100mbit", sys.argv[1:])
-            if arguments.seeds:
-                harness.run_ranks(STAGES * replicas, None, [*sys.argv[1:], "--loss"])
-        return
-    harness.share_the_machine()
-    dist.init_process_group("gloo")
-    shape = (dist.get_world_size() // STAGES, STAGES)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replica", "stage"))
-    (measure_loss if arguments.loss else measure_time)(mesh, arguments)
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+    for ranks in (STAGES * replicas for replicas in arguments.replicas):
+        if arguments.rounds:
+            run(measure_time, arguments, hosts=capped("100mbit", ranks), backend="gloo")
+        if arguments.seeds:
+            run(measure_loss, arguments, ranks=ranks, backend="gloo")

@@ -6,16 +6,17 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-import harness
 import thinwire as tw
-from harness import take_turns, verdict
+from harness import verdict
+from thinwire._bench.runner import capped, run
+from thinwire._bench.timing import take_turns
+from thinwire._launch.hosts import interface_bytes_sent
 
 
 def measure(group: tw.Group) -> None:
     # From 10 values to a million, evenly on a logarithmic scale.
-    sizes = torch.logspace(1, 6, 200)[
-        torch.randperm(200, generator=torch.Generator().manual_seed(0))
-    ]
+    order = torch.randperm(200, generator=torch.Generator().manual_seed(0))
+    sizes = torch.logspace(1, 6, 200)[order]
     draws = torch.Generator().manual_seed(group.rank)
     tensors = [torch.randn(int(size), generator=draws) for size in sizes]
 
@@ -31,18 +32,13 @@ def measure(group: tw.Group) -> None:
     calls: dict[str, Callable[[], object]] = {
         "Gloo reduce_scatter": partial(dist.reduce_scatter_tensor, exact, rows.view(-1)),
         "Gloo all_to_all": by_all_to_all,
-        **{
-            codec: partial(group.reduce_scatter, tensors, "sum", codec)
-            for codec in ("none", "int4")
-        },
+    }
+    calls |= {
+        name: partial(group.reduce_scatter, tensors, "sum", name) for name in ("none", "int4")
     }
 
-    def timed(name: str) -> None:
-        calls[name]()
-        group.barrier()
-
     samples = take_turns(
-        {name: partial(timed, name) for name in calls}, rounds=9, before=group.barrier
+        calls, 9, before=group.barrier, finish=group.barrier, bytes_sent=interface_bytes_sent
     )
     best = min(sample.median for name, sample in samples.items() if name.startswith("Gloo"))
     print(
@@ -60,17 +56,6 @@ def measure(group: tw.Group) -> None:
         print(line)
 
 
-def main() -> None:
-    if not harness.is_rank():
-        for hosts in (2, 4):
-            harness.run_ranks(hosts, "1gbit")
-        return
-    harness.share_the_machine()
-    dist.init_process_group("gloo")
-    with tw.init() as group:
-        measure(group)
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main()
+    for hosts in (2, 4):
+        run(measure, hosts=capped("1gbit", hosts), backend="gloo")

@@ -4,15 +4,14 @@ All ranks share this machine's cores, so what should stay level is the time for 
 rank. Memory should depend on the windows between ranks, and not on the size.
 """
 
-import sys
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-import harness
 import thinwire as tw
-from harness import take_turns
+from thinwire._bench.runner import capped, run
+from thinwire._bench.timing import take_turns
 
 
 def peak_mebibytes() -> float:
@@ -24,7 +23,7 @@ def measure(group: tw.Group, mebibytes: int) -> None:
     outs = [np.ones(len(x) // group.size, np.float32) for x in tensors]
     before = peak_mebibytes()
     call = partial(group.reduce_scatter, tensors, "mean", "int4", out=outs)
-    [sample] = take_turns({"": lambda: (call(), group.barrier())}, rounds=9).values()
+    [sample] = take_turns({"": call}, rounds=9, finish=group.barrier).values()
     extra = group.all_reduce(np.array(peak_mebibytes() - before), "max")
     error = np.square(np.concatenate(outs) - 0.5).mean() * 12 * group.size
     each = sample.median / (group.size * (mebibytes << 18)) * 1e9
@@ -35,16 +34,7 @@ def measure(group: tw.Group, mebibytes: int) -> None:
     )
 
 
-def main() -> None:
-    if not harness.is_rank():
-        print("Reduce-scatter of 16 tensors on uncapped hosts")
-        for ranks, per_host, mebibytes in [(4, 2, 16), (4, 2, 160), (16, 4, 16), (16, 4, 160)]:
-            harness.run_ranks(ranks, "100gbit", [mebibytes], per_host)
-        return
-    harness.share_the_machine()
-    with tw.init() as group:
-        measure(group, int(sys.argv[1]))
-
-
 if __name__ == "__main__":
-    main()
+    print("Reduce-scatter of 16 tensors on uncapped hosts")
+    for ranks, hosts, mebibytes in [(4, 2, 16), (4, 2, 160), (16, 4, 16), (16, 4, 160)]:
+        run(measure, mebibytes, hosts=capped("100gbit", hosts), ranks=ranks)

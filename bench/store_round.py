@@ -10,15 +10,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-import harness
 import thinwire as tw
-from harness import take_turns, verdict
-from thinwire._bench.timing import Sample
-from thinwire._launch.hosts import Hosts
-from thinwire._base.units import parse_rate
+from harness import verdict
+from thinwire._bench.runner import capped, run
+from thinwire._bench.timing import Sample, take_turns
+from thinwire._launch.hosts import interface_bytes_sent
 from thinwire._launch.processes import launch
 
 HERE = Path(__file__).parent
@@ -39,12 +39,12 @@ def sparse_round(store: tw.ParameterStore, table: int) -> Callable[[], object]:
     values = draws.standard_normal((ROWS, WIDTH), np.float32)
     store.init_normal(table, (table, WIDTH))
 
-    def run() -> None:
+    def one_round() -> None:
         batches.append(ids := batches.pop(0))
         store.push_rows(table, ids, values)
         store.pull_rows(table, ids)
 
-    return run
+    return one_round
 
 
 def on_a_link(store: tw.ParameterStore) -> None:
@@ -64,9 +64,9 @@ def on_a_link(store: tw.ParameterStore) -> None:
         )
 
     def bytes_of(there: str, back: str) -> int:
-        run = dense_round(store, f"{there} {back}", there, back)
-        run()  # The first pull of a coarse codec is exact.
-        before, after = store.stats(), (run(), store.stats())[1]
+        one_round = dense_round(store, f"{there} {back}", there, back)
+        one_round()  # The first pull of a coarse codec is exact.
+        before, after = store.stats(), (one_round(), store.stats())[1]
         return sum(after.values()) - sum(before.values())  # type: ignore[arg-type]
 
     exact = bytes_of("none", "none")
@@ -81,46 +81,48 @@ def on_a_link(store: tw.ParameterStore) -> None:
 def by_table_size(store: tw.ParameterStore) -> None:
     calls = {f"{table:,}": sparse_round(store, table) for table in (10**5, 10**6, 10**7)}
     print(f"Pushing and pulling {ROWS} rows of {WIDTH}, by the rows in the table")
-    for name, sample in take_turns(calls, 60, before=store.barrier).items():
+    samples = take_turns(calls, 60, before=store.barrier, bytes_sent=interface_bytes_sent)
+    for name, sample in samples.items():
         print(f"  {name:>10}{sample.show()} {sample.megabytes:6.2f} MB sent")
 
 
-def for_comparison(store: tw.ParameterStore) -> None:
+def for_comparison(store: tw.ParameterStore) -> dict[str, Sample]:
     calls = {
         "dense": dense_round(store, "dense", "none", "none"),
         "2-bit": dense_round(store, "2-bit", "threshold2", "none"),
         "sparse": sparse_round(store, SETUP["table"]),
     }
-    samples = take_turns(calls, SETUP["rounds"], before=store.barrier, warm_up=3)
-    print(json.dumps({name: sample.seconds for name, sample in samples.items()}))
+    return take_turns(calls, SETUP["rounds"], before=store.barrier, warm_up=3)
 
 
-def run_job(command: list[str], ranks: int, servers: int, link: str) -> list[str]:
-    """What rank 0 prints. Every process has a host of its own."""
-    lines: list[str] = []
-    with Hosts(ranks + servers, parse_rate(link)) as hosts:
-        status = launch(
-            command,
-            ranks,
-            hosts=hosts,
-            servers=servers,
-            environment={"BENCH_RANK": "1"},
-            on_output=lambda rank, line: lines.append(line.decode()) if rank == 0 else None,
-        )
-    return lines if status == 0 else sys.exit(status)
+def with_store(group: tw.Group, name: str) -> Any:
+    with tw.ParameterStore(group) as store:
+        store.set_optimizer("sgd", lr=0.1)
+        return globals()[name](store)
+
+
+def run_ours(name: str, link: str, workers: int = WORKERS, servers: int = SERVERS) -> Any:
+    """Calls the function of that name on each worker. Every process has a host of its own."""
+    return run(with_store, name, hosts=capped(link, workers + servers), servers=servers)
+
+
+def run_mxnet(kind: str) -> Any:
+    """The seconds of each round, by name. MXNet's scheduler takes one more host."""
+    script = [str(HERE.parent / ".venv-mxnet/bin/python"), str(HERE / "store_round_mxnet.py")]
+    last_lines: dict[int, bytes] = {}
+    with capped("100gbit", WORKERS + SERVERS + 1) as hosts:
+        command = [*script, kind, str(WORKERS), json.dumps(SETUP)]
+        status = launch(command, hosts.count, hosts=hosts, on_output=last_lines.__setitem__)
+    return sys.exit(status) if status else json.loads(last_lines[0])
 
 
 def compare() -> None:
-    ours: defaultdict[str, Sample] = defaultdict(lambda: Sample([], []))
-    theirs: defaultdict[str, Sample] = defaultdict(lambda: Sample([], []))
-    peer = [str(HERE.parent / ".venv-mxnet/bin/python"), str(HERE / "store_round_mxnet.py")]
-    jobs = [(ours, [sys.executable, __file__, "for_comparison"], WORKERS, SERVERS)] + [
-        (theirs, [*peer, kind, str(WORKERS), json.dumps(SETUP)], WORKERS + SERVERS + 1, 0)
-        for kind in ("plain", "2-bit")
-    ]
-    for samples, command, ranks, servers in jobs * 3:
-        for name, seconds in json.loads(run_job(command, ranks, servers, "100gbit")[-1]).items():
-            samples[name].seconds += seconds
+    ours, theirs = defaultdict[str, Sample](Sample), defaultdict[str, Sample](Sample)
+    for _ in range(3):
+        for name, sample in run_ours("for_comparison", "100gbit").items():
+            ours[name].seconds += sample.seconds
+        for name, seconds in (run_mxnet("plain") | run_mxnet("2-bit")).items():
+            theirs[name].seconds += seconds
     print(
         f"A round of SGD, {WORKERS} workers and {SERVERS} servers with no cap: MXNet, and Thinwire"
     )
@@ -130,18 +132,7 @@ def compare() -> None:
         print(f"  {name:7}{best.show()}{sample.show()} {ratio:6.2f} x  {verdict(ratio, 2)}")
 
 
-def main() -> None:
-    if harness.is_rank():
-        harness.share_the_machine()
-        with tw.init() as group, tw.ParameterStore(group) as store:
-            store.set_optimizer("sgd", lr=0.1)
-            globals()[sys.argv[1]](store)
-        return
-    print(*run_job([sys.executable, __file__, "on_a_link"], 1, 1, "1gbit"), sep="", end="")
-    command = [sys.executable, __file__, "by_table_size"]
-    print(*run_job(command, WORKERS, SERVERS, "100gbit"), sep="", end="")
-    compare()
-
-
 if __name__ == "__main__":
-    main()
+    run_ours("on_a_link", "1gbit", workers=1, servers=1)
+    run_ours("by_table_size", "100gbit")
+    compare()

@@ -74,7 +74,7 @@ def capped() -> None:
         [small] = take_turns({"": partial(one_round, peers, 1000)}, 50).values()
         print(f"{'1,000 values':32}{small.show()}  {verdict(small.median, at_most=0.5)}")
         peers[0].order("offer", "run").answer()
-        seconds = Sample([peers[1].order("download", "run").answer() for _ in range(3)], [])
+        seconds = Sample([peers[1].order("download", "run").answer() for _ in range(3)])
         print(
             f"{'download':32}{seconds.show()} ",
             f"{32 * VALUES / seconds.median / RATE:.3f} of the link",

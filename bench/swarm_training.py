@@ -74,19 +74,19 @@ def be_a_peer() -> None:
         task = Task(seed, steps)
         model = DistributedDataParallel(task.model)
         torch.manual_seed(2 * seed + dist.get_rank())
-        before = interface_bytes_sent(Hosts.INTERFACE)
+        before = interface_bytes_sent()
         for _ in range(steps):
             task.backward(model)
             task.clip()
             task.optimizer.step()
             task.scheduler.step()
-        sent = interface_bytes_sent(Hosts.INTERFACE) - before
+        sent = interface_bytes_sent() - before
         return task.loss(), sent
 
     def diloco(seed: int, steps: int, momentum: float) -> tuple[float, int]:
         task = Task(seed, steps)
         torch.manual_seed(2 * seed + dist.get_rank())
-        before = interface_bytes_sent(Hosts.INTERFACE)
+        before = interface_bytes_sent()
         options: dict[str, Any] = DILOCO | {"outer_momentum": momentum, "key": f"{seed} {momentum}"}
         with DiLoCo(
             task.optimizer, held["swarm"], scheduler=task.scheduler, **options
@@ -97,7 +97,7 @@ def be_a_peer() -> None:
                 task.clip()
                 optimizer.step()
             optimizer.outer_step()
-        sent = interface_bytes_sent(Hosts.INTERFACE) - before
+        sent = interface_bytes_sent() - before
         return task.loss(), sent
 
     def collaborate(epochs: int) -> float:

@@ -5,14 +5,10 @@ Validation is not timed. Everything that ``auto`` measures is.
 """
 
 import argparse
-import json
 import math
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +16,10 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 import convnet
-import harness
+import thinwire as tw
 from ddp_low_rank import ONE_BUCKET, add_power_sgd_hook
-from harness import verdict
+from harness import plot_path, verdict
+from thinwire._bench.runner import capped, run
 from thinwire.demo import _training as training
 from thinwire.demo import text
 
@@ -152,36 +149,23 @@ def plot(races: dict[str, Any]) -> None:
         axes.set_ylim(top=min(axes.get_ylim()[1], 2.5 * one["goal"]))
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(harness.plot_path("time-to-loss"))
+    figure.savefig(plot_path("time-to-loss"))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if not harness.is_rank():
-        with tempfile.TemporaryDirectory() as folder:
-            for link in (None, "100mbit"):  # Plain DDP's loss does not depend on the link.
-                harness.run_ranks(2, link, [*sys.argv[1:], "--folder", folder])
-            plot(json.loads(Path(folder, "races").read_text()))
-        return
+def plain_losses(_: tw.Group, name: str, seeds: int) -> list[float]:
+    return [plain_loss(TASKS[name], seed) for seed in range(seeds)]
 
-    harness.share_the_machine()
-    dist.init_process_group("gloo")
-    results: dict[str, Any] = {}
-    if not (file := arguments.folder / "plain").exists():
-        for name in arguments.models:
-            results[name] = [plain_loss(TASKS[name], seed) for seed in range(arguments.seeds)]
-    else:
-        for name, losses in json.loads(file.read_text()).items():
-            results[name] = [race(name, *each) for each in enumerate(losses)][PLOTTED_SEED]
-        file = arguments.folder / "races"
-    if dist.get_rank() == 0:
-        file.write_text(json.dumps(results))
-    dist.destroy_process_group()
+
+def race_each_seed(_: tw.Group, name: str, plain: list[float]) -> dict[str, Any]:
+    return [race(name, *each) for each in enumerate(plain)][PLOTTED_SEED]
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments, races = parser.parse_args(), {}
+    for name in arguments.models:
+        plain = run(plain_losses, name, arguments.seeds, backend="gloo")  # The link has no bearing.
+        races[name] = run(race_each_seed, name, plain, hosts=capped("100mbit"), backend="gloo")
+    plot(races)

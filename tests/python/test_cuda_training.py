@@ -19,6 +19,7 @@ import thinwire as tw
 import thinwire.torch
 from ranks import in_processes, normal, squared_error
 from swarms import swarm_of, together
+from thinwire._launch.process_group import take_gpu
 from thinwire.torch import decentralized
 
 DEVICE = os.environ.get("THINWIRE_TEST_DEVICE", "cuda")
@@ -36,9 +37,7 @@ pytestmark = pytest.mark.skipif(
 
 def join(rank, backend="nccl"):
     if ON_GPU:
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-    # NCCL refuses two ranks of one host on one card, so each rank claims a host of its own.
-    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        take_gpu(rank)
     dist.init_process_group("gloo" if backend == "nccl" and not ON_GPU else backend)
 
 

@@ -1,5 +1,8 @@
 """A rank's side of ``thinwire bench collectives``."""
 
+import importlib
+import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import thinwire as tw
-from thinwire._bench.turns import Turns
+from thinwire._base.units import describe_size
+from thinwire._bench.turns import Turns, is_installed_everywhere
 from thinwire._collective.link_probe import Gauge
 from thinwire._core import CostModel, Load
 
@@ -95,14 +99,24 @@ def coding_call(codec: str, t: Tensors) -> Call:
     return code
 
 
-def measure(turns: Turns, settings: dict[str, Any], has_gloo: bool, has_mpi: bool) -> None:
-    model = Gauge(turns.group).measure()
-    for size in settings["sizes"]:
+def measure(turns: Turns, sizes: list[int], codecs: list[str], collectives: list[str]) -> None:
+    if turns.gloo_obstacle and turns.group.rank == 0:
+        print(f"Gloo is left out: {turns.gloo_obstacle}", file=sys.stderr)
+    has_mpi, model = _has_mpi(turns.group), Gauge(turns.group).measure()
+    for size in sizes:
         tensors = Tensors(turns.group, size)
-        for collective in settings["collectives"]:
-            peers = {"Gloo": gloo_call(collective, tensors)} if has_gloo else {}
+        for collective in collectives:
+            peers = {} if turns.gloo_obstacle else {"Gloo": gloo_call(collective, tensors)}
             peers |= {"MPI": mpi_call(collective, tensors)} if has_mpi else {}
-            _compare(turns, collective, tensors, peers, settings["codecs"], model)
+            _compare(turns, collective, tensors, peers, codecs, model)
+
+
+def _has_mpi(group: tw.Group) -> bool:
+    sizes = os.environ.get("OMPI_COMM_WORLD_SIZE"), os.environ.get("PMI_SIZE")
+    if str(group.size) not in sizes or not is_installed_everywhere(group, "mpi4py"):
+        return False
+    # It may have been built for another MPI than the launcher's, and then each rank is alone.
+    return bool(importlib.import_module("mpi4py.MPI").COMM_WORLD.size == group.size)
 
 
 def _compare(
@@ -128,13 +142,14 @@ def _compare(
         if codec in model.coding:
             rows[codec]["forecast_ms"] = model.seconds([load]) * 1e3
     turns.report(
+        f"{collective} of {describe_size(tensors.x.nbytes)}",
         {
             "what": collective,
             "bytes": tensors.x.nbytes,
             "bytes_per_second": model.bytes_per_second,
             "latency_ms": model.latency * 1e3,
             "results": [rows[name] | {"peer": name in peers} | checks[name] for name in calls],
-        }
+        },
     )
 
 
@@ -150,12 +165,10 @@ def _check_each(
         return tensors.result(collective)
 
     exact = outcome(thinwire_call(group, collective, "none", tensors)).copy()
-    checks = {}
+    squares, checks = np.square(exact).sum(dtype=float), {}
     for name, call in calls.items():
         before = group.stats()["bytes_sent"]
-        error = np.square(outcome(call) - exact).sum(dtype=float) / np.square(exact).sum(
-            dtype=float
-        )
+        error = np.square(outcome(call) - exact).sum(dtype=float) / squares
         sent = group.stats()["bytes_sent"] - before
         error, sent = group.all_reduce(np.array([error, sent]), "max").tolist()
         checks[name] = {"error": error} | ({} if name in ("Gloo", "MPI") else {"bytes_sent": sent})

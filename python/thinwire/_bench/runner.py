@@ -1,119 +1,124 @@
-"""Runs a benchmark's ranks: on hosts made here, or as part of a job that the user has launched."""
+"""Runs a function on every rank of a job on this machine. All benchmarks start their ranks here."""
 
-import argparse
 import contextlib
+import importlib
 import json
+import os
+import pickle
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypeVar
 
+import thinwire as tw
 from thinwire import _core
-from thinwire._bench.report import Event, Section
-from thinwire._cli.options import LIST, add_plot, explained, positive
-from thinwire._launch import mpirun
-from thinwire._launch.hosts import Hosts, HostsUnavailableError
-from thinwire._base.units import describe_rate, parse_rate
+from thinwire._base.units import parse_rate
+from thinwire._launch import mpirun, process_group
+from thinwire._launch.hosts import Hosts
 from thinwire._launch.processes import launch
 
-_ONE_HOST, _UNCAPPED = "none", "uncapped"
-_LINK_HELP = (
-    f"a cap such as 100mbit, {_UNCAPPED}, or {_ONE_HOST} for ranks on one host (default: 1gbit)"
-)
-EPILOG = (
-    "To measure real hosts, start the same command on each with torchrun -m, mpirun or srun, and "
-    "leave out --ranks and --link."
-)
+Event: TypeAlias = dict[str, Any]
+_T = TypeVar("_T")
 
 
-def add_options(parser: argparse.ArgumentParser, rounds: int) -> None:
-    add = parser.add_argument
-    add("-n", "--ranks", type=positive, metavar="N", help="each on a host of its own (default: 2)")
-    add("--link", type=explained(_link), metavar="RATE", help=_LINK_HELP, **LIST)
-    add("--rounds", type=positive, default=rounds, help=f"turns of each (default: {rounds})")
-    add("--json", action="store_true", help="print JSON instead of tables")
-    add_plot(parser, "the times", "thinwire-bench.png")
-    parser.epilog = EPILOG
-
-
-def _link(text: str) -> int | str:
-    return text if text in (_ONE_HOST, _UNCAPPED) else parse_rate(text)
+def capped(link: str, count: int = 2) -> Hosts:
+    """``count`` hosts, each behind a link with a rate such as "100mbit"."""
+    return Hosts(count, parse_rate(link))
 
 
 def run(
-    arguments: argparse.Namespace, settings: dict[str, Any], *, wants_mpi: bool = False
-) -> list[Section]:
-    """The results, or none on a rank other than the first. A failure ends the process."""
-    settings = settings | {"rounds": arguments.rounds}
-    refuse = arguments.parser.error
-    sections: list[Section] = []
-    if _core.launched_size() > 1:
-        from thinwire._bench import rank
+    function: Callable[..., _T],
+    *arguments: object,
+    hosts: Hosts | None = None,
+    ranks: int | None = None,
+    servers: int = 0,
+    engine: str = "shm",
+    backend: str | None = None,
+    cores: Literal["share", "pin", "default"] = "share",
+    mpi: bool = False,
+    on_event: Callable[[Event], None] | None = None,
+) -> _T:
+    """Calls ``function(group, *arguments)`` on each rank, in a process of its own.
 
-        if arguments.ranks or arguments.link:
-            refuse(
-                "the launcher has chosen the ranks and their links: leave out --ranks and --link"
-            )
-        with _collecting(sections, {}, shown=_core.launched_rank() == 0) as hear:
-            rank.measure(settings, hear)
-        return sections
+    Args:
+        function: A function at the top level of a module or of the running script.
+        arguments: Values that can be pickled.
+        hosts: Where the ranks run, or None for loopback. They are closed afterwards.
+        ranks: How many there are. The default is one on each host, or 2 on loopback.
+        servers: How many of the hosts are dedicated parameter servers.
+        engine: The engine of ``group``.
+        backend: If given, ``torch.distributed`` is initialised with this backend.
+        cores: A simulated host takes itself for a whole machine. "share" gives each rank only its
+            share of threads, "pin" also binds it to its own cores, and "default" does neither.
+        mpi: Whether to start the ranks under mpirun, if that works here.
+        on_event: Receives what rank 0 passes to `emit`. Other output then goes to standard error.
+            Without it, what rank 0 prints goes to standard output.
 
-    if (ranks := arguments.ranks or 2) < 2:
-        refuse("a benchmark needs at least 2 ranks")
-    for link in dict.fromkeys(arguments.link or [parse_rate("1gbit")]):
-        cap = link if isinstance(link, int) else None
-        try:
-            hosts = None if link == _ONE_HOST else Hosts(ranks, cap)
-        except HostsUnavailableError as error:
-            refuse(f"cannot make hosts here: {error}. --link {_ONE_HOST} needs none")
-        where = {"link": describe_rate(cap) if cap else link, "cap": cap}
-        with hosts or contextlib.nullcontext(), _collecting(sections, where) as hear:
-            if status := _launch(settings, ranks, hosts, hear, wants_mpi):
-                sys.exit(status)
-    return sections
+    Returns:
+        Rank 0's result.
 
+    Raises:
+        SystemExit: A rank failed. The status is that rank's.
+    """
 
-def _launch(
-    settings: dict[str, Any],
-    ranks: int,
-    hosts: Hosts | None,
-    hear: Callable[[Event], None],
-    wants_mpi: bool,
-) -> int:
     def on_output(rank: int, line: bytes) -> None:
-        if line.startswith(b'{"event"'):
-            hear(json.loads(line))
-        else:
-            print(f"[{rank}] {line.decode(errors='replace')}", end="", file=sys.stderr)
+        text = line.decode(errors="replace")
+        if on_event and text.startswith('{"event"'):
+            on_event(json.loads(text)["event"])
+        elif on_event:
+            print(f"[{rank}] {text}", end="", file=sys.stderr)
+        elif rank == 0:
+            print(text, end="", flush=True)
 
-    command = [sys.executable, "-m", "thinwire._bench.rank", json.dumps(settings)]
-    quiet = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # It warns that our hosts have no names.
-    with mpirun.starter(ranks, hosts) if wants_mpi else contextlib.nullcontext() as starter:
-        if starter:
-            return launch([*starter, *command], 1, environment=quiet, on_output=on_output)
-    return launch(command, ranks, hosts=hosts, environment=quiet, on_output=on_output)
+    ranks = ranks or (hosts.count - servers if hosts else 2)
+    module = Path(sys.argv[0]).stem if function.__module__ == "__main__" else function.__module__
+    job = (sys.path, module, function.__name__, arguments, engine, backend, cores)
+    with (
+        hosts or contextlib.nullcontext(),
+        tempfile.TemporaryDirectory() as folder,
+        mpirun.starter(ranks, hosts) if mpi else contextlib.nullcontext() as starter,
+    ):
+        Path(folder, "job").write_bytes(pickle.dumps(job))
+        if status := launch(
+            [*(starter or []), sys.executable, "-m", __name__, folder],
+            1 if starter else ranks,
+            hosts=None if starter else hosts,
+            servers=servers,
+            environment={"TORCH_CPP_LOG_LEVEL": "ERROR"},  # It warns that our hosts have no names.
+            on_output=on_output,
+        ):
+            sys.exit(status)
+        result: _T = pickle.loads(Path(folder, "result").read_bytes())
+    return result
 
 
-@contextlib.contextmanager
-def _collecting(
-    sections: list[Section], where: Section, *, shown: bool = True
-) -> Iterator[Callable[[Event], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
+def emit(event: Event) -> None:
+    """On rank 0, passes ``event`` to the caller of `run` as JSON. Elsewhere it does nothing."""
+    print(json.dumps({"event": event}), flush=True)
 
-    console = Console(stderr=True)
-    live = shown and console.is_terminal
-    with Progress(console=console, transient=True, refresh_per_second=2, disable=not live) as bars:
-        bar = bars.add_task("Starting the ranks", total=None)
 
-        def hear(event: Event) -> None:
-            if event["event"] == "begin":
-                title = f"{event['what']}, link {where['link']}" if where else event["what"]
-                bars.reset(bar, description=title, total=event["rounds"])
-                if not live:  # No bars move in a log file.
-                    print(f"Measuring {title}", file=sys.stderr, flush=True)
-            elif event["event"] == "round":
-                bars.advance(bar)
-            else:
-                sections.append({"link": None, "cap": None} | where | event["section"])
+def _be_a_rank(folder: Path) -> None:
+    job = pickle.loads((folder / "job").read_bytes())
+    sys.path[:], module, name, arguments, engine, backend, cores = job
+    rank, threads = _core.launched_rank(), int(os.environ["OMP_NUM_THREADS"])
+    allowed = sorted(os.sched_getaffinity(0))
+    if cores != "default":
+        tw.set_num_threads(threads)
+    if cores == "pin" and threads * _core.launched_size() <= len(allowed):
+        os.sched_setaffinity(0, allowed[threads * rank :][:threads])  # Later threads inherit it.
+    function = getattr(importlib.import_module(module), name)
+    if backend == "nccl":
+        process_group.take_gpu(rank)
+    with tw.init(engine=engine) as group, contextlib.redirect_stdout(None if rank else sys.stdout):
+        if backend and (obstacle := process_group.join(group, backend)):
+            sys.exit(f"PyTorch's ranks cannot connect: {obstacle}")
+        result = function(group, *arguments)
+        if backend:
+            process_group.leave()
+    if rank == 0:
+        (folder / "result").write_bytes(pickle.dumps(result))
 
-        yield hear
+
+if __name__ == "__main__":
+    _be_a_rank(Path(sys.argv[1]))

@@ -3,13 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
 class Sample:
-    seconds: list[float]
-    sent: list[int]
+    seconds: list[float] = field(default_factory=list)
+    sent: list[int] = field(default_factory=list)
 
     @property
     def median(self) -> float:
@@ -37,17 +37,22 @@ def take_turns(
     rounds: int,
     *,
     before: Callable[[], object] = lambda: None,
+    finish: Callable[[], object] = lambda: None,
     warm_up: int = 2,
     bytes_sent: Callable[[], int] = lambda: 0,
     after_round: Callable[[], object] = lambda: None,
 ) -> dict[str, Sample]:
-    """Times each contender once per round, so that all see the same state of the machine."""
-    samples = {name: Sample([], []) for name in contenders}
+    """Times each contender once per round, so that all see the same state of the machine.
+
+    ``finish`` follows each call and is timed with it, as a barrier or a wait for a GPU must be.
+    """
+    samples = {name: Sample() for name in contenders}
     for round_number in range(warm_up + rounds):
         for name, contender in contenders.items():
             before()
             sent, started = bytes_sent(), time.perf_counter()
             contender()
+            finish()
             seconds = time.perf_counter() - started
             before()  # What was handed to the kernel has now left it.
             if round_number >= warm_up:

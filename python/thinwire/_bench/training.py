@@ -1,24 +1,31 @@
 """A rank's side of ``thinwire bench training``."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
-
-import torch
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from typing import Any
 
 from thinwire._bench.turns import Turns
-from thinwire._cli.bench.training import ALONE, PEERS, TUNING
 from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire.demo import text
-from thinwire.demo._training import Trainer
 
+ALONE, PLAIN = "no communication", "plain DDP"
+PEERS = (PLAIN, "tuned DDP", "fp16 hook", "tuned fp16 hook")
+TUNING: dict[str, Any] = {"bucket_cap_mb": 2, "gradient_as_bucket_view": True}
 _STEPS_IN_A_TURN = 4
 _STEPS_TO_SETTLE = 6
 """By then ``auto`` has made its first choices."""
 
 
 def measure(turns: Turns, codecs: list[str]) -> None:
+    # Only the ranks need PyTorch, which takes seconds to import.
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    from thinwire.demo._training import Trainer
+
+    if turns.gloo_obstacle:
+        sys.exit(f"thinwire bench: DDP has no Gloo: {turns.gloo_obstacle}")
     corpus = text.load()
     ours = {codec: Trainer(corpus, codec) for codec in codecs}
     contenders: dict[str, Callable[[], object]] = {
@@ -43,11 +50,13 @@ def measure(turns: Turns, codecs: list[str]) -> None:
             rows[codec] |= {"choice": decision.summary, "forecast_ms": 1e3 * decision.step_seconds}
             rows[codec]["explanation"] = str(decision)
     results = [row | {"peer": name not in ours} for name, row in rows.items()]
-    turns.report({"what": "training", "results": results})
+    turns.report("DDP step", {"what": "training", "results": results})
 
 
 def _error_of(codec: str, group: Group) -> float:
     """That of an all-reduce of normal values, or for ``auto`` the most that it may make."""
+    import torch
+
     if (budget := Codec(codec).error_budget) is not None:
         return budget
     x = torch.randn(512, 512, generator=torch.Generator().manual_seed(group.rank))

@@ -15,7 +15,7 @@ from thinwire._bench.trials import Trial, peak_of, try_codec
 from thinwire._cli import tensor_files
 from thinwire._cli.options import add_plot, explained
 from thinwire._cli.tensor_files import Floats, Loader, UnsuitableError
-from thinwire._cli.text import announce_plot, printable
+from thinwire._cli.text import announce_plot, print_table, printable, with_progress
 
 Row = dict[str, Any]
 
@@ -77,15 +77,9 @@ def _matching(loaders: Mapping[str, Loader], pattern: str) -> Mapping[str, Loade
 
 
 def _survey(loaders: Mapping[str, Loader], codecs: Sequence[tw.Codec], each: bool) -> Row:
-    from rich.console import Console
-    from rich.progress import track
-
     totals = {codec: Trial() for codec in codecs}
     tensors, skipped = [], {}
-    console = Console(stderr=True)
-    for name in track(
-        loaders, "Measuring", console=console, transient=True, disable=not console.is_terminal
-    ):
+    for name in with_progress(loaders, "Measuring"):
         try:
             x = _suitable(loaders[name]())
         except UnsuitableError as error:
@@ -150,24 +144,19 @@ def _print(report: Row) -> None:
 
 
 def _print_table(rows: Sequence[Row]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    headings = ("bits/value", "smaller by", "error", "encode GB/s", "decode GB/s")
-    columns = (Column(heading, justify="right") for heading in headings)
-    table = Table(Column("codec", overflow="fold"), *columns, box=box.SIMPLE, collapse_padding=True)
-    for row in rows:
+    def line(row: Row) -> list[str]:
         error = row["relative_squared_error"]
-        table.add_row(
+        return [
             row["codec"],
             f"{row['bits_per_value']:.3f}",
             f"{row['ratio']:.2f} x",
             "unbounded" if error is None else f"{error:.3g}",
             f"{row['encode_gb_per_s']:.2f}",
             f"{row['decode_gb_per_s']:.2f}",
-        )
-    Console(emoji=False).print(table)
+        ]
+
+    headings = ("codec", "bits/value", "smaller by", "error", "encode GB/s", "decode GB/s")
+    print_table(headings, map(line, rows), collapse_padding=True)
 
 
 def _plot(rows: Sequence[Row], title: str, path: Path) -> None:

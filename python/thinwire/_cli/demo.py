@@ -1,22 +1,18 @@
 """``thinwire demo``: the same training run over a slow link, without and with Thinwire."""
 
 import argparse
-import contextlib
-import importlib.util
-import json
 import statistics
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from thinwire._cli.options import add_plot, explained, positive
-from thinwire._cli.text import announce_plot
+from thinwire._base.units import describe_rate, parse_rate
+from thinwire._bench import runner
+from thinwire._bench.demo import measure
+from thinwire._cli.options import add_plot, explained, positive, require_torch
+from thinwire._cli.text import announce_plot, print_table
 from thinwire._core import Codec
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
-from thinwire._base.units import describe_rate, parse_rate
-from thinwire._launch.processes import launch
 from thinwire.demo import text
 
 
@@ -63,7 +59,9 @@ def _link(rate: str) -> int | None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    _check(arguments)
+    if arguments.ranks < 2:
+        arguments.parser.error("the demo needs at least 2 ranks")
+    require_torch()
     hosts, link = None, "loopback, uncapped"
     try:
         if arguments.link:
@@ -75,10 +73,7 @@ def main(arguments: argparse.Namespace) -> int:
     print(f"Training a transformer of 3.3M parameters: {title}", flush=True)
 
     runs = [Run("plain DDP"), Run(f"Thinwire {arguments.codec}")]
-    with hosts or contextlib.nullcontext():
-        status = _train(runs, arguments, hosts)
-    if status != 0:
-        return status
+    _train(runs, arguments, hosts)
     _print_table(*runs)
     if arguments.plot:
         _plot(runs, title, arguments.plot)
@@ -86,16 +81,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check(arguments: argparse.Namespace) -> None:
-    """Finds what would otherwise fail after minutes of training."""
-    refuse = arguments.parser.error
-    if arguments.ranks < 2:
-        refuse("the demo needs at least 2 ranks")
-    if importlib.util.find_spec("torch") is None:
-        refuse("this needs torch: pip install torch")
-
-
-def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | None) -> int:
+def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | None) -> None:
     from rich import progress
 
     columns = (
@@ -104,19 +90,10 @@ def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | No
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.fields[loss]}"),
     )
-    with (
-        progress.Progress(*columns, refresh_per_second=2) as bars,
-        tempfile.NamedTemporaryFile() as corpus,
-    ):
-        corpus.write(arguments.text or text.load())  # --text may have been a pipe.
-        corpus.flush()
+    with progress.Progress(*columns, refresh_per_second=2) as bars:
         tasks = [bars.add_task(run.name, total=arguments.steps, loss="") for run in runs]
 
-        def record(rank: int, line: bytes) -> None:
-            if not line.startswith(b'{"run"'):
-                print(f"[{rank}] {line.decode(errors='replace')}", end="")
-                return
-            event = json.loads(line)
+        def record(event: runner.Event) -> None:
             run, task = runs[event["run"]], tasks[event["run"]]
             if "loss" not in event:
                 run.seconds.append(event["seconds"])
@@ -128,32 +105,29 @@ def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | No
             if not bars.console.is_terminal:  # No bars move in a log file.
                 print(f"{run.name}: step {len(run.seconds)}, loss {run.loss:.3f}", flush=True)
 
-        worker = [sys.executable, "-m", "thinwire._bench.demo"]
-        return launch(
-            [*worker, str(arguments.steps), arguments.codec.name, corpus.name],
-            arguments.ranks,
+        job = (measure, arguments.text or text.load(), arguments.codec.name, arguments.steps)
+        runner.run(
+            *job,
             hosts=hosts,
-            environment={"TORCH_CPP_LOG_LEVEL": "ERROR"},  # It warns that our hosts have no names.
-            on_output=record,
+            ranks=arguments.ranks,
+            backend="gloo",
+            cores="default",
+            on_event=record,
         )
 
 
 def _print_table(plain: Run, ours: Run) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    headings = ("step time", "bytes sent per step", "training time", "validation loss")
-    table = Table("", *(Column(heading, justify="right") for heading in headings), box=box.SIMPLE)
-    for run in (plain, ours):
-        table.add_row(
+    rows = [
+        (
             run.name,
             f"{run.step_time * 1e3:.0f} ms",
             f"{statistics.mean(run.sent) / 1e6:.2f} MB",
             f"{sum(run.seconds):.1f} s",
             f"{run.loss:.4f}",
         )
-    Console().print(table)
+        for run in (plain, ours)
+    ]
+    print_table(("", "step time", "bytes sent per step", "training time", "validation loss"), rows)
     print(
         f"{ours.name}: {plain.step_time / ours.step_time:.1f} x the speed, "
         f"{sum(ours.sent) / sum(plain.sent):.1%} of the bytes, "

@@ -32,6 +32,11 @@ def explained(parse: Callable[[str], _T]) -> Callable[[str], _T]:
     return checked
 
 
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise ValueError("this needs torch: pip install torch")
+
+
 def add_secret_file(parser: argparse.ArgumentParser) -> None:
     text = "holds the secret (default: THINWIRE_SECRET does)"
     parser.add_argument(

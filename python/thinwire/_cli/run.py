@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from thinwire._base.units import parse_rate
 from thinwire._cli.options import explained, positive
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
-from thinwire._base.units import parse_rate
 from thinwire._launch.processes import launch
 
 

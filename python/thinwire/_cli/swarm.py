@@ -15,9 +15,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 import thinwire as tw
+from thinwire._base.units import describe_traffic, parse_rate
 from thinwire._cli.options import add_secret_file, explained
 from thinwire._cli.text import print_wide, printable
-from thinwire._base.units import describe_traffic, parse_rate
 from thinwire.swarm import PeerInfo, Progress
 
 
@@ -148,7 +148,10 @@ def _table(swarm: tw.Swarm, traffic: _Traffic) -> Table:
         table.add_column(heading, justify="right")
     for peer in peers:
         totals = peer.stats["bytes_sent"], peer.stats["bytes_received"]
-        rates = [f", {describe_traffic(rate)}/s" for rate in traffic.rates.get(peer.id, ())] or ["", ""]
+        rates = [f", {describe_traffic(rate)}/s" for rate in traffic.rates.get(peer.id, ())] or [
+            "",
+            "",
+        ]
         cells = [
             f"{peer.id[:8]} {peer.label}",
             peer.kind,

@@ -1,7 +1,12 @@
-"""What the commands print."""
+"""What the commands print. rich is imported on first use, so that commands start quickly."""
 
-from rich.console import Console
-from rich.table import Table
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+_T = TypeVar("_T")
 
 
 def printable(text: object) -> str:
@@ -9,8 +14,38 @@ def printable(text: object) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
 
 
-def print_wide(table: Table) -> None:
+def print_table(
+    headings: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    first_column: Literal["left", "right"] = "left",
+    **style: Any,
+) -> None:
+    """A column of names, and then columns of figures. ``style`` goes to rich's ``Table``."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    names = Column(headings[0], justify=first_column, overflow="fold")
+    figures = (Column(heading, justify="right") for heading in headings[1:])
+    table = Table(names, *figures, box=box.SIMPLE, **style)
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False).print(table)
+
+
+def with_progress(items: Iterable[_T], title: str) -> Iterable[_T]:
+    """Shows a bar on standard error, if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    return track(items, title, console=console, transient=True, disable=not console.is_terminal)
+
+
+def print_wide(table: "Table") -> None:
     """A file or a pipe has no edge at which to fold addresses and names."""
+    from rich.console import Console
+
     console = Console()
     console.width = max(console.width, 0 if console.is_terminal else 160)
     console.print(table)

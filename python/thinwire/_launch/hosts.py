@@ -19,8 +19,9 @@ class HostsUnavailableError(RuntimeError):
     """This system does not let us make namespaces or shape their links."""
 
 
-def interface_bytes_sent(interface: str) -> int:
-    """As the kernel counts them, in the caller's namespace."""
+def interface_bytes_sent() -> int:
+    """The bytes that have left a launched rank's network interface, as the kernel counts them."""
+    interface = os.environ["GLOO_SOCKET_IFNAME"]
     for line in Path("/proc/self/net/dev").read_text().splitlines():
         name, _, counters = line.partition(":")
         if name.strip() == interface:

@@ -1,6 +1,7 @@
 """Starts PyTorch's process group through our own, as not every launcher tells it where to meet."""
 
 import gc
+import os
 import socket
 from datetime import timedelta
 
@@ -12,7 +13,7 @@ from thinwire._collective.group import Group
 _TRIAL = timedelta(seconds=30)
 
 
-def join(group: Group) -> str | None:
+def join(group: Group, backend: str = "gloo") -> str | None:
     """Why it cannot be used, if any rank finds so."""
     import torch.distributed as dist
 
@@ -33,7 +34,7 @@ def join(group: Group) -> str | None:
     # The trial stays open until here, or closing it would fail a rank that is still connecting.
     if not group.all_reduce(np.array(trial is not None), "min"):
         return f"{cause}. Set GLOO_SOCKET_IFNAME to the interface between the hosts"
-    dist.init_process_group("gloo", store=store, rank=group.rank, world_size=group.size)
+    dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size)
     return None
 
 
@@ -42,6 +43,15 @@ def leave() -> None:
 
     gc.collect()  # Or a live model keeps Gloo's threads, which can crash at exit.
     dist.destroy_process_group()
+
+
+def take_gpu(rank: int) -> None:
+    """Gives a rank on this machine a GPU for NCCL, which it shares if there are too few."""
+    import torch
+
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    # NCCL refuses two ranks of one host on one card, so each rank claims a host of its own.
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
 def _meeting_place(group: Group) -> tuple[int | None, str, int]:

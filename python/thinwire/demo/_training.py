@@ -15,6 +15,13 @@ CONTEXT = 64
 BATCH = 4
 
 
+def split_into_windows(text: bytes) -> tuple[torch.Tensor, torch.Tensor]:
+    """Overlapping windows for training, and from the last tenth disjoint ones for validation."""
+    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    split = len(data) * 9 // 10
+    return data[:split].unfold(0, CONTEXT + 1, 1), data[split:].unfold(0, CONTEXT + 1, CONTEXT)
+
+
 class Trainer:
     """With equal seeds, trainers start from the same weights and see the same data."""
 
@@ -27,10 +34,7 @@ class Trainer:
         sgd: bool = False,
         **ddp_options: Any,
     ) -> None:
-        data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        split = len(data) * 9 // 10
-        self._training = data[:split].unfold(0, CONTEXT + 1, 1)
-        self._validation = data[split:].unfold(0, CONTEXT + 1, CONTEXT)
+        self._training, self._validation = split_into_windows(text)
         self._draws = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
 
         torch.manual_seed(seed)
@@ -62,6 +66,12 @@ class Trainer:
             total += self.model.module(batch.long()) * len(batch)
         dist.all_reduce(total)
         return total.item() / len(chosen)
+
+    def loss_after(self, steps: int, windows: int) -> float:
+        """Trains for so many steps, and returns the validation loss."""
+        for _ in range(steps):
+            self.step()
+        return self.validation_loss(windows)
 
     def replicas_identical(self) -> bool:
         digest = hashlib.sha256()

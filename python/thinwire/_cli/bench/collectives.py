@@ -2,10 +2,12 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 
-from thinwire._base.units import describe_size, parse_size
-from thinwire._bench import report, runner
+from thinwire._base.units import parse_size
+from thinwire._bench.collectives import measure
 from thinwire._bench.report import Row, Section
+from thinwire._cli.bench import comparison
 from thinwire._cli.options import LIST, explained
 from thinwire._core import Codec
 
@@ -25,9 +27,8 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     add = parser.add_argument
     add("--size", type=explained(parse_size), help="of the tensor (default: 16MiB)", **LIST)
-    add("--codec", type=explained(Codec), help=f"default: {' '.join(CODECS)}", **LIST)
     add("--collective", choices=COLLECTIVES, metavar="NAME", help=_COLLECTIVE_HELP, **LIST)
-    runner.add_options(parser, rounds=5)
+    comparison.add_options(parser, CODECS)
     parser.set_defaults(main=main, parser=parser)
 
 
@@ -35,17 +36,14 @@ _COLLECTIVE_HELP = f"of {', '.join(COLLECTIVES)} (default: the first three)"
 
 
 def main(arguments: argparse.Namespace) -> int:
-    settings = {
-        "benchmark": "collectives",
-        "sizes": list(dict.fromkeys(arguments.size or [16 << 20])),
-        "codecs": list(dict.fromkeys(map(str, arguments.codec or CODECS))),
-        "collectives": list(dict.fromkeys(arguments.collective or COLLECTIVES[:3])),
-    }
-    sections = runner.run(arguments, settings, wants_mpi=True)
-    for section in sections:
-        section["title"] = report.title(f"{section['what']} of {describe_size(section['bytes'])}", section)
-        section["recommendation"] = recommend(section)
-    report.show(sections, arguments, _cells, _FOOTNOTE)
+    benchmark = partial(
+        measure,
+        sizes=list(dict.fromkeys(arguments.size or [16 << 20])),
+        codecs=list(dict.fromkeys(map(str, arguments.codec or CODECS))),
+        collectives=list(dict.fromkeys(arguments.collective or COLLECTIVES[:3])),
+    )
+    sections = comparison.run(arguments, benchmark, mpi=True)
+    comparison.print_results(sections, arguments, _cells, recommend, _FOOTNOTE)
     return 0
 
 

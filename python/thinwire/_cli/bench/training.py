@@ -1,18 +1,16 @@
 """``thinwire bench training``: a DDP step with each codec, beside PyTorch's own ways."""
 
 import argparse
-import importlib.util
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-from thinwire._bench import report, runner
+from thinwire._bench import report
 from thinwire._bench.report import Row, Section
-from thinwire._cli.options import LIST, explained
+from thinwire._bench.training import ALONE, PEERS, PLAIN, TUNING, measure
+from thinwire._cli.bench import comparison
+from thinwire._cli.options import require_torch
 from thinwire._core import Codec
 
-ALONE, PLAIN = "no communication", "plain DDP"
-PEERS = (PLAIN, "tuned DDP", "fp16 hook", "tuned fp16 hook")
-TUNING: dict[str, Any] = {"bucket_cap_mb": 2, "gradient_as_bucket_view": True}
 CODECS = ("int8", "eden2", "auto")
 _WORTH_IT = 1.05
 
@@ -24,22 +22,15 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         description="Times a DDP step of a transformer of 3.3M parameters on the CPU, and says "
         "whether compression pays.",
     )
-    parser.add_argument(
-        "--codec", type=explained(Codec), help=f"default: {' '.join(CODECS)}", **LIST
-    )
-    runner.add_options(parser, rounds=5)
+    comparison.add_options(parser, CODECS)
     parser.set_defaults(main=main, parser=parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if importlib.util.find_spec("torch") is None:
-        arguments.parser.error("this needs torch: pip install torch")
+    require_torch()
     codecs = list(dict.fromkeys(map(str, arguments.codec or CODECS)))
-    sections = runner.run(arguments, {"benchmark": "training", "codecs": codecs})
-    for section in sections:
-        section["title"] = report.title("DDP step", section)
-        section["recommendation"] = recommend(section)
-    report.show(sections, arguments, _cells, _FOOTNOTE)
+    sections = comparison.run(arguments, partial(measure, codecs=codecs))
+    comparison.print_results(sections, arguments, _cells, recommend, _FOOTNOTE)
     return 0
 
 
