@@ -6,7 +6,19 @@ import sys
 from collections.abc import Sequence
 
 from thinwire import Error, __version__
-from thinwire._cli import bench, codecs, demo, info, run, serve, swarm, topology, trace
+from thinwire._cli import (
+    bench,
+    codecs,
+    demo,
+    info,
+    peer,
+    run,
+    secret,
+    serve,
+    status,
+    topology,
+    trace,
+)
 from thinwire._cli.text import printable
 
 
@@ -16,7 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"thinwire {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (info, run, serve, swarm, demo, codecs, topology, trace, bench):
+    for command in (info, run, serve, secret, peer, status, demo, codecs, topology, trace, bench):
         command.register(commands.add_parser)
     return parser
 
@@ -27,11 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parser.parse_args(bench.with_default_name(sys.argv[1:] if argv is None else argv))
     try:
-        status: int = arguments.main(arguments)
+        exit_status: int = arguments.main(arguments)
     except ValueError as error:
         arguments.parser.error(printable(error))
     except Error as error:
         arguments.parser.exit(1, f"{arguments.parser.prog}: {printable(error)}\n")
     except KeyboardInterrupt:
         return 130
-    return status
+    return exit_status

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import thinwire as tw
 from thinwire._cli.text import printable
 
 _T = TypeVar("_T")
@@ -48,6 +49,20 @@ def _read_secret(path: str) -> str:
     content = Path(path).read_bytes()
     # PowerShell's > writes UTF-16.
     return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
+
+
+def add_swarm(parser: argparse.ArgumentParser, peers: str) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="the run's name")
+    add("peers", nargs=peers, metavar="HOST:PORT", help="any that are in the run already")
+    add_secret_file(parser)
+    add("--timeout", type=float, default=30, help="seconds that joining may take (default: 30)")
+
+
+def join_swarm(arguments: argparse.Namespace, **options: Any) -> tw.Swarm:
+    return tw.Swarm(
+        arguments.run, arguments.secret, arguments.peers, timeout=arguments.timeout, **options
+    )
 
 
 def add_plot(parser: argparse.ArgumentParser, what: str, default: str) -> None:

@@ -1,10 +1,8 @@
-"""``thinwire secret``, ``thinwire peer`` and ``thinwire status``."""
+"""``thinwire status``: a swarm's peers, progress and traffic."""
 
 import argparse
 import dataclasses
 import json
-import signal
-import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,78 +13,27 @@ from rich.table import Column, Table
 from rich.text import Text
 
 import thinwire as tw
-from thinwire._base.units import describe_traffic, parse_rate
-from thinwire._cli.options import add_secret_file, explained
+from thinwire._base.units import describe_traffic
+from thinwire._cli.options import add_swarm, join_swarm
 from thinwire._cli.text import print_wide, printable
 from thinwire.swarm import PeerInfo, Progress
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    add_parser(
-        "secret",
-        help="make a secret for a run",
-        description="Prints 64 random hexadecimal digits. Give every peer or rank the same, as "
-        "THINWIRE_SECRET or secret=.",
-    ).set_defaults(main=secret)
-
-    parser = add_parser(
-        "peer",
-        help="be a swarm's lasting entry point",
-        description="Keeps a run's directory, relays for peers behind NAT, and reduces for all.",
-    )
-    _add_joining(parser, peers="*")
-    add = parser.add_argument
-    add("--listen", default="0.0.0.0:4747", metavar="HOST:PORT", help="(default: %(default)s)")
-    add("--announce", metavar="HOST:PORT", help="what others are to dial, if that is not the same")
-    share = parser.add_mutually_exclusive_group().add_argument
-    share("--bandwidth", type=explained(parse_rate), metavar="RATE", help="such as 100mbit")
-    share("--no-reduce", dest="bandwidth", action="store_const", const=0, help="carry no tensors")
-    add("--label", default="", help="for `thinwire status` to show")
-    parser.set_defaults(main=peer, parser=parser)
-
     parser = add_parser(
         "status",
         help="show a swarm's peers, progress and traffic",
         description="Goes on until Ctrl-C in a terminal, and otherwise prints once.",
     )
-    _add_joining(parser, peers="+")
+    add_swarm(parser, peers="+")
     parser.add_argument("--once", action="store_true", help="print once, in a terminal too")
     parser.add_argument("--json", action="store_true", help="print once, as JSON")
-    parser.set_defaults(main=status, parser=parser)
+    parser.set_defaults(main=main, parser=parser)
 
 
-def _add_joining(parser: argparse.ArgumentParser, peers: str) -> None:
-    add = parser.add_argument
-    add("run", metavar="RUN", help="the run's name")
-    add("peers", nargs=peers, metavar="HOST:PORT", help="any that are in the run already")
-    add_secret_file(parser)
-    add("--timeout", type=float, default=30, help="seconds that joining may take (default: 30)")
-
-
-def _join(arguments: argparse.Namespace, **options: Any) -> tw.Swarm:
-    return tw.Swarm(
-        arguments.run, arguments.secret, arguments.peers, timeout=arguments.timeout, **options
-    )
-
-
-def secret(_: argparse.Namespace) -> int:
-    print(tw.make_secret())
-    return 0
-
-
-def peer(arguments: argparse.Namespace) -> int:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    options = {name: getattr(arguments, name) for name in ("listen", "announce", "label")}
-    speed = None if arguments.bandwidth is None else arguments.bandwidth / 8
-    with _join(arguments, kind="auxiliary", bytes_per_second=speed, **options) as swarm:
-        print(f"Peers can join {arguments.run!r} through {swarm.address}", flush=True)
-        while True:
-            time.sleep(3600)
-
-
-def status(arguments: argparse.Namespace) -> int:
+def main(arguments: argparse.Namespace) -> int:
     console = Console()
-    with _join(arguments, kind="observer") as swarm:
+    with join_swarm(arguments, kind="observer") as swarm:
         if arguments.json:
             print(json.dumps([_as_json(peer) for peer in swarm.peers()], indent=2))
             return 0

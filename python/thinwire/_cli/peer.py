@@ -1,0 +1,37 @@
+"""``thinwire peer``: a swarm's lasting entry point."""
+
+import argparse
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+from thinwire._base.units import parse_rate
+from thinwire._cli.options import add_swarm, explained, join_swarm
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "peer",
+        help="be a swarm's lasting entry point",
+        description="Keeps a run's directory, relays for peers behind NAT, and reduces for all.",
+    )
+    add_swarm(parser, peers="*")
+    add = parser.add_argument
+    add("--listen", default="0.0.0.0:4747", metavar="HOST:PORT", help="(default: %(default)s)")
+    add("--announce", metavar="HOST:PORT", help="what others are to dial, if that is not the same")
+    share = parser.add_mutually_exclusive_group().add_argument
+    share("--bandwidth", type=explained(parse_rate), metavar="RATE", help="such as 100mbit")
+    share("--no-reduce", dest="bandwidth", action="store_const", const=0, help="carry no tensors")
+    add("--label", default="", help="for `thinwire status` to show")
+    parser.set_defaults(main=main, parser=parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    options = {name: getattr(arguments, name) for name in ("listen", "announce", "label")}
+    speed = None if arguments.bandwidth is None else arguments.bandwidth / 8
+    with join_swarm(arguments, kind="auxiliary", bytes_per_second=speed, **options) as swarm:
+        print(f"Peers can join {arguments.run!r} through {swarm.address}", flush=True)
+        while True:
+            time.sleep(3600)
