@@ -209,6 +209,12 @@ def test_the_demo_on_own_text_where_namespaces_are_forbidden(tmp_path):
     assert len(demo_rows(done)) == 2
 
 
+def test_the_help_imports_no_large_library():
+    modules = thinwire("--help", PYTHONPROFILEIMPORTTIME="1").stderr.split()
+    assert "numpy" in modules
+    assert not {"torch", "matplotlib", "rich", "safetensors", "ml_dtypes"} & set(modules)
+
+
 def test_secret():
     first, second = (thinwire("secret").stdout for _ in range(2))
     assert re.fullmatch(r"[0-9a-f]{64}\n", first)

@@ -8,8 +8,6 @@ import platform
 from collections.abc import Callable
 
 import numpy as np
-from rich.table import Column, Table
-from rich.text import Text
 
 import thinwire as tw
 from thinwire import _core
@@ -84,6 +82,9 @@ def _gather(facts: dict[str, str], timeout: float) -> list[dict[str, str]]:
 
 
 def _print_table(ranks: list[dict[str, str]]) -> None:
+    from rich.table import Column, Table
+    from rich.text import Text
+
     headings = ["rank", *(name.replace("_", " ") for name in ranks[0])]
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
     for rank, facts in enumerate(ranks):

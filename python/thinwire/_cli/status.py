@@ -5,18 +5,16 @@ import dataclasses
 import json
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
-
-from rich.console import Console
-from rich.live import Live
-from rich.table import Column, Table
-from rich.text import Text
+from typing import TYPE_CHECKING, Any
 
 import thinwire as tw
 from thinwire._base.units import describe_traffic
 from thinwire._cli.options import add_swarm, join_swarm
 from thinwire._cli.text import print_wide, printable
 from thinwire.swarm import PeerInfo, Progress
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -32,6 +30,9 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.live import Live
+
     console = Console()
     with join_swarm(arguments, kind="observer") as swarm:
         if arguments.json:
@@ -79,7 +80,10 @@ class _Traffic:
                 self.rates[peer.id] = (now[1] - then[1]) / seconds, (now[2] - then[2]) / seconds
 
 
-def _table(swarm: tw.Swarm, traffic: _Traffic) -> Table:
+def _table(swarm: tw.Swarm, traffic: _Traffic) -> "Table":
+    from rich.table import Column, Table
+    from rich.text import Text
+
     peers = sorted(swarm.peers(), key=lambda peer: (peer.kind, peer.label, peer.id))
     traffic.add(peers)
     count = f"{len(peers)} peer{'s' * (len(peers) != 1)}" if peers else "no peer answers"
