@@ -14,10 +14,9 @@ import numpy as np
 from thinwire._cli import tensor_files
 
 # Not by its import hook, which that of an editable install comes before.
-for owner in (tensor_files, tensor_files.Floats):
-    for thing in vars(owner).values():
-        if inspect.isfunction(thing) and thing.__module__ == tensor_files.__name__:
-            atheris.instrument_func(thing)
+for thing in vars(tensor_files).values():
+    if inspect.isfunction(thing) and thing.__module__ == tensor_files.__name__:
+        atheris.instrument_func(thing)
 
 
 def seeds():
@@ -34,9 +33,7 @@ def run(data):
     scratch.write_bytes(data)
     try:
         for load in tensor_files.index(scratch).values():
-            floats = load()
-            floats.tensor()
-            floats.values(0, 100)
+            load().reshape(-1)[:100].astype(np.float64)
     except (ValueError, tensor_files.UnsuitableError):
         pass
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import thinwire as tw
 from ranks import Job, add_ranks, eventually, free_port, in_threads
@@ -132,15 +133,23 @@ def test_a_label_stays_text_in_the_status(capsys, monkeypatch):
 
 
 def test_a_files_names_stay_text_in_tables_and_plots(capsys):
-    entry = {"shape": [64], "data_offsets": [0, 256]}
-    header = json.dumps({HOSTILE: entry | {"dtype": "F32"}, "b": entry | {"dtype": HOSTILE}})
     path = Path(HOSTILE + os.fsdecode(b"\xe9"))
-    values = np.arange(64, dtype=np.float32).tobytes()
-    path.write_bytes(len(header).to_bytes(8, "little") + header.encode() + values)
+    tensors = {HOSTILE: np.arange(64, dtype=np.float32), HOSTILE + "b": np.arange(3)}
+    path.write_bytes(safetensors.numpy.save(tensors))
     assert main(["codecs", str(path), "--codec", "int8", "--each", "--plot", "plot.png"]) == 0
     output = capsys.readouterr().out
     assert is_inert(output)
     assert output.count("[red]") == 3
+
+
+def test_an_unknown_dtype_stays_text_in_the_refusal(capsys):
+    header = json.dumps({"x": {"dtype": HOSTILE, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    Path("tensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(SystemExit, match="2"):
+        main(["codecs", "tensors"])
+    message = capsys.readouterr().err
+    assert is_inert(message)
+    assert "[red]" in message
 
 
 def test_keys_that_differ_only_in_controls_are_a_mismatch_that_shows_both():

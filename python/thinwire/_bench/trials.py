@@ -4,12 +4,17 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import thinwire as tw
-from thinwire._cli.tensor_files import Floats
+from thinwire import _core
+from thinwire._base.arguments import Tensor
+
+Floats = NDArray[Any]
+"""A contiguous array of float64, float32, float16 or the bfloat16 of ml_dtypes."""
 
 _RUN = 1 << 16  # Errors are summed in fp64, in runs that fit the cache.
 
@@ -46,22 +51,29 @@ def peak_of(x: Floats) -> float:
 
 
 def try_codec(x: Floats, codec: tw.Codec) -> Trial:
-    y = Floats(np.empty_like(x.array), x.dtype)
-    encoder, buffer = tw.Encoder(codec), np.empty(tw.encoded_size(x.tensor(), codec), np.uint8)
-    data = encoder.encode(x.tensor(), buffer)  # The first call, before any residual.
-    tw.decode(data, y.tensor())
-    trial = Trial(x.array.size, x.array.nbytes, len(data))
+    y = np.empty_like(x)
+    source, target = _as_tensor(x), _as_tensor(y)
+    encoder, buffer = tw.Encoder(codec), np.empty(tw.encoded_size(source, codec), np.uint8)
+    data = encoder.encode(source, buffer)  # The first call, before any residual.
+    tw.decode(data, target)
+    trial = Trial(x.size, x.nbytes, len(data))
     with np.errstate(over="ignore", invalid="ignore"):
         for exact, decoded in zip(_runs(x), _runs(y), strict=True):
             trial.squares += float(np.square(exact).sum())
             trial.squared_errors += float(np.square(decoded - exact).sum())
-    trial.decode_seconds = _best_time(lambda: tw.decode(data, y.tensor()))
-    trial.encode_seconds = _best_time(lambda: encoder.encode(x.tensor(), buffer))
+    trial.decode_seconds = _best_time(lambda: tw.decode(data, target))
+    trial.encode_seconds = _best_time(lambda: encoder.encode(source, buffer))
     return trial
 
 
+def _as_tensor(x: Floats) -> Tensor:
+    """NumPy cannot export bfloat16 by DLPack."""
+    return _core.as_bfloat16(x.view(np.uint16)) if x.dtype.name == "bfloat16" else x
+
+
 def _runs(x: Floats) -> Iterator[NDArray[np.float64]]:
-    return (x.values(start, start + _RUN) for start in range(0, x.array.size, _RUN))
+    flat = x.reshape(-1)
+    return (flat[start : start + _RUN].astype(np.float64) for start in range(0, x.size, _RUN))
 
 
 def _best_time(call: Callable[[], object]) -> float:

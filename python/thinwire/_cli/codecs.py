@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 import thinwire as tw
-from thinwire._bench.trials import Trial, peak_of, try_codec
+from thinwire._bench.trials import Floats, Trial, peak_of, try_codec
 from thinwire._cli import tensor_files
 from thinwire._cli.options import add_plot, explained
-from thinwire._cli.tensor_files import Floats, Loader, UnsuitableError
+from thinwire._cli.tensor_files import Loader, UnsuitableError
 from thinwire._cli.text import announce_plot, print_table, printable, with_progress
 
 Row = dict[str, Any]
@@ -66,7 +66,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _sample() -> Floats:
-    return Floats(np.random.default_rng(0).standard_normal((1024, 4096), np.float32), "float32")
+    return np.random.default_rng(0).standard_normal((1024, 4096), np.float32)
 
 
 def _matching(loaders: Mapping[str, Loader], pattern: str) -> Mapping[str, Loader]:
@@ -87,7 +87,7 @@ def _survey(loaders: Mapping[str, Loader], codecs: Sequence[tw.Codec], each: boo
             continue
         trials = {codec: try_codec(x, codec) for codec in codecs}
         totals = {codec: totals[codec] + trials[codec] for codec in codecs}
-        tensor = {"name": name, "dtype": x.dtype, "shape": x.array.shape}
+        tensor = {"name": name, "dtype": x.dtype.name, "shape": x.shape}
         tensors.append(tensor | {"codecs": _rows(trials)} if each else tensor)
     if not tensors:
         raise ValueError(f"it has no finite floating-point tensor. {_left_out(skipped)}".strip())
@@ -102,9 +102,9 @@ def _survey(loaders: Mapping[str, Loader], codecs: Sequence[tw.Codec], each: boo
 
 
 def _suitable(x: Floats) -> Floats:
-    if x.array.size == 0:
+    if x.size == 0:
         raise UnsuitableError("it is empty")
-    if x.array.ndim > 32:
+    if x.ndim > 32:
         raise UnsuitableError("it has more than 32 axes")
     if not math.isfinite(peak := peak_of(x)):
         raise UnsuitableError("it has a NaN or an infinity")

@@ -1,12 +1,9 @@
 """Reads the tensors of a .npy, .npz or .safetensors file, one at a time and without unpickling."""
 
-import json
-import math
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire import _core
-from thinwire._base.arguments import Tensor
 from thinwire._cli.text import printable
 
-_SAFETENSORS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_LONGEST_HEADER = 100_000_000  # The limit that safetensors itself sets.
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _NUMPY_ERRORS = (
     ValueError,
     EOFError,
@@ -36,24 +30,7 @@ class UnsuitableError(Exception):
     """The file is sound, but one of its entries is nothing to try a codec on."""
 
 
-@dataclass
-class Floats:
-    """NumPy has no bfloat16, so for that dtype ``array`` holds its bits."""
-
-    array: NDArray[Any]
-    dtype: str
-
-    def tensor(self) -> Tensor:
-        return _core.as_bfloat16(self.array) if self.dtype == "bfloat16" else self.array
-
-    def values(self, start: int, stop: int) -> NDArray[np.float64]:
-        run = self.array.reshape(-1)[start:stop]
-        if self.dtype == "bfloat16":
-            run = (run.astype(np.uint32) << 16).view(np.float32)
-        return run.astype(np.float64)
-
-
-Loader = Callable[[], Floats]
+Loader = Callable[[], NDArray[Any]]
 
 
 def index(path: Path) -> dict[str, Loader]:
@@ -65,7 +42,7 @@ def index(path: Path) -> dict[str, Loader]:
     if start.startswith(b"PK") and not start.endswith(b"\0\0{"):
         return _index_npz(path)
     if start[8:] == b"{":
-        return _index_safetensors(path, int.from_bytes(start[:8], "little"))
+        return _index_safetensors(path)
     raise ValueError("it is not a .npy, .npz or .safetensors file")
 
 
@@ -79,7 +56,7 @@ def _index_npz(path: Path) -> dict[str, Loader]:
     return {name: partial(_from_numpy, partial(archive.get, name)) for name in archive.files}
 
 
-def _from_numpy(read: Callable[[], Any]) -> Floats:
+def _from_numpy(read: Callable[[], Any]) -> NDArray[Any]:
     try:
         array = read()
     except (*_NUMPY_ERRORS, MemoryError) as error:
@@ -88,39 +65,22 @@ def _from_numpy(read: Callable[[], Any]) -> Floats:
         raise ValueError(f"it is damaged, or packed in an unusual way: {error}") from error
     if not isinstance(array, np.ndarray):
         raise UnsuitableError("it is no array")
-    if array.dtype.name not in _SAFETENSORS.values():
+    if array.dtype.name not in _FLOATS.values():
         raise UnsuitableError(f"it is {array.dtype.name}")
-    return Floats(np.array(array, array.dtype.name, order="C"), array.dtype.name)
+    return np.array(array, array.dtype.name, order="C")
 
 
-def _index_safetensors(path: Path, header_size: int) -> dict[str, Loader]:
-    if header_size > min(path.stat().st_size - 8, _LONGEST_HEADER):
-        raise ValueError("it is damaged: its header is longer than it can be")
-    with path.open("rb") as file:
-        file.seek(8)
-        try:
-            header = json.loads(file.read(header_size))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"it is damaged: {error}") from error
-    header.pop("__metadata__", None)
-    return {
-        name: partial(_from_safetensors, path, 8 + header_size, entry)
-        for name, entry in header.items()
-    }
+def _index_safetensors(path: Path) -> dict[str, Loader]:
+    import ml_dtypes  # noqa: F401  (It teaches NumPy bfloat16.)
+    from safetensors import SafetensorError, safe_open
 
+    def load(name: str) -> NDArray[Any]:
+        if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
+            raise UnsuitableError(f"it is {dtype}")
+        return _from_numpy(partial(file.get_tensor, name))
 
-def _from_safetensors(path: Path, start: int, entry: Any) -> Floats:
-    match entry:
-        case {"dtype": str(code), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if all(
-            type(length) is int and length >= 0 for length in shape
-        ):
-            pass
-        case _:
-            raise ValueError("it is damaged: an entry lacks its dtype, shape or offsets")
-    if code not in _SAFETENSORS:
-        raise UnsuitableError(f"it is {printable(code)}")
-    dtype = _SAFETENSORS[code]
-    stored, count = np.dtype("uint16" if dtype == "bfloat16" else dtype), math.prod(shape)
-    if begin < 0 or end - begin != count * stored.itemsize or start + end > path.stat().st_size:
-        raise ValueError("it is damaged: a tensor is cut short, or does not fit its shape")
-    return Floats(np.fromfile(path, stored, count, offset=start + begin).reshape(shape), dtype)
+    try:
+        file = safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise ValueError(f"it is damaged: {printable(error)}") from error
+    return {name: partial(load, name) for name in file.offset_keys()}
