@@ -13,7 +13,7 @@ import safetensors.numpy
 import thinwire as tw
 from ranks import Job, add_ranks, eventually, free_port, in_threads
 from swarms import SECRET, swarm_of
-from thinwire._cli import main
+from thinwire._cli import main, make_parser
 
 HOSTILE = "[red]\x1b[2J\x9b2J\u202e$\\frac$"
 SAVED_AS = {
@@ -63,6 +63,22 @@ def test_a_secret_file_in_another_script(save, capsys):
     with tw.Swarm("test", secret) as peer:
         assert main(["status", "test", peer.address, "--json", "--secret-file", "secret"]) == 0
     assert [listed["id"] for listed in json.loads(capsys.readouterr().out)] == [peer.id]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "secret", [SECRET, "~{}|^" * 4 + "§¤±¶þÿ<>$#@!", "coding: cp1251 " + "é" * 32]
+)
+def test_a_secret_file_that_looks_like_no_language(secret, encoding):
+    Path("secret").write_text(f"\ufeff{secret}", encoding)
+    assert make_parser().parse_args(["peer", "run", "--secret-file", "secret"]).secret == secret
+
+
+def test_a_secret_file_in_a_legacy_encoding_is_not_guessed_at(capsys):
+    Path("secret").write_text("Съешь же ещё этих мягких французских булок", "cp1251")
+    with pytest.raises(SystemExit, match="2"):
+        make_parser().parse_args(["peer", "run", "--secret-file", "secret"])
+    assert "not text in UTF-8 or UTF-16" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

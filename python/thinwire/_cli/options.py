@@ -46,9 +46,12 @@ def add_secret_file(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_secret(path: str) -> str:
-    content = Path(path).read_bytes()
-    # PowerShell's > writes UTF-16.
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
+    from charset_normalizer import from_path
+
+    # PowerShell's > writes UTF-16. A guess among legacy encodings could give a wrong secret.
+    if (text := from_path(path, cp_isolation=["utf_8", "utf_16"]).best()) is None:
+        raise ValueError(f"{path} is not text in UTF-8 or UTF-16")
+    return str(text)
 
 
 def add_swarm(parser: argparse.ArgumentParser, peers: str) -> None:
