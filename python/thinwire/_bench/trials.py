@@ -52,22 +52,21 @@ def peak_of(x: Floats) -> float:
 
 def try_codec(x: Floats, codec: tw.Codec) -> Trial:
     y = np.empty_like(x)
-    source, target = _as_tensor(x), _as_tensor(y)
-    encoder, buffer = tw.Encoder(codec), np.empty(tw.encoded_size(source, codec), np.uint8)
-    data = encoder.encode(source, buffer)  # The first call, before any residual.
-    tw.decode(data, target)
+    encoder, buffer = tw.Encoder(codec), np.empty(tw.encoded_size(_export(x), codec), np.uint8)
+    data = encoder.encode(_export(x), buffer)  # The first call, before any residual.
+    tw.decode(data, _export(y))
     trial = Trial(x.size, x.nbytes, len(data))
     with np.errstate(over="ignore", invalid="ignore"):
         for exact, decoded in zip(_runs(x), _runs(y), strict=True):
             trial.squares += float(np.square(exact).sum())
             trial.squared_errors += float(np.square(decoded - exact).sum())
-    trial.decode_seconds = _best_time(lambda: tw.decode(data, target))
-    trial.encode_seconds = _best_time(lambda: encoder.encode(source, buffer))
+    trial.decode_seconds = _best_time(lambda: tw.decode(data, _export(y)))
+    trial.encode_seconds = _best_time(lambda: encoder.encode(_export(x), buffer))
     return trial
 
 
-def _as_tensor(x: Floats) -> Tensor:
-    """NumPy cannot export bfloat16 by DLPack."""
+def _export(x: Floats) -> Tensor:
+    """For one call of the extension. NumPy itself cannot export bfloat16."""
     return _core.as_bfloat16(x.view(np.uint16)) if x.dtype.name == "bfloat16" else x
 
 
