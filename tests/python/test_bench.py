@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import thinwire as tw
-from ranks import THINWIRE, Job
+from commands import run_command
+from ranks import THINWIRE, Job, in_processes
 from sockets import listening
 from swarms import Internet, enter
 from thinwire._cli import main
@@ -83,11 +84,11 @@ def test_under_a_launcher_the_first_rank_reports(launcher):
 
 
 def test_it_goes_on_without_a_gloo_that_cannot_connect():
-    run = [*THINWIRE, "run", "-n", "2"]
-    broken = ["env", "GLOO_SOCKET_IFNAME=absent0", *THINWIRE]
-    done = bench("--size 4KiB --codec int8 --rounds 1", run, broken)
-    assert "Gloo is left out" in done.stdout + done.stderr
-    assert "Recommendation" in done.stdout
+    line = "bench --size 4KiB --codec int8 --rounds 1"
+    (output, errors), other_rank = in_processes(2, run_command, line, None, "absent0")
+    assert "Gloo is left out" in errors
+    assert "Recommendation" in output
+    assert other_rank == ("", "")
 
 
 def addresses_listened_on(rank, place):
@@ -111,9 +112,12 @@ def test_pytorchs_store_listens_only_on_the_address_in_use(across_hosts):
         assert [job.result(rank) for rank in (0, 1)] == [{address} for address in addresses]
 
 
-def test_training_shows_what_auto_chose(hosts):
-    done = bench("training --link 300mbit --codec int4 auto --rounds 1 --json")
-    [section] = json.loads(done.stdout)["sections"]
+def test_training_shows_what_auto_chose():
+    line = "bench training --codec int4 auto --rounds 1 --json"
+    with Internet(2, 300_000_000) as net, Job(2) as job:
+        for rank in (0, 1):
+            job.start(rank, run_command, line, net.place(rank), "eth0", MASTER_ADDR=net.address(0))
+        [section] = json.loads(job.result(0)[0])["sections"]
     rows = {row["name"]: row for row in section["results"]}
     assert list(rows) == ["no communication", *training.PEERS, "int4", "auto"]
     assert rows["plain DDP"]["ms"] > 13.3e6 * 8 / 300e6 * 1e3

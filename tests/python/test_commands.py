@@ -1,23 +1,36 @@
 """``thinwire run``, ``thinwire demo`` and the examples, as a user starts them."""
 
 import contextlib
+import io
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
+import sys
 import textwrap
 import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import thinwire as tw
-from ranks import DEADLINE, THINWIRE, eventually, free_port, job_variables, thinwire
+from ranks import DEADLINE, eventually, free_port, in_processes, job_variables, thinwire
+from thinwire._cli import main
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
 
 ROOT = Path(__file__).parents[2]
+# `thinwire run`, but it waits for a job's end a tenth as long.
+HASTY_RUN = [
+    sys.executable,
+    "-c",
+    "from thinwire._cli import main; from thinwire._launch import processes as p; "
+    "p._TO_NOTICE /= 10; p._TO_EXIT /= 10; raise SystemExit(main())",
+    "run",
+]
 
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -51,8 +64,8 @@ def test_output_is_prefixed_line_by_line_and_arguments_pass_through():
 
 def test_a_slow_reader_loses_nothing():
     job = script("for number in range(1500): print(f'{number:60}')")
-    with subprocess.Popen([*THINWIRE, "run", "-n", "1", job], stdout=subprocess.PIPE) as launcher:
-        time.sleep(5)
+    with subprocess.Popen([*HASTY_RUN, "-n", "1", job], stdout=subprocess.PIPE) as launcher:
+        time.sleep(1.5)
         assert len(launcher.communicate(timeout=DEADLINE)[0].splitlines()) == 1500
 
 
@@ -74,7 +87,7 @@ def stubborn_job():
         time.sleep(100)
     """)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*THINWIRE, "run", "-n", "2", job], **pipes) as launcher:
+    with subprocess.Popen([*HASTY_RUN, "-n", "2", job], **pipes) as launcher:
         try:
             lines = sorted(launcher.stdout.readline() for _ in range(2))
             yield launcher, [int(pid) for line in lines for pid in line.split()[1:]]
@@ -117,10 +130,10 @@ def test_no_orphans_however_the_launcher_ends(stubborn_job, blow):
         ("demo -n 1", "at least 2 ranks"),
     ],
 )
-def test_bad_arguments(arguments, complaint):
-    done = thinwire(*arguments.split())
-    assert done.returncode == 2
-    assert complaint in done.stderr
+def test_bad_arguments(arguments, complaint, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert complaint in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("namespaces")
@@ -152,17 +165,21 @@ def test_the_ddp_example_learns():
     assert losses[-1] < losses[0] / 20
 
 
+def run_example(rank, name):
+    """The losses that it prints. A forked rank need not import PyTorch again."""
+    torch.set_num_threads(1)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return [float(loss) for loss in re.findall(r"loss (\S+),", output.getvalue())]
+
+
 def test_the_fsdp_example_learns():
-    done = thinwire("run", "-n", 2, ROOT / "examples/fsdp.py")
-    assert done.returncode == 0, done.stderr
-    losses = [float(loss) for loss in re.findall(r"loss (\S+),", done.stdout)]
+    losses = in_processes(2, run_example, "fsdp.py")[0]
     assert losses[-1] < losses[0] / 2
 
 
 def test_the_pipeline_example_learns_on_two_stages_of_two_replicas():
-    done = thinwire("run", "-n", 4, ROOT / "examples/pipeline.py")
-    assert done.returncode == 0, done.stderr
-    losses = [float(loss) for loss in re.findall(r"loss (\S+),", done.stdout)]
+    losses = in_processes(4, run_example, "pipeline.py")[1]
     assert losses[0] > 5 > 3.2 > losses[-1]
 
 

@@ -17,7 +17,8 @@ from pathlib import Path
 import pytest
 
 import thinwire as tw
-from ranks import thinwire
+from commands import run_command
+from ranks import Job
 from stores import with_store
 from thinwire._cli import make_parser
 from thinwire.torch.decentralized import _mixing
@@ -142,18 +143,20 @@ def keys_in(value):
 def json_lines():
     secret = tw.make_secret()
     with tw.Swarm("test", secret) as peer:
-        for command, options in {
-            "info": "",
-            "codecs": "--codec int8 --each",
-            "status": f"test {peer.address}",
-            "bench": "--link none --size 4KiB --codec int8 --rounds 1",
-            "bench training": "--link none --codec auto --rounds 1",
-            "bench lowrank": "--shape 96x96 --matrix-rank 4 --rounds 1",
-        }.items():
-            words = f"{command} {options} --json".split()
-            done = thinwire(*words, timeout=100, THINWIRE_SECRET=secret)
-            assert done.returncode == 0, done.stderr
-            paths = sorted(keys_in(json.loads(done.stdout)))
+        for command, ranks, options in [
+            ("info", 1, ""),
+            ("codecs", 1, "--codec int8 --each"),
+            ("status", 1, f"test {peer.address}"),
+            ("bench", 2, "--size 4KiB --codec int8 --rounds 1"),
+            ("bench training", 2, "--codec auto --rounds 1"),
+            ("bench lowrank", 1, "--shape 96x96 --matrix-rank 4 --rounds 1"),
+        ]:
+            with Job(ranks) as job:
+                for rank in range(ranks):
+                    job.start(
+                        rank, run_command, f"{command} {options} --json", THINWIRE_SECRET=secret
+                    )
+                paths = sorted(keys_in(json.loads(job.result(0)[0])))
             yield from (f"thinwire {command} --json prints {path}" for path in paths)
 
 
