@@ -14,10 +14,10 @@
 #include "thinwire/core/error.h"
 #include "thinwire/transport/carrier.h"
 #include "thinwire/transport/engines.h"
+#include "thinwire/transport/secret.h"
 #include "thinwire/transport/tcp.h"
 #include "transport/launchers.h"
 #include "transport/tcp/address.h"
-#include "transport/tcp/token.h"
 
 namespace thinwire {
 namespace {
@@ -246,7 +246,7 @@ Endpoint join(Duration timeout, const std::function<void()>& poll) {
   }
   Rendezvous rendezvous{.rank = meeting.rank,
                         .size = meeting.size,
-                        .token = meeting.broadcast(tcp::random_name() + tcp::random_name()),
+                        .token = meeting.broadcast(make_secret()),
                         .address = environment("THINWIRE_ADDRESS").value_or(""),
                         .engine = "mpi",
                         .poll = poll};

@@ -6,7 +6,6 @@
 
 #include "transport/tcp/handshake.h"  // Before any of Asio.
 
-#include <fcntl.h>
 #include <poll.h>
 
 #include <algorithm>
@@ -19,8 +18,7 @@
 
 #include "core/bytes.h"
 #include "core/shared_error.h"
-#include "thinwire/transport/secret.h"
-#include "transport/tcp/interfaces.h"
+#include "transport/tcp/connector.h"
 #include "transport/tcp/token.h"
 #include "transport/warning.h"
 
@@ -47,8 +45,6 @@ constexpr Duration kWaitWithoutRankZero = 10s;
 constexpr std::size_t kMaxStrangers = 128;
 constexpr std::size_t kMaxTable = std::size_t{1024} * kMaxGroupSize;
 
-void keep_from_children(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
-
 bool has_hung_up(Stream& stream) {
   pollfd entry{.fd = stream.native_handle(), .events = POLLRDHUP};
   return ::poll(&entry, 1, 0) > 0;
@@ -65,10 +61,10 @@ class Mesh {
         loopback_(is_loopback(rendezvous.host)),
         timeout_(timeout),
         credentials_{.token = rendezvous.token, .job = rendezvous.job},
+        connector_(rendezvous.secret),
         table_(size_),
         cards_(size_) {
     cards_[rank_] = card;
-    if (const auto secret = find_secret(rendezvous.secret)) key_.emplace(*secret, "group");
     for (int rank = 0; rank < size_; ++rank) streams_.emplace_back(context_);
     if (!rendezvous.address.empty()) {
       table_[rank_] = Address::parse(rendezvous.address, "THINWIRE_ADDRESS");
@@ -101,16 +97,14 @@ class Mesh {
   }
 
  private:
-  enum class Dialled : std::uint8_t { kConnected, kRefused, kUnreachable };
-
   awaitable<void> coordinate() {
-    IpAddresses addresses = co_await resolve(coordinator_.host);
-    if (addresses.empty()) throw Error(trouble_);
+    IpAddresses addresses = co_await connector_.resolve(coordinator_.host);
+    if (addresses.empty()) throw Error(connector_.last_error);
     if (!table_[0].host.empty()) {
-      const IpAddresses chosen = co_await resolve(table_[0].host);
+      const IpAddresses chosen = co_await connector_.resolve(table_[0].host);
       addresses.insert(addresses.end(), chosen.begin(), chosen.end());
     }
-    if (loopback_ && !key_ && credentials_.token.empty()) {
+    if (loopback_ && !connector_.has_secret() && credentials_.token.empty()) {
       token_file_.emplace();
       credentials_.token = token_file_->token();
       credentials_.token_file = token_file_->name();
@@ -142,7 +136,7 @@ class Mesh {
 
   awaitable<void> join() {
     for (Duration pause = kFirstPause; !co_await greet_coordinator();) co_await back_off(pause);
-    trouble_.clear();
+    connector_.last_error.clear();
     try {
       read_table(co_await read_message(streams_[0], kMaxTable));
     } catch (const std::system_error&) {
@@ -161,15 +155,15 @@ class Mesh {
   // Returns false if rank 0 is not there yet.
   awaitable<bool> greet_coordinator() {
     Stream stream(context_);
-    if (co_await dial(stream, coordinator_) != Dialled::kConnected) co_return false;
+    if (co_await connector_.dial(stream, coordinator_) != Dialled::kConnected) co_return false;
     const asio::ip::address route = stream.local_endpoint().address();
     if (acceptors_.empty()) {
-      IpAddresses own = permitted({route});
+      IpAddresses own = connector_.permitted({route});
       if (!loopback_ && !table_[rank_].host.empty()) {
-        own = co_await resolve(table_[rank_].host);
+        own = co_await connector_.resolve(table_[rank_].host);
       } else if (route.is_loopback()) {
         // This rank shares rank 0's host, so the others dial it by that host's name.
-        const IpAddresses named = co_await resolve(coordinator_.host);
+        const IpAddresses named = co_await connector_.resolve(coordinator_.host);
         own.insert(own.end(), named.begin(), named.end());
       }
       listen(own, table_[rank_].port);
@@ -179,11 +173,11 @@ class Mesh {
     hello.address.port = port();
 
     const std::string who = cat("the program at ", coordinator_.text());
-    trouble_ =
+    connector_.last_error =
         "it does not answer: it is frozen, is not rank 0, or has a secret that this rank lacks";
     try {
       credentials_.token = rendezvous_.token;
-      if (!co_await answer(stream, credentials_, hello, loopback_ && !key_)) {
+      if (!co_await answer(stream, credentials_, hello, loopback_ && !connector_.has_secret())) {
         const std::string& job = rendezvous_.job;
         throw Error(cat(who, " belongs to another job",
                         job.empty() ? "" : cat(" than '", printable(job), "'"),
@@ -195,7 +189,7 @@ class Mesh {
     } catch (const DecodeError& error) {
       throw Error(cat(who, " is not rank 0 of a Thinwire job like this one (", error.what(), ")"));
     } catch (const std::system_error& error) {
-      trouble_ = error.code().message();
+      connector_.last_error = error.code().message();
       co_return false;
     }
     streams_[0] = std::move(stream);
@@ -220,22 +214,22 @@ class Mesh {
     const Hello hello{rank_, size_, {}};
     try {
       // The peer listens already. A refusal is final, but a link that is down may come back.
-      Dialled outcome = co_await dial(stream, table_[peer]);
+      Dialled outcome = co_await connector_.dial(stream, table_[peer]);
       for (Duration pause = kFirstPause; outcome == Dialled::kUnreachable;) {
         co_await back_off(pause);
-        outcome = co_await dial(stream, table_[peer]);
+        outcome = co_await connector_.dial(stream, table_[peer]);
       }
       if (outcome == Dialled::kConnected) {
         if (co_await answer(stream, credentials_, hello, /*loopback=*/false)) {
           co_return admit(peer, std::move(stream));
         }
-        trouble_ = "it belongs to another job";
+        connector_.last_error = "it belongs to another job";
       }
     } catch (const std::exception& error) {
-      trouble_ = error.what();
+      connector_.last_error = error.what();
     }
     throw PeerLostError(peer, cat("rank ", rank_, " cannot reach rank ", peer, " at ",
-                                  table_[peer].text(), " (", trouble_, ")", kAdvice));
+                                  table_[peer].text(), " (", connector_.last_error, ")", kAdvice));
   }
 
   // The port is closed on return, so a rank that goes on to another job cannot dial into this one.
@@ -270,7 +264,7 @@ class Mesh {
       auto stream = std::make_shared<Stream>(context_);
       try {
         co_await acceptor.async_accept(*stream, use_awaitable);
-        prepare(*stream, /*dialled=*/false);
+        connector_.prepare(*stream, /*dialled=*/false);
       } catch (const std::system_error& error) {
         if (error.code() == asio::error::no_descriptors) throw;
         continue;
@@ -322,57 +316,6 @@ class Mesh {
     for (Stream& stream : streams_) try_to_write(stream, refusal.bytes());
   }
 
-  // Those that this job may use. Without a secret the data is in the clear, and so stays off the
-  // internet.
-  IpAddresses permitted(IpAddresses addresses) const {
-    if (key_ || addresses.empty()) return addresses;
-    const asio::ip::address first = addresses.front();
-    std::erase_if(addresses, is_public);
-    if (!addresses.empty()) return addresses;
-    throw std::invalid_argument(
-        cat(first.to_string(),
-            " is a public address, which a job may use only with a secret. Run "
-            "`thinwire secret` once, and set THINWIRE_SECRET to its output on every host"));
-  }
-
-  // Leaves the reason for an empty answer in `trouble_`, as `dial` does for a failure.
-  awaitable<IpAddresses> resolve(std::string host) {
-    std::error_code not_numeric;
-    IpAddresses found(1, asio::ip::make_address(host, not_numeric));
-    if (!not_numeric) co_return permitted(found);
-    found.clear();
-    try {
-      asio::ip::tcp::resolver resolver(context_);
-      const auto entries = co_await resolver.async_resolve(host, "", use_awaitable);
-      for (const auto& entry : entries) found.push_back(entry.endpoint().address());
-    } catch (const std::system_error& error) {
-      trouble_ = cat("cannot look up '", host, "': ", error.code().message());
-    }
-    std::stable_partition(found.begin(), found.end(), [](const auto& at) { return at.is_v4(); });
-    co_return permitted(found);
-  }
-
-  awaitable<Dialled> dial(Stream& stream, const Address& address) {
-    Dialled failure = Dialled::kUnreachable;
-    const IpAddresses hosts = co_await resolve(address.host);
-    for (const asio::ip::address& host : hosts) {
-      const SocketAddress candidate(host, address.port);
-      stream = Stream(context_, candidate.protocol());
-      try {
-        prepare(stream, /*dialled=*/true);
-        // So that a port which this socket happens to get does not block a later listener.
-        stream.set_option(asio::socket_base::reuse_address(true));
-        co_await stream.async_connect(candidate, use_awaitable);
-        // TCP lets a socket that dials an unused local port end up connected to itself.
-        if (stream.local_endpoint() != candidate) co_return Dialled::kConnected;
-      } catch (const std::system_error& error) {
-        trouble_ = error.code().message();
-        if (error.code() == asio::error::connection_refused) failure = Dialled::kRefused;
-      }
-    }
-    co_return failure;
-  }
-
   Duration longest_pause() const { return loopback_ ? kLongestPauseOnLoopback : kLongestPause; }
 
   awaitable<void> back_off(Duration& pause) {
@@ -382,8 +325,9 @@ class Mesh {
   }
 
   void listen(const IpAddresses& advertised, std::uint16_t wanted_port) {
-    const IpAddresses addresses = loopback_ ? IpAddresses{advertised.front()}
-                                            : listening_addresses(advertised, key_.has_value());
+    const IpAddresses addresses = loopback_
+                                      ? IpAddresses{advertised.front()}
+                                      : listening_addresses(advertised, connector_.has_secret());
     if (addresses.empty()) throw Error(cat("rank ", rank_, " has no address to listen on"));
     for (const asio::ip::address& address : addresses) {
       const SocketAddress at(address, acceptors_.empty() ? wanted_port : port());
@@ -403,12 +347,6 @@ class Mesh {
   }
 
   std::uint16_t port() const { return acceptors_.front().local_endpoint().port(); }
-
-  void prepare(Stream& stream, bool dialled) const {
-    if (key_) stream.tls = std::make_unique<Tls>(*key_, dialled);
-    keep_from_children(stream.native_handle());
-    stream.set_option(asio::ip::tcp::no_delay(true));
-  }
 
   void admit(int peer, Stream stream) {
     streams_[peer] = std::move(stream);
@@ -430,7 +368,8 @@ class Mesh {
 
   std::string awaited() const {
     const std::string where = cat(" at ", coordinator_.text());
-    const std::string why = trouble_.empty() ? "" : cat(" (", trouble_, ")");
+    const std::string why =
+        connector_.last_error.empty() ? "" : cat(" (", connector_.last_error, ")");
     if (rank_ == 0) return cat(describe_ranks(missing()), " to join", where);
     if (has_table_) {
       const int peer = missing().front();
@@ -484,11 +423,10 @@ class Mesh {
   const bool loopback_;
   const Duration timeout_;
   Credentials credentials_;
-  std::optional<TlsKey> key_;
+  Connector connector_;
   std::optional<TokenFile> token_file_;
   std::vector<Address> table_;
   std::vector<std::string> cards_;
-  std::string trouble_;
   bool has_table_ = false;
   Clock::time_point waiting_since_ = Clock::now();
   Clock::time_point rank_zero_seen_ = Clock::now();

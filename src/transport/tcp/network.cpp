@@ -2,8 +2,6 @@
 
 #include "transport/tcp/connection.h"  // Before any of Asio.
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <asio/ip/udp.hpp>
 #include <asio/steady_timer.hpp>
@@ -70,7 +68,7 @@ class TlsNetwork final : public Network, Transport::Receiver {
     try {
       const Tcp::endpoint at = resolve(context_, address);
       acceptor_.open(at.protocol());
-      ::fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
+      keep_from_children(acceptor_.native_handle());
       ParentOnly::sockets().add(acceptor_.native_handle());
       acceptor_.set_option(asio::socket_base::reuse_address(true));
       acceptor_.bind(at);
@@ -195,7 +193,7 @@ class TlsNetwork final : public Network, Transport::Receiver {
 
   void begin(int number, Tcp::socket socket) {
     std::error_code ignored;
-    ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
+    keep_from_children(socket.native_handle());
     socket.set_option(Tcp::no_delay(true), ignored);
     Connection& connection = *lines_.at(number).connection;
     connection.attach(std::move(socket));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fcntl.h>
 #include <linux/sockios.h>
 #include <pthread.h>
 #include <sys/ioctl.h>
@@ -10,6 +11,9 @@
 #include <utility>
 
 namespace thinwire::tcp {
+
+/// Closes `descriptor` in any program that this process executes.
+inline void keep_from_children(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
 
 /// The sockets that a forked child closes. If a data loader's workers kept them, its peers
 /// would not see it die.
