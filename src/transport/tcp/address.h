@@ -20,7 +20,7 @@ struct Address {
 struct Interface {
   std::string name;
   std::string address;
-  bool up = false;
+  bool outward = false;  ///< Up, and not a loopback device.
   bool running = false;  ///< Up, and with a carrier.
 };
 std::vector<Interface> interfaces();

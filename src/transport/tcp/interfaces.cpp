@@ -39,7 +39,7 @@ std::vector<Interface> interfaces() {
         std::string_view(host).find('%') != std::string_view::npos) {
       continue;
     }
-    found.push_back({entry->ifa_name, host, (entry->ifa_flags & IFF_UP) != 0,
+    found.push_back({entry->ifa_name, host, (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP,
                      (entry->ifa_flags & IFF_RUNNING) != 0});
   }
   return found;

@@ -39,7 +39,7 @@ Tcp::endpoint resolve(asio::io_context& context, const Address& address) {
 std::string first_outward_address() {
   for (const Interface& interface : interfaces()) {
     const bool is_v4 = asio::ip::make_address(interface.address).is_v4();
-    if (interface.up && is_v4 && interface.name != "lo") return interface.address;
+    if (interface.outward && is_v4) return interface.address;
   }
   return "127.0.0.1";
 }
