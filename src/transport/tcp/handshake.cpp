@@ -48,7 +48,9 @@ asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credential
   const bool has_job = proves(credentials);
   std::optional<Hello> hello;
   if (has_job || proves(without_job)) hello = read_claim(reader);
-  if (!hello || (!has_job && hello->rank < credentials.first_rank_without_job)) {
+  const bool needs_no_job =
+      hello && hello->rank >= credentials.first_rank_without_job && hello->rank < kMaxGroupSize;
+  if (!has_job && !needs_no_job) {
     co_await write_message(stream, Message());
     co_return std::nullopt;
   }

@@ -2,10 +2,10 @@
 
 // How two ranks show each other that they hold the job's token. docs/formats.md has the messages.
 
-#include <climits>
 #include <optional>
 #include <string>
 
+#include "thinwire/transport/tcp.h"
 #include "transport/tcp/address.h"
 #include "transport/tcp/stream.h"
 
@@ -23,7 +23,7 @@ struct Credentials {
   std::string token;
   std::string token_file;  ///< On rank 0, if it made the token up.
   std::string job;         ///< The launcher's id, and after the rendezvous a random name.
-  int first_rank_without_job = INT_MAX;  ///< As in `Rendezvous`.
+  int first_rank_without_job = kMaxGroupSize;  ///< As in `Rendezvous`.
 };
 
 /// The listener's side. Returns nothing for a stranger.
