@@ -61,8 +61,8 @@ void Calls::start(const Contact& to, Method method, Message request, Lane lane, 
     const Duration due = meant == Method::kVisit || meant == Method::kDialBack
                              ? self_.now() + kPatienceForTheDirectory * self_.patience
                              : Duration::max();
-    calls_.emplace(next_call_, Call{*wire, std::move(done), due});
-    request.head = pack(Letter{Letter::kRequest, method, next_call_++, std::move(request.head)});
+    const std::uint64_t id = calls_.add({*wire, due, std::move(done)});
+    request.head = pack(Letter{Letter::kRequest, method, id, std::move(request.head)});
     wires_.await(*wire, 1);
     return wires_.send(*wire, request);
   }
@@ -110,30 +110,24 @@ void Calls::on_message(int wire, Message message) {
     };
     return dispatch(letter.method, {std::move(letter.content), message.body}, respond);
   }
-  const auto found = calls_.find(letter.call);
-  if (found == calls_.end() || found->second.wire != wire) return;
-  const Done done = std::move(calls_.extract(found).mapped().done);
+  if (calls_.find(letter.call, wire) == nullptr) return;
+  const Done done = calls_.take(letter.call).done;
   wires_.await(wire, -1);
   if (letter.kind == Letter::kAnswer) return done({std::move(letter.content), message.body});
   done({.failure = printable(letter.content), .lost = letter.kind == Letter::kUnreachable});
 }
 
 void Calls::on_cut(int wire, const std::string& why) {
-  fail_where([wire](const Call& call) { return call.wire == wire; },
+  fail_where([wire](const Call& call) { return call.peer == wire; },
              {.failure = why, .lost = true});
 }
 
 void Calls::fail_where(const std::function<bool(const Call&)>& chosen,
                        const Reply<std::string>& reply) {
-  std::vector<Call> failed;
-  std::erase_if(calls_, [&](const auto& entry) {
-    if (chosen(entry.second)) failed.push_back(entry.second);
-    return chosen(entry.second);
-  });
-  for (const Call& call : failed) {
-    wires_.await(call.wire, -1);
+  calls_.end_if(chosen, [&](const Call& call) {
+    wires_.await(call.peer, -1);
     call.done(reply);
-  }
+  });
 }
 
 void Calls::when_lost(std::function<void(const Id&, bool)> listener) {

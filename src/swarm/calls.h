@@ -1,6 +1,7 @@
 #pragma once
 
 #include "swarm/wires.h"
+#include "transport/pending_calls.h"
 
 namespace thinwire::p2p {
 
@@ -88,11 +89,7 @@ class Calls final : Wires::Listener {
 
  private:
   using Done = std::function<void(Reply<std::string>)>;
-  struct Call {
-    int wire;
-    Done done;
-    Duration due;
-  };
+  using Call = PendingCalls<Done>::Call;
 
   void on_message(int wire, Message message) override;
   void on_cut(int wire, const std::string& why) override;
@@ -108,8 +105,7 @@ class Calls final : Wires::Listener {
   Self& self_;
   std::map<Method, std::function<void(const Message&, Done)>> handlers_;
   std::vector<std::function<void(const Id&, bool)>> loss_listeners_;
-  std::map<std::uint64_t, Call> calls_;
-  std::uint64_t next_call_ = 0;
+  PendingCalls<Done> calls_;
   Wires wires_;
 };
 

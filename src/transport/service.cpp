@@ -49,7 +49,7 @@ void Service::open(std::uint64_t address, std::shared_ptr<Handler> handler) {
 }
 
 void Service::close(std::uint64_t address) {
-  std::erase_if(calls_, [&](const auto& entry) { return entry.second.address == address; });
+  calls_.end_if([&](const Call& call) { return call.caller == address; }, [](const Call&) {});
   handlers_.erase(address);
   wake_();
 }
@@ -59,9 +59,8 @@ void Service::open_on_demand(std::function<std::shared_ptr<Handler>(std::uint64_
 }
 
 void Service::call(Route route, const Message& request, Duration patience, Answer answer) {
-  calls_.emplace(next_call_,
-                 Call{route.peer, route.from, loop_.now(), patience, std::move(answer)});
-  queue(route.peer, kRequests, {next_call_++, route.to}, request);
+  const auto id = calls_.add({route.peer, loop_.now() + patience, std::move(answer), route.from});
+  queue(route.peer, kRequests, {id, route.to}, request);
 }
 
 // It is the answer to no call.
@@ -106,7 +105,7 @@ bool Service::receive(int peer, int lane) {
   for (std::size_t i = 0; i < frames; ++i) {
     const Buffer frame = channels_.take(peer, lane);
     if (!arriving) {
-      arriving = begin(frame, lane);
+      arriving = begin(frame, peer, lane);
     } else if (frame.on_device() ||
                frame.size() > arriving->header.body_size - arriving->received) {
       throw DecodeError(cat("rank ", peer, " sent a message that is longer than it announced"));
@@ -127,13 +126,13 @@ bool Service::receive(int peer, int lane) {
   return frames > 0;
 }
 
-Service::Arriving Service::begin(const Buffer& frame, int lane) {
+Service::Arriving Service::begin(const Buffer& frame, int peer, int lane) {
   ByteReader reader(frame.on_device() ? std::span<const std::byte>() : frame.bytes(), "request");
   Arriving arriving{reader.get<Header>()};
   arriving.message.head.assign(reader.rest().begin(), reader.rest().end());
   std::uint64_t& address = arriving.header.address;
-  if (const auto call = calls_.find(arriving.header.call); lane == kAnswers && call != calls_.end())
-    address = call->second.address;
+  if (const Call* call = calls_.find(arriving.header.call, peer); lane == kAnswers && call)
+    address = call->caller;
   if (lane == kRequests && make_handler_ && !handlers_.contains(address)) {
     if (auto made = make_handler_(address)) handlers_.emplace(address, std::move(made));
   }
@@ -166,8 +165,7 @@ void Service::serve(int peer, Arriving request) {
 }
 
 void Service::conclude(int peer, Arriving answer) {
-  const auto found = calls_.find(answer.header.call);
-  if (found == calls_.end() || found->second.peer != peer) return;  // It came too late.
+  if (calls_.find(answer.header.call, peer) == nullptr) return;  // It came too late.
   std::exception_ptr error;
   if (answer.header.failed != 0) {
     ByteReader reader(answer.message.head, "answer");
@@ -175,26 +173,21 @@ void Service::conclude(int peer, Arriving answer) {
   } else if (answer.refused) {
     error = std::make_exception_ptr(DecodeError(cat("rank ", peer, "'s answer is too large")));
   }
-  calls_.extract(found).mapped().answer(error ? Message() : std::move(answer.message), error);
+  calls_.take(answer.header.call).done(error ? Message() : std::move(answer.message), error);
 }
 
 void Service::see_off(int peer) {
   for (const int lane : {kAnswers, kRequests}) line(peer, lane) = {};
-  std::vector<std::uint64_t> failed;
-  for (const auto& [number, call] : calls_) {
-    if (call.peer == peer) failed.push_back(number);
-  }
-  for (const std::uint64_t number : failed) {  // An answer may make or drop other calls.
-    if (const auto call = calls_.extract(number)) call.mapped().answer({}, loss_of(peer));
-  }
+  calls_.end_if([peer](const Call& call) { return call.peer == peer; },
+                [&](const Call& call) { call.done({}, loss_of(peer)); });
   if (seen_off_[peer]) return;
   seen_off_[peer] = true;
   for (const auto& [address, handler] : std::map(handlers_)) handler->on_departure(peer);
 }
 
 void Service::expire(Duration last_progress, Duration timeout) {
-  for (const auto& [number, call] : calls_) {
-    const Duration waited = loop_.now() - std::max(last_progress, call.begun + call.patience);
+  for (const auto& [id, call] : calls_.all()) {
+    const Duration waited = loop_.now() - std::max(last_progress, call.due);
     if (waited < timeout || call.peer == rank_ || channels_.departure(call.peer)) continue;
     channels_.disconnect(call.peer, cat("it has not answered for ", describe(timeout)));
     wake_();
@@ -211,7 +204,7 @@ bool Service::idle() const {
 void Service::stop(const std::exception_ptr& error) {
   if (error_) return;
   error_ = error;
-  calls_.clear();
+  calls_ = {};
   lines_.clear();
   make_handler_ = nullptr;
   for (const auto& [address, handler] : std::exchange(handlers_, {})) handler->on_stop(error);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "transport/channels.h"
+#include "transport/pending_calls.h"
 
 namespace thinwire {
 
@@ -94,18 +95,12 @@ class Service {
     std::multimap<int, std::deque<Buffer>, std::greater<>> waiting;
     std::optional<Arriving> arriving;
   };
-  struct Call {
-    int peer;
-    std::uint64_t address;
-    Duration begun;
-    Duration patience;
-    Answer answer;
-  };
+  using Call = PendingCalls<Answer>::Call;
 
   void queue(int peer, int lane, Header header, const Message& message);
   bool send(int peer, int lane);
   bool receive(int peer, int lane);
-  Arriving begin(const Buffer& frame, int lane);
+  Arriving begin(const Buffer& frame, int peer, int lane);
   void serve(int peer, Arriving request);
   void conclude(int peer, Arriving answer);
   void see_off(int peer);
@@ -122,8 +117,7 @@ class Service {
   std::function<std::shared_ptr<Handler>(std::uint64_t)> make_handler_;
   std::vector<Line> lines_;  // Empty until a handler opens.
   std::vector<bool> seen_off_;
-  std::map<std::uint64_t, Call> calls_;
-  std::uint64_t next_call_ = 0;
+  PendingCalls<Answer> calls_;
   std::exception_ptr error_;
 };
 
