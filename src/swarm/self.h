@@ -1,11 +1,32 @@
 #pragma once
 
+#include <array>
 #include <random>
 
-#include "swarm/fields.h"
+#include "core/serialize.h"
 #include "thinwire/core/event_loop.h"
+#include "thinwire/swarm/peer.h"
 
-namespace thinwire::p2p {
+namespace thinwire {
+
+inline auto fields(Version& it) { return std::tie(it.work, it.step, it.lineage); }
+inline auto fields(Progress& it) {
+  return std::tie(it.version, it.samples, it.samples_per_second, it.waiting, it.downloading,
+                  it.finishing);
+}
+inline auto fields(SwarmStats& it) { return std::tie(it.rounds, it.bytes_sent, it.bytes_received); }
+
+namespace p2p {
+
+std::string pack(const auto& value) { return std::string(text_of(serialize(value))); }
+
+template <class T>
+T unpack(std::string_view bytes) {
+  ByteReader reader(bytes_of(bytes), "message");
+  T value = get<T, /*kBounded=*/true>(reader);
+  if (!reader.rest().empty()) reader.fail("it is too long");
+  return value;
+}
 
 /// Of a peer or of a key. The distance between two is their exclusive or.
 using Id = std::array<std::uint8_t, 20>;
@@ -58,4 +79,5 @@ class Self {
   std::shared_ptr<int> alive_ = std::make_shared<int>();
 };
 
-}  // namespace thinwire::p2p
+}  // namespace p2p
+}  // namespace thinwire
