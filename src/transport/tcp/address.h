@@ -3,11 +3,14 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 namespace thinwire::tcp {
 
 struct Address {
+  auto fields() { return std::tie(host, port); }
+
   std::string host;
   std::uint16_t port = 0;
 

@@ -1,6 +1,6 @@
 #include "transport/tcp/handshake.h"
 
-#include "core/bytes.h"
+#include "core/serialize.h"
 #include "transport/tcp/token.h"
 
 namespace thinwire::tcp {
@@ -16,17 +16,6 @@ Proof proof_by(std::string_view role, const Credentials& credentials,
   ByteWriter transcript;
   transcript.put_text(role).put_text(credentials.job).put_text(text_of(greeting)).put_bytes(claim);
   return prove(credentials.token, transcript.bytes());
-}
-
-Hello read_claim(ByteReader& reader) {
-  reader.get_text();  // The dialler's nonce.
-  Hello hello;
-  hello.rank = reader.get<std::int32_t>();
-  hello.size = reader.get<std::int32_t>();
-  hello.address.host = reader.get_text();
-  hello.address.port = reader.get<std::uint16_t>();
-  hello.card = reader.get_text();
-  return hello;
 }
 
 }  // namespace
@@ -47,7 +36,8 @@ asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credential
   const Credentials without_job{.token = credentials.token};
   const bool has_job = proves(credentials);
   std::optional<Hello> hello;
-  if (has_job || proves(without_job)) hello = read_claim(reader);
+  if (has_job || proves(without_job))
+    hello = std::get<Hello>(get<std::tuple<std::string /*nonce*/, Hello>>(reader));
   const bool needs_no_job =
       hello && hello->rank >= credentials.first_rank_without_job && hello->rank < kMaxGroupSize;
   if (!has_job && !needs_no_job) {
@@ -73,17 +63,14 @@ asio::awaitable<bool> answer(Stream& stream, Credentials& credentials, const Hel
     credentials.token = TokenFile::read(token_file);
   }
 
-  ByteWriter claim;
-  claim.put_text(random_name()).put<std::int32_t>(hello.rank).put<std::int32_t>(hello.size);
-  claim.put_text(hello.address.host).put(hello.address.port).put_text(hello.card);
+  const Message claim = serialize(random_name(), hello);
   ByteWriter response;
-  response.put(proof_by("dialler", credentials, greeting, claim.bytes())).put_bytes(claim.bytes());
+  response.put(proof_by("dialler", credentials, greeting, claim)).put_bytes(claim);
   co_await write_message(stream, response.bytes());
 
   const Message verdict = co_await read_message(stream, kMaxGreeting);
   co_return verdict.size() == sizeof(Proof) &&
-      same_proof(load<Proof>(verdict.data()),
-                 proof_by("listener", credentials, greeting, claim.bytes()));
+      same_proof(load<Proof>(verdict.data()), proof_by("listener", credentials, greeting, claim));
 }
 
 }  // namespace thinwire::tcp

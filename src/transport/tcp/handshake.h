@@ -13,6 +13,8 @@ namespace thinwire::tcp {
 
 /// What the dialling rank says of itself.
 struct Hello {
+  auto fields() { return std::tie(rank, size, address, card); }
+
   int rank = 0;
   int size = 0;
   Address address;

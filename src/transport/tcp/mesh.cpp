@@ -16,7 +16,7 @@
 #include <asio/use_awaitable.hpp>
 #include <list>
 
-#include "core/bytes.h"
+#include "core/serialize.h"
 #include "core/shared_error.h"
 #include "transport/tcp/connector.h"
 #include "transport/tcp/token.h"
@@ -122,7 +122,7 @@ class Mesh {
 
     ByteWriter table;
     table.put<std::uint8_t>(1).put_text(random_name());
-    for (const Address& address : table_) table.put_text(address.host).put(address.port);
+    for (const Address& address : table_) put(table, address);
     for (const std::string& card : cards_) table.put_text(card);
     for (int peer = 1; peer < size_; ++peer) {
       try {
@@ -201,8 +201,8 @@ class Mesh {
     if (reader.get<std::uint8_t>() == 0) std::rethrow_exception(get_error(reader));
     credentials_.job = reader.get_text();
     for (Address& address : table_) {
-      address.host = printable(reader.get_text());
-      address.port = reader.get<std::uint16_t>();
+      address = get<Address>(reader);
+      address.host = printable(address.host);
       // A rank that reached rank 0 over loopback shares its host, wherever that is from here.
       if (is_loopback(address.host) && !loopback_) address.host = coordinator_.host;
     }
