@@ -4,7 +4,7 @@
 #include <set>
 
 #include "collective/scheduler.h"
-#include "core/bytes.h"
+#include "core/serialize.h"
 #include "gossip/checks.h"
 
 namespace thinwire::gossip {
@@ -12,12 +12,9 @@ namespace {
 
 using Edges = std::set<std::pair<int, int>>;
 
-Leg telling(std::vector<int> peers, ByteWriter label) {
-  return {
-      .to = std::move(peers),
-      .out = kNeighbours,
-      .turns = 1,
-      .run = [bytes = label.take()](auto /*messages*/, auto& pool) { return pool.copy(bytes); }};
+Leg telling(std::vector<int> peers, const auto&... label) {
+  const auto run = [bytes = serialize(label...)](auto, auto& pool) { return pool.copy(bytes); };
+  return {.to = std::move(peers), .out = kNeighbours, .turns = 1, .run = run};
 }
 
 // What follows the text, which must be as `expected`.
@@ -26,12 +23,6 @@ ByteReader read_label(const Buffer& message, const std::string& expected, int ra
   if (const std::string_view text = reader.get_text(); text != expected)
     throw disagreement(rank, expected, peer, text);
   return reader;
-}
-
-ByteWriter& put_ranks(ByteWriter& writer, const Weights& weights) {
-  writer.put<std::uint32_t>(weights.size());
-  for (const auto& [rank, weight] : weights) writer.put<std::int32_t>(rank);
-  return writer;
 }
 
 void compare(const Edges& sent, const Edges& expected) {
@@ -52,19 +43,16 @@ void add_check(Operation& operation, const PlanContext& context, const Exchange&
   std::vector<int> all(context.size);
   std::iota(all.begin(), all.end(), 0);
   const std::string title = exchange.title + " with a check";
-  ByteWriter lists;
-  put_ranks(put_ranks(lists.put_text(title), *exchange.round.dst), exchange.round.src);
-  operation.stages.push_back({{telling(all, std::move(lists))}});
+  operation.stages.push_back(
+      {{telling(all, title, ranks_in(*exchange.round.dst), ranks_in(exchange.round.src))}});
 
   const auto run = [title, rank = context.rank](std::span<const Buffer> messages, auto& /*pool*/) {
     Edges sent;
     Edges expected;
     for (int peer = 0; peer < std::ssize(messages); ++peer) {
       ByteReader reader = read_label(messages[peer], title, rank, peer);
-      for (auto left = reader.get<std::uint32_t>(); left > 0; --left)
-        sent.emplace(peer, reader.get<std::int32_t>());
-      for (auto left = reader.get<std::uint32_t>(); left > 0; --left)
-        expected.emplace(reader.get<std::int32_t>(), peer);
+      for (const int to : get<std::vector<int>>(reader)) sent.emplace(peer, to);
+      for (const int from : get<std::vector<int>>(reader)) expected.emplace(from, peer);
     }
     compare(sent, expected);
     return Buffer();
@@ -84,11 +72,8 @@ void add_labels(Operation& operation, const PlanContext& context, const Exchange
     throw std::invalid_argument("there are too many tensors for one operation");
   if (exchange.check) add_check(operation, context, exchange);
 
-  for (const auto& [peer, weight] : *exchange.round.dst) {
-    ByteWriter label;
-    label.put_text(title + contents(rank, peer)).put(weight);
-    operation.stages.push_back({{telling({peer}, std::move(label))}});
-  }
+  for (const auto& [peer, weight] : *exchange.round.dst)
+    operation.stages.push_back({{telling({peer}, title + contents(rank, peer), weight)}});
   for (const int peer : ranks_in(exchange.round.src)) {
     const auto run = [=, text = title + contents(peer, rank)](auto messages, auto& /*pool*/) {
       on_weight(peer, read_label(messages[0], text, rank, peer).template get<double>());
@@ -101,7 +86,7 @@ void add_labels(Operation& operation, const PlanContext& context, const Exchange
 void add_returned_weights(Operation& operation, const Exchange& exchange,
                           const OnWeight& on_weight) {
   for (const auto& [peer, weight] : exchange.round.src)
-    operation.stages.push_back({{telling({peer}, ByteWriter().put(weight))}});
+    operation.stages.push_back({{telling({peer}, weight)}});
   for (const int peer : ranks_in(*exchange.round.dst)) {
     const auto run = [=](std::span<const Buffer> messages, auto& /*pool*/) {
       ByteReader reader(messages[0].bytes(), "weight of a neighbour");

@@ -13,8 +13,9 @@ namespace thinwire::gossip {
 struct Parcel {
   static constexpr std::uint64_t kWhole = ~std::uint64_t{0};
 
-  /// Plain data, for the wire.
   struct Tag {
+    auto fields() { return std::tie(weight, p, follows); }
+
     double weight = 1;  ///< By which the values are multiplied on arrival.
     double p = 0;       ///< With its weight in it.
     /// How many differences made the copy to which this one is added.

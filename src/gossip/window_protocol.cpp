@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/bytes.h"
+#include "core/serialize.h"
 #include "thinwire/collective/group.h"
 
 namespace thinwire::gossip {
@@ -95,8 +95,7 @@ void WindowProtocol::ask(std::vector<Request> requests, Then then) {
       if (!tally->error) tally->error = std::move(error);
       if (--tally->unanswered == 0) attempt([&] { tally->then(tally->error); });
     };
-    const Message message{ByteWriter().put(request.order).put_text(request.codec).take(),
-                          request.body};
+    const Message message{serialize(request.order, request.codec), request.body};
     service_->call({settings_.address, request.peer, settings_.address}, message,
                    request.order.timeout, std::move(answer));
   }
@@ -146,8 +145,8 @@ void WindowProtocol::fetch(const std::vector<Delivery>& wanted, bool locked) {
     if (locked) check_not_held({{one.peer, settings_.rank}});
     const auto take = [this, peer = one.peer, weight = one.weight](const Message& answer) {
       const Step decoding(activity(), "decode");
-      const auto tag = ByteReader(answer.head, "answer to a get").get<Parcel::Tag>();
-      memory_.take_fetched(peer, {tag, answer.body}, weight);
+      ByteReader reader(answer.head, "answer to a get");
+      memory_.take_fetched(peer, {get<Parcel::Tag>(reader), answer.body}, weight);
     };
     const Parcel::Tag known{.follows = memory_.fetched_from(one.peer)};
     requests.push_back(
@@ -230,7 +229,7 @@ std::size_t WindowProtocol::largest_body() const {
 
 void WindowProtocol::serve(int peer, Message request, Service::Answer answer) {
   ByteReader reader(request.head, "request to a window");
-  const auto order = reader.get<Order>();
+  const auto order = get<Order>(reader);
   const Codec codec = order.verb == Verb::kGet ? Codec(reader.get_text()) : Codec();
   const bool on_a_lock = order.verb == Verb::kLock || order.verb == Verb::kUnlock;
   const auto& allowed = order.verb == Verb::kGet ? settings_.destinations : settings_.sources;
@@ -268,7 +267,7 @@ Message WindowProtocol::carry_out(int peer, const Order& order, const Buffer& bo
     return {};
   }
   const Parcel parcel = memory_.pack_for_reader(peer, codec, order.tag.follows);
-  return {ByteWriter().put(parcel.tag).take(), parcel.values};
+  return {serialize(parcel.tag), parcel.values};
 }
 
 void WindowProtocol::on_departure(int peer) { locks_->abandon(peer, service_->loss_of(peer)); }

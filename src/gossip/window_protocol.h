@@ -68,6 +68,8 @@ class WindowProtocol final : public Service::Handler,
 
   /// The head of a request. A get's goes on with its codec's name.
   struct Order {
+    auto fields() { return std::tie(verb, lock, timeout, tag); }
+
     Verb verb;
     std::int32_t lock = -1;  ///< The peer whose lock it needs, if any.
     Duration timeout{};      ///< For that lock.
