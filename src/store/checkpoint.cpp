@@ -27,7 +27,7 @@ bool is_key(const std::string& text) {
 struct Index {
   static Index read(std::span<const std::byte> bytes) {
     ByteReader reader(bytes, "checkpoint");
-    Index index{kv::get_optimizers(reader)};
+    Index index{get<kv::Optimizers>(reader)};
     while (!reader.rest().empty()) {
       const std::string key(reader.get_text());
       if (!is_key(key)) reader.fail("a key is neither a number nor a name");
@@ -38,7 +38,7 @@ struct Index {
 
   std::vector<std::byte> bytes() const {
     ByteWriter writer;
-    kv::put_optimizers(writer, optimizers);
+    put(writer, optimizers);
     for (const auto& [key, cuts] : keys) kv::put_cuts(writer.put_text(key), cuts);
     return writer.take();
   }
@@ -147,7 +147,7 @@ void ParameterStore::save(const std::string& path, const Waiter& waiter) {
   state_->read(
       index.names(), kv::Contents::kAll, finish,
       [&](const Cuts& /*cuts*/, std::size_t /*piece*/, const Saved& saved, const Buffer& body) {
-        file.write(ByteWriter().put(saved).bytes());
+        file.write(serialize(saved));
         file.write(body.bytes());
       });
   file.commit();

@@ -105,7 +105,7 @@ void Client::report_progress(const std::vector<int>& servers, Duration interval)
   if (!begun_ || service_ == nullptr || service_->loop().now() - last_report_ <= interval) return;
   last_report_ = service_->loop().now();
   for (const int server : servers) {
-    service_->call({address_, server, servers_}, {begin_request(Verb::kProgress).take()},
+    service_->call({address_, server, servers_}, {serialize(Verb::kProgress, "")},
                    /*patience=*/{}, [](const Message& /*answer*/, const auto& /*error*/) {});
   }
 }

@@ -44,8 +44,7 @@ class Landing {
 
 Message request_for(const std::string& key, const PullTag& tag, const Codec& codec,
                     Buffer body = {}) {
-  ByteWriter head = begin_request(kv::Verb::kPull, key);
-  return {head.put(tag).put_text(codec.format_name()).take(), std::move(body), INT_MAX};
+  return {serialize(kv::Verb::kPull, key, tag, codec.format_name()), std::move(body), INT_MAX};
 }
 
 void add_difference(kv::Copies& copies, std::size_t piece, const Message& answer,

@@ -96,10 +96,9 @@ Push ParameterStore::State::push(
                 kv::Client& own, auto /*number*/) { own.report_progress(servers, interval); });
   make([&](int server, kv::PushTag tag, Buffer body) {
     tag.number = entry.pushes;
-    call.send(
-        {server,
-         {begin_request(kv::Verb::kPush, entry.key).put(tag).take(), std::move(body), priority},
-         on_answer});
+    call.send({server,
+               {serialize(kv::Verb::kPush, entry.key, tag), std::move(body), priority},
+               on_answer});
   });
   ++entry.pushes;
   ++pushes;

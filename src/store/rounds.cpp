@@ -43,7 +43,7 @@ void Rounds::push(int worker, const PushTag& tag, const Buffer& body, Service::A
   if (next.second != 0) {
     answer({}, nullptr);
   } else {
-    const auto respond = [&own] { return Message{ByteWriter().put(own.verdict).take()}; };
+    const auto respond = [&own] { return Message{serialize(own.verdict)}; };
     own.pushes.emplace(next, Waiter{respond, std::move(answer), now});
   }
   if (team_.synchronous()) {
@@ -64,7 +64,7 @@ void Rounds::snapshot(Shard::SnapshotId id, Contents contents, Service::Answer a
     const auto waiter = own.snapshots.extract(position);
     if (!waiter) return;  // It has timed out.
     shard_.take_snapshot(id, contents);
-    waiter.mapped().answer({ByteWriter().put(progress()).take()}, nullptr);
+    waiter.mapped().answer({serialize(progress())}, nullptr);
   });
 }
 

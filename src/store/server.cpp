@@ -78,9 +78,7 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
       return answer({}, nullptr);
     case Verb::kFill: {
       Shard& shard = rounds_of(key).shard();
-      const auto pieces = reader.get<Range>();
-      const auto seed = reader.get<std::uint64_t>();
-      const auto deviation = reader.get<double>();
+      const auto [pieces, seed, deviation] = get<std::tuple<Range, std::uint64_t, double>>(reader);
       for (std::size_t i = 0; i < pieces.count; ++i)
         shard.fill(shard.checked(pieces.first + i), seed, deviation);
       return answer({}, nullptr);
@@ -104,7 +102,7 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
       return answer(optimize(peer, hash(text_of(request.head)), reader), nullptr);
     case Verb::kPush: {
       const trace::Span span("decode and update", key + ", served");
-      return rounds_of(key).push(peer, reader.get<PushTag>(), request.body, std::move(answer),
+      return rounds_of(key).push(peer, get<PushTag>(reader), request.body, std::move(answer),
                                  now());
     }
     case Verb::kPull:
@@ -135,8 +133,7 @@ void Server::greet(const Terms& terms) {
 
 void Server::meet(int peer, const std::string& topic, ByteReader& reader, Buffer body,
                   Service::Answer answer) {
-  const std::string title(reader.get_text());
-  const auto need = reader.get<Need>();
+  const auto [title, need] = get<std::tuple<std::string, Need>>(reader);
   Meetings::Arrival arrival{title,   std::move(body),   need != Need::kNothing,
                             nullptr, std::move(answer), now()};
   if (peer == 0 && need == Need::kKey && !keys_.contains(topic))
@@ -169,7 +166,7 @@ void Server::declare(const std::string& key, ByteReader& reader) {
 
 // Notices overtake a worker's pushes on the same link, and stay in order among themselves.
 void Server::notify(const std::string& key, int server, const Sequencer::Notice& notice) {
-  const Message request{begin_request(Verb::kSequence, key).put(notice).take(), {}, INT_MAX};
+  const Message request{serialize(Verb::kSequence, key, notice), {}, INT_MAX};
   service_->call({address_, server, address_}, request, /*patience=*/{},
                  [this, key, server](const Message& /*answer*/, const std::exception_ptr& error) {
                    if (error && keys_.contains(key)) lose_server(keys_.at(key), server);
@@ -194,16 +191,15 @@ void Server::write(int peer, std::uint64_t digest, Shard& shard, ByteReader& rea
 
 // A mistake here is the caller's, and goes back as text.
 Message Server::optimize(int peer, std::uint64_t digest, ByteReader& reader) {
-  const bool changes = reader.get<std::uint8_t>() != 0;
-  const Optimizers given = get_optimizers(reader);
-  ByteWriter answer;
-  if (given.empty()) return {put_optimizers(answer.put_text(""), optimizers_).take()};
+  const bool changes = get<bool>(reader);
+  const auto given = get<Optimizers>(reader);
+  if (given.empty()) return {serialize("", optimizers_)};
   try {
     repeats_.apply_once(peer, digest, [&] { change_optimizers(given, changes); });
   } catch (const std::invalid_argument& mistake) {
-    return {answer.put_text(mistake.what()).take()};
+    return {serialize(mistake.what())};
   }
-  return {answer.put_text("").take()};
+  return {serialize("")};
 }
 
 void Server::change_optimizers(const Optimizers& given, bool changes) {
@@ -228,7 +224,7 @@ void Server::change_optimizers(const Optimizers& given, bool changes) {
 
 void Server::pull(int peer, Rounds& rounds, ByteReader& reader, const Buffer& body,
                   Service::Answer answer) {
-  const auto tag = reader.get<PullTag>();
+  const auto tag = get<PullTag>(reader);
   const Codec codec(reader.get_text());
   Shard& shard = rounds.shard();
   std::vector<std::int64_t> rows;

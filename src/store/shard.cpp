@@ -241,7 +241,7 @@ Message Shard::pull_piece(int worker, const PullTag& tag, const Codec& codec) {
     return {{}, encoded(values, {})};
   }
   weighted_sum(copy.view(), {{copy.view()}, {difference}});
-  return {ByteWriter().put(differences++).take(), body};
+  return {serialize(differences++), body};
 }
 
 void Shard::set_copy(int worker, const PullTag& tag, const Buffer& body) {

@@ -44,7 +44,7 @@ Message ShardSnapshot::take(std::size_t piece) {
                   body.data() + (i * rows.count + row - rows.first) * row_size());
     }
   }
-  return {ByteWriter().put(saved_).take(), body};
+  return {serialize(saved_), body};
 }
 
 }  // namespace thinwire::kv

@@ -12,7 +12,6 @@
 namespace thinwire {
 namespace {
 
-using kv::begin_request;
 using kv::Call;
 using kv::Entry;
 using kv::Need;
@@ -49,7 +48,7 @@ std::string describe(const StoreOptions& options) {
 
 kv::Message meeting(const std::string& topic, const std::string& title, Need need,
                     Buffer body = {}) {
-  return {begin_request(Verb::kMeet, topic).put_text(title).put(need).take(), std::move(body)};
+  return {serialize(Verb::kMeet, topic, title, need), std::move(body)};
 }
 
 }  // namespace
@@ -90,7 +89,7 @@ ParameterStore::State::State(const Group& given_group, StoreOptions given)
                         options.staleness.value_or(~std::uint64_t{0}), group->options.timeout};
   const Call call = begin("connect", "", {.after_earlier = true});
   for (const int server : options.servers) {
-    call.send({server, {begin_request(Verb::kHello).put(terms).take()}});
+    call.send({server, {serialize(Verb::kHello, "", terms)}});
     call.send({server, meeting("", describe(options), Need::kNothing)});
   }
   ready = call.future();
@@ -140,8 +139,8 @@ Entry& ParameterStore::State::add_entry(const std::string& key, const kv::Cuts& 
   });
   if (rank != 0) return entry;
   for (const Share& share : entry.shares) {
-    ByteWriter head = begin_request(Verb::kDeclare, key);
-    put_cuts(head, entry.cuts).put(share.sections);
+    ByteWriter head;
+    put_cuts(head.put(Verb::kDeclare).put_text(key), entry.cuts).put(share.sections);
     for (const Share& other : entry.shares) head.put<std::int32_t>(other.server);
     call.send({share.server, {head.take()}});
   }
@@ -180,16 +179,15 @@ Future ParameterStore::State::meet(const std::string& title, const Buffer& body,
 
 Future ParameterStore::State::optimize(const kv::Optimizers& given, bool changes,
                                        std::shared_ptr<kv::Optimizers> in_force) {
-  ByteWriter head = begin_request(Verb::kOptimize);
-  kv::put_optimizers(head.put<std::uint8_t>(changes), given).put(epoch());
+  const kv::Message request{serialize(Verb::kOptimize, "", changes, given, epoch())};
   const auto on_answer = [in_force = std::move(in_force)](const kv::Message& answer) {
     ByteReader reader(answer.head, "answer of a server");
     if (const auto mistake = reader.get_text(); !mistake.empty())
       throw std::invalid_argument(printable(mistake));
-    if (in_force) *in_force = kv::get_optimizers(reader);
+    if (in_force) *in_force = get<kv::Optimizers>(reader);
   };
   const Call call = begin("set_optimizer", "", {.after_earlier = true});
-  for (const int server : options.servers) call.send({server, {head.bytes()}, on_answer});
+  for (const int server : options.servers) call.send({server, request, on_answer});
   return call.future();
 }
 
@@ -244,9 +242,8 @@ Future ParameterStore::init_async(const StoreKey& key, const TensorView& x) {
       const TensorView values = entry.cuts.piece(packed ? packed->view() : x, piece);
       const Buffer body = Service::allocate(values.count() * item_size(wide(x.dtype())));
       copy_values({body.data(), wide(x.dtype()), values.shape()}, values);
-      ByteWriter head = begin_request(Verb::kWrite, key.text);
-      call.send(
-          {share.server, {head.put(piece).put(kv::Saved()).put(kv::WriteTag()).take(), body}});
+      const auto head = serialize(Verb::kWrite, key.text, piece, kv::Saved(), kv::WriteTag());
+      call.send({share.server, {head, body}});
     });
   });
 }
@@ -266,8 +263,8 @@ Future ParameterStore::init_normal_async(const StoreKey& key, DType dtype, const
       const std::size_t stride = 1 + count / kMostRequests;
       for (std::size_t done = 0; done < count; done += stride) {
         const Range pieces{first + done, std::min(stride, count - done)};
-        ByteWriter head = begin_request(Verb::kFill, key.text);
-        call.send({share.server, {head.put(pieces).put(entry.seed).put(deviation).take()}});
+        call.send(
+            {share.server, {serialize(Verb::kFill, key.text, pieces, entry.seed, deviation)}});
       }
     }
   });
@@ -302,7 +299,7 @@ Future ParameterStore::close_async() {
   state_->closed = true;
   const Call call = state_->begin("close", "", {.after_earlier = true, .minds_losses = false});
   for (const int server : state_->options.servers)
-    call.send({server, {begin_request(Verb::kLeave).take()}});
+    call.send({server, {serialize(Verb::kLeave, "")}});
   return call.future();
 }
 

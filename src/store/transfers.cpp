@@ -10,7 +10,6 @@
 namespace thinwire {
 namespace {
 
-using kv::begin_request;
 using kv::Contents;
 using kv::Cuts;
 using kv::Message;
@@ -92,7 +91,7 @@ void ParameterStore::State::read(const std::vector<std::string>& keys, Contents 
     const auto held = lock();
     const kv::Call call = begin("snapshot", "", std::move(errand));
     for (const std::string& key : keys) {
-      kv::Request request{0, {begin_request(verb, key).put(snapshot).put(contents).take()}};
+      kv::Request request{0, {serialize(verb, key, snapshot, contents)}};
       if (verb == Verb::kSnapshot) request.on_answer = expect_whole_updates(key);
       for (const kv::Share& share : entries.at(key).shares) {
         request.server = share.server;
@@ -112,9 +111,8 @@ void ParameterStore::State::read(const std::vector<std::string>& keys, Contents 
     };
     const auto held = lock();
     const kv::Call call = begin("save", key);
-    call.send({server_of(entries.at(key), piece),
-               {begin_request(Verb::kRead, key).put(snapshot).put(piece).take()},
-               keep});
+    call.send(
+        {server_of(entries.at(key), piece), {serialize(Verb::kRead, key, snapshot, piece)}, keep});
     return call.future();
   };
 
@@ -152,9 +150,8 @@ void ParameterStore::State::write(const std::vector<std::string>& keys, const kv
       in_flight.add(locked([&] {
         // The first piece follows this worker's pushes, and the rest follow the first.
         const kv::Call call = begin("load", key, {.after_earlier = piece == 0});
-        ByteWriter head = begin_request(Verb::kWrite, key);
         call.send({server_of(entries.at(key), piece),
-                   {head.put(piece).put(made.first).put(tag).take(), made.second}});
+                   {serialize(Verb::kWrite, key, piece, made.first, tag), made.second}});
         return call.future();
       }));
     }

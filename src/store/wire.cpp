@@ -29,28 +29,6 @@ Cuts get_cuts(ByteReader& reader) {
   }
 }
 
-ByteWriter& put_optimizers(ByteWriter& writer, const Optimizers& optimizers) {
-  writer.put<std::uint32_t>(optimizers.size());
-  for (const auto& [key, optimizer] : optimizers) {
-    writer.put_text(key).put_text(optimizer.name).put<std::uint32_t>(optimizer.settings.size());
-    for (const auto& [name, value] : optimizer.settings) writer.put_text(name).put(value);
-  }
-  return writer;
-}
-
-Optimizers get_optimizers(ByteReader& reader) {
-  Optimizers optimizers;
-  for (auto left = reader.get<std::uint32_t>(); left > 0; --left) {
-    Optimizer& optimizer = optimizers[std::string(reader.get_text())];
-    optimizer.name = reader.get_text();
-    for (auto settings = reader.get<std::uint32_t>(); settings > 0; --settings) {
-      const std::string name(reader.get_text());
-      optimizer.settings[name] = reader.get<double>();
-    }
-  }
-  return optimizers;
-}
-
 Buffer plain_body(const TensorView& values, std::span<const std::byte> front) {
   Buffer body = Service::allocate(front.size() + values.size_bytes());
   std::ranges::copy(front, body.data());

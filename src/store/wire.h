@@ -3,10 +3,14 @@
 // What workers ask of servers. A head is a verb, a key and then what is listed here.
 
 #include "collective/bodies.h"
-#include "core/bytes.h"
+#include "core/serialize.h"
 #include "store/placement.h"
 #include "store/rule.h"
 #include "transport/service.h"
+
+namespace thinwire {
+inline auto fields(Optimizer& it) { return std::tie(it.name, it.settings); }
+}  // namespace thinwire
 
 namespace thinwire::kv {
 
@@ -118,16 +122,8 @@ struct PullTag {
 /// By key. The empty one stands for all that have none of their own.
 using Optimizers = std::map<std::string, Optimizer>;
 
-inline ByteWriter begin_request(Verb verb, std::string_view key = "") {
-  ByteWriter writer;
-  writer.put(verb).put_text(key);
-  return writer;
-}
-
 ByteWriter& put_cuts(ByteWriter& writer, const Cuts& cuts);
 Cuts get_cuts(ByteReader& reader);
-ByteWriter& put_optimizers(ByteWriter& writer, const Optimizers& optimizers);
-Optimizers get_optimizers(ByteReader& reader);
 
 /// Under "none", values travel bare, which saves passes over them at both ends.
 inline bool is_plain(const Codec& codec) { return codec.exact() && !codec.packed(); }
