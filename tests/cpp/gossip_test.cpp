@@ -1,5 +1,6 @@
 // Gossip in simulated time: many ranks, slow links, and a fault at every moment.
 
+#include "forwarding.h"
 #include "support.h"
 
 namespace thinwire::test {
@@ -208,9 +209,9 @@ TEST(Window, ATransferThatTimesOutOnALockLosesNothing) {
 }
 
 // Holds back all that a rank sends, as if its process were stopped.
-class Pausable final : public Transport {
+class Pausable final : public Forwarding {
  public:
-  explicit Pausable(std::unique_ptr<Transport> inner) : inner_(std::move(inner)) {}
+  using Forwarding::Forwarding;
 
   void pause() { held_.emplace(); }
   void resume() {
@@ -223,13 +224,8 @@ class Pausable final : public Transport {
     if (!held_) return inner_->send(peer, std::move(frame));
     held_->emplace_back(peer, std::move(frame));
   }
-  void start(Receiver& receiver, const BufferPool& pool) override { inner_->start(receiver, pool); }
-  void flush() override { inner_->flush(); }
-  void disconnect(int peer) override { inner_->disconnect(peer); }
-  Counters counters(int peer) override { return inner_->counters(peer); }
 
  private:
-  std::unique_ptr<Transport> inner_;
   std::optional<std::vector<std::pair<int, Frame>>> held_;
 };
 

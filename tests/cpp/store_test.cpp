@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "forwarding.h"
 #include "support.h"
 #include "transport/service.h"
 
@@ -119,10 +120,10 @@ TEST(Store, RowsCostTheSameInAnyTable) {
 }
 
 // Sends every request that has a body of one frame twice.
-class Stutter final : public Transport {
+class Stutter final : public Forwarding {
  public:
   Stutter(std::unique_ptr<Transport> inner, int& repeats)
-      : inner_(std::move(inner)), repeats_(repeats) {}
+      : Forwarding(std::move(inner)), repeats_(repeats) {}
 
   void send(int peer, Frame frame) override {
     inner_->send(peer, frame);
@@ -136,13 +137,8 @@ class Stutter final : public Transport {
     }
     head_ = std::move(frame);
   }
-  void start(Receiver& receiver, const BufferPool& pool) override { inner_->start(receiver, pool); }
-  void flush() override { inner_->flush(); }
-  void disconnect(int peer) override { inner_->disconnect(peer); }
-  Counters counters(int peer) override { return inner_->counters(peer); }
 
  private:
-  std::unique_ptr<Transport> inner_;
   int& repeats_;
   Frame head_;
 };

@@ -2,13 +2,13 @@
 
 #include <set>
 
-#include "thinwire/transport/network.h"
+#include "forwarding.h"
 
 namespace thinwire::test {
 
 /// Shows a watcher each frame that leaves one peer or reaches it. The watcher may change the frame,
 /// or break things at just that point.
-class Tap final : public Network, Transport::Receiver {
+class Tap final : public Forwarding, Transport::Receiver {
  public:
   struct Passage {
     Tap& tap;
@@ -21,7 +21,7 @@ class Tap final : public Network, Transport::Receiver {
   /// `watcher` may be empty, and may be replaced at any time.
   Tap(std::unique_ptr<Transport> inner, int owner, EventLoop& loop,
       std::shared_ptr<const Watcher> watcher)
-      : inner_(std::move(inner)), owner_(owner), loop_(loop), watcher_(std::move(watcher)) {}
+      : Forwarding(std::move(inner)), owner_(owner), loop_(loop), watcher_(std::move(watcher)) {}
 
   int owner() const { return owner_; }
   /// From this frame on, none passes either way.
@@ -40,18 +40,13 @@ class Tap final : public Network, Transport::Receiver {
     receiver_ = &receiver;
     inner_->start(*this, pool);
   }
-  int dial(const std::string& address) override {
-    return dynamic_cast<Network&>(*inner_).dial(address);
-  }
   void send(int peer, Frame frame) override {
     if (passes({*this, peer, frame, true})) inner_->send(peer, std::move(frame));
   }
-  void flush() override { inner_->flush(); }
   void disconnect(int peer) override {
     closed_.insert(peer);
     inner_->disconnect(peer);
   }
-  Counters counters(int peer) override { return inner_->counters(peer); }
 
  private:
   void on_frame(int peer, Frame frame) override {
@@ -69,7 +64,6 @@ class Tap final : public Network, Transport::Receiver {
     return open();
   }
 
-  std::unique_ptr<Transport> inner_;
   int owner_;
   EventLoop& loop_;
   std::shared_ptr<const Watcher> watcher_;
