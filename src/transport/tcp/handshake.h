@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "thinwire/transport/tcp.h"
+#include "thinwire/transport/transport.h"
 #include "transport/tcp/address.h"
 #include "transport/tcp/stream.h"
 
