@@ -55,7 +55,7 @@ std::vector<std::byte> serialize(const auto&... values) {
 template <class T, bool kBounded = false>
 T get(ByteReader& reader) {
   constexpr std::uint32_t kLongestList = 1 << 16;
-  const auto fill = [&]<class... Each>(Each&... each) {
+  [[maybe_unused]] const auto fill = [&]<class... Each>(Each&... each) {
     ((each = get<Each, kBounded>(reader)), ...);
   };
   T value{};
