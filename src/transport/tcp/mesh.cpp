@@ -332,11 +332,7 @@ class Mesh {
     for (const asio::ip::address& address : addresses) {
       const SocketAddress at(address, acceptors_.empty() ? wanted_port : port());
       try {
-        Acceptor& acceptor = acceptors_.emplace_back(context_, at.protocol());
-        keep_from_children(acceptor.native_handle());
-        acceptor.set_option(asio::socket_base::reuse_address(true));
-        acceptor.bind(at);
-        acceptor.listen();
+        keep_from_children(acceptors_.emplace_back(context_, at).native_handle());
       } catch (const std::system_error& error) {
         throw Error(cat("rank ", rank_, " cannot listen on port ", at.port(), " of ",
                         address.to_string(), " (", error.code().message(), "). Choose another ",

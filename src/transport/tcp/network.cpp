@@ -66,13 +66,9 @@ class TlsNetwork final : public Network, Transport::Receiver {
 
   Tcp::endpoint listen(const Address& address) {
     try {
-      const Tcp::endpoint at = resolve(context_, address);
-      acceptor_.open(at.protocol());
+      acceptor_ = Tcp::acceptor(context_, resolve(context_, address));
       keep_from_children(acceptor_.native_handle());
       ParentOnly::sockets().add(acceptor_.native_handle());
-      acceptor_.set_option(asio::socket_base::reuse_address(true));
-      acceptor_.bind(at);
-      acceptor_.listen();
       return acceptor_.local_endpoint();
     } catch (const std::system_error& error) {
       throw Error(cat("cannot listen on ", address.text(), " (", error.code().message(), ")"));
