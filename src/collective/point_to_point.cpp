@@ -3,8 +3,8 @@
 
 #include "collective/factored.h"
 #include "collective/on_device.h"
-#include "core/bytes.h"
 #include "core/require.h"
+#include "core/serialize.h"
 
 namespace thinwire {
 namespace {
@@ -23,9 +23,7 @@ struct Label {
   }
 
   Buffer write(const BufferPool& pool) const {
-    ByteWriter writer;
-    return pool.copy(
-        writer.put_text(tensor).put_text(key).put_text(codec.name()).put(chunk_bytes).bytes());
+    return pool.copy(serialize(tensor, key, codec.name(), chunk_bytes));
   }
 
   std::string text() const {
