@@ -66,7 +66,7 @@ TEST(WireFormat, OfAStoreAndItsCheckpoint) {
   store.set_optimizer({"sgd"});
   store.wait(store.update_optimizer_async({{"lr", 0.25}}));
   EXPECT_THROW(store.wait(store.update_optimizer_async({{"lr", NAN}})), std::invalid_argument);
-  store.push("w", {x});
+  store.wait(store.push("w", {x}).future);
   store.pull("w", x, {.priority = 3});
   store.read_value(7, x);
   store.barrier();
