@@ -87,7 +87,12 @@ TEST(Directory, LookupsGrowAsTheLogarithm) {
 
 TEST(Directory, CarriesAveragingAmong256PeersWithChurn) {
   constexpr HostModel kLink{.latency = 10ms, .bytes_per_second = 12e6};
-  SimulatedSwarm swarm(256, kLink, 7);
+  // Peers join in waves, because every simulated second costs the heartbeats of all of them.
+  SimulatedSwarm swarm(1, kLink, 7);
+  while (swarm.peers.size() < 256) {
+    swarm.begin_to_add({}, kLink);
+    if (swarm.peers.size() % 16 == 0) swarm.await_joins();
+  }
   swarm.wait(swarm.peers[0].put("key", "value", 1h));
   std::vector<std::size_t> alive(256);
   std::iota(alive.begin(), alive.end(), 0);
@@ -114,12 +119,13 @@ TEST(Directory, CarriesAveragingAmong256PeersWithChurn) {
         FAIL() << "peer " << peer << " found no group in round " << round;
       }
     }
-    while (alive.size() < 256) {
-      const std::size_t donor = alive[engine() % alive.size()];
+    for (const std::size_t survivors = alive.size(); alive.size() < 256;) {
+      const std::size_t donor = alive[engine() % survivors];
       alive.push_back(swarm.peers.size());
-      swarm.add({.peers = {swarm.hosts[donor]}}, kLink);
+      swarm.begin_to_add({.peers = {swarm.hosts[donor]}}, kLink);
       swarm.data.push_back(swarm.data[donor]);
     }
+    swarm.await_joins();
   }
   for (const std::size_t peer : alive)
     EXPECT_NEAR(swarm.data[peer][0], swarm.data[alive[0]][0], 5e-3);

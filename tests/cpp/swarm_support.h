@@ -33,6 +33,10 @@ struct SimulatedSwarm {
     return peer;
   }
 
+  void await_joins() {
+    for (Swarm& peer : peers) peer.wait(peer.joined());
+  }
+
   void kill(std::size_t peer) { internet.kill(hosts[peer]); }
   void freeze(std::size_t peer) { internet.move(hosts[peer], 1000 + static_cast<int>(peer)); }
 
