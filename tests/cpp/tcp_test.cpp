@@ -1,11 +1,15 @@
 // The TCP engine between threads. tests/python has it between processes, with real faults.
 
-#include "transport/tcp/interfaces.h"  // Before any of Asio.
+#include "transport/tcp/handshake.h"  // Before any of Asio.
 
+#include <asio/co_spawn.hpp>
+#include <asio/detached.hpp>
 #include <future>
 #include <thread>
 
+#include "socket_pair.h"
 #include "support.h"
+#include "transport/tcp/interfaces.h"
 
 namespace thinwire::test {
 namespace {
@@ -96,6 +100,26 @@ TEST(Tcp, CarriesASwarmUnderTlsAndRefusesAStranger) {
   first.wait(round);
   EXPECT_TRUE(same_bits(a, b));
   EXPECT_LT(relative_squared_error(a, mean), 1e-13);
+}
+
+TEST(Tcp, OnlyADedicatedServerJoinsWithoutTheJobId) {
+  const auto admitted = [](int rank, int first_server) {
+    SocketPair pair;
+    tcp::Stream listener(pair.context, asio::ip::tcp::v4(), pair.near.release());
+    tcp::Stream dialler(pair.context, asio::ip::tcp::v4(), pair.far.release());
+    const tcp::Credentials ours{.job = "ours", .first_rank_without_job = first_server};
+    tcp::Credentials without_job;
+    const tcp::Hello hello{rank, 3};
+    bool accepted = false;
+    asio::co_spawn(pair.context, tcp::challenge(listener, ours), asio::detached);
+    asio::co_spawn(pair.context, tcp::answer(dialler, without_job, hello, /*loopback=*/false),
+                   [&](const std::exception_ptr& /*error*/, bool verdict) { accepted = verdict; });
+    pair.context.run();
+    return accepted;
+  };
+  EXPECT_TRUE(admitted(2, 2));
+  EXPECT_FALSE(admitted(1, 2));
+  EXPECT_FALSE(admitted(kMaxGroupSize, kMaxGroupSize));
 }
 
 }  // namespace
