@@ -66,11 +66,11 @@ struct Saved {
 /// In bytes, of one array of a piece as its server keeps it.
 std::size_t array_size(const Cuts& cuts, std::size_t piece);
 
-/// How often a worker has synchronised with all others. Equal calls of different workers are the
-/// same call only within one epoch.
+/// Where a worker is in its script. Equal calls of different workers are the same call only if
+/// their epochs are equal too.
 struct Epoch {
   std::uint64_t barriers = 0;
-  std::uint64_t pushes = 0;  ///< Counted in sync mode only.
+  std::uint64_t pushes = 0;  ///< Since the last barrier.
 };
 
 struct WriteTag {
@@ -91,7 +91,7 @@ enum class Form : std::uint64_t {
   kRows,    ///< It is their numbers, and then their values.
   kNoRows,  ///< There are none for any server.
   kAbsent,  ///< The worker has no gradient at all.
-  kSpoilt,  ///< The gradient was not finite.
+  kSpoilt,  ///< The gradient was not finite, or too large to add up.
 };
 
 struct PushTag {

@@ -94,6 +94,9 @@ def flat(model):
     [
         (GradientAllReduce, {}, 2),
         (ExactDiffusion, {}, 2),
+        (ExactDiffusion, {"matrix": UNEVEN}, 4 / 3),
+        (ExactDiffusion, {"matrix": topology.ring(4, "right")}, 2),
+        (ExactDiffusion, {"matrix": topology.unweighted(topology.star(4))}, 2),
         (GradientTracking, {}, 2),
         (AdaptWithCombine, {}, (1.837572, 1.790209, 1.979910, 2.160570)),
         (AdaptThenCombine, {}, (1.972487, 1.900523, 2.020278, 2.041408)),
@@ -107,6 +110,61 @@ def flat(model):
 )
 def test_where_each_method_ends(method, options, expected):
     np.testing.assert_allclose(descend(method, 200, **options), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", [WindowPut, PullGet, PushSum, AdaptWithCombine])
+def test_under_a_coarse_codec_the_mean_model_takes_every_step(method):
+    """The gradients are constant, so the mean of the ranks' models moves on a straight line."""
+
+    def body(group):
+        model, options = (
+            nn.Linear(64, 48, bias=False),
+            {} if method in IN_STEP else {"barrier": True},
+        )
+        model.weight.data = torch.from_numpy(normal((48, 64), group.rank))
+        inner, gossip = torch.optim.SGD(model.parameters(), 0.1), tw.Gossip(group)
+        optimizer = method(
+            inner, model, gossip, codec="eden1", exact=None, init_sync=False, **options
+        )
+        for _ in range(20):
+            model.weight.grad = torch.from_numpy(normal((48, 64), 10 + group.rank))
+            optimizer.step()
+        optimizer.close()
+        return model.weight.detach().numpy()
+
+    expected = [normal((48, 64), rank) - 2 * normal((48, 64), 10 + rank) for rank in range(3)]
+    np.testing.assert_allclose(np.mean(in_threads(3, body), 0), np.mean(expected, 0), atol=1e-4)
+
+
+@pytest.mark.parametrize("method", [AdaptWithCombine, AdaptThenCombine])
+def test_a_global_mix_under_a_coarse_codec_keeps_the_weights_and_resumes(method):
+    def body(group):
+        def run(steps, state=None):
+            inner = torch.optim.SGD(model.parameters(), 1e-4)
+            optimizer = method(
+                inner,
+                model,
+                tw.Gossip(group),
+                mix="global",
+                codec="eden2",
+                exact=None,
+                init_sync=False,
+            )
+            if state:
+                optimizer.load_state_dict(state)
+            for _ in range(steps):
+                model.weight.grad = torch.from_numpy(normal((48, 64), 10 + group.rank))
+                optimizer.step()
+            optimizer.close()
+            return optimizer.state_dict()
+
+        model = nn.Linear(64, 48, bias=False)
+        model.weight.data = torch.from_numpy(normal((48, 64), group.rank))
+        assert run(10, run(10))["thinwire"]["links"]["references"].keys() == {"weight"}
+        return model.weight.detach().numpy()
+
+    expected = [normal((48, 64), rank) - 2e-3 * normal((48, 64), 10 + rank) for rank in range(3)]
+    np.testing.assert_allclose(in_threads(3, body), [np.mean(expected, 0)] * 3, atol=1e-3)
 
 
 def test_the_first_steps():
@@ -398,8 +456,7 @@ def test_defaults_and_refusals():
         scaled = ExactDiffusion.over_batches(model, gossip, 0.6, 3)
         return scaled.param_groups[0]["lr"], scaled.local_steps
 
-    with pytest.warns(UserWarning, match="not symmetric"):
-        assert in_threads(4, body) == [(pytest.approx(0.05), 3)] * 4
+    assert in_threads(4, body) == [(pytest.approx(0.05), 3)] * 4
 
 
 def test_push_sum_waits_for_nobody_and_keeps_the_mean():

@@ -3,10 +3,11 @@
 import contextlib
 import operator
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypedDict
+from typing import Any, Literal, TypedDict
 
 from thinwire import _core
 from thinwire._base import state_dicts
@@ -38,10 +39,8 @@ from thinwire._store.arguments import (
     rows_of_sparse,
 )
 from thinwire._store.calls import Calls
+from thinwire._store.checkpoints import SaveSchedule, Trainers
 from thinwire._store.servers import with_dedicated_servers
-
-_MOST_UNFINISHED = 8
-"""Pushes of one key. Beyond that, the next waits for the oldest."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +57,9 @@ class StoreStats(TypedDict):
     """Totals for this worker. Bytes include all else that its group has sent to the servers."""
 
     skipped: int
-    """Pushes whose update was left out, as it was not finite."""
+    """Pushes whose update was left out, as it was not finite or too large to add up."""
     bytes_sent: int
     bytes_received: int
-
-
-class _Trainer(Protocol):
-    """A model's trainer, whose tensors must follow the store's checkpoints."""
-
-    def _write_changes(self) -> None: ...
-    def _before_save(self) -> None: ...
-    def _after_load(self, keys: Collection[StoreKey]) -> None: ...
 
 
 class ParameterStore:
@@ -109,14 +100,8 @@ class ParameterStore:
         )
         self.servers = tuple(self._core.servers())
         self._calls = Calls(self._links)
-        self._steps: dict[StoreKey, tuple[int, _core.Push]] = {}
         self._may_lack_optimizer = mode == "async"
-        self._periodic: tuple[str, int] | None = None
-        self._most_pushes = 0
-        self._trainers: dict[_Trainer, set[StoreKey]] = {}
-        self._owners: dict[StoreKey, object] = {}
-        """What a trainer keeps under each key, until a checkpoint replaces its value."""
-        self._holding_gradients: set[StoreKey] = set()
+        self._saves, self._trainers = SaveSchedule(), Trainers()
         self._calls.run([self._core.ready()])
         open_stores.append(self)
 
@@ -158,8 +143,23 @@ class ParameterStore:
     ) -> Work:
         """Encode the sum of a key's tensors, and return. They are then free for other use.
 
-        The ``Work`` ends with the update, and says whether that was applied: one that is not finite
-        is not. A push whose ``step`` is no higher than its key's last is a repeat, and is ignored.
+        It blocks while eight pushes of the key are in flight. With error feedback, it waits for the
+        key's previous push.
+
+        Args:
+            key: One key, or a list.
+            grad: For each key a tensor, or a list of them.
+            codec: How the gradient travels.
+            priority: Messages of a higher one leave first.
+            step: If it is no higher than the key's last, the push is a repeat, and is ignored.
+
+        Returns:
+            A ``Work`` that ends with the update, and says whether that was applied. The whole
+            update is skipped if a gradient is not finite, or too large to add up.
+
+        Raises:
+            ValueError: A key is unknown, a tensor does not fit it, or it needs an optimizer.
+            Error: An earlier push of the key has failed.
         """
         items = by_key(key, grad)
         for name, tensors in items:
@@ -168,14 +168,12 @@ class ParameterStore:
         pushes = []
         for name, tensors in items:
             if name in sparse:
-                pushes += self._push_rows(name, *sparse[name], codec, priority, step)
+                pushes.append(self._push_rows(name, *sparse[name], codec, priority, step))
                 continue
-            arguments, chosen = (
-                ([export(x) for x in tensors],),
-                self._codec(name, codec, "gradient"),
-            )
-            pushes += self._push(self._core.push, name, arguments, chosen, priority, step)
-        return self._pushed(pushes)
+            views, chosen = list(map(export, tensors)), self._codec(name, codec, "gradient")
+            start = partial(self._core.push, name, views, chosen, as_int(priority), step)
+            pushes.append(self._push(name, start, step))
+        return self._calls.outcome(pushes)
 
     def push_rows(
         self,
@@ -188,7 +186,7 @@ class ParameterStore:
         step: int | None = None,
     ) -> Work:
         """``push`` for a gradient that is zero but for these rows. Repeated ids add up."""
-        return self._pushed(self._push_rows(as_key(key), ids, values, codec, priority, step))
+        return self._calls.outcome([self._push_rows(key, ids, values, codec, priority, step)])
 
     def pull(
         self,
@@ -283,8 +281,9 @@ class ParameterStore:
         and ``rescale``, ``clip`` and ``lazy``. ``"add"`` adds ``rescale`` times the gradient, and
         with ``None`` it replaces the value. State is kept while the kind stays the same.
 
-        One worker's call holds for all. If several make the same call between two barriers, only
-        the first counts, so a slow worker does not undo a fast one's later calls.
+        One worker's call holds for all. If several make the same call, after the same number of
+        their own pushes since the last barrier, only the first counts. So a slow worker that runs
+        the same script does not undo a fast one's later calls.
 
         Args:
             name: The kind of optimizer.
@@ -333,7 +332,7 @@ class ParameterStore:
             PeerLostError: A server has gone.
         """
         self.wait()
-        for trainer in self._trainers:
+        for trainer in self._trainers.active:
             trainer._before_save()
         self._core.save(os.fsencode(path))
 
@@ -346,7 +345,9 @@ class ParameterStore:
             raise ValueError("steps is from 1 up, or None to stop")
         if steps and self.rank == 0 and not Path(path).absolute().parent.is_dir():
             raise ValueError(f"there is no folder for the checkpoint {os.fspath(path)!r}")
-        self._periodic = (os.fspath(path), steps) if steps and self.rank == 0 else None
+        self._saves.periodic = (
+            (partial(self.save, path), steps) if steps and self.rank == 0 else None
+        )
 
     def load(self, path: str | os.PathLike[str]) -> list[StoreKey]:
         """A collective, in which rank 0 reads what ``save`` wrote, with any number of servers.
@@ -356,12 +357,9 @@ class ParameterStore:
         """
         self.wait()
         keys = _keys_in(self._core.load(os.fsencode(path)))
-        self._steps.clear()
-        for key in keys:
-            self._owners.pop(key, None)
-            self._holding_gradients.discard(key)
-        for trainer in self._trainers:
-            trainer._after_load(keys)
+        self._trainers.after_load(keys)
+        if self._trainers.active:  # A later write or step must not reach a slow rank's pulls.
+            self.barrier()
         return keys
 
     def state_dict(self) -> dict[str, Any]:
@@ -375,7 +373,7 @@ class ParameterStore:
 
     def stats(self) -> StoreStats:
         for key in list(self._calls.pushes):
-            self._calls.settle(key, _MOST_UNFINISHED)
+            self._calls.report(key)
         traffic = self._links.stats()
         return StoreStats(
             skipped=self._calls.skipped,
@@ -408,8 +406,7 @@ class ParameterStore:
         futures = []
         if self in open_stores:
             open_stores.remove(self)
-            self._trainers.clear()
-            self._owners.clear()
+            self._saves, self._trainers = SaveSchedule(), Trainers()
             futures.append(self._core.close())
 
         def finish() -> None:
@@ -417,36 +414,6 @@ class ParameterStore:
                 self._calls.run(futures)
 
         return finish
-
-    def _add_trainer(self, trainer: _Trainer, keys: Iterable[StoreKey]) -> None:
-        """It replaces the earlier trainers of those keys."""
-        own = set(keys)
-        self._trainers = {it: its for it, its in self._trainers.items() if own.isdisjoint(its)}
-        self._trainers[trainer] = own
-
-    # These take contiguous tensors on the CPU. One worker may call them, or several.
-
-    def _read_value(self, key: StoreKey, out: Tensor) -> None:
-        self._core.read_value(as_key(key), export(out))
-
-    def _write_value(self, key: StoreKey, x: Tensor) -> None:
-        self._core.write_value(as_key(key), export(x))
-
-    def _patch_value(self, key: StoreKey, x: Tensor) -> None:
-        """Writes the elements that are not NaN."""
-        self._core.patch_value(as_key(key), export(x))
-
-    def _read_optimizer_state(self, key: StoreKey, name: str, outs: list[Tensor]) -> int:
-        return self._core.read_optimizer_state(as_key(key), name, list(map(export, outs)))
-
-    def _write_optimizer_state(
-        self, key: StoreKey, name: str, steps: int, arrays: list[Tensor]
-    ) -> None:
-        self._core.write_optimizer_state(as_key(key), name, steps, list(map(export, arrays)))
-
-    def _begin_step(self, steps_before: int) -> None:
-        if self._periodic and steps_before > 0 and steps_before % self._periodic[1] == 0:
-            self.save(self._periodic[0])
 
     def _check(self, key: StoreKey, tensors: list[Tensor]) -> None:
         """So that a mistake in a list stops all of it."""
@@ -475,59 +442,41 @@ class ParameterStore:
         priority: int,
         step: int | None,
         needs_optimizer: bool = False,
-    ) -> list[_core.Push]:
+    ) -> _core.Push:
         if values is None or is_list(values):
             raise TypeError("values is one tensor, with a row for each id")
-        rows = as_rows(ids)
+        key, rows = as_key(key), as_rows(ids)
         if len(id_shape := getattr(ids, "shape", (0,))) != 1 and tuple(
             values.shape[: len(id_shape)]
         ) == tuple(id_shape):
             values = values.reshape(len(rows), *values.shape[len(id_shape) :])
-        arguments = rows, export(values), needs_optimizer
         chosen = self._codec(key, codec, "gradient")
-        return self._push(self._core.push_rows, key, arguments, chosen, priority, step)
+        arguments = key, rows, export(values), needs_optimizer, chosen, as_int(priority), step
+        return self._push(key, partial(self._core.push_rows, *arguments), step)
 
     def _push_nothing(self, key: StoreKey, finite: bool, priority: int) -> _core.Push:
         """Says that this worker has no gradient, or unless ``finite``, that it has overflowed."""
-
-        def start(key: StoreKey, _: _core.Codec, priority: int) -> _core.Push:
-            return self._core.push_nothing(key, finite, priority)
-
-        return self._push(start, as_key(key), (), as_codec("none"), priority, None)[0]
+        key = as_key(key)
+        return self._push(key, partial(self._core.push_nothing, key, finite, as_int(priority)))
 
     def _push(
-        self,
-        start: Callable[..., _core.Push],
-        key: StoreKey,
-        arguments: tuple[object, ...],
-        codec: _core.Codec,
-        priority: int,
-        step: int | None,
-    ) -> list[_core.Push]:
-        step = None if step is None else operator.index(step)
-        if step is not None and key in self._steps and step <= self._steps[key][0]:
-            return [self._steps[key][1]]
-        # A residual must not build on a push that may yet be skipped.
-        self._calls.settle(key, 0 if codec.remembers else _MOST_UNFINISHED - 1)
-        # The first push of a new step finds all keys at the end of the last.
-        if not self._trainers and self.info(key).pushes == self._most_pushes:
-            self._most_pushes += 1
-            self._begin_step(self._most_pushes - 1)
-        push = start(key, *arguments, codec, as_int(priority))
+        self, key: StoreKey, start: Callable[[], _core.Push], step: int | None = None
+    ) -> _core.Push:
+        if step is not None and self._core.is_repeat(key, operator.index(step)):
+            return start()  # The earlier push, which is reported only once.
+        self._calls.report(key)
+        if not self._trainers.active:
+            self._saves.begin_push(self.info(key).pushes)
+        try:
+            push = start()
+        except Exception:  # It may be an earlier push's error, which must not be raised twice.
+            self._calls.report(key)
+            raise
         self._calls.pushes[key].append(push)
         if self._may_lack_optimizer:  # If so, this is the call to say it.
-            self._calls.settle(key, 0)
+            self._calls.report(key, wait_for_oldest=True)
             self._may_lack_optimizer = False
-        if step is not None:
-            self._steps[key] = step, push
-        return [push]
-
-    def _pushed(self, pushes: list[_core.Push]) -> Work:
-        def applied() -> bool:
-            return not any(push.skipped for push in pushes)
-
-        work: Work = self._calls.run([push.future for push in pushes], applied, async_op=True)
-        return work
+        return push
 
 
 def _keys_in(texts: list[str]) -> list[StoreKey]:

@@ -1,8 +1,7 @@
 """Keeps a worker's model and the store's copy of it in agreement across saves and loads."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -10,8 +9,10 @@ from torch import nn
 from thinwire._collective.group import open_stores
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
+from thinwire.torch._hooks import Hook
 from thinwire.torch._replicas import Buffers, digest_of, pack, unpack, version_of
 from thinwire.torch._store.embedding import StoreEmbedding
+from thinwire.torch._store.transfers import patch_value, write_value
 
 
 class StoredModel:
@@ -42,15 +43,15 @@ class StoredModel:
             self._buffer_key = f"{prefix}{name}#buffers"
             if self._buffer_key not in store:
                 store.init(self._buffer_key, pack(self._buffers.tensors()))
-            elif self._buffer_key not in store._owners:
+            elif self._buffer_key not in store._trainers.owners:
                 resumed.append(self._buffer_key)
-            _claim(store, {self._buffer_key: module})
+            store._trainers.claim({self._buffer_key: module})
 
         tables = {m.weight for m in model.modules() if isinstance(m, StoreEmbedding)}
         frozen = {n: p for n, p in model.named_parameters() if not (p.requires_grad or p in tables)}
         self._frozen = list(frozen.values())
         self._load_key, self._last_load = None, torch.zeros(2, dtype=torch.int64, device="cpu")
-        self._has_news = False
+        self._has_news, self._steps = False, 0
         if store.mode == "async" and store.size > 1 and (frozen or self._buffer_key):
             self._load_key = f"{self._buffer_key or prefix + next(iter(frozen))}#load"
             if self._load_key not in store:
@@ -58,7 +59,7 @@ class StoredModel:
             resumed.append(self._load_key)
         self.pull([*keys.values(), *resumed])
         for module in model.modules():  # TorchScript's modules hide this method.
-            nn.Module.register_load_state_dict_post_hook(module, _Hook(self._on_load))
+            nn.Module.register_load_state_dict_post_hook(module, Hook(self._on_load, weak=True))
 
     def mark(self) -> None:
         """Call it when the model has the store's values."""
@@ -78,13 +79,13 @@ class StoredModel:
                 continue
             now = tensor.detach()
             patch = now.masked_fill(now == self._pulled[tensor].to(now), torch.nan)
-            self._store._patch_value(self._keys[tensor], patch.cpu().contiguous())
+            patch_value(self._store, self._keys[tensor], patch)
             self._pulled[tensor] = now.clone()
         self._announce_load()
 
     def write_buffers(self) -> None:
         if self._buffer_key is not None:
-            self._store._write_value(self._buffer_key, self._packed_buffers().cpu())
+            write_value(self._store, self._buffer_key, self._packed_buffers())
 
     def pull(self, keys: Collection[StoreKey]) -> None:
         """Overwrites the tensors that are stored under these keys."""
@@ -101,6 +102,7 @@ class StoredModel:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         """Surrounds a step's pulls. In async mode it also fetches what another rank has loaded."""
+        self._steps += 1
         latest = torch.empty_like(self._last_load)
         work = self._load_key and self._store.pull(self._load_key, latest, async_op=True)
         try:
@@ -124,18 +126,18 @@ class StoredModel:
         return version_of(tensor) != self._versions[tensor]
 
     def _write(self, tensor: torch.Tensor) -> None:
-        self._store._write_value(self._keys[tensor], tensor.detach().cpu().contiguous())
+        write_value(self._store, self._keys[tensor], tensor)
         self._versions[tensor] = version_of(tensor)
         self._has_news |= not tensor.requires_grad
         if tensor in self._pulled:
             self._pulled[tensor] = tensor.detach().clone()
 
-    def _on_load(self, module: nn.Module) -> None:
+    def _on_load(self, module: nn.Module, _: object) -> None:
         """Writes whole parameters, so that the servers can tell that all ranks load the same."""
         if self._store not in open_stores:
             return
         for tensor in filter(self._keys.__contains__, module.parameters(recurse=False)):
-            holds_value = self._keys[tensor] not in self._store._holding_gradients
+            holds_value = self._keys[tensor] not in self._store._trainers.gradient_keys
             if holds_value and version_of(tensor) != self._versions[tensor]:
                 self._write(tensor)
         self._has_news = True
@@ -147,12 +149,13 @@ class StoredModel:
             self.write_buffers()
             rest = [tensor for tensor in self._keys if not tensor.requires_grad]
             rest += self._buffers.tensors() if self._buffer_key else []
-            self._last_load[0], self._last_load[1] = digest_of(rest), self._digest_of_unstored()
-            self._store._write_value(self._load_key, self._last_load)
+            self._last_load[0] = digest_of(rest) ^ self._steps  # The same load again is news too.
+            self._last_load[1] = self._digest_of_unstored()
+            write_value(self._store, self._load_key, self._last_load)
         self._has_news = False
 
     def _digest_of_unstored(self) -> int:
-        stored = set(self._store._owners.values()) | set(self._keys)
+        stored = set(self._store._trainers.owners.values()) | set(self._keys)
         return digest_of(tensor for tensor in self._frozen if tensor not in stored)
 
     def _packed_buffers(self) -> torch.Tensor:
@@ -165,43 +168,19 @@ class StoredModel:
         return packed
 
 
-class _Hook:
-    """Calls a method after ``load_state_dict``. In a copy of the model it does nothing."""
-
-    def __init__(self, method: Callable[[nn.Module], None] | None = None) -> None:
-        self._method = method and weakref.WeakMethod(method)
-
-    def __call__(self, module: nn.Module, _: object) -> None:
-        if self._method and (method := self._method()):
-            method(module)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Hook, ()
-
-
 def init_keys(
     store: ParameterStore, keys: Mapping[torch.Tensor, StoreKey], *, for_values: bool
 ) -> None:
     """A collective that makes the missing keys, for values or only for sums of gradients."""
-    _claim(store, {key: tensor for tensor, key in keys.items()})
-    known = set(store.keys())
+    store._trainers.claim({key: tensor for tensor, key in keys.items()})
+    known, gradient_keys = set(store.keys()), store._trainers.gradient_keys
     new = {tensor: key for tensor, key in keys.items() if key not in known}
     store.init(list(new.values()), list(new))
     if not for_values:
-        store._holding_gradients.update(keys.values())
-    elif stale := {tensor: key for tensor, key in keys.items() if key in store._holding_gradients}:
+        gradient_keys.update(keys.values())
+    elif stale := {tensor: key for tensor, key in keys.items() if key in gradient_keys}:
         store.barrier()
         for tensor, key in stale.items() if store.rank == 0 else ():
-            store._write_value(key, tensor.detach().cpu().contiguous())
+            write_value(store, key, tensor)
         store.barrier()
-        store._holding_gradients.difference_update(stale.values())
-
-
-def _claim(store: ParameterStore, owners: Mapping[StoreKey, object]) -> None:
-    """Refuses keys that another model is using, whose values would replace this one's."""
-    for key, owner in owners.items():
-        if store._owners.get(key, owner) is not owner:
-            raise ValueError(
-                f"another model has the store's key {key!r}: give each trainer its own prefix="
-            )
-    store._owners.update(owners)
+        gradient_keys.difference_update(stale.values())
