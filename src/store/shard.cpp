@@ -240,7 +240,7 @@ Message Shard::pull_piece(int worker, const PullTag& tag, const Codec& codec) {
   const Buffer room = Service::allocate(encoded_size(dtype(), values.shape(), used));
   const auto message =
       coder.encode({values}, used, seed, scratch(tag.piece, dtype()), {room.data(), room.size()});
-  if (message) return {ByteWriter().put(index).take(), room.first(message->size())};
+  if (message) return {serialize(index), room.first(message->size())};
   copies_.erase(place);  // The values are not finite, so both ends start again.
   return {{}, encoded(values, {})};
 }

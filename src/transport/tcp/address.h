@@ -3,11 +3,14 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 namespace thinwire::tcp {
 
 struct Address {
+  auto fields() { return std::tie(host, port); }
+
   std::string host;
   std::uint16_t port = 0;
 
@@ -20,7 +23,7 @@ struct Address {
 struct Interface {
   std::string name;
   std::string address;
-  bool up = false;
+  bool outward = false;  ///< Up, and not a loopback device.
   bool running = false;  ///< Up, and with a carrier.
 };
 std::vector<Interface> interfaces();

@@ -2,8 +2,6 @@
 
 #include "transport/tcp/connection.h"  // Before any of Asio.
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <asio/ip/udp.hpp>
 #include <asio/steady_timer.hpp>
@@ -41,7 +39,7 @@ Tcp::endpoint resolve(asio::io_context& context, const Address& address) {
 std::string first_outward_address() {
   for (const Interface& interface : interfaces()) {
     const bool is_v4 = asio::ip::make_address(interface.address).is_v4();
-    if (interface.up && is_v4 && interface.name != "lo") return interface.address;
+    if (interface.outward && is_v4) return interface.address;
   }
   return "127.0.0.1";
 }
@@ -68,13 +66,9 @@ class TlsNetwork final : public Network, Transport::Receiver {
 
   Tcp::endpoint listen(const Address& address) {
     try {
-      const Tcp::endpoint at = resolve(context_, address);
-      acceptor_.open(at.protocol());
-      ::fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
+      acceptor_ = Tcp::acceptor(context_, resolve(context_, address));
+      keep_from_children(acceptor_.native_handle());
       ParentOnly::sockets().add(acceptor_.native_handle());
-      acceptor_.set_option(asio::socket_base::reuse_address(true));
-      acceptor_.bind(at);
-      acceptor_.listen();
       return acceptor_.local_endpoint();
     } catch (const std::system_error& error) {
       throw Error(cat("cannot listen on ", address.text(), " (", error.code().message(), ")"));
@@ -195,7 +189,7 @@ class TlsNetwork final : public Network, Transport::Receiver {
 
   void begin(int number, Tcp::socket socket) {
     std::error_code ignored;
-    ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
+    keep_from_children(socket.native_handle());
     socket.set_option(Tcp::no_delay(true), ignored);
     Connection& connection = *lines_.at(number).connection;
     connection.attach(std::move(socket));
