@@ -5,7 +5,6 @@ import contextlib
 import logging
 import operator
 import os
-import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -87,7 +86,7 @@ class Swarm:
             float(timeout),
             float(heartbeat_timeout),
         )
-        self._founded = None if lines else time.monotonic()  # When this peer began the run.
+        self._is_founder = not lines
         self._offers = Offers()
         weakref.finalize(self, self._offers.mailbox.close)
         _open_swarms.add(self)

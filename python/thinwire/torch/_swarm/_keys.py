@@ -38,7 +38,8 @@ class Claim:
                 key,
                 self.key,
             )
-        if self.key in _used_keys.setdefault(swarm, set()):
+        self.is_reused = self.key in _used_keys.setdefault(swarm, set())
+        if self.is_reused:
             # A predecessor's residuals belong to other weights.
             swarm.load_state_dict(swarm.state_dict(key=self.key) | {"streams": {}}, key=self.key)
         _used_keys[swarm].add(self.key)

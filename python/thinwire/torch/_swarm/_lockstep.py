@@ -221,7 +221,9 @@ class Lockstep:
     def _outranks(self, download: Download) -> bool:
         """If this peer's state is to replace the run's, it takes a version above that."""
         run = Provenance.from_json(download.metadata["provenance"])
-        if not self._replica.provenance().outranks(run, self._swarm._founded):
+        # A founder's second optimizer must not replace the run that its first took part in.
+        is_founder = self._swarm._is_founder and not self._claim.is_reused
+        if not self._replica.provenance().outranks(run, self._swarm.id if is_founder else None):
             return False
         _log.warning("the other peers began from other weights, and start again from this one's")
         latest = max([download.version, *(it.version for it in self._others_now())])

@@ -20,25 +20,27 @@ class Provenance:
     origin: Origin
     weights: int | None
     """A digest of the weights that the run began from. A state without one outranks none."""
+    peers: Sequence[str] = ()
+    """The ids of the peers that were in the swarm when the run began."""
     began: float = field(default_factory=time.monotonic)
 
     def to_json(self) -> list[Any]:
-        return [int(self.origin), self.weights, time.monotonic() - self.began]
+        return [int(self.origin), self.weights, list(self.peers), time.monotonic() - self.began]
 
     @classmethod
     def from_json(cls, values: Sequence[Any]) -> "Provenance":
-        origin, weights, age = values
-        return cls(Origin(origin), weights, time.monotonic() - age)
+        origin, weights, peers, age = values
+        return cls(Origin(origin), weights, peers, time.monotonic() - age)
 
-    def outranks(self, run: "Provenance", founded: float | None) -> bool:
+    def outranks(self, run: "Provenance", founder: str | None) -> bool:
         """Whether this state is to replace ``run``, although that has done more work.
 
-        ``founded`` is when this peer began the swarm, if it did. A run that is older than that has
-        outlived an earlier founder, and this one is a newcomer to it.
+        ``founder`` is this peer's id, if it began the swarm. A founder that has been restarted has
+        a new id, so it is a newcomer to the run.
         """
         if self.origin <= run.origin or self.weights in (None, run.weights):
             return False
-        is_founder = founded is not None and run.began > founded
+        is_founder = founder in run.peers
         if (age := time.monotonic() - run.began) < _YOUNG:
             return is_founder or self.origin == Origin.TRAINED
         if is_founder:

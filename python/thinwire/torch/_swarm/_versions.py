@@ -44,7 +44,7 @@ def initial(origin: Origin, contents: int) -> Version:
 
 def on_entry(swarm: Swarm, key: str, contents: int) -> Version:
     """The founder's is the greatest even if it is slower to start, as rank 0 prevails in DDP."""
-    if swarm._founded:
+    if swarm._is_founder:
         return initial(Origin.FOUNDER, contents)
     late = any(key in peer.progress and peer.id != swarm.id for peer in swarm.peers())
     return initial(Origin.JOINED if late else Origin.FIRST, contents)

@@ -177,6 +177,7 @@ class Wrapper(Facade):
         self._peers = peers = Lockstep(swarm, claim, replica, options)
         try:
             self._provenance.origin = origin = peers.find_origin()
+            self._provenance.peers = [peer.id for peer in swarm.peers()]
             self._has_unshared_load = origin == Origin.FOUNDER  # It does not expect a download.
             peers.enter(state_codec)
             # Nor does a peer that has found none ahead of it.
@@ -417,7 +418,9 @@ class Wrapper(Facade):
         self._buffers.overwrite(state["extras"])
         self._buffers.varying, self._has_unshared_load = list(state["varying"]), False
         if "provenance" in state:  # A fixed group has no use for it.
-            self._provenance = Provenance.from_json(state["provenance"])
+            own, self._provenance = self._provenance, Provenance.from_json(state["provenance"])
+            if self._has_history and len({own.weights, self._provenance.weights} - {None}) > 1:
+                _log.warning("this peer drops its training for a run that began from other weights")
         self._loads.mark()
         return dict(zip(self._trained, given.values(), strict=True))
 
