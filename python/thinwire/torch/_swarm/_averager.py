@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from thinwire._base.arguments import check_options
 from thinwire._codec.policies import Policy
 from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
+from thinwire.torch._hooks import Hook
 from thinwire.torch._model_search import models_of
 from thinwire.torch._swarm import _tensors, _versions
 from thinwire.torch._swarm._buffers import AveragedBuffers
@@ -67,7 +69,8 @@ class TrainingAverager:
         refuse_dtensors(self._parameters.values(), "TrainingAverager")
         models = models_of(list(self._parameters.values()))
         self._buffers = AveragedBuffers(self._parameters, models, extra_tensors)
-        self._untrained = UntrainedParameters(self._parameters, self._parameters, models)
+        self._downloaded = self._trained()  # The others are sent exactly, and only if they differ.
+        self._untrained = UntrainedParameters(self._parameters, self._downloaded, models)
         self._averages_parameters, self._averages_gradients = parameters, gradients
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         self._running: tuple[PendingRound, Copies] | None = None
@@ -75,12 +78,17 @@ class TrainingAverager:
         self._claim = Claim(swarm, key, self._parameters.values(), self.close)
         self._key = self._claim.key
         contents = _versions.fingerprint(
-            {"parameters": self._parameters, "untrained": self._untrained.digests()}
+            {"parameters": self._downloaded, "untrained": self._untrained.digests()}
         )
         self._lineage = _versions.on_entry(swarm, self._key, contents).lineage
         self._report()
         self._transfer = StateTransfer(swarm, self._key, self._untrained)
         self._transfer.offer(self._state, state_codec, self.lock)
+        self._loaded: set[torch.Tensor] = set()  # Since the last round began.
+        self._hooks = [
+            nn.Module.register_load_state_dict_post_hook(module, Hook(self._on_load, weak=True))
+            for module in nn.ModuleList(models).modules()
+        ]
 
     def step(self, weight: float = 1.0) -> RoundReport:
         """One round. After an error, every tensor is as it was."""
@@ -107,6 +115,9 @@ class TrainingAverager:
             if report.weight > 0:
                 restore_zeros(copies)
                 self._buffers.take_flags(copies)
+                for name, x in (self._parameters | self._buffers.tensors()).items():
+                    if x in self._loaded:
+                        copies.discard(name)
                 copies.write_back()
                 self._set_gradients(copies)
             self._lineage = 0
@@ -141,13 +152,13 @@ class TrainingAverager:
         if download is None or download.version.step < self.steps:
             return False
         state = download.metadata
-        _tensors.check_fit(self._parameters, state["parameters"])
+        _tensors.check_fit(self._downloaded, state["parameters"])
         self._buffers.check_fit(state["extras"])
         with self.lock:
             self._untrained.take(state)
             self._untrained.replaced.clear()
             self.optimizer.load_state_dict(state["optimizer"])
-            _tensors.overwrite(self._parameters, state["parameters"])
+            _tensors.overwrite(self._downloaded, state["parameters"])
             self._buffers.overwrite(state["extras"])
             _, self.steps, self._lineage = download.version
             self._report()
@@ -159,6 +170,8 @@ class TrainingAverager:
             self._running[0].cancel()
         self._running = None
         self._claim.release()
+        for hook in self._hooks:
+            hook.remove()
 
     def __enter__(self) -> "TrainingAverager":
         return self
@@ -171,8 +184,9 @@ class TrainingAverager:
             raise ValueError("a round is running: call finish() first")
         copies = Copies(moving=moving)
         with self.lock:
+            self._loaded.clear()
             if self._averages_parameters:
-                copies.copy(self._parameters, "parameter")
+                copies.copy(self._trained(), "parameter")
             if self._averages_gradients:
                 copies.add(self._gradients(), "gradient")
             copies.copy(statistics_of(self.optimizer, self._statistics), "optimizer")
@@ -191,6 +205,9 @@ class TrainingAverager:
             **self._options,
         )
         self._running = running, copies
+
+    def _on_load(self, module: nn.Module, _: object) -> None:
+        self._loaded.update(module.parameters(recurse=False), module.buffers(recurse=False))
 
     def _trained(self) -> _tensors.Named:
         return {name: p for name, p in self._parameters.items() if p.requires_grad}
@@ -215,7 +232,7 @@ class TrainingAverager:
 
     def _state(self) -> dict[str, Any]:
         return {
-            "parameters": self._parameters,
+            "parameters": self._downloaded,
             "untrained": self._untrained.digests(),
             "extras": self._buffers.tensors(),
             "optimizer": self.optimizer.state_dict(),
