@@ -146,6 +146,23 @@ def test_a_frozen_teacher_that_follows_training_is_not_a_load(caplog):
     assert "prevails" not in caplog.text
 
 
+def test_an_averagers_lossy_codecs_spare_the_frozen_parameters_in_its_optimizer():
+    models = [tuned(seed) for seed in range(2)]
+    with swarm_of(2) as peers:
+        averagers = [
+            TrainingAverager(
+                torch.optim.SGD(model.parameters()), peer, codec="eden2", state_codec="eden2"
+            )
+            for model, peer in zip(models, peers, strict=True)
+        ]
+        assert averagers[1].download_state()
+        together(TrainingAverager.step, averagers)
+        assert sum(peer.stats()["bytes_sent"] for peer in peers) < models[0].base.weight.numel()
+    assert flat(models[0]).equal(flat(models[1]))
+    assert flat(models[0][0]).equal(flat(tuned(0)[0]))
+    assert models[0].base.weight.equal(tuned(0).base.weight)
+
+
 def test_one_bit_adam_starts_from_rank_zeros_frozen_layer():
     def body(group):
         OneBitAdam((model := tuned(group.rank))[2].parameters(), warmup_steps=1, group=group)

@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import time
 
 import pytest
 import torch
@@ -32,7 +31,7 @@ from swarm_models import (  # noqa: F401
     reloaded,
     save_distributed,
 )
-from swarms import swarm_of, together
+from swarms import SECRET, swarm_of, together
 from thinwire.swarm._offers import Offers
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
 from thinwire.torch._swarm import _lockstep, _provenance
@@ -219,10 +218,23 @@ def test_a_founder_is_refused_where_it_would_drop_a_long_run(monkeypatch):
 def test_a_restarted_founder_yields_to_the_run():
     with swarm_of(2) as peers:
         train_until(wrap("diloco", other := network(1), peers[1]), other, 2)
-        await_round(peers[0], 2)
-        peers[0]._founded = time.monotonic()
-        assert wrap("diloco", model := network(7), peers[0]).epoch == 2
+        with tw.Swarm("test", SECRET, peers[1].address) as restarted:
+            restarted._is_founder = True  # As if the others had dialled its old address.
+            await_round(restarted, 2)
+            assert wrap("diloco", model := network(7), restarted).epoch == 2
     assert same_state(model, other)
+
+
+def test_a_founder_that_wraps_a_new_model_yields_to_the_run_that_it_began():
+    """The other peer had the founder's weights from the start, and so has downloaded nothing."""
+    with swarm_of(2) as peers:
+        models = [network(7), network(7)]
+        optimizers = [wrap("diloco", *each) for each in zip(models, peers, strict=True)]
+        train_all(optimizers, models, 2)
+        optimizers[0].close()
+        await_round(peers[0], 2)
+        assert wrap("diloco", model := network(1), peers[0]).epoch == 2
+    assert same_state(model, models[1])
 
 
 def test_weights_that_took_several_rounds_to_load_prevail():
@@ -258,6 +270,25 @@ def test_a_founders_averager_keeps_its_weights_though_it_came_last():
         founder = TrainingAverager(torch.optim.SGD(network(7).parameters()), peers[0])
         assert [founder.download_state(), newcomer.download_state()] == [False, True]
     assert same_state(other, network(7))
+
+
+def test_an_averagers_background_round_leaves_loaded_weights_alone():
+    models = [network(seed) for seed in range(2)]
+    with swarm_of(2) as peers:
+        averagers = [
+            TrainingAverager(torch.optim.SGD(model.parameters()), peer)
+            for model, peer in zip(models, peers, strict=True)
+        ]
+        together(TrainingAverager.start, averagers)
+        models[0].load_state_dict(network(7).state_dict())
+        together(TrainingAverager.finish, averagers)
+        assert same_state(models[0], network(7))
+        torch.testing.assert_close(flat(models[1]), (flat(network(0)) + flat(network(1))) / 2)
+
+        mean = (flat(models[0]) + flat(models[1])) / 2
+        together(TrainingAverager.start, averagers)
+        together(TrainingAverager.finish, averagers)
+    torch.testing.assert_close(flat(models[0]), mean)
 
 
 def test_weights_loaded_after_wrapping_are_on_offer_before_the_first_step():
@@ -439,7 +470,7 @@ def test_a_checkpoint_that_the_run_has_left_behind_changes_nothing():
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_a_checkpoint_replaces_a_young_run_from_other_weights_that_has_passed_it(order):
+def test_a_checkpoint_replaces_a_young_run_from_other_weights_that_has_passed_it(order, caplog):
     state, weights, _ = checkpoint_of("diloco", 4)
     with swarm_of(2) as peers:
         fresh = wrap("diloco", other := with_buffers(1), peers[0])
@@ -451,6 +482,7 @@ def test_a_checkpoint_replaces_a_young_run_from_other_weights_that_has_passed_it
         eventually(lambda: progress_of(peers[0])[0].version > fresh._peers.version)
         take_steps(fresh, other, [0])
     assert (optimizer.epoch, fresh.epoch) == (2, 2)
+    assert "this peer drops its training" in caplog.text
     assert all(it[0].weight.equal(weights["0.weight"]) for it in (model, other))
 
 
