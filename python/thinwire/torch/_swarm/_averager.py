@@ -195,15 +195,7 @@ class TrainingAverager:
             if self._averages_gradients:
                 copies.add_numbers("used", [p.grad is not None for p in self._trained().values()])
         self._zeros.add_flags(copies)
-        running = self._swarm.average(
-            copies.values,
-            weight,
-            self._codec,
-            key=self._key,
-            role=copies.roles,
-            async_op=True,
-            **self._options,
-        )
+        running = copies.average(self._swarm, weight, self._codec, key=self._key, **self._options)
         self._running = running, copies
 
     def _on_load(self, module: nn.Module, _: object) -> None:

@@ -1,10 +1,12 @@
 """The tensors of one round, and how its results are written back."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from thinwire._codec.policies import Role
+from thinwire._codec.policies import Policy, Role
+from thinwire.swarm import PendingRound, Swarm
 from thinwire.torch._swarm._tensors import Named, views
 from thinwire.torch._tensors import widened
 
@@ -35,6 +37,13 @@ class Copies:
 
     def numbers(self, name: str) -> list[float]:
         return self.values[f"#{name}"].tolist()
+
+    def average(self, swarm: Swarm, weight: float, codec: Policy, **options: Any) -> PendingRound:
+        """Begins the round in a swarm."""
+        running: PendingRound = swarm.average(
+            self.values, weight, codec, role=self.roles, async_op=True, **options
+        )
+        return running
 
     def discard(self, name: str) -> None:
         """``write_back`` is to leave this tensor alone."""

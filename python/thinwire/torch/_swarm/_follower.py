@@ -1,14 +1,13 @@
 """Keeps up with a run's rounds during a download that outlasts them."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 
 from thinwire._codec.encode import decode
 from thinwire._errors import MismatchError, TimeoutError
-from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
+from thinwire.swarm import PendingRound, Progress, RoundReport, Version
 from thinwire.torch._swarm._replica import Replica
 from thinwire.torch._swarm._zero_rows import restore_zeros
 
@@ -16,7 +15,8 @@ POLL = 0.05
 """Seconds between two looks at the other peers."""
 
 _SETTLE = 0.25  # Seconds in which a round that has begun shows in its members' reports.
-_LONGEST = 600.0  # Seconds. Sooner or later, a peer that waits alone is made a group of one.
+# Sooner or later, a peer that waits alone is made a group of one.
+_PATIENT = {"matchmaking_time": 600.0, "timeout": 600.0}
 
 
 class Follower:
@@ -28,14 +28,11 @@ class Follower:
 
     def __init__(
         self,
-        swarm: Swarm,
-        key: str,
         replica: Replica,
-        options: Mapping[str, Any],
+        average: Callable[..., PendingRound],
         others: Callable[[], Iterable[Progress]],
     ) -> None:
-        self._swarm, self._key, self._replica, self._others = swarm, key, replica, others
-        self._options = {**options, "matchmaking_time": _LONGEST, "timeout": _LONGEST}
+        self._replica, self._average, self._others = replica, average, others
         self._rounds: dict[Version, RoundReport | None] = {}  # By the version that each began at.
         self.mismatch: MismatchError | None = None
         """Why a round could not be joined, if its tensors or options were not this peer's."""
@@ -69,17 +66,7 @@ class Follower:
 
     def _join(self, version: Version) -> None:
         copies = self._replica.copies(version.step)
-        running: PendingRound = self._swarm.average(
-            copies.values,
-            0,
-            self._replica.codec,
-            key=self._key,
-            role=copies.roles,
-            version=version,
-            keep_replies=True,
-            async_op=True,
-            **self._options,
-        )
+        running = self._average(copies, 0, version=version, keep_replies=True, **_PATIENT)
         self._rounds[version] = None
         try:
             while not running.done():

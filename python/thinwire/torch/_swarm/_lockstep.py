@@ -136,9 +136,7 @@ class Lockstep:
             return False
         follower = None
         if self._downloads:  # A plain download costs the others least, unless a round overtakes it.
-            follower = Follower(
-                self._swarm, self._key, self._replica, self._options, self._others_now
-            )
+            follower = Follower(self._replica, self._average, self._others_now)
         try:
             download = self._transfer.fetch(
                 lambda: self._download_and_follow(follower) if follower else self._download()
@@ -158,17 +156,8 @@ class Lockstep:
 
     def start(self, copies: Copies, weight: float, *, final: bool = False) -> PendingRound:
         sample = _versions.digest(None, _samples(self._replica.common.values()))
-        running: PendingRound = self._swarm.average(
-            copies.values,
-            weight,
-            self._replica.codec,
-            key=self._key,
-            role=copies.roles,
-            note=bytes([final]) + sample.to_bytes(8, "little"),
-            version=self.version,
-            async_op=True,
-            **self._options,
-        )
+        note = bytes([final]) + sample.to_bytes(8, "little")
+        running = self._average(copies, weight, note=note, version=self.version)
         self.report(weight, waiting=True)
         return running
 
@@ -217,6 +206,10 @@ class Lockstep:
 
     def close(self) -> None:
         self._claim.release()
+
+    def _average(self, copies: Copies, weight: float, **options: Any) -> PendingRound:
+        options = self._options | options
+        return copies.average(self._swarm, weight, self._replica.codec, key=self._key, **options)
 
     def _outranks(self, download: Download) -> bool:
         """If this peer's state is to replace the run's, it takes a version above that."""
