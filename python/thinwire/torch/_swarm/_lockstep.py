@@ -11,7 +11,7 @@ import torch
 from thinwire._base import state_dicts
 from thinwire._codec.policies import Policy
 from thinwire._errors import DecodeError, TimeoutError
-from thinwire.swarm import Download, PendingRound, Progress, Swarm, Version
+from thinwire.swarm import Download, PeerInfo, PendingRound, Progress, Swarm, Version
 from thinwire.torch._swarm import _versions
 from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._follower import POLL, Follower
@@ -84,25 +84,25 @@ class Lockstep:
         self._swarm.report_progress(self._key, Progress())
 
     def behind(self) -> bool:
-        return any(progress.version > self.version for progress, _ in self._others())
+        return any(progress.version > self.version for progress in self._others(fresh=False))
 
     def latest_round(self) -> Version:
         """This peer's version, or the greatest of those that have had more rounds."""
-        others = (progress.version for progress in self._read_others().values())
+        others = (progress.version for progress in self._others())
         return max([self.version, *(it for it in others if it.step > self.version.step)])
 
     def awaited(self) -> bool:
         """Whether another peer has begun the next round."""
-        return any(self._awaits_us(progress) for progress, _ in self._others())
+        return any(map(self._awaits_us, self._others(fresh=False)))
 
     def samples_of_others(self) -> float:
         """Since the last round, carried forward to now at each one's own pace."""
         total = 0.0
-        for progress, age in self._others():
-            if progress.downloading:
+        for peer in self._other_peers(fresh=False):
+            if (progress := peer.progress[self._key]).downloading:
                 continue
             if progress.version == self.version:
-                total += progress.samples + progress.samples_per_second * age
+                total += progress.samples + progress.samples_per_second * peer.age
             elif progress.waiting and progress.version.step + 1 == self.version.step:
                 total += progress.samples_per_second * (time.monotonic() - self._since)
         return total
@@ -115,7 +115,8 @@ class Lockstep:
         self.report(0, finishing=True)
         while True:
             now, busy = time.monotonic(), False
-            for peer, progress in self._read_others().items():
+            for other in self._other_peers(fresh=True):
+                peer, progress = other.id, other.progress[self._key]
                 if progress.version > self.version or self._awaits_us(progress):
                     return
                 if peer not in self._last_seen or self._last_seen[peer][0] != progress:
@@ -129,21 +130,19 @@ class Lockstep:
 
     def catch_up(self) -> bool:
         """Returns whether the state has been replaced."""
-        latest = max((progress.version for progress, _ in self._others()), default=self.version)
+        latest = max((it.version for it in self._others(fresh=False)), default=self.version)
         if latest > self.version and _versions.begin_alike(latest, self.version):
             with self.lock:
                 self.advance(latest)
             return False
         follower = None
         if self._downloads:  # A plain download costs the others least, unless a round overtakes it.
-            follower = Follower(self._replica, self._average, self._others_now)
+            follower = Follower(self._replica, self._average, self._others)
         try:
             download = self._transfer.fetch(
                 lambda: self._download_and_follow(follower) if follower else self._download()
             )
-            if download is None:
-                return False
-            if self._outranks(download):
+            if download is None or self._outranks(download):
                 return False
             with self.lock, torch.no_grad():
                 self._replica.load(download.metadata)
@@ -169,7 +168,7 @@ class Lockstep:
             self.report(0)
             return Outcome()
         if report.behind:
-            self._read_others()  # For catch_up to see who is ahead.
+            self._swarm.peers()  # For catch_up to see who is ahead.
             return Outcome(behind=True)
         self._downloads, self._mismatched = 0, False
         if self._swarm.id in report.left_out:
@@ -219,7 +218,7 @@ class Lockstep:
         if not self._replica.provenance().outranks(run, self._swarm.id if is_founder else None):
             return False
         _log.warning("the other peers began from other weights, and start again from this one's")
-        latest = max([download.version, *(it.version for it in self._others_now())])
+        latest = max([download.version, *(it.version for it in self._others())])
         with self.lock:
             contents = _versions.contents_of(self.version)
             self.advance(_versions.just_above(latest, contents)._replace(step=self.version.step))
@@ -251,24 +250,13 @@ class Lockstep:
     def _awaits_us(self, other: Progress) -> bool:
         return other.waiting and not other.downloading and other.version == self.version
 
-    def _others(self) -> list[tuple[Progress, float]]:
-        """With the age of each report. It does not wait."""
-        return [
-            (peer.progress[self._key], peer.age)
-            for peer in self._swarm.peers(fresh=False)
-            if peer.id != self._swarm.id and self._key in peer.progress
-        ]
+    def _other_peers(self, *, fresh: bool) -> list[PeerInfo]:
+        """Those that use this key. Unless ``fresh``, as last seen, with no wait."""
+        peers = self._swarm.peers(fresh=fresh)
+        return [peer for peer in peers if peer.id != self._swarm.id and self._key in peer.progress]
 
-    def _read_others(self) -> dict[str, Progress]:
-        """By peer, from a new look at the directory."""
-        return {
-            peer.id: peer.progress[self._key]
-            for peer in self._swarm.peers()
-            if peer.id != self._swarm.id and self._key in peer.progress
-        }
-
-    def _others_now(self) -> Iterable[Progress]:
-        return self._read_others().values()
+    def _others(self, *, fresh: bool = True) -> list[Progress]:
+        return [peer.progress[self._key] for peer in self._other_peers(fresh=fresh)]
 
 
 def _samples(tensors: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
