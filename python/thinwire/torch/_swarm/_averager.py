@@ -119,7 +119,8 @@ class TrainingAverager:
                     if x in self._loaded:
                         copies.discard(name)
                 copies.write_back()
-                self._set_gradients(copies)
+                if self._averages_gradients:
+                    self._set_gradients(copies)
             self._lineage = 0
             self.steps += 1
             self._report()
@@ -212,15 +213,11 @@ class TrainingAverager:
 
     def _set_gradients(self, copies: Copies) -> None:
         """A parameter that no peer had a gradient for gets none, so the optimizer skips it."""
-        if not self._averages_gradients:
-            return
-        for (name, parameter), used in zip(
-            self._trained().items(), copies.numbers("used"), strict=True
-        ):
-            if used > 0:
-                if parameter.grad is None or parameter.grad.is_sparse:
-                    parameter.grad = torch.empty_like(parameter)
-                plain(parameter.grad).copy_(copies.values[f"{name}.grad"])
+        for name in copies.names_set_in("used", self._trained()):
+            parameter = self._parameters[name]
+            if parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = torch.empty_like(parameter)
+            plain(parameter.grad).copy_(copies.values[f"{name}.grad"])
 
     def _state(self) -> dict[str, Any]:
         return {

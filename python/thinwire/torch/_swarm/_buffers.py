@@ -59,9 +59,9 @@ class AveragedBuffers:
         """Call it before ``copies.write_back``, which then leaves the constants alone."""
         if "#changed" not in copies.values:
             return
-        flags = dict(zip(self._names, copies.numbers("changed"), strict=True))
-        self.varying = [name for name in flags if flags[name] > 0 or name in self.varying]
-        for name in flags.keys() - self.varying:
+        varying = {*copies.names_set_in("changed", self._names), *self.varying}
+        self.varying = [name for name in self._names if name in varying]
+        for name in set(self._names) - varying:
             copies.discard(name)
 
     def check_fit(self, given: Mapping[str, torch.Tensor]) -> None:

@@ -95,11 +95,8 @@ class CollaborativeOptimizer(Wrapper):
             raise ValueError(
                 "a lossy state_codec leaves a newcomer astray: add average_state_every"
             )
-        self._target, self._batch_size, self._max_norm = (
-            target_batch_size,
-            batch_size,
-            max_grad_norm,
-        )
+        self._target, self._batch_size = target_batch_size, batch_size
+        self._max_norm = max_grad_norm
         self._local, self._delayed, self._state_every = local_updates, delayed, average_state_every
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         statistics_of(optimizer, self._statistics)
@@ -221,7 +218,7 @@ class CollaborativeOptimizer(Wrapper):
     def _take_back(self, running: Running) -> None:
         self.samples += running.weight
         if not self._local:
-            self._used.update(self._used_in(running.copies))
+            self._used.update(running.copies.names_set_in("used", self._trained))
             for name, x in self._held.items():
                 x.add_(running.copies.values[f"{name}.grad"], alpha=running.weight)
         self._peers.report(self.samples)
@@ -242,7 +239,8 @@ class CollaborativeOptimizer(Wrapper):
 
     def _step_on_means(self, copies: Copies) -> None:
         """A parameter that no peer had a gradient for has none here, so the optimizer skips it."""
-        own, used = {name: p.grad for name, p in self._trained.items()}, self._used_in(copies)
+        own = {name: p.grad for name, p in self._trained.items()}
+        used = set(copies.names_set_in("used", self._trained))
         try:
             for name, parameter in self._trained.items():
                 parameter.grad = torch.empty_like(parameter) if name in used else None
@@ -254,10 +252,6 @@ class CollaborativeOptimizer(Wrapper):
         finally:
             for name, parameter in self._trained.items():
                 parameter.grad = own[name]
-
-    def _used_in(self, copies: Copies) -> set[str]:
-        flags = zip(self._trained, copies.numbers("used"), strict=True)
-        return {name for name, flag in flags if flag > 0}
 
     def _clip(self) -> None:
         if self._max_norm is not None:

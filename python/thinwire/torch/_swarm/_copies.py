@@ -1,6 +1,6 @@
 """The tensors of one round, and how its results are written back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,10 @@ class Copies:
 
     def numbers(self, name: str) -> list[float]:
         return self.values[f"#{name}"].tolist()
+
+    def names_set_in(self, flags: str, names: Iterable[str]) -> list[str]:
+        """Those of ``names`` for which some peer has set its flag in the numbers ``flags``."""
+        return [name for name, mean in zip(names, self.numbers(flags), strict=True) if mean > 0]
 
     def average(self, swarm: Swarm, weight: float, codec: Policy, **options: Any) -> PendingRound:
         """Begins the round in a swarm."""
