@@ -209,9 +209,8 @@ class CollaborativeOptimizer(Wrapper):
         return copies
 
     def _start(self) -> None:
-        copies = self._round(self.epoch, moving=self._delayed)
-        running = self._peers.start(copies, self.samples)
-        self._running, self.samples = Running(running, copies, self.samples), 0.0
+        self._begin_round(self.samples, moving=self._delayed)
+        self.samples = 0.0
         if not self._local:
             self._clear()
 

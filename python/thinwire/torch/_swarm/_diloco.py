@@ -192,9 +192,8 @@ class DiLoCo(Wrapper):
 
     def _start(self, *, moving: bool, final: bool = False) -> None:
         number = self._turn()
-        copies = self._round(self._peers.version.step, moving=moving)
-        steps = self._unsent[number]  # In a swarm, a peer that is slow or new has taken fewer.
-        self._running = Running(self._peers.start(copies, steps, final=final), copies, steps)
+        # In a swarm, a peer that is slow or new has taken fewer steps, and counts for less.
+        self._begin_round(self._unsent[number], moving=moving, final=final)
         self._unsent[number] = self._since_start = 0
         self._awaited_since = None
 

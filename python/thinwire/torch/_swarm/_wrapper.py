@@ -4,7 +4,6 @@ import abc
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
-from types import TracebackType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -106,13 +105,8 @@ class Wrapper(Facade):
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.close() if error is None else self._leave()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close() if error_type is None else self._leave()
 
     # What each optimizer defines
 
@@ -164,6 +158,10 @@ class Wrapper(Facade):
         self._zeros = ZeroRows([codec, reply], prefix)
         state = self._share, self._take, self._current_provenance
         return Replica(common, self._untrained, codec, *state, self._round, self._replay)
+
+    def _begin_round(self, weight: float, *, moving: bool, final: bool = False) -> None:
+        copies = self._round(self._peers.version.step, moving=moving)
+        self._running = Running(self._peers.start(copies, weight, final=final), copies, weight)
 
     def _round(self, rounds: int, *, moving: bool = False) -> Copies:
         self._zeros.add_flags(copies := self._copies(rounds, moving=moving))
