@@ -4,7 +4,6 @@ import abc
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
-from types import TracebackType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -106,13 +105,8 @@ class Wrapper(Facade):
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.close() if error is None else self._leave()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close() if error_type is None else self._leave()
 
     # What each optimizer defines
 
@@ -165,6 +159,10 @@ class Wrapper(Facade):
         state = self._share, self._take, self._current_provenance
         return Replica(common, self._untrained, codec, *state, self._round, self._replay)
 
+    def _begin_round(self, weight: float, *, moving: bool, final: bool = False) -> None:
+        copies = self._round(self._peers.version.step, moving=moving)
+        self._running = Running(self._peers.start(copies, weight, final=final), copies, weight)
+
     def _round(self, rounds: int, *, moving: bool = False) -> Copies:
         self._zeros.add_flags(copies := self._copies(rounds, moving=moving))
         return copies
@@ -177,6 +175,7 @@ class Wrapper(Facade):
         self._peers = peers = Lockstep(swarm, claim, replica, options)
         try:
             self._provenance.origin = origin = peers.find_origin()
+            self._provenance.peers = [peer.id for peer in swarm.peers()]
             self._has_unshared_load = origin == Origin.FOUNDER  # It does not expect a download.
             peers.enter(state_codec)
             # Nor does a peer that has found none ahead of it.
@@ -417,7 +416,9 @@ class Wrapper(Facade):
         self._buffers.overwrite(state["extras"])
         self._buffers.varying, self._has_unshared_load = list(state["varying"]), False
         if "provenance" in state:  # A fixed group has no use for it.
-            self._provenance = Provenance.from_json(state["provenance"])
+            own, self._provenance = self._provenance, Provenance.from_json(state["provenance"])
+            if self._has_history and len({own.weights, self._provenance.weights} - {None}) > 1:
+                _log.warning("this peer drops its training for a run that began from other weights")
         self._loads.mark()
         return dict(zip(self._trained, given.values(), strict=True))
 
