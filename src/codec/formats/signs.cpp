@@ -149,25 +149,46 @@ namespace {
 
 HWY_EXPORT(kernels);
 
-// What the three formats share. They differ in their threshold and their level.
+constexpr std::size_t kDefaultSignBlock = 1024;
+constexpr std::size_t kThresholdBlock = 4096;
+constexpr float kDefaultThreshold = 0.5;
+
+// "sign" computes each block's level from its values. "threshold1" and "threshold2", which are
+// MXNet's schemes, have a fixed level that changes only with the loss scale.
 template <int kBits>
-class LevelFormat : public BlockFormat {
+class LevelFormat final : public BlockFormat {
  public:
-  LevelFormat(std::size_t block, float threshold) : BlockFormat(block), threshold_(threshold) {}
+  LevelFormat(std::size_t block, signs::Scale scale, float threshold, float fixed_level = 0)
+      : BlockFormat(block), scale_(scale), threshold_(threshold), fixed_level_(fixed_level) {}
 
-  double nominal_bits() const final { return kBits; }
-
-  bool describe(gpu::Scheme& scheme) const final {
+  std::string name() const override {
+    if (scale_ == signs::Scale::kFixed) {
+      return Term(cat("threshold", kBits))
+          .with("threshold", threshold_, threshold_ != kDefaultThreshold)
+          .text();
+    }
+    return Term("sign")
+        .with("block", block_length(), block_length() != kDefaultSignBlock)
+        .with("scale", "mean", scale_ == signs::Scale::kMean)
+        .text();
+  }
+  double nominal_bits() const override { return kBits; }
+  FormatPtr scaled(float factor) const override {
+    if (scale_ != signs::Scale::kFixed) return nullptr;
+    return std::make_shared<LevelFormat>(block_length(), scale_, threshold_ * factor,
+                                         fixed_level_ * factor);
+  }
+  bool describe(gpu::Scheme& scheme) const override {
     scheme = {.family = gpu::Family::kLevel,
               .bits = kBits,
-              .variant = static_cast<std::uint8_t>(scale()),
+              .variant = static_cast<std::uint8_t>(scale_),
               .threshold = threshold_,
-              .level = scale() == signs::Scale::kFixed ? level_of({}) : 0};
+              .level = fixed_level_};
     return true;
   }
 
   bool encode_fused(std::span<const float> values, const Residuals& residuals,
-                    std::byte* out) const final {
+                    std::byte* out) const override {
     const std::size_t block = block_length();
     if (best().feed == nullptr || block > kLongestFused || values.size() % block != 0) return false;
     for (std::size_t i = 0; i < values.size(); i += block, out += block_size(block)) {
@@ -182,60 +203,18 @@ class LevelFormat : public BlockFormat {
     return true;
   }
 
- protected:
+ private:
   static constexpr std::size_t kLongestFused = 4096;
 
-  float threshold() const { return threshold_; }
-
- private:
-  virtual signs::Scale scale() const { return signs::Scale::kFixed; }
-  virtual float level_of(std::span<const float> values) const = 0;
-  virtual float level_of_sum(std::span<const float> values, const Residuals& /*residuals*/) const {
-    return level_of(values);
+  float level_of(std::span<const float> values) const {
+    if (scale_ == signs::Scale::kFixed) return fixed_level_;
+    const double sum = scale_ == signs::Scale::kMean ? tile_math::sum_of_magnitudes(values)
+                                                     : tile_math::sum_of_squares(values);
+    return signs::level_for(scale_, sum, values.size());
   }
 
-  std::size_t block_size(std::size_t count) const final {
-    return sizeof(float) + signs::code_bytes<kBits>(count);
-  }
-  void encode_block(std::span<const float> values, std::byte* out) const final {
-    const bool finite = best().pack(values, threshold_, out + sizeof(float));
-    store(out, finite ? level_of(values) : kNaN);
-  }
-  void decode_block(const std::byte* in, std::span<float> out, Write write) const final {
-    best().unpack(in + sizeof(float), signs::levels_of(load<float>(in)), out, write);
-  }
-
-  static const signs::Kernels& best() {
-    static constexpr signs::Kernels kReference{signs::pack<kBits>, signs::unpack<kBits>};
-    return choose(HWY_DYNAMIC_DISPATCH(kernels)(kBits), kReference);
-  }
-
-  float threshold_;
-};
-
-class SignFormat final : public LevelFormat<1> {
- public:
-  static constexpr std::size_t kDefaultBlock = 1024;
-
-  // The threshold is just below zero, which counts as positive.
-  SignFormat(std::size_t block, bool mean)
-      : LevelFormat(block, -std::numeric_limits<float>::denorm_min()), mean_(mean) {}
-
-  std::string name() const override {
-    return Term("sign")
-        .with("block", block_length(), block_length() != kDefaultBlock)
-        .with("scale", "mean", mean_)
-        .text();
-  }
-
- private:
-  float level_of(std::span<const float> values) const override {
-    const double sum =
-        mean_ ? tile_math::sum_of_magnitudes(values) : tile_math::sum_of_squares(values);
-    return signs::level_for(scale(), sum, values.size());
-  }
-
-  float level_of_sum(std::span<const float> values, const Residuals& residuals) const override {
+  float level_of_sum(std::span<const float> values, const Residuals& residuals) const {
+    if (scale_ == signs::Scale::kFixed) return fixed_level_;
     alignas(64) float sum[kLongestFused];
     // Not `add_scaled`, which would prefetch: that overlaps better with the pass that follows.
     for (std::size_t i = 0; i < values.size(); ++i) {
@@ -244,53 +223,50 @@ class SignFormat final : public LevelFormat<1> {
     return level_of({sum, values.size()});
   }
 
-  signs::Scale scale() const override { return mean_ ? signs::Scale::kMean : signs::Scale::kRms; }
-
-  bool mean_;
-};
-
-// MXNet's schemes. The level changes only with the loss scale, and marks a block that is not
-// finite.
-template <int kBits>
-class ThresholdFormat final : public LevelFormat<kBits> {
- public:
-  explicit ThresholdFormat(std::optional<float> threshold, float unit = 1)
-      : LevelFormat<kBits>(4096, threshold.value_or(kDefault)), unit_(unit) {}
-
-  std::string name() const override {
-    const float threshold = this->threshold();
-    return Term(cat("threshold", kBits)).with("threshold", threshold, threshold != kDefault).text();
+  std::size_t block_size(std::size_t count) const override {
+    return sizeof(float) + signs::code_bytes<kBits>(count);
   }
-  FormatPtr scaled(float factor) const override {
-    return std::make_shared<ThresholdFormat>(this->threshold() * factor, unit_ * factor);
+  void encode_block(std::span<const float> values, std::byte* out) const override {
+    const bool finite = best().pack(values, threshold_, out + sizeof(float));
+    store(out, finite ? level_of(values) : kNaN);
+  }
+  void decode_block(const std::byte* in, std::span<float> out, Write write) const override {
+    best().unpack(in + sizeof(float), signs::levels_of(load<float>(in)), out, write);
   }
 
- private:
-  static constexpr float kDefault = 0.5;
-
-  float level_of(std::span<const float> /*values*/) const override {
-    return kBits == 1 ? unit_ : this->threshold();
+  static const signs::Kernels& best() {
+    static constexpr signs::Kernels kReference{signs::pack<kBits>, signs::unpack<kBits>};
+    return choose(HWY_DYNAMIC_DISPATCH(kernels)(kBits), kReference);
   }
 
-  float unit_;
+  signs::Scale scale_;
+  float threshold_;
+  float fixed_level_;
 };
 
 }  // namespace
 
 FormatPtr make_sign(const Options& options) {
-  const auto block = options.power_of_two("block", 32, kLongestBlock);
-  return std::make_shared<SignFormat>(block.value_or(SignFormat::kDefaultBlock),
-                                      options.either("scale", "rms", "mean"));
+  const auto block = options.power_of_two("block", 32, kLongestBlock).value_or(kDefaultSignBlock);
+  const bool mean = options.either("scale", "rms", "mean");
+  // The threshold is just below zero, which counts as positive.
+  return std::make_shared<LevelFormat<1>>(block, mean ? signs::Scale::kMean : signs::Scale::kRms,
+                                          -std::numeric_limits<float>::denorm_min());
 }
 
 FormatPtr make_threshold1(const Options& options) {
-  return std::make_shared<ThresholdFormat<1>>(
-      options.number("threshold", "a finite number", [](float) { return true; }));
+  const auto any = [](float /*value*/) { return true; };
+  const float threshold =
+      options.number("threshold", "a finite number", any).value_or(kDefaultThreshold);
+  return std::make_shared<LevelFormat<1>>(kThresholdBlock, signs::Scale::kFixed, threshold, 1);
 }
 
 FormatPtr make_threshold2(const Options& options) {
-  return std::make_shared<ThresholdFormat<2>>(
-      options.number("threshold", "a positive number", [](float value) { return value > 0; }));
+  const auto fits = [](float value) { return value > 0; };
+  const float threshold =
+      options.number("threshold", "a positive number", fits).value_or(kDefaultThreshold);
+  return std::make_shared<LevelFormat<2>>(kThresholdBlock, signs::Scale::kFixed, threshold,
+                                          threshold);
 }
 
 }  // namespace thinwire
