@@ -83,10 +83,8 @@ void look_up(const std::byte* codes, const bins::Codebook& codebook, float scale
   decode_with<Decoder>(write, out, codes, &codebook, scale);
 }
 
-const bins::Kernels* kernels() {
-  static constexpr bins::Kernels kKernels{by_width, by_borders, look_up};
-  return &kKernels;
-}
+constexpr bins::Kernels kKernels{by_width, by_borders, look_up};
+const bins::Kernels* kernels() { return &kKernels; }
 
 #else
 const bins::Kernels* kernels() { return nullptr; }

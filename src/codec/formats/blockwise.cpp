@@ -59,10 +59,8 @@ float encode(std::span<const float> values, std::byte* codes) {
   return scale;
 }
 
-const blockwise::Kernels* kernels() {
-  static constexpr blockwise::Kernels kKernels{encode};
-  return &kKernels;
-}
+constexpr blockwise::Kernels kKernels{encode};
+const blockwise::Kernels* kernels() { return &kKernels; }
 
 #else
 const blockwise::Kernels* kernels() { return nullptr; }

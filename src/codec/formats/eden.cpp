@@ -368,16 +368,10 @@ class EdenFormat final : public Format {
 }  // namespace
 
 FormatPtr make_eden(int bits) {
-  switch (bits) {
-    case 1:
-      return std::make_shared<EdenFormat<1>>();
-    case 2:
-      return std::make_shared<EdenFormat<2>>();
-    case 3:
-      return std::make_shared<EdenFormat<3>>();
-    default:
-      return std::make_shared<EdenFormat<4>>();
-  }
+  if (bits == 1) return std::make_shared<EdenFormat<1>>();
+  if (bits == 2) return std::make_shared<EdenFormat<2>>();
+  if (bits == 3) return std::make_shared<EdenFormat<3>>();
+  return std::make_shared<EdenFormat<4>>();
 }
 
 }  // namespace thinwire

@@ -46,10 +46,8 @@ void restore(const std::byte* in, meanstd::Scale scale, std::span<float> out, Wr
   decode_with<Decoder>(write, out, in, scale);
 }
 
-const meanstd::Kernels* kernels() {
-  static constexpr meanstd::Kernels kKernels{normalize, restore};
-  return &kKernels;
-}
+constexpr meanstd::Kernels kKernels{normalize, restore};
+const meanstd::Kernels* kernels() { return &kKernels; }
 
 #else
 const meanstd::Kernels* kernels() { return nullptr; }

@@ -52,10 +52,8 @@ void decode(const std::byte* in, const planes::Alphabet& alphabet,
   }
 }
 
-const planes::Kernels* kernels() {
-  static constexpr planes::Kernels kKernels{encode, decode};
-  return &kKernels;
-}
+constexpr planes::Kernels kKernels{encode, decode};
+const planes::Kernels* kernels() { return &kKernels; }
 
 #else
 const planes::Kernels* kernels() { return nullptr; }
@@ -67,9 +65,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace thinwire {
-namespace {
+
 HWY_EXPORT(kernels);
-}  // namespace
 
 const planes::Kernels& planes::best() {
   static constexpr Kernels kReference{encode, decode};

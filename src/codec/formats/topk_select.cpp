@@ -121,10 +121,8 @@ void select(std::span<const float> values, std::size_t k, std::uint16_t* chosen)
   }
 }
 
-const topk::Kernels* kernels() {
-  static constexpr topk::Kernels kKernels{select};
-  return &kKernels;
-}
+constexpr topk::Kernels kKernels{select};
+const topk::Kernels* kernels() { return &kKernels; }
 
 #else
 const topk::Kernels* kernels() { return nullptr; }
@@ -136,9 +134,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace thinwire {
-namespace {
+
 HWY_EXPORT(kernels);
-}  // namespace
 
 const topk::Kernels& topk::best() {
   static constexpr Kernels kReference{select};

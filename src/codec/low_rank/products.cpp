@@ -256,10 +256,8 @@ void subtract_scaled(std::span<double> a, std::span<const double> b, double gain
   }
 }
 
-const Kernels* kernels() {
-  static constexpr Kernels kTable{expand, project, project_back, transpose, dot, subtract_scaled};
-  return &kTable;
-}
+constexpr Kernels kKernels{expand, project, project_back, transpose, dot, subtract_scaled};
+const Kernels* kernels() { return &kKernels; }
 
 #else
 const Kernels* kernels() { return nullptr; }
