@@ -56,6 +56,7 @@ class Tile {
  public:
   Tile(const Step& step, std::size_t length)
       : step_(step),
+        alone_(step.passes_through()),
         weighted_(std::ranges::any_of(step.inputs, [](auto& input) { return input.weight != 1; })),
         sum_(length),
         seen_(length),
@@ -67,8 +68,8 @@ class Tile {
     first_ = first;
     count_ = count;
     const DType dtype = step_.inputs[0].dtype;
-    if (all_exact_in(dtype)) {
-      if (alone()) return copy();
+    if (step_.keeps_dtype()) {
+      if (alone_) return copy();
       if (dtype == DType::kFloat64) return combine_as<double>();
       if (!is_floating(dtype)) return combine_integers(dtype);
     }
@@ -76,15 +77,6 @@ class Tile {
   }
 
  private:
-  bool all_exact_in(DType dtype) const {
-    const auto exact = [dtype](const std::optional<Operand>& operand) {
-      return !operand || (operand->lossy == nullptr && operand->dtype == dtype);
-    };
-    const bool narrows = item_size(step_.precision) == 2 && step_.precision != dtype;
-    return !step_.check_finite && !narrows && exact(step_.encoded) && exact(step_.decoded) &&
-           std::ranges::all_of(step_.inputs, exact);
-  }
-
   bool copy() {
     deliver(fetch(step_.inputs[0]));
     return true;
@@ -147,7 +139,7 @@ class Tile {
       if (!step_.decoded && !watched) return true;
     }
     const std::span seen(direct != nullptr ? direct : seen_.get(), count_);
-    if (step_.encoded || alone()) {
+    if (step_.encoded || alone_) {
       get(step_.encoded ? *step_.encoded : step_.inputs[0], seen, write);
     } else {
       sum_inputs(seen);
@@ -165,7 +157,7 @@ class Tile {
   // Whether the format has done all of the tile's work in one pass.
   bool fused() const {
     const auto& [before, after, gain, beta] = step_.feedback;
-    if (!before || beta != 0 || !alone() || step_.decoded || step_.precision != DType::kFloat32) {
+    if (!before || beta != 0 || !alone_ || step_.decoded || step_.precision != DType::kFloat32) {
       return false;
     }
     const float* values = floats_of(step_.inputs[0]);
@@ -176,10 +168,9 @@ class Tile {
   }
 
   Write stream() const { return step_.count >= kBeyondCache ? Write::kStream : Write::kSet; }
-  bool alone() const { return step_.inputs.size() == 1 && step_.divisor == 1 && !weighted_; }
   bool overwrites_a_term() const {
     const auto is_output = [this](auto& input) { return input.bytes == step_.decoded->bytes; };
-    return !step_.encoded && !alone() && std::ranges::any_of(step_.inputs, is_output);
+    return !step_.encoded && !alone_ && std::ranges::any_of(step_.inputs, is_output);
   }
 
   void sum_weighted(std::span<float> sum) {
@@ -214,9 +205,9 @@ class Tile {
   }
 
   const float* add_up(const float* old) {
-    if (!alone()) sum_inputs({sum_.get(), count_});
-    const float* sum = alone() ? floats_in(step_.inputs[0], sum_) : sum_.get();
-    if (old == nullptr && alone() && step_.decoded && step_.feedback.after) {
+    if (!alone_) sum_inputs({sum_.get(), count_});
+    const float* sum = alone_ ? floats_in(step_.inputs[0], sum_) : sum_.get();
+    if (old == nullptr && alone_ && step_.decoded && step_.feedback.after) {
       get(step_.inputs[0], {sum_.get(), count_}, Write::kSet);  // The output may overwrite it.
       return sum_.get();
     }
@@ -287,6 +278,7 @@ class Tile {
   std::byte* staging() { return reinterpret_cast<std::byte*>(staging_.get()); }
 
   const Step& step_;
+  const bool alone_;
   const bool weighted_;
   std::size_t first_ = 0;
   std::size_t count_ = 0;
@@ -371,6 +363,16 @@ Feedback Feedback::from(std::size_t skip) const {
 }
 
 const Format& Operand::format() const { return lossy != nullptr ? *lossy : storage_format(dtype); }
+
+bool Step::keeps_dtype() const {
+  const DType dtype = inputs[0].dtype;
+  const auto exact = [dtype](const std::optional<Operand>& operand) {
+    return !operand || (operand->lossy == nullptr && operand->dtype == dtype);
+  };
+  const bool narrows = item_size(precision) == 2 && precision != dtype;
+  return !check_finite && !narrows && exact(encoded) && exact(decoded) &&
+         std::ranges::all_of(inputs, exact);
+}
 
 int simplify_weights(std::vector<Operand>& inputs) {
   const Operand first = inputs.front();

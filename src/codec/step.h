@@ -77,6 +77,14 @@ enum class Combine : std::uint8_t { kSum, kMin, kMax };
 /// Sums run left to right, in fp32. If all operands are exact, fp64 and integers keep their type.
 /// A minimum or maximum takes the place of the sum, and is NaN if any input is.
 struct Step {
+  /// Whether the result is the only input, as it is.
+  bool passes_through() const {
+    return inputs.size() == 1 && divisor == 1 && inputs[0].weight == 1;
+  }
+  /// Whether all operands are exact values of the first input's dtype, and none is rounded or
+  /// checked. Then the step need not go through fp32.
+  bool keeps_dtype() const;
+
   std::size_t first = 0;
   std::size_t count = 0;
   std::span<const Operand> inputs;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codec/arrays.h"
 #include "collective/on_device.h"
 #include "core/bytes.h"
 
@@ -21,9 +22,8 @@ const Codec& codec_of(const Member& member, Hop hop) {
 
 // A host's exact sum stays in fp32 until the other hosts' have been added.
 DType dtype_of(const Member& member, Hop hop) {
-  const DType dtype = member.x.dtype();
   const bool partial_sum = hop == Hop::kKept || (hop == Hop::kOut && member.two_level);
-  return partial_sum && is_floating(dtype) && item_size(dtype) == 2 ? DType::kFloat32 : dtype;
+  return partial_sum ? wide(member.x.dtype()) : member.x.dtype();
 }
 
 std::size_t seed_size(const Codec& codec) { return codec.randomized() ? sizeof(std::uint64_t) : 0; }

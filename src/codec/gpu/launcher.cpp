@@ -21,14 +21,7 @@ std::optional<Scheme> scheme_of(const Format& format) {
 
 // Such a step must keep every bit, even those of a signalling NaN.
 bool only_moves_words(const Step& step) {
-  if (step.inputs.size() != 1 || step.divisor != 1 || step.check_finite) return false;
-  if (step.inputs[0].weight != 1) return false;
-  const DType dtype = step.inputs[0].dtype;
-  const auto same = [dtype](const std::optional<Operand>& operand) {
-    return !operand || (operand->lossy == nullptr && operand->dtype == dtype);
-  };
-  return item_size(dtype) == 2 && (item_size(step.precision) != 2 || step.precision == dtype) &&
-         same(step.inputs[0]) && same(step.encoded) && same(step.decoded);
+  return step.passes_through() && step.keeps_dtype() && item_size(step.inputs[0].dtype) == 2;
 }
 
 // The least of the kernels that knows all these families.
