@@ -156,7 +156,7 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
   unread.reserve(messages.size());
   for (const Buffer& message : messages) unread.push_back(message.bytes());
 
-  std::unique_ptr<DeviceChunk> device;
+  std::shared_ptr<DeviceChunk> device;
   std::vector<Operand> inputs;
   for (const Segment& segment : chunk) {
     Member& member = *segment.member;
@@ -165,7 +165,7 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
       const Place place = member.x.place();
       const bool stays =
           all_on_device && place.device == pool.device && result.size() >= kSmallestCarried;
-      device = std::make_unique<DeviceChunk>(place, batch, messages, result, chunk.size(), stays);
+      device = std::make_shared<DeviceChunk>(place, batch, messages, result, chunk.size(), stays);
     }
     inputs.clear();
     for (int place = 0; place < std::ssize(unread); ++place) {
@@ -189,7 +189,7 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
       step.feedback = feedback;
     } else if ((recipe.outgoing || recipe.own_place) && !member.differential) {
       on_host ? carry_over(feedback, segment.first, segment.count)
-              : device->add_carry_over(feedback, segment.first, segment.count);
+              : batch->launcher().add_carry_over(feedback, segment.first, segment.count);
     }
     if (recipe.store) {
       step.decoded =

@@ -71,26 +71,23 @@ class DeviceBatch {
 };
 
 /// One turn's steps on a device, with a copy there of the host's messages and of the result.
-class DeviceChunk final : public Unfinished {
+class DeviceChunk {
  public:
   /// It joins `batch`, which is first replaced if it has been launched. At most `steps` will be
   /// added. If the result `stays` on the device, the one on the host only stands in for it.
   DeviceChunk(Place place, std::shared_ptr<DeviceBatch>& batch, std::span<const Buffer> messages,
               Buffer result, std::size_t steps, bool stays);
-  ~DeviceChunk() override;
+  ~DeviceChunk();
 
   /// Its inputs may lie in the messages, and `encoded` in the result.
   void add(Step step, Member& member);
-  void add_carry_over(const Feedback& feedback, std::size_t first, std::size_t count) {
-    batch_->launcher().add_carry_over(feedback, first, count);
-  }
   /// Queues the copy of the messages. Returns the message that the steps will make.
   Buffer start();
 
-  bool launched() const override { return batch_->launched(); }
-  void launch() override { batch_->launch(); }
-  bool ready() const override { return batch_->ready(); }
-  void finish() override;
+  /// The batch may wait for later turns, to share a kernel launch. Launching it ends that wait.
+  DeviceBatch& batch() const { return *batch_; }
+  /// Once the batch is ready, completes the turn's message.
+  void finish();
 
  private:
   struct Added {

@@ -26,25 +26,15 @@ enum Lane : std::uint8_t {
   kNeighbours
 };
 
-/// A turn's work that a device has yet to do.
-class Unfinished {
- public:
-  virtual ~Unfinished() = default;
-  /// The work may wait for that of later turns, to share a kernel launch. `launch` ends that wait.
-  virtual bool launched() const = 0;
-  virtual void launch() = 0;
-  virtual bool ready() const = 0;
-  /// Once it is ready, completes the turn's message.
-  virtual void finish() = 0;
-};
+class DeviceChunk;
 
 struct Outcome {
   // NOLINTNEXTLINE(google-explicit-*)
-  Outcome(Buffer message, std::unique_ptr<Unfinished> pending = nullptr)
+  Outcome(Buffer message, std::shared_ptr<DeviceChunk> pending = nullptr)
       : message(std::move(message)), pending(std::move(pending)) {}
 
   Buffer message;
-  std::shared_ptr<Unfinished> pending;
+  std::shared_ptr<DeviceChunk> pending;  ///< The turn's work that a device has yet to do, if any.
 };
 
 /// A loop over chunks. Each turn takes one message from every rank in `from`, and sends what `run`

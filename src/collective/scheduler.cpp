@@ -283,9 +283,9 @@ bool Scheduler::send_ready(Running& running, Stage& stage) {
   };
   std::size_t count = 0;
   for (auto& [leg, outcome] : stage.unsent) {
-    if (outcome.pending && is_urgent()) outcome.pending->launch();
-    const bool ready = !outcome.pending || outcome.pending->ready();
-    awaits_device_ |= !ready && outcome.pending->launched();
+    if (outcome.pending && is_urgent()) outcome.pending->batch().launch();
+    const bool ready = !outcome.pending || outcome.pending->batch().ready();
+    awaits_device_ |= !ready && outcome.pending->batch().launched();
     if (!ready || !has_room(*leg)) break;
     if (outcome.pending) outcome.pending->finish();
     for (const int peer : leg->to) {
