@@ -67,18 +67,8 @@ bool depends_on(const Operation& later, const Operation& earlier) {
   return false;
 }
 
-}  // namespace
-
-MismatchError disagreement(int rank, std::string_view ours, int peer, std::string_view theirs) {
-  const auto our_lines = split(ours, '\n');
-  const auto their_lines = split(theirs, '\n');
-  const auto differing = std::ranges::mismatch(our_lines, their_lines).in1 - our_lines.begin();
-  const std::size_t line = std::max<std::size_t>(differing, 1);
-  return MismatchError(cat("ranks disagree: rank ", rank, " called ", summarize(ours, line),
-                           ", but rank ", peer, " called ", summarize(theirs, line)));
-}
-
-class Scheduler::Claims {
+// Queues that an older operation has not finished with.
+class Claims {
  public:
   explicit Claims(int size) : claimed_(size) {}
 
@@ -104,6 +94,17 @@ class Scheduler::Claims {
   std::vector<unsigned> claimed_;
 };
 
+}  // namespace
+
+MismatchError disagreement(int rank, std::string_view ours, int peer, std::string_view theirs) {
+  const auto our_lines = split(ours, '\n');
+  const auto their_lines = split(theirs, '\n');
+  const auto differing = std::ranges::mismatch(our_lines, their_lines).in1 - our_lines.begin();
+  const std::size_t line = std::max<std::size_t>(differing, 1);
+  return MismatchError(cat("ranks disagree: rank ", rank, " called ", summarize(ours, line),
+                           ", but rank ", peer, " called ", summarize(theirs, line)));
+}
+
 Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
     : loop_(*endpoint.loop),
       rank_(endpoint.rank),
@@ -113,7 +114,7 @@ Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
       call_timeout_(timeout_ + options.heartbeat_timeout.value_or(SilenceMonitor::kReportAfter)),
       on_failure_(endpoint.on_failure),
       channels_(endpoint),
-      service_(channels_, endpoint, [this] { wake(); }),
+      service_(channels_, endpoint, [this] { pump_after({}, resuming_); }),
       silence_(channels_, endpoint, options) {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_) others_.push_back(peer);
@@ -169,9 +170,8 @@ void Scheduler::pump() {
       channels_.flush();
       const bool ended = retire_ended();
       const bool more = served || (!running_.empty() && (moved || ended));
-      if (more) wake();
-      if (!more && awaits_device_ && !std::exchange(polling_, true))
-        after(kDevicePoll, &Scheduler::poll);
+      if (more) pump_after({}, resuming_);
+      if (!more && awaits_device_) pump_after(kDevicePoll, polling_);
     } catch (const std::exception&) {
       fail(std::current_exception());
     }
@@ -182,18 +182,12 @@ void Scheduler::pump() {
   if (left_ && channels_.alone()) gone_.finish();
 }
 
-void Scheduler::wake() {
-  if (!std::exchange(resuming_, true)) after({}, &Scheduler::resume);
-}
-
-void Scheduler::resume() {
-  resuming_ = false;
-  pump();
-}
-
-void Scheduler::poll() {
-  polling_ = false;
-  pump();
+void Scheduler::pump_after(Duration delay, bool& scheduled) {
+  if (std::exchange(scheduled, true)) return;
+  after(delay, [this, &scheduled] {
+    scheduled = false;
+    pump();
+  });
 }
 
 bool Scheduler::take_turns() {
@@ -399,7 +393,7 @@ void Scheduler::retire() {
 
 void Scheduler::abort(const std::string& why) {
   fail(std::make_exception_ptr(Error(why)));
-  after(kLingerAfterAbort, &Scheduler::hang_up);
+  after(kLingerAfterAbort, [this] { hang_up(); });
 }
 
 void Scheduler::fail(const std::exception_ptr& error) {
@@ -419,7 +413,7 @@ void Scheduler::fail(const std::exception_ptr& error) {
 void Scheduler::leave(const std::exception_ptr& reason) {
   if (std::exchange(left_, true)) return;
   // The farewell may be behind much data, or an outage.
-  after(timeout_, &Scheduler::hang_up);
+  after(timeout_, [this] { hang_up(); });
   ByteWriter farewell;
   put_error(farewell.put(collectives_completed_), reason, rank_);
   channels_.leave(channels_.pool().copy(farewell.bytes()));
@@ -434,7 +428,7 @@ void Scheduler::hang_up() {
 
 void Scheduler::watch_progress() {
   if (left_) return;
-  after(timeout_ / kChecksPerTimeout, &Scheduler::watch_progress);
+  after(timeout_ / kChecksPerTimeout, [this] { watch_progress(); });
   const std::uint64_t odometer = channels_.odometer();
   if (std::exchange(odometer_, odometer) != odometer) last_progress_ = last_traffic_ = loop_.now();
   service_.expire(last_traffic_, call_timeout_);
@@ -469,7 +463,7 @@ std::vector<int> Scheduler::awaited_ranks(const Operation& operation) const {
 
 void Scheduler::heartbeat() {
   if (gone().done() || others_.empty()) return;
-  after(silence_.period(), &Scheduler::heartbeat);
+  after(silence_.period(), [this] { heartbeat(); });
   silence_.beat([this](int peer) { return need_of(peer); });
   pump();
 }
@@ -487,11 +481,11 @@ SilenceMonitor::Need Scheduler::need_of(int peer) const {
                                                                          : Need::kNothingYet;
 }
 
-void Scheduler::after(Duration delay, void (Scheduler::*method)()) {
-  EventLoop::Task task = [weak = weak_from_this(), method] {
-    if (const auto self = weak.lock()) (*self.*method)();
+void Scheduler::after(Duration delay, EventLoop::Task task) {
+  auto guarded = [weak = weak_from_this(), task = std::move(task)] {
+    if (const auto self = weak.lock()) task();
   };
-  delay > Duration() ? loop_.post_after(delay, std::move(task)) : loop_.post(std::move(task));
+  delay > Duration() ? loop_.post_after(delay, std::move(guarded)) : loop_.post(std::move(guarded));
 }
 
 GroupStats Scheduler::stats() const {

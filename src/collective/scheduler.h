@@ -42,8 +42,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     /// For each peer, the count of bytes sent at which its last message so far will have left.
     std::vector<std::uint64_t> sent_through;
   };
-  /// Queues that an older operation has not finished with.
-  class Claims;
 
   void add_agreement(Operation& operation);
   void pump();
@@ -68,11 +66,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::vector<int> awaited_ranks(const Operation& operation) const;
   void heartbeat();
   SilenceMonitor::Need need_of(int peer) const;
-  /// Calls a method later, unless the scheduler is gone by then.
-  void after(Duration delay, void (Scheduler::*method)());
-  void wake();
-  void resume();
-  void poll();
+  /// Runs a task later, unless the scheduler is gone by then.
+  void after(Duration delay, EventLoop::Task task);
+  /// Calls `pump` later, unless `scheduled` says that such a call is already due.
+  void pump_after(Duration delay, bool& scheduled);
   void hang_up();
 
   EventLoop& loop_;
