@@ -169,7 +169,7 @@ FactorReduction::FactorReduction(Planner& plan, const PlanContext& context, Redu
   operation.stages.push_back(computing(std::move(passes)));
 }
 
-void FactorReduction::finish(const AllReduce& sum, const Wanted& wanted) {
+void FactorReduction::finish(const Wanted& wanted) {
   if (matrices_.empty()) return;
   Passes finding_q;
   Passes expanding;
@@ -188,10 +188,10 @@ void FactorReduction::finish(const AllReduce& sum, const Wanted& wanted) {
   }
   std::vector<Stage>& stages = plan_.operation().stages;
   plan_.carry(Cargo::kLeftFactor);
-  sum(plan_);
+  plan_.all_reduce({.store = true});
   stages.push_back(computing(std::move(finding_q)));
   plan_.carry(Cargo::kRightFactor);
-  sum(plan_);
+  plan_.all_reduce({.store = true});
   stages.push_back(computing(std::move(expanding)));
 }
 

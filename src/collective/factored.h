@@ -40,15 +40,13 @@ class Shipping {
 /// PowerSGD's two reductions, over all of an operation's low-rank members at once.
 class FactorReduction {
  public:
-  /// Plans an all-reduce of the planner's current cargo.
-  using AllReduce = std::function<void(Planner&)>;
   /// Which values of a member's result this rank gets.
   using Wanted = std::function<Range(const Member&)>;
 
   /// Plans what must come before the stages of the other members.
   FactorReduction(Planner& plan, const PlanContext& context, ReduceOp op);
   /// Plans the rest, after them.
-  void finish(const AllReduce& sum, const Wanted& wanted);
+  void finish(const Wanted& wanted);
 
  private:
   struct Matrix;

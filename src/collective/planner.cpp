@@ -10,6 +10,8 @@ namespace thinwire {
 namespace {
 
 constexpr std::size_t kMaxKeyLength = 1024;
+// Up to this many bytes sent, a second trip costs more than sending everything to everyone.
+constexpr std::size_t kGatherBytes = 32768;
 
 // Each value is encoded on one hop at most, so one residual serves them all.
 std::optional<FeedbackOptions> feedback_of(const Request& part) {
@@ -257,6 +259,33 @@ void Planner::spread_from_owners(const Ownership& ownership, Hop hop) {
       return leg({.from = {mate}, .in = kResults}, store, ownership(owner));
     });
   }
+}
+
+// A result must not change with the tensors that share its operation. So a lossy tensor's plan
+// depends on the group alone, and exact ones have a choice only where both plans add in rank order.
+bool Planner::should_gather() const {
+  const int size = context_.size;
+  std::size_t bytes = 0;
+  for (const Member& member : operation_->members) {
+    if (member.cargo != cargo_) continue;
+    const bool exact = member.codec.exact() && member.reply.exact();
+    if (size <= 2 ? member.codec != member.reply : !exact) return false;
+    bytes += member.x.size_bytes();
+  }
+  return size <= 2 || (!layout_.two_level() && bytes <= kGatherBytes / (size - 1));
+}
+
+void Planner::all_reduce(Recipe recipe) {
+  if (should_gather()) {
+    // Everyone combines everyone's bytes, its own included: one trip and one lossy step.
+    stage({.to = ranks_but({})}, {.own_place = 0, .outgoing = Hop::kOut});
+    return stage({.from = ranks_but({})}, recipe);
+  }
+  // Each rank reduces one share, and takes its own result from the bytes that it sends back.
+  const Ownership shares = [this](int rank) { return share_of(rank, context_.size); };
+  recipe.outgoing = Hop::kBack;
+  reduce_to_owners(shares, to_everyone(), recipe);
+  spread_from_owners(shares, Hop::kBack);
 }
 
 }  // namespace thinwire

@@ -41,7 +41,6 @@ class Planner {
   Member& add(Request part, const Extras& extras);
   /// Says which members the following stages are for.
   void carry(Cargo cargo) { cargo_ = cargo; }
-  Cargo cargo() const { return cargo_; }
   Operation& operation() { return *operation_; }
   Plan finish() { return std::move(operation_); }
 
@@ -57,9 +56,12 @@ class Planner {
   Leg to_everyone() const;
   /// Stores what the other owners send in the codec of `hop`.
   void spread_from_owners(const Ownership& ownership, Hop hop);
+  /// Combines all ranks' values by `recipe`, and stores the result on every rank.
+  void all_reduce(Recipe recipe);
 
  private:
   void fit_low_rank(Request& part, const Extras& extras) const;
+  bool should_gather() const;
   Leg leg(Leg route, const Recipe& recipe, Slicing slicing);
   /// A stage with `make(owner)` for the rank at place `local_rank` of each host.
   void for_each_host(int local_rank, const std::function<Leg(int owner)>& make);

@@ -7,9 +7,6 @@
 namespace thinwire {
 namespace {
 
-// Up to this many bytes sent, a second trip costs more than sending everything to everyone.
-constexpr std::size_t kGatherBytes = 32768;
-
 bool sums(ReduceOp op) { return op == ReduceOp::kSum || op == ReduceOp::kMean; }
 
 Planner begin(const PlanContext& context, std::string_view name, const std::vector<Request>& parts,
@@ -37,38 +34,6 @@ Recipe reducing(ReduceOp op, int size) {
                                             : Combine::kSum,
           .divisor = op == ReduceOp::kMean ? size : 1,
           .store = true};
-}
-
-// A result must not change with the tensors that share its operation. So a lossy tensor's plan
-// depends on the group alone, and exact ones have a choice only where both plans add in rank order.
-bool should_gather(Planner& plan, const PlanContext& context) {
-  std::size_t bytes = 0;
-  for (const Member& member : plan.operation().members) {
-    if (member.cargo != plan.cargo()) continue;
-    const bool exact = member.codec.exact() && member.reply.exact();
-    if (context.size <= 2 ? member.codec != member.reply : !exact) return false;
-    bytes += member.x.size_bytes();
-  }
-  return context.size <= 2 ||
-         (!context.layout->two_level() && bytes <= kGatherBytes / (context.size - 1));
-}
-
-void add_all_reduce(Planner& plan, const PlanContext& context, ReduceOp op) {
-  Recipe recipe = reducing(op, context.size);
-  if (should_gather(plan, context)) {
-    // Everyone combines everyone's bytes, its own included: one trip and one lossy step.
-    plan.stage({.to = plan.ranks_but({})}, {.own_place = 0, .outgoing = Hop::kOut});
-    return plan.stage({.from = plan.ranks_but({})}, recipe);
-  }
-  // Each rank reduces one share, and takes its own result from the bytes that it sends back.
-  const Ownership shares = [&](int rank) { return share_of(rank, context.size); };
-  recipe.outgoing = Hop::kBack;
-  plan.reduce_to_owners(shares, plan.to_everyone(), recipe);
-  plan.spread_from_owners(shares, Hop::kBack);
-}
-
-FactorReduction::AllReduce summing(const PlanContext& context) {
-  return [&context](Planner& plan) { add_all_reduce(plan, context, ReduceOp::kSum); };
 }
 
 // No part's `out` may meet the memory of another part.
@@ -128,8 +93,8 @@ Plan plan_all_reduce(const PlanContext& context, std::vector<Request> parts,
     plan.add(std::move(part), {.reduces = true, .sums = sums(options.op)});
   }
   FactorReduction factors(plan, context, options.op);
-  add_all_reduce(plan, context, options.op);
-  factors.finish(summing(context), [](const Member& member) { return Range{0, member.x.count()}; });
+  plan.all_reduce(reducing(options.op, context.size));
+  factors.finish([](const Member& member) { return Range{0, member.x.count()}; });
   return plan.finish();
 }
 
@@ -168,9 +133,8 @@ Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
   };
   FactorReduction factors(plan, context, options.op);
   plan.reduce_to_owners(slices, {}, reducing(options.op, size));
-  factors.finish(summing(context), [&](const Member& member) {
-    return scattered_range(member.x.count(), context.rank, size);
-  });
+  factors.finish(
+      [&](const Member& member) { return scattered_range(member.x.count(), context.rank, size); });
   if (feedback) share_verdicts(plan, context.rank);
   return plan.finish();
 }
