@@ -7,6 +7,7 @@
 #include "codec/formats/formats.h"
 #include "codec/lossless.h"
 #include "codec/options.h"
+#include "core/require.h"
 
 namespace thinwire {
 namespace {
@@ -134,16 +135,13 @@ Codec::Codec(std::string_view text) {
   if (implies_feedback_ && !options.either("feedback", "on", "off")) feedback_.emplace();
   if (plus == text.npos) return;
 
-  if (error_budget_) {
-    throw std::invalid_argument(
-        "auto picks among codecs that need no feedback: use 'auto' alone, or name one as in "
-        "'int4+ef'");
-  }
-  if (low_rank_ && !feedback_) throw std::invalid_argument("choose either feedback=off or +ef");
+  require(!error_budget_,
+          "auto picks among codecs that need no feedback: use 'auto' alone, or name one as in "
+          "'int4+ef'");
+  require(!low_rank_ || feedback_, "choose either feedback=off or +ef");
   feedback_ = parse_feedback(text.substr(plus + 1));
-  if (low_rank_ && feedback_->beta != 0) {
-    throw std::invalid_argument("lowrank keeps no moving average of its errors: leave beta out");
-  }
+  require(!low_rank_ || feedback_->beta == 0,
+          "lowrank keeps no moving average of its errors: leave beta out");
   if (exact()) {
     throw std::invalid_argument(cat("'", term, "' makes no error to feed back: use '", term,
                                     "' alone, or a lossy codec as in 'int4+ef'"));
@@ -238,9 +236,7 @@ Codec Codec::without_feedback() const {
 }
 
 Codec Codec::scaled(float factor) const {
-  if (!std::isfinite(factor) || factor <= 0) {
-    throw std::invalid_argument("the loss scale must be positive and finite");
-  }
+  require(std::isfinite(factor) && factor > 0, "the loss scale must be positive and finite");
   Codec applied = *this;
   if (FormatPtr fitted = exact() || factor == 1 ? nullptr : format_->scaled(factor))
     applied.format_ = std::move(fitted);

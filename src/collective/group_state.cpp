@@ -4,6 +4,7 @@
 
 #include "collective/on_device.h"
 #include "core/random.h"
+#include "core/require.h"
 #include "core/text.h"
 
 namespace thinwire {
@@ -63,9 +64,8 @@ std::uint32_t Group::State::first_unused() {
 PlanContext Group::State::context_with(const std::optional<Streams>& streams) const {
   PlanContext own = context;
   own.streams = streams.value_or(context.streams);
-  if (!own.streams.belongs_to(context.rank, context.size)) {
-    throw std::invalid_argument("the streams were made for another rank or group size");
-  }
+  require(own.streams.belongs_to(context.rank, context.size),
+          "the streams were made for another rank or group size");
   return own;
 }
 
@@ -80,7 +80,7 @@ std::unique_lock<std::mutex> Group::State::lock() {
 
 std::unique_lock<std::mutex> Group::State::lock_open() {
   auto held = lock();
-  if (closed) throw std::invalid_argument("the group is closed");
+  require(!closed, "the group is closed");
   return held;
 }
 

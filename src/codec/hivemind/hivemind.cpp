@@ -8,6 +8,7 @@
 #include "codec/gpu/memory.h"
 #include "codec/hivemind/buffer.h"
 #include "codec/hivemind/message.h"
+#include "core/require.h"
 
 namespace thinwire::hivemind {
 namespace {
@@ -37,9 +38,8 @@ struct Draft {
                 .requires_grad = options.requires_grad,
                 .dtype = name_of(dtype, options.complex)} {
     if (options.complex) {
-      if (message.dtype.empty() || shape.empty() || shape.back() != 2) {
-        throw std::invalid_argument("complex numbers are pairs of float32 or float64");
-      }
+      require(!message.dtype.empty() && !shape.empty() && shape.back() == 2,
+              "complex numbers are pairs of float32 or float64");
       message.shape.pop_back();
     }
     message.compression = std::find(kCodecs.begin(), kCodecs.end(), codec.name()) - kCodecs.begin();
@@ -52,9 +52,8 @@ struct Draft {
       throw std::invalid_argument(
           cat("hivemind's ", codec.name(), " takes no ", message.dtype, " tensor: use 'none'"));
     }
-    if (std::ranges::any_of(shape, [](std::int64_t length) { return length > UINT32_MAX; })) {
-      throw std::invalid_argument("hivemind's axes have fewer than 2^32 values");
-    }
+    require(std::ranges::all_of(shape, [](std::int64_t length) { return length <= UINT32_MAX; }),
+            "hivemind's axes have fewer than 2^32 values");
     contents.widened = codec.exact() && dtype == DType::kBFloat16 && !options.raw_bfloat16;
     prefix = Message::prefix(contents.buffer_size());
     suffix = message.suffix();
