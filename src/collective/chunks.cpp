@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codec/arrays.h"
 #include "collective/on_device.h"
 #include "core/bytes.h"
 
@@ -21,9 +22,8 @@ const Codec& codec_of(const Member& member, Hop hop) {
 
 // A host's exact sum stays in fp32 until the other hosts' have been added.
 DType dtype_of(const Member& member, Hop hop) {
-  const DType dtype = member.x.dtype();
   const bool partial_sum = hop == Hop::kKept || (hop == Hop::kOut && member.two_level);
-  return partial_sum && is_floating(dtype) && item_size(dtype) == 2 ? DType::kFloat32 : dtype;
+  return partial_sum ? wide(member.x.dtype()) : member.x.dtype();
 }
 
 std::size_t seed_size(const Codec& codec) { return codec.randomized() ? sizeof(std::uint64_t) : 0; }
@@ -156,7 +156,7 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
   unread.reserve(messages.size());
   for (const Buffer& message : messages) unread.push_back(message.bytes());
 
-  std::unique_ptr<DeviceChunk> device;
+  std::shared_ptr<DeviceChunk> device;
   std::vector<Operand> inputs;
   for (const Segment& segment : chunk) {
     Member& member = *segment.member;
@@ -165,7 +165,7 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
       const Place place = member.x.place();
       const bool stays =
           all_on_device && place.device == pool.device && result.size() >= kSmallestCarried;
-      device = std::make_unique<DeviceChunk>(place, batch, messages, result, chunk.size(), stays);
+      device = std::make_shared<DeviceChunk>(place, batch, messages, result, chunk.size(), stays);
     }
     inputs.clear();
     for (int place = 0; place < std::ssize(unread); ++place) {
@@ -189,7 +189,7 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
       step.feedback = feedback;
     } else if ((recipe.outgoing || recipe.own_place) && !member.differential) {
       on_host ? carry_over(feedback, segment.first, segment.count)
-              : device->add_carry_over(feedback, segment.first, segment.count);
+              : batch->launcher().add_carry_over(feedback, segment.first, segment.count);
     }
     if (recipe.store) {
       step.decoded =
