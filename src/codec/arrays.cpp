@@ -93,10 +93,10 @@ DType wide(DType dtype) {
   return is_floating(dtype) && item_size(dtype) == 2 ? DType::kFloat32 : dtype;
 }
 
-bool all_finite(const TensorView& x) {
-  if (x.dtype() == DType::kFloat32 && x.contiguous() && x.place().on_host())
+bool all_finite(const TensorView& x, double factor) {
+  if (factor == 1 && x.dtype() == DType::kFloat32 && x.contiguous() && x.place().on_host())
     return tile_math::all_finite({reinterpret_cast<const float*>(x.data()), x.count()});
-  return !is_floating(x.dtype()) || sum_up(nullptr, {{x}}, x.place());
+  return !is_floating(x.dtype()) || sum_up(nullptr, {{x, factor}}, x.place());
 }
 
 }  // namespace thinwire

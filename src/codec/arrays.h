@@ -42,7 +42,7 @@ void add_values(DType dtype, std::byte* sum, const std::byte* more, std::size_t 
 /// The dtype in which sums of these values are kept: fp32 for those of 16 bits.
 DType wide(DType dtype);
 
-/// Whether every value is finite in fp32.
-bool all_finite(const TensorView& x);
+/// Whether every value, times `factor`, is finite in fp32.
+bool all_finite(const TensorView& x, double factor = 1);
 
 }  // namespace thinwire

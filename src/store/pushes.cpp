@@ -22,27 +22,11 @@ using kv::Share;
 // gradient comes within this factor of overflowing. Only such a push is decoded for a check.
 constexpr double kCodecHeadroom = 0x1p80;
 
-// Whether `factor * x` is finite in fp32. `x` is contiguous.
-bool stays_finite(const TensorView& x, double factor) {
-  if (factor == 1 || !is_floating(x.dtype()) || x.dtype() == DType::kFloat16) return all_finite(x);
-  const auto count = static_cast<std::int64_t>(x.count());
-  const std::int64_t batch = x.place().on_host() ? 1 << 14 : 1 << 24;  // Fits the host's cache.
-  const Array scaled(DType::kFloat32, {std::min(count, batch)}, x.place());
-  for (std::int64_t first = 0; first < count; first += batch) {
-    const Shape shape{std::min(batch, count - first)};
-    const TensorView part(x.data() + first * item_size(x.dtype()), x.dtype(), shape);
-    const auto out = TensorView(scaled.view().data(), DType::kFloat32, shape).at(x.place());
-    weighted_sum(out, {{part.at(x.place()), factor}});
-    if (!all_finite(out)) return false;
-  }
-  return true;
-}
-
 enum class Magnitude : std::uint8_t { kSafe, kCheckDecoded, kOverflows };
 
 Magnitude magnitude_of(const TensorView& x, const Codec& codec, int summands) {
-  if (stays_finite(x, summands * (codec.exact() ? 1 : kCodecHeadroom))) return Magnitude::kSafe;
-  return stays_finite(x, summands) ? Magnitude::kCheckDecoded : Magnitude::kOverflows;
+  if (all_finite(x, summands * (codec.exact() ? 1 : kCodecHeadroom))) return Magnitude::kSafe;
+  return all_finite(x, summands) ? Magnitude::kCheckDecoded : Magnitude::kOverflows;
 }
 
 Buffer encode_piece(Entry& entry, const TensorView& x, std::size_t piece, const Codec& codec) {
@@ -61,7 +45,7 @@ bool overflows_when_decoded(Entry& entry, const TensorView& x, const Codec& code
   for (std::size_t piece = 0; finite && piece < entry.cuts.pieces; ++piece) {
     const Array decoded(wide(x.dtype()), entry.cuts.piece(x, piece).shape(), {});
     decode(encode_piece(entry, x, piece, codec).bytes(), decoded.view());
-    finite = stays_finite(decoded.view(), summands);
+    finite = all_finite(decoded.view(), summands);
   }
   entry.streams.rewind(mark);
   return !finite;
@@ -279,7 +263,7 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
              sent ? &sent->view() : nullptr);
     bodies[i] = kv::body_of(body.bytes());
   }
-  finite = finite && (!sent || stays_finite(sent->view(), state_->summands()));
+  finite = finite && (!sent || all_finite(sent->view(), state_->summands()));
   if (chosen.has_feedback()) {
     weighted_sum(sent->view(), {{x}, {sent->view(), -1}});
     finite = finite && all_finite(sent->view());
