@@ -88,6 +88,7 @@ void ParameterStore::load_state_dict(const StateDict& state) {
   for (auto& [key, entry] : state_->entries) {
     Loaded& loaded = all[key];
     entry.streams = streams.at(key);
+    entry.large_residual = true;  // The next push checks.
     entry.row_calls = loaded.row_calls;
     entry.unsettled_row_calls.clear();
     entry.residual = loaded.residual.value_or(kv::RowResidual(entry.cuts.row_length));

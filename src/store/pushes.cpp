@@ -29,12 +29,25 @@ Magnitude magnitude_of(const TensorView& x, const Codec& codec, int summands) {
   return all_finite(x, summands) ? Magnitude::kCheckDecoded : Magnitude::kOverflows;
 }
 
+std::string stream_of(const Entry& entry, std::size_t piece) {
+  return cat(entry.key, " piece ", piece);
+}
+
+// Feedback adds the residual to the gradient, so a large one can make a small push overflow.
+bool has_large_residual(const Entry& entry, int summands) {
+  for (std::size_t piece = 0; piece < entry.cuts.pieces; ++piece) {
+    const std::vector<float> residual = entry.streams.residual(stream_of(entry, piece));
+    if (!all_finite(residual, summands * kCodecHeadroom)) return true;
+  }
+  return false;
+}
+
 Buffer encode_piece(Entry& entry, const TensorView& x, std::size_t piece, const Codec& codec) {
   const TensorView values = entry.cuts.piece(x, piece);
   if (kv::is_plain(codec)) return kv::plain_body(values);
   const Buffer room = Service::allocate(encoded_size(x.dtype(), values.shape(), codec));
   const auto used = encode_next(values, codec, {room.data(), room.size()}, entry.streams,
-                                cat(entry.key, " piece ", piece));
+                                stream_of(entry, piece));
   return room.first(used.size());
 }
 
@@ -185,13 +198,17 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
   if (gradients.size() > 1 || !gradients[0].contiguous())
     sum = sum_of(gradients, gradients.size() > 1 ? wide(cuts.dtype) : gradients[0].dtype());
   const TensorView& x = sum ? sum->view() : gradients[0];
-  const Magnitude magnitude = magnitude_of(x, codec, state_->summands());
+  const int summands = state_->summands();
+  const Magnitude magnitude = magnitude_of(x, codec, summands);
 
   entry.settle();
   entry.undo = nullptr;
-  const bool finite = magnitude == Magnitude::kCheckDecoded
-                          ? !overflows_when_decoded(entry, x, codec, state_->summands())
-                          : magnitude == Magnitude::kSafe;
+  entry.large_residual = entry.large_residual && has_large_residual(entry, summands);
+  const bool needs_trial =
+      magnitude == Magnitude::kCheckDecoded || (codec.remembers() && entry.large_residual);
+  entry.large_residual |= needs_trial;
+  const bool finite = magnitude != Magnitude::kOverflows &&
+                      !(needs_trial && overflows_when_decoded(entry, x, codec, summands));
   if (codec.remembers())
     entry.undo = [&entry, mark = entry.streams.mark()] { entry.streams.rewind(mark); };
   return state_->push(entry, options, [&](const auto& send) {

@@ -8,7 +8,6 @@
 
 #include "codec/envelope.h"
 #include "codec/simd.h"
-#include "codec/tile_math.h"
 #include "core/float_mode.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
@@ -33,14 +32,18 @@ void copy_unless_nan(const std::byte* from, const TensorView& to) {
   }
 }
 
-// Workers push only gradients that can be added up, but rounding or an old residual can still carry
-// a sum over the limit. Other pieces may be updated by then, so it is too late to skip the push.
+template <class Float>
+void saturate_as(const TensorView& sum) {
+  constexpr Float kMax = std::numeric_limits<float>::max();
+  for (Float& value : std::span(reinterpret_cast<Float*>(sum.data()), sum.count()))
+    value = std::isnan(value) ? 0 : std::clamp(value, -kMax, kMax);
+}
+
+// Workers push only gradients that can be added up, but rounding can still carry a sum over the
+// limit. Other pieces may be updated by then, so it is too late to skip the push.
 void saturate(const TensorView& sum) {
-  if (sum.dtype() != DType::kFloat32) return;
-  constexpr float kMax = std::numeric_limits<float>::max();
-  const std::span values(reinterpret_cast<float*>(sum.data()), sum.count());
-  if (tile_math::all_finite(values)) return;
-  for (float& value : values) value = std::clamp(value, -kMax, kMax);
+  if (all_finite(sum)) return;
+  sum.dtype() == DType::kFloat64 ? saturate_as<double>(sum) : saturate_as<float>(sum);
 }
 
 }  // namespace

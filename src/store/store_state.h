@@ -46,7 +46,8 @@ struct Entry {
   std::vector<std::pair<Future, int>> running;  ///< With their priorities.
 
   std::uint64_t seed;
-  Streams streams;  ///< One for each piece.
+  Streams streams;              ///< One for each piece.
+  bool large_residual = false;  ///< Whether those may hold one that can make a push overflow.
   RowResidual residual;
   std::uint64_t row_calls = 0;  ///< Under a lossy codec.
   std::vector<Future> unsettled_row_calls;

@@ -391,6 +391,34 @@ TEST(Store, ALargeGradientThatCanBeAddedUpCounts) {
   }
 }
 
+TEST(Store, ASmallPushThatItsResidualMakesOverflowIsSkipped) {
+  for (const bool resumes : {false, true}) {
+    Cluster job(1, 1, {});
+    ParameterStore& store = job.stores[0];
+    job.init("w", {256, 256});
+    Floats x(256 * 256, 3e38F);
+    const TensorView matrix(x.data(), DType::kFloat32, {256, 256});
+    const auto is_skipped = [&](const char* codec) {
+      const Push push = store.push("w", {matrix}, {codec});
+      store.wait(push.future);
+      return push.skipped->load();
+    };
+    const StateDict fresh = store.state_dict();
+    EXPECT_FALSE(is_skipped("threshold2"));  // It sends 0.5, and keeps the rest.
+    std::ranges::fill(x, 0.0F);
+    if (resumes) {
+      const StateDict saved = store.state_dict();
+      store.load_state_dict(fresh);
+      EXPECT_FALSE(is_skipped("threshold2"));
+      store.load_state_dict(saved);
+    }
+    EXPECT_TRUE(is_skipped("lowrank"));
+    EXPECT_TRUE(is_skipped("eden4+ef"));
+    store.pull("w", matrix);
+    EXPECT_EQ(x, Floats(x.size(), 0.5F));
+  }
+}
+
 // Async workers, and a key from which the last worker reads the optimizer's `rescale`.
 struct Schedule : Cluster {
   Schedule() : Cluster(3, 1, {.mode = StoreMode::kAsync}) { init("w", {1}); }
