@@ -25,6 +25,7 @@ void bind_formats(nb::module_& module) {
                     "A parsed codec string: ``NAME[:option=value,...][+ef[:option=value,...]]``.")
       .def(nb::init<std::string_view>(), "text"_a)
       .def_prop_ro("name", &Codec::name, "The canonical string.")
+      .def_prop_ro("_exact", &Codec::exact)
       .def_prop_ro("has_feedback", &Codec::has_feedback)
       .def_prop_ro("remembers", &Codec::remembers, "Whether one call's values affect the next's.")
       .def_prop_ro("error_budget", &Codec::error_budget, "That of ``auto``, and otherwise None.")

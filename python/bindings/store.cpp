@@ -4,6 +4,7 @@
 
 #include "group.h"
 #include "state.h"
+#include "store/overflow.h"
 
 namespace thinwire::python {
 namespace {
@@ -214,6 +215,7 @@ void bind_control(nb::class_<PyStore>& type) {
 }  // namespace
 
 void bind_store(nb::module_& module) {
+  module.attr("CODEC_HEADROOM") = kv::kCodecHeadroom;
   nb::class_<Push>(module, "Push")
       .def_prop_ro(
           "future", [](const Push& self) { return self.future; }, nb::rv_policy::move)

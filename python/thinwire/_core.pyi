@@ -12,6 +12,8 @@ class Codec:
     @property
     def name(self) -> str: ...
     @property
+    def _exact(self) -> bool: ...
+    @property
     def has_feedback(self) -> bool: ...
     @property
     def remembers(self) -> bool: ...
@@ -316,6 +318,7 @@ class trace:  # A submodule.
     stop: Callable[[], None]
     enabled: Callable[[], bool]
 
+CODEC_HEADROOM: float
 _Key: TypeAlias = str | int
 
 class Push:

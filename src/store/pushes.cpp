@@ -8,6 +8,7 @@
 
 #include "core/random.h"
 #include "core/require.h"
+#include "store/overflow.h"
 #include "store/store_state.h"
 #include "thinwire/codec/encode.h"
 
@@ -16,11 +17,8 @@ namespace {
 
 using kv::Entry;
 using kv::Form;
+using kv::kCodecHeadroom;
 using kv::Share;
-
-// A lossy codec can overflow on a finite gradient, as when it adds up squares. None does unless the
-// gradient comes within this factor of overflowing. Only such a push is decoded for a check.
-constexpr double kCodecHeadroom = 0x1p80;
 
 enum class Magnitude : std::uint8_t { kSafe, kCheckDecoded, kOverflows };
 

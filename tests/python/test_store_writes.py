@@ -241,6 +241,17 @@ def test_an_overflow_of_only_the_sum_skips_the_whole_step(on_store, dtype, large
     assert with_store(2, body) == [(False, [1] * 4)] * 2
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_large_gradient_that_can_be_added_up_counts(dtype):
+    def body(store):
+        model = nn.ParameterList([torch.zeros(2, dtype=dtype)])
+        trainer = StoreTrainer(model, torch.optim.SGD(model.parameters(), 2.0**-100), store)
+        model[0].grad = torch.full((2,), 2.0 ** (100 + store.rank), dtype=dtype)
+        return trainer.step(), model[0].tolist()
+
+    assert with_store(2, body) == [(True, [-3, -3])] * 2
+
+
 @pytest.mark.filterwarnings("ignore:an update of key")
 def test_an_overflow_that_clipping_has_hidden_skips_the_step():
     def body(store):

@@ -6,13 +6,11 @@ import torch
 
 from thinwire._codec.policies import Policy
 from thinwire._collective.group import Work
+from thinwire._core import CODEC_HEADROOM, Codec
 from thinwire._store.store import ParameterStore
 from thinwire.torch._compat import sparse_values
 from thinwire.torch._reducer import is_finite, is_small
 from thinwire.torch._store.parameters import Trained
-
-_CODEC_HEADROOM = 2.0**80
-"""Within this factor of overflowing, the store may skip a lossy push: see src/store/pushes.cpp."""
 
 
 def push_and_pull(
@@ -75,6 +73,7 @@ def _has_finite_sum(it: Trained, codec: Policy, summands: int) -> bool:
     if values is None or values.numel() == 0:
         return True
     largest = torch.finfo(torch.float32).max / summands
-    if (it.table.codec if it.table else codec) != "none":
-        largest /= _CODEC_HEADROOM
+    codec = it.table.codec if it.table else codec
+    if not (isinstance(codec, Codec) and codec._exact):
+        largest /= CODEC_HEADROOM  # The store might skip a larger one, and only that key.
     return all(abs(float(extreme)) <= largest for extreme in torch.aminmax(values))
