@@ -109,8 +109,14 @@ std::unique_lock<std::mutex> ParameterStore::State::lock() {
   return held;
 }
 
-kv::Epoch ParameterStore::State::epoch() const {
+kv::Epoch ParameterStore::State::write_epoch() const {
   return {barriers->count, pushes - barriers->pushes_before_last};
+}
+
+kv::Epoch ParameterStore::State::epoch() const {
+  kv::Epoch now = write_epoch();
+  if (options.mode == StoreMode::kAsync) now.pushes = std::min<std::uint64_t>(now.pushes, 1);
+  return now;
 }
 
 Call ParameterStore::State::begin(std::string_view name, const std::string& key,

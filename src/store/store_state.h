@@ -103,6 +103,10 @@ struct ParameterStore::State {
     const auto held = lock();
     return work();
   }
+  /// A write after another number of pushes is a new one, so that no load is lost.
+  kv::Epoch write_epoch() const;
+  /// For an optimizer call. Async workers that run one schedule may take uneven numbers of steps,
+  /// so there it says only whether this worker has pushed since the last barrier.
   kv::Epoch epoch() const;
   /// The number of pushes whose sum is one update.
   int summands() const { return options.mode == StoreMode::kSync ? *options.workers : 1; }

@@ -189,7 +189,7 @@ void ParameterStore::State::write_from(const StoreKey& key, Contents contents, c
   Sha256 digest;
   for (const TensorView& array : arrays) digest.add({array.data(), array.size_bytes()});
   const kv::WriteTag tag{contents, thinwire::load<std::uint64_t>(digest.finish().data()),
-                         locked([&] { return epoch(); })};
+                         locked([&] { return write_epoch(); })};
   write({key.text}, tag, or_wait(waiter), [&](const Cuts& cuts, std::size_t piece) {
     const Buffer body = Service::allocate(arrays.size() * kv::array_size(cuts, piece));
     for (std::size_t i = 0; i < arrays.size(); ++i)

@@ -449,6 +449,17 @@ TEST(Store, ASlowWorkerThatRunsTheSameScriptUndoesNothing) {
   }
 }
 
+TEST(Store, ASlowWorkerWithMoreStepsUndoesNoPartOfASchedule) {
+  Schedule job;
+  for (const int rank : {0, 1}) {
+    for (const double rescale : {8, 4, 2}) {
+      for (int step = 0; step <= rank; ++step) job.step(rank);
+      job.set(rank, rescale);
+      EXPECT_EQ(job.step(), rank == 0 ? rescale : 2);
+    }
+  }
+}
+
 TEST(Store, AWorkerMayRepeatAnothersCallLater) {
   Schedule job;
   job.set(0, 8);

@@ -122,8 +122,9 @@ class ParameterStore {
 
   /// For the given keys, or else for all. It takes effect after this worker's earlier pushes. State
   /// is kept unless the optimizer is of another kind. One worker's call holds for all. If several
-  /// make the same call, after the same number of their own pushes since the last barrier, only the
-  /// first counts. So a slow worker that runs the same script undoes nothing.
+  /// make the same call between two barriers, only the first counts. So a slow worker that runs the
+  /// same script undoes nothing. A call before a worker's first push since the barrier differs from
+  /// one after it, and in sync mode so do calls in different rounds.
   Future set_optimizer_async(const Optimizer& optimizer, const std::vector<StoreKey>& keys = {});
   /// The same, but it changes only these settings of the optimizers in force.
   Future update_optimizer_async(const std::map<std::string, double>& settings,
@@ -156,8 +157,8 @@ class ParameterStore {
   std::vector<std::string> load(const std::string& path, const Waiter& waiter = {});
 
   // One worker reads or writes one key, after its own earlier calls. Tensors are contiguous, on the
-  // CPU and of the key's shape. A read sees each push wholly or not at all. As with
-  // `set_optimizer_async`, only the first of several workers' equal writes counts.
+  // CPU and of the key's shape. A read sees each push wholly or not at all. Of several workers'
+  // equal writes, after the same number of their own pushes, only the first counts.
 
   void read_value(const StoreKey& key, const TensorView& out, const Waiter& waiter = {});
   /// Replaces the value, and keeps the optimizer's state.

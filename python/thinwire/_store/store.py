@@ -281,9 +281,9 @@ class ParameterStore:
         and ``rescale``, ``clip`` and ``lazy``. ``"add"`` adds ``rescale`` times the gradient, and
         with ``None`` it replaces the value. State is kept while the kind stays the same.
 
-        One worker's call holds for all. If several make the same call, after the same number of
-        their own pushes since the last barrier, only the first counts. So a slow worker that runs
-        the same script does not undo a fast one's later calls.
+        One worker's call holds for all. If several make the same call between two barriers, only
+        the first counts. So a slow worker that runs the same script does not undo a fast one's
+        later calls, however many steps each has taken.
 
         Args:
             name: The kind of optimizer.
