@@ -193,7 +193,8 @@ void bind_control(nb::class_<PyStore>& type) {
   type.def(
       "barrier", [](PyStore& self) { return self.store.barrier_async(); }, Unlocked());
   type.def(
-      "fence", [](PyStore& self) { return self.store.fence_async(); }, Unlocked());
+      "fence", [](PyStore& self, const PyKey& key) { return self.store.fence_async(key_of(key)); },
+      Unlocked());
   type.def(
       "close", [](PyStore& self) { return self.store.close_async(); }, Unlocked());
   type.def(

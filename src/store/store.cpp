@@ -306,11 +306,11 @@ Future ParameterStore::barrier_async() {
   return state_->meet("barrier");
 }
 
-Future ParameterStore::fence_async() {
+Future ParameterStore::fence_async(const StoreKey& key) {
   const auto held = state_->lock();
   require(options().mode == StoreMode::kSync, "a fence is for sync mode");
+  const std::string topic = cat("fence ", state_->entry(key).pushes, " of ", key.text);
   const Call call = state_->begin("fence", "");
-  const std::string topic = cat("fence ", state_->pushes);  // Several may be open at once.
   call.send({options().servers[0], meeting(topic, "fence", Need::kNothing)});
   return call.future();
 }

@@ -491,18 +491,32 @@ TEST(Store, AWriteAfterAFenceWaitsForASlowWorkersPull) {
   job.init("w", {1});
   std::vector<Floats> xs{{1}, {2}};
   job.all([&](ParameterStore& store, int rank) { return store.push("w", {xs[rank]}).future; });
-  job.stores[0].fence_async();
+  job.stores[0].fence_async("w");
   job.stores[0].pull("w", xs[0]);  // A fence holds up no pull.
   const Floats written(1, 7);
   job.stores[0].write_value("w", written, [&](const Future& future) {
     job.loop->run_for(1s);
     job.stores[1].pull("w", xs[1]);
-    job.stores[1].fence_async();
+    job.stores[1].fence_async("w");
     job.stores[0].wait(future);
   });
   EXPECT_EQ(xs, std::vector(2, Floats{3}));
   job.stores[1].pull("w", xs[1]);
   EXPECT_EQ(xs[1], written);
+}
+
+TEST(Store, AFenceEndsWhenWorkersPushAnotherKeyOnEitherSideOfIt) {
+  Cluster job(2, 1, {});
+  job.init("w", {1});
+  job.init("loss", {1});
+  const Floats x(1, 1);
+  job.all([&](ParameterStore& store, int rank) {
+    if (rank == 0) store.push("loss", {x});
+    store.push("w", {x});
+    const Future fence = store.fence_async("w");
+    if (rank == 1) store.push("loss", {x});
+    return fence;
+  });
 }
 
 TEST(Store, ARepeatedStepCountsOnceUnlessItWasRefusedOrLoadedOver) {

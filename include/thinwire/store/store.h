@@ -133,8 +133,9 @@ class ParameterStore {
   Future barrier_async();
   /// A collective for sync mode, after pushes and their pulls, that nobody need wait for. Later
   /// pushes and pulls go on, but this worker's other calls wait until all workers have come here.
-  /// So a write cannot change what a slower worker has yet to pull.
-  Future fence_async();
+  /// So a write cannot change what a slower worker has yet to pull. All workers name the same
+  /// key, whose count of pushes tells this fence from others.
+  Future fence_async(const StoreKey& key);
   /// Leaves, once this worker's calls have ended. A worker that also serves goes on doing so until
   /// all have left.
   Future close_async();

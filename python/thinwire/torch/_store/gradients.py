@@ -7,6 +7,7 @@ import torch
 from thinwire._codec.policies import Policy
 from thinwire._collective.group import Work
 from thinwire._core import CODEC_HEADROOM, Codec
+from thinwire._store.arguments import as_key
 from thinwire._store.store import ParameterStore
 from thinwire.torch._compat import sparse_values
 from thinwire.torch._reducer import is_finite, is_small
@@ -55,7 +56,8 @@ def push_and_pull(
     for pull in pulls:
         pull.wait()
     if pulls and update_on_store and summands > 1:
-        store._core.fence()  # A later write or load must not reach a slow rank's pulls.
+        # A later write or load must not reach a slow rank's pulls.
+        store._core.fence(as_key(trained[0].key))
     applied = [push.wait() for push in pushes]
     # The servers add in fp32, so an fp16 sum overflows only when it is pulled.
     narrow = (total for total in sums.values() if total.dtype == torch.float16)
