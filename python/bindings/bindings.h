@@ -16,6 +16,10 @@
 namespace thinwire::python {
 
 namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+/// Releases the GIL during a bound call.
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 /// A Python tensor, whose memory stays valid while this lives. Destroy it with the GIL held.
 struct Borrowed {
@@ -30,8 +34,13 @@ struct Borrowed {
   TensorView view;
 };
 
-/// From `os.fsencode`, as a file's name need not be UTF-8.
-inline std::string path_of(const nb::bytes& path) { return {path.c_str(), path.size()}; }
+/// For text that need not be UTF-8, such as a path from `os.fsencode`.
+inline std::string string_from(const nb::bytes& given) { return {given.c_str(), given.size()}; }
+
+/// Replaces what is not UTF-8, as text from outside may not be.
+inline nb::object text(std::string_view bytes) {
+  return nb::bytes(bytes.data(), bytes.size()).attr("decode")("utf-8", "replace");
+}
 
 /// Raises ValueError.
 DType dtype_named(std::string_view name);

@@ -10,8 +10,6 @@
 namespace thinwire::python {
 namespace {
 
-using namespace nb::literals;
-
 // For callers without PyTorch, as NumPy has no such dtype.
 nb::ndarray<> as_bfloat16(nb::handle array) {
   const auto words = nb::cast<nb::ndarray<std::uint16_t, nb::c_contig>>(array, /*convert=*/false);

@@ -7,7 +7,6 @@
 namespace thinwire::python {
 
 void bind_cost_model(nb::module_& module) {
-  using namespace nb::literals;
   using Loads = std::vector<Load>;
   nb::class_<Load>(module, "Load")
       .def(
@@ -34,7 +33,7 @@ void bind_cost_model(nb::module_& module) {
       .def("error", &CostModel::error)
       .def("seconds",
            [](const CostModel& self, const Loads& loads) { return self.forecast(loads).total(); })
-      .def("choose", &CostModel::choose, nb::call_guard<nb::gil_scoped_release>());
+      .def("choose", &CostModel::choose, Unlocked());
 }
 
 }  // namespace thinwire::python

@@ -48,7 +48,7 @@ void bind_chunks(nb::module_& module, Split split) {
         }
         return chunks;
       },
-      nb::arg("data").none(), nb::arg("chunk_bytes"));
+      "data"_a.none(), "chunk_bytes"_a);
   nb::class_<Joiner>(module, "ChunkJoiner")
       .def(nb::init<>())
       .def(
@@ -58,7 +58,7 @@ void bind_chunks(nb::module_& module, Split split) {
             if (!whole) return nb::none();
             return nb::bytes(whole->data(), whole->size());
           },
-          nb::arg("chunk").none())
+          "chunk"_a.none())
       .def("finish", &Joiner::finish);
 }
 

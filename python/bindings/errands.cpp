@@ -95,7 +95,6 @@ std::unique_ptr<Carrier> make_carrier(nb::handle errands) {
 }
 
 void bind_errands(nb::module_& module) {
-  using namespace nb::literals;
   nb::class_<Errand>(module, "Errand")
       .def_ro("peer", &Errand::peer)
       .def_ro("sending", &Errand::sending)
@@ -111,8 +110,7 @@ void bind_errands(nb::module_& module) {
   nb::class_<Errands>(module, "Errands")
       .def(nb::init<bool, int>(), "on_host"_a, "device"_a)
       .def(
-          "take", [](Errands& self) { return self.queue->take(); },
-          nb::call_guard<nb::gil_scoped_release>())
+          "take", [](Errands& self) { return self.queue->take(); }, Unlocked())
       .def(
           "report",
           [](Errands& self, const Errand& errand, const std::optional<std::string>& failure) {

@@ -9,9 +9,6 @@
 namespace thinwire::python {
 namespace {
 
-using namespace nb::literals;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-using Parts = std::vector<PyPart>;
 using Ranks = std::optional<std::vector<int>>;
 /// For each edge, the codec of each part.
 using EdgeCodecs = std::map<std::pair<int, int>, std::vector<Codec>>;
@@ -48,7 +45,7 @@ void bind_neighbours(nb::module_& module) {
   bind_average<&Gossip::average_async>(type, "average");
   bind_average<&Gossip::hierarchical_average_async>(type, "hierarchical_average");
   type.def("__init__", [](PyGossip* self, PyGroup& group, const Topology& topology, bool weighted) {
-    new (self) PyGossip{group, {group.group(), topology, weighted}};
+    new (self) PyGossip{group, {group, topology, weighted}};
   });
   type.def("ready", [](PyGossip& self) { return self.gossip.ready(); });
   type.def("set_topology", [](PyGossip& self, const Topology& topology, bool weighted) {
@@ -74,12 +71,11 @@ void bind_neighbours(nb::module_& module) {
       [](PyGossip& self, const PyPart& given, Ranks src, Ranks dst, bool check, Sizes sizes) {
         const GatherOptions options{std::move(src), std::move(dst), check, std::move(sizes)};
         return self.group.submit(
-            {given}, [&](auto parts) { return self.gossip.all_gather_async(parts[0], options); });
+            given, [&](auto part) { return self.gossip.all_gather_async(part, options); });
       },
       "part"_a, "src"_a.none(), "dst"_a.none(), "check"_a, "sizes"_a);
   type.def("infer", [](PyGossip& self, const std::vector<int>& neighbours, bool sources) {
-    return infer_topology(self.group.group(), neighbours,
-                          sources ? Side::kSources : Side::kDestinations,
+    return infer_topology(self.group, neighbours, sources ? Side::kSources : Side::kDestinations,
                           [&](const Future& future) { self.group.wait(future); });
   });
   type.def(
@@ -94,8 +90,7 @@ void bind_neighbours(nb::module_& module) {
 
 template <Future (Window::*kSend)(TensorView, const TransferOptions&)>
 Future send(PyWindow& self, nb::handle t, const TransferOptions& options) {
-  return self.group.submit({{nb::borrow(t), {}, {}, {}}},
-                           [&](auto parts) { return (self.window.*kSend)(parts[0].x, options); });
+  return self.group.submit(t, [&](auto view) { return (self.window.*kSend)(view, options); });
 }
 
 LockOptions lock_options(Ranks ranks, bool for_self, std::optional<double> seconds = {}) {
@@ -132,15 +127,14 @@ void bind_window(nb::module_& module) {
       "update",
       [](PyWindow& self, const nb::object& out, const std::optional<topology::Round>& round,
          bool reset, bool require_mutex) {
-        return self.group.submit({{out, {}, {}, {}}}, [&](auto parts) {
-          return self.window.update_async({round, reset, parts[0].x, require_mutex});
+        return self.group.submit(out, [&](auto view) {
+          return self.window.update_async({round, reset, view, require_mutex});
         });
       },
       "out"_a, "round"_a.none(), "reset"_a, "require_mutex"_a);
   type.def("collect", [](PyWindow& self, const nb::object& x, bool require_mutex) {
-    return self.group.submit({{x, {}, {}, {}}}, [&](auto parts) {
-      return self.window.collect_async(require_mutex, parts[0].x);
-    });
+    return self.group.submit(
+        x, [&](auto view) { return self.window.collect_async(require_mutex, view); });
   });
   type.def(
       "lock",

@@ -6,10 +6,7 @@
 namespace thinwire::python {
 namespace {
 
-using namespace nb::literals;
 using namespace std::chrono_literals;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-using Parts = std::vector<PyPart>;
 
 // Both reductions take the same arguments.
 template <Future (Group::*kReduce)(std::vector<Part>, const ReduceOptions&)>
@@ -24,8 +21,8 @@ void bind_reduction(nb::class_<PyGroup>& type, const char* name) {
                               .streams = std::move(streams)};
         if (!local_codecs.empty())
           options.local_codec = per_position({local_codecs.begin(), local_codecs.end()});
-        return self.submit(
-            given, [&](auto parts) { return (self.group().*kReduce)(std::move(parts), options); });
+        return self.submit(given,
+                           [&](auto parts) { return (self.*kReduce)(std::move(parts), options); });
       },
       "parts"_a, "op"_a, "reply_codec"_a = nb::none(), "local_codecs"_a = std::vector<Codec>(),
       "loss_scale"_a = 1.0F, "streams"_a = nb::none());
@@ -35,42 +32,38 @@ void bind_operations(nb::class_<PyGroup>& type) {
   bind_reduction<&Group::all_reduce_async>(type, "all_reduce");
   bind_reduction<&Group::reduce_scatter_async>(type, "reduce_scatter");
   type.def("broadcast", [](PyGroup& self, const PyPart& given, int src) {
-    return self.submit({given},
-                       [&](auto parts) { return self.group().broadcast_async(parts[0], src); });
+    return self.submit(given, [&](const Part& part) { return self.broadcast_async(part, src); });
   });
   type.def(
       "all_gather",
       [](PyGroup& self, const Parts& given, const Sizes& sizes,
          const std::optional<Streams>& streams) {
         return self.submit(given, [&](auto parts) {
-          return self.group().all_gather_async(std::move(parts), sizes, streams);
+          return self.all_gather_async(std::move(parts), sizes, streams);
         });
       },
       "parts"_a, "sizes"_a = Sizes(), "streams"_a = nb::none());
   type.def("all_to_all", [](PyGroup& self, const PyPart& given, const Sizes& sizes) {
-    return self.submit({given},
-                       [&](auto parts) { return self.group().all_to_all_async(parts[0], sizes); });
+    return self.submit(given, [&](const Part& part) { return self.all_to_all_async(part, sizes); });
   });
   type.def(
       "send",
       [](PyGroup& self, const PyPart& given, int dst, float loss_scale,
          std::optional<Streams> streams) {
         const SendOptions options{loss_scale, std::move(streams)};
-        return self.submit(
-            {given}, [&](auto parts) { return self.group().send_async(parts[0], dst, options); });
+        return self.submit(given,
+                           [&](const Part& part) { return self.send_async(part, dst, options); });
       },
       "part"_a, "dst"_a, "loss_scale"_a, "streams"_a = nb::none());
   type.def("recv", [](PyGroup& self, const PyPart& given, int src) {
-    return self.submit({given}, [&](auto parts) {
-      return self.group().recv_async(parts[0].x, src, parts[0].key);
-    });
+    return self.submit(given,
+                       [&](const Part& part) { return self.recv_async(part.x, src, part.key); });
   });
-  type.def("barrier", [](PyGroup& self) { return self.group().barrier_async(); });
+  type.def("barrier", &Group::barrier_async);
   type.def(
       "split",
       [](PyGroup& self, std::optional<std::int64_t> color, std::int64_t key) {
-        auto group =
-            self.group().split(color, key, [&](const Future& future) { self.wait(future); });
+        auto group = self.split(color, key, [&](const Future& future) { self.wait(future); });
         return group ? std::make_unique<PyGroup>(std::move(*group)) : nullptr;
       },
       "color"_a.none(), "key"_a);
@@ -89,22 +82,22 @@ void Loans::wait(const Future& future) {
 }
 
 void PyGroup::wait(const Future& future) {
-  group_.wait_for(future, {});  // In a forked child, this refuses to wait.
+  wait_for(future, {});  // In a forked child, this refuses to wait.
   Loans::wait(future);
 }
 
 void PyGroup::close(bool drain) {
   try {
-    wait_interruptibly(group_.close_async(drain));
+    wait_interruptibly(close_async(drain));
   } catch (const nb::python_error&) {
     // Or the destructor would go on waiting for a silent peer, and Ctrl-C cannot reach it.
     const nb::gil_scoped_release unlocked;
-    group_.abort("it was interrupted while it closed its group");
+    abort("it was interrupted while it closed its group");
     throw;
   }
   {
     const nb::gil_scoped_release unlocked;
-    group_.close();
+    Group::close();
   }
   release_ended();
 }
@@ -119,7 +112,7 @@ void wait_interruptibly(const Future& future) {
 
 void Loans::release_ended() {
   // Out of the queue first: freeing a tensor can run Python code, and so another thread.
-  std::vector<std::vector<Borrowed>> ended;
+  std::vector<BorrowedTensors> ended;
   for (auto entry = running_.begin(); entry != running_.end();) {
     const bool done = entry->first.done();
     if (done) ended.push_back(std::move(entry->second));
@@ -140,24 +133,20 @@ void bind_group(nb::module_& module) {
   nb::class_<Future>(module, "Future").def("done", &Future::done);
   nb::class_<PyGroup> type(module, "Group");
   bind_operations(type);
-  type.def_prop_ro("rank", [](PyGroup& self) { return self.group().rank(); })
-      .def_prop_ro("size", [](PyGroup& self) { return self.group().size(); })
-      .def_prop_ro("hosts", [](PyGroup& self) { return self.group().layout().hosts(); })
-      .def_prop_ro(
-          "options", [](PyGroup& self) { return self.group().options(); }, nb::rv_policy::move)
-      .def_prop_ro("engine", [](PyGroup& self) { return self.group().engine(); })
-      .def_prop_ro(
-          "streams", [](PyGroup& self) { return self.group().streams(); }, nb::rv_policy::move)
-      .def("retire", [](PyGroup& self) { self.group().retire(); })
+  type.def_prop_ro("rank", &Group::rank)
+      .def_prop_ro("size", &Group::size)
+      .def_prop_ro("hosts", [](PyGroup& self) { return self.layout().hosts(); })
+      .def_prop_ro("options", &Group::options, nb::rv_policy::copy)
+      .def_prop_ro("engine", &Group::engine)
+      .def_prop_ro("streams", &Group::streams, nb::rv_policy::copy)
+      .def("retire", &Group::retire)
       .def("wait", &PyGroup::wait)
       .def("close", &PyGroup::close, "drain"_a)
-      .def(
-          "abort", [](PyGroup& self, const std::string& why) { self.group().abort(why); },
-          Unlocked())
+      .def("abort", &Group::abort, Unlocked())
       .def(
           "stats",
           [](PyGroup& self) {
-            const GroupStats stats = self.group().stats();
+            const GroupStats stats = self.stats();
             return std::tuple(stats.operations, stats.bytes_sent_to, stats.bytes_received_from);
           },
           Unlocked());

@@ -10,6 +10,7 @@ namespace thinwire::python {
 
 /// The input, its codec, its key, and the output or None.
 using PyPart = std::tuple<nb::object, Codec, std::string, std::optional<nb::object>>;
+using Parts = std::vector<PyPart>;
 
 /// Raises KeyboardInterrupt after Ctrl-C. It needs the GIL.
 void answer_signals();
@@ -20,20 +21,50 @@ Duration from_seconds(double seconds);
 /// Lets go of the GIL, and answers Ctrl-C.
 void wait_interruptibly(const Future& future);
 
+/// Python tensors, whose memory stays valid while this lives. Destroy it with the GIL held.
+class BorrowedTensors {
+ public:
+  TensorView add(nb::handle x) { return tensors_.emplace_back(Borrowed::from(x)).view; }
+
+  Part add(const PyPart& given) {
+    const auto& [x, codec, key, out] = given;
+    Part part{add(x), codec, key};
+    if (out) part.out = add(*out);
+    return part;
+  }
+
+  template <class Item>
+  auto add(const std::vector<Item>& items) {
+    std::vector<decltype(add(items[0]))> added;
+    added.reserve(items.size());
+    for (const Item& item : items) added.push_back(add(item));
+    return added;
+  }
+
+ private:
+  std::vector<Borrowed> tensors_;
+};
+
+/// Calls `use`, without the GIL, on a tensor, a part or a list of either in its C++ form.
+template <class Given, class Use>
+auto with_views(const Given& given, Use use) {
+  BorrowedTensors tensors;
+  const auto views = tensors.add(given);
+  const nb::gil_scoped_release unlocked;
+  return use(views);
+}
+
 /// Keeps each tensor alive until its operation has ended, whatever becomes of the caller's
 /// references. The library's own threads never need the GIL, so Python cannot stall them.
 class Loans {
  public:
-  template <class Start>
-  Future submit(const std::vector<PyPart>& given, Start start) {
-    std::vector<Borrowed> tensors;
-    std::vector<Part> parts;
-    for (const auto& [x, codec, key, out] : given) {
-      parts.push_back({tensors.emplace_back(Borrowed::from(x)).view, codec, key});
-      if (out) parts.back().out = tensors.emplace_back(Borrowed::from(*out)).view;
-    }
+  /// Calls `start` on a tensor, a part or a list of either in its C++ form.
+  template <class Given, class Start>
+  Future submit(const Given& given, Start start) {
+    BorrowedTensors tensors;
+    auto views = tensors.add(given);
     release_ended();
-    const Future future = start(std::move(parts));  // It may let go of the GIL.
+    const Future future = start(std::move(views));  // It may let go of the GIL.
     return running_.emplace_back(future, std::move(tensors)).first;
   }
 
@@ -41,19 +72,16 @@ class Loans {
   void release_ended();
 
  private:
-  std::deque<std::pair<Future, std::vector<Borrowed>>> running_;
+  std::deque<std::pair<Future, BorrowedTensors>> running_;
 };
 
-class PyGroup : public Loans {
+/// `Group` is the last base, so that it stops before the tensors go.
+class PyGroup : public Loans, public Group {
  public:
-  explicit PyGroup(Group group) : group_(std::move(group)) {}
+  explicit PyGroup(Group group) : Group(std::move(group)) {}
 
-  Group& group() { return group_; }
   void wait(const Future& future);
   void close(bool drain);
-
- private:
-  Group group_;  // As a member, it stops before the tensors go.
 };
 
 /// One that leaves its transfers to the Python threads that serve `errands`.

@@ -7,7 +7,6 @@
 namespace thinwire::python {
 
 void bind_hivemind(nb::module_& module) {
-  using namespace nb::literals;
   using hivemind::Options;
   nb::module_ inner = module.def_submodule("hivemind");
   nb::class_<Options>(inner, "Options")

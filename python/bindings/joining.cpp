@@ -13,8 +13,6 @@
 namespace thinwire::python {
 namespace {
 
-using namespace nb::literals;
-
 void poll() {
   const nb::gil_scoped_acquire locked;
   answer_signals();

@@ -7,15 +7,10 @@
 namespace thinwire::python {
 namespace {
 
-// A message may quote bytes from outside, which need not be UTF-8.
-nb::object message_of(const std::exception& error) {
-  return nb::bytes(error.what()).attr("decode")("utf-8", "replace");
-}
-
 template <class... Arguments>
 void raise(const char* type_name, const std::exception& error, Arguments... arguments) {
   const nb::object type = nb::module_::import_("thinwire._errors").attr(type_name);
-  PyErr_SetObject(type.ptr(), type(message_of(error), arguments...).ptr());
+  PyErr_SetObject(type.ptr(), type(text(error.what()), arguments...).ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -32,7 +27,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     raise("Error", error);
   } catch (const std::invalid_argument& error) {
-    PyErr_SetObject(PyExc_ValueError, message_of(error).ptr());
+    PyErr_SetObject(PyExc_ValueError, text(error.what()).ptr());
   }
 }
 
@@ -40,28 +35,28 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }  // namespace thinwire::python
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
-  namespace nb = nanobind;
+  using namespace thinwire::python;
   // PyTorch holds a DDP hook, and through it a group, until after the interpreter has gone.
   nb::set_leak_warnings(false);
-  nb::register_exception_translator(thinwire::python::translate);
+  nb::register_exception_translator(translate);
   module.def("num_threads", thinwire::num_threads,
              "How many threads share the coding of a large tensor.");
   module.def("set_num_threads", thinwire::set_num_threads, nb::arg("threads"),
              "Set how many threads share the coding of a large tensor. No result depends on it.");
   module.def("version", thinwire::version);
   module.def("has_cuda", thinwire::has_cuda, "Whether this build has the CUDA kernels.");
-  thinwire::python::bind_codec(module);
-  thinwire::python::bind_hivemind(module);
-  thinwire::python::bind_group(module);
-  thinwire::python::bind_cost_model(module);
-  thinwire::python::bind_joining(module);
-  thinwire::python::bind_errands(module);
-  thinwire::python::bind_topology(module);
-  thinwire::python::bind_gossip(module);
-  thinwire::python::bind_store(module);
-  thinwire::python::bind_swarm(module);
-  thinwire::python::bind_trace(module);
+  bind_codec(module);
+  bind_hivemind(module);
+  bind_group(module);
+  bind_cost_model(module);
+  bind_joining(module);
+  bind_errands(module);
+  bind_topology(module);
+  bind_gossip(module);
+  bind_store(module);
+  bind_swarm(module);
+  bind_trace(module);
 #ifdef THINWIRE_EMULATOR
-  thinwire::python::bind_emulator(module);
+  bind_emulator(module);
 #endif
 }

@@ -10,9 +10,6 @@
 namespace thinwire::python {
 namespace {
 
-using namespace nb::literals;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
 Version version_from(const PyVersion& given) {
   return std::apply([](auto... fields) { return Version{fields...}; }, given);
 }
@@ -20,8 +17,6 @@ Version version_from(const PyVersion& given) {
 std::optional<Version> version_from(const std::optional<PyVersion>& given) {
   return given ? std::optional(version_from(*given)) : std::nullopt;
 }
-
-std::string string_from(const nb::bytes& given) { return {given.c_str(), given.size()}; }
 
 struct PyPending {
   template <class Result>
@@ -46,10 +41,9 @@ struct Mailbox {
   std::shared_ptr<StateRequests> requests = std::make_shared<StateRequests>();
 };
 
-struct PySwarm : Loans {
-  explicit PySwarm(Swarm swarm) : swarm(std::move(swarm)) {}
-
-  Swarm swarm;  // As a member, it stops before the tensors go.
+// `Swarm` is the last base, so that it stops before the tensors go.
+struct PySwarm : Loans, Swarm {
+  explicit PySwarm(Swarm swarm) : Swarm(std::move(swarm)) {}
 };
 
 void bind_options(nb::module_& module) {
@@ -90,12 +84,10 @@ void bind_options(nb::module_& module) {
 void bind_snapshots(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot")
       .def("__init__",
-           [](Snapshot* self, const nb::bytes& metadata, const std::vector<PyPart>& given,
+           [](Snapshot* self, const nb::bytes& metadata, const Parts& given,
               const PyVersion& version) {
-             Loans().submit(given, [&, words = string_from(metadata)](const auto& parts) {
-               const nb::gil_scoped_release unlocked;
+             with_views(given, [&, words = string_from(metadata)](const auto& parts) {
                new (self) Snapshot(words, parts, version_from(version));
-               return Promise().future();
              });
            })
       .def_prop_ro("metadata", [](const Snapshot& self) { return bytes(self.metadata()); })
@@ -135,14 +127,14 @@ std::unique_ptr<PySwarm> open(const std::string& run_name, std::optional<std::st
   return std::make_unique<PySwarm>(Swarm(Swarm::open(run_name, options), options));
 }
 
-PyPending average(PySwarm& self, const std::vector<PyPart>& given, RoundOptions options,
+PyPending average(PySwarm& self, const Parts& given, RoundOptions options,
                   const std::optional<std::vector<Codec>>& reply_codecs) {
   if (reply_codecs)
     options.reply_codec = per_position({reply_codecs->begin(), reply_codecs->end()});
   std::optional<PyPending> pending;
   self.submit(given, [&](const auto& parts) {
     const nb::gil_scoped_release unlocked;
-    return pending.emplace(self.swarm.average_async(parts, options)).future;
+    return pending.emplace(self.average_async(parts, options)).future;
   });
   return *pending;
 }
@@ -165,57 +157,53 @@ void bind_swarm(nb::module_& module) {
              "announce"_a.none(), "kind"_a.none(), "bytes_per_second"_a.none(),
              "connections"_a.none(), "label"_a, "timeout"_a, "heartbeat_timeout"_a);
   nb::class_<PySwarm>(module, "Swarm")
-      .def_prop_ro("id", [](PySwarm& self) { return self.swarm.id(); })
-      .def_prop_ro("address", [](PySwarm& self) { return self.swarm.address(); })
-      .def("joined", [](PySwarm& self) { return PyPending(self.swarm.joined()); })
+      .def_prop_ro("id", &Swarm::id)
+      .def_prop_ro("address", &Swarm::address)
+      .def("joined", [](PySwarm& self) { return PyPending(self.joined()); })
       .def("wait",
            [](PySwarm& self, const PyPending& pending) {
-             self.wait(pending.future);
+             self.Loans::wait(pending.future);
              return pending.result();
            })
       .def("average", average, "parts"_a, "options"_a, "reply_codecs"_a.none())
-      .def("save", [](PySwarm& self,
-                      const std::string& key) { return to_python(self.swarm.state_dict(key)); })
+      .def("save",
+           [](PySwarm& self, const std::string& key) { return to_python(self.state_dict(key)); })
       .def("load",
            [](PySwarm& self, const std::string& key, std::uint64_t seed, const Objects& records) {
-             self.swarm.load_state_dict(from_python(seed, records), key);
+             self.load_state_dict(from_python(seed, records), key);
            })
       .def("offer_state",
            [](PySwarm& self, const std::string& key, const Mailbox& mailbox) {
-             self.swarm.offer_state(key,
-                                    [key, requests = mailbox.requests](DeliverSnapshot deliver) {
-                                      requests->add({key, std::move(deliver)});
-                                    });
+             self.offer_state(key, [key, requests = mailbox.requests](DeliverSnapshot deliver) {
+               requests->add({key, std::move(deliver)});
+             });
            })
       .def(
           "download_state",
           [](PySwarm& self, const std::string& key, const std::optional<PyVersion>& newer_than,
              double timeout, std::uint64_t max_bytes) {
-            return PyPending(self.swarm.download_state({.key = key,
-                                                        .newer_than = version_from(newer_than),
-                                                        .timeout = from_seconds(timeout),
-                                                        .max_bytes = max_bytes}));
+            return PyPending(self.download_state({.key = key,
+                                                  .newer_than = version_from(newer_than),
+                                                  .timeout = from_seconds(timeout),
+                                                  .max_bytes = max_bytes}));
           },
           "key"_a, "newer_than"_a.none(), "timeout"_a, "max_bytes"_a)
       .def("report_progress",
            [](PySwarm& self, const std::string& key, const PyVersion& version, double samples,
               double rate, bool waiting, bool downloading, bool finishing) {
-             self.swarm.report_progress(
+             self.report_progress(
                  key, {version_from(version), samples, rate, waiting, downloading, finishing});
            })
-      .def("withdraw", [](PySwarm& self, const std::string& key) { self.swarm.withdraw(key); })
-      .def("peers", [](PySwarm& self, bool fresh) { return PyPending(self.swarm.peers(fresh)); })
-      .def("stats", [](PySwarm& self) { return PyPending(self.swarm.stats()); })
+      .def("withdraw", &Swarm::withdraw)
+      .def("peers", [](PySwarm& self, bool fresh) { return PyPending(self.peers(fresh)); })
+      .def("stats", [](PySwarm& self) { return PyPending(self.stats()); })
       .def("put",
            [](PySwarm& self, const std::string& key, const std::string& subkey,
               const nb::bytes& value, double lifetime) {
-             return PyPending(
-                 self.swarm.put(key, string_from(value), from_seconds(lifetime), subkey));
+             return PyPending(self.put(key, string_from(value), from_seconds(lifetime), subkey));
            })
-      .def("get",
-           [](PySwarm& self, const std::string& key) { return PyPending(self.swarm.get(key)); })
-      .def(
-          "close", [](PySwarm& self) { self.swarm.close(); }, Unlocked());
+      .def("get", [](PySwarm& self, const std::string& key) { return PyPending(self.get(key)); })
+      .def("close", &Swarm::close, Unlocked());
 }
 
 }  // namespace thinwire::python

@@ -9,11 +9,6 @@ namespace thinwire::python {
 
 using PyVersion = std::tuple<double, std::uint64_t, std::uint64_t>;
 
-/// Text from other peers need not be UTF-8.
-inline nb::object text(std::string_view bytes) {
-  return nb::bytes(bytes.data(), bytes.size()).attr("decode")("utf-8", "replace");
-}
-
 inline nb::object bytes(std::span<const std::byte> bytes) {
   return nb::bytes(bytes.data(), bytes.size());
 }

@@ -7,9 +7,7 @@
 namespace thinwire::python {
 
 void bind_topology(nb::module_& module) {
-  using namespace nb::literals;
   using Square = nb::ndarray<const double, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Topology>(module, "Topology")
       .def("__init__",
            [](Topology* self, const Square& matrix) {

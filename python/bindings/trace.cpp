@@ -5,10 +5,9 @@
 namespace thinwire::python {
 
 void bind_trace(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::module_ trace = module.def_submodule("trace");
   trace.def(
-      "start", [](const nb::bytes& prefix, int rank) { trace::start(path_of(prefix), rank); },
+      "start", [](const nb::bytes& prefix, int rank) { trace::start(string_from(prefix), rank); },
       Unlocked());
   trace.def("flush", trace::flush, Unlocked());
   trace.def("stop", trace::stop, Unlocked());
