@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from thinwire import _core
-from thinwire._base.arguments import Tensor, export, is_complex, is_torch
+from thinwire._base.arguments import Tensor, export, is_complex, is_torch, new_array
 from thinwire._codec.chunks import CHUNK_BYTES, as_chunk_bytes, joined, only_one
-from thinwire._codec.encode import decode_into, new_array, part_used
+from thinwire._codec.encode import decode_into, part_used
 from thinwire._codec.policies import Key, Policy, Role, codec_for
 
 __all__ = ["dumps", "encoded_size", "join_chunks", "join_stream", "loads", "split_chunks"]

@@ -84,6 +84,11 @@ def is_complex(x: Tensor) -> bool:
     return x.is_complex() if is_torch(x) else isinstance(x, np.ndarray) and x.dtype.kind == "c"
 
 
+def new_array(dtype: str, shape: Sequence[int]) -> Tensor:
+    """An empty NumPy array. NumPy has no bfloat16, so that becomes float32."""
+    return np.empty(shape, "float32" if dtype == "bfloat16" else dtype)
+
+
 def export(x: Tensor) -> Tensor:
     """``x``, in a form that one call of the extension can take."""
     if not is_torch(x):

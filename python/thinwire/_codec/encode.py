@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from thinwire import _core
 from thinwire._base import state_dicts
-from thinwire._base.arguments import Output, Tensor, as_seed, export, is_torch
+from thinwire._base.arguments import Output, Tensor, as_seed, export, is_torch, new_array
 from thinwire._codec.policies import Key, Policy, Role, checked, codec_for
 
 
@@ -102,10 +102,6 @@ def part_used(result: bytes | int, out: Tensor) -> Any:
         return result
     # Slicing a tensor gives a view, but slicing a bytearray would give a copy.
     return (out if hasattr(out, "__dlpack__") else memoryview(out))[:result]
-
-
-def new_array(dtype: str, shape: list[int]) -> Tensor:
-    return np.empty(shape, "float32" if dtype == "bfloat16" else dtype)
 
 
 def decode_into(out: Tensor, data: Tensor, decoder: Callable[[Tensor, Tensor], None]) -> Tensor:

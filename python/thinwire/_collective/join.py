@@ -67,7 +67,6 @@ def init(
     chosen = engine
     if engine == "auto":
         chosen = _core.default_engine() if process_group is None and secret is None else "shm"
-    seed = as_seed(seed)
     timeout = _default_timeout(process_group) if timeout is None else timeout
     options = _options(timeout, heartbeat_timeout, seed, chosen, ranks_per_host, secret)
     if chosen == "torch" and not _torch_is_initialized():
@@ -96,7 +95,6 @@ def local_groups(
 
     Start each rank's operation with ``async_op=True``, or give each rank a thread.
     """
-    seed = as_seed(seed)
     options = _options(timeout, None, seed, "memory", ranks_per_host)
     return [Group(core) for core in _core.local_groups(size, options)]
 
@@ -111,7 +109,7 @@ def _options(
 ) -> _core.GroupOptions:
     per_host = None if ranks_per_host is None else operator.index(ranks_per_host)
     silence = None if heartbeat_timeout is None else as_seconds(heartbeat_timeout)
-    return _core.GroupOptions(as_seconds(timeout), silence, seed, engine, per_host, secret)
+    return _core.GroupOptions(as_seconds(timeout), silence, as_seed(seed), engine, per_host, secret)
 
 
 def _default_timeout(process_group: Any) -> float:

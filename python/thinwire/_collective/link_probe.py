@@ -42,7 +42,7 @@ class Gauge:
 
     def __init__(self, group: Group, place: Callable[[NDArray[Any]], Tensor] = np.asarray) -> None:
         self._group = group._core
-        self._hosts = len(set(group.hosts))
+        self._hosts = group.host_count
         self._place = place
         # When it measures depends on the clock, which must not move anyone's random numbers.
         self._streams = _core.Streams(0, group.rank, group.size)

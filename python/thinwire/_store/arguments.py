@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire._base.arguments import Tensor, is_torch
+from thinwire._base.arguments import Tensor, is_torch, new_array
 from thinwire._codec.encode import decode, encode
 
 StoreKey: TypeAlias = str | int
@@ -25,10 +25,6 @@ def as_key(key: object) -> StoreKey:
     return int(key)
 
 
-def is_list(value: object) -> bool:
-    return isinstance(value, list | tuple)
-
-
 def as_keys(keys: Keys) -> list[StoreKey]:
     return [as_key(key) for key in (keys if isinstance(keys, list | tuple | range) else [keys])]
 
@@ -36,11 +32,11 @@ def as_keys(keys: Keys) -> list[StoreKey]:
 def by_key(keys: Keys, values: Any) -> list[tuple[StoreKey, list[Tensor]]]:
     """Each key once, with all its tensors."""
     names, single = as_keys(keys), not isinstance(keys, list | tuple | range)
-    if not single and (not is_list(values) or len(values) != len(names)):
+    if not single and (not isinstance(values, list | tuple) or len(values) != len(names)):
         raise ValueError(f"for {len(names)} keys there must be a list of {len(names)} values")
     grouped: dict[StoreKey, list[Tensor]] = {}
     for key, value in zip(names, [values] if single else values, strict=True):
-        tensors = list(value) if is_list(value) else [value]
+        tensors = list(value) if isinstance(value, list | tuple) else [value]
         if not tensors or any(tensor is None for tensor in tensors):
             raise TypeError(f"expected one tensor or more for key {key!r}")
         grouped.setdefault(key, []).extend(tensors)
@@ -115,4 +111,4 @@ def new_output(shape: Sequence[int], dtype: str, like: Tensor = None) -> Tensor:
     """A PyTorch tensor beside ``like`` if that is one, and otherwise a NumPy array."""
     if is_torch(like):
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-    return np.empty(shape, "float32" if dtype == "bfloat16" else dtype)
+    return new_array(dtype, shape)

@@ -33,7 +33,6 @@ from thinwire._store.arguments import (
     by_key,
     distinct_rows,
     dtype_name,
-    is_list,
     is_sparse,
     new_output,
     rows_of_sparse,
@@ -443,12 +442,11 @@ class ParameterStore:
         step: int | None,
         needs_optimizer: bool = False,
     ) -> _core.Push:
-        if values is None or is_list(values):
+        if isinstance(values, list | tuple | None):
             raise TypeError("values is one tensor, with a row for each id")
         key, rows = as_key(key), as_rows(ids)
-        if len(id_shape := getattr(ids, "shape", (0,))) != 1 and tuple(
-            values.shape[: len(id_shape)]
-        ) == tuple(id_shape):
+        id_shape = tuple(getattr(ids, "shape", (0,)))
+        if len(id_shape) != 1 and tuple(values.shape[: len(id_shape)]) == id_shape:
             values = values.reshape(len(rows), *values.shape[len(id_shape) :])
         chosen = self._codec(key, codec, "gradient")
         arguments = key, rows, export(values), needs_optimizer, chosen, as_int(priority), step
