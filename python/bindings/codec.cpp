@@ -1,5 +1,3 @@
-#include <nanobind/stl/string_view.h>
-
 #include "bindings.h"
 #include "encoding.h"
 #include "state.h"

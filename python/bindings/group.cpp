@@ -92,7 +92,7 @@ void PyGroup::close(bool drain) {
   } catch (const nb::python_error&) {
     // Or the destructor would go on waiting for a silent peer, and Ctrl-C cannot reach it.
     const nb::gil_scoped_release unlocked;
-    abort("it was interrupted while it closed its group");
+    Group::abort("it was interrupted while it closed its group");
     throw;
   }
   {

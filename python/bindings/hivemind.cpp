@@ -1,7 +1,5 @@
 #include "thinwire/codec/hivemind.h"
 
-#include <nanobind/stl/string_view.h>
-
 #include "encoding.h"
 
 namespace thinwire::python {
