@@ -279,6 +279,25 @@ def test_a_schedule_resumes_from_the_stores_checkpoint(tmp_path):
     assert_same(found[0], run(None, range(2), range(4)))
 
 
+def test_a_checkpoint_without_settings_leaves_the_optimizers_own(tmp_path):
+    def save(store):
+        names, parameters = zip(*dense(1).named_parameters(), strict=True)
+        store.init(names, parameters)
+        store.set_optimizer("adam", lr=5)
+        store.save(tmp_path / "store")
+
+    def resume(store):
+        trainer = StoreTrainer(model := dense(0), ADAM(model.parameters()), store)
+        train(model, trainer, [store.rank], [0])
+        trainer.load(tmp_path / "store")
+        train(model, trainer, [store.rank], range(2))
+        return model.state_dict()
+
+    with_store(1, save)
+    train(reference := dense(1), ADAM(reference.parameters()), range(2), range(2))
+    torch.testing.assert_close(with_store(2, resume), [reference.state_dict()] * 2)
+
+
 @pytest.mark.parametrize(("mode", "on_store"), [("sync", True), ("sync", False), ("async", True)])
 def test_a_parameter_without_a_gradient_is_left_alone(mode, on_store):
     def run(ranks, wrap):
