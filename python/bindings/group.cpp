@@ -21,8 +21,9 @@ void bind_reduction(nb::class_<PyGroup>& type, const char* name) {
                               .streams = std::move(streams)};
         if (!local_codecs.empty())
           options.local_codec = per_position({local_codecs.begin(), local_codecs.end()});
+        Group& group = self;
         return self.submit(given,
-                           [&](auto parts) { return (self.*kReduce)(std::move(parts), options); });
+                           [&](auto parts) { return (group.*kReduce)(std::move(parts), options); });
       },
       "parts"_a, "op"_a, "reply_codec"_a = nb::none(), "local_codecs"_a = std::vector<Codec>(),
       "loss_scale"_a = 1.0F, "streams"_a = nb::none());

@@ -40,7 +40,8 @@ std::vector<StoreKey> keys_of(const std::vector<PyKey>& keys) {
 
 template <auto kTransfer>
 void transfer_value(PyStore& self, const PyKey& key, const nb::object& x) {
-  with_views(x, [&](auto& view) { (self.*kTransfer)(key_of(key), view, self.waiter()); });
+  ParameterStore& store = self;
+  with_views(x, [&](auto& view) { (store.*kTransfer)(key_of(key), view, self.waiter()); });
 }
 
 void bind_data(nb::class_<PyStore>& type) {
