@@ -1,13 +1,10 @@
 #include "thinwire/codec/hivemind.h"
 
-#include <nanobind/stl/string_view.h>
-
 #include "encoding.h"
 
 namespace thinwire::python {
 
 void bind_hivemind(nb::module_& module) {
-  using namespace nb::literals;
   using hivemind::Options;
   nb::module_ inner = module.def_submodule("hivemind");
   nb::class_<Options>(inner, "Options")

@@ -8,6 +8,7 @@
 
 #include "core/random.h"
 #include "core/require.h"
+#include "store/overflow.h"
 #include "store/store_state.h"
 #include "thinwire/codec/encode.h"
 
@@ -16,33 +17,27 @@ namespace {
 
 using kv::Entry;
 using kv::Form;
+using kv::kCodecHeadroom;
 using kv::Share;
-
-// A lossy codec can overflow on a finite gradient, as when it adds up squares. None does unless the
-// gradient comes within this factor of overflowing. Only such a push is decoded for a check.
-constexpr double kCodecHeadroom = 0x1p80;
-
-// Whether `factor * x` is finite in fp32. `x` is contiguous.
-bool stays_finite(const TensorView& x, double factor) {
-  if (factor == 1 || !is_floating(x.dtype()) || x.dtype() == DType::kFloat16) return all_finite(x);
-  const auto count = static_cast<std::int64_t>(x.count());
-  const std::int64_t batch = x.place().on_host() ? 1 << 14 : 1 << 24;  // Fits the host's cache.
-  const Array scaled(DType::kFloat32, {std::min(count, batch)}, x.place());
-  for (std::int64_t first = 0; first < count; first += batch) {
-    const Shape shape{std::min(batch, count - first)};
-    const TensorView part(x.data() + first * item_size(x.dtype()), x.dtype(), shape);
-    const auto out = TensorView(scaled.view().data(), DType::kFloat32, shape).at(x.place());
-    weighted_sum(out, {{part.at(x.place()), factor}});
-    if (!all_finite(out)) return false;
-  }
-  return true;
-}
 
 enum class Magnitude : std::uint8_t { kSafe, kCheckDecoded, kOverflows };
 
 Magnitude magnitude_of(const TensorView& x, const Codec& codec, int summands) {
-  if (stays_finite(x, summands * (codec.exact() ? 1 : kCodecHeadroom))) return Magnitude::kSafe;
-  return stays_finite(x, summands) ? Magnitude::kCheckDecoded : Magnitude::kOverflows;
+  if (all_finite(x, summands * (codec.exact() ? 1 : kCodecHeadroom))) return Magnitude::kSafe;
+  return all_finite(x, summands) ? Magnitude::kCheckDecoded : Magnitude::kOverflows;
+}
+
+std::string stream_of(const Entry& entry, std::size_t piece) {
+  return cat(entry.key, " piece ", piece);
+}
+
+// Feedback adds the residual to the gradient, so a large one can make a small push overflow.
+bool has_large_residual(const Entry& entry, int summands) {
+  for (std::size_t piece = 0; piece < entry.cuts.pieces; ++piece) {
+    const std::vector<float> residual = entry.streams.residual(stream_of(entry, piece));
+    if (!all_finite(residual, summands * kCodecHeadroom)) return true;
+  }
+  return false;
 }
 
 Buffer encode_piece(Entry& entry, const TensorView& x, std::size_t piece, const Codec& codec) {
@@ -50,7 +45,7 @@ Buffer encode_piece(Entry& entry, const TensorView& x, std::size_t piece, const 
   if (kv::is_plain(codec)) return kv::plain_body(values);
   const Buffer room = Service::allocate(encoded_size(x.dtype(), values.shape(), codec));
   const auto used = encode_next(values, codec, {room.data(), room.size()}, entry.streams,
-                                cat(entry.key, " piece ", piece));
+                                stream_of(entry, piece));
   return room.first(used.size());
 }
 
@@ -61,7 +56,7 @@ bool overflows_when_decoded(Entry& entry, const TensorView& x, const Codec& code
   for (std::size_t piece = 0; finite && piece < entry.cuts.pieces; ++piece) {
     const Array decoded(wide(x.dtype()), entry.cuts.piece(x, piece).shape(), {});
     decode(encode_piece(entry, x, piece, codec).bytes(), decoded.view());
-    finite = stays_finite(decoded.view(), summands);
+    finite = all_finite(decoded.view(), summands);
   }
   entry.streams.rewind(mark);
   return !finite;
@@ -200,13 +195,17 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
   if (gradients.size() > 1 || !gradients[0].contiguous())
     sum = sum_of(gradients, gradients.size() > 1 ? wide(cuts.dtype) : gradients[0].dtype());
   const TensorView& x = sum ? sum->view() : gradients[0];
-  const Magnitude magnitude = magnitude_of(x, codec, state_->summands());
+  const int summands = state_->summands();
+  const Magnitude magnitude = magnitude_of(x, codec, summands);
 
   entry.settle();
   entry.undo = nullptr;
-  const bool finite = magnitude == Magnitude::kCheckDecoded
-                          ? !overflows_when_decoded(entry, x, codec, state_->summands())
-                          : magnitude == Magnitude::kSafe;
+  entry.large_residual = entry.large_residual && has_large_residual(entry, summands);
+  const bool needs_trial =
+      magnitude == Magnitude::kCheckDecoded || (codec.remembers() && entry.large_residual);
+  entry.large_residual |= needs_trial;
+  const bool finite = magnitude != Magnitude::kOverflows &&
+                      !(needs_trial && overflows_when_decoded(entry, x, codec, summands));
   if (codec.remembers())
     entry.undo = [&entry, mark = entry.streams.mark()] { entry.streams.rewind(mark); };
   return state_->push(entry, options, [&](const auto& send) {
@@ -278,7 +277,7 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
              sent ? &sent->view() : nullptr);
     bodies[i] = kv::body_of(body.bytes());
   }
-  finite = finite && (!sent || stays_finite(sent->view(), state_->summands()));
+  finite = finite && (!sent || all_finite(sent->view(), state_->summands()));
   if (chosen.has_feedback()) {
     weighted_sum(sent->view(), {{x}, {sent->view(), -1}});
     finite = finite && all_finite(sent->view());

@@ -108,8 +108,14 @@ std::unique_lock<std::mutex> ParameterStore::State::lock() {
   return held;
 }
 
-kv::Epoch ParameterStore::State::epoch() const {
+kv::Epoch ParameterStore::State::write_epoch() const {
   return {barriers->count, pushes - barriers->pushes_before_last};
+}
+
+kv::Epoch ParameterStore::State::epoch() const {
+  kv::Epoch now = write_epoch();
+  if (options.mode == StoreMode::kAsync) now.pushes = std::min<std::uint64_t>(now.pushes, 1);
+  return now;
 }
 
 Call ParameterStore::State::begin(std::string_view name, const std::string& key,
@@ -297,11 +303,11 @@ Future ParameterStore::barrier_async() {
   return state_->meet("barrier");
 }
 
-Future ParameterStore::fence_async() {
+Future ParameterStore::fence_async(const StoreKey& key) {
   const auto held = state_->lock();
   require(options().mode == StoreMode::kSync, "a fence is for sync mode");
+  const std::string topic = cat("fence ", state_->entry(key).pushes, " of ", key.text);
   const Call call = state_->begin("fence", "");
-  const std::string topic = cat("fence ", state_->pushes);  // Several may be open at once.
   call.send({options().servers[0], meeting(topic, "fence", Need::kNothing)});
   return call.future();
 }

@@ -46,7 +46,8 @@ struct Entry {
   std::vector<std::pair<Future, int>> running;  ///< With their priorities.
 
   std::uint64_t seed;
-  Streams streams;  ///< One for each piece.
+  Streams streams;              ///< One for each piece.
+  bool large_residual = false;  ///< Whether those may hold one that can make a push overflow.
   RowResidual residual;
   std::uint64_t row_calls = 0;  ///< Under a lossy codec.
   std::vector<Future> unsettled_row_calls;
@@ -102,6 +103,10 @@ struct ParameterStore::State {
     const auto held = lock();
     return work();
   }
+  /// A write after another number of pushes is a new one, so that no load is lost.
+  kv::Epoch write_epoch() const;
+  /// For an optimizer call. Async workers that run one schedule may take uneven numbers of steps,
+  /// so there it says only whether this worker has pushed since the last barrier.
   kv::Epoch epoch() const;
   /// The number of pushes whose sum is one update.
   int summands() const { return options.mode == StoreMode::kSync ? *options.workers : 1; }

@@ -387,6 +387,34 @@ TEST(Store, ALargeGradientThatCanBeAddedUpCounts) {
   }
 }
 
+TEST(Store, ASmallPushThatItsResidualMakesOverflowIsSkipped) {
+  for (const bool resumes : {false, true}) {
+    Cluster job(1, 1, {});
+    ParameterStore& store = job.stores[0];
+    job.init("w", {256, 256});
+    Floats x(256 * 256, 3e38F);
+    const TensorView matrix(x.data(), DType::kFloat32, {256, 256});
+    const auto is_skipped = [&](const char* codec) {
+      const Push push = store.push("w", {matrix}, {codec});
+      store.wait(push.future);
+      return push.skipped->load();
+    };
+    const StateDict fresh = store.state_dict();
+    EXPECT_FALSE(is_skipped("threshold2"));  // It sends 0.5, and keeps the rest.
+    std::ranges::fill(x, 0.0F);
+    if (resumes) {
+      const StateDict saved = store.state_dict();
+      store.load_state_dict(fresh);
+      EXPECT_FALSE(is_skipped("threshold2"));
+      store.load_state_dict(saved);
+    }
+    EXPECT_TRUE(is_skipped("lowrank"));
+    EXPECT_TRUE(is_skipped("eden4+ef"));
+    store.pull("w", matrix);
+    EXPECT_EQ(x, Floats(x.size(), 0.5F));
+  }
+}
+
 // Async workers, and a key from which the last worker reads the optimizer's `rescale`.
 struct Schedule : Cluster {
   Schedule() : Cluster(3, 1, {.mode = StoreMode::kAsync}) { init("w", {1}); }
@@ -413,6 +441,17 @@ TEST(Store, ASlowWorkerThatRunsTheSameScriptUndoesNothing) {
       job.set(rank, rescale);
       EXPECT_EQ(job.step(), rank == 0 ? rescale : 2);
       if (rescale == 8) job.step(rank);
+    }
+  }
+}
+
+TEST(Store, ASlowWorkerWithMoreStepsUndoesNoPartOfASchedule) {
+  Schedule job;
+  for (const int rank : {0, 1}) {
+    for (const double rescale : {8, 4, 2}) {
+      for (int step = 0; step <= rank; ++step) job.step(rank);
+      job.set(rank, rescale);
+      EXPECT_EQ(job.step(), rank == 0 ? rescale : 2);
     }
   }
 }
@@ -448,18 +487,32 @@ TEST(Store, AWriteAfterAFenceWaitsForASlowWorkersPull) {
   job.init("w", {1});
   std::vector<Floats> xs{{1}, {2}};
   job.all([&](ParameterStore& store, int rank) { return store.push("w", {xs[rank]}).future; });
-  job.stores[0].fence_async();
+  job.stores[0].fence_async("w");
   job.stores[0].pull("w", xs[0]);  // A fence holds up no pull.
   const Floats written(1, 7);
   job.stores[0].write_value("w", written, [&](const Future& future) {
     job.loop->run_for(1s);
     job.stores[1].pull("w", xs[1]);
-    job.stores[1].fence_async();
+    job.stores[1].fence_async("w");
     job.stores[0].wait(future);
   });
   EXPECT_EQ(xs, std::vector(2, Floats{3}));
   job.stores[1].pull("w", xs[1]);
   EXPECT_EQ(xs[1], written);
+}
+
+TEST(Store, AFenceEndsWhenWorkersPushAnotherKeyOnEitherSideOfIt) {
+  Cluster job(2, 1, {});
+  job.init("w", {1});
+  job.init("loss", {1});
+  const Floats x(1, 1);
+  job.all([&](ParameterStore& store, int rank) {
+    if (rank == 0) store.push("loss", {x});
+    store.push("w", {x});
+    const Future fence = store.fence_async("w");
+    if (rank == 1) store.push("loss", {x});
+    return fence;
+  });
 }
 
 TEST(Store, ARepeatedStepCountsOnceUnlessItWasRefusedOrLoadedOver) {

@@ -6,13 +6,12 @@ import torch
 
 from thinwire._codec.policies import Policy
 from thinwire._collective.group import Work
+from thinwire._core import CODEC_HEADROOM, Codec
+from thinwire._store.arguments import as_key
 from thinwire._store.store import ParameterStore
 from thinwire.torch._compat import sparse_values
 from thinwire.torch._reducer import is_finite, is_small
 from thinwire.torch._store.parameters import Trained
-
-_CODEC_HEADROOM = 2.0**80
-"""Within this factor of overflowing, the store may skip a lossy push: see src/store/pushes.cpp."""
 
 
 def push_and_pull(
@@ -57,7 +56,8 @@ def push_and_pull(
     for pull in pulls:
         pull.wait()
     if pulls and update_on_store and summands > 1:
-        store._core.fence()  # A later write or load must not reach a slow rank's pulls.
+        # A later write or load must not reach a slow rank's pulls.
+        store._core.fence(as_key(trained[0].key))
     applied = [push.wait() for push in pushes]
     # The servers add in fp32, so an fp16 sum overflows only when it is pulled.
     narrow = (total for total in sums.values() if total.dtype == torch.float16)
@@ -75,6 +75,7 @@ def _has_finite_sum(it: Trained, codec: Policy, summands: int) -> bool:
     if values is None or values.numel() == 0:
         return True
     largest = torch.finfo(torch.float32).max / summands
-    if (it.table.codec if it.table else codec) != "none":
-        largest /= _CODEC_HEADROOM
+    codec = it.table.codec if it.table else codec
+    if not (isinstance(codec, Codec) and codec._exact):
+        largest /= CODEC_HEADROOM  # The store might skip a larger one, and only that key.
     return all(abs(float(extreme)) <= largest for extreme in torch.aminmax(values))
