@@ -19,6 +19,7 @@ from thinwire._cli import (
     topology,
     trace,
 )
+from thinwire._cli.options import add_commands
 from thinwire._cli.text import printable
 
 
@@ -27,9 +28,8 @@ def make_parser() -> argparse.ArgumentParser:
         prog="thinwire", description="Compressed collectives for training over slow links."
     )
     parser.add_argument("--version", action="version", version=f"thinwire {__version__}")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (info, run, serve, secret, peer, status, demo, codecs, topology, trace, bench):
-        command.register(commands.add_parser)
+    commands = (info, run, serve, secret, peer, status, demo, codecs, topology, trace, bench)
+    add_commands(parser, commands, "commands", "COMMAND")
     return parser
 
 

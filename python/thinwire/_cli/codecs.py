@@ -4,7 +4,7 @@ import argparse
 import fnmatch
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,14 @@ from thinwire._cli.options import add_plot, explained
 from thinwire._cli.tensor_files import Loader, UnsuitableError
 from thinwire._cli.text import announce_plot, print_table, printable, with_progress
 
+HELP = "compare the codecs on your own tensors"
+DESCRIPTION = """Encodes and decodes the floating-point tensors of a file with each codec, and shows
+bits per value, error and speed."""
+
 Row = dict[str, Any]
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "codecs",
-        help="compare the codecs on your own tensors",
-        description="Encodes and decodes the floating-point tensors of a file with each codec, and "
-        "shows bits per value, error and speed.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, nargs="?", metavar="FILE", help=_FILE_HELP)
     add("--codec", type=explained(tw.Codec), action="append", help=_CODEC_HELP)
@@ -34,7 +32,6 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--each", action="store_true", help="give figures for each tensor too")
     add("--json", action="store_true", help="print JSON instead of tables")
     add_plot(parser, "error against bits per value", "thinwire-codecs.png")
-    parser.set_defaults(main=main, parser=parser)
 
 
 _FILE_HELP = "a .npy, .npz or .safetensors file (default: normally distributed sample data)"

@@ -2,7 +2,7 @@
 
 import argparse
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +14,10 @@ from thinwire._cli.text import announce_plot, print_table
 from thinwire._core import Codec
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
 from thinwire.demo import text
+
+HELP = "train a small transformer over a slow link, without and with Thinwire"
+DESCRIPTION = """Trains a byte-level transformer twice over a capped link, with plain DDP and with
+Thinwire, and compares step time, bytes sent and validation loss."""
 
 
 @dataclass
@@ -33,13 +37,7 @@ class Run:
         return self.curve[-1][1]
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "demo",
-        help="train a small transformer over a slow link, without and with Thinwire",
-        description="Trains a byte-level transformer twice over a capped link, with plain DDP and "
-        "with Thinwire, and compares step time, bytes sent and validation loss.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--ranks", type=positive, default=2, metavar="N", help="default: 2")
     add("--link", type=explained(_link), default="100mbit", metavar="RATE", help=_LINK_HELP)
@@ -47,7 +45,6 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--steps", type=positive, default=60, help="of each run (default: 60)")
     add("--text", type=explained(text.load), metavar="FILE", help=_TEXT_HELP)
     add_plot(parser, "loss against wall time", "thinwire-demo.png")
-    parser.set_defaults(main=main, parser=parser)
 
 
 _LINK_HELP = "the cap on each host's link, or none (default: 100mbit)"

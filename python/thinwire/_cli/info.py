@@ -5,7 +5,6 @@ import ctypes
 import importlib.metadata
 import json
 import platform
-from collections.abc import Callable
 
 import numpy as np
 
@@ -13,18 +12,15 @@ import thinwire as tw
 from thinwire import _core
 from thinwire._cli.text import print_wide, printable
 
+HELP = "show what is installed, and check that hosts reach each other"
+DESCRIPTION = """Prints the version, instruction set, engines and CUDA. Started on each rank by a
+launcher, it also checks that every rank reaches every other."""
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "info",
-        help="show what is installed, and check that hosts reach each other",
-        description="Prints the version, instruction set, engines and CUDA. Started on each rank "
-        "by a launcher, it also checks that every rank reaches every other.",
-    )
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--timeout", type=float, default=30, help="seconds that joining may take (default: 30)")
     add("--json", action="store_true", help="print a list with an entry for each rank")
-    parser.set_defaults(main=main, parser=parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

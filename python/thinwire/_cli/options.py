@@ -2,8 +2,9 @@
 
 import argparse
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import thinwire as tw
@@ -13,6 +14,22 @@ _T = TypeVar("_T")
 
 LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 """Its values may follow one flag, or each have their own."""
+
+
+def add_commands(
+    parser: argparse.ArgumentParser, modules: Iterable[ModuleType], title: str, metavar: str
+) -> None:
+    """Makes each module a command of the same name.
+
+    A module has ``HELP``, ``DESCRIPTION`` and ``add_arguments(parser)``. Unless it only holds
+    further commands, it also has ``main(arguments)``, which returns the exit status.
+    """
+    commands = parser.add_subparsers(title=title, required=True, metavar=metavar)
+    for module in modules:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.HELP, description=module.DESCRIPTION)
+        command.set_defaults(main=getattr(module, "main", None), parser=command)
+        module.add_arguments(command)
 
 
 def positive(text: str) -> int:

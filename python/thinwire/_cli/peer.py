@@ -4,18 +4,15 @@ import argparse
 import signal
 import sys
 import time
-from collections.abc import Callable
 
 from thinwire._base.units import parse_rate
 from thinwire._cli.options import add_swarm, explained, join_swarm
 
+HELP = "be a swarm's lasting entry point"
+DESCRIPTION = "Keeps a run's directory, relays for peers behind NAT, and reduces for all."
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "peer",
-        help="be a swarm's lasting entry point",
-        description="Keeps a run's directory, relays for peers behind NAT, and reduces for all.",
-    )
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_swarm(parser, peers="*")
     add = parser.add_argument
     add("--listen", default="0.0.0.0:4747", metavar="HOST:PORT", help="(default: %(default)s)")
@@ -24,7 +21,6 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     share("--bandwidth", type=explained(parse_rate), metavar="RATE", help="such as 100mbit")
     share("--no-reduce", dest="bandwidth", action="store_const", const=0, help="carry no tensors")
     add("--label", default="", help="for `thinwire status` to show")
-    parser.set_defaults(main=main, parser=parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

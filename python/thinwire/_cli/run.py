@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from thinwire._base.units import parse_rate
@@ -12,13 +11,11 @@ from thinwire._cli.options import explained, positive
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
 from thinwire._launch.processes import launch
 
+HELP = "run a script as N ranks on this machine"
+DESCRIPTION = "Runs a script as N ranks on this machine, and stops them all if one fails."
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "run",
-        help="run a script as N ranks on this machine",
-        description="Runs a script as N ranks on this machine, and stops them all if one fails.",
-    )
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", "--ranks", type=positive, required=True, metavar="N")
     parser.add_argument(
         "--link",
@@ -43,7 +40,6 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     parser.add_argument("script", metavar="SCRIPT", help="a Python script, or any program")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="its arguments")
-    parser.set_defaults(main=main, parser=parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -1,20 +1,17 @@
 """``thinwire serve``: a dedicated parameter server."""
 
 import argparse
-from collections.abc import Callable
 
 import thinwire as tw
 from thinwire._cli.options import add_secret_file, positive
 from thinwire._collective.join import TIMEOUT
 
+HELP = "be one of a job's dedicated parameter servers"
+DESCRIPTION = """Serves a job's stores until its workers have gone. Give the workers
+THINWIRE_STORE=HOST:PORT and THINWIRE_SERVERS=S."""
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "serve",
-        help="be one of a job's dedicated parameter servers",
-        description="Serves a job's stores until its workers have gone. Give the workers "
-        "THINWIRE_STORE=HOST:PORT and THINWIRE_SERVERS=S.",
-    )
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("address", metavar="HOST:PORT", help="where worker 0 waits for the servers")
     add("-n", "--workers", type=positive, required=True, metavar="W")
@@ -22,7 +19,6 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--index", type=int, default=0, metavar="I", help="which one this is (default: 0)")
     add("--timeout", type=float, default=TIMEOUT, help="seconds to wait for the others to join")
     add_secret_file(parser)
-    parser.set_defaults(main=main, parser=parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import thinwire as tw
@@ -16,17 +16,14 @@ from thinwire.swarm import PeerInfo, Progress
 if TYPE_CHECKING:
     from rich.table import Table
 
+HELP = "show a swarm's peers, progress and traffic"
+DESCRIPTION = "Goes on until Ctrl-C in a terminal, and otherwise prints once."
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "status",
-        help="show a swarm's peers, progress and traffic",
-        description="Goes on until Ctrl-C in a terminal, and otherwise prints once.",
-    )
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_swarm(parser, peers="+")
     parser.add_argument("--once", action="store_true", help="print once, in a terminal too")
     parser.add_argument("--json", action="store_true", help="print once, as JSON")
-    parser.set_defaults(main=main, parser=parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

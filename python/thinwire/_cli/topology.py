@@ -15,6 +15,9 @@ from thinwire._cli.options import add_plot, explained, positive
 from thinwire._cli.text import announce_plot
 from thinwire.topology import Matrix, Round
 
+HELP = "print a gossip topology's weights and spectral gap, or draw it"
+DESCRIPTION = "Prints a topology, or each round of a schedule, and its spectral gap."
+
 _WIDEST_MATRIX = 12
 _MOST_DRAWN = 12
 
@@ -67,12 +70,7 @@ _OWNERS = {  # Of each option: its flag, and what the names of the graphs that t
 }
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "topology",
-        help="print a gossip topology's weights and spectral gap, or draw it",
-        description="Prints a topology, or each round of a schedule, and its spectral gap.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("name", type=explained(_name), metavar="NAME", help=", ".join(_GRAPHS))
     add("-n", "--ranks", type=positive, required=True, dest="size", metavar="N")
@@ -84,7 +82,6 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     text = "for inner-outer (default: 4)"
     add("--ranks-per-host", type=positive, default=4, dest="local_size", metavar="N", help=text)
     add_plot(parser, "the graph", "topology.png")
-    parser.set_defaults(main=main, parser=parser)
 
 
 def _name(text: str) -> str:

@@ -3,27 +3,23 @@
 import argparse
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from thinwire import trace
 from thinwire._cli.text import printable
 
+HELP = "merge the ranks' timelines into one file for Perfetto"
+DESCRIPTION = "Merges the files of `thinwire run --trace PREFIX`, or of THINWIRE_TRACE."
+
 _SLACK = 1.0
 """Seconds by which the clocks of a job may differ."""
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "trace",
-        help="merge the ranks' timelines into one file for Perfetto",
-        description="Merges the files of `thinwire run --trace PREFIX`, or of THINWIRE_TRACE.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="PREFIX", help="or the files themselves")
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("timeline.json"), help="(default: timeline.json)"
     )
-    parser.set_defaults(main=main, parser=parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

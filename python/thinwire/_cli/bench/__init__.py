@@ -1,20 +1,17 @@
 """``thinwire bench``: measurements on the user's own machines."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from thinwire._cli.bench import collectives, lowrank, training
+from thinwire._cli.options import add_commands
+
+HELP = "compare codecs with Gloo and MPI, on capped links or your own hosts"
+DESCRIPTION = "Measures Thinwire beside its peers. Without a name, it runs collectives."
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "bench",
-        help="compare codecs with Gloo and MPI, on capped links or your own hosts",
-        description="Measures Thinwire beside its peers. Without a name, it runs collectives.",
-    )
-    benchmarks = parser.add_subparsers(title="benchmarks", required=True, metavar="NAME")
-    for benchmark in (collectives, training, lowrank):
-        benchmark.register(benchmarks.add_parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_commands(parser, (collectives, training, lowrank), "benchmarks", "NAME")
 
 
 def with_default_name(argv: Sequence[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """``thinwire bench collectives``: each codec beside Gloo and MPI."""
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 
 from thinwire._base.units import parse_size
@@ -11,6 +10,10 @@ from thinwire._cli.bench import comparison
 from thinwire._cli.options import LIST, explained
 from thinwire._core import Codec
 
+HELP = "time the collectives with each codec, beside Gloo and MPI (the default)"
+DESCRIPTION = """Times collectives on float32 values with each codec, and with Gloo and MPI where
+they are installed, and recommends a codec."""
+
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast")
 CODECS = ("none", "fp16", "int8", "int4", "eden4", "eden2")
 _CLOSE_ENOUGH = 1.1
@@ -18,18 +21,11 @@ _BUDGET_FOR_WEIGHTS = 1e-3
 """What is not reduced is seldom a gradient, and its errors do not average out."""
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "collectives",
-        help="time the collectives with each codec, beside Gloo and MPI (the default)",
-        description="Times collectives on float32 values with each codec, and with Gloo and MPI "
-        "where they are installed, and recommends a codec.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--size", type=explained(parse_size), help="of the tensor (default: 16MiB)", **LIST)
     add("--collective", choices=COLLECTIVES, metavar="NAME", help=_COLLECTIVE_HELP, **LIST)
     comparison.add_options(parser, CODECS)
-    parser.set_defaults(main=main, parser=parser)
 
 
 _COLLECTIVE_HELP = f"of {', '.join(COLLECTIVES)} (default: the first three)"

@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import json
 import re
-from collections.abc import Callable
 
 import thinwire as tw
 from thinwire._bench.lowrank import MODELS, measure, sample_matrix
@@ -12,23 +11,20 @@ from thinwire._bench.report import Row
 from thinwire._cli.options import LIST, positive
 from thinwire._cli.text import print_table, with_progress
 
+HELP = "time the low-rank codec, beside PyTorch if it is installed"
+DESCRIPTION = """Compresses and decompresses float32 matrices, with warm start and error feedback,
+and shows time, throughput, ratio and error."""
+
 RANKS = range(8, 41, 4)
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "lowrank",
-        help="time the low-rank codec, beside PyTorch if it is installed",
-        description="Compresses and decompresses float32 matrices, with warm start and error "
-        "feedback, and shows time, throughput, ratio and error.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--shape", type=_shape, dest="shapes", metavar="SHAPE", help=_SHAPES_HELP, **LIST)
     add("--matrix-rank", type=positive, dest="ranks", metavar="R", help=_RANKS_HELP, **LIST)
     add("--threads", type=positive, default=1, help="for each of the two (default: 1)")
     add("--rounds", type=positive, default=11, help="timed calls of each (default: 11)")
     add("--json", action="store_true", help="print JSON instead of tables")
-    parser.set_defaults(main=main, parser=parser)
 
 
 _RANKS_HELP = "(default: 8 to 40 in fours)"

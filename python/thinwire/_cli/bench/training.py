@@ -1,7 +1,6 @@
 """``thinwire bench training``: a DDP step with each codec, beside PyTorch's own ways."""
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 
 from thinwire._bench import report
@@ -11,19 +10,16 @@ from thinwire._cli.bench import comparison
 from thinwire._cli.options import require_torch
 from thinwire._core import Codec
 
+HELP = "time a DDP step with each codec, beside plain DDP and its fp16 hook"
+DESCRIPTION = """Times a DDP step of a transformer of 3.3M parameters on the CPU, and says whether
+compression pays."""
+
 CODECS = ("int8", "eden2", "auto")
 _WORTH_IT = 1.05
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "training",
-        help="time a DDP step with each codec, beside plain DDP and its fp16 hook",
-        description="Times a DDP step of a transformer of 3.3M parameters on the CPU, and says "
-        "whether compression pays.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     comparison.add_options(parser, CODECS)
-    parser.set_defaults(main=main, parser=parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
