@@ -10,7 +10,7 @@ import numpy as np
 
 import thinwire as tw
 from thinwire import _core
-from thinwire._cli.text import print_wide, printable
+from thinwire._cli.text import printable, wide_console
 
 HELP = "show what is installed, and check that hosts reach each other"
 DESCRIPTION = """Prints the version, instruction set, engines and CUDA. Started on each rank by a
@@ -79,11 +79,10 @@ def _gather(facts: dict[str, str], timeout: float) -> list[dict[str, str]]:
 
 def _print_table(ranks: list[dict[str, str]]) -> None:
     from rich.table import Column, Table
-    from rich.text import Text
 
     headings = ["rank", *(name.replace("_", " ") for name in ranks[0])]
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
     for rank, facts in enumerate(ranks):
-        table.add_row(str(rank), *(Text(printable(fact)) for fact in facts.values()))
-    print_wide(table)
+        table.add_row(str(rank), *map(printable, facts.values()))
+    wide_console().print(table)
     print(f"All {len(ranks)} ranks reach each other.")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import thinwire as tw
 from thinwire._base.units import describe_traffic
 from thinwire._cli.options import add_swarm, join_swarm
-from thinwire._cli.text import print_wide, printable
+from thinwire._cli.text import printable, wide_console
 from thinwire.swarm import PeerInfo, Progress
 
 if TYPE_CHECKING:
@@ -27,10 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from rich.console import Console
     from rich.live import Live
 
-    console = Console()
+    console = wide_console()
     with join_swarm(arguments, kind="observer") as swarm:
         if arguments.json:
             print(json.dumps([_as_json(peer) for peer in swarm.peers()], indent=2))
@@ -39,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
         traffic.add(swarm.peers())
         time.sleep(_Traffic.PERIOD)
         if arguments.once or not console.is_terminal:
-            print_wide(_table(swarm, traffic))
+            console.print(_table(swarm, traffic))
             return 0
         with Live(console=console, auto_refresh=False) as live:
             while True:
@@ -60,57 +59,47 @@ class _Traffic:
     PERIOD = 1.5
 
     def __init__(self) -> None:
-        self.rates: dict[str, tuple[float, float]] = {}
+        self._rates: dict[str, tuple[float, float]] = {}
         self._last: dict[str, tuple[float, int, int]] = {}
 
     def add(self, peers: list[PeerInfo]) -> None:
-        last, self._last, self.rates = self._last, {}, {}
+        last, self._last, self._rates = self._last, {}, {}
         for peer in peers:
-            now = (
-                time.monotonic() - peer.age,
-                peer.stats["bytes_sent"],
-                peer.stats["bytes_received"],
-            )
+            now = self._last[peer.id] = (time.monotonic() - peer.age, *_totals(peer))
             then = last.get(peer.id, now)
-            self._last[peer.id] = now
             if (seconds := now[0] - then[0]) > 0.1:
-                self.rates[peer.id] = (now[1] - then[1]) / seconds, (now[2] - then[2]) / seconds
+                self._rates[peer.id] = (now[1] - then[1]) / seconds, (now[2] - then[2]) / seconds
+
+    def describe(self, peer: PeerInfo) -> list[str]:
+        """What it has sent and received, each with its rate once that is known."""
+        cells = [describe_traffic(total) for total in _totals(peer)]
+        for index, rate in enumerate(self._rates.get(peer.id, ())):
+            cells[index] += f", {describe_traffic(rate)}/s"
+        return cells
+
+
+def _totals(peer: PeerInfo) -> tuple[int, int]:
+    return peer.stats["bytes_sent"], peer.stats["bytes_received"]
 
 
 def _table(swarm: tw.Swarm, traffic: _Traffic) -> "Table":
     from rich.table import Column, Table
-    from rich.text import Text
 
     peers = sorted(swarm.peers(), key=lambda peer: (peer.kind, peer.label, peer.id))
     traffic.add(peers)
     count = f"{len(peers)} peer{'s' * (len(peers) != 1)}" if peers else "no peer answers"
-    table = Table(
-        "Peer",
-        "Kind",
-        Column("Address", no_wrap=True),
-        "Progress",
-        title=Text(f"{printable(swarm.run_name)}: {count}"),
-        box=None,
-    )
-    for heading in ("Rounds", "Sent", "Received"):
-        table.add_column(heading, justify="right")
+    names = ("Peer", "Kind", Column("Address", no_wrap=True), "Progress")
+    figures = (Column(heading, justify="right") for heading in ("Rounds", "Sent", "Received"))
+    table = Table(*names, *figures, title=f"{printable(swarm.run_name)}: {count}", box=None)
     for peer in peers:
-        totals = peer.stats["bytes_sent"], peer.stats["bytes_received"]
-        rates = [f", {describe_traffic(rate)}/s" for rate in traffic.rates.get(peer.id, ())] or [
-            "",
-            "",
-        ]
-        cells = [
+        table.add_row(
             f"{peer.id[:8]} {peer.label}",
             peer.kind,
-            peer.address or "",
+            peer.address,
             _progress(peer.progress),
-        ]
-        cells += [
             str(peer.stats["rounds"]),
-            *(describe_traffic(n) + r for n, r in zip(totals, rates, strict=True)),
-        ]
-        table.add_row(*map(Text, cells))  # What a peer says is never markup.
+            *traffic.describe(peer),
+        )
     return table
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 if TYPE_CHECKING:
-    from rich.table import Table
+    from rich.console import Console
 
 _T = TypeVar("_T")
 
@@ -42,13 +42,13 @@ def with_progress(items: Iterable[_T], title: str) -> Iterable[_T]:
     return track(items, title, console=console, transient=True, disable=not console.is_terminal)
 
 
-def print_wide(table: "Table") -> None:
-    """A file or a pipe has no edge at which to fold addresses and names."""
+def wide_console() -> "Console":
+    """Takes no text for markup, and does not fold addresses and names in a file or a pipe."""
     from rich.console import Console
 
-    console = Console()
+    console = Console(markup=False, emoji=False)
     console.width = max(console.width, 0 if console.is_terminal else 160)
-    console.print(table)
+    return console
 
 
 def announce_plot(path: object) -> None:
