@@ -14,8 +14,6 @@ from typing import Any
 import thinwire as tw
 from thinwire._launch.hosts import Hosts, HostsUnavailableError, _tool
 
-PORT = 4747
-
 
 class Peer:
     """The calling script again, run as ``script peer``. It answers each order with one line."""
@@ -44,6 +42,9 @@ class Peer:
         """A peer ends when its orders do."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.communicate(timeout=10)
+        self.kill()
+
+    def kill(self) -> None:
         self.process.kill()
         self.process.wait()
 

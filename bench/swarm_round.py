@@ -4,7 +4,6 @@ import signal
 import statistics
 import time
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -101,16 +100,15 @@ def cost_of(fault: signal.Signals, victim: int, moment: float) -> tuple[float, .
     with peers_on(Hosts(PEERS, RATE), PEERS) as peers:
         form(peers)
         one_round(peers, count := VALUES // 8)
-        order: tuple[Any, ...] = "average", "run", count, "none"
         began = time.monotonic()
         for peer in peers:
-            peer.order(*order)
+            peer.order("average", "run", count, "none")
         time.sleep(moment)
         (lost := peers.pop(victim)).process.send_signal(fault)
         answers = [peer.answer() for peer in peers]
         seconds, began = time.monotonic() - began, time.monotonic()
         one_round(peers, count)
-        lost.process.kill()
+        lost.kill()
         return seconds - (time.monotonic() - began), *np.max(answers, 0)[1:]
 
 

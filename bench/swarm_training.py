@@ -20,12 +20,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 from harness import verdict
-from swarm_peers import PORT, Peer, is_peer, order_all, peers_on, take_orders
-from thinwire._launch.hosts import Hosts, interface_bytes_sent
+from swarm_peers import Peer, is_peer, take_orders
+from thinwire._bench.runner import capped, run
+from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.demo.model import ByteTransformer
 from thinwire.torch import CollaborativeOptimizer, DiLoCo
 
-CONTEXT, BATCH = 64, 8
+CONTEXT, BATCH, PORT = 64, 8, 4747
 DILOCO = {"sync_every": 64, "fragments": 2, "overlap_steps": 1, "codec": "eden4"}
 
 
@@ -60,113 +61,102 @@ class Task:
         return sum(float(self.model(it.long())) * len(it) for it in batches) / len(self._validation)
 
 
-def be_a_peer() -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = Hosts.INTERFACE
-    held: dict[str, tw.Swarm] = {}
+def with_ddp(seed: int, steps: int) -> tuple[float, int]:
+    """Returns the loss and the bytes sent."""
+    task = Task(seed, steps)
+    model = DistributedDataParallel(task.model)
+    torch.manual_seed(2 * seed + dist.get_rank())
+    before = interface_bytes_sent()
+    for _ in range(steps):
+        task.backward(model)
+        task.clip()
+        task.optimizer.step()
+        task.scheduler.step()
+    sent = interface_bytes_sent() - before
+    return task.loss(), sent
 
-    def join(entries: list[str]) -> None:
-        held["swarm"] = tw.Swarm("run", peers=entries, listen=f"0.0.0.0:{PORT}")
 
-    def join_torch(rank: int, host: str) -> None:
-        dist.init_process_group("gloo", f"tcp://{host}:{PORT + 1}", rank=rank, world_size=2)
-
-    def ddp(seed: int, steps: int) -> tuple[float, int]:
-        task = Task(seed, steps)
-        model = DistributedDataParallel(task.model)
-        torch.manual_seed(2 * seed + dist.get_rank())
-        before = interface_bytes_sent()
+def with_diloco(swarm: tw.Swarm, seed: int, steps: int, momentum: float) -> tuple[float, int]:
+    task = Task(seed, steps)
+    torch.manual_seed(2 * seed + dist.get_rank())
+    before = interface_bytes_sent()
+    options: dict[str, Any] = DILOCO | {"outer_momentum": momentum, "key": f"{seed} {momentum}"}
+    with DiLoCo(task.optimizer, swarm, scheduler=task.scheduler, **options) as optimizer:
+        dist.barrier()
         for _ in range(steps):
-            task.backward(model)
+            task.backward()
             task.clip()
-            task.optimizer.step()
-            task.scheduler.step()
-        sent = interface_bytes_sent() - before
-        return task.loss(), sent
-
-    def diloco(seed: int, steps: int, momentum: float) -> tuple[float, int]:
-        task = Task(seed, steps)
-        torch.manual_seed(2 * seed + dist.get_rank())
-        before = interface_bytes_sent()
-        options: dict[str, Any] = DILOCO | {"outer_momentum": momentum, "key": f"{seed} {momentum}"}
-        with DiLoCo(
-            task.optimizer, held["swarm"], scheduler=task.scheduler, **options
-        ) as optimizer:
-            dist.barrier()
-            for _ in range(steps):
-                task.backward()
-                task.clip()
-                optimizer.step()
-            optimizer.outer_step()
-        sent = interface_bytes_sent() - before
-        return task.loss(), sent
-
-    def collaborate(epochs: int) -> float:
-        task = Task(os.getpid(), epochs, rate=6e-3)
-        torch.seed()
-        with CollaborativeOptimizer(
-            task.optimizer,
-            held["swarm"],
-            scheduler=task.scheduler,
-            target_batch_size=12 * BATCH,
-            batch_size=BATCH,
-            max_grad_norm=1,
-            codec="eden4",
-        ) as optimizer:
-            while optimizer.epoch < epochs:
-                task.backward()
-                optimizer.step()
-        return task.loss()
-
-    take_orders({it.__name__: it for it in (join, join_torch, ddp, diloco, collaborate)})
+            optimizer.step()
+        optimizer.outer_step()
+    sent = interface_bytes_sent() - before
+    return task.loss(), sent
 
 
-def against_ddp(steps: int, seeds: int, momentum: float) -> None:
+def against_ddp(group: tw.Group, secret: str, steps: int, seeds: int, momentum: float) -> None:
     print(f"DiLoCo in a swarm of 2 against DDP, {steps} steps each: {DILOCO}, momentum {momentum}")
-    with peers_on(Hosts(2, 10**10), 2) as peers:
-        for rank, peer in enumerate(peers):
-            peer.order("join_torch", rank, peers[0].host)
-        for peer in peers:
-            peer.answer()
-        order_all(peers, "join", [f"{peers[0].host}:{PORT}"])
-        gaps, savings = [], []
+    group.close()  # Its heartbeats would count among the bytes sent.
+    gaps, savings = [], []
+    with join([f"{os.environ['MASTER_ADDR']}:{PORT}"], secret) as swarm:
         for seed in range(seeds):
-            [exact, full], _ = order_all(peers, "ddp", seed, steps)
-            [loss, sent], _ = order_all(peers, "diloco", seed, steps, momentum)
+            exact, full = with_ddp(seed, steps)
+            loss, sent = with_diloco(swarm, seed, steps, momentum)
             gaps.append(100 * (loss / exact - 1))
             savings.append(full / sent)
             print(
                 f"  seed {seed}: loss {exact:.4f} and {loss:.4f},",
                 f"{full / 1e6:.0f} and {sent / 1e6:.2f} MB sent",
             )
+        dist.barrier()
     gap, saving = statistics.mean(gaps), min(savings)
     print(f"  {saving:.0f} x fewer bytes  {verdict(saving, 400)}")
     print(f"  loss {gap:+.2f}% ({min(gaps):+.2f} to {max(gaps):+.2f})  {verdict(gap, at_most=3)}")
 
 
+def join(entries: list[str], secret: str | None = None) -> tw.Swarm:
+    return tw.Swarm("run", secret, entries, listen=f"0.0.0.0:{PORT}")
+
+
+def be_a_collaborator(entries: list[str], epochs: int) -> float:
+    swarm = join(entries)
+    task = Task(os.getpid(), epochs, rate=6e-3)
+    torch.seed()
+    with CollaborativeOptimizer(
+        task.optimizer,
+        swarm,
+        scheduler=task.scheduler,
+        target_batch_size=12 * BATCH,
+        batch_size=BATCH,
+        max_grad_norm=1,
+        codec="eden4",
+    ) as optimizer:
+        while optimizer.epoch < epochs:
+            task.backward()
+            optimizer.step()
+    return task.loss()
+
+
 def collaborate(epochs: int, period: float | None) -> tuple[float, float, int]:
     """Returns the loss, the seconds and the count of kills, which go round the peers."""
     secret = tw.make_secret()
-    with Hosts(3, 10**8) as hosts, futures.ThreadPoolExecutor(3) as pool:
+    with capped("100mbit", 3) as hosts, futures.ThreadPoolExecutor(3) as pool:
         entries = [f"{hosts.address(index)}:{PORT}" for index in range(3)]
 
-        def train(peer: Peer) -> float:
-            peer.order("join", entries).answer()
-            return float(peer.order("collaborate", epochs).answer())
+        def start(index: int) -> Peer:
+            return Peer(hosts, index, secret).order("collaborate", entries, epochs)
 
-        began, peers = time.monotonic(), [Peer(hosts, index, secret) for index in range(3)]
+        began, peers = time.monotonic(), [start(index) for index in range(3)]
         try:
-            losses = [pool.submit(train, peer) for peer in peers]
+            losses = [pool.submit(peer.answer) for peer in peers]
             for kills in itertools.count():
                 if ended := futures.wait(losses, period, futures.FIRST_COMPLETED).done:
                     break
-                peers[index := kills % 3].process.kill()
-                peers[index].process.wait()
-                peers[index] = Peer(hosts, index, secret)
-                losses[index] = pool.submit(train, peers[index])
+                peers[index := kills % 3].kill()
+                peers[index] = start(index)
+                losses[index] = pool.submit(peers[index].answer)
             return ended.pop().result(), time.monotonic() - began, kills
         finally:
             for peer in peers:
-                peer.process.kill()
+                peer.kill()
 
 
 def with_churn(epochs: int) -> None:
@@ -183,7 +173,7 @@ def with_churn(epochs: int) -> None:
 
 if __name__ == "__main__":
     if is_peer():
-        be_a_peer()
+        take_orders({"collaborate": be_a_collaborator})
     else:
         parser = argparse.ArgumentParser(description=__doc__)
         parser.add_argument("--steps", type=int, default=4096)
@@ -191,5 +181,6 @@ if __name__ == "__main__":
         parser.add_argument("--momentum", type=float, default=0.6, help="the outer one")
         parser.add_argument("--epochs", type=int, default=600)
         arguments = parser.parse_args()
-        against_ddp(arguments.steps, arguments.seeds, arguments.momentum)
+        settings = arguments.steps, arguments.seeds, arguments.momentum
+        run(against_ddp, tw.make_secret(), *settings, hosts=capped("10gbit"), backend="gloo")
         with_churn(arguments.epochs)
