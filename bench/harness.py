@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: verdicts on targets, and where plots go."""
+"""What the benchmark scripts share: verdicts on targets, peak memory, and where plots go."""
 
 from pathlib import Path
 
@@ -9,6 +9,11 @@ def verdict(value: float, at_least: float | None = None, at_most: float | None =
     if at_most is not None:
         return f"target ≤ {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
     return ""
+
+
+def peak_mebibytes() -> float:
+    """This process's peak memory. ``ru_maxrss`` would start from that of its parent."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def plot_path(name: str) -> Path:

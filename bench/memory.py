@@ -1,16 +1,12 @@
 """How much memory an all-reduce takes beyond its tensor, with one rank arriving late."""
 
-import resource
 import time
 
 import numpy as np
 
 import thinwire as tw
+from harness import peak_mebibytes
 from thinwire._bench.runner import run
-
-
-def peak_mebibytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def measure(group: tw.Group, mebibytes: int, codec: str) -> None:

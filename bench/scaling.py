@@ -5,17 +5,13 @@ rank. Memory should depend on the windows between ranks, and not on the size.
 """
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import thinwire as tw
+from harness import peak_mebibytes
 from thinwire._bench.runner import capped, run
 from thinwire._bench.timing import take_turns
-
-
-def peak_mebibytes() -> float:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def measure(group: tw.Group, mebibytes: int) -> None:
