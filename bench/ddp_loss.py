@@ -9,7 +9,6 @@ import statistics
 import thinwire as tw
 from harness import verdict
 from thinwire._bench.runner import run
-from thinwire.demo import text
 from thinwire.demo._training import Trainer
 
 STEPS = 300
@@ -24,7 +23,7 @@ FAMILY = """
 
 
 def final_loss(codec: str | None, seed: int, sgd: bool) -> tuple[float, bool]:
-    trainer = Trainer(text.load(), codec, seed, sgd=sgd)
+    trainer = Trainer(codec, seed, sgd=sgd)
     return trainer.loss_after(STEPS, windows=1024), trainer.replicas_identical()
 
 

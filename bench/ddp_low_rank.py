@@ -16,7 +16,6 @@ from harness import verdict
 from thinwire._bench.runner import capped, run
 from thinwire._bench.timing import take_turns
 from thinwire._launch.hosts import interface_bytes_sent
-from thinwire.demo import text
 from thinwire.demo._training import Trainer
 
 RANKS = (4, 32)
@@ -33,17 +32,17 @@ def add_power_sgd_hook(model: DistributedDataParallel, rank: int, seed: int) -> 
 
 
 def hooked(rank: int, seed: int = 0) -> Trainer:
-    trainer = Trainer(text.load(), None, seed, bucket_cap_mb=ONE_BUCKET)
+    trainer = Trainer(None, seed, bucket_cap_mb=ONE_BUCKET)
     add_power_sgd_hook(trainer.model, rank, seed)
     return trainer
 
 
 def ours(rank: int, seed: int = 0, factors: str = "fp32") -> Trainer:
-    return Trainer(text.load(), f"lowrank:rank={rank},warmup=2,factors={factors}", seed)
+    return Trainer(f"lowrank:rank={rank},warmup=2,factors={factors}", seed)
 
 
 def measure_time(_: tw.Group, link: str, rounds: int) -> None:
-    contenders = {"no communication": partial(Trainer(text.load(), None).step, communicate=False)}
+    contenders = {"no communication": partial(Trainer(None).step, communicate=False)}
     for rank in RANKS:
         contenders[f"PyTorch's hook, rank {rank}"] = partial(hooked(rank).step)
         contenders[f"lowrank, rank {rank}"] = partial(ours(rank).step)

@@ -14,7 +14,6 @@ import thinwire.torch
 from harness import verdict
 from thinwire._bench.runner import capped, run
 from thinwire._launch.hosts import interface_bytes_sent
-from thinwire.demo import text
 from thinwire.demo._training import BATCH, CONTEXT, split_into_windows
 from thinwire.demo.model import ByteTransformer
 
@@ -37,7 +36,7 @@ class QuickProducts(torch.overrides.TorchFunctionMode):
 
 
 def train(options: dict[str, Any] | None, steps: int) -> tuple[float, float, float]:
-    windows, validation = split_into_windows(text.load())
+    windows, validation = split_into_windows()
     torch.manual_seed(0)
     model = ByteTransformer(CONTEXT)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))

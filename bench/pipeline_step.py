@@ -15,7 +15,6 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 import thinwire.torch
 from thinwire._bench.runner import capped, run
 from thinwire._bench.timing import take_turns
-from thinwire.demo import text
 from thinwire.demo._training import CONTEXT, split_into_windows
 from thinwire.demo.model import TransformerStage, next_byte_loss
 
@@ -65,7 +64,7 @@ class Trainer:
         setting: dict[str, Any],
         seed: int = 0,
     ) -> None:
-        self._training, self._validation = split_into_windows(text.load())
+        self._training, self._validation = split_into_windows()
         self._validation, index = self._validation.long(), mesh.get_local_rank("stage")
         self._draws = torch.Generator().manual_seed(100 * seed + mesh.get_local_rank("replica"))
         self._batch, self._stages = arguments.batch // mesh.size(0), mesh.get_group("stage")

@@ -7,7 +7,6 @@ Validation is not timed. Everything that ``auto`` measures is.
 import argparse
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +20,6 @@ from ddp_low_rank import ONE_BUCKET, add_power_sgd_hook
 from harness import plot_path, verdict
 from thinwire._bench.runner import capped, run
 from thinwire.demo import _training as training
-from thinwire.demo import text
 
 STEPS, STEPS_IN_A_TURN = 300, 20
 POWER_SGD_RANKS = (1, 4, 8, 16, 32)
@@ -30,26 +28,14 @@ PLOTTED_SEED, PLOTTED_SPAN = 0, 1.5
 OURS = "Thinwire, auto"
 
 Trainer = training.Trainer | convnet.Trainer
-
-
-@dataclass
-class Task:
-    trainer: Callable[..., Trainer]
-    validation_size: int
-
-
-TASKS = {
-    "transformer": Task(
-        lambda *given, **named: training.Trainer(text.load(), *given, **named), 128
-    ),
-    "convnet": Task(convnet.Trainer, 1024),
-}
+TRAINERS: dict[str, type[Trainer]] = {"transformer": training.Trainer, "convnet": convnet.Trainer}
+VALIDATION_SIZES = {"transformer": 128, "convnet": 1024}
 
 
 @dataclass
 class Racer:
     trainer: Trainer
-    task: Task
+    validation_size: int
     seconds: list[float] = field(default_factory=lambda: [0.0])
     losses: list[float] = field(default_factory=lambda: [math.inf])
 
@@ -65,7 +51,7 @@ class Racer:
         spent = torch.tensor(time.perf_counter() - started)
         dist.all_reduce(spent, dist.ReduceOp.MAX)
         self.seconds.append(self.seconds[-1] + spent.item())
-        self.losses.append(self.trainer.validation_loss(self.task.validation_size))
+        self.losses.append(self.trainer.validation_loss(self.validation_size))
 
     def time_to(self, goal: float) -> float:
         """Between two validations, the loss is taken to fall evenly."""
@@ -76,28 +62,28 @@ class Racer:
         return math.inf
 
 
-def plain_loss(task: Task, seed: int) -> float:
-    trainer = task.trainer(None, seed)
+def plain_loss(name: str, seed: int) -> float:
+    trainer = TRAINERS[name](None, seed)
     for _ in range(STEPS):
         trainer.step()
-    return trainer.validation_loss(task.validation_size)
+    return trainer.validation_loss(VALIDATION_SIZES[name])
 
 
-def line_up(task: Task, seed: int) -> dict[str, Racer]:
-    trainers = {OURS: task.trainer("auto", seed), "fp16 hook": task.trainer(None, seed)}
+def line_up(name: str, seed: int) -> dict[str, Racer]:
+    make = TRAINERS[name]
+    trainers = {OURS: make("auto", seed), "fp16 hook": make(None, seed)}
     trainers["fp16 hook"].model.register_comm_hook(None, fp16_compress_hook)
     for rank in POWER_SGD_RANKS:
-        hooked = trainers[f"PowerSGD hook, rank {rank}"] = task.trainer(
-            None, seed, bucket_cap_mb=ONE_BUCKET
-        )
+        hooked = make(None, seed, bucket_cap_mb=ONE_BUCKET)
         add_power_sgd_hook(hooked.model, rank, seed)
+        trainers[f"PowerSGD hook, rank {rank}"] = hooked
     if seed == PLOTTED_SEED:
-        trainers["plain DDP"] = task.trainer(None, seed)
-    return {name: Racer(trainer, task) for name, trainer in trainers.items()}
+        trainers["plain DDP"] = make(None, seed)
+    return {who: Racer(trainer, VALIDATION_SIZES[name]) for who, trainer in trainers.items()}
 
 
 def race(name: str, seed: int, plain: float) -> dict[str, Any]:
-    racers, goal = line_up(TASKS[name], seed), 1.01 * plain
+    racers, goal = line_up(name, seed), 1.01 * plain
     ours, span = racers[OURS], PLOTTED_SPAN if seed == PLOTTED_SEED else 1
     while running := [
         racer
@@ -153,7 +139,7 @@ def plot(races: dict[str, Any]) -> None:
 
 
 def plain_losses(_: tw.Group, name: str, seeds: int) -> list[float]:
-    return [plain_loss(TASKS[name], seed) for seed in range(seeds)]
+    return [plain_loss(name, seed) for seed in range(seeds)]
 
 
 def race_each_seed(_: tw.Group, name: str, plain: list[float]) -> dict[str, Any]:
@@ -162,7 +148,7 @@ def race_each_seed(_: tw.Group, name: str, plain: list[float]) -> dict[str, Any]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--models", nargs="+", choices=TRAINERS, default=list(TRAINERS))
     parser.add_argument("--seeds", type=int, default=3)
     arguments, races = parser.parse_args(), {}
     for name in arguments.models:

@@ -9,12 +9,12 @@ from thinwire._launch.hosts import interface_bytes_sent
 _POINTS_ON_THE_CURVE = 10
 
 
-def measure(group: Group, corpus: bytes, codec: str, steps: int) -> None:
+def measure(group: Group, corpus: bytes | None, codec: str, steps: int) -> None:
     """Run 0 is plain DDP, and run 1 uses ``codec``."""
     from thinwire.demo._training import Trainer  # Only the ranks need PyTorch.
 
     for run, choice in enumerate((None, codec)):
-        trainer = Trainer(corpus, choice)
+        trainer = Trainer(choice, corpus=corpus)
         emit({"run": run, "loss": trainer.validation_loss(64)})
         for step in range(1, steps + 1):
             before, started = interface_bytes_sent(), time.perf_counter()

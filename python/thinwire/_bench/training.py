@@ -8,7 +8,6 @@ from typing import Any
 from thinwire._bench.turns import Turns
 from thinwire._collective.group import Group
 from thinwire._core import Codec
-from thinwire.demo import text
 
 ALONE, PLAIN = "no communication", "plain DDP"
 PEERS = (PLAIN, "tuned DDP", "fp16 hook", "tuned fp16 hook")
@@ -26,13 +25,12 @@ def measure(turns: Turns, codecs: list[str]) -> None:
 
     if turns.gloo_obstacle:
         sys.exit(f"thinwire bench: DDP has no Gloo: {turns.gloo_obstacle}")
-    corpus = text.load()
-    ours = {codec: Trainer(corpus, codec) for codec in codecs}
+    ours = {codec: Trainer(codec) for codec in codecs}
     contenders: dict[str, Callable[[], object]] = {
-        ALONE: partial(Trainer(corpus, None).step, communicate=False)
+        ALONE: partial(Trainer(None).step, communicate=False)
     }
     for name in PEERS:
-        peer = Trainer(corpus, None, **TUNING if "tuned" in name else {})
+        peer = Trainer(None, **TUNING if "tuned" in name else {})
         if "fp16" in name:
             peer.model.register_comm_hook(None, fp16_compress_hook)
         contenders[name] = peer.step

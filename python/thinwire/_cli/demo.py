@@ -102,7 +102,7 @@ def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | No
             if not bars.console.is_terminal:  # No bars move in a log file.
                 print(f"{run.name}: step {len(run.seconds)}, loss {run.loss:.3f}", flush=True)
 
-        job = (measure, arguments.text or text.load(), arguments.codec.name, arguments.steps)
+        job = (measure, arguments.text, arguments.codec.name, arguments.steps)
         runner.run(
             *job,
             hosts=hosts,

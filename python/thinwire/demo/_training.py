@@ -9,15 +9,16 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire.torch
+from thinwire.demo import text
 from thinwire.demo.model import ByteTransformer
 
 CONTEXT = 64
 BATCH = 4
 
 
-def split_into_windows(text: bytes) -> tuple[torch.Tensor, torch.Tensor]:
+def split_into_windows(corpus: bytes | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     """Overlapping windows for training, and from the last tenth disjoint ones for validation."""
-    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    data = torch.frombuffer(bytearray(corpus or text.load()), dtype=torch.uint8)
     split = len(data) * 9 // 10
     return data[:split].unfold(0, CONTEXT + 1, 1), data[split:].unfold(0, CONTEXT + 1, CONTEXT)
 
@@ -27,14 +28,14 @@ class Trainer:
 
     def __init__(
         self,
-        text: bytes,
         codec: str | None,
         seed: int = 0,
         *,
+        corpus: bytes | None = None,
         sgd: bool = False,
         **ddp_options: Any,
     ) -> None:
-        self._training, self._validation = split_into_windows(text)
+        self._training, self._validation = split_into_windows(corpus)
         self._draws = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
 
         torch.manual_seed(seed)
