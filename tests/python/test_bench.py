@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from commands import run_command
 from ranks import THINWIRE, Job, in_processes
 from sockets import listening
 from swarms import Internet, enter
+from thinwire._bench import runner
 from thinwire._cli import main
 from thinwire._cli.bench import collectives, training
 from thinwire._launch import process_group
@@ -112,7 +114,7 @@ def test_pytorchs_store_listens_only_on_the_address_in_use(across_hosts):
         assert [job.result(rank) for rank in (0, 1)] == [{address} for address in addresses]
 
 
-def test_training_shows_what_auto_chose():
+def test_training_shows_what_auto_chose(monkeypatch, capsys):
     line = "bench training --codec int4 auto --rounds 1 --json"
     with Internet(2, 300_000_000) as net, Job(2) as job:
         for rank in (0, 1):
@@ -124,6 +126,16 @@ def test_training_shows_what_auto_chose():
     assert 0.014 < rows["int4"]["error"] < 0.018
     assert "19 gradients" in rows["auto"]["explanation"]
     assert rows["auto"]["choice"] != "19 as none"
+
+    # On hosts of its own, the command pickles the same job. It prints these figures as a table.
+    def run(*job, **_):
+        pickle.loads(pickle.dumps(job))
+        return [section]
+
+    monkeypatch.setattr(runner, "run", run)
+    assert main(["bench", "training", "--link", "none"]) == 0
+    table = capsys.readouterr().out
+    assert all(text in table for text in (*rows, "x plain DDP", rows["auto"]["explanation"]))
 
 
 ERRORS = {"Gloo": 1e-15, "none": 0, "int8": 5e-5, "eden2": 0.13, "eden1": 0.57}

@@ -15,7 +15,6 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 
 import thinwire as tw
 from ranks import DEADLINE, eventually, free_port, in_processes, job_variables, thinwire
@@ -167,14 +166,15 @@ def test_the_ddp_example_learns():
 
 def run_example(rank, name):
     """The losses that it prints. A forked rank need not import PyTorch again."""
-    torch.set_num_threads(1)
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     return [float(loss) for loss in re.findall(r"loss (\S+),", output.getvalue())]
 
 
 def test_the_fsdp_example_learns():
-    losses = in_processes(2, run_example, "fsdp.py")[0]
+    done = thinwire("run", "-n", 2, ROOT / "examples/fsdp.py")
+    assert done.returncode == 0, done.stderr  # Only a whole process shows a crash at exit.
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", done.stdout)]
     assert losses[-1] < losses[0] / 2
 
 
