@@ -5,8 +5,6 @@ import io
 import os
 from unittest import mock
 
-import torch
-
 from swarms import enter
 from thinwire._bench import training
 from thinwire._cli import main
@@ -17,7 +15,6 @@ def run_command(rank, line, place=None, interface="lo"):
     if place:
         enter(place)
     os.environ["GLOO_SOCKET_IFNAME"] = interface
-    torch.set_num_threads(1)
     with (
         contextlib.redirect_stdout(io.StringIO()) as output,
         contextlib.redirect_stderr(io.StringIO()) as errors,

@@ -1,6 +1,7 @@
 """Ways to run one function as every rank of a job."""
 
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -20,7 +21,19 @@ THINWIRE = [sys.executable, "-m", "thinwire"]
 
 # Forking from a server that has imported PyTorch saves each rank several seconds.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["thinwire.torch", "torch._dynamo", "pytest"])
+_processes.set_forkserver_preload(
+    [
+        "hypothesis",
+        "pytest",
+        "thinwire._cli",
+        "thinwire.torch",
+        "torch._dynamo",
+        "torch.distributed.checkpoint.state_dict",
+        "torch.distributed.pipelining",
+    ]
+)
+# A rank imports this module first, so its garbage collector skips all that the server imported.
+gc.freeze()
 
 
 def normal(shape, seed, dtype=np.float32):
@@ -127,8 +140,9 @@ class Job:
         return self
 
     def __exit__(self, *_):
-        for process, pipe in self._started.values():
+        for process, _ in self._started.values():
             process.kill()
+        for process, pipe in self._started.values():
             process.join()
             pipe.close()
 
