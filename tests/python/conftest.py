@@ -22,3 +22,12 @@ def pytest_configure(config):
 @pytest.fixture
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    """Skips the test where hosts with capped links cannot be made."""
+    from swarms import Internet  # It imports NumPy, which must come after OMP_NUM_THREADS.
+
+    with Internet(1, 10**6):
+        pass

@@ -18,7 +18,7 @@ from thinwire._bench import runner
 from thinwire._cli import main
 from thinwire._cli.bench import collectives, training
 from thinwire._launch import process_group
-from thinwire._launch.hosts import Hosts, HostsUnavailableError
+from thinwire._launch.hosts import Hosts
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
 PEERS = ["Gloo", "MPI"] if shutil.which("mpirun") else ["Gloo"]
@@ -31,16 +31,8 @@ def bench(options, before=(), module=THINWIRE):
     return done
 
 
-@pytest.fixture
-def hosts():
-    try:
-        with Hosts(1, None):
-            pass
-    except HostsUnavailableError as error:
-        pytest.skip(str(error))
-
-
-def test_every_collective_beside_its_peers_on_a_capped_link(hosts, tmp_path):
+@pytest.mark.usefixtures("namespaces")
+def test_every_collective_beside_its_peers_on_a_capped_link(tmp_path):
     done = bench(
         f"--link 50mbit --size 2MiB --codec none int4+ef eden2 --rounds 1 --json "
         f"--plot {tmp_path}/times.png --collective {' '.join(collectives.COLLECTIVES)}"

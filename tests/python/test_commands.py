@@ -19,7 +19,6 @@ import pytest
 import thinwire as tw
 from ranks import DEADLINE, eventually, free_port, in_processes, job_variables, thinwire
 from thinwire._cli import main
-from thinwire._launch.hosts import Hosts, HostsUnavailableError
 
 ROOT = Path(__file__).parents[2]
 # `thinwire run`, but it waits for a job's end a tenth as long.
@@ -33,15 +32,6 @@ HASTY_RUN = [
 
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
-
-
-@pytest.fixture
-def namespaces():
-    try:
-        with Hosts(1, 10**6):
-            pass
-    except HostsUnavailableError as error:
-        pytest.skip(str(error))
 
 
 def script(source):
