@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,11 @@ from commands import run_command
 from ranks import THINWIRE, Job, in_processes
 from sockets import listening
 from swarms import Internet, enter
+from thinwire._bench import runner
 from thinwire._cli import main
 from thinwire._cli.bench import collectives, training
 from thinwire._launch import process_group
-from thinwire._launch.hosts import Hosts, HostsUnavailableError
+from thinwire._launch.hosts import Hosts
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
 PEERS = ["Gloo", "MPI"] if shutil.which("mpirun") else ["Gloo"]
@@ -29,16 +31,8 @@ def bench(options, before=(), module=THINWIRE):
     return done
 
 
-@pytest.fixture
-def hosts():
-    try:
-        with Hosts(1, None):
-            pass
-    except HostsUnavailableError as error:
-        pytest.skip(str(error))
-
-
-def test_every_collective_beside_its_peers_on_a_capped_link(hosts, tmp_path):
+@pytest.mark.usefixtures("namespaces")
+def test_every_collective_beside_its_peers_on_a_capped_link(tmp_path):
     done = bench(
         f"--link 50mbit --size 2MiB --codec none int4+ef eden2 --rounds 1 --json "
         f"--plot {tmp_path}/times.png --collective {' '.join(collectives.COLLECTIVES)}"
@@ -112,7 +106,7 @@ def test_pytorchs_store_listens_only_on_the_address_in_use(across_hosts):
         assert [job.result(rank) for rank in (0, 1)] == [{address} for address in addresses]
 
 
-def test_training_shows_what_auto_chose():
+def test_training_shows_what_auto_chose(monkeypatch, capsys):
     line = "bench training --codec int4 auto --rounds 1 --json"
     with Internet(2, 300_000_000) as net, Job(2) as job:
         for rank in (0, 1):
@@ -124,6 +118,16 @@ def test_training_shows_what_auto_chose():
     assert 0.014 < rows["int4"]["error"] < 0.018
     assert "19 gradients" in rows["auto"]["explanation"]
     assert rows["auto"]["choice"] != "19 as none"
+
+    # On hosts of its own, the command pickles the same job. It prints these figures as a table.
+    def run(*job, **_):
+        pickle.loads(pickle.dumps(job))
+        return [section]
+
+    monkeypatch.setattr(runner, "run", run)
+    assert main(["bench", "training", "--link", "none"]) == 0
+    table = capsys.readouterr().out
+    assert all(text in table for text in (*rows, "x plain DDP", rows["auto"]["explanation"]))
 
 
 ERRORS = {"Gloo": 1e-15, "none": 0, "int8": 5e-5, "eden2": 0.13, "eden1": 0.57}
