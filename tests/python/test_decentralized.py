@@ -167,6 +167,18 @@ def test_a_global_mix_under_a_coarse_codec_keeps_the_weights_and_resumes(method)
     np.testing.assert_allclose(in_threads(3, body), [np.mean(expected, 0)] * 3, atol=1e-3)
 
 
+def test_gradient_all_reduce_keeps_untouched_rows_of_an_embedding():
+    def body(group):
+        model = nn.Embedding.from_pretrained(torch.from_numpy(normal((100, 20), 0)), freeze=False)
+        inner = torch.optim.Adam(model.parameters())
+        optimizer = GradientAllReduce(inner, model, tw.Gossip(group), codec="eden2")
+        model(torch.arange(group.rank, 100, 4)).square().sum().backward()
+        optimizer.step()
+        return (model.weight.detach().numpy() != normal((100, 20), 0)).any(1)
+
+    np.testing.assert_array_equal(in_threads(2, body), [np.arange(100) % 4 < 2] * 2)
+
+
 def test_the_first_steps():
     np.testing.assert_allclose(
         descend(ExactDiffusion, 2), (0.323611, 0.283333, 0.5625, 0.675556), atol=1e-6

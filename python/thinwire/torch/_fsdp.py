@@ -32,7 +32,6 @@ from thinwire.torch._reducer import (
     is_finite,
 )
 from thinwire.torch._tensors import as_real
-from thinwire.torch._zeros import Zeros
 
 
 def shard_process_group(sharded: Sequence[FsdpGroup]) -> dist.ProcessGroup:
@@ -50,6 +49,8 @@ def shard_process_group(sharded: Sequence[FsdpGroup]) -> dist.ProcessGroup:
 
 
 class ShardExchange(Exchange):
+    _scatters = True
+
     def __init__(
         self,
         sharded: Sequence[FsdpGroup],
@@ -61,7 +62,6 @@ class ShardExchange(Exchange):
     ) -> None:
         super().__init__(parameters, group, scaler)
         self.tuner: Tuner = Tuner(group, overlaps=False)
-        self._zeros = Zeros(group, scattered=True)
         self._waited_before_step = 0.0
         self._finite = True
         self._reduced: set[int] = set()
@@ -102,10 +102,9 @@ class ShardExchange(Exchange):
         rows = input_tensor.view(self.group.size, -1)
         if columns := list(_columns(members.scattered(), rows.shape[1])):
             work = [(p, as_real(rows[:, at]), as_real(output_tensor[at])) for p, at in columns]
-            scatter = self.group._core.reduce_scatter
             with self._waiting():
-                future = self._reduce(scatter, _core.ReduceOp[reduction], work, self._zeros)
-                self._zeros.finish([future])
+                self._reduce(work, reduction)
+                self._finish_reductions()
         else:
             name = members.gathered()[0][0].name
             warnings.warn(
@@ -156,7 +155,9 @@ class ShardExchange(Exchange):
             codec, key = _as_matrix(parameter.weight.renew(), parameter), parameter.name
             shard, whole = export(as_real(own[at])), export(as_real(rows[:, at]))
             parts.append((shard, codec, key + WEIGHT_SUFFIX, whole))
-        self._wait(among._core.all_gather(parts, streams=self.streams))
+        future = among._core.all_gather(parts, streams=self.streams)
+        with self._waiting():
+            self.group._core.wait(future)
 
     def _codec_of(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
         return _as_matrix(super()._codec_of(parameter, gradient), parameter)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -144,6 +144,11 @@ def unnamed_parameter(tensor: torch.Tensor) -> Parameter:
 
 
 class Exchange:
+    """Reduces a model's gradients through their codecs, and keeps the codecs' state."""
+
+    _scatters: ClassVar[bool] = False
+    """Whether each rank gets only its own shard of a result."""
+
     def __init__(
         self, parameters: Iterable[Parameter], group: Group, scaler: GradScaler | None
     ) -> None:
@@ -158,6 +163,8 @@ class Exchange:
         self.tuner: Tuner | None = None
         """Without one, ``auto`` stays undecided."""
         self._scaler = scaler
+        self._zeros = Zeros(group, scattered=self._scatters)
+        self._running: list[_core.Future] = []
         self._before_step: _core.Mark | None = None
         self._loss_scale: float | None = None
         """Known only once this step has used a codec that remembers."""
@@ -165,6 +172,9 @@ class Exchange:
     def settled_state(self) -> _core.Mark:
         """Codec state after the last whole step, even if an exception has cut a later one short."""
         return self._before_step or self.streams.mark()
+
+    def state_dict(self) -> dict[str, Any]:
+        return state_dicts.as_tensors(state_dicts.pack("Compression", *self.settled_state().save()))
 
     def may_keep_residuals(self) -> bool:
         """Whether the state may ever differ between ranks. A policy may come to any codec."""
@@ -181,13 +191,7 @@ class Exchange:
         self.check_names(names - {_UNNAMED}, "the state is")
         self.streams.load(seed, records, residuals)
 
-    def _reduce(
-        self,
-        reduction: Callable[..., _core.Future],
-        op: _core.ReduceOp,
-        work: Iterable[Reduction],
-        zeros: Zeros | None = None,
-    ) -> _core.Future:
+    def _reduce(self, work: Iterable[Reduction], op: str = "mean") -> None:
         """Starts the reduction on each parameter's source and output."""
         self._before_step = self._before_step or self.streams.mark()
         parts, local_codecs = [], []
@@ -196,11 +200,19 @@ class Exchange:
             codec, local = self._codec_of(parameter, source), parameter.local.renew()
             if self._loss_scale is None and (codec.remembers or local.remembers):
                 self._loss_scale = loss_scale_of(self._scaler)
-            if zeros is not None:
-                zeros.note((codec, local), source, source if out is None else out)
+            self._zeros.note((codec, local), source, source if out is None else out)
             parts.append((export(source), codec, parameter.name, export(out)))
             local_codecs.append(local)
-        return reduction(parts, op, None, local_codecs, self._loss_scale or 1.0, self.streams)
+        start = self.group._core.reduce_scatter if self._scatters else self.group._core.all_reduce
+        scale = self._loss_scale or 1.0
+        self._running.append(
+            start(parts, _core.ReduceOp[op], None, local_codecs, scale, self.streams)
+        )
+
+    def _finish_reductions(self) -> None:
+        """A collective that waits for all that ``_reduce`` has started."""
+        running, self._running = self._running, []
+        self._zeros.finish(running)
 
     def _codec_of(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
         asked = parameter.gradient.renew()
@@ -220,10 +232,6 @@ class Exchange:
             self._end_step(keep=False)
             raise
         self.wait_seconds += time.perf_counter() - started
-
-    def _wait(self, future: _core.Future) -> None:
-        with self._waiting():
-            self.group._core.wait(future)
 
     def _has_residuals(self) -> bool:
         return self._loss_scale is not None

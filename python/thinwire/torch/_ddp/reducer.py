@@ -18,7 +18,6 @@ from torch.amp.grad_scaler import GradScaler
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire import _core
 from thinwire._collective.group import Group
 from thinwire.torch import _compat
 from thinwire.torch._auto.tuner import Tuner
@@ -26,8 +25,7 @@ from thinwire.torch._ddp.callbacks import after_backward
 from thinwire.torch._ddp.shortcuts import Shortcut, Watcher
 from thinwire.torch._ddp.steps import Plan, Step
 from thinwire.torch._hooks import Hook
-from thinwire.torch._reducer import Exchange, Parameter, Reduction, is_finite, unnamed_parameter
-from thinwire.torch._zeros import Zeros
+from thinwire.torch._reducer import Exchange, Parameter, is_finite, unnamed_parameter
 
 _numbers = itertools.count()
 
@@ -60,10 +58,8 @@ class GradientExchange(Exchange):
         self._by_tensor = {id(parameter.tensor): parameter for parameter in self.parameters}
         self._count = _compat.reduced_count(ddp)
         self.tuner: Tuner = Tuner(group, overlaps=True)
-        self._zeros = Zeros(group, scattered=False)
         self._plan: Plan | None = None
         self._step: Step | None = None
-        self._operations: list[_core.Future] = []
         self._sparse_operations: list[dist.Work] = []
 
         # DDP inspects its hook's name and signature, down to the name of the parameter "bucket".
@@ -100,7 +96,7 @@ class GradientExchange(Exchange):
         if self._plan is not None:
             all_dense = len(self._plan.members) == self._count
             shortcut = self._watcher.shortcut(ddp, self._plan.members if all_dense else ())
-        self._step = Step(self._plan, shortcut, self._send)
+        self._step = Step(self._plan, shortcut, self._reduce)
         return shortcut
 
     def _on_accumulated(self, parameter: Parameter, arrived: torch.Tensor | None) -> None:
@@ -114,7 +110,7 @@ class GradientExchange(Exchange):
         if isinstance(bucket, tuple):
             return self.on_gradient(*bucket)
         # Under join(), and under Lightning's manual optimization, no forward pass has begun a step.
-        step = self._step = self._step or Step(self._plan, Shortcut.NONE, self._send)
+        step = self._step = self._step or Step(self._plan, Shortcut.NONE, self._reduce)
         members, buffer = list(map(self._parameter_of, bucket.parameters())), bucket.buffer()
         if buffer.is_sparse:  # Exactly, as DDP would: a sparse gradient is small already.
             buffer.div_(self.group.size)
@@ -138,7 +134,7 @@ class GradientExchange(Exchange):
 
     def on_gradient(self, grad: torch.Tensor, tensor: torch.Tensor) -> None:
         """DDP's Python reducer, for compiled autograd, has no buckets."""
-        step = self._step = self._step or Step(None, Shortcut.NONE, self._send)
+        step = self._step = self._step or Step(None, Shortcut.NONE, self._reduce)
         step.add(self._parameter_of(tensor), grad)
         self._finish_after_backward(step)
 
@@ -147,10 +143,6 @@ class GradientExchange(Exchange):
             self._by_tensor[id(tensor)] = unnamed_parameter(tensor)
         return self._by_tensor[id(tensor)]
 
-    def _send(self, batch: list[Reduction]) -> None:
-        all_reduce = self.group._core.all_reduce
-        self._operations.append(self._reduce(all_reduce, _core.ReduceOp.mean, batch, self._zeros))
-
     def _finish_after_backward(self, step: Step) -> None:
         after_backward(partial(self._finish, step), self._number)
 
@@ -158,11 +150,11 @@ class GradientExchange(Exchange):
         """Waits on backward's own thread, so that errors and Ctrl-C reach the caller."""
         if step is not self._step:
             return
-        operations, sparse_operations = self._operations, self._sparse_operations
-        self._step, self._operations, self._sparse_operations = None, [], []
+        self._step = None
+        sparse_operations, self._sparse_operations = self._sparse_operations, []
         started = time.perf_counter()
         with self._waiting():
-            self._zeros.finish(operations)
+            self._finish_reductions()
             for work in sparse_operations:
                 work.wait()
             factor = self._join_factor()

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire import _core
 from thinwire._base import state_dicts
 from thinwire._codec.policies import Policy, checked
 from thinwire._collective import join
@@ -33,7 +32,6 @@ from thinwire.torch._reducer import (
 )
 from thinwire.torch._replicas import pack, unpack
 from thinwire.torch._tensors import as_real
-from thinwire.torch._zeros import Zeros
 
 
 class PipelineStats(TypedDict):
@@ -59,7 +57,6 @@ class _Replicas(Exchange):
         super().__init__(describe(), group, scaler)
         self._model, self._describe = model, describe
         self._described = list(model.parameters())
-        self._zeros = Zeros(group, scattered=False)
 
     def average(self) -> None:
         weights = list(self._model.parameters())  # Loading with assign=True replaces them.
@@ -70,11 +67,9 @@ class _Replicas(Exchange):
             (p, _gradient_of(p.tensor), None) for p in itertools.compress(self.parameters, used)
         ]
         if work:
-            future = self._reduce(
-                self.group._core.all_reduce, _core.ReduceOp.mean, work, self._zeros
-            )
+            self._reduce(work)
             with self._waiting():
-                self._zeros.finish([future])
+                self._finish_reductions()
 
 
 @dataclass(frozen=True)
@@ -145,11 +140,7 @@ class PipelineCompression:
             A dictionary that loads with ``torch.load(weights_only=True)``. Take it between steps.
         """
         links = state_dicts.pack("Links", *self._links.streams.mark().save())
-        replicas = state_dicts.pack("Compression", *self._replicas.settled_state().save())
-        parts = {
-            "links": state_dicts.as_tensors(links),
-            "replicas": state_dicts.as_tensors(replicas),
-        }
+        parts = {"links": state_dicts.as_tensors(links), "replicas": self._replicas.state_dict()}
         return state_dicts.head("PipelineCompression") | parts
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:

@@ -7,9 +7,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from thinwire import _core
 from thinwire._base import state_dicts
-from thinwire._base.arguments import export
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch._broadcast import average_parameters
 from thinwire.torch._reducer import Exchange, Parameter, check_scaler, is_finite
@@ -86,9 +84,7 @@ class GradientAllReduce(Wrapper):
                 average_parameters(named, self.gossip.group)
 
     def _save_links(self) -> dict[str, Any]:
-        return state_dicts.as_tensors(
-            state_dicts.pack("Compression", *self._means.settled_state().save())
-        )
+        return self._means.state_dict()
 
     def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
         self._means.load(state, residuals)
@@ -102,18 +98,16 @@ class GradientAllReduce(Wrapper):
 class _Means(Exchange):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._running: list[_core.Future] = []
         self._results: dict[Parameter, torch.Tensor] = {}
 
     def start(self, bucket: list[Parameter]) -> None:
         # Not in place: autograd may still share a gradient's memory with others.
         self._results |= {p: torch.empty_like(p.tensor) for p in bucket}
-        work = [(p, export(gradient_of(p)), export(self._results[p])) for p in bucket]
-        self._running.append(self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work))
+        self._reduce([(p, gradient_of(p), self._results[p]) for p in bucket])
 
     def finish(self) -> dict[Parameter, torch.Tensor]:
-        while self._running:
-            self._wait(self._running.pop(0))
+        with self._waiting():
+            self._finish_reductions()
         results, self._results = self._results, {}
         self._end_step(keep=not self._has_residuals() or all(map(is_finite, results.values())))
         return results
