@@ -5,11 +5,10 @@ Seen as a matrix with a row for each rank, a parameter is a range of columns. So
 own codec and residual, with no copy.
 """
 
-import itertools
 import math
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -100,7 +99,7 @@ class ShardExchange(Exchange):
         self._reduced.add(id(members))
 
         rows = input_tensor.view(self.group.size, -1)
-        if columns := list(_columns(members.scattered(), rows.shape[1])):
+        if columns := _columns(members.scattered(), rows.shape[1]):
             work = [(p, as_real(rows[:, at]), as_real(output_tensor[at])) for p, at in columns]
             with self._waiting():
                 self._reduce(work, reduction)
@@ -145,7 +144,7 @@ class ShardExchange(Exchange):
         among = self._by_ranks[_ranks(group)]
         # A secondary copy holds what was decoded, which must not change again.
         shards = members.gathered() if among is self.group else []
-        if not (columns := list(_columns(shards, input_tensor.numel()))):
+        if not (columns := _columns(shards, input_tensor.numel())):
             among.all_gather(as_real(input_tensor), out=as_real(output_tensor))
             return
         rows, own = output_tensor.view(among.size, -1), input_tensor.clone()  # It is one of them.
@@ -196,12 +195,13 @@ class _Collective(partial[None]):
         return torch.empty(size, dtype=dtype, device=device)
 
 
-def _columns(shards: _Shards, width: int) -> Iterator[tuple[Parameter, slice]]:
+def _columns(shards: _Shards, width: int) -> list[tuple[Parameter, slice]]:
     """None at all unless these parameters are just what a row holds."""
-    ends = list(itertools.accumulate(count for _, count in shards))
-    if ends[-1:] == [width]:
-        for (parameter, _), start, end in zip(shards, [0, *ends], ends, strict=False):
-            yield parameter, slice(start, end)
+    columns, start = [], 0
+    for parameter, count in shards:
+        columns.append((parameter, slice(start, start + count)))
+        start += count
+    return columns if start == width else []
 
 
 def _as_matrix(codec: Codec, parameter: Parameter) -> Codec:

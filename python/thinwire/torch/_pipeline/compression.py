@@ -4,8 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -31,7 +30,7 @@ from thinwire.torch._reducer import (
     parameters_of,
 )
 from thinwire.torch._replicas import pack, unpack
-from thinwire.torch._tensors import as_real
+from thinwire.torch._tensors import plain
 
 
 class PipelineStats(TypedDict):
@@ -72,8 +71,7 @@ class _Replicas(Exchange):
                 self._finish_reductions()
 
 
-@dataclass(frozen=True)
-class _Tied:
+class _Tied(NamedTuple):
     names: list[str]
     holders: Group | None
 
@@ -238,12 +236,12 @@ def compress_pipeline(
     along, across = _split(job, pipeline), _split(job, copies)
     holders = _holders(job, across, stages, min(pipeline), len(tied))
     for parameter in parameters:
-        across.broadcast(_local(parameter.tensor.detach()))
+        across.broadcast(plain(parameter.tensor))
     for buffer in Buffers(model).tensors():
         unpack(across.broadcast(pack([buffer])), [buffer])
     for weight in tied:
         assert holders is not None
-        holders.broadcast(_local(weight.detach()))
+        holders.broadcast(plain(weight))
 
     links = Links(along, pipeline, links_codecs, scaler, epilogue_only=epilogue_only)
     for each in stages:
@@ -317,9 +315,4 @@ def _gradient_of(weight: torch.Tensor) -> torch.Tensor:
         weight.grad = weight.grad.to_dense()
     elif weight.grad.is_conj():
         weight.grad = weight.grad.resolve_conj()
-    return _local(weight.grad.detach())
-
-
-def _local(x: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a DTensor, as real values."""
-    return as_real((x.to_local() if hasattr(x, "to_local") else x).resolve_conj())
+    return plain(weight.grad)

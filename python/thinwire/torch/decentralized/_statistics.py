@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from thinwire.torch._reducer import parameters_of
+from thinwire.torch._reducer import unnamed_parameter
 
 NAME = "#statistics"
 
@@ -19,10 +19,8 @@ class RunningStatistics:
 
     def __init__(self, layers: list[nn.Module]) -> None:
         self._layers = layers
-        self._flat = torch.cat([x.float().to(self._device()) for _, x in self._tensors()])
-        holder = nn.ParameterList([nn.Parameter(self._flat, requires_grad=False)])
-        [parameter] = parameters_of(holder, ("none", "none", "none"), None)
-        self.parameter = replace(parameter, name=NAME)
+        self._flat = self._concatenated()
+        self.parameter = replace(unnamed_parameter(self._flat), name=NAME)
 
     @classmethod
     def of(cls, models: Iterable[nn.Module]) -> "RunningStatistics | None":
@@ -36,7 +34,7 @@ class RunningStatistics:
 
     def read(self) -> None:
         """Copies the layers' statistics into the flat tensor."""
-        self._flat.copy_(torch.cat([x.float().to(self._flat.device) for _, x in self._tensors()]))
+        self._flat.copy_(self._concatenated())
 
     def write(self) -> None:
         """Moves them half way to the flat tensor, which lacks the last step's batches."""
@@ -46,8 +44,9 @@ class RunningStatistics:
             if layer.training:
                 x.data.lerp_(mixed.to(x), 0.5)
 
-    def _device(self) -> torch.device:
-        return self._tensors()[0][1].device
+    def _concatenated(self) -> torch.Tensor:
+        tensors = [x for _, x in self._tensors()]
+        return torch.cat([x.to(tensors[0].device, torch.float32) for x in tensors])
 
     def _tensors(self) -> list[tuple[nn.Module, torch.Tensor]]:
         names = ("running_mean", "running_var")
