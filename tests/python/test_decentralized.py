@@ -167,6 +167,51 @@ def test_a_global_mix_under_a_coarse_codec_keeps_the_weights_and_resumes(method)
     np.testing.assert_allclose(in_threads(3, body), [np.mean(expected, 0)] * 3, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        (AdaptWithCombine, {}),
+        (AdaptThenCombine, {"local_steps": 3}),
+        (AdaptThenCombine, {"overlap": True}),
+    ],
+)
+def test_a_global_mix_under_a_coarse_codec_keeps_weights_loaded_between_steps(method, options):
+    def body(group):
+        model = network(0)
+        inner = torch.optim.SGD(model.parameters(), 1e-5)
+        optimizer = method(inner, model, tw.Gossip(group), mix="global", codec="eden2", **options)
+        for step in range(12):
+            if step == 7 and group.rank == 1:
+                model.load_state_dict(network(1).state_dict())
+            if step == 9:
+                before = group.stats()["bytes_sent"]
+            optimizer.zero_grad()
+            loss_of(model, group.rank, step).backward()
+            optimizer.step()
+        bits = 8 * (group.stats()["bytes_sent"] - before) / flat(model).numel()
+        assert bits * optimizer.local_steps / 3 < 16  # It compresses again.
+        return flat(model)
+
+    expected = (flat(network(0)) + flat(network(1))) / 2
+    np.testing.assert_allclose(in_threads(2, body), [expected] * 2, atol=1e-3)
+
+
+def test_exact_diffusion_reaches_the_optimum_on_a_one_way_ring_of_hosts():
+    def body(group):
+        model, gossip = Bowl(group.rank), tw.Gossip(group)
+        gossip.set_host_topology(topology.ring(3, "right"))
+        inner = torch.optim.SGD(model.parameters(), 0.05)
+        optimizer = ExactDiffusion(inner, model, gossip, mix="hierarchical")
+        for _ in range(150):
+            optimizer.zero_grad()
+            model().backward()
+            optimizer.step()
+        return model.x[0].item()
+
+    expected = np.average(range(6), weights=range(1, 7))
+    np.testing.assert_allclose(in_threads(6, body, ranks_per_host=2), expected, atol=1e-5)
+
+
 def test_gradient_all_reduce_keeps_untouched_rows_of_an_embedding():
     def body(group):
         model = nn.Embedding.from_pretrained(torch.from_numpy(normal((100, 20), 0)), freeze=False)

@@ -12,6 +12,7 @@ from thinwire._core import Codec
 from thinwire._gossip.gossip import Gossip
 from thinwire._gossip.neighbors import Weights
 from thinwire.topology import Round
+from thinwire.torch._loads import LoadDetector
 from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._buckets import buckets_of
 from thinwire.torch.decentralized._parameters import Models, Tensors
@@ -59,6 +60,9 @@ class Mixing(Wrapper):
         """For ``mix="global"`` under a lossy codec: each tensor's last mean, equal on all ranks."""
         self._lossy_means: list[tuple[str, torch.Tensor, torch.Tensor]] = []
         """Of each one under way: its name, the mean change, and where the mean goes."""
+        self._loads = LoadDetector([parameter.tensor for parameter in self._all].copy)
+        self._loaded = False
+        """Whether this rank has loaded weights since the last global mean."""
 
     @property
     def mix(self) -> Mix:
@@ -69,13 +73,27 @@ class Mixing(Wrapper):
         check_choice("mix", kind, get_args(Mix))
         self._mix = kind
 
+    def _count(self, model: int) -> None:
+        if not (self._passed or self._loads.before_training):
+            self._loaded |= self._loads.check()
+        super()._count(model)
+
     def _begin(self) -> None:
         if not self._started:
+            self._drop_references_after_load()
             self._start_mixing({buffer: buffer.tensor for buffer in self._buffers})
         super()._begin()
 
     def _finish_step(self, communicates: bool) -> None:
         super()._finish_step(communicates and self.mix != "none")
+        if self._references:
+            self._loads.count_step()
+            self._loads.mark()
+
+    def _drop_references_after_load(self) -> None:
+        """Loaded weights are a large change, which a lossy codec would damage."""
+        if self.mix == "global" and self._references and self._replicas.gather(self._loaded).any():
+            self._references, self._loaded = {}, False
 
     def _start_mixing(self, xs: Tensors, kind: str = "", outs: Tensors | None = None) -> None:
         """In place, unless there are ``outs``. ``kind`` tells them from the parameters' values."""
@@ -153,6 +171,8 @@ class Mixing(Wrapper):
             self._keys.load(owner, state[name], residuals)
         saved = state.get("references", {}) if residuals else {}
         self._references = {name: tensor.clone() for name, tensor in saved.items()}
+        self._loads.reset()  # The weights that are loaded with this state match its references.
+        self._loaded = False
 
     def _forget_links(self) -> None:
         self._references = {}
