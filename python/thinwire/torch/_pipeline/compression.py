@@ -252,6 +252,8 @@ def compress_pipeline(
 
 
 def _checked_stages(given: Any) -> list[Any]:
+    if _compat.VERSION < (2, 8):  # Its sends and receives refuse a group that it did not make.
+        raise ValueError(f"compress_pipeline needs PyTorch 2.8 or later, not {torch.__version__}")
     stages = list(given) if isinstance(given, list | tuple) else [given]
     if not stages or not all(map(_compat.is_pipeline_stage, stages)):
         raise TypeError(f"expected a PipelineStage or a list of them, not {type(given).__name__}")
