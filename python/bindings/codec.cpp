@@ -122,6 +122,7 @@ void bind_state(nb::module_& module) {
       .def_prop_ro("seed", &Streams::seed)
       .def("mark", &Streams::mark)
       .def("rewind", &Streams::rewind)
+      .def("rewind_keys", &Streams::rewind_keys)
       .def("residual",
            [](const Streams& self, const std::string& key) {
              const std::vector<float> values = self.residual(key);

@@ -48,11 +48,15 @@ struct Streams::State {
     return copy;
   }
 
-  void replace(std::uint64_t new_seed, const Records& records) {
-    const std::lock_guard lock(mutex);
+  void check_idle() const {
     if (std::ranges::any_of(streams, [](const auto& entry) { return entry.second.running > 0; })) {
       throw std::invalid_argument("wait for running operations before replacing their state");
     }
+  }
+
+  void replace(std::uint64_t new_seed, const Records& records) {
+    const std::lock_guard lock(mutex);
+    check_idle();
     seed = new_seed;
     streams.clear();
     for (const auto& [key, record] : records) streams[key].record = record;
@@ -98,6 +102,14 @@ std::vector<float> Streams::residual(const std::string& key) const {
 }
 
 void Streams::rewind(const Mark& mark) { state_->replace(mark.saved_->seed, mark.saved_->records); }
+
+void Streams::rewind_keys(const Mark& mark, const std::vector<std::string>& keys) {
+  const Records& records = mark.saved_->records;
+  const std::lock_guard lock(state_->mutex);
+  state_->check_idle();
+  for (const std::string& key : keys)
+    state_->streams[key].record = records.contains(key) ? records.at(key) : Record();
+}
 
 StateDict Streams::Mark::state_dict() const {
   StateDict state{.seed = saved_->seed};

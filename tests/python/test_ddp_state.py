@@ -167,27 +167,31 @@ def test_a_checkpoint_after_ctrl_c_holds_no_part_of_the_step():
     in_processes(2, interrupted_backward)
 
 
-def conserving_with_a_branch_unused_by_turns(rank):
+def conserving_with_an_unused_branch(rank, as_views, set_to_none):
     def loss_of(model, step, rank):
-        return model(batch(step, rank), use_branch=(step + rank) % 2 == 1)
+        """No rank uses the branch in steps 2 and 4, and only one in the others."""
+        return model(batch(step, rank), use_branch=(step + rank) % 2 == 1 and step not in (2, 4))
 
-    model = start(bucket_cap_mb=0.1, find_unused_parameters=True)
+    model = start(bucket_cap_mb=0.1, find_unused_parameters=True, gradient_as_bucket_view=as_views)
     twin = copy.deepcopy(model.module)
     handle = thinwire.torch.compress(model, "int4+ef")
     lost = dict.fromkeys(["first.weight", "second.weight", "branch.weight"], 0)
-    for step in range(5):
-        model.zero_grad()
+    for step in range(6):
+        model.zero_grad(set_to_none)
         loss_of(model, step, rank).backward()
         expected = mean_gradients(twin, lambda m, r, s=step: loss_of(m, s, r))
         got = gradients(model.module)
-        lost = {name: total + expected[name] - got[name] for name, total in lost.items()}
+        lost = {
+            name: total + expected.get(name, 0) - got.get(name, 0) for name, total in lost.items()
+        }
     for name, total in lost.items():
         owed = handle.group.all_reduce(residuals(handle)[name].clone(), "mean")
         assert squared_error(owed, total.flatten()) < 1e-8, name
 
 
-def test_a_residual_follows_a_parameter_that_one_rank_does_not_use():
-    in_processes(2, conserving_with_a_branch_unused_by_turns)
+def test_a_residual_follows_a_parameter_that_some_or_all_ranks_do_not_use():
+    cases = [(False, True), (False, False), (True, True), (True, False)]
+    each_in_one_job(2, conserving_with_an_unused_branch, cases)
 
 
 def resuming_with_another_size(rank, saved):

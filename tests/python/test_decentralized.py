@@ -224,6 +224,22 @@ def test_gradient_all_reduce_keeps_untouched_rows_of_an_embedding():
     np.testing.assert_array_equal(in_threads(2, body), [np.arange(100) % 4 < 2] * 2)
 
 
+def test_gradient_all_reduce_keeps_the_residual_of_a_parameter_that_no_rank_used():
+    def body(group):
+        model = nn.ParameterList(torch.zeros(48, 64) for _ in "ab")
+        inner = torch.optim.SGD(model.parameters(), 1)
+        optimizer = GradientAllReduce(inner, model, tw.Gossip(group), codec="int4+ef")
+        for step in range(8):  # The residual is sent in the last steps, whose gradients are zeros.
+            optimizer.zero_grad()
+            used = model[1 if step in (1, 2) else 0]
+            (used * torch.from_numpy(normal((48, 64), group.rank)) * (step == 0)).sum().backward()
+            optimizer.step()
+        return model[0].detach().numpy()
+
+    expected = -(normal((48, 64), 0) + normal((48, 64), 1)) / 2
+    np.testing.assert_allclose(in_threads(2, body), [expected] * 2, atol=1e-3)
+
+
 def test_the_first_steps():
     np.testing.assert_allclose(
         descend(ExactDiffusion, 2), (0.323611, 0.283333, 0.5625, 0.675556), atol=1e-6

@@ -53,6 +53,8 @@ class Streams {
   /// Lets several operations count as one step, to be undone together if any of them overflows.
   Mark mark() const;
   void rewind(const Mark& mark);
+  /// Rewinds only these streams, such as those whose last result was discarded.
+  void rewind_keys(const Mark& mark, const std::vector<std::string>& keys);
 
  private:
   friend class StreamCall;

@@ -236,6 +236,11 @@ class Exchange:
     def _has_residuals(self) -> bool:
         return self._loss_scale is not None
 
+    def _restore_residuals(self, unused: Iterable[Parameter]) -> None:
+        """Call it if these parameters' results are discarded, as their residuals went into them."""
+        if self._has_residuals() and self._before_step is not None:
+            self.streams.rewind_keys(self._before_step, [parameter.name for parameter in unused])
+
     def _end_step(self, *, keep: bool) -> None:
         """One overflow makes the optimizer skip the whole step, so no residual may remember it."""
         if not keep and self._before_step is not None:

@@ -61,6 +61,8 @@ class GradientExchange(Exchange):
         self._plan: Plan | None = None
         self._step: Step | None = None
         self._sparse_operations: list[dist.Work] = []
+        self._used: set[Parameter] = set()
+        """Those that have had a gradient on this rank since the last step."""
 
         # DDP inspects its hook's name and signature, down to the name of the parameter "bucket".
         ddp.register_comm_hook(None, update_wrapper(Hook(self._comm_hook), self._comm_hook))
@@ -100,6 +102,8 @@ class GradientExchange(Exchange):
         return shortcut
 
     def _on_accumulated(self, parameter: Parameter, arrived: torch.Tensor | None) -> None:
+        if parameter.tensor.grad is not None:
+            self._used.add(parameter)
         if (step := self._step) is None or step.shortcut is Shortcut.NONE:
             return
         step.on_accumulated(parameter, arrived)
@@ -158,9 +162,12 @@ class GradientExchange(Exchange):
             for work in sparse_operations:
                 work.wait()
             factor = self._join_factor()
+            if self._has_residuals() and self.ddp.find_unused_parameters:
+                self._restore_residuals(self._unused_on_all_ranks())
             self.tuner.end_step(started, time.perf_counter() - started)
 
         self._end_step(keep=not self._has_residuals() or all(map(is_finite, step.results())))
+        self._used.clear()
         self.steps += 1
         self.gradient_bytes += sum(result.nbytes for result in step.results())
         step.deliver(factor)
@@ -168,6 +175,12 @@ class GradientExchange(Exchange):
         if _compat.delays_some(self.ddp):
             # DDP never waits for their all-reduce, and counts on its buckets queueing behind it.
             after_backward(partial(dist.barrier, self._process_group), self._number)
+
+    def _unused_on_all_ranks(self) -> Iterable[Parameter]:
+        """A collective. DDP discards their means, unless ``grad`` is a view of the bucket."""
+        watched, as_views = self._watcher.watched, self.ddp.gradient_as_bucket_view
+        used = [p in self._used or (as_views and p.tensor.grad is not None) for p in watched]
+        return itertools.compress(watched, ~self.group.all_reduce(np.array(used, bool), "max"))
 
     def _join_factor(self) -> float:
         """Turns a mean over all ranks into one over those that have data, if ``join`` asks so."""

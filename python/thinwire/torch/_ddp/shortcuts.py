@@ -63,6 +63,10 @@ class Watcher:
         # The autograd nodes outlive this model if its module is wrapped again.
         weakref.finalize(ddp, _remove, list(self._handles.values()))
 
+    @property
+    def watched(self) -> Collection[Parameter]:
+        return self._handles.keys()
+
     def knows(self, ddp: DistributedDataParallel) -> bool:
         """Whether DDP takes each gradient as it comes, and wants the means when backward ends."""
         return not _compat.has_private_settings(ddp) and all(

@@ -1,5 +1,6 @@
 """The centralised baseline."""
 
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -67,10 +68,10 @@ class GradientAllReduce(Wrapper):
             self._means.start(bucket)
         trained = self._parameters
         comparison = self._replicas.begin_step([p.tensor.grad is not None for p in trained])
-        means = self._means.finish()
-        for parameter, used in zip(trained, self._replicas.end_step(comparison), strict=True):
-            if used and parameter in means:
-                self._set_gradient(parameter, means[parameter])
+        self._means.wait()
+        used = set(itertools.compress(trained, self._replicas.end_step(comparison)))
+        for parameter, mean in self._means.take(used).items():
+            self._set_gradient(parameter, mean)
 
     def _step(self, communicates: bool, finite: bool) -> None:
         if finite and "found_inf" in vars(self) and not self._scaler_saw_means:
@@ -105,9 +106,14 @@ class _Means(Exchange):
         self._results |= {p: torch.empty_like(p.tensor) for p in bucket}
         self._reduce([(p, gradient_of(p), self._results[p]) for p in bucket])
 
-    def finish(self) -> dict[Parameter, torch.Tensor]:
+    def wait(self) -> None:
         with self._waiting():
             self._finish_reductions()
-        results, self._results = self._results, {}
+
+    def take(self, used: set[Parameter]) -> dict[Parameter, torch.Tensor]:
+        """Ends the step, and returns the means of the parameters that some rank has used."""
+        self._restore_residuals(self._results.keys() - used)
+        results = {p: mean for p, mean in self._results.items() if p in used}
+        self._results = {}
         self._end_step(keep=not self._has_residuals() or all(map(is_finite, results.values())))
         return results
