@@ -5,11 +5,10 @@ Seen as a matrix with a row for each rank, a parameter is a range of columns. So
 own codec and residual, with no copy.
 """
 
-import itertools
 import math
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -32,7 +31,6 @@ from thinwire.torch._reducer import (
     is_finite,
 )
 from thinwire.torch._tensors import as_real
-from thinwire.torch._zeros import Zeros
 
 
 def shard_process_group(sharded: Sequence[FsdpGroup]) -> dist.ProcessGroup:
@@ -50,6 +48,8 @@ def shard_process_group(sharded: Sequence[FsdpGroup]) -> dist.ProcessGroup:
 
 
 class ShardExchange(Exchange):
+    _scatters = True
+
     def __init__(
         self,
         sharded: Sequence[FsdpGroup],
@@ -61,7 +61,6 @@ class ShardExchange(Exchange):
     ) -> None:
         super().__init__(parameters, group, scaler)
         self.tuner: Tuner = Tuner(group, overlaps=False)
-        self._zeros = Zeros(group, scattered=True)
         self._waited_before_step = 0.0
         self._finite = True
         self._reduced: set[int] = set()
@@ -100,12 +99,11 @@ class ShardExchange(Exchange):
         self._reduced.add(id(members))
 
         rows = input_tensor.view(self.group.size, -1)
-        if columns := list(_columns(members.scattered(), rows.shape[1])):
+        if columns := _columns(members.scattered(), rows.shape[1]):
             work = [(p, as_real(rows[:, at]), as_real(output_tensor[at])) for p, at in columns]
-            scatter = self.group._core.reduce_scatter
             with self._waiting():
-                future = self._reduce(scatter, _core.ReduceOp[reduction], work, self._zeros)
-                self._zeros.finish([future])
+                self._reduce(work, reduction)
+                self._finish_reductions()
         else:
             name = members.gathered()[0][0].name
             warnings.warn(
@@ -146,7 +144,7 @@ class ShardExchange(Exchange):
         among = self._by_ranks[_ranks(group)]
         # A secondary copy holds what was decoded, which must not change again.
         shards = members.gathered() if among is self.group else []
-        if not (columns := list(_columns(shards, input_tensor.numel()))):
+        if not (columns := _columns(shards, input_tensor.numel())):
             among.all_gather(as_real(input_tensor), out=as_real(output_tensor))
             return
         rows, own = output_tensor.view(among.size, -1), input_tensor.clone()  # It is one of them.
@@ -156,7 +154,9 @@ class ShardExchange(Exchange):
             codec, key = _as_matrix(parameter.weight.renew(), parameter), parameter.name
             shard, whole = export(as_real(own[at])), export(as_real(rows[:, at]))
             parts.append((shard, codec, key + WEIGHT_SUFFIX, whole))
-        self._wait(among._core.all_gather(parts, streams=self.streams))
+        future = among._core.all_gather(parts, streams=self.streams)
+        with self._waiting():
+            self.group._core.wait(future)
 
     def _codec_of(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
         return _as_matrix(super()._codec_of(parameter, gradient), parameter)
@@ -195,12 +195,13 @@ class _Collective(partial[None]):
         return torch.empty(size, dtype=dtype, device=device)
 
 
-def _columns(shards: _Shards, width: int) -> Iterator[tuple[Parameter, slice]]:
+def _columns(shards: _Shards, width: int) -> list[tuple[Parameter, slice]]:
     """None at all unless these parameters are just what a row holds."""
-    ends = list(itertools.accumulate(count for _, count in shards))
-    if ends[-1:] == [width]:
-        for (parameter, _), start, end in zip(shards, [0, *ends], ends, strict=False):
-            yield parameter, slice(start, end)
+    columns, start = [], 0
+    for parameter, count in shards:
+        columns.append((parameter, slice(start, start + count)))
+        start += count
+    return columns if start == width else []
 
 
 def _as_matrix(codec: Codec, parameter: Parameter) -> Codec:

@@ -4,8 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire import _core
 from thinwire._base import state_dicts
 from thinwire._codec.policies import Policy, checked
 from thinwire._collective import join
@@ -32,8 +30,7 @@ from thinwire.torch._reducer import (
     parameters_of,
 )
 from thinwire.torch._replicas import pack, unpack
-from thinwire.torch._tensors import as_real
-from thinwire.torch._zeros import Zeros
+from thinwire.torch._tensors import plain
 
 
 class PipelineStats(TypedDict):
@@ -59,7 +56,6 @@ class _Replicas(Exchange):
         super().__init__(describe(), group, scaler)
         self._model, self._describe = model, describe
         self._described = list(model.parameters())
-        self._zeros = Zeros(group, scattered=False)
 
     def average(self) -> None:
         weights = list(self._model.parameters())  # Loading with assign=True replaces them.
@@ -70,15 +66,12 @@ class _Replicas(Exchange):
             (p, _gradient_of(p.tensor), None) for p in itertools.compress(self.parameters, used)
         ]
         if work:
-            future = self._reduce(
-                self.group._core.all_reduce, _core.ReduceOp.mean, work, self._zeros
-            )
+            self._reduce(work)
             with self._waiting():
-                self._zeros.finish([future])
+                self._finish_reductions()
 
 
-@dataclass(frozen=True)
-class _Tied:
+class _Tied(NamedTuple):
     names: list[str]
     holders: Group | None
 
@@ -145,11 +138,7 @@ class PipelineCompression:
             A dictionary that loads with ``torch.load(weights_only=True)``. Take it between steps.
         """
         links = state_dicts.pack("Links", *self._links.streams.mark().save())
-        replicas = state_dicts.pack("Compression", *self._replicas.settled_state().save())
-        parts = {
-            "links": state_dicts.as_tensors(links),
-            "replicas": state_dicts.as_tensors(replicas),
-        }
+        parts = {"links": state_dicts.as_tensors(links), "replicas": self._replicas.state_dict()}
         return state_dicts.head("PipelineCompression") | parts
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
@@ -247,12 +236,12 @@ def compress_pipeline(
     along, across = _split(job, pipeline), _split(job, copies)
     holders = _holders(job, across, stages, min(pipeline), len(tied))
     for parameter in parameters:
-        across.broadcast(_local(parameter.tensor.detach()))
+        across.broadcast(plain(parameter.tensor))
     for buffer in Buffers(model).tensors():
         unpack(across.broadcast(pack([buffer])), [buffer])
     for weight in tied:
         assert holders is not None
-        holders.broadcast(_local(weight.detach()))
+        holders.broadcast(plain(weight))
 
     links = Links(along, pipeline, links_codecs, scaler, epilogue_only=epilogue_only)
     for each in stages:
@@ -263,6 +252,8 @@ def compress_pipeline(
 
 
 def _checked_stages(given: Any) -> list[Any]:
+    if _compat.VERSION < (2, 8):  # Its sends and receives refuse a group that it did not make.
+        raise ValueError(f"compress_pipeline needs PyTorch 2.8 or later, not {torch.__version__}")
     stages = list(given) if isinstance(given, list | tuple) else [given]
     if not stages or not all(map(_compat.is_pipeline_stage, stages)):
         raise TypeError(f"expected a PipelineStage or a list of them, not {type(given).__name__}")
@@ -326,9 +317,4 @@ def _gradient_of(weight: torch.Tensor) -> torch.Tensor:
         weight.grad = weight.grad.to_dense()
     elif weight.grad.is_conj():
         weight.grad = weight.grad.resolve_conj()
-    return _local(weight.grad.detach())
-
-
-def _local(x: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a DTensor, as real values."""
-    return as_real((x.to_local() if hasattr(x, "to_local") else x).resolve_conj())
+    return plain(weight.grad)

@@ -1,5 +1,6 @@
 """The centralised baseline."""
 
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -7,9 +8,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from thinwire import _core
 from thinwire._base import state_dicts
-from thinwire._base.arguments import export
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch._broadcast import average_parameters
 from thinwire.torch._reducer import Exchange, Parameter, check_scaler, is_finite
@@ -69,10 +68,10 @@ class GradientAllReduce(Wrapper):
             self._means.start(bucket)
         trained = self._parameters
         comparison = self._replicas.begin_step([p.tensor.grad is not None for p in trained])
-        means = self._means.finish()
-        for parameter, used in zip(trained, self._replicas.end_step(comparison), strict=True):
-            if used and parameter in means:
-                self._set_gradient(parameter, means[parameter])
+        self._means.wait()
+        used = set(itertools.compress(trained, self._replicas.end_step(comparison)))
+        for parameter, mean in self._means.take(used).items():
+            self._set_gradient(parameter, mean)
 
     def _step(self, communicates: bool, finite: bool) -> None:
         if finite and "found_inf" in vars(self) and not self._scaler_saw_means:
@@ -86,9 +85,7 @@ class GradientAllReduce(Wrapper):
                 average_parameters(named, self.gossip.group)
 
     def _save_links(self) -> dict[str, Any]:
-        return state_dicts.as_tensors(
-            state_dicts.pack("Compression", *self._means.settled_state().save())
-        )
+        return self._means.state_dict()
 
     def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
         self._means.load(state, residuals)
@@ -102,18 +99,21 @@ class GradientAllReduce(Wrapper):
 class _Means(Exchange):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._running: list[_core.Future] = []
         self._results: dict[Parameter, torch.Tensor] = {}
 
     def start(self, bucket: list[Parameter]) -> None:
         # Not in place: autograd may still share a gradient's memory with others.
         self._results |= {p: torch.empty_like(p.tensor) for p in bucket}
-        work = [(p, export(gradient_of(p)), export(self._results[p])) for p in bucket]
-        self._running.append(self._reduce(self.group._core.all_reduce, _core.ReduceOp.mean, work))
+        self._reduce([(p, gradient_of(p), self._results[p]) for p in bucket])
 
-    def finish(self) -> dict[Parameter, torch.Tensor]:
-        while self._running:
-            self._wait(self._running.pop(0))
-        results, self._results = self._results, {}
+    def wait(self) -> None:
+        with self._waiting():
+            self._finish_reductions()
+
+    def take(self, used: set[Parameter]) -> dict[Parameter, torch.Tensor]:
+        """Ends the step, and returns the means of the parameters that some rank has used."""
+        self._restore_residuals(self._results.keys() - used)
+        results = {p: mean for p, mean in self._results.items() if p in used}
+        self._results = {}
         self._end_step(keep=not self._has_residuals() or all(map(is_finite, results.values())))
         return results
