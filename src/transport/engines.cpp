@@ -42,16 +42,16 @@ Endpoint connect_tcp(const Rendezvous& rendezvous, Duration timeout) {
   const bool sharing = rendezvous.engine == "shm";
   std::shared_ptr<Arena> arena = sharing && rendezvous.size > 1 ? make_arena() : nullptr;
   const Card own{rendezvous.engine, host_id(), arena ? address_of(*arena) : ""};
-  tcp::Connections connections = tcp::connect_mesh(rendezvous, own.text(), timeout);
-
   Endpoint endpoint{.rank = rendezvous.rank,
                     .size = rendezvous.size,
                     .engine = own.engine,
                     .warn = print_warning};
+  const auto cards = tcp::connect_mesh(endpoint, rendezvous, own.text(), timeout);
+
   std::map<std::string, int> hosts;
   std::vector<std::string> arenas;
   for (int rank = 0; rank < endpoint.size; ++rank) {
-    const Card card = Card::parse(connections.cards[rank]);
+    const Card card = Card::parse(cards[rank]);
     if (card.engine != own.engine) {
       throw MismatchError(cat("ranks disagree: rank ", endpoint.rank, " has the engine ",
                               own.engine, ", but rank ", rank, " has ", printable(card.engine)));
@@ -59,7 +59,6 @@ Endpoint connect_tcp(const Rendezvous& rendezvous, Duration timeout) {
     endpoint.hosts.push_back(hosts.emplace(card.host, hosts.size()).first->second);
     arenas.push_back(card.host == own.host && rank != endpoint.rank ? card.arena : "");
   }
-  tcp::install(endpoint, std::move(connections.sockets));
   if (!sharing) return endpoint;
 
   // All ranks must cut chunks alike, so that cannot depend on whether the mapping works.

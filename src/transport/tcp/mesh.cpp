@@ -72,7 +72,7 @@ class Mesh {
     }
   }
 
-  Connections connect() {
+  std::vector<std::string> connect(Endpoint& endpoint) {
     spawn(rank_ == 0 ? coordinate() : join());
     try {
       while (!done_) {
@@ -86,14 +86,8 @@ class Mesh {
       if (rank_ == 0) tell_everyone(std::current_exception());
       throw;
     }
-
-    std::vector<Socket> sockets(size_);
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer == rank_) continue;
-      const bool is_v6 = streams_[peer].local_endpoint().address().is_v6();
-      sockets[peer] = Socket(streams_[peer].release(), is_v6, std::move(streams_[peer].tls));
-    }
-    return {std::move(sockets), cards_};
+    install(endpoint, streams_);
+    return cards_;
   }
 
  private:
@@ -438,14 +432,16 @@ class Mesh {
 
 }  // namespace
 
-Connections connect_mesh(const Rendezvous& rendezvous, const std::string& card, Duration timeout) {
+std::vector<std::string> connect_mesh(Endpoint& endpoint, const Rendezvous& rendezvous,
+                                      const std::string& card, Duration timeout) {
   if (rendezvous.size > kMaxGroupSize || rendezvous.rank < 0 ||
       rendezvous.rank >= rendezvous.size) {
     throw std::invalid_argument(cat("there is no rank ", rendezvous.rank, " in a group of ",
                                     rendezvous.size, " (the limit is ", kMaxGroupSize, ")"));
   }
-  if (rendezvous.size == 1) return {std::vector<Socket>(1), {card}};
-  return Mesh(rendezvous, card, timeout).connect();
+  if (rendezvous.size > 1) return Mesh(rendezvous, card, timeout).connect(endpoint);
+  install(endpoint, {});
+  return {card};
 }
 
 }  // namespace thinwire::tcp

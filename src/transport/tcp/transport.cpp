@@ -6,6 +6,7 @@
 
 #include "core/thread_loop.h"
 #include "transport/tcp/mesh.h"
+#include "transport/tcp/stream.h"
 
 namespace thinwire {
 namespace {
@@ -20,14 +21,14 @@ void outlast_outages(int descriptor) {
 
 class TcpTransport final : public Transport {
  public:
-  TcpTransport(asio::io_context& context, std::vector<tcp::Socket> sockets)
-      : connections_(sockets.size()) {
-    for (int peer = 0; peer < std::ssize(sockets); ++peer) {
-      tcp::Socket& socket = sockets[peer];
-      if (!socket.is_open()) continue;
-      const auto protocol = socket.is_v6() ? asio::ip::tcp::v6() : asio::ip::tcp::v4();
-      connections_[peer] = std::make_shared<Connection>(context, peer, std::move(socket.tls));
-      asio::ip::tcp::socket attached(context, protocol, socket.release());
+  TcpTransport(asio::io_context& context, std::span<tcp::Stream> streams)
+      : connections_(streams.size()) {
+    for (int peer = 0; peer < std::ssize(streams); ++peer) {
+      tcp::Stream& stream = streams[peer];
+      if (!stream.is_open()) continue;
+      const auto protocol = stream.local_endpoint().protocol();
+      connections_[peer] = std::make_shared<Connection>(context, peer, std::move(stream.tls));
+      asio::ip::tcp::socket attached(context, protocol, stream.release());
       outlast_outages(attached.native_handle());
       connections_[peer]->attach(std::move(attached));
     }
@@ -59,9 +60,9 @@ class TcpTransport final : public Transport {
 
 }  // namespace
 
-void tcp::install(Endpoint& endpoint, std::vector<Socket> sockets) {
+void tcp::install(Endpoint& endpoint, std::span<Stream> streams) {
   auto loop = std::make_shared<ThreadLoop>();
-  endpoint.transport = std::make_unique<TcpTransport>(loop->context(), std::move(sockets));
+  endpoint.transport = std::make_unique<TcpTransport>(loop->context(), streams);
   endpoint.loop = std::move(loop);
 }
 
