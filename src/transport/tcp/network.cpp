@@ -57,6 +57,13 @@ std::string own_address(asio::io_context& context, const std::string& toward) {
 }
 
 class TlsNetwork final : public Network, Transport::Receiver {
+  // Wraps `handler` so that it does nothing once the network has gone, or line `number` has.
+  auto while_open(int number, auto handler) {
+    return [=, this, alive = std::weak_ptr(alive_)](const auto&... arguments) -> void {
+      if (!alive.expired() && (number < 0 || lines_.contains(number))) handler(arguments...);
+    };
+  }
+
  public:
   TlsNetwork(asio::io_context& context, TlsKey key) : context_(context), key_(std::move(key)) {}
   ~TlsNetwork() override {
@@ -125,24 +132,6 @@ class TlsNetwork final : public Network, Transport::Receiver {
     Tcp::socket dialling;
     asio::steady_timer handshake;
   };
-
-  template <class Handler>
-  struct Guarded {
-    void operator()(const auto&... arguments) const {
-      if (!alive.expired() && (number < 0 || self->lines_.contains(number))) handler(arguments...);
-    }
-
-    std::weak_ptr<int> alive;
-    TlsNetwork* self;
-    int number;
-    Handler handler;
-  };
-
-  // Does nothing once the network has gone, or that line has.
-  template <class Handler>
-  Guarded<Handler> while_open(int number, Handler handler) {
-    return {alive_, this, number, std::move(handler)};
-  }
 
   int add_line(bool dialled) {
     const int number = static_cast<int>(count_++ % INT32_MAX);
