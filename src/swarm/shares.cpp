@@ -49,15 +49,9 @@ std::vector<double> unscaled_fractions(std::vector<double> speeds) {
 }  // namespace
 
 std::vector<std::size_t> balance_shares(std::size_t count,
-                                        const std::vector<std::optional<double>>& bandwidths,
-                                        std::size_t smallest) {
-  std::vector<double> weights = unscaled_fractions(known_speeds(bandwidths));
+                                        const std::vector<std::optional<double>>& bandwidths) {
+  const std::vector<double> weights = unscaled_fractions(known_speeds(bandwidths));
   const auto values = static_cast<double>(count);
-  const double least = static_cast<double>(smallest) / values * sum_of(weights);
-  if (std::ranges::max(weights) >= least)
-    std::ranges::replace_if(
-        weights, [least](double weight) { return weight < least; }, 0.0);
-
   const double total = sum_of(weights);
   std::vector<std::size_t> shares;
   std::size_t left = count;

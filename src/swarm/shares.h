@@ -5,10 +5,9 @@
 namespace thinwire::p2p {
 
 /// How many of `count` values each member is to reduce, so that the slowest is done soonest. An
-/// unknown bandwidth counts as the mean of the others, and a share under `smallest` is dropped.
+/// unknown bandwidth counts as the mean of the others.
 std::vector<std::size_t> balance_shares(std::size_t count,
-                                        const std::vector<std::optional<double>>& bandwidths,
-                                        std::size_t smallest = 0);
+                                        const std::vector<std::optional<double>>& bandwidths);
 
 /// For each part, of so many values, the member that is to reduce it. The parts lie end to end,
 /// and one that straddles two shares goes to the larger side.

@@ -17,11 +17,9 @@ constexpr auto kUnknown = std::nullopt;
 TEST(Shares, FollowBandwidth) {
   EXPECT_THAT(balance_shares(60, {0.25, 0.25, 0.25, 0.25}), ElementsAre(15, 15, 15, 15));
   EXPECT_THAT(balance_shares(60, {0.55, 0.44, 0.40}), ElementsAre(35, 16, 9));
-  EXPECT_THAT(balance_shares(60, {0.55, 0.44, 0.40}, 10), ElementsAre(41, 19, 0));
   EXPECT_THAT(balance_shares(100, {0, 0, 0, kUnknown, kUnknown}), ElementsAre(0, 0, 0, 50, 50));
   EXPECT_THAT(balance_shares(1024, {0.3, 0.5, 0.9}), ElementsAre(0, 73, 951));
   EXPECT_THAT(balance_shares(10, {1, 9}), ElementsAre(5, 5));
-  EXPECT_THAT(balance_shares(9, {1, 1, 1}, 100), ElementsAre(3, 3, 3));
   EXPECT_THAT(balance_shares(0, {1, 1, 1}), ElementsAre(0, 0, 0));
   EXPECT_THROW(balance_shares(10, {0, 0}), std::invalid_argument);
   EXPECT_THROW(balance_shares(10, {1, -1}), std::invalid_argument);
