@@ -1,6 +1,7 @@
 #include "swarm/averaging.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "core/random.h"
@@ -62,12 +63,8 @@ Join Averaging::request() const {
 
 void Averaging::search() {
   if (!done_) return;
-  search_ = std::make_shared<Search>(
-      self_, calls_, roster_, request(),
-      [averaging = shared_from_this()](const Join::Answer& answer) { averaging->on_found(answer); },
-      [&self = self_, &calls = calls_](const Party& party) {
-        Exchange::decline(self, calls, party);
-      });
+  search_ = std::make_shared<Search>(self_, calls_, roster_, request(),
+                                     std::bind_front(&Averaging::on_found, shared_from_this()));
   search_->start();
   give_up_at(search_, self_.now() + options_.timeout);
 }
@@ -101,10 +98,9 @@ void Averaging::on_found(const Join::Answer& answer) {
                          .shares = std::vector<std::size_t>(members.size())});
   }
   try {
-    exchange_ = std::make_shared<Exchange>(self_, calls_, *plan_, options_, *answer.party, streams_,
-                                           [averaging = shared_from_this()](auto result) {
-                                             averaging->on_exchanged(std::move(result));
-                                           });
+    exchange_ =
+        std::make_shared<Exchange>(self_, calls_, *plan_, options_, *answer.party, streams_,
+                                   std::bind_front(&Averaging::on_exchanged, shared_from_this()));
   } catch (const std::exception& error) {
     return retry(cat("the host made an invalid group: ", error.what()));
   }

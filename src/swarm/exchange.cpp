@@ -1,6 +1,7 @@
 #include "swarm/exchange.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "swarm/shares.h"
@@ -54,12 +55,9 @@ void Exchange::start() {
   for (const Member& member : party_.members) {
     if (!member.auxiliary) open.senders.push_back({member.contact, member.weight});
   }
-  for (const std::size_t witness : witnesses_) {
-    calls_.call(party_.members[witness].contact, open,
-                [exchange = shared_from_this()](const ReplyTo<Open>& reply) {
-                  exchange->on_verdict(reply);
-                });
-  }
+  const auto done = std::bind_front(&Exchange::on_verdict, shared_from_this());
+  for (const std::size_t witness : witnesses_)
+    calls_.call(party_.members[witness].contact, open, done);
   begun_ = last_progress_ = self_.now();
   at_start_ = calls_.wires().bulk_traffic();
   watch_progress();
@@ -98,11 +96,10 @@ void Exchange::send(std::size_t owner, std::uint32_t number) {
     }
   }
   if (owner != place_) result_.bytes_sent += body.size();
-  calls_.call(
-      party_.members[owner].contact, Reduce{party_.id, place_, number, piece.reply_codec.name()},
-      [owner, number, sent = self_.now(), exchange = shared_from_this()](
-          const ReplyTo<Reduce>& reply) { exchange->on_reply(owner, number, sent, reply); },
-      std::move(body), lane_);
+  calls_.call(party_.members[owner].contact,
+              Reduce{party_.id, place_, number, piece.reply_codec.name()},
+              std::bind_front(&Exchange::on_reply, shared_from_this(), owner, number, self_.now()),
+              std::move(body), lane_);
 }
 
 void Exchange::on_reply(std::size_t owner, std::uint32_t number, Duration sent,
@@ -163,13 +160,6 @@ void Exchange::fail(const std::string& why) {
 void Exchange::cancel(const std::string& why) {
   if (std::exchange(done_, {})) vote(cat(self_.contact.name(), " gave up: ", why));
   result_.replies.clear();
-}
-
-void Exchange::decline(Self& self, Calls& calls, const Party& party) {
-  const Vote vote{party.id, 0, cat(self.contact.name(), " had given up")};
-  for (const Member& member : party.members) {
-    if (member.contact.direct()) calls.call(member.contact, vote);
-  }
 }
 
 // Once it has voted, it cannot see the others' progress, and giving up would leave it at odds with

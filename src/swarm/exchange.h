@@ -30,8 +30,6 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   void start();
   /// It lets go of the plan, and `done` is not called.
   void cancel(const std::string& why);
-  /// For a party that this peer will not come to.
-  static void decline(Self& self, Calls& calls, const Party& party);
 
  private:
   // What goes to one reducer.

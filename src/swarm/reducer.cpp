@@ -1,6 +1,7 @@
 #include "swarm/reducer.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "core/random.h"
@@ -17,9 +18,7 @@ constexpr int kPatienceToForget = 10;
 Reducer::Reducer(Self& self, Calls& calls) : self_(self), calls_(calls) {
   calls.serve<Open>(
       [this](const Open& asked, const Buffer&, const auto& respond) { open(asked, respond); });
-  calls.serve<Reduce>([this](const Reduce& asked, Buffer body, const ResponderTo<Reduce>& respond) {
-    take(asked, std::move(body), respond);
-  });
+  calls.serve<Reduce>(std::bind_front(&Reducer::take, this));
   calls.serve<Vote>([this](const Vote& vote, const Buffer&, const auto& respond) {
     count(vote);
     respond({});

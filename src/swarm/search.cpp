@@ -1,19 +1,20 @@
 #include "swarm/search.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
+
+#include "swarm/reducer.h"
 
 namespace thinwire::p2p {
 
-Search::Search(Self& self, Calls& calls, Roster& roster, Join join, Found found,
-               std::function<void(const Party&)> stray)
+Search::Search(Self& self, Calls& calls, Roster& roster, Join join, Found found)
     : self_(self),
       calls_(calls),
       roster_(roster),
       begun_(self.now()),
       join_(std::move(join)),
-      found_(std::move(found)),
-      stray_(std::move(stray)) {}
+      found_(std::move(found)) {}
 
 void Search::cancel() {
   found_ = nullptr;
@@ -36,14 +37,13 @@ void Search::ask(const std::optional<Contact>& host) {
   if (join.size)
     join.patience = std::max(join.patience - spent, std::min(join.patience, self_.beat));
   host_ = host;
-  calls_.call(*host, join,
-              [search = shared_from_this()](const auto& reply) { search->on_reply(reply); });
+  calls_.call(*host, join, std::bind_front(&Search::on_reply, shared_from_this()));
 }
 
 void Search::on_reply(const ReplyTo<Join>& reply) {
   host_.reset();
   if (!found_) {
-    if (reply.answer.party) stray_(*reply.answer.party);
+    if (reply.answer.party) decline(*reply.answer.party);
   } else if (reply.lost) {
     start();
   } else if (reply.failure) {
@@ -55,6 +55,14 @@ void Search::on_reply(const ReplyTo<Join>& reply) {
     lost_at&& self_.now() - *lost_at < self_.patience ? retry_later() : ask(reply.answer.host);
   } else {
     std::exchange(found_, {})(reply.answer);
+  }
+}
+
+// The members of a group that formed after `cancel` would otherwise wait for this peer.
+void Search::decline(const Party& party) {
+  const Vote vote{party.id, 0, cat(self_.contact.name(), " had given up")};
+  for (const Member& member : party.members) {
+    if (member.contact.direct()) calls_.call(member.contact, vote);
   }
 }
 

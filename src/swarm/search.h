@@ -9,9 +9,7 @@ class Search : public std::enable_shared_from_this<Search> {
  public:
   using Found = std::function<void(const Join::Answer&)>;
 
-  /// `stray` gets a party that comes after `cancel`. Those in it are counting on this peer.
-  Search(Self& self, Calls& calls, Roster& roster, Join join, Found found,
-         std::function<void(const Party&)> stray);
+  Search(Self& self, Calls& calls, Roster& roster, Join join, Found found);
 
   void start() { ask(roster_.host()); }
   void cancel();
@@ -21,6 +19,7 @@ class Search : public std::enable_shared_from_this<Search> {
  private:
   void ask(const std::optional<Contact>& host);
   void on_reply(const ReplyTo<Join>& reply);
+  void decline(const Party& party);
   void retry_later();
 
   Self& self_;
@@ -29,7 +28,6 @@ class Search : public std::enable_shared_from_this<Search> {
   const Duration begun_;
   Join join_;
   Found found_;
-  std::function<void(const Party&)> stray_;
   std::optional<Contact> host_;  // While it has the request.
   std::string trouble_;
 };
