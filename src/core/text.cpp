@@ -122,10 +122,8 @@ std::string unknown_name(std::string_view kind, std::string_view word,
   const std::string shown = printable(word, 64);
   const std::string complaint = cat("unknown ", kind, " '", shown, "'");
   if (known.empty()) return complaint + ": there are none";
-  const auto nearest =
-      std::min_element(known.begin(), known.end(), [&](const auto& a, const auto& b) {
-        return edit_distance(shown, a) < edit_distance(shown, b);
-      });
+  const auto nearest = std::ranges::min_element(
+      known, {}, [&](const auto& name) { return edit_distance(shown, name); });
   return cat(complaint, ": did you mean '", *nearest, "'? (known: ", join(known), ")");
 }
 

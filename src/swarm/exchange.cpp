@@ -59,7 +59,7 @@ void Exchange::start() {
   for (const std::size_t witness : witnesses_)
     calls_.call(party_.members[witness].contact, open, done);
   begun_ = last_progress_ = self_.now();
-  at_start_ = calls_.wires().bulk_traffic();
+  at_start_ = calls_.wires().traffic(Lane::kBulk);
   watch_progress();
   pump();
 }
@@ -168,7 +168,7 @@ void Exchange::watch_progress() {
   if (!done_) return;
   const Duration limit =
       voted_ ? kLastResort * std::max(options_.timeout, self_.patience) : options_.timeout;
-  const Transport::Counters bulk = calls_.wires().bulk_traffic();
+  const Transport::Counters bulk = calls_.wires().traffic(Lane::kBulk);
   const std::uint64_t odometer = bulk.sent + bulk.received;
   if (odometer - std::exchange(odometer_, odometer) > kCostOfPart) last_progress_ = self_.now();
   if (self_.now() - last_progress_ >= limit)
@@ -182,7 +182,7 @@ void Exchange::watch_progress() {
 // shows what it can do. Unlike a rate over a short time, this one cannot be fooled by a burst.
 void Exchange::measure() {
   if (!measuring_) return;
-  const Transport::Counters bulk = calls_.wires().bulk_traffic();
+  const Transport::Counters bulk = calls_.wires().traffic(Lane::kBulk);
   const double seconds = std::chrono::duration<double>(self_.now() - begun_).count();
   const auto note = [seconds](double& best, std::uint64_t bytes) {
     if (bytes >= kEnoughToMeasure) best = std::max(best, static_cast<double>(bytes) / seconds);

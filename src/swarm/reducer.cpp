@@ -33,18 +33,13 @@ Reducer::Round& Reducer::round(std::uint64_t id) {
   if (!is_new) return entry->second;
   // A sender that has not come by then may be alive, and have missed the host's answer.
   self_.after(self_.patience + self_.beat / 2, [this, id] {
-    Round* const round = running(id);
-    if (round == nullptr) return;
-    if (round->seats.empty()) return end(id, "nobody opened the round");
-    for (Seat& seat : round->seats) seat.gone |= !seat.respond;
+    Round& round = rounds_.at(id);  // A round is erased long after this timer.
+    if (round.ended) return;
+    if (round.seats.empty()) return end(id, "nobody opened the round");
+    for (Seat& seat : round.seats) seat.gone |= !seat.respond;
     advance(id);
   });
   return entry->second;
-}
-
-Reducer::Round* Reducer::running(std::uint64_t id) {
-  const auto found = rounds_.find(id);
-  return found == rounds_.end() || found->second.ended ? nullptr : &found->second;
 }
 
 void Reducer::open(const Open& asked, const ResponderTo<Open>& respond) {

@@ -86,7 +86,6 @@ class Reducer {
   };
 
   Round& round(std::uint64_t id);
-  Round* running(std::uint64_t id);
   void open(const Open& asked, const ResponderTo<Open>& respond);
   void seat(std::uint64_t id, Round& round, const std::vector<Sender>& senders);
   void unseat(const Id& peer);

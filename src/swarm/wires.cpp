@@ -128,7 +128,7 @@ void Wires::on_frame(int number, Frame frame) {
       return listener_.on_message(number, {std::string(text)});
     case kBody:
       wire.used = self_.now();
-      return listener_.on_message(number, {std::exchange(wire.head, {}).value_or(""), frame.body});
+      return listener_.on_message(number, {std::exchange(wire.head, {}), frame.body});
     case kPing:
       wire.used = self_.now();
       if (!is_clogged(number)) transmit(number, kPong, "");
@@ -136,8 +136,10 @@ void Wires::on_frame(int number, Frame frame) {
     case kPong:
       return;
     case kIdle:
-    case kLeaving:
-      return on_goodbye(number, frame.tag == kLeaving);
+      return cut(number, "it closed an idle connection");
+    case kLeaving:  // Its other wires stay open, as answers may still be on them.
+      mark_lost(*wire.peer, /*left=*/true);
+      return cut(number, "it left");
     default:
       return on_closed(number, "it sent a frame of an unknown kind");
   }
@@ -186,12 +188,6 @@ void Wires::on_greeting(int number, const Frame& frame) {
   if (const Found found = std::exchange(wire.found, {})) found(greeting.from, "");
 }
 
-// Its other wires stay open, as answers may still be on them.
-void Wires::on_goodbye(int number, bool leaving) {
-  if (leaving) mark_lost(*wires_.at(number).peer, /*left=*/true);
-  cut(number, leaving ? "it left" : "it closed an idle connection");
-}
-
 void Wires::on_closed(int wire, const std::string& why) {
   const auto found = wires_.find(wire);
   if (found == wires_.end()) return;
@@ -220,7 +216,7 @@ std::optional<Duration> Wires::lost_at(const Id& peer) const {
 void Wires::cut(int number, const std::string& why) {
   const auto entry = wires_.extract(number);
   const Wire& wire = entry.mapped();
-  add(past_.at(wire.lane == Lane::kBulk), network_->counters(number));
+  add(past_[wire.lane], network_->counters(number));
   network_->disconnect(number);
   if (wire.peer) {
     peers_[*wire.peer].wires.erase(number);
@@ -282,17 +278,13 @@ std::optional<std::string> Wires::check(Peer& peer) {
   return cat("it has been silent for ", describe(self_.patience));
 }
 
-Transport::Counters Wires::traffic() const {
-  Transport::Counters total = past_[0];
-  add(total, past_[1]);
-  for (const auto& [number, wire] : wires_) add(total, network_->counters(number));
-  return total;
-}
-
-Transport::Counters Wires::bulk_traffic() const {
-  Transport::Counters total = past_[1];
+Transport::Counters Wires::traffic(std::optional<Lane> lane) const {
+  Transport::Counters total;
+  for (const auto& [past_lane, counters] : past_) {
+    if (!lane || past_lane == lane) add(total, counters);
+  }
   for (const auto& [number, wire] : wires_) {
-    if (wire.lane == Lane::kBulk) add(total, network_->counters(number));
+    if (!lane || wire.lane == lane) add(total, network_->counters(number));
   }
   return total;
 }

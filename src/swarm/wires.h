@@ -52,9 +52,8 @@ class Wires final : Transport::Receiver {
   std::optional<Duration> lost_at(const Id& peer) const;
   void lose(const Id& peer, const std::string& why);
 
-  Transport::Counters traffic() const;
-  /// The same on bulk wires alone.
-  Transport::Counters bulk_traffic() const;
+  /// On one lane, or on all.
+  Transport::Counters traffic(std::optional<Lane> lane = {}) const;
 
   /// Says goodbye on each wire. The far end answers by closing it, once it has all that was sent.
   void leave();
@@ -73,7 +72,7 @@ class Wires final : Transport::Receiver {
     int awaited = 0;
     int silent_ticks = 0;
     Transport::Counters seen;
-    std::optional<std::string> head;  // Whose body is next.
+    std::string head;  // Whose body is next.
   };
   struct Peer {
     std::set<int> wires;
@@ -88,7 +87,6 @@ class Wires final : Transport::Receiver {
   int dial(const std::string& address, const std::optional<Id>& peer, Lane lane);
   void greet(int wire, const std::optional<Id>& expected, Lane lane);
   void on_greeting(int number, const Frame& frame);
-  void on_goodbye(int number, bool leaving);
   bool is_clogged(int wire);
   void transmit(int wire, std::uint32_t tag, std::string_view bytes);
   void cut(int number, const std::string& why);
@@ -105,7 +103,7 @@ class Wires final : Transport::Receiver {
   std::map<Id, Peer> peers_;
   std::set<Id> awaited_;
   std::map<Id, Duration> lost_;
-  std::array<Transport::Counters, 2> past_;  // Of wires that have been cut, by lane.
+  std::map<Lane, Transport::Counters> past_;  // Of wires that have been cut.
   bool leaving_ = false;
   std::unique_ptr<Network> network_;
 };
