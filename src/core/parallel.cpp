@@ -7,10 +7,10 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
-#include <stdexcept>
 #include <thread>
 #include <utility>
 
+#include "core/require.h"
 #include "core/text.h"
 #include "thinwire/core/threads.h"
 
@@ -107,9 +107,8 @@ class Pool {
 int num_threads() { return thread_limit(); }
 
 void set_num_threads(int threads) {
-  if (threads < 1 || threads > kMaxThreads) {
-    throw std::invalid_argument(cat("threads must be from 1 to ", kMaxThreads, ", not ", threads));
-  }
+  require(threads >= 1 && threads <= kMaxThreads,
+          cat("threads must be from 1 to ", kMaxThreads, ", not ", threads));
   thread_limit() = threads;
 }
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/require.h"
 #include "core/text.h"
 
 namespace thinwire {
@@ -67,10 +68,9 @@ TensorView::TensorView(void* data, DType dtype, Shape shape, Shape strides)
       dtype_(dtype),
       shape_(std::move(shape)),
       count_(count_of(shape_)) {
-  if (data == nullptr && count_ > 0) throw std::invalid_argument("the tensor has no memory");
-  if (!strides.empty() && strides.size() != shape_.size()) {
-    throw std::invalid_argument("a tensor needs one stride for each axis");
-  }
+  require(data != nullptr || count_ == 0, "the tensor has no memory");
+  require(strides.empty() || strides.size() == shape_.size(),
+          "a tensor needs one stride for each axis");
   strides_ = row_major_strides(shape_);
   if (count_ == 0) return;
   for (std::size_t axis = 0; axis < strides.size(); ++axis) {
@@ -157,9 +157,7 @@ bool TensorView::aliases(const TensorView& other) const {
 }
 
 void TensorView::check_writable() const {
-  if (read_only_) {
-    throw std::invalid_argument("the output tensor is read-only: pass a writable one as out");
-  }
+  require(!read_only_, "the output tensor is read-only: pass a writable one as out");
   if (contiguous_) return;
   // No two values share an address if each stride steps over everything that the smaller ones
   // reach.
@@ -170,11 +168,9 @@ void TensorView::check_writable() const {
   std::ranges::sort(axes);
   std::int64_t reach = 0;
   for (const auto& [stride, length] : axes) {
-    if (stride <= reach) {
-      throw std::invalid_argument(
-          "the output tensor repeats its values in memory, as an expanded view does: "
-          "pass an ordinary one as out");
-    }
+    require(stride > reach,
+            "the output tensor repeats its values in memory, as an expanded view does: "
+            "pass an ordinary one as out");
     reach += stride * (length - 1);
   }
 }

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "core/require.h"
 #include "swarm/node.h"
 #include "swarm/options.h"
 
@@ -30,7 +31,7 @@ struct Swarm::State : std::enable_shared_from_this<State> {
 
   // With the lock held. Tasks may point at the state, which outlasts them all by closing.
   void post_locked(std::function<void(Node&)> task) {
-    if (closed) throw std::invalid_argument("the swarm is closed");
+    require(!closed, "the swarm is closed");
     loop->post([this, task = std::move(task)] { task(*node); });
   }
 
@@ -168,8 +169,9 @@ RoundReport Swarm::average(const std::vector<Part>& tensors, const RoundOptions&
 Pending<RoundReport> Swarm::average_async(const std::vector<Part>& tensors,
                                           const RoundOptions& options) {
   options.check();
-  if (const PeerKind kind = wait(joined_); kind != PeerKind::kFull && kind != PeerKind::kClient)
-    throw std::invalid_argument("only a full peer or a client has tensors to average");
+  const PeerKind kind = wait(joined_);
+  require(kind == PeerKind::kFull || kind == PeerKind::kClient,
+          "only a full peer or a client has tensors to average");
   const auto plan = std::make_shared<const p2p::Plan>(tensors, options);
   RoundOptions settled = options;
   settled.reply_codec.reset();  // A policy belongs to the caller's thread.
@@ -226,8 +228,8 @@ Pending<Download> Swarm::download_state(const DownloadOptions& options) {
 
 void Swarm::report_progress(const std::string& key, const Progress& progress) {
   p2p::check_name(key, "a key");
-  if (!std::isfinite(progress.version.work + progress.samples + progress.samples_per_second))
-    throw std::invalid_argument("progress must be finite");
+  require(std::isfinite(progress.version.work + progress.samples + progress.samples_per_second),
+          "progress must be finite");
   state_->post([=](Node& node) { node.report(key, progress); });
 }
 
@@ -261,10 +263,8 @@ std::exception_ptr error_of(const p2p::Directory::Result& result) {
 Pending<bool> Swarm::put(const std::string& key, std::string value, Duration lifetime,
                          const std::string& subkey) {
   p2p::check_name(subkey, "a subkey");
-  if (value.size() > kMaxValue || lifetime <= Duration() || lifetime > kLongestLifetime) {
-    throw std::invalid_argument(
-        cat("a record has at most ", kMaxValue, " bytes, and lives for up to a day"));
-  }
+  require(value.size() <= kMaxValue && lifetime > Duration() && lifetime <= kLongestLifetime,
+          cat("a record has at most ", kMaxValue, " bytes, and lives for up to a day"));
   return state_->submit<bool>([=, value = std::move(value)](Node& node, auto, const auto& finish) {
     p2p::Directory& directory = node.directory();
     directory.look_up({users_key(key), directory.make_record(subkey, value, lifetime)},

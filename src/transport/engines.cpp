@@ -4,6 +4,7 @@
 #include <map>
 #include <stdexcept>
 
+#include "core/require.h"
 #include "core/text.h"
 #include "thinwire/core/error.h"
 #include "thinwire/transport/secret.h"
@@ -75,13 +76,10 @@ Endpoint connect(std::string_view engine, Duration timeout, const std::function<
                  const std::optional<std::string>& secret) {
   const bool encrypted = find_secret(secret).has_value();
   const std::string chosen(engine != "auto" ? engine : encrypted ? "shm" : default_engine());
-  if (chosen == "mpi" && encrypted) {
-    throw std::invalid_argument("MPI would carry the data unencrypted: with a secret, use 'auto'");
-  }
+  require(chosen != "mpi" || !encrypted,
+          "MPI would carry the data unencrypted: with a secret, use 'auto'");
   if (chosen == "mpi") return connect_mpi(timeout, poll);
-  if (chosen == "torch") {
-    throw std::invalid_argument("the engine 'torch' is for Python: use tw.init(engine=\"torch\")");
-  }
+  require(chosen != "torch", "the engine 'torch' is for Python: use tw.init(engine=\"torch\")");
   if (chosen != "shm" && chosen != "tcp") {
     throw std::invalid_argument(unknown_name("engine", engine, {"auto", "shm", "tcp", "mpi"}));
   }

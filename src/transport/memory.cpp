@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <deque>
 #include <map>
-#include <stdexcept>
 #include <utility>
 
 #include "core/random.h"
+#include "core/require.h"
 #include "core/text.h"
 #include "transport/simulated_network.h"
 
@@ -119,16 +119,14 @@ class MemoryNetwork::Port final : public Transport {
 
 MemoryNetwork::MemoryNetwork(std::shared_ptr<EventLoop> loop, int size, LinkModel links)
     : loop_(std::move(loop)) {
-  if (size < 1 || size > kMaxGroupSize) {
-    throw std::invalid_argument(cat("a group has from 1 to ", kMaxGroupSize, " ranks, not ", size));
-  }
+  require(size >= 1 && size <= kMaxGroupSize,
+          cat("a group has from 1 to ", kMaxGroupSize, " ranks, not ", size));
   wires_ = std::make_shared<Wires>(*loop_, size, links);
 }
 
 Endpoint MemoryNetwork::endpoint(int rank) {
-  if (std::exchange(wires_->nodes.at(rank).claimed, true)) {
-    throw std::invalid_argument(cat("the endpoint of rank ", rank, " is already taken"));
-  }
+  const bool taken = std::exchange(wires_->nodes.at(rank).claimed, true);
+  require(!taken, cat("the endpoint of rank ", rank, " is already taken"));
   return {rank, static_cast<int>(wires_->nodes.size()), loop_, std::make_unique<Port>(wires_, rank),
           "memory"};
 }

@@ -4,8 +4,8 @@
 
 #include <cstdlib>
 #include <set>
-#include <stdexcept>
 
+#include "core/require.h"
 #include "core/text.h"
 #include "transport/tcp/token.h"
 
@@ -19,24 +19,19 @@ std::optional<std::string> find_secret(std::optional<std::string> given) {
 
   if (const char* const set = std::getenv("THINWIRE_SECRET"); !given && set != nullptr) {
     // As after $(cat missing-file), which must not switch encryption off.
-    if (trimmed(set).empty()) {
-      throw std::invalid_argument(
-          "THINWIRE_SECRET is empty: unset it, or set it to what `thinwire secret` prints");
-    }
+    require(!trimmed(set).empty(),
+            "THINWIRE_SECRET is empty: unset it, or set it to what `thinwire secret` prints");
     given = set;
   }
   if (!given) return std::nullopt;
   std::string secret(trimmed(*given));
-  if (printable(secret, secret.size()) != secret) {
-    throw std::invalid_argument(
-        "the secret must be one line of text: is it in UTF-16, or is there more in its file?");
-  }
+  require(printable(secret, secret.size()) == secret,
+          "the secret must be one line of text: is it in UTF-16, or is there more in its file?");
   const std::u32string characters = utf8::utf8to32(std::string_view(secret));
-  if (characters.size() < kShortest ||
-      std::set(characters.begin(), characters.end()).size() < kFewestDistinct) {
-    throw std::invalid_argument(cat("the secret is too weak: it needs at least ", kShortest,
-                                    " random characters. `thinwire secret` makes one"));
-  }
+  const std::set distinct(characters.begin(), characters.end());
+  require(characters.size() >= kShortest && distinct.size() >= kFewestDistinct,
+          cat("the secret is too weak: it needs at least ", kShortest,
+              " random characters. `thinwire secret` makes one"));
   return secret;
 }
 
