@@ -12,9 +12,9 @@ namespace {
 
 using Edges = std::set<std::pair<int, int>>;
 
-Leg telling(std::vector<int> peers, const auto&... label) {
+Leg telling(const std::vector<int>& peers, const auto&... label) {
   const auto run = [bytes = serialize(label...)](auto, auto& pool) { return pool.copy(bytes); };
-  return {.to = std::move(peers), .out = kNeighbours, .turns = 1, .run = run};
+  return {.to = peers, .out = kNeighbours, .turns = 1, .run = run};
 }
 
 // What follows the text, which must be as `expected`.
