@@ -1,6 +1,7 @@
 #include "swarm/exchange.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "swarm/shares.h"
@@ -54,14 +55,11 @@ void Exchange::start() {
   for (const Member& member : party_.members) {
     if (!member.auxiliary) open.senders.push_back({member.contact, member.weight});
   }
-  for (const std::size_t witness : witnesses_) {
-    calls_.call(party_.members[witness].contact, open,
-                [exchange = shared_from_this()](const ReplyTo<Open>& reply) {
-                  exchange->on_verdict(reply);
-                });
-  }
+  const auto done = std::bind_front(&Exchange::on_verdict, shared_from_this());
+  for (const std::size_t witness : witnesses_)
+    calls_.call(party_.members[witness].contact, open, done);
   begun_ = last_progress_ = self_.now();
-  at_start_ = calls_.wires().bulk_traffic();
+  at_start_ = calls_.wires().traffic(Lane::kBulk);
   watch_progress();
   pump();
 }
@@ -98,11 +96,10 @@ void Exchange::send(std::size_t owner, std::uint32_t number) {
     }
   }
   if (owner != place_) result_.bytes_sent += body.size();
-  calls_.call(
-      party_.members[owner].contact, Reduce{party_.id, place_, number, piece.reply_codec.name()},
-      [owner, number, sent = self_.now(), exchange = shared_from_this()](
-          const ReplyTo<Reduce>& reply) { exchange->on_reply(owner, number, sent, reply); },
-      std::move(body), lane_);
+  calls_.call(party_.members[owner].contact,
+              Reduce{party_.id, place_, number, piece.reply_codec.name()},
+              std::bind_front(&Exchange::on_reply, shared_from_this(), owner, number, self_.now()),
+              std::move(body), lane_);
 }
 
 void Exchange::on_reply(std::size_t owner, std::uint32_t number, Duration sent,
@@ -165,20 +162,13 @@ void Exchange::cancel(const std::string& why) {
   result_.replies.clear();
 }
 
-void Exchange::decline(Self& self, Calls& calls, const Party& party) {
-  const Vote vote{party.id, 0, cat(self.contact.name(), " had given up")};
-  for (const Member& member : party.members) {
-    if (member.contact.direct()) calls.call(member.contact, vote);
-  }
-}
-
 // Once it has voted, it cannot see the others' progress, and giving up would leave it at odds with
 // them. Their own limits should end its wait long before its last resort.
 void Exchange::watch_progress() {
   if (!done_) return;
   const Duration limit =
       voted_ ? kLastResort * std::max(options_.timeout, self_.patience) : options_.timeout;
-  const Transport::Counters bulk = calls_.wires().bulk_traffic();
+  const Transport::Counters bulk = calls_.wires().traffic(Lane::kBulk);
   const std::uint64_t odometer = bulk.sent + bulk.received;
   if (odometer - std::exchange(odometer_, odometer) > kCostOfPart) last_progress_ = self_.now();
   if (self_.now() - last_progress_ >= limit)
@@ -192,7 +182,7 @@ void Exchange::watch_progress() {
 // shows what it can do. Unlike a rate over a short time, this one cannot be fooled by a burst.
 void Exchange::measure() {
   if (!measuring_) return;
-  const Transport::Counters bulk = calls_.wires().bulk_traffic();
+  const Transport::Counters bulk = calls_.wires().traffic(Lane::kBulk);
   const double seconds = std::chrono::duration<double>(self_.now() - begun_).count();
   const auto note = [seconds](double& best, std::uint64_t bytes) {
     if (bytes >= kEnoughToMeasure) best = std::max(best, static_cast<double>(bytes) / seconds);

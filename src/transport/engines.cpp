@@ -4,6 +4,7 @@
 #include <map>
 #include <stdexcept>
 
+#include "core/require.h"
 #include "core/text.h"
 #include "thinwire/core/error.h"
 #include "thinwire/transport/secret.h"
@@ -42,16 +43,16 @@ Endpoint connect_tcp(const Rendezvous& rendezvous, Duration timeout) {
   const bool sharing = rendezvous.engine == "shm";
   std::shared_ptr<Arena> arena = sharing && rendezvous.size > 1 ? make_arena() : nullptr;
   const Card own{rendezvous.engine, host_id(), arena ? address_of(*arena) : ""};
-  tcp::Connections connections = tcp::connect_mesh(rendezvous, own.text(), timeout);
-
   Endpoint endpoint{.rank = rendezvous.rank,
                     .size = rendezvous.size,
                     .engine = own.engine,
                     .warn = print_warning};
+  const auto cards = tcp::connect_mesh(endpoint, rendezvous, own.text(), timeout);
+
   std::map<std::string, int> hosts;
   std::vector<std::string> arenas;
   for (int rank = 0; rank < endpoint.size; ++rank) {
-    const Card card = Card::parse(connections.cards[rank]);
+    const Card card = Card::parse(cards[rank]);
     if (card.engine != own.engine) {
       throw MismatchError(cat("ranks disagree: rank ", endpoint.rank, " has the engine ",
                               own.engine, ", but rank ", rank, " has ", printable(card.engine)));
@@ -59,7 +60,6 @@ Endpoint connect_tcp(const Rendezvous& rendezvous, Duration timeout) {
     endpoint.hosts.push_back(hosts.emplace(card.host, hosts.size()).first->second);
     arenas.push_back(card.host == own.host && rank != endpoint.rank ? card.arena : "");
   }
-  tcp::install(endpoint, std::move(connections.sockets));
   if (!sharing) return endpoint;
 
   // All ranks must cut chunks alike, so that cannot depend on whether the mapping works.
@@ -76,13 +76,10 @@ Endpoint connect(std::string_view engine, Duration timeout, const std::function<
                  const std::optional<std::string>& secret) {
   const bool encrypted = find_secret(secret).has_value();
   const std::string chosen(engine != "auto" ? engine : encrypted ? "shm" : default_engine());
-  if (chosen == "mpi" && encrypted) {
-    throw std::invalid_argument("MPI would carry the data unencrypted: with a secret, use 'auto'");
-  }
+  require(chosen != "mpi" || !encrypted,
+          "MPI would carry the data unencrypted: with a secret, use 'auto'");
   if (chosen == "mpi") return connect_mpi(timeout, poll);
-  if (chosen == "torch") {
-    throw std::invalid_argument("the engine 'torch' is for Python: use tw.init(engine=\"torch\")");
-  }
+  require(chosen != "torch", "the engine 'torch' is for Python: use tw.init(engine=\"torch\")");
   if (chosen != "shm" && chosen != "tcp") {
     throw std::invalid_argument(unknown_name("engine", engine, {"auto", "shm", "tcp", "mpi"}));
   }
