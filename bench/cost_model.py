@@ -8,7 +8,7 @@ import thinwire as tw
 from harness import verdict
 from thinwire._bench.runner import capped, run
 from thinwire._bench.timing import take_turns
-from thinwire._collective.link_probe import Gauge
+from thinwire._collective.link_probe import LinkProbe
 from thinwire._core import CostModel, Load
 
 CODECS = ("none", "int8", "eden3")
@@ -23,7 +23,7 @@ def milliseconds(model: CostModel, count: int, codec: str) -> float:
 
 
 def check(group: tw.Group, link: str) -> None:
-    model = Gauge(group).measure()
+    model = LinkProbe(group).measure()
     x = np.random.default_rng(group.rank).standard_normal(VALUES, np.float32)
     out, rounds = x.copy(), 3 if link == "100mbit" else 9
     calls = {codec: partial(group.all_reduce, x, codec=codec, out=out) for codec in CODECS}

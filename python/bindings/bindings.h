@@ -23,10 +23,10 @@ using nb::literals::operator""_a;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 /// A Python tensor, whose memory stays valid while this lives. Destroy it with the GIL held.
-struct Borrowed {
+struct TensorRef {
   /// Takes anything with DLPack or the buffer protocol, without a copy, or a pair of that and the
   /// number of its CUDA stream. Raises TypeError.
-  static Borrowed from(nb::handle object);
+  static TensorRef from(nb::handle object);
 
   /// Raises TypeError unless the tensor is a plain array of bytes, on the host or else `beside`.
   std::span<std::byte> bytes(Place beside = {}) const;
@@ -51,7 +51,7 @@ void bind_hivemind(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_cost_model(nb::module_& module);
 void bind_joining(nb::module_& module);
-void bind_errands(nb::module_& module);
+void bind_carrier(nb::module_& module);
 void bind_topology(nb::module_& module);
 void bind_gossip(nb::module_& module);
 void bind_store(nb::module_& module);

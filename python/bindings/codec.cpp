@@ -59,23 +59,23 @@ void bind_tensors(nb::module_& module) {
   module.def(
       "describe",
       [](nb::handle x) {
-        const Borrowed tensor = Borrowed::from(x);
+        const TensorRef tensor = TensorRef::from(x);
         return std::tuple(dtype_name(tensor.view.dtype()), tensor.view.shape());
       },
       "x"_a.none());
-  module.def("check_writable", [](nb::handle x) { Borrowed::from(x).view.check_writable(); });
-  module.def("device_of", [](nb::handle x) { return Borrowed::from(x).view.place().device; });
+  module.def("check_writable", [](nb::handle x) { TensorRef::from(x).view.check_writable(); });
+  module.def("device_of", [](nb::handle x) { return TensorRef::from(x).view.place().device; });
   module.def(
       "encoded_size",
       [](nb::handle x, const Codec& codec) {
-        const Borrowed tensor = Borrowed::from(x);
+        const TensorRef tensor = TensorRef::from(x);
         return encoded_size(tensor.view.dtype(), tensor.view.shape(), codec);
       },
       "x"_a.none(), "codec"_a);
   module.def(
       "encode",
       [](nb::handle x, const Codec& codec, nb::handle out, std::optional<std::uint64_t> seed) {
-        const Borrowed input = Borrowed::from(x);
+        const TensorRef input = TensorRef::from(x);
         return fill(
             out, encoded_size(input.view.dtype(), input.view.shape(), codec),
             [&](auto space) { return encode(input.view, codec, space, seed); }, input.view.place());
@@ -84,7 +84,7 @@ void bind_tensors(nb::module_& module) {
   module.def(
       "encode_next",
       [](nb::handle x, const Codec& codec, nb::handle out, Streams& streams, float loss_scale) {
-        const Borrowed input = Borrowed::from(x);
+        const TensorRef input = TensorRef::from(x);
         const Codec scaled = codec.scaled(loss_scale);  // Its name, and so its size, may differ.
         return fill(
             out, encoded_size(input.view.dtype(), input.view.shape(), scaled),
@@ -96,12 +96,12 @@ void bind_tensors(nb::module_& module) {
       "x"_a.none(), "codec"_a, "out"_a.none(), "streams"_a, "loss_scale"_a);
   module.def("next_codec",
              [](nb::handle x, const Codec& codec, const Streams& streams, const std::string& key) {
-               return next_codec(Borrowed::from(x).view, codec, streams, key);
+               return next_codec(TensorRef::from(x).view, codec, streams, key);
              });
   module.def(
       "inspect",
       [](nb::handle data) {
-        const EncodedInfo info = inspect(Borrowed::from(data).bytes());
+        const EncodedInfo info = inspect(TensorRef::from(data).bytes());
         return std::tuple(dtype_name(info.dtype), info.shape);
       },
       "data"_a.none());

@@ -15,7 +15,7 @@ nb::object fill(nb::handle out, std::size_t bound, Write write, Place beside = {
     return static_cast<Py_ssize_t>(write(space).size());
   };
   if (!out.is_none()) {
-    const Borrowed space = Borrowed::from(out);
+    const TensorRef space = TensorRef::from(out);
     space.view.check_writable();
     return nb::int_(run(space.bytes(beside)));
   }
@@ -29,8 +29,8 @@ nb::object fill(nb::handle out, std::size_t bound, Write write, Place beside = {
 
 template <auto kDecode, bool kTakesDeviceBytes = false>
 void decode_with(nb::handle data, nb::handle out) {
-  const Borrowed input = Borrowed::from(data);
-  const Borrowed output = Borrowed::from(out);
+  const TensorRef input = TensorRef::from(data);
+  const TensorRef output = TensorRef::from(out);
   const auto bytes = input.bytes(kTakesDeviceBytes ? output.view.place() : Place());
   const nb::gil_scoped_release unlocked;
   kDecode(bytes, output.view);
@@ -41,7 +41,7 @@ void bind_chunks(nb::module_& module, Split split) {
   module.def(
       "split_chunks",
       [split](nb::handle data, std::size_t chunk_bytes) {
-        const Borrowed whole = Borrowed::from(data);
+        const TensorRef whole = TensorRef::from(data);
         nb::list chunks;
         for (const auto& chunk : split(whole.bytes(), chunk_bytes)) {
           chunks.append(nb::bytes(chunk.data(), chunk.size()));
@@ -54,7 +54,7 @@ void bind_chunks(nb::module_& module, Split split) {
       .def(
           "add",
           [](Joiner& self, nb::handle chunk) -> nb::object {
-            const auto whole = self.add(Borrowed::from(chunk).bytes());
+            const auto whole = self.add(TensorRef::from(chunk).bytes());
             if (!whole) return nb::none();
             return nb::bytes(whole->data(), whole->size());
           },

@@ -21,7 +21,7 @@ struct PyGossip {
 
 struct PyWindow {
   PyGroup& group;
-  Borrowed x;
+  TensorRef x;
   Window window;  // Last, so that it lets go before the tensor does.
 };
 
@@ -81,7 +81,7 @@ void bind_neighbours(nb::module_& module) {
   type.def(
       "window",
       [](PyGossip& self, const std::string& name, nb::handle x, bool zero_init, bool push_sum) {
-        const Borrowed tensor = Borrowed::from(x);
+        const TensorRef tensor = TensorRef::from(x);
         return std::make_unique<PyWindow>(PyWindow{
             self.group, tensor, self.gossip.window(name, tensor.view, {zero_init, push_sum})});
       },
@@ -104,7 +104,7 @@ LockOptions lock_options(Ranks ranks, bool for_self, std::optional<double> secon
 }
 
 void bind_window(nb::module_& module) {
-  nb::class_<TransferOptions>(module, "Transfer")
+  nb::class_<TransferOptions>(module, "TransferOptions")
       .def(
           "__init__",
           [](TransferOptions* self, std::optional<Weights> peers, double self_weight,

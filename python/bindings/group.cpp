@@ -76,7 +76,7 @@ void answer_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-void Loans::wait(const Future& future) {
+void KeepAlive::wait(const Future& future) {
   wait_interruptibly(future);
   release_ended();
   future.wait();
@@ -84,7 +84,7 @@ void Loans::wait(const Future& future) {
 
 void PyGroup::wait(const Future& future) {
   wait_for(future, {});  // In a forked child, this refuses to wait.
-  Loans::wait(future);
+  KeepAlive::wait(future);
 }
 
 void PyGroup::close(bool drain) {
@@ -111,7 +111,7 @@ void wait_interruptibly(const Future& future) {
   while (!future.done() && !nap()) answer_signals();
 }
 
-void Loans::release_ended() {
+void KeepAlive::release_ended() {
   // Out of the queue first: freeing a tensor can run Python code, and so another thread.
   std::vector<BorrowedTensors> ended;
   for (auto entry = running_.begin(); entry != running_.end();) {

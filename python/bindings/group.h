@@ -24,7 +24,7 @@ void wait_interruptibly(const Future& future);
 /// Python tensors, whose memory stays valid while this lives. Destroy it with the GIL held.
 class BorrowedTensors {
  public:
-  TensorView add(nb::handle x) { return tensors_.emplace_back(Borrowed::from(x)).view; }
+  TensorView add(nb::handle x) { return tensors_.emplace_back(TensorRef::from(x)).view; }
 
   Part add(const PyPart& given) {
     const auto& [x, codec, key, out] = given;
@@ -42,7 +42,7 @@ class BorrowedTensors {
   }
 
  private:
-  std::vector<Borrowed> tensors_;
+  std::vector<TensorRef> tensors_;
 };
 
 /// Calls `use`, without the GIL, on a tensor, a part or a list of either in its C++ form.
@@ -56,7 +56,7 @@ auto with_views(const Given& given, Use use) {
 
 /// Keeps each tensor alive until its operation has ended, whatever becomes of the caller's
 /// references. The library's own threads never need the GIL, so Python cannot stall them.
-class Loans {
+class KeepAlive {
  public:
   /// Calls `start` on a tensor, a part or a list of either in its C++ form.
   template <class Given, class Start>
@@ -76,7 +76,7 @@ class Loans {
 };
 
 /// `Group` is the last base, so that it stops before the tensors go.
-class PyGroup : public Loans, public Group {
+class PyGroup : public KeepAlive, public Group {
  public:
   explicit PyGroup(Group group) : Group(std::move(group)) {}
 
@@ -84,7 +84,7 @@ class PyGroup : public Loans, public Group {
   void close(bool drain);
 };
 
-/// One that leaves its transfers to the Python threads that serve `errands`.
-std::unique_ptr<Carrier> make_carrier(nb::handle errands);
+/// One that leaves its transfers to the Python threads that serve `transfers`.
+std::unique_ptr<Carrier> make_carrier(nb::handle transfers);
 
 }  // namespace thinwire::python

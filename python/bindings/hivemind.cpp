@@ -14,14 +14,14 @@ void bind_hivemind(nb::module_& module) {
   inner.def(
       "encoded_size",
       [](nb::handle x, const Codec& codec, Options options) {
-        const Borrowed input = Borrowed::from(x);
+        const TensorRef input = TensorRef::from(x);
         return hivemind::encoded_size(input.view.dtype(), input.view.shape(), codec, options);
       },
       "x"_a.none(), "codec"_a, "options"_a);
   inner.def(
       "dumps",
       [](nb::handle x, const Codec& codec, nb::handle out, Options options) {
-        const Borrowed input = Borrowed::from(x);
+        const TensorRef input = TensorRef::from(x);
         const TensorView& view = input.view;
         return fill(out, hivemind::encoded_size(view.dtype(), view.shape(), codec, options),
                     [&](auto space) { return hivemind::dumps(view, codec, space, options); });
@@ -30,7 +30,7 @@ void bind_hivemind(nb::module_& module) {
   inner.def(
       "inspect",
       [](nb::handle data) {
-        const hivemind::Info info = hivemind::inspect(Borrowed::from(data).bytes());
+        const hivemind::Info info = hivemind::inspect(TensorRef::from(data).bytes());
         return std::tuple(dtype_name(info.dtype), info.shape, info.options);
       },
       "data"_a.none());

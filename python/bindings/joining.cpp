@@ -25,7 +25,7 @@ std::unique_ptr<PyGroup> join_environment(const GroupOptions& options) {
 }
 
 std::unique_ptr<PyGroup> join(Rendezvous rendezvous, const GroupOptions& options,
-                              const nb::callable& on_listening, nb::handle errands) {
+                              const nb::callable& on_listening, nb::handle transfers) {
   rendezvous.engine = options.engine;
   rendezvous.secret = options.secret;
   rendezvous.poll = poll;
@@ -33,7 +33,7 @@ std::unique_ptr<PyGroup> join(Rendezvous rendezvous, const GroupOptions& options
     const nb::gil_scoped_acquire locked;
     on_listening(port);
   };
-  auto carrier = errands.is_none() ? nullptr : make_carrier(errands);
+  auto carrier = transfers.is_none() ? nullptr : make_carrier(transfers);
   const nb::gil_scoped_release unlocked;
   Endpoint endpoint = connect_tcp(rendezvous, options.timeout);
   if (carrier) {
@@ -105,7 +105,7 @@ void bind_joining(nb::module_& module) {
   module.def("host_id", host_id);
   module.def("default_engine", default_engine);
   module.def("join_environment", join_environment);
-  module.def("join", join, "rendezvous"_a, "options"_a, "on_listening"_a, "errands"_a.none());
+  module.def("join", join, "rendezvous"_a, "options"_a, "on_listening"_a, "transfers"_a.none());
   module.def("local_groups", [](int size, const GroupOptions& options) {
     std::vector<std::unique_ptr<PyGroup>> groups;
     for (Group& group : local_groups(size, options)) {

@@ -50,7 +50,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_group(module);
   bind_cost_model(module);
   bind_joining(module);
-  bind_errands(module);
+  bind_carrier(module);
   bind_topology(module);
   bind_gossip(module);
   bind_store(module);

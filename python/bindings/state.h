@@ -22,7 +22,7 @@ inline std::tuple<std::uint64_t, Objects> to_python(const StateDict& state) {
 inline StateDict from_python(std::uint64_t seed, const Objects& records) {
   StateDict state{.seed = seed};
   for (const auto& [key, object] : records) {
-    const Borrowed record = Borrowed::from(object);
+    const TensorRef record = TensorRef::from(object);
     state.streams[key].assign(record.bytes().begin(), record.bytes().end());
   }
   return state;

@@ -42,7 +42,7 @@ struct Mailbox {
 };
 
 // `Swarm` is the last base, so that it stops before the tensors go.
-struct PySwarm : Loans, Swarm {
+struct PySwarm : KeepAlive, Swarm {
   explicit PySwarm(Swarm swarm) : Swarm(std::move(swarm)) {}
 };
 
@@ -162,7 +162,7 @@ void bind_swarm(nb::module_& module) {
       .def("joined", [](PySwarm& self) { return PyPending(self.joined()); })
       .def("wait",
            [](PySwarm& self, const PyPending& pending) {
-             self.Loans::wait(pending.future);
+             self.KeepAlive::wait(pending.future);
              return pending.result();
            })
       .def("average", average, "parts"_a, "options"_a, "reply_codecs"_a.none())

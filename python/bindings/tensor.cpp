@@ -51,10 +51,10 @@ DType dtype_named(std::string_view name) {
   throw nb::value_error("expected the name of a dtype, such as 'float32'");
 }
 
-Borrowed Borrowed::from(nb::handle object) {
+TensorRef TensorRef::from(nb::handle object) {
   if (nb::isinstance<nb::tuple>(object) && nb::len(object) == 2 &&
       PyCapsule_CheckExact(nb::object(object[0]).ptr())) {
-    Borrowed tensor = from(object[0]);
+    TensorRef tensor = from(object[0]);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how PyTorch names a stream
     void* const stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(object[1]));
     tensor.view = tensor.view.at({tensor.view.place().device, stream});
@@ -84,7 +84,7 @@ Borrowed Borrowed::from(nb::handle object) {
   return {owner, TensorView(owner.data(), *dtype, shape, strides).at(place)};
 }
 
-std::span<std::byte> Borrowed::bytes(Place beside) const {
+std::span<std::byte> TensorRef::bytes(Place beside) const {
   if (!view.place().on_host() && view.place().device != beside.device) {
     throw nb::type_error(
         "these bytes must be on the CPU, or in encode and decode on the tensor's device");

@@ -69,7 +69,9 @@ class StreamCall {
 
   bool factored() const { return options_.columns != 0; }
   bool leaves_remainder() const { return factored() && options_.device < 0; }
-  low_rank::Outline matrix() const { return {options_.count / options_.columns, options_.columns}; }
+  low_rank::MatrixShape matrix() const {
+    return {options_.count / options_.columns, options_.columns};
+  }
 
   std::shared_ptr<Streams::State> state_;
   Stream* stream_;  // Null once committed.

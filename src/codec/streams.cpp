@@ -4,16 +4,16 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "codec/record.h"
 #include "codec/stream_call.h"
+#include "codec/stream_state.h"
 #include "core/random.h"
 #include "core/text.h"
 
 namespace thinwire {
 namespace {
 
-using low_rank::Outline;
-using Records = std::map<std::string, Record>;
+using low_rank::MatrixShape;
+using StreamStates = std::map<std::string, StreamState>;
 
 std::string of_key(const std::string& key) {
   return key.empty() ? "" : cat(" of '", printable(key), "'");
@@ -28,20 +28,20 @@ struct StreamCall::Stream {
     running_matrix = {};
   }
 
-  Record record;
+  StreamState record;
   // The last residual but one, to be written over unless a mark still holds it.
   std::shared_ptr<Residual> spare;
   std::shared_ptr<low_rank::Remainder> spare_remainder;
   std::uint64_t running = 0;
   std::size_t running_count = 0;  // The length that running calls with feedback have.
-  Outline running_matrix;
+  MatrixShape running_matrix;
 };
 
 struct Streams::State {
   State(std::uint64_t seed, Owner owner) : seed(seed), owner(owner) {}
 
-  Records records() const {
-    Records copy;
+  StreamStates records() const {
+    StreamStates copy;
     for (const auto& [key, stream] : streams) {
       if (stream.record.calls > 0) copy.emplace(key, stream.record);
     }
@@ -54,7 +54,7 @@ struct Streams::State {
     }
   }
 
-  void replace(std::uint64_t new_seed, const Records& records) {
+  void replace(std::uint64_t new_seed, const StreamStates& records) {
     const std::lock_guard lock(mutex);
     check_idle();
     seed = new_seed;
@@ -71,7 +71,7 @@ struct Streams::State {
 struct Streams::Mark::Saved {
   std::uint64_t seed;
   Owner owner;
-  Records records;
+  StreamStates records;
 };
 
 Streams::Streams(std::uint64_t seed, int rank, int size)
@@ -104,25 +104,25 @@ std::vector<float> Streams::residual(const std::string& key) const {
 void Streams::rewind(const Mark& mark) { state_->replace(mark.saved_->seed, mark.saved_->records); }
 
 void Streams::rewind_keys(const Mark& mark, const std::vector<std::string>& keys) {
-  const Records& records = mark.saved_->records;
+  const StreamStates& records = mark.saved_->records;
   const std::lock_guard lock(state_->mutex);
   state_->check_idle();
   for (const std::string& key : keys)
-    state_->streams[key].record = records.contains(key) ? records.at(key) : Record();
+    state_->streams[key].record = records.contains(key) ? records.at(key) : StreamState();
 }
 
 StateDict Streams::Mark::state_dict() const {
   StateDict state{.seed = saved_->seed};
   for (const auto& [key, record] : saved_->records) {
-    state.streams.emplace(key, write_record(record, saved_->owner));
+    state.streams.emplace(key, write_stream_state(record, saved_->owner));
   }
   return state;
 }
 
 void Streams::load_state_dict(const StateDict& state, bool residuals) {
-  Records records;
+  StreamStates records;
   for (const auto& [key, bytes] : state.streams) {
-    auto [record, owner] = read_record(bytes);
+    auto [record, owner] = read_stream_state(bytes);
     if (!residuals) record = {.calls = record.calls};
     if (record.residual && owner != state_->owner) {
       throw std::invalid_argument(
@@ -139,9 +139,9 @@ Codec StreamCall::next_codec(const Streams& streams, const std::string& key, con
                              std::size_t count) {
   const std::lock_guard lock(streams.state_->mutex);
   const Stream& stream = streams.state_->streams[key];
-  const Outline known = stream.record.qt ? stream.record.matrix : stream.running_matrix;
-  const Outline given = Outline::of(low_rank, count);
-  if (known != Outline() && known != given && low_rank.remembers()) {
+  const MatrixShape known = stream.record.qt ? stream.record.matrix : stream.running_matrix;
+  const MatrixShape given = MatrixShape::of(low_rank, count);
+  if (known != MatrixShape() && known != given && low_rank.remembers()) {
     throw std::invalid_argument(cat("the low-rank state", of_key(key), " is for a matrix of ",
                                     known.rows, " x ", known.columns,
                                     ", and this tensor is one of ", given.rows, " x ",
@@ -155,7 +155,7 @@ StreamCall::StreamCall(const Streams& streams, const std::string& key, Options o
   const std::lock_guard lock(state_->mutex);
   stream_ = &state_->streams[key];
   if (options.feedback) {
-    const Record& record = stream_->record;
+    const StreamState& record = stream_->record;
     const std::size_t expected = record.residual    ? record.residual->count()
                                  : record.remainder ? record.remainder->matrix().count()
                                                     : stream_->running_count;
@@ -187,7 +187,7 @@ void StreamCall::open() {
   const bool feeds_back = options_.feedback && options_.count > 0;
   if (!feeds_back && !factored()) return;
   const std::lock_guard lock(state_->mutex);
-  const Record& record = stream_->record;
+  const StreamState& record = stream_->record;
   if (factored()) {
     low_rank_.seed = random_word(state_->seed, record.calls);
     if (record.matrix == matrix()) low_rank_.qt = record.qt;
@@ -220,7 +220,7 @@ void StreamCall::open() {
 
 void StreamCall::commit(bool finite) {
   const std::lock_guard lock(state_->mutex);
-  Record& record = stream_->record;
+  StreamState& record = stream_->record;
   finite = finite && low_rank_.finite;
   if (finite || !factored()) ++record.calls;
   if (finite && low_rank_.qt) {

@@ -3,12 +3,12 @@
 #include "core/text.h"
 #include "thinwire/codec/encode.h"
 #include "thinwire/core/error.h"
-#include "transport/service.h"
+#include "transport/rpc_service.h"
 
 namespace thinwire {
 
 Buffer encoded(const TensorView& values, const Codec& codec, std::uint64_t seed) {
-  const Buffer room = Service::allocate(encoded_size(values.dtype(), values.shape(), codec));
+  const Buffer room = RpcService::allocate(encoded_size(values.dtype(), values.shape(), codec));
   return room.first(encode(values, codec, {room.data(), room.size()}, seed).size());
 }
 

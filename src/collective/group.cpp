@@ -62,7 +62,7 @@ Group::Group(Endpoint endpoint, const GroupOptions& options) {
   options.check();
   trace::start_from_environment(endpoint.rank);
   std::string settings = apply(options, endpoint);
-  State::Family family{std::make_shared<Switchboard>(std::move(endpoint.transport), endpoint.size),
+  State::Family family{std::make_shared<Multiplexer>(std::move(endpoint.transport), endpoint.size),
                        0, count_to(endpoint.size), std::move(settings)};
   state_ = std::make_shared<State>(std::move(endpoint), options, std::move(family));
 }

@@ -28,7 +28,7 @@ Group::State::State(Endpoint given, const GroupOptions& options, Family place)
 }
 
 std::shared_ptr<Scheduler> Group::State::make_scheduler() {
-  endpoint.transport = family.board->open(family.number, family.members, endpoint.rank);
+  endpoint.transport = family.multiplexer->open(family.number, family.members, endpoint.rank);
   return std::make_shared<Scheduler>(endpoint, options);
 }
 
@@ -41,7 +41,7 @@ std::shared_ptr<Group::State> Group::State::branch(const std::vector<int>& ranks
                 .engine = endpoint.engine,
                 .chunk_bytes = endpoint.chunk_bytes,
                 .on_failure = endpoint.on_failure};
-  Family place{family.board, number};
+  Family place{family.multiplexer, number};
   for (const int rank : ranks) {
     part.hosts.push_back(endpoint.hosts[rank]);
     place.members.push_back(family.members[rank]);
@@ -58,7 +58,7 @@ std::shared_ptr<Group::State> Group::State::branch(const std::vector<int>& ranks
 
 std::uint32_t Group::State::first_unused() {
   const auto held = lock();
-  return family.board ? family.board->first_unused() : 0;
+  return family.multiplexer ? family.multiplexer->first_unused() : 0;
 }
 
 PlanContext Group::State::context_with(const std::optional<Streams>& streams) const {
@@ -124,7 +124,7 @@ void Group::State::release() {
   run_on_loop([this] {
     last_stats = scheduler->stats();
     scheduler.reset();
-    family.board.reset();
+    family.multiplexer.reset();
   });
   loop.reset();
 }

@@ -6,7 +6,7 @@
 
 #include "collective/plans.h"
 #include "collective/scheduler.h"
-#include "transport/switchboard.h"
+#include "transport/multiplexer.h"
 
 namespace thinwire {
 
@@ -15,7 +15,7 @@ namespace thinwire {
 struct Group::State {
   /// A group's place among all that share an engine.
   struct Family {
-    std::shared_ptr<Switchboard> board;
+    std::shared_ptr<Multiplexer> multiplexer;
     std::uint32_t number = 0;
     std::vector<int> members;  ///< Its ranks, as the engine numbers them.
     std::string settings;

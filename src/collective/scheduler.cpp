@@ -87,7 +87,7 @@ class Claims {
     for (const Leg& leg : stage.legs) {
       if (leg.finished()) continue;
       for (const int peer : leg.from) visit(claimed_[peer], 1U << leg.in);
-      for (const int peer : leg.to) visit(claimed_[peer], 1U << (Channels::kLanes + leg.out));
+      for (const int peer : leg.to) visit(claimed_[peer], 1U << (Channels::kChannels + leg.out));
     }
   }
 
@@ -303,8 +303,8 @@ void Scheduler::check_peers(const Operation& operation) const {
     const auto& departure = channels_.departure(peer);
     if (!departure) continue;
     std::exception_ptr reason;
-    if (departure->farewell) {
-      ByteReader reader(departure->farewell->bytes(), "farewell");
+    if (departure->close_message) {
+      ByteReader reader(departure->close_message->bytes(), "farewell");
       const bool missed_it = reader.get<std::uint64_t>() <= collectives_completed_;
       reason = get_error(reader);
       if (missed_it && operation.track.collective()) std::rethrow_exception(reason);
@@ -414,9 +414,9 @@ void Scheduler::leave(const std::exception_ptr& reason) {
   if (std::exchange(left_, true)) return;
   // The farewell may be behind much data, or an outage.
   after(timeout_, [this] { hang_up(); });
-  ByteWriter farewell;
-  put_error(farewell.put(collectives_completed_), reason, rank_);
-  channels_.leave(channels_.pool().copy(farewell.bytes()));
+  ByteWriter close_message;
+  put_error(close_message.put(collectives_completed_), reason, rank_);
+  channels_.leave(channels_.pool().copy(close_message.bytes()));
   service_.stop(reason);
   if (channels_.alone()) gone_.finish();
 }
@@ -429,8 +429,9 @@ void Scheduler::hang_up() {
 void Scheduler::watch_progress() {
   if (left_) return;
   after(timeout_ / kChecksPerTimeout, [this] { watch_progress(); });
-  const std::uint64_t odometer = channels_.odometer();
-  if (std::exchange(odometer_, odometer) != odometer) last_progress_ = last_traffic_ = loop_.now();
+  const std::uint64_t progress_counter = channels_.progress_counter();
+  if (std::exchange(odometer_, progress_counter) != progress_counter)
+    last_progress_ = last_traffic_ = loop_.now();
   service_.expire(last_traffic_, call_timeout_);
   if (running_.empty() || loop_.now() - last_progress_ < timeout_) return;
   const Operation& stuck = *running_.front().operation;

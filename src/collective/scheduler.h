@@ -6,7 +6,7 @@
 #include "collective/operation.h"
 #include "collective/silence.h"
 #include "thinwire/core/error.h"
-#include "transport/service.h"
+#include "transport/rpc_service.h"
 
 namespace thinwire {
 
@@ -32,7 +32,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   /// Done once every connection has closed. Any thread may ask.
   Future gone() const { return gone_.future(); }
   GroupStats stats() const;
-  Service& service() { return service_; }
+  RpcService& service() { return service_; }
 
  private:
   struct Running {
@@ -81,7 +81,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::vector<int> others_;
   std::function<void()> on_failure_;
   Channels channels_;
-  Service service_;
+  RpcService service_;
   SilenceMonitor silence_;
 
   std::deque<Running> running_;

@@ -9,7 +9,7 @@
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
 #include "thinwire/gossip/gossip.h"
-#include "transport/service.h"
+#include "transport/rpc_service.h"
 
 namespace thinwire::gossip {
 namespace {
@@ -81,7 +81,7 @@ Buffer WindowMemory::encoded(const TensorView& values, const Codec& codec) {
 std::optional<Parcel> WindowMemory::pack_difference(Key key, const Summand& values,
                                                     const Codec& codec, std::uint64_t seed) {
   Cell& known = cell(key);
-  const Buffer room = Service::allocate(encoded_size(scratch().dtype(), x_.shape(), codec));
+  const Buffer room = RpcService::allocate(encoded_size(scratch().dtype(), x_.shape(), codec));
   const auto message = known.encode(values, codec, seed, scratch(), {room.data(), room.size()});
   if (!message) return std::nullopt;
   return Parcel{{.follows = known.count - 1}, room.first(message->size())};

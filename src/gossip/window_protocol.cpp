@@ -10,14 +10,14 @@ namespace thinwire::gossip {
 namespace {
 
 using namespace std::chrono_literals;
-using Message = Service::Message;
+using Message = RpcService::Message;
 using Step = trace::Activity::Step;
 
 constexpr Duration kDevicePoll = 50us;
 
 }  // namespace
 
-void WindowProtocol::open(Service& service) {
+void WindowProtocol::open(RpcService& service) {
   service_ = &service;
   locks_ = std::make_shared<Locks>(
       service.loop(), cat("window '", printable(settings_.name), "' on rank ", settings_.rank));
@@ -146,7 +146,7 @@ void WindowProtocol::fetch(const std::vector<Delivery>& wanted, bool locked) {
     if (locked) check_not_held({{one.peer, settings_.rank}});
     const auto take = [this, one](const Message& answer) {
       const Step decoding(activity(), "decode");
-      ByteReader reader(answer.head, "answer to a get");
+      ByteReader reader(answer.header, "answer to a get");
       memory_.take_fetched(one, {get<Parcel::Tag>(reader), answer.body});
     };
     const Parcel::Tag known{.follows = memory_.fetched_from(one.peer)};
@@ -228,8 +228,8 @@ std::size_t WindowProtocol::largest_body() const {
   return (std::size_t{64} << 10) + 32 * memory_.x().count();
 }
 
-void WindowProtocol::serve(int peer, Message request, Service::Answer answer) {
-  ByteReader reader(request.head, "request to a window");
+void WindowProtocol::serve(int peer, Message request, RpcService::Answer answer) {
+  ByteReader reader(request.header, "request to a window");
   const auto order = get<Order>(reader);
   const std::string_view codec_name = order.verb > Verb::kGet ? "" : reader.get_text();
   const Codec codec = codec_name.empty() ? Codec() : Codec(codec_name);

@@ -6,13 +6,13 @@
 #include "core/activity.h"
 #include "gossip/locks.h"
 #include "gossip/window_memory.h"
-#include "transport/service.h"
+#include "transport/rpc_service.h"
 
 namespace thinwire::gossip {
 
 /// One rank's end of a window: it runs that rank's calls, one at a time, and serves its peers'.
 /// It is made on the caller's thread, and then lives on the event loop.
-class WindowProtocol final : public Service::Handler,
+class WindowProtocol final : public RpcService::Handler,
                              public std::enable_shared_from_this<WindowProtocol> {
  public:
   struct Settings {
@@ -43,7 +43,7 @@ class WindowProtocol final : public Service::Handler,
   WindowMemory& memory() { return memory_; }
 
   /// Serves the peers from now on. Its own jobs wait for `begin`.
-  void open(Service& service);
+  void open(RpcService& service);
   void begin();
   /// Fails all jobs, now and later, and lets go of their tensors.
   void close(const std::exception_ptr& error);
@@ -58,7 +58,7 @@ class WindowProtocol final : public Service::Handler,
   void unlock(const std::vector<LockName>& names);
 
   std::size_t largest_body() const override;
-  void serve(int peer, Service::Message request, Service::Answer answer) override;
+  void serve(int peer, RpcService::Message request, RpcService::Answer answer) override;
   void on_departure(int peer) override;
   void on_stop(const std::exception_ptr& error) override;
   bool idle() const override { return jobs_.empty(); }
@@ -80,7 +80,7 @@ class WindowProtocol final : public Service::Handler,
     Order order;
     Buffer body;
     std::string codec;
-    std::function<void(const Service::Message&)> on_answer;
+    std::function<void(const RpcService::Message&)> on_answer;
   };
   using Then = std::function<void(const std::exception_ptr& error)>;
 
@@ -96,11 +96,12 @@ class WindowProtocol final : public Service::Handler,
   void check_not_held(const std::vector<LockName>& names) const;
   void acquire(std::vector<LockName> names, std::size_t taken, Duration deadline, Then then);
   void release(const std::vector<LockName>& names, const std::function<void()>& then);
-  Service::Message carry_out(int peer, const Order& order, const Buffer& body, const Codec& codec);
+  RpcService::Message carry_out(int peer, const Order& order, const Buffer& body,
+                                const Codec& codec);
 
   const Settings settings_;
   WindowMemory memory_;
-  Service* service_ = nullptr;  // Null once closed.
+  RpcService* service_ = nullptr;  // Null once closed.
   std::shared_ptr<Locks> locks_;
   std::set<LockName> held_;
   std::deque<Job> jobs_;

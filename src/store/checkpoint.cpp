@@ -56,14 +56,14 @@ struct Index {
 
 Buffer read_bytes(kv::SealedReader& file, std::uint64_t size) {
   file.require(size);
-  Buffer bytes = Service::allocate(size);
+  Buffer bytes = RpcService::allocate(size);
   file.read({bytes.data(), size});
   return bytes;
 }
 
 Index read_index(kv::SealedReader& file) {
-  const Buffer head = read_bytes(file, 8);
-  ByteReader reader(head.bytes(), "checkpoint");
+  const Buffer header = read_bytes(file, 8);
+  ByteReader reader(header.bytes(), "checkpoint");
   reader.expect_format(kMagic, kVersion);
   const auto size = reader.get<std::uint32_t>();
   if (size >= Frame::kMaxSize) reader.fail("it has too many keys");

@@ -110,7 +110,7 @@ void Client::report_progress(const std::vector<int>& servers, Duration interval)
   }
 }
 
-void Client::serve(int /*peer*/, Message /*request*/, Service::Answer /*answer*/) {
+void Client::serve(int /*peer*/, Message /*request*/, RpcService::Answer /*answer*/) {
   throw Error("it is meant for a server");
 }
 

@@ -25,13 +25,13 @@ struct Request {
 
 /// A worker's end of a store, on the event loop. The caller hands it requests as it makes them, so
 /// that encoding and the wire overlap.
-class Client final : public Service::Handler {
+class Client final : public RpcService::Handler {
  public:
   using Number = std::uint64_t;
 
   Client(std::uint64_t address, std::uint64_t servers) : address_(address), servers_(servers) {}
 
-  void attach(Service& service) { service_ = &service; }
+  void attach(RpcService& service) { service_ = &service; }
   /// Until now, requests were held back.
   void begin();
   void detach(const std::exception_ptr& error);
@@ -47,7 +47,7 @@ class Client final : public Service::Handler {
   void report_progress(const std::vector<int>& servers, Duration interval);
 
   std::size_t largest_body() const override { return largest_body_; }
-  void serve(int peer, Message request, Service::Answer answer) override;
+  void serve(int peer, Message request, RpcService::Answer answer) override;
   void on_departure(int /*peer*/) override {}
   void on_stop(const std::exception_ptr& error) override;
   bool idle() const override { return running_.empty(); }
@@ -68,7 +68,7 @@ class Client final : public Service::Handler {
 
   const std::uint64_t address_;
   const std::uint64_t servers_;  // Their address.
-  Service* service_ = nullptr;
+  RpcService* service_ = nullptr;
   bool begun_ = false;
   std::size_t largest_body_ = Frame::kMaxSize;
   std::map<Number, Running> running_;

@@ -19,8 +19,8 @@ struct Loaded {
   kv::Copies copies;
 };
 
-void read_record(std::span<const std::byte> record, const kv::Cuts& cuts, int rank,
-                 Loaded& loaded) {
+void read_stream_state(std::span<const std::byte> record, const kv::Cuts& cuts, int rank,
+                       Loaded& loaded) {
   ByteReader reader(record, "state of a store's worker");
   reader.expect_format(kMagic, kVersion);
   const auto owner = reader.get<std::int32_t>();
@@ -75,7 +75,7 @@ void ParameterStore::load_state_dict(const StateDict& state) {
     const std::string key = whole ? name : name.substr(0, name.rfind(" piece "));
     require(state_->entries.contains(key),
             cat("the store has no key ", printable(key), ": init or load it first"));
-    if (whole) read_record(record, state_->entries.at(key).cuts, state_->rank, all[key]);
+    if (whole) read_stream_state(record, state_->entries.at(key).cuts, state_->rank, all[key]);
     if (!whole) all[key].streams.streams[name] = record;
   }
   std::map<std::string, Streams> streams;

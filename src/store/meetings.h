@@ -16,7 +16,7 @@ class Meetings {
     Buffer body;               ///< All get that of worker 0.
     bool needs_first;          ///< Whether it cannot do without worker 0.
     std::exception_ptr error;  ///< For all to raise.
-    Service::Answer answer;
+    RpcService::Answer answer;
     Duration since;
   };
 

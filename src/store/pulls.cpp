@@ -49,16 +49,16 @@ Message request_for(const std::string& key, const PullTag& tag, const Codec& cod
 
 void add_difference(kv::Copies& copies, std::size_t piece, const Message& answer,
                     const TensorView& out, DType dtype) {
-  const Buffer room = Service::allocate(out.count() * item_size(dtype));
+  const Buffer room = RpcService::allocate(out.count() * item_size(dtype));
   const TensorView difference(room.data(), dtype, out.shape());
   decode_into(answer.body.bytes(), difference);
-  if (answer.head.empty()) {  // They are the values themselves, which are not finite.
+  if (answer.header.empty()) {  // They are the values themselves, which are not finite.
     copies.erase(piece);
     return copy_values(out, difference);
   }
   if (!copies.contains(piece)) copies.emplace(piece, DeltaCoder{{dtype, out.shape(), {}}});
   DeltaCoder& coder = copies.at(piece);
-  if (!coder.apply(ByteReader(answer.head, "answer to a pull").get<std::uint64_t>(), difference))
+  if (!coder.apply(ByteReader(answer.header, "answer to a pull").get<std::uint64_t>(), difference))
     throw MismatchError("an earlier pull has failed, and this one builds on it");
   copy_values(out, coder.reference.view());
 }

@@ -43,7 +43,7 @@ bool has_large_residual(const Entry& entry, int summands) {
 Buffer encode_piece(Entry& entry, const TensorView& x, std::size_t piece, const Codec& codec) {
   const TensorView values = entry.cuts.piece(x, piece);
   if (kv::is_plain(codec)) return kv::plain_body(values);
-  const Buffer room = Service::allocate(encoded_size(x.dtype(), values.shape(), codec));
+  const Buffer room = RpcService::allocate(encoded_size(x.dtype(), values.shape(), codec));
   const auto used = encode_next(values, codec, {room.data(), room.size()}, entry.streams,
                                 stream_of(entry, piece));
   return room.first(used.size());
@@ -148,8 +148,8 @@ Push ParameterStore::State::push(
   const auto skipped = std::make_shared<std::atomic<bool>>(false);
   const auto no_gradient = std::make_shared<std::atomic<bool>>(false);
   const auto on_answer = [skipped, no_gradient](const kv::Message& answer) {
-    if (answer.head.empty()) return;
-    const auto verdict = static_cast<kv::Verdict>(answer.head[0]);
+    if (answer.header.empty()) return;
+    const auto verdict = static_cast<kv::Verdict>(answer.header[0]);
     require(verdict != kv::Verdict::kNoOptimizer,
             "a push in async mode, or of an embedding, needs an optimizer: set one first");
     if (verdict == kv::Verdict::kSkipped) *skipped = true;

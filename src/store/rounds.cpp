@@ -25,7 +25,7 @@ Rounds::Position Rounds::after_piece(std::uint64_t push, std::size_t offset) con
   return offset + 1 < shard_.pieces().count ? Position{push, offset + 1} : Position{push + 1, 0};
 }
 
-void Rounds::push(int worker, const PushTag& tag, const Buffer& body, Service::Answer answer,
+void Rounds::push(int worker, const PushTag& tag, const Buffer& body, RpcService::Answer answer,
                   Duration now) {
   Worker& own = workers_[worker];
   if (own.aborted) return answer({}, own.aborted);
@@ -54,7 +54,7 @@ void Rounds::push(int worker, const PushTag& tag, const Buffer& body, Service::A
   release();
 }
 
-void Rounds::snapshot(Shard::SnapshotId id, Contents contents, Service::Answer answer,
+void Rounds::snapshot(Shard::SnapshotId id, Contents contents, RpcService::Answer answer,
                       Duration now) {
   Worker& own = workers_[id.first];
   if (own.aborted) return answer({}, own.aborted);
@@ -88,7 +88,7 @@ void Rounds::abort(int worker, int lost) {
 }
 
 void Rounds::pull(int worker, const PullTag& tag, std::function<Message()> respond,
-                  Service::Answer answer, Duration now) {
+                  RpcService::Answer answer, Duration now) {
   Position position{tag.after, 0};
   if (tag.piece != PullTag::kRows && tag.after > 0)
     position = after_piece(tag.after - 1, tag.piece - shard_.pieces().first);

@@ -37,13 +37,13 @@ class Rounds {
   void set_rule(const Rule& rule) { rule_ = rule; }
 
   /// A message that has come before is answered, and otherwise ignored.
-  void push(int worker, const PushTag& tag, const Buffer& body, Service::Answer answer,
+  void push(int worker, const PushTag& tag, const Buffer& body, RpcService::Answer answer,
             Duration now);
   /// `respond` is called once the worker may see what it asks for.
   void pull(int worker, const PullTag& tag, std::function<Message()> respond,
-            Service::Answer answer, Duration now);
+            RpcService::Answer answer, Duration now);
   /// Answers once the shard has taken the snapshot, between the same pushes as the other shards.
-  void snapshot(Shard::SnapshotId id, Contents contents, Service::Answer answer, Duration now);
+  void snapshot(Shard::SnapshotId id, Contents contents, RpcService::Answer answer, Duration now);
   /// Answers all that can be answered, as after a worker has gone.
   void release();
   /// Fails those who have waited since before `deadline`. Their pushes still count.
@@ -55,7 +55,7 @@ class Rounds {
 
   struct Waiter {
     std::function<Message()> respond;
-    Service::Answer answer;
+    RpcService::Answer answer;
     Duration since;
     std::uint64_t after = 0;  // For bounded staleness.
   };

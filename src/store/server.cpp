@@ -20,7 +20,7 @@ std::exception_ptr no_room(int rank, const std::string& key) {
 }
 
 // Tells `serve_stores` when its workers have gone.
-class Watchman final : public Service::Handler {
+class Watchman final : public RpcService::Handler {
  public:
   static constexpr std::uint64_t kAddress = ~std::uint64_t{0};
 
@@ -28,7 +28,7 @@ class Watchman final : public Service::Handler {
       : workers_(workers), left_(workers), promise_(std::move(promise)) {}
 
   std::size_t largest_body() const override { return 0; }
-  void serve(int /*peer*/, Message /*request*/, Service::Answer /*answer*/) override {
+  void serve(int /*peer*/, Message /*request*/, RpcService::Answer /*answer*/) override {
     throw Error("it is not meant for a store");
   }
   void on_departure(int peer) override {
@@ -45,8 +45,8 @@ class Watchman final : public Service::Handler {
 
 }  // namespace
 
-void Server::serve(int peer, Message request, Service::Answer answer) {
-  ByteReader reader(request.head, "request to a store");
+void Server::serve(int peer, Message request, RpcService::Answer answer) {
+  ByteReader reader(request.header, "request to a store");
   const auto verb = reader.get<Verb>();
   const std::string key(reader.get_text());
   if (verb == Verb::kHello) greet(reader.get<Terms>());
@@ -84,7 +84,7 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
       return answer({}, nullptr);
     }
     case Verb::kWrite:
-      write(peer, hash(text_of(request.head)), key, reader, request.body);
+      write(peer, hash(text_of(request.header)), key, reader, request.body);
       return answer({}, nullptr);
     case Verb::kSnapshot: {
       const Shard::SnapshotId id{peer, reader.get<std::uint64_t>()};
@@ -99,7 +99,7 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
       rounds_of(key).shard().drop_snapshot({peer, reader.get<std::uint64_t>()});
       return answer({}, nullptr);
     case Verb::kOptimize:
-      return answer(optimize(peer, hash(text_of(request.head)), reader), nullptr);
+      return answer(optimize(peer, hash(text_of(request.header)), reader), nullptr);
     case Verb::kPush: {
       const trace::Span span("decode and update", key + ", served");
       return rounds_of(key).push(peer, get<PushTag>(reader), request.body, std::move(answer),
@@ -110,8 +110,8 @@ void Server::serve(int peer, Message request, Service::Answer answer) {
     case Verb::kLeave:
       if (peer == rank_) lingering_ = answer;
       if (peer != rank_) answer({}, nullptr);
-      return see_off(peer, std::make_exception_ptr(
-                               PeerLostError(peer, cat("rank ", peer, " has closed its store"))));
+      return on_peer_closed(peer, std::make_exception_ptr(PeerLostError(
+                                      peer, cat("rank ", peer, " has closed its store"))));
   }
   reader.fail("it asks for nothing known");
 }
@@ -132,7 +132,7 @@ void Server::greet(const Terms& terms) {
 }
 
 void Server::meet(int peer, const std::string& topic, ByteReader& reader, Buffer body,
-                  Service::Answer answer) {
+                  RpcService::Answer answer) {
   const auto [title, need] = get<std::tuple<std::string, Need>>(reader);
   Meetings::Arrival arrival{title,   std::move(body),   need != Need::kNothing,
                             nullptr, std::move(answer), now()};
@@ -227,7 +227,7 @@ void Server::change_optimizers(const Optimizers& given, bool changes) {
 }
 
 void Server::pull(int peer, Rounds& rounds, ByteReader& reader, const Buffer& body,
-                  Service::Answer answer) {
+                  RpcService::Answer answer) {
   const auto tag = get<PullTag>(reader);
   const Codec codec(reader.get_text());
   Shard& shard = rounds.shard();
@@ -255,10 +255,10 @@ void Server::on_departure(int peer) {
     lose_server(rounds, peer);
     if (was_working) rounds.sequencer().abort(peer, rank_);
   }
-  see_off(peer, service_->loss_of(peer));
+  on_peer_closed(peer, service_->loss_of(peer));
 }
 
-void Server::see_off(int worker, const std::exception_ptr& loss) {
+void Server::on_peer_closed(int worker, const std::exception_ptr& loss) {
   if (worker >= team_.size()) return;
   if (!team_.gone[worker]) team_.gone[worker] = loss;
   meetings_.release();
@@ -288,7 +288,7 @@ void Server::watch() {
   if (++checks_ % (kChecksPerTimeout / 2) == 0) {
     for (int worker = 0; worker < team_.size(); ++worker) {
       if (worker != rank_ && !team_.gone[worker] && tokens_[worker].use_count() > 1)
-        service_->reassure(worker);
+        service_->send_keepalive(worker);
     }
   }
   service_->loop().post_after(team_.terms.timeout / kChecksPerTimeout, [weak = weak_from_this()] {
@@ -325,7 +325,7 @@ Future serve_stores(const Group& group, int workers) {
   const Promise promise;
   const auto held = group.state()->lock_open();
   group.state()->loop->post([=, scheduler = group.state()->scheduler] {
-    Service& service = scheduler->service();
+    RpcService& service = scheduler->service();
     service.open_on_demand([&service, rank, size](std::uint64_t address) {
       return address < kv::kMostStores ? std::make_shared<kv::Server>(service, address, rank, size)
                                        : nullptr;

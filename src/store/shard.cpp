@@ -240,7 +240,7 @@ Message Shard::pull_piece(int worker, const PullTag& tag, const Codec& codec) {
       std::exchange(outdated, false) || (index == 0 && consensus_rate(codec, values.shape()) < 1);
   const Codec used = whole ? Codec() : codec;
   const std::uint64_t seed = random_word(random_word(tag.seed, tag.piece), index);
-  const Buffer room = Service::allocate(encoded_size(dtype(), values.shape(), used));
+  const Buffer room = RpcService::allocate(encoded_size(dtype(), values.shape(), used));
   const auto message =
       coder.encode({values}, used, seed, scratch(tag.piece, dtype()), {room.data(), room.size()});
   if (message) return {serialize(index), room.first(message->size())};
@@ -256,7 +256,7 @@ void Shard::set_copy(int worker, const PullTag& tag, const Buffer& body) {
 
 Message Shard::pull_rows(const std::vector<std::int64_t>& rows, const Codec& codec,
                          std::uint64_t seed) {
-  Buffer gathered = Service::allocate(rows.size() * row_size());
+  Buffer gathered = RpcService::allocate(rows.size() * row_size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (i + kRowsAhead < rows.size()) fetch_row(rows[i + kRowsAhead], 1);
     std::copy_n(arrays_[0].view().data() + (rows[i] - rows_.first) * row_size(), row_size(),
@@ -265,7 +265,7 @@ Message Shard::pull_rows(const std::vector<std::int64_t>& rows, const Codec& cod
   const Shape shape = cuts_.shape_of(rows.size());
   if (dtype() != cuts_.dtype) {
     const Buffer master =
-        std::exchange(gathered, Service::allocate(count_of(shape) * item_size(cuts_.dtype)));
+        std::exchange(gathered, RpcService::allocate(count_of(shape) * item_size(cuts_.dtype)));
     copy_values({gathered.data(), cuts_.dtype, shape}, {master.data(), dtype(), shape});
   }
   if (is_plain(codec)) return {{}, gathered};

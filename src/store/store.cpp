@@ -73,7 +73,7 @@ ParameterStore::State::State(const Group& given_group, StoreOptions given)
     const bool dedicated = *options.workers < group->context.size;
     group->loop->post([=, client = client, scheduler = group->scheduler, rank = rank,
                        size = group->context.size] {
-      Service& service = scheduler->service();
+      RpcService& service = scheduler->service();
       client->attach(service);
       service.open(address + 1, client);
       if (serves) service.open(address, std::make_shared<kv::Server>(service, address, rank, size));
@@ -145,10 +145,10 @@ Entry& ParameterStore::State::add_entry(const std::string& key, const kv::Cuts& 
   });
   if (rank != 0) return entry;
   for (const Share& share : entry.shares) {
-    ByteWriter head;
-    put_cuts(head.put(Verb::kDeclare).put_text(key), entry.cuts).put(share.sections);
-    for (const Share& other : entry.shares) head.put<std::int32_t>(other.server);
-    call.send({share.server, {head.take()}});
+    ByteWriter header;
+    put_cuts(header.put(Verb::kDeclare).put_text(key), entry.cuts).put(share.sections);
+    for (const Share& other : entry.shares) header.put<std::int32_t>(other.server);
+    call.send({share.server, {header.take()}});
   }
   return entry;
 }
@@ -190,7 +190,7 @@ Future ParameterStore::State::optimize(const kv::Optimizers& given, bool changes
                                        std::shared_ptr<kv::Optimizers> in_force) {
   const kv::Message request{serialize(Verb::kOptimize, "", changes, given, epoch())};
   const auto on_answer = [in_force = std::move(in_force)](const kv::Message& answer) {
-    ByteReader reader(answer.head, "answer of a server");
+    ByteReader reader(answer.header, "answer of a server");
     if (const auto mistake = reader.get_text(); !mistake.empty())
       throw std::invalid_argument(printable(mistake));
     if (in_force) *in_force = get<kv::Optimizers>(reader);
@@ -249,10 +249,10 @@ Future ParameterStore::init_async(const StoreKey& key, const TensorView& x) {
       copy_values(packed.emplace(x.dtype(), x.shape(), Place()).view(), x);
     for_each_piece(entry.shares, [&](const Share& share, std::uint64_t piece) {
       const TensorView values = entry.cuts.piece(packed ? packed->view() : x, piece);
-      const Buffer body = Service::allocate(values.count() * item_size(wide(x.dtype())));
+      const Buffer body = RpcService::allocate(values.count() * item_size(wide(x.dtype())));
       copy_values({body.data(), wide(x.dtype()), values.shape()}, values);
-      const auto head = serialize(Verb::kWrite, key.text, piece, kv::Saved(), kv::WriteTag());
-      call.send({share.server, {head, body}});
+      const auto header = serialize(Verb::kWrite, key.text, piece, kv::Saved(), kv::WriteTag());
+      call.send({share.server, {header, body}});
     });
   });
 }

@@ -51,7 +51,7 @@ int server_of(const kv::Entry& entry, std::size_t piece) {
 // Sync mode updates piece by piece, so a round that has failed can leave a key half updated.
 auto expect_whole_updates(const std::string& key) {
   return [key, first = std::make_shared<std::optional<kv::Progress>>()](const Message& answer) {
-    const auto progress = ByteReader(answer.head, "answer of a server").get<kv::Progress>();
+    const auto progress = ByteReader(answer.header, "answer of a server").get<kv::Progress>();
     if (!*first) *first = progress;
     if (progress.pieces == 0 && progress.pushes == (*first)->pushes) return;
     throw Error(cat("key ", printable(key), " is half updated, as a worker stopped in the middle ",
@@ -104,8 +104,8 @@ void ParameterStore::State::read(const std::vector<std::string>& keys, Contents 
                            std::shared_ptr<Message> kept) {
     const auto keep = [kept = std::move(kept), contents,
                        size = kv::array_size(cuts, piece)](const Message& answer) {
-      if (answer.head.size() != sizeof(Saved) ||
-          !thinwire::load<Saved>(answer.head.data()).fits(size, answer.body.size(), contents))
+      if (answer.header.size() != sizeof(Saved) ||
+          !thinwire::load<Saved>(answer.header.data()).fits(size, answer.body.size(), contents))
         throw DecodeError("a server has sent values that do not fit their key");
       *kept = answer;
     };
@@ -124,7 +124,7 @@ void ParameterStore::State::read(const std::vector<std::string>& keys, Contents 
       for (std::size_t piece = 0; piece < cuts.pieces; ++piece) {
         const auto kept = std::make_shared<Message>();
         in_flight.add(ask_for(key, cuts, piece, kept), [&take, cuts, piece, kept] {
-          take(cuts, piece, thinwire::load<Saved>(kept->head.data()), kept->body);
+          take(cuts, piece, thinwire::load<Saved>(kept->header.data()), kept->body);
         });
       }
     }
@@ -188,7 +188,7 @@ void ParameterStore::State::write_from(const StoreKey& key, Contents contents, c
   const kv::WriteTag tag{contents, thinwire::load<std::uint64_t>(digest.finish().data()),
                          locked([&] { return write_epoch(); })};
   write({key.text}, tag, or_wait(waiter), [&](const Cuts& cuts, std::size_t piece) {
-    const Buffer body = Service::allocate(arrays.size() * kv::array_size(cuts, piece));
+    const Buffer body = RpcService::allocate(arrays.size() * kv::array_size(cuts, piece));
     for (std::size_t i = 0; i < arrays.size(); ++i)
       copy_values(array_in(body, cuts, piece, i), cuts.piece(arrays[i], piece));
     return std::pair(saved, body);

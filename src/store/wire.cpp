@@ -30,7 +30,7 @@ Cuts get_cuts(ByteReader& reader) {
 }
 
 Buffer plain_body(const TensorView& values, std::span<const std::byte> front) {
-  Buffer body = Service::allocate(front.size() + values.size_bytes());
+  Buffer body = RpcService::allocate(front.size() + values.size_bytes());
   std::ranges::copy(front, body.data());
   copy_values({body.data() + front.size(), values.dtype(), values.shape()}, values);
   return body;
@@ -43,7 +43,7 @@ TensorView plain_view(std::span<const std::byte> bytes, DType dtype, const Shape
 }
 
 Buffer body_of(std::span<const std::byte> bytes) {
-  Buffer body = Service::allocate(bytes.size());
+  Buffer body = RpcService::allocate(bytes.size());
   std::ranges::copy(bytes, body.data());
   return body;
 }

@@ -6,7 +6,7 @@
 #include "core/serialize.h"
 #include "store/placement.h"
 #include "store/rule.h"
-#include "transport/service.h"
+#include "transport/rpc_service.h"
 
 namespace thinwire {
 inline auto fields(Optimizer& it) { return std::tie(it.name, it.settings); }
@@ -14,7 +14,7 @@ inline auto fields(Optimizer& it) { return std::tie(it.name, it.settings); }
 
 namespace thinwire::kv {
 
-using Message = Service::Message;
+using Message = RpcService::Message;
 
 enum class Verb : std::uint8_t {
   kHello,         ///< `Terms`

@@ -4,7 +4,7 @@
 
 #include "codec/envelope.h"
 #include "swarm/plan.h"
-#include "transport/service.h"
+#include "transport/rpc_service.h"
 
 namespace thinwire::p2p {
 

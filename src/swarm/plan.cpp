@@ -9,7 +9,7 @@
 #include "codec/gpu/memory.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
-#include "transport/service.h"
+#include "transport/rpc_service.h"
 
 namespace thinwire::p2p {
 namespace {

@@ -12,7 +12,7 @@ constexpr std::uint32_t kCreditTag = 0x100;  // The bytes taken from each lane s
 constexpr std::uint32_t kPingTag = 0x101;    // The sender's clock.
 constexpr std::uint32_t kPongTag = 0x102;    // A ping's body, sent back.
 constexpr std::uint32_t kFarewellTag = 0x103;
-using Credit = std::array<std::uint64_t, Channels::kLanes>;
+using Credit = std::array<std::uint64_t, Channels::kChannels>;
 
 // In messages. A narrow window keeps the peers that share a link in step; with a wide one some run
 // ahead, and the link is then left half idle while TCP speeds the others up. So a window widens
@@ -54,7 +54,7 @@ bool Channels::can_send(int peer, int lane) const {
   const Lane& state = peers_[peer].lanes[lane];
   if (peer == rank_) return state.received - state.taken < window(peer);
   // Messages are made only as the engine takes them, so that nothing urgent queues behind many.
-  const std::size_t more = lane >= kFirstWideLane ? kWideLaneExtra : 0;
+  const std::size_t more = lane >= kFirstWideChannel ? kWideLaneExtra : 0;
   return connected(peer) && state.sent - state.acknowledged < window(peer) + more &&
          counters(peer).queued - counters(peer).sent < 2 * message_size_;
 }
@@ -82,7 +82,7 @@ Buffer Channels::take(int peer, int lane) {
 
 void Channels::send_credit(int peer) {
   Credit credit{};
-  for (int lane = 0; lane < kLanes; ++lane) {
+  for (int lane = 0; lane < kChannels; ++lane) {
     Lane& state = peers_[peer].lanes[lane];
     credit[lane] = state.reported = state.taken;
   }
@@ -96,7 +96,7 @@ void Channels::ping(int peer) {
 }
 
 void Channels::on_frame(int peer, Frame frame) {
-  if (frame.tag >= kLanes) return on_control(peer, frame);
+  if (frame.tag >= kChannels) return on_control(peer, frame);
   Lane& state = peers_[peer].lanes[frame.tag];
   if (state.received - state.reported > widest_window_ + Frame::kMaxSize) {
     return drop(peer, {"it sent more than its window"});
@@ -111,7 +111,7 @@ void Channels::on_control(int peer, const Frame& frame) {
   from.control_bytes += Frame::kOverhead + size;
   if (frame.tag == kCreditTag && size == sizeof(Credit)) {
     const auto credit = load<Credit>(frame.body.data());
-    for (int lane = 0; lane < kLanes; ++lane) {
+    for (int lane = 0; lane < kChannels; ++lane) {
       from.lanes[lane].acknowledged = std::min(credit[lane], from.lanes[lane].sent);
     }
   } else if (frame.tag == kPingTag && size == sizeof(Duration)) {
@@ -142,7 +142,7 @@ void Channels::on_closed(int peer, const std::string& why) {
   on_change_();
 }
 
-std::uint64_t Channels::odometer() const {
+std::uint64_t Channels::progress_counter() const {
   std::uint64_t total = 0;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     if (peer != rank_) total += counters(peer).received - peers_[peer].control_bytes;
@@ -151,10 +151,10 @@ std::uint64_t Channels::odometer() const {
   return total;
 }
 
-void Channels::leave(const Buffer& farewell) {
+void Channels::leave(const Buffer& close_message) {
   leaving_ = true;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    if (connected(peer)) transport_->send(peer, {kFarewellTag, farewell});
+    if (connected(peer)) transport_->send(peer, {kFarewellTag, close_message});
   }
   flush();
 }

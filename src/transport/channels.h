@@ -18,14 +18,14 @@ namespace thinwire {
 /// heartbeat. All calls happen on the event loop.
 class Channels final : Transport::Receiver {
  public:
-  static constexpr int kLanes = 9;
+  static constexpr int kChannels = 9;
   /// Those from here on are for larger messages, and have wider windows.
-  static constexpr int kFirstWideLane = 7;
+  static constexpr int kFirstWideChannel = 7;
 
   /// How a peer went. Messages that came before it are still there to take.
   struct Departure {
     std::string why;
-    std::optional<Buffer> farewell;  ///< What it passed to `leave`, if it did.
+    std::optional<Buffer> close_message;  ///< What it passed to `leave`, if it did.
   };
 
   explicit Channels(Endpoint& endpoint);
@@ -50,10 +50,10 @@ class Channels final : Transport::Receiver {
   const std::optional<Departure>& departure(int peer) const { return peers_[peer].departure; }
   Transport::Counters counters(int peer) const { return transport_->counters(peer); }
   /// Changes whenever messages move, even in part. Heartbeats do not count.
-  std::uint64_t odometer() const;
+  std::uint64_t progress_counter() const;
 
   /// Sends a last message. Each peer answers by closing, which shows that it has everything.
-  void leave(const Buffer& farewell);
+  void leave(const Buffer& close_message);
   void disconnect(int peer, const std::string& why) { drop(peer, {why}); }
   void disconnect_all();
   bool alone() const;
@@ -70,7 +70,7 @@ class Channels final : Transport::Receiver {
   };
 
   struct Peer {
-    std::array<Lane, kLanes> lanes;
+    std::array<Lane, kChannels> lanes;
     std::optional<Duration> round_trip;  // The shortest seen.
     std::uint64_t pongs = 0;
     std::uint64_t control_bytes = 0;

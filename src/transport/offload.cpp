@@ -2,7 +2,7 @@
 
 #include "core/bytes.h"
 #include "thinwire/transport/carrier.h"
-#include "transport/ledger.h"
+#include "transport/send_counter.h"
 
 namespace thinwire {
 namespace {
@@ -80,7 +80,7 @@ class Offload final : public Transport, Transport::Receiver, Carrier::Listener {
   struct Peer {
     bool open = true;
     bool hearing = false;
-    Ledger ledger;
+    SendCounter ledger;
     std::uint64_t taken = 0;
     std::uint64_t sends_begun = 0;
     std::uint64_t sends_ended = 0;
@@ -91,7 +91,7 @@ class Offload final : public Transport, Transport::Receiver, Carrier::Listener {
 
   void on_frame(int peer, Frame frame) override {
     Peer& from = peers_[peer];
-    from.taken += Ledger::size_of(frame);
+    from.taken += SendCounter::size_of(frame);
     if (frame.tag == kHearing) {
       from.hearing = true;
       return;

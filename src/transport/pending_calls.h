@@ -7,7 +7,7 @@
 
 namespace thinwire {
 
-/// The requests that await an answer, by the id that the answer will carry. `Service` and the
+/// The requests that await an answer, by the id that the answer will carry. `RpcService` and the
 /// swarm's `Calls` each deliver messages in their own way, and keep their calls here.
 template <class Callback>
 class PendingCalls {

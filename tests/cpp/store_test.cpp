@@ -7,7 +7,7 @@
 
 #include "forwarding.h"
 #include "support.h"
-#include "transport/service.h"
+#include "transport/rpc_service.h"
 
 namespace thinwire::test {
 namespace {
@@ -130,7 +130,7 @@ class Stutter final : public Forwarding {
 
   void send(int peer, Frame frame) override {
     inner_->send(peer, frame);
-    if (frame.tag != Service::kRequests) return;
+    if (frame.tag != RpcService::kRequests) return;
     const std::string_view text(reinterpret_cast<const char*>(frame.body.data()),
                                 frame.body.size());
     if (text.starts_with("TWT")) {

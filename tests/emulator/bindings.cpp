@@ -11,7 +11,7 @@ void bind_emulator(nb::module_& module) {
   // It copies an array to the device, and returns what makes DLPack capsules of the copy.
   module.def("emulated", [](nb::handle array) {
     emulator::install();
-    const Borrowed source = Borrowed::from(array);
+    const TensorRef source = TensorRef::from(array);
     const TensorView& x = source.view;
     std::vector<std::byte> bytes(x.size_bytes());
     x.read(0, x.count(), bytes.data());

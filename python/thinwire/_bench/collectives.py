@@ -12,7 +12,7 @@ import numpy as np
 import thinwire as tw
 from thinwire._base.units import describe_size
 from thinwire._bench.turns import Turns, is_installed_everywhere
-from thinwire._collective.link_probe import Gauge
+from thinwire._collective.link_probe import LinkProbe
 from thinwire._core import CostModel, Load
 
 Call = Callable[[], object]
@@ -102,7 +102,7 @@ def coding_call(codec: str, t: Tensors) -> Call:
 def measure(turns: Turns, sizes: list[int], codecs: list[str], collectives: list[str]) -> None:
     if turns.gloo_obstacle and turns.group.rank == 0:
         print(f"Gloo is left out: {turns.gloo_obstacle}", file=sys.stderr)
-    has_mpi, model = _has_mpi(turns.group), Gauge(turns.group).measure()
+    has_mpi, model = _has_mpi(turns.group), LinkProbe(turns.group).measure()
     for size in sizes:
         tensors = Tensors(turns.group, size)
         for collective in collectives:

@@ -34,7 +34,7 @@ class _Probe(NamedTuple):
     """On the threads that carry it out."""
 
 
-class Gauge:
+class LinkProbe:
     """Every method is a collective, and gives all ranks the same figures: the slowest rank's.
 
     ``place`` moves an array to where the real tensors are.

@@ -197,13 +197,13 @@ class Window:
         codec: Codecs,
         rate: float | None,
         require_mutex: bool,
-    ) -> _core.Transfer:
+    ) -> _core.TransferOptions:
         by_rank, usual = (codec, None) if isinstance(codec, Mapping) else ({}, codec)
         choose = functools.partial(codec_for, self.tensor, key=self.name)
         chosen = choose(self._codec if usual is None else usual)
         special = {as_int(rank): choose(policy) for rank, policy in by_rank.items()}
         weights = as_weights(peers), as_weight(self_weight)
-        return _core.Transfer(*weights, chosen, special, rate, bool(require_mutex))
+        return _core.TransferOptions(*weights, chosen, special, rate, bool(require_mutex))
 
     def _conclude(self, future: _core.Future, finish: Callable[[], Any], async_op: bool) -> Any:
         work = Work(self._gossip.group, future, finish)

@@ -17,8 +17,8 @@ from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire.torch import _compat, _fsdp
 from thinwire.torch._auto.decision import Decision
-from thinwire.torch._ddp.reducer import GradientExchange, check_compressible
-from thinwire.torch._reducer import Exchange, check_scaler, is_small, parameters_of
+from thinwire.torch._ddp.reducer import DdpReducer, check_compressible
+from thinwire.torch._reducer import GradientReducer, check_scaler, is_small, parameters_of
 
 
 class CompressionStats(TypedDict):
@@ -37,7 +37,7 @@ class CompressionStats(TypedDict):
 class Compression:
     """What ``compress`` returns. The compression stays in force even if this is dropped."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: GradientReducer) -> None:
         assert exchange.tuner is not None
         self._exchange, self._tuner = exchange, exchange.tuner
 
@@ -175,7 +175,7 @@ def compress(
         ignored = inner.parameters_to_ignore
         parameters = list(parameters_of(inner.module, codecs, exact, ignored, takes_complex=True))
         group = group_for(inner.process_group, group)
-        return Compression(GradientExchange(inner, parameters, group, scaler))
+        return Compression(DdpReducer(inner, parameters, group, scaler))
 
     if not isinstance(inner, torch.nn.Module) or not (sharded := _compat.fsdp_groups(inner)):
         raise TypeError(
@@ -192,7 +192,7 @@ def compress(
             f"rank {group.rank} of the group holds the shards of rank {process_group.rank()}"
         )
     gathers = weight_codec is not None
-    return Compression(_fsdp.ShardExchange(sharded, parameters, group, scaler, weights=gathers))
+    return Compression(_fsdp.FsdpReducer(sharded, parameters, group, scaler, weights=gathers))
 
 
 def group_for(process_group: dist.ProcessGroup, group: Group | None) -> Group:

@@ -25,7 +25,7 @@ from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._compat import VERSION, FsdpGroup
 from thinwire.torch._reducer import (
     WEIGHT_SUFFIX,
-    Exchange,
+    GradientReducer,
     Parameter,
     as_reduction,
     is_finite,
@@ -47,7 +47,7 @@ def shard_process_group(sharded: Sequence[FsdpGroup]) -> dist.ProcessGroup:
     return mesh.get_group()
 
 
-class ShardExchange(Exchange):
+class FsdpReducer(GradientReducer):
     _scatters = True
 
     def __init__(

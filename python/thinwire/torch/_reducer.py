@@ -143,7 +143,7 @@ def unnamed_parameter(tensor: torch.Tensor) -> Parameter:
     return Parameter(_UNNAMED, tensor, exact, exact, exact)
 
 
-class Exchange:
+class GradientReducer:
     """Reduces a model's gradients through their codecs, and keeps the codecs' state."""
 
     _scatters: ClassVar[bool] = False

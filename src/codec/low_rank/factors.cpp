@@ -67,14 +67,14 @@ void deliver(std::span<float> values, std::size_t first, const Destination& to) 
 }  // namespace
 
 std::size_t Factors::payload_size(const Codec& codec, std::size_t count) {
-  const auto [rows, columns] = Outline::of(codec, count);
+  const auto [rows, columns] = MatrixShape::of(codec, count);
   const std::size_t rank = codec.low_rank()->rank;
   return codec.format()->encoded_size(rows * rank) + codec.format()->encoded_size(columns * rank);
 }
 
 Factors Factors::read(const Codec& codec, std::size_t count, const std::byte* payload) {
   const DefaultFloatMode float_mode;
-  const auto [rows, columns] = Outline::of(codec, count);
+  const auto [rows, columns] = MatrixShape::of(codec, count);
   const Matrix pt = read_factor(codec, rows, payload);
   return {pt, read_factor(codec, columns, payload)};
 }
@@ -86,7 +86,7 @@ void Factors::write(const Codec& codec, const Matrix& pt, const Matrix& qt, std:
 double Factors::bound() const { return peak_of(p_) * peak_of(q_) * static_cast<double>(p_.rows()); }
 
 void Factors::expand(std::size_t band, const Destination& to) const {
-  const Outline matrix{p_.columns(), q_.columns()};
+  const MatrixShape matrix{p_.columns(), q_.columns()};
   const bool plain = to.out.contiguous() && to.out.dtype() == DType::kFloat32 &&
                      to.rounding.exact() && to.count == matrix.count();
   const Write write = to.count >= kWorthStreaming ? Write::kStream : Write::kSet;

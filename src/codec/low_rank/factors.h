@@ -17,14 +17,14 @@ inline constexpr std::size_t kStretch = 2048;
 /// From this many values on, a matrix would not stay in a core's cache until it is next read.
 inline constexpr std::size_t kWorthStreaming = std::size_t{1} << 20;
 
-struct Outline {
+struct MatrixShape {
   /// Of `count` values under a "lowrank" whose columns are known.
-  static Outline of(const Codec& codec, std::size_t count) {
+  static MatrixShape of(const Codec& codec, std::size_t count) {
     return {count / codec.low_rank()->columns, codec.low_rank()->columns};
   }
 
   std::size_t count() const { return rows * columns; }
-  bool operator==(const Outline&) const = default;
+  bool operator==(const MatrixShape&) const = default;
 
   std::uint64_t rows = 0;
   std::uint64_t columns = 0;
@@ -46,7 +46,7 @@ struct Tile {
 
 /// Visits the tiles of a band, those of each strip from left to right.
 template <class Visit>
-void for_each_tile(Outline matrix, std::size_t band, Visit visit) {
+void for_each_tile(MatrixShape matrix, std::size_t band, Visit visit) {
   const std::size_t bottom = std::min((band + 1) * kBand, matrix.rows);
   for (std::size_t first = 0; first < matrix.columns; first += kStretch) {
     const std::size_t right = std::min(first + kStretch, matrix.columns);

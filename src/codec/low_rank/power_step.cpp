@@ -23,7 +23,7 @@ PowerStep::PowerStep(TensorView x, std::size_t skip, std::size_t count, const Co
     : x_(std::move(x)),
       skip_(skip),
       codec_(codec),
-      matrix_(Outline::of(codec, count)),
+      matrix_(MatrixShape::of(codec, count)),
       rank_(codec.low_rank()->rank),
       call_(call),
       pt_(rank_, matrix_.rows),

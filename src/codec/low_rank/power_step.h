@@ -46,7 +46,7 @@ class PowerStep {
   const TensorView x_;
   const std::size_t skip_;
   const Codec codec_;
-  const Outline matrix_;
+  const MatrixShape matrix_;
   const std::size_t rank_;
   StreamCall& call_;
 

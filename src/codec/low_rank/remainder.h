@@ -19,12 +19,12 @@ struct Sent {
 /// The values lie block after block, padded with zeros, so that both passes read them in order.
 class Remainder {
  public:
-  explicit Remainder(Outline matrix)
+  explicit Remainder(MatrixShape matrix)
       : matrix_(matrix),
         per_strip_(ceil_div(matrix.columns, kWidth) * kBlock),
         values_(ceil_div(matrix.rows, kStrip) * per_strip_) {}
 
-  Outline matrix() const { return matrix_; }
+  MatrixShape matrix() const { return matrix_; }
   const float* at(const Tile& tile) const { return values_.data() + offset(tile); }
   float* at(const Tile& tile) { return values_.data() + offset(tile); }
 
@@ -39,7 +39,7 @@ class Remainder {
     return tile.top / kStrip * per_strip_ + tile.left * kStrip;
   }
 
-  Outline matrix_;
+  MatrixShape matrix_;
   std::size_t per_strip_;
   AlignedVector<float> values_;
 };

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from thinwire._collective.group import Group
-from thinwire._collective.link_probe import Gauge
+from thinwire._collective.link_probe import LinkProbe
 from thinwire._core import Codec, CostModel, Load
 from thinwire.torch._auto.decision import Decision
 
@@ -57,7 +57,7 @@ class Tuner:
         self.device = torch.device("cpu")
         """Where the latest gradient was, and so where to measure."""
         self._alone, self._overlaps = group.size == 1, overlaps
-        self._gauge = Gauge(group, lambda array: torch.from_numpy(array).to(self.device))
+        self._gauge = LinkProbe(group, lambda array: torch.from_numpy(array).to(self.device))
         self._model = CostModel(group.size, len(set(group.hosts)), not overlaps)
         self._chosen: dict[str, Codec] = {}
         self._budgets: dict[str, float] = {}
@@ -179,7 +179,7 @@ class Watch:
     """
 
     def __init__(
-        self, gauge: Gauge, step_seconds: float, review_seconds: float, usual_wait: float | None
+        self, gauge: LinkProbe, step_seconds: float, review_seconds: float, usual_wait: float | None
     ) -> None:
         """Without a ``usual_wait``, it is the shorter of the first two."""
         self._gauge = gauge

@@ -25,7 +25,7 @@ from thinwire.torch._ddp.callbacks import after_backward
 from thinwire.torch._ddp.shortcuts import Shortcut, Watcher
 from thinwire.torch._ddp.steps import Plan, Step
 from thinwire.torch._hooks import Hook
-from thinwire.torch._reducer import Exchange, Parameter, is_finite, unnamed_parameter
+from thinwire.torch._reducer import GradientReducer, Parameter, is_finite, unnamed_parameter
 
 _numbers = itertools.count()
 
@@ -43,7 +43,7 @@ def check_compressible(ddp: DistributedDataParallel) -> None:
         )
 
 
-class GradientExchange(Exchange):
+class DdpReducer(GradientReducer):
     def __init__(
         self,
         ddp: DistributedDataParallel,

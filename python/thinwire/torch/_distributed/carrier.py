@@ -19,7 +19,7 @@ from thinwire import _core
 from thinwire.torch import _compat
 from thinwire.torch._distributed import threads
 
-_Line: TypeAlias = "queue.SimpleQueue[tuple[_core.Errand, Callable[[], object]] | None]"
+_Line: TypeAlias = "queue.SimpleQueue[tuple[_core.Transfer, Callable[[], object]] | None]"
 
 _FIRST_TAG = 0x7457_0000  # Far from those that people choose.
 _carriers: collections.Counter[str] = collections.Counter()
@@ -41,10 +41,12 @@ class Carrier:
         _carriers[process_group.group_name] += 1
         self._tag = _FIRST_TAG + _carriers[process_group.group_name]
         self._nccl = _Nccl(process_group) if nccl else None
-        self.errands = _core.Errands("cpu" in backends, self._nccl.device if self._nccl else -1)
+        self.transfers = _core.TransferQueue(
+            "cpu" in backends, self._nccl.device if self._nccl else -1
+        )
 
     def serve(self) -> None:
-        """Carries out the errands on threads of its own, until their group has closed."""
+        """Carries out the transfers on threads of its own, until their group has closed."""
         _serving.add(self)
         threads.start("carrier", self._dispatch)
 
@@ -60,36 +62,36 @@ class Carrier:
         # Gloo says that a transfer has ended only to a thread that waits for it. So each peer and
         # direction gets one, and a slow peer holds up no other.
         lines: dict[tuple[int, bool], _Line] = {}
-        while batch := self.errands.take():
-            for errand in batch:
-                if (line := (errand.peer, errand.sending)) not in lines:
+        while batch := self.transfers.take():
+            for transfer in batch:
+                if (line := (transfer.peer, transfer.sending)) not in lines:
                     lines[line] = queue.SimpleQueue()
                     threads.start("carrier", partial(self._report, lines[line]))
                 try:
-                    lines[line].put((errand, self._begin(errand)))
+                    lines[line].put((transfer, self._begin(transfer)))
                 except RuntimeError as error:
-                    self.errands.report(errand, _explain(error))
+                    self.transfers.report(transfer, _explain(error))
         for started in lines.values():
             started.put(None)
         if self._nccl:
             self._nccl.close()
 
-    def _begin(self, errand: _core.Errand) -> Callable[[], object]:
+    def _begin(self, transfer: _core.Transfer) -> Callable[[], object]:
         """Returns what ends the transfer."""
-        if self._nccl and errand.on_device:
-            body = errand.body(self._nccl.device)
-            return partial(self._nccl.carry, errand.peer, errand.sending, body)
-        transfer = self._group.send if errand.sending else self._group.recv
-        return transfer([errand.body(0)], errand.peer, self._tag).wait
+        if self._nccl and transfer.on_device:
+            body = transfer.body(self._nccl.device)
+            return partial(self._nccl.carry, transfer.peer, transfer.sending, body)
+        start = self._group.send if transfer.sending else self._group.recv
+        return start([transfer.body(0)], transfer.peer, self._tag).wait
 
     def _report(self, line: _Line) -> None:
-        for errand, end in iter(line.get, None):
+        for transfer, end in iter(line.get, None):
             try:
                 end()
             except RuntimeError as error:
-                self.errands.report(errand, _explain(error))
+                self.transfers.report(transfer, _explain(error))
             else:
-                self.errands.report(errand, None)
+                self.transfers.report(transfer, None)
 
 
 class _Nccl:

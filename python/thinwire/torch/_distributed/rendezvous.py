@@ -61,7 +61,7 @@ def join_torch(process_group: dist.ProcessGroup | None, options: _core.GroupOpti
     if options.engine != "torch":
         return join_store(store, rank, members, options)
     carrier = Carrier(process_group)
-    group = join_store(store, rank, members, options, carrier.errands)
+    group = join_store(store, rank, members, options, carrier.transfers)
     carrier.serve()
     return group
 
@@ -77,7 +77,7 @@ def join_store(
     rank: int,
     members: Sequence[int],
     options: _core.GroupOptions,
-    errands: _core.Errands | None = None,
+    transfers: _core.TransferQueue | None = None,
 ) -> _core.Group:
     """Join as number ``rank`` of ``members``, which are ranks among all that share the store."""
     rendezvous = _core.Rendezvous()
@@ -85,7 +85,7 @@ def join_store(
     rendezvous.token = _core.environment("THINWIRE_TOKEN")
     rendezvous.address = _core.environment("THINWIRE_ADDRESS")
     if len(members) == 1:
-        return _core.join(rendezvous, options, lambda port: None, errands)
+        return _core.join(rendezvous, options, lambda port: None, transfers)
 
     board = _Board(store, rank, members, options.timeout)
     own = {"host": _core.host_id(), "tmp": _tmp_id(), "route": addresses.route_to_store(store)}
@@ -95,7 +95,7 @@ def join_store(
             raise Error(f"rank 0 cannot form the group: {invitation['refusal']}")
         rendezvous.host, rendezvous.port = invitation["host"], invitation["port"]
         rendezvous.token = rendezvous.token or invitation["token"]
-        return _core.join(rendezvous, options, lambda port: None, errands)
+        return _core.join(rendezvous, options, lambda port: None, transfers)
 
     requests = board.collect_requests()
     # A token file is private to its user, and the store is open to whoever reaches it.
@@ -111,7 +111,7 @@ def join_store(
     try:
         if remote := [other for other in requests if other["host"] != own["host"]]:
             rendezvous.host, rendezvous.port = _where_to_listen(own, remote)
-        return _core.join(rendezvous, options, invite, errands)
+        return _core.join(rendezvous, options, invite, transfers)
     except (ValueError, Error) as error:
         with contextlib.suppress(PeerLostError):
             board.answer({"refusal": str(error)})

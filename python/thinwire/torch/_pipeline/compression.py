@@ -22,7 +22,7 @@ from thinwire.torch._buffers import Buffers
 from thinwire.torch._distributed.rendezvous import timeout_of
 from thinwire.torch._pipeline.links import Direction, Links
 from thinwire.torch._reducer import (
-    Exchange,
+    GradientReducer,
     Parameter,
     check_scaler,
     is_finite,
@@ -45,7 +45,7 @@ class PipelineStats(TypedDict):
     bytes_sent_for_tied: int
 
 
-class _Replicas(Exchange):
+class _Replicas(GradientReducer):
     def __init__(
         self,
         model: torch.nn.Module,

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from thinwire._base import state_dicts
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch._broadcast import average_parameters
-from thinwire.torch._reducer import Exchange, Parameter, check_scaler, is_finite
+from thinwire.torch._reducer import GradientReducer, Parameter, check_scaler, is_finite
 from thinwire.torch.decentralized._buckets import Buckets
 from thinwire.torch.decentralized._parameters import Models, gradient_of
 from thinwire.torch.decentralized._wrapper import Options, Wrapper
@@ -96,7 +96,7 @@ class GradientAllReduce(Wrapper):
         )
 
 
-class _Means(Exchange):
+class _Means(GradientReducer):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._results: dict[Parameter, torch.Tensor] = {}

@@ -1,4 +1,4 @@
-#include "codec/record.h"
+#include "codec/stream_state.h"
 
 #include <cmath>
 
@@ -23,8 +23,8 @@ std::shared_ptr<Residual> read_residual(ByteReader& reader) {
   return residual;
 }
 
-void read_factor(ByteReader& reader, Record& record) {
-  record.matrix = reader.get<low_rank::Outline>();
+void read_factor(ByteReader& reader, StreamState& record) {
+  record.matrix = reader.get<low_rank::MatrixShape>();
   const std::size_t columns = record.matrix.columns;
   const std::size_t values = reader.rest().size() / sizeof(float);
   if (columns == 0 || values == 0 || values % columns != 0 || values / columns >= columns) {
@@ -41,7 +41,7 @@ void read_factor(ByteReader& reader, Record& record) {
 
 }  // namespace
 
-std::vector<std::byte> write_record(const Record& record, Owner owner) {
+std::vector<std::byte> write_stream_state(const StreamState& record, Owner owner) {
   auto residual = Residual::moved(record.settled_residual(), -1);
   if (!residual) residual = std::make_shared<Residual>(0, 32);
   ByteWriter writer;
@@ -57,10 +57,10 @@ std::vector<std::byte> write_record(const Record& record, Owner owner) {
   return writer.take();
 }
 
-std::pair<Record, Owner> read_record(std::span<const std::byte> bytes) {
+std::pair<StreamState, Owner> read_stream_state(std::span<const std::byte> bytes) {
   ByteReader reader(bytes, "codec state");
   reader.expect_format(kMagic, kVersion);
-  Record record;
+  StreamState record;
   record.loss_scale = reader.get<float>();
   if (!std::isfinite(record.loss_scale) || record.loss_scale <= 0) {
     reader.fail("its loss scale is not a positive number");

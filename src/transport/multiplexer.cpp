@@ -1,20 +1,20 @@
-#include "transport/switchboard.h"
+#include "transport/multiplexer.h"
 
 #include <utility>
 
 #include "thinwire/core/error.h"
-#include "transport/ledger.h"
+#include "transport/send_counter.h"
 
 namespace thinwire {
 namespace {
 
-constexpr std::uint32_t kHangUp = (1U << Switchboard::kTagBits) - 1;  // Also the mask of a tag.
+constexpr std::uint32_t kHangUp = (1U << Multiplexer::kTagBits) - 1;  // Also the mask of a tag.
 
 }  // namespace
 
-class Switchboard::Port final : public Transport {
+class Multiplexer::Port final : public Transport {
  public:
-  Port(std::shared_ptr<Switchboard> board, std::uint32_t number, std::vector<int> members, int rank)
+  Port(std::shared_ptr<Multiplexer> board, std::uint32_t number, std::vector<int> members, int rank)
       : board_(std::move(board)),
         number_(number),
         members_(std::move(members)),
@@ -95,7 +95,7 @@ class Switchboard::Port final : public Transport {
  private:
   struct Line {
     bool open = false;
-    Ledger ledger;
+    SendCounter ledger;
   };
 
   Transport& engine() const { return *board_->engine_; }
@@ -106,7 +106,7 @@ class Switchboard::Port final : public Transport {
     return found->second;
   }
 
-  std::shared_ptr<Switchboard> board_;
+  std::shared_ptr<Multiplexer> board_;
   std::uint32_t number_;
   std::vector<int> members_;
   std::map<int, int> peers_;  // From a rank of the engine to one of the group.
@@ -114,27 +114,27 @@ class Switchboard::Port final : public Transport {
   Receiver* receiver_ = nullptr;
 };
 
-Switchboard::Switchboard(std::unique_ptr<Transport> engine, int size)
+Multiplexer::Multiplexer(std::unique_ptr<Transport> engine, int size)
     : engine_(std::move(engine)), pool_(engine_->pool()), connections_(size) {}
 
-std::unique_ptr<Transport> Switchboard::open(std::uint32_t number, std::vector<int> members,
+std::unique_ptr<Transport> Multiplexer::open(std::uint32_t number, std::vector<int> members,
                                              int rank) {
   if (number >= kMostGroups) throw Error("this job has split its groups too many times");
   first_unused_ = number + 1;
   return std::make_unique<Port>(shared_from_this(), number, std::move(members), rank);
 }
 
-void Switchboard::on_frame(int peer, Frame frame) {
-  connections_[peer].taken += Ledger::size_of(frame);
+void Multiplexer::on_frame(int peer, Frame frame) {
+  connections_[peer].taken += SendCounter::size_of(frame);
   const auto port = ports_.find(frame.tag >> kTagBits);
   if (port != ports_.end()) port->second->on_frame(peer, std::move(frame));
 }
 
-void Switchboard::on_activity() {
+void Multiplexer::on_activity() {
   for (const auto& [number, port] : ports_) port->on_activity();
 }
 
-void Switchboard::on_closed(int peer, const std::string& why) {
+void Multiplexer::on_closed(int peer, const std::string& why) {
   connections_[peer].closed = why;
   for (const auto& [number, port] : ports_) port->on_closed(peer, why);
 }

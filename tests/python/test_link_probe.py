@@ -10,7 +10,7 @@ from thinwire._collective import link_probe
 LATENCY, BURST = 1e-4, 256_000
 
 
-class ShapedLink(link_probe.Gauge):
+class ShapedLink(link_probe.LinkProbe):
     """Two hosts behind a token bucket, which stand still once, during exchange ``stalled``."""
 
     def __init__(self, rate, stalled, stall):

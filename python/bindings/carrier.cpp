@@ -1,5 +1,5 @@
-// A carrier that is written in Python. The group's thread only queues errands. Python threads take
-// them, and post the outcome back.
+// A carrier that is written in Python. The group's thread only queues transfers. Python threads
+// take them, and post the outcome back.
 
 #include <mutex>
 #include <utility>
@@ -12,13 +12,13 @@
 namespace thinwire::python {
 namespace {
 
-struct Errand {
+struct Transfer {
   int peer;
   bool sending;
   Buffer body;
 };
 
-class Queue : public Inbox<Errand>, public std::enable_shared_from_this<Queue> {
+class Queue : public Inbox<Transfer>, public std::enable_shared_from_this<Queue> {
  public:
   void open(EventLoop& loop, Carrier::Listener& listener) {
     const std::lock_guard lock(mutex_);
@@ -26,15 +26,15 @@ class Queue : public Inbox<Errand>, public std::enable_shared_from_this<Queue> {
     listener_ = &listener;
   }
 
-  void report(const Errand& errand, const std::optional<std::string>& failure) {
+  void report(const Transfer& transfer, const std::optional<std::string>& failure) {
     const std::lock_guard lock(mutex_);
     if (closed_) return;
-    loop_->post([self = shared_from_this(), errand, failure] {
+    loop_->post([self = shared_from_this(), transfer, failure] {
       if (self->closed_) return;  // Only the loop writes it, once it has been opened.
-      if (failure) return self->listener_->on_broken(errand.peer, *failure);
-      if (errand.sending) self->listener_->on_sent(errand.peer);
-      if (!errand.sending) self->listener_->on_received(errand.peer, errand.body);
-      self->listener_->on_progress(errand.peer);
+      if (failure) return self->listener_->on_broken(transfer.peer, *failure);
+      if (transfer.sending) self->listener_->on_sent(transfer.peer);
+      if (!transfer.sending) self->listener_->on_received(transfer.peer, transfer.body);
+      self->listener_->on_progress(transfer.peer);
     });
   }
 
@@ -44,8 +44,8 @@ class Queue : public Inbox<Errand>, public std::enable_shared_from_this<Queue> {
 };
 
 // Python's handle. The carrier shares only the queue, so that it can go without the GIL.
-struct Errands {
-  Errands(bool on_host, int device) : on_host(on_host), device(device) {}
+struct TransferQueue {
+  TransferQueue(bool on_host, int device) : on_host(on_host), device(device) {}
 
   // Which bodies it can carry.
   bool on_host;
@@ -55,8 +55,9 @@ struct Errands {
 
 class QueueCarrier final : public Carrier {
  public:
-  explicit QueueCarrier(const Errands& errands) : queue_(errands.queue), on_host_(errands.on_host) {
-    pool_.device = errands.device;
+  explicit QueueCarrier(const TransferQueue& transfers)
+      : queue_(transfers.queue), on_host_(transfers.on_host) {
+    pool_.device = transfers.device;
   }
   ~QueueCarrier() override { queue_->close(); }
 
@@ -70,16 +71,16 @@ class QueueCarrier final : public Carrier {
     return body.on_device();
   }
   void receive(int peer, std::size_t size, std::uint64_t ticket) override {
-    Errand errand{peer, false};
+    Transfer transfer{peer, false};
     try {
       if (ticket != 0 ? pool_.device < 0 : !on_host_)
         throw Error("its process group has other backends");
-      errand.body = ticket != 0 ? Buffer(allocate_on_device(size, pool_.device), size, true)
-                                : pool_.allocate(size);
+      transfer.body = ticket != 0 ? Buffer(allocate_on_device(size, pool_.device), size, true)
+                                  : pool_.allocate(size);
     } catch (const std::exception& error) {
-      return queue_->report(errand, error.what());
+      return queue_->report(transfer, error.what());
     }
-    queue_->add(std::move(errand));
+    queue_->add(std::move(transfer));
   }
 
  private:
@@ -90,16 +91,16 @@ class QueueCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> make_carrier(nb::handle errands) {
-  return std::make_unique<QueueCarrier>(nb::cast<Errands&>(errands));
+std::unique_ptr<Carrier> make_carrier(nb::handle transfers) {
+  return std::make_unique<QueueCarrier>(nb::cast<TransferQueue&>(transfers));
 }
 
-void bind_errands(nb::module_& module) {
-  nb::class_<Errand>(module, "Errand")
-      .def_ro("peer", &Errand::peer)
-      .def_ro("sending", &Errand::sending)
-      .def_prop_ro("on_device", [](const Errand& self) { return self.body.on_device(); })
-      .def("body", [](const Errand& self, int device) {
+void bind_carrier(nb::module_& module) {
+  nb::class_<Transfer>(module, "Transfer")
+      .def_ro("peer", &Transfer::peer)
+      .def_ro("sending", &Transfer::sending)
+      .def_prop_ro("on_device", [](const Transfer& self) { return self.body.on_device(); })
+      .def("body", [](const Transfer& self, int device) {
         auto* const held = new Buffer(self.body);
         const nb::capsule owner(held,
                                 [](void* buffer) noexcept { delete static_cast<Buffer*>(buffer); });
@@ -107,16 +108,15 @@ void bind_errands(nb::module_& module) {
         return nb::ndarray<nb::pytorch, std::uint8_t>(held->data(), {held->size()}, owner, {},
                                                       nb::dtype<std::uint8_t>(), kind, device);
       });
-  nb::class_<Errands>(module, "Errands")
+  nb::class_<TransferQueue>(module, "TransferQueue")
       .def(nb::init<bool, int>(), "on_host"_a, "device"_a)
       .def(
-          "take", [](Errands& self) { return self.queue->take(); }, Unlocked())
+          "take", [](TransferQueue& self) { return self.queue->take(); }, Unlocked())
       .def(
           "report",
-          [](Errands& self, const Errand& errand, const std::optional<std::string>& failure) {
-            self.queue->report(errand, failure);
-          },
-          "errand"_a, "failure"_a.none());
+          [](TransferQueue& self, const Transfer& transfer,
+             const std::optional<std::string>& failure) { self.queue->report(transfer, failure); },
+          "transfer"_a, "failure"_a.none());
 }
 
 }  // namespace thinwire::python

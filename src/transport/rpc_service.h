@@ -11,15 +11,15 @@ namespace thinwire {
 /// Requests to ranks that make no call of their own. The event loop hands each to the handler at
 /// its address, whole, and carries the answer back. One that fails leaves the group as it was.
 /// All calls happen on the event loop.
-class Service {
+class RpcService {
  public:
-  static constexpr int kRequests = Channels::kFirstWideLane;
+  static constexpr int kRequests = Channels::kFirstWideChannel;
   static constexpr int kAnswers = kRequests + 1;
 
   struct Message {
-    std::vector<std::byte> head;  ///< Small.
-    Buffer body;                  ///< From `allocate`.
-    int priority = 0;             ///< Of those that wait to leave, higher ones go first.
+    std::vector<std::byte> header;  ///< Small.
+    Buffer body;                    ///< From `allocate`.
+    int priority = 0;               ///< Of those that wait to leave, higher ones go first.
   };
   /// With an error, the message is empty.
   using Answer = std::function<void(Message, const std::exception_ptr& error)>;
@@ -39,7 +39,7 @@ class Service {
   };
 
   /// `wake` asks for a call of `pump`.
-  Service(Channels& channels, const Endpoint& endpoint, std::function<void()> wake);
+  RpcService(Channels& channels, const Endpoint& endpoint, std::function<void()> wake);
 
   EventLoop& loop() const { return loop_; }
   /// For a body. Any thread may ask.
@@ -61,10 +61,10 @@ class Service {
     int peer;            ///< It may be this rank.
     std::uint64_t to;
   };
-  /// The peer may hold the answer back for `patience`.
-  void call(Route route, const Message& request, Duration patience, Answer answer);
+  /// The peer may hold the answer back for `timeout`.
+  void call(Route route, const Message& request, Duration timeout, Answer answer);
   /// Counts as progress there, so that the peer goes on waiting for an answer.
-  void reassure(int peer);
+  void send_keepalive(int peer);
 
   /// Moves what can move, and returns whether anything did.
   bool pump();
@@ -77,34 +77,34 @@ class Service {
   void stop(const std::exception_ptr& error);
 
  private:
-  struct Header {
+  struct Preamble {
     std::uint64_t call;
     std::uint64_t address;
     std::uint64_t body_size;
     std::uint64_t failed;  // Then the head is the error.
   };
   struct Arriving {
-    Header header;
+    Preamble preamble;
     Message message;
     std::size_t received = 0;
     bool refused = false;
   };
   // One lane, to and from one peer.
-  struct Line {
+  struct PeerQueue {
     std::deque<Buffer> outgoing;  // The frames of one message.
     std::multimap<int, std::deque<Buffer>, std::greater<>> waiting;
     std::optional<Arriving> arriving;
   };
   using Call = PendingCalls<Answer>::Call;
 
-  void queue(int peer, int lane, Header header, const Message& message);
+  void queue(int peer, int lane, Preamble preamble, const Message& message);
   bool send(int peer, int lane);
   bool receive(int peer, int lane);
   Arriving begin(const Buffer& frame, int peer, int lane);
   void serve(int peer, Arriving request);
   void conclude(int peer, Arriving answer);
-  void see_off(int peer);
-  Line& line(int peer, int lane) { return lines_[2 * peer + lane - kRequests]; }
+  void on_peer_closed(int peer);
+  PeerQueue& line(int peer, int lane) { return queues_[2 * peer + lane - kRequests]; }
 
   Channels& channels_;
   EventLoop& loop_;
@@ -115,8 +115,8 @@ class Service {
 
   std::map<std::uint64_t, std::shared_ptr<Handler>> handlers_;
   std::function<std::shared_ptr<Handler>(std::uint64_t)> make_handler_;
-  std::vector<Line> lines_;  // Empty until a handler opens.
-  std::vector<bool> seen_off_;
+  std::vector<PeerQueue> queues_;  // Empty until a handler opens.
+  std::vector<bool> closed_peers_;
   PendingCalls<Answer> calls_;
   std::exception_ptr error_;
 };

@@ -11,7 +11,7 @@
 namespace thinwire {
 
 /// Nothing is written once it is in a record, so records are cheap to copy.
-struct Record {
+struct StreamState {
   /// In the form that all codecs but "lowrank" take. Null stands for zeros.
   std::shared_ptr<Residual> settled_residual() const {
     return remainder ? remainder->settled() : residual;
@@ -23,7 +23,7 @@ struct Record {
   std::shared_ptr<Residual> residual;
   std::shared_ptr<low_rank::Remainder> remainder;  ///< Instead of `residual`.
   /// After a call of "lowrank": its matrix, and its second factor.
-  low_rank::Outline matrix;
+  low_rank::MatrixShape matrix;
   std::shared_ptr<const low_rank::Matrix> qt;
 };
 
@@ -33,8 +33,8 @@ struct Owner {
   bool operator==(const Owner&) const = default;
 };
 
-std::vector<std::byte> write_record(const Record& record, Owner owner);
+std::vector<std::byte> write_stream_state(const StreamState& record, Owner owner);
 /// Throws `DecodeError`.
-std::pair<Record, Owner> read_record(std::span<const std::byte> bytes);
+std::pair<StreamState, Owner> read_stream_state(std::span<const std::byte> bytes);
 
 }  // namespace thinwire

@@ -11,13 +11,13 @@ namespace thinwire {
 
 /// Lets a group and those split from it share one engine. Each gets a transport of its own, whose
 /// frames carry its number in their tags, and which it can close without disturbing the others.
-class Switchboard final : public std::enable_shared_from_this<Switchboard>, Transport::Receiver {
+class Multiplexer final : public std::enable_shared_from_this<Multiplexer>, Transport::Receiver {
  public:
   /// A group's own tags are below 2^kTagBits - 1.
   static constexpr int kTagBits = 10;
   static constexpr std::uint32_t kMostGroups = 1U << 20;
 
-  Switchboard(std::unique_ptr<Transport> engine, int size);
+  Multiplexer(std::unique_ptr<Transport> engine, int size);
 
   /// These two may be called from any thread. `members` are ranks of the engine, and all of them
   /// must open the same number. What comes for it before its transport starts is dropped.

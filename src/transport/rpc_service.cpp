@@ -1,4 +1,4 @@
-#include "transport/service.h"
+#include "transport/rpc_service.h"
 
 #include <algorithm>
 #include <utility>
@@ -18,58 +18,58 @@ std::size_t frame_bytes_for(const Endpoint& endpoint) {
 
 }  // namespace
 
-Service::Service(Channels& channels, const Endpoint& endpoint, std::function<void()> wake)
+RpcService::RpcService(Channels& channels, const Endpoint& endpoint, std::function<void()> wake)
     : channels_(channels),
       loop_(*endpoint.loop),
       rank_(endpoint.rank),
       size_(endpoint.size),
       frame_bytes_(frame_bytes_for(endpoint)),
       wake_(std::move(wake)),
-      seen_off_(size_) {}
+      closed_peers_(size_) {}
 
 // Not from the engine's pool, whose buffers are whole chunks.
-Buffer Service::allocate(std::size_t size) {
+Buffer RpcService::allocate(std::size_t size) {
   static const BufferPool& pool = *new BufferPool;
   return size <= kLargestPooled ? pool.allocate(size) : Buffer::of_size(size);
 }
 
-std::exception_ptr Service::loss_of(int peer, bool unless_left) const {
+std::exception_ptr RpcService::loss_of(int peer, bool unless_left) const {
   const auto& departure = channels_.departure(peer);
   if (!departure) return nullptr;
-  if (unless_left && departure->farewell) return nullptr;
+  if (unless_left && departure->close_message) return nullptr;
   return std::make_exception_ptr(
       PeerLostError(peer, cat("rank ", rank_, " lost rank ", peer, ": ", departure->why)));
 }
 
-void Service::open(std::uint64_t address, std::shared_ptr<Handler> handler) {
+void RpcService::open(std::uint64_t address, std::shared_ptr<Handler> handler) {
   if (error_) return handler->on_stop(error_);
-  lines_.resize(2 * size_);
+  queues_.resize(2 * size_);
   handlers_.emplace(address, std::move(handler));
   wake_();
 }
 
-void Service::close(std::uint64_t address) {
+void RpcService::close(std::uint64_t address) {
   calls_.end_if([&](const Call& call) { return call.caller == address; }, [](const Call&) {});
   handlers_.erase(address);
   wake_();
 }
 
-void Service::open_on_demand(std::function<std::shared_ptr<Handler>(std::uint64_t)> make) {
+void RpcService::open_on_demand(std::function<std::shared_ptr<Handler>(std::uint64_t)> make) {
   make_handler_ = std::move(make);
 }
 
-void Service::call(Route route, const Message& request, Duration patience, Answer answer) {
-  const auto id = calls_.add({route.peer, loop_.now() + patience, std::move(answer), route.from});
+void RpcService::call(Route route, const Message& request, Duration timeout, Answer answer) {
+  const auto id = calls_.add({route.peer, loop_.now() + timeout, std::move(answer), route.from});
   queue(route.peer, kRequests, {id, route.to}, request);
 }
 
 // It is the answer to no call.
-void Service::reassure(int peer) { queue(peer, kAnswers, {UINT64_MAX}, {}); }
+void RpcService::send_keepalive(int peer) { queue(peer, kAnswers, {UINT64_MAX}, {}); }
 
-void Service::queue(int peer, int lane, Header header, const Message& message) {
-  header.body_size = message.body.size();
+void RpcService::queue(int peer, int lane, Preamble preamble, const Message& message) {
+  preamble.body_size = message.body.size();
   std::deque<Buffer> frames{
-      channels_.pool().copy(ByteWriter().put(header).put_bytes(message.head).bytes())};
+      channels_.pool().copy(ByteWriter().put(preamble).put_bytes(message.header).bytes())};
   for (Buffer rest = message.body; rest.size() > 0; rest = rest.after(frames.back().size())) {
     frames.push_back(rest.first(peer == rank_ ? rest.size() : std::min(rest.size(), frame_bytes_)));
   }
@@ -77,17 +77,17 @@ void Service::queue(int peer, int lane, Header header, const Message& message) {
   wake_();
 }
 
-bool Service::pump() {
+bool RpcService::pump() {
   bool moved = false;
-  for (int peer = 0; !lines_.empty() && peer < size_; ++peer) {
+  for (int peer = 0; !queues_.empty() && peer < size_; ++peer) {
     for (const int lane : {kAnswers, kRequests}) moved |= receive(peer, lane);
     for (const int lane : {kAnswers, kRequests}) moved |= send(peer, lane);
-    if (channels_.departure(peer)) see_off(peer);
+    if (channels_.departure(peer)) on_peer_closed(peer);
   }
   return moved;
 }
 
-bool Service::send(int peer, int lane) {
+bool RpcService::send(int peer, int lane) {
   auto& [frames, waiting, arriving] = line(peer, lane);
   bool moved = false;
   while (!(frames.empty() && waiting.empty()) && channels_.can_send(peer, lane)) {
@@ -99,7 +99,7 @@ bool Service::send(int peer, int lane) {
   return moved;
 }
 
-bool Service::receive(int peer, int lane) {
+bool RpcService::receive(int peer, int lane) {
   const std::size_t frames = channels_.available(peer, lane);
   std::optional<Arriving>& arriving = line(peer, lane).arriving;
   for (std::size_t i = 0; i < frames; ++i) {
@@ -107,53 +107,53 @@ bool Service::receive(int peer, int lane) {
     if (!arriving) {
       arriving = begin(frame, peer, lane);
     } else if (frame.on_device() ||
-               frame.size() > arriving->header.body_size - arriving->received) {
+               frame.size() > arriving->preamble.body_size - arriving->received) {
       throw DecodeError(cat("rank ", peer, " sent a message that is longer than it announced"));
     } else {
       Buffer& body = arriving->message.body;
-      if (frame.size() == arriving->header.body_size) {
+      if (frame.size() == arriving->preamble.body_size) {
         body = frame;
       } else if (!arriving->refused) {
-        if (arriving->received == 0) body = allocate(arriving->header.body_size);
+        if (arriving->received == 0) body = allocate(arriving->preamble.body_size);
         std::ranges::copy(frame.bytes(), body.data() + arriving->received);
       }
       arriving->received += frame.size();
     }
-    if (arriving->received < arriving->header.body_size) continue;
+    if (arriving->received < arriving->preamble.body_size) continue;
     Arriving whole = *std::exchange(arriving, std::nullopt);
     lane == kRequests ? serve(peer, std::move(whole)) : conclude(peer, std::move(whole));
   }
   return frames > 0;
 }
 
-Service::Arriving Service::begin(const Buffer& frame, int peer, int lane) {
+RpcService::Arriving RpcService::begin(const Buffer& frame, int peer, int lane) {
   ByteReader reader(frame.on_device() ? std::span<const std::byte>() : frame.bytes(), "request");
-  Arriving arriving{reader.get<Header>()};
-  arriving.message.head.assign(reader.rest().begin(), reader.rest().end());
-  std::uint64_t& address = arriving.header.address;
-  if (const Call* call = calls_.find(arriving.header.call, peer); lane == kAnswers && call)
+  Arriving arriving{reader.get<Preamble>()};
+  arriving.message.header.assign(reader.rest().begin(), reader.rest().end());
+  std::uint64_t& address = arriving.preamble.address;
+  if (const Call* call = calls_.find(arriving.preamble.call, peer); lane == kAnswers && call)
     address = call->caller;
   if (lane == kRequests && make_handler_ && !handlers_.contains(address)) {
     if (auto made = make_handler_(address)) handlers_.emplace(address, std::move(made));
   }
   const auto handler = handlers_.find(address);
   arriving.refused =
-      handler == handlers_.end() || arriving.header.body_size > handler->second->largest_body();
+      handler == handlers_.end() || arriving.preamble.body_size > handler->second->largest_body();
   return arriving;
 }
 
-void Service::serve(int peer, Arriving request) {
-  const Answer answer = [this, peer, header = request.header](Message message,
-                                                              const std::exception_ptr& error) {
+void RpcService::serve(int peer, Arriving request) {
+  const Answer answer = [this, peer, preamble = request.preamble](Message message,
+                                                                  const std::exception_ptr& error) {
     if (error) {
       ByteWriter writer;
       put_error(writer, error, rank_);
       message = {writer.take()};
     }
-    queue(peer, kAnswers, {header.call, header.address, 0, error != nullptr}, message);
+    queue(peer, kAnswers, {preamble.call, preamble.address, 0, error != nullptr}, message);
   };
   try {
-    const auto found = handlers_.find(request.header.address);
+    const auto found = handlers_.find(request.preamble.address);
     if (found == handlers_.end()) throw Error("what it was meant for no longer exists there");
     if (request.refused) throw Error("it is too large");
     const std::shared_ptr<Handler> handler = found->second;
@@ -164,28 +164,28 @@ void Service::serve(int peer, Arriving request) {
   }
 }
 
-void Service::conclude(int peer, Arriving answer) {
-  if (calls_.find(answer.header.call, peer) == nullptr) return;  // It came too late.
+void RpcService::conclude(int peer, Arriving answer) {
+  if (calls_.find(answer.preamble.call, peer) == nullptr) return;  // It came too late.
   std::exception_ptr error;
-  if (answer.header.failed != 0) {
-    ByteReader reader(answer.message.head, "answer");
+  if (answer.preamble.failed != 0) {
+    ByteReader reader(answer.message.header, "answer");
     error = get_error(reader);
   } else if (answer.refused) {
     error = std::make_exception_ptr(DecodeError(cat("rank ", peer, "'s answer is too large")));
   }
-  calls_.take(answer.header.call).done(error ? Message() : std::move(answer.message), error);
+  calls_.take(answer.preamble.call).done(error ? Message() : std::move(answer.message), error);
 }
 
-void Service::see_off(int peer) {
+void RpcService::on_peer_closed(int peer) {
   for (const int lane : {kAnswers, kRequests}) line(peer, lane) = {};
   calls_.end_if([peer](const Call& call) { return call.peer == peer; },
                 [&](const Call& call) { call.done({}, loss_of(peer)); });
-  if (seen_off_[peer]) return;
-  seen_off_[peer] = true;
+  if (closed_peers_[peer]) return;
+  closed_peers_[peer] = true;
   for (const auto& [address, handler] : std::map(handlers_)) handler->on_departure(peer);
 }
 
-void Service::expire(Duration last_progress, Duration timeout) {
+void RpcService::expire(Duration last_progress, Duration timeout) {
   for (const auto& [id, call] : calls_.all()) {
     const Duration waited = loop_.now() - std::max(last_progress, call.due);
     if (waited < timeout || call.peer == rank_ || channels_.departure(call.peer)) continue;
@@ -194,18 +194,18 @@ void Service::expire(Duration last_progress, Duration timeout) {
   }
 }
 
-bool Service::idle() const {
+bool RpcService::idle() const {
   return std::ranges::all_of(handlers_, [](const auto& entry) { return entry.second->idle(); }) &&
-         std::ranges::all_of(lines_, [](const Line& line) {
+         std::ranges::all_of(queues_, [](const PeerQueue& line) {
            return line.outgoing.empty() && line.waiting.empty();
          });
 }
 
-void Service::stop(const std::exception_ptr& error) {
+void RpcService::stop(const std::exception_ptr& error) {
   if (error_) return;
   error_ = error;
   calls_ = {};
-  lines_.clear();
+  queues_.clear();
   make_handler_ = nullptr;
   for (const auto& [address, handler] : std::exchange(handlers_, {})) handler->on_stop(error);
 }

@@ -7,7 +7,7 @@
 namespace thinwire {
 
 /// Counts the frames for one peer of a transport that sits on top of another.
-class Ledger {
+class SendCounter {
  public:
   /// A frame has left once the transport below has sent all that it now has, and `transfers` more
   /// have ended elsewhere.
