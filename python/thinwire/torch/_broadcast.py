@@ -15,13 +15,15 @@ Parameters: TypeAlias = torch.nn.Module | Mapping[str, Any] | Iterable[Any]
 
 def broadcast_parameters(parameters: Parameters, group: Group, src: int = 0) -> None:
     """A collective that overwrites the tensors, buffers included, with those of rank ``src``."""
-    for work in [group.broadcast(x, src, key=k, async_op=True) for k, x in _tensors(parameters)]:
+    for work in [
+        group.broadcast(x, src, key=k, async_op=True) for k, x in _named_tensors(parameters)
+    ]:
         work.wait()
 
 
 def average_parameters(parameters: Parameters, group: Group) -> None:
     """A collective that replaces each floating-point tensor by its mean over all ranks."""
-    floats = [(key, x) for key, x in _tensors(parameters) if x.is_floating_point()]
+    floats = [(key, x) for key, x in _named_tensors(parameters) if x.is_floating_point()]
     for work in [group.all_reduce(x, "mean", key=key, async_op=True) for key, x in floats]:
         work.wait()
 
@@ -46,27 +48,27 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, group: Group, sr
         device: torch.device = parameters[int(position) if is_state else 0].device
         return device
 
-    given = _state_tree.broadcast(own, src, group, device_of)
+    received = _state_tree.broadcast(own, src, group, device_of)
     if group.rank == src:
         return
-    if given["shapes"] != own["shapes"]:
+    if received["shapes"] != own["shapes"]:
         raise ValueError(
             f"the optimizer of rank {src} has other groups or parameters than this one"
         )
-    for options, new in zip(groups, given["options"], strict=True):
+    for options, new in zip(groups, received["options"], strict=True):
         options.update(new)
-    for tensor, entry in zip(parameters, given["state"], strict=True):
+    for tensor, entry in zip(parameters, received["state"], strict=True):
         optimizer.state.pop(tensor, None)
         if entry is not None:
             optimizer.state[tensor] = entry
 
 
-def _tensors(parameters: Parameters) -> list[tuple[str | None, torch.Tensor]]:
+def _named_tensors(parameters: Parameters) -> list[tuple[str | None, torch.Tensor]]:
     if isinstance(parameters, torch.nn.Module):
         parameters = parameters.state_dict()
     if isinstance(parameters, Mapping):  # A module's extra state need not be a tensor.
         parameters = [item for item in parameters.items() if isinstance(item[1], torch.Tensor)]
     named = [item if isinstance(item, tuple) else (None, item) for item in parameters]
-    if strays := [x for _, x in named if not isinstance(x, torch.Tensor)]:
-        raise TypeError(f"expected tensors, not {type(strays[0]).__name__}")
+    if non_tensors := [x for _, x in named if not isinstance(x, torch.Tensor)]:
+        raise TypeError(f"expected tensors, not {type(non_tensors[0]).__name__}")
     return named

@@ -46,10 +46,10 @@ class Buffers:
         flags = dict(zip(differs, to_list(list(differs.values())), strict=True))
         return [flags.get(i, True) for i in range(len(tensors))]
 
-    def overwrite(self, given: Mapping[int, torch.Tensor]) -> None:
+    def overwrite(self, values: Mapping[int, torch.Tensor]) -> None:
         """Writes values by position, through ``data`` so that autograd does not see it."""
         owners = list(self.owners.values())
-        for i, value in given.items():
+        for i, value in values.items():
             own = getattr(*owners[i])
             # Some buffers, such as those of quantization observers, get their shape in training.
             if plain(own).shape != plain(value).shape:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from thinwire.torch import _compat
 
-_SHARED = ("param_groups", "state", "defaults")
+_SHARED_ATTRIBUTES = ("param_groups", "state", "defaults")
 
 
 def is_asked_by_grad_scaler(_: Optimizer) -> bool:
@@ -41,7 +41,7 @@ class DelegatingOptimizer(Optimizer):
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SHARED:
+        if name in _SHARED_ATTRIBUTES:
             setattr(self.optimizer, name, value)
         else:
             super().__setattr__(name, value)

@@ -9,9 +9,11 @@ import torch
 from thinwire.torch._tensors import checksums, is_dense, plain
 
 _SAMPLES = 16  # Values of each tensor that are compared between steps.
-_MEMORY = 16  # Steps for which a tensor that was edited after every step may go without an edit.
-_PERIOD = 256  # The most steps between two edits that are part of training.
-_DRIFT = 0.01  # The largest relative edit of a frozen tensor that is part of training.
+_MAX_ROUTINE_GAP = (
+    16  # Steps for which a tensor that was edited after every step may go without an edit.
+)
+_MAX_EDIT_PERIOD = 256  # The most steps between two edits that are part of training.
+_MAX_FROZEN_DRIFT = 0.01  # The largest relative edit of a frozen tensor that is part of training.
 
 _detectors: "weakref.WeakSet[LoadDetector]" = weakref.WeakSet()
 _detectors_lock = threading.Lock()
@@ -33,7 +35,7 @@ class LoadDetector:
         self._parameters = parameters
         self._checksums: dict[torch.Tensor, int] | None = None
         self._sampled: list[torch.Tensor] = []
-        self._sample = self._edited_to = self._last_edit = self._routine = torch.empty(0)
+        self._sample = self._sample_after_edit = self._last_edit = self._routine = torch.empty(0)
         self._steps = 0
         self.reset()
         with _detectors_lock:
@@ -55,7 +57,7 @@ class LoadDetector:
             large = [x for x in tensors if plain(x).numel() >= _SAMPLES]
             self._sampled = large or tensors or [torch.zeros(1)]
             self._checksums, self._sample = None, self._take_sample()
-            self._edited_to = torch.full_like(self._sample, torch.nan)
+            self._sample_after_edit = torch.full_like(self._sample, torch.nan)
             self._last_edit = torch.full((len(self._sample),), -1, device="cpu")
             self._routine = torch.zeros_like(self._last_edit, dtype=torch.bool)
         self._steps += 1
@@ -71,7 +73,8 @@ class LoadDetector:
         """Whether weights have been loaded since ``mark``. With ``record``, it notes the edit."""
         if (before := self._checksums) is not None:
             return any(
-                before.get(x, it) != it for x, it in _checksums_of(self._parameters()).items()
+                before.get(x, checksum) != checksum
+                for x, checksum in _checksums_of(self._parameters()).items()
             )
         sample = self._take_sample().to(self._sample)
         same = sample.isclose(self._sample, atol=0, equal_nan=True)
@@ -79,15 +82,17 @@ class LoadDetector:
         if not edited.any():
             return False
         since = self._steps - self._last_edit
-        routine = (since == 1) | (self._routine & (since <= _MEMORY))
-        jump, trained = ((x - self._sample).norm(dim=1).cpu() for x in (sample, self._edited_to))
-        periodic = (since <= _PERIOD) & (jump < 0.9 * trained)
+        routine = (since == 1) | (self._routine & (since <= _MAX_ROUTINE_GAP))
+        jump, trained = (
+            (x - self._sample).norm(dim=1).cpu() for x in (sample, self._sample_after_edit)
+        )
+        periodic = (since <= _MAX_EDIT_PERIOD) & (jump < 0.9 * trained)
         frozen = torch.tensor([not x.requires_grad for x in self._sampled], device="cpu")
-        repeated = (self._last_edit >= 0) & (since <= _PERIOD)
-        periodic |= frozen & (repeated | (jump < _DRIFT * sample.norm(dim=1).cpu()))
+        repeated = (self._last_edit >= 0) & (since <= _MAX_EDIT_PERIOD)
+        periodic |= frozen & (repeated | (jump < _MAX_FROZEN_DRIFT * sample.norm(dim=1).cpu()))
         if record:
             self._last_edit[edited], self._routine[edited] = self._steps, routine[edited]
-            self._edited_to[edited] = sample[edited]
+            self._sample_after_edit[edited] = sample[edited]
         return bool((edited & ~routine & ~periodic).any())
 
     def _ignore(self, written: set[torch.Tensor]) -> None:

@@ -12,11 +12,11 @@ from thinwire.torch import _compat
 def models_of(parameters: list[torch.Tensor]) -> list[nn.Module]:
     """The outermost modules that hold any of the parameters, in one order on every peer."""
     # The search is slow for many parameters, and one usually leads to a model that has them all.
-    models, rest = [], parameters
-    while found := _outermost(rest[-1:]) or _outermost(rest[:-1]):
+    models, uncovered = [], parameters
+    while found := _outermost(uncovered[-1:]) or _outermost(uncovered[:-1]):
         models += found
         covered = {id(p) for model in found for p in model.parameters()}
-        rest = [p for p in rest[:-1] if id(p) not in covered]
+        uncovered = [p for p in uncovered[:-1] if id(p) not in covered]
     positions = {id(parameter): position for position, parameter in enumerate(parameters)}
 
     def order(model: nn.Module) -> tuple[int, list[int]]:
@@ -29,22 +29,22 @@ def models_of(parameters: list[torch.Tensor]) -> list[nn.Module]:
 def held_by_other_optimizers(parameters: set[torch.Tensor]) -> set[torch.Tensor]:
     """The parameters of every live optimizer that has none of these."""
     held: set[torch.Tensor] = set()
-    for it in gc.get_objects():
-        if issubclass(type(it), torch.optim.Optimizer):
-            own = {p for group in vars(it).get("param_groups", ()) for p in group["params"]}
+    for obj in gc.get_objects():
+        if issubclass(type(obj), torch.optim.Optimizer):
+            own = {p for group in vars(obj).get("param_groups", ()) for p in group["params"]}
             held |= own if own.isdisjoint(parameters) else set()
     return held
 
 
 def _outermost(members: Sequence[object]) -> list[nn.Module]:
     ancestors: dict[int, nn.Module] = {}
-    while members := [module for module in _holders(members) if id(module) not in ancestors]:
+    while members := [module for module in _parents(members) if id(module) not in ancestors]:
         ancestors |= {id(module): module for module in members}
     inner = {id(child) for module in ancestors.values() for child in module.children()}
     return [module for key, module in ancestors.items() if key not in inner]
 
 
-def _holders(members: Sequence[object]) -> list[nn.Module]:
+def _parents(members: Sequence[object]) -> list[nn.Module]:
     """The modules that have one of ``members`` as a parameter or a child.
 
     PyTorch keeps no link in that direction, so this asks the garbage collector. A member is in a
@@ -54,13 +54,13 @@ def _holders(members: Sequence[object]) -> list[nn.Module]:
     def referrers(objects: Sequence[object]) -> list[object]:
         return gc.get_referrers(*objects) if objects else []
 
-    tables = [it for it in referrers(members) if isinstance(it, dict)]
-    near = referrers(tables)
-    far = referrers([it for it in near if _compat.is_module_dict(it)])
+    dicts = [obj for obj in referrers(members) if isinstance(obj, dict)]
+    direct = referrers(dicts)
+    indirect = referrers([obj for obj in direct if _compat.is_module_dict(obj)])
     wanted = set(map(id, members))
     return [
         module
-        for module in near + far
+        for module in direct + indirect
         if isinstance(module, nn.Module)
         and not wanted.isdisjoint(map(id, [*module.parameters(recurse=False), *module.children()]))
     ]

@@ -38,13 +38,13 @@ class Replicas:
         sync_buffers: bool,
     ) -> None:
         self._optimizer, self._group, self._sync_buffers = optimizer, group, sync_buffers
-        together = nn.ModuleList(models)
+        all_models = nn.ModuleList(models)
         own = dict.fromkeys(p for options in optimizer.param_groups for p in options["params"])
-        whole = [p for p in together.parameters() if not hasattr(p, "to_local")]
-        parameters = dict.fromkeys(p for p in whole if p in own or not p.requires_grad) | own
+        unsharded = [p for p in all_models.parameters() if not hasattr(p, "to_local")]
+        parameters = dict.fromkeys(p for p in unsharded if p in own or not p.requires_grad) | own
         self._parameters, self._own = list(parameters), set(own)
-        self._others = [p for p in whole if p not in parameters]
-        self._buffers = Buffers(together)
+        self._other_parameters = [p for p in unsharded if p not in parameters]
+        self._buffers = Buffers(all_models)
         self._loads = LoadDetector(parameters.keys)
         self._versions: list[int] | None = None
         self._loaded = self._step_is_counted = self._was_written = False
@@ -88,7 +88,7 @@ class Replicas:
         if self._group.size == 1:
             return False
         always = dict.fromkeys([*self._parameters, *also])
-        others = dict.fromkeys(p for p in self._others if p not in always)
+        others = dict.fromkeys(p for p in self._other_parameters if p not in always)
         held = others and others.keys() & held_by_other_optimizers(self._own)
         parameters, buffers = list(filter(is_dense, always | others)), self._buffers.tensors()
         # A digest of 0 on any rank leaves the tensor out on all.
@@ -96,13 +96,13 @@ class Replicas:
         digests = self._group.all_gather(np.array(own_digests, np.int64))
         differs = (digests != digests[src]) & digests.all(axis=0)
         own, wanted = differs[self._group.rank], differs.any(axis=0)
-        self._send(list(itertools.compress(parameters, wanted)), src)
+        self._broadcast_tensors(list(itertools.compress(parameters, wanted)), src)
         ignore_writes(itertools.compress(parameters, own))
         # With their shapes, which a load may have changed on one rank.
         positions = np.flatnonzero(wanted[len(parameters) :]).tolist()
         if sent := {i: buffers[i].resolve_conj() for i in positions}:
-            given = _state_tree.broadcast({"buffers": sent}, src, self._group)["buffers"]
-            self._buffers.overwrite({i: x for i, x in given.items() if own[len(parameters) + i]})
+            received = _state_tree.broadcast({"buffers": sent}, src, self._group)["buffers"]
+            self._buffers.overwrite({i: x for i, x in received.items() if own[len(parameters) + i]})
         self._buffers.mark(range(len(buffers)) if self._sync_buffers else ())
         return bool(own[: len(parameters)].any())
 
@@ -112,9 +112,9 @@ class Replicas:
         The weights are otherwise rank 0's. Returns whether this rank's parameters have changed.
         """
         stepped = any(map(has_stepped, self._optimizer.state.values()))
-        written, reloaded, has_state = self.gather(self.written, self._reloaded, stepped)
+        written, reloaded, has_state = self.gather(self.written, self._optimizer_reloaded, stepped)
         changed = self.broadcast(int(written.argmax()))
-        self._share_state(reloaded if _only_some(reloaded) else has_state)
+        self._share_optimizer_state(reloaded if _only_some(reloaded) else has_state)
         self.mark()
         return changed
 
@@ -122,7 +122,7 @@ class Replicas:
         """Starts the one small exchange that a step needs to keep all replicas equal."""
         written = self._was_written = self.written
         changed = self._buffers.changed() if self._sync_buffers else []
-        loads = [written, not written, self._reloaded, not self._reloaded]
+        loads = [written, not written, self._optimizer_reloaded, not self._optimizer_reloaded]
         own = np.array([*loads, *changed, *flags], np.uint8)
         work: Work = self._group.all_reduce(own, "max", async_op=True)
         return work
@@ -138,10 +138,10 @@ class Replicas:
             self.broadcast(int(self.gather(self._was_written).argmax()))
         else:
             changed = {i: x for i, x in enumerate(buffers) if flags[i]}
-            self._send(list(changed.values()), 0)
+            self._broadcast_tensors(list(changed.values()), 0)
             self._buffers.mark(changed)
         if reloaded and did_not_reload:
-            self._share_state(self.gather(self._reloaded)[0])
+            self._share_optimizer_state(self.gather(self._optimizer_reloaded)[0])
         self._loads.count_step()
         self._step_is_counted = True
         self.mark()
@@ -152,15 +152,15 @@ class Replicas:
         self._param_groups, self._loaded = self._optimizer.param_groups, False
 
     @property
-    def _reloaded(self) -> bool:
+    def _optimizer_reloaded(self) -> bool:
         """An optimizer's ``load_state_dict`` replaces its list of groups."""
         return self._optimizer.param_groups is not self._param_groups
 
-    def _share_state(self, has_it: NDArray[np.bool_]) -> None:
-        if _only_some(has_it):
-            broadcast_optimizer_state(self._optimizer, self._group, int(has_it.argmax()))
+    def _share_optimizer_state(self, has_state: NDArray[np.bool_]) -> None:
+        if _only_some(has_state):
+            broadcast_optimizer_state(self._optimizer, self._group, int(has_state.argmax()))
 
-    def _send(self, tensors: list[torch.Tensor], src: int) -> None:
+    def _broadcast_tensors(self, tensors: list[torch.Tensor], src: int) -> None:
         for bucket in _buckets(tensors):
             unpack(self._group.broadcast(pack(bucket), src, key="replicas"), bucket)
 

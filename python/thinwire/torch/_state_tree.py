@@ -32,7 +32,7 @@ def flatten(state: Mapping[str, Any]) -> tuple[Any, dict[str, torch.Tensor], lis
             pairs = [[outline(k, path), outline(v, (*path, k))] for k, v in list(node.items())]
             return {"counter" if isinstance(node, collections.Counter) else "dict": pairs}
         if isinstance(node, list | tuple):
-            items = [outline(value, (*path, place)) for place, value in enumerate(node)]
+            items = [outline(value, (*path, position)) for position, value in enumerate(node)]
             return {"list" if isinstance(node, list) else "tuple": items}
         if isinstance(node, np.number | np.bool_):
             return {"numpy": [node.dtype.name, node.item()]}

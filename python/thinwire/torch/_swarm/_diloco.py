@@ -12,19 +12,19 @@ from thinwire._codec.policies import Policy
 from thinwire._collective.group import Group
 from thinwire._errors import TimeoutError
 from thinwire.swarm import Swarm
-from thinwire.torch._swarm import _tensors
-from thinwire.torch._swarm._copies import Copies
-from thinwire.torch._swarm._fixed import FixedGroup
+from thinwire.torch._swarm import named_tensors
 from thinwire.torch._swarm._lockstep import ROUND_OPTIONS
-from thinwire.torch._swarm._policies import for_updates, is_lossy
-from thinwire.torch._swarm._tensors import Extras, Named, displacement
-from thinwire.torch._swarm._wrapper import Running, Wrapper
+from thinwire.torch._swarm.fixed_group import FixedGroup
+from thinwire.torch._swarm.named_tensors import ExtraTensors, NamedTensors, displacement
+from thinwire.torch._swarm.policies import for_updates, is_lossy
+from thinwire.torch._swarm.round_optimizer import RoundInFlight, RoundOptimizer
+from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._tensors import widened
 
 _GRACE = 2.0  # Seconds that a peer keeps others waiting before it cuts its steps short.
 
 
-class DiLoCo(Wrapper):
+class DiLoCo(RoundOptimizer):
     """Peers step ``optimizer`` alone, and every ``sync_every`` steps all take an outer step.
 
     That is Nesterov's, on how far they have moved on average, which travels through ``codec``.
@@ -51,7 +51,7 @@ class DiLoCo(Wrapper):
         fragments: int = 1,
         overlap_steps: int = 0,
         scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
-        extra_tensors: Extras | None = None,
+        extra_tensors: ExtraTensors | None = None,
         codec: Policy = "none",
         state_codec: Policy = "none",
         key: str = "diloco",
@@ -68,27 +68,27 @@ class DiLoCo(Wrapper):
             raise ValueError(f"overlap_steps goes from 0 to the {self._interval} between rounds")
         if is_lossy(state_codec):
             raise ValueError("a lossy state_codec would leave a newcomer astray for good")
-        self._fragments = _cut(self._trained, fragments)
+        self._fragments = _split_into_fragments(self._trained, fragments)
 
-        self._common = {name: widened(p) for name, p in self._trained.items()}
+        self._shared = {name: widened(p) for name, p in self._trained.items()}
         self.outer_optimizer = torch.optim.SGD(
-            self._common.values(), lr=outer_lr, momentum=outer_momentum, nesterov=outer_momentum > 0
+            self._shared.values(), lr=outer_lr, momentum=outer_momentum, nesterov=outer_momentum > 0
         )
         self.steps = 0
         """Inner steps so far. A newcomer takes over its donor's count."""
-        self._unsent = [0] * fragments  # Steps since each fragment last left.
-        self._since_start = 0
+        self._unsent_steps = [0] * fragments  # Steps since each fragment last left.
+        self._steps_since_round = 0
         self._awaited_since: float | None = None
 
         prefix = f"{key}/" if isinstance(peers, Group) else ""
-        replica = self._replica(self._common, for_updates(codec), options, prefix)
+        replica = self._make_replica(self._shared, for_updates(codec), options, prefix)
         if isinstance(peers, Group):
             if options:
                 raise TypeError(f"a fixed group takes no {', '.join(options)}")
-            self._peers = FixedGroup(peers, key, replica, self._shard, self._attend)
-            self._peers.enter()
+            self._peers = FixedGroup(peers, key, replica, self._shard, self._join_round)
+            self._peers.join()
         else:
-            self._enter_swarm(peers, key, replica, state_codec, **options)
+            self._join_swarm(peers, key, replica, state_codec, **options)
 
     @property
     def epoch(self) -> int:
@@ -116,17 +116,17 @@ class DiLoCo(Wrapper):
                 loss = self.optimizer.step(closure) if closure else self.optimizer.step()
             with self._peers.lock:
                 self._count_step()
-                self._since_start += 1
-            self._unsent = [steps + 1 for steps in self._unsent]
-            if self._since_start >= self._overlap:
-                self._finish()
-            if self._is_free():
-                if self._since_start >= self._interval or self._holds_others_up():
-                    self._start(moving=self._overlap > 0)
+                self._steps_since_round += 1
+            self._unsent_steps = [steps + 1 for steps in self._unsent_steps]
+            if self._steps_since_round >= self._overlap:
+                self._finish_round()
+            if self._ready_for_round():
+                if self._steps_since_round >= self._interval or self._is_straggling():
+                    self._start_round(overlapped=self._overlap > 0)
                     if self._overlap == 0:
-                        self._finish()
+                        self._finish_round()
                 else:
-                    self._peers.keep_alive(self._since_start)
+                    self._peers.keep_alive(self._steps_since_round)
         return loss if closure else self._peers.version != before
 
     def outer_step(self) -> None:
@@ -139,108 +139,110 @@ class DiLoCo(Wrapper):
             TimeoutError: No group came together.
             thinwire.Error: A round failed.
         """
-        self._original._outer_step()
+        self._unproxied._outer_step()
 
     def _outer_step(self) -> None:
         with self._updating():
-            self._finish()
+            self._finish_round()
             done = 0  # Rounds with peers that are still training do not count.
             while done < len(self._fragments):
                 self._peers.wait_for_others()
-                if not self._is_free():
+                if not self._ready_for_round():
                     done = 0
                     continue
-                self._start(moving=False, final=True)
-                outcome = self._finish()
+                self._start_round(overlapped=False, final=True)
+                outcome = self._finish_round()
                 if outcome.version is None and not outcome.behind:
                     raise TimeoutError("found no group for the outer step")
                 done = done + 1 if outcome.final and not outcome.behind else 0
 
-    def _attend(self, in_round: bool) -> None:
+    def _join_round(self, in_round: bool) -> None:
         """Joins ranks that are still training, while this one waits in another's ``outer_step``."""
         with self._updating():
-            self._finish()
-            if self._is_free() and in_round:
-                self._start(moving=False, final=True)
-                self._finish()
+            self._finish_round()
+            if self._ready_for_round() and in_round:
+                self._start_round(overlapped=False, final=True)
+                self._finish_round()
 
     def _count_step(self) -> None:
         if self.scheduler is not None:
             self.scheduler.step()
         self.steps += 1
 
-    def _turn(self) -> int:
+    def _next_fragment(self) -> int:
         return self._peers.version.step % len(self._fragments)
 
-    def _holds_others_up(self) -> bool:
-        if not self._peers.awaited():
+    def _is_straggling(self) -> bool:
+        if not self._peers.is_awaited():
             self._awaited_since = None
             return False
         self._awaited_since = self._awaited_since or time.monotonic()
         return time.monotonic() - self._awaited_since >= _GRACE
 
-    def _copies(self, rounds: int, *, moving: bool = False) -> Copies:
+    def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
         fragment = self._fragments[rounds % len(self._fragments)]
-        copies = Copies(moving=moving)
-        moved = {name: displacement(self._common[name], p) for name, p in fragment.items()}
-        copies.add(moved, "gradient")
-        copies.follow(fragment)
+        tensors = RoundTensors(overlapped=overlapped)
+        outer_gradients = {
+            name: displacement(self._shared[name], p) for name, p in fragment.items()
+        }
+        tensors.add(outer_gradients, "gradient")
+        tensors.add_targets(fragment)
         if fragment is self._fragments[-1]:
-            self._buffers.add_to(copies)
-        copies.add_numbers("steps", [self.steps])
-        return copies
+            self._buffers.add_to(tensors)
+        tensors.add_numbers("steps", [self.steps])
+        return tensors
 
-    def _start(self, *, moving: bool, final: bool = False) -> None:
-        number = self._turn()
+    def _start_round(self, *, overlapped: bool, final: bool = False) -> None:
+        number = self._next_fragment()
         # In a swarm, a peer that is slow or new has taken fewer steps, and counts for less.
-        self._begin_round(self._unsent[number], moving=moving, final=final)
-        self._unsent[number] = self._since_start = 0
+        self._submit_round(self._unsent_steps[number], overlapped=overlapped, final=final)
+        self._unsent_steps[number] = self._steps_since_round = 0
         self._awaited_since = None
 
-    def _take_back(self, running: Running) -> None:
-        self._unsent[self._turn()] += int(running.weight)
-        self._since_start = self._interval
+    def _restore_contribution(self, pending: RoundInFlight) -> None:
+        self._unsent_steps[self._next_fragment()] += int(pending.weight)
+        self._steps_since_round = self._interval
 
-    def _apply(self, copies: Copies, usable: bool) -> None:
-        common = {name: x for name, x in self._common.items() if name in copies.values}
+    def _apply(self, tensors: RoundTensors, usable: bool) -> None:
+        shared = {name: x for name, x in self._shared.items() if name in tensors.values}
         if not usable:
-            copies.write_back(instead=common | _tensors.views(self._buffers.tensors()))
+            tensors.write_back(overrides=shared | named_tensors.views(self._buffers.tensors()))
             return
-        for name, x in common.items():
-            x.grad = copies.values[name]
+        for name, x in shared.items():
+            x.grad = tensors.values[name]
         self.outer_optimizer.step()
         self.outer_optimizer.zero_grad()
-        self._buffers.take_flags(copies)
-        copies.write_back(instead=common)
+        self._buffers.apply_change_flags(tensors)
+        tensors.write_back(overrides=shared)
 
-    def _replay(self, copies: Copies, usable: bool) -> None:
-        self._apply(copies, usable)
-        [steps] = copies.numbers("steps")
+    def _replay(self, tensors: RoundTensors, usable: bool) -> None:
+        self._apply(tensors, usable)
+        [steps] = tensors.numbers("steps")
         for _ in range(round(steps) - self.steps):
             self._count_step()
-        self._since_start = 0
+        self._steps_since_round = 0
 
-    def _rebase(self) -> None:
-        _tensors.overwrite(self._common, self._trained)
-        self._unsent = [0] * len(self._fragments)
+    def _reset_to_model(self) -> None:
+        named_tensors.overwrite(self._shared, self._trained)
+        self._unsent_steps = [0] * len(self._fragments)
         if not self._loads.before_training:  # The momentum belongs to the weights that have gone.
             self.outer_optimizer.state.clear()
 
     # The inner optimizer's state is each peer's own, and twice the size: a newcomer starts afresh.
-    def _share(self) -> dict[str, Any]:
-        counts = {"steps": self.steps, "since_start": self._since_start}
-        return self._share_model(self._common, self.outer_optimizer) | counts
+    def _shared_state(self) -> dict[str, Any]:
+        counts = {"steps": self.steps, "since_start": self._steps_since_round}
+        return self._shared_model_state(self._shared, self.outer_optimizer) | counts
 
-    def _take(self, state: Mapping[str, Any]) -> None:
-        _tensors.overwrite(self._common, self._take_model(state, self.outer_optimizer))
-        self.steps, self._since_start = state["steps"], state["since_start"]
-        self._unsent = [0] * len(self._fragments)
+    def _load_shared_state(self, state: Mapping[str, Any]) -> None:
+        named_tensors.overwrite(self._shared, self._load_shared_model(state, self.outer_optimizer))
+        self.steps, self._steps_since_round = state["steps"], state["since_start"]
+        self._unsent_steps = [0] * len(self._fragments)
 
-    def _own_state(self) -> dict[str, Any]:
+    def _local_state(self) -> dict[str, Any]:
         return {
-            "common": self._common,
+            "common": self._shared,
             "outer": self.outer_optimizer.state_dict(),
-            "counts": [self.steps, self._since_start, *self._unsent],
+            "counts": [self.steps, self._steps_since_round, *self._unsent_steps],
             "shard": self._shard,
         }
 
@@ -250,23 +252,23 @@ class DiLoCo(Wrapper):
                 f"the state is for shard {shard or 'none'}, and this rank has "
                 f"{self._shard or 'none'}: load each rank's own state"
             )
-        _tensors.check_fit(self._common, state["common"])
+        named_tensors.check_shapes(self._shared, state["common"])
         if len(state["counts"]) != 2 + len(self._fragments):
             raise ValueError(f"the state is for {len(state['counts']) - 2} fragments")
 
-    def _load_own_state(self, state: Mapping[str, Any]) -> None:
+    def _load_local_state(self, state: Mapping[str, Any]) -> None:
         self.outer_optimizer.load_state_dict(state["outer"])
-        _tensors.overwrite(self._common, state["common"])
-        self.steps, self._since_start, *self._unsent = state["counts"]
+        named_tensors.overwrite(self._shared, state["common"])
+        self.steps, self._steps_since_round, *self._unsent_steps = state["counts"]
 
 
-def _cut(parameters: Named, count: int) -> list[Named]:
+def _split_into_fragments(parameters: NamedTensors, count: int) -> list[NamedTensors]:
     """Consecutive runs of about equal size, none of them empty."""
-    fragments: list[Named] = [{}]
+    fragments: list[NamedTensors] = [{}]
     total, before = sum(p.numel() for p in parameters.values()), 0
-    for place, (name, parameter) in enumerate(parameters.items()):
+    for position, (name, parameter) in enumerate(parameters.items()):
         full = (before + parameter.numel() / 2) * count > total * len(fragments)
-        needed = len(parameters) - place <= count - len(fragments)
+        needed = len(parameters) - position <= count - len(fragments)
         if fragments[-1] and len(fragments) < count and (full or needed):
             fragments.append({})
         fragments[-1][name] = parameter

@@ -12,13 +12,13 @@ from thinwire._base import state_dicts
 from thinwire._codec.policies import Policy
 from thinwire._errors import DecodeError, TimeoutError
 from thinwire.swarm import Download, PeerInfo, PendingRound, Progress, Swarm, Version
-from thinwire.torch._swarm import _versions
-from thinwire.torch._swarm._copies import Copies
-from thinwire.torch._swarm._follower import POLL, Follower
-from thinwire.torch._swarm._keys import Claim
+from thinwire.torch._swarm import versioning
 from thinwire.torch._swarm._provenance import Provenance
-from thinwire.torch._swarm._replica import Outcome, Replica
-from thinwire.torch._swarm._transfer import StateTransfer
+from thinwire.torch._swarm.key_claim import KeyClaim
+from thinwire.torch._swarm.replica import Replica, RoundOutcome
+from thinwire.torch._swarm.round_follower import POLL_SECONDS, RoundFollower
+from thinwire.torch._swarm.round_tensors import RoundTensors
+from thinwire.torch._swarm.state_transfer import StateTransfer
 from thinwire.torch._tensors import plain
 
 _log = logging.getLogger("thinwire")
@@ -35,65 +35,69 @@ ROUND_OPTIONS = (
 """The options of ``Swarm.average`` that leave all peers with one state."""
 
 
-class Lockstep:
+class ReplicatedState:
     """Peers with equal versions hold the same state, and one that is behind downloads it.
 
     Change the replica's state only with ``lock`` held.
     """
 
     def __init__(
-        self, swarm: Swarm, claim: Claim, replica: Replica, options: Mapping[str, Any]
+        self, swarm: Swarm, claim: KeyClaim, replica: Replica, options: Mapping[str, Any]
     ) -> None:
         self.lock = threading.RLock()
         self.version = Version()
         self._swarm, self._claim, self._key, self._replica = swarm, claim, claim.key, replica
         self._options = {"min_group_size": 1, "matchmaking_time": 15.0, **options}
         self._transfer = StateTransfer(swarm, claim.key, replica.untrained)
-        self._since = self._reported = time.monotonic()
+        self._advanced_at = self._reported_at = time.monotonic()
         self._rate = 0.0
         self._downloads = 0  # Since the last round that this peer was a member of.
         self._last_seen: dict[str, tuple[Progress, float]] = {}  # And when it last changed.
         self._warned = self._mismatched = False
 
-    def find_origin(self) -> _versions.Origin:
+    def find_origin(self) -> versioning.Origin:
         """Takes the version of a new peer, and returns the origin that it has."""
-        contents = _versions.fingerprint(self._replica.save())
-        self.advance(_versions.on_entry(self._swarm, self._key, contents))
-        return _versions.Origin(_versions.origin_of(self.version))
+        contents = versioning.fingerprint(self._replica.save())
+        self.advance(versioning.for_new_peer(self._swarm, self._key, contents))
+        return versioning.Origin(versioning.origin_of(self.version))
 
-    def enter(self, state_codec: Policy) -> None:
+    def join(self, state_codec: Policy) -> None:
         def save() -> dict[str, Any]:
             return {**self._replica.save(), "provenance": self._replica.provenance().to_json()}
 
         self._transfer.offer(save, state_codec, self.lock)
-        if self.behind():
+        if self.is_behind():
             self.catch_up()
 
     def report(self, samples: float, rate: float | None = None, **flags: bool) -> None:
         """The flags are those of ``Progress``, and hold until the next report."""
-        self._rate, self._reported = self._rate if rate is None else rate, time.monotonic()
+        self._rate, self._reported_at = self._rate if rate is None else rate, time.monotonic()
         self._swarm.report_progress(self._key, Progress(self.version, samples, self._rate, **flags))
 
     def keep_alive(self, samples: float) -> None:
         """Reports just often enough for peers that have finished to go on waiting."""
-        if time.monotonic() - self._reported > self._options["matchmaking_time"] / 3:
+        if time.monotonic() - self._reported_at > self._options["matchmaking_time"] / 3:
             self.report(samples)
 
-    def hide(self) -> None:
+    def withhold_state(self) -> None:
         """Nobody downloads the state before the next report."""
         self._swarm.report_progress(self._key, Progress())
 
-    def behind(self) -> bool:
-        return any(progress.version > self.version for progress in self._others(fresh=False))
+    def is_behind(self) -> bool:
+        return any(
+            progress.version > self.version for progress in self._other_progress(fresh=False)
+        )
 
-    def latest_round(self) -> Version:
+    def latest_version(self) -> Version:
         """This peer's version, or the greatest of those that have had more rounds."""
-        others = (progress.version for progress in self._others())
-        return max([self.version, *(it for it in others if it.step > self.version.step)])
+        others = (progress.version for progress in self._other_progress())
+        return max(
+            [self.version, *(version for version in others if version.step > self.version.step)]
+        )
 
-    def awaited(self) -> bool:
+    def is_awaited(self) -> bool:
         """Whether another peer has begun the next round."""
-        return any(map(self._awaits_us, self._others(fresh=False)))
+        return any(map(self._waits_for_this_peer, self._other_progress(fresh=False)))
 
     def samples_of_others(self) -> float:
         """Since the last round, carried forward to now at each one's own pace."""
@@ -104,7 +108,7 @@ class Lockstep:
             if progress.version == self.version:
                 total += progress.samples + progress.samples_per_second * peer.age
             elif progress.waiting and progress.version.step + 1 == self.version.step:
-                total += progress.samples_per_second * (time.monotonic() - self._since)
+                total += progress.samples_per_second * (time.monotonic() - self._advanced_at)
         return total
 
     def wait_for_others(self) -> None:
@@ -117,7 +121,7 @@ class Lockstep:
             now, busy = time.monotonic(), False
             for other in self._other_peers(fresh=True):
                 peer, progress = other.id, other.progress[self._key]
-                if progress.version > self.version or self._awaits_us(progress):
+                if progress.version > self.version or self._waits_for_this_peer(progress):
                     return
                 if peer not in self._last_seen or self._last_seen[peer][0] != progress:
                     self._last_seen[peer] = progress, now
@@ -126,23 +130,25 @@ class Lockstep:
                 busy |= progress.downloading or not (finished or silent)
             if not busy:
                 return
-            time.sleep(POLL)
+            time.sleep(POLL_SECONDS)
 
     def catch_up(self) -> bool:
         """Returns whether the state has been replaced."""
-        latest = max((it.version for it in self._others(fresh=False)), default=self.version)
-        if latest > self.version and _versions.begin_alike(latest, self.version):
+        latest = max(
+            (other.version for other in self._other_progress(fresh=False)), default=self.version
+        )
+        if latest > self.version and versioning.same_initial_state(latest, self.version):
             with self.lock:
                 self.advance(latest)
             return False
         follower = None
         if self._downloads:  # A plain download costs the others least, unless a round overtakes it.
-            follower = Follower(self._replica, self._average, self._others)
+            follower = RoundFollower(self._replica, self._average, self._other_progress)
         try:
             download = self._transfer.fetch(
                 lambda: self._download_and_follow(follower) if follower else self._download()
             )
-            if download is None or self._outranks(download):
+            if download is None or self._override_run(download):
                 return False
             with self.lock, torch.no_grad():
                 self._replica.load(download.metadata)
@@ -153,23 +159,23 @@ class Lockstep:
         _log.info("caught up with round %d in %.1f s", self.version.step, download.time)
         return True
 
-    def start(self, copies: Copies, weight: float, *, final: bool = False) -> PendingRound:
-        sample = _versions.digest(None, _samples(self._replica.common.values()))
+    def start(self, tensors: RoundTensors, weight: float, *, final: bool = False) -> PendingRound:
+        sample = versioning.digest(None, _sample_values(self._replica.shared.values()))
         note = bytes([final]) + sample.to_bytes(8, "little")
-        running = self._average(copies, weight, note=note, version=self.version)
+        pending = self._average(tensors, weight, note=note, version=self.version)
         self.report(weight, waiting=True)
-        return running
+        return pending
 
-    def wait(self, running: PendingRound) -> Outcome:
+    def wait(self, pending: PendingRound) -> RoundOutcome:
         try:
-            report = running.wait()
+            report = pending.wait()
         except TimeoutError as error:  # No group came together, which may well change.
             _log.warning("%s. Trying again after the next step", error)
             self.report(0)
-            return Outcome()
+            return RoundOutcome()
         if report.behind:
             self._swarm.peers()  # For catch_up to see who is ahead.
-            return Outcome(behind=True)
+            return RoundOutcome(behind=True)
         self._downloads, self._mismatched = 0, False
         if self._swarm.id in report.left_out:
             _log.warning("this peer's values are not finite, and were left out of a round")
@@ -181,17 +187,17 @@ class Lockstep:
                 "round differently, a download was lossy, or something else has changed them"
             )
         final = all(note[0] for note in notes)
-        return Outcome(report.version, report.weight > 0, final=final, report=report)
+        return RoundOutcome(report.version, report.weight > 0, final=final, report=report)
 
     def advance(self, version: Version) -> None:
-        self.version, self._since = version, time.monotonic()
+        self.version, self._advanced_at = version, time.monotonic()
         self.report(0)
 
     def state_dict(self) -> dict[str, Any]:
         codecs = state_dicts.as_tensors(self._swarm.state_dict(key=self._key))
         return {"version": list(self.version), "codecs": codecs}
 
-    def version_in(self, state: Mapping[str, Any]) -> Version:
+    def saved_version(self, state: Mapping[str, Any]) -> Version:
         if "version" not in state:
             raise DecodeError("the state is that of a fixed group, and this is a swarm")
         return Version(*state["version"])
@@ -206,11 +212,11 @@ class Lockstep:
     def close(self) -> None:
         self._claim.release()
 
-    def _average(self, copies: Copies, weight: float, **options: Any) -> PendingRound:
+    def _average(self, tensors: RoundTensors, weight: float, **options: Any) -> PendingRound:
         options = self._options | options
-        return copies.average(self._swarm, weight, self._replica.codec, key=self._key, **options)
+        return tensors.average(self._swarm, weight, self._replica.codec, key=self._key, **options)
 
-    def _outranks(self, download: Download) -> bool:
+    def _override_run(self, download: Download) -> bool:
         """If this peer's state is to replace the run's, it takes a version above that."""
         run = Provenance.from_json(download.metadata["provenance"])
         # A founder's second optimizer must not replace the run that its first took part in.
@@ -218,22 +224,22 @@ class Lockstep:
         if not self._replica.provenance().outranks(run, self._swarm.id if is_founder else None):
             return False
         _log.warning("the other peers began from other weights, and start again from this one's")
-        latest = max([download.version, *(it.version for it in self._others())])
+        latest = max([download.version, *(other.version for other in self._other_progress())])
         with self.lock:
-            contents = _versions.contents_of(self.version)
-            self.advance(_versions.just_above(latest, contents)._replace(step=self.version.step))
+            contents = versioning.contents_of(self.version)
+            self.advance(versioning.just_above(latest, contents)._replace(step=self.version.step))
         return True
 
     def _download(self) -> Download | None:
         with self._swarm._start_download(self._key, self.version) as pending:
             deadline = time.monotonic() + _SHORT_DOWNLOAD
             while not pending.done() and time.monotonic() < deadline:
-                time.sleep(POLL / 10)
+                time.sleep(POLL_SECONDS / 10)
             if not pending.done():
                 self.report(0, downloading=True)
             return pending.wait()
 
-    def _download_and_follow(self, follower: Follower) -> Download | None:
+    def _download_and_follow(self, follower: RoundFollower) -> Download | None:
         self.report(0, downloading=True, waiting=True)
         follower.begin(self.version)
         with self._swarm._start_download(self._key, self.version) as pending:
@@ -247,7 +253,7 @@ class Lockstep:
         self._mismatched = follower.mismatch is not None
         return download
 
-    def _awaits_us(self, other: Progress) -> bool:
+    def _waits_for_this_peer(self, other: Progress) -> bool:
         return other.waiting and not other.downloading and other.version == self.version
 
     def _other_peers(self, *, fresh: bool) -> list[PeerInfo]:
@@ -255,9 +261,9 @@ class Lockstep:
         peers = self._swarm.peers(fresh=fresh)
         return [peer for peer in peers if peer.id != self._swarm.id and self._key in peer.progress]
 
-    def _others(self, *, fresh: bool = True) -> list[Progress]:
+    def _other_progress(self, *, fresh: bool = True) -> list[Progress]:
         return [peer.progress[self._key] for peer in self._other_peers(fresh=fresh)]
 
 
-def _samples(tensors: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
+def _sample_values(tensors: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
     return (x.flatten()[:: max(x.numel() // 64, 1)] for x in map(plain, tensors))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from thinwire._errors import MismatchError
-from thinwire.torch._swarm._versions import Origin
+from thinwire.torch._swarm.versioning import Origin
 
 _YOUNG = 600.0  # Seconds of a run that may be dropped for better initial weights.
 

@@ -22,14 +22,14 @@ def buckets_of(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
         yield bucket
 
 
-class Buckets:
+class BucketQueue:
     """Hands out a backward pass's buckets as they fill, in an order that all ranks share."""
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self._waiting = list(buckets_of(parameters))
         self._ready: set[Parameter] = set()
 
-    def fill(self, parameter: Parameter) -> Iterator[list[Parameter]]:
+    def mark_ready(self, parameter: Parameter) -> Iterator[list[Parameter]]:
         if parameter in self._ready and not any(parameter in bucket for bucket in self._waiting):
             raise RuntimeError(
                 f"{parameter.name!r} got a second gradient after its first was sent: checkpoint "
@@ -39,6 +39,6 @@ class Buckets:
         while self._waiting and self._ready.issuperset(self._waiting[0]):
             yield self._waiting.pop(0)
 
-    def rest(self) -> Iterator[list[Parameter]]:
+    def flush(self) -> Iterator[list[Parameter]]:
         while self._waiting:
             yield self._waiting.pop(0)

@@ -12,15 +12,15 @@ from thinwire._base import state_dicts
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch._broadcast import average_parameters
 from thinwire.torch._reducer import GradientReducer, Parameter, check_scaler, is_finite
-from thinwire.torch.decentralized._buckets import Buckets
+from thinwire.torch.decentralized._buckets import BucketQueue
+from thinwire.torch.decentralized._optimizer import DecentralizedOptimizer, Options
 from thinwire.torch.decentralized._parameters import Models, gradient_of
-from thinwire.torch.decentralized._wrapper import Options, Wrapper
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class GradientAllReduce(Wrapper):
+class GradientAllReduce(DecentralizedOptimizer):
     """Steps along the mean of all ranks' gradients, which backward leaves in ``grad``.
 
     A gradient that only some ranks have counts as zeros on the rest, and one that none has stays
@@ -42,29 +42,29 @@ class GradientAllReduce(Wrapper):
     ) -> None:
         check_scaler(scaler)
         super().__init__(optimizer, model, gossip, **options)
-        self._means = _Means(self._all, gossip.group, scaler)
-        self._buckets = Buckets([])
+        self._means = _GradientMeans(self._all_parameters, gossip.group, scaler)
+        self._buckets = BucketQueue([])
         self._scaler_saw_means = False
 
-    def _start(self) -> None:
-        self._buckets = Buckets(self._parameters)
+    def _start_communication(self) -> None:
+        self._buckets = BucketQueue(self._parameters)
 
     def _on_backward(self) -> None:
         super()._on_backward()
-        if self._due:  # Again, if there was no step: a mean stays what it is.
+        if self._communication_due:  # Again, if there was no step: a mean stays what it is.
             self._started = self._synchronized = False
-            self._begin()
+            self._start_once()
 
     def _on_gradient(self, parameter: Parameter) -> None:
-        for bucket in self._buckets.fill(parameter) if self._due else ():
+        for bucket in self._buckets.mark_ready(parameter) if self._communication_due else ():
             self._means.start(bucket)
 
     def _on_backward_end(self) -> None:
         self.synchronize()
         self._scaler_saw_means = True
 
-    def _complete(self) -> None:
-        for bucket in self._buckets.rest():
+    def _complete_communication(self) -> None:
+        for bucket in self._buckets.flush():
             self._means.start(bucket)
         trained = self._parameters
         comparison = self._replicas.begin_step([p.tensor.grad is not None for p in trained])
@@ -73,7 +73,7 @@ class GradientAllReduce(Wrapper):
         for parameter, mean in self._means.take(used).items():
             self._set_gradient(parameter, mean)
 
-    def _step(self, communicates: bool, finite: bool) -> None:
+    def _update_parameters(self, communicates: bool, finite: bool) -> None:
         if finite and "found_inf" in vars(self) and not self._scaler_saw_means:
             finite = all(is_finite(gradient_of(parameter)) for parameter in self._parameters)
         self._scaler_saw_means = False
@@ -84,19 +84,19 @@ class GradientAllReduce(Wrapper):
                 named = [(p.name, p.tensor) for p in self._parameters]
                 average_parameters(named, self.gossip.group)
 
-    def _save_links(self) -> dict[str, Any]:
+    def _save_comm_state(self) -> dict[str, Any]:
         return self._means.state_dict()
 
-    def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
+    def _load_comm_state(self, state: Mapping[str, Any], residuals: bool) -> None:
         self._means.load(state, residuals)
 
-    def _forget_links(self) -> None:
+    def _reset_comm_state(self) -> None:
         self._means.load(
             state_dicts.pack("Compression", self.gossip.group._seed, {}), residuals=True
         )
 
 
-class _Means(GradientReducer):
+class _GradientMeans(GradientReducer):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._results: dict[Parameter, torch.Tensor] = {}

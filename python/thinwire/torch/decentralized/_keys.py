@@ -13,7 +13,7 @@ def _scope_of(number: int) -> str:
     return "" if number == 1 else f"{number}:"
 
 
-class Keys:
+class StreamKeys:
     """The keys of one optimizer. If an earlier one has any of them, all get a number in front.
 
     Saved state leaves that number out, so it does not depend on what else a job has made.
@@ -21,15 +21,15 @@ class Keys:
 
     def __init__(self, group: Group, prefix: str, names: Iterable[str]) -> None:
         self._group = group
-        self._wanted = {prefix + name for name in names}
-        number = claims.claim(group, lambda number: self._within(_scope_of(number)), group)
+        self._unscoped = {prefix + name for name in names}
+        number = claims.claim(group, lambda number: self._keys_in(_scope_of(number)), group)
         self._scope = _scope_of(number)
-        self._taken = self._within(self._scope)
+        self._claimed = self._keys_in(self._scope)
         self.prefix = self._scope + prefix
 
     def release(self) -> None:
-        claims.release(self._group, self._taken, self._group)
-        self._taken = set()
+        claims.release(self._group, self._claimed, self._group)
+        self._claimed = set()
 
     def save(self, owner: Gossip | Group) -> dict[str, Any]:
         """The owner's ``state_dict``, with only the streams of these keys."""
@@ -40,30 +40,30 @@ class Keys:
 
     def load(self, owner: Gossip | Group, state: Mapping[str, Any], residuals: bool) -> None:
         """Replaces the streams of these keys, and leaves the owner's other streams as they are."""
-        present = owner.state_dict()
+        current = owner.state_dict()
         # A scratch object checks the records, and drops their residuals if asked to.
         checked = _core.Streams(0, self._group.rank, self._group.size)
-        checked.load(*state_dicts.unpack(state, present["format"]), residuals)
+        checked.load(*state_dicts.unpack(state, current["format"]), residuals)
         seed, saved = checked.mark().save()
         own = self._select(saved, "")
         # Earlier versions saved all of the owner's streams.
         streams = {key: record for key, record in saved.items() if key not in own}
-        streams |= self._others(present)
+        streams |= self._other_streams(current)
         streams |= {self._scope + key: record for key, record in own.items()}
-        owner.load_state_dict(present | {"seed": seed, "streams": streams})
+        owner.load_state_dict(current | {"seed": seed, "streams": streams})
 
-    def forget(self, owner: Gossip | Group) -> None:
-        present = owner.state_dict()
-        owner.load_state_dict(present | {"streams": self._others(present)})
+    def reset(self, owner: Gossip | Group) -> None:
+        current = owner.state_dict()
+        owner.load_state_dict(current | {"streams": self._other_streams(current)})
 
-    def _within(self, scope: str) -> set[str]:
-        return {scope + key for key in self._wanted}
+    def _keys_in(self, scope: str) -> set[str]:
+        return {scope + key for key in self._unscoped}
 
-    def _others(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _other_streams(self, state: Mapping[str, Any]) -> dict[str, Any]:
         own = self._select(state["streams"], self._scope)
         return {key: record for key, record in state["streams"].items() if key not in own}
 
     def _select(self, streams: Mapping[str, Any], scope: str) -> dict[str, Any]:
         """A stream's name is its key, and perhaps more after a space or a ``#``."""
-        starts = tuple(key + mark for key in self._within(scope) for mark in " #")
+        starts = tuple(key + mark for key in self._keys_in(scope) for mark in " #")
         return {key: record for key, record in streams.items() if f"{key} ".startswith(starts)}

@@ -15,8 +15,8 @@ from thinwire.topology import Round
 from thinwire.torch._loads import LoadDetector
 from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._buckets import buckets_of
+from thinwire.torch.decentralized._optimizer import DecentralizedOptimizer, Options
 from thinwire.torch.decentralized._parameters import Models, Tensors
-from thinwire.torch.decentralized._wrapper import Options, Wrapper
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,7 +30,7 @@ class MixOptions(Options, total=False):
     rate: float | None
 
 
-class Mixing(Wrapper):
+class MixingOptimizer(DecentralizedOptimizer):
     """``mix`` is ``Gossip.average``, its hierarchical form, the mean of all ranks, or nothing.
 
     That, ``self_weight``, ``src``, ``dst``, ``check`` and ``rate`` may be set between steps.
@@ -60,7 +60,7 @@ class Mixing(Wrapper):
         """For ``mix="global"`` under a lossy codec: each tensor's last mean, equal on all ranks."""
         self._lossy_means: list[tuple[str, torch.Tensor, torch.Tensor]] = []
         """Of each one under way: its name, the mean change, and where the mean goes."""
-        self._loads = LoadDetector([parameter.tensor for parameter in self._all].copy)
+        self._loads = LoadDetector([parameter.tensor for parameter in self._all_parameters].copy)
         self._loaded = False
         """Whether this rank has loaded weights since the last global mean."""
 
@@ -73,16 +73,16 @@ class Mixing(Wrapper):
         check_choice("mix", kind, get_args(Mix))
         self._mix = kind
 
-    def _count(self, model: int) -> None:
-        if not (self._passed or self._loads.before_training):
+    def _count_pass(self, model: int) -> None:
+        if not (self._pass_counted or self._loads.before_training):
             self._loaded |= self._loads.check()
-        super()._count(model)
+        super()._count_pass(model)
 
-    def _begin(self) -> None:
+    def _start_once(self) -> None:
         if not self._started:
             self._drop_references_after_load()
             self._start_mixing({buffer: buffer.tensor for buffer in self._buffers})
-        super()._begin()
+        super()._start_once()
 
     def _finish_step(self, communicates: bool) -> None:
         super()._finish_step(communicates and self.mix != "none")
@@ -159,22 +159,22 @@ class Mixing(Wrapper):
         own = {"self_weight": self.self_weight, "src": self.src, "dst": self.dst}
         return self.schedule(self.rounds) if self.schedule else own
 
-    def _owners(self) -> dict[str, Gossip | Group]:
+    def _stream_owners(self) -> dict[str, Gossip | Group]:
         return {"gossip": self.gossip, "group": self.gossip.group}
 
-    def _save_links(self) -> dict[str, Any]:
-        links = {name: self._keys.save(owner) for name, owner in self._owners().items()}
-        return links | {"references": dict(self._references)} if self._references else links
+    def _save_comm_state(self) -> dict[str, Any]:
+        state = {name: self._keys.save(owner) for name, owner in self._stream_owners().items()}
+        return state | {"references": dict(self._references)} if self._references else state
 
-    def _load_links(self, state: Mapping[str, Any], residuals: bool) -> None:
-        for name, owner in self._owners().items():
+    def _load_comm_state(self, state: Mapping[str, Any], residuals: bool) -> None:
+        for name, owner in self._stream_owners().items():
             self._keys.load(owner, state[name], residuals)
         saved = state.get("references", {}) if residuals else {}
         self._references = {name: tensor.clone() for name, tensor in saved.items()}
         self._loads.reset()  # The weights that are loaded with this state match its references.
         self._loaded = False
 
-    def _forget_links(self) -> None:
+    def _reset_comm_state(self) -> None:
         self._references = {}
-        for owner in self._owners().values():
-            self._keys.forget(owner)
+        for owner in self._stream_owners().values():
+            self._keys.reset(owner)

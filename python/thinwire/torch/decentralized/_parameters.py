@@ -14,7 +14,7 @@ Tensors: TypeAlias = Mapping[Parameter, torch.Tensor]
 Exact: TypeAlias = Callable[[str, torch.Tensor], bool] | None
 
 
-def wide(tensor: torch.Tensor) -> torch.dtype:
+def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
@@ -26,7 +26,7 @@ def gradient_of(parameter: Parameter) -> torch.Tensor:
 def optimized_parameters(
     optimizer: Optimizer, models: Iterable[torch.nn.Module], codec: Policy, exact: Exact
 ) -> list[Parameter]:
-    wanted = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+    optimized = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
     by_name: dict[str, Parameter] = {}
     for model in models:
         if not isinstance(model, torch.nn.Module):
@@ -36,8 +36,8 @@ def optimized_parameters(
                 raise ValueError(
                     f"two models have a parameter {parameter.name!r}: pass them in a ModuleDict"
                 )
-    found = {id(p.tensor): p for p in reversed(by_name.values()) if id(p.tensor) in wanted}
-    if len(found) != len(wanted):
+    found = {id(p.tensor): p for p in reversed(by_name.values()) if id(p.tensor) in optimized}
+    if len(found) != len(optimized):
         raise ValueError("the optimizer has a parameter that belongs to none of the models")
     return [
         parameter for parameter in reversed(found.values()) if parameter.tensor.is_floating_point()

@@ -13,7 +13,7 @@ from thinwire.torch._hooks import Hook
 from thinwire.torch._reducer import Parameter
 
 
-class Listener(Protocol):
+class PassListener(Protocol):
     def _before_forward(self) -> None: ...
     def _on_forward(self, model: int) -> None: ...
     def _on_backward(self) -> None:
@@ -23,16 +23,16 @@ class Listener(Protocol):
     def _on_backward_end(self) -> None: ...
 
 
-class Passes:
+class PassHooks:
     """Its hooks refer to the listener weakly, and go when that does."""
 
     def __init__(
-        self, listener: Listener, models: Sequence[torch.nn.Module], parameters: list[Parameter]
+        self, listener: PassListener, models: Sequence[torch.nn.Module], parameters: list[Parameter]
     ) -> None:
         self._listener = weakref.proxy(listener)
         self._models = [module for model in models for module in _callable_parts(model)]
         self._parameters = parameters
-        self._awaiting_end = self._has_gradients = False
+        self._end_is_queued = self._has_gradients = False
         self._spans: dict[tuple[str, str], trace.span] = {}
         self._span_hooks: list[RemovableHandle] = []
         self._hooks = [
@@ -56,7 +56,7 @@ class Passes:
 
     def reset(self) -> None:
         """An exception may have cut a backward pass short."""
-        self._awaiting_end = self._has_gradients = False
+        self._end_is_queued = self._has_gradients = False
 
     @property
     def traced(self) -> bool:
@@ -67,18 +67,20 @@ class Passes:
         while self._span_hooks:
             self._span_hooks.pop().remove()
         self._spans.clear()
-        known = {id(parameter.tensor): parameter.name for parameter in self._parameters}
+        names_by_id = {id(parameter.tensor): parameter.name for parameter in self._parameters}
         for module in (module for model in self._models * on for module in model.modules()):
-            if names := [known[id(p)] for p in module.parameters(recurse=False) if id(p) in known]:
+            if names := [
+                names_by_id[id(p)] for p in module.parameters(recurse=False) if id(p) in names_by_id
+            ]:
                 self._span_hooks += [
-                    module.register_forward_pre_hook(Hook(self._open, "forward", names)),
-                    module.register_forward_hook(Hook(self._close, "forward", names)),
+                    module.register_forward_pre_hook(Hook(self._open_spans, "forward", names)),
+                    module.register_forward_hook(Hook(self._close_spans, "forward", names)),
                 ]
 
-    def _open(self, kind: str, names: list[str], *_: object) -> None:
+    def _open_spans(self, kind: str, names: list[str], *_: object) -> None:
         self._spans |= {(kind, name): trace.span(kind, lane=name) for name in names}
 
-    def _close(self, kind: str, names: list[str], *_: object) -> None:
+    def _close_spans(self, kind: str, names: list[str], *_: object) -> None:
         for name in names:
             if span := self._spans.pop((kind, name), None):
                 span.close()
@@ -94,28 +96,28 @@ class Passes:
         # From an output the end is surely that of the whole pass, and not of a checkpoint's.
         for tensor in _compat.tree_leaves(output):
             if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
-                tensor.register_hook(Hook(self._await_end))
+                tensor.register_hook(Hook(self._queue_end_callback))
         if model.training:
             self._listener._on_forward(number)
 
-    def _await_end(self, *_: object) -> None:
-        if not self._awaiting_end:
-            self._awaiting_end = True
-            _compat.queue_callback(self._on_end)
+    def _queue_end_callback(self, *_: object) -> None:
+        if not self._end_is_queued:
+            self._end_is_queued = True
+            _compat.queue_callback(self._on_backward_end)
             if self.traced:
-                self._open("gradient", [parameter.name for parameter in self._parameters])
+                self._open_spans("gradient", [parameter.name for parameter in self._parameters])
 
     def _on_gradient(self, parameter: Parameter, _: torch.Tensor) -> None:
         if not any(model.training for model in self._models):
             return
-        self._await_end()
-        self._close("gradient", [parameter.name])
+        self._queue_end_callback()
+        self._close_spans("gradient", [parameter.name])
         if not self._has_gradients:
             self._has_gradients = True
             self._listener._on_backward()
         self._listener._on_gradient(parameter)
 
-    def _on_end(self) -> None:
+    def _on_backward_end(self) -> None:
         had_gradients = self._has_gradients
         self.reset()
         self._spans.clear()

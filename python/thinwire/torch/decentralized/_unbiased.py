@@ -11,14 +11,14 @@ from torch.optim import Optimizer
 from thinwire import _core, topology
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch.decentralized._averaging import AdaptWithCombine
-from thinwire.torch.decentralized._mixing import Mixing, MixOptions
+from thinwire.torch.decentralized._mixing import MixingOptimizer, MixOptions
 from thinwire.torch.decentralized._parameters import Models
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class ExactDiffusion(Mixing):
+class ExactDiffusion(MixingOptimizer):
     """Yuan et al. (2019): ``psi' = x - lr * g(x)``, and ``x = Mix(psi' + x - psi)``.
 
     The method needs a symmetric ``W``, so it uses each edge of any other topology in both
@@ -38,7 +38,7 @@ class ExactDiffusion(Mixing):
     ) -> None:
         super().__init__(optimizer, model, gossip, **options)
         self._lazy = lazy
-        self._corrections = self._remember("correction")  # x - psi
+        self._corrections = self._add_state("correction")  # x - psi
 
     @classmethod
     def over_batches(
@@ -52,18 +52,18 @@ class ExactDiffusion(Mixing):
         """Plain descent on the gradients of so many ``batches``, at ``lr / (ranks * batches)``."""
         if not lr >= 0 or batches < 1:
             raise ValueError("lr must be from 0 up, and batches from 1 up")
-        descent = torch.optim.SGD(model.parameters(), lr / (gossip.group.size * batches))
+        sgd = torch.optim.SGD(model.parameters(), lr / (gossip.group.size * batches))
         options["local_steps"] = batches
-        return cls(descent, model, gossip, **options)
+        return cls(sgd, model, gossip, **options)
 
     def _weights(self) -> Mapping[str, Any]:
-        given, gossip, by_host = super()._weights(), self.gossip, self.mix == "hierarchical"
+        explicit, gossip, by_host = super()._weights(), self.gossip, self.mix == "hierarchical"
         graph = gossip._host_graph if by_host else gossip._graph
-        if graph is None or any(weight is not None for weight in given.values()):
-            return given
+        if graph is None or any(weight is not None for weight in explicit.values()):
+            return explicit
         return _symmetric_round(graph, gossip.group.host_rank if by_host else gossip.group.rank)
 
-    def _step(self, communicates: bool, finite: bool) -> None:
+    def _update_parameters(self, communicates: bool, finite: bool) -> None:
         if finite:
             self.optimizer.step()
         if not communicates:
@@ -89,18 +89,18 @@ class GradientTracking(AdaptWithCombine):
         self, optimizer: Optimizer, model: Models, gossip: Gossip, **options: "Unpack[MixOptions]"
     ) -> None:
         super().__init__(optimizer, model, gossip, **options)
-        self._trackers = self._remember("tracker")
-        self._last = self._remember("gradient")
+        self._trackers = self._add_state("tracker")
+        self._last_gradients = self._add_state("gradient")
 
-    def _start(self) -> None:
-        super()._start()
+    def _start_communication(self) -> None:
+        super()._start_communication()
         self._start_mixing({p: self._trackers[p] for p in self._parameters}, "#tracker")
 
-    def _step(self, communicates: bool, finite: bool) -> None:
+    def _update_parameters(self, communicates: bool, finite: bool) -> None:
         if communicates:
-            self._take_mixed()
+            self._apply_mixed()
         if finite:
-            self._step_along(self._trackers, self._last)
+            self._step_along(self._trackers, self._last_gradients)
 
 
 @functools.lru_cache(maxsize=16)

@@ -8,18 +8,18 @@ import torch
 from thinwire._codec.encode import decode
 from thinwire._errors import MismatchError, TimeoutError
 from thinwire.swarm import PendingRound, Progress, RoundReport, Version
-from thinwire.torch._swarm._replica import Replica
-from thinwire.torch._swarm._zero_rows import restore_zeros
+from thinwire.torch._swarm.replica import Replica
+from thinwire.torch._swarm.zero_rows import restore_zeros
 
-POLL = 0.05
+POLL_SECONDS = 0.05
 """Seconds between two looks at the other peers."""
 
-_SETTLE = 0.25  # Seconds in which a round that has begun shows in its members' reports.
+_REPORT_DELAY = 0.25  # Seconds in which a round that has begun shows in its members' reports.
 # Sooner or later, a peer that waits alone is made a group of one.
-_PATIENT = {"matchmaking_time": 600.0, "timeout": 600.0}
+_LONG_TIMEOUTS = {"matchmaking_time": 600.0, "timeout": 600.0}
 
 
-class Follower:
+class RoundFollower:
     """Takes part in rounds with a weight of 0, and keeps their results to apply them later.
 
     The others thus go at the pace that they will have with this peer, and never wait for the
@@ -39,8 +39,8 @@ class Follower:
 
     def begin(self, own: Version) -> None:
         """After this, no round starts without this peer."""
-        self._join(own)  # It is turned away, but a peer that has asked is waited for again.
-        time.sleep(_SETTLE)
+        self._join_round(own)  # It is turned away, but a peer that has asked is waited for again.
+        time.sleep(_REPORT_DELAY)
         self.poll()
 
     def poll(self) -> None:
@@ -49,38 +49,38 @@ class Follower:
         latest = max((progress.version for progress in others), default=None)
         begun = any(progress.waiting and progress.version == latest for progress in others)
         if latest is not None and begun and latest not in self._rounds and not self.mismatch:
-            self._join(latest)
+            self._join_round(latest)
         else:
-            time.sleep(POLL)
+            time.sleep(POLL_SECONDS)
 
     def replay(self, version: Version) -> Version:
         """Applies the rounds that followed ``version``, and returns the version after them."""
         while (report := self._rounds.pop(version, None)) and report.version is not None:
-            copies = self._replica.copies(version.step)
+            tensors = self._replica.round_tensors(version.step)
             if report.weight > 0:
-                _fill(copies.values.values(), report.replies)
-                restore_zeros(copies)
-            self._replica.replay(copies, report.weight > 0)
+                _decode_into(tensors.values.values(), report.replies)
+                restore_zeros(tensors)
+            self._replica.replay(tensors, report.weight > 0)
             version = report.version
         return version
 
-    def _join(self, version: Version) -> None:
-        copies = self._replica.copies(version.step)
-        running = self._average(copies, 0, version=version, keep_replies=True, **_PATIENT)
+    def _join_round(self, version: Version) -> None:
+        tensors = self._replica.round_tensors(version.step)
+        pending = self._average(tensors, 0, version=version, keep_replies=True, **_LONG_TIMEOUTS)
         self._rounds[version] = None
         try:
-            while not running.done():
+            while not pending.done():
                 if not self._is_under_way(version):
                     return
-                time.sleep(POLL / 5)
-            report = running.wait()
+                time.sleep(POLL_SECONDS / 5)
+            report = pending.wait()
         except TimeoutError:
             return
         except MismatchError as error:
             self.mismatch = error
             return
         finally:
-            running.cancel()
+            pending.cancel()
         if any(member.note for member in report.members):  # Followers send no note.
             self._rounds[version] = report
 
@@ -93,7 +93,7 @@ class Follower:
         )
 
 
-def _fill(tensors: Iterable[torch.Tensor], replies: Iterable[bytes]) -> None:
+def _decode_into(tensors: Iterable[torch.Tensor], replies: Iterable[bytes]) -> None:
     """Each tensor's values are in consecutive replies."""
     parts = (torch.from_numpy(decode(reply)).flatten() for reply in replies)
     for x in tensors:

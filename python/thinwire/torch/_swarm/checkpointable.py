@@ -12,19 +12,19 @@ from thinwire.torch import _compat
 from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._tensors import widened
 
-FIXED_PARAMETERS = "parameters cannot be added to, frozen or thawed in a shared optimizer"
+FIXED_PARAMETERS_ERROR = "parameters cannot be added to, frozen or thawed in a shared optimizer"
 
 
-class Facade(DelegatingOptimizer, abc.ABC):
+class CheckpointableOptimizer(DelegatingOptimizer, abc.ABC):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
         self.__setstate__({})  # Gives it hooks of its own, as its state is not the inner one's.
         # Lightning calls our methods on a proxy that forwards reads and keeps writes to itself.
-        self._original: Any = weakref.proxy(self)
+        self._unproxied: Any = weakref.proxy(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         """Raises ``ValueError``, since every peer must have the same parameters throughout."""
-        raise ValueError(f"{FIXED_PARAMETERS}: add them to the inner one, and wrap it again")
+        raise ValueError(f"{FIXED_PARAMETERS_ERROR}: add them to the inner one, and wrap it again")
 
     def state_dict(self) -> dict[str, Any]:
         """This peer's state. It first finishes a running round, so save the model after this.
@@ -34,11 +34,11 @@ class Facade(DelegatingOptimizer, abc.ABC):
         """
         for hook in _compat.state_dict_hooks(self).before_save:
             hook(self)
-        own = state_dicts.head(state_dicts.kind_of(self)) | self._original._save()
+        own = state_dicts.head(state_dicts.kind_of(self)) | self._unproxied._save()
         # The inner optimizer's state differs between ranks too, so it stays in this rank's entry.
         state = dcp.attach(own, own["optimizer"] | {"state": {}}, self)
-        for change in _compat.state_dict_hooks(self).after_save:
-            state = change(self, state) or state
+        for transform in _compat.state_dict_hooks(self).after_save:
+            state = transform(self, state) or state
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, residuals: bool = True) -> None:
@@ -56,15 +56,15 @@ class Facade(DelegatingOptimizer, abc.ABC):
             MismatchError: The state is for another model.
             ValueError: The state is for another rank, shard or number of fragments.
         """
-        for change in _compat.state_dict_hooks(self).before_load:
-            state_dict = change(self, dict(state_dict)) or state_dict
-        own, rest = dcp.detach(state_dict)
-        if own is None and dcp.is_standard(rest) and len(rest) == 2:
-            self._original._load_inner(state_dict)
+        for transform in _compat.state_dict_hooks(self).before_load:
+            state_dict = transform(self, dict(state_dict)) or state_dict
+        own, standard = dcp.detach(state_dict)
+        if own is None and dcp.is_standard(standard) and len(standard) == 2:
+            self._unproxied._load_inner(state_dict)
         else:
             # Earlier releases saved the rank's own state by itself.
-            state_dicts.check_head(own or rest, state_dicts.kind_of(self))
-            self._original._load(_with_groups(own, rest) if own else rest, residuals)
+            state_dicts.check_head(own or standard, state_dicts.kind_of(self))
+            self._unproxied._load(_with_param_groups(own, standard) if own else standard, residuals)
         for hook in _compat.state_dict_hooks(self).after_load:
             hook(self)
 
@@ -89,8 +89,8 @@ class Facade(DelegatingOptimizer, abc.ABC):
     def _load_inner(self, state: Mapping[str, Any]) -> None: ...
 
 
-def _with_groups(own: Mapping[str, Any], standard: Mapping[str, Any]) -> dict[str, Any]:
+def _with_param_groups(own: Mapping[str, Any], standard: Mapping[str, Any]) -> dict[str, Any]:
     """``own`` with the hyperparameters of ``standard``, which the caller may have edited."""
     pairs = zip(own["optimizer"]["param_groups"], standard["param_groups"], strict=True)
-    groups = [saved | given | {"params": saved["params"]} for saved, given in pairs]
+    groups = [saved | edited | {"params": saved["params"]} for saved, edited in pairs]
     return {**own, "optimizer": own["optimizer"] | {"param_groups": groups}}

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Version
-from thinwire.torch._swarm._copies import Copies
 from thinwire.torch._swarm._provenance import Provenance
-from thinwire.torch._swarm._tensors import Named
-from thinwire.torch._swarm._untrained import UntrainedParameters
+from thinwire.torch._swarm.named_tensors import NamedTensors
+from thinwire.torch._swarm.round_tensors import RoundTensors
+from thinwire.torch._swarm.untrained_parameters import UntrainedParameters
 
 
-class Outcome(NamedTuple):
+class RoundOutcome(NamedTuple):
     version: Version | None = None
     """What the state is to become. Without one there was no round, and nothing has changed."""
     usable: bool = False
@@ -25,14 +25,14 @@ class Outcome(NamedTuple):
 class Replica(NamedTuple):
     """One peer's copy of the state that all advance together."""
 
-    common: Named
+    shared: NamedTensors
     """The part of the state that is watched for differences between peers."""
     untrained: UntrainedParameters
     codec: Policy
     save: Callable[[], Mapping[str, Any]]
     load: Callable[[Mapping[str, Any]], None]
     provenance: Callable[[], Provenance]
-    copies: Callable[[int], Copies]
+    round_tensors: Callable[[int], RoundTensors]
     """The tensors of the round that follows so many others."""
-    replay: Callable[[Copies, bool], None]
-    """Applies a round that this peer took no steps for. The flag is ``Outcome.usable``."""
+    replay: Callable[[RoundTensors, bool], None]
+    """Applies a round that this peer took no steps for. The flag is ``RoundOutcome.usable``."""

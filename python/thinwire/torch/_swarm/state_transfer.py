@@ -15,9 +15,9 @@ from thinwire._codec.policies import Policy
 from thinwire._errors import Error
 from thinwire.swarm import Download, Swarm
 from thinwire.torch import _state_tree
-from thinwire.torch._swarm._policies import only_for
-from thinwire.torch._swarm._tensors import Named
-from thinwire.torch._swarm._untrained import UntrainedParameters
+from thinwire.torch._swarm.named_tensors import NamedTensors
+from thinwire.torch._swarm.policies import for_roles
+from thinwire.torch._swarm.untrained_parameters import UntrainedParameters
 
 _ATTEMPTS = 5
 _LIFETIME = 600.0  # Seconds for which the directory keeps a list.
@@ -37,10 +37,12 @@ class StateTransfer:
     ) -> None:
         def snapshot() -> tuple[Any, ...]:
             state = save()
-            return _state_tree.flatten({**state, "missing": self._requested(state["untrained"])})
+            return _state_tree.flatten(
+                {**state, "missing": self._requested_parameters(state["untrained"])}
+            )
 
         self._swarm.offer_state(
-            snapshot, key=self._key, codec=only_for(codec, "parameter"), lock=lock
+            snapshot, key=self._key, codec=for_roles(codec, "parameter"), lock=lock
         )
 
     def fetch(self, download: Callable[[], Download | None]) -> Download | None:
@@ -51,7 +53,9 @@ class StateTransfer:
             # A snapshot that was begun for another peer may lack what this one needs.
             for _ in range(_ATTEMPTS):
                 for start in starts:
-                    self._put(start, digests[start : start + _DIGESTS_PER_RECORD].tobytes())
+                    self._publish_digests(
+                        start, digests[start : start + _DIGESTS_PER_RECORD].tobytes()
+                    )
                 if (result := download()) is None:
                     return None
                 state = _state_tree.unflatten(result.metadata, result.tensors)
@@ -60,21 +64,29 @@ class StateTransfer:
         finally:
             with contextlib.suppress(Error):  # The swarm may have been closed.
                 for start in starts:
-                    self._put(start, b"")
+                    self._publish_digests(start, b"")
         raise Error("no donor sent the frozen parameters that this peer lacks")
 
-    def _put(self, start: int, digests: bytes) -> None:
+    def _publish_digests(self, start: int, digests: bytes) -> None:
         subkey = f"{self._swarm.id} {start}"
         self._swarm.put(self._directory_key, digests, _LIFETIME, subkey=subkey)
 
-    def _requested(self, digests: Mapping[str, int]) -> Named:
+    def _requested_parameters(self, digests: Mapping[str, int]) -> NamedTensors:
         """The untrained parameters that some peer which is downloading does not have."""
         if not digests:
             return {}
-        held: dict[str, set[int]] = {}
+        digests_by_peer: dict[str, set[int]] = {}
         for subkey, record in self._swarm.get(self._directory_key).items():
-            held.setdefault(subkey.split()[0], set()).update(np.frombuffer(record, "<i8").tolist())
-        lists = [own for peer in self._swarm.peers() if (own := held.get(peer.id))]
+            digests_by_peer.setdefault(subkey.split()[0], set()).update(
+                np.frombuffer(record, "<i8").tolist()
+            )
+        digest_sets = [
+            held for peer in self._swarm.peers() if (held := digests_by_peer.get(peer.id))
+        ]
         return self._untrained.values(
-            [name for name, digest in digests.items() if any(digest not in own for own in lists)]
+            [
+                name
+                for name, digest in digests.items()
+                if any(digest not in held for held in digest_sets)
+            ]
         )

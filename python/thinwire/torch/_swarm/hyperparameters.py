@@ -23,16 +23,16 @@ def replaced(optimizer: torch.optim.Optimizer, numbers: Sequence[float]) -> Iter
     """The optimizer has these ``numbers`` for a while. A scheduler then finds its own again."""
     remaining, entries = iter(numbers), _entries(optimizer)
 
-    def like(value: Any) -> Any:
+    def next_like(value: Any) -> Any:
         if isinstance(value, tuple | list):
-            return type(value)(map(like, value))
+            return type(value)(map(next_like, value))
         if isinstance(value, torch.Tensor):
             return torch.full_like(value, next(remaining))
         return None if value is None else next(remaining)
 
     try:
         for group, name, value in entries:
-            group[name] = like(value)
+            group[name] = next_like(value)
         yield
     finally:
         for group, name, value in entries:

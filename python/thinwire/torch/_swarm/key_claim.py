@@ -13,7 +13,7 @@ _log = logging.getLogger("thinwire")
 _used_keys: "weakref.WeakKeyDictionary[Swarm, set[str]]" = weakref.WeakKeyDictionary()
 
 
-class Claim:
+class KeyClaim:
     """The use of ``key`` on a swarm, or of ``"KEY 2"``, ``"KEY 3"`` and so on while it is taken.
 
     Peers that make their objects in the same order thus agree. An earlier object over the very
@@ -30,7 +30,7 @@ class Claim:
         def keys_for(number: int) -> list[str]:
             return [key if number == 1 else f"{key} {number}"]
 
-        [self.key] = keys_for(claims.claim(swarm, keys_for, self, self._replace))
+        [self.key] = keys_for(claims.claim(swarm, keys_for, self, self._close_if_replaced))
         if self.key != key:
             _log.warning(
                 "the key %r is in use on this swarm, so this object takes %r. Every peer must make "
@@ -44,7 +44,7 @@ class Claim:
             swarm.load_state_dict(swarm.state_dict(key=self.key) | {"streams": {}}, key=self.key)
         _used_keys[swarm].add(self.key)
 
-    def _replace(self, earlier: "Claim") -> bool:
+    def _close_if_replaced(self, earlier: "KeyClaim") -> bool:
         if same := earlier._parameters == self._parameters:
             earlier._close()
         return same

@@ -11,35 +11,35 @@ from thinwire._base.arguments import check_options
 from thinwire._codec.policies import Policy
 from thinwire.swarm import Swarm
 from thinwire.torch import _compat
-from thinwire.torch._swarm import _hyperparameters, _tensors, _versions
-from thinwire.torch._swarm._copies import Copies
-from thinwire.torch._swarm._lockstep import ROUND_OPTIONS, Lockstep
-from thinwire.torch._swarm._policies import for_updates, is_lossy
-from thinwire.torch._swarm._statistics import statistics_of
-from thinwire.torch._swarm._tensors import Extras, displacement
-from thinwire.torch._swarm._wrapper import Running, Wrapper
+from thinwire.torch._swarm import hyperparameters, named_tensors, versioning
+from thinwire.torch._swarm._lockstep import ROUND_OPTIONS, ReplicatedState
+from thinwire.torch._swarm.named_tensors import ExtraTensors, displacement
+from thinwire.torch._swarm.optimizer_statistics import statistics_of
+from thinwire.torch._swarm.policies import for_updates, is_lossy
+from thinwire.torch._swarm.round_optimizer import RoundInFlight, RoundOptimizer
+from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._tensors import plain, refuse_dtensors, widened
 
 
-class _Pace:
+class _ThroughputMeter:
     """Samples per second of work, without the time in rounds: a bias-corrected moving average."""
 
     def __init__(self) -> None:
         self._seconds = self._samples = 0.0
-        self._resumed: float | None = None
+        self._resumed_at: float | None = None
 
     def resume(self) -> None:
-        self._resumed = time.monotonic()
+        self._resumed_at = time.monotonic()
 
     def add(self, samples: float) -> float:
-        if self._resumed is not None:
-            self._seconds = 0.9 * self._seconds + time.monotonic() - self._resumed
+        if self._resumed_at is not None:
+            self._seconds = 0.9 * self._seconds + time.monotonic() - self._resumed_at
             self._samples = 0.9 * self._samples + samples
         return self._samples / self._seconds if self._seconds > 0 else 0.0
 
 
 @_compat.supports_amp_scaling(False)  # No peer waits for a batch, so a GradScaler may skip one.
-class CollaborativeOptimizer(Wrapper):
+class CollaborativeOptimizer(RoundOptimizer):
     """Steps ``optimizer`` once the swarm as a whole has seen ``target_batch_size`` samples.
 
     That is an *epoch*. Gradients are averaged through ``codec``, weighted by their samples, and the
@@ -55,7 +55,7 @@ class CollaborativeOptimizer(Wrapper):
     ``quorum``, are those of ``Swarm.average``.
     """
 
-    _peers: Lockstep
+    _peers: ReplicatedState
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class CollaborativeOptimizer(Wrapper):
         local_updates: bool = False,
         delayed: bool = False,
         max_grad_norm: float | None = None,
-        extra_tensors: Extras | None = None,
+        extra_tensors: ExtraTensors | None = None,
         statistics: Sequence[str] = (),
         average_state_every: int | None = None,
         codec: Policy = "none",
@@ -95,22 +95,26 @@ class CollaborativeOptimizer(Wrapper):
             raise ValueError(
                 "a lossy state_codec leaves a newcomer astray: add average_state_every"
             )
-        self._target, self._batch_size = target_batch_size, batch_size
+        self._target_batch_size, self._batch_size = target_batch_size, batch_size
         self._max_norm = max_grad_norm
-        self._local, self._delayed, self._state_every = local_updates, delayed, average_state_every
+        self._local_updates, self._delayed, self._state_every = (
+            local_updates,
+            delayed,
+            average_state_every,
+        )
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         statistics_of(optimizer, self._statistics)
 
         self.samples = 0.0
         """How many this peer has seen since it last began a round."""
         # The sum of its gradients, or with local updates, the parameters as all last had them.
-        self._held = {name: widened(p) for name, p in self._trained.items()}
+        self._epoch_tensors = {name: widened(p) for name, p in self._trained.items()}
         self._used: set[str] = set()  # The parameters that have a gradient in that sum.
-        self._rebase()
-        self._pace = _Pace()
-        common = self._held if local_updates else self._trained
-        replica = self._replica(common, for_updates(codec, average_codec), options)
-        self._enter_swarm(
+        self._reset_to_model()
+        self._throughput = _ThroughputMeter()
+        shared = self._epoch_tensors if local_updates else self._trained
+        replica = self._make_replica(shared, for_updates(codec, average_codec), options)
+        self._join_swarm(
             swarm, key, replica, state_codec, matchmaking_time=matchmaking_time, **options
         )
 
@@ -144,149 +148,160 @@ class CollaborativeOptimizer(Wrapper):
         with self._updating(stepping=True) as before:
             with torch.enable_grad():
                 loss = closure() if closure else None
-            rate = self._pace.add(samples)
-            self._absorb(samples, closure and self._resumed(closure, loss))
-            if self._running and (self._running.round.done() or self.samples >= self._target):
-                self._finish()
+            rate = self._throughput.add(samples)
+            self._add_batch(samples, closure and self._replaying_first_call(closure, loss))
+            if self._in_flight and (
+                self._in_flight.round.done() or self.samples >= self._target_batch_size
+            ):
+                self._finish_round()
             # A loop that ends at a given epoch should leave no round running.
-            if self._peers.version == before and self._is_free():
+            if self._peers.version == before and self._ready_for_round():
                 self._peers.report(self.samples, rate)
                 total = self.samples + self._peers.samples_of_others()
-                if total >= self._target or self._peers.awaited():
-                    self._start()
+                if total >= self._target_batch_size or self._peers.is_awaited():
+                    self._start_round()
                     if not self._delayed:
-                        self._finish()
-        self._pace.resume()
+                        self._finish_round()
+        self._throughput.resume()
         return loss if closure else self._peers.version != before
 
-    def _resumed(self, closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
+    def _replaying_first_call(self, closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
         """``closure`` for the inner optimizer, whose first call has been made already."""
-        first = [loss]
+        first_loss = [loss]
 
-        def again() -> Any:
-            if first:
-                return first.pop()
+        def inner_closure() -> Any:
+            if first_loss:
+                return first_loss.pop()
             loss = closure()
             self._clip()
             return loss
 
-        return again
+        return inner_closure
 
     @torch.no_grad()
-    def _absorb(self, samples: float, closure: Callable[[], Any] | None) -> None:
+    def _add_batch(self, samples: float, closure: Callable[[], Any] | None) -> None:
         gradients = {name: p.grad for name, p in self._trained.items() if p.grad is not None}
         if not all(gradient.to_dense().isfinite().all() for gradient in gradients.values()):
             return
         self.samples += samples
-        if self._local:
+        if self._local_updates:
             with self._peers.lock:
                 self._clip()
                 self.optimizer.step(closure) if closure else self.optimizer.step()
         else:
             self._used.update(gradients)
             for name, gradient in gradients.items():
-                self._held[name].add_(plain(gradient.resolve_conj()), alpha=samples)
+                self._epoch_tensors[name].add_(plain(gradient.resolve_conj()), alpha=samples)
 
-    def _copies(self, rounds: int, *, moving: bool = False) -> Copies:
-        copies = Copies(moving=moving)
-        if self._local:
-            updates = {name: displacement(self._held[name], p) for name, p in self._trained.items()}
-            copies.follow(self._trained)
+    def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
+        tensors = RoundTensors(overlapped=overlapped)
+        if self._local_updates:
+            updates = {
+                name: displacement(self._epoch_tensors[name], p)
+                for name, p in self._trained.items()
+            }
+            tensors.add_targets(self._trained)
         else:
-            updates = {name: x / (self.samples or 1) for name, x in self._held.items()}
-        copies.add({f"{name}.grad": x for name, x in updates.items()}, "gradient")
+            updates = {name: x / (self.samples or 1) for name, x in self._epoch_tensors.items()}
+        tensors.add({f"{name}.grad": x for name, x in updates.items()}, "gradient")
         if self._state_every and (rounds + 1) % self._state_every == 0:
-            common = self._held if self._local else self._trained
-            copies.add({name: widened(x) for name, x in common.items()}, "parameter")
-            copies.follow(self._trained)
+            shared = self._epoch_tensors if self._local_updates else self._trained
+            tensors.add({name: widened(x) for name, x in shared.items()}, "parameter")
+            tensors.add_targets(self._trained)
         with self._peers.lock:
-            copies.copy(statistics_of(self.optimizer, self._statistics), "optimizer")
-        self._buffers.add_to(copies)
-        if not self._local:
-            copies.add_numbers("used", [name in self._used for name in self._trained])
+            tensors.add_copies(statistics_of(self.optimizer, self._statistics), "optimizer")
+        self._buffers.add_to(tensors)
+        if not self._local_updates:
+            tensors.add_numbers("used", [name in self._used for name in self._trained])
             # A scheduler that the caller steps is at another point on each peer.
-            copies.add_numbers("hyperparameters", _hyperparameters.numbers_of(self.optimizer))
-        return copies
+            tensors.add_numbers("hyperparameters", hyperparameters.numbers_of(self.optimizer))
+        return tensors
 
-    def _start(self) -> None:
-        self._begin_round(self.samples, moving=self._delayed)
+    def _start_round(self) -> None:
+        self._submit_round(self.samples, overlapped=self._delayed)
         self.samples = 0.0
-        if not self._local:
-            self._clear()
+        if not self._local_updates:
+            self._clear_gradient_sum()
 
-    def _take_back(self, running: Running) -> None:
-        self.samples += running.weight
-        if not self._local:
-            self._used.update(running.copies.names_set_in("used", self._trained))
-            for name, x in self._held.items():
-                x.add_(running.copies.values[f"{name}.grad"], alpha=running.weight)
+    def _restore_contribution(self, pending: RoundInFlight) -> None:
+        self.samples += pending.weight
+        if not self._local_updates:
+            self._used.update(pending.tensors.flagged_names("used", self._trained))
+            for name, x in self._epoch_tensors.items():
+                x.add_(pending.tensors.values[f"{name}.grad"], alpha=pending.weight)
         self._peers.report(self.samples)
 
-    def _apply(self, copies: Copies, usable: bool) -> None:
+    def _apply(self, tensors: RoundTensors, usable: bool) -> None:
         if not usable:
             return
-        self._buffers.take_flags(copies)
-        if self._local:
-            for name, common in self._held.items():
-                common.copy_(copies.values.get(name, common) - copies.values[f"{name}.grad"])
-            copies.write_back(instead=self._held)
+        self._buffers.apply_change_flags(tensors)
+        if self._local_updates:
+            for name, shared in self._epoch_tensors.items():
+                shared.copy_(tensors.values.get(name, shared) - tensors.values[f"{name}.grad"])
+            tensors.write_back(overrides=self._epoch_tensors)
         else:
-            copies.write_back()
-            self._step_on_means(copies)
+            tensors.write_back()
+            self._step_on_means(tensors)
         if self.scheduler is not None:
             self.scheduler.step()
 
-    def _step_on_means(self, copies: Copies) -> None:
+    def _step_on_means(self, tensors: RoundTensors) -> None:
         """A parameter that no peer had a gradient for has none here, so the optimizer skips it."""
-        own = {name: p.grad for name, p in self._trained.items()}
-        used = set(copies.names_set_in("used", self._trained))
+        local_gradients = {name: p.grad for name, p in self._trained.items()}
+        used = set(tensors.flagged_names("used", self._trained))
         try:
             for name, parameter in self._trained.items():
                 parameter.grad = torch.empty_like(parameter) if name in used else None
                 if parameter.grad is not None:
-                    plain(parameter.grad).copy_(copies.values[f"{name}.grad"])
+                    plain(parameter.grad).copy_(tensors.values[f"{name}.grad"])
             self._clip()
-            with _hyperparameters.replaced(self.optimizer, copies.numbers("hyperparameters")):
+            with hyperparameters.replaced(self.optimizer, tensors.numbers("hyperparameters")):
                 self.optimizer.step()
         finally:
             for name, parameter in self._trained.items():
-                parameter.grad = own[name]
+                parameter.grad = local_gradients[name]
 
     def _clip(self) -> None:
         if self._max_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._trained.values(), self._max_norm)
 
-    def _clear(self) -> None:
+    def _clear_gradient_sum(self) -> None:
         self._used.clear()
-        for x in self._held.values():
+        for x in self._epoch_tensors.values():
             x.zero_()
 
-    def _rebase(self) -> None:
+    def _reset_to_model(self) -> None:
         self.samples = 0.0
-        _tensors.overwrite(self._held, self._trained) if self._local else self._clear()
+        named_tensors.overwrite(
+            self._epoch_tensors, self._trained
+        ) if self._local_updates else self._clear_gradient_sum()
 
-    def _share(self) -> dict[str, Any]:
-        return self._share_model(self._held if self._local else {}, self.optimizer)
+    def _shared_state(self) -> dict[str, Any]:
+        return self._shared_model_state(
+            self._epoch_tensors if self._local_updates else {}, self.optimizer
+        )
 
-    def _take(self, state: Mapping[str, Any]) -> None:
-        parameters = self._take_model(state, self.optimizer)
+    def _load_shared_state(self, state: Mapping[str, Any]) -> None:
+        parameters = self._load_shared_model(state, self.optimizer)
         self.samples = 0.0
-        _tensors.overwrite(self._held, parameters) if self._local else self._clear()
+        named_tensors.overwrite(
+            self._epoch_tensors, parameters
+        ) if self._local_updates else self._clear_gradient_sum()
 
     def _load_inner(self, state: Mapping[str, Any]) -> None:
         super()._load_inner(state)
-        if not self._local:  # All peers must step with the same statistics.
-            self._publish_load(_versions.fingerprint(self.optimizer.state_dict()))
+        if not self._local_updates:  # All peers must step with the same statistics.
+            self._publish_load(versioning.fingerprint(self.optimizer.state_dict()))
 
-    def _own_state(self) -> dict[str, Any]:
+    def _local_state(self) -> dict[str, Any]:
         used = [name in self._used for name in self._trained]
-        return {"held": self._held, "samples": self.samples, "used": used}
+        return {"held": self._epoch_tensors, "samples": self.samples, "used": used}
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
-        _tensors.check_fit(self._held, state["held"])
+        named_tensors.check_shapes(self._epoch_tensors, state["held"])
 
-    def _load_own_state(self, state: Mapping[str, Any]) -> None:
-        _tensors.overwrite(self._held, state["held"])
+    def _load_local_state(self, state: Mapping[str, Any]) -> None:
+        named_tensors.overwrite(self._epoch_tensors, state["held"])
         self.samples = state["samples"]
-        used = state.get("used") or [x.any() for x in self._held.values()]
+        used = state.get("used") or [x.any() for x in self._epoch_tensors.values()]
         self._used = {name for name, flag in zip(self._trained, used, strict=True) if flag}

@@ -12,11 +12,15 @@ import torch
 
 from thinwire._codec.policies import Policy, codec_for
 from thinwire._core import Codec
-from thinwire.torch._swarm._copies import Copies
-from thinwire.torch._swarm._tensors import Named
+from thinwire.torch._swarm.named_tensors import NamedTensors
+from thinwire.torch._swarm.round_tensors import RoundTensors
 
-_KEEPING_ZEROS = {Codec(it) for it in ("none", "lossless", "fp16", "bf16", "int8", "int4", "auto")}
-_LONGEST_VECTOR = 2**13  # A vector has a flag for each value, which is too costly for a long one.
+_ZERO_PRESERVING = {
+    Codec(name) for name in ("none", "lossless", "fp16", "bf16", "int8", "int4", "auto")
+}
+_MAX_VECTOR_LENGTH = (
+    2**13
+)  # A vector has a flag for each value, which is too costly for a long one.
 _FLAGS = "#nonzero"
 
 
@@ -31,45 +35,47 @@ class ZeroRows:
     ) -> None:
         self._policies = [policy for policy in policies if policy is not None]
         self._prefix, self._dtype = prefix, dtype
-        self.touched: Named = {}
+        self.ever_nonzero: NamedTensors = {}
         """For tensors with error feedback, the flags that this peer has ever set."""
 
-    def add_flags(self, copies: Copies) -> None:
+    def add_flags(self, tensors: RoundTensors) -> None:
         """Call it after the round's other tensors have been added."""
         flags = []
         for i, ((name, x), role) in enumerate(
-            zip(copies.values.items(), copies.roles, strict=True)
+            zip(tensors.values.items(), tensors.roles, strict=True)
         ):
             key, position = self._prefix + name, None if self._prefix else i
             codecs = {
                 codec_for(x, policy, key, role, position=position, encoding=False)
                 for policy in self._policies
             }
-            too_long = x.dim() == 1 and len(x) > _LONGEST_VECTOR
-            if codecs <= _KEEPING_ZEROS or x.numel() < 2 or too_long:
+            too_long = x.dim() == 1 and len(x) > _MAX_VECTOR_LENGTH
+            if codecs <= _ZERO_PRESERVING or x.numel() < 2 or too_long:
                 continue
-            own = _flags_of(x)
+            nonzero = _nonzero_flags(x)
             # A row that had values may still be owed their residual, which clearing would lose.
             if any(codec.remembers for codec in codecs):
-                own = self.touched[name] = own | self.touched.get(name, own).to(own.device)
-            copies.flagged.append(name)
-            flags.append(own)
+                nonzero = self.ever_nonzero[name] = nonzero | self.ever_nonzero.get(
+                    name, nonzero
+                ).to(nonzero.device)
+            tensors.zero_flagged.append(name)
+            flags.append(nonzero)
         if flags:
-            joined = torch.cat([own.to(flags[0].device) for own in flags]).to(self._dtype)
-            copies.add({_FLAGS: joined}, "unspecified")
+            joined = torch.cat([nonzero.to(flags[0].device) for nonzero in flags]).to(self._dtype)
+            tensors.add({_FLAGS: joined}, "unspecified")
 
 
-def restore_zeros(copies: Copies) -> None:
-    """Call it once ``copies`` holds the means."""
+def restore_zeros(tensors: RoundTensors) -> None:
+    """Call it once ``tensors`` holds the means."""
     start = 0
-    for x in (copies.values[name] for name in copies.flagged):
+    for x in (tensors.values[name] for name in tensors.zero_flagged):
         for dim, length in enumerate(x.shape[:2]):
-            zero = copies.values[_FLAGS][start : start + length].to(x.device) == 0
+            zero = tensors.values[_FLAGS][start : start + length].to(x.device) == 0
             x.movedim(dim, -1).masked_fill_(zero, 0)
             start += length
 
 
-def _flags_of(x: torch.Tensor) -> torch.Tensor:
+def _nonzero_flags(x: torch.Tensor) -> torch.Tensor:
     """For each index of the first dimension, and then of the second."""
     nonzero = x != 0
     if x.dim() == 1:

@@ -28,21 +28,21 @@ class Origin(enum.IntEnum):
     """From a checkpoint, or loaded between steps. A lineage has no room for this one."""
 
 
-def digest(words: object, tensors: Iterable[torch.Tensor] = ()) -> int:
+def digest(data: object, tensors: Iterable[torch.Tensor] = ()) -> int:
     """Of anything fit for JSON, and of the tensors' bits."""
-    return digest_of(tensors, json.dumps(words).encode()) % (1 << _DIGEST_BITS)
+    return digest_of(tensors, json.dumps(data).encode()) % (1 << _DIGEST_BITS)
 
 
 def fingerprint(state: Mapping[str, Any]) -> int:
-    outline, tensors, _ = _state_tree.flatten(state)
-    return digest(outline, tensors.values())
+    structure, tensors, _ = _state_tree.flatten(state)
+    return digest(structure, tensors.values())
 
 
 def initial(origin: Origin, contents: int) -> Version:
     return Version(lineage=origin << _DIGEST_BITS | contents)
 
 
-def on_entry(swarm: Swarm, key: str, contents: int) -> Version:
+def for_new_peer(swarm: Swarm, key: str, contents: int) -> Version:
     """The founder's is the greatest even if it is slower to start, as rank 0 prevails in DDP."""
     if swarm._is_founder:
         return initial(Origin.FOUNDER, contents)
@@ -51,11 +51,11 @@ def on_entry(swarm: Swarm, key: str, contents: int) -> Version:
 
 
 def just_above(version: Version, contents: int) -> Version:
-    return Version(version.work + _nudge(version), version.step, contents)
+    return Version(version.work + _work_epsilon(version), version.step, contents)
 
 
 def just_below(version: Version, contents: int) -> Version:
-    return Version(version.work - _nudge(version), version.step, contents)
+    return Version(version.work - _work_epsilon(version), version.step, contents)
 
 
 def origin_of(version: Version) -> int:
@@ -66,11 +66,11 @@ def contents_of(version: Version) -> int:
     return version.lineage % (1 << _DIGEST_BITS)
 
 
-def begin_alike(a: Version, b: Version) -> bool:
+def same_initial_state(a: Version, b: Version) -> bool:
     """Whether both name the same initial state, whatever their origins."""
     return a[:2] == b[:2] == (0, 0) and contents_of(a) == contents_of(b)
 
 
-def _nudge(version: Version) -> float:
+def _work_epsilon(version: Version) -> float:
     """Far less work than any round's."""
     return max(version.work, 1) * 2**-40

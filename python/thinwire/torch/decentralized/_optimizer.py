@@ -15,7 +15,7 @@ from thinwire._collective.group import Work
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch._reducer import Parameter, is_small
 from thinwire.torch.decentralized._parameters import Exact, Models, Tensors, gradient_of
-from thinwire.torch.decentralized._passes import Passes
+from thinwire.torch.decentralized._passes import PassHooks
 from thinwire.torch.decentralized._rank_state import RankState
 
 
@@ -28,7 +28,7 @@ class Options(TypedDict, total=False):
     sync_buffers: bool
 
 
-class Wrapper(RankState):
+class DecentralizedOptimizer(RankState):
     """An optimizer that wraps another, and communicates with the other ranks.
 
     Args:
@@ -69,8 +69,8 @@ class Wrapper(RankState):
         check_options(unknown, list(Options.__annotations__), type(self))
         if not isinstance(gossip, Gossip):
             raise TypeError(f"expected a thinwire.Gossip, not {type(gossip).__name__}")
-        in_step = gossip.group.size == 1 or (self._keeps_replicas_equal and local_steps == 1)
-        if isinstance(optimizer, torch.optim.LBFGS) and not in_step:
+        same_loss = gossip.group.size == 1 or (self._keeps_replicas_equal and local_steps == 1)
+        if isinstance(optimizer, torch.optim.LBFGS) and not same_loss:
             raise ValueError(
                 "L-BFGS evaluates its own loss many times a step, so it cannot gossip: "
                 "take GradientAllReduce, without local steps"
@@ -80,25 +80,25 @@ class Wrapper(RankState):
         models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         super().__init__(optimizer, models, gossip, codec, exact, prefix, init_sync, sync_buffers)
         self.local_steps = local_steps
-        self._passed = self._warned = self._started = self._synchronized = False
+        self._pass_counted = self._warned = self._started = self._synchronized = False
         self._works: list[Work] = []
-        self._passes = Passes(self, models, self._all)
+        self._pass_hooks = PassHooks(self, models, self._all_parameters)
 
     @property
     def trace_parameters(self) -> bool:
         """Whether the timeline gets each parameter's forward and gradient spans."""
-        return self._passes.traced
+        return self._pass_hooks.traced
 
     @trace_parameters.setter
     def trace_parameters(self, on: bool) -> None:
-        self._passes.traced = bool(on)
+        self._pass_hooks.traced = bool(on)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise ValueError("close() this, add the group to the wrapped optimizer, and wrap that anew")
 
     def close(self) -> None:
         """Take its hooks off the models, after which it is of no more use."""
-        self._passes.remove()
+        self._pass_hooks.remove()
         self._keys.release()
         self._wait()
 
@@ -111,14 +111,14 @@ class Wrapper(RankState):
 
     def synchronize(self) -> None:
         """Finish the communication that precedes this step, so that gradients can be clipped."""
-        self._sync_once()
-        self._passes.reset()
-        if not self._passed:  # The gradients have come some other way.
-            self._count(0)
-        if self._due and not self._synchronized:
+        self._init_sync_once()
+        self._pass_hooks.reset()
+        if not self._pass_counted:  # The gradients have come some other way.
+            self._count_pass(0)
+        if self._communication_due and not self._synchronized:
             with torch.no_grad():
-                self._begin()
-                self._complete()
+                self._start_once()
+                self._complete_communication()
             self._synchronized = True
 
     @Optimizer.profile_hook_step
@@ -134,7 +134,7 @@ class Wrapper(RankState):
         Raises:
             PeerLostError: A rank that it needs has gone.
         """
-        if self._alone:
+        if self._single_rank:
             if self._unscale():
                 return self.optimizer.step(closure) if closure else self.optimizer.step()
             return None
@@ -145,21 +145,21 @@ class Wrapper(RankState):
         try:
             self.synchronize()
             with torch.no_grad():
-                self._step(self._due, self._unscale())
-                self._finish_step(self._due)
+                self._update_parameters(self._communication_due, self._unscale())
+                self._finish_step(self._communication_due)
         finally:
             self._count_step()
         return loss
 
     # What a method fills in.
 
-    def _start(self) -> None:
+    def _start_communication(self) -> None:
         """Starts what need not wait for the step."""
 
-    def _complete(self) -> None:
+    def _complete_communication(self) -> None:
         self._wait()
 
-    def _step(self, communicates: bool, finite: bool) -> None:
+    def _update_parameters(self, communicates: bool, finite: bool) -> None:
         """Unless the gradients are ``finite``, it only communicates."""
         raise NotImplementedError
 
@@ -178,11 +178,13 @@ class Wrapper(RankState):
 
     @property
     def _parameters(self) -> list[Parameter]:
-        return [parameter for parameter in self._all if parameter.tensor.requires_grad]
+        return [parameter for parameter in self._all_parameters if parameter.tensor.requires_grad]
 
     @property
-    def _due(self) -> bool:
-        return not self._alone and max(self._counts.values(), default=0) >= self.local_steps
+    def _communication_due(self) -> bool:
+        return (
+            not self._single_rank and max(self._pass_counts.values(), default=0) >= self.local_steps
+        )
 
     def _wait(self) -> None:
         """For all that was started, even after an error, as that still has the tensors."""
@@ -190,13 +192,13 @@ class Wrapper(RankState):
             while self._works:
                 waits.callback(self._works.pop().wait)
 
-    def _step_along(self, trackers: Tensors, last: Tensors) -> None:
-        """Adds each gradient's change since ``last`` to its tracker, and steps along those."""
+    def _step_along(self, trackers: Tensors, last_gradients: Tensors) -> None:
+        """Adds each gradient's change since ``last_gradients`` to its tracker, and steps along those."""
         gradients = {p: p.tensor.grad for p in self._parameters}
         for parameter, gradient in gradients.items():
             dense, tracker = gradient_of(parameter), trackers[parameter]
-            tracker.add_(dense - last[parameter])
-            last[parameter].copy_(dense)
+            tracker.add_(dense - last_gradients[parameter])
+            last_gradients[parameter].copy_(dense)
             if gradient is not None:
                 self._set_gradient(parameter, tracker.to(parameter.tensor.dtype, copy=True))
         self.optimizer.step()
@@ -207,10 +209,10 @@ class Wrapper(RankState):
         sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
         parameter.tensor.grad = dense.to_sparse(1) if sparse else dense
 
-    def _begin(self) -> None:
+    def _start_once(self) -> None:
         if not self._started:
             self._started = True
-            self._start()
+            self._start_communication()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """For L-BFGS, whose line search must see the same loss and gradients on all ranks."""
@@ -222,33 +224,33 @@ class Wrapper(RankState):
         return self.gossip.group.all_reduce(loss, "mean")
 
     def _count_step(self) -> None:
-        self._stepped_locally = not self._due
-        if self._due:
+        self._stepped_locally = not self._communication_due
+        if self._communication_due:
             self.rounds += 1
-            self._counts.clear()
-        self._passed = self._started = self._synchronized = False
+            self._pass_counts.clear()
+        self._pass_counted = self._started = self._synchronized = False
 
-    def _count(self, model: int) -> None:
-        if self._counts[model] >= self.local_steps and not (self._warned or self._alone):
+    def _count_pass(self, model: int) -> None:
+        if self._pass_counts[model] >= self.local_steps and not (self._warned or self._single_rank):
             self._warned = True
             warnings.warn(
                 f"more than local_steps={self.local_steps} passes have gone by without a step",
                 stacklevel=2,
             )
-        self._counts[model] += 1
-        self._passed = True
+        self._pass_counts[model] += 1
+        self._pass_counted = True
 
     def _before_forward(self) -> None:
-        self._sync_once()
+        self._init_sync_once()
 
     def _on_forward(self, model: int) -> None:
         if self._counts_forward:
-            self._count(model)
-            if self._due:
+            self._count_pass(model)
+            if self._communication_due:
                 with torch.no_grad():
-                    self._begin()
+                    self._start_once()
 
     def _on_backward(self) -> None:
-        self._sync_once()
+        self._init_sync_once()
         if not self._counts_forward:
-            self._count(0)
+            self._count_pass(0)

@@ -10,8 +10,8 @@ from torch import nn
 from thinwire.torch import _compat
 from thinwire.torch._loads import ignore_writes
 from thinwire.torch._model_search import held_by_other_optimizers
-from thinwire.torch._swarm import _tensors
-from thinwire.torch._swarm._tensors import Named
+from thinwire.torch._swarm import named_tensors
+from thinwire.torch._swarm.named_tensors import NamedTensors
 from thinwire.torch._tensors import checksums, digest_of, is_dense, plain
 
 
@@ -23,27 +23,33 @@ class UntrainedParameters:
     values of those that its receiver lacks.
     """
 
-    def __init__(self, parameters: Named, averaged: Named, models: Sequence[nn.Module]) -> None:
-        self._own = set(parameters.values())
+    def __init__(
+        self, parameters: NamedTensors, averaged: NamedTensors, models: Sequence[nn.Module]
+    ) -> None:
+        self._in_optimizer = set(parameters.values())
         found = {
             str(i): p for i, (name, p) in enumerate(parameters.items()) if name not in averaged
         }
         for number, model in enumerate(models):
-            found |= {f"{number}.{name}": p for name, p in _named(model) if p not in self._own}
+            found |= {
+                f"{number}.{name}": p
+                for name, p in _unprefixed_parameters(model)
+                if p not in self._in_optimizer
+            }
         # The name includes the shard, as one shard must never replace another.
-        self._all = {
-            f"{name} {_tensors.shard_of([p])}".strip(): p
+        self._candidates = {
+            f"{name} {named_tensors.shard_of([p])}".strip(): p
             for name, p in found.items()
             if is_dense(p)
         }
         self._digests: dict[str, tuple[int, int]] = {}  # Each with the checksum that it is for.
-        self.replaced: Named = {}
+        self.replaced: NamedTensors = {}
         """On the host, what ``take`` has overwritten since this was cleared."""
 
-    def tensors(self) -> Named:
-        outside = {p for p in self._all.values() if p.requires_grad}
-        held = outside and outside & held_by_other_optimizers(self._own)
-        return {name: p for name, p in self._all.items() if p not in held}
+    def tensors(self) -> NamedTensors:
+        trainable = {p for p in self._candidates.values() if p.requires_grad}
+        held = trainable and trainable & held_by_other_optimizers(self._in_optimizer)
+        return {name: p for name, p in self._candidates.items() if p not in held}
 
     def checksums(self) -> dict[str, int]:
         tensors = self.tensors()
@@ -51,41 +57,41 @@ class UntrainedParameters:
 
     def differ_from(self, saved: Mapping[str, int]) -> bool:
         """``saved`` is an earlier result of ``checksums``."""
-        return any(saved.get(name, it) != it for name, it in self.checksums().items())
+        return any(saved.get(name, value) != value for name, value in self.checksums().items())
 
     def digests(self) -> dict[str, int]:
         """Hashing a large model is slow, so it is repeated only where the checksum has changed."""
         sums = self.checksums()
         for name, checksum in sums.items():
             if name not in self._digests or self._digests[name][0] != checksum:
-                x = plain(self._all[name])
+                x = plain(self._candidates[name])
                 self._digests[name] = checksum, digest_of([x], f"{name} {[*x.shape]}".encode())
         return {name: self._digests[name][1] for name in sums}
 
     def missing(self, digests: Mapping[str, int]) -> list[str]:
         """The names of the parameters that differ from another peer's."""
-        return [name for name, it in self.digests().items() if digests.get(name, it) != it]
+        return [name for name, value in self.digests().items() if digests.get(name, value) != value]
 
-    def values(self, names: Sequence[str]) -> Named:
+    def values(self, names: Sequence[str]) -> NamedTensors:
         """Views to send or to overwrite. 8-bit floats go as bytes, since no codec takes them."""
-        views = _tensors.views({name: self._all[name] for name in names})
+        views = named_tensors.views({name: self._candidates[name] for name in names})
         return {n: x.view(torch.uint8) if x.element_size() == 1 else x for n, x in views.items()}
 
-    def take(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+    def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         """Raises ``MismatchError`` before it overwrites anything."""
         own = self.values(self.missing(state["untrained"]))
-        given = {name: state["missing"][name] for name in own}
-        _tensors.check_fit(own, given)
-        self.replaced = _tensors.on_host(own) | self.replaced
-        _tensors.overwrite(own, given)
-        ignore_writes(self._all[name] for name in own)
+        received = {name: state["missing"][name] for name in own}
+        named_tensors.check_shapes(own, received)
+        self.replaced = named_tensors.on_host(own) | self.replaced
+        named_tensors.overwrite(own, received)
+        ignore_writes(self._candidates[name] for name in own)
 
     def restore(self) -> None:
         replaced, self.replaced = self.replaced, {}
-        _tensors.overwrite(self.values(list(replaced)), replaced)
+        named_tensors.overwrite(self.values(list(replaced)), replaced)
 
 
-def _named(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
+def _unprefixed_parameters(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Without the prefixes of wrappers such as DDP, which only some peers may use."""
     paths = {p: _compat.uncompiled_name(name).split(".") for name, p in model.named_parameters()}
     levels = zip(*(path[:-1] for path in paths.values()), strict=False)

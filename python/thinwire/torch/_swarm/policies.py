@@ -7,13 +7,13 @@ def for_updates(codec: Policy, others: Policy = "none") -> Policy:
     return by_role(gradient=codec, otherwise=others)
 
 
-def only_for(codec: Policy, *roles: Role) -> Policy:
+def for_roles(codec: Policy, *roles: Role) -> Policy:
     """A policy sees the roles, and so is left to decide for itself."""
     choices: dict[str, Policy] = dict.fromkeys(roles, codec)
     return codec if callable(codec) else by_role(**choices)
 
 
-def sparing_internals(codec: Policy) -> Policy:
+def with_exact_internals(codec: Policy) -> Policy:
     """Tensors that the caller did not ask for, whose names start with "#", always go exactly."""
     codec = checked(codec)
 

@@ -7,24 +7,24 @@ import torch
 
 from thinwire._codec.policies import Policy, Role
 from thinwire.swarm import PendingRound, Swarm
-from thinwire.torch._swarm._tensors import Named, views
+from thinwire.torch._swarm.named_tensors import NamedTensors, views
 from thinwire.torch._tensors import widened
 
 
-class Copies:
-    """What goes into one round. With ``moving``, training goes on while it runs."""
+class RoundTensors:
+    """What goes into one round. With ``overlapped``, training goes on while it runs."""
 
-    def __init__(self, *, moving: bool) -> None:
-        self.values: Named = {}
+    def __init__(self, *, overlapped: bool) -> None:
+        self.values: NamedTensors = {}
         self.roles: list[Role] = []
-        self.flagged: list[str] = []
+        self.zero_flagged: list[str] = []
         """The tensors whose zero rows and columns are flagged."""
-        self._moving = moving
-        self._sources: Named = {}
-        self._snapshots: Named = {}
-        self._infinite: Named = {}
+        self._overlapped = overlapped
+        self._targets: NamedTensors = {}
+        self._snapshots: NamedTensors = {}
+        self._infinite: NamedTensors = {}
 
-    def add(self, values: Named, role: Role) -> None:
+    def add(self, values: NamedTensors, role: Role) -> None:
         """Tensors that are the round's own already."""
         self.values |= values
         self.roles += [role] * len(values)
@@ -38,29 +38,29 @@ class Copies:
     def numbers(self, name: str) -> list[float]:
         return self.values[f"#{name}"].tolist()
 
-    def names_set_in(self, flags: str, names: Iterable[str]) -> list[str]:
+    def flagged_names(self, flags: str, names: Iterable[str]) -> list[str]:
         """Those of ``names`` for which some peer has set its flag in the numbers ``flags``."""
         return [name for name, mean in zip(names, self.numbers(flags), strict=True) if mean > 0]
 
     def average(self, swarm: Swarm, weight: float, codec: Policy, **options: Any) -> PendingRound:
         """Begins the round in a swarm."""
-        running: PendingRound = swarm.average(
+        pending: PendingRound = swarm.average(
             self.values, weight, codec, role=self.roles, async_op=True, **options
         )
-        return running
+        return pending
 
     def discard(self, name: str) -> None:
         """``write_back`` is to leave this tensor alone."""
-        self._sources.pop(name, None)
+        self._targets.pop(name, None)
 
-    def follow(self, parameters: Named) -> None:
+    def add_targets(self, parameters: NamedTensors) -> None:
         """``write_back`` is to set these, and to keep how far they have moved meanwhile."""
         parameters = views(parameters)
-        self._sources |= parameters
-        if self._moving:
+        self._targets |= parameters
+        if self._overlapped:
             self._snapshots |= {name: x.clone() for name, x in parameters.items()}
 
-    def copy(self, sources: Named, role: Role) -> None:
+    def add_copies(self, sources: NamedTensors, role: Role) -> None:
         """Only parameters keep their progress, as a variance could go negative by it."""
         sources = {name: x for name, x in views(sources).items() if x.is_floating_point()}
         values = {name: widened(x) for name, x in sources.items()}
@@ -69,15 +69,15 @@ class Copies:
                 self._infinite[name] = x.isinf()
                 x.nan_to_num_(0, 0, 0)
         self.add(values, role)
-        self._sources |= sources
+        self._targets |= sources
         if role == "parameter":
-            self.follow(sources)
+            self.add_targets(sources)
 
     @torch.no_grad()
-    def write_back(self, instead: Named | None = None) -> None:
-        """Each gets its mean, or its entry in ``instead``."""
-        results = self.values | (instead or {})
-        for name, x in self._sources.items():
+    def write_back(self, overrides: NamedTensors | None = None) -> None:
+        """Each gets its mean, or its entry in ``overrides``."""
+        results = self.values | (overrides or {})
+        for name, x in self._targets.items():
             result = results[name]
             if name in self._snapshots:  # A peer whose values were not finite recovers.
                 result = result + (x - self._snapshots[name]).nan_to_num_(0, 0, 0)

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 import torch
 
-from thinwire.torch._swarm._tensors import Named, parameters_of
+from thinwire.torch._swarm.named_tensors import NamedTensors, parameters_of
 
 
-def statistics_of(optimizer: torch.optim.Optimizer, names: Sequence[str]) -> Named:
+def statistics_of(optimizer: torch.optim.Optimizer, names: Sequence[str]) -> NamedTensors:
     parameters = {name: p for name, p in parameters_of(optimizer).items() if p.requires_grad}
     if names and not all(optimizer.state.get(p) for p in parameters.values()):
         _create_statistics(optimizer, list(parameters.values()))
-    found: Named = {}
+    statistics: NamedTensors = {}
     for statistic in names:
         for name, parameter in parameters.items():
             state = optimizer.state[parameter]
             if not isinstance(value := state.get(statistic), torch.Tensor):
                 raise ValueError(f"the optimizer keeps {sorted(state)}, and no {statistic!r}")
-            found[f"{name}.{statistic}"] = value
-    return found
+            statistics[f"{name}.{statistic}"] = value
+    return statistics
 
 
 @torch.no_grad()
@@ -26,7 +26,7 @@ def _create_statistics(
     optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]
 ) -> None:
     """An optimizer makes them only in a step. This takes one that leaves no other trace."""
-    new = {p: p.clone() for p in parameters if not optimizer.state.get(p)}
+    saved_values = {p: p.clone() for p in parameters if not optimizer.state.get(p)}
     gradients = {p: p.grad for p in parameters}
     decays = [
         (group, group["weight_decay"])
@@ -37,14 +37,14 @@ def _create_statistics(
         for group, _ in decays:
             group["weight_decay"] = 0
         for parameter in parameters:
-            parameter.grad = torch.zeros_like(parameter) if parameter in new else None
+            parameter.grad = torch.zeros_like(parameter) if parameter in saved_values else None
         optimizer.step()
     finally:
         for group, decay in decays:
             group["weight_decay"] = decay
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
-    for parameter, value in new.items():
+    for parameter, value in saved_values.items():
         parameter.copy_(value)
         state = optimizer.state[parameter]
         for counter, start in (("step", 0), ("mu_product", 1)):
