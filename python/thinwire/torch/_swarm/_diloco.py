@@ -1,4 +1,4 @@
-"""DiLoCo (Douillard et al., 2023), with the streamed fragments of its sequel (2025)."""
+"""DiLoCo (Douillard et al., 2023), with the fragments of Streaming DiLoCo (2025)."""
 
 import operator
 import time
@@ -21,22 +21,55 @@ from thinwire.torch._swarm.round_optimizer import RoundInFlight, RoundOptimizer
 from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._tensors import widened
 
-_GRACE = 2.0  # Seconds that a peer keeps others waiting before it cuts its steps short.
+_GRACE = 2.0  # Seconds for which a peer keeps others waiting before it joins their round early.
 
 
 class DiLoCo(RoundOptimizer):
-    """Peers step ``optimizer`` alone, and every ``sync_every`` steps all take an outer step.
+    """Peers step ``optimizer`` independently, and take an outer step every ``sync_every`` steps.
 
-    That is Nesterov's, on how far they have moved on average, which travels through ``codec``.
-    ``peers`` is a ``Swarm`` or a fixed ``Group``. The ``scheduler`` advances with each inner step.
+    The outer gradient is how far the peers' parameters have moved since the last outer step, on
+    average. The outer optimizer is SGD with Nesterov momentum. Under FSDP2, each shard is averaged
+    with the same shard of the other replicas.
 
-    With several ``fragments``, the parameters take turns, so traffic is spread out. A round runs in
-    the background for ``overlap_steps`` inner steps, whose progress is kept.
+    Args:
+        optimizer: The inner optimizer. Its parameters must not be added to, frozen or unfrozen
+            afterwards.
+        peers: A ``Swarm``, or a fixed ``Group``. In a group, the constructor is a collective.
+        sync_every: The number of inner steps between two outer steps of a parameter. It must be a
+            multiple of ``fragments``.
+        outer_lr: The outer optimizer's learning rate.
+        outer_momentum: The outer optimizer's momentum.
+        fragments: The number of parts into which the parameters are split. The parts are averaged
+            one after another, which spreads the traffic over time.
+        overlap_steps: The number of inner steps for which a round runs in the background, at most
+            ``sync_every / fragments``. The progress of those steps is kept.
+        scheduler: A scheduler of ``optimizer``. It advances with each inner step.
+        extra_tensors: Other tensors to average exactly, as a list or a map by name. The default is
+            the model's buffers.
+        codec: The codec for the outer gradients.
+        state_codec: In a swarm, the codec for the parameters that other peers download. It must be
+            lossless.
+        key: Peers with the same key train together. In a swarm, a key that is already in use on
+            this peer gets a number, as in ``"diloco 2"``.
+        **options: Only in a swarm: ``min_group_size`` (here 1 by default), ``matchmaking_time``
+            (here 15 seconds), ``quorum``, ``timeout``, ``reply_codec`` and ``part_bytes``, as in
+            ``Swarm.average``.
 
-    ``extra_tensors``, by default the model's buffers, are averaged exactly. In a swarm, newcomers
-    download through ``state_codec``, and the other ``options`` are those of ``Swarm.average``.
+    Attributes:
+        optimizer: The inner optimizer.
+        outer_optimizer: The outer optimizer, which holds its own copy of the parameters.
+        scheduler: The scheduler that was passed in, or ``None``.
+        steps: The number of inner steps so far. A new peer takes over its donor's count.
+        last_round: In a swarm, the report of the last round that this peer applied.
 
-    Under FSDP2, each shard is averaged with the same shard of the other replicas.
+    Raises:
+        TypeError: An argument has the wrong type, an option is unknown or is given with a group, or
+            ``scheduler`` is a ``ReduceLROnPlateau``.
+        ValueError: ``sync_every``, ``fragments`` or ``overlap_steps`` is out of range, or
+            ``state_codec`` is lossy.
+        MismatchError: The other peers have another model, or this peer began the swarm and others
+            have long been training from other weights.
+        thinwire.Error: Receiving another peer's state failed.
     """
 
     def __init__(
@@ -70,15 +103,16 @@ class DiLoCo(RoundOptimizer):
             raise ValueError("a lossy state_codec would leave a newcomer astray for good")
         self._fragments = _split_into_fragments(self._trained, fragments)
 
+        # The parameters after the last outer step, in at least fp32. They are equal on all peers.
         self._shared = {name: widened(p) for name, p in self._trained.items()}
         self.outer_optimizer = torch.optim.SGD(
             self._shared.values(), lr=outer_lr, momentum=outer_momentum, nesterov=outer_momentum > 0
         )
         self.steps = 0
-        """Inner steps so far. A newcomer takes over its donor's count."""
-        self._unsent_steps = [0] * fragments  # Steps since each fragment last left.
+        """The number of inner steps so far. A new peer takes over its donor's count."""
+        self._unsent_steps = [0] * fragments  # Inner steps since each fragment was last sent.
         self._steps_since_round = 0
-        self._awaited_since: float | None = None
+        self._awaited_since: float | None = None  # When others began to wait for this peer.
 
         prefix = f"{key}/" if isinstance(peers, Group) else ""
         replica = self._make_replica(self._shared, for_updates(codec), options, prefix)
@@ -92,11 +126,11 @@ class DiLoCo(RoundOptimizer):
 
     @property
     def epoch(self) -> int:
-        """How many outer steps every fragment has had."""
+        """The number of outer steps that every fragment has had."""
         return self._peers.version.step // len(self._fragments)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one inner step, and an outer one if it is due.
+        """Take one inner step, and an outer step if one is due.
 
         Args:
             closure: Computes the loss and its gradients. The inner optimizer calls it.
@@ -105,8 +139,8 @@ class DiLoCo(RoundOptimizer):
             With a closure, its loss. Otherwise whether an outer step has been applied.
 
         Raises:
-            ValueError: Parameters have been added, frozen or thawed.
-            thinwire.Error: A round failed. Its steps are kept for the next.
+            ValueError: Parameters have been added, frozen or unfrozen.
+            thinwire.Error: A round failed. The progress of its steps is kept for the next round.
         """
         if self._is_dummy_step(closure):
             return False
@@ -130,13 +164,14 @@ class DiLoCo(RoundOptimizer):
         return loss if closure else self._peers.version != before
 
     def outer_step(self) -> None:
-        """Wait until all peers have called this, and take an outer step for every fragment.
+        """Wait until all peers have called this method, and take an outer step for every fragment.
 
-        Afterwards they hold the same bits. They need not have taken equal numbers of steps: a peer
-        that comes early takes part in the rounds of those that are still training.
+        Afterwards all peers hold the same bits. They need not have taken equal numbers of inner
+        steps: a peer that finishes early takes part in the rounds of the peers that are still
+        training.
 
         Raises:
-            TimeoutError: No group came together.
+            TimeoutError: No group formed in time.
             thinwire.Error: A round failed.
         """
         self._unproxied._outer_step()
@@ -157,7 +192,11 @@ class DiLoCo(RoundOptimizer):
                 done = done + 1 if outcome.final and not outcome.behind else 0
 
     def _join_round(self, in_round: bool) -> None:
-        """Joins ranks that are still training, while this one waits in another's ``outer_step``."""
+        """Keeps up with ranks that still train, while this rank waits for another optimizer.
+
+        ``FixedGroup`` calls this from the other optimizer's ``outer_step``. Without ``in_round``,
+        the ranks only compare their versions.
+        """
         with self._updating():
             self._finish_round()
             if self._ready_for_round() and in_round:
@@ -173,6 +212,7 @@ class DiLoCo(RoundOptimizer):
         return self._peers.version.step % len(self._fragments)
 
     def _is_straggling(self) -> bool:
+        """Whether other peers have waited in the next round for ``_GRACE`` seconds."""
         if not self._peers.is_awaited():
             self._awaited_since = None
             return False
@@ -205,6 +245,7 @@ class DiLoCo(RoundOptimizer):
 
     def _apply(self, tensors: RoundTensors, usable: bool) -> None:
         shared = {name: x for name, x in self._shared.items() if name in tensors.values}
+        # Without a mean, the fragment returns to its values after the last outer step.
         if not usable:
             tensors.write_back(overrides=shared | named_tensors.views(self._buffers.tensors()))
             return
@@ -225,10 +266,12 @@ class DiLoCo(RoundOptimizer):
     def _reset_to_model(self) -> None:
         named_tensors.overwrite(self._shared, self._trained)
         self._unsent_steps = [0] * len(self._fragments)
-        if not self._loads.before_training:  # The momentum belongs to the weights that have gone.
+        # The outer momentum belongs to the weights that have been replaced.
+        if not self._loads.before_training:
             self.outer_optimizer.state.clear()
 
-    # The inner optimizer's state is each peer's own, and twice the size: a newcomer starts afresh.
+    # The inner optimizer's state differs between peers and is twice the model's size, so it is not
+    # shared. A new peer starts its inner optimizer afresh.
     def _shared_state(self) -> dict[str, Any]:
         counts = {"steps": self.steps, "since_start": self._steps_since_round}
         return self._shared_model_state(self._shared, self.outer_optimizer) | counts
@@ -263,7 +306,7 @@ class DiLoCo(RoundOptimizer):
 
 
 def _split_into_fragments(parameters: NamedTensors, count: int) -> list[NamedTensors]:
-    """Consecutive runs of about equal size, none of them empty."""
+    """Splits the parameters, in order, into ``count`` non-empty fragments of about equal size."""
     fragments: list[NamedTensors] = [{}]
     total, before = sum(p.numel() for p in parameters.values()), 0
     for position, (name, parameter) in enumerate(parameters.items()):

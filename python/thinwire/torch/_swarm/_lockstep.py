@@ -1,4 +1,4 @@
-"""One state that the peers of a swarm advance together, a round at a time."""
+"""Keeps one state equal on all peers of a swarm, and advances it one round at a time."""
 
 import logging
 import threading
@@ -22,7 +22,7 @@ from thinwire.torch._swarm.state_transfer import StateTransfer
 from thinwire.torch._tensors import plain
 
 _log = logging.getLogger("thinwire")
-_SHORT_DOWNLOAD = 2.0  # Seconds for which the others hold their next round.
+_SHORT_DOWNLOAD = 2.0  # Seconds for which the other peers delay their next round for a download.
 
 ROUND_OPTIONS = (
     "min_group_size",
@@ -32,13 +32,15 @@ ROUND_OPTIONS = (
     "reply_codec",
     "part_bytes",
 )
-"""The options of ``Swarm.average`` that leave all peers with one state."""
+"""The options of ``Swarm.average`` under which all peers still get the same result."""
 
 
 class ReplicatedState:
-    """Peers with equal versions hold the same state, and one that is behind downloads it.
+    """Runs an optimizer's rounds and downloads in a swarm, and reports its progress.
 
-    Change the replica's state only with ``lock`` held.
+    Peers with equal versions hold the same state, and a peer that is behind downloads the latest
+    state. Snapshots for other peers are taken on another thread, so change the replica's state only
+    with ``lock`` held.
     """
 
     def __init__(
@@ -50,18 +52,21 @@ class ReplicatedState:
         self._options = {"min_group_size": 1, "matchmaking_time": 15.0, **options}
         self._transfer = StateTransfer(swarm, claim.key, replica.untrained)
         self._advanced_at = self._reported_at = time.monotonic()
-        self._rate = 0.0
-        self._downloads = 0  # Since the last round that this peer was a member of.
-        self._last_seen: dict[str, tuple[Progress, float]] = {}  # And when it last changed.
+        self._rate = 0.0  # This peer's samples per second.
+        self._downloads = 0  # Downloads since the last round that this peer was a member of.
+        # Each peer's progress, and the time at which it last changed.
+        self._last_seen: dict[str, tuple[Progress, float]] = {}
         self._warned = self._mismatched = False
 
     def find_origin(self) -> versioning.Origin:
-        """Takes the version of a new peer, and returns the origin that it has."""
+        """Gives this peer its initial version, and returns that version's origin."""
         contents = versioning.fingerprint(self._replica.save())
         self.advance(versioning.for_new_peer(self._swarm, self._key, contents))
         return versioning.Origin(versioning.origin_of(self.version))
 
     def join(self, state_codec: Policy) -> None:
+        """Offers this peer's state for download, and catches up if another peer is ahead."""
+
         def save() -> dict[str, Any]:
             return {**self._replica.save(), "provenance": self._replica.provenance().to_json()}
 
@@ -70,17 +75,17 @@ class ReplicatedState:
             self.catch_up()
 
     def report(self, samples: float, rate: float | None = None, **flags: bool) -> None:
-        """The flags are those of ``Progress``, and hold until the next report."""
+        """Publishes this peer's progress. ``flags`` are ``Progress`` fields, for this report only."""
         self._rate, self._reported_at = self._rate if rate is None else rate, time.monotonic()
         self._swarm.report_progress(self._key, Progress(self.version, samples, self._rate, **flags))
 
     def keep_alive(self, samples: float) -> None:
-        """Reports just often enough for peers that have finished to go on waiting."""
+        """Reports just often enough that peers in ``wait_for_others`` keep waiting for this peer."""
         if time.monotonic() - self._reported_at > self._options["matchmaking_time"] / 3:
             self.report(samples)
 
     def withhold_state(self) -> None:
-        """Nobody downloads the state before the next report."""
+        """Reports an empty version, so that no peer downloads the state before the next report."""
         self._swarm.report_progress(self._key, Progress())
 
     def is_behind(self) -> bool:
@@ -89,7 +94,7 @@ class ReplicatedState:
         )
 
     def latest_version(self) -> Version:
-        """This peer's version, or the greatest of those that have had more rounds."""
+        """The greatest version among this peer and the peers that have had more rounds."""
         others = (progress.version for progress in self._other_progress())
         return max(
             [self.version, *(version for version in others if version.step > self.version.step)]
@@ -100,21 +105,26 @@ class ReplicatedState:
         return any(map(self._waits_for_this_peer, self._other_progress(fresh=False)))
 
     def samples_of_others(self) -> float:
-        """Since the last round, carried forward to now at each one's own pace."""
+        """Estimates how many samples the other peers have seen since the last round.
+
+        Each peer's last report is extrapolated to the present at that peer's throughput.
+        """
         total = 0.0
         for peer in self._other_peers(fresh=False):
             if (progress := peer.progress[self._key]).downloading:
                 continue
             if progress.version == self.version:
                 total += progress.samples + progress.samples_per_second * peer.age
+            # This peer has not reported since the last round ended.
             elif progress.waiting and progress.version.step + 1 == self.version.step:
                 total += progress.samples_per_second * (time.monotonic() - self._advanced_at)
         return total
 
     def wait_for_others(self) -> None:
-        """For a peer that has taken its last step: returns when it is time for a round.
+        """Returns when it is time for a round. Call this after the peer's last step.
 
-        That is when another peer begins one, or when none is still training or downloading.
+        That time has come when another peer begins a round or is ahead, or when no peer is still
+        training or downloading.
         """
         self.report(0, finishing=True)
         while True:
@@ -133,7 +143,7 @@ class ReplicatedState:
             time.sleep(POLL_SECONDS)
 
     def catch_up(self) -> bool:
-        """Returns whether the state has been replaced."""
+        """Downloads the latest state, if needed. Returns whether this peer's state was replaced."""
         latest = max(
             (other.version for other in self._other_progress(fresh=False)), default=self.version
         )
@@ -142,7 +152,9 @@ class ReplicatedState:
                 self.advance(latest)
             return False
         follower = None
-        if self._downloads:  # A plain download costs the others least, unless a round overtakes it.
+        # A plain download costs the other peers least, so it is tried first. Being behind again
+        # means that a round overtook the download, so this time the rounds are followed.
+        if self._downloads:
             follower = RoundFollower(self._replica, self._average, self._other_progress)
         try:
             download = self._transfer.fetch(
@@ -154,12 +166,14 @@ class ReplicatedState:
                 self._replica.load(download.metadata)
                 self.advance(follower.replay(download.version) if follower else download.version)
         finally:
-            self.report(0)  # The others may be waiting for that.
+            self.report(0)  # The other peers may be waiting for the download to end.
         self._downloads += 1
         _log.info("caught up with round %d in %.1f s", self.version.step, download.time)
         return True
 
     def start(self, tensors: RoundTensors, weight: float, *, final: bool = False) -> PendingRound:
+        """Begins a round. ``final`` says that this peer has finished training."""
+        # The note holds `final`, and a digest that shows whether peers' parameters have diverged.
         sample = versioning.digest(None, _sample_values(self._replica.shared.values()))
         note = bytes([final]) + sample.to_bytes(8, "little")
         pending = self._average(tensors, weight, note=note, version=self.version)
@@ -169,12 +183,12 @@ class ReplicatedState:
     def wait(self, pending: PendingRound) -> RoundOutcome:
         try:
             report = pending.wait()
-        except TimeoutError as error:  # No group came together, which may well change.
+        except TimeoutError as error:  # No group formed, but a later attempt may find one.
             _log.warning("%s. Trying again after the next step", error)
             self.report(0)
             return RoundOutcome()
         if report.behind:
-            self._swarm.peers()  # For catch_up to see who is ahead.
+            self._swarm.peers()  # Refreshes the peer table, so that `catch_up` sees who is ahead.
             return RoundOutcome(behind=True)
         self._downloads, self._mismatched = 0, False
         if self._swarm.id in report.left_out:
@@ -207,6 +221,7 @@ class ReplicatedState:
         self._swarm.load_state_dict(codecs, key=self._key)
 
     def resume(self, version: Version) -> None:
+        """Takes a checkpoint's version, without reporting it yet."""
         self.version, self._downloads = version, 0
 
     def close(self) -> None:
@@ -217,9 +232,13 @@ class ReplicatedState:
         return tensors.average(self._swarm, weight, self._replica.codec, key=self._key, **options)
 
     def _override_run(self, download: Download) -> bool:
-        """If this peer's state is to replace the run's, it takes a version above that."""
+        """Returns whether this peer's state outranks the downloaded one, by their provenance.
+
+        If so, this peer takes a version just above the run's, so that the other peers download its
+        state.
+        """
         run = Provenance.from_json(download.metadata["provenance"])
-        # A founder's second optimizer must not replace the run that its first took part in.
+        # A founder's second optimizer must not replace the run that its first optimizer was in.
         is_founder = self._swarm._is_founder and not self._claim.is_reused
         if not self._replica.provenance().outranks(run, self._swarm.id if is_founder else None):
             return False
@@ -231,6 +250,7 @@ class ReplicatedState:
         return True
 
     def _download(self) -> Download | None:
+        """Downloads the state. Other peers' rounds wait for at most ``_SHORT_DOWNLOAD`` seconds."""
         with self._swarm._start_download(self._key, self.version) as pending:
             deadline = time.monotonic() + _SHORT_DOWNLOAD
             while not pending.done() and time.monotonic() < deadline:
@@ -240,14 +260,17 @@ class ReplicatedState:
             return pending.wait()
 
     def _download_and_follow(self, follower: RoundFollower) -> Download | None:
+        """Downloads the state, while ``follower`` collects the rounds that happen meanwhile."""
         self.report(0, downloading=True, waiting=True)
         follower.begin(self.version)
         with self._swarm._start_download(self._key, self.version) as pending:
-            self.report(0, downloading=True, waiting=True)  # It lifts the download's hold.
+            # Starting a download makes the other peers hold their rounds. This report lets them go
+            # on.
+            self.report(0, downloading=True, waiting=True)
             while not pending.done():
                 follower.poll()
             download = pending.wait()
-        # The first mismatch may come from this peer's outdated state, which is about to go.
+        # A first mismatch may come from this peer's outdated state, which the download replaces.
         if follower.mismatch and self._mismatched:
             raise follower.mismatch
         self._mismatched = follower.mismatch is not None
@@ -257,7 +280,7 @@ class ReplicatedState:
         return other.waiting and not other.downloading and other.version == self.version
 
     def _other_peers(self, *, fresh: bool) -> list[PeerInfo]:
-        """Those that use this key. Unless ``fresh``, as last seen, with no wait."""
+        """The other peers that use this key. Without ``fresh``, as last seen, with no wait."""
         peers = self._swarm.peers(fresh=fresh)
         return [peer for peer in peers if peer.id != self._swarm.id and self._key in peer.progress]
 
@@ -266,4 +289,5 @@ class ReplicatedState:
 
 
 def _sample_values(tensors: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
+    """Evenly spaced values of each tensor: about 64, or all the values of a small tensor."""
     return (x.flatten()[:: max(x.numel() // 64, 1)] for x in map(plain, tensors))

@@ -1,7 +1,8 @@
-"""Keeps peers that were quicker to start from replacing a founder's weights or a checkpoint.
+"""Keeps peers that started sooner from replacing a founder's weights or a checkpoint.
 
-Versions compare the work done, so one round on a newcomer's random weights would beat any founder.
-So a state also says which weights its run began from, and a young run yields to a better origin.
+Versions compare the work done, so one round on a new peer's random weights would beat any
+founder's. Therefore a state also records which weights its run began from, and a recent run yields
+to weights of a higher ``Origin``.
 """
 
 import time
@@ -12,14 +13,17 @@ from typing import Any
 from thinwire._errors import MismatchError
 from thinwire.torch._swarm.versioning import Origin
 
-_YOUNG = 600.0  # Seconds of a run that may be dropped for better initial weights.
+# Seconds after its start during which a run may be dropped for better initial weights.
+_YOUNG = 600.0
 
 
 @dataclass
 class Provenance:
+    """Where a run's initial weights came from, and when the run began."""
+
     origin: Origin
     weights: int | None
-    """A digest of the weights that the run began from. A state without one outranks none."""
+    """A digest of the run's initial weights. With ``None``, the state outranks no run."""
     peers: Sequence[str] = ()
     """The ids of the peers that were in the swarm when the run began."""
     began: float = field(default_factory=time.monotonic)
@@ -33,10 +37,11 @@ class Provenance:
         return cls(Origin(origin), weights, peers, time.monotonic() - age)
 
     def outranks(self, run: "Provenance", founder: str | None) -> bool:
-        """Whether this state is to replace ``run``, although that has done more work.
+        """Whether this state should replace ``run``, although ``run`` has done more work.
 
-        ``founder`` is this peer's id, if it began the swarm. A founder that has been restarted has
-        a new id, so it is a newcomer to the run.
+        ``founder`` is this peer's id if this peer began the swarm. A restarted founder has a new
+        id, so it counts as new to the run. Raises ``MismatchError`` if the founder finds a run that
+        is too old to drop.
         """
         if self.origin <= run.origin or self.weights in (None, run.weights):
             return False

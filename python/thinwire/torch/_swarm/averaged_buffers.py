@@ -13,14 +13,14 @@ from thinwire.torch._swarm.round_tensors import RoundTensors
 
 _MAX_SMALL_VALUES = (
     2**13
-)  # A buffer of up to so many values is in every round, in case it has changed.
+)  # A buffer of up to this many values is sent in every round, in case it has changed.
 
 
 class AveragedBuffers:
     """The caller's ``extra_tensors``, or by default the persistent buffers of the model.
 
     Of the model's buffers, only those that some peer has changed are averaged. So constants keep
-    their bits, and large ones such as attention masks cost no traffic.
+    their exact values, and large constants such as attention masks cost no traffic.
     """
 
     def __init__(
@@ -43,14 +43,18 @@ class AveragedBuffers:
             for name, (module, _) in zip(self._names, self._buffers.owners.values(), strict=True)
             if getattr(module, "track_running_stats", False)
         ]
-        """The buffers that are known to change. Peers in lockstep agree on this list."""
+        """The buffers that are known to change. Peers with equal versions agree on this list."""
         self.mark()
 
     def tensors(self) -> NamedTensors:
         return self._extras | self._named_buffers()
 
     def add_to(self, tensors: RoundTensors, *, include_large: bool = False) -> None:
-        """Without ``include_large``, a large buffer is in the rounds after the one that flags it."""
+        """Adds the tensors to a round, with a flag for each buffer that says whether it changed.
+
+        Without ``include_large``, a large buffer is sent only in the rounds after the round that
+        first flags it.
+        """
         tensors.add_copies(self._extras, "unspecified")
         if not (buffers := self._named_buffers()):
             return
@@ -65,7 +69,11 @@ class AveragedBuffers:
         tensors.add_numbers("changed", changed)
 
     def apply_change_flags(self, tensors: RoundTensors) -> None:
-        """Call it before ``tensors.write_back``, which then leaves the constants alone."""
+        """Updates ``varying`` from a finished round's flags.
+
+        Call this before ``tensors.write_back``, which then skips the buffers that no peer has
+        changed.
+        """
         if "#changed" not in tensors.values:
             return
         varying = {*tensors.flagged_names("changed", self._names), *self.varying}
@@ -74,6 +82,10 @@ class AveragedBuffers:
             tensors.discard(name)
 
     def check_shapes(self, loaded: Mapping[str, torch.Tensor]) -> None:
+        """Raises ``MismatchError`` if ``loaded`` does not fit.
+
+        The model's buffers are only counted, since ``overwrite`` can resize them.
+        """
         if not self._names:
             named_tensors.check_shapes(self._extras, loaded)
         elif len(loaded) != len(self._names):
@@ -90,7 +102,7 @@ class AveragedBuffers:
         self.mark()
 
     def mark(self) -> None:
-        """The buffers have been loaded, which does not make them varying."""
+        """Records the buffers' current values, so that loading them does not count as a change."""
         self._buffers.mark(i for i, x in enumerate(self._buffers.tensors()) if _is_averaged(x))
 
     def _named_buffers(self) -> NamedTensors:

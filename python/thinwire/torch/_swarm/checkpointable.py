@@ -16,21 +16,45 @@ FIXED_PARAMETERS_ERROR = "parameters cannot be added to, frozen or thawed in a s
 
 
 class CheckpointableOptimizer(DelegatingOptimizer, abc.ABC):
+    """Implements ``state_dict`` and ``load_state_dict`` as PyTorch's tools expect them.
+
+    It runs the state-dict hooks, and uses the layout of ``torch.distributed.checkpoint``. A
+    subclass supplies the contents.
+    """
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
-        self.__setstate__({})  # Gives it hooks of its own, as its state is not the inner one's.
-        # Lightning calls our methods on a proxy that forwards reads and keeps writes to itself.
+        # Creates separate state-dict hooks, as this state differs from the inner optimizer's.
+        self.__setstate__({})
+        # Lightning calls these methods on a proxy that forwards attribute reads but not writes. So
+        # methods that set attributes are called through this reference to the real object.
         self._unproxied: Any = weakref.proxy(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
-        """Raises ``ValueError``, since every peer must have the same parameters throughout."""
+        """Refuse a new group, since all peers must have the same parameters throughout.
+
+        Args:
+            param_group: Not used.
+
+        Returns:
+            Never returns.
+
+        Raises:
+            ValueError: Always. Add the group to the inner optimizer, and wrap that again.
+        """
         raise ValueError(f"{FIXED_PARAMETERS_ERROR}: add them to the inner one, and wrap it again")
 
     def state_dict(self) -> dict[str, Any]:
-        """This peer's state. It first finishes a running round, so save the model after this.
+        """Return this peer's state, for a checkpoint.
+
+        A round in flight is finished first, which changes the weights. So save the model after this
+        call.
 
         Returns:
-            ``state`` and ``param_groups``, which load with ``weights_only=True``.
+            A dict with ``state`` and ``param_groups``, which loads with ``weights_only=True``.
+
+        Raises:
+            thinwire.Error: The round in flight failed.
         """
         for hook in _compat.state_dict_hooks(self).before_save:
             hook(self)
@@ -42,17 +66,18 @@ class CheckpointableOptimizer(DelegatingOptimizer, abc.ABC):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """Resume from a checkpoint. Load the model's weights too, before or after this.
+        """Resume from a checkpoint. Load the model's weights too, before or after this call.
 
-        In a swarm, a checkpoint that the run has left behind is replaced by a download.
+        In a swarm, a peer whose checkpoint is behind the run downloads the run's state instead.
 
         Args:
-            state_dict: What ``state_dict`` returned on this peer or rank, or on a plain optimizer.
-            residuals: With ``False`` the codec's residuals start from zero, so that any rank's
-                state will do.
+            state_dict: What ``state_dict`` returned on this peer or rank, or the state of a plain
+                optimizer, which goes to the inner optimizer.
+            residuals: Whether to load the codec's residuals. With ``False`` they start from zero,
+                so the state may come from any rank.
 
         Raises:
-            DecodeError: The state is not that of this kind of optimizer.
+            DecodeError: The state is from another kind of optimizer.
             MismatchError: The state is for another model.
             ValueError: The state is for another rank, shard or number of fragments.
         """
@@ -69,10 +94,10 @@ class CheckpointableOptimizer(DelegatingOptimizer, abc.ABC):
             hook(self)
 
     def _is_dummy_step(self, closure: Callable[[], Any] | None) -> bool:
-        """Whether ``get_optimizer_state_dict`` is calling ``step`` to have the state created.
+        """Whether ``get_optimizer_state_dict`` is calling ``step`` only to create the state.
 
-        It does so with zeros for the learning rate and the gradients. That must not count as a
-        batch or begin a round.
+        PyTorch makes that call with a learning rate of zero and zero gradients. The call must not
+        count as a batch or begin a round.
         """
         if closure or self.state or any(group.get("lr") for group in self.param_groups):
             return False
@@ -80,13 +105,16 @@ class CheckpointableOptimizer(DelegatingOptimizer, abc.ABC):
         return all(x is not None and not widened(x).any() for x in gradients)
 
     @abc.abstractmethod
-    def _save(self) -> dict[str, Any]: ...
+    def _save(self) -> dict[str, Any]:
+        """Returns this peer's state. The inner optimizer's is under ``"optimizer"``."""
 
     @abc.abstractmethod
-    def _load(self, state: Mapping[str, Any], residuals: bool) -> None: ...
+    def _load(self, state: Mapping[str, Any], residuals: bool) -> None:
+        """Loads a result of ``_save``."""
 
     @abc.abstractmethod
-    def _load_inner(self, state: Mapping[str, Any]) -> None: ...
+    def _load_inner(self, state: Mapping[str, Any]) -> None:
+        """Loads a plain optimizer's state dict into the inner optimizer."""
 
 
 def _with_param_groups(own: Mapping[str, Any], standard: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Large-batch training by whoever is there."""
+"""Synchronous large-batch training among peers that may come and go."""
 
 import math
 import time
@@ -22,7 +22,7 @@ from thinwire.torch._tensors import plain, refuse_dtensors, widened
 
 
 class _ThroughputMeter:
-    """Samples per second of work, without the time in rounds: a bias-corrected moving average."""
+    """A bias-corrected moving average of samples per second, leaving out the time in rounds."""
 
     def __init__(self) -> None:
         self._seconds = self._samples = 0.0
@@ -32,27 +32,69 @@ class _ThroughputMeter:
         self._resumed_at = time.monotonic()
 
     def add(self, samples: float) -> float:
+        """Counts the samples processed since ``resume``, and returns the new samples per second."""
         if self._resumed_at is not None:
             self._seconds = 0.9 * self._seconds + time.monotonic() - self._resumed_at
             self._samples = 0.9 * self._samples + samples
         return self._samples / self._seconds if self._seconds > 0 else 0.0
 
 
-@_compat.supports_amp_scaling(False)  # No peer waits for a batch, so a GradScaler may skip one.
+# No other peer waits for this peer's batch, so a GradScaler may skip the step.
+@_compat.supports_amp_scaling(False)
 class CollaborativeOptimizer(RoundOptimizer):
     """Steps ``optimizer`` once the swarm as a whole has seen ``target_batch_size`` samples.
 
-    That is an *epoch*. Gradients are averaged through ``codec``, weighted by their samples, and the
-    ``scheduler`` advances once, so nothing depends on the number of peers. All hold the same bits,
-    and one that is new or has missed an epoch downloads them through ``state_codec``.
+    One such global batch is an *epoch*. At its end the peers average their gradients, weighted by
+    their numbers of samples, and all take the same step. So the training does not depend on the
+    number of peers, and all peers hold the same bits. A peer that is new or has missed an epoch
+    downloads the state.
 
-    With ``local_updates``, ``optimizer`` steps on every batch, and an epoch averages how far the
-    parameters have moved. With ``delayed``, the round runs while training goes on.
+    Args:
+        optimizer: The optimizer to wrap. Its parameters must not be added to, frozen or unfrozen
+            afterwards.
+        swarm: The swarm to train in.
+        target_batch_size: The number of samples in an epoch, over all peers.
+        batch_size: The number of samples behind each call of ``step``. If it varies, pass it to
+            ``step`` instead.
+        scheduler: A scheduler of ``optimizer``. It advances once per epoch, and is part of the
+            shared state.
+        local_updates: Whether ``optimizer`` steps on every batch. An epoch then averages how far
+            the parameters have moved, instead of the gradients.
+        delayed: Whether the round runs in the background while training goes on. A later ``step``
+            applies its result.
+        max_grad_norm: The norm to which the mean gradient is clipped, or with ``local_updates``
+            each batch's gradient.
+        extra_tensors: Other tensors to average in each epoch, as a list or a map by name. By
+            default the model's buffers are averaged, exactly.
+        statistics: The entries of the optimizer's state to average in each epoch, such as
+            ``"exp_avg_sq"``.
+        average_state_every: If given, the parameters themselves are averaged once in this many
+            epochs. A lossy ``state_codec`` requires it.
+        codec: The codec for the gradients, or with ``local_updates`` for the parameters' changes.
+        average_codec: The codec for ``extra_tensors``, ``statistics`` and averaged parameters.
+        state_codec: The codec for the parameters that other peers download.
+        key: Peers with the same key train together. A key that is already in use on this peer gets
+            a number, as in ``"optimizer 2"``.
+        matchmaking_time: The seconds for which a round waits for missing peers. It should be longer
+            than the slowest peer's batch.
+        **options: ``min_group_size`` (here 1 by default), ``quorum``, ``timeout``, ``reply_codec``
+            and ``part_bytes``, as in ``Swarm.average``.
 
-    ``extra_tensors`` and the named ``statistics`` are averaged in each epoch, and the parameters
-    themselves in one of ``average_state_every``, all through ``average_codec``. Without
-    ``extra_tensors``, the model's buffers are averaged exactly. The other ``options``, such as
-    ``quorum``, are those of ``Swarm.average``.
+    Attributes:
+        optimizer: The wrapped optimizer.
+        scheduler: The scheduler that was passed in, or ``None``.
+        samples: The number of samples that this peer has seen since it last began a round.
+        last_round: The report of the last round that this peer applied, or ``None``.
+
+    Raises:
+        TypeError: An argument has the wrong type, an option is unknown, a parameter is a DTensor,
+            ``scheduler`` is a ``ReduceLROnPlateau``, or ``optimizer`` is L-BFGS without
+            ``local_updates``.
+        ValueError: A number is not positive, the optimizer keeps no such statistic, or
+            ``state_codec`` is lossy without ``average_state_every``.
+        MismatchError: The swarm's state is for another model, or this peer began the swarm and
+            others have long been training from other weights.
+        thinwire.Error: Downloading the swarm's state failed.
     """
 
     _peers: ReplicatedState
@@ -106,8 +148,9 @@ class CollaborativeOptimizer(RoundOptimizer):
         statistics_of(optimizer, self._statistics)
 
         self.samples = 0.0
-        """How many this peer has seen since it last began a round."""
-        # The sum of its gradients, or with local updates, the parameters as all last had them.
+        """The number of samples that this peer has seen since it last began a round."""
+        # This peer's gradients, summed with their batch sizes as weights. With local updates, the
+        # parameters as all peers had them after the last round.
         self._epoch_tensors = {name: widened(p) for name, p in self._trained.items()}
         self._used: set[str] = set()  # The parameters that have a gradient in that sum.
         self._reset_to_model()
@@ -120,25 +163,29 @@ class CollaborativeOptimizer(RoundOptimizer):
 
     @property
     def epoch(self) -> int:
+        """The number of epochs that the shared state has been through."""
         return self._peers.version.step
 
     def step(
         self, closure: Callable[[], Any] | None = None, *, batch_size: float | None = None
     ) -> Any:
-        """Count the gradients, which are a batch's mean, and end the epoch if it is due.
+        """Add one batch's gradients to the epoch, and end the epoch if it is due.
 
-        A batch whose gradients are not finite is left out.
+        The gradients must be the mean over the batch. A batch with non-finite gradients is left
+        out.
 
         Args:
             closure: Computes the loss and its gradients.
-            batch_size: The samples in this batch, if not as many as the optimizer was told.
+            batch_size: The number of samples in this batch. It defaults to the constructor's
+                ``batch_size``.
 
         Returns:
             With a closure, its loss. Otherwise whether the epoch has changed.
 
         Raises:
-            ValueError: There is no batch size, or parameters have been added, frozen or thawed.
-            thinwire.Error: A round failed. Its gradients are kept for the next.
+            ValueError: There is no positive batch size, or parameters have been added, frozen or
+                unfrozen.
+            thinwire.Error: A round failed. Its gradients are kept for the next round.
         """
         if self._is_dummy_step(closure):
             return False
@@ -154,7 +201,8 @@ class CollaborativeOptimizer(RoundOptimizer):
                 self._in_flight.round.done() or self.samples >= self._target_batch_size
             ):
                 self._finish_round()
-            # A loop that ends at a given epoch should leave no round running.
+            # A step that has ended an epoch begins no round, so that a loop which stops at that
+            # epoch leaves no round in flight.
             if self._peers.version == before and self._ready_for_round():
                 self._peers.report(self.samples, rate)
                 total = self.samples + self._peers.samples_of_others()
@@ -166,7 +214,10 @@ class CollaborativeOptimizer(RoundOptimizer):
         return loss if closure else self._peers.version != before
 
     def _replaying_first_call(self, closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
-        """``closure`` for the inner optimizer, whose first call has been made already."""
+        """Wraps ``closure`` for the inner optimizer, so that its first call returns ``loss``.
+
+        ``step`` has made that call already. Later calls run ``closure`` and clip the gradients.
+        """
         first_loss = [loss]
 
         def inner_closure() -> Any:
@@ -180,6 +231,7 @@ class CollaborativeOptimizer(RoundOptimizer):
 
     @torch.no_grad()
     def _add_batch(self, samples: float, closure: Callable[[], Any] | None) -> None:
+        """Adds the gradients to the epoch's sum, or with local updates steps on them."""
         gradients = {name: p.grad for name, p in self._trained.items() if p.grad is not None}
         if not all(gradient.to_dense().isfinite().all() for gradient in gradients.values()):
             return
@@ -213,7 +265,8 @@ class CollaborativeOptimizer(RoundOptimizer):
         self._buffers.add_to(tensors)
         if not self._local_updates:
             tensors.add_numbers("used", [name in self._used for name in self._trained])
-            # A scheduler that the caller steps is at another point on each peer.
+            # A scheduler that the caller steps is at a different point on each peer, so the peers
+            # step with the mean of their hyperparameters.
             tensors.add_numbers("hyperparameters", hyperparameters.numbers_of(self.optimizer))
         return tensors
 
@@ -246,7 +299,10 @@ class CollaborativeOptimizer(RoundOptimizer):
             self.scheduler.step()
 
     def _step_on_means(self, tensors: RoundTensors) -> None:
-        """A parameter that no peer had a gradient for has none here, so the optimizer skips it."""
+        """Steps the inner optimizer on the mean gradients, and then restores the caller's ``grad``.
+
+        A parameter that no peer had a gradient for gets none, so the optimizer skips it.
+        """
         local_gradients = {name: p.grad for name, p in self._trained.items()}
         used = set(tensors.flagged_names("used", self._trained))
         try:

@@ -1,4 +1,4 @@
-"""``ReplicatedState`` for a fixed group, where every rank is in every round."""
+"""The counterpart of ``ReplicatedState`` for a fixed group, where every rank is in every round."""
 
 import contextlib
 import itertools
@@ -21,25 +21,33 @@ from thinwire.torch._swarm.replica import Replica, RoundOutcome
 from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._tensors import checksums
 
+# The optimizer's identity, the three fields of its version, `stepped` and `final`.
 _STATUS_LAYOUT = struct.Struct("<QdQQ??")
 _ORDER_ERROR = "every rank must make and call its optimizers in the same order, on like models"
 
 
 class _Registry:
-    """The optimizers on one group."""
+    """The optimizers that share one group, and the subgroups made for their shards."""
 
     def __init__(self) -> None:
         self.created = 0
         self.by_identity: weakref.WeakValueDictionary[int, FixedGroup]
         self.by_identity = weakref.WeakValueDictionary()
-        self.subgroups: dict[tuple[int, ...], Group | None] = {}  # By the shards of all ranks.
+        # Keyed by the digests of all ranks' shards.
+        self.subgroups: dict[tuple[int, ...], Group | None] = {}
 
 
 _registries: "weakref.WeakKeyDictionary[Group, _Registry]" = weakref.WeakKeyDictionary()
 
 
 class _Status(NamedTuple):
-    """What each rank tells the others in a round."""
+    """What each rank tells the others in a round.
+
+    Attributes:
+        version: The version of the rank's state.
+        stepped: Whether the rank has taken a step since the last round of these tensors.
+        final: Whether the rank has finished training.
+    """
 
     version: Version
     stepped: bool
@@ -47,26 +55,31 @@ class _Status(NamedTuple):
 
 
 class _PendingRound(NamedTuple):
+    """The collectives of a round in flight, with the interface of a swarm's ``PendingRound``."""
+
     statuses: Work
     means: list[Work]
     codec_state: _core.Mark
-    """From before the round."""
+    """The codec state from before the round, which is restored if the round is void."""
 
     def done(self) -> bool:
         return all(work.done() for work in [self.statuses, *self.means])
 
     def cancel(self) -> None:
-        """A collective cannot be called off, and it works on copies."""
+        """Does nothing. A collective cannot be cancelled, and these write only to copies."""
 
 
 class FixedGroup:
-    """Ranks compare versions in every round. If those differ, one rank broadcasts its state.
+    """Keeps one optimizer's state equal on all ranks, with the methods of ``ReplicatedState``.
 
-    With a ``shard``, it uses the part of ``group`` that holds the same shard of the model.
+    Ranks compare versions in every round. If the versions differ, one rank broadcasts its state.
+    With a ``shard``, only the ranks of ``group`` that hold the same shard of the model work
+    together.
 
-    Ranks first announce which optimizer an exchange is for. So a rank that has finished can take
-    part in the rounds of all its optimizers, by calling their ``join_round``. Its argument says whether
-    a round is due, or only the first comparison of versions.
+    Before each exchange, ranks announce which optimizer it is for. A rank that has finished
+    training can thus take part in the rounds of all its optimizers, by calling their
+    ``join_round``. That callback's argument is true for a round, and false for the first comparison
+    of versions.
     """
 
     def __init__(
@@ -82,29 +95,37 @@ class FixedGroup:
         self._registry, self._join_round = _registries.setdefault(group, _Registry()), join_round
         self._group = _shard_group(shard, group, self._registry) if shard else group
         self._key, self._replica = key, replica
-        # Its own, so that neither the residuals nor a checkpoint touch other users of the group.
+        # Separate codec state, so that residuals and checkpoints do not affect the group's other
+        # users.
         self._streams = _core.Streams(group._seed, self._group.rank, self._group.size)
         self._registry.created += 1
         shapes = [list(x.shape) for x in replica.shared.values()]
         self._identity = versioning.digest([self._registry.created, shapes])
         self._registry.by_identity[self._identity] = self
-        self._versions: list[Version] = []  # Of all ranks, as last heard.
+        self._versions: list[Version] = []  # Every rank's version, as last gathered.
+        # Whether `is_behind` has compared versions yet, and whether the next exchange has been
+        # announced already.
         self._compared = self._announced = False
 
     def join(self) -> None:
+        """A collective that gives all ranks the same initial state."""
         self.version = Version(lineage=versioning.fingerprint(self._replica.save()))
         self._read_statuses(self._gather_statuses())
         self.catch_up()
 
     def is_behind(self) -> bool:
-        """The first call compares versions, so that weights loaded before it reach all at once."""
+        """Whether the ranks' versions differed when they were last gathered.
+
+        The first call gathers them, as a collective, so that weights loaded before the first step
+        reach all ranks at once.
+        """
         if not self._compared:
             self._compared = True
             self._read_statuses(self._gather_statuses())
         return len(set(self._versions)) > 1
 
     def catch_up(self) -> bool:
-        """A collective. Returns whether the state of any rank has been replaced."""
+        """A collective that broadcasts the latest state. Returns whether any rank needed it."""
         versions, self._versions = self._versions, []
         if len(set(versions)) < 2:
             return False
@@ -126,10 +147,13 @@ class FixedGroup:
         return False
 
     def keep_alive(self, samples: float) -> None:
-        """Ranks wait for each other until the group's timeout."""
+        """Does nothing, since ranks wait for each other until the group's timeout."""
 
     def wait_for_others(self) -> None:
-        """For a rank that has taken its last step: returns when this optimizer's round is next."""
+        """Returns when this optimizer's round is next. Call this after the rank's last step.
+
+        Meanwhile the rank takes part in the rounds of its other optimizers.
+        """
         while True:
             rows = self._announce(finished=True).wait().tolist()
             training = {identity for identity, finished in rows if not finished}
@@ -145,10 +169,13 @@ class FixedGroup:
                 self.catch_up()
 
     def withhold_state(self) -> None:
-        """Nothing is on offer."""
+        """Does nothing, since ranks offer no state for download."""
 
     def start(self, tensors: RoundTensors, weight: float, *, final: bool = False) -> _PendingRound:
-        """Every rank counts the same, whatever its ``weight``, as under DDP's ``join``."""
+        """Begins a round. Ranks count equally whatever their ``weight``, as under DDP's ``join``.
+
+        If no rank has a weight above 0, only the statuses are exchanged.
+        """
         pending = _PendingRound(self._gather_statuses(weight > 0, final), [], self._streams.mark())
         if weight > 0 or any(status.stepped for status in self._read_statuses(pending.statuses)):
             for (name, x), role in zip(tensors.values.items(), tensors.roles, strict=True):
@@ -161,6 +188,7 @@ class FixedGroup:
         return pending
 
     def wait(self, pending: _PendingRound) -> RoundOutcome:
+        """Waits for a round. If the ranks' versions differed, the round is void."""
         statuses = self._read_statuses(pending.statuses)
         means = [work.wait() for work in pending.means]
         if len(set(self._versions)) > 1:
@@ -187,7 +215,11 @@ class FixedGroup:
         self._streams.load(*state_dicts.unpack(state["codecs"], "Group"), residuals)
 
     def resume(self, version: Version) -> None:
-        """The lineage shows whether the ranks have loaded checkpoints of one state."""
+        """Takes a checkpoint's version.
+
+        The lineage becomes a digest of the parameters, so that ranks notice if their checkpoints
+        are of different states.
+        """
         contents = versioning.digest(checksums(self._replica.shared.values()))
         self.version = version._replace(lineage=contents)
 
@@ -206,6 +238,7 @@ class FixedGroup:
         return _state_tree.broadcast(self._replica.untrained.values(names), source, self._group)
 
     def _announce(self, *, finished: bool) -> Work:
+        """Starts an all-gather of which optimizer each rank is in, and whether it has finished."""
         work: Work = self._group.all_gather(np.array([self._identity, finished]), async_op=True)
         return work
 
@@ -229,6 +262,7 @@ class FixedGroup:
 
 
 def _shard_group(shard: str, group: Group, registry: _Registry) -> Group:
+    """A collective that returns the group of the ranks that hold the same shard as this rank."""
     shards = tuple(group.all_gather(np.array(versioning.digest(shard))).tolist())
     if shards not in registry.subgroups and len(set(shards)) > 1:
         registry.subgroups[shards] = group.split(shards.index(shards[group.rank]))

@@ -10,6 +10,7 @@ _NAMES = ("lr", "momentum", "betas", "weight_decay")
 
 
 def numbers_of(optimizer: torch.optim.Optimizer) -> list[float]:
+    """The hyperparameters of all groups, as one flat list."""
     return [
         float(number)
         for _, _, value in _entries(optimizer)
@@ -20,7 +21,10 @@ def numbers_of(optimizer: torch.optim.Optimizer) -> list[float]:
 
 @contextlib.contextmanager
 def replaced(optimizer: torch.optim.Optimizer, numbers: Sequence[float]) -> Iterator[None]:
-    """The optimizer has these ``numbers`` for a while. A scheduler then finds its own again."""
+    """Temporarily sets the hyperparameters to ``numbers``, a list like that of ``numbers_of``.
+
+    The old values are restored afterwards, since a scheduler may compute its next values from them.
+    """
     remaining, entries = iter(numbers), _entries(optimizer)
 
     def next_like(value: Any) -> Any:

@@ -14,10 +14,11 @@ _used_keys: "weakref.WeakKeyDictionary[Swarm, set[str]]" = weakref.WeakKeyDictio
 
 
 class KeyClaim:
-    """The use of ``key`` on a swarm, or of ``"KEY 2"``, ``"KEY 3"`` and so on while it is taken.
+    """Reserves ``key`` on a swarm, or if it is taken, the first free one of ``"KEY 2"`` and so on.
 
-    Peers that make their objects in the same order thus agree. An earlier object over the very
-    same parameters has been replaced, so its ``close`` is called, and its key is reused.
+    Peers that create their objects in the same order thus get the same keys. A new object over
+    exactly the same parameters replaces the earlier object: it calls that object's ``close``, and
+    reuses its key.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class KeyClaim:
             )
         self.is_reused = self.key in _used_keys.setdefault(swarm, set())
         if self.is_reused:
-            # A predecessor's residuals belong to other weights.
+            # The residuals of the key's previous user belong to other weights, so they are dropped.
             swarm.load_state_dict(swarm.state_dict(key=self.key) | {"streams": {}}, key=self.key)
         _used_keys[swarm].add(self.key)
 

@@ -1,4 +1,4 @@
-"""An optimizer's tensors by name."""
+"""Helpers for dicts of tensors by name."""
 
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
@@ -13,7 +13,7 @@ ExtraTensors: TypeAlias = Mapping[str, torch.Tensor] | Iterable[torch.Tensor]
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> NamedTensors:
-    """By their names if the optimizer was given those, and otherwise numbered across its groups."""
+    """The optimizer's parameters, by name if it has names, and otherwise by position."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}")
     named: NamedTensors = {}
@@ -37,7 +37,7 @@ def views(tensors: NamedTensors) -> NamedTensors:
 
 
 def shard_of(parameters: Iterable[torch.Tensor]) -> str:
-    """Names the part of the DTensors that this process holds. It is empty if they are whole."""
+    """Describes which shard of the DTensors this process holds, or returns "" if it holds all."""
     shards = []
     for parameter in parameters:
         if (mesh := getattr(parameter, "device_mesh", None)) is not None:
@@ -51,18 +51,18 @@ def shard_of(parameters: Iterable[torch.Tensor]) -> str:
 
 
 def on_host(tensors: NamedTensors) -> NamedTensors:
-    """Copies that take no device memory."""
+    """Copies the tensors to the CPU, where they take no device memory."""
     return {name: plain(x).to("cpu", copy=True) for name, x in tensors.items()}
 
 
 def displacement(shared: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """``shared`` less ``parameter``, without the error of rounding ``shared`` to its dtype."""
+    """``shared - parameter``, without the error of rounding ``shared`` to the parameter's dtype."""
     own = plain(parameter)
     return shared.to(own.dtype).to(shared.dtype) - own
 
 
 def check_shapes(own: NamedTensors, source: Mapping[str, torch.Tensor]) -> None:
-    """Before anything is overwritten."""
+    """Raises ``MismatchError`` unless ``source`` has tensors of the same shapes, in order."""
     if len(own) != len(source):
         raise MismatchError(f"this peer has {len(own)} tensors, and the state has {len(source)}")
     for (name, x), other in zip(own.items(), source.values(), strict=True):
@@ -74,5 +74,6 @@ def check_shapes(own: NamedTensors, source: Mapping[str, torch.Tensor]) -> None:
 
 @torch.no_grad()
 def overwrite(own: NamedTensors, source: Mapping[str, torch.Tensor]) -> None:
+    """Copies ``source`` into ``own``. Tensors are matched by position, not by name."""
     for x, value in zip(own.values(), source.values(), strict=True):
         plain(x).copy_(plain(value))

@@ -8,6 +8,7 @@ from thinwire.torch._swarm.named_tensors import NamedTensors, parameters_of
 
 
 def statistics_of(optimizer: torch.optim.Optimizer, names: Sequence[str]) -> NamedTensors:
+    """The state entries ``names`` of every trained parameter. Missing state is created first."""
     parameters = {name: p for name, p in parameters_of(optimizer).items() if p.requires_grad}
     if names and not all(optimizer.state.get(p) for p in parameters.values()):
         _create_statistics(optimizer, list(parameters.values()))
@@ -25,7 +26,11 @@ def statistics_of(optimizer: torch.optim.Optimizer, names: Sequence[str]) -> Nam
 def _create_statistics(
     optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]
 ) -> None:
-    """An optimizer makes them only in a step. This takes one that leaves no other trace."""
+    """Creates the optimizer's state, which PyTorch does only in a step.
+
+    This takes a step on zero gradients, and then undoes its effects on the parameters and the step
+    counters.
+    """
     saved_values = {p: p.clone() for p in parameters if not optimizer.state.get(p)}
     gradients = {p: p.grad for p in parameters}
     decays = [

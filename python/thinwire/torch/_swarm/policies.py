@@ -1,20 +1,24 @@
-"""Keeps a codec to the tensors that it suits: what is fine for an update would ruin a variance."""
+"""Applies a codec only to the tensors that it suits.
+
+An error that is harmless in an update would ruin a variance.
+"""
 
 from thinwire._codec.policies import Policy, Role, TensorInfo, by_role, checked
 
 
 def for_updates(codec: Policy, others: Policy = "none") -> Policy:
+    """A policy that uses ``codec`` for gradients and updates, and ``others`` for the rest."""
     return by_role(gradient=codec, otherwise=others)
 
 
 def for_roles(codec: Policy, *roles: Role) -> Policy:
-    """A policy sees the roles, and so is left to decide for itself."""
+    """Restricts a plain codec to ``roles``. A policy sees the roles, so it is left as it is."""
     choices: dict[str, Policy] = dict.fromkeys(roles, codec)
     return codec if callable(codec) else by_role(**choices)
 
 
 def with_exact_internals(codec: Policy) -> Policy:
-    """Tensors that the caller did not ask for, whose names start with "#", always go exactly."""
+    """Wraps ``codec`` so that internal tensors, whose names start with "#", are sent exactly."""
     codec = checked(codec)
 
     def policy(info: TensorInfo) -> Policy:
@@ -24,4 +28,5 @@ def with_exact_internals(codec: Policy) -> Policy:
 
 
 def is_lossy(codec: Policy) -> bool:
+    """Whether ``codec`` is a lossy codec. A policy is assumed to be lossless."""
     return not callable(codec) and str(checked(codec)) not in ("none", "lossless")

@@ -1,4 +1,4 @@
-"""What an optimizer and its link to the other peers know of each other."""
+"""The types through which an optimizer talks to its ``ReplicatedState`` or ``FixedGroup``."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -12,27 +12,29 @@ from thinwire.torch._swarm.untrained_parameters import UntrainedParameters
 
 
 class RoundOutcome(NamedTuple):
+    """How a round ended."""
+
     version: Version | None = None
-    """What the state is to become. Without one there was no round, and nothing has changed."""
+    """The state's next version. With ``None`` there was no round, and nothing has changed."""
     usable: bool = False
-    """Whether the tensors hold a mean. They do not if nobody had finite values and a weight."""
-    behind: bool = False
+    """Whether the tensors hold a mean, which needs a peer with finite values and a weight."""
+    behind: bool = False  # Whether the versions differed, so that `catch_up` is needed.
     final: bool = True
-    """Whether every member has said so."""
+    """Whether every member of the round has finished training."""
     report: RoundReport | None = None
 
 
 class Replica(NamedTuple):
-    """One peer's copy of the state that all advance together."""
+    """One peer's copy of the replicated state, and the optimizer's callbacks that access it."""
 
     shared: NamedTensors
-    """The part of the state that is watched for differences between peers."""
+    """The tensors that must be equal on all peers. They are checked for differences."""
     untrained: UntrainedParameters
     codec: Policy
     save: Callable[[], Mapping[str, Any]]
     load: Callable[[Mapping[str, Any]], None]
     provenance: Callable[[], Provenance]
     round_tensors: Callable[[int], RoundTensors]
-    """The tensors of the round that follows so many others."""
+    """Builds a round's tensors, given the number of earlier rounds."""
     replay: Callable[[RoundTensors, bool], None]
-    """Applies a round that this peer took no steps for. The flag is ``RoundOutcome.usable``."""
+    """Applies a round that happened during a download. The flag is ``RoundOutcome.usable``."""

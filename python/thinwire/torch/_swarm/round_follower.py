@@ -1,4 +1,4 @@
-"""Keeps up with a run's rounds during a download that outlasts them."""
+"""Keeps up with a run's rounds during a download that takes longer than a round."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -12,18 +12,21 @@ from thinwire.torch._swarm.replica import Replica
 from thinwire.torch._swarm.zero_rows import restore_zeros
 
 POLL_SECONDS = 0.05
-"""Seconds between two looks at the other peers."""
+"""The interval at which the other peers' progress is checked."""
 
-_REPORT_DELAY = 0.25  # Seconds in which a round that has begun shows in its members' reports.
-# Sooner or later, a peer that waits alone is made a group of one.
+_REPORT_DELAY = 0.25  # Seconds until a round that has begun shows in its members' reports.
+# A peer that waits alone for `matchmaking_time` forms a group of one, which a follower must not.
 _LONG_TIMEOUTS = {"matchmaking_time": 600.0, "timeout": 600.0}
 
 
 class RoundFollower:
     """Takes part in rounds with a weight of 0, and keeps their results to apply them later.
 
-    The others thus go at the pace that they will have with this peer, and never wait for the
-    download. The results stay encoded, so they take no more memory than came over the link.
+    The other peers thus never wait for the download, and their rounds already take as long as they
+    will with this peer. The results stay encoded, so they take no more memory than the bytes
+    received.
+
+    ``average`` starts a round, and ``others`` returns the other peers' progress.
     """
 
     def __init__(
@@ -33,13 +36,15 @@ class RoundFollower:
         others: Callable[[], Iterable[Progress]],
     ) -> None:
         self._replica, self._average, self._others = replica, average, others
-        self._rounds: dict[Version, RoundReport | None] = {}  # By the version that each began at.
+        # Keyed by the version from which the round began. None if the round gave no result.
+        self._rounds: dict[Version, RoundReport | None] = {}
         self.mismatch: MismatchError | None = None
-        """Why a round could not be joined, if its tensors or options were not this peer's."""
+        """The error from a round whose tensors or options differed from this peer's."""
 
     def begin(self, own: Version) -> None:
-        """After this, no round starts without this peer."""
-        self._join_round(own)  # It is turned away, but a peer that has asked is waited for again.
+        """Makes the other peers wait for this peer in every later round."""
+        # The outdated version is rejected, but rounds wait again for a peer that has asked to join.
+        self._join_round(own)
         time.sleep(_REPORT_DELAY)
         self.poll()
 
@@ -85,7 +90,7 @@ class RoundFollower:
             self._rounds[version] = report
 
     def _is_under_way(self, version: Version) -> bool:
-        """Whether the others are in the round from ``version``, or have just ended it."""
+        """Whether another peer is in the round that begins from ``version``, or has ended it."""
         return any(
             progress.version > version or (progress.version == version and progress.waiting)
             for progress in self._others()
@@ -94,7 +99,7 @@ class RoundFollower:
 
 
 def _decode_into(tensors: Iterable[torch.Tensor], replies: Iterable[bytes]) -> None:
-    """Each tensor's values are in consecutive replies."""
+    """Decodes ``replies`` into ``tensors``. Consecutive replies hold each tensor's values."""
     parts = (torch.from_numpy(decode(reply)).flatten() for reply in replies)
     for x in tensors:
         flat, filled = torch.empty(x.numel(), dtype=x.dtype, device="cpu"), 0

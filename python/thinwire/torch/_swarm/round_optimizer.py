@@ -1,4 +1,4 @@
-"""What the optimizers that wrap another have in common: rounds, and whose weights prevail."""
+"""The base of ``CollaborativeOptimizer`` and ``DiLoCo``."""
 
 import abc
 import contextlib
@@ -33,17 +33,29 @@ _Self = TypeVar("_Self", bound="RoundOptimizer")
 
 
 class RoundInFlight(NamedTuple):
+    """A round that has begun: its handle, its tensors, and this peer's weight in it."""
+
     round: Any
     tensors: RoundTensors
     weight: float
 
 
 class _Weights(NamedTuple):
+    """Host copies of a model's trained parameters and buffers."""
+
     parameters: NamedTensors
     buffers: NamedTensors
 
 
 class RoundOptimizer(CheckpointableOptimizer):
+    """Wraps an optimizer whose replicas advance together, one round at a time.
+
+    This class runs the rounds, saves and loads checkpoints, and shares the state with peers that
+    are behind. When the user loads weights, it gives them a version that decides whether they
+    replace the other peers' weights or yield to them. A subclass sets ``_peers``, and defines what
+    a round averages.
+    """
+
     _peers: ReplicatedState | FixedGroup
 
     def __init__(
@@ -74,28 +86,36 @@ class RoundOptimizer(CheckpointableOptimizer):
         )
         self._provenance = Provenance(Origin.JOINED, self._digest_of_weights())
         self._has_history = False  # Whether this peer has taken a step or resumed.
+        # Whether the user expects this peer's weights to prevail, so that replacing them deserves a
+        # warning.
         self._has_unshared_load = False
-        # The caller's weights, if another peer's replaced them on entry. A checkpoint needs them.
+        # The caller's weights, if another peer's state replaced them before the first step. They
+        # are restored if a checkpoint that is loaded afterwards prevails.
         self._displaced: _Weights | None = None
-        # The checksums of a checkpoint's weights, if the model lacked them when it was loaded.
+        # The checksums of a checkpoint's weights, if the model held other weights when the
+        # checkpoint was loaded. The user may still load the model.
         self._expected_checksums: list[int] | None = None
         self._expected_untrained: Mapping[str, int] = {}
 
     def finish(self) -> bool:
-        """Wait for a round that runs in the background, and apply it.
+        """Wait for the round that is running in the background, if any, and apply its result.
 
         Returns:
-            Whether the shared state has moved on.
+            Whether the shared state has advanced.
 
         Raises:
-            thinwire.Error: The round failed. Its steps or gradients are kept for the next.
+            thinwire.Error: The round failed. Its steps or gradients are kept for the next round.
         """
         with self._unproxied._updating() as before:
             self._unproxied._finish_round()
         return bool(self._peers.version != before)
 
     def close(self) -> None:
-        """Finish, and stop taking part. The swarm or group stays open."""
+        """Finish the round in flight, and stop taking part. The swarm or group stays open.
+
+        Raises:
+            thinwire.Error: The round failed. The optimizer is closed all the same.
+        """
         try:
             if self._in_flight is not None:
                 self.finish()
@@ -108,50 +128,54 @@ class RoundOptimizer(CheckpointableOptimizer):
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.close() if error_type is None else self._leave()
 
-    # What each optimizer defines
+    # Methods that each subclass defines
 
     @abc.abstractmethod
     def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
-        """The tensors of the round that follows ``rounds`` others. It changes nothing."""
+        """Builds the tensors of the round after ``rounds`` earlier rounds. This changes no state."""
 
     @abc.abstractmethod
-    def _apply(self, tensors: RoundTensors, usable: bool) -> None: ...
+    def _apply(self, tensors: RoundTensors, usable: bool) -> None:
+        """Applies a finished round. ``usable`` says whether the tensors hold means."""
 
     def _replay(self, tensors: RoundTensors, usable: bool) -> None:
-        """Applies a round that went by during a download."""
+        """Applies a round that happened during a download."""
         self._apply(tensors, usable)
 
     @abc.abstractmethod
     def _restore_contribution(self, pending: RoundInFlight) -> None:
-        """Keeps what went into a round that has failed, for the next."""
+        """Keeps this peer's contribution to a failed round for the next round."""
 
     @abc.abstractmethod
     def _reset_to_model(self) -> None:
-        """Makes the model's weights the common ones, and drops unsent progress."""
+        """Makes the model's current weights the shared weights, and drops unsent progress."""
 
     @abc.abstractmethod
     def _shared_state(self) -> dict[str, Any]:
-        """The state for another peer."""
+        """The state to send to a peer that is behind."""
 
     @abc.abstractmethod
-    def _load_shared_state(self, state: Mapping[str, Any]) -> None: ...
+    def _load_shared_state(self, state: Mapping[str, Any]) -> None:
+        """Loads another peer's ``_shared_state``."""
 
     @abc.abstractmethod
     def _local_state(self) -> dict[str, Any]:
-        """A checkpoint's entries for this kind of optimizer."""
+        """The subclass's entries in a checkpoint."""
 
     @abc.abstractmethod
-    def _check_state(self, state: Mapping[str, Any]) -> None: ...
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        """Raises if a checkpoint does not fit, before anything is overwritten."""
 
     @abc.abstractmethod
-    def _load_local_state(self, state: Mapping[str, Any]) -> None: ...
+    def _load_local_state(self, state: Mapping[str, Any]) -> None:
+        """Loads the entries of ``_local_state`` from a checkpoint."""
 
     # Rounds
 
     def _make_replica(
         self, shared: NamedTensors, codec: Policy, options: dict[str, Any], prefix: str = ""
     ) -> Replica:
-        """It also keeps the ``reply_codec`` in ``options`` to the updates."""
+        """Builds the ``Replica``, and restricts the ``reply_codec`` in ``options`` to updates."""
         codec = with_exact_internals(codec)
         if (reply := options.get("reply_codec")) is not None:
             reply = options["reply_codec"] = for_updates(reply)
@@ -178,22 +202,24 @@ class RoundOptimizer(CheckpointableOptimizer):
         try:
             self._provenance.origin = origin = peers.find_origin()
             self._provenance.peers = [peer.id for peer in swarm.peers()]
-            self._has_unshared_load = origin == Origin.FOUNDER  # It does not expect a download.
+            # A founder does not expect its weights to be replaced by a download.
+            self._has_unshared_load = origin == Origin.FOUNDER
             peers.join(state_codec)
-            # Nor does a peer that has found none ahead of it.
+            # Neither does a first peer that has kept its weights on joining.
             self._has_unshared_load = self._displaced is None and origin > Origin.JOINED
         except BaseException:
             peers.close()
             raise
 
     def _finish_round(self) -> RoundOutcome:
+        """Waits for the round in flight, if any, and applies it, or catches up if it is too late."""
         if (pending := self._in_flight) is None:
             return RoundOutcome()
         outcome = RoundOutcome()
         try:
             outcome = self._peers.wait(pending.round)
         finally:
-            if pending.round.done():  # Otherwise Ctrl-C has left it running.
+            if pending.round.done():  # Otherwise Ctrl-C has left the round running.
                 self._in_flight = None
                 if outcome.version is None:
                     self._restore_contribution(pending)
@@ -209,7 +235,7 @@ class RoundOptimizer(CheckpointableOptimizer):
         return outcome
 
     def _ready_for_round(self) -> bool:
-        """Whether a round could begin. A peer that is behind catches up instead."""
+        """Whether a round can begin. A peer that is behind catches up, and returns false."""
         return not self._in_flight and not (self._peers.is_behind() and self._peers.catch_up())
 
     def _leave(self) -> None:
@@ -222,7 +248,11 @@ class RoundOptimizer(CheckpointableOptimizer):
 
     @contextlib.contextmanager
     def _updating(self, *, stepping: bool = False) -> Iterator[Version]:
-        """Surrounds every write to the parameters. It yields the version from before."""
+        """Surrounds the optimizer's own writes to the parameters, so that none counts as a load.
+
+        It first publishes any weights that the caller has loaded. It yields the version from before
+        the writes.
+        """
         if stepping:
             self._check_parameters()
         self._detect_load()
@@ -241,9 +271,10 @@ class RoundOptimizer(CheckpointableOptimizer):
             self._publish_load()
 
     def _publish_load(self, other_state: int = 0) -> None:
-        """Makes the model's weights this peer's state, under a version that says who else takes it.
+        """Makes the model's current weights this peer's state, under a new version.
 
-        ``other_state`` is a digest of whatever else has been loaded.
+        The version decides whether other peers take this state or replace it. ``other_state`` is a
+        digest of anything else that has been loaded.
         """
         expected, self._expected_checksums = self._expected_checksums, None
         self._finish_keeping_weights()
@@ -255,14 +286,16 @@ class RoundOptimizer(CheckpointableOptimizer):
         with self._peers.lock:
             if sums != expected:
                 self._reset_to_model()
-                if expected is not None:  # A peer that has the checkpoint's weights prevails.
+                # The checkpoint's weights were not loaded, so yield to a peer that has them.
+                if expected is not None:
                     version = versioning.just_below(version, contents)
                     self._provenance.weights = None
-                elif not self._has_history:  # These yield to a run under way.
+                # Weights loaded before the first step yield to a run that has had a round.
+                elif not self._has_history:
                     version = versioning.initial(Origin.LOADED, contents)
                     self._provenance = Provenance(Origin.LOADED, self._digest_of_weights())
                 else:
-                    # Reading the weights may have taken so long that the others have gone on.
+                    # Loading the weights may have taken so long that other peers have advanced.
                     if not self._loads.before_training:
                         version = self._peers.latest_version()
                     version = versioning.just_above(version, contents)
@@ -274,6 +307,7 @@ class RoundOptimizer(CheckpointableOptimizer):
         self._has_unshared_load, self._displaced = True, None
 
     def _has_unpublished_load(self) -> bool:
+        """Whether weights have been loaded before the first step, and have no version yet."""
         return self._loads.before_training and not self._has_history and self._loads.check()
 
     def _current_provenance(self) -> Provenance:
@@ -285,7 +319,7 @@ class RoundOptimizer(CheckpointableOptimizer):
         return versioning.digest([checksums(self._trained.values()), self._untrained.checksums()])
 
     def _finish_keeping_weights(self) -> None:
-        """Finishes a running round without touching the weights that the caller has loaded."""
+        """Finishes the round in flight without changing the weights that the caller has loaded."""
         if self._in_flight is not None:
             loaded = self._copy_weights()
             try:
@@ -296,7 +330,8 @@ class RoundOptimizer(CheckpointableOptimizer):
     # Checkpoints
 
     def _save(self) -> dict[str, Any]:
-        # Weights that are swapped in for saving, such as an EMA, may be gone by the next step.
+        # Weights that are swapped in for saving, such as an EMA, may be swapped out before the next
+        # step. So they are not published as a load.
         between_steps = self._in_flight is None and not self._loads.before_training
         if not (swapped := between_steps and self._loads.check(record=False)):
             self.finish()
@@ -324,9 +359,9 @@ class RoundOptimizer(CheckpointableOptimizer):
             self.optimizer.load_state_dict(dict(state))
 
     def _prefers_download(self, version: Version, state: Mapping[str, Any]) -> bool:
-        """Chooses between a checkpoint and the state that replaced the caller's weights on entry.
+        """Whether to keep the state that was downloaded on joining, instead of a checkpoint.
 
-        If the checkpoint prevails, the caller gets its weights back.
+        If the checkpoint prevails, the model gets back the weights that the download replaced.
         """
         if self._displaced is None or self._loads.check():
             self._displaced = None
@@ -353,6 +388,7 @@ class RoundOptimizer(CheckpointableOptimizer):
         return False
 
     def _resume(self, state: Mapping[str, Any], version: Version, residuals: bool) -> None:
+        """Loads a checkpoint. The state is withheld from peers until the weights are there too."""
         with self._peers.lock:
             self._peers.load_codecs(state["peers"], residuals)
             self.optimizer.load_state_dict(state["optimizer"])
@@ -376,7 +412,7 @@ class RoundOptimizer(CheckpointableOptimizer):
                 self._peers.withhold_state()
 
     def _copy_weights(self) -> _Weights:
-        """Untrained parameters are copied only if a download replaces them."""
+        """Copies the weights to the host. Untrained ones are copied only once they are replaced."""
         self._untrained.replaced.clear()
         return _Weights(*map(named_tensors.on_host, (self._trained, self._buffers.tensors())))
 
@@ -399,7 +435,8 @@ class RoundOptimizer(CheckpointableOptimizer):
             "extras": self._buffers.tensors(),
             "varying": self._buffers.varying,
             "optimizer": optimizer.state_dict(),
-            # In a fixed group each rank has its own, which need not be fit for JSON.
+            # In a fixed group each rank keeps its own scheduler, whose state need not be
+            # JSON-serializable.
             "scheduler": self._scheduler_state()
             if isinstance(self._peers, ReplicatedState)
             else None,
@@ -408,7 +445,7 @@ class RoundOptimizer(CheckpointableOptimizer):
     def _load_shared_model(
         self, state: Mapping[str, Any], optimizer: torch.optim.Optimizer
     ) -> NamedTensors:
-        """Loads a donor's state, and returns its trained parameters in their full width."""
+        """Loads a donor's state, and returns its trained parameters in the dtype that was sent."""
         received = state["parameters"]
         named_tensors.check_shapes(self._trained, received)
         self._buffers.check_shapes(state["extras"])
@@ -425,7 +462,7 @@ class RoundOptimizer(CheckpointableOptimizer):
         named_tensors.overwrite(self._trained, received)
         self._buffers.overwrite(state["extras"])
         self._buffers.varying, self._has_unshared_load = list(state["varying"]), False
-        if "provenance" in state:  # A fixed group has no use for it.
+        if "provenance" in state:  # A fixed group sends no provenance.
             own, self._provenance = self._provenance, Provenance.from_json(state["provenance"])
             if self._has_history and len({own.weights, self._provenance.weights} - {None}) > 1:
                 _log.warning("this peer drops its training for a run that began from other weights")

@@ -12,25 +12,29 @@ from thinwire.torch._tensors import widened
 
 
 class RoundTensors:
-    """What goes into one round. With ``overlapped``, training goes on while it runs."""
+    """The copies that one round averages in place, and the tensors that get the results.
+
+    With ``overlapped``, training goes on while the round runs. Names that start with ``#`` are
+    internal, and are always sent exactly.
+    """
 
     def __init__(self, *, overlapped: bool) -> None:
         self.values: NamedTensors = {}
         self.roles: list[Role] = []
         self.zero_flagged: list[str] = []
-        """The tensors whose zero rows and columns are flagged."""
+        """The names of the tensors for which ``ZeroRows`` has added flags."""
         self._overlapped = overlapped
-        self._targets: NamedTensors = {}
-        self._snapshots: NamedTensors = {}
-        self._infinite: NamedTensors = {}
+        self._targets: NamedTensors = {}  # The tensors that `write_back` sets.
+        self._snapshots: NamedTensors = {}  # With overlap, the parameters as the round began.
+        self._infinite: NamedTensors = {}  # Masks of the values that were infinite.
 
     def add(self, values: NamedTensors, role: Role) -> None:
-        """Tensors that are the round's own already."""
+        """Adds tensors without copying them. The round overwrites them with their means."""
         self.values |= values
         self.roles += [role] * len(values)
 
     def add_numbers(self, name: str, numbers: Sequence[float]) -> None:
-        """Bookkeeping to average along. The mean of a flag is above 0 if any peer has set it."""
+        """Adds a list of numbers or flags. A flag's mean is above 0 if any peer has set the flag."""
         self.add(
             {f"#{name}": torch.tensor(numbers, dtype=torch.float64, device="cpu")}, "unspecified"
         )
@@ -39,7 +43,7 @@ class RoundTensors:
         return self.values[f"#{name}"].tolist()
 
     def flagged_names(self, flags: str, names: Iterable[str]) -> list[str]:
-        """Those of ``names`` for which some peer has set its flag in the numbers ``flags``."""
+        """The ``names`` that some peer has flagged. ``flags`` names a list with a flag for each."""
         return [name for name, mean in zip(names, self.numbers(flags), strict=True) if mean > 0]
 
     def average(self, swarm: Swarm, weight: float, codec: Policy, **options: Any) -> PendingRound:
@@ -50,21 +54,27 @@ class RoundTensors:
         return pending
 
     def discard(self, name: str) -> None:
-        """``write_back`` is to leave this tensor alone."""
+        """Makes ``write_back`` skip the tensor ``name``."""
         self._targets.pop(name, None)
 
     def add_targets(self, parameters: NamedTensors) -> None:
-        """``write_back`` is to set these, and to keep how far they have moved meanwhile."""
+        """Makes ``write_back`` set ``parameters``, and keep how far they move during the round."""
         parameters = views(parameters)
         self._targets |= parameters
         if self._overlapped:
             self._snapshots |= {name: x.clone() for name, x in parameters.items()}
 
     def add_copies(self, sources: NamedTensors, role: Role) -> None:
-        """Only parameters keep their progress, as a variance could go negative by it."""
+        """Adds copies of the floating-point ``sources``, which ``write_back`` will set.
+
+        Only parameters keep the changes made during the round. Adding such a change to a mean could
+        make a variance negative.
+        """
         sources = {name: x for name, x in views(sources).items() if x.is_floating_point()}
         values = {name: widened(x) for name, x in sources.items()}
-        if role == "unspecified":  # A mask's infinities must not get the whole peer left out.
+        # A round leaves out a peer with non-finite values, which a mask's infinities must not
+        # cause.
+        if role == "unspecified":
             for name, x in values.items():
                 self._infinite[name] = x.isinf()
                 x.nan_to_num_(0, 0, 0)
@@ -75,11 +85,12 @@ class RoundTensors:
 
     @torch.no_grad()
     def write_back(self, overrides: NamedTensors | None = None) -> None:
-        """Each gets its mean, or its entry in ``overrides``."""
+        """Sets each target to its mean, or to its entry in ``overrides``."""
         results = self.values | (overrides or {})
         for name, x in self._targets.items():
             result = results[name]
-            if name in self._snapshots:  # A peer whose values were not finite recovers.
+            # Non-finite changes are dropped, so that a peer which has diverged recovers.
+            if name in self._snapshots:
                 result = result + (x - self._snapshots[name]).nan_to_num_(0, 0, 0)
             if name in self._infinite:
                 result = x.where(self._infinite[name], result)

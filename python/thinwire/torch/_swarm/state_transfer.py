@@ -1,7 +1,7 @@
 """Offers and downloads an optimizer's state, with only the untrained parameters that differ.
 
-A download cannot name what it wants. So a peer first lists the digests of its untrained parameters
-in the swarm's directory, where the donor reads them.
+A download request cannot name tensors. So a peer first publishes the digests of its untrained
+parameters in the swarm's directory, where the donor reads them.
 """
 
 import contextlib
@@ -20,11 +20,13 @@ from thinwire.torch._swarm.policies import for_roles
 from thinwire.torch._swarm.untrained_parameters import UntrainedParameters
 
 _ATTEMPTS = 5
-_LIFETIME = 600.0  # Seconds for which the directory keeps a list.
+_LIFETIME = 600.0  # Seconds for which the directory keeps a peer's digests.
 _DIGESTS_PER_RECORD = 4096
 
 
 class StateTransfer:
+    """Both sides of a state download, for one key of a swarm."""
+
     def __init__(self, swarm: Swarm, key: str, untrained: UntrainedParameters) -> None:
         self._swarm, self._key, self._untrained = swarm, key, untrained
         self._directory_key = f"{key} digests"
@@ -35,6 +37,8 @@ class StateTransfer:
         codec: Policy,
         lock: contextlib.AbstractContextManager[Any],
     ) -> None:
+        """Offers the result of ``save``, which is called on another thread with ``lock`` held."""
+
         def snapshot() -> tuple[Any, ...]:
             state = save()
             return _state_tree.flatten(
@@ -46,11 +50,11 @@ class StateTransfer:
         )
 
     def fetch(self, download: Callable[[], Download | None]) -> Download | None:
-        """The result of ``download``, with the whole state in place of its ``metadata``."""
+        """Calls ``download``, and returns its result with the whole state as the ``metadata``."""
         digests = np.array(list(self._untrained.digests().values()), "<i8")
         starts = range(0, len(digests), _DIGESTS_PER_RECORD)
         try:
-            # A snapshot that was begun for another peer may lack what this one needs.
+            # Retry, since a snapshot taken for another peer may lack tensors that this peer needs.
             for _ in range(_ATTEMPTS):
                 for start in starts:
                     self._publish_digests(
@@ -72,7 +76,7 @@ class StateTransfer:
         self._swarm.put(self._directory_key, digests, _LIFETIME, subkey=subkey)
 
     def _requested_parameters(self, digests: Mapping[str, int]) -> NamedTensors:
-        """The untrained parameters that some peer which is downloading does not have."""
+        """The untrained parameters that some downloading peer does not have."""
         if not digests:
             return {}
         digests_by_peer: dict[str, set[int]] = {}

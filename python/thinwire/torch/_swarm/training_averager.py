@@ -1,4 +1,4 @@
-"""Averages an optimizer's tensors on request."""
+"""Averages an optimizer's tensors with other peers whenever the caller asks."""
 
 import threading
 from collections.abc import Sequence
@@ -29,15 +29,42 @@ _ROUND_OPTIONS = (*ROUND_OPTIONS, "reply", "group_size", "alpha", "note")
 
 
 class TrainingAverager:
-    """Averages parameters, gradients, named optimizer ``statistics`` and ``extra_tensors``.
+    """Averages parameters, gradients, optimizer statistics and extra tensors in a swarm.
 
-    Peers train on their own, and call ``step`` when they like. ``codec`` is for parameters and
-    gradients, and ``state_codec`` for the parameters that others download. A policy in their place
-    sees every tensor. Without ``extra_tensors``, the model's buffers are averaged exactly. The
-    other ``options`` are those of ``Swarm.average``.
+    Peers train independently, and call ``step`` whenever they want to average.
 
-    Snapshots for others are taken on another thread, with ``lock`` held. Hold it around the
-    optimizer's step, or a snapshot may have some tensors from before a step and some from after.
+    Snapshots for peers that download the state are taken on another thread, with ``lock`` held.
+    Hold ``lock`` around the optimizer's step, or a snapshot may mix tensors from before and after
+    the step.
+
+    Args:
+        optimizer: The optimizer whose tensors are averaged. The caller steps it.
+        swarm: The swarm to average in.
+        parameters: Whether to average the parameters that require gradients.
+        gradients: Whether to average their gradients.
+        statistics: The entries of the optimizer's state to average, such as ``"exp_avg"``.
+        extra_tensors: Other tensors to average, as a list or a map by name. By default the model's
+            buffers are averaged, exactly.
+        codec: The codec for parameters and gradients. A policy is asked about the statistics and
+            extra tensors too.
+        state_codec: The codec for the parameters that other peers download. A policy is asked about
+            every tensor.
+        key: Peers with the same key average together. A key that is already in use on this peer
+            gets a number, as in ``"averager 2"``.
+        **options: ``min_group_size``, ``quorum``, ``matchmaking_time``, ``timeout``,
+            ``reply_codec``, ``part_bytes``, ``reply``, ``group_size``, ``alpha`` and ``note``, as
+            in ``Swarm.average``.
+
+    Attributes:
+        optimizer: The optimizer that was passed in.
+        lock: A reentrant lock that is held while the averager reads or writes the tensors.
+        steps: The number of rounds that this peer's state has been through.
+
+    Raises:
+        TypeError: An argument has the wrong type, an option is unknown, or a parameter is a
+            DTensor.
+        ValueError: The optimizer keeps no such statistic, or an extra tensor has the name of a
+            parameter.
     """
 
     def __init__(
@@ -58,7 +85,7 @@ class TrainingAverager:
         self.optimizer = optimizer
         self.lock = threading.RLock()
         self.steps = 0
-        """How many rounds are in this peer's state."""
+        """The number of rounds that this peer's state has been through."""
         self._swarm, self._options = swarm, options
         self._codec = with_exact_internals(for_roles(codec, "parameter", "gradient"))
         if (reply := options.get("reply_codec")) is not None:
@@ -71,7 +98,7 @@ class TrainingAverager:
         self._buffers = AveragedBuffers(self._parameters, models, extra_tensors)
         self._downloadable = (
             self._trained()
-        )  # The others are sent exactly, and only if they differ.
+        )  # The parameters in every download. The others are sent exactly, and only if they differ.
         self._untrained = UntrainedParameters(self._parameters, self._downloadable, models)
         self._averages_parameters, self._averages_gradients = parameters, gradients
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
@@ -86,26 +113,66 @@ class TrainingAverager:
         self._report()
         self._transfer = StateTransfer(swarm, self._key, self._untrained)
         self._transfer.offer(self._shared_state, state_codec, self.lock)
-        self._loaded_in_round: set[torch.Tensor] = set()  # Since the last round began.
+        # The tensors that a module's load_state_dict has set since the last round began.
+        self._loaded_in_round: set[torch.Tensor] = set()
         self._hooks = [
             nn.Module.register_load_state_dict_post_hook(module, Hook(self._on_load, weak=True))
             for module in nn.ModuleList(models).modules()
         ]
 
     def step(self, weight: float = 1.0) -> RoundReport:
-        """One round. After an error, every tensor is as it was."""
+        """Run one round, and write the means into this peer's tensors.
+
+        Args:
+            weight: This peer's weight in the mean, such as its number of samples.
+
+        Returns:
+            The round's report.
+
+        Raises:
+            ValueError: A round is already running.
+            TimeoutError: No group formed in time.
+            thinwire.Error: The round failed. After any error, every tensor is unchanged.
+        """
         self._start_round(weight, overlapped=False)
         return self.finish()
 
     def start(self, weight: float = 1.0) -> None:
-        """Begin a round in the background. ``finish`` keeps what training does meanwhile."""
+        """Begin a round in the background.
+
+        Training may go on. ``finish`` adds how far the parameters have moved meanwhile to their
+        means.
+
+        Args:
+            weight: This peer's weight in the mean, such as its number of samples.
+
+        Raises:
+            ValueError: A round is already running.
+        """
         self._start_round(weight, overlapped=True)
 
     def done(self) -> bool:
-        """Whether ``finish`` would not have to wait."""
+        """Check on the round that ``start`` began, without waiting.
+
+        Returns:
+            Whether that round has ended, or no round is running.
+        """
         return self._in_flight is None or self._in_flight[0].done()
 
     def finish(self) -> RoundReport:
+        """Wait for the round that ``start`` began, and write the means into this peer's tensors.
+
+        A tensor that a module's ``load_state_dict`` has set during the round keeps its loaded
+        value.
+
+        Returns:
+            The round's report.
+
+        Raises:
+            ValueError: No round is running.
+            TimeoutError: No group formed in time.
+            thinwire.Error: The round failed. After any error, every tensor is unchanged.
+        """
         if self._in_flight is None:
             raise ValueError("no round is running: call start() first")
         (pending, tensors), self._in_flight = self._in_flight, None
@@ -129,22 +196,23 @@ class TrainingAverager:
         return report
 
     def download_state(self) -> bool:
-        """Take over the state of the peer with the most rounds, unless this one is ahead of it.
+        """Download the state of the peer with the most rounds, unless this peer has had more.
 
-        Before any round, the founder is ahead, or else the peer that came first. So every peer may
-        call this on entry.
+        Before any round, the source is the founder (the peer whose ``Swarm`` was made without
+        ``peers=``), or else the peer that came first. So every peer may call this method when it
+        joins.
 
         Returns:
-            Whether the state has been replaced.
+            Whether this peer's state has been replaced.
 
         Raises:
             ValueError: A round is running.
             MismatchError: The state is for another model. Nothing has been overwritten.
-            thinwire.Error: Every donor failed.
+            thinwire.Error: The download failed from every donor.
         """
         if self._in_flight is not None:
             raise ValueError("a round is running: call finish() first")
-        # Just after a round, the reports of its other members may still show the one before.
+        # Just after a round, its other members may still report the previous version.
         newer_than = None if self.steps else self._version()
         try:
             download = self._transfer.fetch(
@@ -193,7 +261,7 @@ class TrainingAverager:
             if self._averages_gradients:
                 tensors.add(self._gradients(), "gradient")
             tensors.add_copies(statistics_of(self.optimizer, self._statistics), "optimizer")
-            # Peers that are not in lockstep cannot agree on which buffers to leave out.
+            # These peers share no replicated state, so they cannot agree on buffers to leave out.
             self._buffers.add_to(tensors, include_large=True)
             if self._averages_gradients:
                 tensors.add_numbers("used", [p.grad is not None for p in self._trained().values()])
@@ -216,7 +284,10 @@ class TrainingAverager:
         }
 
     def _set_gradients(self, tensors: RoundTensors) -> None:
-        """A parameter that no peer had a gradient for gets none, so the optimizer skips it."""
+        """Writes the mean gradients to ``grad``.
+
+        A parameter that no peer had a gradient for is left without one, so the optimizer skips it.
+        """
         for name in tensors.flagged_names("used", self._trained()):
             parameter = self._parameters[name]
             if parameter.grad is None or parameter.grad.is_sparse:
@@ -224,6 +295,7 @@ class TrainingAverager:
             plain(parameter.grad).copy_(tensors.values[f"{name}.grad"])
 
     def _shared_state(self) -> dict[str, Any]:
+        """The state that other peers download."""
         return {
             "parameters": self._downloadable,
             "untrained": self._untrained.digests(),

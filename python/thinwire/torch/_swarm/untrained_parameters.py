@@ -1,4 +1,4 @@
-"""The parameters that are in no round, which peers compare by digest."""
+"""The parameters that no round averages, such as frozen ones. Peers compare them by digest."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,11 @@ from thinwire.torch._tensors import checksums, digest_of, is_dense, plain
 
 
 class UntrainedParameters:
-    """Those of the optimizer's ``parameters`` that are not ``averaged``, and the models' others.
+    """The optimizer's ``parameters`` that are not ``averaged``, and the models' other parameters.
 
-    Parameters that another optimizer holds are left alone, and so are those that only some peers
-    have. A state carries the digests of the rest as ``"untrained"``, and as ``"missing"`` the
-    values of those that its receiver lacks.
+    Parameters that another optimizer trains are left alone, and so are parameters that only some
+    peers have. A shared state holds the digests of the rest under ``"untrained"``, and under
+    ``"missing"`` the values that its receiver lacks.
     """
 
     def __init__(
@@ -42,9 +42,10 @@ class UntrainedParameters:
             for name, p in found.items()
             if is_dense(p)
         }
-        self._digests: dict[str, tuple[int, int]] = {}  # Each with the checksum that it is for.
+        # For each name: a checksum, and the digest of the values that had this checksum.
+        self._digests: dict[str, tuple[int, int]] = {}
         self.replaced: NamedTensors = {}
-        """On the host, what ``take`` has overwritten since this was cleared."""
+        """Host copies of the values that ``load`` has overwritten since this dict was cleared."""
 
     def tensors(self) -> NamedTensors:
         trainable = {p for p in self._candidates.values() if p.requires_grad}
@@ -56,11 +57,11 @@ class UntrainedParameters:
         return dict(zip(tensors, checksums(tensors.values()), strict=True))
 
     def differ_from(self, saved: Mapping[str, int]) -> bool:
-        """``saved`` is an earlier result of ``checksums``."""
+        """Whether any parameter has changed since ``saved``, an earlier result of ``checksums``."""
         return any(saved.get(name, value) != value for name, value in self.checksums().items())
 
     def digests(self) -> dict[str, int]:
-        """Hashing a large model is slow, so it is repeated only where the checksum has changed."""
+        """Each parameter's digest. Hashing is slow, so it is redone only if the checksum changed."""
         sums = self.checksums()
         for name, checksum in sums.items():
             if name not in self._digests or self._digests[name][0] != checksum:
@@ -69,16 +70,19 @@ class UntrainedParameters:
         return {name: self._digests[name][1] for name in sums}
 
     def missing(self, digests: Mapping[str, int]) -> list[str]:
-        """The names of the parameters that differ from another peer's."""
+        """The names of the parameters whose digests differ from another peer's ``digests``."""
         return [name for name, value in self.digests().items() if digests.get(name, value) != value]
 
     def values(self, names: Sequence[str]) -> NamedTensors:
-        """Views to send or to overwrite. 8-bit floats go as bytes, since no codec takes them."""
+        """Views to send or to overwrite. 8-bit floats are viewed as bytes, as no codec takes them."""
         views = named_tensors.views({name: self._candidates[name] for name in names})
         return {n: x.view(torch.uint8) if x.element_size() == 1 else x for n, x in views.items()}
 
     def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
-        """Raises ``MismatchError`` before it overwrites anything."""
+        """Overwrites the parameters that differ from those in a donor's ``state``.
+
+        If their shapes differ, this raises ``MismatchError`` before it overwrites anything.
+        """
         own = self.values(self.missing(state["untrained"]))
         received = {name: state["missing"][name] for name in own}
         named_tensors.check_shapes(own, received)
@@ -87,12 +91,13 @@ class UntrainedParameters:
         ignore_writes(self._candidates[name] for name in own)
 
     def restore(self) -> None:
+        """Puts back the values in ``replaced``."""
         replaced, self.replaced = self.replaced, {}
         named_tensors.overwrite(self.values(list(replaced)), replaced)
 
 
 def _unprefixed_parameters(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    """Without the prefixes of wrappers such as DDP, which only some peers may use."""
+    """Named parameters, without the prefixes of wrappers such as DDP, which some peers may lack."""
     paths = {p: _compat.uncompiled_name(name).split(".") for name, p in model.named_parameters()}
     levels = zip(*(path[:-1] for path in paths.values()), strict=False)
     depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))

@@ -1,4 +1,9 @@
-"""Versions of states that no round has made. The greatest prevails, so they say whose is kept."""
+"""Makes the versions of initial and loaded states, which are the result of no round.
+
+The greatest version prevails, so these versions decide whose weights all peers get. A version's
+``lineage`` holds an ``Origin`` in its top two bits, and below them a digest of the state, here
+called its ``contents``.
+"""
 
 import enum
 import json
@@ -15,25 +20,26 @@ _DIGEST_BITS = 62  # The two bits of a lineage above these hold its origin.
 
 
 class Origin(enum.IntEnum):
-    """Before the first round, the weights with the greatest origin prevail."""
+    """Where a peer's weights came from. Before the first round, the greatest origin prevails."""
 
     JOINED = 0
-    """Another peer was there before."""
-    FIRST = 1
+    """The weights of a peer that found another peer already using the key."""
+    FIRST = 1  # The weights of the first peer to use the key.
     FOUNDER = 2
-    """On the peer that began the swarm."""
+    """The weights of the founder, which is the peer that began the swarm."""
     LOADED = 3
-    """Loaded after the optimizer was made."""
+    """Weights that were loaded after the optimizer was made."""
     TRAINED = 4
-    """From a checkpoint, or loaded between steps. A lineage has no room for this one."""
+    """Weights from a checkpoint, or loaded between steps. This value does not fit in a lineage."""
 
 
 def digest(data: object, tensors: Iterable[torch.Tensor] = ()) -> int:
-    """Of anything fit for JSON, and of the tensors' bits."""
+    """A 62-bit hash of ``data``, which must be JSON-serializable, and of the tensors' bits."""
     return digest_of(tensors, json.dumps(data).encode()) % (1 << _DIGEST_BITS)
 
 
 def fingerprint(state: Mapping[str, Any]) -> int:
+    """The digest of a nested state, with its tensors."""
     structure, tensors, _ = _state_tree.flatten(state)
     return digest(structure, tensors.values())
 
@@ -43,7 +49,11 @@ def initial(origin: Origin, contents: int) -> Version:
 
 
 def for_new_peer(swarm: Swarm, key: str, contents: int) -> Version:
-    """The founder's is the greatest even if it is slower to start, as rank 0 prevails in DDP."""
+    """The version of a peer that has just begun to use ``key``.
+
+    The founder's version is the greatest even if the founder is slower to start, as rank 0's
+    weights prevail in DDP.
+    """
     if swarm._is_founder:
         return initial(Origin.FOUNDER, contents)
     late = any(key in peer.progress and peer.id != swarm.id for peer in swarm.peers())
@@ -51,10 +61,12 @@ def for_new_peer(swarm: Swarm, key: str, contents: int) -> Version:
 
 
 def just_above(version: Version, contents: int) -> Version:
+    """A version that prevails over ``version``, but not over the result of its next round."""
     return Version(version.work + _work_epsilon(version), version.step, contents)
 
 
 def just_below(version: Version, contents: int) -> Version:
+    """A version that yields to ``version``, but not to the result of an earlier round."""
     return Version(version.work - _work_epsilon(version), version.step, contents)
 
 
@@ -67,10 +79,10 @@ def contents_of(version: Version) -> int:
 
 
 def same_initial_state(a: Version, b: Version) -> bool:
-    """Whether both name the same initial state, whatever their origins."""
+    """Whether both versions name the same state before any round, whatever their origins."""
     return a[:2] == b[:2] == (0, 0) and contents_of(a) == contents_of(b)
 
 
 def _work_epsilon(version: Version) -> float:
-    """Far less work than any round's."""
+    """An amount of work that is far less than any round's."""
     return max(version.work, 1) * 2**-40

@@ -1,9 +1,9 @@
 """Keeps the rows and columns that are zero on every peer exactly zero in a round's means.
 
 Many codecs spread their error over a block, and Adam turns that noise into steps of full size. A
-round is a single weighted mean, so it cannot intersect bitmaps as ``Zeros`` does for DDP. Instead
-each peer adds a flag for each row and column that it has values in. The flags are averaged exactly,
-and their mean is zero only if no contributor has set them.
+round is a single weighted mean, so it cannot intersect bitmaps as ``thinwire.torch._zeros`` does
+for DDP. Instead each peer sets a flag for each row and column in which it has non-zero values. The
+flags are averaged exactly, and a flag's mean is zero only if no contributor has set it.
 """
 
 from collections.abc import Iterable
@@ -20,12 +20,16 @@ _ZERO_PRESERVING = {
 }
 _MAX_VECTOR_LENGTH = (
     2**13
-)  # A vector has a flag for each value, which is too costly for a long one.
+)  # A vector needs a flag for each value, which costs too much for a long vector.
 _FLAGS = "#nonzero"
 
 
 class ZeroRows:
-    """``policies`` are those for both ways. ``prefix`` is what a fixed group puts before a name."""
+    """Adds the flags to a round, for the tensors whose codecs do not preserve zeros.
+
+    ``policies`` are the codecs for the requests and the replies. ``prefix`` is what a fixed group
+    puts before a tensor's name to form its key. ``dtype`` is that of the flags.
+    """
 
     def __init__(
         self,
@@ -39,7 +43,7 @@ class ZeroRows:
         """For tensors with error feedback, the flags that this peer has ever set."""
 
     def add_flags(self, tensors: RoundTensors) -> None:
-        """Call it after the round's other tensors have been added."""
+        """Adds the flags as one tensor. Call this after the round's other tensors have been added."""
         flags = []
         for i, ((name, x), role) in enumerate(
             zip(tensors.values.items(), tensors.roles, strict=True)
@@ -53,7 +57,8 @@ class ZeroRows:
             if codecs <= _ZERO_PRESERVING or x.numel() < 2 or too_long:
                 continue
             nonzero = _nonzero_flags(x)
-            # A row that had values may still be owed their residual, which clearing would lose.
+            # A row that once had values may still have a residual, which zeroing the row would
+            # lose.
             if any(codec.remembers for codec in codecs):
                 nonzero = self.ever_nonzero[name] = nonzero | self.ever_nonzero.get(
                     name, nonzero
@@ -66,7 +71,7 @@ class ZeroRows:
 
 
 def restore_zeros(tensors: RoundTensors) -> None:
-    """Call it once ``tensors`` holds the means."""
+    """Zeroes the rows and columns that no peer flagged. Call this once the round has finished."""
     start = 0
     for x in (tensors.values[name] for name in tensors.zero_flagged):
         for dim, length in enumerate(x.shape[:2]):
@@ -76,7 +81,7 @@ def restore_zeros(tensors: RoundTensors) -> None:
 
 
 def _nonzero_flags(x: torch.Tensor) -> torch.Tensor:
-    """For each index of the first dimension, and then of the second."""
+    """Whether each index of the first dimension, and then of the second, has a non-zero value."""
     nonzero = x != 0
     if x.dim() == 1:
         return nonzero
