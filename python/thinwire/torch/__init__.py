@@ -1,6 +1,6 @@
-"""The PyTorch front: ``thinwire.torch.compress(model)``.
+"""The PyTorch frontend, whose main entry point is ``thinwire.torch.compress(model)``.
 
-Importing it also adds the backend ``"thinwire"`` to ``torch.distributed``.
+Importing this package also registers the backend ``"thinwire"`` with ``torch.distributed``.
 """
 
 from thinwire.torch import _pickled_names, decentralized  # noqa: F401

@@ -1,7 +1,7 @@
 """The only module that uses PyTorch's private or undocumented names.
 
-None is read with a default, so a name that PyTorch drops raises an ``AttributeError`` that names
-it. Where the supported releases differ, the version decides.
+No name is read with a default, so if PyTorch drops a name, the result is an ``AttributeError`` that
+says which. Where the supported releases differ, the code branches on ``VERSION``.
 """
 
 import weakref
@@ -27,7 +27,7 @@ tree_map_only = _pytree.tree_map_only
 # torch.compile
 
 disable_dynamo = torch._disable_dynamo
-"""Unlike ``torch.compiler.disable``, it puts off importing Dynamo, which takes seconds."""
+"""Like ``torch.compiler.disable``, but defers the import of Dynamo, which takes seconds."""
 
 
 def uncompiled(model: object) -> object:
@@ -61,7 +61,7 @@ def in_compiled_autograd() -> bool:
 
 
 def queue_callback(callback: Callable[[], None]) -> None:
-    """Has autograd call it when the running backward pass ends."""
+    """Makes autograd run ``callback`` when the current backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -78,7 +78,7 @@ def version_counter(tensor: torch.Tensor) -> int:
 
 
 def sparse_indices(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike ``indices()``, it does not need the tensor coalesced."""
+    """Like ``indices()``, but also works on a tensor that is not coalesced."""
     return tensor._indices()
 
 
@@ -91,7 +91,7 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
 
 
 def is_module_dict(candidate: object) -> bool:
-    """Whether it may be the ``__dict__`` of a module."""
+    """Whether ``candidate`` looks like the ``__dict__`` of an ``nn.Module``."""
     return type(candidate) is dict and "_modules" in candidate
 
 
@@ -111,7 +111,7 @@ def supports_amp_scaling(supports: bool | property) -> Callable[[_OptimizerType]
 
 
 def mark_stepped(optimizer: Any) -> None:
-    """Tells a scheduler that the optimizer has taken a step, though elsewhere."""
+    """Tells learning rate schedulers that the optimizer has stepped, without calling ``step``."""
     optimizer._opt_called = True
 
 
@@ -121,6 +121,8 @@ def reset_step_hooks(optimizer: Optimizer) -> None:
 
 
 class StateDictHooks(NamedTuple):
+    """The hooks that are registered for an optimizer's ``state_dict`` and ``load_state_dict``."""
+
     before_save: Iterable[Callable[..., Any]]
     after_save: Iterable[Callable[..., Any]]
     before_load: Iterable[Callable[..., Any]]
@@ -144,7 +146,7 @@ def default_store() -> dist.Store:
 
 
 def backend_timeouts(process_group: Any) -> list[float]:
-    """In seconds, for each of the process group's backends that has options."""
+    """The timeout in seconds of each of the process group's backends that has options."""
     timeouts = []
     for device in process_group._device_types:
         backend = process_group._get_backend(device)
@@ -152,7 +154,7 @@ def backend_timeouts(process_group: Any) -> list[float]:
             backend = backend.wrapped_pg  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
         try:
             options = backend.options
-        except (AttributeError, RuntimeError):  # MPI's backend, for one, has none.
+        except (AttributeError, RuntimeError):  # Some backends, such as MPI's, have no options.
             continue
         timeouts.append(options._timeout.total_seconds())
     return timeouts
@@ -166,13 +168,14 @@ def premul_sum_factor(op: Any) -> float:
 
 
 def comm_hook_name(ddp: DistributedDataParallel) -> str | None:
-    # Not _comm_hooks, which lacks the built-in hooks, and in a copy lists those of the original.
+    # DDP's _comm_hooks would not do: it omits the built-in hooks, and in a copy of the model it
+    # still lists the original's hooks.
     name: str | None = ddp._get_ddp_logging_data().get("comm_hook")
     return name
 
 
 def reduced_count(ddp: DistributedDataParallel) -> int:
-    """How many parameters DDP averages: those that required a gradient when it was made."""
+    """How many parameters DDP averages: those that required a gradient when DDP was constructed."""
     return len(ddp.reducer.get_backward_stats())
 
 
@@ -182,6 +185,7 @@ def delays_some(ddp: DistributedDataParallel) -> bool:
 
 
 def delays_all(ddp: DistributedDataParallel) -> bool:
+    """Whether ``delay_all_reduce_named_params`` covers every parameter."""
     return ddp._delay_all_reduce_all_params
 
 
@@ -198,18 +202,21 @@ def is_in_join(ddp: DistributedDataParallel) -> bool:
 
 
 def divides_by_active_ranks(ddp: DistributedDataParallel) -> bool:
-    """DDP heeds ``divide_by_initial_world_size=False`` only as the first joinable."""
+    """Whether, under ``join``, DDP divides by the number of ranks that still have data.
+
+    DDP honours ``divide_by_initial_world_size=False`` only if it is the first joinable.
+    """
     join = ddp._join_config
     return join.enable and join.is_first_joinable and not ddp._divide_by_initial_world_size
 
 
 def has_private_settings(ddp: DistributedDataParallel) -> bool:
-    """Whether something that no public attribute shows has changed DDP's backward pass."""
+    """Whether DDP's backward pass is changed by a setting that no public attribute shows."""
     return (
         type(ddp)._post_forward is not DistributedDataParallel._post_forward
         or ddp._use_python_reducer
         or delays_some(ddp)
-        or "buffer_hook" in vars(ddp)  # It exists only once one is registered.
+        or "buffer_hook" in vars(ddp)  # This attribute exists only once a hook is registered.
     )
 
 
@@ -217,15 +224,18 @@ PostForwardWrapper: TypeAlias = Callable[[DistributedDataParallel, Callable[[], 
 
 
 def wrap_post_forward(ddp: DistributedDataParallel, wrapper: PostForwardWrapper) -> None:
-    """Has ``wrapper(ddp, original)`` run where DDP prepares its reducer, after ``forward``.
+    """Replaces DDP's ``_post_forward`` with ``wrapper(ddp, original)``.
 
-    It does nothing if someone else has replaced that method.
+    DDP calls that method after ``forward`` to prepare its reducer for the backward pass. If the
+    method has already been replaced on this instance, nothing changes.
     """
     if ddp._post_forward == MethodType(type(ddp)._post_forward, ddp):
         vars(ddp)["_post_forward"] = _PostForward(ddp, wrapper)
 
 
 class _PostForward:
+    """The replacement for ``_post_forward``. It refers to the model weakly, to avoid a cycle."""
+
     def __init__(self, ddp: DistributedDataParallel, wrapper: PostForwardWrapper) -> None:
         self._ddp, self._wrapper = weakref.ref(ddp), wrapper
 
@@ -236,7 +246,7 @@ class _PostForward:
         return self._wrapper(ddp, partial(type(ddp)._post_forward, ddp, output))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is plain DDP, and gets its own method."""
+        """Makes a copy of the model plain DDP, with DDP's own ``_post_forward``."""
         return getattr, (self._ddp(), "_post_forward")
 
 
@@ -271,53 +281,60 @@ class FsdpGroup:
         return self._group._reduce_scatter_comm
 
     def registered_parameters(self) -> list[torch.Tensor]:
-        """From their modules, as FSDP2 notices a replaced one only in its first forward pass."""
-        places = [held._module_info for held in self._group.fsdp_params]
-        return [getattr(place.module, place.param_name) for place in places]
+        """The parameters as their modules hold them now.
+
+        FSDP2's own references may be stale, because FSDP2 notices a replaced parameter only in its
+        first forward pass.
+        """
+        infos = [fsdp_param._module_info for fsdp_param in self._group.fsdp_params]
+        return [getattr(info.module, info.param_name) for info in infos]
 
     def shards(self) -> list[tuple[torch.Tensor, int]]:
         """Each sharded parameter and the size of its padded shard, in the all-gather's order."""
         return [
-            (held.sharded_param, held.padded_sharded_param_size.numel())
-            for held in self._group.fsdp_params
+            (fsdp_param.sharded_param, fsdp_param.padded_sharded_param_size.numel())
+            for fsdp_param in self._group.fsdp_params
         ]
 
     def track_gradients(self) -> None:
-        """FSDP2 does not tell a reduce-scatter whose gradients it packed, so look just before."""
+        """Records, just before each reduce-scatter, which parameters have gradients.
+
+        FSDP2 does not tell a custom reduce-scatter which gradients it has packed into the buffer.
+        """
         post_backward = self._group.post_backward
 
         @disable_dynamo
-        def look_first(*arguments: Any) -> Any:
+        def record_then_reduce(*arguments: Any) -> Any:
             self._has_gradient = list(map(self._will_reduce, self._group.fsdp_params))
             return post_backward(*arguments)
 
-        self._group.post_backward = look_first
+        self._group.post_backward = record_then_reduce
 
     def reduced_indices(self) -> list[int]:
         """For each gradient in the running reduce-scatter's buffer, its index in ``shards``."""
         order = range(len(self._has_gradient))
-        if VERSION >= (2, 15):  # It packs them by dtype.
+        if VERSION >= (2, 15):  # These releases group the gradients by dtype.
             order = self._group._reduce_scatter_param_indices
         return [index for index in order if self._has_gradient[index]]
 
-    def _will_reduce(self, held: Any) -> bool:
-        if not held.all_gather_outputs:  # No forward pass has gathered it yet.
+    def _will_reduce(self, fsdp_param: Any) -> bool:
+        if not fsdp_param.all_gather_outputs:  # No forward pass has gathered this parameter yet.
             return False
-        whole = held._unsharded_param
+        unsharded = fsdp_param._unsharded_param
         return (
-            whole.grad is not None
-            or (VERSION < (2, 15) and held.unsharded_accumulated_grad is not None)
+            unsharded.grad is not None
+            or (VERSION < (2, 15) and fsdp_param.unsharded_accumulated_grad is not None)
             or (
                 VERSION >= (2, 13)
-                and whole.requires_grad
+                and unsharded.requires_grad
                 and self._group.reduce_scatter_unused_params
             )
         )
 
 
 def fsdp_groups(model: nn.Module) -> list[FsdpGroup]:
-    """Each group once, even if several modules own it."""
-    from torch.distributed.fsdp import FSDPModule  # It is slow to import.
+    """The model's FSDP2 parameter groups. A group that several modules share is listed once."""
+    from torch.distributed.fsdp import FSDPModule  # Slow to import.
 
     found: dict[int, FsdpGroup] = {}
     for module in model.modules():
@@ -331,11 +348,11 @@ def fsdp_groups(model: nn.Module) -> list[FsdpGroup]:
 # Pipelines
 
 ListOperations: TypeAlias = Callable[[int], list[dist.P2POp]]
-"""Gives a stage's sends or receives for a micro-batch."""
+"""A stage's method that returns its sends or its receives for a micro-batch."""
 
 
 def is_pipeline_stage(candidate: object) -> bool:
-    from torch.distributed.pipelining.stage import _PipelineStageBase  # It is slow to import.
+    from torch.distributed.pipelining.stage import _PipelineStageBase  # Slow to import.
 
     return isinstance(candidate, _PipelineStageBase)
 
@@ -345,7 +362,11 @@ def wrap_stage_operations(
     sends: Callable[[bool, ListOperations], ListOperations],
     receives: Callable[[bool, ListOperations], ListOperations],
 ) -> None:
-    """Replaces each of the stage's lists by ``wrapper(is_backward, original)``."""
+    """Wraps the four methods that list the stage's sends and receives.
+
+    Each method is replaced by ``sends(is_backward, original)`` or ``receives(is_backward,
+    original)``.
+    """
     stage.get_fwd_send_ops = sends(False, stage.get_fwd_send_ops)
     stage.get_bwd_send_ops = sends(True, stage.get_bwd_send_ops)
     stage.get_fwd_recv_ops = receives(False, stage.get_fwd_recv_ops)

@@ -1,4 +1,4 @@
-"""The one line that a DDP or FSDP2 script adds, and the handle that it returns."""
+"""``compress``, which adds gradient compression to a DDP or FSDP2 model, and its handle."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -22,100 +22,135 @@ from thinwire.torch._reducer import GradientReducer, check_scaler, is_small, par
 
 
 class CompressionStats(TypedDict):
-    """Totals for this rank."""
+    """This rank's totals, as ``Compression.stats`` returns them.
+
+    Attributes:
+        steps: The number of steps in which gradients were averaged.
+        gradient_bytes: The size of the gradients that were averaged, before compression.
+        bytes_sent: The bytes sent by the handle's group and by any groups split off for FSDP2.
+        bytes_received: The bytes that those groups have received.
+        bytes_sent_to_other_hosts: The part of ``bytes_sent`` that left this host.
+        wait_seconds: How long training was blocked on communication, which is the part of the
+            communication that did not overlap with computation.
+    """
 
     steps: int
     gradient_bytes: int
-    """The size of the gradients that were averaged, before compression."""
     bytes_sent: int
     bytes_received: int
     bytes_sent_to_other_hosts: int
     wait_seconds: float
-    """How long training stood still for the exchange: the part that computing did not hide."""
 
 
 class Compression:
-    """What ``compress`` returns. The compression stays in force even if this is dropped."""
+    """The handle that ``compress`` returns, with the statistics and the codec state.
 
-    def __init__(self, exchange: GradientReducer) -> None:
-        assert exchange.tuner is not None
-        self._exchange, self._tuner = exchange, exchange.tuner
+    The model stays compressed even if the handle is dropped.
+    """
+
+    def __init__(self, reducer: GradientReducer) -> None:
+        assert reducer.tuner is not None
+        self._exchange, self._tuner = reducer, reducer.tuner
 
     @property
     def group(self) -> Group:
+        """The group that averages the gradients."""
         return self._exchange.group
 
     @property
     def codecs(self) -> dict[str, Codec]:
-        """The codec that each parameter's gradient had last, by name."""
+        """The codec most recently used for each parameter's gradient, by parameter name."""
         return {p.name: p.gradient.codec for p in self._exchange.parameters} | self._tuner.used
 
     @property
     def decision(self) -> Decision | None:
-        """What ``auto`` chose last and why, or None before it has. Print it."""
+        """The latest choice of ``auto``, or ``None`` before the first. Print it for the reasons."""
         return self._tuner.decision
 
     def pin(self, codecs: Mapping[str, Codec | str] | None = None) -> dict[str, str]:
-        """Stop ``auto`` from measuring and choosing, and return its codecs by parameter name.
+        """Stop ``auto`` from measuring and choosing, so that no later result depends on timing.
 
-        It keeps its latest choice, or takes ``codecs``: what an earlier ``pin`` returned. From then
-        on, no result depends on timing. Call it on every rank, between the same two steps.
+        Call this method on every rank, between the same two steps.
+
+        Args:
+            codecs: The codecs to use, by parameter name, such as the result of an earlier ``pin``.
+                By default ``auto`` keeps its latest choice.
+
+        Returns:
+            The name of each pinned codec, by parameter name.
+
+        Raises:
+            TypeError: ``codecs`` is not a mapping.
+            ValueError: ``codecs`` has an unknown parameter or codec, or it is omitted and ``auto``
+                has not chosen yet.
         """
-        pinned = self._tuner.pin(None if codecs is None else self._pinnable(codecs))
+        pinned = self._tuner.pin(None if codecs is None else self._parse_pinned_codecs(codecs))
         return {name: codec.name for name, codec in pinned.items()}
 
-    def _pinnable(self, codecs: Mapping[str, Codec | str]) -> dict[str, Codec]:
+    def _parse_pinned_codecs(self, codecs: Mapping[str, Codec | str]) -> dict[str, Codec]:
         if not isinstance(codecs, Mapping):
             raise TypeError(f"expected codecs by parameter name, not {type(codecs).__name__}")
         self._exchange.check_names(codecs, "the pinned codecs are")
         return {name: as_codec(codec) for name, codec in codecs.items()}
 
     def stats(self) -> CompressionStats:
+        """Report this rank's steps, traffic and waiting time.
+
+        Returns:
+            The totals so far.
+        """
         traffic = [group.stats() for group in self._exchange.groups]
         return CompressionStats(
             steps=self._exchange.steps,
             gradient_bytes=self._exchange.gradient_bytes,
-            bytes_sent=sum(own["bytes_sent"] for own in traffic),
-            bytes_received=sum(own["bytes_received"] for own in traffic),
-            bytes_sent_to_other_hosts=sum(own["bytes_sent_to_other_hosts"] for own in traffic),
+            bytes_sent=sum(stats["bytes_sent"] for stats in traffic),
+            bytes_received=sum(stats["bytes_received"] for stats in traffic),
+            bytes_sent_to_other_hosts=sum(stats["bytes_sent_to_other_hosts"] for stats in traffic),
             wait_seconds=self._exchange.wait_seconds,
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Codec state by parameter name, for ``torch.save`` or ``torch.distributed.checkpoint``.
+        """Return the codec state, for ``torch.save`` or ``torch.distributed.checkpoint``.
 
         Returns:
-            A dictionary that loads with ``torch.load(weights_only=True)``. Without feedback, any
-            rank's serves all. With it, each rank saves its own.
+            The state by parameter name, in a dictionary that loads with
+                ``torch.load(weights_only=True)``. Without error feedback, any rank's state can be
+                loaded on all ranks. With error feedback, each rank must save its own.
         """
-        saved = self._exchange.settled_state().save()
+        saved = self._exchange.committed_state().save()
         pinned = {} if self._tuner.pinned is None else {"pinned": self.pin()}
-        state = shared = state_dicts.as_tensors(state_dicts.pack("Compression", *saved)) | pinned
+        state = dcp_state = state_dicts.as_tensors(state_dicts.pack("Compression", *saved)) | pinned
         in_subgroup = dist.is_initialized() and self.group.size < dist.get_world_size()
         if in_subgroup or self._exchange.may_keep_residuals():
-            shared = state_dicts.as_tensors(state_dicts.pack_counts("Compression", *saved)) | pinned
-        return state_dicts.with_dcp_entry(state, shared)
+            dcp_state = (
+                state_dicts.as_tensors(state_dicts.pack_counts("Compression", *saved)) | pinned
+            )
+        return state_dicts.with_dcp_entry(state, dcp_state)
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """Replace all codec state. If ``auto`` was pinned, it is again, budget permitting.
+        """Replace all codec state.
+
+        If the state has pinned codecs, ``auto`` is pinned to them again. If a pinned codec now
+        exceeds its error budget, this method warns and does not pin any.
 
         Args:
             state: What ``state_dict`` returned.
-            residuals: ``False`` starts the residuals from zero, and takes any rank's state.
+            residuals: With ``False`` the residuals start from zero, and any rank's state is
+                accepted.
 
         Raises:
             ValueError: The state is another model's, or has another rank's residuals.
             DecodeError: The state is damaged, or does not come from ``compress``.
         """
         state = state_dicts.without_dcp_entry(state, "Compression")
-        pinned = self._pinnable(state.get("pinned", {}))
+        pinned = self._parse_pinned_codecs(state.get("pinned", {}))
         self._exchange.load(state, residuals)
         for parameter in self._exchange.parameters:
-            codec, asked = pinned.get(parameter.name), parameter.gradient.codec
-            if codec and not self._tuner.fits(codec, asked):
+            codec, requested = pinned.get(parameter.name), parameter.gradient.codec
+            if codec and not self._tuner.is_within_budget(codec, requested):
                 warnings.warn(
                     f"the state pins {codec} for {parameter.name!r}, which on {self.group.size} "
-                    f"ranks errs by more than {asked} allows: auto will choose afresh",
+                    f"ranks errs by more than {requested} allows: auto will choose afresh",
                     stacklevel=2,
                 )
                 return
@@ -135,30 +170,39 @@ def compress(
 ) -> Compression:
     """Make a DDP or FSDP2 model average its gradients through ``codec``.
 
-    Call it once on every rank, after wrapping or sharding, and not inside a step.
+    Call this function once on every rank, after wrapping or sharding the model, and not during a
+    step.
 
     Args:
         model: A ``DistributedDataParallel``, or a module on which ``fully_shard`` was called.
-        codec: A codec, or a policy, which is asked about each gradient in every step. ``"auto"``
+        codec: A codec, or a policy, which is called for each gradient in every step. ``"auto"``
             measures the link and the steps, and gives each gradient the least lossy codec that
-            keeps the link from holding training up. ``"auto:error=E"`` bounds its squared error.
-            On hosts with several ranks each, it is for the hop between hosts.
-        group: By default a new one, with the ranks and the timeout of the model's process group.
-            Several models may be given the same group.
+            keeps the link from slowing training down. ``"auto:error=E"`` bounds the relative
+            squared error. If hosts have several ranks each, this codec is for the hop between
+            hosts.
+        group: The group that averages the gradients. By default a new group is made, with the ranks
+            and the timeout of the model's process group. Several models may be given the same
+            group.
         scaler: The ``GradScaler``, if there is one, so that residuals follow the loss scale.
-        exact: ``exact(name, parameter)`` picks the parameters to leave uncompressed. By default
-            those have fewer than two axes or fewer than 1024 values. ``None`` picks none.
-        local_codec: For the hop inside hosts that have several ranks each.
-        weight_codec: For FSDP2's all-gather.
+        exact: ``exact(name, parameter)`` selects the parameters to leave uncompressed. The default
+            selects those with fewer than two dimensions or fewer than 1024 values. ``None`` selects
+            none.
+        local_codec: The codec or policy for the hop inside hosts that have several ranks each.
+        weight_codec: The codec or policy for FSDP2's all-gather of the weights. By default the
+            all-gather is left to PyTorch.
 
     Returns:
-        A handle with the statistics and the state. The compression outlasts it.
+        A handle with the statistics and the codec state. The model stays compressed even if the
+            handle is dropped.
 
     Raises:
-        TypeError: The model is neither DDP nor FSDP2, or is not on the CPU or CUDA.
-        ValueError: A codec is unknown, the group has other ranks than the model, or FSDP2's mesh
-            has several axes.
-        RuntimeError: The DDP model has a communication hook already.
+        TypeError: The model is neither DDP nor FSDP2, or is not on the CPU or CUDA, or ``group`` or
+            ``scaler`` has the wrong type.
+        ValueError: A codec is unknown, or the group's ranks differ from the model's. Under DDP,
+            ``weight_codec`` is given, or every parameter's all-reduce is delayed. Under FSDP2, the
+            model is not sharded on a single one-dimensional mesh or is already compressed, or
+            PyTorch is older than 2.9.
+        RuntimeError: The DDP model already has a communication hook.
     """
     codecs = (
         checked(codec),
@@ -174,43 +218,50 @@ def compress(
         check_compressible(inner)
         ignored = inner.parameters_to_ignore
         parameters = list(parameters_of(inner.module, codecs, exact, ignored, takes_complex=True))
-        group = group_for(inner.process_group, group)
+        group = _resolve_group(inner.process_group, group)
         return Compression(DdpReducer(inner, parameters, group, scaler))
 
-    if not isinstance(inner, torch.nn.Module) or not (sharded := _compat.fsdp_groups(inner)):
+    if not isinstance(inner, torch.nn.Module) or not (fsdp_groups := _compat.fsdp_groups(inner)):
         raise TypeError(
             f"compress takes a DistributedDataParallel or FSDP2 model, not {type(model).__name__}: "
             "wrap the model or call fully_shard on it first"
         )
-    process_group = _fsdp.shard_process_group(sharded)
-    for each in sharded:
-        each.module.reshard()  # So that the parameters are the shards, even after a forward pass.
+    process_group = _fsdp.shard_process_group(fsdp_groups)
+    for fsdp_group in fsdp_groups:
+        fsdp_group.module.reshard()  # After a forward pass, the parameters may still be unsharded.
     parameters = list(parameters_of(inner, codecs, exact, takes_complex=True))
-    group = group_for(process_group, group)
+    group = _resolve_group(process_group, group)
     if group.rank != process_group.rank():
         raise ValueError(
             f"rank {group.rank} of the group holds the shards of rank {process_group.rank()}"
         )
-    gathers = weight_codec is not None
-    return Compression(_fsdp.FsdpReducer(sharded, parameters, group, scaler, weights=gathers))
+    compress_weights = weight_codec is not None
+    return Compression(
+        _fsdp.FsdpReducer(fsdp_groups, parameters, group, scaler, compress_weights=compress_weights)
+    )
 
 
-def group_for(process_group: dist.ProcessGroup, group: Group | None) -> Group:
+def _resolve_group(process_group: dist.ProcessGroup, group: Group | None) -> Group:
+    """Checks the user's group, or makes one like ``process_group``, and claims it for a model."""
     if group is None:
-        return _claim(join.init(process_group=process_group))
+        return _claim_group(join.init(process_group=process_group))
     if not isinstance(group, Group):
         raise TypeError(f"group must come from thinwire.init(), not be a {type(group).__name__}")
     if group.size != process_group.size():
         raise ValueError(
             f"the group has {group.size} ranks, and the model's has {process_group.size()}"
         )
-    return _claim(group)
+    return _claim_group(group)
 
 
-def _claim(group: Group) -> Group:
-    """Ranks interleave two models' gradients differently, so each model needs its own queue."""
+def _claim_group(group: Group) -> Group:
+    """Returns ``group`` for the first model that uses it, and a split of it for each later model.
+
+    Ranks may interleave two models' gradients differently, so each model needs its own queue of
+    collectives.
+    """
     if claims.claim(group, lambda number: [f"#compress {number}"], group) == 1:
         return group
-    own = group.split(0)
-    assert own is not None
-    return _claim(own)
+    split_group = group.split(0)
+    assert split_group is not None
+    return _claim_group(split_group)

@@ -1,8 +1,9 @@
-"""Stands in for FSDP2's reduce-scatter and all-gather.
+"""Replaces FSDP2's reduce-scatter and all-gather with compressed versions.
 
-Both come as one flat buffer, in which every rank's shards of a module's parameters lie in turn.
-Seen as a matrix with a row for each rank, a parameter is a range of columns. So each one gets its
-own codec and residual, with no copy.
+FSDP2 passes each collective one flat buffer, which holds every rank's shards of a module's
+parameters, rank after rank. If the buffer is viewed as a matrix with a row for each rank, a
+parameter is a range of columns. Each parameter can therefore have its own codec and residual
+without being copied.
 """
 
 import math
@@ -33,13 +34,16 @@ from thinwire.torch._reducer import (
 from thinwire.torch._tensors import as_real
 
 
-def shard_process_group(sharded: Sequence[FsdpGroup]) -> dist.ProcessGroup:
+def shard_process_group(fsdp_groups: Sequence[FsdpGroup]) -> dist.ProcessGroup:
+    """Checks that the model can be compressed, and returns the process group that shards it."""
     if VERSION < (2, 9):
         raise ValueError(f"compress needs PyTorch 2.9 or later for FSDP2, not {torch.__version__}")
-    if any(isinstance(each.reduce_scatter, _Collective) for each in sharded):
+    if any(isinstance(fsdp_group.reduce_scatter, _CustomCollective) for fsdp_group in fsdp_groups):
         raise ValueError("this model is already compressed")
-    mesh = sharded[0].mesh
-    if mesh.ndim != 1 or not all(each.is_sharded and each.mesh == mesh for each in sharded):
+    mesh = fsdp_groups[0].mesh
+    if mesh.ndim != 1 or not all(
+        fsdp_group.is_sharded and fsdp_group.mesh == mesh for fsdp_group in fsdp_groups
+    ):
         raise ValueError(
             "compress needs all of the model sharded on one mesh with one axis. To keep traffic "
             "inside hosts, pass reshard_after_forward=<ranks per host> to fully_shard instead"
@@ -48,70 +52,84 @@ def shard_process_group(sharded: Sequence[FsdpGroup]) -> dist.ProcessGroup:
 
 
 class FsdpReducer(GradientReducer):
+    """Installs itself as the custom reduce-scatter of every FSDP2 module of a model.
+
+    With ``compress_weights``, it also replaces the all-gather.
+    """
+
     _scatters = True
 
     def __init__(
         self,
-        sharded: Sequence[FsdpGroup],
+        fsdp_groups: Sequence[FsdpGroup],
         parameters: Sequence[Parameter],
         group: Group,
         scaler: GradScaler | None,
         *,
-        weights: bool,
+        compress_weights: bool,
     ) -> None:
         super().__init__(parameters, group, scaler)
         self.tuner: Tuner = Tuner(group, overlaps=False)
         self._waited_before_step = 0.0
         self._finite = True
-        self._reduced: set[int] = set()
-        """The modules that have been in this step."""
-        self._by_ranks = {_ranks(sharded[0].mesh.get_group()): group}
+        """Whether the step's gradients so far are finite on all ranks. Needed for residuals."""
+        self._reduced_ids: set[int] = set()
+        """The ``id`` of the layout of each module that has been reduced in the current step."""
+        self._groups_by_ranks = {_ranks(fsdp_groups[0].mesh.get_group()): group}
         by_tensor = {id(parameter.tensor): parameter for parameter in parameters}
-        for each in sharded:
-            members = _Members(each, [by_tensor[id(p)] for p in each.registered_parameters()])
-            each.track_gradients()
-            each.module.set_custom_reduce_scatter(_Collective(self._reduce_scatter, members))
-            if weights:
-                each.module.set_custom_all_gather(_Collective(self._all_gather, members))
-                self._add_secondary_group(each.post_forward_process_group)
+        for fsdp_group in fsdp_groups:
+            layout = _BufferLayout(
+                fsdp_group, [by_tensor[id(p)] for p in fsdp_group.registered_parameters()]
+            )
+            fsdp_group.track_gradients()
+            fsdp_group.module.set_custom_reduce_scatter(
+                _CustomCollective(self._reduce_scatter, layout)
+            )
+            if compress_weights:
+                fsdp_group.module.set_custom_all_gather(_CustomCollective(self._all_gather, layout))
+                self._add_secondary_group(fsdp_group.post_forward_process_group)
 
     def _add_secondary_group(self, process_group: dist.ProcessGroup | None) -> None:
-        if process_group is None or (ranks := _ranks(process_group)) in self._by_ranks:
+        """Mirrors the smaller process group that ``reshard_after_forward=<int>`` creates (hpZ)."""
+        if process_group is None or (ranks := _ranks(process_group)) in self._groups_by_ranks:
             return
         secondary = self.group.split(ranks[0], ranks.index(dist.get_rank()))
         assert secondary is not None
-        self._by_ranks[ranks] = secondary
+        self._groups_by_ranks[ranks] = secondary
         self.groups.append(secondary)
 
     def _reduce_scatter(
         self,
-        members: "_Members",
+        layout: "_BufferLayout",
         output_tensor: torch.Tensor,
         input_tensor: torch.Tensor,
         group: dist.ProcessGroup,
         op: Any,
         async_op: bool = False,
     ) -> None:
-        reduction, factor = as_reduction(op)
-        # FSDP does not say where a backward pass ends, but a module comes once in each.
-        if id(members) in self._reduced or not self._reduced:
+        op_name, factor = as_reduction(op)
+        # FSDP2 does not report the end of a backward pass. It reduces each module once per pass, so
+        # a repeated module marks a new step.
+        if id(layout) in self._reduced_ids or not self._reduced_ids:
             self._begin_step()
-        self._reduced.add(id(members))
+        self._reduced_ids.add(id(layout))
 
         rows = input_tensor.view(self.group.size, -1)
-        if columns := _columns(members.scattered(), rows.shape[1]):
-            work = [(p, as_real(rows[:, at]), as_real(output_tensor[at])) for p, at in columns]
+        if columns := _column_ranges(layout.reduce_scatter_shards(), rows.shape[1]):
+            reductions = [
+                (p, as_real(rows[:, span]), as_real(output_tensor[span])) for p, span in columns
+            ]
             with self._waiting():
-                self._reduce(work, reduction)
+                self._reduce(reductions, op_name)
                 self._finish_reductions()
         else:
-            name = members.gathered()[0][0].name
+            name = layout.all_gather_shards()[0][0].name
             warnings.warn(
                 f"PyTorch {torch.__version__} packs the gradients of the module of {name!r} in a "
                 "way that Thinwire does not know, so they go uncompressed",
                 stacklevel=1,
             )
-            self.group.reduce_scatter(as_real(input_tensor), reduction, out=as_real(output_tensor))
+            self.group.reduce_scatter(as_real(input_tensor), op_name, out=as_real(output_tensor))
         if factor != 1:
             output_tensor.mul_(factor)
         self.gradient_bytes += input_tensor.nbytes
@@ -127,67 +145,71 @@ class FsdpReducer(GradientReducer):
             waited = self.wait_seconds - self._waited_before_step
             with self._waiting():
                 self.tuner.end_step(time.perf_counter(), waited)
-        self._reduced, self._finite, self._waited_before_step = set(), True, self.wait_seconds
+        self._reduced_ids, self._finite, self._waited_before_step = (set(), True, self.wait_seconds)
         self.steps += 1
 
-    def settled_state(self) -> _core.Mark:
-        return self.streams.mark()  # A step that has overflowed is undone as it goes.
+    def committed_state(self) -> _core.Mark:
+        return self.streams.mark()  # A step that overflows is rolled back at once.
 
     def _all_gather(
         self,
-        members: "_Members",
+        layout: "_BufferLayout",
         output_tensor: torch.Tensor,
         input_tensor: torch.Tensor,
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> None:
-        among = self._by_ranks[_ranks(group)]
-        # A secondary copy holds what was decoded, which must not change again.
-        shards = members.gathered() if among is self.group else []
-        if not (columns := _columns(shards, input_tensor.numel())):
-            among.all_gather(as_real(input_tensor), out=as_real(output_tensor))
+        gather_group = self._groups_by_ranks[_ranks(group)]
+        # Secondary shards hold decoded weights, which a second encoding would change again.
+        shards = layout.all_gather_shards() if gather_group is self.group else []
+        if not (columns := _column_ranges(shards, input_tensor.numel())):
+            gather_group.all_gather(as_real(input_tensor), out=as_real(output_tensor))
             return
-        rows, own = output_tensor.view(among.size, -1), input_tensor.clone()  # It is one of them.
+        # The input is a view of one of the output's rows, so it must be copied.
+        rows, own_shards = output_tensor.view(gather_group.size, -1), input_tensor.clone()
         parts = []
-        for parameter, at in columns:
-            parameter.refresh()
-            codec, key = _as_matrix(parameter.weight.renew(), parameter), parameter.name
-            shard, whole = export(as_real(own[at])), export(as_real(rows[:, at]))
-            parts.append((shard, codec, key + WEIGHT_SUFFIX, whole))
-        future = among._core.all_gather(parts, streams=self.streams)
+        for parameter, span in columns:
+            parameter.refresh_info()
+            codec, key = _with_row_length(parameter.weight.renew(), parameter), parameter.name
+            shard, gathered = export(as_real(own_shards[span])), export(as_real(rows[:, span]))
+            parts.append((shard, codec, key + WEIGHT_SUFFIX, gathered))
+        future = gather_group._core.all_gather(parts, streams=self.streams)
         with self._waiting():
             self.group._core.wait(future)
 
-    def _codec_of(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
-        return _as_matrix(super()._codec_of(parameter, gradient), parameter)
+    def _codec_for(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
+        return _with_row_length(super()._codec_for(parameter, gradient), parameter)
 
 
 _Shards = list[tuple[Parameter, int]]
-"""Each with the number of values in a rank's padded shard of it."""
+"""Parameters, each with the number of values in one rank's padded shard of it."""
 
 
-class _Members:
-    """The parameters of one sharded module, as they are whenever FSDP calls."""
+class _BufferLayout:
+    """The order and sizes of one FSDP2 module's parameters in the buffers of its collectives.
+
+    The layout is read from FSDP2 on every call, because it can change between calls.
+    """
 
     def __init__(self, fsdp_group: FsdpGroup, parameters: Sequence[Parameter]) -> None:
         self._fsdp_group, self._parameters = fsdp_group, parameters
 
-    def gathered(self) -> _Shards:
-        """In the order of the all-gather's buffer."""
+    def all_gather_shards(self) -> _Shards:
+        """The shards in the all-gather's buffer, in order."""
         shards = []
         for parameter, shard in zip(self._parameters, self._fsdp_group.shards(), strict=True):
             parameter.tensor, count = shard  # Loading and casting may replace the tensor.
             shards.append((parameter, count))
         return shards
 
-    def scattered(self) -> _Shards:
-        """In the order of the reduce-scatter's buffer."""
-        shards = self.gathered()
+    def reduce_scatter_shards(self) -> _Shards:
+        """The shards in the buffer of the current reduce-scatter, in order."""
+        shards = self.all_gather_shards()
         return [shards[index] for index in self._fsdp_group.reduced_indices()]
 
 
-class _Collective(partial[None]):
-    """A function with the interface that FSDP2 wants of a custom collective."""
+class _CustomCollective(partial[None]):
+    """A callable with the interface that FSDP2 requires of a custom collective."""
 
     def allocate(
         self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
@@ -195,8 +217,8 @@ class _Collective(partial[None]):
         return torch.empty(size, dtype=dtype, device=device)
 
 
-def _columns(shards: _Shards, width: int) -> list[tuple[Parameter, slice]]:
-    """None at all unless these parameters are just what a row holds."""
+def _column_ranges(shards: _Shards, width: int) -> list[tuple[Parameter, slice]]:
+    """Each parameter's range of columns, or an empty list if they do not add up to ``width``."""
     columns, start = [], 0
     for parameter, count in shards:
         columns.append((parameter, slice(start, start + count)))
@@ -204,8 +226,8 @@ def _columns(shards: _Shards, width: int) -> list[tuple[Parameter, slice]]:
     return columns if start == width else []
 
 
-def _as_matrix(codec: Codec, parameter: Parameter) -> Codec:
-    """Shards are flat, so ``lowrank`` has to be told the length of their rows."""
+def _with_row_length(codec: Codec, parameter: Parameter) -> Codec:
+    """Tells ``lowrank`` the length of the parameter's rows, which a flat shard does not show."""
     return codec._with_columns(math.prod(parameter.tensor.shape[1:]))
 
 

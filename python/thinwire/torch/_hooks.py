@@ -1,4 +1,4 @@
-"""Hooks on a user's model that do not follow it into a copy."""
+"""Hooks on a user's model that turn into no-ops when the model is copied or pickled."""
 
 import weakref
 from collections.abc import Callable
@@ -7,14 +7,15 @@ from typing import Any
 from thinwire.torch import _compat
 
 NO_OP = ().__init__  # type: ignore[misc]
-"""Takes any arguments and returns None. As a built-in, it unpickles without Thinwire."""
+"""Accepts any arguments and returns None. Being a built-in, it unpickles without Thinwire."""
 
 
 class Hook:
-    """Calls ``method``, with ``arguments`` before the hook's own, outside ``torch.compile``.
+    """A hook that calls ``method``, and that ``torch.compile`` does not trace.
 
-    In a copy of the model, or one that was saved whole, it is ``NO_OP``. With ``weak``, it does not
-    keep the method's object alive, and does nothing once that has gone.
+    ``arguments`` are passed before the arguments that the hook receives. In a deep copy or a pickle
+    of the model, the hook becomes ``NO_OP``. With ``weak``, the hook does not keep the method's
+    object alive, and does nothing once that object has been collected.
     """
 
     def __init__(self, method: Callable[..., Any], *arguments: object, weak: bool = False) -> None:

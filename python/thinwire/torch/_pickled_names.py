@@ -1,7 +1,7 @@
-"""Keeps loading models that a release saved whole, with ``torch.save(model)``.
+"""Defines the names needed to load models that earlier releases saved with ``torch.save(model)``.
 
-Such a pickle refers to Thinwire's hooks by module and name. It calls the classes among them with no
-arguments, and expects hooks that do nothing.
+Such a pickle refers to Thinwire's hooks by module and name. Unpickling calls each hook class with
+no arguments, and must get a hook that does nothing.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""What the DDP, FSDP and pipeline fronts have in common."""
+"""Gradient reduction through codecs, shared by the DDP, FSDP2 and pipeline frontends."""
 
 import contextlib
 import math
@@ -19,20 +19,31 @@ from thinwire._core import Codec
 from thinwire.torch import _compat
 from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._tensors import as_real
-from thinwire.torch._zeros import Zeros
+from thinwire.torch._zeros import ZeroTracker
 
 WEIGHT_SUFFIX = "#weight"
-"""Tells the key of a weight's stream from that of its gradient."""
+"""Appended to a parameter's name, so that its weight and gradient have different stream keys."""
 
 _UNNAMED = ""
 _EXACT = Codec("none")
-_TINY = 1024
+_MIN_COMPRESSED_VALUES = 1024
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PREMUL_SUM": "sum"}
 
 
 def is_small(name: str, parameter: torch.Tensor) -> bool:
-    """Biases, norms and the like: few bytes to save, and much to lose."""
-    return parameter.dim() < 2 or parameter.numel() < _TINY
+    """Say whether a parameter is too small to be worth compressing.
+
+    This function is the default ``exact`` of ``compress`` and ``compress_pipeline``. Compressing
+    biases, norms and the like saves few bytes, and can cost much accuracy.
+
+    Args:
+        name: The parameter's name, which is ignored.
+        parameter: The parameter.
+
+    Returns:
+        Whether the parameter has fewer than two dimensions or fewer than 1024 values.
+    """
+    return parameter.dim() < 2 or parameter.numel() < _MIN_COMPRESSED_VALUES
 
 
 def is_finite(buffer: torch.Tensor) -> bool:
@@ -46,12 +57,13 @@ def check_scaler(scaler: GradScaler | None) -> None:
 
 
 def loss_scale_of(scaler: GradScaler | None) -> float:
+    """The loss scale, or 1 if there is no scaler or its scale is not positive and finite."""
     scale = scaler.get_scale() if scaler else 1.0
     return scale if 0 < scale < math.inf else 1.0
 
 
 def as_reduction(op: Any) -> tuple[str, float]:
-    """Our name for one of PyTorch's, and the factor by which it multiplies."""
+    """Converts PyTorch's ``ReduceOp`` to Thinwire's name for it and a factor to multiply by."""
     name = getattr(op, "op", op).name
     if name not in _OPS:
         raise ValueError(f"Thinwire has no {name}: it has {', '.join(_OPS)}")
@@ -59,15 +71,16 @@ def as_reduction(op: Any) -> tuple[str, float]:
 
 
 @dataclass(eq=False)
-class Choice:
-    """A policy's answers for one tensor."""
+class CodecChoice:
+    """A policy, the description of one tensor, and the codec that the policy chose for it."""
 
     policy: Policy
     info: TensorInfo
     codec: Codec
-    """The latest."""
+    """The most recent choice."""
 
     def renew(self) -> Codec:
+        """Asks the policy again, because the tensor is about to be sent, and returns the codec."""
         if callable(self.policy):
             self.codec = use(self.policy, self.info)
         return self.codec
@@ -75,35 +88,37 @@ class Choice:
 
 @dataclass(eq=False)
 class Parameter:
+    """A model's parameter, with the codecs for its gradient and its weight."""
+
     name: str
     tensor: torch.Tensor
-    gradient: Choice
-    local: Choice
-    """For the gradient's hop inside a host."""
-    weight: Choice
+    gradient: CodecChoice
+    local: CodecChoice
+    """The codec for the gradient's hop inside a host."""
+    weight: CodecChoice
 
-    def refresh(self) -> None:
-        """Describes the tensor anew for its policies: it may have been cast, moved or frozen."""
+    def refresh_info(self) -> None:
+        """Updates what the policies see, as the tensor may have been cast, moved or frozen."""
         for choice in (self.gradient, self.local, self.weight):
             if callable(choice.policy):
-                choice.info = _describe(self.tensor, choice.info)
+                choice.info = _updated_info(self.tensor, choice.info)
 
 
 Reduction: TypeAlias = tuple[Parameter, Any, Any]
-"""A gradient, and where its result goes, or None for in place."""
+"""A parameter, its gradient, and the output tensor, which is None to reduce in place."""
 
 
-def _describe(tensor: torch.Tensor, info: TensorInfo) -> TensorInfo:
+def _updated_info(tensor: torch.Tensor, info: TensorInfo) -> TensorInfo:
     return replace(
         info,
         shape=tuple(tensor.shape),
-        dtype=_name_of(tensor.dtype),
+        dtype=_dtype_name(tensor.dtype),
         device="cpu" if tensor.is_meta else str(tensor.device),
         requires_grad=info.role == "parameter" and tensor.requires_grad,
     )
 
 
-def _name_of(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -115,7 +130,12 @@ def parameters_of(
     *,
     takes_complex: bool = False,
 ) -> Iterator[Parameter]:
-    """A policy is not asked about a frozen or ``ignored`` parameter until it has a gradient."""
+    """Yields the module's parameters, each with its codecs.
+
+    ``codecs`` has the policies for the gradient, for its hop inside a host, and for the weight. A
+    gradient's policy is not called for a frozen or ``ignored`` parameter until that parameter has a
+    gradient.
+    """
     for position, (name, tensor) in enumerate(module.named_parameters()):
         trained = tensor.requires_grad and name not in ignored
         supported = tensor.is_cpu or tensor.is_cuda or tensor.is_meta
@@ -124,22 +144,28 @@ def parameters_of(
                 f"only {'' if takes_complex else 'real '}parameters on the CPU or CUDA are "
                 f"supported, and {name!r} is {tensor.dtype} on {tensor.device}"
             )
-        name = _compat.uncompiled_name(name)  # So that compiling leaves checkpoints valid.
-        info = _describe(tensor, TensorInfo((), key=name, position=position, role="gradient"))
-        as_weight = _describe(tensor, replace(info, role="parameter"))
-        *hops, weight = (_EXACT,) * 3 if exact and exact(name, tensor) else codecs
+        name = _compat.uncompiled_name(name)  # Compiling must not change a checkpoint's keys.
+        info = _updated_info(tensor, TensorInfo((), key=name, position=position, role="gradient"))
+        weight_info = _updated_info(tensor, replace(info, role="parameter"))
+        *gradient_policies, weight = (_EXACT,) * 3 if exact and exact(name, tensor) else codecs
         gradient, local = (
-            Choice(hop, info, choose(hop, info) if trained or not callable(hop) else _EXACT)
-            for hop in hops
+            CodecChoice(
+                policy, info, choose(policy, info) if trained or not callable(policy) else _EXACT
+            )
+            for policy in gradient_policies
         )
         yield Parameter(
-            name, tensor, gradient, local, Choice(weight, as_weight, choose(weight, as_weight))
+            name,
+            tensor,
+            gradient,
+            local,
+            CodecChoice(weight, weight_info, choose(weight, weight_info)),
         )
 
 
 def unnamed_parameter(tensor: torch.Tensor) -> Parameter:
-    """No policy can be asked about it, so its gradient goes exact."""
-    exact = Choice(_EXACT, _describe(tensor, TensorInfo(())), _EXACT)
+    """Wraps a tensor that has no name for a policy to go by, and so is sent uncompressed."""
+    exact = CodecChoice(_EXACT, _updated_info(tensor, TensorInfo(())), _EXACT)
     return Parameter(_UNNAMED, tensor, exact, exact, exact)
 
 
@@ -147,7 +173,7 @@ class GradientReducer:
     """Reduces a model's gradients through their codecs, and keeps the codecs' state."""
 
     _scatters: ClassVar[bool] = False
-    """Whether each rank gets only its own shard of a result."""
+    """True for reduce-scatter, where a rank gets only its own shard. False for all-reduce."""
 
     def __init__(
         self, parameters: Iterable[Parameter], group: Group, scaler: GradScaler | None
@@ -155,35 +181,39 @@ class GradientReducer:
         self.parameters = list(parameters)
         self.group = group
         self.groups = [group]
-        """With those that were split from it."""
+        """``group`` and the groups that were split from it."""
         self.streams = _core.Streams(group._seed, group.rank, group.size)
         self.steps = 0
         self.gradient_bytes = 0
         self.wait_seconds = 0.0
         self.tuner: Tuner | None = None
-        """Without one, ``auto`` stays undecided."""
+        """Chooses the codecs for ``auto``. Without a tuner, ``auto`` is passed on unresolved."""
         self._scaler = scaler
-        self._zeros = Zeros(group, scattered=self._scatters)
-        self._running: list[_core.Future] = []
+        self._zeros = ZeroTracker(group, scattered=self._scatters)
+        self._in_flight: list[_core.Future] = []
         self._before_step: _core.Mark | None = None
+        """The codec state before the current step, to roll back to. None between steps."""
         self._loss_scale: float | None = None
-        """Known only once this step has used a codec that remembers."""
+        """The current step's loss scale. None until the step uses a codec with error feedback."""
 
-    def settled_state(self) -> _core.Mark:
-        """Codec state after the last whole step, even if an exception has cut a later one short."""
+    def committed_state(self) -> _core.Mark:
+        """The codec state after the last complete step, even if a later step was interrupted."""
         return self._before_step or self.streams.mark()
 
     def state_dict(self) -> dict[str, Any]:
-        return state_dicts.as_tensors(state_dicts.pack("Compression", *self.settled_state().save()))
+        return state_dicts.as_tensors(
+            state_dicts.pack("Compression", *self.committed_state().save())
+        )
 
     def may_keep_residuals(self) -> bool:
-        """Whether the state may ever differ between ranks. A policy may come to any codec."""
+        """Whether the state may ever differ between ranks. A policy may return any codec."""
         choices = (choice for p in self.parameters for choice in (p.gradient, p.local, p.weight))
         return any(callable(choice.policy) or choice.codec.remembers for choice in choices)
 
-    def check_names(self, names: Iterable[str], what_is: str) -> None:
+    def check_names(self, names: Iterable[str], subject: str) -> None:
+        """Raises if a name is not one of this model's parameters. ``subject`` starts the error."""
         if unknown := sorted({*names} - {parameter.name for parameter in self.parameters}):
-            raise ValueError(f"{what_is} another model's: this one has no {unknown[0]!r}")
+            raise ValueError(f"{subject} another model's: this one has no {unknown[0]!r}")
 
     def load(self, state: Mapping[str, Any], residuals: bool) -> None:
         seed, records = state_dicts.unpack(state, "Compression")
@@ -191,39 +221,46 @@ class GradientReducer:
         self.check_names(names - {_UNNAMED}, "the state is")
         self.streams.load(seed, records, residuals)
 
-    def _reduce(self, work: Iterable[Reduction], op: str = "mean") -> None:
-        """Starts the reduction on each parameter's source and output."""
+    def _reduce(self, reductions: Iterable[Reduction], op: str = "mean") -> None:
+        """Starts one collective that reduces all the given gradients, and does not wait for it."""
         self._before_step = self._before_step or self.streams.mark()
         parts, local_codecs = [], []
-        for parameter, source, out in work:
-            parameter.refresh()
-            codec, local = self._codec_of(parameter, source), parameter.local.renew()
+        for parameter, source, out in reductions:
+            parameter.refresh_info()
+            codec, local = self._codec_for(parameter, source), parameter.local.renew()
             if self._loss_scale is None and (codec.remembers or local.remembers):
                 self._loss_scale = loss_scale_of(self._scaler)
-            self._zeros.note((codec, local), source, source if out is None else out)
+            self._zeros.record((codec, local), source, source if out is None else out)
             parts.append((export(source), codec, parameter.name, export(out)))
             local_codecs.append(local)
         start = self.group._core.reduce_scatter if self._scatters else self.group._core.all_reduce
         scale = self._loss_scale or 1.0
-        self._running.append(
+        self._in_flight.append(
             start(parts, _core.ReduceOp[op], None, local_codecs, scale, self.streams)
         )
 
     def _finish_reductions(self) -> None:
-        """A collective that waits for all that ``_reduce`` has started."""
-        running, self._running = self._running, []
-        self._zeros.finish(running)
+        """A collective that waits for every reduction that ``_reduce`` has started."""
+        in_flight, self._in_flight = self._in_flight, []
+        self._zeros.finish(in_flight)
 
-    def _codec_of(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
-        asked = parameter.gradient.renew()
+    def _codec_for(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
+        """The codec for a gradient that is about to be sent, with ``auto`` resolved."""
+        requested = parameter.gradient.renew()
         if self.tuner is None:
-            return asked
+            return requested
         self.tuner.device = gradient.device
-        return self.tuner.resolve(parameter.name, gradient.numel(), _name_of(gradient.dtype), asked)
+        return self.tuner.resolve(
+            parameter.name, gradient.numel(), _dtype_name(gradient.dtype), requested
+        )
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
-        """Times a wait for other ranks. An exception aborts the group, so that none waits on."""
+        """Adds the time spent inside the block to ``wait_seconds``.
+
+        An exception aborts the group, so that no other rank keeps waiting, and rolls the codec
+        state back.
+        """
         started = time.perf_counter()
         try:
             yield
@@ -234,15 +271,23 @@ class GradientReducer:
         self.wait_seconds += time.perf_counter() - started
 
     def _has_residuals(self) -> bool:
+        """Whether the current step has used a codec with error feedback."""
         return self._loss_scale is not None
 
     def _restore_residuals(self, unused: Iterable[Parameter]) -> None:
-        """Call it if these parameters' results are discarded, as their residuals went into them."""
+        """Rolls back the residuals of parameters whose reduced gradients will be discarded.
+
+        The residuals were added to those gradients, and would otherwise be lost with them.
+        """
         if self._has_residuals() and self._before_step is not None:
             self.streams.rewind_keys(self._before_step, [parameter.name for parameter in unused])
 
     def _end_step(self, *, keep: bool) -> None:
-        """One overflow makes the optimizer skip the whole step, so no residual may remember it."""
+        """Commits the step's codec state if ``keep`` is true, and otherwise rolls it back.
+
+        A single overflow makes the optimizer skip the whole step, so no residual may keep anything
+        from that step.
+        """
         if not keep and self._before_step is not None:
             self.streams.rewind(self._before_step)
         self._before_step = self._loss_scale = None

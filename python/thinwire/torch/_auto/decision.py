@@ -8,28 +8,38 @@ from thinwire._base.units import describe_rate
 
 @dataclass(frozen=True)
 class Decision:
-    """All ranks have the same one. Print it for an explanation."""
+    """The codecs that ``auto`` has chosen, with the measurements and forecasts behind them.
+
+    All ranks have the same decision. Print it for an explanation.
+
+    Attributes:
+        step: The number of steps taken before the decision.
+        codecs: The chosen codec's name for each parameter that was left to ``auto``, by parameter
+            name.
+        bytes_per_second: The link's measured rate.
+        latency_seconds: The time of the smallest all-reduce.
+        compute_seconds: The time of a step without its communication.
+        overlap_seconds: The part of ``compute_seconds`` after the first gradient is ready, which
+            can overlap with communication.
+        step_seconds: The forecast time of a step with the chosen codecs.
+        alternatives: For each candidate codec, the forecast time of a step if all the parameters
+            that were left to ``auto`` used that candidate.
+        over_budget: The candidates that the error budget rules out.
+    """
 
     step: int
-    """So many steps came before it."""
     codecs: dict[str, str]
-    """By name, for each parameter that was left to ``auto``."""
     bytes_per_second: float
-    """Of the link."""
     latency_seconds: float
     compute_seconds: float
-    """A step without the exchange."""
     overlap_seconds: float
-    """The part of that which follows the first gradient, and so can hide the exchange."""
     step_seconds: float
-    """The forecast for a step with these codecs."""
     alternatives: dict[str, float]
-    """The forecast with each candidate for all of those parameters."""
     over_budget: tuple[str, ...]
-    """The candidates that the error budget rules out."""
 
     @property
     def summary(self) -> str:
+        """How many gradients use each codec, such as ``"16 as int8, 3 as eden4"``."""
         counts = Counter(self.codecs.values())
         return ", ".join(f"{counts[name]} as {name}" for name in self.alternatives if counts[name])
 

@@ -1,7 +1,8 @@
-"""The codec ``auto``: watches the steps, and has the cost model choose again when things change.
+"""The codec ``auto``: times the steps, and has the cost model choose again when the times change.
 
-Ranks act only on figures that they have reduced, and only at the end of a step. So all of them
-measure at the same moments and come to the same choice, with no leader.
+Ranks act only on measurements that they have all-reduced, and only at the end of a step. All ranks
+therefore measure at the same moments and reach the same choice, without a coordinator. To retune is
+to measure the link again and then choose again.
 """
 
 import logging
@@ -18,15 +19,17 @@ from thinwire._collective.link_probe import LinkProbe
 from thinwire._core import Codec, CostModel, Load
 from thinwire.torch._auto.decision import Decision
 
-_FIRST_REVIEWS = (1, 5)
-"""The first step is slow, and so is not the last word."""
+_INITIAL_RETUNES = (1, 5)
+"""Always retune after these steps. The first step is too slow to be the only measurement."""
 _PATIENCE = 200
-"""Training runs this many times as long as a review before the next, so they cost 0.5%."""
-_PATIENCE_IF_SURPRISED = 10
-_SURPRISE = 0.2
-"""The share of a step by which the wait must differ from the usual one, twice running."""
+"""Training runs this many times as long as a retune before the next, so retuning costs 0.5%."""
+_INTERVAL_FACTOR_AFTER_CHANGE = 10
+"""Replaces the factor above when the waiting time has changed in two polls in a row."""
+_WAIT_CHANGE_THRESHOLD = 0.2
+"""A wait counts as changed if it differs from the usual wait by over this fraction of a step."""
 _POLL_SECONDS = 0.05
-_STEPS_REMEMBERED = 3
+_TIMING_WINDOW = 3
+"""A decision uses the median times of this many recent steps."""
 _EXACT = Codec("none")
 _CANDIDATES = {codec.name for codec in CostModel.candidates()}
 
@@ -34,66 +37,85 @@ _log = logging.getLogger("thinwire")
 
 
 @dataclass
-class Sending:
+class SentGradient:
+    """A gradient that was sent in the current step."""
+
     count: int
     dtype: str
-    asked: Codec
-    at: float
+    requested: Codec
+    """The codec that the user or the policy asked for, which may be ``auto``."""
+    sent_at: float
+    """A ``time.perf_counter()`` value."""
 
 
 @dataclass
-class Timing:
+class StepTiming:
+    """The measured times of one step, in seconds."""
+
     compute: float
     leads: dict[str, float]
+    """By parameter name, how long computation went on after the gradient was sent."""
 
 
 class Tuner:
+    """Chooses a concrete codec for each gradient whose requested codec is ``auto``.
+
+    ``overlaps`` is true for DDP, whose all-reduce overlaps with the backward pass, and false for
+    FSDP2, whose reduce-scatter blocks.
+    """
+
     def __init__(self, group: Group, *, overlaps: bool) -> None:
-        """With ``overlaps`` it is DDP's all-reduce, and without, FSDP's blocking reduce-scatter."""
         self.decision: Decision | None = None
         self.pinned: dict[str, Codec] | None = None
         self.used: dict[str, Codec] = {}
-        """What each gradient had last."""
+        """The codec most recently used for each gradient, by parameter name."""
         self.device = torch.device("cpu")
-        """Where the latest gradient was, and so where to measure."""
-        self._alone, self._overlaps = group.size == 1, overlaps
+        """The device of the latest gradient, on which the link and the codecs are measured."""
+        self._is_alone, self._overlaps = group.size == 1, overlaps
         self._gauge = LinkProbe(group, lambda array: torch.from_numpy(array).to(self.device))
-        self._model = CostModel(group.size, len(set(group.hosts)), not overlaps)
+        self._cost_model = CostModel(group.size, len(set(group.hosts)), not overlaps)
         self._chosen: dict[str, Codec] = {}
         self._budgets: dict[str, float] = {}
-        """What each choice was made for. A policy may change it."""
-        self._sent: dict[str, Sending] = {}
+        """The error budget that each choice was made for. A policy may change the budget."""
+        self._sent: dict[str, SentGradient] = {}
         self._undecided = False
+        """Whether a gradient in this step had no choice yet for its current error budget."""
         self._steps = 0
-        self._resumed: float | None = None
-        self._timings: deque[Timing] = deque(maxlen=_STEPS_REMEMBERED)
-        self._watch: Watch | None = None
+        self._resumed_at: float | None = None
+        """When the last ``end_step`` returned, as a ``time.perf_counter()`` value."""
+        self._timings: deque[StepTiming] = deque(maxlen=_TIMING_WINDOW)
+        self._trigger: Watch | None = None
 
-    def resolve(self, name: str, count: int, dtype: str, asked: Codec) -> Codec:
-        """The codec for a gradient that is leaving now."""
-        self._sent[name] = Sending(count, dtype, asked, time.perf_counter())
-        self.used[name] = self._stand_in(name, asked)
+    def resolve(self, name: str, count: int, dtype: str, requested: Codec) -> Codec:
+        """Records that a gradient is being sent now, and returns the codec to use for it."""
+        self._sent[name] = SentGradient(count, dtype, requested, time.perf_counter())
+        self.used[name] = self._substitute_auto(name, requested)
         return self.used[name]
 
-    def _stand_in(self, name: str, asked: Codec) -> Codec:
-        if (budget := asked.error_budget) is None:
-            return asked
+    def _substitute_auto(self, name: str, requested: Codec) -> Codec:
+        """Replaces ``auto`` with the chosen codec, if there is a valid choice yet."""
+        if (budget := requested.error_budget) is None:
+            return requested
         if self.pinned is not None:
-            return self.pinned.get(name, asked)
-        if self._alone:
+            return self.pinned.get(name, requested)
+        if self._is_alone:
             return _EXACT
         self._undecided |= self._budgets.get(name) != budget
         chosen = self._chosen.get(name)
-        return chosen if chosen and self.fits(chosen, asked) else asked
+        return chosen if chosen and self.is_within_budget(chosen, requested) else requested
 
-    def fits(self, codec: Codec, asked: Codec) -> bool:
-        """Whether ``asked`` allows it. Only the candidates have a known error."""
-        if asked.error_budget is None or codec.name not in _CANDIDATES:
+    def is_within_budget(self, codec: Codec, requested: Codec) -> bool:
+        """Whether ``codec`` meets the error budget of ``requested``.
+
+        Only the candidates of ``auto`` have a known error, so any other codec passes.
+        """
+        if requested.error_budget is None or codec.name not in _CANDIDATES:
             return True
-        return self._model.error(codec) <= asked.error_budget
+        return self._cost_model.error(codec) <= requested.error_budget
 
     def pin(self, codecs: Mapping[str, Codec] | None) -> dict[str, Codec]:
-        if codecs is None and self.pinned is None and self.decision is None and not self._alone:
+        """Stops tuning, and returns the pinned codecs: ``codecs``, or else the latest choice."""
+        if codecs is None and self.pinned is None and self.decision is None and not self._is_alone:
             raise ValueError(
                 "auto has chosen nothing yet: take another step, or pass the codecs to pin"
             )
@@ -101,62 +123,76 @@ class Tuner:
             self.pinned = dict(self._chosen if codecs is None else codecs)
         return self.pinned
 
-    def end_step(self, computed: float, waited: float) -> None:
-        """A collective. Computing ended at the first of the two, and ``waited`` is in seconds."""
+    def end_step(self, ended_at: float, waited: float) -> None:
+        """A collective that records the step's times, and retunes if that is due.
+
+        ``ended_at`` is the ``time.perf_counter()`` value at which computation ended.
+        ``waited`` is the number of seconds for which the step was blocked on communication.
+        """
         sent, self._sent = self._sent, {}
         self._steps += 1
-        if self.pinned is not None or not (self._undecided or self._watch):
+        if self.pinned is not None or not (self._undecided or self._trigger):
             return
-        leads = {name: computed - one.at if self._overlaps else 0 for name, one in sent.items()}
-        began = self._resumed or min((one.at for one in sent.values()), default=computed)
-        self._timings.append(Timing(max(time.perf_counter() - began - waited, 0), leads))
-        if self._watch is None or self._watch.is_due(waited) or self._steps in _FIRST_REVIEWS:
-            self._review(sent, waited)
+        leads = {
+            name: ended_at - grad.sent_at if self._overlaps else 0 for name, grad in sent.items()
+        }
+        began = self._resumed_at or min((grad.sent_at for grad in sent.values()), default=ended_at)
+        self._timings.append(StepTiming(max(time.perf_counter() - began - waited, 0), leads))
+        if self._trigger is None or self._trigger.is_due(waited) or self._steps in _INITIAL_RETUNES:
+            self._retune(sent, waited)
         elif self._undecided:
-            self._adopt(self._decide(sent))
-        self._undecided, self._resumed = False, time.perf_counter() if self._watch else None
+            self._set_decision(self._decide(sent))
+        self._undecided, self._resumed_at = (False, time.perf_counter() if self._trigger else None)
 
-    def _review(self, sent: dict[str, Sending], waited: float) -> None:
-        started, self._watch = time.perf_counter(), None
-        if all(one.asked.error_budget is None for one in sent.values()):
+    def _retune(self, sent: dict[str, SentGradient], waited: float) -> None:
+        """Measures the link and chooses again, unless no gradient uses ``auto`` any more."""
+        started, self._trigger = time.perf_counter(), None
+        if all(grad.requested.error_budget is None for grad in sent.values()):
             self._budgets = {}
             return
-        values = sum(one.count for one in sent.values())
-        self._model = self._gauge.measure(scatters=not self._overlaps, most_values=values)
-        changed = self._adopt(decision := self._decide(sent))
+        values = sum(grad.count for grad in sent.values())
+        self._cost_model = self._gauge.measure(scatters=not self._overlaps, most_values=values)
+        changed = self._set_decision(decision := self._decide(sent))
         usual_wait = None if changed else -self._gauge.largest([-waited])[0]
-        spent = time.perf_counter() - started
-        self._watch = Watch(self._gauge, decision.step_seconds, spent, usual_wait)
+        retune_seconds = time.perf_counter() - started
+        self._trigger = Watch(self._gauge, decision.step_seconds, retune_seconds, usual_wait)
 
-    def _adopt(self, decision: Decision) -> bool:
-        """Whether it changes anything."""
+    def _set_decision(self, decision: Decision) -> bool:
+        """Stores the decision. Returns whether it changes any codec, and if so, logs it."""
         if changed := self.decision is None or decision.codecs != self.decision.codecs:
             _log.info("%s", decision)
         self.decision = decision
         return changed
 
-    def _decide(self, sent: dict[str, Sending]) -> Decision:
-        model = self._model
-        own = [statistics.median_low(timing.compute for timing in self._timings)]
-        for name in sent:  # Negated, as the rank with the least time to hide in counts.
-            own.append(-statistics.median(timing.leads.get(name, 0) for timing in self._timings))
-        compute, *lags = self._gauge.largest(own)
+    def _decide(self, sent: dict[str, SentGradient]) -> Decision:
+        """A collective that chooses the codecs from the recent steps' times and the cost model."""
+        model = self._cost_model
+        local_times = [statistics.median_low(timing.compute for timing in self._timings)]
+        # The leads are negated, so that the maximum over the ranks gives the shortest lead.
+        for name in sent:
+            local_times.append(
+                -statistics.median(timing.leads.get(name, 0) for timing in self._timings)
+            )
+        compute, *negated_leads = self._gauge.largest(local_times)
 
         def loads(instead_of_auto: Codec | None = None) -> list[Load]:
             return [
                 Load(
-                    one.count,
-                    one.dtype,
-                    one.asked if one.asked.error_budget is None else instead_of_auto or one.asked,
-                    -lag,
+                    grad.count,
+                    grad.dtype,
+                    grad.requested
+                    if grad.requested.error_budget is None
+                    else instead_of_auto or grad.requested,
+                    -negated_lead,
                 )
-                for one, lag in zip(sent.values(), lags, strict=True)
+                for grad, negated_lead in zip(sent.values(), negated_leads, strict=True)
             ]
 
         chosen = model.choose(loads(), compute)
-        for (name, one), load in zip(sent.items(), chosen, strict=True):
-            if one.asked.error_budget is not None:  # Those not in this step keep what they had.
-                self._chosen[name], self._budgets[name] = load.codec, one.asked.error_budget
+        for (name, grad), load in zip(sent.items(), chosen, strict=True):
+            # Gradients that were not sent in this step keep their earlier choice.
+            if grad.requested.error_budget is not None:
+                self._chosen[name], self._budgets[name] = (load.codec, grad.requested.error_budget)
         budget = max(self._budgets.values())
         candidates = model.candidates()
         return Decision(
@@ -165,7 +201,7 @@ class Tuner:
             bytes_per_second=model.bytes_per_second,
             latency_seconds=model.latency,
             compute_seconds=compute,
-            overlap_seconds=abs(min(lags)),
+            overlap_seconds=abs(min(negated_leads)),
             step_seconds=compute + model.seconds(chosen),
             alternatives={c.name: compute + model.seconds(loads(c)) for c in candidates},
             over_budget=tuple(c.name for c in candidates if model.error(c) > budget),
@@ -173,42 +209,51 @@ class Tuner:
 
 
 class Watch:
-    """Says when a decision is stale: after a while, or once training waits much more or less.
+    """Decides when to retune: periodically, and sooner if the waiting time changes a lot.
 
-    Its polls travel in the background, and each is read when the next is due.
+    Every few steps it starts a poll, which is a background all-reduce of the ranks' waiting times.
+    A poll's result is read when the next poll is due. If ``usual_wait`` is None, the usual wait is
+    the shorter of the first two polled waits.
     """
 
     def __init__(
-        self, gauge: LinkProbe, step_seconds: float, review_seconds: float, usual_wait: float | None
+        self,
+        link_probe: LinkProbe,
+        step_seconds: float,
+        retune_seconds: float,
+        usual_wait: float | None,
     ) -> None:
-        """Without a ``usual_wait``, it is the shorter of the first two."""
-        self._gauge = gauge
-        self._step_seconds, self._review_seconds = step_seconds, review_seconds
-        self._stride = max(1, round(_POLL_SECONDS / max(step_seconds, 1e-4)))
-        self._steps, self._age = 0, 0.0
+        self._gauge = link_probe
+        self._step_seconds, self._retune_seconds = step_seconds, retune_seconds
+        self._steps_per_poll = max(1, round(_POLL_SECONDS / max(step_seconds, 1e-4)))
+        self._steps, self._elapsed_seconds = 0, 0.0
         self._poll: Callable[[], list[float]] | None = None
-        self._usual = [] if usual_wait is None else [usual_wait] * 2
-        self._surprises = 0
+        """Waits for the poll in flight, and returns its result."""
+        self._baseline_waits = [] if usual_wait is None else [usual_wait] * 2
+        self._deviations = 0
+        """How many polls in a row have differed from the usual wait."""
 
     def is_due(self, waited: float) -> bool:
+        """A collective to call after each step, with the seconds that the step was blocked."""
         self._steps += 1
-        if self._steps % self._stride != 0:
+        if self._steps % self._steps_per_poll != 0:
             return False
         if self._poll is not None:
-            negated_wait, review_seconds = self._poll()
-            self._note(-negated_wait)
-            self._age += self._stride * max(self._step_seconds, -negated_wait)
-            patience = _PATIENCE_IF_SURPRISED if self._surprises >= 2 else _PATIENCE
-            if self._age > patience * review_seconds:
+            negated_wait, retune_seconds = self._poll()
+            self._record_wait(-negated_wait)
+            self._elapsed_seconds += self._steps_per_poll * max(self._step_seconds, -negated_wait)
+            factor = _INTERVAL_FACTOR_AFTER_CHANGE if self._deviations >= 2 else _PATIENCE
+            if self._elapsed_seconds > factor * retune_seconds:
                 return True
-        # The shortest wait is the link's doing. Longer ones include waiting for a slow rank.
-        self._poll = self._gauge.start_largest([-waited, self._review_seconds])
+        # Poll the shortest wait of any rank, which is due to the link. Longer waits include waiting
+        # for a slow rank.
+        self._poll = self._gauge.start_largest([-waited, self._retune_seconds])
         return False
 
-    def _note(self, wait: float) -> None:
-        if len(self._usual) < 2:
-            self._usual.append(wait)
-        elif abs(wait - min(self._usual)) > _SURPRISE * self._step_seconds:
-            self._surprises += 1
+    def _record_wait(self, wait: float) -> None:
+        if len(self._baseline_waits) < 2:
+            self._baseline_waits.append(wait)
+        elif abs(wait - min(self._baseline_waits)) > _WAIT_CHANGE_THRESHOLD * self._step_seconds:
+            self._deviations += 1
         else:
-            self._surprises = 0
+            self._deviations = 0

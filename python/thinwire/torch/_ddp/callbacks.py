@@ -1,4 +1,4 @@
-"""Puts work off until the running backward pass ends."""
+"""Defers work until the current backward pass ends."""
 
 import weakref
 from collections.abc import Callable
@@ -8,29 +8,33 @@ from typing import Any
 from thinwire.torch import _compat
 
 
-class _Actions:
+class _CallbackQueue:
+    """The callbacks of one backward pass, each with its sort order. Calling the queue runs them."""
+
     def __init__(self) -> None:
-        self.due: list[tuple[int, Callable[[], Any]]] = []
+        self.pending: list[tuple[int, Callable[[], Any]]] = []
 
     def __call__(self) -> None:
-        due, self.due = self.due, []
-        for _, action in sorted(due, key=itemgetter(0)):
-            action()
+        pending, self.pending = self.pending, []
+        for _, callback in sorted(pending, key=itemgetter(0)):
+            callback()
 
 
-_by_pass: "weakref.WeakValueDictionary[int, _Actions]" = weakref.WeakValueDictionary()
-"""Only autograd keeps them, so those of a pass that fails are dropped."""
+_queues_by_pass: "weakref.WeakValueDictionary[int, _CallbackQueue]" = weakref.WeakValueDictionary()
+"""Only autograd holds a queue strongly, so the callbacks of a failed backward pass are dropped."""
 
 
-def after_backward(action: Callable[[], Any], order: int) -> None:
-    """Runs ``action`` before any callback that is queued later, or at once outside backward.
+def after_backward(callback: Callable[[], Any], order: int) -> None:
+    """Runs ``callback`` when the current backward pass ends, or at once outside a backward pass.
 
-    The actions of one pass run by ``order``. They wait for other ranks, whose backward passes may
-    have reached the same models in another order.
+    The callback runs before any autograd callback that is queued later. The callbacks of one pass
+    run in ascending ``order``. That order must be the same on all ranks, because the callbacks wait
+    for other ranks, whose backward passes may have reached the same models in a different order.
     """
-    if not _compat.in_backward() or _compat.in_compiled_autograd():  # That has no callbacks.
-        action()
+    # Compiled autograd does not support callbacks.
+    if not _compat.in_backward() or _compat.in_compiled_autograd():
+        callback()
         return
-    actions = _by_pass.setdefault(_compat.backward_id(), _Actions())
-    actions.due.append((order, action))
-    _compat.queue_callback(actions)
+    queue = _queues_by_pass.setdefault(_compat.backward_id(), _CallbackQueue())
+    queue.pending.append((order, callback))
+    _compat.queue_callback(queue)

@@ -1,8 +1,9 @@
-"""Decides, for each step, whether gradients may leave before DDP's communication hook gets them.
+"""Decides, for each step, whether gradients may be sent before DDP's communication hook gets them.
 
-DDP hands its hook whole buckets, and a small model is one bucket that fills when backward ends. The
-shortcuts hide more of the exchange. Each is taken only if all of its conditions hold when a forward
-pass ends, so an option, a subclass or a PyTorch that is not known here gets the hook alone.
+DDP passes whole buckets to its hook, and a small model is a single bucket that fills only when the
+backward pass ends. The shortcuts overlap more of the communication with computation. A shortcut is
+taken only if all its conditions hold when the forward pass ends. With an option, a subclass or a
+PyTorch release that this module does not know, only the hook is used.
 """
 
 import enum
@@ -19,14 +20,17 @@ from thinwire.torch._reducer import Parameter
 
 
 class Shortcut(enum.Enum):
+    """How far a step bypasses DDP's buckets."""
+
     NONE = enum.auto()
+    """Gradients are sent only when the communication hook gets their bucket."""
     EARLY = enum.auto()
-    """Gradients leave as autograd produces them, and their means go to DDP's buckets."""
+    """Gradients are sent as autograd produces them, and their means go to DDP's buckets."""
     DIRECT = enum.auto()
-    """The means go to ``grad``, which spares DDP copying each gradient to a bucket and back."""
+    """Like ``EARLY``, but the means go straight to ``grad``, with no copy to a bucket and back."""
 
 
-# On a GPU, DDP's copies cost little, and memory for a second copy of the gradients is dear.
+# On a GPU, DDP's copies are cheap, and memory for a second copy of the gradients is scarce.
 _DIRECT_DEVICES = ("cpu",)
 
 _IRRELEVANT_OPTIONS = {
@@ -39,7 +43,11 @@ _DELAY_OPTIONS = {"delay_all_reduce_named_params", "param_to_hook_all_reduce"}
 
 
 def _required_defaults() -> dict[str, object]:
-    """Every other option of this PyTorch's DDP, be it an argument or a property."""
+    """The DDP options that must have their default values for a shortcut, with those values.
+
+    The result has every constructor argument and settable property of the installed DDP that is not
+    listed above.
+    """
     arguments = inspect.signature(DistributedDataParallel.__init__).parameters
     defaults = {name: argument.default for name, argument in arguments.items()}
     for name, member in vars(DistributedDataParallel).items():
@@ -49,8 +57,8 @@ def _required_defaults() -> dict[str, object]:
     return {name: default for name, default in defaults.items() if name not in known}
 
 
-class Watcher:
-    """Reports each gradient as autograd accumulates it, and says which shortcut is safe now."""
+class GradientWatcher:
+    """Reports each gradient as autograd accumulates it, and decides which shortcut is safe."""
 
     def __init__(
         self,
@@ -59,47 +67,55 @@ class Watcher:
         on_accumulated: Callable[[Parameter, torch.Tensor | None], None],
     ) -> None:
         self._defaults = _required_defaults()
-        self._handles = {p: _watch(p, on_accumulated) for p in parameters if p.tensor.requires_grad}
-        # The autograd nodes outlive this model if its module is wrapped again.
-        weakref.finalize(ddp, _remove, list(self._handles.values()))
+        self._handles = {
+            p: _register_hook(p, on_accumulated) for p in parameters if p.tensor.requires_grad
+        }
+        # The autograd nodes outlive this DDP wrapper if its module is wrapped again.
+        weakref.finalize(ddp, _remove_hooks, list(self._handles.values()))
 
     @property
     def watched(self) -> Collection[Parameter]:
         return self._handles.keys()
 
-    def knows(self, ddp: DistributedDataParallel) -> bool:
-        """Whether DDP takes each gradient as it comes, and wants the means when backward ends."""
+    def has_known_settings(self, ddp: DistributedDataParallel) -> bool:
+        """Whether DDP takes each gradient as it comes, and needs the means only after backward."""
         return not _compat.has_private_settings(ddp) and all(
             getattr(ddp, name, ...) == value for name, value in self._defaults.items()
         )
 
-    def shortcut(self, ddp: DistributedDataParallel, members: Collection[Parameter]) -> Shortcut:
-        """``members`` are all the parameters that DDP averages, or none if some are sparse."""
-        # Another hook on the node could change a gradient after it has left.
-        alone = _compat.are_only_hooks(self._handles.values())
+    def choose_shortcut(
+        self, ddp: DistributedDataParallel, parameters: Collection[Parameter]
+    ) -> Shortcut:
+        """Returns the fastest shortcut that is safe for the coming backward pass.
+
+        ``parameters`` has all the parameters that DDP averages, or is empty if any of them has a
+        sparse gradient.
+        """
+        # Another hook on the node could change a gradient after it has been sent.
+        no_other_hooks = _compat.are_only_hooks(self._handles.values())
         # With several devices, autograd would report gradients from several threads at once.
-        if not alone or ddp.is_multi_device_module or not self.knows(ddp):
+        if not no_other_hooks or ddp.is_multi_device_module or not self.has_known_settings(ddp):
             return Shortcut.NONE
         if (
-            not members
+            not parameters
             or ddp.device_type not in _DIRECT_DEVICES
             or _compat.is_in_join(ddp)
             or any(getattr(ddp, name) for name in _BUCKET_OPTIONS)
-            or not all(parameter in self._handles for parameter in members)
+            or not all(parameter in self._handles for parameter in parameters)
         ):
             return Shortcut.EARLY
         return Shortcut.DIRECT
 
 
-def _watch(
-    parameter: Parameter, action: Callable[[Parameter, torch.Tensor | None], None]
+def _register_hook(
+    parameter: Parameter, on_accumulated: Callable[[Parameter, torch.Tensor | None], None]
 ) -> RemovableHandle:
-    """On the node, as DDP's own hook is, so that it runs after every hook on the tensor."""
+    """Hooks the parameter's autograd node, as DDP does, to run after every hook on the tensor."""
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(parameter.tensor).node
-    return node.register_hook(lambda _, arrived: action(parameter, arrived[0]))
+    return node.register_hook(lambda _, incoming: on_accumulated(parameter, incoming[0]))
 
 
-def _remove(handles: Iterable[RemovableHandle]) -> None:
+def _remove_hooks(handles: Iterable[RemovableHandle]) -> None:
     for handle in handles:
         handle.remove()

@@ -1,7 +1,8 @@
 """One synchronised backward pass of DDP, which sends its gradients in batches.
 
-A gradient comes from DDP's bucket, or under a shortcut straight from autograd. Either way a rank
-sends the same batches with the same bits, so ranks need not agree on whether to take a shortcut.
+A gradient comes from DDP's bucket or, under a shortcut, straight from autograd. Either way a rank
+sends the same batches with the same bits, so the ranks need not agree on whether to take a
+shortcut.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,106 +15,132 @@ from thinwire.torch._ddp.shortcuts import Shortcut
 from thinwire.torch._reducer import Parameter, Reduction
 from thinwire.torch._tensors import as_real
 
-# In values. Each batch wakes a thread here and on every peer, which is what more of them cost.
+# Batch sizes, in values. Each batch has a fixed cost: it wakes a thread on every rank.
 _SMALLEST_BATCH = 1 << 17
 _LARGEST_BATCH = 1 << 21
 _EARLY_VALUES = 1 << 24
-"""The most that leave ahead of their buckets, since their means need memory of their own."""
+"""At most this many values are sent ahead of their buckets, as their means need extra memory."""
 
 Batch: TypeAlias = Sequence[Parameter]
 
 
-class Plan:
-    """The order in which gradients leave. It follows DDP's buckets, which all ranks share."""
+class BatchPlan:
+    """The order and grouping in which gradients are sent.
+
+    The plan follows DDP's buckets, so it is the same on all ranks.
+    """
 
     def __init__(self, buckets: Sequence[Batch]) -> None:
         self.batches: list[Batch] = []
-        """Small at first, so that the link starts early, and last, where nothing hides them."""
+        """The batches, in order.
+
+        The first are small so that the link starts early. The last are small because no computation
+        is left to overlap with them.
+        """
         self.early: set[Parameter] = set()
-        """Those that may leave ahead of their buckets: the last, which gain the most by it."""
-        self.members = {parameter for bucket in buckets for parameter in bucket}
-        before, after = 0, sum(parameter.tensor.numel() for parameter in self.members)
+        """The parameters that may be sent ahead of their buckets: the last, which gain the most."""
+        self.parameters = {parameter for bucket in buckets for parameter in bucket}
+        values_before, values_after = (
+            0,
+            sum(parameter.tensor.numel() for parameter in self.parameters),
+        )
         for bucket in buckets:
             batch, size = [], 0
             for parameter in bucket:
-                if after <= _EARLY_VALUES:
+                if values_after <= _EARLY_VALUES:
                     self.early.add(parameter)
                 batch.append(parameter)
                 size += parameter.tensor.numel()
-                after -= parameter.tensor.numel()
-                enough = max(_SMALLEST_BATCH, min(before, after // 2, _LARGEST_BATCH))
-                if size >= enough or parameter is bucket[-1]:
+                values_after -= parameter.tensor.numel()
+                target_size = max(
+                    _SMALLEST_BATCH, min(values_before, values_after // 2, _LARGEST_BATCH)
+                )
+                if size >= target_size or parameter is bucket[-1]:
                     self.batches.append(batch)
-                    batch, before, size = [], before + size, 0
+                    batch, values_before, size = [], values_before + size, 0
 
 
 class Step:
-    """Without a plan, each bucket is a batch."""
+    """Collects the gradients of one backward pass, and sends each batch when it is complete.
+
+    Without a plan, each bucket is one batch.
+    """
 
     def __init__(
-        self, plan: Plan | None, shortcut: Shortcut, send: Callable[[list[Reduction]], None]
+        self, plan: BatchPlan | None, shortcut: Shortcut, send: Callable[[list[Reduction]], None]
     ) -> None:
         self.shortcut = shortcut
         self.buckets: list[Batch] = []
-        """The dense ones that have come."""
-        self.in_buckets = 0
-        """How many gradients have come in buckets, dense or sparse."""
+        """The dense buckets that the communication hook has received so far."""
+        self.bucketed_count = 0
+        """How many gradients have arrived in buckets, dense or sparse."""
         self._plan, self._send = plan, send
         self._batches_sent = 0
-        self._slots: dict[Parameter, torch.Tensor] = {}
-        """Each gradient's place in its bucket."""
+        self._bucket_views: dict[Parameter, torch.Tensor] = {}
+        """Each gradient's part of its bucket's buffer."""
         self._grads: dict[Parameter, torch.Tensor] = {}
-        """What autograd has left in ``grad``. Only ever read: others may share that memory."""
-        self._adopted: set[Parameter] = set()
-        """Those whose ``grad`` is the very memory that this backward pass computed."""
+        """The gradients taken from ``grad``. Never written, as others may share their memory."""
+        self._fresh_grads: set[Parameter] = set()
+        """Parameters whose ``grad`` is the memory that this pass computed, and may be swapped."""
         self._means: dict[Parameter, torch.Tensor] = {}
-        """Of the gradients that left from ``_grads``. The others are averaged in their slots."""
+        """The outputs for gradients sent from ``_grads``. Buckets are averaged in place."""
         self._futures: list[tuple[Future[torch.Tensor], torch.Tensor]] = []
+        """The future that DDP was given for each bucket, with the bucket's buffer."""
 
-    def on_bucket(self, members: Batch, buffer: torch.Tensor) -> Future[torch.Tensor]:
+    def on_bucket(self, parameters: Batch, buffer: torch.Tensor) -> Future[torch.Tensor]:
+        """Takes a bucket from the communication hook, and returns the future for its mean."""
         future: Future[torch.Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         self._futures.append((future, buffer))
-        self.in_buckets += len(members)
+        self.bucketed_count += len(parameters)
         if not buffer.is_sparse:
-            self.buckets.append(members)
-            shapes = [_in_bucket_order(p.tensor.detach(), p).shape for p in members]
-            slots = as_real(buffer.detach()).view(-1).split([shape.numel() for shape in shapes])
-            self._slots.update(zip(members, map(torch.Tensor.view, slots, shapes), strict=True))
-            self._send_ready(members)
+            self.buckets.append(parameters)
+            shapes = [_in_bucket_order(p.tensor.detach(), p).shape for p in parameters]
+            views = as_real(buffer.detach()).view(-1).split([shape.numel() for shape in shapes])
+            self._bucket_views.update(
+                zip(parameters, map(torch.Tensor.view, views, shapes), strict=True)
+            )
+            self._send_ready_batches(parameters)
         return future
 
-    def on_accumulated(self, parameter: Parameter, arrived: torch.Tensor | None) -> None:
-        """Called once backward has added ``arrived`` to the parameter's ``grad``."""
+    def on_accumulated(self, parameter: Parameter, incoming: torch.Tensor | None) -> None:
+        """Called after autograd has accumulated ``incoming`` into the parameter's ``grad``."""
         assert self._plan is not None
         grad = parameter.tensor.grad
-        if self.shortcut is Shortcut.DIRECT and parameter in self._plan.members:
+        if self.shortcut is Shortcut.DIRECT and parameter in self._plan.parameters:
             if parameter in self._grads:
                 raise RuntimeError(
                     f"backward has added to the gradient of {parameter.name} twice in one step. If "
                     "it does so in every step, pass static_graph=True to DistributedDataParallel"
                 )
-            if grad is not None and arrived is not None and grad.data_ptr() == arrived.data_ptr():
-                self._adopted.add(parameter)
-            self.add(parameter, torch.zeros_like(parameter.tensor) if grad is None else grad)
+            if grad is not None and incoming is not None and grad.data_ptr() == incoming.data_ptr():
+                self._fresh_grads.add(parameter)
+            self.add_gradient(
+                parameter, torch.zeros_like(parameter.tensor) if grad is None else grad
+            )
         elif grad is not None and parameter in self._plan.early and parameter not in self._grads:
-            # As a view of its bucket, grad keeps the layout that the parameter had when DDP built
-            # the bucket. If that has changed since, only the bucket has the values in DDP's order.
+            # If grad is a view of its bucket, it keeps the strides that the parameter had when DDP
+            # built the bucket. If the parameter's strides have changed since, only the bucket has
+            # the values in DDP's order.
             same_layout = grad.stride() == parameter.tensor.stride()
             if same_layout:
-                self.add(parameter, grad)
+                self.add_gradient(parameter, grad)
 
-    def add(self, parameter: Parameter, grad: torch.Tensor) -> None:
+    def add_gradient(self, parameter: Parameter, grad: torch.Tensor) -> None:
         self._grads[parameter] = grad
-        self._send_ready([parameter])
+        self._send_ready_batches([parameter])
 
     @property
     def all_sent(self) -> bool:
         return self._plan is not None and self._batches_sent == len(self._plan.batches)
 
-    def check_not_begun(self) -> None:
-        """The check that DDP makes before a forward pass, for a step that DDP takes no part in."""
+    def check_not_started(self) -> None:
+        """Raises if a backward pass left this step unfinished.
+
+        DDP makes the same check before a forward pass, but cannot make it for a step that bypassed
+        its reducer.
+        """
         if self._plan is not None and self._grads:
-            missing = sorted(parameter.name for parameter in self._plan.members - {*self._grads})
+            missing = sorted(parameter.name for parameter in self._plan.parameters - {*self._grads})
             raise RuntimeError(
                 f"the last backward pass ended with no gradient for {', '.join(missing[:5])}"
                 f"{' and others' if missing[5:] else ''}. If parameters may go unused, pass "
@@ -122,48 +149,54 @@ class Step:
                 else "the last backward pass failed before its gradients were averaged"
             )
 
-    def _send_ready(self, latest: Batch) -> None:
+    def _send_ready_batches(self, new_parameters: Batch) -> None:
         if self._plan is None:
-            self._send(list(map(self._reduction, latest)))
+            self._send(list(map(self._reduction, new_parameters)))
             return
         for batch in self._plan.batches[self._batches_sent :]:
-            if not all(p in self._grads or p in self._slots for p in reversed(batch)):
+            if not all(p in self._grads or p in self._bucket_views for p in reversed(batch)):
                 return
             self._send(list(map(self._reduction, batch)))
             self._batches_sent += 1
 
     def _reduction(self, parameter: Parameter) -> Reduction:
-        if parameter in self._slots:
-            return parameter, self._slots[parameter], None
+        if parameter in self._bucket_views:
+            return parameter, self._bucket_views[parameter], None
         grad = self._grads[parameter].detach()
         mean = self._means[parameter] = torch.empty_like(grad)
         return parameter, _in_bucket_order(grad, parameter), _in_bucket_order(mean, parameter)
 
     def results(self) -> Iterable[torch.Tensor]:
-        """Every dense mean, once the exchange has ended."""
-        return (self._slots | self._means).values()
+        """The mean of every dense gradient. Valid once the reductions have finished."""
+        return (self._bucket_views | self._means).values()
 
     @torch.no_grad()
     def deliver(self, factor: float) -> None:
-        """Hands the means to DDP, or where no bucket has come, puts them in ``grad``."""
+        """Completes DDP's futures, and writes the means that have no bucket to ``grad``.
+
+        The buckets are multiplied by ``factor``.
+        """
         for parameter, mean in self._means.items():
             grad = parameter.tensor.grad
-            if parameter in self._slots:
-                self._slots[parameter].copy_(_in_bucket_order(mean, parameter))
+            if parameter in self._bucket_views:
+                self._bucket_views[parameter].copy_(_in_bucket_order(mean, parameter))
             elif grad is None:
                 parameter.tensor.grad = mean
-            elif parameter in self._adopted and grad is self._grads[parameter]:
+            elif parameter in self._fresh_grads and grad is self._grads[parameter]:
                 grad.data = mean
             else:
-                grad.copy_(mean)  # The caller may hold views of it.
+                grad.copy_(mean)  # The user may hold views of this grad.
         for future, buffer in self._futures:
             future.set_result(buffer if factor == 1 else buffer.mul_(factor))
 
 
 def _in_bucket_order(tensor: torch.Tensor, parameter: Parameter) -> torch.Tensor:
-    """DDP lays a gradient out as its parameter is now laid out, if that leaves no gaps."""
+    """Permutes ``tensor`` into the order in which DDP's bucket holds the parameter's gradient.
+
+    DDP uses the parameter's current memory layout, provided that the layout has no gaps.
+    """
     if not (weight := parameter.tensor).is_contiguous():
-        axes = sorted(range(weight.dim()), key=weight.stride, reverse=True)
-        if weight.permute(axes).is_contiguous():
-            tensor = tensor.permute(axes)
+        dims = sorted(range(weight.dim()), key=weight.stride, reverse=True)
+        if weight.permute(dims).is_contiguous():
+            tensor = tensor.permute(dims)
     return as_real(tensor.resolve_conj())

@@ -1,4 +1,4 @@
-"""The address at which other hosts reach rank 0, in a job that PyTorch has formed."""
+"""Finds the address at which other hosts can reach rank 0, in a job that PyTorch has formed."""
 
 import contextlib
 import ipaddress
@@ -19,14 +19,14 @@ class Route(NamedTuple):
 
 
 def route_to_store(store: dist.Store) -> Route | None:
-    """None for a store that is not on the network, such as a file."""
+    """The route to PyTorch's store, or None for a store that is not on the network."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return route_to(store.host, store.port) if isinstance(store, dist.TCPStore) else None
 
 
 def route_to(host: str, port: int = 1) -> Route | None:
-    """None for a host that is unknown or out of reach."""
+    """The route to ``host``, or None if the host is unknown or unreachable."""
     for address in _resolve(host):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -36,21 +36,21 @@ def route_to(host: str, port: int = 1) -> Route | None:
 
 
 def own_address(own_route: Route | None, other_routes: Iterable[Route]) -> str:
-    """This host's address, given its route to the store and those of the other hosts."""
+    """Chooses this host's address, given the routes to the store from here and from other hosts."""
     interfaces = sorted(_core.running_interfaces(), key=lambda entry: ":" in entry[1])
-    in_use = []
-    for wanted in _interfaces_given_to_pytorch():
-        in_use += [address for name, address in interfaces if name == wanted]
-        in_use += [address for name, address in interfaces if name.startswith(wanted)]
+    preferred = []
+    for configured in _configured_interfaces():
+        preferred += [address for name, address in interfaces if name == configured]
+        preferred += [address for name, address in interfaces if name.startswith(configured)]
     if own_route is not None and _is_loopback(own_route.source):  # The store is on this host.
-        in_use += [route.destination for route in other_routes]
+        preferred += [route.destination for route in other_routes]
     elif own_route is not None:
-        in_use.append(own_route.source)
+        preferred.append(own_route.source)
 
     def candidates() -> Iterator[str]:
-        # Private ones first, since a public one needs a secret.
-        yield from sorted(in_use, key=lambda address: ipaddress.ip_address(address).is_global)
-        # Gloo's default, and then NCCL's.
+        # Private addresses come first, because listening on a public address needs a secret.
+        yield from sorted(preferred, key=lambda address: ipaddress.ip_address(address).is_global)
+        # Fall back to Gloo's default address, and then to NCCL's.
         yield from _resolve(socket.gethostname())
         yield from (a for name, a in interfaces if not name.startswith(("docker", "virbr")))
 
@@ -64,16 +64,17 @@ def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def _interfaces_given_to_pytorch() -> Iterator[str]:
+def _configured_interfaces() -> Iterator[str]:
+    """The interface names or prefixes in ``GLOO_SOCKET_IFNAME`` or ``NCCL_SOCKET_IFNAME``."""
     backend = dist.get_backend() if dist.is_initialized() else None
     for library in [backend] if backend in ("gloo", "nccl") else ["gloo", "nccl"]:
         names = _core.environment(f"{library.upper()}_SOCKET_IFNAME")
-        if not names.startswith("^"):  # NCCL's way to list the interfaces to avoid.
+        if not names.startswith("^"):  # For NCCL, a leading "^" lists the interfaces to avoid.
             yield from filter(None, names.removeprefix("=").split(","))
 
 
 def _resolve(host: str) -> list[str]:
-    """IPv4 addresses come first."""
+    """The host's addresses, with IPv4 first. The list is empty if the host is unknown."""
     try:
         entries = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
     except OSError:

@@ -1,6 +1,6 @@
 """The backend ``"thinwire"`` of ``torch.distributed``. It is registered on import."""
 
-# PyTorch's stubs have overloads that it never calls on a group written in Python.
+# PyTorch's stubs have overloads that PyTorch never calls on a process group written in Python.
 # mypy: disable-error-code="override, assignment"
 
 import contextlib
@@ -16,50 +16,66 @@ from torch import Tensor
 from torch.futures import Future
 
 from thinwire import _core, _errors
-from thinwire._codec.policies import Policy, checked
 from thinwire._collective.group import Group, Work
+from thinwire._current_codec.policies import Policy, checked
 from thinwire.torch._distributed import threads
 from thinwire.torch._distributed.rendezvous import join_store
 from thinwire.torch._reducer import as_reduction
 from thinwire.torch._tensors import as_real
 
-_chosen = threading.local()
-_unfinished: dict["TorchWork", None] = {}
-"""Those whose results are still to be copied out, as any later wait must also do."""
+_thread_state = threading.local()
+_awaiting_finalize: dict["TorchWork", None] = {}
+"""An ordered set of the works whose results still have to be copied to their outputs.
+
+Waiting for a later operation must also complete the earlier operations, so every ``wait`` finalizes
+the works in this set that are done.
+"""
 
 
 @contextlib.contextmanager
 def lossy(codec: Policy) -> Iterator[None]:
-    """Inside it, this thread's calls on the ``"thinwire"`` backend go through ``codec``.
+    """Compress this thread's calls on the ``"thinwire"`` backend, inside a ``with`` block.
 
-    The backend cannot tell gradients from metrics, so it is exact everywhere else.
+    The backend cannot tell gradients from metrics, so it is exact outside such a block.
+
+    Args:
+        codec: The codec or policy. A collective does not accept a codec with error feedback.
+
+    Yields:
+        None.
+
+    Raises:
+        ValueError: The codec is unknown.
     """
-    before, _chosen.codec = _codec(), checked(codec)
+    previous, _thread_state.codec = _current_codec(), checked(codec)
     try:
         yield
     finally:
-        _chosen.codec = before
+        _thread_state.codec = previous
 
 
-def _codec() -> Policy:
-    return getattr(_chosen, "codec", "none")
+def _current_codec() -> Policy:
+    return getattr(_thread_state, "codec", "none")
 
 
 class TorchWork(dist.Work):
-    """PyTorch's own wrapper of a future would hide failures."""
+    """A ``dist.Work`` that waits for Thinwire's operations, and then calls ``finalize`` once.
+
+    PyTorch's own wrapper of a future is not used, because it would hide failures.
+    """
 
     def __init__(
-        self, works: Sequence[Work], result: Any, then: Callable[[], object] | None = None
+        self, works: Sequence[Work], result: Any, finalize: Callable[[], object] | None = None
     ) -> None:
         super().__init__()
-        self._works, self._result, self._then = works, result, then
+        self._works, self._result, self._finalize = works, result, finalize
         self._lock = threading.Lock()
-        if then is not None:
-            _unfinished[self] = None
+        if finalize is not None:
+            _awaiting_finalize[self] = None
 
     def is_completed(self) -> bool:
         if ended := all(work.done() for work in self._works):
-            with contextlib.suppress(_errors.Error):  # wait() will raise it.
+            with contextlib.suppress(_errors.Error):  # The caller's wait() will raise the error.
                 self.wait()
         return ended
 
@@ -69,16 +85,16 @@ class TorchWork(dist.Work):
             if time.monotonic() > deadline:
                 raise _errors.TimeoutError(f"the operation has not ended after {timeout}")
             time.sleep(0.001)
-        _unfinished.pop(self, None)
+        _awaiting_finalize.pop(self, None)
         for work in self._works:
             work.wait()
-        for earlier in list(_unfinished):
+        for earlier in list(_awaiting_finalize):
             earlier.is_completed()
         with self._lock:
-            if self._then is not None:
+            if self._finalize is not None:
                 with torch.no_grad():
-                    self._then()
-                self._then = None
+                    self._finalize()
+                self._finalize = None
         return True
 
     def result(self) -> Any:
@@ -87,17 +103,18 @@ class TorchWork(dist.Work):
     def get_future(self) -> Future[Any]:
         ended: Future[None] = Future()
 
-        def watch() -> None:
+        def wait_in_background() -> None:
             with contextlib.suppress(Exception):
                 self.wait()
             ended.set_result(None)
 
-        threads.start("future", watch)
-        return ended.then(lambda _: self.wait() and self._result)  # Raises what watch() let pass.
+        threads.start("future", wait_in_background)
+        # The second wait() raises any error that the background thread suppressed.
+        return ended.then(lambda _: self.wait() and self._result)
 
 
 class ProcessGroup(dist.ProcessGroup):
-    """Each method is what ``torch.distributed`` calls by that name."""
+    """A PyTorch process group on a Thinwire ``Group``. ``torch.distributed`` calls its methods."""
 
     def __init__(self, group: Group) -> None:
         super().__init__(group.rank, group.size)
@@ -115,13 +132,13 @@ class ProcessGroup(dist.ProcessGroup):
     def _all_reduce(self, x: Tensor, out: Tensor, opts: Any) -> Any:
         source = _premultiplied(x, opts)
         return self.group.all_reduce(
-            source, _op(opts, [x]), _codec(), async_op=True, out=as_real(out)
+            source, _reduce_op(opts, [x]), _current_codec(), async_op=True, out=as_real(out)
         )
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> TorchWork:
         src = opts.rootRank if opts else 0
-        return _filling(
-            tensors, lambda flat: self.group.broadcast(flat, src, _codec(), async_op=True)
+        return _start_into(
+            tensors, lambda flat: self.group.broadcast(flat, src, _current_codec(), async_op=True)
         )
 
     def allgather(
@@ -130,14 +147,16 @@ class ProcessGroup(dist.ProcessGroup):
         [pieces], [x] = outputs, inputs
         sizes = [as_real(piece).numel() for piece in pieces]
         joined = as_real(x).new_empty(sum(sizes))
-        work = self.group.all_gather(_flat(x), _codec(), async_op=True, out=joined, sizes=sizes)
-        return TorchWork([work], pieces, lambda: _deal(joined, pieces))
+        work = self.group.all_gather(
+            _flat(x), _current_codec(), async_op=True, out=joined, sizes=sizes
+        )
+        return TorchWork([work], pieces, lambda: _copy_to_pieces(joined, pieces))
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> TorchWork:
         works = [
-            self.group.all_gather(as_real(x), _codec(), async_op=True, out=as_real(out))
+            self.group.all_gather(as_real(x), _current_codec(), async_op=True, out=as_real(out))
             for out, x in zip(outputs, inputs, strict=True)
         ]
         return TorchWork(works, outputs)
@@ -158,7 +177,11 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> TorchWork:
         xs, outs = [_premultiplied(x, opts) for x in inputs], list(map(as_real, outputs))
         return TorchWork(
-            [self.group.reduce_scatter(xs, _op(opts, inputs), _codec(), async_op=True, out=outs)],
+            [
+                self.group.reduce_scatter(
+                    xs, _reduce_op(opts, inputs), _current_codec(), async_op=True, out=outs
+                )
+            ],
             outputs,
         )
 
@@ -171,14 +194,14 @@ class ProcessGroup(dist.ProcessGroup):
         if output_sizes and not sizes:
             sizes = [len(x) // self.group.size] * self.group.size
         if sizes:
-            coming = self.group.all_to_all(torch.tensor(sizes)).tolist()
-            if coming != (output_sizes or [len(output) // self.group.size] * self.group.size):
+            counts = self.group.all_to_all(torch.tensor(sizes)).tolist()
+            if counts != (output_sizes or [len(output) // self.group.size] * self.group.size):
                 self.abort()
                 raise _errors.MismatchError(
-                    f"the ranks send {coming} rows, and this one expects {output_sizes or 'equal'}"
+                    f"the ranks send {counts} rows, and this one expects {output_sizes or 'equal'}"
                 )
         work = self.group.all_to_all(
-            as_real(x), _codec(), async_op=True, out=as_real(output), sizes=sizes or None
+            as_real(x), _current_codec(), async_op=True, out=as_real(output), sizes=sizes or None
         )
         return TorchWork([work], [output])
 
@@ -187,34 +210,34 @@ class ProcessGroup(dist.ProcessGroup):
         joined = pieces[0].new_empty(sum(as_real(out).numel() for out in outputs))
         sizes = list(map(len, pieces))
         work = self.group.all_to_all(
-            torch.cat(pieces), _codec(), async_op=True, out=joined, sizes=sizes
+            torch.cat(pieces), _current_codec(), async_op=True, out=joined, sizes=sizes
         )
-        return TorchWork([work], outputs, lambda: _deal(joined, outputs))
+        return TorchWork([work], outputs, lambda: _copy_to_pieces(joined, outputs))
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> TorchWork:
-        nothing = [inputs[0].new_empty(0)] * self.group.size
-        sent = [inputs[0] if rank == opts.rootRank else empty for rank, empty in enumerate(nothing)]
-        return self.alltoall(outputs[0] if self.group.rank == opts.rootRank else nothing, sent)
+        empties = [inputs[0].new_empty(0)] * self.group.size
+        sent = [inputs[0] if rank == opts.rootRank else empty for rank, empty in enumerate(empties)]
+        return self.alltoall(outputs[0] if self.group.rank == opts.rootRank else empties, sent)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> TorchWork:
-        nothing = [outputs[0].new_empty(0)] * self.group.size
-        kept = [
-            outputs[0] if rank == opts.rootRank else empty for rank, empty in enumerate(nothing)
+        empties = [outputs[0].new_empty(0)] * self.group.size
+        received = [
+            outputs[0] if rank == opts.rootRank else empty for rank, empty in enumerate(empties)
         ]
-        return self.alltoall(kept, inputs[0] if self.group.rank == opts.rootRank else nothing)
+        return self.alltoall(received, inputs[0] if self.group.rank == opts.rootRank else empties)
 
-    # Tags are checked, and do not reorder messages.
+    # A receive checks that its tag matches the send's. Tags do not reorder messages.
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> TorchWork:
         return TorchWork(
             [
-                self.group.send(_flat(x), dst, _codec(), f"tag {tag}", async_op=True)
+                self.group.send(_flat(x), dst, _current_codec(), f"tag {tag}", async_op=True)
                 for x in tensors
             ],
             tensors,
         )
 
     def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> TorchWork:
-        return _filling(
+        return _start_into(
             tensors, lambda flat: self.group.recv(flat, src, f"tag {tag}", async_op=True)
         )
 
@@ -238,7 +261,7 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    # PyTorch keeps these in a C++ backend, which a group written in Python lacks.
+    # PyTorch keeps the following in a C++ backend, which a process group written in Python lacks.
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
@@ -258,9 +281,9 @@ class ProcessGroup(dist.ProcessGroup):
     group_desc = property(lambda self: self._description)
 
 
-def _op(opts: Any, inputs: Sequence[Tensor]) -> str:
+def _reduce_op(opts: Any, inputs: Sequence[Tensor]) -> str:
     op, _ = as_reduction(opts.reduceOp if opts else dist.ReduceOp.SUM)
-    # As in Gloo, the sum of booleans is whether any is true.
+    # As in Gloo, the sum of booleans is their logical OR.
     return "max" if op == "sum" and inputs[0].dtype == torch.bool else op
 
 
@@ -273,26 +296,35 @@ def _flat(x: Tensor) -> Tensor:
     return as_real(x.detach()).reshape(-1)
 
 
-def _filling(tensors: list[Tensor], start: Callable[[Tensor], Work]) -> TorchWork:
-    """PyTorch matches such a tensor by its count of values, whatever its shape."""
+def _start_into(tensors: list[Tensor], start: Callable[[Tensor], Work]) -> TorchWork:
+    """Starts an operation on a flattened tensor, and copies the result back if necessary.
+
+    For a broadcast or a receive, PyTorch requires only the number of values to match, and not the
+    shape.
+    """
     [out] = tensors
     flat = _flat(out)
     return TorchWork(
-        [start(flat)], tensors, None if out.is_contiguous() else lambda: _deal(flat, tensors)
+        [start(flat)],
+        tensors,
+        None if out.is_contiguous() else lambda: _copy_to_pieces(flat, tensors),
     )
 
 
-def _deal(joined: Tensor, pieces: Sequence[Tensor]) -> None:
+def _copy_to_pieces(joined: Tensor, pieces: Sequence[Tensor]) -> None:
+    """Copies consecutive parts of the flat tensor ``joined`` into ``pieces``."""
     targets = list(map(as_real, pieces))
     for target, values in zip(targets, joined.split([t.numel() for t in targets]), strict=True):
         target.copy_(values.view_as(target))
-    if joined.is_cuda:  # This may be any thread, and so any stream.
+    if joined.is_cuda:  # This function may run on any thread, and so on any CUDA stream.
         torch.cuda.current_stream(joined.device).synchronize()
 
 
-def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
+def _create_process_group(
+    store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> ProcessGroup:
     options = _core.GroupOptions(timeout.total_seconds())
     return ProcessGroup(Group(join_store(store, rank, range(size), options)))
 
 
-dist.Backend.register_backend("thinwire", _create, devices=["cpu", "cuda"])
+dist.Backend.register_backend("thinwire", _create_process_group, devices=["cpu", "cuda"])

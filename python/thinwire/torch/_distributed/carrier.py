@@ -1,4 +1,4 @@
-"""The engine "torch": chunks travel by a process group's own sends and receives."""
+"""The engine ``"torch"``, which carries chunks with a process group's own sends and receives."""
 
 import atexit
 import collections
@@ -19,15 +19,24 @@ from thinwire import _core
 from thinwire.torch import _compat
 from thinwire.torch._distributed import threads
 
-_Line: TypeAlias = "queue.SimpleQueue[tuple[_core.Transfer, Callable[[], object]] | None]"
+_InFlightQueue: TypeAlias = "queue.SimpleQueue[tuple[_core.Transfer, Callable[[], object]] | None]"
+"""The transfers of one peer and direction.
 
-_FIRST_TAG = 0x7457_0000  # Far from those that people choose.
-_carriers: collections.Counter[str] = collections.Counter()
-_serving: "weakref.WeakSet[Carrier]" = weakref.WeakSet()  # Only its threads keep a carrier.
+Each transfer comes with the call that finishes it. None marks the end of the queue.
+"""
+
+_FIRST_TAG = 0x7457_0000  # Far from the tags that users choose.
+_carrier_counts: collections.Counter[str] = collections.Counter()
+"""How many carriers each process group has had, so that each carrier gets its own tag."""
+# Only its own threads keep a carrier alive.
+_serving: "weakref.WeakSet[Carrier]" = weakref.WeakSet()
 
 
 class Carrier:
-    """Bodies on the host go by the group's CPU backend, and those on a device by NCCL."""
+    """Runs the transfers that the C++ core queues, through a PyTorch process group.
+
+    Payloads in host memory use the process group's CPU backend, and payloads on a GPU use NCCL.
+    """
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         backends = dist.BackendConfig(dist.get_backend(process_group)).device_backend_map
@@ -38,20 +47,23 @@ class Carrier:
                 f"and this group has {dist.get_backend(process_group)}: use the engine 'auto'"
             )
         self._group, self._gloo = process_group, backends.get("cpu") == "gloo"
-        _carriers[process_group.group_name] += 1
-        self._tag = _FIRST_TAG + _carriers[process_group.group_name]
-        self._nccl = _Nccl(process_group) if nccl else None
+        _carrier_counts[process_group.group_name] += 1
+        self._tag = _FIRST_TAG + _carrier_counts[process_group.group_name]
+        self._nccl = _NcclChannels(process_group) if nccl else None
         self.transfers = _core.TransferQueue(
             "cpu" in backends, self._nccl.device if self._nccl else -1
         )
 
     def serve(self) -> None:
-        """Carries out the transfers on threads of its own, until their group has closed."""
+        """Starts the threads that run the transfers until the Thinwire group closes."""
         _serving.add(self)
         threads.start("carrier", self._dispatch)
 
     def break_connections(self) -> None:
-        """Gloo cannot cancel a transfer, but it drops all its connections when one times out."""
+        """Makes Gloo's pending transfers fail, by letting a receive from each peer time out.
+
+        Gloo cannot cancel a transfer, but it drops all its connections when a transfer times out.
+        """
         for peer in range(self._group.size()) if self._gloo else ():
             if peer != self._group.rank():
                 with contextlib.suppress(RuntimeError):
@@ -59,86 +71,91 @@ class Carrier:
                     never_sent.wait(timedelta(milliseconds=1))
 
     def _dispatch(self) -> None:
-        # Gloo says that a transfer has ended only to a thread that waits for it. So each peer and
-        # direction gets one, and a slow peer holds up no other.
-        lines: dict[tuple[int, bool], _Line] = {}
+        # Gloo reports the end of a transfer only to a thread that waits for that transfer. So each
+        # peer and direction gets its own thread, and a slow peer delays no other peer.
+        queues: dict[tuple[int, bool], _InFlightQueue] = {}
         while batch := self.transfers.take():
             for transfer in batch:
-                if (line := (transfer.peer, transfer.sending)) not in lines:
-                    lines[line] = queue.SimpleQueue()
-                    threads.start("carrier", partial(self._report, lines[line]))
+                if (channel := (transfer.peer, transfer.sending)) not in queues:
+                    queues[channel] = queue.SimpleQueue()
+                    threads.start("carrier", partial(self._finish_transfers, queues[channel]))
                 try:
-                    lines[line].put((transfer, self._begin(transfer)))
+                    queues[channel].put((transfer, self._start_transfer(transfer)))
                 except RuntimeError as error:
-                    self.transfers.report(transfer, _explain(error))
-        for started in lines.values():
-            started.put(None)
+                    self.transfers.report(transfer, _failure_message(error))
+        for in_flight in queues.values():
+            in_flight.put(None)
         if self._nccl:
             self._nccl.close()
 
-    def _begin(self, transfer: _core.Transfer) -> Callable[[], object]:
-        """Returns what ends the transfer."""
+    def _start_transfer(self, transfer: _core.Transfer) -> Callable[[], object]:
+        """Starts a host transfer or prepares a GPU one. Returns the call that finishes it."""
         if self._nccl and transfer.on_device:
-            body = transfer.body(self._nccl.device)
-            return partial(self._nccl.carry, transfer.peer, transfer.sending, body)
+            payload = transfer.body(self._nccl.device)
+            return partial(self._nccl.run_transfer, transfer.peer, transfer.sending, payload)
         start = self._group.send if transfer.sending else self._group.recv
         return start([transfer.body(0)], transfer.peer, self._tag).wait
 
-    def _report(self, line: _Line) -> None:
-        for transfer, end in iter(line.get, None):
+    def _finish_transfers(self, in_flight: _InFlightQueue) -> None:
+        for transfer, finish in iter(in_flight.get, None):
             try:
-                end()
+                finish()
             except RuntimeError as error:
-                self.transfers.report(transfer, _explain(error))
+                self.transfers.report(transfer, _failure_message(error))
             else:
                 self.transfers.report(transfer, None)
 
 
-class _Nccl:
-    """A communicator runs its transfers in order, and NCCL has no tags. So that none waits behind
-    one for another rank or direction, each ordered pair of ranks has a communicator of its own."""
+class _NcclChannels:
+    """A two-rank NCCL communicator and a CUDA stream for each peer and direction.
+
+    A communicator runs its transfers in order, and NCCL has no tags. With a communicator for each
+    ordered pair of ranks, no transfer waits behind a transfer for another rank or direction.
+    """
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self.device = torch.cuda.current_device()
-        self._lines: dict[tuple[int, bool], tuple[Any, torch.cuda.Stream]] = {}
+        self._channels: dict[tuple[int, bool], tuple[Any, torch.cuda.Stream]] = {}
         # The store outlives torchrun's restarts, so only a fresh name avoids stale entries.
         names = [secrets.token_hex(16)]
         dist.broadcast_object_list(names, group=process_group, group_src=0)
         rank, prefix = process_group.rank(), f"thinwire/nccl/{names[0]}"
-        # All are connected now, in one order on every rank: that may wait for the whole device.
+        # Connecting may wait for the whole device, so connect every communicator now, in the same
+        # order on every rank.
         for pair in itertools.permutations(range(process_group.size()), 2):
             if rank in pair:
                 sending = rank == pair[0]
                 store = dist.PrefixStore(f"{prefix}/{pair}", _compat.default_store())
-                line = pair[sending], sending
-                self._lines[line] = (
+                channel = pair[sending], sending
+                self._channels[channel] = (
                     dist.ProcessGroupNCCL(
                         store, pair.index(rank), 2, dist.ProcessGroupNCCL.Options()
                     ),
                     torch.cuda.Stream(),
                 )
-                self.carry(*line, torch.zeros(1, dtype=torch.uint8, device=self.device))
+                self.run_transfer(*channel, torch.zeros(1, dtype=torch.uint8, device=self.device))
 
-    def carry(self, peer: int, sending: bool, body: torch.Tensor) -> None:
+    def run_transfer(self, peer: int, sending: bool, payload: torch.Tensor) -> None:
+        """Sends or receives ``payload``, and blocks until the transfer has finished."""
         torch.cuda.set_device(self.device)
-        backend, stream = self._lines[peer, sending]
+        backend, stream = self._channels[peer, sending]
         with torch.cuda.stream(stream):
-            (backend.send([body], 1, 0) if sending else backend.recv([body], 0, 0)).wait()
+            (backend.send([payload], 1, 0) if sending else backend.recv([payload], 0, 0)).wait()
         stream.synchronize()
 
     def close(self) -> None:
-        """It also ends the transfers that a lost peer has left waiting."""
-        for backend, _ in self._lines.values():
+        """Aborts the communicators, which also ends any transfer that waits for a lost peer."""
+        for backend, _ in self._channels.values():
             backend.abort()
 
 
-def _explain(error: Exception) -> str:
+def _failure_message(error: Exception) -> str:
     return f"its process group failed ({str(error).splitlines()[0]})"
 
 
-@atexit.register  # It runs before that of threads, which then waits for them again.
-def _end_transfers() -> None:
-    """Some may wait for a rank that is frozen, or has given up."""
+@atexit.register  # Runs before the exit handler threads.stop_all, which then waits again.
+def _abort_transfers_at_exit() -> None:
+    """Ends the transfers that are still waiting for a rank that hangs or has failed."""
     if _serving and not threads.stop_all(seconds=1):
         for carrier in list(_serving):
             carrier.break_connections()

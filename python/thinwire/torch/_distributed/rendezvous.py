@@ -1,7 +1,8 @@
-"""Joining through PyTorch's store, where PyTorch already listens on MASTER_PORT.
+"""Rendezvous through PyTorch's store, for jobs in which PyTorch already listens on MASTER_PORT.
 
-The store outlives earlier groups and torchrun's restarts, and ranks cannot count those alike: each
-agent counts only its own failures. So fresh random names tell new entries from stale ones:
+The store outlives earlier groups and torchrun's restarts. The ranks cannot agree on a count of
+those, because each torchrun agent counts only its own failures. So fresh random names distinguish
+new entries from stale entries:
 
 1. Rank 0 posts the name of a new attempt.
 2. Each other rank posts a request, with a name of its own, under the latest attempt that it sees.
@@ -31,14 +32,14 @@ from thinwire.torch._distributed import addresses
 from thinwire.torch._distributed.carrier import Carrier
 
 _T = TypeVar("_T")
-_WARN_AFTER = 30.0
-"""Seconds. Ranks often start a few apart, which is not worth a warning."""
+_WARN_AFTER_SECONDS = 30.0
+"""Ranks often start a few seconds apart, which is not worth a warning."""
 
 _log = logging.getLogger("thinwire")
 
 
 def timeout_of(process_group: Any) -> float | None:
-    """The longest timeout among the process group's backends, in seconds, if any tells its own."""
+    """The longest timeout of the process group's backends, in seconds, or None if none has one."""
     _check_member(process_group)
     if isinstance(group := getattr(process_group, "group", None), Group):  # Our own backend.
         return group._core.options.timeout
@@ -46,13 +47,17 @@ def timeout_of(process_group: Any) -> float | None:
 
 
 def join_torch(process_group: dist.ProcessGroup | None, options: _core.GroupOptions) -> _core.Group:
-    """A group with the same ranks in the same order, or by default with all of the job's."""
+    """Forms a group with the same ranks as ``process_group``, in the same order.
+
+    If ``process_group`` is None, the group has all ranks of the job.
+    """
     if not dist.is_initialized():
         timeout = timedelta(seconds=options.timeout)
-        store, rank, size = _ask(
+        store, rank, size = _call_with_timeout(
             lambda: next(dist.rendezvous("env://", timeout=timeout)), options.timeout
         )
-        # No process group has shown that all who use this store are in one job.
+        # Without a process group, nothing shows that all users of this store belong to one job, so
+        # prefix the keys with the run's id.
         store = dist.PrefixStore(_core.environment("TORCHELASTIC_RUN_ID"), store)
         return join_store(store, rank, range(size), options)
     process_group = _check_member(dist.group.WORLD if process_group is None else process_group)
@@ -79,7 +84,10 @@ def join_store(
     options: _core.GroupOptions,
     transfers: _core.TransferQueue | None = None,
 ) -> _core.Group:
-    """Join as number ``rank`` of ``members``, which are ranks among all that share the store."""
+    """Forms a group through ``store``, in which this process has the rank ``rank``.
+
+    ``members`` lists the group's processes by their ranks among all processes that share the store.
+    """
     rendezvous = _core.Rendezvous()
     rendezvous.rank, rendezvous.size = rank, len(members)
     rendezvous.token = _core.environment("THINWIRE_TOKEN")
@@ -87,78 +95,82 @@ def join_store(
     if len(members) == 1:
         return _core.join(rendezvous, options, lambda port: None, transfers)
 
-    board = _Board(store, rank, members, options.timeout)
-    own = {"host": _core.host_id(), "tmp": _tmp_id(), "route": addresses.route_to_store(store)}
+    mailbox = _StoreMailbox(store, rank, members, options.timeout)
+    own_info = {"host": _core.host_id(), "tmp": _tmp_id(), "route": addresses.route_to_store(store)}
     if rank != 0:
-        invitation = board.request_invitation(own)
+        invitation = mailbox.request_invitation(own_info)
         if "refusal" in invitation:
             raise Error(f"rank 0 cannot form the group: {invitation['refusal']}")
         rendezvous.host, rendezvous.port = invitation["host"], invitation["port"]
         rendezvous.token = rendezvous.token or invitation["token"]
         return _core.join(rendezvous, options, lambda port: None, transfers)
 
-    requests = board.collect_requests()
-    # A token file is private to its user, and the store is open to whoever reaches it.
-    has_file = own["tmp"] and all(
-        (other["host"], other["tmp"]) == (own["host"], own["tmp"]) for other in requests
+    requests = mailbox.collect_requests()
+    # Prefer a token file, which only its user can read, to a token in the store, which anyone who
+    # can reach the store can read.
+    shares_token_file = own_info["tmp"] and all(
+        (request["host"], request["tmp"]) == (own_info["host"], own_info["tmp"])
+        for request in requests
     )
-    token = "" if rendezvous.token or has_file else _core.make_secret()
+    token = "" if rendezvous.token or shares_token_file else _core.make_secret()
     rendezvous.token = rendezvous.token or token
 
     def invite(port: int) -> None:
-        board.answer({"host": rendezvous.host, "port": port, "token": token})
+        mailbox.answer({"host": rendezvous.host, "port": port, "token": token})
 
     try:
-        if remote := [other for other in requests if other["host"] != own["host"]]:
-            rendezvous.host, rendezvous.port = _where_to_listen(own, remote)
+        if remote := [request for request in requests if request["host"] != own_info["host"]]:
+            rendezvous.host, rendezvous.port = _listen_address(own_info, remote)
         return _core.join(rendezvous, options, invite, transfers)
     except (ValueError, Error) as error:
         with contextlib.suppress(PeerLostError):
-            board.answer({"refusal": str(error)})
+            mailbox.answer({"refusal": str(error)})
         raise
 
 
-def _where_to_listen(own: Mapping[str, Any], remote: Sequence[Any]) -> tuple[str, int]:
+def _listen_address(own_info: Mapping[str, Any], remote: Sequence[Any]) -> tuple[str, int]:
+    """The host and port on which rank 0 listens for other hosts. Port 0 means any free port."""
     if address := _core.environment("THINWIRE_ADDRESS"):
         return _core.parse_address(address, "THINWIRE_ADDRESS")
-    routes = [addresses.Route(*other["route"]) for other in remote if other["route"]]
-    return addresses.own_address(own["route"], routes), 0
+    routes = [addresses.Route(*request["route"]) for request in remote if request["route"]]
+    return addresses.own_address(own_info["route"], routes), 0
 
 
 def _tmp_id() -> str | None:
-    """Equal for those processes of a host that can share a token file."""
+    """An id that is equal for those processes of a host that can share a token file in /tmp."""
     if not os.access("/tmp", os.W_OK):
         return None
     folder = os.stat("/tmp")  # noqa: PTH116
     return f"{os.geteuid()} {folder.st_dev} {folder.st_ino}"
 
 
-class _Board:
-    """The entries of one list of members in the store. Values are JSON."""
+class _StoreMailbox:
+    """Exchanges one group's requests and invitations through the store, as JSON values."""
 
     def __init__(
         self, store: dist.Store, rank: int, members: Sequence[int], timeout: float
     ) -> None:
-        who = hashlib.sha256(repr(list(members)).encode()).hexdigest()[:16]
-        self._store = dist.PrefixStore(f"thinwire/{who}", store)
+        members_digest = hashlib.sha256(repr(list(members)).encode()).hexdigest()[:16]
+        self._store = dist.PrefixStore(f"thinwire/{members_digest}", store)
         self._rank, self._size, self._timeout = rank, len(members), timeout
         self._unanswered: list[str] = []
+        """The names of the requests that rank 0 has not answered yet."""
 
-    def request_invitation(self, about: Mapping[str, Any]) -> Any:
-        """On a rank other than 0: returns rank 0's answer."""
+    def request_invitation(self, own_info: Mapping[str, Any]) -> Any:
+        """On a rank other than 0: posts a request, and returns rank 0's invitation or refusal."""
         name, attempt = secrets.token_hex(16), None
 
         def poll() -> Any:
             nonlocal attempt
             if (latest := self._get("attempt")) != attempt:
                 attempt = latest
-                self._set(f"{attempt}/{self._rank}", {"name": name, **about})
+                self._set(f"{attempt}/{self._rank}", {"name": name, **own_info})
             return self._get(name)
 
-        return self._wait(poll, lambda: "rank 0 and the others")
+        return self._poll_until(poll, lambda: "rank 0 and the others")
 
     def collect_requests(self) -> list[Any]:
-        """On rank 0: returns what each other rank says about itself."""
+        """On rank 0: starts an attempt, and returns the request of every other rank."""
         attempt = secrets.token_hex(16)
         keys = {peer: f"{attempt}/{peer}" for peer in range(1, self._size)}
 
@@ -166,16 +178,18 @@ class _Board:
             ranks = [str(peer) for peer, key in keys.items() if not self._store.check([key])]
             return f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
 
-        self._ask(lambda: self._set("attempt", attempt))
-        self._wait(lambda: self._store.check(list(keys.values())), lambda: self._ask(missing))
-        requests = self._ask(lambda: [self._get(key) for key in keys.values()])
+        self._call_store(lambda: self._set("attempt", attempt))
+        self._poll_until(
+            lambda: self._store.check(list(keys.values())), lambda: self._call_store(missing)
+        )
+        requests = self._call_store(lambda: [self._get(key) for key in keys.values()])
         self._unanswered = [request["name"] for request in requests]
         return requests
 
     def answer(self, answer: Mapping[str, Any]) -> None:
         """On rank 0: answers every request. Only the first call has an effect."""
         while self._unanswered:
-            self._ask(lambda: self._set(self._unanswered.pop(), answer))
+            self._call_store(lambda: self._set(self._unanswered.pop(), answer))
 
     def _get(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
@@ -183,42 +197,48 @@ class _Board:
     def _set(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))
 
-    def _wait(self, poll: Callable[[], _T], awaited: Callable[[], str]) -> _T:
+    def _poll_until(self, poll: Callable[[], _T], describe_missing: Callable[[], str]) -> _T:
+        """Calls ``poll`` with backoff until its result is truthy, and returns that result."""
         start, pause, warned = time.monotonic(), 0.001, False
-        while not (found := self._ask(poll)):
+        while not (found := self._call_store(poll)):
             waited = time.monotonic() - start
             if waited > self._timeout:
                 raise TimeoutError(
-                    f"rank {self._rank} waited {self._timeout:g} s for {awaited()} to join"
+                    f"rank {self._rank} waited {self._timeout:g} s for {describe_missing()} to join"
                 )
-            if waited > _WARN_AFTER and not warned:
+            if waited > _WARN_AFTER_SECONDS and not warned:
                 warned = True
-                _log.warning("rank %d is still waiting for %s to join", self._rank, awaited())
+                _log.warning(
+                    "rank %d is still waiting for %s to join", self._rank, describe_missing()
+                )
             time.sleep(pause := min(2 * pause, 0.1))
         return found
 
-    def _ask(self, call: Callable[[], _T]) -> _T:
-        return _ask(call, self._timeout)
+    def _call_store(self, call: Callable[[], _T]) -> _T:
+        return _call_with_timeout(call, self._timeout)
 
 
-def _ask(call: Callable[[], _T], seconds: float) -> _T:
-    """On a thread of its own: a call to a frozen store heeds neither deadlines nor Ctrl-C."""
-    answer: futures.Future[_T] = futures.Future()
+def _call_with_timeout(call: Callable[[], _T], seconds: float) -> _T:
+    """Runs a call to PyTorch's store on its own thread, and waits at most ``seconds`` for it.
 
-    def work() -> None:
+    A call to a store that hangs ignores both its own timeout and Ctrl-C.
+    """
+    future: futures.Future[_T] = futures.Future()
+
+    def run() -> None:
         try:
-            answer.set_result(call())
+            future.set_result(call())
         except Exception as error:
-            answer.set_exception(error)
+            future.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
-    if seconds > _WARN_AFTER and not futures.wait([answer], _WARN_AFTER).done:
-        _log.warning("PyTorch's store has been silent for %g s", _WARN_AFTER)
-        left = seconds - _WARN_AFTER
+    threading.Thread(target=run, daemon=True).start()
+    if seconds > _WARN_AFTER_SECONDS and not futures.wait([future], _WARN_AFTER_SECONDS).done:
+        _log.warning("PyTorch's store has been silent for %g s", _WARN_AFTER_SECONDS)
+        remaining = seconds - _WARN_AFTER_SECONDS
     else:
-        left = seconds
+        remaining = seconds
     try:
-        return answer.result(left)
+        return future.result(remaining)
     except futures.TimeoutError:
         cause = f"it has not answered for {seconds:g} s"
     except RuntimeError as error:

@@ -1,4 +1,7 @@
-"""Threads that wait in C++. One that comes back while the interpreter is going would abort it."""
+"""Background threads that block in C++, and that are stopped before the interpreter exits.
+
+A thread that returned from C++ during interpreter shutdown would abort the process.
+"""
 
 import atexit
 import threading
@@ -12,7 +15,7 @@ _lock = threading.Lock()
 
 
 def start(name: str, target: Callable[[], None]) -> None:
-    """``target`` must return once every group has closed."""
+    """Runs ``target`` on a daemon thread. ``target`` must return once every group has closed."""
     thread = threading.Thread(target=target, name=f"thinwire-{name}", daemon=True)
     with _lock:
         _started[:] = [*filter(threading.Thread.is_alive, _started), thread]
@@ -21,7 +24,7 @@ def start(name: str, target: Callable[[], None]) -> None:
 
 @atexit.register
 def stop_all(seconds: float = 5) -> bool:
-    """Closes every group, and says whether the threads have ended in time."""
+    """Closes every group, and returns whether all threads ended within ``seconds``."""
     if _started:
         group.close_all()
     deadline = time.monotonic() + seconds

@@ -1,4 +1,8 @@
-"""Optimus-CC's techniques (Song et al., ASPLOS 2023), for ``torch.distributed.pipelining``."""
+"""``compress_pipeline``: the techniques of Optimus-CC (Song et al., ASPLOS 2023).
+
+The function compresses a pipeline of ``torch.distributed.pipelining``. Replicas are the ranks that
+hold the same stage, in data parallelism.
+"""
 
 import itertools
 import math
@@ -20,7 +24,7 @@ from thinwire._errors import MismatchError
 from thinwire.torch import _compat
 from thinwire.torch._buffers import Buffers
 from thinwire.torch._distributed.rendezvous import timeout_of
-from thinwire.torch._pipeline.links import Direction, Links
+from thinwire.torch._pipeline.links import Direction, StageLinks
 from thinwire.torch._reducer import (
     GradientReducer,
     Parameter,
@@ -34,7 +38,17 @@ from thinwire.torch._tensors import plain
 
 
 class PipelineStats(TypedDict):
-    """Totals for this rank."""
+    """This rank's totals, as ``PipelineCompression.stats`` returns them.
+
+    Attributes:
+        forward_sends: The number of activation tensors sent.
+        backward_sends: The number of gradient tensors sent.
+        compressed_forward_sends: How many of ``forward_sends`` used a codec other than ``none``.
+        compressed_backward_sends: How many of ``backward_sends`` used a codec other than ``none``.
+        bytes_sent_to_stages: The bytes sent to other stages, including the bitmaps of zeros.
+        bytes_sent_to_replicas: The bytes sent to the other ranks that hold this stage.
+        bytes_sent_for_tied: The bytes sent to synchronise tied weights.
+    """
 
     forward_sends: int
     backward_sends: int
@@ -45,80 +59,105 @@ class PipelineStats(TypedDict):
     bytes_sent_for_tied: int
 
 
-class _Replicas(GradientReducer):
+class _ReplicaReducer(GradientReducer):
+    """Averages a stage's gradients, except those of tied weights, over the stage's replicas."""
+
     def __init__(
         self,
         model: torch.nn.Module,
-        describe: Callable[[], list[Parameter]],
+        list_parameters: Callable[[], list[Parameter]],
         group: Group,
         scaler: GradScaler | None,
     ) -> None:
-        super().__init__(describe(), group, scaler)
-        self._model, self._describe = model, describe
-        self._described = list(model.parameters())
+        super().__init__(list_parameters(), group, scaler)
+        self._model, self._list_parameters = model, list_parameters
+        self._listed_weights = list(model.parameters())
 
     def average(self) -> None:
-        weights = list(self._model.parameters())  # Loading with assign=True replaces them.
-        if list(map(id, weights)) != list(map(id, self._described)):
-            self.parameters, self._described = self._describe(), weights
-        used = _used_anywhere(self.group, [parameter.tensor for parameter in self.parameters])
-        work = [
-            (p, _gradient_of(p.tensor), None) for p in itertools.compress(self.parameters, used)
+        weights = list(self._model.parameters())  # Loading with assign=True replaces the weights.
+        if list(map(id, weights)) != list(map(id, self._listed_weights)):
+            self.parameters, self._listed_weights = self._list_parameters(), weights
+        used = _used_on_any_rank(self.group, [parameter.tensor for parameter in self.parameters])
+        reductions = [
+            (p, _dense_gradient(p.tensor), None) for p in itertools.compress(self.parameters, used)
         ]
-        if work:
-            self._reduce(work)
+        if reductions:
+            self._reduce(reductions)
             with self._waiting():
                 self._finish_reductions()
 
 
-class _Tied(NamedTuple):
+class _TiedWeights(NamedTuple):
+    """The weights that the first and last stages share."""
+
     names: list[str]
     holders: Group | None
+    """The ranks that hold a copy of these weights, or None if this rank holds none."""
 
 
 class PipelineCompression:
-    """What ``compress_pipeline`` returns."""
+    """The handle that ``compress_pipeline`` returns.
+
+    Attributes:
+        group: The group of all ranks of the job.
+    """
 
     def __init__(
-        self, job: Group, model: torch.nn.Module, links: Links, replicas: _Replicas, tied: _Tied
+        self,
+        world: Group,
+        model: torch.nn.Module,
+        links: StageLinks,
+        replicas: _ReplicaReducer,
+        tied: _TiedWeights,
     ) -> None:
-        self.group = job
+        self.group = world
         self._model, self._links, self._replicas, self._tied = model, links, replicas, tied
 
     def average_gradients(self) -> None:
-        """Average over the replicas, and add up the two ends' gradients of tied weights.
+        """Average the gradients over the replicas, and sum those of tied weights.
 
-        Call it between the schedule's step and the optimizer's. A missing gradient counts as zeros,
-        and stays missing if no rank has one. With a scaler, an overflow on any stage shows on all.
+        A tied weight gets the sum of the first and the last stage's gradients. Call this method
+        between the schedule's step and the optimizer's step. A missing gradient counts as zeros,
+        and stays missing if no rank has it. With a scaler, an overflow on any rank makes the
+        gradients NaN on all ranks.
 
         Raises:
-            Error: A rank is lost, has timed out, or has other parameters.
+            Error: A rank is lost, has timed out, or has different parameters.
         """
-        copies, sums = self._replicas.group.size, []
+        replica_count, sums = self._replicas.group.size, []
         if (holders := self._tied.holders) is not None:
             tied = list(map(self._model.get_parameter, self._tied.names))
-            # One sum over all holders, in place of a mean over replicas and a sum over the ends.
-            for weight in itertools.compress(tied, _used_anywhere(holders, tied)):
-                sums.append(holders.all_reduce(_gradient_of(weight), async_op=True))
-        if copies > 1:
+            # A single sum over all holders replaces a mean over the replicas followed by a sum over
+            # the first and last stages.
+            for weight in itertools.compress(tied, _used_on_any_rank(holders, tied)):
+                sums.append(holders.all_reduce(_dense_gradient(weight), async_op=True))
+        if replica_count > 1:
             self._replicas.average()
         for work in sums:
-            work.wait().div_(copies)
+            work.wait().div_(replica_count)
         self._end_step()
 
     def _end_step(self) -> None:
-        """A step that the optimizer skips must leave no trace in any residual."""
+        """Commits the codec state, or rolls it back if a gradient is non-finite.
+
+        The optimizer skips such a step, so no residual may keep anything from it.
+        """
         scaled, finite = self._replicas._scaler is not None, True
         weights = [weight for weight in self._model.parameters() if weight.grad is not None]
         if scaled or self._replicas._has_residuals():
-            finite = all(is_finite(_gradient_of(weight)) for weight in weights)
+            finite = all(is_finite(_dense_gradient(weight)) for weight in weights)
         if scaled and not (finite := bool(self.group.all_reduce(np.array(finite), "min"))):
             for weight in weights:
-                _gradient_of(weight).fill_(math.nan)
+                _dense_gradient(weight).fill_(math.nan)
         self._replicas._end_step(keep=finite)
         self._links.end_step(keep=finite)
 
     def stats(self) -> PipelineStats:
+        """Report this rank's sends and traffic.
+
+        Returns:
+            The totals so far.
+        """
         sends, holders = self._links.sends, self._tied.holders
         links = self._links.group, self._links.zero_masks.group
         return PipelineStats(
@@ -132,21 +171,23 @@ class PipelineCompression:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's codec state, for ``torch.save`` or ``torch.distributed.checkpoint``.
+        """Return this rank's codec state, for ``torch.save`` or ``torch.distributed.checkpoint``.
+
+        Call this method between steps.
 
         Returns:
-            A dictionary that loads with ``torch.load(weights_only=True)``. Take it between steps.
+            A dictionary that loads with ``torch.load(weights_only=True)``.
         """
         links = state_dicts.pack("Links", *self._links.streams.mark().save())
         parts = {"links": state_dicts.as_tensors(links), "replicas": self._replicas.state_dict()}
         return state_dicts.head("PipelineCompression") | parts
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """Replace all codec state, or raise and change nothing.
+        """Replace all codec state. If this method raises, the state is unchanged.
 
         Args:
             state: What ``state_dict`` returned on this rank.
-            residuals: ``False`` starts the residuals from zero.
+            residuals: With ``False`` the residuals start from zero.
 
         Raises:
             ValueError: The state is another stage's, or has another rank's residuals.
@@ -177,28 +218,52 @@ def compress_pipeline(
     group: Group | None = None,
     scaler: GradScaler | None = None,
 ) -> PipelineCompression:
-    """Make a ``PipelineStage``, or a list of this rank's, send through codecs.
+    """Make a pipeline stage send its activations and gradients through codecs.
 
-    Call it once on every rank of the job, before the first step. ``forward_codec`` is for
-    activations and ``backward_codec`` for their gradients. With ``epilogue_only``, that applies
-    only to the last ones of each step, which 1F1B cannot hide behind computing.
+    Call this function once on every rank of the job, before the first step. It makes all copies of
+    each weight equal, and also the buffers of replicas.
 
-    ``replicas`` is the process group of the ranks that hold this same stage. The handle's
-    ``average_gradients`` goes through ``gradient_codec`` on the first ``compressed_stages`` stages,
-    by default all, and is exact on the others. ``tied`` is a weight, such as an embedding, that the
-    first and last stages share: each passes its copy. All copies of a weight are made equal here,
-    and so are the buffers of replicas.
+    Args:
+        stage: A ``PipelineStage`` or, for an interleaved schedule, a list of this rank's stages.
+        forward_codec: The codec or policy for activations.
+        backward_codec: The codec or policy for the gradients of activations.
+        epilogue_only: Whether to apply ``backward_codec`` only to the last gradients of each step,
+            which 1F1B cannot overlap with computation.
+        replicas: The process group of the ranks that hold this same stage.
+        gradient_codec: The codec or policy with which ``average_gradients`` averages over the
+            replicas.
+        compressed_stages: How many stages, counted from the first, use ``gradient_codec``. The
+            other stages are averaged exactly. By default all stages use the codec.
+        exact: ``exact(name, parameter)`` selects the parameters whose gradients are averaged
+            without compression, as for ``compress``.
+        tied: A weight, such as an embedding, or a list of weights that the first and last stages
+            share. Each of those stages passes its own copy.
+        group: A group with all ranks of the job. By default a new group is made, with the timeout
+            of PyTorch's default process group.
+        scaler: The ``GradScaler``, if there is one, so that residuals follow the loss scale and all
+            ranks skip a step together.
 
-    ``exact``, ``group`` and ``scaler`` are as for ``compress``, but the group is the whole job's.
+    Returns:
+        A handle that averages the gradients, and has the statistics and the codec state.
+
+    Raises:
+        TypeError: ``stage``, ``replicas`` or ``scaler`` has the wrong type, or a parameter is not
+            on the CPU or CUDA.
+        ValueError: A codec is unknown, the stage is already compressed, ``gradient_codec`` is given
+            without ``replicas``, ``compressed_stages`` is negative, ``tied`` is not a parameter of
+            a first or last stage on separate ranks, a stage under DDP is given ``replicas`` or
+            ``tied``, ``group`` is not a group of all ranks, or PyTorch is older than 2.8.
+        MismatchError: The ranks disagree about their pipelines, their replicas or the number of
+            tied weights.
     """
     stages = _checked_stages(stage)
     links_codecs: dict[Direction, Policy] = {
         "forward": checked(forward_codec),
         "backward": checked(backward_codec),
     }
-    gradients = checked(gradient_codec)
+    gradient_policy = checked(gradient_codec)
     check_scaler(scaler)
-    if replicas is None and gradients != checked("none"):
+    if replicas is None and gradient_policy != checked("none"):
         raise ValueError(
             "gradient_codec= is for the average over replicas: pass their process group too"
         )
@@ -215,48 +280,62 @@ def compress_pipeline(
     names = {id(weight): name for name, weight in model.named_parameters()}
     tied_names = [names[id(weight)] for weight in tied]
 
-    def describe() -> list[Parameter]:
-        late = {id(p) for s in stages if s.stage_index >= limit for p in s.submod.parameters()}
-        shared = {id(model.get_parameter(name)) for name in tied_names}
+    def list_parameters() -> list[Parameter]:
+        uncompressed = {
+            id(p) for s in stages if s.stage_index >= limit for p in s.submod.parameters()
+        }
+        tied_ids = {id(model.get_parameter(name)) for name in tied_names}
 
         def stays_exact(name: str, weight: torch.Tensor) -> bool:
-            return id(weight) in late or (exact is not None and exact(name, weight))
+            return id(weight) in uncompressed or (exact is not None and exact(name, weight))
 
-        codecs = gradients, "none", "none"
+        codecs = gradient_policy, "none", "none"
         found = parameters_of(model, codecs, stays_exact, takes_complex=True)
-        return [parameter for parameter in found if id(parameter.tensor) not in shared]
+        return [parameter for parameter in found if id(parameter.tensor) not in tied_ids]
 
-    parameters = describe()
+    parameters = list_parameters()
     if group is not None and not (isinstance(group, Group) and group.size == dist.get_world_size()):
         raise ValueError("group must come from thinwire.init(), and have all ranks of the job")
 
-    job = group or join.init(timeout_of(dist.group.WORLD))
-    pipeline = dist.get_process_group_ranks(stages[0].group or dist.group.WORLD)
-    copies = [dist.get_rank()] if replicas is None else dist.get_process_group_ranks(replicas)
-    along, across = _split(job, pipeline), _split(job, copies)
-    holders = _holders(job, across, stages, min(pipeline), len(tied))
+    world = group or join.init(timeout_of(dist.group.WORLD))
+    pipeline_ranks = dist.get_process_group_ranks(stages[0].group or dist.group.WORLD)
+    replica_ranks = (
+        [dist.get_rank()] if replicas is None else dist.get_process_group_ranks(replicas)
+    )
+    pipeline_group, replica_group = (
+        _split_ranks(world, pipeline_ranks),
+        _split_ranks(world, replica_ranks),
+    )
+    holders = _split_tied_holders(world, replica_group, stages, min(pipeline_ranks), len(tied))
     for parameter in parameters:
-        across.broadcast(plain(parameter.tensor))
+        replica_group.broadcast(plain(parameter.tensor))
     for buffer in Buffers(model).tensors():
-        unpack(across.broadcast(pack([buffer])), [buffer])
+        unpack(replica_group.broadcast(pack([buffer])), [buffer])
     for weight in tied:
         assert holders is not None
         holders.broadcast(plain(weight))
 
-    links = Links(along, pipeline, links_codecs, scaler, epilogue_only=epilogue_only)
-    for each in stages:
-        links.attach(each)
+    links = StageLinks(
+        pipeline_group, pipeline_ranks, links_codecs, scaler, epilogue_only=epilogue_only
+    )
+    for own_stage in stages:
+        links.attach(own_stage)
     return PipelineCompression(
-        job, model, links, _Replicas(model, describe, across, scaler), _Tied(tied_names, holders)
+        world,
+        model,
+        links,
+        _ReplicaReducer(model, list_parameters, replica_group, scaler),
+        _TiedWeights(tied_names, holders),
     )
 
 
-def _checked_stages(given: Any) -> list[Any]:
-    if _compat.VERSION < (2, 8):  # Its sends and receives refuse a group that it did not make.
+def _checked_stages(stage: Any) -> list[Any]:
+    # Older releases refuse to send or receive on a process group that PyTorch did not create.
+    if _compat.VERSION < (2, 8):
         raise ValueError(f"compress_pipeline needs PyTorch 2.8 or later, not {torch.__version__}")
-    stages = list(given) if isinstance(given, list | tuple) else [given]
+    stages = list(stage) if isinstance(stage, list | tuple) else [stage]
     if not stages or not all(map(_compat.is_pipeline_stage, stages)):
-        raise TypeError(f"expected a PipelineStage or a list of them, not {type(given).__name__}")
+        raise TypeError(f"expected a PipelineStage or a list of them, not {type(stage).__name__}")
     if any(map(_compat.has_wrapped_operations, stages)):
         raise ValueError("this stage is already compressed")
     return stages
@@ -281,36 +360,49 @@ def _check_weights(
         )
 
 
-def _split(job: Group, ranks: list[int]) -> Group:
-    group = job.split(min(ranks), ranks.index(dist.get_rank()))
+def _split_ranks(world: Group, ranks: list[int]) -> Group:
+    """A collective that splits off the group of ``ranks``, which include this rank."""
+    group = world.split(min(ranks), ranks.index(dist.get_rank()))
     assert group is not None
     if group.size != len(ranks):
         raise MismatchError(f"ranks {ranks} disagree about their pipeline or its replicas")
     return group
 
 
-def _holders(
-    job: Group, across: Group, stages: list[Any], pipeline: int, count: int
+def _split_tied_holders(
+    world: Group, replica_group: Group, stages: list[Any], pipeline_id: int, count: int
 ) -> Group | None:
-    """The ends of this pipeline and its replicas. Another tensor-parallel slice has others."""
-    family = int(across.all_reduce(np.array(pipeline), "min"))
+    """A collective that makes the group of the ranks that share this rank's tied weights.
+
+    Those ranks are the first and last stages of this pipeline and of its replicas. Another
+    tensor-parallel slice gets a different group. ``count`` is this rank's number of tied weights,
+    and if it is zero, the result is None.
+    """
+    color = int(replica_group.all_reduce(np.array(pipeline_id), "min"))
     is_end = any(stage.is_first or stage.is_last for stage in stages)
-    everyone = job.all_gather(np.array([family, is_end, count]))
-    if len(counts := {int(n) for of, end, n in everyone if of == family and end}) > 1:
+    gathered = world.all_gather(np.array([color, is_end, count]))
+    if len(counts := {int(n) for other, end, n in gathered if other == color and end}) > 1:
         raise MismatchError(
             f"the first and last stages pass different numbers of tied weights: {sorted(counts)}"
         )
     is_first = any(stage.is_first for stage in stages)
-    return job.split(family if count else None, across.rank + (0 if is_first else across.size))
+    return world.split(
+        color if count else None, replica_group.rank + (0 if is_first else replica_group.size)
+    )
 
 
-def _used_anywhere(group: Group, weights: Sequence[torch.Tensor]) -> list[bool]:
-    """An optimizer skips a weight with no gradient, but decays one whose gradient is zeros."""
-    own = np.array([weight.requires_grad and weight.grad is not None for weight in weights], bool)
-    return list(map(bool, group.all_reduce(own, "max", key="used")))
+def _used_on_any_rank(group: Group, weights: Sequence[torch.Tensor]) -> list[bool]:
+    """A collective that says, for each weight, whether any rank has a gradient for it.
+
+    A missing gradient differs from zeros: an optimizer skips a weight that has no gradient, but
+    applies weight decay to a weight whose gradient is zero.
+    """
+    used = np.array([weight.requires_grad and weight.grad is not None for weight in weights], bool)
+    return list(map(bool, group.all_reduce(used, "max", key="used")))
 
 
-def _gradient_of(weight: torch.Tensor) -> torch.Tensor:
+def _dense_gradient(weight: torch.Tensor) -> torch.Tensor:
+    """Makes ``weight.grad`` a dense tensor, of zeros if it is missing, and returns a view of it."""
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
     elif weight.grad.is_sparse:

@@ -1,8 +1,9 @@
-"""Carries what the stages of ``torch.distributed.pipelining`` send to each other.
+"""Carries the activations and gradients between the stages of ``torch.distributed.pipelining``.
 
-A schedule asks its stage for lists of sends and receives, and starts them itself. Those lists are
-the one place where a tensor's direction and micro-batch are known. So they are intercepted there,
-and pointed at a process group of ours. Shapes and other metadata stay on the stage's own group.
+A schedule asks its stage for lists of sends and receives, and starts them itself. Only where those
+lists are made are a tensor's direction and micro-batch known. This module therefore wraps the
+methods that make the lists, and redirects each operation to its own process group. Shapes and other
+metadata stay on the stage's original process group.
 """
 
 import itertools
@@ -27,23 +28,30 @@ from thinwire.torch._tensors import as_real
 
 Direction = Literal["forward", "backward"]
 _GRADIENT_TAG = 1
-"""Marks the receives of gradients."""
+"""The tag of a gradient's receive. An activation's receive has the tag 0."""
 
 
-class _Plan(NamedTuple):
+class _SendPlan(NamedTuple):
+    """How one tensor is to be sent."""
+
     direction: Direction
     policy: Policy
     key: str
-    remembered: bool
-    """Otherwise it is like the first call of a stream, and leaves no trace."""
+    keeps_state: bool
+    """If false, the tensor is encoded with fresh codec state, which is then discarded."""
 
 
 def in_epilogue(stage: int, stages: int, microbatch: int, microbatches: int) -> bool:
-    """Whether 1F1B sends this gradient with no forward pass left to hide it behind."""
+    """Whether 1F1B sends this gradient when no forward pass is left to overlap with the send."""
     return microbatch >= microbatches - (stages - stage)
 
 
-class Links(backend.ProcessGroup):
+class StageLinks(backend.ProcessGroup):
+    """A process group whose ``send`` and ``recv`` compress what pipeline stages exchange.
+
+    ``ranks`` has the global rank of each member of ``group``.
+    """
+
     def __init__(
         self,
         group: Group,
@@ -53,22 +61,24 @@ class Links(backend.ProcessGroup):
         *,
         epilogue_only: bool,
     ) -> None:
-        """``ranks`` are those of the group, as the job numbers them."""
         super().__init__(group)
         self.streams = self._new_streams(group._seed)
         self.zero_masks = ZeroMasks(group, codecs["backward"])
         self.sends: Counter[tuple[Direction, bool]] = Counter()
-        """By direction, and by whether they went through a codec."""
+        """The number of sends, by direction and by whether they were compressed."""
         self._ranks, self._codecs, self._scaler = ranks, codecs, scaler
         self._epilogue_only = epilogue_only
         self._tags = itertools.count(1)
-        self._planned: dict[int, _Plan] = {}
+        self._plans_by_tag: dict[int, _SendPlan] = {}
+        """Each listed send gets a unique tag, by which ``send`` finds its plan."""
         self._before_step: _core.Mark | None = None
 
     def attach(self, stage: Any) -> None:
-        wrap_stage_operations(stage, partial(self._sending, stage), self._rerouted)
+        """Redirects the stage's sends and receives to this process group."""
+        wrap_stage_operations(stage, partial(self._reroute_sends, stage), self._reroute)
 
     def end_step(self, *, keep: bool) -> None:
+        """Commits the step's codec state if ``keep`` is true, and otherwise rolls it back."""
         if not keep and self._before_step is not None:
             self.streams.rewind(self._before_step)
         self._before_step = None
@@ -76,8 +86,10 @@ class Links(backend.ProcessGroup):
     def _new_streams(self, seed: int) -> _core.Streams:
         return _core.Streams(seed, self.group.rank, self.group.size)
 
-    def _rerouted(self, backward: bool, original: ListOperations) -> ListOperations:
-        def listed(microbatch: int) -> list[dist.P2POp]:
+    def _reroute(self, backward: bool, original: ListOperations) -> ListOperations:
+        """Wraps ``original`` so that the operations it lists use this process group."""
+
+        def list_operations(microbatch: int) -> list[dist.P2POp]:
             operations = original(microbatch)
             for operation in operations:
                 assert operation.peer is not None
@@ -85,36 +97,45 @@ class Links(backend.ProcessGroup):
                 operation.tag = _GRADIENT_TAG if backward else 0
             return operations
 
-        return listed
+        return list_operations
 
-    def _sending(self, stage: Any, backward: bool, original: ListOperations) -> ListOperations:
+    def _reroute_sends(
+        self, stage: Any, backward: bool, original: ListOperations
+    ) -> ListOperations:
+        """Like ``_reroute``, but also makes a plan for each send."""
         direction: Direction = "backward" if backward else "forward"
 
-        def listed(microbatch: int) -> list[dist.P2POp]:
-            operations = self._rerouted(backward, original)(microbatch)
+        def list_operations(microbatch: int) -> list[dist.P2POp]:
+            operations = self._reroute(backward, original)(microbatch)
             for slot, operation in enumerate(operations):
                 operation.tag = next(self._tags)
-                self._planned[operation.tag] = self._plan(stage, direction, microbatch, slot)
+                self._plans_by_tag[operation.tag] = self._plan_send(
+                    stage, direction, microbatch, slot
+                )
             return operations
 
-        return listed
+        return list_operations
 
-    def _plan(self, stage: Any, direction: Direction, microbatch: int, slot: int) -> _Plan:
-        """All micro-batches share a key, so that one's error goes with the next."""
+    def _plan_send(self, stage: Any, direction: Direction, microbatch: int, slot: int) -> _SendPlan:
+        """Plans the send of tensor number ``slot`` of a micro-batch.
+
+        All micro-batches share a key, so each one's residual is sent with the next (lazy error
+        propagation).
+        """
         key = f"{direction}/{stage.stage_index}/{slot}"
-        place = stage.stage_index, stage.num_stages, microbatch, stage.chunks
-        if direction == "backward" and self._epilogue_only and not in_epilogue(*place):
-            return _Plan(direction, "none", key, remembered=False)
-        return _Plan(direction, self._codecs[direction], key, remembered=stage.has_backward)
+        position = stage.stage_index, stage.num_stages, microbatch, stage.chunks
+        if direction == "backward" and self._epilogue_only and not in_epilogue(*position):
+            return _SendPlan(direction, "none", key, keeps_state=False)
+        return _SendPlan(direction, self._codecs[direction], key, keeps_state=stage.has_backward)
 
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> backend.TorchWork:
-        x, plan = as_real(tensors[0]), self._planned.pop(tag)
+        x, plan = as_real(tensors[0]), self._plans_by_tag.pop(tag)
         backward = plan.direction == "backward"
         part = op_arguments.input_part(
             x, plan.policy, plan.key, "gradient" if backward else "activation"
         )
-        streams = self.streams if plan.remembered else self._new_streams(self.streams.seed)
-        if self._scaler and plan.remembered:
+        streams = self.streams if plan.keeps_state else self._new_streams(self.streams.seed)
+        if self._scaler and plan.keeps_state:
             self._before_step = self._before_step or streams.mark()
         applied = _core.next_codec(export(x), part[1], streams, f"{plan.key} to {dst}")
         scale = loss_scale_of(self._scaler) if backward else 1.0

@@ -1,8 +1,8 @@
-"""Keeps the zeros of a gradient, such as those of padded positions, exact between two stages.
+"""Keeps a gradient's zeros, such as those of padded positions, exactly zero between two stages.
 
-The sender tells the receiver where the zeros are, in a bitmap that zlib has compressed. Its length
-goes first, so the receiver cannot post both receives at once. The bitmaps therefore have a group of
-their own, where they do not disturb the order of the tensors.
+The sender tells the receiver where the zeros are, in a zlib-compressed bitmap called a mask. The
+mask's length is sent first, so the receiver cannot post both receives at once. Masks therefore use
+a separate group, where they do not disturb the order of the tensors.
 """
 
 import zlib
@@ -17,24 +17,33 @@ from thinwire._core import Codec
 from thinwire.torch import _zeros
 from thinwire.torch._distributed import threads
 
-_KEEP_ZEROS = [Codec(name) for name in ("none", "lossless", "fp16", "bf16", "int8", "int4")]
+_ZERO_PRESERVING_CODECS = [
+    Codec(name) for name in ("none", "lossless", "fp16", "bf16", "int8", "int4")
+]
 
 
 class ZeroMasks:
-    """Making one is a collective. ``policy`` is the one for the gradients that this rank sends."""
+    """Sends and receives the masks of a pipeline's gradients.
+
+    The constructor is a collective. ``policy`` is the policy for the gradients that this rank
+    sends.
+    """
 
     def __init__(self, pipeline: Group, policy: Policy) -> None:
         group = pipeline.split(0)
         assert group is not None
         self.group = group
-        needs_masks = callable(policy) or policy not in _KEEP_ZEROS
+        needs_masks = callable(policy) or policy not in _ZERO_PRESERVING_CODECS
         self._sends_masks = group.all_gather(np.array(needs_masks))
-        self._latest: dict[int, Future[bytes]] = {}
+        """For each rank, whether that rank sends a mask with every gradient."""
+        self._last_receives: dict[int, Future[bytes]] = {}
+        """The latest receive from each rank. The next receive waits for it, to keep the order."""
 
     def send(self, gradient: torch.Tensor, codec: Codec, dst: int) -> list[Work]:
+        """Starts sending the gradient's mask. The mask is empty if no zeros need restoring."""
         if not self._sends_masks[self.group.rank]:
             return []
-        exact = codec in _KEEP_ZEROS or gradient.numel() == 0
+        exact = codec in _ZERO_PRESERVING_CODECS or gradient.numel() == 0
         bitmap = None if exact else _zeros.bitmap_of(gradient.detach())
         _synchronize(gradient)
         mask = zlib.compress(bitmap.numpy().data, 1) if bitmap is not None and bitmap.any() else b""
@@ -42,11 +51,15 @@ class ZeroMasks:
         return [self.group.send(message, dst, async_op=True) for message in messages]
 
     def recv(self, src: int) -> Future[bytes] | None:
-        """Receives on a thread, so that the sender need not wait until this stage waits."""
+        """Starts receiving a mask, or returns None if ``src`` sends no masks.
+
+        The receive runs on its own thread, so that the sender need not wait until this stage asks
+        for the result.
+        """
         if not self._sends_masks[src]:
             return None
-        previous, future = self._latest.get(src), Future[bytes]()
-        self._latest[src] = future
+        previous, future = self._last_receives.get(src), Future[bytes]()
+        self._last_receives[src] = future
 
         def receive() -> None:
             try:
@@ -64,7 +77,7 @@ class ZeroMasks:
 def restore_zeros(gradient: torch.Tensor, mask: Future[bytes]) -> None:
     if compressed := mask.result():
         _zeros.clear(gradient, np.frombuffer(zlib.decompress(compressed), np.uint8).copy())
-        _synchronize(gradient)  # Any thread may run this, and so any stream.
+        _synchronize(gradient)  # This function may run on any thread, and so on any CUDA stream.
 
 
 def _synchronize(x: torch.Tensor) -> None:
