@@ -18,7 +18,7 @@ namespace {
 
 using blockwise::kRanges;
 
-HWY_INLINE F32 pick(const float (&table)[8], I32 index) {
+HWY_INLINE F32 look_up_range(const float (&table)[8], I32 index) {
   if constexpr (kLanes == 8) {
     return hn::TableLookupLanes(hn::LoadU(kF32, table), hn::IndicesFromVec(kF32, index));
   } else {
@@ -26,20 +26,23 @@ HWY_INLINE F32 pick(const float (&table)[8], I32 index) {
   }
 }
 
-// -1 where the size lies beyond the start of that range, and otherwise 0.
-HWY_INLINE I32 beyond(F32 size, int range) {
+// Returns -1 in each lane whose magnitude is above the start of `range`, and 0 in the others.
+HWY_INLINE I32 exceeds_start(F32 magnitude, int range) {
   const I32 start = hn::Set(kI32, std::bit_cast<std::int32_t>(kRanges.start[range]));
-  return hn::VecFromMask(kI32, hn::BitCast(kI32, size) > start);
+  return hn::VecFromMask(kI32, hn::BitCast(kI32, magnitude) > start);
 }
 
-HWY_INLINE I32 signed_rank(F32 x) {
-  const F32 size = hn::Abs(x);
+// The vector form of `blockwise::code_of`, before `kZeroCode` is added.
+HWY_INLINE I32 signed_ordinal(F32 x) {
+  const F32 magnitude = hn::Abs(x);
   I32 range = hn::Zero(kI32);
-  for (int next = 1; next < 8; ++next) range -= beyond(size, next);
-  const F32 place = size * pick(kRanges.gain, range) + pick(kRanges.offset, range);
-  const I32 rank = to_nearest(hn::Min(place, pick(kRanges.last, range))) - beyond(size, 8);
+  for (int next = 1; next < 8; ++next) range -= exceeds_start(magnitude, next);
+  const F32 position =
+      magnitude * look_up_range(kRanges.gain, range) + look_up_range(kRanges.offset, range);
+  const I32 ordinal = to_nearest(hn::Min(position, look_up_range(kRanges.last, range))) -
+                      exceeds_start(magnitude, 8);
   const I32 negative = hn::ShiftRight<31>(hn::BitCast(kI32, x));
-  return (rank ^ negative) - negative;
+  return (ordinal ^ negative) - negative;
 }
 
 float encode(std::span<const float> values, std::byte* codes) {
@@ -52,9 +55,9 @@ float encode(std::span<const float> values, std::byte* codes) {
   const F32 gain = hn::Set(kF32, 1 / scale);
   for (std::size_t i = 0; i < values.size(); i += 2 * kLanes) {
     prefetch_ahead(&values[i], values.size_bytes());
-    const I16 ranks = narrow(signed_rank(hn::LoadU(kF32, &values[i]) * gain),
-                             signed_rank(hn::LoadU(kF32, &values[i + kLanes]) * gain));
-    store_bytes(ranks + hn::Set(kI16, blockwise::kZeroCode), codes + i);
+    const I16 ordinals = narrow(signed_ordinal(hn::LoadU(kF32, &values[i]) * gain),
+                                signed_ordinal(hn::LoadU(kF32, &values[i + kLanes]) * gain));
+    store_bytes(ordinals + hn::Set(kI16, blockwise::kZeroCode), codes + i);
   }
   return scale;
 }
@@ -84,7 +87,7 @@ class BlockwiseFormat final : public BlockFormat {
   double nominal_bits() const override { return 8; }
 
  private:
-  std::size_t block_size(std::size_t count) const override { return sizeof(float) + count; }
+  std::size_t block_bytes(std::size_t count) const override { return sizeof(float) + count; }
   void encode_block(std::span<const float> values, std::byte* out) const override {
     store(out, blockwise::best().encode(values, out + sizeof(float)));
   }

@@ -1,10 +1,12 @@
 #pragma once
 
-// blockwise8: scalar reference. A block is its largest magnitude in fp32, and then for each value
-// the byte that picks the nearest entry of a fixed codebook, times that magnitude.
+// blockwise8: layout and scalar reference. A block stores its largest magnitude in fp32 as its
+// scale, and then one byte for each value. The byte indexes the entry of a fixed codebook that,
+// times the scale, is nearest to the value.
 //
-// The codebook is the dynamic one of Dettmers et al. (2022): 0, 1, and with either sign, 2^d evenly
-// spaced entries in each decade d from 0 to 6. So the nearest one can be had without a search.
+// The codebook is that of dynamic quantization (Dettmers et al., 2022): 0, 1, and with either sign,
+// 2^d evenly spaced entries in each decade d from 0 to 6. The even spacing lets the encoder compute
+// the nearest entry without a search.
 
 #include "codec/formats/bins.h"
 
@@ -13,26 +15,28 @@ namespace thinwire::blockwise {
 inline constexpr std::size_t kBlock = 4096;
 inline constexpr int kZeroCode = 127;
 
-/// The decade ends at this.
-constexpr double decade_top(int decade) { return decade == 6 ? 1 : decade_top(decade + 1) / 10; }
+/// The upper end of a decade: 1e-6 for decade 0, up to 1 for decade 6.
+constexpr double decade_end(int decade) { return decade == 6 ? 1 : decade_end(decade + 1) / 10; }
 
-/// The magnitudes, ascending, from rank 0 to 128.
-constexpr double entry(int rank) {
-  if (rank == 0 || rank == 128) return rank == 0 ? 0 : 1;
-  const int decade = std::bit_width(static_cast<unsigned>(rank)) - 1;
-  return decade_top(decade) * (0.1 + 0.9 * (rank - (1 << decade) + 0.5) / (1 << decade));
+/// The codebook's magnitudes in ascending order, from ordinal 0 (zero) to 128 (one).
+constexpr double magnitude_at(int ordinal) {
+  if (ordinal == 0 || ordinal == 128) return ordinal == 0 ? 0 : 1;
+  const int decade = std::bit_width(static_cast<unsigned>(ordinal)) - 1;
+  return decade_end(decade) * (0.1 + 0.9 * (ordinal - (1 << decade) + 0.5) / (1 << decade));
 }
 
 inline constexpr bins::Codebook kCodebook = [] {
   bins::Codebook codebook{};
-  for (int rank = -kZeroCode; rank <= 128; ++rank) {
-    codebook[kZeroCode + rank] = static_cast<float>(rank < 0 ? -entry(-rank) : entry(rank));
+  for (int ordinal = -kZeroCode; ordinal <= 128; ++ordinal) {
+    codebook[kZeroCode + ordinal] =
+        static_cast<float>(ordinal < 0 ? -magnitude_at(-ordinal) : magnitude_at(ordinal));
   }
   return codebook;
 }();
 
-/// Zero, and the seven decades. Above `start`, a magnitude m has the rank nearest to
-/// `m * gain + offset`, up to `last`. `start[8]` is where 1 takes over.
+/// Eight ranges of magnitudes: zero, and the seven decades. Above a range's `start`, a magnitude m
+/// has the ordinal nearest to `m * gain + offset`, up to `last`. Above `start[8]`, the nearest
+/// entry is 1.
 struct Ranges {
   float start[9];
   float gain[8];
@@ -44,35 +48,36 @@ inline constexpr Ranges kRanges = [] {
   Ranges ranges{};
   for (int range = 1; range <= 8; ++range) {
     const int first = 1 << (range - 1);
-    ranges.start[range] = static_cast<float>((entry(first - 1) + entry(first)) / 2);
+    ranges.start[range] = static_cast<float>((magnitude_at(first - 1) + magnitude_at(first)) / 2);
     if (range == 8) break;
-    const double gain = first / (0.9 * decade_top(range - 1));
+    const double gain = first / (0.9 * decade_end(range - 1));
     ranges.gain[range] = static_cast<float>(gain);
-    ranges.offset[range] = static_cast<float>(first - entry(first) * gain);
+    ranges.offset[range] = static_cast<float>(first - magnitude_at(first) * gain);
     ranges.last[range] = static_cast<float>(2 * first - 1);
   }
   return ranges;
 }();
 
-/// What a block stores, given the largest of its `magnitude_bits`. With NaN or 0, all codes are
-/// 0's.
+/// A block's scale, given the largest of its `magnitude_bits`. If the scale is NaN or 0, all codes
+/// are `kZeroCode`.
 constexpr float scale_for(std::uint32_t peak) {
   if (peak >= kInfinityBits) return kNaN;
   return peak < magnitude_bits(0x1p-120F) ? 0 : std::bit_cast<float>(peak);
 }
 
-/// `x` is from -1 to 1.
+/// The code of the entry nearest to `x`, which is from -1 to 1.
 constexpr std::byte code_of(float x) {
-  const auto size = std::bit_cast<float>(magnitude_bits(x));
+  const auto magnitude = std::bit_cast<float>(magnitude_bits(x));
   int range = 0;
-  while (range < 7 && size > kRanges.start[range + 1]) ++range;
-  const float place = size * kRanges.gain[range] + kRanges.offset[range];
-  const int rank = round_to_int(std::min(place, kRanges.last[range])) + (size > kRanges.start[8]);
+  while (range < 7 && magnitude > kRanges.start[range + 1]) ++range;
+  const float position = magnitude * kRanges.gain[range] + kRanges.offset[range];
+  const int ordinal =
+      round_to_int(std::min(position, kRanges.last[range])) + (magnitude > kRanges.start[8]);
   return static_cast<std::byte>(
-      std::max(kZeroCode + (x < 0 ? -rank : rank), 0));  // There is no -1.
+      std::max(kZeroCode + (x < 0 ? -ordinal : ordinal), 0));  // The codebook has no -1.
 }
 
-/// Returns the block's scale.
+/// Writes the codes of one block, and returns the block's scale.
 inline float encode(std::span<const float> values, std::byte* codes) {
   std::uint32_t peak = 0;
   for (const float x : values) peak = std::max(peak, magnitude_bits(x));
@@ -84,6 +89,7 @@ inline float encode(std::span<const float> values, std::byte* codes) {
 struct Kernels {
   decltype(&blockwise::encode) encode;
 };
+/// The kernels for the instruction set in use.
 const Kernels& best();
 
 }  // namespace thinwire::blockwise

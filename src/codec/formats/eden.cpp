@@ -19,9 +19,9 @@ using eden::kBlock;
 using eden::kBlockBytes;
 using eden::kSide;
 
-// Unlike the other kernels these are bound by arithmetic, and so take vectors of any width: half a
-// row of a block, one row or two. The loops over rows are unrolled, so that every shift and index
-// below is a constant.
+// These kernels are compute-bound, unlike those of the other formats, so they use vectors of any
+// width: half a row of a block, one row or two rows. The loops over rows are unrolled, so that
+// every shift and index below is a constant.
 constexpr hn::CappedTag<std::int16_t, 2 * kSide> kShorts;
 constexpr hn::RebindToUnsigned<decltype(kShorts)> kBitRows;
 constexpr hn::Repartition<std::uint8_t, decltype(kShorts)> kBytes;
@@ -39,25 +39,25 @@ using Block = Shorts[kVectors];
 #if HWY_MAX_BYTES > 32
 constexpr hn::Half<decltype(kBitRows)> kHalfRows;
 
-// A vector's upper half is the row after its lower half. So that one shift serves both, the upper
-// half's columns are kept moved down by one code.
+// With 512 bits, a vector holds two consecutive rows. The words in its upper half are kept shifted
+// right by one code, so that one shift count serves both rows.
 template <int kBits>
 HWY_INLINE BitRows load_words(const std::uint16_t* words, int w, std::size_t /*column*/) {
-  const auto own = hn::LoadU(kHalfRows, words + w * kSide);
-  auto moved = hn::ShiftRight<kBits>(own);
+  const auto word = hn::LoadU(kHalfRows, words + w * kSide);
+  auto shifted = hn::ShiftRight<kBits>(word);
   if (w + 1 < kBits)
-    moved |= hn::ShiftLeft<16 - kBits>(hn::LoadU(kHalfRows, words + (w + 1) * kSide));
-  return hn::Combine(kBitRows, moved, own);
+    shifted |= hn::ShiftLeft<16 - kBits>(hn::LoadU(kHalfRows, words + (w + 1) * kSide));
+  return hn::Combine(kBitRows, shifted, word);
 }
 
 template <int kBits>
 HWY_INLINE void store_words(const BitRows (&words)[kBits], std::uint16_t* out) {
   auto carry = hn::Zero(kHalfRows);
   for (int w = 0; w < kBits; ++w) {
-    const auto moved = hn::UpperHalf(kHalfRows, words[w]);
-    const auto both = hn::LowerHalf(kHalfRows, words[w]) | hn::ShiftLeft<kBits>(moved) | carry;
+    const auto shifted = hn::UpperHalf(kHalfRows, words[w]);
+    const auto both = hn::LowerHalf(kHalfRows, words[w]) | hn::ShiftLeft<kBits>(shifted) | carry;
     hn::StoreU(both, kHalfRows, out + w * kSide);
-    carry = hn::ShiftRight<16 - kBits>(moved);
+    carry = hn::ShiftRight<16 - kBits>(shifted);
   }
 }
 
@@ -65,7 +65,7 @@ HWY_INLINE Shorts load_scaled(const float* x, float gain) {
   const auto nearest = [&](const float* at) HWY_ATTR {
     return to_nearest(hn::LoadU(kFloats, at) * hn::Set(kFloats, gain));
   };
-  // x86 packs each 128-bit quarter on its own.
+  // x86 packs each 128-bit quarter separately, so the quarters must be put back in order.
   constexpr hn::Repartition<std::int64_t, decltype(kShorts)> kQuads;
   alignas(64) static constexpr std::int64_t kInOrder[] = {0, 2, 4, 6, 1, 3, 5, 7};
   const Shorts packed = hn::ReorderDemote2To(kShorts, nearest(x), nearest(x + kWidth / 2));
@@ -120,7 +120,7 @@ HWY_INLINE float sum_of_squares(const float* x) {
   }
   alignas(32) float lanes[kLanes];
   hn::Store(sums[0], kF32, lanes);
-  return eden::fold(lanes, kLanes);
+  return eden::tree_sum(lanes, kLanes);
 }
 
 HWY_INLINE bool all_zero(const float* x) {
@@ -129,15 +129,16 @@ HWY_INLINE bool all_zero(const float* x) {
   return hn::AllTrue(kF32, any == hn::Zero(kF32));
 }
 
-// Applies the random signs of the values from number `i` on.
-HWY_INLINE Shorts flip(Shorts values, const eden::Signs& signs, std::size_t i) {
+// Applies the random signs to the values from index `i` of the block on.
+HWY_INLINE Shorts apply_signs(Shorts values, const eden::Signs& signs, std::size_t i) {
   const Shorts words = hn::BitCast(kShorts, load_words<1>(signs.data(), 0, i % kSide));
   const Shorts mask =
       hn::ShiftRight<15>(hn::ShiftLeftSame(words, 15 - static_cast<int>(i / kSide)));
   return (values ^ mask) - mask;
 }
 
-// A butterfly between the lanes of one vector. These come first, when no sum can saturate yet.
+// A butterfly between the lanes of one vector. These stages run first, when no sum can saturate
+// yet, so they use plain additions.
 template <std::size_t kStride>
 HWY_INLINE Shorts butterfly(Shorts values) {
   static constexpr auto kSign = [] {
@@ -145,11 +146,11 @@ HWY_INLINE Shorts butterfly(Shorts values) {
     for (std::size_t i = 0; i < kWidth; ++i) sign[i] = (i & kStride) != 0 ? -1 : 1;
     return sign;
   }();
-  const Shorts own = values * hn::LoadU(kShorts, kSign.data());
+  const Shorts signed_values = values * hn::LoadU(kShorts, kSign.data());
   if constexpr (kStride == 16) {
-    return hn::ConcatLowerUpper(kShorts, values, values) + own;
+    return hn::ConcatLowerUpper(kShorts, values, values) + signed_values;
   } else if constexpr (kStride == 8) {
-    return hn::SwapAdjacentBlocks(values) + own;
+    return hn::SwapAdjacentBlocks(values) + signed_values;
   } else {
     static constexpr auto kPartner = [] {
       std::array<std::uint8_t, 2 * kWidth> partner{};
@@ -157,18 +158,18 @@ HWY_INLINE Shorts butterfly(Shorts values) {
       return partner;
     }();
     return hn::TableLookupBytes(values, hn::BitCast(kShorts, hn::LoadU(kBytes, kPartner.data()))) +
-           own;
+           signed_values;
   }
 }
 
-HWY_INLINE Shorts hadamard_within(Shorts values) {
+HWY_INLINE Shorts hadamard_in_vector(Shorts values) {
   values = butterfly<4>(butterfly<2>(butterfly<1>(values)));
   if constexpr (kWidth > 8) values = butterfly<8>(values);
   if constexpr (kWidth > 16) values = butterfly<16>(values);
   return values;
 }
 
-HWY_INLINE void hadamard_across(Block& y) {
+HWY_INLINE void hadamard_across_vectors(Block& y) {
 #pragma GCC unroll 5
   for (std::size_t stride = 1; stride < kVectors; stride *= 2) {
 #pragma GCC unroll 32
@@ -181,28 +182,29 @@ HWY_INLINE void hadamard_across(Block& y) {
   }
 }
 
-// Writes the codes, and returns the inner product of `y` with their levels.
+// Writes the codes, and returns the inner product of `y` with its quantized levels.
 template <int kBits>
 HWY_INLINE std::int32_t quantize(const Block& y, std::byte* out) {
   constexpr const eden::Quantizer& kQuantizer = eden::kQuantizers[kBits];
   const Shorts levels = hn::BitCast(kShorts, hn::LoadDup128(kBytes, kQuantizer.levels.data()));
-  Ints overlap = hn::Zero(kInts);
-  Ints overlap_rest = hn::Zero(kInts);
+  Ints inner_product = hn::Zero(kInts);
+  Ints inner_product_rest = hn::Zero(kInts);
   for (std::size_t column = 0; column < kSide; column += kWidth) {
     BitRows words[kBits];
     for (auto& word : words) word = hn::Zero(kBitRows);
 #pragma GCC unroll 16
     for (std::size_t row = 0; row < kSide; row += ceil_div(kWidth, kSide)) {
       const Shorts value = y[(row * kSide + column) / kWidth];
-      const Shorts size = hn::Max(value, hn::SaturatedSub(hn::Zero(kShorts), value));
+      const Shorts magnitude = hn::Max(value, hn::SaturatedSub(hn::Zero(kShorts), value));
       Shorts level = hn::Zero(kShorts);
 #pragma GCC unroll 7
       for (std::size_t t = 0; t != eden::kThresholds<kBits>; ++t) {
-        level -= hn::VecFromMask(kShorts, size > hn::Set(kShorts, kQuantizer.thresholds[t]));
+        level -= hn::VecFromMask(kShorts, magnitude > hn::Set(kShorts, kQuantizer.thresholds[t]));
       }
       // The high byte of each lane looks up entry 15, which is zero.
       const Shorts rounded = hn::TableLookupBytes(levels, level | hn::Set(kShorts, 0x0f00));
-      overlap = hn::ReorderWidenMulAccumulate(kInts, size, rounded, overlap, overlap_rest);
+      inner_product = hn::ReorderWidenMulAccumulate(kInts, magnitude, rounded, inner_product,
+                                                    inner_product_rest);
 
       const auto code = hn::BitCast(kBitRows, level + level - hn::ShiftRight<15>(value));
       const int bit = static_cast<int>(row) * kBits;
@@ -211,10 +213,10 @@ HWY_INLINE std::int32_t quantize(const Block& y, std::byte* out) {
     }
     store_words<kBits>(words, as<std::uint16_t>(out) + column);
   }
-  return hn::GetLane(hn::SumOfLanes(kInts, overlap + overlap_rest));
+  return hn::GetLane(hn::SumOfLanes(kInts, inner_product + inner_product_rest));
 }
 
-// The levels of the values from number `i` on.
+// Returns the signed levels of the values from index `i` of the block on.
 template <int kBits>
 HWY_INLINE Shorts dequantize(const std::byte* in, std::size_t i) {
   alignas(16) static constexpr auto kValues = [] {
@@ -227,27 +229,27 @@ HWY_INLINE Shorts dequantize(const std::byte* in, std::size_t i) {
   auto code = hn::ShiftRightSame(load_words<kBits>(words, bit / 16, i % kSide), bit % 16);
   if (bit % 16 + kBits > 16)
     code |= hn::ShiftLeftSame(load_words<kBits>(words, bit / 16 + 1, i % kSide), 16 - bit % 16);
-  // The table repeats, so bits of the next codes do no harm. Looking up into the high byte lets one
-  // shift extend the sign.
+  // The table repeats, so bits of the following codes do not change the result. The lookup fills
+  // the high byte, so that one shift extends the sign.
   const Shorts index = hn::BitCast(kShorts, hn::ShiftLeft<8>(code & hn::Set(kBitRows, 0xf)));
   const Shorts table = hn::BitCast(kShorts, hn::LoadDup128(kBytes, kValues.data()));
   return hn::ShiftRight<8>(hn::TableLookupBytes(table, index));
 }
 
-// What a block needs before its first vector can be rotated. It is a long chain of dependent steps,
-// so it is worked out one block ahead.
-struct Prelude {
+// What a block needs before its first vector can be rotated. Computing it is a long chain of
+// dependent instructions, so the encoder does that one block ahead.
+struct BlockSetup {
   eden::Signs signs;
   float squares;
   float norm;
   float gain;
 };
 
-HWY_INLINE void prepare(const float* x, std::uint64_t seed, std::size_t block, Prelude& prelude) {
-  prelude.signs = eden::signs_of(seed, block);
-  prelude.squares = sum_of_squares(x);
-  prelude.norm = std::sqrt(prelude.squares);
-  prelude.gain = eden::kNorm / prelude.norm;
+HWY_INLINE void prepare(const float* x, std::uint64_t seed, std::size_t block, BlockSetup& setup) {
+  setup.signs = eden::signs_of(seed, block);
+  setup.squares = sum_of_squares(x);
+  setup.norm = std::sqrt(setup.squares);
+  setup.gain = eden::kNorm / setup.norm;
 }
 
 template <int kBits>
@@ -255,16 +257,16 @@ void encode(std::span<const float> values, Noise noise, std::byte* out) {
   const std::size_t blocks = values.size() / kBlock;
   const std::size_t first = noise.first / kBlock;
   const float* x = values.data();
-  Prelude preludes[2];
-  if (blocks > 0) prepare(x, noise.seed, first, preludes[0]);
+  BlockSetup setups[2];
+  if (blocks > 0) prepare(x, noise.seed, first, setups[0]);
   for (std::size_t b = 0; b < blocks; ++b, x += kBlock, out += kBlockBytes<kBits>) {
-    if (b + 1 < blocks) prepare(x + kBlock, noise.seed, first + b + 1, preludes[(b + 1) % 2]);
-    const Prelude& prelude = preludes[b % 2];
-    if (HWY_UNLIKELY(!eden::in_range(prelude.squares))) {
-      if (prelude.squares == 0 && all_zero(x)) {
+    if (b + 1 < blocks) prepare(x + kBlock, noise.seed, first + b + 1, setups[(b + 1) % 2]);
+    const BlockSetup& setup = setups[b % 2];
+    if (HWY_UNLIKELY(!eden::in_range(setup.squares))) {
+      if (setup.squares == 0 && all_zero(x)) {
         std::memset(out, 0, kBlockBytes<kBits>);
       } else {
-        eden::encode_block<kBits>({x, kBlock}, prelude.signs, out);
+        eden::encode_block<kBits>({x, kBlock}, setup.signs, out);
       }
       continue;
     }
@@ -272,13 +274,14 @@ void encode(std::span<const float> values, Noise noise, std::byte* out) {
 #pragma GCC unroll 32
     for (std::size_t i = 0; i < kBlock; i += kWidth) {
       prefetch_vector_ahead(x + i);
-      y[i / kWidth] = hadamard_within(flip(load_scaled(x + i, prelude.gain), prelude.signs, i));
+      y[i / kWidth] =
+          hadamard_in_vector(apply_signs(load_scaled(x + i, setup.gain), setup.signs, i));
     }
-    hadamard_across(y);
-    store(out, eden::scale_for(prelude.norm, quantize<kBits>(y, out + sizeof(float))));
+    hadamard_across_vectors(y);
+    store(out, eden::scale_for(setup.norm, quantize<kBits>(y, out + sizeof(float))));
   }
-  const std::size_t done = blocks * kBlock;
-  eden::encode<kBits>(values.subspan(done), {noise.seed, noise.first + done}, out);
+  const std::size_t simd_end = blocks * kBlock;
+  eden::encode<kBits>(values.subspan(simd_end), {noise.seed, noise.first + simd_end}, out);
 }
 
 template <int kBits>
@@ -286,27 +289,27 @@ struct Decoder {
   template <Write kWrite>
   static void run(std::span<float> out, const std::byte* in, Noise noise) {
     constexpr hn::Half<decltype(kShorts)> kHalf;
-    const std::size_t done = out.size() / kBlock * kBlock;
-    for (std::size_t at = 0; at < done; at += kBlock, in += kBlockBytes<kBits>) {
+    const std::size_t simd_end = out.size() / kBlock * kBlock;
+    for (std::size_t at = 0; at < simd_end; at += kBlock, in += kBlockBytes<kBits>) {
       const eden::Signs signs = eden::signs_of(noise.seed, (noise.first + at) / kBlock);
       Block y;
 #pragma GCC unroll 32
       for (std::size_t i = 0; i < kBlock; i += kWidth) {
-        y[i / kWidth] = hadamard_within(dequantize<kBits>(in + sizeof(float), i));
+        y[i / kWidth] = hadamard_in_vector(dequantize<kBits>(in + sizeof(float), i));
       }
-      hadamard_across(y);
+      hadamard_across_vectors(y);
       const Floats scale = hn::Set(kFloats, load<float>(in));
 #pragma GCC unroll 32
       for (std::size_t i = 0; i < kBlock; i += kWidth) {
         if constexpr (kWrite == Write::kSet) prefetch_vector_ahead(&out[at + i]);
-        const Shorts sums = flip(y[i / kWidth], signs, i);
+        const Shorts sums = apply_signs(y[i / kWidth], signs, i);
         const Ints low = hn::PromoteTo(kInts, hn::LowerHalf(kHalf, sums));
         const Ints high = hn::PromoteTo(kInts, hn::UpperHalf(kHalf, sums));
         put_floats<kWrite>(hn::ConvertTo(kFloats, low) * scale, &out[at + i]);
         put_floats<kWrite>(hn::ConvertTo(kFloats, high) * scale, &out[at + i + kWidth / 2]);
       }
     }
-    eden::decode<kBits>(in, {noise.seed, noise.first + done}, out.subspan(done), kWrite);
+    eden::decode<kBits>(in, {noise.seed, noise.first + simd_end}, out.subspan(simd_end), kWrite);
   }
 };
 

@@ -3,15 +3,17 @@
 // EDEN (Vargaftik et al., ICML 2022): layout and scalar reference.
 //
 // Random signs and a Walsh-Hadamard transform make any block look normally distributed. Each
-// rotated value is rounded to the nearest Lloyd-Max level, and one scale is chosen so that the
-// decoded block's projection on the original is the original. That leaves errors that average out.
+// rotated value is rounded to the nearest Lloyd-Max level. The block's scale is chosen so that the
+// decoded block's projection on the original equals the original, which makes the errors average
+// out.
 //
-// The rotation keeps a block's norm, so its range is known beforehand and it runs in 16-bit fixed
-// point: twice the lanes of fp32, and no rounding for processors to differ on.
+// The rotation preserves a block's norm, so the range of the rotated values is known beforehand,
+// and the rotation runs in 16-bit fixed point. That gives twice as many SIMD lanes as fp32, and no
+// rounding on which processors could differ.
 //
 // A block of 256 values, zero-padded if short, is 16 rows of 16 columns. It is stored as an fp32
 // scale and then one row of 16-bit words per code bit. The words of a column, taken together, hold
-// its 16 codes from the lowest bit up. A code is 2 x (level number) + (1 if negative).
+// the column's 16 codes from the lowest bit up. A code is 2 x (level index) + (1 if negative).
 
 #include <algorithm>
 #include <array>
@@ -28,13 +30,17 @@ inline constexpr std::size_t kBlock = kSide * kSide;
 template <int kBits>
 inline constexpr std::size_t kBlockBytes = sizeof(float) + kBlock* kBits / 8;
 
-/// A block is scaled to this norm, which is then the deviation of its rotated values. Sums saturate
-/// at 8 deviations, which fewer than one value in 10^13 reaches, whatever the data.
+/// A block is scaled to this norm, which is then the standard deviation of its rotated values. Sums
+/// saturate at 8 standard deviations, which fewer than one value in 10^13 reaches, whatever the
+/// data.
 inline constexpr float kNorm = 4096;
 
+/// The positive half of a symmetric quantizer.
 struct Quantizer {
-  alignas(16) std::array<std::uint8_t, 16> levels;  ///< Up to 127, so that 256 add up in 16 bits.
-  std::array<std::int16_t, 7> thresholds;           ///< Between the levels, in deviations x kNorm.
+  /// The levels are at most 127, so that the sum of 256 of them fits 16 bits.
+  alignas(16) std::array<std::uint8_t, 16> levels;
+  /// The boundaries between the levels, in standard deviations x `kNorm`.
+  std::array<std::int16_t, 7> thresholds;
 };
 
 /// The Lloyd-Max quantizers of the standard normal (Max, 1960), by number of bits.
@@ -48,7 +54,7 @@ inline constexpr std::array<Quantizer, 5> kQuantizers{{
 template <int kBits>
 inline constexpr std::size_t kThresholds = (1 << (kBits - 1)) - 1;
 
-/// Bit `row` of word `column` says whether that value changes sign.
+/// A block's random signs. Bit `row` of word `column` says whether that value is negated.
 using Signs = std::array<std::uint16_t, kSide>;
 
 constexpr Signs signs_of(std::uint64_t seed, std::size_t block) {
@@ -57,6 +63,7 @@ constexpr Signs signs_of(std::uint64_t seed, std::size_t block) {
   return std::bit_cast<Signs>(words);
 }
 
+/// One word of `signs_of`, for the CUDA kernel.
 constexpr std::uint16_t signs_of_column(std::uint64_t seed, std::size_t block, std::size_t column) {
   return random_word(seed, 4 * block + column / 4) >> (column % 4 * 16);
 }
@@ -65,10 +72,12 @@ constexpr int sign_at(const Signs& signs, std::size_t i) {
   return ((signs[i % kSide] >> (i / kSide)) & 1) != 0 ? -1 : 1;
 }
 
-/// Squares are added into this many sums, by position, and those are then folded in halves.
+/// Square i is added to partial sum i mod `kPartialSums`, and `tree_sum` then adds the partial
+/// sums. The fixed order gives every kernel the same bits.
 inline constexpr std::size_t kPartialSums = 32;
 
-constexpr float fold(float* sums, std::size_t count) {
+/// Adds the upper half of `sums` to the lower half until one sum is left.
+constexpr float tree_sum(float* sums, std::size_t count) {
   for (std::size_t half = count / 2; half > 0; half /= 2) {
     for (std::size_t i = 0; i < half; ++i) sums[i] += sums[i + half];
   }
@@ -78,27 +87,29 @@ constexpr float fold(float* sums, std::size_t count) {
 constexpr float sum_of_squares(const std::array<float, kBlock>& x) {
   std::array<float, kPartialSums> sums{};
   for (std::size_t i = 0; i < kBlock; ++i) sums[i % kPartialSums] += x[i] * x[i];
-  return fold(sums.data(), sums.size());
+  return tree_sum(sums.data(), sums.size());
 }
 
 /// Whether a sum of squares is far from both overflow and underflow.
 constexpr bool in_range(float squares) { return squares >= 0x1p-100F && squares <= 0x1p100F; }
 
-/// What brings the values of a block that is not `in_range` into it.
-constexpr float boost_for(float squares) { return squares < 1 ? 0x1p100F : 0x1p-80F; }
+/// The factor that brings a block into range if its sum of squares is not `in_range`.
+constexpr float prescale_for(float squares) { return squares < 1 ? 0x1p100F : 0x1p-80F; }
 
 constexpr int saturate(int sum) { return std::clamp(sum, INT16_MIN, INT16_MAX); }
-constexpr int size_of(int rotated) { return std::min(rotated < 0 ? -rotated : rotated, INT16_MAX); }
+constexpr int magnitude_of(int rotated) {
+  return std::min(rotated < 0 ? -rotated : rotated, INT16_MAX);
+}
 
 template <int kBits>
 constexpr unsigned code_of(int rotated) {
   constexpr auto kLimits = kQuantizers[kBits].thresholds;
   unsigned level = 0;
-  for (std::size_t i = 0; i != kThresholds<kBits>; ++i) level += size_of(rotated) > kLimits[i];
+  for (std::size_t i = 0; i != kThresholds<kBits>; ++i) level += magnitude_of(rotated) > kLimits[i];
   return 2 * level + (rotated < 0 ? 1 : 0);
 }
 
-/// Of the code in the lowest bits.
+/// The signed level of the code in the lowest bits of `code`.
 template <int kBits>
 constexpr int value_of(std::uint64_t code) {
   constexpr std::uint64_t kLevels =
@@ -107,11 +118,12 @@ constexpr int value_of(std::uint64_t code) {
   return code % 2 == 0 ? level : -level;
 }
 
-/// `overlap` is the inner product of the rotated block with its levels.
-constexpr float scale_for(float norm, std::int32_t overlap) {
-  return norm * kNorm / static_cast<float>(overlap);
+/// A block's scale. `inner_product` is that of the rotated block with its quantized levels.
+constexpr float scale_for(float norm, std::int32_t inner_product) {
+  return norm * kNorm / static_cast<float>(inner_product);
 }
 
+/// The unnormalized Walsh-Hadamard transform, in place, with sums that saturate at 16 bits.
 constexpr void hadamard(std::array<int, kBlock>& y) {
   for (std::size_t stride = 1; stride < kBlock; stride *= 2) {
     for (std::size_t i = 0; i < kBlock; ++i) {
@@ -129,10 +141,10 @@ void encode_block(std::span<const float> values, const Signs& signs, std::byte* 
   std::array<float, kBlock> x{};
   std::copy(values.begin(), values.end(), x.begin());
   float squares = sum_of_squares(x);
-  float boost = 1;
+  float prescale = 1;
   if (!in_range(squares)) {
-    boost = boost_for(squares);
-    for (float& value : x) value *= boost;
+    prescale = prescale_for(squares);
+    for (float& value : x) value *= prescale;
     squares = sum_of_squares(x);
   }
   if (squares == 0 || !std::isfinite(squares)) {
@@ -148,13 +160,13 @@ void encode_block(std::span<const float> values, const Signs& signs, std::byte* 
   hadamard(y);
 
   std::array<std::uint64_t, kSide> columns{};
-  std::int32_t overlap = 0;
+  std::int32_t inner_product = 0;
   for (std::size_t i = 0; i < kBlock; ++i) {
     const std::uint64_t code = code_of<kBits>(y[i]);
-    overlap += size_of(y[i]) * value_of<kBits>(code & ~1U);
+    inner_product += magnitude_of(y[i]) * value_of<kBits>(code & ~1U);
     columns[i % kSide] |= code << (i / kSide * kBits);
   }
-  store(out, scale_for(norm, overlap) / boost);
+  store(out, scale_for(norm, inner_product) / prescale);
   for (std::size_t word = 0; word < kSide * kBits; ++word) {
     const auto bits = static_cast<std::uint16_t>(columns[word % kSide] >> (word / kSide * 16));
     store(out + sizeof(float) + 2 * word, bits);

@@ -1,6 +1,19 @@
 #pragma once
 
-// One factory for each family of formats. codec.cpp gives them their names.
+// The number formats: each one turns fp32 values into bytes and back. This header has one factory
+// for each family of formats, and codec.cpp maps codec names to the factories.
+//
+// A format cuts a tensor into blocks and encodes each block on its own, usually as a small header
+// (a scale or a codebook) and then a short code for each value. The families are casts (half.h,
+// meanstd.h), uniform quantization (int.h), codebook quantization (bins.h, blockwise.h), EDEN's
+// quantization after a random rotation (eden.h), one- and two-bit codes (signs.h) and top-k
+// sparsification (topk.h). docs/formats.md gives the byte layouts.
+//
+// NAME.h defines a format's layout and a scalar reference implementation. NAME.cpp has the SIMD
+// kernels, which Highway compiles once for each instruction set, and the `Format` class that picks
+// among them at run time. Every kernel, the CUDA ones in codec/gpu included, must give the same
+// bits as the reference. A SIMD kernel leaves the values that do not fill a vector to the
+// reference.
 
 #include <memory>
 
@@ -13,13 +26,13 @@ namespace thinwire {
 class Options;
 using FormatPtr = std::shared_ptr<const Format>;
 
-/// The longest block that an option may ask for. It bounds the size of a message.
-inline constexpr std::size_t kLongestBlock = std::size_t{1} << 20;
+/// The longest block, in values, that an option may ask for. It bounds the size of a message.
+inline constexpr std::size_t kMaxBlockLength = std::size_t{1} << 20;
 
-/// How a floating dtype lies in memory, as a format. Encoding is the usual cast.
+/// The in-memory layout of a floating-point dtype, as a format. Encoding is the usual cast.
 const Format& storage_format(DType dtype);
 
-/// With `clamp`, finite values stay finite.
+/// With `clamp`, a finite value beyond fp16's range becomes the largest fp16, not infinity.
 FormatPtr make_fp16(bool clamp);
 FormatPtr make_bf16();
 FormatPtr make_meanstd16(const Options& options);

@@ -19,7 +19,7 @@ using half::Kind;
 
 constexpr std::size_t kStride = 16;  // One cache line of floats.
 
-// In the low half of each lane, sign-extended.
+// Returns each value's bf16 bits in the low half of its lane, sign-extended.
 HWY_INLINE I32 to_bfloat16(F32 x) {
   const I32 bits = hn::BitCast(kI32, x);
   const I32 rounded = bits + hn::Set(kI32, 0x7fff) + (hn::ShiftRight<16>(bits) & hn::Set(kI32, 1));
@@ -29,15 +29,15 @@ HWY_INLINE I32 to_bfloat16(F32 x) {
 
 HWY_INLINE F32 clamp_finite(F32 x) {
   const F32 largest = hn::Set(kF32, half::kLargestFloat16);
-  const F32 size = hn::Abs(x);
-  const auto too_large = hn::And(size > largest, size < hn::Inf(kF32));
+  const F32 magnitude = hn::Abs(x);
+  const auto too_large = hn::And(magnitude > largest, magnitude < hn::Inf(kF32));
   return hn::IfThenElse(too_large, hn::CopySignToAbs(largest, x), x);
 }
 
 template <Kind kKind>
 void encode(std::span<const float> values, std::byte* out) {
-  const std::size_t whole = values.size() / kStride * kStride;
-  for (std::size_t line = 0; line < whole; line += kStride) {
+  const std::size_t simd_end = values.size() / kStride * kStride;
+  for (std::size_t line = 0; line < simd_end; line += kStride) {
     prefetch_ahead(&values[line]);
     prefetch_ahead(out + 2 * line);
     for (std::size_t i = line; i < line + kStride; i += 2 * kLanes) {
@@ -55,15 +55,15 @@ void encode(std::span<const float> values, std::byte* out) {
       }
     }
   }
-  half::encode<kKind>(values.subspan(whole), out + 2 * whole);
+  half::encode<kKind>(values.subspan(simd_end), out + 2 * simd_end);
 }
 
 template <Kind kKind>
 struct Decoder {
   template <Write kWrite>
   static void run(std::span<float> out, const std::byte* in) {
-    const std::size_t whole = out.size() / kStride * kStride;
-    for (std::size_t line = 0; line < whole; line += kStride) {
+    const std::size_t simd_end = out.size() / kStride * kStride;
+    for (std::size_t line = 0; line < simd_end; line += kStride) {
       prefetch_ahead(in + 2 * line);
       for (std::size_t i = line; i < line + kStride; i += kLanes) {
         if constexpr (kKind == Kind::kBFloat16) {
@@ -74,7 +74,7 @@ struct Decoder {
         }
       }
     }
-    half::decode<kKind>(in + 2 * whole, out.subspan(whole), kWrite);
+    half::decode<kKind>(in + 2 * simd_end, out.subspan(simd_end), kWrite);
   }
 };
 

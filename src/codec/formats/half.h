@@ -1,7 +1,7 @@
 #pragma once
 
-// The 16-bit formats: layout and scalar reference. Each value is one little-endian word, rounded to
-// nearest with ties to even. A NaN stays a NaN, made quiet, with the top of its payload.
+// fp16 and bf16: layout and scalar reference. Each value is one little-endian 16-bit word, rounded
+// to nearest with ties to even. A NaN becomes a quiet NaN, and keeps the top bits of its payload.
 
 #include <algorithm>
 
@@ -10,6 +10,7 @@
 
 namespace thinwire::half {
 
+/// `kClampedFloat16` turns a finite value beyond fp16's range into the largest fp16, not infinity.
 enum class Kind : std::uint8_t { kFloat16, kClampedFloat16, kBFloat16 };
 
 inline constexpr float kLargestFloat16 = 65504;
@@ -28,11 +29,11 @@ constexpr std::uint16_t to_float16(float x) {
 
 constexpr float from_float16(std::uint16_t word) {
   const std::uint32_t sign = (word & 0x8000U) << 16;
-  const std::uint32_t rest = word & 0x7fffU;
-  std::uint32_t bits = (rest << 13) + ((127 - 15) << 23);
-  if (rest < 0x400) bits = magnitude_bits(static_cast<float>(rest) * 0x1p-24F);
-  if (rest == 0x7c00) bits = kInfinityBits;
-  if (rest > 0x7c00) bits = magnitude_bits(kNaN) | (rest << 13);
+  const std::uint32_t magnitude = word & 0x7fffU;
+  std::uint32_t bits = (magnitude << 13) + ((127 - 15) << 23);
+  if (magnitude < 0x400) bits = magnitude_bits(static_cast<float>(magnitude) * 0x1p-24F);
+  if (magnitude == 0x7c00) bits = kInfinityBits;
+  if (magnitude > 0x7c00) bits = magnitude_bits(kNaN) | (magnitude << 13);
   return std::bit_cast<float>(sign | bits);
 }
 
@@ -46,26 +47,27 @@ constexpr float from_bfloat16(std::uint16_t word) {
   return std::bit_cast<float>(std::uint32_t{word} << 16);
 }
 
-constexpr std::uint16_t word_of(Kind kind, float x) {
+constexpr std::uint16_t encode_value(Kind kind, float x) {
   if (kind == Kind::kBFloat16) return to_bfloat16(x);
   const bool too_large = is_finite(x) && magnitude_bits(x) > magnitude_bits(kLargestFloat16);
   if (kind == Kind::kClampedFloat16 && too_large) x = x < 0 ? -kLargestFloat16 : kLargestFloat16;
   return to_float16(x);
 }
 
-constexpr float value_of(Kind kind, std::uint16_t word) {
+constexpr float decode_value(Kind kind, std::uint16_t word) {
   return kind == Kind::kBFloat16 ? from_bfloat16(word) : from_float16(word);
 }
 
 template <Kind kKind>
 void encode(std::span<const float> values, std::byte* out) {
-  for (std::size_t i = 0; i < values.size(); ++i) store(out + 2 * i, word_of(kKind, values[i]));
+  for (std::size_t i = 0; i < values.size(); ++i)
+    store(out + 2 * i, encode_value(kKind, values[i]));
 }
 
 template <Kind kKind>
 void decode(const std::byte* in, std::span<float> out, Write write) {
   for (std::size_t i = 0; i < out.size(); ++i) {
-    put(write, value_of(kKind, load<std::uint16_t>(in + 2 * i)), out[i]);
+    put(write, decode_value(kKind, load<std::uint16_t>(in + 2 * i)), out[i]);
   }
 }
 

@@ -19,10 +19,10 @@ namespace {
 using integer::Grid;
 using integer::Scheme;
 
-constexpr std::size_t kRun = 32;  // Shorter blocks are left to the reference.
+constexpr std::size_t kRun = 32;  // The scalar reference handles blocks shorter than this.
 
-// Encoding goes over each block twice, and gains from 512 bits: as many floats as an `I16` has
-// codes.
+// Encoding reads each block twice, and is faster with 512-bit vectors. Those hold as many floats as
+// an `I16` holds codes.
 constexpr hn::CappedTag<float, 2 * kLanes> kWide;
 constexpr hn::RebindToSigned<decltype(kWide)> kWideInts;
 constexpr hn::RebindToUnsigned<decltype(kWide)> kWideWords;
@@ -33,23 +33,24 @@ using WideInts = hn::Vec<decltype(kWideInts)>;
 template <int kBits, bool kAsymmetric>
 HWY_INLINE Grid grid_for(const float* x, const Scheme& scheme) {
   if constexpr (!kAsymmetric) {
-    return integer::symmetric_grid<kBits>(peak_of(x, scheme.block), scheme.full);
+    return integer::symmetric_grid<kBits>(peak_of(x, scheme.block), scheme.full_grid);
   } else {
-    WideInts least = hn::Set(kWideInts, ordered_bits(*x));
-    WideInts most = least;
+    WideInts min_bits = hn::Set(kWideInts, ordered_bits(*x));
+    WideInts max_bits = min_bits;
     for (std::size_t i = 0; i < scheme.block; i += kWideLanes) {
       const WideInts bits = hn::BitCast(kWideInts, hn::LoadU(kWide, x + i));
       const WideInts ordered =
           bits ^ (hn::ShiftRight<31>(bits) & hn::Set(kWideInts, kMagnitudeBits));
-      least = hn::Min(least, ordered);
-      most = hn::Max(most, ordered);
+      min_bits = hn::Min(min_bits, ordered);
+      max_bits = hn::Max(max_bits, ordered);
     }
-    return integer::asymmetric_grid<kBits>(hn::GetLane(hn::MinOfLanes(kWideInts, least)),
-                                           hn::GetLane(hn::MaxOfLanes(kWideInts, most)),
-                                           scheme.full);
+    return integer::asymmetric_grid<kBits>(hn::GetLane(hn::MinOfLanes(kWideInts, min_bits)),
+                                           hn::GetLane(hn::MaxOfLanes(kWideInts, max_bits)),
+                                           scheme.full_grid);
   }
 }
 
+// The vector form of `integer::dither`. Each lane of `word` is a key plus an index.
 HWY_INLINE Wide dither(hn::Vec<decltype(kWideWords)> word) {
   word = (word ^ hn::ShiftRight<16>(word)) * hn::Set(kWideWords, kFirstScramble);
   word = (word ^ hn::ShiftRight<13>(word)) * hn::Set(kWideWords, kSecondScramble);
@@ -79,14 +80,14 @@ HWY_INLINE void store_codes(I16 codes, std::byte* out) {
   }
 }
 
-// Codes `i` to `i + kLanes` of a block.
+// Loads codes `i` to `i + kLanes` of a block.
 template <int kBits>
 HWY_INLINE I32 load_codes(const std::byte* codes, std::size_t i) {
   if constexpr (kBits == 8) {
     constexpr hn::Rebind<std::int8_t, decltype(kI32)> kCodes;
     return hn::PromoteTo(kI32, hn::LoadU(kCodes, as<std::int8_t>(codes) + i));
   } else {
-    // Every lane gets the same eight codes, and shifts its own to the top.
+    // Every lane gets the same eight codes, and shifts its own code to the top bits.
     alignas(32) static constexpr std::int32_t kToTop[] = {24, 28, 16, 20, 8, 12, 0, 4};
     const I32 eight = hn::Set(kI32, load<std::int32_t>(codes + i / 8 * 4));
     return hn::ShiftRight<28>(eight << hn::Load(kI32, kToTop + i % 8));
@@ -96,15 +97,15 @@ HWY_INLINE I32 load_codes(const std::byte* codes, std::size_t i) {
 template <int kBits, bool kAsymmetric, bool kStochastic>
 void encode(std::span<const float> values, const Scheme& scheme, Noise noise, std::byte* out) {
   const std::size_t block = scheme.block;
-  const std::size_t whole = values.size() / block * block;
-  const I16 lowest = hn::Set(kI16, integer::lowest_code<kBits>(scheme));
-  const I16 highest = hn::Set(kI16, integer::kTopCode<kBits>);
-  Grid next = whole > 0 ? grid_for<kBits, kAsymmetric>(values.data(), scheme) : Grid();
-  for (std::size_t first = 0; first < whole; first += block, out += block * kBits / 8) {
+  const std::size_t simd_end = values.size() / block * block;
+  const I16 lowest = hn::Set(kI16, integer::min_code<kBits>(scheme));
+  const I16 highest = hn::Set(kI16, integer::kMaxCode<kBits>);
+  Grid next = simd_end > 0 ? grid_for<kBits, kAsymmetric>(values.data(), scheme) : Grid();
+  for (std::size_t first = 0; first < simd_end; first += block, out += block * kBits / 8) {
     const float* x = &values[first];
-    // One block ahead, so that the divisions finish while this block is being packed.
+    // The grid is computed one block ahead, so that its divisions overlap with packing this block.
     const Grid grid = next;
-    if (first + block < whole) next = grid_for<kBits, kAsymmetric>(x + block, scheme);
+    if (first + block < simd_end) next = grid_for<kBits, kAsymmetric>(x + block, scheme);
     out = integer::store_grid(grid, scheme, out);
     if (grid.gain == 0) {
       std::memset(out, 0, block * kBits / 8);
@@ -118,15 +119,16 @@ void encode(std::span<const float> values, const Scheme& scheme, Noise noise, st
       WideInts parts[2 * kLanes / kWideLanes];
       for (std::size_t part = 0; part < std::size(parts); ++part) {
         const Wide value = hn::LoadU(kWide, x + i + part * kWideLanes);
-        const Wide place = (kAsymmetric ? value - centre : value) * gain;
-        parts[part] = to_nearest(kStochastic ? place + dither(counter) : place);
+        const Wide position = (kAsymmetric ? value - centre : value) * gain;
+        parts[part] = to_nearest(kStochastic ? position + dither(counter) : position);
         counter += hn::Set(kWideWords, kWideLanes);
       }
       const I16 codes = hn::Clamp(narrow_all(parts), lowest, highest);
       store_codes<kBits>(codes, out + i * kBits / 8);
     }
   }
-  integer::encode<kBits>(values.subspan(whole), scheme, {noise.seed, noise.first + whole}, out);
+  integer::encode<kBits>(values.subspan(simd_end), scheme, {noise.seed, noise.first + simd_end},
+                         out);
 }
 
 template <int kBits, bool kAsymmetric>
@@ -156,6 +158,7 @@ void decode(const std::byte* in, const Scheme& scheme, std::span<float> out, Wri
   decode_with<Decoder<kBits, kAsymmetric>>(write, out, in, scheme);
 }
 
+// Indexed by `asymmetric` and then by `stochastic`.
 template <int kBits>
 constexpr integer::Kernels kTable[2][2] = {
     {{encode<kBits, false, false>, decode<kBits, false>},
@@ -192,7 +195,7 @@ class IntFormat final : public Format {
     return Term(cat("int", kBits))
         .with("block", scheme_.block, scheme_.block != integer::Scheme().block)
         .with("mode", "asymmetric", scheme_.asymmetric)
-        .with("grid", "full", scheme_.full)
+        .with("grid", "full", scheme_.full_grid)
         .with("rounding", "stochastic", scheme_.stochastic)
         .text();
   }
@@ -203,7 +206,7 @@ class IntFormat final : public Format {
     return scheme_.header_bytes() * ceil_div(count, scheme_.block) + ceil_div(count * kBits, 8);
   }
   bool describe(gpu::Scheme& scheme) const override {
-    const int variant = scheme_.asymmetric | scheme_.full << 1 | scheme_.stochastic << 2;
+    const int variant = scheme_.asymmetric | scheme_.full_grid << 1 | scheme_.stochastic << 2;
     scheme = {
         .family = gpu::Family::kInt, .bits = kBits, .variant = static_cast<std::uint8_t>(variant)};
     return true;
@@ -231,7 +234,7 @@ FormatPtr make_int(int bits, const Options& options) {
   const integer::Scheme scheme{
       .block = options.power_of_two("block", 8, 1 << 16).value_or(integer::Scheme().block),
       .asymmetric = options.either("mode", "symmetric", "asymmetric"),
-      .full = options.either("grid", "unclamped", "full"),
+      .full_grid = options.either("grid", "unclamped", "full"),
       .stochastic = options.either("rounding", "nearest", "stochastic"),
   };
   if (bits == 4) return std::make_shared<IntFormat<4>>(scheme);

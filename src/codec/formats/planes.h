@@ -1,7 +1,8 @@
 #pragma once
 
-// Bytes as short codes, stored in bit planes: scalar reference. Plane b holds bit b of every code,
-// eight codes to a byte, the first lowest.
+// Bit planes, which the lossless codec uses: layout and scalar reference. Each byte (a symbol) is
+// replaced by a short code. Plane b holds bit b of every code, eight codes to a byte, with the
+// first code in the lowest bit.
 
 #include <algorithm>
 #include <array>
@@ -11,12 +12,12 @@
 
 namespace thinwire::planes {
 
-/// Every count of symbols is a multiple of this.
+/// The number of symbols must be a multiple of this.
 inline constexpr std::size_t kUnit = 32;
 
-/// Code c stands for `symbols[c]`. The last code also stands for all that are not listed.
+/// Code c stands for `symbols[c]`. The last code also stands for every symbol that is not listed.
 struct Alphabet {
-  int bits;  ///< At most 4.
+  int bits;  ///< Bits in a code, at most 4.
   std::array<std::uint8_t, 16> symbols;
 
   constexpr int last() const { return (1 << bits) - 1; }
@@ -24,23 +25,23 @@ struct Alphabet {
 
 inline void encode(std::span<const std::uint8_t> symbols, const Alphabet& alphabet,
                    std::byte* out) {
-  const std::size_t plane = symbols.size() / 8;
-  std::fill_n(out, alphabet.bits * plane, std::byte{0});
-  const std::uint8_t* const listed = alphabet.symbols.data();
+  const std::size_t plane_bytes = symbols.size() / 8;
+  std::fill_n(out, alphabet.bits * plane_bytes, std::byte{0});
+  const std::uint8_t* const table = alphabet.symbols.data();
   for (std::size_t i = 0; i < symbols.size(); ++i) {
-    const auto code = std::find(listed, listed + alphabet.last(), symbols[i]) - listed;
+    const auto code = std::find(table, table + alphabet.last(), symbols[i]) - table;
     for (int bit = 0; bit < alphabet.bits; ++bit) {
-      out[bit * plane + i / 8] |= static_cast<std::byte>(((code >> bit) & 1) << (i % 8));
+      out[bit * plane_bytes + i / 8] |= static_cast<std::byte>(((code >> bit) & 1) << (i % 8));
     }
   }
 }
 
 inline void decode(const std::byte* in, const Alphabet& alphabet, std::span<std::uint8_t> symbols) {
-  const std::size_t plane = symbols.size() / 8;
+  const std::size_t plane_bytes = symbols.size() / 8;
   for (std::size_t i = 0; i < symbols.size(); ++i) {
     int code = 0;
     for (int bit = 0; bit < alphabet.bits; ++bit) {
-      code |= (static_cast<int>(in[bit * plane + i / 8] >> (i % 8)) & 1) << bit;
+      code |= (static_cast<int>(in[bit * plane_bytes + i / 8] >> (i % 8)) & 1) << bit;
     }
     symbols[i] = alphabet.symbols[code];
   }
@@ -50,6 +51,7 @@ struct Kernels {
   decltype(&planes::encode) encode;
   decltype(&planes::decode) decode;
 };
+/// The kernels for the instruction set in use.
 const Kernels& best();
 
 }  // namespace thinwire::planes

@@ -24,7 +24,7 @@ namespace {
 template <int kBits>
 constexpr std::size_t kPerWord = 32 / kBits;
 
-// Each lane's code, the last lane lowest.
+// Packs the lanes' codes into a word, with the last lane's in the lowest bits.
 template <int kBits>
 HWY_INLINE std::uint32_t codes_of(F32 values, F32 threshold) {
   const F32 x = hn::Reverse(kF32, values);
@@ -32,16 +32,16 @@ HWY_INLINE std::uint32_t codes_of(F32 values, F32 threshold) {
     return bits_of(kF32, x > threshold);
   } else {
     const I16 plus = hn::BitCast(kI16, hn::VecFromMask(kF32, x >= threshold));
-    const I16 sent = hn::BitCast(kI16, hn::VecFromMask(kF32, hn::Abs(x) >= threshold));
-    return bits_of(kI16, hn::MaskFromVec(hn::OddEven(sent, plus)));
+    const I16 nonzero = hn::BitCast(kI16, hn::VecFromMask(kF32, hn::Abs(x) >= threshold));
+    return bits_of(kI16, hn::MaskFromVec(hn::OddEven(nonzero, plus)));
   }
 }
 
 template <int kBits>
 bool pack(std::span<const float> values, float threshold, std::byte* out) {
-  const std::size_t whole = values.size() / kPerWord<kBits> * kPerWord<kBits>;
+  const std::size_t simd_end = values.size() / kPerWord<kBits> * kPerWord<kBits>;
   I32 peak = hn::Zero(kI32);
-  for (std::size_t first = 0; first < whole; first += kPerWord<kBits>, out += 4) {
+  for (std::size_t first = 0; first < simd_end; first += kPerWord<kBits>, out += 4) {
     std::uint32_t word = 0;
     for (std::size_t i = first; i < first + kPerWord<kBits>; i += kLanes) {
       if (i % 16 == 0) prefetch_ahead(&values[i]);
@@ -52,31 +52,33 @@ bool pack(std::span<const float> values, float threshold, std::byte* out) {
     store(out, __builtin_bswap32(word));
   }
   const bool finite = hn::AllTrue(kI32, peak < hn::Set(kI32, kInfinityBits));
-  return signs::pack<kBits>(values.subspan(whole), threshold, out) && finite;
+  return signs::pack<kBits>(values.subspan(simd_end), threshold, out) && finite;
 }
 
+// Adds the old residual, writes the codes and stores the new residual, in one pass. It has the
+// interface of a decoder, so that `decode_with` can pick how the residual is written.
 template <int kBits>
-struct Feeder {
+struct FusedEncoder {
   template <Write kWrite>
-  static void run(std::span<float> after, const float* x, Residuals residuals, float threshold,
-                  float level, std::byte* out, bool* finite) {
-    const F32 bar = hn::Set(kF32, threshold);
+  static void run(std::span<float> new_residual, const float* x, Residuals residuals,
+                  float threshold, float level, std::byte* out, bool* finite) {
+    const F32 thresholds = hn::Set(kF32, threshold);
     const F32 plus = hn::Set(kF32, level);
     const F32 minus = hn::Set(kF32, 0 - level);
     I32 peak = hn::Zero(kI32);
-    for (std::size_t first = 0; first < after.size(); first += kPerWord<kBits>, out += 4) {
+    for (std::size_t first = 0; first < new_residual.size(); first += kPerWord<kBits>, out += 4) {
       std::uint32_t word = 0;
       for (std::size_t i = first; i < first + kPerWord<kBits>; i += kLanes) {
         if (i % 16 == 0) prefetch_ahead(x + i);
         if (i % 16 == 0) prefetch_ahead(residuals.before + i);
         const F32 sum = hn::LoadU(kF32, x + i) +
                         hn::LoadU(kF32, residuals.before + i) * hn::Set(kF32, residuals.gain);
-        word = word << (kLanes * kBits) | codes_of<kBits>(sum, bar);
-        const F32 sent =
-            kBits == 1 ? hn::IfThenElse(sum > bar, plus, minus)
-                       : hn::IfThenElseZero(hn::Abs(sum) >= bar, hn::CopySignToAbs(plus, sum));
-        peak = hn::Max(peak, hn::BitCast(kI32, hn::Abs(sum - sent)));
-        put<kWrite>(sum - sent, &after[i]);
+        word = word << (kLanes * kBits) | codes_of<kBits>(sum, thresholds);
+        const F32 decoded = kBits == 1 ? hn::IfThenElse(sum > thresholds, plus, minus)
+                                       : hn::IfThenElseZero(hn::Abs(sum) >= thresholds,
+                                                            hn::CopySignToAbs(plus, sum));
+        peak = hn::Max(peak, hn::BitCast(kI32, hn::Abs(sum - decoded)));
+        put<kWrite>(sum - decoded, &new_residual[i]);
       }
       store(out, __builtin_bswap32(word));
     }
@@ -85,17 +87,17 @@ struct Feeder {
 };
 
 template <int kBits>
-bool feed(std::span<const float> values, const Residuals& residuals, float threshold, float level,
-          std::byte* out) {
+bool encode_fused(std::span<const float> values, const Residuals& residuals, float threshold,
+                  float level, std::byte* out) {
   bool finite = false;
-  decode_with<Feeder<kBits>>(residuals.write, {residuals.after, values.size()}, values.data(),
-                             residuals, threshold, level, out, &finite);
+  decode_with<FusedEncoder<kBits>>(residuals.write, {residuals.after, values.size()}, values.data(),
+                                   residuals, threshold, level, out, &finite);
   return finite;
 }
 
 template <int kBits>
 struct Decoder {
-  // For each value of a word, the lowest bit of its code.
+  // For each value in a word, a mask of the lowest bit of its code.
   static constexpr auto kLowBit = [] {
     std::array<std::int32_t, kPerWord<kBits>> bits{};
     for (std::size_t i = 0; i < bits.size(); ++i) {
@@ -106,21 +108,21 @@ struct Decoder {
 
   template <Write kWrite>
   static void run(std::span<float> out, const std::byte* in, signs::Levels levels) {
-    const std::size_t whole = out.size() / kPerWord<kBits> * kPerWord<kBits>;
-    for (std::size_t first = 0; first < whole; first += kPerWord<kBits>, in += 4) {
+    const std::size_t simd_end = out.size() / kPerWord<kBits> * kPerWord<kBits>;
+    for (std::size_t first = 0; first < simd_end; first += kPerWord<kBits>, in += 4) {
       const I32 word = hn::Set(kI32, load<std::int32_t>(in));
       for (std::size_t i = 0; i < kPerWord<kBits>; i += kLanes) {
         const I32 low = hn::LoadU(kI32, &kLowBit[i]);
         F32 y = hn::IfThenElse(hn::RebindMask(kF32, hn::TestBit(word, low)),
                                hn::Set(kF32, levels.plus), hn::Set(kF32, levels.minus));
         if constexpr (kBits == 2) {
-          const auto sent = hn::RebindMask(kF32, hn::TestBit(word, hn::ShiftLeft<1>(low)));
-          y = hn::IfThenElse(sent, y, hn::Set(kF32, levels.zero));
+          const auto nonzero = hn::RebindMask(kF32, hn::TestBit(word, hn::ShiftLeft<1>(low)));
+          y = hn::IfThenElse(nonzero, y, hn::Set(kF32, levels.zero));
         }
         put<kWrite>(y, &out[first + i]);
       }
     }
-    signs::unpack<kBits>(in, levels, out.subspan(whole), kWrite);
+    signs::unpack<kBits>(in, levels, out.subspan(simd_end), kWrite);
   }
 };
 
@@ -130,8 +132,8 @@ void unpack(const std::byte* in, signs::Levels levels, std::span<float> out, Wri
 }
 
 const signs::Kernels* kernels(int bits) {
-  static constexpr signs::Kernels kTable[] = {{pack<1>, unpack<1>, feed<1>},
-                                              {pack<2>, unpack<2>, feed<2>}};
+  static constexpr signs::Kernels kTable[] = {{pack<1>, unpack<1>, encode_fused<1>},
+                                              {pack<2>, unpack<2>, encode_fused<2>}};
   return &kTable[bits - 1];
 }
 
@@ -158,30 +160,30 @@ constexpr float kDefaultThreshold = 0.5;
 template <int kBits>
 class LevelFormat final : public BlockFormat {
  public:
-  LevelFormat(std::size_t block, signs::Scale scale, float threshold, float fixed_level = 0)
-      : BlockFormat(block), scale_(scale), threshold_(threshold), fixed_level_(fixed_level) {}
+  LevelFormat(std::size_t block, signs::LevelSource source, float threshold, float fixed_level = 0)
+      : BlockFormat(block), source_(source), threshold_(threshold), fixed_level_(fixed_level) {}
 
   std::string name() const override {
-    if (scale_ == signs::Scale::kFixed) {
+    if (source_ == signs::LevelSource::kFixed) {
       return Term(cat("threshold", kBits))
           .with("threshold", threshold_, threshold_ != kDefaultThreshold)
           .text();
     }
     return Term("sign")
         .with("block", block_length(), block_length() != kDefaultSignBlock)
-        .with("scale", "mean", scale_ == signs::Scale::kMean)
+        .with("scale", "mean", source_ == signs::LevelSource::kMean)
         .text();
   }
   double nominal_bits() const override { return kBits; }
   FormatPtr scaled(float factor) const override {
-    if (scale_ != signs::Scale::kFixed) return nullptr;
-    return std::make_shared<LevelFormat>(block_length(), scale_, threshold_ * factor,
+    if (source_ != signs::LevelSource::kFixed) return nullptr;
+    return std::make_shared<LevelFormat>(block_length(), source_, threshold_ * factor,
                                          fixed_level_ * factor);
   }
   bool describe(gpu::Scheme& scheme) const override {
     scheme = {.family = gpu::Family::kLevel,
               .bits = kBits,
-              .variant = static_cast<std::uint8_t>(scale_),
+              .variant = static_cast<std::uint8_t>(source_),
               .threshold = threshold_,
               .level = fixed_level_};
     return true;
@@ -190,13 +192,15 @@ class LevelFormat final : public BlockFormat {
   bool encode_fused(std::span<const float> values, const Residuals& residuals,
                     std::byte* out) const override {
     const std::size_t block = block_length();
-    if (best().feed == nullptr || block > kLongestFused || values.size() % block != 0) return false;
-    for (std::size_t i = 0; i < values.size(); i += block, out += block_size(block)) {
-      const Residuals own{residuals.before + i, residuals.gain, residuals.after + i,
-                          residuals.write};
-      const float level = level_of_sum(values.subspan(i, block), own);
+    if (best().encode_fused == nullptr || block > kMaxFusedBlock || values.size() % block != 0)
+      return false;
+    for (std::size_t i = 0; i < values.size(); i += block, out += block_bytes(block)) {
+      const Residuals block_residuals{residuals.before + i, residuals.gain, residuals.after + i,
+                                      residuals.write};
+      const float level = level_of_sum(values.subspan(i, block), block_residuals);
       store(out, level);
-      if (!best().feed(values.subspan(i, block), own, threshold_, level, out + sizeof level)) {
+      if (!best().encode_fused(values.subspan(i, block), block_residuals, threshold_, level,
+                               out + sizeof level)) {
         return false;
       }
     }
@@ -204,26 +208,27 @@ class LevelFormat final : public BlockFormat {
   }
 
  private:
-  static constexpr std::size_t kLongestFused = 4096;
+  static constexpr std::size_t kMaxFusedBlock = 4096;
 
   float level_of(std::span<const float> values) const {
-    if (scale_ == signs::Scale::kFixed) return fixed_level_;
-    const double sum = scale_ == signs::Scale::kMean ? tile_math::sum_of_magnitudes(values)
-                                                     : tile_math::sum_of_squares(values);
-    return signs::level_for(scale_, sum, values.size());
+    if (source_ == signs::LevelSource::kFixed) return fixed_level_;
+    const double sum = source_ == signs::LevelSource::kMean ? tile_math::sum_of_magnitudes(values)
+                                                            : tile_math::sum_of_squares(values);
+    return signs::level_for(source_, sum, values.size());
   }
 
+  // The level of `values` plus their residual.
   float level_of_sum(std::span<const float> values, const Residuals& residuals) const {
-    if (scale_ == signs::Scale::kFixed) return fixed_level_;
-    alignas(64) float sum[kLongestFused];
-    // Not `add_scaled`, which would prefetch: that overlaps better with the pass that follows.
+    if (source_ == signs::LevelSource::kFixed) return fixed_level_;
+    alignas(64) float sum[kMaxFusedBlock];
+    // This avoids `add_scaled`, which prefetches. Prefetching overlaps better with the next pass.
     for (std::size_t i = 0; i < values.size(); ++i) {
       sum[i] = values[i] + residuals.before[i] * residuals.gain;
     }
     return level_of({sum, values.size()});
   }
 
-  std::size_t block_size(std::size_t count) const override {
+  std::size_t block_bytes(std::size_t count) const override {
     return sizeof(float) + signs::code_bytes<kBits>(count);
   }
   void encode_block(std::span<const float> values, std::byte* out) const override {
@@ -239,7 +244,7 @@ class LevelFormat final : public BlockFormat {
     return choose(HWY_DYNAMIC_DISPATCH(kernels)(kBits), kReference);
   }
 
-  signs::Scale scale_;
+  signs::LevelSource source_;
   float threshold_;
   float fixed_level_;
 };
@@ -247,25 +252,27 @@ class LevelFormat final : public BlockFormat {
 }  // namespace
 
 FormatPtr make_sign(const Options& options) {
-  const auto block = options.power_of_two("block", 32, kLongestBlock).value_or(kDefaultSignBlock);
+  const auto block = options.power_of_two("block", 32, kMaxBlockLength).value_or(kDefaultSignBlock);
   const bool mean = options.either("scale", "rms", "mean");
-  // The threshold is just below zero, which counts as positive.
-  return std::make_shared<LevelFormat<1>>(block, mean ? signs::Scale::kMean : signs::Scale::kRms,
-                                          -std::numeric_limits<float>::denorm_min());
+  // The threshold is just below zero, so that zero counts as positive.
+  return std::make_shared<LevelFormat<1>>(
+      block, mean ? signs::LevelSource::kMean : signs::LevelSource::kRms,
+      -std::numeric_limits<float>::denorm_min());
 }
 
 FormatPtr make_threshold1(const Options& options) {
   const auto any = [](float /*value*/) { return true; };
   const float threshold =
       options.number("threshold", "a finite number", any).value_or(kDefaultThreshold);
-  return std::make_shared<LevelFormat<1>>(kThresholdBlock, signs::Scale::kFixed, threshold, 1);
+  return std::make_shared<LevelFormat<1>>(kThresholdBlock, signs::LevelSource::kFixed, threshold,
+                                          1);
 }
 
 FormatPtr make_threshold2(const Options& options) {
-  const auto fits = [](float value) { return value > 0; };
+  const auto is_positive = [](float value) { return value > 0; };
   const float threshold =
-      options.number("threshold", "a positive number", fits).value_or(kDefaultThreshold);
-  return std::make_shared<LevelFormat<2>>(kThresholdBlock, signs::Scale::kFixed, threshold,
+      options.number("threshold", "a positive number", is_positive).value_or(kDefaultThreshold);
+  return std::make_shared<LevelFormat<2>>(kThresholdBlock, signs::LevelSource::kFixed, threshold,
                                           threshold);
 }
 

@@ -1,7 +1,8 @@
 #pragma once
 
-// sign, threshold1 and threshold2: scalar reference. A block is an fp32 level, and then a code for
-// each value. Codes fill each byte from the top bit down, and zeros pad them to whole 32-bit words.
+// sign, threshold1 and threshold2: layout and scalar reference. A block stores one fp32 magnitude,
+// its level, and then a code for each value. Codes fill each byte from the top bit down, and are
+// padded with zeros to whole 32-bit words.
 //
 //     1 bit:   1 is +level, 0 is -level
 //     2 bits:  11 is +level, 10 is -level, 00 and 01 are 0
@@ -25,7 +26,7 @@ constexpr unsigned code_of(float x, float threshold) {
   return x >= threshold ? 0b11 : x <= -threshold ? 0b10 : 0;
 }
 
-/// Returns whether all values are finite.
+/// Writes the codes, and returns whether all values are finite.
 template <int kBits>
 bool pack(std::span<const float> values, float threshold, std::byte* out) {
   std::fill_n(out, code_bytes<kBits>(values.size()), std::byte{0});
@@ -36,7 +37,7 @@ bool pack(std::span<const float> values, float threshold, std::byte* out) {
   return std::all_of(values.begin(), values.end(), is_finite);
 }
 
-/// `zero` is 0, unless the block is not finite.
+/// The values that a block's codes decode to. All three are NaN if the block's level is non-finite.
 struct Levels {
   float plus;
   float minus;
@@ -47,11 +48,11 @@ constexpr Levels levels_of(float level) {
   return is_finite(level) ? Levels{level, 0 - level, 0} : Levels{kNaN, kNaN, kNaN};
 }
 
-/// Of the code in the lowest bits.
+/// Decodes the code in the lowest bits of `code`.
 template <int kBits>
 constexpr float value_of(unsigned code, Levels levels) {
-  const bool sent = kBits == 1 || (code & 2) != 0;
-  return !sent ? levels.zero : (code & 1) != 0 ? levels.plus : levels.minus;
+  const bool nonzero = kBits == 1 || (code & 2) != 0;
+  return !nonzero ? levels.zero : (code & 1) != 0 ? levels.plus : levels.minus;
 }
 
 template <int kBits>
@@ -62,21 +63,23 @@ void unpack(const std::byte* in, Levels levels, std::span<float> out, Write writ
   }
 }
 
-/// Where a block's level comes from.
-enum class Scale : std::uint8_t { kFixed, kRms, kMean };
+/// Whether a block's level is a constant, its root mean square, or its mean magnitude.
+enum class LevelSource : std::uint8_t { kFixed, kRms, kMean };
 
-/// `sum` is that of the squares, or for the mean that of the magnitudes.
-THINWIRE_SHARED inline float level_for(Scale scale, double sum, std::size_t count) {
+/// The level of a block of `count` values. `sum` is the sum of their magnitudes for `kMean`, and of
+/// their squares for `kRms`.
+THINWIRE_SHARED inline float level_for(LevelSource source, double sum, std::size_t count) {
   const double mean = sum / static_cast<double>(count);
-  return static_cast<float>(scale == Scale::kMean ? mean : std::sqrt(mean));
+  return static_cast<float>(source == LevelSource::kMean ? mean : std::sqrt(mean));
 }
 
 struct Kernels {
   decltype(&signs::pack<1>) pack;
   decltype(&signs::unpack<1>) unpack;
-  /// As `Format::encode_fused`, for whole words of one block. There is none in the reference.
-  bool (*feed)(std::span<const float> values, const Residuals& residuals, float threshold,
-               float level, std::byte* out) = nullptr;
+  /// Does the work of `Format::encode_fused` for one block, whose codes must fill whole words. It
+  /// is null in the scalar reference.
+  bool (*encode_fused)(std::span<const float> values, const Residuals& residuals, float threshold,
+                       float level, std::byte* out) = nullptr;
 };
 
 }  // namespace thinwire::signs

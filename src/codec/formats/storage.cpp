@@ -1,3 +1,5 @@
+// The formats that match how a tensor's dtype lies in memory.
+
 #include "codec/formats/formats.h"
 #include "codec/scalar.h"
 #include "codec/tile_math.h"
@@ -6,6 +8,7 @@
 namespace thinwire {
 namespace {
 
+// Stores each value as a `T`, which is float or double.
 template <class T>
 class PlainFormat final : public Format {
  public:
@@ -43,7 +46,8 @@ class PlainFormat final : public Format {
 }  // namespace
 
 const Format& storage_format(DType dtype) {
-  // In the order of DType. Never destroyed: an operation may still be running when main returns.
+  // The formats are in the order of `DType`. They are never destroyed, because an operation may
+  // still be running when main returns.
   static const auto* const formats =
       new FormatPtr[4]{std::make_shared<PlainFormat<float>>(), make_fp16(/*clamp=*/false),
                        make_bf16(), std::make_shared<PlainFormat<double>>()};

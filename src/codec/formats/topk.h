@@ -1,7 +1,7 @@
 #pragma once
 
-// topk: choosing a block's k largest magnitudes, and its scalar reference. Of equal ones, the
-// earlier win.
+// topk: the scalar reference for selecting a block's k largest magnitudes. Among equal magnitudes,
+// the earlier ones are selected. topk_layout.h says how a block is stored.
 
 #include <algorithm>
 #include <array>
@@ -11,24 +11,26 @@
 
 namespace thinwire::topk {
 
-inline constexpr std::size_t kLongestBlock = 4096;
+inline constexpr std::size_t kMaxBlockLength = 4096;
 
-/// Writes the k chosen positions to `chosen`, ascending. It has room for one per value.
-inline void select(std::span<const float> values, std::size_t k, std::uint16_t* chosen) {
-  std::array<std::uint32_t, kLongestBlock> sizes;  // NOLINT(*-member-init): filled next
-  const auto end = std::transform(values.begin(), values.end(), sizes.begin(), magnitude_bits);
-  const auto last = sizes.begin() + k - 1;
-  std::nth_element(sizes.begin(), last, end, std::greater());
-  auto ties = std::count(sizes.begin(), last + 1, *last);
+/// Writes the k selected positions to `indices`, in ascending order. `indices` must have room for
+/// as many positions as there are values.
+inline void select(std::span<const float> values, std::size_t k, std::uint16_t* indices) {
+  std::array<std::uint32_t, kMaxBlockLength> magnitudes;  // NOLINT(*-member-init): filled next
+  const auto end = std::transform(values.begin(), values.end(), magnitudes.begin(), magnitude_bits);
+  const auto kth = magnitudes.begin() + k - 1;
+  std::nth_element(magnitudes.begin(), kth, end, std::greater());
+  auto ties = std::count(magnitudes.begin(), kth + 1, *kth);
   for (std::size_t i = 0; i < values.size(); ++i) {
-    const std::uint32_t size = magnitude_bits(values[i]);
-    if (size > *last || (size == *last && ties-- > 0)) *chosen++ = i;
+    const std::uint32_t magnitude = magnitude_bits(values[i]);
+    if (magnitude > *kth || (magnitude == *kth && ties-- > 0)) *indices++ = i;
   }
 }
 
 struct Kernels {
   decltype(&topk::select) select;
 };
+/// The kernels for the instruction set in use.
 const Kernels& best();
 
 }  // namespace thinwire::topk

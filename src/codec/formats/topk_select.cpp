@@ -1,3 +1,5 @@
+// The SIMD kernel that selects a block's k largest magnitudes.
+
 #include "codec/formats/topk.h"
 #include "codec/simd.h"
 
@@ -13,27 +15,28 @@ namespace {
 
 #if THINWIRE_HAS_VECTORS
 
-using topk::kLongestBlock;
+using topk::kMaxBlockLength;
 
-constexpr std::size_t kRun = 64;  // Values to a word of comparisons.
+constexpr std::size_t kRun = 64;  // The number of values whose comparison bits fill one word.
 
-// Fetches the next block a few lines at a time, while the choosing leaves memory idle.
-class Lookahead {
+// Prefetches the next block a few cache lines at a time, while the selection leaves memory idle.
+class Prefetcher {
  public:
-  explicit Lookahead(std::span<const float> values) : values_(values) {}
+  explicit Prefetcher(std::span<const float> values) : values_(values) {}
 
   HWY_INLINE void fetch(int lines) {
-    for (; lines > 0; --lines, done_ += 64) {
-      prefetch_ahead(values_.data(), values_.size_bytes() + std::min(done_, values_.size_bytes()));
+    for (; lines > 0; --lines, offset_ += 64) {
+      prefetch_ahead(values_.data(),
+                     values_.size_bytes() + std::min(offset_, values_.size_bytes()));
     }
   }
 
  private:
   std::span<const float> values_;
-  std::size_t done_ = 0;
+  std::size_t offset_ = 0;
 };
 
-// Keys are not negative, and zeros pad them to whole vectors.
+// Counts the keys above `limit`. Keys must be non-negative, and padded with zeros to whole vectors.
 template <class Tag, class Key>
 HWY_INLINE std::size_t count_above(Tag tag, std::span<const Key> keys, Key limit) {
   std::size_t count = 0;
@@ -43,30 +46,32 @@ HWY_INLINE std::size_t count_above(Tag tag, std::span<const Key> keys, Key limit
   return count;
 }
 
-// A bar that exactly k keys reach, or where ties rule that out, the k-th largest key. It is built
-// bit by bit, with no sorting and hardly a branch. `all` has every bit that any key has.
+// Returns a threshold that exactly k keys reach or, if ties rule that out, the k-th largest key.
+// The threshold is built bit by bit, with no sorting and few branches. `key_bits` must have every
+// bit that is set in any key.
 template <class Tag, class Key>
-HWY_INLINE Key bar_for(Tag tag, std::span<const Key> keys, unsigned all, std::size_t k,
-                       Lookahead& next) {
-  Key bar = 0;
-  for (Key bit = std::bit_floor(all); bit > 0; bit >>= 1) {
-    next.fetch(5);
-    const std::size_t reaching = count_above<Tag, Key>(tag, keys, (bar | bit) - 1);
-    bar |= reaching >= k ? bit : 0;
-    if (reaching == k) break;
+HWY_INLINE Key find_threshold(Tag tag, std::span<const Key> keys, unsigned key_bits, std::size_t k,
+                              Prefetcher& prefetcher) {
+  Key threshold = 0;
+  for (Key bit = std::bit_floor(key_bits); bit > 0; bit >>= 1) {
+    prefetcher.fetch(5);
+    const std::size_t at_least = count_above<Tag, Key>(tag, keys, (threshold | bit) - 1);
+    threshold |= at_least >= k ? bit : 0;
+    if (at_least == k) break;
   }
-  return bar;
+  return threshold;
 }
 
-// Among a few times k groups of values, the k-th largest maximum is a bar that all winners and few
-// others reach. It is found from the top 16 bits alone. Only those few are then compared in full.
-void select(std::span<const float> values, std::size_t k, std::uint16_t* chosen) {
+// Splits the values into a few times k groups, and takes each group's maximum. The k-th largest
+// maximum is a coarse threshold that all of the top k values reach, and few others. Finding it
+// needs only the top 16 bits of each value. Only the candidates that reach it are compared in full.
+void select(std::span<const float> values, std::size_t k, std::uint16_t* indices) {
   const std::size_t count = values.size();
-  if (count % kRun != 0) return topk::select(values, k, chosen);
+  if (count % kRun != 0) return topk::select(values, k, indices);
 
-  alignas(32) std::int16_t tops[kLongestBlock];
-  alignas(32) std::int16_t maxima[kLongestBlock];
-  const std::size_t groups = std::clamp(std::bit_ceil(3 * k), kRun, kLongestBlock);
+  alignas(32) std::int16_t top_bits[kMaxBlockLength];
+  alignas(32) std::int16_t maxima[kMaxBlockLength];
+  const std::size_t groups = std::clamp(std::bit_ceil(3 * k), kRun, kMaxBlockLength);
   std::fill_n(maxima, groups, 0);
   for (std::size_t first = 0; first < count; first += kRun) {
     const float* const x = &values[first];
@@ -75,49 +80,52 @@ void select(std::span<const float> values, std::size_t k, std::uint16_t* chosen)
       const auto words = [&](std::size_t at)
                              HWY_ATTR { return hn::BitCast(kI16, hn::LoadU(kF32, x + at)); };
       const I16 top = hn::ConcatOdd(kI16, words(i + kLanes), words(i)) & hn::Set(kI16, 0x7fff);
-      hn::Store(top, kI16, tops + first + i);
+      hn::Store(top, kI16, top_bits + first + i);
       hn::Store(hn::Max(top, hn::Load(kI16, group + i)), kI16, group + i);
     }
   }
-  Lookahead next(values);
-  const int low_bar = bar_for(kI16, std::span<const std::int16_t>(maxima, groups), 0x7fff, k, next);
+  Prefetcher prefetcher(values);
+  const int coarse_threshold =
+      find_threshold(kI16, std::span<const std::int16_t>(maxima, groups), 0x7fff, k, prefetcher);
 
-  // A bit for each candidate. Empty words are left out, so that no branch depends on the data.
-  std::uint64_t words[kLongestBlock / kRun];
-  std::uint16_t firsts[kLongestBlock / kRun];
+  // Sets a bit for each candidate. Empty words are dropped, so that no branch depends on the data.
+  std::uint64_t words[kMaxBlockLength / kRun];
+  std::uint16_t word_starts[kMaxBlockLength / kRun];
   std::size_t filled = 0;
   for (std::size_t first = 0; first < count; first += kRun) {
-    next.fetch(1);
+    prefetcher.fetch(1);
     std::uint64_t word = 0;
     for (std::size_t i = 0; i < kRun; i += 2 * kLanes) {
-      const auto reaching = hn::Load(kI16, tops + first + i) > hn::Set(kI16, low_bar - 1);
-      word |= std::uint64_t{bits_of(kI16, reaching)} << i;
+      const auto at_least =
+          hn::Load(kI16, top_bits + first + i) > hn::Set(kI16, coarse_threshold - 1);
+      word |= std::uint64_t{bits_of(kI16, at_least)} << i;
     }
     words[filled] = word;
-    firsts[filled] = first;
+    word_starts[filled] = first;
     filled += word != 0;
   }
-  alignas(32) std::int32_t sizes[kLongestBlock + kLanes];
+  alignas(32) std::int32_t magnitudes[kMaxBlockLength + kLanes];
   std::size_t candidates = 0;
-  unsigned all = 0;
+  unsigned key_bits = 0;
   for (std::size_t w = 0; w < filled; w += words[w] == 0, ++candidates) {
-    next.fetch(1);
-    chosen[candidates] = firsts[w] + std::countr_zero(words[w]);
-    // Measured from the first bar, they have fewer bits left to go through.
-    sizes[candidates] =
-        static_cast<std::int32_t>(magnitude_bits(values[chosen[candidates]])) - (low_bar << 16);
-    all |= sizes[candidates];
+    prefetcher.fetch(1);
+    indices[candidates] = word_starts[w] + std::countr_zero(words[w]);
+    // Subtracting the coarse threshold leaves fewer bits for `find_threshold` to search.
+    magnitudes[candidates] =
+        static_cast<std::int32_t>(magnitude_bits(values[indices[candidates]])) -
+        (coarse_threshold << 16);
+    key_bits |= magnitudes[candidates];
     words[w] &= words[w] - 1;
   }
-  hn::StoreU(hn::Zero(kI32), kI32, sizes + candidates);
+  hn::StoreU(hn::Zero(kI32), kI32, magnitudes + candidates);
 
-  const std::span<const std::int32_t> keys(sizes, candidates);
-  const std::int32_t bar = bar_for(kI32, keys, all, k, next);
-  auto ties = static_cast<std::ptrdiff_t>(k - count_above(kI32, keys, bar));
+  const std::span<const std::int32_t> keys(magnitudes, candidates);
+  const std::int32_t threshold = find_threshold(kI32, keys, key_bits, k, prefetcher);
+  auto ties = static_cast<std::ptrdiff_t>(k - count_above(kI32, keys, threshold));
   for (std::size_t i = 0, kept = 0; i < candidates; ++i) {
-    chosen[kept] = chosen[i];
-    ties -= sizes[i] == bar;
-    kept += (sizes[i] > bar) | ((sizes[i] == bar) & (ties >= 0));
+    indices[kept] = indices[i];
+    ties -= magnitudes[i] == threshold;
+    kept += (magnitudes[i] > threshold) | ((magnitudes[i] == threshold) & (ties >= 0));
   }
 }
 
