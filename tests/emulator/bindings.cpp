@@ -8,7 +8,7 @@
 namespace thinwire::python {
 
 void bind_emulator(nb::module_& module) {
-  // It copies an array to the device, and returns what makes DLPack capsules of the copy.
+  // Copies an array to the device, and returns a function that makes DLPack capsules of the copy.
   module.def("emulated", [](nb::handle array) {
     emulator::install();
     const TensorRef source = TensorRef::from(array);

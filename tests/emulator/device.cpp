@@ -16,25 +16,27 @@
 namespace thinwire::emulator {
 namespace {
 
-constexpr std::size_t kArena = std::size_t{32} << 30;
-constexpr std::size_t kPage = 4096;
+constexpr std::size_t kArenaBytes = std::size_t{32} << 30;
+constexpr std::size_t kPageBytes = 4096;
 constexpr std::byte kJunk{0xcd};
-constexpr int kPollsBeforeWork = 3;
+constexpr int kPollsBeforeRun = 3;
 
 struct Stream {
   std::deque<std::function<void()>> queued;
-  std::uint64_t done = 0;
+  std::uint64_t completed = 0;  // The number of tasks that have run.
 };
 
-class Device final : public gpu::Runtime {
+// Allocates from an arena that is accessible only while a stream's tasks run.
+class EmulatedDevice final : public gpu::Runtime {
  public:
   std::byte* allocate(std::size_t size, Place place) override {
     const std::lock_guard lock(mutex_);
     std::byte* const memory = arena_ + used_;
-    used_ += reserved(size);
-    if (used_ > kArena) throw Error("the emulated device is out of memory");
+    used_ += reserved_bytes(size);
+    if (used_ > kArenaBytes) throw Error("the emulated device is out of memory");
     sizes_[memory] = size;
-    streams_[place.stream].queued.emplace_back([=] { std::fill_n(memory, reserved(size), kJunk); });
+    streams_[place.stream].queued.emplace_back(
+        [=] { std::fill_n(memory, reserved_bytes(size), kJunk); });
     return memory;
   }
 
@@ -42,12 +44,12 @@ class Device final : public gpu::Runtime {
     const std::lock_guard lock(mutex_);
     const std::size_t size = sizes_.extract(memory).mapped();
     streams_[place.stream].queued.emplace_back([=] {
-      if (std::any_of(memory + size, memory + reserved(size),
+      if (std::any_of(memory + size, memory + reserved_bytes(size),
                       [](std::byte b) { return b != kJunk; })) {
         std::fprintf(stderr, "a kernel wrote past the end of %zu bytes\n", size);
         std::abort();
       }
-      ::madvise(memory, reserved(size), MADV_DONTNEED);
+      ::madvise(memory, reserved_bytes(size), MADV_DONTNEED);
     });
   }
 
@@ -76,7 +78,7 @@ class Device final : public gpu::Runtime {
     } else {
       stream.queued.emplace_back([=] { std::memcpy(to, from, size); });
     }
-    if (is_pageable(to)) work(stream, stream.done + stream.queued.size());
+    if (is_pageable(to)) run_until(stream, stream.completed + stream.queued.size());
   }
 
   void clear(std::byte* memory, std::size_t size, Place place) override {
@@ -89,7 +91,7 @@ class Device final : public gpu::Runtime {
     ++counters_.launches;
     const auto run_blocks = [blocks]<class Arguments>(const Arguments& arguments) {
       for (std::uint32_t block = 0; block < blocks; ++block) {
-        gpu::MemoryOf<Arguments> memory;
+        gpu::SharedMemoryOf<Arguments> memory;
         std::fill_n(reinterpret_cast<std::byte*>(&memory), sizeof memory, kJunk);
         run_block(block, Arguments::kThreads, [&] { run(arguments, memory); });
       }
@@ -100,13 +102,13 @@ class Device final : public gpu::Runtime {
   std::unique_ptr<gpu::Event> record(Place place) override {
     const std::lock_guard lock(mutex_);
     Stream& stream = streams_[place.stream];
-    return std::make_unique<Moment>(*this, stream, stream.done + stream.queued.size());
+    return std::make_unique<EmulatedEvent>(*this, stream, stream.completed + stream.queued.size());
   }
 
   void synchronize(Place place) override {
     const std::lock_guard lock(mutex_);
     Stream& stream = streams_[place.stream];
-    work(stream, stream.done + stream.queued.size());
+    run_until(stream, stream.completed + stream.queued.size());
   }
 
   Counters counters() {
@@ -115,27 +117,30 @@ class Device final : public gpu::Runtime {
   }
 
  private:
-  class Moment final : public gpu::Event {
+  class EmulatedEvent final : public gpu::Event {
    public:
-    Moment(Device& device, Stream& stream, std::uint64_t after)
-        : device_(device), stream_(stream), after_(after) {}
+    EmulatedEvent(EmulatedDevice& device, Stream& stream, std::uint64_t position)
+        : device_(device), stream_(stream), position_(position) {}
 
     bool passed() const override {
       const std::lock_guard lock(device_.mutex_);
-      if (++polls_ > kPollsBeforeWork) device_.work(stream_, after_);
-      return stream_.done >= after_;
+      if (++polls_ > kPollsBeforeRun) device_.run_until(stream_, position_);
+      return stream_.completed >= position_;
     }
 
    private:
-    Device& device_;
+    EmulatedDevice& device_;
     Stream& stream_;
-    std::uint64_t after_;
+    std::uint64_t position_;
     mutable int polls_ = 0;
   };
 
-  static std::size_t reserved(std::size_t size) { return round_up(size + 64, kPage); }
+  // Includes at least 64 guard bytes, which `free` checks.
+  static std::size_t reserved_bytes(std::size_t size) { return round_up(size + 64, kPageBytes); }
 
-  bool owns(const std::byte* memory) const { return memory >= arena_ && memory < arena_ + kArena; }
+  bool owns(const std::byte* memory) const {
+    return memory >= arena_ && memory < arena_ + kArenaBytes;
+  }
 
   bool is_pageable(const std::byte* memory) {
     const auto holds = [memory](const std::vector<std::byte>& bytes) {
@@ -144,28 +149,30 @@ class Device final : public gpu::Runtime {
     return !owns(memory) && std::none_of(pinned_.begin(), pinned_.end(), holds);
   }
 
-  void work(Stream& stream, std::uint64_t until) {
-    if (stream.done >= until) return;
+  // Runs the stream's tasks until `until` of them have completed.
+  void run_until(Stream& stream, std::uint64_t until) {
+    if (stream.completed >= until) return;
     const DefaultFloatMode float_mode;
     ::mprotect(arena_, used_, PROT_READ | PROT_WRITE);
-    for (; stream.done < until; ++stream.done, stream.queued.pop_front()) stream.queued.front()();
+    for (; stream.completed < until; ++stream.completed, stream.queued.pop_front())
+      stream.queued.front()();
     ::mprotect(arena_, used_, PROT_NONE);
   }
 
   std::mutex mutex_;
   std::byte* const arena_ = static_cast<std::byte*>(
-      ::mmap(nullptr, kArena, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+      ::mmap(nullptr, kArenaBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   std::size_t used_ = 0;
   std::map<std::byte*, std::size_t> sizes_;
   std::deque<std::vector<std::byte>> pinned_;
-  std::deque<char> handles_;
+  std::deque<char> handles_;  // Their addresses serve as stream handles.
   std::map<void*, Stream> streams_;
   Counters counters_;
 };
 
-Device& device() {
-  static auto* const only = new Device;
-  return *only;
+EmulatedDevice& device() {
+  static auto* const instance = new EmulatedDevice;
+  return *instance;
 }
 
 }  // namespace

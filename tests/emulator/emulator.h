@@ -1,14 +1,15 @@
 #pragma once
 
-// A GPU made of the CPU. It runs the kernels' own code, with a coroutine for each thread, and is
-// as unforgiving as it can be:
+// Emulates a GPU on the CPU. It runs the kernels' own code, with a coroutine for each thread, and
+// is as strict as possible, so that mistakes show:
 //
-//   - The host faults if it touches device memory, which starts as junk and is never used twice.
-//   - A stream does nothing until somebody waits for it, or has asked about it several times.
+//   - The host faults if it touches device memory, which starts as junk and is never reused.
+//   - A stream does nothing until it is synchronized, or one of its events is polled several times.
 //   - Threads run one after another between barriers, forwards in one thread block and backwards in
-//     the next. A barrier that not all reach ends the process, and so does a write past an array.
+//     the next. The process aborts if some threads miss a barrier, or a kernel writes past an
+//     array.
 //
-// It knows nothing of speed, nor of the compiler that a real one needs.
+// The emulator says nothing about speed, or about how nvcc compiles the kernels.
 
 #include <cstdint>
 #include <functional>
@@ -17,16 +18,17 @@
 
 namespace thinwire::emulator {
 
-/// Makes it the library's runtime, for the rest of the process.
+/// Makes the emulator the library's GPU runtime, for the rest of the process.
 void install();
 
+/// Totals since the process started.
 struct Counters {
   std::uint64_t launches = 0;
   std::uint64_t bytes_to_host = 0;
 };
 Counters counters();
 
-/// Runs `body` as each thread of one thread block.
+/// Runs `body` once as each thread of the thread block with index `block`.
 void run_block(std::uint32_t block, int threads, const std::function<void()>& body);
 
 }  // namespace thinwire::emulator

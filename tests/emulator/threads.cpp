@@ -1,4 +1,4 @@
-// A thread block's threads, as coroutines.
+// Runs a thread block's threads as coroutines, and implements codec/gpu/kernels/threads.h for them.
 
 #include "codec/gpu/kernels/threads.h"
 
@@ -14,7 +14,7 @@
 namespace thinwire {
 namespace {
 
-using gpu::kWarp;
+using gpu::kWarpSize;
 
 constexpr int kMaxThreads = 1024;
 constexpr std::size_t kStackSize = std::size_t{64} << 10;
@@ -25,13 +25,14 @@ struct Thread {
   ucontext_t context{};
   std::unique_ptr<char[]> stack = std::make_unique_for_overwrite<char[]>(kStackSize);
   State state = State::kEnded;
-  // A lane may be one exchange ahead of its partner.
-  std::uint32_t offered[2] = {};
-  unsigned exchanges = 0;
+  // The words that this lane passed to its last two shuffles. A lane may be one shuffle ahead of
+  // the lane that reads its word.
+  std::uint32_t shuffled[2] = {};
+  unsigned shuffles = 0;
 };
 
-// One at a time: the device's lock is held.
-struct Running {
+// The thread block that is running. Only one runs at a time, because the device's mutex is held.
+struct BlockState {
   std::vector<Thread> threads = std::vector<Thread>(kMaxThreads);
   ucontext_t scheduler{};
   const std::function<void()>* body = nullptr;
@@ -39,33 +40,34 @@ struct Running {
   int current = 0;
 };
 
-Running& running() {
-  static auto* const state = new Running;
+BlockState& block_state() {
+  static auto* const state = new BlockState;
   return *state;
 }
 
-void stop_at(State state) {
-  Thread& thread = running().threads[running().current];
+void yield_at(State state) {
+  Thread& thread = block_state().threads[block_state().current];
   thread.state = state;
-  swapcontext(&thread.context, &running().scheduler);
+  swapcontext(&thread.context, &block_state().scheduler);
 }
 
-[[noreturn]] void fail(const char* why) {
-  std::fprintf(stderr, "emulated thread block %u: %s\n", running().block, why);
+[[noreturn]] void fail(const char* reason) {
+  std::fprintf(stderr, "emulated thread block %u: %s\n", block_state().block, reason);
   std::abort();
 }
 
-// Until its threads have all come to a barrier of the thread block, or ended. Returns which.
+// Runs a warp until all its threads have reached a thread block barrier, or all have ended. Returns
+// which of the two happened.
 State run_warp(int first, bool backwards) {
-  Running& all = running();
+  BlockState& shared = block_state();
   while (true) {
-    for (int step = 0; step < kWarp; ++step) {
-      all.current = first + (backwards ? kWarp - 1 - step : step);
-      swapcontext(&all.scheduler, &all.threads[all.current].context);
+    for (int step = 0; step < kWarpSize; ++step) {
+      shared.current = first + (backwards ? kWarpSize - 1 - step : step);
+      swapcontext(&shared.scheduler, &shared.threads[shared.current].context);
     }
-    const State state = all.threads[first].state;
-    for (int lane = 1; lane < kWarp; ++lane) {
-      if (all.threads[first + lane].state != state) fail("the lanes of a warp have parted ways");
+    const State state = shared.threads[first].state;
+    for (int lane = 1; lane < kWarpSize; ++lane) {
+      if (shared.threads[first + lane].state != state) fail("the lanes of a warp have parted ways");
     }
     if (state != State::kAtWarpBarrier) return state;
   }
@@ -74,45 +76,46 @@ State run_warp(int first, bool backwards) {
 }  // namespace
 
 void emulator::run_block(std::uint32_t block, int threads, const std::function<void()>& body) {
-  Running& all = running();
-  all.body = &body;
-  all.block = block;
+  BlockState& shared = block_state();
+  shared.body = &body;
+  shared.block = block;
   for (int number = 0; number < threads; ++number) {
-    Thread& thread = all.threads[number];
+    Thread& thread = shared.threads[number];
     if (thread.context.uc_stack.ss_size == 0) getcontext(&thread.context);
     thread.context.uc_stack = {thread.stack.get(), 0, kStackSize};
-    thread.exchanges = 0;
+    thread.shuffles = 0;
     makecontext(
         &thread.context,
         [] {
-          (*running().body)();
-          stop_at(State::kEnded);
+          (*block_state().body)();
+          yield_at(State::kEnded);
         },
         0);
   }
   static bool backwards = false;
   backwards = !backwards;
-  const int warps = threads / kWarp;
+  const int warps = threads / kWarpSize;
   for (int ended = 0; ended < warps;) {
     for (int step = 0; step < warps; ++step) {
-      ended += run_warp((backwards ? warps - 1 - step : step) * kWarp, backwards) == State::kEnded;
+      ended +=
+          run_warp((backwards ? warps - 1 - step : step) * kWarpSize, backwards) == State::kEnded;
     }
     if (ended != 0 && ended != warps) fail("some warps wait at a barrier that others never reach");
   }
 }
 
-int gpu::thread_index() { return running().current; }
-std::uint32_t gpu::block_index() { return running().block; }
-void gpu::sync_block() { stop_at(State::kAtBlockBarrier); }
-void gpu::sync_warp() { stop_at(State::kAtWarpBarrier); }
+int gpu::thread_index() { return block_state().current; }
+std::uint32_t gpu::block_index() { return block_state().block; }
+void gpu::sync_block() { yield_at(State::kAtBlockBarrier); }
+void gpu::sync_warp() { yield_at(State::kAtWarpBarrier); }
 void gpu::atomic_add(std::uint64_t* sum, std::uint64_t addend) { *sum += addend; }
 
-std::uint32_t gpu::swap_word(std::uint32_t word, int distance) {
-  const int own = running().current;
-  const unsigned slot = running().threads[own].exchanges++ % 2;
-  running().threads[own].offered[slot] = word;
+std::uint32_t gpu::shuffle_xor_word(std::uint32_t word, int lane_mask) {
+  const int thread = block_state().current;
+  const unsigned slot = block_state().threads[thread].shuffles++ % 2;
+  block_state().threads[thread].shuffled[slot] = word;
   sync_warp();
-  return running().threads[own ^ distance].offered[slot];
+  return block_state().threads[thread ^ lane_mask].shuffled[slot];
 }
 
 }  // namespace thinwire

@@ -26,32 +26,32 @@ gpu::Memory allocate_on_device(std::size_t size, int device) {
 namespace gpu {
 namespace {
 
-std::atomic<Runtime*> replaced = nullptr;
+std::atomic<Runtime*> runtime_override = nullptr;
 
-// Things that are costly to make, and cannot be given back.
+// A thread-safe pool of resources that are costly to create, and that are never returned to CUDA.
 template <class Key, class Item>
-class Shelves {
+class ResourcePool {
  public:
-  // Never destroyed: an operation may still be running when main returns.
-  static Shelves& instance() {
-    static auto* const shelves = new Shelves;
-    return *shelves;
+  // The pool is never destroyed, because an operation may still be running when main returns.
+  static ResourcePool& instance() {
+    static auto* const pool = new ResourcePool;
+    return *pool;
   }
 
   template <class Make>
-  Item take(const Key& key, Make make) {
+  Item acquire(const Key& key, Make make) {
     std::unique_lock lock(mutex_);
-    std::vector<Item>& shelf = idle_[key];
-    if (shelf.empty()) {
+    std::vector<Item>& items = idle_[key];
+    if (items.empty()) {
       lock.unlock();
       return make();
     }
-    const Item item = shelf.back();
-    shelf.pop_back();
+    const Item item = items.back();
+    items.pop_back();
     return item;
   }
 
-  void give_back(const Key& key, Item item) {
+  void release(const Key& key, Item item) {
     const std::lock_guard lock(mutex_);
     idle_[key].push_back(item);
   }
@@ -61,19 +61,20 @@ class Shelves {
   std::map<Key, std::vector<Item>> idle_;
 };
 
-using IdleStreams = Shelves<int, Place>;
-using IdlePinned = Shelves<std::size_t, std::byte*>;
+using StreamPool = ResourcePool<int, Place>;
+using PinnedMemoryPool = ResourcePool<std::size_t, std::byte*>;
 
 }  // namespace
 
 Runtime& runtime() {
-  if (Runtime* const chosen = replaced ? replaced.load() : cuda_runtime()) return *chosen;
+  if (Runtime* const chosen = runtime_override ? runtime_override.load() : cuda_runtime())
+    return *chosen;
   throw std::invalid_argument(
       "this Thinwire was built without CUDA: build it again with nvcc on the path, or move the "
       "tensor to the CPU");
 }
 
-void replace_runtime(Runtime& replacement) { replaced = &replacement; }
+void replace_runtime(Runtime& replacement) { runtime_override = &replacement; }
 
 Memory allocate(std::size_t size, Place place) {
   return {runtime().allocate(std::max<std::size_t>(size, 1), place),
@@ -82,9 +83,10 @@ Memory allocate(std::size_t size, Place place) {
 
 Memory allocate_pinned(std::size_t size, int device) {
   const std::size_t capacity = std::bit_ceil(std::max<std::size_t>(size, 4096));
-  return {IdlePinned::instance().take(capacity,
-                                      [&] { return runtime().allocate_pinned(capacity, device); }),
-          [capacity](std::byte* memory) { IdlePinned::instance().give_back(capacity, memory); }};
+  return {
+      PinnedMemoryPool::instance().acquire(
+          capacity, [&] { return runtime().allocate_pinned(capacity, device); }),
+      [capacity](std::byte* memory) { PinnedMemoryPool::instance().release(capacity, memory); }};
 }
 
 Place housekeeping(int device) {
@@ -114,30 +116,30 @@ void wait_quietly(Place place) noexcept {
   }
 }
 
-Report::Report(Place place) : place_(place), memory_(allocate(sizeof(Findings), place)) {
-  runtime().clear(memory_.get(), sizeof(Findings), place);
+Report::Report(Place place) : place_(place), memory_(allocate(sizeof(KernelStatus), place)) {
+  runtime().clear(memory_.get(), sizeof(KernelStatus), place);
 }
 
-Report::Findings Report::read() const {
-  Findings findings{};
-  download(std::as_writable_bytes(std::span(&findings, 1)), memory_.get(), place_);
-  return findings;
+Report::KernelStatus Report::read() const {
+  KernelStatus status{};
+  download(std::as_writable_bytes(std::span(&status, 1)), memory_.get(), place_);
+  return status;
 }
 
 Session::Session(int device)
-    : place_(
-          IdleStreams::instance().take(device, [&] { return runtime().create_stream(device); })) {}
+    : place_(StreamPool::instance().acquire(device,
+                                            [&] { return runtime().create_stream(device); })) {}
 
 Session::~Session() {
   wait_quietly(place_);
-  IdleStreams::instance().give_back(place_.device, place_);
+  StreamPool::instance().release(place_.device, place_);
 }
 
-Staged::Staged(TensorView tensor, bool on_host, Place work)
-    : tensor_(std::move(tensor)), work_(work), view_(tensor_.at(work)) {
+Staged::Staged(TensorView tensor, bool on_host, Place place)
+    : tensor_(std::move(tensor)), place_(place), view_(tensor_.at(place)) {
   if (!tensor_.contiguous()) {
-    packed_ = allocate(tensor_.size_bytes(), work);
-    view_ = TensorView(packed_.get(), tensor_.dtype(), tensor_.shape()).at(work);
+    packed_ = allocate(tensor_.size_bytes(), place);
+    view_ = TensorView(packed_.get(), tensor_.dtype(), tensor_.shape()).at(place);
   }
   if (on_host) {
     host_ = std::make_unique_for_overwrite<std::byte[]>(tensor_.size_bytes());
@@ -148,13 +150,13 @@ Staged::Staged(TensorView tensor, bool on_host, Place work)
 void Staged::fetch() const {
   if (packed_) repack(/*to_packed=*/true);
   if (host_)
-    download({host_.get(), tensor_.size_bytes()}, packed_ ? packed_.get() : tensor_.data(), work_);
+    download({host_.get(), tensor_.size_bytes()}, packed_ ? packed_.get() : tensor_.data(), place_);
 }
 
 void Staged::deliver() const {
   if (host_)
     runtime().copy(packed_ ? packed_.get() : tensor_.data(), host_.get(), tensor_.size_bytes(),
-                   work_);
+                   place_);
   if (packed_) repack(/*to_packed=*/false);
 }
 
@@ -164,7 +166,7 @@ void Staged::repack(bool to_packed) const {
                 to_packed,       static_cast<int>(tensor_.shape().size())};
   std::ranges::copy(tensor_.shape(), kernel.shape);
   std::ranges::copy(tensor_.strides(), kernel.strides);
-  runtime().launch(kernel, ceil_div(kernel.count, Repack::kThreads), work_);
+  runtime().launch(kernel, ceil_div(kernel.count, Repack::kThreads), place_);
 }
 
 }  // namespace gpu

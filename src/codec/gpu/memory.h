@@ -1,5 +1,7 @@
 #pragma once
 
+// Device memory, pinned memory, pooled CUDA streams, and copies between the host and a device.
+
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,45 +12,50 @@ namespace thinwire::gpu {
 
 using Memory = std::shared_ptr<std::byte>;
 
-/// Memory for work on one stream. It may be dropped as soon as that work has been queued.
+/// Allocates device memory in stream order. The pointer may be dropped as soon as the work that
+/// uses the memory has been enqueued on that stream.
 Memory allocate(std::size_t size, Place place);
-/// From a pool. It must be kept until the copies that use it have ended.
+/// Takes pinned host memory from a pool. The caller must keep it until the copies that use it have
+/// completed.
 Memory allocate_pinned(std::size_t size, int device);
 
-/// For memory that outlives a call, and so belongs to no caller's stream.
+/// The library's own CUDA stream on a device. It is for memory that outlives a call, and so belongs
+/// to no caller's stream.
 Place housekeeping(int device);
 
-/// Both return once the host's side is done with.
+/// Copy to and from a device. On return, the host buffer may be reused or read, unless `upload` was
+/// given pinned memory.
 Memory upload(std::span<const std::byte> bytes, Place place);
 void download(std::span<std::byte> to, const std::byte* from, Place place);
 
-/// For destructors. If the device has failed, its operation has already said so.
+/// Synchronizes the stream and ignores errors, for use in destructors. If the device has failed,
+/// the operation has already reported that.
 void wait_quietly(Place place) noexcept;
 
-/// A few numbers for kernels to leave their findings in, which start as zeros.
+/// A `KernelStatus` in device memory, initially zero, for kernels to write their results to.
 class Report {
  public:
-  struct Findings {
+  struct KernelStatus {
     std::uint64_t checksum;
-    std::uint32_t trouble;
+    std::uint32_t trouble;  ///< Set on a non-finite value, or by `Orthonormalize`.
   };
 
   explicit Report(Place place);
 
-  Findings* on_device() const { return reinterpret_cast<Findings*>(memory_.get()); }
-  /// Waits for the stream.
-  Findings read() const;
+  KernelStatus* on_device() const { return reinterpret_cast<KernelStatus*>(memory_.get()); }
+  /// Synchronizes the stream, and returns a copy of the status.
+  KernelStatus read() const;
 
  private:
   Place place_;
   Memory memory_;
 };
 
-/// A stream of high priority that is nobody else's for a while.
+/// Exclusive use of a high-priority CUDA stream from a pool, for this object's lifetime.
 class Session {
  public:
   explicit Session(int device);
-  /// Waits for its work.
+  /// Synchronizes the stream, and returns it to the pool.
   ~Session();
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
@@ -59,24 +66,26 @@ class Session {
   Place place_;
 };
 
-/// A tensor on a device, as a plain array there or on the host. It is a copy only where need be.
+/// A contiguous view of a device tensor, on its device or on the host. The view is a copy only if
+/// the tensor is strided or is wanted on the host.
 class Staged {
  public:
-  /// Copies go on the stream of `work`.
-  Staged(TensorView tensor, bool on_host, Place work);
+  /// Copies are enqueued on the stream of `place`.
+  Staged(TensorView tensor, bool on_host, Place place);
 
   const TensorView& view() const { return view_; }
   bool is_copy() const { return packed_ || host_; }
-  /// Fills the view from the tensor, and the other way round. On the host, it is then free for use.
+  /// Copies the tensor to the view. A view on the host can be read on return.
   void fetch() const;
+  /// Copies the view to the tensor. A view on the host can be reused on return.
   void deliver() const;
 
  private:
   void repack(bool to_packed) const;
 
   TensorView tensor_;
-  Place work_;
-  Memory packed_;
+  Place place_;
+  Memory packed_;  ///< The contiguous copy on the device, if the tensor is strided.
   std::shared_ptr<std::byte[]> host_;
   TensorView view_;
 };

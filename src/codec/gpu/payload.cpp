@@ -3,7 +3,7 @@
 namespace thinwire::gpu {
 namespace {
 
-bool suits_kernels(const std::byte* bytes, Place place) {
+bool is_aligned_on_device(const std::byte* bytes, Place place) {
   return is_on_device(bytes, place) && reinterpret_cast<std::uintptr_t>(bytes) % 4 == 0;
 }
 
@@ -17,34 +17,35 @@ bool is_on_device(const std::byte* bytes, Place place) {
   return !place.on_host() && runtime().is_device_memory(bytes, place);
 }
 
-Report::Findings write_payload(const TensorView& x, const Codec& codec, std::uint64_t seed,
-                               const Feedback& feedback, std::span<std::byte> payload) {
+Report::KernelStatus write_payload(const TensorView& x, const Codec& codec, std::uint64_t seed,
+                                   const Feedback& feedback, std::span<std::byte> payload) {
   const Place place = x.place();
-  const Memory spare =
-      suits_kernels(payload.data(), place) ? nullptr : allocate(payload.size(), place);
-  const Report report(place);
+  const Memory staging =
+      is_aligned_on_device(payload.data(), place) ? nullptr : allocate(payload.size(), place);
+  const Report status(place);
   const Operand input = Operand::dense(x);
   Launcher launcher(place);
   launcher.add({.count = x.count(),
                 .inputs = {&input, 1},
                 .encoded = Operand::encoded(codec, x.dtype(), x.count(),
-                                            spare ? spare.get() : payload.data(), {seed}),
+                                            staging ? staging.get() : payload.data(), {seed}),
                 .precision = x.dtype(),
                 .feedback = feedback},
-               &report.on_device()->trouble, &report.on_device()->checksum);
+               &status.on_device()->trouble, &status.on_device()->checksum);
   launcher.launch();
-  if (spare) runtime().copy(payload.data(), spare.get(), payload.size(), place);
-  return report.read();
+  if (staging) runtime().copy(payload.data(), staging.get(), payload.size(), place);
+  return status.read();
 }
 
 bool read_payload(std::span<const std::byte> payload, std::uint64_t checksum, const Codec& codec,
                   DType dtype, std::uint64_t seed, const TensorView& out) {
   const Place place = out.place();
-  const Memory copy = suits_kernels(payload.data(), place) ? nullptr : upload(payload, place);
+  const Memory copy =
+      is_aligned_on_device(payload.data(), place) ? nullptr : upload(payload, place);
   if (copy) payload = {copy.get(), payload.size()};
-  const Report report(place);
-  add_checksum(payload, &report.on_device()->checksum, place);
-  if (report.read().checksum != checksum) return false;
+  const Report status(place);
+  add_checksum(payload, &status.on_device()->checksum, place);
+  if (status.read().checksum != checksum) return false;
 
   const Operand input = Operand::encoded(codec, dtype, out.count(), payload.data(), {seed});
   Launcher launcher(place);

@@ -1,23 +1,23 @@
 #pragma once
 
-// The payload of an encoded tensor, for a tensor on a device that `has_kernels`. Its bytes may lie
-// on the host or on that device. Either is done with when a call returns, unless it lies on the
-// device.
+// Encodes and decodes the payload of a device tensor whose dtype and codec satisfy `has_kernels`.
+// The payload may lie on the host or on the tensor's device. Work on host memory is complete when a
+// call returns, but work on device memory may be only enqueued.
 
 #include "codec/gpu/launcher.h"
 
 namespace thinwire::gpu {
 
-/// The device on which a tensor is coded, or -1 for the host.
+/// The device whose kernels encode and decode this tensor, or -1 if the host does.
 int coder_of(const TensorView& x, const Codec& codec);
-/// Whether the bytes of a tensor at `place` lie there too.
+/// Whether `bytes`, the encoded form of a tensor at `place`, are in device memory.
 bool is_on_device(const std::byte* bytes, Place place);
 
-/// Returns the checksum, and whether there was trouble with the new residual.
-Report::Findings write_payload(const TensorView& x, const Codec& codec, std::uint64_t seed,
-                               const Feedback& feedback, std::span<std::byte> payload);
+/// Encodes `x`. Returns the payload's checksum, and whether the new residual is non-finite.
+Report::KernelStatus write_payload(const TensorView& x, const Codec& codec, std::uint64_t seed,
+                                   const Feedback& feedback, std::span<std::byte> payload);
 
-/// Returns false, and writes nothing, unless the payload has this checksum.
+/// Decodes into `out`. If the payload's checksum differs, it writes nothing and returns false.
 bool read_payload(std::span<const std::byte> payload, std::uint64_t checksum, const Codec& codec,
                   DType dtype, std::uint64_t seed, const TensorView& out);
 

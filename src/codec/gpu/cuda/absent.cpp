@@ -1,3 +1,5 @@
+// Replaces runtime.cu in a build without CUDA.
+
 #include "codec/gpu/runtime.h"
 
 namespace thinwire::gpu {

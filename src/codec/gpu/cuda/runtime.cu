@@ -1,3 +1,5 @@
+// Implements `Runtime` with the CUDA runtime API, and instantiates the kernels.
+
 #include <cuda_runtime.h>
 
 #include <map>
@@ -11,46 +13,47 @@ namespace thinwire::gpu {
 namespace {
 
 // Two thread blocks of the step kernel share a multiprocessor, so that one computes while the other
-// waits for memory. With code for "topk", it needs all the registers.
+// waits for memory. The variants that support "topk" need all the registers for one thread block.
 template <class Arguments>
-constexpr int blocks_at_once() {
-  if constexpr (std::is_base_of_v<Steps, Arguments>) return Arguments::knows(Family::kTopK) ? 1 : 2;
+constexpr int min_blocks_per_sm() {
+  if constexpr (std::is_base_of_v<StepBatch, Arguments>)
+    return Arguments::supports(Family::kTopK) ? 1 : 2;
   return 1;
 }
 
 template <class Arguments>
-__global__ __launch_bounds__(Arguments::kThreads, blocks_at_once<Arguments>()) void entry(
+__global__ __launch_bounds__(Arguments::kThreads, min_blocks_per_sm<Arguments>()) void kernel_entry(
     const __grid_constant__ Arguments arguments) {
-  __shared__ MemoryOf<Arguments> memory;
-  run(arguments, memory);
+  __shared__ SharedMemoryOf<Arguments> shared;
+  run(arguments, shared);
 }
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // So that a failure that has passed is not reported again.
+  cudaGetLastError();  // Clears the error, so that a later call does not report it again.
   throw Error(cat("CUDA failed: ", cudaGetErrorString(status)));
 }
 
 cudaStream_t stream_of(Place place) { return static_cast<cudaStream_t>(place.stream); }
 
-// Makes a device the thread's for a scope. A thread that had none keeps it: going "back" to device
-// 0 would make a context there, at the cost of much of its memory.
-class OnDevice {
+// Sets the calling thread's current device for a scope. If the thread had no CUDA context, the
+// device stays set: restoring device 0 would create a context there, which takes much memory.
+class DeviceGuard {
  public:
-  explicit OnDevice(int device) {
+  explicit DeviceGuard(int device) {
     int current = 0;
     check(cudaGetDevice(&current));
-    if (current != device && has_context()) before_ = current;
+    if (current != device && has_context()) previous_ = current;
     check(cudaSetDevice(device));
   }
-  ~OnDevice() {
-    if (before_ >= 0) cudaSetDevice(before_);
+  ~DeviceGuard() {
+    if (previous_ >= 0) cudaSetDevice(previous_);
   }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  // The driver is looked up, and not linked, so that the library loads without one.
+  // The driver function is looked up at run time, so that the library loads without a driver.
   static bool has_context() {
     static const auto get_current = [] {
       void* function = nullptr;
@@ -62,7 +65,7 @@ class OnDevice {
     return get_current == nullptr || (get_current(&context) == 0 && context != nullptr);
   }
 
-  int before_ = -1;
+  int previous_ = -1;
 };
 
 class CudaEvent final : public Event {
@@ -76,7 +79,7 @@ class CudaEvent final : public Event {
   }
 
   bool passed() const override {
-    const OnDevice scope(device_);
+    const DeviceGuard guard(device_);
     const cudaError_t status = cudaEventQuery(event_);
     if (status == cudaErrorNotReady) return cudaGetLastError(), false;
     check(status);
@@ -88,10 +91,10 @@ class CudaEvent final : public Event {
   int device_ = 0;
 };
 
-class Cuda final : public Runtime {
+class CudaRuntime final : public Runtime {
  public:
   std::byte* allocate(std::size_t size, Place place) override {
-    const OnDevice scope(place.device);
+    const DeviceGuard guard(place.device);
     void* memory = nullptr;
     check(cudaMallocFromPoolAsync(&memory, size, pool_of(place.device), stream_of(place)));
     return static_cast<std::byte*>(memory);
@@ -99,7 +102,7 @@ class Cuda final : public Runtime {
 
   void free(std::byte* memory, Place place) noexcept override {
     try {
-      const OnDevice scope(place.device);
+      const DeviceGuard guard(place.device);
       check(cudaFreeAsync(memory, stream_of(place)));
     } catch (const Error&) {
       // The device has failed, or the process is ending.
@@ -107,16 +110,16 @@ class Cuda final : public Runtime {
   }
 
   std::byte* allocate_pinned(std::size_t size, int device) override {
-    const OnDevice scope(device);
+    const DeviceGuard guard(device);
     void* memory = nullptr;
     check(cudaHostAlloc(&memory, size, cudaHostAllocPortable));
     return static_cast<std::byte*>(memory);
   }
 
   Place create_stream(int device) override {
-    const OnDevice scope(device);
-    if (const std::lock_guard lock(mutex_); loaded_.insert(device).second)
-      load(static_cast<const Kernel*>(nullptr));
+    const DeviceGuard guard(device);
+    if (const std::lock_guard lock(mutex_); loaded_devices_.insert(device).second)
+      load_kernels(static_cast<const Kernel*>(nullptr));
     int least = 0;
     int greatest = 0;
     cudaStream_t stream = nullptr;
@@ -126,7 +129,7 @@ class Cuda final : public Runtime {
   }
 
   bool is_device_memory(const std::byte* memory, Place place) override {
-    const OnDevice scope(place.device);
+    const DeviceGuard guard(place.device);
     cudaPointerAttributes attributes{};
     check(cudaPointerGetAttributes(&attributes, memory));
     return attributes.type == cudaMemoryTypeDevice;
@@ -134,32 +137,32 @@ class Cuda final : public Runtime {
 
   void copy(std::byte* to, const std::byte* from, std::size_t size, Place place) override {
     if (size == 0) return;
-    const OnDevice scope(place.device);
+    const DeviceGuard guard(place.device);
     check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_of(place)));
   }
 
   void clear(std::byte* memory, std::size_t size, Place place) override {
-    const OnDevice scope(place.device);
+    const DeviceGuard guard(place.device);
     check(cudaMemsetAsync(memory, 0, size, stream_of(place)));
   }
 
   void launch(const Kernel& kernel, std::size_t blocks, Place place) override {
     if (blocks == 0) return;
     if (blocks > INT32_MAX) throw Error("the tensor is too large for one kernel");
-    const OnDevice scope(place.device);
+    const DeviceGuard guard(place.device);
     std::visit(Launch{static_cast<unsigned>(blocks), stream_of(place)}, kernel);
     check(cudaGetLastError());
   }
 
   std::unique_ptr<Event> record(Place place) override {
-    const OnDevice scope(place.device);
+    const DeviceGuard guard(place.device);
     auto event = std::make_unique<CudaEvent>();
     event->record(place);
     return event;
   }
 
   void synchronize(Place place) override {
-    const OnDevice scope(place.device);
+    const DeviceGuard guard(place.device);
     check(cudaStreamSynchronize(stream_of(place)));
   }
 
@@ -167,19 +170,20 @@ class Cuda final : public Runtime {
   struct Launch {
     template <class Arguments>
     void operator()(const Arguments& arguments) const {
-      entry<<<blocks, Arguments::kThreads, 0, stream>>>(arguments);
+      kernel_entry<<<blocks, Arguments::kThreads, 0, stream>>>(arguments);
     }
 
     unsigned blocks;
     cudaStream_t stream;
   };
 
-  // Loading a kernel may wait for the whole device. So it is done with the first stream, on a
-  // caller's thread, and not at a first launch by a group's, which has heartbeats to answer.
+  // Loading a kernel may synchronize the whole device. So the kernels are loaded with a device's
+  // first stream, on a caller's thread. A first launch would load them on a group's thread, which
+  // has to answer heartbeats.
   template <class... Arguments>
-  static void load(const std::variant<Arguments...>* /*kernels*/) {
+  static void load_kernels(const std::variant<Arguments...>* /*kernels*/) {
     cudaFuncAttributes unused{};
-    (check(cudaFuncGetAttributes(&unused, entry<Arguments>)), ...);
+    (check(cudaFuncGetAttributes(&unused, kernel_entry<Arguments>)), ...);
   }
 
   cudaMemPool_t pool_of(int device) {
@@ -190,25 +194,27 @@ class Cuda final : public Runtime {
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location = {cudaMemLocationTypeDevice, device};
     check(cudaMemPoolCreate(&pool, &properties));
-    // The threshold counts memory in use, so any lower one would be passed by the residuals alone,
-    // and each chunk's buffer would then be mapped afresh.
+    // The pool never releases memory. The threshold counts memory in use, so the residuals alone
+    // would exceed any lower threshold, and each chunk's buffer would then be mapped again.
     std::uint64_t keep_all = UINT64_MAX;
     check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep_all));
-    // Memory that another stream has yet to free must not make ours wait for that stream.
-    int no = 0;
-    check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &no));
+    // An allocation must not wait for another stream in order to reuse memory that it has yet to
+    // free.
+    int disabled = 0;
+    check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &disabled));
     return pool;
   }
 
   std::mutex mutex_;
   std::map<int, cudaMemPool_t> pools_;
-  std::set<int> loaded_;
+  std::set<int> loaded_devices_;
 };
 
 }  // namespace
 
 Runtime* cuda_runtime() {
-  static Runtime* const cuda = new Cuda;  // An operation may still be running when main returns.
+  // The runtime is never destroyed, because an operation may still be running when main returns.
+  static Runtime* const cuda = new CudaRuntime;
   return cuda;
 }
 

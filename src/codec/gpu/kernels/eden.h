@@ -1,49 +1,53 @@
 #pragma once
 
-// A block is a warp's. Here lane l holds values l, l + 32 and so on, as that is how the reference
-// adds up squares. They all lie in one column, which it shares with the lane 16 away.
+// The EDEN kernels. One warp processes each block of 256 values. Lane l holds values l, l + 32 and
+// so on, because the reference adds up squares in that order. Those values all lie in one column of
+// the block, which the lane shares with the lane 16 away.
 
 #include "codec/formats/eden.h"
 #include "codec/gpu/kernels/tile.h"
 
 namespace thinwire::gpu {
 
-THINWIRE_DEVICE std::uint64_t seed_of(const Steps::Operand& operand) {
+THINWIRE_DEVICE std::uint64_t seed_of(const StepBatch::Operand& operand) {
   return operand.scheme.seed_in_front ? at<std::uint64_t>(operand.bytes - sizeof operand.seed)
                                       : operand.seed;
 }
 
-struct EdenBlock : Block {
-  THINWIRE_DEVICE EdenBlock(const Tile& tile, const Steps::Operand& operand)
-      : Block(tile, operand),
-        shared(tile.memory.values + start),
+/// An EDEN block, as one lane sees it. `i` counts the lane's 8 values.
+struct EdenBlock : FormatBlock {
+  THINWIRE_DEVICE EdenBlock(const Tile& tile, const StepBatch::Operand& operand)
+      : FormatBlock(tile, operand),
+        staging(tile.shared.values + start),
         signs(eden::signs_of_column(seed_of(operand), (tile.first + start) / eden::kBlock,
                                     column())) {}
 
   THINWIRE_DEVICE static int column() { return lane_index() % 16; }
   THINWIRE_DEVICE static int row(int i) { return 2 * i + lane_index() / 16; }
-  THINWIRE_DEVICE int signed_at(int i, int value) const {
+  THINWIRE_DEVICE int apply_sign(int i, int value) const {
     return (signs >> row(i) & 1) != 0 ? -value : value;
   }
+  /// One of the 16-bit words that hold the codes of this lane's column.
   THINWIRE_DEVICE std::uint16_t& word(int number) const {
     return at<std::uint16_t>(bytes + sizeof(float) + 2 * (16 * number + column()));
   }
 
-  float* shared;
-  unsigned signs;
+  float* staging;  ///< Shared memory, for moving values between the lanes.
+  unsigned signs;  ///< The random signs of this lane's column, a bit for each row.
 };
 
-THINWIRE_DEVICE void hadamard(int (&y)[kOwn]) {
+/// The Walsh-Hadamard transform of a block: first across lanes, and then within each lane.
+THINWIRE_DEVICE void hadamard(int (&y)[kPerThread]) {
   THINWIRE_UNROLL
-  for (int stride = 1; stride < kWarp; stride *= 2) {
-    const bool second = (lane_index() & stride) != 0;
-    each([&](int i) {
-      y[i] = eden::saturate(from_partner(y[i], stride) + (second ? -y[i] : y[i]));
+  for (int stride = 1; stride < kWarpSize; stride *= 2) {
+    const bool is_upper = (lane_index() & stride) != 0;
+    for_each_value([&](int i) {
+      y[i] = eden::saturate(shuffle_xor(y[i], stride) + (is_upper ? -y[i] : y[i]));
     });
   }
   THINWIRE_UNROLL
-  for (int stride = 1; stride < kOwn; stride *= 2) {
-    each([&](int i) {
+  for (int stride = 1; stride < kPerThread; stride *= 2) {
+    for_each_value([&](int i) {
       if ((i & stride) != 0) return;
       const int first = y[i];
       y[i] = eden::saturate(first + y[i | stride]);
@@ -54,25 +58,27 @@ THINWIRE_DEVICE void hadamard(int (&y)[kOwn]) {
 
 THINWIRE_DEVICE float sum_of_squares(const Values& x) {
   float sum = 0;
-  each([&](int i) { sum += x[i] * x[i]; });
-  return fold<kWarp>(sum);
+  for_each_value([&](int i) { sum += x[i] * x[i]; });
+  return warp_sum<kWarpSize>(sum);
 }
 
 template <int kBits>
-THINWIRE_DEVICE void encode_eden(const Tile& tile, const Values& values, const Steps::Operand& to) {
+THINWIRE_DEVICE void encode_eden(const Tile& tile, const Values& values,
+                                 const StepBatch::Operand& to) {
   const EdenBlock block(tile, to);
   if (block.count <= 0) return;
   Values x;
-  each([&](int i) { block.shared[block.index() + i] = i < tile.own() ? values[i] : 0; });
+  for_each_value(
+      [&](int i) { block.staging[block.index() + i] = i < tile.remaining() ? values[i] : 0; });
   sync_warp();
-  each([&](int i) { x[i] = block.shared[kWarp * i + lane_index()]; });
+  for_each_value([&](int i) { x[i] = block.staging[kWarpSize * i + lane_index()]; });
   sync_warp();
 
   float squares = sum_of_squares(x);
-  float boost = 1;
+  float prescale = 1;
   if (!eden::in_range(squares)) {
-    boost = eden::boost_for(squares);
-    each([&](int i) { x[i] *= boost; });
+    prescale = eden::prescale_for(squares);
+    for_each_value([&](int i) { x[i] *= prescale; });
     squares = sum_of_squares(x);
   }
   float scale = squares == 0 ? 0 : +kNaN;
@@ -80,40 +86,40 @@ THINWIRE_DEVICE void encode_eden(const Tile& tile, const Values& values, const S
   if (squares != 0 && is_finite(squares)) {
     const float norm = std::sqrt(squares);
     const float gain = eden::kNorm / norm;
-    int y[kOwn];
-    each([&](int i) { y[i] = block.signed_at(i, round_to_int(x[i] * gain)); });
+    int y[kPerThread];
+    for_each_value([&](int i) { y[i] = block.apply_sign(i, round_to_int(x[i] * gain)); });
     hadamard(y);
-    int overlap = 0;
-    each([&](int i) {
+    int inner_product = 0;
+    for_each_value([&](int i) {
       const std::uint64_t code = eden::code_of<kBits>(y[i]);
-      overlap += eden::size_of(y[i]) * eden::value_of<kBits>(code & ~1U);
+      inner_product += eden::magnitude_of(y[i]) * eden::value_of<kBits>(code & ~1U);
       codes |= code << (2 * i * kBits);
     });
     codes <<= block.row(0) * kBits;
-    codes |= from_partner(codes, 16);
-    scale = eden::scale_for(norm, fold<kWarp>(overlap)) / boost;
+    codes |= shuffle_xor(codes, 16);
+    scale = eden::scale_for(norm, warp_sum<kWarpSize>(inner_product)) / prescale;
   }
   if (lane_index() == 0) at<float>(block.bytes) = scale;
   for (int word = block.row(0); word < kBits; word += 2) block.word(word) = codes >> (16 * word);
 }
 
 template <int kBits>
-THINWIRE_DEVICE void decode_eden(const Tile& tile, const Steps::Operand& from, Values& x) {
+THINWIRE_DEVICE void decode_eden(const Tile& tile, const StepBatch::Operand& from, Values& x) {
   const EdenBlock block(tile, from);
-  if (block.count <= 0) return each([&](int i) { x[i] = 0; });
+  if (block.count <= 0) return for_each_value([&](int i) { x[i] = 0; });
   std::uint64_t codes = 0;
   for (int word = 0; word < kBits; ++word) codes |= std::uint64_t{block.word(word)} << (16 * word);
   codes >>= block.row(0) * kBits;
   const float scale = at<float>(block.bytes);
-  int y[kOwn];
-  each([&](int i) { y[i] = eden::value_of<kBits>(codes >> (2 * i * kBits)); });
+  int y[kPerThread];
+  for_each_value([&](int i) { y[i] = eden::value_of<kBits>(codes >> (2 * i * kBits)); });
   hadamard(y);
-  each([&](int i) {
-    block.shared[kWarp * i + lane_index()] =
-        with_own_nan(static_cast<float>(block.signed_at(i, y[i])) * scale);
+  for_each_value([&](int i) {
+    block.staging[kWarpSize * i + lane_index()] =
+        canonical_nan(static_cast<float>(block.apply_sign(i, y[i])) * scale);
   });
   sync_warp();
-  each([&](int i) { x[i] = block.shared[block.index() + i]; });
+  for_each_value([&](int i) { x[i] = block.staging[block.index() + i]; });
   sync_warp();
 }
 

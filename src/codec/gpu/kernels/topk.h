@@ -1,6 +1,7 @@
 #pragma once
 
-// All threads choose the values. One for each block then writes or reads the few that are kept.
+// The topk kernels. All threads take part in the selection. One thread per format block then writes
+// or reads the few values that are kept.
 
 #include "codec/formats/topk_layout.h"
 #include "codec/gpu/kernels/tile.h"
@@ -11,56 +12,63 @@ THINWIRE_DEVICE topk::Scheme topk_scheme(const Scheme& scheme) {
   return {scheme.threshold, std::size_t{1} << scheme.log_block, scheme.bits};
 }
 
-/// As `topk::select`. It leaves positions and values at the start of each block's shared memory.
-THINWIRE_DEVICE void choose_largest(const Tile& tile, const Values& x, const Steps::Operand& to) {
-  const Block block(tile, to);
+/// Does the work of `topk::select`. It leaves the selected indices and values in shared memory, at
+/// the start of each format block's part.
+THINWIRE_DEVICE void select_largest(const Tile& tile, const Values& x,
+                                    const StepBatch::Operand& to) {
+  const FormatBlock block(tile, to);
   const int k =
       block.count > 0 ? static_cast<int>(topk::Layout(topk_scheme(to.scheme), block.count).k) : 0;
-  int sizes[kOwn];
-  each([&](int i) { sizes[i] = i < tile.own() ? static_cast<int>(magnitude_bits(x[i])) : -1; });
-  const auto count_from = [&](int least) {
+  int magnitudes[kPerThread];
+  for_each_value([&](int i) {
+    magnitudes[i] = i < tile.remaining() ? static_cast<int>(magnitude_bits(x[i])) : -1;
+  });
+  const auto count_at_least = [&](int limit) {
     int count = 0;
-    each([&](int i) { count += sizes[i] >= least; });
+    for_each_value([&](int i) { count += magnitudes[i] >= limit; });
     return count;
   };
 
-  int bar = 0;  // The k-th largest, bit by bit.
+  int threshold = 0;  // The k-th largest magnitude, built bit by bit.
   for (int bit = 1 << 30; bit > 0; bit >>= 1) {
-    if (added(count_from(bar | bit), block.threads(), tile.memory.spare).all >= k) bar |= bit;
+    if (scan_sum(count_at_least(threshold | bit), block.threads(), tile.shared.scratch).total >= k)
+      threshold |= bit;
   }
-  int own_ties = 0;
-  each([&](int i) { own_ties += sizes[i] == bar; });
-  const Combined above = added(count_from(bar) - own_ties, block.threads(), tile.memory.spare);
-  int ties_left = k - above.all - added(own_ties, block.threads(), tile.memory.spare).earlier;
-  int next = block.start + k - std::max(ties_left, 0) - (above.all - above.earlier);
-  each([&](int i) {
-    if (sizes[i] < bar || (sizes[i] == bar && ties_left-- <= 0)) return;
-    tile.memory.chosen[next] = block.index() + i;
-    tile.memory.values[next++] = x[i];
+  int thread_ties = 0;
+  for_each_value([&](int i) { thread_ties += magnitudes[i] == threshold; });
+  const ScanResult above =
+      scan_sum(count_at_least(threshold) - thread_ties, block.threads(), tile.shared.scratch);
+  int ties_left =
+      k - above.total - scan_sum(thread_ties, block.threads(), tile.shared.scratch).prefix;
+  int next = block.start + k - std::max(ties_left, 0) - (above.total - above.prefix);
+  for_each_value([&](int i) {
+    if (magnitudes[i] < threshold || (magnitudes[i] == threshold && ties_left-- <= 0)) return;
+    tile.shared.indices[next] = block.index() + i;
+    tile.shared.values[next++] = x[i];
   });
 }
 
-THINWIRE_DEVICE void encode_topk(const Tile& tile, const Values& x, const Steps::Operand& to) {
-  choose_largest(tile, x, to);
+THINWIRE_DEVICE void encode_topk(const Tile& tile, const Values& x, const StepBatch::Operand& to) {
+  select_largest(tile, x, to);
   sync_block();
-  if (const Block block(tile, to, thread_index()); block.count > 0) {
-    topk::write_block(topk_scheme(to.scheme), block.count, tile.memory.chosen + block.start,
-                      tile.memory.values + block.start, block.bytes);
+  if (const FormatBlock block(tile, to, thread_index()); block.count > 0) {
+    topk::write_block(topk_scheme(to.scheme), block.count, tile.shared.indices + block.start,
+                      tile.shared.values + block.start, block.bytes);
   }
   sync_block();
 }
 
-/// What is not kept is `absent`: -0 in a sum, where it then changes nothing at all.
-THINWIRE_DEVICE void decode_topk(const Tile& tile, const Steps::Operand& from, float absent,
+/// Positions that were not kept get `fill`. A sum passes -0, because adding -0 changes no bits.
+THINWIRE_DEVICE void decode_topk(const Tile& tile, const StepBatch::Operand& from, float fill,
                                  Values& x) {
-  each([&](int i) { tile.memory.values[Tile::place() + i] = absent; });
+  for_each_value([&](int i) { tile.shared.values[Tile::thread_start() + i] = fill; });
   sync_block();
-  if (const Block block(tile, from, thread_index()); block.count > 0) {
-    const std::span out(tile.memory.values + block.start, block.count);
+  if (const FormatBlock block(tile, from, thread_index()); block.count > 0) {
+    const std::span out(tile.shared.values + block.start, block.count);
     topk::read_block(topk_scheme(from.scheme), block.bytes, out, Write::kSet);
   }
   sync_block();
-  each([&](int i) { x[i] = tile.memory.values[Tile::place() + i]; });
+  for_each_value([&](int i) { x[i] = tile.shared.values[Tile::thread_start() + i]; });
   sync_warp();
 }
 
