@@ -11,8 +11,8 @@
 namespace thinwire::low_rank {
 namespace {
 
-// Quantised factors are stored transposed: their columns differ greatly in size, and so must not
-// share a block's scale.
+// Writes one factor, and returns the end of its bytes. Quantised factors are stored transposed,
+// because their columns differ greatly in magnitude and so must not share a block's scale.
 std::byte* write_factor(const Codec& codec, const Matrix& transposed, std::byte* payload) {
   const std::size_t length = transposed.columns();
   std::vector<float> flat(transposed.rows() * length);
@@ -27,6 +27,7 @@ std::byte* write_factor(const Codec& codec, const Matrix& transposed, std::byte*
   return payload + codec.format()->encoded_size(flat.size());
 }
 
+// Reads one factor, transposed, and advances `payload` past it.
 Matrix read_factor(const Codec& codec, std::size_t length, const std::byte*& payload) {
   Matrix transposed(codec.low_rank()->rank, length);
   std::vector<float> flat(transposed.rows() * length);
@@ -49,19 +50,19 @@ double peak_of(const Panels& panels) {
   return std::bit_cast<float>(peak);
 }
 
-// Stores those of a row's values that are wanted. The first is number `first` of the matrix.
-void deliver(std::span<float> values, std::size_t first, const Destination& to) {
+// Stores the part of `values` that `to` asks for. `values` starts at index `first` of the matrix.
+void store_row(std::span<float> values, std::size_t first, const Destination& to) {
   const std::size_t begin = std::max(first, to.first);
   const std::size_t end = std::min(first + values.size(), to.first + to.count);
   if (begin >= end) return;
   const DType dtype = to.out.dtype();
-  // Storing them rounds too.
+  // Storing in the same dtype rounds too, but does not clamp fp16.
   if (dtype != to.rounding.dtype || dtype == DType::kFloat16) to.rounding.apply(values);
-  const std::size_t place = to.skip + begin - to.first;
+  const std::size_t index = to.skip + begin - to.first;
   std::byte staging[Tile::kColumns * sizeof(double)];
-  std::byte* const bytes = to.out.contiguous() ? to.out.data() + place * item_size(dtype) : staging;
+  std::byte* const bytes = to.out.contiguous() ? to.out.data() + index * item_size(dtype) : staging;
   storage_format(dtype).encode(values.subspan(begin - first, end - begin), {}, bytes);
-  if (bytes == staging) to.out.write(place, end - begin, staging);
+  if (bytes == staging) to.out.write(index, end - begin, staging);
 }
 
 }  // namespace
@@ -83,38 +84,41 @@ void Factors::write(const Codec& codec, const Matrix& pt, const Matrix& qt, std:
   write_factor(codec, qt, write_factor(codec, pt, payload));
 }
 
-double Factors::bound() const { return peak_of(p_) * peak_of(q_) * static_cast<double>(p_.rows()); }
+double Factors::magnitude_bound() const {
+  return peak_of(p_) * peak_of(q_) * static_cast<double>(p_.rows());
+}
 
-void Factors::expand(std::size_t band, const Destination& to) const {
+void Factors::reconstruct(std::size_t band, const Destination& to) const {
   const MatrixShape matrix{p_.columns(), q_.columns()};
-  const bool plain = to.out.contiguous() && to.out.dtype() == DType::kFloat32 &&
-                     to.rounding.exact() && to.count == matrix.count();
-  const Write write = to.count >= kWorthStreaming ? Write::kStream : Write::kSet;
-  alignas(64) float values[kStrip][Tile::kColumns];
+  const bool in_place = to.out.contiguous() && to.out.dtype() == DType::kFloat32 &&
+                        to.rounding.exact() && to.count == matrix.count();
+  const Write write = to.count >= kStreamingThreshold ? Write::kStream : Write::kSet;
+  alignas(64) float values[kBlockRows][Tile::kColumns];
   for_each_tile(matrix, band, [&](const Tile& tile) {
-    if (plain && tile.whole()) {
-      const Rows<float> out{reinterpret_cast<float*>(to.out.data()) + to.skip, matrix.columns};
-      return run(Expand{tile.blocks(), outer(tile),
-                        Blocks<float>::in(out.from(tile.top, tile.left)), write});
+    if (in_place && tile.has_full_blocks()) {
+      const MatrixView<float> out{reinterpret_cast<float*>(to.out.data()) + to.skip,
+                                  matrix.columns};
+      return run(Reconstruct{tile.blocks(), panels(tile),
+                             BlockView<float>::in(out.from(tile.top, tile.left)), write});
     }
-    run(Expand{tile.blocks(), outer(tile), Blocks<float>::in({values[0], Tile::kColumns}),
-               Write::kSet});
+    run(Reconstruct{tile.blocks(), panels(tile), BlockView<float>::in({values[0], Tile::kColumns}),
+                    Write::kSet});
     for (std::size_t i = 0; i < tile.rows; ++i) {
-      deliver({values[i], tile.columns}, (tile.top + i) * matrix.columns + tile.left, to);
+      store_row({values[i], tile.columns}, (tile.top + i) * matrix.columns + tile.left, to);
     }
   });
 }
 
 Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec, Destination to) {
-  if (!to.out.place().on_host() && to.count > 0) {
-    return Pass::single([factors, to] { on_device::expand(**factors, to); });
+  if (!to.out.index().on_host() && to.count > 0) {
+    return Pass::single([factors, to] { on_device::reconstruct(**factors, to); });
   }
-  const std::size_t per_band = kBand * codec.low_rank()->columns;
+  const std::size_t per_band = kBandRows * codec.low_rank()->columns;
   const std::size_t first = to.first / per_band;
   const std::size_t bands = to.count == 0 ? 0 : ceil_div(to.first + to.count, per_band) - first;
   return {bands, per_band * codec.low_rank()->rank,
           [factors, first, to = std::move(to)](std::size_t task) {
-            (*factors)->expand(first + task, to);
+            (*factors)->reconstruct(first + task, to);
           }};
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// PowerSGD's factors: their payload, and the reconstruction of the matrix P Q^T tile by tile.
+
 #include <algorithm>
 
 #include "codec/low_rank/matrix.h"
@@ -10,15 +12,17 @@
 
 namespace thinwire::low_rank {
 
-/// The rows of one task.
-inline constexpr std::size_t kBand = 16 * kStrip;
-/// A band is walked so many columns at a time, for their part of Q to stay in the second cache.
-inline constexpr std::size_t kStretch = 2048;
-/// From this many values on, a matrix would not stay in a core's cache until it is next read.
-inline constexpr std::size_t kWorthStreaming = std::size_t{1} << 20;
+/// The number of rows in a band, which one task processes.
+inline constexpr std::size_t kBandRows = 16 * kBlockRows;
+/// A band is processed this many columns at a time, so that their part of Q stays in the L2 cache.
+inline constexpr std::size_t kSweepColumns = 2048;
+/// A matrix of at least this many values would not stay in a core's cache until it is next read, so
+/// it is written with non-temporal stores.
+inline constexpr std::size_t kStreamingThreshold = std::size_t{1} << 20;
 
+/// The shape of the matrix that a tensor is viewed as.
 struct MatrixShape {
-  /// Of `count` values under a "lowrank" whose columns are known.
+  /// The shape of `count` values under a "lowrank" codec whose number of columns is known.
   static MatrixShape of(const Codec& codec, std::size_t count) {
     return {count / codec.low_rank()->columns, codec.low_rank()->columns};
   }
@@ -30,13 +34,14 @@ struct MatrixShape {
   std::uint64_t columns = 0;
 };
 
-/// A run of blocks that fits the nearest cache. Those at the matrix's edges may be partly outside.
+/// Consecutive blocks of one strip that fit the L1 cache. At the matrix's edges, a block may lie
+/// partly outside the matrix.
 struct Tile {
-  static constexpr std::size_t kColumns = 16 * kWidth;
-  static constexpr std::size_t kValues = kStrip * kColumns;
+  static constexpr std::size_t kColumns = 16 * kBlockColumns;
+  static constexpr std::size_t kValues = kBlockRows * kColumns;
 
-  std::size_t blocks() const { return ceil_div(columns, kWidth); }
-  bool whole() const { return rows == kStrip && columns % kWidth == 0; }
+  std::size_t blocks() const { return ceil_div(columns, kBlockColumns); }
+  bool has_full_blocks() const { return rows == kBlockRows && columns % kBlockColumns == 0; }
 
   std::size_t top;
   std::size_t left;
@@ -44,36 +49,37 @@ struct Tile {
   std::size_t columns;
 };
 
-/// Visits the tiles of a band, those of each strip from left to right.
+/// Calls `visit(tile)` for each tile of a band. The tiles of each strip come from left to right.
 template <class Visit>
 void for_each_tile(MatrixShape matrix, std::size_t band, Visit visit) {
-  const std::size_t bottom = std::min((band + 1) * kBand, matrix.rows);
-  for (std::size_t first = 0; first < matrix.columns; first += kStretch) {
-    const std::size_t right = std::min(first + kStretch, matrix.columns);
-    for (std::size_t top = band * kBand; top < bottom; top += kStrip) {
+  const std::size_t bottom = std::min((band + 1) * kBandRows, matrix.rows);
+  for (std::size_t first = 0; first < matrix.columns; first += kSweepColumns) {
+    const std::size_t right = std::min(first + kSweepColumns, matrix.columns);
+    for (std::size_t top = band * kBandRows; top < bottom; top += kBlockRows) {
       for (std::size_t left = first; left < right; left += Tile::kColumns)
-        visit(Tile{top, left, std::min(kStrip, bottom - top),
+        visit(Tile{top, left, std::min(kBlockRows, bottom - top),
                    std::min(Tile::kColumns, right - left)});
     }
   }
 }
 
-/// What a receiver makes of a product of factors.
+/// How a receiver rounds the product of the factors to its dtype.
 struct Rounding {
-  /// Feedback can lift a value far above any input. If that overflowed, the call would not count,
-  /// and the next would meet the same residual. So a receiver clamps, as the codec "fp16" does.
+  /// A receiver clamps, as the codec "fp16" does, because error feedback can lift a value far above
+  /// any input. If that value overflowed, the call would be discarded, and the next call would
+  /// overflow on the same residual.
   static Rounding of_receiver(DType dtype) { return {dtype, true}; }
 
   bool exact() const { return item_size(dtype) != 2; }
-  /// Of up to a tile's values.
+  /// Rounds at most `Tile::kValues` values in place.
   void apply(std::span<float> values) const;
 
   DType dtype = DType::kFloat32;
   bool clamps = false;
 };
 
-/// Where some of a matrix's values go: `count` of them from number `first` on, to `out` from its
-/// value number `skip` on.
+/// Where to write part of a reconstructed matrix: `count` values from index `first` on go to `out`,
+/// starting at its index `skip`.
 struct Destination {
   TensorView out;
   Rounding rounding;
@@ -82,32 +88,35 @@ struct Destination {
   std::size_t skip = 0;
 };
 
-/// The matrix P Q^T, laid out for the kernels.
+/// The factors of a matrix P Q^T, laid out as panels for the kernels.
 class Factors {
  public:
   Factors(Panels p, Panels q) : p_(std::move(p)), q_(std::move(q)) {}
-  Factors(const Matrix& pt, const Matrix& qt) : p_(pt, kStrip), q_(qt, kWidth) {}
+  Factors(const Matrix& pt, const Matrix& qt) : p_(pt, kBlockRows), q_(qt, kBlockColumns) {}
 
-  /// The payload of `codec`, which docs/formats.md describes. Any bytes of that size can be read.
+  /// Measure, read and write the payload of `codec` for `count` values, which docs/formats.md
+  /// describes. Any bytes of that size are safe to read.
   static std::size_t payload_size(const Codec& codec, std::size_t count);
   static Factors read(const Codec& codec, std::size_t count, const std::byte* payload);
   static void write(const Codec& codec, const Matrix& pt, const Matrix& qt, std::byte* payload);
 
   const Panels& p() const { return p_; }
   const Panels& q() const { return q_; }
-  Outer outer(const Tile& tile) const { return {p_.at(tile.top), q_.at(tile.left), p_.rows()}; }
-  /// No entry is larger. It is not finite unless both factors are.
-  double bound() const;
+  FactorPanels panels(const Tile& tile) const {
+    return {p_.at(tile.top), q_.at(tile.left), p_.rows()};
+  }
+  /// An upper bound on the magnitude of every entry. It is non-finite if either factor is.
+  double magnitude_bound() const;
 
-  /// Writes a band of the matrix, as far as it is wanted.
-  void expand(std::size_t band, const Destination& to) const;
+  /// Computes one band of the matrix, and writes the values that `to` asks for.
+  void reconstruct(std::size_t band, const Destination& to) const;
 
  private:
   Panels p_;
   Panels q_;
 };
 
-/// Writes the matrix of the factors that will lie at `factors` by the time that it runs.
+/// Returns a pass that writes P Q^T to `to`. `*factors` need not be set until the pass runs.
 Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec, Destination to);
 
 }  // namespace thinwire::low_rank

@@ -13,41 +13,43 @@
 namespace thinwire::low_rank {
 namespace {
 
-// A sum of four uniform numbers. It is as good as a normal one here, and needs no logarithm, whose
-// last bit differs between systems.
-double bell_shaped(std::uint64_t word) {
+// Returns a sum of four uniform numbers. It serves as well as a normal number here, and needs no
+// logarithm, whose last bit differs between systems.
+double approximately_normal(std::uint64_t word) {
   double sum = 0;
   for (int shift = 0; shift < 64; shift += 16) sum += static_cast<std::int16_t>(word >> shift);
   return sum + 2;
 }
 
-// Modified Gram-Schmidt in fp64, where squares of floats neither overflow nor vanish. It loses
-// orthogonality in proportion to what cancels, and 29 spare bits cover all that `add` lets pass.
+// An orthonormal basis, built by modified Gram-Schmidt in fp64, where squares of floats neither
+// overflow nor underflow. The method loses orthogonality in proportion to the cancellation. The 29
+// extra bits of fp64 cover all the cancellation that `add` accepts.
 class Basis {
  public:
   Basis(std::size_t vectors, std::size_t length)
       : length_(round_up(length, kDotLanes)), values_(vectors * length_) {}
 
+  // Where the caller writes the next vector.
   std::span<double> candidate() { return vector(size_); }
 
-  // Takes the candidate, unless it depends on the others.
+  // Orthonormalizes the candidate and adds it. Returns false if it depends on the earlier vectors.
   bool add() {
     const std::span<double> next = candidate();
-    const double before = std::sqrt(dot(next, next));
+    const double norm = std::sqrt(dot(next, next));
     for (std::size_t earlier = 0; earlier < size_; ++earlier) {
       subtract_scaled(next, vector(earlier), dot(next, vector(earlier)));
     }
-    const double after = std::sqrt(dot(next, next));
-    if (!is_independent(before, after)) return false;
-    const double gain = 1 / after;
+    const double remaining = std::sqrt(dot(next, next));
+    if (!is_independent(norm, remaining)) return false;
+    const double gain = 1 / remaining;
     for (double& value : next) value *= gain;
     ++size_;
     return true;
   }
 
  private:
-  std::span<double> vector(std::size_t number) {
-    return std::span(values_).subspan(number * length_, length_);
+  std::span<double> vector(std::size_t index) {
+    return std::span(values_).subspan(index * length_, length_);
   }
 
   std::size_t length_;
@@ -57,16 +59,17 @@ class Basis {
 
 void orthonormalize_finite(Matrix& vectors, std::optional<std::uint64_t> seed) {
   Basis basis(vectors.rows(), vectors.columns());
-  std::uint64_t drawn = 0;
-  for (std::size_t number = 0; number < vectors.rows(); ++number) {
-    const std::span<float> row = vectors.row(number);
-    const std::span<double> wide = basis.candidate().first(row.size());
-    std::ranges::copy(row, wide.begin());
+  std::uint64_t draws = 0;
+  for (std::size_t index = 0; index < vectors.rows(); ++index) {
+    const std::span<float> row = vectors.row(index);
+    const std::span<double> candidate = basis.candidate().first(row.size());
+    std::ranges::copy(row, candidate.begin());
     while (!basis.add()) {
-      for (double& value : wide) value = seed ? bell_shaped(random_word(*seed, drawn++)) : 0;
+      for (double& value : candidate)
+        value = seed ? approximately_normal(random_word(*seed, draws++)) : 0;
       if (!seed) break;
     }
-    std::ranges::copy(wide, row.begin());
+    std::ranges::copy(candidate, row.begin());
   }
 }
 
@@ -86,15 +89,17 @@ TensorView Matrix::view() {
           {as_length(stride_), 1}};
 }
 
-Matrix Matrix::transposed(std::size_t unit) const {
-  Matrix turned(round_up(columns_, unit), rows_);
-  transpose(all(), rows_, columns_, turned.all());
-  return turned;
+Matrix Matrix::transposed(std::size_t multiple) const {
+  Matrix result(round_up(columns_, multiple), rows_);
+  transpose(all(), rows_, columns_, result.all());
+  return result;
 }
 
 Panels::Panels(std::size_t rows, std::size_t columns, std::size_t width)
     : rows_(rows), columns_(columns), width_(width), values_(rows * round_up(columns, width)) {}
 
+// Calls `visit(row, column, offset in the panels, length)` for each row of each panel in a range of
+// columns.
 template <class Visit>
 void Panels::for_each_run(std::size_t first, std::size_t end, Visit visit) const {
   for (std::size_t left = first; left < end; left += width_) {

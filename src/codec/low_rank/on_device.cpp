@@ -22,20 +22,21 @@ void download(Matrix& matrix, const Memory& from, Place place) {
                 from.get(), place);
 }
 
-// Returns a copy of the vectors on the device, orthonormal unless `report` has trouble.
-Memory orthonormalized(const Matrix& vectors, float* transposed, const gpu::Report& report,
+// Returns an orthonormalized copy of the vectors on the device. The flag in `status` is set if any
+// vector was dependent.
+Memory orthonormalized(const Matrix& vectors, float* transposed, const gpu::Report& status,
                        Place place) {
   Memory copy = upload(vectors, place);
-  const Memory work =
+  const Memory scratch =
       gpu::allocate(vectors.rows() * (vectors.columns() + 2) * sizeof(double), place);
   runtime().launch(gpu::Orthonormalize{floats(copy), vectors.all().stride, vectors.columns(),
-                                       vectors.rows(), reinterpret_cast<double*>(work.get()),
-                                       transposed, &report.on_device()->trouble},
+                                       vectors.rows(), reinterpret_cast<double*>(scratch.get()),
+                                       transposed, &status.on_device()->trouble},
                    1, place);
   return copy;
 }
 
-void launch(gpu::Expand job, const Factors& factors, const Rounding& rounding, Place place) {
+void launch(gpu::Reconstruct job, const Factors& factors, const Rounding& rounding, Place place) {
   const Memory p = upload(factors.p(), place);
   const Memory q = upload(factors.q(), place);
   job.p = floats(p);
@@ -45,8 +46,9 @@ void launch(gpu::Expand job, const Factors& factors, const Rounding& rounding, P
   job.rank = factors.p().rows();
   job.precision = rounding.dtype;
   job.clamps = rounding.clamps;
-  runtime().launch(job, ceil_div(ceil_div(job.rows, kStrip) * job.columns, gpu::Expand::kThreads),
-                   place);
+  runtime().launch(
+      job, ceil_div(ceil_div(job.rows, kBlockRows) * job.columns, gpu::Reconstruct::kThreads),
+      place);
 }
 
 }  // namespace
@@ -64,15 +66,16 @@ void find_p(const TensorView& x, std::size_t skip, const Feedback& feedback, Mat
                nullptr);
   launcher.launch();
 
-  const gpu::Report report(place);
+  const gpu::Report status(place);
   Memory q = gpu::allocate(qt.columns() * rank * sizeof(float), place);
-  orthonormalized(qt, floats(q), report, place);
-  if (report.read().trouble !=
-      0) {  // In a stream's first call, and rarely after: some must be drawn.
+  orthonormalized(qt, floats(q), status, place);
+  // The host redraws dependent vectors. That happens in a codec stream's first call, and rarely
+  // later.
+  if (status.read().trouble != 0) {
     orthonormalize(qt, seed);
-    std::vector<float> drawn(qt.columns() * rank);
-    transpose(qt.all(), rank, qt.columns(), {drawn.data(), rank});
-    q = gpu::upload(std::as_bytes(std::span(drawn)), place);
+    std::vector<float> redrawn(qt.columns() * rank);
+    transpose(qt.all(), rank, qt.columns(), {redrawn.data(), rank});
+    q = gpu::upload(std::as_bytes(std::span(redrawn)), place);
   }
   const Memory product = upload(pt, place);
   const auto* const a = reinterpret_cast<const float*>(feedback.after->bytes);
@@ -95,15 +98,15 @@ void find_q(const float* a, Matrix& pt, Matrix& qt, Place place) {
   download(qt, q, place);
 }
 
-bool deduct(const Sent& sent, float* a, Place place) {
-  const gpu::Report report(place);
+bool subtract_sent(const SentFactors& sent, float* a, Place place) {
+  const gpu::Report status(place);
   const std::size_t count = sent.factors->p().columns() * sent.factors->q().columns();
-  launch({.count = count, .residual = a, .trouble = &report.on_device()->trouble}, *sent.factors,
+  launch({.count = count, .residual = a, .non_finite = &status.on_device()->trouble}, *sent.factors,
          sent.rounding, place);
-  return report.read().trouble == 0;
+  return status.read().trouble == 0;
 }
 
-void expand(const Factors& factors, const Destination& to) {
+void reconstruct(const Factors& factors, const Destination& to) {
   std::byte* const out = to.out.data() + to.skip * item_size(to.out.dtype());
   launch({.first = to.first, .count = to.count, .out = out, .dtype = to.out.dtype()}, factors,
          to.rounding, to.out.place());

@@ -1,20 +1,21 @@
 #pragma once
 
-// The passes of `PowerStep` for a matrix on a device. Only factors come to the host, and they have
-// the bits that it would have computed. Each call waits for its stream.
+// The passes of `PowerStep` for a matrix on a GPU. Only the factors are copied to the host, and
+// they have the same bits as the host would compute. Each function synchronizes its CUDA stream.
 
 #include "codec/low_rank/remainder.h"
 
 namespace thinwire::low_rank::on_device {
 
-/// Leaves x plus the residual in `feedback.after`, and (A Q)^T in `pt`. `qt` is the start, which is
-/// first made orthonormal as with `seed`.
+/// Leaves A, which is x plus the residual, in `feedback.after`, and (A Q)^T in `pt`. Q is the
+/// orthonormalized `qt`, with dependent rows redrawn from `seed`.
 void find_p(const TensorView& x, std::size_t skip, const Feedback& feedback, Matrix& qt,
             std::uint64_t seed, Matrix& pt);
-/// Makes `pt` orthonormal, and fills `qt`.
+/// Orthonormalizes `pt`, and computes `qt = pt a`.
 void find_q(const float* a, Matrix& pt, Matrix& qt, Place place);
-/// Returns whether what is left of `a` is finite.
-bool deduct(const Sent& sent, float* a, Place place);
-void expand(const Factors& factors, const Destination& to);
+/// Subtracts the product of the sent factors from `a`. Returns whether the result is finite.
+bool subtract_sent(const SentFactors& sent, float* a, Place place);
+/// Writes P Q^T to a destination on the device.
+void reconstruct(const Factors& factors, const Destination& to);
 
 }  // namespace thinwire::low_rank::on_device

@@ -1,5 +1,7 @@
 #pragma once
 
+// The unit in which low-rank work is handed to the thread pool.
+
 #include <functional>
 #include <memory>
 
@@ -9,25 +11,28 @@
 
 namespace thinwire::low_rank {
 
-/// A walk over a matrix, as tasks that may run in any order and on any threads.
+/// One pass over a matrix, split into tasks that may run in any order and on any threads.
 struct Pass {
+  /// A pass with only one task.
   static Pass single(std::function<void()> work) {
     return {1, 0, [work = std::move(work)](std::size_t /*task*/) { work(); }};
   }
 
+  /// Runs the tasks from `first` to `end` in parallel, and waits for them.
   void run(std::size_t first, std::size_t end) const {
-    parallel_for(end - first, [&](std::size_t number) {
+    parallel_for(end - first, [&](std::size_t index) {
       const DefaultFloatMode float_mode;
-      task(first + number);
+      task(first + index);
       hwy::FlushStream();
     });
   }
   void run() const { run(0, tasks); }
 
   std::size_t tasks = 0;
-  std::size_t cost = 0;  ///< Of one task, in multiply-adds.
+  std::size_t cost = 0;  ///< The cost of one task, in multiply-adds.
   std::function<void(std::size_t)> task;
-  std::shared_ptr<const void> owner;  ///< Of what the tasks refer to, if nothing else keeps it.
+  /// Keeps the tasks' data alive, if nothing else does.
+  std::shared_ptr<const void> owner;
 };
 
 }  // namespace thinwire::low_rank

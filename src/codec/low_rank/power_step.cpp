@@ -8,8 +8,8 @@
 namespace thinwire::low_rank {
 namespace {
 
-// The most values of Q in one task of the second pass, which are to stay in the second cache.
-constexpr std::size_t kLargestPiece = std::size_t{1} << 16;
+// The most values of Q in one task of the second pass, chosen so that they stay in the L2 cache.
+constexpr std::size_t kMaxTaskValues = std::size_t{1} << 16;
 
 alignas(64) constexpr float kZeros[Tile::kValues] = {};
 
@@ -32,17 +32,17 @@ PowerStep::PowerStep(TensorView x, std::size_t skip, std::size_t count, const Co
 Passes PowerStep::find_p() {
   if (!x_.place().on_host()) {
     return {Pass::single([this] {
-      recall_q();
+      warm_start_q();
       on_device::find_p(x_, skip_, call_.feedback(), *qt_, call_.low_rank().seed, pt_);
     })};
   }
-  const auto choose_q = [this] {
-    recall_q();
+  const auto prepare_q = [this] {
+    warm_start_q();
     orthonormalize(*qt_, call_.low_rank().seed);
-    q_ = qt_->transposed(kWidth);
+    q_ = qt_->transposed(kBlockColumns);
   };
-  return {Pass::single(choose_q),
-          {ceil_div(matrix_.rows, kBand), 2 * kBand * matrix_.columns * rank_,
+  return {Pass::single(prepare_q),
+          {ceil_div(matrix_.rows, kBandRows), 2 * kBandRows * matrix_.columns * rank_,
            [this](std::size_t band) { project(band); }}};
 }
 
@@ -50,31 +50,31 @@ Passes PowerStep::find_q() {
   if (!x_.place().on_host()) {
     return {Pass::single([this] {
       on_device::find_q(device_matrix(), pt_, *qt_, x_.place());
-      p_ = Panels(pt_, kStrip);
-      next_q_ = Panels(*qt_, kWidth);
+      p_ = Panels(pt_, kBlockRows);
+      next_q_ = Panels(*qt_, kBlockColumns);
     })};
   }
-  const auto choose_p = [this] {
+  const auto prepare_p = [this] {
     orthonormalize(pt_);
     q_ = {0, 0};
-    p_ = Panels(pt_, kStrip);
-    next_q_ = Panels(rank_, matrix_.columns, kWidth);
+    p_ = Panels(pt_, kBlockRows);
+    next_q_ = Panels(rank_, matrix_.columns, kBlockColumns);
   };
   const std::size_t columns = matrix_.columns;
-  const std::size_t pieces = round_up(ceil_div(columns * rank_, kLargestPiece), num_threads());
-  const std::size_t piece = round_up(ceil_div(columns, pieces), 4 * kWidth);
-  const auto project_piece = [this, piece, columns](std::size_t number) {
-    project_back(number * piece, std::min(piece, columns - number * piece));
+  const std::size_t tasks = round_up(ceil_div(columns * rank_, kMaxTaskValues), num_threads());
+  const std::size_t task_columns = round_up(ceil_div(columns, tasks), 4 * kBlockColumns);
+  const auto project_task = [this, task_columns, columns](std::size_t task) {
+    project_back(task * task_columns, std::min(task_columns, columns - task * task_columns));
   };
-  return {Pass::single(choose_p),
-          {ceil_div(columns, piece), piece * matrix_.rows * rank_, project_piece}};
+  return {Pass::single(prepare_p),
+          {ceil_div(columns, task_columns), task_columns * matrix_.rows * rank_, project_task}};
 }
 
-void PowerStep::conclude(Sent sent) {
-  const double bound = sent.factors->bound();
+void PowerStep::conclude(SentFactors sent) {
+  const double bound = sent.factors->magnitude_bound();
   bool finite = std::isfinite(bound) && is_finite(*qt_);
   if (finite && codec_.has_feedback() && !x_.place().on_host()) {
-    finite = on_device::deduct(sent, device_matrix(), x_.place());
+    finite = on_device::subtract_sent(sent, device_matrix(), x_.place());
   } else if (finite && codec_.has_feedback()) {
     const bool safe = bound < kSafeBound;
     call_.low_rank().after->sent = std::move(sent);
@@ -97,76 +97,78 @@ Passes PowerStep::encode(std::byte* payload) {
   return passes;
 }
 
-void PowerStep::recall_q() {
-  if (const auto& last = call_.low_rank().qt; last && codec_.low_rank()->warm_start) {
-    for (std::size_t k = 0; k < std::min(rank_, last->rows()); ++k) {
-      std::ranges::copy(last->row(k), qt_->row(k).begin());
+void PowerStep::warm_start_q() {
+  if (const auto& previous = call_.low_rank().qt; previous && codec_.low_rank()->warm_start) {
+    for (std::size_t k = 0; k < std::min(rank_, previous->rows()); ++k) {
+      std::ranges::copy(previous->row(k), qt_->row(k).begin());
     }
   }
 }
 
 void PowerStep::project(std::size_t band) {
-  const std::size_t top = band * kBand;
-  const Write write = matrix_.count() >= kWorthStreaming ? Write::kStream : Write::kSet;
-  Matrix p(kBand, rank_);
+  const std::size_t top = band * kBandRows;
+  const Write write = matrix_.count() >= kStreamingThreshold ? Write::kStream : Write::kSet;
+  Matrix p(kBandRows, rank_);
   alignas(64) float widened[Tile::kValues];
-  alignas(64) float owed[Tile::kValues];
+  alignas(64) float residual[Tile::kValues];
   for_each_tile(matrix_, band, [&](const Tile& tile) {
     Project job{.blocks = tile.blocks(),
-                .x = input(tile, widened),
+                .x = input_tile(tile, widened),
                 .a = call_.low_rank().after->at(tile),
                 .write = write,
                 .q = q_.all().from(tile.left, 0),
                 .p = p.all().from(tile.top - top, 0)};
-    set_residual(tile, owed, job);
+    set_residual(tile, residual, job);
     run(job);
   });
-  transpose(p.all(), std::min(kBand, matrix_.rows - top), rank_, pt_.all().from(0, top));
+  transpose(p.all(), std::min(kBandRows, matrix_.rows - top), rank_, pt_.all().from(0, top));
 }
 
-// A tile of x where it lies, or else as floats in `spare`.
-Blocks<const float> PowerStep::input(const Tile& tile, float* spare) const {
+// Returns a tile of x: in place if possible, or else converted to fp32 in `scratch`.
+BlockView<const float> PowerStep::input_tile(const Tile& tile, float* scratch) const {
   const std::size_t corner = skip_ + tile.top * matrix_.columns + tile.left;
-  if (x_.contiguous() && x_.dtype() == DType::kFloat32 && tile.whole()) {
-    return Blocks<const float>::in(
+  if (x_.contiguous() && x_.dtype() == DType::kFloat32 && tile.has_full_blocks()) {
+    return BlockView<const float>::in(
         {reinterpret_cast<const float*>(x_.data()) + corner, matrix_.columns});
   }
-  if (!tile.whole()) std::fill_n(spare, Tile::kValues, 0);
+  if (!tile.has_full_blocks()) std::fill_n(scratch, Tile::kValues, 0);
   std::byte staging[Tile::kColumns * sizeof(double)];
   for (std::size_t i = 0; i < tile.rows; ++i) {
     const std::size_t first = corner + i * matrix_.columns;
     const std::byte* bytes = x_.contiguous() ? x_.data() + first * item_size(x_.dtype()) : staging;
     if (bytes == staging) x_.read(first, tile.columns, staging);
     storage_format(x_.dtype())
-        .decode(bytes, {}, {spare + i * Tile::kColumns, tile.columns}, Write::kSet);
+        .decode(bytes, {}, {scratch + i * Tile::kColumns, tile.columns}, Write::kSet);
   }
-  return Blocks<const float>::in({spare, Tile::kColumns});
+  return BlockView<const float>::in({scratch, Tile::kColumns});
 }
 
-// The kernel subtracts what was sent in the usual case. In the others, `spare` gets the residual.
-void PowerStep::set_residual(const Tile& tile, float* spare, Project& job) const {
-  const Remainder* remainder = call_.low_rank().before.get();
-  const auto& [plain, unused, gain, beta] = call_.feedback();
-  job.before = remainder != nullptr || plain ? spare : kZeros;
-  if (remainder != nullptr) {
-    const Sent& sent = remainder->sent;
+// Points `job` to the tile's old residual. In the usual case, the kernel itself subtracts the
+// factors that were sent. Otherwise the residual is computed into `scratch`.
+void PowerStep::set_residual(const Tile& tile, float* scratch, Project& job) const {
+  const Remainder* lazy = call_.low_rank().before.get();
+  const auto& [dense, unused, gain, beta] = call_.feedback();
+  job.before = lazy != nullptr || dense ? scratch : kZeros;
+  if (lazy != nullptr) {
+    const SentFactors& sent = lazy->sent;
     if (sent.rounding.exact() && gain == 1) {
-      job.before = remainder->at(tile);
-      job.sent = sent.factors->outer(tile);
+      job.before = lazy->at(tile);
+      job.sent = sent.factors->panels(tile);
       return;
     }
-    remainder->settle(tile, spare);
-  } else if (plain) {
-    pack(tile, {reinterpret_cast<const float*>(plain->bytes), matrix_.columns}, spare);
+    lazy->materialize_tile(tile, scratch);
+  } else if (dense) {
+    pack(tile, {reinterpret_cast<const float*>(dense->bytes), matrix_.columns}, scratch);
   }
-  if (gain != 1 && job.before == spare) tile_math::scale({spare, tile.blocks() * kBlock}, gain);
+  if (gain != 1 && job.before == scratch)
+    tile_math::scale({scratch, tile.blocks() * kBlockValues}, gain);
 }
 
 void PowerStep::project_back(std::size_t left, std::size_t columns) {
   const Remainder& a = *call_.low_rank().after;
-  for (std::size_t top = 0; top < matrix_.rows; top += kStrip) {
-    run(ProjectBack{ceil_div(columns, kWidth), a.at({top, left}), p_.at(top), next_q_.at(left),
-                    rank_});
+  for (std::size_t top = 0; top < matrix_.rows; top += kBlockRows) {
+    run(ProjectBack{ceil_div(columns, kBlockColumns), a.at({top, left}), p_.at(top),
+                    next_q_.at(left), rank_});
   }
   next_q_.copy_to(*qt_, left, columns);
 }

@@ -1,8 +1,8 @@
 #pragma once
 
-// The three thin products of PowerSGD, on blocks of 6 x 16 values: what the registers of AVX2 hold.
-// The functions in `reference` define them. Every sum is a chain of fused multiply-adds in a fixed
-// order, so that all processors get the same bits, which no BLAS promises.
+// The three matrix products of PowerSGD, on blocks of 6 x 16 values, which fit the registers of
+// AVX2. The functions in `reference` define the results. Every sum is a chain of fused
+// multiply-adds in a fixed order, so that all processors get the same bits, which no BLAS promises.
 
 #include <cmath>
 #include <span>
@@ -12,53 +12,56 @@
 
 namespace thinwire::low_rank {
 
-inline constexpr std::size_t kStrip = 6;  ///< The rows of a block.
-inline constexpr std::size_t kWidth = 16;
-inline constexpr std::size_t kBlock = kStrip * kWidth;
+inline constexpr std::size_t kBlockRows = 6;
+inline constexpr std::size_t kBlockColumns = 16;
+inline constexpr std::size_t kBlockValues = kBlockRows * kBlockColumns;
 
-/// A run of blocks from left to right, wherever its values lie.
+/// A view of consecutive blocks from left to right. They are either packed one after another, or
+/// part of a row-major matrix. Strides count values.
 template <class T>
-struct Blocks {
-  static Blocks packed(T* data) { return {data, kWidth, kBlock}; }
-  static Blocks in(Rows<T> rows) { return {rows.data, rows.stride, kWidth}; }
+struct BlockView {
+  static BlockView packed(T* data) { return {data, kBlockColumns, kBlockValues}; }
+  static BlockView in(MatrixView<T> rows) { return {rows.data, rows.stride, kBlockColumns}; }
 
   T* at(std::size_t block, std::size_t row) const {
-    return data + block * next_block + row * next_row;
+    return data + block * block_stride + row * row_stride;
   }
 
   T* data;
-  std::size_t next_row;
-  std::size_t next_block;
+  std::size_t row_stride;
+  std::size_t block_stride;
 };
 
-/// What makes a run of blocks of P Q^T: a strip's panel of P^T, and each block's of Q^T.
-struct Outer {
+/// The parts of the factors that give consecutive blocks of P Q^T: the strip's panel of P^T, and
+/// each block's panel of Q^T.
+struct FactorPanels {
   const float* p = nullptr;
   const float* q = nullptr;
   std::size_t rank = 0;
 };
 
-/// `out = P Q^T`. `write` is never `kAdd`.
-struct Expand {
+/// Computes `out = P Q^T`. `write` is never `kAdd`.
+struct Reconstruct {
   std::size_t blocks;
-  Outer outer;
-  Blocks<float> out;
+  FactorPanels panels;
+  BlockView<float> out;
   Write write;
 };
 
-/// `a = x + (before - P Q^T)`, and then `p += a q`. `a` and `before` are packed.
+/// Computes `a = x + (before - P Q^T)` with the factors in `sent`, and then `p += a q`. `a` and
+/// `before` are packed.
 struct Project {
   std::size_t blocks;
-  Blocks<const float> x;
+  BlockView<const float> x;
   const float* before;
-  Outer sent;
+  FactorPanels sent;
   float* a;
-  Write write;  ///< Of `a`.
-  Rows<const float> q;
-  Rows<float> p;  ///< As wide as `q`, and with its padding.
+  Write write;  ///< How `a` is written.
+  MatrixView<const float> q;
+  MatrixView<float> p;  ///< As wide as `q`, and padded in the same way.
 };
 
-/// `q += p^T a`, where `a` is packed, and `p` and `q` are panels as in `Outer`.
+/// Computes `q += p^T a`. `a` is packed, and `p` and `q` are panels as in `FactorPanels`.
 struct ProjectBack {
   std::size_t blocks;
   const float* a;
@@ -67,25 +70,27 @@ struct ProjectBack {
   std::size_t rank;
 };
 
-void run(const Expand& job);
+void run(const Reconstruct& job);
 void run(const Project& job);
 void run(const ProjectBack& job);
 
-/// `to[j][i] = from[i][j]`, where `from` has this many rows and columns.
-void transpose(Rows<const float> from, std::size_t rows, std::size_t columns, Rows<float> to);
+/// Sets `to[j][i] = from[i][j]`. `rows` and `columns` give the shape of `from`.
+void transpose(MatrixView<const float> from, std::size_t rows, std::size_t columns,
+               MatrixView<float> to);
 
-/// Vectors have a multiple of this many values. Value i joins partial sum i mod `kDotLanes`.
+/// The length of the vectors below must be a multiple of this. In `dot`, product i is added to
+/// partial sum i mod `kDotLanes`.
 inline constexpr std::size_t kDotLanes = 16;
 double dot(std::span<const double> a, std::span<const double> b);
-/// `a[i] -= b[i] * gain`, rounded twice.
+/// Computes `a[i] -= b[i] * gain`, rounding twice rather than fusing.
 void subtract_scaled(std::span<double> a, std::span<const double> b, double gain);
 
-/// Whether fp32 can tell that a vector of this norm, of which so much is `left` once the earlier
-/// ones are taken out, does not depend on them.
-constexpr bool is_independent(double norm, double left) { return left > 0x1p-23 * norm; }
+/// Whether a vector is linearly independent of the earlier ones, to fp32 precision. `norm` is its
+/// norm, and `remaining` is its norm after they are projected out.
+constexpr bool is_independent(double norm, double remaining) { return remaining > 0x1p-23 * norm; }
 
 struct Kernels {
-  void (*expand)(Expand);
+  void (*reconstruct)(Reconstruct);
   void (*project)(Project);
   void (*project_back)(ProjectBack);
   decltype(&low_rank::transpose) transpose;
@@ -105,51 +110,55 @@ void for_each_value(std::size_t blocks, std::size_t rows, std::size_t columns, V
   }
 }
 
-inline float entry(const Outer& outer, std::size_t block, std::size_t row, std::size_t column) {
+/// One entry of P Q^T.
+inline float entry(const FactorPanels& panels, std::size_t block, std::size_t row,
+                   std::size_t column) {
   float sum = 0;
-  for (std::size_t k = 0; k < outer.rank; ++k) {
-    sum = std::fma(outer.p[k * kStrip + row], outer.q[(block * outer.rank + k) * kWidth + column],
-                   sum);
+  for (std::size_t k = 0; k < panels.rank; ++k) {
+    sum = std::fma(panels.p[k * kBlockRows + row],
+                   panels.q[(block * panels.rank + k) * kBlockColumns + column], sum);
   }
   return sum;
 }
 
-inline void expand(Expand job) {
-  for_each_value(job.blocks, kStrip, kWidth, [&](auto block, auto i, auto j) {
-    job.out.at(block, i)[j] = entry(job.outer, block, i, j);
+inline void reconstruct(Reconstruct job) {
+  for_each_value(job.blocks, kBlockRows, kBlockColumns, [&](auto block, auto i, auto j) {
+    job.out.at(block, i)[j] = entry(job.panels, block, i, j);
   });
 }
 
 inline void project(Project job) {
-  for_each_value(job.blocks, kStrip, kWidth, [&](auto block, auto i, auto j) {
-    const std::size_t at = block * kBlock + i * kWidth + j;
+  for_each_value(job.blocks, kBlockRows, kBlockColumns, [&](auto block, auto i, auto j) {
+    const std::size_t at = block * kBlockValues + i * kBlockColumns + j;
     job.a[at] = job.x.at(block, i)[j] + (job.before[at] - entry(job.sent, block, i, j));
   });
-  for_each_value(job.blocks, kStrip, job.p.stride, [&](auto block, auto i, auto k) {
+  for_each_value(job.blocks, kBlockRows, job.p.stride, [&](auto block, auto i, auto k) {
     float sum = 0;
-    for (std::size_t j = 0; j < kWidth; ++j) {
-      sum = std::fma(job.a[block * kBlock + i * kWidth + j], job.q[block * kWidth + j][k], sum);
+    for (std::size_t j = 0; j < kBlockColumns; ++j) {
+      sum = std::fma(job.a[block * kBlockValues + i * kBlockColumns + j],
+                     job.q[block * kBlockColumns + j][k], sum);
     }
     job.p[i][k] += sum;
   });
 }
 
 inline void project_back(ProjectBack job) {
-  for_each_value(job.blocks, job.rank, kWidth, [&](auto block, auto k, auto j) {
+  for_each_value(job.blocks, job.rank, kBlockColumns, [&](auto block, auto k, auto j) {
     float sum = 0;
-    for (std::size_t i = 0; i < kStrip; ++i) {
-      sum = std::fma(job.p[k * kStrip + i], job.a[block * kBlock + i * kWidth + j], sum);
+    for (std::size_t i = 0; i < kBlockRows; ++i) {
+      sum = std::fma(job.p[k * kBlockRows + i], job.a[block * kBlockValues + i * kBlockColumns + j],
+                     sum);
     }
-    job.q[(block * job.rank + k) * kWidth + j] += sum;
+    job.q[(block * job.rank + k) * kBlockColumns + j] += sum;
   });
 }
 
-inline void transpose(Rows<const float> from, std::size_t rows, std::size_t columns,
-                      Rows<float> to) {
+inline void transpose(MatrixView<const float> from, std::size_t rows, std::size_t columns,
+                      MatrixView<float> to) {
   for_each_value(1, rows, columns, [&](auto /*block*/, auto i, auto j) { to[j][i] = from[i][j]; });
 }
 
-inline double add_lanes(double (&sums)[kDotLanes]) {
+inline double tree_sum(double (&sums)[kDotLanes]) {
   for (std::size_t half = kDotLanes / 2; half > 0; half /= 2) {
     for (std::size_t lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
   }
@@ -159,7 +168,7 @@ inline double add_lanes(double (&sums)[kDotLanes]) {
 inline double dot(std::span<const double> a, std::span<const double> b) {
   double sums[kDotLanes] = {};
   for (std::size_t i = 0; i < a.size(); ++i) sums[i % kDotLanes] += a[i] * b[i];
-  return add_lanes(sums);
+  return tree_sum(sums);
 }
 
 inline void subtract_scaled(std::span<double> a, std::span<const double> b, double gain) {

@@ -5,45 +5,46 @@
 namespace thinwire::low_rank {
 namespace {
 
-// Calls `visit(row, column, packed place, length)` for each run of values that is inside the
-// matrix.
+// Calls `visit(row, column, packed offset, length)` for each row of each block of the tile, leaving
+// out what lies outside the matrix.
 template <class Visit>
 void for_each_run(const Tile& tile, Visit visit) {
   for (std::size_t i = 0; i < tile.rows; ++i) {
-    for (std::size_t j = 0; j < tile.columns; j += kWidth) {
-      visit(tile.top + i, tile.left + j, j * kStrip + i * kWidth,
-            std::min(kWidth, tile.columns - j));
+    for (std::size_t j = 0; j < tile.columns; j += kBlockColumns) {
+      visit(tile.top + i, tile.left + j, j * kBlockRows + i * kBlockColumns,
+            std::min(kBlockColumns, tile.columns - j));
     }
   }
 }
 
 }  // namespace
 
-void Remainder::settle(const Tile& tile, float* out) const {
-  const std::span values(out, tile.blocks() * kBlock);
-  run(Expand{tile.blocks(), sent.factors->outer(tile), Blocks<float>::packed(out), Write::kSet});
+void Remainder::materialize_tile(const Tile& tile, float* out) const {
+  const std::span values(out, tile.blocks() * kBlockValues);
+  run(Reconstruct{tile.blocks(), sent.factors->panels(tile), BlockView<float>::packed(out),
+                  Write::kSet});
   sent.rounding.apply(values);
   tile_math::add_scaled(values, at(tile), out, -1);
 }
 
 std::shared_ptr<Residual> Remainder::settled() const {
   auto residual = std::make_shared<Residual>(matrix_.count(), 32);
-  const Rows<float> rows{residual->floats(), matrix_.columns};
-  const auto settle_band = [&](std::size_t band) {
+  const MatrixView<float> rows{residual->floats(), matrix_.columns};
+  const auto materialize_band = [&](std::size_t band) {
     alignas(64) float packed[Tile::kValues];
     for_each_tile(matrix_, band, [&](const Tile& tile) {
-      settle(tile, packed);
+      materialize_tile(tile, packed);
       for_each_run(tile, [&](auto i, auto j, auto at, auto length) {
         std::copy_n(packed + at, length, rows[i] + j);
       });
     });
   };
-  Pass{.tasks = ceil_div(matrix_.rows, kBand), .task = settle_band}.run();
+  Pass{.tasks = ceil_div(matrix_.rows, kBandRows), .task = materialize_band}.run();
   return residual;
 }
 
-void pack(const Tile& tile, Rows<const float> matrix, float* out) {
-  std::fill_n(out, tile.blocks() * kBlock, 0);
+void pack(const Tile& tile, MatrixView<const float> matrix, float* out) {
+  std::fill_n(out, tile.blocks() * kBlockValues, 0);
   for_each_run(tile, [&](auto i, auto j, auto at, auto length) {
     std::copy_n(matrix[i] + j, length, out + at);
   });
