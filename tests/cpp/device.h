@@ -1,6 +1,7 @@
 #pragma once
 
-// Tests of the kernels run twice: on the emulator, and on a GPU where there is one.
+// The fixture for tests of the CUDA kernels. Each test runs on the emulator, and again on a GPU if
+// there is one.
 
 #include <deque>
 
@@ -14,8 +15,8 @@ namespace thinwire::test {
 
 using Bytes = std::vector<std::byte>;
 
-/// A process has one runtime, so each of these tests needs a process of its own, as CTest gives it,
-/// or a filter that picks one kind.
+/// The parameters are the runtime ("emulated" or "gpu") and a codec. A process has only one
+/// runtime, so run each test in its own process, as CTest does, or filter the tests by runtime.
 class DeviceTest : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   static bool emulated() { return std::get<0>(GetParam()) == "emulated"; }
@@ -33,11 +34,11 @@ class DeviceTest : public testing::TestWithParam<std::tuple<std::string, std::st
     }
   }
 
-  /// A copy of a plain array, `offset` bytes into memory that lasts for the test. It is only
-  /// queued.
+  /// Enqueues a copy of a contiguous tensor to the device, `offset` bytes into a buffer that lives
+  /// until the test ends.
   TensorView to_device(const TensorView& x, std::size_t offset = 0) {
     std::byte* const memory =
-        kept_.emplace_back(gpu::allocate(offset + x.size_bytes(), place)).get() + offset;
+        device_buffers_.emplace_back(gpu::allocate(offset + x.size_bytes(), place)).get() + offset;
     gpu::runtime().copy(memory, x.data(), x.size_bytes(), place);
     return TensorView(memory, x.dtype(), x.shape()).at(place);
   }
@@ -49,36 +50,37 @@ class DeviceTest : public testing::TestWithParam<std::tuple<std::string, std::st
     return bytes;
   }
 
-  /// The values, rounded to a dtype, in memory that lasts for the test.
+  /// Returns a host tensor of the values, rounded to `dtype`, that lives until the test ends.
   TensorView on_host(Floats values, DType dtype, Shape shape = {}) {
     if (shape.empty()) shape = {std::ssize(values)};
-    Bytes& bytes = held_.emplace_back(values.size() * item_size(dtype));
+    Bytes& bytes = host_buffers_.emplace_back(values.size() * item_size(dtype));
     storage_format(dtype).encode(values, {}, bytes.data());
     return {bytes.data(), dtype, shape};
   }
 
   void TearDown() override {
-    kept_.clear();
+    device_buffers_.clear();
     if (!place.on_host()) gpu::runtime().synchronize(place);
   }
 
   Place place;
 
  private:
-  std::vector<gpu::Memory> kept_;
-  std::deque<Bytes> held_;
+  std::vector<gpu::Memory> device_buffers_;
+  std::deque<Bytes> host_buffers_;
 };
 
-inline std::string name_of(const testing::TestParamInfo<DeviceTest::ParamType>& info) {
+inline std::string device_test_name(const testing::TestParamInfo<DeviceTest::ParamType>& info) {
   std::string name = std::get<0>(info.param) + "_" + std::get<1>(info.param);
   std::replace_if(
       name.begin(), name.end(), [](char letter) { return std::isalnum(letter) == 0; }, '_');
   return name;
 }
 
-#define INSTANTIATE_ON_DEVICES(Suite, ...) \
-  INSTANTIATE_TEST_SUITE_P(                \
-      Device, Suite,                       \
-      testing::Combine(testing::Values("emulated", "gpu"), testing::Values(__VA_ARGS__)), name_of)
+#define INSTANTIATE_ON_DEVICES(Suite, ...)                                                \
+  INSTANTIATE_TEST_SUITE_P(                                                               \
+      Device, Suite,                                                                      \
+      testing::Combine(testing::Values("emulated", "gpu"), testing::Values(__VA_ARGS__)), \
+      device_test_name)
 
 }  // namespace thinwire::test

@@ -1,4 +1,4 @@
-// A device must give the bytes of the scalar reference.
+// Tests that the CUDA kernels give the same bytes and values as the scalar reference.
 
 #include <numeric>
 
@@ -11,8 +11,9 @@ namespace {
 using Limits = std::numeric_limits<float>;
 constexpr std::uint64_t kSeed = 5;
 
-// More than a tile, with each kind of block that takes a path of its own, and a ragged end.
-Floats awkward() {
+// Returns more than a tile of values, with each kind of block that has its own code path, and a
+// partial block at the end.
+Floats edge_case_values() {
   Floats values = normal(2 * 4096 + 1003, 0);
   const auto block = [&](int number) { return std::span(values).subspan(256 * number, 256); };
   for (float& x : block(1)) x = 0;
@@ -23,7 +24,7 @@ Floats awkward() {
   for (float& x : block(6)) x = -0.0F;
   for (float& x : block(7)) x = 7;
   for (float& x : block(8)) x = x < 0 ? Limits::lowest() : Limits::max();
-  // The signs that "eden" draws under `kSeed`: the rotation then saturates.
+  // Block 9 holds the random signs that "eden" draws from `kSeed`, so that its rotation saturates.
   const eden::Signs signs = eden::signs_of(random_word(kSeed, 0), 9);
   for (std::size_t i = 0; i < 256; ++i) block(9)[i] = static_cast<float>(eden::sign_at(signs, i));
   block(17)[5] = Limits::quiet_NaN();
@@ -42,11 +43,11 @@ class Kernels : public DeviceTest {
     DeviceTest::TearDown();
   }
 
-  void check_round_trip(const TensorView& x, DType wanted, std::size_t offset) {
+  void check_round_trip(const TensorView& x, DType out_dtype, std::size_t offset) {
     SCOPED_TRACE(describe(x.dtype(), x.shape()));
     const Bytes expected = encode(x, codec(), kSeed);
     ASSERT_EQ(encode(to_device(x, offset), codec(), kSeed), expected);
-    const TensorView out = on_host(Floats(x.count()), wanted, x.shape());
+    const TensorView out = on_host(Floats(x.count()), out_dtype, x.shape());
     const TensorView device_out = to_device(out, offset);
     decode(expected, out);
     decode(expected, device_out);
@@ -54,8 +55,8 @@ class Kernels : public DeviceTest {
   }
 };
 
-TEST_P(Kernels, GiveTheScalarBytesAndValues) {
-  check_round_trip(on_host(awkward(), DType::kFloat32), DType::kFloat32, 0);
+TEST_P(Kernels, MatchTheScalarReference) {
+  check_round_trip(on_host(edge_case_values(), DType::kFloat32), DType::kFloat32, 0);
   check_round_trip(on_host(normal(4100, 1), DType::kBFloat16), DType::kBFloat16, 0);
   check_round_trip(on_host(normal(777, 2, 3e4), DType::kFloat16), DType::kFloat32, 4);
   for (const int count : {0, 1, 9})
@@ -69,13 +70,13 @@ INSTANTIATE_ON_DEVICES(Kernels, "none", "fp16", "bf16", "int8", "int4",
                        "sign", "sign:block=32,scale=mean", "sign:block=4096", "threshold1",
                        "threshold2:threshold=1", "topk", "topk:fraction=1,block=64,bits=16",
                        "topk:fraction=0.3,block=512,bits=2", "topk:bits=8",
-                       // These go by the host.
+                       // These have no kernel, and are encoded on the host.
                        "int8:block=8192", "meanstd16", "uniform8", "quantile8", "blockwise8",
                        "lossless");
 
 using Feedback = DeviceTest;
 
-TEST_P(Feedback, LeavesTheHostsStateWhichEitherCanLoad) {
+TEST_P(Feedback, StateMatchesTheHostsAndLoadsOnTheDevice) {
   for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {
     Encoder host(codec(), 3);
     Encoder device(codec(), 3);
@@ -106,33 +107,33 @@ using Tensors = DeviceTest;
 
 TEST_P(Tensors, MayBeStridedOrOfAnyDType) {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat64}) {
-    const TensorView plain = on_host(normal(40 * 50, 0), dtype);
-    const auto turned = [&](const TensorView& x) {
+    const TensorView original = on_host(normal(40 * 50, 0), dtype);
+    const auto transposed = [&](const TensorView& x) {
       return TensorView(x.data(), dtype, {50, 40}, {1, 50}).at(x.place());
     };
-    const TensorView copy = to_device(plain);
-    const Bytes data = encode(turned(plain), codec(), 1);
-    EXPECT_EQ(encode(turned(copy), codec(), 1), data);
-    decode(data, turned(plain));
-    decode(data, turned(copy));
-    EXPECT_EQ(bytes_of(copy), bytes_of(plain));
+    const TensorView copy = to_device(original);
+    const Bytes data = encode(transposed(original), codec(), 1);
+    EXPECT_EQ(encode(transposed(copy), codec(), 1), data);
+    decode(data, transposed(original));
+    decode(data, transposed(copy));
+    EXPECT_EQ(bytes_of(copy), bytes_of(original));
   }
 }
 
-TEST_P(Tensors, MayKeepTheirBytesOnTheDevice) {
+TEST_P(Tensors, MayBeEncodedToAndDecodedFromDeviceMemory) {
   const TensorView x = on_host(normal(90 * 100, 0), DType::kFloat32, {90, 100});
   const Bytes expected = encode(x, codec(), 1);
-  Bytes room(encoded_size(x.dtype(), x.shape(), codec()));
+  Bytes zeros(encoded_size(x.dtype(), x.shape(), codec()));
   for (const std::size_t offset : {0, 3}) {
-    const TensorView buffer = to_device({room.data(), DType::kUInt8, {std::ssize(room)}}, offset);
+    const TensorView buffer = to_device({zeros.data(), DType::kUInt8, {std::ssize(zeros)}}, offset);
     const TensorView out = to_device(x);
-    const auto data = encode(out, codec(), {buffer.data(), room.size()}, 1);
+    const auto data = encode(out, codec(), {buffer.data(), zeros.size()}, 1);
     Bytes copy(data.size());
     gpu::download(copy, data.data(), place);
     EXPECT_EQ(copy, expected);
 
-    const std::byte damage = ~copy.back();
-    gpu::runtime().copy(&data.back(), &damage, 1, place);
+    const std::byte corrupted = ~copy.back();
+    gpu::runtime().copy(&data.back(), &corrupted, 1, place);
     EXPECT_THROW(decode(data, out), DecodeError);
     EXPECT_THROW(decode(data.first(data.size() - 1), out), DecodeError);
     EXPECT_THROW(decode(data.first(9), out), DecodeError);
@@ -150,7 +151,7 @@ INSTANTIATE_ON_DEVICES(Tensors, "none", "int4", "lowrank:rank=2", "lossless");
 
 using Exact = DeviceTest;
 
-TEST_P(Exact, KeepsEveryBitOfEveryHalf) {
+TEST_P(Exact, KeepsEveryBitOf16BitValues) {
   std::vector<std::uint16_t> words(65536);
   std::iota(words.begin(), words.end(), 0);
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kInt16}) {

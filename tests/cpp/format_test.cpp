@@ -1,4 +1,4 @@
-// The contract that every registered format keeps, on every instruction set of this CPU.
+// Tests the contract of every registered format, on every instruction set of this CPU.
 
 #include <algorithm>
 #include <bit>
@@ -31,8 +31,8 @@ std::vector<std::string> lossy_codecs() {
   return names;
 }
 
-// Each kind of block that takes a path of its own, and a ragged end.
-Floats awkward_values() {
+// Returns each kind of block that has its own code path, followed by a partial block.
+Floats edge_case_values() {
   Floats values;
   const auto append = [&values](const Floats& more) {
     values.insert(values.end(), more.begin(), more.end());
@@ -48,7 +48,7 @@ Floats awkward_values() {
     append({spike});
   }
   for (int tie = -128; tie < 128; ++tie) append({tie == -128 ? 127 : static_cast<float>(tie) / 2});
-  // The same for long blocks, with ties for the sparse formats to break.
+  // The same cases for long blocks, with ties for the sparse formats to break.
   values.resize(3 * 4096);
   for (const float deviation : {1.0F, 1e-41F, 5e37F}) append(normal(4096, 9, deviation));
   for (const float value : normal(4096, 9)) append({std::round(value)});
@@ -62,7 +62,8 @@ class FormatTest : public testing::TestWithParam<std::string> {
   void TearDown() override { set_instruction_set(instruction_sets().front()); }
 
   Bytes encoded(std::span<const float> values, Noise noise = {7}) const {
-    // The guard byte shows a write past the end; the filling, a byte left unwritten.
+    // The guard byte reveals a write past the end. The fill changes with each call, which reveals
+    // bytes that were left unwritten.
     Bytes bytes(format_.encoded_size(values.size()) + 1, static_cast<std::byte>(++fill_));
     format_.encode(values, noise, bytes.data());
     EXPECT_EQ(bytes.back(), static_cast<std::byte>(fill_));
@@ -100,7 +101,7 @@ class FormatTest : public testing::TestWithParam<std::string> {
 };
 
 TEST_P(FormatTest, KernelsGiveTheReferenceBytes) {
-  expect_reference_bytes(awkward_values());
+  expect_reference_bytes(edge_case_values());
   const Floats values = normal(20000, 1);
   for (const std::size_t count : {0, 1, 2, 15, 17, 31, 33, 255, 256, 257, 4095, 4097, 19999}) {
     expect_reference_bytes(std::span(values).subspan(1, count));
@@ -113,7 +114,8 @@ TEST_P(FormatTest, KernelsDecodeAnyBytesAsTheReferenceDoes) {
   std::mt19937 bits(2);
   for (std::byte& byte : junk) byte = static_cast<std::byte>(bits());
   set_instruction_set("scalar");
-  // Which of two NaNs survives a product is up to the compiler. No encoder writes two kinds.
+  // The compiler decides which of two NaNs survives a product, so NaNs are made equal here. No
+  // encoder writes two kinds of NaN.
   const auto result = [&] {
     Floats out = decoded(junk, kCount);
     for (float& value : out) value = std::isnan(value) ? Limits::quiet_NaN() : value;
@@ -126,34 +128,34 @@ TEST_P(FormatTest, KernelsDecodeAnyBytesAsTheReferenceDoes) {
   }
 }
 
-TEST_P(FormatTest, PiecesAreSlicesOfTheWhole) {
-  const std::size_t cut = std::max<std::size_t>(format_.block_length(), 4096);
-  const Floats values = normal(2 * cut + 1809, 2);
-  Bytes pieces = encoded(std::span(values).first(cut));
-  const Bytes rest = encoded(std::span(values).subspan(cut), {7, cut});
-  pieces.insert(pieces.end(), rest.begin(), rest.end());
-  EXPECT_TRUE(pieces == encoded(values));
+TEST_P(FormatTest, ChunksEncodeToSlicesOfTheWholeEncoding) {
+  const std::size_t split = std::max<std::size_t>(format_.block_length(), 4096);
+  const Floats values = normal(2 * split + 1809, 2);
+  Bytes chunks = encoded(std::span(values).first(split));
+  const Bytes rest = encoded(std::span(values).subspan(split), {7, split});
+  chunks.insert(chunks.end(), rest.begin(), rest.end());
+  EXPECT_TRUE(chunks == encoded(values));
 }
 
-TEST_P(FormatTest, AddingIsDecodingPlusWhatWasThere) {
+TEST_P(FormatTest, DecodingWithAddAccumulatesIntoTheOutput) {
   const Bytes bytes = encoded(normal(1000, 3));
   Floats expected = decoded(bytes, 1000);
   for (float& value : expected) value += 0.5F;
   EXPECT_EQ(decoded(bytes, 1000, Write::kAdd), expected);
 }
 
-TEST_P(FormatTest, ZerosStayZerosIfThereIsACodeForThem) {
+TEST_P(FormatTest, ZerosDecodeToZerosIfTheFormatHasAZeroCode) {
   EXPECT_EQ(decoded(encoded(Floats(700)), 700), Floats(700, GetParam() == "threshold1" ? -1 : 0));
 }
 
-TEST_P(FormatTest, NonFiniteValuesStayVisibleAndInTheirBlock) {
+TEST_P(FormatTest, NonFiniteValuesSurviveAndAffectOnlyTheirBlock) {
   for (const float bad : {Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity()}) {
     Floats values = normal(10000, 4);
     values[5000] = bad;
     const Floats out = decoded(encoded(values), values.size());
     EXPECT_FALSE(std::isfinite(out[5000]));
-    const auto spoilt = std::ranges::count_if(out, [](float x) { return !std::isfinite(x); });
-    EXPECT_LE(spoilt, format_.block_length());
+    const auto non_finite = std::ranges::count_if(out, [](float x) { return !std::isfinite(x); });
+    EXPECT_LE(non_finite, format_.block_length());
   }
 }
 
@@ -174,7 +176,7 @@ Floats round_trip(const Floats& values, const Codec& codec, std::uint64_t seed =
   return out;
 }
 
-TEST(Eden, ErrorIsWhatTheoryGivesAtAnyMagnitude) {
+TEST(Eden, ErrorMatchesTheoryAtAnyMagnitude) {
   const std::vector<double> theory{0.57, 0.13, 0.036, 0.0096};
   for (int bits = 1; bits <= 4; ++bits) {
     for (const float deviation : {1.0F, 1e-30F, 1e30F}) {
@@ -195,12 +197,13 @@ TEST(Eden, ErrorsAverageOutOnSkewedData) {
       const Floats out = round_trip(values, codec, seed);
       for (std::size_t i = 0; i < out.size(); ++i) mean[i] += out[i] / kDraws;
     }
-    const double once = relative_squared_error(round_trip(values, codec), values);
-    EXPECT_NEAR(relative_squared_error(mean, values) * kDraws / once, 1, 0.25) << codec;
+    const double single_error = relative_squared_error(round_trip(values, codec), values);
+    EXPECT_NEAR(relative_squared_error(mean, values) * kDraws / single_error, 1, 0.25) << codec;
   }
 }
 
-// A block that lines up with the signs rotates into one value, beyond the 16-bit range.
+// A block whose signs match the random signs rotates into one value, which exceeds the 16-bit
+// range.
 TEST(Eden, KernelsSaturateAsTheReferenceDoes) {
   Floats spike(256);
   spike[0] = 1;
@@ -219,25 +222,26 @@ TEST(Eden, KernelsSaturateAsTheReferenceDoes) {
     format.encode(aligned, {3}, bytes.data());
     for (const std::string& name : instruction_sets()) {
       set_instruction_set(name);
-      Bytes got(bytes.size());
-      format.encode(aligned, {3}, got.data());
-      EXPECT_TRUE(got == bytes) << name;
+      Bytes actual(bytes.size());
+      format.encode(aligned, {3}, actual.data());
+      EXPECT_TRUE(actual == bytes) << name;
     }
   }
   set_instruction_set(instruction_sets().front());
 }
 
-// Any processor has to give the bytes that x86-64 gave, so `./run check arm` runs this too.
+// Every processor must give the bytes that x86-64 gave, so `./run check arm` runs this test too.
 TEST(EncodedBytes, AreTheSameOnEveryProcessor) {
-  std::mt19937 bits(3);  // The standard fixes its numbers, though not those of its distributions.
+  // The C++ standard fixes this generator's output, but not that of the distributions.
+  std::mt19937 bits(3);
   Floats values(80 * 1024);
   for (std::size_t i = 0; i < values.size(); ++i) {
     const int exponent = static_cast<int>(i / 8192) * 27 - 170;
     values[i] = std::ldexp(static_cast<float>(static_cast<int>(bits())), exponent);
   }
-  Floats spoilt = values;
-  spoilt[70] = Limits::infinity();
-  spoilt[9000] = -Limits::quiet_NaN();
+  Floats non_finite = values;
+  non_finite[70] = Limits::infinity();
+  non_finite[9000] = -Limits::quiet_NaN();
   std::vector<std::string> codecs = lossy_codecs();
   codecs.insert(codecs.end(),
                 {"lossless", "lowrank:rank=4,columns=512", "int4+ef:beta=0.8,bits=8"});
@@ -249,12 +253,12 @@ TEST(EncodedBytes, AreTheSameOnEveryProcessor) {
     };
     for (const std::string& codec : codecs) {
       Encoder encoder(codec);
-      for (const Floats* x : {&values, &values, &spoilt}) {
+      for (const Floats* x : {&values, &values, &non_finite}) {
         const Bytes data = encoder.encode(*x);
         Floats out(x->size());
         decode(data, out);
         add(std::span(data));
-        if (x != &spoilt) add(std::span(out));
+        if (x != &non_finite) add(std::span(out));
       }
     }
     EXPECT_EQ(digest, 6112211107606613843U) << name;

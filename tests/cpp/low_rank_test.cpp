@@ -1,4 +1,4 @@
-// "lowrank" in simulated time. Its arithmetic is checked against NumPy, in the Python tests.
+// Tests "lowrank" in simulated time. The Python tests check its arithmetic against NumPy.
 
 #include "support.h"
 
@@ -12,14 +12,16 @@ constexpr std::int64_t kColumns = 70;
 
 TensorView matrix(Floats& values) { return {values.data(), DType::kFloat32, {kRows, kColumns}}; }
 
-// Two steps of one operation with three matrices and a vector.
-std::vector<Floats> batched(int size, const GroupOptions& options, const LinkModel& links) {
-  Simulation job(size, options, links);
+// Runs two steps of an all-reduce of three matrices and a vector. Checks that all ranks agree, and
+// returns the second step's results.
+std::vector<Floats> reduce_batch(int world_size, const GroupOptions& options,
+                                 const LinkModel& links) {
+  Simulation simulation(world_size, options, links);
   std::vector<std::vector<Floats>> tensors;
   for (unsigned step = 0; step < 2; ++step) {
-    tensors = {job.data(kRows * kColumns, step), job.data(kRows * kColumns, step + 2),
-               job.data(kRows * kColumns, step + 4), job.data(99, step)};
-    job.run([&](Group& group) {
+    tensors = {simulation.data(kRows * kColumns, step), simulation.data(kRows * kColumns, step + 2),
+               simulation.data(kRows * kColumns, step + 4), simulation.data(99, step)};
+    simulation.run([&](Group& group) {
       const int rank = group.rank();
       return group.all_reduce_async({{matrix(tensors[0][rank]), "lowrank:rank=3", "a"},
                                      {matrix(tensors[1][rank]), "int8"},
@@ -36,43 +38,44 @@ std::vector<Floats> batched(int size, const GroupOptions& options, const LinkMod
   return results;
 }
 
-TEST(LowRank, NeitherChunksNorTimingChangeAResult) {
-  for (const int size : {2, 5, 33}) {
+TEST(LowRank, ResultsDoNotDependOnChunkSizeOrTiming) {
+  for (const int world_size : {2, 5, 33}) {
     const LinkModel uneven{.latency = 1ms, .jitter = 5ms, .bytes_per_second = 1e6, .seed = 3};
-    EXPECT_EQ(batched(size, {}, {}), batched(size, {.chunk_bytes = 100}, uneven));
+    EXPECT_EQ(reduce_batch(world_size, {}, {}),
+              reduce_batch(world_size, {.chunk_bytes = 100}, uneven));
   }
 }
 
-TEST(LowRank, AMatrixGetsTheSameAloneAsInABatch) {
-  Simulation job(5);
+TEST(LowRank, AMatrixHasTheSameResultAloneAndInABatch) {
+  Simulation simulation(5);
   std::vector<Floats> values;
   for (unsigned step = 0; step < 2; ++step) {
-    values = job.data(kRows * kColumns, step);
-    job.run([&](Group& group) {
+    values = simulation.data(kRows * kColumns, step);
+    simulation.run([&](Group& group) {
       return group.all_reduce_async({{matrix(values[group.rank()]), "lowrank:rank=3", "a"}});
     });
   }
-  EXPECT_EQ(values[0], batched(5, {}, {})[0]);
+  EXPECT_EQ(values[0], reduce_batch(5, {}, {})[0]);
 }
 
-TEST(LowRank, OperationsShareTheirTrips) {
+TEST(LowRank, ConcurrentOperationsOverlapTheirLatency) {
   constexpr int kOperations = 20;
-  Simulation job(2, {}, {.latency = 50ms});
-  std::vector<std::vector<Floats>> values(kOperations, job.data(kRows * kColumns));
+  Simulation simulation(2, {}, {.latency = 50ms});
+  std::vector<std::vector<Floats>> values(kOperations, simulation.data(kRows * kColumns));
   std::vector<Future> last;
   for (int number = 0; number < kOperations; ++number) {
-    last = job.start([&](Group& group) {
+    last = simulation.start([&](Group& group) {
       const TensorView x = matrix(values[number][group.rank()]);
       return group.all_reduce_async({{x, "lowrank:rank=2", std::to_string(number)}});
     });
   }
-  job.ranks[0].wait(last[0]);
-  EXPECT_GE(job.loop->now(), 100ms);
-  EXPECT_LT(job.loop->now(), 150ms);
-  job.ranks[1].wait(last[1]);  // Before its tensors go.
+  simulation.ranks[0].wait(last[0]);
+  EXPECT_GE(simulation.loop->now(), 100ms);
+  EXPECT_LT(simulation.loop->now(), 150ms);
+  simulation.ranks[1].wait(last[1]);  // Rank 1 must finish before its tensors are freed.
 }
 
-TEST(LowRank, AnEncoderKeepsWhatItHasNotSent) {
+TEST(LowRank, AnEncodersResidualIsTheInputMinusTheDecodedOutput) {
   Floats x = normal(kRows * kColumns, 0);
   Floats y(x.size());
   Encoder encoder("lowrank:rank=4");
