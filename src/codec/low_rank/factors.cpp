@@ -110,7 +110,7 @@ void Factors::reconstruct(std::size_t band, const Destination& to) const {
 }
 
 Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec, Destination to) {
-  if (!to.out.index().on_host() && to.count > 0) {
+  if (!to.out.place().on_host() && to.count > 0) {
     return Pass::single([factors, to] { on_device::reconstruct(**factors, to); });
   }
   const std::size_t per_band = kBandRows * codec.low_rank()->columns;
