@@ -1,4 +1,4 @@
-"""Making the ranks' models and optimizers equal."""
+"""Collectives that make the ranks' models and optimizers equal."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -14,7 +14,19 @@ Parameters: TypeAlias = torch.nn.Module | Mapping[str, Any] | Iterable[Any]
 
 
 def broadcast_parameters(parameters: Parameters, group: Group, src: int = 0) -> None:
-    """A collective that overwrites the tensors, buffers included, with those of rank ``src``."""
+    """Overwrite every rank's tensors with those of rank ``src``. This is a collective.
+
+    Args:
+        parameters: A model (with its buffers), a state dict, or an iterable of tensors or of
+            ``(name, tensor)`` pairs.
+        group: The ranks to broadcast to.
+        src: The rank whose values all ranks get.
+
+    Raises:
+        TypeError: An iterable holds something other than a tensor.
+        MismatchError: The ranks' tensors do not match.
+        PeerLostError: Another rank has been lost.
+    """
     for work in [
         group.broadcast(x, src, key=k, async_op=True) for k, x in _named_tensors(parameters)
     ]:
@@ -22,16 +34,38 @@ def broadcast_parameters(parameters: Parameters, group: Group, src: int = 0) -> 
 
 
 def average_parameters(parameters: Parameters, group: Group) -> None:
-    """A collective that replaces each floating-point tensor by its mean over all ranks."""
+    """Replace each floating-point tensor by its mean over all ranks. This is a collective.
+
+    Args:
+        parameters: A model (with its buffers), a state dict, or an iterable of tensors or of
+            ``(name, tensor)`` pairs. Tensors of other dtypes are left alone.
+        group: The ranks to average over.
+
+    Raises:
+        TypeError: An iterable holds something other than a tensor.
+        MismatchError: The ranks' tensors do not match.
+        PeerLostError: Another rank has been lost.
+    """
     floats = [(key, x) for key, x in _named_tensors(parameters) if x.is_floating_point()]
     for work in [group.all_reduce(x, "mean", key=key, async_op=True) for key, x in floats]:
         work.wait()
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, group: Group, src: int = 0) -> None:
-    """A collective that copies the state and group options of rank ``src``, bit for bit.
+    """Copy the optimizer state and group options of rank ``src`` to every rank, bit for bit.
 
-    The optimizer may be fresh. Values are tensors, numbers, strings, and containers of those.
+    This is a collective. Nothing is pickled, so the values must be tensors, numbers, strings, or
+    containers of those.
+
+    Args:
+        optimizer: This rank's optimizer. It need not have taken a step.
+        group: The ranks to broadcast to.
+        src: The rank whose state all ranks get.
+
+    Raises:
+        TypeError: A parameter is a DTensor, or the state holds a value that cannot be sent.
+        ValueError: This rank's optimizer has other groups or parameter shapes than that of ``src``.
+        PeerLostError: Another rank has been lost.
     """
     groups = optimizer.param_groups
     parameters = [tensor for options in groups for tensor in options["params"]]

@@ -10,12 +10,14 @@ from thinwire.torch._tensors import bytes_of, is_dense, plain, to_list
 
 
 class Buffers:
-    """The dense buffers in ``state_dict``. They are looked up anew, as a module may replace one.
+    """The dense buffers that are in a model's ``state_dict``.
 
-    With ``distinct``, a tensor that several modules share is listed once.
+    They are looked up on each use, since a module may replace a buffer. With ``distinct``, a tensor
+    that several modules share is listed once.
     """
 
     def __init__(self, model: nn.Module, *, distinct: bool = False) -> None:
+        # For each key in the state dict: the module, and the buffer's name in that module.
         self.owners: dict[str, tuple[nn.Module, str]] = {}
         seen: set[torch.Tensor] = set()
         for path, module in model.named_modules():
@@ -30,14 +32,15 @@ class Buffers:
         return [getattr(module, name) for module, name in self.owners.values()]
 
     def mark(self, positions: Iterable[int]) -> None:
-        """Remembers the values of these buffers, for ``changed``."""
+        """Records the values of the buffers at ``positions``, for ``changed`` to compare with."""
         tensors = self.tensors()
         self._marked |= {i: _local_bytes(tensors[i]).clone() for i in positions}
 
     def changed(self) -> list[bool]:
-        """Whether each buffer differs from its mark, or has none. It waits for the device once.
+        """For each buffer, whether it differs from its marked value or was never marked.
 
-        It goes by values, as BatchNorm's kernels do not count their writes in a tensor's version.
+        Values are compared because BatchNorm's kernels do not update a tensor's version counter.
+        The comparison synchronizes with the device once.
         """
         tensors, differs = self.tensors(), {}
         for i, old in self._marked.items():
@@ -47,7 +50,7 @@ class Buffers:
         return [flags.get(i, True) for i in range(len(tensors))]
 
     def overwrite(self, values: Mapping[int, torch.Tensor]) -> None:
-        """Writes values by position, through ``data`` so that autograd does not see it."""
+        """Writes ``values`` by position, through ``data`` so that autograd does not notice."""
         owners = list(self.owners.values())
         for i, value in values.items():
             own = getattr(*owners[i])

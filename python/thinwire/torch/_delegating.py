@@ -13,10 +13,11 @@ _SHARED_ATTRIBUTES = ("param_groups", "state", "defaults")
 
 
 def is_asked_by_grad_scaler(_: Optimizer) -> bool:
-    """The ``_step_supports_amp_scaling`` of an optimizer whose step is a collective.
+    """Whether the caller is inside ``GradScaler.step``.
 
-    ``GradScaler.step`` must see true, or it skips the step on the one rank that has overflowed.
-    Lightning must see false, or it leaves the gradients scaled and refuses to clip them.
+    This is the ``_step_supports_amp_scaling`` property of an optimizer whose step is a collective.
+    ``GradScaler.step`` must see true, or it skips the step on a rank that has overflowed, and only
+    there. Lightning must see false, or it leaves the gradients scaled and refuses to clip them.
     """
     return any(
         frame.f_code is GradScaler.step.__code__
@@ -26,13 +27,17 @@ def is_asked_by_grad_scaler(_: Optimizer) -> bool:
 
 @_compat.supports_amp_scaling(property(is_asked_by_grad_scaler))
 class DelegatingOptimizer(Optimizer):
-    """Shares the wrapped optimizer's groups and state, so a scheduler may have either."""
+    """An optimizer that forwards unknown attributes to the ``optimizer`` that it wraps.
+
+    The two share their groups, state and defaults, so a scheduler may be given either of them.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected an optimizer to wrap, not {type(optimizer).__name__}")
         self.optimizer = optimizer
-        # The wrapped optimizer may step never or many times in one step, so these are separate.
+        # The wrapped optimizer may step any number of times in one step of the wrapper, so the two
+        # have separate step hooks.
         _compat.reset_step_hooks(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -53,10 +58,19 @@ class DelegatingOptimizer(Optimizer):
         raise TypeError("an optimizer that communicates cannot be copied: save its state_dict()")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients of the wrapped optimizer's parameters.
+
+        Args:
+            set_to_none: Whether to set the gradients to ``None`` instead of to zeros.
+        """
         self.optimizer.zero_grad(set_to_none)
 
     def _unscale(self) -> bool:
-        """Does what GradScaler leaves to such an optimizer. Says whether to use the gradients."""
+        """Unscales the gradients for ``GradScaler``, and returns false if they have overflowed.
+
+        The scaler leaves both jobs to an optimizer that supports AMP scaling, and passes it
+        ``grad_scale`` and ``found_inf`` as attributes.
+        """
         scale, overflow = (vars(self).get(name) for name in ("grad_scale", "found_inf"))
         for group in self.param_groups:
             for tensor in group["params"]:

@@ -1,4 +1,4 @@
-"""Notices weights that were loaded into a model after its optimizer was made."""
+"""Detects weights that the user loads into a model after its optimizer was created."""
 
 import threading
 import weakref
@@ -8,32 +8,38 @@ import torch
 
 from thinwire.torch._tensors import checksums, is_dense, plain
 
-_SAMPLES = 16  # Values of each tensor that are compared between steps.
+_SAMPLES = 16  # The number of values of each tensor that are compared between steps.
 _MAX_ROUTINE_GAP = (
-    16  # Steps for which a tensor that was edited after every step may go without an edit.
+    16  # The most steps that an edit made after every step may pause and still count as routine.
 )
-_MAX_EDIT_PERIOD = 256  # The most steps between two edits that are part of training.
-_MAX_FROZEN_DRIFT = 0.01  # The largest relative edit of a frozen tensor that is part of training.
+_MAX_EDIT_PERIOD = 256  # The most steps between two periodic edits.
+# The largest relative edit of a frozen tensor that still counts as part of training.
+_MAX_FROZEN_DRIFT = 0.01
 
 _detectors: "weakref.WeakSet[LoadDetector]" = weakref.WeakSet()
 _detectors_lock = threading.Lock()
 
 
 class LoadDetector:
-    """Compares the parameters with what the optimizer last left in them.
+    """Compares the parameters with the values that the optimizer last left in them.
 
-    It goes by values, as a write through ``.data`` leaves no other trace. Before training, any
-    change is a load. Between steps, a load is a change to most values of a tensor. These count as
-    part of training instead: smaller edits (clamping, pruning), edits after every step
-    (normalizing), and edits that move less than training has since the last one (Lookahead).
-    So do small or frequent edits of frozen tensors (an EMA teacher, a target network).
+    Values are compared because a write through ``.data`` leaves no other trace. Before the first
+    step, any change is a load. Between steps, a load is a change to most values of a tensor.
 
-    ``parameters`` is called anew for each comparison until the first step.
+    Some edits count as part of training instead: edits of fewer values (clamping, pruning),
+    *routine* edits after every step (normalizing), and *periodic* edits that move a tensor less
+    than training has since the last edit (Lookahead). So do small or repeated edits of frozen
+    tensors (an EMA teacher, a target network).
+
+    Until the first step, ``parameters`` is called again for each comparison.
     """
 
     def __init__(self, parameters: Callable[[], Iterable[torch.Tensor]]) -> None:
         self._parameters = parameters
-        self._checksums: dict[torch.Tensor, int] | None = None
+        self._checksums: dict[torch.Tensor, int] | None = None  # Used until the first step.
+        # After the first step: the tensors that are sampled. The four tensors below have a row for
+        # each, which holds its sample at `mark`, its sample after the last edit, the step of that
+        # edit, and whether that edit was routine.
         self._sampled: list[torch.Tensor] = []
         self._sample = self._sample_after_edit = self._last_edit = self._routine = torch.empty(0)
         self._steps = 0
@@ -47,13 +53,16 @@ class LoadDetector:
         return self._checksums is not None
 
     def reset(self) -> None:
+        """Records the current values, and counts any change as a load until the next step."""
         self._checksums = _checksums_of(self._parameters())
 
     def count_step(self) -> None:
+        """Counts an optimizer step. The first step switches from checksums to samples."""
         if self.before_training:
             dense = filter(is_dense, dict.fromkeys(self._parameters()))
             tensors = [x for x in dense if plain(x).numel() and 0 not in x.stride()]
-            # Clamping a scalar, such as a learnt temperature, would change all of its values.
+            # Small tensors are skipped: clamping a scalar, such as a learnt temperature, changes
+            # all of its values and would look like a load.
             large = [x for x in tensors if plain(x).numel() >= _SAMPLES]
             self._sampled = large or tensors or [torch.zeros(1)]
             self._checksums, self._sample = None, self._take_sample()
@@ -63,14 +72,18 @@ class LoadDetector:
         self._steps += 1
 
     def mark(self) -> None:
-        """The optimizer has just written the parameters."""
+        """Records the current values. Call this after the optimizer has written the parameters."""
         if self.before_training:
             self.reset()
         else:
             self._sample = self._take_sample()
 
     def check(self, *, record: bool = True) -> bool:
-        """Whether weights have been loaded since ``mark``. With ``record``, it notes the edit."""
+        """Whether weights have been loaded since ``mark``.
+
+        With ``record``, any edit is remembered, so that later edits can be recognised as routine or
+        periodic.
+        """
         if (before := self._checksums) is not None:
             return any(
                 before.get(x, checksum) != checksum
@@ -111,7 +124,7 @@ class LoadDetector:
 
 
 def ignore_writes(tensors: Iterable[torch.Tensor]) -> None:
-    """Tells every optimizer that these values came from another rank, and are not a load."""
+    """Tells every detector that these tensors' new values came from another rank, not a load."""
     with _detectors_lock:
         detectors = list(_detectors)
     written = set(tensors)

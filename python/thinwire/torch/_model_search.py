@@ -1,4 +1,4 @@
-"""Finds the models and the other optimizers around an optimizer's parameters."""
+"""Finds the models that hold an optimizer's parameters, and the other live optimizers."""
 
 import gc
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ from thinwire.torch import _compat
 
 
 def models_of(parameters: list[torch.Tensor]) -> list[nn.Module]:
-    """The outermost modules that hold any of the parameters, in one order on every peer."""
-    # The search is slow for many parameters, and one usually leads to a model that has them all.
+    """The outermost modules that hold any of the parameters, in the same order on every peer."""
+    # Searching from many parameters is slow, and a single parameter usually leads to a model that
+    # holds them all.
     models, uncovered = [], parameters
     while found := _outermost(uncovered[-1:]) or _outermost(uncovered[:-1]):
         models += found
@@ -27,7 +28,7 @@ def models_of(parameters: list[torch.Tensor]) -> list[nn.Module]:
 
 
 def held_by_other_optimizers(parameters: set[torch.Tensor]) -> set[torch.Tensor]:
-    """The parameters of every live optimizer that has none of these."""
+    """The parameters of every live optimizer that holds none of ``parameters``."""
     held: set[torch.Tensor] = set()
     for obj in gc.get_objects():
         if issubclass(type(obj), torch.optim.Optimizer):
@@ -37,6 +38,7 @@ def held_by_other_optimizers(parameters: set[torch.Tensor]) -> set[torch.Tensor]
 
 
 def _outermost(members: Sequence[object]) -> list[nn.Module]:
+    """The top-level modules that contain any of ``members``, at any depth."""
     ancestors: dict[int, nn.Module] = {}
     while members := [module for module in _parents(members) if id(module) not in ancestors]:
         ancestors |= {id(module): module for module in members}
@@ -47,8 +49,8 @@ def _outermost(members: Sequence[object]) -> list[nn.Module]:
 def _parents(members: Sequence[object]) -> list[nn.Module]:
     """The modules that have one of ``members`` as a parameter or a child.
 
-    PyTorch keeps no link in that direction, so this asks the garbage collector. A member is in a
-    dict, to which the module refers either directly or through its ``__dict__``.
+    PyTorch keeps no link from a child to its parent, so this asks the garbage collector. A member
+    is in a dict, to which the module refers either directly or through its ``__dict__``.
     """
 
     def referrers(objects: Sequence[object]) -> list[object]:

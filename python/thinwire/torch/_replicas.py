@@ -1,4 +1,7 @@
-"""Keeps the ranks' models equal where gradients do not: at the start, after a load, in buffers."""
+"""Keeps the ranks' models equal where averaging gradients does not.
+
+That is at the start of training, after some ranks have loaded weights, and in the buffers.
+"""
 
 import contextlib
 import itertools
@@ -23,10 +26,10 @@ _BUCKET_BYTES = 1 << 22
 
 
 class Replicas:
-    """An optimizer's parameters and state, and its models' other parameters and buffers.
+    """Synchronizes an optimizer's parameters and state, and its models' other tensors.
 
-    Parameters that another optimizer trains are left alone. All methods that communicate are
-    collectives of ``group``.
+    Parameters that another optimizer trains are left alone. Every method that communicates is a
+    collective of ``group``. With ``sync_buffers``, ``end_step`` gives all ranks rank 0's buffers.
     """
 
     def __init__(
@@ -43,21 +46,27 @@ class Replicas:
         unsharded = [p for p in all_models.parameters() if not hasattr(p, "to_local")]
         parameters = dict.fromkeys(p for p in unsharded if p in own or not p.requires_grad) | own
         self._parameters, self._own = list(parameters), set(own)
+        # Trainable parameters that are not in this optimizer, and may be in another.
         self._other_parameters = [p for p in unsharded if p not in parameters]
         self._buffers = Buffers(all_models)
         self._loads = LoadDetector(parameters.keys)
+        # The parameters' version counters after the last known write. None if a write by the user
+        # has yet to reach the other ranks.
         self._versions: list[int] | None = None
         self._loaded = self._step_is_counted = self._was_written = False
         self._forget_writes()
 
     def mark(self) -> None:
-        """Call it when no rank has loaded anything that the others lack."""
+        """Records the current state as shared. Call this when no rank has an unshared load."""
         self._loads.mark()
         self._forget_writes()
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[bool]:
-        """What the optimizer writes within it does not count as ``written``. Yields ``loaded``."""
+        """Surrounds the optimizer's step, whose writes then do not count as ``written``.
+
+        It yields ``loaded``.
+        """
         written = self.written
         if not self._step_is_counted:
             self._loads.count_step()
@@ -70,7 +79,7 @@ class Replicas:
 
     @property
     def loaded(self) -> bool:
-        """Whether the values show that weights have been loaded since ``mark``, by any means."""
+        """Whether the parameters' values show that weights have been loaded since ``mark``."""
         self._loaded = self._loaded or self._loads.check()
         return self._loaded
 
@@ -80,25 +89,29 @@ class Replicas:
         return self.loaded or self._versions != list(map(version_of, self._parameters))
 
     def gather(self, *flags: bool) -> NDArray[np.bool_]:
-        """A row for each flag, with a column for each rank."""
+        """All-gathers ``flags``. The result has a row for each flag and a column for each rank."""
         return np.array(self._group.all_gather(np.array(flags, np.uint8), key="flags").T, bool)
 
     def broadcast(self, src: int, also: Iterable[torch.Tensor] = ()) -> bool:
-        """Sends the tensors of ``src`` that differ. Returns whether this rank's parameters did."""
+        """Gives all ranks the parameters and buffers of ``src``, sending only those that differ.
+
+        ``also`` adds parameters to include even if another optimizer trains them. Returns whether
+        any parameter of this rank has changed.
+        """
         if self._group.size == 1:
             return False
         always = dict.fromkeys([*self._parameters, *also])
         others = dict.fromkeys(p for p in self._other_parameters if p not in always)
         held = others and others.keys() & held_by_other_optimizers(self._own)
         parameters, buffers = list(filter(is_dense, always | others)), self._buffers.tensors()
-        # A digest of 0 on any rank leaves the tensor out on all.
+        # A digest of 0 on any rank leaves the tensor out on all ranks.
         own_digests = [0 if x in held else digest_of([x]) for x in parameters + buffers]
         digests = self._group.all_gather(np.array(own_digests, np.int64))
         differs = (digests != digests[src]) & digests.all(axis=0)
         own, wanted = differs[self._group.rank], differs.any(axis=0)
         self._broadcast_tensors(list(itertools.compress(parameters, wanted)), src)
         ignore_writes(itertools.compress(parameters, own))
-        # With their shapes, which a load may have changed on one rank.
+        # Buffers are sent with their shapes, which a load may have changed on one rank.
         positions = np.flatnonzero(wanted[len(parameters) :]).tolist()
         if sent := {i: buffers[i].resolve_conj() for i in positions}:
             received = _state_tree.broadcast({"buffers": sent}, src, self._group)["buffers"]
@@ -109,7 +122,8 @@ class Replicas:
     def align(self) -> bool:
         """Gives all ranks the weights and optimizer state of the first rank that has loaded any.
 
-        The weights are otherwise rank 0's. Returns whether this rank's parameters have changed.
+        If no rank has loaded weights, all get rank 0's. Returns whether this rank's parameters have
+        changed.
         """
         stepped = any(map(has_stepped, self._optimizer.state.values()))
         written, reloaded, has_state = self.gather(self.written, self._optimizer_reloaded, stepped)
@@ -119,7 +133,10 @@ class Replicas:
         return changed
 
     def begin_step(self, flags: Sequence[bool] = ()) -> Work:
-        """Starts the one small exchange that a step needs to keep all replicas equal."""
+        """Starts a step's one small all-reduce, which shows whether the replicas have diverged.
+
+        The caller's ``flags`` are reduced along with it. Pass the result to ``end_step``.
+        """
         written = self._was_written = self.written
         changed = self._buffers.changed() if self._sync_buffers else []
         loads = [written, not written, self._optimizer_reloaded, not self._optimizer_reloaded]
@@ -128,9 +145,9 @@ class Replicas:
         return work
 
     def end_step(self, work: Work) -> list[bool]:
-        """Spreads what only some ranks have loaded, and rank 0's buffers, as DDP does.
+        """Broadcasts what only some ranks have loaded, and rank 0's buffers, as DDP does.
 
-        Returns, for each flag given to ``begin_step``, whether any rank has set it.
+        Returns, for each flag given to ``begin_step``, whether any rank has set that flag.
         """
         wrote, did_not_write, reloaded, did_not_reload, *flags = map(bool, work.wait())
         buffers = self._buffers.tensors() if self._sync_buffers else []
@@ -153,10 +170,11 @@ class Replicas:
 
     @property
     def _optimizer_reloaded(self) -> bool:
-        """An optimizer's ``load_state_dict`` replaces its list of groups."""
+        """Whether the optimizer's ``load_state_dict``, which replaces its groups, has run."""
         return self._optimizer.param_groups is not self._param_groups
 
     def _share_optimizer_state(self, has_state: NDArray[np.bool_]) -> None:
+        """If only some ranks have the state, broadcasts it from the first of them."""
         if _only_some(has_state):
             broadcast_optimizer_state(self._optimizer, self._group, int(has_state.argmax()))
 
@@ -171,18 +189,20 @@ def has_stepped(state: Mapping[str, Any]) -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
+    """The tensor's count of in-place writes. An inference tensor has no such counter."""
     return 0 if tensor.is_inference() else _compat.version_counter(tensor)
 
 
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The bytes of tensors of any dtypes, on the first one's device."""
+    """Concatenates the bytes of tensors of any dtypes, on the first tensor's device."""
     return torch.cat([bytes_of(x).to(tensors[0].device) for x in tensors])
 
 
 def unpack(packed: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
-    """Writes through ``data``, so that the tensors' versions stay as they are."""
+    """The inverse of ``pack``. It writes through ``data``, so version counters do not change."""
     for x, part in zip(tensors, packed.split([x.nbytes for x in tensors]), strict=True):
-        if not torch.equal(part := part.to(x.device), bytes_of(x)):  # It may be read-only.
+        # An unchanged tensor is not written, since its memory may be read-only.
+        if not torch.equal(part := part.to(x.device), bytes_of(x)):
             x.data.copy_(part.clone().view(x.dtype).view(x.shape))
 
 

@@ -1,4 +1,4 @@
-"""Nested state as JSON and a list of tensors, so that nothing from a peer is unpickled."""
+"""Serializes nested state as JSON plus tensors, so that nothing from a peer is unpickled."""
 
 import collections
 import json
@@ -19,7 +19,11 @@ _MAPS: dict[str, Any] = {"dict": dict, "counter": collections.Counter}
 
 
 def flatten(state: Mapping[str, Any]) -> tuple[Any, dict[str, torch.Tensor], list[Role]]:
-    """As ``offer_state`` takes it. A tensor's name is its path, which also gives its role."""
+    """Splits ``state`` into the three parts that ``Swarm.offer_state`` takes.
+
+    They are an *outline* (the structure as JSON, with an index in place of each tensor), the
+    tensors by their paths, and the tensors' roles. A path's first key gives the role.
+    """
     tensors: dict[str, torch.Tensor] = {}
     roles: list[Role] = []
 
@@ -82,7 +86,7 @@ def broadcast(
     if group.rank == source:
         try:
             header["outline"], tensors, _ = flatten(state)
-        except TypeError as error:  # Every rank raises it, so that none is left waiting.
+        except TypeError as error:  # Every rank raises the error, so that no rank is left waiting.
             header["error"] = str(error)
         header["tensors"] = {
             path: (x.shape, str(x.dtype).removeprefix("torch."), x.is_cpu)

@@ -75,12 +75,12 @@ class ReplicatedState:
             self.catch_up()
 
     def report(self, samples: float, rate: float | None = None, **flags: bool) -> None:
-        """Publishes this peer's progress. ``flags`` are ``Progress`` fields, for this report only."""
+        """Publishes this peer's progress. ``flags`` are ``Progress`` fields, for this report."""
         self._rate, self._reported_at = self._rate if rate is None else rate, time.monotonic()
         self._swarm.report_progress(self._key, Progress(self.version, samples, self._rate, **flags))
 
     def keep_alive(self, samples: float) -> None:
-        """Reports just often enough that peers in ``wait_for_others`` keep waiting for this peer."""
+        """Reports just often enough that peers in ``wait_for_others`` keep waiting."""
         if time.monotonic() - self._reported_at > self._options["matchmaking_time"] / 3:
             self.report(samples)
 

@@ -132,7 +132,7 @@ class RoundOptimizer(CheckpointableOptimizer):
 
     @abc.abstractmethod
     def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
-        """Builds the tensors of the round after ``rounds`` earlier rounds. This changes no state."""
+        """Builds the tensors of the round after ``rounds`` earlier rounds. It changes no state."""
 
     @abc.abstractmethod
     def _apply(self, tensors: RoundTensors, usable: bool) -> None:
@@ -212,7 +212,7 @@ class RoundOptimizer(CheckpointableOptimizer):
             raise
 
     def _finish_round(self) -> RoundOutcome:
-        """Waits for the round in flight, if any, and applies it, or catches up if it is too late."""
+        """Waits for the round in flight and applies it, or catches up if this peer is behind."""
         if (pending := self._in_flight) is None:
             return RoundOutcome()
         outcome = RoundOutcome()

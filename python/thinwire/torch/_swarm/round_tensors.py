@@ -34,7 +34,7 @@ class RoundTensors:
         self.roles += [role] * len(values)
 
     def add_numbers(self, name: str, numbers: Sequence[float]) -> None:
-        """Adds a list of numbers or flags. A flag's mean is above 0 if any peer has set the flag."""
+        """Adds a list of numbers or flags. A flag's mean is above 0 if any peer has set it."""
         self.add(
             {f"#{name}": torch.tensor(numbers, dtype=torch.float64, device="cpu")}, "unspecified"
         )

@@ -61,7 +61,7 @@ class UntrainedParameters:
         return any(saved.get(name, value) != value for name, value in self.checksums().items())
 
     def digests(self) -> dict[str, int]:
-        """Each parameter's digest. Hashing is slow, so it is redone only if the checksum changed."""
+        """Each parameter's digest. Hashing is slow, so it is redone only on a new checksum."""
         sums = self.checksums()
         for name, checksum in sums.items():
             if name not in self._digests or self._digests[name][0] != checksum:
@@ -74,7 +74,7 @@ class UntrainedParameters:
         return [name for name, value in self.digests().items() if digests.get(name, value) != value]
 
     def values(self, names: Sequence[str]) -> NamedTensors:
-        """Views to send or to overwrite. 8-bit floats are viewed as bytes, as no codec takes them."""
+        """Views to send or to overwrite. 8-bit floats become bytes, as no codec takes them."""
         views = named_tensors.views({name: self._candidates[name] for name in names})
         return {n: x.view(torch.uint8) if x.element_size() == 1 else x for n, x in views.items()}
 

@@ -43,7 +43,7 @@ class ZeroRows:
         """For tensors with error feedback, the flags that this peer has ever set."""
 
     def add_flags(self, tensors: RoundTensors) -> None:
-        """Adds the flags as one tensor. Call this after the round's other tensors have been added."""
+        """Adds the flags as one tensor. Call this after adding the round's other tensors."""
         flags = []
         for i, ((name, x), role) in enumerate(
             zip(tensors.values.items(), tensors.roles, strict=True)

@@ -1,4 +1,4 @@
-"""Decentralised SGD, in its two orders."""
+"""Decentralised SGD, which mixes either alongside the gradient step or after it."""
 
 from typing import TYPE_CHECKING
 
@@ -17,8 +17,38 @@ if TYPE_CHECKING:
 
 
 class AdaptWithCombine(MixingOptimizer):
-    """``x = Mix(x) - lr * g(x)``. The mixing runs beside the backward pass."""
+    """Decentralised SGD: ``x = Mix(x) - lr * g(x)``.
 
+    The mixing overlaps with the backward pass.
+
+    Args:
+        optimizer: The optimizer to wrap. The two share their parameter groups and state.
+        model: The module that holds its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        mix: ``"gossip"``, ``"hierarchical"``, ``"global"`` (the mean of all ranks) or ``"none"``.
+        schedule: A function from ``rounds`` to that round's ``self_weight``, ``src`` and ``dst``.
+            It overrides the attributes of those names.
+        rate: The consensus step size under a lossy codec, as in ``Gossip.average``.
+        **options: ``codec``, ``exact``, ``local_steps``, ``prefix``, ``init_sync`` and
+            ``sync_buffers``, as described in ``thinwire.torch.decentralized``.
+
+    Attributes:
+        rounds: The number of steps in which this rank has communicated.
+        self_weight: This rank's own weight. It, ``src``, ``dst``, ``check`` and ``rate`` are passed
+            to ``Gossip.average``, and may be set between steps.
+        src: The weights of the ranks to receive from.
+        dst: The ranks to send to, with or without weights.
+        check: Whether each round checks that the ranks' ``src`` and ``dst`` agree. It is off by
+            default.
+
+    Raises:
+        TypeError: An argument has the wrong type, or an option is unknown.
+        ValueError: The optimizer is L-BFGS on several ranks or has a parameter that is in no model,
+            two models have a parameter of the same name, ``local_steps`` is below 1, or ``mix`` is
+            unknown.
+    """
+
+    # The parameters as they were when the mixing began, and the tensors that receive its results.
     _sent: Tensors
     _mixed: Tensors
 
@@ -29,7 +59,8 @@ class AdaptWithCombine(MixingOptimizer):
 
     def _apply_mixed(self) -> None:
         for parameter, mixed in self._mixed.items():
-            current = parameter.tensor  # What the user has written to it since the pass is kept.
+            # Values that the user has written since the forward pass are kept.
+            current = parameter.tensor
             current.copy_(torch.where(current == self._sent[parameter], mixed, current))
         self._sent = self._mixed = {}
 
@@ -41,10 +72,33 @@ class AdaptWithCombine(MixingOptimizer):
 
 
 class AdaptThenCombine(MixingOptimizer):
-    """``x = Mix(x - lr * g(x))``.
+    """Decentralised SGD that steps first and then mixes: ``x = Mix(x - lr * g(x))``.
 
-    With ``overlap``, each bucket of parameters is stepped and mixed as soon as backward has its
-    gradients. Nothing may then change those, so it rules out clipping and loss scaling.
+    Args:
+        optimizer: The optimizer to wrap. The two share their parameter groups and state.
+        model: The module that holds its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        overlap: Whether each bucket of parameters is stepped and mixed as soon as the backward pass
+            has its gradients. The gradients must not change after that, which rules out clipping
+            and loss scaling: ``step`` raises ``RuntimeError`` if it detects either.
+        **options: ``mix``, ``schedule`` and ``rate``, as in ``AdaptWithCombine``. Also ``codec``,
+            ``exact``, ``local_steps``, ``prefix``, ``init_sync`` and ``sync_buffers``, as described
+            in ``thinwire.torch.decentralized``.
+
+    Attributes:
+        rounds: The number of steps in which this rank has communicated.
+        self_weight: This rank's own weight. It, ``src``, ``dst``, ``check`` and ``rate`` are passed
+            to ``Gossip.average``, and may be set between steps.
+        src: The weights of the ranks to receive from.
+        dst: The ranks to send to, with or without weights.
+        check: Whether each round checks that the ranks' ``src`` and ``dst`` agree. It is off by
+            default.
+
+    Raises:
+        TypeError: An argument has the wrong type, or an option is unknown.
+        ValueError: The optimizer is L-BFGS on several ranks or has a parameter that is in no model,
+            two models have a parameter of the same name, ``local_steps`` is below 1, or ``mix`` is
+            unknown.
     """
 
     _counts_forward = False
@@ -61,6 +115,7 @@ class AdaptThenCombine(MixingOptimizer):
         super().__init__(optimizer, model, gossip, **options)
         self._overlap = overlap
         self._buckets: BucketQueue | None = None
+        # Each gradient that has been stepped on, with its version counter at that time.
         self._gradient_versions: list[tuple[torch.Tensor, int]] = []
 
     def _on_backward(self) -> None:
@@ -83,6 +138,7 @@ class AdaptThenCombine(MixingOptimizer):
 
     @torch.no_grad()
     def _adapt_and_combine(self, bucket: list[Parameter]) -> None:
+        """Steps the wrapped optimizer on this bucket's parameters only, and starts mixing them."""
         tensors = [parameter.tensor for parameter in bucket]
         chosen, groups = set(tensors), self.optimizer.param_groups
         all_params = [group["params"] for group in groups]

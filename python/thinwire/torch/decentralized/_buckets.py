@@ -1,15 +1,15 @@
-"""Groups parameters, so that small ones share an operation."""
+"""Groups parameters into buckets, so that small parameters share one operation."""
 
 from collections.abc import Iterator, Sequence
 
 from thinwire.torch._reducer import Parameter
 
 _BUCKET = 1 << 20
-"""In values."""
+"""The number of values at which a bucket is full."""
 
 
 def buckets_of(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
-    """In about the order in which backward gets to them."""
+    """Yields the buckets in reverse order, roughly as the backward pass computes the gradients."""
     bucket: list[Parameter] = []
     size = 0
     for parameter in reversed(parameters):
@@ -23,13 +23,14 @@ def buckets_of(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
 
 
 class BucketQueue:
-    """Hands out a backward pass's buckets as they fill, in an order that all ranks share."""
+    """Releases a backward pass's buckets as they become ready, in the same order on all ranks."""
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self._waiting = list(buckets_of(parameters))
         self._ready: set[Parameter] = set()
 
     def mark_ready(self, parameter: Parameter) -> Iterator[list[Parameter]]:
+        """Records that ``parameter`` has its gradient, and yields the buckets now ready to send."""
         if parameter in self._ready and not any(parameter in bucket for bucket in self._waiting):
             raise RuntimeError(
                 f"{parameter.name!r} got a second gradient after its first was sent: checkpoint "
@@ -40,5 +41,6 @@ class BucketQueue:
             yield self._waiting.pop(0)
 
     def flush(self) -> Iterator[list[Parameter]]:
+        """Yields the remaining buckets, whether or not they are ready."""
         while self._waiting:
             yield self._waiting.pop(0)

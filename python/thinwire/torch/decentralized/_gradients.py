@@ -1,4 +1,4 @@
-"""The centralised baseline."""
+"""The centralised baseline: synchronous data-parallel training by all-reduce."""
 
 import itertools
 from collections.abc import Mapping
@@ -21,11 +21,28 @@ if TYPE_CHECKING:
 
 
 class GradientAllReduce(DecentralizedOptimizer):
-    """Steps along the mean of all ranks' gradients, which backward leaves in ``grad``.
+    """Steps along the mean of all ranks' gradients, which the backward pass leaves in ``grad``.
 
-    A gradient that only some ranks have counts as zeros on the rest, and one that none has stays
-    ``None``. All ranks get rank 0's buffers. Pass the ``scaler``, if any, so that residuals follow
-    it. The other arguments are those of every decentralised optimizer.
+    A gradient that only some ranks have counts as zeros on the other ranks, and a gradient that no
+    rank has stays ``None``. All ranks get rank 0's buffers. If ranks have stepped between two
+    all-reduces, the parameters are averaged too.
+
+    Args:
+        optimizer: The optimizer to wrap. The two share their parameter groups and state.
+        model: The module that holds its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        scaler: The ``GradScaler``, if one is used, so that the codec's residuals follow its scale.
+        **options: ``codec``, ``exact``, ``local_steps``, ``prefix``, ``init_sync`` and
+            ``sync_buffers``, as described in ``thinwire.torch.decentralized``.
+
+    Attributes:
+        rounds: The number of steps in which this rank has communicated.
+
+    Raises:
+        TypeError: An argument has the wrong type, or an option is unknown.
+        ValueError: The optimizer has a parameter that is in no model, two models have a parameter
+            of the same name, ``local_steps`` is below 1, or the optimizer is L-BFGS and there are
+            local steps.
     """
 
     _counts_forward = False
@@ -43,6 +60,7 @@ class GradientAllReduce(DecentralizedOptimizer):
         check_scaler(scaler)
         super().__init__(optimizer, model, gossip, **options)
         self._means = _GradientMeans(self._all_parameters, gossip.group, scaler)
+        # The buckets of the current backward pass that have not been sent.
         self._buckets = BucketQueue([])
         self._scaler_saw_means = False
 
@@ -51,7 +69,9 @@ class GradientAllReduce(DecentralizedOptimizer):
 
     def _on_backward(self) -> None:
         super()._on_backward()
-        if self._communication_due:  # Again, if there was no step: a mean stays what it is.
+        # A second backward pass before the step is reduced too. The first pass's mean is equal on
+        # all ranks, so averaging it again does not change it.
+        if self._communication_due:
             self._started = self._synchronized = False
             self._start_once()
 
@@ -80,7 +100,8 @@ class GradientAllReduce(DecentralizedOptimizer):
         with self._replicas.stepping():
             if finite:
                 self.optimizer.step()
-            if communicates and self._stepped_locally:  # Equal gradients never undo the drift.
+            # Local steps let the replicas drift apart, which equal gradients would never undo.
+            if communicates and self._stepped_locally:
                 named = [(p.name, p.tensor) for p in self._parameters]
                 average_parameters(named, self.gossip.group)
 
@@ -97,12 +118,14 @@ class GradientAllReduce(DecentralizedOptimizer):
 
 
 class _GradientMeans(GradientReducer):
+    """All-reduces buckets of gradients into separate tensors."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._results: dict[Parameter, torch.Tensor] = {}
 
     def start(self, bucket: list[Parameter]) -> None:
-        # Not in place: autograd may still share a gradient's memory with others.
+        # Not in place, since autograd may still share a gradient's memory with other tensors.
         self._results |= {p: torch.empty_like(p.tensor) for p in bucket}
         self._reduce([(p, gradient_of(p), self._results[p]) for p in bucket])
 

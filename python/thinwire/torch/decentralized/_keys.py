@@ -14,9 +14,11 @@ def _scope_of(number: int) -> str:
 
 
 class StreamKeys:
-    """The keys of one optimizer. If an earlier one has any of them, all get a number in front.
+    """The keys under which one optimizer's codec state is kept in a ``Group`` or ``Gossip``.
 
-    Saved state leaves that number out, so it does not depend on what else a job has made.
+    If an earlier optimizer uses any of the keys, all of them get a numeric prefix, the *scope*.
+    Saved state leaves the scope out, so it does not depend on which other optimizers a job has
+    created.
     """
 
     def __init__(self, group: Group, prefix: str, names: Iterable[str]) -> None:
@@ -41,18 +43,19 @@ class StreamKeys:
     def load(self, owner: Gossip | Group, state: Mapping[str, Any], residuals: bool) -> None:
         """Replaces the streams of these keys, and leaves the owner's other streams as they are."""
         current = owner.state_dict()
-        # A scratch object checks the records, and drops their residuals if asked to.
+        # A temporary object validates the saved streams, and drops their residuals if asked to.
         checked = _core.Streams(0, self._group.rank, self._group.size)
         checked.load(*state_dicts.unpack(state, current["format"]), residuals)
         seed, saved = checked.mark().save()
         own = self._select(saved, "")
-        # Earlier versions saved all of the owner's streams.
+        # Earlier releases saved all of the owner's streams, including those of other keys.
         streams = {key: record for key, record in saved.items() if key not in own}
         streams |= self._other_streams(current)
         streams |= {self._scope + key: record for key, record in own.items()}
         owner.load_state_dict(current | {"seed": seed, "streams": streams})
 
     def reset(self, owner: Gossip | Group) -> None:
+        """Drops the streams of these keys from ``owner``."""
         current = owner.state_dict()
         owner.load_state_dict(current | {"streams": self._other_streams(current)})
 
@@ -64,6 +67,9 @@ class StreamKeys:
         return {key: record for key, record in state["streams"].items() if key not in own}
 
     def _select(self, streams: Mapping[str, Any], scope: str) -> dict[str, Any]:
-        """A stream's name is its key, and perhaps more after a space or a ``#``."""
+        """The streams of these keys within ``scope``.
+
+        A stream's name is its key, optionally followed by a space or a ``#`` and a suffix.
+        """
         starts = tuple(key + mark for key in self._keys_in(scope) for mark in " #")
         return {key: record for key, record in streams.items() if f"{key} ".startswith(starts)}

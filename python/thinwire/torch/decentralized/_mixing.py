@@ -1,4 +1,4 @@
-"""What the methods share in which ranks mix in step with their neighbours."""
+"""The base of the optimizers that mix synchronously with their neighbours."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
@@ -31,10 +31,9 @@ class MixOptions(Options, total=False):
 
 
 class MixingOptimizer(DecentralizedOptimizer):
-    """``mix`` is ``Gossip.average``, its hierarchical form, the mean of all ranks, or nothing.
+    """Mixes tensors in buckets, by gossip or by an all-reduce.
 
-    That, ``self_weight``, ``src``, ``dst``, ``check`` and ``rate`` may be set between steps.
-    ``schedule(rounds)`` gives the three weights instead.
+    The public subclasses document the arguments and attributes.
     """
 
     def __init__(
@@ -57,15 +56,21 @@ class MixingOptimizer(DecentralizedOptimizer):
         self.dst: Weights | None = None
         self.check = False
         self._references: dict[str, torch.Tensor] = {}
-        """For ``mix="global"`` under a lossy codec: each tensor's last mean, equal on all ranks."""
+        """For ``mix="global"`` with a lossy codec: each tensor's last mean, equal on all ranks."""
         self._lossy_means: list[tuple[str, torch.Tensor, torch.Tensor]] = []
-        """Of each one under way: its name, the mean change, and where the mean goes."""
+        """For each lossy global mean in flight: its name, the mean change, and the output."""
         self._loads = LoadDetector([parameter.tensor for parameter in self._all_parameters].copy)
         self._loaded = False
         """Whether this rank has loaded weights since the last global mean."""
 
     @property
     def mix(self) -> Mix:
+        """How the ranks mix. It may be set between steps.
+
+        ``"gossip"`` is ``Gossip.average``, ``"hierarchical"`` is ``Gossip.hierarchical_average``,
+        ``"global"`` is the mean of all ranks, and ``"none"`` does not mix. Setting any other value
+        raises ``ValueError``.
+        """
         return self._mix
 
     @mix.setter
@@ -91,12 +96,19 @@ class MixingOptimizer(DecentralizedOptimizer):
             self._loads.mark()
 
     def _drop_references_after_load(self) -> None:
-        """Loaded weights are a large change, which a lossy codec would damage."""
+        """Makes the next global mean exact if any rank has loaded weights.
+
+        A load is a large change, which a lossy codec would damage.
+        """
         if self.mix == "global" and self._references and self._replicas.gather(self._loaded).any():
             self._references, self._loaded = {}, False
 
     def _start_mixing(self, xs: Tensors, kind: str = "", outs: Tensors | None = None) -> None:
-        """In place, unless there are ``outs``. ``kind`` tells them from the parameters' values."""
+        """Starts mixing ``xs``, in place unless there are ``outs``.
+
+        ``kind`` is a suffix for the keys, which distinguishes tensors such as trackers from the
+        parameters' values.
+        """
         for bucket in buckets_of(list(xs)):
             targets = [(outs or xs)[parameter] for parameter in bucket]
             self._mix_bucket(bucket, [xs[parameter] for parameter in bucket], kind, targets)
@@ -135,7 +147,10 @@ class MixingOptimizer(DecentralizedOptimizer):
     def _start_global_mean(
         self, x: torch.Tensor, out: torch.Tensor, key: str, codec: Codec
     ) -> None:
-        """A lossy codec gets only the change since the last mean, and the first mean is exact."""
+        """Starts the all-reduce of ``x``.
+
+        A lossy codec encodes only the change since the last mean, and the first mean is exact.
+        """
         if codec.name not in ("none", "lossless"):
             name = key.removeprefix(self._keys.prefix)
             reference = self._references.get(name)
@@ -156,6 +171,7 @@ class MixingOptimizer(DecentralizedOptimizer):
             self._references[name] = out.nan_to_num(0, 0, 0)
 
     def _weights(self) -> Mapping[str, Any]:
+        """The ``self_weight``, ``src`` and ``dst`` arguments for this round's gossip."""
         own = {"self_weight": self.self_weight, "src": self.src, "dst": self.dst}
         return self.schedule(self.rounds) if self.schedule else own
 

@@ -1,4 +1,4 @@
-"""Methods over windows, in which no rank need wait for a slower one."""
+"""Optimizers that use one-sided windows, so that no rank need wait for a slower rank."""
 
 import contextlib
 import weakref
@@ -20,18 +20,16 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _MIN_P_TO_PUSH = 0.5
-"""Without the barrier, a rank with less p than this waits for more before it pushes again."""
+"""Without the barrier, a rank pushes only while its push-sum weight ``p`` is at least this."""
 
 
 class WindowOptimizer(DecentralizedOptimizer):
-    """It has a window for each parameter that is trained when it is made.
+    """Keeps a window for each parameter that requires a gradient when the optimizer is created.
 
-    ``self_weight``, ``src``, ``dst`` and ``barrier``, which keeps all ranks in step, may be set
-    between steps. Saving and loading its state are collectives. End with ``close``, for the sake of
-    slower ranks.
+    The public subclasses document the arguments and attributes.
     """
 
-    _push_sum: ClassVar[bool] = False
+    _push_sum: ClassVar[bool] = False  # Whether the windows carry a push-sum weight `p`.
 
     def __init__(
         self,
@@ -52,6 +50,7 @@ class WindowOptimizer(DecentralizedOptimizer):
             self.dst = dict.fromkeys(gossip.destinations, self.self_weight)
         self._windows: dict[Parameter, Window] = {}
         shared = self._parameters + self._buffers
+        # For each window, the source ranks whose slots have been written at least once.
         self._seen_sources: dict[Parameter, set[int]] = {p: set() for p in shared}
         self._source_count = len(gossip.sources)
         weakref.finalize(self, _drop_windows, self._windows.values()).atexit = False
@@ -65,15 +64,24 @@ class WindowOptimizer(DecentralizedOptimizer):
             )
 
     def close(self) -> None:
-        """A collective that ends its windows, once every rank has taken its last step."""
+        """Remove the hooks from the models, and free the windows.
+
+        This is a collective, which waits until every rank has taken its last step. If the optimizer
+        is only dropped, its windows go at once, and a slower neighbour gets an error.
+
+        Raises:
+            PeerLostError: Another rank has been lost.
+        """
         super().close()
         for window in self._windows.values():
             window.free()
 
     def _window_tensor(self, parameter: Parameter) -> torch.Tensor:
+        """The tensor that the parameter's window exposes. By default it shares the memory."""
         return parameter.tensor.detach()
 
     def _active_windows(self) -> dict[Parameter, Window]:
+        """The windows of the parameters that now require gradients, and of the buffers."""
         if windowless := [p.name for p in self._parameters if p not in self._windows]:
             raise ValueError(
                 f"{windowless[0]!r} was frozen and has no window: close() this, and wrap anew"
@@ -90,6 +98,7 @@ class WindowOptimizer(DecentralizedOptimizer):
             self.gossip.group.barrier()
 
     def _mix_windows(self) -> None:
+        """Replaces each window's tensor by the weighted sum of itself and its slots."""
         for parameter, window in self._active_windows().items():
             weights = self._weights_for(window, self._seen_sources[parameter])
             self._works.append(window.update(*weights, require_mutex=True, async_op=True))
@@ -98,7 +107,11 @@ class WindowOptimizer(DecentralizedOptimizer):
     def _weights_for(
         self, window: Window, seen: set[int]
     ) -> tuple[float | None, Mapping[int, float] | None]:
-        """A slot that was never written has the values of long ago, so the rank's own stand in."""
+        """The weights for ``window.update``. It also adds newly heard sources to ``seen``.
+
+        A slot that was never written holds stale initial values, so its weight goes to this rank's
+        own tensor.
+        """
         own, others = self.self_weight, self.src
         if len(seen) == self._source_count:
             return own, others
@@ -114,10 +127,12 @@ class WindowOptimizer(DecentralizedOptimizer):
     def _finish_step(self, communicates: bool) -> None:
         super()._finish_step(communicates)
         if communicates:
-            self._wait_and_barrier()  # So that no rank's next message gets into this step.
+            # The barrier keeps every rank's next message out of this step.
+            self._wait_and_barrier()
 
     @contextlib.contextmanager
     def _between_barriers(self) -> Iterator[None]:
+        """Surrounds code that needs all ranks' windows to have no message in flight."""
         self._wait()
         self.gossip.group.barrier()
         try:
@@ -139,13 +154,40 @@ class WindowOptimizer(DecentralizedOptimizer):
         with self._between_barriers():
             for parameter, window in self._windows.items():
                 if parameter in self._buffers and parameter.name not in state:
-                    continue  # It was saved without them.
+                    continue  # The state was saved without buffers.
                 window.load_state_dict(state.get(parameter.name, {}))
                 self._seen_sources[parameter] = set(state[parameter.name]["heard"])
 
 
 class WindowPut(WindowOptimizer):
-    """Puts ``x`` beside the backward pass. The step mixes what has come, and then descends."""
+    """Asynchronous decentralised SGD in which each rank puts its parameters to its neighbours.
+
+    The put overlaps with the backward pass. ``step`` mixes whatever has arrived, and then steps the
+    wrapped optimizer.
+
+    Saving and loading the state are collectives. End with ``close``, so that slower ranks can
+    finish. ``barrier``, ``self_weight``, ``src`` and ``dst`` may be set between steps.
+
+    Args:
+        optimizer: The optimizer to wrap. The two share their parameter groups and state.
+        model: The module that holds its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        barrier: Whether a barrier keeps all ranks in step, so that runs repeat exactly. It is off
+            by default.
+        **options: ``codec``, ``exact``, ``local_steps``, ``prefix``, ``init_sync`` and
+            ``sync_buffers``, as described in ``thinwire.torch.decentralized``.
+
+    Attributes:
+        rounds: The number of steps in which this rank has communicated.
+        self_weight: This rank's own weight in the mix. The default, ``None``, is the topology's.
+        src: The weights of the ranks to mix with. Set it together with ``self_weight``.
+        dst: The ranks that ``WindowPut`` sends to, with or without weights.
+
+    Raises:
+        TypeError: An argument has the wrong type, or an option is unknown.
+        ValueError: The optimizer is L-BFGS on several ranks or has a parameter that is in no model,
+            two models have a parameter of the same name, or ``local_steps`` is below 1.
+    """
 
     def _start_communication(self) -> None:
         for parameter, window in self._active_windows().items():
@@ -160,11 +202,38 @@ class WindowPut(WindowOptimizer):
 
 
 class PullGet(WindowOptimizer):
-    """Gets the sources' ``x`` beside the backward pass. The step mixes those, and then descends."""
+    """Asynchronous decentralised SGD in which each rank gets its neighbours' parameters.
+
+    The get overlaps with the backward pass. ``step`` mixes the results, and then steps the wrapped
+    optimizer.
+
+    Saving and loading the state are collectives. End with ``close``, so that slower ranks can
+    finish. ``barrier``, ``self_weight``, ``src`` and ``dst`` may be set between steps.
+
+    Args:
+        optimizer: The optimizer to wrap. The two share their parameter groups and state.
+        model: The module that holds its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        barrier: Whether a barrier keeps all ranks in step, so that runs repeat exactly. It is off
+            by default.
+        **options: ``codec``, ``exact``, ``local_steps``, ``prefix``, ``init_sync`` and
+            ``sync_buffers``, as described in ``thinwire.torch.decentralized``.
+
+    Attributes:
+        rounds: The number of steps in which this rank has communicated.
+        self_weight: This rank's own weight in the mix. The default, ``None``, is the topology's.
+        src: The weights of the ranks to mix with. Set it together with ``self_weight``.
+        dst: The ranks that ``WindowPut`` sends to, with or without weights.
+
+    Raises:
+        TypeError: An argument has the wrong type, or an option is unknown.
+        ValueError: The optimizer is L-BFGS on several ranks or has a parameter that is in no model,
+            two models have a parameter of the same name, or ``local_steps`` is below 1.
+    """
 
     def _start_communication(self) -> None:
         sources, windows = None if self.src is None else list(self.src), self._active_windows()
-        if self.rounds == 0:  # Until then, a neighbour may still be loading its weights.
+        if self.rounds == 0:  # Before the first round, a neighbour may still be loading weights.
             self.gossip.group.barrier()
         for parameter, window in windows.items():
             codec = parameter.weight.renew()
@@ -174,7 +243,7 @@ class PullGet(WindowOptimizer):
         if communicates:
             self._mix_windows()
         readers = self.gossip.destinations
-        with contextlib.ExitStack() as locks:  # So that none sees half a step.
+        with contextlib.ExitStack() as locks:  # The locks keep readers from seeing half a step.
             for window in self._active_windows().values():
                 locks.enter_context(window.mutex(readers, for_self=True))
             if finite:
@@ -184,19 +253,49 @@ class PullGet(WindowOptimizer):
 class PushSum(WindowOptimizer):
     """Stochastic gradient push (Assran et al., 2019), for any strongly connected topology.
 
-    The model holds ``u / p``. Shares of both are pushed beside the backward pass, and the step
-    collects those that have come, and then descends in ``u``. ``barrier`` is on by default.
+    Each rank has a numerator ``u`` and a scalar weight ``p``, and the model holds ``u / p``. Shares
+    of both are pushed during the backward pass. ``step`` collects the shares that have arrived, and
+    then applies the wrapped optimizer's step to ``u``.
 
-    Without it, slower ranks gather most of ``p``. So one that is short of it stops pushing, and no
-    step on the model is magnified by ``1 / p``.
+    Without the barrier, slower ranks accumulate most of ``p``. So a rank whose ``p`` is below 1/2
+    stops pushing, and no step on the model is magnified by ``1 / p``.
+
+    Saving and loading the state are collectives. End with ``close``, so that slower ranks can
+    finish. ``barrier``, ``self_weight``, ``src`` and ``dst`` may be set between steps.
+
+    Args:
+        optimizer: The optimizer to wrap. The two share their parameter groups and state.
+        model: The module that holds its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        barrier: Whether a barrier keeps all ranks in step, so that runs repeat exactly. It is on by
+            default.
+        **options: ``codec``, ``exact``, ``local_steps``, ``prefix``, ``init_sync`` and
+            ``sync_buffers``, as described in ``thinwire.torch.decentralized``.
+
+    Attributes:
+        rounds: The number of steps in which this rank has communicated.
+        self_weight: The share that this rank keeps. By default all shares are equal.
+        dst: The share that each destination gets.
+        src: Not used by this method.
+
+    Raises:
+        TypeError: An argument has the wrong type, or an option is unknown.
+        ValueError: The optimizer is L-BFGS on several ranks or has a parameter that is in no model,
+            two models have a parameter of the same name, or ``local_steps`` is below 1.
     """
 
     _push_sum = True
     _sent: Mapping[Parameter, torch.Tensor] = {}
-    """The model as it was pushed. What the user has written to it since is kept."""
+    """The parameters as they were pushed. Values that the user has written since are kept."""
 
     def close(self) -> None:
-        """It first collects what is still on its way."""
+        """Collect the shares that are still in flight, remove the hooks, and free the windows.
+
+        This is a collective, which waits until every rank has taken its last step.
+
+        Raises:
+            PeerLostError: Another rank has been lost.
+        """
         self._wait()
         self.gossip.group.barrier()
         with torch.no_grad():
@@ -214,7 +313,7 @@ class PushSum(WindowOptimizer):
         return u
 
     def _read_model(self) -> None:
-        """From the model, which the user may have written since."""
+        """Recomputes ``u`` from the model, which the user may have changed."""
         for parameter, window in self._active_windows().items():
             self._numerator(window).copy_(parameter.tensor).mul_(window.p)
 
@@ -233,7 +332,7 @@ class PushSum(WindowOptimizer):
         self._wait()
 
     def _descend(self, step: Callable[[], object] | None) -> None:
-        """Adds to ``u`` what the step does to the model, which then holds ``u / p`` again."""
+        """Adds to ``u`` what ``step`` does to the model, then sets the model to ``u / p``."""
         windows = self._active_windows()
         before = {parameter: parameter.tensor.clone() for parameter in windows}
         sent, self._sent = self._sent, {}
@@ -256,9 +355,34 @@ class PushSum(WindowOptimizer):
 
 
 class PushDIGing(PushSum):
-    """Nedic, Olshevsky and Shi (2017): gradient tracking for any strongly connected topology.
+    """Push-DIGing (Nedic, Olshevsky and Shi, 2017), for any strongly connected topology.
 
-    The step descends along the tracker ``y``, and then pushes ``u``, ``y`` and ``p`` together.
+    This is gradient tracking with push-sum. As in ``PushSum``, the model holds ``u / p``. ``step``
+    descends along ``y``, which tracks the mean gradient, and then pushes ``u``, ``y`` and ``p``
+    together.
+
+    Saving and loading the state are collectives. End with ``close``, so that slower ranks can
+    finish. ``barrier``, ``self_weight``, ``src`` and ``dst`` may be set between steps.
+
+    Args:
+        optimizer: The optimizer to wrap. The two share their parameter groups and state.
+        model: The module that holds its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        barrier: Whether a barrier keeps all ranks in step, so that runs repeat exactly. It is on by
+            default.
+        **options: ``codec``, ``exact``, ``local_steps``, ``prefix``, ``init_sync`` and
+            ``sync_buffers``, as described in ``thinwire.torch.decentralized``.
+
+    Attributes:
+        rounds: The number of steps in which this rank has communicated.
+        self_weight: The share that this rank keeps. By default all shares are equal.
+        dst: The share that each destination gets.
+        src: Not used by this method.
+
+    Raises:
+        TypeError: An argument has the wrong type, or an option is unknown.
+        ValueError: The optimizer is L-BFGS on several ranks or has a parameter that is in no model,
+            two models have a parameter of the same name, or ``local_steps`` is below 1.
     """
 
     _counts_forward = False
@@ -272,6 +396,7 @@ class PushDIGing(PushSum):
         }
 
     def _window_tensor(self, parameter: Parameter) -> torch.Tensor:
+        """Stacks ``u`` and the tracker ``y``, so that one push sends both."""
         u = super()._window_tensor(parameter)
         return torch.stack([u, torch.zeros_like(u)])
 
@@ -296,7 +421,7 @@ class PushDIGing(PushSum):
 
 
 def _keep_aliased(parameter: Parameter, shared: torch.Tensor) -> None:
-    """An assignment to ``data`` would otherwise leave the window with the old memory."""
+    """Makes the parameter share its window's memory again, after an assignment to its ``data``."""
     tensor = parameter.tensor
     if tensor.data_ptr() == shared.data_ptr():
         return
@@ -308,5 +433,6 @@ def _keep_aliased(parameter: Parameter, shared: torch.Tensor) -> None:
 
 
 def _drop_windows(windows: Iterable[Window]) -> None:
+    """Releases the windows without a collective, when their optimizer is garbage-collected."""
     for window in windows:
         window._drop()

@@ -1,4 +1,4 @@
-"""The base of all the optimizers: it counts passes, and decides when to communicate."""
+"""The base of all decentralised optimizers, which decides when to communicate."""
 
 import contextlib
 import operator
@@ -20,6 +20,8 @@ from thinwire.torch.decentralized._rank_state import RankState
 
 
 class Options(TypedDict, total=False):
+    """The keyword options of every optimizer. The package's docstring describes them."""
+
     codec: Policy
     exact: Exact
     local_steps: int
@@ -29,28 +31,15 @@ class Options(TypedDict, total=False):
 
 
 class DecentralizedOptimizer(RankState):
-    """An optimizer that wraps another, and communicates with the other ranks.
+    """Wraps an optimizer, and communicates with the other ranks once in ``local_steps`` passes.
 
-    Args:
-        optimizer: It shares its groups and state with this one, so a scheduler may have either.
-        model: The module that has its parameters, or a list of modules.
-        gossip: The ranks and their topology.
-        codec: For what is sent.
-        exact: Picks the parameters that the codec spares, as in ``compress``.
-        local_steps: Only every so many passes communicate.
-        prefix: Goes before the names of its keys and windows.
-        init_sync: Whether the first pass gives all ranks the same weights and buffers: those of
-            rank 0, or of the first rank that has loaded weights since the wrapping. Ranks that
-            have all loaded this optimizer's state keep their own.
-        sync_buffers: Whether the buffers are kept together in training too.
-
-    Raises:
-        TypeError: An argument is of another kind, or an option is unknown.
-        ValueError: The optimizer does not fit the models, or cannot gossip.
+    A subclass implements an algorithm in three phases: ``_start_communication`` during a pass, and
+    then ``_complete_communication`` and ``_update_parameters`` in ``step``. The first two run only
+    when communication is due. The package's docstring describes the options.
     """
 
     _counts_forward: ClassVar[bool] = True
-    """Whether its passes are the forward ones, after which it can already communicate."""
+    """Whether forward passes are counted, and start the communication, or backward passes."""
 
     def __init__(
         self,
@@ -86,7 +75,7 @@ class DecentralizedOptimizer(RankState):
 
     @property
     def trace_parameters(self) -> bool:
-        """Whether the timeline gets each parameter's forward and gradient spans."""
+        """Whether the timeline gets each parameter's forward and gradient spans. It may be set."""
         return self._pass_hooks.traced
 
     @trace_parameters.setter
@@ -94,15 +83,39 @@ class DecentralizedOptimizer(RankState):
         self._pass_hooks.traced = bool(on)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refuse a new group, since the parameters are fixed when the optimizer is wrapped.
+
+        Args:
+            param_group: Not used.
+
+        Raises:
+            ValueError: Always. Close this optimizer, add the group to the wrapped optimizer, and
+                wrap that again.
+        """
         raise ValueError("close() this, add the group to the wrapped optimizer, and wrap that anew")
 
     def close(self) -> None:
-        """Take its hooks off the models, after which it is of no more use."""
+        """Remove the hooks from the models, and wait for communication in flight.
+
+        The optimizer cannot be used afterwards.
+
+        Raises:
+            PeerLostError: A rank was lost during the communication in flight.
+        """
         self._pass_hooks.remove()
         self._keys.release()
         self._wait()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients of the wrapped optimizer's parameters.
+
+        Args:
+            set_to_none: Whether to set the gradients to ``None`` instead of to zeros.
+
+        Raises:
+            RuntimeError: The gradients are still being communicated. Call ``step`` or
+                ``synchronize`` first.
+        """
         if self._started and not self._synchronized and not self._counts_forward:
             raise RuntimeError(
                 "these gradients are still being communicated: call step() or synchronize() first"
@@ -110,10 +123,14 @@ class DecentralizedOptimizer(RankState):
         self.optimizer.zero_grad(set_to_none)
 
     def synchronize(self) -> None:
-        """Finish the communication that precedes this step, so that gradients can be clipped."""
+        """Finish the communication that ``step`` would wait for, so that gradients can be clipped.
+
+        Raises:
+            PeerLostError: A rank that this rank communicates with has been lost.
+        """
         self._init_sync_once()
         self._pass_hooks.reset()
-        if not self._pass_counted:  # The gradients have come some other way.
+        if not self._pass_counted:  # No hook saw a pass, so the gradients were set in another way.
             self._count_pass(0)
         if self._communication_due and not self._synchronized:
             with torch.no_grad():
@@ -123,16 +140,16 @@ class DecentralizedOptimizer(RankState):
 
     @Optimizer.profile_hook_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take a step. Where it communicates, it is a collective.
+        """Take a step. A step that communicates is a collective.
 
         Args:
             closure: Computes the gradients, and returns the loss. Only L-BFGS calls it repeatedly.
 
         Returns:
-            The closure's loss, if there is a closure.
+            The closure's loss, or ``None`` without a closure.
 
         Raises:
-            PeerLostError: A rank that it needs has gone.
+            PeerLostError: A rank that this rank communicates with has been lost.
         """
         if self._single_rank:
             if self._unscale():
@@ -151,16 +168,17 @@ class DecentralizedOptimizer(RankState):
             self._count_step()
         return loss
 
-    # What a method fills in.
+    # Methods that each algorithm overrides
 
     def _start_communication(self) -> None:
-        """Starts what need not wait for the step."""
+        """Starts the communication that need not wait for the step."""
 
     def _complete_communication(self) -> None:
+        """Finishes the communication that must precede the update."""
         self._wait()
 
     def _update_parameters(self, communicates: bool, finite: bool) -> None:
-        """Unless the gradients are ``finite``, it only communicates."""
+        """Does the algorithm's step. If the gradients are not ``finite``, it only communicates."""
         raise NotImplementedError
 
     def _finish_step(self, communicates: bool) -> None:
@@ -174,10 +192,11 @@ class DecentralizedOptimizer(RankState):
     def _on_backward_end(self) -> None:
         pass
 
-    # What it has to work with.
+    # Helpers for the algorithms
 
     @property
     def _parameters(self) -> list[Parameter]:
+        """The parameters that currently require gradients."""
         return [parameter for parameter in self._all_parameters if parameter.tensor.requires_grad]
 
     @property
@@ -187,13 +206,13 @@ class DecentralizedOptimizer(RankState):
         )
 
     def _wait(self) -> None:
-        """For all that was started, even after an error, as that still has the tensors."""
+        """Waits for every operation in flight, even after an error, as each uses the tensors."""
         with contextlib.ExitStack() as waits:
             while self._works:
                 waits.callback(self._works.pop().wait)
 
     def _step_along(self, trackers: Tensors, last_gradients: Tensors) -> None:
-        """Adds each gradient's change since ``last_gradients`` to its tracker, and steps along those."""
+        """Adds each gradient's change to its tracker, and steps along the trackers."""
         gradients = {p: p.tensor.grad for p in self._parameters}
         for parameter, gradient in gradients.items():
             dense, tracker = gradient_of(parameter), trackers[parameter]
@@ -215,7 +234,7 @@ class DecentralizedOptimizer(RankState):
             self._start_communication()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        """For L-BFGS, whose line search must see the same loss and gradients on all ranks."""
+        """Runs ``closure`` for L-BFGS, whose line search needs the same values on all ranks."""
         try:
             loss = torch.as_tensor(closure()).detach().clone()
             self.synchronize()
@@ -231,6 +250,7 @@ class DecentralizedOptimizer(RankState):
         self._pass_counted = self._started = self._synchronized = False
 
     def _count_pass(self, model: int) -> None:
+        """Counts a pass through the model with the index ``model``."""
         if self._pass_counts[model] >= self.local_steps and not (self._warned or self._single_rank):
             self._warned = True
             warnings.warn(

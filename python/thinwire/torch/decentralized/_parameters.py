@@ -15,10 +15,12 @@ Exact: TypeAlias = Callable[[str, torch.Tensor], bool] | None
 
 
 def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The tensor's dtype, promoted to at least fp32."""
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def gradient_of(parameter: Parameter) -> torch.Tensor:
+    """The parameter's gradient as a dense tensor, or zeros if there is none."""
     gradient = parameter.tensor.grad
     return torch.zeros_like(parameter.tensor) if gradient is None else gradient.to_dense()
 
@@ -26,6 +28,7 @@ def gradient_of(parameter: Parameter) -> torch.Tensor:
 def optimized_parameters(
     optimizer: Optimizer, models: Iterable[torch.nn.Module], codec: Policy, exact: Exact
 ) -> list[Parameter]:
+    """The optimizer's floating-point parameters, with their codecs and names in ``models``."""
     optimized = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
     by_name: dict[str, Parameter] = {}
     for model in models:

@@ -1,4 +1,4 @@
-"""Tells an optimizer of the forward and backward passes through its models."""
+"""Hooks that tell an optimizer of the forward and backward passes through its models."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -14,17 +14,22 @@ from thinwire.torch._reducer import Parameter
 
 
 class PassListener(Protocol):
+    """The callbacks that ``PassHooks`` makes, in their order within a training pass."""
+
     def _before_forward(self) -> None: ...
     def _on_forward(self, model: int) -> None: ...
     def _on_backward(self) -> None:
-        """Before its first gradient."""
+        """Called once per backward pass, before the first ``_on_gradient``."""
 
     def _on_gradient(self, parameter: Parameter) -> None: ...
     def _on_backward_end(self) -> None: ...
 
 
 class PassHooks:
-    """Its hooks refer to the listener weakly, and go when that does."""
+    """Registers the hooks on the models and parameters, and calls the listener from them.
+
+    The hooks refer to the listener weakly, and are removed when the listener is garbage-collected.
+    """
 
     def __init__(
         self, listener: PassListener, models: Sequence[torch.nn.Module], parameters: list[Parameter]
@@ -33,6 +38,7 @@ class PassHooks:
         self._models = [module for model in models for module in _callable_parts(model)]
         self._parameters = parameters
         self._end_is_queued = self._has_gradients = False
+        # The open spans, by kind and parameter name.
         self._spans: dict[tuple[str, str], trace.span] = {}
         self._span_hooks: list[RemovableHandle] = []
         self._hooks = [
@@ -55,11 +61,12 @@ class PassHooks:
             hook.remove()
 
     def reset(self) -> None:
-        """An exception may have cut a backward pass short."""
+        """Forgets the current backward pass, which an exception may have cut short."""
         self._end_is_queued = self._has_gradients = False
 
     @property
     def traced(self) -> bool:
+        """Whether the timeline gets a forward span and a gradient span for each parameter."""
         return bool(self._span_hooks)
 
     @traced.setter
@@ -93,7 +100,8 @@ class PassHooks:
         if not _records_a_new_pass():
             return
         self.reset()
-        # From an output the end is surely that of the whole pass, and not of a checkpoint's.
+        # Queued from an output's hook, the callback runs at the end of the whole backward pass, and
+        # not at the end of an activation checkpoint's nested pass.
         for tensor in _compat.tree_leaves(output):
             if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
                 tensor.register_hook(Hook(self._queue_end_callback))
@@ -126,11 +134,12 @@ class PassHooks:
 
 
 def _records_a_new_pass() -> bool:
-    """False without gradients, and while a checkpoint is recomputed."""
+    """False if gradients are disabled, and while an activation checkpoint is recomputed."""
     return torch.is_grad_enabled() and not _compat.in_backward()
 
 
 def _callable_parts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Yields ``model``, or the modules inside a container that has no ``forward``."""
     if not isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict):
         yield model
         return

@@ -1,4 +1,4 @@
-"""Lets the running statistics of normalisation layers travel with the weights."""
+"""Mixes the running statistics of normalisation layers along with the weights."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,9 +12,9 @@ NAME = "#statistics"
 
 
 class RunningStatistics:
-    """All running means and variances in one flat tensor, which is mixed exactly like a parameter.
+    """All running means and variances in one flat tensor, which is mixed like a parameter.
 
-    Other buffers stay local: nothing says that their mean makes sense.
+    The tensor is sent exactly. Other buffers stay local, since their mean may make no sense.
     """
 
     def __init__(self, layers: list[nn.Module]) -> None:
@@ -24,6 +24,7 @@ class RunningStatistics:
 
     @classmethod
     def of(cls, models: Iterable[nn.Module]) -> "RunningStatistics | None":
+        """The statistics of ``models``, or ``None`` if no layer tracks any."""
         layers = [
             module
             for module in nn.ModuleList(models).modules()
@@ -37,7 +38,10 @@ class RunningStatistics:
         self._flat.copy_(self._concatenated())
 
     def write(self) -> None:
-        """Moves them half way to the flat tensor, which lacks the last step's batches."""
+        """Moves the layers' statistics halfway to the mixed flat tensor.
+
+        Going all the way would lose the last step's batches, which the flat tensor lacks.
+        """
         tensors = self._tensors()
         parts = self._flat.split([x.numel() for _, x in tensors])
         for (layer, x), mixed in zip(tensors, parts, strict=True):

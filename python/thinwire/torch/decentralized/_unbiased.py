@@ -1,4 +1,4 @@
-"""Methods that reach the optimum at a constant rate, however the ranks' data differs."""
+"""Methods that reach the optimum at a constant learning rate, however the ranks' data differs."""
 
 import functools
 from collections.abc import Mapping
@@ -19,10 +19,34 @@ if TYPE_CHECKING:
 
 
 class ExactDiffusion(MixingOptimizer):
-    """Yuan et al. (2019): ``psi' = x - lr * g(x)``, and ``x = Mix(psi' + x - psi)``.
+    """Exact diffusion (Yuan et al., 2019): ``psi' = x - lr * g(x)``, ``x = Mix(psi' + x - psi)``.
 
-    The method needs a symmetric ``W``, so it uses each edge of any other topology in both
-    directions. If ``lazy``, it mixes by ``(I + W) / 2``, which is stable.
+    The method needs a symmetric mixing matrix ``W``. For any other topology it mixes by ``(W + W.T)
+    / 2``, and so sends both ways on every edge.
+
+    Args:
+        optimizer: The optimizer to wrap. The two share their parameter groups and state.
+        model: The module that holds its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        lazy: Whether to mix by ``(I + W) / 2``, which is stable, instead of by ``W``.
+        **options: ``mix``, ``schedule`` and ``rate``, as in ``AdaptWithCombine``. Also ``codec``,
+            ``exact``, ``local_steps``, ``prefix``, ``init_sync`` and ``sync_buffers``, as described
+            in ``thinwire.torch.decentralized``.
+
+    Attributes:
+        rounds: The number of steps in which this rank has communicated.
+        self_weight: This rank's own weight. It, ``src``, ``dst``, ``check`` and ``rate`` are passed
+            to ``Gossip.average``, and may be set between steps.
+        src: The weights of the ranks to receive from.
+        dst: The ranks to send to, with or without weights.
+        check: Whether each round checks that the ranks' ``src`` and ``dst`` agree. It is off by
+            default.
+
+    Raises:
+        TypeError: An argument has the wrong type, or an option is unknown.
+        ValueError: The optimizer is L-BFGS on several ranks or has a parameter that is in no model,
+            two models have a parameter of the same name, ``local_steps`` is below 1, or ``mix`` is
+            unknown.
     """
 
     _counts_forward = False
@@ -49,7 +73,22 @@ class ExactDiffusion(MixingOptimizer):
         batches: int = 1,
         **options: "Unpack[MixOptions]",
     ) -> "ExactDiffusion":
-        """Plain descent on the gradients of so many ``batches``, at ``lr / (ranks * batches)``."""
+        """Create exact diffusion over plain SGD, on gradients summed over several batches.
+
+        Args:
+            model: The module to train.
+            gossip: The ranks and their topology.
+            lr: The learning rate. SGD gets ``lr / (ranks * batches)``.
+            batches: The number of backward passes to accumulate before each step. It becomes
+                ``local_steps``.
+            **options: The other keyword arguments of ``ExactDiffusion``.
+
+        Returns:
+            The optimizer.
+
+        Raises:
+            ValueError: ``lr`` is negative or NaN, or ``batches`` is below 1.
+        """
         if not lr >= 0 or batches < 1:
             raise ValueError("lr must be from 0 up, and batches from 1 up")
         sgd = torch.optim.SGD(model.parameters(), lr / (gossip.group.size * batches))
@@ -80,9 +119,33 @@ class ExactDiffusion(MixingOptimizer):
 
 
 class GradientTracking(AdaptWithCombine):
-    """Di Lorenzo and Scutari (2016): ``x = Mix(x) - lr * y``, where ``y`` tracks the mean gradient.
+    """Gradient tracking (Di Lorenzo and Scutari, 2016): ``x = Mix(x) - lr * y``.
 
-    Both mixes run beside the backward pass.
+    The tracker ``y`` follows the mean of all ranks' gradients. Both ``x`` and ``y`` are mixed
+    during the backward pass.
+
+    Args:
+        optimizer: The optimizer to wrap. The two share their parameter groups and state.
+        model: The module that holds its parameters, or a list of modules.
+        gossip: The ranks and their topology.
+        **options: ``mix``, ``schedule`` and ``rate``, as in ``AdaptWithCombine``. Also ``codec``,
+            ``exact``, ``local_steps``, ``prefix``, ``init_sync`` and ``sync_buffers``, as described
+            in ``thinwire.torch.decentralized``.
+
+    Attributes:
+        rounds: The number of steps in which this rank has communicated.
+        self_weight: This rank's own weight. It, ``src``, ``dst``, ``check`` and ``rate`` are passed
+            to ``Gossip.average``, and may be set between steps.
+        src: The weights of the ranks to receive from.
+        dst: The ranks to send to, with or without weights.
+        check: Whether each round checks that the ranks' ``src`` and ``dst`` agree. It is off by
+            default.
+
+    Raises:
+        TypeError: An argument has the wrong type, or an option is unknown.
+        ValueError: The optimizer is L-BFGS on several ranks or has a parameter that is in no model,
+            two models have a parameter of the same name, ``local_steps`` is below 1, or ``mix`` is
+            unknown.
     """
 
     def __init__(
@@ -105,7 +168,7 @@ class GradientTracking(AdaptWithCombine):
 
 @functools.lru_cache(maxsize=16)
 def _symmetric_round(graph: _core.Topology, rank: int) -> Mapping[str, Any]:
-    """A rank's weights in ``(W + W.T) / 2``, or none if ``W`` is symmetric already."""
+    """A rank's gossip weights in ``(W + W.T) / 2``, or an empty map if ``W`` is symmetric."""
     matrix = graph.matrix()
     if np.allclose(matrix, matrix.T):
         return {}

@@ -8,10 +8,23 @@ from torch.optim.lr_scheduler import LRScheduler
 
 
 class WarmUp(LRScheduler):
-    """Step it after every batch, of which an epoch has ``batches``.
+    """The linear warm-up and step decay of Goyal et al. (2017). Step it after every batch.
 
-    The rate of all groups rises in ``warmup_epochs`` from ``base_lr * local_steps`` to ``ranks``
-    times that, and falls to a tenth at each of the epochs in ``milestones``.
+    During ``warmup_epochs``, the learning rate of all groups rises from ``base_lr * local_steps``
+    to ``ranks`` times that. It then falls to a tenth at each milestone.
+
+    Args:
+        optimizer: The optimizer whose learning rate is set.
+        ranks: The number of ranks that train together.
+        batches: The number of batches in an epoch, on one rank.
+        base_lr: The learning rate for one batch on one rank.
+        local_steps: The number of batches that are accumulated into one step.
+        warmup_epochs: The number of epochs over which the rate rises.
+        milestones: The epochs at which the rate is divided by 10.
+
+    Raises:
+        ValueError: ``ranks``, ``batches`` or ``local_steps`` is below 1, or ``base_lr`` or
+            ``warmup_epochs`` is negative.
     """
 
     def __init__(
@@ -35,12 +48,26 @@ class WarmUp(LRScheduler):
         super().__init__(optimizer)
 
     def lr_at(self, epoch: int, batch: int = 0) -> float:
+        """Compute the learning rate at any point of the schedule.
+
+        Args:
+            epoch: The epoch, counted from 0.
+            batch: The batch within that epoch, counted from 0.
+
+        Returns:
+            The learning rate.
+        """
         if epoch >= self.warmup_epochs:
             return self._first * self.ranks * 0.1 ** bisect.bisect_right(self.milestones, epoch)
         progress = (epoch + (batch + 1) / self.batches) / self.warmup_epochs
         return self._first * (1 + progress * (self.ranks - 1))
 
     def get_lr(self) -> list[float | torch.Tensor]:
+        """Compute the learning rate at the scheduler's current step.
+
+        Returns:
+            The same rate for each parameter group.
+        """
         return [self.lr_at(*divmod(self.last_epoch, self.batches))] * len(
             self.optimizer.param_groups
         )
