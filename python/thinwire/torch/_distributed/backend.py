@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from thinwire import _core, _errors
+from thinwire._codec.policies import Policy, checked
 from thinwire._collective.group import Group, Work
-from thinwire._current_codec.policies import Policy, checked
 from thinwire.torch._distributed import threads
 from thinwire.torch._distributed.rendezvous import join_store
 from thinwire.torch._reducer import as_reduction
