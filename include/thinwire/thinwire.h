@@ -1,5 +1,7 @@
 #pragma once
 
+// Includes the whole public C++ API of Thinwire.
+
 #include "thinwire/codec/chunked.h"
 #include "thinwire/codec/encode.h"
 #include "thinwire/codec/gpu.h"

@@ -15,35 +15,36 @@ namespace {
 
 std::shared_ptr<std::byte> zeros(std::size_t size, Place place) {
   if (!place.on_host()) return allocate_on_device(size, place.device);
-  // Unlike new, it leaves a large array's pages untouched until they are used.
+  // Unlike new, calloc leaves a large array's pages untouched until they are used.
   void* const memory = std::calloc(std::max<std::size_t>(size, 1), 1);
   if (memory == nullptr) throw std::bad_alloc();
   return {static_cast<std::byte*>(memory), std::free};
 }
 
-// Without `out` it only checks that the sum is finite.
-bool sum_up(const TensorView* out, const std::vector<Summand>& terms, Place place) {
+// Writes the weighted sum to `out`. If `out` is null, instead returns whether the sum is finite.
+bool run_sum(const TensorView* out, const std::vector<Summand>& terms, Place place) {
   const auto lacks_kernels = [](const TensorView& x) { return !gpu::has_kernels(x.dtype(), {}); };
-  const bool by_host = place.on_host() || (out != nullptr && lacks_kernels(*out)) ||
-                       std::ranges::any_of(terms, lacks_kernels, &Summand::x);
+  const bool runs_on_host = place.on_host() || (out != nullptr && lacks_kernels(*out)) ||
+                            std::ranges::any_of(terms, lacks_kernels, &Summand::x);
   std::deque<gpu::Staged> staged;
-  const auto reach = [&](const TensorView& x) -> const TensorView& {
-    return place.on_host() ? x : staged.emplace_back(x, by_host, place).view();
+  // Returns a view of `x` that the host or the kernels, whichever runs the step, can access.
+  const auto accessible = [&](const TensorView& x) -> const TensorView& {
+    return place.on_host() ? x : staged.emplace_back(x, runs_on_host, place).view();
   };
   std::vector<Operand> inputs;
   for (const auto& [x, weight] : terms) {
-    inputs.emplace_back(Operand::dense(reach(x))).weight = weight;
+    inputs.emplace_back(Operand::dense(accessible(x))).weight = weight;
     if (!place.on_host()) staged.back().fetch();
   }
   const int divisor = simplify_weights(inputs);
   Step step{.count = terms[0].x.count(), .inputs = inputs, .divisor = divisor};
   step.check_finite = out == nullptr;
-  if (out != nullptr) step.decoded = Operand::dense(reach(*out));
+  if (out != nullptr) step.decoded = Operand::dense(accessible(*out));
 
-  const bool finite = !by_host || run(step);
+  const bool finite = !runs_on_host || run(step);
   if (place.on_host()) return finite;
   const gpu::Report report(place);
-  if (!by_host) {
+  if (!runs_on_host) {
     gpu::Launcher launcher(place);
     launcher.add(step, &report.on_device()->trouble);
     launcher.launch();
@@ -67,7 +68,7 @@ void Array::ask_for_huge_pages() const {
 }
 
 void weighted_sum(const TensorView& out, const std::vector<Summand>& terms) {
-  sum_up(&out, terms, out.place());
+  run_sum(&out, terms, out.place());
 }
 
 void copy_values(const TensorView& to, const TensorView& from) {
@@ -83,10 +84,11 @@ void copy_values(const TensorView& to, const TensorView& from) {
   gpu::runtime().synchronize(to.place());
 }
 
-void add_values(DType dtype, std::byte* sum, const std::byte* more, std::size_t count) {
-  if (dtype == DType::kFloat32) return tile_math::add({reinterpret_cast<float*>(sum), count}, more);
+void add_values(DType dtype, std::byte* sum, const std::byte* addend, std::size_t count) {
+  if (dtype == DType::kFloat32)
+    return tile_math::add({reinterpret_cast<float*>(sum), count}, addend);
   const TensorView total(sum, dtype, {static_cast<std::int64_t>(count)});
-  weighted_sum(total, {{total}, {{more, dtype, total.shape()}}});
+  weighted_sum(total, {{total}, {{addend, dtype, total.shape()}}});
 }
 
 DType wide(DType dtype) {
@@ -96,7 +98,7 @@ DType wide(DType dtype) {
 bool all_finite(const TensorView& x, double factor) {
   if (factor == 1 && x.dtype() == DType::kFloat32 && x.contiguous() && x.place().on_host())
     return tile_math::all_finite({reinterpret_cast<const float*>(x.data()), x.count()});
-  return !is_floating(x.dtype()) || sum_up(nullptr, {{x, factor}}, x.place());
+  return !is_floating(x.dtype()) || run_sum(nullptr, {{x, factor}}, x.place());
 }
 
 }  // namespace thinwire

@@ -1,6 +1,7 @@
 #pragma once
 
-// The step on whole tensors, wherever they lie. Each call returns once its work is done.
+// Arithmetic on whole tensors, on the host or on a device, built on `Step` (step.h). Each call
+// returns only when its work is complete.
 
 #include <memory>
 #include <vector>
@@ -9,14 +10,14 @@
 
 namespace thinwire {
 
-/// A plain array that the library owns. Copies share it.
+/// A contiguous tensor that the library owns. Copies share the memory.
 class Array {
  public:
-  /// Zeros. On a device, work on it goes on the stream of `place`.
+  /// Allocates zeros. On a device, work on the array is queued on the stream of `place`.
   Array(DType dtype, const Shape& shape, Place place);
 
   const TensorView& view() const { return view_; }
-  /// For one on the host that is about to be filled, and then read at random.
+  /// Asks for huge pages, for a host array that is about to be filled and then read at random.
   void ask_for_huge_pages() const;
 
  private:
@@ -24,25 +25,27 @@ class Array {
   TensorView view_;
 };
 
+/// One term of a weighted sum.
 struct Summand {
   TensorView x;
   double weight = 1;
 };
 
-/// All have one count and one device. Integers have one dtype and weight 1. Also, `out` may be
-/// among the terms. It runs on the stream of `out`.
+/// Sets `out` to the weighted sum of `terms`, on the stream of `out`. All tensors must have the
+/// same number of values and be on the same device. Integer tensors must have one dtype and weight
+/// 1. `out` may be one of the terms.
 void weighted_sum(const TensorView& out, const std::vector<Summand>& terms);
 
-/// Between any places and strides, and between floating-point dtypes.
+/// Copies values between any devices and strides, and converts between floating-point dtypes.
 void copy_values(const TensorView& to, const TensorView& from);
 
-/// `sum += more`, for short plain arrays on the host.
-void add_values(DType dtype, std::byte* sum, const std::byte* more, std::size_t count);
+/// Computes `sum += addend`, for short contiguous arrays on the host.
+void add_values(DType dtype, std::byte* sum, const std::byte* addend, std::size_t count);
 
-/// The dtype in which sums of these values are kept: fp32 for those of 16 bits.
+/// Returns the dtype in which to accumulate `dtype`: fp32 for 16-bit floats, otherwise `dtype`.
 DType wide(DType dtype);
 
-/// Whether every value, times `factor`, is finite in fp32.
+/// Returns whether every value, multiplied by `factor`, is finite in fp32.
 bool all_finite(const TensorView& x, double factor = 1);
 
 }  // namespace thinwire

@@ -1,3 +1,5 @@
+// Implements the splitting and joining of encoded tensors (thinwire/codec/chunked.h).
+
 #include "thinwire/codec/chunked.h"
 
 #include <algorithm>
@@ -12,10 +14,10 @@ namespace thinwire {
 std::vector<std::span<const std::byte>> split_chunks(std::span<const std::byte> data,
                                                      std::size_t chunk_bytes) {
   if (chunk_bytes == 0) throw std::invalid_argument("chunk_bytes must be at least 1");
-  std::size_t header = data.size() - Envelope::open(data).payload_size;
+  std::size_t header_size = data.size() - Envelope::open(data).payload_size;
   std::vector<std::span<const std::byte>> chunks;
-  for (; !data.empty(); header = 0) {
-    chunks.push_back(data.first(header + std::min(chunk_bytes, data.size() - header)));
+  for (; !data.empty(); header_size = 0) {
+    chunks.push_back(data.first(header_size + std::min(chunk_bytes, data.size() - header_size)));
     data = data.subspan(chunks.back().size());
   }
   return chunks;
@@ -32,7 +34,7 @@ std::optional<std::vector<std::byte>> ChunkJoiner::add(std::span<const std::byte
   if (payload.size() > missing_) {
     throw DecodeError("invalid stream: its chunks hold more than the tensor that they began");
   }
-  // No room is reserved: until the bytes have come, their number is only a claim.
+  // No memory is reserved in advance, because the payload size in the header is untrusted.
   bytes_.insert(bytes_.end(), chunk.begin(), chunk.end());
   missing_ -= payload.size();
   if (missing_ > 0) return std::nullopt;

@@ -1,3 +1,5 @@
+// Parses codec strings and writes their canonical names. `registry` lists every codec.
+
 #include "thinwire/codec/codec.h"
 
 #include <algorithm>
@@ -12,18 +14,19 @@
 namespace thinwire {
 namespace {
 
-// How a format stands to error feedback.
-enum class Residual : std::uint8_t {
-  kSmall,    // It stays below the size of one call's values.
-  kPilesUp,  // Some values wait in it for many calls.
-  kImplied,  // As above, and the format is of no use without one.
+// How a format's residual behaves under error feedback.
+enum class ResidualKind : std::uint8_t {
+  kSmall,        // The residual stays smaller than one call's values.
+  kAccumulates,  // Some values accumulate in the residual over many calls.
+  kImplied,      // As `kAccumulates`, and feedback is on without `+ef`.
 };
 
+// A codec's name, the options that it accepts, and the function that makes its format.
 struct Registration {
   std::string name;
   std::vector<std::string> options;
   FormatPtr (*make)(const Options&);
-  Residual residual = Residual::kSmall;
+  ResidualKind residual = ResidualKind::kSmall;
 };
 
 LowRankOptions parse_low_rank(const Options& options) {
@@ -35,13 +38,14 @@ LowRankOptions parse_low_rank(const Options& options) {
           .warmup = options.count("warmup").value_or(defaults.warmup)};
 }
 
-FormatPtr make_factors(const Options& options) {
+// Returns the format in which "lowrank" sends its factors.
+FormatPtr make_factor_format(const Options& options) {
   const std::string name = parse_low_rank(options).factors;
   if (name == "fp32") return {FormatPtr(), &storage_format(DType::kFloat32)};
   return name == "bf16" ? make_bf16() : make_int(name == "int8" ? 8 : 4, Options(name, {}));
 }
 
-// What a receiver needs to know.
+// Writes only those options of "lowrank" that a receiver needs.
 Term low_rank_term(const LowRankOptions& options) {
   return Term("lowrank")
       .with("rank", options.rank, options.rank != LowRankOptions().rank)
@@ -49,17 +53,19 @@ Term low_rank_term(const LowRankOptions& options) {
       .with("factors", options.factors, options.quantized());
 }
 
-// It admits eden2 where values are coded once, and eden3 where their sum is coded again. Those
-// keep the demo's loss within 1%, and the next codec down does not: see docs/performance.md.
+// This budget admits eden2 where values are encoded once, and eden3 where their sum is encoded
+// again. Those codecs keep the demo's loss within 1%, and the next lossier codec does not: see
+// docs/performance.md.
 constexpr float kDefaultErrorBudget = 0.15F;
 
 float parse_error_budget(const Options& options) {
-  const auto fits = [](float error) { return error >= 0; };
-  return options.number("error", "0 or more", fits).value_or(kDefaultErrorBudget);
+  const auto is_valid = [](float error) { return error >= 0; };
+  return options.number("error", "0 or more", is_valid).value_or(kDefaultErrorBudget);
 }
 
-// The choice that is safe without knowing the link or the model.
-FormatPtr make_undecided(const Options& options) {
+// The format of "auto" when nothing is known about the link or the model: int8 if the budget covers
+// the error of encoding with int8 twice, and otherwise exact.
+FormatPtr make_auto_fallback(const Options& options) {
   constexpr float kErrorOfInt8Twice = 1e-4F;
   if (parse_error_budget(options) < kErrorOfInt8Twice) return nullptr;
   return make_int(8, Options("int8", {}));
@@ -83,20 +89,20 @@ const std::vector<Registration>& registry() {
       {"eden2", {}, [](const Options&) { return make_eden(2); }},
       {"eden3", {}, [](const Options&) { return make_eden(3); }},
       {"eden4", {}, [](const Options&) { return make_eden(4); }},
-      {"sign", {"block", "scale"}, make_sign, Residual::kPilesUp},
-      {"threshold1", {"threshold"}, make_threshold1, Residual::kImplied},
-      {"threshold2", {"threshold"}, make_threshold2, Residual::kImplied},
-      {"topk", {"fraction", "block", "bits"}, make_topk, Residual::kPilesUp},
+      {"sign", {"block", "scale"}, make_sign, ResidualKind::kAccumulates},
+      {"threshold1", {"threshold"}, make_threshold1, ResidualKind::kImplied},
+      {"threshold2", {"threshold"}, make_threshold2, ResidualKind::kImplied},
+      {"topk", {"fraction", "block", "bits"}, make_topk, ResidualKind::kAccumulates},
       {"lowrank",
        {"rank", "columns", "factors", "warm_start", "feedback", "warmup"},
-       make_factors,
-       Residual::kImplied},
-      {"auto", {"error"}, make_undecided},
+       make_factor_format,
+       ResidualKind::kImplied},
+      {"auto", {"error"}, make_auto_fallback},
   };
   return formats;
 }
 
-// Where the suffix begins. The plus of a number, as in 1e+3, does not count.
+// Returns the position of the '+' that begins "+ef". A '+' in a number, as in 1e+3, is skipped.
 std::size_t find_suffix(std::string_view text) {
   for (std::size_t at = text.find('+'); at != text.npos; at = text.find('+', at + 1)) {
     const bool in_number = at + 1 < text.size() && text[at + 1] >= '0' && text[at + 1] <= '9';
@@ -131,7 +137,7 @@ Codec::Codec(std::string_view text) {
   if (entry->name == "lowrank")
     low_rank_ = std::make_shared<LowRankOptions>(parse_low_rank(options));
   if (entry->name == "auto") error_budget_ = parse_error_budget(options);
-  implies_feedback_ = entry->residual == Residual::kImplied;
+  implies_feedback_ = entry->residual == ResidualKind::kImplied;
   if (implies_feedback_ && !options.either("feedback", "on", "off")) feedback_.emplace();
   if (plus == text.npos) return;
 
@@ -146,7 +152,7 @@ Codec::Codec(std::string_view text) {
     throw std::invalid_argument(cat("'", term, "' makes no error to feed back: use '", term,
                                     "' alone, or a lossy codec as in 'int4+ef'"));
   }
-  if (entry->residual == Residual::kSmall) return;
+  if (entry->residual == ResidualKind::kSmall) return;
   if (feedback_->beta == 1 || feedback_->reset == 1) {
     feedback_.emplace();
     throw std::invalid_argument(
@@ -192,8 +198,8 @@ double Codec::ratio(DType dtype) const {
   const double ratio = format_->nominal_bits() / static_cast<double>(8 * item_size(dtype));
   if (!low_rank_) return ratio;
   const auto side = static_cast<double>(with_columns(1024).low_rank_->columns);
-  const double share = 2 * static_cast<double>(low_rank_->rank) / side;
-  return share < 1 ? share * ratio : 1;
+  const double fraction = 2 * static_cast<double>(low_rank_->rank) / side;
+  return fraction < 1 ? fraction * ratio : 1;
 }
 
 Codec Codec::for_dtype(DType dtype) const {
@@ -224,7 +230,7 @@ Codec Codec::for_matrix(std::size_t count, std::size_t saving) const {
     throw std::invalid_argument(cat(count, " values do not make whole rows of columns=", columns));
   }
   const std::size_t rows = count / columns;
-  // A rank that the matrix cannot have saves nothing either.
+  // A rank above the smaller dimension is clamped, and saves nothing.
   const std::size_t rank = std::min({low_rank_->rank, rows, columns});
   return saving * rank * (rows + columns) < count ? *this : Codec();
 }

@@ -1,3 +1,5 @@
+// Implements `decode` and `inspect` (thinwire/codec/encode.h).
+
 #include <utility>
 
 #include "codec/envelope.h"
@@ -9,8 +11,10 @@
 namespace thinwire {
 namespace {
 
-// From checked bytes on the host, into a tensor there, or for "lowrank" a plain array anywhere.
-void read(const Envelope& envelope, std::span<const std::byte> data, const TensorView& out) {
+// Decodes validated bytes on the host. `out` is a host tensor or, under "lowrank", a contiguous
+// tensor on any device.
+void decode_payload(const Envelope& envelope, std::span<const std::byte> data,
+                    const TensorView& out) {
   const auto& [dtype, shape, codec, seed] = envelope.info;
   const auto payload = data.last(envelope.payload_size);
   if (codec.low_rank() != nullptr) {
@@ -26,22 +30,22 @@ void read(const Envelope& envelope, std::span<const std::byte> data, const Tenso
        .precision = dtype});
 }
 
-// Returns false if it is a job for the host, which is also the one to say what is wrong with
-// `data`.
-bool decode_by_kernels(std::span<const std::byte> data, const TensorView& out) {
-  constexpr std::size_t kLongestHeader = 1024;
-  std::vector<std::byte> head(std::min(data.size(), kLongestHeader));
-  gpu::download(head, data.data(), out.place());
-  ByteReader reader(head, "encoded tensor");
+// Decodes with the CUDA kernels. Returns false if they do not support the codec or the payload is
+// invalid. The caller then decodes on the host, which also reports what is wrong with `data`.
+bool try_decode_on_device(std::span<const std::byte> data, const TensorView& out) {
+  constexpr std::size_t kMaxHeaderBytes = 1024;
+  std::vector<std::byte> header_bytes(std::min(data.size(), kMaxHeaderBytes));
+  gpu::download(header_bytes, data.data(), out.place());
+  ByteReader reader(header_bytes, "encoded tensor");
   const Envelope envelope = Envelope::read(reader);
   const auto& [dtype, shape, codec, seed] = envelope.info;
-  const auto payload = data.subspan(head.size() - reader.rest().size());
+  const auto payload = data.subspan(header_bytes.size() - reader.rest().size());
   if (codec.low_rank() != nullptr || gpu::coder_of(out, codec) < 0 ||
       !gpu::has_kernels(dtype, codec) || envelope.payload_size != payload.size() ||
       payload.size() != payload_bound(codec, dtype, count_of(shape))) {
     return false;
   }
-  check_decoded(out, dtype, shape, data);
+  check_decode_output(out, dtype, shape, data);
   const gpu::Staged staged(out, /*on_host=*/false, out.place());
   if (!gpu::read_payload(payload, envelope.payload_checksum, codec, dtype, seed, staged.view()))
     return false;
@@ -57,18 +61,18 @@ EncodedInfo inspect(std::span<const std::byte> data) { return Envelope::open(dat
 void decode(std::span<const std::byte> data, const TensorView& out) {
   const trace::Span span("decode", "codecs");
   const Place place = out.place();
-  if (!place.on_host() && decode_by_kernels(data, out)) return;
-  std::vector<std::byte> copy(gpu::is_on_device(data.data(), place) ? data.size() : 0);
-  if (!copy.empty()) gpu::download(copy, std::exchange(data, copy).data(), place);
+  if (!place.on_host() && try_decode_on_device(data, out)) return;
+  std::vector<std::byte> host_copy(gpu::is_on_device(data.data(), place) ? data.size() : 0);
+  if (!host_copy.empty()) gpu::download(host_copy, std::exchange(data, host_copy).data(), place);
 
   const Envelope envelope = Envelope::open(data);
   const EncodedInfo& info = envelope.info;
-  check_decoded(out, info.dtype, info.shape, data);
+  check_decode_output(out, info.dtype, info.shape, data);
   envelope.verify(data);
-  if (place.on_host()) return read(envelope, data, out);
+  if (place.on_host()) return decode_payload(envelope, data, out);
   const gpu::Staged staged(
       out, info.codec.low_rank() == nullptr || gpu::coder_of(out, info.codec) < 0, place);
-  read(envelope, data, staged.view());
+  decode_payload(envelope, data, staged.view());
   staged.deliver();
   gpu::runtime().synchronize(out.place());
 }

@@ -18,15 +18,15 @@ struct DeltaCoder {
   std::uint64_t count = 0;  ///< The number of those differences, and so the index of the next one.
 
   /// Encodes `values - reference` into `out`, and advances the reference as the receiver will.
-  /// `codec` has no feedback, and `scratch` has the reference's dtype, shape and device.
-  /// Returns the part of `out` that was filled. If the new reference would not be finite, returns
-  /// nothing and changes nothing: the caller then sends the values outside the stream.
+  /// `codec` must have no feedback, and `scratch` must have the reference's dtype, shape and
+  /// device. Returns the part of `out` that was filled. If the new reference would not be finite,
+  /// returns nothing and changes nothing: the caller then sends the values outside the stream.
   std::optional<std::span<std::byte>> encode(const Summand& values, const Codec& codec,
                                              std::uint64_t seed, const TensorView& scratch,
                                              std::span<std::byte> out);
 
   /// Adds the decoded message that the sender made when its count was `index`. Index 0 restarts the
-  /// stream. Returns false, and changes nothing, if any other message comes out of turn.
+  /// stream. Returns false, and changes nothing, if any other message arrives out of order.
   [[nodiscard]] bool apply(std::uint64_t index, const TensorView& difference);
 };
 

@@ -1,3 +1,5 @@
+// Implements `encode`, `encode_next` and `Encoder` (thinwire/codec/encode.h).
+
 #include "thinwire/codec/encode.h"
 
 #include <atomic>
@@ -21,14 +23,15 @@ Codec codec_for(const TensorView& x, const Policy& policy, const std::string& ke
   return policy.use({x.dtype(), x.shape(), key}).for_dtype(x.dtype());
 }
 
-std::size_t size_as(DType dtype, const Shape& shape, const Codec& codec) {
+// The size of the header plus the largest payload.
+std::size_t size_bound(DType dtype, const Shape& shape, const Codec& codec) {
   return Envelope{{dtype, shape, codec}}.header().size() +
          payload_bound(codec, dtype, count_of(shape));
 }
 
-// What one call has to go by. Without a `stream`, it has no feedback and its codec is not
-// "lowrank".
-struct Call {
+// The parameters of one encode. If `stream` is null, there is no error feedback and the codec is
+// not "lowrank".
+struct EncodeCall {
   Codec codec;
   std::uint64_t seed = 0;
   StreamCall* stream = nullptr;
@@ -36,21 +39,22 @@ struct Call {
   Feedback feedback() const { return stream != nullptr ? stream->feedback() : Feedback(); }
 };
 
-struct Written {
+struct PayloadResult {
   std::uint64_t checksum;
-  bool finite = true;  // Of the new residual.
+  bool finite = true;  // Whether the new residual is finite.
 };
 
-Written write_payload(const TensorView& x, const Call& call, std::span<std::byte> payload) {
+PayloadResult write_payload(const TensorView& x, const EncodeCall& call,
+                            std::span<std::byte> payload) {
   if (call.codec.low_rank() != nullptr) {
     low_rank::PowerStep step(x, 0, x.count(), call.codec, *call.stream);
     for (const low_rank::Pass& pass : step.encode(payload.data())) pass.run();
     return {tile_math::checksum(payload, 0)};
   }
   if (!x.place().on_host()) {
-    const auto [checksum, trouble] =
+    const auto [checksum, non_finite] =
         gpu::write_payload(x, call.codec, call.seed, call.feedback(), payload);
-    return {checksum, trouble == 0};
+    return {checksum, non_finite == 0};
   }
   std::atomic<std::uint64_t> checksum = 0;
   const Operand input = Operand::dense(x);
@@ -65,30 +69,34 @@ Written write_payload(const TensorView& x, const Call& call, std::span<std::byte
   return {checksum, finite};
 }
 
-// Returns the part of `out` that is used, and commits the call.
-std::span<std::byte> write(const TensorView& x, const Call& call, std::span<std::byte> out) {
+// Writes the header and the payload, commits the stream's call, and returns the used part of `out`.
+std::span<std::byte> write_encoded(const TensorView& x, const EncodeCall& call,
+                                   std::span<std::byte> out) {
   const trace::Span span("encode", "codecs");
   const Codec& codec = call.codec;
   Envelope envelope{{x.dtype(), x.shape(), codec, codec.randomized() ? call.seed : 0}};
   const std::size_t header_size = envelope.header().size();
-  out = room_for(x, codec, header_size + payload_bound(codec, x.dtype(), x.count()), out);
+  out = checked_encode_output(x, codec, header_size + payload_bound(codec, x.dtype(), x.count()),
+                              out);
 
   const Place place = x.place();
   std::optional<gpu::Staged> staged;
   if (!place.on_host()) staged.emplace(x, gpu::coder_of(x, codec) < 0, place).fetch();
   const TensorView& values = staged ? staged->view() : x;
-  const bool to_device = gpu::is_on_device(out.data(), place);
-  const bool by_host = values.place().on_host() || codec.low_rank() != nullptr;
-  std::vector<std::byte> spare(to_device && by_host ? out.size() - header_size : 0);
-  const auto payload = spare.empty() ? out.subspan(header_size) : spare;
+  const bool out_on_device = gpu::is_on_device(out.data(), place);
+  const bool encodes_on_host = values.place().on_host() || codec.low_rank() != nullptr;
+  // If the host encodes but `out` is on a device, the payload goes through a host buffer.
+  std::vector<std::byte> host_payload(out_on_device && encodes_on_host ? out.size() - header_size
+                                                                       : 0);
+  const auto payload = host_payload.empty() ? out.subspan(header_size) : host_payload;
 
-  const Written written = write_payload(values, call, payload);
+  const PayloadResult written = write_payload(values, call, payload);
   envelope.payload_checksum = written.checksum;
   envelope.payload_size = *measure_payload(codec, x.dtype(), x.count(), payload);
-  if (to_device) {
+  if (out_on_device) {
     gpu::runtime().copy(out.data(), envelope.header().data(), header_size, place);
-    gpu::runtime().copy(out.data() + header_size, spare.data(),
-                        spare.empty() ? 0 : envelope.payload_size, place);
+    gpu::runtime().copy(out.data() + header_size, host_payload.data(),
+                        host_payload.empty() ? 0 : envelope.payload_size, place);
     gpu::runtime().synchronize(place);
   } else {
     std::memcpy(out.data(), envelope.header().data(), header_size);
@@ -107,7 +115,7 @@ std::uint64_t fresh_seed() {
 std::size_t encoded_size(DType dtype, const Shape& shape, const Policy& codec) {
   const Codec applied = codec.choose({dtype, shape}).for_whole(dtype, shape);
   const bool warms_up = applied.low_rank() != nullptr && applied.low_rank()->warmup > 0;
-  return std::max(size_as(dtype, shape, applied), warms_up ? size_as(dtype, shape, {}) : 0);
+  return std::max(size_bound(dtype, shape, applied), warms_up ? size_bound(dtype, shape, {}) : 0);
 }
 
 std::span<std::byte> encode(const TensorView& x, const Policy& codec, std::span<std::byte> out,
@@ -117,14 +125,15 @@ std::span<std::byte> encode(const TensorView& x, const Policy& codec, std::span<
     Streams streams(seed ? *seed : fresh_seed());
     return encode_next(x, applied, out, streams);
   }
-  // Feedback that a format implies is let through, as the first call of a stream.
+  // Only an explicit `+ef` is rejected. A format with implied feedback acts as in a stream's first
+  // call.
   if (applied.has_feedback() && applied.name() != applied.format_name()) {
     throw std::invalid_argument(
         cat("'", applied.name(), "' keeps a residual between calls: use an Encoder"));
   }
   if (!seed && applied.randomized()) seed = fresh_seed();
-  // Mixed, so that no two seeds that people would pick give shifted copies of one sequence.
-  return write(x, {applied, random_word(seed.value_or(0), 0)}, out);
+  // The seed is hashed, so that two simple seeds never give shifted copies of one random sequence.
+  return write_encoded(x, {applied, random_word(seed.value_or(0), 0)}, out);
 }
 
 std::vector<std::byte> encode(const TensorView& x, const Policy& codec,
@@ -150,7 +159,7 @@ std::span<std::byte> encode_next(const TensorView& x, const Policy& codec, std::
       streams, key,
       StreamCall::Options::of(applied, x.count(), loss_scale, gpu::coder_of(x, applied)));
   call.open();
-  return write(x, {applied, call.seed(0), &call}, out);
+  return write_encoded(x, {applied, call.seed(0), &call}, out);
 }
 
 Encoder::Encoder(Policy codec, std::uint64_t seed) : codec_(std::move(codec)), streams_(seed) {}

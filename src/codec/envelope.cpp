@@ -24,7 +24,7 @@ std::size_t padding_before_checksum(std::size_t size) {
   return round_up(size + sizeof(std::uint32_t), kPayloadAlignment) - sizeof(std::uint32_t) - size;
 }
 
-void check_apart(const TensorView& tensor, std::span<const std::byte> bytes) {
+void check_no_overlap(const TensorView& tensor, std::span<const std::byte> bytes) {
   if (tensor.overlaps({bytes.data(), DType::kUInt8, {std::ssize(bytes)}})) {
     throw std::invalid_argument("the tensor and its encoded bytes must not share memory");
   }
@@ -98,8 +98,8 @@ void Envelope::verify(std::span<const std::byte> data) const {
   if (sum != payload_checksum) throw DecodeError("invalid encoded tensor: its payload is damaged");
 }
 
-void check_decoded(const TensorView& out, DType dtype, const Shape& shape,
-                   std::span<const std::byte> data) {
+void check_decode_output(const TensorView& out, DType dtype, const Shape& shape,
+                         std::span<const std::byte> data) {
   const bool widens =
       is_floating(dtype) && is_floating(out.dtype()) && item_size(out.dtype()) > item_size(dtype);
   if (out.shape() != shape || (out.dtype() != dtype && !widens)) {
@@ -107,17 +107,17 @@ void check_decoded(const TensorView& out, DType dtype, const Shape& shape,
                                     describe(out.dtype(), out.shape())));
   }
   out.check_writable();
-  check_apart(out, data);
+  check_no_overlap(out, data);
 }
 
-std::span<std::byte> room_for(const TensorView& x, const Codec& codec, std::size_t size,
-                              std::span<std::byte> out) {
+std::span<std::byte> checked_encode_output(const TensorView& x, const Codec& codec,
+                                           std::size_t size, std::span<std::byte> out) {
   if (out.size() < size) {
     throw std::invalid_argument(cat("out has ", out.size(), " bytes, and ",
                                     describe(x.dtype(), x.shape()), " as ", codec.name(), " needs ",
                                     size));
   }
-  check_apart(x, out.first(size));
+  check_no_overlap(x, out.first(size));
   return out.first(size);
 }
 

@@ -1,21 +1,23 @@
 #pragma once
 
-// The header of an encoded tensor. docs/formats.md has the layout.
+// The header of an encoded tensor, and the argument checks that all encoders and decoders share.
+// docs/formats.md has the layout.
 
 #include "core/bytes.h"
 #include "thinwire/codec/encode.h"
 
 namespace thinwire {
 
+/// The parsed header of an encoded tensor. The methods throw `DecodeError` for invalid data.
 struct Envelope {
-  /// Reads and checks the header alone.
+  /// Reads and validates only the header.
   static Envelope read(ByteReader& reader);
-  /// The same, and checks that the rest of `data` is a payload that is safe to decode.
+  /// Reads the header, and checks that the rest of `data` is a payload that is safe to decode.
   static Envelope open(std::span<const std::byte> data);
 
-  /// Checks the payload, which ends `data`, against its checksum.
+  /// Checks the payload, which is the end of `data`, against its checksum.
   void verify(std::span<const std::byte> data) const;
-  /// The size depends on `info` alone.
+  /// Serializes the header. Its size depends only on `info`.
   std::vector<std::byte> header() const;
 
   EncodedInfo info;
@@ -23,11 +25,13 @@ struct Envelope {
   std::uint64_t payload_checksum = 0;
 };
 
-/// The caller's side of decoding `data`, which holds a tensor of `dtype` and `shape`.
-void check_decoded(const TensorView& out, DType dtype, const Shape& shape,
-                   std::span<const std::byte> data);
-/// The caller's side of encoding `x` into `size` bytes. Returns those bytes of `out`.
-std::span<std::byte> room_for(const TensorView& x, const Codec& codec, std::size_t size,
-                              std::span<std::byte> out);
+/// Throws `std::invalid_argument` unless `out` can receive the tensor of `dtype` and `shape` that
+/// `data` holds.
+void check_decode_output(const TensorView& out, DType dtype, const Shape& shape,
+                         std::span<const std::byte> data);
+/// Returns the first `size` bytes of `out`, to encode `x` into. Throws `std::invalid_argument` if
+/// `out` is too small or those bytes overlap `x`.
+std::span<std::byte> checked_encode_output(const TensorView& x, const Codec& codec,
+                                           std::size_t size, std::span<std::byte> out);
 
 }  // namespace thinwire

@@ -1,3 +1,5 @@
+// Selects among Highway's SIMD targets and the scalar reference.
+
 #include "thinwire/codec/instruction_set.h"
 
 #include <atomic>
@@ -13,7 +15,7 @@ constexpr std::string_view kScalar = "scalar";
 
 std::atomic<bool> use_simd = true;
 
-// Remembered, because choosing a target hides the others from Highway.
+// The list is cached, because Highway reports only the chosen target after one has been set.
 const std::vector<std::int64_t>& vector_targets() {
   static const auto targets = [] {
     auto all = hwy::SupportedAndGeneratedTargets();

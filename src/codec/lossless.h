@@ -1,9 +1,10 @@
 #pragma once
 
 // The codec "lossless". A few exponents account for nearly all values of a real tensor, so each
-// block gives its commonest ones short codes, and keeps signs and mantissas as they are.
+// block gives its most common exponents short codes, and stores signs and mantissas unchanged.
+// docs/formats.md has the layout.
 //
-// It is no `Format`: it works on a tensor's own bytes, and its size depends on them.
+// This codec is not a `Format`: it works on a tensor's own bytes, and its size depends on them.
 
 #include <cstddef>
 #include <optional>
@@ -13,27 +14,31 @@
 
 namespace thinwire::lossless {
 
-inline constexpr std::size_t kBlock = 4096;
+inline constexpr std::size_t kBlock = 4096;  ///< Values in a block.
 
+/// True for float32, float16 and bfloat16.
 constexpr bool applies_to(DType dtype) { return dtype < DType::kFloat64; }
-/// On normally distributed values.
+/// The encoded size divided by the original size, for normally distributed values.
 double typical_ratio(DType dtype);
 
-/// A table of where each block ends, then the blocks.
+/// A view of the encoded bytes of `count` values: a table of each block's end offset, then the
+/// blocks.
 class Payload {
  public:
+  /// The largest size that a payload can have.
   static std::size_t size_bound(DType dtype, std::size_t count);
-  /// The size of the payload with which `bytes` begin, if there is one that is safe to read.
+  /// Returns the size of the payload at the start of `bytes`, or nothing if it is not safe to read.
   static std::optional<std::size_t> measure(DType dtype, std::size_t count,
                                             std::span<const std::byte> bytes);
 
   Payload(DType dtype, std::size_t count, std::byte* bytes)
       : dtype_(dtype), count_(count), bytes_(bytes) {}
 
-  /// As `TensorView`'s, for whole blocks. They must be written in order.
+  /// These work as `TensorView::read` and `write` do, on whole blocks. Blocks must be written in
+  /// order.
   void read(std::size_t first, std::size_t count, std::byte* values) const;
   void write(std::size_t first, std::size_t count, const std::byte* values) const;
-  /// Once all blocks are written.
+  /// The whole payload. Valid only after all blocks have been written.
   std::span<const std::byte> bytes() const;
 
  private:

@@ -29,7 +29,7 @@ std::optional<std::size_t> Options::power_of_two(std::string_view option, std::s
   if (!text) return std::nullopt;
   const auto value = static_cast<std::size_t>(parse_integer(*text).value_or(0));
   if (!std::has_single_bit(value) || value < least || value > most) {
-    refuse(option, cat("a power of two from ", least, " to ", most));
+    reject_value(option, cat("a power of two from ", least, " to ", most));
   }
   return value;
 }
@@ -38,21 +38,21 @@ std::optional<std::size_t> Options::count(std::string_view option, long long lea
   const auto text = find(option);
   if (!text) return std::nullopt;
   const long long value = parse_integer(*text).value_or(-1);
-  if (value < least) refuse(option, cat("a whole number from ", least, " up"));
+  if (value < least) reject_value(option, cat("a whole number from ", least, " up"));
   return value;
 }
 
-std::optional<float> Options::number(std::string_view option, std::string_view wanted,
-                                     bool (*fits)(float)) const {
+std::optional<float> Options::number(std::string_view option, std::string_view expected,
+                                     bool (*is_valid)(float)) const {
   const auto text = find(option);
   if (!text) return std::nullopt;
   float value = 0;
   const char* const last = text->data() + text->size();
   const auto [end, error] = std::from_chars(text->data(), last, value);
-  if (error != std::errc() || end != last || !std::isfinite(value) || !fits(value)) {
-    refuse(option, wanted);
+  if (error != std::errc() || end != last || !std::isfinite(value) || !is_valid(value)) {
+    reject_value(option, expected);
   }
-  return value + 0.0F;  // No -0, which would give one codec two names.
+  return value + 0.0F;  // Turns -0 into 0, or one codec would have two names.
 }
 
 std::string Options::one_of(std::string_view option, const std::vector<std::string>& words) const {
@@ -63,8 +63,9 @@ std::string Options::one_of(std::string_view option, const std::vector<std::stri
   return std::string(word);
 }
 
-bool Options::either(std::string_view option, const char* off, const char* on) const {
-  return one_of(option, {off, on}) == on;
+bool Options::either(std::string_view option, const char* default_word,
+                     const char* alternative) const {
+  return one_of(option, {default_word, alternative}) == alternative;
 }
 
 std::optional<std::string_view> Options::find(std::string_view option) const {
@@ -72,9 +73,9 @@ std::optional<std::string_view> Options::find(std::string_view option) const {
   return found == values_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Options::refuse(std::string_view option, std::string_view wanted) const {
+void Options::reject_value(std::string_view option, std::string_view expected) const {
   throw std::invalid_argument(
-      cat(option, " must be ", wanted, ", not '", printable(values_.at(option)), "'"));
+      cat(option, " must be ", expected, ", not '", printable(values_.at(option)), "'"));
 }
 
 }  // namespace thinwire

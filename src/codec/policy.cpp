@@ -1,3 +1,5 @@
+// Implements the standard policies (thinwire/codec/policy.h).
+
 #include "thinwire/codec/policy.h"
 
 #include <fnmatch.h>
@@ -9,7 +11,7 @@
 namespace thinwire {
 namespace {
 
-Policy or_refuse(const std::optional<Policy>& otherwise, const TensorInfo& info) {
+Policy fallback_or_throw(const std::optional<Policy>& otherwise, const TensorInfo& info) {
   if (otherwise) return *otherwise;
   throw std::invalid_argument(cat("the policy has no codec for tensor ", info.position,
                                   info.key.empty() ? "" : cat(", '", printable(info.key), "'")));
@@ -39,13 +41,14 @@ Policy per_tensor(std::vector<std::pair<std::string, Policy>> choices,
     for (const auto& [pattern, choice] : choices) {
       if (::fnmatch(pattern.c_str(), info.key.c_str(), FNM_NOESCAPE) == 0) return choice;
     }
-    return or_refuse(otherwise, info);
+    return fallback_or_throw(otherwise, info);
   };
 }
 
 Policy per_position(std::vector<Policy> choices, std::optional<Policy> otherwise) {
   return [choices = std::move(choices), otherwise = std::move(otherwise)](const TensorInfo& info) {
-    return info.position < choices.size() ? choices[info.position] : or_refuse(otherwise, info);
+    return info.position < choices.size() ? choices[info.position]
+                                          : fallback_or_throw(otherwise, info);
   };
 }
 

@@ -11,7 +11,7 @@ namespace thinwire {
 namespace {
 
 const Codec& codec_for(int bits) {
-  // Never destroyed: an operation may still be running when main returns.
+  // The codecs are never destroyed, as an operation may still be running when main returns.
   static const auto* const codecs = new Codec[2]{"none", "int8"};
   return codecs[bits == 8];
 }
@@ -38,16 +38,16 @@ bool Residual::is_finite() const {
   return run({.count = count_, .inputs = {&values, 1}, .check_finite = true});
 }
 
-std::shared_ptr<Residual> Residual::moved(std::shared_ptr<Residual> residual, int device,
-                                          bool widen) {
+std::shared_ptr<Residual> Residual::to_device(std::shared_ptr<Residual> residual, int device,
+                                              bool widen) {
   if (residual && widen && residual->bits_ != 32) {
-    const auto narrow = moved(residual, -1);
+    const auto narrow = to_device(residual, -1);
     const Operand values = narrow->operand();
     residual = std::make_shared<Residual>(narrow->count_, 32);
     run({.count = narrow->count_, .inputs = {&values, 1}, .decoded = residual->operand()});
   }
   if (!residual || residual->device_ == device) return residual;
-  if (device >= 0) residual = moved(residual, -1);
+  if (device >= 0) residual = to_device(residual, -1);
   auto copy = std::make_shared<Residual>(residual->count_, residual->bits_, device);
   const Place place = gpu::housekeeping(std::max(device, residual->device_));
   gpu::runtime().copy(copy->bytes_.get(), residual->bytes_.get(), copy->bytes().size(), place);

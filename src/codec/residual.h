@@ -1,35 +1,41 @@
 #pragma once
 
+// The storage of error feedback residuals.
+
 #include <memory>
 
 #include "codec/step.h"
 
 namespace thinwire {
 
-/// What error feedback has yet to send of one tensor, in the form in which it is kept.
+/// One tensor's error feedback residual: the encoding error that is added to the next call's
+/// values. It is stored as fp32 or as block-wise int8, on the host or on a device.
 class Residual {
  public:
-  /// The block length of the 8-bit form. Ranges that are written apart begin on a multiple of it.
+  /// The block length of the 8-bit form. Ranges that are written separately must begin on a
+  /// multiple of this length.
   static constexpr std::size_t kBlock = 256;
 
+  /// Returns the size in bytes.
   static std::size_t size_of(std::size_t count, int bits);
 
-  /// Zeros. `bits` is 32 or 8, and `device` is as in `Place`.
+  /// Allocates zeros. `bits` is 32 or 8, and `device` is as in `Place`.
   Residual(std::size_t count, int bits, int device = -1);
 
   std::size_t count() const { return count_; }
   int bits() const { return bits_; }
   int device() const { return device_; }
   std::span<std::byte> bytes() const { return {bytes_.get(), size_of(count_, bits_)}; }
-  /// Of the 32-bit form.
+  /// Valid only for the 32-bit form.
   float* floats() const { return reinterpret_cast<float*>(bytes_.get()); }
   Operand operand() const;
-  /// On the host only.
+  /// Valid only on the host.
   bool is_finite() const;
 
-  /// The same values there, and if told to `widen`, in 32 bits. It is a copy only where need be.
-  static std::shared_ptr<Residual> moved(std::shared_ptr<Residual> residual, int device,
-                                         bool widen = false);
+  /// Returns the same values on `device`, converted to 32 bits if `widen` is set. Copies only if
+  /// necessary. A null `residual` gives null.
+  static std::shared_ptr<Residual> to_device(std::shared_ptr<Residual> residual, int device,
+                                             bool widen = false);
 
  private:
   std::size_t count_;
@@ -38,7 +44,8 @@ class Residual {
   std::shared_ptr<std::byte> bytes_;
 };
 
-/// Carries a range of a residual over to its successor, for values that a call did not encode.
+/// Copies a range of `feedback.before`, times its gain, to `feedback.after`. This is for values
+/// that a call did not encode.
 void carry_over(const Feedback& feedback, std::size_t first, std::size_t count);
 
 }  // namespace thinwire

@@ -1,4 +1,5 @@
-// What the kernels share. Highway includes this once per instruction set, hence the toggling guard.
+// Vector helpers for the SIMD kernels. Highway includes this file once per instruction set, so the
+// include guard toggles.
 #if defined(THINWIRE_CODEC_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef THINWIRE_CODEC_SIMD_INL_H
 #undef THINWIRE_CODEC_SIMD_INL_H
@@ -14,7 +15,7 @@
 
 #undef THINWIRE_HAS_VECTORS
 #define THINWIRE_HAS_VECTORS (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
-// SSE4 has no fp16 instructions, and Highway's stand-in for them does not round to nearest.
+// SSE4 has no fp16 instructions, and Highway's emulation of them does not round to nearest.
 #undef THINWIRE_HAS_FP16
 #define THINWIRE_HAS_FP16 (THINWIRE_HAS_VECTORS && HWY_TARGET != HWY_SSE4)
 
@@ -24,8 +25,8 @@ namespace thinwire::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// At most 256 bits: that already saturates memory, and leaves two widths to get right. Kernels that
-// are bound by arithmetic have wider vectors of their own.
+// Vectors have at most 256 bits. That already saturates memory bandwidth, and leaves only two
+// widths to support. Compute-bound kernels declare wider vectors of their own.
 inline constexpr hn::CappedTag<float, 8> kF32;
 inline constexpr hn::CappedTag<std::int32_t, 8> kI32;
 inline constexpr hn::CappedTag<std::int16_t, 16> kI16;
@@ -34,7 +35,7 @@ using F32 = hn::Vec<decltype(kF32)>;
 using I32 = hn::Vec<decltype(kI32)>;
 using I16 = hn::Vec<decltype(kI16)>;
 
-/// Floats in a vector. An `I16` has twice as many lanes.
+/// The number of floats in a vector. An `I16` has twice as many lanes.
 inline constexpr std::size_t kLanes = hn::MaxLanes(kF32);
 
 template <class T>
@@ -46,7 +47,7 @@ HWY_INLINE T* as(std::byte* bytes) {
   return reinterpret_cast<T*>(bytes);
 }
 
-/// The lanes of `low`, then those of `high`, saturated to 16 bits.
+/// Returns the lanes of `low`, then those of `high`, saturated to 16 bits.
 HWY_INLINE I16 narrow(I32 low, I32 high) {
 #if HWY_MAX_BYTES > 16
   // x86 packs each 128-bit half on its own.
@@ -57,7 +58,7 @@ HWY_INLINE I16 narrow(I32 low, I32 high) {
 #endif
 }
 
-/// As `round_to_int`.
+/// The vector version of `round_to_int`.
 template <class Floats>
 HWY_INLINE auto to_nearest(Floats x) {
   constexpr hn::RebindToSigned<hn::DFromV<Floats>> kInts;
@@ -65,7 +66,7 @@ HWY_INLINE auto to_nearest(Floats x) {
   return hn::BitCast(kInts, x + bias) - hn::BitCast(kInts, bias);
 }
 
-/// `round_to_int(x[i] * gain)` for the next 2 * kLanes values.
+/// Returns `round_to_int(x[i] * gain)` for 2 * kLanes values.
 HWY_INLINE I16 load_rounded(const float* x, F32 gain) {
   return narrow(to_nearest(hn::LoadU(kF32, x) * gain),
                 to_nearest(hn::LoadU(kF32, x + kLanes) * gain));
@@ -75,7 +76,7 @@ HWY_INLINE I32 load_magnitude_bits(const float* x) {
   return hn::BitCast(kI32, hn::LoadU(kF32, x)) & hn::Set(kI32, kMagnitudeBits);
 }
 
-/// The largest of the `magnitude_bits` of `count` values, a multiple of 2 * kLanes.
+/// Returns the largest `magnitude_bits` of `count` values. `count` is a multiple of 2 * kLanes.
 HWY_INLINE std::uint32_t peak_of(const float* x, std::size_t count) {
   I32 even = hn::Zero(kI32);
   I32 odd = hn::Zero(kI32);
@@ -86,7 +87,7 @@ HWY_INLINE std::uint32_t peak_of(const float* x, std::size_t count) {
   return hn::GetLane(hn::MaxOfLanes(kI32, hn::Max(even, odd)));
 }
 
-/// 2 * kLanes bytes, saturated.
+/// Stores 2 * kLanes values as unsigned bytes, with saturation.
 HWY_INLINE void store_bytes(I16 values, std::byte* out) {
   constexpr hn::Rebind<std::uint8_t, decltype(kI16)> kBytes;
   hn::StoreU(hn::DemoteTo(kBytes, values), kBytes, as<std::uint8_t>(out));
@@ -104,7 +105,7 @@ HWY_INLINE void store_float16(F32 values, std::byte* out) {
 }
 #endif
 
-/// A bit for each lane, the first lowest.
+/// Returns the mask as one bit per lane, with the first lane in the lowest bit.
 template <class Tag>
 HWY_INLINE std::uint32_t bits_of(Tag tag, hn::Mask<Tag> mask) {
   std::uint8_t bits[8] = {};
@@ -112,6 +113,7 @@ HWY_INLINE std::uint32_t bits_of(Tag tag, hn::Mask<Tag> mask) {
   return load<std::uint32_t>(reinterpret_cast<const std::byte*>(bits));
 }
 
+/// Stores a vector in `out`, or adds it to `out`, as `kWrite` says.
 template <Write kWrite>
 HWY_INLINE void put(F32 values, float* out) {
   if constexpr (kWrite == Write::kAdd) {
@@ -119,7 +121,7 @@ HWY_INLINE void put(F32 values, float* out) {
   } else if constexpr (kWrite == Write::kSet) {
     hn::StoreU(values, kF32, out);
   } else {
-    // 16 bytes at a time, as that is all the alignment that malloc and NumPy give.
+    // Stores 16 bytes at a time, as malloc and NumPy guarantee no more alignment than that.
     constexpr hn::Full128<float> kQuad;
 #if HWY_MAX_BYTES > 16
     hn::Stream(hn::LowerHalf(kQuad, values), kQuad, out);
@@ -130,7 +132,7 @@ HWY_INLINE void put(F32 values, float* out) {
   }
 }
 
-/// Calls `Decoder::run<write>(out, args...)`, so that the choice is made outside the loop.
+/// Calls `Decoder::run<write>(out, args...)`, so that the branch on `write` is outside the loop.
 template <class Decoder, class... Args>
 HWY_INLINE void decode_with(Write write, std::span<float> out, Args... args) {
   if (write == Write::kAdd) return Decoder::template run<Write::kAdd>(out, args...);

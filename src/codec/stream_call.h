@@ -1,5 +1,7 @@
 #pragma once
 
+// How an operation reads and updates the state of a stream (thinwire/codec/streams.h).
+
 #include <memory>
 #include <string>
 
@@ -8,7 +10,9 @@
 
 namespace thinwire {
 
-/// One operation's turn on one stream. Unless it is committed, the stream stays as it was.
+/// One operation's use of one stream. The operation constructs the call when it is issued, calls
+/// `open` before it encodes, and calls `commit` when it succeeds. Without `commit`, the stream's
+/// state does not change.
 class StreamCall {
  public:
   struct Options {
@@ -18,57 +22,66 @@ class StreamCall {
               device};
     }
 
-    std::size_t count = 0;  ///< Values in the tensor.
+    std::size_t count = 0;  ///< The number of values in the tensor.
     std::optional<FeedbackOptions> feedback;
     float loss_scale = 1;
-    std::size_t columns = 0;  ///< Of the matrix, in a call of "lowrank".
-    int device = -1;          ///< Where the residual is to be.
+    std::size_t columns = 0;  ///< The matrix's columns under "lowrank", and otherwise 0.
+    int device = -1;          ///< The device that holds the residual, as in `Place`.
   };
 
-  /// What a call of "lowrank" needs besides. On the host it has no `feedback().after`.
+  /// The extra state of a call under "lowrank". On the host, such a call stores its residual in
+  /// `after` here, and has no `feedback().after`.
   struct LowRank {
-    std::uint64_t seed = 0;                             ///< Equal on all ranks.
-    std::shared_ptr<const low_rank::Remainder> before;  ///< Unless `feedback().before` serves.
-    std::shared_ptr<low_rank::Remainder> after;
-    std::shared_ptr<const low_rank::Matrix> qt;  ///< The last call's, to be replaced by this one's.
-    bool finite = true;
+    std::uint64_t seed = 0;  ///< The same on all ranks.
+    /// The old residual, unless `feedback().before` holds it.
+    std::shared_ptr<const low_rank::Remainder> before;
+    std::shared_ptr<low_rank::Remainder> after;  ///< The new residual.
+    /// The transposed factor Q of the previous call, which this call replaces.
+    std::shared_ptr<const low_rank::Matrix> qt;
+    bool finite = true;  ///< Cleared if the call produces non-finite values.
   };
 
-  /// What "lowrank", with its columns known, comes to in the stream's next call: "none" during the
-  /// warm-up. Throws `std::invalid_argument` if the stream's state is for another matrix.
+  /// Returns the codec for the stream's next call: "none" during the warm-up, and then `low_rank`,
+  /// whose columns must be set. Throws `std::invalid_argument` if the stream's state is for a
+  /// matrix of another shape.
   static Codec next_codec(const Streams& streams, const std::string& key, const Codec& low_rank,
                           std::size_t count);
 
-  /// Takes the next turn. Throws `std::invalid_argument` if the residual is for another length.
+  /// Reserves the stream's next call index. Throws `std::invalid_argument` if the stream's residual
+  /// has another length.
   StreamCall(const Streams& streams, const std::string& key, Options options);
   ~StreamCall();
   StreamCall(const StreamCall&) = delete;
   StreamCall& operator=(const StreamCall&) = delete;
 
-  /// How many calls came before this one.
-  std::uint64_t turn() const { return turn_; }
-  /// The seed of this call's random numbers, for this rank and one of its hops.
+  /// The number of calls on this stream before this one.
+  std::uint64_t turn() const { return index_; }
+  /// Returns the seed of this call's random numbers on this rank. Each time that the rank encodes
+  /// within the call, it passes a different `hop`.
   std::uint64_t seed(int hop) const;
 
-  /// Whether this call needs the state that `earlier` will leave.
+  /// Whether this call needs the state that `earlier` will commit.
   bool follows(const StreamCall& earlier) const;
-  /// Fetches the residual. The calls that this one follows must have ended.
+  /// Loads the old residual and allocates the new one. The calls that this call depends on must
+  /// have ended.
   void open();
-  /// Empty without feedback. The operation must fill or `carry_over` every value of `after`.
+  /// Empty without error feedback. The operation must write every value of `after`, by encoding or
+  /// with `carry_over`.
   const Feedback& feedback() const { return feedback_; }
 
   LowRank& low_rank() { return low_rank_; }
 
-  /// Counts the call, and takes the new residual if it and the result are `finite`. If they are
-  /// not, a call of "lowrank" does not even count.
+  /// Counts the call, and keeps the new residual if it and the result are `finite`. If they are
+  /// not, a call under "lowrank" is not counted either.
   void commit(bool finite);
 
  private:
   struct Stream;
   friend class Streams;
 
-  bool factored() const { return options_.columns != 0; }
-  bool leaves_remainder() const { return factored() && options_.device < 0; }
+  bool is_low_rank() const { return options_.columns != 0; }
+  /// Whether the new residual is stored in the host's low-rank form, `LowRank::after`.
+  bool leaves_remainder() const { return is_low_rank() && options_.device < 0; }
   low_rank::MatrixShape matrix() const {
     return {options_.count / options_.columns, options_.columns};
   }
@@ -76,10 +89,10 @@ class StreamCall {
   std::shared_ptr<Streams::State> state_;
   Stream* stream_;  // Null once committed.
   Options options_;
-  std::uint64_t turn_;
+  std::uint64_t index_;
   std::uint64_t seed_;
-  std::shared_ptr<Residual> before_;
-  std::shared_ptr<Residual> next_;
+  std::shared_ptr<Residual> before_;  // The old residual.
+  std::shared_ptr<Residual> after_;   // The new residual.
   LowRank low_rank_;
   Feedback feedback_;
 };

@@ -23,9 +23,9 @@ std::shared_ptr<Residual> read_residual(ByteReader& reader) {
   return residual;
 }
 
-void read_factor(ByteReader& reader, StreamState& record) {
-  record.matrix = reader.get<low_rank::MatrixShape>();
-  const std::size_t columns = record.matrix.columns;
+void read_factor(ByteReader& reader, StreamState& state) {
+  state.matrix = reader.get<low_rank::MatrixShape>();
+  const std::size_t columns = state.matrix.columns;
   const std::size_t values = reader.rest().size() / sizeof(float);
   if (columns == 0 || values == 0 || values % columns != 0 || values / columns >= columns) {
     reader.fail("its factor has the wrong length");
@@ -36,42 +36,42 @@ void read_factor(ByteReader& reader, StreamState& record) {
     std::memcpy(row.data(), reader.get_bytes(row.size()).data(), row.size());
   }
   if (!is_finite(*qt)) reader.fail("its factor is not finite");
-  record.qt = std::move(qt);
+  state.qt = std::move(qt);
 }
 
 }  // namespace
 
-std::vector<std::byte> write_stream_state(const StreamState& record, Owner owner) {
-  auto residual = Residual::moved(record.settled_residual(), -1);
+std::vector<std::byte> write_stream_state(const StreamState& state, StateOwner owner) {
+  auto residual = Residual::to_device(state.dense_residual(), -1);
   if (!residual) residual = std::make_shared<Residual>(0, 32);
   ByteWriter writer;
-  writer.put_bytes(bytes_of(kMagic)).put(kVersion).put(record.loss_scale).put(owner);
-  writer.put(record.calls).put(record.age).put<std::uint64_t>(residual->count());
+  writer.put_bytes(bytes_of(kMagic)).put(kVersion).put(state.loss_scale).put(owner);
+  writer.put(state.calls).put(state.age).put<std::uint64_t>(residual->count());
   writer.put<std::uint64_t>(residual->bits()).put_bytes(residual->bytes());
-  if (record.qt) {
-    writer.put(record.matrix);
-    for (std::size_t k = 0; k < record.qt->rows(); ++k) {
-      writer.put_bytes(std::as_bytes(record.qt->row(k)));
+  if (state.qt) {
+    writer.put(state.matrix);
+    for (std::size_t k = 0; k < state.qt->rows(); ++k) {
+      writer.put_bytes(std::as_bytes(state.qt->row(k)));
     }
   }
   return writer.take();
 }
 
-std::pair<StreamState, Owner> read_stream_state(std::span<const std::byte> bytes) {
+std::pair<StreamState, StateOwner> read_stream_state(std::span<const std::byte> bytes) {
   ByteReader reader(bytes, "codec state");
   reader.expect_format(kMagic, kVersion);
-  StreamState record;
-  record.loss_scale = reader.get<float>();
-  if (!std::isfinite(record.loss_scale) || record.loss_scale <= 0) {
+  StreamState state;
+  state.loss_scale = reader.get<float>();
+  if (!std::isfinite(state.loss_scale) || state.loss_scale <= 0) {
     reader.fail("its loss scale is not a positive number");
   }
-  const auto owner = reader.get<Owner>();
-  record.calls = reader.get<std::uint64_t>();
-  record.age = reader.get<std::uint64_t>();
-  record.residual = read_residual(reader);
-  if (!reader.rest().empty()) read_factor(reader, record);
+  const auto owner = reader.get<StateOwner>();
+  state.calls = reader.get<std::uint64_t>();
+  state.age = reader.get<std::uint64_t>();
+  state.residual = read_residual(reader);
+  if (!reader.rest().empty()) read_factor(reader, state);
   if (!reader.rest().empty()) reader.fail("it is too long");
-  return {record, owner};
+  return {state, owner};
 }
 
 }  // namespace thinwire

@@ -1,6 +1,6 @@
 #pragma once
 
-// What one stream remembers, and its saved form. docs/formats.md has the layout.
+// The state of one stream, and its serialized form. docs/formats.md has the layout.
 
 #include <memory>
 #include <utility>
@@ -10,31 +10,35 @@
 
 namespace thinwire {
 
-/// Nothing is written once it is in a record, so records are cheap to copy.
+/// The state of one stream after a completed call. The arrays are never modified once they are
+/// stored here, so copies share them and are cheap.
 struct StreamState {
-  /// In the form that all codecs but "lowrank" take. Null stands for zeros.
-  std::shared_ptr<Residual> settled_residual() const {
+  /// Returns the residual in the form that all codecs but "lowrank" use. Null means all zeros.
+  std::shared_ptr<Residual> dense_residual() const {
     return remainder ? remainder->settled() : residual;
   }
 
-  std::uint64_t calls = 0;
-  float loss_scale = 1;   ///< The scale of the values that left the residual.
-  std::uint64_t age = 0;  ///< How many calls have added to it.
+  std::uint64_t calls = 0;  ///< The number of completed calls.
+  float loss_scale = 1;     ///< The loss scale of the call that produced the residual.
+  /// The calls that have updated the residual since its last reset.
+  std::uint64_t age = 0;
   std::shared_ptr<Residual> residual;
-  std::shared_ptr<low_rank::Remainder> remainder;  ///< Instead of `residual`.
-  /// After a call of "lowrank": its matrix, and its second factor.
+  /// Replaces `residual` under "lowrank" on the host.
+  std::shared_ptr<low_rank::Remainder> remainder;
+  /// After a call under "lowrank": the shape of the matrix, and its factor Q, transposed.
   low_rank::MatrixShape matrix;
   std::shared_ptr<const low_rank::Matrix> qt;
 };
 
-struct Owner {
+/// The rank and group size to which a residual belongs.
+struct StateOwner {
   std::int32_t rank;
   std::int32_t size;
-  bool operator==(const Owner&) const = default;
+  bool operator==(const StateOwner&) const = default;
 };
 
-std::vector<std::byte> write_stream_state(const StreamState& record, Owner owner);
-/// Throws `DecodeError`.
-std::pair<StreamState, Owner> read_stream_state(std::span<const std::byte> bytes);
+std::vector<std::byte> write_stream_state(const StreamState& state, StateOwner owner);
+/// Throws `DecodeError` if the bytes are malformed.
+std::pair<StreamState, StateOwner> read_stream_state(std::span<const std::byte> bytes);
 
 }  // namespace thinwire

@@ -1,3 +1,5 @@
+// Implements `Streams` (thinwire/codec/streams.h) and `StreamCall` (stream_call.h).
+
 #include "thinwire/codec/streams.h"
 
 #include <algorithm>
@@ -15,139 +17,146 @@ namespace {
 using low_rank::MatrixShape;
 using StreamStates = std::map<std::string, StreamState>;
 
-std::string of_key(const std::string& key) {
+std::string describe_key(const std::string& key) {
   return key.empty() ? "" : cat(" of '", printable(key), "'");
 }
 
 }  // namespace
 
+// One stream's committed state, and what is known about its calls in flight.
 struct StreamCall::Stream {
   void end_call() {
-    if (--running > 0) return;
-    running_count = 0;
-    running_matrix = {};
+    if (--in_flight > 0) return;
+    in_flight_length = 0;
+    in_flight_matrix = {};
   }
 
-  StreamState record;
-  // The last residual but one, to be written over unless a mark still holds it.
+  StreamState committed;
+  // The previous residual. The next call reuses its memory, unless a `Mark` still holds it.
   std::shared_ptr<Residual> spare;
   std::shared_ptr<low_rank::Remainder> spare_remainder;
-  std::uint64_t running = 0;
-  std::size_t running_count = 0;  // The length that running calls with feedback have.
-  MatrixShape running_matrix;
+  std::uint64_t in_flight = 0;  // The number of calls in flight.
+  // The tensor length of the calls in flight that have feedback.
+  std::size_t in_flight_length = 0;
+  MatrixShape in_flight_matrix;  // The shape of the "lowrank" calls in flight.
 };
 
 struct Streams::State {
-  State(std::uint64_t seed, Owner owner) : seed(seed), owner(owner) {}
+  State(std::uint64_t seed, StateOwner owner) : seed(seed), owner(owner) {}
 
-  StreamStates records() const {
+  StreamStates states() const {
     StreamStates copy;
     for (const auto& [key, stream] : streams) {
-      if (stream.record.calls > 0) copy.emplace(key, stream.record);
+      if (stream.committed.calls > 0) copy.emplace(key, stream.committed);
     }
     return copy;
   }
 
   void check_idle() const {
-    if (std::ranges::any_of(streams, [](const auto& entry) { return entry.second.running > 0; })) {
+    if (std::ranges::any_of(streams,
+                            [](const auto& entry) { return entry.second.in_flight > 0; })) {
       throw std::invalid_argument("wait for running operations before replacing their state");
     }
   }
 
-  void replace(std::uint64_t new_seed, const StreamStates& records) {
+  void replace(std::uint64_t new_seed, const StreamStates& states) {
     const std::lock_guard lock(mutex);
     check_idle();
     seed = new_seed;
     streams.clear();
-    for (const auto& [key, record] : records) streams[key].record = record;
+    for (const auto& [key, committed] : states) streams[key].committed = committed;
   }
 
   std::mutex mutex;
   std::uint64_t seed;
-  const Owner owner;
+  const StateOwner owner;
   std::map<std::string, StreamCall::Stream> streams;
 };
 
 struct Streams::Mark::Saved {
   std::uint64_t seed;
-  Owner owner;
-  StreamStates records;
+  StateOwner owner;
+  StreamStates states;
 };
 
 Streams::Streams(std::uint64_t seed, int rank, int size)
-    : state_(std::make_shared<State>(seed, Owner{rank, size})) {}
+    : state_(std::make_shared<State>(seed, StateOwner{rank, size})) {}
 
 std::uint64_t Streams::seed() const {
   const std::lock_guard lock(state_->mutex);
   return state_->seed;
 }
 
-bool Streams::belongs_to(int rank, int size) const { return state_->owner == Owner{rank, size}; }
+bool Streams::belongs_to(int rank, int size) const {
+  return state_->owner == StateOwner{rank, size};
+}
 
 Streams::Mark Streams::mark() const {
   const std::lock_guard lock(state_->mutex);
   Mark mark;
   mark.saved_ =
-      std::make_shared<Mark::Saved>(Mark::Saved{state_->seed, state_->owner, state_->records()});
+      std::make_shared<Mark::Saved>(Mark::Saved{state_->seed, state_->owner, state_->states()});
   return mark;
 }
 
 std::vector<float> Streams::residual(const std::string& key) const {
-  const Mark now = mark();
-  const auto found = now.saved_->records.find(key);
-  if (found == now.saved_->records.end()) return {};
-  const auto residual = Residual::moved(found->second.settled_residual(), -1, /*widen=*/true);
+  const Mark snapshot = mark();
+  const auto found = snapshot.saved_->states.find(key);
+  if (found == snapshot.saved_->states.end()) return {};
+  const auto residual = Residual::to_device(found->second.dense_residual(), -1, /*widen=*/true);
   if (!residual) return {};
   return {residual->floats(), residual->floats() + residual->count()};
 }
 
-void Streams::rewind(const Mark& mark) { state_->replace(mark.saved_->seed, mark.saved_->records); }
+void Streams::rewind(const Mark& mark) { state_->replace(mark.saved_->seed, mark.saved_->states); }
 
 void Streams::rewind_keys(const Mark& mark, const std::vector<std::string>& keys) {
-  const StreamStates& records = mark.saved_->records;
+  const StreamStates& states = mark.saved_->states;
   const std::lock_guard lock(state_->mutex);
   state_->check_idle();
   for (const std::string& key : keys)
-    state_->streams[key].record = records.contains(key) ? records.at(key) : StreamState();
+    state_->streams[key].committed = states.contains(key) ? states.at(key) : StreamState();
 }
 
 StateDict Streams::Mark::state_dict() const {
   StateDict state{.seed = saved_->seed};
-  for (const auto& [key, record] : saved_->records) {
-    state.streams.emplace(key, write_stream_state(record, saved_->owner));
+  for (const auto& [key, committed] : saved_->states) {
+    state.streams.emplace(key, write_stream_state(committed, saved_->owner));
   }
   return state;
 }
 
 void Streams::load_state_dict(const StateDict& state, bool residuals) {
-  StreamStates records;
+  StreamStates states;
   for (const auto& [key, bytes] : state.streams) {
-    auto [record, owner] = read_stream_state(bytes);
-    if (!residuals) record = {.calls = record.calls};
-    if (record.residual && owner != state_->owner) {
+    auto [committed, owner] = read_stream_state(bytes);
+    if (!residuals) committed = {.calls = committed.calls};
+    if (committed.residual && owner != state_->owner) {
       throw std::invalid_argument(
           cat("the residual of '", printable(key), "' belongs to rank ", owner.rank, " of ",
               owner.size, ", and this is rank ", state_->owner.rank, " of ", state_->owner.size,
               ": load each rank's own state, or pass residuals=False to start them from zero"));
     }
-    records.emplace(key, std::move(record));
+    states.emplace(key, std::move(committed));
   }
-  state_->replace(state.seed, records);
+  state_->replace(state.seed, states);
 }
 
 Codec StreamCall::next_codec(const Streams& streams, const std::string& key, const Codec& low_rank,
                              std::size_t count) {
   const std::lock_guard lock(streams.state_->mutex);
   const Stream& stream = streams.state_->streams[key];
-  const MatrixShape known = stream.record.qt ? stream.record.matrix : stream.running_matrix;
-  const MatrixShape given = MatrixShape::of(low_rank, count);
-  if (known != MatrixShape() && known != given && low_rank.remembers()) {
-    throw std::invalid_argument(cat("the low-rank state", of_key(key), " is for a matrix of ",
-                                    known.rows, " x ", known.columns,
-                                    ", and this tensor is one of ", given.rows, " x ",
-                                    given.columns, ": each tensor needs a stream of its own"));
+  const MatrixShape expected =
+      stream.committed.qt ? stream.committed.matrix : stream.in_flight_matrix;
+  const MatrixShape actual = MatrixShape::of(low_rank, count);
+  if (expected != MatrixShape() && expected != actual && low_rank.remembers()) {
+    throw std::invalid_argument(cat("the low-rank state", describe_key(key), " is for a matrix of ",
+                                    expected.rows, " x ", expected.columns,
+                                    ", and this tensor is one of ", actual.rows, " x ",
+                                    actual.columns, ": each tensor needs a stream of its own"));
   }
-  return stream.record.calls + stream.running < low_rank.low_rank()->warmup ? Codec() : low_rank;
+  return stream.committed.calls + stream.in_flight < low_rank.low_rank()->warmup ? Codec()
+                                                                                 : low_rank;
 }
 
 StreamCall::StreamCall(const Streams& streams, const std::string& key, Options options)
@@ -155,20 +164,21 @@ StreamCall::StreamCall(const Streams& streams, const std::string& key, Options o
   const std::lock_guard lock(state_->mutex);
   stream_ = &state_->streams[key];
   if (options.feedback) {
-    const StreamState& record = stream_->record;
-    const std::size_t expected = record.residual    ? record.residual->count()
-                                 : record.remainder ? record.remainder->matrix().count()
-                                                    : stream_->running_count;
+    const StreamState& committed = stream_->committed;
+    const std::size_t expected = committed.residual    ? committed.residual->count()
+                                 : committed.remainder ? committed.remainder->matrix().count()
+                                                       : stream_->in_flight_length;
     if (expected != 0 && expected != options.count) {
-      throw std::invalid_argument(cat("the residual", of_key(key), " has ", expected,
+      throw std::invalid_argument(cat("the residual", describe_key(key), " has ", expected,
                                       " values, and this tensor has ", options.count,
                                       ": each tensor needs a stream of its own"));
     }
-    stream_->running_count = options.count;
+    stream_->in_flight_length = options.count;
   }
-  if (factored()) stream_->running_matrix = matrix();
-  turn_ = stream_->record.calls + stream_->running++;
-  seed_ = random_word(random_word(random_word(state_->seed, hash(key)), turn_), state_->owner.rank);
+  if (is_low_rank()) stream_->in_flight_matrix = matrix();
+  index_ = stream_->committed.calls + stream_->in_flight++;
+  seed_ =
+      random_word(random_word(random_word(state_->seed, hash(key)), index_), state_->owner.rank);
 }
 
 StreamCall::~StreamCall() {
@@ -180,17 +190,17 @@ StreamCall::~StreamCall() {
 std::uint64_t StreamCall::seed(int hop) const { return random_word(seed_, hop); }
 
 bool StreamCall::follows(const StreamCall& earlier) const {
-  return (options_.feedback || factored()) && stream_ == earlier.stream_;
+  return (options_.feedback || is_low_rank()) && stream_ == earlier.stream_;
 }
 
 void StreamCall::open() {
-  const bool feeds_back = options_.feedback && options_.count > 0;
-  if (!feeds_back && !factored()) return;
+  const bool has_feedback = options_.feedback && options_.count > 0;
+  if (!has_feedback && !is_low_rank()) return;
   const std::lock_guard lock(state_->mutex);
-  const StreamState& record = stream_->record;
-  if (factored()) {
-    low_rank_.seed = random_word(state_->seed, record.calls);
-    if (record.matrix == matrix()) low_rank_.qt = record.qt;
+  const StreamState& committed = stream_->committed;
+  if (is_low_rank()) {
+    low_rank_.seed = random_word(state_->seed, committed.calls);
+    if (committed.matrix == matrix()) low_rank_.qt = committed.qt;
   }
   if (leaves_remainder()) {
     low_rank_.after = std::move(stream_->spare_remainder);
@@ -198,48 +208,50 @@ void StreamCall::open() {
       low_rank_.after = std::make_shared<low_rank::Remainder>(matrix());
     }
   } else {
-    const FeedbackOptions form = options_.feedback.value_or(FeedbackOptions());
-    next_ = std::move(stream_->spare);
-    if (next_.use_count() != 1 || next_->count() != options_.count || next_->bits() != form.bits ||
-        next_->device() != options_.device) {
-      next_ = std::make_shared<Residual>(options_.count, form.bits, options_.device);
+    const FeedbackOptions feedback_options = options_.feedback.value_or(FeedbackOptions());
+    after_ = std::move(stream_->spare);
+    if (after_.use_count() != 1 || after_->count() != options_.count ||
+        after_->bits() != feedback_options.bits || after_->device() != options_.device) {
+      after_ = std::make_shared<Residual>(options_.count, feedback_options.bits, options_.device);
     }
-    feedback_ = {.after = next_->operand(), .beta = form.beta};
+    feedback_ = {.after = after_->operand(), .beta = feedback_options.beta};
   }
-  if (!feeds_back) return;
+  if (!has_feedback) return;
 
-  feedback_.gain = options_.loss_scale / record.loss_scale;
-  if (leaves_remainder() && record.remainder) {
-    low_rank_.before = record.remainder;
+  feedback_.gain = options_.loss_scale / committed.loss_scale;
+  if (leaves_remainder() && committed.remainder) {
+    low_rank_.before = committed.remainder;
     return;
   }
-  // A policy may have changed the codec since, or the state may have been loaded.
-  before_ = Residual::moved(record.settled_residual(), options_.device, /*widen=*/factored());
+  // The residual may need converting: a policy may have changed the codec since the last call, or
+  // the state may have been loaded from a checkpoint.
+  before_ =
+      Residual::to_device(committed.dense_residual(), options_.device, /*widen=*/is_low_rank());
   if (before_) feedback_.before = before_->operand();
 }
 
 void StreamCall::commit(bool finite) {
   const std::lock_guard lock(state_->mutex);
-  StreamState& record = stream_->record;
+  StreamState& committed = stream_->committed;
   finite = finite && low_rank_.finite;
-  if (finite || !factored()) ++record.calls;
+  if (finite || !is_low_rank()) ++committed.calls;
   if (finite && low_rank_.qt) {
-    record.matrix = matrix();
-    record.qt = std::move(low_rank_.qt);
+    committed.matrix = matrix();
+    committed.qt = std::move(low_rank_.qt);
   }
   if (finite && options_.feedback && options_.count > 0) {
-    std::swap(record.residual, next_);
-    std::swap(record.remainder, low_rank_.after);
-    record.loss_scale = options_.loss_scale;
+    std::swap(committed.residual, after_);
+    std::swap(committed.remainder, low_rank_.after);
+    committed.loss_scale = options_.loss_scale;
     const std::uint64_t reset = options_.feedback->reset;
-    if (++record.age >= reset && reset != 0) {
-      record = {.calls = record.calls, .matrix = record.matrix, .qt = record.qt};
+    if (++committed.age >= reset && reset != 0) {
+      committed = {.calls = committed.calls, .matrix = committed.matrix, .qt = committed.qt};
     }
   }
   before_.reset();
   low_rank_.before.reset();
-  if (next_ || low_rank_.after) {  // Only the form that this call used is worth keeping.
-    stream_->spare = leaves_remainder() ? nullptr : std::move(next_);
+  if (after_ || low_rank_.after) {  // Keep a spare only in the form that this call used.
+    stream_->spare = leaves_remainder() ? nullptr : std::move(after_);
     stream_->spare_remainder = leaves_remainder() ? std::move(low_rank_.after) : nullptr;
   }
   stream_->end_call();

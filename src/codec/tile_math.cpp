@@ -13,7 +13,7 @@
 
 #include "codec/simd-inl.h"
 
-// Mostly plain loops, which the compiler vectorises once for each instruction set.
+// Most of these are plain loops, which the compiler vectorises once for each instruction set.
 HWY_BEFORE_NAMESPACE();
 namespace thinwire::tile_math::HWY_NAMESPACE {
 namespace {
@@ -24,12 +24,12 @@ using thinwire::HWY_NAMESPACE::put;
 #endif
 
 void copy(std::byte* to, const std::byte* from, std::size_t size) {
-  constexpr std::size_t kLine = 64;
+  constexpr std::size_t kCacheLine = 64;
   std::size_t i = 0;
-  for (; i + kLine <= size; i += kLine) {
+  for (; i + kCacheLine <= size; i += kCacheLine) {
     prefetch_ahead(from + i);
     prefetch_ahead(to + i);
-    std::memcpy(to + i, from + i, kLine);
+    std::memcpy(to + i, from + i, kCacheLine);
   }
   if (i < size) std::memcpy(to + i, from + i, size - i);
 }
@@ -80,14 +80,15 @@ bool subtract(std::span<float> out, const float* x, const float* y, [[maybe_unus
   return peak < kInfinityBits;
 }
 
-HWY_INLINE float with_own_nan(float x) { return magnitude_bits(x) > kInfinityBits ? kNaN : x; }
+HWY_INLINE float canonicalize_nan(float x) { return magnitude_bits(x) > kInfinityBits ? kNaN : x; }
 
 void finish_sum(std::span<float> sum, int divisor) {
-  const auto by = static_cast<float>(divisor);
+  const auto denominator = static_cast<float>(divisor);
   if (std::has_single_bit(static_cast<unsigned>(divisor))) {
-    for (float& x : sum) x = with_own_nan(x * (1 / by));  // The same bits as dividing, sooner.
+    // For a power of two, multiplying gives the same bits as dividing, and is faster.
+    for (float& x : sum) x = canonicalize_nan(x * (1 / denominator));
   } else {
-    for (float& x : sum) x = with_own_nan(x / by);
+    for (float& x : sum) x = canonicalize_nan(x / denominator);
   }
 }
 
@@ -100,18 +101,19 @@ bool all_finite(std::span<const float> values) {
 constexpr std::size_t kPartials = 16;
 using Partials = double[kPartials];
 
+// Calls `add(index of the partial sum, value)` for each value.
 template <class Add>
 HWY_INLINE void accumulate(std::span<const float> values, Add add) {
   const std::size_t whole = values.size() / kPartials * kPartials;
   for (std::size_t first = 0; first < whole; first += kPartials) {
     prefetch_ahead(&values[first]);
-#pragma GCC unroll 4  // Unrolled further, it would no longer be vectorised.
+#pragma GCC unroll 4  // If unrolled further, the loop is no longer vectorised.
     for (std::size_t i = 0; i < kPartials; ++i) add(i, values[first + i]);
   }
   for (std::size_t i = whole; i < values.size(); ++i) add(i - whole, values[i]);
 }
 
-HWY_INLINE double total(Partials& partials) {
+HWY_INLINE double add_partials(Partials& partials) {
   for (std::size_t half = kPartials / 2; half > 0; half /= 2) {
     for (std::size_t i = 0; i < half; ++i) partials[i] += partials[i + half];
   }
@@ -121,16 +123,17 @@ HWY_INLINE double total(Partials& partials) {
 double sum_of_magnitudes(std::span<const float> values) {
   Partials sums = {};
   accumulate(values, [&](std::size_t i, double x) HWY_ATTR { sums[i] += std::abs(x); });
-  return total(sums);
+  return add_partials(sums);
 }
 
 double sum_of_squares(std::span<const float> values) {
   Partials sums = {};
   accumulate(values, [&](std::size_t i, double x) HWY_ATTR { sums[i] += x * x; });
-  return total(sums);
+  return add_partials(sums);
 }
 
-// In one pass, measured from the first value so that a large mean does not swamp the spread.
+// Works in one pass. The first value is subtracted from all, so that a large mean does not destroy
+// the precision of the variance.
 Spread spread_of(std::span<const float> values) {
   const double origin = values[0];
   Partials sums = {};
@@ -139,9 +142,9 @@ Spread spread_of(std::span<const float> values) {
     sums[i] += x - origin;
     squares[i] += (x - origin) * (x - origin);
   });
-  const double sum = total(sums);
+  const double sum = add_partials(sums);
   const double shift = sum / static_cast<double>(values.size());
-  return {origin + shift, std::abs(total(squares) - sum * shift)};
+  return {origin + shift, std::abs(add_partials(squares) - sum * shift)};
 }
 
 std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset) {

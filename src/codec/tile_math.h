@@ -1,7 +1,7 @@
 #pragma once
 
-// Passes over a tile. Each is one IEEE operation per value, or a sum in a fixed order, so the
-// vector width cannot change a result.
+// Vectorised loops over one tile of a step (step.h). Each loop does the same IEEE operations on
+// each value, or sums in a fixed order, so the vector width cannot change a result.
 
 #include <cstddef>
 #include <cstdint>
@@ -9,40 +9,44 @@
 
 namespace thinwire::tile_math {
 
-/// As `memcpy`, which at this size uses a string instruction that on some processors is several
-/// times slower when both ends lie at nearly the same place in their pages.
+/// Copies as `memcpy` does. At this size `memcpy` uses a string instruction, which on some
+/// processors is several times slower when both addresses have nearly the same page offset.
 void copy(std::byte* to, const std::byte* from, std::size_t size);
 /// `sum[i] += addend[i]`, for floats of any alignment.
 void add(std::span<float> sum, const std::byte* addend);
-/// `out[i] = x[i] + y[i] * gain`, rounded twice. `out` may be `x` or `y`.
+/// `out[i] = x[i] + y[i] * gain`, without a fused multiply-add. `out` may be `x` or `y`.
 void add_scaled(std::span<float> out, const float* x, const float* y, float gain);
 void scale(std::span<float> values, float gain);
-/// `out[i] = x[i] - y[i]`, past the cache if told to `stream`. Returns whether all are finite.
+/// `out[i] = x[i] - y[i]`, with non-temporal stores if `stream` is set. Returns whether all results
+/// are finite.
 bool subtract(std::span<float> out, const float* x, const float* y, bool stream);
-/// Divides, and replaces every NaN by the library's own.
+/// Divides by `divisor`, and replaces every NaN by `kNaN`.
 void finish_sum(std::span<float> sum, int divisor);
 bool all_finite(std::span<const float> values);
 
-// Sums are in fp64, where no float can overflow or vanish. Value i joins partial sum i mod 16, and
-// those are added as a balanced tree.
+// These sums are in fp64, where no fp32 value or its square overflows or underflows. Value i goes
+// into partial sum i mod 16, and the partial sums are added as a balanced tree.
 double sum_of_magnitudes(std::span<const float> values);
 double sum_of_squares(std::span<const float> values);
 
+/// The statistics from which a mean and a standard deviation follow.
 struct Spread {
   double mean;
-  double squares;  ///< The sum of squared distances from the mean. Finite if all values are.
+  /// The sum of squared deviations from the mean. Finite if all values are.
+  double squares;
 };
-/// Of at least one value.
+/// `values` must not be empty.
 Spread spread_of(std::span<const float> values);
 
 inline constexpr std::uint32_t kChecksumStride = 0x9e3779b1;
-/// Of the word that holds the byte `offset` into a payload.
+/// Returns the weight of the 32-bit word that holds byte number `offset` of a payload.
 constexpr std::uint32_t checksum_weight(std::size_t offset) {
   return (offset / 4 * 2 + 1) * kChecksumStride;
 }
 
-/// What `bytes`, which lie `offset` into a payload, add to its checksum. That is the sum, modulo
-/// 2^64, of each 32-bit word times an odd 32-bit weight, so any pieces may come in any order.
+/// Returns the contribution to a payload's checksum of `bytes`, which start at `offset` in the
+/// payload. The checksum is the sum, modulo 2^64, of each 32-bit word times an odd 32-bit weight,
+/// so it can be computed from any pieces in any order.
 std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset);
 
 }  // namespace thinwire::tile_math

@@ -1,5 +1,7 @@
 #pragma once
 
+// Tracing of asynchronous operations, for use inside the library.
+
 #include <optional>
 #include <string_view>
 
@@ -7,14 +9,15 @@
 
 namespace thinwire::trace {
 
-/// Starts the trace that the environment asks for, if this process has had none.
+/// Starts a trace if `THINWIRE_TRACE` is set and this process has not had a trace yet.
 void start_from_environment(int rank);
 
-/// The spans of one operation, in a lane that is its own until it ends. It is made on the caller's
-/// thread, and used on the event loop. With tracing off, it does nothing.
+/// Records the spans of one operation, in a lane that no other operation uses until this one ends.
+/// An activity is created on the caller's thread and then used on the event loop. It does nothing
+/// if tracing is off.
 class Activity {
  public:
-  /// A span inside the execution, for as long as this lives.
+  /// Records a span inside the operation's execution, for as long as this object lives.
   class [[nodiscard]] Step {
    public:
     Step(Activity& activity, const char* name);
@@ -29,18 +32,20 @@ class Activity {
   };
 
   Activity() = default;
-  /// Without a `lane`, the name serves.
+  /// Begins the operation's "enqueue" span. If `lane` is empty, `name` is also the lane's name.
   Activity(std::string_view name, const std::string& lane);
   Activity(Activity&&) = default;
   Activity& operator=(Activity&&) = default;
   ~Activity();
 
+  /// Whether the operation is being traced.
   explicit operator bool() const { return lane_ != nullptr; }
 
+  /// Begins the "execute" span, which lasts until the activity is destroyed.
   void begin_execution();
-  /// It has nothing to do, until the next step or its end.
+  /// Begins a span in which the operation waits. The next `Step`, or the operation's end, ends it.
   void stall(const char* name = "wait");
-  /// Whether it has bytes that have yet to leave.
+  /// Says whether the operation has bytes waiting to be sent. That time shows as a "wire" span.
   void set_sending(bool sending);
 
  private:
@@ -48,11 +53,12 @@ class Activity {
 
   std::string name_;
   std::shared_ptr<Lane> lane_;
-  int caller_ = 0;
-  std::int64_t enqueued_ = 0;
-  std::optional<std::int64_t> executing_;
-  std::optional<std::int64_t> sending_;
-  std::optional<std::int64_t> stalled_;
+  int caller_thread_ = 0;
+  // Times are nanoseconds on the steady clock. An empty time means that the span is not open.
+  std::int64_t enqueued_at_ = 0;
+  std::optional<std::int64_t> executing_since_;
+  std::optional<std::int64_t> sending_since_;
+  std::optional<std::int64_t> stalled_since_;
   const char* stall_name_ = nullptr;
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// An allocator and a vector for arrays that SIMD kernels work on.
+
 #include <sys/mman.h>
 
 #include <cstddef>
@@ -8,7 +10,7 @@
 
 namespace thinwire {
 
-/// Starts an array on a cache line, and asks for huge pages where it is large enough to fill some.
+/// Aligns an array to a cache line, and asks for huge pages if the array fills at least two.
 template <class T>
 struct AlignedAllocator {
   using value_type = T;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Helpers for reading and writing little-endian binary data.
+
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -17,23 +19,25 @@ namespace thinwire {
 
 static_assert(std::endian::native == std::endian::little, "every format is little-endian");
 
-// Marks what kernels call too. They may call any `constexpr` function.
+// Marks a function that CUDA kernels also call. A `constexpr` function needs no mark.
 #ifdef __CUDACC__
 #define THINWIRE_SHARED __host__ __device__
 #else
 #define THINWIRE_SHARED
 #endif
 
+/// Reads a value from an address of any alignment.
 template <class T>
-THINWIRE_SHARED T load(const std::byte* at) {
+THINWIRE_SHARED T load(const std::byte* address) {
   T value;
-  std::memcpy(&value, at, sizeof value);
+  std::memcpy(&value, address, sizeof value);
   return value;
 }
 
+/// Writes a value to an address of any alignment.
 template <class T>
-THINWIRE_SHARED void store(std::byte* at, T value) {
-  std::memcpy(at, &value, sizeof value);
+THINWIRE_SHARED void store(std::byte* address, T value) {
+  std::memcpy(address, &value, sizeof value);
 }
 
 constexpr std::size_t ceil_div(std::size_t value, std::size_t unit) {
@@ -50,6 +54,7 @@ inline std::string_view text_of(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
+/// Appends values to a growing buffer, each as its bytes in memory.
 class ByteWriter {
  public:
   ByteWriter() { bytes_.reserve(128); }
@@ -64,7 +69,7 @@ class ByteWriter {
     if (!bytes.empty()) std::memcpy(bytes_.data() + used, bytes.data(), bytes.size());
     return *this;
   }
-  /// A 32-bit length, then the bytes.
+  /// Appends a 32-bit length, then the characters.
   ByteWriter& put_text(std::string_view text) {
     return put(static_cast<std::uint32_t>(text.size())).put_bytes(bytes_of(text));
   }
@@ -76,9 +81,10 @@ class ByteWriter {
   std::vector<std::byte> bytes_;
 };
 
-/// Reads bytes from outside. Running past their end is a `DecodeError` that names `what` they are.
+/// Reads untrusted bytes, which must outlive the reader. Reading past the end throws `DecodeError`.
 class ByteReader {
  public:
+  /// `what` names the data in error messages, as in "invalid <what>: it is cut short".
   ByteReader(std::span<const std::byte> bytes, std::string_view what) : rest_(bytes), what_(what) {}
 
   template <class T>
@@ -92,9 +98,10 @@ class ByteReader {
     return bytes;
   }
   std::string_view get_text() { return text_of(get_bytes(get<std::uint32_t>())); }
+  /// The bytes that have not been read yet.
   std::span<const std::byte> rest() const { return rest_; }
 
-  /// Checks the magic letters and version byte with which every stored format begins.
+  /// Checks the magic string and version byte with which every stored format begins.
   void expect_format(std::string_view magic, std::uint8_t version) {
     if (text_of(get_bytes(magic.size())) != magic) fail(cat("it does not start with ", magic));
     if (const int found = get<std::uint8_t>(); found != version) {
@@ -102,8 +109,9 @@ class ByteReader {
     }
   }
 
-  [[noreturn]] void fail(std::string_view why) const {
-    throw DecodeError(cat("invalid ", what_, ": ", why));
+  /// Throws a `DecodeError` with the given reason.
+  [[noreturn]] void fail(std::string_view reason) const {
+    throw DecodeError(cat("invalid ", what_, ": ", reason));
   }
 
  private:

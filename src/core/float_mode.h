@@ -1,5 +1,7 @@
 #pragma once
 
+// Control of the processor's floating-point mode.
+
 #include <cstdint>
 
 #if defined(__x86_64__)
@@ -8,15 +10,15 @@
 
 namespace thinwire {
 
-/// Holds the thread to IEEE defaults (round to nearest, subnormals kept) for a scope. A rank that
-/// called torch.set_flush_denormal would otherwise compute other bits than its peers.
+/// Puts the thread in the IEEE default mode (round to nearest, subnormals kept) for a scope. A rank
+/// that called torch.set_flush_denormal would otherwise compute different bits from its peers.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() {
-    if (changed()) write(saved_ & ~kModeBits);
+    if (was_non_default()) write(saved_ & ~kModeBits);
   }
   ~DefaultFloatMode() {
-    if (changed()) write(saved_);
+    if (was_non_default()) write(saved_);
   }
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
@@ -40,7 +42,7 @@ class DefaultFloatMode {
   static void write(std::uint64_t /*mode*/) {}
 #endif
 
-  bool changed() const { return (saved_ & kModeBits) != 0; }
+  bool was_non_default() const { return (saved_ & kModeBits) != 0; }
 
   std::uint64_t saved_ = read();
 };

@@ -34,72 +34,75 @@ std::atomic<int>& thread_limit() {
   return limit;
 }
 
-class Pool {
+// Worker threads that help with one `parallel_for` at a time. Workers are started on demand.
+class ThreadPool {
  public:
-  /// Never destroyed, as its threads sleep until the process ends. A forked child, which has none
-  /// of them, starts again with an empty pool.
-  static Pool& instance() {
-    static Pool* pool = [] {
-      pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
-      return new Pool;
+  /// The pool is never destroyed, as its threads sleep until the process ends. A forked child has
+  /// none of those threads, so it starts again with an empty pool.
+  static ThreadPool& instance() {
+    static ThreadPool* pool = [] {
+      pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
+      return new ThreadPool;
     }();
     return *pool;
   }
 
-  bool try_run(std::size_t count, std::size_t helpers, const Task& task) {
+  /// Runs all tasks on the caller and up to `workers` threads. Returns false if the pool is busy.
+  bool try_run(std::size_t count, std::size_t workers, const Task& task) {
     std::unique_lock lock(mutex_);
     if (task_ != nullptr) return false;
-    for (; threads_ < helpers; ++threads_) std::thread([this] { serve(); }).detach();
+    for (; started_workers_ < workers; ++started_workers_)
+      std::thread([this] { run_worker(); }).detach();
     task_ = &task;
     count_ = count;
-    next_ = 0;
-    seats_ = helpers;
+    next_index_ = 0;
+    open_slots_ = workers;
     lock.unlock();
-    work_.notify_all();
-    drain();
+    work_ready_.notify_all();
+    run_tasks();
     lock.lock();
-    seats_ = 0;  // A helper that has not woken up by now is not waited for.
-    idle_.wait(lock, [this] { return working_ == 0; });
+    open_slots_ = 0;  // Do not wait for workers that have not woken up yet.
+    workers_idle_.wait(lock, [this] { return busy_workers_ == 0; });
     task_ = nullptr;
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
     return true;
   }
 
  private:
-  void drain() {
+  void run_tasks() {
     try {
-      for (std::size_t index = 0; (index = next_++) < count_;) (*task_)(index);
+      for (std::size_t index = 0; (index = next_index_++) < count_;) (*task_)(index);
     } catch (...) {
       const std::lock_guard lock(mutex_);
       error_ = std::current_exception();
-      next_ = count_;
+      next_index_ = count_;
     }
   }
 
-  [[noreturn]] void serve() {
+  [[noreturn]] void run_worker() {
     pthread_setname_np(pthread_self(), "thinwire-pool");
     std::unique_lock lock(mutex_);
     while (true) {
-      work_.wait(lock, [this] { return seats_ > 0; });
-      --seats_;
-      ++working_;
+      work_ready_.wait(lock, [this] { return open_slots_ > 0; });
+      --open_slots_;
+      ++busy_workers_;
       lock.unlock();
-      drain();
+      run_tasks();
       lock.lock();
-      if (--working_ == 0) idle_.notify_one();
+      if (--busy_workers_ == 0) workers_idle_.notify_one();
     }
   }
 
   std::mutex mutex_;
-  std::condition_variable work_;
-  std::condition_variable idle_;
-  std::size_t threads_ = 0;
-  std::size_t seats_ = 0;
-  std::size_t working_ = 0;
-  const Task* task_ = nullptr;
+  std::condition_variable work_ready_;
+  std::condition_variable workers_idle_;
+  std::size_t started_workers_ = 0;
+  std::size_t open_slots_ = 0;  // How many more workers may join the current call.
+  std::size_t busy_workers_ = 0;
+  const Task* task_ = nullptr;  // Null while the pool is free.
   std::exception_ptr error_;
   std::size_t count_ = 0;
-  std::atomic<std::size_t> next_ = 0;
+  std::atomic<std::size_t> next_index_ = 0;
 };
 
 }  // namespace
@@ -114,7 +117,7 @@ void set_num_threads(int threads) {
 
 void parallel_for(std::size_t count, const Task& task) {
   const std::size_t threads = std::min<std::size_t>(count, num_threads());
-  if (threads > 1 && Pool::instance().try_run(count, threads - 1, task)) return;
+  if (threads > 1 && ThreadPool::instance().try_run(count, threads - 1, task)) return;
   for (std::size_t index = 0; index < count; ++index) task(index);
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// SHA-256 digests.
+
 #include <array>
 #include <cstddef>
 #include <memory>
@@ -9,7 +11,7 @@ struct evp_md_ctx_st;
 
 namespace thinwire {
 
-/// OpenSSL's.
+/// An incremental SHA-256 computation, by OpenSSL.
 class Sha256 {
  public:
   using Sum = std::array<std::byte, 32>;
@@ -18,7 +20,7 @@ class Sha256 {
 
   Sha256();
   Sha256& add(std::span<const std::byte> bytes);
-  /// Starts afresh.
+  /// Returns the digest of all bytes added, and resets this object for new input.
   Sum finish();
 
  private:

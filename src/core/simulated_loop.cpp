@@ -1,9 +1,12 @@
+// Implements `SimulatedLoop`, the event loop with a simulated clock.
+
 #include "thinwire/core/event_loop.h"
 
 namespace thinwire {
 
 void SimulatedLoop::post_after(Duration delay, Task task) {
-  tasks_.emplace(now_ + delay, std::move(task));  // Equal times keep their order of arrival.
+  // Tasks that are due at the same time run in the order in which they were posted.
+  tasks_.emplace(now_ + delay, std::move(task));
 }
 
 void SimulatedLoop::await(const Future& future) {

@@ -12,17 +12,17 @@
 namespace thinwire {
 namespace {
 
-template <std::size_t kItem>
+template <std::size_t kItemBytes>
 void copy_items(std::byte* to, std::ptrdiff_t to_step, const std::byte* from,
                 std::ptrdiff_t from_step, std::ptrdiff_t count) {
   for (std::ptrdiff_t i = 0; i < count; ++i) {
-    std::memcpy(to + i * to_step, from + i * from_step, kItem);
+    std::memcpy(to + i * to_step, from + i * from_step, kItemBytes);
   }
 }
 
-void copy_items(std::ptrdiff_t item, std::byte* to, std::ptrdiff_t to_step, const std::byte* from,
-                std::ptrdiff_t from_step, std::ptrdiff_t count) {
-  switch (item) {
+void copy_items(std::ptrdiff_t item_bytes, std::byte* to, std::ptrdiff_t to_step,
+                const std::byte* from, std::ptrdiff_t from_step, std::ptrdiff_t count) {
+  switch (item_bytes) {
     case 1:
       return copy_items<1>(to, to_step, from, from_step, count);
     case 2:
@@ -36,8 +36,8 @@ void copy_items(std::ptrdiff_t item, std::byte* to, std::ptrdiff_t to_step, cons
 
 Shape row_major_strides(const Shape& shape) {
   Shape strides(shape.size(), 1);
-  for (std::size_t axis = shape.size(); axis-- > 1;) {
-    strides[axis - 1] = strides[axis] * shape[axis];
+  for (std::size_t dim = shape.size(); dim-- > 1;) {
+    strides[dim - 1] = strides[dim] * shape[dim];
   }
   return strides;
 }
@@ -48,7 +48,7 @@ std::size_t count_of(const Shape& shape) {
   if (shape.size() > kMaxAxes) {
     throw std::invalid_argument(cat("a tensor has at most ", kMaxAxes, " axes"));
   }
-  // An empty axis does not excuse the others: their product still has to fit in a stride.
+  // A dimension of length 0 does not lift the limit: the other lengths' product must fit a stride.
   std::size_t product = 1;
   for (const std::int64_t length : shape) {
     if (length < 0 || static_cast<std::size_t>(length) > kMaxValues / product) {
@@ -73,9 +73,9 @@ TensorView::TensorView(void* data, DType dtype, Shape shape, Shape strides)
           "a tensor needs one stride for each axis");
   strides_ = row_major_strides(shape_);
   if (count_ == 0) return;
-  for (std::size_t axis = 0; axis < strides.size(); ++axis) {
-    if (shape_[axis] == 1 || strides[axis] == strides_[axis]) continue;
-    strides_[axis] = strides[axis];
+  for (std::size_t dim = 0; dim < strides.size(); ++dim) {
+    if (shape_[dim] == 1 || strides[dim] == strides_[dim]) continue;
+    strides_[dim] = strides[dim];
     contiguous_ = false;
   }
   if (reinterpret_cast<std::uintptr_t>(data) % item_size(dtype) != 0) contiguous_ = false;
@@ -86,49 +86,49 @@ TensorView::TensorView(const void* data, DType dtype, Shape shape, Shape strides
   read_only_ = true;
 }
 
-// Calls copy(address, step in bytes, values already passed, values in this run) for each stretch
-// of the last axis.
+// Splits the range into runs along the last dimension. For each run, calls copy(address, stride in
+// bytes, values before this run, values in this run).
 template <class Copy>
 void TensorView::for_each_run(std::size_t first, std::size_t count, Copy copy) const {
-  const auto item = static_cast<std::ptrdiff_t>(item_size(dtype_));
-  const std::int64_t row = shape_.empty() ? 1 : shape_.back();
-  const std::int64_t step = shape_.empty() ? item : strides_.back() * item;
+  const auto item_bytes = static_cast<std::ptrdiff_t>(item_size(dtype_));
+  const std::int64_t row_length = shape_.empty() ? 1 : shape_.back();
+  const std::int64_t step = shape_.empty() ? item_bytes : strides_.back() * item_bytes;
   const auto total = static_cast<std::int64_t>(count);
-  for (std::int64_t passed = 0; passed < total;) {
-    const std::int64_t number = static_cast<std::int64_t>(first) + passed;
+  for (std::int64_t copied = 0; copied < total;) {
+    const std::int64_t index = static_cast<std::int64_t>(first) + copied;
     std::int64_t offset = 0;
-    std::int64_t rest = number;
-    for (std::size_t axis = shape_.size(); axis-- > 0; rest /= shape_[axis]) {
-      offset += rest % shape_[axis] * strides_[axis];
+    std::int64_t rest = index;
+    for (std::size_t dim = shape_.size(); dim-- > 0; rest /= shape_[dim]) {
+      offset += rest % shape_[dim] * strides_[dim];
     }
-    const std::int64_t run = std::min(row - number % row, total - passed);
-    copy(data_ + offset * item, step, passed, run);
-    passed += run;
+    const std::int64_t run = std::min(row_length - index % row_length, total - copied);
+    copy(data_ + offset * item_bytes, step, copied, run);
+    copied += run;
   }
 }
 
 void TensorView::read(std::size_t first, std::size_t count, std::byte* packed) const {
-  const auto item = static_cast<std::ptrdiff_t>(item_size(dtype_));
-  for_each_run(first, count, [&](const std::byte* at, auto step, auto passed, auto run) {
-    copy_items(item, packed + passed * item, item, at, step, run);
+  const auto item_bytes = static_cast<std::ptrdiff_t>(item_size(dtype_));
+  for_each_run(first, count, [&](const std::byte* at, auto step, auto copied, auto run) {
+    copy_items(item_bytes, packed + copied * item_bytes, item_bytes, at, step, run);
   });
 }
 
 void TensorView::write(std::size_t first, std::size_t count, const std::byte* packed) const {
-  const auto item = static_cast<std::ptrdiff_t>(item_size(dtype_));
-  for_each_run(first, count, [&](std::byte* at, auto step, auto passed, auto run) {
-    copy_items(item, at, step, packed + passed * item, item, run);
+  const auto item_bytes = static_cast<std::ptrdiff_t>(item_size(dtype_));
+  for_each_run(first, count, [&](std::byte* at, auto step, auto copied, auto run) {
+    copy_items(item_bytes, at, step, packed + copied * item_bytes, item_bytes, run);
   });
 }
 
 std::pair<std::intptr_t, std::intptr_t> TensorView::extent() const {
-  const auto item = static_cast<std::intptr_t>(item_size(dtype_));
+  const auto item_bytes = static_cast<std::intptr_t>(item_size(dtype_));
   const auto start = reinterpret_cast<std::intptr_t>(data_);
   if (count_ == 0) return {start, start};
-  std::pair range{start, start + item};
-  for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
-    const std::intptr_t reach = (shape_[axis] - 1) * strides_[axis] * item;
-    (reach < 0 ? range.first : range.second) += reach;
+  std::pair range{start, start + item_bytes};
+  for (std::size_t dim = 0; dim < shape_.size(); ++dim) {
+    const std::intptr_t max_offset = (shape_[dim] - 1) * strides_[dim] * item_bytes;
+    (max_offset < 0 ? range.first : range.second) += max_offset;
   }
   return range;
 }
@@ -159,19 +159,19 @@ bool TensorView::aliases(const TensorView& other) const {
 void TensorView::check_writable() const {
   require(!read_only_, "the output tensor is read-only: pass a writable one as out");
   if (contiguous_) return;
-  // No two values share an address if each stride steps over everything that the smaller ones
-  // reach.
-  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
-  for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
-    if (shape_[axis] > 1) axes.emplace_back(std::abs(strides_[axis]), shape_[axis]);
+  // No two values share an address if each stride exceeds the largest offset that the dimensions
+  // with smaller strides can reach.
+  std::vector<std::pair<std::int64_t, std::int64_t>> dims;
+  for (std::size_t dim = 0; dim < shape_.size(); ++dim) {
+    if (shape_[dim] > 1) dims.emplace_back(std::abs(strides_[dim]), shape_[dim]);
   }
-  std::ranges::sort(axes);
-  std::int64_t reach = 0;
-  for (const auto& [stride, length] : axes) {
-    require(stride > reach,
+  std::ranges::sort(dims);
+  std::int64_t max_offset = 0;
+  for (const auto& [stride, length] : dims) {
+    require(stride > max_offset,
             "the output tensor repeats its values in memory, as an expanded view does: "
             "pass an ordinary one as out");
-    reach += stride * (length - 1);
+    max_offset += stride * (length - 1);
   }
 }
 

@@ -14,15 +14,18 @@
 namespace thinwire {
 namespace {
 
-// Controls, and the marks for lines, direction and byte order. UTF-8 sorts as its code points do.
-bool steers_the_terminal(std::string_view character) {
-  const auto among = [&](std::string_view first, std::string_view last) {
+// True for control characters, and for Unicode's line separators, direction marks and byte-order
+// mark. The comparisons work because UTF-8 strings sort in the order of their code points.
+bool is_control_character(std::string_view character) {
+  const auto in_range = [&](std::string_view first, std::string_view last) {
     return first <= character && character <= last;
   };
-  return character < " " || among("\x7f", "\xc2\x9f") || among("\xe2\x80\xa8", "\xe2\x80\xae") ||
-         among("\xe2\x81\xa6", "\xe2\x81\xa9") || character == "\ufeff";
+  return character < " " || in_range("\x7f", "\xc2\x9f") ||
+         in_range("\xe2\x80\xa8", "\xe2\x80\xae") || in_range("\xe2\x81\xa6", "\xe2\x81\xa9") ||
+         character == "\ufeff";
 }
 
+// The Levenshtein distance, with `typed` converted to lower case.
 std::size_t edit_distance(std::string_view typed, std::string_view name) {
   std::vector<std::size_t> row(name.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -73,8 +76,8 @@ std::string describe_ranks(const std::vector<int>& ranks) {
 }
 
 std::size_t character_length(std::string_view text) {
-  constexpr std::size_t kLongest = 4;
-  if (text.empty() || utf8::find_invalid(text.substr(0, kLongest)) == 0) return 0;
+  constexpr std::size_t kMaxCharacterBytes = 4;
+  if (text.empty() || utf8::find_invalid(text.substr(0, kMaxCharacterBytes)) == 0) return 0;
   const char* end = text.data();
   utf8::unchecked::next(end);
   return end - text.data();
@@ -87,7 +90,7 @@ std::string printable(std::string_view text, std::size_t limit) {
     const std::string_view character = text.substr(at, std::max<std::size_t>(length, 1));
     at += character.size();
     if (at > limit) return shown + "...";
-    if (length != 0 && !steers_the_terminal(character)) {
+    if (length != 0 && !is_control_character(character)) {
       shown += character;
       continue;
     }
@@ -99,11 +102,11 @@ std::string printable(std::string_view text, std::size_t limit) {
 }
 
 std::string_view trimmed(std::string_view text) {
-  // Also the invisible characters that editors, web pages and East Asian keyboards leave behind.
-  constexpr std::string_view kBlanks[] = {" ",      "\t",     "\r",     "\n",
-                                          "\u00a0", "\u200b", "\u3000", "\ufeff"};
-  for (std::size_t before = 0; std::exchange(before, text.size()) != text.size();) {
-    for (const std::string_view blank : kBlanks) {
+  // The list includes invisible characters that editors, web pages and East Asian keyboards add.
+  constexpr std::string_view kWhitespace[] = {" ",      "\t",     "\r",     "\n",
+                                              "\u00a0", "\u200b", "\u3000", "\ufeff"};
+  for (std::size_t previous_size = 0; std::exchange(previous_size, text.size()) != text.size();) {
+    for (const std::string_view blank : kWhitespace) {
       if (text.starts_with(blank)) text.remove_prefix(blank.size());
       if (text.ends_with(blank)) text.remove_suffix(blank.size());
     }
@@ -120,11 +123,11 @@ const std::string& checked_path(const std::string& path) {
 std::string unknown_name(std::string_view kind, std::string_view word,
                          const std::vector<std::string>& known) {
   const std::string shown = printable(word, 64);
-  const std::string complaint = cat("unknown ", kind, " '", shown, "'");
-  if (known.empty()) return complaint + ": there are none";
+  const std::string message = cat("unknown ", kind, " '", shown, "'");
+  if (known.empty()) return message + ": there are none";
   const auto nearest = std::ranges::min_element(
       known, {}, [&](const auto& name) { return edit_distance(shown, name); });
-  return cat(complaint, ": did you mean '", *nearest, "'? (known: ", join(known), ")");
+  return cat(message, ": did you mean '", *nearest, "'? (known: ", join(known), ")");
 }
 
 std::optional<std::string> environment(const char* name) {

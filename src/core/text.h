@@ -1,5 +1,7 @@
 #pragma once
 
+// String helpers for error messages, options and environment variables.
+
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,10 +12,10 @@
 
 namespace thinwire {
 
-/// The shortest text that reads back as `value`.
+/// Returns the shortest text that parses back to `value`.
 std::string to_text(float value);
 
-/// Strings and numbers, one after the other.
+/// Concatenates strings and numbers.
 template <class... Parts>
 std::string cat(const Parts&... parts) {
   std::string text;
@@ -30,6 +32,7 @@ std::string cat(const Parts&... parts) {
   return text;
 }
 
+/// Joins the items with ", ".
 template <class Range>
 std::string join(const Range& items) {
   std::string text;
@@ -37,27 +40,32 @@ std::string join(const Range& items) {
   return text;
 }
 
+/// Splits at every `separator`, and keeps empty pieces.
 std::vector<std::string_view> split(std::string_view text, char separator);
+/// Returns nothing unless all of `text` is a decimal integer that fits.
 std::optional<long long> parse_integer(std::string_view text);
 
-/// Such as "2.5 s".
+/// Returns text such as "2.5 s".
 std::string describe(Duration duration);
-/// "rank 1" or "ranks 1, 3".
+/// Returns text such as "rank 1" or "ranks 1, 3".
 std::string describe_ranks(const std::vector<int>& ranks);
-/// The length of the UTF-8 character with which `text` begins, or 0 if there is none.
+/// Returns the bytes in the first UTF-8 character of `text`, or 0 if there is no valid character.
 std::size_t character_length(std::string_view text);
-/// Text from outside, cut short, and with escapes for controls and for bytes that are not UTF-8.
+/// Makes untrusted text safe to print: truncates it to `limit` bytes, and escapes control
+/// characters and invalid UTF-8.
 std::string printable(std::string_view text, std::size_t limit = 1000);
-/// Without the byte-order mark and the blanks that a line of a file may have around it.
+/// Strips whitespace and byte-order marks from both ends, such as from a line of a file.
 std::string_view trimmed(std::string_view text);
-/// Refuses a NUL, at which the system would cut the path short and so take another file.
+/// Returns `path`, or throws `std::invalid_argument` if it contains a NUL. The system would
+/// truncate the path there, and so open a different file.
 const std::string& checked_path(const std::string& path);
 
-/// Says that `word` is no known `kind`, and which of `known` comes nearest.
+/// Returns an error message that says `word` is not a known `kind`, and suggests the nearest of the
+/// `known` words.
 std::string unknown_name(std::string_view kind, std::string_view word,
                          const std::vector<std::string>& known);
 
-/// The value of an environment variable, trimmed, unless that leaves nothing.
+/// Returns the trimmed value of an environment variable, or nothing if it is unset or blank.
 std::optional<std::string> environment(const char* name);
 
 }  // namespace thinwire

@@ -1,5 +1,7 @@
 #pragma once
 
+// The real `EventLoop`, which sockets share.
+
 #include <asio/executor_work_guard.hpp>
 #include <asio/io_context.hpp>
 #include <thread>
@@ -8,8 +10,8 @@
 
 namespace thinwire {
 
-/// Asio's event loop on a thread of its own, asleep when there is nothing to do. It must be
-/// destroyed from another thread.
+/// Runs Asio's event loop on its own thread, which sleeps when there is nothing to do. The loop
+/// must be destroyed from another thread.
 class ThreadLoop final : public EventLoop {
  public:
   ThreadLoop();

@@ -1,3 +1,5 @@
+// Tests of codec policies, and of splitting encoded tensors into chunks.
+
 #include "support.h"
 
 namespace thinwire::test {
@@ -16,18 +18,18 @@ TEST(Policy, NestsBySizeRoleAndName) {
   EXPECT_EQ(chosen(1000, "w", Role::kParameter), "none");
 }
 
-TEST(Policy, AMissingEntryIsRefused) {
+TEST(Policy, RejectsATensorWithNoEntry) {
   const TensorInfo info{.key = "w", .position = 1};
   for (const Policy& policy : {per_tensor({{"v", "int8"}}), per_position({"int8"})}) {
     EXPECT_CONTAINS(message_of<std::invalid_argument>([&] { policy.choose(info); }), "1, 'w'");
   }
 }
 
-TEST(Policy, AnObserverHearsOfEachEncodeOnce) {
-  std::vector<std::string> heard;
-  const Policy own = [](const TensorInfo& info) { return info.count() > 5 ? "fp16" : "none"; };
-  const Policy policy = by_role({}, observe(own, [&](const TensorInfo&, const Codec& codec) {
-                                  heard.push_back(codec.name());
+TEST(Policy, CallsTheObserverOncePerEncode) {
+  std::vector<std::string> observed;
+  const Policy custom = [](const TensorInfo& info) { return info.count() > 5 ? "fp16" : "none"; };
+  const Policy policy = by_role({}, observe(custom, [&](const TensorInfo&, const Codec& codec) {
+                                  observed.push_back(codec.name());
                                 }));
   const Floats six = normal(6, 0);
   const Floats five = normal(5, 0);
@@ -35,10 +37,10 @@ TEST(Policy, AnObserverHearsOfEachEncodeOnce) {
   EXPECT_EQ(encode(six, policy), encode(six, "fp16"));
   EXPECT_EQ(Encoder(policy).encode(five), encode(five, "none"));
   EXPECT_EQ(hivemind::dumps(six, policy), hivemind::dumps(six, "fp16"));
-  EXPECT_EQ(heard, (std::vector<std::string>{"fp16", "none", "fp16"}));
+  EXPECT_EQ(observed, (std::vector<std::string>{"fp16", "none", "fp16"}));
 }
 
-TEST(Policy, ChoosesForEachPartOfACollective) {
+TEST(Policy, ChoosesForEachTensorOfACollective) {
   const auto run = [](const Policy& first, const Policy& second) {
     Simulation job(3);
     auto a = job.data(3000, 1);
@@ -52,7 +54,7 @@ TEST(Policy, ChoosesForEachPartOfACollective) {
   EXPECT_EQ(run(policy, policy), run("int4", "blockwise8"));
 }
 
-TEST(Chunks, SwappedOnesAreNoticed) {
+TEST(Chunks, JoinerDetectsSwappedChunks) {
   const Floats values = normal(1000, 0);
   const auto data = encode(values, "lossless");
   auto chunks = split_chunks(data, 999);

@@ -1,3 +1,5 @@
+// Tests of `TensorView`: strides, dtypes, overlap and invalid arguments.
+
 #include <numeric>
 
 #include "support.h"
@@ -28,14 +30,14 @@ TEST(TensorView, TakesItsDTypeFromARange) {
   EXPECT_THROW(TensorView(shorts).check_writable(), std::invalid_argument);
 }
 
-TEST(TensorView, KnowsWhenViewsMeet) {
+TEST(TensorView, DetectsOverlap) {
   Floats memory(10);
   const TensorView backwards(&memory[4], DType::kFloat32, {5}, {-1});
   EXPECT_TRUE(backwards.overlaps(std::span(memory).first(1)));
   EXPECT_FALSE(backwards.overlaps(std::span(memory).subspan(5)));
 }
 
-TEST(TensorView, RefusesWhatCannotBe) {
+TEST(TensorView, RejectsInvalidShapesAndStrides) {
   float value = 0;
   EXPECT_THROW(TensorView(&value, DType::kFloat32, {-1}), std::invalid_argument);
   EXPECT_THROW(TensorView(&value, DType::kFloat32, {0, 1LL << 40, 1LL << 40}),

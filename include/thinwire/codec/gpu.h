@@ -1,15 +1,19 @@
 #pragma once
 
+// CUDA support: whether the build has it, and memory on a device.
+
 #include <cstddef>
 #include <memory>
 
 namespace thinwire {
 
-/// Whether this build has the CUDA kernels. It says nothing of a driver or a device.
+/// Returns whether this build has the CUDA kernels. Does not check for a driver or a device.
 bool has_cuda();
 
-/// Zeros, such as for a carrier to receive into. Any stream may use them, and they must be kept
-/// until that use has ended.
+/// Allocates `size` zeroed bytes on the CUDA device with index `device`, such as a receive buffer
+/// for a `Carrier`. Any stream may use the memory. Keep the pointer until that use has ended.
+/// @throws std::invalid_argument if this build has no CUDA support.
+/// @throws Error if CUDA reports a failure.
 std::shared_ptr<std::byte> allocate_on_device(std::size_t size, int device);
 
 }  // namespace thinwire

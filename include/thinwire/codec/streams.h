@@ -1,5 +1,7 @@
 #pragma once
 
+// The state that codecs keep between calls, such as error feedback residuals.
+
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -9,23 +11,25 @@
 
 namespace thinwire {
 
-/// Codec state that can be saved: for each key, a versioned record.
+/// Codec state in a form that can be saved in a checkpoint.
 struct StateDict {
-  std::uint64_t seed = 0;
+  std::uint64_t seed = 0;  ///< The seed of all streams' random numbers.
+  /// Each stream's serialized state, by key. The bytes include a format version.
   std::map<std::string, std::vector<std::byte>> streams;
 };
 
-/// What codecs remember between calls. A *stream* is the successive values of one tensor, named by
-/// a key; it has a count of completed calls, which picks the next random numbers, and under error
-/// feedback a residual. "lowrank" adds its last factor. A stream advances only when an operation
-/// succeeds.
+/// The state that codecs keep between calls. A *stream* is the successive values of one tensor, and
+/// is named by a key. Its state is a count of completed calls, which determines the next random
+/// numbers, and under error feedback a residual. "lowrank" also keeps its last factor. A stream
+/// advances only when an operation succeeds.
 ///
 /// Copies share the same state, and any thread may use them.
 class Streams {
  public:
-  /// A moment to return to. Taking one copies no residual.
+  /// A snapshot of all streams, to which `rewind` can return. Taking a mark copies no residual.
   class Mark {
    public:
+    /// Returns the state as it was when the mark was taken.
     StateDict state_dict() const;
 
    private:
@@ -35,25 +39,39 @@ class Streams {
     std::shared_ptr<const Saved> saved_;
   };
 
-  /// `rank` and `size` say whose residuals these are: nobody else's can be loaded.
+  /// Creates a state in which no stream has had a call.
+  /// @param seed The seed of all streams' random numbers.
+  /// @param rank The rank that owns the state. Another rank's residuals cannot be loaded.
+  /// @param size The size of the owner's group. Residuals from another size cannot be loaded.
   explicit Streams(std::uint64_t seed = 0, int rank = 0, int size = 1);
 
+  /// Returns the seed of all streams' random numbers.
   std::uint64_t seed() const;
+  /// Returns whether this state was created for this rank and group size.
   bool belongs_to(int rank, int size) const;
 
-  /// The state after the last completed call.
+  /// Returns the state after the last completed call.
   StateDict state_dict() const { return mark().state_dict(); }
-  /// Replaces all state, or throws and changes nothing. With `residuals` false it takes only the
-  /// counts, which suit any rank of any group.
+  /// Replaces all state, or throws and changes nothing.
+  /// @param state A result of `state_dict`.
+  /// @param residuals If false, loads only the seed and the counts of calls, which suit any rank of
+  ///   any group.
+  /// @throws DecodeError if the state is malformed.
+  /// @throws std::invalid_argument if a residual belongs to another rank or group size, or if an
+  ///   operation is in flight.
   void load_state_dict(const StateDict& state, bool residuals = true);
 
-  /// What feedback has yet to send of a tensor, in row-major order. Empty stands for zeros.
+  /// Returns the residual of the stream `key` in row-major order. An empty vector means all zeros.
   std::vector<float> residual(const std::string& key = "") const;
 
-  /// Lets several operations count as one step, to be undone together if any of them overflows.
+  /// Takes a snapshot, so that several operations can be undone together, such as when one gradient
+  /// of a training step overflows.
   Mark mark() const;
+  /// Restores all streams to their state at `mark`.
+  /// @throws std::invalid_argument if an operation is in flight.
   void rewind(const Mark& mark);
-  /// Rewinds only these streams, such as those whose last result was discarded.
+  /// Restores only the streams in `keys`, such as those whose last result was discarded.
+  /// @throws std::invalid_argument if an operation is in flight on any stream.
   void rewind_keys(const Mark& mark, const std::vector<std::string>& keys);
 
  private:

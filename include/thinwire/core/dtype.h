@@ -1,5 +1,7 @@
 #pragma once
 
+// The element types of tensors.
+
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -7,7 +9,7 @@
 
 namespace thinwire {
 
-/// The numbers are part of the encoded form.
+/// A tensor's element type. The numeric values are stored in encoded tensors, so they are fixed.
 enum class DType : std::uint8_t {
   kFloat32 = 0,
   kFloat16 = 1,
@@ -23,13 +25,16 @@ enum class DType : std::uint8_t {
   kUInt64 = 11,
   kBool = 12,
 };
-inline constexpr std::size_t kDTypeCount = 13;
+inline constexpr std::size_t kDTypeCount = 13;  ///< The number of `DType` values.
 
+/// Returns the size of one value in bytes.
 std::size_t item_size(DType dtype);
-/// The name that NumPy and PyTorch use, such as "bfloat16".
+/// Returns the name that NumPy and PyTorch use, such as "bfloat16".
 std::string_view dtype_name(DType dtype);
+/// Returns whether `dtype` is one of the four floating-point types.
 constexpr bool is_floating(DType dtype) { return dtype <= DType::kFloat64; }
 
+/// Returns the dtype of the C++ type `T`.
 template <class T>
 requires std::is_arithmetic_v<T> &&(sizeof(T) <= 8) constexpr DType dtype_of() {
   if constexpr (std::is_same_v<T, bool>) {

@@ -1,12 +1,14 @@
 #pragma once
 
+// The exceptions that the library throws.
+
 #include <stdexcept>
 #include <string>
 
 namespace thinwire {
 
-/// Base of every failure that is not the caller's own mistake. Those are `std::invalid_argument`,
-/// thrown before any traffic.
+/// The base class of every failure that is not the caller's own mistake. A caller's mistake throws
+/// `std::invalid_argument` instead, before anything is sent.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -15,14 +17,16 @@ class Error : public std::runtime_error {
 /// A rank died, froze or left while an operation still needed it.
 class PeerLostError : public Error {
  public:
+  /// `rank` is the rank that was lost, and `message` is the text of `what()`.
   PeerLostError(int rank, const std::string& message) : Error(message), rank_(rank) {}
+  /// Returns the rank that was lost.
   int rank() const { return rank_; }
 
  private:
   int rank_;
 };
 
-/// Every peer is alive, but nothing moved for the length of the timeout.
+/// Every peer is alive, but the operation made no progress for the length of the timeout.
 class TimeoutError : public Error {
  public:
   using Error::Error;
@@ -34,7 +38,7 @@ class MismatchError : public Error {
   using Error::Error;
 };
 
-/// Bytes from outside are not what they claim to be.
+/// Bytes from a peer, a file or the caller are damaged, truncated or in another format.
 class DecodeError : public Error {
  public:
   using Error::Error;

@@ -1,21 +1,26 @@
 #pragma once
 
+// The completion of asynchronous operations.
+
 #include <chrono>
 #include <exception>
 #include <memory>
 
 namespace thinwire {
 
+/// The type of all timeouts, delays and times.
 using Duration = std::chrono::nanoseconds;
 
-/// The outcome of an asynchronous operation. Once it is done, with or without an error, the
-/// library has let go of the operation's tensors.
+/// The outcome of an asynchronous operation. Once the future is done, with or without an error, the
+/// library no longer uses the operation's tensors.
 class Future {
  public:
+  /// Returns whether the operation has ended, with or without an error.
   bool done() const;
-  /// Returns `done()`, after sleeping for at most `limit`.
+  /// Blocks until the operation ends, or for at most `limit`, and returns `done()`. Does not throw
+  /// the operation's error.
   bool wait_for(Duration limit) const;
-  /// Sleeps until the operation ends, and throws its error if it failed.
+  /// Blocks until the operation ends, and throws its error if it failed.
   void wait() const;
 
  private:
@@ -25,11 +30,15 @@ class Future {
   std::shared_ptr<State> state_;
 };
 
+/// The producer's side of a `Future`. Copies share the same state.
 class Promise {
  public:
+  /// Creates a promise that is not yet finished.
   Promise();
+  /// Returns a future that is done once `finish` has been called.
   Future future() const { return Future(state_); }
-  /// Only the first call counts.
+  /// Completes the future: with `error`, or successfully if `error` is null. Later calls do
+  /// nothing.
   void finish(std::exception_ptr error = nullptr) const;
 
  private:

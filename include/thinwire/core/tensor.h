@@ -1,5 +1,7 @@
 #pragma once
 
+// Non-owning views of tensors, through which all data enters and leaves the library.
+
 #include <cstddef>
 #include <cstdint>
 #include <ranges>
@@ -12,34 +14,47 @@
 
 namespace thinwire {
 
+/// The length of each dimension of a tensor. The same type holds strides.
 using Shape = std::vector<std::int64_t>;
 
+/// The largest number of dimensions that a tensor may have.
 inline constexpr std::size_t kMaxAxes = 32;
+/// The largest number of values that a tensor may have.
 inline constexpr std::size_t kMaxValues = std::size_t{1} << 48;
 
-/// The number of values. Throws `std::invalid_argument` for a shape beyond the limits above.
+/// Returns the number of values in a tensor of this shape.
+/// @throws std::invalid_argument if a length is negative, or the shape exceeds the limits above.
 std::size_t count_of(const Shape& shape);
-/// For messages, such as "float32[3, 4]".
+/// Returns a description for error messages, such as "float32[3, 4]".
 std::string describe(DType dtype, const Shape& shape);
 
-/// Where a tensor is: by default, on the host.
+/// Where a tensor's memory is. The default is the host.
 struct Place {
-  int device = -1;  ///< The number of a CUDA device.
-  /// The `cudaStream_t` on which its values are ready, and on which they are used next.
+  int device = -1;  ///< The index of a CUDA device, or -1 for the host.
+  /// The `cudaStream_t` on which the tensor's values become ready, and on which they are used next.
   void* stream = nullptr;
 
+  /// Returns whether the memory is on the host.
   bool on_host() const { return device < 0; }
 };
 
-/// Someone else's memory, seen as a tensor. Values are numbered in row-major order.
+/// A view of the caller's memory as a tensor. The view does not own the memory. Values are indexed
+/// in row-major order.
 class TensorView {
  public:
-  /// `strides` count values, not bytes, and default to row-major.
+  /// Creates a writable view of host memory. For memory on a device, call `at` on the result.
+  /// @param data The address of the first value. May be null if the tensor is empty.
+  /// @param dtype The type of the values.
+  /// @param shape The length of each dimension.
+  /// @param strides The stride of each dimension, in values and not bytes. Empty means row-major.
+  /// @throws std::invalid_argument if the shape is invalid, the number of strides is wrong, or
+  ///   `data` is null for a tensor that has values.
   TensorView(void* data, DType dtype, Shape shape, Shape strides = {});
-  /// A view that can only be an input.
+  /// Creates a read-only view, which can only be an input. Otherwise as the constructor above.
   TensorView(const void* data, DType dtype, Shape shape, Shape strides = {});
 
-  /// A vector, array or span of numbers, as one axis.
+  /// Creates a one-dimensional view of a vector, array or span of numbers. The view is read-only if
+  /// the numbers are `const`.
   template <std::ranges::contiguous_range Range>
   requires std::ranges::borrowed_range<Range> &&
       std::is_arithmetic_v<std::ranges::range_value_t<Range>>
@@ -47,37 +62,45 @@ class TensorView {
       : TensorView(std::ranges::data(values), dtype_of<std::ranges::range_value_t<Range>>(),
                    {std::ranges::ssize(values)}) {}
 
-  /// The same view, of memory that lies there.
+  /// Returns the same view, marked as memory that is at `place`. Nothing is copied.
   TensorView at(Place place) const {
     TensorView view = *this;
     view.place_ = place;
     return view;
   }
 
-  /// So many entries of the first axis, from number `first` on.
+  /// Returns a view of `count` entries of the first dimension, starting at entry `first`.
+  /// @throws std::invalid_argument if the tensor is a scalar or the range is out of bounds.
   TensorView rows(std::size_t first, std::size_t count) const;
 
   Place place() const { return place_; }
   std::byte* data() const { return data_; }
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
+  /// Returns the strides, in values and not bytes.
   const Shape& strides() const { return strides_; }
+  /// Returns the number of values.
   std::size_t count() const { return count_; }
+  /// Returns the size of the values in bytes, not counting gaps between them.
   std::size_t size_bytes() const { return count_ * item_size(dtype_); }
-  /// Row-major and aligned, so that `data()` is a plain array.
+  /// Returns whether the view is row-major and aligned, so that `data()` is a plain array.
   bool contiguous() const { return contiguous_; }
 
-  /// Copy `count` values, from number `first` on, to or from packed memory. On the host only.
+  /// Copies `count` values, starting at index `first`, to the array `packed`. Host memory only.
   void read(std::size_t first, std::size_t count, std::byte* packed) const;
+  /// Copies `count` values from the array `packed`, starting at index `first`. Host memory only.
   void write(std::size_t first, std::size_t count, const std::byte* packed) const;
 
-  /// The address of its first byte, and that after its last.
+  /// Returns the lowest address that the view covers, and the address just past the highest.
   std::pair<std::intptr_t, std::intptr_t> extent() const;
-  /// Whether the two address ranges meet. Interleaved views count as meeting.
+  /// Returns whether the two views' address ranges intersect. Interleaved views count as
+  /// overlapping.
   bool overlaps(const TensorView& other) const;
-  /// Whether each value of one is the same-numbered value of the other.
+  /// Returns whether both views have the same address, dtype, shape and strides.
   bool aliases(const TensorView& other) const;
-  /// Throws `std::invalid_argument` if the view is read-only or repeats its values.
+  /// Checks that the view can be an output.
+  /// @throws std::invalid_argument if the view is read-only, or if its strides may put several
+  ///   values at one address, as an expanded view's do.
   void check_writable() const;
 
  private:

@@ -1,8 +1,10 @@
 #pragma once
 
+// The library's version.
+
 namespace thinwire {
 
-/// Of the library that is linked, such as "1.2.3".
+/// Returns the version of the linked library, such as "1.2.3".
 const char* version();
 
 }  // namespace thinwire

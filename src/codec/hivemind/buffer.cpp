@@ -14,9 +14,10 @@ using bins::Codebook;
 using blockwise::kBlock;
 using Length = std::uint64_t;
 
-// mean-std: f16 values[N], f32 means[R], f32 deviations[R]. A scalar is one row.
-struct Rows {
-  explicit Rows(const Shape& shape)
+// Byte offsets in a "meanstd16" buffer of N values in R rows. A scalar is one row. The layout is:
+//     f16 values[N], f32 means[R], f32 deviations[R]
+struct MeanStdLayout {
+  explicit MeanStdLayout(const Shape& shape)
       : length(shape.empty() ? 1 : shape.back()),
         count(shape.empty() ? 1 : count_of(Shape(shape.begin(), shape.end() - 1))) {}
 
@@ -27,49 +28,53 @@ struct Rows {
     return {load<float>(buffer + mean_at(row)), load<float>(buffer + deviation_at(row))};
   }
 
-  std::size_t length;
-  std::size_t count;
+  std::size_t length;  // Values in a row.
+  std::size_t count;   // Rows.
 };
 
-// The 8-bit codecs: [i64 B,] i64 K, [f32 maxima[B],] f32 codebook[K], u8 codes[N].
-struct Tables {
-  explicit Tables(const Contents& contents, std::size_t entries = bins::kBins)
-      : blockwise(contents.compression == Compression::kBlockwise),
-        blocks(blockwise ? ceil_div(count_of(contents.shape), kBlock) : 0),
+// The layout of the 8-bit codecs, for N values in B blocks and a codebook of K entries. Only
+// "blockwise8" has the fields in brackets:
+//     [i64 B,] i64 K, [f32 maxima[B],] f32 codebook[K], u8 codes[N]
+struct CodebookLayout {
+  explicit CodebookLayout(const BufferSpec& spec, std::size_t entries = bins::kBins)
+      : blockwise(spec.compression == Compression::kBlockwise),
+        blocks(blockwise ? ceil_div(count_of(spec.shape), kBlock) : 0),
         entries(entries),
         maxima((blockwise ? 2 : 1) * sizeof(Length)),
         codebook(maxima + blocks * sizeof(float)),
         codes(codebook + entries * sizeof(float)) {}
 
-  static Tables of(const Contents& contents, std::span<const std::byte> buffer) {
-    const Tables usual(contents);
-    if (buffer.size() < usual.maxima) reject("its buffer is cut short");
-    if (usual.blockwise && load<Length>(buffer.data()) != usual.blocks) {
-      reject(cat("its buffer should have ", usual.blocks, " blocks"));
+  // Reads the layout of a received buffer, whose codebook may have fewer than 256 entries.
+  static CodebookLayout of(const BufferSpec& spec, std::span<const std::byte> buffer) {
+    const CodebookLayout full(spec);
+    if (buffer.size() < full.maxima) reject("its buffer is cut short");
+    if (full.blockwise && load<Length>(buffer.data()) != full.blocks) {
+      reject(cat("its buffer should have ", full.blocks, " blocks"));
     }
-    const auto entries = load<Length>(&buffer[usual.maxima - sizeof(Length)]);
+    const auto entries = load<Length>(&buffer[full.maxima - sizeof(Length)]);
     if (entries > bins::kBins) reject("its codebook has more than 256 entries");
-    return Tables(contents, entries);
+    return CodebookLayout(spec, entries);
   }
 
   bool blockwise;
   std::size_t blocks;
   std::size_t entries;
+  // Byte offsets of the three arrays.
   std::size_t maxima;
   std::size_t codebook;
   std::size_t codes;
 };
 
-bool is_plain(const Contents& contents) {
-  return contents.compression == Compression::kNone ||
-         contents.compression == Compression::kFloat16;
+// Whether the buffer is only an array of values, with no scales or codebook.
+bool is_plain(const BufferSpec& spec) {
+  return spec.compression == Compression::kNone || spec.compression == Compression::kFloat16;
 }
 
-Operand plain_operand(const Contents& contents, const std::byte* buffer) {
+Operand plain_operand(const BufferSpec& spec, const std::byte* buffer) {
   static const Codec& fp16 = *new Codec("fp16");
-  const DType dtype = contents.widened ? DType::kFloat32 : contents.dtype;
-  const bool exact = contents.compression == Compression::kNone;
-  return Operand::encoded(exact ? Codec() : fp16, dtype, count_of(contents.shape), buffer, {});
+  const DType dtype = spec.widened ? DType::kFloat32 : spec.dtype;
+  const bool exact = spec.compression == Compression::kNone;
+  return Operand::encoded(exact ? Codec() : fp16, dtype, count_of(spec.shape), buffer, {});
 }
 
 void convert(const Operand& from, const Operand& to, std::size_t count, DType precision) {
@@ -80,76 +85,82 @@ bool is_float_array(const TensorView& tensor) {
   return tensor.dtype() == DType::kFloat32 && tensor.contiguous();
 }
 
-void write_rows(const Rows& rows, std::span<const float> values, std::byte* buffer) {
+void write_meanstd_buffer(const MeanStdLayout& rows, std::span<const float> values,
+                          std::byte* buffer) {
   for (std::size_t row = 0; row < rows.count; ++row) {
-    const auto own = values.subspan(row * rows.length, rows.length);
+    const auto row_values = values.subspan(row * rows.length, rows.length);
     const meanstd::Scale scale =
-        own.empty() ? meanstd::Scale{} : meanstd::encode_row(own, buffer + rows.values_at(row));
+        row_values.empty() ? meanstd::Scale{}
+                           : meanstd::encode_row(row_values, buffer + rows.values_at(row));
     store(buffer + rows.mean_at(row), scale.mean);
     store(buffer + rows.deviation_at(row), scale.deviation);
   }
 }
 
-void write_tables(const Contents& contents, std::span<const float> values, std::byte* buffer) {
-  const Tables tables(contents);
-  std::byte* const codes = buffer + tables.codes;
+void write_codebook_buffer(const BufferSpec& spec, std::span<const float> values,
+                           std::byte* buffer) {
+  const CodebookLayout layout(spec);
+  std::byte* const codes = buffer + layout.codes;
   Codebook codebook{};
-  if (tables.blockwise) {
-    store<Length>(buffer, tables.blocks);
+  if (layout.blockwise) {
+    store<Length>(buffer, layout.blocks);
     codebook = blockwise::kCodebook;
     for (std::size_t first = 0; first < values.size(); first += kBlock) {
       const auto block = values.subspan(first, std::min(kBlock, values.size() - first));
-      store(buffer + tables.maxima + first / kBlock * sizeof(float),
+      store(buffer + layout.maxima + first / kBlock * sizeof(float),
             blockwise::best().encode(block, codes + first));
     }
   } else if (!values.empty()) {
-    const bool uniform = contents.compression == Compression::kUniform;
+    const bool uniform = spec.compression == Compression::kUniform;
     codebook = (uniform ? bins::encode_uniform : bins::encode_quantile)(values, codes);
   }
-  store<Length>(buffer + tables.maxima - sizeof(Length), tables.entries);
-  store(buffer + tables.codebook, codebook);
+  store<Length>(buffer + layout.maxima - sizeof(Length), layout.entries);
+  store(buffer + layout.codebook, codebook);
 }
 
-void read_tables(const Tables& tables, const std::byte* buffer, std::span<float> out, Write write) {
+void read_codebook_buffer(const CodebookLayout& layout, const std::byte* buffer,
+                          std::span<float> out, Write write) {
   Codebook codebook{};
-  std::memcpy(codebook.data(), buffer + tables.codebook, tables.entries * sizeof(float));
+  std::memcpy(codebook.data(), buffer + layout.codebook, layout.entries * sizeof(float));
   for (std::size_t first = 0; first < out.size(); first += kBlock) {
     const float scale =
-        tables.blockwise ? load<float>(buffer + tables.maxima + first / kBlock * sizeof(float)) : 1;
-    bins::best().look_up(buffer + tables.codes + first, codebook, scale,
+        layout.blockwise ? load<float>(buffer + layout.maxima + first / kBlock * sizeof(float)) : 1;
+    bins::best().look_up(buffer + layout.codes + first, codebook, scale,
                          out.subspan(first, std::min(kBlock, out.size() - first)), write);
   }
 }
 
-// hivemind restores rows in the tensor's own dtype, and a reader must come to the same values.
-void read_rows_in_dtype(const Contents& contents, const std::byte* buffer, const TensorView& out) {
-  const Rows rows(contents.shape);
+// Decodes "meanstd16" for dtypes other than fp32. hivemind computes in the tensor's own dtype, and
+// this function must give the same values.
+void read_meanstd_in_dtype(const BufferSpec& spec, const std::byte* buffer, const TensorView& out) {
+  const MeanStdLayout rows(spec.shape);
   std::vector<double> values(out.count());
   for (std::size_t i = 0; i < values.size(); ++i) {
     const auto [mean, deviation] = rows.scale(buffer, i / rows.length);
-    const float distance = half::from_float16(load<std::uint16_t>(buffer + 2 * i));
-    values[i] = contents.dtype == DType::kFloat64
-                    ? double{distance} * deviation + mean
-                    : half::from_float16(half::to_float16(distance * deviation)) + mean;
+    const float normalized = half::from_float16(load<std::uint16_t>(buffer + 2 * i));
+    values[i] = spec.dtype == DType::kFloat64
+                    ? double{normalized} * deviation + mean
+                    : half::from_float16(half::to_float16(normalized * deviation)) + mean;
   }
   const TensorView view(values);
-  convert(Operand::dense(view), Operand::dense(out), out.count(), contents.dtype);
+  convert(Operand::dense(view), Operand::dense(out), out.count(), spec.dtype);
 }
 
 }  // namespace
 
-std::size_t Contents::buffer_size() const {
+std::size_t BufferSpec::buffer_size() const {
   const std::size_t count = count_of(shape);
   if (compression == Compression::kNone) return count * (widened ? 4 : item_size(dtype));
   if (compression == Compression::kFloat16) return 2 * count;
-  if (compression == Compression::kMeanStd) return Rows(shape).deviation_at(Rows(shape).count);
-  return Tables(*this).codes + count;
+  if (compression == Compression::kMeanStd)
+    return MeanStdLayout(shape).deviation_at(MeanStdLayout(shape).count);
+  return CodebookLayout(*this).codes + count;
 }
 
-void write_buffer(const Contents& contents, const TensorView& x, std::byte* buffer) {
+void write_buffer(const BufferSpec& spec, const TensorView& x, std::byte* buffer) {
   const Operand input = Operand::dense(x);
-  if (is_plain(contents)) {
-    run({.count = x.count(), .inputs = {&input, 1}, .encoded = plain_operand(contents, buffer)});
+  if (is_plain(spec)) {
+    run({.count = x.count(), .inputs = {&input, 1}, .encoded = plain_operand(spec, buffer)});
     return;
   }
   std::vector<float> copy(is_float_array(x) ? 0 : x.count());
@@ -158,57 +169,57 @@ void write_buffer(const Contents& contents, const TensorView& x, std::byte* buff
                          x.count());
 
   const DefaultFloatMode float_mode;
-  if (contents.compression == Compression::kMeanStd) {
-    write_rows(Rows(contents.shape), values, buffer);
+  if (spec.compression == Compression::kMeanStd) {
+    write_meanstd_buffer(MeanStdLayout(spec.shape), values, buffer);
   } else {
-    write_tables(contents, values, buffer);
+    write_codebook_buffer(spec, values, buffer);
   }
 }
 
-void check_buffer(const Contents& contents, std::span<const std::byte> buffer) {
-  const std::size_t count = count_of(contents.shape);
-  const bool has_tables = !is_plain(contents) && contents.compression != Compression::kMeanStd;
-  const Tables tables = has_tables ? Tables::of(contents, buffer) : Tables(contents);
-  const std::size_t size = has_tables ? tables.codes + count : contents.buffer_size();
+void check_buffer(const BufferSpec& spec, std::span<const std::byte> buffer) {
+  const std::size_t count = count_of(spec.shape);
+  const bool has_codebook = !is_plain(spec) && spec.compression != Compression::kMeanStd;
+  const CodebookLayout layout =
+      has_codebook ? CodebookLayout::of(spec, buffer) : CodebookLayout(spec);
+  const std::size_t size = has_codebook ? layout.codes + count : spec.buffer_size();
   if (buffer.size() != size) {
-    reject(cat(describe(contents.dtype, contents.shape), " takes a buffer of ", size,
-               " bytes, not ", buffer.size()));
+    reject(cat(describe(spec.dtype, spec.shape), " takes a buffer of ", size, " bytes, not ",
+               buffer.size()));
   }
-  const auto beyond = [&](std::byte code) {
-    return static_cast<std::size_t>(code) >= tables.entries;
+  const auto out_of_range = [&](std::byte code) {
+    return static_cast<std::size_t>(code) >= layout.entries;
   };
-  if (tables.entries < bins::kBins && std::any_of(buffer.end() - count, buffer.end(), beyond)) {
+  if (layout.entries < bins::kBins &&
+      std::any_of(buffer.end() - count, buffer.end(), out_of_range)) {
     reject("an index lies beyond its codebook");
   }
 }
 
-void read_buffer(const Contents& contents, std::span<const std::byte> buffer,
-                 const TensorView& out) {
+void read_buffer(const BufferSpec& spec, std::span<const std::byte> buffer, const TensorView& out) {
   const std::size_t count = out.count();
-  if (is_plain(contents)) {
-    return convert(plain_operand(contents, buffer.data()), Operand::dense(out), count,
-                   contents.dtype);
+  if (is_plain(spec)) {
+    return convert(plain_operand(spec, buffer.data()), Operand::dense(out), count, spec.dtype);
   }
   const DefaultFloatMode float_mode;
-  const bool by_rows = contents.compression == Compression::kMeanStd;
-  if (by_rows && contents.dtype != DType::kFloat32) {
-    return read_rows_in_dtype(contents, buffer.data(), out);
+  const bool is_meanstd = spec.compression == Compression::kMeanStd;
+  if (is_meanstd && spec.dtype != DType::kFloat32) {
+    return read_meanstd_in_dtype(spec, buffer.data(), out);
   }
 
-  std::vector<float> copy(contents.dtype == DType::kFloat32 && is_float_array(out) ? 0 : count);
+  std::vector<float> copy(spec.dtype == DType::kFloat32 && is_float_array(out) ? 0 : count);
   const std::span values(copy.empty() ? reinterpret_cast<float*>(out.data()) : copy.data(), count);
-  const Write write = count >= kBeyondCache ? Write::kStream : Write::kSet;
-  if (by_rows) {
-    const Rows rows(contents.shape);
+  const Write write = count >= kNonTemporalCount ? Write::kStream : Write::kSet;
+  if (is_meanstd) {
+    const MeanStdLayout rows(spec.shape);
     for (std::size_t row = 0; row * rows.length < count; ++row) {
       meanstd::decode_row(&buffer[rows.values_at(row)], rows.scale(buffer.data(), row),
                           values.subspan(row * rows.length, rows.length), write);
     }
   } else {
-    read_tables(Tables::of(contents, buffer), buffer.data(), values, write);
+    read_codebook_buffer(CodebookLayout::of(spec, buffer), buffer.data(), values, write);
   }
   hwy::FlushStream();
-  convert(Operand::dense(copy), Operand::dense(out), copy.size(), contents.dtype);
+  convert(Operand::dense(copy), Operand::dense(out), copy.size(), spec.dtype);
 }
 
 }  // namespace thinwire::hivemind

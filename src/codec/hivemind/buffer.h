@@ -1,7 +1,8 @@
 #pragma once
 
-// What each of hivemind's codecs puts in a message's buffer. They share their arithmetic with our
-// formats of the same names, but keep the whole tensor's scales together, apart from its codes.
+// The layout of a message's buffer under each of hivemind's codecs. These codecs share their
+// arithmetic with Thinwire's formats of the same names. But they store all of a tensor's scales
+// together, and not next to each block's codes.
 
 #include <span>
 
@@ -9,7 +10,7 @@
 
 namespace thinwire::hivemind {
 
-/// In the order of their numbers in a message.
+/// hivemind's codecs. The numeric values are those of a message's `compression` field.
 enum class Compression : std::uint8_t {
   kNone,
   kMeanStd,
@@ -19,20 +20,22 @@ enum class Compression : std::uint8_t {
   kBlockwise
 };
 
-struct Contents {
+/// Describes the tensor in a buffer, and so determines the buffer's layout.
+struct BufferSpec {
   Compression compression;
   DType dtype;
   Shape shape;
-  bool widened = false;  ///< Under `kNone`, bfloat16 lies there as float32.
+  bool widened = false;  ///< Under `kNone`: whether bfloat16 values are stored as float32.
 
-  /// With a codebook of 256 entries, where there is one.
+  /// Returns the size in bytes, assuming that any codebook has all 256 entries.
   std::size_t buffer_size() const;
 };
 
-void write_buffer(const Contents& contents, const TensorView& x, std::byte* buffer);
+/// Encodes the host tensor `x` into `spec.buffer_size()` bytes.
+void write_buffer(const BufferSpec& spec, const TensorView& x, std::byte* buffer);
 /// Throws `DecodeError` unless the buffer is safe to read.
-void check_buffer(const Contents& contents, std::span<const std::byte> buffer);
-void read_buffer(const Contents& contents, std::span<const std::byte> buffer,
-                 const TensorView& out);
+void check_buffer(const BufferSpec& spec, std::span<const std::byte> buffer);
+/// Decodes a buffer that has passed `check_buffer` into the host tensor `out`.
+void read_buffer(const BufferSpec& spec, std::span<const std::byte> buffer, const TensorView& out);
 
 }  // namespace thinwire::hivemind

@@ -1,3 +1,5 @@
+// Splits hivemind messages into chunks for streaming, and joins them again.
+
 #include <algorithm>
 #include <stdexcept>
 
@@ -27,6 +29,7 @@ std::vector<std::vector<std::byte>> split_chunks(std::span<const std::byte> data
 
 std::optional<std::vector<std::byte>> ChunkJoiner::add(std::span<const std::byte> chunk) {
   const Message message = Message::parse(chunk);
+  // Only the first chunk of a tensor has a dtype.
   if (!message.dtype.empty()) {
     if (missing_ > 0) finish();
     if (message.chunks > INT32_MAX) reject("its count of chunks is out of range");

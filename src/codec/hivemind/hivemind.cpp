@@ -1,3 +1,5 @@
+// Converts between tensors and hivemind messages (thinwire/codec/hivemind.h).
+
 #include "thinwire/codec/hivemind.h"
 
 #include <algorithm>
@@ -13,16 +15,17 @@
 namespace thinwire::hivemind {
 namespace {
 
-// In the order of Compression.
+// The codecs' names, in the order of `Compression`.
 constexpr std::array<std::string_view, 6> kCodecs{"none",      "meanstd16", "fp16",
                                                   "quantile8", "uniform8",  "blockwise8"};
 
-// Empty where there is no such dtype.
-std::string_view name_of(DType dtype, bool complex) {
+// Returns the dtype's name in a message, or an empty string if there is no such complex dtype.
+std::string_view message_dtype_name(DType dtype, bool complex) {
   if (!complex) return dtype_name(dtype);
   return dtype == DType::kFloat32 ? "complex64" : dtype == DType::kFloat64 ? "complex128" : "";
 }
 
+// Whether hivemind's codec supports tensors of this dtype.
 bool accepts(Compression compression, DType dtype, bool complex) {
   if (compression == Compression::kNone) return true;
   const bool in_16_bits =
@@ -30,13 +33,14 @@ bool accepts(Compression compression, DType dtype, bool complex) {
   return is_floating(dtype) && !complex && !(in_16_bits && dtype == DType::kBFloat16);
 }
 
-// A message that is yet to be written.
-struct Draft {
-  Draft(DType dtype, const Shape& shape, const Codec& codec, Options options)
-      : contents{Compression::kNone, dtype, shape},
+// Everything about an outgoing message except its buffer. The constructor throws
+// `std::invalid_argument` if hivemind cannot represent the tensor.
+struct OutgoingMessage {
+  OutgoingMessage(DType dtype, const Shape& shape, const Codec& codec, Options options)
+      : spec{Compression::kNone, dtype, shape},
         message{.shape = shape,
                 .requires_grad = options.requires_grad,
-                .dtype = name_of(dtype, options.complex)} {
+                .dtype = message_dtype_name(dtype, options.complex)} {
     if (options.complex) {
       require(!message.dtype.empty() && !shape.empty() && shape.back() == 2,
               "complex numbers are pairs of float32 or float64");
@@ -47,44 +51,45 @@ struct Draft {
       throw std::invalid_argument(
           cat("hivemind has no codec '", codec.name(), "': it has ", join(kCodecs)));
     }
-    contents.compression = static_cast<Compression>(message.compression);
-    if (!accepts(contents.compression, dtype, options.complex)) {
+    spec.compression = static_cast<Compression>(message.compression);
+    if (!accepts(spec.compression, dtype, options.complex)) {
       throw std::invalid_argument(
           cat("hivemind's ", codec.name(), " takes no ", message.dtype, " tensor: use 'none'"));
     }
     require(std::ranges::all_of(shape, [](std::int64_t length) { return length <= UINT32_MAX; }),
             "hivemind's axes have fewer than 2^32 values");
-    contents.widened = codec.exact() && dtype == DType::kBFloat16 && !options.raw_bfloat16;
-    prefix = Message::prefix(contents.buffer_size());
+    spec.widened = codec.exact() && dtype == DType::kBFloat16 && !options.raw_bfloat16;
+    prefix = Message::prefix(spec.buffer_size());
     suffix = message.suffix();
   }
 
-  std::size_t size() const { return prefix.size() + contents.buffer_size() + suffix.size(); }
+  std::size_t size() const { return prefix.size() + spec.buffer_size() + suffix.size(); }
 
-  Contents contents;
+  BufferSpec spec;
   Message message;
   std::vector<std::byte> prefix;
   std::vector<std::byte> suffix;
 };
 
-struct Opened {
-  explicit Opened(std::span<const std::byte> data) : message(Message::parse(data)) {
+// A parsed and validated message. The constructor throws `DecodeError`.
+struct ParsedMessage {
+  explicit ParsedMessage(std::span<const std::byte> data) : message(Message::parse(data)) {
     if (message.compression >= kCodecs.size()) {
       reject(cat("its compression, number ", message.compression, ", is unknown"));
     }
-    contents = {static_cast<Compression>(message.compression), find_dtype(), message.shape};
-    if (complex) contents.shape.push_back(2);
-    if (!accepts(contents.compression, contents.dtype, complex)) {
+    spec = {static_cast<Compression>(message.compression), find_dtype(), message.shape};
+    if (complex) spec.shape.push_back(2);
+    if (!accepts(spec.compression, spec.dtype, complex)) {
       reject(cat("no ", message.dtype, " tensor is stored as ", kCodecs[message.compression]));
     }
     try {
-      const std::size_t count = count_of(contents.shape);
-      contents.widened = contents.compression == Compression::kNone &&
-                         contents.dtype == DType::kBFloat16 && message.buffer.size() != 2 * count;
+      const std::size_t count = count_of(spec.shape);
+      spec.widened = spec.compression == Compression::kNone && spec.dtype == DType::kBFloat16 &&
+                     message.buffer.size() != 2 * count;
     } catch (const std::invalid_argument& error) {
       reject(error.what());
     }
-    check_buffer(contents, message.buffer);
+    check_buffer(spec, message.buffer);
   }
 
   DType find_dtype() {
@@ -92,32 +97,32 @@ struct Opened {
     complex = message.dtype.starts_with("complex");
     for (std::size_t number = 0; number < kDTypeCount; ++number) {
       const auto dtype = static_cast<DType>(number);
-      if (name_of(dtype, complex) == message.dtype) return dtype;
+      if (message_dtype_name(dtype, complex) == message.dtype) return dtype;
     }
     reject(cat("its dtype, '", printable(message.dtype, 40), "', is unknown"));
   }
 
   Message message;
-  Contents contents{};
+  BufferSpec spec{};
   bool complex = false;
 };
 
 }  // namespace
 
 std::size_t encoded_size(DType dtype, const Shape& shape, const Policy& codec, Options options) {
-  return Draft(dtype, shape, codec.choose({dtype, shape}), options).size();
+  return OutgoingMessage(dtype, shape, codec.choose({dtype, shape}), options).size();
 }
 
 std::span<std::byte> dumps(const TensorView& x, const Policy& codec, std::span<std::byte> out,
                            Options options) {
   const Codec chosen = codec.use({x.dtype(), x.shape()});
-  const Draft draft(x.dtype(), x.shape(), chosen, options);
-  out = room_for(x, chosen, draft.size(), out);
-  std::ranges::copy(draft.prefix, out.begin());
+  const OutgoingMessage outgoing(x.dtype(), x.shape(), chosen, options);
+  out = checked_encode_output(x, chosen, outgoing.size(), out);
+  std::ranges::copy(outgoing.prefix, out.begin());
   std::optional<gpu::Staged> staged;
   if (!x.place().on_host()) staged.emplace(x, /*on_host=*/true, x.place()).fetch();
-  write_buffer(draft.contents, staged ? staged->view() : x, out.data() + draft.prefix.size());
-  std::ranges::copy(draft.suffix, out.last(draft.suffix.size()).begin());
+  write_buffer(outgoing.spec, staged ? staged->view() : x, out.data() + outgoing.prefix.size());
+  std::ranges::copy(outgoing.suffix, out.last(outgoing.suffix.size()).begin());
   return out;
 }
 
@@ -129,21 +134,19 @@ std::vector<std::byte> dumps(const TensorView& x, const Policy& codec, Options o
 }
 
 Info inspect(std::span<const std::byte> data) {
-  const auto [message, contents, complex] = Opened(data);
-  const bool raw = contents.dtype == DType::kBFloat16 && !contents.widened &&
-                   contents.compression == Compression::kNone;
-  return {contents.dtype,
-          contents.shape,
-          kCodecs[message.compression],
-          {message.requires_grad, raw, complex}};
+  const auto [message, spec, complex] = ParsedMessage(data);
+  const bool raw =
+      spec.dtype == DType::kBFloat16 && !spec.widened && spec.compression == Compression::kNone;
+  return {
+      spec.dtype, spec.shape, kCodecs[message.compression], {message.requires_grad, raw, complex}};
 }
 
 void loads(std::span<const std::byte> data, const TensorView& out) {
-  const Opened opened(data);
-  check_decoded(out, opened.contents.dtype, opened.contents.shape, data);
-  if (out.place().on_host()) return read_buffer(opened.contents, opened.message.buffer, out);
+  const ParsedMessage parsed(data);
+  check_decode_output(out, parsed.spec.dtype, parsed.spec.shape, data);
+  if (out.place().on_host()) return read_buffer(parsed.spec, parsed.message.buffer, out);
   const gpu::Staged staged(out, /*on_host=*/true, out.place());
-  read_buffer(opened.contents, opened.message.buffer, staged.view());
+  read_buffer(parsed.spec, parsed.message.buffer, staged.view());
   staged.deliver();
   gpu::runtime().synchronize(out.place());
 }

@@ -5,13 +5,15 @@
 namespace thinwire::hivemind {
 namespace {
 
-constexpr std::string_view kWhat = "hivemind tensor";
+constexpr std::string_view kDataName = "hivemind tensor";
 
-enum Wire : std::uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
+enum WireType : std::uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
+// A protobuf tag is a field's number and its wire type. The shape may come packed, or as one field
+// for each dimension.
 enum Tag : std::uint8_t {
   kBuffer = 1 << 3 | kDelimited,
-  kAxes = 2 << 3 | kDelimited,
-  kOneAxis = 2 << 3 | kVarint,
+  kPackedDims = 2 << 3 | kDelimited,
+  kOneDim = 2 << 3 | kVarint,
   kRequiresGrad = 3 << 3 | kVarint,
   kDType = 4 << 3 | kDelimited,
   kCompression = 5 << 3 | kVarint,
@@ -33,7 +35,7 @@ ByteWriter& put_varint(ByteWriter& writer, std::uint64_t value) {
   return writer.put<std::uint8_t>(value);
 }
 
-void add_axis(Shape& shape, std::uint64_t length) {
+void add_dim(Shape& shape, std::uint64_t length) {
   if (length > UINT32_MAX) reject("an axis is longer than 32 bits can say");
   if (shape.size() == kMaxAxes) reject(cat("it has more than ", kMaxAxes, " axes"));
   shape.push_back(static_cast<std::int64_t>(length));
@@ -41,27 +43,30 @@ void add_axis(Shape& shape, std::uint64_t length) {
 
 }  // namespace
 
-void reject(std::string_view why) { ByteReader({}, kWhat).fail(why); }
+void reject(std::string_view reason) { ByteReader({}, kDataName).fail(reason); }
 
 Message Message::parse(std::span<const std::byte> data) {
   Message message;
-  for (ByteReader reader(data, kWhat); !reader.rest().empty();) {
+  for (ByteReader reader(data, kDataName); !reader.rest().empty();) {
     const std::uint64_t tag = get_varint(reader);
-    const std::uint64_t wire = tag & 7;
-    const bool known =
-        wire == kVarint || wire == kDelimited || wire == kFixed64 || wire == kFixed32;
+    const std::uint64_t wire_type = tag & 7;
+    const bool known = wire_type == kVarint || wire_type == kDelimited || wire_type == kFixed64 ||
+                       wire_type == kFixed32;
     if (!known || tag < 8) reject("it is not a protobuf message");
-    const std::uint64_t number = wire == kFixed64 ? 8 : wire == kFixed32 ? 4 : get_varint(reader);
-    const auto bytes = reader.get_bytes(wire == kVarint ? 0 : number);
-    // As protobuf has it, other fields are skipped, and of a repeated one the last counts.
+    // The value of a varint field, or the length in bytes of any other field.
+    const std::uint64_t number = wire_type == kFixed64   ? 8
+                                 : wire_type == kFixed32 ? 4
+                                                         : get_varint(reader);
+    const auto bytes = reader.get_bytes(wire_type == kVarint ? 0 : number);
+    // As in protobuf, unknown fields are skipped, and a scalar field's last occurrence counts.
     if (tag == kBuffer) message.buffer = bytes;
-    if (tag == kOneAxis) add_axis(message.shape, number);
+    if (tag == kOneDim) add_dim(message.shape, number);
     if (tag == kRequiresGrad) message.requires_grad = number != 0;
     if (tag == kDType) message.dtype = text_of(bytes);
     if (tag == kCompression) message.compression = number;
     if (tag == kChunks) message.chunks = number;
-    for (ByteReader axes(bytes, kWhat); tag == kAxes && !axes.rest().empty();) {
-      add_axis(message.shape, get_varint(axes));
+    for (ByteReader dims(bytes, kDataName); tag == kPackedDims && !dims.rest().empty();) {
+      add_dim(message.shape, get_varint(dims));
     }
   }
   return message;
@@ -82,9 +87,9 @@ std::vector<std::byte> Message::suffix() const {
     put_number(tag, bytes.size());
     writer.put_bytes(bytes);
   };
-  ByteWriter axes;
-  for (const std::int64_t length : shape) put_varint(axes, length);
-  put_bytes(kAxes, axes.bytes());
+  ByteWriter dims;
+  for (const std::int64_t length : shape) put_varint(dims, length);
+  put_bytes(kPackedDims, dims.bytes());
   put_number(kRequiresGrad, requires_grad);
   put_bytes(kDType, bytes_of(dtype));
   put_number(kCompression, compression);
