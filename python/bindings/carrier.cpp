@@ -1,24 +1,26 @@
-// A carrier that is written in Python. The group's thread only queues transfers. Python threads
-// take them, and post the outcome back.
+// Binds a `Carrier` whose transfers are done in Python, by a PyTorch process group. The group's
+// event loop only queues the transfers. Python threads take them, and post each outcome back.
 
 #include <mutex>
 #include <utility>
 
 #include "group.h"
-#include "inbox.h"
 #include "thinwire/codec/gpu.h"
 #include "thinwire/core/error.h"
+#include "work_queue.h"
 
 namespace thinwire::python {
 namespace {
 
+// One send or receive of a payload.
 struct Transfer {
   int peer;
   bool sending;
   Buffer body;
 };
 
-class Queue : public Inbox<Transfer>, public std::enable_shared_from_this<Queue> {
+// The transfers that wait for Python, and the way back to the carrier's listener.
+class Queue : public WorkQueue<Transfer>, public std::enable_shared_from_this<Queue> {
  public:
   void open(EventLoop& loop, Carrier::Listener& listener) {
     const std::lock_guard lock(mutex_);
@@ -26,11 +28,13 @@ class Queue : public Inbox<Transfer>, public std::enable_shared_from_this<Queue>
     listener_ = &listener;
   }
 
+  // Passes the outcome of `transfer` to the event loop. Any thread may call this.
   void report(const Transfer& transfer, const std::optional<std::string>& failure) {
     const std::lock_guard lock(mutex_);
     if (closed_) return;
     loop_->post([self = shared_from_this(), transfer, failure] {
-      if (self->closed_) return;  // Only the loop writes it, once it has been opened.
+      // No lock is needed: after `open`, only the event loop writes `closed_`.
+      if (self->closed_) return;
       if (failure) return self->listener_->on_broken(transfer.peer, *failure);
       if (transfer.sending) self->listener_->on_sent(transfer.peer);
       if (!transfer.sending) self->listener_->on_received(transfer.peer, transfer.body);
@@ -43,13 +47,13 @@ class Queue : public Inbox<Transfer>, public std::enable_shared_from_this<Queue>
   Carrier::Listener* listener_ = nullptr;
 };
 
-// Python's handle. The carrier shares only the queue, so that it can go without the GIL.
+// Python's handle to the queue. The carrier shares only the `Queue`, so that the carrier can be
+// destroyed without the GIL.
 struct TransferQueue {
   TransferQueue(bool on_host, int device) : on_host(on_host), device(device) {}
 
-  // Which bodies it can carry.
-  bool on_host;
-  int device;
+  bool on_host;  // Whether the process group can carry host memory.
+  int device;    // The CUDA device whose memory it can carry, or -1.
   std::shared_ptr<Queue> queue = std::make_shared<Queue>();
 };
 
@@ -64,7 +68,7 @@ class QueueCarrier final : public Carrier {
   void start(EventLoop& loop, Listener& listener) override { queue_->open(loop, listener); }
   BufferPool pool() const override { return pool_; }
 
-  // The ticket says whether the body is on a device.
+  // The ticket says whether the payload is on a device.
   std::optional<std::uint64_t> send(int peer, const Buffer& body) override {
     if (!body.on_device() && !on_host_) return std::nullopt;
     queue_->add({peer, true, body});
@@ -111,7 +115,7 @@ void bind_carrier(nb::module_& module) {
   nb::class_<TransferQueue>(module, "TransferQueue")
       .def(nb::init<bool, int>(), "on_host"_a, "device"_a)
       .def(
-          "take", [](TransferQueue& self) { return self.queue->take(); }, Unlocked())
+          "take", [](TransferQueue& self) { return self.queue->take(); }, ReleaseGil())
       .def(
           "report",
           [](TransferQueue& self, const Transfer& transfer,

@@ -1,3 +1,5 @@
+// Binds codecs, the encoding and decoding of single tensors, and codec state.
+
 #include "bindings.h"
 #include "encoding.h"
 #include "state.h"
@@ -8,7 +10,8 @@
 namespace thinwire::python {
 namespace {
 
-// For callers without PyTorch, as NumPy has no such dtype.
+// Views a uint16 array as bfloat16. This is for callers without PyTorch, as NumPy has no such
+// dtype.
 nb::ndarray<> as_bfloat16(nb::handle array) {
   const auto words = nb::cast<nb::ndarray<std::uint16_t, nb::c_contig>>(array, /*convert=*/false);
   const std::vector<std::size_t> shape(words.shape_ptr(), words.shape_ptr() + words.ndim());
@@ -17,14 +20,25 @@ nb::ndarray<> as_bfloat16(nb::handle array) {
 }
 
 void bind_formats(nb::module_& module) {
-  nb::class_<Codec>(module, "Codec",
-                    "A parsed codec string: ``NAME[:option=value,...][+ef[:option=value,...]]``.")
+  nb::class_<Codec>(
+      module, "Codec",
+      "A parsed codec string: a compression format, with or without error feedback.\n\n"
+      "Codecs are immutable, hashable and picklable. Equal codecs have equal names.\n\n"
+      "Args:\n"
+      "    text: ``NAME[:option=value,...][+ef[:option=value,...]]``.\n"
+      "        ``codec_names()`` lists the names.\n\n"
+      "Raises:\n"
+      "    ValueError: If the string is malformed, or has an unknown name or option.")
       .def(nb::init<std::string_view>(), "text"_a)
-      .def_prop_ro("name", &Codec::name, "The canonical string.")
+      .def_prop_ro("name", &Codec::name, "The canonical codec string.")
       .def_prop_ro("_exact", &Codec::exact)
-      .def_prop_ro("has_feedback", &Codec::has_feedback)
-      .def_prop_ro("remembers", &Codec::remembers, "Whether one call's values affect the next's.")
-      .def_prop_ro("error_budget", &Codec::error_budget, "That of ``auto``, and otherwise None.")
+      .def_prop_ro("has_feedback", &Codec::has_feedback, "Whether the codec uses error feedback.")
+      .def_prop_ro("remembers", &Codec::remembers,
+                   "Whether one call's values affect the next call's result.\n\n"
+                   "This holds with error feedback, and for ``lowrank`` with a warm start.")
+      .def_prop_ro("error_budget", &Codec::error_budget,
+                   "The error budget of ``auto``, or None for any other codec.\n\n"
+                   "It is the largest squared error allowed, relative to the values' squared norm.")
       .def(
           "_for_dtype",
           [](const Codec& codec, std::string_view dtype) {
@@ -39,7 +53,15 @@ void bind_formats(nb::module_& module) {
             return codec.ratio(dtype_named(dtype));
           },
           "dtype"_a = "float32",
-          "An estimate of encoded size over original size, which leaves out headers and scales.")
+          "Estimate the encoded size as a fraction of the original size.\n\n"
+          "The estimate leaves out headers and scales. For ``lowrank`` it assumes a square\n"
+          "matrix, by default with 1024 columns.\n\n"
+          "Args:\n"
+          "    dtype: The name of the tensor's dtype.\n\n"
+          "Returns:\n"
+          "    The encoded size divided by the original size.\n\n"
+          "Raises:\n"
+          "    ValueError: If ``dtype`` is not the name of a supported dtype.")
       .def(
           "__eq__", [](const Codec& a, const Codec& b) { return a == b; }, nb::is_operator())
       .def("__hash__", [](const Codec& codec) { return nb::hash(nb::cast(codec.name())); })
@@ -48,11 +70,26 @@ void bind_formats(nb::module_& module) {
       .def("__reduce__", [](const Codec& codec) {
         return nb::make_tuple(nb::type<Codec>(), nb::make_tuple(codec.name()));
       });
-  module.def("codec_names", codec_names, "Every name that a codec string may start with.");
-  module.def("instruction_sets", instruction_sets, "The kernels that this CPU runs, best first.");
-  module.def("instruction_set", instruction_set, "The kernels in use.");
+  module.def("codec_names", codec_names,
+             "List the codecs.\n\n"
+             "Returns:\n"
+             "    Every name that a codec string may start with.");
+  module.def("instruction_sets", instruction_sets,
+             "List the instruction sets whose kernels this build has and this CPU runs.\n\n"
+             "Returns:\n"
+             "    Their names, best first. The last is always ``scalar``.");
+  module.def("instruction_set", instruction_set,
+             "Report which instruction set the CPU kernels use.\n\n"
+             "Returns:\n"
+             "    Its name: the best available, unless ``set_instruction_set`` chose another.");
   module.def("set_instruction_set", set_instruction_set, "name"_a,
-             "Choose the kernels, for a test or a benchmark. All give the same bytes.");
+             "Choose the instruction set of the CPU kernels, for a test or a benchmark.\n\n"
+             "All instruction sets give the same bytes. The choice applies to the whole\n"
+             "process, so make it while nothing is being encoded or decoded.\n\n"
+             "Args:\n"
+             "    name: One of ``instruction_sets()``.\n\n"
+             "Raises:\n"
+             "    ValueError: If ``name`` is not one of those.");
 }
 
 void bind_tensors(nb::module_& module) {
@@ -76,7 +113,7 @@ void bind_tensors(nb::module_& module) {
       "encode",
       [](nb::handle x, const Codec& codec, nb::handle out, std::optional<std::uint64_t> seed) {
         const TensorRef input = TensorRef::from(x);
-        return fill(
+        return encode_into(
             out, encoded_size(input.view.dtype(), input.view.shape(), codec),
             [&](auto space) { return encode(input.view, codec, space, seed); }, input.view.place());
       },
@@ -85,8 +122,9 @@ void bind_tensors(nb::module_& module) {
       "encode_next",
       [](nb::handle x, const Codec& codec, nb::handle out, Streams& streams, float loss_scale) {
         const TensorRef input = TensorRef::from(x);
-        const Codec scaled = codec.scaled(loss_scale);  // Its name, and so its size, may differ.
-        return fill(
+        // Scaling may change the codec's name, and so the encoded size.
+        const Codec scaled = codec.scaled(loss_scale);
+        return encode_into(
             out, encoded_size(input.view.dtype(), input.view.shape(), scaled),
             [&](auto space) {
               return encode_next(input.view, codec, space, streams, "", loss_scale);

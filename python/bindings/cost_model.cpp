@@ -1,3 +1,5 @@
+// Binds the cost model by which the codec "auto" chooses a codec for each tensor.
+
 #include "thinwire/collective/cost_model.h"
 
 #include <nanobind/stl/map.h>
@@ -33,7 +35,7 @@ void bind_cost_model(nb::module_& module) {
       .def("error", &CostModel::error)
       .def("seconds",
            [](const CostModel& self, const Loads& loads) { return self.forecast(loads).total(); })
-      .def("choose", &CostModel::choose, Unlocked());
+      .def("choose", &CostModel::choose, ReleaseGil());
 }
 
 }  // namespace thinwire::python

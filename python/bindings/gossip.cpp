@@ -1,3 +1,5 @@
+// Binds neighbour averaging and one-sided windows.
+
 #include "thinwire/gossip/gossip.h"
 
 #include <nanobind/stl/pair.h>
@@ -13,7 +15,7 @@ using Ranks = std::optional<std::vector<int>>;
 /// For each edge, the codec of each part.
 using EdgeCodecs = std::map<std::pair<int, int>, std::vector<Codec>>;
 
-// The package keeps the group alive for as long as either of these.
+// The Python package keeps the group alive for as long as a `PyGossip` or a `PyWindow` uses it.
 struct PyGossip {
   PyGroup& group;
   Gossip gossip;
@@ -22,20 +24,20 @@ struct PyGossip {
 struct PyWindow {
   PyGroup& group;
   TensorRef x;
-  Window window;  // Last, so that it lets go before the tensor does.
+  Window window;  // Declared last, so that it is destroyed before the tensor.
 };
 
 template <Future (Gossip::*kAverage)(std::vector<Part>, const AverageOptions&)>
 void bind_average(nb::class_<PyGossip>& type, const char* name) {
   type.def(
       name,
-      [](PyGossip& self, const Parts& given, std::optional<topology::Round> round, bool check,
+      [](PyGossip& self, const Parts& inputs, std::optional<topology::Round> round, bool check,
          const EdgeCodecs& edges, std::optional<double> rate) {
         AverageOptions options{std::move(round), check, {}, rate};
         for (const auto& [edge, codecs] : edges)
           options.edge_codecs[edge] = per_position({codecs.begin(), codecs.end()});
         return self.group.submit(
-            given, [&](auto parts) { return (self.gossip.*kAverage)(std::move(parts), options); });
+            inputs, [&](auto parts) { return (self.gossip.*kAverage)(std::move(parts), options); });
       },
       "parts"_a, "round"_a.none(), "check"_a, "edge_codecs"_a, "rate"_a.none());
 }
@@ -59,19 +61,20 @@ void bind_neighbours(nb::module_& module) {
   type.def("streams", [](PyGossip& self) { return self.gossip.streams(); });
   type.def(
       "pair_average",
-      [](PyGossip& self, const Parts& given, int partner, double own, double other,
-         std::optional<double> rate) {
-        return self.group.submit(given, [&](auto parts) {
-          return self.gossip.pair_average_async(std::move(parts), partner, own, other, rate);
+      [](PyGossip& self, const Parts& inputs, int partner, double self_weight,
+         double partner_weight, std::optional<double> rate) {
+        return self.group.submit(inputs, [&](auto parts) {
+          return self.gossip.pair_average_async(std::move(parts), partner, self_weight,
+                                                partner_weight, rate);
         });
       },
       "parts"_a, "partner"_a, "self_weight"_a, "partner_weight"_a, "rate"_a.none());
   type.def(
       "all_gather",
-      [](PyGossip& self, const PyPart& given, Ranks src, Ranks dst, bool check, Sizes sizes) {
+      [](PyGossip& self, const PyPart& inputs, Ranks src, Ranks dst, bool check, Sizes sizes) {
         const GatherOptions options{std::move(src), std::move(dst), check, std::move(sizes)};
         return self.group.submit(
-            given, [&](auto part) { return self.gossip.all_gather_async(part, options); });
+            inputs, [&](auto part) { return self.gossip.all_gather_async(part, options); });
       },
       "part"_a, "src"_a.none(), "dst"_a.none(), "check"_a, "sizes"_a);
   type.def("infer", [](PyGossip& self, const std::vector<int>& neighbours, bool sources) {
@@ -150,9 +153,9 @@ void bind_window(nb::module_& module) {
       "ranks"_a.none(), "for_self"_a);
   type.def("free", [](PyWindow& self) { return self.window.free_async(); });
   type.def(
-      "p", [](PyWindow& self) { return self.window.p(); }, Unlocked());
+      "p", [](PyWindow& self) { return self.window.p(); }, ReleaseGil());
   type.def(
-      "versions", [](PyWindow& self) { return self.window.versions(); }, Unlocked());
+      "versions", [](PyWindow& self) { return self.window.versions(); }, ReleaseGil());
   type.def("save", [](PyWindow& self) { return to_python(self.window.state_dict()); });
   type.def("load", [](PyWindow& self, std::uint64_t seed, const Objects& records) {
     self.window.load_state_dict(from_python(seed, records));

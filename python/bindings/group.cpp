@@ -8,12 +8,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Both reductions take the same arguments.
+// Binds `all_reduce` or `reduce_scatter`, which take the same arguments.
 template <Future (Group::*kReduce)(std::vector<Part>, const ReduceOptions&)>
 void bind_reduction(nb::class_<PyGroup>& type, const char* name) {
   type.def(
       name,
-      [](PyGroup& self, const Parts& given, ReduceOp op, const std::optional<Codec>& reply_codec,
+      [](PyGroup& self, const Parts& inputs, ReduceOp op, const std::optional<Codec>& reply_codec,
          const std::vector<Codec>& local_codecs, float loss_scale, std::optional<Streams> streams) {
         ReduceOptions options{.op = op,
                               .reply_codec = reply_codec,
@@ -22,7 +22,7 @@ void bind_reduction(nb::class_<PyGroup>& type, const char* name) {
         if (!local_codecs.empty())
           options.local_codec = per_position({local_codecs.begin(), local_codecs.end()});
         Group& group = self;
-        return self.submit(given,
+        return self.submit(inputs,
                            [&](auto parts) { return (group.*kReduce)(std::move(parts), options); });
       },
       "parts"_a, "op"_a, "reply_codec"_a = nb::none(), "local_codecs"_a = std::vector<Codec>(),
@@ -32,32 +32,33 @@ void bind_reduction(nb::class_<PyGroup>& type, const char* name) {
 void bind_operations(nb::class_<PyGroup>& type) {
   bind_reduction<&Group::all_reduce_async>(type, "all_reduce");
   bind_reduction<&Group::reduce_scatter_async>(type, "reduce_scatter");
-  type.def("broadcast", [](PyGroup& self, const PyPart& given, int src) {
-    return self.submit(given, [&](const Part& part) { return self.broadcast_async(part, src); });
+  type.def("broadcast", [](PyGroup& self, const PyPart& inputs, int src) {
+    return self.submit(inputs, [&](const Part& part) { return self.broadcast_async(part, src); });
   });
   type.def(
       "all_gather",
-      [](PyGroup& self, const Parts& given, const Sizes& sizes,
+      [](PyGroup& self, const Parts& inputs, const Sizes& sizes,
          const std::optional<Streams>& streams) {
-        return self.submit(given, [&](auto parts) {
+        return self.submit(inputs, [&](auto parts) {
           return self.all_gather_async(std::move(parts), sizes, streams);
         });
       },
       "parts"_a, "sizes"_a = Sizes(), "streams"_a = nb::none());
-  type.def("all_to_all", [](PyGroup& self, const PyPart& given, const Sizes& sizes) {
-    return self.submit(given, [&](const Part& part) { return self.all_to_all_async(part, sizes); });
+  type.def("all_to_all", [](PyGroup& self, const PyPart& inputs, const Sizes& sizes) {
+    return self.submit(inputs,
+                       [&](const Part& part) { return self.all_to_all_async(part, sizes); });
   });
   type.def(
       "send",
-      [](PyGroup& self, const PyPart& given, int dst, float loss_scale,
+      [](PyGroup& self, const PyPart& inputs, int dst, float loss_scale,
          std::optional<Streams> streams) {
         const SendOptions options{loss_scale, std::move(streams)};
-        return self.submit(given,
+        return self.submit(inputs,
                            [&](const Part& part) { return self.send_async(part, dst, options); });
       },
       "part"_a, "dst"_a, "loss_scale"_a, "streams"_a = nb::none());
-  type.def("recv", [](PyGroup& self, const PyPart& given, int src) {
-    return self.submit(given,
+  type.def("recv", [](PyGroup& self, const PyPart& inputs, int src) {
+    return self.submit(inputs,
                        [&](const Part& part) { return self.recv_async(part.x, src, part.key); });
   });
   type.def("barrier", &Group::barrier_async);
@@ -72,18 +73,18 @@ void bind_operations(nb::class_<PyGroup>& type) {
 
 }  // namespace
 
-void answer_signals() {
+void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 void KeepAlive::wait(const Future& future) {
   wait_interruptibly(future);
-  release_ended();
+  release_finished();
   future.wait();
 }
 
 void PyGroup::wait(const Future& future) {
-  wait_for(future, {});  // In a forked child, this refuses to wait.
+  wait_for(future, {});  // Throws in a forked child, where the wait would never end.
   KeepAlive::wait(future);
 }
 
@@ -91,7 +92,8 @@ void PyGroup::close(bool drain) {
   try {
     wait_interruptibly(close_async(drain));
   } catch (const nb::python_error&) {
-    // Or the destructor would go on waiting for a silent peer, and Ctrl-C cannot reach it.
+    // Without the abort, the destructor would keep waiting for a silent peer, and Ctrl-C cannot
+    // interrupt a destructor.
     const nb::gil_scoped_release unlocked;
     Group::abort("it was interrupted while it closed its group");
     throw;
@@ -100,23 +102,24 @@ void PyGroup::close(bool drain) {
     const nb::gil_scoped_release unlocked;
     Group::close();
   }
-  release_ended();
+  release_finished();
 }
 
 void wait_interruptibly(const Future& future) {
-  const auto nap = [&] {
+  const auto wait_briefly = [&] {
     const nb::gil_scoped_release unlocked;
     return future.wait_for(50ms);
   };
-  while (!future.done() && !nap()) answer_signals();
+  while (!future.done() && !wait_briefly()) check_signals();
 }
 
-void KeepAlive::release_ended() {
-  // Out of the queue first: freeing a tensor can run Python code, and so another thread.
-  std::vector<BorrowedTensors> ended;
+void KeepAlive::release_finished() {
+  // Remove the tensors from the queue before freeing them. Freeing a tensor can run Python code,
+  // which can let another thread use the queue.
+  std::vector<TensorRefs> finished;
   for (auto entry = running_.begin(); entry != running_.end();) {
     const bool done = entry->first.done();
-    if (done) ended.push_back(std::move(entry->second));
+    if (done) finished.push_back(std::move(entry->second));
     entry = done ? running_.erase(entry) : entry + 1;
   }
 }
@@ -143,14 +146,14 @@ void bind_group(nb::module_& module) {
       .def("retire", &Group::retire)
       .def("wait", &PyGroup::wait)
       .def("close", &PyGroup::close, "drain"_a)
-      .def("abort", &Group::abort, Unlocked())
+      .def("abort", &Group::abort, ReleaseGil())
       .def(
           "stats",
           [](PyGroup& self) {
             const GroupStats stats = self.stats();
             return std::tuple(stats.operations, stats.bytes_sent_to, stats.bytes_received_from);
           },
-          Unlocked());
+          ReleaseGil());
 }
 
 }  // namespace thinwire::python

@@ -1,5 +1,7 @@
 #pragma once
 
+// The Python side of a group, and the helpers that keep tensors alive during its operations.
+
 #include <deque>
 
 #include "bindings.h"
@@ -8,26 +10,27 @@
 
 namespace thinwire::python {
 
-/// The input, its codec, its key, and the output or None.
+/// A `Part` as Python passes it: the input, its codec, its key, and the output or None.
 using PyPart = std::tuple<nb::object, Codec, std::string, std::optional<nb::object>>;
 using Parts = std::vector<PyPart>;
 
-/// Raises KeyboardInterrupt after Ctrl-C. It needs the GIL.
-void answer_signals();
+/// Runs Python's signal handlers, and so raises KeyboardInterrupt after Ctrl-C. Needs the GIL.
+void check_signals();
 
-/// Raises ValueError unless they are positive.
+/// Converts a timeout, capped at `GroupOptions::kLongestTimeout`. Raises ValueError unless
+/// `seconds` is positive.
 Duration from_seconds(double seconds);
 
-/// Lets go of the GIL, and answers Ctrl-C.
+/// Waits for `future` without the GIL, and checks for Ctrl-C meanwhile.
 void wait_interruptibly(const Future& future);
 
-/// Python tensors, whose memory stays valid while this lives. Destroy it with the GIL held.
-class BorrowedTensors {
+/// Converts Python tensors to views, and keeps their memory valid. Destroy it with the GIL held.
+class TensorRefs {
  public:
   TensorView add(nb::handle x) { return tensors_.emplace_back(TensorRef::from(x)).view; }
 
-  Part add(const PyPart& given) {
-    const auto& [x, codec, key, out] = given;
+  Part add(const PyPart& py_part) {
+    const auto& [x, codec, key, out] = py_part;
     Part part{add(x), codec, key};
     if (out) part.out = add(*out);
     return part;
@@ -45,37 +48,42 @@ class BorrowedTensors {
   std::vector<TensorRef> tensors_;
 };
 
-/// Calls `use`, without the GIL, on a tensor, a part or a list of either in its C++ form.
-template <class Given, class Use>
-auto with_views(const Given& given, Use use) {
-  BorrowedTensors tensors;
-  const auto views = tensors.add(given);
+/// Converts `inputs` (a tensor, a part, or a list of either) to its C++ form, and calls `use` on
+/// the result without the GIL.
+template <class Inputs, class Use>
+auto with_views(const Inputs& inputs, Use use) {
+  TensorRefs tensors;
+  const auto views = tensors.add(inputs);
   const nb::gil_scoped_release unlocked;
   return use(views);
 }
 
-/// Keeps each tensor alive until its operation has ended, whatever becomes of the caller's
-/// references. The library's own threads never need the GIL, so Python cannot stall them.
+/// Keeps each tensor alive until its operation has finished, even if the caller drops its own
+/// references. Only Python threads release tensors, so the library's threads never need the GIL,
+/// and Python cannot stall them.
 class KeepAlive {
  public:
-  /// Calls `start` on a tensor, a part or a list of either in its C++ form.
-  template <class Given, class Start>
-  Future submit(const Given& given, Start start) {
-    BorrowedTensors tensors;
-    auto views = tensors.add(given);
-    release_ended();
-    const Future future = start(std::move(views));  // It may let go of the GIL.
+  /// Converts `inputs` (a tensor, a part, or a list of either) to its C++ form, and calls `start`
+  /// on the result. Keeps the tensors until the future that `start` returns is done.
+  template <class Inputs, class Start>
+  Future submit(const Inputs& inputs, Start start) {
+    TensorRefs tensors;
+    auto views = tensors.add(inputs);
+    release_finished();
+    const Future future = start(std::move(views));  // This may release the GIL.
     return running_.emplace_back(future, std::move(tensors)).first;
   }
 
   void wait(const Future& future);
-  void release_ended();
+  /// Drops the tensors of the operations that have finished.
+  void release_finished();
 
  private:
-  std::deque<std::pair<Future, BorrowedTensors>> running_;
+  std::deque<std::pair<Future, TensorRefs>> running_;
 };
 
-/// `Group` is the last base, so that it stops before the tensors go.
+/// A group that keeps its operations' tensors alive. `Group` is the last base, so that it stops
+/// before the tensors are released.
 class PyGroup : public KeepAlive, public Group {
  public:
   explicit PyGroup(Group group) : Group(std::move(group)) {}
@@ -84,7 +92,8 @@ class PyGroup : public KeepAlive, public Group {
   void close(bool drain);
 };
 
-/// One that leaves its transfers to the Python threads that serve `transfers`.
+/// Returns a carrier that hands its transfers to the Python threads that serve the `TransferQueue`
+/// `transfers`.
 std::unique_ptr<Carrier> make_carrier(nb::handle transfers);
 
 }  // namespace thinwire::python

@@ -1,3 +1,5 @@
+// Binds the ways to create a group: from the environment, from a rendezvous, or in one process.
+
 #include <nanobind/stl/unique_ptr.h>
 
 #include <algorithm>
@@ -8,14 +10,15 @@
 #include "thinwire/transport/secret.h"
 #include "thinwire/transport/tcp.h"
 #include "transport/tcp/address.h"
-#include "transport/tcp/parent_only.h"
+#include "transport/tcp/close_on_fork.h"
 
 namespace thinwire::python {
 namespace {
 
+// Lets Ctrl-C interrupt a rendezvous, which runs without the GIL.
 void poll() {
   const nb::gil_scoped_acquire locked;
-  answer_signals();
+  check_signals();
 }
 
 std::unique_ptr<PyGroup> join_environment(const GroupOptions& options) {
@@ -83,10 +86,18 @@ void bind_joining(nb::module_& module) {
       .def_rw("job", &Rendezvous::job)
       .def_rw("first_rank_without_job", &Rendezvous::first_rank_without_job)
       .def_rw("address", &Rendezvous::address);
-  module.def("has_mpi", has_mpi, "Whether this build has the engine 'mpi'.");
+  module.def("has_mpi", has_mpi,
+             "Report whether this build has the MPI engine.\n\n"
+             "Returns:\n"
+             "    True if the engine ``mpi`` is available.");
   module.def("launched_rank", [] { return Rendezvous::from_environment().rank; });
   module.def("launched_size", [] { return Rendezvous::from_environment().size; });
-  module.def("make_secret", make_secret, "A new secret of 64 hexadecimal digits.");
+  module.def("make_secret", make_secret,
+             "Generate a secret for a job or a swarm.\n\n"
+             "Returns:\n"
+             "    64 hexadecimal digits from OpenSSL's random generator.\n\n"
+             "Raises:\n"
+             "    Error: If the generator fails.");
   module.def("find_secret", find_secret, "given"_a.none());
   module.def("environment", [](const char* name) { return environment(name).value_or(""); });
   module.def("parse_address", [](const std::string& text, const std::string& what) {
@@ -101,7 +112,7 @@ void bind_joining(nb::module_& module) {
     return running;
   });
   module.def("unacknowledged_bytes",
-             [] { return tcp::ParentOnly::sockets().unacknowledged_bytes(); });
+             [] { return tcp::CloseOnFork::sockets().unacknowledged_bytes(); });
   module.def("host_id", host_id);
   module.def("default_engine", default_engine);
   module.def("join_environment", join_environment);

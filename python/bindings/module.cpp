@@ -1,3 +1,5 @@
+// The entry point of `thinwire._core`, and the translation of C++ exceptions to Python's.
+
 #include "bindings.h"
 #include "thinwire/codec/gpu.h"
 #include "thinwire/core/error.h"
@@ -7,13 +9,14 @@
 namespace thinwire::python {
 namespace {
 
+// Sets the Python error to the class `type_name` of `thinwire._errors`.
 template <class... Arguments>
 void raise(const char* type_name, const std::exception& error, Arguments... arguments) {
   const nb::object type = nb::module_::import_("thinwire._errors").attr(type_name);
   PyErr_SetObject(type.ptr(), type(text(error.what()), arguments...).ptr());
 }
 
-void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+void translate_exception(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const PeerLostError& error) {
@@ -36,15 +39,26 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace thinwire::python;
-  // PyTorch holds a DDP hook, and through it a group, until after the interpreter has gone.
+  // PyTorch holds a DDP hook, and through the hook a group, until after the interpreter has shut
+  // down. nanobind would report that as a leak.
   nb::set_leak_warnings(false);
-  nb::register_exception_translator(translate);
+  nb::register_exception_translator(translate_exception);
   module.def("num_threads", thinwire::num_threads,
-             "How many threads share the coding of a large tensor.");
+             "Report how many threads encode or decode a large tensor.\n\n"
+             "Returns:\n"
+             "    The number of threads, including the caller's. The default is the cores that\n"
+             "    this process may use, divided by ``LOCAL_WORLD_SIZE``, and at most 8.");
   module.def("set_num_threads", thinwire::set_num_threads, nb::arg("threads"),
-             "Set how many threads share the coding of a large tensor. No result depends on it.");
+             "Set how many threads encode or decode a large tensor. No result depends on it.\n\n"
+             "Args:\n"
+             "    threads: The number of threads, including the caller's.\n\n"
+             "Raises:\n"
+             "    ValueError: Unless ``threads`` is from 1 to 1024.");
   module.def("version", thinwire::version);
-  module.def("has_cuda", thinwire::has_cuda, "Whether this build has the CUDA kernels.");
+  module.def("has_cuda", thinwire::has_cuda,
+             "Report whether this build has the CUDA kernels.\n\n"
+             "Returns:\n"
+             "    True if it has them, whether or not a driver or a device is present.");
   bind_codec(module);
   bind_hivemind(module);
   bind_group(module);

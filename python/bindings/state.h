@@ -1,6 +1,6 @@
 #pragma once
 
-// Saved state as Python has it: the seed, and the records by key.
+// Converts a `StateDict` to and from its Python form: the seed, and each stream's bytes by key.
 
 #include <nanobind/stl/map.h>
 

@@ -1,3 +1,5 @@
+// Binds the parameter store.
+
 #include "thinwire/store/store.h"
 
 #include <nanobind/stl/variant.h>
@@ -13,10 +15,11 @@ using PyKey = std::variant<std::int64_t, std::string>;
 using Tensors = std::vector<nb::object>;
 using Step = std::optional<std::int64_t>;
 using Settings = std::map<std::string, double>;
-using RowNumbers = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using RowIds = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-// The package keeps the group alive for as long as this.
+// The Python package keeps the group alive for as long as the store uses it.
 struct PyStore : ParameterStore {
+  // Returns the function by which the store's blocking calls wait, so that Ctrl-C interrupts them.
   Waiter waiter() const {
     return [this](const Future& future) {
       const nb::gil_scoped_acquire locked;
@@ -44,17 +47,17 @@ void transfer_value(PyStore& self, const PyKey& key, const nb::object& x) {
   with_views(x, [&](auto& view) { (store.*kTransfer)(key_of(key), view, self.waiter()); });
 }
 
-void bind_data(nb::class_<PyStore>& type) {
+void bind_push_and_pull(nb::class_<PyStore>& type) {
   type.def("init", [](PyStore& self, const PyKey& key, const nb::object& x) {
     return with_views(x, [&](auto& view) { return self.init_async(key_of(key), view); });
   });
   type.def(
       "init_normal",
       [](PyStore& self, const PyKey& key, const std::string& dtype, const Shape& shape,
-         double deviation) {
-        return self.init_normal_async(key_of(key), dtype_named(dtype), shape, deviation);
+         double stddev) {
+        return self.init_normal_async(key_of(key), dtype_named(dtype), shape, stddev);
       },
-      Unlocked());
+      ReleaseGil());
   type.def(
       "push",
       [](PyStore& self, const PyKey& key, const Tensors& gradients, const Codec& codec,
@@ -67,7 +70,7 @@ void bind_data(nb::class_<PyStore>& type) {
       "key"_a, "gradients"_a, "codec"_a, "priority"_a, "step"_a.none());
   type.def(
       "push_rows",
-      [](PyStore& self, const PyKey& key, const RowNumbers& rows, const nb::object& values,
+      [](PyStore& self, const PyKey& key, const RowIds& rows, const nb::object& values,
          bool needs_optimizer, const Codec& codec, int priority, Step step) {
         return with_views(values, [&](auto& view) {
           return self.push_rows(key_of(key), {rows.data(), rows.size()}, view,
@@ -80,14 +83,14 @@ void bind_data(nb::class_<PyStore>& type) {
       [](PyStore& self, const PyKey& key, std::int64_t step) {
         return self.is_repeat(key_of(key), step);
       },
-      Unlocked());
+      ReleaseGil());
   type.def(
       "push_nothing",
       [](PyStore& self, const PyKey& key, bool finite, int priority) {
         const Omission why = finite ? Omission::kNoGradient : Omission::kNotFinite;
         return self.push_nothing(key_of(key), why, priority, self.waiter());
       },
-      Unlocked());
+      ReleaseGil());
   type.def("pull", [](PyStore& self, const PyKey& key, const Tensors& outs, const Codec& codec,
                       int priority) {
     return self.group.submit(outs, [&](const auto& views) {
@@ -95,7 +98,7 @@ void bind_data(nb::class_<PyStore>& type) {
       return self.pull_async(key_of(key), views, {codec, priority});
     });
   });
-  type.def("pull_rows", [](PyStore& self, const PyKey& key, const RowNumbers& rows,
+  type.def("pull_rows", [](PyStore& self, const PyKey& key, const RowIds& rows,
                            const nb::object& out, const Codec& codec, int priority) {
     return self.group.submit(out, [&](const TensorView& view) {
       const nb::gil_scoped_release unlocked;
@@ -105,7 +108,7 @@ void bind_data(nb::class_<PyStore>& type) {
   });
 }
 
-void bind_transfers(nb::class_<PyStore>& type) {
+void bind_reads_and_writes(nb::class_<PyStore>& type) {
   type.def("read_value", transfer_value<&PyStore::read_value>);
   type.def("write_value", transfer_value<&PyStore::write_value>);
   type.def("patch_value", transfer_value<&PyStore::patch_value>);
@@ -135,42 +138,42 @@ void bind_control(nb::class_<PyStore>& type) {
       "group"_a, "synchronous"_a, "staleness"_a.none(), "workers"_a, "servers"_a, "shard_above"_a);
   type.def("ready", &PyStore::ready);
   type.def("servers", [](PyStore& self) { return self.options().servers; });
-  type.def("keys", &PyStore::keys, Unlocked());
+  type.def("keys", &PyStore::keys, ReleaseGil());
   type.def(
       "info",
       [](PyStore& self, const PyKey& key) {
         const KeyInfo info = self.info(key_of(key));
         return std::tuple(dtype_name(info.dtype), info.shape, info.servers, info.pushes);
       },
-      Unlocked());
+      ReleaseGil());
   type.def(
       "set_optimizer",
       [](PyStore& self, const std::string& name, const Settings& settings,
          const std::vector<PyKey>& keys) {
         return self.set_optimizer_async({name, settings}, keys_of(keys));
       },
-      Unlocked());
+      ReleaseGil());
   type.def(
       "update_optimizer",
       [](PyStore& self, const Settings& settings, const std::vector<PyKey>& keys) {
         return self.update_optimizer_async(settings, keys_of(keys));
       },
-      Unlocked());
-  type.def("barrier", &PyStore::barrier_async, Unlocked());
+      ReleaseGil());
+  type.def("barrier", &PyStore::barrier_async, ReleaseGil());
   type.def(
       "fence", [](PyStore& self, const PyKey& key) { return self.fence_async(key_of(key)); },
-      Unlocked());
-  type.def("close", &PyStore::close_async, Unlocked());
+      ReleaseGil());
+  type.def("close", &PyStore::close_async, ReleaseGil());
   type.def(
       "save",
       [](PyStore& self, const nb::bytes& path) { self.save(string_from(path), self.waiter()); },
-      Unlocked());
+      ReleaseGil());
   type.def(
       "load",
       [](PyStore& self, const nb::bytes& path) {
         return self.load(string_from(path), self.waiter());
       },
-      Unlocked());
+      ReleaseGil());
   type.def("save_state", [](PyStore& self) { return to_python(self.state_dict()); });
   type.def("load_state", [](PyStore& self, std::uint64_t seed, const Objects& records) {
     self.load_state_dict(from_python(seed, records));
@@ -186,8 +189,8 @@ void bind_store(nb::module_& module) {
       .def_prop_ro("skipped", [](const Push& self) { return self.skipped->load(); })
       .def_prop_ro("no_gradient", [](const Push& self) { return self.no_gradient->load(); });
   nb::class_<PyStore> type(module, "Store");
-  bind_data(type);
-  bind_transfers(type);
+  bind_push_and_pull(type);
+  bind_reads_and_writes(type);
   bind_control(type);
   module.def("serve_stores",
              [](PyGroup& group, int workers) { return serve_stores(group, workers); });

@@ -1,47 +1,52 @@
+// Binds the swarm: averaging rounds, state snapshots, progress reports and the key-value table.
+
 #include <nanobind/stl/unique_ptr.h>
 
 #include <utility>
 
 #include "group.h"
-#include "inbox.h"
 #include "state.h"
 #include "swarm_results.h"
+#include "work_queue.h"
 
 namespace thinwire::python {
 namespace {
 
-Version version_from(const PyVersion& given) {
-  return std::apply([](auto... fields) { return Version{fields...}; }, given);
+Version version_from(const PyVersion& version) {
+  return std::apply([](auto... fields) { return Version{fields...}; }, version);
 }
 
-std::optional<Version> version_from(const std::optional<PyVersion>& given) {
-  return given ? std::optional(version_from(*given)) : std::nullopt;
+std::optional<Version> version_from(const std::optional<PyVersion>& version) {
+  return version ? std::optional(version_from(*version)) : std::nullopt;
 }
 
+// A `Pending<Result>` with its type erased. `result` converts the value to Python once it is ready.
 struct PyPending {
   template <class Result>
   explicit PyPending(const Pending<Result>& pending)
       : future(pending.future),
         cancel(pending.cancel),
-        result([value = pending.result] { return result_of(*value); }) {}
+        result([value = pending.result] { return to_object(*value); }) {}
 
   Future future;
   std::function<void()> cancel;
   std::function<nb::object()> result;
 };
 
+// Another peer's request for a snapshot of the state under `key`, which Python must serve.
 struct StateRequest {
   std::string key;
   DeliverSnapshot deliver;
 };
 
-using StateRequests = Inbox<StateRequest>;
+using StateRequests = WorkQueue<StateRequest>;
 
+// Python's handle to the queue of state requests. The event loop shares only the queue.
 struct Mailbox {
   std::shared_ptr<StateRequests> requests = std::make_shared<StateRequests>();
 };
 
-// `Swarm` is the last base, so that it stops before the tensors go.
+// `Swarm` is the last base, so that it stops before the tensors are released.
 struct PySwarm : KeepAlive, Swarm {
   explicit PySwarm(Swarm swarm) : Swarm(std::move(swarm)) {}
 };
@@ -84,14 +89,14 @@ void bind_options(nb::module_& module) {
 void bind_snapshots(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot")
       .def("__init__",
-           [](Snapshot* self, const nb::bytes& metadata, const Parts& given,
+           [](Snapshot* self, const nb::bytes& metadata, const Parts& inputs,
               const PyVersion& version) {
-             with_views(given, [&, words = string_from(metadata)](const auto& parts) {
-               new (self) Snapshot(words, parts, version_from(version));
+             with_views(inputs, [&, metadata_text = string_from(metadata)](const auto& parts) {
+               new (self) Snapshot(metadata_text, parts, version_from(version));
              });
            })
       .def_prop_ro("metadata", [](const Snapshot& self) { return bytes(self.metadata()); })
-      .def_prop_ro("version", [](const Snapshot& self) { return result_of(self.version()); })
+      .def_prop_ro("version", [](const Snapshot& self) { return to_object(self.version()); })
       .def("__len__", [](const Snapshot& self) { return self.tensors().size(); })
       .def("tensor",
            [](const Snapshot& self, std::size_t i) { return bytes(self.tensors().at(i)); });
@@ -103,16 +108,15 @@ void bind_snapshots(nb::module_& module) {
   nb::class_<Mailbox>(module, "Mailbox")
       .def(nb::init<>())
       .def(
-          "take", [](Mailbox& self) { return self.requests->take(); }, Unlocked())
+          "take", [](Mailbox& self) { return self.requests->take(); }, ReleaseGil())
       .def("close", [](Mailbox& self) { self.requests->close(); });
 }
 
-std::unique_ptr<PySwarm> open(const std::string& run_name, std::optional<std::string> secret,
-                              std::vector<std::string> peers, std::optional<std::string> listen,
-                              std::optional<std::string> announce, std::optional<PeerKind> kind,
-                              std::optional<double> bytes_per_second,
-                              std::optional<int> connections, std::string label, double timeout,
-                              double heartbeat_timeout) {
+std::unique_ptr<PySwarm> open_swarm(
+    const std::string& run_name, std::optional<std::string> secret, std::vector<std::string> peers,
+    std::optional<std::string> listen, std::optional<std::string> announce,
+    std::optional<PeerKind> kind, std::optional<double> bytes_per_second,
+    std::optional<int> connections, std::string label, double timeout, double heartbeat_timeout) {
   const SwarmOptions options{std::move(secret),
                              std::move(peers),
                              std::move(listen),
@@ -124,15 +128,15 @@ std::unique_ptr<PySwarm> open(const std::string& run_name, std::optional<std::st
                              from_seconds(timeout),
                              from_seconds(heartbeat_timeout)};
   const nb::gil_scoped_release unlocked;
-  return std::make_unique<PySwarm>(Swarm(Swarm::open(run_name, options), options));
+  return std::make_unique<PySwarm>(Swarm(Swarm::open_swarm(run_name, options), options));
 }
 
-PyPending average(PySwarm& self, const Parts& given, RoundOptions options,
+PyPending average(PySwarm& self, const Parts& inputs, RoundOptions options,
                   const std::optional<std::vector<Codec>>& reply_codecs) {
   if (reply_codecs)
     options.reply_codec = per_position({reply_codecs->begin(), reply_codecs->end()});
   std::optional<PyPending> pending;
-  self.submit(given, [&](const auto& parts) {
+  self.submit(inputs, [&](const auto& parts) {
     const nb::gil_scoped_release unlocked;
     return pending.emplace(self.average_async(parts, options)).future;
   });
@@ -152,9 +156,9 @@ void bind_swarm(nb::module_& module) {
             self.cancel();
             while (!self.future.wait_for(std::chrono::hours(1))) continue;
           },
-          Unlocked());
-  module.def("open_swarm", open, "run_name"_a, "secret"_a.none(), "peers"_a, "listen"_a.none(),
-             "announce"_a.none(), "kind"_a.none(), "bytes_per_second"_a.none(),
+          ReleaseGil());
+  module.def("open_swarm", open_swarm, "run_name"_a, "secret"_a.none(), "peers"_a,
+             "listen"_a.none(), "announce"_a.none(), "kind"_a.none(), "bytes_per_second"_a.none(),
              "connections"_a.none(), "label"_a, "timeout"_a, "heartbeat_timeout"_a);
   nb::class_<PySwarm>(module, "Swarm")
       .def_prop_ro("id", &Swarm::id)
@@ -203,7 +207,7 @@ void bind_swarm(nb::module_& module) {
              return PyPending(self.put(key, string_from(value), from_seconds(lifetime), subkey));
            })
       .def("get", [](PySwarm& self, const std::string& key) { return PyPending(self.get(key)); })
-      .def("close", &Swarm::close, Unlocked());
+      .def("close", &Swarm::close, ReleaseGil());
 }
 
 }  // namespace thinwire::python

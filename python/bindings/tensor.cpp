@@ -1,3 +1,5 @@
+// Views Python tensors and arrays as `TensorView`s, through DLPack or the buffer protocol.
+
 #include <algorithm>
 #include <array>
 
@@ -8,7 +10,7 @@ namespace {
 
 using Code = nb::dlpack::dtype_code;
 
-// In the order of DType.
+// The DLPack type code of each `DType`, in the order of that enum.
 constexpr std::array<Code, kDTypeCount> kCodes{
     Code::Float, Code::Float, Code::Bfloat, Code::Float, Code::Int,  Code::Int,  Code::Int,
     Code::Int,   Code::UInt,  Code::UInt,   Code::UInt,  Code::UInt, Code::Bool,
@@ -23,7 +25,7 @@ std::optional<DType> to_dtype(nb::dlpack::dtype found) {
   return std::nullopt;
 }
 
-// Unless it is told of another, DLPack has made the values ready on the default stream.
+// The place has the default stream, on which DLPack makes values ready unless it is given another.
 Place place_of(const nb::ndarray<nb::ro>& array) {
   const int kind = array.device_type();
   if (kind == nb::device::cpu::value || kind == nb::device::cuda_host::value) return {};
@@ -31,7 +33,7 @@ Place place_of(const nb::ndarray<nb::ro>& array) {
   throw nb::type_error("only tensors on the CPU or on a CUDA device are supported");
 }
 
-[[noreturn]] void refuse(nb::handle object) {
+[[noreturn]] void throw_unsupported(nb::handle object) {
   const nb::object dtype = nb::getattr(object, "dtype", nb::none());
   const nb::str found = dtype.is_none() ? nb::inst_name(object)
                                         : nb::str("{} of {}").format(nb::inst_name(object), dtype);
@@ -62,8 +64,9 @@ TensorRef TensorRef::from(nb::handle object) {
   }
   nb::ndarray<> writable;
   nb::ndarray<nb::ro> owner;
-  if (object.is_none()) refuse(object);
-  // A memoryview always has strides. ctypes arrays give none, and nanobind would read them anyway.
+  if (object.is_none()) throw_unsupported(object);
+  // Go through a memoryview, which always has strides. A ctypes array gives none, and nanobind
+  // would read them anyway.
   const bool buffer_only =
       PyObject_CheckBuffer(object.ptr()) != 0 && !nb::hasattr(object, "__dlpack__");
   const nb::object source =
@@ -72,10 +75,10 @@ TensorRef TensorRef::from(nb::handle object) {
   if (nb::try_cast(source, writable, /*convert=*/false)) {
     owner = nb::ndarray<nb::ro>(writable);
   } else if (!nb::try_cast(source, owner, /*convert=*/false)) {
-    refuse(object);
+    throw_unsupported(object);
   }
   const std::optional<DType> dtype = to_dtype(owner.dtype());
-  if (!dtype) refuse(object);
+  if (!dtype) throw_unsupported(object);
   const Shape shape(owner.shape_ptr(), owner.shape_ptr() + owner.ndim());
   const Shape strides(owner.stride_ptr(), owner.stride_ptr() + owner.ndim());
   const Place place = place_of(owner);
@@ -84,8 +87,8 @@ TensorRef TensorRef::from(nb::handle object) {
   return {owner, TensorView(owner.data(), *dtype, shape, strides).at(place)};
 }
 
-std::span<std::byte> TensorRef::bytes(Place beside) const {
-  if (!view.place().on_host() && view.place().device != beside.device) {
+std::span<std::byte> TensorRef::bytes(Place allowed_place) const {
+  if (!view.place().on_host() && view.place().device != allowed_place.device) {
     throw nb::type_error(
         "these bytes must be on the CPU, or in encode and decode on the tensor's device");
   }

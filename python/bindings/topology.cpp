@@ -1,3 +1,5 @@
+// Binds gossip topologies, and as the submodule `topology` the functions that build them.
+
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 
@@ -7,10 +9,10 @@
 namespace thinwire::python {
 
 void bind_topology(nb::module_& module) {
-  using Square = nb::ndarray<const double, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  using Matrix = nb::ndarray<const double, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   nb::class_<Topology>(module, "Topology")
       .def("__init__",
-           [](Topology* self, const Square& matrix) {
+           [](Topology* self, const Matrix& matrix) {
              new (self) Topology(static_cast<int>(matrix.shape(0)),
                                  {matrix.data(), matrix.data() + matrix.size()});
            })
@@ -25,7 +27,7 @@ void bind_topology(nb::module_& module) {
       .def("send_weights", &Topology::send_weights)
       .def("unweighted", &Topology::unweighted)
       .def("is_regular", &Topology::is_regular)
-      .def("spectral_gap", &Topology::spectral_gap, Unlocked());
+      .def("spectral_gap", &Topology::spectral_gap, ReleaseGil());
   nb::class_<topology::Round>(module, "Round")
       .def(nb::init<double, Weights, std::optional<Weights>>(), "self_weight"_a, "src"_a,
            "dst"_a.none())
@@ -33,24 +35,24 @@ void bind_topology(nb::module_& module) {
       .def_ro("src", &topology::Round::src)
       .def_ro("dst", &topology::Round::dst);
 
-  nb::module_ named = module.def_submodule("topology");
-  nb::enum_<topology::RingStyle>(named, "RingStyle")
+  nb::module_ submodule = module.def_submodule("topology");
+  nb::enum_<topology::RingStyle>(submodule, "RingStyle")
       .value("both", topology::RingStyle::kBoth)
       .value("left", topology::RingStyle::kLeft)
       .value("right", topology::RingStyle::kRight);
-  named.def("exponential", topology::exponential);
-  named.def("symmetric_exponential", topology::symmetric_exponential);
-  named.def("ring", topology::ring);
-  named.def("mesh", topology::mesh, "size"_a, "shape"_a.none());
-  named.def("star", topology::star);
-  named.def("fully_connected", topology::fully_connected);
-  named.def("base", topology::base);
-  named.def("round_of", topology::round_of);
-  named.def("one_peer", topology::one_peer);
-  named.def("one_peer_exponential", topology::one_peer_exponential);
-  named.def("host_exponential", topology::host_exponential);
-  named.def("inner_outer_ring", topology::inner_outer_ring);
-  named.def("inner_outer_exponential", topology::inner_outer_exponential);
+  submodule.def("exponential", topology::exponential);
+  submodule.def("symmetric_exponential", topology::symmetric_exponential);
+  submodule.def("ring", topology::ring);
+  submodule.def("mesh", topology::mesh, "size"_a, "shape"_a.none());
+  submodule.def("star", topology::star);
+  submodule.def("fully_connected", topology::fully_connected);
+  submodule.def("base", topology::base);
+  submodule.def("round_of", topology::round_of);
+  submodule.def("one_peer", topology::one_peer);
+  submodule.def("one_peer_exponential", topology::one_peer_exponential);
+  submodule.def("host_exponential", topology::host_exponential);
+  submodule.def("inner_outer_ring", topology::inner_outer_ring);
+  submodule.def("inner_outer_exponential", topology::inner_outer_exponential);
 }
 
 }  // namespace thinwire::python

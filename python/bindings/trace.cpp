@@ -1,3 +1,5 @@
+// Binds the timeline tracer, as the submodule `trace`.
+
 #include "thinwire/core/trace.h"
 
 #include "bindings.h"
@@ -8,9 +10,9 @@ void bind_trace(nb::module_& module) {
   nb::module_ trace = module.def_submodule("trace");
   trace.def(
       "start", [](const nb::bytes& prefix, int rank) { trace::start(string_from(prefix), rank); },
-      Unlocked());
-  trace.def("flush", trace::flush, Unlocked());
-  trace.def("stop", trace::stop, Unlocked());
+      ReleaseGil());
+  trace.def("flush", trace::flush, ReleaseGil());
+  trace.def("stop", trace::stop, ReleaseGil());
   trace.def("enabled", trace::enabled);
   nb::class_<trace::Span>(trace, "Span")
       .def(nb::init<std::string, const std::string&>())

@@ -1,3 +1,5 @@
+# Types of the private extension module, which python/bindings defines and documents.
+
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -5,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+# A tensor in an operation: the input, its codec, its key, and the output or None.
 _Part: TypeAlias = tuple[Any, Codec, str, Any | None]
 
 class Codec:
@@ -47,6 +50,7 @@ class ChunkJoiner:
     def add(self, chunk: Any) -> bytes | None: ...
     def finish(self) -> None: ...
 
+# Lets `hivemind.ChunkJoiner` name the class that it shadows.
 _Joiner: TypeAlias = ChunkJoiner
 
 class hivemind:  # A submodule.
@@ -70,9 +74,11 @@ class hivemind:  # A submodule.
     @staticmethod
     def split_chunks(data: Any, chunk_bytes: int) -> list[bytes]: ...
 
+# A snapshot of a `Streams`, to which `rewind` returns.
 class Mark:
     def save(self) -> tuple[int, dict[str, bytes]]: ...
 
+# Codec state by key, such as the residuals of error feedback.
 class Streams:
     def __init__(self, seed: int, rank: int, size: int, /) -> None: ...
     @property
@@ -97,6 +103,7 @@ class GroupOptions:
     @property
     def timeout(self) -> float: ...
 
+# One send or receive that a PyTorch process group carries for a Thinwire group.
 class Transfer:
     @property
     def peer(self) -> int: ...
@@ -170,6 +177,7 @@ class Group:
     def abort(self, why: str, /) -> None: ...
     def stats(self) -> tuple[int, list[int], list[int]]: ...
 
+# One tensor that a training step exchanges, as the cost model sees it.
 class Load:
     def __init__(self, count: int, dtype: str, codec: Codec, lead: float = 0.0) -> None: ...
     @property
@@ -211,6 +219,7 @@ def join(
 ) -> Group: ...
 def local_groups(size: int, options: GroupOptions, /) -> list[Group]: ...
 
+# Each neighbour's weight, by rank.
 _Weights: TypeAlias = dict[int, float]
 _Ranks: TypeAlias = list[int] | None
 
@@ -223,6 +232,7 @@ class Topology:
     def is_regular(self) -> bool: ...
     def spectral_gap(self) -> float: ...
 
+# One rank's neighbours and weights for one round of gossip.
 class Round:
     def __init__(self, self_weight: float, src: _Weights, dst: _Weights | None) -> None: ...
     @property
@@ -386,6 +396,7 @@ class Store:
 
 def serve_stores(group: Group, workers: int, /) -> Future: ...
 
+# (work, step, lineage)
 _Version = tuple[float, int, int]
 
 class PeerKind(enum.Enum):
@@ -427,10 +438,12 @@ class StateRequest:
     def deliver(self, snapshot: Snapshot, /) -> None: ...
     def refuse(self, why: str, /) -> None: ...
 
+# The queue of other peers' requests for this peer's state.
 class Mailbox:
     def take(self) -> list[StateRequest]: ...
     def close(self) -> None: ...
 
+# A swarm operation in flight. `Swarm.wait` returns its result.
 class Pending:
     def done(self) -> bool: ...
     def cancel(self) -> None: ...

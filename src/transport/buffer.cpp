@@ -9,25 +9,26 @@
 namespace thinwire {
 namespace {
 
-constexpr std::size_t kWorthPooling = std::size_t{16} << 10;
+constexpr std::size_t kMinPooledBytes = std::size_t{16} << 10;
 constexpr std::size_t kMaxIdleBytes = std::size_t{32} << 20;
 
 using Bytes = std::unique_ptr<std::byte[]>;
 
 }  // namespace
 
-struct BufferPool::Shelves {
+// The idle buffers of a pool, in one list for each capacity. Capacities are powers of two.
+struct BufferPool::FreeLists {
   Bytes take(std::size_t capacity) {
     const std::lock_guard lock(mutex);
-    auto& shelf = idle[capacity];
-    if (shelf.empty()) return std::make_unique_for_overwrite<std::byte[]>(capacity);
-    Bytes bytes = std::move(shelf.back());  // The last one used is the likeliest to be cached.
-    shelf.pop_back();
+    auto& list = idle[capacity];
+    if (list.empty()) return std::make_unique_for_overwrite<std::byte[]>(capacity);
+    Bytes bytes = std::move(list.back());  // The newest is likeliest to be cached.
+    list.pop_back();
     idle_bytes -= capacity;
     return bytes;
   }
 
-  void give_back(Bytes bytes, std::size_t capacity) {
+  void release(Bytes bytes, std::size_t capacity) {
     const std::lock_guard lock(mutex);
     if (idle_bytes + capacity > kMaxIdleBytes) return;
     idle[capacity].push_back(std::move(bytes));
@@ -40,22 +41,22 @@ struct BufferPool::Shelves {
   std::size_t idle_bytes = 0;
 };
 
-BufferPool::BufferPool() : shelves_(std::make_shared<Shelves>()) {}
+BufferPool::BufferPool() : free_lists_(std::make_shared<FreeLists>()) {}
 
 BufferPool::BufferPool(std::function<Buffer(std::size_t)> source) : BufferPool() {
-  shelves_->source = std::move(source);
+  free_lists_->source = std::move(source);
 }
 
 Buffer BufferPool::allocate(std::size_t size) const {
-  if (size < kWorthPooling) return Buffer::of_size(size);
-  if (Buffer special = shelves_->source ? shelves_->source(size) : Buffer();
-      special.data() != nullptr)
-    return special;
+  if (size < kMinPooledBytes) return Buffer::of_size(size);
+  if (Buffer from_source = free_lists_->source ? free_lists_->source(size) : Buffer();
+      from_source.data() != nullptr)
+    return from_source;
   const std::size_t capacity = std::bit_ceil(size);
-  const auto recycle = [shelves = shelves_, capacity](std::byte* bytes) {
-    shelves->give_back(Bytes(bytes), capacity);
+  const auto recycle = [free_lists = free_lists_, capacity](std::byte* bytes) {
+    free_lists->release(Bytes(bytes), capacity);
   };
-  return {{shelves_->take(capacity).release(), recycle}, size};
+  return {{free_lists_->take(capacity).release(), recycle}, size};
 }
 
 Buffer BufferPool::copy(std::span<const std::byte> bytes) const {

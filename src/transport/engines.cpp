@@ -1,3 +1,5 @@
+// Chooses the engine, and adds shared memory to the TCP connections between the ranks of a host.
+
 #include "thinwire/transport/engines.h"
 
 #include <algorithm>
@@ -17,15 +19,15 @@
 namespace thinwire {
 namespace {
 
-// Between the ranks of one host a chunk costs two system calls whatever its size, so it is as large
-// as lets the windows for all peers stay in the cache.
+// Between the ranks of one host, a chunk costs two system calls whatever its size. So chunks are as
+// large as they can be while the windows for all peers still fit in the CPU cache.
 std::size_t chunk_bytes_inside_host(int size) {
   return std::clamp<std::size_t>((std::size_t{1} << 20) / size, kUsualChunkBytes, 512 << 10);
 }
 
-// What a rank tells the others of itself while the job forms.
-struct Card {
-  static Card parse(std::string_view text) {
+// What a rank tells the other ranks about itself while the job forms.
+struct RankInfo {
+  static RankInfo parse(std::string_view text) {
     auto lines = split(text, '\n');
     lines.resize(3);
     return {std::string(lines[0]), std::string(lines[1]), std::string(lines[2])};
@@ -33,36 +35,36 @@ struct Card {
   std::string text() const { return cat(engine, "\n", host, "\n", arena); }
 
   std::string engine;
-  std::string host;
-  std::string arena;
+  std::string host;   // Its `host_id()`.
+  std::string arena;  // The address of its shared memory, or empty.
 };
 
 }  // namespace
 
 Endpoint connect_tcp(const Rendezvous& rendezvous, Duration timeout) {
-  const bool sharing = rendezvous.engine == "shm";
-  std::shared_ptr<Arena> arena = sharing && rendezvous.size > 1 ? make_arena() : nullptr;
-  const Card own{rendezvous.engine, host_id(), arena ? address_of(*arena) : ""};
+  const bool use_shared_memory = rendezvous.engine == "shm";
+  std::shared_ptr<Arena> arena = use_shared_memory && rendezvous.size > 1 ? make_arena() : nullptr;
+  const RankInfo own{rendezvous.engine, host_id(), arena ? address_of(*arena) : ""};
   Endpoint endpoint{.rank = rendezvous.rank,
                     .size = rendezvous.size,
                     .engine = own.engine,
                     .warn = print_warning};
-  const auto cards = tcp::connect_mesh(endpoint, rendezvous, own.text(), timeout);
+  const auto rank_infos = tcp::connect_mesh(endpoint, rendezvous, own.text(), timeout);
 
   std::map<std::string, int> hosts;
   std::vector<std::string> arenas;
   for (int rank = 0; rank < endpoint.size; ++rank) {
-    const Card card = Card::parse(cards[rank]);
-    if (card.engine != own.engine) {
+    const RankInfo info = RankInfo::parse(rank_infos[rank]);
+    if (info.engine != own.engine) {
       throw MismatchError(cat("ranks disagree: rank ", endpoint.rank, " has the engine ",
-                              own.engine, ", but rank ", rank, " has ", printable(card.engine)));
+                              own.engine, ", but rank ", rank, " has ", printable(info.engine)));
     }
-    endpoint.hosts.push_back(hosts.emplace(card.host, hosts.size()).first->second);
-    arenas.push_back(card.host == own.host && rank != endpoint.rank ? card.arena : "");
+    endpoint.hosts.push_back(hosts.emplace(info.host, hosts.size()).first->second);
+    arenas.push_back(info.host == own.host && rank != endpoint.rank ? info.arena : "");
   }
-  if (!sharing) return endpoint;
+  if (!use_shared_memory) return endpoint;
 
-  // All ranks must cut chunks alike, so that cannot depend on whether the mapping works.
+  // All ranks must use one chunk size, so the size cannot depend on whether the mapping succeeds.
   if (hosts.size() == 1) endpoint.chunk_bytes = chunk_bytes_inside_host(endpoint.size);
   auto carrier = arena ? make_shared_memory_carrier(std::move(arena), arenas) : nullptr;
   if (!carrier) endpoint.engine = "tcp";

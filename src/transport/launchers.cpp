@@ -15,9 +15,9 @@
 namespace thinwire {
 namespace {
 
-using tcp::integer_in;
+using tcp::parse_integer_in_range;
 
-// The names of one launcher's variables. Null for what it does not tell.
+// The names of one launcher's environment variables. Null where the launcher sets none.
 struct Launcher {
   const char* rank;
   const char* size;
@@ -31,19 +31,20 @@ constexpr Launcher kOpenMpi{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
 constexpr Launcher kHydra{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", nullptr};
 constexpr Launcher kSlurm{"SLURM_PROCID", "SLURM_NTASKS", nullptr, "SLURM_JOB_ID"};
 
-std::optional<std::string> value_of(const char* name) {
+std::optional<std::string> optional_variable(const char* name) {
   return name != nullptr ? environment(name) : std::nullopt;
 }
 
-// A batch script or an interactive shell has a rank as well, but no others to meet. It has no step,
-// or one of the numbers that Slurm reserves.
+// Whether srun started this process. A batch script or an interactive shell also has a rank, but
+// has no other ranks to meet. Its step id is unset, or is one of the numbers that Slurm reserves.
 bool in_slurm_step() {
   constexpr long long kFirstReservedStep = 0xfffffff0;
   const auto step = parse_integer(environment("SLURM_STEP_ID").value_or(""));
   return step ? *step < kFirstReservedStep : !environment("SLURM_JOB_NAME");
 }
 
-// The innermost one: each may be started by one that comes later here. srun sets PMI_RANK too.
+// Returns the innermost launcher, or null. Each launcher may itself have been started by one that
+// is tested later here. srun sets PMI_RANK too.
 const Launcher* find_launcher() {
   if (environment(kTorchrun.rank) || environment(kTorchrun.size)) return &kTorchrun;
   if (environment(kOpenMpi.rank)) return &kOpenMpi;
@@ -52,14 +53,14 @@ const Launcher* find_launcher() {
   return in_slurm && in_slurm_step() ? &kSlurm : nullptr;
 }
 
-std::string required(const char* name) {
+std::string required_variable(const char* name) {
   if (auto value = environment(name)) return *value;
   throw std::invalid_argument(
       cat(name, " is not set. A job needs RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, ",
           "which `thinwire run` and torchrun set for you"));
 }
 
-// "gpu[03-07,9]-ib,login" gives "gpu03-ib".
+// The first name in a Slurm node list: "gpu[03-07,9]-ib,login" gives "gpu03-ib".
 std::string first_node(std::string_view list) {
   std::string name;
   while (true) {
@@ -73,27 +74,27 @@ std::string first_node(std::string_view list) {
 }
 
 std::string host_of_rank_zero(const Launcher& launcher) {
-  if (&launcher == &kTorchrun) required("MASTER_ADDR");
+  if (&launcher == &kTorchrun) required_variable("MASTER_ADDR");
   const auto nodes = environment("SLURM_STEP_NUM_NODES") ? environment("SLURM_STEP_NUM_NODES")
                                                          : environment("SLURM_NNODES");
-  const bool one_host = &launcher == &kSlurm
-                            ? nodes == "1"
-                            : value_of(launcher.local_size) == value_of(launcher.size);
+  const bool one_host = &launcher == &kSlurm ? nodes == "1"
+                                             : optional_variable(launcher.local_size) ==
+                                                   optional_variable(launcher.size);
   if (one_host) return Rendezvous().host;
   if (&launcher == &kSlurm && !environment("MASTER_ADDR")) {
     for (const char* name : {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"}) {
       if (const auto list = environment(name)) return first_node(*list);
     }
   }
-  return required("MASTER_ADDR");
+  return required_variable("MASTER_ADDR");
 }
 
-// Only from a launcher that started all ranks, whose variables a script may have copied into
-// PyTorch's. Ranks that were numbered by hand may well be in different jobs of a scheduler.
+// Takes the job id only from a launcher that started all ranks, whose variables a script may have
+// copied into PyTorch's. Ranks that were numbered by hand may belong to different scheduler jobs.
 std::string job_id(const Launcher& innermost) {
   const auto id_from = [&](const Launcher& launcher) {
-    const bool started_all = value_of(launcher.size) == value_of(innermost.size);
-    return started_all ? value_of(launcher.job) : std::nullopt;
+    const bool started_all = optional_variable(launcher.size) == optional_variable(innermost.size);
+    return started_all ? optional_variable(launcher.job) : std::nullopt;
   };
   if (const auto job = id_from(kTorchrun)) return *job;
   if (const auto job = id_from(kOpenMpi)) return *job;
@@ -102,11 +103,11 @@ std::string job_id(const Launcher& innermost) {
 }
 
 std::uint16_t port_of_rank_zero(const Launcher& launcher) {
-  const auto job = value_of(launcher.job);
+  const auto job = optional_variable(launcher.job);
   if (!job || &launcher == &kTorchrun || environment("MASTER_PORT")) {
-    return integer_in(required("MASTER_PORT"), "MASTER_PORT", 1, UINT16_MAX);
+    return parse_integer_in_range(required_variable("MASTER_PORT"), "MASTER_PORT", 1, UINT16_MAX);
   }
-  // Below those that the system hands out, and different for jobs that share a node.
+  // The port is below the ephemeral range, and depends on the job id, since jobs may share a node.
   return 20000 + hash(cat(*job, ".", environment("SLURM_STEP_ID").value_or(""))) % 10000;
 }
 
@@ -126,7 +127,7 @@ std::optional<int> mpi_launch_size() {
     const bool copied = environment(kTorchrun.rank) == environment(mpi->rank) &&
                         environment(kTorchrun.size) == environment(mpi->size);
     if (environment(mpi->size) && (find_launcher() == mpi || copied)) {
-      return integer_in(required(mpi->size), mpi->size, 1, kMaxGroupSize);
+      return parse_integer_in_range(required_variable(mpi->size), mpi->size, 1, kMaxGroupSize);
     }
   }
   return std::nullopt;
@@ -137,8 +138,10 @@ Rendezvous Rendezvous::from_environment() {
                         .address = environment("THINWIRE_ADDRESS").value_or("")};
   const Launcher* const launcher = find_launcher();
   if (launcher == nullptr) return rendezvous;
-  rendezvous.size = integer_in(required(launcher->size), launcher->size, 1, kMaxGroupSize);
-  rendezvous.rank = integer_in(required(launcher->rank), launcher->rank, 0, rendezvous.size - 1);
+  rendezvous.size =
+      parse_integer_in_range(required_variable(launcher->size), launcher->size, 1, kMaxGroupSize);
+  rendezvous.rank = parse_integer_in_range(required_variable(launcher->rank), launcher->rank, 0,
+                                           rendezvous.size - 1);
   if (rendezvous.size == 1) return rendezvous;
   rendezvous.job = job_id(*launcher);
 

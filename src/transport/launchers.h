@@ -1,13 +1,15 @@
 #pragma once
 
-// What the environment says of the job. `Rendezvous::from_environment` is defined here too.
+// Reads the environment variables that launchers set: torchrun, Open MPI, MPICH's Hydra and Slurm.
+// launchers.cpp also defines `Rendezvous::from_environment` and `host_id`.
 
 #include <optional>
 #include <string>
 
 namespace thinwire {
 
-/// The size of the job, if an MPI launcher started this very process, and not a launcher above it.
+/// The world size, if an MPI launcher started this process directly. Empty if there is no MPI
+/// launcher, or if it started another launcher, such as torchrun, which started this process.
 std::optional<int> mpi_launch_size();
 
 }  // namespace thinwire

@@ -12,9 +12,10 @@
 
 namespace thinwire {
 
-struct MemoryNetwork::Wires : SimulatedNetwork {
-  // The tag that stands for the end of a connection.
-  static constexpr std::uint32_t kEnd = ~1U;
+// The links and the frames in flight, shared by the network and by each rank's transport.
+struct MemoryNetwork::State : SimulatedNetwork {
+  // The tag of the marker frame that closes a connection.
+  static constexpr std::uint32_t kCloseTag = ~1U;
 
   // One rank's end of its connection to one peer.
   struct End {
@@ -24,22 +25,23 @@ struct MemoryNetwork::Wires : SimulatedNetwork {
     bool open = true;
   };
 
+  // One rank.
   struct Node {
-    std::vector<End> ends;
+    std::vector<End> ends;  // By peer.
     Transport::Receiver* receiver = nullptr;
-    std::vector<EventLoop::Task> before_start;
-    bool claimed = false;
+    std::vector<EventLoop::Task> before_start;  // Arrivals that wait for `start`.
+    bool claimed = false;                       // Whether its endpoint has been handed out.
     bool frozen = false;
     Duration down_until{};
   };
 
-  Wires(EventLoop& loop, int size, LinkModel model)
+  State(EventLoop& loop, int size, LinkModel model)
       : SimulatedNetwork(loop), model(model), nodes(size, Node{.ends = std::vector<End>(size)}) {}
 
   void transmit(int from, int to, Frame frame) {
     End& end = nodes[from].ends[to];
     if (!end.open || nodes[from].frozen) return;
-    const std::size_t size = frame.tag == kEnd ? 0 : Frame::kOverhead + frame.body.size();
+    const std::size_t size = frame.tag == kCloseTag ? 0 : Frame::kOverhead + frame.body.size();
     const Duration jitter(random_word(model.seed, draws++) % (model.jitter.count() + 1));
     const Duration now = loop.now();
     end.counters.queued += size;
@@ -52,7 +54,7 @@ struct MemoryNetwork::Wires : SimulatedNetwork {
       end.counters.sent += size;
       if (end.open && nodes[from].receiver != nullptr) nodes[from].receiver->on_activity();
     });
-    // A queue per direction, not the timers, keeps the order: real timers may tie.
+    // A queue for each direction keeps the frames in order. Timers would not, as real ones may tie.
     in_flight[{from, to}].push_back(std::move(frame));
     after(end.last_arrival - now, [this, from, to] { arrive(from, to); });
   }
@@ -68,7 +70,7 @@ struct MemoryNetwork::Wires : SimulatedNetwork {
     const Frame frame = std::move(queue.front());
     queue.pop_front();
     if (!end.open || node.frozen) return;
-    if (frame.tag == kEnd) {
+    if (frame.tag == kCloseTag) {
       end.open = false;
       return node.receiver->on_closed(from, "its connection closed");
     }
@@ -78,7 +80,7 @@ struct MemoryNetwork::Wires : SimulatedNetwork {
   }
 
   void close(int rank, int peer) {
-    transmit(rank, peer, {kEnd});
+    transmit(rank, peer, {kCloseTag});
     nodes[rank].ends[peer].open = false;
   }
 
@@ -93,27 +95,27 @@ struct MemoryNetwork::Wires : SimulatedNetwork {
 
   const LinkModel model;
   std::vector<Node> nodes;
-  std::map<std::pair<int, int>, std::deque<Frame>> in_flight;
-  std::uint64_t draws = 0;
+  std::map<std::pair<int, int>, std::deque<Frame>> in_flight;  // By (from, to).
+  std::uint64_t draws = 0;  // How many random numbers the jitter has used.
 };
 
-class MemoryNetwork::Port final : public Transport {
+class MemoryNetwork::RankTransport final : public Transport {
  public:
-  Port(std::shared_ptr<Wires> wires, int rank) : wires_(std::move(wires)), rank_(rank) {}
-  ~Port() override { wires_->kill(rank_); }
+  RankTransport(std::shared_ptr<State> state, int rank) : state_(std::move(state)), rank_(rank) {}
+  ~RankTransport() override { state_->kill(rank_); }
 
   void start(Receiver& receiver, const BufferPool& /*pool*/) override {
-    Wires::Node& node = wires_->nodes[rank_];
+    State::Node& node = state_->nodes[rank_];
     node.receiver = &receiver;
     for (const auto& arrival : std::exchange(node.before_start, {})) arrival();
   }
-  void send(int peer, Frame frame) override { wires_->transmit(rank_, peer, std::move(frame)); }
+  void send(int peer, Frame frame) override { state_->transmit(rank_, peer, std::move(frame)); }
   void flush() override {}
-  void disconnect(int peer) override { wires_->close(rank_, peer); }
-  Counters counters(int peer) override { return wires_->nodes[rank_].ends[peer].counters; }
+  void disconnect(int peer) override { state_->close(rank_, peer); }
+  Counters counters(int peer) override { return state_->nodes[rank_].ends[peer].counters; }
 
  private:
-  std::shared_ptr<Wires> wires_;
+  std::shared_ptr<State> state_;
   int rank_;
 };
 
@@ -121,27 +123,27 @@ MemoryNetwork::MemoryNetwork(std::shared_ptr<EventLoop> loop, int size, LinkMode
     : loop_(std::move(loop)) {
   require(size >= 1 && size <= kMaxGroupSize,
           cat("a group has from 1 to ", kMaxGroupSize, " ranks, not ", size));
-  wires_ = std::make_shared<Wires>(*loop_, size, links);
+  state_ = std::make_shared<State>(*loop_, size, links);
 }
 
 Endpoint MemoryNetwork::endpoint(int rank) {
-  const bool taken = std::exchange(wires_->nodes.at(rank).claimed, true);
+  const bool taken = std::exchange(state_->nodes.at(rank).claimed, true);
   require(!taken, cat("the endpoint of rank ", rank, " is already taken"));
-  return {rank, static_cast<int>(wires_->nodes.size()), loop_, std::make_unique<Port>(wires_, rank),
-          "memory"};
+  return {rank, static_cast<int>(state_->nodes.size()), loop_,
+          std::make_unique<RankTransport>(state_, rank), "memory"};
 }
 
 void MemoryNetwork::kill(int rank) {
-  static_cast<void>(wires_->nodes.at(rank));
-  wires_->kill(rank);
+  static_cast<void>(state_->nodes.at(rank));
+  state_->kill(rank);
 }
 
 void MemoryNetwork::freeze(int rank) {
-  wires_->after({}, [&node = wires_->nodes.at(rank)] { node.frozen = true; });
+  state_->after({}, [&node = state_->nodes.at(rank)] { node.frozen = true; });
 }
 
 void MemoryNetwork::interrupt(int rank, Duration outage) {
-  wires_->after({}, [&node = wires_->nodes.at(rank), &loop = *loop_, outage] {
+  state_->after({}, [&node = state_->nodes.at(rank), &loop = *loop_, outage] {
     node.down_until = loop.now() + outage;
   });
 }

@@ -8,135 +8,141 @@
 namespace thinwire {
 namespace {
 
-constexpr std::uint32_t kHangUp = (1U << Multiplexer::kTagBits) - 1;  // Also the mask of a tag.
+// The tag by which a group closes its use of a connection that other groups still use. It is also
+// the mask of a group's own tag bits.
+constexpr std::uint32_t kCloseTag = (1U << Multiplexer::kTagBits) - 1;
 
 }  // namespace
 
-class Multiplexer::Port final : public Transport {
+// One group's view of the engine. Here `peer` is a rank in the group, and `member` is the same
+// process's rank in the engine.
+class Multiplexer::GroupTransport final : public Transport {
  public:
-  Port(std::shared_ptr<Multiplexer> board, std::uint32_t number, std::vector<int> members, int rank)
-      : board_(std::move(board)),
-        number_(number),
+  GroupTransport(std::shared_ptr<Multiplexer> multiplexer, std::uint32_t group_id,
+                 std::vector<int> members, int rank)
+      : multiplexer_(std::move(multiplexer)),
+        group_id_(group_id),
         members_(std::move(members)),
-        lines_(members_.size()) {
+        peer_states_(members_.size()) {
     for (int peer = 0; peer < std::ssize(members_); ++peer) {
       if (peer != rank) peers_.emplace(members_[peer], peer);
     }
   }
 
-  ~Port() override {
+  ~GroupTransport() override {
     if (receiver_ == nullptr) return;
-    board_->ports_.erase(number_);
+    multiplexer_->groups_.erase(group_id_);
     for (const auto& [member, peer] : peers_) disconnect(peer);
     flush();
   }
 
-  BufferPool pool() const override { return board_->pool_; }
+  BufferPool pool() const override { return multiplexer_->pool_; }
 
   void start(Receiver& receiver, const BufferPool& pool) override {
     receiver_ = &receiver;
-    board_->ports_.emplace(number_, this);
+    multiplexer_->groups_.emplace(group_id_, this);
     for (const auto& [member, peer] : peers_) {
-      lines_[peer].open = true;
-      ++board_->connections_[member].users;
+      peer_states_[peer].open = true;
+      ++multiplexer_->connections_[member].users;
     }
-    if (!std::exchange(board_->started_, true)) engine().start(*board_, pool);
+    if (!std::exchange(multiplexer_->started_, true)) engine().start(*multiplexer_, pool);
     for (const auto& [member, peer] : peers_) {
-      if (const auto& why = board_->connections_[member].closed) on_closed(member, *why);
+      if (const auto& why = multiplexer_->connections_[member].close_reason)
+        on_closed(member, *why);
     }
   }
 
   void send(int peer, Frame frame) override {
-    if (!lines_[peer].open) return;
-    frame.tag |= number_ << kTagBits;
+    if (!peer_states_[peer].open) return;
+    frame.tag |= group_id_ << kTagBits;
     engine().send(members_[peer], frame);
-    lines_[peer].ledger.queue(frame, engine().counters(members_[peer]));
+    peer_states_[peer].counter.queue(frame, engine().counters(members_[peer]));
   }
 
   void flush() override { engine().flush(); }
 
   void disconnect(int peer) override {
-    if (!lines_[peer].open) return;
-    Connection& connection = board_->connections_[members_[peer]];
+    if (!peer_states_[peer].open) return;
+    Connection& connection = multiplexer_->connections_[members_[peer]];
     if (--connection.users > 0) {
-      send(peer, {kHangUp, board_->pool_.allocate(0)});
+      send(peer, {kCloseTag, multiplexer_->pool_.allocate(0)});
       flush();
     } else {
-      connection.closed = connection.closed.value_or("this rank left");
+      connection.close_reason = connection.close_reason.value_or("this rank left");
       engine().disconnect(members_[peer]);
     }
-    lines_[peer].open = false;
+    peer_states_[peer].open = false;
   }
 
   Counters counters(int peer) override {
     const int member = members_[peer];
-    return lines_[peer].ledger.counters(engine().counters(member),
-                                        board_->connections_[member].taken);
+    return peer_states_[peer].counter.counters(
+        engine().counters(member), multiplexer_->connections_[member].whole_frame_bytes);
   }
 
   void on_frame(int member, Frame frame) {
-    const auto peer = open_line_to(member);
+    const auto peer = find_open_peer(member);
     if (!peer) return;
-    frame.tag &= kHangUp;
-    if (frame.tag == kHangUp) return on_closed(member, "it left the group");
-    lines_[*peer].ledger.deliver(frame);
+    frame.tag &= kCloseTag;
+    if (frame.tag == kCloseTag) return on_closed(member, "it left the group");
+    peer_states_[*peer].counter.deliver(frame);
     receiver_->on_frame(*peer, std::move(frame));
   }
 
   void on_activity() { receiver_->on_activity(); }
 
   void on_closed(int member, const std::string& why) {
-    const auto peer = open_line_to(member);
+    const auto peer = find_open_peer(member);
     if (!peer) return;
     disconnect(*peer);
     receiver_->on_closed(*peer, why);
   }
 
  private:
-  struct Line {
+  struct PeerState {
     bool open = false;
-    SendCounter ledger;
+    SendCounter counter;
   };
 
-  Transport& engine() const { return *board_->engine_; }
+  Transport& engine() const { return *multiplexer_->engine_; }
 
-  std::optional<int> open_line_to(int member) const {
+  std::optional<int> find_open_peer(int member) const {
     const auto found = peers_.find(member);
-    if (found == peers_.end() || !lines_[found->second].open) return std::nullopt;
+    if (found == peers_.end() || !peer_states_[found->second].open) return std::nullopt;
     return found->second;
   }
 
-  std::shared_ptr<Multiplexer> board_;
-  std::uint32_t number_;
+  std::shared_ptr<Multiplexer> multiplexer_;
+  std::uint32_t group_id_;
   std::vector<int> members_;
-  std::map<int, int> peers_;  // From a rank of the engine to one of the group.
-  std::vector<Line> lines_;
+  std::map<int, int> peers_;  // Maps `member` to `peer`, for all but this rank.
+  std::vector<PeerState> peer_states_;
   Receiver* receiver_ = nullptr;
 };
 
 Multiplexer::Multiplexer(std::unique_ptr<Transport> engine, int size)
     : engine_(std::move(engine)), pool_(engine_->pool()), connections_(size) {}
 
-std::unique_ptr<Transport> Multiplexer::open(std::uint32_t number, std::vector<int> members,
+std::unique_ptr<Transport> Multiplexer::open(std::uint32_t group_id, std::vector<int> members,
                                              int rank) {
-  if (number >= kMostGroups) throw Error("this job has split its groups too many times");
-  first_unused_ = number + 1;
-  return std::make_unique<Port>(shared_from_this(), number, std::move(members), rank);
+  if (group_id >= kMaxGroups) throw Error("this job has split its groups too many times");
+  first_unused_ = group_id + 1;
+  return std::make_unique<GroupTransport>(shared_from_this(), group_id, std::move(members), rank);
 }
 
 void Multiplexer::on_frame(int peer, Frame frame) {
-  connections_[peer].taken += SendCounter::size_of(frame);
-  const auto port = ports_.find(frame.tag >> kTagBits);
-  if (port != ports_.end()) port->second->on_frame(peer, std::move(frame));
+  connections_[peer].whole_frame_bytes += SendCounter::size_of(frame);
+  const auto group = groups_.find(frame.tag >> kTagBits);
+  if (group != groups_.end()) group->second->on_frame(peer, std::move(frame));
 }
 
 void Multiplexer::on_activity() {
-  for (const auto& [number, port] : ports_) port->on_activity();
+  for (const auto& [group_id, group] : groups_) group->on_activity();
 }
 
 void Multiplexer::on_closed(int peer, const std::string& why) {
-  connections_[peer].closed = why;
-  for (const auto& [number, port] : ports_) port->on_closed(peer, why);
+  connections_[peer].close_reason = why;
+  for (const auto& [group_id, group] : groups_) group->on_closed(peer, why);
 }
 
 }  // namespace thinwire

@@ -1,5 +1,7 @@
 #pragma once
 
+// The table of remote calls in flight, which both RPC layers use.
+
 #include <map>
 #include <vector>
 
@@ -7,16 +9,16 @@
 
 namespace thinwire {
 
-/// The requests that await an answer, by the id that the answer will carry. `RpcService` and the
-/// swarm's `Calls` each deliver messages in their own way, and keep their calls here.
+/// The requests that await a response, by the id that the response will carry. `RpcService` and the
+/// swarm's RPC layer deliver messages in different ways, but both keep their calls here.
 template <class Callback>
 class PendingCalls {
  public:
   struct Call {
-    int peer;  ///< The rank or connection that must answer.
-    Duration due;
+    int peer;      ///< The rank or connection that must respond.
+    Duration due;  ///< When the response is due, on the event loop's clock.
     Callback done;
-    std::uint64_t caller = 0;  ///< For a layer that has several.
+    std::uint64_t caller = 0;  ///< Who made the call, in a layer that has several callers.
   };
 
   /// Returns the call's id.
@@ -28,17 +30,18 @@ class PendingCalls {
     return found != calls_.end() && found->second.peer == peer ? &found->second : nullptr;
   }
 
-  /// Removes a call that is pending.
+  /// Removes and returns the call `id`, which must be pending.
   Call take(std::uint64_t id) { return std::move(calls_.extract(id).mapped()); }
 
-  /// Removes the chosen calls, oldest first, and passes each to `end`, which may add or end others.
-  void end_if(const auto& chosen, const auto& end) {
+  /// Removes the calls that satisfy `predicate`, oldest first, and passes each to `on_removed`,
+  /// which may add or remove other calls.
+  void end_if(const auto& predicate, const auto& on_removed) {
     std::vector<std::uint64_t> ids;
     for (const auto& [id, call] : calls_) {
-      if (chosen(call)) ids.push_back(id);
+      if (predicate(call)) ids.push_back(id);
     }
     for (const std::uint64_t id : ids) {
-      if (calls_.contains(id)) end(take(id));
+      if (calls_.contains(id)) on_removed(take(id));
     }
   }
 

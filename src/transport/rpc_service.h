@@ -1,5 +1,7 @@
 #pragma once
 
+// Remote procedure calls between the ranks of a group, for one-sided windows and parameter stores.
+
 #include <map>
 #include <memory>
 
@@ -8,109 +10,120 @@
 
 namespace thinwire {
 
-/// Requests to ranks that make no call of their own. The event loop hands each to the handler at
-/// its address, whole, and carries the answer back. One that fails leaves the group as it was.
-/// All calls happen on the event loop.
+/// Sends requests to ranks that make no matching call. The event loop reassembles each request,
+/// passes it to the handler at its address, and sends the response back. A request that fails does
+/// not fail the group. All calls happen on the event loop.
 class RpcService {
  public:
+  /// The channels of requests and of responses.
   static constexpr int kRequests = Channels::kFirstWideChannel;
-  static constexpr int kAnswers = kRequests + 1;
+  static constexpr int kResponses = kRequests + 1;
 
   struct Message {
-    std::vector<std::byte> header;  ///< Small.
-    Buffer body;                    ///< From `allocate`.
-    int priority = 0;               ///< Of those that wait to leave, higher ones go first.
+    std::vector<std::byte> header;  ///< Small: it travels in the first frame.
+    Buffer body;                    ///< The payload, from `allocate`.
+    int priority = 0;               ///< Queued messages with higher priority are sent first.
   };
-  /// With an error, the message is empty.
+  /// The callback that takes a response. If `error` is set, the message is empty.
   using Answer = std::function<void(Message, const std::exception_ptr& error)>;
 
+  /// Serves the requests to one address, and makes calls from that address.
   class Handler {
    public:
     virtual ~Handler() = default;
-    /// Of a request or an answer. A larger one is refused before any memory is taken for it.
+    /// The largest payload, in bytes, of a request or a response to this handler. A larger payload
+    /// is refused before any memory is allocated for it.
     virtual std::size_t largest_body() const = 0;
-    /// It throws, or else calls `answer` once, now or later.
-    virtual void serve(int peer, Message request, Answer answer) = 0;
-    /// After the peer's last request.
+    /// Handles a request. It must either throw, or call `on_response` exactly once, now or later.
+    virtual void serve(int peer, Message request, Answer on_response) = 0;
+    /// Called when `peer` has disconnected, after its last request.
     virtual void on_departure(int peer) = 0;
-    /// The group has ended, and the service may be gone once this returns.
+    /// Called when the group has ended. The service may be destroyed once this returns.
     virtual void on_stop(const std::exception_ptr& error) = 0;
+    /// Whether the handler has no unfinished work.
     virtual bool idle() const = 0;
   };
 
-  /// `wake` asks for a call of `pump`.
+  /// `wake` must schedule a call of `pump`.
   RpcService(Channels& channels, const Endpoint& endpoint, std::function<void()> wake);
 
   EventLoop& loop() const { return loop_; }
-  /// For a body. Any thread may ask.
+  /// Allocates a payload. Any thread may call this.
   static Buffer allocate(std::size_t size);
   void wake() const { wake_(); }
-  /// A `PeerLostError` if the peer has gone, or else null. With `unless_left`, one that took its
-  /// leave does not count.
+  /// Returns a `PeerLostError` if `peer` has disconnected, and otherwise null. With `unless_left`,
+  /// a peer that sent a close message does not count as lost.
   std::exception_ptr loss_of(int peer, bool unless_left = false) const;
 
+  /// Registers `handler` at `address`.
   void open(std::uint64_t address, std::shared_ptr<Handler> handler);
-  /// Drops the handler, and the answers that it was waiting for.
+  /// Removes the handler at `address`, and drops its pending calls.
   void close(std::uint64_t address);
-  /// Opens what `make` returns, if anything, when a request comes for an address that has no
-  /// handler.
+  /// When a request arrives for an address that has no handler, calls `make` and registers its
+  /// result, unless that is null.
   void open_on_demand(std::function<std::shared_ptr<Handler>(std::uint64_t address)> make);
 
   struct Route {
     std::uint64_t from;  ///< The address of the caller's handler.
-    int peer;            ///< It may be this rank.
-    std::uint64_t to;
+    int peer;            ///< The callee, which may be this rank.
+    std::uint64_t to;    ///< The address of the callee's handler.
   };
-  /// The peer may hold the answer back for `timeout`.
-  void call(Route route, const Message& request, Duration timeout, Answer answer);
-  /// Counts as progress there, so that the peer goes on waiting for an answer.
+  /// Sends `request`, and later passes the response to `on_response`. The peer may hold its
+  /// response back for `timeout`, and only then does the timeout of `expire` start.
+  void call(Route route, const Message& request, Duration timeout, Answer on_response);
+  /// Sends an empty message that counts as progress at `peer`, so that the peer keeps waiting for a
+  /// response.
   void send_keepalive(int peer);
 
-  /// Moves what can move, and returns whether anything did.
+  /// Sends and receives all that is ready, and returns whether any frame moved.
   bool pump();
-  /// Gives up on peers that have left a call unanswered for `timeout`, counting from
-  /// `last_progress` at the earliest. Failing only the call would not do, as it might yet be
-  /// carried out.
+  /// Disconnects each peer whose response is overdue by `timeout`, counting from `last_progress` at
+  /// the earliest. Failing only the call would be unsafe, as the peer might still carry it out.
   void expire(Duration last_progress, Duration timeout);
+  /// Whether every handler is idle, and no message waits to be sent.
   bool idle() const;
   bool in_use() const { return !handlers_.empty() || !idle(); }
+  /// Drops all calls and queued messages, and stops every handler with `error`.
   void stop(const std::exception_ptr& error);
 
  private:
+  // Starts a message's first frame, and is followed by the header. The payload has frames of
+  /// its own.
   struct Preamble {
     std::uint64_t call;
     std::uint64_t address;
     std::uint64_t body_size;
-    std::uint64_t failed;  // Then the head is the error.
+    std::uint64_t failed;  // If not 0, the message's header holds an error.
   };
-  struct Arriving {
+  // A message that is being reassembled.
+  struct IncomingMessage {
     Preamble preamble;
     Message message;
-    std::size_t received = 0;
-    bool refused = false;
+    std::size_t received = 0;  // Bytes of the payload so far.
+    bool refused = false;      // It has no handler or is too large, so its payload is discarded.
   };
-  // One lane, to and from one peer.
+  // One channel, to and from one peer.
   struct PeerQueue {
-    std::deque<Buffer> outgoing;  // The frames of one message.
-    std::multimap<int, std::deque<Buffer>, std::greater<>> waiting;
-    std::optional<Arriving> arriving;
+    std::deque<Buffer> outgoing;  // The unsent frames of the current message.
+    std::multimap<int, std::deque<Buffer>, std::greater<>> waiting;  // By priority.
+    std::optional<IncomingMessage> incoming;
   };
   using Call = PendingCalls<Answer>::Call;
 
-  void queue(int peer, int lane, Preamble preamble, const Message& message);
-  bool send(int peer, int lane);
-  bool receive(int peer, int lane);
-  Arriving begin(const Buffer& frame, int peer, int lane);
-  void serve(int peer, Arriving request);
-  void conclude(int peer, Arriving answer);
+  void enqueue(int peer, int channel, Preamble preamble, const Message& message);
+  bool send(int peer, int channel);
+  bool receive(int peer, int channel);
+  IncomingMessage parse_first_frame(const Buffer& frame, int peer, int channel);
+  void serve(int peer, IncomingMessage request);
+  void finish_call(int peer, IncomingMessage response);
   void on_peer_closed(int peer);
-  PeerQueue& line(int peer, int lane) { return queues_[2 * peer + lane - kRequests]; }
+  PeerQueue& peer_queue(int peer, int channel) { return queues_[2 * peer + channel - kRequests]; }
 
   Channels& channels_;
   EventLoop& loop_;
   const int rank_;
   const int size_;
-  const std::size_t frame_bytes_;
+  const std::size_t frame_bytes_;  // Payloads are cut into frames of this size.
   std::function<void()> wake_;
 
   std::map<std::uint64_t, std::shared_ptr<Handler>> handlers_;

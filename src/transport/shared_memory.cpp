@@ -13,29 +13,29 @@
 
 namespace thinwire {
 
-// Slots, and for each a count of the buffers that refer to it, in any process. Only pages that have
-// been written take memory.
+// A shared mapping of fixed-size slots. Each slot has a reference count that covers all processes.
+// Only pages that have been written take memory.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
   static constexpr std::size_t kSlots = 256;
   // Not a power of two, so that the slots in use do not all compete for the same sets of the cache.
   static constexpr std::size_t kSlotBytes = (std::size_t{1} << 20) + (std::size_t{68} << 10);
 
-  struct alignas(64) Holders {
+  struct alignas(64) RefCount {
     std::atomic<std::uint32_t> count;
   };
-  static constexpr std::size_t kHeaderBytes = kSlots * sizeof(Holders);
+  static constexpr std::size_t kHeaderBytes = kSlots * sizeof(RefCount);
   static constexpr std::size_t kBytes = kHeaderBytes + kSlots * kSlotBytes;
 
-  /// Takes the descriptor over. Null if the file is no arena.
+  /// Maps the file, and takes ownership of `descriptor`. Returns null if the file is not an arena.
   static std::shared_ptr<Arena> map(int descriptor, std::string name) {
     if (descriptor < 0) return nullptr;
-    // The seal says that the file cannot shrink under the mapping.
+    // The seals guarantee that the file cannot shrink under the mapping.
     struct stat file {};
-    const bool sound = ::fstat(descriptor, &file) == 0 && file.st_size == kBytes &&
+    const bool valid = ::fstat(descriptor, &file) == 0 && file.st_size == kBytes &&
                        ::fcntl(descriptor, F_GET_SEALS) == kSeals;
     void* const base =
-        sound ? ::mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0)
+        valid ? ::mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0)
               : MAP_FAILED;
     if (base != MAP_FAILED) return std::make_shared<Arena>(descriptor, std::move(name), base);
     ::close(descriptor);
@@ -55,11 +55,12 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
   std::string address() const { return cat("/proc/", ::getpid(), "/fd/", descriptor_, " ", name_); }
 
-  /// The lowest free slot, which is the likeliest to be cached, or else an empty buffer.
+  /// Returns the lowest free slot, which is the likeliest to be cached. Returns an empty buffer if
+  /// no slot is free, or if `size` exceeds a slot.
   Buffer allocate(std::size_t size) {
     for (std::size_t slot = 0; slot < kSlots && size <= kSlotBytes; ++slot) {
-      if (holders(slot).load(std::memory_order_acquire) != 0) continue;
-      hold(slot);
+      if (ref_count(slot).load(std::memory_order_acquire) != 0) continue;
+      add_ref(slot);
       return adopt(slot, size);
     }
     return {};
@@ -71,22 +72,22 @@ class Arena : public std::enable_shared_from_this<Arena> {
     return offset < kSlots * kSlotBytes ? std::optional(offset / kSlotBytes) : std::nullopt;
   }
 
-  void hold(std::size_t slot) { holders(slot).fetch_add(1, std::memory_order_release); }
+  void add_ref(std::size_t slot) { ref_count(slot).fetch_add(1, std::memory_order_release); }
 
-  /// A buffer that ends one hold when it goes.
+  /// Returns a buffer that takes over one reference to `slot`, and releases it on destruction.
   Buffer adopt(std::size_t slot, std::size_t size) {
     const auto release = [self = shared_from_this(), slot](std::byte* /*bytes*/) {
-      self->holders(slot).fetch_sub(1, std::memory_order_release);
+      self->ref_count(slot).fetch_sub(1, std::memory_order_release);
     };
-    holders(slot).load(std::memory_order_acquire);
+    ref_count(slot).load(std::memory_order_acquire);
     return {{base_ + kHeaderBytes + slot * kSlotBytes, release}, size};
   }
 
   static constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
  private:
-  std::atomic<std::uint32_t>& holders(std::size_t slot) {
-    return reinterpret_cast<Holders*>(base_)[slot].count;
+  std::atomic<std::uint32_t>& ref_count(std::size_t slot) {
+    return reinterpret_cast<RefCount*>(base_)[slot].count;
   }
 
   int descriptor_;
@@ -96,6 +97,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
 namespace {
 
+// Maps the arena of another process, or returns null.
 std::shared_ptr<Arena> attach(const std::string& address) {
   const auto fields = split(address, ' ');
   if (fields.size() != 2 || !address.starts_with("/proc/")) return nullptr;
@@ -107,9 +109,9 @@ std::shared_ptr<Arena> attach(const std::string& address) {
   return Arena::map(::open(path.c_str(), O_RDWR | O_CLOEXEC), std::string(fields[1]));
 }
 
-class SharedMemory final : public Carrier {
+class SharedMemoryCarrier final : public Carrier {
  public:
-  SharedMemory(std::shared_ptr<Arena> own, std::vector<std::shared_ptr<Arena>> peers)
+  SharedMemoryCarrier(std::shared_ptr<Arena> own, std::vector<std::shared_ptr<Arena>> peers)
       : own_(std::move(own)), peers_(std::move(peers)) {}
 
   void start(EventLoop& /*loop*/, Listener& listener) override { listener_ = &listener; }
@@ -120,13 +122,13 @@ class SharedMemory final : public Carrier {
 
   std::optional<std::uint64_t> send(int peer, const Buffer& body) override {
     Buffer shared = body;
-    if (!own_->slot_of(shared)) {  // It is small, or is being passed on.
+    if (!own_->slot_of(shared)) {  // The payload was allocated elsewhere, or is being forwarded.
       shared = own_->allocate(body.size());
       if (shared.data() == nullptr) return std::nullopt;
       std::memcpy(shared.data(), body.data(), body.size());
     }
     const std::size_t slot = *own_->slot_of(shared);
-    own_->hold(slot);
+    own_->add_ref(slot);  // The receiver releases this reference.
     listener_->on_sent(peer);
     return slot;
   }
@@ -162,7 +164,7 @@ std::unique_ptr<Carrier> make_shared_memory_carrier(std::shared_ptr<Arena> own,
   std::vector<std::shared_ptr<Arena>> peers;
   bool any = false;
   for (const std::string& address : addresses) any = peers.emplace_back(attach(address)) || any;
-  return any ? std::make_unique<SharedMemory>(std::move(own), std::move(peers)) : nullptr;
+  return any ? std::make_unique<SharedMemoryCarrier>(std::move(own), std::move(peers)) : nullptr;
 }
 
 }  // namespace thinwire

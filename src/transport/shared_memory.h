@@ -1,10 +1,11 @@
 #pragma once
 
-// The carrier between ranks of one host. Each rank makes its messages in an arena that the others
-// have mapped, so a body is never copied on its way.
+// The shared-memory carrier, for ranks on one host. Each rank allocates its messages in an arena
+// that the other ranks have mapped, so a payload is sent as a slot number, without a copy.
 //
-// An arena is an anonymous file, which nothing outlives, and no rank ever waits on another inside
-// it. A killed rank therefore leaves nothing behind but slots that it was reading.
+// An arena is an anonymous file (a memfd), which disappears with the last process that uses it, and
+// it holds no locks. So a killed rank leaves nothing behind, except that the slots which it was
+// reading stay in use.
 
 #include <vector>
 
@@ -14,13 +15,14 @@ namespace thinwire {
 
 class Arena;
 
-/// Null if the system has none to give.
+/// Creates this rank's arena. Returns null if the system cannot provide one.
 std::shared_ptr<Arena> make_arena();
-/// What another process of the same user needs in order to map it.
+/// Returns the text with which another process of the same user can map `arena`.
 std::string address_of(const Arena& arena);
 
-/// `addresses` has one for each rank, empty for those that are elsewhere. Returns null if none of
-/// them can be mapped, as when ranks cannot see each other's processes.
+/// `addresses` holds each rank's `address_of`, or is empty at this rank and at ranks on other
+/// hosts. Returns null if no arena can be mapped, as when the ranks cannot see each other's
+/// processes.
 std::unique_ptr<Carrier> make_shared_memory_carrier(std::shared_ptr<Arena> own,
                                                     const std::vector<std::string>& addresses);
 

@@ -12,9 +12,10 @@
 
 namespace thinwire {
 
-struct SimulatedInternet::World : SimulatedNetwork {
-  static constexpr std::size_t kSegment = std::size_t{32} << 10;
-  static constexpr Duration kResend = std::chrono::milliseconds(200);
+// All hosts and connections, shared by the `SimulatedInternet` and by each host's `Network`.
+struct SimulatedInternet::State : SimulatedNetwork {
+  static constexpr std::size_t kSegmentBytes = std::size_t{32} << 10;
+  static constexpr Duration kRetransmitDelay = std::chrono::milliseconds(200);
 
   struct Host {
     HostModel model;
@@ -25,26 +26,27 @@ struct SimulatedInternet::World : SimulatedNetwork {
     LinkQueue downlink;
   };
 
-  // Ends 2n and 2n + 1 make a connection, and the first has dialled.
+  // One end of a connection. Ends 2n and 2n + 1 belong together, and the even end is the dialler.
+  // An end's index is the connection id that its host sees.
   struct End {
     Host* host = nullptr;
     Transport::Counters counters;
-    std::deque<Frame> frames;  // Sent by this end, until they have arrived.
-    std::uint64_t acknowledged = 0;
-    std::uint64_t delivered = 0;
-    std::size_t stranded = 0;  // Bytes that have met a partition.
+    std::deque<Frame> frames;  // Frames that this end has sent, and that have not yet arrived.
+    std::uint64_t acknowledged = 0;  // Bytes sent that no longer count against the window.
+    std::uint64_t delivered = 0;     // Bytes sent that the other end has received as whole frames.
+    std::size_t blocked_bytes = 0;   // Bytes that a partition has blocked, to be retransmitted.
     bool open = true;
     bool connected = false;
   };
 
-  World(EventLoop& loop, std::uint64_t seed) : SimulatedNetwork(loop), seed(seed) {}
+  State(EventLoop& loop, std::uint64_t seed) : SimulatedNetwork(loop), seed(seed) {}
 
   Duration latency(int end) const {
     return ends[end].host->model.latency + ends[end ^ 1].host->model.latency;
   }
   bool reachable(int end) const { return ends[end].host->side == ends[end ^ 1].host->side; }
 
-  // Returns how long it is until the bytes have passed.
+  // Queues `size` bytes on `link`, and returns the delay until they have been sent.
   Duration occupy(LinkQueue& link, const Host& host, std::size_t size) const {
     const Duration now = loop.now();
     return link.send(size, host.model.bytes_per_second, now) - now;
@@ -54,17 +56,18 @@ struct SimulatedInternet::World : SimulatedNetwork {
     const int end = static_cast<int>(ends.size());
     const auto to = hosts.find(address);
     ends.push_back({&from});
-    ends.push_back({to == hosts.end() ? &nowhere : &to->second});
+    ends.push_back({to == hosts.end() ? &unknown_host : &to->second});
     connect(end, std::chrono::seconds(1));
     return end;
   }
 
-  // A round trip for TCP, and one for TLS. Like TCP, it tries again ever less often.
-  void connect(int end, Duration pause) {
+  // Connecting takes one round trip for TCP and one for TLS. Like TCP, it retries with exponential
+  // backoff.
+  void connect(int end, Duration backoff) {
     after(4 * latency(end), [=, this] {
       const Host& target = *ends[end ^ 1].host;
       if (!ends[end].open || target.model.behind_nat) return;
-      if (!reachable(end)) return after(pause, [=, this] { connect(end, 2 * pause); });
+      if (!reachable(end)) return after(backoff, [=, this] { connect(end, 2 * backoff); });
       if (target.dead || target.receiver == nullptr) return report_closed(end, "it refused");
       ends[end].connected = ends[end ^ 1].connected = true;
       transmit(end);
@@ -76,14 +79,15 @@ struct SimulatedInternet::World : SimulatedNetwork {
     Transport::Counters& bytes = end.counters;
     while (end.open && end.connected && !end.host->dead && bytes.sent < bytes.queued &&
            bytes.sent - end.acknowledged < kWindow) {
-      const std::size_t size = std::min(kSegment, bytes.queued - bytes.sent);
+      const std::size_t size = std::min(kSegmentBytes, bytes.queued - bytes.sent);
       bytes.sent += size;
-      travel(from, size, [=, this] { arrive(from, size); });
+      send_segment(from, size, [=, this] { arrive(from, size); });
     }
   }
 
+  // Runs `arrival` once `size` bytes have crossed the sender's uplink and the receiver's downlink.
   template <class Event>
-  void travel(int from, std::size_t size, Event arrival) {
+  void send_segment(int from, std::size_t size, Event arrival) {
     Host& source = *ends[from].host;
     Host& target = *ends[from ^ 1].host;
     after(occupy(source.uplink, source, size) + latency(from),
@@ -95,9 +99,10 @@ struct SimulatedInternet::World : SimulatedNetwork {
     End& target = ends[from ^ 1];
     if (!target.open || target.host->dead) return;
     if (!reachable(from)) {
-      if (source.stranded == 0 && source.open)
-        after(kResend, [=, this] { arrive(from, std::exchange(ends[from].stranded, 0)); });
-      source.stranded += size;
+      if (source.blocked_bytes == 0 && source.open)
+        after(kRetransmitDelay,
+              [=, this] { arrive(from, std::exchange(ends[from].blocked_bytes, 0)); });
+      source.blocked_bytes += size;
       return;
     }
     target.counters.heard = target.counters.received += size;
@@ -118,12 +123,13 @@ struct SimulatedInternet::World : SimulatedNetwork {
   void close(int end) {
     if (!std::exchange(ends[end].open, false)) return;
     ends[end ^ 1].frames.clear();
-    if (ends[end].connected) travel(end, 0, [=, this] { notify(end ^ 1); });
+    if (ends[end].connected) send_segment(end, 0, [=, this] { deliver_close(end ^ 1); });
   }
 
-  void notify(int end) {
+  // Tells `end` that the other end has closed, as soon as no partition separates them.
+  void deliver_close(int end) {
     if (!ends[end].open || ends[end].host->dead) return;
-    if (!reachable(end)) return after(kResend, [=, this] { notify(end); });
+    if (!reachable(end)) return after(kRetransmitDelay, [=, this] { deliver_close(end); });
     report_closed(end, "its connection closed");
   }
 
@@ -141,56 +147,58 @@ struct SimulatedInternet::World : SimulatedNetwork {
 
   const std::uint64_t seed;
   std::map<std::string, Host> hosts;
-  Host nowhere{.dead = true};
+  Host unknown_host{.dead = true};  // Stands for every unknown address.
   std::deque<End> ends;
 };
 
-class SimulatedInternet::Port final : public Network {
+class SimulatedInternet::HostNetwork final : public Network {
  public:
-  Port(std::shared_ptr<World> world, World::Host& host) : world_(std::move(world)), host_(host) {}
-  ~Port() override { world_->kill(host_); }
+  HostNetwork(std::shared_ptr<State> state, State::Host& host)
+      : state_(std::move(state)), host_(host) {}
+  ~HostNetwork() override { state_->kill(host_); }
 
   void start(Receiver& receiver, const BufferPool& /*pool*/) override {
     host_.receiver = &receiver;
   }
   int dial(const std::string& address) override {
-    const int end = world_->dial(host_, address);
-    world_->ends[end].open = !host_.dead;
+    const int end = state_->dial(host_, address);
+    state_->ends[end].open = !host_.dead;
     return end;
   }
   void send(int end, Frame frame) override {
-    world_->ends[end].counters.queued += Frame::kOverhead + frame.body.size();
-    if (world_->ends[end ^ 1].open) world_->ends[end].frames.push_back(std::move(frame));
+    state_->ends[end].counters.queued += Frame::kOverhead + frame.body.size();
+    if (state_->ends[end ^ 1].open) state_->ends[end].frames.push_back(std::move(frame));
     unflushed_.push_back(end);
   }
   void flush() override {
-    for (const int end : std::exchange(unflushed_, {})) world_->transmit(end);
+    for (const int end : std::exchange(unflushed_, {})) state_->transmit(end);
   }
-  void disconnect(int end) override { world_->close(end); }
-  Counters counters(int end) override { return world_->ends[end].counters; }
+  void disconnect(int end) override { state_->close(end); }
+  Counters counters(int end) override { return state_->ends[end].counters; }
 
  private:
-  std::shared_ptr<World> world_;
-  World::Host& host_;
+  std::shared_ptr<State> state_;
+  State::Host& host_;
   std::vector<int> unflushed_;
 };
 
 SimulatedInternet::SimulatedInternet(std::shared_ptr<EventLoop> loop, std::uint64_t seed)
-    : loop_(std::move(loop)), world_(std::make_shared<World>(*loop_, seed)) {}
+    : loop_(std::move(loop)), state_(std::make_shared<State>(*loop_, seed)) {}
 
 Uplink SimulatedInternet::add_host(const HostModel& model) {
-  const std::size_t number = world_->hosts.size();
+  const std::size_t number = state_->hosts.size();
   const std::string address = cat("host", number, ":1");
-  World::Host& host = world_->hosts[address] = {model};
-  return {loop_, std::make_unique<Port>(world_, host), address, random_word(world_->seed, number)};
+  State::Host& host = state_->hosts[address] = {model};
+  return {loop_, std::make_unique<HostNetwork>(state_, host), address,
+          random_word(state_->seed, number)};
 }
 
 void SimulatedInternet::kill(const std::string& address) {
-  world_->kill(world_->hosts.at(address));
+  state_->kill(state_->hosts.at(address));
 }
 
 void SimulatedInternet::move(const std::string& address, int side) {
-  world_->hosts.at(address).side = side;
+  state_->hosts.at(address).side = side;
 }
 
 }  // namespace thinwire

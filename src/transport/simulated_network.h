@@ -1,7 +1,7 @@
 #pragma once
 
-// The model of time that `MemoryNetwork` and `SimulatedInternet` share. Bytes wait for their link,
-// occupy it for their size over its rate, and arrive by an event that is delayed by the latency.
+// The timing model that `MemoryNetwork` and `SimulatedInternet` share. Bytes queue for their link,
+// occupy it for their size divided by its rate, and arrive after the link's latency.
 
 #include <algorithm>
 #include <cmath>
@@ -12,7 +12,7 @@
 
 namespace thinwire {
 
-/// One direction of a link, which sends in order of arrival.
+/// One direction of a link, which sends first in, first out.
 class LinkQueue {
  public:
   /// Returns the time at which `size` bytes, which may start at `earliest`, have all been sent. A
@@ -27,10 +27,11 @@ class LinkQueue {
   Duration busy_until_{};
 };
 
-/// The base of a simulated network's state, which lives for as long as any of its events is due.
+/// The base of a simulated network's state. Each pending event keeps the state alive.
 struct SimulatedNetwork : std::enable_shared_from_this<SimulatedNetwork> {
   explicit SimulatedNetwork(EventLoop& loop) : loop(loop) {}
 
+  /// Runs `event` on the event loop after `delay`.
   template <class Event>
   void after(Duration delay, Event event) {
     EventLoop::Task task = [alive = shared_from_this(), event] { event(); };

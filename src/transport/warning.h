@@ -1,11 +1,13 @@
 #pragma once
 
+// Prints the engines' warnings, such as that a peer is silent.
+
 #include <cstdio>
 #include <string>
 
 namespace thinwire {
 
-/// Straight to standard error, and not through Python, whose threads may all be blocked.
+/// Writes straight to standard error, bypassing Python, whose threads may all be blocked.
 inline void print_warning(const std::string& message) {
   std::fprintf(stderr, "thinwire: %s\n", message.c_str());
 }

@@ -1,10 +1,12 @@
 #pragma once
 
+// A base for test transports that observe or alter the frames of a real transport.
+
 #include "thinwire/transport/network.h"
 
 namespace thinwire::test {
 
-/// Passes calls on to another transport. A test adds `send`, and overrides what else it needs.
+/// Forwards calls to an inner transport. A subclass defines `send`, and may override the rest.
 class Forwarding : public Network {
  public:
   explicit Forwarding(std::unique_ptr<Transport> inner) : inner_(std::move(inner)) {}

@@ -1,5 +1,7 @@
 #pragma once
 
+// Lets a test feed raw bytes to the TCP engine's code, over a local socket pair.
+
 #include "transport/tcp/connection.h"  // Before any of Asio.
 
 #include <sys/socket.h>
@@ -9,7 +11,7 @@
 
 namespace thinwire::test {
 
-/// Two connected sockets. The test plays the far end, byte by byte.
+/// Two connected sockets. The code under test gets `near`, and the test writes raw bytes to `far`.
 struct SocketPair {
   SocketPair() {
     int ends[2];
@@ -18,7 +20,7 @@ struct SocketPair {
     far.assign(asio::ip::tcp::v4(), ends[1]);
   }
 
-  /// And lets the near end act on them.
+  /// Writes `bytes` to the far end, and runs the handlers that then become ready at the near end.
   void write(std::span<const std::byte> bytes) {
     std::error_code closed;
     asio::write(far, asio::buffer(bytes.data(), bytes.size()), closed);
@@ -32,7 +34,7 @@ struct SocketPair {
   asio::ip::tcp::socket far{context};
 };
 
-/// What a `Connection` makes of the bytes at the near end.
+/// Runs a `Connection` on the near end, and records the frames that it delivers.
 struct Inbox final : Transport::Receiver {
   explicit Inbox(SocketPair& pair)
       : connection(std::make_shared<tcp::Connection>(pair.context, 0, nullptr)) {
@@ -47,7 +49,7 @@ struct Inbox final : Transport::Receiver {
 
   std::shared_ptr<tcp::Connection> connection;
   std::vector<Frame> frames;
-  std::string closed;
+  std::string closed;  ///< Why the connection closed. Empty while it is open.
 };
 
 }  // namespace thinwire::test

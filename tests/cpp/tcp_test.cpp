@@ -1,4 +1,4 @@
-// The TCP engine between threads. tests/python has it between processes, with real faults.
+// Tests the TCP engine between threads. tests/python tests it between processes, with real faults.
 
 #include "transport/tcp/handshake.h"  // Before any of Asio.
 
@@ -16,18 +16,20 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Runs `body(group)` on a thread for each rank.
+// Forms a group over TCP with one thread for each rank, and runs `body(group)` on each thread.
 template <class Body>
-void over_tcp(int size, const GroupOptions& options, Body body) {
-  std::promise<std::uint16_t> chosen;
-  const std::shared_future<std::uint16_t> port = chosen.get_future();
+void run_over_tcp(int size, const GroupOptions& options, Body body) {
+  std::promise<std::uint16_t> port_promise;
+  const std::shared_future<std::uint16_t> port = port_promise.get_future();
   std::vector<std::jthread> threads;
   threads.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
     threads.emplace_back([&, rank, port] {
       Rendezvous rendezvous{.rank = rank, .size = size, .secret = options.secret};
       if (rank != 0) rendezvous.port = port.get();
-      rendezvous.on_listening = [&chosen](std::uint16_t open) { chosen.set_value(open); };
+      rendezvous.on_listening = [&port_promise](std::uint16_t open_port) {
+        port_promise.set_value(open_port);
+      };
       Group group(connect_tcp(rendezvous, 60s), options);
       body(group);
       group.close();
@@ -37,7 +39,7 @@ void over_tcp(int size, const GroupOptions& options, Body body) {
 
 TEST(Tcp, FramesOfAnySizeArriveWhole) {
   for (const std::size_t chunk_bytes : {300, 16380, 1 << 20}) {
-    over_tcp(3, {.chunk_bytes = chunk_bytes}, [](Group& group) {
+    run_over_tcp(3, {.chunk_bytes = chunk_bytes}, [](Group& group) {
       for (const std::int64_t count : {1, 4093, 400003}) {
         std::vector<std::int64_t> values(count);
         std::vector<std::int64_t> expected(count);
@@ -60,7 +62,7 @@ TEST(Tcp, GivesTheSameBitsAsTheSimulation) {
     return group.all_reduce_async({{expected[group.rank()], "eden2"}});
   });
   for (const auto& secret : {std::optional<std::string>(), std::optional(make_secret())}) {
-    over_tcp(3, {.secret = secret}, [&](Group& group) {
+    run_over_tcp(3, {.secret = secret}, [&](Group& group) {
       Floats values = inputs[group.rank()];
       group.all_reduce({values, "eden2"});
       EXPECT_TRUE(same_bits(values, expected[0]));
@@ -82,7 +84,7 @@ TEST(Tcp, TellsPublicAddressesFromPrivateOnes) {
     EXPECT_TRUE(is_public(text)) << text;
 }
 
-TEST(Tcp, CarriesASwarmUnderTlsAndRefusesAStranger) {
+TEST(Tcp, CarriesASwarmUnderTlsAndRefusesAWrongSecret) {
   const std::string secret = make_secret();
   Swarm first("run", {.secret = secret});
   Swarm second("run", {.secret = secret, .peers = {first.address()}});
@@ -107,13 +109,13 @@ TEST(Tcp, OnlyADedicatedServerJoinsWithoutTheJobId) {
     SocketPair pair;
     tcp::Stream listener(pair.context, asio::ip::tcp::v4(), pair.near.release());
     tcp::Stream dialler(pair.context, asio::ip::tcp::v4(), pair.far.release());
-    const tcp::Credentials ours{.job = "ours", .first_rank_without_job = first_server};
+    const tcp::Credentials with_job{.job = "ours", .first_rank_without_job = first_server};
     tcp::Credentials without_job;
     const tcp::Hello hello{rank, 3};
     bool accepted = false;
-    asio::co_spawn(pair.context, tcp::challenge(listener, ours), asio::detached);
+    asio::co_spawn(pair.context, tcp::challenge(listener, with_job), asio::detached);
     asio::co_spawn(pair.context, tcp::answer(dialler, without_job, hello, /*loopback=*/false),
-                   [&](const std::exception_ptr& /*error*/, bool verdict) { accepted = verdict; });
+                   [&](const std::exception_ptr& /*error*/, bool result) { accepted = result; });
     pair.context.run();
     return accepted;
   };

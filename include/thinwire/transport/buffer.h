@@ -1,5 +1,7 @@
 #pragma once
 
+// Reference-counted byte buffers for the payloads of frames, and a pool that recycles them.
+
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -7,14 +9,16 @@
 
 namespace thinwire {
 
-/// Bytes with shared ownership, so that one encoded chunk can go to many peers.
+/// Bytes with shared ownership, so that one encoded chunk can go to many peers without a copy.
 class Buffer {
  public:
+  /// An empty buffer.
   Buffer() = default;
+  /// Shares the `size` bytes at `bytes`, which are CUDA memory if `on_device` is set.
   Buffer(std::shared_ptr<std::byte> bytes, std::size_t size, bool on_device = false)
       : bytes_(std::move(bytes)), size_(size), on_device_(on_device) {}
 
-  /// Uninitialised.
+  /// Allocates `size` uninitialised bytes on the host.
   static Buffer of_size(std::size_t size) {
     return {{new std::byte[size], std::default_delete<std::byte[]>()}, size};
   }
@@ -22,11 +26,12 @@ class Buffer {
   std::byte* data() const { return bytes_.get(); }
   std::size_t size() const { return size_; }
   std::span<const std::byte> bytes() const { return {data(), size_}; }
-  /// Only an engine whose pool has a `device` is given such bytes.
+  /// Whether the bytes are CUDA memory. Only an engine whose `BufferPool` has a `device` is given
+  /// such buffers.
   bool on_device() const { return on_device_; }
-  /// The first `size` bytes, which share the memory.
+  /// Returns a view of the first `size` bytes, which shares this buffer's memory.
   Buffer first(std::size_t size) const { return {bytes_, size, on_device_}; }
-  /// All but the first `size`, likewise.
+  /// Returns a view of all but the first `size` bytes, which shares this buffer's memory.
   Buffer after(std::size_t size) const {
     return {{bytes_, data() + size}, size_ - size, on_device_};
   }
@@ -37,26 +42,30 @@ class Buffer {
   bool on_device_ = false;
 };
 
-/// Below this many bytes, a body is not worth another engine's cost.
+/// The smallest payload, in bytes, that goes to a `Carrier`. A smaller one is not worth the cost.
 inline constexpr std::size_t kSmallestCarried = 4096;
 
-/// Recycles chunk-sized buffers, which the system would otherwise map, fault in and unmap each
-/// time. Copies share one pool, and buffers may outlive it.
+/// Recycles chunk-sized buffers, which the operating system would otherwise map, fault in and unmap
+/// on each use. Copies of a `BufferPool` share one pool, and buffers may outlive the pool.
 class BufferPool {
  public:
+  /// A pool of heap memory.
   BufferPool();
-  /// Asks `source` first for chunk-sized buffers. It may answer with an empty one.
+  /// A pool that first asks `source` for each chunk-sized buffer, and uses the heap if `source`
+  /// returns an empty buffer.
   explicit BufferPool(std::function<Buffer(std::size_t size)> source);
-  /// The bytes are uninitialised.
+  /// Returns a buffer of `size` uninitialised bytes.
   Buffer allocate(std::size_t size) const;
+  /// Returns a new buffer that holds a copy of `bytes`.
   Buffer copy(std::span<const std::byte> bytes) const;
 
-  /// The CUDA device from which the engine can send bodies of at least `kSmallestCarried`, or -1.
+  /// The CUDA device from which the engine can send payloads of at least `kSmallestCarried` bytes,
+  /// or -1 if the engine sends only host memory.
   int device = -1;
 
  private:
-  struct Shelves;
-  std::shared_ptr<Shelves> shelves_;
+  struct FreeLists;
+  std::shared_ptr<FreeLists> free_lists_;
 };
 
 }  // namespace thinwire

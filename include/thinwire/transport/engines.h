@@ -1,5 +1,7 @@
 #pragma once
 
+// Chooses an engine (TCP, shared memory or MPI) and joins the job that a launcher started.
+
 #include <functional>
 #include <optional>
 #include <string>
@@ -9,19 +11,29 @@
 
 namespace thinwire {
 
-/// Whether this build has the engine "mpi".
+/// Returns whether this build has the engine "mpi".
 bool has_mpi();
 
-/// Equal for the processes that share a loopback interface. Host names say nothing of that.
+/// Returns an id that is equal for the processes that share a loopback interface. A host name
+/// cannot tell that.
 std::string host_id();
 
-/// What "auto" stands for in this process: "mpi" under an MPI launcher, if it was built, and
-/// otherwise "shm".
+/// Returns the engine that "auto" selects in this process: "mpi" under an MPI launcher if this
+/// build has MPI, and otherwise "shm". Throws `std::invalid_argument` if the launcher's world size
+/// is invalid.
 std::string default_engine();
 
-/// Joins the job that the environment describes. `engine` is "auto", "tcp", "shm" (shared memory
-/// inside a host and TCP between hosts) or "mpi", which cannot keep a secret's promise. `poll` and
-/// `secret` are as in `Rendezvous`.
+/// Joins the job that the environment describes (see `Rendezvous::from_environment`).
+///
+/// @param engine "auto", "tcp", "shm" (shared memory inside a host and TCP between hosts) or "mpi".
+///     MPI does not encrypt, so with a secret "mpi" is refused and "auto" means "shm".
+/// @param timeout How long to wait for the other ranks.
+/// @param poll As in `Rendezvous`.
+/// @param secret As in `Rendezvous`.
+/// @return This rank's endpoint, from which to construct a `Group`.
+/// @throws std::invalid_argument If the engine is unknown or unavailable, or if the secret or an
+///     environment variable is invalid.
+/// @throws Error If MPI fails, and in the cases that `connect_tcp` lists.
 Endpoint connect(std::string_view engine, Duration timeout, const std::function<void()>& poll = {},
                  const std::optional<std::string>& secret = {});
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// The transport of a swarm, whose peers connect and disconnect at any time.
+
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,36 +11,47 @@
 
 namespace thinwire {
 
-/// A transport whose connections come and go. What `Transport` calls a peer is here the number of
-/// a connection. One that another host has dialled shows first by a frame with a new number.
+/// A transport whose connections open and close at any time. The `peer` argument of each
+/// `Transport` method is here a connection id. An incoming connection first shows as a frame with a
+/// new id.
 class Network : public Transport {
  public:
-  /// How the reason begins when a connection closes because the ends do not trust each other.
+  /// The prefix of the reason given to `on_closed` when the two ends fail to authenticate each
+  /// other.
   static constexpr std::string_view kRefused = "it has another secret or run name, or is no swarm";
 
-  /// Frames may be sent at once. A failure shows as the connection's closing.
+  /// Starts to connect to `address` ("HOST:PORT"), and returns the connection's id. Frames may be
+  /// sent at once. A failure is reported through `Receiver::on_closed`.
   virtual int dial(const std::string& address) = 0;
 };
 
-/// One peer's way into a swarm.
+/// All that a peer needs to join a swarm: the swarm's counterpart of `Endpoint`.
 struct Uplink {
-  std::shared_ptr<EventLoop> loop;
+  std::shared_ptr<EventLoop> loop;  ///< The event loop on which `network` runs.
   std::unique_ptr<Network> network;
-  std::string address;     ///< Empty if it does not listen.
-  std::uint64_t seed = 0;  ///< Of the peer's name and choices. No two may have the same.
+  std::string address;     ///< Where the peer listens. Empty if it does not listen.
+  std::uint64_t seed = 0;  ///< Seeds the peer's id and random choices. Must differ between peers.
 };
 
+/// The options of `open_tls_network`.
 struct TlsNetworkOptions {
+  /// The shared secret from which the TLS key is derived.
   std::string secret;
-  /// Only those with the same secret and the same purpose can connect.
+  /// A label that is mixed into the key. Peers can connect only if secret and purpose both match.
   std::string purpose;
-  /// "HOST" or "HOST:PORT". With no port, or 0, it takes any that is free.
+  /// Where to listen: "HOST" or "HOST:PORT". With no port, or port 0, any free port is taken. If
+  /// unset, the peer accepts no connections.
   std::optional<std::string> listen;
-  /// If it listens on every interface, its address is the one on the route to this.
+  /// Another peer's address. If `listen` means every interface, this peer advertises its own
+  /// address on the route to that peer.
   std::string toward;
 };
 
-/// TCP under TLS 1.3, on a thread of its own.
+/// Opens a network of TCP connections under TLS 1.3, with an event loop on a new thread.
+///
+/// @return The network, its event loop, its listening address and a random seed.
+/// @throws std::invalid_argument If `options.listen` or `options.toward` is malformed.
+/// @throws Error If the address cannot be listened on, or OpenSSL has no TLS 1.3.
 Uplink open_tls_network(const TlsNetworkOptions& options);
 
 }  // namespace thinwire

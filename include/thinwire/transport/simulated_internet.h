@@ -1,5 +1,7 @@
 #pragma once
 
+// A simulated wide-area network, for testing swarms.
+
 #include <memory>
 #include <string>
 
@@ -7,35 +9,44 @@
 
 namespace thinwire {
 
-/// A host's link to the middle of a `SimulatedInternet`, alike in both directions.
+/// A host's link to the core of a `SimulatedInternet`. Both directions are alike.
 struct HostModel {
+  /// One way. The latency between two hosts is the sum of theirs.
   Duration latency = std::chrono::milliseconds(1);
-  double bytes_per_second = 1e9;
-  /// Dialling it gets no answer.
+  double bytes_per_second = 1e9;  ///< Shared by all of the host's connections.
+  /// If set, attempts to connect to the host get no response.
   bool behind_nat = false;
 };
 
-/// Hosts on one event loop, for running a swarm's real protocols against slow links and faults. As
-/// in TCP, a connection has a window, so a long link needs several to fill it.
+/// Simulates hosts on one event loop, to run a swarm's real protocols against slow links and
+/// faults. As in TCP, each connection has a window, so a link with high latency needs several
+/// connections to fill it.
+///
+/// The methods throw `std::out_of_range` if no host has the given `address`.
 class SimulatedInternet {
  public:
+  /// The window of each connection: how many unacknowledged bytes stop its sender.
   static constexpr std::size_t kWindow = std::size_t{256} << 10;
 
+  /// A network on `loop` with no hosts yet. Each host's `Uplink::seed` is derived from `seed`.
   explicit SimulatedInternet(std::shared_ptr<EventLoop> loop, std::uint64_t seed = 0);
 
+  /// Adds a host with the link `model`, and returns the uplink for a `Swarm` on that host.
   Uplink add_host(const HostModel& model = {});
 
-  /// As when a process dies: its peers get what has left it, and then see it close.
+  /// Simulates the death of the process at `address`. Its peers receive the bytes that it has
+  /// already sent, and then see its connections close.
   void kill(const std::string& address);
-  /// Nothing passes between different sides, and nobody is told. All begin on side 0. A host that
-  /// is alone on its side looks frozen.
+  /// Moves the host at `address` to one `side` of a network partition. No bytes pass between
+  /// different sides, and no connection closes. All hosts begin on side 0. A host that is alone on
+  /// its side looks frozen.
   void move(const std::string& address, int side);
 
  private:
-  struct World;
-  class Port;
+  struct State;
+  class HostNetwork;
   std::shared_ptr<EventLoop> loop_;
-  std::shared_ptr<World> world_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace thinwire

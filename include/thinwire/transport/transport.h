@@ -1,5 +1,7 @@
 #pragma once
 
+// The interface between the collectives and an engine, which moves frames between ranks.
+
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -11,73 +13,86 @@
 
 namespace thinwire {
 
+/// The most ranks that a group can have.
 inline constexpr int kMaxGroupSize = 4096;
+/// The default size of the chunks into which tensors are cut.
 inline constexpr std::size_t kUsualChunkBytes = std::size_t{64} << 10;
 
+/// The unit that a transport delivers: a tag and a payload.
 struct Frame {
+  /// The largest payload, in bytes.
   static constexpr std::size_t kMaxSize = std::size_t{16} << 20;
-  /// What a frame adds to the byte counts, beyond its body.
+  /// The bytes that a frame's header adds to the `Transport::Counters`.
   static constexpr std::size_t kOverhead = 8;
 
-  std::uint32_t tag = 0;
-  Buffer body;
+  std::uint32_t tag = 0;  ///< Chosen by the sender, and delivered unchanged.
+  Buffer body;            ///< The payload.
 };
 
-/// An engine: frames to and from each other rank, whole and in order. Flow control, heartbeats and
-/// deadlines are built on top. Every call, in either direction, happens on the engine's event loop.
+/// The interface of an engine: it delivers frames to and from each other rank, whole and in order.
+/// Flow control, heartbeats and deadlines are built on top. Every call to or from a transport
+/// happens on its event loop.
 class Transport {
  public:
+  /// The callbacks by which a transport reports to the layer above.
   class Receiver {
    public:
+    /// Delivers the next `frame` from `peer`.
     virtual void on_frame(int peer, Frame frame) = 0;
-    /// After a batch of frames has come in, or bytes have gone out: the time to act on it.
+    /// Called after a batch of frames has arrived, or after bytes have been sent. This is the time
+    /// for the receiver to do its work.
     virtual void on_activity() = 0;
-    /// After the peer's last frame.
+    /// Called after the last frame from `peer`, with the reason `why` its connection closed.
     virtual void on_closed(int peer, const std::string& why) = 0;
 
    protected:
     ~Receiver() = default;
   };
 
-  /// Running totals for one peer, frames in part included.
+  /// Running totals of bytes for one peer. Partly transferred frames count too.
   struct Counters {
-    std::uint64_t queued = 0;
-    std::uint64_t sent = 0;
-    std::uint64_t received = 0;
-    std::uint64_t heard = 0;  ///< All that the connection has brought, whoever it was for.
+    std::uint64_t queued = 0;    ///< Passed to `send`.
+    std::uint64_t sent = 0;      ///< The part of `queued` that has left.
+    std::uint64_t received = 0;  ///< Received for this transport.
+    std::uint64_t heard = 0;     ///< Received on the underlying connection, for any group.
   };
 
   virtual ~Transport() = default;
 
-  /// Where the bodies of frames are best made. Any thread may ask.
+  /// Returns the pool from which payloads should be allocated. Any thread may call this.
   virtual BufferPool pool() const { return {}; }
-  /// Begins to deliver. The receiver must outlive the transport.
+  /// Starts to deliver frames to `receiver`, which must outlive the transport. Incoming payloads
+  /// may be allocated from `pool`.
   virtual void start(Receiver& receiver, const BufferPool& pool) = 0;
-  /// Queues a frame. It never blocks, fails or calls the receiver.
+  /// Queues `frame` for `peer`. This never blocks, throws or calls the receiver.
   virtual void send(int peer, Frame frame) = 0;
-  /// Starts on what is queued. Apart from `send`, so that small frames can share a system call.
+  /// Starts to send the queued frames. This is separate from `send` so that small frames can share
+  /// a system call.
   virtual void flush() = 0;
-  /// Drops what is queued, and reports nothing more of this peer.
+  /// Closes the connection to `peer` and drops its queued frames. The receiver gets no further
+  /// calls about that peer.
   virtual void disconnect(int peer) = 0;
+  /// Returns the byte counts for `peer`.
   virtual Counters counters(int peer) = 0;
 };
 
-/// One rank's way into a group.
+/// One rank's connections to all other ranks, from which a `Group` is constructed.
 struct Endpoint {
-  int rank = 0;
-  int size = 1;
-  std::shared_ptr<EventLoop> loop;
+  int rank = 0;                     ///< This rank.
+  int size = 1;                     ///< The group size.
+  std::shared_ptr<EventLoop> loop;  ///< The event loop on which `transport` runs.
   std::unique_ptr<Transport> transport;
 
-  std::string engine = "custom";
-  /// For each rank, a label that those on one host share. If empty, each has a host of its own.
+  std::string engine = "custom";  ///< The name that `Group::engine` reports.
+  /// For each rank, a number that is equal for ranks on one host. If the vector is empty, each rank
+  /// has its own host.
   std::vector<int> hosts;
-  /// The size of message that suits the engine. It is the same on every rank.
+  /// The chunk size, in bytes, that suits the engine. It must be the same on every rank.
   std::size_t chunk_bytes = kUsualChunkBytes;
-  /// Told when an operation fails, after which peers may never answer.
+  /// Called when an operation fails, after which the peers may never respond.
   std::function<void()> on_failure;
-  /// Told, on the event loop, when a peer falls silent and when it answers again. The built-in
-  /// engines print that to standard error.
+  /// Called on the event loop when a peer falls silent, and when the peer responds again. The
+  /// built-in engines print the message to standard error.
   std::function<void(const std::string& message)> warn;
 };
 

@@ -1,3 +1,5 @@
+// Takes the place of engine.cpp in a build without MPI.
+
 #include "thinwire/core/error.h"
 #include "thinwire/transport/engines.h"
 #include "transport/mpi/engine.h"

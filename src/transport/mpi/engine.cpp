@@ -24,10 +24,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::atomic<bool> job_failed = false;  // Since all ranks last met.
-std::atomic<bool> transfers_abandoned = false;
+std::atomic<bool> job_failed = false;           // Reset whenever all ranks join a new group.
+std::atomic<bool> transfers_abandoned = false;  // A carrier was destroyed with transfers in flight.
 
-std::string explain(int code) {
+std::string error_text(int code) {
   char text[MPI_MAX_ERROR_STRING];
   int length = 0;
   MPI_Error_string(code, text, &length);
@@ -35,7 +35,7 @@ std::string explain(int code) {
 }
 
 void check(int code) {
-  if (code != MPI_SUCCESS) throw Error(explain(code));
+  if (code != MPI_SUCCESS) throw Error(error_text(code));
 }
 
 bool finalized() {
@@ -52,7 +52,8 @@ void initialize() {
   if (ready == 0) {
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
     static const pid_t process = ::getpid();
-    // Finalizing waits for every rank, with no deadline. Without it, the launcher ends the job.
+    // MPI_Finalize waits for every rank, with no deadline, so it is skipped after a failure. The
+    // launcher then ends the job.
     const auto finalize = [](int status, void* /*argument*/) {
       const bool clean = status == 0 && !job_failed && !transfers_abandoned;
       if (clean && ::getpid() == process && !finalized()) MPI_Finalize();
@@ -65,16 +66,18 @@ void initialize() {
   }
 }
 
+// Carries payloads by non-blocking point-to-point calls.
 class MpiCarrier final : public Carrier {
  public:
   MpiCarrier(MPI_Comm communicator, int size) : communicator_(communicator), peers_(size) {}
 
   ~MpiCarrier() override {
-    if (active_ == 0 && !job_failed && !finalized()) MPI_Comm_free(&communicator_);
-    // MPI may yet touch the buffers of a peer that was lost, so they are never freed.
-    if (active_ == 0) return;
+    if (in_flight_ == 0 && !job_failed && !finalized()) MPI_Comm_free(&communicator_);
+    // MPI may still touch the buffers of transfers with a lost peer, so those are leaked on
+    // purpose.
+    if (in_flight_ == 0) return;
     transfers_abandoned = true;
-    [[maybe_unused]] const auto* kept = new (std::nothrow) std::vector<Peer>(std::move(peers_));
+    [[maybe_unused]] const auto* leaked = new (std::nothrow) std::vector<Peer>(std::move(peers_));
   }
 
   void start(EventLoop& loop, Listener& listener) override {
@@ -84,15 +87,15 @@ class MpiCarrier final : public Carrier {
 
   std::optional<std::uint64_t> send(int peer, const Buffer& body) override {
     Transfer& transfer = peers_[peer].sends.emplace_back(Transfer{body});
-    begin(peer, MPI_Isend(body.data(), static_cast<int>(body.size()), MPI_BYTE, peer, 0,
-                          communicator_, &transfer.request));
+    track_transfer(peer, MPI_Isend(body.data(), static_cast<int>(body.size()), MPI_BYTE, peer, 0,
+                                   communicator_, &transfer.request));
     return 0;
   }
 
   void receive(int peer, std::size_t size, std::uint64_t /*ticket*/) override {
-    Transfer& transfer = peers_[peer].receipts.emplace_back(Transfer{pool_.allocate(size)});
-    begin(peer, MPI_Irecv(transfer.body.data(), static_cast<int>(size), MPI_BYTE, peer, 0,
-                          communicator_, &transfer.request));
+    Transfer& transfer = peers_[peer].receives.emplace_back(Transfer{pool_.allocate(size)});
+    track_transfer(peer, MPI_Irecv(transfer.body.data(), static_cast<int>(size), MPI_BYTE, peer, 0,
+                                   communicator_, &transfer.request));
   }
 
  private:
@@ -102,56 +105,59 @@ class MpiCarrier final : public Carrier {
   };
   struct Peer {
     std::deque<Transfer> sends;
-    std::deque<Transfer> receipts;
+    std::deque<Transfer> receives;
     bool broken = false;
   };
 
-  void begin(int peer, int code) {
-    ++active_;
+  // Records a transfer that has just been started with the MPI result `code`.
+  void track_transfer(int peer, int code) {
+    ++in_flight_;
     if (code != MPI_SUCCESS) fail(peer, code);
-    pause_ = {};
-    schedule();
+    poll_interval_ = {};
+    schedule_poll();
   }
 
-  // MPI moves bytes only inside its own calls, and has nothing to sleep on. So it is polled while
-  // transfers are under way, ever more rarely if none of them ends.
-  void schedule() {
-    EventLoop::Task task = [this, latest = std::weak_ptr(poll_ = std::make_shared<bool>())] {
+  // MPI makes progress only inside its own calls, and has no descriptor to wait on. So MPI is
+  // polled while transfers are in flight, with a growing interval if no transfer completes.
+  void schedule_poll() {
+    EventLoop::Task task = [this, latest = std::weak_ptr(poll_token_ = std::make_shared<bool>())] {
       if (!latest.expired()) poll();
     };
-    pause_ < 16us ? loop_->post(std::move(task)) : loop_->post_after(pause_, std::move(task));
+    poll_interval_ < 16us ? loop_->post(std::move(task))
+                          : loop_->post_after(poll_interval_, std::move(task));
   }
 
   void poll() {
     if (finalized()) return;
-    pause_ = std::min<Duration>(pause_ + pause_ / 2 + 1us, 1ms);
+    poll_interval_ = std::min<Duration>(poll_interval_ + poll_interval_ / 2 + 1us, 1ms);
     for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-      const std::size_t before = active_;
-      while (take_ended(peer, peers_[peer].sends)) listener_->on_sent(peer);
-      while (auto body = take_ended(peer, peers_[peer].receipts))
+      const std::size_t before = in_flight_;
+      while (pop_completed(peer, peers_[peer].sends)) listener_->on_sent(peer);
+      while (auto body = pop_completed(peer, peers_[peer].receives))
         listener_->on_received(peer, *body);
-      if (active_ == before) continue;
-      pause_ = {};
+      if (in_flight_ == before) continue;
+      poll_interval_ = {};
       listener_->on_progress(peer);
     }
-    if (active_ > 0) schedule();
+    if (in_flight_ > 0) schedule_poll();
   }
 
-  std::optional<Buffer> take_ended(int peer, std::deque<Transfer>& transfers) {
+  // If the oldest of `transfers` has completed, removes it and returns its payload.
+  std::optional<Buffer> pop_completed(int peer, std::deque<Transfer>& transfers) {
     if (transfers.empty() || peers_[peer].broken) return std::nullopt;
-    int ended = 0;
-    const int code = MPI_Test(&transfers.front().request, &ended, MPI_STATUS_IGNORE);
+    int completed = 0;
+    const int code = MPI_Test(&transfers.front().request, &completed, MPI_STATUS_IGNORE);
     if (code != MPI_SUCCESS) fail(peer, code);
-    if (code != MPI_SUCCESS || ended == 0) return std::nullopt;
+    if (code != MPI_SUCCESS || completed == 0) return std::nullopt;
     Buffer body = std::move(transfers.front().body);
     transfers.pop_front();
-    --active_;
+    --in_flight_;
     return body;
   }
 
   void fail(int peer, int code) {
     peers_[peer].broken = true;
-    listener_->on_broken(peer, explain(code));
+    listener_->on_broken(peer, error_text(code));
   }
 
   MPI_Comm communicator_;
@@ -159,51 +165,53 @@ class MpiCarrier final : public Carrier {
   BufferPool pool_;
   EventLoop* loop_ = nullptr;
   Listener* listener_ = nullptr;
-  std::size_t active_ = 0;
-  Duration pause_{};
-  std::shared_ptr<bool> poll_;  // Replacing it cancels the poll that is waiting.
+  std::size_t in_flight_ = 0;
+  Duration poll_interval_{};
+  std::shared_ptr<bool> poll_token_;  // Replacing this cancels the scheduled poll.
 };
 
-// MPI's own calls have no deadline and ignore Ctrl-C, so the non-blocking ones are used.
-class Meeting {
+// The collectives of the rendezvous. Blocking MPI calls have no deadline and ignore Ctrl-C, so
+// these use the non-blocking calls.
+class Bootstrap {
  public:
-  Meeting(Duration timeout, const std::function<void()>& poll) : timeout_(timeout), poll_(poll) {
+  Bootstrap(Duration timeout, const std::function<void()>& poll) : timeout_(timeout), poll_(poll) {
     MPI_Request request = MPI_REQUEST_NULL;
-    check(MPI_Comm_idup(MPI_COMM_WORLD, &shared_->communicator, &request));
+    check(MPI_Comm_idup(MPI_COMM_WORLD, &buffers_->communicator, &request));
     wait(request);
     MPI_Comm_set_errhandler(communicator(), MPI_ERRORS_RETURN);
     MPI_Comm_rank(communicator(), &rank);
     MPI_Comm_size(communicator(), &size);
   }
 
-  MPI_Comm communicator() const { return shared_->communicator; }
+  MPI_Comm communicator() const { return buffers_->communicator; }
 
-  /// Rank 0's text.
+  /// Returns rank 0's `text` on every rank.
   std::string broadcast(const std::string& text) {
-    shared_->text = {};
-    text.copy(shared_->text.data(), shared_->text.size() - 1);
+    buffers_->text = {};
+    text.copy(buffers_->text.data(), buffers_->text.size() - 1);
     MPI_Request request = MPI_REQUEST_NULL;
-    check(MPI_Ibcast(shared_->text.data(), sizeof(Shared::text), MPI_CHAR, 0, communicator(),
+    check(MPI_Ibcast(buffers_->text.data(), sizeof(Buffers::text), MPI_CHAR, 0, communicator(),
                      &request));
     wait(request);
-    shared_->text.back() = '\0';
-    return shared_->text.data();
+    buffers_->text.back() = '\0';
+    return buffers_->text.data();
   }
 
-  bool on_all_ranks(bool holds) {
-    shared_->flag = holds;
+  bool on_all_ranks(bool condition) {
+    buffers_->flag = condition;
     MPI_Request request = MPI_REQUEST_NULL;
-    check(MPI_Iallreduce(MPI_IN_PLACE, &shared_->flag, 1, MPI_INT, MPI_LAND, communicator(),
+    check(MPI_Iallreduce(MPI_IN_PLACE, &buffers_->flag, 1, MPI_INT, MPI_LAND, communicator(),
                          &request));
     wait(request);
-    return shared_->flag != 0;
+    return buffers_->flag != 0;
   }
 
   int rank = 0;
   int size = 1;
 
  private:
-  struct Shared {
+  // The memory that a pending MPI request writes to.
+  struct Buffers {
     MPI_Comm communicator = MPI_COMM_NULL;
     std::array<char, 512> text{};
     int flag = 0;
@@ -211,7 +219,8 @@ class Meeting {
 
   void wait(MPI_Request& request) try {
     const auto deadline = std::chrono::steady_clock::now() + timeout_;
-    for (int ended = 0; check(MPI_Test(&request, &ended, MPI_STATUS_IGNORE)), ended == 0;) {
+    for (int completed = 0;
+         check(MPI_Test(&request, &completed, MPI_STATUS_IGNORE)), completed == 0;) {
       if (poll_) poll_();
       if (std::chrono::steady_clock::now() > deadline) {
         throw TimeoutError(cat("this rank waited ", describe(timeout_), " for the others to join"));
@@ -219,13 +228,14 @@ class Meeting {
       std::this_thread::sleep_for(200us);
     }
   } catch (...) {
-    [[maybe_unused]] const Shared* kept = shared_.release();  // The request cannot be cancelled.
+    // The request cannot be cancelled, so its buffers are leaked on purpose.
+    [[maybe_unused]] const Buffers* leaked = buffers_.release();
     throw;
   }
 
   Duration timeout_;
   const std::function<void()>& poll_;
-  std::unique_ptr<Shared> shared_ = std::make_unique<Shared>();
+  std::unique_ptr<Buffers> buffers_ = std::make_unique<Buffers>();
 };
 
 std::string own_host_name() {
@@ -237,32 +247,32 @@ std::string own_host_name() {
   return environment("MASTER_ADDR").value_or(name);
 }
 
-// MPI is trusted with the token, as it is with the data.
+// The token is broadcast over MPI, which is trusted with the data anyway.
 Endpoint join(Duration timeout, const std::function<void()>& poll) {
-  Meeting meeting(timeout, poll);
-  if (const auto launched = mpi_launch_size(); launched && *launched != meeting.size) {
-    throw Error(cat("the launcher started ", *launched, " ranks, and MPI sees ", meeting.size,
+  Bootstrap bootstrap(timeout, poll);
+  if (const auto launched = mpi_launch_size(); launched && *launched != bootstrap.size) {
+    throw Error(cat("the launcher started ", *launched, " ranks, and MPI sees ", bootstrap.size,
                     ": use the mpirun of the MPI that Thinwire was built with"));
   }
-  Rendezvous rendezvous{.rank = meeting.rank,
-                        .size = meeting.size,
-                        .token = meeting.broadcast(make_secret()),
+  Rendezvous rendezvous{.rank = bootstrap.rank,
+                        .size = bootstrap.size,
+                        .token = bootstrap.broadcast(make_secret()),
                         .address = environment("THINWIRE_ADDRESS").value_or(""),
                         .engine = "mpi",
                         .poll = poll};
-  if (!meeting.on_all_ranks(meeting.broadcast(host_id()) == host_id())) {
-    rendezvous.host = meeting.broadcast(own_host_name());
+  if (!bootstrap.on_all_ranks(bootstrap.broadcast(host_id()) == host_id())) {
+    rendezvous.host = bootstrap.broadcast(own_host_name());
   }
-  if (meeting.rank == 0) {
-    rendezvous.on_listening = [&](std::uint16_t port) { meeting.broadcast(cat(port)); };
+  if (bootstrap.rank == 0) {
+    rendezvous.on_listening = [&](std::uint16_t port) { bootstrap.broadcast(cat(port)); };
   } else {
-    rendezvous.port = parse_integer(meeting.broadcast("")).value_or(0);
+    rendezvous.port = parse_integer(bootstrap.broadcast("")).value_or(0);
   }
   Endpoint endpoint = connect_tcp(rendezvous, timeout);
   job_failed = false;
   endpoint.chunk_bytes = kCarriedChunkBytes;
   endpoint.on_failure = [] { job_failed = true; };
-  offload(endpoint, std::make_unique<MpiCarrier>(meeting.communicator(), meeting.size));
+  offload(endpoint, std::make_unique<MpiCarrier>(bootstrap.communicator(), bootstrap.size));
   return endpoint;
 }
 

@@ -9,7 +9,7 @@
 
 namespace thinwire::tcp {
 
-int integer_in(std::string_view text, std::string_view what, int lowest, int highest) {
+int parse_integer_in_range(std::string_view text, std::string_view what, int lowest, int highest) {
   const auto value = parse_integer(text);
   if (!value || *value < lowest || *value > highest) {
     throw std::invalid_argument(cat(what, " must be a whole number from ", lowest, " to ", highest,
@@ -24,8 +24,8 @@ Address Address::parse(std::string_view text, std::string_view what, int lowest_
   text = trimmed(text);
   const std::size_t colon = text.rfind(':');
   if (std::ranges::count(text, ':') == 1 || text.find("]:") != std::string_view::npos) {
-    address.port =
-        integer_in(text.substr(colon + 1), cat("the port in ", what), lowest_port, UINT16_MAX);
+    address.port = parse_integer_in_range(text.substr(colon + 1), cat("the port in ", what),
+                                          lowest_port, UINT16_MAX);
     text = text.substr(0, colon);
   }
   if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);

@@ -4,7 +4,7 @@
 
 #include "core/bytes.h"
 #include "thinwire/transport/network.h"
-#include "transport/tcp/parent_only.h"
+#include "transport/tcp/close_on_fork.h"
 
 namespace thinwire::tcp {
 namespace {
@@ -21,21 +21,21 @@ Connection::Connection(asio::io_context& context, int peer, std::unique_ptr<Tls>
 
 void Connection::attach(asio::ip::tcp::socket socket) {
   socket_ = std::move(socket);
-  ParentOnly::sockets().add(socket_.native_handle());
+  CloseOnFork::sockets().add(socket_.native_handle());
 }
 
 void Connection::start(Transport::Receiver& receiver, const BufferPool& pool) {
   receiver_ = &receiver;
   pool_ = pool;
   if (!tls_) return read();
-  // It may hold frames already, or have a handshake to begin.
+  // The TLS session may already hold frames, or may have to start its handshake.
   asio::post(socket_.get_executor(), [self = shared_from_this()] { self->on_read(0); });
 }
 
 void Connection::close() {
   closed_ = true;
   if (!socket_.is_open()) return;
-  ParentOnly::sockets().remove(socket_.native_handle());
+  CloseOnFork::sockets().remove(socket_.native_handle());
   std::error_code ignored;
   socket_.close(ignored);
 }
@@ -55,21 +55,22 @@ void Connection::send(Frame frame) {
 void Connection::flush() {
   if (writing_ || !socket_.is_open()) return;
   if (tls_) encrypt();
-  const Gather pieces = tls_ ? Gather{buffer_of(tls_->outgoing())} : unsent();
+  const GatherList pieces = tls_ ? GatherList{buffer_of(tls_->outgoing())} : gather_unsent();
   if (asio::buffer_size(pieces) == 0) return;
   writing_ = true;
   socket_.async_write_some(pieces, [self = shared_from_this()](std::error_code error, auto size) {
-    // Reading reports a broken connection, once it has handed over what the peer did send.
+    // A write error is ignored. The read side reports the broken connection, after it has delivered
+    // all that the peer sent.
     if (error || self->closed_) return;
     self->writing_ = false;
-    self->tls_ ? self->tls_->sent(size) : self->advance(size);
+    self->tls_ ? self->tls_->sent(size) : self->mark_sent(size);
     self->flush();
     self->receiver_->on_activity();
   });
 }
 
-Connection::Gather Connection::unsent() const {
-  Gather pieces;
+Connection::GatherList Connection::gather_unsent() const {
+  GatherList pieces;
   std::size_t used = 0;
   std::size_t skip = front_sent_;
   const auto add = [&](asio::const_buffer piece) {
@@ -83,7 +84,7 @@ Connection::Gather Connection::unsent() const {
   return pieces;
 }
 
-void Connection::advance(std::size_t size) {
+void Connection::mark_sent(std::size_t size) {
   counters_.sent += size;
   front_sent_ += size;
   while (!outbox_.empty() && front_sent_ >= sizeof(Header) + outbox_.front().body.size()) {
@@ -92,27 +93,31 @@ void Connection::advance(std::size_t size) {
   }
 }
 
+// Moves queued frames into the TLS session until its buffer is full.
 void Connection::encrypt() {
   while (tls_->established() && !outbox_.empty()) {
     const auto& [header, body] = outbox_.front();
     const auto rest = front_sent_ < sizeof header
                           ? std::as_bytes(std::span(&header, 1)).subspan(front_sent_)
                           : body.bytes().subspan(front_sent_ - sizeof header);
-    const std::size_t taken = tls_->write(rest);  // Only reading can find fault with the peer.
+    // The peer cannot make this call throw: only reading detects its errors.
+    const std::size_t taken = tls_->write(rest);
     if (taken == 0) return;
-    advance(taken);
+    mark_sent(taken);
   }
 }
 
-std::span<std::byte> Connection::missing() const {
+// The part of the current frame's payload that has not arrived.
+std::span<std::byte> Connection::unfilled_payload() const {
   if (!frame_) return {};
   return {frame_->body.data() + filled_, frame_->body.size() - filled_};
 }
 
-// Without TLS, one call fills the rest of the current body in place, and brings in what follows it.
+// Without TLS, one system call fills the rest of the current payload in place, and reads the bytes
+// after it into `staging_`.
 void Connection::read() {
   const std::array<asio::mutable_buffer, 2> space{
-      buffer_of(tls_ ? tls_->incoming() : missing()),
+      buffer_of(tls_ ? tls_->incoming() : unfilled_payload()),
       tls_ ? asio::mutable_buffer() : asio::buffer(staging_) + staged_};
   socket_.async_read_some(space, [self = shared_from_this()](std::error_code error, auto size) {
     if (self->closed_) return;
@@ -131,14 +136,15 @@ void Connection::on_read(std::size_t size) {
   if (!closed_) read();
 }
 
+// Parses all the plaintext that the TLS session has. Returns whether a frame was delivered.
 bool Connection::decrypt() {
   bool delivered = false;
   while (!closed_) {
     std::size_t size = 0;
     try {
-      size = tls_->read(frame_ ? missing() : std::span(staging_).subspan(staged_));
+      size = tls_->read(frame_ ? unfilled_payload() : std::span(staging_).subspan(staged_));
     } catch (const TlsError& error) {
-      std::error_code ignored;  // The alert tells the other end why.
+      std::error_code ignored;  // Send the TLS alert, which tells the other end why.
       socket_.non_blocking(true, ignored);
       if (!writing_) socket_.send(buffer_of(tls_->outgoing()), 0, ignored);
       fail(cat(tls_->established() ? "its connection broke" : Network::kRefused, " (", error.what(),
@@ -150,16 +156,16 @@ bool Connection::decrypt() {
   return delivered;
 }
 
-// So many bytes have come: first into the current body, and then into the staging area. Returns
-// whether that has completed a frame.
+// Accounts for `size` new bytes, which went first into the current payload and then into
+// `staging_`. Returns whether a frame was delivered.
 bool Connection::parse(std::size_t size) {
   counters_.received += size;
-  const std::size_t in_place = std::min(size, missing().size());
+  const std::size_t in_place = std::min(size, unfilled_payload().size());
   filled_ += in_place;
   std::span<const std::byte> rest(staging_.data(), staged_ + size - in_place);
   bool delivered = false;
   while (!closed_) {
-    if (frame_ && missing().empty()) {
+    if (frame_ && unfilled_payload().empty()) {
       receiver_->on_frame(peer_, *std::exchange(frame_, std::nullopt));
       delivered = true;
     } else if (!frame_ && rest.size() >= sizeof(Header)) {

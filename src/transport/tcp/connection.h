@@ -1,9 +1,9 @@
 #pragma once
 
-// Frames over a connected socket. A frame is its body's length and its tag, 32 bits each, then the
-// body.
+// Frames over a connected socket. On the wire, a frame is its payload's length and its tag, 32 bits
+// each, and then the payload.
 
-#include <utility>  // Before Asio, whose version 1.22 forgets it.
+#include <utility>  // Before Asio, whose version 1.22 forgets to include it.
 
 #include <asio/ip/tcp.hpp>
 #include <deque>
@@ -14,14 +14,16 @@
 
 namespace thinwire::tcp {
 
+/// Sends and receives the frames of one TCP connection, with or without TLS, on an event loop.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  /// `peer` is what the receiver is told. `tls` may be null, or under way.
+  /// `peer` is the number that the receiver's callbacks get. `tls` is null for an unencrypted
+  /// connection, and may already have done its handshake.
   Connection(asio::io_context& context, int peer, std::unique_ptr<Tls> tls);
 
   const Transport::Counters& counters() const { return counters_; }
 
-  /// Frames can be sent before the socket is there.
+  /// Takes over a connected socket. Frames may be queued before this call.
   void attach(asio::ip::tcp::socket socket);
   void start(Transport::Receiver& receiver, const BufferPool& pool);
   void send(Frame frame);
@@ -38,13 +40,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Header header;
     Buffer body;
   };
-  using Gather = std::array<asio::const_buffer, 32>;
+  using GatherList = std::array<asio::const_buffer, 32>;
 
-  Gather unsent() const;
-  void advance(std::size_t size);
+  GatherList gather_unsent() const;
+  void mark_sent(std::size_t size);
   void encrypt();
 
-  std::span<std::byte> missing() const;
+  std::span<std::byte> unfilled_payload() const;
   void read();
   void on_read(std::size_t size);
   bool decrypt();
@@ -60,13 +62,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Transport::Counters counters_;
 
   std::deque<Outgoing> outbox_;
-  std::size_t front_sent_ = 0;
+  std::size_t front_sent_ = 0;  // Bytes sent of the first frame in `outbox_`.
   bool writing_ = false;
 
-  std::optional<Frame> frame_;  // The one coming in.
-  std::size_t filled_ = 0;
-  std::array<std::byte, 16384> staging_{};
-  std::size_t staged_ = 0;
+  std::optional<Frame> frame_;              // The frame that is being received.
+  std::size_t filled_ = 0;                  // Bytes received of that frame's payload.
+  std::array<std::byte, 16384> staging_{};  // Received bytes that are not yet parsed.
+  std::size_t staged_ = 0;                  // How much of `staging_` is in use.
 };
 
 }  // namespace thinwire::tcp

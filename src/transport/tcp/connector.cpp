@@ -45,30 +45,30 @@ awaitable<IpAddresses> Connector::resolve(std::string host) {
   co_return permitted(found);
 }
 
-awaitable<Dialled> Connector::dial(Stream& stream, const Address& address) {
-  Dialled failure = Dialled::kUnreachable;
+awaitable<DialResult> Connector::dial(Stream& stream, const Address& address) {
+  DialResult failure = DialResult::kUnreachable;
   const IpAddresses hosts = co_await resolve(address.host);
   for (const asio::ip::address& host : hosts) {
     const asio::ip::tcp::endpoint candidate(host, address.port);
     stream = Stream(stream.get_executor(), candidate.protocol());
     try {
-      prepare(stream, /*dialled=*/true);
-      // So that a port which this socket happens to get does not block a later listener.
+      prepare(stream, /*is_client=*/true);
+      // Otherwise the local port that this socket happens to get could block a later listener.
       stream.set_option(asio::socket_base::reuse_address(true));
       co_await stream.async_connect(candidate, use_awaitable);
       // TCP lets a socket that dials an unused local port end up connected to itself.
-      if (stream.local_endpoint() != candidate) co_return Dialled::kConnected;
+      if (stream.local_endpoint() != candidate) co_return DialResult::kConnected;
     } catch (const std::system_error& error) {
       last_error = error.code().message();
-      if (error.code() == asio::error::connection_refused) failure = Dialled::kRefused;
+      if (error.code() == asio::error::connection_refused) failure = DialResult::kRefused;
     }
   }
   co_return failure;
 }
 
-void Connector::prepare(Stream& stream, bool dialled) const {
-  if (key_) stream.tls = std::make_unique<Tls>(*key_, dialled);
-  keep_from_children(stream.native_handle());
+void Connector::prepare(Stream& stream, bool is_client) const {
+  if (key_) stream.tls = std::make_unique<Tls>(*key_, is_client);
+  set_close_on_exec(stream.native_handle());
   stream.set_option(asio::ip::tcp::no_delay(true));
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Name resolution and outgoing connections for the rendezvous.
+
 #include "transport/tcp/stream.h"  // Before any of Asio.
 
 #include <cstdint>
@@ -7,15 +9,16 @@
 #include <string>
 
 #include "transport/tcp/address.h"
+#include "transport/tcp/close_on_fork.h"
 #include "transport/tcp/interfaces.h"
-#include "transport/tcp/parent_only.h"
 
 namespace thinwire::tcp {
 
-enum class Dialled : std::uint8_t { kConnected, kRefused, kUnreachable };
+/// `kRefused` means that the host responded, but nothing listens on the port.
+enum class DialResult : std::uint8_t { kConnected, kRefused, kUnreachable };
 
-/// Opens the connections of a job that is forming: under TLS if the job has a secret, and otherwise
-/// only to private addresses, since the data is then in the clear.
+/// Opens the connections of a job that is forming. If the job has a secret, they use TLS. Otherwise
+/// the data is unencrypted, so only private addresses are permitted.
 class Connector {
  public:
   /// `secret` is as in `Rendezvous`.
@@ -23,14 +26,16 @@ class Connector {
 
   bool has_secret() const { return key_.has_value(); }
 
-  /// Those of `addresses` that the job may use. Throws `std::invalid_argument` if it may use none.
+  /// Returns the `addresses` that the job may use. Throws `std::invalid_argument` if there are
+  /// some, and the job may use none of them.
   IpAddresses permitted(IpAddresses addresses) const;
   /// The permitted addresses of `host`, with IPv4 first. Empty if the lookup fails.
   asio::awaitable<IpAddresses> resolve(std::string host);
   /// Connects `stream` to the first of the host's addresses that accepts.
-  asio::awaitable<Dialled> dial(Stream& stream, const Address& address);
-  /// Sets up TLS and the socket's options. `dial` calls it, and a listener must.
-  void prepare(Stream& stream, bool dialled) const;
+  asio::awaitable<DialResult> dial(Stream& stream, const Address& address);
+  /// Sets up TLS and the socket's options. `dial` calls this itself, and a listener must call it on
+  /// each accepted socket.
+  void prepare(Stream& stream, bool is_client) const;
 
   /// Why the latest attempt to reach a peer failed, for error messages.
   std::string last_error;

@@ -7,10 +7,11 @@ namespace thinwire::tcp {
 namespace {
 
 constexpr std::string_view kMagic = "TWP";
-constexpr std::uint8_t kVersion = 1;  // Of the whole wire protocol.
-constexpr std::size_t kMaxGreeting = 1024;
+constexpr std::uint8_t kVersion = 1;  // The version of the whole wire protocol.
+constexpr std::size_t kMaxHandshakeBytes = 1024;
 
-// Each proof covers both nonces and says who made it, so it cannot be replayed or reflected.
+// Each proof covers both nonces and the role of its maker, so it cannot be replayed or reflected.
+// `greeting` is the listener's first message, and `claim` is the dialler's nonce and `Hello`.
 Proof proof_by(std::string_view role, const Credentials& credentials,
                std::span<const std::byte> greeting, std::span<const std::byte> claim) {
   ByteWriter transcript;
@@ -26,12 +27,12 @@ asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credential
   greeting.put_text(random_name()).put_text(credentials.token_file);
   co_await write_message(stream, greeting.bytes());
 
-  const Message response = co_await read_message(stream, kMaxGreeting);
+  const Message response = co_await read_message(stream, kMaxHandshakeBytes);
   ByteReader reader(response, "greeting");
   const auto proof = reader.get<Proof>();
   const auto claim = reader.rest();
-  const auto proves = [&](const Credentials& held) {
-    return same_proof(proof, proof_by("dialler", held, greeting.bytes(), claim));
+  const auto proves = [&](const Credentials& candidate) {
+    return same_proof(proof, proof_by("dialler", candidate, greeting.bytes(), claim));
   };
   const Credentials without_job{.token = credentials.token};
   const bool has_job = proves(credentials);
@@ -46,14 +47,14 @@ asio::awaitable<std::optional<Hello>> challenge(Stream& stream, const Credential
   }
 
   const Credentials& shared = has_job ? credentials : without_job;
-  const Proof ours = proof_by("listener", shared, greeting.bytes(), claim);
-  co_await write_message(stream, Message(ours.begin(), ours.end()));
+  const Proof listener_proof = proof_by("listener", shared, greeting.bytes(), claim);
+  co_await write_message(stream, Message(listener_proof.begin(), listener_proof.end()));
   co_return hello;
 }
 
 asio::awaitable<bool> answer(Stream& stream, Credentials& credentials, const Hello& hello,
                              bool loopback) {
-  const Message greeting = co_await read_message(stream, kMaxGreeting);
+  const Message greeting = co_await read_message(stream, kMaxHandshakeBytes);
   ByteReader reader(greeting, "greeting");
   reader.expect_format(kMagic, kVersion);
   reader.get_text();  // The listener's nonce.
@@ -68,9 +69,10 @@ asio::awaitable<bool> answer(Stream& stream, Credentials& credentials, const Hel
   response.put(proof_by("dialler", credentials, greeting, claim)).put_bytes(claim);
   co_await write_message(stream, response.bytes());
 
-  const Message verdict = co_await read_message(stream, kMaxGreeting);
-  co_return verdict.size() == sizeof(Proof) &&
-      same_proof(load<Proof>(verdict.data()), proof_by("listener", credentials, greeting, claim));
+  const Message listener_proof = co_await read_message(stream, kMaxHandshakeBytes);
+  co_return listener_proof.size() == sizeof(Proof) &&
+      same_proof(load<Proof>(listener_proof.data()),
+                 proof_by("listener", credentials, greeting, claim));
 }
 
 }  // namespace thinwire::tcp

@@ -32,7 +32,8 @@ std::vector<Interface> interfaces() {
   std::vector<Interface> found;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     char host[NI_MAXHOST];
-    // It fails for what is no IP address. A link-local IPv6 address, with its %, suits no peer.
+    // `getnameinfo` fails for an entry that is not an IP address. A link-local IPv6 address, which
+    // has a % and a scope, is of no use to a peer.
     if (entry->ifa_addr == nullptr ||
         ::getnameinfo(entry->ifa_addr, sizeof(sockaddr_in6), host, sizeof host, nullptr, 0,
                       NI_NUMERICHOST) != 0 ||

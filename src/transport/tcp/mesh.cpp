@@ -1,7 +1,3 @@
-// How a job forms. Every rank dials rank 0 and tells it where it listens itself. Once all are
-// there, rank 0 sends each the whole table. Each then dials the ranks below it and accepts those
-// above. No port stays open afterwards.
-
 #include "transport/tcp/mesh.h"
 
 #include "transport/tcp/handshake.h"  // Before any of Asio.
@@ -33,26 +29,29 @@ using SocketAddress = asio::ip::tcp::endpoint;
 using Acceptor = asio::ip::tcp::acceptor;
 
 constexpr Duration kPollPeriod = 50ms;
-constexpr Duration kFirstPause = 2ms;
-// A rank that waits for rank 0 dials at least this often.
-constexpr Duration kLongestPause = 200ms;
-constexpr Duration kLongestPauseOnLoopback = 20ms;
+constexpr Duration kFirstBackoff = 2ms;
+// A rank that waits for rank 0 retries at least this often.
+constexpr Duration kMaxBackoff = 200ms;
+constexpr Duration kMaxBackoffOnLoopback = 20ms;
+// How long rank 0 keeps its port open for unfinished handshakes that may reveal a duplicate rank.
 constexpr Duration kWaitForHandshakes = 2s;
 // Ranks often start some seconds apart, which is not worth a warning.
 constexpr Duration kWarnAfter = 30s;
-// Rank 0 returns first, and in a short job may end while the others still dial each other.
+// How long a rank keeps waiting after rank 0 has closed. Rank 0 returns first, and in a short job
+// may exit while the other ranks are still connecting to each other.
 constexpr Duration kWaitWithoutRankZero = 10s;
-constexpr std::size_t kMaxStrangers = 128;
-constexpr std::size_t kMaxTable = std::size_t{1024} * kMaxGroupSize;
+constexpr std::size_t kMaxUnauthenticated = 128;
+constexpr std::size_t kMaxTableBytes = std::size_t{1024} * kMaxGroupSize;
 
-bool has_hung_up(Stream& stream) {
+bool peer_has_closed(Stream& stream) {
   pollfd entry{.fd = stream.native_handle(), .events = POLLRDHUP};
   return ::poll(&entry, 1, 0) > 0;
 }
 
+// One rank's part in the rendezvous. Rank 0 runs `coordinate`, and the other ranks run `join`.
 class Mesh {
  public:
-  Mesh(const Rendezvous& rendezvous, const std::string& card, Duration timeout)
+  Mesh(const Rendezvous& rendezvous, const std::string& rank_info, Duration timeout)
       : rendezvous_(rendezvous),
         rank_(rendezvous.rank),
         size_(rendezvous.size),
@@ -63,8 +62,8 @@ class Mesh {
         credentials_{.token = rendezvous.token, .job = rendezvous.job},
         connector_(rendezvous.secret),
         table_(size_),
-        cards_(size_) {
-    cards_[rank_] = card;
+        rank_infos_(size_) {
+    rank_infos_[rank_] = rank_info;
     for (int rank = 0; rank < size_; ++rank) streams_.emplace_back(context_);
     if (!rendezvous.address.empty()) {
       table_[rank_] = Address::parse(rendezvous.address, "THINWIRE_ADDRESS");
@@ -83,11 +82,11 @@ class Mesh {
     } catch (const std::system_error& error) {
       throw Error(cat("rank ", rank_, " cannot join its job: ", error.what()));
     } catch (const Error&) {
-      if (rank_ == 0) tell_everyone(std::current_exception());
+      if (rank_ == 0) broadcast_error(std::current_exception());
       throw;
     }
-    install(endpoint, streams_);
-    return cards_;
+    install_transport(endpoint, streams_);
+    return rank_infos_;
   }
 
  private:
@@ -108,31 +107,33 @@ class Mesh {
     credentials_.first_rank_without_job = rendezvous_.first_rank_without_job;
     if (rendezvous_.on_listening) rendezvous_.on_listening(coordinator_.port);
     co_await accept_higher_ranks();
-    // The ranks below one that has died would wait for its call until the timeout.
+    // If a rank has died, the ranks below it would wait for its connection until the timeout.
     for (int peer = 1; peer < size_; ++peer) {
-      if (has_hung_up(streams_[peer]))
+      if (peer_has_closed(streams_[peer]))
         throw PeerLostError(peer, cat("rank 0 lost rank ", peer, " while the job was forming"));
     }
 
     ByteWriter table;
+    // 1 means success. The name is the new job id.
     table.put<std::uint8_t>(1).put_text(random_name());
     for (const Address& address : table_) put(table, address);
-    for (const std::string& card : cards_) table.put_text(card);
+    for (const std::string& rank_info : rank_infos_) table.put_text(rank_info);
     for (int peer = 1; peer < size_; ++peer) {
       try {
         co_await write_message(streams_[peer], table.bytes());
       } catch (const std::system_error&) {
-        continue;  // The first operation will report it. The others still need their table.
+        continue;  // The first operation reports the loss. Other ranks still need the table.
       }
     }
     finish();
   }
 
   awaitable<void> join() {
-    for (Duration pause = kFirstPause; !co_await greet_coordinator();) co_await back_off(pause);
+    for (Duration delay = kFirstBackoff; !co_await connect_to_coordinator();)
+      co_await back_off(delay);
     connector_.last_error.clear();
     try {
-      read_table(co_await read_message(streams_[0], kMaxTable));
+      read_table(co_await read_message(streams_[0], kMaxTableBytes));
     } catch (const std::system_error&) {
       throw PeerLostError(0, cat("rank ", rank_, " lost rank 0 while the job was forming"));
     }
@@ -142,14 +143,14 @@ class Mesh {
     warned_ = false;
     for (int peer = 1; peer < rank_; ++peer) spawn(dial_lower_rank(peer));
     co_await accept_higher_ranks();
-    while (!missing().empty()) co_await next_arrival();
+    while (!missing_ranks().empty()) co_await wait_for_admission();
     finish();
   }
 
-  // Returns false if rank 0 is not there yet.
-  awaitable<bool> greet_coordinator() {
+  // Connects to rank 0 and does the handshake. Returns false if rank 0 is not listening yet.
+  awaitable<bool> connect_to_coordinator() {
     Stream stream(context_);
-    if (co_await connector_.dial(stream, coordinator_) != Dialled::kConnected) co_return false;
+    if (co_await connector_.dial(stream, coordinator_) != DialResult::kConnected) co_return false;
     const asio::ip::address route = stream.local_endpoint().address();
     if (acceptors_.empty()) {
       IpAddresses own = connector_.permitted({route});
@@ -162,26 +163,27 @@ class Mesh {
       }
       listen(own, table_[rank_].port);
     }
-    Hello hello{rank_, size_, table_[rank_], cards_[rank_]};
+    Hello hello{rank_, size_, table_[rank_], rank_infos_[rank_]};
     if (hello.address.host.empty()) hello.address.host = route.to_string();
     hello.address.port = port();
 
-    const std::string who = cat("the program at ", coordinator_.text());
+    const std::string remote_program = cat("the program at ", coordinator_.text());
     connector_.last_error =
         "it does not answer: it is frozen, is not rank 0, or has a secret that this rank lacks";
     try {
       credentials_.token = rendezvous_.token;
       if (!co_await answer(stream, credentials_, hello, loopback_ && !connector_.has_secret())) {
         const std::string& job = rendezvous_.job;
-        throw Error(cat(who, " belongs to another job",
+        throw Error(cat(remote_program, " belongs to another job",
                         job.empty() ? "" : cat(" than '", printable(job), "'"),
                         ", or has another token: give each job a port of its own, and all its "
                         "ranks the same THINWIRE_TOKEN"));
       }
     } catch (const TlsError& error) {
-      throw Error(cat(who, " has another secret, or none (", error.what(), ")"));
+      throw Error(cat(remote_program, " has another secret, or none (", error.what(), ")"));
     } catch (const DecodeError& error) {
-      throw Error(cat(who, " is not rank 0 of a Thinwire job like this one (", error.what(), ")"));
+      throw Error(cat(remote_program, " is not rank 0 of a Thinwire job like this one (",
+                      error.what(), ")"));
     } catch (const std::system_error& error) {
       connector_.last_error = error.code().message();
       co_return false;
@@ -197,23 +199,23 @@ class Mesh {
     for (Address& address : table_) {
       address = get<Address>(reader);
       address.host = printable(address.host);
-      // A rank that reached rank 0 over loopback shares its host, wherever that is from here.
+      // A rank that reached rank 0 over loopback is on rank 0's host, so use that host's address.
       if (is_loopback(address.host) && !loopback_) address.host = coordinator_.host;
     }
-    for (std::string& card : cards_) card = reader.get_text();
+    for (std::string& rank_info : rank_infos_) rank_info = reader.get_text();
   }
 
   awaitable<void> dial_lower_rank(int peer) {
     Stream stream(context_);
     const Hello hello{rank_, size_, {}};
     try {
-      // The peer listens already. A refusal is final, but a link that is down may come back.
-      Dialled outcome = co_await connector_.dial(stream, table_[peer]);
-      for (Duration pause = kFirstPause; outcome == Dialled::kUnreachable;) {
-        co_await back_off(pause);
+      // The peer is already listening, so a refusal is final. A link that is down may come back.
+      DialResult outcome = co_await connector_.dial(stream, table_[peer]);
+      for (Duration delay = kFirstBackoff; outcome == DialResult::kUnreachable;) {
+        co_await back_off(delay);
         outcome = co_await connector_.dial(stream, table_[peer]);
       }
-      if (outcome == Dialled::kConnected) {
+      if (outcome == DialResult::kConnected) {
         if (co_await answer(stream, credentials_, hello, /*loopback=*/false)) {
           co_return admit(peer, std::move(stream));
         }
@@ -226,12 +228,13 @@ class Mesh {
                                   table_[peer].text(), " (", connector_.last_error, ")", kAdvice));
   }
 
-  // The port is closed on return, so a rank that goes on to another job cannot dial into this one.
+  // The port is closed on return, so a rank that moves on to another job cannot connect to this job
+  // by mistake.
   awaitable<void> accept_higher_ranks() {
     for (Acceptor& acceptor : acceptors_) spawn(accept_all(acceptor));
-    if (rank_ == 0 && may_meet_another_job()) co_await hear_waiting_processes();
+    if (rank_ == 0 && may_meet_another_job()) co_await wait_for_duplicate_ranks();
     const auto higher = std::span(streams_).subspan(rank_ + 1);
-    while (!std::ranges::all_of(higher, &Stream::is_open)) co_await next_arrival();
+    while (!std::ranges::all_of(higher, &Stream::is_open)) co_await wait_for_admission();
     for (Acceptor& acceptor : acceptors_) acceptor.close();
   }
 
@@ -242,14 +245,14 @@ class Mesh {
     return rendezvous_.port != 0 && rendezvous_.token.empty() && !all_have_id;
   }
 
-  // Keeps the port open until every process that was waiting for it has dialled again. Two that
-  // claim one rank are then an error, where otherwise the faster one would silently be taken.
-  awaitable<void> hear_waiting_processes() {
+  // Keeps the port open until every process that was waiting for it has retried. Two processes that
+  // claim one rank then cause an error. Otherwise the faster one would silently be accepted.
+  awaitable<void> wait_for_duplicate_ranks() {
     const Clock::time_point opened = Clock::now();
-    for (Duration pause = kFirstPause;;) {
-      const Duration wait = strangers_.empty() ? 3 * longest_pause() : kWaitForHandshakes;
+    for (Duration delay = kFirstBackoff;;) {
+      const Duration wait = unauthenticated_.empty() ? 3 * max_backoff() : kWaitForHandshakes;
       if (Clock::now() - opened > std::min(wait, timeout_ / 4)) co_return;
-      co_await back_off(pause);
+      co_await back_off(delay);
     }
   }
 
@@ -258,29 +261,31 @@ class Mesh {
       auto stream = std::make_shared<Stream>(context_);
       try {
         co_await acceptor.async_accept(*stream, use_awaitable);
-        connector_.prepare(*stream, /*dialled=*/false);
+        connector_.prepare(*stream, /*is_client=*/false);
       } catch (const std::system_error& error) {
         if (error.code() == asio::error::no_descriptors) throw;
         continue;
       }
-      // Connections that say nothing make way for newer ones, so they cannot keep a rank out.
-      if (strangers_.size() == kMaxStrangers) {
-        strangers_.front()->close();
-        strangers_.pop_front();
+      // The oldest unauthenticated connection is dropped for a new one, so that silent connections
+      // cannot keep a rank out.
+      if (unauthenticated_.size() == kMaxUnauthenticated) {
+        unauthenticated_.front()->close();
+        unauthenticated_.pop_front();
       }
-      strangers_.push_back(stream);
-      spawn(interview(stream));
+      unauthenticated_.push_back(stream);
+      spawn(authenticate(stream));
     }
   }
 
-  awaitable<void> interview(std::shared_ptr<Stream> stream) {
+  // Does the handshake on an accepted connection, and admits the rank if it fits into the job.
+  awaitable<void> authenticate(std::shared_ptr<Stream> stream) {
     std::optional<Hello> hello;
     try {
       hello = co_await challenge(*stream, credentials_);
     } catch (const std::exception&) {
-      hello.reset();  // Whatever a stranger does must not disturb the job.
+      hello.reset();  // An unauthenticated connection must not be able to fail the job.
     }
-    strangers_.remove(stream);
+    unauthenticated_.remove(stream);
     if (!hello || !stream->is_open() || !acceptors_.front().is_open()) co_return;
 
     std::string conflict;
@@ -294,27 +299,28 @@ class Mesh {
                      "THINWIRE_TOKEN");
     }
     if (!conflict.empty()) {
-      streams_.push_back(std::move(*stream));  // So that it is told too.
+      streams_.push_back(std::move(*stream));  // So that this process gets the error too.
       throw MismatchError(conflict);
     }
     if (rank_ == 0) {
       table_[hello->rank] = hello->address;
-      cards_[hello->rank] = hello->card;
+      rank_infos_[hello->rank] = hello->rank_info;
     }
     admit(hello->rank, std::move(*stream));
   }
 
-  void tell_everyone(const std::exception_ptr& error) {
-    ByteWriter refusal;
-    put_error(refusal.put<std::uint8_t>(0), error, rank_);
-    for (Stream& stream : streams_) try_to_write(stream, refusal.bytes());
+  // Sends `error` to every connected rank, in place of the address table.
+  void broadcast_error(const std::exception_ptr& error) {
+    ByteWriter message;
+    put_error(message.put<std::uint8_t>(0), error, rank_);
+    for (Stream& stream : streams_) try_to_write(stream, message.bytes());
   }
 
-  Duration longest_pause() const { return loopback_ ? kLongestPauseOnLoopback : kLongestPause; }
+  Duration max_backoff() const { return loopback_ ? kMaxBackoffOnLoopback : kMaxBackoff; }
 
-  awaitable<void> back_off(Duration& pause) {
-    asio::steady_timer timer(context_, pause);
-    pause = std::min(2 * pause, longest_pause());
+  awaitable<void> back_off(Duration& delay) {
+    asio::steady_timer timer(context_, delay);
+    delay = std::min(2 * delay, max_backoff());
     co_await timer.async_wait(use_awaitable);
   }
 
@@ -326,7 +332,7 @@ class Mesh {
     for (const asio::ip::address& address : addresses) {
       const SocketAddress at(address, acceptors_.empty() ? wanted_port : port());
       try {
-        keep_from_children(acceptors_.emplace_back(context_, at).native_handle());
+        set_close_on_exec(acceptors_.emplace_back(context_, at).native_handle());
       } catch (const std::system_error& error) {
         throw Error(cat("rank ", rank_, " cannot listen on port ", at.port(), " of ",
                         address.to_string(), " (", error.code().message(), "). Choose another ",
@@ -340,15 +346,16 @@ class Mesh {
 
   void admit(int peer, Stream stream) {
     streams_[peer] = std::move(stream);
-    arrivals_.cancel();
+    admission_.cancel();
   }
 
-  awaitable<void> next_arrival() {
+  // Waits until `admit` is next called.
+  awaitable<void> wait_for_admission() {
     std::error_code cancelled;
-    co_await arrivals_.async_wait(asio::redirect_error(use_awaitable, cancelled));
+    co_await admission_.async_wait(asio::redirect_error(use_awaitable, cancelled));
   }
 
-  std::vector<int> missing() const {
+  std::vector<int> missing_ranks() const {
     std::vector<int> ranks;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer != rank_ && !streams_[peer].is_open()) ranks.push_back(peer);
@@ -356,13 +363,14 @@ class Mesh {
     return ranks;
   }
 
-  std::string awaited() const {
+  // Describes what this rank is waiting for, for errors and warnings.
+  std::string describe_wait() const {
     const std::string where = cat(" at ", coordinator_.text());
     const std::string why =
         connector_.last_error.empty() ? "" : cat(" (", connector_.last_error, ")");
-    if (rank_ == 0) return cat(describe_ranks(missing()), " to join", where);
+    if (rank_ == 0) return cat(describe_ranks(missing_ranks()), " to join", where);
     if (has_table_) {
-      const int peer = missing().front();
+      const int peer = missing_ranks().front();
       return cat("rank ", peer, " at ", table_[peer].text(), ": it and rank ", rank_, " at ",
                  table_[rank_].text(), " cannot reach each other", why, kAdvice);
     }
@@ -372,26 +380,27 @@ class Mesh {
   }
 
   void check_deadline() {
-    if (has_table_ && missing().empty()) return;  // The last step is queued.
-    if (!has_table_ || !has_hung_up(streams_[0])) rank_zero_seen_ = Clock::now();
+    if (has_table_ && missing_ranks().empty()) return;  // The coroutine is about to finish.
+    if (!has_table_ || !peer_has_closed(streams_[0])) rank_zero_seen_ = Clock::now();
     if (Clock::now() - rank_zero_seen_ > kWaitWithoutRankZero) {
-      throw PeerLostError(missing().front(), cat("rank 0 left while rank ", rank_,
-                                                 " was still waiting for ", awaited()));
+      throw PeerLostError(missing_ranks().front(), cat("rank 0 left while rank ", rank_,
+                                                       " was still waiting for ", describe_wait()));
     }
     const Duration waited = Clock::now() - waiting_since_;
     if (waited > timeout_) {
       const std::string message =
-          cat("rank ", rank_, " waited ", describe(timeout_), " for ", awaited());
-      if (has_table_) throw PeerLostError(missing().front(), message);
+          cat("rank ", rank_, " waited ", describe(timeout_), " for ", describe_wait());
+      if (has_table_) throw PeerLostError(missing_ranks().front(), message);
       throw TimeoutError(message);
     }
     if (waited > kWarnAfter && !std::exchange(warned_, true)) {
-      print_warning(cat("rank ", rank_, " has waited ", describe(kWarnAfter), " for ", awaited(),
-                        ". The timeout is ", describe(timeout_)));
+      print_warning(cat("rank ", rank_, " has waited ", describe(kWarnAfter), " for ",
+                        describe_wait(), ". The timeout is ", describe(timeout_)));
     }
   }
 
-  // An error comes out of `run_for`, and destroying the context then ends the other coroutines.
+  // An exception from `task` propagates out of `run_for`. Destroying the context then ends the
+  // other coroutines.
   void spawn(awaitable<void> task) {
     asio::co_spawn(context_, std::move(task), [](const std::exception_ptr& error) {
       if (error) std::rethrow_exception(error);
@@ -410,13 +419,13 @@ class Mesh {
   const int rank_;
   const int size_;
   Address coordinator_;
-  const bool loopback_;
+  const bool loopback_;  // Whether the whole job runs on loopback.
   const Duration timeout_;
   Credentials credentials_;
   Connector connector_;
   std::optional<TokenFile> token_file_;
-  std::vector<Address> table_;
-  std::vector<std::string> cards_;
+  std::vector<Address> table_;  // Where each rank listens.
+  std::vector<std::string> rank_infos_;
   bool has_table_ = false;
   Clock::time_point waiting_since_ = Clock::now();
   Clock::time_point rank_zero_seen_ = Clock::now();
@@ -424,24 +433,24 @@ class Mesh {
   bool done_ = false;
 
   asio::io_context context_{1};
-  std::list<Acceptor> acceptors_;  // All on one port.
-  asio::steady_timer arrivals_{context_, Clock::time_point::max()};
-  std::vector<Stream> streams_;
-  std::list<std::shared_ptr<Stream>> strangers_;
+  std::list<Acceptor> acceptors_;                                     // All on one port.
+  asio::steady_timer admission_{context_, Clock::time_point::max()};  // Used as an event.
+  std::vector<Stream> streams_;  // By rank. Open once that rank is admitted.
+  std::list<std::shared_ptr<Stream>> unauthenticated_;
 };
 
 }  // namespace
 
 std::vector<std::string> connect_mesh(Endpoint& endpoint, const Rendezvous& rendezvous,
-                                      const std::string& card, Duration timeout) {
+                                      const std::string& rank_info, Duration timeout) {
   if (rendezvous.size > kMaxGroupSize || rendezvous.rank < 0 ||
       rendezvous.rank >= rendezvous.size) {
     throw std::invalid_argument(cat("there is no rank ", rendezvous.rank, " in a group of ",
                                     rendezvous.size, " (the limit is ", kMaxGroupSize, ")"));
   }
-  if (rendezvous.size > 1) return Mesh(rendezvous, card, timeout).connect(endpoint);
-  install(endpoint, {});
-  return {card};
+  if (rendezvous.size > 1) return Mesh(rendezvous, rank_info, timeout).connect(endpoint);
+  install_transport(endpoint, {});
+  return {rank_info};
 }
 
 }  // namespace thinwire::tcp

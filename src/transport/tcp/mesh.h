@@ -1,5 +1,16 @@
 #pragma once
 
+// The TCP engine: how the ranks of a job form a full mesh of connections.
+//
+// Every rank connects to rank 0, the coordinator, and reports the address at which it listens. Once
+// all ranks have joined, rank 0 sends each the table of all addresses. Each rank then connects to
+// the ranks below it and accepts the ranks above it. No port stays open afterwards. Every
+// connection starts with the handshake of handshake.h, under TLS (tls.h) if the job has a secret.
+//
+// The rendezvous runs as coroutines on the calling thread. The sockets then move to a new event
+// loop thread, where one `Connection` for each peer carries the frames. A swarm uses the same
+// `Connection` without a mesh (network.cpp).
+
 #include <span>
 #include <vector>
 
@@ -9,13 +20,14 @@ namespace thinwire::tcp {
 
 struct Stream;
 
-/// Connects to every other rank on the calling thread, and gives `endpoint` its event loop and
-/// transport. Returns each rank's `card`, which has at most 400 bytes.
+/// Connects to every other rank on the calling thread, and sets the event loop and transport of
+/// `endpoint`. Also gathers and returns each rank's `rank_info`, which is opaque text of at most
+/// 400 bytes.
 std::vector<std::string> connect_mesh(Endpoint& endpoint, const Rendezvous& rendezvous,
-                                      const std::string& card, Duration timeout);
+                                      const std::string& rank_info, Duration timeout);
 
-/// Gives `endpoint` a new event loop, and a transport that takes the sockets of `streams` over.
-/// They are indexed by rank, and this rank's is closed.
-void install(Endpoint& endpoint, std::span<Stream> streams);
+/// Gives `endpoint` a new event loop, and a transport that takes over the sockets of `streams`. The
+/// streams are indexed by rank, and the stream at this rank's index is closed.
+void install_transport(Endpoint& endpoint, std::span<Stream> streams);
 
 }  // namespace thinwire::tcp

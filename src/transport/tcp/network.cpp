@@ -1,3 +1,5 @@
+// Implements `open_tls_network`: the `Network` of a swarm, over TCP and TLS.
+
 #include "thinwire/transport/network.h"
 
 #include "transport/tcp/connection.h"  // Before any of Asio.
@@ -12,7 +14,7 @@
 #include "core/text.h"
 #include "core/thread_loop.h"
 #include "transport/tcp/address.h"
-#include "transport/tcp/parent_only.h"
+#include "transport/tcp/close_on_fork.h"
 #include "transport/tcp/token.h"
 
 namespace thinwire::tcp {
@@ -21,11 +23,11 @@ namespace {
 using namespace std::chrono_literals;
 using Tcp = asio::ip::tcp;
 
-constexpr std::size_t kMaxStrangers = 256;
-constexpr Duration kHandshakeLimit = 30s;
+constexpr std::size_t kMaxUnauthenticated = 256;
+constexpr Duration kHandshakeTimeout = 30s;
 
-// IPv4 first, as that is what a listener takes of a name with both.
-std::vector<Tcp::endpoint> in_order(const Tcp::resolver::results_type& entries) {
+// Puts IPv4 first, because a listener takes the IPv4 address of a name that has both kinds.
+std::vector<Tcp::endpoint> ipv4_first(const Tcp::resolver::results_type& entries) {
   std::vector<Tcp::endpoint> found(entries.begin(), entries.end());
   std::stable_partition(found.begin(), found.end(),
                         [](const auto& at) { return at.address().is_v4(); });
@@ -33,49 +35,53 @@ std::vector<Tcp::endpoint> in_order(const Tcp::resolver::results_type& entries) 
 }
 
 Tcp::endpoint resolve(asio::io_context& context, const Address& address) {
-  return in_order(Tcp::resolver(context).resolve(address.host, cat(address.port))).at(0);
+  return ipv4_first(Tcp::resolver(context).resolve(address.host, cat(address.port))).at(0);
 }
 
-std::string first_outward_address() {
+std::string first_external_address() {
   for (const Interface& interface : interfaces()) {
     const bool is_v4 = asio::ip::make_address(interface.address).is_v4();
-    if (interface.outward && is_v4) return interface.address;
+    if (interface.external && is_v4) return interface.address;
   }
   return "127.0.0.1";
 }
 
+// This host's address on the route to `toward`. With no such route, its first external address.
 std::string own_address(asio::io_context& context, const std::string& toward) {
-  if (toward.empty()) return first_outward_address();
+  if (toward.empty()) return first_external_address();
   try {
     const Tcp::endpoint target = resolve(context, Address::parse(toward, "a peer's address"));
     asio::ip::udp::socket probe(context);
     probe.connect({target.address(), target.port()});  // Picks a route and sends nothing.
     return probe.local_endpoint().address().to_string();
   } catch (const std::system_error&) {
-    return first_outward_address();
+    return first_external_address();
   }
 }
 
+// Dials and accepts TLS connections. The receiver learns of an accepted connection only with its
+// first frame, which proves that the other end has the key.
 class TlsNetwork final : public Network, Transport::Receiver {
-  // Wraps `handler` so that it does nothing once the network has gone, or line `number` has.
-  auto while_open(int number, auto handler) {
+  // Wraps `handler` so that it does nothing once the network is destroyed, or once the connection
+  // `id` is closed. An id of -1 means no particular connection.
+  auto while_open(int id, auto handler) {
     return [=, this, alive = std::weak_ptr(alive_)](const auto&... arguments) -> void {
-      if (!alive.expired() && (number < 0 || lines_.contains(number))) handler(arguments...);
+      if (!alive.expired() && (id < 0 || connections_.contains(id))) handler(arguments...);
     };
   }
 
  public:
   TlsNetwork(asio::io_context& context, TlsKey key) : context_(context), key_(std::move(key)) {}
   ~TlsNetwork() override {
-    if (acceptor_.is_open()) ParentOnly::sockets().remove(acceptor_.native_handle());
-    while (!lines_.empty()) disconnect(lines_.begin()->first);
+    if (acceptor_.is_open()) CloseOnFork::sockets().remove(acceptor_.native_handle());
+    while (!connections_.empty()) disconnect(connections_.begin()->first);
   }
 
   Tcp::endpoint listen(const Address& address) {
     try {
       acceptor_ = Tcp::acceptor(context_, resolve(context_, address));
-      keep_from_children(acceptor_.native_handle());
-      ParentOnly::sockets().add(acceptor_.native_handle());
+      set_close_on_exec(acceptor_.native_handle());
+      CloseOnFork::sockets().add(acceptor_.native_handle());
       return acceptor_.local_endpoint();
     } catch (const std::system_error& error) {
       throw Error(cat("cannot listen on ", address.text(), " (", error.code().message(), ")"));
@@ -89,110 +95,115 @@ class TlsNetwork final : public Network, Transport::Receiver {
   }
 
   int dial(const std::string& address) override {
-    const int number = add_line(/*dialled=*/true);
+    const int id = add_connection(/*is_client=*/true);
     Address parsed;
     try {
       parsed = Address::parse(address, "its address");
     } catch (const std::invalid_argument& error) {
-      asio::post(context_, while_open(number, [=, this, why = std::string(error.what())] {
-                   on_closed(number, why);
+      asio::post(context_, while_open(id, [=, this, why = std::string(error.what())] {
+                   on_closed(id, why);
                  }));
-      return number;
+      return id;
     }
     std::error_code is_name;
     if (const auto numeric = asio::ip::make_address(parsed.host, is_name); !is_name) {
-      connect(number, {{numeric, parsed.port}});
-      return number;
+      connect(id, {{numeric, parsed.port}});
+      return id;
     }
-    resolver_.async_resolve(
-        parsed.host, cat(parsed.port),
-        while_open(number, [=, this](std::error_code error, const auto& entries) {
-          error ? on_closed(number, error.message()) : connect(number, in_order(entries));
-        }));
-    return number;
+    resolver_.async_resolve(parsed.host, cat(parsed.port),
+                            while_open(id, [=, this](std::error_code error, const auto& entries) {
+                              error ? on_closed(id, error.message())
+                                    : connect(id, ipv4_first(entries));
+                            }));
+    return id;
   }
 
-  void send(int number, Frame frame) override {
-    lines_.at(number).connection->send(std::move(frame));
-    unflushed_.insert(number);
+  void send(int id, Frame frame) override {
+    connections_.at(id).connection->send(std::move(frame));
+    unflushed_.insert(id);
   }
   void flush() override {
-    for (const int number : std::exchange(unflushed_, {})) lines_.at(number).connection->flush();
+    for (const int id : std::exchange(unflushed_, {})) connections_.at(id).connection->flush();
   }
-  void disconnect(int number) override {
-    if (const auto line = lines_.extract(number)) line.mapped().connection->close();
-    strangers_.erase(number);
-    unflushed_.erase(number);
+  void disconnect(int id) override {
+    if (const auto entry = connections_.extract(id)) entry.mapped().connection->close();
+    unauthenticated_.erase(id);
+    unflushed_.erase(id);
   }
-  Counters counters(int number) override { return lines_.at(number).connection->counters(); }
+  Counters counters(int id) override { return connections_.at(id).connection->counters(); }
 
  private:
-  struct Line {
+  struct ConnectionState {
     std::shared_ptr<Connection> connection;
-    Tcp::socket dialling;
-    asio::steady_timer handshake;
+    Tcp::socket dialling;  // The socket, until it is connected.
+    asio::steady_timer
+        handshake_timer;  // Limits how long an accepted connection has to authenticate.
   };
 
-  int add_line(bool dialled) {
-    const int number = static_cast<int>(count_++ % INT32_MAX);
+  int add_connection(bool is_client) {
+    const int id = static_cast<int>(next_id_++ % INT32_MAX);
     auto connection =
-        std::make_shared<Connection>(context_, number, std::make_unique<Tls>(key_, dialled));
-    lines_.emplace(number, Line{connection, Tcp::socket(context_), asio::steady_timer(context_)});
-    return number;
+        std::make_shared<Connection>(context_, id, std::make_unique<Tls>(key_, is_client));
+    connections_.emplace(
+        id, ConnectionState{connection, Tcp::socket(context_), asio::steady_timer(context_)});
+    return id;
   }
 
-  void connect(int number, std::vector<Tcp::endpoint> candidates) {
+  // Tries each of `candidates` in turn.
+  void connect(int id, std::vector<Tcp::endpoint> candidates) {
     const Tcp::endpoint target = candidates.front();
     candidates.erase(candidates.begin());
-    Tcp::socket& socket = lines_.at(number).dialling = Tcp::socket(context_);
-    socket.async_connect(target, while_open(number, [=, this, &socket](std::error_code error) {
+    Tcp::socket& socket = connections_.at(id).dialling = Tcp::socket(context_);
+    socket.async_connect(target, while_open(id, [=, this, &socket](std::error_code error) {
                            // A socket that dials an unused local port may get connected to itself.
                            if (!error && socket.local_endpoint(error) == target)
                              error = asio::error::connection_refused;
-                           if (!error) return begin(number, std::move(socket));
-                           if (!candidates.empty()) return connect(number, candidates);
-                           on_closed(number, error.message());
+                           if (!error) return start_connection(id, std::move(socket));
+                           if (!candidates.empty()) return connect(id, candidates);
+                           on_closed(id, error.message());
                          }));
   }
 
   void accept() {
     acceptor_.async_accept(
-        arriving_, while_open(-1, [this](std::error_code error) {
-          if (error) {  // Such as no descriptors, which trying again at once would not mend.
-            pause_.expires_after(50ms);
-            return pause_.async_wait(while_open(-1, [this](std::error_code) { accept(); }));
+        accepted_socket_, while_open(-1, [this](std::error_code error) {
+          if (error) {  // For example, no descriptors are left. An immediate retry would fail too.
+            accept_retry_timer_.expires_after(50ms);
+            return accept_retry_timer_.async_wait(
+                while_open(-1, [this](std::error_code) { accept(); }));
           }
-          // Connections that say nothing make way for newer ones, so they cannot keep a peer out.
-          if (strangers_.size() == kMaxStrangers) disconnect(*strangers_.begin());
-          const int number = add_line(/*dialled=*/false);
-          strangers_.insert(number);
-          asio::steady_timer& limit = lines_.at(number).handshake;
-          limit.expires_after(kHandshakeLimit);
-          limit.async_wait(while_open(number, [=, this](std::error_code) {
-            if (strangers_.contains(number)) disconnect(number);
+          // The oldest unauthenticated connection is dropped for a new one, so that silent
+          // connections cannot keep a peer out.
+          if (unauthenticated_.size() == kMaxUnauthenticated) disconnect(*unauthenticated_.begin());
+          const int id = add_connection(/*is_client=*/false);
+          unauthenticated_.insert(id);
+          asio::steady_timer& timer = connections_.at(id).handshake_timer;
+          timer.expires_after(kHandshakeTimeout);
+          timer.async_wait(while_open(id, [=, this](std::error_code) {
+            if (unauthenticated_.contains(id)) disconnect(id);
           }));
-          begin(number, std::move(arriving_));
+          start_connection(id, std::move(accepted_socket_));
           accept();
         }));
   }
 
-  void begin(int number, Tcp::socket socket) {
+  void start_connection(int id, Tcp::socket socket) {
     std::error_code ignored;
-    keep_from_children(socket.native_handle());
+    set_close_on_exec(socket.native_handle());
     socket.set_option(Tcp::no_delay(true), ignored);
-    Connection& connection = *lines_.at(number).connection;
+    Connection& connection = *connections_.at(id).connection;
     connection.attach(std::move(socket));
     connection.start(*this, pool_);
   }
 
-  void on_frame(int number, Frame frame) override {
-    strangers_.erase(number);
-    receiver_->on_frame(number, std::move(frame));
+  void on_frame(int id, Frame frame) override {
+    unauthenticated_.erase(id);
+    receiver_->on_frame(id, std::move(frame));
   }
   void on_activity() override {}
-  void on_closed(int number, const std::string& why) override {
-    if (!strangers_.contains(number)) receiver_->on_closed(number, why);
-    disconnect(number);
+  void on_closed(int id, const std::string& why) override {
+    if (!unauthenticated_.contains(id)) receiver_->on_closed(id, why);
+    disconnect(id);
   }
 
   asio::io_context& context_;
@@ -200,13 +211,13 @@ class TlsNetwork final : public Network, Transport::Receiver {
   Transport::Receiver* receiver_ = nullptr;
   BufferPool pool_;
   Tcp::acceptor acceptor_{context_};
-  Tcp::socket arriving_{context_};
+  Tcp::socket accepted_socket_{context_};
   Tcp::resolver resolver_{context_};
-  asio::steady_timer pause_{context_};
-  std::map<int, Line> lines_;
-  std::set<int> strangers_;  // Accepted, and yet to show that they have the key.
+  asio::steady_timer accept_retry_timer_{context_};
+  std::map<int, ConnectionState> connections_;
+  std::set<int> unauthenticated_;  // Accepted connections that have not yet delivered a frame.
   std::set<int> unflushed_;
-  std::uint64_t count_ = 0;
+  std::uint64_t next_id_ = 0;
   std::shared_ptr<int> alive_ = std::make_shared<int>();
 };
 

@@ -12,7 +12,9 @@ namespace {
 using asio::awaitable;
 using asio::use_awaitable;
 
-Message framed(const Message& message) { return ByteWriter().put_text(text_of(message)).take(); }
+Message with_length_prefix(const Message& message) {
+  return ByteWriter().put_text(text_of(message)).take();
+}
 
 void try_to_drain(Stream& stream) {
   std::error_code ignored;
@@ -27,17 +29,18 @@ awaitable<void> drain(Stream& stream) {
   }
 }
 
-// Has `pass` take or fill all of `rest`, and moves bytes over the wire whenever it is stuck.
+// Calls `operation` (`Tls::write` or `Tls::read`) until it has consumed or filled all of `rest`.
+// Whenever the session cannot continue, this moves encrypted bytes to or from the socket.
 template <class Byte>
 awaitable<void> through_tls(Stream& stream, std::span<Byte> rest,
-                            std::size_t (Tls::*pass)(std::span<Byte>)) {
+                            std::size_t (Tls::*operation)(std::span<Byte>)) {
   Tls& tls = *stream.tls;
   while (!rest.empty()) {
     std::size_t size = 0;
     try {
-      size = (tls.*pass)(rest);
+      size = (tls.*operation)(rest);
     } catch (const TlsError&) {
-      try_to_drain(stream);  // The alert tells the other end why.
+      try_to_drain(stream);  // The TLS alert tells the other end why.
       throw;
     }
     rest = rest.subspan(size);
@@ -59,7 +62,7 @@ awaitable<void> read_exactly(Stream& stream, std::span<std::byte> bytes) {
 }  // namespace
 
 awaitable<void> write_message(Stream& stream, Message message) {
-  const Message bytes = framed(message);
+  const Message bytes = with_length_prefix(message);
   if (stream.tls) co_return co_await through_tls(stream, std::span(bytes), &Tls::write);
   co_await asio::async_write(stream, asio::buffer(bytes), use_awaitable);
 }
@@ -74,7 +77,7 @@ awaitable<Message> read_message(Stream& stream, std::size_t limit) {
 }
 
 void try_to_write(Stream& stream, const Message& message) {
-  const Message bytes = framed(message);
+  const Message bytes = with_length_prefix(message);
   std::error_code ignored;
   if (!stream.tls) {
     stream.send(asio::buffer(bytes), 0, ignored);

@@ -1,8 +1,8 @@
 #pragma once
 
-// Whole messages over a socket, while a job forms.
+// Length-prefixed messages over a socket, used only while a job forms.
 
-#include <utility>  // Before Asio, whose version 1.22 forgets it.
+#include <utility>  // Before Asio, whose version 1.22 forgets to include it.
 
 #include <asio/awaitable.hpp>
 #include <asio/ip/tcp.hpp>
@@ -12,6 +12,7 @@
 
 namespace thinwire::tcp {
 
+/// A socket with its TLS session.
 struct Stream : asio::ip::tcp::socket {
   using asio::ip::tcp::socket::basic_stream_socket;
 
@@ -20,10 +21,13 @@ struct Stream : asio::ip::tcp::socket {
 
 using Message = std::vector<std::byte>;
 
-/// A 32-bit length, then the bytes. A broken connection throws `std::system_error`.
+/// Writes a 32-bit length, and then the bytes. Throws `std::system_error` if the connection breaks.
 asio::awaitable<void> write_message(Stream& stream, Message message);
+/// Throws `DecodeError` for a message of more than `limit` bytes, and `std::system_error` if the
+/// connection breaks.
 asio::awaitable<Message> read_message(Stream& stream, std::size_t limit);
-/// For a short last word: it neither waits nor fails.
+/// Sends a short final message, such as an error, on a best-effort basis. It does not wait for the
+/// peer, and ignores socket errors.
 void try_to_write(Stream& stream, const Message& message);
 
 }  // namespace thinwire::tcp

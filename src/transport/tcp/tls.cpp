@@ -12,24 +12,25 @@ namespace thinwire::tcp {
 namespace {
 
 constexpr std::string_view kIdentity = "thinwire";
-constexpr std::size_t kWireBuffer = std::size_t{128} << 10;
+constexpr std::size_t kBioBufferBytes = std::size_t{128} << 10;
 
-unsigned give_key(SSL* session, unsigned char* out, unsigned room) {
+unsigned copy_psk(SSL* session, unsigned char* out, unsigned capacity) {
   const auto& key = *static_cast<const Proof*>(SSL_CTX_get_app_data(SSL_get_SSL_CTX(session)));
-  if (room < key.size()) return 0;
+  if (capacity < key.size()) return 0;
   std::memcpy(out, key.data(), key.size());
   return key.size();
 }
 
-unsigned dialler_key(SSL* session, const char* /*hint*/, char* identity, unsigned identity_room,
-                     unsigned char* out, unsigned room) {
-  if (identity_room <= kIdentity.size()) return 0;
+unsigned client_psk_callback(SSL* session, const char* /*hint*/, char* identity,
+                             unsigned identity_capacity, unsigned char* out, unsigned capacity) {
+  if (identity_capacity <= kIdentity.size()) return 0;
   *std::ranges::copy(kIdentity, identity).out = '\0';
-  return give_key(session, out, room);
+  return copy_psk(session, out, capacity);
 }
 
-unsigned listener_key(SSL* session, const char* identity, unsigned char* out, unsigned room) {
-  return identity != nullptr && identity == kIdentity ? give_key(session, out, room) : 0;
+unsigned server_psk_callback(SSL* session, const char* identity, unsigned char* out,
+                             unsigned capacity) {
+  return identity != nullptr && identity == kIdentity ? copy_psk(session, out, capacity) : 0;
 }
 
 }  // namespace
@@ -43,25 +44,25 @@ TlsKey::TlsKey(std::string_view secret, std::string_view purpose) {
     throw Error("this OpenSSL has no TLS 1.3");
   }
   SSL_CTX_set_app_data(context, key.get());
-  SSL_CTX_set_psk_client_callback(context, dialler_key);
-  SSL_CTX_set_psk_server_callback(context, listener_key);
+  SSL_CTX_set_psk_client_callback(context, client_psk_callback);
+  SSL_CTX_set_psk_server_callback(context, server_psk_callback);
   SSL_CTX_set_num_tickets(context, 0);
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
   SSL_CTX_set_mode(context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
 }
 
-Tls::Tls(const TlsKey& key, bool dialled)
+Tls::Tls(const TlsKey& key, bool is_client)
     : key_(key), session_(SSL_new(key.context_.get()), SSL_free), wire_(nullptr, BIO_vfree) {
   BIO* inner = nullptr;
   BIO* outer = nullptr;
-  if (!session_ || BIO_new_bio_pair(&inner, kWireBuffer, &outer, kWireBuffer) != 1)
+  if (!session_ || BIO_new_bio_pair(&inner, kBioBufferBytes, &outer, kBioBufferBytes) != 1)
     throw std::bad_alloc();
   wire_.reset(outer);
   SSL_set_bio(session_.get(), inner, inner);
-  // No authority is trusted, so a listener that offers a certificate in place of the key fails.
-  // Ours has none to offer, so a dialler without the key fails too.
-  if (dialled) SSL_set_verify(session_.get(), SSL_VERIFY_PEER, nullptr);
-  dialled ? SSL_set_connect_state(session_.get()) : SSL_set_accept_state(session_.get());
+  // No certificate authority is trusted, so a server that offers a certificate in place of the key
+  // fails. This server has no certificate to offer, so a client without the key fails too.
+  if (is_client) SSL_set_verify(session_.get(), SSL_VERIFY_PEER, nullptr);
+  is_client ? SSL_set_connect_state(session_.get()) : SSL_set_accept_state(session_.get());
 }
 
 std::size_t Tls::write(std::span<const std::byte> plain) {
@@ -85,8 +86,10 @@ void Tls::check(int result) const {
   if (outcome == SSL_ERROR_NONE || outcome == SSL_ERROR_WANT_READ ||
       outcome == SSL_ERROR_WANT_WRITE)
     return;
+  // OpenSSL's error queue belongs to the thread. It is cleared after use, since Python's own
+  // OpenSSL calls would trip on an entry that was left.
   const char* const reason = ERR_reason_error_string(ERR_peek_error());
-  ERR_clear_error();  // The queue is the thread's, and Python's own OpenSSL calls would trip on it.
+  ERR_clear_error();
   throw TlsError(cat("TLS: ", reason != nullptr ? reason : "closed"));
 }
 
@@ -102,14 +105,14 @@ void Tls::sent(std::size_t size) {
 }
 
 std::span<std::byte> Tls::incoming() const {
-  char* room = nullptr;
-  const auto size = static_cast<std::size_t>(std::max(BIO_nwrite0(wire_.get(), &room), 0));
-  return {reinterpret_cast<std::byte*>(room), size};
+  char* space = nullptr;
+  const auto size = static_cast<std::size_t>(std::max(BIO_nwrite0(wire_.get(), &space), 0));
+  return {reinterpret_cast<std::byte*>(space), size};
 }
 
 void Tls::received(std::size_t size) {
-  char* room = nullptr;
-  BIO_nwrite(wire_.get(), &room, static_cast<int>(size));
+  char* space = nullptr;
+  BIO_nwrite(wire_.get(), &space, static_cast<int>(size));
 }
 
 }  // namespace thinwire::tcp

@@ -21,7 +21,7 @@ class TlsError : public Error {
   using Error::Error;
 };
 
-/// Opens connections only to those with the same secret and the same `purpose`.
+/// A pre-shared key, derived from `secret` and `purpose`. Two ends connect only if both match.
 class TlsKey {
  public:
   TlsKey(std::string_view secret, std::string_view purpose);
@@ -31,23 +31,25 @@ class TlsKey {
   std::shared_ptr<ssl_ctx_st> context_;
 };
 
-/// One connection, as a filter of bytes that does no I/O. So it can move between event loops, and
-/// one system call can carry many records, where Asio's own stream makes one for each.
+/// One TLS session, as a filter of bytes that does no I/O itself. So a session can move between
+/// event loops, and one system call can carry many TLS records. Asio's own SSL stream makes a
+/// system call for each record.
 class Tls {
  public:
-  Tls(const TlsKey& key, bool dialled);
+  Tls(const TlsKey& key, bool is_client);
 
-  /// Each returns how many bytes it took or gave, which is 0 until more have crossed the wire.
-  /// They drive the handshake too, and throw `TlsError`. What `write` did not take, it must be
-  /// offered again.
+  /// `write` encrypts and `read` decrypts. Each returns how many bytes of `plain` it consumed or
+  /// filled, which is 0 until more encrypted bytes have been sent or received. Both also drive the
+  /// handshake, and throw `TlsError`. Bytes that `write` did not consume must be passed again.
   std::size_t write(std::span<const std::byte> plain);
   std::size_t read(std::span<std::byte> plain);
+  /// Whether the TLS handshake has finished.
   bool established() const;
 
-  /// What is ready for the wire. It stays put until it has been `sent`.
+  /// Encrypted bytes that are ready to send. They stay valid until `sent` reports them as sent.
   std::span<const std::byte> outgoing() const;
   void sent(std::size_t size);
-  /// Room for what comes from the wire.
+  /// Space for encrypted bytes from the socket. `received` reports how many were written there.
   std::span<std::byte> incoming() const;
   void received(std::size_t size);
 
@@ -56,7 +58,7 @@ class Tls {
 
   TlsKey key_;
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> session_;
-  std::unique_ptr<bio_st, void (*)(bio_st*)> wire_;
+  std::unique_ptr<bio_st, void (*)(bio_st*)> wire_;  // The socket's end of OpenSSL's BIO pair.
 };
 
 }  // namespace thinwire::tcp

@@ -19,16 +19,17 @@ constexpr std::string_view kDigits = "0123456789abcdef";
 constexpr std::size_t kNameLength = 32;
 constexpr std::string_view kAdvice = ". Give every rank the same THINWIRE_TOKEN instead";
 
-// Not TMPDIR, which schedulers may set differently for each rank.
+// This ignores TMPDIR, which schedulers may set differently for each rank.
 std::string path_of(std::string_view name) { return cat("/tmp/thinwire-", name, ".token"); }
 
 }  // namespace
 
 std::string random_name() {
-  std::array<unsigned char, kNameLength> noise{};
-  if (RAND_bytes(noise.data(), noise.size()) != 1) throw Error("OpenSSL has no random numbers");
+  std::array<unsigned char, kNameLength> random_bytes{};
+  if (RAND_bytes(random_bytes.data(), random_bytes.size()) != 1)
+    throw Error("OpenSSL has no random numbers");
   std::string name;
-  for (const unsigned char byte : noise) name += kDigits[byte % kDigits.size()];
+  for (const unsigned char byte : random_bytes) name += kDigits[byte % kDigits.size()];
   return name;
 }
 

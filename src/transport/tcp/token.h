@@ -1,5 +1,7 @@
 #pragma once
 
+// A job's token: random names, proofs of knowing the token, and the file that shares it on a host.
+
 #include <array>
 #include <cstddef>
 #include <span>
@@ -11,13 +13,14 @@ namespace thinwire::tcp {
 /// 32 hexadecimal digits from OpenSSL's generator.
 std::string random_name();
 
-/// HMAC-SHA-256 under the token: shows that the token is known without giving it away.
+/// An HMAC-SHA-256 keyed by the token. It proves knowledge of the token without revealing it.
 using Proof = std::array<std::byte, 32>;
 Proof prove(std::string_view token, std::span<const std::byte> transcript);
+/// Compares in constant time.
 bool same_proof(const Proof& a, const Proof& b);
 
-/// A new token for a job on one host, kept while the job forms in a file that only this user can
-/// read. It is how ranks that share nothing but their user come to share a secret.
+/// A new token for a job on one host. While the job forms, the token is kept in a file that only
+/// this user can read. So ranks that have only their user in common come to share a secret.
 class TokenFile {
  public:
   TokenFile();
@@ -25,11 +28,11 @@ class TokenFile {
   TokenFile(const TokenFile&) = delete;
   TokenFile& operator=(const TokenFile&) = delete;
 
-  /// Not secret: rank 0 tells it to anyone who connects.
+  /// The file's name is not secret: rank 0 tells it to anyone who connects.
   const std::string& name() const { return name_; }
   const std::string& token() const { return token_; }
 
-  /// The token of this user's file of that name.
+  /// Reads the token from the file `name`. Throws `Error` unless this user owns such a file.
   static std::string read(std::string_view name);
 
  private:

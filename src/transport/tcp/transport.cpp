@@ -1,4 +1,4 @@
-// A fixed group's connections, one to each other rank.
+// The `Transport` of the TCP engine: one `Connection` to each other rank of a fixed group.
 
 #include "transport/tcp/connection.h"  // Before any of Asio.
 
@@ -13,8 +13,9 @@ namespace {
 
 using tcp::Connection;
 
-// The group's timeout decides when an outage is fatal. Linux alone would give up after 15 minutes.
-void outlast_outages(int descriptor) {
+// The group's timeout decides when an outage is fatal. By default, Linux would drop the connection
+// after about 15 minutes.
+void extend_tcp_timeout(int descriptor) {
   constexpr int kMilliseconds = 24 * 60 * 60 * 1000;
   ::setsockopt(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, &kMilliseconds, sizeof kMilliseconds);
 }
@@ -29,7 +30,7 @@ class TcpTransport final : public Transport {
       const auto protocol = stream.local_endpoint().protocol();
       connections_[peer] = std::make_shared<Connection>(context, peer, std::move(stream.tls));
       asio::ip::tcp::socket attached(context, protocol, stream.release());
-      outlast_outages(attached.native_handle());
+      extend_tcp_timeout(attached.native_handle());
       connections_[peer]->attach(std::move(attached));
     }
   }
@@ -60,7 +61,7 @@ class TcpTransport final : public Transport {
 
 }  // namespace
 
-void tcp::install(Endpoint& endpoint, std::span<Stream> streams) {
+void tcp::install_transport(Endpoint& endpoint, std::span<Stream> streams) {
   auto loop = std::make_shared<ThreadLoop>();
   endpoint.transport = std::make_unique<TcpTransport>(loop->context(), streams);
   endpoint.loop = std::move(loop);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Keeps this process's sockets out of its child processes.
+
 #include <fcntl.h>
 #include <linux/sockios.h>
 #include <pthread.h>
@@ -12,15 +14,15 @@
 
 namespace thinwire::tcp {
 
-/// Closes `descriptor` in any program that this process executes.
-inline void keep_from_children(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
+/// Makes `descriptor` close when this process, or a child, executes another program.
+inline void set_close_on_exec(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
 
-/// The sockets that a forked child closes. If a data loader's workers kept them, its peers
-/// would not see it die.
-class ParentOnly {
+/// The sockets that a forked child closes at once. If a data loader's workers kept them open, the
+/// peers of this process would not notice its death.
+class CloseOnFork {
  public:
-  static ParentOnly& sockets() {
-    static auto* const all = new ParentOnly;
+  static CloseOnFork& sockets() {
+    static auto* const all = new CloseOnFork;
     return *all;
   }
 
@@ -33,7 +35,8 @@ class ParentOnly {
     descriptors_.erase(descriptor);
   }
 
-  /// What the kernel still holds for the peers of all these sockets.
+  /// The bytes, over all these sockets, that the kernel holds because no peer has acknowledged
+  /// them.
   std::size_t unacknowledged_bytes() {
     const std::lock_guard lock(mutex_);
     std::size_t total = 0;
@@ -44,11 +47,12 @@ class ParentOnly {
   }
 
  private:
-  ParentOnly() {
+  CloseOnFork() {
     pthread_atfork([] { sockets().mutex_.lock(); }, [] { sockets().mutex_.unlock(); },
                    [] { sockets().close_all(); });
   }
 
+  // Runs in the child after a fork.
   void close_all() {
     for (const int descriptor : std::exchange(descriptors_, {})) ::close(descriptor);
     mutex_.unlock();

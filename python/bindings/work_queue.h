@@ -1,5 +1,7 @@
 #pragma once
 
+// Hands work from an event loop to a Python thread.
+
 #include <condition_variable>
 #include <mutex>
 #include <utility>
@@ -7,9 +9,10 @@
 
 namespace thinwire::python {
 
-/// Work for Python. An event loop must never wait for the GIL, so a Python thread comes for it.
+/// A blocking queue. An event loop must never wait for the GIL, so it adds its work for Python
+/// here, and a Python thread takes the work.
 template <class Item>
-class Inbox {
+class WorkQueue {
  public:
   void add(Item item) {
     const std::lock_guard lock(mutex_);
@@ -17,7 +20,7 @@ class Inbox {
     changed_.notify_all();
   }
 
-  /// Sleeps until there are some. Empty once closed.
+  /// Waits until there are items, and takes them all. Returns no items once the queue is closed.
   std::vector<Item> take() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return closed_ || !waiting_.empty(); });
