@@ -1,4 +1,4 @@
-// Averages a vector over all ranks at 8 bits a value. Try: thinwire run -n 3 ./all_reduce
+// Averages a vector over all ranks, at 8 bits per value. Try: thinwire run -n 3 ./all_reduce
 
 #include <thinwire/thinwire.h>
 

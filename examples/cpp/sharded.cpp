@@ -1,5 +1,5 @@
-// ZeRO's step with no Python: each rank updates one slice of the weights, from gradients that
-// travel at 4 bits, and gathers the others' at 8. Try: mpirun -n 3 ./sharded
+// A ZeRO training step in C++. Gradients are reduce-scattered at 4 bits, each rank updates its
+// shard of the weights, and the shards are all-gathered at 8 bits. Try: mpirun -n 3 ./sharded
 
 #include <thinwire/thinwire.h>
 
@@ -30,13 +30,13 @@ int main() try {
     group.all_gather({.x = shard, .codec = "int8", .out = weights}, sizes);
   }
 
-  float worst = 0;
+  float max_error = 0;
   for (std::size_t i = 0; i < kCount; ++i)
-    worst = std::max(worst, std::abs(weights[i] - optimum(i)));
-  std::cout << "rank " << group.rank() << " over " << group.engine() << ": within " << worst
+    max_error = std::max(max_error, std::abs(weights[i] - optimum(i)));
+  std::cout << "rank " << group.rank() << " over " << group.engine() << ": within " << max_error
             << " of the optimum\n";
   group.close();
-  return worst < 0.05F ? 0 : 1;
+  return max_error < 0.05F ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -1,15 +1,16 @@
 #pragma once
 
-// Encoded tensors as the bodies of messages: for windows, the store and swarms.
+// Encoded tensors as the payloads of RPC messages, for windows, the store and swarms.
 
 #include "thinwire/codec/codec.h"
 #include "thinwire/transport/buffer.h"
 
 namespace thinwire {
 
-/// `codec` has no feedback.
+/// Encodes `values` into a new RPC buffer. `codec` must not use error feedback.
 Buffer encoded(const TensorView& values, const Codec& codec, std::uint64_t seed = 0);
-/// As `decode`, but values that do not fit `out` are the sender's fault too: a `DecodeError`.
+/// Like `decode`, but also throws `DecodeError` if the values do not fit `out`, because that is the
+/// sender's fault too.
 void decode_into(std::span<const std::byte> data, const TensorView& out);
 
 }  // namespace thinwire

@@ -10,148 +10,159 @@ namespace thinwire {
 namespace {
 
 constexpr std::size_t kAlignment = 8;
-// How much larger a chunk may be inside a host, so that those between hosts are not tiny.
-constexpr std::size_t kLocalExcess = 2;
+// How many times larger a chunk may be inside a host, so that chunks between hosts are not tiny.
+constexpr std::size_t kLocalChunkFactor = 2;
 
-const Codec& codec_of(const Member& member, Hop hop) {
+const Codec& codec_of(const OpTensor& tensor, Hop hop) {
   static const Codec& exact = *new Codec();  // An operation may be running when main returns.
-  if (hop == Hop::kOut) return member.codec;
-  if (hop == Hop::kBack) return member.reply;
-  return hop == Hop::kLocal ? member.local : exact;
+  if (hop == Hop::kSend) return tensor.codec;
+  if (hop == Hop::kReply) return tensor.reply;
+  return hop == Hop::kLocal ? tensor.local : exact;
 }
 
-// A host's exact sum stays in fp32 until the other hosts' have been added.
-DType dtype_of(const Member& member, Hop hop) {
-  const bool partial_sum = hop == Hop::kKept || (hop == Hop::kOut && member.two_level);
-  return partial_sum ? wide(member.x.dtype()) : member.x.dtype();
+// A host's partial sum stays in at least fp32 until the other hosts' sums have been added.
+DType dtype_of(const OpTensor& tensor, Hop hop) {
+  const bool partial_sum = hop == Hop::kSelf || (hop == Hop::kSend && tensor.two_level);
+  return partial_sum ? wide(tensor.x.dtype()) : tensor.x.dtype();
 }
 
 std::size_t seed_size(const Codec& codec) { return codec.randomized() ? sizeof(std::uint64_t) : 0; }
 
-std::size_t wire_bound(const Segment& segment, Hop hop) {
-  const Codec& codec = codec_of(*segment.member, hop);
-  const std::size_t payload = payload_bound(codec, dtype_of(*segment.member, hop), segment.count);
+// An upper bound on the encoded size in bytes, with the seed and the padding.
+std::size_t max_wire_size(const Segment& segment, Hop hop) {
+  const Codec& codec = codec_of(*segment.tensor, hop);
+  const std::size_t payload = payload_bound(codec, dtype_of(*segment.tensor, hop), segment.count);
   return seed_size(codec) + round_up(payload, kAlignment);
 }
 
-std::size_t wire_bound(const Chunk& chunk, Hop hop) {
+std::size_t max_wire_size(const Chunk& chunk, Hop hop) {
   std::size_t size = 0;
-  for (const Segment& segment : chunk) size += wire_bound(segment, hop);
+  for (const Segment& segment : chunk) size += max_wire_size(segment, hop);
   return size;
 }
 
-// A whole number of blocks of every codec and the residual, and long enough to take whole words.
-std::size_t unit_of(const Member& member) {
+// The number of values by which a tensor is split: a whole number of blocks of every codec and of
+// the residual, and enough to encode to whole words.
+std::size_t unit_length(const OpTensor& tensor) {
   const auto block = [](const Codec& codec) -> std::size_t {
     if (codec.exact()) return codec.packed() ? lossless::kBlock : 1;
-    const bool coarse = codec.has_feedback() && codec.feedback()->bits == 8;
-    return std::max(codec.format()->block_length(), coarse ? Residual::kBlock : 1);
+    const bool has_8bit_residual = codec.has_feedback() && codec.feedback()->bits == 8;
+    return std::max(codec.format()->block_length(), has_8bit_residual ? Residual::kBlock : 1);
   };
-  return std::max({std::size_t{64}, block(member.codec), block(member.reply), block(member.local)});
+  return std::max({std::size_t{64}, block(tensor.codec), block(tensor.reply), block(tensor.local)});
 }
 
-Operand operand_at(const Segment& segment, Hop hop, const std::byte* at, bool on_device = false) {
-  const Codec& codec = codec_of(*segment.member, hop);
-  const std::uint64_t seed = codec.randomized() && !on_device ? load<std::uint64_t>(at) : 0;
-  Operand operand = Operand::encoded(codec, dtype_of(*segment.member, hop), segment.count,
-                                     at + seed_size(codec), {seed, segment.first});
+Operand encoded_operand(const Segment& segment, Hop hop, const std::byte* data,
+                        bool on_device = false) {
+  const Codec& codec = codec_of(*segment.tensor, hop);
+  const std::uint64_t seed = codec.randomized() && !on_device ? load<std::uint64_t>(data) : 0;
+  Operand operand = Operand::encoded(codec, dtype_of(*segment.tensor, hop), segment.count,
+                                     data + seed_size(codec), {seed, segment.first});
   operand.seed_in_front = codec.randomized() && on_device;
   return operand;
 }
 
-// The size, without padding, of the segment with which `bytes` begin.
-std::size_t measure(const Segment& segment, Hop hop, std::span<const std::byte> bytes) {
-  const Codec& codec = codec_of(*segment.member, hop);
+// The size in bytes, without padding, of the segment at the start of `bytes`.
+std::size_t encoded_segment_size(const Segment& segment, Hop hop,
+                                 std::span<const std::byte> bytes) {
+  const Codec& codec = codec_of(*segment.tensor, hop);
   const std::size_t seed = std::min(seed_size(codec), bytes.size());
   const auto payload =
-      measure_payload(codec, dtype_of(*segment.member, hop), segment.count, bytes.subspan(seed));
+      measure_payload(codec, dtype_of(*segment.tensor, hop), segment.count, bytes.subspan(seed));
   if (!payload || round_up(seed + *payload, kAlignment) > bytes.size()) {
     throw DecodeError("a peer sent a chunk that is cut short or damaged");
   }
   return seed + *payload;
 }
 
+// Returns the segment at the start of `unread`, and advances `unread` past it.
 Operand take_segment(const Segment& segment, Hop hop, std::span<const std::byte>& unread,
                      bool on_device) {
-  const std::byte* const at = unread.data();
-  unread = unread.subspan(round_up(measure(segment, hop, unread), kAlignment));
-  return operand_at(segment, hop, at, on_device);
+  const std::byte* const data = unread.data();
+  unread = unread.subspan(round_up(encoded_segment_size(segment, hop, unread), kAlignment));
+  return encoded_operand(segment, hop, data, on_device);
 }
 
-Operand begin_segment(const Segment& segment, Hop hop, std::span<std::byte> room) {
-  if (codec_of(*segment.member, hop).randomized()) {
-    store(room.data(), segment.member->call.seed(4 * segment.slice.number + static_cast<int>(hop)));
+// Writes the seed, if the codec has one, and returns the operand to encode into.
+Operand begin_segment(const Segment& segment, Hop hop, std::span<std::byte> space) {
+  if (codec_of(*segment.tensor, hop).randomized()) {
+    store(space.data(),
+          segment.tensor->call.seed(4 * segment.slice.seed_index + static_cast<int>(hop)));
   }
-  return operand_at(segment, hop, room.data());
+  return encoded_operand(segment, hop, space.data());
 }
 
-void end_segment(const Segment& segment, Hop hop, std::span<std::byte>& room) {
-  const std::size_t size = measure(segment, hop, room);
-  std::fill(room.data() + size, room.data() + round_up(size, kAlignment), std::byte{0});
-  room = room.subspan(round_up(size, kAlignment));
+// Pads the encoded segment, and advances `space` past it.
+void end_segment(const Segment& segment, Hop hop, std::span<std::byte>& space) {
+  const std::size_t size = encoded_segment_size(segment, hop, space);
+  std::fill(space.data() + size, space.data() + round_up(size, kAlignment), std::byte{0});
+  space = space.subspan(round_up(size, kAlignment));
 }
 
-bool is_on_host(const Segment& segment) { return segment.member->x.place().on_host(); }
+bool is_on_host(const Segment& segment) { return segment.tensor->x.place().on_host(); }
 
 }  // namespace
 
-Slice whole(const Member& member) { return {member.x.count()}; }
+Slice whole_tensor(const OpTensor& tensor) { return {tensor.x.count()}; }
 
-Slicing share_of(int share, int shares) {
-  return [=](const Member& member) {
-    const std::size_t unit = unit_of(member);
-    const std::size_t units = ceil_div(member.x.count(), unit);
+Slicing shard_of(int shard, int shards) {
+  return [=](const OpTensor& tensor) {
+    const std::size_t unit = unit_length(tensor);
+    const std::size_t units = ceil_div(tensor.x.count(), unit);
     const auto start = [&](int number) {
-      return std::min(units * number / shares * unit, member.x.count());
+      return std::min(units * number / shards * unit, tensor.x.count());
     };
-    const std::size_t first = start(share);
-    return Slice{start(share + 1) - first, first, first, first, share};
+    const std::size_t first = start(shard);
+    return Slice{start(shard + 1) - first, first, first, first, shard};
   };
 }
 
-const Chunk& Cutter::next() {
+const Chunk& Chunker::next() {
   chunk_.clear();
   std::size_t used = 0;
-  for (; member_ < members_->size(); ++member_, units_cut_ = 0) {
-    Member& member = (*members_)[member_];
-    if (member.cargo != cargo_) continue;
-    const Slice slice = slicing_(member);
-    const std::size_t unit = unit_of(member);
-    const std::size_t left = ceil_div(slice.count, unit) - units_cut_;
+  for (; tensor_index_ < tensors_->size(); ++tensor_index_, units_done_ = 0) {
+    OpTensor& tensor = (*tensors_)[tensor_index_];
+    if (tensor.kind != kind_) continue;
+    const Slice slice = slicing_(tensor);
+    const std::size_t unit = unit_length(tensor);
+    const std::size_t left = ceil_div(slice.count, unit) - units_done_;
 
-    const Segment sample{&member, slice, 0, unit};
-    std::size_t cost = std::max(wire_bound(sample, Hop::kOut), wire_bound(sample, Hop::kBack));
-    if (member.two_level) cost = std::max(cost, wire_bound(sample, Hop::kLocal) / kLocalExcess);
-    const std::size_t room = chunk_bytes_ - std::min(used, chunk_bytes_);
-    const std::size_t fitting = std::max<std::size_t>(room / cost, chunk_.empty() ? 1 : 0);
+    const Segment sample{&tensor, slice, 0, unit};
+    std::size_t unit_bytes =
+        std::max(max_wire_size(sample, Hop::kSend), max_wire_size(sample, Hop::kReply));
+    if (tensor.two_level)
+      unit_bytes = std::max(unit_bytes, max_wire_size(sample, Hop::kLocal) / kLocalChunkFactor);
+    const std::size_t space = chunk_bytes_ - std::min(used, chunk_bytes_);
+    const std::size_t fitting = std::max<std::size_t>(space / unit_bytes, chunk_.empty() ? 1 : 0);
     const std::size_t taken = std::min(fitting, left);
     if (taken > 0) {
-      const std::size_t first = units_cut_ * unit;
-      chunk_.push_back({&member, slice, first, std::min(taken * unit, slice.count - first)});
+      const std::size_t first = units_done_ * unit;
+      chunk_.push_back({&tensor, slice, first, std::min(taken * unit, slice.count - first)});
     }
-    used += taken * cost;
-    units_cut_ += taken;
+    used += taken * unit_bytes;
+    units_done_ += taken;
     if (taken < left) break;
   }
   return chunk_;
 }
 
-std::size_t Cutter::chunks_left() const {
+std::size_t Chunker::chunks_left() const {
   std::size_t count = 0;
-  for (Cutter rest = *this; !rest.next().empty();) ++count;
+  for (Chunker rest = *this; !rest.next().empty();) ++count;
   return count;
 }
 
-Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,
-                const BufferPool& pool, std::shared_ptr<DeviceBatch>& batch) {
+ChunkOutput process_chunk(const Chunk& chunk, const StepSpec& spec,
+                          std::span<const Buffer> messages, const BufferPool& pool,
+                          std::shared_ptr<DeviceBatch>& batch) {
   const bool all_on_device = std::ranges::none_of(chunk, is_on_host);
   std::vector<Buffer> copies;
   if (!all_on_device && std::ranges::any_of(messages, &Buffer::on_device)) {
-    messages = copies = downloaded(messages, pool);
+    messages = copies = copy_to_host(messages, pool);
   }
   const Buffer result =
-      recipe.outgoing ? pool.allocate(wire_bound(chunk, *recipe.outgoing)) : Buffer();
-  std::span<std::byte> room(result.data(), result.size());
+      spec.outgoing ? pool.allocate(max_wire_size(chunk, *spec.outgoing)) : Buffer();
+  std::span<std::byte> space(result.data(), result.size());
   std::vector<std::span<const std::byte>> unread;
   unread.reserve(messages.size());
   for (const Buffer& message : messages) unread.push_back(message.bytes());
@@ -159,53 +170,54 @@ Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer
   std::shared_ptr<DeviceChunk> device;
   std::vector<Operand> inputs;
   for (const Segment& segment : chunk) {
-    Member& member = *segment.member;
+    OpTensor& tensor = *segment.tensor;
     const bool on_host = is_on_host(segment);
     if (!on_host && !device) {
-      const Place place = member.x.place();
-      const bool stays =
+      const Place place = tensor.x.place();
+      const bool keep_on_device =
           all_on_device && place.device == pool.device && result.size() >= kSmallestCarried;
-      device = std::make_shared<DeviceChunk>(place, batch, messages, result, chunk.size(), stays);
+      device = std::make_shared<DeviceChunk>(place, batch, messages, result, chunk.size(),
+                                             keep_on_device);
     }
     inputs.clear();
-    for (int place = 0; place < std::ssize(unread); ++place) {
-      const Hop hop = place == recipe.kept_place ? Hop::kKept : recipe.incoming;
-      inputs.push_back(take_segment(segment, hop, unread[place], messages[place].on_device()));
-      if (!recipe.weights.empty()) inputs.back().weight = recipe.weights[place];
+    for (int i = 0; i < std::ssize(unread); ++i) {
+      const Hop hop = i == spec.self_index ? Hop::kSelf : spec.incoming;
+      inputs.push_back(take_segment(segment, hop, unread[i], messages[i].on_device()));
+      if (!spec.weights.empty()) inputs.back().weight = spec.weights[i];
     }
-    if (recipe.own_place) {
-      inputs.insert(inputs.begin() + *recipe.own_place,
-                    Operand::dense(member.x, segment.slice.in_x));
+    if (spec.own_index) {
+      inputs.insert(inputs.begin() + *spec.own_index,
+                    Operand::dense(tensor.x, segment.slice.x_offset));
     }
 
-    const Feedback feedback = member.call.feedback().from(segment.slice.in_residual);
-    if (member.differential && feedback.before)
-      inputs.emplace_back(*feedback.before).weight = recipe.outgoing ? -1 : 1;
-    const int divisor = recipe.weights.empty() ? recipe.divisor : simplify_weights(inputs);
+    const Feedback feedback = tensor.call.feedback().from(segment.slice.residual_offset);
+    if (tensor.delta_coded && feedback.before)
+      inputs.emplace_back(*feedback.before).weight = spec.outgoing ? -1 : 1;
+    const int divisor = spec.weights.empty() ? spec.divisor : simplify_weights(inputs);
 
-    Step step{segment.first, segment.count, inputs, divisor, recipe.combine};
-    if (recipe.outgoing) step.encoded = begin_segment(segment, *recipe.outgoing, room);
-    if (recipe.outgoing && codec_of(member, *recipe.outgoing).has_feedback()) {
+    Step step{segment.first, segment.count, inputs, divisor, spec.combine};
+    if (spec.outgoing) step.encoded = begin_segment(segment, *spec.outgoing, space);
+    if (spec.outgoing && codec_of(tensor, *spec.outgoing).has_feedback()) {
       step.feedback = feedback;
-    } else if ((recipe.outgoing || recipe.own_place) && !member.differential) {
+    } else if ((spec.outgoing || spec.own_index) && !tensor.delta_coded) {
       on_host ? carry_over(feedback, segment.first, segment.count)
               : batch->launcher().add_carry_over(feedback, segment.first, segment.count);
     }
-    if (recipe.store) {
-      step.decoded =
-          member.differential ? *feedback.after : Operand::dense(member.out, segment.slice.in_out);
+    if (spec.store) {
+      step.decoded = tensor.delta_coded ? *feedback.after
+                                        : Operand::dense(tensor.out, segment.slice.out_offset);
       step.precision = step.decoded->dtype;
       step.check_finite = feedback.after.has_value();
     }
-    if (on_host) member.finite &= run(step);
-    if (!on_host) device->add(step, member);
-    if (recipe.outgoing) end_segment(segment, *recipe.outgoing, room);
+    if (on_host) tensor.finite &= run(step);
+    if (!on_host) device->add(step, tensor);
+    if (spec.outgoing) end_segment(segment, *spec.outgoing, space);
   }
   if (std::ranges::any_of(unread, [](auto bytes) { return !bytes.empty(); })) {
     throw DecodeError("a peer sent a chunk that is too long");
   }
   const Buffer message = device ? device->start() : result;
-  return {message.first(result.size() - room.size()), std::move(device)};
+  return {message.first(result.size() - space.size()), std::move(device)};
 }
 
 }  // namespace thinwire

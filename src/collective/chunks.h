@@ -1,6 +1,6 @@
 #pragma once
 
-// How tensors are cut into messages, and the arithmetic on one message.
+// How tensors are split into messages, and the arithmetic on one message.
 
 #include <vector>
 
@@ -8,90 +8,93 @@
 
 namespace thinwire {
 
-/// The values of a member that go one way together. Blocks are counted from its start.
+/// A contiguous range of a tensor's values that all take the same route. Codec blocks are counted
+/// from the start of the slice. Offsets count values.
 struct Slice {
   std::size_t count = 0;
-  std::size_t in_x = 0;
-  std::size_t in_out = 0;
-  std::size_t in_residual = 0;  ///< A multiple of `Residual::kBlock`, if the residual has blocks.
-  int number = 0;               ///< Gives it random numbers of its own.
+  std::size_t x_offset = 0;
+  std::size_t out_offset = 0;
+  /// A multiple of `Residual::kBlock`, if the residual has blocks.
+  std::size_t residual_offset = 0;
+  int seed_index = 0;  ///< Gives the slice its own random numbers.
 };
 
-/// Picks one slice of each member.
-using Slicing = std::function<Slice(const Member&)>;
+/// Picks one slice of each tensor.
+using Slicing = std::function<Slice(const OpTensor&)>;
 
-Slice whole(const Member& member);
-/// Share number `share` of `shares`: whole blocks, as even as can be.
-Slicing share_of(int share, int shares);
+Slice whole_tensor(const OpTensor& tensor);
+/// Picks shard number `shard` of `shards`. Shards consist of whole blocks, and are as even as
+/// possible.
+Slicing shard_of(int shard, int shards);
 
 /// A run of a slice's values that starts on a block boundary.
 struct Segment {
-  Member* member;
+  OpTensor* tensor;
   Slice slice;
   std::size_t first;
   std::size_t count;
 };
 
-/// What one message carries: part of a large tensor, or several small ones. For each segment it
-/// holds the seed, if the codec has one, and then the payload, padded to 8 bytes.
+/// What one message carries: part of a large tensor, or several small tensors. For each segment,
+/// the message holds the seed, if the codec has one, and then the payload, padded to 8 bytes.
 using Chunk = std::vector<Segment>;
 
-/// Cuts a slice of each member of a cargo into chunks, one at a time, at the same places for every
-/// hop.
-class Cutter {
+/// Splits a slice of each tensor of one `PayloadKind` into chunks, one chunk at a time. The
+/// boundaries are the same for every hop.
+class Chunker {
  public:
-  Cutter(std::deque<Member>& members, Slicing slicing, std::size_t chunk_bytes,
-         Cargo cargo = Cargo::kValues)
-      : members_(&members),
-        slicing_(std::move(slicing)),
-        chunk_bytes_(chunk_bytes),
-        cargo_(cargo) {}
+  Chunker(std::deque<OpTensor>& tensors, Slicing slicing, std::size_t chunk_bytes,
+          PayloadKind kind = PayloadKind::kValues)
+      : tensors_(&tensors), slicing_(std::move(slicing)), chunk_bytes_(chunk_bytes), kind_(kind) {}
 
-  /// Empty after the last one. It lasts until the next call.
+  /// Returns the next chunk, which is valid until the next call. After the last chunk it is empty.
   const Chunk& next();
   std::size_t chunks_left() const;
 
  private:
-  std::deque<Member>* members_;
+  std::deque<OpTensor>* tensors_;
   Slicing slicing_;
   std::size_t chunk_bytes_;
-  Cargo cargo_;
-  std::size_t member_ = 0;
-  std::size_t units_cut_ = 0;  // Of that member's slice.
+  PayloadKind kind_;
+  std::size_t tensor_index_ = 0;
+  // How many units of the current tensor's slice are in earlier chunks.
+  std::size_t units_done_ = 0;
   Chunk chunk_;
 };
 
-/// Which of a member's codecs a message is in.
+/// Which of a tensor's codecs a message is encoded with.
 enum class Hop : std::uint8_t {
-  kOut,
-  kBack,
-  kLocal,
-  kKept,  ///< From a rank to itself: exact, and in at least fp32.
+  kSend,   ///< `codec`: for the values that a rank contributes.
+  kReply,  ///< `reply`: for a reduced result.
+  kLocal,  ///< `local`: between the ranks of one host.
+  kSelf,   ///< From a rank to itself: exact, and in at least fp32.
 };
 
-/// What happens to each segment of a chunk. It spells out a `Step`.
-struct Recipe {
+/// What happens to each segment of a chunk. `process_chunk` builds a `Step` from it.
+struct StepSpec {
   /// The codec of the incoming messages, which are combined in order.
-  Hop incoming = Hop::kOut;
-  /// If set, the message at this place is `Hop::kKept` instead.
-  std::optional<int> kept_place;
-  /// If set, this rank's own tensor joins them at this place.
-  std::optional<int> own_place;
+  Hop incoming = Hop::kSend;
+  /// If set, the message with this index is encoded as `Hop::kSelf` instead.
+  std::optional<int> self_index;
+  /// If set, this rank's own tensor is inserted among the inputs at this index.
+  std::optional<int> own_index;
   Combine combine = Combine::kSum;
   int divisor = 1;
-  /// If given, one for each message, in place of the divisor. They are read anew for each chunk.
+  /// Optional weights, one for each message, in place of the divisor. They are read again for each
+  /// chunk.
   std::span<const double> weights;
-  /// If set, the result is encoded and returned.
+  /// If set, the result is encoded for this hop and returned.
   std::optional<Hop> outgoing;
-  /// Whether the result, as the peers will see it, goes to `out`.
+  /// Whether the result is written to `out`, as the peers will decode it.
   bool store = false;
 };
 
 class DeviceBatch;
 
-/// Work on a device joins `batch`, which starts empty and is kept between a leg's chunks. Throws
-/// `DecodeError` if a message has the wrong length.
-Outcome process(const Chunk& chunk, const Recipe& recipe, std::span<const Buffer> messages,
-                const BufferPool& pool, std::shared_ptr<DeviceBatch>& batch);
+/// Applies `spec` to one chunk. GPU work is added to `batch`, which starts as null and is kept
+/// between a loop's chunks. Throws `DecodeError` if a message has the wrong length.
+ChunkOutput process_chunk(const Chunk& chunk, const StepSpec& spec,
+                          std::span<const Buffer> messages, const BufferPool& pool,
+                          std::shared_ptr<DeviceBatch>& batch);
 
 }  // namespace thinwire

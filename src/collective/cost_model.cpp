@@ -9,60 +9,66 @@
 namespace thinwire {
 namespace {
 
-// A step that is shorter by less than this share is not worth more error.
+// Shortening a step by less than this fraction is not worth more error.
 constexpr double kTolerance = 0.02;
 
-// With the squared error of one encoding, relative to that of normal values. fp16 is absent, as it
-// flushes small gradients to zero, and so is int4, which errs more than eden4 and with a bias.
-constexpr std::pair<const char*, double> kLadder[] = {
+// The candidates, each with the relative squared error of one encoding of normally distributed
+// values. fp16 is absent because it flushes small gradients to zero, and int4 because it has more
+// error than eden4, and a bias.
+constexpr std::pair<const char*, double> kCandidates[] = {
     {"none", 0},      {"bf16", 2.8e-6}, {"int8", 4.8e-5}, {"eden4", 0.0096},
     {"eden3", 0.036}, {"eden2", 0.133}, {"eden1", 0.571},
 };
 
-// A load under one codec.
+// The cost of a load under one codec.
 struct Option {
   Codec codec;
-  double busy = 0;  // For so long it keeps the next load waiting.
-  double work = 0;
-  double harm = 0;  // Every value counts alike, as under an optimizer that scales each by itself.
+  double busy = 0;  // Seconds for which the next load must wait.
+  double work = 0;  // Processor seconds.
+  // The relative squared error times the number of values. Every value counts equally, as under an
+  // optimizer that scales each value separately.
+  double total_error = 0;
 };
 
-Option price(const CostModel& model, const Load& load) {
+Option estimate_cost(const CostModel& model, const Load& load) {
   const double bytes = model.bytes_sent(load);
   const auto speed = model.coding.find(load.codec.name());
   const double coding = speed == model.coding.end()
                             ? 0
                             : speed->second * static_cast<double>(load.count) *
-                                  (model.scatters ? 2.0 / 3 : 1);  // Nothing comes back to decode.
+                                  // A reduce-scatter decodes no result.
+                                  (model.scatters ? 2.0 / 3 : 1);
   const double work = coding + bytes * model.work_per_byte;
   return {load.codec, std::max(bytes / model.bytes_per_second, work), work};
 }
 
-// The mildest first. A load with a codec of its own has only that.
+// The options within the load's error budget, least lossy first. A load with a fixed codec has only
+// that option.
 std::vector<Option> options_for(const CostModel& model, Load load) {
   const auto budget = load.codec.error_budget();
-  if (!budget) return {price(model, load)};
+  if (!budget) return {estimate_cost(model, load)};
   std::vector<Option> options;
   for (const Codec& candidate : CostModel::candidates()) {
     load.codec = candidate.for_dtype(load.dtype);
     const double error = model.error(load.codec);
     if (error > *budget) break;
-    options.push_back(price(model, load));
-    options.back().harm = error * static_cast<double>(load.count);
+    options.push_back(estimate_cost(model, load));
+    options.back().total_error = error * static_cast<double>(load.count);
   }
   return options;
 }
 
-// The loads of one step, each with one of its options.
+// The loads of one step, each with one of its options chosen.
 class Schedule {
  public:
+  // Switches one load to another option.
   struct Move {
     std::size_t load;
     std::size_t option;
   };
 
   Schedule(const CostModel& model, std::span<const Load> loads)
-      : latency_(model.latency), loads_(loads), taken_(loads.size()) {
+      : latency_(model.latency), loads_(loads), chosen_(loads.size()) {
     if (model.ranks < 1 || model.hosts < 1 || !(model.bytes_per_second > 0))
       throw std::invalid_argument("a cost model needs ranks, hosts and a rate above zero");
     for (const Load& load : loads) options_.push_back(options_for(model, load));
@@ -73,50 +79,52 @@ class Schedule {
   const Codec& codec(Move move) const { return options_[move.load][move.option].codec; }
 
   void apply(Move move) {
-    taken_[move.load] = move.option;
+    chosen_[move.load] = move.option;
     update();
   }
 
-  /// The one that saves the most time for its harm. Of equals the last, which least can hide.
+  /// The move that saves the most time per unit of error. Ties go to the last load, which
+  /// computation can hide least.
   std::optional<Move> best_move() const {
     std::optional<Move> best;
-    double best_yield = 0;
+    double best_ratio = 0;
     for (std::size_t i = loads_.size(); i-- > 0;) {
-      const Option& from = options_[i][taken_[i]];
-      for (std::size_t k = taken_[i] + 1; k < options_[i].size(); ++k) {
+      const Option& from = options_[i][chosen_[i]];
+      for (std::size_t k = chosen_[i] + 1; k < options_[i].size(); ++k) {
         const Option& to = options_[i][k];
-        const double saving = from.work - to.work + (i >= backlog_ ? from.busy - to.busy : 0);
-        if (saving <= best_yield * (to.harm - from.harm) * (1 + 1e-6)) continue;
+        const double saving = from.work - to.work + (i >= backlog_start_ ? from.busy - to.busy : 0);
+        if (saving <= best_ratio * (to.total_error - from.total_error) * (1 + 1e-6)) continue;
         best = {i, k};
-        best_yield = saving / (to.harm - from.harm);
+        best_ratio = saving / (to.total_error - from.total_error);
       }
     }
     return best;
   }
 
  private:
-  // Time is counted from the end of computing.
+  // Recomputes the forecast. Time is counted from the end of the computation.
   void update() {
     double idle_at = -HUGE_VAL;
     forecast_ = {};
     for (std::size_t i = 0; i < loads_.size(); ++i) {
-      const Option& option = options_[i][taken_[i]];
-      if (idle_at < -loads_[i].lead) backlog_ = i;
+      const Option& option = options_[i][chosen_[i]];
+      if (idle_at < -loads_[i].lead) backlog_start_ = i;
       idle_at = std::max(idle_at, -loads_[i].lead) + option.busy;
       forecast_.work += option.work;
     }
     forecast_.wait = std::max(idle_at + latency_, 0.0);
-    if (forecast_.wait == 0) backlog_ = loads_.size();
-    // What is done while training waits takes nothing more from it.
-    forecast_.work = std::max(forecast_.work - forecast_.wait * busy_share(), 0.0);
+    if (forecast_.wait == 0) backlog_start_ = loads_.size();
+    // Work that is done while training waits does not slow training further.
+    forecast_.work = std::max(forecast_.work - forecast_.wait * busy_fraction(), 0.0);
   }
 
-  double busy_share() const {
+  // The fraction of the backlog's duration in which the processor works.
+  double busy_fraction() const {
     double work = 0;
     double busy = 0;
-    for (std::size_t i = backlog_; i < loads_.size(); ++i) {
-      work += options_[i][taken_[i]].work;
-      busy += options_[i][taken_[i]].busy;
+    for (std::size_t i = backlog_start_; i < loads_.size(); ++i) {
+      work += options_[i][chosen_[i]].work;
+      busy += options_[i][chosen_[i]].busy;
     }
     return busy > 0 ? work / (busy + latency_) : 0;
   }
@@ -124,9 +132,10 @@ class Schedule {
   double latency_;
   std::span<const Load> loads_;
   std::vector<std::vector<Option>> options_;
-  std::vector<std::size_t> taken_;
+  std::vector<std::size_t> chosen_;
   Forecast forecast_;
-  std::size_t backlog_ = 0;  // From this load on, the link never rests, and training waits for it.
+  // From this load on, the link is never idle, and training waits for it.
+  std::size_t backlog_start_ = 0;
 };
 
 }  // namespace
@@ -134,7 +143,7 @@ class Schedule {
 const std::vector<Codec>& CostModel::candidates() {
   static const std::vector<Codec> codecs = [] {
     std::vector<Codec> all;
-    for (const auto& [name, error] : kLadder) all.emplace_back(name);
+    for (const auto& [name, error] : kCandidates) all.emplace_back(name);
     return all;
   }();
   return codecs;
@@ -146,18 +155,19 @@ double CostModel::bytes_sent(const Load& load) const {
       codec.low_rank() != nullptr || codec.packed()
           ? codec.ratio(load.dtype) * static_cast<double>(load.count * item_size(load.dtype))
           : static_cast<double>(payload_bound(codec, load.dtype, load.count));
-  const int ends = hosts > 1 ? hosts : ranks;
-  return payload * (scatters ? 1 : 2) * (ends - 1) / ends;
+  const int participants = hosts > 1 ? hosts : ranks;
+  return payload * (scatters ? 1 : 2) * (participants - 1) / participants;
 }
 
 double CostModel::error(const Codec& candidate) const {
-  const auto* rung = std::ranges::find(kLadder, candidate.name(), [](auto r) { return r.first; });
-  if (rung == std::end(kLadder))
+  const auto* entry =
+      std::ranges::find(kCandidates, candidate.name(), [](auto r) { return r.first; });
+  if (entry == std::end(kCandidates))
     throw std::invalid_argument("'" + candidate.name() + "' is not among the candidates of auto");
-  // All values but the owner's are coded on the way there, and the sum on the way back.
-  const double codings = ranks > 2 && !scatters ? 2 - 1.0 / ranks : 1;
-  return static_cast<float>(rung->second *
-                            codings);  // As a budget is, so that the two can be equal.
+  // All values except the owner's are encoded on the way to the owner, and the sum on the way back.
+  const double encodings = ranks > 2 && !scatters ? 2 - 1.0 / ranks : 1;
+  // Rounded to float, as a budget is, so that the two can compare equal.
+  return static_cast<float>(entry->second * encodings);
 }
 
 Forecast CostModel::forecast(std::span<const Load> loads) const {
@@ -166,19 +176,19 @@ Forecast CostModel::forecast(std::span<const Load> loads) const {
   return Schedule(*this, loads).forecast();
 }
 
-// Trades error for time, best bargain first, until none is left. Then it keeps only the first of
-// those trades, which already come close.
+// Greedily applies the move that saves the most time per unit of error, until no move saves time.
+// Then keeps only the shortest prefix of those moves that comes within the tolerance of the best.
 std::vector<Load> CostModel::choose(std::vector<Load> loads, double compute) const {
   Schedule schedule(*this, loads);
   std::vector<Schedule::Move> moves;
-  std::vector<double> steps{compute + schedule.forecast().total()};
+  std::vector<double> step_times{compute + schedule.forecast().total()};
   while (const auto move = schedule.best_move()) {
     schedule.apply(moves.emplace_back(*move));
-    steps.push_back(compute + schedule.forecast().total());
+    step_times.push_back(compute + schedule.forecast().total());
   }
-  const double enough = std::ranges::min(steps) * (1 + kTolerance);
+  const double target = std::ranges::min(step_times) * (1 + kTolerance);
   for (std::size_t i = 0; i < loads.size(); ++i) loads[i].codec = schedule.codec({i, 0});
-  for (std::size_t i = 0; steps[i] > enough; ++i)
+  for (std::size_t i = 0; step_times[i] > target; ++i)
     loads[moves[i].load].codec = schedule.codec(moves[i]);
   return loads;
 }

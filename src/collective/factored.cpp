@@ -11,8 +11,8 @@ using low_rank::Pass;
 using low_rank::Passes;
 using low_rank::PowerStep;
 
-// In multiply-adds: some tens of milliseconds.
-constexpr std::size_t kCostOfTurn = std::size_t{1} << 31;
+// The work per thread in one iteration, in multiply-adds: some tens of milliseconds.
+constexpr std::size_t kCostPerIteration = std::size_t{1} << 31;
 
 // The passes keep `owner` alive.
 void append(Passes& all, Passes more, const std::shared_ptr<const void>& owner) {
@@ -22,14 +22,14 @@ void append(Passes& all, Passes more, const std::shared_ptr<const void>& owner) 
   }
 }
 
-// It has no state beyond this operation.
-Member& add_stand_in(Operation& operation, TensorView x, std::optional<TensorView> out, Cargo cargo,
-                     const Codec& codec = {}) {
+// Adds a tensor that is sent in place of another. Its codec state lasts only for this operation.
+OpTensor& add_proxy(Operation& operation, TensorView x, std::optional<TensorView> out,
+                    PayloadKind kind, const Codec& codec = {}) {
   const auto stream = StreamCall::Options::of(codec, x.count(), 1, -1);
-  Request request({.x = std::move(x), .codec = codec, .out = std::move(out)}, 0);
-  Member& member = operation.members.emplace_back(std::move(request), Streams(), stream);
-  member.cargo = cargo;
-  return member;
+  ResolvedPart request({.x = std::move(x), .codec = codec, .out = std::move(out)}, 0);
+  OpTensor& tensor = operation.tensors.emplace_back(std::move(request), Streams(), stream);
+  tensor.kind = kind;
+  return tensor;
 }
 
 TensorView view_of(std::vector<std::byte>& bytes) {
@@ -38,120 +38,126 @@ TensorView view_of(std::vector<std::byte>& bytes) {
 
 }  // namespace
 
-Stage computing(Passes passes, const char* activity) {
-  struct Turn {
+Stage compute_stage(Passes passes, const char* activity) {
+  struct TaskRange {
     std::size_t pass;
     std::size_t first;
     std::size_t end;
   };
-  std::vector<Turn> turns;
+  std::vector<TaskRange> task_ranges;
   for (std::size_t number = 0; number < passes.size(); ++number) {
     const Pass& pass = passes[number];
     const std::size_t step =
-        std::max<std::size_t>(kCostOfTurn / (pass.cost + 1), 1) * num_threads();
+        std::max<std::size_t>(kCostPerIteration / (pass.cost + 1), 1) * num_threads();
     for (std::size_t first = 0; first < pass.tasks; first += step) {
-      turns.push_back({number, first, std::min(first + step, pass.tasks)});
+      task_ranges.push_back({number, first, std::min(first + step, pass.tasks)});
     }
   }
-  Leg leg{.turns = turns.size(), .activity = activity};
-  leg.run = [passes = std::move(passes), turns = std::move(turns), next = std::size_t{0}](
-                auto /*messages*/, auto& /*pool*/) mutable {
-    const Turn& turn = turns[next++];
-    passes[turn.pass].run(turn.first, turn.end);
+  ChunkLoop loop{.iterations = task_ranges.size(), .activity = activity};
+  loop.run = [passes = std::move(passes), task_ranges = std::move(task_ranges),
+              next = std::size_t{0}](auto /*messages*/, auto& /*pool*/) mutable {
+    const TaskRange& range = task_ranges[next++];
+    passes[range.pass].run(range.first, range.end);
     return Buffer();
   };
-  return {.legs = {std::move(leg)}, .fence = true};
+  return {.loops = {std::move(loop)}, .fence = true};
 }
 
-Member& Shipping::add(Operation& operation, Member& original, const std::vector<Piece>& outgoing,
-                      const std::vector<Range>& incoming) {
-  struct Parcels {
+OpTensor& FactorTransfer::add(Operation& operation, OpTensor& original,
+                              const std::vector<Piece>& outgoing,
+                              const std::vector<Range>& incoming) {
+  struct FactorBuffers {
     std::deque<PowerStep> steps;
     std::vector<std::byte> sent;
     std::vector<std::byte> received;
-    std::shared_ptr<const Factors> factors;  // Of the piece that is being unpacked.
+    // The factors of the piece that is being decoded.
+    std::shared_ptr<const Factors> factors;
   };
   const Codec& codec = original.codec;
-  const auto place = [&](std::vector<Range>& places, Range values) {
-    const std::size_t end = places.empty() ? 0 : places.back().first + places.back().count;
-    places.push_back({end, Factors::payload_size(codec, values.count)});
-    return end + places.back().count;
+  // Appends the byte range of one more payload, and returns the total size.
+  const auto append_payload = [&](std::vector<Range>& ranges, Range values) {
+    const std::size_t end = ranges.empty() ? 0 : ranges.back().first + ranges.back().count;
+    ranges.push_back({end, Factors::payload_size(codec, values.count)});
+    return end + ranges.back().count;
   };
-  const auto parcels = std::make_shared<Parcels>();
-  Member::Payloads places;
-  for (const Piece& piece : outgoing) parcels->sent.resize(place(places.sent, piece.values));
-  for (const Range& values : incoming) parcels->received.resize(place(places.received, values));
+  const auto buffers = std::make_shared<FactorBuffers>();
+  OpTensor::Payloads ranges;
+  for (const Piece& piece : outgoing)
+    buffers->sent.resize(append_payload(ranges.sent, piece.values));
+  for (const Range& values : incoming)
+    buffers->received.resize(append_payload(ranges.received, values));
 
   for (std::size_t i = 0; i < outgoing.size(); ++i) {
     const auto& [owner, values] = outgoing[i];
     PowerStep& step =
-        parcels->steps.emplace_back(original.x, values.first, values.count, codec, owner->call);
-    append(packing_, step.encode(&parcels->sent[places.sent[i].first]), parcels);
+        buffers->steps.emplace_back(original.x, values.first, values.count, codec, owner->call);
+    append(encode_passes_, step.encode(&buffers->sent[ranges.sent[i].first]), buffers);
   }
   for (std::size_t i = 0; i < incoming.size(); ++i) {
     const auto [first, count] = incoming[i];
-    const auto read = [&factors = parcels->factors, codec, count = count,
-                       payload = &parcels->received[places.received[i].first]] {
+    const auto read = [&factors = buffers->factors, codec, count = count,
+                       payload = &buffers->received[ranges.received[i].first]] {
       factors = std::make_shared<Factors>(Factors::read(codec, count, payload));
     };
     const low_rank::Destination to{
         original.out, low_rank::Rounding::of_receiver(original.out.dtype()), 0, count, first};
-    append(unpacking_, {Pass::single(read), expansion(&parcels->factors, codec, to)}, parcels);
+    append(decode_passes_, {Pass::single(read), expansion(&buffers->factors, codec, to)}, buffers);
   }
-  Member& stand_in =
-      add_stand_in(operation, view_of(outgoing.empty() ? parcels->received : parcels->sent),
-                   view_of(parcels->received), Cargo::kValues);
-  stand_in.payloads = std::move(places);
-  return stand_in;
+  OpTensor& proxy =
+      add_proxy(operation, view_of(outgoing.empty() ? buffers->received : buffers->sent),
+                view_of(buffers->received), PayloadKind::kValues);
+  proxy.payloads = std::move(ranges);
+  return proxy;
 }
 
-Plan Shipping::wrap(Plan operation) const {
+Plan FactorTransfer::wrap(Plan operation) const {
   std::vector<Stage>& stages = operation->stages;
-  if (!packing_.empty()) stages.insert(stages.begin(), packing());
-  if (!unpacking_.empty()) stages.push_back(unpacking());
+  if (!encode_passes_.empty()) stages.insert(stages.begin(), encode_stage());
+  if (!decode_passes_.empty()) stages.push_back(decode_stage());
   return operation;
 }
 
+// The state of one matrix during a reduction.
 struct FactorReduction::Matrix {
-  Matrix(Member& member, int ranks, bool mean)
-      : member(member),
-        step(member.x, 0, member.x.count(), member.codec, member.call),
+  Matrix(OpTensor& tensor, int ranks, bool mean)
+      : tensor(tensor),
+        step(tensor.x, 0, tensor.x.count(), tensor.codec, tensor.call),
         ranks(ranks),
         mean(mean) {}
 
-  bool quantized() const { return member.codec.low_rank()->quantized(); }
+  bool quantized() const { return tensor.codec.low_rank()->quantized(); }
 
-  // Once the step has the sum of all ranks' Q.
-  void conclude() {
+  // Builds the result and the new residual. Call this once `step` has the sum of all ranks' Q.
+  void finish() {
     for (std::size_t k = 0; mean && k < step.qt().rows(); ++k)
       tile_math::finish_sum(step.qt().row(k), ranks);
     result = std::make_shared<Factors>(step.pt(), step.qt());
-    // Each rank deducts what it has contributed. Deducting the common result would leave residuals
-    // of the same sum, but they would drift apart without bound, and only an exact sum cancels
-    // that.
+    // Each rank subtracts its own contribution from its residual. Subtracting the common result
+    // would leave residuals with the same sum, but they would drift apart without bound, and only
+    // an exact sum cancels that drift.
     for (std::size_t k = 0; quantized() && k < own_qt.rows(); ++k) {
-      const auto* lost = reinterpret_cast<const float*>(right->call.feedback().after->bytes);
-      tile_math::subtract(own_qt.row(k), own_qt.row(k).data(), lost + k * own_qt.columns(),
+      const auto* error = reinterpret_cast<const float*>(q_proxy->call.feedback().after->bytes);
+      tile_math::subtract(own_qt.row(k), own_qt.row(k).data(), error + k * own_qt.columns(),
                           /*stream=*/false);
     }
     step.conclude({std::make_shared<Factors>(step.pt(), own_qt)});
   }
 
-  Member& member;
+  OpTensor& tensor;
   PowerStep step;
   int ranks;
   bool mean;
-  const Member* right = nullptr;
-  low_rank::Matrix own_qt{0, 0};
+  const OpTensor* q_proxy = nullptr;  // The proxy for Q. Its residual is Q's quantisation error.
+  low_rank::Matrix own_qt{0, 0};      // This rank's Q, transposed, before the all-reduce.
   std::shared_ptr<const Factors> result;
 };
 
-FactorReduction::FactorReduction(Planner& plan, const PlanContext& context, ReduceOp op)
-    : plan_(plan) {
-  Operation& operation = plan.operation();
-  for (Member& member : operation.members) {
-    if (member.cargo != Cargo::kMatrix) continue;
-    matrices_.push_back(std::make_shared<Matrix>(member, context.size, op == ReduceOp::kMean));
+FactorReduction::FactorReduction(Planner& planner, const PlanContext& context, ReduceOp op)
+    : planner_(planner) {
+  Operation& operation = planner.operation();
+  for (OpTensor& tensor : operation.tensors) {
+    if (tensor.kind != PayloadKind::kMatrix) continue;
+    matrices_.push_back(std::make_shared<Matrix>(tensor, context.size, op == ReduceOp::kMean));
   }
   if (matrices_.empty()) return;
   operation.description.insert(operation.description.find('\n'),
@@ -159,40 +165,40 @@ FactorReduction::FactorReduction(Planner& plan, const PlanContext& context, Redu
 
   Passes passes;
   for (const auto& matrix : matrices_) {
-    const std::string& format = matrix->member.codec.low_rank()->factors;
-    add_stand_in(operation, matrix->step.pt().view(), {}, Cargo::kLeftFactor,
-                 matrix->quantized() ? format : "none");
-    matrix->right = &add_stand_in(operation, matrix->step.qt().view(), {}, Cargo::kRightFactor,
-                                  matrix->quantized() ? format + "+ef" : "none");
+    const std::string& format = matrix->tensor.codec.low_rank()->factors;
+    add_proxy(operation, matrix->step.pt().view(), {}, PayloadKind::kLeftFactor,
+              matrix->quantized() ? format : "none");
+    matrix->q_proxy = &add_proxy(operation, matrix->step.qt().view(), {}, PayloadKind::kRightFactor,
+                                 matrix->quantized() ? format + "+ef" : "none");
     append(passes, matrix->step.find_p(), matrix);
   }
-  operation.stages.push_back(computing(std::move(passes)));
+  operation.stages.push_back(compute_stage(std::move(passes)));
 }
 
-void FactorReduction::finish(const Wanted& wanted) {
+void FactorReduction::finish(const OutputRange& output_range) {
   if (matrices_.empty()) return;
-  Passes finding_q;
-  Passes expanding;
+  Passes q_passes;
+  Passes expand_passes;
   for (const auto& shared : matrices_) {
     Matrix* const matrix = shared.get();
-    append(finding_q, matrix->step.find_q(), shared);
-    finding_q.push_back(Pass::single([matrix] { matrix->own_qt = matrix->step.qt(); }));
+    append(q_passes, matrix->step.find_q(), shared);
+    q_passes.push_back(Pass::single([matrix] { matrix->own_qt = matrix->step.qt(); }));
 
-    const Member& member = matrix->member;
-    const Range range = wanted(member);
-    const low_rank::Destination to{member.out, {member.out.dtype()}, range.first, range.count};
-    append(expanding,
-           {Pass::single([matrix] { matrix->conclude(); }),
-            expansion(&matrix->result, member.codec, to)},
+    const OpTensor& tensor = matrix->tensor;
+    const Range range = output_range(tensor);
+    const low_rank::Destination to{tensor.out, {tensor.out.dtype()}, range.first, range.count};
+    append(expand_passes,
+           {Pass::single([matrix] { matrix->finish(); }),
+            expansion(&matrix->result, tensor.codec, to)},
            shared);
   }
-  std::vector<Stage>& stages = plan_.operation().stages;
-  plan_.carry(Cargo::kLeftFactor);
-  plan_.all_reduce({.store = true});
-  stages.push_back(computing(std::move(finding_q)));
-  plan_.carry(Cargo::kRightFactor);
-  plan_.all_reduce({.store = true});
-  stages.push_back(computing(std::move(expanding)));
+  std::vector<Stage>& stages = planner_.operation().stages;
+  planner_.select_kind(PayloadKind::kLeftFactor);
+  planner_.all_reduce({.store = true});
+  stages.push_back(compute_stage(std::move(q_passes)));
+  planner_.select_kind(PayloadKind::kRightFactor);
+  planner_.all_reduce({.store = true});
+  stages.push_back(compute_stage(std::move(expand_passes)));
 }
 
 }  // namespace thinwire

@@ -1,7 +1,7 @@
 #pragma once
 
-// How "lowrank" takes part in operations. Its tensors stay where they are, and small members that
-// stand in for them travel by the usual plans, between stages that only compute.
+// How the "lowrank" codec (PowerSGD) takes part in operations. Its matrices are never sent. Small
+// proxy tensors with their factors are sent by the usual plans, between stages that only compute.
 
 #include <functional>
 
@@ -10,48 +10,51 @@
 
 namespace thinwire {
 
-/// A fence that runs the passes in turns short enough for
-/// heartbeats to pass between them.
-Stage computing(low_rank::Passes passes, const char* activity = "compute");
+/// Returns a fence stage that runs the passes, in iterations short enough for heartbeats to go out
+/// between them.
+Stage compute_stage(low_rank::Passes passes, const char* activity = "compute");
 
-/// For operations that only move values: each piece of a matrix goes as the codec's payload.
-class Shipping {
+/// Sends matrices in operations that do not reduce. Each piece of a matrix travels as the codec's
+/// payload.
+class FactorTransfer {
  public:
+  /// A range of a matrix's values that is factored by itself.
   struct Piece {
-    Member* owner;  ///< Whose stream it belongs to.
+    OpTensor* owner;  ///< The tensor that holds the piece's codec state.
     Range values;
   };
 
-  /// Adds a member of bytes, whose `x` has the payloads of `outgoing`, and whose `out` gets those
-  /// for the `incoming` ranges of the original's.
-  Member& add(Operation& operation, Member& original, const std::vector<Piece>& outgoing,
-              const std::vector<Range>& incoming);
+  /// Adds and returns a proxy tensor of bytes. Its `x` holds the payloads of `outgoing`, and its
+  /// `out` receives the payloads for the `incoming` ranges of the original's output.
+  OpTensor& add(Operation& operation, OpTensor& original, const std::vector<Piece>& outgoing,
+                const std::vector<Range>& incoming);
 
-  Stage packing() const { return computing(packing_, "encode"); }
-  Stage unpacking() const { return computing(unpacking_, "decode"); }
-  /// Puts packing and unpacking around the stages that the operation has.
+  Stage encode_stage() const { return compute_stage(encode_passes_, "encode"); }
+  Stage decode_stage() const { return compute_stage(decode_passes_, "decode"); }
+  /// Puts the encode stage before the operation's stages, and the decode stage after them.
   Plan wrap(Plan operation) const;
 
  private:
-  low_rank::Passes packing_;
-  low_rank::Passes unpacking_;
+  low_rank::Passes encode_passes_;
+  low_rank::Passes decode_passes_;
 };
 
-/// PowerSGD's two reductions, over all of an operation's low-rank members at once.
+/// PowerSGD's two all-reduces, of P and then of Q, over all of an operation's low-rank tensors at
+/// once.
 class FactorReduction {
  public:
-  /// Which values of a member's result this rank gets.
-  using Wanted = std::function<Range(const Member&)>;
+  /// Returns which values of a tensor's result this rank gets.
+  using OutputRange = std::function<Range(const OpTensor&)>;
 
-  /// Plans what must come before the stages of the other members.
-  FactorReduction(Planner& plan, const PlanContext& context, ReduceOp op);
-  /// Plans the rest, after them.
-  void finish(const Wanted& wanted);
+  /// Plans the computation of P, which comes before the stages of the other tensors.
+  FactorReduction(Planner& planner, const PlanContext& context, ReduceOp op);
+  /// Plans the remaining stages, which come after those of the other tensors.
+  void finish(const OutputRange& output_range);
 
  private:
   struct Matrix;
 
-  Planner& plan_;
+  Planner& planner_;
   std::vector<std::shared_ptr<Matrix>> matrices_;
 };
 

@@ -12,23 +12,25 @@
 namespace thinwire {
 namespace {
 
-std::vector<int> count_to(int size) {
+std::vector<int> indices(int size) {
   std::vector<int> numbers(size);
   std::iota(numbers.begin(), numbers.end(), 0);
   return numbers;
 }
 
-std::vector<Request> requests_for(std::vector<Part> parts, const ReduceOptions& options = {}) {
-  std::vector<Request> requests;
-  requests.reserve(parts.size());
-  for (Part& part : parts) requests.emplace_back(std::move(part), requests.size(), options);
-  return requests;
+std::vector<ResolvedPart> resolve_parts(std::vector<Part> parts,
+                                        const ReduceOptions& options = {}) {
+  std::vector<ResolvedPart> resolved;
+  resolved.reserve(parts.size());
+  for (Part& part : parts) resolved.emplace_back(std::move(part), resolved.size(), options);
+  return resolved;
 }
 
-// What the options change about an endpoint. Returns that as a clause, for ranks to compare.
-std::string apply(const GroupOptions& options, Endpoint& endpoint) {
+// Applies the options to an endpoint. Returns the changes as a clause for descriptions, which ranks
+// compare.
+std::string apply_options(const GroupOptions& options, Endpoint& endpoint) {
   std::string settings;
-  if (endpoint.hosts.empty()) endpoint.hosts = count_to(endpoint.size);
+  if (endpoint.hosts.empty()) endpoint.hosts = indices(endpoint.size);
   if (options.chunk_bytes) {
     endpoint.chunk_bytes = *options.chunk_bytes;
     settings += cat(" in chunks of ", endpoint.chunk_bytes, " bytes");
@@ -61,10 +63,11 @@ void GroupOptions::check() const {
 Group::Group(Endpoint endpoint, const GroupOptions& options) {
   options.check();
   trace::start_from_environment(endpoint.rank);
-  std::string settings = apply(options, endpoint);
-  State::Family family{std::make_shared<Multiplexer>(std::move(endpoint.transport), endpoint.size),
-                       0, count_to(endpoint.size), std::move(settings)};
-  state_ = std::make_shared<State>(std::move(endpoint), options, std::move(family));
+  std::string settings = apply_options(options, endpoint);
+  State::EngineMapping mapping{
+      std::make_shared<Multiplexer>(std::move(endpoint.transport), endpoint.size), 0,
+      indices(endpoint.size), std::move(settings)};
+  state_ = std::make_shared<State>(std::move(endpoint), options, std::move(mapping));
 }
 
 Group::Group(std::shared_ptr<State> state) : state_(std::move(state)) {}
@@ -83,7 +86,7 @@ Group::~Group() {
     close_async(/*drain=*/false);
     state_->release();
   } catch (const std::exception&) {
-    // In a forked child: the thread and the sockets are the parent's, and must be left alone.
+    // In a forked child, the thread and the sockets belong to the parent, and must be left alone.
     [[maybe_unused]] const auto* leaked = new std::shared_ptr(std::move(state_));
   }
 }
@@ -96,40 +99,40 @@ const std::string& Group::engine() const { return state_->endpoint.engine; }
 Streams& Group::streams() { return state_->context.streams; }
 
 GroupStats Group::stats() const {
-  const auto held = state_->lock();
+  const auto guard = state_->lock();
   if (state_->loop)
     state_->run_on_loop([this] { state_->last_stats = state_->scheduler->stats(); });
   return state_->last_stats;
 }
 
 Future Group::all_reduce_async(std::vector<Part> parts, const ReduceOptions& options) {
-  auto requests = requests_for(std::move(parts), options);
+  auto resolved = resolve_parts(std::move(parts), options);
   const PlanContext context = state_->context_with(options.streams);
-  return state_->submit([&] { return plan_all_reduce(context, std::move(requests), options); });
+  return state_->submit([&] { return plan_all_reduce(context, std::move(resolved), options); });
 }
 
 Future Group::reduce_scatter_async(std::vector<Part> parts, const ReduceOptions& options) {
-  auto requests = requests_for(std::move(parts), options);
+  auto resolved = resolve_parts(std::move(parts), options);
   const PlanContext context = state_->context_with(options.streams);
-  return state_->submit([&] { return plan_reduce_scatter(context, std::move(requests), options); });
+  return state_->submit([&] { return plan_reduce_scatter(context, std::move(resolved), options); });
 }
 
 Future Group::broadcast_async(Part part, int src) {
-  Request request(std::move(part), 0);
-  return state_->submit([&] { return plan_broadcast(state_->context, std::move(request), src); });
+  ResolvedPart resolved(std::move(part), 0);
+  return state_->submit([&] { return plan_broadcast(state_->context, std::move(resolved), src); });
 }
 
 Future Group::all_gather_async(std::vector<Part> parts, const Sizes& sizes,
                                const std::optional<Streams>& streams) {
-  auto requests = requests_for(std::move(parts));
+  auto resolved = resolve_parts(std::move(parts));
   const PlanContext context = state_->context_with(streams);
-  return state_->submit([&] { return plan_all_gather(context, std::move(requests), sizes); });
+  return state_->submit([&] { return plan_all_gather(context, std::move(resolved), sizes); });
 }
 
 Future Group::all_to_all_async(Part part, const Sizes& sizes) {
-  Request request(std::move(part), 0);
+  ResolvedPart resolved(std::move(part), 0);
   return state_->submit(
-      [&] { return plan_all_to_all(state_->context, std::move(request), sizes); });
+      [&] { return plan_all_to_all(state_->context, std::move(resolved), sizes); });
 }
 
 Future Group::barrier_async() {
@@ -137,54 +140,57 @@ Future Group::barrier_async() {
 }
 
 Future Group::send_async(Part part, int dst, const SendOptions& options) {
-  Request request(std::move(part), 0);
+  ResolvedPart resolved(std::move(part), 0);
   const PlanContext context = state_->context_with(options.streams);
   return state_->submit(
-      [&] { return plan_send(context, std::move(request), dst, options.loss_scale); });
+      [&] { return plan_send(context, std::move(resolved), dst, options.loss_scale); });
 }
 
 Future Group::recv_async(TensorView out, int src, std::string key) {
-  Request request({.x = std::move(out), .key = std::move(key)}, 0);
-  return state_->submit([&] { return plan_recv(state_->context, std::move(request), src); });
+  ResolvedPart resolved({.x = std::move(out), .key = std::move(key)}, 0);
+  return state_->submit([&] { return plan_recv(state_->context, std::move(resolved), src); });
 }
 
 std::optional<Group> Group::split(std::optional<std::int64_t> color, std::int64_t key,
                                   const std::function<void(const Future&)>& waiter) {
-  struct Wish {
+  // What each rank contributes to the all-gather.
+  struct SplitRequest {
     std::int64_t joins;
     std::int64_t color;
     std::int64_t key;
     std::int64_t first_unused;
   };
-  Wish own{color.has_value(), color.value_or(0), key, state_->first_unused()};
-  std::vector<Wish> wishes(size());
+  SplitRequest own{color.has_value(), color.value_or(0), key, state_->first_unused()};
+  std::vector<SplitRequest> requests(size());
   std::optional<Group> group;
-  const auto finish = [&](const Future& future) {
+  const auto wait_or_abort = [&](const Future& future) {
     try {
       waiter ? waiter(future) : wait(future);
     } catch (...) {
-      abort("it was stopped while splitting");  // The wishes are about to go.
-      if (group)
-        group->abort("it was stopped while splitting");  // Or it waits for ranks that lack it.
+      abort("it was stopped while splitting");  // The gather's buffers are about to be freed.
+      // Otherwise the new group would wait for ranks that never created it.
+      if (group) group->abort("it was stopped while splitting");
       throw;
     }
   };
   const Part part{.x = {&own, DType::kInt64, {4}},
                   .key = "split",
-                  .out = TensorView(wishes.data(), DType::kInt64, {size(), 4})};
+                  .out = TensorView(requests.data(), DType::kInt64, {size(), 4})};
   PlanContext context = state_->context;
   context.streams = Streams();
-  finish(state_->submit([&] { return plan_all_gather(context, {Request(part, 0)}, {}); }));
+  wait_or_abort(
+      state_->submit([&] { return plan_all_gather(context, {ResolvedPart(part, 0)}, {}); }));
 
-  std::vector<int> ranks = count_to(size());
+  std::vector<int> ranks = indices(size());
   std::erase_if(ranks,
-                [&](int rank) { return !wishes[rank].joins || wishes[rank].color != color; });
+                [&](int rank) { return !requests[rank].joins || requests[rank].color != color; });
   std::stable_sort(ranks.begin(), ranks.end(),
-                   [&](int a, int b) { return wishes[a].key < wishes[b].key; });
+                   [&](int a, int b) { return requests[a].key < requests[b].key; });
   std::int64_t number = 0;
-  for (const Wish& wish : wishes) number = std::max(number, wish.first_unused);
-  if (color) group = Group(state_->branch(ranks, number));
-  finish(barrier_async());  // Nobody may send to it before all have it.
+  for (const SplitRequest& request : requests) number = std::max(number, request.first_unused);
+  if (color) group = Group(state_->make_subgroup(ranks, number));
+  // No rank may send on the new group before all ranks have created it.
+  wait_or_abort(barrier_async());
   return group;
 }
 
@@ -199,15 +205,15 @@ bool Group::wait_for(const Future& future, Duration limit) const {
 }
 
 Future Group::close_async(bool drain) {
-  const auto held = state_->lock();
+  const auto guard = state_->lock();
   state_->closed = true;
   if (state_->loop)
     state_->loop->post([scheduler = state_->scheduler, drain] { scheduler->close(drain); });
-  return state_->gone;
+  return state_->disconnected;
 }
 
 void Group::retire() {
-  const auto held = state_->lock();
+  const auto guard = state_->lock();
   if (state_->loop) state_->loop->post([scheduler = state_->scheduler] { scheduler->retire(); });
 }
 
@@ -217,7 +223,7 @@ void Group::close() {
 }
 
 void Group::abort(const std::string& why) {
-  const auto held = state_->lock();
+  const auto guard = state_->lock();
   if (!state_->loop) return;
   state_->run_on_loop([&] { state_->scheduler->abort(why); });
 }

@@ -9,56 +9,58 @@
 
 namespace thinwire {
 
-Group::State::State(Endpoint given, const GroupOptions& options, Family place)
-    : endpoint(std::move(given)),
+Group::State::State(Endpoint new_endpoint, const GroupOptions& options, EngineMapping new_mapping)
+    : endpoint(std::move(new_endpoint)),
       options(options),
-      family(std::move(place)),
+      mapping(std::move(new_mapping)),
       context{endpoint.rank,
               endpoint.size,
               std::make_shared<Layout>(endpoint.hosts),
               endpoint.chunk_bytes,
-              family.settings,
+              mapping.settings,
               Streams(options.seed, endpoint.rank, endpoint.size)},
       process(::getpid()),
       loop(endpoint.loop),
       scheduler(make_scheduler()),
-      gone(scheduler->gone()) {
+      disconnected(scheduler->disconnected()) {
   endpoint.loop.reset();
   loop->post([scheduler = scheduler] { scheduler->start(); });
 }
 
 std::shared_ptr<Scheduler> Group::State::make_scheduler() {
-  endpoint.transport = family.multiplexer->open(family.number, family.members, endpoint.rank);
+  endpoint.transport =
+      mapping.multiplexer->open(mapping.number, mapping.engine_ranks, endpoint.rank);
   return std::make_shared<Scheduler>(endpoint, options);
 }
 
-std::shared_ptr<Group::State> Group::State::branch(const std::vector<int>& ranks,
-                                                   std::uint32_t number) {
-  const auto held = lock_open();
-  Endpoint part{.rank = static_cast<int>(std::ranges::find(ranks, endpoint.rank) - ranks.begin()),
-                .size = static_cast<int>(ranks.size()),
-                .loop = loop,
-                .engine = endpoint.engine,
-                .chunk_bytes = endpoint.chunk_bytes,
-                .on_failure = endpoint.on_failure};
-  Family place{family.multiplexer, number};
+std::shared_ptr<Group::State> Group::State::make_subgroup(const std::vector<int>& ranks,
+                                                          std::uint32_t number) {
+  const auto guard = lock_open();
+  Endpoint sub_endpoint{
+      .rank = static_cast<int>(std::ranges::find(ranks, endpoint.rank) - ranks.begin()),
+      .size = static_cast<int>(ranks.size()),
+      .loop = loop,
+      .engine = endpoint.engine,
+      .chunk_bytes = endpoint.chunk_bytes,
+      .on_failure = endpoint.on_failure};
+  EngineMapping new_mapping{mapping.multiplexer, number};
   for (const int rank : ranks) {
-    part.hosts.push_back(endpoint.hosts[rank]);
-    place.members.push_back(family.members[rank]);
+    sub_endpoint.hosts.push_back(endpoint.hosts[rank]);
+    new_mapping.engine_ranks.push_back(mapping.engine_ranks[rank]);
   }
-  if (endpoint.warn) {  // A message numbers the ranks as the new group does.
-    part.warn = [warn = endpoint.warn, ranks](const std::string& message) {
+  if (endpoint.warn) {  // A warning numbers the ranks as the new group does.
+    sub_endpoint.warn = [warn = endpoint.warn, ranks](const std::string& message) {
       warn(cat("in the group of ", describe_ranks(ranks), ": ", message));
     };
   }
   GroupOptions inherited = options;
-  inherited.seed = random_word(random_word(options.seed, number), place.members[0]);
-  return std::make_shared<State>(std::move(part), inherited, std::move(place));
+  inherited.seed = random_word(random_word(options.seed, number), new_mapping.engine_ranks[0]);
+  return std::make_shared<State>(std::move(sub_endpoint), inherited, std::move(new_mapping));
 }
 
 std::uint32_t Group::State::first_unused() {
-  const auto held = lock();
-  return family.multiplexer ? family.multiplexer->first_unused() : 0;
+  const auto guard = lock();
+  return mapping.multiplexer ? mapping.multiplexer->first_unused() : 0;
 }
 
 PlanContext Group::State::context_with(const std::optional<Streams>& streams) const {
@@ -79,9 +81,9 @@ std::unique_lock<std::mutex> Group::State::lock() {
 }
 
 std::unique_lock<std::mutex> Group::State::lock_open() {
-  auto held = lock();
+  auto guard = lock();
   require(!closed, "the group is closed");
-  return held;
+  return guard;
 }
 
 Future Group::State::start(Plan plan) {
@@ -111,20 +113,20 @@ void Group::State::run_on_loop(const std::function<void()>& task) {
 }
 
 void Group::State::await(const Future& future) {
-  auto held = lock();
+  auto guard = lock();
   const std::shared_ptr<EventLoop> running = loop;
-  held.unlock();
+  guard.unlock();
   if (running) running->await(future);
 }
 
 void Group::State::release() {
-  await(gone);
-  const auto held = lock();
+  await(disconnected);
+  const auto guard = lock();
   if (!loop) return;
   run_on_loop([this] {
     last_stats = scheduler->stats();
     scheduler.reset();
-    family.multiplexer.reset();
+    mapping.multiplexer.reset();
   });
   loop.reset();
 }

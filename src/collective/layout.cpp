@@ -6,20 +6,20 @@
 namespace thinwire {
 
 Layout::Layout(const std::vector<int>& labels) {
-  std::map<int, int> numbers;
+  std::map<int, int> host_of_label;
   for (const int label : labels) {
-    const auto [entry, is_new] = numbers.emplace(label, host_count());
+    const auto [entry, is_new] = host_of_label.emplace(label, host_count());
     if (is_new) ranks_.emplace_back();
-    std::vector<int>& mates = ranks_[entry->second];
-    local_ranks_.push_back(static_cast<int>(mates.size()));
-    mates.push_back(static_cast<int>(hosts_.size()));
+    std::vector<int>& host_ranks = ranks_[entry->second];
+    local_ranks_.push_back(static_cast<int>(host_ranks.size()));
+    host_ranks.push_back(static_cast<int>(hosts_.size()));
     hosts_.push_back(entry->second);
   }
 }
 
 bool Layout::two_level() const {
-  const auto like_first = [this](const auto& ranks) { return ranks.size() == ranks_[0].size(); };
-  return host_count() > 1 && ranks_[0].size() > 1 && std::ranges::all_of(ranks_, like_first);
+  const auto same_size = [this](const auto& ranks) { return ranks.size() == ranks_[0].size(); };
+  return host_count() > 1 && ranks_[0].size() > 1 && std::ranges::all_of(ranks_, same_size);
 }
 
 }  // namespace thinwire

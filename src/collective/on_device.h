@@ -1,8 +1,9 @@
 #pragma once
 
-// How tensors on a device take part in operations. Kernels code their chunks on a stream of the
-// operation's own, and only encoded bytes cross to the host. A tensor whose codec or dtype has no
-// kernel is copied to the host whole, before the other stages, and back after them.
+// How GPU tensors take part in operations. Kernels encode and decode their chunks on the
+// operation's own CUDA stream, and only encoded bytes cross to the host. A tensor whose codec or
+// dtype has no kernel is copied to the host whole before the other stages, and copied back after
+// them.
 
 #include "codec/gpu/launcher.h"
 #include "codec/low_rank/pass.h"
@@ -10,38 +11,42 @@
 
 namespace thinwire {
 
+/// An operation's GPU resources: its stream, the events that it waits for, and its staged tensors.
 class DeviceWork {
  public:
-  /// That of the operation, which begins only once the tensor's stream has come this far.
+  /// Returns the operation's `DeviceWork`, creating it if needed. The operation will begin only
+  /// once the tensor's stream has finished the work queued so far.
   static DeviceWork& for_tensor(Operation& operation, const TensorView& tensor);
-  /// Does that and `stage` for a member, unless its tensors are on the host.
-  static void admit(Operation& operation, Member& member, bool on_host);
+  /// Calls `for_tensor` and `stage_tensor` for a tensor, unless it is in host memory.
+  static void add_tensor(Operation& operation, OpTensor& tensor, bool on_host);
   explicit DeviceWork(int device) : session_(device) {}
 
+  /// Whether the callers' streams have finished the work that was queued before the operation.
   bool inputs_ready();
-  /// Gives the member plain arrays in place of its tensors: on the device, or else on the host.
-  void stage(Member& member, bool on_host, bool reads = true);
-  /// Each leaves its copies to a stage.
-  std::vector<low_rank::Pass> take_fetches() { return std::move(fetches_); }
-  std::vector<low_rank::Pass> take_deliveries() { return std::move(deliveries_); }
+  /// Replaces the tensor's `x` and `out` by contiguous arrays: on the host if `on_host`, or else on
+  /// the GPU. Without `reads`, the input is not copied.
+  void stage_tensor(OpTensor& tensor, bool on_host, bool reads = true);
+  /// These two hand over the pending copies, for a stage to run.
+  std::vector<low_rank::Pass> take_input_copies() { return std::move(input_copies_); }
+  std::vector<low_rank::Pass> take_output_copies() { return std::move(output_copies_); }
 
  private:
-  std::vector<void*> streams_;
-  std::vector<std::unique_ptr<gpu::Event>> inputs_;
+  std::vector<void*> streams_;  // The callers' streams.
+  std::vector<std::unique_ptr<gpu::Event>> input_events_;
   std::deque<gpu::Staged> staged_;
-  std::vector<low_rank::Pass> fetches_;
-  std::vector<low_rank::Pass> deliveries_;
-  gpu::Session session_;  // Last, so that its work ends before any memory goes.
+  std::vector<low_rank::Pass> input_copies_;
+  std::vector<low_rank::Pass> output_copies_;
+  gpu::Session session_;  // Declared last, so that its work ends before any memory is freed.
 };
 
-/// Puts the copies of an operation's tensors around its stages.
+/// Adds stages that copy an operation's inputs before its other stages, and its outputs after them.
 void add_staging(Operation& operation);
 
-/// The messages, with a copy on the host for each that is on the pool's device.
-std::vector<Buffer> downloaded(std::span<const Buffer> messages, const BufferPool& pool);
+/// Returns the messages, with a host copy in place of each message that is on the pool's GPU.
+std::vector<Buffer> copy_to_host(std::span<const Buffer> messages, const BufferPool& pool);
 
 /// The steps of successive chunks, which share a kernel launch. While a model trains, each launch
-/// waits for one of its kernels to end, so one launch for each chunk could not keep a link full.
+/// waits for one of the model's kernels to end, so one launch per chunk could not keep a link full.
 class DeviceBatch {
  public:
   /// What is copied to the host once the kernels have run.
@@ -57,8 +62,9 @@ class DeviceBatch {
   /// Counts a chunk whose steps have been added, and launches if the batch is then full.
   void end_chunk(std::size_t message_bytes, Download download);
 
-  bool launched() const { return ended_ != nullptr; }
+  bool launched() const { return done_event_ != nullptr; }
   void launch();
+  /// Whether the batch has been launched, and its kernels and downloads have finished.
   bool ready();
 
  private:
@@ -66,53 +72,57 @@ class DeviceBatch {
   gpu::Launcher launcher_;
   std::vector<Download> downloads_;
   std::size_t message_bytes_ = 0;
-  std::unique_ptr<gpu::Event> ended_;
+  std::unique_ptr<gpu::Event> done_event_;
   bool ready_ = false;
 };
 
-/// One turn's steps on a device, with a copy there of the host's messages and of the result.
+/// One iteration's steps on a GPU, with GPU copies of the host's messages and of the result.
 class DeviceChunk {
  public:
-  /// It joins `batch`, which is first replaced if it has been launched. At most `steps` will be
-  /// added. If the result `stays` on the device, the one on the host only stands in for it.
+  /// The chunk joins `batch`, which is first replaced if it is null or has been launched. At most
+  /// `steps` steps may be added. With `keep_on_device`, `result` is only a placeholder for the
+  /// message on the GPU.
   DeviceChunk(Place place, std::shared_ptr<DeviceBatch>& batch, std::span<const Buffer> messages,
-              Buffer result, std::size_t steps, bool stays);
+              Buffer result, std::size_t steps, bool keep_on_device);
   ~DeviceChunk();
 
-  /// Its inputs may lie in the messages, and `encoded` in the result.
-  void add(Step step, Member& member);
-  /// Queues the copy of the messages. Returns the message that the steps will make.
+  /// Adds a step. Its inputs may point into the messages, and its `encoded` into the result.
+  void add(Step step, OpTensor& tensor);
+  /// Queues the upload of the messages. Returns the message that the steps will produce.
   Buffer start();
 
-  /// The batch may wait for later turns, to share a kernel launch. Launching it ends that wait.
+  /// The batch may wait for later iterations, to share a kernel launch. Launching the batch ends
+  /// that wait.
   DeviceBatch& batch() const { return *batch_; }
-  /// Once the batch is ready, completes the turn's message.
+  /// Completes the iteration's message. The batch must be ready.
   void finish();
 
  private:
-  struct Added {
-    Member* member;
-    Range encoded;  // In the result.
+  struct AddedStep {
+    OpTensor* tensor;
+    Range encoded;  // The step's bytes in the result.
   };
 
-  // One for each step. Kernels write it only on trouble, so it stays in pinned memory.
+  // A step's non-finite flag. Kernels write the flag only to set it, so it can stay in pinned
+  // memory.
   std::uint32_t* flag(std::size_t step) const {
-    return reinterpret_cast<std::uint32_t*>(pinned_.get() + flags_at_) + step;
+    return reinterpret_cast<std::uint32_t*>(pinned_.get() + flags_offset_) + step;
   }
 
   Place place_;
   std::vector<Buffer> messages_;
   Buffer result_;
-  bool stays_;
-  // Both buffers hold the messages and then the result. The flags follow in the pinned one.
-  std::vector<std::size_t> starts_;
-  std::size_t result_at_ = 0;
-  std::size_t flags_at_ = 0;
+  bool keep_on_device_;
+  // The pinned buffer and the device buffer both hold the messages and then the result, at these
+  // byte offsets. In the pinned buffer, the flags follow.
+  std::vector<std::size_t> message_offsets_;
+  std::size_t result_offset_ = 0;
+  std::size_t flags_offset_ = 0;
   gpu::Memory pinned_;
-  gpu::Memory mirror_;
+  gpu::Memory device_buffer_;
 
   std::shared_ptr<DeviceBatch> batch_;
-  std::vector<Added> added_;
+  std::vector<AddedStep> steps_;
   bool finished_ = false;
 };
 

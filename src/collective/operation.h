@@ -1,5 +1,19 @@
 #pragma once
 
+// How collectives run. A call is first planned, on the caller's thread, as an `Operation`: a list
+// of stages, each of which loops over chunks of the tensors. One iteration takes a message from
+// some ranks, decodes, combines and encodes one chunk (chunks.h), and sends the result to other
+// ranks. The scheduler (scheduler.h) runs the stages of several operations side by side on the
+// group's event loop, so that encoding, transmission and decoding overlap.
+//
+// An all-reduce is a direct reduce-scatter followed by an all-gather (planner.h): each rank owns
+// one shard, reduces all ranks' contributions to that shard, and sends the result back. Unlike in a
+// ring, the number of times that a value is compressed does not grow with the group. With two
+// ranks, or with small exact tensors, every rank sends everything to every rank instead. If each
+// host has several ranks, the ranks reduce inside their host first, as in ZeRO++ (Wang et al.,
+// 2023). The "lowrank" codec is PowerSGD (Vogels et al., 2019), which all-reduces two small factors
+// in place of each matrix (factored.h).
+
 #include <algorithm>
 #include <deque>
 #include <functional>
@@ -13,70 +27,75 @@
 
 namespace thinwire {
 
-/// A message's place in an operation. Each has a window of its own, so that results can always flow
-/// back, however many contributions are waiting, sends pass collectives by, and the next
-/// operation need not wait for this one's second reduction.
-enum Lane : std::uint8_t {
-  kDescriptions,
-  kContributions,
-  kResults,
-  kDirect,
-  kSecondContributions,
-  kSecondResults,
-  kNeighbours
+/// The logical channel on which a message travels. Each channel has its own flow control. So
+/// results can flow back however many contributions are waiting, point-to-point sends can overtake
+/// collectives, and the next operation need not wait for this operation's second reduction.
+enum ChannelId : std::uint8_t {
+  kDescriptions,         ///< What each rank has called, to detect mismatches.
+  kContributions,        ///< Values on their way to the rank that reduces them.
+  kResults,              ///< Results on their way from their owner to the others.
+  kPointToPoint,         ///< `send` and `recv`.
+  kSecondContributions,  ///< As `kContributions`, for PowerSGD's factor Q.
+  kSecondResults,        ///< As `kResults`, for PowerSGD's factor Q.
+  kNeighbours            ///< Gossip.
 };
 
 class DeviceChunk;
 
-struct Outcome {
+/// What one iteration of a `ChunkLoop` produces.
+struct ChunkOutput {
   // NOLINTNEXTLINE(google-explicit-*)
-  Outcome(Buffer message, std::shared_ptr<DeviceChunk> pending = nullptr)
+  ChunkOutput(Buffer message, std::shared_ptr<DeviceChunk> pending = nullptr)
       : message(std::move(message)), pending(std::move(pending)) {}
 
   Buffer message;
-  std::shared_ptr<DeviceChunk> pending;  ///< The turn's work that a device has yet to do, if any.
+  std::shared_ptr<DeviceChunk> pending;  ///< Work that a GPU has yet to do, if any.
 };
 
-/// A loop over chunks. Each turn takes one message from every rank in `from`, and sends what `run`
-/// returns to every rank in `to`.
-struct Leg {
-  bool exhausted() const { return done == turns; }
-  bool finished() const { return sent == turns; }
+/// A loop over chunks. Each iteration takes one message from every rank in `from`, on channel `in`,
+/// and sends what `run` returns to every rank in `to`, on channel `out`.
+struct ChunkLoop {
+  bool exhausted() const { return done == iterations; }
+  bool finished() const { return sent == iterations; }
 
   std::vector<int> from;
-  Lane in = kContributions;
+  ChannelId in = kContributions;
   std::vector<int> to;
-  Lane out = kContributions;
-  std::size_t turns = 0;
-  std::function<Outcome(std::span<const Buffer> messages, const BufferPool&)> run;
-  const char* activity = "check";  ///< What the timeline calls a turn.
+  ChannelId out = kContributions;
+  std::size_t iterations = 0;
+  std::function<ChunkOutput(std::span<const Buffer> messages, const BufferPool&)> run;
+  const char* activity = "check";  ///< An iteration's name in the timeline.
 
-  std::size_t done = 0;
-  std::size_t sent = 0;  ///< It lags while a device is at work.
+  std::size_t done = 0;  ///< Iterations that have run.
+  /// Iterations whose output has been sent. Lags behind `done` while a GPU is working.
+  std::size_t sent = 0;
 };
 
-/// Legs that take their turns in rotation, and so may share queues. Of two stages that share one,
-/// the later waits until the earlier has finished.
+/// Loops that run their iterations round-robin, and so may share channels. If two stages use the
+/// same channel to the same peer, the later stage waits until the earlier has finished. All other
+/// stages run concurrently.
 struct Stage {
-  bool exhausted() const { return std::ranges::all_of(legs, &Leg::exhausted); }
-  bool finished() const { return std::ranges::all_of(legs, &Leg::finished); }
-  /// The one whose turn it is, while the stage is not exhausted.
-  Leg& current() {
-    while (legs[turn % legs.size()].exhausted()) ++turn;
-    return legs[turn % legs.size()];
+  bool exhausted() const { return std::ranges::all_of(loops, &ChunkLoop::exhausted); }
+  bool finished() const { return std::ranges::all_of(loops, &ChunkLoop::finished); }
+  /// The loop that runs next. The stage must not be exhausted.
+  ChunkLoop& current() {
+    while (loops[cursor % loops.size()].exhausted()) ++cursor;
+    return loops[cursor % loops.size()];
   }
 
-  std::vector<Leg> legs;
-  /// Whether it waits for all earlier stages, and all later ones for it, whatever their queues.
+  std::vector<ChunkLoop> loops;
+  /// Whether this stage waits for all earlier stages, and all later stages wait for this one,
+  /// whatever channels they use.
   bool fence = false;
-  std::size_t turn = 0;
-  std::vector<std::pair<Leg*, Outcome>> unsent;  ///< The oldest first.
+  std::size_t cursor = 0;  ///< The position in the round-robin order.
+  /// Outputs that have not been sent yet, oldest first.
+  std::vector<std::pair<ChunkLoop*, ChunkOutput>> unsent;
 };
 
-/// A part, with its codecs chosen.
-struct Request {
-  /// Runs the policies, which are the caller's code: so not under any lock.
-  Request(Part part, std::size_t position, const ReduceOptions& options = {});
+/// A `Part` whose policies have been resolved to codecs.
+struct ResolvedPart {
+  /// Runs the policies. They are user code, so no lock may be held.
+  ResolvedPart(Part part, std::size_t position, const ReduceOptions& options = {});
 
   TensorView x;
   std::optional<TensorView> out;
@@ -86,23 +105,23 @@ struct Request {
   Codec local;
 };
 
-/// Which of an operation's stages carry a member.
-enum class Cargo : std::uint8_t {
-  kValues,
-  kMatrix,  ///< None do: other members stand in for it, as under "lowrank".
-  kLeftFactor,
-  kRightFactor,
+/// What a tensor holds, which decides the stages that send it.
+enum class PayloadKind : std::uint8_t {
+  kValues,       ///< Ordinary values.
+  kMatrix,       ///< Never sent: proxy tensors are sent in its place, as under "lowrank".
+  kLeftFactor,   ///< PowerSGD's P.
+  kRightFactor,  ///< PowerSGD's Q.
 };
 
-/// A request, checked and with its defaults filled in.
-struct Member {
-  /// Where the payloads of a matrix's pieces lie, in a member that stands in for it.
+/// One tensor of an operation: a `ResolvedPart`, validated and with its defaults filled in.
+struct OpTensor {
+  /// In the proxy for a low-rank matrix: the byte ranges of the payloads of the matrix's pieces.
   struct Payloads {
     std::vector<Range> sent;
     std::vector<Range> received;
   };
 
-  Member(Request request, const Streams& streams, StreamCall::Options stream)
+  OpTensor(ResolvedPart request, const Streams& streams, StreamCall::Options stream)
       : x(std::move(request.x)),
         out(request.out.value_or(x)),
         codec(std::move(request.codec)),
@@ -110,32 +129,37 @@ struct Member {
         local(std::move(request.local)),
         call(streams, request.key, stream) {}
 
-  /// The caller's own tensors.
-  const TensorView& given_x() const { return given ? given->first : x; }
-  const TensorView& given_out() const { return given ? given->second : out; }
+  /// The tensors that the caller passed, even where `x` and `out` are staged copies.
+  const TensorView& user_x() const { return user_tensors ? user_tensors->first : x; }
+  const TensorView& user_out() const { return user_tensors ? user_tensors->second : out; }
 
   TensorView x;
   TensorView out;
-  std::optional<std::pair<TensorView, TensorView>> given;  ///< If those two stand in for others.
+  /// The caller's input and output, if `x` and `out` are substitutes for them.
+  std::optional<std::pair<TensorView, TensorView>> user_tensors;
   Codec codec;
   Codec reply;
   Codec local;
-  StreamCall call;
-  Cargo cargo = codec.low_rank() != nullptr ? Cargo::kMatrix : Cargo::kValues;
+  StreamCall call;  ///< This operation's access to the tensor's codec state.
+  PayloadKind kind = codec.low_rank() != nullptr ? PayloadKind::kMatrix : PayloadKind::kValues;
   std::optional<Payloads> payloads;
-  /// Whether its stream's residual is a copy of the sender's tensor, which sender and receivers all
-  /// keep. Then it is the difference from that copy that is sent, and stored by adding it there.
-  bool differential = false;
+  /// Whether the tensor is delta-coded. The stream's residual then holds a copy of the sender's
+  /// tensor, which the sender and the receivers all keep. The sender encodes the difference from
+  /// that copy, and each of them adds the decoded difference to the copy.
+  bool delta_coded = false;
   bool two_level = false;  ///< Whether `local` is in use.
-  bool writes = true;
-  bool finite = true;  ///< Followed only where there is a residual to protect.
+  bool writes = true;      ///< Whether the operation writes to `out`.
+  /// Whether all values have been finite. Tracked only where there is a residual to protect.
+  bool finite = true;
 };
 
-/// Operations on one track use the same queues, and end in order. Tracks are independent.
-struct Track {
-  static Track neighbours() { return {1}; }
-  static Track sends_to(int peer) { return {2 + 2 * peer}; }
-  static Track receives_from(int peer) { return {3 + 2 * peer}; }
+/// Identifies a queue of operations, which use the same channels and end in order. Different queues
+/// are independent. Collectives have one queue, gossip has one, and each peer has one for sends and
+/// one for receives.
+struct OpQueue {
+  static OpQueue neighbours() { return {1}; }
+  static OpQueue sends_to(int peer) { return {2 + 2 * peer}; }
+  static OpQueue receives_from(int peer) { return {3 + 2 * peer}; }
   static std::size_t count(int group_size) { return 2 + 2 * group_size; }
 
   bool collective() const { return number == 0; }
@@ -145,23 +169,26 @@ struct Track {
 
 class DeviceWork;
 
-/// One rank's share of an operation, as data for the scheduler. It must not move: its stages refer
-/// to its members.
+/// One rank's part in an operation, as data for the scheduler. It must not be moved, because its
+/// stages refer to its tensors.
 struct Operation {
-  /// A first line for the operation, then one for each tensor. In a collective, all ranks must
-  /// agree on it.
+  /// One line for the operation, then one for each tensor. In a collective, all ranks must have the
+  /// same description.
   std::string description;
-  std::string key;  ///< Of its first tensor, for the timeline.
-  Track track;
-  /// Whether the next among neighbours is part of the same call. Their streams advance together.
+  std::string key;  ///< The first tensor's key, for the timeline.
+  OpQueue queue;
+  /// Whether the next gossip operation belongs to the same call. The codec state of all operations
+  /// of a call is committed together.
   bool continued = false;
   trace::Activity activity;
-  /// Optional, and called on the event loop. The second is called only after a success.
+  /// Optional callbacks, run on the event loop. The operation waits until `may_begin` returns true.
+  /// `on_end` runs only after a success.
   std::function<bool()> may_begin;
   std::function<void()> on_end;
-  std::deque<Member> members;
+  std::deque<OpTensor> tensors;
   std::vector<Stage> stages;
-  std::shared_ptr<DeviceWork> device;  ///< Last, as it waits for the work that uses the rest.
+  /// Declared last, because its destructor waits for GPU work that uses the other members.
+  std::shared_ptr<DeviceWork> device;
 };
 
 }  // namespace thinwire

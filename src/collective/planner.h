@@ -1,6 +1,7 @@
 #pragma once
 
-// What the plans are built from.
+// The building blocks from which plans.h lays out each operation. The `check_` functions throw
+// `std::invalid_argument`.
 
 #include <set>
 
@@ -10,69 +11,80 @@
 namespace thinwire {
 
 void check_rank(const PlanContext& context, int rank);
-/// `out`, if there is one, is like `x`, and the result can be written.
-void check_in_place(const Request& part);
-/// `out` has `count` values of the dtype of `x`, and can be written.
-void check_output(const Request& part, std::size_t count);
-/// Whether `part` is the values of `all` from number `first` on, in plain memory.
-bool lies_at(const TensorView& part, const TensorView& all, std::size_t first);
+/// Checks that `out`, if given, has the dtype and shape of `x`, and that the result can be written.
+void check_in_place(const ResolvedPart& part);
+/// Checks that `out` has `count` values of the dtype of `x`, and is writable.
+void check_output(const ResolvedPart& part, std::size_t count);
+/// Whether both tensors are contiguous, and `part` starts at value number `first` of `all`.
+bool is_view_at(const TensorView& part, const TensorView& all, std::size_t first);
 
-/// The slices that belong to a rank.
+/// Returns the slices that a rank owns.
 using Ownership = std::function<Slicing(int rank)>;
 
-/// Gives `route` a turn for each chunk, in which it applies `recipe`. If that encodes nothing, the
-/// leg passes on the message that it got.
-Leg leg_over(Cutter cutter, Leg route, Recipe recipe);
+/// Completes `route`, which names only ranks and channels, to a loop that applies `spec` to each
+/// chunk. If `spec` encodes nothing, the loop forwards the message that it received.
+ChunkLoop make_chunk_loop(Chunker chunker, ChunkLoop route, StepSpec spec);
 
+/// Builds one `Operation`: first its tensors, then its stages.
 class Planner {
  public:
-  struct Extras {
-    std::optional<std::size_t> residual_count;  ///< By default, that of `x`. With 0 there is none.
-    std::optional<Shape> shape;                 ///< To describe it by, if that of `x` may differ.
-    /// For "lowrank". A reduction takes the first axis for the rows, and the others all but the
-    /// last.
+  struct TensorOptions {
+    /// The residual's length. By default, the length of `x`. With 0 there is no residual.
+    std::optional<std::size_t> residual_count;
+    /// The shape for the description, if the shape of `x` may differ between ranks.
+    std::optional<Shape> shape;
+    /// For "lowrank". A reduction takes the first dimension as the matrix's rows. Other operations
+    /// take all dimensions but the last.
     bool reduces = false;
-    bool sums = true;  ///< Unless it takes a minimum or maximum, for which there is no kernel.
-    std::size_t pieces = 1;  ///< How many matrices `shape` is cut into.
+    bool sums = true;        ///< False for a minimum or maximum, which have no GPU kernel.
+    std::size_t pieces = 1;  ///< How many matrices `shape` is split into.
   };
 
   Planner(const PlanContext& context, const std::string& title, float loss_scale = 1);
 
-  Member& add(Request part, const Extras& extras);
-  /// Says which members the following stages are for.
-  void carry(Cargo cargo) { cargo_ = cargo; }
+  /// Validates a part, settles its codecs, and adds it to the operation and its description.
+  OpTensor& add(ResolvedPart part, const TensorOptions& options);
+  /// Selects the tensors that the following stages apply to.
+  void select_kind(PayloadKind kind) { kind_ = kind; }
   Operation& operation() { return *operation_; }
   Plan finish() { return std::move(operation_); }
 
-  /// All ranks, without the ones given.
-  std::vector<int> ranks_but(std::initializer_list<int> left_out) const;
+  std::vector<int> ranks_except(std::initializer_list<int> excluded) const;
 
-  void stage(Leg route, const Recipe& recipe, Slicing slicing = whole);
+  /// Adds a stage of one loop, as made by `make_chunk_loop`.
+  void add_stage(ChunkLoop route, const StepSpec& spec, Slicing slicing = whole_tensor);
 
-  /// Brings each rank's slices together on that rank. `route` and `recipe` say what happens to the
-  /// result, and `recipe.divisor` is 1 or the group's size.
-  void reduce_to_owners(const Ownership& ownership, Leg route, Recipe recipe);
-  /// Where an owner sends its slices, for `spread_from_owners`. It must also store them itself.
-  Leg to_everyone() const;
-  /// Stores what the other owners send in the codec of `hop`.
-  void spread_from_owners(const Ownership& ownership, Hop hop);
-  /// Combines all ranks' values by `recipe`, and stores the result on every rank.
-  void all_reduce(Recipe recipe);
+  /// The reduce-scatter: reduces each rank's slices on that rank. `route` and `spec` say what
+  /// happens to the result. `spec.divisor` must be 1 or the group size.
+  void reduce_to_owners(const Ownership& ownership, ChunkLoop route, StepSpec spec);
+  /// The route on which an owner sends its slices for `gather_from_owners`. The owner must also
+  /// store the slices itself.
+  ChunkLoop route_to_all() const;
+  /// The receiving side of the all-gather: stores the slices that the other owners send, which are
+  /// encoded for `hop`.
+  void gather_from_owners(const Ownership& ownership, Hop hop);
+  /// Combines all ranks' values by `spec`, and stores the result on every rank.
+  void all_reduce(StepSpec spec);
 
  private:
-  void fit_low_rank(Request& part, const Extras& extras) const;
+  /// Fits "lowrank" to the tensor's shape, or replaces it by "none" during the warm-up and where it
+  /// would save too little.
+  void fit_low_rank(ResolvedPart& part, const TensorOptions& options) const;
+  /// Whether an all-reduce should send everything to every rank, in one step.
   bool should_gather() const;
-  Leg leg(Leg route, const Recipe& recipe, Slicing slicing);
-  /// A stage with `make(owner)` for the rank at place `local_rank` of each host.
-  void for_each_host(int local_rank, const std::function<Leg(int owner)>& make);
-  std::vector<int> host_mates() const;
-  std::vector<int> counterparts() const;
+  ChunkLoop make_loop(ChunkLoop route, const StepSpec& spec, Slicing slicing);
+  /// Adds a stage with one loop, `make(owner)`, for the rank with `local_rank` on each host.
+  void for_each_host(int local_rank, const std::function<ChunkLoop(int owner)>& make);
+  /// The other ranks on this host.
+  std::vector<int> local_peers() const;
+  /// The rank with this rank's local rank on each host, this rank included.
+  std::vector<int> cross_host_peers() const;
 
   const PlanContext& context_;
   const Layout& layout_;
   float loss_scale_;
-  Cargo cargo_ = Cargo::kValues;
-  std::set<std::string> keys_;
+  PayloadKind kind_ = PayloadKind::kValues;
+  std::set<std::string> keys_;  // The keys of tensors with codec state, to detect duplicates.
   Plan operation_ = std::make_unique<Operation>();
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Each operation, checked and laid out as stages. A caller's mistake throws here, before any
-// traffic.
+// Validates each operation and lays it out as stages. An invalid argument throws here, before
+// anything is sent.
 
 #include <memory>
 
@@ -9,31 +9,35 @@
 
 namespace thinwire {
 
+/// What planning needs to know about the group.
 struct PlanContext {
   int rank;
   int size;
   std::shared_ptr<const Layout> layout;
   std::size_t chunk_bytes;
-  /// What ranks must agree on about the group, as a clause for descriptions. Usually empty.
+  /// The group's settings on which ranks must agree, as a clause for descriptions. Usually empty.
   std::string settings;
   Streams streams;
 };
 
+/// An operation that has been planned and not yet started.
 using Plan = std::unique_ptr<Operation>;
 
-Plan plan_all_reduce(const PlanContext& context, std::vector<Request> parts,
+Plan plan_all_reduce(const PlanContext& context, std::vector<ResolvedPart> parts,
                      const ReduceOptions& options);
-Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
+Plan plan_reduce_scatter(const PlanContext& context, std::vector<ResolvedPart> parts,
                          const ReduceOptions& options);
 
-Plan plan_broadcast(const PlanContext& context, Request part, int src);
-Plan plan_all_gather(const PlanContext& context, std::vector<Request> parts, const Sizes& sizes);
-Plan plan_all_to_all(const PlanContext& context, Request part, const Sizes& sizes);
-/// Ranks must agree on the title.
+Plan plan_broadcast(const PlanContext& context, ResolvedPart part, int src);
+Plan plan_all_gather(const PlanContext& context, std::vector<ResolvedPart> parts,
+                     const Sizes& sizes);
+Plan plan_all_to_all(const PlanContext& context, ResolvedPart part, const Sizes& sizes);
+/// All ranks must pass the same title, so a barrier can also check that they agree on something.
 Plan plan_barrier(const PlanContext& context, const std::string& title = "barrier");
 
-Plan plan_send(const PlanContext& context, Request part, int dst, float loss_scale,
-               Lane lane = kDirect);
-Plan plan_recv(const PlanContext& context, Request part, int src, Lane lane = kDirect);
+Plan plan_send(const PlanContext& context, ResolvedPart part, int dst, float loss_scale,
+               ChannelId channel = kPointToPoint);
+Plan plan_recv(const PlanContext& context, ResolvedPart part, int src,
+               ChannelId channel = kPointToPoint);
 
 }  // namespace thinwire

@@ -1,5 +1,5 @@
-// A send is a label and then chunks, all on one lane. The label tells the receiver how to read
-// them.
+// The plans of send and recv. A send is a header followed by chunks, all on one channel. The header
+// tells the receiver how to decode the chunks.
 
 #include "collective/factored.h"
 #include "collective/on_device.h"
@@ -9,17 +9,17 @@
 namespace thinwire {
 namespace {
 
-struct Label {
-  static Label read(const Buffer& message) {
+struct SendHeader {
+  static SendHeader read(const Buffer& message) {
     ByteReader reader(message.bytes(), "label of a send");
-    Label label{std::string(reader.get_text()), std::string(reader.get_text())};
+    SendHeader header{std::string(reader.get_text()), std::string(reader.get_text())};
     try {
-      label.codec = Codec(reader.get_text());
+      header.codec = Codec(reader.get_text());
     } catch (const std::invalid_argument& error) {
       reader.fail(error.what());
     }
-    label.chunk_bytes = reader.get<std::uint64_t>();
-    return label;
+    header.chunk_bytes = reader.get<std::uint64_t>();
+    return header;
   }
 
   Buffer write(const BufferPool& pool) const {
@@ -30,7 +30,7 @@ struct Label {
     return printable(key.empty() ? tensor : cat(tensor, " under key '", key, "'"));
   }
 
-  std::string tensor;
+  std::string tensor;  // The dtype and the shape, as text.
   std::string key;
   Codec codec;
   std::uint64_t chunk_bytes = 0;
@@ -41,77 +41,79 @@ void check_peer(const PlanContext& context, int peer) {
   require(peer != context.rank, "a rank cannot send to itself");
 }
 
-// Returns the stage that turns them into the member's values.
-Stage expect_factors(Operation& operation, Member& member) {
-  const std::size_t columns = member.codec.low_rank()->columns;
-  if (columns == 0 || member.x.count() % columns != 0 ||
-      member.codec.for_matrix(member.x.count()).exact()) {
+// Prepares to receive low-rank factors. Returns the stage that expands them into the tensor.
+Stage expect_factors(Operation& operation, OpTensor& tensor) {
+  const std::size_t columns = tensor.codec.low_rank()->columns;
+  if (columns == 0 || tensor.x.count() % columns != 0 ||
+      tensor.codec.for_matrix(tensor.x.count()).exact()) {
     throw DecodeError("invalid label of a send: its factors do not fit its tensor");
   }
-  member.cargo = Cargo::kMatrix;
-  Shipping shipping;
-  shipping.add(operation, member, {}, {{0, member.x.count()}});
-  return shipping.unpacking();
+  tensor.kind = PayloadKind::kMatrix;
+  FactorTransfer transfer;
+  transfer.add(operation, tensor, {}, {{0, tensor.x.count()}});
+  return transfer.decode_stage();
 }
 
 }  // namespace
 
-Plan plan_send(const PlanContext& context, Request part, int dst, float loss_scale, Lane lane) {
+Plan plan_send(const PlanContext& context, ResolvedPart part, int dst, float loss_scale,
+               ChannelId channel) {
   check_peer(context, dst);
   require(!part.out, "send has no output");
-  Label label{describe(part.x.dtype(), part.x.shape()), part.key, {}, context.chunk_bytes};
-  if (!part.key.empty())
-    part.key += cat(" to ", dst);  // What one rank is owed must not go to another.
-  Planner plan(context, cat("send to rank ", dst), loss_scale);
-  Member& member = plan.add(std::move(part), {});
-  member.writes = false;
-  label.codec = member.codec;
-  Operation& operation = plan.operation();
-  operation.track = Track::sends_to(dst);
-  Shipping shipping;
-  if (member.cargo == Cargo::kMatrix)
-    shipping.add(operation, member, {{&member, {0, member.x.count()}}}, {});
-  const auto tell = [label](auto /*messages*/, const BufferPool& pool) {
-    return label.write(pool);
+  SendHeader header{describe(part.x.dtype(), part.x.shape()), part.key, {}, context.chunk_bytes};
+  // Each destination has its own residual, so that one rank's error is not sent to another.
+  if (!part.key.empty()) part.key += cat(" to ", dst);
+  Planner planner(context, cat("send to rank ", dst), loss_scale);
+  OpTensor& tensor = planner.add(std::move(part), {});
+  tensor.writes = false;
+  header.codec = tensor.codec;
+  Operation& operation = planner.operation();
+  operation.queue = OpQueue::sends_to(dst);
+  FactorTransfer transfer;
+  if (tensor.kind == PayloadKind::kMatrix)
+    transfer.add(operation, tensor, {{&tensor, {0, tensor.x.count()}}}, {});
+  const auto send_header = [header](auto /*messages*/, const BufferPool& pool) {
+    return header.write(pool);
   };
-  operation.stages.push_back({{{.to = {dst}, .out = lane, .turns = 1, .run = tell}}});
-  plan.stage({.to = {dst}, .out = lane}, {.own_place = 0, .outgoing = Hop::kOut});
-  return shipping.wrap(plan.finish());
+  operation.stages.push_back(
+      {{{.to = {dst}, .out = channel, .iterations = 1, .run = send_header}}});
+  planner.add_stage({.to = {dst}, .out = channel}, {.own_index = 0, .outgoing = Hop::kSend});
+  return transfer.wrap(planner.finish());
 }
 
-Plan plan_recv(const PlanContext& context, Request part, int src, Lane lane) {
+Plan plan_recv(const PlanContext& context, ResolvedPart part, int src, ChannelId channel) {
   check_peer(context, src);
   part.x.check_writable();
-  const Label expected{describe(part.x.dtype(), part.x.shape()), part.key};
+  const SendHeader expected{describe(part.x.dtype(), part.x.shape()), part.key};
   auto plan = std::make_unique<Operation>();
   Operation& operation = *plan;
   operation.description = cat("recv from rank ", src, "\n", expected.text());
   operation.key = part.key;
-  operation.track = Track::receives_from(src);
-  operation.members.emplace_back(std::move(part), Streams(), StreamCall::Options());  // Stateless.
-  if (const TensorView& out = operation.members[0].x; !out.place().on_host())
+  operation.queue = OpQueue::receives_from(src);
+  operation.tensors.emplace_back(std::move(part), Streams(), StreamCall::Options());  // Stateless.
+  if (const TensorView& out = operation.tensors[0].x; !out.place().on_host())
     DeviceWork::for_tensor(operation, out);
 
-  const Leg route{.from = {src}, .in = lane, .turns = 1};
-  // The label says what the stages after the first do.
-  operation.stages = {{{route}}, {{route}}, computing({}), computing({})};
-  operation.stages[0].legs[0].run = [&operation, expected, route, rank = context.rank](
-                                        std::span<const Buffer> messages, auto& /*pool*/) {
-    const Label label = Label::read(messages[0]);
-    if (label.tensor != expected.tensor || (!expected.key.empty() && label.key != expected.key)) {
-      throw MismatchError(cat("ranks disagree: rank ", route.from[0], " sent ", label.text(),
+  const ChunkLoop route{.from = {src}, .in = channel, .iterations = 1};
+  // The stages after the first are placeholders, which are filled in once the header has arrived.
+  operation.stages = {{{route}}, {{route}}, compute_stage({}), compute_stage({})};
+  operation.stages[0].loops[0].run = [&operation, expected, route, rank = context.rank](
+                                         std::span<const Buffer> messages, auto& /*pool*/) {
+    const SendHeader header = SendHeader::read(messages[0]);
+    if (header.tensor != expected.tensor || (!expected.key.empty() && header.key != expected.key)) {
+      throw MismatchError(cat("ranks disagree: rank ", route.from[0], " sent ", header.text(),
                               ", but rank ", rank, " called recv for ", expected.text()));
     }
-    Member& member = operation.members[0];
-    member.codec = member.reply = label.codec.for_dtype(member.x.dtype());
+    OpTensor& tensor = operation.tensors[0];
+    tensor.codec = tensor.reply = header.codec.for_dtype(tensor.x.dtype());
     if (operation.device) {
-      operation.device->stage(member, !gpu::has_kernels(member.x.dtype(), member.codec),
-                              /*reads=*/false);
-      operation.stages[3] = computing(operation.device->take_deliveries());
+      operation.device->stage_tensor(tensor, !gpu::has_kernels(tensor.x.dtype(), tensor.codec),
+                                     /*reads=*/false);
+      operation.stages[3] = compute_stage(operation.device->take_output_copies());
     }
-    if (member.codec.low_rank() != nullptr) operation.stages[2] = expect_factors(operation, member);
-    operation.stages[1].legs[0] =
-        leg_over({operation.members, whole, label.chunk_bytes}, route, {.store = true});
+    if (tensor.codec.low_rank() != nullptr) operation.stages[2] = expect_factors(operation, tensor);
+    operation.stages[1].loops[0] = make_chunk_loop(
+        {operation.tensors, whole_tensor, header.chunk_bytes}, route, {.store = true});
     return Buffer();
   };
   return plan;

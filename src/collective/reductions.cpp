@@ -1,3 +1,5 @@
+// The plans of all-reduce and reduce-scatter.
+
 #include <map>
 
 #include "collective/factored.h"
@@ -7,14 +9,15 @@
 namespace thinwire {
 namespace {
 
-bool sums(ReduceOp op) { return op == ReduceOp::kSum || op == ReduceOp::kMean; }
+bool is_sum_or_mean(ReduceOp op) { return op == ReduceOp::kSum || op == ReduceOp::kMean; }
 
-Planner begin(const PlanContext& context, std::string_view name, const std::vector<Request>& parts,
-              const ReduceOptions& options) {
+// Checks that the reduce op suits each part's dtype and codecs, and returns an empty planner.
+Planner begin_reduction(const PlanContext& context, std::string_view name,
+                        const std::vector<ResolvedPart>& parts, const ReduceOptions& options) {
   constexpr std::string_view kOps[] = {"sum", "mean", "min", "max"};
   const ReduceOp op = options.op;
-  for (const Request& part : parts) {
-    if (!sums(op)) {
+  for (const ResolvedPart& part : parts) {
+    if (!is_sum_or_mean(op)) {
       require(part.codec.low_rank() == nullptr, "lowrank can only take a sum or a mean");
       require(
           !part.codec.has_feedback() && !part.reply.has_feedback() && !part.local.has_feedback(),
@@ -28,7 +31,7 @@ Planner begin(const PlanContext& context, std::string_view name, const std::vect
   return {context, cat(name, " (", kOps[static_cast<int>(op)], ")"), options.loss_scale};
 }
 
-Recipe reducing(ReduceOp op, int size) {
+StepSpec reduction_spec(ReduceOp op, int size) {
   return {.combine = op == ReduceOp::kMin   ? Combine::kMin
                      : op == ReduceOp::kMax ? Combine::kMax
                                             : Combine::kSum,
@@ -36,45 +39,46 @@ Recipe reducing(ReduceOp op, int size) {
           .store = true};
 }
 
-// No part's `out` may meet the memory of another part.
-void check_outputs_apart(const std::deque<Member>& members) {
-  constexpr std::string_view kComplaint = "each out must lie wholly apart from the other tensors";
-  std::map<std::intptr_t, const Member*> by_end;
-  const auto check = [&](const TensorView& view, const Member& owner) {
+// Checks that no part's `out` overlaps the memory of another part.
+void check_outputs_disjoint(const std::deque<OpTensor>& tensors) {
+  constexpr std::string_view kMessage = "each out must lie wholly apart from the other tensors";
+  std::map<std::intptr_t, const OpTensor*> by_end;
+  const auto check = [&](const TensorView& view, const OpTensor& owner) {
     for (auto next = by_end.upper_bound(view.extent().first);
-         next != by_end.end() && next->second->given_out().overlaps(view); ++next) {
-      require(next->second == &owner, kComplaint);
+         next != by_end.end() && next->second->user_out().overlaps(view); ++next) {
+      require(next->second == &owner, kMessage);
     }
   };
-  for (const Member& member : members) {
-    check(member.given_out(), member);
-    if (member.given_out().count() > 0) by_end.emplace(member.given_out().extent().second, &member);
+  for (const OpTensor& tensor : tensors) {
+    check(tensor.user_out(), tensor);
+    if (tensor.user_out().count() > 0) by_end.emplace(tensor.user_out().extent().second, &tensor);
   }
-  for (const Member& member : members) check(member.given_x(), member);
+  for (const OpTensor& tensor : tensors) check(tensor.user_x(), tensor);
 }
 
-// No rank sees the whole of a scattered result. So that an overflow anywhere leaves every residual
-// as it was, each tells the others which tensors stayed finite.
-void share_verdicts(Planner& plan, int rank) {
-  std::deque<Member>& members = plan.operation().members;
-  const auto tell = [&members](auto /*messages*/, const BufferPool& pool) {
-    Buffer flags = pool.allocate(members.size());
-    for (std::size_t i = 0; i < members.size(); ++i)
-      store<std::uint8_t>(flags.data() + i, members[i].finite);
+// No rank sees the whole result of a reduce-scatter. So each rank tells the others which tensors
+// stayed finite, and an overflow on any rank leaves the tensor's residual unchanged on all.
+void exchange_finite_flags(Planner& planner, int rank) {
+  std::deque<OpTensor>& tensors = planner.operation().tensors;
+  const auto send_flags = [&tensors](auto /*messages*/, const BufferPool& pool) {
+    Buffer flags = pool.allocate(tensors.size());
+    for (std::size_t i = 0; i < tensors.size(); ++i)
+      store<std::uint8_t>(flags.data() + i, tensors[i].finite);
     return flags;
   };
-  const auto hear = [&members](std::span<const Buffer> messages, auto& /*pool*/) {
+  const auto receive_flags = [&tensors](std::span<const Buffer> messages, auto& /*pool*/) {
     for (const Buffer& flags : messages) {
       ByteReader reader(flags.bytes(), "list of verdicts");
-      for (Member& member : members) member.finite &= reader.get<std::uint8_t>() != 0;
+      for (OpTensor& tensor : tensors) tensor.finite &= reader.get<std::uint8_t>() != 0;
     }
     return Buffer();
   };
-  const std::vector<int> others = plan.ranks_but({rank});
-  auto& stages = plan.operation().stages;
+  const std::vector<int> others = planner.ranks_except({rank});
+  auto& stages = planner.operation().stages;
+  stages.push_back({.loops = {{.to = others, .out = kResults, .iterations = 1, .run = send_flags}},
+                    .fence = true});
   stages.push_back(
-      {.legs = {{.to = others, .out = kResults, .turns = 1, .run = tell}}, .fence = true});
-  stages.push_back({.legs = {{.from = others, .in = kResults, .turns = 1, .run = hear}}});
+      {.loops = {{.from = others, .in = kResults, .iterations = 1, .run = receive_flags}}});
 }
 
 }  // namespace
@@ -85,58 +89,60 @@ Range scattered_range(std::size_t count, int rank, int size) {
   return {first, std::min(length, count - first)};
 }
 
-Plan plan_all_reduce(const PlanContext& context, std::vector<Request> parts,
+Plan plan_all_reduce(const PlanContext& context, std::vector<ResolvedPart> parts,
                      const ReduceOptions& options) {
-  Planner plan = begin(context, "all_reduce", parts, options);
-  for (Request& part : parts) {
+  Planner planner = begin_reduction(context, "all_reduce", parts, options);
+  for (ResolvedPart& part : parts) {
     check_in_place(part);
-    plan.add(std::move(part), {.reduces = true, .sums = sums(options.op)});
+    planner.add(std::move(part), {.reduces = true, .sums = is_sum_or_mean(options.op)});
   }
-  FactorReduction factors(plan, context, options.op);
-  plan.all_reduce(reducing(options.op, context.size));
-  factors.finish([](const Member& member) { return Range{0, member.x.count()}; });
-  return plan.finish();
+  FactorReduction factors(planner, context, options.op);
+  planner.all_reduce(reduction_spec(options.op, context.size));
+  factors.finish([](const OpTensor& tensor) { return Range{0, tensor.x.count()}; });
+  return planner.finish();
 }
 
-Plan plan_reduce_scatter(const PlanContext& context, std::vector<Request> parts,
+Plan plan_reduce_scatter(const PlanContext& context, std::vector<ResolvedPart> parts,
                          const ReduceOptions& options) {
   require(!options.reply_codec, "reduce_scatter has no way back, and so takes no reply_codec");
   const int size = context.size;
-  // In a residual of 8 bits, each rank's slice begins on a block of its own.
+  // In an 8-bit residual, each rank's slice begins on a block boundary.
   const auto stride = [size](const auto& part) {
     const auto feedback = part.codec.has_feedback() ? part.codec.feedback() : part.local.feedback();
     return round_up(ceil_div(part.x.count(), size),
                     feedback && feedback->bits == 8 ? Residual::kBlock : 1);
   };
-  Planner plan = begin(context, "reduce_scatter", parts, options);
+  Planner planner = begin_reduction(context, "reduce_scatter", parts, options);
   bool feedback = false;
-  for (Request& part : parts) {
+  for (ResolvedPart& part : parts) {
     const Range own = scattered_range(part.x.count(), context.rank, size);
     check_output(part, own.count);
     require(
-        lies_at(*part.out, part.x, own.first) || !part.out->overlaps(part.x),
+        is_view_at(*part.out, part.x, own.first) || !part.out->overlaps(part.x),
         "out must be this rank's own slice of the input, or lie wholly apart from it in memory");
-    const bool asks =
+    const bool needs_residual =
         (part.codec.has_feedback() && !part.codec.low_rank()) || part.local.has_feedback();
-    feedback = feedback || asks;
+    feedback = feedback || needs_residual;
     const std::size_t residual_count =
         stride(part) > ceil_div(part.x.count(), size) ? size * stride(part) : part.x.count();
-    plan.add(std::move(part),
-             {.residual_count = residual_count, .reduces = true, .sums = sums(options.op)});
+    planner.add(
+        std::move(part),
+        {.residual_count = residual_count, .reduces = true, .sums = is_sum_or_mean(options.op)});
   }
-  check_outputs_apart(plan.operation().members);
+  check_outputs_disjoint(planner.operation().tensors);
   const Ownership slices = [=](int rank) {
-    return [=](const Member& member) {
-      const Range range = scattered_range(member.x.count(), rank, size);
-      return Slice{range.count, range.first, 0, range.count == 0 ? 0 : rank * stride(member), rank};
+    return [=](const OpTensor& tensor) {
+      const Range range = scattered_range(tensor.x.count(), rank, size);
+      return Slice{range.count, range.first, 0, range.count == 0 ? 0 : rank * stride(tensor), rank};
     };
   };
-  FactorReduction factors(plan, context, options.op);
-  plan.reduce_to_owners(slices, {}, reducing(options.op, size));
-  factors.finish(
-      [&](const Member& member) { return scattered_range(member.x.count(), context.rank, size); });
-  if (feedback) share_verdicts(plan, context.rank);
-  return plan.finish();
+  FactorReduction factors(planner, context, options.op);
+  planner.reduce_to_owners(slices, {}, reduction_spec(options.op, size));
+  factors.finish([&](const OpTensor& tensor) {
+    return scattered_range(tensor.x.count(), context.rank, size);
+  });
+  if (feedback) exchange_finite_flags(planner, context.rank);
+  return planner.finish();
 }
 
 }  // namespace thinwire

@@ -13,30 +13,32 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Enough to keep a link full, and few enough that a pass stays cheap.
-constexpr std::size_t kMaxOverlapping = 32;
-// The turns of a stage that a device may be working on: a few batches, if chunks are small.
+// Operations in flight per queue: enough to keep a link full, and few enough that a pass is cheap.
+constexpr std::size_t kMaxInFlight = 32;
+// How many iterations of a stage a GPU may be working on: a few batches, if chunks are small.
 std::size_t max_pending(std::size_t chunk_bytes) {
   return std::clamp<std::size_t>((std::size_t{3} << 20) / chunk_bytes, 4, 48);
 }
-// How often a device is asked, while there is nothing else to do. It cannot wake the loop without
-// holding up its stream.
+// How often the GPU is polled while there is nothing else to do. The GPU cannot wake the event loop
+// without stalling its stream.
 constexpr Duration kDevicePoll = 50us;
-// An aborting rank is in a hurry, and its peers will name it whether or not they hear why.
+// How long an aborting rank waits for its close message to leave. This is short, because the peers
+// will name the rank in their errors even if they do not learn the reason.
 constexpr Duration kLingerAfterAbort = 500ms;
 // Progress is sampled this often per timeout.
 constexpr int kChecksPerTimeout = 16;
 
-// The second stage of every collective reads the peers' descriptions.
+// Whether the peers are known to have called the same operation. The second stage of every
+// collective compares their descriptions.
 bool agreed(const Operation& operation) {
-  return !operation.track.collective() || operation.stages[1].finished();
+  return !operation.queue.collective() || operation.stages[1].finished();
 }
 
 bool is_agreement(const Stage& stage) {
-  return stage.legs[0].in == kDescriptions || stage.legs[0].out == kDescriptions;
+  return stage.loops[0].in == kDescriptions || stage.loops[0].out == kDescriptions;
 }
 
-// The operation, and one of its tensors: number `line`, counting from 1.
+// Describes the operation and its tensor number `line`, counting from 1.
 std::string summarize(std::string_view description, std::size_t line = 1) {
   const auto lines = split(description, '\n');
   const std::size_t tensors = lines.size() - 1;
@@ -47,19 +49,21 @@ std::string summarize(std::string_view description, std::size_t line = 1) {
              printable(lines[line]));
 }
 
-bool follows(const Operation& later, const Operation& earlier) {
-  return std::ranges::any_of(later.members, [&](const Member& a) {
-    return std::ranges::any_of(earlier.members,
-                               [&](const Member& b) { return a.call.follows(b.call); });
+// Whether `later` needs the codec state that `earlier` will leave.
+bool needs_codec_state(const Operation& later, const Operation& earlier) {
+  return std::ranges::any_of(later.tensors, [&](const OpTensor& a) {
+    return std::ranges::any_of(earlier.tensors,
+                               [&](const OpTensor& b) { return a.call.follows(b.call); });
   });
 }
 
+// Whether `later` must wait for `earlier`, because of codec state or overlapping memory.
 bool depends_on(const Operation& later, const Operation& earlier) {
-  for (const Member& a : later.members) {
-    for (const Member& b : earlier.members) {
-      const TensorView& out = a.given_out();
-      if (a.call.follows(b.call) || (a.writes && out.overlaps(b.given_x())) ||
-          (b.writes && (a.given_x().overlaps(b.given_out()) || out.overlaps(b.given_out())))) {
+  for (const OpTensor& a : later.tensors) {
+    for (const OpTensor& b : earlier.tensors) {
+      const TensorView& out = a.user_out();
+      if (a.call.follows(b.call) || (a.writes && out.overlaps(b.user_x())) ||
+          (b.writes && (a.user_x().overlaps(b.user_out()) || out.overlaps(b.user_out())))) {
         return true;
       }
     }
@@ -67,27 +71,26 @@ bool depends_on(const Operation& later, const Operation& earlier) {
   return false;
 }
 
-// Queues that an older operation has not finished with.
-class Claims {
+// The channels that earlier stages have not finished with, as one bit mask for each peer.
+class ChannelClaims {
  public:
-  explicit Claims(int size) : claimed_(size) {}
+  explicit ChannelClaims(int size) : claimed_(size) {}
 
-  /// Claims the stage's queues, and says whether they were all free.
+  /// Claims the stage's channels, and returns whether they were all free.
   bool claim(const Stage& stage) {
     bool free = true;
-    for_each_queue(stage,
-                   [&](unsigned& claimed, unsigned queue) { free &= (claimed & queue) == 0; });
-    for_each_queue(stage, [](unsigned& claimed, unsigned queue) { claimed |= queue; });
+    for_each_channel(stage, [&](unsigned& claimed, unsigned bit) { free &= (claimed & bit) == 0; });
+    for_each_channel(stage, [](unsigned& claimed, unsigned bit) { claimed |= bit; });
     return free;
   }
 
  private:
   template <class Visit>
-  void for_each_queue(const Stage& stage, Visit visit) {
-    for (const Leg& leg : stage.legs) {
-      if (leg.finished()) continue;
-      for (const int peer : leg.from) visit(claimed_[peer], 1U << leg.in);
-      for (const int peer : leg.to) visit(claimed_[peer], 1U << (Channels::kChannels + leg.out));
+  void for_each_channel(const Stage& stage, Visit visit) {
+    for (const ChunkLoop& loop : stage.loops) {
+      if (loop.finished()) continue;
+      for (const int peer : loop.from) visit(claimed_[peer], 1U << loop.in);
+      for (const int peer : loop.to) visit(claimed_[peer], 1U << (Channels::kChannels + loop.out));
     }
   }
 
@@ -96,17 +99,19 @@ class Claims {
 
 }  // namespace
 
-MismatchError disagreement(int rank, std::string_view ours, int peer, std::string_view theirs) {
-  const auto our_lines = split(ours, '\n');
-  const auto their_lines = split(theirs, '\n');
-  const auto differing = std::ranges::mismatch(our_lines, their_lines).in1 - our_lines.begin();
+MismatchError mismatch_error(int rank, std::string_view own_description, int peer,
+                             std::string_view peer_description) {
+  const auto own_lines = split(own_description, '\n');
+  const auto peer_lines = split(peer_description, '\n');
+  const auto differing = std::ranges::mismatch(own_lines, peer_lines).in1 - own_lines.begin();
   const std::size_t line = std::max<std::size_t>(differing, 1);
-  return MismatchError(cat("ranks disagree: rank ", rank, " called ", summarize(ours, line),
-                           ", but rank ", peer, " called ", summarize(theirs, line)));
+  return MismatchError(cat("ranks disagree: rank ", rank, " called ",
+                           summarize(own_description, line), ", but rank ", peer, " called ",
+                           summarize(peer_description, line)));
 }
 
 Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
-    : loop_(*endpoint.loop),
+    : event_loop_(*endpoint.loop),
       rank_(endpoint.rank),
       size_(endpoint.size),
       max_pending_(max_pending(endpoint.chunk_bytes)),
@@ -114,17 +119,17 @@ Scheduler::Scheduler(Endpoint& endpoint, const GroupOptions& options)
       call_timeout_(timeout_ + options.heartbeat_timeout.value_or(SilenceMonitor::kReportAfter)),
       on_failure_(endpoint.on_failure),
       channels_(endpoint),
-      service_(channels_, endpoint, [this] { pump_after({}, resuming_); }),
+      service_(channels_, endpoint, [this] { pump_after({}, pump_scheduled_); }),
       silence_(channels_, endpoint, options) {
   for (int peer = 0; peer < size_; ++peer) {
-    if (peer != rank_) others_.push_back(peer);
+    if (peer != rank_) peers_.push_back(peer);
   }
 }
 
 void Scheduler::start() {
   channels_.start([this] { pump(); });
   heartbeat();
-  watch_progress();
+  check_timeouts();
 }
 
 void Scheduler::submit(std::unique_ptr<Operation> operation, const Promise& promise) {
@@ -132,46 +137,49 @@ void Scheduler::submit(std::unique_ptr<Operation> operation, const Promise& prom
     operation.reset();
     return promise.finish(error_);
   }
-  if (operation->track.collective()) add_agreement(*operation);
-  if (running_.empty()) last_progress_ = loop_.now();
+  if (operation->queue.collective()) add_agreement(*operation);
+  if (running_.empty()) last_progress_ = event_loop_.now();
   running_.push_back({std::move(operation), promise, false, std::vector<std::uint64_t>(size_)});
   pump();
 }
 
-// Descriptions travel beside the first chunks, so agreeing costs no trip of its own.
+// Descriptions travel together with the first chunks, so the check costs no extra round trip.
 void Scheduler::add_agreement(Operation& operation) {
-  const std::string& ours = operation.description;
-  const auto tell = [&ours](auto /*messages*/, const BufferPool& pool) {
-    return pool.copy(bytes_of(ours));
+  const std::string& own_description = operation.description;
+  const auto send_description = [&own_description](auto /*messages*/, const BufferPool& pool) {
+    return pool.copy(bytes_of(own_description));
   };
-  const auto compare = [&ours, this](std::span<const Buffer> messages, auto& /*pool*/) {
+  const auto compare = [&own_description, this](std::span<const Buffer> messages, auto& /*pool*/) {
     for (std::size_t i = 0; i < messages.size(); ++i) {
-      const std::string_view theirs = text_of(messages[i].bytes());
-      if (theirs != ours) throw disagreement(rank_, ours, others_[i], theirs);
+      const std::string_view peer_description = text_of(messages[i].bytes());
+      if (peer_description != own_description)
+        throw mismatch_error(rank_, own_description, peers_[i], peer_description);
     }
     return Buffer();
   };
-  const Leg telling{.to = others_, .out = kDescriptions, .turns = 1, .run = tell};
-  const Leg comparing{.from = others_, .in = kDescriptions, .turns = 1, .run = compare};
-  operation.stages.insert(operation.stages.begin(), {Stage{{telling}}, Stage{{comparing}}});
+  const ChunkLoop send_loop{
+      .to = peers_, .out = kDescriptions, .iterations = 1, .run = send_description};
+  const ChunkLoop compare_loop{
+      .from = peers_, .in = kDescriptions, .iterations = 1, .run = compare};
+  operation.stages.insert(operation.stages.begin(), {Stage{{send_loop}}, Stage{{compare_loop}}});
 }
 
 void Scheduler::pump() {
   if (!left_) {
     try {
-      const auto calls = [this](int peer) {
+      const auto has_new_call = [this](int peer) {
         return channels_.available(peer, kDescriptions) + channels_.available(peer, kNeighbours) >
                0;
       };
-      if (retired_ && running_.empty() && std::ranges::any_of(others_, calls))
+      if (retired_ && running_.empty() && std::ranges::any_of(peers_, has_new_call))
         throw Error("it closed its group");
       const bool served = service_.pump();
-      const bool moved = take_turns();
+      const bool progressed = advance_operations();
       channels_.flush();
-      const bool ended = retire_ended();
-      const bool more = served || (!running_.empty() && (moved || ended));
-      if (more) pump_after({}, resuming_);
-      if (!more && awaits_device_) pump_after(kDevicePoll, polling_);
+      const bool ended = complete_ended();
+      const bool more = served || (!running_.empty() && (progressed || ended));
+      if (more) pump_after({}, pump_scheduled_);
+      if (!more && awaits_device_) pump_after(kDevicePoll, poll_scheduled_);
     } catch (const std::exception&) {
       fail(std::current_exception());
     }
@@ -179,67 +187,69 @@ void Scheduler::pump() {
   if (closing_ && running_.empty() && service_.idle()) {
     leave(std::make_exception_ptr(Error("it closed its group")));
   }
-  if (left_ && channels_.alone()) gone_.finish();
+  if (left_ && channels_.alone()) disconnected_.finish();
 }
 
 void Scheduler::pump_after(Duration delay, bool& scheduled) {
   if (std::exchange(scheduled, true)) return;
-  after(delay, [this, &scheduled] {
+  schedule(delay, [this, &scheduled] {
     scheduled = false;
     pump();
   });
 }
 
-bool Scheduler::take_turns() {
+bool Scheduler::advance_operations() {
   awaits_device_ = false;
   if (running_.empty()) return false;
-  Claims claims(size_);
-  bool moved = false;
-  std::vector<std::uint8_t> overlapping(Track::count(size_));
+  ChannelClaims claims(size_);
+  bool progressed = false;
+  std::vector<std::uint8_t> in_flight(OpQueue::count(size_));
   for (std::size_t index = 0; index < running_.size(); ++index) {
     Running& running = running_[index];
     Operation& operation = *running.operation;
-    std::uint8_t& on_track = overlapping[operation.track.number];
-    if (on_track == kMaxOverlapping) continue;
+    std::uint8_t& queue_in_flight = in_flight[operation.queue.number];
+    if (queue_in_flight == kMaxInFlight) continue;
     const bool awaits_inputs = operation.device && !operation.device->inputs_ready();
     awaits_device_ |= awaits_inputs;
     if (!running.begun && (awaits_inputs || !can_begin(index))) {
-      on_track = kMaxOverlapping;
+      // Later operations in the same queue must not begin either.
+      queue_in_flight = kMaxInFlight;
       continue;
     }
-    ++on_track;
+    ++queue_in_flight;
     if (!std::exchange(running.begun, true)) {
       operation.activity.begin_execution();
-      for (Member& member : operation.members) member.call.open();
+      for (OpTensor& tensor : operation.tensors) tensor.call.open();
     }
     bool worked = false;
-    bool unfinished = false;  // Agreement aside, which no fence waits for.
+    // Whether an earlier stage is unfinished. Fences do not wait for the agreement stages.
+    bool unfinished = false;
     bool fenced = false;
     for (Stage& stage : operation.stages) {
       if (stage.finished()) continue;
-      const bool held = fenced || (stage.fence && unfinished);
+      const bool blocked = fenced || (stage.fence && unfinished);
       fenced |= stage.fence;
       unfinished |= !is_agreement(stage);
-      if (!claims.claim(stage) || held) continue;
-      // A turn on a device only queues work, so the next one follows at once.
-      while (take_turn(operation, stage)) {
+      if (!claims.claim(stage) || blocked) continue;
+      // An iteration on a GPU only queues work, so the next iteration can follow at once.
+      while (run_iteration(operation, stage)) {
         worked = true;
         if (!stage.unsent.back().second.pending) break;
       }
       worked |= send_ready(running, stage);
     }
-    moved |= worked;
+    progressed |= worked;
     if (!worked) operation.activity.stall();
     if (operation.activity) operation.activity.set_sending(!has_sent(running));
   }
-  if (moved) last_progress_ = loop_.now();
-  return moved;
+  if (progressed) last_progress_ = event_loop_.now();
+  return progressed;
 }
 
 bool Scheduler::can_begin(std::size_t index) const {
   if (const auto& ready = running_[index].operation->may_begin; ready && !ready()) return false;
   const auto needs_state_of = [&](const auto& earlier) {
-    return follows(*running_[index].operation, *earlier);
+    return needs_codec_state(*running_[index].operation, *earlier);
   };
   if (std::ranges::any_of(uncommitted_, needs_state_of)) return false;
   return std::none_of(running_.begin(), running_.begin() + static_cast<std::ptrdiff_t>(index),
@@ -248,47 +258,48 @@ bool Scheduler::can_begin(std::size_t index) const {
                       });
 }
 
-bool Scheduler::has_room(const Leg& leg) const {
-  return std::ranges::all_of(leg.to, [&](int peer) { return channels_.can_send(peer, leg.out); });
+bool Scheduler::has_room(const ChunkLoop& loop) const {
+  return std::ranges::all_of(loop.to, [&](int peer) { return channels_.can_send(peer, loop.out); });
 }
 
-bool Scheduler::take_turn(Operation& operation, Stage& stage) {
+bool Scheduler::run_iteration(Operation& operation, Stage& stage) {
   if (stage.exhausted() || stage.unsent.size() == max_pending_) return false;
-  Leg& leg = stage.current();
-  // A peer's chunks mean nothing until it is known to be in the same operation.
-  const bool may_read = leg.from.empty() || leg.in == kDescriptions || agreed(operation);
-  const auto has_message = [&](int peer) { return channels_.available(peer, leg.in) > 0; };
-  if (!may_read || !std::ranges::all_of(leg.from, has_message) || !has_room(leg)) return false;
+  ChunkLoop& loop = stage.current();
+  // A peer's chunks cannot be interpreted until the peer is known to be in the same operation.
+  const bool may_read = loop.from.empty() || loop.in == kDescriptions || agreed(operation);
+  const auto has_message = [&](int peer) { return channels_.available(peer, loop.in) > 0; };
+  if (!may_read || !std::ranges::all_of(loop.from, has_message) || !has_room(loop)) return false;
 
-  for (const int peer : leg.from) messages_.push_back(channels_.take(peer, leg.in));
-  ++leg.done;
-  ++stage.turn;
-  const trace::Activity::Step step(operation.activity, leg.activity);
-  stage.unsent.emplace_back(&leg, leg.run(messages_, channels_.pool()));
+  for (const int peer : loop.from) messages_.push_back(channels_.take(peer, loop.in));
+  ++loop.done;
+  ++stage.cursor;
+  const trace::Activity::Step step(operation.activity, loop.activity);
+  stage.unsent.emplace_back(&loop, loop.run(messages_, channels_.pool()));
   messages_.clear();
   return true;
 }
 
 bool Scheduler::send_ready(Running& running, Stage& stage) {
-  // Work that no peer waits for is left to fill its batch, as long as more turns can come.
+  // GPU work that no peer waits for is not launched until its batch is full, as long as more
+  // iterations can come.
   const auto is_urgent = [&] {
     return stage.exhausted() || stage.unsent.size() == max_pending_ ||
-           std::ranges::any_of(stage.legs, [](const Leg& leg) { return !leg.to.empty(); });
+           std::ranges::any_of(stage.loops, [](const ChunkLoop& loop) { return !loop.to.empty(); });
   };
   std::size_t count = 0;
-  for (auto& [leg, outcome] : stage.unsent) {
-    if (outcome.pending && is_urgent()) outcome.pending->batch().launch();
-    const bool ready = !outcome.pending || outcome.pending->batch().ready();
-    awaits_device_ |= !ready && outcome.pending->batch().launched();
-    if (!ready || !has_room(*leg)) break;
-    if (outcome.pending) outcome.pending->finish();
-    for (const int peer : leg->to) {
-      channels_.send(peer, leg->out, outcome.message);
+  for (auto& [loop, output] : stage.unsent) {
+    if (output.pending && is_urgent()) output.pending->batch().launch();
+    const bool ready = !output.pending || output.pending->batch().ready();
+    awaits_device_ |= !ready && output.pending->batch().launched();
+    if (!ready || !has_room(*loop)) break;
+    if (output.pending) output.pending->finish();
+    for (const int peer : loop->to) {
+      channels_.send(peer, loop->out, output.message);
       if (peer == rank_) continue;
       running.sent_through[peer] = channels_.counters(peer).queued;
       running.operation->activity.set_sending(true);
     }
-    ++leg->sent;
+    ++loop->sent;
     ++count;
   }
   stage.unsent.erase(stage.unsent.begin(),
@@ -296,59 +307,60 @@ bool Scheduler::send_ready(Running& running, Stage& stage) {
   return count > 0;
 }
 
-// A peer that has gone fails an operation only if it had not done its share: a rank may exit as
-// soon as its own last operation ends.
+// A peer that has disconnected fails an operation only if the peer had not done its part: a rank
+// may exit as soon as its own last operation ends.
 void Scheduler::check_peers(const Operation& operation) const {
-  for (const int peer : others_) {
+  for (const int peer : peers_) {
     const auto& departure = channels_.departure(peer);
     if (!departure) continue;
     std::exception_ptr reason;
     if (departure->close_message) {
       ByteReader reader(departure->close_message->bytes(), "farewell");
-      const bool missed_it = reader.get<std::uint64_t>() <= collectives_completed_;
+      const bool left_before_this = reader.get<std::uint64_t>() <= collectives_completed_;
       reason = get_error(reader);
-      if (missed_it && operation.track.collective()) std::rethrow_exception(reason);
+      if (left_before_this && operation.queue.collective()) std::rethrow_exception(reason);
     }
-    if (!needs(operation, peer)) continue;
+    if (!needs_peer(operation, peer)) continue;
     if (reason) std::rethrow_exception(reason);
     throw PeerLostError(peer, cat("rank ", rank_, " lost rank ", peer, ": ", departure->why));
   }
 }
 
-bool Scheduler::needs(const Operation& operation, int peer) const {
-  const auto lists = [peer](const std::vector<int>& ranks) {
+bool Scheduler::needs_peer(const Operation& operation, int peer) const {
+  const auto has_peer = [peer](const std::vector<int>& ranks) {
     return std::ranges::find(ranks, peer) != ranks.end();
   };
-  const auto needed_by = [&](const Leg& leg) {
-    const bool is_owed =
-        lists(leg.from) && channels_.available(peer, leg.in) < leg.turns - leg.done;
-    return !leg.finished() && (lists(leg.to) || is_owed);
+  const auto needed_by = [&](const ChunkLoop& loop) {
+    const bool awaits_messages =
+        has_peer(loop.from) && channels_.available(peer, loop.in) < loop.iterations - loop.done;
+    return !loop.finished() && (has_peer(loop.to) || awaits_messages);
   };
   return std::ranges::any_of(operation.stages, [&](const Stage& stage) {
-    return std::ranges::any_of(stage.legs, needed_by);
+    return std::ranges::any_of(stage.loops, needed_by);
   });
 }
 
 bool Scheduler::has_sent(const Running& running) const {
-  return std::ranges::all_of(others_, [&](int peer) {
+  return std::ranges::all_of(peers_, [&](int peer) {
     return channels_.departure(peer) || channels_.counters(peer).sent >= running.sent_through[peer];
   });
 }
 
-// Its messages must be out of this process too, which may exit without closing the group.
+// The operation's messages must have left this process too, because the process may exit without
+// closing the group.
 bool Scheduler::has_ended(const Running& running) const {
   check_peers(*running.operation);
   return running.begun && std::ranges::all_of(running.operation->stages, &Stage::finished) &&
          has_sent(running);
 }
 
-bool Scheduler::retire_ended() {
+bool Scheduler::complete_ended() {
   const std::uint64_t before = completed_;
-  std::vector<bool> held_up(Track::count(size_));
+  std::vector<bool> blocked(OpQueue::count(size_));
   for (auto running = running_.begin(); running != running_.end();) {
-    const Track track = running->operation->track;
-    if (held_up[track.number] || !has_ended(*running)) {
-      held_up[track.number] = true;
+    const OpQueue queue = running->operation->queue;
+    if (blocked[queue.number] || !has_ended(*running)) {
+      blocked[queue.number] = true;
       ++running;
       continue;
     }
@@ -356,8 +368,8 @@ bool Scheduler::retire_ended() {
     const Promise promise = running->promise;
     running = running_.erase(running);
     ++completed_;
-    collectives_completed_ += track.collective();
-    last_progress_ = loop_.now();
+    collectives_completed_ += queue.collective();
+    last_progress_ = event_loop_.now();
     promise.finish();
   }
   return completed_ != before;
@@ -370,9 +382,9 @@ void Scheduler::commit(std::unique_ptr<Operation> operation) {
     return;
   }
   const auto advance_streams = [](Operation& ended) {
-    for (Member& member : ended.members) member.call.commit(member.finite);
+    for (OpTensor& tensor : ended.tensors) tensor.call.commit(tensor.finite);
   };
-  if (operation->track.number == Track::neighbours().number) {
+  if (operation->queue.number == OpQueue::neighbours().number) {
     for (const auto& earlier : std::exchange(uncommitted_, {})) advance_streams(*earlier);
   }
   advance_streams(*operation);
@@ -393,14 +405,14 @@ void Scheduler::retire() {
 
 void Scheduler::abort(const std::string& why) {
   fail(std::make_exception_ptr(Error(why)));
-  after(kLingerAfterAbort, [this] { hang_up(); });
+  schedule(kLingerAfterAbort, [this] { disconnect_all(); });
 }
 
 void Scheduler::fail(const std::exception_ptr& error) {
   if (error_) return;
   error_ = error;
   if (on_failure_) on_failure_();
-  // First the streams are released and the peers told, as a caller who wakes may at once exit.
+  // Release the codec state and tell the peers first, because a caller that wakes may exit at once.
   std::vector<Promise> promises;
   for (const Running& running : running_) promises.push_back(running.promise);
   running_.clear();
@@ -412,32 +424,32 @@ void Scheduler::fail(const std::exception_ptr& error) {
 
 void Scheduler::leave(const std::exception_ptr& reason) {
   if (std::exchange(left_, true)) return;
-  // The farewell may be behind much data, or an outage.
-  after(timeout_, [this] { hang_up(); });
+  // The close message may be delayed by a lot of queued data, or by an outage.
+  schedule(timeout_, [this] { disconnect_all(); });
   ByteWriter close_message;
   put_error(close_message.put(collectives_completed_), reason, rank_);
   channels_.leave(channels_.pool().copy(close_message.bytes()));
   service_.stop(reason);
-  if (channels_.alone()) gone_.finish();
+  if (channels_.alone()) disconnected_.finish();
 }
 
-void Scheduler::hang_up() {
+void Scheduler::disconnect_all() {
   channels_.disconnect_all();
-  gone_.finish();
+  disconnected_.finish();
 }
 
-void Scheduler::watch_progress() {
+void Scheduler::check_timeouts() {
   if (left_) return;
-  after(timeout_ / kChecksPerTimeout, [this] { watch_progress(); });
+  schedule(timeout_ / kChecksPerTimeout, [this] { check_timeouts(); });
   const std::uint64_t progress_counter = channels_.progress_counter();
-  if (std::exchange(odometer_, progress_counter) != progress_counter)
-    last_progress_ = last_traffic_ = loop_.now();
+  if (std::exchange(last_progress_counter_, progress_counter) != progress_counter)
+    last_progress_ = last_traffic_ = event_loop_.now();
   service_.expire(last_traffic_, call_timeout_);
-  if (running_.empty() || loop_.now() - last_progress_ < timeout_) return;
+  if (running_.empty() || event_loop_.now() - last_progress_ < timeout_) return;
   const Operation& stuck = *running_.front().operation;
-  for (const int peer : others_) {
-    // A collective may be waiting for a rank that in turn waits for the silent one.
-    const bool involved = stuck.track.collective() || needs(stuck, peer);
+  for (const int peer : peers_) {
+    // A collective may be waiting for a rank that in turn waits for the silent peer.
+    const bool involved = stuck.queue.collective() || needs_peer(stuck, peer);
     if (!involved || !channels_.connected(peer) || !silence_.is_silent(peer)) continue;
     silence_.disconnect(peer);
     return fail(service_.loss_of(peer));
@@ -450,49 +462,51 @@ void Scheduler::watch_progress() {
 std::vector<int> Scheduler::awaited_ranks(const Operation& operation) const {
   std::set<int> ranks;
   for (const Stage& stage : operation.stages) {
-    for (const Leg& leg : stage.legs) {
-      if (leg.exhausted() || (!agreed(operation) && leg.in != kDescriptions)) continue;
-      for (const int peer : leg.from) {
-        if (channels_.available(peer, leg.in) == 0) ranks.insert(peer);
+    for (const ChunkLoop& loop : stage.loops) {
+      if (loop.exhausted() || (!agreed(operation) && loop.in != kDescriptions)) continue;
+      for (const int peer : loop.from) {
+        if (channels_.available(peer, loop.in) == 0) ranks.insert(peer);
       }
-      if (!operation.track.collective()) ranks.insert(leg.to.begin(), leg.to.end());
+      if (!operation.queue.collective()) ranks.insert(loop.to.begin(), loop.to.end());
     }
   }
   ranks.erase(rank_);
-  return ranks.empty() ? others_ : std::vector(ranks.begin(), ranks.end());
+  return ranks.empty() ? peers_ : std::vector(ranks.begin(), ranks.end());
 }
 
 void Scheduler::heartbeat() {
-  if (gone().done() || others_.empty()) return;
-  after(silence_.period(), [this] { heartbeat(); });
-  silence_.beat([this](int peer) { return need_of(peer); });
+  if (disconnected().done() || peers_.empty()) return;
+  schedule(silence_.period(), [this] { heartbeat(); });
+  silence_.tick([this](int peer) { return dependency_on(peer); });
   pump();
 }
 
-SilenceMonitor::Need Scheduler::need_of(int peer) const {
-  using Need = SilenceMonitor::Need;
-  // A socket that is closed during an outage would be reset, and lose what it still holds.
+SilenceMonitor::Dependency Scheduler::dependency_on(int peer) const {
+  using Dependency = SilenceMonitor::Dependency;
+  // A socket that is closed during an outage would be reset, and lose the data that it still holds.
   if (left_)
-    return error_ || channels_.has_received_all(peer) ? Need::kNothingMore : Need::kLastReceipt;
+    return error_ || channels_.has_received_all(peer) ? Dependency::kFinished
+                                                      : Dependency::kDraining;
   const auto awaits_peer = [&](const Running& running) {
-    return needs(*running.operation, peer) ||
+    return needs_peer(*running.operation, peer) ||
            channels_.counters(peer).sent < running.sent_through[peer];
   };
-  return service_.in_use() || std::ranges::any_of(running_, awaits_peer) ? Need::kAwaited
-                                                                         : Need::kNothingYet;
+  return service_.in_use() || std::ranges::any_of(running_, awaits_peer) ? Dependency::kWaiting
+                                                                         : Dependency::kNone;
 }
 
-void Scheduler::after(Duration delay, EventLoop::Task task) {
+void Scheduler::schedule(Duration delay, EventLoop::Task task) {
   auto guarded = [weak = weak_from_this(), task = std::move(task)] {
     if (const auto self = weak.lock()) task();
   };
-  delay > Duration() ? loop_.post_after(delay, std::move(guarded)) : loop_.post(std::move(guarded));
+  delay > Duration() ? event_loop_.post_after(delay, std::move(guarded))
+                     : event_loop_.post(std::move(guarded));
 }
 
 GroupStats Scheduler::stats() const {
   GroupStats stats{completed_, std::vector<std::uint64_t>(size_),
                    std::vector<std::uint64_t>(size_)};
-  for (const int peer : others_) {
+  for (const int peer : peers_) {
     stats.bytes_sent_to[peer] = channels_.counters(peer).sent;
     stats.bytes_received_from[peer] = channels_.counters(peer).received;
   }

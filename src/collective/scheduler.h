@@ -1,5 +1,7 @@
 #pragma once
 
+// The scheduler, which runs a group's planned operations and handles their failures.
+
 #include <deque>
 #include <memory>
 
@@ -10,101 +12,118 @@
 
 namespace thinwire {
 
-/// Runs one rank's operations over its channels: a state machine that lives on the event loop.
+/// Runs one rank's operations over its channels. It is a state machine that lives on the event
+/// loop.
 ///
-/// Each pass gives every stage one turn if its messages are there and its windows have room, and
-/// then lets the loop move bytes. That is all it takes for encoding, the wire and decoding to
-/// overlap, within an operation and across several. A queue serves operations strictly in order, so
-/// messages need no tags, and the oldest operation never waits for a younger one. Sends to each
-/// peer, and receipts from it, form tracks of their own beside that of the collectives.
+/// Each pass runs one iteration of every stage whose input messages have arrived and whose output
+/// channels have room, and then lets the event loop move bytes. This makes encoding, transmission
+/// and decoding overlap, within an operation and across several. A channel serves operations
+/// strictly in order, so messages need no tags, and the oldest operation never waits for a younger
+/// one. Sends to each peer, and receives from each peer, have an `OpQueue` of their own beside the
+/// collectives' queue.
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
   Scheduler(Endpoint& endpoint, const GroupOptions& options);
 
   void start();
   void submit(std::unique_ptr<Operation> operation, const Promise& promise);
-  /// Leaves once the submitted operations have ended: by themselves if told to `drain`, or else
-  /// now.
+  /// Leaves the group. With `drain`, waits for the submitted operations first. Otherwise fails
+  /// them.
   void close(bool drain);
+  /// As `Group::retire`.
   void retire();
   void abort(const std::string& why);
 
-  /// Done once every connection has closed. Any thread may ask.
-  Future gone() const { return gone_.future(); }
+  /// Completes once every connection has closed. Any thread may call this.
+  Future disconnected() const { return disconnected_.future(); }
   GroupStats stats() const;
   RpcService& service() { return service_; }
 
  private:
+  /// An operation that has been submitted and has not ended.
   struct Running {
     std::unique_ptr<Operation> operation;
     Promise promise;
     bool begun = false;
-    /// For each peer, the count of bytes sent at which its last message so far will have left.
+    /// For each peer, the value of the sent-bytes counter at which the operation's latest message
+    /// will have left.
     std::vector<std::uint64_t> sent_through;
   };
 
+  /// Prepends two stages, which send the description to all peers and compare theirs with it.
   void add_agreement(Operation& operation);
+  /// Runs one pass, and schedules another if there may be more to do.
   void pump();
-  bool take_turns();
+  /// Returns whether any operation made progress.
+  bool advance_operations();
   bool can_begin(std::size_t index) const;
-  bool has_room(const Leg& leg) const;
-  /// Both return whether they did anything.
-  bool take_turn(Operation& operation, Stage& stage);
+  bool has_room(const ChunkLoop& loop) const;
+  /// These two return whether they made progress.
+  bool run_iteration(Operation& operation, Stage& stage);
   bool send_ready(Running& running, Stage& stage);
+  /// Throws if a peer that the operation still needs has disconnected.
   void check_peers(const Operation& operation) const;
-  bool needs(const Operation& operation, int peer) const;
+  bool needs_peer(const Operation& operation, int peer) const;
+  /// Whether all the operation's messages so far have left this process.
   bool has_sent(const Running& running) const;
   bool has_ended(const Running& running) const;
-  /// Returns whether there were any.
-  bool retire_ended();
+  /// Removes the operations that have ended and completes their futures. Returns whether there were
+  /// any.
+  bool complete_ended();
+  /// Commits the codec state of an operation that has ended, or defers that if it is `continued`.
   void commit(std::unique_ptr<Operation> operation);
 
-  /// Ends every operation, now and later, with `error`, and leaves.
+  /// Fails every running and future operation with `error`, and leaves the group.
   void fail(const std::exception_ptr& error);
+  /// Sends the peers a close message with `reason`.
   void leave(const std::exception_ptr& reason);
-  void watch_progress();
+  /// Runs periodically, and fails the group once nothing has progressed for the timeout.
+  void check_timeouts();
   std::vector<int> awaited_ranks(const Operation& operation) const;
   void heartbeat();
-  SilenceMonitor::Need need_of(int peer) const;
-  /// Runs a task later, unless the scheduler is gone by then.
-  void after(Duration delay, EventLoop::Task task);
-  /// Calls `pump` later, unless `scheduled` says that such a call is already due.
+  SilenceMonitor::Dependency dependency_on(int peer) const;
+  /// Runs a task after `delay`, unless the scheduler has been destroyed by then.
+  void schedule(Duration delay, EventLoop::Task task);
+  /// Calls `pump` after `delay`, unless `scheduled` says that such a call is already due.
   void pump_after(Duration delay, bool& scheduled);
-  void hang_up();
+  void disconnect_all();
 
-  EventLoop& loop_;
+  EventLoop& event_loop_;
   const int rank_;
   const int size_;
-  const std::size_t max_pending_;
+  const std::size_t max_pending_;  // The most unsent iterations of a stage.
   const Duration timeout_;
-  const Duration call_timeout_;  // Longer, so that a server's own timeout is heard first.
-  std::vector<int> others_;
+  // For RPCs. Longer than `timeout_`, so that a server's own timeout is reported first.
+  const Duration call_timeout_;
+  std::vector<int> peers_;  // All ranks except this one.
   std::function<void()> on_failure_;
   Channels channels_;
   RpcService service_;
   SilenceMonitor silence_;
 
   std::deque<Running> running_;
-  std::vector<std::unique_ptr<Operation>> uncommitted_;  // They have ended, and are `continued`.
+  // Operations that have ended, and are `continued`.
+  std::vector<std::unique_ptr<Operation>> uncommitted_;
   std::uint64_t completed_ = 0;
   std::uint64_t collectives_completed_ = 0;
-  std::vector<Buffer> messages_;
-  bool resuming_ = false;
+  std::vector<Buffer> messages_;  // The inputs of the current iteration.
+  bool pump_scheduled_ = false;   // Whether an immediate `pump` is scheduled.
   bool awaits_device_ = false;
-  bool polling_ = false;
+  bool poll_scheduled_ = false;  // Whether a `pump` is scheduled to poll the GPU.
 
-  std::uint64_t odometer_ = 0;
-  Duration last_progress_{};
-  Duration last_traffic_{};
+  std::uint64_t last_progress_counter_ = 0;  // The channels' progress counter at the last check.
+  Duration last_progress_{};                 // When an operation or the channels last progressed.
+  Duration last_traffic_{};                  // When the channels last progressed.
 
   std::exception_ptr error_;
   bool retired_ = false;
   bool closing_ = false;
-  bool left_ = false;
-  Promise gone_;
+  bool left_ = false;  // Whether this rank has queued its close message.
+  Promise disconnected_;
 };
 
-/// Names both sides, and the first line in which their descriptions differ.
-MismatchError disagreement(int rank, std::string_view ours, int peer, std::string_view theirs);
+/// Builds an error that names both ranks, and the first line in which their descriptions differ.
+MismatchError mismatch_error(int rank, std::string_view own_description, int peer,
+                             std::string_view peer_description);
 
 }  // namespace thinwire

@@ -8,7 +8,7 @@
 namespace thinwire {
 namespace {
 
-constexpr int kBeatsPerLimit = 20;
+constexpr int kHeartbeatsPerLimit = 20;
 
 }  // namespace
 
@@ -18,11 +18,12 @@ SilenceMonitor::SilenceMonitor(Channels& channels, const Endpoint& endpoint,
       rank_(endpoint.rank),
       timeout_(std::max(options.timeout, kReportAfter)),
       heartbeat_timeout_(options.heartbeat_timeout),
-      period_(std::min(heartbeat_timeout_.value_or(kReportAfter), kReportAfter) / kBeatsPerLimit),
+      period_(std::min(heartbeat_timeout_.value_or(kReportAfter), kReportAfter) /
+              kHeartbeatsPerLimit),
       warn_(endpoint.warn),
       peers_(endpoint.size) {}
 
-void SilenceMonitor::beat(const std::function<Need(int peer)>& need_of) {
+void SilenceMonitor::tick(const std::function<Dependency(int peer)>& dependency_on) {
   std::vector<int> fallen_silent;
   std::vector<int> recovered;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
@@ -32,10 +33,10 @@ void SilenceMonitor::beat(const std::function<Need(int peer)>& need_of) {
     if (const std::uint64_t heard = channels_.counters(peer).heard; heard != state.heard) {
       state = {.heard = heard};
     } else {
-      const Need need = need_of(peer);
+      const Dependency dependency = dependency_on(peer);
       state.silence += period_;
-      state.awaited = need == Need::kNothingYet ? Duration() : state.awaited + period_;
-      if (is_overdue(state, need)) {
+      state.awaited = dependency == Dependency::kNone ? Duration() : state.awaited + period_;
+      if (is_overdue(state, dependency)) {
         disconnect(peer);
         continue;
       }
@@ -55,10 +56,10 @@ void SilenceMonitor::beat(const std::function<Need(int peer)>& need_of) {
     warn_(cat("rank ", rank_, " hears from ", describe_ranks(recovered), " again"));
 }
 
-bool SilenceMonitor::is_overdue(const Peer& peer, Need need) const {
+bool SilenceMonitor::is_overdue(const Peer& peer, Dependency dependency) const {
   if (heartbeat_timeout_) return peer.silence >= *heartbeat_timeout_;
-  if (need == Need::kLastReceipt) return peer.silence >= timeout_;
-  if (need == Need::kNothingMore) return peer.silence >= kReportAfter;
+  if (dependency == Dependency::kDraining) return peer.silence >= timeout_;
+  if (dependency == Dependency::kFinished) return peer.silence >= kReportAfter;
   return peer.awaited >= timeout_;
 }
 

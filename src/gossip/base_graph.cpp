@@ -1,4 +1,5 @@
-// Takezawa, Sato, Bao, Niwa and Yamada, "Beyond Exponential Graph" (NeurIPS 2023).
+// The Base-(k+1) graph, from Takezawa, Sato, Bao, Niwa and Yamada, "Beyond Exponential Graph"
+// (NeurIPS 2023).
 
 #include <algorithm>
 
@@ -8,7 +9,7 @@
 namespace thinwire::topology {
 namespace {
 
-// So many ranks, evenly spaced.
+// `size` ranks, `stride` apart, from rank `first` on.
 struct Block {
   int at(int index) const { return first + index * stride; }
   Block part(int skipped, int count) const { return {at(skipped), count, stride}; }
@@ -18,7 +19,8 @@ struct Block {
   int stride = 1;
 };
 
-// The fewest factors of at most `limit`, for a number that has some.
+// Factors `number` into as few factors of at most `limit` as possible. Empty if there is no such
+// factorisation.
 std::vector<int> factors_of(int number, int limit) {
   std::optional<std::vector<int>> best;
   for (int factor = std::min(limit, number); factor >= 2; --factor) {
@@ -31,7 +33,7 @@ std::vector<int> factors_of(int number, int limit) {
   return best.value_or(std::vector<int>());
 }
 
-// What is left of a number without its prime factors up to `limit`.
+// Returns `number` with its prime factors up to `limit` divided out.
 int rough_part(int number, int limit) {
   for (int factor = 2; factor <= limit; ++factor) {
     while (number % factor == 0) number /= factor;
@@ -39,18 +41,20 @@ int rough_part(int number, int limit) {
   return number;
 }
 
-class Rounds {
+// Collects the edges of each round. `radix` is the paper's k + 1.
+class RoundBuilder {
  public:
-  Rounds(int size, int radix) : size_(size), radix_(radix) {}
+  RoundBuilder(int size, int radix) : size_(size), radix_(radix) {}
 
-  std::size_t count() const { return links_.size(); }
+  std::size_t count() const { return edges_.size(); }
 
-  // Rounds from number `start` on that give a block its own mean. Returns the number after them.
+  // Adds rounds, from round `start` on, after which all ranks of the block have the block's mean.
+  // Returns the number of the next round.
   std::size_t average(Block block, std::size_t start) {
     if (rough_part(block.size, radix_) == 1) return average_by_digits(block, start);
 
-    // One piece for each digit of the size, the largest first.
-    std::vector<std::pair<Block, int>> pieces;  // With the size of its sub-blocks.
+    // One piece for each non-zero digit of the size in base `radix_`, the largest first.
+    std::vector<std::pair<Block, int>> pieces;  // Each with the size of its sub-blocks.
     std::size_t end = start;
     for (int done = 0; done < block.size; done += pieces.back().first.size) {
       int unit = 1;
@@ -66,7 +70,7 @@ class Rounds {
       for (int skipped = 0; skipped < piece.size; skipped += unit) {
         const Block sub = piece.part(skipped, unit);
         for (int i = 0; i < later.size; ++i)
-          link(round, later.at(i), sub.at(i), 1.0 * unit / (block.size - done));
+          add_edge(round, later.at(i), sub.at(i), 1.0 * unit / (block.size - done));
         end = std::max(end, average_by_digits(sub, round + 1));
       }
       done += piece.size;
@@ -77,10 +81,10 @@ class Rounds {
 
   std::vector<Topology> matrices() const {
     std::vector<Topology> rounds;
-    for (const auto& links : links_) {
+    for (const auto& edges : edges_) {
       std::vector<double> weights(std::size_t{1} * size_ * size_);
       for (int rank = 0; rank < size_; ++rank) weights[rank * size_ + rank] = 1;
-      for (const auto& [a, b, weight] : links) {
+      for (const auto& [a, b, weight] : edges) {
         weights[a * size_ + b] = weights[b * size_ + a] = weight;
         weights[a * size_ + a] -= weight;
         weights[b * size_ + b] -= weight;
@@ -91,19 +95,20 @@ class Rounds {
   }
 
  private:
-  struct Link {
+  struct Edge {
     int a;
     int b;
     double weight;
   };
 
-  // Each round averages the ranks whose places differ in one digit.
+  // The paper's k-peer hyper-hypercube: each round averages the ranks whose indices differ in one
+  // mixed-radix digit. Returns the number of the next round.
   std::size_t average_by_digits(Block block, std::size_t round) {
     int unit = 1;
     for (const int factor : factors_of(block.size, radix_)) {
       for (int i = 0; i < block.size; ++i) {
         for (int ahead = 1; i / unit % factor + ahead < factor; ++ahead)
-          link(round, block.at(i), block.at(i + ahead * unit), 1.0 / factor);
+          add_edge(round, block.at(i), block.at(i + ahead * unit), 1.0 / factor);
       }
       unit *= factor;
       ++round;
@@ -111,14 +116,14 @@ class Rounds {
     return round;
   }
 
-  void link(std::size_t round, int a, int b, double weight) {
-    if (links_.size() <= round) links_.resize(round + 1);
-    links_[round].push_back({a, b, weight});
+  void add_edge(std::size_t round, int a, int b, double weight) {
+    if (edges_.size() <= round) edges_.resize(round + 1);
+    edges_[round].push_back({a, b, weight});
   }
 
   int size_;
   int radix_;
-  std::vector<std::vector<Link>> links_;
+  std::vector<std::vector<Edge>> edges_;
 };
 
 }  // namespace
@@ -128,16 +133,18 @@ std::vector<Topology> base(int size, int degree, bool simple) {
   require(degree >= 1, "the degree must be at least 1");
   if (size == 1) return {fully_connected(1)};
   const int radix = std::min(degree, size - 1) + 1;
-  Rounds whole(size, radix);
-  whole.average({0, size}, 0);
-  if (simple) return whole.matrices();
+  RoundBuilder ungrouped(size, radix);
+  ungrouped.average({0, size}, 0);
+  if (simple) return ungrouped.matrices();
 
-  Rounds grouped(size, radix);
+  // The full form averages within groups and then across them, if that takes fewer rounds.
+  RoundBuilder grouped(size, radix);
   const int group = rough_part(size, radix);
   for (int first = 0; first < size; first += group) grouped.average({first, group}, 0);
-  const std::size_t within = grouped.count();
-  for (int first = 0; first < group; ++first) grouped.average({first, size / group, group}, within);
-  return (grouped.count() < whole.count() ? grouped : whole).matrices();
+  const std::size_t rounds_within = grouped.count();
+  for (int first = 0; first < group; ++first)
+    grouped.average({first, size / group, group}, rounds_within);
+  return (grouped.count() < ungrouped.count() ? grouped : ungrouped).matrices();
 }
 
 }  // namespace thinwire::topology

@@ -15,15 +15,15 @@ void check_size(int size) {
           cat("a topology has from 1 to ", kMaxGroupSize, " ranks, not ", size));
 }
 
-void check_member(int member, int size, std::string_view noun) {
-  if (member < 0 || member >= size)
-    throw std::invalid_argument(cat("there is no ", noun, " ", member, " among ", size));
+void check_index(int index, int size, std::string_view noun) {
+  if (index < 0 || index >= size)
+    throw std::invalid_argument(cat("there is no ", noun, " ", index, " among ", size));
 }
 
 void check_peers(const std::vector<int>& peers, int self, int size, std::string_view noun) {
   std::set<int> seen;
   for (const int peer : peers) {
-    check_member(peer, size, noun);
+    check_index(peer, size, noun);
     require(peer != self, cat(noun, " ", self, " cannot be its own neighbour"));
     require(seen.insert(peer).second, cat(noun, " ", peer, " is listed twice"));
   }

@@ -1,3 +1,5 @@
+// The plan of an all-gather among neighbours.
+
 #include <algorithm>
 #include <numeric>
 
@@ -5,14 +7,14 @@
 #include "core/require.h"
 #include "core/text.h"
 #include "gossip/checks.h"
-#include "gossip/labels.h"
+#include "gossip/handshake.h"
 
 namespace thinwire::gossip {
 
-// After the labels it is sends and receipts, in order of distance. So whichever of them run at
-// once, their other ends are running too.
-std::vector<Plan> plan_gather(const PlanContext& context, const Request& part,
-                              const Exchange& exchange, const std::vector<int>& sources,
+// The handshake is followed by plain sends and receives, in order of rank distance. So whichever of
+// them are in flight at once, their counterparts on the peers are in flight too.
+std::vector<Plan> plan_gather(const PlanContext& context, const ResolvedPart& part,
+                              const GossipOp& op, const std::vector<int>& sources,
                               const Sizes& sizes) {
   require(!part.x.shape().empty(), "a scalar has no first axis to join along");
   require(sizes.size() == sources.size(), "there must be one size for each source");
@@ -30,9 +32,8 @@ std::vector<Plan> plan_gather(const PlanContext& context, const Request& part,
   std::vector<Plan> plans;
   plans.push_back(std::make_unique<Operation>());
   plans[0]->key = part.key;
-  add_labels(
-      *plans[0], context, exchange,
-      [&](int /*from*/, int /*to*/) { return cat("\nrows of ", rows); },
+  add_handshake(
+      *plans[0], context, op, [&](int /*from*/, int /*to*/) { return cat("\nrows of ", rows); },
       [](int /*source*/, double /*weight*/) {});
 
   std::map<int, TensorView> slots;
@@ -41,12 +42,12 @@ std::vector<Plan> plan_gather(const PlanContext& context, const Request& part,
   for (int distance = 1; distance < context.size; ++distance) {
     const int to = (context.rank + distance) % context.size;
     const int from = (context.rank - distance + context.size) % context.size;
-    if (exchange.round.dst->contains(to))
+    if (op.round.dst->contains(to))
       plans.push_back(plan_send(context, {{part.x, part.codec, part.key}, 0}, to, 1, kNeighbours));
     if (const auto slot = slots.find(from); slot != slots.end())
       plans.push_back(plan_recv(context, {{slot->second, {}, part.key}, 0}, from, kNeighbours));
   }
-  for (const Plan& plan : plans) plan->track = Track::neighbours();
+  for (const Plan& plan : plans) plan->queue = OpQueue::neighbours();
   return plans;
 }
 

@@ -8,13 +8,13 @@
 
 namespace thinwire::gossip {
 
-void Locks::acquire(int peer, int holder, Duration timeout, Outcome outcome) {
+void Locks::acquire(int peer, int holder, Duration timeout, Callback callback) {
   Lock& lock = locks_[peer];
-  const std::uint64_t number = next_number_++;
-  lock.waiters.push_back({number, holder, std::move(outcome)});
+  const std::uint64_t id = next_id_++;
+  lock.waiters.push_back({id, holder, std::move(callback)});
   if (!lock.holder) return grant(lock);
-  loop_.post_after(timeout, [weak = weak_from_this(), peer, number, timeout] {
-    if (const auto self = weak.lock()) self->time_out(peer, number, timeout);
+  loop_.post_after(timeout, [weak = weak_from_this(), peer, id, timeout] {
+    if (const auto self = weak.lock()) self->time_out(peer, id, timeout);
   });
 }
 
@@ -25,7 +25,7 @@ void Locks::release(int peer, int holder) {
   grant(lock);
 }
 
-void Locks::abandon(int peer, const std::exception_ptr& loss) {
+void Locks::on_peer_lost(int peer, const std::exception_ptr& loss) {
   Lock& lock = locks_[peer];
   std::erase_if(lock.waiters, [peer](const Waiter& waiter) { return waiter.holder == peer; });
   if (lock.holder == peer) lock.loss = loss;
@@ -37,21 +37,20 @@ void Locks::grant(Lock& lock) {
     const Waiter waiter = std::move(lock.waiters.front());
     lock.waiters.pop_front();
     if (!lock.loss) lock.holder = waiter.holder;
-    waiter.outcome(std::exchange(lock.loss, nullptr));
+    waiter.callback(std::op(lock.loss, nullptr));
   }
 }
 
-void Locks::time_out(int peer, std::uint64_t number, Duration timeout) {
+void Locks::time_out(int peer, std::uint64_t id, Duration timeout) {
   Lock& lock = locks_[peer];
-  const auto found =
-      std::find_if(lock.waiters.begin(), lock.waiters.end(),
-                   [number](const Waiter& waiter) { return waiter.number == number; });
+  const auto found = std::find_if(lock.waiters.begin(), lock.waiters.end(),
+                                  [id](const Waiter& waiter) { return waiter.id == id; });
   if (found == lock.waiters.end()) return;
   const Waiter waiter = std::move(*found);
   lock.waiters.erase(found);
-  waiter.outcome(std::make_exception_ptr(
+  waiter.callback(std::make_exception_ptr(
       TimeoutError(cat("rank ", waiter.holder, " waited ", describe(timeout), " for a lock of ",
-                       place_, ", which rank ", *lock.holder, " holds"))));
+                       description_, ", which rank ", *lock.holder, " holds"))));
 }
 
 }  // namespace thinwire::gossip

@@ -1,6 +1,6 @@
-// CHOCO's proven step is a thousand times too small to use. With a relative squared error of e, a
-// copy closes 1 - sqrt(e) of its distance in a round, and tensors that move no faster than that do
-// not run away from their copies.
+// The default step size of CHOCO. The step size in CHOCO's proof is a thousand times too small to
+// use. With a relative squared error of e, a copy closes 1 - sqrt(e) of its distance from its
+// tensor in each round. Tensors that move no faster than that do not diverge from their copies.
 
 #include <cmath>
 #include <mutex>
@@ -16,11 +16,12 @@ namespace {
 constexpr double kNegligibleError = 0.02;
 constexpr double kThresholdError = 0.81;
 constexpr int kRounds = 64;
-constexpr double kLeastRate = 1e-4;
+constexpr double kMinRate = 1e-4;
 
-// On nearly normal values, and then on what is left of them each time: that is all that a codec
-// gets once the copy has nearly caught up, and "sign" and "topk" do far worse on it. No library
-// draws them, as its bits might differ between ranks.
+// Returns the codec's worst relative squared error on nearly normal values, and then repeatedly on
+// their own residual. A codec gets only such residuals once the copy has nearly caught up, and
+// "sign" and "topk" do far worse on them. The values do not come from a library's generator, whose
+// bits might differ between ranks.
 double measure_error(const Codec& codec) {
   std::vector<float> values(1 << 16);
   for (std::size_t i = 0; i < values.size(); ++i) {
@@ -28,11 +29,11 @@ double measure_error(const Codec& codec) {
     for (int draw = 0; draw < 12; ++draw) sum += static_cast<int>(random_word(i, draw) >> 48);
     values[i] = static_cast<float>(sum) / 0x1p16F - 6;
   }
-  std::vector<float> seen(values.size());
+  std::vector<float> decoded(values.size());
   double worst = 0;
   for (int round = 0; round < kRounds; ++round) {
-    decode(encode(values, codec, round), seen);
-    tile_math::subtract(values, values.data(), seen.data(), /*stream=*/false);
+    decode(encode(values, codec, round), decoded);
+    tile_math::subtract(values, values.data(), decoded.data(), /*stream=*/false);
     const double error = tile_math::sum_of_squares(values) / std::ssize(values);
     worst = std::max(worst, error);
     if (error < kNegligibleError) break;
@@ -41,27 +42,27 @@ double measure_error(const Codec& codec) {
   return worst;
 }
 
-double error_of(const Codec& codec, const Shape& shape) {
+double relative_error(const Codec& codec, const Shape& shape) {
   if (const LowRankOptions* options = codec.low_rank()) {
     const std::size_t columns = std::max<std::size_t>(options->columns, 1);
     const std::size_t side = std::max<std::size_t>(std::min(count_of(shape) / columns, columns), 1);
     return 1 - std::min(static_cast<double>(options->rank) / static_cast<double>(side), 0.75);
   }
-  // A threshold is in the tensor's own units, so a sample would say nothing.
+  // A threshold codec's threshold is in the tensor's own units, so a sample would say nothing.
   if (Codec(codec.format_name()).has_feedback()) return kThresholdError;
   static std::mutex mutex;
-  static auto& known = *new std::map<std::string, double>;
+  static auto& cache = *new std::map<std::string, double>;
   const std::lock_guard lock(mutex);
-  const auto found = known.find(codec.name());
-  return found != known.end() ? found->second : known[codec.name()] = measure_error(codec);
+  const auto found = cache.find(codec.name());
+  return found != cache.end() ? found->second : cache[codec.name()] = measure_error(codec);
 }
 
 }  // namespace
 
 double consensus_rate(const Codec& codec, const Shape& shape) {
   const Codec applied = codec.without_feedback().with_columns(shape.empty() ? 1 : shape.back());
-  const double error = applied.exact() ? 0 : error_of(applied, shape);
-  return error < kNegligibleError ? 1 : std::max(1 - std::sqrt(error), kLeastRate);
+  const double error = applied.exact() ? 0 : relative_error(applied, shape);
+  return error < kNegligibleError ? 1 : std::max(1 - std::sqrt(error), kMinRate);
 }
 
 }  // namespace thinwire

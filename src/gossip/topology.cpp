@@ -22,7 +22,7 @@ Topology build(int size, Weight weight) {
   return {size, std::move(weights)};
 }
 
-// Each rank sends to itself and to those so many places on, with equal weights.
+// Each rank sends to itself and to the ranks at the given distances after it, with equal weights.
 Topology circulant(int size, const std::vector<int>& distances) {
   gossip::check_size(size);
   std::set<int> offsets{0};
@@ -39,10 +39,10 @@ std::vector<int> powers_up_to(int limit, int base) {
   return powers;
 }
 
-// Of a row or a column.
+// Splits a row or a column into the rank's own weight and its neighbours' non-zero weights.
 template <class Weight>
-std::pair<double, Weights> line_of(int rank, int size, Weight weight) {
-  gossip::check_member(rank, size);
+std::pair<double, Weights> split_weights(int rank, int size, Weight weight) {
+  gossip::check_index(rank, size);
   Weights others;
   for (int peer = 0; peer < size; ++peer) {
     if (peer != rank && weight(peer) != 0) others[peer] = weight(peer);
@@ -59,21 +59,22 @@ Topology::Topology(int size, std::vector<double> weights)
   const auto is_weight = [](double w) { return w >= 0 && std::isfinite(static_cast<float>(w)); };
   if (const auto at = std::ranges::find_if_not(weights_, is_weight) - weights_.begin();
       at != std::ssize(weights_)) {
-    const bool hints = at == 0 && std::isnan(weights_[0]);
-    throw std::invalid_argument(cat("a topology's weights must be finite, and not negative: row ",
-                                    at / size, ", column ", at % size, " is ",
-                                    static_cast<float>(weights_[at]),
-                                    hints ? ". Did its file begin with a byte-order mark?" : ""));
+    const bool suspects_bom = at == 0 && std::isnan(weights_[0]);
+    throw std::invalid_argument(
+        cat("a topology's weights must be finite, and not negative: row ", at / size, ", column ",
+            at % size, " is ", static_cast<float>(weights_[at]),
+            suspects_bom ? ". Did its file begin with a byte-order mark?" : ""));
   }
-  for (double& weight : weights_) weight += 0.0;  // So that equal ones have equal bits.
+  // Turns -0 into 0, so that equal weights hash equally.
+  for (double& weight : weights_) weight += 0.0;
 }
 
 std::pair<double, Weights> Topology::receive_weights(int rank) const {
-  return line_of(rank, size_, [&](int peer) { return weight(peer, rank); });
+  return split_weights(rank, size_, [&](int peer) { return weight(peer, rank); });
 }
 
 std::pair<double, Weights> Topology::send_weights(int rank) const {
-  return line_of(rank, size_, [&](int peer) { return weight(rank, peer); });
+  return split_weights(rank, size_, [&](int peer) { return weight(rank, peer); });
 }
 
 std::vector<int> Topology::sources(int rank) const {
@@ -120,10 +121,10 @@ Topology ring(int size, RingStyle style) {
 
 Topology mesh(int size, std::optional<std::pair<int, int>> rows_and_columns) {
   gossip::check_size(size);
-  int most = static_cast<int>(std::sqrt(size));
-  while (size % most != 0) --most;
-  const int rows = rows_and_columns ? rows_and_columns->first : most;
-  const int columns = rows_and_columns ? rows_and_columns->second : size / most;
+  int default_rows = static_cast<int>(std::sqrt(size));
+  while (size % default_rows != 0) --default_rows;
+  const int rows = rows_and_columns ? rows_and_columns->first : default_rows;
+  const int columns = rows_and_columns ? rows_and_columns->second : size / default_rows;
   require(rows >= 1 && std::int64_t{rows} * columns == size,
           cat("a grid of ", rows, " x ", columns, " does not have ", size, " ranks"));
 
@@ -146,7 +147,7 @@ Topology mesh(int size, std::optional<std::pair<int, int>> rows_and_columns) {
 
 Topology star(int size, int center) {
   gossip::check_size(size);
-  gossip::check_member(center, size);
+  gossip::check_index(center, size);
   return build(size, [&](int from, int to) {
     if (from == center || to == center) return 1.0 / size;
     return from == to ? 1 - 1.0 / size : 0;

@@ -7,7 +7,7 @@
 #include "core/require.h"
 #include "core/text.h"
 #include "gossip/checks.h"
-#include "gossip/exchange.h"
+#include "gossip/gossip_op.h"
 #include "gossip/window_state.h"
 #include "thinwire/gossip/gossip.h"
 
@@ -19,7 +19,7 @@ using gossip::WindowProtocol;
 
 constexpr std::size_t kMaxNameLength = 1024;
 
-std::exception_ptr freed(const std::string& name) {
+std::exception_ptr freed_error(const std::string& name) {
   return std::make_exception_ptr(
       std::invalid_argument(cat("the window '", printable(name), "' has been freed")));
 }
@@ -30,7 +30,7 @@ Window::State::State(std::shared_ptr<Group::State> owner,
                      std::shared_ptr<const topology::Round> round, const std::string& name,
                      TensorView tensor, const WindowOptions& options)
     : group(std::move(owner)),
-      usual(std::move(round)),
+      topology_round(std::move(round)),
       x(std::move(tensor)),
       push_sum(options.push_sum) {
   require(!name.empty() && name.size() <= kMaxNameLength, "a window's name has 1 to 1024 bytes");
@@ -40,8 +40,8 @@ Window::State::State(std::shared_ptr<Group::State> owner,
   WindowProtocol::Settings settings{name,
                                     group->next_address,
                                     context.rank,
-                                    gossip::ranks_in(usual->src),
-                                    gossip::ranks_in(*usual->dst),
+                                    gossip::ranks_in(topology_round->src),
+                                    gossip::ranks_in(*topology_round->dst),
                                     group->options.timeout};
   const std::uint64_t seed =
       random_word(random_word(group->options.seed, hash(name)), context.rank);
@@ -52,29 +52,29 @@ Window::State::State(std::shared_ptr<Group::State> owner,
       context, cat("window '", printable(name, kMaxNameLength), "', number ", ++group->next_address,
                    ", of ", describe(x.dtype(), x.shape()), push_sum ? " for push-sum" : ""));
   agreement->key = name;
-  agreement->on_end = [protocol = protocol] { protocol->begin(); };
+  agreement->on_end = [protocol = protocol] { protocol->resume(); };
   group->loop->post([protocol = protocol, scheduler = group->scheduler] {
     protocol->open(scheduler->service());
   });
   ready = group->start(std::move(agreement));
 }
 
-Future Window::State::submit(std::string_view name, const std::optional<TensorView>& also,
+Future Window::State::submit(std::string_view name, const std::optional<TensorView>& other_tensor,
                              std::function<void(WindowProtocol&)> run) {
-  const auto held = group->lock_open();
-  if (!life) std::rethrow_exception(freed(protocol->settings().name));
+  const auto guard = group->lock_open();
+  if (!name_token) std::rethrow_exception(freed_error(protocol->settings().name));
   const auto job = std::make_shared<WindowProtocol::Job>(
       WindowProtocol::Job{std::move(run), {}, {name, protocol->settings().name}});
   if (!x.place().on_host()) {
     job->inputs.push_back(gpu::runtime().record(x.place()));
-    if (also) job->inputs.push_back(gpu::runtime().record(also->place()));
+    if (other_tensor) job->inputs.push_back(gpu::runtime().record(other_tensor->place()));
   }
   Future future = job->promise.future();
   group->loop->post([protocol = protocol, job] { protocol->enqueue(std::move(*job)); });
   return future;
 }
 
-void Window::State::check_like_x(const TensorView& t) const {
+void Window::State::check_matches_window(const TensorView& t) const {
   if (t.dtype() != x.dtype() || t.shape() != x.shape()) {
     throw std::invalid_argument(cat("the window is ", describe(x.dtype(), x.shape()),
                                     ", and this tensor is ", describe(t.dtype(), t.shape())));
@@ -84,8 +84,8 @@ void Window::State::check_like_x(const TensorView& t) const {
           "the tensor must be the window's own, or lie wholly apart from it in memory");
 }
 
-std::vector<WindowProtocol::Delivery> Window::State::deliveries(const TransferOptions& options,
-                                                                bool outgoing) const {
+std::vector<WindowProtocol::Delivery> Window::State::plan_deliveries(const TransferOptions& options,
+                                                                     bool outgoing) const {
   const WindowProtocol::Settings& settings = protocol->settings();
   const std::vector<int>& neighbours = outgoing ? settings.destinations : settings.sources;
   const char* const relation = outgoing ? "destinations" : "sources";
@@ -98,42 +98,46 @@ std::vector<WindowProtocol::Delivery> Window::State::deliveries(const TransferOp
 
   const auto choose = [&](const Policy& policy) {
     const Codec codec = policy.use({x.dtype(), x.shape(), settings.name}).for_dtype(x.dtype());
-    // A window makes up for errors in its own way, and keeps no factors.
-    return gossip::fitted(codec.format_name(), x);
+    // Only the format counts: a window compensates for errors in its own way, and keeps no low-rank
+    // factors.
+    return gossip::fit_codec(codec.format_name(), x);
   };
-  const Codec usual_codec = choose(options.codec);
-  std::vector<WindowProtocol::Delivery> all;
+  const Codec default_codec = choose(options.codec);
+  std::vector<WindowProtocol::Delivery> deliveries;
   for (const auto& [peer, weight] : peers) {
-    const auto own = options.peer_codecs.find(peer);
-    const Codec codec = own != options.peer_codecs.end() ? choose(own->second) : usual_codec;
-    all.push_back({peer, weight, codec, options.rate.value_or(consensus_rate(codec, x.shape()))});
+    const auto peer_codec = options.peer_codecs.find(peer);
+    const Codec codec =
+        peer_codec != options.peer_codecs.end() ? choose(peer_codec->second) : default_codec;
+    deliveries.push_back(
+        {peer, weight, codec, options.rate.value_or(consensus_rate(codec, x.shape()))});
   }
-  return all;
+  return deliveries;
 }
 
-Future Window::State::send(TensorView t, const TransferOptions& options, bool adds) {
-  check_like_x(t);
-  auto all = deliveries(options, /*outgoing=*/true);
-  if (options.self_weight != 1 || (adds && push_sum)) t.check_writable();
-  return submit(adds ? "accumulate" : "put", t,
-                [t, all = std::move(all), adds, self_weight = options.self_weight,
-                 locked = options.require_mutex](WindowProtocol& window) {
-                  window.send(t, self_weight, all, adds, locked);
-                });
+Future Window::State::send(TensorView t, const TransferOptions& options, bool accumulates) {
+  check_matches_window(t);
+  auto deliveries = plan_deliveries(options, /*outgoing=*/true);
+  if (options.self_weight != 1 || (accumulates && push_sum)) t.check_writable();
+  return submit(
+      accumulates ? "accumulate" : "put", t,
+      [t, deliveries = std::move(deliveries), accumulates, self_weight = options.self_weight,
+       locked = options.require_mutex](WindowProtocol& window) {
+        window.send(t, self_weight, deliveries, accumulates, locked);
+      });
 }
 
-std::vector<WindowProtocol::LockName> Window::State::lock_names(const LockOptions& options) const {
+std::vector<WindowProtocol::LockId> Window::State::lock_ids(const LockOptions& options) const {
   const WindowProtocol::Settings& settings = protocol->settings();
   const int rank = settings.rank;
   const auto ranks =
       options.ranks.value_or(options.for_self ? settings.sources : settings.destinations);
   gossip::check_peers(ranks, rank, group->context.size);
-  std::vector<WindowProtocol::LockName> names;
-  names.reserve(ranks.size());
+  std::vector<WindowProtocol::LockId> ids;
+  ids.reserve(ranks.size());
   for (const int other : ranks)
-    names.push_back(options.for_self ? std::pair(rank, other) : std::pair(other, rank));
-  std::sort(names.begin(), names.end());
-  return names;
+    ids.push_back(options.for_self ? std::pair(rank, other) : std::pair(other, rank));
+  std::sort(ids.begin(), ids.end());
+  return ids;
 }
 
 Window::Window(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -149,46 +153,47 @@ Window& Window::operator=(Window&& other) noexcept {
 Window::~Window() {
   if (!state_) return;
   try {
-    const auto held = state_->group->lock();
+    const auto guard = state_->group->lock();
     WindowProtocol& protocol = *state_->protocol;
-    state_->group->run_on_loop([&] { protocol.close(freed(protocol.settings().name)); });
+    state_->group->run_on_loop([&] { protocol.close(freed_error(protocol.settings().name)); });
   } catch (const std::exception&) {
-    [[maybe_unused]] const State* leaked = state_.release();  // In a forked child.
+    // In a forked child, the state belongs to the parent, and must be left alone.
+    [[maybe_unused]] const State* leaked = state_.release();
   }
 }
 
 Future Window::ready() const { return *state_->ready; }
 
 Future Window::put_async(TensorView t, const TransferOptions& options) {
-  return state_->send(std::move(t), options, /*adds=*/false);
+  return state_->send(std::move(t), options, /*accumulates=*/false);
 }
 
 Future Window::accumulate_async(TensorView t, const TransferOptions& options) {
-  return state_->send(std::move(t), options, /*adds=*/true);
+  return state_->send(std::move(t), options, /*accumulates=*/true);
 }
 
 Future Window::get_async(const TransferOptions& options) {
   return state_->submit(
       "get", {},
-      [wanted = state_->deliveries(options, /*outgoing=*/false),
-       locked = options.require_mutex](auto& window) { window.fetch(wanted, locked); });
+      [deliveries = state_->plan_deliveries(options, /*outgoing=*/false),
+       locked = options.require_mutex](auto& window) { window.fetch(deliveries, locked); });
 }
 
 Future Window::update_async(const UpdateOptions& options) {
-  UpdateOptions full = options;
-  if (!full.round) {
-    const auto held = state_->group->lock();
-    full.round = *state_->usual;
+  UpdateOptions resolved = options;
+  if (!resolved.round) {
+    const auto guard = state_->group->lock();
+    resolved.round = *state_->topology_round;
   }
-  gossip::check_weight(full.round->self_weight);
-  gossip::check_among(full.round->src, state_->protocol->settings().sources, "sources");
-  if (full.out) {
-    state_->check_like_x(*full.out);
-    full.out->check_writable();
+  gossip::check_weight(resolved.round->self_weight);
+  gossip::check_among(resolved.round->src, state_->protocol->settings().sources, "sources");
+  if (resolved.out) {
+    state_->check_matches_window(*resolved.out);
+    resolved.out->check_writable();
   }
-  return state_->submit(full.needs_sources ? "update" : "collect", full.out,
-                        [full, by_topology = !options.round](WindowProtocol& window) {
-                          window.update(full, by_topology);
+  return state_->submit(resolved.needs_sources ? "update" : "collect", resolved.out,
+                        [resolved, by_topology = !options.round](WindowProtocol& window) {
+                          window.update(resolved, by_topology);
                         });
 }
 
@@ -205,43 +210,43 @@ Future Window::lock_async(const LockOptions& options) {
   const Duration timeout = options.timeout.value_or(state_->protocol->settings().timeout);
   require(timeout >= Duration() && timeout <= GroupOptions::kLongestTimeout,
           "a timeout must be from 0 to ten years");
-  return state_->submit("lock", {}, [names = state_->lock_names(options), timeout](auto& window) {
-    window.lock(names, timeout);
+  return state_->submit("lock", {}, [ids = state_->lock_ids(options), timeout](auto& window) {
+    window.lock(ids, timeout);
   });
 }
 
 Future Window::unlock_async(const LockOptions& options) {
-  return state_->submit(
-      "unlock", {}, [names = state_->lock_names(options)](auto& window) { window.unlock(names); });
+  return state_->submit("unlock", {},
+                        [ids = state_->lock_ids(options)](auto& window) { window.unlock(ids); });
 }
 
 Future Window::free_async() {
   const auto& protocol = state_->protocol;
   const std::string& name = protocol->settings().name;
   return state_->group->submit([&] {
-    if (!std::exchange(state_->life, nullptr)) std::rethrow_exception(freed(name));
+    if (!std::op(state_->name_token, nullptr)) std::rethrow_exception(freed_error(name));
     Plan plan = plan_barrier(state_->group->context,
                              cat("free of window '", printable(name, kMaxNameLength), "'"));
     plan->key = name;
     plan->may_begin = [protocol] { return protocol->idle(); };
-    plan->on_end = [protocol] { protocol->close(freed(protocol->settings().name)); };
+    plan->on_end = [protocol] { protocol->close(freed_error(protocol->settings().name)); };
     return plan;
   });
 }
 
 double Window::p() const {
   require(state_->push_sum, "only a window made with push_sum has a p");
-  return state_->on_loop(&WindowMemory::p);
+  return state_->read_on_loop(&WindowMemory::p);
 }
 
 std::map<int, std::uint64_t> Window::versions() const {
-  return state_->on_loop(&WindowMemory::versions);
+  return state_->read_on_loop(&WindowMemory::versions);
 }
 
-StateDict Window::state_dict() const { return state_->on_loop(&WindowMemory::state_dict); }
+StateDict Window::state_dict() const { return state_->read_on_loop(&WindowMemory::state_dict); }
 
 void Window::load_state_dict(const StateDict& state) {
-  const auto held = state_->group->lock();
+  const auto guard = state_->group->lock();
   state_->group->run_on_loop([&] {
     require(state_->protocol->idle(), "wait for running operations before replacing their state");
     state_->protocol->memory().load_state_dict(state);

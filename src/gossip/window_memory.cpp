@@ -37,22 +37,25 @@ WindowMemory::WindowMemory(TensorView x, const std::vector<int>& sources,
                            const WindowOptions& options, std::uint64_t seed)
     : x_(std::move(x)), push_sum_(options.push_sum), seed_(seed) {
   for (const int source : sources) {
-    const TensorView& slot = cell({Use::kSlot, source}).values();
+    const TensorView& slot = buffer({Kind::kSlot, source}).values();
     if (!options.zero_init) copy_values(slot.at(x_.place()), x_);
-    transfers_[{Use::kIn, source}].weight = options.zero_init ? 0 : 1;
+    transfers_[{Kind::kIncoming, source}].weight = options.zero_init ? 0 : 1;
   }
 }
 
-Array WindowMemory::zeros() const { return {wide(x_.dtype()), x_.shape(), here(x_).place()}; }
+Array WindowMemory::zeros() const {
+  return {wide(x_.dtype()), x_.shape(), on_own_stream(x_).place()};
+}
 
-// On a stream that never waits for the caller's.
-TensorView WindowMemory::here(const TensorView& t) const {
+// Returns `t` on a CUDA stream that never waits for the caller's stream.
+TensorView WindowMemory::on_own_stream(const TensorView& t) const {
   return t.place().on_host() ? t : t.at(gpu::housekeeping(t.place().device));
 }
 
-WindowMemory::Cell& WindowMemory::cell(Key key) {
-  const auto found = cells_.find(key);
-  return found != cells_.end() ? found->second : cells_.emplace(key, Cell{{zeros()}}).first->second;
+WindowMemory::PeerBuffer& WindowMemory::buffer(Key key) {
+  const auto found = buffers_.find(key);
+  return found != buffers_.end() ? found->second
+                                 : buffers_.emplace(key, PeerBuffer{{zeros()}}).first->second;
 }
 
 const TensorView& WindowMemory::scratch() {
@@ -62,194 +65,208 @@ const TensorView& WindowMemory::scratch() {
 
 std::map<int, std::uint64_t> WindowMemory::versions() const {
   std::map<int, std::uint64_t> counts;
-  for (const auto& [key, cell] : cells_) {
-    if (key.first == Use::kSlot) counts[key.second] = cell.count;
+  for (const auto& [key, buffer] : buffers_) {
+    if (key.first == Kind::kSlot) counts[key.second] = buffer.count;
   }
   return counts;
 }
 
-bool WindowMemory::short_of_mass() const {
-  const double least = x_.dtype() == DType::kFloat16 ? 0x1p-6 : 0x1p-24;
-  return push_sum_ && own_.p != 0 && std::abs(own_.p) < least;
+bool WindowMemory::near_underflow() const {
+  const double min_p = x_.dtype() == DType::kFloat16 ? 0x1p-6 : 0x1p-24;
+  return push_sum_ && local_.p != 0 && std::abs(local_.p) < min_p;
 }
 
-Buffer WindowMemory::encoded(const TensorView& values, const Codec& codec) {
-  return thinwire::encoded(here(values), codec, random_word(seed_, own_.draws++));
+Buffer WindowMemory::encode_full(const TensorView& values, const Codec& codec) {
+  return thinwire::encoded(on_own_stream(values), codec, random_word(seed_, local_.seeds_drawn++));
 }
 
-// Nothing, if the values are not finite: those go whole, and stay out of the copy.
-std::optional<Parcel> WindowMemory::pack_difference(Key key, const Summand& values,
-                                                    const Codec& codec, std::uint64_t seed) {
-  Cell& known = cell(key);
-  const Buffer room = RpcService::allocate(encoded_size(scratch().dtype(), x_.shape(), codec));
-  const auto message = known.encode(values, codec, seed, scratch(), {room.data(), room.size()});
-  if (!message) return std::nullopt;
-  return Parcel{{.follows = known.count - 1}, room.first(message->size())};
+// Returns nothing if the values are not finite. Such values are sent in full, and stay out of the
+// copy.
+std::optional<WindowMessage> WindowMemory::encode_delta(Key key, const Summand& values,
+                                                        const Codec& codec, std::uint64_t seed) {
+  PeerBuffer& coder = buffer(key);
+  const Buffer storage = RpcService::allocate(encoded_size(scratch().dtype(), x_.shape(), codec));
+  const auto delta = coder.encode(values, codec, seed, scratch(), {storage.data(), storage.size()});
+  if (!delta) return std::nullopt;
+  return WindowMessage{{.base_version = coder.count - 1}, storage.first(delta->size())};
 }
 
-// Returns nothing if `t` must be sent whole. Also notes the transfer and its lag for the next
+// Returns nothing if `t` must be sent in full. Also records the transfer and its lag for the next
 // update.
-std::optional<Parcel> WindowMemory::pack_put_or_get(Key copy, const TensorView& t,
-                                                    const Codec& codec, double weight) {
-  if (own_.updated) forget_outgoing();
-  const Key lag{Use::kLag, copy.second};
-  transfers_[{Use::kOut, copy.second}] = {weight, consensus_rate(codec, x_.shape())};
-  cells_.erase(lag);
+std::optional<WindowMessage> WindowMemory::encode_put_or_get(Key copy, const TensorView& t,
+                                                             const Codec& codec, double weight) {
+  if (local_.updated) clear_outgoing();
+  const Key lag{Kind::kLag, copy.second};
+  transfers_[{Kind::kOutgoing, copy.second}] = {weight, consensus_rate(codec, x_.shape())};
+  buffers_.erase(lag);
   if (codec.exact()) return std::nullopt;
-  // Destinations that got the same tensors have equal copies, as the seed depends only on the
+  // Destinations that got the same tensors have equal copies, because the seed depends only on the
   // count.
-  const std::uint64_t count = cell(copy).count;
-  auto parcel = pack_difference(copy, {t}, count == 0 ? Codec() : codec, random_word(seed_, count));
-  if (!parcel) return std::nullopt;
-  weighted_sum(cell(lag).values(), {{t}, {cell(copy).values(), -1}});
-  parcel->tag.weight = weight;
-  return parcel;
+  const std::uint64_t count = buffer(copy).count;
+  auto message = encode_delta(copy, {t}, count == 0 ? Codec() : codec, random_word(seed_, count));
+  if (!message) return std::nullopt;
+  weighted_sum(buffer(lag).values(), {{t}, {buffer(copy).values(), -1}});
+  message->meta.weight = weight;
+  return message;
 }
 
-std::optional<Parcel> WindowMemory::pack_with_feedback(const TensorView& t, Delivery& delivery) {
-  const Array owed = zeros();
-  weighted_sum(owed.view(), {{t, delivery.weight}, {cell({Use::kOwed, delivery.peer}).values()}});
-  const Buffer values = encoded(owed.view(), delivery.codec);
+// Returns nothing if the new residual is not finite.
+std::optional<WindowMessage> WindowMemory::encode_with_feedback(const TensorView& t,
+                                                                Delivery& delivery) {
+  const Array residual = zeros();
+  weighted_sum(residual.view(),
+               {{t, delivery.weight}, {buffer({Kind::kResidual, delivery.peer}).values()}});
+  const Buffer values = encode_full(residual.view(), delivery.codec);
   decode(values.bytes(), scratch());
-  weighted_sum(owed.view(), {{owed.view()}, {scratch(), -1}});
-  if (!all_finite(owed.view())) return std::nullopt;
-  delivery.owed = owed;
-  return Parcel{{}, values};
+  weighted_sum(residual.view(), {{residual.view()}, {scratch(), -1}});
+  if (!all_finite(residual.view())) return std::nullopt;
+  delivery.residual = residual;
+  return WindowMessage{{}, values};
 }
 
-// A lossy accumulate under push-sum tracks t / p, which settles, and not t, which never does. It
-// hands over a share of the copy, and whatever that lacks stays behind in t.
-std::vector<Parcel> WindowMemory::pack(const TensorView& t, std::vector<Delivery>& deliveries,
-                                       bool adds) {
-  std::map<std::string, Buffer> whole;
-  std::vector<Parcel> parcels;
+// Under push-sum, the copy of a lossy accumulate tracks t / p, which converges, rather than t,
+// which never does. The destination gets a multiple of the copy, and whatever the copy lacks stays
+// in t.
+std::vector<WindowMessage> WindowMemory::encode_messages(const TensorView& t,
+                                                         std::vector<Delivery>& deliveries,
+                                                         bool accumulates) {
+  std::map<std::string, Buffer> full_payloads;
+  std::vector<WindowMessage> messages;
   for (Delivery& delivery : deliveries) {
     const Codec& codec = delivery.codec;
-    const Key sent{Use::kSent, delivery.peer};
-    std::optional<Parcel> parcel;
-    if (!adds) {
-      parcel = pack_put_or_get(sent, t, codec, delivery.weight);
-    } else if (codec.exact() && !cells_.contains({Use::kOwed, delivery.peer})) {
-      // It goes whole.
+    const Key sent{Kind::kSent, delivery.peer};
+    std::optional<WindowMessage> message;
+    if (!accumulates) {
+      message = encode_put_or_get(sent, t, codec, delivery.weight);
+    } else if (codec.exact() && !buffers_.contains({Kind::kResidual, delivery.peer})) {
+      // The tensor is sent in full, below.
     } else if (!push_sum_) {
-      parcel = pack_with_feedback(t, delivery);
-    } else if (own_.p != 0) {
-      parcel = pack_difference(sent, {t, 1 / own_.p}, codec, random_word(seed_, own_.draws++));
-      if (parcel) parcel->tag.weight = delivery.weight * delivery.rate * own_.p;
+      message = encode_with_feedback(t, delivery);
+    } else if (local_.p != 0) {
+      message =
+          encode_delta(sent, {t, 1 / local_.p}, codec, random_word(seed_, local_.seeds_drawn++));
+      if (message) message->meta.weight = delivery.weight * delivery.rate * local_.p;
     }
-    if (!parcel) {
+    if (!message) {
       const Codec exact = codec.exact() ? codec : Codec();
-      if (!whole.contains(exact.name())) whole[exact.name()] = encoded(t, exact);
-      parcel = {{.weight = delivery.weight}, whole[exact.name()]};
+      if (!full_payloads.contains(exact.name()))
+        full_payloads[exact.name()] = encode_full(t, exact);
+      message = {{.weight = delivery.weight}, full_payloads[exact.name()]};
     }
-    const bool tracks_ratio = adds && parcel->tag.follows != Parcel::kWhole;
-    if (push_sum_) parcel->tag.p = tracks_ratio ? parcel->tag.weight : delivery.weight * own_.p;
-    delivery.tag = parcel->tag;
-    parcels.push_back(std::move(*parcel));
+    const bool tracks_ratio = accumulates && message->meta.base_version != WindowMessage::kNoBase;
+    if (push_sum_)
+      message->meta.p = tracks_ratio ? message->meta.weight : delivery.weight * local_.p;
+    delivery.meta = message->meta;
+    messages.push_back(std::move(*message));
   }
-  return parcels;
+  return messages;
 }
 
-void WindowMemory::settle(const TensorView& t, double self_weight,
-                          std::vector<Delivery>& deliveries, bool adds) {
-  const bool conserves = adds && push_sum_;
+void WindowMemory::finish_send(const TensorView& t, double self_weight,
+                               std::vector<Delivery>& deliveries, bool accumulates) {
+  const bool conserves = accumulates && push_sum_;
   std::vector<Summand> kept{{t, self_weight}};
-  double p_given = 0;
+  double p_sent = 0;
   for (Delivery& delivery : deliveries) {
-    const Key sent{Use::kSent, delivery.peer};
-    const bool by_copy = delivery.tag.follows != Parcel::kWhole;
-    if (conserves && (by_copy || !delivery.arrived)) kept[0].weight += delivery.weight;
+    const Key sent{Kind::kSent, delivery.peer};
+    const bool is_delta = delivery.meta.base_version != WindowMessage::kNoBase;
+    if (conserves && (is_delta || !delivery.arrived)) kept[0].weight += delivery.weight;
     if (!delivery.arrived) {
-      cells_.erase(sent);
-      if (adds) continue;
-      cells_.erase({Use::kLag, delivery.peer});
-      transfers_.erase({Use::kOut, delivery.peer});
-    } else if (delivery.owed && delivery.codec.exact()) {
-      cells_.erase({Use::kOwed, delivery.peer});
-    } else if (delivery.owed) {
-      cell({Use::kOwed, delivery.peer}).reference = *delivery.owed;
-    } else if (conserves && by_copy) {
-      kept.push_back({cell(sent).values(), -delivery.tag.weight});
-      p_given += delivery.tag.p;
+      buffers_.erase(sent);
+      if (accumulates) continue;
+      buffers_.erase({Kind::kLag, delivery.peer});
+      transfers_.erase({Kind::kOutgoing, delivery.peer});
+    } else if (delivery.residual && delivery.codec.exact()) {
+      buffers_.erase({Kind::kResidual, delivery.peer});
+    } else if (delivery.residual) {
+      buffer({Kind::kResidual, delivery.peer}).reference = *delivery.residual;
+    } else if (conserves && is_delta) {
+      kept.push_back({buffer(sent).values(), -delivery.meta.weight});
+      p_sent += delivery.meta.p;
     }
   }
   if (!conserves && !std::ranges::all_of(deliveries, &Delivery::arrived)) return;
-  if (kept.size() > 1 || kept[0].weight != 1) weighted_sum(here(t), kept);
-  if (push_sum_) own_.p = kept[0].weight * own_.p - p_given;
-  if (!adds && self_weight != 1 && t.aliases(x_)) own_.scale = self_weight;
+  if (kept.size() > 1 || kept[0].weight != 1) weighted_sum(on_own_stream(t), kept);
+  if (push_sum_) local_.p = kept[0].weight * local_.p - p_sent;
+  if (!accumulates && self_weight != 1 && t.aliases(x_)) local_.scale = self_weight;
 }
 
-void WindowMemory::take(int source, const Parcel& parcel, const Codec& codec, bool adds) {
-  store({Use::kReceived, source}, parcel, codec, adds);
+void WindowMemory::receive(int source, const WindowMessage& message, const Codec& codec,
+                           bool accumulates) {
+  apply_to_slot({Kind::kReceived, source}, message, codec, accumulates);
 }
 
-void WindowMemory::store(Key key, const Parcel& parcel, const Codec& codec, bool adds) {
+void WindowMemory::apply_to_slot(Key key, const WindowMessage& message, const Codec& codec,
+                                 bool accumulates) {
   const int source = key.second;
-  const auto [weight, p, follows] = parcel.tag;
-  decode_into(parcel.values.bytes(), scratch());
+  const auto [weight, p, base_version] = message.meta;
+  decode_into(message.values.bytes(), scratch());
   const TensorView* values = &scratch();
-  if (follows != Parcel::kWhole) {
-    Cell& known = cell(key);
-    if (!known.apply(follows, scratch())) {
+  if (base_version != WindowMessage::kNoBase) {
+    PeerBuffer& coder = buffer(key);
+    if (!coder.apply(base_version, scratch())) {
       throw MismatchError(cat("ranks disagree about what rank ", source, " has sent to a window: ",
                               "all must load its state from the same moment"));
     }
-    values = &known.values();
+    values = &coder.values();
   }
-  Cell& slot = cell({Use::kSlot, source});
-  weighted_sum(slot.values(), {{*values, weight}, {slot.values(), adds ? 1.0 : 0.0}});
-  slot.p = adds ? slot.p + p : p;
+  PeerBuffer& slot = buffer({Kind::kSlot, source});
+  weighted_sum(slot.values(), {{*values, weight}, {slot.values(), accumulates ? 1.0 : 0.0}});
+  slot.p = accumulates ? slot.p + p : p;
   ++slot.count;
-  Transfer& last = transfers_[{Use::kIn, source}];
-  last =
-      adds ? Transfer{last.weight + weight} : Transfer{weight, consensus_rate(codec, x_.shape())};
+  LastTransfer& last = transfers_[{Kind::kIncoming, source}];
+  last = accumulates ? LastTransfer{last.weight + weight}
+                     : LastTransfer{weight, consensus_rate(codec, x_.shape())};
 }
 
-std::uint64_t WindowMemory::fetched_from(int source) const {
-  const auto found = cells_.find({Use::kFetched, source});
-  return found != cells_.end() ? found->second.count : 0;
+std::uint64_t WindowMemory::fetched_version(int source) const {
+  const auto found = buffers_.find({Kind::kFetched, source});
+  return found != buffers_.end() ? found->second.count : 0;
 }
 
-Parcel WindowMemory::pack_for_reader(int reader, const Codec& codec, std::uint64_t fetched) {
-  const Key served{Use::kServed, reader};
-  if (!codec.exact() && cell(served).count != fetched) cells_.erase(served);
-  std::optional<Parcel> parcel = pack_put_or_get(served, x_, codec, 1);
-  if (!parcel) parcel = {{}, encoded(x_, codec.exact() ? codec : Codec())};
-  parcel->tag.p = push_sum_ ? own_.p : 0;
-  return *parcel;
+WindowMessage WindowMemory::encode_for_reader(int reader, const Codec& codec,
+                                              std::uint64_t reader_version) {
+  const Key served{Kind::kServed, reader};
+  if (!codec.exact() && buffer(served).count != reader_version) buffers_.erase(served);
+  std::optional<WindowMessage> message = encode_put_or_get(served, x_, codec, 1);
+  if (!message) message = {{}, encode_full(x_, codec.exact() ? codec : Codec())};
+  message->meta.p = push_sum_ ? local_.p : 0;
+  return *message;
 }
 
-void WindowMemory::take_fetched(const Delivery& wanted, Parcel parcel) {
-  parcel.tag.weight = wanted.weight;
-  parcel.tag.p *= wanted.weight;
-  store({Use::kFetched, wanted.peer}, parcel, wanted.codec, /*adds=*/false);
+void WindowMemory::receive_fetched(const Delivery& delivery, WindowMessage message) {
+  message.meta.weight = delivery.weight;
+  message.meta.p *= delivery.weight;
+  apply_to_slot({Kind::kFetched, delivery.peer}, message, delivery.codec, /*accumulates=*/false);
 }
 
-void WindowMemory::forget_outgoing() {
-  std::erase_if(cells_, [](const auto& entry) { return entry.first.first == Use::kLag; });
-  std::erase_if(transfers_, [](const auto& entry) { return entry.first.first == Use::kOut; });
-  own_.scale = 1;
-  own_.updated = false;
+void WindowMemory::clear_outgoing() {
+  std::erase_if(buffers_, [](const auto& entry) { return entry.first.first == Kind::kLag; });
+  std::erase_if(transfers_, [](const auto& entry) { return entry.first.first == Kind::kOutgoing; });
+  local_.scale = 1;
+  local_.updated = false;
 }
 
-// Multiplies each slot's weight by its rate, and gives the rest of the slots' share to x.
-topology::Round WindowMemory::damped(topology::Round round) const {
+// Multiplies each slot's weight by its rate, and gives the weight that this removes to x.
+topology::Round WindowMemory::damped_round(topology::Round round) const {
   double total = 0;
   double withheld = 0;
   for (auto& [source, weight] : round.src) {
-    const Transfer& last = transfers_.at({Use::kIn, source});
+    const LastTransfer& last = transfers_.at({Kind::kIncoming, source});
     total += std::abs(weight * last.weight);
     withheld += std::abs(weight * last.weight) * (1 - last.rate);
     weight *= last.rate;
   }
-  if (withheld > 0) round.self_weight += withheld / total * (1 / own_.scale - round.self_weight);
+  if (withheld > 0) round.self_weight += withheld / total * (1 / local_.scale - round.self_weight);
   return round;
 }
 
-// The destinations together take the share of x that this rank does not keep. How they divide it
-// matters only if their copies differ, and the weights are then assumed to be symmetric or equal.
-std::vector<Summand> WindowMemory::lags(const topology::Round& round) const {
-  const std::map<Key, Transfer> sent(transfers_.lower_bound({Use::kOut, 0}), transfers_.end());
+// Returns the terms that add back the lag of this rank's copies. The destinations together take the
+// fraction of x that this rank does not keep. How they divide that fraction matters only if their
+// copies differ, and the weights are then assumed to be symmetric or equal.
+std::vector<Summand> WindowMemory::lag_terms(const topology::Round& round) const {
+  const std::map<Key, LastTransfer> sent(transfers_.lower_bound({Kind::kOutgoing, 0}),
+                                         transfers_.end());
   const bool mutual = std::ranges::all_of(
       sent, [&](const auto& entry) { return round.src.contains(entry.first.second); });
   std::vector<Summand> terms;
@@ -257,64 +274,68 @@ std::vector<Summand> WindowMemory::lags(const topology::Round& round) const {
   for (const auto& [key, last] : sent) {
     const double share = std::abs(last.weight * (mutual ? round.src.at(key.second) : 1));
     total += share;
-    if (const auto lag = cells_.find({Use::kLag, key.second}); lag != cells_.end() && share > 0)
+    if (const auto lag = buffers_.find({Kind::kLag, key.second});
+        lag != buffers_.end() && share > 0)
       terms.push_back({lag->second.values(), share * last.rate});
   }
-  for (Summand& term : terms) term.weight *= (1 - own_.scale * round.self_weight) / total;
+  for (Summand& term : terms) term.weight *= (1 - local_.scale * round.self_weight) / total;
   return terms;
 }
 
 void WindowMemory::update(const UpdateOptions& options, bool by_topology) {
-  // An update that keeps all of x, or none of it, reads the slots as they are.
-  const double kept = own_.scale * options.round->self_weight;
-  const bool averages = kept < 1 && (kept > 0 || (by_topology && own_.scale > 0));
-  const topology::Round round = averages ? damped(*options.round) : *options.round;
+  // An update that keeps all of x reads the slots as they are. So does an update that keeps none of
+  // x, unless its weights are the topology's.
+  const double kept = local_.scale * options.round->self_weight;
+  const bool averages = kept < 1 && (kept > 0 || (by_topology && local_.scale > 0));
+  const topology::Round round = averages ? damped_round(*options.round) : *options.round;
   std::vector<Summand> terms{{x_, round.self_weight}};
-  double p = round.self_weight * own_.p;
+  double p = round.self_weight * local_.p;
   for (const auto& [source, weight] : round.src) {
-    const Cell& slot = cell({Use::kSlot, source});
+    const PeerBuffer& slot = buffer({Kind::kSlot, source});
     terms.push_back({slot.values(), weight});
     p += weight * slot.p;
   }
-  if (averages) std::ranges::copy(lags(*options.round), std::back_inserter(terms));
+  if (averages) std::ranges::copy(lag_terms(*options.round), std::back_inserter(terms));
   const TensorView out = options.out.value_or(x_);
-  weighted_sum(here(out), terms);
-  own_.updated = true;
+  weighted_sum(on_own_stream(out), terms);
+  local_.updated = true;
   if (!options.out || out.aliases(x_)) {
-    if (push_sum_) own_.p = p;
-    forget_outgoing();
+    if (push_sum_) local_.p = p;
+    clear_outgoing();
   }
   for (const auto& [source, weight] : round.src) {
-    Cell& slot = cell({Use::kSlot, source});
+    PeerBuffer& slot = buffer({Kind::kSlot, source});
     slot.count = 0;
     if (!options.reset) continue;
     clear(slot.values());
     slot.p = 0;
-    transfers_[{Use::kIn, source}] = {.weight = 0};
+    transfers_[{Kind::kIncoming, source}] = {.weight = 0};
   }
 }
 
 std::string WindowMemory::name_of(Key key) {
-  constexpr const char* kUses[] = {"slot", "sent", "received", "served", "fetched",
-                                   "owed", "lag",  "in",       "out"};
-  return cat(kUses[static_cast<int>(key.first)], " ", key.second);
+  constexpr const char* kKinds[] = {"slot", "sent", "received", "served", "fetched",
+                                    "owed", "lag",  "in",       "out"};
+  return cat(kKinds[static_cast<int>(key.first)], " ", key.second);
 }
 
 WindowMemory::Key WindowMemory::key_of(const std::string& name) {
   const int peer = static_cast<int>(parse_integer(name.substr(name.find(' ') + 1)).value_or(-1));
-  for (int use = 0; use <= static_cast<int>(Use::kOut); ++use) {
-    if (const Key key{static_cast<Use>(use), peer}; name_of(key) == name) return key;
+  for (int kind = 0; kind <= static_cast<int>(Kind::kOutgoing); ++kind) {
+    if (const Key key{static_cast<Kind>(kind), peer}; name_of(key) == name) return key;
   }
   throw DecodeError("the state does not come from a window");
 }
 
 StateDict WindowMemory::state_dict() const {
   StateDict state{seed_, {}};
-  state.streams["own"] =
-      begin_record(own_.p, own_.draws).put(own_.scale).put<std::uint8_t>(own_.updated).take();
-  for (const auto& [key, cell] : cells_) {
+  state.streams["own"] = begin_record(local_.p, local_.seeds_drawn)
+                             .put(local_.scale)
+                             .put<std::uint8_t>(local_.updated)
+                             .take();
+  for (const auto& [key, buffer] : buffers_) {
     state.streams[name_of(key)] =
-        begin_record(cell.p, cell.count).put_bytes(encode(cell.values(), {})).take();
+        begin_record(buffer.p, buffer.count).put_bytes(encode(buffer.values(), {})).take();
   }
   for (const auto& [key, transfer] : transfers_)
     state.streams[name_of(key)] = begin_record(0, 0).put(transfer).take();
@@ -323,9 +344,9 @@ StateDict WindowMemory::state_dict() const {
 
 void WindowMemory::load_state_dict(const StateDict& state) {
   if (!state.streams.contains("own")) throw DecodeError("the state does not come from a window");
-  Own own;
-  std::map<Key, Cell> cells;
-  std::map<Key, Transfer> transfers;
+  LocalState local;
+  std::map<Key, PeerBuffer> buffers;
+  std::map<Key, LastTransfer> transfers;
   for (const auto& [name, record] : state.streams) {
     ByteReader reader(record, "state of a window");
     reader.expect_format(kMagic, kVersion);
@@ -333,30 +354,30 @@ void WindowMemory::load_state_dict(const StateDict& state) {
     const auto p = reader.get<double>();
     const auto count = reader.get<std::uint64_t>();
     if (name == "own") {
-      own = {p, count};
+      local = {p, count};
       if (reader.rest().empty()) continue;
-      own.scale = reader.get<double>();
-      own.updated = reader.get<std::uint8_t>() != 0;
-    } else if (const Key key = key_of(name); key.first >= Use::kIn) {
-      transfers[key] = reader.get<Transfer>();
+      local.scale = reader.get<double>();
+      local.updated = reader.get<std::uint8_t>() != 0;
+    } else if (const Key key = key_of(name); key.first >= Kind::kIncoming) {
+      transfers[key] = reader.get<LastTransfer>();
     } else {
       decode_into(reader.rest(),
-                  cells.emplace(key, Cell{{zeros(), count}, p}).first->second.values());
-      if (key.first == Use::kSlot) transfers.try_emplace({Use::kIn, key.second});
+                  buffers.emplace(key, PeerBuffer{{zeros(), count}, p}).first->second.values());
+      if (key.first == Kind::kSlot) transfers.try_emplace({Kind::kIncoming, key.second});
     }
   }
-  const auto sources = [](const std::map<Key, Cell>& some) {
+  const auto sources = [](const std::map<Key, PeerBuffer>& all_buffers) {
     std::vector<int> ranks;
-    for (const auto& [key, cell] : some) {
-      if (key.first == Use::kSlot) ranks.push_back(key.second);
+    for (const auto& [key, buffer] : all_buffers) {
+      if (key.first == Kind::kSlot) ranks.push_back(key.second);
     }
     return ranks;
   };
-  if (sources(cells) != sources(cells_))
+  if (sources(buffers) != sources(buffers_))
     throw std::invalid_argument("the state is for other sources: load each rank's own");
-  cells_ = std::move(cells);
+  buffers_ = std::move(buffers);
   seed_ = state.seed;
-  own_ = own;
+  local_ = local;
   transfers_ = std::move(transfers);
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
-// One rank's values in a window, and the arithmetic of its messages. It knows no network.
+// One rank's values in a window, and the arithmetic of its messages. This file does no networking.
 //
-// Under a lossy codec a slot holds a copy that lags behind its source's tensor. A plain weighted
-// sum of such slots would lose the lag from the ranks' mean in every round. So an update that
-// averages takes CHOCO's step, as `Gossip::average` does: each rank adds back the lag of its own
+// Under a lossy codec, a slot holds a copy that lags behind its source's tensor. A plain weighted
+// sum of such slots would drop the lag from the ranks' mean in every round. So an update that
+// averages takes CHOCO's step, as `Gossip::average` does. Each rank adds back the lag of its own
 // copies, and moves only `consensus_rate` of the way, which keeps coarse codecs stable.
 
 #include "codec/delta.h"
@@ -13,124 +13,141 @@
 
 namespace thinwire::gossip {
 
-/// Under a lossy codec, the ends of an edge keep the same copy of what was sent, and only the
-/// difference from it travels. After any doubt the sender begins anew, so a copy is never wrong.
-struct Parcel {
-  static constexpr std::uint64_t kWhole = ~std::uint64_t{0};
+/// The values of a put, an accumulate or a get.
+///
+/// Under a lossy codec, both ends of an edge keep the same copy of what was sent, and only the
+/// difference from that copy travels. Whenever the copies might differ, the sender restarts the
+/// delta stream, so a copy is never wrong.
+struct WindowMessage {
+  /// The `base_version` of a message that is not a difference from a copy.
+  static constexpr std::uint64_t kNoBase = ~std::uint64_t{0};
 
-  struct Tag {
-    auto fields() { return std::tie(weight, p, follows); }
+  struct Metadata {
+    auto fields() { return std::tie(weight, p, base_version); }
 
-    double weight = 1;  ///< By which the values are multiplied on arrival.
-    double p = 0;       ///< With its weight in it.
-    /// How many differences made the copy to which this one is added.
-    std::uint64_t follows = kWhole;
+    double weight = 1;  ///< The receiver multiplies the values by this.
+    double p = 0;       ///< Push-sum's p, already multiplied by the weight.
+    /// The number of differences in the copy to which this difference is added.
+    std::uint64_t base_version = kNoBase;
   };
 
-  Tag tag;
+  Metadata meta;
   Buffer values;  ///< An encoded tensor.
 };
 
+/// A window's tensor, slots, copies and residuals on one rank.
 class WindowMemory {
  public:
-  /// What a put or an accumulate has for one destination.
+  /// The part of a put, an accumulate or a get that concerns one neighbour.
   struct Delivery {
     int peer;
     double weight;
     Codec codec;
-    double rate = 1;
-    bool arrived = false;
-    Parcel::Tag tag;
-    std::optional<Array> owed;  ///< What its codec has lost, for the next one to send.
+    double rate = 1;       ///< The step size of a lossy accumulate under push-sum.
+    bool arrived = false;  ///< Whether the destination has acknowledged the message.
+    WindowMessage::Metadata meta;
+    /// The new error-feedback residual, which is kept only if the message arrives.
+    std::optional<Array> residual;
   };
 
   WindowMemory(TensorView x, const std::vector<int>& sources, const WindowOptions& options,
                std::uint64_t seed);
 
   const TensorView& x() const { return x_; }
-  double p() const { return own_.p; }
+  double p() const { return local_.p; }
   std::map<int, std::uint64_t> versions() const;
 
-  /// Under push-sum, whether p is so small that giving more away would let the tensor underflow.
-  bool short_of_mass() const;
+  /// Under push-sum, whether p is so small that sending more would let the tensor underflow.
+  bool near_underflow() const;
 
-  /// The sender's side: a parcel for each delivery, and once all have arrived or failed, the rest.
-  std::vector<Parcel> pack(const TensorView& t, std::vector<Delivery>& deliveries, bool adds);
-  void settle(const TensorView& t, double self_weight, std::vector<Delivery>& deliveries,
-              bool adds);
-  /// The receiver's side. Bad bytes throw before anything has changed.
-  void take(int source, const Parcel& parcel, const Codec& codec, bool adds);
+  /// Returns a message for each delivery of a put or an accumulate.
+  std::vector<WindowMessage> encode_messages(const TensorView& t, std::vector<Delivery>& deliveries,
+                                             bool accumulates);
+  /// Updates `t`, p and the copies, once all deliveries have arrived or failed.
+  void finish_send(const TensorView& t, double self_weight, std::vector<Delivery>& deliveries,
+                   bool accumulates);
+  /// Applies a put or an accumulate to the source's slot. A malformed message throws before
+  /// anything has changed.
+  void receive(int source, const WindowMessage& message, const Codec& codec, bool accumulates);
 
-  /// A get: the reader says what it has, the owner packs, and the reader takes.
-  std::uint64_t fetched_from(int source) const;
-  Parcel pack_for_reader(int reader, const Codec& codec, std::uint64_t fetched);
-  void take_fetched(const Delivery& wanted, Parcel parcel);
+  /// The three steps of a get: the reader reports the version of its copy, the owner encodes its
+  /// tensor, and the reader applies the response.
+  std::uint64_t fetched_version(int source) const;
+  WindowMessage encode_for_reader(int reader, const Codec& codec, std::uint64_t reader_version);
+  void receive_fetched(const Delivery& delivery, WindowMessage message);
 
-  /// `options` has a round, and `by_topology` says whether that is the topology's.
+  /// Combines the tensor and the slots. `options.round` must be set, and `by_topology` says whether
+  /// it came from the topology.
   void update(const UpdateOptions& options, bool by_topology);
 
   StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
 
  private:
-  enum class Use : std::uint8_t {
-    kSlot,
-    kSent,
-    kReceived,
-    kServed,
-    kFetched,
-    kOwed,
-    kLag,
-    kIn,
-    kOut
+  /// What is stored for a peer. The order must match the names in `name_of`.
+  enum class Kind : std::uint8_t {
+    kSlot,      ///< A source's slot.
+    kSent,      ///< The sender's copy of what it has put or accumulated.
+    kReceived,  ///< The receiver's copy of the same.
+    kServed,    ///< The owner's copy of what a reader has fetched.
+    kFetched,   ///< The reader's copy of the same.
+    kResidual,  ///< The error-feedback residual of accumulates.
+    kLag,       ///< The tensor minus the destination's copy, at the last put or get.
+    kIncoming,  ///< The `LastTransfer` into a slot.
+    kOutgoing   ///< The `LastTransfer` to a destination.
   };
-  using Key = std::pair<Use, int>;
+  using Key = std::pair<Kind, int>;  ///< The kind and the peer.
 
-  /// A slot, a residual, or one end of a delta-coded stream. A slot's `count` is its version.
-  struct Cell : DeltaCoder {
+  /// A slot, a residual, a lag, or one end of a delta stream. A slot's `count` is its version.
+  struct PeerBuffer : DeltaCoder {
     const TensorView& values() const { return reference.view(); }
 
     double p = 0;
   };
 
   /// The last put or get on an edge: its weight, and its codec's `consensus_rate`.
-  struct Transfer {
+  struct LastTransfer {
     double weight = 1;
     double rate = 1;
   };
-  /// The "own" record of the saved state.
-  struct Own {
+  /// The scalars that belong to no peer: the "own" record of the saved state.
+  struct LocalState {
     double p = 1;
-    std::uint64_t draws = 0;
-    double scale = 1;      ///< By which a put has multiplied x since the last update.
-    bool updated = false;  ///< Whether an update into another tensor has used the `kOut` transfers.
+    std::uint64_t seeds_drawn = 0;  ///< How many codec seeds have been drawn.
+    double scale = 1;  ///< The factor by which a put has multiplied x since the last update.
+    /// Whether an update into another tensor has used the `kOutgoing` transfers.
+    bool updated = false;
   };
 
+  /// These two convert between keys and the names of records in the saved state.
   static std::string name_of(Key key);
   static Key key_of(const std::string& name);
   Array zeros() const;
-  Cell& cell(Key key);
+  /// Returns the buffer for `key`, creating it as zeros if needed.
+  PeerBuffer& buffer(Key key);
   const TensorView& scratch();
-  TensorView here(const TensorView& t) const;
+  TensorView on_own_stream(const TensorView& t) const;
 
-  Buffer encoded(const TensorView& values, const Codec& codec);
-  std::optional<Parcel> pack_difference(Key copy, const Summand& values, const Codec& codec,
-                                        std::uint64_t seed);
-  std::optional<Parcel> pack_put_or_get(Key copy, const TensorView& t, const Codec& codec,
-                                        double weight);
-  std::optional<Parcel> pack_with_feedback(const TensorView& t, Delivery& delivery);
-  void store(Key copy, const Parcel& parcel, const Codec& codec, bool adds);
-  void forget_outgoing();
-  topology::Round damped(topology::Round round) const;
-  std::vector<Summand> lags(const topology::Round& round) const;
+  Buffer encode_full(const TensorView& values, const Codec& codec);
+  std::optional<WindowMessage> encode_delta(Key copy, const Summand& values, const Codec& codec,
+                                            std::uint64_t seed);
+  std::optional<WindowMessage> encode_put_or_get(Key copy, const TensorView& t, const Codec& codec,
+                                                 double weight);
+  std::optional<WindowMessage> encode_with_feedback(const TensorView& t, Delivery& delivery);
+  void apply_to_slot(Key copy, const WindowMessage& message, const Codec& codec, bool accumulates);
+  /// Drops the lags and the outgoing transfers, once an update has accounted for them.
+  void clear_outgoing();
+  topology::Round damped_round(topology::Round round) const;
+  std::vector<Summand> lag_terms(const topology::Round& round) const;
 
   const TensorView x_;
   const bool push_sum_;
   std::uint64_t seed_;
-  Own own_;
-  std::map<Key, Cell> cells_;
-  /// `kIn` for each slot, and `kOut` for each destination that got x since the last update.
-  std::map<Key, Transfer> transfers_;
+  LocalState local_;
+  std::map<Key, PeerBuffer> buffers_;
+  /// A `kIncoming` entry for each slot, and a `kOutgoing` entry for each destination that got x
+  /// since the last update.
+  std::map<Key, LastTransfer> transfers_;
   std::optional<Array> scratch_;
 };
 

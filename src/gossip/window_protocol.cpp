@@ -24,9 +24,9 @@ void WindowProtocol::open(RpcService& service) {
   service.open(settings_.address, shared_from_this());
 }
 
-void WindowProtocol::begin() {
+void WindowProtocol::resume() {
   busy_ = false;
-  advance();
+  start_next_job();
 }
 
 void WindowProtocol::close(const std::exception_ptr& error) {
@@ -43,19 +43,19 @@ void WindowProtocol::on_stop(const std::exception_ptr& error) {
 
 void WindowProtocol::enqueue(Job job) {
   jobs_.push_back(std::move(job));
-  error_ ? end_job(error_) : advance();
+  error_ ? end_job(error_) : start_next_job();
 }
 
-void WindowProtocol::advance() {
+void WindowProtocol::start_next_job() {
   if (busy_ || jobs_.empty()) return;
   busy_ = true;
-  attempt([this] {
+  run_or_fail_job([this] {
     Job& job = jobs_.front();
     if (std::ranges::all_of(job.inputs, &gpu::Event::passed)) {
       job.activity.begin_execution();
-      return std::exchange(job.run, nullptr)(*this);
+      return std::op(job.run, nullptr)(*this);
     }
-    service_->loop().post_after(kDevicePoll, [self = shared_from_this()] { self->begin(); });
+    service_->loop().post_after(kDevicePoll, [self = shared_from_this()] { self->resume(); });
   });
 }
 
@@ -64,11 +64,11 @@ void WindowProtocol::end_job(const std::exception_ptr& error) {
   jobs_.pop_front();
   promise.finish(error);
   if (service_ == nullptr) return;
-  service_->wake();  // A free, or the group's closing, may be waiting for this.
-  service_->loop().post([self = shared_from_this()] { self->begin(); });
+  service_->wake();  // Freeing the window, or closing the group, may be waiting for this job.
+  service_->loop().post([self = shared_from_this()] { self->resume(); });
 }
 
-void WindowProtocol::attempt(const std::function<void()>& work) {
+void WindowProtocol::run_or_fail_job(const std::function<void()>& work) {
   try {
     work();
   } catch (const std::exception&) {
@@ -76,95 +76,104 @@ void WindowProtocol::attempt(const std::function<void()>& work) {
   }
 }
 
-void WindowProtocol::ask(std::vector<Request> requests, Then then) {
-  struct Tally {
-    std::size_t unanswered;
-    Then then;
+void WindowProtocol::send_requests(std::vector<Request> requests, Callback done) {
+  struct PendingReplies {
+    std::size_t remaining;
+    Callback done;
     std::exception_ptr error;
   };
-  if (requests.empty()) return then(nullptr);
-  const auto tally = std::make_shared<Tally>(Tally{requests.size(), std::move(then)});
+  if (requests.empty()) return done(nullptr);
+  const auto pending =
+      std::make_shared<PendingReplies>(PendingReplies{requests.size(), std::move(done)});
   for (Request& request : requests) {
-    auto answer = [this, tally, on_answer = std::move(request.on_answer)](
-                      const Message& message, std::exception_ptr error) {
+    auto on_reply = [this, pending, on_response = std::move(request.on_response)](
+                        const Message& message, std::exception_ptr error) {
       try {
-        if (!error && on_answer) on_answer(message);
+        if (!error && on_response) on_response(message);
       } catch (const std::exception&) {
         error = std::current_exception();
       }
-      if (!tally->error) tally->error = std::move(error);
-      if (--tally->unanswered == 0) attempt([&] { tally->then(tally->error); });
+      if (!pending->error) pending->error = std::move(error);
+      if (--pending->remaining == 0) run_or_fail_job([&] { pending->done(pending->error); });
     };
-    const Message message{serialize(request.order, request.codec), request.body};
+    const Message message{serialize(request.header, request.codec), request.body};
     service_->call({settings_.address, request.peer, settings_.address}, message,
-                   request.order.timeout, std::move(answer));
+                   request.header.timeout, std::move(on_reply));
   }
 }
 
-WindowProtocol::Order WindowProtocol::order_for(Verb verb, bool locked, Parcel::Tag tag) const {
-  return {verb, locked ? settings_.rank : -1, locked ? settings_.timeout : Duration(), tag};
+WindowProtocol::RequestHeader WindowProtocol::make_header(Opcode opcode, bool locked,
+                                                          WindowMessage::Metadata meta) const {
+  return {opcode, locked ? settings_.rank : -1, locked ? settings_.timeout : Duration(), meta};
 }
 
-void WindowProtocol::check_not_held(const std::vector<LockName>& names) const {
-  for (const auto& [keeper, peer] : names) {
-    if (!held_.contains({keeper, peer})) continue;
+void WindowProtocol::check_not_held(const std::vector<LockId>& ids) const {
+  for (const auto& [owner, peer] : ids) {
+    if (!held_.contains({owner, peer})) continue;
     throw std::invalid_argument(cat("this rank already holds rank ", peer, "'s lock on rank ",
-                                    keeper, ": inside a mutex, pass require_mutex=False"));
+                                    owner, ": inside a mutex, pass require_mutex=False"));
   }
 }
 
 void WindowProtocol::send(const TensorView& t, double self_weight, std::vector<Delivery> deliveries,
-                          bool adds, bool locked) {
+                          bool accumulates, bool locked) {
   for (const Delivery& delivery : deliveries) {
     if (locked) check_not_held({{delivery.peer, settings_.rank}});
   }
-  // The shares stay in `t`, so the sums are kept, and sending resumes once more mass has come.
-  if (adds && std::abs(self_weight) < 1 && memory_.short_of_mass()) return end_job(nullptr);
-  const auto shared = std::make_shared<std::vector<Delivery>>(std::move(deliveries));
+  // Send nothing while p is tiny. The mass stays in `t`, so the sums are preserved, and sending
+  // resumes once more mass has arrived.
+  if (accumulates && std::abs(self_weight) < 1 && memory_.near_underflow()) return end_job(nullptr);
+  const auto shared_deliveries = std::make_shared<std::vector<Delivery>>(std::move(deliveries));
   std::vector<Request> requests;
   {
     const Step encoding(activity(), "encode");
-    for (const Parcel& parcel : memory_.pack(t, *shared, adds)) {
-      Delivery& delivery = (*shared)[requests.size()];
-      const std::string codec = adds || delivery.codec.exact() ? "" : delivery.codec.name();
-      requests.push_back({delivery.peer,
-                          order_for(adds ? Verb::kAccumulate : Verb::kPut, locked, parcel.tag),
-                          parcel.values, codec, [&delivery](auto&) { delivery.arrived = true; }});
+    for (const WindowMessage& message :
+         memory_.encode_messages(t, *shared_deliveries, accumulates)) {
+      Delivery& delivery = (*shared_deliveries)[requests.size()];
+      const std::string codec = accumulates || delivery.codec.exact() ? "" : delivery.codec.name();
+      requests.push_back(
+          {delivery.peer,
+           make_header(accumulates ? Opcode::kAccumulate : Opcode::kPut, locked, message.meta),
+           message.values, codec, [&delivery](auto&) { delivery.arrived = true; }});
     }
   }
   activity().set_sending(true);
   activity().stall();
-  ask(std::move(requests), [this, t, self_weight, shared, adds](const std::exception_ptr& error) {
-    memory_.settle(t, self_weight, *shared, adds);
+  send_requests(std::move(requests), [this, t, self_weight, shared_deliveries,
+                                      accumulates](const std::exception_ptr& error) {
+    memory_.finish_send(t, self_weight, *shared_deliveries, accumulates);
     end_job(error);
   });
 }
 
-void WindowProtocol::fetch(const std::vector<Delivery>& wanted, bool locked) {
+void WindowProtocol::fetch(const std::vector<Delivery>& deliveries, bool locked) {
   std::vector<Request> requests;
-  for (const Delivery& one : wanted) {
-    if (locked) check_not_held({{one.peer, settings_.rank}});
-    const auto take = [this, one](const Message& answer) {
+  for (const Delivery& delivery : deliveries) {
+    if (locked) check_not_held({{delivery.peer, settings_.rank}});
+    const auto on_response = [this, delivery](const Message& response) {
       const Step decoding(activity(), "decode");
-      ByteReader reader(answer.header, "answer to a get");
-      memory_.take_fetched(one, {get<Parcel::Tag>(reader), answer.body});
+      ByteReader reader(response.header, "answer to a get");
+      memory_.receive_fetched(delivery, {get<WindowMessage::Metadata>(reader), response.body});
     };
-    const Parcel::Tag known{.follows = memory_.fetched_from(one.peer)};
-    requests.push_back(
-        {one.peer, order_for(Verb::kGet, locked, known), {}, one.codec.name(), take});
+    const WindowMessage::Metadata copy_meta{.base_version = memory_.fetched_version(delivery.peer)};
+    requests.push_back({delivery.peer,
+                        make_header(Opcode::kGet, locked, copy_meta),
+                        {},
+                        delivery.codec.name(),
+                        on_response});
   }
   activity().set_sending(true);
   activity().stall();
-  ask(std::move(requests), [this](const std::exception_ptr& error) { end_job(error); });
+  send_requests(std::move(requests), [this](const std::exception_ptr& error) { end_job(error); });
 }
 
 void WindowProtocol::update(const UpdateOptions& options, bool by_topology) {
-  std::vector<LockName> names;
+  std::vector<LockId> ids;
   for (const auto& [source, weight] : options.round->src) {
-    if (options.require_mutex) names.emplace_back(settings_.rank, source);
+    if (options.require_mutex) ids.emplace_back(settings_.rank, source);
   }
-  check_not_held(names);
-  const auto combine = [this, options, by_topology, names](std::exception_ptr error) {
+  check_not_held(ids);
+  const auto combine = [this, options, by_topology, ids](std::exception_ptr error) {
     if (error) return end_job(error);
     try {
       for (const auto& [source, weight] : options.round->src) {
@@ -176,100 +185,100 @@ void WindowProtocol::update(const UpdateOptions& options, bool by_topology) {
     } catch (const std::exception&) {
       error = std::current_exception();
     }
-    release(names, [this, error] { end_job(error); });
+    release(ids, [this, error] { end_job(error); });
   };
-  acquire(names, 0, service_->loop().now() + settings_.timeout, combine);
+  acquire(ids, 0, service_->loop().now() + settings_.timeout, combine);
 }
 
-void WindowProtocol::lock(const std::vector<LockName>& names, Duration timeout) {
-  check_not_held(names);
-  acquire(names, 0, service_->loop().now() + timeout,
+void WindowProtocol::lock(const std::vector<LockId>& ids, Duration timeout) {
+  check_not_held(ids);
+  acquire(ids, 0, service_->loop().now() + timeout,
           [this](const std::exception_ptr& error) { end_job(error); });
 }
 
-void WindowProtocol::unlock(const std::vector<LockName>& names) {
-  if (!std::ranges::all_of(names, [this](const LockName& name) { return held_.contains(name); }))
+void WindowProtocol::unlock(const std::vector<LockId>& ids) {
+  if (!std::ranges::all_of(ids, [this](const LockId& id) { return held_.contains(id); }))
     throw std::invalid_argument("this rank does not hold those locks");
-  release(names, [this] { end_job(nullptr); });
+  release(ids, [this] { end_job(nullptr); });
 }
 
-// A rank asks for its own locks as it would for any others.
-void WindowProtocol::acquire(std::vector<LockName> names, std::size_t taken, Duration deadline,
-                             Then then) {
-  if (taken == names.size()) return then(nullptr);
-  const auto [keeper, peer] = names[taken];
-  const Duration left = std::max(deadline - service_->loop().now(), Duration());
+// A rank requests its own locks by RPC too, like any others.
+void WindowProtocol::acquire(std::vector<LockId> ids, std::size_t taken, Duration deadline,
+                             Callback done) {
+  if (taken == ids.size()) return done(nullptr);
+  const auto [owner, peer] = ids[taken];
+  const Duration time_left = std::max(deadline - service_->loop().now(), Duration());
   activity().stall("wait for a lock");
-  ask({{keeper, {Verb::kLock, peer, left}}},
-      [this, names = std::move(names), taken, deadline,
-       then = std::move(then)](const std::exception_ptr& error) mutable {
-        if (!error) {
-          held_.insert(names[taken]);
-          return acquire(std::move(names), taken + 1, deadline, std::move(then));
-        }
-        names.resize(taken);
-        release(names, [then, error] { then(error); });
-      });
+  send_requests({{owner, {Opcode::kLock, peer, time_left}}},
+                [this, ids = std::move(ids), taken, deadline,
+                 done = std::move(done)](const std::exception_ptr& error) mutable {
+                  if (!error) {
+                    held_.insert(ids[taken]);
+                    return acquire(std::move(ids), taken + 1, deadline, std::move(done));
+                  }
+                  ids.resize(taken);
+                  release(ids, [done, error] { done(error); });
+                });
 }
 
-// A lock whose keeper has gone is no longer held either.
-void WindowProtocol::release(const std::vector<LockName>& names,
-                             const std::function<void()>& then) {
+// Errors are ignored, because a lock whose owner has gone is no longer held either.
+void WindowProtocol::release(const std::vector<LockId>& ids, const std::function<void()>& done) {
   std::vector<Request> requests;
-  for (const auto& [keeper, peer] : names) {
-    held_.erase({keeper, peer});
-    requests.push_back({keeper, {Verb::kUnlock, peer}});
+  for (const auto& [owner, peer] : ids) {
+    held_.erase({owner, peer});
+    requests.push_back({owner, {Opcode::kUnlock, peer}});
   }
-  ask(std::move(requests), [then](const std::exception_ptr& /*error*/) { then(); });
+  send_requests(std::move(requests), [done](const std::exception_ptr& /*error*/) { done(); });
 }
 
 std::size_t WindowProtocol::largest_body() const {
-  // Far more than fp64, as a codec with short blocks may have large tables.
+  // Far more than fp64 needs, because a codec with short blocks may have large tables.
   return (std::size_t{64} << 10) + 32 * memory_.x().count();
 }
 
-void WindowProtocol::serve(int peer, Message request, RpcService::Answer answer) {
+void WindowProtocol::serve(int peer, Message request, RpcService::Answer respond) {
   ByteReader reader(request.header, "request to a window");
-  const auto order = get<Order>(reader);
-  const std::string_view codec_name = order.verb > Verb::kGet ? "" : reader.get_text();
+  const auto header = get<RequestHeader>(reader);
+  const std::string_view codec_name = header.opcode > Opcode::kGet ? "" : reader.get_text();
   const Codec codec = codec_name.empty() ? Codec() : Codec(codec_name);
-  const bool on_a_lock = order.verb == Verb::kLock || order.verb == Verb::kUnlock;
-  const auto& allowed = order.verb == Verb::kGet ? settings_.destinations : settings_.sources;
-  if (order.verb > Verb::kUnlock) reader.fail("it asks for nothing known");
-  if (!on_a_lock && !std::ranges::binary_search(allowed, peer)) reader.fail("it is no neighbour's");
-  if (order.lock != peer && peer != settings_.rank && (on_a_lock || order.lock != -1))
+  const bool is_lock_request = header.opcode == Opcode::kLock || header.opcode == Opcode::kUnlock;
+  const auto& allowed = header.opcode == Opcode::kGet ? settings_.destinations : settings_.sources;
+  if (header.opcode > Opcode::kUnlock) reader.fail("it asks for nothing known");
+  if (!is_lock_request && !std::ranges::binary_search(allowed, peer))
+    reader.fail("it is no neighbour's");
+  if (header.lock != peer && peer != settings_.rank && (is_lock_request || header.lock != -1))
     reader.fail("it is for another rank's lock");
 
-  if (order.verb == Verb::kUnlock) locks_->release(order.lock, peer);
-  if (order.verb == Verb::kUnlock || order.lock == -1)
-    return answer(carry_out(peer, order, request.body, codec), nullptr);
-  // The loop does a transfer in one go, so it has the lock for no time at all.
-  const auto granted = [=, this, body = request.body](std::exception_ptr error) {
-    if (error || on_a_lock) return answer({}, error);
+  if (header.opcode == Opcode::kUnlock) locks_->release(header.lock, peer);
+  if (header.opcode == Opcode::kUnlock || header.lock == -1)
+    return respond(execute(peer, header, request.body, codec), nullptr);
+  // The event loop executes a transfer in one go, so the lock is released at once.
+  const auto on_granted = [=, this, body = request.body](std::exception_ptr error) {
+    if (error || is_lock_request) return respond({}, error);
     Message result;
     try {
-      result = carry_out(peer, order, body, codec);
-    } catch (const std::exception& refusal) {
-      error = std::make_exception_ptr(MismatchError(refusal.what()));
+      result = execute(peer, header, body, codec);
+    } catch (const std::exception& failure) {
+      error = std::make_exception_ptr(MismatchError(failure.what()));
     }
-    answer(std::move(result), error);
-    locks_->release(order.lock, peer);
+    respond(std::move(result), error);
+    locks_->release(header.lock, peer);
   };
-  const Duration timeout = std::clamp(order.timeout, Duration(), GroupOptions::kLongestTimeout);
-  locks_->acquire(order.lock, peer, timeout, granted);
+  const Duration timeout = std::clamp(header.timeout, Duration(), GroupOptions::kLongestTimeout);
+  locks_->acquire(header.lock, peer, timeout, on_granted);
 }
 
-Message WindowProtocol::carry_out(int peer, const Order& order, const Buffer& body,
-                                  const Codec& codec) {
-  if (order.verb == Verb::kUnlock) return {};
-  const bool reads = order.verb == Verb::kGet;
+Message WindowProtocol::execute(int peer, const RequestHeader& header, const Buffer& body,
+                                const Codec& codec) {
+  if (header.opcode == Opcode::kUnlock) return {};
+  const bool reads = header.opcode == Opcode::kGet;
   const trace::Span span(reads ? "encode" : "decode", settings_.name + ", served");
   if (!reads) {
-    memory_.take(peer, {order.tag, body}, codec, order.verb == Verb::kAccumulate);
+    memory_.receive(peer, {header.meta, body}, codec, header.opcode == Opcode::kAccumulate);
     return {};
   }
-  const Parcel parcel = memory_.pack_for_reader(peer, codec, order.tag.follows);
-  return {serialize(parcel.tag), parcel.values};
+  const WindowMessage message = memory_.encode_for_reader(peer, codec, header.meta.base_version);
+  return {serialize(message.meta), message.values};
 }
 
 void WindowProtocol::on_departure(int peer) { locks_->abandon(peer, service_->loss_of(peer)); }

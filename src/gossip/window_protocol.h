@@ -1,5 +1,7 @@
 #pragma once
 
+// The requests and responses by which ranks use each other's windows.
+
 #include <set>
 
 #include "codec/gpu/runtime.h"
@@ -10,30 +12,33 @@
 
 namespace thinwire::gossip {
 
-/// One rank's end of a window: it runs that rank's calls, one at a time, and serves its peers'.
-/// It is made on the caller's thread, and then lives on the event loop.
+/// One rank's end of a window. It runs that rank's calls, one at a time, and serves the peers'
+/// requests. It is created on the caller's thread, and then lives on the event loop.
 class WindowProtocol final : public RpcService::Handler,
                              public std::enable_shared_from_this<WindowProtocol> {
  public:
   struct Settings {
     std::string name;
-    std::uint64_t address;
+    std::uint64_t address;  ///< The RPC address, which is the same on all ranks.
     int rank;
     std::vector<int> sources;
     std::vector<int> destinations;
     Duration timeout;
   };
 
+  /// One queued call of this rank.
   struct Job {
-    /// One of the methods below, each of which ends the job, now or later.
+    /// Calls `send`, `fetch`, `update`, `lock` or `unlock`, each of which ends the job, now or
+    /// later.
     std::function<void(WindowProtocol&)> run;
     Promise promise;
     trace::Activity activity;
-    std::vector<std::unique_ptr<gpu::Event>> inputs;  ///< It waits for these.
+    /// The job waits for these events before it runs.
+    std::vector<std::unique_ptr<gpu::Event>> inputs;
   };
 
-  /// The rank that keeps a lock, and the peer that it is for.
-  using LockName = std::pair<int, int>;
+  /// The rank that owns a lock, and the peer that the lock is for.
+  using LockId = std::pair<int, int>;
   using Delivery = WindowMemory::Delivery;
 
   WindowProtocol(Settings settings, WindowMemory memory)
@@ -42,20 +47,22 @@ class WindowProtocol final : public RpcService::Handler,
   const Settings& settings() const { return settings_; }
   WindowMemory& memory() { return memory_; }
 
-  /// Serves the peers from now on. Its own jobs wait for `begin`.
+  /// Starts serving the peers. This rank's own jobs wait for `resume`.
   void open(RpcService& service);
-  void begin();
-  /// Fails all jobs, now and later, and lets go of their tensors.
+  /// Lets the next job start.
+  void resume();
+  /// Fails all queued and future jobs, and releases their tensors.
   void close(const std::exception_ptr& error);
   void enqueue(Job job);
 
-  void send(const TensorView& t, double self_weight, std::vector<Delivery> deliveries, bool adds,
-            bool locked);
-  /// Of each delivery, it takes the peer, the weight and the codec.
-  void fetch(const std::vector<Delivery>& wanted, bool locked);
+  /// A put, or an accumulate. With `locked`, each destination waits for this rank's lock there.
+  void send(const TensorView& t, double self_weight, std::vector<Delivery> deliveries,
+            bool accumulates, bool locked);
+  /// A get. Uses only the peer, the weight and the codec of each delivery.
+  void fetch(const std::vector<Delivery>& deliveries, bool locked);
   void update(const UpdateOptions& options, bool by_topology);
-  void lock(const std::vector<LockName>& names, Duration timeout);
-  void unlock(const std::vector<LockName>& names);
+  void lock(const std::vector<LockId>& ids, Duration timeout);
+  void unlock(const std::vector<LockId>& ids);
 
   std::size_t largest_body() const override;
   void serve(int peer, RpcService::Message request, RpcService::Answer answer) override;
@@ -64,48 +71,53 @@ class WindowProtocol final : public RpcService::Handler,
   bool idle() const override { return jobs_.empty(); }
 
  private:
-  enum class Verb : std::uint32_t { kPut, kAccumulate, kGet, kLock, kUnlock };
+  enum class Opcode : std::uint32_t { kPut, kAccumulate, kGet, kLock, kUnlock };
 
-  /// The head of a request. That of a get or a lossy put goes on with its codec's name.
-  struct Order {
-    auto fields() { return std::tie(verb, lock, timeout, tag); }
+  /// The header of a request. In a put, an accumulate or a get, a codec's name follows, which is
+  /// empty except for a get or a lossy put.
+  struct RequestHeader {
+    auto fields() { return std::tie(opcode, lock, timeout, meta); }
 
-    Verb verb;
-    std::int32_t lock = -1;  ///< The peer whose lock it needs, if any.
-    Duration timeout{};      ///< For that lock.
-    Parcel::Tag tag;         ///< In a get, `follows` is what the reader has.
+    Opcode opcode;
+    std::int32_t lock = -1;  ///< The peer whose lock the request needs, or -1.
+    Duration timeout{};      ///< How long to wait for that lock.
+    WindowMessage::Metadata
+        meta;  ///< In a get, `base_version` is the version of the reader's copy.
   };
   struct Request {
     int peer;
-    Order order;
+    RequestHeader header;
     Buffer body;
     std::string codec;
-    std::function<void(const RpcService::Message&)> on_answer;
+    std::function<void(const RpcService::Message&)> on_response;
   };
-  using Then = std::function<void(const std::exception_ptr& error)>;
+  using Callback = std::function<void(const std::exception_ptr& error)>;
 
-  void advance();
+  void start_next_job();
   void end_job(const std::exception_ptr& error);
-  /// Runs a part of the current job, which ends if that throws.
-  void attempt(const std::function<void()>& work);
+  /// Runs a part of the current job, and fails the job if that part throws.
+  void run_or_fail_job(const std::function<void()>& work);
   trace::Activity& activity() { return jobs_.front().activity; }
 
-  /// Goes on, with the first error, once all have been answered.
-  void ask(std::vector<Request> requests, Then then);
-  Order order_for(Verb verb, bool locked, Parcel::Tag tag) const;
-  void check_not_held(const std::vector<LockName>& names) const;
-  void acquire(std::vector<LockName> names, std::size_t taken, Duration deadline, Then then);
-  void release(const std::vector<LockName>& names, const std::function<void()>& then);
-  RpcService::Message carry_out(int peer, const Order& order, const Buffer& body,
-                                const Codec& codec);
+  /// Sends the requests. Once all have a response, calls `done` with the first error, or with null.
+  void send_requests(std::vector<Request> requests, Callback done);
+  RequestHeader make_header(Opcode opcode, bool locked, WindowMessage::Metadata meta) const;
+  void check_not_held(const std::vector<LockId>& ids) const;
+  /// Acquires the locks from index `taken` on, in order. After a failure, releases those already
+  /// taken.
+  void acquire(std::vector<LockId> ids, std::size_t taken, Duration deadline, Callback done);
+  void release(const std::vector<LockId>& ids, const std::function<void()>& done);
+  /// Executes a peer's request, and returns the response.
+  RpcService::Message execute(int peer, const RequestHeader& header, const Buffer& body,
+                              const Codec& codec);
 
   const Settings settings_;
   WindowMemory memory_;
   RpcService* service_ = nullptr;  // Null once closed.
   std::shared_ptr<Locks> locks_;
-  std::set<LockName> held_;
+  std::set<LockId> held_;  // The locks that this rank holds.
   std::deque<Job> jobs_;
-  bool busy_ = true;
+  bool busy_ = true;  // Whether the next job must wait for `resume`.
   std::exception_ptr error_;
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// A model of how long a training step's reductions take, which picks the codecs for "auto".
+
 #include <map>
 #include <span>
 #include <string>
@@ -9,50 +11,65 @@
 
 namespace thinwire {
 
-/// One tensor of a training step's exchange.
+/// One tensor that a training step reduces.
 struct Load {
-  std::size_t count = 0;
+  std::size_t count = 0;  ///< The number of values.
   DType dtype = DType::kFloat32;
   Codec codec;
-  /// The seconds of computing that follow once it is ready, and behind which it can travel.
+  /// The seconds of computation that remain once the tensor is ready, which its transfer can
+  /// overlap.
   double lead = 0;
 };
 
-/// What an exchange adds to a step, in seconds.
+/// The time that communication adds to a training step, in seconds.
 struct Forecast {
   double total() const { return wait + work; }
 
-  double wait = 0;  ///< Training stands still for so long.
-  double work = 0;  ///< Coding and copying, which is taken to compete with training for the cores.
+  double wait = 0;  ///< The time for which training is blocked.
+  /// The time for encoding, decoding and copying, which is assumed to compete with training for the
+  /// cores.
+  double work = 0;
 };
 
-/// How long reductions take, from a few measurements. It makes the choices of "auto".
+/// Predicts how long reductions take, from a few measurements, and picks the codecs for "auto".
 ///
-/// Coding overlaps the wire, so a tensor takes as long as the slower of the two, and tensors queue
-/// in the order in which they become ready. Equal inputs give equal answers on every processor.
+/// Encoding and decoding overlap with transmission, so a tensor takes as long as the slower of the
+/// two. Tensors queue in the order in which they become ready. Equal inputs give equal results on
+/// every processor.
 struct CostModel {
-  /// The codecs that "auto" picks from, mildest first. None keeps a residual, so any may follow
-  /// any.
+  /// Returns the codecs that "auto" picks from, least lossy first. None of them keeps a residual,
+  /// so a tensor can switch between them at any step.
   static const std::vector<Codec>& candidates();
 
-  /// The bytes that each host sends.
+  /// Returns the bytes that each host sends to reduce `load`. With one host, returns the bytes that
+  /// each rank sends.
   double bytes_sent(const Load& load) const;
-  /// The expected squared error of the mean under one of the candidates, relative to the mean's
-  /// own square, when the ranks' values are unrelated.
+  /// Returns the expected squared error of the mean under `candidate`, relative to the mean's own
+  /// square, if the ranks' values are independent.
+  /// @throws std::invalid_argument if the codec is not among `candidates()`.
   double error(const Codec& candidate) const;
-  /// The loads are in the order in which they leave.
+  /// Returns the time that reducing the loads adds to a step.
+  /// @param loads The step's tensors, in the order in which they are sent.
+  /// @throws std::invalid_argument if a load's codec is still "auto", or if `ranks`, `hosts` or
+  ///   `bytes_per_second` is not positive.
   Forecast forecast(std::span<const Load> loads) const;
-  /// Replaces each "auto" by a candidate within its budget. Of the choices that come within 2% of
-  /// the shortest step, this is the mildest. `compute` is the seconds of a step with no exchange.
+  /// Replaces each "auto" by a candidate within its error budget. Picks the least lossy plan that
+  /// comes within 2% of the shortest step.
+  /// @param loads The step's tensors, in the order in which they are sent.
+  /// @param compute The seconds that a step takes without communication.
+  /// @return The loads, with their codecs chosen.
+  /// @throws std::invalid_argument if `ranks`, `hosts` or `bytes_per_second` is not positive.
   std::vector<Load> choose(std::vector<Load> loads, double compute) const;
 
   int ranks = 2;
   int hosts = 2;
-  bool scatters = false;        ///< A reduce-scatter, and not an all-reduce.
-  double bytes_per_second = 0;  ///< Of a host's link, each way.
+  /// Whether the reductions are reduce-scatters rather than all-reduces.
+  bool scatters = false;
+  double bytes_per_second = 0;  ///< The bandwidth of a host's link, in each direction.
   double latency = 0;           ///< The seconds that a reduction of one value takes.
   double work_per_byte = 0;     ///< The processor seconds to send one byte and receive one.
-  /// By codec name, the seconds to encode a value and decode it twice. Others count as free.
+  /// By codec name, the seconds to encode one value and decode it twice. Codecs that are not listed
+  /// count as free.
   std::map<std::string, double> coding;
 };
 

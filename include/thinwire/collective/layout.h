@@ -1,24 +1,29 @@
 #pragma once
 
+// The placement of a group's ranks on hosts.
+
 #include <vector>
 
 namespace thinwire {
 
-/// Which ranks share a host. Hosts are numbered in the order of their first ranks.
+/// Which ranks share a host. Hosts are numbered in the order of their first ranks. The methods do
+/// not check that a rank or a host exists.
 class Layout {
  public:
-  /// One label for each rank, equal for those that share a host.
+  /// `labels` has one number for each rank. Ranks with equal numbers share a host.
   explicit Layout(const std::vector<int>& labels);
 
   int host_count() const { return static_cast<int>(ranks_.size()); }
   int host_of(int rank) const { return hosts_[rank]; }
+  /// Returns the rank's index among the ranks of its host.
   int local_rank(int rank) const { return local_ranks_[rank]; }
+  /// Returns the host's ranks, in ascending order.
   const std::vector<int>& ranks_on(int host) const { return ranks_[host]; }
-  /// For each rank.
+  /// Returns the host of each rank.
   const std::vector<int>& hosts() const { return hosts_; }
 
-  /// Several hosts with the same number of ranks, and more than one each. Collectives then go in
-  /// two hops, so that no value crosses between two hosts twice.
+  /// Whether there are several hosts, all with the same number of ranks, and more than one each.
+  /// Collectives are then hierarchical, so that no value crosses between two hosts twice.
   bool two_level() const;
 
  private:

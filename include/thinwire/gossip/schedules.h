@@ -1,34 +1,45 @@
 #pragma once
 
-// Neighbours that change from step to step. Each is a pure function, so that training can resume
-// at any step.
+// Schedules, in which a rank's neighbours change from step to step. Each schedule is a pure
+// function, so that training can resume at any step.
+//
+// Each function returns the round of `rank`, and throws `std::invalid_argument` if the rank or a
+// size is out of range. `size` is the group size, `local_size` the number of ranks on each host,
+// and `step` the training step.
 
 #include "thinwire/gossip/topology.h"
 
 namespace thinwire::topology {
 
-/// One rank's part in a round. It gets `self_weight` times its own values, plus for each source its
-/// weight in `src`, times this rank's in that source's `dst`, times its values.
+/// One rank's part in a round of averaging. The rank's result is `self_weight` times its own
+/// values, plus a term for each source: the source's weight in `src`, times this rank's weight in
+/// the source's `dst`, times the source's values.
 struct Round {
   double self_weight = 1;
-  Weights src;
-  /// Without any, messages follow the topology, and sources that are left out count as 0.
+  Weights src;  ///< The sources, with the weights that this rank applies.
+  /// The destinations, with the weights of this rank's messages to them. If not set, messages
+  /// follow the topology, and sources that `src` leaves out have weight 0.
   std::optional<Weights> dst;
 };
 
-/// A rank's part in one round over any matrix, such as one of `base`.
+/// Returns a rank's part in one round over any topology, such as a round of `base`.
 Round round_of(const Topology& topology, int rank);
 
-// In these, a rank sends to one other, and takes the plain mean of itself and what it gets.
+// In the following schedules, a rank sends to one other rank, and takes the plain mean of its own
+// values and those that it receives.
 
-/// Each rank takes its destinations in turn, the nearest after it first.
+/// Each rank cycles through its destinations in `topology`, starting with the nearest after itself.
 Round one_peer(const Topology& topology, int rank, std::uint64_t step);
-/// That of `exponential(size)`. If the size is 2^k, any k steps in a row give the exact mean.
+/// `one_peer` over `exponential(size)`. If the size is 2^k, any k steps in a row give the exact
+/// mean.
 Round one_peer_exponential(int size, int rank, std::uint64_t step);
-/// The same between hosts of `local_size` ranks, for `hierarchical_average`.
+/// `one_peer_exponential` between two or more hosts, for `hierarchical_average`. The round numbers
+/// hosts in place of ranks.
 Round host_exponential(int size, int local_size, int rank, std::uint64_t step);
-/// One rank of each host sends to another host, and the rest among themselves.
+/// One rank of each host sends to the next host, and the other ranks send in a ring within their
+/// host. Needs two or more equal hosts of three or more ranks.
 Round inner_outer_ring(int size, int local_size, int rank, std::uint64_t step);
+/// Like `inner_outer_ring`, but both distances cycle through the powers of two.
 Round inner_outer_exponential(int size, int local_size, int rank, std::uint64_t step);
 
 }  // namespace thinwire::topology
