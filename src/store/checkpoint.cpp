@@ -1,20 +1,21 @@
-// One worker streams the pieces between the servers and a file, so servers need no disk, and their
-// number does not matter. docs/formats.md has the layout.
+// Saves and loads checkpoints. One worker streams the pieces between the servers and a file, so
+// servers need no disk, and their number does not matter. docs/formats.md has the layout.
 
 #include "core/require.h"
 #include "core/shared_error.h"
-#include "store/sealed_file.h"
+#include "store/atomic_file.h"
 #include "store/store_state.h"
 
 namespace thinwire {
 namespace {
 
-using kv::Cuts;
-using kv::Saved;
+using kv::Partitioning;
+using kv::StateInfo;
 
 constexpr std::string_view kMagic = "TWC";
 constexpr std::uint8_t kVersion = 1;
 
+// Whether `text` is a valid `StoreKey::text`.
 bool is_key(const std::string& text) {
   if (const auto number = parse_integer(text)) return cat(*number) == text;
   try {
@@ -24,6 +25,7 @@ bool is_key(const std::string& text) {
   }
 }
 
+// A checkpoint's table of contents: the optimizers, and each key's dtype and shape.
 struct Index {
   static Index read(std::span<const std::byte> bytes) {
     ByteReader reader(bytes, "checkpoint");
@@ -31,7 +33,7 @@ struct Index {
     while (!reader.rest().empty()) {
       const std::string key(reader.get_text());
       if (!is_key(key)) reader.fail("a key is neither a number nor a name");
-      index.keys.emplace(key, kv::get_cuts(reader));
+      index.keys.emplace(key, kv::get_partitioning(reader));
     }
     return index;
   }
@@ -39,29 +41,29 @@ struct Index {
   std::vector<std::byte> bytes() const {
     ByteWriter writer;
     put(writer, optimizers);
-    for (const auto& [key, cuts] : keys) kv::put_cuts(writer.put_text(key), cuts);
+    for (const auto& [key, layout] : keys) kv::put_partitioning(writer.put_text(key), layout);
     return writer.take();
   }
 
   std::vector<std::string> names() const {
     std::vector<std::string> all;
     all.reserve(keys.size());
-    for (const auto& [key, cuts] : keys) all.push_back(key);
+    for (const auto& [key, layout] : keys) all.push_back(key);
     return all;
   }
 
   kv::Optimizers optimizers;
-  std::map<std::string, Cuts> keys;
+  std::map<std::string, Partitioning> keys;
 };
 
-Buffer read_bytes(kv::SealedReader& file, std::uint64_t size) {
+Buffer read_bytes(kv::ChecksumFileReader& file, std::uint64_t size) {
   file.require(size);
   Buffer bytes = RpcService::allocate(size);
   file.read({bytes.data(), size});
   return bytes;
 }
 
-Index read_index(kv::SealedReader& file) {
+Index read_index(kv::ChecksumFileReader& file) {
   const Buffer header = read_bytes(file, 8);
   ByteReader reader(header.bytes(), "checkpoint");
   reader.expect_format(kMagic, kVersion);
@@ -70,137 +72,142 @@ Index read_index(kv::SealedReader& file) {
   return Index::read(read_bytes(file, size).bytes());
 }
 
-std::pair<Saved, Buffer> read_piece(kv::SealedReader& file, const Cuts& cuts, std::size_t piece) {
-  const auto saved = load<Saved>(read_bytes(file, sizeof(Saved)).data());
-  const std::size_t size = (saved.states + 1) * array_size(cuts, piece);
-  if (!saved.fits(array_size(cuts, piece), size, kv::Contents::kAll))
+std::pair<StateInfo, Buffer> read_piece(kv::ChecksumFileReader& file, const Partitioning& layout,
+                                        std::size_t piece) {
+  const auto state_info = load<StateInfo>(read_bytes(file, sizeof(StateInfo)).data());
+  const std::size_t size = (state_info.state_count + 1) * array_size(layout, piece);
+  if (!state_info.fits(array_size(layout, piece), size, kv::Contents::kAll))
     throw DecodeError("invalid checkpoint: it is damaged");
-  return {saved, read_bytes(file, size)};
+  return {state_info, read_bytes(file, size)};
 }
 
-// All of it, before anything changes.
-Index check(kv::SealedReader& file, const std::map<std::string, Cuts>& present) {
+// Checks the whole file before anything changes, and leaves the reader at the first piece.
+Index validate(kv::ChecksumFileReader& file, const std::map<std::string, Partitioning>& existing) {
   const Index index = read_index(file);
-  for (const auto& [key, cuts] : index.keys) {
-    for (std::size_t piece = 0; piece < cuts.pieces; ++piece) read_piece(file, cuts, piece);
+  for (const auto& [key, layout] : index.keys) {
+    for (std::size_t piece = 0; piece < layout.pieces; ++piece) read_piece(file, layout, piece);
   }
   file.verify();
   for (const auto& [key, optimizer] : index.optimizers) optimizer.completed();
-  for (const auto& [key, cuts] : index.keys) {
-    const auto own = present.find(key);
-    if (own == present.end() || own->second.describe() == cuts.describe()) continue;
-    throw std::invalid_argument(cat("key ", printable(key), " is ", own->second.describe(),
-                                    " in the store, and ", cuts.describe(), " in the checkpoint"));
+  for (const auto& [key, layout] : index.keys) {
+    const auto found = existing.find(key);
+    if (found == existing.end() || found->second.describe() == layout.describe()) continue;
+    throw std::invalid_argument(cat("key ", printable(key), " is ", found->second.describe(),
+                                    " in the store, and ", layout.describe(),
+                                    " in the checkpoint"));
   }
   return read_index(file);
 }
 
-// What worker 0 tells the others: one of these, and then the index or a message.
-enum class News : std::uint8_t { kIndex, kDamaged, kMistake, kLoss, kTrouble };
+// How worker 0's part of a load has ended. The result or the error follows this status.
+enum class LoadStatus : std::uint8_t { kOk, kDamaged, kInvalidArgument, kPeerLost, kOtherError };
 
+// Runs `work`, and serializes its result or its error for the other workers.
 template <class Work>
-Buffer news_of(Work work) {
+Buffer capture_outcome(Work work) {
   ByteWriter writer;
   try {
     const std::vector<std::byte> bytes = work();
-    writer.put(News::kIndex).put_bytes(bytes);
+    writer.put(LoadStatus::kOk).put_bytes(bytes);
   } catch (const DecodeError& error) {
-    writer.put(News::kDamaged).put_text(error.what());
+    writer.put(LoadStatus::kDamaged).put_text(error.what());
   } catch (const std::invalid_argument& error) {
-    writer.put(News::kMistake).put_text(error.what());
+    writer.put(LoadStatus::kInvalidArgument).put_text(error.what());
   } catch (const PeerLostError&) {
-    put_error(writer.put(News::kLoss), std::current_exception(), /*rank=*/0);
+    put_error(writer.put(LoadStatus::kPeerLost), std::current_exception(), /*rank=*/0);
   } catch (const Error& error) {
-    writer.put(News::kTrouble).put_text(error.what());
+    writer.put(LoadStatus::kOtherError).put_text(error.what());
   }
-  return kv::body_of(writer.bytes());
+  return kv::make_body(writer.bytes());
 }
 
-std::span<const std::byte> take_news(const Buffer& news) {
-  ByteReader reader(news.bytes(), "news of a checkpoint");
-  const auto kind = reader.get<News>();
-  if (kind == News::kIndex) return reader.rest();
-  if (kind == News::kLoss) std::rethrow_exception(get_error(reader));
+// Returns the result that `capture_outcome` serialized, or throws the error.
+std::span<const std::byte> unpack_outcome(const Buffer& outcome) {
+  ByteReader reader(outcome.bytes(), "news of a checkpoint");
+  const auto kind = reader.get<LoadStatus>();
+  if (kind == LoadStatus::kOk) return reader.rest();
+  if (kind == LoadStatus::kPeerLost) std::rethrow_exception(get_error(reader));
   const std::string message = printable(reader.get_text());
-  if (kind == News::kDamaged) throw DecodeError(message);
-  require(kind != News::kMistake, message);
+  if (kind == LoadStatus::kDamaged) throw DecodeError(message);
+  require(kind != LoadStatus::kInvalidArgument, message);
   throw Error(message);
 }
 
 }  // namespace
 
 void ParameterStore::save(const std::string& path, const Waiter& waiter) {
-  const Waiter finish = state_->or_wait(waiter);
-  kv::SealedWriter file(path);
+  const Waiter wait_for = state_->waiter_or_default(waiter);
+  kv::AtomicFileWriter file(path);
   const auto optimizers = std::make_shared<kv::Optimizers>();
   Index index;
-  auto held = state_->lock();
-  for (const auto& [key, entry] : state_->entries) index.keys.emplace(key, entry.cuts);
-  const Future asked = state_->optimize({}, /*changes=*/true, optimizers);
-  held.unlock();
-  finish(asked);
+  auto guard = state_->lock();
+  for (const auto& [key, entry] : state_->entries) index.keys.emplace(key, entry.layout);
+  const Future fetched = state_->request_optimizers({}, /*is_partial=*/true, optimizers);
+  guard.unlock();
+  wait_for(fetched);
   index.optimizers = *optimizers;
   const std::vector<std::byte> bytes = index.bytes();
   file.write(
       ByteWriter().put_bytes(bytes_of(kMagic)).put(kVersion).put_text(text_of(bytes)).bytes());
 
-  state_->read(
-      index.names(), kv::Contents::kAll, finish,
-      [&](const Cuts& /*cuts*/, std::size_t /*piece*/, const Saved& saved, const Buffer& body) {
-        file.write(serialize(saved));
-        file.write(body.bytes());
-      });
+  state_->read(index.names(), kv::Contents::kAll, wait_for,
+               [&](const Partitioning& /*layout*/, std::size_t /*piece*/,
+                   const StateInfo& state_info, const Buffer& body) {
+                 file.write(serialize(state_info));
+                 file.write(body.bytes());
+               });
   file.commit();
 }
 
 std::vector<std::string> ParameterStore::load(const std::string& path, const Waiter& waiter) {
-  const Waiter finish = state_->or_wait(waiter);
+  const Waiter wait_for = state_->waiter_or_default(waiter);
   const auto locked = [this](auto work) { return state_->locked(work); };
-  // All workers learn what worker 0's part has come to.
-  const auto by_first = [&](const std::string& title, auto work) {
-    const Buffer own = state_->rank == 0 ? news_of(work) : Buffer();
-    const auto heard = std::make_shared<Buffer>();
-    finish(locked([&] { return state_->meet(title, own, heard); }));
-    const auto bytes = take_news(*heard);
+  // Runs `work` on worker 0, and gives every worker its result or its error.
+  const auto run_on_worker0 = [&](const std::string& description, auto work) {
+    const Buffer outcome = state_->rank == 0 ? capture_outcome(work) : Buffer();
+    const auto received = std::make_shared<Buffer>();
+    wait_for(locked([&] { return state_->barrier(description, outcome, received); }));
+    const auto bytes = unpack_outcome(*received);
     return std::vector(bytes.begin(), bytes.end());
   };
 
-  std::optional<kv::SealedReader> file;
-  std::map<std::string, Cuts> present;
+  std::optional<kv::ChecksumFileReader> file;
+  std::map<std::string, Partitioning> existing;
   locked([&] {
-    for (const auto& [key, entry] : state_->entries) present.emplace(key, entry.cuts);
+    for (const auto& [key, entry] : state_->entries) existing.emplace(key, entry.layout);
   });
-  const Index index =
-      Index::read(by_first("load", [&] { return check(file.emplace(path), present).bytes(); }));
+  const Index index = Index::read(
+      run_on_worker0("load", [&] { return validate(file.emplace(path), existing).bytes(); }));
 
   const Future declared = locked([&] {
-    const kv::Call call = state_->begin("init", "");
-    for (const auto& [key, cuts] : index.keys) {
-      if (!present.contains(key)) state_->add_entry(key, cuts, call);
+    const kv::Call call = state_->begin_call("init", "");
+    for (const auto& [key, layout] : index.keys) {
+      if (!existing.contains(key)) state_->add_entry(key, layout, call);
     }
     return call.future();
   });
-  by_first("the end of load", [&] {
-    finish(declared);
-    state_->write(index.names(), {}, finish, [&](const Cuts& cuts, std::size_t piece) {
-      return read_piece(*file, cuts, piece);
+  run_on_worker0("the end of load", [&] {
+    wait_for(declared);
+    state_->write(index.names(), {}, wait_for, [&](const Partitioning& layout, std::size_t piece) {
+      return read_piece(*file, layout, piece);
     });
-    const auto in_force = std::make_shared<kv::Optimizers>();
-    finish(locked([&] { return state_->optimize({}, /*changes=*/true, in_force); }));
+    const auto current_optimizers = std::make_shared<kv::Optimizers>();
+    wait_for(locked(
+        [&] { return state_->request_optimizers({}, /*is_partial=*/true, current_optimizers); }));
     kv::Optimizers optimizers = index.optimizers;
-    for (const auto& [key, cuts] : present) {  // Other keys keep theirs.
+    for (const auto& [key, layout] : existing) {  // Keys that the file lacks keep their optimizers.
       if (!index.keys.contains(key))
-        optimizers[key] = (*in_force)[in_force->contains(key) ? key : ""];
+        optimizers[key] = (*current_optimizers)[current_optimizers->contains(key) ? key : ""];
     }
-    finish(locked([&] { return state_->optimize(optimizers, /*changes=*/false); }));
+    wait_for(locked([&] { return state_->request_optimizers(optimizers, /*is_partial=*/false); }));
     return std::vector<std::byte>();
   });
   locked([&] {
     for (auto& [key, entry] : state_->entries) entry.last_step.reset();
-    // Differences from the old values would be far too large for a coarse codec.
-    for (const auto& [key, cuts] : index.keys) {
-      state_->entries.at(key).copies = std::make_shared<kv::Copies>();
-      state_->entries.at(key).last_difference.reset();
+    // Deltas from the old values would be far too large for a coarse codec.
+    for (const auto& [key, layout] : index.keys) {
+      state_->entries.at(key).delta_decoders = std::make_shared<kv::DeltaDecoders>();
+      state_->entries.at(key).last_delta_pull.reset();
     }
   });
   return index.names();

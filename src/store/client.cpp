@@ -2,123 +2,121 @@
 
 namespace thinwire::kv {
 
-void Client::begin() {
-  begun_ = true;
+void Client::start() {
+  started_ = true;
   if (service_ != nullptr) last_report_ = service_->loop().now();
-  start_what_may();
+  start_ready_calls();
 }
 
 void Client::detach(const std::exception_ptr& error) {
   if (service_ != nullptr) {
-    service_->close(servers_);
+    service_->close(server_address_);
     service_->close(address_);
   }
   on_stop(error);
 }
 
-void Client::open(Number number, Errand errand) {
-  if (error_) return errand.promise.finish(error_);
-  running_.emplace(number, Running{std::move(errand)});
-  start_what_may();
+void Client::open(CallId id, RequestBatch batch) {
+  if (error_) return batch.promise.finish(error_);
+  calls_.emplace(id, CallState{std::move(batch)});
+  start_ready_calls();
 }
 
-// In order, so that nothing overtakes a call that waits for those before it, nor its answers.
-void Client::start_what_may() {
-  while (begun_) {
-    const auto next = running_.lower_bound(unstarted_);
-    if (next == running_.end()) return;
-    const bool first = next == running_.begin();
-    if (!first &&
-        (next->second.errand.after_earlier || running_.begin()->second.errand.after_earlier))
+// Calls start in order. An exclusive call starts once it is the oldest, and nothing else starts
+// until it has ended.
+void Client::start_ready_calls() {
+  while (started_) {
+    const auto next = calls_.lower_bound(next_to_start_);
+    if (next == calls_.end()) return;
+    const bool is_oldest = next == calls_.begin();
+    if (!is_oldest && (next->second.batch.exclusive || calls_.begin()->second.batch.exclusive))
       return;
-    const Number number = next->first;
-    Running& running = next->second;
-    unstarted_ = number + 1;
-    running.started = true;
-    running.errand.activity.begin_execution();
-    for (Request& request : std::exchange(running.held, {}))
-      dispatch(number, running, std::move(request));
-    end_if_done(number);
+    const CallId id = next->is_oldest;
+    CallState& call = next->second;
+    next_to_start_ = id + 1;
+    call.started = true;
+    call.batch.activity.begin_execution();
+    for (Request& request : std::exchange(call.queued, {})) dispatch(id, call, std::move(request));
+    finish_if_done(id);
   }
 }
 
-void Client::send(Number number, Request request) {
-  const auto found = running_.find(number);
-  if (found == running_.end()) return;
-  Running& running = found->second;
-  running.started ? dispatch(number, running, std::move(request))
-                  : running.held.push_back(std::move(request));
+void Client::send(CallId id, Request request) {
+  const auto found = calls_.find(id);
+  if (found == calls_.end()) return;
+  CallState& call = found->second;
+  call.started ? dispatch(id, call, std::move(request)) : call.queued.push_back(std::move(request));
 }
 
-void Client::dispatch(Number number, Running& running, Request request) {
-  ++running.unanswered;
-  running.errand.activity.set_sending(true);
-  running.errand.activity.stall();
-  auto answer = [this, number, &running, server = request.server,
-                 on_answer = std::move(request.on_answer)](const Message& message,
-                                                           std::exception_ptr error) {
+void Client::dispatch(CallId id, CallState& call, Request request) {
+  ++call.outstanding;
+  call.batch.activity.set_sending(true);
+  call.batch.activity.stall();
+  auto callback = [this, id, &call, server = request.server,
+                   on_response = std::move(request.on_response)](const Message& message,
+                                                                 std::exception_ptr error) {
     try {
-      if (!error && on_answer) {
-        const trace::Activity::Step decoding(running.errand.activity, "decode");
-        on_answer(message);
+      if (!error && on_response) {
+        const trace::Activity::Step decoding(call.batch.activity, "decode");
+        on_response(message);
       }
     } catch (const std::exception&) {
       error = std::current_exception();
     }
-    const bool excused = !running.errand.minds_losses && service_->loss_of(server);
-    if (!running.error && !excused) running.error = std::move(error);
-    if (--running.unanswered > 0) return running.errand.activity.stall();
-    end_if_done(number);
-    start_what_may();
+    const bool ignore_error = !call.batch.fail_on_server_loss && service_->loss_of(server);
+    if (!call.error && !ignore_error) call.error = std::move(error);
+    if (--call.outstanding > 0) return call.batch.activity.stall();
+    finish_if_done(id);
+    start_ready_calls();
   };
-  // A server that waits for other workers keeps the deadline, as it knows who is missing. Meanwhile
-  // it reassures this one, whose own deadline is for a request that has gone astray.
-  service_->call({address_, request.server, servers_}, request.message,
-                 /*patience=*/{}, std::move(answer));
+  // A server that waits for other workers enforces the timeout, because it knows who is missing.
+  // Meanwhile it sends keepalives, so this worker's own deadline catches only a lost request.
+  service_->call({address_, request.server, server_address_}, request.message,
+                 /*timeout=*/{}, std::move(callback));
 }
 
-void Client::seal(Number number, const std::exception_ptr& error) {
-  const auto found = running_.find(number);
-  if (found == running_.end()) return;
+void Client::seal(CallId id, const std::exception_ptr& error) {
+  const auto found = calls_.find(id);
+  if (found == calls_.end()) return;
   found->second.sealed = true;
   if (error) found->second.error = error;
-  end_if_done(number);
-  start_what_may();
+  finish_if_done(id);
+  start_ready_calls();
 }
 
-void Client::end_if_done(Number number) {
-  Running& running = running_.at(number);
-  if (!running.started || !running.sealed || running.unanswered > 0) return;
+void Client::finish_if_done(CallId id) {
+  CallState& call = calls_.at(id);
+  if (!call.started || !call.sealed || call.outstanding > 0) return;
   try {
-    if (!running.error && running.errand.finish) running.errand.finish();
+    if (!call.error && call.batch.on_success) call.batch.on_success();
   } catch (const std::exception&) {
-    running.error = std::current_exception();
+    call.error = std::current_exception();
   }
-  const Promise promise = running.errand.promise;
-  const std::exception_ptr error = running.error;
-  running_.erase(number);
+  const Promise promise = call.batch.promise;
+  const std::exception_ptr error = call.error;
+  calls_.erase(id);
   promise.finish(error);
-  service_->wake();  // The group's closing may be waiting for this.
+  service_->wake();  // The group's `close` may be waiting for this call.
 }
 
 void Client::report_progress(const std::vector<int>& servers, Duration interval) {
-  if (!begun_ || service_ == nullptr || service_->loop().now() - last_report_ <= interval) return;
+  if (!started_ || service_ == nullptr || service_->loop().now() - last_report_ <= interval) return;
   last_report_ = service_->loop().now();
   for (const int server : servers) {
-    service_->call({address_, server, servers_}, {serialize(Verb::kProgress, "")},
-                   /*patience=*/{}, [](const Message& /*answer*/, const auto& /*error*/) {});
+    service_->call({address_, server, server_address_}, {serialize(Opcode::kProgress, "")},
+                   /*timeout=*/{}, [](const Message& /*response*/, const auto& /*error*/) {});
   }
 }
 
-void Client::serve(int /*peer*/, Message /*request*/, RpcService::Answer /*answer*/) {
+void Client::serve(int /*peer*/, Message /*request*/, RpcService::Answer /*respond*/) {
   throw Error("it is meant for a server");
 }
 
 void Client::on_stop(const std::exception_ptr& error) {
   if (!error_) error_ = error;
   service_ = nullptr;
-  while (!running_.empty()) {
-    const Promise promise = running_.extract(running_.begin()).mapped().errand.promise;
+  while (!calls_.empty()) {
+    const Promise promise = calls_.extract(calls_.begin()).mapped().batch.promise;
     promise.finish(error_);
   }
 }

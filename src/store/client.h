@@ -1,80 +1,91 @@
 #pragma once
 
+// A worker's RPC client, which sends the requests of its calls to the servers.
+
 #include "core/activity.h"
 #include "store/wire.h"
 
 namespace thinwire::kv {
 
-/// The requests of one call, which ends once all have been answered.
-struct Errand {
+/// Describes the requests of one store call, which ends once all have their responses.
+struct RequestBatch {
   Promise promise;
   trace::Activity activity;
-  /// Its requests wait until the calls before it have ended, and later calls wait for it.
-  bool after_earlier = false;
-  bool minds_losses = true;  ///< Whether a server that has gone is an error.
-  /// Called on the event loop, if nothing has failed. It may throw.
-  std::function<void()> finish;
+  /// Whether the requests wait until all earlier calls have ended, and later calls wait for this
+  /// call.
+  bool exclusive = false;
+  bool fail_on_server_loss = true;  ///< Whether the loss of a server fails the call.
+  /// Called on the event loop at the end, if nothing has failed. It may throw.
+  std::function<void()> on_success;
 };
 
+/// One message to the server of rank `server`.
 struct Request {
   int server;
   Message message;
-  /// Called on the event loop. It may throw.
-  std::function<void(const Message&)> on_answer;
+  /// Called on the event loop with the response. It may throw.
+  std::function<void(const Message&)> on_response;
 };
 
-/// A worker's end of a store, on the event loop. The caller hands it requests as it makes them, so
-/// that encoding and the wire overlap.
+/// A worker's end of a store, on the event loop. The caller hands over each request as soon as it
+/// is encoded, so that encoding overlaps with sending.
 class Client final : public RpcService::Handler {
  public:
-  using Number = std::uint64_t;
+  using CallId = std::uint64_t;
 
-  Client(std::uint64_t address, std::uint64_t servers) : address_(address), servers_(servers) {}
+  /// Takes the RPC addresses of this client and of the store's servers.
+  Client(std::uint64_t address, std::uint64_t server_address)
+      : address_(address), server_address_(server_address) {}
 
   void attach(RpcService& service) { service_ = &service; }
-  /// Until now, requests were held back.
-  void begin();
+  /// Starts sending. Until this call, requests are queued.
+  void start();
+  /// Closes this client and any server of the store on this rank, and fails the calls in flight.
   void detach(const std::exception_ptr& error);
-  void expect_bodies_of(std::size_t size) { largest_body_ = std::max(largest_body_, size); }
+  /// Raises the limit on a response's payload to at least `size` bytes.
+  void allow_body_size(std::size_t size) { largest_body_ = std::max(largest_body_, size); }
 
-  void open(Number number, Errand errand);
-  void send(Number number, Request request);
-  /// It has no more requests. With an error, the caller has failed to make the rest.
-  void seal(Number number, const std::exception_ptr& error);
+  /// Registers a call. Calls start in the order of their ids.
+  void open(CallId id, RequestBatch batch);
+  void send(CallId id, Request request);
+  /// Marks that the call has no more requests. `error` says that the caller failed to make the
+  /// rest.
+  void seal(CallId id, const std::exception_ptr& error);
 
-  /// Tells the servers that this worker is at work, so that none gives up waiting for it. It does
-  /// so at most once in `interval`.
+  /// Tells the servers that this worker is active, so that no wait for it times out. Sends at most
+  /// once in each `interval`.
   void report_progress(const std::vector<int>& servers, Duration interval);
 
   std::size_t largest_body() const override { return largest_body_; }
-  void serve(int peer, Message request, RpcService::Answer answer) override;
+  void serve(int peer, Message request, RpcService::Answer respond) override;
   void on_departure(int /*peer*/) override {}
   void on_stop(const std::exception_ptr& error) override;
-  bool idle() const override { return running_.empty(); }
+  bool idle() const override { return calls_.empty(); }
 
  private:
-  struct Running {
-    Errand errand;
-    std::vector<Request> held;
-    std::size_t unanswered = 0;
+  /// A call that has not ended.
+  struct CallState {
+    RequestBatch batch;
+    std::vector<Request> queued;  ///< Requests that wait for the call to start.
+    std::size_t outstanding = 0;  ///< Requests that have been sent, and have no response yet.
     bool sealed = false;
     bool started = false;
     std::exception_ptr error;
   };
 
-  void start_what_may();
-  void dispatch(Number number, Running& running, Request request);
-  void end_if_done(Number number);
+  void start_ready_calls();
+  void dispatch(CallId id, CallState& call, Request request);
+  void finish_if_done(CallId id);
 
   const std::uint64_t address_;
-  const std::uint64_t servers_;  // Their address.
+  const std::uint64_t server_address_;
   RpcService* service_ = nullptr;
-  bool begun_ = false;
+  bool started_ = false;
   std::size_t largest_body_ = Frame::kMaxSize;
-  std::map<Number, Running> running_;
-  Number unstarted_ = 0;  // All before it have started.
+  std::map<CallId, CallState> calls_;
+  CallId next_to_start_ = 0;  // All calls with lower ids have started.
   Duration last_report_{};
-  std::exception_ptr error_;
+  std::exception_ptr error_;  ///< Why the client has stopped, if it has.
 };
 
 }  // namespace thinwire::kv

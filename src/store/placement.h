@@ -1,65 +1,70 @@
 #pragma once
 
+// How a value is split into pieces, and which server holds which pieces.
+
 #include "thinwire/store/store.h"
 
 namespace thinwire::kv {
 
-/// How a value is cut up. A *piece* is the whole rows that one message carries, and a *section* is
-/// a run of pieces. Codecs work on one or the other, and neither depends on the servers. So no
-/// result does.
-struct Cuts {
-  /// Few enough that a server's sum of a piece stays in the cache. Checkpoints depend on it.
+/// The layout of a value. A *piece* is the run of whole rows that one message carries, and a
+/// *section* is a run of pieces. A shard is a run of sections. Codecs work on pieces or on
+/// sections, and neither depends on the number of servers, so no result does.
+struct Partitioning {
+  /// The most values in a piece, unless one row is longer. A server's sum of a piece then stays in
+  /// the cache. The checkpoint format depends on this number.
   static constexpr std::size_t kPieceValues = std::size_t{1} << 16;
-  static constexpr std::size_t kMostSections = 64;
+  static constexpr std::size_t kMaxSections = 64;
 
-  Cuts(DType dtype, Shape shape);
+  Partitioning(DType dtype, Shape shape);
 
-  Range rows_of(Range some_pieces) const;
-  Range pieces_of(Range some_sections) const;
+  Range rows_of(Range piece_range) const;
+  Range pieces_of(Range section_range) const;
+  /// The shape of that many rows: a matrix, or a vector if each row is one value.
   Shape shape_of(std::size_t row_count) const;
-  /// Some rows of a plain array whose first row is number `origin`.
-  TensorView view(const TensorView& array, Range some_rows, std::size_t origin = 0) const;
-  TensorView piece(const TensorView& array, std::size_t number, std::size_t origin = 0) const {
-    return view(array, rows_of({number, 1}), origin);
+  /// Views some rows of a contiguous array whose first row is row `origin` of the value.
+  TensorView view(const TensorView& array, Range row_range, std::size_t origin = 0) const;
+  TensorView piece(const TensorView& array, std::size_t index, std::size_t origin = 0) const {
+    return view(array, rows_of({index, 1}), origin);
   }
-  /// More than any message about so many rows takes.
+  /// An upper bound, in bytes, on the payload of any message about that many rows.
   std::size_t largest_body(std::size_t row_count) const;
   std::string describe() const { return thinwire::describe(dtype, shape); }
 
   DType dtype;
   Shape shape;
   std::size_t rows;
-  std::size_t row_length;
+  std::size_t row_length;  ///< In values.
   std::size_t rows_per_piece;
   std::size_t pieces;
   std::size_t sections;
 };
 
-/// What one server holds of a value.
-struct Share {
+/// The part of a value that one server holds, in each of the three units.
+struct ShardRange {
   int server;
   Range sections;
   Range pieces;
   Range rows;
 };
 
-/// In the order of their rows.
-std::vector<Share> shares_of(const std::string& key, const Cuts& cuts, const StoreOptions& options);
+/// Assigns a key's shards to servers, starting from a hash of the key. Returns them in row order.
+std::vector<ShardRange> place_shards(const std::string& key, const Partitioning& layout,
+                                     const StoreOptions& options);
 
-/// Calls `visit(share, piece)` for all pieces, taking the servers in turn so that all links work.
+/// Calls `visit(shard, piece)` for all pieces, round-robin over the servers to keep all links busy.
 template <class Visit>
-void for_each_piece(const std::vector<Share>& shares, Visit visit) {
-  bool any = true;
-  for (std::size_t offset = 0; std::exchange(any, false); ++offset) {
-    for (const Share& share : shares) {
-      if (offset >= share.pieces.count) continue;
-      visit(share, share.pieces.first + offset);
-      any = true;
+void for_each_piece(const std::vector<ShardRange>& shards, Visit visit) {
+  bool visited = true;
+  for (std::size_t offset = 0; std::exchange(visited, false); ++offset) {
+    for (const ShardRange& shard : shards) {
+      if (offset >= shard.pieces.count) continue;
+      visit(shard, shard.pieces.first + offset);
+      visited = true;
     }
   }
 }
 
-/// The places, among ascending `rows`, of those that lie in `range`.
-Range places_in(std::span<const std::int64_t> rows, Range range);
+/// The indices into the ascending `rows` of the rows that lie in `range`.
+Range indices_in(std::span<const std::int64_t> rows, Range range);
 
 }  // namespace thinwire::kv

@@ -26,7 +26,7 @@ void Sequencer::abort(int worker, int lost) {
   if (rank_ == leader()) {
     send_to_followers(notice);
   } else if (lost != leader()) {
-    return callbacks_.send(leader(), notice);  // The leader may already have ordered some.
+    return callbacks_.send(leader(), notice);  // The leader may have ordered operations.
   }
   drop(worker, lost);
 }

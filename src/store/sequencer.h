@@ -1,5 +1,7 @@
 #pragma once
 
+// Atomic, totally ordered operations across the servers of one key, for async mode.
+
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -7,12 +9,12 @@
 
 namespace thinwire::kv {
 
-/// Makes the servers of one key run each worker's operation on all of them or on none, and all
+/// Makes the servers of one key run each worker's operation on all servers or on none, and all
 /// operations in the same order. The first server is the leader. It orders an operation once every
 /// server has received its whole part, so the worker may die at any moment.
 class Sequencer {
  public:
-  /// What the servers tell each other. Plain data, for the wire.
+  /// A message between the servers. It is sent as raw bytes.
   struct Notice {
     enum class Type : std::uint32_t {
       kReady,  ///< To the leader: the sender has another operation of the worker.
@@ -25,10 +27,11 @@ class Sequencer {
     std::int32_t lost = -1;
   };
 
+  /// How the sequencer reaches its owner.
   struct Callbacks {
-    /// Notices to one server must arrive in order.
+    /// Sends a notice. Notices to one server must arrive in order.
     std::function<void(int server, const Notice&)> send;
-    /// None of the worker's remaining operations will run.
+    /// Reports that none of the worker's remaining operations will run.
     std::function<void(int worker, int lost)> on_abort;
   };
 
@@ -37,16 +40,17 @@ class Sequencer {
 
   const std::vector<int>& servers() const { return servers_; }
 
-  /// Every server submits its part of a worker's operations in the same order.
+  /// Queues this server's part of an operation. Every server must submit a worker's operations in
+  /// the same order.
   void submit(int worker, std::function<void()> operation);
   /// Drops the worker's unordered and future operations on all servers.
   void abort(int worker, int lost);
-  /// Throws `DecodeError` if the notice breaks the protocol.
+  /// Handles a notice from `server`. Throws `DecodeError` if the notice breaks the protocol.
   void receive(int server, const Notice& notice);
 
  private:
   struct Worker {
-    std::deque<std::function<void()>> pending;
+    std::deque<std::function<void()>> pending;  ///< Operations that wait for the leader's order.
     std::vector<std::size_t> ready;  // On the leader: each server's count of unordered operations.
     bool aborted = false;
   };

@@ -12,141 +12,140 @@ namespace thinwire::kv {
 namespace {
 
 constexpr int kChecksPerTimeout = 16;
-constexpr std::uint64_t kMostStores = 1 << 16;
+constexpr std::uint64_t kMaxStores = 1 << 16;
 
-std::exception_ptr no_room(int rank, const std::string& key) {
+std::exception_ptr out_of_memory(int rank, const std::string& key) {
   return std::make_exception_ptr(NoRoomError(cat("rank ", rank, " has no room for its part of key ",
                                                  printable(key), ": add servers, or memory")));
 }
 
-// Tells `serve_stores` when its workers have gone.
-class Watchman final : public RpcService::Handler {
+// Ends the future of `serve_stores` once all workers have departed.
+class ShutdownWatcher final : public RpcService::Handler {
  public:
   static constexpr std::uint64_t kAddress = ~std::uint64_t{0};
 
-  Watchman(int workers, Promise promise)
-      : workers_(workers), left_(workers), promise_(std::move(promise)) {}
+  ShutdownWatcher(int workers, Promise promise)
+      : workers_(workers), remaining_(workers), promise_(std::move(promise)) {}
 
   std::size_t largest_body() const override { return 0; }
-  void serve(int /*peer*/, Message /*request*/, RpcService::Answer /*answer*/) override {
+  void serve(int /*peer*/, Message /*request*/, RpcService::Answer /*respond*/) override {
     throw Error("it is not meant for a store");
   }
   void on_departure(int peer) override {
-    if (peer < workers_ && --left_ == 0) promise_.finish();
+    if (peer < workers_ && --remaining_ == 0) promise_.finish();
   }
   void on_stop(const std::exception_ptr& error) override { promise_.finish(error); }
   bool idle() const override { return true; }
 
  private:
   int workers_;
-  int left_;
+  int remaining_;
   Promise promise_;
 };
 
 }  // namespace
 
-void Server::serve(int peer, Message request, RpcService::Answer answer) {
+void Server::serve(int peer, Message request, RpcService::Answer respond) {
   ByteReader reader(request.header, "request to a store");
-  const auto verb = reader.get<Verb>();
+  const auto opcode = reader.get<Opcode>();
   const std::string key(reader.get_text());
-  if (verb == Verb::kHello) greet(reader.get<Terms>());
-  if (verb == Verb::kSequence) {
+  if (opcode == Opcode::kHello) configure(reader.get<StoreConfig>());
+  if (opcode == Opcode::kSequence) {
     last_request_ = last_progress_ = now();
-    rounds_of(key).sequencer().receive(peer, reader.get<Sequencer::Notice>());
-    return answer({}, nullptr);
+    updater_of(key).sequencer().receive(peer, reader.get<Sequencer::Notice>());
+    return respond({}, nullptr);
   }
-  if (peer >= team_.size()) reader.fail("it does not come from a worker");
-  answer = [owed = tokens_[peer], send = std::move(answer)](Message message, const auto& error) {
-    send(std::move(message), error);
-  };
+  if (peer >= worker_set_.size()) reader.fail("it does not come from a worker");
+  respond = [token = response_tokens_[peer], send = std::move(respond)](
+                Message message, const auto& error) { send(std::move(message), error); };
   last_request_ = now();
-  if (verb != Verb::kMeet && verb != Verb::kPull) last_progress_ = now();
+  if (opcode != Opcode::kBarrier && opcode != Opcode::kPull) last_progress_ = now();
 
-  switch (verb) {
-    case Verb::kHello:
-    case Verb::kProgress:
-    case Verb::kSequence:
-      return answer({}, nullptr);
-    case Verb::kMeet:
-      return meet(peer, key, reader, request.body, std::move(answer));
-    case Verb::kDeclare:
+  switch (opcode) {
+    case Opcode::kHello:
+    case Opcode::kProgress:
+    case Opcode::kSequence:
+      return respond({}, nullptr);
+    case Opcode::kBarrier:
+      return enter_barrier(peer, key, reader, request.body, std::move(respond));
+    case Opcode::kDeclare:
       try {
         declare(key, reader);
       } catch (const std::bad_alloc&) {
-        return answer({}, no_room(rank_, key));
+        return respond({}, out_of_memory(rank_, key));
       }
-      return answer({}, nullptr);
-    case Verb::kFill: {
-      Shard& shard = rounds_of(key).shard();
+      return respond({}, nullptr);
+    case Opcode::kFill: {
+      Shard& shard = updater_of(key).shard();
       const auto [pieces, seed, deviation] = get<std::tuple<Range, std::uint64_t, double>>(reader);
       for (std::size_t i = 0; i < pieces.count; ++i)
-        shard.fill(shard.checked(pieces.first + i), seed, deviation);
-      return answer({}, nullptr);
+        shard.fill(shard.checked_piece(pieces.first + i), seed, deviation);
+      return respond({}, nullptr);
     }
-    case Verb::kWrite:
+    case Opcode::kWrite:
       write(peer, hash(text_of(request.header)), key, reader, request.body);
-      return answer({}, nullptr);
-    case Verb::kSnapshot: {
+      return respond({}, nullptr);
+    case Opcode::kSnapshot: {
       const Shard::SnapshotId id{peer, reader.get<std::uint64_t>()};
-      return rounds_of(key).snapshot(id, reader.get<Contents>(), std::move(answer), now());
+      return updater_of(key).snapshot(id, reader.get<Contents>(), std::move(respond), now());
     }
-    case Verb::kRead: {
-      Shard& shard = rounds_of(key).shard();
+    case Opcode::kRead: {
+      Shard& shard = updater_of(key).shard();
       const Shard::SnapshotId id{peer, reader.get<std::uint64_t>()};
-      return answer(shard.read(id, shard.checked(reader.get<std::uint64_t>())), nullptr);
+      return respond(shard.read(id, shard.checked_piece(reader.get<std::uint64_t>())), nullptr);
     }
-    case Verb::kDropSnapshot:
-      rounds_of(key).shard().drop_snapshot({peer, reader.get<std::uint64_t>()});
-      return answer({}, nullptr);
-    case Verb::kOptimize:
-      return answer(optimize(peer, hash(text_of(request.header)), reader), nullptr);
-    case Verb::kPush: {
+    case Opcode::kDropSnapshot:
+      updater_of(key).shard().drop_snapshot({peer, reader.get<std::uint64_t>()});
+      return respond({}, nullptr);
+    case Opcode::kSetOptimizer:
+      return respond(request_optimizers(peer, hash(text_of(request.header)), reader), nullptr);
+    case Opcode::kPush: {
       const trace::Span span("decode and update", key + ", served");
-      return rounds_of(key).push(peer, get<PushTag>(reader), request.body, std::move(answer),
-                                 now());
+      return updater_of(key).push(peer, get<PushHeader>(reader), request.body, std::move(respond),
+                                  now());
     }
-    case Verb::kPull:
-      return pull(peer, rounds_of(key), reader, request.body, std::move(answer));
-    case Verb::kLeave:
-      if (peer == rank_) lingering_ = answer;
-      if (peer != rank_) answer({}, nullptr);
+    case Opcode::kPull:
+      return pull(peer, updater_of(key), reader, request.body, std::move(respond));
+    case Opcode::kLeave:
+      if (peer == rank_) pending_local_close_ = respond;
+      if (peer != rank_) respond({}, nullptr);
       return on_peer_closed(peer, std::make_exception_ptr(PeerLostError(
                                       peer, cat("rank ", peer, " has closed its store"))));
   }
   reader.fail("it asks for nothing known");
 }
 
-void Server::greet(const Terms& terms) {
+void Server::configure(const StoreConfig& config) {
   using namespace std::chrono_literals;
-  if (team_.size() != 0) return;  // A meeting compares the workers' terms.
-  if (terms.workers < 1 || terms.workers > group_size_ || terms.timeout < 10ms ||
-      terms.timeout > GroupOptions::kLongestTimeout) {
+  if (worker_set_.size() != 0) return;  // A barrier checks that the workers' options agree.
+  if (config.workers < 1 || config.workers > group_size_ || config.timeout < 10ms ||
+      config.timeout > GroupOptions::kLongestTimeout) {
     throw DecodeError("its terms are out of range");
   }
-  team_.terms = terms;
-  for (int worker = 0; worker < terms.workers; ++worker) {
-    team_.gone.push_back(service_->loss_of(worker));
-    tokens_.push_back(std::make_shared<int>());
+  worker_set_.config = config;
+  for (int worker = 0; worker < config.workers; ++worker) {
+    worker_set_.departed.push_back(service_->loss_of(worker));
+    response_tokens_.push_back(std::make_shared<int>());
   }
-  watch();
+  check_timeouts();
 }
 
-void Server::meet(int peer, const std::string& topic, ByteReader& reader, Buffer body,
-                  RpcService::Answer answer) {
-  const auto [title, need] = get<std::tuple<std::string, Need>>(reader);
-  Meetings::Arrival arrival{title,   std::move(body),   need != Need::kNothing,
-                            nullptr, std::move(answer), now()};
-  if (peer == 0 && need == Need::kKey && !keys_.contains(topic))
-    arrival.error = no_room(rank_, topic);
-  meetings_.arrive(topic, peer, std::move(arrival));
+void Server::enter_barrier(int peer, const std::string& barrier_id, ByteReader& reader, Buffer body,
+                           RpcService::Answer respond) {
+  const auto [description, needs] = get<std::tuple<std::string, BarrierNeeds>>(reader);
+  Barriers::Arrival arrival{description, std::move(body),    needs != BarrierNeeds::kNothing,
+                            nullptr,     std::move(respond), now()};
+  if (peer == 0 && needs == BarrierNeeds::kKey && !keys_.contains(barrier_id))
+    arrival.error = out_of_memory(rank_, barrier_id);
+  barriers_.arrive(barrier_id, peer, std::move(arrival));
 }
 
 void Server::declare(const std::string& key, ByteReader& reader) {
-  keys_.erase(key);  // Of an init that failed.
-  const Cuts cuts = get_cuts(reader);
+  keys_.erase(key);  // A failed init may have left a shard behind.
+  const Partitioning layout = get_partitioning(reader);
   const auto sections = reader.get<Range>();
-  if (sections.count == 0 || sections.first >= cuts.sections ||
-      sections.count > cuts.sections - sections.first)
+  if (sections.count == 0 || sections.first >= layout.sections ||
+      sections.count > layout.sections - sections.first)
     reader.fail("its sections are out of range");
   std::vector<int> servers;
   while (!reader.rest().empty()) {
@@ -157,152 +156,163 @@ void Server::declare(const std::string& key, ByteReader& reader) {
   const auto send = [this, key](int server, const Sequencer::Notice& notice) {
     notify(key, server, notice);
   };
-  Rounds& rounds =
-      keys_.try_emplace(key, key, Shard(cuts, sections), team_, rank_, std::move(servers), send)
-          .first->second;
-  rounds.set_rule(Rule(optimizer_of(key)));
-  largest_body_ = std::max(largest_body_, cuts.largest_body(rounds.shard().rows().count));
+  ShardUpdater& updater = keys_
+                              .try_emplace(key, key, Shard(layout, sections), worker_set_, rank_,
+                                           std::move(servers), send)
+                              .first->second;
+  updater.set_rule(UpdateRule(optimizer_of(key)));
+  largest_body_ = std::max(largest_body_, layout.largest_body(updater.shard().rows().count));
 }
 
 // Notices overtake a worker's pushes on the same link, and stay in order among themselves.
 void Server::notify(const std::string& key, int server, const Sequencer::Notice& notice) {
-  const Message request{serialize(Verb::kSequence, key, notice), {}, INT_MAX};
-  service_->call({address_, server, address_}, request, /*patience=*/{},
-                 [this, key, server](const Message& /*answer*/, const std::exception_ptr& error) {
-                   if (error && keys_.contains(key)) lose_server(keys_.at(key), server);
+  const Message request{serialize(Opcode::kSequence, key, notice), {}, INT_MAX};
+  service_->call({address_, server, address_}, request, /*timeout=*/{},
+                 [this, key, server](const Message& /*response*/, const std::exception_ptr& error) {
+                   if (error && keys_.contains(key)) on_server_lost(keys_.at(key), server);
                  });
 }
 
-void Server::lose_server(Rounds& rounds, int server) {
-  if (std::ranges::count(rounds.sequencer().servers(), server) == 0) return;
-  for (int worker = 0; worker < team_.size(); ++worker) rounds.sequencer().abort(worker, server);
+void Server::on_server_lost(ShardUpdater& updater, int server) {
+  if (std::ranges::count(updater.sequencer().servers(), server) == 0) return;
+  for (int worker = 0; worker < worker_set_.size(); ++worker)
+    updater.sequencer().abort(worker, server);
 }
 
 void Server::write(int peer, std::uint64_t digest, const std::string& key, ByteReader& reader,
                    const Buffer& body) {
-  Shard& shard = rounds_of(key).shard();
-  const std::size_t piece = shard.checked(reader.get<std::uint64_t>());
-  const auto saved = reader.get<Saved>();
-  const Contents contents = reader.get<WriteTag>().contents;
-  const auto apply = [&] { shard.write(piece, saved, contents, body); };
-  // Only a load is repeated by all workers. A patch follows from the worker's own last pull.
+  Shard& shard = updater_of(key).shard();
+  const std::size_t piece = shard.checked_piece(reader.get<std::uint64_t>());
+  const auto state_info = reader.get<StateInfo>();
+  const Contents contents = reader.get<WriteHeader>().contents;
+  const auto apply = [&] { shard.write(piece, state_info, contents, body); };
+  // All workers may repeat the load of a value or of state. A patch follows from the worker's own
+  // last pull, so it is never a repeat.
   if (contents != Contents::kValue && contents != Contents::kState) return apply();
   const char* const part = contents == Contents::kValue ? " value " : " state ";
   writes_.apply_once(peer, {cat(key, part, piece)}, digest, apply);
 }
 
-// A mistake here is the caller's, and goes back as text.
-Message Server::optimize(int peer, std::uint64_t digest, ByteReader& reader) {
-  const bool changes = get<bool>(reader);
-  const auto given = get<Optimizers>(reader);
-  if (given.empty()) return {serialize("", optimizers_)};
+// An invalid optimizer is the caller's error, so the response carries it as text.
+Message Server::request_optimizers(int peer, std::uint64_t digest, ByteReader& reader) {
+  const bool is_partial = get<bool>(reader);
+  const auto optimizers = get<Optimizers>(reader);
+  if (optimizers.empty()) return {serialize("", optimizers_)};
   RepeatedCalls::Targets keys;
-  for (const auto& [key, optimizer] : given) keys.push_back(key);
+  for (const auto& [key, optimizer] : optimizers) keys.push_back(key);
   try {
-    optimizer_calls_.apply_once(peer, keys, digest, [&] { change_optimizers(given, changes); });
-  } catch (const std::invalid_argument& mistake) {
-    return {serialize(mistake.what())};
+    optimizer_calls_.apply_once(peer, keys, digest,
+                                [&] { change_optimizers(optimizers, is_partial); });
+  } catch (const std::invalid_argument& error) {
+    return {serialize(error.what())};
   }
   return {serialize("")};
 }
 
-void Server::change_optimizers(const Optimizers& given, bool changes) {
-  Optimizers next = given.contains("") && !changes ? Optimizers() : optimizers_;
-  for (const auto& [key, optimizer] : given) {
-    if (!changes) next[key] = optimizer.completed();
-    if (!changes) continue;
+void Server::change_optimizers(const Optimizers& optimizers, bool is_partial) {
+  Optimizers next = optimizers.contains("") && !is_partial ? Optimizers() : optimizers_;
+  for (const auto& [key, optimizer] : optimizers) {
+    if (!is_partial) next[key] = optimizer.completed();
+    if (!is_partial) continue;
     next.emplace(key, optimizer_of(key));
     const bool all_none =
         std::ranges::all_of(next, [](auto& entry) { return entry.second.name == "none"; });
-    for (auto& [other, present] : next) {
-      if (key.empty() ? present.name == "none" && !all_none : other != key) continue;
-      for (const auto& [setting, value] : optimizer.settings) present.settings[setting] = value;
-      present = present.completed();
+    for (auto& [other, current] : next) {
+      if (key.empty() ? current.name == "none" && !all_none : other != key) continue;
+      for (const auto& [setting, value] : optimizer.settings) current.settings[setting] = value;
+      current = current.completed();
     }
   }
   optimizers_ = std::move(next);
-  for (auto& [key, rounds] : keys_) {
-    if (given.contains("") || given.contains(key)) rounds.set_rule(Rule(optimizer_of(key)));
+  for (auto& [key, updater] : keys_) {
+    if (optimizers.contains("") || optimizers.contains(key))
+      updater.set_rule(UpdateRule(optimizer_of(key)));
   }
 }
 
-void Server::pull(int peer, Rounds& rounds, ByteReader& reader, const Buffer& body,
-                  RpcService::Answer answer) {
-  const auto tag = get<PullTag>(reader);
+void Server::pull(int peer, ShardUpdater& updater, ByteReader& reader, const Buffer& body,
+                  RpcService::Answer respond) {
+  const auto header = get<PullHeader>(reader);
   const Codec codec(reader.get_text());
-  Shard& shard = rounds.shard();
+  Shard& shard = updater.shard();
   std::vector<std::int64_t> rows;
-  if (tag.piece == PullTag::kRows) {
+  if (header.piece == PullHeader::kRows) {
     ByteReader numbers(body.bytes(), "pull");
     rows = get_row_numbers(numbers, shard.rows());
   } else {
-    shard.checked(tag.piece);
+    shard.checked_piece(header.piece);
   }
-  const auto respond = [&shard, peer, tag, codec, body, rows = std::move(rows)] {
-    if (tag.piece != PullTag::kRows && tag.copy != PullTag::kInStep)
-      shard.set_copy(peer, tag, body);
-    Message message = tag.piece == PullTag::kRows ? shard.pull_rows(rows, codec, tag.seed)
-                                                  : shard.pull_piece(peer, tag, codec);
-    message.priority = static_cast<int>(tag.priority);
+  const auto make_response = [&shard, peer, header, codec, body, rows = std::move(rows)] {
+    if (header.piece != PullHeader::kRows && header.delta_count != PullHeader::kInSync)
+      shard.reset_delta_encoder(peer, header, body);
+    Message message = header.piece == PullHeader::kRows ? shard.pull_rows(rows, codec, header.seed)
+                                                        : shard.pull_piece(peer, header, codec);
+    message.priority = static_cast<int>(header.priority);
     return message;
   };
-  rounds.pull(peer, tag, respond, std::move(answer), now());
+  updater.pull(peer, header, make_response, std::move(respond), now());
 }
 
 void Server::on_departure(int peer) {
-  const bool was_working = peer < team_.size() && !team_.gone[peer] && !team_.synchronous();
-  for (auto& [key, rounds] : keys_) {
-    lose_server(rounds, peer);
-    if (was_working) rounds.sequencer().abort(peer, rank_);
+  const bool was_working =
+      peer < worker_set_.size() && !worker_set_.departed[peer] && !worker_set_.synchronous();
+  for (auto& [key, updater] : keys_) {
+    on_server_lost(updater, peer);
+    if (was_working) updater.sequencer().abort(peer, rank_);
   }
   on_peer_closed(peer, service_->loss_of(peer));
 }
 
 void Server::on_peer_closed(int worker, const std::exception_ptr& loss) {
-  if (worker >= team_.size()) return;
-  if (!team_.gone[worker]) team_.gone[worker] = loss;
-  meetings_.release();
-  for (auto& [key, rounds] : keys_) {
-    rounds.shard().drop_snapshots_of(worker);
-    rounds.release();
+  if (worker >= worker_set_.size()) return;
+  if (!worker_set_.departed[worker]) worker_set_.departed[worker] = loss;
+  barriers_.release();
+  for (auto& [key, updater] : keys_) {
+    updater.shard().drop_snapshots_of(worker);
+    updater.release();
   }
-  if (!std::ranges::all_of(team_.gone, [](auto& error) { return error != nullptr; })) return;
-  if (lingering_) lingering_({}, nullptr);
+  if (!std::ranges::all_of(worker_set_.departed, [](auto& error) { return error != nullptr; }))
+    return;
+  if (pending_local_close_) pending_local_close_({}, nullptr);
   service_->close(address_);
   on_stop(nullptr);
 }
 
-void Server::watch() {
-  const Duration deadline = now() - team_.terms.timeout;
+void Server::check_timeouts() {
+  const Duration deadline = now() - worker_set_.config.timeout;
   if (last_progress_ <= deadline) {
-    meetings_.expire(deadline);
-    for (auto& [key, rounds] : keys_) rounds.expire(deadline);
+    barriers_.expire(deadline);
+    for (auto& [key, updater] : keys_) updater.expire(deadline);
   }
-  if (lingering_ && last_request_ <= deadline) {
-    std::vector<int> staying;
-    for (int worker = 0; worker < team_.size(); ++worker) {
-      if (!team_.gone[worker]) staying.push_back(worker);
+  if (pending_local_close_ && last_request_ <= deadline) {
+    std::vector<int> remaining;
+    for (int worker = 0; worker < worker_set_.size(); ++worker) {
+      if (!worker_set_.departed[worker]) remaining.push_back(worker);
     }
-    std::exchange(lingering_, nullptr)({}, team_.timeout(rank_, staying, "to close the store"));
+    std::exchange(pending_local_close_, nullptr)(
+        {}, worker_set_.timeout(rank_, remaining, "to close the store"));
   }
   if (++checks_ % (kChecksPerTimeout / 2) == 0) {
-    for (int worker = 0; worker < team_.size(); ++worker) {
-      if (worker != rank_ && !team_.gone[worker] && tokens_[worker].use_count() > 1)
+    for (int worker = 0; worker < worker_set_.size(); ++worker) {
+      if (worker != rank_ && !worker_set_.departed[worker] &&
+          response_tokens_[worker].use_count() > 1)
         service_->send_keepalive(worker);
     }
   }
-  service_->loop().post_after(team_.terms.timeout / kChecksPerTimeout, [weak = weak_from_this()] {
-    if (const auto self = weak.lock(); self && self->service_ != nullptr) self->watch();
-  });
+  service_->loop().post_after(
+      worker_set_.config.timeout / kChecksPerTimeout, [weak = weak_from_this()] {
+        if (const auto self = weak.lock(); self && self->service_ != nullptr)
+          self->check_timeouts();
+      });
 }
 
 void Server::on_stop(const std::exception_ptr& /*error*/) {
   service_ = nullptr;
-  lingering_ = nullptr;
+  pending_local_close_ = nullptr;
   keys_.clear();
 }
 
-Rounds& Server::rounds_of(const std::string& key) {
+ShardUpdater& Server::updater_of(const std::string& key) {
   const auto found = keys_.find(key);
   if (found == keys_.end()) throw Error(cat("it has no key ", printable(key)));
   return found->second;
@@ -323,14 +333,15 @@ Future serve_stores(const Group& group, int workers) {
     throw std::invalid_argument(
         "the workers are the group's first ranks, and this must be a later one");
   const Promise promise;
-  const auto held = group.state()->lock_open();
+  const auto guard = group.state()->lock_open();
   group.state()->loop->post([=, scheduler = group.state()->scheduler] {
     RpcService& service = scheduler->service();
     service.open_on_demand([&service, rank, size](std::uint64_t address) {
-      return address < kv::kMostStores ? std::make_shared<kv::Server>(service, address, rank, size)
-                                       : nullptr;
+      return address < kv::kMaxStores ? std::make_shared<kv::Server>(service, address, rank, size)
+                                      : nullptr;
     });
-    service.open(kv::Watchman::kAddress, std::make_shared<kv::Watchman>(workers, promise));
+    service.open(kv::ShutdownWatcher::kAddress,
+                 std::make_shared<kv::ShutdownWatcher>(workers, promise));
   });
   return promise.future();
 }

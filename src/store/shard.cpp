@@ -16,9 +16,9 @@
 namespace thinwire::kv {
 namespace {
 
-constexpr std::size_t kRowsAhead = 8;
+constexpr std::size_t kPrefetchDistance = 8;
 
-// Box and Muller's transform.
+// Returns two standard normal values, by the Box-Muller transform.
 std::pair<float, float> normal_pair(std::uint64_t word) {
   const float radius = std::sqrt(-2 * std::log(static_cast<float>((word >> 32) + 1) * 0x1p-32F));
   const float angle = static_cast<float>(word & 0xffffff) * 0x1p-23F * std::numbers::pi_v<float>;
@@ -48,68 +48,68 @@ void saturate(const TensorView& sum) {
 
 }  // namespace
 
-Shard::Shard(Cuts cuts, Range sections)
-    : cuts_(std::move(cuts)),
+Shard::Shard(Partitioning layout, Range sections)
+    : layout_(std::move(layout)),
       sections_(sections),
-      pieces_(cuts_.pieces_of(sections)),
-      rows_(cuts_.rows_of(pieces_)),
-      arrays_{Array(wide(cuts_.dtype), cuts_.shape_of(rows_.count), {})} {}
+      pieces_(layout_.pieces_of(sections)),
+      rows_(layout_.rows_of(pieces_)),
+      arrays_{Array(wide(layout_.dtype), layout_.shape_of(rows_.count), {})} {}
 
-std::size_t Shard::checked(std::uint64_t piece) const {
+std::size_t Shard::checked_piece(std::uint64_t piece) const {
   if (piece - pieces_.first >= pieces_.count) throw DecodeError("another server has that piece");
   return piece;
 }
 
 TensorView Shard::piece_of(const Array& array, std::size_t piece) const {
-  return cuts_.piece(array.view(), piece, rows_.first);
+  return layout_.piece(array.view(), piece, rows_.first);
 }
 
-// One for all shards, so that it stays in the cache.
+// All shards on a thread share one scratch buffer, so that it stays in the cache.
 TensorView Shard::scratch(std::size_t piece, DType dtype) const {
-  thread_local std::vector<double> room;
-  const Shape shape = cuts_.shape_of(cuts_.rows_of({piece, 1}).count);
-  room.resize(std::max(room.size(), count_of(shape)));
-  return {room.data(), dtype, shape};
+  thread_local std::vector<double> buffer;
+  const Shape shape = layout_.shape_of(layout_.rows_of({piece, 1}).count);
+  buffer.resize(std::max(buffer.size(), count_of(shape)));
+  return {buffer.data(), dtype, shape};
 }
 
-Gradient Shard::read_gradient(const PushTag& tag, const Buffer& body) const {
-  Gradient gradient{tag.form, body, tag.needs_optimizer != 0};
+Gradient Shard::read_gradient(const PushHeader& header, const Buffer& body) const {
+  Gradient gradient{header.form, body, header.needs_optimizer != 0};
   ByteReader reader(body.bytes(), "push");
-  if (tag.form > Form::kSpoilt) reader.fail("its form is unknown");
+  if (header.form > GradientForm::kNonFinite) reader.fail("its form is unknown");
   const auto check_dtype = [&](std::uint64_t number) {
     const auto sent = static_cast<DType>(number);
     if (number >= kDTypeCount || (sent != dtype() && !(is_floating(sent) && is_floating(dtype()))))
       reader.fail("its dtype does not fit its key");
     return sent;
   };
-  std::optional<TensorView> plain;
-  const auto take_plain = [&](const Shape& shape) {
-    if (tag.plain != PushTag::kEncoded)
-      plain = plain_view(reader.rest(), check_dtype(tag.plain), shape);
+  std::optional<TensorView> raw;
+  const auto read_raw = [&](const Shape& shape) {
+    if (header.raw_dtype != PushHeader::kEncoded)
+      raw = raw_view(reader.rest(), check_dtype(header.raw_dtype), shape);
   };
-  if (tag.form == Form::kRows) {
+  if (header.form == GradientForm::kRows) {
     gradient.rows = get_row_numbers(reader, rows_);
     const std::size_t count = gradient.rows.size();
-    take_plain(cuts_.shape_of(count));
-    if (!plain || plain->dtype() != dtype() || !plain->contiguous()) {
-      const TensorView& own = gradient.decoded.emplace(zeros(count)).view();
-      plain ? copy_values(own, *plain) : get_rows(reader, cuts_, own, count);
-      plain = own;
+    read_raw(layout_.shape_of(count));
+    if (!raw || raw->dtype() != dtype() || !raw->contiguous()) {
+      const TensorView& converted = gradient.decoded.emplace(zeros(count)).view();
+      raw ? copy_values(converted, *raw) : get_rows(reader, layout_, converted, count);
+      raw = converted;
     }
-    gradient.values = plain->data();
+    gradient.values = raw->data();
   }
-  if (tag.form != Form::kPiece) return gradient;
+  if (header.form != GradientForm::kPiece) return gradient;
 
-  const TensorView like = piece_of(arrays_[0], checked(tag.piece));
-  take_plain(like.shape());
-  if (plain) {
-    gradient.piece = Operand::encoded({}, plain->dtype(), like.count(), plain->data(), {});
+  const TensorView target = piece_of(arrays_[0], checked_piece(header.piece));
+  read_raw(target.shape());
+  if (raw) {
+    gradient.piece = Operand::encoded({}, raw->dtype(), target.count(), raw->data(), {});
     return gradient;
   }
   const Envelope envelope = Envelope::open(body.bytes());
   const auto& [sent, shape, codec, seed] = envelope.info;
   check_dtype(static_cast<std::uint64_t>(sent));
-  if (shape != like.shape()) reader.fail("its shape does not fit its key");
+  if (shape != target.shape()) reader.fail("its shape does not fit its key");
   if (codec.low_rank() != nullptr) {
     decode(body.bytes(), gradient.decoded.emplace(sent, shape, Place()).view());
     gradient.piece = Operand::dense(gradient.decoded->view());
@@ -118,11 +118,11 @@ Gradient Shard::read_gradient(const PushTag& tag, const Buffer& body) const {
   envelope.verify(body.bytes());
   const std::byte* const payload = body.bytes().last(envelope.payload_size).data();
   gradient.codec = codec;
-  gradient.piece = Operand::encoded(codec, sent, like.count(), payload, {seed});
+  gradient.piece = Operand::encoded(codec, sent, target.count(), payload, {seed});
   return gradient;
 }
 
-void Shard::keep_states(Kind kind, std::size_t count) {
+void Shard::prepare_state(OptimizerKind kind, std::size_t count) {
   if (std::exchange(kind_, kind) != kind) {
     arrays_.erase(arrays_.begin() + 1, arrays_.end());
     steps_ = 0;
@@ -130,23 +130,24 @@ void Shard::keep_states(Kind kind, std::size_t count) {
   while (arrays_.size() <= count) arrays_.push_back(zeros(rows_.count));
 }
 
-Update Shard::begin_update(Rule rule) {
-  if (!is_floating(dtype()) && rule.kind != Kind::kReplace) rule = Rule({"add"});
+Update Shard::begin_update(UpdateRule rule) {
+  if (!is_floating(dtype()) && rule.kind != OptimizerKind::kReplace) rule = UpdateRule({"add"});
   const bool fresh = rule.kind != kind_ || arrays_.size() == 1;
-  keep_states(rule.kind, rule.states());
+  prepare_state(rule.kind, rule.state_count());
   return {rule, ++steps_, fresh};
 }
 
-void Shard::apply(const Update& update, const std::byte* gradient, Range some_rows) {
-  const std::size_t count = some_rows.count * cuts_.row_length;
+void Shard::apply(const Update& update, const std::byte* gradient, Range row_range) {
+  const std::size_t count = row_range.count * layout_.row_length;
   const std::size_t item = item_size(dtype());
   // State of another kind may have been loaded in the middle of a round.
-  if (count == 0 || update.rule.kind != kind_ || update.rule.states() >= arrays_.size()) return;
-  preserve(some_rows);
+  if (count == 0 || update.rule.kind != kind_ || update.rule.state_count() >= arrays_.size())
+    return;
+  preserve(row_range);
   Update::Arrays at{};
   for (std::size_t i = 0; i < arrays_.size(); ++i)
-    at[i] = arrays_[i].view().data() + (some_rows.first - rows_.first) * cuts_.row_length * item;
-  if (kind_ == Kind::kReplace) {
+    at[i] = arrays_[i].view().data() + (row_range.first - rows_.first) * layout_.row_length * item;
+  if (kind_ == OptimizerKind::kReplace) {
     std::copy_n(gradient, count * item, at[0]);
   } else if (is_floating(dtype())) {
     update.apply(dtype(), gradient, at, count);
@@ -158,17 +159,17 @@ void Shard::apply(const Update& update, const std::byte* gradient, Range some_ro
 void Shard::update_piece(const Update& update, std::size_t piece,
                          std::span<const Gradient* const> parts) {
   const DefaultFloatMode float_mode;
-  const Range range = cuts_.rows_of({piece, 1});
+  const Range range = layout_.rows_of({piece, 1});
   std::vector<Operand> inputs;
-  std::deque<Array> spread;
+  std::deque<Array> densified;
   for (const Gradient* part : parts) {
-    if (part->form == Form::kPiece) {
+    if (part->form == GradientForm::kPiece) {
       inputs.push_back(part->piece);
       continue;
     }
-    const TensorView& dense = spread.emplace_back(zeros(range.count)).view();
-    const Range places = places_in(part->rows, range);
-    for (std::size_t i = places.first; i < places.first + places.count; ++i) {
+    const TensorView& dense = densified.emplace_back(zeros(range.count)).view();
+    const Range indices = indices_in(part->rows, range);
+    for (std::size_t i = indices.first; i < indices.first + indices.count; ++i) {
       std::copy_n(part->values + i * row_size(), row_size(),
                   dense.data() + (part->rows[i] - range.first) * row_size());
     }
@@ -181,7 +182,7 @@ void Shard::update_piece(const Update& update, std::size_t piece,
   apply(update, sum.data(), range);
 }
 
-void Shard::fetch_row(std::int64_t row, std::size_t arrays) const {
+void Shard::prefetch_row(std::int64_t row, std::size_t arrays) const {
   for (const Array& array : std::span(arrays_).first(arrays)) {
     const std::byte* const start = array.view().data() + (row - rows_.first) * row_size();
     for (std::size_t at = 0; at < std::min<std::size_t>(row_size(), 512); at += 64)
@@ -189,16 +190,16 @@ void Shard::fetch_row(std::int64_t row, std::size_t arrays) const {
   }
 }
 
-// A merge of the parts' rows. One that a single part has is used where it lies.
+// Merges the parts' sorted rows. A row that only one part contains is applied without a copy.
 void Shard::update_rows(const Update& update, std::span<const Gradient* const> parts) {
   constexpr std::int64_t kNone = INT64_MAX;
   const DefaultFloatMode float_mode;
   const Array sum = zeros(1);
   std::byte* const total = sum.view().data();
-  std::vector<std::size_t> places(parts.size());
+  std::vector<std::size_t> cursors(parts.size());
   const auto next_of = [&](std::size_t part, std::size_t ahead = 0) {
     const std::vector<std::int64_t>& rows = parts[part]->rows;
-    return places[part] + ahead < rows.size() ? rows[places[part] + ahead] : kNone;
+    return cursors[part] + ahead < rows.size() ? rows[cursors[part] + ahead] : kNone;
   };
   last_pulled_.reset();
   for (;;) {
@@ -208,11 +209,11 @@ void Shard::update_rows(const Update& update, std::span<const Gradient* const> p
     const std::byte* gradient = nullptr;
     for (std::size_t part = 0; part < parts.size(); ++part) {
       if (next_of(part) != row) continue;
-      if (const std::int64_t soon = next_of(part, kRowsAhead); soon != kNone)
-        fetch_row(soon, arrays_.size());
-      const std::byte* const values = parts[part]->values + places[part]++ * row_size();
+      if (const std::int64_t upcoming = next_of(part, kPrefetchDistance); upcoming != kNone)
+        prefetch_row(upcoming, arrays_.size());
+      const std::byte* const values = parts[part]->values + cursors[part]++ * row_size();
       if (gradient != nullptr && gradient != total) std::copy_n(gradient, row_size(), total);
-      if (gradient != nullptr) add_values(dtype(), total, values, cuts_.row_length);
+      if (gradient != nullptr) add_values(dtype(), total, values, layout_.row_length);
       gradient = gradient == nullptr ? values : total;
     }
     if (gradient == total) saturate(sum.view());
@@ -220,58 +221,61 @@ void Shard::update_rows(const Update& update, std::span<const Gradient* const> p
   }
 }
 
-Message Shard::pull_piece(int worker, const PullTag& tag, const Codec& codec) {
-  const TensorView values = piece_of(arrays_[0], tag.piece);
+Message Shard::pull_piece(int worker, const PullHeader& header, const Codec& codec) {
+  const TensorView values = piece_of(arrays_[0], header.piece);
   if (codec.exact()) {
-    if (!codec.packed() && last_pulled_ && last_pulled_->first == tag.piece)
+    if (!codec.packed() && last_pulled_ && last_pulled_->first == header.piece)
       return {{}, last_pulled_->second};
-    const TensorView narrow = dtype() == cuts_.dtype ? values : scratch(tag.piece, cuts_.dtype);
-    if (dtype() != cuts_.dtype) copy_values(narrow, values);
+    const TensorView narrow =
+        dtype() == layout_.dtype ? values : scratch(header.piece, layout_.dtype);
+    if (dtype() != layout_.dtype) copy_values(narrow, values);
     if (codec.packed()) return {{}, encoded(narrow, codec)};
-    last_pulled_ = {tag.piece, plain_body(narrow)};
+    last_pulled_ = {header.piece, raw_body(narrow)};
     return {{}, last_pulled_->second};
   }
-  const std::pair place{tag.piece, worker};
-  if (!copies_.contains(place)) copies_.emplace(place, Copy{{{dtype(), values.shape(), {}}}});
-  auto& [coder, outdated] = copies_.at(place);
+  const std::pair encoder_key{header.piece, worker};
+  if (!delta_encoders_.contains(encoder_key))
+    delta_encoders_.emplace(encoder_key, DeltaEncoder{{{dtype(), values.shape(), {}}}});
+  auto& [coder, outdated] = delta_encoders_.at(encoder_key);
   const std::uint64_t index = coder.count;
-  // From zeros or unrelated values, a coarse codec would take many pulls to come near.
-  const bool whole =
+  // From zeros or unrelated values, a coarse codec would need many pulls to converge.
+  const bool send_exact =
       std::exchange(outdated, false) || (index == 0 && consensus_rate(codec, values.shape()) < 1);
-  const Codec used = whole ? Codec() : codec;
-  const std::uint64_t seed = random_word(random_word(tag.seed, tag.piece), index);
-  const Buffer room = RpcService::allocate(encoded_size(dtype(), values.shape(), used));
-  const auto message =
-      coder.encode({values}, used, seed, scratch(tag.piece, dtype()), {room.data(), room.size()});
-  if (message) return {serialize(index), room.first(message->size())};
-  copies_.erase(place);  // The values are not finite, so both ends start again.
+  const Codec used_codec = send_exact ? Codec() : codec;
+  const std::uint64_t seed = random_word(random_word(header.seed, header.piece), index);
+  const Buffer buffer = RpcService::allocate(encoded_size(dtype(), values.shape(), used_codec));
+  const auto message = coder.encode({values}, used_codec, seed, scratch(header.piece, dtype()),
+                                    {buffer.data(), buffer.size()});
+  if (message) return {serialize(index), buffer.first(message->size())};
+  delta_encoders_.erase(encoder_key);  // The values are not finite, so both ends restart.
   return {{}, encoded(values, {})};
 }
 
-void Shard::set_copy(int worker, const PullTag& tag, const Buffer& body) {
-  const DeltaCoder coder{zeros(cuts_.rows_of({tag.piece, 1}).count), tag.copy};
-  if (tag.copy != 0) decode_into(body.bytes(), coder.reference.view());
-  copies_.insert_or_assign({tag.piece, worker}, Copy{coder});
+void Shard::reset_delta_encoder(int worker, const PullHeader& header, const Buffer& body) {
+  const DeltaCoder coder{zeros(layout_.rows_of({header.piece, 1}).count), header.delta_count};
+  if (header.delta_count != 0) decode_into(body.bytes(), coder.reference.view());
+  delta_encoders_.insert_or_assign({header.piece, worker}, DeltaEncoder{coder});
 }
 
 Message Shard::pull_rows(const std::vector<std::int64_t>& rows, const Codec& codec,
                          std::uint64_t seed) {
   Buffer gathered = RpcService::allocate(rows.size() * row_size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    if (i + kRowsAhead < rows.size()) fetch_row(rows[i + kRowsAhead], 1);
+    if (i + kPrefetchDistance < rows.size()) prefetch_row(rows[i + kPrefetchDistance], 1);
     std::copy_n(arrays_[0].view().data() + (rows[i] - rows_.first) * row_size(), row_size(),
                 gathered.data() + i * row_size());
   }
-  const Shape shape = cuts_.shape_of(rows.size());
-  if (dtype() != cuts_.dtype) {
+  const Shape shape = layout_.shape_of(rows.size());
+  if (dtype() != layout_.dtype) {
     const Buffer master =
-        std::exchange(gathered, RpcService::allocate(count_of(shape) * item_size(cuts_.dtype)));
-    copy_values({gathered.data(), cuts_.dtype, shape}, {master.data(), dtype(), shape});
+        std::exchange(gathered, RpcService::allocate(count_of(shape) * item_size(layout_.dtype)));
+    copy_values({gathered.data(), layout_.dtype, shape}, {master.data(), dtype(), shape});
   }
-  if (is_plain(codec)) return {{}, gathered};
+  if (is_raw(codec)) return {{}, gathered};
   ByteWriter writer;
-  put_rows(writer, cuts_, sections_, {rows, {gathered.data(), cuts_.dtype, shape}}, codec, seed);
-  return {{}, body_of(writer.bytes())};
+  put_rows(writer, layout_, sections_, {rows, {gathered.data(), layout_.dtype, shape}}, codec,
+           seed);
+  return {{}, make_body(writer.bytes())};
 }
 
 void Shard::fill(std::size_t piece, std::uint64_t seed, double deviation) {
@@ -280,55 +284,57 @@ void Shard::fill(std::size_t piece, std::uint64_t seed, double deviation) {
   std::vector<float> draws(round_up(values.count(), 2));
   for (std::size_t i = 0; i < draws.size(); i += 2)
     std::tie(draws[i], draws[i + 1]) = normal_pair(random_word(random_word(seed, piece), i));
-  const TensorView rounded = scratch(piece, cuts_.dtype);
+  const TensorView rounded = scratch(piece, layout_.dtype);
   weighted_sum(rounded, {{{draws.data(), DType::kFloat32, values.shape()}, deviation}});
   copy_values(values, rounded);
 }
 
-void Shard::write(std::size_t piece, const Saved& saved, Contents contents, const Buffer& body) {
-  const std::size_t size = array_size(cuts_, piece);
+void Shard::write(std::size_t piece, const StateInfo& state_info, Contents contents,
+                  const Buffer& body) {
+  const std::size_t size = array_size(layout_, piece);
   const bool patches = contents == Contents::kPatch;
-  if (!saved.fits(size, body.size(), contents) || (patches && !is_floating(dtype())))
+  if (!state_info.fits(size, body.size(), contents) || (patches && !is_floating(dtype())))
     throw DecodeError("the values do not fit their key");
   if (piece == pieces_.first) arrays_[0].ask_for_huge_pages();
-  preserve(cuts_.rows_of({piece, 1}));
+  preserve(layout_.rows_of({piece, 1}));
   last_pulled_.reset();
   if (patches) {
     const auto copy = dtype() == DType::kFloat64 ? copy_unless_nan<double> : copy_unless_nan<float>;
     return copy(body.data(), piece_of(arrays_[0], piece));
   }
   if (contents != Contents::kValue) {
-    keep_states(static_cast<Kind>(saved.kind), saved.states);
-    arrays_.erase(arrays_.begin() + 1 + saved.states, arrays_.end());
-    steps_ = saved.steps;
+    prepare_state(static_cast<OptimizerKind>(state_info.kind), state_info.state_count);
+    arrays_.erase(arrays_.begin() + 1 + state_info.state_count, arrays_.end());
+    steps_ = state_info.steps;
   }
-  const auto [first, count] = saved.arrays(contents);
+  const auto [first, count] = state_info.arrays(contents);
   for (std::size_t i = 0; i < count; ++i)
     std::copy_n(body.data() + i * size, size, piece_of(arrays_[first + i], piece).data());
 
   if (contents != Contents::kValue) return;
-  for (auto copy = copies_.lower_bound({piece, 0});
-       copy != copies_.end() && copy->first.first == piece; ++copy)
-    copy->second.outdated = true;
+  for (auto encoder = delta_encoders_.lower_bound({piece, 0});
+       encoder != delta_encoders_.end() && encoder->first.first == piece; ++encoder)
+    encoder->second.outdated = true;
 }
 
-void Shard::preserve(Range some_rows) {
-  for (auto& [id, snapshot] : snapshots_) snapshot.preserve(some_rows);
+void Shard::preserve(Range row_range) {
+  for (auto& [id, snapshot] : snapshots_) snapshot.preserve(row_range);
 }
 
 void Shard::take_snapshot(SnapshotId id, Contents contents) {
-  const Saved saved{static_cast<std::uint64_t>(kind_), arrays_.size() - 1, steps_};
-  const auto [first, count] = saved.arrays(contents);
+  const StateInfo state_info{static_cast<std::uint64_t>(kind_), arrays_.size() - 1, steps_};
+  const auto [first, count] = state_info.arrays(contents);
   const auto chosen = std::span(arrays_).subspan(first, count);
-  snapshots_.try_emplace(id, cuts_, pieces_, std::vector(chosen.begin(), chosen.end()), saved);
+  snapshots_.try_emplace(id, layout_, pieces_, std::vector(chosen.begin(), chosen.end()),
+                         state_info);
 }
 
 Message Shard::read(SnapshotId id, std::size_t piece) {
   const auto found = snapshots_.find(id);
   if (found == snapshots_.end()) throw DecodeError("it has taken no such snapshot");
-  Message answer = found->second.take(piece);
+  Message response = found->second.take(piece);
   if (found->second.exhausted()) snapshots_.erase(found);
-  return answer;
+  return response;
 }
 
 void Shard::drop_snapshots_of(int worker) {

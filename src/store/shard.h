@@ -1,50 +1,57 @@
 #pragma once
 
+// A server's part of a value, and the arithmetic of pushes and pulls on it.
+
 #include "codec/delta.h"
 #include "codec/step.h"
 #include "store/snapshot.h"
 
 namespace thinwire::kv {
 
-/// One message of a push, checked.
+/// One message of a push, parsed and validated.
 struct Gradient {
-  Form form = Form::kSpoilt;
-  Buffer bytes;
+  GradientForm form = GradientForm::kNonFinite;
+  Buffer bytes;  ///< The payload.
   bool needs_optimizer = false;
   Codec codec;
-  Operand piece;  ///< It refers to those two.
-  std::vector<std::int64_t> rows;
-  const std::byte* values = nullptr;  ///< Of those rows, in the shard's dtype.
-  std::optional<Array> decoded;       ///< Where either lies, if not in `bytes`.
+  Operand piece;                      ///< A dense piece. It refers to `bytes` and `codec`.
+  std::vector<std::int64_t> rows;     ///< The row numbers of a sparse gradient.
+  const std::byte* values = nullptr;  ///< The values of those rows, in the shard's dtype.
+  /// Holds the data of `piece` or `values`, if that is not in `bytes`.
+  std::optional<Array> decoded;
 };
 
-/// One server's share of a value, in at least fp32, with its optimizer's state.
+/// One server's part of a value, with its optimizer state. 16-bit floats are stored in fp32.
 class Shard {
  public:
-  Shard(Cuts cuts, Range sections);
+  Shard(Partitioning layout, Range sections);
 
-  const Cuts& cuts() const { return cuts_; }
+  const Partitioning& layout() const { return layout_; }
   Range pieces() const { return pieces_; }
   Range rows() const { return rows_; }
-  /// Each of those below takes a piece that has passed this.
-  std::size_t checked(std::uint64_t piece) const;
+  /// Throws `DecodeError` unless the shard has the piece. The methods below take checked pieces.
+  std::size_t checked_piece(std::uint64_t piece) const;
 
-  Gradient read_gradient(const PushTag& tag, const Buffer& body) const;
-  /// Counts a step.
-  Update begin_update(Rule rule);
-  /// By the sum of the gradients, in order. A sum that overflows saturates.
+  Gradient read_gradient(const PushHeader& header, const Buffer& body) const;
+  /// Counts an optimizer step, allocates any missing state, and returns the step's parameters.
+  Update begin_update(UpdateRule rule);
+  /// Updates a piece by the sum of the gradients, added in order. A sum that overflows saturates.
   void update_piece(const Update& update, std::size_t piece,
                     std::span<const Gradient* const> parts);
+  /// The same for sparse gradients. Only the rows that they contain are updated.
   void update_rows(const Update& update, std::span<const Gradient* const> parts);
 
-  Message pull_piece(int worker, const PullTag& tag, const Codec& codec);
+  /// Encodes a piece. A lossy codec encodes the delta from the worker's previous lossy pull.
+  Message pull_piece(int worker, const PullHeader& header, const Codec& codec);
   Message pull_rows(const std::vector<std::int64_t>& rows, const Codec& codec, std::uint64_t seed);
-  void set_copy(int worker, const PullTag& tag, const Buffer& body);
+  /// Sets the worker's delta encoder to the reference that came with its pull.
+  void reset_delta_encoder(int worker, const PullHeader& header, const Buffer& body);
 
+  /// Fills a piece with normal values.
   void fill(std::size_t piece, std::uint64_t seed, double deviation);
-  void write(std::size_t piece, const Saved& saved, Contents contents, const Buffer& body);
+  void write(std::size_t piece, const StateInfo& state_info, Contents contents, const Buffer& body);
 
-  /// A worker, and the snapshot's number among that worker's.
+  /// A worker, and the snapshot's number among that worker's snapshots.
   using SnapshotId = std::pair<int, std::uint64_t>;
   void take_snapshot(SnapshotId id, Contents contents);
   Message read(SnapshotId id, std::size_t piece);
@@ -52,33 +59,35 @@ class Shard {
   void drop_snapshots_of(int worker);
 
  private:
-  /// The server's end of one worker's lossy pulls of a piece.
-  struct Copy {
+  /// The server's end of one worker's lossy pulls of one piece.
+  struct DeltaEncoder {
     DeltaCoder coder;
     bool outdated = false;  ///< Whether the piece has been overwritten since the last pull.
   };
 
   DType dtype() const { return arrays_[0].view().dtype(); }
-  std::size_t row_size() const { return cuts_.row_length * item_size(dtype()); }
-  Array zeros(std::size_t row_count) const { return {dtype(), cuts_.shape_of(row_count), {}}; }
+  std::size_t row_size() const { return layout_.row_length * item_size(dtype()); }
+  Array zeros(std::size_t row_count) const { return {dtype(), layout_.shape_of(row_count), {}}; }
   TensorView piece_of(const Array& array, std::size_t piece) const;
   TensorView scratch(std::size_t piece, DType dtype) const;
-  void apply(const Update& update, const std::byte* gradient, Range some_rows);
-  void fetch_row(std::int64_t row, std::size_t arrays) const;
-  void keep_states(Kind kind, std::size_t count);
-  void preserve(Range some_rows);
+  void apply(const Update& update, const std::byte* gradient, Range row_range);
+  void prefetch_row(std::int64_t row, std::size_t arrays) const;
+  /// Makes sure of `count` state arrays. The state of another kind of optimizer is discarded.
+  void prepare_state(OptimizerKind kind, std::size_t count);
+  /// Lets the snapshots copy rows that are about to change.
+  void preserve(Range row_range);
 
-  const Cuts cuts_;
+  const Partitioning layout_;
   const Range sections_;
   const Range pieces_;
   const Range rows_;
-  std::vector<Array> arrays_;  // The values, and then their state.
-  Kind kind_ = Kind::kReplace;
+  std::vector<Array> arrays_;  // The values, and then the optimizer's state.
+  OptimizerKind kind_ = OptimizerKind::kReplace;
   std::uint64_t steps_ = 0;
 
   std::map<SnapshotId, ShardSnapshot> snapshots_;
-  std::map<std::pair<std::size_t, int>, Copy> copies_;  // By piece and worker.
-  // In sync mode all workers want a piece at the same moment.
+  std::map<std::pair<std::size_t, int>, DeltaEncoder> delta_encoders_;  // By piece and worker.
+  // The piece and payload of the last raw pull. In sync mode all workers pull a piece at once.
   std::optional<std::pair<std::size_t, Buffer>> last_pulled_;
 };
 

@@ -1,3 +1,5 @@
+// `ParameterStore`: its setup, keys, optimizers and barriers.
+
 #include "thinwire/store/store.h"
 
 #include <algorithm>
@@ -12,14 +14,15 @@
 namespace thinwire {
 namespace {
 
+using kv::BarrierNeeds;
 using kv::Call;
-using kv::Entry;
-using kv::Need;
-using kv::Share;
-using kv::Verb;
+using kv::KeyEntry;
+using kv::Opcode;
+using kv::ShardRange;
 
 constexpr std::size_t kMaxKeyLength = 1024;
 
+// Fills in the defaults, and checks the options against the group.
 StoreOptions completed(StoreOptions options, const Group& group) {
   const int workers = options.workers.emplace(options.workers.value_or(group.size()));
   require(workers > group.rank() && workers <= group.size(),
@@ -46,9 +49,9 @@ std::string describe(const StoreOptions& options) {
              describe_ranks(options.servers));
 }
 
-kv::Message meeting(const std::string& topic, const std::string& title, Need need,
-                    Buffer body = {}) {
-  return {serialize(Verb::kMeet, topic, title, need), std::move(body)};
+kv::Message barrier_request(const std::string& barrier_id, const std::string& description,
+                            BarrierNeeds needs, Buffer body = {}) {
+  return {serialize(Opcode::kBarrier, barrier_id, description, needs), std::move(body)};
 }
 
 }  // namespace
@@ -61,12 +64,12 @@ StoreKey::StoreKey(const std::string& name) : text(cat("'", name, "'")) {
     require(character_length(rest) != 0, "a key must be UTF-8");
 }
 
-ParameterStore::State::State(const Group& given_group, StoreOptions given)
+ParameterStore::State::State(const Group& given_group, StoreOptions given_options)
     : group(given_group.state()),
       rank(given_group.rank()),
-      options(completed(std::move(given), given_group)) {
+      options(completed(std::move(given_options), given_group)) {
   {
-    const auto held = group->lock_open();
+    const auto guard = group->lock_open();
     const std::uint64_t address = std::exchange(group->next_address, group->next_address + 2);
     client = std::make_shared<kv::Client>(address + 1, address);
     const bool serves = std::ranges::binary_search(options.servers, rank);
@@ -77,126 +80,132 @@ ParameterStore::State::State(const Group& given_group, StoreOptions given)
       client->attach(service);
       service.open(address + 1, client);
       if (serves) service.open(address, std::make_shared<kv::Server>(service, address, rank, size));
-      if (dedicated) client->begin();
+      if (dedicated) client->start();
     });
-    if (!dedicated) {  // Nobody may ask a server before it is there.
+    if (!dedicated) {  // No request may be sent before every rank has opened its server.
       Plan barrier = plan_barrier(group->context, cat("ParameterStore number ", address));
-      barrier->on_end = [client = client] { client->begin(); };
+      barrier->on_end = [client = client] { client->start(); };
       group->start(std::move(barrier));
     }
   }
-  const kv::Terms terms{*options.workers, options.mode == StoreMode::kSync,
-                        options.staleness.value_or(~std::uint64_t{0}), group->options.timeout};
-  const Call call = begin("connect", "", {.after_earlier = true});
+  const kv::StoreConfig config{*options.workers, options.mode == StoreMode::kSync,
+                               options.staleness.value_or(~std::uint64_t{0}),
+                               group->options.timeout};
+  const Call call = begin_call("connect", "", {.exclusive = true});
   for (const int server : options.servers) {
-    call.send({server, {serialize(Verb::kHello, "", terms)}});
-    call.send({server, meeting("", describe(options), Need::kNothing)});
+    call.send({server, {serialize(Opcode::kHello, "", config)}});
+    call.send({server, barrier_request("", describe(options), BarrierNeeds::kNothing)});
   }
   ready = call.future();
 }
 
 std::unique_lock<std::mutex> ParameterStore::State::lock() {
   group->check_process();
-  std::unique_lock held(mutex);
+  std::unique_lock guard(mutex);
   require(!closed, "the store is closed");
-  std::erase_if(unsure, [this](const std::string& key) {
-    const Future& made = *entries.at(key).made;
-    const bool done = made.done();
-    if (done && kv::has_failed(made)) entries.erase(key);
+  std::erase_if(pending_inits, [this](const std::string& key) {
+    const Future& init_future = *entries.at(key).init_future;
+    const bool done = init_future.done();
+    if (done && kv::has_failed(init_future)) entries.erase(key);
     return done;
   });
-  return held;
+  return guard;
 }
 
-kv::Epoch ParameterStore::State::write_epoch() const {
+kv::LogicalTime ParameterStore::State::write_time() const {
   return {barriers->count, pushes - barriers->pushes_before_last};
 }
 
-kv::Epoch ParameterStore::State::epoch() const {
-  kv::Epoch now = write_epoch();
+kv::LogicalTime ParameterStore::State::optimizer_time() const {
+  kv::LogicalTime now = write_time();
   if (options.mode == StoreMode::kAsync) now.pushes = std::min<std::uint64_t>(now.pushes, 1);
   return now;
 }
 
-Call ParameterStore::State::begin(std::string_view name, const std::string& key,
-                                  kv::Errand errand) {
-  errand.activity = trace::Activity(name, key);
-  return {group, client, calls++, std::move(errand)};
+Call ParameterStore::State::begin_call(std::string_view name, const std::string& key,
+                                       kv::RequestBatch batch) {
+  batch.activity = trace::Activity(name, key);
+  return {group, client, next_call_id++, std::move(batch)};
 }
 
-Entry& ParameterStore::State::entry(const StoreKey& key) {
+KeyEntry& ParameterStore::State::entry(const StoreKey& key) {
   const auto found = entries.find(key.text);
   if (found == entries.end())
     throw std::invalid_argument(
         cat("the store has no key ", printable(key.text), ": init it first"));
-  if (std::ranges::count(unsure, key.text) != 0)
+  if (std::ranges::count(pending_inits, key.text) != 0)
     throw std::invalid_argument(cat("the init of key ", printable(key.text), " has not ended"));
   return found->second;
 }
 
-Entry& ParameterStore::State::add_entry(const std::string& key, const kv::Cuts& cuts,
-                                        const Call& call) {
-  Entry& entry =
-      entries.try_emplace(key, key, cuts, options, group->options.seed, rank).first->second;
-  entry.made = call.future();
-  unsure.push_back(key);
-  call.post([size = entry.cuts.largest_body(entry.cuts.rows)](kv::Client& own, auto /*number*/) {
-    own.expect_bodies_of(size);
-  });
+KeyEntry& ParameterStore::State::add_entry(const std::string& key, const kv::Partitioning& layout,
+                                           const Call& call) {
+  KeyEntry& entry =
+      entries.try_emplace(key, key, layout, options, group->options.seed, rank).first->second;
+  entry.init_future = call.future();
+  pending_inits.push_back(key);
+  call.post([size = entry.layout.largest_body(entry.layout.rows)](
+                kv::Client& rpc_client, auto /*id*/) { rpc_client.allow_body_size(size); });
   if (rank != 0) return entry;
-  for (const Share& share : entry.shares) {
+  for (const ShardRange& shard : entry.shards) {
     ByteWriter header;
-    put_cuts(header.put(Verb::kDeclare).put_text(key), entry.cuts).put(share.sections);
-    for (const Share& other : entry.shares) header.put<std::int32_t>(other.server);
-    call.send({share.server, {header.take()}});
+    put_partitioning(header.put(Opcode::kDeclare).put_text(key), entry.layout).put(shard.sections);
+    for (const ShardRange& other : entry.shards) header.put<std::int32_t>(other.server);
+    call.send({shard.server, {header.take()}});
   }
   return entry;
 }
 
-Future ParameterStore::State::init(const StoreKey& key, const kv::Cuts& cuts,
-                                   const std::string& how,
-                                   const std::function<void(const Entry&, const Call&)>& fill) {
-  const auto held = lock();
-  require(cuts.dtype != DType::kBool, "booleans cannot be summed: store them as integers");
+Future ParameterStore::State::init(const StoreKey& key, const kv::Partitioning& layout,
+                                   const std::string& description_suffix,
+                                   const std::function<void(const KeyEntry&, const Call&)>& fill) {
+  const auto guard = lock();
+  require(layout.dtype != DType::kBool, "booleans cannot be summed: store them as integers");
   require(!entries.contains(key.text), cat("the store already has key ", printable(key.text)));
-  const Call call = begin("init", key.text);
-  const std::string title = cat("init of key ", key.text, " as ", cuts.describe(), how);
-  const Entry& entry = add_entry(key.text, cuts, call);
+  const Call call = begin_call("init", key.text);
+  const std::string description =
+      cat("init of key ", key.text, " as ", layout.describe(), description_suffix);
+  const KeyEntry& entry = add_entry(key.text, layout, call);
   if (rank == 0) fill(entry, call);
-  // On all servers, as workers that disagree on the shape would disagree on which hold it.
+  // The barrier runs on all servers, because workers that disagree on the shape would also disagree
+  // on which servers hold the key.
   for (const int server : options.servers) {
-    const bool holds = std::ranges::count(entry.shares, server, &Share::server) != 0;
-    call.send({server, meeting(key.text, title, holds ? Need::kKey : Need::kFirstWorker)});
+    const bool holds = std::ranges::count(entry.shards, server, &ShardRange::server) != 0;
+    call.send({server, barrier_request(key.text, description,
+                                       holds ? BarrierNeeds::kKey : BarrierNeeds::kWorker0)});
   }
   return call.future();
 }
 
-Future ParameterStore::State::meet(const std::string& title, const Buffer& body,
-                                   std::shared_ptr<Buffer> heard) {
+Future ParameterStore::State::barrier(const std::string& description, const Buffer& body,
+                                      std::shared_ptr<Buffer> worker0_body) {
   const auto count = [barriers = barriers, pushes = pushes] {
     barriers->pushes_before_last = pushes;
     ++barriers->count;
   };
-  const Call call = begin(title, "", {.after_earlier = true, .finish = count});
-  const Need need = heard ? Need::kFirstWorker : Need::kNothing;
-  call.send({options.servers[0], meeting("", title, need, body),
-             [heard = std::move(heard)](const kv::Message& answer) {
-               if (heard) *heard = answer.body;
+  const Call call = begin_call(description, "", {.exclusive = true, .on_success = count});
+  const BarrierNeeds needs = worker0_body ? BarrierNeeds::kWorker0 : BarrierNeeds::kNothing;
+  call.send({options.servers[0], barrier_request("", description, needs, body),
+             [worker0_body = std::move(worker0_body)](const kv::Message& response) {
+               if (worker0_body) *worker0_body = response.body;
              }});
   return call.future();
 }
 
-Future ParameterStore::State::optimize(const kv::Optimizers& given, bool changes,
-                                       std::shared_ptr<kv::Optimizers> in_force) {
-  const kv::Message request{serialize(Verb::kOptimize, "", changes, given, epoch())};
-  const auto on_answer = [in_force = std::move(in_force)](const kv::Message& answer) {
-    ByteReader reader(answer.header, "answer of a server");
-    if (const auto mistake = reader.get_text(); !mistake.empty())
-      throw std::invalid_argument(printable(mistake));
-    if (in_force) *in_force = get<kv::Optimizers>(reader);
+Future ParameterStore::State::request_optimizers(
+    const kv::Optimizers& optimizers, bool is_partial,
+    std::shared_ptr<kv::Optimizers> current_optimizers) {
+  const kv::Message request{
+      serialize(Opcode::kSetOptimizer, "", is_partial, optimizers, optimizer_time())};
+  const auto on_response = [current_optimizers =
+                                std::move(current_optimizers)](const kv::Message& response) {
+    ByteReader reader(response.header, "answer of a server");
+    if (const auto error = reader.get_text(); !error.empty())
+      throw std::invalid_argument(printable(error));
+    if (current_optimizers) *current_optimizers = get<kv::Optimizers>(reader);
   };
-  const Call call = begin("set_optimizer", "", {.after_earlier = true});
-  for (const int server : options.servers) call.send({server, request, on_answer});
+  const Call call = begin_call("set_optimizer", "", {.exclusive = true});
+  for (const int server : options.servers) call.send({server, request, on_response});
   return call.future();
 }
 
@@ -214,12 +223,12 @@ ParameterStore& ParameterStore::operator=(ParameterStore&& other) noexcept {
 ParameterStore::~ParameterStore() {
   if (!state_) return;
   try {
-    const auto held = state_->group->lock();
+    const auto guard = state_->group->lock();
     state_->group->run_on_loop([this] {
       state_->client->detach(std::make_exception_ptr(Error("the store was dropped during a call")));
     });
   } catch (const std::exception&) {
-    [[maybe_unused]] const State* leaked = state_.release();  // In a forked child.
+    [[maybe_unused]] const State* leaked = state_.release();  // A forked child has no event loop.
   }
 }
 
@@ -227,7 +236,7 @@ Future ParameterStore::ready() const { return *state_->ready; }
 const StoreOptions& ParameterStore::options() const { return state_->options; }
 
 std::vector<std::string> ParameterStore::keys() const {
-  const auto held = state_->lock();
+  const auto guard = state_->lock();
   std::vector<std::string> keys;
   keys.reserve(state_->entries.size());
   for (const auto& [key, entry] : state_->entries) keys.push_back(key);
@@ -235,26 +244,28 @@ std::vector<std::string> ParameterStore::keys() const {
 }
 
 KeyInfo ParameterStore::info(const StoreKey& key) const {
-  const auto held = state_->lock();
-  const Entry& entry = state_->entry(key);
-  KeyInfo info{entry.cuts.dtype, entry.cuts.shape, {}, entry.pushes};
-  for (const Share& share : entry.shares) info.servers.push_back(share.server);
+  const auto guard = state_->lock();
+  const KeyEntry& entry = state_->entry(key);
+  KeyInfo info{entry.layout.dtype, entry.layout.shape, {}, entry.pushes};
+  for (const ShardRange& shard : entry.shards) info.servers.push_back(shard.server);
   return info;
 }
 
 Future ParameterStore::init_async(const StoreKey& key, const TensorView& x) {
-  return state_->init(key, {x.dtype(), x.shape()}, "", [&](const Entry& entry, const Call& call) {
-    std::optional<Array> packed;
-    if (!x.contiguous() || !x.place().on_host())
-      copy_values(packed.emplace(x.dtype(), x.shape(), Place()).view(), x);
-    for_each_piece(entry.shares, [&](const Share& share, std::uint64_t piece) {
-      const TensorView values = entry.cuts.piece(packed ? packed->view() : x, piece);
-      const Buffer body = RpcService::allocate(values.count() * item_size(wide(x.dtype())));
-      copy_values({body.data(), wide(x.dtype()), values.shape()}, values);
-      const auto header = serialize(Verb::kWrite, key.text, piece, kv::Saved(), kv::WriteTag());
-      call.send({share.server, {header, body}});
-    });
-  });
+  return state_->init(
+      key, {x.dtype(), x.shape()}, "", [&](const KeyEntry& entry, const Call& call) {
+        std::optional<Array> packed;
+        if (!x.contiguous() || !x.place().on_host())
+          copy_values(packed.emplace(x.dtype(), x.shape(), Place()).view(), x);
+        for_each_piece(entry.shards, [&](const ShardRange& shard, std::uint64_t piece) {
+          const TensorView values = entry.layout.piece(packed ? packed->view() : x, piece);
+          const Buffer body = RpcService::allocate(values.count() * item_size(wide(x.dtype())));
+          copy_values({body.data(), wide(x.dtype()), values.shape()}, values);
+          const auto header =
+              serialize(Opcode::kWrite, key.text, piece, kv::StateInfo(), kv::WriteHeader());
+          call.send({shard.server, {header, body}});
+        });
+      });
 }
 
 Future ParameterStore::init_normal_async(const StoreKey& key, DType dtype, const Shape& shape,
@@ -262,65 +273,68 @@ Future ParameterStore::init_normal_async(const StoreKey& key, DType dtype, const
   require(deviation >= 0 && std::isfinite(deviation),
           "the standard deviation must be finite, and from 0 up");
   require(deviation == 0 || is_floating(dtype), "only floating-point values can be drawn");
-  const std::string how = cat(" with deviation ", static_cast<float>(deviation));
-  return state_->init(key, {dtype, shape}, how, [&](const Entry& entry, const Call& call) {
-    if (deviation == 0) return;
-    // A server answers its peers only between requests, and all of these wait in memory here.
-    constexpr std::size_t kMostRequests = 4096;
-    for (const Share& share : entry.shares) {
-      const auto [first, count] = share.pieces;
-      const std::size_t stride = 1 + count / kMostRequests;
-      for (std::size_t done = 0; done < count; done += stride) {
-        const Range pieces{first + done, std::min(stride, count - done)};
-        call.send(
-            {share.server, {serialize(Verb::kFill, key.text, pieces, entry.seed, deviation)}});
-      }
-    }
-  });
+  const std::string description_suffix = cat(" with deviation ", static_cast<float>(deviation));
+  return state_->init(
+      key, {dtype, shape}, description_suffix, [&](const KeyEntry& entry, const Call& call) {
+        if (deviation == 0) return;
+        // A server responds to its peers only between requests, so each request is small. But all
+        // requests wait in this worker's memory, so their number is bounded.
+        constexpr std::size_t kMaxRequests = 4096;
+        for (const ShardRange& shard : entry.shards) {
+          const auto [first, count] = shard.pieces;
+          const std::size_t stride = 1 + count / kMaxRequests;
+          for (std::size_t done = 0; done < count; done += stride) {
+            const Range pieces{first + done, std::min(stride, count - done)};
+            call.send({shard.server,
+                       {serialize(Opcode::kFill, key.text, pieces, entry.seed, deviation)}});
+          }
+        }
+      });
 }
 
 Future ParameterStore::set_optimizer_async(const Optimizer& optimizer,
                                            const std::vector<StoreKey>& keys) {
-  const auto held = state_->lock();
-  kv::Optimizers given;
-  const Optimizer whole = optimizer.completed();
-  for (const StoreKey& key : keys) given[state_->entry(key).key] = whole;
-  if (keys.empty()) given[""] = whole;
-  return state_->optimize(given, /*changes=*/false);
+  const auto guard = state_->lock();
+  kv::Optimizers optimizers;
+  const Optimizer completed = optimizer.completed();
+  for (const StoreKey& key : keys) optimizers[state_->entry(key).key] = completed;
+  if (keys.empty()) optimizers[""] = completed;
+  return state_->request_optimizers(optimizers, /*is_partial=*/false);
 }
 
 Future ParameterStore::update_optimizer_async(const std::map<std::string, double>& settings,
                                               const std::vector<StoreKey>& keys) {
-  const auto held = state_->lock();
-  kv::Optimizers given;
-  for (const StoreKey& key : keys) given[state_->entry(key).key].settings = settings;
-  if (keys.empty()) given[""].settings = settings;
-  return state_->optimize(given, /*changes=*/true);
+  const auto guard = state_->lock();
+  kv::Optimizers optimizers;
+  for (const StoreKey& key : keys) optimizers[state_->entry(key).key].settings = settings;
+  if (keys.empty()) optimizers[""].settings = settings;
+  return state_->request_optimizers(optimizers, /*is_partial=*/true);
 }
 
 Future ParameterStore::barrier_async() {
-  const auto held = state_->lock();
-  return state_->meet("barrier");
+  const auto guard = state_->lock();
+  return state_->barrier("barrier");
 }
 
 Future ParameterStore::fence_async(const StoreKey& key) {
-  const auto held = state_->lock();
+  const auto guard = state_->lock();
   require(options().mode == StoreMode::kSync, "a fence is for sync mode");
-  const std::string topic = cat("fence ", state_->entry(key).pushes, " of ", key.text);
-  const Call call = state_->begin("fence", "");
-  call.send({options().servers[0], meeting(topic, "fence", Need::kNothing)});
+  const std::string barrier_id = cat("fence ", state_->entry(key).pushes, " of ", key.text);
+  const Call call = state_->begin_call("fence", "");
+  call.send({options().servers[0], barrier_request(barrier_id, "fence", BarrierNeeds::kNothing)});
   return call.future();
 }
 
 Future ParameterStore::close_async() {
-  const auto held = state_->lock();
+  const auto guard = state_->lock();
   state_->closed = true;
-  const Call call = state_->begin("close", "", {.after_earlier = true, .minds_losses = false});
+  const Call call =
+      state_->begin_call("close", "", {.exclusive = true, .fail_on_server_loss = false});
   for (const int server : state_->options.servers)
-    call.send({server, {serialize(Verb::kLeave, "")}});
+    call.send({server, {serialize(Opcode::kLeave, "")}});
   return call.future();
 }
 
-void ParameterStore::wait(const Future& future) const { state_->or_wait({})(future); }
+void ParameterStore::wait(const Future& future) const { state_->waiter_or_default({})(future); }
 
 }  // namespace thinwire

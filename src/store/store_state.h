@@ -1,6 +1,7 @@
 #pragma once
 
-// The callers' side of a store.
+// The state of a worker's `ParameterStore`, which runs on the caller's threads. client.h has the
+// part that runs on the event loop.
 
 #include <deque>
 
@@ -11,142 +12,159 @@
 
 namespace thinwire::kv {
 
-/// A worker's end of its lossy pulls of a value, by piece. It belongs to the event loop.
-using Copies = std::map<std::size_t, DeltaCoder>;
+/// The decoders of a worker's lossy pulls of one key, by piece. Only the event loop uses them.
+using DeltaDecoders = std::map<std::size_t, DeltaCoder>;
 
-/// What a worker knows of a key.
-struct Entry {
-  Entry(const std::string& key, Cuts cuts, const StoreOptions& options, std::uint64_t seed,
-        int rank);
+/// A worker's state for one key.
+struct KeyEntry {
+  KeyEntry(const std::string& key, Partitioning layout, const StoreOptions& options,
+           std::uint64_t seed, int rank);
 
-  /// Takes back what the last push did to codec state, if that is known to have come to nothing.
-  void settle();
-  /// The push that one with this step would repeat, if any.
+  /// Rolls back the last push's changes to codec state, if that push was skipped or refused.
+  void roll_back_if_dropped();
+  /// The earlier push that a push with this step would repeat, if any.
   std::optional<Push> repeated_push(std::optional<std::int64_t> step) const;
-  /// The push that the next must wait for, if any.
+  /// The push that the next push must wait for, if any.
   std::optional<Future> blocking_push(bool has_feedback);
-  /// Drops the calls that have ended from `running`, and returns whether none is left.
+  /// Removes finished calls from `calls_in_flight`, and returns whether none is left.
   bool idle();
-  /// Leaves those that have failed out of `row_calls`, and returns it.
-  std::uint64_t settled_row_calls();
+  /// Subtracts the calls that have failed from `row_calls`, and returns the result.
+  std::uint64_t row_call_count();
   void count_row_call(const Future& future);
-  /// No higher than that of a call that it must not overtake.
+  /// Caps `wanted` at the priority of the key's last call in flight, which must not be overtaken.
   int priority_for(int wanted);
+  /// The checks throw `std::invalid_argument` if the rows or the tensor do not fit the key.
   void check_rows(std::span<const std::int64_t> rows) const;
-  void check_like(const TensorView& x, const Shape& shape) const;
+  void check_tensor(const TensorView& x, const Shape& shape) const;
   Shape shape_of_rows(std::size_t count) const;
 
   std::string key;
-  Cuts cuts;
-  std::vector<Share> shares;
-  std::optional<Future> made;  ///< Its init.
-  std::uint64_t pushes = 0;
+  Partitioning layout;
+  std::vector<ShardRange> shards;
+  std::optional<Future> init_future;  ///< Ends with the key's init.
+  std::uint64_t pushes = 0;           ///< This worker's pushes of the key so far.
   std::deque<Future> pushes_in_flight;
+  /// The last push that had a step, and that step.
   std::optional<std::pair<std::int64_t, Push>> last_step;
-  std::vector<std::pair<Future, int>> running;  ///< With their priorities.
+  std::vector<std::pair<Future, int>> calls_in_flight;  ///< With their priorities.
 
   std::uint64_t seed;
-  Streams streams;              ///< One for each piece.
-  bool large_residual = false;  ///< Whether those may hold one that can make a push overflow.
-  RowResidual residual;
-  std::uint64_t row_calls = 0;  ///< Under a lossy codec.
-  std::vector<Future> unsettled_row_calls;
+  Streams streams;  ///< The codec state of dense pushes, with one stream for each piece.
+  /// Whether `streams` may hold a residual that can make a push overflow.
+  bool large_residual = false;
+  RowResidual residual;  ///< The residual of sparse pushes.
+  /// Pushes and pulls of rows under a lossy codec. It seeds the next.
+  std::uint64_t row_calls = 0;
+  std::vector<Future> row_calls_in_flight;
   std::optional<Push> last_push;
-  std::function<void()> undo;
+  std::function<void()> rollback;  ///< Restores the codec state from before `last_push`.
 
-  std::shared_ptr<Copies> copies = std::make_shared<Copies>();
-  /// The last pull of differences. Unless it went well, the servers' copies may not be the
-  /// worker's.
-  std::optional<Future> last_difference;
+  std::shared_ptr<DeltaDecoders> delta_decoders = std::make_shared<DeltaDecoders>();
+  /// The last lossy pull. If it is missing or has failed, the servers' encoders may not match
+  /// `delta_decoders`.
+  std::optional<Future> last_delta_pull;
 };
 
+/// Whether the future has ended with an error. Does not block.
 bool has_failed(const Future& future);
-/// Runs the policy, which is the caller's code: so not under any lock.
-Codec choose(const Policy& policy, const StoreKey& key, TensorInfo info, Role role);
-/// Throws now what the codec would throw in the middle of a call.
-void check_codec(const Codec& codec, const Cuts& cuts);
+/// Runs the policy. That is the user's code, so no lock may be held.
+Codec choose_codec(const Policy& policy, const StoreKey& key, TensorInfo info, Role role);
+/// Throws now if the codec would throw in the middle of a call.
+void check_codec(const Codec& codec, const Partitioning& layout);
 
-/// Hands one call's requests to the event loop.
+/// Hands one call's requests to the `Client` on the event loop. The destructor seals the call.
 class Call {
  public:
-  Call(std::shared_ptr<Group::State> group, std::shared_ptr<Client> client, Client::Number number,
-       Errand errand);
+  Call(std::shared_ptr<Group::State> group, std::shared_ptr<Client> client, Client::CallId id,
+       RequestBatch batch);
   ~Call();
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
   const Future& future() const { return future_; }
   void send(Request request) const;
-  /// Runs a task on the loop, after what has been sent.
-  void post(std::function<void(Client&, Client::Number)> task) const;
+  /// Runs a task on the event loop, after the requests sent so far.
+  void post(std::function<void(Client&, Client::CallId)> task) const;
 
  private:
   std::shared_ptr<Group::State> group_;
   std::shared_ptr<Client> client_;
-  Client::Number number_;
+  Client::CallId id_;
   Future future_;
-  int exceptions_ = std::uncaught_exceptions();
+  int exceptions_ = std::uncaught_exceptions();  ///< Lets the destructor detect stack unwinding.
 };
 
 }  // namespace thinwire::kv
 
 namespace thinwire {
 
-/// All but the constants are under `mutex`, which is taken before the group's.
+/// A worker's state for one store. `mutex` guards the members that change after construction, and
+/// is taken before the group's mutex.
 struct ParameterStore::State {
-  State(const Group& group, StoreOptions given);
+  State(const Group& group, StoreOptions given_options);
 
-  /// Throws if the store is closed.
+  /// Takes `mutex`, and removes the keys whose init has failed. Throws if the store is closed.
   std::unique_lock<std::mutex> lock();
   template <class Work>
   auto locked(Work work) {
-    const auto held = lock();
+    const auto guard = lock();
     return work();
   }
-  /// A write after another number of pushes is a new one, so that no load is lost.
-  kv::Epoch write_epoch() const;
-  /// For an optimizer call. Async workers that run one schedule may take uneven numbers of steps,
-  /// so there it says only whether this worker has pushed since the last barrier.
-  kv::Epoch epoch() const;
+  /// The logical time of a write. A write after a different number of pushes counts as a new write,
+  /// so that no load is lost.
+  kv::LogicalTime write_time() const;
+  /// The logical time of an optimizer call. Async workers that run one schedule may take uneven
+  /// numbers of steps, so in async mode it says only whether this worker has pushed since the last
+  /// barrier.
+  kv::LogicalTime optimizer_time() const;
   /// The number of pushes whose sum is one update.
   int summands() const { return options.mode == StoreMode::kSync ? *options.workers : 1; }
-  kv::Call begin(std::string_view name, const std::string& key, kv::Errand errand = {});
-  kv::Entry& entry(const StoreKey& key);
-  /// Worker 0 also declares it to the servers. If the call fails, the entry goes again.
-  kv::Entry& add_entry(const std::string& key, const kv::Cuts& cuts, const kv::Call& call);
-  /// A meeting on the first server, as a call of its own. `heard` gets worker 0's body.
-  Future meet(const std::string& title, const Buffer& body = {},
-              std::shared_ptr<Buffer> heard = nullptr);
-  /// `fill` sends worker 0's values.
-  Future init(const StoreKey& key, const kv::Cuts& cuts, const std::string& how,
-              const std::function<void(const kv::Entry&, const kv::Call&)>& fill);
-  Future optimize(const kv::Optimizers& given, bool changes,
-                  std::shared_ptr<kv::Optimizers> in_force = nullptr);
-  /// `make` hands each message, with its server, to the function that it is given.
-  Push push(kv::Entry& entry, const KeyOptions& given,
-            const std::function<void(const std::function<void(int, kv::PushTag, Buffer)>&)>& make);
+  /// Starts a call. `name` and `key` label the call in traces.
+  kv::Call begin_call(std::string_view name, const std::string& key, kv::RequestBatch batch = {});
+  /// Throws if the key is unknown, or its init has not ended.
+  kv::KeyEntry& entry(const StoreKey& key);
+  /// Adds a key, which worker 0 also declares to its servers. If `call` fails, the key is removed.
+  kv::KeyEntry& add_entry(const std::string& key, const kv::Partitioning& layout,
+                          const kv::Call& call);
+  /// Enters a barrier on the first server, as a call of its own. `worker0_body`, if given, receives
+  /// worker 0's payload.
+  Future barrier(const std::string& description, const Buffer& body = {},
+                 std::shared_ptr<Buffer> worker0_body = nullptr);
+  /// Creates a key. `fill` runs on worker 0 only, and sends the initial values.
+  Future init(const StoreKey& key, const kv::Partitioning& layout,
+              const std::string& description_suffix,
+              const std::function<void(const kv::KeyEntry&, const kv::Call&)>& fill);
+  /// Sends optimizers to all servers. With `is_partial`, only the named settings change. With no
+  /// `optimizers`, it fetches the servers' into `current_optimizers`.
+  Future request_optimizers(const kv::Optimizers& optimizers, bool is_partial,
+                            std::shared_ptr<kv::Optimizers> current_optimizers = nullptr);
+  /// Starts a push. `produce` passes each message, with its server, to the function that it is
+  /// given.
+  Push push(
+      kv::KeyEntry& entry, const KeyOptions& key_options,
+      const std::function<void(const std::function<void(int, kv::PushHeader, Buffer)>&)>& produce);
 
-  // These block, and so are called without the lock. `finish` waits for a future.
+  // The methods below block, and so are called without the lock. `wait_for` waits for a future.
 
-  using PieceSink =
-      std::function<void(const kv::Cuts&, std::size_t piece, const kv::Saved&, const Buffer&)>;
+  using PieceSink = std::function<void(const kv::Partitioning&, std::size_t piece,
+                                       const kv::StateInfo&, const Buffer&)>;
   using PieceSource =
-      std::function<std::pair<kv::Saved, Buffer>(const kv::Cuts&, std::size_t piece)>;
+      std::function<std::pair<kv::StateInfo, Buffer>(const kv::Partitioning&, std::size_t piece)>;
 
-  Waiter or_wait(const Waiter& waiter) const;
+  Waiter waiter_or_default(const Waiter& waiter) const;
   /// Takes the lock once the key has room for another push, or at once for a repeated step.
   std::unique_lock<std::mutex> lock_for_push(const StoreKey& key, std::optional<std::int64_t> step,
                                              bool has_feedback, const Waiter& waiter);
-  /// Takes a snapshot of the keys, and hands its pieces to `take` in order.
-  void read(const std::vector<std::string>& keys, kv::Contents contents, const Waiter& finish,
-            const PieceSink& take);
-  /// Asks `make` for the keys' pieces in order, and writes them.
-  void write(const std::vector<std::string>& keys, const kv::WriteTag& tag, const Waiter& finish,
-             const PieceSource& make);
-  /// Outputs for which the servers have no array are zeroed.
-  kv::Saved read_into(const StoreKey& key, kv::Contents contents,
-                      const std::vector<TensorView>& outs, const Waiter& waiter);
-  void write_from(const StoreKey& key, kv::Contents contents, const kv::Saved& saved,
+  /// Takes a snapshot of the keys, and passes its pieces to `sink` in order.
+  void read(const std::vector<std::string>& keys, kv::Contents contents, const Waiter& wait_for,
+            const PieceSink& sink);
+  /// Asks `source` for the keys' pieces in order, and writes them to the servers.
+  void write(const std::vector<std::string>& keys, const kv::WriteHeader& header,
+             const Waiter& wait_for, const PieceSource& source);
+  /// Reads a key's arrays. Outputs for which the servers have no array are zeroed.
+  kv::StateInfo read_into(const StoreKey& key, kv::Contents contents,
+                          const std::vector<TensorView>& outs, const Waiter& waiter);
+  void write_from(const StoreKey& key, kv::Contents contents, const kv::StateInfo& state_info,
                   const std::vector<TensorView>& arrays, const Waiter& waiter);
 
   const std::shared_ptr<Group::State> group;
@@ -156,17 +174,17 @@ struct ParameterStore::State {
   std::optional<Future> ready;
 
   std::mutex mutex;
-  std::map<std::string, kv::Entry> entries;
-  std::vector<std::string> unsure;  ///< The keys whose init may yet fail.
-  kv::Client::Number calls = 0;
-  std::uint64_t pushes = 0;
-  std::uint64_t snapshots = 0;
-  /// Those that have succeeded. The event loop counts them.
-  struct Barriers {
+  std::map<std::string, kv::KeyEntry> entries;
+  std::vector<std::string> pending_inits;  ///< The keys whose init may yet fail.
+  kv::Client::CallId next_call_id = 0;
+  std::uint64_t pushes = 0;     ///< This worker's pushes of all keys.
+  std::uint64_t snapshots = 0;  ///< The snapshots that this worker has asked for.
+  /// Counts the barriers that have succeeded. The event loop updates it.
+  struct BarrierCounts {
     std::atomic<std::uint64_t> count;
     std::atomic<std::uint64_t> pushes_before_last;
   };
-  const std::shared_ptr<Barriers> barriers = std::make_shared<Barriers>();
+  const std::shared_ptr<BarrierCounts> barriers = std::make_shared<BarrierCounts>();
   bool closed = false;
 };
 

@@ -1,8 +1,10 @@
+// The element-wise loops of the optimizers.
+
 #include <algorithm>
 #include <cmath>
 
 #include "codec/simd.h"
-#include "store/rule.h"
+#include "store/update_rule.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "store/update.cpp"
@@ -21,48 +23,50 @@ HWY_BEFORE_NAMESPACE();
 namespace thinwire::kv::HWY_NAMESPACE {
 namespace {
 
+// One step on `count` weights `w`, by the gradient `g`. `state1` is SGD's momentum, Adam's first
+// moment or Adagrad's sum. `state2` is Adam's second moment, and `state3` is AMSGrad's maximum.
 template <class T>
-struct Loops {
+struct StepKernels {
   HWY_INLINE T gradient(std::size_t i) const {
-    return std::min(std::max(g[i] * gain, -clip), clip) + decay * w[i];
+    return std::min(std::max(g[i] * gradient_scale, -clip), clip) + decay * w[i];
   }
 
   HWY_INLINE void add() const {
     THINWIRE_INDEPENDENT
-    for (std::size_t i = 0; i < count; ++i) w[i] += g[i] * gain;
+    for (std::size_t i = 0; i < count; ++i) w[i] += g[i] * gradient_scale;
   }
 
-  HWY_INLINE void descend() const {
+  HWY_INLINE void sgd() const {
     THINWIRE_INDEPENDENT
-    for (std::size_t i = 0; i < count; ++i) w[i] -= rate * gradient(i);
+    for (std::size_t i = 0; i < count; ++i) w[i] -= step_size * gradient(i);
   }
 
   template <bool kNesterov>
-  HWY_INLINE void momentum(T beta, T share) const {
+  HWY_INLINE void momentum(T beta, T gradient_weight) const {
     THINWIRE_INDEPENDENT
     for (std::size_t i = 0; i < count; ++i) {
       const T d = gradient(i);
-      const T m = first[i] = beta * first[i] + share * d;
-      w[i] -= rate * (kNesterov ? d + beta * m : m);
+      const T m = state1[i] = beta * state1[i] + gradient_weight * d;
+      w[i] -= step_size * (kNesterov ? d + beta * m : m);
     }
   }
 
   template <bool kAmsgrad>
   HWY_INLINE void adam(const Update& update) const {
-    const Rule& rule = update.rule;
-    const T kept = rule.decoupled ? 1 - rule.lr * rule.weight_decay : 1;
-    const T share1 = 1 - rule.beta1;
+    const UpdateRule& rule = update.rule;
+    const T decay_factor = rule.decoupled ? 1 - rule.lr * rule.weight_decay : 1;
+    const T one_minus_beta1 = 1 - rule.beta1;
     const T beta2 = rule.beta2;
-    const T share2 = 1 - rule.beta2;
+    const T one_minus_beta2 = 1 - rule.beta2;
     const T unbias = 1 / update.root_correction;
     const T eps = rule.eps;
     THINWIRE_INDEPENDENT
     for (std::size_t i = 0; i < count; ++i) {
       const T d = gradient(i);
-      const T m = first[i] += (d - first[i]) * share1;
-      T v = second[i] = beta2 * second[i] + share2 * d * d;
-      if constexpr (kAmsgrad) v = third[i] = std::max(third[i], v);
-      w[i] = w[i] * kept - rate * m / (std::sqrt(v) * unbias + eps);
+      const T m = state1[i] += (d - state1[i]) * one_minus_beta1;
+      T v = state2[i] = beta2 * state2[i] + one_minus_beta2 * d * d;
+      if constexpr (kAmsgrad) v = state3[i] = std::max(state3[i], v);
+      w[i] = w[i] * decay_factor - step_size * m / (std::sqrt(v) * unbias + eps);
     }
   }
 
@@ -71,50 +75,51 @@ struct Loops {
     THINWIRE_INDEPENDENT
     for (std::size_t i = 0; i < count; ++i) {
       const T d = gradient(i);
-      const T sum = first[i] += d * d;
-      w[i] -= rate * d / (std::sqrt(initial + sum) + eps);
+      const T sum = state1[i] += d * d;
+      w[i] -= step_size * d / (std::sqrt(initial + sum) + eps);
     }
   }
 
   std::size_t count;
   const T* g;
   T* w;
-  T* first;
-  T* second;
-  T* third;
-  T gain;
+  T* state1;
+  T* state2;
+  T* state3;
+  T gradient_scale;
   T clip;
   T decay;
-  T rate;
+  T step_size;
 };
 
 template <class T>
 HWY_INLINE void apply_as(const Update& update, const std::byte* gradient,
                          const Update::Arrays& arrays, std::size_t count) {
-  const Rule& rule = update.rule;
-  const auto at = [&](int number) { return reinterpret_cast<T*>(arrays[number]); };
-  const Loops<T> loops{count,
-                       reinterpret_cast<const T*>(gradient),
-                       at(0),
-                       at(1),
-                       at(2),
-                       at(3),
-                       T(rule.gain),
-                       T(rule.clip),
-                       T(rule.decoupled ? 0 : rule.weight_decay),
-                       T(update.rate)};
-  if (rule.kind == Kind::kAdd) return loops.add();
-  if (rule.kind == Kind::kAdagrad) return loops.adagrad(rule.initial_sum, rule.eps);
-  if (rule.kind == Kind::kAdam)
-    return rule.amsgrad ? loops.template adam<true>(update) : loops.template adam<false>(update);
-  if (rule.beta1 == 0) return loops.descend();
-  rule.nesterov ? loops.template momentum<true>(rule.beta1, 1)
-                : loops.template momentum<false>(rule.beta1, 1 - rule.dampening);
+  const UpdateRule& rule = update.rule;
+  const auto array = [&](int index) { return reinterpret_cast<T*>(arrays[index]); };
+  const StepKernels<T> kernels{count,
+                               reinterpret_cast<const T*>(gradient),
+                               array(0),
+                               array(1),
+                               array(2),
+                               array(3),
+                               T(rule.gradient_scale),
+                               T(rule.clip),
+                               T(rule.decoupled ? 0 : rule.weight_decay),
+                               T(update.step_size)};
+  if (rule.kind == OptimizerKind::kAdd) return kernels.add();
+  if (rule.kind == OptimizerKind::kAdagrad) return kernels.adagrad(rule.initial_sum, rule.eps);
+  if (rule.kind == OptimizerKind::kAdam)
+    return rule.amsgrad ? kernels.template adam<true>(update)
+                        : kernels.template adam<false>(update);
+  if (rule.beta1 == 0) return kernels.sgd();
+  rule.nesterov ? kernels.template momentum<true>(rule.beta1, 1)
+                : kernels.template momentum<false>(rule.beta1, 1 - rule.dampening);
 }
 
-void apply_rule(const Update& update, bool doubles, const std::byte* gradient,
+void apply_rule(const Update& update, bool is_fp64, const std::byte* gradient,
                 const Update::Arrays& arrays, std::size_t count) {
-  doubles ? apply_as<double>(update, gradient, arrays, count)
+  is_fp64 ? apply_as<double>(update, gradient, arrays, count)
           : apply_as<float>(update, gradient, arrays, count);
 }
 

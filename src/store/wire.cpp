@@ -8,16 +8,16 @@
 
 namespace thinwire::kv {
 
-std::size_t array_size(const Cuts& cuts, std::size_t piece) {
-  return cuts.rows_of({piece, 1}).count * cuts.row_length * item_size(wide(cuts.dtype));
+std::size_t array_size(const Partitioning& layout, std::size_t piece) {
+  return layout.rows_of({piece, 1}).count * layout.row_length * item_size(wide(layout.dtype));
 }
 
-ByteWriter& put_cuts(ByteWriter& writer, const Cuts& cuts) {
-  writer.put(cuts.dtype).put<std::uint8_t>(cuts.shape.size());
-  return writer.put_bytes(std::as_bytes(std::span(cuts.shape)));
+ByteWriter& put_partitioning(ByteWriter& writer, const Partitioning& layout) {
+  writer.put(layout.dtype).put<std::uint8_t>(layout.shape.size());
+  return writer.put_bytes(std::as_bytes(std::span(layout.shape)));
 }
 
-Cuts get_cuts(ByteReader& reader) {
+Partitioning get_partitioning(ByteReader& reader) {
   const auto dtype = reader.get<DType>();
   Shape shape(reader.get<std::uint8_t>());
   for (std::int64_t& length : shape) length = reader.get<std::int64_t>();
@@ -29,44 +29,45 @@ Cuts get_cuts(ByteReader& reader) {
   }
 }
 
-Buffer plain_body(const TensorView& values, std::span<const std::byte> front) {
-  Buffer body = RpcService::allocate(front.size() + values.size_bytes());
-  std::ranges::copy(front, body.data());
-  copy_values({body.data() + front.size(), values.dtype(), values.shape()}, values);
+Buffer raw_body(const TensorView& values, std::span<const std::byte> prefix) {
+  Buffer body = RpcService::allocate(prefix.size() + values.size_bytes());
+  std::ranges::copy(prefix, body.data());
+  copy_values({body.data() + prefix.size(), values.dtype(), values.shape()}, values);
   return body;
 }
 
-TensorView plain_view(std::span<const std::byte> bytes, DType dtype, const Shape& shape) {
+TensorView raw_view(std::span<const std::byte> bytes, DType dtype, const Shape& shape) {
   if (bytes.size() != count_of(shape) * item_size(dtype))
     throw DecodeError("the values do not fit their key");
   return {bytes.data(), dtype, shape};
 }
 
-Buffer body_of(std::span<const std::byte> bytes) {
+Buffer make_body(std::span<const std::byte> bytes) {
   Buffer body = RpcService::allocate(bytes.size());
   std::ranges::copy(bytes, body.data());
   return body;
 }
 
-void put_rows(ByteWriter& writer, const Cuts& cuts, Range sections, const Rows& rows,
-              const Codec& codec, std::uint64_t seed, const TensorView* sent) {
+void put_rows(ByteWriter& writer, const Partitioning& layout, Range sections, const Rows& rows,
+              const Codec& codec, std::uint64_t seed, const TensorView* decoded) {
   const std::size_t step = codec.exact() ? sections.count : 1;
   for (std::size_t first = sections.first; first < sections.first + sections.count; first += step) {
-    const Range group = places_in(rows.numbers, cuts.rows_of(cuts.pieces_of({first, step})));
+    const Range group = indices_in(rows.numbers, layout.rows_of(layout.pieces_of({first, step})));
     if (group.count == 0) continue;
-    const Buffer values = encoded(cuts.view(rows.values, group), codec, random_word(seed, first));
+    const Buffer values = encoded(layout.view(rows.values, group), codec, random_word(seed, first));
     writer.put<std::uint64_t>(group.count)
         .put<std::uint64_t>(values.size())
         .put_bytes(values.bytes());
-    if (sent != nullptr) decode(values.bytes(), cuts.view(*sent, group));
+    if (decoded != nullptr) decode(values.bytes(), layout.view(*decoded, group));
   }
 }
 
-void get_rows(ByteReader& reader, const Cuts& cuts, const TensorView& out, std::size_t count) {
+void get_rows(ByteReader& reader, const Partitioning& layout, const TensorView& out,
+              std::size_t count) {
   for (std::size_t done = 0; done < count;) {
     const auto group = reader.get<std::uint64_t>();
     if (group > count - done) reader.fail("it has too many rows");
-    decode_into(reader.get_bytes(reader.get<std::uint64_t>()), cuts.view(out, {done, group}));
+    decode_into(reader.get_bytes(reader.get<std::uint64_t>()), layout.view(out, {done, group}));
     done += group;
   }
 }
@@ -82,7 +83,7 @@ std::vector<std::int64_t> get_row_numbers(ByteReader& reader, Range range) {
   std::vector<std::int64_t> numbers(count);
   std::ranges::copy(bytes, reinterpret_cast<std::byte*>(numbers.data()));
   if (std::adjacent_find(numbers.begin(), numbers.end(), std::greater_equal()) != numbers.end() ||
-      places_in(numbers, range).count != count) {
+      indices_in(numbers, range).count != count) {
     reader.fail("its rows are out of order, or out of range");
   }
   return numbers;

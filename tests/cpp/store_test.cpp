@@ -1,4 +1,4 @@
-// The parameter store in simulated time.
+// Tests of the parameter store, in simulated time.
 
 #include <algorithm>
 #include <cmath>
@@ -14,7 +14,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Workers, and after them dedicated servers.
+// A simulated job whose first ranks are workers, and whose other ranks are dedicated servers.
 struct Cluster : Simulation {
   Cluster(int workers, int servers, StoreOptions options, const LinkModel& links = {},
           const std::function<void(Endpoint&)>& adapt = {})
@@ -24,19 +24,21 @@ struct Cluster : Simulation {
       if (group.rank() < workers) stores.emplace_back(group, options);
       if (group.rank() >= workers) served.push_back(serve_stores(group, workers));
     }
-    all([](ParameterStore& store, int /*rank*/) { return store.ready(); });
+    on_all_workers([](ParameterStore& store, int /*rank*/) { return store.ready(); });
   }
 
+  // Calls `start(store, rank)` on each worker, and waits for the futures that it returns.
   template <class Start>
-  void all(Start start_one) {
+  void on_all_workers(Start start) {
     std::vector<Future> futures;
     futures.reserve(stores.size());
-    for (ParameterStore& store : stores) futures.push_back(start_one(store, futures.size()));
+    for (ParameterStore& store : stores) futures.push_back(start(store, futures.size()));
     for (const Future& future : futures) stores[0].wait(future);
   }
 
+  // Creates a key of zeros, and makes the servers add each gradient.
   void init(const StoreKey& key, const Shape& shape) {
-    all([&](auto& store, int /*rank*/) {
+    on_all_workers([&](auto& store, int /*rank*/) {
       return store.init_normal_async(key, DType::kFloat32, shape, 0);
     });
     stores[0].set_optimizer({"add"});
@@ -63,18 +65,18 @@ TEST(Store, SumsInOrderOfRankWhateverTheOrderOfArrival) {
     for (int rank = 1; rank < 12; ++rank) {
       for (std::size_t i = 0; i < kCount; ++i) expected[i] += xs[rank][i];
     }
-    job.all([&](ParameterStore& store, int rank) {
+    job.on_all_workers([&](ParameterStore& store, int rank) {
       store.push("w", {xs[rank]});
       return store.pull_async("w", {xs[rank]});
     });
     for (int rank = 0; rank < 12; ++rank) EXPECT_EQ(xs[rank], expected);
-    job.all([](ParameterStore& store, int /*rank*/) { return store.close_async(); });
+    job.on_all_workers([](ParameterStore& store, int /*rank*/) { return store.close_async(); });
     for (int rank = 0; rank < 12; ++rank) job.ranks[rank].close();
     for (const Future& future : job.served) job.ranks.back().wait(future);
   }
 }
 
-TEST(Store, APullFlowsBackWhileItsPushIsStillLeaving) {
+TEST(Store, APullOverlapsWithItsPush) {
   Cluster job(1, 1, {}, {.bytes_per_second = 1e7});
   Floats x(2'500'000, 1);
   job.init("w", {std::ssize(x)});
@@ -103,7 +105,7 @@ TEST(Store, AHigherPriorityOvertakesOtherKeys) {
   }
 }
 
-TEST(Store, RowsCostTheSameInAnyTable) {
+TEST(Store, SparseTrafficDoesNotDependOnTheTableSize) {
   const auto bytes_for = [](std::int64_t table) {
     Cluster job(2, 2, {});
     job.init(1, {table, 16});
@@ -112,7 +114,7 @@ TEST(Store, RowsCostTheSameInAnyTable) {
     Floats values(1600, 1);
     const TensorView view(values.data(), DType::kFloat32, {100, 16});
     const auto before = job.ranks[0].stats().bytes_sent_to;
-    job.all(
+    job.on_all_workers(
         [&](ParameterStore& store, int /*rank*/) { return store.push_rows(1, rows, view).future; });
     job.stores[0].wait(job.stores[0].pull_rows_async(1, rows, view));
     EXPECT_EQ(values, Floats(1600, 2));
@@ -122,11 +124,11 @@ TEST(Store, RowsCostTheSameInAnyTable) {
   EXPECT_EQ(bytes_for(100'000), bytes_for(10'000'000));
 }
 
-// Sends every request that has a body of one frame twice.
-class Stutter final : public Forwarding {
+// Sends a request twice if its payload is one frame with an encoded tensor.
+class DuplicatingTransport final : public Forwarding {
  public:
-  Stutter(std::unique_ptr<Transport> inner, int& repeats)
-      : Forwarding(std::move(inner)), repeats_(repeats) {}
+  DuplicatingTransport(std::unique_ptr<Transport> inner, int& duplicates)
+      : Forwarding(std::move(inner)), duplicates_(duplicates) {}
 
   void send(int peer, Frame frame) override {
     inner_->send(peer, frame);
@@ -134,37 +136,38 @@ class Stutter final : public Forwarding {
     const std::string_view text(reinterpret_cast<const char*>(frame.body.data()),
                                 frame.body.size());
     if (text.starts_with("TWT")) {
-      inner_->send(peer, head_);
+      inner_->send(peer, header_);
       inner_->send(peer, frame);
-      ++repeats_;
+      ++duplicates_;
     }
-    head_ = std::move(frame);
+    header_ = std::move(frame);
   }
 
  private:
-  int& repeats_;
-  Frame head_;
+  int& duplicates_;
+  Frame header_;
 };
 
-TEST(Store, ARepeatedMessageCountsOnce) {
+TEST(Store, ADuplicatedPushMessageCountsOnce) {
   for (const StoreMode mode : {StoreMode::kSync, StoreMode::kAsync}) {
-    int repeats = 0;
+    int duplicates = 0;
     Cluster job(2, 1, {.mode = mode}, {}, [&](Endpoint& endpoint) {
-      endpoint.transport = std::make_unique<Stutter>(std::move(endpoint.transport), repeats);
+      endpoint.transport =
+          std::make_unique<DuplicatingTransport>(std::move(endpoint.transport), duplicates);
     });
     Floats x(5, 1);
     job.init("w", {5});
     for (int round = 0; round < 3; ++round)
-      job.all([&](ParameterStore& store, int /*rank*/) {
+      job.on_all_workers([&](ParameterStore& store, int /*rank*/) {
         return store.push("w", {x}, {"fp16"}).future;
       });
     job.stores[1].pull("w", x);
-    EXPECT_EQ(repeats, 6);
+    EXPECT_EQ(duplicates, 6);
     EXPECT_EQ(x, Floats(5, 6));
   }
 }
 
-TEST(Store, ALossAtAnyMomentIsNamed) {
+TEST(Store, APullNamesARankThatIsLostAtAnyMoment) {
   for (Duration moment = 0ms; moment < 100ms; moment += 9ms) {
     for (const int victim : {1, 3}) {
       Cluster job(2, 2, {.shard_above = 0}, {.latency = 1ms, .bytes_per_second = 5e6});
@@ -197,7 +200,7 @@ TEST(Store, ABarrierWaitsForAWorkerThatPushesOnlyToAnotherServer) {
   Cluster job(2, 2, {.mode = StoreMode::kAsync});
   int key = -1;
   do job.init(++key, {4});
-  while (job.stores[0].info(key).servers != std::vector{3});  // Rank 2 keeps the barriers.
+  while (job.stores[0].info(key).servers != std::vector{3});  // Rank 2 runs the barriers.
   const Future waiting = job.stores[0].barrier_async();
   for (int push = 0; push < 10; ++push) {
     job.stores[1].wait(job.stores[1].push(key, {job.data(4)[0]}).future);
@@ -283,12 +286,12 @@ TEST(Store, AnAsyncPushNamesALostServerAtOnce) {
   }
 }
 
-TEST(Store, ACheckpointAmidAsyncPushesHasEachWhollyOrNotAtAll) {
+TEST(Store, ACheckpointHasEachAsyncPushWhollyOrNotAtAll) {
   constexpr std::int64_t kRows = kFivePieces / 16;
   const Floats ones(kFivePieces, 1);
   const TensorView dense(ones.data(), DType::kFloat32, {kRows, 16});
   const std::vector<std::int64_t> ends{0, kRows - 1};
-  std::set<float> moments_seen;
+  std::set<float> push_counts;
   for (Duration moment = 0ms; moment < 300ms; moment += 37ms) {
     Cluster job(3, 3, {.mode = StoreMode::kAsync, .shard_above = 0}, kUnevenLinks);
     job.init("w", {kRows, 16});
@@ -308,9 +311,9 @@ TEST(Store, ACheckpointAmidAsyncPushesHasEachWhollyOrNotAtAll) {
     std::fill_n(expected.begin(), 16, saved[0]);
     std::fill_n(expected.rbegin(), 16, saved[0]);
     ASSERT_EQ(saved, expected);
-    moments_seen.insert(saved[16]);
+    push_counts.insert(saved[16]);
   }
-  EXPECT_GT(moments_seen.size(), 3);
+  EXPECT_GT(push_counts.size(), 3);
 }
 
 TEST(Store, AKeyThatALostWorkerLeftHalfUpdatedIsNotSaved) {
@@ -329,7 +332,8 @@ TEST(Store, AKeyThatALostWorkerLeftHalfUpdatedIsNotSaved) {
   EXPECT_EQ(read_file(file.path), before);
 }
 
-// Two workers push a gradient whose last values are near fp32's limit, and then a small one.
+// Two workers push a gradient whose last values are near fp32's limit. If that update is skipped,
+// they then push a small gradient, which must be applied.
 void expect_all_or_nothing(StoreMode mode, const char* codec, bool by_rows) {
   SCOPED_TRACE(std::string(codec) + (by_rows ? " on rows" : ""));
   constexpr std::int64_t kRows = 3 << 8;  // Three pieces.
@@ -342,7 +346,7 @@ void expect_all_or_nothing(StoreMode mode, const char* codec, bool by_rows) {
   Floats gradient(kRows * 256);
   const auto is_skipped = [&] {
     std::optional<Push> push;
-    job.all([&](ParameterStore& store, int rank) {
+    job.on_all_workers([&](ParameterStore& store, int rank) {
       std::fill_n(gradient.begin(), 512 * 256, 1.0F + rank);
       push = by_rows ? store.push_rows("w", rows, matrix(gradient), {codec})
                      : store.push("w", {matrix(gradient)}, {codec});
@@ -376,18 +380,19 @@ TEST(Store, APushThatCouldOverflowCountsWhollyOrNotAtAll) {
   }
 }
 
-TEST(Store, ALargeGradientThatCanBeAddedUpCounts) {
+TEST(Store, ALargeGradientWhoseSumIsFiniteIsApplied) {
   for (const char* codec : {"none", "bf16"}) {
     Cluster job(2, 1, {});
     job.init("w", {3});
     std::vector<Floats> xs{Floats(3, 0x1p126F), Floats(3, 0x1p125F)};
-    job.all([&](auto& store, int rank) { return store.push("w", {xs[rank]}, {codec}).future; });
+    job.on_all_workers(
+        [&](auto& store, int rank) { return store.push("w", {xs[rank]}, {codec}).future; });
     job.stores[0].pull("w", xs[0]);
     EXPECT_EQ(xs[0], Floats(3, 0x3p125F));
   }
 }
 
-TEST(Store, ASmallPushThatItsResidualMakesOverflowIsSkipped) {
+TEST(Store, APushIsSkippedIfItsResidualMakesItOverflow) {
   for (const bool resumes : {false, true}) {
     Cluster job(1, 1, {});
     ParameterStore& store = job.stores[0];
@@ -400,7 +405,7 @@ TEST(Store, ASmallPushThatItsResidualMakesOverflowIsSkipped) {
       return push.skipped->load();
     };
     const StateDict fresh = store.state_dict();
-    EXPECT_FALSE(is_skipped("threshold2"));  // It sends 0.5, and keeps the rest.
+    EXPECT_FALSE(is_skipped("threshold2"));  // Sends 0.5. The rest becomes the residual.
     std::ranges::fill(x, 0.0F);
     if (resumes) {
       const StateDict saved = store.state_dict();
@@ -415,9 +420,10 @@ TEST(Store, ASmallPushThatItsResidualMakesOverflowIsSkipped) {
   }
 }
 
-// Async workers, and a key from which the last worker reads the optimizer's `rescale`.
-struct Schedule : Cluster {
-  Schedule() : Cluster(3, 1, {.mode = StoreMode::kAsync}) { init("w", {1}); }
+// Three async workers that change the optimizer's `rescale`. `step` pushes a gradient of 1 and
+// returns the value's change, which is the current `rescale`.
+struct ScheduleCluster : Cluster {
+  ScheduleCluster() : Cluster(3, 1, {.mode = StoreMode::kAsync}) { init("w", {1}); }
 
   void set(int rank, double rescale, const std::vector<StoreKey>& keys = {}) {
     stores[rank].set_optimizer({"add", {{"rescale", rescale}}}, keys);
@@ -433,9 +439,9 @@ struct Schedule : Cluster {
 };
 
 TEST(Store, ASlowWorkerThatRunsTheSameScriptUndoesNothing) {
-  Schedule job;
+  ScheduleCluster job;
   job.step(0);  // A barrier evens out the counts of pushes.
-  job.all([](ParameterStore& store, int /*rank*/) { return store.barrier_async(); });
+  job.on_all_workers([](ParameterStore& store, int /*rank*/) { return store.barrier_async(); });
   for (const int rank : {0, 1}) {
     for (const double rescale : {8, 4, 8, 2}) {
       job.set(rank, rescale);
@@ -446,7 +452,7 @@ TEST(Store, ASlowWorkerThatRunsTheSameScriptUndoesNothing) {
 }
 
 TEST(Store, ASlowWorkerWithMoreStepsUndoesNoPartOfASchedule) {
-  Schedule job;
+  ScheduleCluster job;
   for (const int rank : {0, 1}) {
     for (const double rescale : {8, 4, 2}) {
       for (int step = 0; step <= rank; ++step) job.step(rank);
@@ -456,8 +462,8 @@ TEST(Store, ASlowWorkerWithMoreStepsUndoesNoPartOfASchedule) {
   }
 }
 
-TEST(Store, AWorkerMayRepeatAnothersCallLater) {
-  Schedule job;
+TEST(Store, AnEqualCallAfterAPushIsNotARepeat) {
+  ScheduleCluster job;
   job.set(0, 8);
   job.set(0, 2);
   job.step(1);
@@ -475,7 +481,7 @@ TEST(Store, AWorkerMayRepeatAnothersCallLater) {
 }
 
 TEST(Store, AWorkersCallsOnAKeyKeepTheirOrder) {
-  Schedule job;
+  ScheduleCluster job;
   job.set(0, 8);
   job.set(1, 4, {"w"});
   job.set(1, 8);
@@ -486,9 +492,10 @@ TEST(Store, AWriteAfterAFenceWaitsForASlowWorkersPull) {
   Cluster job(2, 1, {});
   job.init("w", {1});
   std::vector<Floats> xs{{1}, {2}};
-  job.all([&](ParameterStore& store, int rank) { return store.push("w", {xs[rank]}).future; });
+  job.on_all_workers(
+      [&](ParameterStore& store, int rank) { return store.push("w", {xs[rank]}).future; });
   job.stores[0].fence_async("w");
-  job.stores[0].pull("w", xs[0]);  // A fence holds up no pull.
+  job.stores[0].pull("w", xs[0]);  // A fence does not block pulls.
   const Floats written(1, 7);
   job.stores[0].write_value("w", written, [&](const Future& future) {
     job.loop->run_for(1s);
@@ -501,12 +508,12 @@ TEST(Store, AWriteAfterAFenceWaitsForASlowWorkersPull) {
   EXPECT_EQ(xs[1], written);
 }
 
-TEST(Store, AFenceEndsWhenWorkersPushAnotherKeyOnEitherSideOfIt) {
+TEST(Store, AFenceIgnoresPushesOfOtherKeys) {
   Cluster job(2, 1, {});
   job.init("w", {1});
   job.init("loss", {1});
   const Floats x(1, 1);
-  job.all([&](ParameterStore& store, int rank) {
+  job.on_all_workers([&](ParameterStore& store, int rank) {
     if (rank == 0) store.push("loss", {x});
     store.push("w", {x});
     const Future fence = store.fence_async("w");
@@ -515,7 +522,7 @@ TEST(Store, AFenceEndsWhenWorkersPushAnotherKeyOnEitherSideOfIt) {
   });
 }
 
-TEST(Store, ARepeatedStepCountsOnceUnlessItWasRefusedOrLoadedOver) {
+TEST(Store, ARepeatedStepIsIgnoredExceptAfterARefusalOrALoad) {
   Cluster job(1, 1, {.mode = StoreMode::kAsync});
   ParameterStore& store = job.stores[0];
   store.wait(store.init_normal_async("w", DType::kFloat32, {1}, 0));
@@ -546,14 +553,14 @@ TEST(Store, APushWaitsWhileEightOfItsKeyAreInFlight) {
   job.init("w", {1});
   const Floats x(1, 1);
   int waits = 0;
-  const auto let_the_other_push = [&](const Future& future) {
+  const auto push_on_other_worker = [&](const Future& future) {
     ++waits;
     job.stores[1].push("w", {x});
     job.stores[0].wait(future);
   };
   for (int push = 1; push <= 10; ++push) {
-    job.stores[0].push("w", {x}, {.step = push}, let_the_other_push);
-    job.stores[0].push("w", {x}, {.step = push}, let_the_other_push);  // A repeat never waits.
+    job.stores[0].push("w", {x}, {.step = push}, push_on_other_worker);
+    job.stores[0].push("w", {x}, {.step = push}, push_on_other_worker);  // A repeat never waits.
     EXPECT_EQ(waits, std::max(push - 8, 0));
   }
 }
@@ -574,7 +581,7 @@ TEST(Store, ASkippedRoundLeavesNoResidualEvenIfNobodyWaits) {
   }
 }
 
-TEST(Store, DroppingItFailsItsCalls) {
+TEST(Store, DestroyingAStoreFailsItsCalls) {
   Cluster job(2, 0, {});
   Floats x(5);
   job.init("w", {5});

@@ -1,5 +1,8 @@
 #pragma once
 
+// A parameter server: workers push gradients to the servers that hold the values, and pull the
+// updated values back.
+
 #include <atomic>
 #include <span>
 
@@ -8,7 +11,8 @@
 
 namespace thinwire {
 
-/// A number or a name. 3 and "3" are different keys.
+/// The key of a value: a number or a name. 3 and "3" are different keys. The constructors throw
+/// `std::invalid_argument` for a name that is not UTF-8, or is longer than 1024 bytes.
 struct StoreKey {
   StoreKey(std::int64_t number);                               // NOLINT(google-explicit-*)
   StoreKey(int number) : StoreKey(std::int64_t{number}) {}     // NOLINT(google-explicit-*)
@@ -18,169 +22,228 @@ struct StoreKey {
   std::string text;  ///< The number, or the name in single quotes.
 };
 
+/// When the servers update a key.
 enum class StoreMode : std::uint8_t {
-  kSync,   ///< A key is updated once all workers have pushed it, by the sum in order of rank.
+  kSync,   ///< A key is updated once all workers have pushed it, by the sum in rank order.
   kAsync,  ///< Each push is an update, which is applied whole or not at all.
 };
 
+/// The configuration of a store. All workers must pass the same options.
 struct StoreOptions {
   StoreMode mode = StoreMode::kSync;
-  /// In async mode, a pull waits while its worker is more than so many pushes ahead of another.
+  /// For async mode. A pull waits while its worker is more than this many pushes ahead of another.
   std::optional<std::uint64_t> staleness;
-  /// The group's first so many ranks, by default all. The rest call `serve_stores`.
+  /// The number of workers, which are the group's first ranks. By default all ranks are workers.
+  /// The other ranks call `serve_stores`.
   std::optional<int> workers;
-  /// The ranks that hold the values. By default those that are no workers, or else all.
+  /// The ranks that hold the values. By default the ranks that are not workers, or else all ranks.
   std::vector<int> servers;
-  /// A value with at least so many numbers is spread over the servers. No result depends on it.
+  /// A value with at least this many elements is sharded over the servers. No result depends on it.
   std::size_t shard_above = 1'000'000;
 };
 
+/// The options of one push or pull.
 struct KeyOptions {
-  /// For a push, any codec. For a pull of the whole value, it is the difference from the last such
-  /// pull that is coded.
+  /// The codec. A push takes any. For a pull of the whole value, a lossy codec encodes the
+  /// difference from this worker's last such pull.
   Policy codec;
-  /// Of the messages that wait to be sent, higher ones go first. Calls on one key stay in order.
+  /// Queued messages of a higher priority are sent first. Calls on one key stay in order.
   int priority = 0;
-  /// For `push_rows`: whether it fails, rather than replace the value, if the key has no optimizer.
+  /// For `push_rows`: whether to fail, rather than replace the value, if the key has no optimizer.
   bool needs_optimizer = false;
-  /// For a push. One whose step is no higher than its key's last is ignored, and returns that last
-  /// push. So a retry counts once. A push that was refused does not count, and `load` forgets all.
+  /// For a push. If the step is no higher than the key's last, the push is ignored and returns that
+  /// last push, so a retry counts once. A refused push does not count, and `load` forgets all
+  /// steps.
   std::optional<std::int64_t> step;
 };
 
-/// A push that has been encoded, so that its tensors are free again.
+/// A push in flight. Its gradient has been encoded, so the tensors can be reused.
 struct Push {
-  /// Ends with the update that it is part of.
+  /// Ends once the servers have applied or skipped the update that includes this push.
   Future future;
-  /// By then, whether the whole update was skipped: a gradient was not finite, or in sync mode
-  /// above fp32's largest value over the number of workers, so that the sum could overflow.
+  /// Once `future` has ended: whether the whole update was skipped. That happens if a gradient was
+  /// not finite, or in sync mode exceeded fp32's largest value divided by the number of workers, so
+  /// that the sum could overflow.
   std::shared_ptr<const std::atomic<bool>> skipped;
-  /// By then, whether there was no update, because none of its workers had a gradient.
+  /// Once `future` has ended: whether there was no update, because no worker in it had a gradient.
   std::shared_ptr<const std::atomic<bool>> no_gradient;
 };
 
-/// Why a push has no values.
+/// Why a push carries no gradient.
 enum class Omission : std::uint8_t {
-  kNoGradient,  ///< If no worker of the update has one, the value and its state stay as they are.
-  kNotFinite,   ///< The update is skipped.
+  /// The worker has none. If no worker in the update has one, the value and its optimizer state
+  /// stay as they are.
+  kNoGradient,
+  kNotFinite,  ///< The gradient is not finite, so the update is skipped.
 };
 
+/// A description of one key.
 struct KeyInfo {
   DType dtype;
   Shape shape;
-  std::vector<int> servers;  ///< The ranks that hold it.
-  std::uint64_t pushes;      ///< By this worker.
+  std::vector<int> servers;  ///< The ranks that hold the key's shards.
+  std::uint64_t pushes;      ///< This worker's pushes of the key so far.
 };
 
-/// Values that live on servers, to which workers push gradients, and from which they pull.
+/// A worker's handle on a parameter server. Workers push gradients, the servers run the optimizer,
+/// and workers pull the values.
 ///
-/// A call that fails leaves the store and the group in use. What is called collective here is so
-/// among the workers, and in async mode among those that remain.
+/// A collective here is among the workers, and in async mode among the workers that remain.
+///
+/// A call that fails leaves the store and the group usable. Any call may throw these errors, itself
+/// or through its future:
+/// - `std::invalid_argument` if the store is closed, a key is unknown, or a tensor, a codec or a
+///   setting does not fit.
+/// - `PeerLostError` if a server or a worker that the call needs is lost.
+/// - `TimeoutError` if the call waits for the group's timeout with no progress.
+/// - `MismatchError` if the workers disagree about a collective.
 class ParameterStore {
  public:
-  /// Stands in for `wait`, as in `Group::split`.
+  /// A function that a blocking call uses in place of `wait`, as in `Group::split`. Empty means
+  /// `wait`.
   using Waiter = std::function<void(const Future&)>;
 
-  /// A collective. It returns at once, and calls wait for the other workers.
+  /// Creates a store on `group`. A collective that returns at once: later calls wait for the other
+  /// workers. Throws `std::invalid_argument` if the options do not fit the group.
   explicit ParameterStore(const Group& group, StoreOptions options = {});
+  /// Moves the store. Assignment first destroys the store that it replaces.
   ParameterStore(ParameterStore&&) noexcept;
   ParameterStore& operator=(ParameterStore&&) noexcept;
-  /// Fails the calls that are still running. Without `close`, its shards are lost to the others.
+  /// Fails the calls in flight. Without `close`, the other workers lose this rank's shards.
   ~ParameterStore();
 
-  /// Ends once all workers are known to have the same options.
+  /// Returns a future that ends once all workers are known to have the same options.
   Future ready() const;
+  /// Returns the options, with `workers` and `servers` filled in.
   const StoreOptions& options() const;
+  /// Returns the `StoreKey::text` of every key.
   std::vector<std::string> keys() const;
+  /// Returns the dtype, shape, servers and push count of `key`.
   KeyInfo info(const StoreKey& key) const;
 
-  /// A collective that stores worker 0's `x`. The key may be used once it has ended.
+  /// Creates `key` with worker 0's `x` as its value. A collective. The key may be used once the
+  /// returned future has ended. Throws `std::invalid_argument` if the key exists, or `x` is
+  /// boolean.
   Future init_async(const StoreKey& key, const TensorView& x);
-  /// The same with normal values, which the servers draw: for a table that no worker could hold.
+  /// Like `init_async`, but the servers draw normal values with mean 0 and standard deviation
+  /// `deviation`. Use it for a table that no worker can hold.
   Future init_normal_async(const StoreKey& key, DType dtype, const Shape& shape, double deviation);
 
   // A push blocks while eight pushes of its key are in flight. With error feedback it waits for the
-  // key's previous push, and the next push waits for it. If a push that it waits for fails, it
+  // key's previous push, and the next push waits for it. If the push that it waits for fails, it
   // throws that error and sends nothing.
 
-  /// The sum of the tensors is this worker's gradient.
+  /// Pushes a dense gradient.
+  /// @param gradients Tensors of the key's shape, whose sum is this worker's gradient.
+  /// @return The push, once its gradient has been encoded.
   Push push(const StoreKey& key, const std::vector<TensorView>& gradients,
             const KeyOptions& options = {}, const Waiter& waiter = {});
-  /// A gradient that is zero but for these rows. They may repeat, and come in any order.
+  /// Pushes a gradient that is zero except in some rows.
+  /// @param rows The row numbers, in any order. The values of repeated rows are added.
+  /// @param values One row for each entry of `rows`.
+  /// @return The push, once its gradient has been encoded.
   Push push_rows(const StoreKey& key, std::span<const std::int64_t> rows, const TensorView& values,
                  const KeyOptions& options = {}, const Waiter& waiter = {});
-  /// Takes this worker's place in an update without sending a gradient.
+  /// Takes this worker's place in an update without sending a gradient, for the reason `why`.
+  /// `priority` is as in `KeyOptions`.
   Push push_nothing(const StoreKey& key, Omission why, int priority = 0, const Waiter& waiter = {});
-  /// Whether a push with this `KeyOptions::step` would be ignored.
+  /// Returns whether a push of `key` with this `KeyOptions::step` would be ignored.
   bool is_repeat(const StoreKey& key, std::int64_t step) const;
-  /// Each of `outs` gets the value, after this worker's earlier pushes of it.
+  /// Fills each of `outs` with the value, after this worker's earlier pushes of the key. The
+  /// tensors must stay alive until the returned future has ended.
   Future pull_async(const StoreKey& key, const std::vector<TensorView>& outs,
                     const KeyOptions& options = {});
-  /// `rows` ascend, and `out` has one for each.
+  /// Like `pull_async` for some rows. The codec must have no error feedback.
+  /// @param rows The row numbers, in strictly ascending order.
+  /// @param out Receives one row for each entry of `rows`.
   Future pull_rows_async(const StoreKey& key, std::vector<std::int64_t> rows, const TensorView& out,
                          const KeyOptions& options = {});
 
-  /// For the given keys, or else for all. It takes effect after this worker's earlier pushes. State
-  /// is kept unless the optimizer is of another kind. One worker's call holds for all. If several
-  /// make the same call between two barriers, only the first counts. So a slow worker that runs the
-  /// same script undoes nothing. A call before a worker's first push since the barrier differs from
-  /// one after it, and in sync mode so do calls in different rounds.
+  /// Sets the optimizer of `keys`, or of all keys if `keys` is empty. The change takes effect after
+  /// this worker's earlier pushes. Optimizer state is kept unless the new optimizer is of another
+  /// kind.
+  ///
+  /// One worker's call holds for all workers. If several make the same call between two barriers,
+  /// only the first counts, so a slow worker that runs the same script undoes nothing. A call
+  /// before a worker's first push since the barrier differs from a call after that push, and in
+  /// sync mode so do calls in different rounds.
   Future set_optimizer_async(const Optimizer& optimizer, const std::vector<StoreKey>& keys = {});
-  /// The same, but it changes only these settings of the optimizers in force.
+  /// Like `set_optimizer_async`, but changes only these `settings` of the current optimizers.
   Future update_optimizer_async(const std::map<std::string, double>& settings,
                                 const std::vector<StoreKey>& keys = {});
-  /// A collective, which begins once this worker's calls have ended.
+  /// Enters a barrier once this worker's earlier calls have ended. A collective.
   Future barrier_async();
-  /// A collective for sync mode, after pushes and their pulls, that nobody need wait for. Later
-  /// pushes and pulls go on, but this worker's other calls wait until all workers have come here.
-  /// So a write cannot change what a slower worker has yet to pull. All workers name the same
-  /// key, whose count of pushes tells this fence from others.
+  /// Starts a fence, so that a later write cannot change what a slower worker has yet to pull. It
+  /// is a collective for sync mode that follows pushes and their pulls, and no worker need wait for
+  /// its future. Later pushes and pulls go on, but this worker's other calls wait until all workers
+  /// have reached the fence.
+  /// @param key The same key on all workers. Its count of pushes tells this fence from others.
   Future fence_async(const StoreKey& key);
-  /// Leaves, once this worker's calls have ended. A worker that also serves goes on doing so until
-  /// all have left.
+  /// Leaves the store, once this worker's calls have ended. A worker that is also a server goes on
+  /// serving until all workers have left.
   Future close_async();
 
+  /// Calls `init_async`, and waits.
   void init(const StoreKey& key, const TensorView& x) { wait(init_async(key, x)); }
+  /// Calls `pull_async` with one output, and waits.
   void pull(const StoreKey& key, const TensorView& out, const KeyOptions& options = {}) {
     wait(pull_async(key, {out}, options));
   }
+  /// Calls `set_optimizer_async`, and waits.
   void set_optimizer(const Optimizer& optimizer, const std::vector<StoreKey>& keys = {}) {
     wait(set_optimizer_async(optimizer, keys));
   }
+  /// Calls `barrier_async`, and waits.
   void barrier() { wait(barrier_async()); }
+  /// Calls `close_async`, and waits.
   void close() { wait(close_async()); }
 
-  /// Fetches all values, optimizers and their state into one file, which replaces `path` only once
-  /// it is whole. One worker calls it. The file has each push wholly or not at all.
+  /// Fetches all values, optimizers and optimizer state into one file, which replaces `path` only
+  /// once it is complete. One worker calls it. The file reflects each push wholly or not at all.
+  /// @throws Error if the file cannot be written, or a failed round has left a key half updated.
   void save(const std::string& path, const Waiter& waiter = {});
-  /// A collective, in which worker 0 reads the file. Keys that are missing are made. If the file is
-  /// damaged or does not fit, nothing changes. Returns its keys.
+  /// Loads the checkpoint at `path`, and creates the keys that the store lacks. A collective, in
+  /// which worker 0 reads the file. If the file is damaged or does not fit, nothing changes.
+  /// @return The `StoreKey::text` of the file's keys.
+  /// @throws DecodeError if the file is damaged.
+  /// @throws std::invalid_argument if a key has another dtype or shape in the store.
+  /// @throws Error if the file cannot be read.
   std::vector<std::string> load(const std::string& path, const Waiter& waiter = {});
 
-  // One worker reads or writes one key, after its own earlier calls. Tensors are contiguous, on the
-  // CPU and of the key's shape. A read sees each push wholly or not at all. Of several workers'
-  // equal writes, after the same number of their own pushes, only the first counts.
+  // In the next five calls, one worker reads or writes one key, after its own earlier calls.
+  // Tensors are contiguous, on the CPU and of the key's shape. A read sees each push wholly or not
+  // at all. If several workers make equal writes, each after the same number of its own pushes,
+  // only the first write counts.
 
+  /// Copies the value into `out`.
   void read_value(const StoreKey& key, const TensorView& out, const Waiter& waiter = {});
-  /// Replaces the value, and keeps the optimizer's state.
+  /// Replaces the value with `x`, and keeps the optimizer's state.
   void write_value(const StoreKey& key, const TensorView& x, const Waiter& waiter = {});
-  /// The same for a floating-point key, but where `x` is NaN the value stays as it is.
+  /// Like `write_value` for a floating-point key, but leaves the elements where `x` is NaN
+  /// unchanged.
   void patch_value(const StoreKey& key, const TensorView& x, const Waiter& waiter = {});
-  /// Returns the count of updates, or 0 if the key has no state of that kind of optimizer. The
-  /// arrays are SGD's momentum, Adam's two moments and AMSGrad's maximum, or Adagrad's sum without
-  /// its initial value.
+  /// Reads the key's optimizer state.
+  /// @param optimizer The optimizer's name, as in `Optimizer`.
+  /// @param outs Receive SGD's momentum, Adam's two moments and AMSGrad's maximum, or Adagrad's sum
+  ///   without its initial value.
+  /// @return The number of updates, or 0 if the key has no state of that kind of optimizer.
   std::uint64_t read_optimizer_state(const StoreKey& key, const std::string& optimizer,
                                      const std::vector<TensorView>& outs,
                                      const Waiter& waiter = {});
-  /// With no steps and no arrays, the optimizer starts afresh.
+  /// Replaces the key's optimizer state with `steps` and `arrays`, which are as in
+  /// `read_optimizer_state`. With no steps and no arrays, the optimizer starts afresh.
   void write_optimizer_state(const StoreKey& key, const std::string& optimizer, std::uint64_t steps,
                              const std::vector<TensorView>& arrays, const Waiter& waiter = {});
 
-  /// What this worker's codecs remember, once its calls have ended. It is loaded after the keys.
+  /// Returns this worker's codec state: its residuals, and the references of its lossy pulls. Call
+  /// it once this worker's calls have ended.
   StateDict state_dict() const;
+  /// Restores what `state_dict` returned on the same rank. The keys must already exist.
+  /// @throws std::invalid_argument if the state is another rank's, or a call is in flight.
+  /// @throws DecodeError if the state is damaged.
   void load_state_dict(const StateDict& state);
 
-  /// As `Group::wait`.
+  /// Blocks until `future` has ended, and throws its error, as `Group::wait` does.
   void wait(const Future& future) const;
 
  private:
@@ -188,7 +251,10 @@ class ParameterStore {
   std::unique_ptr<State> state_;
 };
 
-/// Serves all stores that the group's first `workers` ranks make. It ends once those have gone.
+/// Makes this rank a dedicated server for all stores that the group's workers create.
+/// @param workers The number of workers, which are the group's first ranks.
+/// @return A future that ends once all workers have left the group.
+/// @throws std::invalid_argument if `workers` is below 1, or this rank is one of the workers.
 Future serve_stores(const Group& group, int workers);
 
 }  // namespace thinwire

@@ -1,4 +1,4 @@
-"""The arguments of a store's calls, in the form that the extension takes."""
+"""Converts the arguments of a store's calls to the forms that the extension takes."""
 
 import numbers
 import sys
@@ -29,8 +29,8 @@ def as_keys(keys: Keys) -> list[StoreKey]:
     return [as_key(key) for key in (keys if isinstance(keys, list | tuple | range) else [keys])]
 
 
-def by_key(keys: Keys, values: Any) -> list[tuple[StoreKey, list[Tensor]]]:
-    """Each key once, with all its tensors."""
+def group_by_key(keys: Keys, values: Any) -> list[tuple[StoreKey, list[Tensor]]]:
+    """Pairs each distinct key with all the tensors that were given for it."""
     names, single = as_keys(keys), not isinstance(keys, list | tuple | range)
     if not single and (not isinstance(values, list | tuple) or len(values) != len(names)):
         raise ValueError(f"for {len(names)} keys there must be a list of {len(names)} values")
@@ -48,6 +48,7 @@ def is_sparse(x: Tensor) -> bool:
 
 
 def rows_of_sparse(gradients: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns the concatenated row ids and row values of sparse COO gradients, on the CPU."""
     from thinwire.torch import _compat  # The store works without PyTorch.
 
     torch = sys.modules["torch"]
@@ -64,7 +65,7 @@ def rows_of_sparse(gradients: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def as_rows(ids: Tensor) -> NDArray[np.int64]:
-    """Flat. Floating-point ids must be whole."""
+    """Returns row ids as a flat int64 array. Floating-point ids must be whole numbers."""
     if is_sparse(ids):
         raise TypeError("row ids are a dense tensor or a list")
     if is_torch(ids):
@@ -72,30 +73,31 @@ def as_rows(ids: Tensor) -> NDArray[np.int64]:
         ids = ids.double() if ids.is_floating_point() else ids
     elif hasattr(ids, "__dlpack__") and not isinstance(ids, np.ndarray):
         ids = decode(encode(ids, "none"))
-    given = np.asarray(ids).ravel()
-    if given.dtype.kind not in "iuf":
-        raise TypeError(f"row ids are whole numbers, not {given.dtype}")
+    values = np.asarray(ids).ravel()
+    if values.dtype.kind not in "iuf":
+        raise TypeError(f"row ids are whole numbers, not {values.dtype}")
     with np.errstate(invalid="ignore"):
-        rows = np.ascontiguousarray(given, np.int64)
-    if given.dtype.kind != "i" and not np.array_equal(rows, given):
-        raise ValueError(f"there is no row {given[rows != given][0]}")
+        rows = np.ascontiguousarray(values, np.int64)
+    if values.dtype.kind != "i" and not np.array_equal(rows, values):
+        raise ValueError(f"there is no row {values[rows != values][0]}")
     return rows
 
 
 def distinct_rows(ids: Tensor) -> NDArray[np.int64]:
-    """As ``np.unique``, which takes several times as long."""
+    """Returns the sorted, distinct row ids. ``np.unique`` takes several times as long."""
     rows = np.sort(as_rows(ids))
     return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
 
 
 def as_settings(settings: Mapping[str, Any]) -> dict[str, float]:
+    """Converts optimizer settings to floats. ``betas`` becomes ``beta1`` and ``beta2``."""
     flat = dict(settings)
     if "betas" in flat:
         flat["beta1"], flat["beta2"] = flat.pop("betas")
     if flat.get("clip", 0) is None:
         flat["clip"] = float("inf")
-    if texts := [name for name, value in flat.items() if isinstance(value, str | None)]:
-        raise TypeError(f"{texts[0]} is a number, not {flat[texts[0]]!r}")
+    if not_numbers := [name for name, value in flat.items() if isinstance(value, str | None)]:
+        raise TypeError(f"{not_numbers[0]} is a number, not {flat[not_numbers[0]]!r}")
     return {name: float(value) for name, value in flat.items()}
 
 
@@ -108,7 +110,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def new_output(shape: Sequence[int], dtype: str, like: Tensor = None) -> Tensor:
-    """A PyTorch tensor beside ``like`` if that is one, and otherwise a NumPy array."""
+    """Allocates a tensor on the device of ``like`` if that is PyTorch's, or else a NumPy array."""
     if is_torch(like):
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
     return new_array(dtype, shape)

@@ -1,4 +1,4 @@
-"""When a store saves by itself, and the trainers whose models follow its saves and loads."""
+"""A store's periodic saves, and the trainers that take part in its saves and loads."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol
@@ -7,32 +7,34 @@ from thinwire._store.arguments import StoreKey
 
 
 class SaveSchedule:
-    """Saves at the start of every so many steps, when all keys are at the end of the last."""
+    """Saves periodically at the start of a step, when all keys have finished the previous step."""
 
     def __init__(self) -> None:
         self.periodic: tuple[Callable[[], None], int] | None = None
         """The function that saves, and the number of steps between its calls."""
-        self._most_pushes = 0
+        self._max_pushes = 0
 
     def begin_step(self, steps_before: int) -> None:
         if self.periodic and steps_before > 0 and steps_before % self.periodic[1] == 0:
             self.periodic[0]()
 
     def begin_push(self, pushes_before: int) -> None:
-        """Without a trainer, a step begins with a push of the key that has had the most."""
-        if pushes_before == self._most_pushes:
-            self._most_pushes += 1
+        """Counts steps without a trainer: a step begins with a push of the most-pushed key."""
+        if pushes_before == self._max_pushes:
+            self._max_pushes += 1
             self.begin_step(pushes_before)
 
 
 class Trainer(Protocol):
+    """The methods of ``StoreTrainer`` that a store calls."""
+
     def _write_changes(self) -> None: ...
     def _before_save(self) -> None: ...
     def _after_load(self, keys: Collection[StoreKey]) -> None: ...
 
 
-class Trainers:
-    """A store's trainers, and what they keep under its keys."""
+class TrainerRegistry:
+    """A store's trainers, and what each of their keys holds."""
 
     def __init__(self) -> None:
         self.active: dict[Trainer, set[StoreKey]] = {}
@@ -42,13 +44,17 @@ class Trainers:
         """The keys that hold a sum of gradients, and not a parameter."""
 
     def add(self, trainer: Trainer, keys: Iterable[StoreKey]) -> None:
-        """The trainer replaces the earlier trainers of those keys."""
-        own = set(keys)
-        self.active = {it: its for it, its in self.active.items() if own.isdisjoint(its)}
-        self.active[trainer] = own
+        """Registers a trainer, which replaces every earlier trainer of any of its keys."""
+        new_keys = set(keys)
+        self.active = {
+            other: other_keys
+            for other, other_keys in self.active.items()
+            if new_keys.isdisjoint(other_keys)
+        }
+        self.active[trainer] = new_keys
 
     def claim(self, owners: Mapping[StoreKey, object]) -> None:
-        """Refuses keys that another model is using, whose values would replace this one's."""
+        """Records each key's owner. Refuses a key that another model owns, and would overwrite."""
         for key, owner in owners.items():
             if self.owners.get(key, owner) is not owner:
                 raise ValueError(

@@ -20,21 +20,37 @@ def serve(
     timeout: float = TIMEOUT,
     heartbeat_timeout: float | None = None,
 ) -> None:
-    """Be server number ``index`` for all of a job's stores, until its workers have gone.
+    """Run a dedicated server for all of a job's stores, until its workers have left.
 
-    ``address`` is the ``HOST:PORT`` at which worker 0 waits for the servers.
+    Args:
+        address: The ``HOST:PORT`` at which worker 0 waits for the servers. The workers have it in
+            ``THINWIRE_STORE``.
+        workers: The number of workers.
+        servers: The number of dedicated servers. The workers have it in ``THINWIRE_SERVERS``.
+        index: This server's number, from 0.
+        secret: The job's shared secret, as in ``thinwire.init``.
+        timeout: Seconds to wait with no progress, as in ``thinwire.init``.
+        heartbeat_timeout: Seconds after which a silent rank counts as lost, as in
+            ``thinwire.init``.
+
+    Raises:
+        ValueError: ``address`` is malformed, or a count or ``index`` is out of range.
+        Error: The server cannot join the job.
     """
     if min(workers, servers) < 1 or not 0 <= index < servers:
         raise ValueError(f"there is no server {index} among {servers}, for {workers} workers")
-    silence = None if heartbeat_timeout is None else float(heartbeat_timeout)
-    options = _core.GroupOptions(float(timeout), silence, secret=as_secret(secret))
+    heartbeat = None if heartbeat_timeout is None else float(heartbeat_timeout)
+    options = _core.GroupOptions(float(timeout), heartbeat, secret=as_secret(secret))
     rendezvous = _rendezvous(address, workers + index, workers + servers)
     with Group(_core.join(rendezvous, options, lambda port: None, None)) as group:
         group._conclude(_core.serve_stores(group._core, workers), lambda: None, async_op=False)
 
 
 def with_dedicated_servers(group: Group) -> Group | None:
-    """The first call is a collective, if the environment names any servers."""
+    """Returns the group of workers and dedicated servers, or None if the environment names none.
+
+    The first call for a group joins the servers, and is a collective.
+    """
     count = _core.environment("THINWIRE_SERVERS")
     if count and group._with_servers is None:
         if not count.isdecimal() or int(count) < 1:
@@ -52,9 +68,10 @@ def with_dedicated_servers(group: Group) -> Group | None:
 def _join_as_worker(
     workers: Group, rendezvous: _core.Rendezvous, options: _core.GroupOptions
 ) -> Group:
-    """Worker 0 makes up a job id, which keeps out the workers of other jobs.
+    """Joins the servers' group under a random job id, which keeps out the workers of other jobs.
 
-    It sends the id once it listens, so that the others do not dial a port that it failed to get.
+    Worker 0 broadcasts the id only once it listens, so that the other workers do not connect to a
+    port that it failed to bind.
     """
     job = np.frombuffer(bytearray(secrets.token_bytes(16)), np.uint8)
     if workers.rank != 0:
@@ -65,10 +82,10 @@ def _join_as_worker(
 
 
 def _rendezvous(address: str, rank: int, size: int) -> _core.Rendezvous:
-    what = "the store's address, THINWIRE_STORE,"
-    host, port = _core.parse_address(address, what)
+    label = "the store's address, THINWIRE_STORE,"
+    host, port = _core.parse_address(address, label)
     if not port:
-        raise ValueError(f"{what} is HOST:PORT, not {address!r}")
+        raise ValueError(f"{label} is HOST:PORT, not {address!r}")
     rendezvous = _core.Rendezvous()
     rendezvous.rank, rendezvous.size = as_int(rank), as_int(size)
     rendezvous.host, rendezvous.port = host, port

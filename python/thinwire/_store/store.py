@@ -1,4 +1,4 @@
-"""The parameter server's front."""
+"""``ParameterStore``, a worker's handle on the parameter server."""
 
 import contextlib
 import operator
@@ -30,49 +30,84 @@ from thinwire._store.arguments import (
     as_keys,
     as_rows,
     as_settings,
-    by_key,
+    group_by_key,
     distinct_rows,
     dtype_name,
     is_sparse,
     new_output,
     rows_of_sparse,
 )
-from thinwire._store.calls import Calls
-from thinwire._store.checkpoints import SaveSchedule, Trainers
+from thinwire._store.calls import CallTracker
+from thinwire._store.checkpoints import SaveSchedule, TrainerRegistry
 from thinwire._store.servers import with_dedicated_servers
 
 
 @dataclass(frozen=True)
 class KeyInfo:
+    """A description of one key of a ``ParameterStore``.
+
+    Attributes:
+        dtype: The name of the value's dtype, such as ``"float32"``.
+        shape: The value's shape.
+        servers: The ranks that hold the key's shards. Dedicated servers are numbered after the
+            workers.
+        pushes: The number of this worker's pushes of the key.
+    """
+
     dtype: str
     shape: tuple[int, ...]
     servers: tuple[int, ...]
-    """The ranks that hold it. Dedicated servers are numbered on from the workers."""
     pushes: int
-    """By this worker."""
 
 
 class StoreStats(TypedDict):
-    """Totals for this worker. Bytes include all else that its group has sent to the servers."""
+    """One worker's totals for a ``ParameterStore``.
+
+    The byte counts include all other traffic of the store's group with the servers' ranks.
+
+    Attributes:
+        skipped: Pushes whose update was skipped, because it was not finite or too large to add up.
+        bytes_sent: Bytes sent to the servers.
+        bytes_received: Bytes received from the servers.
+    """
 
     skipped: int
-    """Pushes whose update was left out, as it was not finite or too large to add up."""
     bytes_sent: int
     bytes_received: int
 
 
 class ParameterStore:
-    """Values that live on servers, to which workers push gradients, and from which they pull.
+    """A parameter server: workers push gradients, servers update the values, and workers pull them.
 
-    Making one is a collective. In ``"sync"`` mode a key is updated once all workers have pushed it,
-    by their sum. In ``"async"`` mode each push is an update, and with ``staleness`` a pull waits
-    while its worker is more than so many pushes ahead of another.
+    Creating a store is a collective. A key is a string or an integer. Most calls take one key or a
+    list of keys, and for each key a tensor or a list of tensors.
 
-    The servers are the job's dedicated ones, or else the ranks in ``servers``, by default all.
-    Values with ``shard_above`` numbers are spread over them.
+    A call that fails leaves the store usable. Besides the errors that each method lists, any call
+    raises ``ValueError`` if the store is closed, ``PeerLostError`` if a server or a worker that it
+    needs is lost, and ``TimeoutError`` after the group's timeout with no progress. A push's error
+    is raised by its ``Work``, and by the next call on its key or the next ``wait``.
 
-    A key is a string or a number. Calls take one or a list, and for each key a tensor or a list of
-    them. One that fails leaves the store in use.
+    Args:
+        group: The workers.
+        mode: With ``"sync"``, a key is updated once all workers have pushed it, by the sum of their
+            gradients. With ``"async"``, each push is an update.
+        staleness: For async mode. A pull waits while its worker is more than this many pushes ahead
+            of another. By default there is no bound.
+        servers: The ranks of ``group`` that hold the values. By default the job's dedicated
+            servers, or else all ranks.
+        shard_above: A value with at least this many elements is sharded over the servers.
+
+    Attributes:
+        group: The workers.
+        mode: ``"sync"`` or ``"async"``.
+        rank: This worker's rank.
+        size: The number of workers.
+        servers: The ranks of the servers. Dedicated servers are numbered after the workers.
+
+    Raises:
+        TypeError: ``group`` is not a ``Group``.
+        ValueError: An option is out of range, or ``staleness`` is given in sync mode.
+        MismatchError: The workers passed different options.
     """
 
     def __init__(
@@ -93,30 +128,61 @@ class ParameterStore:
         if ranks == [] or min(as_int(staleness or 0), operator.index(shard_above)) < 0:
             raise ValueError("a store needs a server, and staleness and shard_above are from 0 up")
         self.group, self.mode, self.rank, self.size = group, mode, group.rank, group.size
-        self._links = (ranks is None and with_dedicated_servers(group)) or group
+        self._server_group = (ranks is None and with_dedicated_servers(group)) or group
         self._core = _core.Store(
-            self._links._core, mode == "sync", staleness, group.size, ranks or [], shard_above
+            self._server_group._core,
+            mode == "sync",
+            staleness,
+            group.size,
+            ranks or [],
+            shard_above,
         )
         self.servers = tuple(self._core.servers())
-        self._calls = Calls(self._links)
+        self._calls = CallTracker(self._server_group)
         self._may_lack_optimizer = mode == "async"
-        self._saves, self._trainers = SaveSchedule(), Trainers()
+        self._save_schedule, self._trainers = SaveSchedule(), TrainerRegistry()
         self._calls.run([self._core.ready()])
         open_stores.append(self)
 
     def keys(self) -> list[StoreKey]:
-        return _keys_in(self._core.keys())
+        """List the store's keys.
+
+        Returns:
+            Every key that has been initialised or loaded.
+        """
+        return _parse_keys(self._core.keys())
 
     def __contains__(self, key: StoreKey) -> bool:
         return as_key(key) in self.keys()
 
     def info(self, key: StoreKey) -> KeyInfo:
+        """Describe a key.
+
+        Args:
+            key: The key.
+
+        Returns:
+            The key's dtype, shape and servers, and this worker's count of pushes.
+
+        Raises:
+            ValueError: The key is unknown.
+        """
         dtype, shape, servers, pushes = self._core.info(as_key(key))
         return KeyInfo(dtype, tuple(shape), tuple(servers), pushes)
 
     def init(self, key: Keys, x: Tensor | Sequence[Tensor]) -> None:
-        """A collective that stores rank 0's ``x`` as it is, and fixes the key's shape and dtype."""
-        items = by_key(key, x)
+        """Create keys with rank 0's values, which also fix their shapes and dtypes. A collective.
+
+        Args:
+            key: One key, or a list.
+            x: One tensor for each key. It is stored exactly.
+
+        Raises:
+            ValueError: A key exists already, has several tensors, or has a boolean tensor.
+            MismatchError: The workers passed different shapes or dtypes.
+            Error: A server has no memory for its shard.
+        """
+        items = group_by_key(key, x)
         if any(len(tensors) > 1 for _, tensors in items):
             raise ValueError("a key begins with one value")
         if len(items) > 1 and (taken := {name for name, _ in items} & set(self.keys())):
@@ -127,7 +193,22 @@ class ParameterStore:
     def init_normal(
         self, key: StoreKey, shape: Sequence[int], *, std: float = 1.0, dtype: Any = "float32"
     ) -> None:
-        """``init`` with values that the servers draw, for a table that no worker need hold."""
+        """Create a key with normal values that the servers draw. A collective.
+
+        Use it for a table that no worker can hold.
+
+        Args:
+            key: The new key.
+            shape: The value's shape.
+            std: The standard deviation. The mean is 0.
+            dtype: The value's dtype, from PyTorch or NumPy or by name.
+
+        Raises:
+            ValueError: The key exists already, ``std`` is negative or not finite, or ``std`` is not
+                0 for an integer dtype.
+            MismatchError: The workers passed different arguments.
+            Error: A server has no memory for its shard.
+        """
         lengths = [operator.index(length) for length in shape]
         self._calls.run([self._core.init_normal(as_key(key), dtype_name(dtype), lengths, std)])
 
@@ -140,39 +221,42 @@ class ParameterStore:
         priority: int = 0,
         step: int | None = None,
     ) -> Work:
-        """Encode the sum of a key's tensors, and return. They are then free for other use.
+        """Push gradients. The call returns once they are encoded, and the tensors can be reused.
 
         It blocks while eight pushes of the key are in flight. With error feedback, it waits for the
         key's previous push.
 
         Args:
             key: One key, or a list.
-            grad: For each key a tensor, or a list of them.
-            codec: How the gradient travels.
-            priority: Messages of a higher one leave first.
-            step: If it is no higher than the key's last, the push is a repeat, and is ignored.
+            grad: For each key a tensor, or a list of tensors whose sum is pushed. A sparse COO
+                tensor is pushed as rows.
+            codec: The codec or policy for the gradient.
+            priority: Messages of a higher priority are sent first.
+            step: If this is no higher than the key's last step, the push is a retry, and is
+                ignored.
 
         Returns:
-            A ``Work`` that ends with the update, and says whether that was applied. The whole
+            A ``Work`` that ends with the update, and says whether the update was applied. The whole
             update is skipped if a gradient is not finite, or too large to add up.
 
         Raises:
-            ValueError: A key is unknown, a tensor does not fit it, or it needs an optimizer.
+            ValueError: A key is unknown, a tensor does not fit its key, or in async mode the key
+                has no optimizer.
             Error: An earlier push of the key has failed.
         """
-        items = by_key(key, grad)
+        items = group_by_key(key, grad)
         for name, tensors in items:
-            self._check(name, tensors)
+            self._check_tensors(name, tensors)
         sparse = {name: rows_of_sparse(xs) for name, xs in items if any(map(is_sparse, xs))}
         pushes = []
         for name, tensors in items:
             if name in sparse:
                 pushes.append(self._push_rows(name, *sparse[name], codec, priority, step))
                 continue
-            views, chosen = list(map(export, tensors)), self._codec(name, codec, "gradient")
+            views, chosen = list(map(export, tensors)), self._choose_codec(name, codec, "gradient")
             start = partial(self._core.push, name, views, chosen, as_int(priority), step)
             pushes.append(self._push(name, start, step))
-        return self._calls.outcome(pushes)
+        return self._calls.work_for_pushes(pushes)
 
     def push_rows(
         self,
@@ -184,8 +268,28 @@ class ParameterStore:
         priority: int = 0,
         step: int | None = None,
     ) -> Work:
-        """``push`` for a gradient that is zero but for these rows. Repeated ids add up."""
-        return self._calls.outcome([self._push_rows(key, ids, values, codec, priority, step)])
+        """Like ``push``, for a gradient that is zero except in some rows.
+
+        Args:
+            key: One key.
+            ids: The row ids, in any order. The values of repeated ids are added.
+            values: One row for each id.
+            codec: The codec or policy for the rows.
+            priority: Messages of a higher priority are sent first.
+            step: As in ``push``.
+
+        Returns:
+            A ``Work`` that ends with the update, and says whether the update was applied.
+
+        Raises:
+            TypeError: ``ids`` are not numbers, or ``values`` is not one tensor.
+            ValueError: The key is unknown, an id is out of range, ``values`` does not fit, or in
+                async mode the key has no optimizer.
+            Error: An earlier push of the key has failed.
+        """
+        return self._calls.work_for_pushes(
+            [self._push_rows(key, ids, values, codec, priority, step)]
+        )
 
     def pull(
         self,
@@ -196,20 +300,43 @@ class ParameterStore:
         priority: int = 0,
         async_op: bool = False,
     ) -> Any:
-        """Fill ``out``, or a new array, with the value after this worker's earlier pushes of it.
+        """Fetch the values of keys, after this worker's earlier pushes of those keys.
 
-        A lossy ``codec`` carries the difference from the last such pull, so errors do not add up.
+        Args:
+            key: One key, or a list.
+            out: For each key a tensor to fill, or a list of tensors. By default new NumPy arrays.
+            codec: The codec or policy for the values. A lossy codec encodes the difference from
+                this worker's last such pull, so errors do not add up.
+            priority: Messages of a higher priority are sent first.
+            async_op: Whether to return a ``Work`` at once.
+
+        Returns:
+            ``out`` or the new arrays, or with ``async_op`` a ``Work`` whose ``wait`` returns them.
+
+        Raises:
+            TypeError: A tensor of ``out`` is sparse.
+            ValueError: A key is unknown, or a tensor does not fit its key.
         """
         if out is None:
-            made = [new_output(info.shape, info.dtype) for info in map(self.info, as_keys(key))]
-            out = made[0] if isinstance(key, str) or not isinstance(key, Sequence) else made
+            allocated = [
+                new_output(info.shape, info.dtype) for info in map(self.info, as_keys(key))
+            ]
+            out = (
+                allocated[0] if isinstance(key, str) or not isinstance(key, Sequence) else allocated
+            )
         calls, outputs = [], []
-        for name, tensors in (items := by_key(key, out)):
+        for name, tensors in (items := group_by_key(key, out)):
             if any(map(is_sparse, tensors)):
                 raise TypeError("pull fills dense tensors: for some rows, use pull_rows")
-            self._check(name, tensors)
-            outputs += (own := [Output(tensor) for tensor in tensors])
-            calls.append((name, [o.export() for o in own], self._codec(name, codec, "parameter")))
+            self._check_tensors(name, tensors)
+            outputs += (key_outputs := [Output(tensor) for tensor in tensors])
+            calls.append(
+                (
+                    name,
+                    [o.export() for o in key_outputs],
+                    self._choose_codec(name, codec, "parameter"),
+                )
+            )
 
         def finish() -> Any:
             for output in outputs:
@@ -229,17 +356,32 @@ class ParameterStore:
         priority: int = 0,
         async_op: bool = False,
     ) -> Any:
-        """Return the ids, flat, sorted and each once, and their rows.
+        """Fetch some rows of a value, after this worker's earlier pushes of the key.
 
-        If ``ids`` is a PyTorch tensor, so are both, on its device. Otherwise they are NumPy arrays.
+        Args:
+            key: One key.
+            ids: The row ids, in any shape and order. They may repeat.
+            codec: The codec or policy for the rows. It must have no error feedback.
+            dtype: The dtype of the returned rows. By default the key's.
+            priority: Messages of a higher priority are sent first.
+            async_op: Whether to return a ``Work`` at once.
+
+        Returns:
+            A pair of the distinct ids, flat and sorted, and their rows, or with ``async_op`` a
+            ``Work`` whose ``wait`` returns the pair. If ``ids`` is a PyTorch tensor, both are
+            tensors on its device. Otherwise both are NumPy arrays.
+
+        Raises:
+            TypeError: ``ids`` are not numbers.
+            ValueError: The key is unknown, an id is out of range, or the codec has error feedback.
         """
         info, rows = self.info(key), distinct_rows(ids)
         name = info.dtype if dtype is None else dtype_name(dtype)
         values = new_output((len(rows), *info.shape[1:]), name, ids)
-        chosen = self._codec(key, codec, "parameter")
+        chosen = self._choose_codec(key, codec, "parameter")
         future = self._core.pull_rows(as_key(key), rows, export(values), chosen, as_int(priority))
-        found = new_output((0,), "int64", ids).new_tensor(rows) if is_torch(ids) else rows
-        return self._calls.run([future], lambda: (found, values), async_op, [as_key(key)])
+        row_ids = new_output((0,), "int64", ids).new_tensor(rows) if is_torch(ids) else rows
+        return self._calls.run([future], lambda: (row_ids, values), async_op, [as_key(key)])
 
     def pushpull(
         self,
@@ -252,46 +394,79 @@ class ParameterStore:
         priority: int = 0,
         async_op: bool = False,
     ) -> Any:
-        """``push`` and ``pull`` in one round trip. Without ``out``, the value replaces ``grad``."""
+        """Push gradients and pull the updated values, in one round trip.
+
+        Args:
+            key: One key, or a list.
+            grad: As in ``push``.
+            codec: The codec or policy for the gradients.
+            out: As in ``pull``. By default the values overwrite ``grad``.
+            pull_codec: The codec or policy for the values.
+            priority: Messages of a higher priority are sent first.
+            async_op: Whether to return a ``Work`` once the gradients are encoded.
+
+        Returns:
+            The filled tensors, or with ``async_op`` a ``Work`` whose ``wait`` returns them.
+
+        Raises:
+            TypeError: An output is sparse.
+            ValueError: As for ``push`` and ``pull``.
+        """
         out, pull_codec = grad if out is None else out, checked(pull_codec)
-        for name, tensors in by_key(key, out):
+        for name, tensors in group_by_key(key, out):
             if any(map(is_sparse, tensors)):
                 raise TypeError("the value needs a dense out")
             for tensor in tensors:
                 _core.check_writable(export(tensor))
-            self._check(name, tensors)
+            self._check_tensors(name, tensors)
         self.push(key, grad, codec, priority=priority)
         return self.pull(key, out, pull_codec, priority=priority, async_op=async_op)
 
     def broadcast(
         self, key: Keys, x: Tensor | Sequence[Tensor], out: Any = None, *, priority: int = 0
     ) -> Any:
-        """``init``, and then a ``pull`` into ``out``, or else over ``x``."""
+        """Create keys with rank 0's values, and pull those values on every worker. A collective.
+
+        Args:
+            key: One new key, or a list.
+            x: As in ``init``.
+            out: As in ``pull``. By default the values overwrite ``x``.
+            priority: The priority of the pull.
+
+        Returns:
+            The filled tensors.
+
+        Raises:
+            ValueError: As for ``init`` and ``pull``.
+            MismatchError: The workers passed different shapes or dtypes.
+        """
         self.init(key, x)
         result = self.pull(key, x if out is None else out, priority=priority)
-        if self.mode == "async":  # Or another's first push might get there first.
+        # Otherwise a fast worker's push could precede a slow worker's pull.
+        if self.mode == "async":
             self.barrier()
         return result
 
     def set_optimizer(self, name: str | None, *, keys: Keys | None = None, **settings: Any) -> None:
-        """Say what the servers do with gradients, after this worker's earlier pushes.
+        """Set the optimizer that the servers run, after this worker's earlier pushes.
 
         ``"sgd"``, ``"adam"``, ``"adamw"`` and ``"adagrad"`` take the settings of ``torch.optim``,
-        and ``rescale``, ``clip`` and ``lazy``. ``"add"`` adds ``rescale`` times the gradient, and
-        with ``None`` it replaces the value. State is kept while the kind stays the same.
+        and also ``rescale``, ``clip`` and ``lazy``. ``"add"`` adds ``rescale`` times the gradient.
+        With ``None``, the gradient replaces the value. Optimizer state is kept while the kind of
+        optimizer stays the same.
 
-        One worker's call holds for all. If several make the same call between two barriers, only
-        the first counts. So a slow worker that runs the same script does not undo a fast one's
-        later calls, however many steps each has taken.
+        One worker's call holds for all workers. If several make the same call between two barriers,
+        only the first counts. So a slow worker that runs the same script does not undo a fast
+        worker's later calls, however many steps each has taken.
 
         Args:
-            name: The kind of optimizer.
-            keys: Those that it is for. By default all, including later ones.
-            **settings: Those that differ from its defaults.
+            name: The optimizer's name, or None.
+            keys: The keys that use the optimizer. By default all keys, including later ones.
+            **settings: The settings that differ from the optimizer's defaults.
 
         Raises:
             ValueError: The name, a key or a setting is unknown, or a setting is out of range.
-            TypeError: The name is no string, or a setting no number.
+            TypeError: The name is not a string, or a setting is not a number.
         """
         if not isinstance(name, str | None):
             raise TypeError(
@@ -303,32 +478,50 @@ class ParameterStore:
             self._may_lack_optimizer &= kind == "none"
 
     def update_optimizer(self, *, keys: Keys | None = None, **settings: Any) -> None:
-        """Change only these settings, such as ``lr``, of the optimizers in force."""
+        """Change some settings of the current optimizers, and keep their other settings.
+
+        Args:
+            keys: The keys whose optimizers change. By default all keys.
+            **settings: The new settings, such as ``lr``.
+
+        Raises:
+            ValueError: A key or a setting is unknown, or a setting is out of range.
+            TypeError: A setting is not a number.
+        """
         if (chosen := [] if keys is None else as_keys(keys)) or keys is None:
             self._calls.run([self._core.update_optimizer(as_settings(settings), chosen)])
 
     def wait(self) -> None:
-        """Wait for the updates of all of this worker's pushes, and raise the first's error."""
+        """Wait for the updates of all of this worker's pushes.
+
+        Raises:
+            Error: A push has failed. The first such push's own error is raised.
+        """
         self._calls.run([], follows=list(self._calls.pushes))
 
     def barrier(self) -> None:
-        """``wait``, and then for all workers. In async mode, for those that remain."""
+        """Call ``wait``, and then wait for all workers, or in async mode for those that remain.
+
+        Raises:
+            MismatchError: Another worker called a different collective of the store.
+        """
         self.wait()
         self._calls.run([self._core.barrier()])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Fetch all values, optimizers and their state into a file, which is never half written.
+        """Fetch all values, optimizers and optimizer state into a file, which is replaced
+        atomically.
 
-        One worker calls it, and the others need not stop. The file has each of their pushes wholly
-        or not at all.
+        One worker calls it, and the others need not stop. The file reflects each of their pushes
+        wholly or not at all.
 
         Args:
-            path: Symbolic links are followed, and a file that exists keeps its permissions.
+            path: The file. Symbolic links are followed, and an existing file keeps its permissions.
 
         Raises:
             Error: The file cannot be written, or a failed synchronous round has left a key half
                 updated. The old file stays as it was.
-            PeerLostError: A server has gone.
+            PeerLostError: A server is lost.
         """
         self.wait()
         for trainer in self._trainers.active:
@@ -336,44 +529,86 @@ class ParameterStore:
         self._core.save(os.fsencode(path))
 
     def save_every(self, path: str | os.PathLike[str], steps: int | None) -> None:
-        """Make rank 0 ``save`` every so many steps.
+        """Make rank 0 call ``save`` periodically.
 
-        A step is a trainer's, or else begins with a push of the key that has had the most.
+        With a ``StoreTrainer``, the trainer's steps are counted. Otherwise a step begins with a
+        push of the key that has had the most pushes.
+
+        Args:
+            path: The file, which each save replaces.
+            steps: The number of steps between saves, or None to stop saving.
+
+        Raises:
+            ValueError: ``steps`` is below 1, or on rank 0 the file's folder does not exist.
         """
         if steps is not None and operator.index(steps) < 1:
             raise ValueError("steps is from 1 up, or None to stop")
         if steps and self.rank == 0 and not Path(path).absolute().parent.is_dir():
             raise ValueError(f"there is no folder for the checkpoint {os.fspath(path)!r}")
-        self._saves.periodic = (
+        self._save_schedule.periodic = (
             (partial(self.save, path), steps) if steps and self.rank == 0 else None
         )
 
     def load(self, path: str | os.PathLike[str]) -> list[StoreKey]:
-        """A collective, in which rank 0 reads what ``save`` wrote, with any number of servers.
+        """Load a checkpoint that ``save`` wrote, with any number of servers. A collective.
 
-        It returns the file's keys, and makes those that are missing. If the file is damaged or does
-        not fit, nothing changes.
+        Keys that the store lacks are created. If the file is damaged or does not fit, nothing
+        changes.
+
+        Args:
+            path: The file, which only rank 0 reads.
+
+        Returns:
+            The file's keys.
+
+        Raises:
+            DecodeError: The file is damaged.
+            ValueError: A key has another dtype or shape in the store than in the file.
+            Error: The file cannot be read.
         """
         self.wait()
-        keys = _keys_in(self._core.load(os.fsencode(path)))
+        keys = _parse_keys(self._core.load(os.fsencode(path)))
         self._trainers.after_load(keys)
-        if self._trainers.active:  # A later write or step must not reach a slow rank's pulls.
+        if self._trainers.active:  # No later write or step may change what a slow rank pulls.
             self.barrier()
         return keys
 
     def state_dict(self) -> dict[str, Any]:
-        """What this worker's codecs remember. Each saves its own, and loads it after the keys."""
+        """Return this worker's codec state, after waiting for its pushes.
+
+        Each worker saves its own state. The values and optimizers are in the file of ``save``.
+
+        Returns:
+            The error-feedback residuals, and the references of lossy pulls.
+        """
         self.wait()
         return state_dicts.pack("ParameterStore", *self._core.save_state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore this worker's codec state. The keys must already exist.
+
+        Args:
+            state: What ``state_dict`` returned on the same rank.
+
+        Raises:
+            ValueError: The state is another rank's or has an unknown key, or a pull is in flight.
+            DecodeError: The state is damaged.
+        """
         self.wait()
         self._core.load_state(*state_dicts.unpack(state, "ParameterStore"))
 
     def stats(self) -> StoreStats:
+        """Return this worker's totals.
+
+        Returns:
+            The count of skipped pushes, and the bytes exchanged with the servers.
+
+        Raises:
+            Error: An earlier push has failed, and no call has reported it yet.
+        """
         for key in list(self._calls.pushes):
             self._calls.report(key)
-        traffic = self._links.stats()
+        traffic = self._server_group.stats()
         return StoreStats(
             skipped=self._calls.skipped,
             bytes_sent=sum(traffic["bytes_sent_to"][rank] for rank in self.servers),
@@ -381,9 +616,13 @@ class ParameterStore:
         )
 
     def close(self) -> None:
-        """Finish this worker's calls, and leave. One that also serves goes on until all have left.
+        """Finish this worker's calls, and leave the store.
 
-        Closing the group, or a normal exit, does this too.
+        A worker that is also a server goes on serving until all workers have left. Closing the
+        group, or a normal exit, also closes the store.
+
+        Raises:
+            Error: An earlier push has failed. The store is closed nonetheless.
         """
         try:
             self.wait()
@@ -401,21 +640,21 @@ class ParameterStore:
         return self  # A copy of a model shares its tables.
 
     def _begin_leaving(self) -> Callable[[], None]:
-        """Returns what waits for the end of it."""
+        """Starts to close the store, and returns a function that waits until it is closed."""
         futures = []
         if self in open_stores:
             open_stores.remove(self)
-            self._saves, self._trainers = SaveSchedule(), Trainers()
+            self._save_schedule, self._trainers = SaveSchedule(), TrainerRegistry()
             futures.append(self._core.close())
 
         def finish() -> None:
-            with contextlib.suppress(Error):  # The others have been told, or have gone.
+            with contextlib.suppress(Error):  # The other ranks have been told, or are lost.
                 self._calls.run(futures)
 
         return finish
 
-    def _check(self, key: StoreKey, tensors: list[Tensor]) -> None:
-        """So that a mistake in a list stops all of it."""
+    def _check_tensors(self, key: StoreKey, tensors: list[Tensor]) -> None:
+        """Checks shapes and dtypes up front, so that one bad tensor stops a call on several keys."""
         info = self.info(key)
         for x in tensors:
             dtype, shape = (dtype_name(x.dtype), x.shape) if is_torch(x) else _core.describe(x)
@@ -426,7 +665,7 @@ class ParameterStore:
                     f"key {key!r} is {info.dtype}{list(info.shape)}, not {dtype}{list(shape)}"
                 )
 
-    def _codec(self, key: StoreKey, policy: Policy, role: Role) -> _core.Codec:
+    def _choose_codec(self, key: StoreKey, policy: Policy, role: Role) -> _core.Codec:
         if not callable(policy):
             return as_codec(policy)
         info = self.info(key)
@@ -448,34 +687,38 @@ class ParameterStore:
         id_shape = tuple(getattr(ids, "shape", (0,)))
         if len(id_shape) != 1 and tuple(values.shape[: len(id_shape)]) == id_shape:
             values = values.reshape(len(rows), *values.shape[len(id_shape) :])
-        chosen = self._codec(key, codec, "gradient")
+        chosen = self._choose_codec(key, codec, "gradient")
         arguments = key, rows, export(values), needs_optimizer, chosen, as_int(priority), step
         return self._push(key, partial(self._core.push_rows, *arguments), step)
 
     def _push_nothing(self, key: StoreKey, finite: bool, priority: int) -> _core.Push:
-        """Says that this worker has no gradient, or unless ``finite``, that it has overflowed."""
+        """Tells the servers that this worker has no gradient, or unless ``finite``, a non-finite
+        one.
+        """
         key = as_key(key)
         return self._push(key, partial(self._core.push_nothing, key, finite, as_int(priority)))
 
     def _push(
         self, key: StoreKey, start: Callable[[], _core.Push], step: int | None = None
     ) -> _core.Push:
+        """Runs ``start``, with the bookkeeping of every push: earlier errors and periodic saves."""
         if step is not None and self._core.is_repeat(key, operator.index(step)):
-            return start()  # The earlier push, which is reported only once.
+            return start()  # This returns the earlier push, which is already tracked.
         self._calls.report(key)
         if not self._trainers.active:
-            self._saves.begin_push(self.info(key).pushes)
+            self._save_schedule.begin_push(self.info(key).pushes)
         try:
             push = start()
-        except Exception:  # It may be an earlier push's error, which must not be raised twice.
+        except Exception:  # The error may be an earlier push's, which must not be raised twice.
             self._calls.report(key)
             raise
         self._calls.pushes[key].append(push)
-        if self._may_lack_optimizer:  # If so, this is the call to say it.
+        if self._may_lack_optimizer:  # Wait, so that this call raises if there is no optimizer.
             self._calls.report(key, wait_for_oldest=True)
             self._may_lack_optimizer = False
         return push
 
 
-def _keys_in(texts: list[str]) -> list[StoreKey]:
+def _parse_keys(texts: list[str]) -> list[StoreKey]:
+    """Parses keys from the extension's form: a number, or a name in single quotes."""
     return [text[1:-1] if text[0] == "'" else int(text) for text in texts]

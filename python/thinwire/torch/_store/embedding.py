@@ -14,23 +14,26 @@ from thinwire.torch._store.transfers import read_value, write_value
 
 
 class StoreEmbedding(nn.Module):
-    """As ``nn.Embedding``, but each pass fetches only the rows of its batch.
+    """Like ``nn.Embedding``, but the table is in a store, and a pass pulls only its batch's rows.
 
-    Making one is a collective. A ``StoreTrainer`` pushes its gradient, or else call ``push``.
+    Creating the module is a collective. A ``StoreTrainer`` pushes its gradient. Without a trainer,
+    call ``push``.
 
     Args:
-        store: Where the table lives.
-        key: The table's. If the store has it already, its values are used as they are.
+        store: The store that holds the table.
+        key: The table's key. If the store has the key already, its values are used as they are.
         num_embeddings: The number of rows.
         embedding_dim: The length of a row.
-        weight: Rank 0's initial values. By default the servers draw normal ones.
-        std: The deviation of those.
-        dtype: That of a table that the servers draw.
+        weight: The initial table, of which rank 0's counts. By default the servers draw normal
+            values.
+        std: The standard deviation of the values that the servers draw.
+        dtype: The dtype of a table that the servers draw.
         padding_idx: A row that reads as zeros, and gets no gradient.
-        codec: For the rows' gradients.
-        pull_codec: For the rows. It takes no feedback.
-        persistent: Whether ``state_dict`` fetches the whole table, and the optimizer's its state.
-            Turn it off for a table that no worker can hold, and use the store's checkpoints.
+        codec: The codec or policy for the rows' gradients.
+        pull_codec: The codec or policy for the pulled rows. It must have no error feedback.
+        persistent: Whether the module's ``state_dict`` fetches the whole table, and the optimizer's
+            ``state_dict`` the table's state. Turn it off for a table that no worker can hold, and
+            use the store's checkpoints.
 
     Raises:
         ValueError: A shape, ``padding_idx`` or ``pull_codec`` does not fit.
@@ -71,41 +74,64 @@ class StoreEmbedding(nn.Module):
             raise ValueError(f"key {key!r} has the shape {store.info(key).shape}, and not {shape}")
         dtype = getattr(torch, store.info(key).dtype)
         self.weight = nn.Parameter(torch.zeros(1, dtype=dtype))
-        """It stands for the table, in an optimizer's groups and on a device. Its gradient is the
-        norm of the table's, so that clipping, unscaling and ``zero_grad`` reach the rows."""
+        """A one-element placeholder for the table, in an optimizer's groups and on a device. Its
+        gradient is the norm of the table's gradient, so that clipping, unscaling and ``zero_grad``
+        reach the rows."""
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._norm = 0.0
+        self._recorded_norm = 0.0
 
     def extra_repr(self) -> str:
+        """Describe the module for ``repr``.
+
+        Returns:
+            The table's shape and key.
+        """
         return f"{self.num_embeddings}, {self.embedding_dim}, key={self.key!r}"
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        """Pull the distinct rows that ``ids`` names, and look the ids up in them.
+
+        Args:
+            ids: The row ids, in any shape.
+
+        Returns:
+            The embeddings, of shape ``(*ids.shape, embedding_dim)``.
+
+        Raises:
+            ValueError: An id is out of range.
+            PeerLostError: A server is lost.
+        """
         ids = ids.to(self.weight.device)
         rows, values = self.store.pull_rows(self.key, ids, self.pull_codec, dtype=self.weight.dtype)
         if self.padding_idx is not None:
             values[rows == self.padding_idx] = 0
-        fetched = _Fetched.apply(self.weight, values, rows, self)
-        return nn.functional.embedding(torch.searchsorted(rows, ids.long().contiguous()), fetched)
+        pulled = _PulledRows.apply(self.weight, values, rows, self)
+        return nn.functional.embedding(torch.searchsorted(rows, ids.long().contiguous()), pulled)
 
     def push(self, *, priority: int = 0) -> Work:
-        """Push what backward has gathered since the last push, even if that is nothing.
+        """Push the gradient that backward has accumulated since the last push, even if it is empty.
 
         Args:
             priority: As in ``ParameterStore.push``.
 
         Returns:
-            The push's ``Work``, which raises a ``ValueError`` if the key has no optimizer.
+            The push's ``Work``, which raises ``ValueError`` if the key has no optimizer.
+
+        Raises:
+            Error: An earlier push of the key has failed.
         """
-        gathered, self._gradients = self._as_adjusted(), []
+        accumulated, self._gradients = self._rescaled_gradients(), []
         if self.weight.grad is None:
-            return self.store._calls.outcome([self.store._push_nothing(self.key, True, priority)])
-        none = self.weight.new_empty(0, self.embedding_dim)
-        rows = torch.cat([torch.empty(0, dtype=torch.long), *(ids.cpu() for ids, _ in gathered)])
-        values = torch.cat([none, *(gradient for _, gradient in gathered)])
+            return self.store._calls.work_for_pushes(
+                [self.store._push_nothing(self.key, True, priority)]
+            )
+        no_rows = self.weight.new_empty(0, self.embedding_dim)
+        rows = torch.cat([torch.empty(0, dtype=torch.long), *(ids.cpu() for ids, _ in accumulated)])
+        values = torch.cat([no_rows, *(gradient for _, gradient in accumulated)])
         push = self.store._push_rows(
             self.key, rows, values, self.codec, priority, step=None, needs_optimizer=True
         )
-        return self.store._calls.outcome([push])
+        return self.store._calls.work_for_pushes([push])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -117,7 +143,7 @@ class StoreEmbedding(nn.Module):
         destination[prefix + "weight"] = table
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        """A ``weight`` of one number comes from a state without the table, which then stays."""
+        """Writes the table to the store. A one-element ``weight`` means that the state has none."""
         table, shape = state_dict.get(name := prefix + "weight"), self.store.info(self.key).shape
         if isinstance(table, torch.Tensor) and table.shape != self.weight.shape:
             if table.shape == shape:
@@ -128,27 +154,32 @@ class StoreEmbedding(nn.Module):
             state_dict = state_dict | {name: self.weight}
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
-    def _drop_gradients(self) -> None:
+    def _clear_gradients(self) -> None:
         self._gradients = []
 
-    def _as_adjusted(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """The gathered gradients, after whatever has been done to that of ``weight``."""
-        now = 0 if self.weight.grad is None else self.weight.grad.item()
-        if now == self._norm and self.weight.grad is not None:
+    def _rescaled_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Returns the rows' gradients, scaled as the user has scaled ``weight.grad`` since
+        backward.
+        """
+        norm = 0 if self.weight.grad is None else self.weight.grad.item()
+        if norm == self._recorded_norm and self.weight.grad is not None:
             return self._gradients
-        gain = now / self._norm if self._norm else now
-        return [(rows, values * gain) for rows, values in self._gradients if now != 0]
+        scale = norm / self._recorded_norm if self._recorded_norm else norm
+        return [(rows, values * scale) for rows, values in self._gradients if norm != 0]
 
-    def _gather(self, rows: torch.Tensor, values: torch.Tensor) -> None:
+    def _accumulate(self, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """Adds one backward pass's row gradients, and sets ``weight.grad`` to the norm of them all."""
         if self.padding_idx is not None:
             rows, values = rows[rows != self.padding_idx], values[rows != self.padding_idx]
-        self._gradients = [*self._as_adjusted(), (rows, values)]
+        self._gradients = [*self._rescaled_gradients(), (rows, values)]
         norms = [torch.linalg.vector_norm(part.float()) for _, part in self._gradients]
         self.weight.grad = torch.linalg.vector_norm(torch.stack(norms)).reshape(1).to(self.weight)
-        self._norm = self.weight.grad.item()
+        self._recorded_norm = self.weight.grad.item()
 
 
-class _Fetched(torch.autograd.Function):
+class _PulledRows(torch.autograd.Function):
+    """Passes pulled rows through unchanged, and hands their gradient to the embedding."""
+
     @staticmethod
     def forward(
         context: Any,
@@ -162,5 +193,5 @@ class _Fetched(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        context.owner._gather(context.rows, gradients[0].detach())
+        context.owner._accumulate(context.rows, gradients[0].detach())
         return None, None, None, None

@@ -14,27 +14,29 @@ from thinwire._store.store import ParameterStore
 from thinwire.torch._replicas import has_stepped
 from thinwire.torch._store.transfers import read_optimizer_state, write_optimizer_state, write_value
 
-_SHARED = ("lr", "weight_decay", "maximize")
-HOSTED: dict[type, tuple[str, tuple[str, ...]]] = {
-    optim.SGD: ("sgd", (*_SHARED, "momentum", "dampening", "nesterov")),
-    optim.Adam: ("adam", (*_SHARED, "betas", "eps", "amsgrad")),
-    optim.AdamW: ("adamw", (*_SHARED, "betas", "eps", "amsgrad")),
+_COMMON_SETTINGS = ("lr", "weight_decay", "maximize")
+SERVER_OPTIMIZERS: dict[type, tuple[str, tuple[str, ...]]] = {
+    optim.SGD: ("sgd", (*_COMMON_SETTINGS, "momentum", "dampening", "nesterov")),
+    optim.Adam: ("adam", (*_COMMON_SETTINGS, "betas", "eps", "amsgrad")),
+    optim.AdamW: ("adamw", (*_COMMON_SETTINGS, "betas", "eps", "amsgrad")),
     optim.SparseAdam: ("adam", ("lr", "maximize", "betas", "eps")),
-    optim.Adagrad: ("adagrad", (*_SHARED, "lr_decay", "initial_accumulator_value", "eps")),
+    optim.Adagrad: ("adagrad", (*_COMMON_SETTINGS, "lr_decay", "initial_accumulator_value", "eps")),
 }
-"""The servers' name for each optimizer, and the settings that they take from its groups."""
+"""The servers' name for each optimizer, and the settings that they take from its param groups."""
 
-_Group = dict[str, Any]
+_ParamGroup = dict[str, Any]
 _State = dict[str, Any]
 
 
-class HostedOptimizer:
-    """Hooks make the optimizer's ``state_dict`` and ``load_state_dict`` reach the servers.
+class ServerOptimizer:
+    """Connects a PyTorch optimizer to the servers that run it and hold its state.
 
-    The state has PyTorch's layout, so a checkpoint also suits the same optimizer without a store.
-    The state of the ``unsaved`` parameters stays out of it.
+    Hooks make the optimizer's ``state_dict`` and ``load_state_dict`` reach the servers. The state
+    has PyTorch's layout, so a checkpoint also suits the same optimizer without a store. The state
+    of the ``unsaved`` parameters is left out.
 
-    Making one is a collective. It adds a key for each group's settings, for checkpoints.
+    Creating the object is a collective. It adds a key for each param group's settings, so that the
+    store's checkpoints hold them.
     """
 
     def __init__(
@@ -46,8 +48,8 @@ class HostedOptimizer:
     ) -> None:
         self.store, self.keys = store, keys
         self._optimizer, self._unsaved = optimizer, unsaved
-        self._name, self._settings = HOSTED[type(optimizer)]
-        self._told: dict[int, tuple[str, dict[str, Any]]] = {}
+        self._name, self._setting_names = SERVER_OPTIMIZERS[type(optimizer)]
+        self._sent_settings: dict[int, tuple[str, dict[str, Any]]] = {}
         self._loading: tuple[dict[torch.Tensor, _State], dict[Any, Any]] = {}, {}
         for key, group in self._groups_by_key().items():
             if key not in store:
@@ -61,16 +63,17 @@ class HostedOptimizer:
 
     @staticmethod
     def of(optimizer: optim.Optimizer) -> "HostedOptimizer | None":
-        found: HostedOptimizer | None = vars(optimizer).get("_hosted")
+        """Returns the ``ServerOptimizer`` that is attached to the optimizer, if any."""
+        found: ServerOptimizer | None = vars(optimizer).get("_hosted")
         return found
 
-    def hand_over(self, *, send: bool) -> None:
-        """Frees the state that the optimizer has so far. With ``send``, the servers get it."""
+    def move_state_to_servers(self, *, send: bool) -> None:
+        """Frees the optimizer's local state. With ``send``, the state is first sent to the servers."""
         states = self._optimizer.state
         stepped = {tensor: states[tensor] for tensor in self.keys if has_stepped(states[tensor])}
         if send:
-            self._write(stepped)
-        # With no entries at all, torch.distributed.checkpoint would take a step to make some.
+            self._write_state(stepped)
+        # With no entries at all, torch.distributed.checkpoint would run a step to create them.
         states.update({tensor: {} for tensor in stepped})
 
     def release(self, *, fetch: bool) -> None:
@@ -82,32 +85,34 @@ class HostedOptimizer:
         if state is not None:
             self._optimizer.load_state_dict(state)
 
-    def tell_servers(self, batch_size: float) -> None:
-        """Sends the settings that have changed. Rank 0's count."""
-        for number, group in enumerate(self._optimizer.param_groups * (self.store.rank == 0)):
+    def send_settings(self, batch_size: float) -> None:
+        """Sends the settings of each param group that has changed. Only rank 0 sends."""
+        for index, group in enumerate(self._optimizer.param_groups * (self.store.rank == 0)):
             name = "adamw" if group.get("decoupled_weight_decay") else self._name
-            settings = {key: _plain(group[key]) for key in self._settings}
+            settings = {key: _as_floats(group[key]) for key in self._setting_names}
             settings["rescale"] = 1 / batch_size
-            if self._told.get(number) != (name, settings):
+            if self._sent_settings.get(index) != (name, settings):
                 keys = [self.keys[tensor] for tensor in group["params"]]
                 self.store.set_optimizer(name, keys=keys, **settings)
-                self._told[number] = name, settings
+                self._sent_settings[index] = name, settings
 
     def write_settings(self) -> None:
-        """Call it before a save. The servers' own settings are a scheduler's step behind."""
+        """Stores the groups' settings for a save. The servers' own lag one scheduler step behind."""
         for key, group in self._groups_by_key().items():
             write_value(self.store, key, self._packed_settings(group))
 
     def restore_settings(self, loaded: Container[StoreKey]) -> None:
         """Gives the groups a loaded checkpoint's settings, as ``load_state_dict`` does."""
-        self._told.clear()
+        self._sent_settings.clear()
         for key, group in self._groups_by_key().items():
             if key in loaded:
                 numbers = iter(self.store.pull(key).tolist())
-                group.update({name: _restored(group[name], numbers) for name in self._settings})
+                group.update(
+                    {name: _unpack_setting(group[name], numbers) for name in self._setting_names}
+                )
 
-    def _groups_by_key(self) -> dict[str, _Group]:
-        """Each group is named after its first parameter."""
+    def _groups_by_key(self) -> dict[str, _ParamGroup]:
+        """Returns the param groups by the key of their settings, named after the first parameter."""
         kind = type(self._optimizer).__name__
         return {
             f"{self.keys[group['params'][0]]}#{kind}": group
@@ -115,19 +120,26 @@ class HostedOptimizer:
             if group["params"] and group["params"][0] in self.keys
         }
 
-    def _packed_settings(self, group: _Group) -> torch.Tensor:
-        return torch.from_numpy(np.hstack([_plain(group[name]) for name in self._settings]))
+    def _packed_settings(self, group: _ParamGroup) -> torch.Tensor:
+        return torch.from_numpy(
+            np.hstack([_as_floats(group[name]) for name in self._setting_names])
+        )
 
-    def _indices(self, state_dict: Mapping[str, Any]) -> Iterator[tuple[Any, torch.Tensor, _Group]]:
-        """Each parameter with its index and its group there. PyTorch refuses groups that differ."""
-        for own, saved in zip(
+    def _indices(
+        self, state_dict: Mapping[str, Any]
+    ) -> Iterator[tuple[Any, torch.Tensor, _ParamGroup]]:
+        """Yields each parameter's index in ``state_dict``, the parameter, and its saved group.
+
+        Groups of different sizes are left for PyTorch to refuse.
+        """
+        for group_here, saved in zip(
             self._optimizer.param_groups, state_dict["param_groups"], strict=False
         ):
-            for tensor, index in zip(own["params"], saved["params"], strict=False):
+            for tensor, index in zip(group_here["params"], saved["params"], strict=False):
                 if tensor in self.keys:
                     yield index, tensor, saved
 
-    def _array_names(self, group: _Group) -> list[str]:
+    def _array_names(self, group: _ParamGroup) -> list[str]:
         if self._name == "sgd":
             return ["momentum_buffer"] if group.get("momentum") else []
         if self._name == "adagrad":
@@ -137,11 +149,11 @@ class HostedOptimizer:
     def _add_state(self, _: optim.Optimizer, state_dict: dict[str, Any]) -> None:
         for index, tensor, group in self._indices(state_dict):
             state_dict["state"].pop(index, None)
-            if tensor not in self._unsaved and (state := self._read(tensor, group)):
+            if tensor not in self._unsaved and (state := self._read_state(tensor, group)):
                 state_dict["state"][index] = state
         state_dict["thinwire"] = state_dicts.head("StoreTrainer")
 
-    def _read(self, tensor: torch.Tensor, group: _Group) -> _State:
+    def _read_state(self, tensor: torch.Tensor, group: _ParamGroup) -> _State:
         info = self.store.info(key := self.keys[tensor])
         dtype = torch.promote_types(getattr(torch, info.dtype), torch.float32)
         state = {
@@ -162,13 +174,14 @@ class HostedOptimizer:
         return {"step": steps if is_sparse else torch.tensor(float(steps))} | state
 
     def _before_load(self, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> _State:
-        """Keeps the state from PyTorch, which would copy all of it to the parameters' device."""
+        """Takes the state out of the load, as PyTorch would copy it all to the parameters' device."""
         saved, loaded = state_dict["state"], {}
-        # Earlier versions saved no state, and loading theirs must not reset the servers'.
+        # A checkpoint without the "thinwire" entry may hold no state, and must not reset the
+        # servers' state.
         if "thinwire" in state_dict or any(map(has_stepped, saved.values())):
             for index, tensor, group in self._indices(state_dict):
                 if state := saved.get(index):
-                    self._check(tensor, group, state)
+                    self._check_state(tensor, group, state)
                 if state or tensor not in self._unsaved:
                     loaded[tensor] = state or {}
         self._loading = loaded, dict(optimizer.state)
@@ -177,15 +190,15 @@ class HostedOptimizer:
     def _after_load(self, optimizer: optim.Optimizer) -> None:
         (loaded, local), self._loading = self._loading, ({}, {})
         optimizer.state.update(local)
-        self._write(loaded)
+        self._write_state(loaded)
 
-    def _check(self, tensor: torch.Tensor, group: _Group, state: _State) -> None:
+    def _check_state(self, tensor: torch.Tensor, group: _ParamGroup, state: _State) -> None:
         shape = self.store.info(key := self.keys[tensor]).shape
         for name in self._array_names(group):
             if has_stepped(state) and getattr(state.get(name), "shape", None) != shape:
                 raise ValueError(f"the state has no {name!r} of shape {shape} for key {key!r}")
 
-    def _write(self, states: Mapping[torch.Tensor, _State]) -> None:
+    def _write_state(self, states: Mapping[torch.Tensor, _State]) -> None:
         for group in self._optimizer.param_groups:
             for tensor in filter(states.__contains__, group["params"]):
                 state, steps, arrays = states[tensor], 0, []
@@ -197,14 +210,14 @@ class HostedOptimizer:
                 write_optimizer_state(self.store, self.keys[tensor], self._name, steps, arrays)
 
 
-def _restored(setting: Any, numbers: Iterator[float]) -> Any:
-    """The next numbers, in the form that ``setting`` has."""
+def _unpack_setting(setting: Any, numbers: Iterator[float]) -> Any:
+    """Takes the next numbers, and returns them in the type and structure of ``setting``."""
     if isinstance(setting, tuple | list):
-        return tuple(_restored(part, numbers) for part in setting)
+        return tuple(_unpack_setting(part, numbers) for part in setting)
     if isinstance(setting, torch.Tensor):
         return torch.full_like(setting, next(numbers))
     return bool(next(numbers)) if isinstance(setting, bool) else next(numbers)
 
 
-def _plain(setting: Any) -> Any:
+def _as_floats(setting: Any) -> Any:
     return tuple(map(float, setting)) if isinstance(setting, tuple | list) else float(setting)

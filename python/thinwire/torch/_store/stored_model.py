@@ -18,12 +18,14 @@ from thinwire.torch._tensors import digest_of
 
 
 class StoredModel:
-    """The dense parameters that the servers update, and one more key for the bytes of all buffers.
+    """The store's copy of a model: a key for each dense parameter, and one for all buffers' bytes.
 
-    Making one is a collective. Keys that the store already has give the model their values.
+    Creating the object is a collective. Keys that the store already has give the model their
+    values.
 
-    A step pulls only trained parameters. So in async mode, where no collective can spread a load,
-    a further key holds digests of what was last loaded, and tells the others to pull the rest.
+    A step pulls only trained parameters, and in async mode no collective can spread a load. So a
+    further key holds digests of what was last loaded. When that key changes, the other workers pull
+    the frozen parameters and the buffers.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class StoredModel:
         frozen = {n: p for n, p in model.named_parameters() if not (p.requires_grad or p in tables)}
         self._frozen = list(frozen.values())
         self._load_key, self._last_load = None, torch.zeros(2, dtype=torch.int64, device="cpu")
-        self._has_news, self._steps = False, 0
+        self._load_unannounced, self._steps = False, 0
         if store.mode == "async" and store.size > 1 and (frozen or self._buffer_key):
             self._load_key = f"{self._buffer_key or prefix + next(iter(frozen))}#load"
             if self._load_key not in store:
@@ -63,26 +65,26 @@ class StoredModel:
         for module in model.modules():  # TorchScript's modules hide this method.
             nn.Module.register_load_state_dict_post_hook(module, Hook(self._on_load, weak=True))
 
-    def mark(self) -> None:
-        """Call it when the model has the store's values."""
+    def mark_synced(self) -> None:
+        """Records that the model now has the store's values."""
         self._versions = {tensor: version_of(tensor) for tensor in self._keys}
         self._pulled.clear()
         self._pulled |= {x: x.detach().clone() for x in self._keys if x.requires_grad}
 
     def changed(self) -> list[torch.Tensor]:
-        """The parameters that the user has written since ``mark``."""
+        """Returns the parameters that the user has written since ``mark_synced``."""
         return list(filter(self._has_changed, self._keys))
 
     def write_changes(self, changed: Collection[torch.Tensor]) -> None:
-        """Only elements that differ are written, so the others keep the servers' newer values."""
+        """Writes the elements that the user changed. The others keep the servers' newer values."""
         for tensor in changed:
             if tensor not in self._pulled:
                 self._write(tensor)
                 continue
-            now = tensor.detach()
-            patch = now.masked_fill(now == self._pulled[tensor].to(now), torch.nan)
+            current = tensor.detach()
+            patch = current.masked_fill(current == self._pulled[tensor].to(current), torch.nan)
             patch_value(self._store, self._keys[tensor], patch)
-            self._pulled[tensor] = now.clone()
+            self._pulled[tensor] = current.clone()
         self._announce_load()
 
     def write_buffers(self) -> None:
@@ -99,18 +101,18 @@ class StoredModel:
             unpack(packed, self._buffers.tensors())
         if self._load_key in wanted and self._load_key is not None:
             self._store.pull(self._load_key, self._last_load)
-        self.mark()
+        self.mark_synced()
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """Surrounds a step's pulls. In async mode it also fetches what another rank has loaded."""
+        """Wraps a step's pulls. In async mode it also fetches what another rank has loaded."""
         self._steps += 1
         latest = torch.empty_like(self._last_load)
         work = self._load_key and self._store.pull(self._load_key, latest, async_op=True)
         try:
             yield
         finally:
-            self.mark()
+            self.mark_synced()
         if not work or torch.equal(work.wait(), self._last_load):
             return
         if latest[1] != self._digest_of_unstored():
@@ -130,33 +132,36 @@ class StoredModel:
     def _write(self, tensor: torch.Tensor) -> None:
         write_value(self._store, self._keys[tensor], tensor)
         self._versions[tensor] = version_of(tensor)
-        self._has_news |= not tensor.requires_grad
+        self._load_unannounced |= not tensor.requires_grad
         if tensor in self._pulled:
             self._pulled[tensor] = tensor.detach().clone()
 
     def _on_load(self, module: nn.Module, _: object) -> None:
-        """Writes whole parameters, so that the servers can tell that all ranks load the same."""
+        """Writes loaded parameters whole, so that the servers can tell if all ranks load the same."""
         if self._store not in open_stores:
             return
         for tensor in filter(self._keys.__contains__, module.parameters(recurse=False)):
             holds_value = self._keys[tensor] not in self._store._trainers.gradient_keys
             if holds_value and version_of(tensor) != self._versions[tensor]:
                 self._write(tensor)
-        self._has_news = True
-        if module is self._model:  # The load of a part is announced in the next step.
+        self._load_unannounced = True
+        if module is self._model:  # The load of a submodule is announced in the next step.
             self._announce_load()
 
     def _announce_load(self) -> None:
-        if self._has_news and self._load_key is not None:
+        """Writes the buffers and the digests that make the other async workers pull a load."""
+        if self._load_unannounced and self._load_key is not None:
             self.write_buffers()
-            rest = [tensor for tensor in self._keys if not tensor.requires_grad]
-            rest += self._buffers.tensors() if self._buffer_key else []
-            self._last_load[0] = digest_of(rest) ^ self._steps  # The same load again is news too.
+            not_pulled = [tensor for tensor in self._keys if not tensor.requires_grad]
+            not_pulled += self._buffers.tensors() if self._buffer_key else []
+            # With the step mixed in, loading the same values again also changes the digest.
+            self._last_load[0] = digest_of(not_pulled) ^ self._steps
             self._last_load[1] = self._digest_of_unstored()
             write_value(self._store, self._load_key, self._last_load)
-        self._has_news = False
+        self._load_unannounced = False
 
     def _digest_of_unstored(self) -> int:
+        """Returns a digest of the frozen parameters that the store does not hold."""
         stored = set(self._store._trainers.owners.values()) | set(self._keys)
         return digest_of(tensor for tensor in self._frozen if tensor not in stored)
 
@@ -173,7 +178,7 @@ class StoredModel:
 def init_keys(
     store: ParameterStore, keys: Mapping[torch.Tensor, StoreKey], *, for_values: bool
 ) -> None:
-    """A collective that makes the missing keys, for values or only for sums of gradients."""
+    """Creates the missing keys, for values or else for sums of gradients. A collective."""
     store._trainers.claim({key: tensor for tensor, key in keys.items()})
     known, gradient_keys = set(store.keys()), store._trainers.gradient_keys
     new = {tensor: key for tensor, key in keys.items() if key not in known}

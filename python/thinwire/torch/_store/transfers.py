@@ -1,4 +1,4 @@
-"""Reads and writes of a whole key, which one worker may make alone, or several alike."""
+"""Reads and writes of a whole key. One worker may call them alone, and equal writes count once."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -29,7 +29,7 @@ def patch_value(store: ParameterStore, key: StoreKey, x: torch.Tensor) -> None:
 def read_optimizer_state(
     store: ParameterStore, key: StoreKey, name: str, outs: Iterable[torch.Tensor]
 ) -> int:
-    """Fills contiguous tensors on the CPU, and returns the count of steps."""
+    """Fills ``outs``, which are contiguous and on the CPU, and returns the count of steps."""
     return store._core.read_optimizer_state(as_key(key), name, list(map(export, outs)))
 
 

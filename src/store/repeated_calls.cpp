@@ -1,15 +1,15 @@
-#include "store/repeats.h"
+#include "store/repeated_calls.h"
 
 #include <algorithm>
 
 namespace thinwire::kv {
 
 std::uint64_t RepeatedCalls::last_call(int worker, const Targets& targets) {
-  std::map<std::string, std::uint64_t>& own = last_calls_[worker];
-  std::uint64_t last = own[""];
-  for (const std::string& target : targets) last = std::max(last, own[target]);
+  std::map<std::string, std::uint64_t>& by_target = last_calls_[worker];
+  std::uint64_t last = by_target[""];
+  for (const std::string& target : targets) last = std::max(last, by_target[target]);
   if (std::ranges::count(targets, "") == 0) return last;
-  for (const auto& [target, number] : own) last = std::max(last, number);
+  for (const auto& [target, number] : by_target) last = std::max(last, number);
   return last;
 }
 
@@ -23,7 +23,7 @@ std::uint64_t RepeatedCalls::find(std::uint64_t digest, std::uint64_t after) con
 std::uint64_t RepeatedCalls::record(std::uint64_t digest) {
   if (!numbers_.contains(digest)) oldest_first_.push_back(digest);
   numbers_[digest].push_back(++recorded_);
-  if (oldest_first_.size() > kMostRemembered) {
+  if (oldest_first_.size() > kMaxRemembered) {
     numbers_.erase(oldest_first_.front());
     oldest_first_.pop_front();
   }
