@@ -3,11 +3,13 @@
 namespace thinwire::p2p {
 namespace {
 
-// They may queue behind a round's tensors, if those go through a relay.
-constexpr int kPatienceForTheDirectory = 40;
+// The deadline of DHT and dial-back calls, in heartbeat timeouts. It is long because these calls
+// may queue behind a round's tensors on a connection to a relay.
+constexpr int kDhtTimeoutFactor = 40;
 
-struct Letter {
-  enum Kind : std::uint8_t { kRequest, kAnswer, kRefusal, kUnreachable };
+// The header of every message. `content` is the serialized request or response, or an error text.
+struct RpcMessage {
+  enum Kind : std::uint8_t { kRequest, kResponse, kRefusal, kUnreachable };
   auto fields() { return std::tie(kind, method, call, content); }
 
   Kind kind;
@@ -16,14 +18,14 @@ struct Letter {
   std::string content;
 };
 
-// Answered after a while. Waiting for that is all there is to watching a peer.
-struct Hold : Nothing {
-  static constexpr Method kMethod = Method::kHold;
+// A request that is answered after one heartbeat interval. Watching a peer means repeating it.
+struct LongPoll : Nothing {
+  static constexpr Method kMethod = Method::kLongPoll;
   using Answer = Nothing;
 };
 
-// Has a relay pass a request on to one of its clients.
-struct Forward {
+// Asks a relay to pass a request on to one of its clients.
+struct ForwardRequest {
   auto fields() { return std::tie(to, method, request); }
 
   Id to;
@@ -33,57 +35,57 @@ struct Forward {
 
 }  // namespace
 
-Calls::Calls(Self& self, std::unique_ptr<Network> network, std::optional<int> bulk_wires)
-    : self_(self), wires_(self, std::move(network), bulk_wires, *this) {
-  serve<Hold>([this](Hold, const Buffer&, const ResponderTo<Hold>& respond) {
-    self_.after(self_.beat, [respond] { respond({}); });
+Calls::Calls(Self& context, std::unique_ptr<Network> network, std::optional<int> bulk_connections)
+    : context_(context), connections_(context, std::move(network), bulk_connections, *this) {
+  serve<LongPoll>([this](LongPoll, const Buffer&, const ResponderTo<LongPoll>& respond) {
+    context_.post_after(context_.heartbeat_interval, [respond] { respond({}); });
   });
-  handlers_[Method::kForward] = [this](const Message& message, Done done) {
-    const auto [to, method, request] = unpack<Forward>(message.head);
+  handlers_[Method::kForward] = [this](const Message& message, Callback done) {
+    const auto [to, method, request] = unpack<ForwardRequest>(message.header);
     if (method == Method::kForward) throw DecodeError("a request is relayed only once");
-    start({to}, method, {request, message.body}, Lane::kControl, std::move(done));
+    start({to}, method, {request, message.payload}, TrafficClass::kControl, std::move(done));
   };
-  self_.every(self_.patience, [this] {
-    fail_where([this](const Call& call) { return call.due < self_.now(); },
+  context_.post_every(context_.heartbeat_timeout, [this] {
+    fail_where([this](const Call& call) { return call.due < context_.now(); },
                {.failure = "it is alive, and does not answer"});
   });
 }
 
-void Calls::start(const Contact& to, Method method, Message request, Lane lane, Done done,
-                  std::optional<Method> relayed) {
-  if (to.id == self_.id()) {
-    return self_.soon([=, this] {
-      dispatch(method, request, [=, this](auto reply) { self_.soon([=] { done(reply); }); });
+void Calls::start(const Contact& to, Method method, Message request, TrafficClass traffic_class,
+                  Callback done, std::optional<Method> relayed) {
+  if (to.id == context_.id()) {
+    return context_.post([=, this] {
+      dispatch(method, request, [=, this](auto reply) { context_.post([=] { done(reply); }); });
     });
   }
-  if (const auto wire = wires_.route(to, lane)) {
-    const Method meant = relayed.value_or(method);
-    const Duration due = meant == Method::kVisit || meant == Method::kDialBack
-                             ? self_.now() + kPatienceForTheDirectory * self_.patience
+  if (const auto connection = connections_.route(to, traffic_class)) {
+    const Method final_method = relayed.value_or(method);
+    const Duration due = final_method == Method::kDht || final_method == Method::kDialBack
+                             ? context_.now() + kDhtTimeoutFactor * context_.heartbeat_timeout
                              : Duration::max();
-    const std::uint64_t id = calls_.add({*wire, due, std::move(done)});
-    request.head = pack(Letter{Letter::kRequest, method, id, std::move(request.head)});
-    wires_.await(*wire, 1);
-    return wires_.send(*wire, request);
+    const std::uint64_t id = pending_.add({*connection, due, std::move(done)});
+    request.header = pack(RpcMessage{RpcMessage::kRequest, method, id, std::move(request.header)});
+    connections_.add_pending(*connection, 1);
+    return connections_.send(*connection, request);
   }
-  if (to.relay && to.relay != self_.id())
-    return forward(to, method, request, lane, std::move(done));
-  self_.soon([done] { done({.failure = "there is no way to reach it", .lost = true}); });
+  if (to.relay && to.relay != context_.id())
+    return forward(to, method, request, traffic_class, std::move(done));
+  context_.post([done] { done({.failure = "there is no way to reach it", .lost = true}); });
 }
 
-void Calls::forward(const Contact& to, Method method, const Message& request, Lane lane,
-                    Done done) {
+void Calls::forward(const Contact& to, Method method, const Message& request,
+                    TrafficClass traffic_class, Callback done) {
   start(
       {*to.relay, to.address}, Method::kForward,
-      {pack(Forward{to.id, method, request.head}), request.body}, lane,
+      {pack(ForwardRequest{to.id, method, request.header}), request.payload}, traffic_class,
       [this, id = to.id, done = std::move(done)](const Reply<std::string>& reply) {
-        if (reply.lost) wires_.lose(id, *reply.failure);
+        if (reply.lost) connections_.declare_lost(id, *reply.failure);
         done(reply);
       },
       method);
 }
 
-void Calls::dispatch(Method method, const Message& request, const Done& done) {
+void Calls::dispatch(Method method, const Message& request, const Callback& done) {
   try {
     const auto handler = handlers_.find(method);
     if (handler == handlers_.end()) throw DecodeError("it knows no such request");
@@ -93,44 +95,46 @@ void Calls::dispatch(Method method, const Message& request, const Done& done) {
   }
 }
 
-void Calls::on_message(int wire, Message message) {
-  Letter letter;
+void Calls::on_message(int connection, Message message) {
+  RpcMessage envelope;
   try {
-    letter = unpack<Letter>(message.head);
+    envelope = unpack<RpcMessage>(message.header);
   } catch (const DecodeError&) {
-    return;  // There is no telling whom to answer.
+    // Without a call id, there is no way to respond.
+    return;
   }
-  if (letter.kind == Letter::kRequest) {
-    const auto respond = [this, wire, call = letter.call](const Reply<std::string>& reply) {
-      const auto kind = !reply.failure ? Letter::kAnswer
-                        : reply.lost   ? Letter::kUnreachable
-                                       : Letter::kRefusal;
-      const Letter answer{kind, {}, call, reply.failure.value_or(reply.answer)};
-      wires_.send(wire, {pack(answer), reply.body});
+  if (envelope.kind == RpcMessage::kRequest) {
+    const auto respond = [this, connection, call = envelope.call](const Reply<std::string>& reply) {
+      const auto kind = !reply.failure ? RpcMessage::kResponse
+                        : reply.lost   ? RpcMessage::kUnreachable
+                                       : RpcMessage::kRefusal;
+      const RpcMessage response{kind, {}, call, reply.failure.value_or(reply.response)};
+      connections_.send(connection, {pack(response), reply.payload});
     };
-    return dispatch(letter.method, {std::move(letter.content), message.body}, respond);
+    return dispatch(envelope.method, {std::move(envelope.content), message.payload}, respond);
   }
-  if (calls_.find(letter.call, wire) == nullptr) return;
-  const Done done = calls_.take(letter.call).done;
-  wires_.await(wire, -1);
-  if (letter.kind == Letter::kAnswer) return done({std::move(letter.content), message.body});
-  done({.failure = printable(letter.content), .lost = letter.kind == Letter::kUnreachable});
+  if (pending_.find(envelope.call, connection) == nullptr) return;
+  const Callback done = pending_.take(envelope.call).done;
+  connections_.add_pending(connection, -1);
+  if (envelope.kind == RpcMessage::kResponse)
+    return done({std::move(envelope.content), message.payload});
+  done({.failure = printable(envelope.content), .lost = envelope.kind == RpcMessage::kUnreachable});
 }
 
-void Calls::on_cut(int wire, const std::string& why) {
-  fail_where([wire](const Call& call) { return call.peer == wire; },
-             {.failure = why, .lost = true});
+void Calls::on_disconnected(int connection, const std::string& reason) {
+  fail_where([connection](const Call& call) { return call.peer == connection; },
+             {.failure = reason, .lost = true});
 }
 
-void Calls::fail_where(const std::function<bool(const Call&)>& chosen,
+void Calls::fail_where(const std::function<bool(const Call&)>& predicate,
                        const Reply<std::string>& reply) {
-  calls_.end_if(chosen, [&](const Call& call) {
-    wires_.await(call.peer, -1);
+  pending_.end_if(predicate, [&](const Call& call) {
+    connections_.add_pending(call.peer, -1);
     call.done(reply);
   });
 }
 
-void Calls::when_lost(std::function<void(const Id&, bool)> listener) {
+void Calls::add_loss_listener(std::function<void(const Id&, bool)> listener) {
   loss_listeners_.push_back(std::move(listener));
 }
 
@@ -138,18 +142,19 @@ void Calls::on_lost(const Id& peer, bool left) {
   for (const auto& listener : loss_listeners_) listener(peer, left);
 }
 
-Calls::Watch Calls::watch(const Contact& peer, std::function<void()> on_lost) {
-  const auto token = std::make_shared<std::function<void()>>(std::move(on_lost));
-  // Most watches end within a tick, and so cost no message.
-  self_.after(self_.tick, [this, peer, weak = std::weak_ptr(token)] { hold(peer, weak); });
-  return token;
+Calls::WatchHandle Calls::watch(const Contact& peer, std::function<void()> on_lost) {
+  const auto handle = std::make_shared<std::function<void()>>(std::move(on_lost));
+  // Most watches end within a tick, so this delay saves their messages.
+  context_.post_after(context_.tick,
+                      [this, peer, weak = std::weak_ptr(handle)] { long_poll(peer, weak); });
+  return handle;
 }
 
-void Calls::hold(const Contact& peer, const std::weak_ptr<std::function<void()>>& on_lost) {
+void Calls::long_poll(const Contact& peer, const std::weak_ptr<std::function<void()>>& on_lost) {
   if (on_lost.expired()) return;
-  call(peer, Hold(), [=, this](const ReplyTo<Hold>& reply) {
-    if (!reply.failure) return hold(peer, on_lost);
-    if (const auto tell = on_lost.lock()) (*tell)();
+  call(peer, LongPoll(), [=, this](const ReplyTo<LongPoll>& reply) {
+    if (!reply.failure) return long_poll(peer, on_lost);
+    if (const auto callback = on_lost.lock()) (*callback)();
   });
 }
 

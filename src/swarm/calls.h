@@ -1,15 +1,18 @@
 #pragma once
 
-#include "swarm/wires.h"
+// Typed remote procedure calls (RPCs) between a swarm's peers.
+
+#include "swarm/connection_pool.h"
 #include "transport/pending_calls.h"
 
 namespace thinwire::p2p {
 
+/// Identifies a request's type on the wire.
 enum class Method : std::uint8_t {
-  kHold,
+  kLongPoll,
   kForward,
   kDialBack,
-  kVisit,
+  kDht,
   kJoin,
   kWithdraw,
   kOpen,
@@ -19,67 +22,74 @@ enum class Method : std::uint8_t {
   kChunk,
 };
 
+/// A message without fields.
 struct Nothing {
   static auto fields() { return std::tie(); }
 };
 
-/// Requests and their answers, between any two peers. A request is a struct that names its
-/// `kMethod` and its `Answer`. A call ends with an answer, a refusal or the loss of the peer, and
-/// never before `call` has returned. Rounds and downloads keep deadlines of their own, and the
-/// directory's calls fail if a live peer leaves them unanswered for long.
+/// Sends and serves requests between any two peers, through a relay if the target is a client. A
+/// request is a struct that declares its `kMethod` and its `Answer` type.
+///
+/// A call ends with a response, a refusal or the loss of the peer, and its callback never runs
+/// before `call` has returned. DHT and dial-back calls also fail if a live peer does not respond
+/// for a long time. Other calls have no deadline here, as rounds and downloads keep their own.
 class Calls final : Wires::Listener {
  public:
+  /// The outcome of a call: a response with its payload, or a failure.
   template <class Answer>
   struct Reply {
-    Answer answer{};
-    Buffer body;
+    Answer response{};
+    Buffer payload;
     std::optional<std::string> failure;
-    bool lost = false;  ///< The failure is no refusal.
+    bool lost = false;  ///< Whether the call failed because the peer is unreachable.
   };
 
-  /// Use it once, now or later.
+  /// Responds to one request, or refuses it. Use a responder once, in the handler or later.
   template <class Answer>
   class Responder {
    public:
     explicit Responder(std::function<void(Reply<std::string>)> send) : send_(std::move(send)) {}
-    void operator()(const Answer& answer, Buffer body = {}) const {
-      send_({pack(answer), std::move(body)});
+    void operator()(const Answer& response, Buffer payload = {}) const {
+      send_({pack(response), std::move(payload)});
     }
-    void refuse(std::string why) const { send_({.failure = std::move(why)}); }
+    void refuse(std::string reason) const { send_({.failure = std::move(reason)}); }
 
    private:
     std::function<void(Reply<std::string>)> send_;
   };
 
-  /// The watch goes on while a copy of this lives.
-  using Watch = std::shared_ptr<void>;
+  /// A peer is watched for as long as a copy of its handle exists.
+  using WatchHandle = std::shared_ptr<void>;
 
-  Calls(Self& self, std::unique_ptr<Network> network, std::optional<int> bulk_wires);
+  Calls(Self& context, std::unique_ptr<Network> network, std::optional<int> bulk_connections);
 
-  Wires& wires() { return wires_; }
-  bool lost(const Id& peer) const { return wires_.lost_at(peer).has_value(); }
-  void when_lost(std::function<void(const Id&, bool left)> listener);
-  Watch watch(const Contact& peer, std::function<void()> on_lost);
+  Wires& wires() { return connections_; }
+  bool lost(const Id& peer) const { return connections_.lost_at(peer).has_value(); }
+  /// Calls `listener` whenever a peer is lost. `left` is true if the peer left on purpose.
+  void add_loss_listener(std::function<void(const Id&, bool left)> listener);
+  /// Keeps a call to `peer` in flight, and calls `on_lost` if that call fails.
+  WatchHandle watch(const Contact& peer, std::function<void()> on_lost);
 
-  /// What the handler throws is a refusal.
+  /// Registers the handler of a request type. An exception from the handler refuses the request.
   template <class Request>
   void serve(std::function<void(Request, Buffer, Responder<typename Request::Answer>)> handler) {
-    handlers_[Request::kMethod] = [handler](const Message& request, Done done) {
-      handler(unpack<Request>(request.head), request.body,
+    handlers_[Request::kMethod] = [handler](const Message& request, Callback done) {
+      handler(unpack<Request>(request.header), request.payload,
               Responder<typename Request::Answer>(std::move(done)));
     };
   }
 
+  /// Sends a request with an optional payload, and passes the outcome to `done`.
   template <class Request>
   void call(const Contact& to, const Request& request,
-            std::function<void(Reply<typename Request::Answer>)> done = {}, Buffer body = {},
-            Lane lane = Lane::kControl) {
+            std::function<void(Reply<typename Request::Answer>)> done = {}, Buffer payload = {},
+            TrafficClass traffic_class = TrafficClass::kControl) {
     using Answer = typename Request::Answer;
-    start(to, Request::kMethod, {pack(request), std::move(body)}, lane,
+    start(to, Request::kMethod, {pack(request), std::move(payload)}, traffic_class,
           [done = std::move(done)](Reply<std::string> raw) {
-            Reply<Answer> reply{{}, std::move(raw.body), std::move(raw.failure), raw.lost};
+            Reply<Answer> reply{{}, std::move(raw.payload), std::move(raw.failure), raw.lost};
             try {
-              if (!reply.failure) reply.answer = unpack<Answer>(raw.answer);
+              if (!reply.failure) reply.response = unpack<Answer>(raw.response);
             } catch (const DecodeError& error) {
               reply.failure = error.what();
             }
@@ -88,25 +98,28 @@ class Calls final : Wires::Listener {
   }
 
  private:
-  using Done = std::function<void(Reply<std::string>)>;
-  using Call = PendingCalls<Done>::Call;
+  using Callback = std::function<void(Reply<std::string>)>;
+  using Call = PendingCalls<Callback>::Call;
 
-  void on_message(int wire, Message message) override;
-  void on_cut(int wire, const std::string& why) override;
+  void on_message(int connection, Message message) override;
+  void on_disconnected(int connection, const std::string& reason) override;
   void on_lost(const Id& peer, bool left) override;
 
-  void start(const Contact& to, Method method, Message request, Lane lane, Done done,
-             std::optional<Method> relayed = {});
-  void forward(const Contact& to, Method method, const Message& request, Lane lane, Done done);
-  void dispatch(Method method, const Message& request, const Done& done);
-  void fail_where(const std::function<bool(const Call&)>& chosen, const Reply<std::string>& reply);
-  void hold(const Contact& peer, const std::weak_ptr<std::function<void()>>& on_lost);
+  /// For a request to a relay, `relayed` is the method of the request that is being forwarded.
+  void start(const Contact& to, Method method, Message request, TrafficClass traffic_class,
+             Callback done, std::optional<Method> relayed = {});
+  void forward(const Contact& to, Method method, const Message& request, TrafficClass traffic_class,
+               Callback done);
+  void dispatch(Method method, const Message& request, const Callback& done);
+  void fail_where(const std::function<bool(const Call&)>& predicate,
+                  const Reply<std::string>& reply);
+  void long_poll(const Contact& peer, const std::weak_ptr<std::function<void()>>& on_lost);
 
-  Self& self_;
-  std::map<Method, std::function<void(const Message&, Done)>> handlers_;
+  Self& context_;
+  std::map<Method, std::function<void(const Message&, Callback)>> handlers_;
   std::vector<std::function<void(const Id&, bool)>> loss_listeners_;
-  PendingCalls<Done> calls_;
-  Wires wires_;
+  PendingCalls<Callback> pending_;
+  Wires connections_;
 };
 
 template <class Request>

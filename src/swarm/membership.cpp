@@ -8,11 +8,12 @@
 namespace thinwire::p2p {
 namespace {
 
-constexpr std::size_t kMostMissed = 32;
-constexpr Duration kLongestPause = std::chrono::seconds(30);
+constexpr std::size_t kMaxLostAddresses = 32;
+constexpr Duration kMaxRedialInterval = std::chrono::seconds(30);
 
-// Asks a peer whether it can dial the caller, if that has an address, and for its own.
-struct DialBack {
+// Asks a peer to dial the caller's address, if the caller has one. The response is the receiver's
+// own address.
+struct DialBackRequest {
   static constexpr Method kMethod = Method::kDialBack;
   using Answer = std::string;
   auto fields() { return std::tie(caller); }
@@ -20,16 +21,17 @@ struct DialBack {
   Contact caller;
 };
 
-// One connection that breaks must not make a client of a peer for good, so it has another try.
-void dial_back(Self& self, Calls& calls, const Contact& caller,
+// Retries once after a quick failure, so that one broken connection does not make the caller a
+// client for good.
+void dial_back(Self& context, Calls& rpc, const Contact& caller,
                const std::function<void(std::optional<std::string> failure)>& done,
-               bool again = true) {
-  calls.wires().probe(caller.address, [=, &self, &calls, begun = self.now()](
-                                          const auto& peer, const std::string& why) {
+               bool may_retry = true) {
+  rpc.wires().probe(caller.address, [=, &context, &rpc, started_at = context.now()](
+                                        const auto& peer, const std::string& reason) {
     if (peer == caller.id) return done(std::nullopt);
-    if (!peer && again && self.now() - begun < self.beat)
-      return dial_back(self, calls, caller, done, false);
-    done(peer ? "another peer is there" : why);
+    if (!peer && may_retry && context.now() - started_at < context.heartbeat_interval)
+      return dial_back(context, rpc, caller, done, false);
+    done(peer ? "another peer is there" : reason);
   });
 }
 
@@ -39,133 +41,141 @@ bool on_loopback(const std::string& address) {
 
 }  // namespace
 
-Membership::Membership(Self& self, Calls& calls, Directory& directory, Roster& roster,
+Membership::Membership(Self& context, Calls& rpc, Dht& dht, PeerTable& peer_table,
                        SwarmOptions options, std::string address)
-    : self_(self),
-      calls_(calls),
-      directory_(directory),
-      roster_(roster),
+    : context_(context),
+      rpc_(rpc),
+      dht_(dht),
+      peer_table_(peer_table),
       options_(std::move(options)),
       address_(std::move(address)) {
-  calls.serve<DialBack>([this](const DialBack& asked, const Buffer&, const auto& respond) {
-    if (asked.caller.address.empty()) return respond(address_);
-    dial_back(self_, calls_, asked.caller, [=, this](const std::optional<std::string>& failure) {
+  rpc.serve<DialBackRequest>([this](const DialBackRequest& request, const Buffer&,
+                                    const auto& respond) {
+    if (request.caller.address.empty()) return respond(address_);
+    dial_back(context_, rpc_, request.caller, [=, this](const std::optional<std::string>& failure) {
       failure ? respond.refuse(*failure) : respond(address_);
     });
   });
-  calls.when_lost([this](const Id& id, bool left) {
-    const auto peer = directory_.routing().remove(id);
+  rpc.add_loss_listener([this](const Id& id, bool left) {
+    const auto peer = dht_.routing_table().remove(id);
     if (peer && (!left || std::ranges::count(options_.peers, peer->address) > 0))
-      miss(peer->address);
+      remember_lost(peer->address);
   });
 }
 
-void Membership::join(Joined joined) {
-  joined_ = std::move(joined);
-  deadline_ = self_.now() + options_.timeout;
-  options_.peers.empty() ? enter(std::nullopt, !address_.empty()) : knock();
+void Membership::join(JoinCallback joined) {
+  on_joined_ = std::move(joined);
+  deadline_ = context_.now() + options_.timeout;
+  options_.peers.empty() ? enter_run(std::nullopt, !address_.empty()) : dial_initial_peers();
 }
 
-void Membership::knock() {
-  admitted_ = false;
-  troubles_.clear();
+void Membership::dial_initial_peers() {
+  entry_found_ = false;
+  dial_errors_.clear();
   const std::set<std::string> addresses(options_.peers.begin(), options_.peers.end());
   for (const std::string& address : addresses) {
-    calls_.wires().probe(address, [=, this](const std::optional<Id>& peer, const std::string& why) {
-      if (admitted_) return;
-      if (peer && peer != self_.id()) return check_address({*peer, address});
-      is_entry_ |= peer.has_value();
-      troubles_[address] = why;
-      if (troubles_.size() == addresses.size()) on_no_answer();
-    });
+    rpc_.wires().probe(address,
+                       [=, this](const std::optional<Id>& peer, const std::string& reason) {
+                         if (entry_found_) return;
+                         if (peer && peer != context_.id()) return check_address({*peer, address});
+                         is_initial_peer_ |= peer.has_value();
+                         dial_errors_[address] = reason;
+                         if (dial_errors_.size() == addresses.size()) on_all_dials_failed();
+                       });
   }
 }
 
-void Membership::on_no_answer() {
-  if (is_entry_) return enter(std::nullopt, /*reachable=*/true);
-  std::vector<std::string> accounts;
-  bool refused = true;
-  for (const auto& [address, why] : troubles_) {
-    accounts.push_back(cat(address, " (", why, ")"));
-    refused &= why.starts_with(Network::kRefused);
+void Membership::on_all_dials_failed() {
+  if (is_initial_peer_) return enter_run(std::nullopt, /*reachable=*/true);
+  std::vector<std::string> errors;
+  bool all_refused = true;
+  for (const auto& [address, reason] : dial_errors_) {
+    errors.push_back(cat(address, " (", reason, ")"));
+    all_refused &= reason.starts_with(Network::kRefused);
   }
-  const std::string message = cat("cannot join through ", thinwire::join(accounts));
-  if (refused) return finish(std::make_exception_ptr(Error(message)));
-  if (self_.now() >= deadline_) return finish(std::make_exception_ptr(TimeoutError(message)));
-  self_.after(self_.tick, [this] { knock(); });
+  const std::string message = cat("cannot join through ", thinwire::join(errors));
+  if (all_refused) return finish(std::make_exception_ptr(Error(message)));
+  if (context_.now() >= deadline_) return finish(std::make_exception_ptr(TimeoutError(message)));
+  context_.post_after(context_.tick, [this] { dial_initial_peers(); });
 }
 
 void Membership::check_address(const Contact& entry) {
-  admitted_ = true;
-  calls_.call(entry, DialBack{{self_.id(), address_}}, [=, this](const ReplyTo<DialBack>& reply) {
-    if (reply.lost) {
-      troubles_ = {{entry.address, *reply.failure}};
-      return on_no_answer();
-    }
-    if (!reply.failure) {
-      // Loopback is of no use to the rest of a run that reaches beyond this machine.
-      const bool beyond = on_loopback(entry.address) && !on_loopback(reply.answer);
-      const bool hidden = beyond && !options_.listen && !options_.kind && on_loopback(address_);
-      return enter(Contact{entry.id, beyond ? reply.answer : entry.address},
-                   !address_.empty() && !hidden);
-    }
-    if (!options_.kind) return enter(entry, /*reachable=*/false);
-    finish(std::make_exception_ptr(
-        Error(cat(entry.name(), " cannot dial this peer at ", address_, " (", *reply.failure,
-                  "). Announce an address that it can reach, or join as a client"))));
-  });
+  entry_found_ = true;
+  rpc_.call(
+      entry, DialBackRequest{{context_.id(), address_}},
+      [=, this](const ReplyTo<DialBackRequest>& reply) {
+        if (reply.lost) {
+          dial_errors_ = {{entry.address, *reply.failure}};
+          return on_all_dials_failed();
+        }
+        if (!reply.failure) {
+          // If the run extends beyond this machine, its other peers cannot dial a loopback address.
+          const bool run_is_remote = on_loopback(entry.address) && !on_loopback(reply.response);
+          const bool only_on_loopback =
+              run_is_remote && !options_.listen && !options_.kind && on_loopback(address_);
+          return enter_run(Contact{entry.id, run_is_remote ? reply.response : entry.address},
+                           !address_.empty() && !only_on_loopback);
+        }
+        if (!options_.kind) return enter_run(entry, /*reachable=*/false);
+        finish(std::make_exception_ptr(
+            Error(cat(entry.name(), " cannot dial this peer at ", address_, " (", *reply.failure,
+                      "). Announce an address that it can reach, or join as a client"))));
+      });
 }
 
-void Membership::enter(const std::optional<Contact>& entry, bool reachable) {
-  admitted_ = true;
-  roster_.card.kind = options_.kind.value_or(reachable ? PeerKind::kFull : PeerKind::kClient);
-  if (reachable) self_.contact.address = address_;
-  if (entry) directory_.routing().add(*entry);
-  if (roster_.card.kind == PeerKind::kClient) find_relay(entry);
-  // The others may have begun a run of their own, or may do so later.
+void Membership::enter_run(const std::optional<Contact>& entry, bool reachable) {
+  entry_found_ = true;
+  peer_table_.own_record.kind =
+      options_.kind.value_or(reachable ? PeerKind::kFull : PeerKind::kClient);
+  if (reachable) context_.contact.address = address_;
+  if (entry) dht_.routing_table().add(*entry);
+  if (peer_table_.own_record.kind == PeerKind::kClient) find_relay(entry);
+  // The other initial peers may have started a separate run, or may do so later.
   for (const std::string& address : options_.peers) {
-    if (!entry || address != entry->address) miss(address);
+    if (!entry || address != entry->address) remember_lost(address);
   }
-  self_.every(self_.tick, [this] { seek_missed(); });
-  directory_.explore([this] { roster_.start([this] { finish(nullptr); }); });
+  context_.post_every(context_.tick, [this] { redial_lost(); });
+  dht_.refresh([this] { peer_table_.start([this] { finish(nullptr); }); });
 }
 
 void Membership::finish(const std::exception_ptr& error) {
-  if (joined_) std::exchange(joined_, {})(error);
+  if (on_joined_) std::exchange(on_joined_, {})(error);
 }
 
-void Membership::miss(const std::string& address) {
-  missed_.emplace(address, Missed{self_.now(), self_.now() + self_.tick});
-  if (missed_.size() <= kMostMissed + options_.peers.size()) return;
-  missed_.erase(std::ranges::min_element(missed_, {}, [this](const auto& entry) {
+void Membership::remember_lost(const std::string& address) {
+  lost_addresses_.emplace(address, LostAddress{context_.now(), context_.now() + context_.tick});
+  if (lost_addresses_.size() <= kMaxLostAddresses + options_.peers.size()) return;
+  lost_addresses_.erase(std::ranges::min_element(lost_addresses_, {}, [this](const auto& entry) {
     return std::pair(std::ranges::count(options_.peers, entry.first), entry.second.since);
   }));
 }
 
-void Membership::seek_missed() {
-  if (roster_.card.kind == PeerKind::kClient && !relay_) find_relay();
-  for (auto& [address, missed] : missed_) {
-    if (self_.now() < missed.next_try) continue;
-    const Duration pause = std::min((self_.now() - missed.since) / 4, kLongestPause);
-    missed.next_try = self_.now() + std::max(pause, self_.beat);
-    calls_.wires().probe(address, [this, at = address](const std::optional<Id>& peer, const auto&) {
-      if (!peer || missed_.erase(at) == 0 || peer == self_.id()) return;
-      directory_.routing().add({*peer, at});
-      directory_.explore([this] { roster_.announce(); });
-    });
+void Membership::redial_lost() {
+  if (peer_table_.own_record.kind == PeerKind::kClient && !relay_watch_) find_relay();
+  for (auto& [address, lost] : lost_addresses_) {
+    if (context_.now() < lost.next_try) continue;
+    const Duration backoff = std::min((context_.now() - lost.since) / 4, kMaxRedialInterval);
+    lost.next_try = context_.now() + std::max(backoff, context_.heartbeat_interval);
+    rpc_.wires().probe(address,
+                       [this, dialled = address](const std::optional<Id>& peer, const auto&) {
+                         if (!peer || lost_addresses_.erase(dialled) == 0 || peer == context_.id())
+                           return;
+                         dht_.routing_table().add({*peer, dialled});
+                         dht_.refresh([this] { peer_table_.publish_soon(); });
+                       });
   }
 }
 
-// Watching it also keeps the way back through a NAT open.
+// Watching the relay also keeps the connection through a NAT open.
 void Membership::find_relay(std::optional<Contact> relay) {
   if (!relay) {
-    const std::vector<Contact> near = directory_.routing().nearest(self_.id(), 1);
-    if (near.empty()) return;
-    relay = near.front();
+    const std::vector<Contact> nearest = dht_.routing_table().nearest(context_.id(), 1);
+    if (nearest.empty()) return;
+    relay = nearest.front();
   }
-  self_.contact = {self_.id(), relay->address, relay->id};
-  relay_ = calls_.watch(*relay, [this] { relay_.reset(); });
-  roster_.announce();
+  context_.contact = {context_.id(), relay->address, relay->id};
+  relay_watch_ = rpc_.watch(*relay, [this] { relay_watch_.reset(); });
+  peer_table_.publish_soon();
 }
 
 }  // namespace thinwire::p2p

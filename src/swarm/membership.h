@@ -1,53 +1,58 @@
 #pragma once
 
-#include "swarm/roster.h"
+// Joining a run through its initial peers, and reconnecting after failures.
+
+#include "swarm/peer_table.h"
 #include "thinwire/swarm/swarm.h"
 
 namespace thinwire::p2p {
 
-/// Gets a peer into the run and keeps it there. It goes on dialling those that were lost, which is
-/// how the sides of a partition find each other again.
+/// Joins the run, decides whether this peer is a full peer or a client, and finds a client's relay.
+/// Lost peers are redialled with backoff, which reunites the sides of a network partition.
 class Membership {
  public:
-  using Joined = std::function<void(const std::exception_ptr& error)>;
+  using JoinCallback = std::function<void(const std::exception_ptr& error)>;
 
-  /// `address` is where this peer believes that it can be dialled.
-  Membership(Self& self, Calls& calls, Directory& directory, Roster& roster, SwarmOptions options,
+  /// `address` is where this peer expects others to dial it, or empty if it does not listen.
+  Membership(Self& context, Calls& rpc, Dht& dht, PeerTable& peer_table, SwarmOptions options,
              std::string address);
 
-  void join(Joined joined);
+  /// Calls `joined` once, with null on success.
+  void join(JoinCallback joined);
 
  private:
-  struct Missed {
+  struct LostAddress {
     Duration since;
     Duration next_try;
   };
 
-  void knock();
-  void on_no_answer();
+  void dial_initial_peers();
+  void on_all_dials_failed();
+  /// Asks `entry`, the first initial peer that answered, to dial this peer back.
   void check_address(const Contact& entry);
-  void enter(const std::optional<Contact>& entry, bool reachable);
+  void enter_run(const std::optional<Contact>& entry, bool reachable);
   void finish(const std::exception_ptr& error);
 
-  void miss(const std::string& address);
-  void seek_missed();
+  void remember_lost(const std::string& address);
+  void redial_lost();
   void find_relay(std::optional<Contact> relay = {});
 
-  Self& self_;
-  Calls& calls_;
-  Directory& directory_;
-  Roster& roster_;
+  Self& context_;
+  Calls& rpc_;
+  Dht& dht_;
+  PeerTable& peer_table_;
   const SwarmOptions options_;
   const std::string address_;
 
-  Joined joined_;
+  JoinCallback on_joined_;
   Duration deadline_{};
-  std::map<std::string, std::string> troubles_;  // By address, in this turn of knocking.
-  bool admitted_ = false;
-  bool is_entry_ = false;  // It is among its own initial peers.
+  /// The errors of the current attempt to join, by address.
+  std::map<std::string, std::string> dial_errors_;
+  bool entry_found_ = false;      ///< Whether this attempt has reached another peer.
+  bool is_initial_peer_ = false;  ///< Whether this peer is on its own list of initial peers.
 
-  std::map<std::string, Missed> missed_;
-  Calls::Watch relay_;
+  std::map<std::string, LostAddress> lost_addresses_;
+  Calls::WatchHandle relay_watch_;
 };
 
 }  // namespace thinwire::p2p

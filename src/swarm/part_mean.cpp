@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "codec/envelope.h"
-#include "swarm/plan.h"
+#include "swarm/round_plan.h"
 #include "transport/rpc_service.h"
 
 namespace thinwire::p2p {
@@ -19,10 +19,10 @@ PartMean::PartMean(const std::vector<Term>& terms, bool for_differences) {
         count_of(shape) > kMaxPartValues)
       throw DecodeError("its senders' tensors do not match");
     if (codec.low_rank() != nullptr) {
-      const TensorView expanded = scratch(wide(dtype));
+      const TensorView expanded = allocate_scratch(wide(dtype));
       decode(term.bytes.bytes(), expanded);
       terms_.push_back(Operand::dense(expanded));
-    } else {  // TLS has vouched for the payload, so its checksum would be a pass for nothing.
+    } else {  // TLS has authenticated the payload, so its checksum is not verified.
       const std::byte* const payload = term.bytes.bytes().last(envelope.payload_size).data();
       terms_.push_back(
           Operand::encoded(codecs_.emplace_back(codec), dtype, count_of(shape), payload, {seed}));
@@ -31,13 +31,14 @@ PartMean::PartMean(const std::vector<Term>& terms, bool for_differences) {
   }
 
   std::vector<Operand> inputs = terms_;
-  const bool even = std::ranges::count(terms, terms[0].weight, &Term::weight) == std::ssize(terms);
-  for (std::size_t i = 0; !even && i < terms.size(); ++i)
+  const bool equal_weights =
+      std::ranges::count(terms, terms[0].weight, &Term::weight) == std::ssize(terms);
+  for (std::size_t i = 0; !equal_weights && i < terms.size(); ++i)
     inputs[i].weight = terms[i].weight / total;
   const DType dtype = for_differences ? wide(dtype_) : dtype_;
-  mean_ = sum(inputs, even ? static_cast<int>(inputs.size()) : 1, dtype);
+  mean_ = sum(inputs, equal_weights ? static_cast<int>(inputs.size()) : 1, dtype);
   if (all_finite(*mean_)) return;
-  // Values whose sum overflows still have a mean.
+  // The sum may have overflowed although the mean fits, so retry with each term scaled first.
   for (std::size_t i = 0; i < terms.size(); ++i) inputs[i].weight = terms[i].weight / total;
   mean_ = sum(inputs, 1, dtype);
   if (!all_finite(*mean_)) throw DecodeError("the mean is not finite");
@@ -54,17 +55,17 @@ Buffer PartMean::difference(std::size_t term, const Codec& codec, std::uint64_t 
   const TensorView values = sum(inputs, 1, dtype_);
   if (!all_finite(values)) throw DecodeError("a difference overflows its dtype");
   Buffer bytes = encoded(values, codec, seed);
-  memory_.pop_back();
+  buffers_.pop_back();
   return bytes;
 }
 
-TensorView PartMean::scratch(DType dtype) {
-  return {memory_.emplace_back(Service::allocate(count_of(shape_) * item_size(dtype))).data(),
+TensorView PartMean::allocate_scratch(DType dtype) {
+  return {buffers_.emplace_back(RpcService::allocate(count_of(shape_) * item_size(dtype))).data(),
           dtype, shape_};
 }
 
 TensorView PartMean::sum(std::span<const Operand> inputs, int divisor, DType dtype) {
-  TensorView out = scratch(dtype);
+  TensorView out = allocate_scratch(dtype);
   run({.count = out.count(), .inputs = inputs, .divisor = divisor, .decoded = Operand::dense(out)});
   return out;
 }

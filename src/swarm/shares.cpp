@@ -11,14 +11,14 @@ double sum_of(const std::vector<double>& values) {
   return std::accumulate(values.begin(), values.end(), 0.0);
 }
 
-std::vector<double> known_speeds(const std::vector<std::optional<double>>& bandwidths) {
+std::vector<double> relative_speeds(const std::vector<std::optional<double>>& bandwidths) {
   std::vector<double> positive;
   for (const auto& bandwidth : bandwidths) {
     if (bandwidth && !(std::isfinite(*bandwidth) && *bandwidth >= 0))
       throw std::invalid_argument("a bandwidth must be finite and not negative");
     if (bandwidth > 0.0) positive.push_back(*bandwidth);
   }
-  // As fractions of the fastest, so that no sum overflows.
+  // Speeds are scaled to fractions of the fastest, so that no sum overflows.
   const double fastest = positive.empty() ? 1 : std::ranges::max(positive);
   for (double& speed : positive) speed /= fastest;
   const double mean =
@@ -31,18 +31,20 @@ std::vector<double> known_speeds(const std::vector<std::optional<double>>& bandw
   return speeds;
 }
 
-// A member that reduces the fraction f takes (1 + (members - 2) f) / speed. All that reduce any
-// should take the same time, and one that would take longer with nothing gets nothing.
+// A member that reduces the fraction f needs the time (1 + (members - 2) f) / speed. The optimum
+// gives all reducers the same time. A member that exceeds that time even with f = 0 reduces
+// nothing. The result is proportional to the fractions.
 std::vector<double> unscaled_fractions(std::vector<double> speeds) {
-  const double others = static_cast<double>(speeds.size()) - 2;
+  const double extra_transfers = static_cast<double>(speeds.size()) - 2;
   std::vector<double> fastest = speeds;
   std::ranges::sort(fastest, std::greater());
   const auto time = [&] {
-    return (others + static_cast<double>(fastest.size())) / sum_of(fastest);
+    return (extra_transfers + static_cast<double>(fastest.size())) / sum_of(fastest);
   };
-  while (others > 0 && time() * fastest.back() < 1) fastest.pop_back();
-  const double common = time();
-  for (double& speed : speeds) speed = others > 0 ? std::max(common * speed - 1, 0.0) : speed > 0;
+  while (extra_transfers > 0 && time() * fastest.back() < 1) fastest.pop_back();
+  const double common_time = time();
+  for (double& speed : speeds)
+    speed = extra_transfers > 0 ? std::max(common_time * speed - 1, 0.0) : speed > 0;
   return speeds;
 }
 
@@ -50,19 +52,20 @@ std::vector<double> unscaled_fractions(std::vector<double> speeds) {
 
 std::vector<std::size_t> balance_shares(std::size_t count,
                                         const std::vector<std::optional<double>>& bandwidths) {
-  const std::vector<double> weights = unscaled_fractions(known_speeds(bandwidths));
+  const std::vector<double> weights = unscaled_fractions(relative_speeds(bandwidths));
   const auto values = static_cast<double>(count);
   const double total = sum_of(weights);
   std::vector<std::size_t> shares;
-  std::size_t left = count;
+  std::size_t remaining = count;
   for (const double weight : weights)
-    left -= shares.emplace_back(std::min(static_cast<std::size_t>(values * weight / total), left));
-  for (; left > 0; --left) {
+    remaining -=
+        shares.emplace_back(std::min(static_cast<std::size_t>(values * weight / total), remaining));
+  for (; remaining > 0; --remaining) {
     std::size_t best = 0;
-    const auto claim = [&](std::size_t i) {
+    const auto priority = [&](std::size_t i) {
       return weights[i] / static_cast<double>(shares[i] + 1);
     };
-    for (std::size_t i = 1; i < shares.size(); ++i) best = claim(i) > claim(best) ? i : best;
+    for (std::size_t i = 1; i < shares.size(); ++i) best = priority(i) > priority(best) ? i : best;
     ++shares[best];
   }
   return shares;
@@ -70,15 +73,15 @@ std::vector<std::size_t> balance_shares(std::size_t count,
 
 namespace {
 
-// A measurement is rough, so only one far below the best tells of a slower link.
-std::vector<std::optional<double>> bandwidths_of(const Party& party) {
+// Measurements are noisy, so those within a factor of 2 of the best count as equal to the best.
+std::vector<std::optional<double>> bandwidths_of(const RoundGroup& group) {
   double best = 0;
-  for (const Member& member : party.members) {
+  for (const Member& member : group.members) {
     if (member.can_reduce() && member.bandwidth.measured)
       best = std::max(best, member.bandwidth.bytes_per_second.value_or(0));
   }
   std::vector<std::optional<double>> bandwidths;
-  for (const Member& member : party.members) {
+  for (const Member& member : group.members) {
     const auto& [speed, measured] = member.bandwidth;
     bandwidths.push_back(!member.can_reduce() ? 0.0 : measured && speed > best / 2 ? best : speed);
   }
@@ -87,22 +90,23 @@ std::vector<std::optional<double>> bandwidths_of(const Party& party) {
 
 }  // namespace
 
-std::vector<std::size_t> owners_of(const std::vector<std::size_t>& counts, const Party& party) {
+std::vector<std::size_t> assign_reducers(const std::vector<std::size_t>& counts,
+                                         const RoundGroup& group) {
   const std::size_t total = std::accumulate(counts.begin(), counts.end(), std::size_t{0});
-  std::vector<std::size_t> left = balance_shares(total, bandwidths_of(party));
-  std::vector<std::size_t> owners;
+  std::vector<std::size_t> remaining = balance_shares(total, bandwidths_of(group));
+  std::vector<std::size_t> reducers;
   std::size_t member = 0;
   for (std::size_t count : counts) {
-    std::size_t& owner = owners.emplace_back();
-    for (std::size_t most = 0; count > 0; member += left[member] == 0 ? 1 : 0) {
-      const std::size_t overlap = std::min(count, left[member]);
-      if (overlap > most) owner = member;
-      most = std::max(most, overlap);
+    std::size_t& reducer = reducers.emplace_back();
+    for (std::size_t max_overlap = 0; count > 0; member += remaining[member] == 0 ? 1 : 0) {
+      const std::size_t overlap = std::min(count, remaining[member]);
+      if (overlap > max_overlap) reducer = member;
+      max_overlap = std::max(max_overlap, overlap);
       count -= overlap;
-      left[member] -= overlap;
+      remaining[member] -= overlap;
     }
   }
-  return owners;
+  return reducers;
 }
 
 }  // namespace thinwire::p2p

@@ -1,16 +1,19 @@
 #pragma once
 
-#include "swarm/lobby.h"
+// Load balancing: how much of a round's values each member reduces.
+
+#include "swarm/matchmaker.h"
 
 namespace thinwire::p2p {
 
-/// How many of `count` values each member is to reduce, so that the slowest is done soonest. An
-/// unknown bandwidth counts as the mean of the others.
+/// Returns how many of `count` values each member reduces, such that the slowest member finishes as
+/// early as possible. An unknown bandwidth counts as the mean of the known, positive bandwidths.
 std::vector<std::size_t> balance_shares(std::size_t count,
                                         const std::vector<std::optional<double>>& bandwidths);
 
-/// For each part, of so many values, the member that is to reduce it. The parts lie end to end,
-/// and one that straddles two shares goes to the larger side.
-std::vector<std::size_t> owners_of(const std::vector<std::size_t>& counts, const Party& party);
+/// Returns the index of the member that reduces each part, given each part's number of values. The
+/// parts are laid end to end, and a part that spans several shares goes to the largest overlap.
+std::vector<std::size_t> assign_reducers(const std::vector<std::size_t>& counts,
+                                         const RoundGroup& group);
 
 }  // namespace thinwire::p2p

@@ -1,4 +1,5 @@
-// The way from the caller's threads to the node on the event loop, and back.
+// Implements `Swarm`: it posts calls from any thread to the `Node` on the event loop, and returns
+// the results through futures.
 
 #include "thinwire/swarm/swarm.h"
 
@@ -15,12 +16,14 @@ namespace thinwire {
 
 using p2p::Node;
 
+// The state shared between the callers' threads and the event loop.
 struct Swarm::State : std::enable_shared_from_this<State> {
   template <class Result>
   using Finish = std::function<void(Result, const std::exception_ptr&)>;
 
-  struct Key {
-    p2p::Memory memory;
+  // `busy` is true while a round under the key is running.
+  struct KeyEntry {
+    p2p::KeyState key_state;
     bool busy = false;
   };
 
@@ -29,54 +32,55 @@ struct Swarm::State : std::enable_shared_from_this<State> {
     return std::unique_lock(mutex);
   }
 
-  // With the lock held. Tasks may point at the state, which outlasts them all by closing.
+  // Requires the lock. Tasks may point to the state: closing waits for them before it is destroyed.
   void post_locked(std::function<void(Node&)> task) {
     require(!closed, "the swarm is closed");
     loop->post([this, task = std::move(task)] { task(*node); });
   }
 
   void post(std::function<void(Node&)> task) {
-    const auto held = lock();
+    const auto guard = lock();
     post_locked(std::move(task));
   }
 
-  // For those who cannot know whether it is still there.
-  static void try_to_post(const std::weak_ptr<State>& weak, std::function<void(Node&)> task) {
+  // For callbacks that may outlive the swarm. Does nothing if the swarm is closed or destroyed.
+  static void post_if_open(const std::weak_ptr<State>& weak, std::function<void(Node&)> task) {
     const auto state = weak.lock();
     if (!state) return;
-    const auto held = state->lock();
+    const auto guard = state->lock();
     if (!state->closed) state->post_locked(std::move(task));
   }
 
-  // `start(node, number, finish)` runs on the loop.
+  // Runs `start(node, op_id, finish)` on the event loop. Calling `finish` completes the result.
   template <class Result, class Start>
   Pending<Result> submit(Start start) {
     const Promise promise;
     const auto result = std::make_shared<Result>();
-    const auto held = lock();
-    const std::uint64_t number = count++;
+    const auto guard = lock();
+    const std::uint64_t op_id = next_op_id++;
     const Finish<Result> finish = [=, this](Result value, const std::exception_ptr& error) {
       *result = std::move(value);
-      unfinished.erase(number);
+      unfinished.erase(op_id);
       promise.finish(error);
     };
-    post_locked([=, this](Node& on) {
-      unfinished.emplace(number, promise);
-      start(on, number, finish);
+    post_locked([=, this](Node& target) {
+      unfinished.emplace(op_id, promise);
+      start(target, op_id, finish);
     });
-    return {promise.future(), result, [number, weak = weak_from_this()] {
-              try_to_post(weak, [number](Node& on) { on.cancel(number, "it was cancelled"); });
+    return {promise.future(), result, [op_id, weak = weak_from_this()] {
+              post_if_open(weak,
+                           [op_id](Node& target) { target.cancel(op_id, "it was cancelled"); });
             }};
   }
 
-  // With the lock held.
-  Key& key(const std::string& name) {
+  // Requires the lock, as does `idle_key`.
+  KeyEntry& key(const std::string& name) {
     auto found = keys.find(name);
-    if (found == keys.end()) found = keys.emplace(name, Key{{Streams(seed).mark()}}).first;
+    if (found == keys.end()) found = keys.emplace(name, KeyEntry{{Streams(seed).mark()}}).first;
     return found->second;
   }
 
-  Key& idle_key(const std::string& name) {
+  KeyEntry& idle_key(const std::string& name) {
     if (key(name).busy) {
       throw std::invalid_argument(cat("a round with the key '", printable(name),
                                       "' is running: wait for it, or use another key"));
@@ -92,10 +96,10 @@ struct Swarm::State : std::enable_shared_from_this<State> {
 
   std::mutex mutex;
   std::optional<Future> closed;
-  std::uint64_t count = 0;
-  std::map<std::string, Key> keys;
+  std::uint64_t next_op_id = 0;
+  std::map<std::string, KeyEntry> keys;
 
-  // Only for the loop.
+  // Only the event loop's thread uses these two.
   std::unique_ptr<Node> node;
   std::map<std::uint64_t, Promise> unfinished;
 };
@@ -114,8 +118,8 @@ Swarm::Swarm(Uplink uplink, const SwarmOptions& options)
   state_->address = uplink.address;
   state_->seed = uplink.seed;
   state_->loop->post(
-      [state = state_.get(), options, given = std::make_shared<Uplink>(std::move(uplink))] {
-        state->node = std::make_unique<Node>(std::move(*given), options);
+      [state = state_.get(), options, shared_uplink = std::make_shared<Uplink>(std::move(uplink))] {
+        state->node = std::make_unique<Node>(std::move(*shared_uplink), options);
       });
   joined_ =
       state_->submit<PeerKind>([](Node& node, auto, const auto& finish) { node.join(finish); });
@@ -126,7 +130,7 @@ Swarm::~Swarm() {
   try {
     close();
   } catch (const std::exception&) {
-    // In a forked child: the thread and the sockets are the parent's, and must be left alone.
+    // This is a forked child. The thread and the sockets belong to the parent, so leak them.
     [[maybe_unused]] const auto* leaked = new std::shared_ptr(std::move(state_));
   }
 }
@@ -141,13 +145,13 @@ void Swarm::await(const Future& future) const {
 
 void Swarm::close() {
   State* const state = state_.get();
-  if (const auto held = state->lock(); !state->closed) {
+  if (const auto guard = state->lock(); !state->closed) {
     const Promise promise;
     state->post_locked([=](Node& node) {
       node.leave([=] {
         state->node.reset();
         const auto error = std::make_exception_ptr(Error("the swarm was closed"));
-        for (const auto& [number, other] : state->unfinished) other.finish(error);
+        for (const auto& [op_id, pending] : state->unfinished) pending.finish(error);
         promise.finish();
       });
     });
@@ -172,22 +176,22 @@ Pending<RoundReport> Swarm::average_async(const std::vector<Part>& tensors,
   const PeerKind kind = wait(joined_);
   require(kind == PeerKind::kFull || kind == PeerKind::kClient,
           "only a full peer or a client has tensors to average");
-  const auto plan = std::make_shared<const p2p::Plan>(tensors, options);
-  RoundOptions settled = options;
-  settled.reply_codec.reset();  // A policy belongs to the caller's thread.
+  const auto plan = std::make_shared<const p2p::RoundPlan>(tensors, options);
+  RoundOptions loop_options = options;
+  loop_options.reply_codec.reset();  // A policy may be used only on the caller's thread.
 
   State* const state = state_.get();
-  auto held = state->lock();
-  State::Key& key = state->idle_key(options.key);
+  auto guard = state->lock();
+  State::KeyEntry& key = state->idle_key(options.key);
   key.busy = !state->closed;
-  const p2p::Memory memory = key.memory;
-  held.unlock();
-  return state->submit<RoundReport>([=, &key](Node& node, auto number, const auto& finish) {
-    node.average(number, plan, settled, memory,
-                 [=, &key](RoundReport report, const p2p::Memory& after, const auto& error) {
+  const p2p::KeyState key_state = key.key_state;
+  guard.unlock();
+  return state->submit<RoundReport>([=, &key](Node& node, auto op_id, const auto& finish) {
+    node.average(op_id, plan, loop_options, key_state,
+                 [=, &key](RoundReport report, const p2p::KeyState& new_state, const auto& error) {
                    {
-                     const auto locked = state->lock();
-                     key = {error ? memory : after};
+                     const auto guard = state->lock();
+                     key = {error ? key_state : new_state};
                    }
                    finish(std::move(report), error);
                  });
@@ -195,18 +199,18 @@ Pending<RoundReport> Swarm::average_async(const std::vector<Part>& tensors,
 }
 
 StateDict Swarm::state_dict(const std::string& key) const {
-  auto held = state_->lock();
-  const Streams::Mark mark = state_->key(key).memory.codec_state;
-  held.unlock();
+  auto guard = state_->lock();
+  const Streams::Mark mark = state_->key(key).key_state.codec_state;
+  guard.unlock();
   return mark.state_dict();
 }
 
 void Swarm::load_state_dict(const StateDict& state, const std::string& key) {
   Streams streams;
-  // With its own seed, as many peers may start from one checkpoint.
+  // The peer keeps its own seed, because many peers may start from one checkpoint.
   streams.load_state_dict({state_->seed, state.streams});
-  const auto held = state_->lock();
-  state_->idle_key(key).memory.codec_state = streams.mark();
+  const auto guard = state_->lock();
+  state_->idle_key(key).key_state.codec_state = streams.mark();
 }
 
 void Swarm::offer_state(const std::string& key, SnapshotSource source) {
@@ -214,15 +218,15 @@ void Swarm::offer_state(const std::string& key, SnapshotSource source) {
   const auto from_any_thread = [weak = std::weak_ptr(state_),
                                 source = std::move(source)](const DeliverSnapshot& deliver) {
     source([=](const std::optional<Snapshot>& snapshot, const std::string& why_not) {
-      State::try_to_post(weak, [=](Node&) { deliver(snapshot, why_not); });
+      State::post_if_open(weak, [=](Node&) { deliver(snapshot, why_not); });
     });
   };
   state_->post([=](Node& node) { node.offer(key, from_any_thread); });
 }
 
 Pending<Download> Swarm::download_state(const DownloadOptions& options) {
-  return state_->submit<Download>([options](Node& node, auto number, const auto& finish) {
-    node.download(number, options, finish);
+  return state_->submit<Download>([options](Node& node, auto op_id, const auto& finish) {
+    node.download(op_id, options, finish);
   });
 }
 
@@ -250,10 +254,10 @@ Pending<SwarmStats> Swarm::stats() {
 
 namespace {
 
-// Apart from the keys that the swarm uses itself.
-p2p::Id users_key(const std::string& key) { return p2p::id_of_key("record " + key); }
+// The prefix keeps users' keys apart from the swarm's own.
+p2p::Id user_key(const std::string& key) { return p2p::id_of_key("record " + key); }
 
-std::exception_ptr error_of(const p2p::Directory::Result& result) {
+std::exception_ptr error_of(const p2p::Dht::Result& result) {
   if (!result.nearest.empty()) return nullptr;
   return std::make_exception_ptr(Error("no peer that keeps the directory can be reached"));
 }
@@ -266,15 +270,15 @@ Pending<bool> Swarm::put(const std::string& key, std::string value, Duration lif
   require(value.size() <= kMaxValue && lifetime > Duration() && lifetime <= kLongestLifetime,
           cat("a record has at most ", kMaxValue, " bytes, and lives for up to a day"));
   return state_->submit<bool>([=, value = std::move(value)](Node& node, auto, const auto& finish) {
-    p2p::Directory& directory = node.directory();
-    directory.look_up({users_key(key), directory.make_record(subkey, value, lifetime)},
-                      [finish](const auto& result) { finish(!result.refused, error_of(result)); });
+    p2p::Dht& dht = node.dht();
+    dht.look_up({user_key(key), dht.make_record(subkey, value, lifetime)},
+                [finish](const auto& result) { finish(!result.refused, error_of(result)); });
   });
 }
 
 Pending<Listing> Swarm::get(const std::string& key) {
   return state_->submit<Listing>([key](Node& node, auto, const auto& finish) {
-    node.directory().look_up({.key = users_key(key), .read = true}, [finish](const auto& result) {
+    node.dht().look_up({.key = user_key(key), .read = true}, [finish](const auto& result) {
       Listing listing{.hops = result.hops, .calls = result.calls};
       for (const p2p::Record& record : result.records) listing.values[record.subkey] = record.value;
       finish(std::move(listing), error_of(result));

@@ -1,4 +1,4 @@
-// The swarm's directory, up to hundreds of peers that come and go.
+// The swarm's directory (its DHT), with up to hundreds of peers that join and fail.
 
 #include <gmock/gmock.h>
 
@@ -32,7 +32,7 @@ TEST(Directory, KeepsEachSubkeyUntilItExpires) {
   EXPECT_THAT(get(7), IsEmpty());
 }
 
-TEST(Directory, OutlivesEveryPeerThatFirstHadARecord) {
+TEST(Directory, KeepsARecordAfterAllItsFirstReplicasDie) {
   SimulatedSwarm swarm(8);
   swarm.wait(swarm.peers[0].put("key", "value", 1h));
   for (int old = 0; old < 24; ++old) {
@@ -43,7 +43,7 @@ TEST(Directory, OutlivesEveryPeerThatFirstHadARecord) {
   EXPECT_THAT(swarm.wait(swarm.peers.back().get("key")).values, ElementsAre(Pair("", "value")));
 }
 
-TEST(Directory, IsNotHeldUpByAFrozenPeer) {
+TEST(Directory, IsNotDelayedByAFrozenPeer) {
   SimulatedSwarm swarm(5);
   swarm.wait(swarm.peers[0].put("key", "value", 1h));
   swarm.loop->run_for(5s);
@@ -53,7 +53,7 @@ TEST(Directory, IsNotHeldUpByAFrozenPeer) {
   EXPECT_LT(swarm.seconds_since(start), 0.5);
 }
 
-TEST(Directory, JoinsPeersThatAllHaveOneListOfAddresses) {
+TEST(Directory, JoinsPeersThatShareOneListOfAddresses) {
   SimulatedSwarm swarm;
   const std::vector<std::string> list{"host0:1", "host1:1", "host2:1", "nowhere:1"};
   for (int i = 0; i < 3; ++i) swarm.add({.peers = list});
@@ -62,7 +62,7 @@ TEST(Directory, JoinsPeersThatAllHaveOneListOfAddresses) {
                   "nowhere:1");
 }
 
-TEST(Directory, LookupsGrowAsTheLogarithm) {
+TEST(Directory, LookupCostGrowsLogarithmically) {
   SimulatedSwarm swarm(1);
   std::mt19937 engine(0);
   std::vector<double> calls;
@@ -85,12 +85,12 @@ TEST(Directory, LookupsGrowAsTheLogarithm) {
   EXPECT_GT(calls[2], calls[0]);
 }
 
-TEST(Directory, CarriesAveragingAmong256PeersWithChurn) {
+TEST(Directory, SupportsAveragingAmong256PeersWithChurn) {
   constexpr HostModel kLink{.latency = 10ms, .bytes_per_second = 12e6};
-  // Peers join in waves, because every simulated second costs the heartbeats of all of them.
+  // Peers join in batches, because each simulated second costs the heartbeats of all peers.
   SimulatedSwarm swarm(1, kLink, 7);
   while (swarm.peers.size() < 256) {
-    swarm.begin_to_add({}, kLink);
+    swarm.start_joining({}, kLink);
     if (swarm.peers.size() % 16 == 0) swarm.await_joins();
   }
   swarm.wait(swarm.peers[0].put("key", "value", 1h));
@@ -105,7 +105,7 @@ TEST(Directory, CarriesAveragingAmong256PeersWithChurn) {
     swarm.inputs = swarm.data;
     std::map<std::size_t, SimulatedSwarm::Round> running;
     for (const std::size_t peer : alive) running.emplace(peer, swarm.start(peer, options));
-    for (int i = 0; i < 8; ++i) {  // The very first peer is among them.
+    for (int i = 0; i < 8; ++i) {  // The victims include the peer that started the run.
       swarm.loop->run_for(engine() % 40 * 1ms);
       const auto victim = alive.begin() + (round + i == 0 ? 0 : engine() % alive.size());
       i % 2 ? swarm.freeze(*victim) : swarm.kill(*victim);
@@ -122,7 +122,7 @@ TEST(Directory, CarriesAveragingAmong256PeersWithChurn) {
     for (const std::size_t survivors = alive.size(); alive.size() < 256;) {
       const std::size_t donor = alive[engine() % survivors];
       alive.push_back(swarm.peers.size());
-      swarm.begin_to_add({.peers = {swarm.hosts[donor]}}, kLink);
+      swarm.start_joining({.peers = {swarm.hosts[donor]}}, kLink);
       swarm.data.push_back(swarm.data[donor]);
     }
     swarm.await_joins();
@@ -132,7 +132,7 @@ TEST(Directory, CarriesAveragingAmong256PeersWithChurn) {
   swarm.loop->run_for(4s);
   std::set<std::size_t> listed;
   for (const PeerInfo& peer : swarm.wait(swarm.peers.back().peers()))
-    listed.insert(swarm.number_of(peer.id));
+    listed.insert(swarm.index_of(peer.id));
   EXPECT_EQ(listed, std::set(alive.begin(), alive.end()));
   EXPECT_THAT(swarm.wait(swarm.peers.back().get("key")).values, ElementsAre(Pair("", "value")));
 }

@@ -1,4 +1,5 @@
-// As every_frame_test.cpp, for a swarm. Here the survivors have to succeed.
+// Injects a fault at each frame of each swarm operation, as every_frame_test.cpp does for a fixed
+// group. In a swarm, the survivors must still succeed.
 
 #include "strike.h"
 #include "swarm_scenes.h"
@@ -45,7 +46,7 @@ void check_last_peer(SwarmJob& job, const Strike& strike) {
   }
 }
 
-// Whatever has happened, the survivors' next round is as if they had always been alone.
+// After any fault, the survivors' next round must include exactly the survivors.
 void check_next_round(SwarmJob& job, const Strike& strike) {
   job.loop->run_for(5s);
   job.fill(100, 1);
@@ -64,7 +65,7 @@ class SwarmAtEveryFrame : public testing::TestWithParam<std::tuple<int, Blow>> {
 
 TEST_P(SwarmAtEveryFrame, SurvivorsSucceedAndGoOnTogether) {
   const auto scene = static_cast<SwarmScene>(std::get<0>(GetParam()));
-  // A swarm has hundreds of frames, so the quick set takes a sample.
+  // A swarm operation has hundreds of frames, so a run with one seed tests only a sample.
   const int stride = seed_count() == 1 && scene != SwarmScene::kJoin ? 11 : 1;
   for (unsigned seed = 0; seed < seed_count(); ++seed) {
     SwarmJob undisturbed(scene, seed);

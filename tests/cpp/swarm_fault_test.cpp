@@ -18,7 +18,7 @@ struct Fault {
 
 class SwarmFault : public testing::TestWithParam<Fault> {};
 
-TEST_P(SwarmFault, LeavesTheOthersAgreedWithinFiveSeconds) {
+TEST_P(SwarmFault, SurvivorsAgreeWithinFiveSeconds) {
   const auto [freezes, count, with_clients, group_size] = GetParam();
   std::map<std::size_t, int> outcomes;
   for (std::size_t victim = 0; victim < 4; ++victim) {
@@ -44,7 +44,7 @@ TEST_P(SwarmFault, LeavesTheOthersAgreedWithinFiveSeconds) {
         ASSERT_TRUE(same_bits(swarm.data[peer], swarm.data[first]));
       }
       ASSERT_LT(relative_squared_error(swarm.data[first], swarm.mean_of(report)), 1e-13);
-      // A given size waits its time for a peer that it has not seen go.
+      // A group of a fixed size waits the whole matchmaking time for a peer whose loss it missed.
       const double limit = group_size && report.failures.empty() ? 5.3 : freezes ? 4.2 : 0.6;
       ASSERT_LT(swarm.seconds_since(start), limit);
       ++outcomes[report.members.size()];
@@ -61,7 +61,7 @@ INSTANTIATE_TEST_SUITE_P(Each, SwarmFault,
                                          Fault{false, 20'000, false, 4},
                                          Fault{true, 20'000, false, 4}));
 
-TEST(SwarmFaults, LetAPeerThatWakesRejoinAtLittleCost) {
+TEST(SwarmFaults, AFrozenPeerRejoinsWithoutStallingTheOthers) {
   for (Duration moment = 0ms; moment < 400ms; moment += 3ms) {
     SimulatedSwarm swarm(4, kLink, moment.count());
     swarm.fill(10);
@@ -69,26 +69,26 @@ TEST(SwarmFaults, LetAPeerThatWakesRejoinAtLittleCost) {
     swarm.loop->post_after(moment, [&] { swarm.freeze(victim); });
     swarm.loop->post_after(moment + 4s, [&] { swarm.internet.move(swarm.hosts[victim], 0); });
     auto rounds = swarm.start_all();
-    std::vector<Duration> begun(4, swarm.loop->now());
+    std::vector<Duration> started_at(4, swarm.loop->now());
     std::size_t members = 0;
     for (const Duration end = swarm.loop->now() + 9s; swarm.loop->now() < end;
          swarm.loop->run_for(50ms)) {
       for (std::size_t peer = 0; peer < 4; ++peer) {
         const bool awake = swarm.loop->now() > end - 5s + moment;
         if (peer != victim) {
-          ASSERT_LT(swarm.seconds_since(begun[peer]), awake ? 1.5 : 4.2) << moment / 1ms;
+          ASSERT_LT(swarm.seconds_since(started_at[peer]), awake ? 1.5 : 4.2) << moment / 1ms;
         }
         if (!rounds[peer].future.done()) continue;
         if (peer == victim) members = swarm.wait(rounds[peer]).members.size();
         rounds[peer] = swarm.start(peer);
-        begun[peer] = swarm.loop->now();
+        started_at[peer] = swarm.loop->now();
       }
     }
     ASSERT_EQ(members, 4) << moment / 1ms;
   }
 }
 
-TEST(SwarmFaults, AdvanceFeedbackOnlyInTheRoundThatCounts) {
+TEST(SwarmFaults, ErrorFeedbackAdvancesOnlyInTheCommittedRound) {
   std::vector<StateDict> states;
   for (const bool disturbed : {false, true}) {
     SimulatedSwarm swarm(3, kLink);
@@ -103,7 +103,7 @@ TEST(SwarmFaults, AdvanceFeedbackOnlyInTheRoundThatCounts) {
   EXPECT_EQ(states[0].streams, states[1].streams);
 }
 
-TEST(SwarmFaults, LeaveTheLastPeerItsTensor) {
+TEST(SwarmFaults, TheLastPeerTimesOutWithItsTensorUnchanged) {
   SimulatedSwarm swarm(2, kLink);
   swarm.fill(400'000);
   const auto rounds = swarm.start_all({.timeout = 8s, .part_bytes = 8000});
@@ -113,7 +113,7 @@ TEST(SwarmFaults, LeaveTheLastPeerItsTensor) {
   EXPECT_TRUE(same_bits(swarm.data[0], swarm.inputs[0]));
 }
 
-TEST(SwarmFaults, LetAtMostOneSideWithAQuorumGoOn) {
+TEST(SwarmFaults, AQuorumLetsAtMostOneSideOfAPartitionContinue) {
   for (const std::size_t minority : {1, 2}) {
     for (Duration moment = 0ms; moment < 110ms; moment += 4ms) {
       SimulatedSwarm swarm(4, kLink, moment.count());
@@ -123,7 +123,7 @@ TEST(SwarmFaults, LetAtMostOneSideWithAQuorumGoOn) {
       swarm.loop->run_for(moment);
       for (std::size_t peer = 0; peer < minority; ++peer) swarm.internet.move(swarm.hosts[peer], 1);
       swarm.loop->run_for(40s);
-      // Those that applied a round at all applied the same one.
+      // All peers that applied a round must have applied the same round.
       std::set<std::uint64_t> applied;
       for (std::size_t peer = 0; peer < 4; ++peer) {
         try {
@@ -144,25 +144,25 @@ TEST(SwarmFaults, LetAtMostOneSideWithAQuorumGoOn) {
   }
 }
 
-TEST(SwarmFaults, TellClientsWhatIsMissing) {
+TEST(SwarmFaults, ClientsAreToldWhyNoGroupForms) {
   SimulatedSwarm swarm;
   swarm.add({.kind = PeerKind::kAuxiliary, .bytes_per_second = 0});
   for (int i = 0; i < 2; ++i) swarm.add({.kind = PeerKind::kClient});
   swarm.fill(10);
-  for (const char* complaint : {"no peer can reduce", "none that accepts connections"}) {
+  for (const char* expected_error : {"no peer can reduce", "none that accepts connections"}) {
     for (const auto& round : {swarm.start(1, {.timeout = 5s}), swarm.start(2, {.timeout = 5s})})
-      EXPECT_CONTAINS(message_of<TimeoutError>([&] { swarm.wait(round); }), complaint);
+      EXPECT_CONTAINS(message_of<TimeoutError>([&] { swarm.wait(round); }), expected_error);
     swarm.kill(0);
   }
 }
 
-// Donors whose states are the same, or else differ.
-struct Donors : SimulatedSwarm {
-  Donors(bool alike, PeerKind kind) : SimulatedSwarm(1, kLink) {
+// Peers 1 and 2 offer a state, and peer 1 has the greater version. Peer 3 has a slow link.
+struct SwarmWithDonors : SimulatedSwarm {
+  SwarmWithDonors(bool same_state, PeerKind kind) : SimulatedSwarm(1, kLink) {
     for (int i = 0; i < 2; ++i) add({.kind = kind}, kLink);
     add({.kind = kind}, {.bytes_per_second = 400e3});
     fill(1 << 20);
-    if (alike) data[2] = data[1];
+    if (same_state) data[2] = data[1];
     for (int peer = 1; peer < 3; ++peer) {
       peers[peer].report_progress("", {{3.0 - peer}});
       peers[peer].offer_state("", [this, peer](const DeliverSnapshot& deliver) {
@@ -179,32 +179,33 @@ struct Donors : SimulatedSwarm {
   }
 };
 
-TEST(SwarmDownload, GoesOnFromAnotherDonor) {
+TEST(SwarmDownload, ContinuesFromAnotherDonor) {
   for (const PeerKind kind : {PeerKind::kFull, PeerKind::kClient}) {
-    for (const bool alike : {true, false}) {
-      Donors swarm(alike, kind);
+    for (const bool same_state : {true, false}) {
+      SwarmWithDonors swarm(same_state, kind);
       const auto pending = swarm.peers[3].download_state({.timeout = 4s});
       swarm.loop->run_for(5s);
-      alike ? swarm.kill(1) : swarm.freeze(1);
+      same_state ? swarm.kill(1) : swarm.freeze(1);
       const Download download = swarm.wait(pending);
       EXPECT_EQ(download.donor, swarm.peers[2].id());
       EXPECT_EQ(download.failures.size(), 1);
       EXPECT_EQ(download.snapshot->metadata(), "about");
       EXPECT_TRUE(same_bits(swarm.values_of(download), swarm.data[2]));
-      EXPECT_NEAR(static_cast<double>(download.bytes_received) / (4 << 20), alike ? 1 : 1.5, 0.1);
+      EXPECT_NEAR(static_cast<double>(download.bytes_received) / (4 << 20), same_state ? 1 : 1.5,
+                  0.1);
     }
   }
 }
 
-TEST(SwarmDownload, GivesTheStateOfOneMoment) {
-  Donors swarm(false, PeerKind::kFull);
+TEST(SwarmDownload, IsUnaffectedByLaterChangesToTheState) {
+  SwarmWithDonors swarm(false, PeerKind::kFull);
   const auto pending = swarm.peers[3].download_state();
   swarm.loop->run_for(1s);
   std::ranges::fill(swarm.data[1], 0);
   EXPECT_TRUE(same_bits(swarm.values_of(swarm.wait(pending)), swarm.inputs[1]));
 }
 
-TEST(SwarmDownload, RefusesWhatIsDamagedTooLargeOrLateAndThenStops) {
+TEST(SwarmDownload, StopsAfterThreeDamagedOversizedOrMissingSnapshots) {
   const Floats values = normal(100'000, 0);
   const Snapshot good("", {{values}});
   const std::map<std::string, SnapshotSource> sources{
@@ -215,19 +216,19 @@ TEST(SwarmDownload, RefusesWhatIsDamagedTooLargeOrLateAndThenStops) {
        }},
       {"nothing came", [](const auto&) {}},
       {"not today", [](const auto& deliver) { deliver(std::nullopt, "not today"); }}};
-  for (const auto& [complaint, source] : sources) {
+  for (const auto& [expected_error, source] : sources) {
     SimulatedSwarm swarm(2);
     swarm.peers[0].offer_state("", source);
     swarm.loop->run_for(1s);
     const Download download = swarm.wait(swarm.peers[1].download_state({.max_bytes = 500'000}));
     EXPECT_TRUE(!download.snapshot && download.exhausted);
     ASSERT_EQ(download.failures.size(), 3);
-    EXPECT_CONTAINS(download.failures[0], complaint);
+    EXPECT_CONTAINS(download.failures[0], expected_error);
   }
 }
 
-TEST(SwarmDownload, HasPeersInLockstepWaitForIt) {
-  Donors swarm(true, PeerKind::kFull);
+TEST(SwarmDownload, MakesPeersInLockstepWait) {
+  SwarmWithDonors swarm(true, PeerKind::kFull);
   swarm.peers[2].withdraw("");
   const Version version{2};
   Floats small[2] = {{1}, {3}};
@@ -248,8 +249,8 @@ TEST(SwarmDownload, HasPeersInLockstepWaitForIt) {
   EXPECT_EQ(reports[0].version->work, 4);
 }
 
-TEST(SwarmDownload, HoldsNoRoundOnceItsPeerSaysSo) {
-  Donors swarm(true, PeerKind::kFull);
+TEST(SwarmDownload, DelaysNoRoundOnceThePeerReportsDownloading) {
+  SwarmWithDonors swarm(true, PeerKind::kFull);
   swarm.peers[2].withdraw("");
   const auto download = swarm.peers[3].download_state({.newer_than = Version()});
   swarm.peers[3].report_progress("", {.downloading = true});
@@ -260,7 +261,7 @@ TEST(SwarmDownload, HoldsNoRoundOnceItsPeerSaysSo) {
 }
 
 TEST(SwarmDownload, SharesItsLinkWithARound) {
-  Donors swarm(true, PeerKind::kFull);
+  SwarmWithDonors swarm(true, PeerKind::kFull);
   const auto download = swarm.peers[3].download_state();  // It takes over 10 s.
   swarm.loop->run_for(2s);
   swarm.fill(25'000);
@@ -280,7 +281,7 @@ TEST(SwarmDownload, FillsALongLink) {
   EXPECT_LT(swarm.wait(swarm.peers[1].download_state()).time, 15s);
 }
 
-TEST(SwarmDownload, DoesNotFailALonePeerByItsOutdatedTerms) {
+TEST(SwarmDownload, DoesNotFailALonePeerWithAnOutdatedSchema) {
   SimulatedSwarm swarm(2, kLink);
   swarm.peers[0].report_progress("", {});
   swarm.peers[1].report_progress("", {.waiting = true, .downloading = true});
@@ -293,7 +294,7 @@ TEST(SwarmDownload, DoesNotFailALonePeerByItsOutdatedTerms) {
   EXPECT_THROW(swarm.wait(outdated), MismatchError);
 }
 
-TEST(SwarmFaults, ReportDetectionRegroupingAndTransferApart) {
+TEST(SwarmFaults, TheReportSeparatesDetectionMatchmakingAndExchangeTime) {
   SimulatedSwarm swarm(3, kLink);
   swarm.fill(400'000);
   const Duration start = swarm.loop->now();
@@ -302,7 +303,7 @@ TEST(SwarmFaults, ReportDetectionRegroupingAndTransferApart) {
   swarm.freeze(2);
   const RoundReport report = swarm.wait(rounds[0]);
   EXPECT_EQ(report.failures.size(), 1);
-  EXPECT_GT(report.failed_time, 2s);  // The heartbeat's limit is 3 s.
+  EXPECT_GT(report.failed_time, 2s);  // The heartbeat timeout is 3 s.
   EXPECT_LT(report.failed_time, 4s);
   EXPECT_LT(report.search_time, 1s);
   EXPECT_GT(report.exchange_time, 350ms);  // 1.6 MB each way, at 4 MB/s.
@@ -313,7 +314,7 @@ TEST(SwarmFaults, ReportDetectionRegroupingAndTransferApart) {
 }
 
 TEST(SwarmDownload, ComesCloseToTheLineRate) {
-  Donors swarm(true, PeerKind::kFull);
+  SwarmWithDonors swarm(true, PeerKind::kFull);
   const Download download = swarm.wait(swarm.peers[3].download_state());
   const std::chrono::duration<double> time = download.time;
   EXPECT_NEAR(static_cast<double>(download.bytes_received) / time.count() / 400e3, 1, 0.1);

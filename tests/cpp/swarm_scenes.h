@@ -1,6 +1,6 @@
 #pragma once
 
-// Every operation of a swarm, as scenes.h has those of a fixed group.
+// One test scenario for each operation of a swarm, for fault injection and fuzzing.
 
 #include "swarm_support.h"
 
@@ -10,15 +10,15 @@ enum class SwarmScene : std::uint8_t { kJoin, kRound, kRoundWithFeedback, kDownl
 inline constexpr const char* kSwarmScenes[] = {"join", "round", "round_with_feedback", "download",
                                                "directory"};
 
-/// Three full peers, and a fourth that is a client under an odd seed.
+/// Three full peers, and a fourth peer that is a client if the seed is odd.
 struct SwarmJob : SimulatedSwarm {
   static constexpr HostModel kLink{.latency = 2ms, .bytes_per_second = 4e6};
   static constexpr std::size_t kPeers = 4;
   static constexpr std::size_t kLast = kPeers - 1;
 
   SwarmJob(SwarmScene scene, unsigned seed) : SimulatedSwarm(kLast, kLink, seed), scene(scene) {
-    last = {.peers = hosts, .kind = seed % 2 == 1 ? PeerKind::kClient : PeerKind::kFull};
-    if (scene != SwarmScene::kJoin) add(last, kLink);
+    last_options = {.peers = hosts, .kind = seed % 2 == 1 ? PeerKind::kClient : PeerKind::kFull};
+    if (scene != SwarmScene::kJoin) add(last_options, kLink);
     fill(3000, seed);
     for (std::size_t donor = 0; scene == SwarmScene::kDownload && donor < 2; ++donor) {
       peers[donor].offer_state(
@@ -33,7 +33,7 @@ struct SwarmJob : SimulatedSwarm {
   void play() {
     std::vector<Future> futures;
     if (scene == SwarmScene::kJoin) {
-      futures = {begin_to_add(last, kLink).joined().future};
+      futures = {start_joining(last_options, kLink).joined().future};
     } else if (scene == SwarmScene::kDownload) {
       futures = {download.emplace(peers[kLast].download_state({.timeout = 5s})).future};
     } else if (scene == SwarmScene::kDirectory) {
@@ -49,7 +49,7 @@ struct SwarmJob : SimulatedSwarm {
 
   const SwarmScene scene;
   static inline const Floats state = normal(200'000, 1);
-  SwarmOptions last;
+  SwarmOptions last_options;
   std::vector<Round> rounds;
   std::optional<Pending<Download>> download;
   std::optional<Pending<bool>> stored;

@@ -1,5 +1,7 @@
 #pragma once
 
+// The fixture of the swarm tests.
+
 #include <algorithm>
 #include <deque>
 
@@ -10,7 +12,7 @@ namespace thinwire::test {
 
 using namespace std::chrono_literals;
 
-/// A swarm in simulated time.
+/// A swarm on a simulated network, in simulated time.
 struct SimulatedSwarm {
   using Round = Pending<RoundReport>;
 
@@ -19,8 +21,8 @@ struct SimulatedSwarm {
     for (int i = 0; i < count; ++i) add({}, link);
   }
 
-  /// By default, it joins through the first.
-  Swarm& begin_to_add(SwarmOptions options, const HostModel& link) {
+  /// Adds a peer without waiting for it to join. By default it joins through the first peer.
+  Swarm& start_joining(SwarmOptions options, const HostModel& link) {
     if (options.peers.empty() && !hosts.empty()) options.peers = {hosts[0]};
     Uplink uplink = internet.add_host(link);
     uplink.network = std::make_unique<Tap>(std::move(uplink.network), hosts.size(), *loop, watcher);
@@ -28,7 +30,7 @@ struct SimulatedSwarm {
     return peers.emplace_back(std::move(uplink), options);
   }
   Swarm& add(const SwarmOptions& options = {}, const HostModel& link = {}) {
-    Swarm& peer = begin_to_add(options, link);
+    Swarm& peer = start_joining(options, link);
     peer.wait(peer.joined());
     return peer;
   }
@@ -40,7 +42,7 @@ struct SimulatedSwarm {
   void kill(std::size_t peer) { internet.kill(hosts[peer]); }
   void freeze(std::size_t peer) { internet.move(hosts[peer], 1000 + static_cast<int>(peer)); }
 
-  /// Gives each peer new values, which differ.
+  /// Gives each peer its own random tensor of `count` values.
   void fill(std::size_t count, unsigned seed = 0) {
     data.clear();
     for (unsigned peer = 0; peer < peers.size(); ++peer)
@@ -59,7 +61,7 @@ struct SimulatedSwarm {
     return rounds;
   }
 
-  /// Until it has ended, with or without an error.
+  /// Runs the loop until the future completes, with or without an error.
   void await(const Future& future) const {
     const Duration deadline = loop->now() + 10min;
     while (!future.done() && loop->now() < deadline) loop->run_for(1ms);
@@ -79,18 +81,18 @@ struct SimulatedSwarm {
     return reports;
   }
 
-  std::size_t number_of(const std::string& id) const {
+  std::size_t index_of(const std::string& id) const {
     return std::ranges::find(peers, id, &Swarm::id) - peers.begin();
   }
 
-  /// Of the inputs of those that the report names.
+  /// The expected result: the weighted mean of the inputs of the report's members.
   std::vector<double> mean_of(const RoundReport& report) const {
     double total = 0;
     for (const RoundMember& member : report.members) total += member.weight;
     std::vector<double> mean(inputs[0].size());
     for (const RoundMember& member : report.members) {
       for (std::size_t i = 0; member.weight > 0 && i < mean.size(); ++i)
-        mean[i] += inputs[number_of(member.id)][i] * member.weight / total;
+        mean[i] += inputs[index_of(member.id)][i] * member.weight / total;
     }
     return mean;
   }
@@ -103,8 +105,8 @@ struct SimulatedSwarm {
   const std::shared_ptr<Tap::Watcher> watcher = std::make_shared<Tap::Watcher>();
   SimulatedInternet internet;
   std::vector<std::string> hosts;
-  std::vector<Floats> inputs;
-  std::vector<Floats> data;
+  std::vector<Floats> inputs;  ///< Each peer's tensor before averaging.
+  std::vector<Floats> data;    ///< Each peer's tensor, which rounds overwrite.
   std::deque<Swarm> peers;
 };
 

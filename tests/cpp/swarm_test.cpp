@@ -25,7 +25,7 @@ TEST(Shares, FollowBandwidth) {
   EXPECT_THROW(balance_shares(10, {1, -1}), std::invalid_argument);
 }
 
-TEST(Shares, BeatEverySplitOfAGrid) {
+TEST(Shares, AreNoSlowerThanAnySplitOnAGrid) {
   std::mt19937 engine(1);
   for (int trial = 0; trial < 30; ++trial) {
     std::vector<std::optional<double>> speeds(3);
@@ -35,19 +35,19 @@ TEST(Shares, BeatEverySplitOfAGrid) {
       for (int i = 0; i < 3; ++i) longest = std::max(longest, (6000.0 + shares[i]) / *speeds[i]);
       return longest;
     };
-    const double ours = time(balance_shares(6000, speeds));
+    const double balanced = time(balance_shares(6000, speeds));
     for (std::size_t a = 0; a <= 6000; a += 100) {
       for (std::size_t b = 0; a + b <= 6000; b += 100)
-        ASSERT_LE(ours, time({a, b, 6000 - a - b}) + 2);
+        ASSERT_LE(balanced, time({a, b, 6000 - a - b}) + 2);
     }
   }
 }
 
-TEST(Shares, GiveAPartToItsLargerSideOrElseTheEarlier) {
-  const p2p::Party party{0, std::vector(2, p2p::Member{{{}, "somewhere:1"}})};
-  EXPECT_THAT(p2p::owners_of({4, 4, 2}, party), ElementsAre(0, 1, 1));
-  EXPECT_THAT(p2p::owners_of({2, 4, 4}, party), ElementsAre(0, 0, 1));
-  EXPECT_THAT(p2p::owners_of({4, 2, 4}, party), ElementsAre(0, 0, 1));
+TEST(Shares, AssignAPartToTheLargestOverlapOrElseTheFirst) {
+  const p2p::RoundGroup group{0, std::vector(2, p2p::Member{{{}, "somewhere:1"}})};
+  EXPECT_THAT(p2p::assign_reducers({4, 4, 2}, group), ElementsAre(0, 1, 1));
+  EXPECT_THAT(p2p::assign_reducers({2, 4, 4}, group), ElementsAre(0, 0, 1));
+  EXPECT_THAT(p2p::assign_reducers({4, 2, 4}, group), ElementsAre(0, 0, 1));
 }
 
 TEST(Swarm, GivesAllKindsTheSameWeightedMean) {
@@ -64,8 +64,7 @@ TEST(Swarm, GivesAllKindsTheSameWeightedMean) {
   const RoundReport report = swarm.wait(rounds)[0];
 
   std::vector<std::size_t> shares(5, 1);
-  for (const RoundMember& member : report.members)
-    shares[swarm.number_of(member.id)] = member.share;
+  for (const RoundMember& member : report.members) shares[swarm.index_of(member.id)] = member.share;
   EXPECT_THAT(shares, ElementsAre(150'000, 150'000, 0, 0, 0));
   std::vector<double> mean(300'000);
   for (std::size_t i = 0; i < mean.size(); ++i)
@@ -74,14 +73,14 @@ TEST(Swarm, GivesAllKindsTheSameWeightedMean) {
   for (int peer = 2; peer < 5; ++peer) EXPECT_TRUE(same_bits(swarm.data[peer], swarm.data[1]));
 }
 
-TEST(Swarm, TellsAFullPeerThatNobodyCanDialIt) {
+TEST(Swarm, RejectsAFullPeerThatCannotBeDialled) {
   SimulatedSwarm swarm(1);
   EXPECT_CONTAINS(
       message_of<Error>([&] { swarm.add({.kind = PeerKind::kFull}, {.behind_nat = true}); }),
       "cannot dial this peer");
 }
 
-TEST(Swarm, TakesFourRoundTripsOnceAllAreIn) {
+TEST(Swarm, TakesFourRoundTripsOnceAllPeersHaveArrived) {
   SimulatedSwarm swarm(4, {.latency = 25ms});
   swarm.fill(1000);
   const Duration start = swarm.loop->now();
@@ -90,7 +89,7 @@ TEST(Swarm, TakesFourRoundTripsOnceAllAreIn) {
   EXPECT_LT(swarm.seconds_since(start), 0.42);
 }
 
-TEST(Swarm, WaitsForAKnownPeerButOnlyOnceInVain) {
+TEST(Swarm, WaitsOnlyOnceForAKnownPeerThatStaysAway) {
   SimulatedSwarm swarm(3);
   swarm.fill(10);
   auto rounds = std::vector{swarm.start(0), swarm.start(1)};
@@ -105,7 +104,7 @@ TEST(Swarm, WaitsForAKnownPeerButOnlyOnceInVain) {
   }
 }
 
-TEST(Swarm, WaitsForAGivenSizeUntilTheDeadline) {
+TEST(Swarm, WaitsForTheGroupSizeUntilTheMatchmakingTime) {
   SimulatedSwarm swarm(2);
   swarm.fill(10);
   const auto early = swarm.start(0, {.group_size = 3});
@@ -115,7 +114,7 @@ TEST(Swarm, WaitsForAGivenSizeUntilTheDeadline) {
   EXPECT_NEAR(swarm.seconds_since(start), 5, 0.2);
 }
 
-TEST(Swarm, SearchesQuietlyWhenAlone) {
+TEST(Swarm, SendsLittleWhileWaitingForAGroup) {
   SimulatedSwarm swarm(2);
   swarm.fill(10);
   std::vector<double> bytes;
@@ -132,7 +131,7 @@ TEST(Swarm, SearchesQuietlyWhenAlone) {
   EXPECT_TRUE(same_bits(swarm.data[0], swarm.inputs[0]));
 }
 
-TEST(Swarm, KeepsKeysApart) {
+TEST(Swarm, GroupsPeersByKey) {
   SimulatedSwarm swarm(4);
   swarm.fill(100);
   std::vector<SimulatedSwarm::Round> rounds;
@@ -161,7 +160,7 @@ TEST(Swarm, ReachesTheExactMeanThroughSmallGroups) {
   }
 }
 
-TEST(Swarm, StrandsNobodyWhenItShrinks) {
+TEST(Swarm, KeepsMixingAllPeersAfterShrinking) {
   SimulatedSwarm swarm(16);
   swarm.fill(10);
   for (int round = 0; round < 3; ++round) swarm.wait(swarm.start_all({.group_size = 2}));
@@ -200,7 +199,7 @@ TEST(Swarm, FillsALongLinkWithSeveralConnections) {
   EXPECT_LT(times[1], times[0] * 0.4);
 }
 
-TEST(Swarm, OutlastsItsTimeoutOnASlowLink) {
+TEST(Swarm, DoesNotTimeOutWhileASlowLinkMakesProgress) {
   SimulatedSwarm swarm(3, {.bytes_per_second = 400e3});
   swarm.fill(1 << 20);
   const RoundReport report = swarm.wait(swarm.start_all({.timeout = 2s}))[0];
@@ -208,7 +207,7 @@ TEST(Swarm, OutlastsItsTimeoutOnASlowLink) {
   EXPECT_THAT(report.failures, testing::IsEmpty());
 }
 
-TEST(Swarm, RepeatsExactlyFromItsSeed) {
+TEST(Swarm, IsDeterministicForASeed) {
   std::vector<std::pair<Duration, Floats>> runs;
   for (const std::uint64_t seed : {1, 1, 2}) {
     SimulatedSwarm swarm(5, {}, seed);
@@ -230,7 +229,7 @@ TEST(Swarm, CountsFewerBytesOnASlowLinkAndMoreOnTheOthers) {
     const auto fast_before = fast();
     swarm.fill(4 << 20, round);
     swarm.wait(swarm.start_all());
-    // In tensors: an equal share costs 1.5, and none costs 1.
+    // In units of the tensor's size, a peer sends 1.5 with an equal share, and 1 with no share.
     EXPECT_NEAR(static_cast<double>(sent(3) - slow_before) / (16 << 20), round ? 1 : 1.5, 0.05);
     EXPECT_NEAR(static_cast<double>(fast() - fast_before) / (16 << 20), round ? 5 : 4.5, 0.15);
   }

@@ -11,7 +11,7 @@
 #include "core/bytes.h"
 #include "socket_pair.h"
 #include "support.h"
-#include "swarm/records.h"
+#include "swarm/record_set.h"
 #include "tap.h"
 
 namespace thinwire::test {
@@ -31,13 +31,14 @@ constexpr std::int64_t kTimeout = 60'000'000'000;
 void append(ByteWriter& writer, const char* text) { writer.put_text(text); }
 void append(ByteWriter& writer, auto number) { writer.put(number); }
 
-// An `int` takes 4 bytes, a `long` or a `double` takes 8, and a text follows its 32-bit length.
+// An `int` takes 4 bytes, a `long` or a `double` takes 8, and a string follows its 32-bit length.
 std::string bytes(auto... values) {
   ByteWriter writer;
   (append(writer, values), ...);
   return std::string(text_of(writer.bytes()));
 }
 
+// A simulated job that records every frame sent.
 struct RecordedJob {
   explicit RecordedJob(int size)
       : job(size, {.timeout = Duration(kTimeout)}, {}, [this](Endpoint& endpoint) {
@@ -72,29 +73,31 @@ TEST(WireFormat, OfAStoreAndItsCheckpoint) {
   store.barrier();
   store.close();
 
-  const auto verb = [](uint8_t number, const char* key) { return bytes(number, key); };
-  const std::string cuts = bytes(DType::kFloat32, uint8_t{1}, 12L);
+  const auto request_start = [](uint8_t number, const char* key) { return bytes(number, key); };
+  const std::string partitioning = bytes(DType::kFloat32, uint8_t{1}, 12L);
   const std::string optimizers = bytes(1, "", "none", 0);
-  for (const std::string& head : {
-           bytes(0L, 0L, 0L, 0L) + verb(0, "") + bytes(1L, 1L, -1L, kTimeout),
-           verb(1, "") + bytes("barrier", uint8_t{0}),
-           verb(2, "'w'") + cuts + bytes(0L, 1L, 1),
-           verb(4, "7") + bytes(0L, 0L, 0L, 0L, 0L, 0L, 0L, 0L),
-           verb(5, "7") + bytes(1L, 1L),
-           verb(6, "7") + bytes(1L, 0L),
-           verb(8, "") + bytes(uint8_t{1}, 1, "", "none", 1, "lr", 0.25, 0L, 0L),
-           verb(9, "'w'") + bytes(0L, 0L, 0L, static_cast<std::int64_t>(DType::kFloat32), 0L),
-           verb(12, ""),
+  for (const std::string& header : {
+           bytes(0L, 0L, 0L, 0L) + request_start(0, "") + bytes(1L, 1L, -1L, kTimeout),
+           request_start(1, "") + bytes("barrier", uint8_t{0}),
+           request_start(2, "'w'") + partitioning + bytes(0L, 1L, 1),
+           request_start(4, "7") + bytes(0L, 0L, 0L, 0L, 0L, 0L, 0L, 0L),
+           request_start(5, "7") + bytes(1L, 1L),
+           request_start(6, "7") + bytes(1L, 0L),
+           request_start(8, "") + bytes(uint8_t{1}, 1, "", "none", 1, "lr", 0.25, 0L, 0L),
+           request_start(9, "'w'") +
+               bytes(0L, 0L, 0L, static_cast<std::int64_t>(DType::kFloat32), 0L),
+           request_start(12, ""),
        }) {
-    EXPECT_THAT(recorded.sent[0], Contains(EndsWith(head)));
+    EXPECT_THAT(recorded.sent[0], Contains(EndsWith(header)));
   }
-  // These two hold a random seed.
+  // These two requests contain a random seed, so only their other fields are compared.
+  EXPECT_THAT(recorded.sent[0], Contains(AllOf(HasSubstr(request_start(3, "'w'") + bytes(0L, 1L)),
+                                               EndsWith(bytes(0.5)))));
   EXPECT_THAT(recorded.sent[0],
-              Contains(AllOf(HasSubstr(verb(3, "'w'") + bytes(0L, 1L)), EndsWith(bytes(0.5)))));
-  EXPECT_THAT(recorded.sent[0], Contains(AllOf(HasSubstr(verb(10, "'w'") + bytes(1L, 0L, 3L, -1L)),
-                                               EndsWith(bytes("none")))));
+              Contains(AllOf(HasSubstr(request_start(10, "'w'") + bytes(1L, 0L, 3L, -1L)),
+                             EndsWith(bytes("none")))));
   EXPECT_THAT(recorded.sent[1], Contains(EndsWith(bytes("") + optimizers)));
-  const std::string index = optimizers + bytes("'w'") + cuts + bytes("7") + cuts;
+  const std::string index = optimizers + bytes("'w'") + partitioning + bytes("7") + partitioning;
   EXPECT_THAT(read_file(file.path),
               StartsWith("TWC\1" + bytes(static_cast<int>(index.size())) + index));
 }

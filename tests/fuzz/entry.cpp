@@ -1,4 +1,4 @@
-// What libFuzzer calls: thinwire_fuzz --target=NAME CORPUS [OPTION...]
+// The entry points for libFuzzer. Usage: thinwire_fuzz --target=NAME CORPUS [OPTION...]
 
 #include <filesystem>
 #include <fstream>
@@ -8,28 +8,30 @@
 using thinwire::fuzz::Target;
 
 namespace {
-const Target* chosen = nullptr;
+const Target* selected_target = nullptr;
 }
 
 // NOLINTBEGIN(readability-identifier-naming)
 
-/// Puts the target's seeds into the corpus. Without a target, it lists them all.
+// Selects the target and writes its seeds into the corpus. Without arguments, lists all targets.
 extern "C" int LLVMFuzzerInitialize(const int* count, char*** arguments) {
-  const std::vector<std::string> given(*arguments + 1, *arguments + *count);
+  const std::vector<std::string> args(*arguments + 1, *arguments + *count);
   for (const Target* target : thinwire::fuzz::kTargets) {
-    if (given.empty()) std::puts(target->name);
-    if (given.size() >= 2 && given[0] == thinwire::cat("--target=", target->name)) chosen = target;
+    if (args.empty()) std::puts(target->name);
+    if (args.size() >= 2 && args[0] == thinwire::cat("--target=", target->name))
+      selected_target = target;
   }
-  if (chosen == nullptr) std::exit(given.empty() ? 0 : 2);
-  if (!std::filesystem::is_directory(given[1])) return 0;  // It is one input, to be run again.
+  if (selected_target == nullptr) std::exit(args.empty() ? 0 : 2);
+  // A file in place of the corpus is a single input to replay.
+  if (!std::filesystem::is_directory(args[1])) return 0;
   int number = 0;
-  for (const std::string& seed : chosen->seeds())
-    std::ofstream(thinwire::cat(given[1], "/seed-", number++), std::ios::binary) << seed;
+  for (const std::string& seed : selected_target->seeds())
+    std::ofstream(thinwire::cat(args[1], "/seed-", number++), std::ios::binary) << seed;
   return 0;
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
-  chosen->run(thinwire::fuzz::Input({data, size}));
+  selected_target->run(thinwire::fuzz::Input({data, size}));
   return 0;
 }
 

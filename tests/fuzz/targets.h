@@ -1,7 +1,7 @@
 #pragma once
 
-// One fuzz target for each parser. A target may refuse its input. It must not crash, hang, leak,
-// take much memory, or throw anything but the errors that its parser promises.
+// One fuzz target for each parser. A target may reject its input. It must not crash, hang, leak,
+// use much memory, or throw anything but the errors that its parser documents.
 
 #include <cstdio>
 #include <cstdlib>
@@ -14,19 +14,20 @@ namespace thinwire::fuzz {
 
 using Bytes = std::span<const std::byte>;
 
-/// The first bytes of an input make the target's choices, and the rest go to the parser.
+/// A fuzzer input. Its first bytes select the target's options, and the rest go to the parser.
 class Input {
  public:
   explicit Input(Bytes bytes) : rest_(bytes) {}
 
+  /// Consumes one byte, and returns a number below `options`.
   std::size_t choose(std::size_t options) {
     if (rest_.empty()) return 0;
     const auto choice = static_cast<std::size_t>(rest_.front());
     rest_ = rest_.subspan(1);
     return choice % options;
   }
-  Bytes take(std::size_t most) {
-    const Bytes taken = rest_.first(std::min(most, rest_.size()));
+  Bytes take(std::size_t max_bytes) {
+    const Bytes taken = rest_.first(std::min(max_bytes, rest_.size()));
     rest_ = rest_.subspan(taken.size());
     return taken;
   }
@@ -36,15 +37,17 @@ class Input {
   Bytes rest_;
 };
 
+/// Builds an input from the results that `Input::choose` should give, and the parser's bytes.
 inline std::string seed(const std::vector<std::size_t>& choices, Bytes rest) {
   return std::string(choices.begin(), choices.end()) + std::string(text_of(rest));
 }
 
+/// A named fuzz target.
 struct Target {
   const char* name;
   /// Returns whether the input was accepted.
   bool (*run)(Input input);
-  /// Sound inputs to start from.
+  /// Returns valid inputs for the fuzzer to start from.
   std::vector<std::string> (*seeds)();
 };
 
@@ -55,13 +58,15 @@ extern const Target kFrames, kGroup, kSwarm;        // wire.cpp
 inline constexpr const Target* kTargets[] = {&kTensor,  &kHivemind, &kCodec, &kState, &kCheckpoint,
                                              &kRecords, &kFrames,   &kGroup, &kSwarm};
 
-inline void insist(bool holds, const char* what) {
+/// Aborts, which the fuzzer reports as a finding, unless the invariant holds.
+inline void check_invariant(bool holds, const char* what) {
   if (holds) return;
   std::fprintf(stderr, "it does not hold that %s\n", what);
   std::abort();
 }
 
-/// Whether `action` ends without a `DecodeError`, or one of the `Others`.
+/// Runs `action`. Returns false if it throws `DecodeError` or one of `Others`, and lets any other
+/// exception through.
 template <class... Others, class Action>
 bool accepted(Action action) {
   try {
@@ -75,7 +80,7 @@ bool accepted(Action action) {
   }
 }
 
-/// Every codec, and those options that change a layout.
-std::vector<std::string> codec_variety();
+/// Every codec's name, and codec strings with the options that change the encoded layout.
+std::vector<std::string> sample_codecs();
 
 }  // namespace thinwire::fuzz

@@ -13,7 +13,7 @@ import numpy as np
 
 from thinwire._cli import tensor_files
 
-# Not by its import hook, which that of an editable install comes before.
+# Atheris's import hook would not run, because an editable install's hook comes first.
 for thing in vars(tensor_files).values():
     if inspect.isfunction(thing) and thing.__module__ == tensor_files.__name__:
         atheris.instrument_func(thing)

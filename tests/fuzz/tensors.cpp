@@ -1,4 +1,4 @@
-// Encoded tensors, hivemind's messages and codec strings.
+// Fuzz targets for encoded tensors, hivemind's messages and codec strings.
 
 #include "codec/tile_math.h"
 #include "core/random.h"
@@ -8,8 +8,8 @@
 namespace thinwire::fuzz {
 namespace {
 
-// A small payload can stand for a large tensor, so it is the caller who limits its size.
-constexpr std::size_t kMostValues = 1 << 16;
+// A small payload can describe a large tensor, so the caller must limit the decoded size.
+constexpr std::size_t kMaxValues = 1 << 16;
 
 struct Sample {
   Sample(DType dtype, const Shape& shape)
@@ -20,14 +20,14 @@ struct Sample {
   TensorView view;
 };
 
-// Into two backgrounds, to show that every value is written.
+// Decodes into two buffers with different contents, to check that every value is written.
 void decode_twice(Bytes data, DType dtype, const Shape& shape,
                   void (*decode)(Bytes, const TensorView&)) {
-  if (count_of(shape) > kMostValues) return;
+  if (count_of(shape) > kMaxValues) return;
   std::vector<std::byte> first(count_of(shape) * item_size(dtype));
   std::vector<std::byte> second(first.size(), std::byte{0x55});
   for (auto* out : {&first, &second}) decode(data, {out->data(), dtype, shape});
-  insist(first == second, "decoding writes every value");
+  check_invariant(first == second, "decoding writes every value");
 }
 
 template <class Joiner>
@@ -37,13 +37,14 @@ void join_in_chunks(Bytes data, std::size_t chunk_bytes) {
   joiner.finish();
 }
 
-// Mends the length and both checksums, as a forger would.
-std::vector<std::byte> resealed(Bytes input) {
+// Corrects the length and both checksums, so that a mutated input gets past those checks.
+std::vector<std::byte> with_valid_checksums(Bytes input) {
   constexpr std::size_t kFixedFields = 32;
   std::vector<std::byte> data(input.begin(), input.end());
   if (data.size() < kFixedFields) return data;
-  const std::size_t varying = 8 * load<std::uint8_t>(&data[5]) + load<std::uint16_t>(&data[6]);
-  const std::size_t header = round_up(kFixedFields + varying + 4, 8);
+  const std::size_t variable_fields =
+      8 * load<std::uint8_t>(&data[5]) + load<std::uint16_t>(&data[6]);
+  const std::size_t header = round_up(kFixedFields + variable_fields + 4, 8);
   if (data.size() < header) return data;
   store<std::uint64_t>(&data[16], data.size() - header);
   store<std::uint64_t>(&data[24], tile_math::checksum(Bytes(data).subspan(header), 0));
@@ -58,9 +59,9 @@ void choose_kernels(Input& input) {
 
 bool run_tensor(Input input) {
   choose_kernels(input);
-  const bool as_given = input.choose(8) == 1;
-  const auto data =
-      as_given ? std::vector(input.rest().begin(), input.rest().end()) : resealed(input.rest());
+  const bool unmodified = input.choose(8) == 1;
+  const auto data = unmodified ? std::vector(input.rest().begin(), input.rest().end())
+                               : with_valid_checksums(input.rest());
   accepted([&] { join_in_chunks<ChunkJoiner>(data, 96); });
   return accepted([&] {
     const EncodedInfo info = inspect(data);
@@ -68,13 +69,13 @@ bool run_tensor(Input input) {
     ChunkJoiner joiner;
     std::optional<std::vector<std::byte>> joined;
     for (const Bytes chunk : split_chunks(data, 64)) joined = joiner.add(chunk);
-    insist(joined == data, "chunks join into what was split");
+    check_invariant(joined == data, "chunks join into what was split");
   });
 }
 
 std::vector<std::string> tensor_seeds() {
   std::vector<std::string> seeds;
-  for (const std::string& codec : codec_variety()) {
+  for (const std::string& codec : sample_codecs()) {
     for (const Sample& x : {Sample(DType::kFloat32, {20, 15}), Sample(DType::kBFloat16, {9, 7}),
                             Sample(DType::kFloat16, {33}), Sample(DType::kFloat64, {3, 0})})
       seeds.push_back(seed({0, 0}, Encoder(codec).encode(x.view)));
@@ -110,12 +111,12 @@ std::vector<std::string> hivemind_seeds() {
 bool run_codec(Input input) {
   Codec codec;
   if (!accepted<std::invalid_argument>([&] { codec = Codec(text_of(input.rest())); })) return false;
-  insist(Codec(codec.name()).name() == codec.name(), "a codec's name stands for it");
+  check_invariant(Codec(codec.name()).name() == codec.name(), "a codec's name stands for it");
   const Sample x(DType::kFloat32, {20, 15});
   Encoder encoder(codec);
   for (int call = 0; call < 2; ++call) {
     std::vector<std::byte> data;
-    // Its columns may not fit the tensor.
+    // The codec's number of columns may not fit the tensor.
     if (accepted<std::invalid_argument>([&] { data = encoder.encode(x.view); }))
       decode_twice(data, DType::kFloat32, x.view.shape(), decode);
   }
@@ -124,7 +125,7 @@ bool run_codec(Input input) {
 
 }  // namespace
 
-std::vector<std::string> codec_variety() {
+std::vector<std::string> sample_codecs() {
   std::vector<std::string> codecs = codec_names();
   codecs.insert(codecs.end(),
                 {"int8:block=16,grid=full,rounding=stochastic",
@@ -137,6 +138,6 @@ std::vector<std::string> codec_variety() {
 
 const Target kTensor{"tensor", run_tensor, tensor_seeds};
 const Target kHivemind{"hivemind", run_hivemind, hivemind_seeds};
-const Target kCodec{"codec", run_codec, codec_variety};
+const Target kCodec{"codec", run_codec, sample_codecs};
 
 }  // namespace thinwire::fuzz

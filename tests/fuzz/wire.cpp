@@ -1,4 +1,4 @@
-// The bytes on a socket, and the frames of every protocol.
+// Fuzz targets for the bytes on a socket, and for the frames of every protocol.
 
 #include "transport/tcp/handshake.h"  // Before any of Asio.
 
@@ -15,27 +15,29 @@ namespace {
 using test::SocketPair;
 using test::Tap;
 
-// However the bytes are divided, the frames must be those that a plain reading finds.
-bool read_frames(Bytes bytes, std::size_t piece) {
+// However the bytes are split into writes, the frames must match those of a simple reference
+// parser.
+bool read_frames(Bytes bytes, std::size_t write_size) {
   SocketPair pair;
   test::Inbox inbox(pair);
-  for (Input pieces(bytes); !pieces.rest().empty();) pair.write(pieces.take(piece));
-  ByteReader plain(bytes, "frames");
+  for (Input remaining(bytes); !remaining.rest().empty();) pair.write(remaining.take(write_size));
+  ByteReader reference(bytes, "frames");
   for (const Frame& frame : inbox.frames) {
-    insist(plain.get<std::uint32_t>() == frame.body.size() &&
-               plain.get<std::uint32_t>() == frame.tag &&
-               text_of(plain.get_bytes(frame.body.size())) == text_of(frame.body.bytes()),
-           "a frame arrives as it was sent");
+    check_invariant(
+        reference.get<std::uint32_t>() == frame.body.size() &&
+            reference.get<std::uint32_t>() == frame.tag &&
+            text_of(reference.get_bytes(frame.body.size())) == text_of(frame.body.bytes()),
+        "a frame arrives as it was sent");
   }
-  const Bytes rest = plain.rest();
-  insist(rest.size() < Frame::kOverhead ||
-             rest.size() - Frame::kOverhead < load<std::uint32_t>(rest.data()),
-         "every whole frame arrives");
+  const Bytes rest = reference.rest();
+  check_invariant(rest.size() < Frame::kOverhead ||
+                      rest.size() - Frame::kOverhead < load<std::uint32_t>(rest.data()),
+                  "every whole frame arrives");
   return rest.empty();
 }
 
-// Nobody gets in by fixed bytes, as each side has a fresh nonce.
-bool shake_hands(Bytes bytes, bool listening) {
+// No fixed bytes can pass the handshake, because each side uses a fresh nonce.
+bool run_handshake(Bytes bytes, bool listening) {
   SocketPair pair;
   pair.write(bytes);
   pair.hang_up();
@@ -43,20 +45,21 @@ bool shake_hands(Bytes bytes, bool listening) {
   static_cast<asio::ip::tcp::socket&>(stream) = std::move(pair.near);
   tcp::Credentials credentials{.token = "token"};
   const tcp::Hello hello{1, 2};
-  const auto refused = [](const std::exception_ptr& error, const auto& admitted) {
+  const auto expect_refusal = [](const std::exception_ptr& error, const auto& admitted) {
     if (error) std::rethrow_exception(error);
-    insist(!admitted, "a stranger is refused");
+    check_invariant(!admitted, "a stranger is refused");
   };
-  listening ? asio::co_spawn(pair.context, tcp::challenge(stream, credentials), refused)
-            : asio::co_spawn(pair.context, tcp::answer(stream, credentials, hello, false), refused);
+  listening ? asio::co_spawn(pair.context, tcp::challenge(stream, credentials), expect_refusal)
+            : asio::co_spawn(pair.context, tcp::answer(stream, credentials, hello, false),
+                             expect_refusal);
   return accepted<std::system_error>([&] { pair.context.run(); });
 }
 
 bool run_frames(Input input) {
   const std::size_t stage = input.choose(3);
-  const std::size_t piece = 1 + 37 * input.choose(256);
+  const std::size_t write_size = 1 + 37 * input.choose(256);
   const Bytes bytes = input.take(60'000);  // A socket holds that much without a reader.
-  return stage == 0 ? read_frames(bytes, piece) : shake_hands(bytes, stage == 1);
+  return stage == 0 ? read_frames(bytes, write_size) : run_handshake(bytes, stage == 1);
 }
 
 std::vector<std::string> frame_seeds() {
@@ -70,10 +73,10 @@ std::vector<std::string> frame_seeds() {
           seed({2, 0}, ByteWriter().put_text(text_of(greeting.bytes())).put_text(proof).bytes())};
 }
 
-// Changes one frame of a sound run as it arrives, so the fuzzer starts deep inside each protocol.
-class Garbling {
+// Corrupts one arriving frame of a valid run, so that the fuzzer starts deep inside each protocol.
+class FrameCorruptor {
  public:
-  explicit Garbling(Input input)
+  explicit FrameCorruptor(Input input)
       : frames_before_(input.choose(256)),
         kind_(static_cast<Kind>(input.choose(kKinds))),
         offset_(input.choose(256)),
@@ -100,8 +103,8 @@ class Garbling {
   Bytes bytes_;
 };
 
-// These leave their frame as it is.
-std::vector<std::string> garbling_seeds(std::size_t scenes, std::size_t frames) {
+// These seeds leave the selected frame unchanged.
+std::vector<std::string> corruptor_seeds(std::size_t scenes, std::size_t frames) {
   std::vector<std::string> seeds;
   for (std::size_t scene = 0; scene < scenes; ++scene) {
     for (const std::size_t frame : {std::size_t{0}, frames / 2, frames})
@@ -112,14 +115,14 @@ std::vector<std::string> garbling_seeds(std::size_t scenes, std::size_t frames) 
 
 bool run_group(Input input) {
   test::Job job(test::scenes()[input.choose(test::scenes().size())], /*seed=*/3);
-  *job.watcher = Garbling(input);
+  *job.watcher = FrameCorruptor(input);
   job.play();
   return std::ranges::none_of(job.actors, [](const auto& actor) { return bool(actor.error); });
 }
 
 bool run_swarm(Input input) {
   test::SwarmJob job(static_cast<test::SwarmScene>(input.choose(std::size(test::kSwarmScenes))), 1);
-  *job.watcher = Garbling(input);
+  *job.watcher = FrameCorruptor(input);
   job.play();
   return std::ranges::all_of(
       job.rounds, [&](const auto& round) { return accepted<Error>([&] { job.wait(round); }); });
@@ -128,8 +131,8 @@ bool run_swarm(Input input) {
 }  // namespace
 
 const Target kFrames{"frames", run_frames, frame_seeds};
-const Target kGroup{"group", run_group, [] { return garbling_seeds(test::scenes().size(), 6); }};
+const Target kGroup{"group", run_group, [] { return corruptor_seeds(test::scenes().size(), 6); }};
 const Target kSwarm{"swarm", run_swarm,
-                    [] { return garbling_seeds(std::size(test::kSwarmScenes), 60); }};
+                    [] { return corruptor_seeds(std::size(test::kSwarmScenes), 60); }};
 
 }  // namespace thinwire::fuzz

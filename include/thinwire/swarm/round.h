@@ -1,5 +1,7 @@
 #pragma once
 
+// The options and the report of an averaging round in a swarm.
+
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,85 +12,95 @@
 
 namespace thinwire {
 
+/// What the reducer of a part sends back.
 enum class ReplyMode : std::uint8_t {
-  kMean,        ///< Everyone gets the same bits.
-  kDifference,  ///< Each gets the mean less what it sent, which loses less to a codec.
+  kMean,        ///< The mean. Every member gets the same bits.
+  kDifference,  ///< The mean minus what the member sent, which loses less to a codec.
 };
 
+/// The options of `Swarm::average`.
 struct RoundOptions {
+  /// The upper limits of `group_size`, of the bytes in `note`, and of `part_bytes`.
   static constexpr std::size_t kMaxGroupSize = 1024;
   static constexpr std::size_t kMaxNote = 4096;
   static constexpr std::size_t kMaxPartBytes = std::size_t{4} << 20;
 
-  /// Only those with the same key meet. It also names the codec state, so feedback needs one.
+  /// Only peers with the same key form a group. The key also names the codec state, so a codec with
+  /// error feedback needs a key.
   std::string key;
-  /// With 0, the peer gets the mean and does not affect it.
+  /// This peer's weight in the mean. With 0, the peer gets the mean and does not affect it.
   double weight = 1;
   ReplyMode reply = ReplyMode::kMean;
-  /// For the way back. By default each tensor's own codec, but at least 4 unbiased bits if that
-  /// needs feedback, which a reply cannot have.
+  /// The codec for replies. The default is each tensor's own codec. A reply cannot have error
+  /// feedback, so for "lowrank", and for feedback under 8 bits, the default is the unbiased
+  /// "eden4".
   std::optional<Policy> reply_codec;
-  /// How far to move towards the mean.
+  /// The fraction of the way to the mean that the tensors move: above 0, and at most 1.
   double alpha = 1;
 
-  /// A group starts once it has so many. By default, once every known peer is in.
+  /// A group starts once it has this many peers. By default it waits for every known peer.
   std::optional<std::size_t> group_size;
-  /// The fewest that start when `matchmaking_time` is up.
+  /// The fewest peers that form a group once `matchmaking_time` has passed.
   std::size_t min_group_size = 2;
-  /// The fewest that must start a round and see it through.
+  /// The fewest peers that must both start and finish the round.
   std::size_t quorum = 1;
+  /// How long to wait for more peers once `min_group_size` have arrived.
   Duration matchmaking_time = std::chrono::seconds(5);
-  /// How long a search may take, and how long an exchange may go without progress.
+  /// How long matchmaking may take, and how long the exchange may go without progress.
   Duration timeout = std::chrono::seconds(60);
 
-  /// Tensors travel in parts of about so many encoded bytes.
+  /// Tensors are sent in parts of about this many encoded bytes.
   std::size_t part_bytes = std::size_t{64} << 10;
-  /// Shown to the other members.
+  /// Bytes that the other members see in `RoundMember::note`.
   std::string note;
-  /// That of the caller's state. Only the greatest known goes ahead, and the others are `behind`.
+  /// The version of the caller's state. Only peers with the greatest known version average, and the
+  /// others' reports say that they are `behind`.
   std::optional<Version> version;
   /// Whether to fill `RoundReport::replies`.
   bool keep_replies = false;
 
-  /// Throws `std::invalid_argument` for a value out of range.
+  /// Throws `std::invalid_argument` if an option is out of range.
   void check() const;
 };
 
+/// One member of a completed round.
 struct RoundMember {
-  std::string id;
-  double weight = 0;   ///< What it counted for.
-  bool finite = true;  ///< If not, its values were left out.
-  bool auxiliary = false;
-  std::size_t share = 0;  ///< How many values it reduced.
-  std::string note;
+  std::string id;          ///< As in `Swarm::id`.
+  double weight = 0;       ///< The member's weight in the mean.
+  bool finite = true;      ///< If false, the member had non-finite values and was left out.
+  bool auxiliary = false;  ///< Whether the member only reduced, and sent no tensors.
+  std::size_t share = 0;   ///< How many values the member reduced.
+  std::string note;        ///< The member's `RoundOptions::note`.
 };
 
 /// A part that this peer has encoded with its tensor's codec.
 struct EncodedPart {
-  std::size_t tensor = 0;
-  std::size_t index = 0;
-  std::size_t part_size = 0;
+  std::size_t tensor = 0;     ///< The tensor's position in the call.
+  std::size_t index = 0;      ///< The part's position in the tensor.
+  std::size_t part_size = 0;  ///< The number of values in each part but the tensor's last.
 };
 
+/// The outcome of `Swarm::average`.
 struct RoundReport {
-  /// Another peer has a greater version, so there was no round.
+  /// Whether another peer has a greater version, in which case there was no round.
   bool behind = false;
-  std::uint64_t id = 0;
+  std::uint64_t id = 0;  ///< The round's id, which is the same on all members.
   std::vector<RoundMember> members;
-  /// What the given version has become.
+  /// `RoundOptions::version` as advanced by this round.
   std::optional<Version> version;
 
   /// Why each earlier attempt failed.
   std::vector<std::string> failures;
-  Duration search_time{};
-  Duration failed_time{};  ///< In exchanges that failed, which is mostly waiting to know it.
-  Duration exchange_time{};
-  /// Of encoded parts and replies, between this peer and others.
+  Duration search_time{};    ///< Time spent in matchmaking.
+  Duration failed_time{};    ///< Time spent in failed exchanges, mostly on detecting the failure.
+  Duration exchange_time{};  ///< Time spent in the exchange that succeeded.
+  /// The bytes of encoded parts and replies that this peer sent to and received from other
+  /// reducers.
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
-  std::vector<EncodedPart> encoded;
-  /// With `keep_replies`, the encoded reply for each part, in the order of the tensors' values.
-  /// They are empty if nothing was exchanged.
+  std::vector<EncodedPart> encoded;  ///< The parts that this peer encoded.
+  /// With `keep_replies`, the encoded reply for each part, in the order of the tensors' values. The
+  /// buffers are empty if nothing was exchanged.
   std::vector<Buffer> replies;
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Snapshots of a peer's state, and the options and result of downloading one.
+
 #include <array>
 #include <functional>
 #include <optional>
@@ -13,24 +15,36 @@
 
 namespace thinwire {
 
-/// Metadata and encoded tensors as they were at one moment. Copies share the bytes.
+/// Metadata and encoded tensors, captured at one moment. Copies of a snapshot share its bytes.
 class Snapshot {
  public:
+  /// A SHA-256 hash.
   using Digest = std::array<std::byte, 32>;
 
-  /// Encodes each tensor whole, and without feedback. Equal input gives equal bytes on any peer.
+  /// Encodes each tensor whole, without error feedback. Equal input gives equal bytes on any peer.
+  /// @param metadata Any bytes to send with the tensors.
+  /// @param tensors The tensors, each with its codec or policy.
+  /// @param version The version of the state.
+  /// @throws std::invalid_argument if a codec cannot encode its tensor.
   Snapshot(std::string_view metadata, const std::vector<Part>& tensors, Version version = {});
-  /// From the `bytes` of another, whose SHA-256 is `digest`. Throws `DecodeError`.
+  /// Parses a serialized snapshot.
+  /// @param bytes The `bytes()` of another snapshot.
+  /// @param digest The SHA-256 of `bytes`, which is not verified here.
+  /// @param version The version of the state.
+  /// @throws DecodeError if `bytes` is malformed.
   Snapshot(Buffer bytes, const Digest& digest, Version version);
 
   std::string_view metadata() const { return metadata_; }
-  /// For `decode`.
+  /// The encoded tensors, to pass to `decode`.
   const std::vector<std::span<const std::byte>>& tensors() const { return tensors_; }
   const Version& version() const { return version_; }
+  /// The serialized metadata and tensors.
   const Buffer& bytes() const { return bytes_; }
+  /// The SHA-256 of `bytes()`.
   const Digest& digest() const { return digest_; }
 
  private:
+  /// Finds the metadata and the tensors in `bytes_`.
   void index();
 
   Buffer bytes_;
@@ -40,29 +54,35 @@ class Snapshot {
   std::vector<std::span<const std::byte>> tensors_;
 };
 
-/// Asked on the swarm's thread, which it must not hold up. It is to call `deliver` once, from any
-/// thread, with a snapshot or else with the reason why there is none.
+/// Takes a snapshot, or else the reason why there is none. Any thread may call it.
 using DeliverSnapshot = std::function<void(std::optional<Snapshot>, std::string why_not)>;
+/// Makes a snapshot when another peer asks. The source runs on the swarm's thread, which it must
+/// not block. It must call `deliver` once, now or later.
 using SnapshotSource = std::function<void(DeliverSnapshot deliver)>;
 
+/// The options of `Swarm::download_state`.
 struct DownloadOptions {
+  /// The key under which the state is offered.
   std::string key;
-  /// Takes only a greater version, and has rounds under `key` wait meanwhile: until this peer next
-  /// reports its progress, and for `hold` at most. Otherwise it might never catch up.
+  /// If set, only a greater version is accepted. Rounds under `key` then wait for this peer until
+  /// it next reports its progress, because otherwise it might never catch up.
   std::optional<Version> newer_than;
+  /// The longest time that rounds wait because of `newer_than`.
   Duration hold = std::chrono::minutes(10);
-  /// How long a donor may go without progress.
+  /// How long a donor, the peer that serves the state, may go without progress.
   Duration timeout = std::chrono::seconds(60);
+  /// A larger snapshot is refused.
   std::uint64_t max_bytes = std::uint64_t{64} << 30;
 };
 
+/// The outcome of `Swarm::download_state`.
 struct Download {
-  std::optional<Snapshot> snapshot;  ///< None if no donor delivered.
-  bool exhausted = false;  ///< Then: whether there are donors still, which have kept failing.
-  std::string donor;
-  std::vector<std::string> failures;
-  std::uint64_t bytes_received = 0;
-  Duration time{};
+  std::optional<Snapshot> snapshot;   ///< Empty if no donor delivered.
+  bool exhausted = false;             ///< Whether donors exist, but all of them kept failing.
+  std::string donor;                  ///< The id of the peer that delivered the snapshot.
+  std::vector<std::string> failures;  ///< Why each earlier donor failed.
+  std::uint64_t bytes_received = 0;   ///< Including the bytes from donors that failed.
+  Duration time{};                    ///< How long the download took.
 };
 
 }  // namespace thinwire

@@ -1,4 +1,7 @@
-"""Runs that peers join and leave at will. ``Swarm`` is one peer, and returns the rest."""
+"""Averaging among peers that join and leave at any time.
+
+``Swarm`` is one peer. The other classes are its arguments and results.
+"""
 
 from thinwire.swarm._reports import (
     Download,

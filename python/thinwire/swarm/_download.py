@@ -4,14 +4,14 @@ import logging
 
 from thinwire import _core
 from thinwire._errors import Error
-from thinwire.swarm._offers import opened
+from thinwire.swarm._offers import decode_snapshot
 from thinwire.swarm._reports import Download, Version
 
 _log = logging.getLogger("thinwire")
 
 
 class PendingDownload:
-    """A context manager, which cancels the download on exit."""
+    """A running download. As a context manager, it cancels the download on exit."""
 
     def __init__(self, core: _core.Swarm, pending: _core.Pending) -> None:
         self._core, self._pending = core, pending
@@ -20,7 +20,7 @@ class PendingDownload:
         return self._pending.done()
 
     def wait(self) -> Download | None:
-        """Returns and raises as ``Swarm.download_state`` does."""
+        """Wait for the download. The result and the errors are those of ``Swarm.download_state``."""
         snapshot, exhausted, donor, failures, *rest = self._core.wait(self._pending)
         for failure in failures:
             _log.info("a donor failed: %s", failure)
@@ -28,7 +28,7 @@ class PendingDownload:
             if exhausted:
                 raise Error(f"no donor delivered its state: {'; '.join(dict.fromkeys(failures))}")
             return None
-        metadata, tensors = opened(snapshot)
+        metadata, tensors = decode_snapshot(snapshot)
         return Download(metadata, tensors, Version(*snapshot.version), donor, failures, *rest)
 
     def __enter__(self) -> "PendingDownload":

@@ -1,6 +1,7 @@
-"""Snapshots, and the thread that makes one when another peer asks.
+"""Serving state to other peers: snapshots, and the thread that makes them on request.
 
-Their metadata is JSON. If the tensors were a map, a NUL and the JSON of their names follow.
+A snapshot's metadata is JSON. If the tensors were a mapping, a NUL byte and a JSON list of their
+names follow.
 """
 
 import json
@@ -17,20 +18,24 @@ from thinwire._codec.encode import decode
 from thinwire._codec.policies import Policy, codec_for
 from thinwire._errors import DecodeError
 from thinwire.swarm._reports import Version
-from thinwire.swarm._tensors import listed
+from thinwire.swarm._tensors import flatten_tensors
 
 _log = logging.getLogger("thinwire")
-_LAST_SNAPSHOT = 5.0  # Seconds that closing waits for one.
+_CLOSE_TIMEOUT = 5.0  # Seconds that closing waits for a snapshot in progress.
 
 
 @dataclass
 class Offer:
+    """The arguments of one call of ``Swarm.offer_state``."""
+
     get_state: Callable[[], tuple[Any, ...]]
     codec: Policy
     lock: AbstractContextManager[Any]
 
 
 class Offers:
+    """A peer's offers by key, and the thread that answers the snapshot requests in ``mailbox``."""
+
     def __init__(self) -> None:
         self.mailbox = _core.Mailbox()
         self.versions: dict[str, Version] = {}
@@ -49,7 +54,7 @@ class Offers:
     def close(self) -> None:
         self.mailbox.close()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(_LAST_SNAPSHOT)
+            self._thread.join(_CLOSE_TIMEOUT)
         self._offers.clear()
 
     def _serve(self) -> None:
@@ -65,7 +70,7 @@ class Offers:
         offer = self._offers[key]
         with offer.lock:
             metadata, tensors, *roles = offer.get_state()
-            items = listed(tensors, *roles)
+            items = flatten_tensors(tensors, *roles)
             parts = [
                 (export(x), codec_for(x, offer.codec, name, role, position=position), "", None)
                 for position, (x, name, role) in enumerate(items)
@@ -77,8 +82,8 @@ class Offers:
             return _core.Snapshot(text.encode(), parts, version)
 
 
-def opened(snapshot: _core.Snapshot) -> tuple[Any, list[Any] | dict[str, Any]]:
-    """The metadata and the tensors, in the form in which they were offered."""
+def decode_snapshot(snapshot: _core.Snapshot) -> tuple[Any, list[Any] | dict[str, Any]]:
+    """Return the metadata and the decoded tensors, as a list or a dict as they were offered."""
     tensors = [decode(snapshot.tensor(position)) for position in range(len(snapshot))]
     text, _, names = snapshot.metadata.partition(b"\0")
     try:

@@ -21,28 +21,54 @@ from thinwire.swarm._reports import (
     Progress,
     SwarmStats,
     Version,
-    peer_from,
-    stats_from,
+    to_peer_info,
+    to_swarm_stats,
 )
 from thinwire.swarm._round import PendingRound
-from thinwire.swarm._tensors import Roles, Tensors, listed
+from thinwire.swarm._tensors import Roles, Tensors, flatten_tensors
 
 _log = logging.getLogger("thinwire")
 
 
 class Swarm:
-    """A peer of the run ``run_name``, which it joins through any of ``peers``, or else begins.
+    """One peer of a run that peers join and leave at any time.
 
-    All connections are TLS 1.3 under the ``secret``, by default ``THINWIRE_SECRET``. ``listen`` is
-    ``"HOST:PORT"``, and by default any port, on loopback unless one of ``peers`` is elsewhere.
-    ``announce`` is the address that others are to dial, if a router stands between.
+    The constructor returns once the peer has joined. All connections use TLS 1.3, keyed by the
+    secret. As a context manager, the swarm closes on exit. After ``close``, methods that need the
+    network raise ``ValueError``. A swarm cannot be used in a forked child.
 
-    ``kind`` is ``"full"``, ``"client"`` (only dials out), ``"auxiliary"`` (reduces and relays for
-    the others) or ``"observer"``. By default it is full, or a client if nobody can dial it.
-    ``bytes_per_second`` of its link sets its share of the reducing, and by default is measured.
-    ``connections`` to each peer are by default 1, and 4 over a long link.
+    Args:
+        run_name: The name of the run, which all its peers share.
+        secret: The secret that all peers share. Defaults to ``THINWIRE_SECRET``.
+        peers: The ``"HOST:PORT"`` of one or more peers that are already in the run. With none, this
+            peer starts the run.
+        listen: The ``"HOST"`` or ``"HOST:PORT"`` to listen on. The default is any free port, on
+            loopback unless one of ``peers`` is on another machine.
+        kind: ``"full"``, ``"client"`` (only dials out), ``"auxiliary"`` (reduces and relays for
+            other peers) or ``"observer"`` (only reads). The default is full, or a client if other
+            peers cannot dial this peer.
+        announce: The address that other peers should dial, if this peer is behind a router.
+        bytes_per_second: The speed of this peer's link, which sets its share of the reduction. It
+            is measured by default. With 0, the peer reduces nothing.
+        connections: The number of connections for tensors to each peer. The default is 1, or 4 if
+            the round trip exceeds 20 ms.
+        label: A name for people, shown by ``thinwire status``.
+        timeout: Seconds that joining may take.
+        heartbeat_timeout: Seconds of silence after which a peer is lost. Use the same value on all
+            peers.
 
-    ``timeout`` is for joining. A peer is lost after ``heartbeat_timeout`` seconds of silence.
+    Attributes:
+        run_name: The name of the run.
+        id: This peer's id, in hexadecimal.
+        kind: The kind that this peer turned out to be.
+        address: The address for other peers' ``peers``, or ``None`` for a client or an observer.
+
+    Raises:
+        TypeError: A name or an address is not a string.
+        ValueError: An argument is invalid, or there is no secret.
+        TimeoutError: None of ``peers`` answered within ``timeout``.
+        Error: The ``peers`` have another secret or run name, or cannot dial a peer whose ``kind``
+            requires that.
     """
 
     def __init__(
@@ -63,13 +89,13 @@ class Swarm:
         if kind is not None:
             check_choice("kind", kind, list(_core.PeerKind.__members__))
         addresses = [peers] if isinstance(peers, str) else list(peers or ())
-        # The extension's own complaint about a type would quote every argument, the secret too.
+        # The extension's own TypeError would quote every argument, including the secret.
         optional = [text for text in (listen, announce) if text is not None]
         for text in (run_name, label, *addresses, *optional):
             if not isinstance(text, str):
                 raise TypeError(f"a name or an address is a string, not {type(text).__name__}")
             text.encode()
-        # They may be the lines of a file.
+        # The addresses may be lines from a file, with a byte-order mark or blank lines.
         lines = [line for text in addresses if (line := text.lstrip("\ufeff").strip())]
         if addresses and not lines:
             raise ValueError("peers has only blank lines: to begin a run, leave it out")
@@ -98,7 +124,7 @@ class Swarm:
         self.run_name = run_name
         self.id = self._core.id
         self.address = self._core.address if self.kind in ("full", "auxiliary") else None
-        """For the ``peers`` of others. A client has none."""
+        """The address for other peers' ``peers``, or ``None`` for a client or an observer."""
         if kind is None and self.kind == "client":
             _log.warning(
                 "not all of the run could dial %s, so this peer is a client", self._core.address
@@ -133,19 +159,46 @@ class Swarm:
     ) -> Any:
         """Replace the tensors, or fill ``out``, with the weighted mean of a group of peers.
 
-        Returns a ``RoundReport``, or with ``async_op=True`` a ``PendingRound``. If a member is
-        lost, the others try again without it. After an error the tensors are as they were.
+        If a member is lost, the others retry without it. After an error the tensors are unchanged.
 
-        ``tensors`` is one, a list, or a map by name. With ``reply="mean"`` every member gets the
-        same bits. With ``"difference"`` each gets the mean less what it sent, which loses less to
-        a codec. ``alpha`` is how far to move towards the mean.
+        Args:
+            tensors: A floating-point tensor, a list of them, or a mapping by name.
+            weight: This peer's weight in the mean. With 0, the peer gets the mean and does not
+                affect it.
+            codec: The codec or policy for the tensors that this peer sends.
+            reply: With ``"mean"``, every member gets the same bits. With ``"difference"``, each
+                member gets the mean minus what it sent, which loses less to a codec.
+            group_size: A group starts once it has this many peers. By default it waits for every
+                known peer.
+            timeout: Seconds that matchmaking may take, and that the exchange may go without
+                progress.
+            key: Only peers with the same key form a group. The key also names the codec state, so a
+                codec with error feedback needs a key.
+            out: Tensors for the result, in the order of ``tensors``, which then stay unchanged.
+            role: The role that a policy sees: one for all tensors, or one for each.
+            reply_codec: The codec or policy for replies, which cannot have error feedback. Defaults
+                to ``codec``, but to ``"eden4"`` for ``"lowrank"`` and for feedback under 8 bits.
+            alpha: The fraction of the way to the mean that the tensors move.
+            min_group_size: The fewest peers that form a group once ``matchmaking_time`` has passed.
+            quorum: The fewest peers that must both start and finish the round.
+            matchmaking_time: Seconds to wait for more peers once ``min_group_size`` have arrived.
+            part_bytes: Tensors are sent in parts of about this many encoded bytes.
+            note: Up to 4096 bytes that the other members see in their reports.
+            version: The version of this peer's state. Only peers with the greatest known version
+                average, and the others' reports say that they are ``behind``.
+            keep_replies: Whether the report also keeps the result in its encoded form.
+            async_op: Whether to return at once, without waiting for the round.
 
-        Peers with the same ``key`` meet. They start once there are ``group_size``, or by default
-        once every known peer is in, and after ``matchmaking_time`` with ``min_group_size``. With a
-        ``quorum``, so many must also see the round through. ``timeout`` limits the search, and the
-        time that an exchange may go without progress.
+        Returns:
+            A ``RoundReport``, or a ``PendingRound`` if ``async_op`` is true.
 
-        With ``keep_replies``, the report also has the result in the encoded form that it came in.
+        Raises:
+            TypeError: An argument has the wrong type.
+            ValueError: An argument is invalid, a round with the same key is running, or this peer
+                is an auxiliary or an observer.
+            TimeoutError: No group formed within ``timeout``.
+            MismatchError: The other peers have different tensors, codecs or options.
+            Error: The swarm was closed during the round, or 10 attempts failed.
         """
         check_choice("reply", reply, ("mean", "difference"))
         options = _core.RoundOptions(
@@ -163,20 +216,41 @@ class Swarm:
             version=_as_version(version),
             keep_replies=bool(keep_replies),
         )
-        outs = None if out is None else listed(out)
-        running = PendingRound(self._core, listed(tensors, role), outs, codec, reply_codec, options)
+        outs = None if out is None else flatten_tensors(out)
+        pending_round = PendingRound(
+            self._core, flatten_tensors(tensors, role), outs, codec, reply_codec, options
+        )
         if async_op:
-            return running
+            return pending_round
         try:
-            return running.wait()
+            return pending_round.wait()
         finally:
-            running.cancel()  # After Ctrl-C the caller has no handle, so must get its tensors back.
+            # After Ctrl-C the caller has no handle, so the round must stop using the tensors.
+            pending_round.cancel()
 
     def state_dict(self, *, key: Key = None) -> dict[str, Any]:
-        """The codec state after the last completed round under ``key``."""
+        """Save the codec state, such as the residuals of error feedback.
+
+        Args:
+            key: The key of the rounds whose state to save.
+
+        Returns:
+            The state after the last completed round under ``key``.
+        """
         return state_dicts.pack("Swarm", *self._core.save(_as_key(key)))
 
     def load_state_dict(self, state: Mapping[str, Any], *, key: Key = None) -> None:
+        """Restore the codec state. This peer keeps its own random seed.
+
+        Args:
+            state: A result of ``state_dict``.
+            key: The key of the rounds that will use the state.
+
+        Raises:
+            TypeError: ``state`` is not a mapping.
+            DecodeError: ``state`` is damaged, or does not come from a ``Swarm``.
+            ValueError: A round under ``key`` is running.
+        """
         self._core.load(_as_key(key), *state_dicts.unpack(state, "Swarm"))
 
     def offer_state(
@@ -188,10 +262,21 @@ class Swarm:
         priority: float | None = None,
         lock: contextlib.AbstractContextManager[Any] | None = None,
     ) -> None:
-        """Let others download ``get_state()``: metadata fit for JSON, tensors, and maybe roles.
+        """Let other peers download this peer's state.
 
-        It is called on another thread, and only when a peer asks. ``lock`` is held until the
-        tensors have been encoded, and not while they are sent. A high ``priority`` goes first.
+        Args:
+            get_state: Returns ``(metadata, tensors)`` or ``(metadata, tensors, roles)``, where the
+                metadata must be serializable as JSON. It is called on another thread, and only when
+                a peer asks.
+            key: The key under which the state is offered.
+            codec: The codec or policy for the tensors.
+            priority: Offers with a higher priority are tried first.
+            lock: Held while ``get_state`` runs and the tensors are encoded, but not while they are
+                sent.
+
+        Raises:
+            TypeError: ``get_state`` is not callable.
+            ValueError: The key, the codec or the priority is invalid.
         """
         if not callable(get_state):
             raise TypeError(f"get_state is a function, not {type(get_state).__name__}")
@@ -200,7 +285,7 @@ class Swarm:
         if priority is not None:
             self.report_progress(name, Progress(Version(float(priority))))
         self._core.offer_state(name, self._offers.mailbox)
-        self.peers()  # Others can find the offer by the time that this returns.
+        self.peers()  # This lookup publishes the offer before the method returns.
 
     def download_state(
         self,
@@ -210,11 +295,25 @@ class Swarm:
         timeout: float = 60.0,
         max_bytes: int = 2**36,
     ) -> Download | None:
-        """The state that another peer offers, or ``None`` if no live peer does.
+        """Download the state that another peer, the donor, offers.
 
-        It moves on from a donor that is lost or sends nothing for ``timeout`` seconds, and raises
-        ``Error`` if those that are left all fail. With ``newer_than``, rounds in lockstep under
-        ``key`` wait for this peer until its next ``report_progress``.
+        Donors with a greater version or priority are tried first. If a donor is lost or stalls, the
+        download moves on to the next donor.
+
+        Args:
+            key: The key under which the state is offered.
+            newer_than: If given, only a greater version is accepted. Rounds in lockstep under
+                ``key`` then wait for this peer until its next ``report_progress``, and for at most
+                10 minutes.
+            timeout: Seconds that a donor may go without sending anything.
+            max_bytes: A larger state is refused.
+
+        Returns:
+            The state, or ``None`` if no live peer offers a suitable state.
+
+        Raises:
+            DecodeError: The downloaded state cannot be decoded.
+            Error: Every remaining donor kept failing, or the swarm was closed meanwhile.
         """
         with self._start_download(key, newer_than, timeout, max_bytes) as pending:
             return pending.wait()
@@ -228,28 +327,67 @@ class Swarm:
         return PendingDownload(self._core, pending)
 
     def report_progress(self, key: Key, progress: Progress) -> None:
-        """Tell the others, without waiting. Its version is also that of the state on offer."""
-        if self in _open_swarms:  # A round that has ended can still be applied after closing.
+        """Publish this peer's progress, without waiting.
+
+        Args:
+            key: Names the shared work.
+            progress: The progress. Its version also becomes the version of the state offered under
+                ``key``.
+
+        Raises:
+            ValueError: The key is too long, or a number is non-finite.
+        """
+        # A caller may still apply a finished round, and report it, after closing.
+        if self in _open_swarms:
             self._core.report_progress(_as_key(key), *progress)
         self._offers.versions[_as_key(key)] = progress.version
 
     def withdraw(self, key: Key = None) -> None:
-        """End the offer and the reports under ``key``."""
+        """Withdraw a state offer and a progress report.
+
+        Args:
+            key: The key of the offer and the report.
+        """
         if self in _open_swarms:
             self._core.withdraw(_as_key(key))
         self._offers.remove(_as_key(key))
 
     def peers(self, *, fresh: bool = True) -> list[PeerInfo]:
-        """Those that are alive, this one included. Unless ``fresh``, as last seen, with no wait."""
-        return [peer_from(fields) for fields in self._core.wait(self._core.peers(bool(fresh)))]
+        """List the live peers of the run.
+
+        Args:
+            fresh: Whether to look the peers up now. Otherwise the list comes from the last lookup,
+                with no wait for the network.
+
+        Returns:
+            The peers, including this peer unless it is an observer.
+        """
+        return [to_peer_info(fields) for fields in self._core.wait(self._core.peers(bool(fresh)))]
 
     def stats(self) -> SwarmStats:
-        return stats_from(self._core.wait(self._core.stats()))
+        """Count this peer's rounds and traffic.
+
+        Returns:
+            The totals since the peer was created.
+        """
+        return to_swarm_stats(self._core.wait(self._core.stats()))
 
     def put(self, key: str, value: bytes, lifetime: float, *, subkey: str = "") -> bool:
-        """Leave a record in the run's directory.
+        """Store a record in the run's directory, a distributed hash table.
 
-        Returns False if one that is there will outlive it, or if the key or its keepers are full.
+        Args:
+            key: The key to store the record under.
+            value: At most 64 KiB.
+            lifetime: Seconds until the record expires, up to one day.
+            subkey: Tells apart the records under one key.
+
+        Returns:
+            False if a stored record with the same subkey will outlive this record, or if the key or
+            the peers that store it are full. Otherwise True.
+
+        Raises:
+            ValueError: The value, the lifetime or the subkey exceeds its limit.
+            Error: No peer of the directory can be reached.
         """
         pending = self._core.put(
             _as_key(key), _as_key(subkey), bytes(memoryview(value)), float(lifetime)
@@ -257,11 +395,21 @@ class Swarm:
         return bool(self._core.wait(pending))
 
     def get(self, key: str) -> dict[str, bytes]:
-        """The live records under ``key``, by subkey."""
+        """Fetch records from the run's directory.
+
+        Args:
+            key: The key that the records were stored under.
+
+        Returns:
+            The values of the unexpired records, by subkey.
+
+        Raises:
+            Error: No peer of the directory can be reached.
+        """
         return dict(self._core.wait(self._core.get(_as_key(key))))
 
     def close(self) -> None:
-        """Cancel what is running, and leave. Closing again does nothing."""
+        """Cancel the running operations and leave the run. Closing again does nothing."""
         _open_swarms.discard(self)
         self._core.close()
         self._offers.close()
@@ -286,7 +434,7 @@ def _as_version(version: Version | None) -> Version | None:
 
 
 def _as_count(number: int) -> int:
-    """The extension goes on to check it."""
+    """Clamp to a range that the extension's integer type holds. The extension checks the value."""
     return min(max(operator.index(number), 0), 2**62)
 
 

@@ -1,4 +1,4 @@
-"""The tensors of one call, however the caller has listed them."""
+"""Turns a call's tensor, list of tensors or mapping of tensors into one flat list."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -10,25 +10,30 @@ Tensors: TypeAlias = "Tensor | Sequence[Tensor] | Mapping[str, Tensor]"
 Roles: TypeAlias = Role | Sequence[Role]
 
 
-class Listed(NamedTuple):
+class NamedTensor(NamedTuple):
+    """A tensor with the name and the role that a policy sees."""
+
     x: Tensor
     name: str | None
     role: Role
 
 
-def listed(tensors: Tensors, role: Roles = "unspecified") -> list[Listed]:
+def flatten_tensors(tensors: Tensors, role: Roles = "unspecified") -> list[NamedTensor]:
     named: list[tuple[Tensor, str | None]]
     if isinstance(tensors, Mapping):
         named = [(x, str(name)) for name, x in tensors.items()]
     else:
-        is_one = hasattr(tensors, "__dlpack__") or not hasattr(tensors, "__iter__")
-        named = [(x, None) for x in ([tensors] if is_one or _is_buffer(tensors) else tensors)]
+        is_single = hasattr(tensors, "__dlpack__") or not hasattr(tensors, "__iter__")
+        named = [(x, None) for x in ([tensors] if is_single or _is_buffer(tensors) else tensors)]
     roles = [role] * len(named) if isinstance(role, str) else list(role)
     if len(roles) != len(named):
         raise ValueError(f"there are {len(named)} tensors and {len(roles)} roles")
     if any(x is None for x, _ in named):
         raise TypeError("expected a tensor, not None")
-    return [Listed(x, name, each) for (x, name), each in zip(named, roles, strict=True)]
+    return [
+        NamedTensor(x, name, tensor_role)
+        for (x, name), tensor_role in zip(named, roles, strict=True)
+    ]
 
 
 def _is_buffer(x: Tensor) -> bool:
