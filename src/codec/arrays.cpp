@@ -26,7 +26,7 @@ bool run_sum(const TensorView* out, const std::vector<Summand>& terms, Place pla
   const auto lacks_kernels = [](const TensorView& x) { return !gpu::has_kernels(x.dtype(), {}); };
   const bool runs_on_host = place.on_host() || (out != nullptr && lacks_kernels(*out)) ||
                             std::ranges::any_of(terms, lacks_kernels, &Summand::x);
-  std::deque<gpu::Staged> staged;
+  std::deque<gpu::StagedTensor> staged;
   // Returns a view of `x` that the host or the kernels, whichever runs the step, can access.
   const auto accessible = [&](const TensorView& x) -> const TensorView& {
     return place.on_host() ? x : staged.emplace_back(x, runs_on_host, place).view();
@@ -43,14 +43,14 @@ bool run_sum(const TensorView* out, const std::vector<Summand>& terms, Place pla
 
   const bool finite = !runs_on_host || run(step);
   if (place.on_host()) return finite;
-  const gpu::Report report(place);
+  const gpu::StatusBuffer report(place);
   if (!runs_on_host) {
     gpu::Launcher launcher(place);
-    launcher.add(step, &report.on_device()->trouble);
+    launcher.add(step, &report.on_device()->flagged);
     launcher.launch();
   }
   if (out != nullptr) staged.back().deliver();
-  return report.read().trouble == 0 && finite;
+  return report.read().flagged == 0 && finite;
 }
 
 }  // namespace
@@ -74,11 +74,11 @@ void weighted_sum(const TensorView& out, const std::vector<Summand>& terms) {
 void copy_values(const TensorView& to, const TensorView& from) {
   if (to.place().device == from.place().device) return weighted_sum(to, {{from}});
   if (!from.place().on_host()) {
-    const gpu::Staged source(from, /*on_host=*/true, from.place());
+    const gpu::StagedTensor source(from, /*on_host=*/true, from.place());
     source.fetch();
     return copy_values(to, source.view());
   }
-  const gpu::Staged target(to, /*on_host=*/true, to.place());
+  const gpu::StagedTensor target(to, /*on_host=*/true, to.place());
   weighted_sum(target.view(), {{from}});
   target.deliver();
   gpu::runtime().synchronize(to.place());
@@ -91,7 +91,7 @@ void add_values(DType dtype, std::byte* sum, const std::byte* addend, std::size_
   weighted_sum(total, {{total}, {{addend, dtype, total.shape()}}});
 }
 
-DType wide(DType dtype) {
+DType accumulator_dtype(DType dtype) {
   return is_floating(dtype) && item_size(dtype) == 2 ? DType::kFloat32 : dtype;
 }
 

@@ -43,7 +43,7 @@ void copy_values(const TensorView& to, const TensorView& from);
 void add_values(DType dtype, std::byte* sum, const std::byte* addend, std::size_t count);
 
 /// Returns the dtype in which to accumulate `dtype`: fp32 for 16-bit floats, otherwise `dtype`.
-DType wide(DType dtype);
+DType accumulator_dtype(DType dtype);
 
 /// Returns whether every value, multiplied by `factor`, is finite in fp32.
 bool all_finite(const TensorView& x, double factor = 1);

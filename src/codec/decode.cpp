@@ -20,7 +20,8 @@ void decode_payload(const Envelope& envelope, std::span<const std::byte> data,
   if (codec.low_rank() != nullptr) {
     const auto factors = std::make_shared<const low_rank::Factors>(
         low_rank::Factors::read(codec, out.count(), payload.data()));
-    return expansion(&factors, codec, {out, low_rank::Rounding::of_receiver(dtype), 0, out.count()})
+    return reconstruction_pass(&factors, codec,
+                               {out, low_rank::Rounding::of_receiver(dtype), 0, out.count()})
         .run();
   }
   const Operand input = Operand::encoded(codec, dtype, out.count(), payload.data(), {seed});
@@ -40,13 +41,13 @@ bool try_decode_on_device(std::span<const std::byte> data, const TensorView& out
   const Envelope envelope = Envelope::read(reader);
   const auto& [dtype, shape, codec, seed] = envelope.info;
   const auto payload = data.subspan(header_bytes.size() - reader.rest().size());
-  if (codec.low_rank() != nullptr || gpu::coder_of(out, codec) < 0 ||
+  if (codec.low_rank() != nullptr || gpu::coding_device(out, codec) < 0 ||
       !gpu::has_kernels(dtype, codec) || envelope.payload_size != payload.size() ||
       payload.size() != payload_bound(codec, dtype, count_of(shape))) {
     return false;
   }
   check_decode_output(out, dtype, shape, data);
-  const gpu::Staged staged(out, /*on_host=*/false, out.place());
+  const gpu::StagedTensor staged(out, /*on_host=*/false, out.place());
   if (!gpu::read_payload(payload, envelope.payload_checksum, codec, dtype, seed, staged.view()))
     return false;
   staged.deliver();
@@ -70,8 +71,8 @@ void decode(std::span<const std::byte> data, const TensorView& out) {
   check_decode_output(out, info.dtype, info.shape, data);
   envelope.verify(data);
   if (place.on_host()) return decode_payload(envelope, data, out);
-  const gpu::Staged staged(
-      out, info.codec.low_rank() == nullptr || gpu::coder_of(out, info.codec) < 0, place);
+  const gpu::StagedTensor staged(
+      out, info.codec.low_rank() == nullptr || gpu::coding_device(out, info.codec) < 0, place);
   decode_payload(envelope, data, staged.view());
   staged.deliver();
   gpu::runtime().synchronize(out.place());

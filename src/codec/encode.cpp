@@ -80,8 +80,8 @@ std::span<std::byte> write_encoded(const TensorView& x, const EncodeCall& call,
                               out);
 
   const Place place = x.place();
-  std::optional<gpu::Staged> staged;
-  if (!place.on_host()) staged.emplace(x, gpu::coder_of(x, codec) < 0, place).fetch();
+  std::optional<gpu::StagedTensor> staged;
+  if (!place.on_host()) staged.emplace(x, gpu::coding_device(x, codec) < 0, place).fetch();
   const TensorView& values = staged ? staged->view() : x;
   const bool out_on_device = gpu::is_on_device(out.data(), place);
   const bool encodes_on_host = values.place().on_host() || codec.low_rank() != nullptr;
@@ -157,7 +157,7 @@ std::span<std::byte> encode_next(const TensorView& x, const Policy& codec, std::
   const Codec applied = next_codec(x, codec_for(x, codec, key), streams, key).scaled(loss_scale);
   StreamCall call(
       streams, key,
-      StreamCall::Options::of(applied, x.count(), loss_scale, gpu::coder_of(x, applied)));
+      StreamCall::Options::of(applied, x.count(), loss_scale, gpu::coding_device(x, applied)));
   call.open();
   return write_encoded(x, {applied, call.seed(0), &call}, out);
 }

@@ -49,7 +49,7 @@ std::shared_ptr<Residual> Residual::to_device(std::shared_ptr<Residual> residual
   if (!residual || residual->device_ == device) return residual;
   if (device >= 0) residual = to_device(residual, -1);
   auto copy = std::make_shared<Residual>(residual->count_, residual->bits_, device);
-  const Place place = gpu::housekeeping(std::max(device, residual->device_));
+  const Place place = gpu::internal_stream(std::max(device, residual->device_));
   gpu::runtime().copy(copy->bytes_.get(), residual->bytes_.get(), copy->bytes().size(), place);
   gpu::runtime().synchronize(place);
   return copy;

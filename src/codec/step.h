@@ -42,7 +42,6 @@ struct Operand {
                          Noise noise);
 
   /// Whether `address` is valid, which it is not for strided tensors or under "lossless".
-  /// Set only under "lossless".
   bool addressable() const { return strided == nullptr && !packed; }
   /// Returns the address of the block that begins with the value at index `first`.
   std::byte* address(std::size_t first) const;
@@ -54,12 +53,12 @@ struct Operand {
   std::byte* bytes = nullptr;
   Noise noise;
   /// On a device: the seed is stored just before `bytes`, and not in `noise`.
-  bool seed_in_front = false;
+  bool seed_prefixed = false;
   /// Replaces `bytes` if the tensor is not contiguous.
   const TensorView* strided = nullptr;
   std::size_t skip = 0;  ///< The index in `strided` of the operand's first value.
-  std::optional<lossless::Payload> packed;
-  double weight = 1;  ///< The weight of a floating-point input in a sum.
+  std::optional<lossless::Payload> packed;  ///< Set only under "lossless".
+  double weight = 1;                        ///< The weight of a floating-point input in a sum.
 };
 
 /// Drops the inputs of weight 0, and returns the step's divisor. If the weights make a plain mean,

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "codec/low_rank/remainder.h"
+#include "codec/low_rank/lazy_residual.h"
 #include "thinwire/codec/streams.h"
 
 namespace thinwire {
@@ -34,8 +34,8 @@ class StreamCall {
   struct LowRank {
     std::uint64_t seed = 0;  ///< The same on all ranks.
     /// The old residual, unless `feedback().before` holds it.
-    std::shared_ptr<const low_rank::Remainder> before;
-    std::shared_ptr<low_rank::Remainder> after;  ///< The new residual.
+    std::shared_ptr<const low_rank::LazyResidual> before;
+    std::shared_ptr<low_rank::LazyResidual> after;  ///< The new residual.
     /// The transposed factor Q of the previous call, which this call replaces.
     std::shared_ptr<const low_rank::Matrix> qt;
     bool finite = true;  ///< Cleared if the call produces non-finite values.
@@ -55,7 +55,7 @@ class StreamCall {
   StreamCall& operator=(const StreamCall&) = delete;
 
   /// The number of calls on this stream before this one.
-  std::uint64_t turn() const { return index_; }
+  std::uint64_t call_index() const { return index_; }
   /// Returns the seed of this call's random numbers on this rank. Each time that the rank encodes
   /// within the call, it passes a different `hop`.
   std::uint64_t seed(int hop) const;
@@ -81,7 +81,7 @@ class StreamCall {
 
   bool is_low_rank() const { return options_.columns != 0; }
   /// Whether the new residual is stored in the host's low-rank form, `LowRank::after`.
-  bool leaves_remainder() const { return is_low_rank() && options_.device < 0; }
+  bool stores_lazy_residual() const { return is_low_rank() && options_.device < 0; }
   low_rank::MatrixShape matrix() const {
     return {options_.count / options_.columns, options_.columns};
   }

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "codec/low_rank/remainder.h"
+#include "codec/low_rank/lazy_residual.h"
 
 namespace thinwire {
 
@@ -15,7 +15,7 @@ namespace thinwire {
 struct StreamState {
   /// Returns the residual in the form that all codecs but "lowrank" use. Null means all zeros.
   std::shared_ptr<Residual> dense_residual() const {
-    return remainder ? remainder->settled() : residual;
+    return lazy_residual ? lazy_residual->materialize() : residual;
   }
 
   std::uint64_t calls = 0;  ///< The number of completed calls.
@@ -24,7 +24,7 @@ struct StreamState {
   std::uint64_t age = 0;
   std::shared_ptr<Residual> residual;
   /// Replaces `residual` under "lowrank" on the host.
-  std::shared_ptr<low_rank::Remainder> remainder;
+  std::shared_ptr<low_rank::LazyResidual> lazy_residual;
   /// After a call under "lowrank": the shape of the matrix, and its factor Q, transposed.
   low_rank::MatrixShape matrix;
   std::shared_ptr<const low_rank::Matrix> qt;

@@ -34,7 +34,7 @@ struct StreamCall::Stream {
   StreamState committed;
   // The previous residual. The next call reuses its memory, unless a `Mark` still holds it.
   std::shared_ptr<Residual> spare;
-  std::shared_ptr<low_rank::Remainder> spare_remainder;
+  std::shared_ptr<low_rank::LazyResidual> spare_lazy_residual;
   std::uint64_t in_flight = 0;  // The number of calls in flight.
   // The tensor length of the calls in flight that have feedback.
   std::size_t in_flight_length = 0;
@@ -165,9 +165,10 @@ StreamCall::StreamCall(const Streams& streams, const std::string& key, Options o
   stream_ = &state_->streams[key];
   if (options.feedback) {
     const StreamState& committed = stream_->committed;
-    const std::size_t expected = committed.residual    ? committed.residual->count()
-                                 : committed.remainder ? committed.remainder->matrix().count()
-                                                       : stream_->in_flight_length;
+    const std::size_t expected = committed.residual ? committed.residual->count()
+                                 : committed.lazy_residual
+                                     ? committed.lazy_residual->matrix().count()
+                                     : stream_->in_flight_length;
     if (expected != 0 && expected != options.count) {
       throw std::invalid_argument(cat("the residual", describe_key(key), " has ", expected,
                                       " values, and this tensor has ", options.count,
@@ -202,10 +203,10 @@ void StreamCall::open() {
     low_rank_.seed = random_word(state_->seed, committed.calls);
     if (committed.matrix == matrix()) low_rank_.qt = committed.qt;
   }
-  if (leaves_remainder()) {
-    low_rank_.after = std::move(stream_->spare_remainder);
+  if (stores_lazy_residual()) {
+    low_rank_.after = std::move(stream_->spare_lazy_residual);
     if (low_rank_.after.use_count() != 1 || low_rank_.after->matrix() != matrix()) {
-      low_rank_.after = std::make_shared<low_rank::Remainder>(matrix());
+      low_rank_.after = std::make_shared<low_rank::LazyResidual>(matrix());
     }
   } else {
     const FeedbackOptions feedback_options = options_.feedback.value_or(FeedbackOptions());
@@ -219,8 +220,8 @@ void StreamCall::open() {
   if (!has_feedback) return;
 
   feedback_.gain = options_.loss_scale / committed.loss_scale;
-  if (leaves_remainder() && committed.remainder) {
-    low_rank_.before = committed.remainder;
+  if (stores_lazy_residual() && committed.lazy_residual) {
+    low_rank_.before = committed.lazy_residual;
     return;
   }
   // The residual may need converting: a policy may have changed the codec since the last call, or
@@ -241,7 +242,7 @@ void StreamCall::commit(bool finite) {
   }
   if (finite && options_.feedback && options_.count > 0) {
     std::swap(committed.residual, after_);
-    std::swap(committed.remainder, low_rank_.after);
+    std::swap(committed.lazy_residual, low_rank_.after);
     committed.loss_scale = options_.loss_scale;
     const std::uint64_t reset = options_.feedback->reset;
     if (++committed.age >= reset && reset != 0) {
@@ -251,8 +252,8 @@ void StreamCall::commit(bool finite) {
   before_.reset();
   low_rank_.before.reset();
   if (after_ || low_rank_.after) {  // Keep a spare only in the form that this call used.
-    stream_->spare = leaves_remainder() ? nullptr : std::move(after_);
-    stream_->spare_remainder = leaves_remainder() ? std::move(low_rank_.after) : nullptr;
+    stream_->spare = stores_lazy_residual() ? nullptr : std::move(after_);
+    stream_->spare_lazy_residual = stores_lazy_residual() ? std::move(low_rank_.after) : nullptr;
   }
   stream_->end_call();
   stream_ = nullptr;

@@ -23,7 +23,7 @@ const Codec& codec_of(const OpTensor& tensor, Hop hop) {
 // A host's partial sum stays in at least fp32 until the other hosts' sums have been added.
 DType dtype_of(const OpTensor& tensor, Hop hop) {
   const bool partial_sum = hop == Hop::kSelf || (hop == Hop::kSend && tensor.two_level);
-  return partial_sum ? wide(tensor.x.dtype()) : tensor.x.dtype();
+  return partial_sum ? accumulator_dtype(tensor.x.dtype()) : tensor.x.dtype();
 }
 
 std::size_t seed_size(const Codec& codec) { return codec.randomized() ? sizeof(std::uint64_t) : 0; }
@@ -58,7 +58,7 @@ Operand encoded_operand(const Segment& segment, Hop hop, const std::byte* data,
   const std::uint64_t seed = codec.randomized() && !on_device ? load<std::uint64_t>(data) : 0;
   Operand operand = Operand::encoded(codec, dtype_of(*segment.tensor, hop), segment.count,
                                      data + seed_size(codec), {seed, segment.first});
-  operand.seed_in_front = codec.randomized() && on_device;
+  operand.seed_prefixed = codec.randomized() && on_device;
   return operand;
 }
 

@@ -101,7 +101,8 @@ OpTensor& FactorTransfer::add(Operation& operation, OpTensor& original,
     };
     const low_rank::Destination to{
         original.out, low_rank::Rounding::of_receiver(original.out.dtype()), 0, count, first};
-    append(decode_passes_, {Pass::single(read), expansion(&buffers->factors, codec, to)}, buffers);
+    append(decode_passes_, {Pass::single(read), reconstruction_pass(&buffers->factors, codec, to)},
+           buffers);
   }
   OpTensor& proxy =
       add_proxy(operation, view_of(outgoing.empty() ? buffers->received : buffers->sent),
@@ -140,7 +141,7 @@ struct FactorReduction::Matrix {
       tile_math::subtract(own_qt.row(k), own_qt.row(k).data(), error + k * own_qt.columns(),
                           /*stream=*/false);
     }
-    step.conclude({std::make_shared<Factors>(step.pt(), own_qt)});
+    step.store_state({std::make_shared<Factors>(step.pt(), own_qt)});
   }
 
   OpTensor& tensor;
@@ -170,7 +171,7 @@ FactorReduction::FactorReduction(Planner& planner, const PlanContext& context, R
               matrix->quantized() ? format : "none");
     matrix->q_proxy = &add_proxy(operation, matrix->step.qt().view(), {}, PayloadKind::kRightFactor,
                                  matrix->quantized() ? format + "+ef" : "none");
-    append(passes, matrix->step.find_p(), matrix);
+    append(passes, matrix->step.compute_p(), matrix);
   }
   operation.stages.push_back(compute_stage(std::move(passes)));
 }
@@ -181,7 +182,7 @@ void FactorReduction::finish(const OutputRange& output_range) {
   Passes expand_passes;
   for (const auto& shared : matrices_) {
     Matrix* const matrix = shared.get();
-    append(q_passes, matrix->step.find_q(), shared);
+    append(q_passes, matrix->step.compute_q(), shared);
     q_passes.push_back(Pass::single([matrix] { matrix->own_qt = matrix->step.qt(); }));
 
     const OpTensor& tensor = matrix->tensor;
@@ -189,7 +190,7 @@ void FactorReduction::finish(const OutputRange& output_range) {
     const low_rank::Destination to{tensor.out, {tensor.out.dtype()}, range.first, range.count};
     append(expand_passes,
            {Pass::single([matrix] { matrix->finish(); }),
-            expansion(&matrix->result, tensor.codec, to)},
+            reconstruction_pass(&matrix->result, tensor.codec, to)},
            shared);
   }
   std::vector<Stage>& stages = planner_.operation().stages;

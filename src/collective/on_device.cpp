@@ -18,7 +18,7 @@ DeviceWork& DeviceWork::for_tensor(Operation& operation, const TensorView& tenso
   const Place place = tensor.place();
   if (!operation.device) operation.device = std::make_shared<DeviceWork>(place.device);
   DeviceWork& work = *operation.device;
-  require(work.session_.place().device == place.device,
+  require(work.stream_lease_.place().device == place.device,
           "the tensors of one call must be on one device");
   if (std::ranges::find(work.streams_, place.stream) == work.streams_.end()) {
     work.streams_.push_back(place.stream);
@@ -38,14 +38,14 @@ void DeviceWork::add_tensor(Operation& operation, OpTensor& tensor, bool on_host
 // Polls the events. The library's streams never wait for a caller's stream, which might never reach
 // its event.
 bool DeviceWork::inputs_ready() {
-  while (!input_events_.empty() && input_events_.back()->passed()) input_events_.pop_back();
+  while (!input_events_.empty() && input_events_.back()->completed()) input_events_.pop_back();
   return input_events_.empty();
 }
 
 void DeviceWork::stage_tensor(OpTensor& tensor, bool on_host, bool reads) {
-  const Place work = session_.place();
-  const gpu::Staged& x = staged_.emplace_back(tensor.x, on_host, work);
-  const gpu::Staged& out =
+  const Place work = stream_lease_.place();
+  const gpu::StagedTensor& x = staged_.emplace_back(tensor.x, on_host, work);
+  const gpu::StagedTensor& out =
       tensor.out.aliases(tensor.x) ? x : staged_.emplace_back(tensor.out, on_host, work);
   tensor.user_tensors = {tensor.x, tensor.out};
   tensor.x = x.view();
@@ -74,7 +74,7 @@ std::vector<Buffer> copy_to_host(std::span<const Buffer> messages, const BufferP
   for (Buffer& copy : copies) {
     if (!copy.on_device()) continue;
     const Buffer message = std::exchange(copy, pool.allocate(copy.size()));
-    gpu::download({copy.data(), copy.size()}, message.data(), gpu::housekeeping(pool.device));
+    gpu::download({copy.data(), copy.size()}, message.data(), gpu::internal_stream(pool.device));
   }
   return copies;
 }
@@ -92,7 +92,7 @@ void DeviceBatch::launch() {
   done_event_ = gpu::runtime().record(place_);
 }
 
-bool DeviceBatch::ready() { return ready_ = ready_ || (launched() && done_event_->passed()); }
+bool DeviceBatch::ready() { return ready_ = ready_ || (launched() && done_event_->completed()); }
 
 DeviceChunk::DeviceChunk(Place place, std::shared_ptr<DeviceBatch>& batch,
                          std::span<const Buffer> messages, Buffer result, std::size_t steps,

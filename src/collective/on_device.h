@@ -19,7 +19,7 @@ class DeviceWork {
   static DeviceWork& for_tensor(Operation& operation, const TensorView& tensor);
   /// Calls `for_tensor` and `stage_tensor` for a tensor, unless it is in host memory.
   static void add_tensor(Operation& operation, OpTensor& tensor, bool on_host);
-  explicit DeviceWork(int device) : session_(device) {}
+  explicit DeviceWork(int device) : stream_lease_(device) {}
 
   /// Whether the callers' streams have finished the work that was queued before the operation.
   bool inputs_ready();
@@ -33,10 +33,11 @@ class DeviceWork {
  private:
   std::vector<void*> streams_;  // The callers' streams.
   std::vector<std::unique_ptr<gpu::Event>> input_events_;
-  std::deque<gpu::Staged> staged_;
+  std::deque<gpu::StagedTensor> staged_;
   std::vector<low_rank::Pass> input_copies_;
   std::vector<low_rank::Pass> output_copies_;
-  gpu::Session session_;  // Declared last, so that its work ends before any memory is freed.
+  gpu::StreamLease
+      stream_lease_;  // Declared last, so that its work ends before any memory is freed.
 };
 
 /// Adds stages that copy an operation's inputs before its other stages, and its outputs after them.

@@ -315,7 +315,7 @@ void Scheduler::check_peers(const Operation& operation) const {
     if (!departure) continue;
     std::exception_ptr reason;
     if (departure->close_message) {
-      ByteReader reader(departure->close_message->bytes(), "farewell");
+      ByteReader reader(departure->close_message->bytes(), "close message");
       const bool left_before_this = reader.get<std::uint64_t>() <= collectives_completed_;
       reason = get_error(reader);
       if (left_before_this && operation.queue.collective()) std::rethrow_exception(reason);

@@ -174,7 +174,7 @@ class AveragePlanner {
       OpTensor& copy = add_delta_stream(item, tensor, route);
       const std::string text =
           cat(line, " with codec ", copy.codec.name(), " at rate ", static_cast<float>(rate),
-              " after ", copy.call.turn(), " such calls");
+              " after ", copy.call.call_index(), " such calls");
       for (const int to : route.to) descriptions_[{route.from, to}] += text;
       return copy;
     };
@@ -225,7 +225,7 @@ class AveragePlanner {
     copy.writes = false;
     copy.delta_coded = true;
     if (const auto* options = copy.codec.low_rank();
-        options && copy.call.turn() < options->warmup) {
+        options && copy.call.call_index() < options->warmup) {
       copy.codec = copy.reply = Codec();
       copy.kind = PayloadKind::kValues;
     }

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "codec/gpu/memory.h"
-#include "collective/bodies.h"
+#include "collective/rpc_payloads.h"
 #include "core/bytes.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
@@ -44,12 +44,12 @@ WindowMemory::WindowMemory(TensorView x, const std::vector<int>& sources,
 }
 
 Array WindowMemory::zeros() const {
-  return {wide(x_.dtype()), x_.shape(), on_own_stream(x_).place()};
+  return {accumulator_dtype(x_.dtype()), x_.shape(), on_own_stream(x_).place()};
 }
 
 // Returns `t` on a CUDA stream that never waits for the caller's stream.
 TensorView WindowMemory::on_own_stream(const TensorView& t) const {
-  return t.place().on_host() ? t : t.at(gpu::housekeeping(t.place().device));
+  return t.place().on_host() ? t : t.at(gpu::internal_stream(t.place().device));
 }
 
 WindowMemory::PeerBuffer& WindowMemory::buffer(Key key) {

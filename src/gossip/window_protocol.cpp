@@ -51,7 +51,7 @@ void WindowProtocol::start_next_job() {
   busy_ = true;
   run_or_fail_job([this] {
     Job& job = jobs_.front();
-    if (std::ranges::all_of(job.inputs, &gpu::Event::passed)) {
+    if (std::ranges::all_of(job.inputs, &gpu::Event::completed)) {
       job.activity.begin_execution();
       return std::op(job.run, nullptr)(*this);
     }
@@ -96,7 +96,7 @@ void WindowProtocol::send_requests(std::vector<Request> requests, Callback done)
       if (!pending->error) pending->error = std::move(error);
       if (--pending->remaining == 0) run_or_fail_job([&] { pending->done(pending->error); });
     };
-    const Message message{serialize(request.header, request.codec), request.body};
+    const Message message{serialize(request.header, request.codec), request.payload};
     service_->call({settings_.address, request.peer, settings_.address}, message,
                    request.header.timeout, std::move(on_reply));
   }
@@ -153,7 +153,7 @@ void WindowProtocol::fetch(const std::vector<Delivery>& deliveries, bool locked)
     const auto on_response = [this, delivery](const Message& response) {
       const Step decoding(activity(), "decode");
       ByteReader reader(response.header, "answer to a get");
-      memory_.receive_fetched(delivery, {get<WindowMessage::Metadata>(reader), response.body});
+      memory_.receive_fetched(delivery, {get<WindowMessage::Metadata>(reader), response.payload});
     };
     const WindowMessage::Metadata copy_meta{.base_version = memory_.fetched_version(delivery.peer)};
     requests.push_back({delivery.peer,
@@ -231,12 +231,12 @@ void WindowProtocol::release(const std::vector<LockId>& ids, const std::function
   send_requests(std::move(requests), [done](const std::exception_ptr& /*error*/) { done(); });
 }
 
-std::size_t WindowProtocol::largest_body() const {
+std::size_t WindowProtocol::max_payload_size() const {
   // Far more than fp64 needs, because a codec with short blocks may have large tables.
   return (std::size_t{64} << 10) + 32 * memory_.x().count();
 }
 
-void WindowProtocol::serve(int peer, Message request, RpcService::Answer respond) {
+void WindowProtocol::serve(int peer, Message request, RpcService::ResponseCallback respond) {
   ByteReader reader(request.header, "request to a window");
   const auto header = get<RequestHeader>(reader);
   const std::string_view codec_name = header.opcode > Opcode::kGet ? "" : reader.get_text();
@@ -251,13 +251,13 @@ void WindowProtocol::serve(int peer, Message request, RpcService::Answer respond
 
   if (header.opcode == Opcode::kUnlock) locks_->release(header.lock, peer);
   if (header.opcode == Opcode::kUnlock || header.lock == -1)
-    return respond(execute(peer, header, request.body, codec), nullptr);
+    return respond(execute(peer, header, request.payload, codec), nullptr);
   // The event loop executes a transfer in one go, so the lock is released at once.
-  const auto on_granted = [=, this, body = request.body](std::exception_ptr error) {
+  const auto on_granted = [=, this, payload = request.payload](std::exception_ptr error) {
     if (error || is_lock_request) return respond({}, error);
     Message result;
     try {
-      result = execute(peer, header, body, codec);
+      result = execute(peer, header, payload, codec);
     } catch (const std::exception& failure) {
       error = std::make_exception_ptr(MismatchError(failure.what()));
     }
@@ -268,13 +268,13 @@ void WindowProtocol::serve(int peer, Message request, RpcService::Answer respond
   locks_->acquire(header.lock, peer, timeout, on_granted);
 }
 
-Message WindowProtocol::execute(int peer, const RequestHeader& header, const Buffer& body,
+Message WindowProtocol::execute(int peer, const RequestHeader& header, const Buffer& payload,
                                 const Codec& codec) {
   if (header.opcode == Opcode::kUnlock) return {};
   const bool reads = header.opcode == Opcode::kGet;
   const trace::Span span(reads ? "encode" : "decode", settings_.name + ", served");
   if (!reads) {
-    memory_.receive(peer, {header.meta, body}, codec, header.opcode == Opcode::kAccumulate);
+    memory_.receive(peer, {header.meta, payload}, codec, header.opcode == Opcode::kAccumulate);
     return {};
   }
   const WindowMessage message = memory_.encode_for_reader(peer, codec, header.meta.base_version);

@@ -64,8 +64,8 @@ class WindowProtocol final : public RpcService::Handler,
   void lock(const std::vector<LockId>& ids, Duration timeout);
   void unlock(const std::vector<LockId>& ids);
 
-  std::size_t largest_body() const override;
-  void serve(int peer, RpcService::Message request, RpcService::Answer answer) override;
+  std::size_t max_payload_size() const override;
+  void serve(int peer, RpcService::Message request, RpcService::ResponseCallback respond) override;
   void on_departure(int peer) override;
   void on_stop(const std::exception_ptr& error) override;
   bool idle() const override { return jobs_.empty(); }
@@ -87,7 +87,7 @@ class WindowProtocol final : public RpcService::Handler,
   struct Request {
     int peer;
     RequestHeader header;
-    Buffer body;
+    Buffer payload;
     std::string codec;
     std::function<void(const RpcService::Message&)> on_response;
   };
@@ -108,7 +108,7 @@ class WindowProtocol final : public RpcService::Handler,
   void acquire(std::vector<LockId> ids, std::size_t taken, Duration deadline, Callback done);
   void release(const std::vector<LockId>& ids, const std::function<void()>& done);
   /// Executes a peer's request, and returns the response.
-  RpcService::Message execute(int peer, const RequestHeader& header, const Buffer& body,
+  RpcService::Message execute(int peer, const RequestHeader& header, const Buffer& payload,
                               const Codec& codec);
 
   const Settings settings_;

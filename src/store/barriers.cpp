@@ -38,7 +38,7 @@ bool Barriers::try_complete(const Barrier& barrier) const {
         cat("ranks disagree: rank ", first_rank, " called ", printable(first.description),
             ", but rank ", rank, " called ", printable(arrival.description))));
   }
-  for (const auto& [rank, arrival] : barrier) arrival.respond({{}, first.body}, error);
+  for (const auto& [rank, arrival] : barrier) arrival.respond({{}, first.payload}, error);
   return true;
 }
 

@@ -16,10 +16,10 @@ class Barriers {
   /// One worker's entry into a barrier.
   struct Arrival {
     std::string description;   ///< Names the operation. It must be equal on all workers.
-    Buffer body;               ///< Every worker receives worker 0's.
+    Buffer payload;            ///< Every worker receives worker 0's.
     bool needs_worker0;        ///< Whether the barrier fails without worker 0, even in async mode.
     std::exception_ptr error;  ///< If set, every worker raises it.
-    RpcService::Answer respond;
+    RpcService::ResponseCallback respond;
     Duration since;  ///< The time of arrival.
   };
 

@@ -118,7 +118,7 @@ Buffer capture_outcome(Work work) {
   } catch (const Error& error) {
     writer.put(LoadStatus::kOtherError).put_text(error.what());
   }
-  return kv::make_body(writer.bytes());
+  return kv::make_payload(writer.bytes());
 }
 
 // Returns the result that `capture_outcome` serialized, or throws the error.
@@ -152,9 +152,9 @@ void ParameterStore::save(const std::string& path, const Waiter& waiter) {
 
   state_->read(index.names(), kv::Contents::kAll, wait_for,
                [&](const Partitioning& /*layout*/, std::size_t /*piece*/,
-                   const StateInfo& state_info, const Buffer& body) {
+                   const StateInfo& state_info, const Buffer& payload) {
                  file.write(serialize(state_info));
-                 file.write(body.bytes());
+                 file.write(payload.bytes());
                });
   file.commit();
 }

@@ -108,7 +108,7 @@ void Client::report_progress(const std::vector<int>& servers, Duration interval)
   }
 }
 
-void Client::serve(int /*peer*/, Message /*request*/, RpcService::Answer /*respond*/) {
+void Client::serve(int /*peer*/, Message /*request*/, RpcService::ResponseCallback /*respond*/) {
   throw Error("it is meant for a server");
 }
 

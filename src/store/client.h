@@ -43,7 +43,9 @@ class Client final : public RpcService::Handler {
   /// Closes this client and any server of the store on this rank, and fails the calls in flight.
   void detach(const std::exception_ptr& error);
   /// Raises the limit on a response's payload to at least `size` bytes.
-  void allow_body_size(std::size_t size) { largest_body_ = std::max(largest_body_, size); }
+  void allow_payload_size(std::size_t size) {
+    max_payload_size_ = std::max(max_payload_size_, size);
+  }
 
   /// Registers a call. Calls start in the order of their ids.
   void open(CallId id, RequestBatch batch);
@@ -56,8 +58,8 @@ class Client final : public RpcService::Handler {
   /// once in each `interval`.
   void report_progress(const std::vector<int>& servers, Duration interval);
 
-  std::size_t largest_body() const override { return largest_body_; }
-  void serve(int peer, Message request, RpcService::Answer respond) override;
+  std::size_t max_payload_size() const override { return max_payload_size_; }
+  void serve(int peer, Message request, RpcService::ResponseCallback respond) override;
   void on_departure(int /*peer*/) override {}
   void on_stop(const std::exception_ptr& error) override;
   bool idle() const override { return calls_.empty(); }
@@ -81,7 +83,7 @@ class Client final : public RpcService::Handler {
   const std::uint64_t server_address_;
   RpcService* service_ = nullptr;
   bool started_ = false;
-  std::size_t largest_body_ = Frame::kMaxSize;
+  std::size_t max_payload_size_ = Frame::kMaxSize;
   std::map<CallId, CallState> calls_;
   CallId next_to_start_ = 0;  // All calls with lower ids have started.
   Duration last_report_{};

@@ -32,7 +32,7 @@ void read_key_record(std::span<const std::byte> record, const kv::Partitioning& 
     const auto piece = reader.get<std::uint64_t>();
     if (piece >= layout.pieces) reader.fail("it is for a larger value");
     const DeltaCoder decoder{
-        {wide(layout.dtype), layout.shape_of(layout.rows_of({piece, 1}).count), {}},
+        {accumulator_dtype(layout.dtype), layout.shape_of(layout.rows_of({piece, 1}).count), {}},
         reader.get<std::uint64_t>()};
     decode_into(reader.get_bytes(reader.get<std::uint64_t>()), decoder.reference.view());
     loaded.delta_decoders.emplace(piece, decoder);

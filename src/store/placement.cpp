@@ -48,7 +48,7 @@ TensorView Partitioning::view(const TensorView& array, Range row_range, std::siz
 }
 
 // The worst cases are four arrays of fp64, and a codec with short blocks and large tables.
-std::size_t Partitioning::largest_body(std::size_t row_count) const {
+std::size_t Partitioning::max_payload_size(std::size_t row_count) const {
   return (std::size_t{1} << 20) + row_count * (sizeof(std::int64_t) + 32 * row_length);
 }
 

@@ -27,7 +27,7 @@ struct Partitioning {
     return view(array, rows_of({index, 1}), origin);
   }
   /// An upper bound, in bytes, on the payload of any message about that many rows.
-  std::size_t largest_body(std::size_t row_count) const;
+  std::size_t max_payload_size(std::size_t row_count) const;
   std::string describe() const { return thinwire::describe(dtype, shape); }
 
   DType dtype;

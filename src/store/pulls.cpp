@@ -25,7 +25,7 @@ class DecodeTarget {
       out.check_writable();
       if (out.place().on_host()) continue;
       gpu::runtime().synchronize(out.place());
-      out = out.at(gpu::housekeeping(out.place().device));
+      out = out.at(gpu::internal_stream(out.place().device));
     }
     const TensorView& first = outs_[0];
     const bool is_wide_enough =
@@ -46,8 +46,9 @@ class DecodeTarget {
 };
 
 Message pull_request(const std::string& key, const PullHeader& header, const Codec& codec,
-                     Buffer body = {}) {
-  return {serialize(kv::Opcode::kPull, key, header, codec.format_name()), std::move(body), INT_MAX};
+                     Buffer payload = {}) {
+  return {serialize(kv::Opcode::kPull, key, header, codec.format_name()), std::move(payload),
+          INT_MAX};
 }
 
 // Adds the delta of a lossy pull to the piece's reference, and copies the reference to `out`.
@@ -55,7 +56,7 @@ void apply_delta(kv::DeltaDecoders& delta_decoders, std::size_t piece, const Mes
                  const TensorView& out, DType dtype) {
   const Buffer buffer = RpcService::allocate(out.count() * item_size(dtype));
   const TensorView delta(buffer.data(), dtype, out.shape());
-  decode_into(response.body.bytes(), delta);
+  decode_into(response.payload.bytes(), delta);
   if (response.header.empty()) {  // The values are not finite, and so came without delta coding.
     delta_decoders.erase(piece);
     return copy_values(out, delta);
@@ -94,9 +95,9 @@ Future ParameterStore::pull_async(const StoreKey& key, const std::vector<TensorV
                               delta_decoders = entry.delta_decoders,
                               dtype = layout.dtype](const Message& response) {
       if (kv::is_raw(codec))
-        return copy_values(out, kv::raw_view(response.body.bytes(), dtype, out.shape()));
-      if (codec.exact()) return decode_into(response.body.bytes(), out);
-      apply_delta(*delta_decoders, piece, response, out, wide(dtype));
+        return copy_values(out, kv::raw_view(response.payload.bytes(), dtype, out.shape()));
+      if (codec.exact()) return decode_into(response.payload.bytes(), out);
+      apply_delta(*delta_decoders, piece, response, out, accumulator_dtype(dtype));
     };
     if (in_sync)
       return call.send({shard.server, pull_request(entry.key, header, codec), on_response});
@@ -106,9 +107,9 @@ Future ParameterStore::pull_async(const StoreKey& key, const std::vector<TensorV
           const auto decoder = delta_decoders->find(piece);
           PullHeader resync = header;
           resync.delta_count = decoder != delta_decoders->end() ? decoder->second.count : 0;
-          const Buffer body =
+          const Buffer payload =
               resync.delta_count != 0 ? encoded(decoder->second.reference.view(), {}) : Buffer();
-          client.send(id, {shard.server, pull_request(key, resync, codec, body), on_response});
+          client.send(id, {shard.server, pull_request(key, resync, codec, payload), on_response});
         });
   });
   if (!codec.exact()) entry.last_delta_pull = call.future();
@@ -145,11 +146,12 @@ Future ParameterStore::pull_rows_async(const StoreKey& key, std::vector<std::int
     const auto on_response =
         [=, layout = entry.layout,
          values = entry.layout.view(target->view(), indices)](const Message& response) {
-          ByteReader reader(response.body.bytes(), "answer to a pull");
+          ByteReader reader(response.payload.bytes(), "answer to a pull");
           if (!kv::is_raw(codec)) return get_rows(reader, layout, values, indices.count);
           copy_values(values, kv::raw_view(reader.rest(), layout.dtype, values.shape()));
         };
-    call.send({shard.server, pull_request(entry.key, header, codec, kv::make_body(numbers.bytes())),
+    call.send({shard.server,
+               pull_request(entry.key, header, codec, kv::make_payload(numbers.bytes())),
                on_response});
   }
   entry.calls_in_flight.emplace_back(call.future(), priority);

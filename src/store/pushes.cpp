@@ -45,7 +45,7 @@ bool has_large_residual(const KeyEntry& entry, int summands) {
 
 Buffer encode_piece(KeyEntry& entry, const TensorView& x, std::size_t piece, const Codec& codec) {
   const TensorView values = entry.layout.piece(x, piece);
-  if (kv::is_raw(codec)) return kv::raw_body(values);
+  if (kv::is_raw(codec)) return kv::raw_payload(values);
   const Buffer buffer = RpcService::allocate(encoded_size(x.dtype(), values.shape(), codec));
   const auto used = encode_next(values, codec, {buffer.data(), buffer.size()}, entry.streams,
                                 stream_of(entry, piece));
@@ -58,7 +58,7 @@ bool overflows_when_decoded(KeyEntry& entry, const TensorView& x, const Codec& c
   const Streams::Mark mark = entry.streams.mark();
   bool finite = true;
   for (std::size_t piece = 0; finite && piece < entry.layout.pieces; ++piece) {
-    const Array decoded(wide(x.dtype()), entry.layout.piece(x, piece).shape(), {});
+    const Array decoded(accumulator_dtype(x.dtype()), entry.layout.piece(x, piece).shape(), {});
     decode(encode_piece(entry, x, piece, codec).bytes(), decoded.view());
     finite = all_finite(decoded.view(), summands);
   }
@@ -110,9 +110,10 @@ MergedRows merge_rows(const kv::Partitioning& layout, std::span<const std::int64
   for (const auto& [row, index] : order) {
     if (distinct.empty() || distinct.back() != row) distinct.push_back(row);
   }
-  const DType dtype = distinct.size() == rows.size() ? layout.dtype : wide(layout.dtype);
+  const DType dtype =
+      distinct.size() == rows.size() ? layout.dtype : accumulator_dtype(layout.dtype);
   // A gradient of higher precision is not rounded to a 16-bit key's dtype.
-  const DType work_dtype = values.dtype() == layout.dtype ? dtype : wide(layout.dtype);
+  const DType work_dtype = values.dtype() == layout.dtype ? dtype : accumulator_dtype(layout.dtype);
   std::optional<Array> converted;
   if (!values.contiguous() || !values.place().on_host() || values.dtype() != work_dtype)
     copy_values(converted.emplace(work_dtype, values.shape(), Place()).view(), values);
@@ -166,10 +167,10 @@ Push ParameterStore::State::push(
   call.post(
       [servers = options.servers, interval = group->options.timeout / 4](
           kv::Client& rpc_client, auto /*id*/) { rpc_client.report_progress(servers, interval); });
-  produce([&](int server, kv::PushHeader header, Buffer body) {
+  produce([&](int server, kv::PushHeader header, Buffer payload) {
     header.number = entry.pushes;
     call.send({server,
-               {serialize(kv::Opcode::kPush, entry.key, header), std::move(body), priority},
+               {serialize(kv::Opcode::kPush, entry.key, header), std::move(payload), priority},
                on_response});
   });
   ++entry.pushes;
@@ -200,7 +201,8 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
 
   std::optional<Array> sum;
   if (gradients.size() > 1 || !gradients[0].contiguous())
-    sum = sum_of(gradients, gradients.size() > 1 ? wide(layout.dtype) : gradients[0].dtype());
+    sum = sum_of(gradients,
+                 gradients.size() > 1 ? accumulator_dtype(layout.dtype) : gradients[0].dtype());
   const TensorView& x = sum ? sum->view() : gradients[0];
   const int summands = state_->summands();
   const Magnitude magnitude = magnitude_of(x, codec, summands);
@@ -271,20 +273,20 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
   bool finite = magnitude != Magnitude::kOverflows;
   std::optional<Array> decoded;
   if (chosen.has_feedback() || magnitude == Magnitude::kCheckDecoded)
-    decoded.emplace(wide(x.dtype()), shape, Place());
+    decoded.emplace(accumulator_dtype(x.dtype()), shape, Place());
   std::vector<Buffer> bodies(entry.shards.size());
   for (std::size_t i = 0; finite && i < bodies.size(); ++i) {
     const ShardRange& shard = entry.shards[i];
     const Range indices = kv::indices_in(merged.rows, shard.rows);
-    ByteWriter body;
-    kv::put_row_numbers(body, std::span(merged.rows).subspan(indices.first, indices.count));
+    ByteWriter payload;
+    kv::put_row_numbers(payload, std::span(merged.rows).subspan(indices.first, indices.count));
     if (kv::is_raw(codec)) {
-      bodies[i] = kv::raw_body(layout.view(x, indices), body.bytes());
+      bodies[i] = kv::raw_payload(layout.view(x, indices), payload.bytes());
       continue;
     }
-    put_rows(body, layout, shard.sections, {merged.rows, x}, codec, seed,
+    put_rows(payload, layout, shard.sections, {merged.rows, x}, codec, seed,
              decoded ? &decoded->view() : nullptr);
-    bodies[i] = kv::make_body(body.bytes());
+    bodies[i] = kv::make_payload(payload.bytes());
   }
   finite = finite && (!decoded || all_finite(decoded->view(), state_->summands()));
   if (chosen.has_feedback()) {

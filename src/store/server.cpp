@@ -27,8 +27,8 @@ class ShutdownWatcher final : public RpcService::Handler {
   ShutdownWatcher(int workers, Promise promise)
       : workers_(workers), remaining_(workers), promise_(std::move(promise)) {}
 
-  std::size_t largest_body() const override { return 0; }
-  void serve(int /*peer*/, Message /*request*/, RpcService::Answer /*respond*/) override {
+  std::size_t max_payload_size() const override { return 0; }
+  void serve(int /*peer*/, Message /*request*/, RpcService::ResponseCallback /*respond*/) override {
     throw Error("it is not meant for a store");
   }
   void on_departure(int peer) override {
@@ -45,7 +45,7 @@ class ShutdownWatcher final : public RpcService::Handler {
 
 }  // namespace
 
-void Server::serve(int peer, Message request, RpcService::Answer respond) {
+void Server::serve(int peer, Message request, RpcService::ResponseCallback respond) {
   ByteReader reader(request.header, "request to a store");
   const auto opcode = reader.get<Opcode>();
   const std::string key(reader.get_text());
@@ -67,7 +67,7 @@ void Server::serve(int peer, Message request, RpcService::Answer respond) {
     case Opcode::kSequence:
       return respond({}, nullptr);
     case Opcode::kBarrier:
-      return enter_barrier(peer, key, reader, request.body, std::move(respond));
+      return enter_barrier(peer, key, reader, request.payload, std::move(respond));
     case Opcode::kDeclare:
       try {
         declare(key, reader);
@@ -83,7 +83,7 @@ void Server::serve(int peer, Message request, RpcService::Answer respond) {
       return respond({}, nullptr);
     }
     case Opcode::kWrite:
-      write(peer, hash(text_of(request.header)), key, reader, request.body);
+      write(peer, hash(text_of(request.header)), key, reader, request.payload);
       return respond({}, nullptr);
     case Opcode::kSnapshot: {
       const Shard::SnapshotId id{peer, reader.get<std::uint64_t>()};
@@ -101,11 +101,11 @@ void Server::serve(int peer, Message request, RpcService::Answer respond) {
       return respond(request_optimizers(peer, hash(text_of(request.header)), reader), nullptr);
     case Opcode::kPush: {
       const trace::Span span("decode and update", key + ", served");
-      return updater_of(key).push(peer, get<PushHeader>(reader), request.body, std::move(respond),
-                                  now());
+      return updater_of(key).push(peer, get<PushHeader>(reader), request.payload,
+                                  std::move(respond), now());
     }
     case Opcode::kPull:
-      return pull(peer, updater_of(key), reader, request.body, std::move(respond));
+      return pull(peer, updater_of(key), reader, request.payload, std::move(respond));
     case Opcode::kLeave:
       if (peer == rank_) pending_local_close_ = respond;
       if (peer != rank_) respond({}, nullptr);
@@ -130,10 +130,10 @@ void Server::configure(const StoreConfig& config) {
   check_timeouts();
 }
 
-void Server::enter_barrier(int peer, const std::string& barrier_id, ByteReader& reader, Buffer body,
-                           RpcService::Answer respond) {
+void Server::enter_barrier(int peer, const std::string& barrier_id, ByteReader& reader,
+                           Buffer payload, RpcService::ResponseCallback respond) {
   const auto [description, needs] = get<std::tuple<std::string, BarrierNeeds>>(reader);
-  Barriers::Arrival arrival{description, std::move(body),    needs != BarrierNeeds::kNothing,
+  Barriers::Arrival arrival{description, std::move(payload), needs != BarrierNeeds::kNothing,
                             nullptr,     std::move(respond), now()};
   if (peer == 0 && needs == BarrierNeeds::kKey && !keys_.contains(barrier_id))
     arrival.error = out_of_memory(rank_, barrier_id);
@@ -161,7 +161,8 @@ void Server::declare(const std::string& key, ByteReader& reader) {
                                            std::move(servers), send)
                               .first->second;
   updater.set_rule(UpdateRule(optimizer_of(key)));
-  largest_body_ = std::max(largest_body_, layout.largest_body(updater.shard().rows().count));
+  max_payload_size_ =
+      std::max(max_payload_size_, layout.max_payload_size(updater.shard().rows().count));
 }
 
 // Notices overtake a worker's pushes on the same link, and stay in order among themselves.
@@ -180,12 +181,12 @@ void Server::on_server_lost(ShardUpdater& updater, int server) {
 }
 
 void Server::write(int peer, std::uint64_t digest, const std::string& key, ByteReader& reader,
-                   const Buffer& body) {
+                   const Buffer& payload) {
   Shard& shard = updater_of(key).shard();
   const std::size_t piece = shard.checked_piece(reader.get<std::uint64_t>());
   const auto state_info = reader.get<StateInfo>();
   const Contents contents = reader.get<WriteHeader>().contents;
-  const auto apply = [&] { shard.write(piece, state_info, contents, body); };
+  const auto apply = [&] { shard.write(piece, state_info, contents, payload); };
   // All workers may repeat the load of a value or of state. A patch follows from the worker's own
   // last pull, so it is never a repeat.
   if (contents != Contents::kValue && contents != Contents::kState) return apply();
@@ -230,21 +231,21 @@ void Server::change_optimizers(const Optimizers& optimizers, bool is_partial) {
   }
 }
 
-void Server::pull(int peer, ShardUpdater& updater, ByteReader& reader, const Buffer& body,
-                  RpcService::Answer respond) {
+void Server::pull(int peer, ShardUpdater& updater, ByteReader& reader, const Buffer& payload,
+                  RpcService::ResponseCallback respond) {
   const auto header = get<PullHeader>(reader);
   const Codec codec(reader.get_text());
   Shard& shard = updater.shard();
   std::vector<std::int64_t> rows;
   if (header.piece == PullHeader::kRows) {
-    ByteReader numbers(body.bytes(), "pull");
+    ByteReader numbers(payload.bytes(), "pull");
     rows = get_row_numbers(numbers, shard.rows());
   } else {
     shard.checked_piece(header.piece);
   }
-  const auto make_response = [&shard, peer, header, codec, body, rows = std::move(rows)] {
+  const auto make_response = [&shard, peer, header, codec, payload, rows = std::move(rows)] {
     if (header.piece != PullHeader::kRows && header.delta_count != PullHeader::kInSync)
-      shard.reset_delta_encoder(peer, header, body);
+      shard.reset_delta_encoder(peer, header, payload);
     Message message = header.piece == PullHeader::kRows ? shard.pull_rows(rows, codec, header.seed)
                                                         : shard.pull_piece(peer, header, codec);
     message.priority = static_cast<int>(header.priority);

@@ -29,16 +29,16 @@ class Server final : public RpcService::Handler, public std::enable_shared_from_
   Server(RpcService& service, std::uint64_t address, int rank, int group_size)
       : service_(&service), address_(address), rank_(rank), group_size_(group_size) {}
 
-  std::size_t largest_body() const override { return largest_body_; }
-  void serve(int peer, Message request, RpcService::Answer respond) override;
+  std::size_t max_payload_size() const override { return max_payload_size_; }
+  void serve(int peer, Message request, RpcService::ResponseCallback respond) override;
   void on_departure(int peer) override;
   void on_stop(const std::exception_ptr& error) override;
   bool idle() const override { return true; }
 
  private:
   void configure(const StoreConfig& config);
-  void enter_barrier(int peer, const std::string& barrier_id, ByteReader& reader, Buffer body,
-                     RpcService::Answer respond);
+  void enter_barrier(int peer, const std::string& barrier_id, ByteReader& reader, Buffer payload,
+                     RpcService::ResponseCallback respond);
   /// Creates this server's shard of a key.
   void declare(const std::string& key, ByteReader& reader);
   /// Sends a notice of the key's sequencer to another server.
@@ -46,11 +46,11 @@ class Server final : public RpcService::Handler, public std::enable_shared_from_
   void on_server_lost(ShardUpdater& updater, int server);
   /// `digest` identifies the request among those of all workers.
   void write(int peer, std::uint64_t digest, const std::string& key, ByteReader& reader,
-             const Buffer& body);
+             const Buffer& payload);
   Message request_optimizers(int peer, std::uint64_t digest, ByteReader& reader);
   void change_optimizers(const Optimizers& optimizers, bool is_partial);
-  void pull(int peer, ShardUpdater& updater, ByteReader& reader, const Buffer& body,
-            RpcService::Answer respond);
+  void pull(int peer, ShardUpdater& updater, ByteReader& reader, const Buffer& payload,
+            RpcService::ResponseCallback respond);
   /// Records a worker's departure, and stops the server once all workers have departed.
   void on_peer_closed(int worker, const std::exception_ptr& loss);
   /// Runs periodically. Fails the requests that have timed out, and sends keepalives to the workers
@@ -72,9 +72,9 @@ class Server final : public RpcService::Handler, public std::enable_shared_from_
   Optimizers optimizers_{{"", {}}};
   RepeatedCalls writes_;
   RepeatedCalls optimizer_calls_;
-  std::size_t largest_body_ = Frame::kMaxSize;
+  std::size_t max_payload_size_ = Frame::kMaxSize;
   // Completes the `close` of this rank's own worker, which waits until all workers have left.
-  RpcService::Answer pending_local_close_;
+  RpcService::ResponseCallback pending_local_close_;
 
   // By worker. Each pending response holds a copy, so `use_count` shows who is waiting.
   std::vector<std::shared_ptr<int>> response_tokens_;

@@ -53,7 +53,7 @@ Shard::Shard(Partitioning layout, Range sections)
       sections_(sections),
       pieces_(layout_.pieces_of(sections)),
       rows_(layout_.rows_of(pieces_)),
-      arrays_{Array(wide(layout_.dtype), layout_.shape_of(rows_.count), {})} {}
+      arrays_{Array(accumulator_dtype(layout_.dtype), layout_.shape_of(rows_.count), {})} {}
 
 std::size_t Shard::checked_piece(std::uint64_t piece) const {
   if (piece - pieces_.first >= pieces_.count) throw DecodeError("another server has that piece");
@@ -72,9 +72,9 @@ TensorView Shard::scratch(std::size_t piece, DType dtype) const {
   return {buffer.data(), dtype, shape};
 }
 
-Gradient Shard::read_gradient(const PushHeader& header, const Buffer& body) const {
-  Gradient gradient{header.form, body, header.needs_optimizer != 0};
-  ByteReader reader(body.bytes(), "push");
+Gradient Shard::read_gradient(const PushHeader& header, const Buffer& payload) const {
+  Gradient gradient{header.form, payload, header.needs_optimizer != 0};
+  ByteReader reader(payload.bytes(), "push");
   if (header.form > GradientForm::kNonFinite) reader.fail("its form is unknown");
   const auto check_dtype = [&](std::uint64_t number) {
     const auto sent = static_cast<DType>(number);
@@ -106,19 +106,19 @@ Gradient Shard::read_gradient(const PushHeader& header, const Buffer& body) cons
     gradient.piece = Operand::encoded({}, raw->dtype(), target.count(), raw->data(), {});
     return gradient;
   }
-  const Envelope envelope = Envelope::open(body.bytes());
+  const Envelope envelope = Envelope::open(payload.bytes());
   const auto& [sent, shape, codec, seed] = envelope.info;
   check_dtype(static_cast<std::uint64_t>(sent));
   if (shape != target.shape()) reader.fail("its shape does not fit its key");
   if (codec.low_rank() != nullptr) {
-    decode(body.bytes(), gradient.decoded.emplace(sent, shape, Place()).view());
+    decode(payload.bytes(), gradient.decoded.emplace(sent, shape, Place()).view());
     gradient.piece = Operand::dense(gradient.decoded->view());
     return gradient;
   }
-  envelope.verify(body.bytes());
-  const std::byte* const payload = body.bytes().last(envelope.payload_size).data();
+  envelope.verify(payload.bytes());
+  const std::byte* const encoded = payload.bytes().last(envelope.payload_size).data();
   gradient.codec = codec;
-  gradient.piece = Operand::encoded(codec, sent, target.count(), payload, {seed});
+  gradient.piece = Operand::encoded(codec, sent, target.count(), encoded, {seed});
   return gradient;
 }
 
@@ -230,7 +230,7 @@ Message Shard::pull_piece(int worker, const PullHeader& header, const Codec& cod
         dtype() == layout_.dtype ? values : scratch(header.piece, layout_.dtype);
     if (dtype() != layout_.dtype) copy_values(narrow, values);
     if (codec.packed()) return {{}, encoded(narrow, codec)};
-    last_pulled_ = {header.piece, raw_body(narrow)};
+    last_pulled_ = {header.piece, raw_payload(narrow)};
     return {{}, last_pulled_->second};
   }
   const std::pair encoder_key{header.piece, worker};
@@ -251,9 +251,9 @@ Message Shard::pull_piece(int worker, const PullHeader& header, const Codec& cod
   return {{}, encoded(values, {})};
 }
 
-void Shard::reset_delta_encoder(int worker, const PullHeader& header, const Buffer& body) {
+void Shard::reset_delta_encoder(int worker, const PullHeader& header, const Buffer& payload) {
   const DeltaCoder coder{zeros(layout_.rows_of({header.piece, 1}).count), header.delta_count};
-  if (header.delta_count != 0) decode_into(body.bytes(), coder.reference.view());
+  if (header.delta_count != 0) decode_into(payload.bytes(), coder.reference.view());
   delta_encoders_.insert_or_assign({header.piece, worker}, DeltaEncoder{coder});
 }
 
@@ -275,7 +275,7 @@ Message Shard::pull_rows(const std::vector<std::int64_t>& rows, const Codec& cod
   ByteWriter writer;
   put_rows(writer, layout_, sections_, {rows, {gathered.data(), layout_.dtype, shape}}, codec,
            seed);
-  return {{}, make_body(writer.bytes())};
+  return {{}, make_payload(writer.bytes())};
 }
 
 void Shard::fill(std::size_t piece, std::uint64_t seed, double deviation) {
@@ -290,17 +290,17 @@ void Shard::fill(std::size_t piece, std::uint64_t seed, double deviation) {
 }
 
 void Shard::write(std::size_t piece, const StateInfo& state_info, Contents contents,
-                  const Buffer& body) {
+                  const Buffer& payload) {
   const std::size_t size = array_size(layout_, piece);
   const bool patches = contents == Contents::kPatch;
-  if (!state_info.fits(size, body.size(), contents) || (patches && !is_floating(dtype())))
+  if (!state_info.fits(size, payload.size(), contents) || (patches && !is_floating(dtype())))
     throw DecodeError("the values do not fit their key");
   if (piece == pieces_.first) arrays_[0].ask_for_huge_pages();
   preserve(layout_.rows_of({piece, 1}));
   last_pulled_.reset();
   if (patches) {
     const auto copy = dtype() == DType::kFloat64 ? copy_unless_nan<double> : copy_unless_nan<float>;
-    return copy(body.data(), piece_of(arrays_[0], piece));
+    return copy(payload.data(), piece_of(arrays_[0], piece));
   }
   if (contents != Contents::kValue) {
     prepare_state(static_cast<OptimizerKind>(state_info.kind), state_info.state_count);
@@ -309,7 +309,7 @@ void Shard::write(std::size_t piece, const StateInfo& state_info, Contents conte
   }
   const auto [first, count] = state_info.arrays(contents);
   for (std::size_t i = 0; i < count; ++i)
-    std::copy_n(body.data() + i * size, size, piece_of(arrays_[first + i], piece).data());
+    std::copy_n(payload.data() + i * size, size, piece_of(arrays_[first + i], piece).data());
 
   if (contents != Contents::kValue) return;
   for (auto encoder = delta_encoders_.lower_bound({piece, 0});

@@ -32,7 +32,7 @@ class Shard {
   /// Throws `DecodeError` unless the shard has the piece. The methods below take checked pieces.
   std::size_t checked_piece(std::uint64_t piece) const;
 
-  Gradient read_gradient(const PushHeader& header, const Buffer& body) const;
+  Gradient read_gradient(const PushHeader& header, const Buffer& payload) const;
   /// Counts an optimizer step, allocates any missing state, and returns the step's parameters.
   Update begin_update(UpdateRule rule);
   /// Updates a piece by the sum of the gradients, added in order. A sum that overflows saturates.
@@ -45,11 +45,12 @@ class Shard {
   Message pull_piece(int worker, const PullHeader& header, const Codec& codec);
   Message pull_rows(const std::vector<std::int64_t>& rows, const Codec& codec, std::uint64_t seed);
   /// Sets the worker's delta encoder to the reference that came with its pull.
-  void reset_delta_encoder(int worker, const PullHeader& header, const Buffer& body);
+  void reset_delta_encoder(int worker, const PullHeader& header, const Buffer& payload);
 
   /// Fills a piece with normal values.
   void fill(std::size_t piece, std::uint64_t seed, double deviation);
-  void write(std::size_t piece, const StateInfo& state_info, Contents contents, const Buffer& body);
+  void write(std::size_t piece, const StateInfo& state_info, Contents contents,
+             const Buffer& payload);
 
   /// A worker, and the snapshot's number among that worker's snapshots.
   using SnapshotId = std::pair<int, std::uint64_t>;

@@ -27,8 +27,8 @@ ShardUpdater::Position ShardUpdater::after_piece(std::uint64_t push, std::size_t
   return offset + 1 < shard_.pieces().count ? Position{push, offset + 1} : Position{push + 1, 0};
 }
 
-void ShardUpdater::push(int worker, const PushHeader& header, const Buffer& body,
-                        RpcService::Answer respond, Duration now) {
+void ShardUpdater::push(int worker, const PushHeader& header, const Buffer& payload,
+                        RpcService::ResponseCallback respond, Duration now) {
   Worker& state = workers_[worker];
   if (state.aborted) return respond({}, state.aborted);
   const bool dense = header.form == GradientForm::kPiece;
@@ -39,7 +39,7 @@ void ShardUpdater::push(int worker, const PushHeader& header, const Buffer& body
   if (position > state.arrived) throw DecodeError("a part of its pushes is missing");
   const bool is_new = position == state.arrived;
   if (is_new) {
-    state.queue.push_back(shard_.read_gradient(header, body));
+    state.queue.push_back(shard_.read_gradient(header, payload));
     state.arrived = next;
   }
   if (next.second != 0) {
@@ -58,8 +58,8 @@ void ShardUpdater::push(int worker, const PushHeader& header, const Buffer& body
   release();
 }
 
-void ShardUpdater::snapshot(Shard::SnapshotId id, Contents contents, RpcService::Answer respond,
-                            Duration now) {
+void ShardUpdater::snapshot(Shard::SnapshotId id, Contents contents,
+                            RpcService::ResponseCallback respond, Duration now) {
   Worker& state = workers_[id.first];
   if (state.aborted) return respond({}, state.aborted);
   const Position position{id.second, 0};
@@ -92,8 +92,8 @@ void ShardUpdater::abort(int worker, int lost) {
 }
 
 void ShardUpdater::pull(int worker, const PullHeader& header,
-                        std::function<Message()> make_response, RpcService::Answer respond,
-                        Duration now) {
+                        std::function<Message()> make_response,
+                        RpcService::ResponseCallback respond, Duration now) {
   Position position{header.pushes_before, 0};
   if (header.piece != PullHeader::kRows && header.pushes_before > 0)
     position = after_piece(header.pushes_before - 1, header.piece - shard_.pieces().first);

@@ -41,13 +41,14 @@ class ShardUpdater {
   void set_rule(const UpdateRule& rule) { rule_ = rule; }
 
   /// Takes one message of a push. A duplicate message gets a response, and is otherwise ignored.
-  void push(int worker, const PushHeader& header, const Buffer& body, RpcService::Answer respond,
-            Duration now);
+  void push(int worker, const PushHeader& header, const Buffer& payload,
+            RpcService::ResponseCallback respond, Duration now);
   /// Calls `make_response` once the shard has applied the pushes that the pull must reflect.
   void pull(int worker, const PullHeader& header, std::function<Message()> make_response,
-            RpcService::Answer respond, Duration now);
+            RpcService::ResponseCallback respond, Duration now);
   /// Responds once the shard has taken the snapshot, between the same pushes as the other shards.
-  void snapshot(Shard::SnapshotId id, Contents contents, RpcService::Answer respond, Duration now);
+  void snapshot(Shard::SnapshotId id, Contents contents, RpcService::ResponseCallback respond,
+                Duration now);
   /// Responds to all pushes and pulls that no longer need to wait, as after a worker has departed.
   void release();
   /// Fails the requests that have waited since before `deadline`. Such a push is still applied
@@ -61,7 +62,7 @@ class ShardUpdater {
   /// A request whose response waits for an update.
   struct PendingRequest {
     std::function<Message()> make_response;
-    RpcService::Answer respond;
+    RpcService::ResponseCallback respond;
     Duration since;                   ///< The time of arrival.
     std::uint64_t pushes_before = 0;  // The worker's pushes before a pull, for bounded staleness.
   };

@@ -38,14 +38,14 @@ Message ShardSnapshot::take(std::size_t piece) {
   if (!node) throw DecodeError("that piece of its snapshot has already been read");
   Preserved& preserved = node.mapped();
   const Range rows = layout_.rows_of({piece, 1});
-  const Buffer body = make_body(preserved.whole ? *std::move(preserved.whole) : copy(rows));
+  const Buffer payload = make_payload(preserved.whole ? *std::move(preserved.whole) : copy(rows));
   for (const auto& [row, bytes] : preserved.rows) {
     for (std::size_t i = 0; i < arrays_.size(); ++i) {
       std::copy_n(bytes.data() + i * row_size(), row_size(),
-                  body.data() + (i * rows.count + row - rows.first) * row_size());
+                  payload.data() + (i * rows.count + row - rows.first) * row_size());
     }
   }
-  return {serialize(state_info_), body};
+  return {serialize(state_info_), payload};
 }
 
 }  // namespace thinwire::kv

@@ -28,7 +28,9 @@ class ShardSnapshot {
     std::map<std::size_t, Bytes> rows;
   };
 
-  std::size_t row_size() const { return layout_.row_length * item_size(wide(layout_.dtype)); }
+  std::size_t row_size() const {
+    return layout_.row_length * item_size(accumulator_dtype(layout_.dtype));
+  }
   /// Copies these rows from each array, one array after another.
   Bytes copy(Range rows) const;
 

@@ -50,8 +50,8 @@ std::string describe(const StoreOptions& options) {
 }
 
 kv::Message barrier_request(const std::string& barrier_id, const std::string& description,
-                            BarrierNeeds needs, Buffer body = {}) {
-  return {serialize(Opcode::kBarrier, barrier_id, description, needs), std::move(body)};
+                            BarrierNeeds needs, Buffer payload = {}) {
+  return {serialize(Opcode::kBarrier, barrier_id, description, needs), std::move(payload)};
 }
 
 }  // namespace
@@ -144,8 +144,8 @@ KeyEntry& ParameterStore::State::add_entry(const std::string& key, const kv::Par
       entries.try_emplace(key, key, layout, options, group->options.seed, rank).first->second;
   entry.init_future = call.future();
   pending_inits.push_back(key);
-  call.post([size = entry.layout.largest_body(entry.layout.rows)](
-                kv::Client& rpc_client, auto /*id*/) { rpc_client.allow_body_size(size); });
+  call.post([size = entry.layout.max_payload_size(entry.layout.rows)](
+                kv::Client& rpc_client, auto /*id*/) { rpc_client.allow_payload_size(size); });
   if (rank != 0) return entry;
   for (const ShardRange& shard : entry.shards) {
     ByteWriter header;
@@ -177,17 +177,17 @@ Future ParameterStore::State::init(const StoreKey& key, const kv::Partitioning& 
   return call.future();
 }
 
-Future ParameterStore::State::barrier(const std::string& description, const Buffer& body,
-                                      std::shared_ptr<Buffer> worker0_body) {
+Future ParameterStore::State::barrier(const std::string& description, const Buffer& payload,
+                                      std::shared_ptr<Buffer> worker0_payload) {
   const auto count = [barriers = barriers, pushes = pushes] {
     barriers->pushes_before_last = pushes;
     ++barriers->count;
   };
   const Call call = begin_call(description, "", {.exclusive = true, .on_success = count});
-  const BarrierNeeds needs = worker0_body ? BarrierNeeds::kWorker0 : BarrierNeeds::kNothing;
-  call.send({options.servers[0], barrier_request("", description, needs, body),
-             [worker0_body = std::move(worker0_body)](const kv::Message& response) {
-               if (worker0_body) *worker0_body = response.body;
+  const BarrierNeeds needs = worker0_payload ? BarrierNeeds::kWorker0 : BarrierNeeds::kNothing;
+  call.send({options.servers[0], barrier_request("", description, needs, payload),
+             [worker0_payload = std::move(worker0_payload)](const kv::Message& response) {
+               if (worker0_payload) *worker0_payload = response.payload;
              }});
   return call.future();
 }
@@ -259,11 +259,12 @@ Future ParameterStore::init_async(const StoreKey& key, const TensorView& x) {
           copy_values(packed.emplace(x.dtype(), x.shape(), Place()).view(), x);
         for_each_piece(entry.shards, [&](const ShardRange& shard, std::uint64_t piece) {
           const TensorView values = entry.layout.piece(packed ? packed->view() : x, piece);
-          const Buffer body = RpcService::allocate(values.count() * item_size(wide(x.dtype())));
-          copy_values({body.data(), wide(x.dtype()), values.shape()}, values);
+          const Buffer payload =
+              RpcService::allocate(values.count() * item_size(accumulator_dtype(x.dtype())));
+          copy_values({payload.data(), accumulator_dtype(x.dtype()), values.shape()}, values);
           const auto header =
               serialize(Opcode::kWrite, key.text, piece, kv::StateInfo(), kv::WriteHeader());
-          call.send({shard.server, {header, body}});
+          call.send({shard.server, {header, payload}});
         });
       });
 }

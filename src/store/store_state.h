@@ -126,10 +126,10 @@ struct ParameterStore::State {
   /// Adds a key, which worker 0 also declares to its servers. If `call` fails, the key is removed.
   kv::KeyEntry& add_entry(const std::string& key, const kv::Partitioning& layout,
                           const kv::Call& call);
-  /// Enters a barrier on the first server, as a call of its own. `worker0_body`, if given, receives
-  /// worker 0's payload.
-  Future barrier(const std::string& description, const Buffer& body = {},
-                 std::shared_ptr<Buffer> worker0_body = nullptr);
+  /// Enters a barrier on the first server, as a call of its own. `worker0_payload`, if given,
+  /// receives worker 0's payload.
+  Future barrier(const std::string& description, const Buffer& payload = {},
+                 std::shared_ptr<Buffer> worker0_payload = nullptr);
   /// Creates a key. `fill` runs on worker 0 only, and sends the initial values.
   Future init(const StoreKey& key, const kv::Partitioning& layout,
               const std::string& description_suffix,

@@ -70,9 +70,9 @@ void check_arrays(const kv::KeyEntry& entry, const std::vector<TensorView>& arra
 }
 
 // Views array number `index` in the payload of a piece.
-TensorView array_in(const Buffer& body, const Partitioning& layout, std::size_t piece,
+TensorView array_in(const Buffer& payload, const Partitioning& layout, std::size_t piece,
                     std::size_t index) {
-  return {body.data() + index * kv::array_size(layout, piece), wide(layout.dtype),
+  return {payload.data() + index * kv::array_size(layout, piece), accumulator_dtype(layout.dtype),
           layout.shape_of(layout.rows_of({piece, 1}).count)};
 }
 
@@ -108,7 +108,7 @@ void ParameterStore::State::read(const std::vector<std::string>& keys, Contents 
                               size = kv::array_size(layout, piece)](const Message& response) {
       if (response.header.size() != sizeof(StateInfo) ||
           !thinwire::load<StateInfo>(response.header.data())
-               .fits(size, response.body.size(), contents))
+               .fits(size, response.payload.size(), contents))
         throw DecodeError("a server has sent values that do not fit their key");
       *received = response;
     };
@@ -127,10 +127,11 @@ void ParameterStore::State::read(const std::vector<std::string>& keys, Contents 
       const Partitioning layout = locked([&] { return entries.at(key).layout; });
       for (std::size_t piece = 0; piece < layout.pieces; ++piece) {
         const auto received = std::make_shared<Message>();
-        in_flight.add(request_piece(key, layout, piece, received), [&sink, layout, piece,
-                                                                    received] {
-          sink(layout, piece, thinwire::load<StateInfo>(received->header.data()), received->body);
-        });
+        in_flight.add(request_piece(key, layout, piece, received),
+                      [&sink, layout, piece, received] {
+                        sink(layout, piece, thinwire::load<StateInfo>(received->header.data()),
+                             received->payload);
+                      });
       }
     }
     in_flight.drain_to(0);
@@ -173,12 +174,12 @@ StateInfo ParameterStore::State::read_into(const StoreKey& key, Contents content
   StateInfo found;
   read({key.text}, contents, waiter_or_default(waiter),
        [&](const Partitioning& layout, std::size_t piece, const StateInfo& state_info,
-           const Buffer& body) {
+           const Buffer& payload) {
          found = state_info;
          for (std::size_t i = 0; i < outs.size(); ++i) {
            const TensorView out = layout.piece(outs[i], piece);
            if (i < state_info.arrays(contents).count) {
-             copy_values(out, array_in(body, layout, piece, i));
+             copy_values(out, array_in(payload, layout, piece, i));
            } else {
              std::fill_n(out.data(), out.size_bytes(), std::byte{0});
            }
@@ -198,10 +199,11 @@ void ParameterStore::State::write_from(const StoreKey& key, Contents contents,
                                locked([&] { return write_time(); })};
   write({key.text}, header, waiter_or_default(waiter),
         [&](const Partitioning& layout, std::size_t piece) {
-          const Buffer body = RpcService::allocate(arrays.size() * kv::array_size(layout, piece));
+          const Buffer payload =
+              RpcService::allocate(arrays.size() * kv::array_size(layout, piece));
           for (std::size_t i = 0; i < arrays.size(); ++i)
-            copy_values(array_in(body, layout, piece, i), layout.piece(arrays[i], piece));
-          return std::pair(state_info, body);
+            copy_values(array_in(payload, layout, piece, i), layout.piece(arrays[i], piece));
+          return std::pair(state_info, payload);
         });
 }
 

@@ -9,7 +9,8 @@
 namespace thinwire::kv {
 
 std::size_t array_size(const Partitioning& layout, std::size_t piece) {
-  return layout.rows_of({piece, 1}).count * layout.row_length * item_size(wide(layout.dtype));
+  return layout.rows_of({piece, 1}).count * layout.row_length *
+         item_size(accumulator_dtype(layout.dtype));
 }
 
 ByteWriter& put_partitioning(ByteWriter& writer, const Partitioning& layout) {
@@ -29,11 +30,11 @@ Partitioning get_partitioning(ByteReader& reader) {
   }
 }
 
-Buffer raw_body(const TensorView& values, std::span<const std::byte> prefix) {
-  Buffer body = RpcService::allocate(prefix.size() + values.size_bytes());
-  std::ranges::copy(prefix, body.data());
-  copy_values({body.data() + prefix.size(), values.dtype(), values.shape()}, values);
-  return body;
+Buffer raw_payload(const TensorView& values, std::span<const std::byte> prefix) {
+  Buffer payload = RpcService::allocate(prefix.size() + values.size_bytes());
+  std::ranges::copy(prefix, payload.data());
+  copy_values({payload.data() + prefix.size(), values.dtype(), values.shape()}, values);
+  return payload;
 }
 
 TensorView raw_view(std::span<const std::byte> bytes, DType dtype, const Shape& shape) {
@@ -42,10 +43,10 @@ TensorView raw_view(std::span<const std::byte> bytes, DType dtype, const Shape& 
   return {bytes.data(), dtype, shape};
 }
 
-Buffer make_body(std::span<const std::byte> bytes) {
-  Buffer body = RpcService::allocate(bytes.size());
-  std::ranges::copy(bytes, body.data());
-  return body;
+Buffer make_payload(std::span<const std::byte> bytes) {
+  Buffer payload = RpcService::allocate(bytes.size());
+  std::ranges::copy(bytes, payload.data());
+  return payload;
 }
 
 void put_rows(ByteWriter& writer, const Partitioning& layout, Range sections, const Rows& rows,

@@ -1,9 +1,9 @@
 #pragma once
 
 // The store's wire protocol. A request's header holds an `Opcode`, a key, and then the fields that
-// the opcode lists. Its payload, the message's `body`, holds tensor data.
+// the opcode lists. Its payload holds tensor data.
 
-#include "collective/bodies.h"
+#include "collective/rpc_payloads.h"
 #include "core/serialize.h"
 #include "store/placement.h"
 #include "store/update_rule.h"
@@ -70,9 +70,9 @@ struct StateInfo {
     return contents == Contents::kState ? Range{1, state_count} : Range{0, state_count + 1};
   }
   /// Whether the fields are valid, and the payload has the size of the selected arrays.
-  bool fits(std::size_t array_size, std::size_t body_size, Contents contents) const {
+  bool fits(std::size_t array_size, std::size_t payload_size, Contents contents) const {
     return kind <= static_cast<std::uint64_t>(OptimizerKind::kAdagrad) &&
-           state_count <= kMaxStateArrays && body_size == arrays(contents).count * array_size;
+           state_count <= kMaxStateArrays && payload_size == arrays(contents).count * array_size;
   }
 
   std::uint64_t kind = 0;         ///< An `OptimizerKind`.
@@ -152,12 +152,12 @@ Partitioning get_partitioning(ByteReader& reader);
 /// at both ends.
 inline bool is_raw(const Codec& codec) { return codec.exact() && !codec.packed(); }
 /// Returns a payload of `prefix` and then the raw values, from a contiguous array on any device.
-Buffer raw_body(const TensorView& values, std::span<const std::byte> prefix = {});
+Buffer raw_payload(const TensorView& values, std::span<const std::byte> prefix = {});
 /// Views a raw payload as a tensor. Throws `DecodeError` unless the size matches exactly.
 TensorView raw_view(std::span<const std::byte> bytes, DType dtype, const Shape& shape);
 
 /// Copies bytes into a new payload.
-Buffer make_body(std::span<const std::byte> bytes);
+Buffer make_payload(std::span<const std::byte> bytes);
 
 /// Some rows of a value. `values` is a contiguous array on the host.
 struct Rows {

@@ -21,7 +21,7 @@ std::exception_ptr make_error(const std::string& message) {
 
 }  // namespace
 
-AveragingOp::AveragingOp(Self& context, Calls& rpc, PeerTable& peer_table,
+AveragingOp::AveragingOp(PeerContext& context, RpcEndpoint& rpc, PeerTable& peer_table,
                          std::shared_ptr<const RoundPlan> plan, RoundOptions options,
                          KeyState key_state, Callback done)
     : context_(context),
@@ -91,7 +91,7 @@ void AveragingOp::enforce_deadline(const std::weak_ptr<MatchmakingClient>& clien
       cat("found no group in ", describe(options_.timeout), ": ", reason)));
 }
 
-void AveragingOp::on_matched(const JoinRequest::Answer& response) {
+void AveragingOp::on_matched(const JoinRequest::Response& response) {
   matchmaking_.reset();
   report_.search_time += lap();
   match_ = response;

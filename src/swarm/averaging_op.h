@@ -20,7 +20,7 @@ class AveragingOp : public std::enable_shared_from_this<AveragingOp> {
   using Callback =
       std::function<void(RoundReport, const KeyState&, const std::exception_ptr& error)>;
 
-  AveragingOp(Self& context, Calls& rpc, PeerTable& peer_table,
+  AveragingOp(PeerContext& context, RpcEndpoint& rpc, PeerTable& peer_table,
               std::shared_ptr<const RoundPlan> plan, RoundOptions options, KeyState key_state,
               Callback done);
 
@@ -31,7 +31,7 @@ class AveragingOp : public std::enable_shared_from_this<AveragingOp> {
  private:
   double weight() const { return plan_->finite() ? options_.weight : 0; }
   JoinRequest make_request() const;
-  void on_matched(const JoinRequest::Answer& response);
+  void on_matched(const JoinRequest::Response& response);
   void on_exchanged(RoundSender::Result result);
   void retry(const std::string& reason);
   void commit(const RoundGroup& group, const std::vector<std::size_t>& shares);
@@ -42,8 +42,8 @@ class AveragingOp : public std::enable_shared_from_this<AveragingOp> {
   /// Returns the time since the previous call, or since construction.
   Duration lap();
 
-  Self& context_;
-  Calls& rpc_;
+  PeerContext& context_;
+  RpcEndpoint& rpc_;
   PeerTable& peer_table_;
   std::shared_ptr<const RoundPlan> plan_;
   const RoundOptions options_;
@@ -52,7 +52,7 @@ class AveragingOp : public std::enable_shared_from_this<AveragingOp> {
 
   std::shared_ptr<MatchmakingClient> matchmaking_;
   std::shared_ptr<RoundSender> sender_;
-  JoinRequest::Answer match_;                   ///< The coordinator's latest response.
+  JoinRequest::Response match_;                 ///< The coordinator's latest response.
   Streams streams_;                             ///< The codec state of the current attempt.
   std::optional<std::vector<Buffer>> replies_;  ///< Set once the round has committed.
   std::size_t parts_applied_ = 0;

@@ -49,8 +49,8 @@ void add(Transport::Counters& total, const Transport::Counters& delta) {
 
 }  // namespace
 
-Wires::Wires(Self& context, std::unique_ptr<Network> network, std::optional<int> bulk_connections,
-             Listener& listener)
+ConnectionPool::ConnectionPool(PeerContext& context, std::unique_ptr<Network> network,
+                               std::optional<int> bulk_connections, Listener& listener)
     : context_(context),
       bulk_connections_(bulk_connections),
       listener_(listener),
@@ -60,13 +60,13 @@ Wires::Wires(Self& context, std::unique_ptr<Network> network, std::optional<int>
   context_.post_every(context_.heartbeat_timeout / 2, [this] { close_unused(); });
 }
 
-std::optional<int> Wires::route(const Contact& to, TrafficClass traffic_class) {
+std::optional<int> ConnectionPool::route(const Contact& to, TrafficClass traffic_class) {
   if (leaving_) return std::nullopt;
   if (!to.is_dialable()) traffic_class = TrafficClass::kControl;
   if (const auto found = peers_.find(to.id); found != peers_.end()) {
     const Peer& peer = found->second;
     std::vector<int> bulk;
-    for (const int id : peer.wires) {
+    for (const int id : peer.connections) {
       const PeerConnection& connection = connections_.at(id);
       if (connection.traffic_class != traffic_class) continue;
       // Control messages always take the oldest connection, which keeps them in order.
@@ -83,38 +83,38 @@ std::optional<int> Wires::route(const Contact& to, TrafficClass traffic_class) {
   return dial(to.address, to.id, traffic_class);
 }
 
-void Wires::probe(const std::string& address, ProbeCallback on_probed) {
+void ConnectionPool::probe(const std::string& address, ProbeCallback on_probed) {
   if (leaving_) return;
   const int id = dial(address, std::nullopt, TrafficClass::kControl);
   connections_.at(id).on_probed = std::move(on_probed);
 }
 
-int Wires::dial(const std::string& address, const std::optional<Id>& peer,
-                TrafficClass traffic_class) {
+int ConnectionPool::dial(const std::string& address, const std::optional<Id>& peer,
+                         TrafficClass traffic_class) {
   const int id = network_->dial(address);
   connections_[id] = {.peer = peer,
                       .traffic_class = traffic_class,
                       .dialled = true,
                       .opened_at = context_.now(),
                       .last_used = context_.now()};
-  if (peer) peers_[*peer].wires.insert(id);
+  if (peer) peers_[*peer].connections.insert(id);
   send_hello(id, peer, traffic_class);
   return id;
 }
 
-void Wires::send_hello(int connection, const std::optional<Id>& expected,
-                       TrafficClass traffic_class) {
+void ConnectionPool::send_hello(int connection, const std::optional<Id>& expected,
+                                TrafficClass traffic_class) {
   const Hello hello{context_.id(), expected, traffic_class == TrafficClass::kBulk};
   send_frame(connection, kHello, cat(kMagic, pack(kVersion), pack(hello)));
 }
 
-void Wires::send_frame(int connection, std::uint32_t tag, std::string_view bytes) {
+void ConnectionPool::send_frame(int connection, std::uint32_t tag, std::string_view bytes) {
   network_->send(connection, {tag, pool_.copy(bytes_of(bytes))});
   network_->flush();
 }
 
 // If the send queue is over its limit, the connection takes no more frames and is closed soon.
-bool Wires::has_overflowed(int connection) {
+bool ConnectionPool::has_overflowed(int connection) {
   bool& overflowed = connections_.at(connection).overflowed;
   const Transport::Counters bytes = network_->counters(connection);
   if (overflowed || bytes.queued - bytes.sent <= kMaxQueuedBytes) return overflowed;
@@ -124,7 +124,7 @@ bool Wires::has_overflowed(int connection) {
   return overflowed = true;
 }
 
-void Wires::send(int connection, const Message& message) {
+void ConnectionPool::send(int connection, const RpcMessage& message) {
   if (!connections_.contains(connection) || has_overflowed(connection)) return;
   if (message.payload.size() == 0) return send_frame(connection, kHeaderOnly, message.header);
   network_->send(connection, {kHeader, pool_.copy(bytes_of(message.header))});
@@ -132,7 +132,7 @@ void Wires::send(int connection, const Message& message) {
   network_->flush();
 }
 
-void Wires::add_pending(int connection, int delta) {
+void ConnectionPool::add_pending(int connection, int delta) {
   const auto found = connections_.find(connection);
   if (found == connections_.end()) return;
   found->second.pending_calls += delta;
@@ -140,7 +140,7 @@ void Wires::add_pending(int connection, int delta) {
   monitored_.insert(found->second.peer.value());
 }
 
-void Wires::on_frame(int id, Frame frame) {
+void ConnectionPool::on_frame(int id, Frame frame) {
   PeerConnection& connection = connections_[id];
   if (!connection.hello_received) return on_hello(id, frame);
   const std::string_view text = text_of(frame.body.bytes());
@@ -170,12 +170,12 @@ void Wires::on_frame(int id, Frame frame) {
   }
 }
 
-void Wires::on_hello(int id, const Frame& frame) {
+void ConnectionPool::on_hello(int id, const Frame& frame) {
   PeerConnection& connection = connections_.at(id);
-  const bool too_many = !connection.dialled && connections_.size() > kMostWires;
+  const bool too_many = !connection.dialled && connections_.size() > kMaxConnections;
   if (too_many) send_frame(id, kFull, "");
   if (too_many || frame.tag == kFull)
-    return disconnect(id, cat("it has its limit of ", kMostWires, " connections"));
+    return disconnect(id, cat("it has its limit of ", kMaxConnections, " connections"));
   Hello hello{};
   try {
     ByteReader reader(frame.body.bytes(), "greeting");
@@ -201,11 +201,11 @@ void Wires::on_hello(int id, const Frame& frame) {
   connection.peer = hello.from;
   connection.hello_received = true;
   connection.last_used = context_.now();
-  peer.wires.insert(id);
+  peer.connections.insert(id);
   lost_at_.erase(hello.from);
   // A connection that was dialled during an outage would hold up its calls until TCP's next
   // retransmission, which may be far off.
-  for (const int other : std::set(peer.wires)) {
+  for (const int other : std::set(peer.connections)) {
     const PeerConnection& stale = connections_.at(other);
     const Duration due = context_.heartbeat_interval + 4 * peer.round_trip.value_or(Duration());
     if (!stale.hello_received && stale.traffic_class == TrafficClass::kControl &&
@@ -216,39 +216,39 @@ void Wires::on_hello(int id, const Frame& frame) {
     on_probed(hello.from, "");
 }
 
-void Wires::on_closed(int connection, const std::string& reason) {
+void ConnectionPool::on_closed(int connection, const std::string& reason) {
   const auto found = connections_.find(connection);
   if (found == connections_.end()) return;
   const std::optional<Id> peer = found->second.peer;
   peer && !leaving_ ? declare_lost(*peer, reason) : disconnect(connection, reason);
 }
 
-void Wires::declare_lost(const Id& peer, const std::string& reason) {
+void ConnectionPool::declare_lost(const Id& peer, const std::string& reason) {
   mark_lost(peer, /*left=*/false);
   const auto found = peers_.find(peer);
   if (found == peers_.end()) return;
-  for (const int connection : std::set(found->second.wires)) disconnect(connection, reason);
+  for (const int connection : std::set(found->second.connections)) disconnect(connection, reason);
 }
 
-void Wires::mark_lost(const Id& peer, bool left) {
+void ConnectionPool::mark_lost(const Id& peer, bool left) {
   if (peer == context_.id()) return;
   lost_at_[peer] = context_.now();
   listener_.on_lost(peer, left);
 }
 
-std::optional<Duration> Wires::lost_at(const Id& peer) const {
+std::optional<Duration> ConnectionPool::lost_at(const Id& peer) const {
   const auto found = lost_at_.find(peer);
   return found == lost_at_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Wires::disconnect(int id, const std::string& reason) {
+void ConnectionPool::disconnect(int id, const std::string& reason) {
   const auto entry = connections_.extract(id);
   const PeerConnection& connection = entry.mapped();
   add(closed_traffic_[connection.traffic_class], network_->counters(id));
   network_->disconnect(id);
   if (connection.peer) {
-    peers_[*connection.peer].wires.erase(id);
-    if (peers_[*connection.peer].wires.empty()) peers_.erase(*connection.peer);
+    peers_[*connection.peer].connections.erase(id);
+    if (peers_[*connection.peer].connections.empty()) peers_.erase(*connection.peer);
   }
   // The callback is deferred, so that it cannot pick another connection that is about to be closed.
   context_.post([this, id, reason, on_probed = connection.on_probed] {
@@ -258,13 +258,14 @@ void Wires::disconnect(int id, const std::string& reason) {
 
 // Silence is counted in ticks and not by the clock, so that a process that was suspended does not
 // declare its peers lost when it resumes.
-void Wires::check_heartbeats() {
+void ConnectionPool::check_heartbeats() {
   for (const Id& id : std::set(monitored_)) {
     const auto found = peers_.find(id);
     const auto has_pending_calls = [this](int connection) {
       return connections_.at(connection).pending_calls > 0;
     };
-    if (found != peers_.end() && std::ranges::any_of(found->second.wires, has_pending_calls)) {
+    if (found != peers_.end() &&
+        std::ranges::any_of(found->second.connections, has_pending_calls)) {
       if (const auto reason = check_peer(found->second)) declare_lost(id, *reason);
       continue;
     }
@@ -274,7 +275,7 @@ void Wires::check_heartbeats() {
 }
 
 // Closes connections that are idle or never got a hello, and forgets old losses.
-void Wires::close_unused() {
+void ConnectionPool::close_unused() {
   std::vector<int> unused;
   for (auto& [id, connection] : connections_) {
     if (!connection.peer && context_.now() - connection.opened_at > context_.heartbeat_timeout)
@@ -292,9 +293,9 @@ void Wires::close_unused() {
 }
 
 // Runs one tick of the heartbeat check. Returns the reason if the peer is lost.
-std::optional<std::string> Wires::check_peer(Peer& peer) {
+std::optional<std::string> ConnectionPool::check_peer(Peer& peer) {
   ++peer.silent_ticks;
-  for (const int id : peer.wires) {
+  for (const int id : peer.connections) {
     PeerConnection& connection = connections_.at(id);
     const Transport::Counters now = network_->counters(id);
     const Transport::Counters before = std::exchange(connection.last_counters, now);
@@ -311,7 +312,7 @@ std::optional<std::string> Wires::check_peer(Peer& peer) {
   return cat("it has been silent for ", describe(context_.heartbeat_timeout));
 }
 
-Transport::Counters Wires::traffic(std::optional<TrafficClass> traffic_class) const {
+Transport::Counters ConnectionPool::traffic(std::optional<TrafficClass> traffic_class) const {
   Transport::Counters total;
   for (const auto& [closed_class, counters] : closed_traffic_) {
     if (!traffic_class || closed_class == traffic_class) add(total, counters);
@@ -323,7 +324,7 @@ Transport::Counters Wires::traffic(std::optional<TrafficClass> traffic_class) co
   return total;
 }
 
-void Wires::leave() {
+void ConnectionPool::leave() {
   leaving_ = true;
   for (const auto& [id, connection] : connections_) send_frame(id, kLeaving, "");
 }

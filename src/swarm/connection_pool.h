@@ -10,7 +10,7 @@
 namespace thinwire::p2p {
 
 /// A serialized header, and an optional payload such as an encoded tensor.
-struct Message {
+struct RpcMessage {
   std::string header;
   Buffer payload;
 };
@@ -21,16 +21,16 @@ enum class TrafficClass : std::uint8_t { kControl, kBulk };
 /// The connections to other peers. The pool knows which peer is at the far end of each connection,
 /// and whether that peer is alive. Connections are dialled on demand and closed when idle. Only a
 /// connection with pending calls carries heartbeats, so a large idle swarm sends little.
-class Wires final : Transport::Receiver {
+class ConnectionPool final : Transport::Receiver {
  public:
-  static constexpr std::size_t kMostWires = 16384;
+  static constexpr std::size_t kMaxConnections = 16384;
   /// The limit on one connection's send queue: four times the largest `SendWindow`.
   static constexpr std::size_t kMaxQueuedBytes = std::size_t{256} << 20;
 
   /// Receives the pool's events.
   class Listener {
    public:
-    virtual void on_message(int connection, Message message) = 0;
+    virtual void on_message(int connection, RpcMessage message) = 0;
     virtual void on_disconnected(int connection, const std::string& reason) = 0;
     /// Called before `on_disconnected` for the peer's connections. `left` is true if the peer left
     /// on purpose.
@@ -43,8 +43,8 @@ class Wires final : Transport::Receiver {
 
   /// `bulk_connections` limits the bulk connections to each peer. By default the round-trip time
   /// sets the limit.
-  Wires(Self& context, std::unique_ptr<Network> network, std::optional<int> bulk_connections,
-        Listener& listener);
+  ConnectionPool(PeerContext& context, std::unique_ptr<Network> network,
+                 std::optional<int> bulk_connections, Listener& listener);
 
   /// Returns the id of a direct connection to the peer, and dials a new connection if necessary.
   /// Returns nothing if the peer cannot be dialled and has not dialled this peer.
@@ -52,7 +52,7 @@ class Wires final : Transport::Receiver {
   /// Dials an address, and passes the id of the peer there, or the failure, to `on_probed`.
   void probe(const std::string& address, ProbeCallback on_probed);
   /// Does nothing if the connection has been closed.
-  void send(int connection, const Message& message);
+  void send(int connection, const RpcMessage& message);
   /// Adds `delta` to the connection's count of calls that await a response.
   void add_pending(int connection, int delta);
 
@@ -87,7 +87,7 @@ class Wires final : Transport::Receiver {
   };
   /// A peer to which at least one connection is open.
   struct Peer {
-    std::set<int> wires;
+    std::set<int> connections;
     int silent_ticks = 0;
     std::optional<Duration> round_trip;  ///< The shortest round trip measured.
   };
@@ -107,7 +107,7 @@ class Wires final : Transport::Receiver {
   void close_unused();
   std::optional<std::string> check_peer(Peer& peer);
 
-  Self& context_;
+  PeerContext& context_;
   const std::optional<int> bulk_connections_;
   Listener& listener_;
   BufferPool pool_;

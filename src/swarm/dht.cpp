@@ -80,7 +80,7 @@ class Dht::Lookup : public std::enable_shared_from_this<Lookup> {
     });
   }
 
-  void on_response(const Candidate& candidate, const DhtRequest::Answer& response,
+  void on_response(const Candidate& candidate, const DhtRequest::Response& response,
                    Duration sent_at) {
     if (candidate.contact.id != context_.id()) {
       remote_responded_ = true;
@@ -104,7 +104,7 @@ class Dht::Lookup : public std::enable_shared_from_this<Lookup> {
   }
 
   Dht& dht_;
-  Self& context_;
+  PeerContext& context_;
   DhtRequest request_;
   std::function<void(Result)> done_;
   std::map<Id, Candidate> candidates_;  // By distance to the key.
@@ -114,7 +114,7 @@ class Dht::Lookup : public std::enable_shared_from_this<Lookup> {
   bool finished_ = false;
 };
 
-Dht::Dht(Self& context, Calls& rpc)
+Dht::Dht(PeerContext& context, RpcEndpoint& rpc)
     : context_(context),
       rpc_(rpc),
       routing_table_(context.id()),
@@ -148,9 +148,9 @@ void Dht::refresh(std::function<void()> on_announced) {
           });
 }
 
-DhtRequest::Answer Dht::serve(const DhtRequest& request) {
+DhtRequest::Response Dht::serve(const DhtRequest& request) {
   routing_table_.add(request.from);
-  DhtRequest::Answer response{
+  DhtRequest::Response response{
       routing_table_.nearest(request.key, std::max(request.width, kReplicas) + kReplicas)};
   // The test allows for twice the replicas, because some of the nearer peers may have gone.
   const Id own_distance = distance(context_.id(), request.key);

@@ -2,9 +2,9 @@
 
 // The distributed hash table (DHT) that holds the list of peers and the users' records.
 
-#include "swarm/calls.h"
 #include "swarm/record_set.h"
 #include "swarm/routing_table.h"
+#include "swarm/rpc_endpoint.h"
 
 namespace thinwire::p2p {
 
@@ -19,7 +19,7 @@ struct DhtRequest {
   std::vector<Record> records;  ///< The receiver stores these if it is near enough to the key.
   bool read = false;            ///< Whether to return the records stored under the key.
 
-  struct Answer {
+  struct Response {
     auto fields() { return std::tie(nearest, records, refused); }
 
     std::vector<Contact> nearest;
@@ -51,7 +51,7 @@ class Dht {
     int calls = 0;         ///< The number of requests sent.
   };
 
-  Dht(Self& context, Calls& rpc);
+  Dht(PeerContext& context, RpcEndpoint& rpc);
 
   RoutingTable& routing_table() { return routing_table_; }
   /// Returns a record with this peer as its writer, and the next sequence number.
@@ -75,11 +75,11 @@ class Dht {
     std::vector<Id> replica_peers;  ///< The other replicas, as of the last `maintain`.
   };
 
-  DhtRequest::Answer serve(const DhtRequest& request);
+  DhtRequest::Response serve(const DhtRequest& request);
   void maintain();
 
-  Self& context_;
-  Calls& rpc_;
+  PeerContext& context_;
+  RpcEndpoint& rpc_;
   RoutingTable routing_table_;
   std::map<Id, StoredKey> storage_;
   std::size_t bytes_ = 0;  ///< The size of all stored records.

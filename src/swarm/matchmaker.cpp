@@ -273,7 +273,7 @@ class Matchmaker::MatchPass {
   }
 
   Matchmaker& matchmaker_;
-  Self& context_;
+  PeerContext& context_;
   const std::string& key_;
   WaitQueue& queue_;
   const Duration now_ = context_.now();
@@ -281,7 +281,7 @@ class Matchmaker::MatchPass {
   std::set<Id> present_;
 };
 
-Matchmaker::Matchmaker(Self& context, Calls& rpc, PeerTable& peer_table)
+Matchmaker::Matchmaker(PeerContext& context, RpcEndpoint& rpc, PeerTable& peer_table)
     : context_(context), rpc_(rpc), peer_table_(peer_table) {
   rpc.serve<JoinRequest>(
       [this](JoinRequest request, const Buffer&, ResponderTo<JoinRequest> respond) {

@@ -54,7 +54,7 @@ struct JoinRequest {
   std::vector<Id> previous_members;  ///< The senders of the failed round, on a retry.
 
   /// If `group`, `coordinator` and `mismatch` are all empty, the caller's version is behind.
-  struct Answer {
+  struct Response {
     auto fields() { return std::tie(group, group_bits, coordinator, mismatch); }
 
     std::optional<RoundGroup> group;
@@ -67,7 +67,7 @@ struct JoinRequest {
 /// Cancels a `JoinRequest`.
 struct WithdrawRequest {
   static constexpr Method kMethod = Method::kWithdraw;
-  using Answer = Nothing;
+  using Response = Empty;
   auto fields() { return std::tie(key, peer); }
 
   std::string key;
@@ -79,7 +79,7 @@ struct WithdrawRequest {
 /// state that the next coordinator would need.
 class Matchmaker {
  public:
-  Matchmaker(Self& context, Calls& rpc, PeerTable& peer_table);
+  Matchmaker(PeerContext& context, RpcEndpoint& rpc, PeerTable& peer_table);
 
   /// Starts forming groups. Call this after joining: until then, peers whose records have not
   /// arrived would count as gone.
@@ -120,8 +120,8 @@ class Matchmaker {
   void schedule_pass();
   void run_pass();
 
-  Self& context_;
-  Calls& rpc_;
+  PeerContext& context_;
+  RpcEndpoint& rpc_;
   PeerTable& peer_table_;
   std::map<std::string, WaitQueue> queues_;
   std::set<std::string> active_keys_;  ///< The keys whose queues may have waiters.

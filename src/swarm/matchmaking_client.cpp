@@ -8,7 +8,7 @@
 
 namespace thinwire::p2p {
 
-MatchmakingClient::MatchmakingClient(Self& context, Calls& rpc, PeerTable& peer_table,
+MatchmakingClient::MatchmakingClient(PeerContext& context, RpcEndpoint& rpc, PeerTable& peer_table,
                                      JoinRequest request, Callback on_found)
     : context_(context),
       rpc_(rpc),
@@ -56,7 +56,7 @@ void MatchmakingClient::on_reply(const ReplyTo<JoinRequest>& reply) {
     retry_later();
   } else if (reply.response.coordinator) {
     // If this peer has just lost that coordinator, the peer that redirected it soon will too.
-    const auto lost_at = rpc_.wires().lost_at(reply.response.coordinator->id);
+    const auto lost_at = rpc_.connections().lost_at(reply.response.coordinator->id);
     lost_at&& context_.now() - *lost_at < context_.heartbeat_timeout
         ? retry_later()
         : send_request(reply.response.coordinator);

@@ -10,10 +10,10 @@ namespace thinwire::p2p {
 /// turns to the next coordinator if the current one is lost.
 class MatchmakingClient : public std::enable_shared_from_this<MatchmakingClient> {
  public:
-  using Callback = std::function<void(const JoinRequest::Answer&)>;
+  using Callback = std::function<void(const JoinRequest::Response&)>;
 
-  MatchmakingClient(Self& context, Calls& rpc, PeerTable& peer_table, JoinRequest request,
-                    Callback on_found);
+  MatchmakingClient(PeerContext& context, RpcEndpoint& rpc, PeerTable& peer_table,
+                    JoinRequest request, Callback on_found);
 
   void start() { send_request(peer_table_.coordinator()); }
   /// Withdraws the request. The callback is not called afterwards.
@@ -27,8 +27,8 @@ class MatchmakingClient : public std::enable_shared_from_this<MatchmakingClient>
   void decline(const RoundGroup& group);
   void retry_later();
 
-  Self& context_;
-  Calls& rpc_;
+  PeerContext& context_;
+  RpcEndpoint& rpc_;
   PeerTable& peer_table_;
   const Duration started_at_;
   JoinRequest request_;

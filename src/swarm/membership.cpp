@@ -15,7 +15,7 @@ constexpr Duration kMaxRedialInterval = std::chrono::seconds(30);
 // own address.
 struct DialBackRequest {
   static constexpr Method kMethod = Method::kDialBack;
-  using Answer = std::string;
+  using Response = std::string;
   auto fields() { return std::tie(caller); }
 
   Contact caller;
@@ -23,11 +23,11 @@ struct DialBackRequest {
 
 // Retries once after a quick failure, so that one broken connection does not make the caller a
 // client for good.
-void dial_back(Self& context, Calls& rpc, const Contact& caller,
+void dial_back(PeerContext& context, RpcEndpoint& rpc, const Contact& caller,
                const std::function<void(std::optional<std::string> failure)>& done,
                bool may_retry = true) {
-  rpc.wires().probe(caller.address, [=, &context, &rpc, started_at = context.now()](
-                                        const auto& peer, const std::string& reason) {
+  rpc.connections().probe(caller.address, [=, &context, &rpc, started_at = context.now()](
+                                              const auto& peer, const std::string& reason) {
     if (peer == caller.id) return done(std::nullopt);
     if (!peer && may_retry && context.now() - started_at < context.heartbeat_interval)
       return dial_back(context, rpc, caller, done, false);
@@ -41,7 +41,7 @@ bool on_loopback(const std::string& address) {
 
 }  // namespace
 
-Membership::Membership(Self& context, Calls& rpc, Dht& dht, PeerTable& peer_table,
+Membership::Membership(PeerContext& context, RpcEndpoint& rpc, Dht& dht, PeerTable& peer_table,
                        SwarmOptions options, std::string address)
     : context_(context),
       rpc_(rpc),
@@ -74,14 +74,15 @@ void Membership::dial_initial_peers() {
   dial_errors_.clear();
   const std::set<std::string> addresses(options_.peers.begin(), options_.peers.end());
   for (const std::string& address : addresses) {
-    rpc_.wires().probe(address,
-                       [=, this](const std::optional<Id>& peer, const std::string& reason) {
-                         if (entry_found_) return;
-                         if (peer && peer != context_.id()) return check_address({*peer, address});
-                         is_initial_peer_ |= peer.has_value();
-                         dial_errors_[address] = reason;
-                         if (dial_errors_.size() == addresses.size()) on_all_dials_failed();
-                       });
+    rpc_.connections().probe(address,
+                             [=, this](const std::optional<Id>& peer, const std::string& reason) {
+                               if (entry_found_) return;
+                               if (peer && peer != context_.id())
+                                 return check_address({*peer, address});
+                               is_initial_peer_ |= peer.has_value();
+                               dial_errors_[address] = reason;
+                               if (dial_errors_.size() == addresses.size()) on_all_dials_failed();
+                             });
   }
 }
 
@@ -156,13 +157,12 @@ void Membership::redial_lost() {
     if (context_.now() < lost.next_try) continue;
     const Duration backoff = std::min((context_.now() - lost.since) / 4, kMaxRedialInterval);
     lost.next_try = context_.now() + std::max(backoff, context_.heartbeat_interval);
-    rpc_.wires().probe(address,
-                       [this, dialled = address](const std::optional<Id>& peer, const auto&) {
-                         if (!peer || lost_addresses_.erase(dialled) == 0 || peer == context_.id())
-                           return;
-                         dht_.routing_table().add({*peer, dialled});
-                         dht_.refresh([this] { peer_table_.publish_soon(); });
-                       });
+    rpc_.connections().probe(
+        address, [this, dialled = address](const std::optional<Id>& peer, const auto&) {
+          if (!peer || lost_addresses_.erase(dialled) == 0 || peer == context_.id()) return;
+          dht_.routing_table().add({*peer, dialled});
+          dht_.refresh([this] { peer_table_.publish_soon(); });
+        });
   }
 }
 

@@ -14,8 +14,8 @@ class Membership {
   using JoinCallback = std::function<void(const std::exception_ptr& error)>;
 
   /// `address` is where this peer expects others to dial it, or empty if it does not listen.
-  Membership(Self& context, Calls& rpc, Dht& dht, PeerTable& peer_table, SwarmOptions options,
-             std::string address);
+  Membership(PeerContext& context, RpcEndpoint& rpc, Dht& dht, PeerTable& peer_table,
+             SwarmOptions options, std::string address);
 
   /// Calls `joined` once, with null on success.
   void join(JoinCallback joined);
@@ -37,8 +37,8 @@ class Membership {
   void redial_lost();
   void find_relay(std::optional<Contact> relay = {});
 
-  Self& context_;
-  Calls& rpc_;
+  PeerContext& context_;
+  RpcEndpoint& rpc_;
   Dht& dht_;
   PeerTable& peer_table_;
   const SwarmOptions options_;
@@ -52,7 +52,7 @@ class Membership {
   bool is_initial_peer_ = false;  ///< Whether this peer is on its own list of initial peers.
 
   std::map<std::string, LostAddress> lost_addresses_;
-  Calls::WatchHandle relay_watch_;
+  RpcEndpoint::WatchHandle relay_watch_;
 };
 
 }  // namespace thinwire::p2p

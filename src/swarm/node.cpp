@@ -35,17 +35,17 @@ void Node::join(std::function<void(PeerKind, const std::exception_ptr&)> joined)
 void Node::leave(const std::function<void()>& on_left) {
   while (!running_.empty()) cancel(running_.begin()->first, "the swarm was closed");
   peer_table_.leave();
-  rpc_.wires().leave();
+  rpc_.connections().leave();
   wait_until_closed(context_.now() + context_.heartbeat_interval, on_left);
 }
 
 void Node::wait_until_closed(Duration deadline, const std::function<void()>& on_left) {
-  if (rpc_.wires().empty() || context_.now() >= deadline) return on_left();
+  if (rpc_.connections().empty() || context_.now() >= deadline) return on_left();
   context_.new_state(context_.tick / 20, [=, this] { wait_until_closed(deadline, on_left); });
 }
 
 void Node::average(std::uint64_t op_id, std::shared_ptr<const RoundPlan> plan, RoundOptions options,
-                   KeyState key_state, AveragingOp::Done done) {
+                   KeyState key_state, AveragingOp::Callback done) {
   const auto op = std::make_shared<AveragingOp>(
       context_, rpc_, peer_table_, std::move(plan), std::move(options), std::move(key_state),
       [this, op_id, done = std::move(done)](RoundReport report, const KeyState& new_state,

@@ -37,7 +37,7 @@ class Node {
 
   /// `op_id` identifies the operation for `cancel`, here and in `download`.
   void average(std::uint64_t op_id, std::shared_ptr<const RoundPlan> plan, RoundOptions options,
-               KeyState key_state, AveragingOp::Done done);
+               KeyState key_state, AveragingOp::Callback done);
   void download(std::uint64_t op_id, const DownloadOptions& options,
                 std::function<void(Download, const std::exception_ptr&)> done);
   void cancel(std::uint64_t op_id, const std::string& reason);
@@ -57,8 +57,8 @@ class Node {
   void release_rounds(const std::string& key);
   void wait_until_closed(Duration deadline, const std::function<void()>& on_left);
 
-  Self context_;
-  Calls rpc_;
+  PeerContext context_;
+  RpcEndpoint rpc_;
   Dht dht_{context_, rpc_};
   PeerTable peer_table_{context_, rpc_, dht_};
   Membership membership_;

@@ -19,7 +19,7 @@ PartMean::PartMean(const std::vector<Term>& terms, bool for_differences) {
         count_of(shape) > kMaxPartValues)
       throw DecodeError("its senders' tensors do not match");
     if (codec.low_rank() != nullptr) {
-      const TensorView expanded = allocate_scratch(wide(dtype));
+      const TensorView expanded = allocate_scratch(accumulator_dtype(dtype));
       decode(term.bytes.bytes(), expanded);
       terms_.push_back(Operand::dense(expanded));
     } else {  // TLS has authenticated the payload, so its checksum is not verified.
@@ -35,7 +35,7 @@ PartMean::PartMean(const std::vector<Term>& terms, bool for_differences) {
       std::ranges::count(terms, terms[0].weight, &Term::weight) == std::ssize(terms);
   for (std::size_t i = 0; !equal_weights && i < terms.size(); ++i)
     inputs[i].weight = terms[i].weight / total;
-  const DType dtype = for_differences ? wide(dtype_) : dtype_;
+  const DType dtype = for_differences ? accumulator_dtype(dtype_) : dtype_;
   mean_ = sum(inputs, equal_weights ? static_cast<int>(inputs.size()) : 1, dtype);
   if (all_finite(*mean_)) return;
   // The sum may have overflowed although the mean fits, so retry with each term scaled first.

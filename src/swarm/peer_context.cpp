@@ -28,23 +28,23 @@ std::string Contact::name() const {
              is_dialable() ? " at " + printable(address, 100) : "");
 }
 
-Self::Self(EventLoop& loop, std::uint64_t seed, Duration heartbeat_timeout)
+PeerContext::PeerContext(EventLoop& loop, std::uint64_t seed, Duration heartbeat_timeout)
     : contact{id_of_peer(seed)}, random(seed), heartbeat_timeout(heartbeat_timeout), loop_(loop) {}
 
-void Self::post(EventLoop::Task task) { loop_.post(if_alive(std::move(task))); }
+void PeerContext::post(EventLoop::Task task) { loop_.post(if_alive(std::move(task))); }
 
-void Self::post_after(Duration delay, EventLoop::Task task) {
+void PeerContext::post_after(Duration delay, EventLoop::Task task) {
   loop_.post_after(delay, if_alive(std::move(task)));
 }
 
-void Self::post_every(Duration period, EventLoop::Task task) {
+void PeerContext::post_every(Duration period, EventLoop::Task task) {
   post_after(period, [this, period, task = std::move(task)] {
     post_every(period, task);
     task();
   });
 }
 
-EventLoop::Task Self::if_alive(EventLoop::Task task) const {
+EventLoop::Task PeerContext::if_alive(EventLoop::Task task) const {
   return [alive = std::weak_ptr(alive_), task = std::move(task)] {
     if (!alive.expired()) task();
   };

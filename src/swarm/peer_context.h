@@ -59,9 +59,9 @@ struct Contact {
 
 /// State shared by a peer's components: peer id, event loop and random number generator. The
 /// components are created and destroyed together, and run only on the event loop.
-class Self {
+class PeerContext {
  public:
-  Self(EventLoop& loop, std::uint64_t seed, Duration heartbeat_timeout);
+  PeerContext(EventLoop& loop, std::uint64_t seed, Duration heartbeat_timeout);
 
   const Id& id() const { return contact.id; }
   Duration now() const { return loop_.now(); }

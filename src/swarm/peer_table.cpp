@@ -10,7 +10,7 @@ const PeerProgress* PeerRecord::progress_for(const std::string& key) const {
   return found == progress_by_key.end() ? nullptr : &found->second;
 }
 
-PeerTable::PeerTable(Self& context, Calls& rpc, Dht& dht)
+PeerTable::PeerTable(PeerContext& context, RpcEndpoint& rpc, Dht& dht)
     : context_(context), rpc_(rpc), dht_(dht) {}
 
 void PeerTable::start(std::function<void()> done) {
@@ -62,7 +62,7 @@ void PeerTable::leave() {
 }
 
 SwarmStats PeerTable::stats() const {
-  const Transport::Counters traffic = rpc_.wires().traffic();
+  const Transport::Counters traffic = rpc_.connections().traffic();
   return {own_record.stats.rounds, traffic.sent, traffic.received};
 }
 
@@ -90,7 +90,7 @@ std::vector<PeerRecord> PeerTable::live_peers(const std::vector<Record>& records
     }
     const Duration age_when_read = std::max(lifetime() - record.lifetime, Duration());
     peer.age = age_when_read + since_read;
-    const auto lost_at = rpc_.wires().lost_at(peer.contact.id);
+    const auto lost_at = rpc_.connections().lost_at(peer.contact.id);
     const bool lost = lost_at && context_.now() - peer.age < *lost_at + context_.heartbeat_interval;
     const bool silent =
         age_when_read > context_.heartbeat_timeout + context_.heartbeat_interval / 2;

@@ -48,7 +48,7 @@ struct PeerRecord {
 /// already has a replica of the records.
 class PeerTable {
  public:
-  PeerTable(Self& context, Calls& rpc, Dht& dht);
+  PeerTable(PeerContext& context, RpcEndpoint& rpc, Dht& dht);
 
   /// This peer's record. Call `publish_soon` after a change that others should see promptly.
   PeerRecord own_record;
@@ -76,8 +76,8 @@ class PeerTable {
   std::vector<PeerRecord> live_peers(const std::vector<Record>& records, Duration since_read) const;
   Duration lifetime() const { return 2 * context_.heartbeat_timeout; }
 
-  Self& context_;
-  Calls& rpc_;
+  PeerContext& context_;
+  RpcEndpoint& rpc_;
   Dht& dht_;
   const Id key_ = id_of_key("peers");
   /// The peers nearest to `key_` in the last lookup.

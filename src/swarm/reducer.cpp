@@ -15,7 +15,7 @@ constexpr int kForgetTimeoutFactor = 10;
 
 }  // namespace
 
-Reducer::Reducer(Self& context, Calls& rpc) : context_(context), rpc_(rpc) {
+Reducer::Reducer(PeerContext& context, RpcEndpoint& rpc) : context_(context), rpc_(rpc) {
   rpc.serve<OpenRequest>([this](const OpenRequest& request, const Buffer&, const auto& respond) {
     on_open(request, respond);
   });

@@ -9,7 +9,7 @@
 // witness reports an abort. No peer needs the vote of a lost peer, so a loss at any moment leaves
 // the others in agreement.
 
-#include "swarm/calls.h"
+#include "swarm/rpc_endpoint.h"
 #include "thinwire/core/tensor.h"
 
 namespace thinwire::p2p {
@@ -33,7 +33,7 @@ struct OpenRequest {
   std::vector<Sender> senders;
   bool differences = false;  ///< Whether the round uses `ReplyMode::kDifference`.
 
-  struct Answer {
+  struct Response {
     auto fields() { return std::tie(voters); }
     std::uint32_t voters = 0;  ///< The senders that voted to commit and are still alive.
   };
@@ -44,7 +44,7 @@ struct OpenRequest {
 /// positive weight gets the mean minus its own part instead.
 struct ReduceRequest {
   static constexpr Method kMethod = Method::kReduce;
-  using Answer = Nothing;
+  using Response = Empty;
   auto fields() { return std::tie(round, sender, part, reply_codec); }
 
   std::uint64_t round = 0;
@@ -56,7 +56,7 @@ struct ReduceRequest {
 /// A sender's vote: to abort if `abort_reason` is set, and otherwise to commit.
 struct Vote {
   static constexpr Method kMethod = Method::kVote;
-  using Answer = Nothing;
+  using Response = Empty;
   auto fields() { return std::tie(round, sender, abort_reason); }
 
   std::uint64_t round = 0;
@@ -68,14 +68,14 @@ struct Vote {
 /// needs, so the local peer need not call `average` or know the tensors.
 class Reducer {
  public:
-  Reducer(Self& context, Calls& rpc);
+  Reducer(PeerContext& context, RpcEndpoint& rpc);
 
  private:
   /// What this peer knows about one sender of a round.
   struct SenderState {
     Sender sender;
     std::optional<ResponderTo<OpenRequest>> respond;  ///< Set once the sender has opened the round.
-    Calls::WatchHandle watch;
+    RpcEndpoint::WatchHandle watch;
     bool voted_commit = false;
     bool gone = false;
   };
@@ -108,8 +108,8 @@ class Reducer {
   void end_round(std::uint64_t id, std::optional<std::string> abort_reason);
   static void send_verdict(const Round& round, const ResponderTo<OpenRequest>& respond);
 
-  Self& context_;
-  Calls& rpc_;
+  PeerContext& context_;
+  RpcEndpoint& rpc_;
   std::map<std::uint64_t, Round> rounds_;
 };
 

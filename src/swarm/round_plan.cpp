@@ -34,7 +34,7 @@ TensorView slice(const TensorView& flat, std::size_t first, Shape shape) {
 Place internal_place(Place caller_place) {
   if (caller_place.on_host()) return caller_place;
   gpu::runtime().synchronize(caller_place);
-  return gpu::housekeeping(caller_place.device);
+  return gpu::internal_stream(caller_place.device);
 }
 
 // The address ranges of the outputs so far, from start to end.

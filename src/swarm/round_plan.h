@@ -3,7 +3,7 @@
 // How the tensors of an averaging round are split into parts, encoded and updated.
 
 #include "codec/arrays.h"
-#include "collective/bodies.h"
+#include "collective/rpc_payloads.h"
 #include "thinwire/collective/group.h"
 #include "thinwire/swarm/round.h"
 #include "thinwire/transport/buffer.h"

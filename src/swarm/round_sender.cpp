@@ -19,7 +19,7 @@ constexpr std::uint64_t kMinMeasuredBytes = std::uint64_t{2} << 20;
 
 }  // namespace
 
-RoundSender::RoundSender(Self& context, Calls& rpc, const RoundPlan& plan,
+RoundSender::RoundSender(PeerContext& context, RpcEndpoint& rpc, const RoundPlan& plan,
                          const RoundOptions& options, RoundGroup group, Streams streams,
                          std::function<void(Result)> done)
     : context_(context),
@@ -61,7 +61,7 @@ void RoundSender::start() {
   for (const std::size_t witness : witnesses_)
     rpc_.call(group_.members[witness].contact, open, done);
   started_at_ = last_progress_ = context_.now();
-  traffic_at_start_ = rpc_.wires().traffic(TrafficClass::kBulk);
+  traffic_at_start_ = rpc_.connections().traffic(TrafficClass::kBulk);
   check_progress();
   send_parts();
 }
@@ -176,7 +176,7 @@ void RoundSender::check_progress() {
   const Duration limit =
       voted_ ? kVerdictTimeoutFactor * std::max(options_.timeout, context_.heartbeat_timeout)
              : options_.timeout;
-  const Transport::Counters bulk = rpc_.wires().traffic(TrafficClass::kBulk);
+  const Transport::Counters bulk = rpc_.connections().traffic(TrafficClass::kBulk);
   const std::uint64_t total_bytes = bulk.sent + bulk.received;
   if (total_bytes - std::sender(last_total_bytes_, total_bytes) > kPartOverhead)
     last_progress_ = context_.now();
@@ -192,7 +192,7 @@ void RoundSender::check_progress() {
 // is not inflated by a burst.
 void RoundSender::measure_bandwidth() {
   if (!measuring_) return;
-  const Transport::Counters bulk = rpc_.wires().traffic(TrafficClass::kBulk);
+  const Transport::Counters bulk = rpc_.connections().traffic(TrafficClass::kBulk);
   const double seconds = std::chrono::duration<double>(context_.now() - started_at_).count();
   const auto update = [seconds](double& best, std::uint64_t bytes) {
     if (bytes >= kMinMeasuredBytes) best = std::max(best, static_cast<double>(bytes) / seconds);

@@ -26,8 +26,9 @@ class RoundSender : public std::enable_shared_from_this<RoundSender> {
   };
 
   /// Throws if `group` is invalid: for example, if it lacks this peer or has no reducer.
-  RoundSender(Self& context, Calls& rpc, const RoundPlan& plan, const RoundOptions& options,
-              RoundGroup group, Streams streams, std::function<void(Result)> done);
+  RoundSender(PeerContext& context, RpcEndpoint& rpc, const RoundPlan& plan,
+              const RoundOptions& options, RoundGroup group, Streams streams,
+              std::function<void(Result)> done);
 
   void start();
   /// Aborts the round. Afterwards the plan is no longer used, and `done` is not called.
@@ -51,8 +52,8 @@ class RoundSender : public std::enable_shared_from_this<RoundSender> {
   void check_progress();
   void measure_bandwidth();
 
-  Self& context_;
-  Calls& rpc_;
+  PeerContext& context_;
+  RpcEndpoint& rpc_;
   const RoundPlan& plan_;
   const RoundOptions& options_;
   const RoundGroup group_;

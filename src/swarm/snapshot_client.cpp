@@ -15,7 +15,7 @@ constexpr std::size_t kMaxClientWindow = 8 * ChunkRequest::kSize;
 
 }  // namespace
 
-SnapshotClient::SnapshotClient(Self& context, Calls& rpc, PeerTable& peer_table,
+SnapshotClient::SnapshotClient(PeerContext& context, RpcEndpoint& rpc, PeerTable& peer_table,
                                DownloadOptions options, std::function<void(Download)> done)
     : context_(context),
       rpc_(rpc),
@@ -81,7 +81,7 @@ void SnapshotClient::next_donor() {
              [this](const auto& reply) { on_manifest(reply.response); });
 }
 
-void SnapshotClient::on_manifest(const ManifestRequest::Answer& manifest) {
+void SnapshotClient::on_manifest(const ManifestRequest::Response& manifest) {
   if (manifest.version <= options_.newer_than) return fail("its state is no newer");
   if (manifest.size > options_.max_bytes)
     return fail(

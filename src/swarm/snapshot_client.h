@@ -13,8 +13,8 @@ namespace thinwire::p2p {
 /// resumes where it stopped if that donor's snapshot has the same digest.
 class SnapshotClient : public std::enable_shared_from_this<SnapshotClient> {
  public:
-  SnapshotClient(Self& context, Calls& rpc, PeerTable& peer_table, DownloadOptions options,
-                 std::function<void(Download)> done);
+  SnapshotClient(PeerContext& context, RpcEndpoint& rpc, PeerTable& peer_table,
+                 DownloadOptions options, std::function<void(Download)> done);
 
   void start();
   /// Stops the download without calling `done`.
@@ -23,7 +23,7 @@ class SnapshotClient : public std::enable_shared_from_this<SnapshotClient> {
  private:
   void list_donors();
   void next_donor();
-  void on_manifest(const ManifestRequest::Answer& manifest);
+  void on_manifest(const ManifestRequest::Response& manifest);
   void request_chunks();
   /// How many bytes may be requested and not yet received.
   std::uint64_t window();
@@ -37,8 +37,8 @@ class SnapshotClient : public std::enable_shared_from_this<SnapshotClient> {
   template <class Request, class Handler>
   void call_donor(const Request& request, TrafficClass traffic_class, Handler handler);
 
-  Self& context_;
-  Calls& rpc_;
+  PeerContext& context_;
+  RpcEndpoint& rpc_;
   PeerTable& peer_table_;
   const DownloadOptions options_;
   std::function<void(Download)> done_;
@@ -51,7 +51,7 @@ class SnapshotClient : public std::enable_shared_from_this<SnapshotClient> {
   int passes_ = 0;   ///< How often the list of donors has been fetched.
   Duration last_progress_{};
 
-  std::optional<ManifestRequest::Answer> manifest_;
+  std::optional<ManifestRequest::Response> manifest_;
   Buffer bytes_;
   Sha256 digest_;
   std::uint64_t contiguous_bytes_ = 0;    ///< The prefix that has arrived and is in `digest_`.

@@ -10,13 +10,13 @@ constexpr std::size_t kMaxCached = 3;
 // How long an unused snapshot is cached, in heartbeat timeouts.
 constexpr int kEvictionTimeoutFactor = 10;
 
-ManifestRequest::Answer manifest_of(const Snapshot& snapshot) {
+ManifestRequest::Response manifest_of(const Snapshot& snapshot) {
   return {snapshot.digest(), snapshot.bytes().size(), snapshot.version()};
 }
 
 }  // namespace
 
-SnapshotServer::SnapshotServer(Self& context, Calls& rpc) : context_(context) {
+SnapshotServer::SnapshotServer(PeerContext& context, RpcEndpoint& rpc) : context_(context) {
   rpc.serve<ManifestRequest>(
       [this](const ManifestRequest& request, const Buffer&, const auto& respond) {
         on_manifest_request(request, respond);

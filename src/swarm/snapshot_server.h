@@ -16,7 +16,7 @@ struct ManifestRequest {
   std::string key;
   std::optional<Snapshot::Digest> resume_digest;
 
-  struct Answer {
+  struct Response {
     auto fields() { return std::tie(digest, size, version); }
 
     Snapshot::Digest digest{};
@@ -29,7 +29,7 @@ struct ManifestRequest {
 struct ChunkRequest {
   static constexpr Method kMethod = Method::kChunk;
   static constexpr std::size_t kSize = std::size_t{64} << 10;
-  using Answer = Nothing;
+  using Response = Empty;
   auto fields() { return std::tie(digest, offset); }
 
   Snapshot::Digest digest{};
@@ -39,7 +39,7 @@ struct ChunkRequest {
 /// Serves snapshots. A snapshot is made only on request, and training continues while it is sent.
 class SnapshotServer {
  public:
-  SnapshotServer(Self& context, Calls& rpc);
+  SnapshotServer(PeerContext& context, RpcEndpoint& rpc);
 
   /// An empty `source` withdraws the offer. The source must deliver on the event loop's thread.
   void offer(const std::string& key, SnapshotSource source);
@@ -55,7 +55,7 @@ class SnapshotServer {
   void on_snapshot(const std::string& key, const std::optional<Snapshot>& snapshot,
                    const std::string& failure);
 
-  Self& context_;
+  PeerContext& context_;
   std::map<std::string, SnapshotSource> sources_;
   /// The requests that wait for a snapshot to be made, by key.
   std::map<std::string, std::vector<ResponderTo<ManifestRequest>>> waiting_;

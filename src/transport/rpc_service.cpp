@@ -59,7 +59,8 @@ void RpcService::open_on_demand(std::function<std::shared_ptr<Handler>(std::uint
   make_handler_ = std::move(make);
 }
 
-void RpcService::call(Route route, const Message& request, Duration timeout, Answer on_response) {
+void RpcService::call(Route route, const Message& request, Duration timeout,
+                      ResponseCallback on_response) {
   const auto id =
       calls_.add({route.peer, loop_.now() + timeout, std::move(on_response), route.from});
   enqueue(route.peer, kRequests, {id, route.to}, request);
@@ -69,10 +70,10 @@ void RpcService::call(Route route, const Message& request, Duration timeout, Ans
 void RpcService::send_keepalive(int peer) { enqueue(peer, kResponses, {UINT64_MAX}, {}); }
 
 void RpcService::enqueue(int peer, int channel, Preamble preamble, const Message& message) {
-  preamble.body_size = message.body.size();
+  preamble.payload_size = message.payload.size();
   std::deque<Buffer> frames{
       channels_.pool().copy(ByteWriter().put(preamble).put_bytes(message.header).bytes())};
-  for (Buffer rest = message.body; rest.size() > 0; rest = rest.after(frames.back().size())) {
+  for (Buffer rest = message.payload; rest.size() > 0; rest = rest.after(frames.back().size())) {
     frames.push_back(rest.first(peer == rank_ ? rest.size() : std::min(rest.size(), frame_bytes_)));
   }
   peer_queue(peer, channel).waiting.emplace(message.priority, std::move(frames));
@@ -109,19 +110,19 @@ bool RpcService::receive(int peer, int channel) {
     if (!incoming) {
       incoming = parse_first_frame(frame, peer, channel);
     } else if (frame.on_device() ||
-               frame.size() > incoming->preamble.body_size - incoming->received) {
+               frame.size() > incoming->preamble.payload_size - incoming->received) {
       throw DecodeError(cat("rank ", peer, " sent a message that is longer than it announced"));
     } else {
-      Buffer& body = incoming->message.body;
-      if (frame.size() == incoming->preamble.body_size) {
-        body = frame;
+      Buffer& payload = incoming->message.payload;
+      if (frame.size() == incoming->preamble.payload_size) {
+        payload = frame;
       } else if (!incoming->refused) {
-        if (incoming->received == 0) body = allocate(incoming->preamble.body_size);
-        std::ranges::copy(frame.bytes(), body.data() + incoming->received);
+        if (incoming->received == 0) payload = allocate(incoming->preamble.payload_size);
+        std::ranges::copy(frame.bytes(), payload.data() + incoming->received);
       }
       incoming->received += frame.size();
     }
-    if (incoming->received < incoming->preamble.body_size) continue;
+    if (incoming->received < incoming->preamble.payload_size) continue;
     IncomingMessage complete = *std::exchange(incoming, std::nullopt);
     channel == kRequests ? serve(peer, std::move(complete))
                          : finish_call(peer, std::move(complete));
@@ -141,14 +142,14 @@ RpcService::IncomingMessage RpcService::parse_first_frame(const Buffer& frame, i
     if (auto made = make_handler_(address)) handlers_.emplace(address, std::move(made));
   }
   const auto handler = handlers_.find(address);
-  incoming.refused =
-      handler == handlers_.end() || incoming.preamble.body_size > handler->second->largest_body();
+  incoming.refused = handler == handlers_.end() ||
+                     incoming.preamble.payload_size > handler->second->max_payload_size();
   return incoming;
 }
 
 void RpcService::serve(int peer, IncomingMessage request) {
-  const Answer on_response = [this, peer, preamble = request.preamble](
-                                 Message message, const std::exception_ptr& error) {
+  const ResponseCallback on_response = [this, peer, preamble = request.preamble](
+                                           Message message, const std::exception_ptr& error) {
     if (error) {
       ByteWriter writer;
       put_error(writer, error, rank_);

@@ -21,11 +21,11 @@ class RpcService {
 
   struct Message {
     std::vector<std::byte> header;  ///< Small: it travels in the first frame.
-    Buffer body;                    ///< The payload, from `allocate`.
+    Buffer payload;                 ///< From `allocate`.
     int priority = 0;               ///< Queued messages with higher priority are sent first.
   };
   /// The callback that takes a response. If `error` is set, the message is empty.
-  using Answer = std::function<void(Message, const std::exception_ptr& error)>;
+  using ResponseCallback = std::function<void(Message, const std::exception_ptr& error)>;
 
   /// Serves the requests to one address, and makes calls from that address.
   class Handler {
@@ -33,9 +33,9 @@ class RpcService {
     virtual ~Handler() = default;
     /// The largest payload, in bytes, of a request or a response to this handler. A larger payload
     /// is refused before any memory is allocated for it.
-    virtual std::size_t largest_body() const = 0;
+    virtual std::size_t max_payload_size() const = 0;
     /// Handles a request. It must either throw, or call `on_response` exactly once, now or later.
-    virtual void serve(int peer, Message request, Answer on_response) = 0;
+    virtual void serve(int peer, Message request, ResponseCallback on_response) = 0;
     /// Called when `peer` has disconnected, after its last request.
     virtual void on_departure(int peer) = 0;
     /// Called when the group has ended. The service may be destroyed once this returns.
@@ -70,7 +70,7 @@ class RpcService {
   };
   /// Sends `request`, and later passes the response to `on_response`. The peer may hold its
   /// response back for `timeout`, and only then does the timeout of `expire` start.
-  void call(Route route, const Message& request, Duration timeout, Answer on_response);
+  void call(Route route, const Message& request, Duration timeout, ResponseCallback on_response);
   /// Sends an empty message that counts as progress at `peer`, so that the peer keeps waiting for a
   /// response.
   void send_keepalive(int peer);
@@ -88,11 +88,11 @@ class RpcService {
 
  private:
   // Starts a message's first frame, and is followed by the header. The payload has frames of
-  /// its own.
+  // its own.
   struct Preamble {
     std::uint64_t call;
     std::uint64_t address;
-    std::uint64_t body_size;
+    std::uint64_t payload_size;
     std::uint64_t failed;  // If not 0, the message's header holds an error.
   };
   // A message that is being reassembled.
@@ -108,7 +108,7 @@ class RpcService {
     std::multimap<int, std::deque<Buffer>, std::greater<>> waiting;  // By priority.
     std::optional<IncomingMessage> incoming;
   };
-  using Call = PendingCalls<Answer>::Call;
+  using Call = PendingCalls<ResponseCallback>::Call;
 
   void enqueue(int peer, int channel, Preamble preamble, const Message& message);
   bool send(int peer, int channel);
@@ -130,7 +130,7 @@ class RpcService {
   std::function<std::shared_ptr<Handler>(std::uint64_t)> make_handler_;
   std::vector<PeerQueue> queues_;  // Empty until a handler opens.
   std::vector<bool> closed_peers_;
-  PendingCalls<Answer> calls_;
+  PendingCalls<ResponseCallback> calls_;
   std::exception_ptr error_;
 };
 

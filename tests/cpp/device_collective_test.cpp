@@ -22,8 +22,8 @@ class DeviceCarrier final : public Carrier {
     if (!body.on_device()) return std::nullopt;
     const Buffer& copy =
         parcels_.emplace_back(allocate_on_device(body.size(), 0), body.size(), true);
-    gpu::runtime().copy(copy.data(), body.data(), body.size(), gpu::housekeeping(0));
-    gpu::runtime().synchronize(gpu::housekeeping(0));
+    gpu::runtime().copy(copy.data(), body.data(), body.size(), gpu::internal_stream(0));
+    gpu::runtime().synchronize(gpu::internal_stream(0));
     listener_->on_sent(peer);
     return parcels_.size() - 1;
   }

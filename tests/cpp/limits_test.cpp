@@ -7,7 +7,7 @@
 #include <fstream>
 
 #include "codec/envelope.h"
-#include "swarm/calls.h"
+#include "swarm/rpc_endpoint.h"
 #include "swarm_support.h"
 
 namespace thinwire::test {
@@ -73,9 +73,9 @@ TEST_F(Limits, AStoreRefusesAKeyThatDoesNotFitAndGoesOn) {
   init(1000);
 }
 
-struct Fetch : p2p::Nothing {
+struct Fetch : p2p::Empty {
   static constexpr p2p::Method kMethod = p2p::Method::kChunk;
-  using Answer = p2p::Nothing;
+  using Response = p2p::Empty;
 };
 
 struct Caller {
@@ -85,8 +85,8 @@ struct Caller {
     self.contact.address = uplink.address;
   }
 
-  p2p::Self self;
-  p2p::Calls calls;
+  p2p::PeerContext self;
+  p2p::RpcEndpoint calls;
 };
 
 TEST_F(Limits, ASwarmsPeerRefusesOneConnectionTooManyAndKeepsTheOthers) {
@@ -94,10 +94,10 @@ TEST_F(Limits, ASwarmsPeerRefusesOneConnectionTooManyAndKeepsTheOthers) {
   const Caller host(world.internet.add_host());
   std::deque<Caller> crowd;
   std::map<std::string, std::size_t> outcomes;
-  for (std::size_t i = 0; i < p2p::Wires::kMostWires + 1; ++i) {
+  for (std::size_t i = 0; i < p2p::ConnectionPool::kMaxConnections + 1; ++i) {
     if (i % 16 == 0) crowd.emplace_back(world.internet.add_host());
-    crowd.back().calls.wires().probe(host.self.contact.address,
-                                     [&](const auto&, const std::string& why) { ++outcomes[why]; });
+    crowd.back().calls.connections().probe(
+        host.self.contact.address, [&](const auto&, const std::string& why) { ++outcomes[why]; });
   }
   world.loop->run_for(1s);
   EXPECT_EQ(outcomes,

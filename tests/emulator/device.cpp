@@ -122,7 +122,7 @@ class EmulatedDevice final : public gpu::Runtime {
     EmulatedEvent(EmulatedDevice& device, Stream& stream, std::uint64_t position)
         : device_(device), stream_(stream), position_(position) {}
 
-    bool passed() const override {
+    bool completed() const override {
       const std::lock_guard lock(device_.mutex_);
       if (++polls_ > kPollsBeforeRun) device_.run_until(stream_, position_);
       return stream_.completed >= position_;

@@ -119,7 +119,7 @@ bool run_records(Input input) {
   return accepted([&] {
     if (kind == 0) return store_and_expire(round_trip<p2p::DhtRequest>(input.rest()).records);
     if (kind == 1)
-      return store_and_expire(round_trip<p2p::DhtRequest::Answer>(input.rest()).records);
+      return store_and_expire(round_trip<p2p::DhtRequest::Response>(input.rest()).records);
     const Snapshot snapshot(BufferPool().copy(input.rest()), {}, {});
   });
 }
@@ -131,7 +131,7 @@ std::vector<std::string> record_seeds() {
                                          {"a", "later", contact.id, 2, 7s}};
   const Floats values = test::normal(20, 1);
   return {seed({0}, bytes_of(p2p::pack(p2p::DhtRequest{contact, {}, 5, records, true}))),
-          seed({1}, bytes_of(p2p::pack(p2p::DhtRequest::Answer{{contact}, records}))),
+          seed({1}, bytes_of(p2p::pack(p2p::DhtRequest::Response{{contact}, records}))),
           seed({2}, Snapshot("about", {{values, "int8"}, {values}}).bytes().bytes())};
 }
 

@@ -77,7 +77,7 @@ void Launcher::add_job(const Step& step, std::uint32_t* non_finite, std::uint64_
   const auto add_operand = [&](const std::optional<Operand>& operand) -> std::int8_t {
     if (!operand) return -1;
     Scheme scheme = *scheme_of(operand->format());
-    scheme.seed_in_front = operand->seed_in_front;
+    scheme.seed_prefixed = operand->seed_prefixed;
     if (raw) scheme.family = Family::kRaw16;
     batch.families |= 1U << static_cast<int>(scheme.family);
     batch.steps.operands[batch.operands] = {operand->address(step.first), operand->noise.seed,

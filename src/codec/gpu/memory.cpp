@@ -16,7 +16,7 @@ namespace thinwire {
 bool has_cuda() { return gpu::cuda_runtime() != nullptr; }
 
 gpu::Memory allocate_on_device(std::size_t size, int device) {
-  const Place place = gpu::housekeeping(device);
+  const Place place = gpu::internal_stream(device);
   gpu::Memory memory = gpu::allocate(size, place);
   gpu::runtime().clear(memory.get(), size, place);
   gpu::runtime().synchronize(place);
@@ -89,7 +89,7 @@ Memory allocate_pinned(std::size_t size, int device) {
       [capacity](std::byte* memory) { PinnedMemoryPool::instance().release(capacity, memory); }};
 }
 
-Place housekeeping(int device) {
+Place internal_stream(int device) {
   static std::mutex mutex;
   static auto& streams = *new std::map<int, Place>;
   const std::lock_guard lock(mutex);
@@ -116,26 +116,27 @@ void wait_quietly(Place place) noexcept {
   }
 }
 
-Report::Report(Place place) : place_(place), memory_(allocate(sizeof(KernelStatus), place)) {
+StatusBuffer::StatusBuffer(Place place)
+    : place_(place), memory_(allocate(sizeof(KernelStatus), place)) {
   runtime().clear(memory_.get(), sizeof(KernelStatus), place);
 }
 
-Report::KernelStatus Report::read() const {
+StatusBuffer::KernelStatus StatusBuffer::read() const {
   KernelStatus status{};
   download(std::as_writable_bytes(std::span(&status, 1)), memory_.get(), place_);
   return status;
 }
 
-Session::Session(int device)
+StreamLease::StreamLease(int device)
     : place_(StreamPool::instance().acquire(device,
                                             [&] { return runtime().create_stream(device); })) {}
 
-Session::~Session() {
+StreamLease::~StreamLease() {
   wait_quietly(place_);
   StreamPool::instance().release(place_.device, place_);
 }
 
-Staged::Staged(TensorView tensor, bool on_host, Place place)
+StagedTensor::StagedTensor(TensorView tensor, bool on_host, Place place)
     : tensor_(std::move(tensor)), place_(place), view_(tensor_.at(place)) {
   if (!tensor_.contiguous()) {
     packed_ = allocate(tensor_.size_bytes(), place);
@@ -147,20 +148,20 @@ Staged::Staged(TensorView tensor, bool on_host, Place place)
   }
 }
 
-void Staged::fetch() const {
+void StagedTensor::fetch() const {
   if (packed_) repack(/*to_packed=*/true);
   if (host_)
     download({host_.get(), tensor_.size_bytes()}, packed_ ? packed_.get() : tensor_.data(), place_);
 }
 
-void Staged::deliver() const {
+void StagedTensor::deliver() const {
   if (host_)
     runtime().copy(packed_ ? packed_.get() : tensor_.data(), host_.get(), tensor_.size_bytes(),
                    place_);
   if (packed_) repack(/*to_packed=*/false);
 }
 
-void Staged::repack(bool to_packed) const {
+void StagedTensor::repack(bool to_packed) const {
   Repack kernel{tensor_.data(),  packed_.get(),
                 tensor_.count(), static_cast<int>(item_size(tensor_.dtype())),
                 to_packed,       static_cast<int>(tensor_.shape().size())};

@@ -21,7 +21,7 @@ Memory allocate_pinned(std::size_t size, int device);
 
 /// The library's own CUDA stream on a device. It is for memory that outlives a call, and so belongs
 /// to no caller's stream.
-Place housekeeping(int device);
+Place internal_stream(int device);
 
 /// Copy to and from a device. On return, the host buffer may be reused or read, unless `upload` was
 /// given pinned memory.
@@ -33,14 +33,14 @@ void download(std::span<std::byte> to, const std::byte* from, Place place);
 void wait_quietly(Place place) noexcept;
 
 /// A `KernelStatus` in device memory, initially zero, for kernels to write their results to.
-class Report {
+class StatusBuffer {
  public:
   struct KernelStatus {
     std::uint64_t checksum;
-    std::uint32_t trouble;  ///< Set on a non-finite value, or by `Orthonormalize`.
+    std::uint32_t flagged;  ///< Set on a non-finite value, or on a dependent vector.
   };
 
-  explicit Report(Place place);
+  explicit StatusBuffer(Place place);
 
   KernelStatus* on_device() const { return reinterpret_cast<KernelStatus*>(memory_.get()); }
   /// Synchronizes the stream, and returns a copy of the status.
@@ -52,13 +52,13 @@ class Report {
 };
 
 /// Exclusive use of a high-priority CUDA stream from a pool, for this object's lifetime.
-class Session {
+class StreamLease {
  public:
-  explicit Session(int device);
+  explicit StreamLease(int device);
   /// Synchronizes the stream, and returns it to the pool.
-  ~Session();
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
+  ~StreamLease();
+  StreamLease(const StreamLease&) = delete;
+  StreamLease& operator=(const StreamLease&) = delete;
 
   Place place() const { return place_; }
 
@@ -68,10 +68,10 @@ class Session {
 
 /// A contiguous view of a device tensor, on its device or on the host. The view is a copy only if
 /// the tensor is strided or is wanted on the host.
-class Staged {
+class StagedTensor {
  public:
   /// Copies are enqueued on the stream of `place`.
-  Staged(TensorView tensor, bool on_host, Place place);
+  StagedTensor(TensorView tensor, bool on_host, Place place);
 
   const TensorView& view() const { return view_; }
   bool is_copy() const { return packed_ || host_; }

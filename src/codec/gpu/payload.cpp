@@ -9,7 +9,7 @@ bool is_aligned_on_device(const std::byte* bytes, Place place) {
 
 }  // namespace
 
-int coder_of(const TensorView& x, const Codec& codec) {
+int coding_device(const TensorView& x, const Codec& codec) {
   return !x.place().on_host() && has_kernels(x.dtype(), codec) ? x.place().device : -1;
 }
 
@@ -17,12 +17,13 @@ bool is_on_device(const std::byte* bytes, Place place) {
   return !place.on_host() && runtime().is_device_memory(bytes, place);
 }
 
-Report::KernelStatus write_payload(const TensorView& x, const Codec& codec, std::uint64_t seed,
-                                   const Feedback& feedback, std::span<std::byte> payload) {
+StatusBuffer::KernelStatus write_payload(const TensorView& x, const Codec& codec,
+                                         std::uint64_t seed, const Feedback& feedback,
+                                         std::span<std::byte> payload) {
   const Place place = x.place();
   const Memory staging =
       is_aligned_on_device(payload.data(), place) ? nullptr : allocate(payload.size(), place);
-  const Report status(place);
+  const StatusBuffer status(place);
   const Operand input = Operand::dense(x);
   Launcher launcher(place);
   launcher.add({.count = x.count(),
@@ -31,7 +32,7 @@ Report::KernelStatus write_payload(const TensorView& x, const Codec& codec, std:
                                             staging ? staging.get() : payload.data(), {seed}),
                 .precision = x.dtype(),
                 .feedback = feedback},
-               &status.on_device()->trouble, &status.on_device()->checksum);
+               &status.on_device()->flagged, &status.on_device()->checksum);
   launcher.launch();
   if (staging) runtime().copy(payload.data(), staging.get(), payload.size(), place);
   return status.read();
@@ -43,7 +44,7 @@ bool read_payload(std::span<const std::byte> payload, std::uint64_t checksum, co
   const Memory copy =
       is_aligned_on_device(payload.data(), place) ? nullptr : upload(payload, place);
   if (copy) payload = {copy.get(), payload.size()};
-  const Report status(place);
+  const StatusBuffer status(place);
   add_checksum(payload, &status.on_device()->checksum, place);
   if (status.read().checksum != checksum) return false;
 

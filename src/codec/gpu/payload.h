@@ -9,13 +9,14 @@
 namespace thinwire::gpu {
 
 /// The device whose kernels encode and decode this tensor, or -1 if the host does.
-int coder_of(const TensorView& x, const Codec& codec);
+int coding_device(const TensorView& x, const Codec& codec);
 /// Whether `bytes`, the encoded form of a tensor at `place`, are in device memory.
 bool is_on_device(const std::byte* bytes, Place place);
 
 /// Encodes `x`. Returns the payload's checksum, and whether the new residual is non-finite.
-Report::KernelStatus write_payload(const TensorView& x, const Codec& codec, std::uint64_t seed,
-                                   const Feedback& feedback, std::span<std::byte> payload);
+StatusBuffer::KernelStatus write_payload(const TensorView& x, const Codec& codec,
+                                         std::uint64_t seed, const Feedback& feedback,
+                                         std::span<std::byte> payload);
 
 /// Decodes into `out`. If the payload's checksum differs, it writes nothing and returns false.
 bool read_payload(std::span<const std::byte> payload, std::uint64_t checksum, const Codec& codec,

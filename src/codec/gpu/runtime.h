@@ -20,7 +20,7 @@ class Event {
  public:
   virtual ~Event() = default;
   /// Whether all work enqueued before the event has completed. It does not block.
-  virtual bool passed() const = 0;
+  virtual bool completed() const = 0;
 };
 
 /// The CUDA calls that the library uses. Work is enqueued on the stream of its `Place`, and no

@@ -25,7 +25,7 @@ struct Scheme {
   /// bit up.
   std::uint8_t variant = 0;
   std::uint8_t log_block = 0;    ///< log2 of the block length.
-  bool seed_in_front = false;    ///< See `Operand::seed_in_front`.
+  bool seed_prefixed = false;    ///< See `Operand::seed_prefixed`.
   float threshold = 0;           ///< For "topk", the fraction of values kept.
   float level = 0;               ///< The fixed level of "threshold1" and "threshold2".
   std::uint32_t tile_bytes = 0;  ///< The encoded size of `kTileSize` values.

@@ -119,7 +119,7 @@ std::span<std::byte> dumps(const TensorView& x, const Policy& codec, std::span<s
   const OutgoingMessage outgoing(x.dtype(), x.shape(), chosen, options);
   out = checked_encode_output(x, chosen, outgoing.size(), out);
   std::ranges::copy(outgoing.prefix, out.begin());
-  std::optional<gpu::Staged> staged;
+  std::optional<gpu::StagedTensor> staged;
   if (!x.place().on_host()) staged.emplace(x, /*on_host=*/true, x.place()).fetch();
   write_buffer(outgoing.spec, staged ? staged->view() : x, out.data() + outgoing.prefix.size());
   std::ranges::copy(outgoing.suffix, out.last(outgoing.suffix.size()).begin());
@@ -145,7 +145,7 @@ void loads(std::span<const std::byte> data, const TensorView& out) {
   const ParsedMessage parsed(data);
   check_decode_output(out, parsed.spec.dtype, parsed.spec.shape, data);
   if (out.place().on_host()) return read_buffer(parsed.spec, parsed.message.buffer, out);
-  const gpu::Staged staged(out, /*on_host=*/true, out.place());
+  const gpu::StagedTensor staged(out, /*on_host=*/true, out.place());
   read_buffer(parsed.spec, parsed.message.buffer, staged.view());
   staged.deliver();
   gpu::runtime().synchronize(out.place());

@@ -109,7 +109,8 @@ void Factors::reconstruct(std::size_t band, const Destination& to) const {
   });
 }
 
-Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec, Destination to) {
+Pass reconstruction_pass(const std::shared_ptr<const Factors>* factors, const Codec& codec,
+                         Destination to) {
   if (!to.out.place().on_host() && to.count > 0) {
     return Pass::single([factors, to] { on_device::reconstruct(**factors, to); });
   }

@@ -117,6 +117,7 @@ class Factors {
 };
 
 /// Returns a pass that writes P Q^T to `to`. `*factors` need not be set until the pass runs.
-Pass expansion(const std::shared_ptr<const Factors>* factors, const Codec& codec, Destination to);
+Pass reconstruction_pass(const std::shared_ptr<const Factors>* factors, const Codec& codec,
+                         Destination to);
 
 }  // namespace thinwire::low_rank

@@ -24,14 +24,14 @@ void download(Matrix& matrix, const Memory& from, Place place) {
 
 // Returns an orthonormalized copy of the vectors on the device. The flag in `status` is set if any
 // vector was dependent.
-Memory orthonormalized(const Matrix& vectors, float* transposed, const gpu::Report& status,
+Memory orthonormalized(const Matrix& vectors, float* transposed, const gpu::StatusBuffer& status,
                        Place place) {
   Memory copy = upload(vectors, place);
   const Memory scratch =
       gpu::allocate(vectors.rows() * (vectors.columns() + 2) * sizeof(double), place);
   runtime().launch(gpu::Orthonormalize{floats(copy), vectors.all().stride, vectors.columns(),
                                        vectors.rows(), reinterpret_cast<double*>(scratch.get()),
-                                       transposed, &status.on_device()->trouble},
+                                       transposed, &status.on_device()->flagged},
                    1, place);
   return copy;
 }
@@ -53,8 +53,8 @@ void launch(gpu::Reconstruct job, const Factors& factors, const Rounding& roundi
 
 }  // namespace
 
-void find_p(const TensorView& x, std::size_t skip, const Feedback& feedback, Matrix& qt,
-            std::uint64_t seed, Matrix& pt) {
+void compute_p(const TensorView& x, std::size_t skip, const Feedback& feedback, Matrix& qt,
+               std::uint64_t seed, Matrix& pt) {
   const Place place = x.place();
   const std::size_t rank = qt.rows();
   const Operand input = Operand::dense(x, skip);
@@ -66,12 +66,12 @@ void find_p(const TensorView& x, std::size_t skip, const Feedback& feedback, Mat
                nullptr);
   launcher.launch();
 
-  const gpu::Report status(place);
+  const gpu::StatusBuffer status(place);
   Memory q = gpu::allocate(qt.columns() * rank * sizeof(float), place);
   orthonormalized(qt, floats(q), status, place);
   // The host redraws dependent vectors. That happens in a codec stream's first call, and rarely
   // later.
-  if (status.read().trouble != 0) {
+  if (status.read().flagged != 0) {
     orthonormalize(qt, seed);
     std::vector<float> redrawn(qt.columns() * rank);
     transpose(qt.all(), rank, qt.columns(), {redrawn.data(), rank});
@@ -85,9 +85,9 @@ void find_p(const TensorView& x, std::size_t skip, const Feedback& feedback, Mat
   download(pt, product, place);
 }
 
-void find_q(const float* a, Matrix& pt, Matrix& qt, Place place) {
+void compute_q(const float* a, Matrix& pt, Matrix& qt, Place place) {
   using gpu::ProjectBack;
-  const Memory p = orthonormalized(pt, nullptr, gpu::Report(place), place);
+  const Memory p = orthonormalized(pt, nullptr, gpu::StatusBuffer(place), place);
   const Memory q = upload(qt, place);
   runtime().launch(
       ProjectBack{a, floats(p), floats(q), pt.all().stride, qt.all().stride, pt.columns(),
@@ -99,11 +99,11 @@ void find_q(const float* a, Matrix& pt, Matrix& qt, Place place) {
 }
 
 bool subtract_sent(const SentFactors& sent, float* a, Place place) {
-  const gpu::Report status(place);
+  const gpu::StatusBuffer status(place);
   const std::size_t count = sent.factors->p().columns() * sent.factors->q().columns();
-  launch({.count = count, .residual = a, .non_finite = &status.on_device()->trouble}, *sent.factors,
+  launch({.count = count, .residual = a, .non_finite = &status.on_device()->flagged}, *sent.factors,
          sent.rounding, place);
-  return status.read().trouble == 0;
+  return status.read().flagged == 0;
 }
 
 void reconstruct(const Factors& factors, const Destination& to) {

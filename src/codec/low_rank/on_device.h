@@ -3,16 +3,16 @@
 // The passes of `PowerStep` for a matrix on a GPU. Only the factors are copied to the host, and
 // they have the same bits as the host would compute. Each function synchronizes its CUDA stream.
 
-#include "codec/low_rank/remainder.h"
+#include "codec/low_rank/lazy_residual.h"
 
 namespace thinwire::low_rank::on_device {
 
 /// Leaves A, which is x plus the residual, in `feedback.after`, and (A Q)^T in `pt`. Q is the
 /// orthonormalized `qt`, with dependent rows redrawn from `seed`.
-void find_p(const TensorView& x, std::size_t skip, const Feedback& feedback, Matrix& qt,
-            std::uint64_t seed, Matrix& pt);
+void compute_p(const TensorView& x, std::size_t skip, const Feedback& feedback, Matrix& qt,
+               std::uint64_t seed, Matrix& pt);
 /// Orthonormalizes `pt`, and computes `qt = pt a`.
-void find_q(const float* a, Matrix& pt, Matrix& qt, Place place);
+void compute_q(const float* a, Matrix& pt, Matrix& qt, Place place);
 /// Subtracts the product of the sent factors from `a`. Returns whether the result is finite.
 bool subtract_sent(const SentFactors& sent, float* a, Place place);
 /// Writes P Q^T to a destination on the device.

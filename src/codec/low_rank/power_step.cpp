@@ -29,11 +29,11 @@ PowerStep::PowerStep(TensorView x, std::size_t skip, std::size_t count, const Co
       pt_(rank_, matrix_.rows),
       qt_(std::make_shared<Matrix>(rank_, matrix_.columns)) {}
 
-Passes PowerStep::find_p() {
+Passes PowerStep::compute_p() {
   if (!x_.place().on_host()) {
     return {Pass::single([this] {
       warm_start_q();
-      on_device::find_p(x_, skip_, call_.feedback(), *qt_, call_.low_rank().seed, pt_);
+      on_device::compute_p(x_, skip_, call_.feedback(), *qt_, call_.low_rank().seed, pt_);
     })};
   }
   const auto prepare_q = [this] {
@@ -46,10 +46,10 @@ Passes PowerStep::find_p() {
            [this](std::size_t band) { project(band); }}};
 }
 
-Passes PowerStep::find_q() {
+Passes PowerStep::compute_q() {
   if (!x_.place().on_host()) {
     return {Pass::single([this] {
-      on_device::find_q(device_matrix(), pt_, *qt_, x_.place());
+      on_device::compute_q(device_matrix(), pt_, *qt_, x_.place());
       p_ = Panels(pt_, kBlockRows);
       next_q_ = Panels(*qt_, kBlockColumns);
     })};
@@ -70,7 +70,7 @@ Passes PowerStep::find_q() {
           {ceil_div(columns, task_columns), task_columns * matrix_.rows * rank_, project_task}};
 }
 
-void PowerStep::conclude(SentFactors sent) {
+void PowerStep::store_state(SentFactors sent) {
   const double bound = sent.factors->magnitude_bound();
   bool finite = std::isfinite(bound) && is_finite(*qt_);
   if (finite && codec_.has_feedback() && !x_.place().on_host()) {
@@ -78,21 +78,21 @@ void PowerStep::conclude(SentFactors sent) {
   } else if (finite && codec_.has_feedback()) {
     const bool safe = bound < kSafeBound;
     call_.low_rank().after->sent = std::move(sent);
-    finite = safe || call_.low_rank().after->settled()->is_finite();
+    finite = safe || call_.low_rank().after->materialize()->is_finite();
   }
   call_.low_rank().qt = codec_.remembers() ? qt_ : nullptr;
   call_.low_rank().finite = finite;
 }
 
 Passes PowerStep::encode(std::byte* payload) {
-  Passes passes = find_p();
-  for (Pass& pass : find_q()) passes.push_back(std::move(pass));
+  Passes passes = compute_p();
+  for (Pass& pass : compute_q()) passes.push_back(std::move(pass));
   passes.push_back(Pass::single([this, payload] {
     Factors::write(codec_, pt_, *qt_, payload);
     const bool rounded = codec_.low_rank()->quantized();
-    conclude({std::make_shared<Factors>(rounded ? Factors::read(codec_, matrix_.count(), payload)
-                                                : Factors(std::move(p_), std::move(next_q_))),
-              Rounding::of_receiver(x_.dtype())});
+    store_state({std::make_shared<Factors>(rounded ? Factors::read(codec_, matrix_.count(), payload)
+                                                   : Factors(std::move(p_), std::move(next_q_))),
+                 Rounding::of_receiver(x_.dtype())});
   }));
   return passes;
 }
@@ -146,7 +146,7 @@ BlockView<const float> PowerStep::input_tile(const Tile& tile, float* scratch) c
 // Points `job` to the tile's old residual. In the usual case, the kernel itself subtracts the
 // factors that were sent. Otherwise the residual is computed into `scratch`.
 void PowerStep::set_residual(const Tile& tile, float* scratch, Project& job) const {
-  const Remainder* lazy = call_.low_rank().before.get();
+  const LazyResidual* lazy = call_.low_rank().before.get();
   const auto& [dense, unused, gain, beta] = call_.feedback();
   job.before = lazy != nullptr || dense ? scratch : kZeros;
   if (lazy != nullptr) {
@@ -165,7 +165,7 @@ void PowerStep::set_residual(const Tile& tile, float* scratch, Project& job) con
 }
 
 void PowerStep::project_back(std::size_t left, std::size_t columns) {
-  const Remainder& a = *call_.low_rank().after;
+  const LazyResidual& a = *call_.low_rank().after;
   for (std::size_t top = 0; top < matrix_.rows; top += kBlockRows) {
     run(ProjectBack{ceil_div(columns, kBlockColumns), a.at({top, left}), p_.at(top),
                     next_q_.at(left), rank_});

@@ -7,8 +7,8 @@
 //     A = x + residual,   P = orthonormal(A Q),   Q = A^T P,   residual = A - P Q^T
 //
 // An all-reduce sums P over the ranks before orthonormalizing it, and then sums Q. On the host, the
-// last subtraction is left to the next call (see `Remainder`), so a call makes only two passes over
-// the matrix.
+// last subtraction is left to the next call (see `LazyResidual`), so a call makes only two passes
+// over the matrix.
 //
 // The factors are held transposed, as `pt` and `qt`. products.h has the matrix products, which work
 // on blocks of 6 x 16 values. A strip is one row of blocks, a tile is up to 16 blocks of a strip,
@@ -17,7 +17,7 @@
 
 #include <vector>
 
-#include "codec/low_rank/remainder.h"
+#include "codec/low_rank/lazy_residual.h"
 #include "codec/stream_call.h"
 
 namespace thinwire::low_rank {
@@ -34,11 +34,11 @@ class PowerStep {
             StreamCall& call);
 
   /// The passes that leave (A Q)^T in `pt`. Once they have run, `x` may change.
-  Passes find_p();
+  Passes compute_p();
   /// The passes that orthonormalize `pt`, and leave the new Q^T in `qt`.
-  Passes find_q();
+  Passes compute_q();
   /// Gives the `StreamCall` the stream's next state: the new Q and the residual of what was sent.
-  void conclude(SentFactors sent);
+  void store_state(SentFactors sent);
   /// The passes of a whole call with no reduction in between. They write the codec's payload.
   Passes encode(std::byte* payload);
 

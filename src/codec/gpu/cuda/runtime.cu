@@ -78,7 +78,7 @@ class CudaEvent final : public Event {
     check(cudaEventRecord(event_, stream_of(place)));
   }
 
-  bool passed() const override {
+  bool completed() const override {
     const DeviceGuard guard(device_);
     const cudaError_t status = cudaEventQuery(event_);
     if (status == cudaErrorNotReady) return cudaGetLastError(), false;

@@ -10,7 +10,7 @@
 namespace thinwire::gpu {
 
 THINWIRE_DEVICE std::uint64_t seed_of(const StepBatch::Operand& operand) {
-  return operand.scheme.seed_in_front ? at<std::uint64_t>(operand.bytes - sizeof operand.seed)
+  return operand.scheme.seed_prefixed ? at<std::uint64_t>(operand.bytes - sizeof operand.seed)
                                       : operand.seed;
 }
 

@@ -65,8 +65,8 @@ struct FormatBlock {
 
 /// Replaces any NaN by `kNaN`, because a GPU and a CPU produce different NaN bits.
 THINWIRE_DEVICE float canonical_nan(float x) {
-  return x != x ? +kNaN : x;
-}  // NOLINT(misc-redundant-expression)
+  return x != x ? +kNaN : x;  // NOLINT(misc-redundant-expression)
+}
 
 /// Loads and stores a thread's items, 16 bytes at a time if all are present and aligned.
 template <class T>

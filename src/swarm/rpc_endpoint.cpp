@@ -1,4 +1,4 @@
-#include "swarm/calls.h"
+#include "swarm/rpc_endpoint.h"
 
 namespace thinwire::p2p {
 namespace {
@@ -19,9 +19,9 @@ struct RpcMessage {
 };
 
 // A request that is answered after one heartbeat interval. Watching a peer means repeating it.
-struct LongPoll : Nothing {
+struct LongPoll : Empty {
   static constexpr Method kMethod = Method::kLongPoll;
-  using Answer = Nothing;
+  using Response = Empty;
 };
 
 // Asks a relay to pass a request on to one of its clients.
@@ -35,12 +35,13 @@ struct ForwardRequest {
 
 }  // namespace
 
-Calls::Calls(Self& context, std::unique_ptr<Network> network, std::optional<int> bulk_connections)
+RpcEndpoint::RpcEndpoint(PeerContext& context, std::unique_ptr<Network> network,
+                         std::optional<int> bulk_connections)
     : context_(context), connections_(context, std::move(network), bulk_connections, *this) {
   serve<LongPoll>([this](LongPoll, const Buffer&, const ResponderTo<LongPoll>& respond) {
     context_.post_after(context_.heartbeat_interval, [respond] { respond({}); });
   });
-  handlers_[Method::kForward] = [this](const Message& message, Callback done) {
+  handlers_[Method::kForward] = [this](const RpcMessage& message, Callback done) {
     const auto [to, method, request] = unpack<ForwardRequest>(message.header);
     if (method == Method::kForward) throw DecodeError("a request is relayed only once");
     start({to}, method, {request, message.payload}, TrafficClass::kControl, std::move(done));
@@ -51,8 +52,8 @@ Calls::Calls(Self& context, std::unique_ptr<Network> network, std::optional<int>
   });
 }
 
-void Calls::start(const Contact& to, Method method, Message request, TrafficClass traffic_class,
-                  Callback done, std::optional<Method> relayed) {
+void RpcEndpoint::start(const Contact& to, Method method, RpcMessage request,
+                        TrafficClass traffic_class, Callback done, std::optional<Method> relayed) {
   if (to.id == context_.id()) {
     return context_.post([=, this] {
       dispatch(method, request, [=, this](auto reply) { context_.post([=] { done(reply); }); });
@@ -73,8 +74,8 @@ void Calls::start(const Contact& to, Method method, Message request, TrafficClas
   context_.post([done] { done({.failure = "there is no way to reach it", .lost = true}); });
 }
 
-void Calls::forward(const Contact& to, Method method, const Message& request,
-                    TrafficClass traffic_class, Callback done) {
+void RpcEndpoint::forward(const Contact& to, Method method, const RpcMessage& request,
+                          TrafficClass traffic_class, Callback done) {
   start(
       {*to.relay, to.address}, Method::kForward,
       {pack(ForwardRequest{to.id, method, request.header}), request.payload}, traffic_class,
@@ -85,7 +86,7 @@ void Calls::forward(const Contact& to, Method method, const Message& request,
       method);
 }
 
-void Calls::dispatch(Method method, const Message& request, const Callback& done) {
+void RpcEndpoint::dispatch(Method method, const RpcMessage& request, const Callback& done) {
   try {
     const auto handler = handlers_.find(method);
     if (handler == handlers_.end()) throw DecodeError("it knows no such request");
@@ -95,7 +96,7 @@ void Calls::dispatch(Method method, const Message& request, const Callback& done
   }
 }
 
-void Calls::on_message(int connection, Message message) {
+void RpcEndpoint::on_message(int connection, RpcMessage message) {
   RpcMessage envelope;
   try {
     envelope = unpack<RpcMessage>(message.header);
@@ -121,28 +122,28 @@ void Calls::on_message(int connection, Message message) {
   done({.failure = printable(envelope.content), .lost = envelope.kind == RpcMessage::kUnreachable});
 }
 
-void Calls::on_disconnected(int connection, const std::string& reason) {
+void RpcEndpoint::on_disconnected(int connection, const std::string& reason) {
   fail_where([connection](const Call& call) { return call.peer == connection; },
              {.failure = reason, .lost = true});
 }
 
-void Calls::fail_where(const std::function<bool(const Call&)>& predicate,
-                       const Reply<std::string>& reply) {
+void RpcEndpoint::fail_where(const std::function<bool(const Call&)>& predicate,
+                             const Reply<std::string>& reply) {
   pending_.end_if(predicate, [&](const Call& call) {
     connections_.add_pending(call.peer, -1);
     call.done(reply);
   });
 }
 
-void Calls::add_loss_listener(std::function<void(const Id&, bool)> listener) {
+void RpcEndpoint::add_loss_listener(std::function<void(const Id&, bool)> listener) {
   loss_listeners_.push_back(std::move(listener));
 }
 
-void Calls::on_lost(const Id& peer, bool left) {
+void RpcEndpoint::on_lost(const Id& peer, bool left) {
   for (const auto& listener : loss_listeners_) listener(peer, left);
 }
 
-Calls::WatchHandle Calls::watch(const Contact& peer, std::function<void()> on_lost) {
+RpcEndpoint::WatchHandle RpcEndpoint::watch(const Contact& peer, std::function<void()> on_lost) {
   const auto handle = std::make_shared<std::function<void()>>(std::move(on_lost));
   // Most watches end within a tick, so this delay saves their messages.
   context_.post_after(context_.tick,
@@ -150,7 +151,8 @@ Calls::WatchHandle Calls::watch(const Contact& peer, std::function<void()> on_lo
   return handle;
 }
 
-void Calls::long_poll(const Contact& peer, const std::weak_ptr<std::function<void()>>& on_lost) {
+void RpcEndpoint::long_poll(const Contact& peer,
+                            const std::weak_ptr<std::function<void()>>& on_lost) {
   if (on_lost.expired()) return;
   call(peer, LongPoll(), [=, this](const ReplyTo<LongPoll>& reply) {
     if (!reply.failure) return long_poll(peer, on_lost);

@@ -23,33 +23,33 @@ enum class Method : std::uint8_t {
 };
 
 /// A message without fields.
-struct Nothing {
+struct Empty {
   static auto fields() { return std::tie(); }
 };
 
 /// Sends and serves requests between any two peers, through a relay if the target is a client. A
-/// request is a struct that declares its `kMethod` and its `Answer` type.
+/// request is a struct that declares its `kMethod` and its `Response` type.
 ///
 /// A call ends with a response, a refusal or the loss of the peer, and its callback never runs
 /// before `call` has returned. DHT and dial-back calls also fail if a live peer does not respond
 /// for a long time. Other calls have no deadline here, as rounds and downloads keep their own.
-class Calls final : Wires::Listener {
+class RpcEndpoint final : ConnectionPool::Listener {
  public:
   /// The outcome of a call: a response with its payload, or a failure.
-  template <class Answer>
+  template <class Response>
   struct Reply {
-    Answer response{};
+    Response response{};
     Buffer payload;
     std::optional<std::string> failure;
     bool lost = false;  ///< Whether the call failed because the peer is unreachable.
   };
 
   /// Responds to one request, or refuses it. Use a responder once, in the handler or later.
-  template <class Answer>
+  template <class Response>
   class Responder {
    public:
     explicit Responder(std::function<void(Reply<std::string>)> send) : send_(std::move(send)) {}
-    void operator()(const Answer& response, Buffer payload = {}) const {
+    void operator()(const Response& response, Buffer payload = {}) const {
       send_({pack(response), std::move(payload)});
     }
     void refuse(std::string reason) const { send_({.failure = std::move(reason)}); }
@@ -61,9 +61,10 @@ class Calls final : Wires::Listener {
   /// A peer is watched for as long as a copy of its handle exists.
   using WatchHandle = std::shared_ptr<void>;
 
-  Calls(Self& context, std::unique_ptr<Network> network, std::optional<int> bulk_connections);
+  RpcEndpoint(PeerContext& context, std::unique_ptr<Network> network,
+              std::optional<int> bulk_connections);
 
-  Wires& wires() { return connections_; }
+  ConnectionPool& connections() { return connections_; }
   bool lost(const Id& peer) const { return connections_.lost_at(peer).has_value(); }
   /// Calls `listener` whenever a peer is lost. `left` is true if the peer left on purpose.
   void add_loss_listener(std::function<void(const Id&, bool left)> listener);
@@ -72,24 +73,24 @@ class Calls final : Wires::Listener {
 
   /// Registers the handler of a request type. An exception from the handler refuses the request.
   template <class Request>
-  void serve(std::function<void(Request, Buffer, Responder<typename Request::Answer>)> handler) {
-    handlers_[Request::kMethod] = [handler](const Message& request, Callback done) {
+  void serve(std::function<void(Request, Buffer, Responder<typename Request::Response>)> handler) {
+    handlers_[Request::kMethod] = [handler](const RpcMessage& request, Callback done) {
       handler(unpack<Request>(request.header), request.payload,
-              Responder<typename Request::Answer>(std::move(done)));
+              Responder<typename Request::Response>(std::move(done)));
     };
   }
 
   /// Sends a request with an optional payload, and passes the outcome to `done`.
   template <class Request>
   void call(const Contact& to, const Request& request,
-            std::function<void(Reply<typename Request::Answer>)> done = {}, Buffer payload = {},
+            std::function<void(Reply<typename Request::Response>)> done = {}, Buffer payload = {},
             TrafficClass traffic_class = TrafficClass::kControl) {
-    using Answer = typename Request::Answer;
+    using Response = typename Request::Response;
     start(to, Request::kMethod, {pack(request), std::move(payload)}, traffic_class,
           [done = std::move(done)](Reply<std::string> raw) {
-            Reply<Answer> reply{{}, std::move(raw.payload), std::move(raw.failure), raw.lost};
+            Reply<Response> reply{{}, std::move(raw.payload), std::move(raw.failure), raw.lost};
             try {
-              if (!reply.failure) reply.response = unpack<Answer>(raw.response);
+              if (!reply.failure) reply.response = unpack<Response>(raw.response);
             } catch (const DecodeError& error) {
               reply.failure = error.what();
             }
@@ -101,30 +102,30 @@ class Calls final : Wires::Listener {
   using Callback = std::function<void(Reply<std::string>)>;
   using Call = PendingCalls<Callback>::Call;
 
-  void on_message(int connection, Message message) override;
+  void on_message(int connection, RpcMessage message) override;
   void on_disconnected(int connection, const std::string& reason) override;
   void on_lost(const Id& peer, bool left) override;
 
   /// For a request to a relay, `relayed` is the method of the request that is being forwarded.
-  void start(const Contact& to, Method method, Message request, TrafficClass traffic_class,
+  void start(const Contact& to, Method method, RpcMessage request, TrafficClass traffic_class,
              Callback done, std::optional<Method> relayed = {});
-  void forward(const Contact& to, Method method, const Message& request, TrafficClass traffic_class,
-               Callback done);
-  void dispatch(Method method, const Message& request, const Callback& done);
+  void forward(const Contact& to, Method method, const RpcMessage& request,
+               TrafficClass traffic_class, Callback done);
+  void dispatch(Method method, const RpcMessage& request, const Callback& done);
   void fail_where(const std::function<bool(const Call&)>& predicate,
                   const Reply<std::string>& reply);
   void long_poll(const Contact& peer, const std::weak_ptr<std::function<void()>>& on_lost);
 
-  Self& context_;
-  std::map<Method, std::function<void(const Message&, Callback)>> handlers_;
+  PeerContext& context_;
+  std::map<Method, std::function<void(const RpcMessage&, Callback)>> handlers_;
   std::vector<std::function<void(const Id&, bool)>> loss_listeners_;
   PendingCalls<Callback> pending_;
-  Wires connections_;
+  ConnectionPool connections_;
 };
 
 template <class Request>
-using ReplyTo = Calls::Reply<typename Request::Answer>;
+using ReplyTo = RpcEndpoint::Reply<typename Request::Response>;
 template <class Request>
-using ResponderTo = Calls::Responder<typename Request::Answer>;
+using ResponderTo = RpcEndpoint::Responder<typename Request::Response>;
 
 }  // namespace thinwire::p2p

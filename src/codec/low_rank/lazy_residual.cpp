@@ -1,4 +1,4 @@
-#include "codec/low_rank/remainder.h"
+#include "codec/low_rank/lazy_residual.h"
 
 #include "codec/tile_math.h"
 
@@ -19,7 +19,7 @@ void for_each_run(const Tile& tile, Visit visit) {
 
 }  // namespace
 
-void Remainder::materialize_tile(const Tile& tile, float* out) const {
+void LazyResidual::materialize_tile(const Tile& tile, float* out) const {
   const std::span values(out, tile.blocks() * kBlockValues);
   run(Reconstruct{tile.blocks(), sent.factors->panels(tile), BlockView<float>::packed(out),
                   Write::kSet});
@@ -27,7 +27,7 @@ void Remainder::materialize_tile(const Tile& tile, float* out) const {
   tile_math::add_scaled(values, at(tile), out, -1);
 }
 
-std::shared_ptr<Residual> Remainder::settled() const {
+std::shared_ptr<Residual> LazyResidual::materialize() const {
   auto residual = std::make_shared<Residual>(matrix_.count(), 32);
   const MatrixView<float> rows{residual->floats(), matrix_.columns};
   const auto materialize_band = [&](std::size_t band) {

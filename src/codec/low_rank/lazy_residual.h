@@ -19,9 +19,9 @@ struct SentFactors {
 /// were sent. The next call subtracts their product from A as it reads A, which saves a pass.
 ///
 /// A is stored block after block, padded with zeros, so that both passes read it sequentially.
-class Remainder {
+class LazyResidual {
  public:
-  explicit Remainder(MatrixShape matrix)
+  explicit LazyResidual(MatrixShape matrix)
       : matrix_(matrix),
         per_strip_(ceil_div(matrix.columns, kBlockColumns) * kBlockValues),
         values_(ceil_div(matrix.rows, kBlockRows) * per_strip_) {}
@@ -34,7 +34,7 @@ class Remainder {
   /// Computes one tile of the residual into `out`, as packed blocks.
   void materialize_tile(const Tile& tile, float* out) const;
   /// Computes the whole residual, in row-major order.
-  std::shared_ptr<Residual> settled() const;
+  std::shared_ptr<Residual> materialize() const;
 
   SentFactors sent;
 

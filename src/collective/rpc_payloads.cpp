@@ -1,4 +1,4 @@
-#include "collective/bodies.h"
+#include "collective/rpc_payloads.h"
 
 #include "core/text.h"
 #include "thinwire/codec/encode.h"
