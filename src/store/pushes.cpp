@@ -274,19 +274,19 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
   std::optional<Array> decoded;
   if (chosen.has_feedback() || magnitude == Magnitude::kCheckDecoded)
     decoded.emplace(accumulator_dtype(x.dtype()), shape, Place());
-  std::vector<Buffer> bodies(entry.shards.size());
-  for (std::size_t i = 0; finite && i < bodies.size(); ++i) {
+  std::vector<Buffer> payloads(entry.shards.size());
+  for (std::size_t i = 0; finite && i < payloads.size(); ++i) {
     const ShardRange& shard = entry.shards[i];
     const Range indices = kv::indices_in(merged.rows, shard.rows);
     ByteWriter payload;
     kv::put_row_numbers(payload, std::span(merged.rows).subspan(indices.first, indices.count));
     if (kv::is_raw(codec)) {
-      bodies[i] = kv::raw_payload(layout.view(x, indices), payload.bytes());
+      payloads[i] = kv::raw_payload(layout.view(x, indices), payload.bytes());
       continue;
     }
     put_rows(payload, layout, shard.sections, {merged.rows, x}, codec, seed,
              decoded ? &decoded->view() : nullptr);
-    bodies[i] = kv::make_payload(payload.bytes());
+    payloads[i] = kv::make_payload(payload.bytes());
   }
   finite = finite && (!decoded || all_finite(decoded->view(), state_->summands()));
   if (chosen.has_feedback()) {
@@ -305,7 +305,7 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
                             : rows.empty() ? GradientForm::kNoRows
                                            : GradientForm::kRows;
   Push push = state_->push(entry, options, [&](const auto& send) {
-    for (std::size_t i = 0; i < bodies.size(); ++i)
+    for (std::size_t i = 0; i < payloads.size(); ++i)
       send(entry.shards[i].server, {0, form, 0, raw_dtype_of(x, codec), options.needs_optimizer},
            bodies[i]);
   });
