@@ -1,3 +1,5 @@
+// Binds the ways to create a group: from the environment, from a rendezvous, or in one process.
+
 #include <nanobind/stl/unique_ptr.h>
 
 #include <algorithm>
@@ -8,14 +10,15 @@
 #include "thinwire/transport/secret.h"
 #include "thinwire/transport/tcp.h"
 #include "transport/tcp/address.h"
-#include "transport/tcp/parent_only.h"
+#include "transport/tcp/close_on_fork.h"
 
 namespace thinwire::python {
 namespace {
 
+// Lets Ctrl-C interrupt a rendezvous, which runs without the GIL.
 void poll() {
   const nb::gil_scoped_acquire locked;
-  answer_signals();
+  check_signals();
 }
 
 std::unique_ptr<PyGroup> join_environment(const GroupOptions& options) {
@@ -25,7 +28,7 @@ std::unique_ptr<PyGroup> join_environment(const GroupOptions& options) {
 }
 
 std::unique_ptr<PyGroup> join(Rendezvous rendezvous, const GroupOptions& options,
-                              const nb::callable& on_listening, nb::handle errands) {
+                              const nb::callable& on_listening, nb::handle transfers) {
   rendezvous.engine = options.engine;
   rendezvous.secret = options.secret;
   rendezvous.poll = poll;
@@ -33,7 +36,7 @@ std::unique_ptr<PyGroup> join(Rendezvous rendezvous, const GroupOptions& options
     const nb::gil_scoped_acquire locked;
     on_listening(port);
   };
-  auto carrier = errands.is_none() ? nullptr : make_carrier(errands);
+  auto carrier = transfers.is_none() ? nullptr : make_carrier(transfers);
   const nb::gil_scoped_release unlocked;
   Endpoint endpoint = connect_tcp(rendezvous, options.timeout);
   if (carrier) {
@@ -83,10 +86,18 @@ void bind_joining(nb::module_& module) {
       .def_rw("job", &Rendezvous::job)
       .def_rw("first_rank_without_job", &Rendezvous::first_rank_without_job)
       .def_rw("address", &Rendezvous::address);
-  module.def("has_mpi", has_mpi, "Whether this build has the engine 'mpi'.");
+  module.def("has_mpi", has_mpi,
+             "Report whether this build has the MPI engine.\n\n"
+             "Returns:\n"
+             "    True if the engine ``mpi`` is available.");
   module.def("launched_rank", [] { return Rendezvous::from_environment().rank; });
   module.def("launched_size", [] { return Rendezvous::from_environment().size; });
-  module.def("make_secret", make_secret, "A new secret of 64 hexadecimal digits.");
+  module.def("make_secret", make_secret,
+             "Generate a secret for a job or a swarm.\n\n"
+             "Returns:\n"
+             "    64 hexadecimal digits from OpenSSL's random generator.\n\n"
+             "Raises:\n"
+             "    Error: If the generator fails.");
   module.def("find_secret", find_secret, "given"_a.none());
   module.def("environment", [](const char* name) { return environment(name).value_or(""); });
   module.def("parse_address", [](const std::string& text, const std::string& what) {
@@ -101,11 +112,11 @@ void bind_joining(nb::module_& module) {
     return running;
   });
   module.def("unacknowledged_bytes",
-             [] { return tcp::ParentOnly::sockets().unacknowledged_bytes(); });
+             [] { return tcp::CloseOnFork::sockets().unacknowledged_bytes(); });
   module.def("host_id", host_id);
   module.def("default_engine", default_engine);
   module.def("join_environment", join_environment);
-  module.def("join", join, "rendezvous"_a, "options"_a, "on_listening"_a, "errands"_a.none());
+  module.def("join", join, "rendezvous"_a, "options"_a, "on_listening"_a, "transfers"_a.none());
   module.def("local_groups", [](int size, const GroupOptions& options) {
     std::vector<std::unique_ptr<PyGroup>> groups;
     for (Group& group : local_groups(size, options)) {

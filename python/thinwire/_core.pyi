@@ -1,3 +1,5 @@
+# Types of the private extension module, which python/bindings defines and documents.
+
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -5,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+# A tensor in an operation: the input, its codec, its key, and the output or None.
 _Part: TypeAlias = tuple[Any, Codec, str, Any | None]
 
 class Codec:
@@ -47,6 +50,7 @@ class ChunkJoiner:
     def add(self, chunk: Any) -> bytes | None: ...
     def finish(self) -> None: ...
 
+# Lets `hivemind.ChunkJoiner` name the class that it shadows.
 _Joiner: TypeAlias = ChunkJoiner
 
 class hivemind:  # A submodule.
@@ -70,9 +74,11 @@ class hivemind:  # A submodule.
     @staticmethod
     def split_chunks(data: Any, chunk_bytes: int) -> list[bytes]: ...
 
+# A snapshot of a `Streams`, to which `rewind` returns.
 class Mark:
     def save(self) -> tuple[int, dict[str, bytes]]: ...
 
+# Codec state by key, such as the residuals of error feedback.
 class Streams:
     def __init__(self, seed: int, rank: int, size: int, /) -> None: ...
     @property
@@ -97,7 +103,8 @@ class GroupOptions:
     @property
     def timeout(self) -> float: ...
 
-class Errand:
+# One send or receive that a PyTorch process group carries for a Thinwire group.
+class Transfer:
     @property
     def peer(self) -> int: ...
     @property
@@ -106,10 +113,10 @@ class Errand:
     def on_device(self) -> bool: ...
     def body(self, device: int, /) -> Any: ...
 
-class Errands:
+class TransferQueue:
     def __init__(self, on_host: bool, device: int) -> None: ...
-    def take(self) -> list[Errand]: ...
-    def report(self, errand: Errand, failure: str | None) -> None: ...
+    def take(self) -> list[Transfer]: ...
+    def report(self, transfer: Transfer, failure: str | None) -> None: ...
 
 class ReduceOp(enum.Enum):
     sum = 0
@@ -170,6 +177,7 @@ class Group:
     def abort(self, why: str, /) -> None: ...
     def stats(self) -> tuple[int, list[int], list[int]]: ...
 
+# One tensor that a training step exchanges, as the cost model sees it.
 class Load:
     def __init__(self, count: int, dtype: str, codec: Codec, lead: float = 0.0) -> None: ...
     @property
@@ -207,10 +215,11 @@ def join(
     rendezvous: Rendezvous,
     options: GroupOptions,
     on_listening: Callable[[int], object],
-    errands: Errands | None,
+    transfers: TransferQueue | None,
 ) -> Group: ...
 def local_groups(size: int, options: GroupOptions, /) -> list[Group]: ...
 
+# Each neighbour's weight, by rank.
 _Weights: TypeAlias = dict[int, float]
 _Ranks: TypeAlias = list[int] | None
 
@@ -223,6 +232,7 @@ class Topology:
     def is_regular(self) -> bool: ...
     def spectral_gap(self) -> float: ...
 
+# One rank's neighbours and weights for one round of gossip.
 class Round:
     def __init__(self, self_weight: float, src: _Weights, dst: _Weights | None) -> None: ...
     @property
@@ -252,7 +262,7 @@ class topology:  # A submodule.
     inner_outer_ring: Callable[..., Round]
     inner_outer_exponential: Callable[..., Round]
 
-class Transfer:
+class TransferOptions:
     def __init__(
         self,
         peers: _Weights | None,
@@ -265,9 +275,9 @@ class Transfer:
 
 class Window:
     def ready(self) -> Future: ...
-    def put(self, t: Any, options: Transfer) -> Future: ...
+    def put(self, t: Any, options: TransferOptions) -> Future: ...
     accumulate = put
-    def get(self, options: Transfer, /) -> Future: ...
+    def get(self, options: TransferOptions, /) -> Future: ...
     def update(self, out: Any, round: Round | None, reset: bool, require_mutex: bool) -> Future: ...
     def collect(self, x: Any, require_mutex: bool, /) -> Future: ...
     def lock(self, ranks: _Ranks, for_self: bool, timeout: float | None) -> Future: ...
@@ -386,6 +396,7 @@ class Store:
 
 def serve_stores(group: Group, workers: int, /) -> Future: ...
 
+# (work, step, lineage)
 _Version = tuple[float, int, int]
 
 class PeerKind(enum.Enum):
@@ -427,10 +438,12 @@ class StateRequest:
     def deliver(self, snapshot: Snapshot, /) -> None: ...
     def refuse(self, why: str, /) -> None: ...
 
+# The queue of other peers' requests for this peer's state.
 class Mailbox:
     def take(self) -> list[StateRequest]: ...
     def close(self) -> None: ...
 
+# A swarm operation in flight. `Swarm.wait` returns its result.
 class Pending:
     def done(self) -> bool: ...
     def cancel(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Making the ranks' models and optimizers equal."""
+"""Collectives that make the ranks' models and optimizers equal."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -14,22 +14,58 @@ Parameters: TypeAlias = torch.nn.Module | Mapping[str, Any] | Iterable[Any]
 
 
 def broadcast_parameters(parameters: Parameters, group: Group, src: int = 0) -> None:
-    """A collective that overwrites the tensors, buffers included, with those of rank ``src``."""
-    for work in [group.broadcast(x, src, key=k, async_op=True) for k, x in _tensors(parameters)]:
+    """Overwrite every rank's tensors with those of rank ``src``. This is a collective.
+
+    Args:
+        parameters: A model (with its buffers), a state dict, or an iterable of tensors or of
+            ``(name, tensor)`` pairs.
+        group: The ranks to broadcast to.
+        src: The rank whose values all ranks get.
+
+    Raises:
+        TypeError: An iterable holds something other than a tensor.
+        MismatchError: The ranks' tensors do not match.
+        PeerLostError: Another rank has been lost.
+    """
+    for work in [
+        group.broadcast(x, src, key=k, async_op=True) for k, x in _named_tensors(parameters)
+    ]:
         work.wait()
 
 
 def average_parameters(parameters: Parameters, group: Group) -> None:
-    """A collective that replaces each floating-point tensor by its mean over all ranks."""
-    floats = [(key, x) for key, x in _tensors(parameters) if x.is_floating_point()]
+    """Replace each floating-point tensor by its mean over all ranks. This is a collective.
+
+    Args:
+        parameters: A model (with its buffers), a state dict, or an iterable of tensors or of
+            ``(name, tensor)`` pairs. Tensors of other dtypes are left alone.
+        group: The ranks to average over.
+
+    Raises:
+        TypeError: An iterable holds something other than a tensor.
+        MismatchError: The ranks' tensors do not match.
+        PeerLostError: Another rank has been lost.
+    """
+    floats = [(key, x) for key, x in _named_tensors(parameters) if x.is_floating_point()]
     for work in [group.all_reduce(x, "mean", key=key, async_op=True) for key, x in floats]:
         work.wait()
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, group: Group, src: int = 0) -> None:
-    """A collective that copies the state and group options of rank ``src``, bit for bit.
+    """Copy the optimizer state and group options of rank ``src`` to every rank, bit for bit.
 
-    The optimizer may be fresh. Values are tensors, numbers, strings, and containers of those.
+    This is a collective. Nothing is pickled, so the values must be tensors, numbers, strings, or
+    containers of those.
+
+    Args:
+        optimizer: This rank's optimizer. It need not have taken a step.
+        group: The ranks to broadcast to.
+        src: The rank whose state all ranks get.
+
+    Raises:
+        TypeError: A parameter is a DTensor, or the state holds a value that cannot be sent.
+        ValueError: This rank's optimizer has other groups or parameter shapes than that of ``src``.
+        PeerLostError: Another rank has been lost.
     """
     groups = optimizer.param_groups
     parameters = [tensor for options in groups for tensor in options["params"]]
@@ -46,27 +82,27 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, group: Group, sr
         device: torch.device = parameters[int(position) if is_state else 0].device
         return device
 
-    given = _state_tree.broadcast(own, src, group, device_of)
+    received = _state_tree.broadcast(own, src, group, device_of)
     if group.rank == src:
         return
-    if given["shapes"] != own["shapes"]:
+    if received["shapes"] != own["shapes"]:
         raise ValueError(
             f"the optimizer of rank {src} has other groups or parameters than this one"
         )
-    for options, new in zip(groups, given["options"], strict=True):
+    for options, new in zip(groups, received["options"], strict=True):
         options.update(new)
-    for tensor, entry in zip(parameters, given["state"], strict=True):
+    for tensor, entry in zip(parameters, received["state"], strict=True):
         optimizer.state.pop(tensor, None)
         if entry is not None:
             optimizer.state[tensor] = entry
 
 
-def _tensors(parameters: Parameters) -> list[tuple[str | None, torch.Tensor]]:
+def _named_tensors(parameters: Parameters) -> list[tuple[str | None, torch.Tensor]]:
     if isinstance(parameters, torch.nn.Module):
         parameters = parameters.state_dict()
     if isinstance(parameters, Mapping):  # A module's extra state need not be a tensor.
         parameters = [item for item in parameters.items() if isinstance(item[1], torch.Tensor)]
     named = [item if isinstance(item, tuple) else (None, item) for item in parameters]
-    if strays := [x for _, x in named if not isinstance(x, torch.Tensor)]:
-        raise TypeError(f"expected tensors, not {type(strays[0]).__name__}")
+    if non_tensors := [x for _, x in named if not isinstance(x, torch.Tensor)]:
+        raise TypeError(f"expected tensors, not {type(non_tensors[0]).__name__}")
     return named

@@ -1,4 +1,4 @@
-"""DiLoCo (Douillard et al., 2023), with the streamed fragments of its sequel (2025)."""
+"""DiLoCo (Douillard et al., 2023), with the fragments of Streaming DiLoCo (2025)."""
 
 import operator
 import time
@@ -12,31 +12,64 @@ from thinwire._codec.policies import Policy
 from thinwire._collective.group import Group
 from thinwire._errors import TimeoutError
 from thinwire.swarm import Swarm
-from thinwire.torch._swarm import _tensors
-from thinwire.torch._swarm._copies import Copies
-from thinwire.torch._swarm._fixed import FixedGroup
+from thinwire.torch._swarm import named_tensors
 from thinwire.torch._swarm._lockstep import ROUND_OPTIONS
-from thinwire.torch._swarm._policies import for_updates, is_lossy
-from thinwire.torch._swarm._tensors import Extras, Named, displacement
-from thinwire.torch._swarm._wrapper import Running, Wrapper
+from thinwire.torch._swarm.fixed_group import FixedGroup
+from thinwire.torch._swarm.named_tensors import ExtraTensors, NamedTensors, displacement
+from thinwire.torch._swarm.policies import for_updates, is_lossy
+from thinwire.torch._swarm.round_optimizer import RoundInFlight, RoundOptimizer
+from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._tensors import widened
 
-_GRACE = 2.0  # Seconds that a peer keeps others waiting before it cuts its steps short.
+_GRACE = 2.0  # Seconds for which a peer keeps others waiting before it joins their round early.
 
 
-class DiLoCo(Wrapper):
-    """Peers step ``optimizer`` alone, and every ``sync_every`` steps all take an outer step.
+class DiLoCo(RoundOptimizer):
+    """Peers step ``optimizer`` independently, and take an outer step every ``sync_every`` steps.
 
-    That is Nesterov's, on how far they have moved on average, which travels through ``codec``.
-    ``peers`` is a ``Swarm`` or a fixed ``Group``. The ``scheduler`` advances with each inner step.
+    The outer gradient is how far the peers' parameters have moved since the last outer step, on
+    average. The outer optimizer is SGD with Nesterov momentum. Under FSDP2, each shard is averaged
+    with the same shard of the other replicas.
 
-    With several ``fragments``, the parameters take turns, so traffic is spread out. A round runs in
-    the background for ``overlap_steps`` inner steps, whose progress is kept.
+    Args:
+        optimizer: The inner optimizer. Its parameters must not be added to, frozen or unfrozen
+            afterwards.
+        peers: A ``Swarm``, or a fixed ``Group``. In a group, the constructor is a collective.
+        sync_every: The number of inner steps between two outer steps of a parameter. It must be a
+            multiple of ``fragments``.
+        outer_lr: The outer optimizer's learning rate.
+        outer_momentum: The outer optimizer's momentum.
+        fragments: The number of parts into which the parameters are split. The parts are averaged
+            one after another, which spreads the traffic over time.
+        overlap_steps: The number of inner steps for which a round runs in the background, at most
+            ``sync_every / fragments``. The progress of those steps is kept.
+        scheduler: A scheduler of ``optimizer``. It advances with each inner step.
+        extra_tensors: Other tensors to average exactly, as a list or a map by name. The default is
+            the model's buffers.
+        codec: The codec for the outer gradients.
+        state_codec: In a swarm, the codec for the parameters that other peers download. It must be
+            lossless.
+        key: Peers with the same key train together. In a swarm, a key that is already in use on
+            this peer gets a number, as in ``"diloco 2"``.
+        **options: Only in a swarm: ``min_group_size`` (here 1 by default), ``matchmaking_time``
+            (here 15 seconds), ``quorum``, ``timeout``, ``reply_codec`` and ``part_bytes``, as in
+            ``Swarm.average``.
 
-    ``extra_tensors``, by default the model's buffers, are averaged exactly. In a swarm, newcomers
-    download through ``state_codec``, and the other ``options`` are those of ``Swarm.average``.
+    Attributes:
+        optimizer: The inner optimizer.
+        outer_optimizer: The outer optimizer, which holds its own copy of the parameters.
+        scheduler: The scheduler that was passed in, or ``None``.
+        steps: The number of inner steps so far. A new peer takes over its donor's count.
+        last_round: In a swarm, the report of the last round that this peer applied.
 
-    Under FSDP2, each shard is averaged with the same shard of the other replicas.
+    Raises:
+        TypeError: An argument has the wrong type, an option is unknown or is given with a group, or
+            ``scheduler`` is a ``ReduceLROnPlateau``.
+        ValueError: ``sync_every``, ``fragments`` or ``overlap_steps`` is out of range, or
+            ``state_codec`` is lossy.
+        MismatchError: The other peers have another model, or this peer began the swarm and others
+            have long been training from other weights.
+        thinwire.Error: Receiving another peer's state failed.
     """
 
     def __init__(
@@ -51,7 +84,7 @@ class DiLoCo(Wrapper):
         fragments: int = 1,
         overlap_steps: int = 0,
         scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
-        extra_tensors: Extras | None = None,
+        extra_tensors: ExtraTensors | None = None,
         codec: Policy = "none",
         state_codec: Policy = "none",
         key: str = "diloco",
@@ -68,35 +101,36 @@ class DiLoCo(Wrapper):
             raise ValueError(f"overlap_steps goes from 0 to the {self._interval} between rounds")
         if is_lossy(state_codec):
             raise ValueError("a lossy state_codec would leave a newcomer astray for good")
-        self._fragments = _cut(self._trained, fragments)
+        self._fragments = _split_into_fragments(self._trained, fragments)
 
-        self._common = {name: widened(p) for name, p in self._trained.items()}
+        # The parameters after the last outer step, in at least fp32. They are equal on all peers.
+        self._shared = {name: widened(p) for name, p in self._trained.items()}
         self.outer_optimizer = torch.optim.SGD(
-            self._common.values(), lr=outer_lr, momentum=outer_momentum, nesterov=outer_momentum > 0
+            self._shared.values(), lr=outer_lr, momentum=outer_momentum, nesterov=outer_momentum > 0
         )
         self.steps = 0
-        """Inner steps so far. A newcomer takes over its donor's count."""
-        self._unsent = [0] * fragments  # Steps since each fragment last left.
-        self._since_start = 0
-        self._awaited_since: float | None = None
+        """The number of inner steps so far. A new peer takes over its donor's count."""
+        self._unsent_steps = [0] * fragments  # Inner steps since each fragment was last sent.
+        self._steps_since_round = 0
+        self._awaited_since: float | None = None  # When others began to wait for this peer.
 
         prefix = f"{key}/" if isinstance(peers, Group) else ""
-        replica = self._replica(self._common, for_updates(codec), options, prefix)
+        replica = self._make_replica(self._shared, for_updates(codec), options, prefix)
         if isinstance(peers, Group):
             if options:
                 raise TypeError(f"a fixed group takes no {', '.join(options)}")
-            self._peers = FixedGroup(peers, key, replica, self._shard, self._attend)
-            self._peers.enter()
+            self._peers = FixedGroup(peers, key, replica, self._shard, self._join_round)
+            self._peers.join()
         else:
-            self._enter_swarm(peers, key, replica, state_codec, **options)
+            self._join_swarm(peers, key, replica, state_codec, **options)
 
     @property
     def epoch(self) -> int:
-        """How many outer steps every fragment has had."""
+        """The number of outer steps that every fragment has had."""
         return self._peers.version.step // len(self._fragments)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one inner step, and an outer one if it is due.
+        """Take one inner step, and an outer step if one is due.
 
         Args:
             closure: Computes the loss and its gradients. The inner optimizer calls it.
@@ -105,8 +139,8 @@ class DiLoCo(Wrapper):
             With a closure, its loss. Otherwise whether an outer step has been applied.
 
         Raises:
-            ValueError: Parameters have been added, frozen or thawed.
-            thinwire.Error: A round failed. Its steps are kept for the next.
+            ValueError: Parameters have been added, frozen or unfrozen.
+            thinwire.Error: A round failed. The progress of its steps is kept for the next round.
         """
         if self._is_dummy_step(closure):
             return False
@@ -116,131 +150,142 @@ class DiLoCo(Wrapper):
                 loss = self.optimizer.step(closure) if closure else self.optimizer.step()
             with self._peers.lock:
                 self._count_step()
-                self._since_start += 1
-            self._unsent = [steps + 1 for steps in self._unsent]
-            if self._since_start >= self._overlap:
-                self._finish()
-            if self._is_free():
-                if self._since_start >= self._interval or self._holds_others_up():
-                    self._start(moving=self._overlap > 0)
+                self._steps_since_round += 1
+            self._unsent_steps = [steps + 1 for steps in self._unsent_steps]
+            if self._steps_since_round >= self._overlap:
+                self._finish_round()
+            if self._ready_for_round():
+                if self._steps_since_round >= self._interval or self._is_straggling():
+                    self._start_round(overlapped=self._overlap > 0)
                     if self._overlap == 0:
-                        self._finish()
+                        self._finish_round()
                 else:
-                    self._peers.keep_alive(self._since_start)
+                    self._peers.keep_alive(self._steps_since_round)
         return loss if closure else self._peers.version != before
 
     def outer_step(self) -> None:
-        """Wait until all peers have called this, and take an outer step for every fragment.
+        """Wait until all peers have called this method, and take an outer step for every fragment.
 
-        Afterwards they hold the same bits. They need not have taken equal numbers of steps: a peer
-        that comes early takes part in the rounds of those that are still training.
+        Afterwards all peers hold the same bits. They need not have taken equal numbers of inner
+        steps: a peer that finishes early takes part in the rounds of the peers that are still
+        training.
 
         Raises:
-            TimeoutError: No group came together.
+            TimeoutError: No group formed in time.
             thinwire.Error: A round failed.
         """
-        self._original._outer_step()
+        self._unproxied._outer_step()
 
     def _outer_step(self) -> None:
         with self._updating():
-            self._finish()
+            self._finish_round()
             done = 0  # Rounds with peers that are still training do not count.
             while done < len(self._fragments):
                 self._peers.wait_for_others()
-                if not self._is_free():
+                if not self._ready_for_round():
                     done = 0
                     continue
-                self._start(moving=False, final=True)
-                outcome = self._finish()
+                self._start_round(overlapped=False, final=True)
+                outcome = self._finish_round()
                 if outcome.version is None and not outcome.behind:
                     raise TimeoutError("found no group for the outer step")
                 done = done + 1 if outcome.final and not outcome.behind else 0
 
-    def _attend(self, in_round: bool) -> None:
-        """Joins ranks that are still training, while this one waits in another's ``outer_step``."""
+    def _join_round(self, in_round: bool) -> None:
+        """Keeps up with ranks that still train, while this rank waits for another optimizer.
+
+        ``FixedGroup`` calls this from the other optimizer's ``outer_step``. Without ``in_round``,
+        the ranks only compare their versions.
+        """
         with self._updating():
-            self._finish()
-            if self._is_free() and in_round:
-                self._start(moving=False, final=True)
-                self._finish()
+            self._finish_round()
+            if self._ready_for_round() and in_round:
+                self._start_round(overlapped=False, final=True)
+                self._finish_round()
 
     def _count_step(self) -> None:
         if self.scheduler is not None:
             self.scheduler.step()
         self.steps += 1
 
-    def _turn(self) -> int:
+    def _next_fragment(self) -> int:
         return self._peers.version.step % len(self._fragments)
 
-    def _holds_others_up(self) -> bool:
-        if not self._peers.awaited():
+    def _is_straggling(self) -> bool:
+        """Whether other peers have waited in the next round for ``_GRACE`` seconds."""
+        if not self._peers.is_awaited():
             self._awaited_since = None
             return False
         self._awaited_since = self._awaited_since or time.monotonic()
         return time.monotonic() - self._awaited_since >= _GRACE
 
-    def _copies(self, rounds: int, *, moving: bool = False) -> Copies:
+    def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
         fragment = self._fragments[rounds % len(self._fragments)]
-        copies = Copies(moving=moving)
-        moved = {name: displacement(self._common[name], p) for name, p in fragment.items()}
-        copies.add(moved, "gradient")
-        copies.follow(fragment)
+        tensors = RoundTensors(overlapped=overlapped)
+        outer_gradients = {
+            name: displacement(self._shared[name], p) for name, p in fragment.items()
+        }
+        tensors.add(outer_gradients, "gradient")
+        tensors.add_targets(fragment)
         if fragment is self._fragments[-1]:
-            self._buffers.add_to(copies)
-        copies.add_numbers("steps", [self.steps])
-        return copies
+            self._buffers.add_to(tensors)
+        tensors.add_numbers("steps", [self.steps])
+        return tensors
 
-    def _start(self, *, moving: bool, final: bool = False) -> None:
-        number = self._turn()
+    def _start_round(self, *, overlapped: bool, final: bool = False) -> None:
+        number = self._next_fragment()
         # In a swarm, a peer that is slow or new has taken fewer steps, and counts for less.
-        self._begin_round(self._unsent[number], moving=moving, final=final)
-        self._unsent[number] = self._since_start = 0
+        self._submit_round(self._unsent_steps[number], overlapped=overlapped, final=final)
+        self._unsent_steps[number] = self._steps_since_round = 0
         self._awaited_since = None
 
-    def _take_back(self, running: Running) -> None:
-        self._unsent[self._turn()] += int(running.weight)
-        self._since_start = self._interval
+    def _restore_contribution(self, pending: RoundInFlight) -> None:
+        self._unsent_steps[self._next_fragment()] += int(pending.weight)
+        self._steps_since_round = self._interval
 
-    def _apply(self, copies: Copies, usable: bool) -> None:
-        common = {name: x for name, x in self._common.items() if name in copies.values}
+    def _apply(self, tensors: RoundTensors, usable: bool) -> None:
+        shared = {name: x for name, x in self._shared.items() if name in tensors.values}
+        # Without a mean, the fragment returns to its values after the last outer step.
         if not usable:
-            copies.write_back(instead=common | _tensors.views(self._buffers.tensors()))
+            tensors.write_back(overrides=shared | named_tensors.views(self._buffers.tensors()))
             return
-        for name, x in common.items():
-            x.grad = copies.values[name]
+        for name, x in shared.items():
+            x.grad = tensors.values[name]
         self.outer_optimizer.step()
         self.outer_optimizer.zero_grad()
-        self._buffers.take_flags(copies)
-        copies.write_back(instead=common)
+        self._buffers.apply_change_flags(tensors)
+        tensors.write_back(overrides=shared)
 
-    def _replay(self, copies: Copies, usable: bool) -> None:
-        self._apply(copies, usable)
-        [steps] = copies.numbers("steps")
+    def _replay(self, tensors: RoundTensors, usable: bool) -> None:
+        self._apply(tensors, usable)
+        [steps] = tensors.numbers("steps")
         for _ in range(round(steps) - self.steps):
             self._count_step()
-        self._since_start = 0
+        self._steps_since_round = 0
 
-    def _rebase(self) -> None:
-        _tensors.overwrite(self._common, self._trained)
-        self._unsent = [0] * len(self._fragments)
-        if not self._loads.before_training:  # The momentum belongs to the weights that have gone.
+    def _reset_to_model(self) -> None:
+        named_tensors.overwrite(self._shared, self._trained)
+        self._unsent_steps = [0] * len(self._fragments)
+        # The outer momentum belongs to the weights that have been replaced.
+        if not self._loads.before_training:
             self.outer_optimizer.state.clear()
 
-    # The inner optimizer's state is each peer's own, and twice the size: a newcomer starts afresh.
-    def _share(self) -> dict[str, Any]:
-        counts = {"steps": self.steps, "since_start": self._since_start}
-        return self._share_model(self._common, self.outer_optimizer) | counts
+    # The inner optimizer's state differs between peers and is twice the model's size, so it is not
+    # shared. A new peer starts its inner optimizer afresh.
+    def _shared_state(self) -> dict[str, Any]:
+        counts = {"steps": self.steps, "since_start": self._steps_since_round}
+        return self._shared_model_state(self._shared, self.outer_optimizer) | counts
 
-    def _take(self, state: Mapping[str, Any]) -> None:
-        _tensors.overwrite(self._common, self._take_model(state, self.outer_optimizer))
-        self.steps, self._since_start = state["steps"], state["since_start"]
-        self._unsent = [0] * len(self._fragments)
+    def _load_shared_state(self, state: Mapping[str, Any]) -> None:
+        named_tensors.overwrite(self._shared, self._load_shared_model(state, self.outer_optimizer))
+        self.steps, self._steps_since_round = state["steps"], state["since_start"]
+        self._unsent_steps = [0] * len(self._fragments)
 
-    def _own_state(self) -> dict[str, Any]:
+    def _local_state(self) -> dict[str, Any]:
         return {
-            "common": self._common,
+            "common": self._shared,
             "outer": self.outer_optimizer.state_dict(),
-            "counts": [self.steps, self._since_start, *self._unsent],
+            "counts": [self.steps, self._steps_since_round, *self._unsent_steps],
             "shard": self._shard,
         }
 
@@ -250,23 +295,23 @@ class DiLoCo(Wrapper):
                 f"the state is for shard {shard or 'none'}, and this rank has "
                 f"{self._shard or 'none'}: load each rank's own state"
             )
-        _tensors.check_fit(self._common, state["common"])
+        named_tensors.check_shapes(self._shared, state["common"])
         if len(state["counts"]) != 2 + len(self._fragments):
             raise ValueError(f"the state is for {len(state['counts']) - 2} fragments")
 
-    def _load_own_state(self, state: Mapping[str, Any]) -> None:
+    def _load_local_state(self, state: Mapping[str, Any]) -> None:
         self.outer_optimizer.load_state_dict(state["outer"])
-        _tensors.overwrite(self._common, state["common"])
-        self.steps, self._since_start, *self._unsent = state["counts"]
+        named_tensors.overwrite(self._shared, state["common"])
+        self.steps, self._steps_since_round, *self._unsent_steps = state["counts"]
 
 
-def _cut(parameters: Named, count: int) -> list[Named]:
-    """Consecutive runs of about equal size, none of them empty."""
-    fragments: list[Named] = [{}]
+def _split_into_fragments(parameters: NamedTensors, count: int) -> list[NamedTensors]:
+    """Splits the parameters, in order, into ``count`` non-empty fragments of about equal size."""
+    fragments: list[NamedTensors] = [{}]
     total, before = sum(p.numel() for p in parameters.values()), 0
-    for place, (name, parameter) in enumerate(parameters.items()):
+    for position, (name, parameter) in enumerate(parameters.items()):
         full = (before + parameter.numel() / 2) * count > total * len(fragments)
-        needed = len(parameters) - place <= count - len(fragments)
+        needed = len(parameters) - position <= count - len(fragments)
         if fragments[-1] and len(fragments) < count and (full or needed):
             fragments.append({})
         fragments[-1][name] = parameter

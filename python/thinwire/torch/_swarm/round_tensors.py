@@ -1,0 +1,97 @@
+"""The tensors of one round, and how its results are written back."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from thinwire._codec.policies import Policy, Role
+from thinwire.swarm import PendingRound, Swarm
+from thinwire.torch._swarm.named_tensors import NamedTensors, views
+from thinwire.torch._tensors import widened
+
+
+class RoundTensors:
+    """The copies that one round averages in place, and the tensors that get the results.
+
+    With ``overlapped``, training goes on while the round runs. Names that start with ``#`` are
+    internal, and are always sent exactly.
+    """
+
+    def __init__(self, *, overlapped: bool) -> None:
+        self.values: NamedTensors = {}
+        self.roles: list[Role] = []
+        self.zero_flagged: list[str] = []
+        """The names of the tensors for which ``ZeroRows`` has added flags."""
+        self._overlapped = overlapped
+        self._targets: NamedTensors = {}  # The tensors that `write_back` sets.
+        self._snapshots: NamedTensors = {}  # With overlap, the parameters as the round began.
+        self._infinite: NamedTensors = {}  # Masks of the values that were infinite.
+
+    def add(self, values: NamedTensors, role: Role) -> None:
+        """Adds tensors without copying them. The round overwrites them with their means."""
+        self.values |= values
+        self.roles += [role] * len(values)
+
+    def add_numbers(self, name: str, numbers: Sequence[float]) -> None:
+        """Adds a list of numbers or flags. A flag's mean is above 0 if any peer has set it."""
+        self.add(
+            {f"#{name}": torch.tensor(numbers, dtype=torch.float64, device="cpu")}, "unspecified"
+        )
+
+    def numbers(self, name: str) -> list[float]:
+        return self.values[f"#{name}"].tolist()
+
+    def flagged_names(self, flags: str, names: Iterable[str]) -> list[str]:
+        """The ``names`` that some peer has flagged. ``flags`` names a list with a flag for each."""
+        return [name for name, mean in zip(names, self.numbers(flags), strict=True) if mean > 0]
+
+    def average(self, swarm: Swarm, weight: float, codec: Policy, **options: Any) -> PendingRound:
+        """Begins the round in a swarm."""
+        pending: PendingRound = swarm.average(
+            self.values, weight, codec, role=self.roles, async_op=True, **options
+        )
+        return pending
+
+    def discard(self, name: str) -> None:
+        """Makes ``write_back`` skip the tensor ``name``."""
+        self._targets.pop(name, None)
+
+    def add_targets(self, parameters: NamedTensors) -> None:
+        """Makes ``write_back`` set ``parameters``, and keep how far they move during the round."""
+        parameters = views(parameters)
+        self._targets |= parameters
+        if self._overlapped:
+            self._snapshots |= {name: x.clone() for name, x in parameters.items()}
+
+    def add_copies(self, sources: NamedTensors, role: Role) -> None:
+        """Adds copies of the floating-point ``sources``, which ``write_back`` will set.
+
+        Only parameters keep the changes made during the round. Adding such a change to a mean could
+        make a variance negative.
+        """
+        sources = {name: x for name, x in views(sources).items() if x.is_floating_point()}
+        values = {name: widened(x) for name, x in sources.items()}
+        # A round leaves out a peer with non-finite values, which a mask's infinities must not
+        # cause.
+        if role == "unspecified":
+            for name, x in values.items():
+                self._infinite[name] = x.isinf()
+                x.nan_to_num_(0, 0, 0)
+        self.add(values, role)
+        self._targets |= sources
+        if role == "parameter":
+            self.add_targets(sources)
+
+    @torch.no_grad()
+    def write_back(self, overrides: NamedTensors | None = None) -> None:
+        """Sets each target to its mean, or to its entry in ``overrides``."""
+        results = self.values | (overrides or {})
+        for name, x in self._targets.items():
+            result = results[name]
+            # Non-finite changes are dropped, so that a peer which has diverged recovers.
+            if name in self._snapshots:
+                result = result + (x - self._snapshots[name]).nan_to_num_(0, 0, 0)
+            if name in self._infinite:
+                result = x.where(self._infinite[name], result)
+            x.copy_(result)
