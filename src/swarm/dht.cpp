@@ -144,7 +144,7 @@ void Dht::refresh(std::function<void()> on_announced) {
             if (result.nearest.size() < RoutingTable::kBucketSize) return;
             for (std::size_t depth = routing_table_.depth(result.nearest.back().id) + 1;
                  depth-- > 0;)
-              look_up({routing_table_.at_depth(depth, context_.random_id())});
+              look_up({routing_table_.id_at_depth(depth, context_.random_id())});
           });
 }
 
