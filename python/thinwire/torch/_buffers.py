@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from thinwire.torch import _compat
-from thinwire.torch._tensors import bytes_of, is_dense, plain, to_list
+from thinwire.torch._tensors import bytes_of, is_dense, local_view, to_list
 
 
 class Buffers:
@@ -55,10 +55,10 @@ class Buffers:
         for i, value in values.items():
             own = getattr(*owners[i])
             # Some buffers, such as those of quantization observers, get their shape in training.
-            if plain(own).shape != plain(value).shape:
+            if local_view(own).shape != local_view(value).shape:
                 setattr(*owners[i], own := own.new_empty(value.shape))
-            plain(own.data).copy_(plain(value))
+            local_view(own.data).copy_(local_view(value))
 
 
 def _local_bytes(x: torch.Tensor) -> torch.Tensor:
-    return bytes_of(plain(x.resolve_conj()))
+    return bytes_of(local_view(x.resolve_conj()))

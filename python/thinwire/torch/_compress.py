@@ -18,7 +18,7 @@ from thinwire._core import Codec
 from thinwire.torch import _compat, _fsdp
 from thinwire.torch._auto.decision import Decision
 from thinwire.torch._ddp.reducer import DdpReducer, check_compressible
-from thinwire.torch._reducer import GradientReducer, check_scaler, is_small, parameters_of
+from thinwire.torch._reducer import GradientReducer, check_scaler, is_small, wrap_parameters
 
 
 class CompressionStats(TypedDict):
@@ -50,17 +50,17 @@ class Compression:
 
     def __init__(self, reducer: GradientReducer) -> None:
         assert reducer.tuner is not None
-        self._exchange, self._tuner = reducer, reducer.tuner
+        self._reducer, self._tuner = reducer, reducer.tuner
 
     @property
     def group(self) -> Group:
         """The group that averages the gradients."""
-        return self._exchange.group
+        return self._reducer.group
 
     @property
     def codecs(self) -> dict[str, Codec]:
         """The codec most recently used for each parameter's gradient, by parameter name."""
-        return {p.name: p.gradient.codec for p in self._exchange.parameters} | self._tuner.used
+        return {p.name: p.gradient.codec for p in self._reducer.parameters} | self._tuner.used
 
     @property
     def decision(self) -> Decision | None:
@@ -90,7 +90,7 @@ class Compression:
     def _parse_pinned_codecs(self, codecs: Mapping[str, Codec | str]) -> dict[str, Codec]:
         if not isinstance(codecs, Mapping):
             raise TypeError(f"expected codecs by parameter name, not {type(codecs).__name__}")
-        self._exchange.check_names(codecs, "the pinned codecs are")
+        self._reducer.check_names(codecs, "the pinned codecs are")
         return {name: as_codec(codec) for name, codec in codecs.items()}
 
     def stats(self) -> CompressionStats:
@@ -99,14 +99,14 @@ class Compression:
         Returns:
             The totals so far.
         """
-        traffic = [group.stats() for group in self._exchange.groups]
+        traffic = [group.stats() for group in self._reducer.groups]
         return CompressionStats(
-            steps=self._exchange.steps,
-            gradient_bytes=self._exchange.gradient_bytes,
+            steps=self._reducer.steps,
+            gradient_bytes=self._reducer.gradient_bytes,
             bytes_sent=sum(stats["bytes_sent"] for stats in traffic),
             bytes_received=sum(stats["bytes_received"] for stats in traffic),
             bytes_sent_to_other_hosts=sum(stats["bytes_sent_to_other_hosts"] for stats in traffic),
-            wait_seconds=self._exchange.wait_seconds,
+            wait_seconds=self._reducer.wait_seconds,
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -117,11 +117,11 @@ class Compression:
                 ``torch.load(weights_only=True)``. Without error feedback, any rank's state can be
                 loaded on all ranks. With error feedback, each rank must save its own.
         """
-        saved = self._exchange.committed_state().save()
+        saved = self._reducer.committed_state().save()
         pinned = {} if self._tuner.pinned is None else {"pinned": self.pin()}
         state = dcp_state = state_dicts.as_tensors(state_dicts.pack("Compression", *saved)) | pinned
         in_subgroup = dist.is_initialized() and self.group.size < dist.get_world_size()
-        if in_subgroup or self._exchange.may_keep_residuals():
+        if in_subgroup or self._reducer.may_keep_residuals():
             dcp_state = (
                 state_dicts.as_tensors(state_dicts.pack_counts("Compression", *saved)) | pinned
             )
@@ -144,8 +144,8 @@ class Compression:
         """
         state = state_dicts.without_dcp_entry(state, "Compression")
         pinned = self._parse_pinned_codecs(state.get("pinned", {}))
-        self._exchange.load(state, residuals)
-        for parameter in self._exchange.parameters:
+        self._reducer.load(state, residuals)
+        for parameter in self._reducer.parameters:
             codec, requested = pinned.get(parameter.name), parameter.gradient.codec
             if codec and not self._tuner.is_within_budget(codec, requested):
                 warnings.warn(
@@ -217,7 +217,7 @@ def compress(
             raise ValueError("DDP sends no weights: weight_codec= is for FSDP2")
         check_compressible(inner)
         ignored = inner.parameters_to_ignore
-        parameters = list(parameters_of(inner.module, codecs, exact, ignored, takes_complex=True))
+        parameters = list(wrap_parameters(inner.module, codecs, exact, ignored, takes_complex=True))
         group = _resolve_group(inner.process_group, group)
         return Compression(DdpReducer(inner, parameters, group, scaler))
 
@@ -229,7 +229,7 @@ def compress(
     process_group = _fsdp.shard_process_group(fsdp_groups)
     for fsdp_group in fsdp_groups:
         fsdp_group.module.reshard()  # After a forward pass, the parameters may still be unsharded.
-    parameters = list(parameters_of(inner, codecs, exact, takes_complex=True))
+    parameters = list(wrap_parameters(inner, codecs, exact, takes_complex=True))
     group = _resolve_group(process_group, group)
     if group.rank != process_group.rank():
         raise ValueError(

@@ -12,7 +12,7 @@ from thinwire.torch import _compat
 _SHARED_ATTRIBUTES = ("param_groups", "state", "defaults")
 
 
-def is_asked_by_grad_scaler(_: Optimizer) -> bool:
+def is_called_from_grad_scaler(_: Optimizer) -> bool:
     """Whether the caller is inside ``GradScaler.step``.
 
     This is the ``_step_supports_amp_scaling`` property of an optimizer whose step is a collective.
@@ -25,7 +25,7 @@ def is_asked_by_grad_scaler(_: Optimizer) -> bool:
     )
 
 
-@_compat.supports_amp_scaling(property(is_asked_by_grad_scaler))
+@_compat.supports_amp_scaling(property(is_called_from_grad_scaler))
 class DelegatingOptimizer(Optimizer):
     """An optimizer that forwards unknown attributes to the ``optimizer`` that it wraps.
 

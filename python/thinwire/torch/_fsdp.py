@@ -170,7 +170,7 @@ class FsdpReducer(GradientReducer):
         parts = []
         for parameter, span in columns:
             parameter.refresh_info()
-            codec, key = _with_row_length(parameter.weight.renew(), parameter), parameter.name
+            codec, key = _with_row_length(parameter.weight.reselect(), parameter), parameter.name
             shard, gathered = export(as_real(own_shards[span])), export(as_real(rows[:, span]))
             parts.append((shard, codec, key + WEIGHT_SUFFIX, gathered))
         future = gather_group._core.all_gather(parts, streams=self.streams)

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from thinwire.torch._tensors import checksums, is_dense, plain
+from thinwire.torch._tensors import checksums, is_dense, local_view
 
 _SAMPLES = 16  # The number of values of each tensor that are compared between steps.
-_MAX_ROUTINE_GAP = (
-    16  # The most steps that an edit made after every step may pause and still count as routine.
-)
+# The most steps that an edit made after every step may pause and still count as routine.
+_MAX_ROUTINE_GAP = 16
 _MAX_EDIT_PERIOD = 256  # The most steps between two periodic edits.
 # The largest relative edit of a frozen tensor that still counts as part of training.
 _MAX_FROZEN_DRIFT = 0.01
@@ -60,10 +59,10 @@ class LoadDetector:
         """Counts an optimizer step. The first step switches from checksums to samples."""
         if self.before_training:
             dense = filter(is_dense, dict.fromkeys(self._parameters()))
-            tensors = [x for x in dense if plain(x).numel() and 0 not in x.stride()]
+            tensors = [x for x in dense if local_view(x).numel() and 0 not in x.stride()]
             # Small tensors are skipped: clamping a scalar, such as a learnt temperature, changes
             # all of its values and would look like a load.
-            large = [x for x in tensors if plain(x).numel() >= _SAMPLES]
+            large = [x for x in tensors if local_view(x).numel() >= _SAMPLES]
             self._sampled = large or tensors or [torch.zeros(1)]
             self._checksums, self._sample = None, self._take_sample()
             self._sample_after_edit = torch.full_like(self._sample, torch.nan)
@@ -78,7 +77,7 @@ class LoadDetector:
         else:
             self._sample = self._take_sample()
 
-    def check(self, *, record: bool = True) -> bool:
+    def detect(self, *, record: bool = True) -> bool:
         """Whether weights have been loaded since ``mark``.
 
         With ``record``, any edit is remembered, so that later edits can be recognised as routine or
@@ -116,7 +115,7 @@ class LoadDetector:
 
     def _take_sample(self) -> torch.Tensor:
         """A row of evenly spaced values for each tensor."""
-        tensors = map(plain, self._sampled)
+        tensors = map(local_view, self._sampled)
         rows = [x.as_strided((_SAMPLES,), ((x.numel() - 1) // (_SAMPLES - 1),)) for x in tensors]
         # Quantized weights may be integers or 8-bit floats, which have no norm or common dtype.
         rows = [x if x.is_floating_point() and x.element_size() > 1 else x.float() for x in rows]

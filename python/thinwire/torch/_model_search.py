@@ -9,7 +9,7 @@ from torch import nn
 from thinwire.torch import _compat
 
 
-def models_of(parameters: list[torch.Tensor]) -> list[nn.Module]:
+def find_models(parameters: list[torch.Tensor]) -> list[nn.Module]:
     """The outermost modules that hold any of the parameters, in the same order on every peer."""
     # Searching from many parameters is slow, and a single parameter usually leads to a model that
     # holds them all.

@@ -19,11 +19,11 @@ from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire._errors import DecodeError, MismatchError
 from thinwire.torch import _compat
-from thinwire.torch._delegating import is_asked_by_grad_scaler
-from thinwire.torch._model_search import models_of
+from thinwire.torch._delegating import is_called_from_grad_scaler
+from thinwire.torch._model_search import find_models
 from thinwire.torch._reducer import is_finite, is_small
 from thinwire.torch._replicas import Replicas
-from thinwire.torch._tensors import plain, refuse_dtensors, widened
+from thinwire.torch._tensors import local_view, refuse_dtensors, upcast_copy
 
 _NO_GRADIENT = -1
 """Sent in place of a parameter's count of late values if this rank has no gradient for it."""
@@ -41,7 +41,7 @@ class _Entry(NamedTuple):
 
 
 # GradScaler must not skip step() on a rank that has overflowed, because step() is a collective.
-@_compat.supports_amp_scaling(property(is_asked_by_grad_scaler))
+@_compat.supports_amp_scaling(property(is_called_from_grad_scaler))
 class OneBitAdam(torch.optim.Optimizer):
     """1-bit Adam: an optimizer that averages over the ranks itself, for a model without DDP.
 
@@ -113,7 +113,7 @@ class OneBitAdam(torch.optim.Optimizer):
         super().add_param_group(param_group)
         refuse_dtensors(self.param_groups[-1]["params"], "OneBitAdam")
         if hasattr(self, "_replicas"):  # False while the constructor adds the first groups.
-            loaded = self._replicas.gather(self._replicas.loaded)
+            loaded = self._replicas.gather_flags(self._replicas.is_loaded)
             self._replicas = self._make_replicas(int(loaded.argmax()))
 
     @torch.no_grad()
@@ -227,7 +227,7 @@ class OneBitAdam(torch.optim.Optimizer):
                 self._update(*item, *(mean for mean, _, _ in pair))
 
     def _unscaled_gradient(self, parameter: torch.Tensor) -> torch.Tensor:
-        gradient = widened(
+        gradient = upcast_copy(
             torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         )
         scale = getattr(self, "grad_scale", None)
@@ -274,13 +274,13 @@ class OneBitAdam(torch.optim.Optimizer):
             replaced = self._replicas.broadcast(int(has_loaded.argmax()))
             self._replicas.mark()
             # Some rank's gradients were computed with the weights that were just replaced.
-            if self._replicas.gather(replaced).any():
+            if self._replicas.gather_flags(replaced).any():
                 return None
         return table[:, 3:] if all_finite.all() else None
 
     def _make_replicas(self, source: int) -> Replicas:
         """A collective that gives every rank the weights and buffers of rank ``source``."""
-        models = models_of(self._parameters()) if self.group.size > 1 else []
+        models = find_models(self._parameters()) if self.group.size > 1 else []
         all_models = torch.nn.ModuleList(models)
         counts = np.array([len([*all_models.parameters()]), len([*all_models.buffers()])])
         models_match = (self.group.all_gather(counts) == counts).all()
@@ -383,7 +383,7 @@ class OneBitAdam(torch.optim.Optimizer):
             state["warm_until"] = warm_until
             if warm_until.max() <= step:
                 del state["warm_until"]
-        values = plain(entry.parameter)
+        values = local_view(entry.parameter)
         values.mul_(1 - options["lr"] * options["weight_decay"])
         values.sub_(direction, alpha=options["lr"] / (1 - options["betas"][0] ** step))
 

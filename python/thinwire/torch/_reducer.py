@@ -79,7 +79,7 @@ class CodecChoice:
     codec: Codec
     """The most recent choice."""
 
-    def renew(self) -> Codec:
+    def reselect(self) -> Codec:
         """Asks the policy again, because the tensor is about to be sent, and returns the codec."""
         if callable(self.policy):
             self.codec = use(self.policy, self.info)
@@ -122,7 +122,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def parameters_of(
+def wrap_parameters(
     module: torch.nn.Module,
     codecs: tuple[Policy, Policy, Policy],
     exact: Callable[[str, torch.Tensor], bool] | None,
@@ -227,7 +227,7 @@ class GradientReducer:
         parts, local_codecs = [], []
         for parameter, source, out in reductions:
             parameter.refresh_info()
-            codec, local = self._codec_for(parameter, source), parameter.local.renew()
+            codec, local = self._codec_for(parameter, source), parameter.local.reselect()
             if self._loss_scale is None and (codec.remembers or local.remembers):
                 self._loss_scale = loss_scale_of(self._scaler)
             self._zeros.record((codec, local), source, source if out is None else out)
@@ -246,7 +246,7 @@ class GradientReducer:
 
     def _codec_for(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
         """The codec for a gradient that is about to be sent, with ``auto`` resolved."""
-        requested = parameter.gradient.renew()
+        requested = parameter.gradient.reselect()
         if self.tuner is None:
             return requested
         self.tuner.device = gradient.device

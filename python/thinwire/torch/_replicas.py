@@ -1,6 +1,7 @@
 """Keeps the ranks' models equal where averaging gradients does not.
 
-That is at the start of training, after some ranks have loaded weights, and in the buffers.
+This module handles three cases: the start of training, weights that only some ranks have loaded,
+and buffers.
 """
 
 import contextlib
@@ -49,7 +50,7 @@ class Replicas:
         # Trainable parameters that are not in this optimizer, and may be in another.
         self._other_parameters = [p for p in unsharded if p not in parameters]
         self._buffers = Buffers(all_models)
-        self._loads = LoadDetector(parameters.keys)
+        self._load_detector = LoadDetector(parameters.keys)
         # The parameters' version counters after the last known write. None if a write by the user
         # has yet to reach the other ranks.
         self._versions: list[int] | None = None
@@ -58,37 +59,37 @@ class Replicas:
 
     def mark(self) -> None:
         """Records the current state as shared. Call this when no rank has an unshared load."""
-        self._loads.mark()
+        self._load_detector.mark()
         self._forget_writes()
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[bool]:
-        """Surrounds the optimizer's step, whose writes then do not count as ``written``.
+        """Surrounds the optimizer's step, whose writes then do not count as ``is_written``.
 
-        It yields ``loaded``.
+        It yields ``is_loaded``.
         """
-        written = self.written
+        written = self.is_written
         if not self._step_is_counted:
-            self._loads.count_step()
+            self._load_detector.count_step()
         self._step_is_counted = False
         try:
             yield self._loaded
         finally:
-            self._versions = None if written else list(map(version_of, self._parameters))
-            self._loads.mark()
+            self._versions = None if written else list(map(tensor_version, self._parameters))
+            self._load_detector.mark()
 
     @property
-    def loaded(self) -> bool:
+    def is_loaded(self) -> bool:
         """Whether the parameters' values show that weights have been loaded since ``mark``."""
-        self._loaded = self._loaded or self._loads.check()
+        self._loaded = self._loaded or self._load_detector.detect()
         return self._loaded
 
     @property
-    def written(self) -> bool:
+    def is_written(self) -> bool:
         """Whether a parameter has been loaded, or edited in place however slightly."""
-        return self.loaded or self._versions != list(map(version_of, self._parameters))
+        return self.is_loaded or self._versions != list(map(tensor_version, self._parameters))
 
-    def gather(self, *flags: bool) -> NDArray[np.bool_]:
+    def gather_flags(self, *flags: bool) -> NDArray[np.bool_]:
         """All-gathers ``flags``. The result has a row for each flag and a column for each rank."""
         return np.array(self._group.all_gather(np.array(flags, np.uint8), key="flags").T, bool)
 
@@ -119,14 +120,16 @@ class Replicas:
         self._buffers.mark(range(len(buffers)) if self._sync_buffers else ())
         return bool(own[: len(parameters)].any())
 
-    def align(self) -> bool:
+    def synchronize(self) -> bool:
         """Gives all ranks the weights and optimizer state of the first rank that has loaded any.
 
         If no rank has loaded weights, all get rank 0's. Returns whether this rank's parameters have
         changed.
         """
         stepped = any(map(has_stepped, self._optimizer.state.values()))
-        written, reloaded, has_state = self.gather(self.written, self._optimizer_reloaded, stepped)
+        written, reloaded, has_state = self.gather_flags(
+            self.is_written, self._optimizer_reloaded, stepped
+        )
         changed = self.broadcast(int(written.argmax()))
         self._share_optimizer_state(reloaded if _only_some(reloaded) else has_state)
         self.mark()
@@ -137,7 +140,7 @@ class Replicas:
 
         The caller's ``flags`` are reduced along with it. Pass the result to ``end_step``.
         """
-        written = self._was_written = self.written
+        written = self._was_written = self.is_written
         changed = self._buffers.changed() if self._sync_buffers else []
         loads = [written, not written, self._optimizer_reloaded, not self._optimizer_reloaded]
         own = np.array([*loads, *changed, *flags], np.uint8)
@@ -152,20 +155,20 @@ class Replicas:
         wrote, did_not_write, reloaded, did_not_reload, *flags = map(bool, work.wait())
         buffers = self._buffers.tensors() if self._sync_buffers else []
         if wrote and did_not_write:
-            self.broadcast(int(self.gather(self._was_written).argmax()))
+            self.broadcast(int(self.gather_flags(self._was_written).argmax()))
         else:
             changed = {i: x for i, x in enumerate(buffers) if flags[i]}
             self._broadcast_tensors(list(changed.values()), 0)
             self._buffers.mark(changed)
         if reloaded and did_not_reload:
-            self._share_optimizer_state(self.gather(self._optimizer_reloaded)[0])
-        self._loads.count_step()
+            self._share_optimizer_state(self.gather_flags(self._optimizer_reloaded)[0])
+        self._load_detector.count_step()
         self._step_is_counted = True
         self.mark()
         return flags[len(buffers) :]
 
     def _forget_writes(self) -> None:
-        self._versions = list(map(version_of, self._parameters))
+        self._versions = list(map(tensor_version, self._parameters))
         self._param_groups, self._loaded = self._optimizer.param_groups, False
 
     @property
@@ -188,7 +191,7 @@ def has_stepped(state: Mapping[str, Any]) -> bool:
     return bool(state) and float(state.get("step", 1)) > 0
 
 
-def version_of(tensor: torch.Tensor) -> int:
+def tensor_version(tensor: torch.Tensor) -> int:
     """The tensor's count of in-place writes. An inference tensor has no such counter."""
     return 0 if tensor.is_inference() else _compat.version_counter(tensor)
 

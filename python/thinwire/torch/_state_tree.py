@@ -11,7 +11,7 @@ import torch
 from thinwire._codec.policies import Role
 from thinwire._collective.group import Group
 from thinwire._errors import DecodeError
-from thinwire.torch._tensors import plain
+from thinwire.torch._tensors import local_view
 
 _ROLES: dict[str, Role] = {"parameters": "parameter", "optimizer": "optimizer"}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
@@ -21,22 +21,22 @@ _MAPS: dict[str, Any] = {"dict": dict, "counter": collections.Counter}
 def flatten(state: Mapping[str, Any]) -> tuple[Any, dict[str, torch.Tensor], list[Role]]:
     """Splits ``state`` into the three parts that ``Swarm.offer_state`` takes.
 
-    They are an *outline* (the structure as JSON, with an index in place of each tensor), the
-    tensors by their paths, and the tensors' roles. A path's first key gives the role.
+    They are the structure as JSON (with an index in place of each tensor), the tensors by their
+    paths, and the tensors' roles. A path's first key gives the role.
     """
     tensors: dict[str, torch.Tensor] = {}
     roles: list[Role] = []
 
-    def outline(node: Any, path: tuple[Any, ...]) -> Any:
+    def describe(node: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(node, torch.Tensor):
-            tensors["/".join(map(str, path))] = plain(node)
+            tensors["/".join(map(str, path))] = local_view(node)
             roles.append(_ROLES.get(path[0], "unspecified"))
             return {"tensor": [len(roles) - 1, str(node.dtype).removeprefix("torch.")]}
         if isinstance(node, Mapping):
-            pairs = [[outline(k, path), outline(v, (*path, k))] for k, v in list(node.items())]
+            pairs = [[describe(k, path), describe(v, (*path, k))] for k, v in list(node.items())]
             return {"counter" if isinstance(node, collections.Counter) else "dict": pairs}
         if isinstance(node, list | tuple):
-            items = [outline(value, (*path, position)) for position, value in enumerate(node)]
+            items = [describe(value, (*path, position)) for position, value in enumerate(node)]
             return {"list" if isinstance(node, list) else "tuple": items}
         if isinstance(node, np.number | np.bool_):
             return {"numpy": [node.dtype.name, node.item()]}
@@ -45,10 +45,10 @@ def flatten(state: Mapping[str, Any]) -> tuple[Any, dict[str, torch.Tensor], lis
         where = "/".join(map(str, path))
         raise TypeError(f"the state holds a {type(node).__name__} at {where}, which cannot be sent")
 
-    return outline(state, ()), tensors, roles
+    return describe(state, ()), tensors, roles
 
 
-def unflatten(outline: Any, tensors: Mapping[str, Any]) -> Any:
+def unflatten(structure: Any, tensors: Mapping[str, Any]) -> Any:
     """The inverse of ``flatten``. The tensors may have become NumPy arrays."""
 
     def build(node: Any) -> Any:
@@ -66,7 +66,7 @@ def unflatten(outline: Any, tensors: Mapping[str, Any]) -> Any:
 
     try:
         arrays = list(tensors.values())
-        return build(outline)
+        return build(structure)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DecodeError(f"the state on offer is not that of an optimizer ({error!r})") from None
 

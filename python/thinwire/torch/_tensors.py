@@ -14,15 +14,15 @@ def as_real(x: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(x) if x.is_complex() else x
 
 
-def plain(x: torch.Tensor) -> torch.Tensor:
+def local_view(x: torch.Tensor) -> torch.Tensor:
     """A detached view of the local values: a DTensor's shard, with complex values as real pairs."""
     x = x.detach()
     return as_real(x.to_local() if hasattr(x, "to_local") else x)
 
 
-def widened(x: torch.Tensor) -> torch.Tensor:
-    """A dense, contiguous copy of ``plain(x)`` in fp32, or in fp64 if ``x`` has that precision."""
-    x = plain(x.to_dense() if x.is_sparse else x.resolve_conj())
+def upcast_copy(x: torch.Tensor) -> torch.Tensor:
+    """A dense, contiguous copy of ``local_view(x)`` in fp32, or in fp64 if ``x`` is fp64."""
+    x = local_view(x.to_dense() if x.is_sparse else x.resolve_conj())
     dtype = torch.promote_types(x.dtype, torch.float32)
     return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
@@ -55,7 +55,7 @@ def digest_of(tensors: Iterable[torch.Tensor], prefix: bytes = b"") -> int:
 
 def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
     """For each tensor, the sum of its values' bit patterns: exact, and equal on every device."""
-    bits = (x.view(_INTEGER_DTYPE_BY_SIZE[x.element_size()]) for x in map(plain, tensors))
+    bits = (x.view(_INTEGER_DTYPE_BY_SIZE[x.element_size()]) for x in map(local_view, tensors))
     return to_list([x.sum(dtype=torch.int64) for x in bits])
 
 

@@ -60,7 +60,9 @@ class ZeroTracker:
             return
         # With error feedback, the result at a zero may hold a residual, which clearing would lose.
         if not any(codec.remembers for codec in codecs):
-            self._recorded.append(_Recorded(bitmap_of(source.detach(), self._shards), result))
+            self._recorded.append(
+                _Recorded(make_zero_bitmap(source.detach(), self._shards), result)
+            )
 
     def finish(self, reductions: Sequence[_core.Future]) -> None:
         """A collective that waits for the reductions, and then restores the zeros."""
@@ -117,7 +119,7 @@ class ZeroTracker:
         return gathered.ravel()[: bits.size].reshape(bits.shape)
 
 
-def bitmap_of(x: torch.Tensor, shards: int = 1) -> torch.Tensor | None:
+def make_zero_bitmap(x: torch.Tensor, shards: int = 1) -> torch.Tensor | None:
     """Returns a bitmap in which a set bit marks a zero of ``x``, with a row for each block.
 
     The result may be None if ``x`` has no zeros. Each shard starts a new block, as it does in the

@@ -21,7 +21,7 @@ from thinwire.torch._auto.decision import Decision
 
 _INITIAL_RETUNES = (1, 5)
 """Always retune after these steps. The first step is too slow to be the only measurement."""
-_PATIENCE = 200
+_INTERVAL_FACTOR = 200
 """Training runs this many times as long as a retune before the next, so retuning costs 0.5%."""
 _INTERVAL_FACTOR_AFTER_CHANGE = 10
 """Replaces the factor above when the waiting time has changed in two polls in a row."""
@@ -71,8 +71,8 @@ class Tuner:
         """The codec most recently used for each gradient, by parameter name."""
         self.device = torch.device("cpu")
         """The device of the latest gradient, on which the link and the codecs are measured."""
-        self._is_alone, self._overlaps = group.size == 1, overlaps
-        self._gauge = LinkProbe(group, lambda array: torch.from_numpy(array).to(self.device))
+        self._is_single_rank, self._overlaps = group.size == 1, overlaps
+        self._link_probe = LinkProbe(group, lambda array: torch.from_numpy(array).to(self.device))
         self._cost_model = CostModel(group.size, len(set(group.hosts)), not overlaps)
         self._chosen: dict[str, Codec] = {}
         self._budgets: dict[str, float] = {}
@@ -84,7 +84,7 @@ class Tuner:
         self._resumed_at: float | None = None
         """When the last ``end_step`` returned, as a ``time.perf_counter()`` value."""
         self._timings: deque[StepTiming] = deque(maxlen=_TIMING_WINDOW)
-        self._trigger: Watch | None = None
+        self._trigger: RetuneTrigger | None = None
 
     def resolve(self, name: str, count: int, dtype: str, requested: Codec) -> Codec:
         """Records that a gradient is being sent now, and returns the codec to use for it."""
@@ -98,7 +98,7 @@ class Tuner:
             return requested
         if self.pinned is not None:
             return self.pinned.get(name, requested)
-        if self._is_alone:
+        if self._is_single_rank:
             return _EXACT
         self._undecided |= self._budgets.get(name) != budget
         chosen = self._chosen.get(name)
@@ -115,7 +115,12 @@ class Tuner:
 
     def pin(self, codecs: Mapping[str, Codec] | None) -> dict[str, Codec]:
         """Stops tuning, and returns the pinned codecs: ``codecs``, or else the latest choice."""
-        if codecs is None and self.pinned is None and self.decision is None and not self._is_alone:
+        if (
+            codecs is None
+            and self.pinned is None
+            and self.decision is None
+            and not self._is_single_rank
+        ):
             raise ValueError(
                 "auto has chosen nothing yet: take another step, or pass the codecs to pin"
             )
@@ -151,11 +156,13 @@ class Tuner:
             self._budgets = {}
             return
         values = sum(grad.count for grad in sent.values())
-        self._cost_model = self._gauge.measure(scatters=not self._overlaps, most_values=values)
+        self._cost_model = self._link_probe.measure(scatters=not self._overlaps, most_values=values)
         changed = self._set_decision(decision := self._decide(sent))
-        usual_wait = None if changed else -self._gauge.largest([-waited])[0]
+        usual_wait = None if changed else -self._link_probe.largest([-waited])[0]
         retune_seconds = time.perf_counter() - started
-        self._trigger = Watch(self._gauge, decision.step_seconds, retune_seconds, usual_wait)
+        self._trigger = RetuneTrigger(
+            self._link_probe, decision.step_seconds, retune_seconds, usual_wait
+        )
 
     def _set_decision(self, decision: Decision) -> bool:
         """Stores the decision. Returns whether it changes any codec, and if so, logs it."""
@@ -173,7 +180,7 @@ class Tuner:
             local_times.append(
                 -statistics.median(timing.leads.get(name, 0) for timing in self._timings)
             )
-        compute, *negated_leads = self._gauge.largest(local_times)
+        compute, *negated_leads = self._link_probe.largest(local_times)
 
         def loads(instead_of_auto: Codec | None = None) -> list[Load]:
             return [
@@ -208,7 +215,7 @@ class Tuner:
         )
 
 
-class Watch:
+class RetuneTrigger:
     """Decides when to retune: periodically, and sooner if the waiting time changes a lot.
 
     Every few steps it starts a poll, which is a background all-reduce of the ranks' waiting times.
@@ -223,7 +230,7 @@ class Watch:
         retune_seconds: float,
         usual_wait: float | None,
     ) -> None:
-        self._gauge = link_probe
+        self._link_probe = link_probe
         self._step_seconds, self._retune_seconds = step_seconds, retune_seconds
         self._steps_per_poll = max(1, round(_POLL_SECONDS / max(step_seconds, 1e-4)))
         self._steps, self._elapsed_seconds = 0, 0.0
@@ -242,12 +249,12 @@ class Watch:
             negated_wait, retune_seconds = self._poll()
             self._record_wait(-negated_wait)
             self._elapsed_seconds += self._steps_per_poll * max(self._step_seconds, -negated_wait)
-            factor = _INTERVAL_FACTOR_AFTER_CHANGE if self._deviations >= 2 else _PATIENCE
+            factor = _INTERVAL_FACTOR_AFTER_CHANGE if self._deviations >= 2 else _INTERVAL_FACTOR
             if self._elapsed_seconds > factor * retune_seconds:
                 return True
         # Poll the shortest wait of any rank, which is due to the link. Longer waits include waiting
         # for a slow rank.
-        self._poll = self._gauge.start_largest([-waited, self._retune_seconds])
+        self._poll = self._link_probe.start_largest([-waited, self._retune_seconds])
         return False
 
     def _record_wait(self, wait: float) -> None:

@@ -29,7 +29,7 @@ _FIRST_TAG = 0x7457_0000  # Far from the tags that users choose.
 _carrier_counts: collections.Counter[str] = collections.Counter()
 """How many carriers each process group has had, so that each carrier gets its own tag."""
 # Only its own threads keep a carrier alive.
-_serving: "weakref.WeakSet[Carrier]" = weakref.WeakSet()
+_running_carriers: "weakref.WeakSet[Carrier]" = weakref.WeakSet()
 
 
 class Carrier:
@@ -56,7 +56,7 @@ class Carrier:
 
     def serve(self) -> None:
         """Starts the threads that run the transfers until the Thinwire group closes."""
-        _serving.add(self)
+        _running_carriers.add(self)
         threads.start("carrier", self._dispatch)
 
     def break_connections(self) -> None:
@@ -156,6 +156,6 @@ def _failure_message(error: Exception) -> str:
 @atexit.register  # Runs before the exit handler threads.stop_all, which then waits again.
 def _abort_transfers_at_exit() -> None:
     """Ends the transfers that are still waiting for a rank that hangs or has failed."""
-    if _serving and not threads.stop_all(seconds=1):
-        for carrier in list(_serving):
+    if _running_carriers and not threads.stop_all(seconds=1):
+        for carrier in list(_running_carriers):
             carrier.break_connections()

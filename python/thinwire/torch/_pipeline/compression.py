@@ -31,10 +31,10 @@ from thinwire.torch._reducer import (
     check_scaler,
     is_finite,
     is_small,
-    parameters_of,
+    wrap_parameters,
 )
 from thinwire.torch._replicas import pack, unpack
-from thinwire.torch._tensors import plain
+from thinwire.torch._tensors import local_view
 
 
 class PipelineStats(TypedDict):
@@ -290,7 +290,7 @@ def compress_pipeline(
             return id(weight) in uncompressed or (exact is not None and exact(name, weight))
 
         codecs = gradient_policy, "none", "none"
-        found = parameters_of(model, codecs, stays_exact, takes_complex=True)
+        found = wrap_parameters(model, codecs, stays_exact, takes_complex=True)
         return [parameter for parameter in found if id(parameter.tensor) not in tied_ids]
 
     parameters = list_parameters()
@@ -308,12 +308,12 @@ def compress_pipeline(
     )
     holders = _split_tied_holders(world, replica_group, stages, min(pipeline_ranks), len(tied))
     for parameter in parameters:
-        replica_group.broadcast(plain(parameter.tensor))
+        replica_group.broadcast(local_view(parameter.tensor))
     for buffer in Buffers(model).tensors():
         unpack(replica_group.broadcast(pack([buffer])), [buffer])
     for weight in tied:
         assert holders is not None
-        holders.broadcast(plain(weight))
+        holders.broadcast(local_view(weight))
 
     links = StageLinks(
         pipeline_group, pipeline_ranks, links_codecs, scaler, epilogue_only=epilogue_only
@@ -409,4 +409,4 @@ def _dense_gradient(weight: torch.Tensor) -> torch.Tensor:
         weight.grad = weight.grad.to_dense()
     elif weight.grad.is_conj():
         weight.grad = weight.grad.resolve_conj()
-    return plain(weight.grad)
+    return local_view(weight.grad)

@@ -44,7 +44,7 @@ class ZeroMasks:
         if not self._sends_masks[self.group.rank]:
             return []
         exact = codec in _ZERO_PRESERVING_CODECS or gradient.numel() == 0
-        bitmap = None if exact else _zeros.bitmap_of(gradient.detach())
+        bitmap = None if exact else _zeros.make_zero_bitmap(gradient.detach())
         _synchronize(gradient)
         mask = zlib.compress(bitmap.numpy().data, 1) if bitmap is not None and bitmap.any() else b""
         messages = [np.array(len(mask)), np.frombuffer(mask, np.uint8)][: 2 if mask else 1]

@@ -24,8 +24,8 @@ class StoreEmbedding(nn.Module):
         key: The table's key. If the store has the key already, its values are used as they are.
         num_embeddings: The number of rows.
         embedding_dim: The length of a row.
-        weight: The initial table, of which rank 0's counts. By default the servers draw normal
-            values.
+        weight: The initial table. Only rank 0's is used. By default the servers draw normally
+            distributed values.
         std: The standard deviation of the values that the servers draw.
         dtype: The dtype of a table that the servers draw.
         padding_idx: A row that reads as zeros, and gets no gradient.
@@ -158,9 +158,7 @@ class StoreEmbedding(nn.Module):
         self._gradients = []
 
     def _rescaled_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Returns the rows' gradients, scaled as the user has scaled ``weight.grad`` since
-        backward.
-        """
+        """Returns the rows' gradients, scaled by any factor applied to ``weight.grad``."""
         norm = 0 if self.weight.grad is None else self.weight.grad.item()
         if norm == self._recorded_norm and self.weight.grad is not None:
             return self._gradients
@@ -168,7 +166,7 @@ class StoreEmbedding(nn.Module):
         return [(rows, values * scale) for rows, values in self._gradients if norm != 0]
 
     def _accumulate(self, rows: torch.Tensor, values: torch.Tensor) -> None:
-        """Adds one backward pass's row gradients, and sets ``weight.grad`` to the norm of them all."""
+        """Adds one backward pass's row gradients, and sets ``weight.grad`` to the total norm."""
         if self.padding_idx is not None:
             rows, values = rows[rows != self.padding_idx], values[rows != self.padding_idx]
         self._gradients = [*self._rescaled_gradients(), (rows, values)]

@@ -1,4 +1,4 @@
-"""One step's round trip to a store's servers."""
+"""Pushes one step's gradients to a store's servers, and pulls the results."""
 
 from collections.abc import Iterable
 

@@ -17,7 +17,7 @@ _MAX_SINGLE_PROCESS_NUMEL = 1 << 24
 
 @dataclass(eq=False)
 class TrainedParameter:
-    """A parameter of the optimizer, with its key. ``table`` is set if it stands for an embedding."""
+    """A parameter of the optimizer, with its key. ``table`` is set for a ``StoreEmbedding``."""
 
     key: StoreKey
     tensor: torch.Tensor
@@ -63,19 +63,20 @@ def updates_on_store(
         "the store is in async mode": store.mode == "async",
         "a gradient is sparse": sparse and not single_process,
     }
-    must_because = next((reason for reason, holds in reasons.items() if holds), None)
-    if must_because and requested is False:
-        raise ValueError(f"the update must run on the store, as {must_because}")
+    required_reason = next((reason for reason, holds in reasons.items() if holds), None)
+    if required_reason and requested is False:
+        raise ValueError(f"the update must run on the store, as {required_reason}")
     if type(optimizer) not in SERVER_OPTIMIZERS:
-        if must_because or requested:
+        if required_reason or requested:
             raise ValueError(
                 f"servers cannot run {type(optimizer).__name__}"
-                f"{f', and must, as {must_because}' if need else ''}: take SGD, Adam, AdamW or Adagrad"
+                f"{f', and must, as {required_reason}' if required_reason else ''}: "
+                "take SGD, Adam, AdamW or Adagrad"
             )
         return False
     large = any(tensor.numel() > _MAX_SINGLE_PROCESS_NUMEL for tensor in trained)
     return (
-        bool(must_because or not (single_process and (sparse or large)))
+        bool(required_reason or not (single_process and (sparse or large)))
         if requested is None
         else bool(requested)
     )

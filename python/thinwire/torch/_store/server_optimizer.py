@@ -62,13 +62,13 @@ class ServerOptimizer:
         vars(optimizer)["_hosted"] = self
 
     @staticmethod
-    def of(optimizer: optim.Optimizer) -> "HostedOptimizer | None":
+    def of(optimizer: optim.Optimizer) -> "ServerOptimizer | None":
         """Returns the ``ServerOptimizer`` that is attached to the optimizer, if any."""
         found: ServerOptimizer | None = vars(optimizer).get("_hosted")
         return found
 
     def move_state_to_servers(self, *, send: bool) -> None:
-        """Frees the optimizer's local state. With ``send``, the state is first sent to the servers."""
+        """Frees the optimizer's local state. With ``send``, first sends it to the servers."""
         states = self._optimizer.state
         stepped = {tensor: states[tensor] for tensor in self.keys if has_stepped(states[tensor])}
         if send:
@@ -97,7 +97,7 @@ class ServerOptimizer:
                 self._sent_settings[index] = name, settings
 
     def write_settings(self) -> None:
-        """Stores the groups' settings for a save. The servers' own lag one scheduler step behind."""
+        """Stores the groups' settings for a save, as the servers' lag by one scheduler step."""
         for key, group in self._groups_by_key().items():
             write_value(self.store, key, self._packed_settings(group))
 
@@ -112,7 +112,7 @@ class ServerOptimizer:
                 )
 
     def _groups_by_key(self) -> dict[str, _ParamGroup]:
-        """Returns the param groups by the key of their settings, named after the first parameter."""
+        """Returns the param groups by their settings' key, which names their first parameter."""
         kind = type(self._optimizer).__name__
         return {
             f"{self.keys[group['params'][0]]}#{kind}": group
@@ -132,10 +132,10 @@ class ServerOptimizer:
 
         Groups of different sizes are left for PyTorch to refuse.
         """
-        for group_here, saved in zip(
+        for own_group, saved in zip(
             self._optimizer.param_groups, state_dict["param_groups"], strict=False
         ):
-            for tensor, index in zip(group_here["params"], saved["params"], strict=False):
+            for tensor, index in zip(own_group["params"], saved["params"], strict=False):
                 if tensor in self.keys:
                     yield index, tensor, saved
 
@@ -174,7 +174,7 @@ class ServerOptimizer:
         return {"step": steps if is_sparse else torch.tensor(float(steps))} | state
 
     def _before_load(self, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> _State:
-        """Takes the state out of the load, as PyTorch would copy it all to the parameters' device."""
+        """Sets the state aside, as PyTorch would copy all of it to the parameters' device."""
         saved, loaded = state_dict["state"], {}
         # A checkpoint without the "thinwire" entry may hold no state, and must not reset the
         # servers' state.

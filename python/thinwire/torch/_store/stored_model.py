@@ -11,7 +11,7 @@ from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
 from thinwire.torch._buffers import Buffers
 from thinwire.torch._hooks import Hook
-from thinwire.torch._replicas import pack, unpack, version_of
+from thinwire.torch._replicas import pack, tensor_version, unpack
 from thinwire.torch._store.embedding import StoreEmbedding
 from thinwire.torch._store.transfers import patch_value, write_value
 from thinwire.torch._tensors import digest_of
@@ -67,7 +67,7 @@ class StoredModel:
 
     def mark_synced(self) -> None:
         """Records that the model now has the store's values."""
-        self._versions = {tensor: version_of(tensor) for tensor in self._keys}
+        self._versions = {tensor: tensor_version(tensor) for tensor in self._keys}
         self._pulled.clear()
         self._pulled |= {x: x.detach().clone() for x in self._keys if x.requires_grad}
 
@@ -115,7 +115,7 @@ class StoredModel:
             self.mark_synced()
         if not work or torch.equal(work.wait(), self._last_load):
             return
-        if latest[1] != self._digest_of_unstored():
+        if latest[1] != self._digest_unstored_parameters():
             raise RuntimeError(
                 "another rank has loaded frozen parameters that the store does not hold: load them "
                 "on every rank, or before making the trainer, or give them to the optimizer"
@@ -127,22 +127,22 @@ class StoredModel:
     def _has_changed(self, tensor: torch.Tensor) -> bool:
         if tensor in self._pulled:
             return not torch.equal(tensor, self._pulled[tensor].to(tensor))
-        return version_of(tensor) != self._versions[tensor]
+        return tensor_version(tensor) != self._versions[tensor]
 
     def _write(self, tensor: torch.Tensor) -> None:
         write_value(self._store, self._keys[tensor], tensor)
-        self._versions[tensor] = version_of(tensor)
+        self._versions[tensor] = tensor_version(tensor)
         self._load_unannounced |= not tensor.requires_grad
         if tensor in self._pulled:
             self._pulled[tensor] = tensor.detach().clone()
 
     def _on_load(self, module: nn.Module, _: object) -> None:
-        """Writes loaded parameters whole, so that the servers can tell if all ranks load the same."""
+        """Writes loaded parameters whole, so that the servers can detect identical loads."""
         if self._store not in open_stores:
             return
         for tensor in filter(self._keys.__contains__, module.parameters(recurse=False)):
             holds_value = self._keys[tensor] not in self._store._trainers.gradient_keys
-            if holds_value and version_of(tensor) != self._versions[tensor]:
+            if holds_value and tensor_version(tensor) != self._versions[tensor]:
                 self._write(tensor)
         self._load_unannounced = True
         if module is self._model:  # The load of a submodule is announced in the next step.
@@ -156,11 +156,11 @@ class StoredModel:
             not_pulled += self._buffers.tensors() if self._buffer_key else []
             # With the step mixed in, loading the same values again also changes the digest.
             self._last_load[0] = digest_of(not_pulled) ^ self._steps
-            self._last_load[1] = self._digest_of_unstored()
+            self._last_load[1] = self._digest_unstored_parameters()
             write_value(self._store, self._load_key, self._last_load)
         self._load_unannounced = False
 
-    def _digest_of_unstored(self) -> int:
+    def _digest_unstored_parameters(self) -> int:
         """Returns a digest of the frozen parameters that the store does not hold."""
         stored = set(self._store._trainers.owners.values()) | set(self._keys)
         return digest_of(tensor for tensor in self._frozen if tensor not in stored)

@@ -73,7 +73,7 @@ class StoreTrainer(DelegatingOptimizer):
         self._steps = 0
         self._reduced_finite: bool | None = None
         self._synchronized = store.mode == "sync" and store.size > 1
-        self._must_align = self._synchronized
+        self._needs_init_sync = self._synchronized
 
         # Send what the user has written since earlier trainers' last steps, before the pull below
         # overwrites it.
@@ -107,7 +107,7 @@ class StoreTrainer(DelegatingOptimizer):
         self._replicas.broadcast(0, also=model.parameters())
         if self.update_on_store:
             self._stored_model.mark_synced()
-            [loaded] = self._replicas.gather(any(map(has_stepped, optimizer.state.values())))
+            [loaded] = self._replicas.gather_flags(any(map(has_stepped, optimizer.state.values())))
             self._server_optimizer.move_state_to_servers(send=store.rank == loaded.argmax())
         store.barrier()
         store._trainers.add(self, keys.values())
@@ -139,7 +139,7 @@ class StoreTrainer(DelegatingOptimizer):
         if callable(batch_size):
             batch_size, closure = None, batch_size
         divisor = _checked_batch_size(self.batch_size if batch_size is None else batch_size)
-        self._align_once()
+        self._init_sync_once()
         if closure and isinstance(self.optimizer, optim.LBFGS):
             return self.optimizer.step(lambda: self._evaluate(closure, divisor))
         with torch.enable_grad():
@@ -169,7 +169,7 @@ class StoreTrainer(DelegatingOptimizer):
         """
         self._require_update_on_store(False)
         self._check_groups()
-        self._align_once()
+        self._init_sync_once()
         self._reduced_finite = self._push_and_pull(locally_finite=True)
         return self._reduced_finite
 
@@ -285,11 +285,11 @@ class StoreTrainer(DelegatingOptimizer):
         skip_first = self._steps == 0 and self.store.mode == "async" and self.store.rank != 0
         return [] if skip_first else self._stored_model.changed()
 
-    def _align_once(self) -> None:
-        """Makes the replicas equal before the first step, as the user may have changed the model."""
-        if self._must_align:
-            self._must_align = False
-            if self._replicas.align():  # The gradients were computed with the old weights.
+    def _init_sync_once(self) -> None:
+        """Makes the replicas equal before the first step, as the user may have changed them."""
+        if self._needs_init_sync:
+            self._needs_init_sync = False
+            if self._replicas.synchronize():  # The gradients were computed with the old weights.
                 self.zero_grad()
 
     def _step_on_store(self, batch_size: float, locally_finite: bool) -> bool:
@@ -327,7 +327,7 @@ class StoreTrainer(DelegatingOptimizer):
 
     @torch.no_grad()
     def _push_and_pull(self, locally_finite: bool) -> bool:
-        """Pushes the gradients and pulls the results, while the ranks check for loads and writes."""
+        """Pushes the gradients and pulls the results, while the ranks check for user writes."""
         comparison = self._replicas.begin_step() if self._synchronized else None
         if self.update_on_store:
             changed = self._changed()

@@ -16,8 +16,8 @@ transfer state. In all three classes, ``AveragedBuffers`` and ``UntrainedParamet
 tensors that the optimizer does not update, and ``ZeroRows`` keeps codec noise out of zero rows.
 """
 
-from thinwire.torch._swarm._diloco import DiLoCo
 from thinwire.torch._swarm.collaborative import CollaborativeOptimizer
+from thinwire.torch._swarm.diloco import DiLoCo
 from thinwire.torch._swarm.training_averager import TrainingAverager
 
 __all__ = ["CollaborativeOptimizer", "DiLoCo", "TrainingAverager"]

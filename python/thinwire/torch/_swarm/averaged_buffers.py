@@ -11,9 +11,8 @@ from thinwire.torch._swarm import named_tensors
 from thinwire.torch._swarm.named_tensors import ExtraTensors, NamedTensors
 from thinwire.torch._swarm.round_tensors import RoundTensors
 
-_MAX_SMALL_VALUES = (
-    2**13
-)  # A buffer of up to this many values is sent in every round, in case it has changed.
+# A buffer of up to this many values is sent in every round, in case it has changed.
+_MAX_SMALL_VALUES = 2**13
 
 
 class AveragedBuffers:
@@ -29,7 +28,9 @@ class AveragedBuffers:
         models: Sequence[nn.Module],
         extra_tensors: ExtraTensors | None,
     ) -> None:
-        self._extras = named_tensors.extras_of(() if extra_tensors is None else extra_tensors)
+        self._extras = named_tensors.name_extra_tensors(
+            () if extra_tensors is None else extra_tensors
+        )
         if clashes := sorted(parameters.keys() & self._extras.keys()):
             raise ValueError(
                 f"a parameter is called {clashes[0]!r}: give extra_tensors other names"

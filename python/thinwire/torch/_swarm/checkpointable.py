@@ -10,7 +10,7 @@ import torch
 from thinwire._base import dcp, state_dicts
 from thinwire.torch import _compat
 from thinwire.torch._delegating import DelegatingOptimizer
-from thinwire.torch._tensors import widened
+from thinwire.torch._tensors import upcast_copy
 
 FIXED_PARAMETERS_ERROR = "parameters cannot be added to, frozen or thawed in a shared optimizer"
 
@@ -102,7 +102,7 @@ class CheckpointableOptimizer(DelegatingOptimizer, abc.ABC):
         if closure or self.state or any(group.get("lr") for group in self.param_groups):
             return False
         gradients = (p.grad for g in self.param_groups for p in g["params"] if p.requires_grad)
-        return all(x is not None and not widened(x).any() for x in gradients)
+        return all(x is not None and not upcast_copy(x).any() for x in gradients)
 
     @abc.abstractmethod
     def _save(self) -> dict[str, Any]:

@@ -12,13 +12,13 @@ from thinwire._codec.policies import Policy
 from thinwire.swarm import Swarm
 from thinwire.torch import _compat
 from thinwire.torch._swarm import hyperparameters, named_tensors, versioning
-from thinwire.torch._swarm._lockstep import ROUND_OPTIONS, ReplicatedState
-from thinwire.torch._swarm.named_tensors import ExtraTensors, displacement
-from thinwire.torch._swarm.optimizer_statistics import statistics_of
+from thinwire.torch._swarm.named_tensors import ExtraTensors, pseudo_gradient
+from thinwire.torch._swarm.optimizer_statistics import get_statistics
 from thinwire.torch._swarm.policies import for_updates, is_lossy
+from thinwire.torch._swarm.replicated_state import ROUND_OPTIONS, ReplicatedState
 from thinwire.torch._swarm.round_optimizer import RoundInFlight, RoundOptimizer
 from thinwire.torch._swarm.round_tensors import RoundTensors
-from thinwire.torch._tensors import plain, refuse_dtensors, widened
+from thinwire.torch._tensors import local_view, refuse_dtensors, upcast_copy
 
 
 class _ThroughputMeter:
@@ -145,13 +145,13 @@ class CollaborativeOptimizer(RoundOptimizer):
             average_state_every,
         )
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
-        statistics_of(optimizer, self._statistics)
+        get_statistics(optimizer, self._statistics)
 
         self.samples = 0.0
         """The number of samples that this peer has seen since it last began a round."""
         # This peer's gradients, summed with their batch sizes as weights. With local updates, the
         # parameters as all peers had them after the last round.
-        self._epoch_tensors = {name: widened(p) for name, p in self._trained.items()}
+        self._epoch_tensors = {name: upcast_copy(p) for name, p in self._trained.items()}
         self._used: set[str] = set()  # The parameters that have a gradient in that sum.
         self._reset_to_model()
         self._throughput = _ThroughputMeter()
@@ -192,7 +192,7 @@ class CollaborativeOptimizer(RoundOptimizer):
         samples = self._batch_size if batch_size is None else batch_size
         if samples is None or not 0 < samples < math.inf:
             raise ValueError("give a positive batch_size, to the optimizer or to step()")
-        with self._updating(stepping=True) as before:
+        with self._writing_parameters(stepping=True) as before:
             with torch.enable_grad():
                 loss = closure() if closure else None
             rate = self._throughput.add(samples)
@@ -243,13 +243,13 @@ class CollaborativeOptimizer(RoundOptimizer):
         else:
             self._used.update(gradients)
             for name, gradient in gradients.items():
-                self._epoch_tensors[name].add_(plain(gradient.resolve_conj()), alpha=samples)
+                self._epoch_tensors[name].add_(local_view(gradient.resolve_conj()), alpha=samples)
 
     def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
         tensors = RoundTensors(overlapped=overlapped)
         if self._local_updates:
             updates = {
-                name: displacement(self._epoch_tensors[name], p)
+                name: pseudo_gradient(self._epoch_tensors[name], p)
                 for name, p in self._trained.items()
             }
             tensors.add_targets(self._trained)
@@ -258,16 +258,16 @@ class CollaborativeOptimizer(RoundOptimizer):
         tensors.add({f"{name}.grad": x for name, x in updates.items()}, "gradient")
         if self._state_every and (rounds + 1) % self._state_every == 0:
             shared = self._epoch_tensors if self._local_updates else self._trained
-            tensors.add({name: widened(x) for name, x in shared.items()}, "parameter")
+            tensors.add({name: upcast_copy(x) for name, x in shared.items()}, "parameter")
             tensors.add_targets(self._trained)
         with self._peers.lock:
-            tensors.add_copies(statistics_of(self.optimizer, self._statistics), "optimizer")
+            tensors.add_copies(get_statistics(self.optimizer, self._statistics), "optimizer")
         self._buffers.add_to(tensors)
         if not self._local_updates:
             tensors.add_numbers("used", [name in self._used for name in self._trained])
             # A scheduler that the caller steps is at a different point on each peer, so the peers
             # step with the mean of their hyperparameters.
-            tensors.add_numbers("hyperparameters", hyperparameters.numbers_of(self.optimizer))
+            tensors.add_numbers("hyperparameters", hyperparameters.to_numbers(self.optimizer))
         return tensors
 
     def _start_round(self) -> None:
@@ -309,7 +309,7 @@ class CollaborativeOptimizer(RoundOptimizer):
             for name, parameter in self._trained.items():
                 parameter.grad = torch.empty_like(parameter) if name in used else None
                 if parameter.grad is not None:
-                    plain(parameter.grad).copy_(tensors.values[f"{name}.grad"])
+                    local_view(parameter.grad).copy_(tensors.values[f"{name}.grad"])
             self._clip()
             with hyperparameters.replaced(self.optimizer, tensors.numbers("hyperparameters")):
                 self.optimizer.step()

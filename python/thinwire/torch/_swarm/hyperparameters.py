@@ -9,7 +9,7 @@ import torch
 _NAMES = ("lr", "momentum", "betas", "weight_decay")
 
 
-def numbers_of(optimizer: torch.optim.Optimizer) -> list[float]:
+def to_numbers(optimizer: torch.optim.Optimizer) -> list[float]:
     """The hyperparameters of all groups, as one flat list."""
     return [
         float(number)
@@ -21,7 +21,7 @@ def numbers_of(optimizer: torch.optim.Optimizer) -> list[float]:
 
 @contextlib.contextmanager
 def replaced(optimizer: torch.optim.Optimizer, numbers: Sequence[float]) -> Iterator[None]:
-    """Temporarily sets the hyperparameters to ``numbers``, a list like that of ``numbers_of``.
+    """Temporarily sets the hyperparameters to ``numbers``, a list like that of ``to_numbers``.
 
     The old values are restored afterwards, since a scheduler may compute its next values from them.
     """

@@ -6,13 +6,13 @@ from typing import TypeAlias
 import torch
 
 from thinwire._errors import MismatchError
-from thinwire.torch._tensors import plain
+from thinwire.torch._tensors import local_view
 
 NamedTensors: TypeAlias = dict[str, torch.Tensor]
 ExtraTensors: TypeAlias = Mapping[str, torch.Tensor] | Iterable[torch.Tensor]
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> NamedTensors:
+def optimizer_parameters(optimizer: torch.optim.Optimizer) -> NamedTensors:
     """The optimizer's parameters, by name if it has names, and otherwise by position."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}")
@@ -24,7 +24,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> NamedTensors:
     return named
 
 
-def extras_of(tensors: ExtraTensors) -> NamedTensors:
+def name_extra_tensors(tensors: ExtraTensors) -> NamedTensors:
     entries = tensors.items() if isinstance(tensors, Mapping) else enumerate(tensors)
     named = {f"extra.{name}": x for name, x in entries}
     if not all(isinstance(x, torch.Tensor) for x in named.values()):
@@ -33,10 +33,10 @@ def extras_of(tensors: ExtraTensors) -> NamedTensors:
 
 
 def views(tensors: NamedTensors) -> NamedTensors:
-    return {name: plain(x) for name, x in tensors.items()}
+    return {name: local_view(x) for name, x in tensors.items()}
 
 
-def shard_of(parameters: Iterable[torch.Tensor]) -> str:
+def describe_shard(parameters: Iterable[torch.Tensor]) -> str:
     """Describes which shard of the DTensors this process holds, or returns "" if it holds all."""
     shards = []
     for parameter in parameters:
@@ -50,14 +50,14 @@ def shard_of(parameters: Iterable[torch.Tensor]) -> str:
     return ", ".join(filter(None, dict.fromkeys(shards)))
 
 
-def on_host(tensors: NamedTensors) -> NamedTensors:
+def copy_to_host(tensors: NamedTensors) -> NamedTensors:
     """Copies the tensors to the CPU, where they take no device memory."""
-    return {name: plain(x).to("cpu", copy=True) for name, x in tensors.items()}
+    return {name: local_view(x).to("cpu", copy=True) for name, x in tensors.items()}
 
 
-def displacement(shared: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+def pseudo_gradient(shared: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """``shared - parameter``, without the error of rounding ``shared`` to the parameter's dtype."""
-    own = plain(parameter)
+    own = local_view(parameter)
     return shared.to(own.dtype).to(shared.dtype) - own
 
 
@@ -66,7 +66,9 @@ def check_shapes(own: NamedTensors, source: Mapping[str, torch.Tensor]) -> None:
     if len(own) != len(source):
         raise MismatchError(f"this peer has {len(own)} tensors, and the state has {len(source)}")
     for (name, x), other in zip(own.items(), source.values(), strict=True):
-        if (own_shape := list(plain(x).shape)) != (source_shape := list(plain(other).shape)):
+        if (own_shape := list(local_view(x).shape)) != (
+            source_shape := list(local_view(other).shape)
+        ):
             raise MismatchError(
                 f"tensor {name!r} is {own_shape} here, and {source_shape} in the state"
             )
@@ -76,4 +78,4 @@ def check_shapes(own: NamedTensors, source: Mapping[str, torch.Tensor]) -> None:
 def overwrite(own: NamedTensors, source: Mapping[str, torch.Tensor]) -> None:
     """Copies ``source`` into ``own``. Tensors are matched by position, not by name."""
     for x, value in zip(own.values(), source.values(), strict=True):
-        plain(x).copy_(plain(value))
+        local_view(x).copy_(local_view(value))

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from thinwire.torch._swarm.named_tensors import NamedTensors, parameters_of
+from thinwire.torch._swarm.named_tensors import NamedTensors, optimizer_parameters
 
 
-def statistics_of(optimizer: torch.optim.Optimizer, names: Sequence[str]) -> NamedTensors:
+def get_statistics(optimizer: torch.optim.Optimizer, names: Sequence[str]) -> NamedTensors:
     """The state entries ``names`` of every trained parameter. Missing state is created first."""
-    parameters = {name: p for name, p in parameters_of(optimizer).items() if p.requires_grad}
+    parameters = {name: p for name, p in optimizer_parameters(optimizer).items() if p.requires_grad}
     if names and not all(optimizer.state.get(p) for p in parameters.values()):
         _create_statistics(optimizer, list(parameters.values()))
     statistics: NamedTensors = {}

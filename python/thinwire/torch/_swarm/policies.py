@@ -1,6 +1,6 @@
 """Applies a codec only to the tensors that it suits.
 
-An error that is harmless in an update would ruin a variance.
+A compression error that is harmless in a gradient would ruin a variance, such as Adam's.
 """
 
 from thinwire._codec.policies import Policy, Role, TensorInfo, by_role, checked

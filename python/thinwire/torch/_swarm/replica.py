@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Version
-from thinwire.torch._swarm._provenance import Provenance
 from thinwire.torch._swarm.named_tensors import NamedTensors
+from thinwire.torch._swarm.provenance import Provenance
 from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._swarm.untrained_parameters import UntrainedParameters
 

@@ -11,22 +11,22 @@ import torch
 from thinwire._codec.policies import Policy
 from thinwire.swarm import RoundReport, Swarm, Version
 from thinwire.torch._loads import LoadDetector
-from thinwire.torch._model_search import models_of
+from thinwire.torch._model_search import find_models
 from thinwire.torch._swarm import named_tensors, versioning
-from thinwire.torch._swarm._lockstep import ReplicatedState
-from thinwire.torch._swarm._provenance import Provenance
 from thinwire.torch._swarm.averaged_buffers import AveragedBuffers
 from thinwire.torch._swarm.checkpointable import FIXED_PARAMETERS_ERROR, CheckpointableOptimizer
 from thinwire.torch._swarm.fixed_group import FixedGroup
 from thinwire.torch._swarm.key_claim import KeyClaim
 from thinwire.torch._swarm.named_tensors import NamedTensors
 from thinwire.torch._swarm.policies import for_updates, with_exact_internals
+from thinwire.torch._swarm.provenance import Provenance
 from thinwire.torch._swarm.replica import Replica, RoundOutcome
+from thinwire.torch._swarm.replicated_state import ReplicatedState
 from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._swarm.untrained_parameters import UntrainedParameters
 from thinwire.torch._swarm.versioning import Origin
 from thinwire.torch._swarm.zero_rows import ZeroRows, restore_zeros
-from thinwire.torch._tensors import checksums, widened
+from thinwire.torch._tensors import checksums, upcast_copy
 
 _log = logging.getLogger("thinwire")
 _Self = TypeVar("_Self", bound="RoundOptimizer")
@@ -69,19 +69,19 @@ class RoundOptimizer(CheckpointableOptimizer):
                 "scheduler= is stepped without a metric: make ReduceLROnPlateau on this optimizer "
                 "instead, and step it yourself"
             )
-        self._parameters = named_tensors.parameters_of(optimizer)
+        self._parameters = named_tensors.optimizer_parameters(optimizer)
         super().__init__(optimizer)
         self.scheduler = scheduler
         self.last_round: RoundReport | None = None
         """In a swarm, the report of the last round that this peer applied."""
         self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
-        self._shard = named_tensors.shard_of(self._parameters.values())
-        models = models_of(list(self._parameters.values()))
+        self._shard = named_tensors.describe_shard(self._parameters.values())
+        models = find_models(list(self._parameters.values()))
         self._buffers = AveragedBuffers(self._parameters, models, extra_tensors)
         self._untrained = UntrainedParameters(self._parameters, self._trained, models)
         self._in_flight: RoundInFlight | None = None
 
-        self._loads = LoadDetector(
+        self._load_detector = LoadDetector(
             lambda: [*self._parameters.values(), *self._untrained.tensors().values()]
         )
         self._provenance = Provenance(Origin.JOINED, self._digest_of_weights())
@@ -91,7 +91,7 @@ class RoundOptimizer(CheckpointableOptimizer):
         self._has_unshared_load = False
         # The caller's weights, if another peer's state replaced them before the first step. They
         # are restored if a checkpoint that is loaded afterwards prevails.
-        self._displaced: _Weights | None = None
+        self._overwritten_weights: _Weights | None = None
         # The checksums of a checkpoint's weights, if the model held other weights when the
         # checkpoint was loaded. The user may still load the model.
         self._expected_checksums: list[int] | None = None
@@ -106,7 +106,7 @@ class RoundOptimizer(CheckpointableOptimizer):
         Raises:
             thinwire.Error: The round failed. Its steps or gradients are kept for the next round.
         """
-        with self._unproxied._updating() as before:
+        with self._unproxied._writing_parameters() as before:
             self._unproxied._finish_round()
         return bool(self._peers.version != before)
 
@@ -205,8 +205,8 @@ class RoundOptimizer(CheckpointableOptimizer):
             # A founder does not expect its weights to be replaced by a download.
             self._has_unshared_load = origin == Origin.FOUNDER
             peers.join(state_codec)
-            # Neither does a first peer that has kept its weights on joining.
-            self._has_unshared_load = self._displaced is None and origin > Origin.JOINED
+            # The first peer to use the key does not expect that either, if it has kept its weights.
+            self._has_unshared_load = self._overwritten_weights is None and origin > Origin.JOINED
         except BaseException:
             peers.close()
             raise
@@ -247,7 +247,7 @@ class RoundOptimizer(CheckpointableOptimizer):
     # Weights that the caller loads
 
     @contextlib.contextmanager
-    def _updating(self, *, stepping: bool = False) -> Iterator[Version]:
+    def _writing_parameters(self, *, stepping: bool = False) -> Iterator[Version]:
         """Surrounds the optimizer's own writes to the parameters, so that none counts as a load.
 
         It first publishes any weights that the caller has loaded. It yields the version from before
@@ -258,16 +258,16 @@ class RoundOptimizer(CheckpointableOptimizer):
         self._detect_load()
         if stepping:
             with self._peers.lock:
-                self._loads.count_step()
-            self._has_history, self._displaced = True, None
+                self._load_detector.count_step()
+            self._has_history, self._overwritten_weights = True, None
             self._untrained.replaced.clear()
         try:
             yield self._peers.version
         finally:
-            self._loads.mark()
+            self._load_detector.mark()
 
     def _detect_load(self) -> None:
-        if self._expected_checksums is not None or self._loads.check():
+        if self._expected_checksums is not None or self._load_detector.detect():
             self._publish_load()
 
     def _publish_load(self, other_state: int = 0) -> None:
@@ -296,7 +296,7 @@ class RoundOptimizer(CheckpointableOptimizer):
                     self._provenance = Provenance(Origin.LOADED, self._digest_of_weights())
                 else:
                     # Loading the weights may have taken so long that other peers have advanced.
-                    if not self._loads.before_training:
+                    if not self._load_detector.before_training:
                         version = self._peers.latest_version()
                     version = versioning.just_above(version, contents)
                     self._provenance.origin = Origin.TRAINED
@@ -304,11 +304,15 @@ class RoundOptimizer(CheckpointableOptimizer):
                 version = versioning.just_below(version, contents)
             self._buffers.mark()
             self._peers.advance(version)
-        self._has_unshared_load, self._displaced = True, None
+        self._has_unshared_load, self._overwritten_weights = True, None
 
     def _has_unpublished_load(self) -> bool:
         """Whether weights have been loaded before the first step, and have no version yet."""
-        return self._loads.before_training and not self._has_history and self._loads.check()
+        return (
+            self._load_detector.before_training
+            and not self._has_history
+            and self._load_detector.detect()
+        )
 
     def _current_provenance(self) -> Provenance:
         if self._has_unpublished_load():
@@ -332,8 +336,8 @@ class RoundOptimizer(CheckpointableOptimizer):
     def _save(self) -> dict[str, Any]:
         # Weights that are swapped in for saving, such as an EMA, may be swapped out before the next
         # step. So they are not published as a load.
-        between_steps = self._in_flight is None and not self._loads.before_training
-        if not (swapped := between_steps and self._loads.check(record=False)):
+        between_steps = self._in_flight is None and not self._load_detector.before_training
+        if not (swapped := between_steps and self._load_detector.detect(record=False)):
             self.finish()
         return self._local_state() | {
             "optimizer": self.optimizer.state_dict(),
@@ -363,12 +367,12 @@ class RoundOptimizer(CheckpointableOptimizer):
 
         If the checkpoint prevails, the model gets back the weights that the download replaced.
         """
-        if self._displaced is None or self._loads.check():
-            self._displaced = None
+        if self._overwritten_weights is None or self._load_detector.detect():
+            self._overwritten_weights = None
             return False
         in_swarm, current = isinstance(self._peers, ReplicatedState), self._peers.version
         saved_checksums = dict(zip(self._parameters, state.get("checksums", ()), strict=False))
-        weights_match = checksums(self._displaced.parameters.values()) == [
+        weights_match = checksums(self._overwritten_weights.parameters.values()) == [
             *map(saved_checksums.get, self._trained)
         ]
         if (
@@ -383,8 +387,8 @@ class RoundOptimizer(CheckpointableOptimizer):
         if in_swarm or weights_match:
             with self._peers.lock:
                 self._peers.withhold_state()
-                self._restore_weights(self._displaced)
-            self._displaced = None
+                self._restore_weights(self._overwritten_weights)
+            self._overwritten_weights = None
         return False
 
     def _resume(self, state: Mapping[str, Any], version: Version, residuals: bool) -> None:
@@ -399,7 +403,7 @@ class RoundOptimizer(CheckpointableOptimizer):
             self._buffers.mark()
             self._peers.resume(version)
             self._provenance = _provenance_of(state)
-            self._loads.reset()
+            self._load_detector.reset()
             self._has_history = self._has_unshared_load = True
             sums = checksums(self._parameters.values())
             expected = state.get("checksums", sums)
@@ -414,7 +418,7 @@ class RoundOptimizer(CheckpointableOptimizer):
     def _copy_weights(self) -> _Weights:
         """Copies the weights to the host. Untrained ones are copied only once they are replaced."""
         self._untrained.replaced.clear()
-        return _Weights(*map(named_tensors.on_host, (self._trained, self._buffers.tensors())))
+        return _Weights(*map(named_tensors.copy_to_host, (self._trained, self._buffers.tensors())))
 
     def _restore_weights(self, weights: _Weights) -> None:
         named_tensors.overwrite(self._trained, weights.parameters)
@@ -428,7 +432,7 @@ class RoundOptimizer(CheckpointableOptimizer):
     ) -> dict[str, Any]:
         # Weights loaded before the first step are offered at once, as that step may be far off.
         if self._has_unpublished_load():
-            shared = {name: widened(self._parameters[name]) for name in shared}
+            shared = {name: upcast_copy(self._parameters[name]) for name in shared}
         return {
             "parameters": named_tensors.views(self._trained) | shared,
             "untrained": self._untrained.digests(),
@@ -445,7 +449,7 @@ class RoundOptimizer(CheckpointableOptimizer):
     def _load_shared_model(
         self, state: Mapping[str, Any], optimizer: torch.optim.Optimizer
     ) -> NamedTensors:
-        """Loads a donor's state, and returns its trained parameters in the dtype that was sent."""
+        """Loads another peer's state, and returns its trained parameters in the dtype sent."""
         received = state["parameters"]
         named_tensors.check_shapes(self._trained, received)
         self._buffers.check_shapes(state["extras"])
@@ -454,8 +458,8 @@ class RoundOptimizer(CheckpointableOptimizer):
                 "another peer's state prevails over the weights that this one was given. To "
                 "replace a run's weights, load them on one of its peers between two steps"
             )
-        if not self._has_history and self._displaced is None:
-            self._displaced = self._copy_weights()
+        if not self._has_history and self._overwritten_weights is None:
+            self._overwritten_weights = self._copy_weights()
         self._untrained.load(state)
         optimizer.load_state_dict(state["optimizer"])
         self._load_scheduler_state(state["scheduler"])
@@ -466,7 +470,7 @@ class RoundOptimizer(CheckpointableOptimizer):
             own, self._provenance = self._provenance, Provenance.from_json(state["provenance"])
             if self._has_history and len({own.weights, self._provenance.weights} - {None}) > 1:
                 _log.warning("this peer drops its training for a run that began from other weights")
-        self._loads.mark()
+        self._load_detector.mark()
         return dict(zip(self._trained, received.values(), strict=True))
 
     def _check_parameters(self) -> None:

@@ -8,7 +8,7 @@ import torch
 from thinwire._codec.policies import Policy, Role
 from thinwire.swarm import PendingRound, Swarm
 from thinwire.torch._swarm.named_tensors import NamedTensors, views
-from thinwire.torch._tensors import widened
+from thinwire.torch._tensors import upcast_copy
 
 
 class RoundTensors:
@@ -71,7 +71,7 @@ class RoundTensors:
         make a variance negative.
         """
         sources = {name: x for name, x in views(sources).items() if x.is_floating_point()}
-        values = {name: widened(x) for name, x in sources.items()}
+        values = {name: upcast_copy(x) for name, x in sources.items()}
         # A round leaves out a peer with non-finite values, which a mask's infinities must not
         # cause.
         if role == "unspecified":

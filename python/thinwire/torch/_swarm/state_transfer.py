@@ -1,7 +1,7 @@
 """Offers and downloads an optimizer's state, with only the untrained parameters that differ.
 
 A download request cannot name tensors. So a peer first publishes the digests of its untrained
-parameters in the swarm's directory, where the donor reads them.
+parameters in the swarm's DHT, where the peer that serves the state reads them.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ from thinwire.torch._swarm.named_tensors import NamedTensors
 from thinwire.torch._swarm.policies import for_roles
 from thinwire.torch._swarm.untrained_parameters import UntrainedParameters
 
-_ATTEMPTS = 5
-_LIFETIME = 600.0  # Seconds for which the directory keeps a peer's digests.
+_MAX_DOWNLOAD_ATTEMPTS = 5
+_DIGEST_TTL_SECONDS = 600.0  # How long the DHT keeps a peer's digests.
 _DIGESTS_PER_RECORD = 4096
 
 
@@ -29,7 +29,7 @@ class StateTransfer:
 
     def __init__(self, swarm: Swarm, key: str, untrained: UntrainedParameters) -> None:
         self._swarm, self._key, self._untrained = swarm, key, untrained
-        self._directory_key = f"{key} digests"
+        self._dht_key = f"{key} digests"
 
     def offer(
         self,
@@ -55,7 +55,7 @@ class StateTransfer:
         starts = range(0, len(digests), _DIGESTS_PER_RECORD)
         try:
             # Retry, since a snapshot taken for another peer may lack tensors that this peer needs.
-            for _ in range(_ATTEMPTS):
+            for _ in range(_MAX_DOWNLOAD_ATTEMPTS):
                 for start in starts:
                     self._publish_digests(
                         start, digests[start : start + _DIGESTS_PER_RECORD].tobytes()
@@ -73,14 +73,14 @@ class StateTransfer:
 
     def _publish_digests(self, start: int, digests: bytes) -> None:
         subkey = f"{self._swarm.id} {start}"
-        self._swarm.put(self._directory_key, digests, _LIFETIME, subkey=subkey)
+        self._swarm.put(self._dht_key, digests, _DIGEST_TTL_SECONDS, subkey=subkey)
 
     def _requested_parameters(self, digests: Mapping[str, int]) -> NamedTensors:
         """The untrained parameters that some downloading peer does not have."""
         if not digests:
             return {}
         digests_by_peer: dict[str, set[int]] = {}
-        for subkey, record in self._swarm.get(self._directory_key).items():
+        for subkey, record in self._swarm.get(self._dht_key).items():
             digests_by_peer.setdefault(subkey.split()[0], set()).update(
                 np.frombuffer(record, "<i8").tolist()
             )

@@ -11,19 +11,19 @@ from thinwire._base.arguments import check_options
 from thinwire._codec.policies import Policy
 from thinwire.swarm import PendingRound, Progress, RoundReport, Swarm, Version
 from thinwire.torch._hooks import Hook
-from thinwire.torch._model_search import models_of
+from thinwire.torch._model_search import find_models
 from thinwire.torch._swarm import named_tensors, versioning
-from thinwire.torch._swarm._lockstep import ROUND_OPTIONS
 from thinwire.torch._swarm.averaged_buffers import AveragedBuffers
 from thinwire.torch._swarm.key_claim import KeyClaim
 from thinwire.torch._swarm.named_tensors import ExtraTensors
-from thinwire.torch._swarm.optimizer_statistics import statistics_of
+from thinwire.torch._swarm.optimizer_statistics import get_statistics
 from thinwire.torch._swarm.policies import for_roles, with_exact_internals
+from thinwire.torch._swarm.replicated_state import ROUND_OPTIONS
 from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._swarm.state_transfer import StateTransfer
 from thinwire.torch._swarm.untrained_parameters import UntrainedParameters
 from thinwire.torch._swarm.zero_rows import ZeroRows, restore_zeros
-from thinwire.torch._tensors import plain, refuse_dtensors, widened
+from thinwire.torch._tensors import local_view, refuse_dtensors, upcast_copy
 
 _ROUND_OPTIONS = (*ROUND_OPTIONS, "reply", "group_size", "alpha", "note")
 
@@ -92,18 +92,17 @@ class TrainingAverager:
             options["reply_codec"] = with_exact_internals(reply)
         # With reply="difference", a small mean would be rounded to zero in bfloat16.
         self._zero_rows = ZeroRows([self._codec, options.get("reply_codec")], dtype=torch.float32)
-        self._parameters = named_tensors.parameters_of(optimizer)
+        self._parameters = named_tensors.optimizer_parameters(optimizer)
         refuse_dtensors(self._parameters.values(), "TrainingAverager")
-        models = models_of(list(self._parameters.values()))
+        models = find_models(list(self._parameters.values()))
         self._buffers = AveragedBuffers(self._parameters, models, extra_tensors)
-        self._downloadable = (
-            self._trained()
-        )  # The parameters in every download. The others are sent exactly, and only if they differ.
+        # The parameters in every download. The others are sent exactly, and only if they differ.
+        self._downloadable = self._trained()
         self._untrained = UntrainedParameters(self._parameters, self._downloadable, models)
         self._averages_parameters, self._averages_gradients = parameters, gradients
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         self._in_flight: tuple[PendingRound, RoundTensors] | None = None
-        statistics_of(optimizer, self._statistics)
+        get_statistics(optimizer, self._statistics)
         self._claim = KeyClaim(swarm, key, self._parameters.values(), self.close)
         self._key = self._claim.key
         contents = versioning.fingerprint(
@@ -208,7 +207,7 @@ class TrainingAverager:
         Raises:
             ValueError: A round is running.
             MismatchError: The state is for another model. Nothing has been overwritten.
-            thinwire.Error: The download failed from every donor.
+            thinwire.Error: The download failed from every peer that offers the state.
         """
         if self._in_flight is not None:
             raise ValueError("a round is running: call finish() first")
@@ -260,7 +259,7 @@ class TrainingAverager:
                 tensors.add_copies(self._trained(), "parameter")
             if self._averages_gradients:
                 tensors.add(self._gradients(), "gradient")
-            tensors.add_copies(statistics_of(self.optimizer, self._statistics), "optimizer")
+            tensors.add_copies(get_statistics(self.optimizer, self._statistics), "optimizer")
             # These peers share no replicated state, so they cannot agree on buffers to leave out.
             self._buffers.add_to(tensors, include_large=True)
             if self._averages_gradients:
@@ -279,7 +278,7 @@ class TrainingAverager:
 
     def _gradients(self) -> named_tensors.NamedTensors:
         return {
-            f"{name}.grad": widened(torch.zeros_like(p) if p.grad is None else p.grad)
+            f"{name}.grad": upcast_copy(torch.zeros_like(p) if p.grad is None else p.grad)
             for name, p in self._trained().items()
         }
 
@@ -292,7 +291,7 @@ class TrainingAverager:
             parameter = self._parameters[name]
             if parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = torch.empty_like(parameter)
-            plain(parameter.grad).copy_(tensors.values[f"{name}.grad"])
+            local_view(parameter.grad).copy_(tensors.values[f"{name}.grad"])
 
     def _shared_state(self) -> dict[str, Any]:
         """The state that other peers download."""

@@ -12,7 +12,7 @@ from thinwire.torch._loads import ignore_writes
 from thinwire.torch._model_search import held_by_other_optimizers
 from thinwire.torch._swarm import named_tensors
 from thinwire.torch._swarm.named_tensors import NamedTensors
-from thinwire.torch._tensors import checksums, digest_of, is_dense, plain
+from thinwire.torch._tensors import checksums, digest_of, is_dense, local_view
 
 
 class UntrainedParameters:
@@ -38,7 +38,7 @@ class UntrainedParameters:
             }
         # The name includes the shard, as one shard must never replace another.
         self._candidates = {
-            f"{name} {named_tensors.shard_of([p])}".strip(): p
+            f"{name} {named_tensors.describe_shard([p])}".strip(): p
             for name, p in found.items()
             if is_dense(p)
         }
@@ -65,7 +65,7 @@ class UntrainedParameters:
         sums = self.checksums()
         for name, checksum in sums.items():
             if name not in self._digests or self._digests[name][0] != checksum:
-                x = plain(self._candidates[name])
+                x = local_view(self._candidates[name])
                 self._digests[name] = checksum, digest_of([x], f"{name} {[*x.shape]}".encode())
         return {name: self._digests[name][1] for name in sums}
 
@@ -79,14 +79,14 @@ class UntrainedParameters:
         return {n: x.view(torch.uint8) if x.element_size() == 1 else x for n, x in views.items()}
 
     def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
-        """Overwrites the parameters that differ from those in a donor's ``state``.
+        """Overwrites the parameters that differ from those in another peer's ``state``.
 
         If their shapes differ, this raises ``MismatchError`` before it overwrites anything.
         """
         own = self.values(self.missing(state["untrained"]))
         received = {name: state["missing"][name] for name in own}
         named_tensors.check_shapes(own, received)
-        self.replaced = named_tensors.on_host(own) | self.replaced
+        self.replaced = named_tensors.copy_to_host(own) | self.replaced
         named_tensors.overwrite(own, received)
         ignore_writes(self._candidates[name] for name in own)
 

@@ -18,9 +18,8 @@ from thinwire.torch._swarm.round_tensors import RoundTensors
 _ZERO_PRESERVING = {
     Codec(name) for name in ("none", "lossless", "fp16", "bf16", "int8", "int4", "auto")
 }
-_MAX_VECTOR_LENGTH = (
-    2**13
-)  # A vector needs a flag for each value, which costs too much for a long vector.
+# A vector needs a flag for each value, which costs too much for a long vector.
+_MAX_VECTOR_LENGTH = 2**13
 _FLAGS = "#nonzero"
 
 

@@ -7,11 +7,11 @@ is a weighted average of ``x`` with the rank's neighbours, ``W`` is the matrix o
 ``AdaptWithCombine``, ``AdaptThenCombine``, ``ExactDiffusion`` and ``GradientTracking`` mix
 synchronously with their neighbours. ``WindowPut``, ``PullGet``, ``PushSum`` and ``PushDIGing`` use
 one-sided windows, so a rank need not wait for a slower rank. ``GradientAllReduce`` is the
-centralised baseline.
+centralized baseline.
 
-Inside, all share one base class, ``DecentralizedOptimizer``. Hooks on the model (``PassHooks``)
-tell it of each forward and backward pass. It counts the passes, and when communication is due,
-calls the algorithm to start communicating, to complete that, and to update the parameters. Its own
+All share one base class, ``DecentralizedOptimizer``. Hooks on the model (``PassHooks``) report each
+forward and backward pass to that class. It counts the passes, and when communication is due, calls
+the algorithm to start the communication, to complete it, and to update the parameters. Its own
 base, ``RankState``, saves and loads the state and makes the replicas equal at the start.
 ``MixingOptimizer`` and ``WindowOptimizer`` add the two kinds of communication.
 

@@ -1,4 +1,4 @@
-"""Decentralised SGD, which mixes either alongside the gradient step or after it."""
+"""Decentralized SGD, which mixes either alongside the gradient step or after it."""
 
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class AdaptWithCombine(MixingOptimizer):
-    """Decentralised SGD: ``x = Mix(x) - lr * g(x)``.
+    """Decentralized SGD: ``x = Mix(x) - lr * g(x)``.
 
     The mixing overlaps with the backward pass.
 
@@ -72,7 +72,7 @@ class AdaptWithCombine(MixingOptimizer):
 
 
 class AdaptThenCombine(MixingOptimizer):
-    """Decentralised SGD that steps first and then mixes: ``x = Mix(x - lr * g(x))``.
+    """Decentralized SGD that steps first and then mixes: ``x = Mix(x - lr * g(x))``.
 
     Args:
         optimizer: The optimizer to wrap. The two share their parameter groups and state.
@@ -101,7 +101,7 @@ class AdaptThenCombine(MixingOptimizer):
             unknown.
     """
 
-    _counts_forward = False
+    _counts_forward_passes = False
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class AdaptThenCombine(MixingOptimizer):
             )
         super()._on_backward()
         if self._overlap and self._communication_due:
-            self._start_once()
+            self._ensure_started()
             self._buckets = BucketQueue(self._parameters)
 
     def _on_gradient(self, parameter: Parameter) -> None:

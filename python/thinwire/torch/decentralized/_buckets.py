@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 
 from thinwire.torch._reducer import Parameter
 
-_BUCKET = 1 << 20
+_BUCKET_VALUES = 1 << 20
 """The number of values at which a bucket is full."""
 
 
-def buckets_of(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
+def make_buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
     """Yields the buckets in reverse order, roughly as the backward pass computes the gradients."""
     bucket: list[Parameter] = []
     size = 0
     for parameter in reversed(parameters):
-        if bucket and (size >= _BUCKET or parameter.tensor.device != bucket[0].tensor.device):
+        if bucket and (
+            size >= _BUCKET_VALUES or parameter.tensor.device != bucket[0].tensor.device
+        ):
             yield bucket
             bucket, size = [], 0
         bucket.append(parameter)
@@ -26,7 +28,7 @@ class BucketQueue:
     """Releases a backward pass's buckets as they become ready, in the same order on all ranks."""
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
-        self._waiting = list(buckets_of(parameters))
+        self._waiting = list(make_buckets(parameters))
         self._ready: set[Parameter] = set()
 
     def mark_ready(self, parameter: Parameter) -> Iterator[list[Parameter]]:

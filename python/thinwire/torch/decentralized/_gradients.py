@@ -1,4 +1,4 @@
-"""The centralised baseline: synchronous data-parallel training by all-reduce."""
+"""The centralized baseline: synchronous data-parallel training by all-reduce."""
 
 import itertools
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from thinwire.torch._broadcast import average_parameters
 from thinwire.torch._reducer import GradientReducer, Parameter, check_scaler, is_finite
 from thinwire.torch.decentralized._buckets import BucketQueue
 from thinwire.torch.decentralized._optimizer import DecentralizedOptimizer, Options
-from thinwire.torch.decentralized._parameters import Models, gradient_of
+from thinwire.torch.decentralized._parameters import Models, dense_gradient
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,7 +45,7 @@ class GradientAllReduce(DecentralizedOptimizer):
             local steps.
     """
 
-    _counts_forward = False
+    _counts_forward_passes = False
     _keeps_replicas_equal = True
 
     def __init__(
@@ -73,7 +73,7 @@ class GradientAllReduce(DecentralizedOptimizer):
         # all ranks, so averaging it again does not change it.
         if self._communication_due:
             self._started = self._synchronized = False
-            self._start_once()
+            self._ensure_started()
 
     def _on_gradient(self, parameter: Parameter) -> None:
         for bucket in self._buckets.mark_ready(parameter) if self._communication_due else ():
@@ -95,7 +95,7 @@ class GradientAllReduce(DecentralizedOptimizer):
 
     def _update_parameters(self, communicates: bool, finite: bool) -> None:
         if finite and "found_inf" in vars(self) and not self._scaler_saw_means:
-            finite = all(is_finite(gradient_of(parameter)) for parameter in self._parameters)
+            finite = all(is_finite(dense_gradient(parameter)) for parameter in self._parameters)
         self._scaler_saw_means = False
         with self._replicas.stepping():
             if finite:
@@ -127,7 +127,7 @@ class _GradientMeans(GradientReducer):
     def start(self, bucket: list[Parameter]) -> None:
         # Not in place, since autograd may still share a gradient's memory with other tensors.
         self._results |= {p: torch.empty_like(p.tensor) for p in bucket}
-        self._reduce([(p, gradient_of(p), self._results[p]) for p in bucket])
+        self._reduce([(p, dense_gradient(p), self._results[p]) for p in bucket])
 
     def wait(self) -> None:
         with self._waiting():

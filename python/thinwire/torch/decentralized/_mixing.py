@@ -14,7 +14,7 @@ from thinwire._gossip.neighbors import Weights
 from thinwire.topology import Round
 from thinwire.torch._loads import LoadDetector
 from thinwire.torch._reducer import Parameter
-from thinwire.torch.decentralized._buckets import buckets_of
+from thinwire.torch.decentralized._buckets import make_buckets
 from thinwire.torch.decentralized._optimizer import DecentralizedOptimizer, Options
 from thinwire.torch.decentralized._parameters import Models, Tensors
 
@@ -59,7 +59,9 @@ class MixingOptimizer(DecentralizedOptimizer):
         """For ``mix="global"`` with a lossy codec: each tensor's last mean, equal on all ranks."""
         self._lossy_means: list[tuple[str, torch.Tensor, torch.Tensor]] = []
         """For each lossy global mean in flight: its name, the mean change, and the output."""
-        self._loads = LoadDetector([parameter.tensor for parameter in self._all_parameters].copy)
+        self._load_detector = LoadDetector(
+            [parameter.tensor for parameter in self._all_parameters].copy
+        )
         self._loaded = False
         """Whether this rank has loaded weights since the last global mean."""
 
@@ -79,28 +81,32 @@ class MixingOptimizer(DecentralizedOptimizer):
         self._mix = kind
 
     def _count_pass(self, model: int) -> None:
-        if not (self._pass_counted or self._loads.before_training):
-            self._loaded |= self._loads.check()
+        if not (self._pass_counted or self._load_detector.before_training):
+            self._loaded |= self._load_detector.detect()
         super()._count_pass(model)
 
-    def _start_once(self) -> None:
+    def _ensure_started(self) -> None:
         if not self._started:
             self._drop_references_after_load()
             self._start_mixing({buffer: buffer.tensor for buffer in self._buffers})
-        super()._start_once()
+        super()._ensure_started()
 
     def _finish_step(self, communicates: bool) -> None:
         super()._finish_step(communicates and self.mix != "none")
         if self._references:
-            self._loads.count_step()
-            self._loads.mark()
+            self._load_detector.count_step()
+            self._load_detector.mark()
 
     def _drop_references_after_load(self) -> None:
         """Makes the next global mean exact if any rank has loaded weights.
 
         A load is a large change, which a lossy codec would damage.
         """
-        if self.mix == "global" and self._references and self._replicas.gather(self._loaded).any():
+        if (
+            self.mix == "global"
+            and self._references
+            and self._replicas.gather_flags(self._loaded).any()
+        ):
             self._references, self._loaded = {}, False
 
     def _start_mixing(self, xs: Tensors, kind: str = "", outs: Tensors | None = None) -> None:
@@ -109,7 +115,7 @@ class MixingOptimizer(DecentralizedOptimizer):
         ``kind`` is a suffix for the keys, which distinguishes tensors such as trackers from the
         parameters' values.
         """
-        for bucket in buckets_of(list(xs)):
+        for bucket in make_buckets(list(xs)):
             targets = [(outs or xs)[parameter] for parameter in bucket]
             self._mix_bucket(bucket, [xs[parameter] for parameter in bucket], kind, targets)
 
@@ -121,7 +127,7 @@ class MixingOptimizer(DecentralizedOptimizer):
         outs: Sequence[torch.Tensor],
     ) -> None:
         keys = [f"{self._keys.prefix}{parameter.name}{kind}" for parameter in bucket]
-        codecs = {key: p.weight.renew() for key, p in zip(keys, bucket, strict=True)}
+        codecs = {key: p.weight.reselect() for key, p in zip(keys, bucket, strict=True)}
         if self.mix == "none":
             for x, out in zip(xs, outs, strict=True):
                 out.copy_(x)
@@ -187,7 +193,8 @@ class MixingOptimizer(DecentralizedOptimizer):
             self._keys.load(owner, state[name], residuals)
         saved = state.get("references", {}) if residuals else {}
         self._references = {name: tensor.clone() for name, tensor in saved.items()}
-        self._loads.reset()  # The weights that are loaded with this state match its references.
+        # The weights that are loaded with this state match its references.
+        self._load_detector.reset()
         self._loaded = False
 
     def _reset_comm_state(self) -> None:

@@ -14,7 +14,7 @@ from thinwire._gossip.neighbors import Weights
 from thinwire._gossip.window import Window
 from thinwire.torch._reducer import Parameter
 from thinwire.torch.decentralized._optimizer import DecentralizedOptimizer, Options
-from thinwire.torch.decentralized._parameters import Models, wide_dtype
+from thinwire.torch.decentralized._parameters import Models, upcast_dtype
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -107,7 +107,7 @@ class WindowOptimizer(DecentralizedOptimizer):
     def _weights_for(
         self, window: Window, seen: set[int]
     ) -> tuple[float | None, Mapping[int, float] | None]:
-        """The weights for ``window.update``. It also adds newly heard sources to ``seen``.
+        """The weights for ``window.update``. Adds the sources that have written to ``seen``.
 
         A slot that was never written holds stale initial values, so its weight goes to this rank's
         own tensor.
@@ -160,7 +160,7 @@ class WindowOptimizer(DecentralizedOptimizer):
 
 
 class WindowPut(WindowOptimizer):
-    """Asynchronous decentralised SGD in which each rank puts its parameters to its neighbours.
+    """Asynchronous decentralized SGD in which each rank puts its parameters to its neighbours.
 
     The put overlaps with the backward pass. ``step`` mixes whatever has arrived, and then steps the
     wrapped optimizer.
@@ -191,7 +191,7 @@ class WindowPut(WindowOptimizer):
 
     def _start_communication(self) -> None:
         for parameter, window in self._active_windows().items():
-            codec = parameter.weight.renew()
+            codec = parameter.weight.reselect()
             self._works.append(window.put(dst=self.dst, codec=codec, async_op=True))
 
     def _update_parameters(self, communicates: bool, finite: bool) -> None:
@@ -202,7 +202,7 @@ class WindowPut(WindowOptimizer):
 
 
 class PullGet(WindowOptimizer):
-    """Asynchronous decentralised SGD in which each rank gets its neighbours' parameters.
+    """Asynchronous decentralized SGD in which each rank gets its neighbours' parameters.
 
     The get overlaps with the backward pass. ``step`` mixes the results, and then steps the wrapped
     optimizer.
@@ -236,7 +236,7 @@ class PullGet(WindowOptimizer):
         if self.rounds == 0:  # Before the first round, a neighbour may still be loading weights.
             self.gossip.group.barrier()
         for parameter, window in windows.items():
-            codec = parameter.weight.renew()
+            codec = parameter.weight.reselect()
             self._works.append(window.get(sources, codec=codec, require_mutex=True, async_op=True))
 
     def _update_parameters(self, communicates: bool, finite: bool) -> None:
@@ -302,11 +302,11 @@ class PushSum(WindowOptimizer):
             if not self._started:
                 self._read_model()
             self._collect()
-            self._descend(None)
+            self._step_and_debias(None)
         super().close()
 
     def _window_tensor(self, parameter: Parameter) -> torch.Tensor:
-        return parameter.tensor.detach().to(wide_dtype(parameter.tensor), copy=True)
+        return parameter.tensor.detach().to(upcast_dtype(parameter.tensor), copy=True)
 
     def _numerator(self, window: Window) -> torch.Tensor:
         u: torch.Tensor = window.tensor
@@ -321,7 +321,7 @@ class PushSum(WindowOptimizer):
         kept = 1 if self.self_weight is None else self.self_weight
         for parameter, window in self._active_windows().items():
             if self.barrier or window.p >= _MIN_P_TO_PUSH:
-                codec = parameter.weight.renew()
+                codec = parameter.weight.reselect()
                 self._works.append(
                     window.accumulate(None, kept, self.dst, codec=codec, async_op=True)
                 )
@@ -331,7 +331,7 @@ class PushSum(WindowOptimizer):
         self._works += [window.collect(require_mutex=False, async_op=True) for window in windows]
         self._wait()
 
-    def _descend(self, step: Callable[[], object] | None) -> None:
+    def _step_and_debias(self, step: Callable[[], object] | None) -> None:
         """Adds to ``u`` what ``step`` does to the model, then sets the model to ``u / p``."""
         windows = self._active_windows()
         before = {parameter: parameter.tensor.clone() for parameter in windows}
@@ -351,7 +351,7 @@ class PushSum(WindowOptimizer):
 
     def _update_parameters(self, communicates: bool, finite: bool) -> None:
         self._collect() if communicates else self._read_model()
-        self._descend(self.optimizer.step if finite else None)
+        self._step_and_debias(self.optimizer.step if finite else None)
 
 
 class PushDIGing(PushSum):
@@ -385,7 +385,7 @@ class PushDIGing(PushSum):
             two models have a parameter of the same name, or ``local_steps`` is below 1.
     """
 
-    _counts_forward = False
+    _counts_forward_passes = False
 
     def _open_windows(self, shared: list[Parameter]) -> None:
         super()._open_windows(shared)
@@ -412,12 +412,14 @@ class PushDIGing(PushSum):
     def _update_parameters(self, communicates: bool, finite: bool) -> None:
         self._read_model()
         if finite:
-            self._descend(lambda: self._step_along(self._trackers, self._last_gradients))
+            self._step_and_debias(
+                lambda: self._step_on_trackers(self._trackers, self._last_gradients)
+            )
         if communicates:
             self._push()
             self._wait_and_barrier()
             self._collect()
-            self._descend(None)
+            self._step_and_debias(None)
 
 
 def _keep_aliased(parameter: Parameter, shared: torch.Tensor) -> None:

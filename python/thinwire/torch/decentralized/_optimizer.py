@@ -1,4 +1,4 @@
-"""The base of all decentralised optimizers, which decides when to communicate."""
+"""The base of all decentralized optimizers, which decides when to communicate."""
 
 import contextlib
 import operator
@@ -14,7 +14,7 @@ from thinwire._codec.policies import Policy
 from thinwire._collective.group import Work
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch._reducer import Parameter, is_small
-from thinwire.torch.decentralized._parameters import Exact, Models, Tensors, gradient_of
+from thinwire.torch.decentralized._parameters import Exact, Models, Tensors, dense_gradient
 from thinwire.torch.decentralized._passes import PassHooks
 from thinwire.torch.decentralized._rank_state import RankState
 
@@ -38,8 +38,8 @@ class DecentralizedOptimizer(RankState):
     when communication is due. The package's docstring describes the options.
     """
 
-    _counts_forward: ClassVar[bool] = True
-    """Whether forward passes are counted, and start the communication, or backward passes."""
+    _counts_forward_passes: ClassVar[bool] = True
+    """True if forward passes are counted and start the communication, false if backward ones do."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class DecentralizedOptimizer(RankState):
             RuntimeError: The gradients are still being communicated. Call ``step`` or
                 ``synchronize`` first.
         """
-        if self._started and not self._synchronized and not self._counts_forward:
+        if self._started and not self._synchronized and not self._counts_forward_passes:
             raise RuntimeError(
                 "these gradients are still being communicated: call step() or synchronize() first"
             )
@@ -134,7 +134,7 @@ class DecentralizedOptimizer(RankState):
             self._count_pass(0)
         if self._communication_due and not self._synchronized:
             with torch.no_grad():
-                self._start_once()
+                self._ensure_started()
                 self._complete_communication()
             self._synchronized = True
 
@@ -211,11 +211,11 @@ class DecentralizedOptimizer(RankState):
             while self._works:
                 waits.callback(self._works.pop().wait)
 
-    def _step_along(self, trackers: Tensors, last_gradients: Tensors) -> None:
+    def _step_on_trackers(self, trackers: Tensors, last_gradients: Tensors) -> None:
         """Adds each gradient's change to its tracker, and steps along the trackers."""
         gradients = {p: p.tensor.grad for p in self._parameters}
         for parameter, gradient in gradients.items():
-            dense, tracker = gradient_of(parameter), trackers[parameter]
+            dense, tracker = dense_gradient(parameter), trackers[parameter]
             tracker.add_(dense - last_gradients[parameter])
             last_gradients[parameter].copy_(dense)
             if gradient is not None:
@@ -228,7 +228,7 @@ class DecentralizedOptimizer(RankState):
         sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
         parameter.tensor.grad = dense.to_sparse(1) if sparse else dense
 
-    def _start_once(self) -> None:
+    def _ensure_started(self) -> None:
         if not self._started:
             self._started = True
             self._start_communication()
@@ -264,13 +264,13 @@ class DecentralizedOptimizer(RankState):
         self._init_sync_once()
 
     def _on_forward(self, model: int) -> None:
-        if self._counts_forward:
+        if self._counts_forward_passes:
             self._count_pass(model)
             if self._communication_due:
                 with torch.no_grad():
-                    self._start_once()
+                    self._ensure_started()
 
     def _on_backward(self) -> None:
         self._init_sync_once()
-        if not self._counts_forward:
+        if not self._counts_forward_passes:
             self._count_pass(0)

@@ -7,19 +7,19 @@ import torch
 from torch.optim import Optimizer
 
 from thinwire._codec.policies import Policy
-from thinwire.torch._reducer import Parameter, parameters_of
+from thinwire.torch._reducer import Parameter, wrap_parameters
 
 Models: TypeAlias = torch.nn.Module | Sequence[torch.nn.Module]
 Tensors: TypeAlias = Mapping[Parameter, torch.Tensor]
 Exact: TypeAlias = Callable[[str, torch.Tensor], bool] | None
 
 
-def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+def upcast_dtype(tensor: torch.Tensor) -> torch.dtype:
     """The tensor's dtype, promoted to at least fp32."""
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def gradient_of(parameter: Parameter) -> torch.Tensor:
+def dense_gradient(parameter: Parameter) -> torch.Tensor:
     """The parameter's gradient as a dense tensor, or zeros if there is none."""
     gradient = parameter.tensor.grad
     return torch.zeros_like(parameter.tensor) if gradient is None else gradient.to_dense()
@@ -34,7 +34,7 @@ def optimized_parameters(
     for model in models:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"expected a model or a list of them, not {type(model).__name__}")
-        for parameter in parameters_of(model, (codec, "none", codec), exact):
+        for parameter in wrap_parameters(model, (codec, "none", codec), exact):
             if by_name.setdefault(parameter.name, parameter).tensor is not parameter.tensor:
                 raise ValueError(
                     f"two models have a parameter {parameter.name!r}: pass them in a ModuleDict"

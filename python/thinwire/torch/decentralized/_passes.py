@@ -1,4 +1,4 @@
-"""Hooks that tell an optimizer of the forward and backward passes through its models."""
+"""Hooks that notify an optimizer of the forward and backward passes through its models."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ class PassHooks:
         self, listener: PassListener, models: Sequence[torch.nn.Module], parameters: list[Parameter]
     ) -> None:
         self._listener = weakref.proxy(listener)
-        self._models = [module for model in models for module in _callable_parts(model)]
+        self._models = [module for model in models for module in _modules_with_forward(model)]
         self._parameters = parameters
         self._end_is_queued = self._has_gradients = False
         # The open spans, by kind and parameter name.
@@ -93,11 +93,11 @@ class PassHooks:
                 span.close()
 
     def _before_forward(self, model: torch.nn.Module, inputs: Any) -> None:
-        if model.training and _records_a_new_pass():
+        if model.training and _is_recording_new_pass():
             self._listener._before_forward()
 
     def _on_forward(self, number: int, model: torch.nn.Module, inputs: Any, output: Any) -> None:
-        if not _records_a_new_pass():
+        if not _is_recording_new_pass():
             return
         self.reset()
         # Queued from an output's hook, the callback runs at the end of the whole backward pass, and
@@ -133,15 +133,15 @@ class PassHooks:
             self._listener._on_backward_end()
 
 
-def _records_a_new_pass() -> bool:
+def _is_recording_new_pass() -> bool:
     """False if gradients are disabled, and while an activation checkpoint is recomputed."""
     return torch.is_grad_enabled() and not _compat.in_backward()
 
 
-def _callable_parts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+def _modules_with_forward(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Yields ``model``, or the modules inside a container that has no ``forward``."""
     if not isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict):
         yield model
         return
     for child in model.children():
-        yield from _callable_parts(child)
+        yield from _modules_with_forward(child)

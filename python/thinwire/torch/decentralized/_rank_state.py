@@ -1,4 +1,4 @@
-"""One rank's training state: how it is saved, loaded, and aligned with the other ranks'."""
+"""One rank's training state: how it is saved, loaded, and synchronised with the other ranks."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._reducer import Parameter
 from thinwire.torch._replicas import Replicas
 from thinwire.torch.decentralized._keys import StreamKeys
-from thinwire.torch.decentralized._parameters import Exact, optimized_parameters, wide_dtype
+from thinwire.torch.decentralized._parameters import Exact, optimized_parameters, upcast_dtype
 from thinwire.torch.decentralized._statistics import RunningStatistics
 
 
@@ -109,7 +109,8 @@ class RankState(DelegatingOptimizer):
         if own:
             self._read_statistics()
             self._load_comm_state(own["links"], residuals)
-            # These must cancel out over all ranks. Any remainder acts as a constant gradient.
+            # Trackers and corrections must cancel out over all ranks. Any remainder would act as a
+            # constant gradient.
             for name, tensor in self._saved_tensors.items():
                 tensor.copy_(own["memory"][name]) if residuals else tensor.zero_()
             self._resumed, self._stepped_locally = True, own["passes"] > 0
@@ -128,7 +129,8 @@ class RankState(DelegatingOptimizer):
     def _add_state(self, kind: str) -> dict[Parameter, torch.Tensor]:
         """Creates zeros for each parameter, in at least fp32, which are saved with the state."""
         zeros = {
-            p: torch.zeros_like(p.tensor, dtype=wide_dtype(p.tensor)) for p in self._all_parameters
+            p: torch.zeros_like(p.tensor, dtype=upcast_dtype(p.tensor))
+            for p in self._all_parameters
         }
         self._saved_tensors |= {f"{p.name}#{kind}": tensor for p, tensor in zeros.items()}
         return zeros
@@ -138,7 +140,7 @@ class RankState(DelegatingOptimizer):
         if not self._needs_init_sync:
             return
         self._needs_init_sync = False
-        written, resumed = self._replicas.gather(self._replicas.written, self._resumed)
+        written, resumed = self._replicas.gather_flags(self._replicas.is_written, self._resumed)
         # Only some ranks have resumed, and the others have no counterpart to this rank's state.
         if self._resumed and not resumed.all():
             self.rounds, self._pass_counts, self._stepped_locally = 0, Counter(), False
@@ -148,7 +150,7 @@ class RankState(DelegatingOptimizer):
         may_differ = self._stepped_locally or not self._keeps_replicas_equal
         # Replicas that have all resumed from their own checkpoints may rightly differ.
         if not (resumed.all() and may_differ and written.all() == written.any()):
-            self._replicas.align()
+            self._replicas.synchronize()
         self._replicas.mark()
         self._read_statistics()
 

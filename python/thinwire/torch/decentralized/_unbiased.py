@@ -49,7 +49,7 @@ class ExactDiffusion(MixingOptimizer):
             unknown.
     """
 
-    _counts_forward = False
+    _counts_forward_passes = False
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class GradientTracking(AdaptWithCombine):
         if communicates:
             self._apply_mixed()
         if finite:
-            self._step_along(self._trackers, self._last_gradients)
+            self._step_on_trackers(self._trackers, self._last_gradients)
 
 
 @functools.lru_cache(maxsize=16)

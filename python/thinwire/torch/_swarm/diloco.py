@@ -13,15 +13,16 @@ from thinwire._collective.group import Group
 from thinwire._errors import TimeoutError
 from thinwire.swarm import Swarm
 from thinwire.torch._swarm import named_tensors
-from thinwire.torch._swarm._lockstep import ROUND_OPTIONS
 from thinwire.torch._swarm.fixed_group import FixedGroup
-from thinwire.torch._swarm.named_tensors import ExtraTensors, NamedTensors, displacement
+from thinwire.torch._swarm.named_tensors import ExtraTensors, NamedTensors, pseudo_gradient
 from thinwire.torch._swarm.policies import for_updates, is_lossy
+from thinwire.torch._swarm.replicated_state import ROUND_OPTIONS
 from thinwire.torch._swarm.round_optimizer import RoundInFlight, RoundOptimizer
 from thinwire.torch._swarm.round_tensors import RoundTensors
-from thinwire.torch._tensors import widened
+from thinwire.torch._tensors import upcast_copy
 
-_GRACE = 2.0  # Seconds for which a peer keeps others waiting before it joins their round early.
+# How long a slow peer keeps the other peers waiting before it joins their round early.
+_STRAGGLER_GRACE_SECONDS = 2.0
 
 
 class DiLoCo(RoundOptimizer):
@@ -59,7 +60,7 @@ class DiLoCo(RoundOptimizer):
         optimizer: The inner optimizer.
         outer_optimizer: The outer optimizer, which holds its own copy of the parameters.
         scheduler: The scheduler that was passed in, or ``None``.
-        steps: The number of inner steps so far. A new peer takes over its donor's count.
+        steps: The number of inner steps so far. A new peer downloads it with the state.
         last_round: In a swarm, the report of the last round that this peer applied.
 
     Raises:
@@ -104,12 +105,12 @@ class DiLoCo(RoundOptimizer):
         self._fragments = _split_into_fragments(self._trained, fragments)
 
         # The parameters after the last outer step, in at least fp32. They are equal on all peers.
-        self._shared = {name: widened(p) for name, p in self._trained.items()}
+        self._shared = {name: upcast_copy(p) for name, p in self._trained.items()}
         self.outer_optimizer = torch.optim.SGD(
             self._shared.values(), lr=outer_lr, momentum=outer_momentum, nesterov=outer_momentum > 0
         )
         self.steps = 0
-        """The number of inner steps so far. A new peer takes over its donor's count."""
+        """The number of inner steps so far. A new peer downloads it with the state."""
         self._unsent_steps = [0] * fragments  # Inner steps since each fragment was last sent.
         self._steps_since_round = 0
         self._awaited_since: float | None = None  # When others began to wait for this peer.
@@ -144,7 +145,7 @@ class DiLoCo(RoundOptimizer):
         """
         if self._is_dummy_step(closure):
             return False
-        with self._updating(stepping=True) as before:
+        with self._writing_parameters(stepping=True) as before:
             loss = None
             if self._unscale():
                 loss = self.optimizer.step(closure) if closure else self.optimizer.step()
@@ -177,7 +178,7 @@ class DiLoCo(RoundOptimizer):
         self._unproxied._outer_step()
 
     def _outer_step(self) -> None:
-        with self._updating():
+        with self._writing_parameters():
             self._finish_round()
             done = 0  # Rounds with peers that are still training do not count.
             while done < len(self._fragments):
@@ -197,7 +198,7 @@ class DiLoCo(RoundOptimizer):
         ``FixedGroup`` calls this from the other optimizer's ``outer_step``. Without ``in_round``,
         the ranks only compare their versions.
         """
-        with self._updating():
+        with self._writing_parameters():
             self._finish_round()
             if self._ready_for_round() and in_round:
                 self._start_round(overlapped=False, final=True)
@@ -212,18 +213,18 @@ class DiLoCo(RoundOptimizer):
         return self._peers.version.step % len(self._fragments)
 
     def _is_straggling(self) -> bool:
-        """Whether other peers have waited in the next round for ``_GRACE`` seconds."""
+        """Whether other peers have waited in the next round for the whole grace period."""
         if not self._peers.is_awaited():
             self._awaited_since = None
             return False
         self._awaited_since = self._awaited_since or time.monotonic()
-        return time.monotonic() - self._awaited_since >= _GRACE
+        return time.monotonic() - self._awaited_since >= _STRAGGLER_GRACE_SECONDS
 
     def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
         fragment = self._fragments[rounds % len(self._fragments)]
         tensors = RoundTensors(overlapped=overlapped)
         outer_gradients = {
-            name: displacement(self._shared[name], p) for name, p in fragment.items()
+            name: pseudo_gradient(self._shared[name], p) for name, p in fragment.items()
         }
         tensors.add(outer_gradients, "gradient")
         tensors.add_targets(fragment)
@@ -267,7 +268,7 @@ class DiLoCo(RoundOptimizer):
         named_tensors.overwrite(self._shared, self._trained)
         self._unsent_steps = [0] * len(self._fragments)
         # The outer momentum belongs to the weights that have been replaced.
-        if not self._loads.before_training:
+        if not self._load_detector.before_training:
             self.outer_optimizer.state.clear()
 
     # The inner optimizer's state differs between peers and is twice the model's size, so it is not

@@ -1,8 +1,8 @@
 """Keeps peers that started sooner from replacing a founder's weights or a checkpoint.
 
-Versions compare the work done, so one round on a new peer's random weights would beat any
-founder's. Therefore a state also records which weights its run began from, and a recent run yields
-to weights of a higher ``Origin``.
+The founder is the peer that began the swarm. Versions compare the work done, so one round on a new
+peer's random weights would beat the founder's weights. Therefore a state also records which weights
+its run began from, and a recent run yields to weights of a higher ``Origin``.
 """
 
 import time
@@ -13,8 +13,8 @@ from typing import Any
 from thinwire._errors import MismatchError
 from thinwire.torch._swarm.versioning import Origin
 
-# Seconds after its start during which a run may be dropped for better initial weights.
-_YOUNG = 600.0
+# A run up to this old may be dropped in favour of initial weights of a higher origin.
+_MAX_DROPPABLE_AGE_SECONDS = 600.0
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Provenance:
         if self.origin <= run.origin or self.weights in (None, run.weights):
             return False
         is_founder = founder in run.peers
-        if (age := time.monotonic() - run.began) < _YOUNG:
+        if (age := time.monotonic() - run.began) < _MAX_DROPPABLE_AGE_SECONDS:
             return is_founder or self.origin == Origin.TRAINED
         if is_founder:
             raise MismatchError(

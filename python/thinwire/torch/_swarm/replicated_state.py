@@ -13,13 +13,13 @@ from thinwire._codec.policies import Policy
 from thinwire._errors import DecodeError, TimeoutError
 from thinwire.swarm import Download, PeerInfo, PendingRound, Progress, Swarm, Version
 from thinwire.torch._swarm import versioning
-from thinwire.torch._swarm._provenance import Provenance
 from thinwire.torch._swarm.key_claim import KeyClaim
+from thinwire.torch._swarm.provenance import Provenance
 from thinwire.torch._swarm.replica import Replica, RoundOutcome
 from thinwire.torch._swarm.round_follower import POLL_SECONDS, RoundFollower
 from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._swarm.state_transfer import StateTransfer
-from thinwire.torch._tensors import plain
+from thinwire.torch._tensors import local_view
 
 _log = logging.getLogger("thinwire")
 _SHORT_DOWNLOAD = 2.0  # Seconds for which the other peers delay their next round for a download.
@@ -181,6 +181,7 @@ class ReplicatedState:
         return pending
 
     def wait(self, pending: PendingRound) -> RoundOutcome:
+        """Waits for a round. A timeout is only logged, and gives an outcome with no version."""
         try:
             report = pending.wait()
         except TimeoutError as error:  # No group formed, but a later attempt may find one.
@@ -204,6 +205,7 @@ class ReplicatedState:
         return RoundOutcome(report.version, report.weight > 0, final=final, report=report)
 
     def advance(self, version: Version) -> None:
+        """Sets this peer's version, and reports it to the other peers."""
         self.version, self._advanced_at = version, time.monotonic()
         self.report(0)
 
@@ -264,8 +266,7 @@ class ReplicatedState:
         self.report(0, downloading=True, waiting=True)
         follower.begin(self.version)
         with self._swarm._start_download(self._key, self.version) as pending:
-            # Starting a download makes the other peers hold their rounds. This report lets them go
-            # on.
+            # Starting a download pauses the other peers' rounds, and this report resumes them.
             self.report(0, downloading=True, waiting=True)
             while not pending.done():
                 follower.poll()
@@ -290,4 +291,4 @@ class ReplicatedState:
 
 def _sample_values(tensors: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
     """Evenly spaced values of each tensor: about 64, or all the values of a small tensor."""
-    return (x.flatten()[:: max(x.numel() // 64, 1)] for x in map(plain, tensors))
+    return (x.flatten()[:: max(x.numel() // 64, 1)] for x in map(local_view, tensors))
