@@ -1,4 +1,4 @@
-"""``OneBitAdam``, on the in-process engine."""
+"""Tests ``OneBitAdam`` against PyTorch's AdamW, with ranks on the in-process engine."""
 
 import copy
 import io
@@ -38,7 +38,7 @@ def weights(model):
     return nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
-def test_it_is_adamw_at_first_and_learns_as_well_on_a_bit_a_value():
+def test_equals_adamw_during_warm_up_and_learns_as_well_at_one_bit_per_value():
     def body(group):
         model = copy.deepcopy(STUDENTS[group.rank])
         optimizer = OneBitAdam(model.parameters(), weight_decay=0.1, warmup_steps=30, group=group)
@@ -47,18 +47,18 @@ def test_it_is_adamw_at_first_and_learns_as_well_on_a_bit_a_value():
         train(model, optimizer, range(30, 300), [group.rank])
         return model, warm, (group.stats()["bytes_sent"] - before) / 270 / (before / 31)
 
-    models, warm, shares = zip(*in_threads(SIZE, body), strict=True)
-    twin = copy.deepcopy(STUDENTS[0])
-    adamw = torch.optim.AdamW(twin.parameters(), weight_decay=0.1)
-    train(twin, adamw, range(30), range(SIZE))
-    torch.testing.assert_close(warm[0], weights(twin), rtol=0, atol=1e-5)
-    early = loss_of(twin, 999, 0)
-    train(twin, adamw, range(30, 300), range(SIZE))
+    models, warm, traffic_ratios = zip(*in_threads(SIZE, body), strict=True)
+    reference = copy.deepcopy(STUDENTS[0])
+    adamw = torch.optim.AdamW(reference.parameters(), weight_decay=0.1)
+    train(reference, adamw, range(30), range(SIZE))
+    torch.testing.assert_close(warm[0], weights(reference), rtol=0, atol=1e-5)
+    early = loss_of(reference, 999, 0)
+    train(reference, adamw, range(30, 300), range(SIZE))
 
     assert all(weights(model).equal(weights(models[0])) for model in models)
-    assert loss_of(models[0], 999, 0) < min(1.2 * loss_of(twin, 999, 0), early / 2)
-    assert sum(shares) / SIZE < 0.1
-    torch.testing.assert_close(models[0][0].weight[:, 0], twin[0].weight[:, 0])
+    assert loss_of(models[0], 999, 0) < min(1.2 * loss_of(reference, 999, 0), early / 2)
+    assert sum(traffic_ratios) / SIZE < 0.1
+    torch.testing.assert_close(models[0][0].weight[:, 0], reference[0].weight[:, 0])
 
 
 def test_without_compression_it_is_adam_with_a_frozen_second_moment():
@@ -68,19 +68,19 @@ def test_without_compression_it_is_adam_with_a_frozen_second_moment():
         train(model, optimizer, range(10), [group.rank])
         return weights(model)
 
-    twin = copy.deepcopy(STUDENTS[0])
-    moments = {parameter: [0, 0] for parameter in twin.parameters()}
+    reference = copy.deepcopy(STUDENTS[0])
+    moments = {parameter: [0, 0] for parameter in reference.parameters()}
     for step in range(1, 11):
-        twin.zero_grad()
-        (sum(loss_of(twin, step - 1, rank) for rank in range(SIZE)) / SIZE).backward()
+        reference.zero_grad()
+        (sum(loss_of(reference, step - 1, rank) for rank in range(SIZE)) / SIZE).backward()
         for parameter, pair in moments.items():
-            counted = min(step, 5) if parameter is twin[0].weight else step
+            counted = min(step, 5) if parameter is reference[0].weight else step
             pair[0] = 0.9 * pair[0] + 0.1 * parameter.grad
             if counted == step:
                 pair[1] = 0.999 * pair[1] + 0.001 * parameter.grad**2
             root = (pair[1] / (1 - 0.999**counted)).sqrt() + 1e-8
             parameter.data -= 1e-3 * pair[0] / (1 - 0.9**step) / root
-    torch.testing.assert_close(in_threads(SIZE, body)[0], weights(twin), rtol=0, atol=1e-5)
+    torch.testing.assert_close(in_threads(SIZE, body)[0], weights(reference), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -108,15 +108,18 @@ def test_resuming_and_an_overflow_on_one_rank_change_no_bit(dtype):
     assert all(in_threads(SIZE, body))
 
 
-def test_bad_settings():
+def test_invalid_settings_are_refused():
     with pytest.raises(ValueError, match="warm-up"):
         OneBitAdam(TEACHER.parameters(), warmup_steps=0)
     with pytest.raises(ValueError, match="betas"):
         OneBitAdam(TEACHER.parameters(), betas=(1, 0.9), warmup_steps=1)
 
 
-def test_values_first_seen_late_follow_adamw_and_then_go_on_training():
-    """Rows 20 to 29 come at step 6 on one rank, rows 30 to 39 at step 8 on all, the rest never."""
+def test_values_whose_first_gradient_is_late_follow_adamw_and_keep_training():
+    """Rows 20 to 29 first get a gradient at step 6, on one rank.
+
+    Rows 30 to 39 first get one at step 8, on all ranks. Rows from 40 on never do.
+    """
     torch.manual_seed(0)
     start, target = torch.randn(2, 64, 32)
 
@@ -153,17 +156,19 @@ def test_values_first_seen_late_follow_adamw_and_then_go_on_training():
         return warm, end, (group.stats()["bytes_sent"] - before) / 100
 
     warm, ends, sent = zip(*in_threads(SIZE, body), strict=True)
-    twin = nn.Parameter(start.clone())
-    exact = run(twin, torch.optim.AdamW([twin], 0.02, weight_decay=0), range(11), range(SIZE))
+    reference = nn.Parameter(start.clone())
+    exact = run(
+        reference, torch.optim.AdamW([reference], 0.02, weight_decay=0), range(11), range(SIZE)
+    )
     torch.testing.assert_close(warm[0][20:], exact[20:])
     assert all(end.equal(ends[0]) for end in ends)
     errors = (ends[0] - target).square().mean(1) / (start - target).square().mean(1)
     assert errors[20:40].mean() < 1.5 * errors[:20].mean() < 0.3
     assert ends[0][40:].equal(start[40:])
-    assert max(sent) < 20 * 32 * 4  # The late rows no longer go exactly.
+    assert max(sent) < 20 * 32 * 4  # The late rows are now compressed too.
 
 
-def test_it_treats_missing_gradients_closures_schedulers_and_complex_values_as_adamw_does():
+def test_missing_gradients_closures_schedulers_and_complex_values_match_adamw():
     def run(make, ranks):
         kinds = [torch.float32, torch.float32, torch.complex64]
         never, rarely, always = parameters = [nn.Parameter(torch.ones(3, dtype=it)) for it in kinds]
@@ -221,7 +226,7 @@ def test_a_state_that_only_one_rank_has_loaded_is_an_error():
 
 
 @pytest.mark.parametrize("after_wrapping", [False, True])
-def test_buffers_come_with_the_weights(after_wrapping):
+def test_buffers_are_copied_from_the_same_rank_as_the_weights(after_wrapping):
     def body(group):
         model = nn.Sequential(nn.BatchNorm1d(64), copy.deepcopy(STUDENTS[group.rank])).eval()
         if not after_wrapping:

@@ -1,6 +1,6 @@
-"""Real links that are down or slow, and real processes that are stopped.
+"""Tests real links that are down or slow, and real processes that are stopped.
 
-tests/cpp/silence_test.cpp has the deadlines, in simulated time.
+tests/cpp/silence_test.cpp checks the deadlines in simulated time.
 """
 
 import os
@@ -17,10 +17,11 @@ from ranks import Job, eventually, in_processes, normal, tell
 from swarms import Internet, enter
 
 
-def reduce_after_the_report(rank, folder, places=None):
+def all_reduce_when_released(rank, folder, places=None):
+    """Joins the group, then runs an all-reduce once the test has created the file "go"."""
     if places:
         enter(places[rank])
-        # Left to itself, the kernel would now give up after 1.4 s, and not after 15 minutes.
+        # With this setting the kernel alone would give up after 1.4 s instead of 15 minutes.
         Path("/proc/sys/net/ipv4/tcp_retries2").write_text("2")
     os.dup2(os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
     with tw.init() as group:
@@ -29,7 +30,8 @@ def reduce_after_the_report(rank, folder, places=None):
         return group.all_reduce(normal(300_000, rank))
 
 
-def check_that_it_is_reported_and_survived(job, folder, begin, end):
+def check_outage_is_reported_and_survived(job, folder, begin, end):
+    """Calls ``begin`` to start an outage, and ``end`` once rank 0 has logged the silence."""
     for rank in range(2):
         job.receive(rank)
     begin()
@@ -41,14 +43,17 @@ def check_that_it_is_reported_and_survived(job, folder, begin, end):
 
 
 def test_a_frozen_rank_is_reported_and_may_come_back(tmp_path):
-    def signal_it(number):
+    def signal_rank_one(number):
         os.kill(job.pid(1), number)
 
     with Job(2) as job:
         for rank in range(2):
-            job.start(rank, reduce_after_the_report, tmp_path)
-        check_that_it_is_reported_and_survived(
-            job, tmp_path, lambda: signal_it(signal.SIGSTOP), lambda: signal_it(signal.SIGCONT)
+            job.start(rank, all_reduce_when_released, tmp_path)
+        check_outage_is_reported_and_survived(
+            job,
+            tmp_path,
+            lambda: signal_rank_one(signal.SIGSTOP),
+            lambda: signal_rank_one(signal.SIGCONT),
         )
 
 
@@ -57,21 +62,21 @@ def test_an_outage_is_reported_and_survived(tmp_path):
         places = [network.place(host) for host in range(2)]
         for rank in range(2):
             job.start(
-                rank, reduce_after_the_report, tmp_path, places, MASTER_ADDR=network.address(0)
+                rank, all_reduce_when_released, tmp_path, places, MASTER_ADDR=network.address(0)
             )
-        check_that_it_is_reported_and_survived(
+        check_outage_is_reported_and_survived(
             job, tmp_path, lambda: network.cut_off([1]), lambda: network.cut_off([])
         )
 
 
 def broadcast_and_return(rank, place):
     enter(place)
-    kept.append(group := tw.init())  # As DDP keeps one, so that nothing closes it.
+    open_groups.append(group := tw.init())  # Keep the group open, as DDP does.
     group.barrier()
     return group.broadcast(normal(150_000, rank))[-1]
 
 
-kept = []
+open_groups = []
 
 
 def test_a_child_of_multiprocessing_delivers_its_last_bytes_over_a_slow_link():
@@ -83,19 +88,19 @@ def test_a_child_of_multiprocessing_delivers_its_last_bytes_over_a_slow_link():
         assert job.result(1) == normal(150_000, 0)[-1]
 
 
-def timeouts(rank, backend):
-    def of(**options):
+def read_timeouts(rank, backend):
+    def timeout_with(**options):
         with tw.init(**options) as group:
             return group._core.options.timeout
 
     dist.init_process_group(backend, timeout=timedelta(hours=2))
     other = dist.new_group(timeout=timedelta(minutes=5))
-    found = [of(process_group=dist.group.WORLD), of(process_group=other)]
-    found += [of(process_group=other, timeout=400), of()]
+    found = [timeout_with(process_group=dist.group.WORLD), timeout_with(process_group=other)]
+    found += [timeout_with(process_group=other, timeout=400), timeout_with()]
     dist.barrier()
     return found
 
 
 @pytest.mark.parametrize("backend", ["gloo", "thinwire"])
 def test_the_timeout_comes_from_the_process_group(backend):
-    assert in_processes(2, timeouts, backend) == [[7200, 300, 400, 1800]] * 2
+    assert in_processes(2, read_timeouts, backend) == [[7200, 300, 400, 1800]] * 2

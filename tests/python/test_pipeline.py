@@ -1,4 +1,4 @@
-"""``compress_pipeline`` in real jobs, against gradients worked out in one process."""
+"""Tests ``compress_pipeline`` in real jobs, against gradients computed in one process."""
 
 import io
 import itertools
@@ -42,11 +42,11 @@ def layers(stages, tied=False):
 
 
 def batch(step, replica, microbatches):
-    draws = torch.Generator().manual_seed(100 * step + replica)
-    return torch.randn(2, microbatches * ROWS, WIDTH, generator=draws)
+    generator = torch.Generator().manual_seed(100 * step + replica)
+    return torch.randn(2, microbatches * ROWS, WIDTH, generator=generator)
 
 
-def start(
+def start_stage(
     stages,
     *,
     slices=1,
@@ -56,6 +56,7 @@ def start(
     backend="gloo",
     ddp=False,
 ):
+    """Builds this rank's pipeline stage and schedule on a (slice, replica, stage) mesh."""
     torch.set_num_threads(1)
     if not dist.is_initialized():
         dist.init_process_group(backend)
@@ -93,62 +94,69 @@ def start(
     )
 
 
-def alone(twins, step, replica=0, microbatches=4, forward=None, backward=None):
-    """Leaves gradients in the twins. A link is a function of sender, micro-batch and tensor."""
+def run_reference(references, step, replica=0, microbatches=4, forward=None, backward=None):
+    """Runs one step of all stages in this process, and returns them with their gradients.
+
+    ``forward`` and ``backward`` stand in for the links between stages. Each takes the sending
+    stage, the micro-batch's number and a tensor, and returns the tensor that arrives.
+    """
     for number, (x, target) in enumerate(
         zip(*(t.chunk(microbatches) for t in batch(step, replica, microbatches)), strict=True)
     ):
-        for index, twin in enumerate(twins):
+        for index, reference in enumerate(references):
             if index > 0 and forward:
                 x = x.clone()
                 x.data = forward(index - 1, number, x.detach())
             if index > 0 and backward:
                 x.register_hook(lambda grad, place=(index, number): backward(*place, grad))
-            x = twin(x)
+            x = reference(x)
         mse_loss(x, target).backward()
-    for weight in nn.ModuleList(twins).parameters():
+    for weight in nn.ModuleList(references).parameters():
         weight.grad /= microbatches
-    return twins
+    return references
 
 
-def link(codec, wanted=lambda stage, number: True):
+def simulated_link(codec, wanted=lambda stage, number: True):
+    """Returns a link for ``run_reference`` that compresses the sends that ``wanted`` selects."""
     encoders = {}
 
-    def carry(stage, number, x):
+    def transmit(stage, number, x):
         encoder = encoders.setdefault(stage, tw.Encoder(codec))
         return torch.from_numpy(tw.decode(encoder.encode(x))) if wanted(stage, number) else x
 
-    return carry
+    return transmit
 
 
-def assert_gradients(module, twin, limit=1e-5):
-    for (name, own), exact in zip(module.named_parameters(), twin.parameters(), strict=True):
+def assert_gradients(module, reference, limit=1e-5):
+    for (name, own), exact in zip(module.named_parameters(), reference.parameters(), strict=True):
         assert error(own.grad, exact.grad) < limit, name
 
 
-def seeded(handle):
-    """Makes the links draw what an Encoder with its default seed does."""
+def use_default_seed(handle):
+    """Gives the handle an Encoder's default seed, so that both draw the same random numbers."""
     state = handle.state_dict()
     state["links"]["seed"] = state["replicas"]["seed"] = 0
     handle.load_state_dict(state)
     return handle
 
 
-def with_links(rank, schedule, backend, forward, backward):
-    job = start(3, schedule=schedule, backend=backend)
-    handle = seeded(compress_pipeline(job.stage, forward_codec=forward, backward_codec=backward))
-    links = {"forward": link(forward), "backward": link(backward)}
-    for step in range(
-        3
-    ):  # Residuals pass from one micro-batch to the next, and one step to the next.
+def check_link_codecs(rank, schedule, backend, forward, backward):
+    """Checks the gradients, and returns the bytes sent relative to uncompressed float32."""
+    job = start_stage(3, schedule=schedule, backend=backend)
+    handle = use_default_seed(
+        compress_pipeline(job.stage, forward_codec=forward, backward_codec=backward)
+    )
+    links = {"forward": simulated_link(forward), "backward": simulated_link(backward)}
+    # Residuals carry over between micro-batches and between steps.
+    for step in range(3):
         job.step(step)
-        assert_gradients(job.module, alone(layers(3), step, **links)[rank], 1e-4)
+        assert_gradients(job.module, run_reference(layers(3), step, **links)[rank], 1e-4)
     return handle.stats()["bytes_sent_to_stages"] / (12 * 4 * ROWS * WIDTH)
 
 
 @pytest.mark.parametrize(
     ("schedule", "backend", "forward", "backward", "shares"),
-    [  # A lossy gradient also has a message about its zeros, which is 0.01 of these small tensors.
+    [  # A lossy gradient comes with a message that lists its zeros, which adds 0.01 here.
         ("Schedule1F1B", "gloo", "none", "lowrank:rank=4", (1, 0.17)),
         ("ScheduleGPipe", "gloo", "none", "lowrank:rank=4", (1, 0.17)),
         ("Schedule1F1B", "thinwire", "lowrank:rank=4", "none", (0.16, 1)),
@@ -156,13 +164,13 @@ def with_links(rank, schedule, backend, forward, backward):
     ],
 )
 def test_each_direction_goes_through_its_codec(schedule, backend, forward, backward, shares):
-    first, _, last = in_processes(3, with_links, schedule, backend, forward, backward)
+    first, _, last = in_processes(3, check_link_codecs, schedule, backend, forward, backward)
     assert (first, last) == pytest.approx(shares, abs=0.03)
 
 
-def with_every_codec(rank):
+def check_every_codec(rank):
     for codec in tw.codec_names():
-        job = start(2)
+        job = start_stage(2)
         handle = compress_pipeline(job.stage, forward_codec=codec, backward_codec=codec)
         job.step(0)
         assert job.module.linear.weight.grad.isfinite().all()
@@ -170,17 +178,17 @@ def with_every_codec(rank):
         assert (share < 1) == (codec != "none"), codec
 
 
-def test_every_codec():
-    in_processes(2, with_every_codec)
+def test_every_codec_gives_finite_gradients_and_saves_bytes():
+    in_processes(2, check_every_codec)
 
 
-def with_zeros(rank, schedule):
+def check_zero_gradients(rank, schedule):
     """The last stage ignores padded rows, a column, and in step 1 values at random."""
     dist.init_process_group("gloo")
 
     def ignored(step, microbatch):
-        draws = torch.Generator().manual_seed(10 * step + microbatch)
-        mask = torch.rand(ROWS, WIDTH, generator=draws) < (0.3 if step == 1 else 0)
+        generator = torch.Generator().manual_seed(10 * step + microbatch)
+        mask = torch.rand(ROWS, WIDTH, generator=generator) < (0.3 if step == 1 else 0)
         mask[ROWS - 5 * microbatch - 2 :] = mask[:, 3] = True
         return mask & (step != 2)
 
@@ -196,7 +204,7 @@ def with_zeros(rank, schedule):
         stage = pipelining.PipelineStage(module, rank, 2, torch.device("cpu"))
         handle = compress_pipeline(stage, backward_codec=codec)
         runner = getattr(pipelining, schedule)(stage, 4, loss_fn=mse_loss)
-        for step in range(-1, 3):  # In the first, the stage also runs to learn its shapes.
+        for step in range(-1, 3):  # In step -1 the stage also runs once to infer shapes.
             if step == 0 and rank == 0:
                 module.register_forward_hook(recording)
             elif step == 0:
@@ -217,37 +225,44 @@ def with_zeros(rank, schedule):
 
 @pytest.mark.parametrize("schedule", ["Schedule1F1B", "ScheduleGPipe"])
 def test_gradients_that_are_zero_arrive_as_zero(schedule):
-    in_processes(2, with_zeros, schedule)
+    in_processes(2, check_zero_gradients, schedule)
 
 
-def with_the_epilogue_only(rank):
-    job = start(4, microbatches=16)
-    handle = seeded(
+def count_epilogue_sends(rank):
+    job = start_stage(4, microbatches=16)
+    handle = use_default_seed(
         compress_pipeline(job.stage, backward_codec="lowrank:rank=4", epilogue_only=True)
     )
     late = {3: [15], 2: [14, 15], 1: [13, 14, 15]}
-    backward = link("lowrank:rank=4", lambda stage, number: number in late[stage])
+    backward = simulated_link("lowrank:rank=4", lambda stage, number: number in late[stage])
     for step in range(2):
         job.step(step)
-        assert_gradients(job.module, alone(layers(4), step, 0, 16, backward=backward)[rank], 1e-4)
+        assert_gradients(
+            job.module, run_reference(layers(4), step, 0, 16, backward=backward)[rank], 1e-4
+        )
     stats = handle.stats()
     return stats["compressed_backward_sends"] / 2, stats["backward_sends"] / 2
 
 
-def test_the_epilogue_rule():
-    assert in_processes(4, with_the_epilogue_only) == [(0, 0), (3, 16), (2, 16), (1, 16)]
+def test_epilogue_only_compresses_just_the_last_micro_batches():
+    assert in_processes(4, count_epilogue_sends) == [(0, 0), (3, 16), (2, 16), (1, 16)]
 
 
-def mean_over(replicas, stages, step, tied=False, first=0):
-    runs = [alone(layers(stages, tied), step, first + replica) for replica in range(replicas)]
+def run_reference_replicas(replicas, stages, step, tied=False, first=0):
+    """Returns reference stages whose gradients are the mean over all replicas."""
+    runs = [
+        run_reference(layers(stages, tied), step, first + replica) for replica in range(replicas)
+    ]
     for weights in zip(*(nn.ModuleList(run).parameters() for run in runs), strict=True):
         weights[0].grad = sum(weight.grad for weight in weights) / replicas
     return runs[0]
 
 
-def with_a_tied_table(rank, stages, slices):
-    job = start(stages, slices=slices, tied=True)
-    with torch.no_grad():  # The first stage of the first replica has the say.
+def check_tied_table(rank, stages, slices):
+    job = start_stage(stages, slices=slices, tied=True)
+    # These offsets must vanish: all copy their weights from the first replica, and the tied table
+    # from its first stage.
+    with torch.no_grad():
         for name, weight in job.module.named_parameters():
             weight += dist.get_rank(job.replicas) + job.index * (name == "table")
     table = () if job.module.table is None else job.module.table
@@ -256,29 +271,33 @@ def with_a_tied_table(rank, stages, slices):
     job.step(0)
     handle.average_gradients()
 
-    twins = mean_over(job.replicas.size(), stages, 0, tied=True, first=10 * job.piece)
-    twins[0].table.grad = twins[-1].table.grad = twins[0].table.grad + twins[-1].table.grad
-    assert_gradients(job.module, twins[job.index])
+    references = run_reference_replicas(
+        job.replicas.size(), stages, 0, tied=True, first=10 * job.piece
+    )
+    references[0].table.grad = references[-1].table.grad = (
+        references[0].table.grad + references[-1].table.grad
+    )
+    assert_gradients(job.module, references[job.index])
     if job.module.table is None:
         return None
     tables_sent = (handle.stats()["bytes_sent_for_tied"] - before) / table.nbytes
     return tw.encode(table.grad, "none"), tables_sent
 
 
-def test_the_fused_embedding_sum_equals_the_two_steps():
-    gradients, tables_sent = zip(*in_processes(8, with_a_tied_table, 2, 1), strict=True)
+def test_one_fused_reduction_of_tied_gradients_equals_averaging_then_summing():
+    gradients, tables_sent = zip(*in_processes(8, check_tied_table, 2, 1), strict=True)
     assert len(set(gradients)) == 1
-    assert tables_sent == pytest.approx([1.75] * 8, abs=0.15)  # Two steps would send 2.5.
+    assert tables_sent == pytest.approx([1.75] * 8, abs=0.15)  # Two reductions would send 2.5.
 
 
 def test_each_slice_has_a_table_of_its_own_and_middle_stages_have_none():
-    results = in_processes(6, with_a_tied_table, 3, 2)
+    results = in_processes(6, check_tied_table, 3, 2)
     assert results[1] is results[4] is None
     assert results[0][0] == results[2][0] != results[3][0] == results[5][0]
 
 
-def with_random_buffers(rank):
-    job = start(1)
+def check_buffers_are_broadcast(rank):
+    job = start_stage(1)
     job.module.register_buffer("projection", batch(0, rank, 1))
     job.module.register_buffer("mask", batch(1, rank, 1) > 0)
     compress_pipeline(job.stage, replicas=job.replicas)
@@ -287,11 +306,11 @@ def with_random_buffers(rank):
 
 
 def test_replicas_start_with_the_same_buffers():
-    in_processes(2, with_random_buffers)
+    in_processes(2, check_buffers_are_broadcast)
 
 
-def with_selective_stages(rank, ddp):
-    job = start(2, ddp=ddp)
+def check_selective_compression(rank, ddp):
+    job = start_stage(2, ddp=ddp)
     if ddp:
         compress_pipeline(job.stage, backward_codec="none")
         compress(job.stage.submod, "none" if job.index else "lowrank:rank=4")
@@ -301,27 +320,27 @@ def with_selective_stages(rank, ddp):
             "gradient_codec": "lowrank:rank=4",
             "compressed_stages": 1,
         }
-        handle = seeded(compress_pipeline(job.stage, backward_codec="none", **options))
+        handle = use_default_seed(compress_pipeline(job.stage, backward_codec="none", **options))
     encoder = tw.Encoder("lowrank:rank=4")
     for step in range(3):
         job.step(step)
         ddp or handle.average_gradients()
-        twins = mean_over(2, 2, step)
-        first = twins[0].linear.weight
+        references = run_reference_replicas(2, 2, step)
+        first = references[0].linear.weight
         first.grad = torch.from_numpy(tw.decode(encoder.encode(first.grad)))
-        assert_gradients(job.module, twins[job.index], 1e-4)
+        assert_gradients(job.module, references[job.index], 1e-4)
     return tw.encode(job.module.linear.weight.grad, "none")
 
 
 @pytest.mark.parametrize("ddp", [False, True])
 def test_only_early_stages_compress_their_average(ddp):
-    results = in_processes(4, with_selective_stages, ddp)
+    results = in_processes(4, check_selective_compression, ddp)
     assert results[:2] == results[2:]
 
 
-def resumed(rank):
+def check_resuming(rank):
     def train(steps, saved=None):
-        job = start(2)
+        job = start_stage(2)
         codecs = dict.fromkeys(
             ["forward_codec", "backward_codec", "gradient_codec"], "lowrank:rank=4"
         )
@@ -332,7 +351,7 @@ def resumed(rank):
                 handle.load_state_dict(state | {"replicas": {}})
             assert not handle.state_dict()["links"]["streams"]
             handle.load_state_dict(state)
-            outputs = [job.step(77, job.runner.eval) for _ in range(2)]  # It leaves no trace.
+            outputs = [job.step(77, job.runner.eval) for _ in range(2)]  # This changes no state.
             assert job.stage.is_first or outputs[0].equal(outputs[1])
         for step in steps:
             job.step(step)
@@ -346,14 +365,14 @@ def resumed(rank):
 
 
 def test_a_resumed_run_equals_an_unbroken_one():
-    in_processes(4, resumed)
+    in_processes(4, check_resuming)
 
 
-def changing_between_steps(rank, folder):
+def check_changes_between_steps(rank, folder):
     """Replaces the weights, leaves one unused, and resumes from a distributed checkpoint."""
 
     def make():
-        job = start(2, tied=True)
+        job = start_stage(2, tied=True)
         job.module.unused = nn.Parameter(torch.ones(4))
         options = {"replicas": job.replicas, "tied": job.module.table, "backward_codec": "int8+ef"}
         return job, compress_pipeline(job.stage, gradient_codec=policy, **options)
@@ -368,27 +387,27 @@ def changing_between_steps(rank, folder):
     job.module.load_state_dict(copies, assign=True)
     job.step(0)
     handle.average_gradients()
-    twins = mean_over(2, 2, 0, tied=True)
-    assert error(job.module.linear.weight.grad, twins[job.index].linear.weight.grad) < 0.02
-    assert error(job.module.table.grad, twins[0].table.grad + twins[1].table.grad) < 0.02
+    references = run_reference_replicas(2, 2, 0, tied=True)
+    assert error(job.module.linear.weight.grad, references[job.index].linear.weight.grad) < 0.02
+    assert error(job.module.table.grad, references[0].table.grad + references[1].table.grad) < 0.02
     assert job.module.unused.grad is None
 
     dcp.save({"thinwire": handle}, checkpoint_id=folder)
-    resumed, second = make()
+    resumed_job, second = make()
     dcp.load({"thinwire": second}, checkpoint_id=folder)
-    for one, its_handle in ((job, handle), (resumed, second)):
+    for each_job, each_handle in ((job, handle), (resumed_job, second)):
         asked.clear()
-        one.step(1)
-        its_handle.average_gradients()
+        each_job.step(1)
+        each_handle.average_gradients()
         assert asked.count("linear.weight") == 1
-    assert resumed.module.linear.weight.grad.equal(job.module.linear.weight.grad)
+    assert resumed_job.module.linear.weight.grad.equal(job.module.linear.weight.grad)
 
 
 def test_replaced_and_unused_weights_and_a_distributed_checkpoint(tmp_path):
-    in_processes(4, changing_between_steps, tmp_path)
+    in_processes(4, check_changes_between_steps, tmp_path)
 
 
-def with_two_stages_on_each_rank(rank):
+def check_two_stages_per_rank(rank):
     dist.init_process_group("gloo")
     stages = [
         pipelining.PipelineStage(layers(4)[index], index, 4, torch.device("cpu"))
@@ -398,25 +417,27 @@ def with_two_stages_on_each_rank(rank):
     x, target = batch(0, 0, 4)
     schedule = pipelining.ScheduleInterleaved1F1B(stages, 4, loss_fn=mse_loss)
     schedule.step(target=target) if rank else schedule.step(x)
-    twins = alone(layers(4), 0, forward=link("int8"), backward=link("int4+ef"))
+    references = run_reference(
+        layers(4), 0, forward=simulated_link("int8"), backward=simulated_link("int4+ef")
+    )
     for stage in stages:
-        assert_gradients(stage.submod, twins[stage.stage_index], 1e-4)
+        assert_gradients(stage.submod, references[stage.stage_index], 1e-4)
 
 
-def test_an_interleaved_schedule():
-    in_processes(2, with_two_stages_on_each_rank)
+def test_an_interleaved_schedule_matches_the_reference():
+    in_processes(2, check_two_stages_per_rank)
 
 
-def with_an_overflow(rank):
+def check_overflow(rank):
     def train(steps):
-        job, scaler = start(2, tied=True), torch.amp.GradScaler("cpu")
+        job, scaler = start_stage(2, tied=True), torch.amp.GradScaler("cpu")
         codecs = dict.fromkeys(["backward_codec", "gradient_codec"], "lowrank:rank=4")
         handle = compress_pipeline(
             job.stage, replicas=job.replicas, tied=job.module.table, scaler=scaler, **codecs
         )
         for step in steps:
             job.step(step)
-            if step == 9 and rank == 0:  # Nothing of it reaches the last stage by itself.
+            if step == 9 and rank == 0:  # Backward alone would not take this to the last stage.
                 job.module.linear.bias.grad[0] = torch.inf
             handle.average_gradients()
             assert job.module.linear.weight.grad.isfinite().all() == (step != 9)
@@ -425,43 +446,47 @@ def with_an_overflow(rank):
     assert train([0, 9, 1]).equal(train([0, 1]))
 
 
-def test_an_overflow_shows_on_every_stage_and_leaves_no_trace():
-    in_processes(4, with_an_overflow)
+def test_an_overflow_shows_on_every_stage_and_does_not_affect_later_steps():
+    in_processes(4, check_overflow)
 
 
-def with_sharded_weights(rank):
-    job = start(2, tied=True)
+def check_sharded_weights(rank):
+    job = start_stage(2, tied=True)
     fully_shard(job.module, mesh=dist.DeviceMesh.from_group(job.replicas, "cpu"))
     handle = compress_pipeline(job.stage, backward_codec="lossless", tied=job.module.table)
     job.step(0)
     handle.average_gradients()
-    twins = mean_over(2, 2, 0, tied=True)
+    references = run_reference_replicas(2, 2, 0, tied=True)
     assert (
-        error(job.module.table.grad.full_tensor(), twins[0].table.grad + twins[1].table.grad) < 1e-5
+        error(
+            job.module.table.grad.full_tensor(), references[0].table.grad + references[1].table.grad
+        )
+        < 1e-5
     )
 
 
-def test_stages_that_fsdp_has_sharded():
-    in_processes(4, with_sharded_weights)
+def test_tied_gradients_are_summed_across_stages_that_fsdp_has_sharded():
+    in_processes(4, check_sharded_weights)
 
 
-def with_a_group_for_each_edge(rank):
+def check_per_edge_groups(rank):
     with dist.config.patch(pipeline_per_edge_p2p=True):
-        job = start(3)
-        handle = compress_pipeline(job.stage, backward_codec="lowrank:rank=30")  # It saves nothing.
+        job = start_stage(3)
+        # Factors of rank 30 save no bytes here, so the gradients are sent uncompressed.
+        handle = compress_pipeline(job.stage, backward_codec="lowrank:rank=30")
         job.step(0)
-    assert_gradients(job.module, alone(layers(3), 0)[rank])
+    assert_gradients(job.module, run_reference(layers(3), 0)[rank])
     assert handle.stats()["compressed_backward_sends"] == 0
 
 
 def test_pytorch_may_use_a_group_for_each_edge():
     if not hasattr(getattr(dist, "config", None), "pipeline_per_edge_p2p"):
         pytest.skip("this PyTorch has no such groups")
-    in_processes(3, with_a_group_for_each_edge)
+    in_processes(3, check_per_edge_groups)
 
 
-def with_mistakes(rank):
-    job = start(2, tied=True)
+def check_invalid_arguments(rank):
+    job = start_stage(2, tied=True)
     for kind, complaint, stage, options in [
         (TypeError, "expected a PipelineStage", job.module, {}),
         (ValueError, "did you mean 'lowrank'", job.stage, {"backward_codec": "lowrnak"}),
@@ -485,12 +510,12 @@ def with_mistakes(rank):
     job.step(0)
 
 
-def test_mistakes_are_named():
-    in_processes(2, with_mistakes)
+def test_invalid_arguments_are_refused_with_a_reason():
+    in_processes(2, check_invalid_arguments)
 
 
-def until_a_stage_is_lost(rank, fate):
-    job = start(2)
+def train_until_a_stage_is_lost(rank, fate):
+    job = start_stage(2)
     compress_pipeline(job.stage, group=tw.init(heartbeat_timeout=4))
     job.step(0)
     dist.barrier()
@@ -505,5 +530,5 @@ def until_a_stage_is_lost(rank, fate):
 def test_a_lost_stage_is_named(fate):
     with Job(2) as job:
         for rank in range(2):
-            job.start(rank, until_a_stage_is_lost, fate)
+            job.start(rank, train_until_a_stage_is_lost, fate)
         assert job.result(0) == 1

@@ -1,4 +1,4 @@
-"""Choosing a codec for each tensor."""
+"""Tests policies, which choose a codec for each tensor."""
 
 import pickle
 
@@ -11,44 +11,48 @@ from ranks import in_threads, normal
 from thinwire.policy import TensorInfo, by_role, by_size, choose, observe, per_tensor
 
 
-def chosen(policy, shape=(4,), **fields):
+def chosen_codec(policy, shape=(4,), **fields):
     return choose(policy, TensorInfo(shape, **fields)).name
 
 
-def test_by_size():
+def test_by_size_chooses_by_the_number_of_values():
     policy = by_size(12, small="fp16", large="int8")
-    assert [chosen(policy, shape) for shape in [(11,), (3, 4), (0, 99)]] == ["fp16", "int8", "fp16"]
-    assert chosen(by_size(1, "none", "int8"), ()) == "int8"
+    assert [chosen_codec(policy, shape) for shape in [(11,), (3, 4), (0, 99)]] == [
+        "fp16",
+        "int8",
+        "fp16",
+    ]
+    assert chosen_codec(by_size(1, "none", "int8"), ()) == "int8"
 
 
-def test_by_role():
+def test_by_role_chooses_by_role_and_has_a_fallback():
     policy = by_role(parameter="fp16", gradient="int8")
     roles = ["parameter", "gradient", "optimizer", "unspecified"]
-    assert [chosen(policy, role=role) for role in roles] == ["fp16", "int8", "none", "none"]
-    assert chosen(by_role(otherwise="bf16"), role="activation") == "bf16"
+    assert [chosen_codec(policy, role=role) for role in roles] == ["fp16", "int8", "none", "none"]
+    assert chosen_codec(by_role(otherwise="bf16"), role="activation") == "bf16"
 
 
-def test_per_tensor():
+def test_per_tensor_chooses_by_name_pattern_or_position():
     policy = per_tensor({"*.bias": "none", "head.*": "int8", "head.bias": "fp16", 7: "bf16"})
     keys = ["a.b.bias", "head.weight", "head.bias"]
-    assert [chosen(policy, key=key) for key in keys] == ["none", "int8", "fp16"]
-    assert chosen(policy, key="a.bias", position=7) == "bf16"
-    assert chosen(per_tensor(["fp16", "int4"]), key="w", position=1) == "int4"
-    assert chosen(per_tensor({}, otherwise="int4")) == "int4"
+    assert [chosen_codec(policy, key=key) for key in keys] == ["none", "int8", "fp16"]
+    assert chosen_codec(policy, key="a.bias", position=7) == "bf16"
+    assert chosen_codec(per_tensor(["fp16", "int4"]), key="w", position=1) == "int4"
+    assert chosen_codec(per_tensor({}, otherwise="int4")) == "int4"
     for missing in (policy, per_tensor([])):
         with pytest.raises(ValueError, match="no codec for tensor 'w'"):
-            chosen(missing, key="w")
+            chosen_codec(missing, key="w")
 
 
 def test_policies_nest_and_pickle():
     policy = by_role(gradient=by_size(1000, "fp16", per_tensor({"emb*": "topk", "*": "uniform8"})))
     assert pickle.loads(pickle.dumps(policy)) == policy
-    assert chosen(policy, (999,), role="gradient") == "fp16"
-    assert chosen(policy, (1000,), role="gradient") == "uniform8"
-    assert chosen(policy, (1000,), role="gradient", key="embedding") == "topk"
+    assert chosen_codec(policy, (999,), role="gradient") == "fp16"
+    assert chosen_codec(policy, (1000,), role="gradient") == "uniform8"
+    assert chosen_codec(policy, (1000,), role="gradient", key="embedding") == "topk"
 
 
-def test_a_policy_goes_wherever_a_codec_goes():
+def test_a_policy_is_accepted_wherever_a_codec_is():
     seen = []
     policy = observe(
         lambda info: by_size(100, "none", "fp16" if info.role == "gradient" else "uniform8"),
@@ -72,7 +76,7 @@ def test_a_lone_tensor_has_a_position_only_if_it_has_no_name():
         assert tw.encode(x, policy, key=key) == tw.encode(x, codec)
 
 
-def test_observers_hear_what_applies():
+def test_observers_see_the_codec_that_is_really_used():
     seen = []
     policy = observe("none", lambda info, codec: seen.append((info.dtype, info.shape, codec.name)))
     tw.hivemind.dumps(np.ones(3, np.complex64), policy)
@@ -80,7 +84,7 @@ def test_observers_hear_what_applies():
     assert seen == [("complex64", (3,), "none"), ("int64", (3,), "none")]
 
 
-def test_policies_in_collectives():
+def test_a_policy_in_a_collective_equals_the_codec_that_it_chooses():
     def run(codec, reply):
         def body(group):
             x, label = normal(3000, group.rank), {"key": "w", "role": "parameter"}
@@ -98,7 +102,7 @@ def test_policies_in_collectives():
     np.testing.assert_array_equal(by_policy, run("int4", "int8"))
 
 
-def test_ranks_that_choose_differently_are_told():
+def test_ranks_that_choose_different_codecs_get_a_mismatch():
     def body(group):
         group.all_reduce(normal(9, 0), codec=lambda info: ["int4", "int8"][group.rank])
 
@@ -115,8 +119,8 @@ def test_a_policy_that_raises_leaves_the_group_usable():
     assert in_threads(2, body) == [2, 2]
 
 
-def endless(info):
-    return endless
+def self_returning_policy(info):
+    return self_returning_policy
 
 
 @pytest.mark.parametrize(
@@ -128,12 +132,12 @@ def endless(info):
         (lambda: per_tensor("int8"), TypeError, "a list or a map"),
         (lambda: per_tensor({1.5: "int8"}), TypeError, "a name, a pattern or a position"),
         (lambda: observe("int8", None), TypeError, "function"),
-        (lambda: chosen(lambda info: None), TypeError, "not NoneType"),
-        (lambda: chosen(endless), ValueError, "no codec after"),
+        (lambda: chosen_codec(lambda info: None), TypeError, "not NoneType"),
+        (lambda: chosen_codec(self_returning_policy), ValueError, "no codec after"),
         (lambda: tw.encode(normal(1, 0), "int8", role="grad"), ValueError, "'gradient'"),
     ],
 )
-def test_mistakes(mistake, error, complaint):
+def test_invalid_policies_are_refused(mistake, error, complaint):
     with pytest.raises(error, match=complaint):
         mistake()
 

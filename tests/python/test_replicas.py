@@ -1,4 +1,4 @@
-"""The mechanism that keeps the ranks' weights and buffers equal."""
+"""Tests how optimizers keep the ranks' weights and buffers equal."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.mark.parametrize("moment", [0, 3])
-def test_weights_that_one_rank_loads_through_data_reach_all(moment):
+def test_weights_that_one_rank_writes_through_tensor_data_reach_all_ranks(moment):
     def body(group):
         inner = torch.optim.SGD((model := network()).parameters(), 0)
         optimizer = GradientAllReduce(inner, model, tw.Gossip(group))
@@ -29,7 +29,7 @@ def test_weights_that_one_rank_loads_through_data_reach_all(moment):
     assert all(in_threads(2, body))
 
 
-def test_a_layer_outside_the_optimizer_starts_equal_unless_another_one_trains_it():
+def test_a_layer_outside_the_optimizer_starts_equal_unless_another_optimizer_trains_it():
     def body(group):
         model = network(group.rank)
         personal = torch.optim.SGD([model[0].bias], 0)
@@ -45,7 +45,7 @@ def test_a_layer_outside_the_optimizer_starts_equal_unless_another_one_trains_it
 
 
 def test_comparing_buffers_reads_from_the_device_once():
-    class Reads(torch.overrides.TorchFunctionMode):
+    class DeviceReadCounter(torch.overrides.TorchFunctionMode):
         count = 0
 
         def __torch_function__(self, function, types, arguments=(), options=None):
@@ -56,6 +56,6 @@ def test_comparing_buffers_reads_from_the_device_once():
     buffers.mark(range(6))
     model[0].running_var.data[1] = 2
     model[1].running_mean = torch.zeros(4)
-    with Reads() as reads:
+    with DeviceReadCounter() as reads:
         assert buffers.changed() == [False, True, False, True, False, False]
     assert reads.count == 1

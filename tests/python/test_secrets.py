@@ -1,4 +1,4 @@
-"""TLS from a shared secret: for swarms, fixed groups and the store."""
+"""Tests TLS from a shared secret, for swarms, fixed groups and the store."""
 
 import contextlib
 import hmac
@@ -16,7 +16,7 @@ from ranks import DEADLINE, Job, eventually, free_port, normal
 from sockets import tap
 from swarms import SECRET, average_all, swarm_of
 
-MARK = np.frombuffer(b"what nobody else should read...." * 4000, np.float32)
+PLAINTEXT = np.frombuffer(b"what nobody else should read...." * 4000, np.float32)
 
 
 @pytest.mark.parametrize(
@@ -41,27 +41,28 @@ def test_engines_that_cannot_encrypt_are_refused(engine):
         tw.init(engine=engine, secret=SECRET)
 
 
-def exchange(rank, secret):
+def run_collectives(rank, secret):
+    """Runs an all-reduce, and returns whether a broadcast of PLAINTEXT arrived intact."""
     with tw.init(engine="tcp", secret=secret) as group:
         x = normal(3_000_000, rank)
         group.all_reduce(x)
         np.testing.assert_array_equal(x, sum(normal(x.shape, peer) for peer in range(group.size)))
-        return group.broadcast(MARK * (rank == 0)).tobytes() == MARK.tobytes()
+        return group.broadcast(PLAINTEXT * (rank == 0)).tobytes() == PLAINTEXT.tobytes()
 
 
 @pytest.mark.parametrize("secret", [None, SECRET])
 def test_a_secret_hides_a_groups_traffic(secret):
     with Job(3) as job, tap(job.port) as (port, seen):
         for rank in range(3):
-            job.start(rank, exchange, secret, MASTER_PORT=str(port if rank else job.port))
+            job.start(rank, run_collectives, secret, MASTER_PORT=str(port if rank else job.port))
         assert all(job.result(rank) for rank in range(3))
         assert (b"nobody else" in seen) == (b"TWP" in seen[:2000]) == (secret is None)
 
 
-def test_a_changed_bit_is_an_error_and_no_result():
+def test_a_bit_flipped_in_transit_raises_on_every_rank():
     with Job(2) as job, tap(job.port, spoil_at=1_000_000) as (port, _):
         for rank in range(2):
-            job.start(rank, exchange, SECRET, MASTER_PORT=str(port if rank else job.port))
+            job.start(rank, run_collectives, SECRET, MASTER_PORT=str(port if rank else job.port))
         for rank in range(2):
             with pytest.raises(tw.PeerLostError):
                 job.result(rank)
@@ -69,17 +70,17 @@ def test_a_changed_bit_is_an_error_and_no_result():
 
 def test_a_group_refuses_another_secret_and_still_forms():
     with Job(2) as job:
-        job.start(0, exchange, None, THINWIRE_SECRET=f"\ufeff{SECRET}\r\n")
-        job.start("impostor", exchange, tw.make_secret(), RANK="1")
+        job.start(0, run_collectives, None, THINWIRE_SECRET=f"\ufeff{SECRET}\r\n")
+        job.start("impostor", run_collectives, tw.make_secret(), RANK="1")
         with pytest.raises(tw.Error, match="another secret"):
             job.result("impostor")
-        job.start(1, exchange, SECRET)
+        job.start(1, run_collectives, SECRET)
         assert job.result(0)
 
 
 def store_worker(rank):
     with tw.init(secret=SECRET) as group, tw.ParameterStore(group) as store:
-        store.init("x", short := MARK[:500])  # Too short to go through shared memory.
+        store.init("x", short := PLAINTEXT[:500])  # Too short to go through shared memory.
         store.pull("x", out := np.empty_like(short))
         return out.tobytes() == short.tobytes()
 
@@ -97,18 +98,18 @@ def test_a_secret_hides_a_stores_traffic():
         assert b"nobody else" not in seen
 
 
-def test_a_swarm_behind_a_forwarded_port_shows_nothing_and_survives_a_changed_bit():
+def test_a_swarm_behind_a_forwarded_port_is_encrypted_and_survives_a_flipped_bit():
     with tap(own := free_port(), spoil_at=100_000) as (port, seen):
         forwarded = {"listen": f"127.0.0.1:{own}", "announce": f"127.0.0.1:{port}"}
         with swarm_of(forwarded, {"kind": "client"}) as peers:
             assert peers[0].address == forwarded["announce"]
-            xs = [MARK.copy(), MARK.copy()]
+            xs = [PLAINTEXT.copy(), PLAINTEXT.copy()]
             assert average_all(peers, xs)[1].failures
-            assert xs[1].tobytes() == MARK.tobytes()
+            assert xs[1].tobytes() == PLAINTEXT.tobytes()
         assert b"nobody else" not in seen
 
 
-def test_a_swarm_refuses_strangers_and_goes_on():
+def test_a_swarm_refuses_connections_without_its_secret_and_keeps_working():
     with swarm_of(2) as peers, contextlib.ExitStack() as strangers:
         entry = peers[0].address
         host, port = entry.split(":")
@@ -129,7 +130,7 @@ def test_a_swarm_refuses_strangers_and_goes_on():
             assert len(average_all([*peers, third], [np.ones(3) for _ in range(3)])[0].members) == 3
 
 
-def test_openssl_itself_finds_tls_13_with_an_ephemeral_key():
+def test_the_openssl_client_negotiates_only_tls_13_with_an_ephemeral_key():
     key = hmac.digest(f"thinwire token {SECRET}".encode(), b"tls swarm test", "sha256").hex()
     with swarm_of(1) as [peer]:
         command = [
@@ -163,14 +164,14 @@ def test_a_certificate_is_no_substitute_for_the_secret(tmp_path):
     context.load_cert_chain(pem)
     outcome = []
 
-    def pose():
+    def serve_with_certificate():
         try:
             outcome.append(context.wrap_socket(server.accept()[0], server_side=True).recv(100))
         except OSError as error:
             outcome.append(error)
 
     with socket.create_server(("127.0.0.1", 0)) as server:
-        threading.Thread(target=pose, daemon=True).start()
+        threading.Thread(target=serve_with_certificate, daemon=True).start()
         with pytest.raises(tw.Error, match="certificate"):
             tw.Swarm("test", SECRET, [f"127.0.0.1:{server.getsockname()[1]}"])
     assert isinstance(eventually(lambda: outcome)[0], OSError)

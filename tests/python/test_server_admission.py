@@ -1,4 +1,4 @@
-"""Two jobs that were given the same address for their dedicated servers."""
+"""Tests two jobs that were given the same address for their dedicated store servers."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from sockets import listening
 from swarms import Internet, enter
 
 
-def work(rank, value):
+def run_worker(rank, value):
     with tw.init() as group, tw.ParameterStore(group) as store:
         store.init("x", np.zeros(1))
         return store.pushpull("x", np.full(1, value)).item()
@@ -24,10 +24,10 @@ def test_a_worker_does_not_join_the_servers_of_another_job():
     variables = {"THINWIRE_STORE": address, "THINWIRE_SERVERS": "1"}
     with Job(2) as ours, Job(2) as theirs:
         for rank in range(2):
-            ours.start(rank, work, rank + 1.0, **variables)
+            ours.start(rank, run_worker, rank + 1.0, **variables)
         eventually(lambda: ("127.0.0.1", port) in listening(ours.pid(0)))
         for rank in range(2):
-            theirs.start(rank, work, 100.0, **variables)
+            theirs.start(rank, run_worker, 100.0, **variables)
         with pytest.raises(tw.Error, match="cannot listen"):
             theirs.result(0)
         with pytest.raises(tw.PeerLostError, match="rank 0"):
@@ -41,15 +41,15 @@ def on_host(rank, place, body, *arguments):
     return body(rank, *arguments)
 
 
-def test_a_worker_on_another_host_is_turned_away_although_its_worker_zero_listens():
+def test_a_worker_of_another_job_on_another_host_is_refused():
     with Internet(2, None) as hosts, Job(2) as ours, Job(2) as theirs:
         address = f"{hosts.address(0)}:{(port := free_port())}"
         variables = {"THINWIRE_STORE": address, "THINWIRE_SERVERS": "1"}
         for rank in range(2):
-            ours.start(rank, on_host, hosts.place(0), work, rank + 1.0, **variables)
+            ours.start(rank, on_host, hosts.place(0), run_worker, rank + 1.0, **variables)
         eventually(lambda: (hosts.address(0), port) in listening(ours.pid(0)))
         for rank in range(2):
-            theirs.start(rank, on_host, hosts.place(1), work, 100.0, **variables)
+            theirs.start(rank, on_host, hosts.place(1), run_worker, 100.0, **variables)
         with pytest.raises(tw.Error, match="belongs to another job"):
             theirs.result(1)
         ours.start(2, on_host, hosts.place(1), serve, address)
@@ -60,7 +60,7 @@ def test_a_rank_without_the_job_id_is_not_taken_for_a_worker():
     variables = {"THINWIRE_STORE": f"127.0.0.1:{(port := free_port())}", "THINWIRE_SERVERS": "1"}
     with Job(2) as ours, Job(3) as theirs:
         for rank in range(2):
-            ours.start(rank, work, rank + 1.0, **variables)
+            ours.start(rank, run_worker, rank + 1.0, **variables)
         theirs.start(1, add_ranks, MASTER_PORT=str(port))
         with pytest.raises(tw.Error, match="belongs to another job"):
             theirs.result(1)

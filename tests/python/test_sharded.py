@@ -1,4 +1,4 @@
-"""Reduce-scatter, the two-level plans and the other exchanges, on the in-process engine."""
+"""Tests reduce-scatter, two-level collectives and other exchanges on the in-process engine."""
 
 import numpy as np
 import pytest
@@ -12,15 +12,17 @@ LAYOUTS = [(2, 2), (2, 4), (3, 2)]
 
 
 def on_hosts(layout, body):
+    """Runs ``body`` on every rank of a simulated ``(hosts, ranks per host)`` layout."""
     hosts, per_host = layout
     return in_threads(hosts * per_host, body, ranks_per_host=per_host)
 
 
-def through(x, codec):
+def round_trip(x, codec):
     return tw.decode(tw.encode(x, codec))
 
 
 def slices(x, size):
+    """Returns each rank's slice of the flattened ``x``, as reduce-scatter divides it."""
     length = -(-x.size // size)
     return [x.ravel()[rank * length : (rank + 1) * length] for rank in range(size)]
 
@@ -45,7 +47,7 @@ def slices(x, size):
         (lambda r: [], "none", [[], []]),
     ],
 )
-def test_reduce_scatter_by_hand(make, codec, expected):
+def test_reduce_scatter_gives_known_values(make, codec, expected):
     def body(group):
         inputs = [torch.from_numpy(x).half() for x in make(group.rank)]
         results = group.reduce_scatter(inputs, "mean", codec)
@@ -61,7 +63,7 @@ def test_reduce_scatter_by_hand(make, codec, expected):
 
 @pytest.mark.parametrize("layout", [(1, 1), (5, 1), (1, 4), *LAYOUTS])
 @pytest.mark.parametrize("op", ["sum", "min", "max"])
-def test_any_shapes_and_dtypes_in_one_exchange(layout, op):
+def test_reduce_scatter_takes_any_shapes_and_dtypes_in_one_operation(layout, op):
     size = layout[0] * layout[1]
     shapes = [(), (0, 3), (size - 1,), (5,), (257, 3), (100_003,)]
     dtypes = [np.float32, np.float16, np.float64, np.int8, np.uint16, np.int64]
@@ -88,7 +90,7 @@ def test_any_shapes_and_dtypes_in_one_exchange(layout, op):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_extremes_keep_nan_and_take_booleans_and_codecs(dtype):
+def test_min_and_max_keep_nan_and_accept_booleans_and_codecs(dtype):
     def body(group):
         x = np.array([1, np.nan, 3], dtype)[[group.rank, group.rank - 1, 0]]
         flags = np.array([group.rank == 1, True])
@@ -103,7 +105,7 @@ def test_extremes_keep_nan_and_take_booleans_and_codecs(dtype):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("codec", ["int4:block=64,grid=full", "int4:mode=asymmetric"])
 @pytest.mark.parametrize(("beta", "reset", "bits"), [(0, 0, 32), (0.8, 3, 8)])
-def test_two_hops_with_feedback_at_both_against_the_formula(layout, codec, beta, reset, bits):
+def test_error_feedback_at_both_hops_matches_the_formula(layout, codec, beta, reset, bits):
     (hosts, per_host), size = layout, layout[0] * layout[1]
     suffix, beta = f"+ef:beta={beta},reset={reset},bits={bits}", np.float32(beta)
     inputs = normal((5, size, 37, 101), 0)
@@ -116,9 +118,9 @@ def test_two_hops_with_feedback_at_both_against_the_formula(layout, codec, beta,
 
     def sent(values, name, sender, owner):
         error = errors.get((sender, owner), np.float32(0))
-        seen = through(values + error, name)
+        seen = round_trip(values + error, name)
         error = beta * error + (1 - beta) * (values + error - seen)
-        errors[sender, owner] = through(error, "int8") if bits == 8 else error
+        errors[sender, owner] = round_trip(error, "int8") if bits == 8 else error
         return seen
 
     for step, everyone in enumerate(inputs):
@@ -157,12 +159,12 @@ def test_feedback_conserves_the_signal_at_both_hops(bits, per_host, side):
     np.testing.assert_allclose(
         np.ravel(totals) + np.ravel(sum(residuals)), inputs.sum((0, 1)).ravel(), atol=1e-5
     )
-    owes = np.array([residual.any(1) for residual in residuals])
-    assert (owes == ~np.eye(size, dtype=bool)).all()
+    has_residual = np.array([residual.any(1) for residual in residuals])
+    assert (has_residual == ~np.eye(size, dtype=bool)).all()
 
 
 @pytest.mark.parametrize(("side", "most"), [(64, 0.14), (1024, 0.18)])
-def test_the_error_at_deepspeeds_grid_and_group_lengths(side, most):
+def test_the_error_is_as_expected_with_deepspeeds_grid_and_block_sizes(side, most):
     inputs, codec = normal((8, side, side), 0, np.float16), f"int4:block={side},grid=full"
     results = on_hosts(
         (2, 4), lambda g: g.reduce_scatter(inputs[g.rank], "mean", codec, local_codec=codec)
@@ -173,7 +175,7 @@ def test_the_error_at_deepspeeds_grid_and_group_lengths(side, most):
 
 
 @pytest.mark.parametrize("codec", CODECS)
-def test_every_codec_in_every_two_level_exchange(codec):
+def test_every_codec_stays_within_its_error_in_every_two_level_exchange(codec):
     inputs = torch.from_numpy(normal((4, 40, 501), 0)).bfloat16()
 
     def body(group):
@@ -190,7 +192,7 @@ def test_every_codec_in_every_two_level_exchange(codec):
             received,
         )
 
-    reduced, gathered, scattered, dealt, received = map(
+    reduced, gathered, scattered, exchanged, received = map(
         torch.stack, zip(*on_hosts((2, 2), body), strict=True)
     )
     assert all(x.equal(reduced[0]) for x in reduced)
@@ -201,7 +203,7 @@ def test_every_codec_in_every_two_level_exchange(codec):
         (reduced[0], exact.mean(0)),
         (gathered[0], exact),
         (scattered, exact.mean(0)),
-        (dealt, exact.view(4, 4, -1).transpose(0, 1)),
+        (exchanged, exact.view(4, 4, -1).transpose(0, 1)),
         (received, exact.roll(1, 0)),
     ]:
         assert squared_error(got.double().ravel(), expected.ravel()) < limit
@@ -250,7 +252,7 @@ def test_each_destination_has_its_own_residual_and_order():
     assert in_threads(3, body) == [None, True, False]
 
 
-def test_the_layout_and_hosts_of_unequal_size():
+def test_hosts_of_unequal_size_report_their_layout_and_reduce_correctly():
     def body(group):
         layout = group.host_rank, group.host_count, group.local_rank, group.local_size
         return layout, group.reduce_scatter(np.arange(5.0) + group.rank, "mean").tolist()
@@ -273,7 +275,7 @@ def test_an_overflow_in_one_slice_leaves_every_residual_alone():
     assert on_hosts((2, 2), body) == [(rank > 0, [True, False]) for rank in range(4)]
 
 
-def test_one_bit_all_reduce_by_hand():
+def test_one_bit_all_reduce_gives_known_values_and_residuals():
     inputs = np.tile(np.float32([[1, -1, 1, -1], [3, 3, -3, -3]]), (2, 1024))
 
     def body(group):
@@ -300,14 +302,14 @@ def test_uneven_all_gather_and_all_to_all(layout):
         )
 
     everything = np.concatenate(
-        [through(np.concatenate(own), "int8" if size > 1 else "none") for own in pieces]
+        [round_trip(np.concatenate(own), "int8" if size > 1 else "none") for own in pieces]
     )
-    for rank, (dealt, gathered) in enumerate(on_hosts(layout, body)):
-        np.testing.assert_array_equal(dealt, np.concatenate([own[rank] for own in pieces]))
+    for rank, (exchanged, gathered) in enumerate(on_hosts(layout, body)):
+        np.testing.assert_array_equal(exchanged, np.concatenate([own[rank] for own in pieces]))
         np.testing.assert_array_equal(gathered, everything)
 
 
-def test_a_link_with_feedback_equals_an_encoder():
+def test_send_with_feedback_equals_an_encoder():
     inputs = normal((4, 70_001), 0)
 
     def body(group):
@@ -321,7 +323,7 @@ def test_a_link_with_feedback_equals_an_encoder():
     )
 
 
-def test_split():
+def test_split_groups_ranks_by_color_and_orders_them_by_key():
     def body(group):
         part = group.split(None if group.rank == 4 else group.rank % 2, key=-group.rank)
         if part is None:
@@ -344,12 +346,12 @@ def test_a_secondary_partition_keeps_the_second_gather_inside_hosts():
     x = torch.from_numpy(normal((301, 333), 0)).bfloat16()
 
     def body(group):
-        with group.split(group.host_rank) as mates:
-            weight = tw.ShardedWeight(x, group, "int8", secondary=mates)
-            first, crossed = weight.gather(), group.stats()["operations"]
+        with group.split(group.host_rank) as host_group:
+            weight = tw.ShardedWeight(x, group, "int8", secondary=host_group)
+            first, operations_before = weight.gather(), group.stats()["operations"]
             assert weight.gather().equal(first)
-            assert group.stats()["operations"] == crossed
-            assert mates.stats()["bytes_sent_to_other_hosts"] == 0
+            assert group.stats()["operations"] == operations_before
+            assert host_group.stats()["bytes_sent_to_other_hosts"] == 0
             weight.shard.mul_(2)
             weight.invalidate()
             assert weight.gather().equal(2 * first)
@@ -390,13 +392,13 @@ def test_a_mismatch_is_raised_on_every_rank(call, complaint):
 
 @pytest.mark.parametrize(("out", "key"), [(ones(5), None), (np.ones(4), None), (ones(4), "b")])
 def test_a_send_that_does_not_fit_is_a_mismatch_on_both_sides(out, key):
-    def talk(group):
+    def send_or_receive(group):
         group.recv(out, 0, key) if group.rank else group.send(ones(4), 1, key="a")
         group.barrier()
 
     def body(group):
         with pytest.raises(tw.MismatchError, match=r"rank 0 sent float32\[4\] under key 'a', but"):
-            talk(group)
+            send_or_receive(group)
 
     in_threads(2, body)
 
@@ -425,7 +427,7 @@ X = ones(8)
         (lambda g: g.recv(X, 2), "no rank 2"),
     ],
 )
-def test_a_mistake_is_refused_before_any_traffic(mistake, complaint):
+def test_invalid_arguments_are_refused_before_any_traffic(mistake, complaint):
     def body(group):
         if group.rank == 0:
             with pytest.raises(ValueError, match=complaint):
@@ -460,12 +462,12 @@ def test_every_exchange_keeps_the_dtype_at_any_magnitude(codec, dtype, magnitude
     expected = [exact.mean(0).repeat(4, 1), exact.repeat(4, 1, 1), exact.mean(0)]
     expected += [exact.view(4, 4, -1).transpose(0, 1), exact.roll(1, 0)]
     limit = (8 if codec.startswith("threshold1") else 4) * ERRORS[codec] + 2e-5
-    has_a_range = magnitude != 1 and codec.startswith(("fp16", "threshold"))
+    is_out_of_range = magnitude != 1 and codec.startswith(("fp16", "threshold"))
     for results, wanted in zip(zip(*on_hosts((2, 2), body), strict=True), expected, strict=True):
         assert {result.dtype for result in results} == {dtype}
         got = torch.stack(results).double().ravel()
         assert got.isfinite().all()
-        if not has_a_range:
+        if not is_out_of_range:
             assert squared_error(got, wanted.ravel()) < limit
             assert (got * wanted.ravel()).sum() > 0
 

@@ -1,6 +1,7 @@
-"""One process lives on, while its peers in a swarm and in groups come, leave, die and freeze.
+"""Runs one long-lived process while its swarm and group peers join, leave, die and freeze.
 
-Its memory, threads and descriptors have to stay flat. THINWIRE_SOAK_SECONDS sets the length.
+That process's memory, threads and descriptors must stay flat. THINWIRE_SOAK_SECONDS sets the
+duration.
 """
 
 import gc
@@ -21,12 +22,13 @@ from ranks import DEADLINE, Job, eventually, job_variables, normal, squared_erro
 from swarms import SECRET
 
 SECONDS = float(os.environ.get("THINWIRE_SOAK_SECONDS", "0"))
-FEWEST_EPISODES = 6
-BLOWS = signal.SIGKILL, signal.SIGSTOP, signal.SIGINT
+MIN_EPISODES = 6
+SIGNALS = signal.SIGKILL, signal.SIGSTOP, signal.SIGINT
 COUNT = 50_000
 
 
-def average(swarm, seed):
+def average_and_check(swarm, seed):
+    """Runs one round, checks its mean, and returns the number of members."""
     x = normal(COUNT, seed)
     report = swarm.average(x, codec="int8+ef", key="x", note=bytes([seed]), matchmaking_time=1)
     mean = np.mean([normal(COUNT, member.note[0]) for member in report.members], axis=0)
@@ -34,15 +36,16 @@ def average(swarm, seed):
     return len(report.members)
 
 
-def visit_swarm(rank, entry):
+def run_swarm_peer(rank, entry):
     with tw.Swarm("soak", SECRET, entry, kind=("full", "client")[rank % 2]) as swarm:
         assert swarm.download_state().metadata == "state"
         tell()
         while True:
-            average(swarm, rank)
+            average_and_check(swarm, rank)
 
 
-def use_a_group(rank, secret, begun=lambda: None):
+def run_group_rank(rank, secret, on_started=lambda: None):
+    """Uses collectives, gossip, a window and a store in a loop, until an operation fails."""
     with tw.init(DEADLINE, secret=secret, heartbeat_timeout=2) as group:
         x, pulled = normal(COUNT, rank), np.empty(COUNT, np.float32)
         gossip = tw.Gossip(group, tw.topology.ring(group.size))
@@ -50,7 +53,7 @@ def use_a_group(rank, secret, begun=lambda: None):
         store = tw.ParameterStore(group)
         store.init("w", x)
         group.barrier()
-        begun()
+        on_started()
         while True:
             group.all_reduce(x, "mean", "int4+ef", key="x")
             gossip.average(x)
@@ -59,60 +62,62 @@ def use_a_group(rank, secret, begun=lambda: None):
             store.pull("w", pulled)
 
 
-def strike_soon(job, name, blow):
-    timer = threading.Timer(random.uniform(0, 0.3), os.kill, (job.pid(name), blow))
+def signal_after_random_delay(job, name, signal_number):
+    timer = threading.Timer(random.uniform(0, 0.3), os.kill, (job.pid(name), signal_number))
     timer.start()
     return timer
 
 
-def swarm_episode(swarm, blow):
+def swarm_episode(swarm, signal_number):
     with Job(3) as job:
         for rank in (1, 2):
-            job.start(rank, visit_swarm, swarm.address)
+            job.start(rank, run_swarm_peer, swarm.address)
             job.receive(rank)
-        eventually(lambda: average(swarm, 0) == 3)
-        timer = strike_soon(job, random.choice((1, 2)), blow)
-        eventually(lambda: average(swarm, 0) == 2)
+        eventually(lambda: average_and_check(swarm, 0) == 3)
+        timer = signal_after_random_delay(job, random.choice((1, 2)), signal_number)
+        eventually(lambda: average_and_check(swarm, 0) == 2)
         timer.join()
     swarm.put(f"visit {time.time()}", bytes(1000), lifetime=5)
 
 
-def group_episode(blow):
+def group_episode(signal_number):
     secret, timers = random.choice((None, SECRET)), []
     with Job(3) as job:
         os.environ.update(job_variables(0, job.size, job.port))
         for rank in (1, 2):
-            job.start(rank, use_a_group, secret)
+            job.start(rank, run_group_rank, secret)
         with pytest.raises(tw.Error, match="rank"):
-            use_a_group(0, secret, lambda: timers.append(strike_soon(job, 2, blow)))
+            run_group_rank(
+                0, secret, lambda: timers.append(signal_after_random_delay(job, 2, signal_number))
+            )
         timers[0].join()
 
 
-def usage():
+def resource_usage():
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     threads, descriptors = (len(list(Path("/proc/self", it).iterdir())) for it in ("task", "fd"))
     return {"MiB": resident / 2**20, "threads": threads, "descriptors": descriptors}
 
 
-def live_on(_):
+def run_long_lived_process(_):
     random.seed(0)
     samples, end = [], time.monotonic() + SECONDS
     with tw.Swarm("soak", SECRET) as swarm:
         swarm.offer_state(lambda: ("state", [normal(COUNT, 0)]))
-        for blow in itertools.cycle(BLOWS):
-            if len(samples) >= FEWEST_EPISODES and time.monotonic() > end:
+        for signal_number in itertools.cycle(SIGNALS):
+            if len(samples) >= MIN_EPISODES and time.monotonic() > end:
                 return
-            swarm_episode(swarm, blow)
-            group_episode(blow)
-            samples.append(usage())
+            swarm_episode(swarm, signal_number)
+            group_episode(signal_number)
+            samples.append(resource_usage())
             tell(samples[-1])
 
 
 @pytest.mark.timeout(SECONDS + 180)
 def test_memory_threads_and_descriptors_stay_flat_under_churn():
     with Job(1) as job:
-        job.start(0, live_on)
+        job.start(0, run_long_lived_process)
         samples = list(iter(lambda: job.receive(0), None))
     third = len(samples) // 3
     # The first third is for pools and the allocator to settle.

@@ -1,4 +1,4 @@
-"""The parameter store's operations, against PyTorch's optimizers and NumPy."""
+"""Tests the parameter store's operations against PyTorch's optimizers and NumPy."""
 
 import threading
 
@@ -11,7 +11,7 @@ from ranks import DEADLINE, eventually, in_threads, normal, squared_error
 from stores import with_store
 
 SHAPE = (700, 300)
-"""Four pieces."""
+"""The store divides a tensor of this shape into four pieces."""
 
 OPTIMIZERS = [
     ("SGD", {"lr": 0.1}),
@@ -27,7 +27,7 @@ OPTIMIZERS = [
 
 @pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_optimizers_are_those_of_pytorch(name, settings, dtype):
+def test_optimizers_match_those_of_pytorch(name, settings, dtype):
     def body(store):
         store.init("w", normal(SHAPE, store.rank, dtype))
         store.set_optimizer(name, rescale=0.5, clip=1.5, **settings)
@@ -54,7 +54,7 @@ def test_optimizers_are_those_of_pytorch(name, settings, dtype):
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
 @pytest.mark.parametrize("lazy", [True, False])
-def test_rows_against_a_dense_reference(mode, lazy):
+def test_row_pushes_match_a_dense_reference(mode, lazy):
     def gradient(step, rank):
         ids = np.random.default_rng((step, rank)).integers(700, size=(0 if step == 2 else 90, 2))
         return ids, normal((*ids.shape, 300), (step, rank))
@@ -63,9 +63,9 @@ def test_rows_against_a_dense_reference(mode, lazy):
         store.init(5, normal(SHAPE, 0))
         store.set_optimizer("sgd", lr=0.1, momentum=0.5, weight_decay=0.1, lazy=lazy)
         for step in range(4):
-            for turn in range(2):
-                if turn == store.rank:
-                    store.push_rows(5, *gradient(step, turn))
+            for pusher in range(2):
+                if pusher == store.rank:
+                    store.push_rows(5, *gradient(step, pusher))
                 if mode == "async":
                     store.barrier()
         ids, rows = store.pull_rows(5, torch.tensor([[699, 3], [3, 250]]))
@@ -114,7 +114,7 @@ def test_without_an_optimizer_the_sum_replaces_the_value():
 
 @pytest.mark.parametrize("shape", [(), (0,), (0, 3), (3, 0), (70_000,), (2, 70_000), (5, 4, 3)])
 @pytest.mark.parametrize("codec", ["none", "lossless", "fp16"])
-def test_any_shape_and_several_tensors(shape, codec):
+def test_push_and_pull_accept_any_shape_and_lists_of_tensors(shape, codec):
     def body(store):
         value = torch.arange(np.prod(shape, dtype=int)).reshape(shape).float() % 100
         assert store.broadcast("w", value + store.rank).equal(value)
@@ -130,7 +130,7 @@ def test_any_shape_and_several_tensors(shape, codec):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_sixteen_bit_keys_have_a_master(dtype):
+def test_sixteen_bit_keys_accumulate_in_a_wider_master_copy(dtype):
     def body(store):
         store.init("w", torch.ones(4, 2, dtype=dtype))
         store.set_optimizer("sgd", lr=2**-14)
@@ -168,7 +168,7 @@ def test_sharding_changes_no_bit_under_any_codec(codec):
     assert all(np.array_equal(one[0], other) for other in (one[1], two[2], three[0]))
 
 
-def test_the_servers_draw_normal_values():
+def test_init_normal_draws_normal_values_on_the_servers():
     def body(store):
         store.init_normal("w", (1001, 333), std=2, dtype=torch.float16)
         store.init_normal("zeros", (5,), std=0, dtype=np.int32)
@@ -202,14 +202,16 @@ def test_feedback_makes_up_for_what_pushes_lose(rows, dtype):
 
 
 @pytest.mark.parametrize("codec", ["int8", "eden2", "sign", "topk:fraction=0.2"])
-def test_pulled_differences_catch_up(codec):
+def test_repeated_lossy_pulls_converge_to_the_exact_value(codec):
     def body(store):
         store.init("w", normal(SHAPE, 0))
         store.set_optimizer("add", rescale=0.01)
         store.pull("w", codec=codec)
         before = store.stats()["bytes_received"]
         store.push("w", normal(SHAPE, 1 + store.rank))
-        works = [store.pull("w", codec=codec, priority=turn, async_op=True) for turn in range(30)]
+        works = [
+            store.pull("w", codec=codec, priority=priority, async_op=True) for priority in range(30)
+        ]
         seen = [work.wait() for work in works]
         received = store.stats()["bytes_received"] - before
         exact = store.pull("w")
@@ -223,8 +225,8 @@ def test_pulled_differences_catch_up(codec):
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
 @pytest.mark.parametrize("rows", [False, True])
-def test_what_is_not_finite_is_skipped_whole_and_reported(mode, rows):
-    def body(store, spoil):
+def test_a_non_finite_update_is_skipped_whole_and_reported(mode, rows):
+    def body(store, inject_inf):
         def push(x):
             return (
                 store.push_rows("w", range(700), x, "sign+ef")
@@ -236,7 +238,7 @@ def test_what_is_not_finite_is_skipped_whole_and_reported(mode, rows):
         store.set_optimizer("adam")
         for step in range(3):
             x = normal(SHAPE, (step, store.rank))
-            if step == 1 and spoil:
+            if step == 1 and inject_inf:
                 x[-1, -1] = np.inf if store.rank == 0 else 1
                 if store.rank == 0 or mode == "sync":
                     assert not push(x).wait()
@@ -246,9 +248,11 @@ def test_what_is_not_finite_is_skipped_whole_and_reported(mode, rows):
         return store.pull("w"), store.stats()["skipped"]
 
     with pytest.warns(RuntimeWarning, match="key 'w' was not finite"):
-        spoilt = with_store(2, lambda store: body(store, True), mode, shard_above=0)
-    assert [skipped for _, skipped in spoilt] == [1, mode == "sync"]
-    assert np.array_equal(spoilt[1][0], with_store(2, lambda store: body(store, False), mode)[0][0])
+        with_inf = with_store(2, lambda store: body(store, True), mode, shard_above=0)
+    assert [skipped for _, skipped in with_inf] == [1, mode == "sync"]
+    assert np.array_equal(
+        with_inf[1][0], with_store(2, lambda store: body(store, False), mode)[0][0]
+    )
 
 
 def test_a_skipped_round_leaves_no_residual_even_if_nobody_waits():
@@ -288,7 +292,7 @@ def test_pushes_are_tagged_with_their_round_and_a_repeat_counts_once():
 
 
 @pytest.mark.parametrize("staleness", [None, 0, 2])
-def test_how_far_a_worker_may_run_ahead(staleness):
+def test_staleness_bounds_how_far_a_worker_runs_ahead(staleness):
     done, allowed = [], 6 if staleness is None else staleness
 
     def body(store):
@@ -317,7 +321,7 @@ def test_each_key_may_have_its_own_optimizer():
         store.update_optimizer(rescale=10)
         store.push(range(3), [np.full(1, 2.0)] * 3)
         first = np.ravel(store.pull([0, 1, 2])).tolist()
-        store.set_optimizer("adagrad", lr=3)  # Another kind, so with new state.
+        store.set_optimizer("adagrad", lr=3)  # Another optimizer starts with fresh state.
         return first, store.pushpull(0, np.full(1, 2.0))[0]
 
     assert with_store(1, body) == [([-19, 21, 2], pytest.approx(-22))]
@@ -344,7 +348,7 @@ def test_several_stores_and_a_window_share_a_group():
         assert mean == 1.5
 
 
-def test_mistakes_are_typed_and_leave_the_store_in_use():
+def test_invalid_calls_raise_typed_errors_and_leave_the_store_usable():
     def body(store):
         x = np.ones((4, 2), np.float32)
         store.init(["w", "scalar"], [x, np.array(1.0)])
@@ -418,7 +422,7 @@ def test_a_round_trip_is_compressed_both_ways(codec, ratio):
     def body(store):
         store.init("w", normal(SHAPE, 0))
         store.set_optimizer("add")
-        store.pull("w", codec=codec)  # Later pulls are differences from this one.
+        store.pull("w", codec=codec)  # Later pulls send deltas from this value.
         before = store.stats()
         for step in range(5):
             store.push("w", normal(SHAPE, (step, store.rank)), codec)

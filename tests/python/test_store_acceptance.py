@@ -1,4 +1,4 @@
-"""The checks of MXNet's own distributed test, with dedicated servers and with embedded ones."""
+"""Runs the checks of MXNet's distributed test, on dedicated and on embedded servers."""
 
 import os
 
@@ -16,7 +16,7 @@ SMALL, BIG, ODD = (2, 3), (1200, 1200), (1211, 1211)
 ROUNDS = range(1, 8)
 
 
-def dense(store, dtype):
+def check_dense(store, dtype):
     keys = {
         f"{name} {dtype}": shape
         for name, shape in zip("abcd", (SMALL, SMALL, SMALL, BIG), strict=True)
@@ -31,8 +31,8 @@ def dense(store, dtype):
             ).all()
 
 
-def sparse(store, dtype):
-    rank, ranks, draws = store.rank, range(store.size), np.random.default_rng(store.rank)
+def check_sparse(store, dtype):
+    rank, ranks, rng = store.rank, range(store.size), np.random.default_rng(store.rank)
     small, big, idle = (f"{name} {dtype}" for name in ("small", "big", "idle"))
     store.init([small, big, idle], [np.ones(shape, dtype) for shape in (SMALL, BIG, BIG)])
     shared = np.flatnonzero(np.random.default_rng(99).random(1200) < 0.3)
@@ -42,14 +42,14 @@ def sparse(store, dtype):
     own = shared[:: 2 * (rank + 1)]
     for i in ROUNDS:
         store.push_rows(small, [rank % 2], np.full((1, 3), rank + 1, dtype))
-        ids, values = store.pull_rows(small, wanted := draws.integers(2, size=(1, 2)).astype(dtype))
+        ids, values = store.pull_rows(small, wanted := rng.integers(2, size=(1, 2)).astype(dtype))
         assert (ids.tolist(), values.dtype) == (sorted(set(wanted[0])), dtype)
         for row, found in zip(ids, values, strict=True):
             assert (found == 1 + 2 * i * sum(r + 1 for r in ranks if r % 2 == row)).all()
 
         store.push_rows(big, own, np.full((len(own), 1200), rank + 1, dtype))
         ids, values = store.pull_rows(
-            big, wanted := draws.integers(1200, size=(600, 2)).astype(dtype)
+            big, wanted := rng.integers(1200, size=(600, 2)).astype(dtype)
         )
         assert np.array_equal(ids, np.unique(wanted))
         assert (values == 1 + i * gains[ids, None]).all()
@@ -60,10 +60,10 @@ def sparse(store, dtype):
         assert store.pull_rows(idle, [])[1].shape == (0, 1200)
 
 
-def compressed(store, shape):
+def check_compressed(store, shape):
     workers, key = store.size, f"zeros {shape}"
 
-    def after(value, key=key):
+    def push_then_pull(value, key=key):
         store.push(key, np.full(shape, value, np.float32), "threshold2")
         return store.pull(key, np.ones(shape, np.float32))
 
@@ -73,9 +73,9 @@ def compressed(store, shape):
     )
     assert (store.pull(key) == 0).all()
     assert (store.pull(f"ones {shape}") == 1).all()
-    assert (after(0) == 0).all()
+    assert (push_then_pull(0) == 0).all()
     for value, expected in ((0.4, 0), (0.5 - 0.4, 1), (0.2, 1), (0.5 - 0.2, 2), (0.5, 3)):
-        assert (after(value) == expected * workers).all()
+        assert (push_then_pull(value) == expected * workers).all()
         if value in (0.5 - 0.2, 0.5):
             records = store.state_dict()["streams"]
             residuals = [
@@ -84,19 +84,19 @@ def compressed(store, shape):
             assert sum(map(len, residuals)) == 4 * np.prod(shape)
             assert not any(np.frombuffer(residual, np.float32).any() for residual in residuals)
 
-    residual, expected, draws = (
+    residual, expected, rng = (
         np.zeros(shape, np.float32),
         np.zeros(shape),
         np.random.default_rng(1),
     )
     for _ in ROUNDS:
-        residual += (gradient := draws.random(shape, np.float32))
+        residual += (gradient := rng.random(shape, np.float32))
         residual -= (sent := np.float32(0.5) * (residual >= 0.5))
         expected += 2 * workers * sent
-        assert np.array_equal(after(gradient, f"fresh {shape}"), expected)
+        assert np.array_equal(push_then_pull(gradient, f"fresh {shape}"), expected)
 
 
-def many_keys(group):
+def check_many_keys(group):
     with tw.ParameterStore(group) as store:
         for shape in (SMALL, BIG):
             for j in range(100):
@@ -107,19 +107,19 @@ def many_keys(group):
                 assert (store.pull(f"{j} {shape}") == j).all()
 
 
-def trainers(store):
+def check_trainers(store):
     total = store.size * (store.size + 1) / 2
 
-    def trained(prefix, model, lr=1.0, **options):
+    def make_trainer(prefix, model, lr=1.0, **options):
         return StoreTrainer(
             model, torch.optim.SGD(model.parameters(), lr), store, prefix=prefix, **options
         )
 
-    for wish in (None, True, False):
+    for requested in (None, True, False):
         model = nn.Linear(1, 10, bias=False)
         nn.init.constant_(model.weight, 1 + store.rank)
-        trainer = trained(f"{wish}", model, update_on_store=wish)
-        assert trainer.update_on_store == (wish is not False)
+        trainer = make_trainer(f"{requested}", model, update_on_store=requested)
+        assert trainer.update_on_store == (requested is not False)
         model.weight.grad = torch.full((10, 1), store.rank + 1.0)
         trainer.step(1)
         assert (model.weight == 1 - total).all()
@@ -128,9 +128,9 @@ def trainers(store):
     alone = store.size == 1 and store.servers == (0,)
     for model in [table] if alone else [table, nn.Embedding(10, 1, sparse=True)]:
         with pytest.raises(ValueError, match="must run on the store"):
-            trained("refused", model, update_on_store=False)
-    assert trained("sparse", nn.Embedding(10, 1, sparse=True)).update_on_store != alone
-    trainer = trained("", table)
+            make_trainer("refused", model, update_on_store=False)
+    assert make_trainer("sparse", nn.Embedding(10, 1, sparse=True)).update_on_store != alone
+    trainer = make_trainer("", table)
     assert trainer.update_on_store
     rows = table(torch.arange(2))
     assert rows.eq(1).all()
@@ -149,31 +149,32 @@ def trainers(store):
     assert (store.pull(999) == 1).all()
 
 
-def everything(store):
+def run_all_checks(store):
+    """Runs the checks, and returns the servers that hold a large key and a small key."""
     for dtype in ("float16", "float32"):
-        dense(store, dtype)
-        sparse(store, dtype)
+        check_dense(store, dtype)
+        check_sparse(store, dtype)
     for shape in (SMALL, BIG, ODD):
-        compressed(store, shape)
-    trainers(store)
+        check_compressed(store, shape)
+    check_trainers(store)
     return store.info("zeros (1211, 1211)").servers, store.info("zeros (2, 3)").servers
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
-def test_embedded_servers(size):
-    for spread, whole in with_store(size, everything):
+def test_all_checks_pass_on_embedded_servers(size):
+    for spread, whole in with_store(size, run_all_checks):
         assert (sorted(spread), len(whole)) == (list(range(size)), 1)
 
 
 def test_many_keys_on_embedded_servers():
-    in_threads(4, many_keys)
+    in_threads(4, check_many_keys)
 
 
 def worker(rank):
     with tw.init() as group:
         with tw.ParameterStore(group) as store:
-            result = everything(store)
-        many_keys(group)
+            result = run_all_checks(store)
+        check_many_keys(group)
         return result
 
 
@@ -182,7 +183,7 @@ def server(rank, workers):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
-def test_dedicated_servers(size):
+def test_all_checks_pass_on_dedicated_servers(size):
     variables = {
         "THINWIRE_STORE": f"127.0.0.1:{free_port()}",
         "THINWIRE_SERVERS": str(size),

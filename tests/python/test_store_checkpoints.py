@@ -1,4 +1,4 @@
-"""Saving a store, and loading it on other servers."""
+"""Tests saving a store and loading it, also on other servers."""
 
 import os
 import stat
@@ -23,7 +23,7 @@ def train(store, steps, codec):
     return np.concatenate([seen, store.pull("w"), store.pull(7)])
 
 
-def begin(store):
+def init_keys(store):
     store.init(["w", 7, "count"], [normal(SHAPE, 0), normal(SHAPE, 1, np.float16), np.array(5)])
     store.set_optimizer("adam", lr=0.1, amsgrad=True)
     store.set_optimizer("sgd", lr=1e-4, momentum=0.9, dampening=0.5, keys=7)
@@ -32,7 +32,7 @@ def begin(store):
 @pytest.mark.parametrize("codec", ["none", "eden2", "int4+ef"])
 def test_with_other_servers_a_resumed_run_equals_an_unbroken_one(codec, tmp_path):
     def unbroken(store):
-        begin(store)
+        init_keys(store)
         train(store, range(3), codec)
         if store.rank == 2:
             store.save(tmp_path / "store")
@@ -51,9 +51,9 @@ def test_with_other_servers_a_resumed_run_equals_an_unbroken_one(codec, tmp_path
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
 
 
-def test_a_running_store_goes_back(tmp_path):
+def test_loading_rolls_a_running_store_back(tmp_path):
     def body(store):
-        begin(store)
+        init_keys(store)
         store.save(tmp_path / "store")
         first = train(store, range(2), "none")
         store.init("other", np.ones(1))
@@ -80,7 +80,7 @@ def test_periodic_checkpoints_fall_between_steps(tmp_path):
     assert with_store(2, body) == [[12, 12]] * 2
 
 
-def test_a_checkpoint_amid_async_pushes_has_whole_updates_of_values_and_state(tmp_path):
+def test_a_checkpoint_during_async_pushes_has_consistent_values_and_optimizer_state(tmp_path):
     pushing, saved = threading.Event(), threading.Event()
     ones = np.ones((2000, 300), np.float32)
 
@@ -142,7 +142,7 @@ def test_save_treats_its_path_as_a_plain_write_does(tmp_path):
 
 def test_save_keeps_a_files_owner_and_access_list(tmp_path):
     (path := tmp_path / "shared").touch()
-    # Linux's encoding: the owner, user 1234, the group, the mask and the others.
+    # A POSIX ACL in Linux's encoding: owner, user 1234, group, mask and others.
     entries = (1, 6, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1)
     acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
     try:
@@ -152,14 +152,14 @@ def test_save_keeps_a_files_owner_and_access_list(tmp_path):
     owner = (1235, 1236) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
     os.chown(path, *owner)
 
-    with_store(1, lambda store: (begin(store), store.save(path)))
+    with_store(1, lambda store: (init_keys(store), store.save(path)))
     assert path.stat().st_size > 0
     assert (path.stat().st_uid, path.stat().st_gid) == owner
     assert os.getxattr(path, "system.posix_acl_access") == acl
 
 
-def test_a_bad_file_changes_nothing(tmp_path):
-    with_store(1, lambda store: (begin(store), store.save(tmp_path / "good")))
+def test_loading_a_bad_file_changes_nothing(tmp_path):
+    with_store(1, lambda store: (init_keys(store), store.save(tmp_path / "good")))
     good = (tmp_path / "good").read_bytes()
     damaged = [b"", good[:20], good[:-1], good + b"\0", good[:3] + b"\2" + good[4:]]
     for place in (5, 9, 40, 300, len(good) // 2, len(good) - 1):

@@ -1,4 +1,4 @@
-"""Workers and servers that die, leave or lag, as real processes."""
+"""Tests store workers and servers that die, leave or lag, mostly as real processes."""
 
 import contextlib
 import gc
@@ -15,7 +15,7 @@ from stores import init_to_notice, run_example, silence_for, with_store
 from thinwire._collective.group import close_all
 
 
-def serving(rank, workers, servers, how):
+def run_server(rank, workers, servers, how):
     tw.serve(
         os.environ["THINWIRE_STORE"],
         workers=workers,
@@ -25,15 +25,16 @@ def serving(rank, workers, servers, how):
     )
 
 
-def start(job, servers, body, *arguments, how=None):
+def start_workers_and_servers(job, servers, body, *arguments, how=None):
     variables = {"THINWIRE_STORE": f"127.0.0.1:{free_port()}", "THINWIRE_SERVERS": str(servers)}
     for rank in range(job.size):
         job.start(rank, body, *arguments, **variables)
     for rank in range(job.size, job.size + servers):
-        job.start(rank, serving, job.size, servers, how, **variables)
+        job.start(rank, run_server, job.size, servers, how, **variables)
 
 
-def outliving(rank, mode, how):
+def train_while_rank_zero_leaves(rank, mode, how):
+    """Rank 0 leaves at step 2: by the signal ``how``, or by returning if that is None."""
     with init_to_notice(how) as group:
         store = tw.ParameterStore(
             group, mode, staleness=1 if mode == "async" else None, shard_above=0
@@ -50,9 +51,9 @@ def outliving(rank, mode, how):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, None])
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_a_worker_that_goes_is_named_in_sync_mode_and_not_missed_in_async(mode, how):
+def test_a_lost_worker_is_an_error_in_sync_mode_and_tolerated_in_async_mode(mode, how):
     with Job(3) as job:
-        start(job, 2, outliving, mode, how, how=how)
+        start_workers_and_servers(job, 2, train_while_rank_zero_leaves, mode, how, how=how)
         for rank in (1, 2):
             if mode == "async":
                 assert job.result(rank) == [12, 12]
@@ -63,8 +64,12 @@ def test_a_worker_that_goes_is_named_in_sync_mode_and_not_missed_in_async(mode, 
         assert job.result(3) is job.result(4) is None
 
 
-def test_one_that_leaves_early_goes_on_serving_its_shard():
-    assert in_processes(3, outliving, "async", None) == [None, [12, 12], [12, 12]]
+def test_a_worker_that_leaves_early_keeps_serving_its_shard():
+    assert in_processes(3, train_while_rank_zero_leaves, "async", None) == [
+        None,
+        [12, 12],
+        [12, 12],
+    ]
 
 
 def test_a_timeout_names_the_slow_worker_and_a_retry_counts_once():
@@ -91,14 +96,14 @@ def test_a_timeout_names_the_slow_worker_and_a_retry_counts_once():
         list(pool.map(tw.Group.close, groups))
 
 
-def ending_early(rank):
+def exit_rank_one_early(rank):
     def main():
         group = tw.init()
         stores = [tw.ParameterStore(group, mode, shard_above=0) for mode in ("async", "sync")]
         for store in stores:
             store.init("w", np.ones(200_000))
         if rank == 0:
-            with pytest.raises(tw.PeerLostError, match="rank 1"):  # Once that has begun to exit.
+            with pytest.raises(tw.PeerLostError, match="rank 1"):  # Raised once rank 1 is exiting.
                 stores[1].pushpull("w", np.ones(200_000))
             assert stores[0].pull("w").all()
             with pytest.raises(tw.PeerLostError, match="rank 1"):
@@ -106,14 +111,14 @@ def ending_early(rank):
 
     main()
     gc.collect()
-    close_all()  # As at exit.
+    close_all()  # This is what runs at exit.
 
 
-def test_a_rank_that_ends_still_serves_but_keeps_nobody_waiting():
-    in_processes(2, ending_early)
+def test_an_exiting_rank_still_serves_but_keeps_nobody_waiting():
+    in_processes(2, exit_rank_one_early)
 
 
-def dying_amid_pushes(rank):
+def push_until_killed(rank):
     gradient = np.arange(2_000_000, dtype=np.float32) % 7 + 1
     with tw.init() as group, tw.ParameterStore(group, "async") as store:
         store.init("w", 0 * gradient)
@@ -129,14 +134,14 @@ def dying_amid_pushes(rank):
 
 def test_a_killed_workers_async_pushes_count_wholly_or_not_at_all():
     with Job(2) as job:
-        start(job, 2, dying_amid_pushes)
+        start_workers_and_servers(job, 2, push_until_killed)
         job.receive(1)
         os.kill(job.pid(1), signal.SIGKILL)
         [pushes] = job.result(0)
         assert pushes >= 1
 
 
-def saving(rank, path):
+def save_repeatedly(rank, path):
     store = tw.ParameterStore(tw.init())
     store.init("w", np.zeros(8_000_000, np.float32))
     store.set_optimizer("add")
@@ -149,18 +154,18 @@ def saving(rank, path):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_death_during_a_save_leaves_the_last_checkpoint_whole(victim, tmp_path):
-    def drafts():
+    def partial_files():
         return [path for path in tmp_path.iterdir() if path.suffix == ".partial"]
 
     with Job(1) as job:
-        start(job, 2, saving, tmp_path / "store")
+        start_workers_and_servers(job, 2, save_repeatedly, tmp_path / "store")
         job.receive(0)
-        eventually(drafts)
+        eventually(partial_files)
         os.kill(job.pid(victim), signal.SIGKILL)
         if victim != 0:
             with pytest.raises(tw.PeerLostError, match="lost rank 2"):
                 job.result(0)
-            assert not drafts()
+            assert not partial_files()
     [values] = with_store(1, lambda store: (store.load(tmp_path / "store"), store.pull("w"))[1])
     assert values.min() == values.max()
 
@@ -193,7 +198,9 @@ def test_the_launcher_starts_and_ends_servers(options, word, status, lines, tmp_
 
 def test_the_example_learns():
     with Job(2) as job:
-        start(job, 2, run_example, "embedding.py", "--codec", "int8", "--steps", 200)
+        start_workers_and_servers(
+            job, 2, run_example, "embedding.py", "--codec", "int8", "--steps", 200
+        )
         output, _ = job.result(0), job.result(1)
     losses = [float(line.split("loss")[1].split()[0]) for line in output.splitlines()]
     assert losses[-1] < 0.45 < 0.6 < losses[0]

@@ -1,4 +1,4 @@
-"""A trainer on a store behaves as PyTorch's optimizers do, and so do its checkpoints."""
+"""Tests that ``StoreTrainer`` and its checkpoints behave as PyTorch's optimizers do."""
 
 import copy
 import io
@@ -16,10 +16,10 @@ from stores import with_store
 from thinwire.torch import StoreEmbedding, StoreTrainer
 
 ROWS, WIDTH = 2100, 32
-"""Two pieces."""
+"""The store divides a table of this shape into two pieces."""
 
 ADAM = partial(torch.optim.Adam, lr=0.01)
-KINDS = {
+OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, lr=1e-3, momentum=0.9, dampening=0.5),
     "adamw": partial(torch.optim.AdamW, lr=0.01, amsgrad=True),
     "adagrad": partial(torch.optim.Adagrad, lr=0.1, lr_decay=0.1, initial_accumulator_value=2),
@@ -36,15 +36,15 @@ def randomised(model, seed):
     return model
 
 
-def with_table(store, seed, **options):
-    """On a store, or without one as the reference."""
+def embedding_model(store, seed, **options):
+    """Returns a model whose table is on ``store``, or local if ``store`` is None."""
     table = nn.Embedding.from_pretrained(values((ROWS, WIDTH), seed), freeze=False)
     if store:
         table = StoreEmbedding(store, "table", ROWS, WIDTH, weight=table.weight, **options)
     return nn.Sequential(table, randomised(nn.Linear(WIDTH, 1), seed))
 
 
-def dense(seed):
+def dense_model(seed):
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Linear(6, 1))
     model[0].requires_grad_(False)
     return randomised(model, seed)
@@ -75,32 +75,33 @@ def assert_same(found, expected):
 
 
 def plain_run(make_model, kind, steps):
+    """Returns the checkpoint of one process that trains on both ranks' batches, with no store."""
     optimizer = kind((model := make_model()).parameters())
     train(model, optimizer, range(2), range(steps))
     return checkpoint(model, optimizer)
 
 
-@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_the_usual_checkpoint_is_pytorchs_and_resumes_without_a_store(kind):
+@pytest.mark.parametrize("kind", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_a_trainers_checkpoint_equals_pytorchs_and_resumes_without_a_store(kind):
     def body(store):
-        optimizer = kind((model := with_table(store, store.rank)).parameters())
+        optimizer = kind((model := embedding_model(store, store.rank)).parameters())
         train(model, StoreTrainer(model, optimizer, store), [store.rank], range(2))
         return checkpoint(model, optimizer) if store.rank == 1 else None
 
     saved = with_store(2, body, shard_above=0)[1]
-    assert_same(saved, plain_run(partial(with_table, None, 0), kind, 2))
-    optimizer = kind((model := with_table(None, 5)).parameters())
+    assert_same(saved, plain_run(partial(embedding_model, None, 0), kind, 2))
+    optimizer = kind((model := embedding_model(None, 5)).parameters())
     model.load_state_dict(saved[0])
     optimizer.load_state_dict(saved[1])
     train(model, optimizer, range(2), [2])
-    assert_same(checkpoint(model, optimizer), plain_run(partial(with_table, None, 0), kind, 3))
+    assert_same(checkpoint(model, optimizer), plain_run(partial(embedding_model, None, 0), kind, 3))
 
 
-@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("kind", OPTIMIZERS.values(), ids=OPTIMIZERS)
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_pytorchs_checkpoint_resumes_on_a_store(kind, when):
     def body(store):
-        optimizer = kind((model := with_table(store, 5 + store.rank)).parameters())
+        optimizer = kind((model := embedding_model(store, 5 + store.rank)).parameters())
         trainer = when == "after" and StoreTrainer(model, optimizer, store)
         model.load_state_dict(saved[0])
         optimizer.load_state_dict(saved[1])
@@ -108,14 +109,16 @@ def test_pytorchs_checkpoint_resumes_on_a_store(kind, when):
         train(model, trainer, [store.rank], range(2, 4))
         return checkpoint(model, trainer)
 
-    saved, expected = (plain_run(partial(with_table, None, 0), kind, steps) for steps in (2, 4))
+    saved, expected = (
+        plain_run(partial(embedding_model, None, 0), kind, steps) for steps in (2, 4)
+    )
     assert_same(with_store(2, body, shard_above=0)[0], expected)
 
 
 @pytest.mark.parametrize("on_store", [True, False])
 def test_one_rank_may_load_for_all_after_the_wrapping(on_store):
     def body(store):
-        optimizer = ADAM((model := dense(5 + store.rank)).parameters())
+        optimizer = ADAM((model := dense_model(5 + store.rank)).parameters())
         trainer = StoreTrainer(model, optimizer, store, update_on_store=on_store)
         if store.rank == 1:
             model.load_state_dict(saved[0])
@@ -123,8 +126,8 @@ def test_one_rank_may_load_for_all_after_the_wrapping(on_store):
         train(model, trainer, [store.rank], range(2, 4))
         return checkpoint(model, trainer)
 
-    saved = plain_run(partial(dense, 0), ADAM, 2)
-    optimizer = ADAM((model := dense(0)).parameters())
+    saved = plain_run(partial(dense_model, 0), ADAM, 2)
+    optimizer = ADAM((model := dense_model(0)).parameters())
     model.load_state_dict(saved[0])
     optimizer.load_state_dict(copy.deepcopy(saved[1]))
     train(model, optimizer, [1], [2])  # Rank 0's gradient belongs to other weights.
@@ -137,7 +140,7 @@ def test_a_slow_workers_load_undoes_no_step():
     trained = threading.Event()
 
     def body(store):
-        optimizer = ADAM((model := with_table(store, 5)).parameters())
+        optimizer = ADAM((model := embedding_model(store, 5)).parameters())
         trainer = StoreTrainer(model, optimizer, store)
         assert store.rank == 0 or trained.wait(DEADLINE)
         model.load_state_dict(saved[0])
@@ -147,14 +150,16 @@ def test_a_slow_workers_load_undoes_no_step():
             trained.set()
         store.barrier()
         trainer.zero_grad()
-        trainer.step()  # With no gradients it only pulls.
+        trainer.step()  # A step without gradients only pulls.
         return checkpoint(model, trainer)
 
-    saved, expected = (plain_run(partial(with_table, None, 0), ADAM, steps) for steps in (2, 4))
+    saved, expected = (
+        plain_run(partial(embedding_model, None, 0), ADAM, steps) for steps in (2, 4)
+    )
     assert_same(with_store(2, body, "async", shard_above=0)[1], expected)
 
 
-def test_going_back_to_the_start_under_a_coarse_pull_codec():
+def test_reloading_the_first_checkpoint_repeats_the_run_under_a_coarse_pull_codec():
     def body(store):
         model = randomised(nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 1)), 0)
         trainer = StoreTrainer(model, ADAM(model.parameters()), store, pull_codec="sign")
@@ -173,11 +178,11 @@ def test_going_back_to_the_start_under_a_coarse_pull_codec():
 
 def test_states_without_the_table_leave_it_alone_and_bad_ones_are_refused():
     def body(store):
-        model = with_table(store, 0)
+        model = embedding_model(store, 0)
         trainer = StoreTrainer(model, ADAM(model.parameters()), store)
         train(model, trainer, [0], range(2))
         weights, state = before = checkpoint(model, trainer)
-        # As earlier versions saved them.
+        # Earlier versions saved a placeholder for the table, and no optimizer state.
         model.load_state_dict(weights | {"0.weight": torch.zeros(1)})
         trainer.load_state_dict({"state": {}, "param_groups": state["param_groups"]})
         with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
@@ -198,9 +203,9 @@ def test_states_without_the_table_leave_it_alone_and_bad_ones_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_distributed_checkpoint(tmp_path):
+def test_resuming_through_torch_distributed_checkpoint(tmp_path):
     def body(store, seed, steps):
-        model = with_table(store, seed)
+        model = embedding_model(store, seed)
         trainer = StoreTrainer(model, ADAM(model.parameters()), store)
         if steps.start:
             weights, state = get_state_dict(model, trainer)
@@ -214,28 +219,28 @@ def test_distributed_checkpoint(tmp_path):
 
     with_store(1, partial(body, seed=0, steps=range(2)))
     [found] = with_store(1, partial(body, seed=5, steps=range(2, 4)))
-    assert_same(found, plain_run(partial(with_table, None, 0), ADAM, 4))
+    assert_same(found, plain_run(partial(embedding_model, None, 0), ADAM, 4))
 
 
-def test_a_second_trainer_takes_the_state_back_to_the_workers():
+def test_optimizer_state_moves_between_the_store_and_the_workers_with_each_new_trainer():
     def body(store):
-        optimizer = ADAM((model := dense(0)).parameters())
+        optimizer = ADAM((model := dense_model(0)).parameters())
         for step, on_store in enumerate((True, False, True)):
             trainer = StoreTrainer(model, optimizer, store, update_on_store=on_store)
             train(model, trainer, [store.rank], [step])
         return checkpoint(model, optimizer)
 
-    assert_same(with_store(2, body)[0], plain_run(partial(dense, 0), ADAM, 3))
+    assert_same(with_store(2, body)[0], plain_run(partial(dense_model, 0), ADAM, 3))
 
 
-def test_buffers_are_rank_zeros_and_are_in_the_stores_checkpoint(tmp_path):
-    def normalised(seed):
+def test_buffers_come_from_rank_zero_and_are_in_the_stores_checkpoint(tmp_path):
+    def batch_norm_model(seed):
         model = randomised(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1)), seed)
         model.register_buffer("mask", values(7, seed) > 0)
         return model
 
     def first_job(store):
-        model = normalised(store.rank)
+        model = batch_norm_model(store.rank)
         train(model, StoreTrainer(model, ADAM(model.parameters()), store), [store.rank], range(3))
         if store.rank == 1:
             store.save(tmp_path / "store")
@@ -244,12 +249,12 @@ def test_buffers_are_rank_zeros_and_are_in_the_stores_checkpoint(tmp_path):
     def second_job(store, early):
         if early:
             store.load(tmp_path / "store")
-        trainer = StoreTrainer(model := normalised(9), ADAM(model.parameters()), store)
+        trainer = StoreTrainer(model := batch_norm_model(9), ADAM(model.parameters()), store)
         if not early:
             trainer.load(tmp_path / "store")
         return dict(model.named_buffers())
 
-    reference = normalised(0)
+    reference = batch_norm_model(0)
     for step in range(3):
         loss_of(reference, 0, step)
     found = with_store(2, first_job)
@@ -259,7 +264,7 @@ def test_buffers_are_rank_zeros_and_are_in_the_stores_checkpoint(tmp_path):
 
 def test_a_schedule_resumes_from_the_stores_checkpoint(tmp_path):
     def run(store, ranks, steps):
-        model = dense(steps.start)
+        model = dense_model(steps.start)
         optimizer = ADAM([{"params": model[:3].parameters()}, {"params": model[3].parameters()}])
         optimizer = StoreTrainer(model, optimizer, store) if store else optimizer
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.3], total_steps=8)
@@ -279,22 +284,22 @@ def test_a_schedule_resumes_from_the_stores_checkpoint(tmp_path):
     assert_same(found[0], run(None, range(2), range(4)))
 
 
-def test_a_checkpoint_without_settings_leaves_the_optimizers_own(tmp_path):
+def test_a_checkpoint_without_settings_keeps_the_optimizers_settings(tmp_path):
     def save(store):
-        names, parameters = zip(*dense(1).named_parameters(), strict=True)
+        names, parameters = zip(*dense_model(1).named_parameters(), strict=True)
         store.init(names, parameters)
         store.set_optimizer("adam", lr=5)
         store.save(tmp_path / "store")
 
     def resume(store):
-        trainer = StoreTrainer(model := dense(0), ADAM(model.parameters()), store)
+        trainer = StoreTrainer(model := dense_model(0), ADAM(model.parameters()), store)
         train(model, trainer, [store.rank], [0])
         trainer.load(tmp_path / "store")
         train(model, trainer, [store.rank], range(2))
         return model.state_dict()
 
     with_store(1, save)
-    train(reference := dense(1), ADAM(reference.parameters()), range(2), range(2))
+    train(reference := dense_model(1), ADAM(reference.parameters()), range(2), range(2))
     torch.testing.assert_close(with_store(2, resume), [reference.state_dict()] * 2)
 
 
@@ -305,7 +310,8 @@ def test_a_parameter_without_a_gradient_is_left_alone(mode, on_store):
         optimizer = wrap(model, torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.5))
         for step in range(4):
             optimizer.zero_grad()
-            for rank in ranks:  # Only rank 1 has gradients: at first for all, and then for one.
+            # Only rank 1 has gradients, and in steps 1 and 2 only for the last parameter.
+            for rank in ranks:
                 for parameter in list(model)[3 * (step in (1, 2)) :] if rank == 1 else ():
                     (parameter * values(parameter.shape, step)).sum().backward()
             optimizer.step()
@@ -323,7 +329,7 @@ def test_a_parameter_without_a_gradient_is_left_alone(mode, on_store):
 @pytest.mark.parametrize(
     "kind", [ADAM, torch.optim.RMSprop, partial(torch.optim.LBFGS, max_iter=3)]
 )
-def test_schedulers_closures_and_hooks(kind):
+def test_schedulers_closures_and_hooks_work_as_with_a_plain_optimizer(kind):
     def run(model, optimizer, ranks, divisor):
         def closure():
             optimizer.zero_grad()
@@ -339,7 +345,7 @@ def test_schedulers_closures_and_hooks(kind):
         return model.state_dict()
 
     def body(store):
-        model = dense(store.rank)
+        model = dense_model(store.rank)
         return run(
             model,
             StoreTrainer(model, kind(model.parameters()), store, batch_size=2),
@@ -347,13 +353,13 @@ def test_schedulers_closures_and_hooks(kind):
             1,
         )
 
-    expected = run(model := dense(0), kind(model.parameters()), range(2), 2)
+    expected = run(model := dense_model(0), kind(model.parameters()), range(2), 2)
     torch.testing.assert_close(with_store(2, body), [expected] * 2, atol=1e-4, rtol=1e-3)
 
 
 def test_one_overflowing_gradient_skips_the_whole_step_on_all_ranks():
     def body(store):
-        model, scaler = dense(0), torch.amp.GradScaler("cpu", 1024)
+        model, scaler = dense_model(0), torch.amp.GradScaler("cpu", 1024)
         trainer = StoreTrainer(model, ADAM(model.parameters()), store)
         for step in (0, 9, 1):
             trainer.zero_grad()
@@ -365,4 +371,4 @@ def test_one_overflowing_gradient_skips_the_whole_step_on_all_ranks():
         return checkpoint(model, trainer)
 
     with pytest.warns(RuntimeWarning, match="not finite"):
-        assert_same(with_store(2, body)[0], plain_run(partial(dense, 0), ADAM, 2))
+        assert_same(with_store(2, body)[0], plain_run(partial(dense_model, 0), ADAM, 2))

@@ -1,4 +1,4 @@
-"""Training through a store, against one process that sees all the data."""
+"""Tests training through a store, against one process that sees all the data."""
 
 import copy
 
@@ -21,7 +21,7 @@ def network(embedding, seed=0):
     return model
 
 
-def local(sparse=False):
+def local_embedding(sparse=False):
     return nn.Embedding.from_pretrained(TABLE.clone(), freeze=False, padding_idx=0, sparse=sparse)
 
 
@@ -41,7 +41,7 @@ def train(model, kind, make_step, ranks, steps=range(5)):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
     take_step = make_step(optimizer)
     for step in steps:
-        loss_of(model, 9, 9).backward()  # It is dropped.
+        loss_of(model, 9, 9).backward()  # zero_grad() must discard this gradient.
         optimizer.zero_grad()
         sum(loss_of(model, rank, step) for rank in ranks).backward()
         take_step(64 + step)
@@ -59,7 +59,7 @@ def reference(kind, ranks):
 
         return take_step
 
-    model = network(local())
+    model = network(local_embedding())
     return train(model, kind, make_step, range(ranks))
 
 
@@ -75,14 +75,14 @@ def reference(kind, ranks):
         (torch.optim.RMSprop, "dense", None, False),
     ],
 )
-def test_it_equals_one_process(kind, table, wish, on_store):
+def test_training_through_a_store_equals_one_process(kind, table, wish, on_store):
     def body(store):
         def make_step(optimizer):
             trainer = StoreTrainer(model, optimizer, store, update_on_store=wish)
             assert trainer.update_on_store == on_store
             return trainer.step
 
-        embedding = local(sparse=table == "sparse")
+        embedding = local_embedding(sparse=table == "sparse")
         if table == "remote":
             embedding = StoreEmbedding(store, "table", 3000, 32, weight=TABLE, padding_idx=0)
         model = network(embedding, seed=store.rank)
@@ -94,7 +94,7 @@ def test_it_equals_one_process(kind, table, wish, on_store):
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_it_learns_with_codecs_both_ways(mode, tmp_path):
+def test_training_converges_with_push_and_pull_codecs(mode, tmp_path):
     def body(store):
         model = network(
             StoreEmbedding(store, 0, 3000, 32, std=0.1, codec="int4+ef", pull_codec="int8")
@@ -152,7 +152,9 @@ def test_a_table_is_clipped_unscaled_and_cleared_as_a_local_one():
         model = network(StoreEmbedding(store, "table", 3000, 32, weight=TABLE))
         return run(model, lambda optimizer: StoreTrainer(model, optimizer, store).step)
 
-    torch.testing.assert_close(with_store(1, body)[0], run(network(local()), lambda own: own.step))
+    torch.testing.assert_close(
+        with_store(1, body)[0], run(network(local_embedding()), lambda own: own.step)
+    )
 
 
 def test_in_async_mode_each_worker_has_its_own_batch_size():
@@ -169,7 +171,7 @@ def test_in_async_mode_each_worker_has_its_own_batch_size():
     assert with_store(2, body, "async") == [-2.5] * 2
 
 
-def test_clipping_and_overflow_on_the_workers():
+def test_updates_on_the_workers_allow_clipping_and_skip_an_overflow():
     def body(store):
         model = nn.Linear(1, 1, bias=False)
         nn.init.zeros_(model.weight)
@@ -206,7 +208,7 @@ def test_without_a_trainer_a_table_needs_an_optimizer_and_keeps_its_values():
     torch.testing.assert_close(with_store(2, body, shard_above=0), [expected] * 2)
 
 
-def test_refusals():
+def test_invalid_uses_are_refused_and_leave_the_weights_alone():
     def body(store):
         model = nn.Linear(2, 2)
         sgd, rmsprop = (

@@ -1,4 +1,4 @@
-"""What a script writes to a model after making its trainer is kept, on every rank."""
+"""Tests that a script's writes to a model that has a ``StoreTrainer`` reach every rank."""
 
 import copy
 import threading
@@ -21,7 +21,7 @@ def values(shape, *seed):
 
 
 def network(seed):
-    """Its first layer is frozen, and it has a constant buffer."""
+    """Returns a model with a frozen first layer and a constant buffer."""
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
     for number, parameter in enumerate(model.parameters()):
         parameter.data = values(parameter.shape, seed, number)
@@ -43,7 +43,7 @@ def train(model, optimizer, ranks, steps, after_step=lambda model: None):
 @pytest.mark.parametrize(("mode", "workers"), [("sync", 2), ("async", 1)])
 def test_writes_between_steps_reach_the_servers(mode, workers):
     def constrain(model):
-        model[2].weight.data.clamp_(-0.5, 0.5)  # This one leaves no trace in its version.
+        model[2].weight.data.clamp_(-0.5, 0.5)  # Writing to .data does not bump _version.
         with torch.no_grad():
             model[2].bias.mul_(0.5)
 
@@ -68,7 +68,7 @@ def test_a_save_after_a_write_does_not_reach_a_slow_ranks_pull(tmp_path):
     def body(store):
         def late_pull(*arguments, **options):
             if arguments[0] == "2.bias":  # The last key, whose push has completed rank 0's step.
-                saved.wait(0.5)  # Runs out unless the save wrongly overtakes this pull.
+                saved.wait(0.5)  # This times out unless the save wrongly overtakes the pull.
             return pull(*arguments, **options)
 
         trainer = StoreTrainer(model := network(0), ADAM(model.parameters()), store)
@@ -86,7 +86,7 @@ def test_a_save_after_a_write_does_not_reach_a_slow_ranks_pull(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_an_async_write_keeps_the_others_updates_of_the_other_elements(dtype, tmp_path):
+def test_an_async_write_to_one_element_keeps_other_workers_updates_to_the_rest(dtype, tmp_path):
     def body(store):
         model = nn.ParameterList([torch.zeros(3, dtype=dtype)])
         trainer = StoreTrainer(model, torch.optim.SGD(model.parameters(), 1), store)
@@ -106,20 +106,20 @@ def test_an_async_write_keeps_the_others_updates_of_the_other_elements(dtype, tm
     assert with_store(2, body, "async") == [[-1, 7, -3]] * 2
 
 
-def test_an_async_write_counts_even_if_another_worker_has_made_the_same():
-    turns = threading.Barrier(2, timeout=DEADLINE)  # The store's own would begin a new epoch.
+def test_an_async_write_counts_even_if_another_worker_wrote_the_same_value():
+    thread_barrier = threading.Barrier(2, timeout=DEADLINE)  # store.barrier() would start an epoch.
 
     def body(store):
         model = nn.ParameterList([torch.zeros(1)])
         trainer = StoreTrainer(model, torch.optim.SGD(model.parameters(), 1), store)
-        for turn in range(2):
-            if turn == store.rank:
+        for active_rank in range(2):
+            if active_rank == store.rank:
                 model[0].grad = torch.tensor([-5.0])
                 trainer.step()
                 model[0].data.clamp_(max=1)
                 trainer.zero_grad()
                 trainer.step()
-            turns.wait()
+            thread_barrier.wait()
         return model[0].item()
 
     assert with_store(2, body, "async") == [1, 1]
@@ -154,7 +154,7 @@ def test_one_rank_loads_weights_state_and_settings_for_all(on_store, steps_befor
         if store.rank == 1:
             model.load_state_dict(weights)
             optimizer.load_state_dict(copy.deepcopy(state))
-        train(model, trainer, [], [0])  # A step without gradients only spreads the load.
+        train(model, trainer, [], [0])  # This step has no gradients; it shares what was loaded.
         return train(model, trainer, [store.rank], range(2, 4))
 
     optimizer = ADAM((model := network(0)).parameters(), lr=0.2)
@@ -175,16 +175,16 @@ def test_an_async_load_reaches_the_others_frozen_parameters_and_buffers():
 
 
 def test_an_async_worker_may_load_again_what_another_has_loaded():
-    turns = threading.Barrier(2, timeout=DEADLINE)  # Not the store's, which begins a new epoch.
+    thread_barrier = threading.Barrier(2, timeout=DEADLINE)  # store.barrier() would start an epoch.
 
     def body(store):
         trainer = StoreTrainer(model := network(9), ADAM(model.parameters()), store)
-        for turn in range(2):
+        for active_rank in range(2):
             train(model, trainer, [store.rank], range(2), lambda model: model.offset.add_(1))
-            turns.wait()
-            if turn == store.rank:
+            thread_barrier.wait()
+            if active_rank == store.rank:
                 model.load_state_dict(network(0).state_dict())
-            turns.wait()
+            thread_barrier.wait()
         return train(model, trainer, [], [0])
 
     assert_close(with_store(2, body, "async"), [network(0).state_dict()] * 2)
@@ -215,7 +215,7 @@ def test_a_model_loads_as_usual_once_its_store_is_closed():
     assert_close(model.state_dict(), network(0).state_dict())
 
 
-def test_a_buffer_that_has_changed_its_size_is_refused_with_the_cure(tmp_path):
+def test_a_resized_buffer_is_refused_and_the_error_names_the_fix(tmp_path):
     def body(store):
         trainer = StoreTrainer(model := network(0), ADAM(model.parameters()), store)
         model.offset = torch.zeros(9)
@@ -230,7 +230,7 @@ def test_a_buffer_that_has_changed_its_size_is_refused_with_the_cure(tmp_path):
     ("on_store", "dtype", "large"),
     [(True, torch.float32, 3e38), (True, torch.float64, 1e39), (False, torch.float16, 4e4)],
 )
-def test_an_overflow_of_only_the_sum_skips_the_whole_step(on_store, dtype, large):
+def test_finite_gradients_whose_sum_overflows_skip_the_whole_step(on_store, dtype, large):
     def body(store):
         model = nn.ParameterList([torch.ones(2, dtype=dtype) for _ in range(2)])
         optimizer = torch.optim.SGD(model.parameters(), 1)
@@ -242,7 +242,7 @@ def test_an_overflow_of_only_the_sum_skips_the_whole_step(on_store, dtype, large
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-def test_a_large_gradient_that_can_be_added_up_counts(dtype):
+def test_large_gradients_whose_sum_is_finite_are_applied(dtype):
     def body(store):
         model = nn.ParameterList([torch.zeros(2, dtype=dtype)])
         trainer = StoreTrainer(model, torch.optim.SGD(model.parameters(), 2.0**-100), store)

@@ -1,7 +1,7 @@
-"""A file of every stored format, which all later versions have to open.
+"""Tests that a file of every stored format still opens, as it must in all later versions.
 
-Each holds the state of two ranks after a few steps, and what the next steps then gave. Never
-rewrite one. ``python tests/python/test_stored.py`` adds those that are missing.
+Each file holds the state of two ranks after a few steps, and the results of the next steps. Never
+rewrite a file. ``python tests/python/test_stored.py`` adds those that are missing.
 """
 
 import copy
@@ -31,13 +31,13 @@ BEFORE, AFTER = range(3), range(3, 7)
 
 
 def values(number, rank=0):
-    """By integer arithmetic, so that no library's generator matters."""
+    """Returns test data made by integer arithmetic, so that no random generator matters."""
     counts = torch.arange(1024) ** 2 * (7 + 2 * rank) + 131 * (number + 1) * torch.arange(1024)
     return (counts % 1009 - 504).view(SHAPE) / 256
 
 
 class Scale(nn.Module):
-    """Value by value, so that the order of a sum does not matter."""
+    """An elementwise model, so that the order of summation cannot change its results."""
 
     def __init__(self):
         super().__init__()
@@ -51,8 +51,8 @@ class Scale(nn.Module):
 
 
 def encoder(group, codec):
-    it = tw.Encoder(codec)
-    return Scale(), [it], lambda x: tw.decode(it.encode(x))
+    owner = tw.Encoder(codec)
+    return Scale(), [owner], lambda x: tw.decode(owner.encode(x))
 
 
 def collectives(group):
@@ -64,26 +64,28 @@ def collectives(group):
 
 
 def gossip(group):
-    it = tw.Gossip(group)
-    return Scale(), [it], lambda x: it.average(x, codec="int4", key="x")
+    owner = tw.Gossip(group)
+    return Scale(), [owner], lambda x: owner.average(x, codec="int4", key="x")
 
 
 def window(group):
     model = Scale()
-    it = tw.Gossip(group).window("x", model.weight.detach(), zero_init=True, push_sum=True)
+    owner = tw.Gossip(group).window("x", model.weight.detach(), zero_init=True, push_sum=True)
 
     def step(x):
         group.barrier()
-        it.collect().add_(x)
+        owner.collect().add_(x)
         group.barrier()
-        it.accumulate(self_weight=0.5, dst={1 - group.rank: 0.5}, codec="int4")
+        owner.accumulate(self_weight=0.5, dst={1 - group.rank: 0.5}, codec="int4")
         group.barrier()
-        return it.tensor / it.p
+        return owner.tensor / owner.p
 
-    return model, [it], step
+    return model, [owner], step
 
 
 class Checkpoint:
+    """Presents a store's checkpoint file through ``state_dict`` and ``load_state_dict``."""
+
     def __init__(self, store):
         self.store, self.folder = store, tempfile.TemporaryDirectory()
         self.path = Path(self.folder.name, "checkpoint")
@@ -99,23 +101,23 @@ class Checkpoint:
 
 
 def store(group):
-    it = tw.ParameterStore(group)
+    owner = tw.ParameterStore(group)
     optimizers = {"w": ("sgd", {"momentum": 0.9}), 3: ("adam", {}), "rows": ("adagrad", {})}
     for key, (name, settings) in optimizers.items():
-        it.init(key, values(0)[:4])
-        it.set_optimizer(name, lr=0.1, keys=[key], **settings)
+        owner.init(key, values(0)[:4])
+        owner.set_optimizer(name, lr=0.1, keys=[key], **settings)
 
     def step(x):
-        it.push("w", x[:4], "sign+ef")
-        it.push(3, x[4:8])
-        it.push_rows("rows", [1, 2], x[:2], "sign+ef")
-        return np.stack([it.pull(key, codec="int4") for key in optimizers])
+        owner.push("w", x[:4], "sign+ef")
+        owner.push(3, x[4:8])
+        owner.push_rows("rows", [1, 2], x[:2], "sign+ef")
+        return np.stack([owner.pull(key, codec="int4") for key in optimizers])
 
-    return Scale(), [Checkpoint(it), it], step
+    return Scale(), [Checkpoint(owner), owner], step
 
 
 def swarm(group):
-    """The client's values are all coded, as it reduces none."""
+    """Rank 1 is a client, which reduces no part, so all of its values go through the codec."""
     address = np.zeros(64, np.uint8)
     if group.rank == 0:
         peer = tw.Swarm("stored", SECRET)
@@ -183,32 +185,32 @@ def pipeline(group):
 
 def one_bit_adam(group):
     model = Scale()
-    it = thinwire.torch.OneBitAdam(model.parameters(), 0.02, warmup_steps=1, group=group)
-    return model, [it], training(model, it)
+    owner = thinwire.torch.OneBitAdam(model.parameters(), 0.02, warmup_steps=1, group=group)
+    return model, [owner], training(model, owner)
 
 
 def gossiping(group, method, **options):
     model = Scale()
-    it = method(sgd(model), model, tw.Gossip(group), **options)
-    return model, [it], training(model, it)
+    owner = method(sgd(model), model, tw.Gossip(group), **options)
+    return model, [owner], training(model, owner)
 
 
 def warm_up(group):
     optimizer = sgd(model := Scale())
-    it = decentralized.WarmUp(optimizer, ranks=2, batches=2)
-    return model, [it], lambda x: (optimizer.step(), it.step(), x * it.get_last_lr()[0])[2]
+    owner = decentralized.WarmUp(optimizer, ranks=2, batches=2)
+    return model, [owner], lambda x: (optimizer.step(), owner.step(), x * owner.get_last_lr()[0])[2]
 
 
 def diloco(group, alone=False):
     peers = tw.Swarm("stored", SECRET) if alone else group
-    it = thinwire.torch.DiLoCo(sgd(model := Scale()), peers, sync_every=2, codec="int4+ef")
-    return model, [it], training(model, it)
+    owner = thinwire.torch.DiLoCo(sgd(model := Scale()), peers, sync_every=2, codec="int4+ef")
+    return model, [owner], training(model, owner)
 
 
 def collaborative(group):
     peer, sizes = tw.Swarm("stored", SECRET), {"target_batch_size": 2, "batch_size": 1}
-    it = thinwire.torch.CollaborativeOptimizer(sgd(model := Scale()), peer, **sizes)
-    return model, [it], training(model, it)
+    owner = thinwire.torch.CollaborativeOptimizer(sgd(model := Scale()), peer, **sizes)
+    return model, [owner], training(model, owner)
 
 
 CASES = {
@@ -241,6 +243,7 @@ def take_steps(step, numbers, rank):
 
 
 def make(rank, name):
+    """Runs a case, and returns this rank's entry for the stored file."""
     dist.init_process_group("gloo")
     model, owners, step = CASES[name](group := tw.init())
     take_steps(step, BEFORE, rank)
@@ -253,6 +256,7 @@ def make(rank, name):
 
 
 def error_on_resuming(rank, name, with_state):
+    """Returns how far the next steps are from the stored results, with or without the state."""
     dist.init_process_group("gloo")
     saved = torch.load(FOLDER / f"{name}.pt", weights_only=True)[rank]
     model, owners, step = CASES[name](group := tw.init())
@@ -267,7 +271,7 @@ def error_on_resuming(rank, name, with_state):
 @pytest.mark.parametrize("name", CASES)
 def test_a_stored_state_resumes(name):
     resumed, afresh = (sum(in_processes(2, error_on_resuming, name, it)) for it in (True, False))
-    # Another processor or PyTorch may round differently. State that is ignored does far more.
+    # Another processor or PyTorch may round differently, but far less than lost state would.
     assert resumed < afresh / 1000
 
 
@@ -276,7 +280,7 @@ TENSORS = [(values(0)[:2] * 3).to(dtype) for dtype in DTYPES]
 
 
 def test_stored_tensors_of_other_dtypes():
-    """golden.json has every codec, in float32."""
+    """Covers the dtypes besides float32, in which golden.json already has every codec."""
     stored = torch.load(FOLDER / "tensors.pt", weights_only=True)
     for x, (lossless, int8) in zip(TENSORS, stored, strict=True):
         assert tw.decode(lossless, torch.empty_like(x)).equal(x)

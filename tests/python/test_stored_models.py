@@ -1,7 +1,7 @@
-"""Models that a release saved whole, with ``torch.save(model)``, while Thinwire had hooks on them.
+"""Tests models that a release saved with ``torch.save(model)`` while they had Thinwire's hooks.
 
 Such a file names Thinwire's private classes, and every later version must load it. Never rewrite
-one. ``python tests/python/test_stored_models.py`` adds those that are missing.
+a file. ``python tests/python/test_stored_models.py`` adds those that are missing.
 """
 
 import copy
@@ -66,6 +66,7 @@ def test_a_stored_model_loads_and_trains_as_plain_pytorch(name):
 
 
 def copying(rank):
+    """Checks that saved and copied models train without any of Thinwire's hooks."""
     dist.init_process_group("gloo")
     for case in CASES.values():
         model, _owner = case(nn.Linear(3, 2), tw.init())

@@ -1,7 +1,7 @@
-"""The public surface, line by line. Programs depend on each line, so lines may only be added.
+"""Pins the public API line by line. Programs depend on each line, so lines may only be added.
 
-``python tests/python/test_surface.py`` rewrites surface.txt. A C++ header stands there as a digest
-of its declarations, so read its own diff.
+``python tests/python/test_surface.py`` rewrites surface.txt. A C++ header appears there as a
+digest of its declarations, so review the header's own diff when the digest changes.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from thinwire.torch.decentralized import _mixing
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt")
-# Only the library makes these, so their constructors may change.
+# Only the library constructs these classes, so their constructors may change.
 HANDLES = {"Group", "Work", "Window", "PendingRound", "Compression", "PipelineCompression"}
 
 
@@ -39,7 +39,7 @@ def public_modules(package=tw):
 def signature_of(function):
     try:
         signature = inspect.signature(function)
-    except ValueError:  # The extension's.
+    except ValueError:  # Functions of the C++ extension have no signature.
         return ""
     bare = [
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
@@ -48,21 +48,23 @@ def signature_of(function):
 
 
 def members_of(kind):
+    """Yields the names of a class's fields, methods and attributes set in ``__init__``."""
     for base in kind.__mro__:
         if not base.__module__.startswith("thinwire"):
             continue
         yield from vars(base).get("__annotations__", ())
         yield from (name for name in vars(base) if name == "__enter__" or name[0] != "_")
-        if inspect.isfunction(start := vars(base).get("__init__")) and not dataclasses.is_dataclass(
-            base
-        ):
+        if inspect.isfunction(
+            constructor := vars(base).get("__init__")
+        ) and not dataclasses.is_dataclass(base):
             yield from re.findall(
-                r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?::[^=\n]+)? = )", inspect.getsource(start)
+                r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?::[^=\n]+)? = )",
+                inspect.getsource(constructor),
             )
 
 
 def options_of(kind):
-    """Those that its ``**options`` pass on to its bases, or else to a swarm's round."""
+    """Returns the ``**options`` that a class passes on to its bases or to a swarm's round."""
     hint = inspect.signature(kind).parameters["options"].annotation
     if typed := re.fullmatch(r"Unpack\[(\w+)\]", str(hint)):
         return getattr(_mixing, typed[1]).__annotations__
@@ -71,21 +73,22 @@ def options_of(kind):
 
 
 def describe(path, thing):
+    """Yields the lines of surface.txt for one public name."""
     if not inspect.isclass(thing) or not thing.__module__.startswith("thinwire"):
         yield path + (signature_of(thing) if inspect.isfunction(thing) else "")
         return
-    is_made = inspect.isfunction(thing.__init__) or issubclass(thing, tuple)
-    yield path + (signature_of(thing) if is_made and thing.__name__ not in HANDLES else "")
+    has_constructor = inspect.isfunction(thing.__init__) or issubclass(thing, tuple)
+    yield path + (signature_of(thing) if has_constructor and thing.__name__ not in HANDLES else "")
     if issubclass(thing, Exception):
         yield from (f"{path} is a {base.__module__}.{base.__name__}" for base in thing.__bases__)
-    if is_made and "options" in inspect.signature(thing).parameters:
+    if has_constructor and "options" in inspect.signature(thing).parameters:
         yield from (f"{path}(**{name})" for name in options_of(thing))
     for name in sorted(
         {name for name in members_of(thing) if name == "__enter__" or name[0] != "_"}
     ):
         member = getattr(thing, name, None)
-        is_call = inspect.isfunction(member) or inspect.ismethod(member)
-        yield f"{path}.{name}{signature_of(member) if is_call else ''}"
+        is_method = inspect.isfunction(member) or inspect.ismethod(member)
+        yield f"{path}.{name}{signature_of(member) if is_method else ''}"
 
 
 def python_lines():
@@ -96,8 +99,8 @@ def python_lines():
                 yield from describe(f"{module.__name__}.{name}", thing)
 
 
-def offered(call, *arguments, **options):
-    """What the error offers in place of the unknown name ``x``."""
+def known_names(call, *arguments, **options):
+    """Returns the valid names that the call's error lists when it refuses the name ``x``."""
     with pytest.raises(ValueError, match="'x'") as refusal:
         call(*arguments, **options)
     known = re.search(r"unknown .* 'x'.* \(known: (.*)\)", str(refusal.value))
@@ -107,16 +110,16 @@ def offered(call, *arguments, **options):
 def codec_lines():
     for name in [*tw.codec_names(), "int8+ef"]:
         yield f"codec {name}"
-        for option in offered(tw.Codec, f"{name}:x=x"):
-            words = offered(tw.Codec, f"{name}:{option}=x")
+        for option in known_names(tw.Codec, f"{name}:x=x"):
+            words = known_names(tw.Codec, f"{name}:{option}=x")
             yield from (f"codec {name}:{option}={word}" for word in words or ["NUMBER"])
 
 
 def optimizer_lines(store):
     lines = []
-    for name in offered(store.set_optimizer, "x"):
+    for name in known_names(store.set_optimizer, "x"):
         lines.append(f"optimizer {name}")
-        lines += [f"optimizer {name}({key})" for key in offered(store.set_optimizer, name, x=1)]
+        lines += [f"optimizer {name}({key})" for key in known_names(store.set_optimizer, name, x=1)]
     return lines
 
 
@@ -133,6 +136,7 @@ def command_lines(parser):
 
 
 def keys_in(value):
+    """Returns the path of every leaf in a JSON value, such as ``[].progress.step``."""
     if isinstance(value, list):
         return {f"[]{path}" for item in value for path in keys_in(item)} or {"[]"}
     if isinstance(value, dict):

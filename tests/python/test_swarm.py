@@ -1,4 +1,4 @@
-"""Rounds, the directory and downloads, between peers in this process."""
+"""Tests averaging rounds, DHT records and state downloads between peers in one process."""
 
 import array
 import os
@@ -19,67 +19,67 @@ from variety import CODECS, ERRORS
 
 
 @pytest.fixture(scope="module")
-def three():
+def three_peers():
     with swarm_of({}, {}, {"kind": "client"}) as peers:
         yield peers
 
 
-def draws(shape, count=3, seed=0, dtype=np.float32):
+def random_tensors(shape, count=3, seed=0, dtype=np.float32):
     return [normal(shape, seed + peer, dtype) for peer in range(count)]
 
 
 @pytest.mark.parametrize("codec", CODECS)
-def test_every_codec_gives_all_the_same_bits(three, codec):
-    given = draws(70_001)
+def test_all_peers_get_the_same_bits_under_every_codec(three_peers, codec):
+    given = random_tensors(70_001)
     xs = [x.copy() for x in given]
-    reports = average_all(three, xs, codec=codec, key=codec, part_bytes=20_000)
+    reports = average_all(three_peers, xs, codec=codec, key=codec, part_bytes=20_000)
     assert xs[0].tobytes() == xs[1].tobytes() == xs[2].tobytes()
     assert squared_error(xs[0], np.mean(given, 0, np.float64)) <= 3.2 * ERRORS[codec] + 1e-13
-    assert all(sorted(it.contributors) == sorted(peer.id for peer in three) for it in reports)
+    assert all(sorted(it.contributors) == sorted(peer.id for peer in three_peers) for it in reports)
     bound = 4 * xs[0].size * tw.Codec(codec).ratio() * 2.1 + 5000
     assert 0 < reports[2].bytes_sent < bound
 
 
 @pytest.mark.parametrize("codec", ["sign+ef", "topk:fraction=0.1+ef", "lowrank:rank=4", "int8+ef"])
-def test_feedback_sends_everything_in_the_end(three, codec):
-    given, total, key = draws((40, 50)), 0, f"feedback {codec}"
+def test_error_feedback_delivers_the_mean_over_many_rounds(three_peers, codec):
+    given, total, key = random_tensors((40, 50)), 0, f"feedback {codec}"
     for _ in range(100):
         xs = [x.copy() for x in given]
-        average_all(three, xs, codec=codec, key=key)
+        average_all(three_peers, xs, codec=codec, key=key)
         total += xs[0]
     assert squared_error(total / 100, np.mean(given, 0)) < 0.02
     with pytest.raises(ValueError, match="give a key"):
-        three[0].average(xs[0], codec=codec)
+        three_peers[0].average(xs[0], codec=codec)
 
 
 @pytest.mark.parametrize("codec", ["sign+ef", "topk:fraction=0.1", "lowrank:rank=4", "threshold2"])
-def test_differences_do_not_send_an_error_twice(three, codec):
-    xs = draws((40, 50))
+def test_the_error_does_not_grow_when_replies_are_differences(three_peers, codec):
+    xs = random_tensors((40, 50))
     mean, errors = np.mean(xs, 0), []
     for _ in range(40):
-        average_all(three, xs, codec=codec, reply="difference", key=f"twice {codec}")
+        average_all(three_peers, xs, codec=codec, reply="difference", key=f"twice {codec}")
         errors.append(squared_error(xs[0], mean))
     assert max(errors) < 2 * errors[0]
 
 
-def test_a_difference_that_overflows_is_an_error(three):
+def test_a_difference_that_overflows_is_an_error(three_peers):
     def attempt(peer, sign):
         with pytest.raises(tw.Error, match="overflows"):
             peer.average(np.float16([sign * 60_000]), reply="difference")
 
-    together(attempt, three, [1, 1, -1])
+    together(attempt, three_peers, [1, 1, -1])
 
 
-def test_codec_state_can_be_saved(three):
+def test_codec_state_can_be_saved(three_peers):
     def one_round():
-        xs = draws(3000)
-        average_all(three, xs, codec="sign+ef", reply_codec="none", key="saved")
+        xs = random_tensors(3000)
+        average_all(three_peers, xs, codec="sign+ef", reply_codec="none", key="saved")
         return xs[0]
 
     first = one_round()
-    states = [peer.state_dict(key="saved") for peer in three]
+    states = [peer.state_dict(key="saved") for peer in three_peers]
     second = one_round()
-    for peer, state in zip(three, states, strict=True):
+    for peer, state in zip(three_peers, states, strict=True):
         peer.load_state_dict(state, key="saved")
     np.testing.assert_allclose(one_round(), second, atol=1e-6)
     assert not np.allclose(first, second, atol=0.1)
@@ -87,7 +87,7 @@ def test_codec_state_can_be_saved(three):
 
 @pytest.mark.parametrize("reply", ["mean", "difference"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_any_tensor(three, dtype, reply):
+def test_weighted_averaging_accepts_any_float_dtype_shape_and_strides(three_peers, dtype, reply):
     def tensors(seed):
         x = torch.from_numpy(normal((30, 40), seed, np.float64)).to(dtype)
         return {
@@ -98,7 +98,7 @@ def test_any_tensor(three, dtype, reply):
         }
 
     given, xs = ([tensors(peer) for peer in range(3)] for _ in range(2))
-    together(lambda peer, own, w: peer.average(own, w, reply=reply), three, xs, [1, 2, 5])
+    together(lambda peer, own, w: peer.average(own, w, reply=reply), three_peers, xs, [1, 2, 5])
     for name in given[0]:
         exact = sum(w * each[name].double() for w, each in zip([1, 2, 5], given, strict=True)) / 8
         for own in xs:
@@ -109,52 +109,56 @@ def test_any_tensor(three, dtype, reply):
 
 
 @pytest.mark.parametrize("reply", ["mean", "difference"])
-def test_out_and_alpha(three, reply):
-    given, xs, outs = draws(500), draws(500), draws(500, seed=9)
+def test_out_receives_the_result_and_alpha_blends_it_with_the_input(three_peers, reply):
+    given, xs, outs = random_tensors(500), random_tensors(500), random_tensors(500, seed=9)
     together(
-        lambda peer, x, out: peer.average(x, reply=reply, out=out, alpha=0.25), three, xs, outs
+        lambda peer, x, out: peer.average(x, reply=reply, out=out, alpha=0.25),
+        three_peers,
+        xs,
+        outs,
     )
     for x, own, out in zip(xs, given, outs, strict=True):
         np.testing.assert_array_equal(x, own)
         np.testing.assert_allclose(out, 0.75 * own + 0.25 * np.mean(given, 0), atol=1e-6)
 
 
-def test_the_replies_can_be_kept(three):
-    xs = draws(5000)
-    for report in average_all(three, xs, codec="int4", part_bytes=500, keep_replies=True):
+def test_the_replies_can_be_kept(three_peers):
+    xs = random_tensors(5000)
+    for report in average_all(three_peers, xs, codec="int4", part_bytes=500, keep_replies=True):
         np.testing.assert_array_equal(np.concatenate([*map(tw.decode, report.replies)]), xs[0])
-    assert average_all(three, xs)[0].replies == ()
+    assert average_all(three_peers, xs)[0].replies == ()
 
 
-def test_buffers_no_tensors_and_notes(three):
+def test_a_round_accepts_python_buffers_an_empty_list_and_notes(three_peers):
     xs = [array.array("f", [peer, 1]) for peer in range(3)]
-    average_all(three, xs)
+    average_all(three_peers, xs)
     assert list(xs[2]) == [1, 1]
-    [report, *_] = together(lambda peer: peer.average([], note=peer.id.encode()), three)
+    [report, *_] = together(lambda peer: peer.average([], note=peer.id.encode()), three_peers)
     assert [member.note.decode() for member in report.members] == list(report.contributors)
 
 
 @pytest.mark.parametrize("reply", ["mean", "difference"])
 @pytest.mark.parametrize("spoilt", [np.nan, np.inf])
-def test_what_is_not_finite_is_left_out_and_reported(three, reply, spoilt):
-    given, xs = draws(5000), draws(5000)
+def test_a_peer_with_non_finite_values_is_left_out_and_reported(three_peers, reply, spoilt):
+    given, xs = random_tensors(5000), random_tensors(5000)
     xs[1][-1] = spoilt
-    for report in average_all(three, xs, reply=reply, part_bytes=4000):
-        assert (report.left_out, report.weight) == ((three[1].id,), 2)
+    for report in average_all(three_peers, xs, reply=reply, part_bytes=4000):
+        assert (report.left_out, report.weight) == ((three_peers[1].id,), 2)
     for x in xs:
         np.testing.assert_allclose(x, (given[0] + given[2]) / 2, atol=1e-6)
 
 
-def test_no_weight_at_all_and_values_whose_sum_overflows(three):
-    xs = draws(10)
-    assert average_all(three, xs, weight=0)[0].contributors == ()
-    np.testing.assert_array_equal(xs, draws(10))
+def test_zero_weights_change_nothing_and_large_values_do_not_overflow(three_peers):
+    xs = random_tensors(10)
+    assert average_all(three_peers, xs, weight=0)[0].contributors == ()
+    np.testing.assert_array_equal(xs, random_tensors(10))
     xs = [np.float32([size * 1e38]) for size in (2, 3, 2.5)]
-    average_all(three, xs)
+    average_all(three_peers, xs)
     np.testing.assert_allclose(xs[0], 2.5e38, rtol=1e-6)
 
 
-def pair_run(first, second):
+def average_with_two_codecs(first, second):
+    """Averages two tensors, each under its own codec. Returns the result and the exact mean."""
     rising = [
         np.sqrt(np.linspace(start, start + 500, 1000, dtype=np.float32)) for start in (0, 300)
     ]
@@ -166,10 +170,10 @@ def pair_run(first, second):
     return a, np.mean(given, 0, np.float64)
 
 
-def test_pair_run():
-    """hivemind's acceptance values for averaging under a policy."""
+def test_a_per_tensor_policy_meets_hiveminds_error_bounds():
+    """The bounds come from hivemind's own test of averaging under a policy."""
     codecs = {"F": "fp16", "U": "uniform8"}
-    runs = {a + b: pair_run(codecs[a], codecs[b]) for a in "FU" for b in "FU"}
+    runs = {a + b: average_with_two_codecs(codecs[a], codecs[b]) for a in "FU" for b in "FU"}
     result, exact = {name: run[0] for name, run in runs.items()}, runs["FF"][1]
     for one in result:
         for other in result:
@@ -191,7 +195,7 @@ def test_pair_run():
         ({"reply": "difference"}, ["mean", "difference"]),
     ],
 )
-def test_peers_that_disagree(theirs, words):
+def test_peers_that_disagree_get_a_mismatch_that_shows_both_sides(theirs, words):
     def attempt(peer, options):
         with pytest.raises(tw.MismatchError) as raised:
             peer.average(**{"tensors": np.ones(4, np.float32)} | options)
@@ -201,10 +205,10 @@ def test_peers_that_disagree(theirs, words):
         together(attempt, peers, [{}, theirs])
 
 
-def test_one_that_disagrees_does_not_stop_the_rest(three):
-    xs = draws(4)
-    odd = three[0].average(np.ones(5), key="odd", async_op=True)
-    assert len(average_all(three[1:], xs[1:], key="odd")[0].members) == 2
+def test_one_mismatched_peer_does_not_stop_the_others(three_peers):
+    xs = random_tensors(4)
+    odd = three_peers[0].average(np.ones(5), key="odd", async_op=True)
+    assert len(average_all(three_peers[1:], xs[1:], key="odd")[0].members) == 2
     with pytest.raises(tw.MismatchError):
         odd.wait()
 
@@ -231,9 +235,9 @@ def test_one_that_disagrees_does_not_stop_the_rest(three):
         ({"out": []}, ValueError, "out has 0"),
     ],
 )
-def test_mistakes_in_a_round(three, options, error, complaint):
+def test_invalid_round_options_are_refused(three_peers, options, error, complaint):
     with pytest.raises(error, match=complaint):
-        three[0].average(**{"tensors": np.ones(4)} | options)
+        three_peers[0].average(**{"tensors": np.ones(4)} | options)
 
 
 @pytest.mark.parametrize(
@@ -250,7 +254,7 @@ def test_mistakes_in_a_round(three, options, error, complaint):
         ({"connections": 0}, "connections"),
     ],
 )
-def test_mistakes_in_joining(options, complaint):
+def test_invalid_swarm_options_are_refused(options, complaint):
     with pytest.raises(ValueError, match=complaint):
         tw.Swarm(**{"run_name": "test", "secret": SECRET} | options)
 
@@ -277,7 +281,7 @@ def interrupt_the_next_wait():
     os.kill(os.getpid(), signal.SIGINT)
 
 
-def test_cancelling_and_closing_give_the_tensors_back():
+def test_a_cancelled_interrupted_or_closed_round_leaves_the_tensors_unchanged():
     with swarm_of(2) as (peer, other):
         x = normal(10, 0)
         running = peer.average(x, async_op=True)
@@ -290,7 +294,7 @@ def test_cancelling_and_closing_give_the_tensors_back():
         threading.Thread(target=interrupt_the_next_wait).start()
         with pytest.raises(KeyboardInterrupt):
             peer.average(x)
-        assert len(average_all([peer, other], draws(10, 2))[0].members) == 2
+        assert len(average_all([peer, other], random_tensors(10, 2))[0].members) == 2
 
         running = peer.average(x, async_op=True)
         peer.close()
@@ -303,78 +307,83 @@ def test_cancelling_and_closing_give_the_tensors_back():
         tw.Swarm("test", SECRET, listen=peer.address).close()
 
 
-def test_peers_that_close_at_once_after_a_round_all_have_it():
+def test_peers_that_close_right_after_a_round_all_complete_it():
     def last_round(peer, x):
         with peer:
             return peer.average(x).failures
 
     for _ in range(10):
         with swarm_of(4) as peers:
-            assert together(last_round, peers, draws(200_000, 4)) == [()] * 4
+            assert together(last_round, peers, random_tensors(200_000, 4)) == [()] * 4
 
 
-def test_a_forked_child_cannot_use_it_and_does_not_hang(three):
+def test_a_forked_child_that_uses_the_swarm_gets_an_error_and_does_not_hang(three_peers):
     if (child := os.fork()) == 0:
         signal.alarm(20)
         try:
-            three[0].peers()
+            three_peers[0].peers()
         except tw.Error:
             os._exit(7)
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-    assert len(three[0].peers()) == 3
+    assert len(three_peers[0].peers()) == 3
 
 
-def test_records(three):
-    assert three[0].put("board", b"\xff\0", 600, subkey="a")
-    assert three[2].put("board", b"other", 600, subkey="b")
-    assert not three[1].put("board", b"shorter", 10, subkey="a")
-    assert three[1].get("board") == {"a": b"\xff\0", "b": b"other"}
-    assert three[2].put("board", b"brief", 0.2, subkey="c")
-    eventually(lambda: three[2].get("board").keys() == {"a", "b"})
-    assert three[0].get("peers") == {}
+def test_records_merge_by_subkey_expire_and_have_a_size_limit(three_peers):
+    assert three_peers[0].put("board", b"\xff\0", 600, subkey="a")
+    assert three_peers[2].put("board", b"other", 600, subkey="b")
+    assert not three_peers[1].put("board", b"shorter", 10, subkey="a")
+    assert three_peers[1].get("board") == {"a": b"\xff\0", "b": b"other"}
+    assert three_peers[2].put("board", b"brief", 0.2, subkey="c")
+    eventually(lambda: three_peers[2].get("board").keys() == {"a", "b"})
+    assert three_peers[0].get("peers") == {}
     with pytest.raises(ValueError, match="at most"):
-        three[0].put("board", bytes(70_000), 1)
+        three_peers[0].put("board", bytes(70_000), 1)
 
 
-def test_download_takes_the_best_donor_that_works():
+def test_a_download_uses_the_highest_priority_peer_that_works():
     tensors = [normal((300, 400), 0), np.arange(5), torch.ones(3, dtype=torch.bfloat16)]
-    with swarm_of({}, {"kind": "client"}, {}, {"kind": "client"}) as (low, client, broken, taker):
-        assert taker.download_state() is None
+    with swarm_of({}, {"kind": "client"}, {}, {"kind": "client"}) as (
+        low,
+        client,
+        broken,
+        downloader,
+    ):
+        assert downloader.download_state() is None
         low.offer_state(lambda: ("low", {"steps": tensors[1]}), priority=1)
         client.offer_state(lambda: ({"step": 7}, tensors), codec="fp16", priority=2)
         broken.offer_state(lambda: 1 / 0, priority=3)
-        download = taker.download_state()
+        download = downloader.download_state()
         assert (download.metadata, download.donor) == ({"step": 7}, client.id)
         assert "ZeroDivisionError" in download.failures[0]
         np.testing.assert_array_equal(download.tensors[0], tensors[0].astype(np.float16))
         assert [list(x) for x in download.tensors[1:]] == [[0, 1, 2, 3, 4], [1, 1, 1]]
 
         client.close()
-        download = taker.download_state()
+        download = downloader.download_state()
         assert (download.metadata, list(download.tensors["steps"])) == ("low", [0, 1, 2, 3, 4])
         low.withdraw()
-        eventually(lambda: sum(bool(peer.progress) for peer in taker.peers()) == 1)
+        eventually(lambda: sum(bool(peer.progress) for peer in downloader.peers()) == 1)
         with pytest.raises(tw.Error, match=r"no donor delivered.*ZeroDivisionError"):
-            taker.download_state()
+            downloader.download_state()
 
 
-def test_low_rank_takes_bfloat16_and_a_mistake_is_not_retried(three):
-    asked, rounds = [], three[0].stats()["rounds"]
+def test_low_rank_accepts_bfloat16_and_an_invalid_call_is_not_retried(three_peers):
+    asked, rounds = [], three_peers[0].stats()["rounds"]
 
-    def mistaken(info):
+    def failing_policy(info):
         asked.append(info)
         raise TypeError("the wrong dtype")
 
     xs = [torch.from_numpy(of_rank(2, (40, 90), peer)).bfloat16() for peer in range(3)]
     exact = sum(x.double() for x in xs) / 3
     with pytest.raises(TypeError, match="the wrong dtype"):
-        three[0].average(xs[0], codec=mistaken, key="bf16")
+        three_peers[0].average(xs[0], codec=failing_policy, key="bf16")
     with pytest.raises(ValueError, match="floats"):
-        three[0].average(xs[0].int(), codec="lowrank:rank=4", key="bf16")
-    assert (len(asked), three[0].stats()["rounds"]) == (1, rounds)
+        three_peers[0].average(xs[0].int(), codec="lowrank:rank=4", key="bf16")
+    assert (len(asked), three_peers[0].stats()["rounds"]) == (1, rounds)
 
-    reports = average_all(three, xs, codec="lowrank:rank=4", reply_codec="none", key="bf16")
+    reports = average_all(three_peers, xs, codec="lowrank:rank=4", reply_codec="none", key="bf16")
     assert [report.failures for report in reports] == [()] * 3
     assert all(x.dtype == torch.bfloat16 and x.equal(xs[0]) for x in xs)
     assert squared_error(xs[0].double(), exact) < 1e-3

@@ -1,4 +1,4 @@
-"""Peers agree on the parameters that are in no round, and send only those that differ."""
+"""Tests that peers agree on parameters that no round averages, and send only those that differ."""
 
 import copy
 
@@ -25,11 +25,11 @@ from thinwire.torch import CollaborativeOptimizer, DiLoCo, OneBitAdam, TrainingA
 
 pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
 
-EVERYWHERE = [("diloco", "group"), ("diloco", "swarm"), ("gradients", "swarm")]
+METHODS_AND_KINDS = [("diloco", "group"), ("diloco", "swarm"), ("gradients", "swarm")]
 
 
-def tuned(seed, frozen=True):
-    """Only the last layer is trained. The large base is the same for every seed."""
+def fine_tuning_model(seed, frozen=True):
+    """Returns a model for training its last layer. Its large base is the same for every seed."""
     model = network(seed)
     model[0].requires_grad_(not frozen)
     model.base = nn.Identity()
@@ -47,7 +47,7 @@ def wrap(method, parameters, peer):
 
 
 def wrap_all(method, parameters, peers):
-    """In a swarm, one after the other."""
+    """Wraps concurrently in a group, and one peer after the other in a swarm."""
     run = together if isinstance(peers[0], tw.Group) else map
     return [*run(lambda *each: wrap(method, *each), parameters, peers)]
 
@@ -64,26 +64,30 @@ def train_all(optimizers, models, epoch):
 @pytest.mark.parametrize(
     ("method", "kind", "layer"),
     [
-        *((*it, layer) for it in EVERYWHERE for layer in ("left out", "frozen in the optimizer")),
-        *((*it, "frozen") for it in [*EVERYWHERE, ("averager", "swarm")]),
+        *(
+            (*it, layer)
+            for it in METHODS_AND_KINDS
+            for layer in ("left out", "frozen in the optimizer")
+        ),
+        *((*it, "frozen") for it in [*METHODS_AND_KINDS, ("averager", "swarm")]),
     ],
 )
 def test_a_layer_that_differs_is_sent_and_an_equal_base_is_not(method, kind, layer):
-    models = [tuned(seed, frozen=layer != "left out") for seed in range(3)]
+    models = [fine_tuning_model(seed, frozen=layer != "left out") for seed in range(3)]
     with peers_of(kind, 3) as peers:
         parts = [(it if "optimizer" in layer else it[2]).parameters() for it in models]
         optimizers = wrap_all(method, parts, peers)
         if method == "averager":
             together(TrainingAverager.download_state, optimizers)
-        assert all(flat(model).equal(flat(tuned(0))) for model in models)
+        assert all(flat(model).equal(flat(fine_tuning_model(0))) for model in models)
         assert sum(peer.stats()["bytes_sent"] for peer in peers) < models[0].base.weight.nbytes
 
 
-@pytest.mark.parametrize(("method", "kind"), EVERYWHERE)
+@pytest.mark.parametrize(("method", "kind"), METHODS_AND_KINDS)
 def test_a_frozen_layer_that_one_peer_loads_reaches_all(method, kind):
-    """Once before training, and once in the middle of it."""
+    """The peer loads once before training and once in the middle of it."""
     with peers_of(kind, 2) as peers:
-        models = [tuned(0), tuned(0)]
+        models = [fine_tuning_model(0), fine_tuning_model(0)]
         optimizers = wrap_all(method, [it[2].parameters() for it in models], peers)
         for seed, epoch in [(7, 3), (8, 6)]:
             models[1][0].load_state_dict(network(seed)[0].state_dict())
@@ -93,22 +97,22 @@ def test_a_frozen_layer_that_one_peer_loads_reaches_all(method, kind):
 
 def test_a_rank_that_resumes_without_the_checkpoints_frozen_layer_gets_it():
     def body(group):
-        first = wrap("diloco", (model := tuned(0))[2].parameters(), group)
+        first = wrap("diloco", (model := fine_tuning_model(0))[2].parameters(), group)
         train_all([first], [model], 2)
-        second = wrap("diloco", (resumed := tuned(5))[2].parameters(), group)
+        second = wrap("diloco", (resumed := fine_tuning_model(5))[2].parameters(), group)
         resumed[2].load_state_dict(model[2].state_dict())
         if group.rank == 1:
             resumed[0].load_state_dict(model[0].state_dict())
         second.load_state_dict(reloaded(first.state_dict()))
         train_all([second], [resumed], 3)
-        return flat(resumed[0]).equal(flat(tuned(0)[0]))
+        return flat(resumed[0]).equal(flat(fine_tuning_model(0)[0]))
 
     assert all(in_threads(2, body))
 
 
 def test_a_layer_that_another_optimizer_trains_is_left_alone():
     with swarm_of(2) as peers:
-        models = [tuned(seed, frozen=False) for seed in range(2)]
+        models = [fine_tuning_model(seed, frozen=False) for seed in range(2)]
         personal = [torch.optim.SGD(model[0].parameters(), 0.1) for model in models]
         first = wrap("diloco", models[0][2].parameters(), peers[0])
         train_all([first], models[:1], 2)
@@ -118,20 +122,20 @@ def test_a_layer_that_another_optimizer_trains_is_left_alone():
     assert personal[1].param_groups[0]["params"][0].equal(network(1)[0].weight)
 
 
-def test_two_optimizers_do_not_take_each_others_download_for_a_load():
+def test_two_optimizers_do_not_mistake_each_others_download_for_a_user_load():
     def body(group):
-        model = tuned(0)
+        model = fine_tuning_model(0)
         both = [wrap("diloco", [p], group) for p in model[2].parameters()]
         if group.rank == 1:
-            model.load_state_dict(tuned(7).state_dict())
+            model.load_state_dict(fine_tuning_model(7).state_dict())
         for optimizer in both:
             optimizer.step()
-        return flat(model).equal(flat(tuned(7)))
+        return flat(model).equal(flat(fine_tuning_model(7)))
 
     assert all(in_threads(2, body))
 
 
-def test_a_frozen_teacher_that_follows_training_is_not_a_load(caplog):
+def test_updating_a_frozen_ema_teacher_is_not_mistaken_for_a_load(caplog):
     def body(group):
         model = network()
         model[1].teacher = copy.deepcopy(model[0]).requires_grad_(False)
@@ -147,7 +151,7 @@ def test_a_frozen_teacher_that_follows_training_is_not_a_load(caplog):
 
 
 def test_an_averagers_lossy_codecs_spare_the_frozen_parameters_in_its_optimizer():
-    models = [tuned(seed) for seed in range(2)]
+    models = [fine_tuning_model(seed) for seed in range(2)]
     with swarm_of(2) as peers:
         averagers = [
             TrainingAverager(
@@ -159,13 +163,15 @@ def test_an_averagers_lossy_codecs_spare_the_frozen_parameters_in_its_optimizer(
         together(TrainingAverager.step, averagers)
         assert sum(peer.stats()["bytes_sent"] for peer in peers) < models[0].base.weight.numel()
     assert flat(models[0]).equal(flat(models[1]))
-    assert flat(models[0][0]).equal(flat(tuned(0)[0]))
-    assert models[0].base.weight.equal(tuned(0).base.weight)
+    assert flat(models[0][0]).equal(flat(fine_tuning_model(0)[0]))
+    assert models[0].base.weight.equal(fine_tuning_model(0).base.weight)
 
 
-def test_one_bit_adam_starts_from_rank_zeros_frozen_layer():
+def test_one_bit_adam_copies_the_frozen_layer_from_rank_zero():
     def body(group):
-        OneBitAdam((model := tuned(group.rank))[2].parameters(), warmup_steps=1, group=group)
-        return flat(model).equal(flat(tuned(0))), group.stats()["bytes_sent"] < 10_000
+        OneBitAdam(
+            (model := fine_tuning_model(group.rank))[2].parameters(), warmup_steps=1, group=group
+        )
+        return flat(model).equal(flat(fine_tuning_model(0))), group.stats()["bytes_sent"] < 10_000
 
     assert in_threads(2, body) == [(True, True)] * 2

@@ -1,4 +1,4 @@
-"""Real processes on hosts of their own, which are killed, frozen, cut apart and put behind NAT."""
+"""Tests swarm peers on simulated hosts that are killed, frozen, partitioned or behind NAT."""
 
 import contextlib
 import hashlib
@@ -32,8 +32,8 @@ def join(place, entries, **options):
     return tw.Swarm("test", SECRET, entries, f"0.0.0.0:{PORT}", **options)
 
 
-def averaging(rank, place, entries, size):
-    """Tells of each round, once it has checked that against the members' own values."""
+def average_forever(rank, place, entries, size):
+    """Checks each round against its members' inputs, and then reports the round to the test."""
     with join(place, entries) as swarm:
         given = [normal(300_000, peer) for peer in range(size)]
         eventually(lambda: len(swarm.peers()) == size)
@@ -50,13 +50,13 @@ def averaging(rank, place, entries, size):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_survivors_of_each_loss_agree_on_every_round(fault):
-    """A round takes about 0.15 s, and the pauses only vary the moment in it.
+    """A round takes about 0.15 s. The sleeps only vary where in a round the fault falls.
 
     ``SwarmFault`` in tests/cpp checks in simulated time that a loss costs under five seconds.
     """
     with Internet(7, 100 * MEGABIT) as internet, Job(7) as job:
         for rank in range(7):
-            job.start(rank, averaging, internet.place(rank), [internet.entry(0)], 7)
+            job.start(rank, average_forever, internet.place(rank), [internet.entry(0)], 7)
         for victim, moment in enumerate([None, 0.07, 0, 0.03, 0.11, 0.14], start=-1):
             if moment is not None:
                 time.sleep(moment)
@@ -70,8 +70,8 @@ def test_the_survivors_of_each_loss_agree_on_every_round(fault):
             assert all(history == histories[0] for history in histories)
 
 
-def training(rank, place, entries, method="collaborative", options=None):
-    """Tells of each epoch: its number, its contributors' count, its state and its loss."""
+def train_forever(rank, place, entries, method="collaborative", options=None):
+    """Reports each epoch to the test as (epoch, contributor count, digest of weights, loss)."""
     with join(place, entries) as swarm:
         torch.manual_seed(os.getpid())
         model = nn.Sequential(
@@ -96,17 +96,20 @@ def training(rank, place, entries, method="collaborative", options=None):
             time.sleep(0.01)
 
 
-def agree(job, ranks, after=0):
-    """Follows them to an epoch that is theirs alone, in which they must hold the same bits."""
+def wait_for_agreement(job, ranks, after=0):
+    """Waits for an epoch past ``after`` with just these ranks, and checks their weights match.
+
+    Returns the first rank's report of that epoch.
+    """
     deadline, last = time.monotonic() + DEADLINE, dict.fromkeys(ranks, (-1, 0))
     while True:
-        epochs = {told[0] for told in last.values()}
+        epochs = {epoch_report[0] for epoch_report in last.values()}
         if (
             len(epochs) == 1
             and min(epochs) > after
-            and all(told[1] == len(ranks) for told in last.values())
+            and all(epoch_report[1] == len(ranks) for epoch_report in last.values())
         ):
-            assert len({told[2] for told in last.values()}) == 1
+            assert len({epoch_report[2] for epoch_report in last.values()}) == 1
             return last[ranks[0]]
         assert time.monotonic() < deadline, f"they never agree: {last}"
         behind = min(ranks, key=lambda rank: last[rank][0])
@@ -115,7 +118,7 @@ def agree(job, ranks, after=0):
 
 def start_training(job, internet, ranks, *arguments, entry=0):
     for rank in ranks:
-        job.start(rank, training, internet.place(rank), [internet.entry(entry)], *arguments)
+        job.start(rank, train_forever, internet.place(rank), [internet.entry(entry)], *arguments)
     for rank in ranks:
         assert job.receive(rank) == "full"
 
@@ -124,42 +127,42 @@ def start_training(job, internet, ranks, *arguments, entry=0):
 def test_newcomers_catch_up_and_outlive_the_founders(method):
     with Internet(4, 100 * MEGABIT) as internet, Job(4) as job:
         start_training(job, internet, [0, 1], method)
-        epoch, *_ = agree(job, [0, 1], after=5)
+        epoch, *_ = wait_for_agreement(job, [0, 1], after=5)
         start_training(job, internet, [2, 3], method, entry=1)
-        epoch, *_ = agree(job, [0, 1, 2, 3], after=epoch)
+        epoch, *_ = wait_for_agreement(job, [0, 1, 2, 3], after=epoch)
         os.kill(job.pid(0), signal.SIGKILL)
         os.kill(job.pid(1), signal.SIGSTOP)
-        epoch, *_ = agree(job, [2, 3], after=epoch + 20)
+        epoch, *_ = wait_for_agreement(job, [2, 3], after=epoch + 20)
         os.kill(job.pid(1), signal.SIGCONT)
-        assert agree(job, [1, 2, 3], after=max(epoch, 60))[3] < 0.5
+        assert wait_for_agreement(job, [1, 2, 3], after=max(epoch, 60))[3] < 0.5
 
 
-def test_a_newcomer_whose_download_outlasts_epochs_and_timeouts():
-    """Its state of 1.1 MB takes 4 s."""
+def test_a_newcomer_joins_although_its_download_outlasts_epochs_and_timeouts():
+    """Downloading the state of 1.1 MB takes 4 s."""
     with Internet(2, 2 * MEGABIT) as internet, Job(2) as job:
         options = {"matchmaking_time": 1, "timeout": 2}
         start_training(job, internet, [0], "collaborative", options)
-        agree(job, [0], after=5)
+        wait_for_agreement(job, [0], after=5)
         start_training(job, internet, [1], "collaborative", options)
-        agree(job, [0, 1])
+        wait_for_agreement(job, [0, 1])
 
 
 @pytest.mark.parametrize("quorum", [None, 3])
 def test_a_partition_heals_to_one_state(quorum):
     with Internet(5, 100 * MEGABIT) as internet, Job(5) as job:
         start_training(job, internet, range(5), "collaborative", {"quorum": quorum})
-        epoch, *_ = agree(job, [0, 1, 2, 3, 4], after=3)
+        epoch, *_ = wait_for_agreement(job, [0, 1, 2, 3, 4], after=3)
         internet.cut_off([0, 1])
-        epoch, *_ = agree(job, [2, 3, 4], after=epoch + 20)
+        epoch, *_ = wait_for_agreement(job, [2, 3, 4], after=epoch + 20)
         if quorum is None:
-            epoch = max(epoch, agree(job, [0, 1], after=epoch)[0])
+            epoch = max(epoch, wait_for_agreement(job, [0, 1], after=epoch)[0])
         else:
             assert {count for _, count, *_ in job.told(0) + job.told(1)} <= {5}
         internet.cut_off([])
-        agree(job, [0, 1, 2, 3, 4], after=epoch)
+        wait_for_agreement(job, [0, 1, 2, 3, 4], after=epoch)
 
 
-def test_clients_behind_nat_train_through_one_public_peer_among_strangers(tmp_path):
+def test_clients_behind_nat_train_through_a_public_peer_that_refuses_outsiders(tmp_path):
     (secret_file := tmp_path / "secret").write_bytes(f"\ufeff{SECRET}\r\n".encode())
 
     def thinwire(command, *arguments):
@@ -178,9 +181,9 @@ def test_clients_behind_nat_train_through_one_public_peer_among_strangers(tmp_pa
             try:
                 assert entry in public.stdout.readline()
                 for rank in (0, 1):  # The second gets its state through the relay.
-                    job.start(rank, training, homes[rank], [entry])
+                    job.start(rank, train_forever, homes[rank], [entry])
                     assert job.receive(rank) == "client"
-                    epoch, *_ = agree(job, [0, 1][: rank + 1], after=10)
+                    epoch, *_ = wait_for_agreement(job, [0, 1][: rank + 1], after=10)
 
                 dial = f"socket.create_connection(({internet.address(0)!r}, {PORT}))"
                 junk = f"import os, socket; {dial}.send(os.urandom(9999))"
@@ -201,7 +204,7 @@ def test_clients_behind_nat_train_through_one_public_peer_among_strangers(tmp_pa
                     words in table
                     for words in ("3 peers", "[bold]door", entry, "optimizer round", "B/s")
                 )
-                assert agree(job, [0, 1], after=max(*steps, 60))[3] < 0.5
+                assert wait_for_agreement(job, [0, 1], after=max(*steps, 60))[3] < 0.5
             finally:
                 public.terminate()
         assert public.returncode == 0
@@ -215,8 +218,8 @@ def die_after_sending(swarm, count):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def donating(rank, place, entries):
-    """The first dies a third of the way through its 8 MB."""
+def serve_state(rank, place, entries):
+    """Offers 8 MB of state. Rank 0 dies after sending a third of it."""
     with join(place, entries) as swarm:
         swarm.offer_state(lambda: (None, [normal(2_000_000, 0)]), priority=-rank)
         tell()
@@ -225,25 +228,25 @@ def donating(rank, place, entries):
         time.sleep(DEADLINE)
 
 
-def downloading(rank, place, entries):
+def download_and_check(rank, place, entries):
     with join(place, entries) as swarm:
         download = swarm.download_state()
         np.testing.assert_array_equal(download.tensors[0], normal(2_000_000, 0))
         return len(download.failures), download.bytes_received
 
 
-def test_a_download_goes_on_where_a_killed_donor_left_it():
+def test_a_download_resumes_from_another_peer_when_its_source_is_killed():
     with Internet(3, 20 * MEGABIT) as internet, Job(3) as job:
         for rank in (0, 1):
-            job.start(rank, donating, internet.place(rank), [internet.entry(0)])
+            job.start(rank, serve_state, internet.place(rank), [internet.entry(0)])
             job.receive(rank)
-        job.start(2, downloading, internet.place(2), [internet.entry(0)])
+        job.start(2, download_and_check, internet.place(2), [internet.entry(0)])
         failures, received = job.result(2)
         assert failures == 1
         assert received < 9_000_000  # Starting over would make it 10.7 MB.
 
 
-def test_the_example_in_several_terminals():
+def test_the_example_trains_in_several_terminals_that_join_and_leave():
     example = Path(__file__).parents[2] / "examples" / "swarm.py"
 
     def lines_until(terminal, words):
@@ -273,16 +276,16 @@ def test_the_example_in_several_terminals():
         assert float(words[3].rstrip(",")) < 3
 
 
-def test_the_example_with_diloco():
+def test_the_example_learns_with_diloco():
     example = Path(__file__).parents[2] / "examples" / "swarm.py"
     with Internet(1, MEGABIT) as internet:
         command = internet.command(0, [sys.executable, example, "--diloco", "--epochs", "3"])
         variables = os.environ | {"THINWIRE_SECRET": SECRET}
         output = subprocess.check_output(command, text=True, env=variables, timeout=150)
-    assert float(output.split("epoch 3: loss ")[1].split(",")[0]) < 3.5  # It begins at 5.5.
+    assert float(output.split("epoch 3: loss ")[1].split(",")[0]) < 3.5  # It starts at 5.5.
 
 
-def beside_the_entry_point(rank, place):
+def join_over_loopback(rank, place):
     with (
         join(place, [], kind="auxiliary"),
         tw.Swarm("test", SECRET, [f"127.0.0.1:{PORT}"]) as swarm,
@@ -294,23 +297,23 @@ def beside_the_entry_point(rank, place):
         time.sleep(DEADLINE)
 
 
-def far_from_it(rank, place, entry):
+def join_from_another_host(rank, place, entry):
     enter(place)
     with tw.Swarm("test", SECRET, [entry], kind="client") as swarm:
         swarm.average(np.full(100_000, 3.0), group_size=2)
         return swarm.download_state().metadata
 
 
-def test_a_peer_that_joins_over_loopback_does_not_announce_that_to_other_hosts():
+def test_a_peer_that_joins_over_loopback_does_not_announce_its_loopback_address():
     with Internet(2, 100 * MEGABIT) as internet, Job(2) as job:
-        job.start(0, beside_the_entry_point, internet.place(0))
+        job.start(0, join_over_loopback, internet.place(0))
         assert job.receive(0) == "client"
-        job.start(1, far_from_it, internet.place(1), internet.entry(0))
+        job.start(1, join_from_another_host, internet.place(1), internet.entry(0))
         assert (job.receive(0), job.result(1)) == ((2, ()), "relayed")
 
 
-def training_until_asked(rank, place, entries, folder):
-    """Once the folder has a file "armed", the first to be asked for its state dies half way."""
+def train_and_die_serving_state(rank, place, entries, folder):
+    """Once the file "armed" exists, the first peer asked for its state dies halfway through it."""
     make = Offers._snapshot
 
     def snapshot(offers, key):
@@ -321,24 +324,29 @@ def training_until_asked(rank, place, entries, folder):
         return make(offers, key)
 
     Offers._snapshot = snapshot
-    training(rank, place, entries)
+    train_forever(rank, place, entries)
 
 
-def test_a_newcomer_whose_donor_dies_has_the_same_bits_after_its_first_epoch(tmp_path):
-    """Its state has 1.1 MB."""
+def test_a_newcomer_whose_state_source_dies_has_the_same_bits_after_its_first_epoch(tmp_path):
+    """The state to download is 1.1 MB."""
     with Internet(3, 4 * MEGABIT) as internet, Job(3) as job:
         for rank in (0, 1):
             job.start(
-                rank, training_until_asked, internet.place(rank), [internet.entry(0)], tmp_path
+                rank,
+                train_and_die_serving_state,
+                internet.place(rank),
+                [internet.entry(0)],
+                tmp_path,
             )
         assert [job.receive(rank) for rank in (0, 1)] == ["full"] * 2
-        epoch, *_ = agree(job, [0, 1], after=3)
+        epoch, *_ = wait_for_agreement(job, [0, 1], after=3)
         (tmp_path / "armed").touch()
         start_training(job, internet, [2])
         [victim] = [int(path.name) for path in tmp_path.iterdir()]
         first, _, digest, _ = job.receive(2)
         assert first > epoch
-        while (told := job.receive(1 - victim))[0] < first:
+        while (epoch_report := job.receive(1 - victim))[0] < first:
             pass
-        assert (told[0], told[2]) == (first, digest)
-        agree(job, [1 - victim, 2], after=first + 2)  # So Adam's moments are the same too.
+        assert (epoch_report[0], epoch_report[2]) == (first, digest)
+        # Later epochs agree only if Adam's moments are the same too.
+        wait_for_agreement(job, [1 - victim, 2], after=first + 2)

@@ -1,4 +1,4 @@
-"""A swarm's optimizers do what ``torch.optim.Optimizer`` does, and what plain PyTorch would."""
+"""Tests that a swarm's optimizers keep the ``torch.optim.Optimizer`` contract and its results."""
 
 import copy
 
@@ -31,8 +31,8 @@ from thinwire.torch import CollaborativeOptimizer, DiLoCo, OneBitAdam, TrainingA
 
 pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
 
-# On a lone peer, each of these trains as its inner optimizer does.
-TRANSPARENT = {
+# With a single peer, each wrapper trains exactly as its inner optimizer does.
+WRAPPERS = {
     "diloco": lambda *given: DiLoCo(*given, sync_every=2, outer_lr=1, outer_momentum=0),
     "gradients": lambda *given: CollaborativeOptimizer(*given, target_batch_size=1, batch_size=1),
     "local_updates": lambda *given: CollaborativeOptimizer(
@@ -41,8 +41,8 @@ TRANSPARENT = {
 }
 
 
-class Mixed(nn.Module):
-    """With a complex parameter, and one that never has a gradient."""
+class MixedModel(nn.Module):
+    """A model with a complex parameter, and a parameter that never has a gradient."""
 
     def __init__(self):
         super().__init__()
@@ -54,7 +54,7 @@ class Mixed(nn.Module):
         return (self.body(x) * self.gain - y).abs().square().mean()
 
 
-def with_closures(model, optimizer, steps):
+def step_with_closures(model, optimizer, steps):
     def closure():
         optimizer.zero_grad()
         (loss := model(step)).backward()
@@ -66,15 +66,15 @@ def with_closures(model, optimizer, steps):
         yield loss.item()
 
 
-@pytest.mark.parametrize("method", TRANSPARENT)
+@pytest.mark.parametrize("method", WRAPPERS)
 def test_schedulers_closures_and_hooks_work_on_the_wrapper(method):
     def run(wrap):
-        optimizer = wrap(torch.optim.AdamW((model := Mixed()).parameters(), weight_decay=0.5))
+        optimizer = wrap(torch.optim.AdamW((model := MixedModel()).parameters(), weight_decay=0.5))
         scheduler, calls, losses = OneCycleLR(optimizer, 0.05, total_steps=9), [], []
         optimizer.register_step_post_hook(lambda *_: calls.append("step"))
         optimizer.register_state_dict_post_hook(lambda _, state: state | {"note": "kept"})
         optimizer.register_load_state_dict_pre_hook(lambda _, state: calls.append(state["note"]))
-        for loss in with_closures(model, optimizer, range(8)):
+        for loss in step_with_closures(model, optimizer, range(8)):
             losses.append(loss)
             optimizer.load_state_dict(reloaded(optimizer.state_dict()))
             scheduler.step()
@@ -83,20 +83,20 @@ def test_schedulers_closures_and_hooks_work_on_the_wrapper(method):
         return losses, list(model.parameters()), optimizer.state[model.gain]["exp_avg"]
 
     with swarm_of(1) as [peer]:
-        wrapped = run(lambda inner: TRANSPARENT[method](inner, peer))
+        wrapped = run(lambda inner: WRAPPERS[method](inner, peer))
     torch.testing.assert_close(wrapped, run(lambda inner: inner), atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("method", ["diloco", "local_updates"])
 def test_an_inner_optimizer_may_call_the_closure_again(method):
     def run(wrap):
-        optimizer = wrap(torch.optim.LBFGS((model := Mixed()).parameters(), 0.1, max_iter=3))
-        return list(with_closures(model, optimizer, [0] * 3))
+        optimizer = wrap(torch.optim.LBFGS((model := MixedModel()).parameters(), 0.1, max_iter=3))
+        return list(step_with_closures(model, optimizer, [0] * 3))
 
     with swarm_of(1) as [peer]:
-        losses = run(lambda inner: TRANSPARENT[method](inner, peer))
+        losses = run(lambda inner: WRAPPERS[method](inner, peer))
         with pytest.raises(TypeError, match="local_updates=True"):
-            run(lambda inner: TRANSPARENT["gradients"](inner, peer))
+            run(lambda inner: WRAPPERS["gradients"](inner, peer))
     assert losses == pytest.approx(run(lambda inner: inner), rel=1e-4)
 
 
@@ -160,7 +160,7 @@ def test_lightning_clips_under_mixed_precision_as_with_the_plain_optimizer(metho
     def wrapped(parameters):
         if method == "one_bit_adam":
             return OneBitAdam(parameters, 0.01, eps=0.01, warmup_steps=9, group=peer)
-        return TRANSPARENT[method](plain(parameters), peer)
+        return WRAPPERS[method](plain(parameters), peer)
 
     with peers_of("swarm" if method == "gradients" else "group", 1) as [peer]:
         torch.testing.assert_close(run(wrapped), run(plain))
@@ -179,7 +179,7 @@ def test_lightning_clips_under_mixed_precision_as_with_the_plain_optimizer(metho
         ("averager", "swarm", {"codec": "eden4", "reply": "difference"}),
     ],
 )
-def test_rows_and_columns_that_no_peer_touches_stay(method, kind, options):
+def test_rows_and_columns_that_no_peer_touches_stay_unchanged(method, kind, options):
     """Row 0 is the padding, each peer uses ten rows of its own, and no input has feature 3."""
     start = torch.randn(40, 24, generator=torch.Generator().manual_seed(0))
 
@@ -232,7 +232,7 @@ def test_parameters_of_any_shape_and_layout(method, kind):
     def make(peer, scale):
         values = [torch.ones(()), torch.ones(0, 3), torch.ones(4, 3, 2, 2).transpose(1, 3)]
         parameters = [nn.Parameter(scale * x) for x in values]
-        return TRANSPARENT[method](torch.optim.SGD(parameters, 0.25), peer)
+        return WRAPPERS[method](torch.optim.SGD(parameters, 0.25), peer)
 
     def train(optimizer):
         for _ in range(2):
@@ -246,9 +246,9 @@ def test_parameters_of_any_shape_and_layout(method, kind):
         assert together(train, optimizers) == [[1] * 49] * 2
 
 
-def test_what_a_wrapper_cannot_do_is_refused():
+def test_adding_a_param_group_or_copying_a_wrapper_is_refused():
     with swarm_of(1) as [peer]:
-        optimizer = TRANSPARENT["diloco"](torch.optim.SGD(network().parameters()), peer)
+        optimizer = WRAPPERS["diloco"](torch.optim.SGD(network().parameters()), peer)
         with pytest.raises(ValueError, match="wrap it again"):
             optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
         with pytest.raises(TypeError, match="state_dict"):
@@ -267,7 +267,7 @@ def test_peers_whose_schedulers_differ_step_at_the_mean_rate():
     with swarm_of(2) as peers:
         models = [network(), network()]
         optimizers = [
-            TRANSPARENT["gradients"](torch.optim.SGD(model.parameters(), 0.4), peer)
+            WRAPPERS["gradients"](torch.optim.SGD(model.parameters(), 0.4), peer)
             for model, peer in zip(models, peers, strict=True)
         ]
         assert together(step, range(2), optimizers, models) == [0.4, 0.1]
@@ -281,7 +281,7 @@ def test_peers_whose_schedulers_differ_step_at_the_mean_rate():
 
 @pytest.mark.parametrize("averager", [False, True])
 def test_a_parameter_is_stepped_if_any_peer_has_a_gradient_for_it(averager):
-    """The first never has one, the second on one peer in one step, and the third always."""
+    """Three parameters get a gradient never, on one peer in one step, and always."""
 
     def make():
         parameters = [nn.Parameter(torch.ones(300)) for _ in range(3)]
@@ -298,7 +298,7 @@ def test_a_parameter_is_stepped_if_any_peer_has_a_gradient_for_it(averager):
 
     def stepper(inner, peer):
         if not averager:
-            return TRANSPARENT["gradients"](inner, peer).step
+            return WRAPPERS["gradients"](inner, peer).step
         it = TrainingAverager(inner, peer, parameters=False, gradients=True)
         return lambda: (it.step(), inner.step())
 
@@ -309,7 +309,10 @@ def test_a_parameter_is_stepped_if_any_peer_has_a_gradient_for_it(averager):
 
 
 def plain_diloco(counts, every):
-    """Ranks that have run out of steps count as standing still, as under DDP's ``join``."""
+    """Returns the weights that DiLoCo should reach, computed in plain PyTorch.
+
+    A rank that has run out of steps contributes no change, as under DDP's ``join``.
+    """
     models, common = [network() for _ in counts], nn.Parameter(flat(network()))
     outer = torch.optim.SGD([common], 0.7, momentum=0.6, nesterov=True)
     for first in range(0, max(counts), every):
@@ -384,8 +387,8 @@ def test_ranks_that_call_two_optimizers_in_another_order_get_an_error():
     in_threads(2, body)
 
 
-def under_fsdp(rank, folder):
-    """Two sites of two shards each. The last bias has one value in each shard."""
+def train_under_fsdp(rank, folder):
+    """Trains on two sites of two shards each. The last bias has one value in each shard."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     mesh, site = init_device_mesh("cpu", (2, 2), mesh_dim_names=("sites", "shards")), rank // 2
@@ -414,9 +417,9 @@ def under_fsdp(rank, folder):
     train_and_finish(optimizer, model, site, 6 - site)
     with pytest.raises(ValueError, match="each rank's own"):
         optimizer.load_state_dict(own_state(optimizer) | {"shard": f"{1 - rank % 2} of 2"})
-    for refuser in (TRANSPARENT["gradients"], TrainingAverager):
+    for unsupported in (WRAPPERS["gradients"], TrainingAverager):
         with pytest.raises(TypeError, match="use DiLoCo"):
-            refuser(optimizer.optimizer, swarm)
+            unsupported(optimizer.optimizer, swarm)
     with pytest.raises(TypeError, match="use DiLoCo"):
         OneBitAdam(model.parameters(), warmup_steps=1, group=world)
     results.append(whole(model))
@@ -435,7 +438,7 @@ def under_fsdp(rank, folder):
     return results
 
 
-def test_diloco_averages_each_shard_of_fsdp_with_its_like(tmp_path):
+def test_diloco_averages_each_fsdp_shard_with_the_same_shard_of_other_sites(tmp_path):
     exact = torch.stack([plain_diloco(counts, 4) for counts in [(6, 5), (6, 5), (4, 4), (6, 5)]])
-    for results in in_processes(4, under_fsdp, tmp_path):
+    for results in in_processes(4, train_under_fsdp, tmp_path):
         torch.testing.assert_close(torch.tensor(results), exact)

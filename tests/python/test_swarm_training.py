@@ -1,4 +1,4 @@
-"""The PyTorch front of a swarm, against plain PyTorch on one model."""
+"""Tests the PyTorch frontend of a swarm, against plain PyTorch on one model."""
 
 import collections
 import copy
@@ -31,8 +31,8 @@ from thinwire.torch._swarm import _diloco
 pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
 
 
-def test_trainer_run():
-    """hivemind's acceptance values for policies in training, which count the parts encoded."""
+def test_policies_encode_as_many_parts_with_each_codec_as_in_hivemind():
+    """The expected counts come from hivemind's own test of policies in training."""
     seen = collections.defaultdict(list)
 
     def counted(codec, name):
@@ -60,7 +60,7 @@ def test_trainer_run():
         assert seen == {"large": [None] * 9, "small": [None] * 15}
 
 
-def test_averager_means_each_kind_of_tensor():
+def test_the_averager_averages_weights_gradients_statistics_and_extra_tensors():
     models = [network(seed) for seed in range(2)]
     optimizers = [torch.optim.Adam(model.parameters()) for model in models]
     extras = [[torch.randn(3), torch.tensor(seed)] for seed in range(2)]
@@ -106,7 +106,7 @@ def test_averager_means_each_kind_of_tensor():
         (lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.5), "momentum_buffer"),
     ],
 )
-def test_making_statistics_leaves_no_trace(make, statistic):
+def test_creating_optimizer_statistics_early_does_not_change_training(make, statistic):
     models = [network(), network()]
     optimizers = [make(model.parameters()) for model in models]
     with swarm_of(1) as [peer]:
@@ -125,7 +125,7 @@ def adam(model):
     return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4], 0.5)
 
 
-def collaborator(peer, model, **options):
+def make_collaborative(peer, model, **options):
     optimizer, scheduler = adam(model)
     return CollaborativeOptimizer(
         optimizer, peer, scheduler=scheduler, **{"target_batch_size": 40} | options
@@ -147,7 +147,8 @@ def test_collaboration_equals_one_large_batch(options):
     with swarm_of({}, {}, {"kind": "client"}) as peers:
         models = [network() for _ in peers]
         optimizers = [
-            collaborator(peer, model, **options) for peer, model in zip(peers, models, strict=True)
+            make_collaborative(peer, model, **options)
+            for peer, model in zip(peers, models, strict=True)
         ]
         histories = together(train, range(3), optimizers, models)
     optimizer, scheduler = adam(reference := network())
@@ -202,7 +203,7 @@ def test_every_mode_learns_and_a_newcomer_catches_up(options, dtype):
         together(train, range(3), [*optimizers, newcomer], [*models, model], [60] * 3)
         assert len(newcomer.last_round.contributors) == 3
     assert backward(model, batch(0, 500)) < 0.15 * before
-    if options.get("local_updates") and options.get("delayed"):  # Each has gone on by itself.
+    if options.get("local_updates") and options.get("delayed"):  # Each has trained further.
         assert all(
             map(
                 torch.equal,
@@ -214,7 +215,7 @@ def test_every_mode_learns_and_a_newcomer_catches_up(options, dtype):
         assert all(flat(model).equal(flat(other)) for other in models)
 
 
-def test_gradients_outlive_a_failed_round_and_spoilt_ones_are_dropped(caplog):
+def test_gradients_survive_a_failed_round_and_non_finite_ones_are_dropped(caplog):
     with swarm_of(2) as peers:
         models = [network(), network()]
 
@@ -226,15 +227,15 @@ def test_gradients_outlive_a_failed_round_and_spoilt_ones_are_dropped(caplog):
 
         def step(i, optimizer):
             backward(models[i], batch(i + 1))
-            while not optimizer.step():  # The search timed out before the other peer came.
-                backward(models[i], spoilt)
+            while not optimizer.step():  # Matchmaking timed out before the other peer came.
+                backward(models[i], nan_batch)
             return optimizer.epoch
 
-        first, spoilt = join(0), (batch(5)[0], torch.full((8, 2), torch.nan))
+        first, nan_batch = join(0), (batch(5)[0], torch.full((8, 2), torch.nan))
         backward(models[0], batch(0))
         assert not first.step()
         assert "found no group" in caplog.text
-        backward(models[0], spoilt)
+        backward(models[0], nan_batch)
         assert (first.step(), first.samples) == (False, 8)
         assert together(step, range(2), [first, join(1)]) == [1, 1]
     backward(
@@ -247,7 +248,7 @@ def test_gradients_outlive_a_failed_round_and_spoilt_ones_are_dropped(caplog):
 
 def test_another_model_is_refused_before_anything_is_overwritten():
     with swarm_of(2) as peers:
-        optimizer = collaborator(peers[0], model := network(), target_batch_size=1)
+        optimizer = make_collaborative(peers[0], model := network(), target_batch_size=1)
         backward(model, batch(0))
         assert optimizer.step(batch_size=8)
         await_round(peers[1], 1)
@@ -255,7 +256,7 @@ def test_another_model_is_refused_before_anything_is_overwritten():
         other[2] = nn.Linear(16, 3)
         before = flat(other)
         with pytest.raises(tw.MismatchError, match=r"'2.weight' is \[3, 16\] here, and \[2, 16\]"):
-            collaborator(peers[1], other)
+            make_collaborative(peers[1], other)
         assert flat(other).equal(before)
         assert [bool(it.progress) for it in peers[1].peers() if it.id == peers[1].id] == [False]
 
@@ -264,7 +265,7 @@ def test_collaboration_resumes_from_a_checkpoint():
     def run(model, steps, state=None):
         with (
             tw.Swarm("test", SECRET) as peer,
-            collaborator(peer, model, batch_size=16) as optimizer,
+            make_collaborative(peer, model, batch_size=16) as optimizer,
         ):
             if state:
                 optimizer.load_state_dict(state)
@@ -279,8 +280,8 @@ def test_collaboration_resumes_from_a_checkpoint():
     assert flat(model).equal(flat(unbroken))
 
 
-def diloco_by_hand(peers, steps, sync_every, fragments, overlap):
-    """From the papers' formulas. ``fragments`` lists the parameters' numbers."""
+def reference_diloco(peers, steps, sync_every, fragments, overlap):
+    """Computes DiLoCo from the papers' formulas. ``fragments`` holds lists of parameter indices."""
     models = [network() for _ in range(peers)]
     inner = [torch.optim.AdamW(model.parameters(), 0.01) for model in models]
     own = [[p.data for p in model.parameters()] for model in models]
@@ -288,7 +289,7 @@ def diloco_by_hand(peers, steps, sync_every, fragments, overlap):
     velocity = [torch.zeros_like(x) for x in common]
     interval, sent = sync_every // len(fragments), {}
 
-    def land(step):
+    def apply_outer_step(step):
         for i, snapshots in sent.pop(step - overlap, {}).items():
             gradient = common[i] - sum(snapshots) / peers
             velocity[i] = 0.9 * velocity[i] + gradient
@@ -300,11 +301,11 @@ def diloco_by_hand(peers, steps, sync_every, fragments, overlap):
         for peer in range(peers):
             backward(models[peer], batch(1000 * peer + step))
             inner[peer].step()
-        land(step)
+        apply_outer_step(step)
         if step % interval == 0:
-            turn = fragments[(step // interval - 1) % len(fragments)]
-            sent[step] = {i: [each[i].clone() for each in own] for i in turn}
-            land(step)
+            fragment = fragments[(step // interval - 1) % len(fragments)]
+            sent[step] = {i: [each[i].clone() for each in own] for i in fragment}
+            apply_outer_step(step)
     return [flat(model) for model in models]
 
 
@@ -344,7 +345,7 @@ def test_diloco_follows_its_formulas(in_swarm, fragments, overlap):
             results = together(train, range(3), optimizers, models)
     else:
         results = in_threads(3, in_group)
-    exact = diloco_by_hand(3, 25, 6, fragments, overlap)
+    exact = reference_diloco(3, 25, 6, fragments, overlap)
     torch.testing.assert_close([result[0] for result in results], exact, atol=1e-4, rtol=0)
     assert all(result[1].equal(results[0][1]) for result in results)
 
@@ -367,7 +368,7 @@ def test_diloco_resumes_bit_for_bit_in_a_group(codec):
     assert all(map(torch.equal, in_threads(2, second), [result for _, result in unbroken]))
 
 
-def test_diloco_takes_in_a_newcomer_and_does_not_wait_out_a_slow_peer(monkeypatch):
+def test_diloco_admits_a_newcomer_and_cuts_a_slow_peers_inner_steps_short(monkeypatch):
     monkeypatch.setattr(_diloco, "_GRACE", 0.1)
     with swarm_of(2) as peers:
         first = diloco(peers[0], model := network(), codec="topk+ef")
@@ -376,17 +377,17 @@ def test_diloco_takes_in_a_newcomer_and_does_not_wait_out_a_slow_peer(monkeypatc
         slow = diloco(peers[1], other := network(1), codec="topk+ef", sync_every=10**6)
         assert (slow.epoch, slow.steps, flat(other).equal(flat(model))) == (2, 12, True)
 
-        def crawl():
+        def step_slowly():
             backward(other, batch(0))
             while not slow.step():
                 time.sleep(0.05)
 
-        together(lambda body: body(), [crawl, lambda: inner_steps(0, first, model, range(6))])
+        together(lambda body: body(), [step_slowly, lambda: inner_steps(0, first, model, range(6))])
         assert len(slow.last_round.contributors) == 2
         assert flat(other).equal(flat(model))
 
 
-def test_mistakes():
+def test_invalid_options_and_calls_are_refused():
     with swarm_of(1) as [peer]:
         for options in (
             {"fragments": 4},
@@ -399,8 +400,8 @@ def test_mistakes():
         with pytest.raises(TypeError, match="quorun"):
             diloco(peer, network(), quorun=2)
         with pytest.raises(ValueError, match="target_batch_size"):
-            collaborator(peer, network(), target_batch_size=0)
-        optimizer = collaborator(peer, network())
+            make_collaborative(peer, network(), target_batch_size=0)
+        optimizer = make_collaborative(peer, network())
         with pytest.raises(ValueError, match="batch_size"):
             optimizer.step()
         with pytest.raises(tw.DecodeError, match="not come from CollaborativeOptimizer"):
@@ -410,7 +411,9 @@ def test_mistakes():
             optimizer.step(batch_size=1)
 
 
-@pytest.mark.parametrize("make", [lambda *a, **k: collaborator(*a, batch_size=40, **k), diloco])
+@pytest.mark.parametrize(
+    "make", [lambda *a, **k: make_collaborative(*a, batch_size=40, **k), diloco]
+)
 def test_extra_tensors_stay_exact_and_keep_their_infinities(make):
     def train(index, optimizer, model):
         while optimizer.epoch < 1:
@@ -446,7 +449,7 @@ def test_a_background_round_leaves_no_variance_negative():
     assert variances[0] == 50.5
 
 
-def test_a_lossy_download_spares_the_statistics_and_is_repaired(caplog):
+def test_a_lossy_download_spares_the_statistics_and_state_averaging_repairs_it(caplog):
     def train(optimizer, model, epochs):
         while optimizer.epoch < epochs:
             backward(model, batch(optimizer.epoch))
@@ -455,18 +458,18 @@ def test_a_lossy_download_spares_the_statistics_and_is_repaired(caplog):
     options = {"state_codec": "eden4", "average_state_every": 3}
     with swarm_of(2) as peers:
         with pytest.raises(ValueError, match="average_state_every"):
-            collaborator(peers[0], network(), state_codec="fp16")
-        first = collaborator(peers[0], model := network(), **options)
+            make_collaborative(peers[0], network(), state_codec="fp16")
+        first = make_collaborative(peers[0], model := network(), **options)
         train(first, model, 4)
         await_round(peers[1], 4)
-        second = collaborator(peers[1], other := network(1), **options)
+        second = make_collaborative(peers[1], other := network(1), **options)
         assert not flat(other).equal(flat(model))
         together(train, [first, second], [model, other], [7, 7])
     assert "hold different parameters" in caplog.text
     assert flat(other).equal(flat(model))
 
 
-def test_peers_that_begin_with_other_settings_take_one_set():
+def test_peers_that_start_with_different_settings_agree_on_one_set():
     with swarm_of(2) as peers:
         models = [network(), network()]
         inner = [
@@ -490,10 +493,10 @@ def test_a_newcomer_with_another_codec_does_not_stop_a_lone_trainer():
             return "refused"
 
     with swarm_of(2) as peers:
-        first = collaborator(peers[0], model := network())
+        first = make_collaborative(peers[0], model := network())
         assert step(first, model)
         await_round(peers[1], 1)
-        odd = collaborator(peers[1], other := network(), codec="int8")
+        odd = make_collaborative(peers[1], other := network(), codec="int8")
         assert together(step, [first, odd], [model, other]) == [True, "refused"]
 
 
@@ -533,7 +536,7 @@ def test_diloco_counts_the_steps_that_a_scaler_skips():
 
 
 @pytest.mark.parametrize("size", [3, 5])
-def test_diloco_resumes_from_one_of_four_checkpoints(size):
+def test_diloco_resumes_on_another_group_size_from_one_ranks_checkpoint(size):
     def first(group):
         optimizer = diloco(group, model := network(), codec="int4+ef")
         inner_steps(group.rank, optimizer, model, range(12))

@@ -1,4 +1,7 @@
-"""A swarm's optimizers lose no weights: not loaded ones, a checkpoint's, a founder's or buffers."""
+"""Tests that a swarm's optimizers never lose loaded weights, checkpoints or buffers.
+
+The founder is the peer that started the swarm. A newcomer is a peer that joined it later.
+"""
 
 import copy
 import threading
@@ -38,12 +41,12 @@ from thinwire.torch._swarm import _lockstep, _provenance
 
 pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
 
-IN_A_SWARM = ["diloco", "gradients", "local_updates"]
-EVERYWHERE = [("diloco", "group"), *((method, "swarm") for method in IN_A_SWARM)]
+SWARM_METHODS = ["diloco", "gradients", "local_updates"]
+METHODS_AND_KINDS = [("diloco", "group"), *((method, "swarm") for method in SWARM_METHODS)]
 
 
 def wrap(method, model, peer, lr=0.05, **options):
-    """Alone, each has a round every second step."""
+    """Wraps SGD in the given method. A single peer then has a round every second step."""
     inner = torch.optim.SGD(model.parameters(), lr, momentum=0.5)
     if method == "diloco":
         return DiLoCo(inner, peer, **{"sync_every": 2} | options)
@@ -72,14 +75,14 @@ def wrap_all(method, models, peers, **options):
     return together(lambda *each: wrap(method, *each, **options), models, peers)
 
 
-def same_state(a, b):
+def has_same_state(a, b):
     return all(map(torch.equal, a.state_dict().values(), b.state_dict().values()))
 
 
-@pytest.mark.parametrize(("method", "kind"), EVERYWHERE)
+@pytest.mark.parametrize(("method", "kind"), METHODS_AND_KINDS)
 @pytest.mark.parametrize("loaders", [[1], [0, 1]])
-def test_weights_loaded_after_wrapping_become_everyones(method, kind, loaders):
-    """Once before training, and once in the middle of it. The learning rate is 0."""
+def test_weights_loaded_after_wrapping_reach_all_peers(method, kind, loaders):
+    """The load comes once before training and once in the middle of it. The learning rate is 0."""
     with peers_of(kind, 2) as peers:
         models = [network(seed) for seed in range(2)]
         optimizers = wrap_all(method, models, peers, lr=0)
@@ -88,12 +91,12 @@ def test_weights_loaded_after_wrapping_become_everyones(method, kind, loaders):
                 for own, new in zip(
                     models[i].parameters(), network(seed).parameters(), strict=True
                 ):
-                    own.data.copy_(new)  # This leaves no trace but the values.
+                    own.data.copy_(new)  # Only the values reveal a write to .data.
             train_all(optimizers, models, epoch)
-            assert all(same_state(model, network(seed)) for model in models)
+            assert all(has_same_state(model, network(seed)) for model in models)
 
 
-@pytest.mark.parametrize(("method", "kind"), EVERYWHERE)
+@pytest.mark.parametrize(("method", "kind"), METHODS_AND_KINDS)
 def test_loading_after_wrapping_trains_as_loading_before(method, kind):
     def run(late):
         with peers_of(kind, 1) as [peer]:
@@ -102,7 +105,7 @@ def test_loading_after_wrapping_trains_as_loading_before(method, kind):
             take_steps(optimizer, model, range(6))
             return model
 
-    assert same_state(run(late=True), run(late=False))
+    assert has_same_state(run(late=True), run(late=False))
 
 
 @pytest.mark.parametrize("kind", ["group", "swarm"])
@@ -113,14 +116,14 @@ def test_neither_a_running_round_nor_the_outer_momentum_moves_loaded_weights(kin
         model.load_state_dict(network(7).state_dict())
         optimizer.param_groups[0]["lr"] = 0
         take_steps(optimizer, model, range(6))
-    assert same_state(model, network(7))
+    assert has_same_state(model, network(7))
 
 
 @pytest.mark.parametrize(
     "edit", [lambda x: x.clamp_(-0.38, 0.38), lambda x: x.div_(x.norm(dim=1, keepdim=True))]
 )
 def test_an_edit_after_each_step_is_part_of_training(edit):
-    """If it were taken for a load, one rank's steps would replace the mean."""
+    """If the edit were mistaken for a load, one rank's steps would replace the mean."""
 
     def body(group):
         optimizer = wrap(
@@ -147,7 +150,7 @@ def test_an_edit_after_each_step_is_part_of_training(edit):
 
 
 def test_an_edit_every_few_steps_is_part_of_training(caplog):
-    """Lookahead goes halfway back in every third step. Only its first edit looks like a load."""
+    """Lookahead moves halfway back every third step. Only its first edit looks like a load."""
 
     def body(group):
         optimizer = wrap("diloco", model := network(), group, sync_every=4)
@@ -162,29 +165,29 @@ def test_an_edit_every_few_steps_is_part_of_training(caplog):
     assert caplog.text.count("another peer's state prevails") == 1
 
 
-@pytest.mark.parametrize("method", IN_A_SWARM)
+@pytest.mark.parametrize("method", SWARM_METHODS)
 def test_a_newcomer_takes_the_founders_weights_before_any_round(method):
-    """With the seeds swapped too, so that no order of hashes can pass by luck."""
+    """The test also swaps the seeds, so that it cannot pass by a lucky order of hashes."""
     for first, second in [(0, 1), (1, 0)]:
         with swarm_of(2) as peers:
             founder = wrap(method, model := network(first), peers[0], lr=0)
             newcomer = wrap(method, other := network(second), peers[1], lr=0)
-            assert same_state(other, network(first))
+            assert has_same_state(other, network(first))
             train_all([founder, newcomer], [model, other], 1)
-            assert same_state(model, network(first))
+            assert has_same_state(model, network(first))
 
 
-@pytest.mark.parametrize("method", IN_A_SWARM)
+@pytest.mark.parametrize("method", SWARM_METHODS)
 def test_a_founder_that_wraps_last_keeps_its_weights(method, caplog):
     with swarm_of(2) as peers:
         newcomer = wrap(method, other := network(1), peers[1], lr=0)
         founder = wrap(method, model := network(7), peers[0], lr=0)
         train_all([founder, newcomer], [model, other], 1)
-    assert all(same_state(it, network(7)) for it in (model, other))
+    assert all(has_same_state(it, network(7)) for it in (model, other))
     assert "another peer's state prevails" in caplog.text
 
 
-@pytest.mark.parametrize("method", IN_A_SWARM)
+@pytest.mark.parametrize("method", SWARM_METHODS)
 @pytest.mark.parametrize("loads_late", [False, True])
 def test_a_founder_keeps_its_weights_though_a_newcomer_has_had_rounds(method, loads_late):
     with swarm_of(2) as peers:
@@ -202,7 +205,7 @@ def test_a_founder_keeps_its_weights_though_a_newcomer_has_had_rounds(method, lo
         take_steps(founder, model, [0])
         eventually(lambda: progress_of(peers[1])[0].version > progress_of(peers[0])[0].version)
         train_all([founder, newcomer], [model, other], 6)
-    assert all(same_state(it, network(7)) for it in (model, other))
+    assert all(has_same_state(it, network(7)) for it in (model, other))
 
 
 def test_a_founder_is_refused_where_it_would_drop_a_long_run(monkeypatch):
@@ -212,20 +215,20 @@ def test_a_founder_is_refused_where_it_would_drop_a_long_run(monkeypatch):
         await_round(peers[0], 2)
         with pytest.raises(tw.MismatchError, match="make the Swarm with peers="):
             wrap("diloco", model := network(7), peers[0])
-    assert same_state(model, network(7))
+    assert has_same_state(model, network(7))
 
 
-def test_a_restarted_founder_yields_to_the_run():
+def test_a_restarted_founder_adopts_the_running_state():
     with swarm_of(2) as peers:
         train_until(wrap("diloco", other := network(1), peers[1]), other, 2)
         with tw.Swarm("test", SECRET, peers[1].address) as restarted:
             restarted._is_founder = True  # As if the others had dialled its old address.
             await_round(restarted, 2)
             assert wrap("diloco", model := network(7), restarted).epoch == 2
-    assert same_state(model, other)
+    assert has_same_state(model, other)
 
 
-def test_a_founder_that_wraps_a_new_model_yields_to_the_run_that_it_began():
+def test_a_founder_that_wraps_a_new_model_adopts_the_state_of_the_run_it_began():
     """The other peer had the founder's weights from the start, and so has downloaded nothing."""
     with swarm_of(2) as peers:
         models = [network(7), network(7)]
@@ -234,10 +237,10 @@ def test_a_founder_that_wraps_a_new_model_yields_to_the_run_that_it_began():
         optimizers[0].close()
         await_round(peers[0], 2)
         assert wrap("diloco", model := network(1), peers[0]).epoch == 2
-    assert same_state(model, models[1])
+    assert has_same_state(model, models[1])
 
 
-def test_weights_that_took_several_rounds_to_load_prevail():
+def test_weights_loaded_by_a_peer_that_missed_several_rounds_win():
     with swarm_of(2) as peers:
         models = [network(), network()]
         fast, slow = optimizers = wrap_all("diloco", models, peers, lr=0)
@@ -249,7 +252,7 @@ def test_weights_that_took_several_rounds_to_load_prevail():
         slow.finish()
         eventually(lambda: progress_of(peers[0])[0].version > progress_of(peers[1])[0].version)
         take_steps(fast, models[0], range(2))
-    assert all(same_state(model, network(7)) for model in models)
+    assert all(has_same_state(model, network(7)) for model in models)
 
 
 def test_an_averager_that_came_first_keeps_its_weights():
@@ -261,7 +264,7 @@ def test_an_averager_that_came_first_keeps_its_weights():
                 for model, peer in zip(models, peers, strict=True)
             ]
             assert [averager.download_state() for averager in averagers] == [False, True]
-            assert all(same_state(model, network(first)) for model in models)
+            assert all(has_same_state(model, network(first)) for model in models)
 
 
 def test_a_founders_averager_keeps_its_weights_though_it_came_last():
@@ -269,7 +272,7 @@ def test_a_founders_averager_keeps_its_weights_though_it_came_last():
         newcomer = TrainingAverager(torch.optim.SGD((other := network(1)).parameters()), peers[1])
         founder = TrainingAverager(torch.optim.SGD(network(7).parameters()), peers[0])
         assert [founder.download_state(), newcomer.download_state()] == [False, True]
-    assert same_state(other, network(7))
+    assert has_same_state(other, network(7))
 
 
 def test_an_averagers_background_round_leaves_loaded_weights_alone():
@@ -282,7 +285,7 @@ def test_an_averagers_background_round_leaves_loaded_weights_alone():
         together(TrainingAverager.start, averagers)
         models[0].load_state_dict(network(7).state_dict())
         together(TrainingAverager.finish, averagers)
-        assert same_state(models[0], network(7))
+        assert has_same_state(models[0], network(7))
         torch.testing.assert_close(flat(models[1]), (flat(network(0)) + flat(network(1))) / 2)
 
         mean = (flat(models[0]) + flat(models[1])) / 2
@@ -291,12 +294,12 @@ def test_an_averagers_background_round_leaves_loaded_weights_alone():
     torch.testing.assert_close(flat(models[0]), mean)
 
 
-def test_weights_loaded_after_wrapping_are_on_offer_before_the_first_step():
+def test_weights_loaded_after_wrapping_can_be_downloaded_before_the_first_step():
     with swarm_of(2) as peers:
         wrap("diloco", model := network(0), peers[0])
         model.load_state_dict(network(7).state_dict())
         wrap("diloco", other := network(1), peers[1])
-    assert same_state(other, network(7))
+    assert has_same_state(other, network(7))
 
 
 def test_a_newcomers_pretrained_weights_do_not_reset_a_run(caplog):
@@ -307,13 +310,14 @@ def test_a_newcomers_pretrained_weights_do_not_reset_a_run(caplog):
         newcomer = wrap("diloco", other := network(1), peers[1])
         other.load_state_dict(network(7).state_dict())
         take_steps(newcomer, other, [0])
-        assert (newcomer.epoch, same_state(other, model)) == (3, True)
+        assert (newcomer.epoch, has_same_state(other, model)) == (3, True)
     assert "another peer's state prevails" in caplog.text
 
 
 def checkpoint_of(method, steps):
+    """Returns optimizer state and weights after ``steps``, and the model three steps later."""
     with swarm_of(1) as [peer]:
-        optimizer = wrap(method, model := with_buffers(), peer)
+        optimizer = wrap(method, model := model_with_buffers(), peer)
         take_steps(optimizer, model, range(steps))
         saved = reloaded((optimizer.state_dict(), model.state_dict()))
         take_steps(optimizer, model, range(steps, steps + 3))
@@ -321,7 +325,8 @@ def checkpoint_of(method, steps):
 
 
 def resume(order, state, weights, make):
-    model = with_buffers(5)
+    """Wraps a model, loads its weights and loads the optimizer's state, in the given order."""
+    model = model_with_buffers(5)
     for action in order.split():
         if action == "wrap":
             optimizer = make(model)
@@ -335,12 +340,12 @@ def resume(order, state, weights, make):
 ORDERS = ["model wrap state", "wrap model state", "wrap state model"]
 
 
-@pytest.mark.parametrize("method", IN_A_SWARM)
+@pytest.mark.parametrize("method", SWARM_METHODS)
 @pytest.mark.parametrize("order", ORDERS)
 def test_resuming_beside_a_fresh_peer_equals_an_unbroken_run(method, order):
     state, weights, unbroken = checkpoint_of(method, 9)
     with swarm_of(2) as peers:
-        fresh = wrap(method, other := with_buffers(1), peers[0])
+        fresh = wrap(method, other := model_with_buffers(1), peers[0])
         train_until(fresh, other, 1)
         await_round(peers[1], 1)
         optimizer, model = resume(order, state, weights, lambda it: wrap(method, it, peers[1]))
@@ -351,11 +356,11 @@ def test_resuming_beside_a_fresh_peer_equals_an_unbroken_run(method, order):
         fresh.close()
         eventually(lambda: not progress_of(peers[1]))
         take_steps(optimizer, model, range(9, 12))
-    assert same_state(model, unbroken)
+    assert has_same_state(model, unbroken)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize(("method", "kind"), EVERYWHERE)
+@pytest.mark.parametrize(("method", "kind"), METHODS_AND_KINDS)
 @pytest.mark.parametrize("as_objects", [False, True])
 def test_resuming_through_torch_distributed_checkpoint(method, kind, as_objects, tmp_path):
     def run(model, resumed):
@@ -370,10 +375,10 @@ def test_resuming_through_torch_distributed_checkpoint(method, kind, as_objects,
             take_steps(optimizer, model, range(5, 10))
         return model
 
-    assert same_state(run(network(), resumed=False), run(network(1), resumed=True))
+    assert has_same_state(run(network(), resumed=False), run(network(1), resumed=True))
 
 
-@pytest.mark.parametrize("method", IN_A_SWARM)
+@pytest.mark.parametrize("method", SWARM_METHODS)
 def test_asking_for_the_state_of_a_new_optimizer_takes_no_step(method):
     def run(asks):
         with swarm_of(1) as [peer]:
@@ -383,10 +388,10 @@ def test_asking_for_the_state_of_a_new_optimizer_takes_no_step(method):
             take_steps(optimizer, model, range(4))
         return model
 
-    assert same_state(run(asks=1), run(asks=0))
+    assert has_same_state(run(asks=1), run(asks=0))
 
 
-def test_a_full_state_dict_loads_only_without_the_option_that_takes_it_apart():
+def test_a_full_state_dict_loads_only_without_the_full_state_dict_option():
     full = StateDictOptions(full_state_dict=True)
     with peers_of("group", 1) as [group]:
         model, other = network(), network(1)
@@ -407,7 +412,7 @@ def test_a_plain_optimizers_checkpoint_on_one_peer_resumes_for_all():
         optimizers = wrap_all("gradients", models, peers, lr=1, target_batch_size=1)
         optimizers[1].load_state_dict(reloaded(plain.state_dict()))
         eventually(lambda: progress_of(peers[0])[0].version > progress_of(peers[1])[0].version)
-        take_steps(optimizers[0], models[0], [0])  # It downloads instead of counting this batch.
+        take_steps(optimizers[0], models[0], [0])  # Peer 0 downloads and drops this batch.
         together(take_steps, optimizers, models, [[3]] * 2)
     take_steps(plain, reference, [3])
     torch.testing.assert_close([*map(flat, models)], [flat(reference)] * 2)
@@ -422,7 +427,7 @@ def test_loading_a_plain_optimizers_state_applies_a_running_round():
         return model
 
     loaded = run(lambda it: it.load_state_dict(it.optimizer.state_dict()))
-    assert same_state(loaded, run(DiLoCo.finish))
+    assert has_same_state(loaded, run(DiLoCo.finish))
 
 
 def test_weights_swapped_in_for_saving_disturb_neither_the_run_nor_the_checkpoint():
@@ -441,10 +446,10 @@ def test_weights_swapped_in_for_saving_disturb_neither_the_run_nor_the_checkpoin
             resumed.param_groups[0]["lr"] = 0
             resumed.outer_optimizer.state.clear()
             take_steps(resumed, other, range(3))
-        assert same_state(other, network(7))
+        assert has_same_state(other, network(7))
         return model
 
-    assert same_state(run(swaps=True), run(swaps=False))
+    assert has_same_state(run(swaps=True), run(swaps=False))
 
 
 def test_an_averager_keeps_residuals_that_were_loaded_before_it_was_made():
@@ -459,21 +464,21 @@ def test_an_averager_keeps_residuals_that_were_loaded_before_it_was_made():
         assert saved["streams"]
 
 
-def test_a_checkpoint_that_the_run_has_left_behind_changes_nothing():
+def test_a_checkpoint_older_than_the_running_state_changes_nothing():
     state, weights, _ = checkpoint_of("gradients", 4)
     with swarm_of(2) as peers:
-        first = wrap("gradients", model := with_buffers(), peers[0])
+        first = wrap("gradients", model := model_with_buffers(), peers[0])
         train_until(first, model, 5)
         await_round(peers[1], 5)
         late, other = resume(ORDERS[0], state, weights, lambda it: wrap("gradients", it, peers[1]))
-    assert (late.epoch, same_state(other, model)) == (5, True)
+    assert (late.epoch, has_same_state(other, model)) == (5, True)
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_a_checkpoint_replaces_a_young_run_from_other_weights_that_has_passed_it(order, caplog):
+def test_a_checkpoint_replaces_a_short_run_from_other_weights_with_more_epochs(order, caplog):
     state, weights, _ = checkpoint_of("diloco", 4)
     with swarm_of(2) as peers:
-        fresh = wrap("diloco", other := with_buffers(1), peers[0])
+        fresh = wrap("diloco", other := model_with_buffers(1), peers[0])
         train_until(fresh, other, 5)
         await_round(peers[1], 5)
         optimizer, model = resume(order, state, weights, lambda it: wrap("diloco", it, peers[1]))
@@ -486,19 +491,19 @@ def test_a_checkpoint_replaces_a_young_run_from_other_weights_that_has_passed_it
     assert all(it[0].weight.equal(weights["0.weight"]) for it in (model, other))
 
 
-def test_other_weights_beside_a_checkpoints_state_are_kept():
+def test_weights_that_differ_from_the_loaded_optimizer_state_are_kept():
     state, _, _ = checkpoint_of("diloco", 1)
     with swarm_of(1) as [peer]:
-        weights = with_buffers(7).state_dict()
+        weights = model_with_buffers(7).state_dict()
         optimizer, model = resume(ORDERS[0], state, weights, lambda it: wrap("diloco", it, peer))
         optimizer.param_groups[0]["lr"] = 0
         take_steps(optimizer, model, range(4))
-    assert flat(model).equal(flat(with_buffers(7)))
+    assert flat(model).equal(flat(model_with_buffers(7)))
 
 
 def test_a_group_resumes_between_rounds_in_any_order_and_from_one_ranks_files():
     def first(group):
-        optimizer = wrap("diloco", model := with_buffers(), group, sync_every=4)
+        optimizer = wrap("diloco", model := model_with_buffers(), group, sync_every=4)
         take_steps(optimizer, model, range(100 * group.rank, 100 * group.rank + 6))
         saved = reloaded((optimizer.state_dict(), model.state_dict()))
         take_steps(optimizer, model, range(group.rank, group.rank + 6))
@@ -515,15 +520,15 @@ def test_a_group_resumes_between_rounds_in_any_order_and_from_one_ranks_files():
     unbroken = in_threads(2, first)
     for order in ORDERS:
         models = in_threads(2, lambda group, order=order: second(group, [order] * 2))
-        assert all(map(same_state, models, [model for *_, model in unbroken]))
+        assert all(map(has_same_state, models, [model for *_, model in unbroken]))
     for lacking in ("wrap", "wrap state"):
         models = in_threads(2, lambda group, it=lacking: second(group, ["wrap model state", it]))
         assert flat(models[0]).equal(flat(models[1]))
         assert (flat(models[0]) - flat(unbroken[0][2])).norm() < 0.1 * flat(models[0]).norm()
 
 
-class Tally(nn.Module):
-    """It assigns new tensors to its buffers, of which one is large and one changes its shape."""
+class ChangingBuffers(nn.Module):
+    """A layer that assigns new tensors to its buffers. One is large, and one changes shape."""
 
     def __init__(self):
         super().__init__()
@@ -543,37 +548,37 @@ class Tally(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def with_buffers(seed=0):
+def model_with_buffers(seed=0):
     model = network(seed)
-    return model.insert(1, nn.BatchNorm1d(16, affine=False)).insert(2, Tally())
+    return model.insert(1, nn.BatchNorm1d(16, affine=False)).insert(2, ChangingBuffers())
 
 
-@pytest.mark.parametrize("method", IN_A_SWARM)
+@pytest.mark.parametrize("method", SWARM_METHODS)
 def test_buffers_are_downloaded_and_averaged_and_constants_stay(method):
     with swarm_of(2) as peers:
-        first = wrap(method, model := with_buffers(), peers[0])
+        first = wrap(method, model := model_with_buffers(), peers[0])
         train_until(first, model, 2)
         await_round(peers[1], 2)
-        second = wrap(method, other := with_buffers(1), peers[1])
-        assert same_state(other, model)
+        second = wrap(method, other := model_with_buffers(1), peers[1])
+        assert has_same_state(other, model)
         train_all([first, second], [model, other], 5)
-    other[1].num_batches_tracked.copy_(model[1].num_batches_tracked)  # Each counts its own.
-    assert same_state(other, model)
-    assert model[2].constants.equal(Tally().constants)
+    other[1].num_batches_tracked.copy_(model[1].num_batches_tracked)  # Counted per peer.
+    assert has_same_state(other, model)
+    assert model[2].constants.equal(ChangingBuffers().constants)
     assert second.last_round.bytes_sent < model[2].mask.nbytes / 2
 
 
 def test_constants_that_are_loaded_after_wrapping_stay_out_of_rounds():
     with swarm_of(1) as [peer]:
-        optimizer = wrap("diloco", model := with_buffers(), peer)
-        weights = with_buffers(7).state_dict()
+        optimizer = wrap("diloco", model := model_with_buffers(), peer)
+        weights = model_with_buffers(7).state_dict()
         model.load_state_dict(weights | {"2.mask": 2 * weights["2.mask"]})
         take_steps(optimizer, model, range(2))
         assert len(own_state(optimizer)["varying"]) == 3 + 2  # BatchNorm's, `large` and `grown`.
 
 
 def test_running_statistics_become_the_mean_of_the_peers():
-    models = [with_buffers() for _ in range(4)]
+    models = [model_with_buffers() for _ in range(4)]
     with peers_of("group", 2) as ranks, swarm_of(2) as peers:
         dilocos = wrap_all("diloco", models[:2], ranks, lr=0, sync_every=1)
         averagers = [
@@ -587,7 +592,7 @@ def test_running_statistics_become_the_mean_of_the_peers():
     torch.testing.assert_close([model[1].running_var for model in models], [exact] * 4)
 
 
-@pytest.mark.parametrize(("method", "kind"), EVERYWHERE[:3])
+@pytest.mark.parametrize(("method", "kind"), METHODS_AND_KINDS[:3])
 def test_two_optimizers_share_their_peers_and_a_checkpoint_touches_only_one(method, kind):
     """The models have the same shapes, so only their keys keep them apart."""
     options = {"codec": "sign+ef"} if kind == "group" else {"lr": 0}
@@ -605,7 +610,7 @@ def test_two_optimizers_share_their_peers_and_a_checkpoint_touches_only_one(meth
         return models[-1][0]
 
     with peers_of(kind, 2) as shared, peers_of(kind, 2) as own:
-        assert same_state(run(shared, [0, 1]), run(own, [1]))
+        assert has_same_state(run(shared, [0, 1]), run(own, [1]))
 
 
 def test_a_new_optimizer_over_the_same_parameters_takes_the_old_ones_key():
@@ -640,17 +645,22 @@ def test_rounding_to_bfloat16_is_not_sent_as_progress(method, kind):
         ("local_updates", {"codec": "int8"}),
     ],
 )
-def test_a_run_goes_on_during_a_download_and_the_newcomer_replays_it(method, options, monkeypatch):
-    """No snapshot leaves before the founder has had three more epochs, so waiting would hang."""
+def test_training_continues_during_a_download_and_the_newcomer_replays_the_rounds(
+    method, options, monkeypatch
+):
+    """Each snapshot is delayed until the founder has had three more epochs.
+
+    A founder that paused for the download would therefore hang.
+    """
     make, snapshots, stop = Offers._snapshot, [], threading.Event()
 
-    def held_back(offers, key):
+    def delayed_snapshot(offers, key):
         snapshots.append(snapshot := make(offers, key))
         epoch = founder.epoch
         eventually(lambda: founder.epoch >= epoch + 3)
         return snapshot
 
-    def train_on():
+    def keep_training():
         while not (stop.is_set() or (founder.last_round and founder.last_round.contributors[1:])):
             take_steps(founder, model, [0])
 
@@ -664,13 +674,13 @@ def test_a_run_goes_on_during_a_download_and_the_newcomer_replays_it(method, opt
         finally:
             stop.set()
 
-    monkeypatch.setattr(Offers, "_snapshot", held_back)
+    monkeypatch.setattr(Offers, "_snapshot", delayed_snapshot)
     monkeypatch.setattr(_lockstep, "_SHORT_DOWNLOAD", 0)
     options = options | {"matchmaking_time": DEADLINE}
     with swarm_of(2) as peers:
-        model, other = with_buffers(), with_buffers(1)
+        model, other = model_with_buffers(), model_with_buffers(1)
         founder = wrap(method, model, peers[0], **options)
-        _, newcomer = together(lambda body: body(), [train_on, join])
+        _, newcomer = together(lambda body: body(), [keep_training, join])
         train_all([founder, newcomer], [model, other], founder.epoch + 2)
         if method == "diloco":
             together(DiLoCo.outer_step, [founder, newcomer])

@@ -1,4 +1,4 @@
-"""Graphs and schedules, against literal matrices and NumPy."""
+"""Tests graphs and schedules against literal matrices and NumPy."""
 
 import functools
 import math
@@ -23,12 +23,12 @@ BUILDERS = {
 }
 
 
-def gap_of(matrix):
+def reference_gap(matrix):
     return 1 - np.linalg.norm(matrix - 1 / len(matrix), 2)
 
 
 def matrix_of(schedule, size, step):
-    """It also checks that each rank's sources are those that name it."""
+    """Returns one step's mixing matrix, and checks that sources and destinations correspond."""
     rounds = [schedule(rank, step) for rank in range(size)]
     matrix = np.diag([own["self_weight"] for own in rounds])
     for rank, own in enumerate(rounds):
@@ -47,16 +47,16 @@ def test_builders_are_doubly_stochastic_with_the_known_gaps(name):
     for size in (*range(1, 27), 200):
         matrix = build(size)
         np.testing.assert_allclose([matrix.sum(0), matrix.sum(1)], 1)
-        assert topology.spectral_gap(matrix) == pytest.approx(gap_of(matrix), abs=1e-7)
+        assert topology.spectral_gap(matrix) == pytest.approx(reference_gap(matrix), abs=1e-7)
 
 
-def test_the_gap_of_any_matrix():
+def test_the_spectral_gap_of_a_random_matrix_matches_numpy():
     for size in (2, 3, 17, 150):
         matrix = np.random.default_rng(size).random((size, size))
-        assert topology.spectral_gap(matrix) == pytest.approx(gap_of(matrix))
+        assert topology.spectral_gap(matrix) == pytest.approx(reference_gap(matrix))
 
 
-def test_literal_matrices():
+def test_builders_give_the_known_matrices():
     assert (3 * topology.exponential(4)).tolist() == [
         [1, 1, 1, 0],
         [0, 1, 1, 1],
@@ -72,7 +72,7 @@ def test_literal_matrices():
     assert topology.destinations(topology.mesh(7), 3) == [2, 4]
 
 
-def test_neighbours():
+def test_sources_and_destinations_are_the_known_neighbours():
     assert topology.sources(topology.exponential(4), 0) == [2, 3]
     assert topology.destinations(topology.exponential(4), 0) == [1, 2]
     assert topology.sources(topology.exponential(8), 0) == [4, 6, 7]
@@ -83,9 +83,9 @@ def test_neighbours():
     assert topology.destinations(topology.ring(5, "left"), 2) == [1]
     for size in range(1, 12):
         for rank in range(size):
-            beside = sorted({(rank - 1) % size, (rank + 1) % size} - {rank})
+            neighbours = sorted({(rank - 1) % size, (rank + 1) % size} - {rank})
             ring = topology.ring(size)
-            assert topology.sources(ring, rank) == topology.destinations(ring, rank) == beside
+            assert topology.sources(ring, rank) == topology.destinations(ring, rank) == neighbours
 
 
 def test_weights_equivalence_and_regularity():
@@ -101,7 +101,7 @@ def test_weights_equivalence_and_regularity():
     assert not topology.is_regular(topology.star(4))
 
 
-def test_networkx():
+def test_graphs_convert_to_and_from_networkx():
     matrix = topology.exponential(5)
     graph = topology.to_networkx(matrix)
     assert graph[0][1]["weight"] == 0.25
@@ -133,17 +133,19 @@ def test_networkx():
         lambda: topology.inner_outer_exponential(10, 4, 0, 0),
     ],
 )
-def test_bad_arguments(call):
+def test_invalid_arguments_are_refused(call):
     with pytest.raises(ValueError, match=r"\w+ \w+"):
         call()
 
 
-def test_one_peer_exponential():
+def test_one_peer_exponential_mixes_by_the_known_amount_in_one_period():
     for size, left in ((1, 0), (2, 0), (8, 0), (32, 0), (6, 0.2165), (12, 0.2091)):
         period = max(math.ceil(math.log2(size)), 1)
         schedule = functools.partial(topology.one_peer_exponential, size)
         rounds = [matrix_of(schedule, size, step) for step in range(period)]
-        assert 1 - gap_of(functools.reduce(np.matmul, rounds)) == pytest.approx(left, abs=5e-5)
+        assert 1 - reference_gap(functools.reduce(np.matmul, rounds)) == pytest.approx(
+            left, abs=5e-5
+        )
         for step in (0, 1, 5, 2**63 + 1):
             assert schedule(size - 1, step) == topology.one_peer(
                 topology.exponential(size), size - 1, step
@@ -163,7 +165,7 @@ def test_one_peer_on_irregular_graphs():
     assert topology.one_peer([[1, 1], [0, 1]], 1, 0)["dst"] == {}
 
 
-def test_inner_outer():
+def test_inner_outer_schedules_give_the_known_permutations():
     def destinations(make, size, local_size, step):
         matrix_of(functools.partial(make, size, local_size), size, step)
         return [next(iter(make(size, local_size, rank, step)["dst"])) for rank in range(size)]
@@ -193,7 +195,7 @@ def test_base_graphs_reach_the_exact_mean(degree):
                 assert (matrix - np.diag(matrix.diagonal()) > 0).sum(1).max() <= degree
 
 
-def test_the_lengths_of_base_graphs():
+def test_base_graphs_have_the_known_number_of_rounds():
     lengths = [len(topology.base(size, simple=True)) for size in (3, 5, 6, 7, 8, 25)]
     assert lengths == [3, 5, 5, 5, 3, 9]
     assert len(topology.base(6)) == 4
@@ -201,11 +203,11 @@ def test_the_lengths_of_base_graphs():
     assert np.array_equal(matrix_of(lambda rank, _: topology.round_of(matrix, rank), 5, 0), matrix)
 
 
-def test_the_command(capsys, tmp_path):
+def test_the_topology_command_prints_plots_and_explains_errors(capsys, tmp_path):
     assert main(["topology", "mesh", "-n", "6"]) == 0
     text = capsys.readouterr().out
     assert text.splitlines()[1].split() == ["0", "5/12", "1/4", ".", "1/3", ".", "."]
-    assert f"Spectral gap: {gap_of(topology.mesh(6)):.4g}" in text
+    assert f"Spectral gap: {reference_gap(topology.mesh(6)):.4g}" in text
 
     assert main(["topology", "base", "-n", "14", "--plot", str(tmp_path / "graph.png")]) == 0
     assert "Spectral gap of all 6 rounds: 1\n" in capsys.readouterr().out

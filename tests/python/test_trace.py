@@ -1,4 +1,4 @@
-"""The timeline."""
+"""Tests the timeline: recording spans, and merging the ranks' trace files."""
 
 import json
 import os
@@ -37,7 +37,7 @@ gossip.average(np.ones(500_000, np.float32), codec="int8", key="weights")
 
 
 def spans_in(path):
-    """By lane and thread. It checks that they are balanced and nest."""
+    """Returns a file's spans by (lane, thread), and checks that they are balanced and nested."""
     lanes, tracks, stacks = {}, defaultdict(list), defaultdict(list)
     for event in json.loads(path.read_bytes()):
         place = lanes.get(event["pid"]), event["tid"]
@@ -70,7 +70,7 @@ def path(tmp_path):
     tw.trace.stop()
 
 
-def test_a_traced_job_and_its_merged_file(tmp_path, capsys):
+def test_a_traced_job_records_every_phase_and_its_files_merge(tmp_path, capsys):
     (tmp_path / "job.py").write_text(JOB)
     command = [*THINWIRE, "run", "-n", "4", "--trace", "run-", "job.py"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=DEADLINE)
@@ -113,7 +113,7 @@ def test_a_traced_job_and_its_merged_file(tmp_path, capsys):
     assert max(span["ts"] for span in last) < min(span["ts"] + span["dur"] for span in last)
 
 
-def test_overlapping_and_failing_operations(path):
+def test_overlapping_and_failing_operations_leave_balanced_spans(path):
     def body(group):
         xs = [normal(200_000, group.rank) for _ in range(3)]
         for work in [group.all_reduce(x, async_op=True) for x in xs]:
@@ -131,7 +131,7 @@ def test_overlapping_and_failing_operations(path):
     assert names_in(tracks, "codecs") == {"encode", "decode"}
 
 
-def test_user_spans_with_awkward_names(path):
+def test_user_spans_keep_special_characters_and_may_be_closed_twice_or_late(path):
     name = 'a "b" \\ \n\x01 é 😀'
     never_closed = tw.trace.span("open", lane="other")
     with tw.trace.span(name, lane=name):
@@ -151,7 +151,7 @@ def test_user_spans_with_awkward_names(path):
     assert list(spans_in(path).values()) == [spans]
 
 
-def test_bad_paths_and_files(tmp_path, capsys):
+def test_unwritable_paths_and_damaged_files_are_refused(tmp_path, capsys):
     with pytest.raises(ValueError, match="cannot write the trace"):
         tw.trace.start(tmp_path / "missing" / "t")
     (tmp_path / "cut0.json").write_text('[{"name":')

@@ -1,4 +1,7 @@
-"""One-sided windows."""
+"""Tests one-sided windows: put, get, accumulate, push-sum and locks.
+
+``window.p`` is the push-sum weight. A slot holds what one source rank has sent.
+"""
 
 import ctypes
 import gc
@@ -21,10 +24,13 @@ LOSSY = [name for name in tw.codec_names() if name not in ("none", "lossless")]
 
 
 @pytest.fixture(
-    params=[(dtype, (23,) * axes) for dtype in ("float32", "float64") for axes in (1, 2, 3)]
+    params=[(dtype, (23,) * ndim) for dtype in ("float32", "float64") for ndim in (1, 2, 3)]
 )
 def check(request):
-    """Runs ``body(window, group)`` on tensors full of the rank, and compares what it returns."""
+    """Returns a function that runs ``body(window, group)`` on every rank and checks the results.
+
+    Each rank's window starts filled with that rank's number.
+    """
     dtype, shape = request.param
 
     def run(body, expected, matrix=None, ramp=0, **options):
@@ -57,7 +63,7 @@ def test_slots_begin_as_the_ranks_own_tensor(check):
     check(lambda window, _: window.collect(), range(4), zero_init=True)
 
 
-def test_put(check):
+def test_put_fills_the_neighbours_slots_and_update_averages_them(check):
     def body(window, group):
         assert list(window.versions.values()) == [0] * (group.size.bit_length() - 1)
         group.barrier()
@@ -72,7 +78,7 @@ def test_put(check):
     check(body, (4.25, 3.25, 2.25, 3.25, 2.25, 3.25, 4.25, 5.25))
 
 
-def test_get_and_clone(check):
+def test_get_fills_the_slots_and_a_cloning_update_leaves_the_tensor_alone(check):
     def body(window, group):
         window.get()
         assert list(window.versions.values()) == [1, 1]
@@ -100,7 +106,7 @@ def test_weighted_put_and_accumulate(check):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
-def test_distinct_slots_with_unequal_weights(dtype):
+def test_each_source_has_its_own_slot_and_weight(dtype):
     def values(rank):
         return torch.from_numpy(normal((40, 30), rank)).to(dtype).T
 
@@ -121,7 +127,7 @@ def test_distinct_slots_with_unequal_weights(dtype):
         torch.testing.assert_close(second, -0.5 * values((rank - 2) % 4))
 
 
-def test_names_and_freeing():
+def test_window_names_are_unique_and_reusable_after_freeing():
     def body(group):
         gossip = tw.Gossip(group)
         for number in (3, 1, 2, 6, 5, 4):
@@ -131,7 +137,7 @@ def test_names_and_freeing():
         with pytest.raises(ValueError, match="already a window 'w2'"):
             gossip.window("w2", np.zeros(1))
         gossip.windows["w1"].put()
-        window.put(async_op=True)  # Freeing waits for it.
+        window.put(async_op=True)  # Freeing the window waits for this put.
         gossip.free("w2")
         for call in (window.put, window.free, lambda: gossip.free("w2")):
             with pytest.raises(ValueError, match="'w2'"):
@@ -159,7 +165,7 @@ def test_a_window_serves_after_its_handle_has_gone():
     in_threads(2, body)
 
 
-def test_mistakes_are_refused_before_any_traffic():
+def test_invalid_calls_are_refused_before_any_traffic():
     def body(group):
         gossip, x = tw.Gossip(group, topology.ring(3, "right")), np.ones(4)
         window, frozen = gossip.window("w", x, True), np.broadcast_to(1.0, 4)
@@ -191,7 +197,7 @@ def test_mistakes_are_refused_before_any_traffic():
 
 
 @pytest.mark.parametrize("sender", range(4))
-def test_p_travels_with_the_data(sender):
+def test_the_push_sum_weight_travels_with_the_data(sender):
     def body(group):
         window = tw.Gossip(group, topology.ring).window(
             "w", np.full(23, 1.0 * group.rank), push_sum=True
@@ -202,12 +208,12 @@ def test_p_travels_with_the_data(sender):
         return window.collect()[-1], window.p
 
     for rank, found in enumerate(in_threads(4, body)):
-        beside = (rank - sender) % 2 == 1
-        expected = (3 * rank + 0.5 * sender, 1.5) if beside else (3 * rank, 1)
+        is_neighbour = (rank - sender) % 2 == 1
+        expected = (3 * rank + 0.5 * sender, 1.5) if is_neighbour else (3 * rank, 1)
         assert found == ((2.5 * rank, 0.5) if rank == sender else expected)
 
 
-def test_p_is_fetched_too_and_a_clone_leaves_it_alone():
+def test_get_fetches_the_push_sum_weight_and_a_cloning_update_leaves_it_alone():
     def body(group):
         window = tw.Gossip(group).window("w", np.ones(3), True, True)
         window.get({1 - group.rank: 3})
@@ -218,12 +224,12 @@ def test_p_is_fetched_too_and_a_clone_leaves_it_alone():
     assert in_threads(2, body) == [(1, 4, 4)] * 2
 
 
-def test_p_follows_the_data_in_any_order():
+def test_the_push_sum_weight_follows_the_data_in_any_order():
     def body(group):
-        gossip, draws = tw.Gossip(group), np.random.default_rng(group.rank)
+        gossip, rng = tw.Gossip(group), np.random.default_rng(group.rank)
         window = gossip.window("w", np.ones(23), zero_init=True, push_sum=True)
         for _ in range(10):
-            own, *others = draws.dirichlet(np.ones(3))
+            own, *others = rng.dirichlet(np.ones(3))
             dst = dict(zip(gossip.destinations, others, strict=True))
             window.put(None, own, dst, require_mutex=True)
             window.update(require_mutex=True)
@@ -265,9 +271,9 @@ def test_push_sum_finds_the_mean_where_averaging_does_not():
 @pytest.mark.parametrize("codec", ["none", "int8", "eden1", "topk:fraction=0.1"])
 def test_push_sum_conserves_mass_under_delays(codec):
     def body(group):
-        draws = np.random.default_rng(group.rank)
+        rng = np.random.default_rng(group.rank)
         x = normal(999, group.rank, np.float64)
-        return push_sum(group, UNEVEN, x, 30, lambda: time.sleep(draws.random() / 500), codec)
+        return push_sum(group, UNEVEN, x, 30, lambda: time.sleep(rng.random() / 500), codec)
 
     xs, ps = zip(*in_threads(3, body), strict=True)
     assert sum(ps) == pytest.approx(3, abs=1e-12)
@@ -296,18 +302,19 @@ def test_push_sum_converges_under_every_codec(codec):
     assert error < (0.5 if "threshold" in codec else 1e-5)
 
 
-def far_apart(rank):
+def initial_values(rank):
+    """Returns values that differ widely from rank to rank."""
     return 3 * rank + (1 + rank) * normal((64, 96), rank)
 
 
 def limit_of(matrix):
-    """Where plain averaging by this matrix takes the ranks that start ``far_apart``."""
-    starts = np.array([far_apart(rank) for rank in range(len(matrix))], np.float64)
+    """Returns what repeated exact averaging by this matrix makes of ``initial_values``."""
+    starts = np.array([initial_values(rank) for rank in range(len(matrix))], np.float64)
     return np.tensordot(np.linalg.matrix_power(np.transpose(matrix), 4096), starts, 1)
 
 
 def average_by_window(group, matrix, rounds, send, update=lambda window, _: window.update()):
-    window = tw.Gossip(group, matrix).window("w", far_apart(group.rank))
+    window = tw.Gossip(group, matrix).window("w", initial_values(group.rank))
     for step in range(rounds):
         send(window, step)
         group.barrier()
@@ -386,7 +393,7 @@ def test_lossy_puts_end_where_exact_ones_do(how):
 def test_a_state_saved_between_a_lossy_put_and_its_update_resumes():
     def body(group):
         gossip = tw.Gossip(group)
-        first, second = (gossip.window(name, far_apart(group.rank)) for name in "ab")
+        first, second = (gossip.window(name, initial_values(group.rank)) for name in "ab")
         for _ in range(3):
             first.update()
             group.barrier()
@@ -413,7 +420,7 @@ def test_a_lossy_accumulate_makes_up_for_what_it_lost():
     np.testing.assert_allclose(in_threads(2, body), [total] * 2, atol=1e-9)
 
 
-def test_an_exact_accumulate_settles_what_is_owed():
+def test_an_exact_accumulate_delivers_the_residual_of_a_lossy_one():
     def body(group):
         window = tw.Gossip(group).window("w", np.zeros(500), zero_init=True)
         window.accumulate(normal(500, 0, np.float64), codec="sign")
@@ -465,7 +472,7 @@ def test_ranks_that_agree_stay_where_they_are_under_a_lossy_codec(call):
 
 @pytest.mark.parametrize("call", ["put", "accumulate"])
 @pytest.mark.parametrize("push_sum", [False, True])
-def test_a_nan_is_seen_and_not_remembered(call, push_sum):
+def test_a_nan_is_delivered_and_does_not_affect_later_sends(call, push_sum):
     def body(group):
         window = tw.Gossip(group).window("w", np.zeros(9), True, push_sum, codec="int8")
         seen = []
@@ -499,16 +506,16 @@ def test_a_resumed_run_equals_an_unbroken_one():
         assert np.array_equal(x, expected)
         assert state == expected_state
 
-    def misload(group):
+    def load_mismatched_state(group):
         with pytest.raises(ValueError, match="other sources"):
             run(group, normal(300, 0), 0, half[(group.rank + 1) % 3][1])
         with pytest.raises(tw.DecodeError, match="do not fit"):
             run(group, normal(301, 0), 0, half[group.rank][1])
 
-    in_threads(3, misload)
+    in_threads(3, load_mismatched_state)
 
 
-def test_locks_hold_off_exactly_the_ranks_named():
+def test_locks_block_exactly_the_named_ranks():
     events, passed, asked = [], threading.Event(), threading.Event()
 
     def body(group):
@@ -535,7 +542,7 @@ def test_locks_hold_off_exactly_the_ranks_named():
             passed.set()
         if group.rank == 3:
             put = window.put(dst=[0], require_mutex=True, async_op=True)
-            group.send(np.ones(1), 0)  # It follows the put on the same link.
+            group.send(np.ones(1), 0)  # This arrives after the put, on the same link.
             put.wait()
             events.append(3)
         group.barrier()
@@ -545,15 +552,15 @@ def test_locks_hold_off_exactly_the_ranks_named():
     assert sorted(events[2:]) == [1, 3]
 
 
-def test_a_contended_counter():
+def test_a_contended_lock_loses_no_increment():
     counters = np.zeros((3, 3), int)  # One for each lock.
 
     def body(group):
         window = tw.Gossip(group, topology.fully_connected).window("w", np.zeros(23))
         others = [rank for rank in range(3) if rank != group.rank]
-        for turn in range(60):
-            place = (group.rank, others) if turn % 2 else (others, group.rank)
-            with window.mutex(for_self=turn % 2 == 1):
+        for iteration in range(60):
+            place = (group.rank, others) if iteration % 2 else (others, group.rank)
+            with window.mutex(for_self=iteration % 2 == 1):
                 seen = counters[place]
                 time.sleep(0.0005)
                 counters[place] = seen + 1
@@ -579,16 +586,15 @@ def test_a_lock_times_out_and_is_released_on_errors():
                 with pytest.raises(tw.TimeoutError, match="on rank 2, which rank 2 holds"):
                     window.mutex(timeout=0.2).__enter__()
             group.barrier()
-        with window.mutex(
-            timeout=DEADLINE
-        ):  # For rank 0, that includes the one it had to give back.
+        # For rank 0, this includes the lock that it released when it timed out.
+        with window.mutex(timeout=DEADLINE):
             pass
         window.free()
 
     in_threads(3, body)
 
 
-def tearing(rank, engine):
+def check_writes_are_atomic(rank, engine):
     with tw.init(engine=engine) as group:
         window = tw.Gossip(group).window("w", np.zeros(1_000_000, np.float32), zero_init=True)
         for step in range(1, 25):
@@ -601,15 +607,15 @@ def tearing(rank, engine):
 
 
 @pytest.mark.parametrize("engine", ["tcp", "shm"])
-def test_nobody_sees_half_a_write(engine):
-    assert min(in_processes(2, tearing, engine)) >= 0
+def test_no_rank_sees_a_partial_write(engine):
+    assert min(in_processes(2, check_writes_are_atomic, engine)) >= 0
 
 
-def busy_target(rank, folder):
+def access_a_blocked_target(rank, folder):
     with tw.init() as group:
         window = tw.Gossip(group).window("w", np.full(300_000, 1.0 + rank))
         if rank == 1:
-            # It holds the GIL until rank 0 opens the pipe.
+            # This call holds the GIL until rank 0 opens the pipe.
             ctypes.PyDLL(None).open(os.fsencode(folder / "pipe"), os.O_RDONLY)
         else:
             time.sleep(0.3)
@@ -620,12 +626,12 @@ def busy_target(rank, folder):
         return window.update(0, {1 - rank: 1})[-1]
 
 
-def test_the_target_need_not_even_have_the_gil(tmp_path):
+def test_a_window_serves_while_its_process_holds_the_gil(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    assert in_processes(2, busy_target, tmp_path) == [2, 3]
+    assert in_processes(2, access_a_blocked_target, tmp_path) == [2, 3]
 
 
-def losing_a_holder(rank, how):
+def survive_a_lost_lock_holder(rank, how):
     group = init_to_notice(how)
     x = np.full(5, 6.0)
     window = tw.Gossip(group, topology.fully_connected).window("w", x, True, True)
@@ -652,10 +658,10 @@ def losing_a_holder(rank, how):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_holder_frees_its_lock_and_takes_no_mass(how):
+def test_a_lost_lock_holder_frees_its_lock_and_takes_no_mass(how):
     with Job(3) as job:
         for rank in range(3):
-            job.start(rank, losing_a_holder, how)
+            job.start(rank, survive_a_lost_lock_holder, how)
         job.receive(2)
         os.kill(job.pid(2), how)
         for rank in (0, 1):

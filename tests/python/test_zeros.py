@@ -1,4 +1,4 @@
-"""Entries of a gradient that are zero on every rank stay zero, and no others change.
+"""Tests that gradient entries that are zero on every rank stay zero, and no others change.
 
 THINWIRE_TEST_DEVICE=cuda puts all ranks' models on the first GPU.
 """
@@ -33,7 +33,7 @@ SHAPES = {
 
 def gradient(name, step, rank):
     x = batch(step, rank, SHAPES[name]).add_(9)
-    if name.endswith("rows"):  # Each rank touches its own few, as in an embedding.
+    if name.endswith("rows"):  # Each rank touches a few rows of its own, as in an embedding.
         x[batch(step + 50, rank, x.shape[:1]) < 0.5] = 0
     elif name == "half_empty":  # Whole blocks, across the ends of the ranks' slices.
         x[9:61] = 0
@@ -46,8 +46,8 @@ def gradient(name, step, rank):
     return x
 
 
-class Given(nn.ParameterDict):
-    """Its gradients are its inputs."""
+class GivenGradients(nn.ParameterDict):
+    """A model whose gradients equal its inputs."""
 
     def __init__(self, dtype):
         super().__init__({name: torch.ones(shape, dtype=dtype) for name, shape in SHAPES.items()})
@@ -59,7 +59,7 @@ class Given(nn.ParameterDict):
 
 
 @contextlib.contextmanager
-def without_waiting_for_the_gpu():
+def forbid_gpu_sync():
     if DEVICE == "cuda":
         torch.cuda.set_sync_debug_mode("error")
     yield
@@ -67,8 +67,11 @@ def without_waiting_for_the_gpu():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def check(model, network, dtype, ranks_per_host, scattered):
-    """Against the plain collective, which draws the same random numbers, cleared by hand."""
+def check_gradients(model, network, dtype, ranks_per_host, scattered):
+    """Compares the gradients with a plain collective's result, with the zeros restored by hand.
+
+    The plain collective draws the same random numbers, so the results must be equal.
+    """
     rank, size = dist.get_rank(), dist.get_world_size()
     group = tw.init(ranks_per_host=ranks_per_host)
     thinwire.torch.compress(model, group=group).pin(dict.fromkeys(SHAPES, "eden3"))
@@ -76,7 +79,7 @@ def check(model, network, dtype, ranks_per_host, scattered):
         network.zero_grad()
         own = {name: gradient(name, step, rank).to(dtype) for name in SHAPES}
         loss = model({name: x.to(DEVICE) for name, x in own.items()})
-        with without_waiting_for_the_gpu():
+        with forbid_gpu_sync():
             loss.backward()
         for name, x in own.items():
             zero = torch.stack([gradient(name, step, r) == 0 for r in range(size)]).all(0)
@@ -94,14 +97,14 @@ def check(model, network, dtype, ranks_per_host, scattered):
                 assert mean[zero].any()  # The codec alone would not have kept them.
 
 
-def with_eden_inside_hosts(rank, group):
-    model = start(lambda: Given(torch.float32).to(DEVICE))
+def check_eden_inside_hosts(rank, group):
+    model = start(lambda: GivenGradients(torch.float32).to(DEVICE))
     thinwire.torch.compress(model, "int8", group, local_codec="eden4")
     model({name: gradient(name, 0, rank).to(DEVICE) for name in SHAPES}).backward()
     assert (model.module["pruned"].grad.cpu() == 0).equal(gradient("pruned", 0, 0) == 0)
 
 
-def with_a_scalar():
+def check_scalar_parameter():
     def make():
         layer = nn.PReLU()
         layer.weight = nn.Parameter(torch.tensor(0.5))
@@ -112,29 +115,29 @@ def with_a_scalar():
     assert model.module.weight.grad == 0
 
 
-def keeping_zeros(rank, ranks_per_host):
+def check_zeros_are_kept(rank, ranks_per_host):
     for dtype, options in [
         (torch.float32, {}),
         (torch.bfloat16, {"gradient_as_bucket_view": True}),
     ]:
-        model = start(lambda dtype=dtype: Given(dtype).to(DEVICE), **options)
-        check(model, model.module, dtype, ranks_per_host, scattered=False)
+        model = start(lambda dtype=dtype: GivenGradients(dtype).to(DEVICE), **options)
+        check_gradients(model, model.module, dtype, ranks_per_host, scattered=False)
     mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
-    model = fully_shard(Given(torch.float32).to(DEVICE), mesh=mesh)
-    check(model, model, torch.float32, ranks_per_host, scattered=True)
+    model = fully_shard(GivenGradients(torch.float32).to(DEVICE), mesh=mesh)
+    check_gradients(model, model, torch.float32, ranks_per_host, scattered=True)
     if ranks_per_host:
-        with_eden_inside_hosts(rank, tw.init(ranks_per_host=ranks_per_host))
-    with_a_scalar()
+        check_eden_inside_hosts(rank, tw.init(ranks_per_host=ranks_per_host))
+    check_scalar_parameter()
     dist.barrier()
 
 
 @pytest.mark.parametrize(("size", "ranks_per_host"), [(2, None), (3, None), (4, 2)])
-def test_under_ddp_and_fsdp(size, ranks_per_host):
-    in_processes(size, keeping_zeros, ranks_per_host)
+def test_zeros_stay_zero_under_ddp_and_fsdp(size, ranks_per_host):
+    in_processes(size, check_zeros_are_kept, ranks_per_host)
 
 
-def training_an_embedding(rank):
-    """Returns the bytes of a step, over those of the codec alone."""
+def train_embedding(rank):
+    """Returns the bytes sent per step, relative to the codec's own encoded size."""
     model = start(lambda: nn.Embedding(4000, 64, padding_idx=0).to(DEVICE))
     before, optimizer = model.module.weight.detach().clone(), torch.optim.Adam(model.parameters())
     handle = thinwire.torch.compress(model)
@@ -152,4 +155,4 @@ def training_an_embedding(rank):
 
 
 def test_adam_leaves_the_padding_row_and_unseen_rows_alone_for_few_bytes():
-    assert max(in_processes(2, training_an_embedding)) < 1.06
+    assert max(in_processes(2, train_embedding)) < 1.06
