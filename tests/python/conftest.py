@@ -1,3 +1,5 @@
+"""Process-wide settings and fixtures for all the Python tests."""
+
 import compileall
 import os
 import signal
@@ -21,12 +23,13 @@ def pytest_configure(config):
 
 @pytest.fixture
 def elsewhere(tmp_path, monkeypatch):
+    """Runs the test in an empty temporary working directory."""
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")
 def namespaces():
-    """Skips the test where hosts with capped links cannot be made."""
+    """Skips the test if this machine cannot create network namespaces with capped links."""
     from swarms import Internet  # It imports NumPy, which must come after OMP_NUM_THREADS.
 
     with Internet(1, 10**6):

@@ -1,4 +1,4 @@
-"""A small DDP model, and the gradients that it should get."""
+"""A small DDP model, and helpers that compute its expected gradients in one process."""
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,11 @@ from ranks import in_processes
 
 
 class Network(nn.Module):
-    """Large enough for several batches, with two layers of one size that swap places in DDP's
-    rebuilt buckets, and a parameter whose gradient shares memory with an activation's."""
+    """A model whose gradients are large enough to be sent in several batches.
+
+    Two layers of the same size swap places when DDP rebuilds its buckets, and the gradient of
+    ``shift`` shares memory with an activation's gradient.
+    """
 
     def __init__(self):
         super().__init__()
@@ -30,6 +33,7 @@ class Network(nn.Module):
 
 
 def start(make=Network, **options):
+    """Initialises Gloo if needed, and returns a seeded ``make()`` wrapped in DDP."""
     torch.set_num_threads(1)
     if not dist.is_initialized():
         dist.init_process_group("gloo")
@@ -38,11 +42,11 @@ def start(make=Network, **options):
 
 
 def each_in_one_job(size, body, cases):
-    """For each rank, the results of ``body(rank, *case)`` for all cases."""
-    return in_processes(size, _each, body, cases)
+    """Runs ``body(rank, *case)`` for all cases in one job, and returns each rank's results."""
+    return in_processes(size, _run_cases, body, cases)
 
 
-def _each(rank, body, cases):
+def _run_cases(rank, body, cases):
     return [body(rank, *case) for case in cases]
 
 
@@ -59,6 +63,7 @@ def gradients(module):
 
 
 def mean_gradients(twin, loss_of, ranks=None):
+    """Returns the gradients of ``twin``, an unwrapped copy, averaged over the ranks' losses."""
     ranks = ranks or range(dist.get_world_size())
     twin.zero_grad()
     for rank in ranks:
@@ -67,6 +72,7 @@ def mean_gradients(twin, loss_of, ranks=None):
 
 
 def fingerprint(tensors):
+    """Returns a dict's tensors as bytes, for bitwise comparison."""
     return [tw.encode(tensor, "none") for tensor in tensors.values()]
 
 

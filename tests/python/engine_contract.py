@@ -1,4 +1,8 @@
-"""A rank of the suite that every engine runs: ``engine_contract.py ENGINE SCENE FOLDER``."""
+"""One rank of the suite that every engine must pass.
+
+Usage: ``engine_contract.py ENGINE SCENARIO FOLDER``. SCENARIO names a function of this module, and
+the rank writes that function's outcome to ``FOLDER/<rank>.json``.
+"""
 
 import atexit
 import hashlib
@@ -19,14 +23,15 @@ def values(rank, count=1_000_003):
     return np.random.default_rng(rank).standard_normal(count, np.float32)
 
 
-def exchanges(group):
+def run_collectives(group):
+    """Checks the exact collectives, then yields each collective's result under several codecs."""
     rank, size = group.rank, group.size
     x, everyone = values(rank), np.stack([values(peer) for peer in range(size)])
     np.testing.assert_allclose(group.all_reduce(x.copy()), everyone.sum(0), atol=1e-5)
     np.testing.assert_array_equal(group.all_gather(x), everyone)
     np.testing.assert_array_equal(group.broadcast(x.copy(), 1), everyone[1])
-    dealt = group.all_to_all(x[: 1000 * size])
-    np.testing.assert_array_equal(dealt, everyone[:, 1000 * rank :][:, :1000].ravel())
+    exchanged = group.all_to_all(x[: 1000 * size])
+    np.testing.assert_array_equal(exchanged, everyone[:, 1000 * rank :][:, :1000].ravel())
 
     for codec in ("none", "lossless", "eden2", "int4+ef", "uniform8:block=1048576"):
         works = [group.all_reduce(x.copy(), "mean", codec, key="a", async_op=True) for _ in "ab"]
@@ -44,14 +49,17 @@ def exchanges(group):
 
 
 def results(group):
-    return [hashlib.sha256(result.data).hexdigest() for result in exchanges(group)]
+    """Scenario: returns a digest of every collective's result."""
+    return [hashlib.sha256(result.data).hexdigest() for result in run_collectives(group)]
 
 
 def mismatch(group):
+    """Scenario: the ranks pass different numbers of tensors to one collective."""
     group.reduce_scatter([values(0)] * (1 + group.rank % 2))
 
 
 def leaving_early(group):
+    """Scenario: rank 0 sends a tensor and exits before rank 1 receives it."""
     if group.rank == 0:
         group.send(values(0, 30_000), 1)
         return True
@@ -59,8 +67,10 @@ def leaving_early(group):
     return group.rank > 1 or bool((group.recv(values(1, 30_000), 0) == values(0, 30_000)).all())
 
 
-def stopped_by(number):
-    def scene(group):
+def make_signal_scenario(number):
+    """Returns a scenario in which rank 1 sends itself signal ``number`` during an all-reduce."""
+
+    def scenario(group):
         x = values(0)
         group.all_reduce(x)
         work = group.all_reduce(np.tile(x, 20), async_op=True)
@@ -68,35 +78,35 @@ def stopped_by(number):
             os.kill(os.getpid(), number)
         work.wait()
 
-    return scene
+    return scenario
 
 
-killed, frozen = stopped_by(signal.SIGKILL), stopped_by(signal.SIGSTOP)
+killed, frozen = make_signal_scenario(signal.SIGKILL), make_signal_scenario(signal.SIGSTOP)
 
 
-def report(group, scene):
+def report(group, scenario):
     try:
-        outcome = globals()[scene](group)
+        outcome = globals()[scenario](group)
     except tw.Error as error:
         outcome = [type(error).__name__, getattr(error, "rank", None)]
     return {"engine": group.engine, "outcome": outcome}
 
 
-def fail_if_a_carrier_lives():
-    """It would abort the process, but only if it woke at the wrong moment."""
+def fail_if_a_carrier_thread_is_alive():
+    """Fails every time, whereas a leftover thread aborts the process only if it wakes at exit."""
     if any(thread.name == "thinwire-carrier" for thread in threading.enumerate()):
         os._exit(3)
 
 
-def main(engine, scene, folder):
+def main(engine, scenario, folder):
     if engine == "torch":
         import torch.distributed as dist
 
-        atexit.register(fail_if_a_carrier_lives)  # Runs after Thinwire's own.
+        atexit.register(fail_if_a_carrier_thread_is_alive)  # Runs after Thinwire's own.
         dist.init_process_group("gloo")
-    silence = 4 if scene == "frozen" else None
-    group = tw.init(engine=engine, heartbeat_timeout=silence, ranks_per_host=2)
-    Path(folder, f"{group.rank}.json").write_text(json.dumps(report(group, scene)))
+    heartbeat_timeout = 4 if scenario == "frozen" else None
+    group = tw.init(engine=engine, heartbeat_timeout=heartbeat_timeout, ranks_per_host=2)
+    Path(folder, f"{group.rank}.json").write_text(json.dumps(report(group, scenario)))
 
 
 if __name__ == "__main__":

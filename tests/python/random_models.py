@@ -13,7 +13,7 @@ class Dense(nn.Linear):
 
 
 class Narrow(nn.Sequential):
-    """Its sides divide among no number of ranks, and one is shorter than any."""
+    """Layers whose dimensions shard unevenly. One dimension is smaller than the number of ranks."""
 
     def __init__(self):
         super().__init__(nn.Linear(WIDTH, 7), nn.Linear(7, 1), nn.Linear(1, WIDTH, bias=False))
@@ -68,7 +68,7 @@ class Norm(nn.BatchNorm1d):
 
 
 class Shift(nn.Module):
-    """Autograd hands both parameters, and the layers before them, the same memory."""
+    """Autograd gives both parameters, and the layers before them, the same gradient memory."""
 
     def __init__(self):
         super().__init__()
@@ -90,7 +90,7 @@ class ScalarAndEmpty(nn.Module):
 
 class Complex(nn.Module):
     conjugates = True
-    """Autograd then leaves a lazily conjugated gradient."""
+    """If true, autograd produces a lazily conjugated gradient for ``gain``."""
 
     def __init__(self, dtype):
         super().__init__()
@@ -135,7 +135,7 @@ DTYPES = [torch.float32] * 3 + [torch.float64, torch.bfloat16, torch.float16]
 
 
 def random_model(draw, kinds, dtypes, recomputing=(None,)):
-    """``draw`` is a ``random.Random``."""
+    """Builds a model of two to five random blocks. ``draw`` is a ``random.Random``."""
     torch.manual_seed(draw.getrandbits(32))
     blocks = []
     for kind in draw.choices(kinds, k=draw.randint(2, 5)):

@@ -41,20 +41,21 @@ def normal(shape, seed, dtype=np.float32):
 
 
 def squared_error(got, exact):
+    """Returns the squared error of ``got``, relative to the squared norm of ``exact``."""
     got, exact = np.asarray(got, np.float64), np.asarray(exact, np.float64)
     return np.square(got - exact).sum() / np.square(exact).sum()
 
 
-# A port stays free until a rank opens it, as the kernel hands out none of these, and each worker of
-# pytest-xdist has its own.
-_PORTS_OF_A_WORKER = 200
+# A port stays free until a rank opens it: these ports are below the kernel's ephemeral range, and
+# each pytest-xdist worker has its own block of them.
+_PORTS_PER_WORKER = 200
 _worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _ports_taken = itertools.count(os.getpid())
 
 
 def free_port():
-    for taken in itertools.islice(_ports_taken, _PORTS_OF_A_WORKER):
-        port = 10_000 + _worker * _PORTS_OF_A_WORKER + taken % _PORTS_OF_A_WORKER
+    for taken in itertools.islice(_ports_taken, _PORTS_PER_WORKER):
+        port = 10_000 + _worker * _PORTS_PER_WORKER + taken % _PORTS_PER_WORKER
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
@@ -71,13 +72,14 @@ def job_variables(rank, size, port, host="127.0.0.1"):
 
 
 def add_ranks(rank, options=None):
+    """Joins the job, and returns the sum of ``rank + 1`` over all ranks."""
     with tw.init(**options or {}) as group:
         assert group.rank == rank
         return int(group.all_reduce(np.array(rank + 1)))
 
 
 def in_threads(size, body, **options):
-    """``body(group)`` for each rank of an in-process group."""
+    """Runs ``body(group)`` on each rank of an in-process group, and returns the results."""
 
     def run(group):
         with group:
@@ -88,7 +90,10 @@ def in_threads(size, body, **options):
 
 
 def in_processes(size, body, *arguments):
-    """``body(rank, *arguments)`` for each rank, in a process with the bare variables of a job."""
+    """Runs ``body(rank, *arguments)`` in one process per rank, and returns the results.
+
+    Each process gets the environment variables of a job, but has not joined a group yet.
+    """
     with Job(size) as job:
         for rank in range(size):
             job.start(rank, body, *arguments)
@@ -96,6 +101,7 @@ def in_processes(size, body, *arguments):
 
 
 def thinwire(*arguments, timeout=DEADLINE, **variables):
+    """Runs the ``thinwire`` command in a subprocess, with extra environment ``variables``."""
     command = [*THINWIRE, *map(str, arguments)]
     return subprocess.run(
         command, capture_output=True, text=True, timeout=timeout, env=os.environ | variables
@@ -103,16 +109,21 @@ def thinwire(*arguments, timeout=DEADLINE, **variables):
 
 
 class Job:
+    """The processes of one job, which a test starts one by one. Leaving the block kills them."""
+
     def __init__(self, size):
         self.size = size
         self.port = free_port()
         self._started = {}
 
     def start(self, name, body, *arguments, **variables):
-        """``name`` is the rank, unless the variables give another."""
+        """Runs ``body(rank, *arguments)`` in a new process with extra environment ``variables``.
+
+        ``name`` identifies the process. It is also the rank, unless ``variables`` sets RANK.
+        """
         variables = job_variables(name, self.size, self.port) | variables
         ours, theirs = _processes.Pipe()
-        process = _processes.Process(target=_rank, args=(theirs, variables, body, arguments))
+        process = _processes.Process(target=_run_rank, args=(theirs, variables, body, arguments))
         process.start()
         theirs.close()
         self._started[name] = process, ours
@@ -121,7 +132,10 @@ class Job:
         return self._started[name][0].pid
 
     def receive(self, name):
-        """The next thing that the rank passed to ``tell``, or else its result."""
+        """Returns the next value that the rank passed to ``tell``, or else the rank's result.
+
+        If the rank raised an exception, this method raises it again.
+        """
         pipe = self._started[name][1]
         assert pipe.poll(DEADLINE), f"rank {name} hangs"
         value, failure = pipe.recv()
@@ -133,7 +147,7 @@ class Job:
     result = receive
 
     def told(self, name):
-        """All that is there to receive by now."""
+        """Returns all the values that the rank has sent so far, without waiting."""
         return [self.receive(name) for _ in iter(self._started[name][1].poll, False)]
 
     def __enter__(self):
@@ -151,10 +165,11 @@ _to_parent = None
 
 
 def tell(value=None):
+    """Sends ``value`` from a rank to the test process, which reads it with ``Job.receive``."""
     _to_parent.send((value, None))
 
 
-def _rank(pipe, variables, body, arguments):
+def _run_rank(pipe, variables, body, arguments):
     global _to_parent
     _to_parent = pipe
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
@@ -166,6 +181,7 @@ def _rank(pipe, variables, body, arguments):
 
 
 def eventually(condition):
+    """Polls ``condition`` until it returns a true value, and returns that value."""
     deadline = time.monotonic() + DEADLINE / 4
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"

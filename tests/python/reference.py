@@ -1,4 +1,4 @@
-"""The stored formats, written again in NumPy from docs/formats.md alone."""
+"""An independent NumPy implementation of the stored formats, written from docs/formats.md."""
 
 import struct
 
@@ -35,6 +35,7 @@ def checksum(payload):
 
 
 def envelope(dtype, shape, codec, payload=b"", version=1):
+    """Returns an encoded tensor: a header with valid checksums, followed by ``payload``."""
     numbers = (version, dtype, len(shape), len(codec), 0, len(payload), checksum(payload), *shape)
     body = b"TWT" + struct.pack(f"<BBBHQQQ{len(shape)}q", *numbers) + codec
     body += bytes(-(len(body) + 4) % 8)
@@ -42,7 +43,7 @@ def envelope(dtype, shape, codec, payload=b"", version=1):
 
 
 def split(data):
-    """The seed and the payload."""
+    """Returns the seed and the payload of an encoded tensor."""
     seed, size = struct.unpack_from("<QQ", data, 8)
     return seed, data[len(data) - size :]
 
@@ -82,7 +83,7 @@ def eden_decode(payload, bits, seed):
 
 
 def eden_in_floats(x, bits, seed):
-    """The paper's algorithm in float64, with the same signs."""
+    """Runs the EDEN paper's algorithm in float64, with the same random signs as the codec."""
     levels = np.array(LLOYD_MAX[bits])
     out = []
     for number, values in enumerate(x.astype(np.float64).reshape(-1, 256)):
@@ -108,7 +109,7 @@ def dynamic_codebook():
     return np.sort([0, 1, *sizes, *np.negative(sizes)])
 
 
-class Bits:
+class BitReader:
     """Reads fields, lowest bit first."""
 
     def __init__(self, data):
@@ -125,7 +126,7 @@ class Bits:
 
 
 def topk_decode(payload, length, fraction, block, bits):
-    reader, out = Bits(payload), np.zeros(length, np.float32)
+    reader, out = BitReader(payload), np.zeros(length, np.float32)
     for values in blocks_of(out, block):
         k = max(round(fraction * len(values)), 1)
         low = (len(values) // k).bit_length() - 1
@@ -144,7 +145,7 @@ def topk_decode(payload, length, fraction, block, bits):
 
 
 def lossless_decode(payload, length, item_size, exponent_bits):
-    """The tensor's own bytes."""
+    """Decodes a ``lossless`` payload, and returns the tensor's raw bytes."""
     blocks = -(-length // 4096)
     ends = np.frombuffer(payload, "<u8", blocks).tolist()
     out = b""

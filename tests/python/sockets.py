@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def listening(pid):
-    """Every (address, port) on which the process listens. IPv6 addresses stay hexadecimal."""
+    """Returns each (address, port) that the process listens on. IPv6 addresses stay in hex."""
     sockets = set()
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):  # It closed while we looked.
@@ -29,10 +29,13 @@ def listening(pid):
 
 @contextlib.contextmanager
 def tap(port, spoil_at=None):
-    """A proxy for one of our own ports: its own port, and all that has passed through it."""
+    """Proxies a local port of the test. Yields the proxy's port and all the bytes that it relays.
+
+    If ``spoil_at`` is given, the proxy flips one bit of the byte at that offset.
+    """
     seen, sockets = bytearray(), []
 
-    def pass_on(source, target):
+    def forward(source, target):
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(65536)):
                 if spoil_at is not None and len(seen) <= spoil_at < len(seen) + len(data):
@@ -51,7 +54,7 @@ def tap(port, spoil_at=None):
             sockets.extend([outer, inner := socket.socket()])
             inner.connect_ex(("127.0.0.1", port))
             for ends in ((outer, inner), (inner, outer)):
-                threading.Thread(target=pass_on, args=ends, daemon=True).start()
+                threading.Thread(target=forward, args=ends, daemon=True).start()
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=serve, daemon=True).start()

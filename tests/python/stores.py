@@ -1,4 +1,4 @@
-"""What the tests of stores, windows and gossip share."""
+"""Helpers that the tests of stores, windows and gossip share."""
 
 import contextlib
 import io
@@ -14,7 +14,7 @@ from ranks import DEADLINE, in_threads
 
 
 def with_store(workers, body, mode="sync", **options):
-    """``body(store)`` for each rank of an in-process group."""
+    """Runs ``body(store)`` on each rank of an in-process group, and returns the results."""
 
     def run(group):
         with tw.ParameterStore(group, mode, **options) as store:
@@ -24,7 +24,10 @@ def with_store(workers, body, mode="sync", **options):
 
 
 def run_example(rank, name, *arguments):
-    """Returns what it prints. A forked rank has imported PyTorch already, which saves seconds."""
+    """Runs an example script in this rank, and returns its output.
+
+    A forked rank has already imported PyTorch, which saves seconds.
+    """
     torch.set_num_threads(1)
     sys.argv = [str(Path(__file__).parents[2] / "examples" / name), *map(str, arguments)]
     with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -32,10 +35,15 @@ def run_example(rank, name, *arguments):
     return output.getvalue()
 
 
-def silence_for(how):
-    """Only a stopped rank has to be found by its silence. Otherwise a starved one might be too."""
-    return 4 if how == signal.SIGSTOP else DEADLINE
+def silence_for(signum):
+    """Returns the heartbeat timeout for a test that sends ``signum`` to a rank.
+
+    Only a stopped rank must be detected by missing heartbeats. In other tests, a short timeout
+    could mistake a rank that is short of CPU time for a lost one.
+    """
+    return 4 if signum == signal.SIGSTOP else DEADLINE
 
 
-def init_to_notice(how):
-    return tw.init(heartbeat_timeout=silence_for(how))
+def init_to_notice(signum):
+    """Joins the job with a heartbeat timeout that detects a rank that receives ``signum``."""
+    return tw.init(heartbeat_timeout=silence_for(signum))

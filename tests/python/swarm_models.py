@@ -43,16 +43,18 @@ def flat(model):
 
 
 def reloaded(state):
+    """Returns ``state`` after a round trip through ``torch.save`` and ``torch.load``."""
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def own_state(optimizer):
+    """Returns Thinwire's own entry in the optimizer's state dict."""
     return detach(optimizer.state_dict())[0]
 
 
 def save_distributed(model, optimizer, folder):
-    """As PyTorch's guide to ``torch.distributed.checkpoint`` does."""
+    """Saves a checkpoint the way that PyTorch's ``torch.distributed.checkpoint`` guide does."""
     weights, state = get_state_dict(model, optimizer)
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
 
@@ -64,7 +66,7 @@ def load_distributed(model, optimizer, folder):
 
 
 def progress_of(peer):
-    """What the others in its swarm have reported, under any key."""
+    """Returns the progress that the other peers of the swarm have reported, under any key."""
     return [it for other in peer.peers() if other.id != peer.id for it in other.progress.values()]
 
 
@@ -74,7 +76,7 @@ def await_round(peer, number):
 
 @contextlib.contextmanager
 def peers_of(kind, count):
-    """The peers of a ``"swarm"`` or the ranks of a ``"group"``."""
+    """Yields the peers of a swarm if ``kind`` is ``"swarm"``, or else the ranks of a group."""
     with contextlib.ExitStack() as stack:
         if kind == "swarm":
             yield stack.enter_context(swarm_of(count))
@@ -84,7 +86,7 @@ def peers_of(kind, count):
 
 @pytest.fixture
 def one_thread():
-    """On a busy machine, OpenMP's spinning makes ranks in threads many times slower."""
+    """Limits PyTorch to one thread, as OpenMP's spinning slows ranks down on a busy machine."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -93,14 +95,17 @@ def one_thread():
 
 @pytest.fixture
 def patient_peers(monkeypatch):
-    """On a busy machine, no peer cuts its steps short or goes on during a download."""
+    """Lengthens two timeouts, so that a busy machine does not change what the peers do.
+
+    No peer then cuts its local steps short, or keeps training during a state download.
+    """
     monkeypatch.setattr(_diloco, "_GRACE", DEADLINE)
     monkeypatch.setattr(_lockstep, "_SHORT_DOWNLOAD", DEADLINE)
 
 
 @pytest.fixture
 def frozen_heap():
-    """Each optimizer's search for its model then skips all that was imported."""
+    """Freezes the garbage collector, so an optimizer's search for its model skips old objects."""
     gc.freeze()
     yield
     gc.unfreeze()

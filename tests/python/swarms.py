@@ -1,4 +1,4 @@
-"""Peers of one swarm: in this process over loopback, or on hosts of their own."""
+"""Creates the peers of a swarm, in this process over loopback or in network namespaces."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ PORT = 4747
 
 @contextlib.contextmanager
 def swarm_of(*peers):
-    """From a count, or from each peer's options. All join through the first."""
+    """Yields peers, given their count or each one's options. All join through the first peer."""
     with contextlib.ExitStack() as stack:
         made = []
         for options in [{}] * peers[0] if isinstance(peers[0], int) else peers:
@@ -29,7 +29,7 @@ def swarm_of(*peers):
 
 
 def together(body, *arguments):
-    """``body(*each)`` for each set of arguments, in threads."""
+    """Calls ``body`` on the zipped ``arguments`` in parallel threads, and returns the results."""
     with ThreadPoolExecutor(len(arguments[0])) as pool:
         return list(pool.map(body, *arguments))
 
@@ -39,7 +39,7 @@ def average_all(peers, tensors, **options):
 
 
 class Internet(Hosts):
-    """Hosts that can be cut apart, or be given a private network behind a NAT."""
+    """Simulated hosts that can be partitioned, or given a private network behind a NAT."""
 
     def __init__(self, count, rate):
         try:
@@ -51,14 +51,14 @@ class Internet(Hosts):
         )
 
     def place(self, index):
-        """For ``enter``."""
+        """Returns the id of the process that holds a host's namespaces, to pass to ``enter``."""
         return self._hosts[index]
 
     def entry(self, index):
         return f"{self.address(index)}:{PORT}"
 
     def cut_off(self, indices):
-        """They go on reaching each other. With none, the network is whole again."""
+        """Partitions these hosts from the rest. An empty ``indices`` heals the partition."""
         moves = [
             f"link set port{index} master {'other' if index in indices else 'hub'}"
             for index in range(self.count)
@@ -66,7 +66,10 @@ class Internet(Hosts):
         self._configure(self._switch, "ip", moves)
 
     def behind_nat(self, index):
-        """A new place, whose router is host ``index``. All such have the same address."""
+        """Creates a host behind a NAT on host ``index``, and returns its place for ``enter``.
+
+        All hosts that are created this way have the same private address.
+        """
         router = self._hosts[index]
         home = self._hold([*self._enter(self._switch), _tool("unshare"), "--net"])
         cable = f"link add name lan type veth peer name eth0 netns {home}"
@@ -87,7 +90,7 @@ class Internet(Hosts):
 
 
 def enter(place):
-    """Moves this process there. It must have no other thread yet."""
+    """Moves this process, which must have only one thread, into the namespaces of ``place``."""
     for kind in ("user", "net"):
         theirs = Path(f"/proc/{place}/ns/{kind}")
         if not theirs.samefile(f"/proc/self/ns/{kind}"):

@@ -22,7 +22,7 @@ OTHER_PRIVATE = {"100.101.7.": 10, "172.31.0.": 12, "169.254.3.": 16, "fd7a::": 
 
 
 class Hosts(Internet):
-    """Besides its usual address, each has a second private one and a public one."""
+    """Hosts that each have a second private address and a public one, besides the usual one."""
 
     def __init__(self, count):
         super().__init__(count, None)
@@ -45,7 +45,7 @@ def on_host(rank, place, body, unset):
     return body(rank)
 
 
-def start(job, hosts, name, host, body=add_ranks, unset=(), **variables):
+def start_on_host(job, hosts, name, host, body=add_ranks, unset=(), **variables):
     variables = {"MASTER_ADDR": hosts.address(0)} | variables
     job.start(name, on_host, hosts.place(host), body, unset, **variables)
 
@@ -89,37 +89,37 @@ def add_over_tcp(rank):
         (open_mpi("7"), open_mpi("8"), ()),
     ],
 )
-def test_another_jobs_worker_is_turned_away(hosts, ours, theirs, unset):
+def test_a_worker_of_another_job_is_rejected(hosts, ours, theirs, unset):
     with Job(2) as job:
-        start(job, hosts, 0, 0, add_over_tcp, unset, **ours(0))
-        start(job, hosts, "other", 2, add_over_tcp, unset, RANK="1", **theirs(1))
+        start_on_host(job, hosts, 0, 0, add_over_tcp, unset, **ours(0))
+        start_on_host(job, hosts, "other", 2, add_over_tcp, unset, RANK="1", **theirs(1))
         with pytest.raises(tw.Error, match="belongs to another job"):
             job.result("other")
-        start(job, hosts, 1, 1, add_over_tcp, unset, **ours(1))
+        start_on_host(job, hosts, 1, 1, add_over_tcp, unset, **ours(1))
         assert [job.result(0), job.result(1)] == [3, 3]
 
 
-def test_a_token_names_a_job_that_is_numbered_by_hand(hosts):
+def test_a_token_identifies_a_job_with_manually_set_ranks(hosts):
     with Job(2) as job:
-        start(job, hosts, 0, 0, THINWIRE_TOKEN="ours")
-        start(job, hosts, "other", 2, RANK="1")
+        start_on_host(job, hosts, 0, 0, THINWIRE_TOKEN="ours")
+        start_on_host(job, hosts, "other", 2, RANK="1")
         with pytest.raises(tw.Error, match="belongs to another job"):
             job.result("other")
-        start(job, hosts, 1, 1, THINWIRE_TOKEN="ours")
+        start_on_host(job, hosts, 1, 1, THINWIRE_TOKEN="ours")
         assert [job.result(0), job.result(1)] == [3, 3]
 
 
-def add_after_telling(rank):
+def notify_then_add(rank):
     tell()
     return add_ranks(rank)
 
 
-def test_neither_of_two_processes_that_wait_as_one_rank_is_taken(hosts):
+def test_two_processes_that_claim_one_rank_are_both_rejected(hosts):
     with Job(2) as job:
         for name, host in (("left over", 2), (1, 1)):
-            start(job, hosts, name, host, add_after_telling, RANK="1")
+            start_on_host(job, hosts, name, host, notify_then_add, RANK="1")
             job.receive(name)
-        start(job, hosts, 0, 0)
+        start_on_host(job, hosts, 0, 0)
         for name in (0, 1, "left over"):
             with pytest.raises(tw.MismatchError, match=r"claim to be rank 1.*THINWIRE_TOKEN"):
                 job.result(name)
@@ -141,10 +141,10 @@ BATCH_SCRIPT = {
         [BATCH_SCRIPT, {}],
     ],
 )
-def test_ranks_that_are_numbered_by_hand_may_be_anywhere_in_slurm(hosts, variables):
+def test_manually_set_ranks_join_across_slurm_jobs_and_steps(hosts, variables):
     with Job(2) as job:
         for rank in range(2):
-            start(job, hosts, rank, rank, **variables[rank])
+            start_on_host(job, hosts, rank, rank, **variables[rank])
         assert [job.result(0), job.result(1)] == [3, 3]
 
 
@@ -158,8 +158,8 @@ def add_through_the_store(rank):
         dist.barrier()
 
 
-def hold_the_invitation(rank):
-    """Rank 1 shows where rank 0 listens and the token, and does not dial."""
+def reveal_rendezvous(rank):
+    """Joins the job, except that rank 1 reports rank 0's address and the token, then waits."""
 
     def show(rendezvous, *_):
         tell((rendezvous.host, rendezvous.port, rendezvous.token))
@@ -173,14 +173,14 @@ def hold_the_invitation(rank):
 def test_a_job_gets_a_token_through_pytorchs_store(hosts):
     with Job(2) as job:
         for rank in range(2):
-            start(job, hosts, rank, rank, hold_the_invitation)
+            start_on_host(job, hosts, rank, rank, reveal_rendezvous)
         host, port, token = job.receive(1)
         assert (hosts.address(0), port) in listening(job.pid(0))
         direct = {"RANK": "1", "THINWIRE_COORDINATOR": f"{host}:{port}"}
-        start(job, hosts, "uninvited", 2, **direct)
+        start_on_host(job, hosts, "uninvited", 2, **direct)
         with pytest.raises(tw.Error, match="another token"):
             job.result("uninvited")
-        start(job, hosts, "invited", 2, THINWIRE_TOKEN=token, **direct)
+        start_on_host(job, hosts, "invited", 2, THINWIRE_TOKEN=token, **direct)
         assert job.result("invited") == 3
 
 
@@ -189,25 +189,25 @@ def test_a_job_gets_a_token_through_pytorchs_store(hosts):
     [
         ({}, {}, [{"10.77.0.1"}, {"10.77.0.2"}]),
         ({}, {"THINWIRE_ADDRESS": f"{SPARE}.2"}, [{"10.77.0.1"}, {f"{SPARE}.2"}]),
-        # Rank 0 cannot know at which of its addresses the others will come.
+        # Rank 0 cannot know to which of its addresses the other ranks will connect.
         ({"MASTER_ADDR": "0.0.0.0"}, {}, [{"127.0.0.1", "10.77.0.1", f"{SPARE}.1"}, {"10.77.0.2"}]),
     ],
 )
 def test_ranks_listen_only_on_the_address_in_use(hosts, first, second, expected):
     with Job(3) as job:
-        start(job, hosts, 0, 0, **first)
-        start(job, hosts, 1, 1, **second)
+        start_on_host(job, hosts, 0, 0, **first)
+        start_on_host(job, hosts, 1, 1, **second)
         for rank in (1, 0):  # Rank 1 listens once it has reached rank 0.
             eventually(lambda rank=rank: addresses_of(job, rank) == expected[rank])
-        start(job, hosts, 2, 2)
+        start_on_host(job, hosts, 2, 2)
         assert [job.result(rank) for rank in range(3)] == [6] * 3
 
 
 def test_a_rank_that_reaches_rank_zero_by_loopback_is_reached_from_other_hosts(hosts):
     with Job(3) as job:
         for rank in (0, 1):
-            start(job, hosts, rank, 0, MASTER_ADDR="0.0.0.0")
-        start(job, hosts, 2, 1)
+            start_on_host(job, hosts, rank, 0, MASTER_ADDR="0.0.0.0")
+        start_on_host(job, hosts, 2, 1)
         assert [job.result(rank) for rank in range(3)] == [6] * 3
 
 
@@ -223,8 +223,8 @@ def test_a_rank_that_reaches_rank_zero_by_loopback_is_reached_from_other_hosts(h
 def test_a_public_address_is_refused_without_a_secret(hosts, rank, variables):
     with Job(2) as job:
         if rank == 1:
-            start(job, hosts, 0, 0)
-        start(job, hosts, rank, rank, **variables)
+            start_on_host(job, hosts, 0, 0)
+        start_on_host(job, hosts, rank, rank, **variables)
         with pytest.raises(ValueError, match=rf"{PUBLIC}\.. is a public.*`thinwire secret`"):
             job.result(rank)
 
@@ -238,7 +238,7 @@ def test_a_private_network_needs_no_secret(prefix, bits):
         for rank in range(3):
             command = f"address add {prefix}{rank + 1}/{bits} dev eth0" + " nodad" * (":" in prefix)
             network._configure(network.place(rank), "ip", [command])
-            start(job, network, rank, rank, MASTER_ADDR=first)
+            start_on_host(job, network, rank, rank, MASTER_ADDR=first)
         assert [job.result(rank) for rank in range(3)] == [6] * 3
 
 
@@ -262,18 +262,18 @@ def test_rank_zero_prefers_a_private_address_that_pytorch_uses(
     assert own_address(own_route, [Route("10.0.0.2", "10.0.0.9")]) == expected
 
 
-def test_every_rank_hears_of_a_refusal_through_the_store(hosts):
+def test_a_refused_address_is_reported_to_every_rank_through_the_store(hosts):
     with Job(2) as job:
         for rank in range(2):
             own = f"{PUBLIC}.{rank + 1}"
-            start(job, hosts, rank, rank, add_through_the_store, THINWIRE_ADDRESS=own)
+            start_on_host(job, hosts, rank, rank, add_through_the_store, THINWIRE_ADDRESS=own)
         for rank in range(2):
             assert "`thinwire secret`" in str(job.result(rank))
 
 
-def test_a_public_address_serves_with_a_secret(hosts):
+def test_a_public_address_is_accepted_with_a_secret(hosts):
     variables = {"MASTER_ADDR": f"{PUBLIC}.1", "THINWIRE_SECRET": tw.make_secret()}
     with Job(3) as job:
         for rank in range(3):
-            start(job, hosts, rank, rank, **variables)
+            start_on_host(job, hosts, rank, rank, **variables)
         assert [job.result(rank) for rank in range(3)] == [6] * 3

@@ -1,4 +1,4 @@
-"""The codec ``auto``, in real jobs. It is shown a simulated link and clock, except in one test."""
+"""The codec ``auto`` in real jobs. All but one test give it a simulated link and clock."""
 
 import copy
 import io
@@ -37,8 +37,8 @@ def step(model, number):
     plain_loss(model, number, dist.get_rank()).backward()
 
 
-class Link:
-    """Replaces this process's probes and clock. Time passes only as the test and ``rate`` say."""
+class SimulatedLink:
+    """Replaces this process's link probes and clock. Only simulated work advances the clock."""
 
     def __init__(self, handle, rate):
         self.rate, self.now, self.probed_after = rate, 0.0, []
@@ -66,10 +66,10 @@ class Link:
         return model
 
 
-def following_the_link(rank):
+def train_on_a_changing_link(rank):
     model = start()
     handle = thinwire.torch.compress(model)
-    link, seen = Link(handle, SLOW), []
+    link, seen = SimulatedLink(handle, SLOW), []
     for link.rate in (SLOW, FAST, SLOW):
         for _ in range(12):
             link.step(model)
@@ -77,8 +77,8 @@ def following_the_link(rank):
     return seen, link.probed_after, fingerprint(gradients(model.module))
 
 
-def test_it_follows_a_link_that_changes_and_all_ranks_agree():
-    first, second = in_processes(2, following_the_link)
+def test_auto_follows_a_changing_link_and_all_ranks_agree():
+    first, second = in_processes(2, train_on_a_changing_link)
     assert first == second
     (slow, fast, slow_again), probed_after, _ = first
     assert slow.codecs == slow_again.codecs == dict.fromkeys(MATRICES, "eden2")
@@ -90,7 +90,7 @@ def test_it_follows_a_link_that_changes_and_all_ranks_agree():
     assert len(probed_after) == 4  # Twice at the start, and once for each change.
 
 
-def with_live_timings(rank):
+def train_with_live_timings(rank):
     model = start()
     handle = thinwire.torch.compress(model)
     generator = torch.get_rng_state()
@@ -101,18 +101,18 @@ def with_live_timings(rank):
     return handle.decision, handle.codecs, fingerprint(gradients(model.module))
 
 
-def test_ranks_agree_on_whatever_they_measure():
-    first, second = in_processes(2, with_live_timings)
+def test_ranks_agree_on_a_decision_from_live_timings():
+    first, second = in_processes(2, train_with_live_timings)
     assert first == second
     assert first[0].codecs.keys() == MATRICES
 
 
-def keeping_to_budgets(rank):
+def train_with_error_budgets(rank):
     model = start()
     twin = copy.deepcopy(model.module)
     budgets = {"first.*": "auto:error=0.02", "branch.*": "int4"}
     handle = thinwire.torch.compress(model, tw.policy.per_tensor(budgets, otherwise="auto"))
-    link = Link(handle, SLOW)
+    link = SimulatedLink(handle, SLOW)
     for _ in range(2):
         link.step(model)
     exact = mean_gradients(twin, lambda m, rank: plain_loss(m, 1, rank))
@@ -123,53 +123,53 @@ def keeping_to_budgets(rank):
     return handle.decision.codecs
 
 
-def test_three_ranks_keep_to_each_budget_of_a_policy():
+def test_three_ranks_respect_each_error_budget_of_a_policy():
     expected = {"first.weight": "eden4", "second.weight": "eden3"}
-    assert in_processes(3, keeping_to_budgets) == [expected] * 3
+    assert in_processes(3, train_with_error_budgets) == [expected] * 3
 
 
-def sharded(rank):
+def train_with_fsdp(rank):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model = fully_shard(Network())
     handle = thinwire.torch.compress(model, weight_codec="eden4")
-    link = Link(handle, SLOW)
+    link = SimulatedLink(handle, SLOW)
     for _ in range(2):
         link.step(model)
     assert handle.decision.overlap_seconds == 0
     return {name: handle.codecs[name].name for name in MATRICES}
 
 
-def test_fsdp_on_a_slow_link():
-    assert in_processes(2, sharded) == [dict.fromkeys(MATRICES, "eden2")] * 2
+def test_auto_compresses_fsdp_gradients_on_a_slow_link():
+    assert in_processes(2, train_with_fsdp) == [dict.fromkeys(MATRICES, "eden2")] * 2
 
 
-def with_time_to_spare(rank):
+def train_on_a_fast_link(rank):
     model = start()
     twin = copy.deepcopy(model.module)
-    handle, heard = thinwire.torch.compress(model), io.StringIO()
-    logging.basicConfig(stream=heard, level=logging.INFO)
+    handle, log = thinwire.torch.compress(model), io.StringIO()
+    logging.basicConfig(stream=log, level=logging.INFO)
     assert handle.decision is None
-    link = Link(handle, FAST)
+    link = SimulatedLink(handle, FAST)
     for _ in range(6):
         link.step(model, computing=1)
-    assert "3 as none" in heard.getvalue()
+    assert "3 as none" in log.getvalue()
     exact = mean_gradients(twin, lambda m, r: plain_loss(m, 5, r))
     torch.testing.assert_close(gradients(model.module), exact)
     return handle.decision
 
 
-def test_nothing_is_compressed_where_the_link_costs_nothing():
-    first, second = in_processes(2, with_time_to_spare)
+def test_nothing_is_compressed_on_a_fast_link():
+    first, second = in_processes(2, train_on_a_fast_link)
     assert first == second
     assert first.codecs == dict.fromkeys(MATRICES, "none")
-    assert first.compute_seconds == pytest.approx(1.01)  # The slower rank's.
+    assert first.compute_seconds == pytest.approx(1.01)  # The slower rank's time.
 
 
 PINNED = {"first.weight": "eden2", "second.weight": "int8", "branch.weight": "eden4"}
 
 
-def training(rank, codec, pin, steps, checkpoint):
+def train_and_save(rank, codec, pin, steps, checkpoint):
     model = start()
     optimizer = torch.optim.AdamW(model.parameters())
     handle = thinwire.torch.compress(model, codec)
@@ -189,40 +189,42 @@ def training(rank, codec, pin, steps, checkpoint):
 
 
 def test_a_pinned_run_equals_one_with_those_codecs_and_resumes_bit_for_bit():
-    (_, fixed), _ = in_processes(2, training, tw.policy.per_tensor(PINNED), None, range(8), None)
-    (saved, _), _ = in_processes(2, training, "auto", PINNED, range(4), None)
-    resumed = in_processes(2, training, "auto", None, range(4, 8), saved)
+    (_, fixed), _ = in_processes(
+        2, train_and_save, tw.policy.per_tensor(PINNED), None, range(8), None
+    )
+    (saved, _), _ = in_processes(2, train_and_save, "auto", PINNED, range(4), None)
+    resumed = in_processes(2, train_and_save, "auto", None, range(4, 8), saved)
     assert [weights for _, weights in resumed] == [fixed] * 2
 
 
-def loading_a_pin(rank, codec):
-    donor, handle = (thinwire.torch.compress(start(), c) for c in ("auto", codec))
-    donor.pin(PINNED)
+def load_a_pin_over_budget(rank, codec):
+    source, handle = (thinwire.torch.compress(start(), c) for c in ("auto", codec))
+    source.pin(PINNED)
     with pytest.warns(UserWarning, match=f"pins .* more than {codec}.*choose afresh"):
-        handle.load_state_dict(donor.state_dict())
+        handle.load_state_dict(source.state_dict())
     assert "pinned" not in handle.state_dict()
 
 
-def test_a_saved_pin_gives_way_to_the_budget():
-    each_in_one_job(3, loading_a_pin, [("auto",), ("auto:error=0",)])
+def test_a_saved_pin_over_the_error_budget_is_dropped():
+    each_in_one_job(3, load_a_pin_over_budget, [("auto",), ("auto:error=0",)])
 
 
-def with_a_budget_that_shrinks(rank):
+def train_with_a_shrinking_budget(rank):
     model, budgets, used = start(), [0.2, 0.19, 0.18, 0.036, 0.036, 0, 0], []
     handle = thinwire.torch.compress(model, lambda _: f"auto:error={budgets[len(used)]}")
-    link = Link(handle, SLOW)
+    link = SimulatedLink(handle, SLOW)
     for _ in budgets:
         link.step(model)
         used.append(handle.codecs["first.weight"].name)
     return used, link.probed_after
 
 
-def test_a_new_budget_holds_at_once_and_needs_no_new_probe():
+def test_a_new_budget_applies_at_once_and_needs_no_new_probe():
     used = ["auto:error=0.2", "eden2", "eden2", "auto:error=0.036", "eden3", "auto:error=0", "none"]
-    assert in_processes(2, with_a_budget_that_shrinks) == [(used, [1, 5])] * 2
+    assert in_processes(2, train_with_a_shrinking_budget) == [(used, [1, 5])] * 2
 
 
-def pinning_midway(rank):
+def pin_during_training(rank):
     model = start()
     handle = thinwire.torch.compress(model)
     with pytest.raises(ValueError, match="chosen nothing yet"):
@@ -253,15 +255,15 @@ def pinning_midway(rank):
 
 
 def test_pinning_keeps_the_latest_choice():
-    first, second = in_processes(2, pinning_midway)
+    first, second = in_processes(2, pin_during_training)
     assert first == second
 
 
-def running_out_of_data(rank):
-    tuner._PATIENCE = 0  # So that reviews also come while rank 0 has no forward pass.
+def train_with_uneven_inputs(rank):
+    tuner._PATIENCE = 0  # Retuning then also happens while rank 0 has no forward pass.
     model = start()
     handle = thinwire.torch.compress(model)
-    link = Link(handle, SLOW)
+    link = SimulatedLink(handle, SLOW)
     with model.join():
         for _ in range(2 + 10 * rank):
             link.step(model)
@@ -269,24 +271,24 @@ def running_out_of_data(rank):
 
 
 def test_a_rank_that_has_run_out_of_data_still_takes_part():
-    first, second = in_processes(2, running_out_of_data)
+    first, second = in_processes(2, train_with_uneven_inputs)
     assert first == second
     assert first.step > 5
 
 
-class Polls:
-    """Stands in for the gauge of a rank that is alone."""
+class SingleRankProbe:
+    """Stands in for the link probe of a job with one rank."""
 
     def start_largest(self, own):
         return lambda: own
 
 
 def steps_until_due(waits, review_seconds=0.1, usual_wait=None):
-    watch = tuner.Watch(Polls(), 0.1, review_seconds, usual_wait)
+    watch = tuner.Watch(SingleRankProbe(), 0.1, review_seconds, usual_wait)
     return next((n for n, wait in enumerate(waits, 1) if watch.is_due(wait)), None)
 
 
-def test_reviews_come_rarely_and_sooner_after_a_lasting_surprise():
+def test_retuning_is_rare_but_comes_sooner_after_a_lasting_change_in_wait_time():
     assert steps_until_due([0.01] * 300) in (201, 202)
     assert steps_until_due([0.01] * 50 + [0.5] + [0.01] * 50) is None
     assert steps_until_due([0.01] * 50 + [0.5] * 50) == 53
@@ -295,7 +297,7 @@ def test_reviews_come_rarely_and_sooner_after_a_lasting_surprise():
     assert steps_until_due([0.0] * 50, usual_wait=0.05) in (11, 12)
 
 
-def test_elsewhere_it_is_int8_or_exact():
+def test_outside_compress_auto_means_int8_or_none():
     x = torch.randn(1000, generator=torch.Generator().manual_seed(0))
     assert tw.encode(x, "auto") == tw.encode(x, "auto:error=0.5") == tw.encode(x, "int8")
     assert tw.encode(x, "auto:error=0") == tw.encode(x, "none")

@@ -18,7 +18,7 @@ def values(rank, *shape):
     return torch.randint(-99, 99, shape, generator=torch.Generator().manual_seed(rank)).float()
 
 
-def every_call(rank):
+def check_every_collective(rank):
     dist.init_process_group("thinwire")
     everyone = torch.stack([values(peer, 6, 500) for peer in range(3)])
     x, op = everyone[rank], dist.ReduceOp
@@ -85,11 +85,11 @@ def every_call(rank):
     dist.destroy_process_group()
 
 
-def test_every_call():
-    in_processes(3, every_call)
+def test_every_torch_distributed_call_gives_the_exact_result():
+    in_processes(3, check_every_collective)
 
 
-def private_overrides(rank):
+def check_private_overrides(rank):
     dist.init_process_group("thinwire")
     group = dist.new_group(group_desc="pair")
     assert dist.distributed_c10d._resolve_process_group(group.group_name) is group
@@ -105,11 +105,11 @@ def private_overrides(rank):
     dist.barrier()
 
 
-def test_the_private_methods_that_pytorch_calls():
-    in_processes(2, private_overrides)
+def test_the_private_methods_that_pytorch_calls_work():
+    in_processes(2, check_private_overrides)
 
 
-def lossy_only_when_asked(rank):
+def check_lossy_context(rank):
     dist.init_process_group("thinwire")
     x, exact = values(rank, 100_000), values(0, 100_000) + values(1, 100_000)
     with thinwire.torch.lossy("int4"):
@@ -120,11 +120,11 @@ def lossy_only_when_asked(rank):
     assert x.equal(exact)
 
 
-def test_it_is_lossy_only_when_asked():
-    in_processes(2, lossy_only_when_asked)
+def test_the_backend_compresses_only_inside_the_lossy_context():
+    in_processes(2, check_lossy_context)
 
 
-def with_ddp(rank, codec):
+def ddp_gradient_error(rank, codec):
     dist.init_process_group("thinwire")
     torch.manual_seed(rank)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(50, 50), nn.Linear(50, 1)))
@@ -139,12 +139,12 @@ def with_ddp(rank, codec):
     return squared_error(model.module[0].weight.grad, twin[0].weight.grad)
 
 
-@pytest.mark.parametrize(("codec", "most"), [(None, 1e-12), ("int8", 1e-3)])
-def test_ddp(codec, most):
-    assert max(in_processes(2, with_ddp, codec)) < most
+@pytest.mark.parametrize(("codec", "max_error"), [(None, 1e-12), ("int8", 1e-3)])
+def test_ddp_averages_gradients_over_the_backend(codec, max_error):
+    assert max(in_processes(2, ddp_gradient_error, codec)) < max_error
 
 
-def losing_a_rank(rank):
+def kill_rank_one(rank):
     dist.init_process_group("thinwire")
     dist.barrier()
     if rank == 1:
@@ -156,14 +156,14 @@ def losing_a_rank(rank):
         work.get_future().wait()
 
 
-def test_a_failure_is_not_hidden():
+def test_a_lost_rank_raises_from_both_the_work_and_its_future():
     with Job(2) as job:
         for rank in (0, 1):
-            job.start(rank, losing_a_rank)
+            job.start(rank, kill_rank_one)
         job.result(0)
 
 
-def beside_compression(rank, backend):
+def run_collectives_beside_compression(rank, backend):
     dist.init_process_group(backend)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(50, 50), nn.Linear(50, 1)))
     handle = thinwire.torch.compress(model, "eden1")
@@ -190,4 +190,4 @@ def beside_compression(rank, backend):
 
 @pytest.mark.parametrize("backend", ["thinwire", "gloo"])
 def test_only_gradients_are_compressed(backend):
-    in_processes(2, beside_compression, backend)
+    in_processes(2, run_collectives_beside_compression, backend)

@@ -1,4 +1,4 @@
-"""``thinwire bench``. Only what follows from a link's cap is asserted of its times."""
+"""``thinwire bench``. The tests assert only those timings that follow from a link's cap."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def bench(options, before=(), module=THINWIRE):
 
 
 @pytest.mark.usefixtures("namespaces")
-def test_every_collective_beside_its_peers_on_a_capped_link(tmp_path):
+def test_every_collective_is_measured_beside_its_baselines_on_a_capped_link(tmp_path):
     done = bench(
         f"--link 50mbit --size 2MiB --codec none int4+ef eden2 --rounds 1 --json "
         f"--plot {tmp_path}/times.png --collective {' '.join(collectives.COLLECTIVES)}"
@@ -43,7 +43,7 @@ def test_every_collective_beside_its_peers_on_a_capped_link(tmp_path):
         rows = {row["name"]: row for row in section["results"]}
         assert list(rows) == [*PEERS, "none", "int4+ef", "eden2"]
         assert (section["hosts"], section["bytes"], section["cap"]) == (2, 2 << 20, 50e6)
-        for exact in (*PEERS, "none"):  # So all do the same job, and none goes round the link.
+        for exact in (*PEERS, "none"):  # All do the same work, and none bypasses the link.
             assert rows[exact]["error"] < 1e-12
             assert rows[exact]["ms"] > 100
         assert 0.05 < rows["eden2"]["error"] < 0.15
@@ -77,7 +77,7 @@ def test_under_a_launcher_the_first_rank_reports(launcher):
     assert (section["ranks"], section["link"]) == (2, None)
 
 
-def test_it_goes_on_without_a_gloo_that_cannot_connect():
+def test_gloo_is_left_out_if_it_cannot_connect():
     line = "bench --size 4KiB --codec int8 --rounds 1"
     (output, errors), other_rank = in_processes(2, run_command, line, None, "absent0")
     assert "Gloo is left out" in errors
@@ -119,7 +119,7 @@ def test_training_shows_what_auto_chose(monkeypatch, capsys):
     assert "19 gradients" in rows["auto"]["explanation"]
     assert rows["auto"]["choice"] != "19 as none"
 
-    # On hosts of its own, the command pickles the same job. It prints these figures as a table.
+    # When the command creates its own hosts, it pickles the job and prints the figures as a table.
     def run(*job, **_):
         pickle.loads(pickle.dumps(job))
         return [section]
@@ -144,7 +144,7 @@ ERRORS = {"Gloo": 1e-15, "none": 0, "int8": 5e-5, "eden2": 0.13, "eden1": 0.57}
         ({"eden1": 1}, "none of these"),
     ],
 )
-def test_it_recommends_the_mildest_of_the_quickest(times, expected):
+def test_the_least_lossy_of_the_fastest_codecs_is_recommended(times, expected):
     rows = [
         {"name": n, "ms": ms, "error": ERRORS[n], "peer": n == "Gloo"} for n, ms in times.items()
     ]
@@ -160,7 +160,7 @@ def test_it_recommends_the_mildest_of_the_quickest(times, expected):
         (199, 198, "fp16"),
     ],
 )
-def test_it_recommends_auto_unless_that_loses(auto, int8, expected):
+def test_auto_is_recommended_unless_it_is_clearly_slower(auto, int8, expected):
     rows = [
         {"name": name, "ms": ms, "peer": True}
         for name, ms in zip(training.PEERS, (300, 280, 200, 199), strict=True)
@@ -183,13 +183,13 @@ def test_it_recommends_auto_unless_that_loses(auto, int8, expected):
         ("training --plot nowhere/times.png", "no folder"),
     ],
 )
-def test_mistakes(options, complaint, capsys):
+def test_bad_bench_options_are_refused(options, complaint, capsys):
     with pytest.raises(SystemExit):
         main(["bench", *options.split()])
     assert complaint in capsys.readouterr().err
 
 
-def test_a_launched_job_takes_no_link(capsys, monkeypatch):
+def test_the_link_option_is_refused_under_a_launcher(capsys, monkeypatch):
     for name, value in {
         "RANK": "0",
         "WORLD_SIZE": "2",

@@ -26,7 +26,7 @@ def test_every_registered_codec_is_covered():
 
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_error_on_normal_values(codec, dtype):
+def test_the_error_on_normal_values_is_as_expected(codec, dtype):
     x = torch.from_numpy(normal((70, 70, 211), 0)).to(dtype)
     out = tw.decode(tw.encode(x, codec, seed=0), torch.empty_like(x))
     rounding = torch.finfo(dtype).eps ** 2 if ERRORS[codec] else 0
@@ -44,8 +44,10 @@ def test_error_on_normal_values(codec, dtype):
     st.sampled_from([np.positive, np.round, np.exp, lambda x: x * (x > 2)]),
     st.integers(0, 2**32),
 )
-def test_every_instruction_set_gives_the_scalar_bytes(codec, shape, dtype, size, bend, seed):
-    x = torch.as_tensor(bend(normal(shape, seed, np.float64)) * size).to(dtype)
+def test_every_instruction_set_gives_the_same_bytes_as_scalar_code(
+    codec, shape, dtype, size, transform, seed
+):
+    x = torch.as_tensor(transform(normal(shape, seed, np.float64)) * size).to(dtype)
     results = set()
     try:
         for name in tw.instruction_sets():
@@ -67,7 +69,7 @@ def test_every_instruction_set_gives_the_scalar_bytes(codec, shape, dtype, size,
 
 @pytest.mark.parametrize("codec", [c for c in CODECS if not c.startswith(("fp16", "threshold"))])
 @pytest.mark.parametrize("magnitude", [1e30, 1e-30])
-def test_magnitude_does_not_matter(codec, magnitude):
+def test_the_relative_error_does_not_depend_on_magnitude(codec, magnitude):
     def error(x):
         return squared_error(tw.decode(tw.encode(x, codec, seed=0)), x)
 
@@ -112,12 +114,12 @@ def test_feedback_conserves_the_signal(codec, dtype):
     outputs = np.array([tw.decode(encoder.encode(x)) for x in inputs])
     lost = inputs.sum(0, np.float64) - outputs.sum(0, np.float64)
     np.testing.assert_allclose(lost, residual_of(encoder), atol=1e-4)
-    # It stays bounded. The inputs themselves add up to about 8.
+    # The residual stays bounded. The inputs themselves add up to about 8.
     assert np.sqrt(np.square(lost).mean()) < (2 if codec.startswith("topk") else 1)
 
 
 @pytest.mark.parametrize("codec", LOSSY)
-def test_feedback_gives_the_scalar_bytes_and_state(codec):
+def test_with_feedback_every_instruction_set_gives_the_same_bytes_and_state(codec):
     inputs = np.round(normal((5, 20_001), 0) * 4) / 4
     inputs[2, 5000] = np.nan
     results = []

@@ -33,7 +33,7 @@ def refusal(capsys):
     return run
 
 
-def test_sample_data_with_every_codec(capsys, tmp_path):
+def test_without_a_file_every_codec_is_measured_on_sample_data(capsys, tmp_path):
     assert main(["codecs", "--plot", str(tmp_path / "plot.png")]) == 0
     rows = {
         line.split()[0]: line.split()
@@ -65,7 +65,9 @@ def test_each_kind_of_file_gives_the_true_figures(report, tmp_path, save):
     assert min(row["encode_gb_per_s"], row["decode_gb_per_s"]) > 0
 
 
-def test_a_mixed_checkpoint(report, tmp_path):
+def test_a_mixed_checkpoint_is_reported_by_tensor_and_unusable_tensors_are_skipped(
+    report, tmp_path
+):
     x = torch.from_numpy(X).bfloat16()
     tensors = {"a.weight": x, "b.weight": torch.zeros(()), "steps": torch.tensor(3)}
     tensors |= {"mask": torch.full((2,), -torch.inf), "void": torch.ones(0)}
@@ -80,7 +82,7 @@ def test_a_mixed_checkpoint(report, tmp_path):
     assert [tensor["name"] for tensor in report(path, "--tensor", "b.*")["tensors"]] == ["b.weight"]
 
 
-def test_what_cannot_be_used(refusal, tmp_path):
+def test_unusable_files_and_options_are_refused_with_a_reason(refusal, tmp_path):
     path = tmp_path / "file.npz"
     assert "No such file" in refusal(path)
     path.write_text("1,2,3\n")
@@ -97,7 +99,7 @@ def test_what_cannot_be_used(refusal, tmp_path):
 
 @pytest.mark.parametrize("kind", ["npy", "npz", "safetensors"])
 @pytest.mark.parametrize("length", [20, 100, -30])
-def test_a_file_that_is_cut_short(refusal, tmp_path, kind, length):
+def test_a_truncated_file_is_reported_as_damaged(refusal, tmp_path, kind, length):
     np.save(tmp_path / "x.npy", X)
     np.savez(tmp_path / "x.npz", X)
     safetensors.torch.save_file({"x": torch.from_numpy(X)}, tmp_path / "x.safetensors")
@@ -106,7 +108,7 @@ def test_a_file_that_is_cut_short(refusal, tmp_path, kind, length):
     assert "damaged" in refusal(path)
 
 
-def test_an_archive_that_lacks_its_middle(refusal, tmp_path):
+def test_an_archive_with_missing_bytes_is_reported_as_damaged(refusal, tmp_path):
     np.savez(path := tmp_path / "x.npz", X)
     path.write_bytes(path.read_bytes()[:20] + path.read_bytes()[60:])
     assert "damaged" in refusal(path)

@@ -44,19 +44,19 @@ def test_integers_are_exact_under_a_lossy_codec(size, dtype):
 
 
 @pytest.mark.parametrize("size", [2, 3, 6])
-def test_int8_is_the_documented_composition_of_encodings(size):
-    def through(x):
+def test_an_int8_all_reduce_equals_the_documented_sequence_of_encodings(size):
+    def round_trip(x):
         return tw.decode(tw.encode(x, "int8"))
 
     inputs = normal((size, 256 * size * 5), 0)
     if size == 2:
-        expected = through(inputs[0]) + through(inputs[1])
+        expected = round_trip(inputs[0]) + round_trip(inputs[1])
     else:
         shares = inputs.reshape(size, size, -1)
         expected = np.concatenate(
             [
-                through(
-                    sum(x if r == owner else through(x) for r, x in enumerate(shares[:, owner]))
+                round_trip(
+                    sum(x if r == owner else round_trip(x) for r, x in enumerate(shares[:, owner]))
                 )
                 for owner in range(size)
             ]
@@ -123,7 +123,7 @@ def test_lossless_gives_the_bits_of_none_in_fewer_bytes(size, dtype):
 
 
 @pytest.mark.parametrize("size", [2, 4])
-def test_the_reply_codec_sets_the_way_back(size):
+def test_the_reply_codec_encodes_the_reduced_result(size):
     def body(group):
         x = group.all_reduce(normal(2**18, group.rank), codec="int8", reply_codec="none")
         return x, group.stats()["bytes_sent"]
@@ -182,7 +182,7 @@ def test_an_overflow_on_one_rank_leaves_every_residual_alone(size):
     in_threads(size, body)
 
 
-def test_a_resumed_group_equals_an_unbroken_one():
+def test_a_resumed_group_equals_an_uninterrupted_one():
     def steps(group, numbers):
         return [
             group.all_reduce(normal(900, 10 * step + group.rank), codec=codec, key=key).tobytes()
@@ -212,7 +212,7 @@ def test_a_resumed_group_equals_an_unbroken_one():
     assert (size, ours) == (48, theirs)
 
 
-def test_signs_are_fresh_for_each_call_key_and_seed():
+def test_edens_random_signs_differ_for_each_call_key_and_seed():
     def body(group):
         keys = ["a", "a", "b", None, None]
         return [group.all_reduce(normal(256, 0), codec="eden1", key=key).tobytes() for key in keys]
@@ -231,7 +231,7 @@ def test_all_gather_into_the_tensor_that_holds_the_input():
     assert in_threads(3, body) == [[True, False, False, True, True, False]] * 3
 
 
-def test_in_place_on_parameters_strided_and_negated_views():
+def test_all_reduce_works_in_place_on_parameters_and_on_strided_and_negated_views():
     def body(group):
         base = torch.arange(6.0) * (group.rank + 1)
         parameter, negated = torch.nn.Parameter(base.clone()), torch.complex(base, base).conj().imag
@@ -245,7 +245,7 @@ def test_in_place_on_parameters_strided_and_negated_views():
     assert base == [0, 1, 6, 3, 12, 5]
 
 
-def test_an_operation_keeps_its_tensor_alive_and_then_lets_go():
+def test_an_operation_keeps_its_tensor_alive_and_then_releases_it():
     first, second = tw.local_groups(2)
     x = np.ones(100_000, np.float32)
     alive = weakref.ref(x)
@@ -297,7 +297,7 @@ def test_a_mistake_is_refused_before_any_traffic(mistake, kind, complaint):
     assert in_threads(2, body) == [3, 3]
 
 
-def test_a_closed_group_keeps_its_figures_and_refuses_work():
+def test_a_closed_group_keeps_its_stats_and_refuses_work():
     [group] = tw.local_groups(1)
     group.barrier()
     group.close()
@@ -310,7 +310,7 @@ def test_a_closed_group_keeps_its_figures_and_refuses_work():
 @pytest.mark.parametrize("codec", ["threshold2", "topk+ef"])
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("silent", [[1], [0, 1, 2]])
-def test_ranks_that_select_nothing(codec, size, silent):
+def test_sparse_codecs_handle_ranks_whose_input_is_all_zeros(codec, size, silent):
     inputs = np.zeros((size, 9000), np.float32)
     inputs[[rank not in silent for rank in range(size)], ::1500] = 0.5
     for result in in_threads(

@@ -21,8 +21,8 @@ from ranks import DEADLINE, eventually, free_port, in_processes, job_variables, 
 from thinwire._cli import main
 
 ROOT = Path(__file__).parents[2]
-# `thinwire run`, but it waits for a job's end a tenth as long.
-HASTY_RUN = [
+# `thinwire run`, with the timeouts for ending a job cut to a tenth.
+RUN_WITH_SHORT_TIMEOUTS = [
     sys.executable,
     "-c",
     "from thinwire._cli import main; from thinwire._launch import processes as p; "
@@ -34,13 +34,13 @@ HASTY_RUN = [
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
-def script(source):
+def write_script(source):
     Path("job.py").write_text(textwrap.dedent(source))
     return "job.py"
 
 
 def test_output_is_prefixed_line_by_line_and_arguments_pass_through():
-    job = script("""
+    job = write_script("""
         import os, sys
         print(os.environ["RANK"], os.environ["WORLD_SIZE"], *sys.argv[1:])
         sys.stderr.buffer.write(b"caf\\xe9, unfinished")
@@ -52,22 +52,27 @@ def test_output_is_prefixed_line_by_line_and_arguments_pass_through():
 
 
 def test_a_slow_reader_loses_nothing():
-    job = script("for number in range(1500): print(f'{number:60}')")
-    with subprocess.Popen([*HASTY_RUN, "-n", "1", job], stdout=subprocess.PIPE) as launcher:
+    job = write_script("for number in range(1500): print(f'{number:60}')")
+    with subprocess.Popen(
+        [*RUN_WITH_SHORT_TIMEOUTS, "-n", "1", job], stdout=subprocess.PIPE
+    ) as launcher:
         time.sleep(1.5)
         assert len(launcher.communicate(timeout=DEADLINE)[0].splitlines()) == 1500
 
 
-def alive(pid):
+def is_alive(pid):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
     return False
 
 
 @pytest.fixture
-def stubborn_job():
-    """Two ranks that ignore polite signals, each with a child. Gives the launcher and their ids."""
-    job = script("""
+def signal_ignoring_job():
+    """Starts two ranks that ignore SIGTERM and SIGINT, each with a child process.
+
+    Yields the launcher and the ids of those four processes.
+    """
+    job = write_script("""
         import os, signal, subprocess, sys, time
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -76,7 +81,7 @@ def stubborn_job():
         time.sleep(100)
     """)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*HASTY_RUN, "-n", "2", job], **pipes) as launcher:
+    with subprocess.Popen([*RUN_WITH_SHORT_TIMEOUTS, "-n", "2", job], **pipes) as launcher:
         try:
             lines = sorted(launcher.stdout.readline() for _ in range(2))
             yield launcher, [int(pid) for line in lines for pid in line.split()[1:]]
@@ -85,25 +90,27 @@ def stubborn_job():
 
 
 @pytest.mark.parametrize(
-    ("blow", "status", "report"),
+    ("signum", "status", "report"),
     [(signal.SIGUSR1, 7, "exited with status 7"), (signal.SIGKILL, 137, "was ended by signal 9")],
 )
-def test_one_failure_stops_every_rank_even_a_frozen_one(stubborn_job, blow, status, report):
-    launcher, pids = stubborn_job
+def test_one_failure_stops_every_rank_even_a_frozen_one(
+    signal_ignoring_job, signum, status, report
+):
+    launcher, pids = signal_ignoring_job
     os.kill(pids[0], signal.SIGSTOP)
-    os.kill(pids[2], blow)
+    os.kill(pids[2], signum)
     assert launcher.wait(DEADLINE) == status
     assert f"rank 1 {report}" in launcher.stderr.read()
-    eventually(lambda: not any(map(alive, pids)))
+    eventually(lambda: not any(map(is_alive, pids)))
 
 
-@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_orphans_however_the_launcher_ends(stubborn_job, blow):
-    launcher, pids = stubborn_job
-    assert all(map(alive, pids))
-    launcher.send_signal(blow)
-    assert launcher.wait(DEADLINE) in (128 + blow, -signal.SIGKILL)
-    eventually(lambda: not any(map(alive, pids)))
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_orphans_however_the_launcher_ends(signal_ignoring_job, signum):
+    launcher, pids = signal_ignoring_job
+    assert all(map(is_alive, pids))
+    launcher.send_signal(signum)
+    assert launcher.wait(DEADLINE) in (128 + signum, -signal.SIGKILL)
+    eventually(lambda: not any(map(is_alive, pids)))
 
 
 @pytest.mark.parametrize(
@@ -119,15 +126,15 @@ def test_no_orphans_however_the_launcher_ends(stubborn_job, blow):
         ("demo -n 1", "at least 2 ranks"),
     ],
 )
-def test_bad_arguments(arguments, complaint, capsys):
+def test_bad_run_and_demo_arguments_are_refused(arguments, complaint, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
     assert complaint in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("namespaces")
-def test_a_disagreement_is_told_even_behind_seconds_of_data():
-    job = script("""
+def test_a_mismatch_is_reported_even_behind_seconds_of_queued_data():
+    job = write_script("""
         import numpy as np, thinwire as tw
         with tw.init() as group:
             group.broadcast(np.ones(100_000, np.float32))  # Spends the link's burst.
@@ -155,7 +162,7 @@ def test_the_ddp_example_learns():
 
 
 def run_example(rank, name):
-    """The losses that it prints. A forked rank need not import PyTorch again."""
+    """Runs an example in a forked rank, which has PyTorch loaded. Returns the printed losses."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     return [float(loss) for loss in re.findall(r"loss (\S+),", output.getvalue())]
@@ -222,7 +229,7 @@ def test_the_help_imports_no_large_library():
     assert not {"torch", "matplotlib", "rich", "safetensors", "ml_dtypes"} & set(modules)
 
 
-def test_secret():
+def test_secrets_are_random_and_a_weak_one_is_refused():
     first, second = (thinwire("secret").stdout for _ in range(2))
     assert re.fullmatch(r"[0-9a-f]{64}\n", first)
     assert first != second
@@ -231,11 +238,11 @@ def test_secret():
 
 
 def test_ranks_get_the_secret():
-    job = script("import os; print(os.environ['THINWIRE_SECRET'])")
+    job = write_script("import os; print(os.environ['THINWIRE_SECRET'])")
     assert thinwire("run", "-n", 1, job, THINWIRE_SECRET="the same").stdout == "[0] the same\n"
 
 
-def test_info_alone():
+def test_info_describes_the_build_outside_a_job():
     facts = dict(re.split(" {2,}", line) for line in thinwire("info").stdout.splitlines())
     assert (facts["version"], facts["instruction set"]) == (tw.__version__, tw.instruction_set())
     assert ("mpi" in facts["engines"]) == tw.has_mpi()
@@ -243,7 +250,7 @@ def test_info_alone():
 
 
 @pytest.mark.usefixtures("namespaces")
-def test_info_across_hosts():
+def test_info_reports_every_rank_of_a_job():
     done = thinwire("run", "-n", 3, "--link", "1gbit", "-m", "thinwire", "info")
     assert done.stdout.count(tw.instruction_set()) == 3, done.stderr
     assert "All 3 ranks reach each other" in done.stdout

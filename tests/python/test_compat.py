@@ -1,4 +1,4 @@
-"""``_compat`` is the only user of PyTorch's private names, and each does what it is taken to do."""
+"""Only ``_compat`` uses PyTorch's private names, and each name behaves as ``_compat`` assumes."""
 
 import ast
 import inspect
@@ -56,7 +56,7 @@ def private_names_defined(tree):
 
 
 def private_names_used(tree):
-    """Each with its node: attributes, imports from PyTorch, and names given to ``getattr``."""
+    """Yields (name, node) for private attributes, PyTorch imports and ``getattr`` arguments."""
     for node in ast.walk(tree):
         names = []
         if isinstance(node, ast.Attribute):
@@ -71,7 +71,11 @@ def private_names_used(tree):
 
 
 def foreign_names(trees):
-    """Private names that Thinwire does not define, or that ``_compat`` takes from PyTorch."""
+    """Lists the uses of PyTorch's private names outside ``_compat``.
+
+    A name counts as PyTorch's if Thinwire does not define it, or if ``_compat`` takes it from
+    PyTorch.
+    """
     ours = STANDARD_LIBRARY | {path.stem for path in trees} | {path.parent.name for path in trees}
     ours |= {name for tree in trees.values() for name in private_names_defined(tree)}
     theirs = {name for name, node in private_names_used(trees[COMPAT]) if not is_on_self(node)}
@@ -97,7 +101,7 @@ def test_no_other_module_uses_a_private_name_of_pytorch(trees):
     assert not foreign_names(trees)
 
 
-def test_every_way_to_use_one_is_found(trees):
+def test_every_way_to_use_a_private_name_is_detected(trees):
     lines = [
         "x._is_view()",
         "x._version",
@@ -137,7 +141,7 @@ def test_a_missing_name_is_an_error_that_names_it():
             function(nn.Module())
 
 
-def test_compiled_models():
+def test_compiled_models_are_unwrapped_and_dynamo_can_be_disabled():
     inner = nn.Linear(2, 2)
     compiled = torch.compile(inner, backend="eager")
     assert _compat.uncompiled(compiled) is _compat.uncompiled(inner) is inner
@@ -152,7 +156,7 @@ def test_compiled_models():
     assert run(torch.ones(1))[1:] == (True, False)
 
 
-def test_backward_passes():
+def test_each_backward_pass_has_its_own_id_and_runs_its_callbacks_last():
     x, seen = torch.ones(1, requires_grad=True), []
 
     def hook(_):
@@ -169,7 +173,7 @@ def test_backward_passes():
     assert not _compat.in_backward()
 
 
-def test_hooks_on_a_node():
+def test_another_hook_on_an_autograd_node_is_detected():
     node = torch.autograd.graph.get_gradient_edge(x := torch.ones(1, requires_grad=True)).node
     handle = node.register_hook(print)
     x.register_hook(print)
@@ -178,7 +182,7 @@ def test_hooks_on_a_node():
     assert not _compat.are_only_hooks([handle])
 
 
-def test_tensors_modules_and_trees():
+def test_the_accessors_for_tensors_modules_and_pytrees():
     before = _compat.version_counter(x := torch.ones(2))
     assert _compat.version_counter(x.add_(1)) > before
 
@@ -209,7 +213,7 @@ def test_a_scaler_leaves_an_overflow_to_an_optimizer_that_supports_it(supports):
     assert scaler.step(Recording([x])) == (True if supports else None)
 
 
-def test_an_optimizers_scheduler_and_hooks():
+def test_the_accessors_for_an_optimizers_step_flag_and_hooks():
     optimizer = torch.optim.SGD([torch.ones(1)])
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     _compat.mark_stepped(optimizer)
@@ -229,7 +233,7 @@ def test_an_optimizers_scheduler_and_hooks():
     assert list(map(list, _compat.state_dict_hooks(optimizer))) == [[min], [max], [any], [all]]
 
 
-def process_groups(rank):
+def check_process_groups(rank):
     store = dist.HashStore()
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     _compat.default_store().set("key", "value")
@@ -240,11 +244,11 @@ def process_groups(rank):
     assert _compat.premul_sum_factor(dist._make_nccl_premul_sum(0.25)) == 0.25
 
 
-def test_process_groups():
-    in_processes(1, process_groups)
+def test_the_accessors_for_process_groups():
+    in_processes(1, check_process_groups)
 
 
-def ddp_settings(rank):
+def check_ddp_settings(rank):
     dist.init_process_group("gloo")
 
     def make(delayed=(), **options):
@@ -256,35 +260,35 @@ def ddp_settings(rank):
             options["param_to_hook_all_reduce"] = module[0].weight
         return DistributedDataParallel(module, **options)
 
-    def true_of(ddp):
+    def true_predicates(ddp):
         questions = ["delays_some", "has_private_settings", "may_skip_buckets", "is_in_join"]
         questions += ["finalizes_manually", "divides_by_active_ranks", "comm_hook_name"]
         return {question for question in questions if getattr(_compat, question)(ddp)}
 
-    assert not true_of(make())
+    assert not true_predicates(make())
     assert _compat.reduced_count(make()) == 2
-    assert true_of(make(["1.weight"])) == {"delays_some", "has_private_settings"}
+    assert true_predicates(make(["1.weight"])) == {"delays_some", "has_private_settings"}
     assert not _compat.delays_all(make(["1.weight"]))
     assert _compat.delays_all(make(["0.weight", "1.weight"]))
 
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
-        assert true_of(make()) == {"has_private_settings"}
+        assert true_predicates(make()) == {"has_private_settings"}
     (ddp := make())._register_buffer_comm_hook(None, print)
-    assert true_of(ddp) == {"has_private_settings"}
+    assert true_predicates(ddp) == {"has_private_settings"}
     (ddp := make())._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
-    assert true_of(ddp) == {"comm_hook_name"}
+    assert true_predicates(ddp) == {"comm_hook_name"}
 
     (ddp := make()).join()
-    assert true_of(ddp) == {"is_in_join"}
+    assert true_predicates(ddp) == {"is_in_join"}
     Join([first := make(), second := make()], divide_by_initial_world_size=False)
-    assert true_of(first) == {"is_in_join", "divides_by_active_ranks"}
-    assert true_of(second) == {"is_in_join"}
+    assert true_predicates(first) == {"is_in_join", "divides_by_active_ranks"}
+    assert true_predicates(second) == {"is_in_join"}
 
     if "skip_all_reduce_unused_params" in inspect.signature(DistributedDataParallel).parameters:
-        assert true_of(make(skip_all_reduce_unused_params=True)) == {"may_skip_buckets"}
+        assert true_predicates(make(skip_all_reduce_unused_params=True)) == {"may_skip_buckets"}
     if hasattr(ddp := make(), "finalize_backward"):
         ddp.require_manual_backward_finalization = True
-        assert true_of(ddp) == {"finalizes_manually"}
+        assert true_predicates(ddp) == {"finalizes_manually"}
 
     _compat.wrap_post_forward(ddp := make(), lambda ddp, original: (ddp, original()))
     _compat.wrap_post_forward(ddp, lambda *_: pytest.fail("it replaced the first wrapper"))
@@ -293,11 +297,11 @@ def ddp_settings(rank):
     assert output.equal(ddp.module(x))
 
 
-def test_ddp_settings():
-    in_processes(1, ddp_settings)
+def test_the_accessors_for_ddp_settings():
+    in_processes(1, check_ddp_settings)
 
 
-def fsdp_groups(rank):
+def check_fsdp_groups(rank):
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2,))
     model = nn.Sequential(nn.Linear(4, 3, bias=False), nn.Linear(3, 5))
@@ -340,11 +344,11 @@ def fsdp_groups(rank):
 
 
 @pytest.mark.skipif(_compat.VERSION < (2, 9), reason="compress refuses this PyTorch's FSDP2")
-def test_fsdp_groups():
-    in_processes(2, fsdp_groups)
+def test_the_accessors_for_fsdp_parameter_groups():
+    in_processes(2, check_fsdp_groups)
 
 
-def stage_operations(rank):
+def record_stage_operations(rank):
     dist.init_process_group("gloo")
     stage, seen = pipelining.PipelineStage(nn.Linear(2, 2), rank, 2, torch.device("cpu")), set()
 
@@ -366,7 +370,7 @@ def stage_operations(rank):
     return seen
 
 
-def test_stage_operations():
-    first, last = in_processes(2, stage_operations)
+def test_a_pipeline_stages_sends_and_receives_can_be_wrapped():
+    first, last = in_processes(2, record_stage_operations)
     assert first == {(False, "isend"), (True, "irecv")}
     assert last == {(False, "irecv"), (True, "isend")}

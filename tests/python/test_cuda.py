@@ -1,4 +1,4 @@
-"""CUDA tensors through the Python front: compiled, emulated, and where there is one, on a GPU.
+"""CUDA support in the Python frontend: the compiled kernels, the emulator, and a GPU if present.
 
 tests/cpp/device_*_test.cpp compare each kernel with the scalar reference.
 """
@@ -36,7 +36,7 @@ on_each_device = pytest.mark.parametrize(
 )
 
 
-def dumped(option):
+def cuobjdump(option):
     if not tw.has_cuda():
         pytest.skip("this build has no CUDA kernels")
     # From the toolkit, or from NVIDIA's wheels.
@@ -53,7 +53,7 @@ def test_nvcc_is_used_where_there_is_one():
 
 
 def test_no_kernel_spills_registers():
-    report = dumped("--dump-resource-usage")
+    report = cuobjdump("--dump-resource-usage")
     assert {"sm_80", "sm_90"} <= set(re.findall(r"arch = (\w+)", report))
     usage = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", report)
     assert len(usage) >= 22
@@ -62,7 +62,7 @@ def test_no_kernel_spills_registers():
 
 def test_the_step_kernels_move_16_bytes_at_a_time():
     kernels = [
-        code for code in dumped("--dump-sass").split("Function : ") if "StepsOf" in code[:300]
+        code for code in cuobjdump("--dump-sass").split("Function : ") if "StepsOf" in code[:300]
     ]
     assert len(kernels) >= 10
     for code in kernels:
@@ -70,9 +70,9 @@ def test_the_step_kernels_move_16_bytes_at_a_time():
         assert re.search(r"\bSTG?\.E\.128", code)
 
 
-def test_nvcc_has_dropped_nothing():
-    """Where code that is shared with the host uses what a device lacks, it gives no warning."""
-    code = dumped("--dump-ptx")
+def test_nvcc_has_dropped_or_approximated_no_code():
+    """Inspects the PTX, as nvcc gives no warning if shared code uses what a device lacks."""
+    code = cuobjdump("--dump-ptx")
     assert not re.search(r"\btrap;|\.approx|\.ftz", code)
     kernels = [kernel for kernel in code.split(".entry ") if "StepsOf" in kernel[:300]]
     assert len(kernels) == 5
@@ -80,7 +80,7 @@ def test_nvcc_has_dropped_nothing():
     assert not any("fma." in kernel for kernel in kernels)
 
 
-def test_the_cpu_needs_no_driver():
+def test_encoding_on_the_cpu_does_not_load_the_cuda_driver():
     script = "import thinwire, numpy; thinwire.encode(numpy.ones(9), 'int8'); "
     script += "print(open('/proc/self/maps').read())"
     done = subprocess.run(
@@ -91,6 +91,8 @@ def test_the_cpu_needs_no_driver():
 
 
 class Emulated:
+    """A tensor in the emulator's device memory, exposed through DLPack."""
+
     def __init__(self, x):
         self._capsule = _core.emulated(x)
 
@@ -98,44 +100,48 @@ class Emulated:
         return self._capsule()
 
 
-def placed(kind, x):
+def to_device(kind, x):
     return Emulated(x) if kind == "emulated" else torch.from_numpy(x).cuda()
 
 
-def same(on_device, on_host):
+def have_same_bytes(on_device, on_host):
     return tw.encode(on_device, "none") == tw.encode(on_host, "none")
 
 
-def coding(rank, kind):
+def check_encoding(rank, kind):
     x = normal((30, 50), 0)
     for codec in tw.codec_names():
-        data, out = tw.encode(x, codec, seed=1), placed(kind, x * 0)
-        assert tw.encode(placed(kind, x), codec, seed=1) == data, codec
-        assert same(tw.decode(data, out), tw.decode(data)), codec
-    assert tw.hivemind.dumps(placed(kind, x), "fp16") == (message := tw.hivemind.dumps(x, "fp16"))
-    assert same(tw.hivemind.loads(message, out=placed(kind, x)), tw.hivemind.loads(message))
+        data, out = tw.encode(x, codec, seed=1), to_device(kind, x * 0)
+        assert tw.encode(to_device(kind, x), codec, seed=1) == data, codec
+        assert have_same_bytes(tw.decode(data, out), tw.decode(data)), codec
+    assert tw.hivemind.dumps(to_device(kind, x), "fp16") == (
+        message := tw.hivemind.dumps(x, "fp16")
+    )
+    assert have_same_bytes(
+        tw.hivemind.loads(message, out=to_device(kind, x)), tw.hivemind.loads(message)
+    )
 
     data = np.frombuffer(tw.encode(x, "int4"), np.uint8).copy()
-    assert same(tw.decode(placed(kind, data), placed(kind, x)), tw.decode(data))
+    assert have_same_bytes(tw.decode(to_device(kind, data), to_device(kind, x)), tw.decode(data))
     with pytest.raises(TypeError, match="must be on the CPU"):
-        tw.encode(x, "int4", placed(kind, data))
+        tw.encode(x, "int4", to_device(kind, data))
     seen = []
-    tw.encode(placed(kind, x), lambda info: seen.append(info.device) or "fp16")
+    tw.encode(to_device(kind, x), lambda info: seen.append(info.device) or "fp16")
     assert seen == ["cuda:0"]
 
 
 @on_each_device
-def test_encoding_and_decoding(kind):
-    in_processes(1, coding, kind)
+def test_device_tensors_encode_and_decode_as_cpu_tensors_do(kind):
+    in_processes(1, check_encoding, kind)
 
 
-def storing(rank, kind):
+def check_store(rank, kind):
     with tw.init() as group, tw.ParameterStore(group) as store:
         outs = {"host": np.zeros((300, 500), np.float32)}
-        outs["device"] = placed(kind, outs["host"].copy())
+        outs["device"] = to_device(kind, outs["host"].copy())
         store.set_optimizer("sgd", lr=0.1)
         for key, out in outs.items():
-            place = (lambda x: placed(kind, x)) if key == "device" else (lambda x: x)
+            place = (lambda x: to_device(kind, x)) if key == "device" else (lambda x: x)
             store.init(key, place(normal((300, 500), 9)))
             for step in range(2):
                 store.push(
@@ -143,19 +149,19 @@ def storing(rank, kind):
                 )
                 store.push_rows(key, place(np.array([7, 299, 7])), place(normal((3, 500), rank)))
                 store.pull(key, out, "int8")
-        assert same(outs["device"], outs["host"])
+        assert have_same_bytes(outs["device"], outs["host"])
         assert outs["host"].any()
 
 
 @on_each_device
-def test_the_store(kind):
-    in_processes(2, storing, kind)
+def test_the_store_gives_the_same_results_for_device_tensors(kind):
+    in_processes(2, check_store, kind)
 
 
-def gossiping(rank, kind):
+def check_gossip(rank, kind):
     with tw.init() as group:
         gossip, on_host = tw.Gossip(group), normal((30, 50), rank)
-        on_device = placed(kind, on_host.copy())
+        on_device = to_device(kind, on_host.copy())
         for name, x in (("host", on_host), ("device", on_device)):
             gossip.average(x, codec="int8", key=name)
             window = gossip.window(name, x, codec="int4")
@@ -163,46 +169,46 @@ def gossiping(rank, kind):
             group.barrier()
             window.update()
             window.free()
-        assert same(on_device, on_host)
-        assert not same(on_device, normal((30, 50), rank))
+        assert have_same_bytes(on_device, on_host)
+        assert not have_same_bytes(on_device, normal((30, 50), rank))
 
 
 @on_each_device
-def test_gossip(kind):
-    in_processes(2, gossiping, kind)
+def test_gossip_gives_the_same_results_for_device_tensors(kind):
+    in_processes(2, check_gossip, kind)
 
 
-def swarming(rank, kind):
-    """One peer stays on the CPU, and only the other reduces, so that both runs round alike."""
+def check_swarm(rank, kind):
+    """One peer stays on the CPU and does all the reducing, so that both runs round alike."""
     options = {"reply_codec": "int8", "part_bytes": 50_000}
     with swarm_of({}, {"kind": "client"}) as peers:
         for codec in ("none", "int8", "int4+ef", "uniform8"):
             for reply in ("mean", "difference"):
                 runs = []
-                for place in (lambda x: x, lambda x: placed(kind, x)):
+                for place in (lambda x: x, lambda x: to_device(kind, x)):
                     xs = [normal((300, 500), 0), place(normal((300, 500), 1))]
                     key = f"{codec} {reply} {len(runs)}"
                     for _ in range(2):
                         average_all(peers, xs, codec=codec, reply=reply, key=key, **options)
                     runs.append(xs)
-                assert all(map(same, *runs)), (codec, reply)
-        xs = [normal((300, 500), 0), placed(kind, normal((300, 500), 1))]
+                assert all(map(have_same_bytes, *runs)), (codec, reply)
+        xs = [normal((300, 500), 0), to_device(kind, normal((300, 500), 1))]
         average_all(peers, xs, codec="lowrank", key="matrix")
-        assert same(xs[1], xs[0])
-        assert not same(xs[1], normal((300, 500), 1))
+        assert have_same_bytes(xs[1], xs[0])
+        assert not have_same_bytes(xs[1], normal((300, 500), 1))
         peers[1].offer_state(lambda: (None, [xs[1]]))
-        assert same(peers[0].download_state().tensors[0], xs[0])
+        assert have_same_bytes(peers[0].download_state().tensors[0], xs[0])
 
 
 @on_each_device
-def test_a_swarm(kind):
-    in_processes(1, swarming, kind)
+def test_a_swarm_gives_the_same_results_for_device_tensors(kind):
+    in_processes(1, check_swarm, kind)
 
 
-def exchanging(rank, kind, engine):
+def check_mixed_job(rank, kind, engine):
     """Rank 1 stays on the CPU."""
     results = []
-    for place in (lambda x: x, lambda x: x if rank == 1 else placed(kind, x)):
+    for place in (lambda x: x, lambda x: x if rank == 1 else to_device(kind, x)):
         with tw.init(engine=engine) as group:
             outputs = [
                 group.all_reduce(place(normal((90, 300), rank + step)), "mean", codec, key=codec)
@@ -218,13 +224,13 @@ def exchanging(rank, kind, engine):
 
 @on_each_device
 @pytest.mark.parametrize("engine", ["tcp", "shm"])
-def test_a_mixed_job_ends_as_one_on_cpus(kind, engine):
-    in_processes(3, exchanging, kind, engine)
+def test_a_job_of_device_and_cpu_ranks_equals_an_all_cpu_job(kind, engine):
+    in_processes(3, check_mixed_job, kind, engine)
 
 
-def on_a_side_stream(rank):
+def check_side_stream(rank):
     group, expected = tw.init(), normal(1 << 20, 0) + normal(1 << 20, 1)
-    values = placed("gpu", normal(1 << 20, rank))
+    values = to_device("gpu", normal(1 << 20, rank))
     x, busy, own = torch.zeros_like(values), torch.cuda.Stream(), torch.cuda.Stream()
     for _ in range(2):  # The first loads the kernels, which may wait for the device.
         torch.cuda.synchronize()
@@ -235,16 +241,16 @@ def on_a_side_stream(rank):
             x.zero_()
             torch.cuda._sleep(100_000_000)
             group.all_reduce(x.copy_(values))
-            assert same(x, expected)
+            assert have_same_bytes(x, expected)
     assert not busy.query(), "it has waited for the whole device"
 
 
 @needs_gpu
-def test_it_follows_the_callers_stream_and_waits_for_no_other():
-    in_processes(2, on_a_side_stream)
+def test_a_collective_follows_the_callers_stream_and_waits_for_no_other():
+    in_processes(2, check_side_stream)
 
 
-def training(rank):
+def check_ddp(rank):
     dist.init_process_group("gloo")
     for codec in ("int4+ef", "eden2", "lowrank:rank=4"):
         torch.manual_seed(0)
@@ -253,7 +259,7 @@ def training(rank):
         model, group = DistributedDataParallel(layers, bucket_cap_mb=0.5), tw.init()
         handle = thinwire.torch.compress(model, codec)
         for step in range(4):
-            x = placed("gpu", normal((8, 400), 10 * step + rank))
+            x = to_device("gpu", normal((8, 400), 10 * step + rank))
             model.zero_grad()
             model(x).square().mean().backward()
             linear = nn.functional.linear
@@ -262,9 +268,9 @@ def training(rank):
             )
             for (name, parameter), gradient in zip(layers.named_parameters(), own, strict=True):
                 expected = group.all_reduce(gradient.cpu(), "mean", handle.codecs[name], key=name)
-                assert same(parameter.grad, expected), (codec, step, name)
+                assert have_same_bytes(parameter.grad, expected), (codec, step, name)
 
 
 @needs_gpu
-def test_two_ranks_of_ddp_on_one_card_get_what_cpus_would():
-    in_processes(2, training)
+def test_two_ddp_ranks_on_one_gpu_get_the_gradients_that_cpus_would():
+    in_processes(2, check_ddp)

@@ -1,6 +1,6 @@
-"""The PyTorch front with models on a GPU, against plain PyTorch or the same job on the CPU.
+"""The PyTorch frontend with models on a GPU, against plain PyTorch or the same job on the CPU.
 
-THINWIRE_TEST_DEVICE=cpu rehearses these tests without a GPU, with Gloo in place of NCCL.
+THINWIRE_TEST_DEVICE=cpu runs these tests without a GPU, with Gloo in place of NCCL.
 """
 
 import io
@@ -62,8 +62,8 @@ def flat(tensors):
     return torch.cat([x.detach().flatten() for x in whole]).float().cpu().numpy()
 
 
-def progress(model, rank, optimizer=None, steps=range(8)):
-    """How far training moves the parameters."""
+def parameter_change(model, rank, optimizer=None, steps=range(8)):
+    """Trains the model, and returns the change in its flattened parameters."""
     before, optimizer = flat(model.parameters()), optimizer or sgd(model)
     for step in steps:
         optimizer.zero_grad()
@@ -81,27 +81,27 @@ def assert_replicas_equal(results):
         assert all((other[name] == values).all() for other in results[1:]), name
 
 
-# The squared error of what 8 steps learn, relative to plain PyTorch's.
-MOST_ERROR = {"none": 1e-9, "int8": 1e-3, "int4+ef": 1e-2, "eden2": 0.2, "auto": 0.2}
+# The limit on the squared error of the parameters' change in 8 steps, relative to plain PyTorch.
+MAX_ERROR = {"none": 1e-9, "int8": 1e-3, "int4+ef": 1e-2, "eden2": 0.2, "auto": 0.2}
 
 
-def with_ddp(rank, backend):
+def check_ddp(rank, backend):
     join(rank, backend)
-    plain, results = progress(DistributedDataParallel(network()), rank), {}
-    for codec, most in MOST_ERROR.items():
+    plain, results = parameter_change(DistributedDataParallel(network()), rank), {}
+    for codec, max_error in MAX_ERROR.items():
         model = DistributedDataParallel(network(), bucket_cap_mb=0.3)
         thinwire.torch.compress(model, codec)
-        results[codec] = progress(model, rank)
-        assert squared_error(results[codec], plain) < most, codec
+        results[codec] = parameter_change(model, rank)
+        assert squared_error(results[codec], plain) < max_error, codec
     return results
 
 
 @pytest.mark.parametrize(("backend", "size"), [("nccl", 2), ("gloo", 3), ("thinwire", 2)])
 def test_ddp_learns_what_plain_ddp_does(backend, size):
-    assert_replicas_equal(in_processes(size, with_ddp, backend))
+    assert_replicas_equal(in_processes(size, check_ddp, backend))
 
 
-def with_a_scaler(rank):
+def check_grad_scaler(rank):
     join(rank)
     results = {}
     for codec in (None, "int8+ef"):
@@ -125,31 +125,31 @@ def with_a_scaler(rank):
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all():
-    assert_replicas_equal(in_processes(2, with_a_scaler))
+    assert_replicas_equal(in_processes(2, check_grad_scaler))
 
 
-def resuming(rank):
+def check_resuming(rank):
     join(rank)
     for codec in ("int4+ef", "lowrank:rank=4"):
         model = DistributedDataParallel(network(dtype=torch.bfloat16))
         handle = thinwire.torch.compress(model, codec)
-        progress(model, rank, steps=range(3))
+        parameter_change(model, rank, steps=range(3))
         torch.save((model.state_dict(), handle.state_dict()), file := io.BytesIO())
-        unbroken = progress(model, rank, steps=range(3, 6))
+        uninterrupted = parameter_change(model, rank, steps=range(3, 6))
 
         weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
         model = DistributedDataParallel(network(dtype=torch.bfloat16))
         model.load_state_dict(weights)
         thinwire.torch.compress(model, codec).load_state_dict(state)
-        assert unbroken.any()
-        assert (progress(model, rank, steps=range(3, 6)) == unbroken).all(), codec
+        assert uninterrupted.any()
+        assert (parameter_change(model, rank, steps=range(3, 6)) == uninterrupted).all(), codec
 
 
-def test_a_resumed_bf16_run_equals_an_unbroken_one():
-    in_processes(2, resuming)
+def test_a_resumed_bf16_run_equals_an_uninterrupted_one():
+    in_processes(2, check_resuming)
 
 
-def with_fsdp(rank):
+def check_fsdp(rank):
     join(rank)
     mesh = init_device_mesh(DEVICE, (2,))
 
@@ -159,21 +159,21 @@ def with_fsdp(rank):
             fully_shard(module, mesh=mesh)
         return model
 
-    plain, results = progress(sharded(), rank), {}
-    for codec, most in MOST_ERROR.items():
+    plain, results = parameter_change(sharded(), rank), {}
+    for codec, max_error in MAX_ERROR.items():
         thinwire.torch.compress(model := sharded(), codec, weight_codec="none")
-        results[codec] = progress(model, rank)
-        assert squared_error(results[codec], plain) < most, codec
+        results[codec] = parameter_change(model, rank)
+        assert squared_error(results[codec], plain) < max_error, codec
     thinwire.torch.compress(model := sharded(), "int4+ef", weight_codec="int8")
-    assert 0 < squared_error(progress(model, rank), plain) < 1e-2
+    assert 0 < squared_error(parameter_change(model, rank), plain) < 1e-2
     return results
 
 
 def test_fsdp_learns_what_plain_fsdp_does():
-    assert_replicas_equal(in_processes(2, with_fsdp))
+    assert_replicas_equal(in_processes(2, check_fsdp))
 
 
-def over_the_process_group(rank):
+def check_torch_engine(rank):
     join(rank)
     x = normal(1 << 22, rank)
     with tw.init(engine="torch") as carried, tw.init() as plain:
@@ -184,11 +184,11 @@ def over_the_process_group(rank):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_the_engine_torch_gives_the_bits_of_the_cpu(size):
-    in_processes(size, over_the_process_group)
+def test_the_torch_engine_gives_the_same_bits_as_the_cpu(size):
+    in_processes(size, check_torch_engine)
 
 
-def in_a_pipeline(rank):
+def check_pipeline(rank):
     join(rank)
     gradients = []
     for codec in (None, "none", "int8"):
@@ -205,10 +205,10 @@ def in_a_pipeline(rank):
 
 
 def test_a_pipeline_gives_the_gradients_of_a_plain_one():
-    in_processes(2, in_a_pipeline)
+    in_processes(2, check_pipeline)
 
 
-def gossiping(kind, **options):
+def gossip_optimizer_factory(kind, **options):
     return lambda model, group: kind(sgd(model), model, tw.Gossip(group), **options)
 
 
@@ -219,26 +219,26 @@ OPTIMIZERS = {
     "DiLoCo": lambda model, group: thinwire.torch.DiLoCo(
         sgd(model), group, sync_every=2, codec="int8"
     ),
-    "gradient all-reduce": gossiping(decentralized.GradientAllReduce, codec="int8"),
-    "adapt with combine": gossiping(decentralized.AdaptWithCombine),
-    "adapt then combine": gossiping(decentralized.AdaptThenCombine, overlap=True),
-    "exact diffusion": gossiping(decentralized.ExactDiffusion),
-    "gradient tracking": gossiping(decentralized.GradientTracking),
-    "window put": gossiping(decentralized.WindowPut, barrier=True),
-    "pull get": gossiping(decentralized.PullGet, barrier=True),
-    "push-sum": gossiping(decentralized.PushSum),
-    "push-DIGing": gossiping(decentralized.PushDIGing),
+    "gradient all-reduce": gossip_optimizer_factory(decentralized.GradientAllReduce, codec="int8"),
+    "adapt with combine": gossip_optimizer_factory(decentralized.AdaptWithCombine),
+    "adapt then combine": gossip_optimizer_factory(decentralized.AdaptThenCombine, overlap=True),
+    "exact diffusion": gossip_optimizer_factory(decentralized.ExactDiffusion),
+    "gradient tracking": gossip_optimizer_factory(decentralized.GradientTracking),
+    "window put": gossip_optimizer_factory(decentralized.WindowPut, barrier=True),
+    "pull get": gossip_optimizer_factory(decentralized.PullGet, barrier=True),
+    "push-sum": gossip_optimizer_factory(decentralized.PushSum),
+    "push-DIGing": gossip_optimizer_factory(decentralized.PushDIGing),
 }
 
 
-def with_each_optimizer(rank):
+def errors_by_optimizer(rank):
     errors = {}
     for name, make in OPTIMIZERS.items():
         runs = []
         for device in (DEVICE, "cpu"):
             with tw.init() as group:
                 optimizer = make(model := network(device), group)
-                runs.append(progress(model, rank, optimizer))
+                runs.append(parameter_change(model, rank, optimizer))
                 if hasattr(optimizer, "close"):
                     optimizer.close()
         errors[name] = squared_error(*runs)
@@ -246,11 +246,11 @@ def with_each_optimizer(rank):
 
 
 def test_optimizers_learn_what_they_do_on_the_cpu():
-    for errors in in_processes(2, with_each_optimizer):
+    for errors in in_processes(2, errors_by_optimizer):
         assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
 
 
-def with_a_store(rank):
+def check_store(rank):
     runs = []
     for device in (DEVICE, "cpu"):
         with tw.init() as group, tw.ParameterStore(group) as store:
@@ -270,14 +270,14 @@ def with_a_store(rank):
 
 
 def test_a_store_trains_as_on_the_cpu():
-    in_processes(2, with_a_store)
+    in_processes(2, check_store)
 
 
-def in_a_swarm(rank):
+def check_swarm(rank):
     def train(number, swarm, device):
         model = network(device)
         with thinwire.torch.DiLoCo(sgd(model), swarm, sync_every=1000, codec="int8") as optimizer:
-            progress(model, number, optimizer)
+            parameter_change(model, number, optimizer)
             optimizer.outer_step()
         return flat(model.parameters()) - flat(network("cpu").parameters())
 
@@ -295,4 +295,4 @@ def in_a_swarm(rank):
 
 
 def test_a_swarm_trains_as_on_the_cpu():
-    in_processes(1, in_a_swarm)
+    in_processes(1, check_swarm)

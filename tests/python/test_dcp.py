@@ -17,6 +17,7 @@ from ranks import in_processes, normal
 
 
 def encoder(rank):
+    """Returns an object with codec state, and a function that runs one step on it."""
     made = tw.Encoder("eden2+ef", seed=rank)
     return made, lambda x: tw.decode(made.encode(x))
 
@@ -27,13 +28,13 @@ def group(rank):
 
 
 def group_of_one(rank):
-    """Every rank is rank 0 of its own."""
+    """Puts every rank in a group of its own, in which it is rank 0."""
     made = tw.init().split(rank)
     return made, lambda x: made.all_gather(x, "eden2+ef", key=f"x{rank}")
 
 
 def model_in_a_subgroup(rank):
-    """The ranks' handles differ though their codec keeps no residual."""
+    """Gives the ranks handles whose states differ, although their codec keeps no residual."""
     model = start(process_group=[dist.new_group([r]) for r in range(2)][rank])
     handle = thinwire.torch.compress(model, "eden2")
 
@@ -45,7 +46,7 @@ def model_in_a_subgroup(rank):
     return handle, step
 
 
-def resuming(rank, folder):
+def save_and_resume(rank, folder):
     dist.init_process_group("gloo")
     for make in (encoder, group, group_of_one, model_in_a_subgroup):
         (saved, step), (loaded, resumed_step) = make(rank), make(rank)
@@ -56,7 +57,7 @@ def resuming(rank, folder):
         assert np.array_equal(resumed_step(normal(3000, 2 + rank)), expected), make.__name__
 
 
-def growing(rank, folder):
+def load_with_more_ranks(rank, folder):
     dist.init_process_group("gloo")
     made, _ = group(rank)
     state, planner = made.state_dict(), dcp.DefaultLoadPlanner(allow_partial_load=True)
@@ -65,9 +66,9 @@ def growing(rank, folder):
     return int.from_bytes(made.state_dict()["streams"]["x"][16:24], "little")
 
 
-def test_each_rank_gets_its_own_state_back_and_a_new_rank_gets_the_counts(tmp_path):
-    in_processes(2, resuming, tmp_path)
-    assert in_processes(3, growing, tmp_path) == [1] * 3
+def test_each_rank_gets_its_own_state_back_and_a_new_rank_gets_the_call_counts(tmp_path):
+    in_processes(2, save_and_resume, tmp_path)
+    assert in_processes(3, load_with_more_ranks, tmp_path) == [1] * 3
 
 
 def through_torch_save(state):
@@ -75,22 +76,22 @@ def through_torch_save(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-def test_without_dcp_the_entry_takes_no_room_and_overrides_no_edit():
+def test_outside_dcp_the_dcp_entry_is_small_and_does_not_override_edits():
     made, step = encoder(0)
     step(normal(3000, 0))
     state = made.state_dict()
     assert len(pickle.dumps(state)) < len(state["streams"][""]) + 300
-    for carry in (copy.deepcopy, through_torch_save):
-        made.load_state_dict(carry(state))
+    for round_trip in (copy.deepcopy, through_torch_save):
+        made.load_state_dict(round_trip(state))
         assert made.residual().size == 3000
-        made.load_state_dict(carry(state) | {"streams": {}})
+        made.load_state_dict(round_trip(state) | {"streams": {}})
         assert made.residual().size == 0
     with pytest.raises(tw.DecodeError, match="damaged"):
         made.load_state_dict(state | {"dcp": {"rank 0": 1}})
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_checkpoint_without_the_entry_loads_in_part(tmp_path):
+def test_a_checkpoint_without_the_dcp_entry_loads_partially(tmp_path):
     state = tw.Encoder("eden2", seed=5).state_dict()
     del state["dcp"]
     dcp.save({"state": state}, checkpoint_id=tmp_path)

@@ -25,7 +25,7 @@ from ranks import eventually, in_processes, squared_error
 
 
 def check_steps(model, loss_of, limit=2e-4, exact_limit=1e-10, keep_grads=False, **options):
-    """Four steps, so as to pass DDP's rebuilding of its buckets."""
+    """Compresses the model and checks its gradients in four steps, past DDP's bucket rebuild."""
     twin = copy.deepcopy(model.module)
     handle = thinwire.torch.compress(model, "int8", **options)
     for step in range(4):
@@ -40,7 +40,7 @@ def check_steps(model, loss_of, limit=2e-4, exact_limit=1e-10, keep_grads=False,
     return handle, fingerprint(got)
 
 
-def with_options(rank, options, keep_grads):
+def check_ddp_options(rank, options, keep_grads):
     handle, result = check_steps(start(**options), plain_loss, keep_grads=keep_grads)
     lossy = {name for name, codec in handle.codecs.items() if codec.name != "none"}
     assert lossy == {"first.weight", "second.weight", "branch.weight"}
@@ -60,11 +60,11 @@ def test_gradients_are_the_mean_and_identical(size):
             {"static_graph": True},
             {"find_unused_parameters": True},
         ]
-    first, *others = each_in_one_job(size, with_options, [(it, size == 3) for it in options])
+    first, *others = each_in_one_job(size, check_ddp_options, [(it, size == 3) for it in options])
     assert all(other == first for other in others)
 
 
-def with_every_codec(rank):
+def check_every_codec(rank):
     results = []
     for codec in tw.codec_names():
         model = start()
@@ -75,7 +75,7 @@ def with_every_codec(rank):
         got = gradients(model.module)[name]
         if not codec.startswith(
             ("eden", "lowrank")
-        ):  # Without random numbers, it can be worked out here.
+        ):  # The other codecs use no random numbers, so the test can compute their result.
             whole = {
                 "meanstd16": ":block=4096",
                 "uniform8": ":block=65536",
@@ -90,43 +90,44 @@ def with_every_codec(rank):
     return results
 
 
-def test_every_codec():
-    first, second = in_processes(2, with_every_codec)
+def test_every_codec_gives_the_mean_of_the_encoded_gradients():
+    first, second = in_processes(2, check_every_codec)
     assert first == second
 
 
-def with_a_policy(rank):
-    model, heard, warm = start(), [], []
+def check_policy(rank):
+    model, observed, warm = start(), [], []
     later = tw.policy.per_tensor({"first.*": "int8+ef", 0: "bf16"}, otherwise="int8")
     policy = tw.policy.observe(
-        lambda info: later if warm else "none", lambda info, codec: heard.append((info, codec.name))
+        lambda info: later if warm else "none",
+        lambda info, codec: observed.append((info, codec.name)),
     )
     twin = copy.deepcopy(model.module)
     handle = thinwire.torch.compress(model, policy, exact=None)
     for step in range(3):
-        heard.clear()
+        observed.clear()
         model.zero_grad()
         plain_loss(model, step, rank).backward()
         expected = mean_gradients(twin, lambda m, r, step=step: plain_loss(m, step, r))
         for name, got in gradients(model.module).items():
             assert (1e-9 < squared_error(got, expected[name]) < 1e-3) == bool(warm)
-        assert len(heard) == len(expected)
-        assert {info.key: codec for info, codec in heard} == {
+        assert len(observed) == len(expected)
+        assert {info.key: codec for info, codec in observed} == {
             name: codec.name for name, codec in handle.codecs.items()
         }
         warm.append(True)
-    assert {info.role for info, _ in heard} == {"gradient"}
+    assert {info.role for info, _ in observed} == {"gradient"}
     return [handle.codecs[name].name for name in ("shift", "first.bias", "tiny.weight")]
 
 
 def test_a_policy_is_asked_in_every_step():
-    assert in_processes(2, with_a_policy)[0] == ["bf16", "int8+ef", "int8"]
+    assert in_processes(2, check_policy)[0] == ["bf16", "int8+ef", "int8"]
 
 
-def sending_during_backward(rank, options):
+def check_early_sending(rank, options):
     model = start(lambda: nn.Sequential(*(nn.Linear(400, 400) for _ in range(4))), **options)
     handle = thinwire.torch.compress(model, "eden2")
-    for step in range(2):  # DDP settles its buckets.
+    for step in range(2):  # DDP rebuilds its buckets during these steps.
         model(batch(step, rank)).sum().backward()
     done = handle.group.stats()["operations"]
     # The first layer's gradient is held back until an exchange has completed.
@@ -136,12 +137,12 @@ def sending_during_backward(rank, options):
     model(batch(2, rank)).sum().backward()
 
 
-def test_gradients_leave_before_their_one_bucket_is_full():
+def test_gradients_are_sent_before_their_bucket_is_full():
     options = [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}]
-    each_in_one_job(2, sending_during_backward, [(o | {"bucket_cap_mb": 25},) for o in options])
+    each_in_one_job(2, check_early_sending, [(o | {"bucket_cap_mb": 25},) for o in options])
 
 
-def branch_unused_by_turns(rank):
+def check_sometimes_unused_branch(rank):
     def loss_of(model, step, rank):
         return model(batch(step, rank), use_branch=step != 2 and (step + rank) % 2 == 1)
 
@@ -149,11 +150,11 @@ def branch_unused_by_turns(rank):
 
 
 def test_parameters_unused_on_one_rank_or_on_all():
-    first, second = in_processes(2, branch_unused_by_turns)
+    first, second = in_processes(2, check_sometimes_unused_branch)
     assert first == second
 
 
-def in_low_precision(rank, dtype):
+def check_low_precision(rank, dtype):
     def loss_of(model, step, rank):
         return model(batch(step, rank).to(dtype))
 
@@ -162,7 +163,7 @@ def in_low_precision(rank, dtype):
 
 
 def test_16_bit_models():
-    first, second = each_in_one_job(2, in_low_precision, [(torch.bfloat16,), (torch.float16,)])
+    first, second = each_in_one_job(2, check_low_precision, [(torch.bfloat16,), (torch.float16,)])
     assert first == second
 
 
@@ -184,15 +185,15 @@ class Assorted(nn.Module):
         return self.wide(self.right(self.left(self.frozen(x))).double()).square().mean()
 
 
-def assorted_parameters(rank):
+def check_assorted_parameters(rank):
     def loss_of(model, step, rank):
         return model((batch(step, rank, (4, 5, 5)).abs() * 10).long().clamp(max=49))
 
     return check_steps(start(Assorted), loss_of, limit=3e-4)[1]
 
 
-def test_assorted_parameters():
-    first, second = in_processes(2, assorted_parameters)
+def test_channels_last_sparse_frozen_tied_and_fp64_parameters():
+    first, second = in_processes(2, check_assorted_parameters)
     assert first == second
 
 
@@ -204,16 +205,16 @@ class Recomputed(Network):
         return super().forward(x)
 
 
-def accumulating_twice(rank):
+def check_double_accumulation(rank):
     check_steps(start(Recomputed, static_graph=True), plain_loss)
 
 
 def test_a_static_graph_that_accumulates_twice():
-    in_processes(2, accumulating_twice)
+    in_processes(2, check_double_accumulation)
 
 
-class Sharing(nn.Module):
-    """Autograd gives ``shift`` the very memory that ``first`` has yet to read."""
+class SharedGradientMemory(nn.Module):
+    """The gradient of ``shift`` is the same memory that the backward of ``first`` reads later."""
 
     def __init__(self):
         super().__init__()
@@ -233,8 +234,8 @@ class NoGradient(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: (gradient, None))
 
 
-def beside_plain_ddp(rank, keep_grads):
-    model, plain = start(Sharing), start(Sharing)
+def compare_with_plain_ddp(rank, keep_grads):
+    model, plain = start(SharedGradientMemory), start(SharedGradientMemory)
     handle, kept = thinwire.torch.compress(model, "none"), []
     for step in range(5):
         done = handle.group.stats()["operations"]
@@ -255,11 +256,11 @@ def beside_plain_ddp(rank, keep_grads):
         torch.testing.assert_close(ours, theirs)
 
 
-def test_steps_without_buckets_leave_what_plain_ddp_leaves():
-    each_in_one_job(2, beside_plain_ddp, [(False,), (True,)])
+def test_steps_that_skip_the_buckets_give_plain_ddps_gradients_and_buffers():
+    each_in_one_job(2, compare_with_plain_ddp, [(False,), (True,)])
 
 
-def counting_copies(rank, options):
+def count_bucket_copies(rank, options):
     model = start(**options)
     thinwire.torch.compress(model, "eden2")
     for step in range(3):
@@ -272,11 +273,11 @@ def counting_copies(rank, options):
 
 def test_skipping_the_buckets_changes_no_bit():
     cases = [({},), ({"find_unused_parameters": True},)]
-    (copies, direct), (more, bucketed) = each_in_one_job(2, counting_copies, cases)[0]
+    (copies, direct), (more, bucketed) = each_in_one_job(2, count_bucket_copies, cases)[0]
     assert (copies, more, direct) == (0, 9, bucketed)
 
 
-def breaking_the_rules_of_ddp(rank):
+def misuse_ddp(rank):
     def settled():
         model = start()
         thinwire.torch.compress(model, "int8")
@@ -300,18 +301,22 @@ def breaking_the_rules_of_ddp(rank):
 
 
 def test_what_ddp_would_refuse_is_refused():
-    in_processes(2, breaking_the_rules_of_ddp)
+    in_processes(2, misuse_ddp)
 
 
-class Adversarial(Network):
+class BackwardInsideForward(Network):
     def forward(self, x, **options):
         super().forward(x.flip(0), **options).backward()
         return super().forward(x, **options)
 
 
-def with_backward_out_of_turn(rank, options):
-    """The first rank retries a failed forward pass as two, and the model has a backward inside."""
-    for network in (Network, Adversarial):
+def check_irregular_passes(rank, options):
+    """Compares with plain DDP when forward and backward passes do not simply alternate.
+
+    Rank 0 retries a failed forward pass as two passes, and the second model calls backward inside
+    its forward.
+    """
+    for network in (Network, BackwardInsideForward):
         model, plain = start(network, **options), start(network, **options)
         thinwire.torch.compress(model, "none")
         for step in range(4):
@@ -326,11 +331,11 @@ def with_backward_out_of_turn(rank, options):
             torch.testing.assert_close(gradients(model.module), gradients(plain.module))
 
 
-def test_only_a_forward_pass_that_has_ended_well_starts_a_step():
-    each_in_one_job(2, with_backward_out_of_turn, [({},), ({"gradient_as_bucket_view": True},)])
+def test_only_a_completed_forward_pass_starts_a_step():
+    each_in_one_job(2, check_irregular_passes, [({},), ({"gradient_as_bucket_view": True},)])
 
 
-def compiled(rank):
+def check_compiled_model(rank):
     model = start()
     twin, wrapper = copy.deepcopy(model.module), torch.compile(model, backend="aot_eager")
     thinwire.torch.compress(wrapper, "none")
@@ -342,10 +347,10 @@ def compiled(rank):
 
 
 def test_a_compiled_model():
-    in_processes(2, compiled)
+    in_processes(2, check_compiled_model)
 
 
-def with_no_sync(rank):
+def check_no_sync(rank):
     model = start()
     twin = copy.deepcopy(model.module)
     handle = thinwire.torch.compress(model, "int8")
@@ -366,10 +371,10 @@ def with_no_sync(rank):
 
 
 def test_no_sync_accumulates_and_sends_nothing():
-    in_processes(2, with_no_sync)
+    in_processes(2, check_no_sync)
 
 
-def uneven_inputs(rank):
+def check_uneven_inputs(rank):
     model = start()
     thinwire.torch.compress(model, "int8")
     twin = copy.deepcopy(model.module)
@@ -383,10 +388,10 @@ def uneven_inputs(rank):
 
 
 def test_a_rank_that_runs_out_of_data():
-    in_processes(2, uneven_inputs)
+    in_processes(2, check_uneven_inputs)
 
 
-def in_subgroups(rank):
+def check_subgroups(rank):
     dist.init_process_group("gloo")
     members = [[0, 2], [1, 3]]
     model = start(process_group=[dist.new_group(ranks) for ranks in members][rank % 2])
@@ -398,11 +403,11 @@ def in_subgroups(rank):
     dist.barrier()
 
 
-def test_a_model_on_part_of_the_ranks():
-    in_processes(4, in_subgroups)
+def test_a_model_on_a_subgroup_averages_within_it():
+    in_processes(4, check_subgroups)
 
 
-def copying_and_freezing(rank):
+def freeze_and_copy(rank):
     model = start(find_unused_parameters=True)
     model.module.branch.requires_grad_(False)
     check_steps(model, plain_loss)
@@ -411,21 +416,21 @@ def copying_and_freezing(rank):
 
 
 def test_a_model_may_be_partly_frozen_and_copied():
-    in_processes(2, copying_and_freezing)
+    in_processes(2, freeze_and_copy)
 
 
-def different_codecs(rank):
+def use_different_codecs(rank):
     model = start()
     thinwire.torch.compress(model, ["int8", "eden2"][rank])
     with pytest.raises(tw.MismatchError, match=r"codec (int8|eden2).*\.weight.*codec (int8|eden2)"):
         plain_loss(model, 0, rank).backward()
 
 
-def test_ranks_with_different_codecs():
-    in_processes(2, different_codecs)
+def test_ranks_with_different_codecs_raise_a_mismatch():
+    in_processes(2, use_different_codecs)
 
 
-def mistakes(rank):
+def check_mistakes(rank):
     model = start()
     with pytest.raises(TypeError, match="wrap the model"):
         thinwire.torch.compress(model.module)
@@ -455,5 +460,5 @@ def mistakes(rank):
         )
 
 
-def test_mistakes_and_a_job_of_one():
-    in_processes(1, mistakes)
+def test_mistakes_are_refused_and_a_single_rank_keeps_exact_gradients():
+    in_processes(1, check_mistakes)

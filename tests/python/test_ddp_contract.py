@@ -1,4 +1,4 @@
-"""``compress`` among the other things that a DDP script has: frameworks, timeouts, more models."""
+"""``compress`` alongside the rest of a DDP script: frameworks, timeouts and other models."""
 
 import copy
 import gc
@@ -22,7 +22,7 @@ from ranks import DEADLINE, in_processes, squared_error
 from thinwire.torch._ddp.steps import Step
 
 
-def assert_means(model, twin, steps, loss_of=plain_loss):
+def assert_mean_gradients(model, twin, steps, loss_of=plain_loss):
     for step in steps:
         model.zero_grad()
         loss_of(model, step, dist.get_rank()).backward()
@@ -30,7 +30,7 @@ def assert_means(model, twin, steps, loss_of=plain_loss):
         torch.testing.assert_close(gradients(model.module), expected)
 
 
-def under_lightning(rank, automatic):
+def check_lightning(rank, automatic):
     import lightning
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
@@ -70,18 +70,18 @@ def under_lightning(rank, automatic):
 
 
 def test_lightning_with_automatic_and_manual_optimization():
-    in_processes(2, under_lightning, [True, False])
+    in_processes(2, check_lightning, [True, False])
 
 
 def shortcut_of_fourth_step(model):
     twin, deliver = copy.deepcopy(model.module), Step.deliver
     thinwire.torch.compress(model, "none")
     with mock.patch.object(Step, "deliver", autospec=True, side_effect=deliver) as spy:
-        assert_means(model, twin, range(4))
+        assert_mean_gradients(model, twin, range(4))
     return spy.call_args.args[0].shortcut.name
 
 
-def with_the_unknown(rank):
+def check_shortcuts(rank):
     assert shortcut_of_fourth_step(start()) == "DIRECT"
 
     for setting, expected in [(False, "DIRECT"), (True, "NONE")]:
@@ -96,7 +96,7 @@ def with_the_unknown(rank):
 
     assert shortcut_of_fourth_step(Subclass(Network())) == "NONE"
 
-    # A copy is plain DDP, and so can be compressed in its turn.
+    # A copy is plain DDP, so it can be compressed too.
     shortcut_of_fourth_step(original := start())
     torch.save(original, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
@@ -107,7 +107,7 @@ def with_the_unknown(rank):
     on_two_devices.is_multi_device_module = True
     assert shortcut_of_fourth_step(on_two_devices) == "NONE"
 
-    # A module that is wrapped again keeps no trace of the first time.
+    # A module that is wrapped again keeps no reference to its first wrapper.
     first = start()
     shortcut_of_fourth_step(first)
     module, gone, second = first.module, weakref.ref(first), start(lambda: first.module)
@@ -118,11 +118,11 @@ def with_the_unknown(rank):
     assert shortcut_of_fourth_step(second) == "DIRECT"
 
 
-def test_only_what_is_known_gets_a_shortcut():
-    in_processes(2, with_the_unknown)
+def test_only_known_ddp_configurations_get_a_shortcut():
+    in_processes(2, check_shortcuts)
 
 
-def with_the_python_reducer(rank):
+def check_python_reducer(rank):
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
         model = start(lambda: nn.Sequential(nn.Linear(400, 50), nn.Linear(50, 40)))
     twin, handle = copy.deepcopy(model.module), thinwire.torch.compress(model, "none")
@@ -130,7 +130,7 @@ def with_the_python_reducer(rank):
     def loss_of(model, step, rank):
         return model(batch(step, rank)).square().mean()
 
-    assert_means(model, twin, range(4), loss_of)
+    assert_mean_gradients(model, twin, range(4), loss_of)
     assert handle.stats()["steps"] == 4
 
     model.zero_grad()
@@ -142,10 +142,10 @@ def with_the_python_reducer(rank):
 
 
 def test_ddps_python_reducer_with_and_without_compiled_autograd():
-    in_processes(2, with_the_python_reducer)
+    in_processes(2, check_python_reducer)
 
 
-def joining_with_buckets_that_may_be_skipped(rank):
+def join_with_skippable_buckets(rank):
     options = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
     model = start(bucket_cap_mb=0.1, **options)
     handle = thinwire.torch.compress(model)
@@ -160,10 +160,10 @@ def joining_with_buckets_that_may_be_skipped(rank):
     reason="this PyTorch never skips a bucket",
 )
 def test_a_rank_without_data_takes_all_buckets_as_one_step():
-    assert in_processes(2, joining_with_buckets_that_may_be_skipped) == [3, 3]
+    assert in_processes(2, join_with_skippable_buckets) == [3, 3]
 
 
-def joining_two_models(rank):
+def join_two_models(rank):
     """Only the first model of a Join learns how many ranks are left."""
     results = []
     for compressed in (False, True):
@@ -180,10 +180,10 @@ def joining_two_models(rank):
 
 
 def test_a_join_of_two_models_divides_as_plain_ddp_does():
-    in_processes(2, joining_two_models)
+    in_processes(2, join_two_models)
 
 
-def changing_a_parameter(rank):
+def unfreeze_a_parameter(rank):
     model, asked = start(find_unused_parameters=True), {}
     twin = copy.deepcopy(model.module)
     model.module.branch.requires_grad_(False)
@@ -196,33 +196,33 @@ def changing_a_parameter(rank):
     assert asked["branch.weight"].shape == (400, 400)
 
 
-def test_a_parameter_that_is_thawed_gets_its_policy():
-    in_processes(2, changing_a_parameter)
+def test_a_parameter_that_is_unfrozen_later_gets_its_codec_from_the_policy():
+    in_processes(2, unfreeze_a_parameter)
 
 
-def changing_the_layout(rank):
+def change_memory_layout(rank):
     def loss_of(model, step, rank):
         return model(batch(step, rank, (2, 4, 6, 6))).square().mean()
 
-    def make():  # The last layer is large enough to leave before the bucket is full.
+    def make():  # The last layer is large enough to be sent before the bucket is full.
         return nn.Sequential(nn.Conv2d(4, 128, 3), nn.Conv2d(128, 128, 3))
 
     for options, when in [({}, 3), ({"find_unused_parameters": True}, 0)]:
         model = start(make, gradient_as_bucket_view=True, **options)
         twin = copy.deepcopy(model.module)
         thinwire.torch.compress(model, "none")
-        assert_means(model, twin, range(when), loss_of)
+        assert_mean_gradients(model, twin, range(when), loss_of)
         model.zero_grad()  # Converting a view of a bucket would break plain DDP too.
         model.to(memory_format=torch.channels_last)
-        assert_means(model, twin, range(when, 6), loss_of)
+        assert_mean_gradients(model, twin, range(when, 6), loss_of)
 
 
 def test_a_layout_that_changes_after_ddp_has_built_its_buckets():
-    in_processes(2, changing_the_layout)
+    in_processes(2, change_memory_layout)
 
 
-def sharing_a_group(rank):
-    """Two models with the same names and shapes, whose gradients the ranks send in other orders."""
+def train_two_models_on_one_group(rank):
+    """Trains two models with equal names and shapes, which the ranks reduce in different orders."""
     start()
     models = [start(process_group=dist.new_group()) for _ in range(2)]
     models[1].module.tiny.weight.detach().mul_(2)
@@ -244,11 +244,11 @@ def sharing_a_group(rank):
 
 
 def test_two_models_on_one_group():
-    first, second = in_processes(2, sharing_a_group)
+    first, second = in_processes(2, train_two_models_on_one_group)
     assert first == second
 
 
-def reading_the_timeout(rank, backend):
+def read_timeouts(rank, backend):
     dist.init_process_group(backend, timeout=timedelta(seconds=77))
     models = start(), start(process_group=dist.new_group(timeout=timedelta(seconds=99)))
     return [thinwire.torch.compress(model).group._core.options.timeout for model in models]
@@ -256,4 +256,4 @@ def reading_the_timeout(rank, backend):
 
 @pytest.mark.parametrize("backend", ["gloo", "thinwire"])
 def test_the_timeout_is_that_of_the_process_group(backend):
-    assert in_processes(1, reading_the_timeout, backend) == [[77, 99]]
+    assert in_processes(1, read_timeouts, backend) == [[77, 99]]

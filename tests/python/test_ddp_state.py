@@ -1,4 +1,4 @@
-"""What ``compress`` remembers on DDP: residuals, overflows, checkpoints and failed steps."""
+"""The state of ``compress`` on DDP: residuals, overflows, checkpoints and failed steps."""
 
 import copy
 import io
@@ -32,8 +32,8 @@ def residuals(handle):
     return {name: raw[48:].view(torch.float32) for name, raw in streams.items() if len(raw) > 48}
 
 
-def conserving(rank):
-    """Scaled, with a scale that changes, so that the residual has to follow it."""
+def check_residual_conservation(rank):
+    """Checks that the residual equals what compression lost, while the loss scale changes."""
     model = start(bucket_cap_mb=0.1)
     twin = copy.deepcopy(model.module)
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
@@ -46,15 +46,15 @@ def conserving(rank):
         scaler.scale(plain_loss(model, step, rank)).backward()
         expected = mean_gradients(twin, lambda m, r, s=step: plain_loss(m, s, r))
         lost += expected["first.weight"] - model.module.first.weight.grad / scale
-    owed = handle.group.all_reduce(residuals(handle)["first.weight"] / scale, "mean")
-    assert squared_error(owed, lost.flatten()) < 1e-8
+    residual = handle.group.all_reduce(residuals(handle)["first.weight"] / scale, "mean")
+    assert squared_error(residual, lost.flatten()) < 1e-8
 
 
 def test_residuals_follow_their_parameter_and_the_loss_scale():
-    in_processes(2, conserving)
+    in_processes(2, check_residual_conservation)
 
 
-def overflowing_once(rank, codec):
+def train_with_one_overflow(rank, codec):
     model = start(bucket_cap_mb=0.1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
@@ -62,21 +62,21 @@ def overflowing_once(rank, codec):
     skipped = []
     for step in range(8):
 
-        def spoil(gradient, step=step):
+        def inject_overflow(gradient, step=step):
             if (step, rank) == (5, 1):
                 gradient[3, 3] = torch.inf
 
-        hook = model.module.first.weight.register_hook(spoil)
-        weights, owed = model.module.second.weight.clone(), fingerprint(residuals(handle))
+        hook = model.module.first.weight.register_hook(inject_overflow)
+        weights, residual = model.module.second.weight.clone(), fingerprint(residuals(handle))
         optimizer.zero_grad()
         scaler.scale(plain_loss(model, step, rank)).backward()
         scaler.step(optimizer)
         scaler.update()
         hook.remove()
-        assert all(owing.isfinite().all() for owing in residuals(handle).values())
+        assert all(values.isfinite().all() for values in residuals(handle).values())
         if weights.equal(model.module.second.weight):
             skipped.append(step)
-            assert fingerprint(residuals(handle)) == owed
+            assert fingerprint(residuals(handle)) == residual
     return skipped, scaler.get_scale()
 
 
@@ -86,11 +86,11 @@ STATEFUL += ["threshold2:threshold=0.001"]  # The default would send nothing of 
 
 @pytest.mark.parametrize(("size", "codecs"), [(2, ["eden2", *STATEFUL]), (3, ["fp16+ef"])])
 def test_an_overflow_on_one_rank_skips_one_step_on_all(size, codecs):
-    for results in each_in_one_job(size, overflowing_once, [(codec,) for codec in codecs]):
+    for results in each_in_one_job(size, train_with_one_overflow, [(codec,) for codec in codecs]):
         assert dict(zip(codecs, results, strict=True)) == dict.fromkeys(codecs, ([5], 512))
 
 
-def training(rank, codec, steps, checkpoints):
+def train_and_save(rank, codec, steps, checkpoints):
     model = start()
     optimizer = torch.optim.AdamW(model.parameters())
     parts = [model, optimizer, thinwire.torch.compress(model, codec)]
@@ -109,15 +109,15 @@ def training(rank, codec, steps, checkpoints):
 @pytest.mark.parametrize(("size", "codec"), [(2, "eden2"), (3, "eden2+ef")])
 def test_resuming_in_new_processes_changes_no_bit(size, codec):
     cases = [(codec, range(20), None), (codec, range(10), None)]
-    unbroken, halfway = zip(*each_in_one_job(size, training, cases), strict=True)
+    uninterrupted, halfway = zip(*each_in_one_job(size, train_and_save, cases), strict=True)
     saved = [file for file, _ in halfway]
     if "+ef" not in codec:
         saved = [saved[0]] * size  # The usual script saves on rank 0 alone.
-    resumed = in_processes(size, training, codec, range(10, 20), saved)
-    assert all(weights == unbroken[0][1] for _, weights in [*resumed, *unbroken])
+    resumed = in_processes(size, train_and_save, codec, range(10, 20), saved)
+    assert all(weights == uninterrupted[0][1] for _, weights in [*resumed, *uninterrupted])
 
 
-def losing_a_rank(rank, blow):
+def lose_rank_one(rank, signum):
     model = start()
     handle = thinwire.torch.compress(model, "int4+ef", tw.init(heartbeat_timeout=4))
     for step in range(3):
@@ -125,27 +125,27 @@ def losing_a_rank(rank, blow):
     before = fingerprint(handle.state_dict()["streams"])
     done = handle.group.stats()["operations"]
 
-    def strike(gradient):  # After part of the step has succeeded.
+    def signal_self(gradient):  # After part of the step has succeeded.
         eventually(lambda: handle.group.stats()["operations"] > done)
-        os.kill(os.getpid(), blow)
+        os.kill(os.getpid(), signum)
 
     if rank == 1:
-        model.module.first.weight.register_hook(strike)
+        model.module.first.weight.register_hook(signal_self)
     with pytest.raises(tw.PeerLostError) as caught:
         plain_loss(model, 3, rank).backward()
     assert fingerprint(handle.state_dict()["streams"]) == before
     return caught.value.rank
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_backward_raises_when_a_rank_is_lost_and_the_step_leaves_no_trace(blow):
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
+def test_backward_raises_when_a_rank_is_lost_and_the_step_leaves_no_trace(signum):
     with Job(2) as job:
         for rank in range(2):
-            job.start(rank, losing_a_rank, blow)
+            job.start(rank, lose_rank_one, signum)
         assert job.result(0) == 1
 
 
-def interrupted_backward(rank):
+def interrupt_backward(rank):
     model = start()
     handle = thinwire.torch.compress(model, "int4+ef")
     for step in range(2):
@@ -164,10 +164,10 @@ def interrupted_backward(rank):
 
 
 def test_a_checkpoint_after_ctrl_c_holds_no_part_of_the_step():
-    in_processes(2, interrupted_backward)
+    in_processes(2, interrupt_backward)
 
 
-def conserving_with_an_unused_branch(rank, as_views, set_to_none):
+def check_conservation_with_an_unused_branch(rank, as_views, set_to_none):
     def loss_of(model, step, rank):
         """No rank uses the branch in steps 2 and 4, and only one in the others."""
         return model(batch(step, rank), use_branch=(step + rank) % 2 == 1 and step not in (2, 4))
@@ -185,16 +185,16 @@ def conserving_with_an_unused_branch(rank, as_views, set_to_none):
             name: total + expected.get(name, 0) - got.get(name, 0) for name, total in lost.items()
         }
     for name, total in lost.items():
-        owed = handle.group.all_reduce(residuals(handle)[name].clone(), "mean")
-        assert squared_error(owed, total.flatten()) < 1e-8, name
+        residual = handle.group.all_reduce(residuals(handle)[name].clone(), "mean")
+        assert squared_error(residual, total.flatten()) < 1e-8, name
 
 
 def test_a_residual_follows_a_parameter_that_some_or_all_ranks_do_not_use():
     cases = [(False, True), (False, False), (True, True), (True, False)]
-    each_in_one_job(2, conserving_with_an_unused_branch, cases)
+    each_in_one_job(2, check_conservation_with_an_unused_branch, cases)
 
 
-def resuming_with_another_size(rank, saved):
+def resume_with_another_world_size(rank, saved):
     weights, _, state = torch.load(io.BytesIO(saved), weights_only=True)
     model = start()
     model.load_state_dict(weights)
@@ -210,14 +210,14 @@ def resuming_with_another_size(rank, saved):
     return fingerprint(got)
 
 
-def test_one_of_four_checkpoints_resumes_three_ranks_or_five():
-    saved, _ = in_processes(4, training, "int8+ef", range(3), None)[2]
+def test_one_ranks_checkpoint_from_a_job_of_four_resumes_three_or_five_ranks():
+    saved, _ = in_processes(4, train_and_save, "int8+ef", range(3), None)[2]
     for size in (3, 5):
-        first, *others = in_processes(size, resuming_with_another_size, saved)
+        first, *others = in_processes(size, resume_with_another_world_size, saved)
         assert all(other == first for other in others)
 
 
-def resuming_from_dcp(rank, folder, sharded, codec, pin=None):
+def resume_from_dcp(rank, folder, sharded, codec, pin=None):
     def make():
         wrapped = start()
         model = fully_shard(Network(), mesh=DeviceMesh("cpu", [0, 1])) if sharded else wrapped
@@ -231,18 +231,18 @@ def resuming_from_dcp(rank, folder, sharded, codec, pin=None):
         local = [p.to_local() if sharded else p for p in state["model"].parameters()]
         return fingerprint(dict(enumerate(local)))
 
-    unbroken, resumed = make(), make()
+    uninterrupted, resumed = make(), make()
     if pin:
-        unbroken["thinwire"].pin(pin)
-    train(unbroken, range(3))
-    dcp.save(unbroken, checkpoint_id=folder)
-    expected = train(unbroken, range(3, 5))
-    for state in (resumed, unbroken):  # Into a new handle, and back in one that has moved on.
+        uninterrupted["thinwire"].pin(pin)
+    train(uninterrupted, range(3))
+    dcp.save(uninterrupted, checkpoint_id=folder)
+    expected = train(uninterrupted, range(3, 5))
+    for state in (resumed, uninterrupted):  # A new handle, then one that has trained further.
         dcp.load(state, checkpoint_id=folder)
         assert train(state, range(3, 5)) == expected, (sharded, codec)
 
 
-def growing_from_dcp(rank, stateless, with_residuals):
+def load_dcp_with_more_ranks(rank, stateless, with_residuals):
     def calls(handle):
         return int(handle.state_dict()["streams"]["first.weight"][16:24].view(torch.int64))
 
@@ -261,5 +261,8 @@ def test_a_run_resumes_bit_for_bit_from_torch_distributed_checkpoint(tmp_path):
     pin = {"first.weight": "eden4", "second.weight": "int8", "branch.weight": "eden4"}
     cases = [(False, "auto", pin), (False, "lowrank:rank=4"), (True, "int4+ef")]
     cases = [(tmp_path / str(number), *case) for number, case in enumerate(cases)]
-    each_in_one_job(2, resuming_from_dcp, cases)
-    assert in_processes(3, growing_from_dcp, tmp_path / "0", tmp_path / "1") == [(pin, 3, 3)] * 3
+    each_in_one_job(2, resume_from_dcp, cases)
+    assert (
+        in_processes(3, load_dcp_with_more_ranks, tmp_path / "0", tmp_path / "1")
+        == [(pin, 3, 3)] * 3
+    )

@@ -1,4 +1,4 @@
-"""The optimizers that gossip."""
+"""The decentralised optimizers, which average with their neighbours by gossip."""
 
 import copy
 import gc
@@ -32,12 +32,18 @@ from thinwire.torch.decentralized import (
 
 UNEVEN = topology.unweighted([[1, 1, 1], [0, 1, 1], [1, 0, 1]])
 RING = topology.ring(4)
-IN_STEP = [GradientAllReduce, AdaptWithCombine, AdaptThenCombine, ExactDiffusion, GradientTracking]
-METHODS = [*IN_STEP, WindowPut, PullGet, PushSum, PushDIGing]
+SYNCHRONOUS = [
+    GradientAllReduce,
+    AdaptWithCombine,
+    AdaptThenCombine,
+    ExactDiffusion,
+    GradientTracking,
+]
+METHODS = [*SYNCHRONOUS, WindowPut, PullGet, PushSum, PushDIGing]
 
 
-class Bowl(nn.Module):
-    """The gradient on rank r is (r + 1) * (x - r)."""
+class Quadratic(nn.Module):
+    """A loss whose gradient on rank r is (r + 1) * (x - r)."""
 
     def __init__(self, rank):
         super().__init__()
@@ -47,13 +53,15 @@ class Bowl(nn.Module):
         return (self.rank + 1) / 2 * (self.x - self.rank).square().sum()
 
 
-def slope(xs):
+def quadratic_gradients(xs):
     return (np.arange(len(xs)) + 1) * (xs - np.arange(len(xs)))
 
 
 def descend(method, steps, matrix=RING, passes=1, lr=0.05, ranks_per_host=None, **options):
+    """Minimises `Quadratic` with ``method``, and returns each rank's final x."""
+
     def body(group):
-        model, gossip = Bowl(group.rank), tw.Gossip(group, matrix)
+        model, gossip = Quadratic(group.rank), tw.Gossip(group, matrix)
         if ranks_per_host:
             gossip.set_host_topology([[0.75, 0.25], [0.25, 0.75]])
         own = {
@@ -108,18 +116,18 @@ def flat(model):
         ),
     ],
 )
-def test_where_each_method_ends(method, options, expected):
+def test_each_method_converges_to_its_known_fixed_point(method, options, expected):
     np.testing.assert_allclose(descend(method, 200, **options), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("method", [WindowPut, PullGet, PushSum, AdaptWithCombine])
-def test_under_a_coarse_codec_the_mean_model_takes_every_step(method):
+def test_under_a_coarse_codec_the_mean_model_loses_no_update(method):
     """The gradients are constant, so the mean of the ranks' models moves on a straight line."""
 
     def body(group):
         model, options = (
             nn.Linear(64, 48, bias=False),
-            {} if method in IN_STEP else {"barrier": True},
+            {} if method in SYNCHRONOUS else {"barrier": True},
         )
         model.weight.data = torch.from_numpy(normal((48, 64), group.rank))
         inner, gossip = torch.optim.SGD(model.parameters(), 0.1), tw.Gossip(group)
@@ -189,7 +197,7 @@ def test_a_global_mix_under_a_coarse_codec_keeps_weights_loaded_between_steps(me
             loss_of(model, group.rank, step).backward()
             optimizer.step()
         bits = 8 * (group.stats()["bytes_sent"] - before) / flat(model).numel()
-        assert bits * optimizer.local_steps / 3 < 16  # It compresses again.
+        assert bits * optimizer.local_steps / 3 < 16  # Compression has resumed.
         return flat(model)
 
     expected = (flat(network(0)) + flat(network(1))) / 2
@@ -198,7 +206,7 @@ def test_a_global_mix_under_a_coarse_codec_keeps_weights_loaded_between_steps(me
 
 def test_exact_diffusion_reaches_the_optimum_on_a_one_way_ring_of_hosts():
     def body(group):
-        model, gossip = Bowl(group.rank), tw.Gossip(group)
+        model, gossip = Quadratic(group.rank), tw.Gossip(group)
         gossip.set_host_topology(topology.ring(3, "right"))
         inner = torch.optim.SGD(model.parameters(), 0.05)
         optimizer = ExactDiffusion(inner, model, gossip, mix="hierarchical")
@@ -240,7 +248,7 @@ def test_gradient_all_reduce_keeps_the_residual_of_a_parameter_that_no_rank_used
     np.testing.assert_allclose(in_threads(2, body), [expected] * 2, atol=1e-3)
 
 
-def test_the_first_steps():
+def test_the_first_steps_match_each_methods_formula():
     np.testing.assert_allclose(
         descend(ExactDiffusion, 2), (0.323611, 0.283333, 0.5625, 0.675556), atol=1e-6
     )
@@ -250,12 +258,12 @@ def test_the_first_steps():
     shares = (UNEVEN != 0) / (UNEVEN != 0).sum(1, keepdims=True)
     u, p = np.zeros(3), np.ones(3)
     for _ in range(7):
-        u, p = shares.T @ u - 0.05 * slope(u / p), shares.T @ p
+        u, p = shares.T @ u - 0.05 * quadratic_gradients(u / p), shares.T @ p
     np.testing.assert_allclose(descend(PushSum, 7, UNEVEN, barrier=True), u / p)
 
 
 @pytest.mark.parametrize("mix", ["global", "none", "hierarchical", "schedule"])
-def test_kinds_of_mixing(mix):
+def test_each_mix_option_applies_its_mixing_matrix(mix):
     options = {"mix": mix}
     matrices = [{"global": np.full((4, 4), 0.25), "none": np.eye(4)}.get(mix)] * 2
     if mix == "hierarchical":
@@ -268,22 +276,26 @@ def test_kinds_of_mixing(mix):
         matrices = [(np.eye(4) + np.roll(np.eye(4), distance, 1)) / 2 for distance in (1, 2)]
     x = np.zeros(4)
     for step in range(5):
-        x = matrices[step % 2].T @ x - 0.05 * slope(x)
+        x = matrices[step % 2].T @ x - 0.05 * quadratic_gradients(x)
     np.testing.assert_allclose(descend(AdaptWithCombine, 5, **options), x)
 
 
 @pytest.mark.parametrize(
     "method", [AdaptWithCombine, AdaptThenCombine, GradientAllReduce, WindowPut]
 )
-def test_local_steps(method):
+def test_local_steps_count_both_backward_passes_and_steps(method):
     def step(x, gain, mixes):
         matrix = RING.T if mixes else np.eye(4)
         if method is GradientAllReduce:
-            return np.full(4, (x - gain * slope(x)).mean()) if mixes else x - gain * slope(x)
+            return (
+                np.full(4, (x - gain * quadratic_gradients(x)).mean())
+                if mixes
+                else x - gain * quadratic_gradients(x)
+            )
         return (
-            matrix @ (x - gain * slope(x))
+            matrix @ (x - gain * quadratic_gradients(x))
             if method is AdaptThenCombine
-            else matrix @ x - gain * slope(x)
+            else matrix @ x - gain * quadratic_gradients(x)
         )
 
     options = {"local_steps": 3} | ({"barrier": True} if method is WindowPut else {})
@@ -295,7 +307,7 @@ def test_local_steps(method):
 
 
 @pytest.mark.parametrize("method", [AdaptWithCombine, GradientAllReduce])
-def test_too_many_passes_warn_once_and_all_count(method):
+def test_extra_backward_passes_warn_once_and_are_all_applied(method):
     with pytest.warns(UserWarning, match="without a step") as warned:
         found = descend(method, 4, passes=3)
     assert len(warned) == 4
@@ -306,7 +318,7 @@ def unmixed(*arguments):
     return AdaptWithCombine(*arguments, mix="none")
 
 
-def regression(rank):
+def fit_regression(rank):
     torch.set_num_threads(1)
     sigma, truth = 1e-5, torch.from_numpy(normal((16, 3), 100))
     x = torch.from_numpy(normal((1152, 16), rank))
@@ -334,13 +346,13 @@ def regression(rank):
     return results
 
 
-def test_regression_reaches_the_noise():
-    for method, error in in_processes(4, regression)[0].items():
+def test_regression_converges_to_the_noise_floor():
+    for method, error in in_processes(4, fit_regression)[0].items():
         assert 0.9 < error < (2 if method == "unmixed" else 1.5), method
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_alone_it_is_the_plain_optimizer(method):
+def test_on_one_rank_each_method_equals_the_plain_optimizer(method):
     def run(wrap):
         model = network(0)
         optimizer = wrap(torch.optim.AdamW(model.parameters()), model)
@@ -359,9 +371,9 @@ def test_alone_it_is_the_plain_optimizer(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_with_a_codec_a_resumed_run_equals_an_unbroken_one(method):
+def test_with_a_codec_a_resumed_run_equals_an_uninterrupted_one(method):
     def run(group, steps, saved=None):
-        model, options = network(0), {} if method in IN_STEP else {"barrier": True}
+        model, options = network(0), {} if method in SYNCHRONOUS else {"barrier": True}
         inner = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)
         optimizer = method(
             inner, model, tw.Gossip(group, topology.ring), codec="int4+ef", **options
@@ -388,14 +400,14 @@ def test_with_a_codec_a_resumed_run_equals_an_unbroken_one(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_one_ranks_overflow_spoils_nothing(method):
+def test_training_continues_after_an_overflow_on_one_rank(method):
     def body(group):
         model, scaler = network(0), torch.amp.GradScaler("cpu", 1024)
         optimizer = method(torch.optim.SGD(model.parameters(), 0.05), model, tw.Gossip(group))
         for step in range(12):
             optimizer.zero_grad()
-            blow = torch.inf if (group.rank, step) == (1, 1) else 1
-            scaler.scale(loss_of(model, 0, 0) * blow).backward()
+            loss_factor = torch.inf if (group.rank, step) == (1, 1) else 1
+            scaler.scale(loss_of(model, 0, 0) * loss_factor).backward()
             scaler.step(optimizer)
             scaler.update()
         group.barrier()
@@ -410,7 +422,7 @@ def test_one_ranks_overflow_spoils_nothing(method):
 def test_buckets_clipping_checkpoints_and_unused_parameters(reentrant, monkeypatch):
     monkeypatch.setattr(_buckets, "_BUCKET", 100)
 
-    class Odd(nn.Module):
+    class IrregularModel(nn.Module):
         def __init__(self):
             super().__init__()
             self.first, self.last = network(0)[:4], network(0)[4:]
@@ -432,13 +444,13 @@ def test_buckets_clipping_checkpoints_and_unused_parameters(reentrant, monkeypat
         return flat(model)
 
     def body(group):
-        model = Odd()
+        model = IrregularModel()
         optimizer = GradientAllReduce(
             torch.optim.SGD(model.parameters(), 0.5), model, tw.Gossip(group)
         )
         return train(model, optimizer, [group.rank])
 
-    results, alone = in_threads(3, body), Odd()
+    results, alone = in_threads(3, body), IrregularModel()
     assert torch.equal(results[0], results[2])
     torch.testing.assert_close(
         results[0], train(alone, torch.optim.SGD(alone.parameters(), 0.5), range(3))
@@ -475,7 +487,7 @@ def test_overlap_changes_no_result_with_any_optimizer(monkeypatch):
     assert all(map(torch.equal, early, late))
 
 
-def test_what_communicates_and_when():
+def test_only_a_training_pass_of_the_wrapped_model_starts_communication():
     def body(group):
         first, second = network(group.rank), nn.ModuleDict({"own": nn.Linear(2, 2)})
         first[0].weight.requires_grad_(False)
@@ -502,7 +514,7 @@ def test_what_communicates_and_when():
         torch.testing.assert_close(model[2].weight, network(0)[2].weight + network(1)[2].weight)
 
 
-def test_defaults_and_refusals():
+def test_default_options_and_invalid_arguments():
     def body(group):
         gossip, model = tw.Gossip(group), network(0)
         inner = torch.optim.SGD(model.parameters(), 0.1)
@@ -537,7 +549,7 @@ def test_push_sum_waits_for_nobody_and_keeps_the_mean():
         model, gossip = network(group.rank), tw.Gossip(group, UNEVEN)
         descent = torch.optim.SGD(model.parameters(), 0)
         optimizer = PushSum(descent, model, gossip, barrier=False, init_sync=False)
-        if group.rank == 2:  # It takes no step until the others have taken several.
+        if group.rank == 2:  # Rank 2 takes no step until the others have taken several.
             group.barrier()
         for step in range(60):
             if group.rank != 2 and step == 5:
@@ -573,7 +585,7 @@ def test_push_sum_learns_beside_a_straggler(pause):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("how", ["after a pass", "to data"])
-def test_what_the_user_writes_is_kept(method, how):
+def test_parameters_that_the_user_overwrites_are_kept(method, how):
     def body(group):
         model = network(group.rank)
         optimizer = method(
@@ -596,7 +608,7 @@ def test_what_the_user_writes_is_kept(method, how):
         torch.testing.assert_close(first, second)
 
 
-def test_evaluation_passes_are_the_ranks_own_affair():
+def test_a_backward_pass_in_eval_mode_does_not_communicate():
     def body(group):
         model = network(0)
         descent, gossip = torch.optim.SGD(model.parameters(), 1), tw.Gossip(group)
@@ -672,7 +684,7 @@ def test_broadcast_of_optimizer_state(kind):
     torch.testing.assert_close(fresh["state"], root["state"], rtol=0, atol=0)
 
 
-def test_the_warm_up():
+def test_the_warm_up_schedule_gives_the_expected_learning_rates():
     optimizer = torch.optim.SGD([{"params": [torch.zeros(1)]}, {"params": [torch.zeros(1)]}], 1)
     schedule, rates = decentralized.WarmUp(optimizer, ranks=4, batches=100), []
     for _ in range(8001):
@@ -683,7 +695,7 @@ def test_the_warm_up():
     assert found == pytest.approx([0.012575, 0.03125, 0.05, 0.05, 0.005, 0.0005, 0.00005])
 
 
-def test_spans_for_each_parameter(tmp_path):
+def test_trace_parameters_records_spans_for_each_parameter(tmp_path):
     def body(group):
         model = network(0)
         optimizer = AdaptWithCombine(

@@ -21,8 +21,14 @@ from thinwire.torch.decentralized import (
     WindowPut,
 )
 
-IN_STEP = [GradientAllReduce, AdaptWithCombine, AdaptThenCombine, ExactDiffusion, GradientTracking]
-METHODS = [*IN_STEP, WindowPut, PullGet, PushSum, PushDIGing]
+SYNCHRONOUS = [
+    GradientAllReduce,
+    AdaptWithCombine,
+    AdaptThenCombine,
+    ExactDiffusion,
+    GradientTracking,
+]
+METHODS = [*SYNCHRONOUS, WindowPut, PullGet, PushSum, PushDIGing]
 
 
 def values(shape, *seed):
@@ -30,7 +36,7 @@ def values(shape, *seed):
 
 
 def network(seed):
-    """It has a frozen layer, running statistics, and constant buffers."""
+    """Returns a model with a frozen layer, running statistics and constant buffers."""
     model = nn.Sequential(nn.Linear(4, 40), nn.BatchNorm1d(40), nn.Linear(40, 30), nn.Tanh())
     for number, parameter in enumerate(model.parameters()):
         parameter.data = values(parameter.shape, seed, number) / 4
@@ -45,7 +51,9 @@ def sgd(model):
 
 
 def wrap(method, inner, model, gossip, **options):
-    return method(inner, model, gossip, **{} if method in IN_STEP else {"barrier": True}, **options)
+    return method(
+        inner, model, gossip, **{} if method in SYNCHRONOUS else {"barrier": True}, **options
+    )
 
 
 def loss_of(model, rank, step):
@@ -103,7 +111,7 @@ def test_ranks_that_load_their_own_weights_before_the_wrapping_resume_exactly(me
 
 
 @pytest.mark.parametrize("method", [GradientAllReduce, ExactDiffusion, GradientTracking])
-def test_one_ranks_checkpoint_restarts_all_without_its_corrections(method):
+def test_one_ranks_checkpoint_restarts_all_ranks_without_its_per_rank_state(method):
     def first_job(group):
         optimizer = method(sgd(model := network(0)), model, tw.Gossip(group), codec="int8+ef")
         return train(model, optimizer, [group.rank], range(3)), optimizer.state_dict()
@@ -229,7 +237,7 @@ def test_two_optimizers_with_the_same_names_keep_their_codec_state_apart(method,
         for step in range(4):
             if step == 2:
                 start = copy.deepcopy((first[0].state_dict(), first[1].state_dict()))
-            if step == 3:  # The first goes back, which the second must not notice.
+            if step == 3:  # Rolling back the first optimizer must not affect the second.
                 first[0].load_state_dict(start[0])
                 first[1].load_state_dict(start[1])
             train(*first, [group.rank], [step])

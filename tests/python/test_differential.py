@@ -3,7 +3,7 @@
 A case is a seed, from which come a model, its options, and what happens in and between its steps.
 Each runs twice in the same two processes: plain, and compressed.
 
-    THINWIRE_TEST_CASES=500      so many cases, in place of a quick sample
+    THINWIRE_TEST_CASES=500      the number of cases, in place of a quick sample
     THINWIRE_TEST_FIRST_CASE=N   the first seed; with one case, it repeats a failure
     THINWIRE_TEST_DEVICE=cuda    both ranks' models on the first GPU
 """
@@ -38,7 +38,7 @@ from thinwire.torch._ddp import shortcuts, steps
 CASES = int(os.environ.get("THINWIRE_TEST_CASES", "48"))
 FIRST_CASE = int(os.environ.get("THINWIRE_TEST_FIRST_CASE", "0"))
 DEVICE = os.environ.get("THINWIRE_TEST_DEVICE", "cpu")
-CASES_IN_A_JOB, RANKS, STEPS = 100, 2, 7
+CASES_PER_JOB, RANKS, STEPS = 100, 2, 7
 
 DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters.keys()
 DDP_CHOICES = {
@@ -69,12 +69,15 @@ DDP_NOT_COVERED = {
 FSDP_ARGUMENTS = {
     *("module", "mesh", "reshard_after_forward", "shard_placement_fn", "mp_policy"),
     *("offload_policy", "ignored_params"),
-    "dp_mesh_dims",  # It is for meshes with several axes, which compress refuses.
+    "dp_mesh_dims",  # This is for meshes with several dimensions, which compress refuses.
 }
 
 
 def test_every_option_of_this_pytorch_is_known():
-    """Add a new one to the cases. Until ``shortcuts`` knows it too, it gets the hook alone."""
+    """Fails when PyTorch gains an option, which must then be added to the cases.
+
+    Until ``shortcuts`` knows the option too, a model that sets it takes no shortcut.
+    """
     members = {*dir(DistributedDataParallel)} - {*dir(nn.Module)}
     options = DDP_ARGUMENTS | {name for name in members if not name.startswith("_")}
     assert not options - DDP_CHOICES.keys() - DDP_ALSO_COVERED - DDP_NOT_COVERED
@@ -85,34 +88,37 @@ class Run:
     """One case, plain or compressed. All ranks draw the same numbers."""
 
     def __init__(self, seed, world, compressed):
-        self.draw, self.world, self.compressed = random.Random(seed), world, compressed
-        self.rank, self.story, self.seen = dist.get_rank(), [], {}
+        self.rng, self.world, self.compressed = random.Random(seed), world, compressed
+        self.rank, self.history, self.recorded = dist.get_rank(), [], {}
         self.model = self.handle = None
         self._data = torch.Generator().manual_seed(RANKS * seed + self.rank)
 
     def chance(self, probability, what):
-        if happens := self.draw.random() < probability:
-            self.story.append(what)
+        """Returns true with the given probability, and then adds ``what`` to the history."""
+        if happens := self.rng.random() < probability:
+            self.history.append(what)
         return happens
 
     def do_one_of(self, actions, *arguments):
-        action = self.draw.choice(actions)
-        self.story.append(action.__name__)
+        action = self.rng.choice(actions)
+        self.history.append(action.__name__)
         action(*arguments)
 
     def batch(self):
         return torch.randn(BATCH, WIDTH, generator=self._data).to(DEVICE)
 
     def some_parameter(self):
-        return self.draw.choice(list(self.network.parameters()))
+        return self.rng.choice(list(self.network.parameters()))
 
-    def note(self, when, what, tensors):
+    def record(self, when, what, tensors):
         for name, x in tensors:
             x = None if x is None else x.to_local() if hasattr(x, "to_local") else x
-            self.seen[when, what, name] = None if x is None else x.detach().to_dense().cpu().clone()
+            self.recorded[when, what, name] = (
+                None if x is None else x.detach().to_dense().cpu().clone()
+            )
 
-    def note_gradients_and_update(self, when):
-        self.note(when, "gradient", ((n, p.grad) for n, p in self.network.named_parameters()))
+    def record_gradients_and_update(self, when):
+        self.record(when, "gradient", ((n, p.grad) for n, p in self.network.named_parameters()))
         with torch.no_grad():
             for parameter in self.network.parameters():
                 if parameter.grad is not None and parameter.requires_grad:
@@ -129,7 +135,7 @@ class Run:
 
     def evaluate(self):
         with torch.no_grad():
-            self.note(len(self.story), "loss", [("", self.model(self.batch()))])
+            self.record(len(self.history), "loss", [("", self.model(self.batch()))])
 
     def load_weights(self):
         self.network.load_state_dict({k: v / 2 for k, v in self.network.state_dict().items()})
@@ -138,24 +144,24 @@ class Run:
 class DdpRun(Run):
     def run(self):
         self.wrap()
-        start = self.draw.choice([0, 0, 0, 1, 3])
+        start = self.rng.choice([0, 0, 0, 1, 3])
         uneven = self.can_join and self.chance(0.2, "join")
         for step in range(STEPS):
             if step == start:
                 self.compress()
             self.between_steps(step)
             self.do_one_of(self.ways_to_step())
-            if self.delays and not self.handle:  # Plain DDP does not wait for what it has delayed.
+            if self.delays and not self.handle:  # Plain DDP does not await delayed all-reduces.
                 dist.barrier(self.model.process_group)
-            self.note_gradients_and_update(step)
+            self.record_gradients_and_update(step)
         if uneven:
             self.run_out_of_data()
-        self.note("end", "state", self.network.state_dict().items())
+        self.record("end", "state", self.network.state_dict().items())
 
     def wrap(self):
-        draw = self.draw
+        rng = self.rng
         self.options = options = {
-            name: draw.choice(values)
+            name: rng.choice(values)
             for name, values in DDP_CHOICES.items()
             if self.chance(0.15, name) and name in DDP_ARGUMENTS
         }
@@ -170,11 +176,11 @@ class DdpRun(Run):
             kinds = [kind for kind in kinds if kind is not random_models.SparseTable]
         recomputing = [None, None, "plain"] + ["reentrant"] * (not self.finds_unused)
         dtypes = DTYPES if self.chance(0.5, "mixed dtypes") else [torch.float32]
-        self.network = network = random_model(draw, kinds, dtypes, recomputing).to(DEVICE)
+        self.network = network = random_model(rng, kinds, dtypes, recomputing).to(DEVICE)
         for block in network.blocks:
-            block.layer.conjugates = "batched_grad_copy" not in options  # DDP fails on those.
+            block.layer.conjugates = "batched_grad_copy" not in options  # DDP fails otherwise.
         self.sparse = any(getattr(module, "sparse", False) for module in network.modules())
-        self.unused = {0} if (self.finds_unused or self.static) and draw.random() < 0.5 else set()
+        self.unused = {0} if (self.finds_unused or self.static) and rng.random() < 0.5 else set()
         if self.chance(0.2, "frozen"):
             network.blocks[1].requires_grad_(False)
         self.trained = [p for p in network.parameters() if p.requires_grad]
@@ -198,8 +204,8 @@ class DdpRun(Run):
         self.can_join &= "skip_all_reduce_unused_params" not in options
 
     def compress(self):
-        thaws = self.chance(0.2, "frozen during compress")
-        paused = self.draw.choice(self.trained).requires_grad_(not thaws)
+        freezes = self.chance(0.2, "frozen during compress")
+        paused = self.rng.choice(self.trained).requires_grad_(not freezes)
         if self.compressed:
             self.handle = thinwire.torch.compress(self.model, "none", self.world.group)
         paused.requires_grad_(True)
@@ -207,7 +213,7 @@ class DdpRun(Run):
     def between_steps(self, step):
         self.awaits_backward = False
         clearing = [self.drop_gradients, self.drop_gradients, self.zero_gradients]
-        if not self.delays:  # DDP keeps the gradients of those in a buffer of its own.
+        if not self.delays:  # DDP keeps delayed parameters' gradients in a buffer of its own.
             clearing += [self.keep_gradients, self.copy_gradients]
         self.do_one_of(clearing)
         actions = [self.evaluate, self.load_weights, self.move_storage, self.hook_a_tensor]
@@ -216,19 +222,19 @@ class DdpRun(Run):
             actions += [self.discard_a_forward_pass, self.fail_a_forward_pass]
             actions += [] if self.delays else [self.accumulate] * 2
         if self.may_vary:
-            actions += [self.freeze_or_thaw] * 3
-        for _ in range(self.draw.choice([0, 0, 1, 2])):
+            actions += [self.toggle_requires_grad] * 3
+        for _ in range(self.rng.choice([0, 0, 1, 2])):
             self.do_one_of(actions)
         if self.may_change_layout(step) and self.chance(0.5, "layout"):
             self.change_layout()
 
     def may_change_layout(self, step):
-        """DDP follows a new layout if gradients are its buckets' views, or it rebuilds those."""
+        """DDP follows a new layout only if gradients are bucket views, or a rebuild is due."""
         if "gradient_as_bucket_view" in self.options and not self.delays:
             return True
         early = {"accumulate", "discard_a_forward_pass", "fail_a_forward_pass", "inside_forward"}
         never_rebuilds = self.static or self.finds_unused or self.delays
-        return step == 1 and not (never_rebuilds or early & {*self.story})
+        return step == 1 and not (never_rebuilds or early & {*self.history})
 
     def change_layout(self):
         self.network.zero_grad()
@@ -257,7 +263,7 @@ class DdpRun(Run):
             parameter.register_post_accumulate_grad_hook(self.scale_gradient)
 
     def hook_a_node(self):
-        """It runs after DDP has taken the gradient, and so may only look."""
+        """Adds a hook that does nothing, because it runs after DDP has taken the gradient."""
         if (parameter := self.some_parameter()).requires_grad:
             torch.autograd.graph.get_gradient_edge(parameter).node.register_hook(lambda *_: None)
 
@@ -265,15 +271,15 @@ class DdpRun(Run):
         if not {"process_group", "device_mesh"} & self.options.keys() and not self.delays:
             copy.deepcopy(self.model)
 
-    def freeze_or_thaw(self):
-        parameter = self.draw.choice(self.trained[2:] or self.trained[1:])
+    def toggle_requires_grad(self):
+        parameter = self.rng.choice(self.trained[2:] or self.trained[1:])
         parameter.requires_grad_(not parameter.requires_grad)
 
     def forward(self, model=None, **arguments):
         skip = self.unused
         if self.may_vary:
             blocks = range(len(self.network.blocks) - self.delays)
-            skip = [self.draw.sample(blocks, self.draw.randint(0, 2)) for _ in range(RANKS)]
+            skip = [self.rng.sample(blocks, self.rng.randint(0, 2)) for _ in range(RANKS)]
             skip = skip[self.rank]
         return (model or self.model)(self.batch(), skip, **arguments)
 
@@ -290,17 +296,17 @@ class DdpRun(Run):
             self.forward().backward()
 
     def ways_to_step(self):
-        ways = [self.plainly] * 4 + [self.without_hooks]
+        ways = [self.plain_step] * 4 + [self.without_hooks]
         reentrant = any(block.recompute == "reentrant" for block in self.network.blocks)
         if not (self.static or self.delays or self.awaits_backward):
             ways += [self.inside_forward]
             if hasattr(self.model, "finalize_backward"):
-                ways += [self.finalizing_by_hand]
+                ways += [self.finalize_manually]
         if not (self.static or self.delays or reentrant or self.finds_unused):
             ways += [self.from_two_forward_passes, self.with_a_gradient_penalty]
         return ways
 
-    def plainly(self):
+    def plain_step(self):
         self.forward().backward()
 
     def without_hooks(self):
@@ -311,17 +317,17 @@ class DdpRun(Run):
 
     def with_a_gradient_penalty(self):
         loss = self.forward()
-        (slope,) = torch.autograd.grad(loss, self.network.first.weight, retain_graph=True)
-        (loss * (1 + slope.norm())).backward()
+        (gradient,) = torch.autograd.grad(loss, self.network.first.weight, retain_graph=True)
+        (loss * (1 + gradient.norm())).backward()
 
-    def finalizing_by_hand(self):
+    def finalize_manually(self):
         self.model.require_manual_backward_finalization = True
         self.forward().backward()
         self.model.finalize_backward()
         self.model.require_manual_backward_finalization = False
 
     def inside_forward(self):
-        """As Lightning's manual optimization does."""
+        """Calls backward inside the forward pass, as Lightning's manual optimization does."""
 
         def backward(loss):
             if self.model.require_backward_grad_sync:
@@ -333,43 +339,43 @@ class DdpRun(Run):
         self.model.require_backward_grad_sync = True
 
     def run_out_of_data(self):
-        counts = [self.draw.randint(0, 3) for _ in range(RANKS)]
+        counts = [self.rng.randint(0, 3) for _ in range(RANKS)]
         everyone = not self.chance(0.5, "dividing by the ranks that are left")
-        self.draw = random.Random(self.rank)
+        self.rng = random.Random(self.rank)
         with self.model.join(divide_by_initial_world_size=everyone):
             for step in range(counts[self.rank]):
                 self.network.zero_grad()
                 self.forward().backward()
-                self.note_gradients_and_update(f"uneven {step}")
+                self.record_gradients_and_update(f"uneven {step}")
 
 
 class FsdpRun(Run):
     def run(self):
         self.shard()
-        start = self.draw.choice([0, 0, 0, 2])
+        start = self.rng.choice([0, 0, 0, 2])
         for step in range(STEPS - 2):
             if step == start:
                 self.compress()
             self.do_one_of([self.drop_gradients, self.zero_gradients, self.keep_gradients])
             actions = [self.evaluate, self.load_weights, self.assign_weights, self.accumulate]
-            actions += [self.freeze_or_thaw, self.reconfigure, self.reconfigure]
-            for _ in range(self.draw.choice([0, 1, 2])):
+            actions += [self.toggle_requires_grad, self.reconfigure, self.reconfigure]
+            for _ in range(self.rng.choice([0, 1, 2])):
                 self.do_one_of(actions)
                 self.reshard()
             self.backward()
             self.reshard()
-            self.note_gradients_and_update(step)
-        self.note("end", "state", self.network.state_dict().items())
+            self.record_gradients_and_update(step)
+        self.record("end", "state", self.network.state_dict().items())
 
     def shard(self):
-        options = {"mesh": self.world.mesh, "reshard_after_forward": self.draw.random() < 0.5}
+        options = {"mesh": self.world.mesh, "reshard_after_forward": self.rng.random() < 0.5}
         dtypes = DTYPES if self.chance(0.3, "mixed dtypes") else [torch.float32]
         kinds = random_models.SHARDABLE
         if len(dtypes) == 1 and self.chance(0.4, "mp_policy"):
             kinds = [k for k in kinds if k not in (random_models.Complex, random_models.Norm)]
-            reduce_dtype = self.draw.choice([None, torch.float32])
+            reduce_dtype = self.rng.choice([None, torch.float32])
             options["mp_policy"] = fsdp.MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
-        network = random_model(self.draw, kinds, dtypes, [None, None, "plain"]).to(DEVICE)
+        network = random_model(self.rng, kinds, dtypes, [None, None, "plain"]).to(DEVICE)
         if self.chance(0.2, "shard_placement_fn"):
             options["shard_placement_fn"] = lambda p: Shard(int(p.shape[1:] == (WIDTH,)))
         if self.chance(0.15, "offload_policy"):
@@ -379,7 +385,7 @@ class FsdpRun(Run):
         self.sharded = [
             block
             for block in network.blocks
-            if self.draw.random() < 0.6 or next(block.parameters()).dtype != torch.float32
+            if self.rng.random() < 0.6 or next(block.parameters()).dtype != torch.float32
         ] + [network]
         for module in self.sharded:
             fsdp.fully_shard(module, **options)
@@ -398,7 +404,7 @@ class FsdpRun(Run):
             module.reshard()
 
     def backward(self):
-        skip = self.draw.sample(range(len(self.network.blocks)), self.draw.choice([0, 0, 1]))
+        skip = self.rng.sample(range(len(self.network.blocks)), self.rng.choice([0, 0, 1]))
         self.model(self.batch(), skip).backward()
 
     def accumulate(self):
@@ -410,13 +416,13 @@ class FsdpRun(Run):
         halves = {name: p.detach() / 2 for name, p in self.network.named_parameters()}
         self.network.load_state_dict(halves, strict=False, assign="Tied" not in str(self.network))
 
-    def freeze_or_thaw(self):
-        parameter = self.draw.choice(list(self.network.blocks.parameters()))
+    def toggle_requires_grad(self):
+        parameter = self.rng.choice(list(self.network.blocks.parameters()))
         parameter.requires_grad_(not parameter.requires_grad)
 
     def reconfigure(self):
-        module, setting = self.draw.choice(self.sharded), self.draw.random() < 0.5
-        name = self.draw.choice(
+        module, setting = self.rng.choice(self.sharded), self.rng.random() < 0.5
+        name = self.rng.choice(
             ["reshard_after_forward", "reshard_after_backward", "reduce_scatter_unused_params", ""]
         )
         if not name:
@@ -428,7 +434,7 @@ class FsdpRun(Run):
 
 class Outcome(NamedTuple):
     taken: set
-    """The shortcuts that its steps took."""
+    """The shortcuts that the case's steps took."""
     failure: str = ""
     in_plain_pytorch: bool = False
 
@@ -447,10 +453,13 @@ class World:
 
 
 @contextlib.contextmanager
-def on_a_random_path(seed, taken):
-    """Batches as small as these models are, and on some ranks only the path that GPUs take."""
-    draw, deliver = random.Random(-seed), steps.Step.deliver
-    as_on_a_gpu = draw.choice([(), (), (0,), (0, 1), (0, 1)])
+def random_code_path(seed, taken):
+    """Picks batch sizes that suit these small models, and forces the GPU path on some ranks.
+
+    The shortcut of each step is added to ``taken``.
+    """
+    rng, deliver = random.Random(-seed), steps.Step.deliver
+    as_on_a_gpu = rng.choice([(), (), (0,), (0, 1), (0, 1)])
     direct = () if dist.get_rank() in as_on_a_gpu else shortcuts._DIRECT_DEVICES
 
     def recording(step, factor):
@@ -459,21 +468,24 @@ def on_a_random_path(seed, taken):
 
     with (
         mock.patch.object(shortcuts, "_DIRECT_DEVICES", direct),
-        mock.patch.object(steps, "_SMALLEST_BATCH", draw.choice([1, 600, 10**6])),
-        mock.patch.object(steps, "_EARLY_VALUES", draw.choice([1500, 10**6])),
+        mock.patch.object(steps, "_SMALLEST_BATCH", rng.choice([1, 600, 10**6])),
+        mock.patch.object(steps, "_EARLY_VALUES", rng.choice([1500, 10**6])),
         mock.patch.object(steps.Step, "deliver", recording),
     ):
         yield
 
 
 def compare(plain, ours):
-    """PyTorch halves before it adds, which fp16 may round, and a GPU's sums have no fixed order."""
-    assert ours.seen.keys() == plain.seen.keys()
-    dtypes = {x.dtype for x in plain.seen.values() if x is not None}
-    bf16 = torch.bfloat16 in dtypes or "mp_policy" in plain.story
+    """Asserts that two runs recorded the same tensors, up to rounding.
+
+    PyTorch halves before it adds, which fp16 may round, and a GPU's sums have no fixed order.
+    """
+    assert ours.recorded.keys() == plain.recorded.keys()
+    dtypes = {x.dtype for x in plain.recorded.values() if x is not None}
+    bf16 = torch.bfloat16 in dtypes or "mp_policy" in plain.history
     coarse = torch.float16 in dtypes or (bf16 and DEVICE == "cuda")
-    for key, expected in plain.seen.items():
-        got = ours.seen[key]
+    for key, expected in plain.recorded.items():
+        got = ours.recorded[key]
         assert (got is None) == (expected is None), key
         if expected is not None:
             assert (got.dtype, got.shape) == (expected.dtype, expected.shape), key
@@ -482,32 +494,32 @@ def compare(plain, ours):
             assert (got - expected).norm() <= allowed, key
 
 
-def running_cases(rank, seeds):
-    """Tells each case's ``Outcome``, and stops at a failure, which leaves the ranks out of step."""
+def run_cases(rank, seeds):
+    """Sends each case's ``Outcome`` to the test. Stops at a failure, which desynchronises ranks."""
     world = World()
     for seed in seeds:
         kind, taken = FsdpRun if seed % 4 == 3 else DdpRun, set()
         plain, ours = kind(seed, world, compressed=False), kind(seed, world, compressed=True)
         try:
             for run in (plain, ours):
-                with on_a_random_path(seed, taken), warnings.catch_warnings(record=True):
+                with random_code_path(seed, taken), warnings.catch_warnings(record=True):
                     run.run()
                 dist.barrier()
             compare(plain, ours)
             assert ours.handle.stats()["steps"] >= 3
         except Exception:
-            failure = f"case {seed}, rank {rank}: {run.story}\n{traceback.format_exc(-4)}"
+            failure = f"case {seed}, rank {rank}: {run.history}\n{traceback.format_exc(-4)}"
             return Outcome(taken, failure, in_plain_pytorch=run is plain)
         tell(Outcome(taken))
     return None
 
 
 def outcomes_of(seeds):
-    """For each case, those of both ranks. A failure costs a new job."""
+    """Yields both ranks' outcomes for each case, and starts a new job after a failure."""
     while seeds:
         with Job(RANKS) as job:
             for rank in range(RANKS):
-                job.start(rank, running_cases, seeds)
+                job.start(rank, run_cases, seeds)
             while seeds:
                 try:
                     outcomes = [job.receive(rank) for rank in range(RANKS)]
@@ -519,10 +531,10 @@ def outcomes_of(seeds):
                     break
 
 
-@pytest.mark.parametrize("first", range(FIRST_CASE, FIRST_CASE + CASES, CASES_IN_A_JOB))
+@pytest.mark.parametrize("first", range(FIRST_CASE, FIRST_CASE + CASES, CASES_PER_JOB))
 @pytest.mark.timeout(20 * DEADLINE)  # Each case has a deadline of its own.
 def test_exact_compression_equals_plain_pytorch(first):
-    seeds = range(first, min(first + CASES_IN_A_JOB, FIRST_CASE + CASES))
+    seeds = range(first, min(first + CASES_PER_JOB, FIRST_CASE + CASES))
     taken, failures, incomparable = set(), [], []
     for outcomes in outcomes_of(seeds):
         taken |= outcomes[0].taken

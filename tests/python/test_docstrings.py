@@ -17,7 +17,7 @@ def documented_by(path, thing):
     if not inspect.isclass(thing):
         yield path, inspect.getdoc(thing), thing if inspect.isfunction(thing) else None
         return
-    # A constructor's arguments stand in the docstring of its class.
+    # A constructor's arguments are documented in the docstring of its class.
     constructor = thing.__init__
     is_ours_to_call = inspect.isfunction(constructor) and thing.__name__ not in HANDLES
     yield path, thing.__doc__, constructor if is_ours_to_call and is_ours(constructor) else None
@@ -68,7 +68,7 @@ def test_the_public_api_is_documented():
 
 
 def test_an_omission_is_noticed():
-    def scale(x, factor) -> float:
+    def scale(x, factor) -> float:  # noqa: D417  The omission is deliberate.
         """Scales a value.
 
         Args:

@@ -1,4 +1,4 @@
-"""``encode``, ``decode`` and ``Encoder`` as callers meet them."""
+"""The public behaviour of ``encode``, ``decode`` and ``Encoder``."""
 
 import array
 import ctypes
@@ -66,7 +66,7 @@ def test_unaligned_memory():
         np.testing.assert_array_equal(tw.decode(memoryview(b"?" + data)[1:]), tw.decode(data))
 
 
-def test_awkward_pytorch_tensors():
+def test_parameters_and_negated_and_expanded_views_are_encoded():
     x = torch.from_numpy(normal(64, 0))
     expected = tw.encode(-x, "none")
     assert tw.encode(torch.nn.Parameter(-x), "none") == expected
@@ -92,7 +92,7 @@ def test_out_gives_a_view_of_the_part_used(out):
     assert used[0] == 0
 
 
-def test_seeds():
+def test_encoding_is_random_unless_a_seed_is_given():
     x = normal(512, 0)
     assert tw.encode(x, "eden2") != tw.encode(x, "eden2")
     assert tw.encode(x, "eden2", seed=5) == tw.encode(x, "eden2", seed=5)
@@ -166,12 +166,12 @@ def test_flushing_subnormals_changes_nothing():
         ("x" + "é" * 40, "unknown codec"),
     ],
 )
-def test_bad_codecs(text, complaint):
+def test_a_bad_codec_string_is_refused_with_a_reason(text, complaint):
     with pytest.raises(ValueError, match=complaint):
         tw.encode(normal(4, 0), text)
 
 
-def test_codecs_are_values():
+def test_codecs_compare_hash_and_pickle_by_value():
     codec = tw.Codec("int8:block=256+ef")
     assert codec == tw.Codec("int8+ef") == pickle.loads(pickle.dumps(codec))
     assert len({codec, tw.Codec("int8+ef"), tw.Codec("int8")}) == 2
@@ -194,12 +194,12 @@ def test_codecs_are_values():
         torch.ones(2).to(torch.float8_e5m2),
     ],
 )
-def test_what_is_no_tensor(x):
+def test_unsupported_inputs_raise_type_error(x):
     with pytest.raises(TypeError):
         tw.encode(x, "none")
 
 
-def test_bad_outputs():
+def test_an_unsuitable_out_is_refused():
     x = normal((4, 64), 0)
     data = tw.encode(x, "int8")
     for call, complaint in [
@@ -232,19 +232,19 @@ def test_bad_outputs():
         (reference.envelope(0, [0], b"none", version=2), "version 2"),
     ],
 )
-def test_a_well_formed_lie_is_refused_before_allocating(header, complaint):
+def test_a_forged_header_with_a_valid_checksum_is_refused_before_allocating(header, complaint):
     with pytest.raises(tw.DecodeError, match=complaint):
         tw.decode(header)
 
 
-def test_a_resumed_encoder_equals_an_unbroken_one():
+def test_a_resumed_encoder_equals_an_uninterrupted_one():
     inputs = normal((6, 700), 0)
-    unbroken, resumed = tw.Encoder("eden2+ef", seed=9), tw.Encoder("eden2+ef")
+    uninterrupted, resumed = tw.Encoder("eden2+ef", seed=9), tw.Encoder("eden2+ef")
     for x in inputs[:3]:
-        unbroken.encode(x)
-    torch.save(unbroken.state_dict(), file := io.BytesIO())
+        uninterrupted.encode(x)
+    torch.save(uninterrupted.state_dict(), file := io.BytesIO())
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert [resumed.encode(x) for x in inputs[3:]] == [unbroken.encode(x) for x in inputs[3:]]
+    assert [resumed.encode(x) for x in inputs[3:]] == [uninterrupted.encode(x) for x in inputs[3:]]
 
 
 def test_a_failed_call_or_load_leaves_the_state_alone():

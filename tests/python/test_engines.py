@@ -1,4 +1,4 @@
-"""One contract on every engine, with real processes, and the launchers that start them."""
+"""Every engine passes the same suite in real processes, under each launcher."""
 
 import contextlib
 import functools
@@ -22,15 +22,15 @@ needs_mpi = pytest.mark.skipif(
 )
 ENGINES = ["tcp", "shm", "torch", pytest.param("mpi", marks=needs_mpi)]
 ROOT = Path(__file__).parents[2]
-# Shared memory and loopback only, and no fuss about root or about more ranks than cores.
+# Open MPI uses only shared memory and loopback, and allows root and more ranks than cores.
 MPIRUN = (
     "mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo"
 )
 
 
 @contextlib.contextmanager
-def started(commands):
-    """Each is a command and its variables."""
+def run_processes(commands):
+    """Starts a process for each (command, variables) pair, and stops them all on exit."""
     processes = [subprocess.Popen(command, env=os.environ | own) for command, own in commands]
     try:
         yield processes
@@ -40,16 +40,18 @@ def started(commands):
             process.wait(DEADLINE)
 
 
-def job(engine, size, scene, folder, launcher=None):
-    command = [sys.executable, engine_contract.__file__, engine, scene, folder]
+def job(engine, size, scenario, folder, launcher=None):
+    command = [sys.executable, engine_contract.__file__, engine, scenario, folder]
     if (launcher or engine) == "mpi":
-        return started([([*MPIRUN.split(), "-n", str(size), *command], {})])
+        return run_processes([([*MPIRUN.split(), "-n", str(size), *command], {})])
     port, extra = free_port(), {"GLOO_SOCKET_IFNAME": "lo"}
-    return started([(command, job_variables(rank, size, port) | extra) for rank in range(size)])
+    return run_processes(
+        [(command, job_variables(rank, size, port) | extra) for rank in range(size)]
+    )
 
 
-def reports(engine, size, scene, folder, launcher=None):
-    with job(engine, size, scene, folder, launcher) as processes:
+def reports(engine, size, scenario, folder, launcher=None):
+    with job(engine, size, scenario, folder, launcher) as processes:
         assert [process.wait(DEADLINE) for process in processes] == [0] * len(processes)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
 
@@ -75,7 +77,7 @@ def test_a_mismatch_reaches_every_rank(engine, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_what_a_rank_sent_outlives_it(engine, tmp_path):
+def test_a_message_arrives_after_its_sender_has_exited(engine, tmp_path):
     assert all(
         report["outcome"] is True for report in reports(engine, 2, "leaving_early", tmp_path)
     )
@@ -87,22 +89,23 @@ def outcome_of(folder, rank):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("scene", ["killed", "frozen"])
-def test_a_lost_rank_is_named_and_the_others_can_exit(engine, scene, tmp_path):
-    litter = set(Path("/dev/shm").glob("*thinwire*"))
-    with job(engine, 3, scene, tmp_path) as processes:
+@pytest.mark.parametrize("scenario", ["killed", "frozen"])
+def test_a_lost_rank_is_named_and_the_others_can_exit(engine, scenario, tmp_path):
+    files_before = set(Path("/dev/shm").glob("*thinwire*"))
+    with job(engine, 3, scenario, tmp_path) as processes:
         processes[0].wait(DEADLINE)
         # mpirun ends the job once a rank has gone, perhaps before the others have said why.
         for rank in (0, 2) if engine != "mpi" else ():
             assert outcome_of(tmp_path, rank) == ["PeerLostError", 1]
-        if (engine, scene) == ("mpi", "frozen"):
+        if (engine, scenario) == ("mpi", "frozen"):
             written = [path.read_text() for path in tmp_path.glob("*.json")]
             assert any('["PeerLostError", 1]' in text for text in written)
         assert (processes[0].returncode != 0) == (engine == "mpi")
-    assert set(Path("/dev/shm").glob("*thinwire*")) == litter
+    assert set(Path("/dev/shm").glob("*thinwire*")) == files_before
 
 
-def bytes_by_other_ways(rank, engine):
+def measure_engine_traffic(rank, engine):
+    """Returns the engine, the bytes sent through PyTorch, and each shared arena's resident KiB."""
     carried = []
     if engine == "torch":
         dist.init_process_group("gloo")
@@ -111,17 +114,17 @@ def bytes_by_other_ways(rank, engine):
             carried.append(xs[0].nbytes) or send(self, xs, *rest)
         )
     with tw.init(engine=engine) as group:
-        group.barrier()  # Each rank has then heard that the other takes bodies.
+        group.barrier()  # Each rank then knows that the other accepts payloads through the engine.
         group.all_reduce(np.ones(2**20, np.float32))
         mapped = Path("/proc/self/smaps").read_text().split("/memfd:thinwire")[1:]
         resident = [int(area.split("Rss:")[1].split()[0]) for area in mapped]
     return group.engine, sum(carried), resident
 
 
-def test_the_data_really_goes_by_the_engine():
-    assert in_processes(2, bytes_by_other_ways, "tcp")[0] == ("tcp", 0, [])
-    assert in_processes(2, bytes_by_other_ways, "torch")[0] == ("torch", 2**22, [])
-    engine, _, resident = in_processes(2, bytes_by_other_ways, "auto")[0]
+def test_payloads_travel_through_the_chosen_engine():
+    assert in_processes(2, measure_engine_traffic, "tcp")[0] == ("tcp", 0, [])
+    assert in_processes(2, measure_engine_traffic, "torch")[0] == ("torch", 2**22, [])
+    engine, _, resident = in_processes(2, measure_engine_traffic, "auto")[0]
     assert engine == "shm"
     assert len(resident) == 2  # Its own arena and its peer's, in KiB.
     assert min(resident) >= 256
@@ -139,7 +142,7 @@ def join_with(rank, options):
         ([{"ranks_per_host": 1}, {}], "with 1 ranks per host"),
     ],
 )
-def test_ranks_that_join_differently_are_all_told(options, complaint):
+def test_ranks_that_join_with_different_options_all_raise_a_mismatch(options, complaint):
     with Job(2) as processes:
         for rank in (0, 1):
             processes.start(rank, join_with, options)
@@ -148,7 +151,7 @@ def test_ranks_that_join_differently_are_all_told(options, complaint):
                 processes.result(rank)
 
 
-def test_an_engine_that_is_not_there_says_how_to_get_it():
+def test_an_unavailable_engine_says_how_to_get_it():
     with pytest.raises(ValueError, match="init_process_group"):
         tw.init(engine="torch")
     with pytest.raises(ValueError, match="did you mean 'mpi'"):
@@ -160,7 +163,7 @@ def test_an_engine_that_is_not_there_says_how_to_get_it():
 
 @needs_mpi
 @pytest.mark.parametrize(("asked", "picked"), [("auto", "mpi"), ("shm", "shm")])
-def test_under_mpirun(asked, picked, tmp_path):
+def test_under_mpirun_the_engine_is_mpi_unless_another_is_chosen(asked, picked, tmp_path):
     found = reports(asked, 2, "leaving_early", tmp_path, launcher="mpi")
     assert found == [{"engine": picked, "outcome": True}] * 2
 
@@ -179,7 +182,7 @@ def test_mpirun_learns_how_a_rank_ended(program, status):
         "-c",
         f"import time, thinwire\n{program}",
     ]
-    with started([(command, {})]) as [process]:
+    with run_processes([(command, {})]) as [process]:
         assert process.wait(DEADLINE) == status
 
 
@@ -206,15 +209,17 @@ exit(int(group.all_reduce(numpy.array(group.rank + 1))))
         {"SLURM_JOB_NODELIST": "unused[1-3]", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": None},
     ],
 )
-def test_slurms_variables(variables):
+def test_a_job_forms_from_slurms_variables(variables):
     shared = {name: value or str(free_port()) for name, value in variables.items()}
     shared |= {"SLURM_NTASKS": "3", "SLURM_STEP_ID": "0", "SLURM_JOB_NAME": "test"}
     command = [sys.executable, "-c", SUM_OF_RANKS]
-    with started([(command, shared | {"SLURM_PROCID": str(rank)}) for rank in range(3)]) as ranks:
+    with run_processes(
+        [(command, shared | {"SLURM_PROCID": str(rank)}) for rank in range(3)]
+    ) as ranks:
         assert [rank.wait(DEADLINE) for rank in ranks] == [6] * 3
 
 
-def test_a_slurm_batch_script_is_alone(monkeypatch):
+def test_a_slurm_batch_script_is_a_job_of_one_rank(monkeypatch):
     for name, value in {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_NAME": "x"}.items():
         monkeypatch.setenv(name, value)
     with tw.init(timeout=5) as group:

@@ -1,4 +1,4 @@
-"""Real processes that are killed, frozen, late, interrupted or wrong."""
+"""Real processes that are killed, frozen, late or interrupted, or that make mismatched calls."""
 
 import ctypes
 import linecache
@@ -40,33 +40,32 @@ def reduce_until_it_fails(rank, options):
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize(
-    ("blow", "options"),
+    ("signum", "options"),
     [
         (signal.SIGKILL, {}),  # The timeout is beyond the test's own deadline.
         (signal.SIGSTOP, {"heartbeat_timeout": 4}),
     ],
 )
-def test_every_survivor_names_the_lost_rank_and_keeps_its_state(size, victim, blow, options):
+def test_every_survivor_names_the_lost_rank_and_keeps_its_state(size, victim, signum, options):
     with Job(size) as job:
         for rank in range(size):
             job.start(rank, reduce_until_it_fails, options)
         for rank in range(size):
             job.receive(rank)
-        os.kill(job.pid(victim), blow)
+        os.kill(job.pid(victim), signum)
         for rank in set(range(size)) - {victim}:
             error = job.result(rank)
             assert isinstance(error, ConnectionError)
             assert error.rank == victim
 
 
-def hog_the_interpreter(rank, pipe):
+def hold_the_gil(rank, pipe):
     with tw.init() as group:
         if rank == 1:
             ctypes.PyDLL(None).system(f"cat '{pipe}'".encode())  # Holds the GIL throughout.
         else:
-            with pipe.open(
-                "w"
-            ):  # It opens once rank 1 reads it, and closing it releases that rank.
+            # The pipe opens once rank 1 reads it, and closing it releases that rank.
+            with pipe.open("w"):
                 for _ in range(3):
                     before = group.stats()["bytes_received"]
                     eventually(lambda before=before: group.stats()["bytes_received"] > before)
@@ -75,7 +74,7 @@ def hog_the_interpreter(rank, pipe):
 
 def test_a_busy_rank_keeps_sending_heartbeats(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    assert in_processes(2, hog_the_interpreter, tmp_path / "pipe") == [3, 3]
+    assert in_processes(2, hold_the_gil, tmp_path / "pipe") == [3, 3]
 
 
 def test_a_rank_that_never_calls_times_the_other_out():
@@ -86,7 +85,7 @@ def test_a_rank_that_never_calls_times_the_other_out():
     absent.close()
 
 
-DISAGREEMENTS = {
+MISMATCHED_CALLS = {
     "float32[9]": lambda group: group.all_reduce(np.ones(9, np.float32)),
     "float32[2, 4]": lambda group: group.all_reduce(np.ones((2, 4), np.float32)),
     "float32[5000000]": lambda group: group.all_reduce(np.ones(5_000_000, np.float32)),
@@ -100,35 +99,35 @@ DISAGREEMENTS = {
 }
 
 
-def disagree(rank):
+def make_mismatched_calls(rank):
     messages = []
-    for call in DISAGREEMENTS.values():
+    for call in MISMATCHED_CALLS.values():
         with tw.init() as group, pytest.raises(tw.MismatchError) as caught:
             call(group) if rank == 2 else group.all_reduce(np.ones(8, np.float32))
         messages.append(str(caught.value))
     return messages
 
 
-def test_every_rank_hears_both_sides_of_a_disagreement():
-    for messages in in_processes(3, disagree):
-        for theirs, message in zip(DISAGREEMENTS, messages, strict=True):
+def test_a_mismatch_error_names_both_calls_on_every_rank():
+    for messages in in_processes(3, make_mismatched_calls):
+        for theirs, message in zip(MISMATCHED_CALLS, messages, strict=True):
             assert "all_reduce (sum) of float32[8] with codec none" in message
             assert "rank 2 called" in message
             assert theirs in message
 
 
 def interrupt_when_blocked():
-    """Presses Ctrl-C once this thread waits in the extension."""
+    """Sends SIGINT, as Ctrl-C does, once this thread blocks in the C++ extension."""
     caller = threading.get_ident()
 
-    def blocked():
+    def is_blocked():
         frame = sys._current_frames()[caller]
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
         return any(call in line for call in ("_core.wait(", "_core.join", "_core.close("))
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(
-        target=lambda: eventually(blocked) and os.kill(os.getpid(), signal.SIGINT)
+        target=lambda: eventually(is_blocked) and os.kill(os.getpid(), signal.SIGINT)
     ).start()
 
 
@@ -198,7 +197,7 @@ def interrupt_joining(rank):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_ctrl_c_while_joining(rank):
+def test_ctrl_c_while_joining_frees_the_port_and_every_descriptor(rank):
     with Job(2) as job:
         job.start(rank, interrupt_joining)
         assert job.result(rank) == 0
@@ -247,7 +246,7 @@ def test_a_forked_child_neither_hangs_nor_disturbs_the_group():
     assert in_processes(2, fork_a_loader) == [3, 3]
 
 
-def die_leaving_a_loader(rank):
+def fork_a_loader_and_die(rank):
     group = tw.init()
     if rank == 0:
         group.barrier()
@@ -261,7 +260,7 @@ def die_leaving_a_loader(rank):
 def test_a_death_is_seen_although_a_forked_child_lives_on():
     with Job(2) as job:
         for rank in range(2):
-            job.start(rank, die_leaving_a_loader)
+            job.start(rank, fork_a_loader_and_die)
         child = job.receive(1)
         try:
             with pytest.raises(tw.PeerLostError):
@@ -301,7 +300,7 @@ def test_memory_does_not_grow_with_a_tensor_of_256_mib(size, codec):
     assert max(in_processes(size, extra_mebibytes, codec)) < 32
 
 
-def beyond_two_billion(rank):
+def reduce_over_two_billion_values(rank):
     count = 2**31 + 300
     x = np.zeros(count, np.float16)  # Untouched pages cost nothing.
     x[[0, 2**31, -1]] = np.array([1, 2, 7]) * (rank + 1)
@@ -315,7 +314,7 @@ def beyond_two_billion(rank):
     reason="needs 12 GiB of memory",
 )
 def test_more_than_two_billion_values():
-    assert in_processes(2, beyond_two_billion) == [[3, 0, 0, 6, 0, 21]] * 2
+    assert in_processes(2, reduce_over_two_billion_values) == [[3, 0, 0, 6, 0, 21]] * 2
 
 
 def join_after_an_interruption(rank):

@@ -1,4 +1,4 @@
-"""The options of ``+ef``, and the codecs that imply it."""
+"""The options of error feedback (``+ef``), and the codecs that always use it."""
 
 import numpy as np
 import pytest
@@ -9,22 +9,22 @@ from ranks import in_threads, normal, squared_error
 from variety import residual_of
 
 
-def through(x, codec):
+def round_trip(x, codec):
     return tw.decode(tw.encode(x, codec))
 
 
 @pytest.mark.parametrize("beta", [0, 0.8, 1])
 @pytest.mark.parametrize("reset", [0, 1, 4])
 @pytest.mark.parametrize("bits", [32, 8])
-def test_against_the_formula(beta, reset, bits):
+def test_feedback_follows_its_formula(beta, reset, bits):
     encoder = tw.Encoder(f"int4:block=64+ef:beta={beta},reset={reset},bits={bits}")
     error, beta = np.zeros(5001, np.float32), np.float32(beta)
     for step, x in enumerate(normal((10, 5001), 0), 1):
-        sent = through(x + error, "int4:block=64")
+        sent = round_trip(x + error, "int4:block=64")
         np.testing.assert_array_equal(tw.decode(encoder.encode(x)), sent)
         error = beta * error + (1 - beta) * (x + error - sent)
         if bits == 8:
-            error = through(error, "int8")
+            error = round_trip(error, "int8")
         if reset and step % reset == 0:
             error[:] = 0
 
@@ -40,12 +40,12 @@ def test_a_steady_gradient_averages_out(suffix, expected):
 
 def test_an_8_bit_residual_takes_a_byte_a_value_and_resumes():
     codec, inputs = "meanstd16+ef:beta=0.5,reset=5,bits=8", normal((8, 1000, 7), 0)
-    unbroken, resumed = tw.Encoder(codec), tw.Encoder(codec)
+    uninterrupted, resumed = tw.Encoder(codec), tw.Encoder(codec)
     for x in inputs[:3]:
-        unbroken.encode(x)
-    assert len(unbroken.state_dict()["streams"][""]) < 1.03 * 7000
-    resumed.load_state_dict(unbroken.state_dict())
-    assert [resumed.encode(x) for x in inputs[3:]] == [unbroken.encode(x) for x in inputs[3:]]
+        uninterrupted.encode(x)
+    assert len(uninterrupted.state_dict()["streams"][""]) < 1.03 * 7000
+    resumed.load_state_dict(uninterrupted.state_dict())
+    assert [resumed.encode(x) for x in inputs[3:]] == [uninterrupted.encode(x) for x in inputs[3:]]
 
 
 def test_an_overflow_does_not_count_towards_the_reset():
@@ -72,7 +72,7 @@ def test_the_options_work_in_a_group(reply):
     assert squared_error(mean_of_many("int4:block=32+ef:beta=0.8,bits=8"), exact) < plain / 10
 
 
-def test_both_hops_must_agree_on_the_residual():
+def test_the_codec_and_reply_codec_must_have_the_same_feedback_options():
     with tw.init() as group, pytest.raises(ValueError, match="share one residual"):
         group.all_reduce(normal(4, 0), codec="int4+ef", reply_codec="int8+ef:bits=8", key="w")
 
@@ -89,7 +89,7 @@ def test_both_hops_must_agree_on_the_residual():
         ("sign+ef:bits=8", "sign+ef"),
     ],
 )
-def test_an_unsound_pairing_is_answered_with_a_sound_one(unsound, sound):
+def test_an_unsound_feedback_option_is_refused_with_a_sound_suggestion(unsound, sound):
     with pytest.raises(ValueError, match="use") as refusal:
         tw.Codec(unsound)
     assert f"'{tw.Codec(sound)}'" in str(refusal.value)
@@ -107,7 +107,7 @@ EIGHT = np.array([0.7, -0.7, 0.2, 0.5, -0.5, 0, 1.6, -0.49], np.float32)
         ("threshold1:threshold=0", "b2000000", [-0.3, 0.3, -0.8, -0.5, 0.5, 1, 0.6, 0.51]),
     ],
 )
-def test_thresholds_by_hand(codec, codes, residual):
+def test_threshold_codecs_match_a_worked_example(codec, codes, residual):
     encoder = tw.Encoder(codec)
     data = encoder.encode(EIGHT)
     assert data == tw.encode(EIGHT, codec)
@@ -123,8 +123,8 @@ def test_a_sum_that_rounds_to_the_threshold_is_sent(first):
     assert not residual_of(encoder).any()
 
 
-def test_the_threshold_travels_exactly():
-    assert through(np.ones(1, np.float32), "threshold2:threshold=1e-7") == np.float32(1e-7)
+def test_the_threshold_is_encoded_exactly():
+    assert round_trip(np.ones(1, np.float32), "threshold2:threshold=1e-7") == np.float32(1e-7)
 
 
 @pytest.mark.parametrize("codec", ["threshold1", "threshold2"])
@@ -148,16 +148,16 @@ def test_a_threshold_codec_needs_a_key_in_a_group():
         group.all_reduce(normal(4, 0), codec="threshold2")
 
 
-def test_the_two_stages_of_one_bit_averaging_by_hand():
+def test_the_two_stages_of_one_bit_averaging_match_a_worked_example():
     workers = [tw.Encoder("sign+ef"), tw.Encoder("sign+ef")]
     inputs = np.tile(np.float32([[1, -1, 1, -1], [3, 3, -3, -3]]), 4)
     mean = sum(tw.decode(worker.encode(x)) for worker, x in zip(workers, inputs, strict=True)) / 2
     assert not any(residual_of(worker).any() for worker in workers)
     assert mean.tolist() == [2, 1, -1, -2] * 4
-    np.testing.assert_allclose(through(mean, "sign"), np.tile([1, 1, -1, -1], 4) * 1.5811, 1e-4)
+    np.testing.assert_allclose(round_trip(mean, "sign"), np.tile([1, 1, -1, -1], 4) * 1.5811, 1e-4)
 
 
-def test_a_broadcast_in_place_keeps_its_first_error():
+def test_an_in_place_broadcast_keeps_the_residual_of_its_first_call():
     def body(group):
         sent = group.broadcast(normal(5000, group.rank), 0, "int4+ef", "x")
         return sent, group.state_dict()["streams"]["x"]

@@ -1,4 +1,4 @@
-"""Each codec's bytes against an independent account of them."""
+"""Each codec's bytes against an independent reference implementation and stored examples."""
 
 import json
 import struct
@@ -26,7 +26,7 @@ def payload(x, codec):
 
 
 def around_every_16_bit_value(spacing_bits):
-    """Every representable value, each tie between two of them, and their nearest neighbours."""
+    """Returns every representable value, each tie between two, and their nearest neighbours."""
     ties = np.arange(0, 2**32, 2 ** (spacing_bits - 1), dtype=np.int64)
     x = (ties[:, None] + [-1, 0, 1]).astype(np.uint32).ravel().view(np.float32)
     return x[~np.isnan(x)]
@@ -53,7 +53,7 @@ def test_every_16_bit_code_decodes(codec, dtype):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("block", [32, 256, 4096])
-def test_integer_codes(bits, block):
+def test_int_codecs_match_the_reference_and_err_by_half_a_step(bits, block):
     x = normal(10_001, bits)
     codec = f"int{bits}:block={block}"
     assert payload(x, codec) == reference.int_payload(x, bits, block)
@@ -64,7 +64,7 @@ def test_integer_codes(bits, block):
     assert (error <= np.repeat(steps, block)[: len(x)] * 0.5001).all()
 
 
-def test_int4_by_hand():
+def test_int4_matches_a_worked_example():
     x = np.array([7, -7, 3.5, -2.5, 0.4], np.float32)
     assert payload(x, "int4") == struct.pack("<f", 1) + bytes([0x79, 0x4E, 0x00])
 
@@ -83,7 +83,7 @@ HALVES = [1, -1, 0.5, -0.5, 0.0625, 0.1875, -0.3125, 0]
     ],
 )
 @pytest.mark.parametrize("repeats", [1, 32])
-def test_other_grids_by_hand(values, codec, grid, codes, repeats):
+def test_other_grids_match_worked_examples(values, codec, grid, codes, repeats):
     expected = np.float32(grid).tobytes() + bytes.fromhex(codes) * repeats
     assert payload(np.float32(values * repeats), codec) == expected
 
@@ -123,7 +123,7 @@ def test_meanstd_normalises_each_row():
 
 @pytest.mark.parametrize("codec", ["uniform8", "quantile8"])
 @pytest.mark.parametrize("length", [1001, 333_333])
-def test_bins_and_their_means(codec, length):
+def test_codebook_codecs_decode_each_bin_to_its_mean(codec, length):
     x = np.exp(normal(length, 0) / 2) - 5
     data = payload(x, codec)
     codebook, codes = np.frombuffer(data[:1024], "<f4"), np.frombuffer(data[1024:], np.uint8)
@@ -152,7 +152,7 @@ def test_blockwise_picks_the_nearest_entry():
 
 
 @pytest.mark.parametrize("scale", ["rms", "mean"])
-def test_sign(scale):
+def test_sign_stores_a_scale_and_the_sign_bits_of_each_block(scale):
     x = np.round(normal(2501, 0), 1)
     expected = b""
     for values in reference.blocks_of(np.float64(x), 1024):
@@ -162,7 +162,7 @@ def test_sign(scale):
     assert payload(x, f"sign:scale={scale}") == expected
 
 
-def test_thresholds():
+def test_threshold_codecs_decode_to_their_documented_levels():
     x = np.round(normal(9001, 0) * 4) / 4
     one, two = (tw.decode(tw.encode(x, f"threshold{bits}:threshold=0.75")) for bits in (1, 2))
     np.testing.assert_array_equal(one, np.where(x > 0.75, 1, -1))
@@ -172,7 +172,7 @@ def test_thresholds():
 @pytest.mark.parametrize(("fraction", "block"), [(0.01, 4096), (0.3, 64), (1e-9, 1024), (1, 128)])
 @pytest.mark.parametrize("bits", [2, 4, 8, 16, 32])
 @pytest.mark.parametrize("decimals", [1, 9])  # With many ties, and with none.
-def test_topk(fraction, block, bits, decimals):
+def test_topk_keeps_the_largest_values_in_the_documented_layout(fraction, block, bits, decimals):
     x = np.round(normal(9001, 0), decimals) + np.float32(1e-3)
     data = tw.encode(x, f"topk:fraction={fraction},block={block},bits={bits}")
     y = tw.decode(data)
@@ -187,7 +187,7 @@ def test_topk(fraction, block, bits, decimals):
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
-def test_topk_invents_nothing_in_a_block_with_few_values(bits):
+def test_topk_keeps_zeros_in_a_block_with_few_nonzero_values(bits):
     x = np.zeros(4096, np.float32)
     x[[100, 2000, 3000, 4000]] = 10, 7, -8, 1
     y = tw.decode(tw.encode(x, f"topk:bits={bits}"))
@@ -200,10 +200,10 @@ def test_topk_positions_take_under_nine_bits_at_one_percent():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "exponent_bits", "most"),
+    ("dtype", "exponent_bits", "max_ratio"),
     [(torch.bfloat16, 8, 0.72), (torch.float16, 5, 0.9), (torch.float32, 8, 0.86)],
 )
-def test_lossless(dtype, exponent_bits, most):
+def test_lossless_is_exact_and_smaller_in_the_documented_layout(dtype, exponent_bits, max_ratio):
     values = torch.from_numpy(normal(100_003, 0)).to(dtype)
     every_word = torch.arange(2**17).to(torch.int16).view(dtype)
     among_normal = values.clone()
@@ -214,7 +214,7 @@ def test_lossless(dtype, exponent_bits, most):
         blocks = reference.split(data)[1]
         assert reference.lossless_decode(blocks, len(x), dtype.itemsize, exponent_bits) == own
     for x in (values, values.relu(), values * 0.02):
-        assert len(tw.encode(x, "lossless")) <= most * x.nbytes
+        assert len(tw.encode(x, "lossless")) <= max_ratio * x.nbytes
 
 
 @pytest.mark.parametrize("bits", [1, 2, 3, 4])

@@ -21,7 +21,7 @@ from thinwire.torch import _compat
 
 
 class Network(nn.Sequential):
-    """No side divides among the ranks, and one has fewer rows than there are ranks."""
+    """A model whose dimensions shard unevenly. One layer has fewer rows than there are ranks."""
 
     def __init__(self):
         super().__init__(nn.Linear(101, 203), nn.Tanh(), nn.Linear(203, 203), nn.Linear(203, 1))
@@ -31,6 +31,7 @@ class Network(nn.Sequential):
 
 
 def start(backend="gloo", mesh_shape=None, **options):
+    """Returns a sharded `Network` and an unsharded copy of it."""
     torch.set_num_threads(1)
     if not dist.is_initialized():
         dist.init_process_group(backend)
@@ -49,6 +50,7 @@ def batch(step, rank):
 
 
 def errors_after(model, twin, steps):
+    """Runs the steps on both models, and returns each accumulated gradient's squared error."""
     size = dist.get_world_size()
     for step in steps:
         model(batch(step, dist.get_rank())).backward()
@@ -61,11 +63,11 @@ def errors_after(model, twin, steps):
     }
 
 
-def gradients_only(rank, ranks_per_host):
+def compress_gradients_only(rank, ranks_per_host):
     model, twin = start()
     group = tw.init(ranks_per_host=ranks_per_host)
     handle = thinwire.torch.compress(model, "int8", group, local_codec="fp16")
-    for name, error in errors_after(model, twin, range(2)).items():  # The two accumulate.
+    for name, error in errors_after(model, twin, range(2)).items():  # Both steps accumulate.
         lossy = name in ("0.weight", "2.weight")
         assert handle.codecs[name].name == ("int8" if lossy else "none")
         assert 1e-7 < error < 2e-4 if lossy else error < 1e-10
@@ -74,12 +76,12 @@ def gradients_only(rank, ranks_per_host):
 
 @pytest.mark.parametrize(("size", "ranks_per_host"), [(2, None), (3, None), (4, 2)])
 def test_gradients_are_the_mean(size, ranks_per_host):
-    stats = in_processes(size, gradients_only, ranks_per_host)[0]
+    stats = in_processes(size, compress_gradients_only, ranks_per_host)[0]
     assert stats["steps"] == 2
     assert stats["bytes_sent"] < 0.4 * stats["gradient_bytes"]
 
 
-def with_weights_too(rank, dtype):
+def compress_weights_too(rank, dtype):
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype)
     model, twin = start(reshard_after_forward=2, mp_policy=policy)
     group = tw.init(ranks_per_host=2)
@@ -90,13 +92,13 @@ def with_weights_too(rank, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_weights_cross_between_hosts_once_and_are_the_same_everywhere(dtype):
-    crossed, losses = zip(*in_processes(4, with_weights_too, dtype), strict=True)
+    crossed, losses = zip(*in_processes(4, compress_weights_too, dtype), strict=True)
     assert len(set(losses)) == 1
     values = sum(parameter.numel() for parameter in Network().parameters())
     assert 1.5 < sum(crossed) / values < 2  # One byte for a weight, and half for its gradient.
 
 
-def with_a_divide_factor_and_frozen_or_unused_parameters(rank):
+def check_divide_factor_and_frozen_or_unused_parameters(rank):
     model, twin = start()
     model[0].bias.requires_grad_(False)
     twin[0].bias.requires_grad_(False)
@@ -116,10 +118,10 @@ def with_a_divide_factor_and_frozen_or_unused_parameters(rank):
 
 
 def test_a_divide_factor_and_frozen_or_unused_parameters():
-    in_processes(2, with_a_divide_factor_and_frozen_or_unused_parameters)
+    in_processes(2, check_divide_factor_and_frozen_or_unused_parameters)
 
 
-class Twins(nn.Module):
+class EqualSizedWeights(nn.Module):
     """Two weights of one size, so that the length of FSDP's buffer does not tell them apart."""
 
     def __init__(self):
@@ -130,20 +132,20 @@ class Twins(nn.Module):
         return (self.coarse(x) * self.fine(x)).square().mean()
 
 
-def telling_parameters_apart(rank):
+def check_codec_per_parameter(rank):
     dist.init_process_group("gloo")
     policy = tw.policy.per_tensor({"coarse.*": "int4", "fine.*": "none"})
 
     def check(prepare):
         torch.manual_seed(0)
-        twin = copy.deepcopy(model := Twins())
+        twin = copy.deepcopy(model := EqualSizedWeights())
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
         prepare(model, twin, lambda: thinwire.torch.compress(model, policy))
         errors = errors_after(model, twin, [0])
         assert errors["coarse.weight"] > 1e-3
         assert errors.get("fine.weight", 0) < 1e-10
 
-    def swapping_what_is_frozen(model, twin, compress):
+    def swap_what_is_frozen(model, twin, compress):
         model.coarse.requires_grad_(False)
         compress()
         model(batch(9, rank)).backward()
@@ -151,19 +153,19 @@ def telling_parameters_apart(rank):
         for one in (model, twin):
             one.coarse.requires_grad_(True), one.fine.requires_grad_(False)
 
-    def assigning_new_tensors(model, twin, compress):
+    def assign_new_tensors(model, twin, compress):
         compress()
         for one in (model, twin):
             one.load_state_dict({k: 2 * v for k, v in one.state_dict().items()}, assign=True)
 
-    def replacing_a_parameter_first(model, twin, compress):
+    def replace_a_parameter_first(model, twin, compress):
         for one in (model, twin):
             one.coarse.weight = nn.Parameter(2 * one.coarse.weight.detach())
         compress()
 
-    check(replacing_a_parameter_first)
-    check(swapping_what_is_frozen)
-    check(assigning_new_tensors)
+    check(replace_a_parameter_first)
+    check(swap_what_is_frozen)
+    check(assign_new_tensors)
 
     if hasattr(torch.Tensor, "grad_dtype"):  # FSDP packs these gradients in the order 0, 2, 1.
         torch.manual_seed(0)
@@ -177,10 +179,10 @@ def telling_parameters_apart(rank):
 
 
 def test_each_gradient_gets_its_own_codec_whatever_has_changed():
-    in_processes(2, telling_parameters_apart)
+    in_processes(2, check_codec_per_parameter)
 
 
-def resumed_and_overflowed(rank):
+def check_resuming_and_overflow(rank):
     def fresh():
         model, _ = start()
         return model, thinwire.torch.compress(
@@ -195,25 +197,27 @@ def resumed_and_overflowed(rank):
     def residuals(handle):
         return {key: raw[48:].tolist() for key, raw in handle.state_dict()["streams"].items()}
 
-    (unbroken, first), (resumed, second) = fresh(), fresh()
-    gradients(unbroken, 0)
+    (uninterrupted, first), (resumed, second) = fresh(), fresh()
+    gradients(uninterrupted, 0)
     torch.save(first.state_dict(), file := io.BytesIO())
     second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert gradients(resumed, 1) == gradients(unbroken, 1)
+    assert gradients(resumed, 1) == gradients(uninterrupted, 1)
 
     # Only the first layer overflows, on one rank, after the later ones have been exchanged.
     before = residuals(first)
-    unbroken[0].register_forward_hook(lambda _, x, y: y.register_hook(lambda g: g / rank) and None)
-    gradients(unbroken, 2)
+    uninterrupted[0].register_forward_hook(
+        lambda _, x, y: y.register_hook(lambda g: g / rank) and None
+    )
+    gradients(uninterrupted, 2)
     assert residuals(first) == before
     assert any(before["2.weight"])
 
 
 def test_state_resumes_and_forgets_a_step_that_overflowed():
-    in_processes(2, resumed_and_overflowed)
+    in_processes(2, check_resuming_and_overflow)
 
 
-def with_reentrant_checkpoints(rank):
+def check_reentrant_checkpoints(rank):
     model, twin = start()
     handle = thinwire.torch.compress(model, "int8+ef")
     model.forward = lambda x: (
@@ -232,10 +236,10 @@ def with_reentrant_checkpoints(rank):
 
 
 def test_reentrant_checkpoints_make_one_step():
-    in_processes(2, with_reentrant_checkpoints)
+    in_processes(2, check_reentrant_checkpoints)
 
 
-def refusals(rank):
+def check_refusals(rank):
     with pytest.raises(ValueError, match="one mesh with one axis"):
         thinwire.torch.compress(start(mesh_shape=(2, 1))[0])
     if _compat.VERSION >= (2, 16):
@@ -253,11 +257,11 @@ def refusals(rank):
         thinwire.torch.compress(nn.parallel.DistributedDataParallel(Network()), weight_codec="int8")
 
 
-def test_refusals():
-    in_processes(2, refusals)
+def test_unsupported_meshes_groups_and_options_are_refused():
+    in_processes(2, check_refusals)
 
 
-def over_our_backend(rank):
+def check_thinwire_backend(rank):
     model, twin = start("thinwire")
     assert max(errors_after(model, twin, [0]).values()) < 1e-10
     norms = [nn.utils.clip_grad_norm_(m.parameters(), 1e9) for m in (model, twin)]
@@ -268,8 +272,8 @@ def over_our_backend(rank):
     assert 1e-7 < max(errors_after(model, twin, [0]).values()) < 2e-4
 
 
-def test_over_our_backend():
-    in_processes(3, over_our_backend)
+def test_fsdp_works_over_the_thinwire_backend():
+    in_processes(3, check_thinwire_backend)
 
 
 def final_loss(rank, windows, group=None, reshard=True, **codecs):
@@ -279,7 +283,7 @@ def final_loss(rank, windows, group=None, reshard=True, **codecs):
         fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
     if group:
         thinwire.torch.compress(model, group=group, **codecs)
-    # On the shards, since a step on DTensors takes longer than all the rest.
+    # The optimizer works on the shards, since a step on DTensors takes longer than all the rest.
     shards = [parameter.detach().to_local() for parameter in model.parameters()]
     optimizer = torch.optim.AdamW(shards, 8e-3, foreach=True)
     for step in range(12):
@@ -295,8 +299,8 @@ COMBINATIONS = list(
 )
 
 
-def with_every_combination(rank):
-    """Tells each loss as it comes, so that each run has a deadline of its own."""
+def train_every_combination(rank):
+    """Sends each loss to the test as it comes, so that each run has its own deadline."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     group = tw.init(ranks_per_host=2)
@@ -312,15 +316,15 @@ def with_every_combination(rank):
 def test_on_two_hosts_every_combination_ends_within_3_percent_of_the_exact_loss():
     with Job(4) as job:
         for rank in range(4):
-            job.start(rank, with_every_combination)
+            job.start(rank, train_every_combination)
         exact = [job.receive(rank) for rank in range(4)]
-        assert max(exact) < 4  # It begins at 5.7.
+        assert max(exact) < 4  # The loss begins at 5.7.
         for combination in COMBINATIONS:
             losses = [job.receive(rank) for rank in range(4)]
             assert losses == pytest.approx(exact, rel=0.03), combination
 
 
-def accumulating_with_both_compressed(rank, deferred):
+def accumulate_with_both_compressed(rank, deferred):
     model, twin = start()
     handle = thinwire.torch.compress(model, "int8", weight_codec="int8")
     model.set_requires_gradient_sync(not deferred)
@@ -335,6 +339,4 @@ def accumulating_with_both_compressed(rank, deferred):
 
 @pytest.mark.parametrize("deferred", [False, True])
 def test_uneven_shards_accumulate_with_both_exchanges_compressed(deferred):
-    assert (
-        in_processes(3, accumulating_with_both_compressed, deferred) == [1 if deferred else 3] * 3
-    )
+    assert in_processes(3, accumulate_with_both_compressed, deferred) == [1 if deferred else 3] * 3

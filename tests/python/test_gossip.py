@@ -18,10 +18,13 @@ UNEVEN = [[1, 1, 1], [0, 1, 1], [1, 0, 1]]
 
 
 def mixed(matrix, inputs):
+    """Returns each rank's expected result after one round with this mixing matrix."""
     return np.tensordot(np.transpose(matrix), np.array(inputs, np.float64), 1)
 
 
 def errors_of(size, body, **options):
+    """Runs ``body`` on every rank, and returns the error that each rank must raise."""
+
     def run(group):
         with group, pytest.raises(tw.Error) as caught:
             body(group)
@@ -81,7 +84,7 @@ def test_any_matrix_and_any_tensor(size, codec):
         np.testing.assert_allclose(torch.stack(results).double(), expected, tolerance, tolerance)
 
 
-def test_own_weights_on_the_topology_and_off_it():
+def test_explicit_weights_work_with_static_and_dynamic_neighbours():
     def body(group):
         gossip, rank, x = tw.Gossip(group), group.rank, normal(50, group.rank, np.float64)
         static = gossip.average(x, self_weight=0.3, src={(rank - 2) % 4: -2}, out=x * 0)
@@ -149,7 +152,7 @@ def test_setting_and_reading_the_topology():
         UNEVEN,
     ],
 )
-def test_inference(matrix):
+def test_sources_and_destinations_are_inferred_from_each_other(matrix):
     edges = np.array(matrix) != 0
 
     def body(group):
@@ -170,7 +173,7 @@ def test_inference(matrix):
         np.testing.assert_allclose(6 * pair[0], [[3, 3, 2], [0, 3, 2], [3, 0, 2]])
 
 
-def test_hierarchical():
+def test_hierarchical_average_mixes_the_means_of_hosts():
     def body(group):
         gossip, x = tw.Gossip(group), np.full(5, float(group.rank))
         assert (group.local_size, group.local_rank, group.host_count) == (2, group.rank % 2, 4)
@@ -216,7 +219,7 @@ def test_hierarchical_needs_equal_hosts_and_equal_weights():
         assert isinstance(error, tw.MismatchError)
 
 
-def test_a_pair_needs_nobody_else():
+def test_pair_average_involves_only_its_two_ranks():
     def body(group):
         gossip, x = tw.Gossip(group), np.full(3, float(group.rank))
         if group.rank < 2:
@@ -264,7 +267,7 @@ LOSSY = [name for name in tw.codec_names() if name not in ("none", "lossless")]
 
 
 @pytest.mark.parametrize("codec", [*LOSSY, "int4+ef", "lowrank:rank=4,factors=int8,warmup=3"])
-def test_every_lossy_codec_keeps_the_mean_and_comes_to_it(codec):
+def test_every_lossy_codec_preserves_the_mean_and_converges_to_it(codec):
     inputs = [normal((48, 64), rank) for rank in range(5)]
     rounds = {
         "topk": 2500,
@@ -299,7 +302,7 @@ def test_the_default_rate_is_stable_on_a_one_way_ring(codec):
     assert squared_error(in_threads(8, body), [mean] * 8) < 0.01
 
 
-def test_a_lossy_round_is_choco():
+def test_a_lossy_round_follows_choco_gossip():
     matrix, rate = topology.exponential(5), 0.6
     xs = np.array([normal(1000, rank) for rank in range(5)])
 
@@ -335,7 +338,7 @@ def test_each_edge_and_tensor_has_its_own_codec():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_copies_by_edge_keep_the_mean_under_unequal_weights(dynamic):
+def test_per_edge_state_preserves_the_mean_under_unequal_weights(dynamic):
     def body(group):
         gossip, x = tw.Gossip(group, topology.mesh), normal(2000, group.rank)
         own = topology.round_of(topology.mesh(6), group.rank)
@@ -351,7 +354,7 @@ def test_copies_by_edge_keep_the_mean_under_unequal_weights(dynamic):
 
 
 @pytest.mark.parametrize("codec", ["int8", "eden1"])
-def test_lossy_on_changing_neighbours(codec):
+def test_lossy_gossip_converges_with_changing_neighbours(codec):
     def body(group):
         gossip, x = tw.Gossip(group), normal(2000, group.rank)
         for step in range(300 if codec == "eden1" else 24):
@@ -368,19 +371,19 @@ def test_lossy_on_changing_neighbours(codec):
 
 
 @pytest.mark.parametrize("codec", ["none", "int8", "lowrank:rank=2"])
-def test_a_nan_is_seen_and_not_remembered(codec):
+def test_a_nan_reaches_the_result_but_not_the_codec_state(codec):
     def body(group):
         gossip, x = tw.Gossip(group, topology.ring(3, "right")), normal((20, 30), group.rank)
-        spoilt = x.copy()
-        spoilt[3, 4] = np.nan if group.rank == 0 else 1
-        seen = np.isnan(gossip.average(spoilt, codec=codec, key="x")[3, 4])
+        corrupted = x.copy()
+        corrupted[3, 4] = np.nan if group.rank == 0 else 1
+        seen = np.isnan(gossip.average(corrupted, codec=codec, key="x")[3, 4])
         return seen, np.isfinite(gossip.average(x, codec=codec, key="x")).all()
 
     assert in_threads(3, body) == [(True, True), (True, True), (False, True)]
 
 
 @pytest.mark.parametrize("codec", ["eden2", "lowrank:rank=2"])
-def test_a_resumed_run_equals_an_unbroken_one(codec):
+def test_a_resumed_run_equals_an_uninterrupted_one(codec):
     def run(group, x, rounds, state=None):
         gossip = tw.Gossip(group)
         if state:
@@ -401,7 +404,7 @@ def test_a_resumed_run_equals_an_unbroken_one(codec):
         assert "after 3 such calls" in str(error)
 
 
-def test_mistakes_are_refused_before_any_traffic():
+def test_gossip_mistakes_are_refused_before_any_traffic():
     def body(group):
         gossip, x = tw.Gossip(group, topology.ring(4, "right")), np.ones(4)
         if group.rank == 0:
@@ -440,7 +443,7 @@ def test_mistakes_are_refused_before_any_traffic():
     assert in_threads(4, body) == [1.5, 0.5, 1.5, 2.5]
 
 
-def test_the_check_fails_every_rank():
+def test_inconsistent_neighbour_lists_raise_a_mismatch_on_every_rank():
     def body(group):
         dst = [1] if group.rank == 0 else []
         tw.Gossip(group).average(np.ones(3), self_weight=1, src={}, dst=dst)
@@ -463,13 +466,13 @@ def test_the_check_fails_every_rank():
         (lambda g: tw.Gossip(g).window("w", np.ones(2 + g.rank)), ["float64[2]", "float64[3]"]),
     ],
 )
-def test_ranks_that_disagree(body, sides):
+def test_a_mismatch_error_names_both_sides(body, sides):
     for error in errors_of(2, body):
         assert isinstance(error, tw.MismatchError)
         assert all(side in str(error) for side in sides)
 
 
-def over_sockets(rank, engine):
+def average_in_a_process(rank, engine):
     with tw.init(engine=engine) as group:
         gossip, x = tw.Gossip(group), normal(1_000_000, rank)
         exact = gossip.average(x, out=np.empty_like(x))
@@ -477,28 +480,28 @@ def over_sockets(rank, engine):
 
 
 @pytest.mark.parametrize("engine", ["tcp", "shm"])
-def test_real_processes(engine):
-    exact, lossy = zip(*in_processes(4, over_sockets, engine), strict=True)
+def test_averaging_works_between_processes(engine):
+    exact, lossy = zip(*in_processes(4, average_in_a_process, engine), strict=True)
     expected = mixed(topology.exponential(4), [normal(1_000_000, rank) for rank in range(4)])
     np.testing.assert_allclose(exact, expected, atol=1e-6)
     assert 0 < squared_error(lossy, expected) < 2e-4
 
 
-def averaging_for_ever(rank, how):
-    gossip, x = tw.Gossip(init_to_notice(how), topology.ring), normal(100_000, rank)
+def average_forever(rank, signum):
+    gossip, x = tw.Gossip(init_to_notice(signum), topology.ring), normal(100_000, rank)
     tell()
     while True:
         gossip.average(x)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_neighbour_is_named_by_all(how):
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_neighbour_is_named_by_all(signum):
     with Job(4) as job:
         for rank in range(4):
-            job.start(rank, averaging_for_ever, how)
+            job.start(rank, average_forever, signum)
         for rank in range(4):
             job.receive(rank)
-        os.kill(job.pid(2), how)
+        os.kill(job.pid(2), signum)
         for rank in (0, 1, 3):
             with pytest.raises(tw.PeerLostError) as caught:
                 job.result(rank)

@@ -1,4 +1,4 @@
-"""hivemind's message: against stored bytes, and against hivemind itself where it is installed."""
+"""hivemind's tensor message, against stored bytes and against hivemind itself if installed."""
 
 import json
 import struct
@@ -11,9 +11,16 @@ import torch
 import thinwire as tw
 from thinwire.hivemind import dumps, join_chunks, join_stream, loads, split_chunks
 
-NUMBERS = {"none": 0, "meanstd16": 1, "fp16": 2, "quantile8": 3, "uniform8": 4, "blockwise8": 5}
+COMPRESSION_TYPES = {
+    "none": 0,
+    "meanstd16": 1,
+    "fp16": 2,
+    "quantile8": 3,
+    "uniform8": 4,
+    "blockwise8": 5,
+}
 F32 = "22 07" + b"float32".hex()
-# Written by hivemind 1.1.12: for each codec and dtype a message, and what it reads from it.
+# Written by hivemind 1.1.12: for each codec and dtype, a message and the values it decodes to.
 STORED = json.loads(Path(__file__).with_name("golden_hivemind.json").read_text())
 
 
@@ -26,7 +33,7 @@ def mse(got, exact):
 
 
 def buffer_of(message):
-    """Read without our parser. The buffer is the first field, unless it is empty."""
+    """Reads a message's buffer without our parser. A non-empty buffer is the first field."""
     if message[0] != 0x0A:
         return b""
     end = next(i for i in range(1, 11) if message[i] < 0x80) + 1
@@ -67,13 +74,13 @@ def test_known_messages(x, codec, text):
 
 
 @pytest.mark.parametrize("name", STORED)
-def test_what_hivemind_wrote_reads_as_it_does_there(name):
+def test_stored_hivemind_messages_decode_to_hiveminds_values(name):
     data, values = map(bytes.fromhex, STORED[name])
     assert loads(data, as_torch=True).view(torch.uint8).numpy().tobytes() == values
 
 
 @pytest.mark.parametrize(
-    ("codec", "size", "most"),
+    ("codec", "size", "max_error"),
     [
         ("none", 4_194_304, 1e-30),
         ("meanstd16", 2_228_224, 5e-8),
@@ -83,12 +90,12 @@ def test_what_hivemind_wrote_reads_as_it_does_there(name):
         ("blockwise8", 1_050_640, 1.7e-4),
     ],
 )
-def test_size_and_error(codec, size, most):
+def test_size_and_error(codec, size, max_error):
     x = normal(128, 128, 64)
     data = dumps(x, codec)
     assert len(buffer_of(data)) == size
     assert len(data) == tw.hivemind.encoded_size(x, codec)
-    assert mse(loads(data), x) < most
+    assert mse(loads(data), x) < max_error
     own = tw.encode(x, codec)
     assert len(own) < size + 100
     np.testing.assert_array_equal(tw.decode(own), loads(data))
@@ -98,7 +105,7 @@ def test_size_and_error(codec, size, most):
     ("codec", "indices"),
     [("uniform8", [94, 104, 115, 126, 201]), ("quantile8", [0, 63, 127, 191, 255])],
 )
-def test_five_values_by_hand(codec, indices):
+def test_codebook_codecs_match_a_worked_example(codec, indices):
     data = dumps(torch.tensor([0.0, 1, 2, 3, 10]), codec)
     assert list(buffer_of(data)[-5:]) == indices
     assert loads(data).tolist() == [0, 1, 2, 3, 10]
@@ -112,7 +119,7 @@ def test_the_blockwise_codebook_and_a_block_of_zeros():
     assert list(buffer[-3:]) == [127] * 3
 
 
-@pytest.mark.parametrize("codec", NUMBERS)
+@pytest.mark.parametrize("codec", COMPRESSION_TYPES)
 @pytest.mark.parametrize("shape", [(), (1,), (5, 5), (0,), (0, 0), (3, 0), (0, 3)])
 @pytest.mark.parametrize("value", [0.0, -2.5])
 def test_constant_scalar_and_empty_tensors_are_exact(codec, shape, value):
@@ -122,7 +129,7 @@ def test_constant_scalar_and_empty_tensors_are_exact(codec, shape, value):
     torch.testing.assert_close(loads(dumps(x, codec), as_torch=True), x, rtol=tolerance, atol=0)
 
 
-@pytest.mark.parametrize("codec", NUMBERS)
+@pytest.mark.parametrize("codec", COMPRESSION_TYPES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_dtype_and_requires_grad_survive(codec, dtype):
     x = normal(300, 20).to(dtype).T.requires_grad_()
@@ -166,7 +173,7 @@ def test_none_takes_any_dtype(dtype):
 
 
 @pytest.mark.parametrize(
-    ("codec", "spoilt"),
+    ("codec", "affected"),
     [
         ("fp16", 1),
         ("meanstd16", 1000),
@@ -176,11 +183,11 @@ def test_none_takes_any_dtype(dtype):
     ],
 )
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_how_far_a_non_finite_value_spreads(codec, spoilt, bad):
+def test_how_far_a_non_finite_value_spreads(codec, affected, bad):
     x = normal(9, 1000)
     x[0, 0] = bad
     assert np.isfinite(loads(dumps(x, codec))).ravel().tolist() == [
-        i >= spoilt for i in range(9000)
+        i >= affected for i in range(9000)
     ]
 
 
@@ -227,13 +234,13 @@ def test_the_codebook_that_was_sent_is_the_one_used():
         (b"\x0b", "not a protobuf"),
     ],
 )
-def test_bad_messages(data, complaint):
+def test_bad_messages_are_refused_with_a_reason(data, complaint):
     with pytest.raises(tw.DecodeError, match=complaint):
         loads(data)
 
 
-@pytest.mark.parametrize("codec", NUMBERS)
-def test_any_cut_message_is_refused(codec):
+@pytest.mark.parametrize("codec", COMPRESSION_TYPES)
+def test_any_truncated_message_is_refused(codec):
     data = dumps(normal(3, 7), codec)
     for length in range(len(data)):
         with pytest.raises(tw.DecodeError):
@@ -261,7 +268,7 @@ def test_known_chunks():
         (lambda: torch.ones(0), "none", 1, 1),
     ],
 )
-def test_chunks_of_both_forms(make, codec, chunk_bytes, count):
+def test_chunks_round_trip_in_hiveminds_format_and_ours(make, codec, chunk_bytes, count):
     x = make()
     for form, write, read in [(tw.hivemind, dumps, loads), (tw, tw.encode, tw.decode)]:
         chunks = form.split_chunks(data := write(x, codec), chunk_bytes=chunk_bytes)
@@ -271,7 +278,7 @@ def test_chunks_of_both_forms(make, codec, chunk_bytes, count):
 
 
 @pytest.mark.parametrize(("form", "write"), [(tw.hivemind, dumps), (tw, tw.encode)])
-def test_streams_of_both_forms(form, write):
+def test_streams_round_trip_and_bad_chunks_are_refused_in_both_formats(form, write):
     tensors = [write(x, "fp16") for x in (normal(100), normal(0), normal(7))]
     stream = [chunk for data in tensors for chunk in form.split_chunks(data, chunk_bytes=10)]
     assert list(form.join_stream(stream)) == tensors
@@ -292,15 +299,17 @@ def hivemind():
     return pytest.importorskip("hivemind", reason="needs hivemind, which `./run peers` installs")
 
 
-@pytest.mark.parametrize("codec", NUMBERS)
+@pytest.mark.parametrize("codec", COMPRESSION_TYPES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_both_directions_with_hivemind(hivemind, codec, dtype):
+def test_hivemind_and_thinwire_read_each_others_messages(hivemind, codec, dtype):
     x = (normal(7, 31, 1001) + 1).to(dtype).requires_grad_()
     if dtype == torch.bfloat16 and "16" in codec:
         with pytest.raises(ValueError, match="does not support"):
-            hivemind.compression.serialize_torch_tensor(x, NUMBERS[codec])
+            hivemind.compression.serialize_torch_tensor(x, COMPRESSION_TYPES[codec])
         return
-    theirs = hivemind.compression.serialize_torch_tensor(x, NUMBERS[codec]).SerializeToString()
+    theirs = hivemind.compression.serialize_torch_tensor(
+        x, COMPRESSION_TYPES[codec]
+    ).SerializeToString()
     errors = []
     for data in (theirs, dumps(x, codec)):
         parsed = hivemind.proto.runtime_pb2.Tensor.FromString(data)
@@ -318,7 +327,7 @@ def test_both_directions_with_hivemind(hivemind, codec, dtype):
     assert errors[1] <= 1.02 * errors[0]
 
 
-def test_chunks_with_hivemind(hivemind):
+def test_chunks_equal_hiveminds_chunks(hivemind):
     from hivemind.utils.streaming import combine_from_streaming, split_for_streaming
 
     parse, data = hivemind.proto.runtime_pb2.Tensor.FromString, dumps(normal(99, 9), "uniform8")

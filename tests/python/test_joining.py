@@ -1,4 +1,4 @@
-"""Every way into a job, and who is kept out. test_admission.py has more on other hosts."""
+"""How ranks join a job, and who is rejected. test_admission.py covers jobs on several hosts."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ from sockets import listening, tap
 from swarms import Internet, enter
 
 
-def test_alone():
+def test_without_a_launcher_the_job_has_one_rank():
     x = np.arange(5000, dtype=np.float32)
     with tw.init() as group:
         assert (group.rank, group.size) == (0, 1)
@@ -37,7 +37,7 @@ def test_ranks_may_start_in_any_order():
         assert [job.result(rank) for rank in range(5)] == [15] * 5
 
 
-def around_torch(rank):
+def join_before_and_after_torch(rank):
     totals = [add_ranks(rank)]
     dist.init_process_group("gloo")
     totals += [add_ranks(rank), add_ranks(rank)]
@@ -48,33 +48,33 @@ def around_torch(rank):
     return totals
 
 
-def test_before_and_after_torch_distributed():
-    assert in_processes(3, around_torch) == [[6] * 4] * 3
+def test_init_works_before_and_after_init_process_group():
+    assert in_processes(3, join_before_and_after_torch) == [[6] * 4] * 3
 
 
-def lose_the_store(rank, blow):
+def lose_the_store(rank, signum):
     dist.init_process_group("gloo")
     pids = [None] * 2
     dist.all_gather_object(pids, os.getpid())
     if rank == 0:
         time.sleep(DEADLINE)
-    os.kill(pids[0], blow)
+    os.kill(pids[0], signum)
     tasks = Path(f"/proc/{pids[0]}/task")
-    if blow == signal.SIGSTOP:
+    if signum == signal.SIGSTOP:
         eventually(lambda: all(") T " in stat.read_text() for stat in tasks.glob("*/stat")))
-    tw.init(timeout=1 if blow == signal.SIGSTOP else None)
+    tw.init(timeout=1 if signum == signal.SIGSTOP else None)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_losing_pytorchs_store_while_joining(blow):
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
+def test_losing_pytorchs_store_while_joining_raises_peer_lost(signum):
     with Job(2) as job:
         for rank in range(2):
-            job.start(rank, lose_the_store, blow)
+            job.start(rank, lose_the_store, signum)
         with pytest.raises(tw.PeerLostError, match="store"):
             job.result(1)
 
 
-def script(tmp_path, before="pass", after="pass"):
+def write_script(tmp_path, before="pass", after="pass"):
     path = tmp_path / "job.py"
     path.write_text(
         textwrap.dedent(f"""
@@ -118,14 +118,14 @@ def run_all(commands_and_variables):
 )
 def test_under_torchrun(tmp_path, before, after):
     place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
-    command = torchrun(*place, script(tmp_path, before, after))
+    command = torchrun(*place, write_script(tmp_path, before, after))
     assert run_all([(command, {"GLOO_SOCKET_IFNAME": "lo"})]) == ["total 3"] * 2
 
 
 def test_after_torchrun_restarts_the_job(tmp_path):
     fail_once = "group.barrier(); assert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'"
     place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
-    command = torchrun(*place, "--max-restarts=1", script(tmp_path, after=fail_once))
+    command = torchrun(*place, "--max-restarts=1", write_script(tmp_path, after=fail_once))
     assert run_all([(command, {})]) == ["total 3"] * 2
 
 
@@ -139,7 +139,7 @@ LAYOUT = [0, 1, 0, 2]
 
 
 def test_on_separate_hosts_without_torch(tmp_path, hosts):
-    command = [sys.executable, script(tmp_path, "sys.modules['torch'] = None")]
+    command = [sys.executable, write_script(tmp_path, "sys.modules['torch'] = None")]
     output = run_all(
         (hosts.command(host, command), job_variables(rank, 4, 29500, hosts.address(0)))
         for rank, host in enumerate(LAYOUT)
@@ -147,7 +147,7 @@ def test_on_separate_hosts_without_torch(tmp_path, hosts):
     assert output == ["total 10"] * 4
 
 
-def with_torch_on_a_host(rank, place):
+def join_with_torch_on_a_host(rank, place):
     enter(place)
     os.environ["GLOO_SOCKET_IFNAME"] = Internet.INTERFACE
     dist.init_process_group("gloo")
@@ -159,12 +159,14 @@ def with_torch_on_a_host(rank, place):
 def test_on_separate_hosts_with_torch(hosts):
     with Job(4) as job:
         for rank, host in enumerate(LAYOUT):
-            job.start(rank, with_torch_on_a_host, hosts.place(host), MASTER_ADDR=hosts.address(0))
+            job.start(
+                rank, join_with_torch_on_a_host, hosts.place(host), MASTER_ADDR=hosts.address(0)
+            )
         assert [job.result(rank) for rank in range(4)] == [10] * 4
 
 
 def test_under_torchrun_on_separate_hosts(tmp_path, hosts):
-    place = ["--nnodes=2", f"--master-addr={hosts.address(0)}", script(tmp_path)]
+    place = ["--nnodes=2", f"--master-addr={hosts.address(0)}", write_script(tmp_path)]
     output = run_all(
         (hosts.command(node, torchrun(f"--node-rank={node}", *place)), {}) for node in range(2)
     )
@@ -215,7 +217,7 @@ def test_strangers_are_refused_and_the_job_still_forms(token):
         assert [job.result(0), job.result(1)] == [3, 3]
 
 
-def test_another_program_on_the_port():
+def test_another_program_on_the_port_is_reported():
     with Job(2) as job, socket.create_server(("127.0.0.1", job.port)) as server:
         job.start(0, add_ranks)
         with pytest.raises(tw.Error, match=f"cannot listen on port {job.port}"):
@@ -247,7 +249,7 @@ def two_of_three_joined():
     ("odd_one", "complaint"),
     [({"RANK": "2", "WORLD_SIZE": "4"}, "world size of 3"), ({"RANK": "1"}, "claim to be rank 1")],
 )
-def test_ranks_that_disagree_about_the_job(odd_one, complaint):
+def test_ranks_that_disagree_about_the_job_all_raise_a_mismatch(odd_one, complaint):
     with two_of_three_joined() as job:
         job.start(2, add_ranks, **odd_one)
         for rank in range(3):
@@ -273,7 +275,7 @@ def test_a_missing_rank_is_named():
                 job.result(rank)
 
 
-def test_rank_zero_dying_while_the_job_forms():
+def test_rank_zero_dying_while_the_job_forms_is_reported():
     with two_of_three_joined() as job:
         os.kill(job.pid(0), signal.SIGKILL)
         with pytest.raises(tw.PeerLostError, match="lost rank 0"):
@@ -309,7 +311,7 @@ def test_a_port_that_never_answers_is_explained():
         (job_variables(0, 2, 70000), "MASTER_PORT must be"),
     ],
 )
-def test_bad_variables(monkeypatch, variables, complaint):
+def test_bad_environment_variables_are_refused(monkeypatch, variables, complaint):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=complaint):
@@ -325,7 +327,7 @@ def test_bad_variables(monkeypatch, variables, complaint):
         ({"secret": "hush"}, "too weak"),
     ],
 )
-def test_bad_options(options, complaint):
+def test_bad_init_options_are_refused(options, complaint):
     with pytest.raises(ValueError, match=complaint):
         tw.init(**options)
 

@@ -15,7 +15,7 @@ from swarms import Internet, enter
 
 
 def check_a_step(process_group=None):
-    """The gradient of a sum of outputs is the input, which here is the rank plus one."""
+    """Checks one DDP step. A rank's gradient equals its input, which is the rank plus one."""
     model = nn.parallel.DistributedDataParallel(nn.Linear(8, 1), process_group=process_group)
     handle = thinwire.torch.compress(model, "none")
     model(torch.full((1, 8), dist.get_rank() + 1.0)).sum().backward()
@@ -25,7 +25,7 @@ def check_a_step(process_group=None):
     assert handle.group.stats()["operations"] > 0
 
 
-def forget_the_launcher():
+def clear_launcher_variables():
     for name in job_variables(0, 0, 0):
         del os.environ[name]
 
@@ -41,22 +41,22 @@ def check_with_subgroups(backend, **how):
     dist.destroy_process_group()
 
 
-def one_after_another(rank, folder, port):
-    forget_the_launcher()
+def check_each_init_method(rank, folder, port):
+    clear_launcher_variables()
     check_with_subgroups("gloo", init_method=f"file://{folder}/first", rank=rank)
     check_with_subgroups("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank)
     store = dist.FileStore(f"{folder}/kept", 3)
-    for _ in range(2):  # The second finds all the entries of the first.
+    for _ in range(2):  # The second group finds the first group's entries still in the store.
         check_with_subgroups("thinwire", store=store, rank=rank)
 
 
 def test_init_methods_subgroups_and_process_groups_made_again(tmp_path):
-    in_processes(3, one_after_another, tmp_path, free_port())
+    in_processes(3, check_each_init_method, tmp_path, free_port())
 
 
-def on_a_host(rank, place, method):
+def check_on_a_host(rank, place, method):
     enter(place)
-    forget_the_launcher()
+    clear_launcher_variables()
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     check_with_subgroups("gloo", init_method=method, rank=rank)
     del os.environ["GLOO_SOCKET_IFNAME"]
@@ -65,17 +65,17 @@ def on_a_host(rank, place, method):
 
 
 @pytest.mark.parametrize("method", ["file", "tcp"])
-def test_on_separate_hosts(tmp_path, method):
+def test_each_init_method_works_on_separate_hosts(tmp_path, method):
     with Internet(3, None) as network, Job(3) as job:
         for rank in range(3):
             store_host = network.address(0) if rank else "127.0.0.1"
             url = f"file://{tmp_path}/store" if method == "file" else f"tcp://{store_host}:2950"
-            job.start(rank, on_a_host, network.place(rank), url)
+            job.start(rank, check_on_a_host, network.place(rank), url)
         for rank in range(3):
             job.result(rank)
 
 
-def all_on_one_host(rank, place):
+def check_on_one_host(rank, place):
     enter(place)
     dist.init_process_group("gloo")
     check_a_step()
@@ -85,7 +85,9 @@ def all_on_one_host(rank, place):
 def test_a_group_inside_one_host_forms_although_its_ranks_have_an_outside_address():
     with Internet(1, None) as network, Job(3) as job:
         for rank in range(3):
-            job.start(rank, all_on_one_host, network.place(0), THINWIRE_ADDRESS=network.address(0))
+            job.start(
+                rank, check_on_one_host, network.place(0), THINWIRE_ADDRESS=network.address(0)
+            )
         for rank in range(3):
             job.result(rank)
 
@@ -98,25 +100,25 @@ dist.barrier()
 """
 
 
-def beside_a_container(rank):
+def join_outside_the_container(rank):
     exec(IN_A_CONTAINER)
 
 
-def test_ranks_of_one_host_that_do_not_share_tmp():
+def test_ranks_of_one_host_join_without_a_shared_tmp():
     own_tmp = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     own_tmp += ['mount -t tmpfs tmpfs /tmp && exec "$@"', "sh"]
     if subprocess.run([*own_tmp, sys.executable, "-c", ""], capture_output=True).returncode != 0:
         pytest.skip("cannot make a mount namespace")
     with Job(2) as job:
-        job.start(0, beside_a_container)
+        job.start(0, join_outside_the_container)
         variables = job_variables(1, 2, job.port) | {"GLOO_SOCKET_IFNAME": "lo"}
         command = [*own_tmp, sys.executable, "-c", IN_A_CONTAINER]
         subprocess.run(command, env=os.environ | variables, check=True, timeout=DEADLINE)
         job.result(0)
 
 
-def test_restarts_with_counts_that_differ_and_a_store_that_is_kept():
-    """torchrun's agents each count only their own failures, and workers die at any moment."""
+def test_a_restarted_job_forms_despite_unequal_restart_counts_and_stale_store_entries():
+    """Each torchrun agent counts only its own failures, and workers may die at any moment."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
     def start(job, rank, count):

@@ -1,4 +1,4 @@
-"""The gauge, on a simulated link with a clock of its own."""
+"""``LinkProbe`` on a simulated link with a simulated clock."""
 
 import time
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ LATENCY, BURST = 1e-4, 256_000
 
 
 class ShapedLink(link_probe.LinkProbe):
-    """Two hosts behind a token bucket, which stand still once, during exchange ``stalled``."""
+    """Two hosts behind a token bucket. Exchange number ``stalled`` pauses for ``stall`` seconds."""
 
     def __init__(self, rate, stalled, stall):
         core = SimpleNamespace(size=2, wait=lambda future: None)
@@ -31,7 +31,7 @@ class ShapedLink(link_probe.LinkProbe):
 
 @pytest.mark.parametrize("stall", [0.03, 0.1, 0.2, 0.5])
 @pytest.mark.parametrize("megabits", [4, 100, 1000, 10_000])
-def test_one_stall_anywhere_does_not_mislead_it(monkeypatch, megabits, stall):
+def test_one_stall_at_any_point_does_not_distort_the_measured_rate(monkeypatch, megabits, stall):
     rate = megabits * 1e6 / 8
 
     def measure(stalled):

@@ -93,12 +93,12 @@ def test_warm_start_converges_to_the_best_approximation():
     assert BEST_OF_RANK_8 - 1e-4 < errors[-1] < 1.01 * BEST_OF_RANK_8
 
 
-def test_without_warm_start_each_call_draws_afresh():
+def test_without_warm_start_each_call_draws_a_new_random_factor():
     encoder = tw.Encoder("lowrank:rank=8,feedback=off,warm_start=off")
     errors = [error(round_trip(encoder, S), S) for _ in range(20)]
     assert len(set(errors)) == 20
     assert 0.33 < min(errors) < max(errors) < 0.5
-    assert round_trip(encoder, S.T).shape == S.T.shape  # It remembers nothing.
+    assert round_trip(encoder, S.T).shape == S.T.shape  # The encoder keeps no shape.
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
@@ -111,17 +111,18 @@ def test_outputs_and_residual_add_up_to_the_inputs(dtype, factors):
 
 
 @pytest.mark.parametrize(
-    ("factors", "bits", "most"), [("bf16", 16, 0.005), ("int8", 8.125, 0.02), ("int4", 4.125, 0.25)]
+    ("factors", "bits", "max_error"),
+    [("bf16", 16, 0.005), ("int8", 8.125, 0.02), ("int4", 4.125, 0.25)],
 )
-def test_quantised_factors(factors, bits, most):
+def test_quantised_factors(factors, bits, max_error):
     x = of_rank(8) + 1000 * of_rank(1, seed=5)  # One column dwarfs the others.
     data = tw.encode(x, f"lowrank:rank=9,factors={factors}")
     assert 8 * len(reference.split(data)[1]) / (9 * sum(x.shape)) == pytest.approx(bits, rel=1e-3)
-    assert most / 20 < error(tw.decode(data), x) < most
+    assert max_error / 20 < error(tw.decode(data), x) < max_error
 
 
 @pytest.mark.parametrize("feedback", ["on", "off"])
-def test_it_recovers_from_zeros(feedback):
+def test_the_encoder_recovers_from_an_all_zero_input(feedback):
     encoder = tw.Encoder(f"lowrank:rank=8,feedback={feedback}")
     assert not round_trip(encoder, np.zeros_like(S)).any()
     assert error(round_trip(encoder, S), S) < 0.5
@@ -193,7 +194,7 @@ def test_the_seed_picks_the_first_factor():
         ((99, 80), 10**12),
     ],
 )
-def test_it_goes_dense_where_factors_are_no_smaller(shape, rank):
+def test_a_tensor_is_sent_dense_if_its_factors_are_no_smaller(shape, rank):
     x = normal(shape, 0)
     assert tw.Encoder(f"lowrank:rank={rank}").encode(x) == tw.encode(x, "none")
 
@@ -203,7 +204,7 @@ def test_integers_stay_exact():
     assert tw.encode(x, "lowrank:rank=1") == tw.encode(x, "none")
 
 
-def test_leading_axes_fold_into_rows_unless_columns_says_otherwise():
+def test_leading_dimensions_fold_into_rows_unless_columns_is_set():
     def decoded(x, codec="lowrank"):
         return tw.decode(tw.encode(x, codec, seed=0)).reshape(S.shape)
 
@@ -280,19 +281,19 @@ def test_the_warm_up_is_exact():
         "lowrank+ef:reset=3",
     ],
 )
-def test_a_resumed_stream_equals_an_unbroken_one(dtype, codec):
-    inputs, unbroken = normal((6, 70, 90), 0, dtype), tw.Encoder(codec, seed=5)
+def test_a_resumed_stream_equals_an_uninterrupted_one(dtype, codec):
+    inputs, uninterrupted = normal((6, 70, 90), 0, dtype), tw.Encoder(codec, seed=5)
     for x in inputs:
         resumed = tw.Encoder(codec)
-        resumed.load_state_dict(unbroken.state_dict())
-        assert resumed.encode(x) == unbroken.encode(x)
-        assert resumed.state_dict() == unbroken.state_dict()
+        resumed.load_state_dict(uninterrupted.state_dict())
+        assert resumed.encode(x) == uninterrupted.encode(x)
+        assert resumed.state_dict() == uninterrupted.state_dict()
 
 
 def test_a_policy_may_change_the_codec_and_nothing_is_lost():
-    turns = ["lowrank:rank=4", "lowrank:rank=9", "int4+ef", "lowrank:rank=2", "none", "lowrank"]
-    codecs = iter(turns)
-    encoder, inputs = tw.Encoder(lambda info: next(codecs)), normal((len(turns), 70, 90), 0)
+    sequence = ["lowrank:rank=4", "lowrank:rank=9", "int4+ef", "lowrank:rank=2", "none", "lowrank"]
+    codecs = iter(sequence)
+    encoder, inputs = tw.Encoder(lambda info: next(codecs)), normal((len(sequence), 70, 90), 0)
     total = sum(round_trip(encoder, x) for x in inputs)
     assert error(total + encoder.residual().reshape(70, 90), inputs.sum(0)) < 1e-6
 

@@ -20,7 +20,7 @@ SHAPE = (150, 203)
 LAYOUTS = [(2, None), (3, None), (4, None), (4, 2)]
 
 
-def own(rank, step=0, shape=SHAPE):
+def input_of(rank, step=0, shape=SHAPE):
     return normal(shape, 10 * step + rank)
 
 
@@ -33,14 +33,14 @@ def assert_identical(results):
     assert len({np.asarray(result).tobytes() for result in results}) == 1
 
 
-def averaging(group):
-    inputs = (harmonic() + own(group.rank, step, (256, 480)) / 500 for step in range(5))
+def average(group):
+    inputs = (harmonic() + input_of(group.rank, step, (256, 480)) / 500 for step in range(5))
     return [group.all_reduce(x, "mean", "lowrank:rank=8", key="w") for x in inputs], group.stats()
 
 
-def averaging_in_a_process(rank, engine):
+def average_in_a_process(rank, engine):
     with tw.init(engine=engine) as group:
-        return averaging(group)
+        return average(group)
 
 
 def check_averaging(results):
@@ -48,35 +48,36 @@ def check_averaging(results):
     assert_identical(outputs)
     encoder = tw.Encoder("lowrank:rank=8")
     for step, got in enumerate(outputs[0]):
-        noise = np.mean([own(rank, step, (256, 480)) for rank in range(len(results))], 0)
+        noise = np.mean([input_of(rank, step, (256, 480)) for rank in range(len(results))], 0)
         assert error(got, tw.decode(encoder.encode(harmonic() + noise / 500))) < 1e-4
     assert stats[0]["bytes_sent"] < 5 * 4 * 8 * (256 + 480) * len(results)
 
 
 @pytest.mark.parametrize(("size", "ranks_per_host"), LAYOUTS)
 def test_all_reduce_equals_one_stream_on_the_mean(size, ranks_per_host):
-    check_averaging(in_threads(size, averaging, ranks_per_host=ranks_per_host))
+    check_averaging(in_threads(size, average, ranks_per_host=ranks_per_host))
 
 
 @pytest.mark.parametrize("engine", ["tcp", "shm"])
 def test_all_reduce_between_processes(engine):
-    check_averaging(in_processes(3, averaging_in_a_process, engine))
+    check_averaging(in_processes(3, average_in_a_process, engine))
 
 
 @pytest.mark.parametrize(("size", "ranks_per_host"), LAYOUTS)
 @pytest.mark.parametrize("op", ["sum", "mean"])
 @pytest.mark.parametrize("factors", ["fp32", "bf16", "int8", "int4"])
-def test_all_reduce_loses_nothing(size, ranks_per_host, op, factors):
+def test_all_reduce_outputs_and_residuals_add_up_to_the_inputs(size, ranks_per_host, op, factors):
     def body(group):
         codec = f"lowrank:rank=5,factors={factors}"
         works = [
-            group.all_reduce(own(group.rank, step), op, codec, None, "w", True) for step in range(8)
+            group.all_reduce(input_of(group.rank, step), op, codec, None, "w", True)
+            for step in range(8)
         ]
         return sum(work.wait() for work in works), residual_of(group)
 
     outputs, residuals = zip(*in_threads(size, body, ranks_per_host=ranks_per_host), strict=True)
     assert_identical(outputs)
-    inputs = sum(own(rank, step) for rank in range(size) for step in range(8))
+    inputs = sum(input_of(rank, step) for rank in range(size) for step in range(8))
     assert error(outputs[0] * (size if op == "mean" else 1) + sum(residuals), inputs) < 1e-5
     assert error(sum(residuals), inputs) > 0.3
 
@@ -85,7 +86,7 @@ def test_residuals_stay_bounded_where_ranks_keep_differing():
     def body(group):
         bias, norms = of_rank(2, SHAPE) * (-1) ** group.rank, []
         for step in range(600):
-            group.all_reduce(bias + own(group.rank, step), "mean", "lowrank:rank=20", key="w")
+            group.all_reduce(bias + input_of(group.rank, step), "mean", "lowrank:rank=20", key="w")
             norms += [np.linalg.norm(residual_of(group))] if step % 200 == 199 else []
         return norms
 
@@ -98,13 +99,13 @@ def test_another_codec_can_take_over_the_residuals_of_a_reduce_scatter():
 
     def body(group):
         slices = [
-            group.reduce_scatter(own(group.rank, step), "sum", codec, "w")
+            group.reduce_scatter(input_of(group.rank, step), "sum", codec, "w")
             for step, codec in enumerate(codecs)
         ]
         return sum(slices), residual_of(group)
 
     slices, residuals = zip(*in_threads(2, body), strict=True)
-    inputs = sum(own(rank, step) for rank in range(2) for step in range(len(codecs)))
+    inputs = sum(input_of(rank, step) for rank in range(2) for step in range(len(codecs)))
     assert error(np.concatenate(slices).reshape(SHAPE) + sum(residuals), inputs) < 1e-5
 
 
@@ -128,7 +129,7 @@ def test_other_dtypes_and_strides(dtype):
             x.to(memory_format=torch.channels_last), "sum", "lowrank:rank=4", key="w"
         )
         assert result.dtype == dtype
-        assert group.stats()["bytes_sent"] < 3000  # The first axis makes the rows.
+        assert group.stats()["bytes_sent"] < 3000  # The first dimension makes the rows.
         return result.double().reshape(40, 90)
 
     results = in_threads(2, body)
@@ -139,9 +140,9 @@ def test_other_dtypes_and_strides(dtype):
 @pytest.mark.parametrize(("shape", "exact"), [((4000,), True), ((16, 16), True), ((17, 17), False)])
 def test_a_tensor_is_factored_only_if_that_saves_over_half(shape, exact):
     [result, _] = in_threads(
-        2, lambda g: g.all_reduce(own(g.rank, 0, shape), codec="lowrank:rank=4", key="w")
+        2, lambda g: g.all_reduce(input_of(g.rank, 0, shape), codec="lowrank:rank=4", key="w")
     )
-    assert (result == own(0, 0, shape) + own(1, 0, shape)).all() == exact
+    assert (result == input_of(0, 0, shape) + input_of(1, 0, shape)).all() == exact
 
 
 def test_the_warm_up_is_exact_and_resumes_where_it_was():
@@ -149,8 +150,8 @@ def test_the_warm_up_is_exact_and_resumes_where_it_was():
         exact = []
         for _ in range(4):
             group.load_state_dict(group.state_dict())
-            result = group.all_reduce(own(group.rank), codec="lowrank:warmup=2", key="w")
-            exact.append((result == own(0) + own(1)).all())
+            result = group.all_reduce(input_of(group.rank), codec="lowrank:warmup=2", key="w")
+            exact.append((result == input_of(0) + input_of(1)).all())
         return exact
 
     assert in_threads(2, body) == [[True, True, False, False]] * 2
@@ -164,19 +165,19 @@ def test_an_overflow_on_one_rank_shows_on_all_and_leaves_no_trace(size, factors)
             return group.all_reduce(x, codec=f"lowrank:factors={factors}", key="w")
 
         assert not reduce(np.zeros(SHAPE, np.float32)).any()
-        assert reduce(own(group.rank)).any()
-        before, x = group.state_dict(), own(group.rank)
+        assert reduce(input_of(group.rank)).any()
+        before, x = group.state_dict(), input_of(group.rank)
         x[77, 5] = np.inf if group.rank == 1 else 0
         assert np.isnan(reduce(x)).all()
         assert group.state_dict() == before
-        assert np.isfinite(reduce(own(group.rank))).all()
+        assert np.isfinite(reduce(input_of(group.rank))).all()
 
     in_threads(size, body)
 
 
-def test_mistakes_are_refused_before_any_traffic():
+def test_lowrank_mistakes_are_refused_before_any_traffic():
     def body(group):
-        x = own(group.rank)
+        x = input_of(group.rank)
         group.all_reduce(x, codec="lowrank", key="w")
         before = group.state_dict()
         for options, complaint in [
@@ -196,9 +197,9 @@ def test_mistakes_are_refused_before_any_traffic():
     in_threads(2, body)
 
 
-def disagreeing(rank, codecs, seeds):
+def mismatch_message(rank, codecs, seeds):
     with pytest.raises(tw.MismatchError) as caught:
-        tw.init(seed=seeds[rank]).all_reduce(own(rank), codec=codecs[rank], key="w")
+        tw.init(seed=seeds[rank]).all_reduce(input_of(rank), codec=codecs[rank], key="w")
     return str(caught.value)
 
 
@@ -209,8 +210,8 @@ def disagreeing(rank, codecs, seeds):
         (["lowrank"] * 2, [4, 5], ["seed 4", "seed 5"]),
     ],
 )
-def test_ranks_that_disagree_are_told(codecs, seeds, words):
-    for message in in_processes(2, disagreeing, codecs, seeds):
+def test_a_different_matrix_rank_or_seed_raises_a_mismatch(codecs, seeds, words):
+    for message in in_processes(2, mismatch_message, codecs, seeds):
         assert all(word in message for word in words)
 
 
@@ -222,7 +223,7 @@ def test_reduce_scatter_gives_slices_of_the_all_reduce_whatever_shares_the_call(
 
     def body(group):
         for step in range(3):
-            xs = [own(group.rank, step, shape) for shape in shapes]
+            xs = [input_of(group.rank, step, shape) for shape in shapes]
             slices = group.reduce_scatter(xs, "mean", "lowrank:rank=4", "s")
             for number, (x, got) in enumerate(zip(xs, slices, strict=True)):
                 whole = group.all_reduce(x, "mean", "lowrank:rank=4", key=number).ravel()
@@ -268,38 +269,38 @@ def through_encoders(inputs, codec="lowrank:rank=3"):
 
 
 @pytest.mark.parametrize(("size", "ranks_per_host"), LAYOUTS)
-def test_the_collectives_that_move_values(size, ranks_per_host):
+def test_broadcast_all_gather_and_all_to_all_give_what_an_encoder_would(size, ranks_per_host):
     def body(group):
         rank, codec, results = group.rank, "lowrank:rank=3", []
         for step in range(2):
             results.append(
                 (
-                    group.broadcast(own(rank, step), 1, codec, "b"),
-                    group.all_gather(own(rank, step), codec, "g"),
-                    group.all_to_all(own(rank, step, (size, 40, 50)), codec, "a"),
+                    group.broadcast(input_of(rank, step), 1, codec, "b"),
+                    group.all_gather(input_of(rank, step), codec, "g"),
+                    group.all_to_all(input_of(rank, step, (size, 40, 50)), codec, "a"),
                 )
             )
         return results[-1]
 
-    def second(rank, shape=SHAPE, piece=...):
-        return through_encoders(own(rank, step, shape)[piece] for step in range(2))[1]
+    def second_output(rank, shape=SHAPE, piece=...):
+        return through_encoders(input_of(rank, step, shape)[piece] for step in range(2))[1]
 
     for rank, results in enumerate(in_threads(size, body, ranks_per_host=ranks_per_host)):
-        assert_identical([results[0], second(1)])
-        assert_identical([results[1], [second(other) for other in range(size)]])
+        assert_identical([results[0], second_output(1)])
+        assert_identical([results[1], [second_output(other) for other in range(size)]])
         assert_identical(
-            [results[2], [second(other, (size, 40, 50), rank) for other in range(size)]]
+            [results[2], [second_output(other, (size, 40, 50), rank) for other in range(size)]]
         )
 
 
-def test_uneven_pieces():
+def test_all_gather_and_all_to_all_take_uneven_sizes():
     rows, codec = [0, 2, 300], "lowrank:rank=3,feedback=off"
 
     def body(group):
         x = of_rank(3, (302, 90), group.rank)
         gathered = group.all_gather(x[: rows[group.rank]], codec, "g", sizes=rows)
-        dealt = group.all_to_all(x, codec, "a", sizes=rows)
-        return gathered, dealt, group.stats()["bytes_sent"]
+        exchanged = group.all_to_all(x, codec, "a", sizes=rows)
+        return gathered, exchanged, group.stats()["bytes_sent"]
 
     inputs = [of_rank(3, (302, 90), rank) for rank in range(3)]
     results = in_threads(3, body)
@@ -313,7 +314,7 @@ def test_uneven_pieces():
     assert error(results[2][1], np.concatenate([x[2:] for x in inputs])) < 1e-4
 
 
-def with_ddp(rank, bucket_cap_mb):
+def check_ddp(rank, bucket_cap_mb):
     """A batch of 8 on 2 ranks makes gradients of rank 16."""
     model = ddp_models.start(bucket_cap_mb=bucket_cap_mb)
     twin = copy.deepcopy(model.module)
@@ -333,11 +334,11 @@ def with_ddp(rank, bucket_cap_mb):
 
 
 def test_ddp_with_any_number_of_buckets():
-    results = [result for size in (25, 0.1) for result in in_processes(2, with_ddp, size)]
+    results = [result for size in (25, 0.1) for result in in_processes(2, check_ddp, size)]
     assert all(result == results[0] for result in results)
 
 
-def resumed_after_an_overflow(rank):
+def resume_after_an_overflow(rank):
     def train(steps, saved=None, poisoned=None):
         model = ddp_models.start(lambda: nn.Sequential(nn.Linear(400, 90), nn.Linear(90, 400)))
         optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
@@ -347,10 +348,10 @@ def resumed_after_an_overflow(rank):
             model.load_state_dict(state["model"])
             handle.load_state_dict(state["thinwire"])
         for step in steps:
-            for spoilt in [True] * (step == poisoned) + [False]:
+            for overflows in [True] * (step == poisoned) + [False]:
                 optimizer.zero_grad()
                 hook = model.module[0].weight.register_hook(
-                    lambda g, on=spoilt and rank: g * np.inf if on else g
+                    lambda g, on=overflows and rank: g * np.inf if on else g
                 )
                 scaler.scale(model(ddp_models.batch(step, rank)).square().mean()).backward()
                 hook.remove()
@@ -361,15 +362,15 @@ def resumed_after_an_overflow(rank):
         )
         return ddp_models.fingerprint(model.state_dict()), file.getvalue()
 
-    unbroken, _ = train(range(6))
-    assert train(range(3, 6), train(range(3), poisoned=2)[1])[0] == unbroken
+    uninterrupted, _ = train(range(6))
+    assert train(range(3, 6), train(range(3), poisoned=2)[1])[0] == uninterrupted
 
 
 def test_ddp_skips_an_overflow_and_resumes_bit_for_bit():
-    in_processes(2, resumed_after_an_overflow)
+    in_processes(2, resume_after_an_overflow)
 
 
-def with_fsdp(rank):
+def check_fsdp(rank):
     model, twin = test_fsdp.start()
     handle = thinwire.torch.compress(model, "lowrank:rank=4")
     test_fsdp.errors_after(model, twin, [0])
@@ -382,4 +383,4 @@ def with_fsdp(rank):
 
 
 def test_fsdp_factors_each_parameter_in_its_own_shape():
-    in_processes(3, with_fsdp)
+    in_processes(3, check_fsdp)

@@ -1,4 +1,4 @@
-"""Every codec that works block by block, and its options, for the tests that go through all."""
+"""Every blockwise codec with its options, for the tests that run on all codecs."""
 
 import numpy as np
 
@@ -42,4 +42,5 @@ LOSSY = [codec for codec in CODECS if ERRORS[codec] and codec != "auto"]  # Thes
 
 
 def residual_of(owner, key=""):
+    """Returns the error-feedback residual of a stream of an encoder or a group."""
     return np.frombuffer(owner.state_dict()["streams"][key], np.float32, offset=48)
