@@ -1,6 +1,6 @@
 include(GoogleTest)
 
-add_library(thinwire_test_support STATIC scenes.cpp)
+add_library(thinwire_test_support STATIC scenarios.cpp)
 thinwire_warnings(thinwire_test_support)
 thinwire_asio(thinwire_test_support PUBLIC)
 # The tests take longer to optimise than to run.

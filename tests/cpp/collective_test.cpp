@@ -10,7 +10,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr LinkModel kUneven{.latency = 1ms, .jitter = 5ms, .bytes_per_second = 1e7, .seed = 1};
+constexpr LinkModel kJitteryLinks{
+    .latency = 1ms, .jitter = 5ms, .bytes_per_second = 1e7, .seed = 1};
 const GroupOptions kSmallChunks{.chunk_bytes = 600};
 
 Floats sum_in_rank_order(const std::vector<Floats>& data) {
@@ -35,7 +36,7 @@ void expect_identical(const std::vector<Floats>& data) {
 class AnySize : public testing::TestWithParam<int> {};
 
 TEST_P(AnySize, ExactSumIsInRankOrder) {
-  Simulation job(GetParam(), kSmallChunks, kUneven);
+  Simulation job(GetParam(), kSmallChunks, kJitteryLinks);
   for (const std::size_t count : {0, 1, 6, 255, 257, 10007}) {
     auto data = job.data(count);
     const Floats expected = sum_in_rank_order(data);
@@ -56,46 +57,46 @@ TEST_P(AnySize, LossyMeanIsCloseIdenticalAndIndependentOfChunks) {
       {"int4:block=32,rounding=stochastic+ef:bits=8", 0.05},
       {"topk:fraction=0.5,block=64", 0.25}};
   for (const auto& [codec, limit] : limits) {
-    Simulation job(GetParam(), kSmallChunks, kUneven);
+    Simulation job(GetParam(), kSmallChunks, kJitteryLinks);
     Simulation other(GetParam());
     auto data = job.data(10007);
-    auto again = data;
+    auto other_data = data;
     Floats expected = sum_in_rank_order(data);
     for (float& value : expected) value /= static_cast<float>(GetParam());
     all_reduce(job, data, codec, {.op = ReduceOp::kMean});
-    all_reduce(other, again, codec, {.op = ReduceOp::kMean});
+    all_reduce(other, other_data, codec, {.op = ReduceOp::kMean});
     expect_identical(data);
-    EXPECT_TRUE(same_bits(data[0], again[0])) << codec;
+    EXPECT_TRUE(same_bits(data[0], other_data[0])) << codec;
     EXPECT_LT(relative_squared_error(data[0], expected), limit) << codec;
   }
 }
 
-TEST_P(AnySize, TensorsThatShareAnOperationKeepTheirResults) {
-  Simulation together(GetParam(), kSmallChunks, kUneven);
-  Simulation apart(GetParam());
+TEST_P(AnySize, BatchingTensorsDoesNotChangeTheirResults) {
+  Simulation batched(GetParam(), kSmallChunks, kJitteryLinks);
+  Simulation separate(GetParam());
   const std::vector<std::pair<Codec, std::size_t>> tensors{
       {"none", 3},    {"eden3", 3000},    {"int8", 0},  {"int4+ef", 777},
       {"none", 9000}, {"lossless", 5001}, {"topk", 99}, {"fp16", 1}};
   std::vector<std::vector<Floats>> data;
   data.reserve(tensors.size());
-  for (const auto& tensor : tensors) data.push_back(together.data(tensor.second, data.size()));
+  for (const auto& tensor : tensors) data.push_back(batched.data(tensor.second, data.size()));
   auto expected = data;
   const auto part = [&](auto& values, std::size_t i, const Group& group) {
     return Part{values[i][group.rank()], tensors[i].first, std::to_string(i)};
   };
-  together.run([&](Group& group) {
+  batched.run([&](Group& group) {
     std::vector<Part> parts;
     for (std::size_t i = 0; i < tensors.size(); ++i) parts.push_back(part(data, i, group));
     return group.all_reduce_async(parts);
   });
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    apart.run([&](Group& group) { return group.all_reduce_async({part(expected, i, group)}); });
+    separate.run([&](Group& group) { return group.all_reduce_async({part(expected, i, group)}); });
   }
   EXPECT_EQ(data, expected);
 }
 
 TEST_P(AnySize, BroadcastReachesEveryoneFromAnySource) {
-  Simulation job(GetParam(), kSmallChunks, kUneven);
+  Simulation job(GetParam(), kSmallChunks, kJitteryLinks);
   for (int src = 0; src < GetParam(); ++src) {
     auto data = job.data(5003, src);
     const Floats sent = data[src];
@@ -107,7 +108,7 @@ TEST_P(AnySize, BroadcastReachesEveryoneFromAnySource) {
 }
 
 TEST_P(AnySize, AllGatherStacksInRankOrder) {
-  Simulation job(GetParam(), kSmallChunks, kUneven);
+  Simulation job(GetParam(), kSmallChunks, kJitteryLinks);
   const auto data = job.data(1001);
   Floats expected;
   for (const Floats& values : data) expected.insert(expected.end(), values.begin(), values.end());
@@ -121,14 +122,14 @@ TEST_P(AnySize, AllGatherStacksInRankOrder) {
   }
 }
 
-// Each uses the last one's output and residual, and they are all started at once.
-TEST_P(AnySize, OverlappingOperationsActAsIfInTurn) {
-  Simulation eager(GetParam(), kSmallChunks, kUneven);
-  Simulation patient(GetParam());
+// All operations start at once, and each depends on an earlier operation's output or residual.
+TEST_P(AnySize, OverlappingOperationsMatchSequentialOnes) {
+  Simulation overlapped(GetParam(), kSmallChunks, kJitteryLinks);
+  Simulation sequential(GetParam());
   constexpr int kRounds = 40;
-  auto chained = eager.data(2000);
+  auto chained = overlapped.data(2000);
   auto chained_expected = chained;
-  std::vector fresh(kRounds, eager.data(900, 1));
+  std::vector fresh(kRounds, overlapped.data(900, 1));
   auto fresh_expected = fresh;
   const ReduceOptions mean{.op = ReduceOp::kMean};
   for (int round = 0; round < kRounds; ++round) {
@@ -139,10 +140,10 @@ TEST_P(AnySize, OverlappingOperationsActAsIfInTurn) {
         return group.all_reduce_async({{second[round][group.rank()], "int4+ef", "x"}});
       };
     };
-    eager.start(submit(chained, fresh));
-    patient.run(submit(chained_expected, fresh_expected));
+    overlapped.start(submit(chained, fresh));
+    sequential.run(submit(chained_expected, fresh_expected));
   }
-  eager.run([](Group& group) { return group.barrier_async(); });
+  overlapped.run([](Group& group) { return group.barrier_async(); });
   EXPECT_EQ(chained, chained_expected);
   EXPECT_EQ(fresh, fresh_expected);
 }
@@ -150,7 +151,7 @@ TEST_P(AnySize, OverlappingOperationsActAsIfInTurn) {
 INSTANTIATE_TEST_SUITE_P(Ranks, AnySize, testing::Values(1, 2, 3, 4, 7));
 
 TEST(Collectives, WorkOnAHundredRanks) {
-  Simulation job(100, {}, kUneven);
+  Simulation job(100, {}, kJitteryLinks);
   auto data = job.data(3000);
   const Floats expected = sum_in_rank_order(data);
   all_reduce(job, data, "none");
@@ -175,12 +176,12 @@ TEST(Collectives, TwoRanksQuantiseOnce) {
   EXPECT_NEAR(relative_squared_error(data[0], expected), 0.13, 0.007);
 }
 
-TEST(Collectives, RanksDrawTheirOwnSignsSoErrorsAverageOut) {
+TEST(Collectives, RanksUseIndependentRandomSignsSoErrorsAverageOut) {
   Simulation job(8);
   std::vector data(8, normal(1 << 16, 1));
   const Floats expected = data[0];
   all_reduce(job, data, "eden2", {.op = ReduceOp::kMean, .reply_codec = "none"});
-  // Each share's owner adds its own values exact.
+  // The owner of each shard adds its own values without quantising them.
   EXPECT_NEAR(relative_squared_error(data[0], expected), 0.132 * 7 / 64, 0.001);
 }
 
@@ -197,7 +198,7 @@ TEST(FlowControl, ARankRunsOnlyAWindowAheadOfALatePeer) {
   expect_identical(data);
 }
 
-// In simulated time, which no load on the machine can change.
+// The test measures simulated time, so the machine's load cannot affect it.
 TEST(FlowControl, ALongLinkIsKeptFull) {
   constexpr double kRate = 12.5e6;
   constexpr std::size_t kCount = 1 << 22;
@@ -207,7 +208,7 @@ TEST(FlowControl, ALongLinkIsKeptFull) {
   EXPECT_LT(std::chrono::duration<double>(job.loop->now()).count(), 4 * kCount / kRate + 0.2);
 }
 
-TEST(FlowControl, SeveralOperationsShareOneTrip) {
+TEST(FlowControl, ConcurrentOperationsPayTheLatencyOnce) {
   Simulation job(3, {}, {.latency = 100ms});
   std::vector data(20, job.data(10));
   for (auto& values : data) {

@@ -1,3 +1,5 @@
+// Tests the cost model's forecasts, and the codecs that it chooses for "auto".
+
 #include <set>
 
 #include "support.h"
@@ -8,25 +10,25 @@ namespace {
 constexpr std::size_t kCount = 1 << 18;
 constexpr double kMegabit = 1e6 / 8;
 
-CostModel link_of(double megabits, int ranks = 2) {
+CostModel model_for_link(double megabits, int ranks = 2) {
   return {.ranks = ranks, .hosts = ranks, .bytes_per_second = megabits * kMegabit};
 }
 
-// 12 tensors of 1 MiB, which become ready 10 ms apart.
-std::vector<Load> backward(const Codec& codec = "auto") {
+// Returns 12 tensors of 1 MiB, which become ready 10 ms apart.
+std::vector<Load> backward_pass_loads(const Codec& codec = "auto") {
   std::vector<Load> loads;
   for (int left = 12; left > 0; --left)
     loads.push_back({kCount, DType::kFloat32, codec, 0.01 * left});
   return loads;
 }
 
-std::set<std::string> names_in(const std::vector<Load>& loads) {
+std::set<std::string> codec_names_in(const std::vector<Load>& loads) {
   std::set<std::string> names;
   for (const Load& load : loads) names.insert(load.codec.name());
   return names;
 }
 
-double error_of(const CostModel& model, const std::vector<Load>& loads) {
+double total_error(const CostModel& model, const std::vector<Load>& loads) {
   double sum = 0;
   for (const Load& load : loads) sum += model.error(load.codec);
   return sum;
@@ -34,7 +36,7 @@ double error_of(const CostModel& model, const std::vector<Load>& loads) {
 
 using Names = std::set<std::string>;
 
-TEST(CostModel, ErrorsAreThoseOfRealAllReduces) {
+TEST(CostModel, PredictsTheErrorOfRealAllReduces) {
   for (const int size : {2, 5}) {
     for (const Codec& codec : CostModel::candidates()) {
       Simulation job(size);
@@ -46,10 +48,10 @@ TEST(CostModel, ErrorsAreThoseOfRealAllReduces) {
       job.run([&](Group& group) {
         return group.all_reduce_async({{values[group.rank()], codec}});
       });
-      // The second coding also spoils the first one's error, which the model leaves out.
-      const double expected = link_of(1, size).error(codec);
-      const double share = codec.name() == "eden1" ? 0.3 : 0.1;
-      EXPECT_NEAR(relative_squared_error(values[0], sum), expected, share * expected + 1e-12)
+      // The second encoding also distorts the first encoding's error, which the model ignores.
+      const double expected = model_for_link(1, size).error(codec);
+      const double tolerance = codec.name() == "eden1" ? 0.3 : 0.1;
+      EXPECT_NEAR(relative_squared_error(values[0], sum), expected, tolerance * expected + 1e-12)
           << codec.name() << " on " << size;
     }
   }
@@ -62,100 +64,106 @@ TEST(CostModel, ForecastsASimulatedLink) {
     job.run([&](Group& group) { return group.all_reduce_async({{values[group.rank()], codec}}); });
     const double seconds = std::chrono::duration<double>(job.loop->now()).count();
     const Load load{4 * kCount, DType::kFloat32, codec};
-    EXPECT_NEAR(link_of(100).forecast({&load, 1}).total(), seconds, 0.02 * seconds) << codec;
+    EXPECT_NEAR(model_for_link(100).forecast({&load, 1}).total(), seconds, 0.02 * seconds) << codec;
   }
 }
 
-TEST(CostModel, CountsOnlyWhatComputingDoesNotHide) {
+TEST(CostModel, CountsOnlyTimeThatComputeDoesNotOverlap) {
   CostModel model{.bytes_per_second = 4.0 * kCount / 0.015, .latency = 0.002};
-  // The first leaves 120 ms before the end, and all take 180 ms.
-  EXPECT_NEAR(model.forecast(backward("none")).wait, 0.062, 1e-9);
-  EXPECT_EQ(model.forecast(backward("bf16")).wait, 0);
+  // The first tensor is ready 120 ms before compute ends, and sending all tensors takes 180 ms.
+  EXPECT_NEAR(model.forecast(backward_pass_loads("none")).wait, 0.062, 1e-9);
+  EXPECT_EQ(model.forecast(backward_pass_loads("bf16")).wait, 0);
   model.scatters = true;
-  EXPECT_EQ(model.forecast(backward("none")).wait, 0);
+  EXPECT_EQ(model.forecast(backward_pass_loads("none")).wait, 0);
 }
 
-TEST(CostModel, ASlowerLinkNeverGetsAMilderChoice) {
+TEST(CostModel, ASlowerLinkNeverGetsALessLossyPlan) {
   double before = 0;
   for (const double megabits : {1e5, 1e4, 2000.0, 800.0, 400.0, 200.0, 100.0, 50.0, 10.0}) {
-    const CostModel model = link_of(megabits);
-    const double error = error_of(model, model.choose(backward(), 0.2));
+    const CostModel model = model_for_link(megabits);
+    const double error = total_error(model, model.choose(backward_pass_loads(), 0.2));
     EXPECT_GE(error, before) << megabits;
     before = error;
   }
-  EXPECT_EQ(names_in(link_of(1e4).choose(backward(), 0.2)), Names{"none"});
-  EXPECT_EQ(names_in(link_of(10).choose(backward(), 0.2)), Names{"eden2"});
+  EXPECT_EQ(codec_names_in(model_for_link(1e4).choose(backward_pass_loads(), 0.2)), Names{"none"});
+  EXPECT_EQ(codec_names_in(model_for_link(10).choose(backward_pass_loads(), 0.2)), Names{"eden2"});
 }
 
 TEST(CostModel, ComesCloseToTheBestSingleCodecWithNoMoreError) {
   for (const double megabits : {2000.0, 500.0, 220.0, 100.0, 70.0, 5.0}) {
-    const CostModel model = link_of(megabits);
-    const auto step = [&](const auto& loads) { return 0.2 + model.forecast(loads).total(); };
-    const std::vector<Load> chosen = model.choose(backward(), 0.2);
-    EXPECT_LE(step(chosen), 1.0201 * step(backward("eden2"))) << megabits;
+    const CostModel model = model_for_link(megabits);
+    const auto step_time = [&](const auto& loads) { return 0.2 + model.forecast(loads).total(); };
+    const std::vector<Load> chosen = model.choose(backward_pass_loads(), 0.2);
+    EXPECT_LE(step_time(chosen), 1.0201 * step_time(backward_pass_loads("eden2"))) << megabits;
     for (const Codec& codec : CostModel::candidates()) {
-      if (step(backward(codec)) > step(chosen)) continue;
-      EXPECT_LE(error_of(model, chosen), error_of(model, backward(codec)) + 1e-12) << megabits;
+      if (step_time(backward_pass_loads(codec)) > step_time(chosen)) continue;
+      EXPECT_LE(total_error(model, chosen), total_error(model, backward_pass_loads(codec)) + 1e-12)
+          << megabits;
     }
   }
 }
 
-TEST(CostModel, CompressesMostWhatNothingHides) {
-  std::vector<Load> loads = backward();
+TEST(CostModel, CompressesATensorWithoutOverlapMost) {
+  std::vector<Load> loads = backward_pass_loads();
   loads.push_back({40 * kCount, DType::kFloat32, "auto", 0});  // An embedding.
-  const std::vector<Load> chosen = link_of(1000).choose(loads, 0.2);
+  const std::vector<Load> chosen = model_for_link(1000).choose(loads, 0.2);
   EXPECT_EQ(chosen.front().codec.name(), "none");
   EXPECT_EQ(chosen.back().codec.name(), "eden2");
 }
 
 TEST(CostModel, LeavesOutCodecsThatAreSlowerThanTheLink) {
-  CostModel model = link_of(400);
+  CostModel model = model_for_link(400);
   for (const Codec& codec : CostModel::candidates()) model.coding[codec.name()] = 1e-6;
   model.coding["none"] = 0;
-  EXPECT_EQ(names_in(model.choose(backward(), 0.2)), Names{"none"});
+  EXPECT_EQ(codec_names_in(model.choose(backward_pass_loads(), 0.2)), Names{"none"});
   model.coding["eden4"] = 1e-9;
-  EXPECT_TRUE(names_in(model.choose(backward(), 0.2)).contains("eden4"));
+  EXPECT_TRUE(codec_names_in(model.choose(backward_pass_loads(), 0.2)).contains("eden4"));
 }
 
-TEST(CostModel, KeepsToEachBudgetAndToFixedCodecs) {
-  std::vector<Load> loads = backward();
+TEST(CostModel, RespectsErrorBudgetsAndFixedCodecs) {
+  std::vector<Load> loads = backward_pass_loads();
   loads[0].codec = "auto:error=0";
   loads[1].codec = "auto:error=0.01";
   loads[2] = {20 * kCount, DType::kFloat32, "auto:error=1"};
   loads[3].codec = "int4+ef";
   loads[4].dtype = DType::kInt32;
-  const std::vector<Load> chosen = link_of(1).choose(loads, 0.2);
+  const std::vector<Load> chosen = model_for_link(1).choose(loads, 0.2);
   const char* expected[] = {"none", "eden4", "eden1", "int4+ef", "none"};
   for (std::size_t i = 0; i < std::size(expected); ++i)
     EXPECT_EQ(chosen[i].codec.name(), expected[i]);
-  // Beyond two ranks the sum is coded again, unless it stays with its owner.
-  CostModel many = link_of(1, 8);
-  EXPECT_EQ(names_in(many.choose(backward(), 0.2)), Names{"eden3"});
+  // With more than two ranks, an all-reduce encodes the sum again. A reduce-scatter does not.
+  CostModel many = model_for_link(1, 8);
+  EXPECT_EQ(codec_names_in(many.choose(backward_pass_loads(), 0.2)), Names{"eden3"});
   many.scatters = true;
-  EXPECT_EQ(names_in(many.choose(backward(), 0.2)), Names{"eden2"});
+  EXPECT_EQ(codec_names_in(many.choose(backward_pass_loads(), 0.2)), Names{"eden2"});
 }
 
-TEST(CostModel, RefusesMistakes) {
-  using Mistake = std::invalid_argument;
-  EXPECT_CONTAINS(message_of<Mistake>([] { CostModel().choose(backward(), 1); }), "above zero");
-  EXPECT_CONTAINS(message_of<Mistake>([] { link_of(1).forecast(backward()); }), "choose a codec");
-  EXPECT_CONTAINS(message_of<Mistake>([] { link_of(1).error("sign"); }), "not among");
-  EXPECT_CONTAINS(message_of<Mistake>([] { Codec("auto+ef"); }), "need no feedback");
-  EXPECT_CONTAINS(message_of<Mistake>([] { Codec("auto:error=-1"); }), "0 or more");
-  EXPECT_TRUE(link_of(1).choose({}, 1).empty());
+TEST(CostModel, RejectsInvalidArguments) {
+  using InvalidArgument = std::invalid_argument;
+  EXPECT_CONTAINS(message_of<InvalidArgument>([] { CostModel().choose(backward_pass_loads(), 1); }),
+                  "above zero");
+  EXPECT_CONTAINS(
+      message_of<InvalidArgument>([] { model_for_link(1).forecast(backward_pass_loads()); }),
+      "choose a codec");
+  EXPECT_CONTAINS(message_of<InvalidArgument>([] { model_for_link(1).error("sign"); }),
+                  "not among");
+  EXPECT_CONTAINS(message_of<InvalidArgument>([] { Codec("auto+ef"); }), "need no feedback");
+  EXPECT_CONTAINS(message_of<InvalidArgument>([] { Codec("auto:error=-1"); }), "0 or more");
+  EXPECT_TRUE(model_for_link(1).choose({}, 1).empty());
 }
 
 TEST(CostModel, IsNeverMateriallySlowerThanExactOrFp16) {
   for (const double megabits : {100.0, 1e3, 1e4, 2.5e4}) {
-    CostModel model = link_of(megabits);
+    CostModel model = model_for_link(megabits);
     model.work_per_byte = 5e-10;
     for (const Codec& codec : CostModel::candidates()) model.coding[codec.name()] = 2e-9;
     model.coding["none"] = 0;
     model.coding["fp16"] = model.coding["bf16"] = 5e-10;
-    const auto step = [&](const auto& loads) { return 0.2 + model.forecast(loads).total(); };
-    const double chosen = step(model.choose(backward(), 0.2));
+    const auto step_time = [&](const auto& loads) { return 0.2 + model.forecast(loads).total(); };
+    const double chosen = step_time(model.choose(backward_pass_loads(), 0.2));
     for (const char* fixed : {"none", "fp16"})
-      EXPECT_LE(chosen, 1.03 * step(backward(fixed))) << fixed << " at " << megabits;
+      EXPECT_LE(chosen, 1.03 * step_time(backward_pass_loads(fixed)))
+          << fixed << " at " << megabits;
   }
 }
 

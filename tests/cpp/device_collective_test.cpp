@@ -1,4 +1,4 @@
-// A job in which some ranks have their tensors on a device must end as one in which none has.
+// Collectives must give the same bits whether some ranks' tensors are on a device or none are.
 
 #include "device.h"
 #include "thinwire/transport/carrier.h"
@@ -8,12 +8,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Stands in for NCCL: it carries the bodies that are on a device, to the same place on the peer.
+// A fake for NCCL. It copies payloads from the sender's device memory to the receiver's.
 class DeviceCarrier final : public Carrier {
  public:
-  using Parcels = std::deque<Buffer>;
+  using Payloads = std::deque<Buffer>;
 
-  explicit DeviceCarrier(Parcels& parcels) : parcels_(parcels) { pool_.device = 0; }
+  explicit DeviceCarrier(Payloads& payloads) : payloads_(payloads) { pool_.device = 0; }
 
   void start(EventLoop& /*loop*/, Listener& listener) override { listener_ = &listener; }
   BufferPool pool() const override { return pool_; }
@@ -21,43 +21,44 @@ class DeviceCarrier final : public Carrier {
   std::optional<std::uint64_t> send(int peer, const Buffer& body) override {
     if (!body.on_device()) return std::nullopt;
     const Buffer& copy =
-        parcels_.emplace_back(allocate_on_device(body.size(), 0), body.size(), true);
+        payloads_.emplace_back(allocate_on_device(body.size(), 0), body.size(), true);
     gpu::runtime().copy(copy.data(), body.data(), body.size(), gpu::internal_stream(0));
     gpu::runtime().synchronize(gpu::internal_stream(0));
     listener_->on_sent(peer);
-    return parcels_.size() - 1;
+    return payloads_.size() - 1;
   }
   void receive(int peer, std::size_t /*size*/, std::uint64_t ticket) override {
-    listener_->on_received(peer, std::move(parcels_.at(ticket)));
+    listener_->on_received(peer, std::move(payloads_.at(ticket)));
   }
 
  private:
-  Parcels& parcels_;
+  Payloads& payloads_;
   BufferPool pool_;
   Listener* listener_ = nullptr;
 };
 
 class MixedJob : public DeviceTest {
  protected:
-  /// Makes a rank's tensor of normal values, wherever that rank keeps them.
-  using Make = std::function<TensorView(Shape shape, DType dtype)>;
-  using Start = std::function<std::vector<Future>(Group& group, const Make& make)>;
+  /// Makes a tensor of normally distributed values, on the host or the device as the rank requires.
+  using MakeTensor = std::function<TensorView(Shape shape, DType dtype)>;
+  using Start = std::function<std::vector<Future>(Group& group, const MakeTensor& make_tensor)>;
 
-  // Every tensor that was made, and each rank's state, after two rounds.
-  std::vector<Bytes> outcome(int size, const GroupOptions& options, const Start& start,
-                             bool mixed) {
+  // Returns the final bytes of every tensor that was made, and of each rank's codec state.
+  std::vector<Bytes> run_two_rounds(int size, const GroupOptions& options, const Start& start,
+                                    bool mixed) {
     Simulation job(size, options, {}, [&](Endpoint& endpoint) {
-      if (mixed && carried) offload(endpoint, std::make_unique<DeviceCarrier>(parcels));
+      if (mixed && use_carrier) offload(endpoint, std::make_unique<DeviceCarrier>(payloads));
     });
     std::vector<TensorView> tensors;
     for (int round = 0; round < 2; ++round) {
       std::vector<Future> futures;
       for (Group& group : job.ranks) {
-        const Make make = [&](const Shape& shape, DType dtype) {
+        const MakeTensor make_tensor = [&](const Shape& shape, DType dtype) {
           const TensorView x = on_host(normal(count_of(shape), tensors.size()), dtype, shape);
-          return tensors.emplace_back(mixed && group.rank() % stride != 1 ? to_device(x) : x);
+          return tensors.emplace_back(mixed && group.rank() % host_rank_period != 1 ? to_device(x)
+                                                                                    : x);
         };
-        for (const Future& future : start(group, make)) futures.push_back(future);
+        for (const Future& future : start(group, make_tensor)) futures.push_back(future);
       }
       for (const Future& future : futures) job.ranks[0].wait(future);
     }
@@ -71,10 +72,10 @@ class MixedJob : public DeviceTest {
     return all;
   }
 
-  void check(int size, GroupOptions options, const Start& start) {
+  void expect_same_as_host(int size, GroupOptions options, const Start& start) {
     options.chunk_bytes = options.chunk_bytes.value_or(2000);
-    const auto expected = outcome(size, options, start, /*mixed=*/false);
-    const auto got = outcome(size, options, start, /*mixed=*/true);
+    const auto expected = run_two_rounds(size, options, start, /*mixed=*/false);
+    const auto got = run_two_rounds(size, options, start, /*mixed=*/true);
     ASSERT_EQ(got.size(), expected.size());
     for (std::size_t i = 0; i < got.size(); ++i)
       EXPECT_TRUE(got[i] == expected[i])
@@ -84,33 +85,35 @@ class MixedJob : public DeviceTest {
                  got[i].begin();
   }
 
-  int stride = 3;  ///< One in so many ranks stays on the host.
-  bool carried = false;
-  DeviceCarrier::Parcels parcels;
+  /// In a mixed job, a rank's tensors stay on the host if `rank % host_rank_period` is 1.
+  int host_rank_period = 3;
+  bool use_carrier = false;
+  DeviceCarrier::Payloads payloads;
 };
 
 using Reductions = MixedJob;
 
 TEST_P(Reductions, AllReduce) {
   for (const int size : {2, 3}) {
-    check(size, {}, [](Group& group, const Make& make) {
-      const std::vector<Part> parts{
-          {make({50, 90}, DType::kFloat32), codec(), "a"},
-          {make({7}, DType::kFloat16), "none"},
-          {make({5}, DType::kFloat64), "none"},
-          {make({300}, DType::kFloat32), "lossless"},
-          {make({30, 40}, DType::kBFloat16), codec(), "b", make({30, 40}, DType::kBFloat16)}};
+    expect_same_as_host(size, {}, [](Group& group, const MakeTensor& make_tensor) {
+      const std::vector<Part> parts{{make_tensor({50, 90}, DType::kFloat32), codec(), "a"},
+                                    {make_tensor({7}, DType::kFloat16), "none"},
+                                    {make_tensor({5}, DType::kFloat64), "none"},
+                                    {make_tensor({300}, DType::kFloat32), "lossless"},
+                                    {make_tensor({30, 40}, DType::kBFloat16), codec(), "b",
+                                     make_tensor({30, 40}, DType::kBFloat16)}};
       return std::vector{group.all_reduce_async(parts, {.op = ReduceOp::kMean})};
     });
   }
 }
 
 TEST_P(Reductions, TwoLevelReduceScatterOfStridedTensors) {
-  check(4, {.ranks_per_host = 2}, [](Group& group, const Make& make) {
-    const TensorView rows = make({40, 70}, DType::kBFloat16);
+  expect_same_as_host(4, {.ranks_per_host = 2}, [](Group& group, const MakeTensor& make_tensor) {
+    const TensorView rows = make_tensor({40, 70}, DType::kBFloat16);
     const TensorView x = TensorView(rows.data(), rows.dtype(), {40, 60}, {70, 1}).at(rows.place());
-    return std::vector{group.reduce_scatter_async({{x, codec(), "a", make({600}, x.dtype())}},
-                                                  {.op = ReduceOp::kMean, .local_codec = "int8"})};
+    return std::vector{
+        group.reduce_scatter_async({{x, codec(), "a", make_tensor({600}, x.dtype())}},
+                                   {.op = ReduceOp::kMean, .local_codec = "int8"})};
   });
 }
 
@@ -118,11 +121,11 @@ INSTANTIATE_ON_DEVICES(Reductions, "none", "fp16", "int4+ef:beta=0.8,bits=8", "e
                        "threshold2", "topk:block=256+ef", "blockwise8+ef", "lowrank:rank=2",
                        "lowrank:rank=2,factors=int4");
 
-using Movements = MixedJob;
+using DataMovement = MixedJob;
 
-TEST_P(Movements, Overlap) {
-  check(3, {}, [](Group& group, const Make& make) {
-    const auto tensor = [&](int rows) { return make({rows, 40}, DType::kFloat16); };
+TEST_P(DataMovement, OverlappingOperations) {
+  expect_same_as_host(3, {}, [](Group& group, const MakeTensor& make_tensor) {
+    const auto tensor = [&](int rows) { return make_tensor({rows, 40}, DType::kFloat16); };
     const TensorView shared = tensor(30);
     return std::vector{group.broadcast_async({shared, codec(), "b"}, 2),
                        group.all_gather_async({{shared, codec(), "g", tensor(90)}}),
@@ -133,25 +136,26 @@ TEST_P(Movements, Overlap) {
   });
 }
 
-INSTANTIATE_ON_DEVICES(Movements, "none", "int8+ef", "meanstd16", "lowrank:rank=2");
+INSTANTIATE_ON_DEVICES(DataMovement, "none", "int8+ef", "meanstd16", "lowrank:rank=2");
 
-using Carried = MixedJob;
+using WithCarrier = MixedJob;
 
-TEST_P(Carried, ChunksMayStayOnTheDevice) {
-  carried = true;
-  check(3, {.chunk_bytes = 6000}, [](Group& group, const Make& make) {
-    const std::vector<Part> parts{{make({27001}, DType::kFloat32), codec(), "a"},
-                                  {make({700}, DType::kFloat16), codec(), "b"}};
-    return std::vector{group.all_reduce_async(parts),
-                       group.broadcast_async({make({17000}, DType::kFloat32), codec(), "c"})};
+TEST_P(WithCarrier, ChunksMayStayOnTheDevice) {
+  use_carrier = true;
+  expect_same_as_host(3, {.chunk_bytes = 6000}, [](Group& group, const MakeTensor& make_tensor) {
+    const std::vector<Part> parts{{make_tensor({27001}, DType::kFloat32), codec(), "a"},
+                                  {make_tensor({700}, DType::kFloat16), codec(), "b"}};
+    return std::vector{
+        group.all_reduce_async(parts),
+        group.broadcast_async({make_tensor({17000}, DType::kFloat32), codec(), "c"})};
   });
-  EXPECT_GE(parcels.size(), 16);
+  EXPECT_GE(payloads.size(), 16);
 }
 
-TEST_P(Carried, AndThenNoneOfThemComesToTheHost) {
+TEST_P(WithCarrier, NoChunkIsCopiedToTheHost) {
   if (!emulated()) GTEST_SKIP() << "only the emulator counts";
   Simulation job(2, {}, {}, [&](Endpoint& endpoint) {
-    offload(endpoint, std::make_unique<DeviceCarrier>(parcels));
+    offload(endpoint, std::make_unique<DeviceCarrier>(payloads));
   });
   const emulator::Counters before = emulator::counters();
   job.run([&](Group& group) {
@@ -161,22 +165,23 @@ TEST_P(Carried, AndThenNoneOfThemComesToTheHost) {
   EXPECT_LE(emulator::counters().bytes_to_host - before.bytes_to_host, 64);
 }
 
-INSTANTIATE_ON_DEVICES(Carried, "eden4", "int4:rounding=stochastic+ef");
+INSTANTIATE_ON_DEVICES(WithCarrier, "eden4", "int4:rounding=stochastic+ef");
 
 using Chunks = MixedJob;
 
-TEST_P(Chunks, MayComeInDifferentCodecs) {
-  check(3, {}, [](Group& group, const Make& make) {
-    return std::vector{group.all_reduce_async({{make({1000}, DType::kFloat32), codec(), "a"}},
-                                              {.reply_codec = "sign:block=64"})};
+TEST_P(Chunks, MayUseADifferentReplyCodec) {
+  expect_same_as_host(3, {}, [](Group& group, const MakeTensor& make_tensor) {
+    return std::vector{group.all_reduce_async(
+        {{make_tensor({1000}, DType::kFloat32), codec(), "a"}}, {.reply_codec = "sign:block=64"})};
   });
 }
 
-TEST_P(Chunks, MayHaveMoreSendersThanALaunchHasRoomFor) {
-  stride = 1000;
-  check(80, {}, [](Group& group, const Make& make) {
-    return std::vector{group.reduce_scatter_async(
-        {{make({1}, DType::kFloat32), codec(), "a", make({group.rank() == 0}, DType::kFloat32)}})};
+TEST_P(Chunks, MayHaveMoreSendersThanFitInOneLaunch) {
+  host_rank_period = 1000;
+  expect_same_as_host(80, {}, [](Group& group, const MakeTensor& make_tensor) {
+    return std::vector{
+        group.reduce_scatter_async({{make_tensor({1}, DType::kFloat32), codec(), "a",
+                                     make_tensor({group.rank() == 0}, DType::kFloat32)}})};
   });
 }
 
@@ -197,7 +202,7 @@ TEST_P(Chunks, ShareLaunchesAndOnlyEncodedBytesLeaveTheDevice) {
 
 TEST_P(Chunks, OfALargeTensorShareLaunchesToo) {
   if (!emulated()) GTEST_SKIP() << "only the emulator counts";
-  Simulation job(2, {.chunk_bytes = 100}, {.latency = 1ms});  // One block to a chunk.
+  Simulation job(2, {.chunk_bytes = 100}, {.latency = 1ms});  // One block per chunk.
   const TensorView x = on_host(normal(64 * 256, 0), DType::kFloat32);
   const TensorView tensors[] = {to_device(x), x};
   const emulator::Counters before = emulator::counters();
@@ -208,7 +213,7 @@ TEST_P(Chunks, OfALargeTensorShareLaunchesToo) {
   EXPECT_EQ(bytes_of(tensors[0]), bytes_of(tensors[1]));
 }
 
-TEST_P(Chunks, LeaveTheStateAloneOnOverflowOrFailure) {
+TEST_P(Chunks, KeepTheResidualOnOverflowOrFailure) {
   Simulation job(2, {.chunk_bytes = 100}, {.latency = 1ms});
   const auto start = [&](float last) {
     return job.start([&](Group& group) {

@@ -7,11 +7,11 @@ namespace {
 
 constexpr int kRanks = 3;
 
-class Neighbours : public DeviceTest {
+class DeviceGossip : public DeviceTest {
  protected:
-  /// Ranks 0 and 1 have their tensors on the device, if any do.
+  /// Runs `body` with all tensors on the host, then with those of ranks 0 and 1 on the device.
   template <class Body>
-  void compare(Body body) {
+  void expect_same_as_host(Body body) {
     for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat64}) {
       std::vector<Bytes> results[2];
       for (const bool on_device : {false, true}) {
@@ -34,7 +34,7 @@ class Neighbours : public DeviceTest {
   }
 
   template <class Start>
-  static void on_all(Start start) {
+  static void run_on_all_ranks(Start start) {
     std::vector<Future> futures;
     futures.reserve(kRanks);
     for (int rank = 0; rank < kRanks; ++rank) futures.push_back(start(rank));
@@ -42,16 +42,18 @@ class Neighbours : public DeviceTest {
   }
 };
 
-TEST_P(Neighbours, Average) {
-  compare([](std::vector<Gossip>& gossips, const std::vector<TensorView>& xs) {
+TEST_P(DeviceGossip, Average) {
+  expect_same_as_host([](std::vector<Gossip>& gossips, const std::vector<TensorView>& xs) {
     for (int round = 0; round < 2; ++round)
-      on_all([&](int rank) { return gossips[rank].average_async({{xs[rank], codec(), "x"}}); });
+      run_on_all_ranks([&](int rank) {
+        return gossips[rank].average_async({{xs[rank], codec(), "x"}});
+      });
   });
 }
 
-TEST_P(Neighbours, Gather) {
-  compare([](std::vector<Gossip>& gossips, const std::vector<TensorView>& xs) {
-    on_all([&](int rank) {
+TEST_P(DeviceGossip, Gather) {
+  expect_same_as_host([](std::vector<Gossip>& gossips, const std::vector<TensorView>& xs) {
+    run_on_all_ranks([&](int rank) {
       return gossips[rank].all_gather_async(
           {xs[rank].rows(0, 30), codec(), "x", xs[rank].rows(30, 30)},
           {std::vector{(rank + 1) % kRanks}, std::vector{(rank + 2) % kRanks}});
@@ -59,24 +61,27 @@ TEST_P(Neighbours, Gather) {
   });
 }
 
-TEST_P(Neighbours, Windows) {
-  compare([](std::vector<Gossip>& gossips, const std::vector<TensorView>& xs) {
+TEST_P(DeviceGossip, Windows) {
+  expect_same_as_host([](std::vector<Gossip>& gossips, const std::vector<TensorView>& xs) {
     std::vector<Window> windows;
     windows.reserve(kRanks);
     for (int rank = 0; rank < kRanks; ++rank)
       windows.push_back(gossips[rank].window("w", xs[rank], {.push_sum = true}));
-    on_all([&](int rank) { return windows[rank].accumulate_async(xs[rank], {{}, 0.3, codec()}); });
-    on_all([&](int rank) { return windows[rank].collect_async(); });
-    on_all([&](int rank) { return windows[rank].get_async({.codec = codec()}); });
-    on_all([&](int rank) { return windows[rank].update_async(); });
-    on_all([&](int rank) { return windows[rank].put_async(xs[rank], {.codec = codec()}); });
+    run_on_all_ranks([&](int rank) {
+      return windows[rank].accumulate_async(xs[rank], {{}, 0.3, codec()});
+    });
+    run_on_all_ranks([&](int rank) { return windows[rank].collect_async(); });
+    run_on_all_ranks([&](int rank) { return windows[rank].get_async({.codec = codec()}); });
+    run_on_all_ranks([&](int rank) { return windows[rank].update_async(); });
+    run_on_all_ranks(
+        [&](int rank) { return windows[rank].put_async(xs[rank], {.codec = codec()}); });
     for (Window& window : windows) window.load_state_dict(window.state_dict());
-    on_all([&](int rank) { return windows[rank].update_async(); });
-    on_all([&](int rank) { return windows[rank].free_async(); });
+    run_on_all_ranks([&](int rank) { return windows[rank].update_async(); });
+    run_on_all_ranks([&](int rank) { return windows[rank].free_async(); });
   });
 }
 
-INSTANTIATE_ON_DEVICES(Neighbours, "none", "int8", "eden2", "topk", "uniform8", "lowrank:rank=2");
+INSTANTIATE_ON_DEVICES(DeviceGossip, "none", "int8", "eden2", "topk", "uniform8", "lowrank:rank=2");
 
 }  // namespace
 }  // namespace thinwire::test

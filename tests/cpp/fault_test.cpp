@@ -1,4 +1,4 @@
-// What goes wrong, at every moment at which it can, in simulated time.
+// Collectives with killed, frozen, late and misbehaving ranks, in simulated time.
 
 #include <set>
 
@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 constexpr LinkModel kLinks{.latency = 1ms, .jitter = 1ms, .bytes_per_second = 2e5, .seed = 5};
 const GroupOptions kSmallChunks{.heartbeat_timeout = 10s, .chunk_bytes = 300};
 
-// The rank that was lost, or -1 if the operation succeeded.
+// Waits for the operation. Returns the rank that was lost, or -1 if the operation succeeded.
 int lost_rank(Group& group, const Future& future) {
   try {
     group.wait(future);
@@ -40,12 +40,12 @@ TEST_P(AtEveryMoment, SurvivorsFinishOrNameTheLostRankAndKeepTheirState) {
       return group.all_reduce_async({{inputs[group.rank()], codec, "x", out[group.rank()]}});
     };
   };
-  Simulation undisturbed(size);
+  Simulation baseline(size);
   auto expected = inputs;
-  undisturbed.run(start(expected));
-  const StateDict before = undisturbed.ranks[0].streams().state_dict();
-  undisturbed.run(start(expected));
-  const StateDict after = undisturbed.ranks[0].streams().state_dict();
+  baseline.run(start(expected));
+  const StateDict before = baseline.ranks[0].streams().state_dict();
+  baseline.run(start(expected));
+  const StateDict after = baseline.ranks[0].streams().state_dict();
 
   std::set<int> outcomes;
   for (Duration moment{}; moment < 40ms; moment += 700us) {
@@ -55,7 +55,7 @@ TEST_P(AtEveryMoment, SurvivorsFinishOrNameTheLostRankAndKeepTheirState) {
     const std::vector<Future> futures = job.start(start(out));
     job.loop->run_for(moment);
     freeze ? job.network.freeze(victim) : job.network.kill(victim);
-    const Duration struck = job.loop->now();
+    const Duration fault_time = job.loop->now();
 
     for (int rank = 0; rank < victim; ++rank) {
       const int lost = lost_rank(job.ranks[rank], futures[rank]);
@@ -64,7 +64,7 @@ TEST_P(AtEveryMoment, SurvivorsFinishOrNameTheLostRankAndKeepTheirState) {
       outcomes.insert(lost);
       EXPECT_EQ(job.ranks[0].streams().state_dict().streams, (lost == -1 ? after : before).streams);
     }
-    EXPECT_LT(job.loop->now() - struck, freeze ? Duration(11s) : Duration(100ms));
+    EXPECT_LT(job.loop->now() - fault_time, freeze ? Duration(11s) : Duration(100ms));
     EXPECT_EQ(lost_rank(job.ranks[0], job.ranks[0].barrier_async()), victim);
   }
   EXPECT_EQ(outcomes, (std::set{-1, victim})) << "the moments must span the whole operation";
@@ -126,7 +126,7 @@ TEST(Faults, AnAbortTellsThePeersWhy) {
                   "rank 1 left: out of coffee");
 }
 
-TEST(Faults, ADisagreementNamesTheTensorAndLeavesAllUntouched) {
+TEST(Faults, AMismatchNamesTheTensorAndChangesNoData) {
   Simulation job(3);
   const auto original = job.data(100);
   auto data = original;
@@ -142,7 +142,7 @@ TEST(Faults, ADisagreementNamesTheTensorAndLeavesAllUntouched) {
   EXPECT_EQ(data, original);
 }
 
-// Rank 1, played by the test: it sends whatever frames it likes.
+// The test acts as rank 1, and sends arbitrary frames to a real rank 0.
 class BrokenPeer : public testing::Test, Transport::Receiver {
  protected:
   BrokenPeer() { peer_.transport->start(*this, pool_); }
@@ -178,7 +178,7 @@ TEST_F(BrokenPeer, AnUnknownFrameEndsTheConnection) {
   EXPECT_CONTAINS(message_of<PeerLostError>([&] { all_reduce(); }), "makes no sense");
 }
 
-TEST_F(BrokenPeer, ACutFarewellIsRefused) {
+TEST_F(BrokenPeer, ATruncatedCloseMessageIsRefused) {
   send(0x103, "bye");
   EXPECT_THROW(all_reduce(), DecodeError);
 }

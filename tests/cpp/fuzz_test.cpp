@@ -1,4 +1,4 @@
-// The fuzz targets without a fuzzer: on their seeds, and on every input that has ever broken one.
+// Runs the fuzz targets without a fuzzer, on their seeds and on every stored finding.
 
 #include <algorithm>
 #include <filesystem>
@@ -23,7 +23,7 @@ class Replay : public testing::TestWithParam<Param> {
 
 using FuzzTarget = Replay<const fuzz::Target*>;
 
-// Otherwise the fuzzer would only ever see the first check of its parser.
+// With invalid seeds, the fuzzer would never get past the parser's first check.
 TEST_P(FuzzTarget, AcceptsItsSeeds) {
   for (const std::string& seed : GetParam()->seeds())
     EXPECT_TRUE(run(*GetParam(), seed)) << testing::PrintToString(seed.substr(0, 100));
@@ -32,11 +32,12 @@ TEST_P(FuzzTarget, AcceptsItsSeeds) {
 INSTANTIATE_TEST_SUITE_P(Parsers, FuzzTarget, testing::ValuesIn(fuzz::kTargets),
                          [](const auto& info) { return std::string(info.param->name); });
 
-// Each as "TARGET/FILE". If there are none, GoogleTest fails the suite as never instantiated.
+// Returns each finding as "TARGET/FILE". If there are none, GoogleTest fails the suite because it
+// is never instantiated.
 std::vector<std::string> stored_findings() {
   std::vector<std::string> findings;
-  std::error_code no_folder;
-  for (const auto& entry : fs::recursive_directory_iterator(THINWIRE_FINDINGS, no_folder)) {
+  std::error_code ignored;
+  for (const auto& entry : fs::recursive_directory_iterator(THINWIRE_FINDINGS, ignored)) {
     if (entry.is_regular_file()) findings.push_back(fs::relative(entry, THINWIRE_FINDINGS));
   }
   std::ranges::sort(findings);

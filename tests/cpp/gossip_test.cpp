@@ -8,17 +8,17 @@ namespace {
 
 using namespace std::chrono_literals;
 
-const LinkModel kSlow{.latency = 5ms, .jitter = 20ms, .bytes_per_second = 1e6};
+const LinkModel kSlowLinks{.latency = 5ms, .jitter = 20ms, .bytes_per_second = 1e6};
 
-std::vector<Gossip> gossips_of(Simulation& job, const Topology& graph) {
+std::vector<Gossip> make_gossips(Simulation& job, const Topology& graph) {
   std::vector<Gossip> gossips;
   gossips.reserve(job.ranks.size());
   for (const Group& group : job.ranks) gossips.emplace_back(group, graph);
   return gossips;
 }
 
-std::vector<Window> windows_of(std::vector<Gossip>& gossips, std::vector<Floats>& xs,
-                               const WindowOptions& options = {}) {
+std::vector<Window> make_windows(std::vector<Gossip>& gossips, std::vector<Floats>& xs,
+                                 const WindowOptions& options = {}) {
   std::vector<Window> windows;
   windows.reserve(xs.size());
   for (Floats& x : xs) windows.push_back(gossips[windows.size()].window("w", x, options));
@@ -35,8 +35,8 @@ std::vector<double> mean_of(const std::vector<Floats>& xs) {
 }
 
 TEST(Gossip, OnePeerRoundsGiveSixtyFourRanksTheirMean) {
-  Simulation job(64, {.chunk_bytes = 1024}, kSlow);
-  auto gossips = gossips_of(job, topology::exponential(64));
+  Simulation job(64, {.chunk_bytes = 1024}, kSlowLinks);
+  auto gossips = make_gossips(job, topology::exponential(64));
   auto xs = job.data(3000);
   const auto mean = mean_of(xs);
   job.run([&](Group& group) {
@@ -55,7 +55,7 @@ TEST(Gossip, OnePeerRoundsGiveSixtyFourRanksTheirMean) {
 TEST(Gossip, AStepTakesAsLongInALargeGroupAsInASmallOne) {
   const auto time_of = [](int size) {
     Simulation job(size, {}, {.latency = 5ms, .bytes_per_second = 1e6});
-    auto gossips = gossips_of(job, topology::ring(size));
+    auto gossips = make_gossips(job, topology::ring(size));
     auto xs = job.data(100'000);
     job.run([&](Group& group) { return gossips[group.rank()].ready(); });
     const Duration before = job.loop->now();
@@ -67,10 +67,10 @@ TEST(Gossip, AStepTakesAsLongInALargeGroupAsInASmallOne) {
   EXPECT_NEAR(time_of(48), 0.405, 0.01);
 }
 
-TEST(Gossip, ChunkSizeChangesNoBit) {
+TEST(Gossip, TheResultDoesNotDependOnTheChunkSize) {
   const auto result = [](std::size_t chunk_bytes) {
-    Simulation job(5, {.chunk_bytes = chunk_bytes}, kSlow);
-    auto gossips = gossips_of(job, topology::star(5));
+    Simulation job(5, {.chunk_bytes = chunk_bytes}, kSlowLinks);
+    auto gossips = make_gossips(job, topology::star(5));
     auto xs = job.data(9000);
     auto ys = job.data(700, 1);
     for (int round = 0; round < 3; ++round) {
@@ -88,7 +88,7 @@ TEST(Gossip, ChunkSizeChangesNoBit) {
 TEST(Gossip, ARankThatDiesAtAnyMomentIsNamedAndNoCopyChanges) {
   for (Duration moment = 0ms; moment < 60ms; moment += 7ms) {
     Simulation job(5, {.chunk_bytes = 1024}, {.latency = 2ms, .bytes_per_second = 1e5});
-    auto gossips = gossips_of(job, topology::ring(5));
+    auto gossips = make_gossips(job, topology::ring(5));
     auto xs = job.data(20'000);
     const auto futures = job.start([&](Group& group) {
       return gossips[group.rank()].average_async({{xs[group.rank()], "int8", "x"}});
@@ -107,7 +107,7 @@ TEST(Gossip, ARankThatDiesAtAnyMomentIsNamedAndNoCopyChanges) {
 
 TEST(Gossip, WithoutTheCheckATimeoutNamesThePeer) {
   Simulation job(2, {.timeout = 60s});
-  auto gossips = gossips_of(job, topology::ring(2));
+  auto gossips = make_gossips(job, topology::ring(2));
   Floats x(3, 1);
   const AverageOptions expecting{.round = topology::Round{1, {{0, 1}}, Weights()}, .check = false};
   EXPECT_CONTAINS(message_of<TimeoutError>([&] { gossips[1].average({x}, expecting); }),
@@ -116,21 +116,21 @@ TEST(Gossip, WithoutTheCheckATimeoutNamesThePeer) {
 
 TEST(Window, PushSumConservesMassInAnyOrder) {
   for (const char* codec : {"none", "int4", "sign"}) {
-    Simulation job(12, {.chunk_bytes = 256}, kSlow);
+    Simulation job(12, {.chunk_bytes = 256}, kSlowLinks);
     const Topology graph = topology::exponential(12, 3);
-    auto gossips = gossips_of(job, graph);
+    auto gossips = make_gossips(job, graph);
     auto xs = job.data(300);
     const auto mean = mean_of(xs);
-    auto windows = windows_of(gossips, xs, {.zero_init = true, .push_sum = true});
-    std::mt19937 draws(1);
+    auto windows = make_windows(gossips, xs, {.zero_init = true, .push_sum = true});
+    std::mt19937 engine(1);
     for (int event = 0; event < 1500; ++event) {
-      const int rank = static_cast<int>(draws() % 12);
+      const int rank = static_cast<int>(engine() % 12);
       const auto [self, peers] = graph.send_weights(rank);
       windows[rank].accumulate_async(
           xs[rank],
           {.peers = peers, .self_weight = self, .codec = codec, .require_mutex = event % 3 == 0});
       windows[rank].collect_async();
-      job.loop->run_for(draws() % 9 * 1ms);
+      job.loop->run_for(engine() % 9 * 1ms);
     }
     for (int pass = 0; pass < 2; ++pass)
       job.run([&](Group& group) { return windows[group.rank()].collect_async(); });
@@ -148,12 +148,12 @@ TEST(Window, PushSumConservesMassInAnyOrder) {
   }
 }
 
-TEST(Window, AWriteThatIsCutShortLeavesNoTrace) {
+TEST(Window, AnInterruptedWriteHasNoEffect) {
   Simulation job(2, {.chunk_bytes = 1024}, {.bytes_per_second = 1e5});
-  auto gossips = gossips_of(job, topology::ring(2));
+  auto gossips = make_gossips(job, topology::ring(2));
   auto xs = job.data(10'000);
   const Floats before = xs[0];
-  auto windows = windows_of(gossips, xs, {.zero_init = true});
+  auto windows = make_windows(gossips, xs, {.zero_init = true});
   windows[1].accumulate_async(xs[1]);
   job.loop->run_for(200ms);
   job.network.kill(1);
@@ -163,12 +163,12 @@ TEST(Window, AWriteThatIsCutShortLeavesNoTrace) {
   EXPECT_EQ(xs[0], before);
 }
 
-TEST(Window, WaitersGetALockOnceItsHolderLetsGo) {
+TEST(Window, WaitersAcquireALockOnceItIsReleased) {
   Simulation job(4, {}, {.latency = 1ms});
-  auto gossips = gossips_of(job, topology::fully_connected(4));
+  auto gossips = make_gossips(job, topology::fully_connected(4));
   auto xs = job.data(23);
-  auto windows = windows_of(gossips, xs);
-  const auto waits = [&](const LockOptions& held, const LockOptions& wanted) {
+  auto windows = make_windows(gossips, xs);
+  const auto which_ranks_block = [&](const LockOptions& held, const LockOptions& wanted) {
     windows[0].wait(windows[0].lock_async(held));
     const std::vector futures{windows[1].lock_async(wanted), windows[2].lock_async(wanted)};
     job.loop->run_for(50ms);
@@ -183,16 +183,16 @@ TEST(Window, WaitersGetALockOnceItsHolderLetsGo) {
     }
     return std::pair(!early[0], !early[1]);
   };
-  EXPECT_EQ(waits({.for_self = true}, {}), std::pair(true, true));
-  EXPECT_EQ(waits({std::vector{1}, true}, {std::vector{0}}), std::pair(true, false));
+  EXPECT_EQ(which_ranks_block({.for_self = true}, {}), std::pair(true, true));
+  EXPECT_EQ(which_ranks_block({std::vector{1}, true}, {std::vector{0}}), std::pair(true, false));
 }
 
 TEST(Window, ATransferThatTimesOutOnALockLosesNothing) {
   Simulation job(2, {.timeout = 5s});
-  auto gossips = gossips_of(job, topology::ring(2));
+  auto gossips = make_gossips(job, topology::ring(2));
   auto xs = job.data(500);
   const auto before = xs;
-  auto windows = windows_of(gossips, xs, {.zero_init = true, .push_sum = true});
+  auto windows = make_windows(gossips, xs, {.zero_init = true, .push_sum = true});
   const TransferOptions half{Weights{{0, 0.5}}, 0.5, "int4", {}, {}, true};
   windows[0].wait(windows[0].lock_async({.for_self = true}));
   EXPECT_CONTAINS(message_of<TimeoutError>([&] { windows[1].accumulate(xs[1], half); }),
@@ -208,8 +208,8 @@ TEST(Window, ATransferThatTimesOutOnALockLosesNothing) {
     EXPECT_NEAR(xs[0][i] + xs[1][i], before[0][i] + before[1][i], 1e-5);
 }
 
-// Holds back all that a rank sends, as if its process were stopped.
-class Pausable final : public Forwarding {
+// While paused, buffers every frame that a rank sends, as if the rank's process were stopped.
+class PausableTransport final : public Forwarding {
  public:
   using Forwarding::Forwarding;
 
@@ -230,16 +230,16 @@ class Pausable final : public Forwarding {
 };
 
 TEST(Window, APauseLongerThanTheTimeoutLosesNoMass) {
-  Pausable* target = nullptr;
+  PausableTransport* target = nullptr;
   Simulation job(2, {.timeout = 3s, .heartbeat_timeout = 10s}, {}, [&](Endpoint& endpoint) {
     if (endpoint.rank != 1) return;
-    auto pausable = std::make_unique<Pausable>(std::move(endpoint.transport));
+    auto pausable = std::make_unique<PausableTransport>(std::move(endpoint.transport));
     target = pausable.get();
     endpoint.transport = std::move(pausable);
   });
-  auto gossips = gossips_of(job, topology::ring(2));
+  auto gossips = make_gossips(job, topology::ring(2));
   auto xs = job.data(3);
-  auto windows = windows_of(gossips, xs, {.zero_init = true, .push_sum = true});
+  auto windows = make_windows(gossips, xs, {.zero_init = true, .push_sum = true});
   target->pause();
   const Future pushed = windows[0].accumulate_async(xs[0], {Weights{{1, 0.5}}, 0.5});
   job.loop->run_for(5s);
@@ -251,15 +251,15 @@ TEST(Window, APauseLongerThanTheTimeoutLosesNoMass) {
   EXPECT_EQ(windows[1].p(), 1.5);
 }
 
-TEST(Window, OutlivesItsGroupOrGoesBeforeIt) {
-  Simulation job(2, {}, kSlow);
-  auto gossips = gossips_of(job, topology::ring(2));
+TEST(Window, MayBeDestroyedBeforeOrAfterItsGroupCloses) {
+  Simulation job(2, {}, kSlowLinks);
+  auto gossips = make_gossips(job, topology::ring(2));
   auto xs = job.data(50'000);
-  auto windows = windows_of(gossips, xs);
-  const Future cut_short = windows[1].put_async(xs[1]);
+  auto windows = make_windows(gossips, xs);
+  const Future interrupted = windows[1].put_async(xs[1]);
   job.loop->run_for(50ms);
   windows.pop_back();
-  EXPECT_CONTAINS(message_of<std::invalid_argument>([&] { cut_short.wait(); }), "has been freed");
+  EXPECT_CONTAINS(message_of<std::invalid_argument>([&] { interrupted.wait(); }), "has been freed");
   EXPECT_CONTAINS(message_of<MismatchError>([&] { windows[0].get(); }), "no longer exists");
 
   job.ranks[0].close();
@@ -268,10 +268,10 @@ TEST(Window, OutlivesItsGroupOrGoesBeforeIt) {
 }
 
 TEST(Window, ClosingAGroupLetsItsWritesArrive) {
-  Simulation job(2, {}, kSlow);
-  auto gossips = gossips_of(job, topology::ring(2));
+  Simulation job(2, {}, kSlowLinks);
+  auto gossips = make_gossips(job, topology::ring(2));
   auto xs = job.data(200'000);
-  auto windows = windows_of(gossips, xs);
+  auto windows = make_windows(gossips, xs);
   windows[1].put_async(xs[1]);
   job.ranks[1].close();
   windows[0].update({.round = topology::Round{0, {{1, 1}}}});

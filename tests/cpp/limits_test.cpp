@@ -1,4 +1,4 @@
-// Past each limit of docs/limits.md that a peer can reach comes a refusal, and no great allocation.
+// A peer that exceeds a limit of docs/limits.md must be refused, without a large allocation.
 
 #include "socket_pair.h"  // Before any of Asio.
 
@@ -19,17 +19,18 @@ constexpr bool kSanitized = true;
 constexpr bool kSanitized = false;
 #endif
 
-// CTest caps the time.
+// Caps the address space, so that a large allocation fails. CTest caps the time.
 class Limits : public testing::Test {
  protected:
-  static constexpr rlim_t kRoom = rlim_t{512} << 20;
+  static constexpr rlim_t kHeadroomBytes = rlim_t{512} << 20;
 
   void SetUp() override {
     ::getrlimit(RLIMIT_AS, &before_);
-    if (kSanitized) return;  // They hold on to freed memory, and need room to report.
+    // The sanitizers hold on to freed memory, and need memory for their reports.
+    if (kSanitized) return;
     rlim_t pages = 0;
     std::ifstream("/proc/self/statm") >> pages;
-    const rlimit capped{pages * ::getpagesize() + kRoom, before_.rlim_max};
+    const rlimit capped{pages * ::getpagesize() + kHeadroomBytes, before_.rlim_max};
     ASSERT_EQ(::setrlimit(RLIMIT_AS, &capped), 0);
   }
   void TearDown() override { ::setrlimit(RLIMIT_AS, &before_); }
@@ -48,12 +49,12 @@ TEST_F(Limits, AFrameIsRefusedByItsHeader) {
 }
 
 TEST_F(Limits, AnEncodedTensorIsRefusedByItsShape) {
-  const auto refusal = [](const Shape& shape) {
+  const auto error_for = [](const Shape& shape) {
     return message_of<DecodeError>([&] { inspect(Envelope{{.shape = shape}}.header()); });
   };
-  EXPECT_CONTAINS(refusal(Shape(kMaxAxes + 1, 1)), "32 axes");
-  EXPECT_CONTAINS(refusal({1 << 30, 1 << 30}), "too large");
-  EXPECT_CONTAINS(refusal({1 << 20, 1 << 20}), "0 bytes cannot be");
+  EXPECT_CONTAINS(error_for(Shape(kMaxAxes + 1, 1)), "32 axes");
+  EXPECT_CONTAINS(error_for({1 << 30, 1 << 30}), "too large");
+  EXPECT_CONTAINS(error_for({1 << 20, 1 << 20}), "0 bytes cannot be");
 }
 
 TEST_F(Limits, AGroupIsRefusedByItsSize) {
@@ -62,8 +63,8 @@ TEST_F(Limits, AGroupIsRefusedByItsSize) {
 }
 
 TEST_F(Limits, AStoreRefusesAKeyThatDoesNotFitAndGoesOn) {
-  std::vector<Group> alone = local_groups(1);
-  ParameterStore store(alone[0]);
+  std::vector<Group> groups = local_groups(1);
+  ParameterStore store(groups[0]);
   const auto init = [&](std::int64_t count) {
     store.wait(store.init_normal_async("table", DType::kFloat32, {count}, 1));
   };
@@ -78,47 +79,48 @@ struct Fetch : p2p::Empty {
   using Response = p2p::Empty;
 };
 
-struct Caller {
-  explicit Caller(Uplink uplink)
-      : self(*uplink.loop, uplink.seed, /*patience=*/1h),
-        calls(self, std::move(uplink.network), {}) {
-    self.contact.address = uplink.address;
+struct RpcPeer {
+  explicit RpcPeer(Uplink uplink)
+      : context(*uplink.loop, uplink.seed, /*heartbeat_timeout=*/1h),
+        rpc(context, std::move(uplink.network), {}) {
+    context.contact.address = uplink.address;
   }
 
-  p2p::PeerContext self;
-  p2p::RpcEndpoint calls;
+  p2p::PeerContext context;
+  p2p::RpcEndpoint rpc;
 };
 
-TEST_F(Limits, ASwarmsPeerRefusesOneConnectionTooManyAndKeepsTheOthers) {
-  SimulatedSwarm world;
-  const Caller host(world.internet.add_host());
-  std::deque<Caller> crowd;
+TEST_F(Limits, ASwarmPeerRefusesAConnectionOverTheLimitAndKeepsTheOthers) {
+  SimulatedSwarm swarm;
+  const RpcPeer host(swarm.internet.add_host());
+  std::deque<RpcPeer> clients;
   std::map<std::string, std::size_t> outcomes;
   for (std::size_t i = 0; i < p2p::ConnectionPool::kMaxConnections + 1; ++i) {
-    if (i % 16 == 0) crowd.emplace_back(world.internet.add_host());
-    crowd.back().calls.connections().probe(
-        host.self.contact.address, [&](const auto&, const std::string& why) { ++outcomes[why]; });
+    if (i % 16 == 0) clients.emplace_back(swarm.internet.add_host());
+    clients.back().rpc.connections().probe(
+        host.context.contact.address,
+        [&](const auto&, const std::string& why) { ++outcomes[why]; });
   }
-  world.loop->run_for(1s);
+  swarm.loop->run_for(1s);
   EXPECT_EQ(outcomes,
             (decltype(outcomes){{"", 16384}, {"it has its limit of 16384 connections", 1}}));
-  EXPECT_FALSE(crowd.back().calls.lost(host.self.id()));
+  EXPECT_FALSE(clients.back().rpc.lost(host.context.id()));
 }
 
-TEST_F(Limits, ASwarmsPeerDropsOneThatAsksForMoreThanItReads) {
-  SimulatedSwarm world;
-  Caller host(world.internet.add_host());
-  Caller greedy(world.internet.add_host({.bytes_per_second = 1e6}));
-  host.calls.serve<Fetch>([](Fetch, const Buffer&, const p2p::ResponderTo<Fetch>& respond) {
+TEST_F(Limits, ASwarmPeerDropsAClientThatRequestsMoreThanItReads) {
+  SimulatedSwarm swarm;
+  RpcPeer host(swarm.internet.add_host());
+  RpcPeer greedy(swarm.internet.add_host({.bytes_per_second = 1e6}));
+  host.rpc.serve<Fetch>([](Fetch, const Buffer&, const p2p::ResponderTo<Fetch>& respond) {
     respond({}, Buffer::of_size(4 << 20));
   });
   int failures = 0;
-  for (int i = 0; i < 1000; ++i) {  // That would be 4 GiB.
-    greedy.calls.call(host.self.contact, Fetch(),
-                      [&](const p2p::ReplyTo<Fetch>& reply) { failures += reply.lost ? 1 : 0; });
+  for (int i = 0; i < 1000; ++i) {  // The replies would total 4 GiB.
+    greedy.rpc.call(host.context.contact, Fetch(),
+                    [&](const p2p::ReplyTo<Fetch>& reply) { failures += reply.lost ? 1 : 0; });
   }
-  world.loop->run_for(1s);
-  EXPECT_TRUE(host.calls.lost(greedy.self.id()));
+  swarm.loop->run_for(1s);
+  EXPECT_TRUE(host.rpc.lost(greedy.context.id()));
   EXPECT_EQ(failures, 1000);
 }
 

@@ -1,4 +1,4 @@
-// Two-level plans, sends and subgroups, in simulated time with small chunks and uneven links.
+// Two-level plans, sends and subgroups, in simulated time with small chunks and link jitter.
 
 #include <thread>
 
@@ -9,7 +9,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr LinkModel kUneven{.latency = 1ms, .jitter = 5ms, .bytes_per_second = 1e7, .seed = 1};
+constexpr LinkModel kJitteryLinks{
+    .latency = 1ms, .jitter = 5ms, .bytes_per_second = 1e7, .seed = 1};
 
 class AnyLayout : public testing::TestWithParam<std::pair<int, int>> {
  protected:
@@ -18,9 +19,9 @@ class AnyLayout : public testing::TestWithParam<std::pair<int, int>> {
     return {.chunk_bytes = chunk_bytes, .ranks_per_host = GetParam().second};
   }
 
-  // Every rank's slice of a reduce-scatter, joined.
-  static Floats scattered(Simulation& job, const std::vector<Floats>& data, const Codec& codec,
-                          const ReduceOptions& options) {
+  // Runs a reduce-scatter, and returns the concatenation of all ranks' shards.
+  static Floats reduce_scatter(Simulation& job, const std::vector<Floats>& data, const Codec& codec,
+                               const ReduceOptions& options) {
     Floats all(data[0].size());
     job.run([&](Group& group) {
       const Range own = scattered_range(all.size(), group.rank(), size());
@@ -41,25 +42,25 @@ std::vector<double> mean_of(const std::vector<Floats>& data) {
 }
 
 TEST_P(AnyLayout, ReduceScatterIsTheMeanWhateverTheChunks) {
-  const ReduceOptions both{.op = ReduceOp::kMean, .local_codec = "int8+ef:bits=8"};
-  Simulation job(size(), options(300), kUneven);
+  const ReduceOptions lossy_options{.op = ReduceOp::kMean, .local_codec = "int8+ef:bits=8"};
+  Simulation job(size(), options(300), kJitteryLinks);
   Simulation other(size(), options({}));
   for (const std::size_t count : {1, 7, 20011}) {
     const auto data = job.data(count);
-    const Floats exact = scattered(job, data, "none", {.op = ReduceOp::kMean});
+    const Floats exact = reduce_scatter(job, data, "none", {.op = ReduceOp::kMean});
     EXPECT_LT(relative_squared_error(exact, mean_of(data)), 1e-12);
-    EXPECT_EQ(exact, scattered(other, data, "none", {.op = ReduceOp::kMean}));
+    EXPECT_EQ(exact, reduce_scatter(other, data, "none", {.op = ReduceOp::kMean}));
   }
   for (unsigned step = 0; step < 3; ++step) {
     const auto data = job.data(20011, step);
-    const Floats lossy = scattered(job, data, "eden4+ef:bits=8", both);
+    const Floats lossy = reduce_scatter(job, data, "eden4+ef:bits=8", lossy_options);
     EXPECT_LT(relative_squared_error(lossy, mean_of(data)), 0.025);
-    EXPECT_EQ(lossy, scattered(other, data, "eden4+ef:bits=8", both));
+    EXPECT_EQ(lossy, reduce_scatter(other, data, "eden4+ef:bits=8", lossy_options));
   }
 }
 
 TEST_P(AnyLayout, OverlappingAllReducesGiveEveryRankTheSameBits) {
-  Simulation job(size(), options(300), kUneven);
+  Simulation job(size(), options(300), kJitteryLinks);
   std::vector<std::vector<Floats>> rounds{job.data(20011, 1), job.data(3, 2), job.data(9000, 3)};
   const auto inputs = rounds;
   std::vector<Future> futures;
@@ -75,10 +76,10 @@ TEST_P(AnyLayout, OverlappingAllReducesGiveEveryRankTheSameBits) {
   }
 }
 
-TEST_P(AnyLayout, ARankThatDiesAtAnyMomentIsNamedAndNoResidualMoves) {
+TEST_P(AnyLayout, ARankThatDiesAtAnyMomentIsNamedAndNoResidualChanges) {
   int failures = 0;
   for (Duration moment{}; moment < 60ms; moment += 7ms) {
-    Simulation job(size(), options(1000), kUneven);
+    Simulation job(size(), options(1000), kJitteryLinks);
     const auto data = job.data(5000);
     std::vector<Floats> out(size());
     const auto futures = job.start([&](Group& group) {
@@ -115,9 +116,9 @@ TEST(Layout, FollowsLabelsInAnyOrder) {
   EXPECT_FALSE(Layout({0, 0, 0, 1}).two_level());
 }
 
-TEST(Sends, PassEachOtherAndAWaitingCollective) {
-  constexpr int kMessages = 50;  // More than may overlap on one track.
-  Simulation job(3, {.chunk_bytes = 300}, kUneven);
+TEST(Sends, DoNotBlockOnEachOtherOrOnAPendingCollective) {
+  constexpr int kMessages = 50;  // This exceeds the operations that one queue runs at once.
+  Simulation job(3, {.chunk_bytes = 300}, kJitteryLinks);
   std::vector<Future> futures{job.ranks[0].barrier_async()};
   std::vector<Floats> sent(2 * kMessages);
   std::vector<Floats> got(2 * kMessages, Floats(2000));
@@ -146,11 +147,11 @@ TEST(Split, GroupsOutliveTheirParentAndASiblingsFailure) {
   for (int rank = 0; rank < 4; ++rank) {
     threads.emplace_back([&, rank] {
       Group pair = *ranks[rank].split(rank % 2, -rank);
-      Group twin = *pair.split(0);
+      Group subgroup = *pair.split(0);
       EXPECT_EQ(pair.rank(), 1 - rank / 2);
       ranks[rank].close();
-      Floats uneven(pair.rank() + 1);
-      EXPECT_THROW(twin.all_reduce({uneven}), MismatchError);
+      Floats mismatched(pair.rank() + 1);
+      EXPECT_THROW(subgroup.all_reduce({mismatched}), MismatchError);
       results[rank] = Floats(100'000, static_cast<float>(rank));
       pair.all_reduce({results[rank]});
       pair.close();

@@ -14,17 +14,19 @@ using testing::IsEmpty;
 
 constexpr LinkModel kLinks{.latency = 1ms, .bytes_per_second = 1e6};
 
-// A simulation that keeps rank 0's warnings.
-struct Watched : Simulation {
-  explicit Watched(int size, const GroupOptions& options = {},
-                   const std::shared_ptr<std::vector<std::string>>& kept =
-                       std::make_shared<std::vector<std::string>>())
+// A simulation that records rank 0's warnings.
+struct JobWithWarnings : Simulation {
+  explicit JobWithWarnings(int size, const GroupOptions& options = {},
+                           const std::shared_ptr<std::vector<std::string>>& recorded =
+                               std::make_shared<std::vector<std::string>>())
       : Simulation(size, options, kLinks,
-                   [kept](Endpoint& endpoint) {
+                   [recorded](Endpoint& endpoint) {
                      if (endpoint.rank != 0) return;
-                     endpoint.warn = [kept](const std::string& text) { kept->push_back(text); };
+                     endpoint.warn = [recorded](const std::string& text) {
+                       recorded->push_back(text);
+                     };
                    }),
-        warnings(*kept) {}
+        warnings(*recorded) {}
 
   const std::vector<std::string>& warnings;
 };
@@ -35,7 +37,7 @@ TEST(Silence, AnOutageShorterThanTheTimeoutOnlyDelaysACollective) {
   for (std::size_t i = 0; i < sum.size(); ++i) sum[i] = inputs[0][i] + inputs[1][i] + inputs[2][i];
 
   for (const Duration outage : {8s, 60s, 1790s}) {
-    Watched job(3);
+    JobWithWarnings job(3);
     auto data = inputs;
     job.network.interrupt(1, outage);
     job.run([&](Group& group) { return group.all_reduce_async({{data[group.rank()]}}); });
@@ -52,7 +54,7 @@ TEST(Silence, AnOutageShorterThanTheTimeoutOnlyDelaysACollective) {
 }
 
 TEST(Silence, AFrozenRankIsReportedAfterTenSecondsAndLostAtTheTimeout) {
-  Watched job(3, {.timeout = 60s});
+  JobWithWarnings job(3, {.timeout = 60s});
   job.network.freeze(1);
   const Future futures[] = {job.ranks[0].barrier_async(), job.ranks[2].barrier_async()};
   job.loop->run_for(9s);
@@ -86,12 +88,12 @@ TEST(Silence, TheTimeoutCountsOnlyWhileTheRankIsNeeded) {
   EXPECT_GE(job.loop->now(), 300s);
 }
 
-TEST(Silence, TrafficWithOtherRanksDoesNotPutTheTimeoutOff) {
+TEST(Silence, TrafficWithOtherRanksDoesNotPostponeTheTimeout) {
   Simulation job(3, {.timeout = 60s});
   auto data = job.data(10);
-  Floats never(10);
+  Floats never_sent(10);
   job.network.freeze(1);
-  const Future future = job.ranks[0].recv_async(never, 1);
+  const Future future = job.ranks[0].recv_async(never_sent, 1);
   while (job.loop->now() < 55s) {
     const Future received = job.ranks[0].recv_async(data[0], 2);
     job.ranks[2].send({data[2]}, 0);
@@ -102,9 +104,9 @@ TEST(Silence, TrafficWithOtherRanksDoesNotPutTheTimeoutOff) {
   EXPECT_LT(job.loop->now(), 62s);
 }
 
-TEST(Silence, AGivenHeartbeatTimeoutIsFatalWhetherOrNotTheRankIsNeeded) {
+TEST(Silence, AnExplicitHeartbeatTimeoutAppliesEvenIfTheRankIsNotNeeded) {
   for (const Duration limit : {2s, 45s}) {
-    Watched job(2, {.heartbeat_timeout = limit});
+    JobWithWarnings job(2, {.heartbeat_timeout = limit});
     job.network.freeze(1);
     job.loop->run_for(limit * 11 / 10);
     const Future future = job.ranks[0].barrier_async();
@@ -115,7 +117,7 @@ TEST(Silence, AGivenHeartbeatTimeoutIsFatalWhetherOrNotTheRankIsNeeded) {
   }
 }
 
-// Its clock can jump, as that of a process that is stopped and continued does.
+// An event loop whose clock can jump, as it does when a process is stopped and then continued.
 class StoppableLoop final : public EventLoop {
  public:
   Duration now() const override { return inner.now() + stopped_for; }
@@ -153,7 +155,7 @@ TEST(Silence, ClosingDuringAnOutageWaitsUntilThePeerHasTheData) {
   EXPECT_TRUE(closed.done());
 }
 
-TEST(Silence, ClosingWaitsForAFrozenRankOnlyIfThatMayLackData) {
+TEST(Silence, ClosingWaitsForAFrozenRankOnlyIfItMayLackData) {
   for (const bool lacks_data : {false, true}) {
     Simulation job(2, {.timeout = 60s}, kLinks);
     job.run([](Group& group) { return group.barrier_async(); });
@@ -200,21 +202,23 @@ TEST(Silence, AStoreOutlastsAnOutageOfAWorkerOrAServer) {
         stores.reserve(workers);
         for (int rank = 0; rank < workers; ++rank)
           stores.emplace_back(job.ranks[rank], StoreOptions{.mode = mode, .workers = workers});
-        const auto all = [&](auto start) {
+        const auto run_on_workers = [&](auto start) {
           std::vector<Future> futures(stores.size(), stores[0].ready());
           std::ranges::transform(stores, futures.begin(), start);
           for (const Future& future : futures) stores[0].wait(future);
         };
-        all([](auto& store) { return store.init_normal_async("w", DType::kFloat32, {4}, 0); });
-        all([](auto& store) { return store.set_optimizer_async({"add"}); });
+        run_on_workers(
+            [](auto& store) { return store.init_normal_async("w", DType::kFloat32, {4}, 0); });
+        run_on_workers([](auto& store) { return store.set_optimizer_async({"add"}); });
 
         Floats x(4, 1);
         job.network.interrupt(victim, 300s);
-        all([&](auto& store) { return store.push("w", {x}).future; });
+        run_on_workers([&](auto& store) { return store.push("w", {x}).future; });
         const Future early = stores[0].barrier_async();  // A server now holds a request.
         job.loop->run_for(1s);
         job.network.interrupt(2, 300s);
-        all([&](auto& store) { return &store == stores.data() ? early : store.barrier_async(); });
+        run_on_workers(
+            [&](auto& store) { return &store == stores.data() ? early : store.barrier_async(); });
         stores[0].pull("w", x);
         EXPECT_EQ(x, Floats(4, workers));
       }

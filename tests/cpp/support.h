@@ -1,5 +1,7 @@
 #pragma once
 
+// Helpers shared by the C++ tests and the fuzz targets.
+
 #include <gtest/gtest.h>
 
 #include <cstring>
@@ -16,15 +18,16 @@ namespace thinwire::test {
 
 using Floats = std::vector<float>;
 
+/// Returns `count` normally distributed values with mean zero.
 inline Floats normal(std::size_t count, unsigned seed, float deviation = 1) {
   std::mt19937 engine(seed);
-  std::normal_distribution<float> draw;
+  std::normal_distribution<float> distribution;
   Floats values(count);
-  for (float& value : values) value = draw(engine) * deviation;
+  for (float& value : values) value = distribution(engine) * deviation;
   return values;
 }
 
-/// Unlike ==, tells NaNs and zeros apart as the wire would.
+/// Compares bit patterns. Unlike with ==, a NaN equals itself, and -0 differs from +0.
 inline bool same_bits(std::span<const float> a, std::span<const float> b) {
   return a.size() == b.size() &&
          (a.empty() || std::memcmp(a.data(), b.data(), a.size_bytes()) == 0);
@@ -42,7 +45,7 @@ double relative_squared_error(const Floats& got, const Exact& exact) {
   return error / norm;
 }
 
-/// The message of the `Expected` that `action` throws. Anything else fails the test.
+/// Returns the message of the `Expected` that `action` throws. Any other outcome fails the test.
 template <class Expected, class Action>
 std::string message_of(Action action) {
   try {
@@ -61,6 +64,7 @@ inline std::string read_file(const std::string& path) {
   return {std::istreambuf_iterator(stream), {}};
 }
 
+/// A random path in the temporary folder. The destructor removes the file.
 struct ScratchFile {
   ScratchFile() = default;
   ScratchFile(const ScratchFile&) = delete;
@@ -73,16 +77,16 @@ struct ScratchFile {
 /// A group whose ranks all run in simulated time.
 struct Simulation {
   explicit Simulation(int size, const GroupOptions& options = {}, const LinkModel& links = {},
-                      const std::function<void(Endpoint&)>& adapt = {})
+                      const std::function<void(Endpoint&)>& customize_endpoint = {})
       : network(loop, size, links) {
     for (int rank = 0; rank < size; ++rank) {
       Endpoint endpoint = network.endpoint(rank);
-      if (adapt) adapt(endpoint);
+      if (customize_endpoint) customize_endpoint(endpoint);
       ranks.emplace_back(std::move(endpoint), options);
     }
   }
 
-  /// `start(group)` on each rank.
+  /// Calls `start(group)` for each rank, and returns the futures.
   template <class Start>
   std::vector<Future> start(Start start) {
     std::vector<Future> futures;
@@ -91,12 +95,13 @@ struct Simulation {
     return futures;
   }
 
+  /// Calls `start_one(group)` for each rank, and waits for all the futures.
   template <class Start>
   void run(Start start_one) {
     for (const Future& future : start(start_one)) ranks[0].wait(future);
   }
 
-  /// Different values on each rank.
+  /// Returns `count` random values for each rank. The values differ between ranks.
   std::vector<Floats> data(std::size_t count, unsigned seed = 0) const {
     std::vector<Floats> values;
     values.reserve(ranks.size());

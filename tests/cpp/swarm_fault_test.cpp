@@ -157,8 +157,8 @@ TEST(SwarmFaults, ClientsAreToldWhyNoGroupForms) {
 }
 
 // Peers 1 and 2 offer a state, and peer 1 has the greater version. Peer 3 has a slow link.
-struct SwarmWithDonors : SimulatedSwarm {
-  SwarmWithDonors(bool same_state, PeerKind kind) : SimulatedSwarm(1, kLink) {
+struct SwarmOfferingState : SimulatedSwarm {
+  SwarmOfferingState(bool same_state, PeerKind kind) : SimulatedSwarm(1, kLink) {
     for (int i = 0; i < 2; ++i) add({.kind = kind}, kLink);
     add({.kind = kind}, {.bytes_per_second = 400e3});
     fill(1 << 20);
@@ -182,7 +182,7 @@ struct SwarmWithDonors : SimulatedSwarm {
 TEST(SwarmDownload, ContinuesFromAnotherDonor) {
   for (const PeerKind kind : {PeerKind::kFull, PeerKind::kClient}) {
     for (const bool same_state : {true, false}) {
-      SwarmWithDonors swarm(same_state, kind);
+      SwarmOfferingState swarm(same_state, kind);
       const auto pending = swarm.peers[3].download_state({.timeout = 4s});
       swarm.loop->run_for(5s);
       same_state ? swarm.kill(1) : swarm.freeze(1);
@@ -198,7 +198,7 @@ TEST(SwarmDownload, ContinuesFromAnotherDonor) {
 }
 
 TEST(SwarmDownload, IsUnaffectedByLaterChangesToTheState) {
-  SwarmWithDonors swarm(false, PeerKind::kFull);
+  SwarmOfferingState swarm(false, PeerKind::kFull);
   const auto pending = swarm.peers[3].download_state();
   swarm.loop->run_for(1s);
   std::ranges::fill(swarm.data[1], 0);
@@ -228,7 +228,7 @@ TEST(SwarmDownload, StopsAfterThreeDamagedOversizedOrMissingSnapshots) {
 }
 
 TEST(SwarmDownload, MakesPeersInLockstepWait) {
-  SwarmWithDonors swarm(true, PeerKind::kFull);
+  SwarmOfferingState swarm(true, PeerKind::kFull);
   swarm.peers[2].withdraw("");
   const Version version{2};
   Floats small[2] = {{1}, {3}};
@@ -250,7 +250,7 @@ TEST(SwarmDownload, MakesPeersInLockstepWait) {
 }
 
 TEST(SwarmDownload, DelaysNoRoundOnceThePeerReportsDownloading) {
-  SwarmWithDonors swarm(true, PeerKind::kFull);
+  SwarmOfferingState swarm(true, PeerKind::kFull);
   swarm.peers[2].withdraw("");
   const auto download = swarm.peers[3].download_state({.newer_than = Version()});
   swarm.peers[3].report_progress("", {.downloading = true});
@@ -261,7 +261,7 @@ TEST(SwarmDownload, DelaysNoRoundOnceThePeerReportsDownloading) {
 }
 
 TEST(SwarmDownload, SharesItsLinkWithARound) {
-  SwarmWithDonors swarm(true, PeerKind::kFull);
+  SwarmOfferingState swarm(true, PeerKind::kFull);
   const auto download = swarm.peers[3].download_state();  // It takes over 10 s.
   swarm.loop->run_for(2s);
   swarm.fill(25'000);
@@ -314,7 +314,7 @@ TEST(SwarmFaults, TheReportSeparatesDetectionMatchmakingAndExchangeTime) {
 }
 
 TEST(SwarmDownload, ComesCloseToTheLineRate) {
-  SwarmWithDonors swarm(true, PeerKind::kFull);
+  SwarmOfferingState swarm(true, PeerKind::kFull);
   const Download download = swarm.wait(swarm.peers[3].download_state());
   const std::chrono::duration<double> time = download.time;
   EXPECT_NEAR(static_cast<double>(download.bytes_received) / time.count() / 400e3, 1, 0.1);

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <deque>
 
+#include "frame_interceptor.h"
 #include "support.h"
-#include "tap.h"
 
 namespace thinwire::test {
 
@@ -25,7 +25,8 @@ struct SimulatedSwarm {
   Swarm& start_joining(SwarmOptions options, const HostModel& link) {
     if (options.peers.empty() && !hosts.empty()) options.peers = {hosts[0]};
     Uplink uplink = internet.add_host(link);
-    uplink.network = std::make_unique<Tap>(std::move(uplink.network), hosts.size(), *loop, watcher);
+    uplink.network = std::make_unique<FrameInterceptor>(std::move(uplink.network), hosts.size(),
+                                                        *loop, frame_hook);
     hosts.push_back(uplink.address);
     return peers.emplace_back(std::move(uplink), options);
   }
@@ -102,7 +103,8 @@ struct SimulatedSwarm {
   }
 
   std::shared_ptr<SimulatedLoop> loop = std::make_shared<SimulatedLoop>();
-  const std::shared_ptr<Tap::Watcher> watcher = std::make_shared<Tap::Watcher>();
+  const std::shared_ptr<FrameInterceptor::Hook> frame_hook =
+      std::make_shared<FrameInterceptor::Hook>();
   SimulatedInternet internet;
   std::vector<std::string> hosts;
   std::vector<Floats> inputs;  ///< Each peer's tensor before averaging.

@@ -9,10 +9,10 @@
 #include <cmath>
 
 #include "core/bytes.h"
+#include "frame_interceptor.h"
 #include "socket_pair.h"
 #include "support.h"
 #include "swarm/record_set.h"
-#include "tap.h"
 
 namespace thinwire::test {
 namespace {
@@ -42,15 +42,15 @@ std::string bytes(auto... values) {
 struct RecordedJob {
   explicit RecordedJob(int size)
       : job(size, {.timeout = Duration(kTimeout)}, {}, [this](Endpoint& endpoint) {
-          endpoint.transport = std::make_unique<Tap>(std::move(endpoint.transport), endpoint.rank,
-                                                     *endpoint.loop, watcher);
+          endpoint.transport = std::make_unique<FrameInterceptor>(
+              std::move(endpoint.transport), endpoint.rank, *endpoint.loop, frame_hook);
         }) {}
 
   std::map<int, std::vector<std::string>> sent;  // The frames of each rank.
-  std::shared_ptr<Tap::Watcher> watcher =
-      std::make_shared<Tap::Watcher>([this](const Tap::Passage& passage) {
-        if (passage.leaving)
-          sent[passage.tap.owner()].emplace_back(text_of(passage.frame.body.bytes()));
+  std::shared_ptr<FrameInterceptor::Hook> frame_hook =
+      std::make_shared<FrameInterceptor::Hook>([this](const FrameInterceptor::Event& event) {
+        if (event.outgoing)
+          sent[event.interceptor.owner()].emplace_back(text_of(event.frame.body.bytes()));
       });
   Simulation job;
 };

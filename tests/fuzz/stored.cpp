@@ -1,7 +1,7 @@
 // Fuzz targets for saved state, store checkpoints, and a swarm's DHT records and snapshots.
 
 #include "core/sha256.h"
-#include "scenes.h"
+#include "scenarios.h"
 #include "swarm/peer_table.h"
 #include "targets.h"
 
@@ -10,43 +10,46 @@ namespace {
 
 using namespace std::chrono_literals;
 using test::Floats;
-using test::Job;
+using test::ScenarioJob;
 
 // Together, these scenarios produce every kind of saved codec state.
 constexpr const char* kStateful[] = {"all_reduce", "all_reduce_low_rank",    "gossip_average",
                                      "window_put", "window_accumulate",      "window_get",
                                      "store_push", "store_pull_differences", "store_push_rows"};
 
-struct FinishedJob : Job {
-  explicit FinishedJob(const char* scene) : Job(test::scene_named(scene), /*seed=*/3) { play(); }
+struct FinishedJob : ScenarioJob {
+  explicit FinishedJob(const char* scenario)
+      : ScenarioJob(test::find_scenario(scenario), /*seed=*/3) {
+    run_scenario();
+  }
 };
 
 // Replaces one entry of a valid state. If that state loads, the next operation must not hang.
 bool run_state(Input input) {
   // Most inputs are rejected and leave the job unchanged, so the job is reused.
   static std::optional<FinishedJob> cached_jobs[std::size(kStateful)];
-  const std::size_t scene = input.choose(std::size(kStateful));
-  if (!cached_jobs[scene]) cached_jobs[scene].emplace(kStateful[scene]);
-  Job& job = *cached_jobs[scene];
-  StateDict state = job.actors[0].state();
+  const std::size_t scenario = input.choose(std::size(kStateful));
+  if (!cached_jobs[scenario]) cached_jobs[scenario].emplace(kStateful[scenario]);
+  ScenarioJob& job = *cached_jobs[scenario];
+  StateDict state = job.workers[0].state();
   std::next(state.streams.begin(), input.choose(state.streams.size()))
       ->second.assign(input.rest().begin(), input.rest().end());
-  const auto before = job.actors[0].state().streams;
-  if (!accepted<std::invalid_argument>([&] { job.actors[0].load(state); })) {
-    check_invariant(job.actors[0].state().streams == before, "a refused state changes nothing");
+  const auto before = job.workers[0].state().streams;
+  if (!accepted<std::invalid_argument>([&] { job.workers[0].load(state); })) {
+    check_invariant(job.workers[0].state().streams == before, "a refused state changes nothing");
     return false;
   }
-  job.play();
-  cached_jobs[scene].reset();
+  job.run_scenario();
+  cached_jobs[scenario].reset();
   return true;
 }
 
 std::vector<std::string> state_seeds() {
   std::vector<std::string> seeds;
-  for (std::size_t scene = 0; scene < std::size(kStateful); ++scene) {
+  for (std::size_t scenario = 0; scenario < std::size(kStateful); ++scenario) {
     std::size_t position = 0;
-    for (const auto& [key, record] : FinishedJob(kStateful[scene]).actors[0].state().streams)
-      seeds.push_back(seed({scene, position++}, record));
+    for (const auto& [key, record] : FinishedJob(kStateful[scenario]).workers[0].state().streams)
+      seeds.push_back(seed({scenario, position++}, record));
   }
   return seeds;
 }

@@ -14,9 +14,9 @@ import numpy as np
 from thinwire._cli import tensor_files
 
 # Atheris's import hook would not run, because an editable install's hook comes first.
-for thing in vars(tensor_files).values():
-    if inspect.isfunction(thing) and thing.__module__ == tensor_files.__name__:
-        atheris.instrument_func(thing)
+for member in vars(tensor_files).values():
+    if inspect.isfunction(member) and member.__module__ == tensor_files.__name__:
+        atheris.instrument_func(member)
 
 
 def seeds():

@@ -4,16 +4,16 @@
 
 #include <asio/co_spawn.hpp>
 
-#include "scenes.h"
+#include "scenarios.h"
 #include "socket_pair.h"
-#include "swarm_scenes.h"
+#include "swarm_scenarios.h"
 #include "targets.h"
 
 namespace thinwire::fuzz {
 namespace {
 
+using test::FrameInterceptor;
 using test::SocketPair;
-using test::Tap;
 
 // However the bytes are split into writes, the frames must match those of a simple reference
 // parser.
@@ -82,9 +82,9 @@ class FrameCorruptor {
         offset_(input.choose(256)),
         bytes_(input.rest()) {}
 
-  void operator()(const Tap::Passage& passage) {
-    if (passage.leaving || frames_before_-- != 0) return;
-    Frame& frame = passage.frame;
+  void operator()(const FrameInterceptor::Event& event) {
+    if (event.outgoing || frames_before_-- != 0) return;
+    Frame& frame = event.frame;
     std::string body(text_of(frame.body.bytes()));
     const std::size_t at = std::min(offset_, body.size());
     if (kind_ == kOverwrite)
@@ -104,26 +104,27 @@ class FrameCorruptor {
 };
 
 // These seeds leave the selected frame unchanged.
-std::vector<std::string> corruptor_seeds(std::size_t scenes, std::size_t frames) {
+std::vector<std::string> corruptor_seeds(std::size_t scenario_count, std::size_t frames) {
   std::vector<std::string> seeds;
-  for (std::size_t scene = 0; scene < scenes; ++scene) {
+  for (std::size_t scenario = 0; scenario < scenario_count; ++scenario) {
     for (const std::size_t frame : {std::size_t{0}, frames / 2, frames})
-      seeds.push_back(seed({scene, frame, 0, 8}, {}));
+      seeds.push_back(seed({scenario, frame, 0, 8}, {}));
   }
   return seeds;
 }
 
 bool run_group(Input input) {
-  test::Job job(test::scenes()[input.choose(test::scenes().size())], /*seed=*/3);
-  *job.watcher = FrameCorruptor(input);
-  job.play();
-  return std::ranges::none_of(job.actors, [](const auto& actor) { return bool(actor.error); });
+  test::ScenarioJob job(test::scenarios()[input.choose(test::scenarios().size())], /*seed=*/3);
+  *job.frame_hook = FrameCorruptor(input);
+  job.run_scenario();
+  return std::ranges::none_of(job.workers, [](const auto& worker) { return bool(worker.error); });
 }
 
 bool run_swarm(Input input) {
-  test::SwarmJob job(static_cast<test::SwarmScene>(input.choose(std::size(test::kSwarmScenes))), 1);
-  *job.watcher = FrameCorruptor(input);
-  job.play();
+  test::SwarmScenarioJob job(
+      static_cast<test::SwarmScenario>(input.choose(std::size(test::kSwarmScenarioNames))), 1);
+  *job.frame_hook = FrameCorruptor(input);
+  job.run_scenario();
   return std::ranges::all_of(
       job.rounds, [&](const auto& round) { return accepted<Error>([&] { job.wait(round); }); });
 }
@@ -131,8 +132,9 @@ bool run_swarm(Input input) {
 }  // namespace
 
 const Target kFrames{"frames", run_frames, frame_seeds};
-const Target kGroup{"group", run_group, [] { return corruptor_seeds(test::scenes().size(), 6); }};
+const Target kGroup{"group", run_group,
+                    [] { return corruptor_seeds(test::scenarios().size(), 6); }};
 const Target kSwarm{"swarm", run_swarm,
-                    [] { return corruptor_seeds(std::size(test::kSwarmScenes), 60); }};
+                    [] { return corruptor_seeds(std::size(test::kSwarmScenarioNames), 60); }};
 
 }  // namespace thinwire::fuzz
