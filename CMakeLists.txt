@@ -33,13 +33,13 @@ endfunction()
 
 function(thinwire_asio target scope)
   target_include_directories(${target} SYSTEM ${scope} ${ASIO_INCLUDE_DIR})
-  # Asio 1.22 guesses these: its allocator by what was included first, so that files disagree, and
-  # coroutines wrongly for Clang 14.
+  # Asio 1.22 detects these features wrongly. Its choice of allocator depends on include order, so
+  # files disagree, and it misdetects coroutine support in Clang 14.
   target_compile_definitions(${target} ${scope} ASIO_STANDALONE ASIO_DISABLE_STD_ALIGNED_ALLOC
                              ASIO_HAS_CO_AWAIT ASIO_HAS_STD_COROUTINE)
 endfunction()
 
-# Clang 14 cannot assemble a coroutine under one of its checks for undefined behaviour.
+# Clang 14 cannot assemble a coroutine with -fsanitize=function, so turn that check off.
 function(thinwire_coroutines)
   if(THINWIRE_SANITIZE MATCHES undefined AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
     set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -fno-sanitize=function)

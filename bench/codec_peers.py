@@ -1,6 +1,6 @@
-"""Codecs beside the same ones in other libraries: 64 MiB of fp32, one thread.
+"""Compares codecs with their equivalents in other libraries, on 64 MiB of fp32 and one thread.
 
-A library that is not installed is left out.
+Libraries that are not installed are skipped.
 """
 
 import os
@@ -12,31 +12,47 @@ from functools import partial
 import numpy as np
 import torch
 
-import peer_codecs as peers
+import baseline_codecs
 import thinwire as tw
+from baseline_codecs import Implementation
 from harness import verdict
-from peer_codecs import Contender
-from thinwire._bench.timing import take_turns
+from thinwire._bench.timing import time_interleaved
 
-Field = Callable[[torch.Tensor], Iterable[Contender | None]]
-FIELDS: dict[str, Field] = {
-    "fp16": lambda x: [peers.hivemind(x, "FLOAT16"), peers.eager_cast(x, torch.float16)],
-    "bf16": lambda x: [peers.eager_cast(x, torch.bfloat16)],
-    "meanstd16": lambda x: [peers.hivemind(x, "MEANSTD_16BIT"), peers.eager_meanstd(x)],
-    "uniform8": lambda x: [peers.hivemind(x, "UNIFORM_8BIT")],
-    "quantile8": lambda x: [peers.hivemind(x, "QUANTILE_8BIT")],
-    "blockwise8": lambda x: [peers.hivemind(x, "BLOCKWISE_8BIT"), peers.bitsandbytes(x)],
-    "int8": lambda x: [peers.eager_int8(x)],
-    "int8:mode=asymmetric": lambda x: [peers.pi_quant(x, 8, "nearest")],
-    "int4:mode=asymmetric": lambda x: [peers.pi_quant(x, 4, "nearest")],
-    "int8:mode=asymmetric,rounding=stochastic": lambda x: [peers.pi_quant(x, 8, "stochastic")],
-    "int4:mode=asymmetric,rounding=stochastic": lambda x: [peers.pi_quant(x, 4, "stochastic")],
-    "topk": lambda x: [peers.eager_topk(x, x.numel()), peers.eager_topk(x, 4096)],
+BaselineFactory = Callable[[torch.Tensor], Iterable[Implementation | None]]
+BASELINES: dict[str, BaselineFactory] = {
+    "fp16": lambda x: [
+        baseline_codecs.hivemind(x, "FLOAT16"),
+        baseline_codecs.eager_cast(x, torch.float16),
+    ],
+    "bf16": lambda x: [baseline_codecs.eager_cast(x, torch.bfloat16)],
+    "meanstd16": lambda x: [
+        baseline_codecs.hivemind(x, "MEANSTD_16BIT"),
+        baseline_codecs.eager_meanstd(x),
+    ],
+    "uniform8": lambda x: [baseline_codecs.hivemind(x, "UNIFORM_8BIT")],
+    "quantile8": lambda x: [baseline_codecs.hivemind(x, "QUANTILE_8BIT")],
+    "blockwise8": lambda x: [
+        baseline_codecs.hivemind(x, "BLOCKWISE_8BIT"),
+        baseline_codecs.bitsandbytes(x),
+    ],
+    "int8": lambda x: [baseline_codecs.eager_int8(x)],
+    "int8:mode=asymmetric": lambda x: [baseline_codecs.pi_quant(x, 8, "nearest")],
+    "int4:mode=asymmetric": lambda x: [baseline_codecs.pi_quant(x, 4, "nearest")],
+    "int8:mode=asymmetric,rounding=stochastic": lambda x: [
+        baseline_codecs.pi_quant(x, 8, "stochastic")
+    ],
+    "int4:mode=asymmetric,rounding=stochastic": lambda x: [
+        baseline_codecs.pi_quant(x, 4, "stochastic")
+    ],
+    "topk": lambda x: [
+        baseline_codecs.eager_topk(x, x.numel()),
+        baseline_codecs.eager_topk(x, 4096),
+    ],
 }
 
 
-def judge(peer: str, side: str, times_faster: float, share_of_memcpy: float) -> str:
-    if peer == "hivemind" or (peer.startswith("torch.topk") and side == "encode"):
+def check_target(baseline: str, operation: str, times_faster: float, share_of_memcpy: float) -> str:
+    if baseline == "hivemind" or (baseline.startswith("torch.topk") and operation == "encode"):
         return verdict(times_faster, at_least=10)
     if times_faster < 1.2 and share_of_memcpy >= 1:
         return "at memcpy's rate: met"
@@ -44,26 +60,28 @@ def judge(peer: str, side: str, times_faster: float, share_of_memcpy: float) -> 
 
 
 def compare(x: torch.Tensor, codec: str) -> None:
-    field = [peers.thinwire(x, codec), *filter(None, FIELDS[codec](x))]
+    implementations = [baseline_codecs.thinwire(x, codec), *filter(None, BASELINES[codec](x))]
     source = x.numpy()
     jobs: dict[str, Callable[[], object]] = {"memcpy": partial(np.copyto, source.copy(), source)}
     errors = {}
-    for contender in field:
-        data = contender.encode()
-        errors[contender.name] = (contender.decode(data) - x).double().square().mean().item()
-        jobs[f"{contender.name} encode"] = contender.encode
-        jobs[f"{contender.name} decode"] = partial(contender.decode, data)
-    samples = take_turns(jobs, rounds=15, warm_up=1)
+    for implementation in implementations:
+        data = implementation.encode()
+        errors[implementation.name] = (
+            (implementation.decode(data) - x).double().square().mean().item()
+        )
+        jobs[f"{implementation.name} encode"] = implementation.encode
+        jobs[f"{implementation.name} decode"] = partial(implementation.decode, data)
+    samples = time_interleaved(jobs, rounds=15, warm_up=1)
 
     memcpy = samples["memcpy"]
-    print(f"{codec}\n  {'memcpy':27}{memcpy.show()}")
+    print(f"{codec}\n  {'memcpy':27}{memcpy.format()}")
     for name in errors:
-        for side in ("encode", "decode"):
-            ours, theirs = samples[f"thinwire {side}"], samples[f"{name} {side}"]
+        for operation in ("encode", "decode"):
+            ours, theirs = samples[f"thinwire {operation}"], samples[f"{name} {operation}"]
             ratio, share = theirs.median / ours.median, memcpy.median / ours.median
-            score = f"ours is {ratio:4.1f} x faster, {judge(name, side, ratio, share)}"
+            score = f"ours is {ratio:4.1f} x faster, {check_target(name, operation, ratio, share)}"
             score = f"{share:.2f} x memcpy" if ours is theirs else score
-            print(f"  {name:20}{side:7}{theirs.show()}  {score}")
+            print(f"  {name:20}{operation:7}{theirs.format()}  {score}")
         ratio = errors["thinwire"] / errors[name]
         score = (
             "" if name == "thinwire" else f"ours is {ratio:.3f} x, {verdict(ratio, at_most=1.05)}"
@@ -73,13 +91,13 @@ def compare(x: torch.Tensor, codec: str) -> None:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    os.environ["QUANTIZATION_THREADS"] = "1"  # hivemind's own pool.
+    os.environ["QUANTIZATION_THREADS"] = "1"  # Limits hivemind's own thread pool.
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     tw.set_num_threads(1)
     x = torch.randn(4096, 4096, generator=torch.Generator().manual_seed(0))
     print(f"64 MiB of fp32, one thread, {tw.instruction_set()}, PyTorch {torch.__version__}")
-    for codec in sys.argv[1:] or FIELDS:
+    for codec in sys.argv[1:] or BASELINES:
         compare(x, codec)
 
 

@@ -1,4 +1,4 @@
-"""Each codec against memcpy: 64 MiB of fp32, one thread, into a given buffer."""
+"""Compares each codec with memcpy: 64 MiB of fp32, one thread, preallocated buffers."""
 
 import sys
 from dataclasses import dataclass
@@ -9,18 +9,18 @@ import torch
 
 import thinwire as tw
 from harness import verdict
-from thinwire._bench.timing import take_turns
+from thinwire._bench.timing import time_interleaved
 
 
 @dataclass
 class Case:
     codec: str
-    least_share: float | None = None
-    """Of memcpy's rate."""
-    theory: float | None = None
-    """The relative squared error."""
-    least_rate: float | None = None
-    """In GB/s."""
+    min_memcpy_fraction: float | None = None
+    """The target throughput, as a fraction of memcpy's."""
+    expected_error: float | None = None
+    """The relative squared error that theory predicts."""
+    min_rate: float | None = None
+    """The target throughput in GB/s."""
     dtype: torch.dtype = torch.float32
 
 
@@ -32,7 +32,7 @@ CASES = [
     ),
     *(Case(codec, 0.5) for codec in ("sign+ef", "threshold1", "threshold2")),
     *(
-        Case("lossless", least_rate=1, dtype=d)
+        Case("lossless", min_rate=1, dtype=d)
         for d in (torch.float32, torch.bfloat16, torch.float16)
     ),
     *map(Case, ("meanstd16", "uniform8", "quantile8", "blockwise8", "sign", "topk")),
@@ -47,7 +47,7 @@ def measure(case: Case) -> None:
     buffer = np.empty(tw.encoded_size(x, case.codec), np.uint8)
     data = encoder.encode(x, buffer).copy()
     source = x.view(torch.uint8).numpy()
-    samples = take_turns(
+    samples = time_interleaved(
         {
             "memcpy": partial(np.copyto, np.empty_like(source), source),
             "encode": partial(encoder.encode, x, buffer),
@@ -59,15 +59,15 @@ def measure(case: Case) -> None:
     error = ((y - x).double().square().sum() / x.double().square().sum()).item()
     bits = 8 * len(data) / size
     line = f"{case.codec} on {case.dtype}: {bits:.3f} bits a value, squared error {error:.4g}"
-    if case.theory:
-        gap = 100 * abs(error / case.theory - 1)
-        line += f", {gap:.1f}% from {case.theory}  {verdict(gap, at_most=5)}"
+    if case.expected_error:
+        gap = 100 * abs(error / case.expected_error - 1)
+        line += f", {gap:.1f}% from {case.expected_error}  {verdict(gap, at_most=5)}"
     print(line)
     for name, sample in samples.items():
         share, rate = samples["memcpy"].median / sample.median, x.nbytes / sample.median / 1e9
-        met = verdict(share, case.least_share) or verdict(rate, case.least_rate)
+        met = verdict(share, case.min_memcpy_fraction) or verdict(rate, case.min_rate)
         score = "" if name == "memcpy" else f"{share:5.2f} x  {met}"
-        print(f"  {name:7}{sample.show()} {rate:5.1f} GB/s {score}")
+        print(f"  {name:7}{sample.format()} {rate:5.1f} GB/s {score}")
 
 
 def main() -> None:

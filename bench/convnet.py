@@ -31,9 +31,9 @@ def load(part: str) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def network() -> nn.Module:
-    def layer(before: int, after: int, *then: nn.Module) -> nn.Module:
-        convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
-        return nn.Sequential(convolution, *then, nn.GroupNorm(8, after), nn.ReLU())
+    def layer(in_channels: int, out_channels: int, *pooling: nn.Module) -> nn.Module:
+        convolution = nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False)
+        return nn.Sequential(convolution, *pooling, nn.GroupNorm(8, out_channels), nn.ReLU())
 
     return nn.Sequential(
         layer(1, 32, nn.MaxPool2d(2)),
@@ -46,36 +46,40 @@ def network() -> nn.Module:
     )
 
 
-def loss_of(model: nn.Module, part: str, picks: torch.Tensor) -> torch.Tensor:
+def batch_loss(model: nn.Module, part: str, indices: torch.Tensor) -> torch.Tensor:
     images, labels = load(part)
-    return functional.cross_entropy(model(images[picks] / 127.5 - 1), labels[picks])
+    return functional.cross_entropy(model(images[indices] / 127.5 - 1), labels[indices])
 
 
 class Trainer:
-    """It is judged by a moving average of its weights, as their own loss jumps by far over 1%."""
+    """Trains the network under DDP.
+
+    Validation uses a moving average of the weights, because the loss of the raw weights fluctuates
+    by much more than 1%.
+    """
 
     def __init__(self, codec: str | None, seed: int, bucket_cap_mb: int | None = None) -> None:
-        self._draws = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
+        self._rng = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
         self._count = len(load("train")[1])
         torch.manual_seed(seed)
-        self._average = AveragedModel(own := network(), multi_avg_fn=get_ema_multi_avg_fn(0.97))
-        self.model = DistributedDataParallel(own, bucket_cap_mb=bucket_cap_mb)
+        self._average = AveragedModel(local := network(), multi_avg_fn=get_ema_multi_avg_fn(0.97))
+        self.model = DistributedDataParallel(local, bucket_cap_mb=bucket_cap_mb)
         if codec is not None:
             self.compression = thinwire.torch.compress(self.model, codec)
-        self._optimizer = torch.optim.AdamW(own.parameters(), lr=1e-3)
+        self._optimizer = torch.optim.AdamW(local.parameters(), lr=1e-3)
 
     def step(self) -> None:
-        picks = torch.randint(self._count, (BATCH,), generator=self._draws)
+        indices = torch.randint(self._count, (BATCH,), generator=self._rng)
         self._optimizer.zero_grad()
-        loss_of(self.model, "train", picks).backward()
+        batch_loss(self.model, "train", indices).backward()
         self._optimizer.step()
         self._average.update_parameters(self.model.module)
 
     @torch.no_grad()
     def validation_loss(self, count: int) -> float:
-        own = torch.arange(dist.get_rank(), count, dist.get_world_size())
+        local = torch.arange(dist.get_rank(), count, dist.get_world_size())
         total = torch.zeros(())
-        for picks in own.split(BATCH):
-            total += loss_of(self._average, "t10k", picks) * len(picks)
+        for indices in local.split(BATCH):
+            total += batch_loss(self._average, "t10k", indices) * len(indices)
         dist.all_reduce(total)
         return total.item() / count

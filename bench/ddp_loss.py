@@ -12,9 +12,12 @@ from thinwire._bench.runner import run
 from thinwire.demo._training import Trainer
 
 STEPS = 300
-MOST_PERCENT = {("eden2", 2): 1.0, ("eden2", 4): 1.5, ("eden3", 4): 1.0}
-"""The first and last are the strongest that ``auto`` allows itself."""
-FAMILY = """
+MAX_LOSS_GAP_PERCENT = {("eden2", 2): 1.0, ("eden2", 4): 1.5, ("eden3", 4): 1.0}
+"""The allowed loss increase over plain DDP in percent, by codec and rank count.
+
+The first and last entries are the lossiest codecs that ``auto`` may choose.
+"""
+ALL_CODECS = """
     fp16 bf16 meanstd16 int8 uniform8 quantile8 blockwise8
     int4 int4:rounding=stochastic int4+ef int4+ef:beta=0.8,reset=1024,bits=8
     eden4 eden3 eden2 eden1 sign sign+ef threshold2 threshold2:threshold=0.001 threshold1
@@ -29,7 +32,7 @@ def final_loss(codec: str | None, seed: int, sgd: bool) -> tuple[float, bool]:
 
 def measure(group: tw.Group, codecs: list[str], seeds: int, sgd: bool) -> None:
     ranks = group.size
-    codecs = codecs or [codec for codec, size in MOST_PERCENT if size == ranks]
+    codecs = codecs or [codec for codec, size in MAX_LOSS_GAP_PERCENT if size == ranks]
     plain = [final_loss(None, seed, sgd)[0] for seed in range(seeds)]
     print(f"Validation loss by seed: {STEPS} steps of {'SGD' if sgd else 'AdamW'}, {ranks} ranks")
     print(f"  {'plain DDP':36}" + "".join(f"{loss:8.4f}" for loss in plain))
@@ -38,8 +41,8 @@ def measure(group: tw.Group, codecs: list[str], seeds: int, sgd: bool) -> None:
             *(final_loss(codec, seed, sgd) for seed in range(seeds)), strict=True
         )
         gaps = [100 * (ours / theirs - 1) for ours, theirs in zip(losses, plain, strict=True)]
-        most = None if sgd else MOST_PERCENT.get((codec, ranks))
-        score = verdict(max(gaps), at_most=most)
+        max_gap = None if sgd else MAX_LOSS_GAP_PERCENT.get((codec, ranks))
+        score = verdict(max(gaps), at_most=max_gap)
         print(
             f"  {codec:36}{''.join(f'{gap:+7.2f}%' for gap in gaps)}  mean "
             f"{statistics.mean(gaps):+.2f}%  replicas {'identical' if all(identical) else 'DIFFER'}"
@@ -54,6 +57,6 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    codecs = FAMILY.split() if arguments.codecs == ["all"] else arguments.codecs
+    codecs = ALL_CODECS.split() if arguments.codecs == ["all"] else arguments.codecs
     for ranks in arguments.ranks:
         run(measure, codecs, arguments.seeds, arguments.sgd, ranks=ranks, backend="gloo")

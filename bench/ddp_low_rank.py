@@ -13,15 +13,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 from harness import verdict
-from thinwire._bench.runner import capped, run
-from thinwire._bench.timing import take_turns
+from thinwire._bench.runner import capped_hosts, run
+from thinwire._bench.timing import time_interleaved
 from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.demo._training import Trainer
 
 RANKS = (4, 32)
 STEPS = 300
 ONE_BUCKET = 100
-"""In MB. With two buckets, the hook's reductions get out of order on Gloo and end the process."""
+"""A bucket size in MB that holds the whole model.
+
+With two buckets, the hook's all-reduces get out of order on Gloo and abort the process.
+"""
 
 
 def add_power_sgd_hook(model: DistributedDataParallel, rank: int, seed: int) -> None:
@@ -31,24 +34,26 @@ def add_power_sgd_hook(model: DistributedDataParallel, rank: int, seed: int) -> 
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
 
-def hooked(rank: int, seed: int = 0) -> Trainer:
+def make_power_sgd_trainer(rank: int, seed: int = 0) -> Trainer:
     trainer = Trainer(None, seed, bucket_cap_mb=ONE_BUCKET)
     add_power_sgd_hook(trainer.model, rank, seed)
     return trainer
 
 
-def ours(rank: int, seed: int = 0, factors: str = "fp32") -> Trainer:
+def make_lowrank_trainer(rank: int, seed: int = 0, factors: str = "fp32") -> Trainer:
     return Trainer(f"lowrank:rank={rank},warmup=2,factors={factors}", seed)
 
 
 def measure_time(_: tw.Group, link: str, rounds: int) -> None:
-    contenders = {"no communication": partial(Trainer(None).step, communicate=False)}
+    variants = {"no communication": partial(Trainer(None).step, communicate=False)}
     for rank in RANKS:
-        contenders[f"PyTorch's hook, rank {rank}"] = partial(hooked(rank).step)
-        contenders[f"lowrank, rank {rank}"] = partial(ours(rank).step)
-        contenders[f"lowrank, rank {rank}, int8"] = partial(ours(rank, factors="int8").step)
-    samples = take_turns(
-        contenders, rounds, before=dist.barrier, warm_up=4, bytes_sent=interface_bytes_sent
+        variants[f"PyTorch's hook, rank {rank}"] = partial(make_power_sgd_trainer(rank).step)
+        variants[f"lowrank, rank {rank}"] = partial(make_lowrank_trainer(rank).step)
+        variants[f"lowrank, rank {rank}, int8"] = partial(
+            make_lowrank_trainer(rank, factors="int8").step
+        )
+    samples = time_interleaved(
+        variants, rounds, before=dist.barrier, warm_up=4, bytes_sent=interface_bytes_sent
     )
     print(f"DDP step, 2 hosts at {link}")
     for name, sample in samples.items():
@@ -56,14 +61,17 @@ def measure_time(_: tw.Group, link: str, rounds: int) -> None:
         if "lowrank" in name and (hook := samples.get(name.replace("lowrank", "PyTorch's hook"))):
             share = sample.median / hook.median
             score = f"{share:.2f} x the hook's time  {verdict(share, at_most=1)}"
-        print(f"  {name:26}{sample.show()} {sample.megabytes:6.2f} MB sent  {score}")
+        print(f"  {name:26}{sample.format()} {sample.megabytes:6.2f} MB sent  {score}")
 
 
 def measure_loss(_: tw.Group, seeds: int) -> None:
     print(f"Validation loss by seed: {STEPS} steps of AdamW, 2 ranks")
     for rank in RANKS:
         means = []
-        for name, make in (("PyTorch's hook", hooked), ("lowrank", ours)):
+        for name, make in (
+            ("PyTorch's hook", make_power_sgd_trainer),
+            ("lowrank", make_lowrank_trainer),
+        ):
             losses = [make(rank, seed).loss_after(STEPS, 1024) for seed in range(seeds)]
             means.append(statistics.mean(losses))
             figures = "".join(f"{loss:8.4f}" for loss in losses)
@@ -78,6 +86,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=30, help="for the time. With 0, loss only")
     arguments = parser.parse_args()
     for link in ("1gbit", "100mbit") if arguments.rounds else ():
-        run(measure_time, link, arguments.rounds, hosts=capped(link), backend="gloo")
+        run(measure_time, link, arguments.rounds, hosts=capped_hosts(link), backend="gloo")
     if arguments.seeds:
         run(measure_loss, arguments.seeds, backend="gloo")

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import thinwire.torch
 from harness import verdict
-from thinwire._bench.runner import capped, run
+from thinwire._bench.runner import capped_hosts, run
 from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.demo._training import BATCH, CONTEXT, split_into_windows
 from thinwire.demo.model import ByteTransformer
@@ -20,12 +20,12 @@ from thinwire.demo.model import ByteTransformer
 SETTINGS: dict[str, dict[str, Any] | None] = {
     "FSDP2 over Gloo": None,
     "ZeRO++ with LoCo": {"codec": "int4+ef:beta=0.8,reset=1024,bits=8", "weight_codec": "int8"},
-    "eden2 gradients": {"codec": "eden2"},  # The strongest that auto allows itself.
+    "eden2 gradients": {"codec": "eden2"},  # The lossiest codec that auto may choose.
 }
 
 
-class QuickProducts(torch.overrides.TorchFunctionMode):
-    """Multiplies bf16 by way of fp32, which without bf16 instructions is ten times quicker."""
+class Fp32Matmul(torch.overrides.TorchFunctionMode):
+    """Multiplies bf16 matrices in fp32, which is ten times faster without bf16 instructions."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -36,6 +36,7 @@ class QuickProducts(torch.overrides.TorchFunctionMode):
 
 
 def train(options: dict[str, Any] | None, steps: int) -> tuple[float, float, float]:
+    """Returns the MB sent per step, the seconds per step and the validation loss."""
     windows, validation = split_into_windows()
     torch.manual_seed(0)
     model = ByteTransformer(CONTEXT)
@@ -50,24 +51,24 @@ def train(options: dict[str, Any] | None, steps: int) -> tuple[float, float, flo
         thinwire.torch.compress(model, **options)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
-    draws = torch.Generator().manual_seed(dist.get_rank())
+    rng = torch.Generator().manual_seed(dist.get_rank())
     dist.barrier()
     sent, started = interface_bytes_sent(), time.perf_counter()
     for _ in range(steps):
         optimizer.zero_grad()
-        with QuickProducts():
-            loss = model(windows[torch.randint(len(windows), (BATCH,), generator=draws)].long())
+        with Fp32Matmul():
+            loss = model(windows[torch.randint(len(windows), (BATCH,), generator=rng)].long())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     dist.barrier()
     sent, seconds = interface_bytes_sent() - sent, time.perf_counter() - started
 
-    # With the master weights, in a model of its own, so that no codec is in the way.
-    whole = ByteTransformer(CONTEXT)
-    whole.load_state_dict({name: x.full_tensor() for name, x in model.state_dict().items()})
+    # Validate the master weights in an unsharded model, so that no codec affects the loss.
+    unsharded = ByteTransformer(CONTEXT)
+    unsharded.load_state_dict({name: x.full_tensor() for name, x in model.state_dict().items()})
     with torch.no_grad():
-        loss = whole(validation[dist.get_rank() :: 4][:256].long())
+        loss = unsharded(validation[dist.get_rank() :: 4][:256].long())
     dist.all_reduce(loss)
     return sent / steps / 1e6, seconds / steps, loss.item() / dist.get_world_size()
 
@@ -79,9 +80,10 @@ def measure(_group: thinwire.Group, steps: int) -> None:
         megabytes, seconds, loss = results[name] = train(options, steps)
         print(f"  {name:18}{megabytes:6.2f} MB a host, {seconds * 1e3:4.0f} ms, loss {loss:.4f}")
     (plain, _, plain_loss), (ours, _, _), _ = results.values()
-    # Gloo sends more than it need. At best, half of the bf16 values cross, three times.
-    least = 3 * sum(p.numel() for p in ByteTransformer(CONTEXT).parameters()) / 1e6
-    for name, megabytes in (("Gloo", plain), ("the least that bf16 allows", least)):
+    # Gloo sends more than necessary. At minimum, half of the bf16 values cross the link three
+    # times.
+    minimum = 3 * sum(p.numel() for p in ByteTransformer(CONTEXT).parameters()) / 1e6
+    for name, megabytes in (("Gloo", plain), ("the least that bf16 allows", minimum)):
         print(
             f"  {megabytes / ours:.2f} x fewer bytes than {name}  {verdict(megabytes / ours, 3.7)}"
         )
@@ -93,4 +95,4 @@ def measure(_group: thinwire.Group, steps: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
-    run(measure, parser.parse_args().steps, hosts=capped("1gbit"), ranks=4, backend="gloo")
+    run(measure, parser.parse_args().steps, hosts=capped_hosts("1gbit"), ranks=4, backend="gloo")

@@ -13,11 +13,11 @@ from torch import Tensor
 
 import thinwire as tw
 from harness import verdict
-from thinwire._bench.lowrank import MODELS, InPyTorch
-from thinwire._bench.timing import Sample, take_turns
+from thinwire._bench.lowrank import MODELS, TorchLowRank
+from thinwire._bench.timing import Sample, time_interleaved
 
-LEAST_SHARE = {"int8": 0.8, "int4": 0.8} | {f"eden{bits}": 0.5 for bits in (1, 2, 3, 4)}
-CODECS = ["fp16", "bf16", *LEAST_SHARE, "int4+ef", "sign+ef", "threshold2", "topk"]
+MIN_BANDWIDTH_FRACTION = {"int8": 0.8, "int4": 0.8} | {f"eden{bits}": 0.5 for bits in (1, 2, 3, 4)}
+CODECS = ["fp16", "bf16", *MIN_BANDWIDTH_FRACTION, "int4+ef", "sign+ef", "threshold2", "topk"]
 Calls = dict[str, Callable[[], object]]
 
 
@@ -43,7 +43,8 @@ def eager_int(x: Tensor, bits: int) -> Calls:
 def eager_eden2(x: Tensor) -> Calls:
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=x.device)
     rotation = functools.reduce(torch.kron, [pair] * 8) / 16
-    rotation *= torch.randn(256, 1, device=x.device).sign()  # One set of signs, which favours it.
+    # All blocks share one set of signs, which favours this baseline.
+    rotation *= torch.randn(256, 1, device=x.device).sign()
     levels = torch.tensor([-1.510, -0.4528, 0.4528, 1.510], device=x.device)
     limits = (levels[1:] + levels[:-1]) / 2
     shifts = torch.arange(0, 8, 2, dtype=torch.uint8, device=x.device)
@@ -70,12 +71,12 @@ EAGER: dict[str, Callable[[Tensor], Calls]] = {
 }
 
 
-def timed(calls: Calls, device: torch.device) -> dict[str, Sample]:
+def time_calls(calls: Calls, device: torch.device) -> dict[str, Sample]:
     wait = functools.partial(torch.get_device_module(device).synchronize, device)
-    return take_turns(calls, 9, finish=wait)
+    return time_interleaved(calls, 9, finish=wait)
 
 
-def ours(x: Tensor, codec: str) -> tuple[Calls, int]:
+def thinwire_calls(x: Tensor, codec: str) -> tuple[Calls, int]:
     encoder, out = tw.Encoder(codec), torch.empty_like(x)
     data = x.new_empty(tw.encoded_size(x, codec), dtype=torch.uint8)
     calls: Calls = {"encode": lambda: encoder.encode(x, data)}
@@ -83,35 +84,39 @@ def ours(x: Tensor, codec: str) -> tuple[Calls, int]:
 
 
 def measure_codec(x: Tensor, codec: str) -> None:
-    calls, size = ours(x, codec)
+    calls, size = thinwire_calls(x, codec)
     copy = functools.partial(torch.empty_like(x).copy_, x)
-    samples = timed(calls | {"copy": copy} | (EAGER[codec](x) if codec in EAGER else {}), x.device)
+    samples = time_calls(
+        calls | {"copy": copy} | (EAGER[codec](x) if codec in EAGER else {}), x.device
+    )
     bandwidth = 2 * x.nbytes / samples["copy"].median
     moved = {
         "encode": x.nbytes * (3 if tw.Codec(codec).has_feedback else 1) + size,
         "decode": x.nbytes + 2 * size,
     }
-    for job, count in moved.items():
-        share = count / samples[job].median / bandwidth
-        line = f"  {codec:11}{job} {samples[job].show('us')} {share:5.0%}"
-        line += f" of {bandwidth / 1e9:.0f} GB/s  {verdict(share, LEAST_SHARE.get(codec))}"
-        if eager := samples.get(f"eager {job}"):
-            gain = eager.median / samples[job].median
+    for operation, count in moved.items():
+        share = count / samples[operation].median / bandwidth
+        line = f"  {codec:11}{operation} {samples[operation].format('us')} {share:5.0%}"
+        line += (
+            f" of {bandwidth / 1e9:.0f} GB/s  {verdict(share, MIN_BANDWIDTH_FRACTION.get(codec))}"
+        )
+        if eager := samples.get(f"eager {operation}"):
+            gain = eager.median / samples[operation].median
             line += f"  {gain:.1f} x eager  {verdict(gain, 3)}"
         print(line)
 
 
 def measure_low_rank(x: Tensor) -> None:
-    peer = InPyTorch(x, 16)
-    calls = ours(x, "lowrank:rank=16")[0] | {
-        "its encode": peer.compress,
-        "its decode": peer.decompress,
+    baseline = TorchLowRank(x, 16)
+    calls = thinwire_calls(x, "lowrank:rank=16")[0] | {
+        "its encode": baseline.compress,
+        "its decode": baseline.decompress,
     }
-    samples = timed(calls, x.device)
-    for job, least in (("encode", 2), ("decode", None)):
-        gain = samples[f"its {job}"].median / samples[job].median
-        line = f"  lowrank {list(x.shape)} {job} {samples[job].show('us')}"
-        print(f"{line} {gain:.2f} x PyTorch  {verdict(gain, least)}")
+    samples = time_calls(calls, x.device)
+    for operation, min_gain in (("encode", 2), ("decode", None)):
+        gain = samples[f"its {operation}"].median / samples[operation].median
+        line = f"  lowrank {list(x.shape)} {operation} {samples[operation].format('us')}"
+        print(f"{line} {gain:.2f} x PyTorch  {verdict(gain, min_gain)}")
 
 
 def main() -> None:

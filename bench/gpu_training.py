@@ -1,7 +1,7 @@
-"""An all-reduce and a DDP step of CUDA tensors, between two ranks over TCP on loopback.
+"""Times an all-reduce and a DDP step of CUDA tensors, between two ranks over TCP on loopback.
 
-With one card the ranks take turns on it, and NCCL takes them for two hosts. That slows every
-contender, so the rows with a peer on the CPU show what a card of one's own does.
+With one GPU, the ranks time-share it, and NCCL treats them as two hosts. Sharing slows every
+variant, so the rows with the peer on the CPU show the speed of a dedicated GPU.
 """
 
 import argparse
@@ -17,39 +17,39 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire as tw
 import thinwire.torch
 from thinwire._bench.runner import run
-from thinwire._bench.timing import Sample, take_turns
+from thinwire._bench.timing import Sample, time_interleaved
 from thinwire.demo.model import ByteTransformer
 
 CODECS = ("none", "int8", "int4+ef", "eden2")
-ALONE = "no communication"
+NO_COMMUNICATION = "no communication"
 Calls = dict[str, Callable[[], object]]
 
 
-def timed(calls: Calls, group: tw.Group, rounds: int, warm_up: int) -> dict[str, Sample]:
+def time_calls(calls: Calls, group: tw.Group, rounds: int, warm_up: int) -> dict[str, Sample]:
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    return take_turns(calls, rounds, before=group.barrier, finish=wait, warm_up=warm_up)
+    return time_interleaved(calls, rounds, before=group.barrier, finish=wait, warm_up=warm_up)
 
 
 def measure_all_reduce(group: tw.Group, device: torch.device, mebibytes: int) -> None:
     on_host = torch.randn(mebibytes << 18)
-    on_card = on_host.to(device, copy=True)
+    on_gpu = on_host.to(device, copy=True)
     placements = {
-        "both on the card": on_card,
-        "the peer on the CPU": on_card if group.rank == 0 else on_host,
+        "both on the card": on_gpu,
+        "the peer on the CPU": on_gpu if group.rank == 0 else on_host,
         "both on the CPU": on_host,
     }
-    calls: Calls = {"PyTorch, both on the card": partial(dist.all_reduce, on_card.clone())}
+    calls: Calls = {"PyTorch, both on the card": partial(dist.all_reduce, on_gpu.clone())}
     for codec in CODECS:
         for name, x in placements.items():
             label, out = f"{codec}, {name}", torch.empty_like(x)
             calls[label] = partial(group.all_reduce, x, "mean", codec, key=label, out=out)
     print(f"All-reduce of {mebibytes} MiB of fp32")
-    for name, sample in timed(calls, group, rounds=3, warm_up=1).items():
-        print(f"  {name:32}{sample.show()}  {on_host.nbytes / sample.median / 1e9:5.1f} GB/s")
+    for name, sample in time_calls(calls, group, rounds=3, warm_up=1).items():
+        print(f"  {name:32}{sample.format()}  {on_host.nbytes / sample.median / 1e9:5.1f} GB/s")
 
 
 class Trainer:
-    """AdamW under bf16 autocast, on random bytes."""
+    """Trains on random bytes, with AdamW under bf16 autocast."""
 
     def __init__(self, device: torch.device, width: int, depth: int, batch: int) -> None:
         torch.manual_seed(0)
@@ -73,7 +73,7 @@ def measure_step(group: tw.Group, make: Callable[[], Trainer]) -> None:
     plain, hooked = make(), make()
     hooked.model.register_comm_hook(None, bf16_compress_hook)
     calls: Calls = {
-        ALONE: partial(make().step, communicate=False),
+        NO_COMMUNICATION: partial(make().step, communicate=False),
         "plain DDP": plain.step,
         "its bf16 hook": hooked.step,
     }
@@ -82,14 +82,17 @@ def measure_step(group: tw.Group, make: Callable[[], Trainer]) -> None:
         trainer = make()
         handles[codec] = thinwire.torch.compress(trainer.model, codec, tw.init(engine="tcp"))
         calls[codec] = trainer.step
-    for _ in range(4):  # With the warm-up, these take auto past its first choices.
+    for _ in range(4):  # With the warm-up, these steps take auto past its first choices.
         calls["auto"]()
 
     count = sum(parameter.numel() for parameter in plain.model.parameters())
     print(f"A DDP step of a transformer of {count / 1e6:.0f}M parameters")
-    samples = timed(calls, group, rounds=5, warm_up=2)
+    samples = time_calls(calls, group, rounds=5, warm_up=2)
     for name, sample in samples.items():
-        print(f"  {name:18}{sample.show()}  {sample.median / samples[ALONE].median:5.2f} x")
+        print(
+            f"  {name:18}{sample.format()}  "
+            f"{sample.median / samples[NO_COMMUNICATION].median:5.2f} x"
+        )
     print(handles["auto"].decision)
 
 

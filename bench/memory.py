@@ -1,4 +1,4 @@
-"""How much memory an all-reduce takes beyond its tensor, with one rank arriving late."""
+"""Measures the memory that an all-reduce needs beyond its tensor, when one rank arrives late."""
 
 import time
 
@@ -14,7 +14,7 @@ def measure(group: tw.Group, mebibytes: int, codec: str) -> None:
     group.barrier()
     before = peak_mebibytes()
     if group.rank == 0:
-        time.sleep(0.5)  # The others run as far ahead as they are allowed to.
+        time.sleep(0.5)  # The other ranks run as far ahead as flow control allows.
     group.all_reduce(x, codec=codec)
     extra = group.all_gather(np.array(peak_mebibytes() - before)).max()
     print(f"  {group.size} ranks, {codec:6}{mebibytes:5} MiB: {extra:5.1f} MiB more at most")

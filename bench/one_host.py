@@ -1,4 +1,4 @@
-"""An exact all-reduce of 32 MiB inside one host, on each engine, beside Gloo and Open MPI."""
+"""Times an exact all-reduce of 32 MiB within one host, on each engine, Gloo and Open MPI."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ import torch.distributed as dist
 import thinwire as tw
 from harness import verdict
 from thinwire._bench.runner import run
-from thinwire._bench.timing import take_turns
+from thinwire._bench.timing import time_interleaved
 
 TARGETS = {"Gloo": 2, "Open MPI": 0.8}
 
@@ -33,13 +33,16 @@ def measure(shm: tw.Group) -> None:
         x.copy_(source)
         groups["tcp"].barrier()
 
-    samples = take_turns(calls, rounds=30, before=reset, finish=groups["tcp"].barrier)
+    samples = time_interleaved(calls, rounds=30, before=reset, finish=groups["tcp"].barrier)
     print(f"Exact all-reduce of 32 MiB, {world.size} ranks on one host")
     for name, sample in samples.items():
-        line = f"  {name:9}{sample.show()}"
-        for peer, least in TARGETS.items() if name in groups else ():
-            ratio = samples[peer].median / sample.median
-            line += f"  {ratio:5.2f} x {peer} {verdict(ratio, least if name == 'shm' else None)}"
+        line = f"  {name:9}{sample.format()}"
+        for baseline, min_speedup in TARGETS.items() if name in groups else ():
+            ratio = samples[baseline].median / sample.median
+            line += (
+                f"  {ratio:5.2f} x {baseline} "
+                f"{verdict(ratio, min_speedup if name == 'shm' else None)}"
+            )
         print(line)
 
 

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 import thinwire.torch
-from thinwire._bench.runner import capped, run
-from thinwire._bench.timing import take_turns
+from thinwire._bench.runner import capped_hosts, run
+from thinwire._bench.timing import time_interleaved
 from thinwire.demo._training import CONTEXT, split_into_windows
 from thinwire.demo.model import TransformerStage, next_byte_loss
 
@@ -52,7 +52,7 @@ SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
         },
     },
 }
-"""By the number of replicas."""
+"""The settings to compare, keyed by the number of replicas."""
 
 
 class Trainer:
@@ -66,7 +66,7 @@ class Trainer:
     ) -> None:
         self._training, self._validation = split_into_windows()
         self._validation, index = self._validation.long(), mesh.get_local_rank("stage")
-        self._draws = torch.Generator().manual_seed(100 * seed + mesh.get_local_rank("replica"))
+        self._rng = torch.Generator().manual_seed(100 * seed + mesh.get_local_rank("replica"))
         self._batch, self._stages = arguments.batch // mesh.size(0), mesh.get_group("stage")
 
         torch.manual_seed(100 * seed + index)
@@ -79,8 +79,8 @@ class Trainer:
         self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=2e-3)
 
     def step(self) -> None:
-        picks = torch.randint(len(self._training), (self._batch,), generator=self._draws)
-        windows = self._training[picks].long()
+        indices = torch.randint(len(self._training), (self._batch,), generator=self._rng)
+        windows = self._training[indices].long()
         self._optimizer.zero_grad()
         if self._model.first:
             self._schedule.step(windows[:, :-1])
@@ -91,7 +91,10 @@ class Trainer:
 
     @torch.no_grad()
     def loss_after(self, steps: int) -> float:
-        """On the last tenth of the text, with exact activations."""
+        """Trains for ``steps`` steps, and returns the validation loss.
+
+        Validation uses the last tenth of the text, and uncompressed activations.
+        """
         with torch.enable_grad():
             for _ in range(steps):
                 self.step()
@@ -106,31 +109,31 @@ class Trainer:
         return loss.item()
 
 
-def mesh_of(group: thinwire.Group) -> DeviceMesh:
+def make_mesh(group: thinwire.Group) -> DeviceMesh:
     shape = (group.size // STAGES, STAGES)
     return init_device_mesh("cpu", shape, mesh_dim_names=("replica", "stage"))
 
 
 def measure_time(group: thinwire.Group, arguments: argparse.Namespace) -> None:
-    mesh = mesh_of(group)
+    mesh = make_mesh(group)
     settings = SETTINGS[mesh.size(0)]
-    contenders = {
+    variants = {
         f"{name}|{schedule}": Trainer(mesh, arguments, schedule, setting).step
         for name, setting in settings.items()
         for schedule in SCHEDULES
     }
-    samples = take_turns(contenders, arguments.rounds, before=dist.barrier)
+    samples = time_interleaved(variants, arguments.rounds, before=dist.barrier)
     print(f"Step time, {STAGES} stages x {mesh.size(0)}, hosts at 100 Mbit/s. The target is 1.5 x")
     for name in settings:
         print(f"  {name:46}", end="")
         for schedule in SCHEDULES:
             sample, exact = samples[f"{name}|{schedule}"], samples[f"exact|{schedule}"]
-            print(f"{schedule:>7}{sample.show()} {exact.median / sample.median:5.2f} x", end="")
+            print(f"{schedule:>7}{sample.format()} {exact.median / sample.median:5.2f} x", end="")
         print()
 
 
 def measure_loss(group: thinwire.Group, arguments: argparse.Namespace) -> None:
-    mesh = mesh_of(group)
+    mesh = make_mesh(group)
     print(f"Validation loss by seed after {arguments.steps} steps. The target is within 2%")
     exact: list[float] = []
     for name, setting in SETTINGS[mesh.size(0)].items():
@@ -156,6 +159,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for ranks in (STAGES * replicas for replicas in arguments.replicas):
         if arguments.rounds:
-            run(measure_time, arguments, hosts=capped("100mbit", ranks), backend="gloo")
+            run(measure_time, arguments, hosts=capped_hosts("100mbit", ranks), backend="gloo")
         if arguments.seeds:
             run(measure_loss, arguments, ranks=ranks, backend="gloo")

@@ -1,7 +1,7 @@
-"""Time and memory of a two-hop int4 reduce-scatter, at ten times the size and at 16 ranks.
+"""Measures how a two-hop int4 reduce-scatter scales to ten times the size and to 16 ranks.
 
-All ranks share this machine's cores, so what should stay level is the time for each value of each
-rank. Memory should depend on the windows between ranks, and not on the size.
+All ranks share this machine's cores, so the time per value per rank should stay constant. Memory
+should depend on the flow-control windows between ranks, not on the tensor size.
 """
 
 from functools import partial
@@ -10,8 +10,8 @@ import numpy as np
 
 import thinwire as tw
 from harness import peak_mebibytes
-from thinwire._bench.runner import capped, run
-from thinwire._bench.timing import take_turns
+from thinwire._bench.runner import capped_hosts, run
+from thinwire._bench.timing import time_interleaved
 
 
 def measure(group: tw.Group, mebibytes: int) -> None:
@@ -19,12 +19,12 @@ def measure(group: tw.Group, mebibytes: int) -> None:
     outs = [np.ones(len(x) // group.size, np.float32) for x in tensors]
     before = peak_mebibytes()
     call = partial(group.reduce_scatter, tensors, "mean", "int4", out=outs)
-    [sample] = take_turns({"": call}, rounds=9, finish=group.barrier).values()
+    [sample] = time_interleaved({"": call}, rounds=9, finish=group.barrier).values()
     extra = group.all_reduce(np.array(peak_mebibytes() - before), "max")
     error = np.square(np.concatenate(outs) - 0.5).mean() * 12 * group.size
     each = sample.median / (group.size * (mebibytes << 18)) * 1e9
     print(
-        f"  {group.host_count} x {group.local_size} ranks, {mebibytes:3} MiB{sample.show()}  "
+        f"  {group.host_count} x {group.local_size} ranks, {mebibytes:3} MiB{sample.format()}  "
         f"{each:.2f} ns a value and rank, {extra:4.1f} MiB more at most, "
         f"variance {error:.2f} of the exact mean's"
     )
@@ -33,4 +33,4 @@ def measure(group: tw.Group, mebibytes: int) -> None:
 if __name__ == "__main__":
     print("Reduce-scatter of 16 tensors on uncapped hosts")
     for ranks, hosts, mebibytes in [(4, 2, 16), (4, 2, 160), (16, 4, 16), (16, 4, 160)]:
-        run(measure, mebibytes, hosts=capped("100gbit", hosts), ranks=ranks)
+        run(measure, mebibytes, hosts=capped_hosts("100gbit", hosts), ranks=ranks)

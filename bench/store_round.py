@@ -1,7 +1,7 @@
-"""The parameter store: its share of a link, its bytes, and its rounds beside MXNet's.
+"""Measures the parameter store: link utilisation, bytes sent, and round time against MXNet.
 
-MXNet needs an old NumPy, so it runs from .venv-mxnet, which `./run bench store_round` makes. The
-two take turns as whole jobs.
+MXNet needs an old NumPy, so it runs from .venv-mxnet, which `./run bench store_round` creates.
+Whole Thinwire and MXNet jobs alternate.
 """
 
 import json
@@ -16,8 +16,8 @@ import numpy as np
 
 import thinwire as tw
 from harness import verdict
-from thinwire._bench.runner import capped, run
-from thinwire._bench.timing import Sample, take_turns
+from thinwire._bench.runner import capped_hosts, run
+from thinwire._bench.timing import Sample, time_interleaved
 from thinwire._launch.hosts import interface_bytes_sent
 from thinwire._launch.processes import launch
 
@@ -27,16 +27,18 @@ SETUP = {"values": 2**23, "table": 1_000_000, "width": 64, "rows": 4096, "rounds
 VALUES, WIDTH, ROWS = SETUP["values"], SETUP["width"], SETUP["rows"]
 
 
-def dense_round(store: tw.ParameterStore, key: str, there: str, back: str) -> Callable[[], object]:
+def dense_round(
+    store: tw.ParameterStore, key: str, push_codec: str, pull_codec: str
+) -> Callable[[], object]:
     gradient = np.random.default_rng(store.rank).standard_normal(VALUES, np.float32)
     store.init(key, out := np.zeros(VALUES, np.float32))
-    return partial(store.pushpull, key, gradient, there, out=out, pull_codec=back)
+    return partial(store.pushpull, key, gradient, push_codec, out=out, pull_codec=pull_codec)
 
 
 def sparse_round(store: tw.ParameterStore, table: int) -> Callable[[], object]:
-    draws = np.random.default_rng(store.rank)
-    batches = [np.sort(draws.choice(table, ROWS, replace=False)) for _ in range(64)]
-    values = draws.standard_normal((ROWS, WIDTH), np.float32)
+    rng = np.random.default_rng(store.rank)
+    batches = [np.sort(rng.choice(table, ROWS, replace=False)) for _ in range(64)]
+    values = rng.standard_normal((ROWS, WIDTH), np.float32)
     store.init_normal(table, (table, WIDTH))
 
     def one_round() -> None:
@@ -47,7 +49,7 @@ def sparse_round(store: tw.ParameterStore, table: int) -> Callable[[], object]:
     return one_round
 
 
-def on_a_link(store: tw.ParameterStore) -> None:
+def measure_link(store: tw.ParameterStore) -> None:
     x = np.random.default_rng(0).standard_normal(VALUES, np.float32)
     store.init("w", x)
     calls: dict[str, Callable[[], object]] = {
@@ -56,43 +58,49 @@ def on_a_link(store: tw.ParameterStore) -> None:
         "pushpull": dense_round(store, "both", "none", "none"),
     }
     print(f"{x.nbytes >> 20} MiB between a worker and a server at 1 Gbit/s")
-    for name, sample in take_turns(calls, 9).items():
+    for name, sample in time_interleaved(calls, 9).items():
         share = x.nbytes / sample.median / 125e6
         target = None if name == "pushpull" else 0.9
         print(
-            f"  {name:9}{sample.show()}  {share:.3f} of the link each way  {verdict(share, target)}"
+            f"  {name:9}{sample.format()}  {share:.3f} of the link each way  "
+            f"{verdict(share, target)}"
         )
 
-    def bytes_of(there: str, back: str) -> int:
-        one_round = dense_round(store, f"{there} {back}", there, back)
-        one_round()  # The first pull of a coarse codec is exact.
+    def bytes_per_round(push_codec: str, pull_codec: str) -> int:
+        one_round = dense_round(store, f"{push_codec} {pull_codec}", push_codec, pull_codec)
+        one_round()  # The first pull with a coarse codec is exact, so it is not counted.
         before, after = store.stats(), (one_round(), store.stats())[1]
         return sum(after.values()) - sum(before.values())  # type: ignore[arg-type]
 
-    exact = bytes_of("none", "none")
-    for there, back in (("threshold2", "none"), ("threshold2", "threshold2"), ("eden2", "eden2")):
-        saving = exact / bytes_of(there, back)
-        score = verdict(saving, None if back == "none" else 10)
+    exact = bytes_per_round("none", "none")
+    for push_codec, pull_codec in (
+        ("threshold2", "none"),
+        ("threshold2", "threshold2"),
+        ("eden2", "eden2"),
+    ):
+        saving = exact / bytes_per_round(push_codec, pull_codec)
+        score = verdict(saving, None if pull_codec == "none" else 10)
         print(
-            f"  A round trip with {there} out and {back} back: {saving:.1f} x fewer bytes  {score}"
+            f"  A round trip with {push_codec} out and {pull_codec} back: "
+            f"{saving:.1f} x fewer bytes  {score}"
         )
 
 
-def by_table_size(store: tw.ParameterStore) -> None:
+def measure_table_sizes(store: tw.ParameterStore) -> None:
     calls = {f"{table:,}": sparse_round(store, table) for table in (10**5, 10**6, 10**7)}
     print(f"Pushing and pulling {ROWS} rows of {WIDTH}, by the rows in the table")
-    samples = take_turns(calls, 60, before=store.barrier, bytes_sent=interface_bytes_sent)
+    samples = time_interleaved(calls, 60, before=store.barrier, bytes_sent=interface_bytes_sent)
     for name, sample in samples.items():
-        print(f"  {name:>10}{sample.show()} {sample.megabytes:6.2f} MB sent")
+        print(f"  {name:>10}{sample.format()} {sample.megabytes:6.2f} MB sent")
 
 
-def for_comparison(store: tw.ParameterStore) -> dict[str, Sample]:
+def measure_rounds(store: tw.ParameterStore) -> dict[str, Sample]:
     calls = {
         "dense": dense_round(store, "dense", "none", "none"),
         "2-bit": dense_round(store, "2-bit", "threshold2", "none"),
         "sparse": sparse_round(store, SETUP["table"]),
     }
-    return take_turns(calls, SETUP["rounds"], before=store.barrier, warm_up=3)
+    return time_interleaved(calls, SETUP["rounds"], before=store.barrier, warm_up=3)
 
 
 def with_store(group: tw.Group, name: str) -> Any:
@@ -101,16 +109,16 @@ def with_store(group: tw.Group, name: str) -> Any:
         return globals()[name](store)
 
 
-def run_ours(name: str, link: str, workers: int = WORKERS, servers: int = SERVERS) -> Any:
-    """Calls the function of that name on each worker. Every process has a host of its own."""
-    return run(with_store, name, hosts=capped(link, workers + servers), servers=servers)
+def run_thinwire(name: str, link: str, workers: int = WORKERS, servers: int = SERVERS) -> Any:
+    """Calls this module's function ``name`` on each worker. Every process has its own host."""
+    return run(with_store, name, hosts=capped_hosts(link, workers + servers), servers=servers)
 
 
 def run_mxnet(kind: str) -> Any:
-    """The seconds of each round, by name. MXNet's scheduler takes one more host."""
+    """Returns the round times in seconds, by name. MXNet's scheduler needs one extra host."""
     script = [str(HERE.parent / ".venv-mxnet/bin/python"), str(HERE / "store_round_mxnet.py")]
     last_lines: dict[int, bytes] = {}
-    with capped("100gbit", WORKERS + SERVERS + 1) as hosts:
+    with capped_hosts("100gbit", WORKERS + SERVERS + 1) as hosts:
         command = [*script, kind, str(WORKERS), json.dumps(SETUP)]
         status = launch(command, hosts.count, hosts=hosts, on_output=last_lines.__setitem__)
     return sys.exit(status) if status else json.loads(last_lines[0])
@@ -119,7 +127,7 @@ def run_mxnet(kind: str) -> Any:
 def compare() -> None:
     ours, theirs = defaultdict[str, Sample](Sample), defaultdict[str, Sample](Sample)
     for _ in range(3):
-        for name, sample in run_ours("for_comparison", "100gbit").items():
+        for name, sample in run_thinwire("measure_rounds", "100gbit").items():
             ours[name].seconds += sample.seconds
         for name, seconds in (run_mxnet("plain") | run_mxnet("2-bit")).items():
             theirs[name].seconds += seconds
@@ -129,10 +137,10 @@ def compare() -> None:
     for name, sample in ours.items():
         best = min((s for n, s in theirs.items() if n.startswith(name)), key=lambda s: s.median)
         ratio = best.median / sample.median
-        print(f"  {name:7}{best.show()}{sample.show()} {ratio:6.2f} x  {verdict(ratio, 2)}")
+        print(f"  {name:7}{best.format()}{sample.format()} {ratio:6.2f} x  {verdict(ratio, 2)}")
 
 
 if __name__ == "__main__":
-    run_ours("on_a_link", "1gbit", workers=1, servers=1)
-    run_ours("by_table_size", "100gbit")
+    run_thinwire("measure_link", "1gbit", workers=1, servers=1)
+    run_thinwire("measure_table_sizes", "100gbit")
     compare()

@@ -1,4 +1,4 @@
-"""MXNet's side of store_round.py. The ranks are its workers, its servers and its scheduler."""
+"""The MXNet baseline of store_round.py. The ranks are MXNet's workers, servers and scheduler."""
 
 import json
 import os
@@ -23,21 +23,21 @@ import numpy as np  # noqa: E402
 store = mx.kv.create("dist_sync")
 if KIND == "2-bit":
     store.set_gradient_compression({"type": "2bit", "threshold": 0.5})
-draws = np.random.default_rng(RANK)
-gradient = mx.nd.array(draws.standard_normal(SETUP["values"], np.float32))
+rng = np.random.default_rng(RANK)
+gradient = mx.nd.array(rng.standard_normal(SETUP["values"], np.float32))
 out, pushed = mx.nd.zeros(gradient.shape), gradient.copy()
 store.init(0, out)
 shape = (SETUP["table"], SETUP["width"])
 if KIND == "plain":
     store.init(1, mx.nd.ones(shape).tostype("row_sparse"))
 store.set_optimizer(mx.optimizer.SGD(learning_rate=0.1, lazy_update=True))
-values = draws.standard_normal((SETUP["rows"], SETUP["width"]), np.float32)
+values = rng.standard_normal((SETUP["rows"], SETUP["width"]), np.float32)
 rows = mx.nd.sparse.zeros("row_sparse", shape)
 
 
 def push_then_pull() -> None:
     store.push(0, pushed)
-    store.pull(0, out=pushed)  # That is its receive buffer anyway, so this saves it a copy.
+    store.pull(0, out=pushed)  # MXNet receives into this buffer anyway, so this saves a copy.
 
 
 def sparse() -> None:
@@ -55,7 +55,7 @@ if KIND == "plain":
 seconds: dict[str, list[float]] = {name: [] for name in calls}
 for _ in range(3 + SETUP["rounds"]):
     for name, call in calls.items():
-        ids = mx.nd.array(np.sort(draws.choice(shape[0], len(values), False)), dtype="int64")
+        ids = mx.nd.array(np.sort(rng.choice(shape[0], len(values), False)), dtype="int64")
         batch = mx.nd.sparse.row_sparse_array((values, ids), shape=shape)
         gradient.copyto(pushed)
         mx.nd.waitall()

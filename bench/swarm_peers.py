@@ -1,4 +1,4 @@
-"""What the swarm's benchmarks share: peers as processes, which the caller has take turns."""
+"""Helpers for the swarm benchmarks: peers as subprocesses that execute the caller's commands."""
 
 import contextlib
 import json
@@ -16,7 +16,10 @@ from thinwire._launch.hosts import Hosts, HostsUnavailableError, _tool
 
 
 class Peer:
-    """The calling script again, run as ``script peer``. It answers each order with one line."""
+    """A subprocess that runs the calling script as ``script peer``.
+
+    It answers each command with one line of JSON.
+    """
 
     def __init__(self, hosts: Hosts | None, index: int, secret: str) -> None:
         command = [sys.executable, sys.argv[0], "peer"]
@@ -30,16 +33,16 @@ class Peer:
         )
         self.host = hosts.address(index) if hosts else "127.0.0.1"
 
-    def order(self, name: str, *arguments: object) -> "Peer":
+    def send_command(self, name: str, *arguments: object) -> "Peer":
         print(json.dumps([name, *arguments]), file=self.process.stdin, flush=True)
         return self
 
-    def answer(self) -> Any:
+    def read_reply(self) -> Any:
         assert self.process.stdout is not None
         return json.loads(self.process.stdout.readline())
 
     def close(self) -> None:
-        """A peer ends when its orders do."""
+        """Closes the peer's stdin, which makes it exit, and kills it if it does not."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.communicate(timeout=10)
         self.kill()
@@ -50,7 +53,7 @@ class Peer:
 
 
 @contextlib.contextmanager
-def peers_on(hosts: Hosts | None, count: int) -> Iterator[list[Peer]]:
+def start_peers(hosts: Hosts | None, count: int) -> Iterator[list[Peer]]:
     secret = tw.make_secret()
     with hosts or contextlib.nullcontext(), contextlib.ExitStack() as stack:
         yield [
@@ -58,26 +61,29 @@ def peers_on(hosts: Hosts | None, count: int) -> Iterator[list[Peer]]:
         ]
 
 
-def order_all(peers: Sequence[Peer], name: str, *arguments: object) -> list[Any]:
-    return [peer.answer() for peer in [peer.order(name, *arguments) for peer in peers]]
+def call_all(peers: Sequence[Peer], name: str, *arguments: object) -> list[Any]:
+    """Sends a command to all peers before waiting for any, and returns their replies."""
+    return [peer.read_reply() for peer in [peer.send_command(name, *arguments) for peer in peers]]
 
 
 def is_peer() -> bool:
     return sys.argv[1:] == ["peer"]
 
 
-def take_orders(actions: Mapping[str, Callable[..., object]]) -> None:
-    # Not through sys.stdin, which a child that hivemind forks would close for us too.
-    with os.fdopen(os.dup(0)) as orders:
-        for line in orders:
+def serve_commands(actions: Mapping[str, Callable[..., object]]) -> None:
+    """Runs in a peer: executes commands from stdin and prints each result."""
+    # Read from a duplicate of stdin, because a child that hivemind forks would close sys.stdin for
+    # this process too.
+    with os.fdopen(os.dup(0)) as commands:
+        for line in commands:
             name, *arguments = json.loads(line)
             print(json.dumps(actions[name](*arguments)), flush=True)
 
 
-class DistantHosts(Hosts):
-    """Each packet between two hosts takes ``delay`` milliseconds.
+class DelayedHosts(Hosts):
+    """Hosts with a one-way delay of ``delay`` milliseconds between each pair.
 
-    Not every kernel has netem, so a wirefilter sits on each host's link, with half of that.
+    Not every kernel has netem, so a wirefilter on each host's link adds half of the delay.
     """
 
     def __init__(self, count: int, rate: int, delay: float) -> None:

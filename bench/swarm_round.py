@@ -1,4 +1,4 @@
-"""Rounds of a swarm of 4: on capped and long links, small, and with a peer killed or frozen."""
+"""Times rounds of a 4-peer swarm: on capped and delayed links, small, and with a failed peer."""
 
 import signal
 import statistics
@@ -9,20 +9,20 @@ import numpy as np
 
 import thinwire as tw
 from harness import verdict
-from swarm_peers import DistantHosts, Peer, is_peer, order_all, peers_on, take_orders
-from thinwire._bench.timing import Sample, take_turns
+from swarm_peers import DelayedHosts, Peer, call_all, is_peer, serve_commands, start_peers
+from thinwire._bench.timing import Sample, time_interleaved
 from thinwire._launch.hosts import Hosts
 
 PEERS, VALUES, RATE = 4, 2**23, 100_000_000
 
 
-def be_a_peer() -> None:
+def run_peer() -> None:
     swarms: dict[str, tw.Swarm] = {}
     source = np.random.default_rng().standard_normal(VALUES, np.float32)
     x = source.copy()
 
-    def join(name: str, host: str, entries: list[str], connections: int | None) -> str | None:
-        swarms[name] = tw.Swarm(name, peers=entries, listen=host, connections=connections)
+    def join(name: str, host: str, initial_peers: list[str], connections: int | None) -> str | None:
+        swarms[name] = tw.Swarm(name, peers=initial_peers, listen=host, connections=connections)
         return swarms[name].address
 
     def average(name: str, count: int, codec: str) -> tuple[float, ...]:
@@ -37,85 +37,89 @@ def be_a_peer() -> None:
     def offer(name: str) -> None:
         swarms[name].offer_state(lambda: (None, source))
 
-    take_orders({"join": join, "average": average, "offer": offer, "download": download})
+    serve_commands({"join": join, "average": average, "offer": offer, "download": download})
 
 
-def form(peers: list[Peer], name: str = "run", connections: int | None = None) -> None:
-    entry = peers[0].order("join", name, peers[0].host, [], connections).answer()
+def form_swarm(peers: list[Peer], name: str = "run", connections: int | None = None) -> None:
+    entry = peers[0].send_command("join", name, peers[0].host, [], connections).read_reply()
     for peer in peers[1:]:
-        peer.order("join", name, peer.host, [entry], connections).answer()
+        peer.send_command("join", name, peer.host, [entry], connections).read_reply()
 
 
 def one_round(peers: list[Peer], count: int, codec: str = "none", name: str = "run") -> None:
-    assert all(
-        answer[0] == len(peers) for answer in order_all(peers, "average", name, count, codec)
-    )
+    assert all(reply[0] == len(peers) for reply in call_all(peers, "average", name, count, codec))
 
 
-def show_share(
+def print_utilization(
     label: str, sample: Sample, codec: str, rate: int, target: float | None = None
 ) -> None:
-    """Each peer sends 3 quarters out, and its own quarter back 3 times."""
+    """Prints link utilisation. Each peer sends out 3 quarters, then its reduced quarter 3 times."""
     payload = 1.5 * tw.encoded_size(np.empty(VALUES, np.float32), codec)
     share = 8 * payload / sample.median / rate
-    print(f"{label:32}{sample.show()}  {share:.3f} of the link  {verdict(share, target)}")
+    print(f"{label:32}{sample.format()}  {share:.3f} of the link  {verdict(share, target)}")
 
 
-def capped() -> None:
+def measure_capped() -> None:
     print("32 MiB at 100 Mbit/s")
-    with peers_on(Hosts(PEERS, RATE), PEERS) as peers:
-        form(peers)
+    with start_peers(Hosts(PEERS, RATE), PEERS) as peers:
+        form_swarm(peers)
         calls = {
             codec: partial(one_round, peers, VALUES, codec) for codec in ("none", "fp16", "int8")
         }
-        for codec, sample in take_turns(calls, 7, warm_up=1).items():
-            show_share(codec, sample, codec, RATE, 0.9 if codec == "none" else None)
-        [small] = take_turns({"": partial(one_round, peers, 1000)}, 50).values()
-        print(f"{'1,000 values':32}{small.show()}  {verdict(small.median, at_most=0.5)}")
-        peers[0].order("offer", "run").answer()
-        seconds = Sample([peers[1].order("download", "run").answer() for _ in range(3)])
+        for codec, sample in time_interleaved(calls, 7, warm_up=1).items():
+            print_utilization(codec, sample, codec, RATE, 0.9 if codec == "none" else None)
+        [small] = time_interleaved({"": partial(one_round, peers, 1000)}, 50).values()
+        print(f"{'1,000 values':32}{small.format()}  {verdict(small.median, at_most=0.5)}")
+        peers[0].send_command("offer", "run").read_reply()
+        seconds = Sample([peers[1].send_command("download", "run").read_reply() for _ in range(3)])
         print(
-            f"{'download':32}{seconds.show()} ",
+            f"{'download':32}{seconds.format()} ",
             f"{32 * VALUES / seconds.median / RATE:.3f} of the link",
         )
 
 
-def distant() -> None:
+def measure_delayed() -> None:
     print("\n32 MiB at 100 Mbit/s, with 50 ms of delay each way")
-    with peers_on(DistantHosts(PEERS, RATE, 50), PEERS) as peers:
-        form(peers, "one connection", 1)
-        form(peers, "default")
+    with start_peers(DelayedHosts(PEERS, RATE, 50), PEERS) as peers:
+        form_swarm(peers, "one connection", 1)
+        form_swarm(peers, "default")
         calls = {
             name: partial(one_round, peers, VALUES, name=name)
             for name in ("one connection", "default")
         }
-        for name, sample in take_turns(calls, 5, warm_up=1).items():
-            show_share(name, sample, "none", RATE)
-        [small] = take_turns({"": partial(one_round, peers, 1000, name="default")}, 15).values()
-        print(f"{'1,000 values':32}{small.show()}  {verdict(small.median, at_most=0.5)}")
+        for name, sample in time_interleaved(calls, 5, warm_up=1).items():
+            print_utilization(name, sample, "none", RATE)
+        [small] = time_interleaved(
+            {"": partial(one_round, peers, 1000, name="default")}, 15
+        ).values()
+        print(f"{'1,000 values':32}{small.format()}  {verdict(small.median, at_most=0.5)}")
 
 
-def cost_of(fault: signal.Signals, victim: int, moment: float) -> tuple[float, ...]:
-    """Beyond a round of those that are left: in all, until they know, and to find a group again."""
-    with peers_on(Hosts(PEERS, RATE), PEERS) as peers:
-        form(peers)
+def measure_fault_cost(fault: signal.Signals, victim: int, delay: float) -> tuple[float, ...]:
+    """Sends ``fault`` to one peer ``delay`` seconds into a round, and returns what that costs.
+
+    The results, in seconds, are the extra time over a normal round of the survivors, the time until
+    they detect the failure, and the time to form a new group.
+    """
+    with start_peers(Hosts(PEERS, RATE), PEERS) as peers:
+        form_swarm(peers)
         one_round(peers, count := VALUES // 8)
         began = time.monotonic()
         for peer in peers:
-            peer.order("average", "run", count, "none")
-        time.sleep(moment)
+            peer.send_command("average", "run", count, "none")
+        time.sleep(delay)
         (lost := peers.pop(victim)).process.send_signal(fault)
-        answers = [peer.answer() for peer in peers]
+        answers = [peer.read_reply() for peer in peers]
         seconds, began = time.monotonic() - began, time.monotonic()
         one_round(peers, count)
         lost.kill()
         return seconds - (time.monotonic() - began), *np.max(answers, 0)[1:]
 
 
-def faults() -> None:
+def measure_faults() -> None:
     print("\nA peer lost during a round of 4 MiB at 100 Mbit/s: seconds that it costs the others")
     for fault in (signal.SIGKILL, signal.SIGSTOP):
-        runs = [cost_of(fault, turn % PEERS, 0.07 * turn) for turn in range(8)]
+        runs = [measure_fault_cost(fault, trial % PEERS, 0.07 * trial) for trial in range(8)]
         costs, failed, searched = zip(*runs, strict=True)
         print(
             f"{fault.name}: median {statistics.median(costs):.2f}, worst {max(costs):.2f} "
@@ -126,8 +130,8 @@ def faults() -> None:
 
 if __name__ == "__main__":
     if is_peer():
-        be_a_peer()
+        run_peer()
     else:
-        capped()
-        distant()
-        faults()
+        measure_capped()
+        measure_delayed()
+        measure_faults()

@@ -20,8 +20,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 from harness import verdict
-from swarm_peers import Peer, is_peer, take_orders
-from thinwire._bench.runner import capped, run
+from swarm_peers import Peer, is_peer, serve_commands
+from thinwire._bench.runner import capped_hosts, run
 from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.demo.model import ByteTransformer
 from thinwire.torch import CollaborativeOptimizer, DiLoCo
@@ -31,6 +31,8 @@ DILOCO = {"sync_every": 64, "fragments": 2, "overlap_steps": 1, "codec": "eden4"
 
 
 class Task:
+    """The model, data, optimizer and learning-rate schedule of one training run."""
+
     def __init__(self, seed: int, steps: int, rate: float = 3e-3) -> None:
         library = Path(sysconfig.get_path("stdlib"))
         text = b"".join(path.read_bytes() for path in sorted(library.glob("*.py")))
@@ -61,7 +63,7 @@ class Task:
         return sum(float(self.model(it.long())) * len(it) for it in batches) / len(self._validation)
 
 
-def with_ddp(seed: int, steps: int) -> tuple[float, int]:
+def train_ddp(seed: int, steps: int) -> tuple[float, int]:
     """Returns the loss and the bytes sent."""
     task = Task(seed, steps)
     model = DistributedDataParallel(task.model)
@@ -76,7 +78,7 @@ def with_ddp(seed: int, steps: int) -> tuple[float, int]:
     return task.loss(), sent
 
 
-def with_diloco(swarm: tw.Swarm, seed: int, steps: int, momentum: float) -> tuple[float, int]:
+def train_diloco(swarm: tw.Swarm, seed: int, steps: int, momentum: float) -> tuple[float, int]:
     task = Task(seed, steps)
     torch.manual_seed(2 * seed + dist.get_rank())
     before = interface_bytes_sent()
@@ -92,14 +94,14 @@ def with_diloco(swarm: tw.Swarm, seed: int, steps: int, momentum: float) -> tupl
     return task.loss(), sent
 
 
-def against_ddp(group: tw.Group, secret: str, steps: int, seeds: int, momentum: float) -> None:
+def compare_with_ddp(group: tw.Group, secret: str, steps: int, seeds: int, momentum: float) -> None:
     print(f"DiLoCo in a swarm of 2 against DDP, {steps} steps each: {DILOCO}, momentum {momentum}")
-    group.close()  # Its heartbeats would count among the bytes sent.
+    group.close()  # The group's heartbeats would count as bytes sent.
     gaps, savings = [], []
     with join([f"{os.environ['MASTER_ADDR']}:{PORT}"], secret) as swarm:
         for seed in range(seeds):
-            exact, full = with_ddp(seed, steps)
-            loss, sent = with_diloco(swarm, seed, steps, momentum)
+            exact, full = train_ddp(seed, steps)
+            loss, sent = train_diloco(swarm, seed, steps, momentum)
             gaps.append(100 * (loss / exact - 1))
             savings.append(full / sent)
             print(
@@ -112,12 +114,12 @@ def against_ddp(group: tw.Group, secret: str, steps: int, seeds: int, momentum: 
     print(f"  loss {gap:+.2f}% ({min(gaps):+.2f} to {max(gaps):+.2f})  {verdict(gap, at_most=3)}")
 
 
-def join(entries: list[str], secret: str | None = None) -> tw.Swarm:
-    return tw.Swarm("run", secret, entries, listen=f"0.0.0.0:{PORT}")
+def join(initial_peers: list[str], secret: str | None = None) -> tw.Swarm:
+    return tw.Swarm("run", secret, initial_peers, listen=f"0.0.0.0:{PORT}")
 
 
-def be_a_collaborator(entries: list[str], epochs: int) -> float:
-    swarm = join(entries)
+def run_collaborator(initial_peers: list[str], epochs: int) -> float:
+    swarm = join(initial_peers)
     task = Task(os.getpid(), epochs, rate=6e-3)
     torch.seed()
     with CollaborativeOptimizer(
@@ -136,35 +138,38 @@ def be_a_collaborator(entries: list[str], epochs: int) -> float:
 
 
 def collaborate(epochs: int, period: float | None) -> tuple[float, float, int]:
-    """Returns the loss, the seconds and the count of kills, which go round the peers."""
+    """Trains on 3 peers, killing and restarting one every ``period`` seconds, in rotation.
+
+    Returns the loss, the elapsed seconds and the number of kills.
+    """
     secret = tw.make_secret()
-    with capped("100mbit", 3) as hosts, futures.ThreadPoolExecutor(3) as pool:
-        entries = [f"{hosts.address(index)}:{PORT}" for index in range(3)]
+    with capped_hosts("100mbit", 3) as hosts, futures.ThreadPoolExecutor(3) as pool:
+        initial_peers = [f"{hosts.address(index)}:{PORT}" for index in range(3)]
 
         def start(index: int) -> Peer:
-            return Peer(hosts, index, secret).order("collaborate", entries, epochs)
+            return Peer(hosts, index, secret).send_command("collaborate", initial_peers, epochs)
 
         began, peers = time.monotonic(), [start(index) for index in range(3)]
         try:
-            losses = [pool.submit(peer.answer) for peer in peers]
+            losses = [pool.submit(peer.read_reply) for peer in peers]
             for kills in itertools.count():
                 if ended := futures.wait(losses, period, futures.FIRST_COMPLETED).done:
                     break
                 peers[index := kills % 3].kill()
                 peers[index] = start(index)
-                losses[index] = pool.submit(peers[index].answer)
+                losses[index] = pool.submit(peers[index].read_reply)
             return ended.pop().result(), time.monotonic() - began, kills
         finally:
             for peer in peers:
                 peer.kill()
 
 
-def with_churn(epochs: int) -> None:
+def measure_churn(epochs: int) -> None:
     print(f"The collaborative optimizer among 3 peers at 100 Mbit/s, {epochs} epochs")
-    calm, seconds, _ = collaborate(epochs, None)
-    print(f"  undisturbed: loss {calm:.4f} after {seconds:.0f} s")
+    baseline_loss, seconds, _ = collaborate(epochs, None)
+    print(f"  undisturbed: loss {baseline_loss:.4f} after {seconds:.0f} s")
     loss, seconds, kills = collaborate(epochs, 15)
-    gap = 100 * (loss / calm - 1)
+    gap = 100 * (loss / baseline_loss - 1)
     print(
         f"  {kills} kills, 15 s apart: loss {loss:.4f} after {seconds:.0f} s, {gap:+.2f}% ",
         verdict(gap, at_most=3),
@@ -173,7 +178,7 @@ def with_churn(epochs: int) -> None:
 
 if __name__ == "__main__":
     if is_peer():
-        take_orders({"collaborate": be_a_collaborator})
+        serve_commands({"collaborate": run_collaborator})
     else:
         parser = argparse.ArgumentParser(description=__doc__)
         parser.add_argument("--steps", type=int, default=4096)
@@ -182,5 +187,11 @@ if __name__ == "__main__":
         parser.add_argument("--epochs", type=int, default=600)
         arguments = parser.parse_args()
         settings = arguments.steps, arguments.seeds, arguments.momentum
-        run(against_ddp, tw.make_secret(), *settings, hosts=capped("10gbit"), backend="gloo")
-        with_churn(arguments.epochs)
+        run(
+            compare_with_ddp,
+            tw.make_secret(),
+            *settings,
+            hosts=capped_hosts("10gbit"),
+            backend="gloo",
+        )
+        measure_churn(arguments.epochs)

@@ -1,5 +1,5 @@
-# The CUDA kernels, if there is a compiler for them. Their runtime is linked statically, and looks for
-# a driver only once a tensor is on a device.
+# Builds the CUDA kernels if nvcc is available. The CUDA runtime is linked statically, and looks for
+# a driver only when a tensor is on a device.
 
 if(THINWIRE_CUDA)
   include(CheckLanguage)
@@ -21,11 +21,11 @@ add_library(thinwire_cuda OBJECT src/codec/gpu/cuda/runtime.cu)
 set_target_properties(thinwire_cuda PROPERTIES CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
 target_compile_options(thinwire_cuda PRIVATE -std=c++20)  # Debian 12's CMake ignores CUDA_STANDARD 20.
 target_include_directories(thinwire_cuda PRIVATE include src)
-# As on the CPU, nothing may be fused, flushed or approximated.
+# As on the CPU, the compiler must not fuse operations, flush denormals or approximate.
 target_compile_options(thinwire_cuda PRIVATE --expt-relaxed-constexpr --fmad=false --ftz=false
                        --prec-div=true --prec-sqrt=true -Xptxas=--warn-on-spills
                        $<$<BOOL:${THINWIRE_WERROR}>:--Werror=all-warnings>)
 target_sources(thinwire PRIVATE $<TARGET_OBJECTS:thinwire_cuda>)
-# It was made before the variable was set.
+# The thinwire target was created before CMAKE_CUDA_ARCHITECTURES was set.
 set_target_properties(thinwire PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_link_libraries(thinwire PRIVATE CUDA::cudart_static)

@@ -1,8 +1,8 @@
-# Each dependency comes from the system if it is there, and otherwise from a pinned release.
+# Finds each dependency on the system, or else downloads a pinned release.
 
 include(FetchContent)
 
-# FetchContent's own failure would not say which package to install instead.
+# Downloads the archive here, because FetchContent's error would not say which package to install.
 function(thinwire_download name url package)
   set(archive ${CMAKE_BINARY_DIR}/_deps/${name}.tar.gz)
   if(NOT EXISTS ${archive})
@@ -20,13 +20,14 @@ function(thinwire_download name url package)
   set(${name}_SOURCE_DIR ${${name}_SOURCE_DIR} PARENT_SCOPE)
 endfunction()
 
-# Sets `variable` to the folder of a header-only library, which is `folder` in its release. No target
-# is made, so the installed package does not depend on the library.
+# Sets `variable` to the include directory of a header-only library. `folder` is that directory
+# inside the release archive. No target is created, so the installed package does not depend on the
+# library.
 function(thinwire_find_headers variable name header url folder package)
   find_path(${variable} ${header})
   find_path(${variable} ${header} PATH_SUFFIXES ${name})
   if(NOT ${variable})
-    # That folder has no CMakeLists.txt, so the library's own build is skipped.
+    # `folder` has no CMakeLists.txt, so the library's own build is skipped.
     thinwire_download(${name} ${url} ${package} SOURCE_SUBDIR ${folder})
     set(${variable} ${${name}_SOURCE_DIR}/${folder} PARENT_SCOPE)
   endif()
@@ -44,7 +45,7 @@ if(NOT hwy_FOUND)
   foreach(part CONTRIB EXAMPLES TESTS)
     set(HWY_ENABLE_${part} OFF CACHE BOOL "")
   endforeach()
-  # Installed beside a C++ installation, which links it, but kept out of a wheel.
+  # A C++ installation links Highway, so it is installed there too. Wheels leave it out.
   set(HWY_ENABLE_INSTALL ON CACHE BOOL "")
   thinwire_download(highway
     https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz libhwy-dev)

@@ -1,3 +1,4 @@
+# Installs the library, its headers and its CMake package files.
 include(CMakePackageConfigHelpers)
 
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/thinwire)

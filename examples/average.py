@@ -1,4 +1,7 @@
-"""Averages an array at 2 bits a value. Try: thinwire run -n 4 examples/average.py"""
+"""Averages an array at 2 bits per value.
+
+thinwire run -n 4 examples/average.py
+"""
 
 import numpy as np
 

@@ -1,4 +1,7 @@
-"""An ordinary DDP script, plus one line. Try: thinwire run -n 2 --link 100mbit examples/ddp.py"""
+"""An ordinary DDP script, plus one line.
+
+thinwire run -n 2 --link 100mbit examples/ddp.py
+"""
 
 import torch
 import torch.distributed as dist

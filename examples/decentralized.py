@@ -42,19 +42,21 @@ held_out = torch.arange(len(labels)) % 5 == 0
 with tw.init() as group:
     gossip = tw.Gossip(group, tw.topology.ring(group.size))
     training = torch.nonzero(~held_out).flatten()
-    own = training[labels[training].argsort(stable=True)].tensor_split(group.size)[group.rank]
+    shard = training[labels[training].argsort(stable=True)].tensor_split(group.size)[group.rank]
     if group.rank == 0:
-        print(f"Accuracy of the worst rank. Rank 0 sees the digits {labels[own].unique().tolist()}")
+        print(
+            f"Accuracy of the worst rank. Rank 0 sees the digits {labels[shard].unique().tolist()}"
+        )
 
     for name in arguments.methods:
         torch.manual_seed(group.rank)
         model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-        descent = torch.optim.SGD(model.parameters(), lr=0.1)
-        optimizer = METHODS[name](descent, model, gossip, codec=arguments.codec)
+        sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = METHODS[name](sgd, model, gossip, codec=arguments.codec)
         sent = group.stats()["bytes_sent"]
 
         for _ in range(arguments.steps):
-            batch = own[torch.randint(len(own), (32,))]
+            batch = shard[torch.randint(len(shard), (32,))]
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()

@@ -21,8 +21,11 @@ parser.add_argument("--checkpoint", help="a file for the store's state, written 
 arguments = parser.parse_args()
 
 
-def draw() -> tuple[torch.Tensor, torch.Tensor]:
-    """A few ids are common and most are rare. A user likes the items of its own kind."""
+def sample_batch() -> tuple[torch.Tensor, torch.Tensor]:
+    """Samples (user, item) pairs and labels. A user likes the items of the same kind.
+
+    A few ids are common and most are rare.
+    """
     users, items = (USERS ** torch.rand(2, BATCH)).long()
     return torch.stack([users, USERS + items], 1), (users % KINDS == items % KINDS).float()
 
@@ -40,7 +43,7 @@ with tw.init() as group:
 
     torch.manual_seed(group.rank)
     for step in range(arguments.steps + 1):
-        pairs, liked = draw()
+        pairs, liked = sample_batch()
         optimizer.zero_grad()
         loss = nn.functional.binary_cross_entropy_with_logits(model(pairs).flatten(), liked)
         loss.backward()

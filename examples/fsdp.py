@@ -1,4 +1,7 @@
-"""ZeRO++ on FSDP2. Try: thinwire run -n 4 --link 1gbit --ranks-per-host 2 examples/fsdp.py"""
+"""ZeRO++ on FSDP2.
+
+thinwire run -n 4 --link 1gbit --ranks-per-host 2 examples/fsdp.py
+"""
 
 import torch
 import torch.distributed as dist

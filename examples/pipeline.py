@@ -30,16 +30,16 @@ compression = thinwire.torch.compress_pipeline(
     backward_codec="lowrank:rank=16",
     replicas=mesh.get_group("replica"),
     gradient_codec="lowrank:rank=16",
-    compressed_stages=1,  # The last stage ends first, and has time to reduce exactly.
+    compressed_stages=1,  # The last stage finishes first, so it has time to reduce exactly.
     tied=model.tokens,
 )
 schedule = Schedule1F1B(stage, n_microbatches=4, loss_fn=next_byte_loss)
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
 
 windows = torch.frombuffer(bytearray(text.load()), dtype=torch.uint8).unfold(0, CONTEXT + 1, 1)
-draws = torch.Generator().manual_seed(replica)
+rng = torch.Generator().manual_seed(replica)
 for step in range(41):
-    batch = windows[torch.randint(len(windows), (16,), generator=draws)].long()
+    batch = windows[torch.randint(len(windows), (16,), generator=rng)].long()
     losses: list[torch.Tensor] = []
     optimizer.zero_grad()
     if stage.is_first:

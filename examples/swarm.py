@@ -32,7 +32,7 @@ arguments = parser.parse_args()
 def join() -> tw.Swarm:
     if arguments.peers:
         return tw.Swarm("example", peers=arguments.peers)
-    # A peer that is on its own list begins the run if none of the others is there.
+    # A peer whose own address is in its peer list starts the run if no other peer answers.
     addresses = [f"127.0.0.1:{arguments.port + offset}" for offset in range(8)]
     for address in addresses:
         try:

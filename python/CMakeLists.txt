@@ -14,6 +14,6 @@ if(THINWIRE_TESTS)
   target_compile_definitions(_core PRIVATE THINWIRE_EMULATOR)
   target_link_libraries(_core PRIVATE thinwire_emulator)
 endif()
-# Keeps our Asio apart from any other in the process.
+# Hides the statically linked Asio symbols, so they cannot clash with another copy in the process.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _core LIBRARY DESTINATION thinwire COMPONENT python)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The job behind `./run gpu [--out DIR] [STAGE...]`. Each stage has a deadline and writes its log as
-# it goes, so a run that is cut short keeps its results. It installs nothing.
+# Implements `./run gpu [--out DIR] [STAGE...]`. Each stage has a deadline and writes its log as it
+# runs, so an interrupted run keeps its results. Nothing is installed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -1,4 +1,4 @@
-# The codec tests for aarch64, under qemu. Debian's libraries for it are unpacked, not installed.
+# Runs the codec tests for aarch64 under qemu. Debian's arm64 libraries are unpacked, not installed.
 system_packages cmake ninja-build ccache g++-aarch64-linux-gnu qemu-user
 arm=$root/build-arm
 if [[ ! -d $arm/root ]]; then

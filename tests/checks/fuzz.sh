@@ -1,4 +1,4 @@
-# Each parser under libFuzzer. An input that breaks one belongs in tests/fuzz/findings/TARGET.
+# Runs each parser under libFuzzer. Save an input that breaks one in tests/fuzz/findings/TARGET.
 build dev ON
 "$python" -m pip install --quiet atheris
 build_sanitized address

@@ -1,4 +1,4 @@
-# Each way to install what is committed, in a new environment outside the checkout.
+# Tests each way to install the committed code, in a new environment outside the checkout.
 wheel
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -6,13 +6,13 @@ git clone --quiet "$root" "$scratch/clone"
 cp -r examples "$scratch"
 cd "$scratch"
 
-# install ARGUMENT...: into a new environment.
+# install ARGUMENT...: runs pip install in a new environment.
 install() {
   echo "pip install $*"
   python3 -m venv --clear env
   env/bin/pip install --quiet --disable-pip-version-check "$@"
 }
-# With no compiler or MPI on the path.
+# bare COMMAND...: runs the command with no compiler or MPI on the path.
 bare() { env -i PATH="$scratch/env/bin:$scratch/tools" "$@"; }
 mkdir tools
 for tool in sh true ip tc nsenter unshare; do
@@ -43,5 +43,5 @@ for torch in 'torch==2.6.*' torch; do
   bare thinwire info | grep pytorch
   bare thinwire demo --steps 3
 done
-bare thinwire run -n 2 examples/fsdp.py # It needs the later one.
+bare thinwire run -n 2 examples/fsdp.py # This example needs the newer PyTorch.
 cd "$root"

@@ -1,1 +1,1 @@
-"""Measures benchmarks. ``thinwire._cli`` parses their arguments."""
+"""The measuring side of the benchmarks. ``thinwire._cli`` parses arguments and prints."""

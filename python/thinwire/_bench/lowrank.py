@@ -1,4 +1,4 @@
-"""Times the low-rank codec beside the same algorithm in PyTorch."""
+"""Times the low-rank codec against the same algorithm written in PyTorch."""
 
 import time
 from collections.abc import Callable
@@ -9,23 +9,23 @@ from numpy.typing import NDArray
 import thinwire as tw
 from thinwire._base.arguments import Tensor
 from thinwire._bench.report import Row
-from thinwire._bench.timing import Sample, take_turns
+from thinwire._bench.timing import Sample, time_interleaved
 
 # One tensor-parallel slice of an activation gradient, in the GPT models that Optimus-CC times.
 MODELS = {"2.5B": (1024, 1920), "8.3B": (1024, 3072), "175B": (2048, 12288)}
 
 
 def sample_matrix(shape: tuple[int, int]) -> NDArray[np.float32]:
-    """Its singular values fall about as 1, 1/2, 1/3 and so on, as those of gradients tend to."""
-    draws = np.random.default_rng(0)
-    left = draws.standard_normal((shape[0], 256), np.float32) / np.arange(1, 257, dtype=np.float32)
-    return np.asarray(left @ draws.standard_normal((256, shape[1]), np.float32), np.float32)
+    """Returns a random matrix whose singular values decay roughly as 1/k, like a gradient's."""
+    rng = np.random.default_rng(0)
+    left = rng.standard_normal((shape[0], 256), np.float32) / np.arange(1, 257, dtype=np.float32)
+    return np.asarray(left @ rng.standard_normal((256, shape[1]), np.float32), np.float32)
 
 
-class InPyTorch:
-    """Each step is one call of BLAS or LAPACK, in place where it can be.
+class TorchLowRank:
+    """The PyTorch baseline. Each step is one BLAS or LAPACK call, in place where possible.
 
-    The products are transposed, because with a thin result MKL is up to eight times slower.
+    The products are transposed, because MKL is up to eight times slower with a tall, thin result.
     """
 
     def __init__(self, x: Tensor, rank: int) -> None:
@@ -49,16 +49,18 @@ class InPyTorch:
 
 
 def measure(x: NDArray[np.float32], rank: int, rounds: int, with_torch: bool) -> Row:
+    """Returns the size, error and speed of compressing ``x`` into factors of the given rank."""
     encoder = tw.Encoder(f"lowrank:rank={rank}")
     data = np.empty(tw.encoded_size(x, encoder.codec), np.uint8)
-    peer = InPyTorch(x, rank) if with_torch else None
-    out = peer.out.clone().numpy() if peer else np.empty_like(x)  # From the same allocator.
-    contenders: dict[str, Callable[[], object]] = {"compress": lambda: encoder.encode(x, data)}
-    contenders |= {"pytorch_compress": peer.compress} if peer else {}
-    contenders |= {"decompress": lambda: tw.decode(data, out)}
-    contenders |= {"pytorch_decompress": peer.decompress} if peer else {}
+    baseline = TorchLowRank(x, rank) if with_torch else None
+    # Both outputs come from the same allocator.
+    out = baseline.out.clone().numpy() if baseline else np.empty_like(x)
+    variants: dict[str, Callable[[], object]] = {"compress": lambda: encoder.encode(x, data)}
+    variants |= {"pytorch_compress": baseline.compress} if baseline else {}
+    variants |= {"decompress": lambda: tw.decode(data, out)}
+    variants |= {"pytorch_decompress": baseline.decompress} if baseline else {}
 
-    for first_call in contenders.values():
+    for first_call in variants.values():
         first_call()
     payload = 4 * rank * sum(x.shape)
     row = {
@@ -67,22 +69,25 @@ def measure(x: NDArray[np.float32], rank: int, rounds: int, with_torch: bool) ->
         "tensor_bytes": x.nbytes,
         "encoded_bytes": data.nbytes,
         "ratio": x.nbytes / payload,
-        "error": _error(out, x),
+        "error": _relative_error(out, x),
     }
-    if peer:
-        row["pytorch_error"] = _error(peer.out.numpy(), x)
-    # PyTorch's threads spin for a while after a call, which would slow the next contender.
+    if baseline:
+        row["pytorch_error"] = _relative_error(baseline.out.numpy(), x)
+    # PyTorch's threads spin for a while after a call, which would slow the next variant.
     pause = (lambda: time.sleep(0.01)) if tw.num_threads() > 1 else (lambda: None)
-    samples = take_turns(contenders, rounds, before=pause)
-    return row | {name: _figures(sample, x.nbytes) for name, sample in samples.items()}
+    samples = time_interleaved(variants, rounds, before=pause)
+    return row | {name: _summarize(sample, x.nbytes) for name, sample in samples.items()}
 
 
-def _error(got: NDArray[np.float32], exact: NDArray[np.float32]) -> float:
-    lost, whole = (np.square(part).sum(dtype=np.float64) for part in (got - exact, exact))
-    return float(np.sqrt(lost / whole))
+def _relative_error(decoded: NDArray[np.float32], exact: NDArray[np.float32]) -> float:
+    """Returns the relative error in the Frobenius norm."""
+    error_squares, exact_squares = (
+        np.square(part).sum(dtype=np.float64) for part in (decoded - exact, exact)
+    )
+    return float(np.sqrt(error_squares / exact_squares))
 
 
-def _figures(sample: Sample, size: int) -> dict[str, float]:
+def _summarize(sample: Sample, size: int) -> dict[str, float]:
     return {
         "ms": sample.median * 1e3,
         "spread_ms": sample.spread * 1e3,

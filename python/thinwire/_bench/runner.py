@@ -22,8 +22,8 @@ Event: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
 
 
-def capped(link: str, count: int = 2) -> Hosts:
-    """``count`` hosts, each behind a link with a rate such as "100mbit"."""
+def capped_hosts(link: str, count: int = 2) -> Hosts:
+    """Returns ``count`` simulated hosts, each with a link capped at a rate such as "100mbit"."""
     return Hosts(count, parse_rate(link))
 
 
@@ -42,15 +42,17 @@ def run(
     """Calls ``function(group, *arguments)`` on each rank, in a process of its own.
 
     Args:
-        function: A function at the top level of a module or of the running script.
+        function: A function at the top level of a module or of the running script. The ranks import
+            it by name.
         arguments: Values that can be pickled.
         hosts: Where the ranks run, or None for loopback. They are closed afterwards.
-        ranks: How many there are. The default is one on each host, or 2 on loopback.
+        ranks: The number of ranks. The default is one on each host, or 2 on loopback.
         servers: How many of the hosts are dedicated parameter servers.
         engine: The engine of ``group``.
         backend: If given, ``torch.distributed`` is initialised with this backend.
-        cores: A simulated host takes itself for a whole machine. "share" gives each rank only its
-            share of threads, "pin" also binds it to its own cores, and "default" does neither.
+        cores: How ranks divide the CPU, since each simulated host sees the whole machine. "share"
+            limits each rank to its share of the threads, "pin" also binds it to its own cores, and
+            "default" does neither.
         mpi: Whether to start the ranks under mpirun, if that works here.
         on_event: Receives what rank 0 passes to `emit`. Other output then goes to standard error.
             Without it, what rank 0 prints goes to standard output.
@@ -59,7 +61,7 @@ def run(
         Rank 0's result.
 
     Raises:
-        SystemExit: A rank failed. The status is that rank's.
+        SystemExit: A rank failed. The exit status is that rank's.
     """
 
     def on_output(rank: int, line: bytes) -> None:
@@ -77,15 +79,16 @@ def run(
     with (
         hosts or contextlib.nullcontext(),
         tempfile.TemporaryDirectory() as folder,
-        mpirun.starter(ranks, hosts) if mpi else contextlib.nullcontext() as starter,
+        mpirun.command_prefix(ranks, hosts) if mpi else contextlib.nullcontext() as mpi_prefix,
     ):
         Path(folder, "job").write_bytes(pickle.dumps(job))
         if status := launch(
-            [*(starter or []), sys.executable, "-m", __name__, folder],
-            1 if starter else ranks,
-            hosts=None if starter else hosts,
+            [*(mpi_prefix or []), sys.executable, "-m", __name__, folder],
+            1 if mpi_prefix else ranks,
+            hosts=None if mpi_prefix else hosts,
             servers=servers,
-            environment={"TORCH_CPP_LOG_LEVEL": "ERROR"},  # It warns that our hosts have no names.
+            # PyTorch would warn that the simulated hosts have no names.
+            environment={"TORCH_CPP_LOG_LEVEL": "ERROR"},
             on_output=on_output,
         ):
             sys.exit(status)
@@ -98,7 +101,8 @@ def emit(event: Event) -> None:
     print(json.dumps({"event": event}), flush=True)
 
 
-def _be_a_rank(folder: Path) -> None:
+def _run_rank(folder: Path) -> None:
+    """Runs the job that `run` pickled into ``folder``. Rank 0 writes its result there."""
     job = pickle.loads((folder / "job").read_bytes())
     sys.path[:], module, name, arguments, engine, backend, cores = job
     rank, threads = _core.launched_rank(), int(os.environ["OMP_NUM_THREADS"])
@@ -111,8 +115,8 @@ def _be_a_rank(folder: Path) -> None:
     if backend == "nccl":
         process_group.take_gpu(rank)
     with tw.init(engine=engine) as group, contextlib.redirect_stdout(None if rank else sys.stdout):
-        if backend and (obstacle := process_group.join(group, backend)):
-            sys.exit(f"PyTorch's ranks cannot connect: {obstacle}")
+        if backend and (failure := process_group.join(group, backend)):
+            sys.exit(f"PyTorch's ranks cannot connect: {failure}")
         result = function(group, *arguments)
         if backend:
             process_group.leave()
@@ -121,4 +125,4 @@ def _be_a_rank(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _be_a_rank(Path(sys.argv[1]))
+    _run_rank(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Fair timing: contenders take turns, and each figure comes with its spread."""
+"""Interleaved timing of several variants, reported as a median and a spread."""
 
 import statistics
 import time
@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Sample:
+    """The time and the bytes sent of one variant, for each round."""
+
     seconds: list[float] = field(default_factory=list)
     sent: list[int] = field(default_factory=list)
 
@@ -17,7 +19,7 @@ class Sample:
 
     @property
     def spread(self) -> float:
-        """Half the distance between the quartiles."""
+        """Half the interquartile range."""
         if len(self.seconds) < 2:
             return 0
         low, _, high = statistics.quantiles(self.seconds)
@@ -27,13 +29,13 @@ class Sample:
     def megabytes(self) -> float:
         return statistics.mean(self.sent) / 1e6
 
-    def show(self, unit: str = "ms") -> str:
+    def format(self, unit: str = "ms") -> str:
         scale = {"ms": 1e3, "us": 1e6}[unit]
         return f"{self.median * scale:7.1f} ± {self.spread * scale:4.1f} {unit}"
 
 
-def take_turns(
-    contenders: Mapping[str, Callable[[], object]],
+def time_interleaved(
+    variants: Mapping[str, Callable[[], object]],
     rounds: int,
     *,
     before: Callable[[], object] = lambda: None,
@@ -42,19 +44,20 @@ def take_turns(
     bytes_sent: Callable[[], int] = lambda: 0,
     after_round: Callable[[], object] = lambda: None,
 ) -> dict[str, Sample]:
-    """Times each contender once per round, so that all see the same state of the machine.
+    """Times each variant once per round, so that changes in machine load affect all equally.
 
-    ``finish`` follows each call and is timed with it, as a barrier or a wait for a GPU must be.
+    ``finish`` runs after each call and is included in its time, which suits a barrier or a GPU
+    synchronisation. ``before`` is not timed, and runs both before and after each call.
     """
-    samples = {name: Sample() for name in contenders}
+    samples = {name: Sample() for name in variants}
     for round_number in range(warm_up + rounds):
-        for name, contender in contenders.items():
+        for name, variant in variants.items():
             before()
             sent, started = bytes_sent(), time.perf_counter()
-            contender()
+            variant()
             finish()
             seconds = time.perf_counter() - started
-            before()  # What was handed to the kernel has now left it.
+            before()  # Lets the kernel's send buffers drain before the bytes are counted.
             if round_number >= warm_up:
                 samples[name].seconds.append(seconds)
                 samples[name].sent.append(bytes_sent() - sent)

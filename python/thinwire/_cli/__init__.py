@@ -35,9 +35,12 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the locale.
+    # File and tensor names may not be encodable in the current locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = parser.parse_args(bench.with_default_name(sys.argv[1:] if argv is None else argv))
+    arguments = parser.parse_args(
+        bench.insert_default_benchmark(sys.argv[1:] if argv is None else argv)
+    )
     try:
         exit_status: int = arguments.main(arguments)
     except ValueError as error:

@@ -9,8 +9,8 @@ from pathlib import Path
 from thinwire._base.units import describe_rate, parse_rate
 from thinwire._bench import runner
 from thinwire._bench.demo import measure
-from thinwire._cli.options import add_plot, explained, positive, require_torch
-from thinwire._cli.text import announce_plot, print_table
+from thinwire._cli.options import add_plot_option, argument_type, positive_int, require_torch
+from thinwire._cli.text import print_plot_path, print_table
 from thinwire._core import Codec
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
 from thinwire.demo import text
@@ -22,11 +22,13 @@ Thinwire, and compares step time, bytes sent and validation loss."""
 
 @dataclass
 class Run:
+    """The measurements of one training run."""
+
     name: str
     seconds: list[float] = field(default_factory=list)
     sent: list[float] = field(default_factory=list)
     curve: list[tuple[float, float]] = field(default_factory=list)
-    """Validation loss against the seconds spent on training."""
+    """Pairs of training time in seconds and validation loss."""
 
     @property
     def step_time(self) -> float:
@@ -39,19 +41,25 @@ class Run:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-n", "--ranks", type=positive, default=2, metavar="N", help="default: 2")
-    add("--link", type=explained(_link), default="100mbit", metavar="RATE", help=_LINK_HELP)
-    add("--codec", type=explained(Codec), default="eden2", help="default: eden2")
-    add("--steps", type=positive, default=60, help="of each run (default: 60)")
-    add("--text", type=explained(text.load), metavar="FILE", help=_TEXT_HELP)
-    add_plot(parser, "loss against wall time", "thinwire-demo.png")
+    add("-n", "--ranks", type=positive_int, default=2, metavar="N", help="default: 2")
+    add(
+        "--link",
+        type=argument_type(_parse_link),
+        default="100mbit",
+        metavar="RATE",
+        help=_LINK_HELP,
+    )
+    add("--codec", type=argument_type(Codec), default="eden2", help="default: eden2")
+    add("--steps", type=positive_int, default=60, help="of each run (default: 60)")
+    add("--text", type=argument_type(text.load), metavar="FILE", help=_TEXT_HELP)
+    add_plot_option(parser, "loss against wall time", "thinwire-demo.png")
 
 
 _LINK_HELP = "the cap on each host's link, or none (default: 100mbit)"
 _TEXT_HELP = "what to learn from (default: the language reference that comes with Python)"
 
 
-def _link(rate: str) -> int | None:
+def _parse_link(rate: str) -> int | None:
     return None if rate == "none" else parse_rate(rate)
 
 
@@ -74,7 +82,7 @@ def main(arguments: argparse.Namespace) -> int:
     _print_table(*runs)
     if arguments.plot:
         _plot(runs, title, arguments.plot)
-        announce_plot(arguments.plot)
+        print_plot_path(arguments.plot)
     return 0
 
 
@@ -99,7 +107,7 @@ def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | No
                 return
             run.curve.append((sum(run.seconds), event["loss"]))
             bars.update(task, loss=f"loss {run.loss:.3f}")
-            if not bars.console.is_terminal:  # No bars move in a log file.
+            if not bars.console.is_terminal:  # A log file cannot show a progress bar.
                 print(f"{run.name}: step {len(run.seconds)}, loss {run.loss:.3f}", flush=True)
 
         job = (measure, arguments.text, arguments.codec.name, arguments.steps)
@@ -113,7 +121,7 @@ def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | No
         )
 
 
-def _print_table(plain: Run, ours: Run) -> None:
+def _print_table(plain: Run, compressed: Run) -> None:
     rows = [
         (
             run.name,
@@ -122,13 +130,13 @@ def _print_table(plain: Run, ours: Run) -> None:
             f"{sum(run.seconds):.1f} s",
             f"{run.loss:.4f}",
         )
-        for run in (plain, ours)
+        for run in (plain, compressed)
     ]
     print_table(("", "step time", "bytes sent per step", "training time", "validation loss"), rows)
     print(
-        f"{ours.name}: {plain.step_time / ours.step_time:.1f} x the speed, "
-        f"{sum(ours.sent) / sum(plain.sent):.1%} of the bytes, "
-        f"loss {ours.loss / plain.loss - 1:+.2%}."
+        f"{compressed.name}: {plain.step_time / compressed.step_time:.1f} x the speed, "
+        f"{sum(compressed.sent) / sum(plain.sent):.1%} of the bytes, "
+        f"loss {compressed.loss / plain.loss - 1:+.2%}."
     )
 
 

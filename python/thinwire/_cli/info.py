@@ -24,20 +24,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    ranks = _gather(_facts(), arguments.timeout)
+    ranks = _gather(_local_info(), arguments.timeout)
     if _core.launched_rank() != 0:
         return 0
     if arguments.json:
         print(json.dumps(ranks, indent=2))
     elif len(ranks) == 1:
-        for name, fact in ranks[0].items():
-            print(f"{name.replace('_', ' '):17}{fact}")
+        for name, value in ranks[0].items():
+            print(f"{name.replace('_', ' '):17}{value}")
     else:
         _print_table(ranks)
     return 0
 
 
-def _facts() -> dict[str, str]:
+def _local_info() -> dict[str, str]:
     try:
         torch = importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
@@ -50,11 +50,11 @@ def _facts() -> dict[str, str]:
         "pytorch": torch or "not installed",
         "instruction_set": tw.instruction_set(),
         "engines": ", ".join(name for name, present in engines.items() if present),
-        "cuda": _cuda(),
+        "cuda": _describe_cuda(),
     }
 
 
-def _cuda() -> str:
+def _describe_cuda() -> str:
     if not tw.has_cuda():
         return "not built"
     try:
@@ -67,12 +67,12 @@ def _cuda() -> str:
     return f"built, {devices.value} device{'s' * (devices.value != 1)}"
 
 
-def _gather(facts: dict[str, str], timeout: float) -> list[dict[str, str]]:
-    """A group forms only once each pair of ranks has a connection."""
+def _gather(info: dict[str, str], timeout: float) -> list[dict[str, str]]:
+    """Returns every rank's info. This also tests connectivity, as joining connects all pairs."""
     if _core.launched_size() == 1:
-        return [facts]
+        return [info]
     with tw.init(timeout) as group:
-        line = np.frombuffer(f"{json.dumps(facts)}\n".encode(), np.uint8)
+        line = np.frombuffer(f"{json.dumps(info)}\n".encode(), np.uint8)
         lines = group.all_gather(line, sizes="auto").tobytes().splitlines()
     return [json.loads(line) for line in lines]
 
@@ -82,7 +82,7 @@ def _print_table(ranks: list[dict[str, str]]) -> None:
 
     headings = ["rank", *(name.replace("_", " ") for name in ranks[0])]
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
-    for rank, facts in enumerate(ranks):
-        table.add_row(str(rank), *map(printable, facts.values()))
+    for rank, info in enumerate(ranks):
+        table.add_row(str(rank), *map(printable, info.values()))
     wide_console().print(table)
     print(f"All {len(ranks)} ranks reach each other.")

@@ -1,4 +1,4 @@
-"""Argument types that several commands share."""
+"""Command-line options and argument types that several commands share."""
 
 import argparse
 import importlib.util
@@ -12,17 +12,17 @@ from thinwire._cli.text import printable
 
 _T = TypeVar("_T")
 
-LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
-"""Its values may follow one flag, or each have their own."""
+MULTI_VALUE: dict[str, Any] = {"nargs": "+", "action": "extend"}
+"""Settings for an option that takes several values, after one flag or by repeating the flag."""
 
 
 def add_commands(
     parser: argparse.ArgumentParser, modules: Iterable[ModuleType], title: str, metavar: str
 ) -> None:
-    """Makes each module a command of the same name.
+    """Adds each module as a subcommand with the module's name.
 
-    A module has ``HELP``, ``DESCRIPTION`` and ``add_arguments(parser)``. Unless it only holds
-    further commands, it also has ``main(arguments)``, which returns the exit status.
+    A module defines ``HELP``, ``DESCRIPTION`` and ``add_arguments(parser)``. Unless it only groups
+    further subcommands, it also defines ``main(arguments)``, which returns the exit status.
     """
     commands = parser.add_subparsers(title=title, required=True, metavar=metavar)
     for module in modules:
@@ -32,14 +32,14 @@ def add_commands(
         module.add_arguments(command)
 
 
-def positive(text: str) -> int:
+def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
     return int(text)
 
 
-def explained(parse: Callable[[str], _T]) -> Callable[[str], _T]:
-    """Shows the reason for a refusal, which argparse would replace by "invalid value"."""
+def argument_type(parse: Callable[[str], _T]) -> Callable[[str], _T]:
+    """Wraps ``parse`` so that argparse shows its error message instead of "invalid value"."""
 
     def checked(text: str) -> _T:
         try:
@@ -55,27 +55,28 @@ def require_torch() -> None:
         raise ValueError("this needs torch: pip install torch")
 
 
-def add_secret_file(parser: argparse.ArgumentParser) -> None:
+def add_secret_file_option(parser: argparse.ArgumentParser) -> None:
     text = "holds the secret (default: THINWIRE_SECRET does)"
     parser.add_argument(
-        "--secret-file", type=explained(_read_secret), dest="secret", metavar="FILE", help=text
+        "--secret-file", type=argument_type(_read_secret), dest="secret", metavar="FILE", help=text
     )
 
 
 def _read_secret(path: str) -> str:
     from charset_normalizer import from_path
 
-    # PowerShell's > writes UTF-16. A guess among legacy encodings could give a wrong secret.
+    # PowerShell's > writes UTF-16. Legacy encodings are excluded, because a wrong guess would give
+    # a wrong secret.
     if (text := from_path(path, cp_isolation=["utf_8", "utf_16"]).best()) is None:
         raise ValueError(f"{path} is not text in UTF-8 or UTF-16")
     return str(text)
 
 
-def add_swarm(parser: argparse.ArgumentParser, peers: str) -> None:
+def add_swarm_options(parser: argparse.ArgumentParser, peers: str) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", help="the run's name")
     add("peers", nargs=peers, metavar="HOST:PORT", help="any that are in the run already")
-    add_secret_file(parser)
+    add_secret_file_option(parser)
     add("--timeout", type=float, default=30, help="seconds that joining may take (default: 30)")
 
 
@@ -85,7 +86,7 @@ def join_swarm(arguments: argparse.Namespace, **options: Any) -> tw.Swarm:
     )
 
 
-def add_plot(parser: argparse.ArgumentParser, what: str, default: str) -> None:
+def add_plot_option(parser: argparse.ArgumentParser, what: str, default: str) -> None:
     text = f"draw {what} (default: {default})"
     parser.add_argument(
         "--plot", type=_plot_path, nargs="?", const=default, metavar="FILE", help=text
@@ -93,7 +94,7 @@ def add_plot(parser: argparse.ArgumentParser, what: str, default: str) -> None:
 
 
 def _plot_path(text: str) -> Path:
-    """Finds what would otherwise fail once the work is done."""
+    """Validates the plot's path up front, so that saving cannot fail on it after a long run."""
     path = Path(text)
     if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
         raise argparse.ArgumentTypeError("the plot's name must end in .png, .svg, .pdf or .jpg")

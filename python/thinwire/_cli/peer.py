@@ -1,4 +1,4 @@
-"""``thinwire peer``: a swarm's lasting entry point."""
+"""``thinwire peer``: runs a long-lived peer through which others join a swarm."""
 
 import argparse
 import signal
@@ -6,20 +6,24 @@ import sys
 import time
 
 from thinwire._base.units import parse_rate
-from thinwire._cli.options import add_swarm, explained, join_swarm
+from thinwire._cli.options import add_swarm_options, argument_type, join_swarm
 
 HELP = "be a swarm's lasting entry point"
 DESCRIPTION = "Keeps a run's directory, relays for peers behind NAT, and reduces for all."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_swarm(parser, peers="*")
+    add_swarm_options(parser, peers="*")
     add = parser.add_argument
     add("--listen", default="0.0.0.0:4747", metavar="HOST:PORT", help="(default: %(default)s)")
     add("--announce", metavar="HOST:PORT", help="what others are to dial, if that is not the same")
-    share = parser.add_mutually_exclusive_group().add_argument
-    share("--bandwidth", type=explained(parse_rate), metavar="RATE", help="such as 100mbit")
-    share("--no-reduce", dest="bandwidth", action="store_const", const=0, help="carry no tensors")
+    add_exclusive = parser.add_mutually_exclusive_group().add_argument
+    add_exclusive(
+        "--bandwidth", type=argument_type(parse_rate), metavar="RATE", help="such as 100mbit"
+    )
+    add_exclusive(
+        "--no-reduce", dest="bandwidth", action="store_const", const=0, help="carry no tensors"
+    )
     add("--label", default="", help="for `thinwire status` to show")
 
 

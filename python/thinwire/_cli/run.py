@@ -1,4 +1,4 @@
-"""``thinwire run``: a job's ranks as processes on this machine."""
+"""``thinwire run``: runs a job's ranks as processes on this machine."""
 
 import argparse
 import contextlib
@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from thinwire._base.units import parse_rate
-from thinwire._cli.options import explained, positive
+from thinwire._cli.options import argument_type, positive_int
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
 from thinwire._launch.processes import launch
 
@@ -16,18 +16,26 @@ DESCRIPTION = "Runs a script as N ranks on this machine, and stops them all if o
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-n", "--ranks", type=positive, required=True, metavar="N")
+    parser.add_argument("-n", "--ranks", type=positive_int, required=True, metavar="N")
     parser.add_argument(
         "--link",
-        type=explained(parse_rate),
+        type=argument_type(parse_rate),
         metavar="RATE",
         help="put the ranks on separate hosts, each behind a link capped at RATE, such as 100mbit",
     )
     parser.add_argument(
-        "--ranks-per-host", type=positive, default=1, metavar="N", help="with --link (default: 1)"
+        "--ranks-per-host",
+        type=positive_int,
+        default=1,
+        metavar="N",
+        help="with --link (default: 1)",
     )
     parser.add_argument(
-        "--servers", type=positive, default=0, metavar="S", help="also start S parameter servers"
+        "--servers",
+        type=positive_int,
+        default=0,
+        metavar="S",
+        help="also start S parameter servers",
     )
     parser.add_argument(
         "--keep-going", action="store_true", help="let the other ranks go on when one fails"

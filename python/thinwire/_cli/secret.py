@@ -1,4 +1,4 @@
-"""``thinwire secret``: a new secret for a run."""
+"""``thinwire secret``: generates a secret for a run."""
 
 import argparse
 
@@ -10,7 +10,7 @@ THINWIRE_SECRET or secret=."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Adds nothing, because the command takes no arguments."""
 
 
 def main(_: argparse.Namespace) -> int:

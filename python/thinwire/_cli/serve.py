@@ -1,9 +1,9 @@
-"""``thinwire serve``: a dedicated parameter server."""
+"""``thinwire serve``: runs a dedicated parameter server."""
 
 import argparse
 
 import thinwire as tw
-from thinwire._cli.options import add_secret_file, positive
+from thinwire._cli.options import add_secret_file_option, positive_int
 from thinwire._collective.join import TIMEOUT
 
 HELP = "be one of a job's dedicated parameter servers"
@@ -14,11 +14,17 @@ THINWIRE_STORE=HOST:PORT and THINWIRE_SERVERS=S."""
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("address", metavar="HOST:PORT", help="where worker 0 waits for the servers")
-    add("-n", "--workers", type=positive, required=True, metavar="W")
-    add("--servers", type=positive, default=1, metavar="S", help="how many there are (default: 1)")
+    add("-n", "--workers", type=positive_int, required=True, metavar="W")
+    add(
+        "--servers",
+        type=positive_int,
+        default=1,
+        metavar="S",
+        help="how many there are (default: 1)",
+    )
     add("--index", type=int, default=0, metavar="I", help="which one this is (default: 0)")
     add("--timeout", type=float, default=TIMEOUT, help="seconds to wait for the others to join")
-    add_secret_file(parser)
+    add_secret_file_option(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

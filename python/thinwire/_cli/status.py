@@ -1,4 +1,4 @@
-"""``thinwire status``: a swarm's peers, progress and traffic."""
+"""``thinwire status``: shows a swarm's peers, progress and traffic."""
 
 import argparse
 import dataclasses
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import thinwire as tw
 from thinwire._base.units import describe_traffic
-from thinwire._cli.options import add_swarm, join_swarm
+from thinwire._cli.options import add_swarm_options, join_swarm
 from thinwire._cli.text import printable, wide_console
 from thinwire.swarm import PeerInfo, Progress
 
@@ -21,7 +21,7 @@ DESCRIPTION = "Goes on until Ctrl-C in a terminal, and otherwise prints once."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_swarm(parser, peers="+")
+    add_swarm_options(parser, peers="+")
     parser.add_argument("--once", action="store_true", help="print once, in a terminal too")
     parser.add_argument("--json", action="store_true", help="print once, as JSON")
 
@@ -34,27 +34,28 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps([_as_json(peer) for peer in swarm.peers()], indent=2))
             return 0
-        traffic = _Traffic()
+        traffic = _TrafficMeter()
         traffic.add(swarm.peers())
-        time.sleep(_Traffic.PERIOD)
+        time.sleep(_TrafficMeter.PERIOD)
         if arguments.once or not console.is_terminal:
-            console.print(_table(swarm, traffic))
+            console.print(_make_table(swarm, traffic))
             return 0
         with Live(console=console, auto_refresh=False) as live:
             while True:
-                live.update(_table(swarm, traffic), refresh=True)
-                time.sleep(_Traffic.PERIOD)
+                live.update(_make_table(swarm, traffic), refresh=True)
+                time.sleep(_TrafficMeter.PERIOD)
 
 
 def _as_json(peer: PeerInfo) -> dict[str, Any]:
     progress = {
-        key: it._asdict() | {"version": it.version._asdict()} for key, it in peer.progress.items()
+        key: entry._asdict() | {"version": entry.version._asdict()}
+        for key, entry in peer.progress.items()
     }
     return dataclasses.asdict(peer) | {"progress": progress}
 
 
-class _Traffic:
-    """Each peer's rates, between the last two times that it reported."""
+class _TrafficMeter:
+    """Computes each peer's send and receive rates from its last two reports."""
 
     PERIOD = 1.5
 
@@ -66,12 +67,15 @@ class _Traffic:
         last, self._last, self._rates = self._last, {}, {}
         for peer in peers:
             now = self._last[peer.id] = (time.monotonic() - peer.age, *_totals(peer))
-            then = last.get(peer.id, now)
-            if (seconds := now[0] - then[0]) > 0.1:
-                self._rates[peer.id] = (now[1] - then[1]) / seconds, (now[2] - then[2]) / seconds
+            previous = last.get(peer.id, now)
+            if (seconds := now[0] - previous[0]) > 0.1:
+                self._rates[peer.id] = (
+                    (now[1] - previous[1]) / seconds,
+                    (now[2] - previous[2]) / seconds,
+                )
 
     def describe(self, peer: PeerInfo) -> list[str]:
-        """What it has sent and received, each with its rate once that is known."""
+        """Returns the table cells for bytes sent and received, with their rates once known."""
         cells = [describe_traffic(total) for total in _totals(peer)]
         for index, rate in enumerate(self._rates.get(peer.id, ())):
             cells[index] += f", {describe_traffic(rate)}/s"
@@ -82,7 +86,7 @@ def _totals(peer: PeerInfo) -> tuple[int, int]:
     return peer.stats["bytes_sent"], peer.stats["bytes_received"]
 
 
-def _table(swarm: tw.Swarm, traffic: _Traffic) -> "Table":
+def _make_table(swarm: tw.Swarm, traffic: _TrafficMeter) -> "Table":
     from rich.table import Column, Table
 
     peers = sorted(swarm.peers(), key=lambda peer: (peer.kind, peer.label, peer.id))
@@ -96,19 +100,23 @@ def _table(swarm: tw.Swarm, traffic: _Traffic) -> "Table":
             f"{peer.id[:8]} {peer.label}",
             peer.kind,
             peer.address,
-            _progress(peer.progress),
+            _format_progress(peer.progress),
             str(peer.stats["rounds"]),
             *traffic.describe(peer),
         )
     return table
 
 
-def _progress(progress: Mapping[str, Progress]) -> str:
+def _format_progress(progress: Mapping[str, Progress]) -> str:
     lines = []
-    for key, it in progress.items():
+    for key, entry in progress.items():
         name = printable(key)
-        pace = (
-            f" + {it.samples:.0f} at {it.samples_per_second:.0f}/s" if it.samples_per_second else ""
+        throughput = (
+            f" + {entry.samples:.0f} at {entry.samples_per_second:.0f}/s"
+            if entry.samples_per_second
+            else ""
         )
-        lines.append(f"{name} round {it.version.step}{pace}{', waiting' * it.waiting}".strip())
+        lines.append(
+            f"{name} round {entry.version.step}{throughput}{', waiting' * entry.waiting}".strip()
+        )
     return "\n".join(lines)

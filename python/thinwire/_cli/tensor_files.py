@@ -17,9 +17,9 @@ _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat
 _NUMPY_ERRORS = (
     ValueError,
     EOFError,
-    OSError,  # From a seek to where a damaged archive points.
+    OSError,  # Raised by a seek to an invalid offset in a damaged archive.
     SyntaxError,
-    RuntimeError,  # From zipfile, for an entry that is encrypted or packed in a way it lacks.
+    RuntimeError,  # Raised by zipfile for encryption or an unsupported compression.
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
@@ -27,14 +27,17 @@ _NUMPY_ERRORS = (
 
 
 class UnsuitableError(Exception):
-    """The file is sound, but one of its entries is nothing to try a codec on."""
+    """The file is valid, but this entry is not a tensor that a codec can be measured on."""
 
 
 Loader = Callable[[], NDArray[Any]]
 
 
 def index(path: Path) -> dict[str, Loader]:
-    """Goes by the contents, whatever the name. A damaged file is a ``ValueError``, now or later."""
+    """Returns a loader for each tensor, by name. The format is detected from the contents.
+
+    A damaged file raises ``ValueError``, either here or in a loader.
+    """
     with path.open("rb") as file:
         start = file.read(9)
     if start.startswith(b"\x93NUMPY"):
@@ -71,7 +74,7 @@ def _from_numpy(read: Callable[[], Any]) -> NDArray[Any]:
 
 
 def _index_safetensors(path: Path) -> dict[str, Loader]:
-    import ml_dtypes  # noqa: F401  (It teaches NumPy bfloat16.)
+    import ml_dtypes  # noqa: F401  (Registers bfloat16 with NumPy.)
     from safetensors import SafetensorError, safe_open
 
     def load(name: str) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""What the commands print. rich is imported on first use, so that commands start quickly."""
+"""Terminal output for the commands. rich is imported lazily, so that commands start quickly."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -10,8 +10,8 @@ _T = TypeVar("_T")
 
 
 def printable(text: object) -> str:
-    """With escapes for whatever a terminal would act on."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+    """Escapes the non-printable characters of ``text``, so that a terminal cannot act on them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def print_table(
@@ -20,7 +20,7 @@ def print_table(
     first_column: Literal["left", "right"] = "left",
     **style: Any,
 ) -> None:
-    """A column of names, and then columns of figures. ``style`` goes to rich's ``Table``."""
+    """Prints a column of names, then columns of numbers. ``style`` goes to rich's ``Table``."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -34,7 +34,7 @@ def print_table(
 
 
 def with_progress(items: Iterable[_T], title: str) -> Iterable[_T]:
-    """Shows a bar on standard error, if that is a terminal."""
+    """Iterates over ``items`` with a progress bar on standard error, if that is a terminal."""
     from rich.console import Console
     from rich.progress import track
 
@@ -43,7 +43,7 @@ def with_progress(items: Iterable[_T], title: str) -> Iterable[_T]:
 
 
 def wide_console() -> "Console":
-    """Takes no text for markup, and does not fold addresses and names in a file or a pipe."""
+    """Returns a console without markup, wide enough in files and pipes not to wrap addresses."""
     from rich.console import Console
 
     console = Console(markup=False, emoji=False)
@@ -51,5 +51,5 @@ def wide_console() -> "Console":
     return console
 
 
-def announce_plot(path: object) -> None:
+def print_plot_path(path: object) -> None:
     print(f"The plot is in {printable(path)}")

@@ -1,8 +1,8 @@
-"""Several hosts on one machine, each behind a capped link.
+"""Simulates several hosts on one machine, each behind a capped link.
 
-A host is a network namespace, joined to a bridge in one more. They have no names, and touch nothing
-of the machine's own network. Each lasts as long as a process that waits on our pipe, so none can be
-left behind.
+Each host is a network namespace, connected to a bridge in one further namespace. The namespaces are
+anonymous and do not touch the machine's own network. Each is kept alive by a holder process that
+waits on a pipe from this process, so no namespace can be left behind.
 """
 
 import contextlib
@@ -12,15 +12,15 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-_MOST_HOSTS = 254
+_MAX_HOSTS = 254
 
 
 class HostsUnavailableError(RuntimeError):
-    """This system does not let us make namespaces or shape their links."""
+    """The system does not allow creating network namespaces or limiting their links' rates."""
 
 
 def interface_bytes_sent() -> int:
-    """The bytes that have left a launched rank's network interface, as the kernel counts them."""
+    """Returns the kernel's count of bytes sent on this launched rank's network interface."""
     interface = os.environ["GLOO_SOCKET_IFNAME"]
     for line in Path("/proc/self/net/dev").read_text().splitlines():
         name, _, counters = line.partition(":")
@@ -30,20 +30,22 @@ def interface_bytes_sent() -> int:
 
 
 class Hosts:
-    """``count`` hosts, each link capped both ways at ``rate`` bits per second, or not at all."""
+    """``count`` hosts whose links are capped both ways at ``rate`` bit/s, or uncapped if None."""
 
     INTERFACE = "eth0"
 
     def __init__(self, count: int, rate: int | None) -> None:
-        if count > _MOST_HOSTS:
-            raise HostsUnavailableError(f"the limit is {_MOST_HOSTS} hosts")
+        if count > _MAX_HOSTS:
+            raise HostsUnavailableError(f"the limit is {_MAX_HOSTS} hosts")
         self.count = count
         self._holders = contextlib.ExitStack()
-        # Inside a user namespace of its own, anyone may do what otherwise takes root.
-        self._as_user = os.geteuid() != 0 or not _works([_tool("unshare"), "--net", "true"])
+        # A new user namespace lets an unprivileged user do what otherwise needs root.
+        self._needs_user_namespace = os.geteuid() != 0 or not _succeeds(
+            [_tool("unshare"), "--net", "true"]
+        )
         try:
-            own_user = ["--user", "--map-root-user"] if self._as_user else []
-            self._switch = self._hold([_tool("unshare"), *own_user, "--net"])
+            user_flags = ["--user", "--map-root-user"] if self._needs_user_namespace else []
+            self._switch = self._hold([_tool("unshare"), *user_flags, "--net"])
             self._configure(
                 self._switch, "ip", ["link add name hub type bridge", "link set hub up"]
             )
@@ -58,9 +60,9 @@ class Hosts:
         return f"10.77.0.{index + 1}"
 
     def command(self, index: int, command: Sequence[str], *, from_host: bool = False) -> list[str]:
-        """``command``, to be run on host ``index``. It keeps the process id that it starts with.
+        """Wraps ``command`` so that it runs on host ``index``, without changing its process id.
 
-        ``from_host`` is for a caller that is itself on one of the hosts.
+        Set ``from_host`` if the caller itself runs on one of the hosts.
         """
         return [*self._enter(self._hosts[index], from_host), *command]
 
@@ -79,14 +81,15 @@ class Hosts:
 
     def _add_host(self, index: int) -> int:
         host = self._hold([*self._enter(self._switch), _tool("unshare"), "--net"])
-        port, own = f"port{index}", self.INTERFACE
-        cable = f"link add name {port} type veth peer name {own} netns {host}"
-        self._configure(self._switch, "ip", [cable, f"link set {port} master hub up"])
-        address = f"address add {self.address(index)}/24 dev {own}"
-        self._configure(host, "ip", [address, f"link set {own} up", "link set lo up"])
+        port, interface = f"port{index}", self.INTERFACE
+        veth = f"link add name {port} type veth peer name {interface} netns {host}"
+        self._configure(self._switch, "ip", [veth, f"link set {port} master hub up"])
+        address = f"address add {self.address(index)}/24 dev {interface}"
+        self._configure(host, "ip", [address, f"link set {interface} up", "link set lo up"])
         return host
 
     def _hold(self, unshare: Sequence[str]) -> int:
+        """Starts a process that keeps a new namespace alive, and returns its process id."""
         holder = self._holders.enter_context(
             subprocess.Popen(
                 [*unshare, "sh", "-c", "echo ready; read _"],
@@ -94,7 +97,7 @@ class Hosts:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
-                start_new_session=True,  # Out of Ctrl-C's reach.
+                start_new_session=True,  # Ctrl-C must not reach the holder.
             )
         )
         assert holder.stdout is not None
@@ -103,10 +106,16 @@ class Hosts:
         return holder.pid
 
     def _enter(self, holder: int, inside: bool = False) -> list[str]:
-        own_user = ["--user", "--preserve-credentials"] if self._as_user and not inside else []
-        return [_tool("nsenter"), f"--target={holder}", *own_user, "--net"]
+        """Returns the command prefix that enters the namespace of process ``holder``."""
+        user_flags = (
+            ["--user", "--preserve-credentials"]
+            if self._needs_user_namespace and not inside
+            else []
+        )
+        return [_tool("nsenter"), f"--target={holder}", *user_flags, "--net"]
 
     def _configure(self, holder: int, tool: str, lines: Sequence[str]) -> None:
+        """Runs ``lines`` as a batch of ``ip`` or ``tc`` commands in the namespace of ``holder``."""
         command = [*self._enter(holder), _tool(tool), "-batch", "-"]
         done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
         if done.returncode != 0:
@@ -120,5 +129,5 @@ def _tool(name: str) -> str:
     return found
 
 
-def _works(command: Sequence[str]) -> bool:
+def _succeeds(command: Sequence[str]) -> bool:
     return subprocess.run(command, capture_output=True).returncode == 0

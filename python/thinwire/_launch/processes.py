@@ -1,4 +1,4 @@
-"""Starts the ranks of a job on this machine, and sees that none outlives it."""
+"""Starts the ranks of a job on this machine, and ensures that none outlives the job."""
 
 import contextlib
 import functools
@@ -21,11 +21,11 @@ Sink: TypeAlias = Callable[[int, bytes], None]
 """Takes a rank and one line of its output."""
 
 _TO_NOTICE = 1.0
-"""Seconds in which the other ranks may see a failure for themselves, and say what they saw."""
+"""Seconds that the other ranks get to detect a failure themselves and report it."""
 _TO_EXIT = 3.0
-"""Seconds between asking and killing."""
-_LONGEST_LINE = 1 << 16
-_FULLEST_PIPE = 1 << 20
+"""Seconds between the termination signal and SIGKILL."""
+_MAX_LINE_BYTES = 1 << 16
+_MAX_PIPE_BYTES = 1 << 20
 
 
 def launch(
@@ -38,10 +38,10 @@ def launch(
     servers: int = 0,
     keep_going: bool = False,
 ) -> int:
-    """Run ``command`` once for each rank, and return the first failure's exit status, or 0.
+    """Runs ``command`` once for each rank, and returns the first failure's exit status, or 0.
 
-    ``servers`` are more processes, on the last of the hosts. With ``keep_going``, only the failure
-    of one of those stops the job.
+    ``servers`` parameter servers are started too, on the last hosts. With ``keep_going``, only a
+    server's failure stops the job.
     """
     events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
     per_host = ranks // (hosts.count - servers) if hosts else ranks
@@ -49,7 +49,7 @@ def launch(
         _reserved_port() as port,
         _reserved_port() as store_port,
         _Job(events) as job,
-        _signals_into(events),
+        _queue_signals(events),
     ):
         shared = _job_environment(ranks, per_host, port, hosts) | dict(environment or {})
         store = f"{shared['MASTER_ADDR']}:{store_port}"
@@ -62,20 +62,26 @@ def launch(
                 host, local_rank = ranks // per_host + rank - ranks, 0
                 program = [sys.executable, "-m", "thinwire", "serve", store, f"--workers={ranks}"]
                 program += [f"--servers={servers}", f"--index={rank - ranks}"]
-            own = {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-            job.start(hosts.command(host, program) if hosts else program, shared | own, on_output)
+            per_rank = {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+            job.start(
+                hosts.command(host, program) if hosts else program, shared | per_rank, on_output
+            )
         return _supervise(job, events, ranks, keep_going)
 
 
-def threads_for(ranks: int) -> int:
-    """Each one's share of this machine."""
+def threads_per_rank(ranks: int) -> int:
+    """Returns each rank's share of this machine's cores."""
     return max(1, len(os.sched_getaffinity(0)) // ranks)
 
 
 def _supervise(
     job: "_Job", events: "queue.SimpleQueue[tuple[int | None, int]]", ranks: int, keep_going: bool
 ) -> int:
-    running, outcome = set(range(ranks)), 0
+    """Waits for the ranks to exit, stops the job on a failure or signal, and returns its status.
+
+    An event is ``(rank, exit status)``, or ``(None, signal number)`` if the launcher was signalled.
+    """
+    running, exit_status = set(range(ranks)), 0
     while running:
         source, status = events.get()
         if source is None:
@@ -84,28 +90,29 @@ def _supervise(
         running.discard(source)
         if status == 0:
             continue
-        outcome = outcome or (status if status > 0 else 128 - status)
+        exit_status = exit_status or (status if status > 0 else 128 - status)
         if keep_going and source < ranks:
-            job.say(f"rank {source} {_describe(status)}")
+            job.log(f"rank {source} {_describe_exit(status)}")
             continue
-        job.say(f"rank {source} {_describe(status)}; stopping the job")
+        job.log(f"rank {source} {_describe_exit(status)}; stopping the job")
         job.wait(_TO_NOTICE)
         job.stop(signal.SIGTERM)
-        return outcome
-    job.wait(_TO_NOTICE)  # For servers, which end by themselves if they were ever used.
-    return outcome
+        return exit_status
+    job.wait(_TO_NOTICE)  # Servers exit by themselves if a worker ever used them.
+    return exit_status
 
 
 class _Job:
-    """Processes in a process group of their own, which also catches whatever they start."""
+    """The ranks' processes, in a separate process group that also contains their children."""
 
     def __init__(self, events: "queue.SimpleQueue[tuple[int | None, int]]") -> None:
         self._events = events
         self._waiters: list[threading.Thread] = []
         self._writers: list[threading.Thread] = []
-        self._over = threading.Event()
-        self._stdout, self._stderr = _Stream(sys.stdout), _Stream(sys.stderr)
-        # The group's leader kills the group when its input ends, as it does even if we are killed.
+        self._finished = threading.Event()
+        self._stdout, self._stderr = _SharedStream(sys.stdout), _SharedStream(sys.stderr)
+        # The group leader kills the group when its stdin closes, which happens even if the launcher
+        # is killed.
         self._leader = subprocess.Popen(
             ["sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"],
             stdin=subprocess.PIPE,
@@ -126,17 +133,17 @@ class _Job:
         )
         assert process.stdout is not None
         assert process.stderr is not None
-        self._waiters.append(_thread(lambda: self._events.put((rank, process.wait()))))
+        self._waiters.append(_start_thread(lambda: self._events.put((rank, process.wait()))))
         for pipe, sink in (
             (process.stdout, on_output or self._stdout.write_line),
             (process.stderr, self._stderr.write_line),
         ):
-            copy = functools.partial(_copy_lines, pipe, self._over, rank, sink)
-            self._writers.append(_thread(copy))
+            copy = functools.partial(_copy_lines, pipe, self._finished, rank, sink)
+            self._writers.append(_start_thread(copy))
 
-    def say(self, message: str) -> None:
-        """Does not wait: whoever reads our output may be slow."""
-        self._writers.append(_thread(lambda: self._stderr.write(f"thinwire: {message}\n")))
+    def log(self, message: str) -> None:
+        """Writes to stderr from a new thread, because the reader of that stream may be slow."""
+        self._writers.append(_start_thread(lambda: self._stderr.write(f"thinwire: {message}\n")))
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -144,7 +151,8 @@ class _Job:
             waiter.join(max(0, deadline - time.monotonic()))
 
     def stop(self, request: signal.Signals) -> None:
-        for number in (request, signal.SIGCONT):  # A frozen rank cannot act on a request.
+        # A stopped process cannot handle the signal until it is continued.
+        for number in (request, signal.SIGCONT):
             os.killpg(self._leader.pid, number)
         self.wait(_TO_EXIT)
 
@@ -155,23 +163,23 @@ class _Job:
         os.killpg(self._leader.pid, signal.SIGKILL)
         self._leader.communicate()
         self.wait(_TO_EXIT)
-        self._over.set()
+        self._finished.set()
         for writer in self._writers:
             writer.join()
 
 
-_PASSED_ON = ("THINWIRE_SECRET", "THINWIRE_TRACE")
+_INHERITED_VARIABLES = ("THINWIRE_SECRET", "THINWIRE_TRACE")
 
 
 def _job_environment(ranks: int, per_host: int, port: int, hosts: Hosts | None) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        # These would be an outer job's.
-        if not name.startswith(("TORCHELASTIC_", "THINWIRE_")) or name in _PASSED_ON
+        # Drop the variables that describe an enclosing job.
+        if not name.startswith(("TORCHELASTIC_", "THINWIRE_")) or name in _INHERITED_VARIABLES
     }
     defaults = {
-        "OMP_NUM_THREADS": str(threads_for(ranks)),
+        "OMP_NUM_THREADS": str(threads_per_rank(ranks)),
         "PYTHONUNBUFFERED": "1",
     }
     job = {
@@ -187,7 +195,10 @@ def _job_environment(ranks: int, per_host: int, port: int, hosts: Hosts | None) 
 
 @contextlib.contextmanager
 def _reserved_port() -> Iterator[int]:
-    """Bound but not listening: rank 0 can take the port, and the system offers it to nobody."""
+    """Reserves a port by binding without listening.
+
+    Rank 0 can still bind the port, but the system does not assign it to anyone else.
+    """
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
@@ -195,7 +206,8 @@ def _reserved_port() -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _signals_into(events: "queue.SimpleQueue[tuple[int | None, int]]") -> Iterator[None]:
+def _queue_signals(events: "queue.SimpleQueue[tuple[int | None, int]]") -> Iterator[None]:
+    """Puts termination signals on ``events`` instead of acting on them."""
     previous = {
         number: signal.signal(number, lambda number, _: events.put((None, number)))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -208,14 +220,14 @@ def _signals_into(events: "queue.SimpleQueue[tuple[int | None, int]]") -> Iterat
             signal.signal(number, handler)
 
 
-def _copy_lines(pipe: IO[bytes], over: threading.Event, rank: int, sink: Sink) -> None:
+def _copy_lines(pipe: IO[bytes], finished: threading.Event, rank: int, sink: Sink) -> None:
     partial = b""
-    for data in _chunks(pipe, over):
-        # A carriage return ends a line too, so that progress bars move.
+    for data in _read_chunks(pipe, finished):
+        # A carriage return also ends a line, so that progress bars update.
         *lines, partial = (partial + data).splitlines(keepends=True)
         if partial.endswith((b"\n", b"\r")):
             lines, partial = [*lines, partial], b""
-        elif len(partial) >= _LONGEST_LINE:
+        elif len(partial) >= _MAX_LINE_BYTES:
             lines, partial = [*lines, partial + b"\n"], b""
         for line in lines:
             sink(rank, line)
@@ -223,26 +235,31 @@ def _copy_lines(pipe: IO[bytes], over: threading.Event, rank: int, sink: Sink) -
         sink(rank, partial + b"\n")
 
 
-def _chunks(pipe: IO[bytes], over: threading.Event) -> Iterator[bytes]:
-    """Until the pipe ends, or one read after the job has: an escaped process may keep it open."""
+def _read_chunks(pipe: IO[bytes], finished: threading.Event) -> Iterator[bytes]:
+    """Yields data until the pipe closes, or until one read after the job has finished.
+
+    A process that left the job's process group could keep the pipe open indefinitely.
+    """
     with pipe, selectors.DefaultSelector() as selector:
         selector.register(pipe, selectors.EVENT_READ)
         last = False
         while not last:
-            last = over.is_set()
+            last = finished.is_set()
             if selector.select(0 if last else 0.5):
-                if not (data := os.read(pipe.fileno(), _FULLEST_PIPE)):
+                if not (data := os.read(pipe.fileno(), _MAX_PIPE_BYTES)):
                     return
                 yield data
 
 
-class _Stream:
+class _SharedStream:
+    """An output stream that several threads can write to."""
+
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
         self._lock = threading.Lock()
 
     def write(self, text: str) -> None:
-        # If our own reader has gone, keep draining: a rank with a full pipe would hang.
+        # Ignore a closed reader and keep draining: a rank whose pipe fills up would hang.
         with self._lock, contextlib.suppress(BrokenPipeError):
             self._stream.write(text)
             self._stream.flush()
@@ -252,13 +269,13 @@ class _Stream:
         self.write(f"[{rank}] {line.decode(encoding, 'backslashreplace')}")
 
 
-def _describe(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status > 0:
         return f"exited with status {status}"
     return f"was ended by signal {-status} ({signal.strsignal(-status)})"
 
 
-def _thread(work: Callable[[], None]) -> threading.Thread:
+def _start_thread(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     return thread

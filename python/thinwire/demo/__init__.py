@@ -1,1 +1,1 @@
-"""The model and the text of ``thinwire demo``. The examples use them too."""
+"""The model and training text of ``thinwire demo``. The examples also use them."""

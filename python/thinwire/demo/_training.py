@@ -1,4 +1,4 @@
-"""An ordinary DDP training loop, with Thinwire's one line in it."""
+"""The demo's training loop: ordinary DDP, plus one call of ``thinwire.torch.compress``."""
 
 import contextlib
 import hashlib
@@ -17,14 +17,14 @@ BATCH = 4
 
 
 def split_into_windows(corpus: bytes | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Overlapping windows for training, and from the last tenth disjoint ones for validation."""
+    """Returns overlapping training windows, and disjoint validation windows from the last 10%."""
     data = torch.frombuffer(bytearray(corpus or text.load()), dtype=torch.uint8)
     split = len(data) * 9 // 10
     return data[:split].unfold(0, CONTEXT + 1, 1), data[split:].unfold(0, CONTEXT + 1, CONTEXT)
 
 
 class Trainer:
-    """With equal seeds, trainers start from the same weights and see the same data."""
+    """Trains the demo's model. Equal seeds give the same initial weights and the same batches."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Trainer:
         **ddp_options: Any,
     ) -> None:
         self._training, self._validation = split_into_windows(corpus)
-        self._draws = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
+        self._rng = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
 
         torch.manual_seed(seed)
         self.model = DistributedDataParallel(ByteTransformer(CONTEXT), **ddp_options)
@@ -49,27 +49,27 @@ class Trainer:
         )
 
     def step(self, *, communicate: bool = True) -> None:
-        picks = torch.randint(len(self._training), (BATCH,), generator=self._draws)
+        indices = torch.randint(len(self._training), (BATCH,), generator=self._rng)
         self._optimizer.zero_grad()
         with contextlib.nullcontext() if communicate else self.model.no_sync():
-            self.model(self._training[picks].long()).backward()
+            self.model(self._training[indices].long()).backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self._optimizer.step()
 
     @torch.no_grad()
     def validation_loss(self, windows: int) -> float:
-        """Over at most that many windows, spread over the last tenth of the text."""
+        """Returns the mean loss on at most ``windows`` windows spread over the validation text."""
         chosen = self._validation[:: max(1, len(self._validation) // windows)][:windows]
-        own = chosen[dist.get_rank() :: dist.get_world_size()]
+        local = chosen[dist.get_rank() :: dist.get_world_size()]
         total = torch.zeros(())
-        for start in range(0, len(own), 32):
-            batch = own[start : start + 32]
+        for start in range(0, len(local), 32):
+            batch = local[start : start + 32]
             total += self.model.module(batch.long()) * len(batch)
         dist.all_reduce(total)
         return total.item() / len(chosen)
 
     def loss_after(self, steps: int, windows: int) -> float:
-        """Trains for so many steps, and returns the validation loss."""
+        """Trains for ``steps`` steps, and returns the validation loss."""
         for _ in range(steps):
             self.step()
         return self.validation_loss(windows)
@@ -78,7 +78,7 @@ class Trainer:
         digest = hashlib.sha256()
         for parameter in self.model.parameters():
             digest.update(parameter.detach().numpy().data)
-        own = torch.tensor(list(digest.digest()))
-        everyone = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-        dist.all_gather(everyone, own)
-        return all(own.equal(other) for other in everyone)
+        local = torch.tensor(list(digest.digest()))
+        gathered = [torch.empty_like(local) for _ in range(dist.get_world_size())]
+        dist.all_gather(gathered, local)
+        return all(local.equal(other) for other in gathered)

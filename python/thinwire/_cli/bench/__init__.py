@@ -1,4 +1,4 @@
-"""``thinwire bench``: measurements on the user's own machines."""
+"""``thinwire bench``: runs benchmarks on the user's own machines."""
 
 import argparse
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_commands(parser, (collectives, training, lowrank), "benchmarks", "NAME")
 
 
-def with_default_name(argv: Sequence[str]) -> list[str]:
-    """argparse has no default for a subcommand."""
+def insert_default_benchmark(argv: Sequence[str]) -> list[str]:
+    """Inserts ``collectives`` if no benchmark is named, as argparse has no default subcommand."""
     match argv:
         case ["bench"]:
             return ["bench", "collectives"]

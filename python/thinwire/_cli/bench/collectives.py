@@ -1,4 +1,4 @@
-"""``thinwire bench collectives``: each codec beside Gloo and MPI."""
+"""``thinwire bench collectives``: compares each codec with Gloo and MPI."""
 
 import argparse
 from functools import partial
@@ -7,7 +7,7 @@ from thinwire._base.units import parse_size
 from thinwire._bench.collectives import measure
 from thinwire._bench.report import Row, Section
 from thinwire._cli.bench import comparison
-from thinwire._cli.options import LIST, explained
+from thinwire._cli.options import MULTI_VALUE, argument_type
 from thinwire._core import Codec
 
 HELP = "time the collectives with each codec, beside Gloo and MPI (the default)"
@@ -16,15 +16,24 @@ they are installed, and recommends a codec."""
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast")
 CODECS = ("none", "fp16", "int8", "int4", "eden4", "eden2")
-_CLOSE_ENOUGH = 1.1
-_BUDGET_FOR_WEIGHTS = 1e-3
-"""What is not reduced is seldom a gradient, and its errors do not average out."""
+_TIME_TOLERANCE = 1.1
+"""A variant within this factor of the fastest time counts as equally fast."""
+_NON_REDUCING_BUDGET = 1e-3
+"""The error budget of collectives that do not reduce.
+
+They seldom carry gradients, and their errors do not average out.
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--size", type=explained(parse_size), help="of the tensor (default: 16MiB)", **LIST)
-    add("--collective", choices=COLLECTIVES, metavar="NAME", help=_COLLECTIVE_HELP, **LIST)
+    add(
+        "--size",
+        type=argument_type(parse_size),
+        help="of the tensor (default: 16MiB)",
+        **MULTI_VALUE,
+    )
+    add("--collective", choices=COLLECTIVES, metavar="NAME", help=_COLLECTIVE_HELP, **MULTI_VALUE)
     comparison.add_options(parser, CODECS)
 
 
@@ -47,7 +56,7 @@ _FOOTNOTE = "The error is squared, relative to the exact result's square, on nor
 
 
 def _baseline(section: Section) -> Row | None:
-    """The best that can be had without Thinwire, or else without a codec."""
+    """Returns the faster of Gloo and MPI, or Thinwire without a codec if neither ran."""
     rows = section["results"]
     exact = [row for row in rows if row["peer"]] or [row for row in rows if row["name"] == "none"]
     return min(exact, key=lambda row: row["ms"], default=None)
@@ -64,15 +73,15 @@ def _cells(section: Section, row: Row) -> dict[str, str]:
 
 
 def recommend(section: Section) -> str:
-    """The smallest error among those that keep to a budget and are close to the best."""
+    """Recommends the least lossy variant that is within the error budget and nearly the fastest."""
     reduces = section["what"] in ("all_reduce", "reduce_scatter")
-    budget = Codec("auto").error_budget if reduces else _BUDGET_FOR_WEIGHTS
+    budget = Codec("auto").error_budget if reduces else _NON_REDUCING_BUDGET
     allowed = [row for row in section["results"] if row["error"] <= budget]
     if not allowed:
         return f"none of these, as each errs by more than {budget:g}"
-    quickest = min(row["ms"] for row in allowed)
-    close = [row for row in allowed if row["ms"] <= _CLOSE_ENOUGH * quickest]
-    # Exact sums differ in their rounding, which is no error.
+    fastest = min(row["ms"] for row in allowed)
+    close = [row for row in allowed if row["ms"] <= _TIME_TOLERANCE * fastest]
+    # Exact sums differ only in rounding, so errors below 1e-12 count as equal.
     best = min(close, key=lambda row: (max(row["error"], 1e-12), row["ms"]))
     if best["peer"]:
         return f"{best['name']}: no codec is clearly faster here"

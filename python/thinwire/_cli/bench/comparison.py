@@ -12,12 +12,12 @@ from thinwire._bench import comparison, report
 from thinwire._bench.comparison import ONE_HOST, UNCAPPED, Benchmark, parse_link
 from thinwire._bench.report import Row, Section
 from thinwire._bench.runner import Event
-from thinwire._cli.options import LIST, add_plot, explained, positive
-from thinwire._cli.text import announce_plot, print_table
+from thinwire._cli.options import MULTI_VALUE, add_plot_option, argument_type, positive_int
+from thinwire._cli.text import print_plot_path, print_table
 from thinwire._launch.hosts import HostsUnavailableError
 
 Cells = Callable[[Section, Row], dict[str, str]]
-"""A row's figures after its time, by their headings."""
+"""Returns the table cells that follow a row's time, keyed by column heading."""
 
 _LINK_HELP = (
     f"a cap such as 100mbit, {UNCAPPED}, or {ONE_HOST} for ranks on one host (default: 1gbit)"
@@ -26,12 +26,18 @@ _LINK_HELP = (
 
 def add_options(parser: argparse.ArgumentParser, codecs: Sequence[str]) -> None:
     add = parser.add_argument
-    add("--codec", type=explained(tw.Codec), help=f"default: {' '.join(codecs)}", **LIST)
-    add("-n", "--ranks", type=positive, metavar="N", help="each on a host of its own (default: 2)")
-    add("--link", type=explained(parse_link), metavar="RATE", help=_LINK_HELP, **LIST)
-    add("--rounds", type=positive, default=5, help="turns of each (default: 5)")
+    add("--codec", type=argument_type(tw.Codec), help=f"default: {' '.join(codecs)}", **MULTI_VALUE)
+    add(
+        "-n",
+        "--ranks",
+        type=positive_int,
+        metavar="N",
+        help="each on a host of its own (default: 2)",
+    )
+    add("--link", type=argument_type(parse_link), metavar="RATE", help=_LINK_HELP, **MULTI_VALUE)
+    add("--rounds", type=positive_int, default=5, help="turns of each (default: 5)")
     add("--json", action="store_true", help="print JSON instead of tables")
-    add_plot(parser, "the times", "thinwire-bench.png")
+    add_plot_option(parser, "the times", "thinwire-bench.png")
     parser.epilog = (
         "To measure real hosts, start the same command on each with torchrun -m, mpirun or srun, "
         "and leave out --ranks and --link."
@@ -39,21 +45,26 @@ def add_options(parser: argparse.ArgumentParser, codecs: Sequence[str]) -> None:
 
 
 def run(arguments: argparse.Namespace, benchmark: Benchmark, mpi: bool = False) -> list[Section]:
-    """The results, or none on a rank other than the first. A failure ends the process."""
+    """Runs ``benchmark`` with a progress bar, and returns its results.
+
+    The list is empty on every rank but rank 0. A failure exits the process.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
-    refuse, is_launched = arguments.parser.error, _core.launched_size() > 1
+    usage_error, is_launched = arguments.parser.error, _core.launched_size() > 1
     if is_launched and (arguments.ranks or arguments.link):
-        refuse("the launcher has chosen the ranks and their links: leave out --ranks and --link")
+        usage_error(
+            "the launcher has chosen the ranks and their links: leave out --ranks and --link"
+        )
     if (ranks := arguments.ranks or 2) < 2:
-        refuse("a benchmark needs at least 2 ranks")
+        usage_error("a benchmark needs at least 2 ranks")
 
     def show(event: Event) -> None:
         if not event:
             return bars.advance(bar)
         title = event["what"] + (f", link {event['link']}" if event["link"] else "")
-        if not live:  # No bars move in a log file.
+        if not live:  # A log file cannot show a progress bar.
             print(f"Measuring {title}", file=sys.stderr, flush=True)
         return bars.reset(bar, description=title, total=event["rounds"])
 
@@ -62,14 +73,14 @@ def run(arguments: argparse.Namespace, benchmark: Benchmark, mpi: bool = False) 
     with Progress(console=console, transient=True, refresh_per_second=2, disable=not live) as bars:
         bar = bars.add_task("Starting the ranks", total=None)
         if is_launched:
-            return comparison.in_launched_job(benchmark, arguments.rounds, show)
+            return comparison.run_in_launched_job(benchmark, arguments.rounds, show)
         try:
             for link in dict.fromkeys(arguments.link or [parse_link("1gbit")]):
-                sections += comparison.on_this_machine(
+                sections += comparison.run_locally(
                     benchmark, arguments.rounds, ranks, link, mpi=mpi, on_progress=show
                 )
         except HostsUnavailableError as error:
-            refuse(f"cannot make hosts here: {error}. --link {ONE_HOST} needs none")
+            usage_error(f"cannot make hosts here: {error}. --link {ONE_HOST} needs none")
     return sections
 
 
@@ -80,13 +91,13 @@ def print_results(
     recommend: Callable[[Section], str],
     footnote: str,
 ) -> None:
-    if not sections:  # Another rank has them.
+    if not sections:  # Only rank 0 has results.
         return
     for section in sections:
         section["recommendation"] = recommend(section)
     if arguments.json:
-        about = {"version": tw.__version__, "instruction_set": tw.instruction_set()}
-        print(json.dumps(about | {"rounds": arguments.rounds, "sections": sections}, indent=2))
+        metadata = {"version": tw.__version__, "instruction_set": tw.instruction_set()}
+        print(json.dumps(metadata | {"rounds": arguments.rounds, "sections": sections}, indent=2))
     else:
         for section in sections:
             _print_section(section, cells)
@@ -95,7 +106,7 @@ def print_results(
         )
         print(footnote)
         if arguments.plot:
-            announce_plot(arguments.plot)
+            print_plot_path(arguments.plot)
         print("\nRecommendation")
         for section in sections:
             print(f"  {section['title']}\n    {section['recommendation']}")

@@ -1,4 +1,4 @@
-"""``thinwire bench lowrank``: the codec beside the same algorithm in PyTorch."""
+"""``thinwire bench lowrank``: compares the codec with the same algorithm in PyTorch."""
 
 import argparse
 import importlib.util
@@ -8,7 +8,7 @@ import re
 import thinwire as tw
 from thinwire._bench.lowrank import MODELS, measure, sample_matrix
 from thinwire._bench.report import Row
-from thinwire._cli.options import LIST, positive
+from thinwire._cli.options import MULTI_VALUE, positive_int
 from thinwire._cli.text import print_table, with_progress
 
 HELP = "time the low-rank codec, beside PyTorch if it is installed"
@@ -20,10 +20,24 @@ RANKS = range(8, 41, 4)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--shape", type=_shape, dest="shapes", metavar="SHAPE", help=_SHAPES_HELP, **LIST)
-    add("--matrix-rank", type=positive, dest="ranks", metavar="R", help=_RANKS_HELP, **LIST)
-    add("--threads", type=positive, default=1, help="for each of the two (default: 1)")
-    add("--rounds", type=positive, default=11, help="timed calls of each (default: 11)")
+    add(
+        "--shape",
+        type=_parse_shape,
+        dest="shapes",
+        metavar="SHAPE",
+        help=_SHAPES_HELP,
+        **MULTI_VALUE,
+    )
+    add(
+        "--matrix-rank",
+        type=positive_int,
+        dest="ranks",
+        metavar="R",
+        help=_RANKS_HELP,
+        **MULTI_VALUE,
+    )
+    add("--threads", type=positive_int, default=1, help="for each of the two (default: 1)")
+    add("--rounds", type=positive_int, default=11, help="timed calls of each (default: 11)")
     add("--json", action="store_true", help="print JSON instead of tables")
 
 
@@ -31,7 +45,7 @@ _RANKS_HELP = "(default: 8 to 40 in fours)"
 _SHAPES_HELP = f"ROWSxCOLUMNS, or a GPT model's (default: {' '.join(MODELS)})"
 
 
-def _shape(text: str) -> tuple[int, int]:
+def _parse_shape(text: str) -> tuple[int, int]:
     if match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text):
         return int(match[1]), int(match[2])
     if text not in MODELS:
@@ -62,15 +76,15 @@ def main(arguments: argparse.Namespace) -> int:
         "threads": arguments.threads,
         "results": rows,
     }
-    print(json.dumps(report, indent=2)) if arguments.json else _print(report, with_torch)
+    print(json.dumps(report, indent=2)) if arguments.json else _print_report(report, with_torch)
     return 0
 
 
-def _print(report: Row, with_torch: bool) -> None:
+def _print_report(report: Row, with_torch: bool) -> None:
     for shape in dict.fromkeys(row["shape"] for row in report["results"]):
         headings = ["rank", "ratio", "error"] + ["PyTorch's\nerror"] * with_torch
-        for job in ("compress", "decompress"):
-            headings += [f"{job}\nms", "GB/s"] + ["x\nPyTorch"] * with_torch
+        for operation in ("compress", "decompress"):
+            headings += [f"{operation}\nms", "GB/s"] + ["x\nPyTorch"] * with_torch
         rows = [_cells(row, with_torch) for row in report["results"] if row["shape"] == shape]
         print(f"{shape[0]} x {shape[1]} float32, {4 * shape[0] * shape[1]:,} bytes")
         print_table(headings, rows, "right", collapse_padding=True, pad_edge=False, padding=0)
@@ -87,8 +101,8 @@ def _print(report: Row, with_torch: bool) -> None:
 def _cells(row: Row, with_torch: bool) -> list[str]:
     cells = [str(row["rank"]), f"{row['ratio']:.2f}", f"{row['error']:.3f}"]
     cells += [f"{row['pytorch_error']:.3f}"] if with_torch else []
-    for job in ("compress", "decompress"):
-        ours = row[job]
-        cells += [f"{ours['ms']:.1f} ± {ours['spread_ms']:.1f}", f"{ours['gb_per_s']:.1f}"]
-        cells += [f"{row[f'pytorch_{job}']['ms'] / ours['ms']:.2f}"] if with_torch else []
+    for operation in ("compress", "decompress"):
+        timing = row[operation]
+        cells += [f"{timing['ms']:.1f} ± {timing['spread_ms']:.1f}", f"{timing['gb_per_s']:.1f}"]
+        cells += [f"{row[f'pytorch_{operation}']['ms'] / timing['ms']:.2f}"] if with_torch else []
     return cells

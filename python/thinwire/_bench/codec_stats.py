@@ -1,4 +1,4 @@
-"""What a codec does to a tensor: its size, error and speed."""
+"""Measures a codec's encoded size, error and speed on a tensor."""
 
 import math
 import time
@@ -13,15 +13,15 @@ import thinwire as tw
 from thinwire import _core
 from thinwire._base.arguments import Tensor
 
-Floats = NDArray[Any]
+FloatArray = NDArray[Any]
 """A contiguous array of float64, float32, float16 or the bfloat16 of ml_dtypes."""
 
-_RUN = 1 << 16  # Errors are summed in fp64, in runs that fit the cache.
+_CHUNK_SIZE = 1 << 16  # Errors are summed in fp64, in chunks that fit in the cache.
 
 
 @dataclass
-class Trial:
-    """Totals, so that the trials of several tensors add up."""
+class CodecStats:
+    """Measurements of one codec. The fields are sums, so the stats of several tensors add up."""
 
     values: int = 0
     original_bytes: int = 0
@@ -31,11 +31,11 @@ class Trial:
     encode_seconds: float = 0
     decode_seconds: float = 0
 
-    def __add__(self, other: "Trial") -> "Trial":
-        return Trial(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: "CodecStats") -> "CodecStats":
+        return CodecStats(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
-    def figures(self) -> dict[str, float | None]:
-        """The error is None if it has no finite value."""
+    def summary(self) -> dict[str, float | None]:
+        """Returns ratios and rates. The error is None if it is not finite."""
         error = self.squared_errors and self.squared_errors / (self.squares or math.nan)
         return {
             "bits_per_value": 8 * self.encoded_bytes / self.values,
@@ -46,33 +46,37 @@ class Trial:
         }
 
 
-def peak_of(x: Floats) -> float:
-    return float(np.max([np.abs(run).max() for run in _runs(x)]))
+def max_abs(x: FloatArray) -> float:
+    return float(np.max([np.abs(chunk).max() for chunk in _chunks(x)]))
 
 
-def try_codec(x: Floats, codec: tw.Codec) -> Trial:
+def measure_codec(x: FloatArray, codec: tw.Codec) -> CodecStats:
     y = np.empty_like(x)
     encoder, buffer = tw.Encoder(codec), np.empty(tw.encoded_size(_export(x), codec), np.uint8)
-    data = encoder.encode(_export(x), buffer)  # The first call, before any residual.
+    # The first call has no error-feedback residual.
+    data = encoder.encode(_export(x), buffer)
     tw.decode(data, _export(y))
-    trial = Trial(x.size, x.nbytes, len(data))
+    stats = CodecStats(x.size, x.nbytes, len(data))
     with np.errstate(over="ignore", invalid="ignore"):
-        for exact, decoded in zip(_runs(x), _runs(y), strict=True):
-            trial.squares += float(np.square(exact).sum())
-            trial.squared_errors += float(np.square(decoded - exact).sum())
-    trial.decode_seconds = _best_time(lambda: tw.decode(data, _export(y)))
-    trial.encode_seconds = _best_time(lambda: encoder.encode(_export(x), buffer))
-    return trial
+        for exact, decoded in zip(_chunks(x), _chunks(y), strict=True):
+            stats.squares += float(np.square(exact).sum())
+            stats.squared_errors += float(np.square(decoded - exact).sum())
+    stats.decode_seconds = _best_time(lambda: tw.decode(data, _export(y)))
+    stats.encode_seconds = _best_time(lambda: encoder.encode(_export(x), buffer))
+    return stats
 
 
-def _export(x: Floats) -> Tensor:
-    """For one call of the extension. NumPy itself cannot export bfloat16."""
+def _export(x: FloatArray) -> Tensor:
+    """Wraps ``x`` for one call into the extension, because NumPy cannot export bfloat16."""
     return _core.as_bfloat16(x.view(np.uint16)) if x.dtype.name == "bfloat16" else x
 
 
-def _runs(x: Floats) -> Iterator[NDArray[np.float64]]:
+def _chunks(x: FloatArray) -> Iterator[NDArray[np.float64]]:
     flat = x.reshape(-1)
-    return (flat[start : start + _RUN].astype(np.float64) for start in range(0, x.size, _RUN))
+    return (
+        flat[start : start + _CHUNK_SIZE].astype(np.float64)
+        for start in range(0, x.size, _CHUNK_SIZE)
+    )
 
 
 def _best_time(call: Callable[[], object]) -> float:

@@ -1,4 +1,4 @@
-"""Other libraries' codecs, each called in its quickest way, and ours through the same interface."""
+"""Other libraries' codecs and Thinwire's behind one interface, each called in its fastest way."""
 
 import importlib.util
 from collections.abc import Callable
@@ -12,43 +12,45 @@ import thinwire as tw
 
 
 @dataclass
-class Contender:
+class Implementation:
     name: str
     encode: Callable[[], Any]
     decode: Callable[[Any], torch.Tensor]
 
 
-def thinwire(x: torch.Tensor, codec: str) -> Contender:
+def thinwire(x: torch.Tensor, codec: str) -> Implementation:
     encoder = tw.Encoder(codec)
     buffer, out = np.empty(tw.encoded_size(x, codec), np.uint8), torch.empty_like(x)
-    return Contender("thinwire", lambda: encoder.encode(x, buffer), lambda d: tw.decode(d, out))
+    return Implementation(
+        "thinwire", lambda: encoder.encode(x, buffer), lambda d: tw.decode(d, out)
+    )
 
 
-def hivemind(x: torch.Tensor, compression: str) -> Contender | None:
+def hivemind(x: torch.Tensor, compression: str) -> Implementation | None:
     if not importlib.util.find_spec("hivemind"):
         return None
     from hivemind.compression import deserialize_torch_tensor, serialize_torch_tensor
     from hivemind.proto.runtime_pb2 import CompressionType
 
     number = CompressionType.Value(compression)
-    return Contender(
+    return Implementation(
         "hivemind", lambda: serialize_torch_tensor(x, number), deserialize_torch_tensor
     )
 
 
-def bitsandbytes(x: torch.Tensor) -> Contender | None:
+def bitsandbytes(x: torch.Tensor) -> Implementation | None:
     if not importlib.util.find_spec("bitsandbytes"):
         return None
     from bitsandbytes.functional import dequantize_blockwise, quantize_blockwise
 
-    return Contender(
+    return Implementation(
         "bitsandbytes",
         lambda: quantize_blockwise(x, blocksize=4096),
-        lambda data: dequantize_blockwise(*data),  # It takes no out= on a CPU.
+        lambda data: dequantize_blockwise(*data),  # It accepts no out= on a CPU.
     )
 
 
-def pi_quant(x: torch.Tensor, bits: int, rounding: str) -> Contender | None:
+def pi_quant(x: torch.Tensor, bits: int, rounding: str) -> Implementation | None:
     if not importlib.util.find_spec("piquant"):
         return None
     from piquant import Context, DataType, ReduceOp, RoundMode
@@ -68,18 +70,18 @@ def pi_quant(x: torch.Tensor, bits: int, rounding: str) -> Contender | None:
         )
         return out
 
-    return Contender("pi-quant", encode, decode)
+    return Implementation("pi-quant", encode, decode)
 
 
-# Eager PyTorch, with every large tensor made beforehand.
+# Eager PyTorch baselines. They preallocate every large tensor.
 
 
-def eager_cast(x: torch.Tensor, dtype: torch.dtype) -> Contender:
+def eager_cast(x: torch.Tensor, dtype: torch.dtype) -> Implementation:
     narrow, out = torch.empty_like(x, dtype=dtype), torch.empty_like(x)
-    return Contender("PyTorch", lambda: narrow.copy_(x), out.copy_)
+    return Implementation("PyTorch", lambda: narrow.copy_(x), out.copy_)
 
 
-def eager_meanstd(x: torch.Tensor) -> Contender:
+def eager_meanstd(x: torch.Tensor) -> Implementation:
     half, out = torch.empty_like(x, dtype=torch.float16), torch.empty_like(x)
 
     def encode() -> Any:
@@ -87,10 +89,10 @@ def eager_meanstd(x: torch.Tensor) -> Contender:
         deviation = torch.sub(x, mean, out=out).norm(dim=-1, keepdim=True) / x.shape[-1] ** 0.5
         return half.copy_(out.div_(deviation)), deviation, mean
 
-    return Contender("PyTorch", encode, lambda d: out.copy_(d[0]).mul_(d[1]).add_(d[2]))
+    return Implementation("PyTorch", encode, lambda d: out.copy_(d[0]).mul_(d[1]).add_(d[2]))
 
 
-def eager_int8(x: torch.Tensor) -> Contender:
+def eager_int8(x: torch.Tensor) -> Implementation:
     blocks = x.view(-1, 256)
     codes, out = torch.empty_like(blocks, dtype=torch.int8), torch.empty_like(blocks)
 
@@ -98,11 +100,11 @@ def eager_int8(x: torch.Tensor) -> Contender:
         step = torch.abs(blocks, out=out).amax(1, keepdim=True) / 127
         return codes.copy_(torch.div(blocks, step, out=out).round_()), step
 
-    return Contender("PyTorch", encode, lambda d: out.copy_(d[0]).mul_(d[1]).view_as(x))
+    return Implementation("PyTorch", encode, lambda d: out.copy_(d[0]).mul_(d[1]).view_as(x))
 
 
-def eager_topk(x: torch.Tensor, block: int) -> Contender:
-    """The magnitudes are taken beforehand, so that only ``torch.topk`` is timed."""
+def eager_topk(x: torch.Tensor, block: int) -> Implementation:
+    """Top-k with the magnitudes precomputed, so that only ``torch.topk`` is timed."""
     blocks, out = x.view(-1, block), torch.empty_like(x)
     sizes, k = blocks.abs(), round(0.01 * block)
 
@@ -111,4 +113,4 @@ def eager_topk(x: torch.Tensor, block: int) -> Contender:
         return out
 
     name = "torch.topk" if block == x.numel() else "torch.topk by block"
-    return Contender(name, lambda: torch.topk(sizes, k, sorted=False).indices, decode)
+    return Implementation(name, lambda: torch.topk(sizes, k, sorted=False).indices, decode)
