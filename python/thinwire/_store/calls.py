@@ -20,7 +20,7 @@ class CallTracker:
         """Each key's pushes whose outcome has not been reported yet, oldest first."""
 
     def report(self, key: StoreKey, *, wait_for_oldest: bool = False) -> None:
-        """Reports the key's finished pushes: raises a push's error, or warns that it was skipped."""
+        """Raises the error of a key's finished push, or warns that its update was skipped."""
         pushes = self.pushes[key]
         while pushes and (wait_for_oldest or pushes[0].future.done()):
             wait_for_oldest = False

@@ -30,9 +30,9 @@ from thinwire._store.arguments import (
     as_keys,
     as_rows,
     as_settings,
-    group_by_key,
     distinct_rows,
     dtype_name,
+    group_by_key,
     is_sparse,
     new_output,
     rows_of_sparse,
@@ -497,7 +497,7 @@ class ParameterStore:
         Raises:
             Error: A push has failed. The first such push's own error is raised.
         """
-        self._calls.run([], follows=list(self._calls.pushes))
+        self._calls.run([], after_pushes_of=list(self._calls.pushes))
 
     def barrier(self) -> None:
         """Call ``wait``, and then wait for all workers, or in async mode for those that remain.
@@ -509,8 +509,7 @@ class ParameterStore:
         self._calls.run([self._core.barrier()])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Fetch all values, optimizers and optimizer state into a file, which is replaced
-        atomically.
+        """Write all values, optimizers and optimizer state to a file, which is replaced atomically.
 
         One worker calls it, and the others need not stop. The file reflects each of their pushes
         wholly or not at all.
@@ -654,7 +653,7 @@ class ParameterStore:
         return finish
 
     def _check_tensors(self, key: StoreKey, tensors: list[Tensor]) -> None:
-        """Checks shapes and dtypes up front, so that one bad tensor stops a call on several keys."""
+        """Checks shapes and dtypes first, so that one bad tensor stops a call on several keys."""
         info = self.info(key)
         for x in tensors:
             dtype, shape = (dtype_name(x.dtype), x.shape) if is_torch(x) else _core.describe(x)
@@ -692,16 +691,14 @@ class ParameterStore:
         return self._push(key, partial(self._core.push_rows, *arguments), step)
 
     def _push_nothing(self, key: StoreKey, finite: bool, priority: int) -> _core.Push:
-        """Tells the servers that this worker has no gradient, or unless ``finite``, a non-finite
-        one.
-        """
+        """Pushes an empty gradient, which is marked as non-finite unless ``finite``."""
         key = as_key(key)
         return self._push(key, partial(self._core.push_nothing, key, finite, as_int(priority)))
 
     def _push(
         self, key: StoreKey, start: Callable[[], _core.Push], step: int | None = None
     ) -> _core.Push:
-        """Runs ``start``, with the bookkeeping of every push: earlier errors and periodic saves."""
+        """Runs ``start``, after reporting earlier pushes' errors and making any periodic save."""
         if step is not None and self._core.is_repeat(key, operator.index(step)):
             return start()  # This returns the earlier push, which is already tracked.
         self._calls.report(key)

@@ -20,7 +20,7 @@ class PendingDownload:
         return self._pending.done()
 
     def wait(self) -> Download | None:
-        """Wait for the download. The result and the errors are those of ``Swarm.download_state``."""
+        """Waits for the download, with the result and errors of ``Swarm.download_state``."""
         snapshot, exhausted, donor, failures, *rest = self._core.wait(self._pending)
         for failure in failures:
             _log.info("a donor failed: %s", failure)

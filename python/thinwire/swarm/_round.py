@@ -88,5 +88,5 @@ class PendingRound:
     # Only the finished round shows which parts this peer encoded, and which it reduced unencoded.
     def _notify_observers(self, encoded: Sequence[tuple[int, int, int]]) -> None:
         for position, index, size in encoded if callable(self._codec) else ():
-            info = TensorInfo.values(*self._tensors[position], position)
+            info = TensorInfo.of(*self._tensors[position], position)
             use(self._codec, dataclasses.replace(info, part_index=index, part_size=size))
