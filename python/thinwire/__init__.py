@@ -1,6 +1,7 @@
 """Compressed collectives for training over slow links.
 
-``import thinwire.torch`` adds the PyTorch front. Nothing here needs PyTorch.
+``import thinwire.torch`` adds the PyTorch frontend. Nothing in this package's top level needs
+PyTorch.
 """
 
 from thinwire import _core, hivemind, policy, swarm, topology, trace

@@ -1,3 +1,5 @@
+"""Runs the command line as ``python -m thinwire``."""
+
 import sys
 
 from thinwire._cli import main

@@ -1,16 +1,24 @@
-"""What can go wrong. A caller's own mistake is a plain ValueError or TypeError instead."""
+"""Thinwire's exceptions. Invalid arguments raise a plain ValueError or TypeError instead."""
 
 import builtins
 
 
 class Error(RuntimeError):
-    """Base of every Thinwire error."""
+    """The base class of Thinwire's exceptions."""
 
     __module__ = "thinwire"
 
 
 class PeerLostError(Error, ConnectionError):
-    """The peer ``rank`` died, left or stayed silent while an operation still needed it."""
+    """A peer died, left or stayed silent while an operation still needed it.
+
+    Args:
+        message: The error message.
+        rank: The rank of the lost peer.
+
+    Attributes:
+        rank: The rank of the lost peer.
+    """
 
     __module__ = "thinwire"
 
@@ -23,7 +31,7 @@ class PeerLostError(Error, ConnectionError):
 
 
 class TimeoutError(Error, builtins.TimeoutError):
-    """Every peer is alive, but nothing moved for the length of the timeout."""
+    """Every peer is alive, but an operation made no progress for the length of the timeout."""
 
     __module__ = "thinwire"
 
@@ -35,6 +43,6 @@ class MismatchError(Error):
 
 
 class DecodeError(Error, ValueError):
-    """Encoded data or saved state is not what it claims to be."""
+    """Encoded data or saved state is damaged, or is of the wrong kind or version."""
 
     __module__ = "thinwire"

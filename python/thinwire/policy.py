@@ -1,7 +1,7 @@
-"""Rules that pick a codec for each tensor. A policy goes wherever a codec goes.
+"""Rules that pick a codec for each tensor. Any argument that takes a codec also takes a policy.
 
 A policy is any callable that takes a ``TensorInfo`` and returns a codec or another policy. It runs
-on the caller's thread, before any traffic. In a collective, all ranks must come to the same choice.
+on the caller's thread, before anything is sent. In a collective, all ranks must choose alike.
 """
 
 from thinwire._codec.policies import (

@@ -1,4 +1,4 @@
-"""A timeline of what the library does, for Perfetto or Chrome.
+"""Records a timeline of the library's work, for Perfetto or Chrome's trace viewer.
 
 ``THINWIRE_TRACE=PREFIX``, or ``thinwire run --trace PREFIX``, makes rank r write
 ``PREFIX<r>.json``. ``thinwire trace PREFIX`` merges those files into one.
@@ -21,11 +21,19 @@ Event = dict[str, Any]
 
 _VERSION = 1
 _FIRST_TRACK = 10_000
-"""Above every rank, as Perfetto numbers processes and threads together."""
+"""Track ids start above every rank, because Perfetto's processes and threads share one id space."""
 
 
 def start(prefix: str | os.PathLike[str], *, rank: int | None = None) -> None:
-    """Record this process into ``<prefix><rank>.json``. The rank defaults to the launcher's."""
+    """Start recording this process into ``<prefix><rank>.json``, and end any earlier trace.
+
+    Args:
+        prefix: The start of the file's path.
+        rank: The rank in the file's name. The default is the rank that the launcher assigned.
+
+    Raises:
+        ValueError: The file cannot be written.
+    """
     rank = _core.launched_rank() if rank is None else rank
     _trace.start(os.fsencode(prefix), as_int(rank))
 
@@ -36,20 +44,34 @@ def flush() -> None:
 
 
 def stop() -> None:
+    """Stop recording and close the file. Does nothing if tracing is off."""
     _trace.stop()
 
 
 def enabled() -> bool:
+    """Check whether tracing is on.
+
+    Returns:
+        True if a trace is being recorded.
+    """
     return _trace.enabled()
 
 
 class span:
-    """Opens a span, which ends with ``close()`` or its ``with`` block, if tracing is on."""
+    """An interval in the timeline, from construction until ``close`` or the end of a ``with``.
+
+    A span does nothing if tracing is off.
+
+    Args:
+        name: The span's label.
+        lane: The name of the group of rows in which a trace viewer shows the span.
+    """
 
     def __init__(self, name: str, *, lane: str = "user") -> None:
         self._core = _trace.Span(_encodable(name), _encodable(lane))
 
     def close(self) -> None:
+        """End the span. Later calls do nothing."""
         self._core.close()
 
     def __enter__(self) -> "span":
@@ -60,7 +82,20 @@ class span:
 
 
 def merge(paths: Iterable[str | os.PathLike[str]]) -> list[Event]:
-    """The ranks' events, on one clock. Each rank is a process, and each lane's thread a track."""
+    """Merge the ranks' trace files onto one clock.
+
+    Args:
+        paths: One file for each rank.
+
+    Returns:
+        Events in Chrome's trace format. Each rank is a process, and each thread of a lane is a
+        track. Times are in microseconds from the start of the first span.
+
+    Raises:
+        OSError: A file cannot be read.
+        DecodeError: A file has another format version.
+        ValueError: A file is not one rank's complete trace, or two files have the same rank.
+    """
     merged: list[Event] = []
     ranks: dict[int, Path] = {}
     tracks = _FIRST_TRACK
@@ -85,39 +120,42 @@ def merge(paths: Iterable[str | os.PathLike[str]]) -> list[Event]:
 
 
 def _read(path: Path, tracks_before: int) -> tuple[int, list[Event]]:
-    """Times are whole nanoseconds of the wall clock, which a float could not hold."""
-    head, *events = json.loads(path.read_bytes())
-    if (version := head["args"]["version"]) != _VERSION:
+    """Returns a file's rank and its events, with tracks numbered after ``tracks_before``.
+
+    Start times are integer nanoseconds of the wall clock, which a float could not hold exactly.
+    """
+    header, *events = json.loads(path.read_bytes())
+    if (version := header["args"]["version"]) != _VERSION:
         raise DecodeError(f"{path} has version {version!r}, and this Thinwire reads {_VERSION}")
-    rank, offset = int(head["args"]["rank"]), int(head["args"]["clock_offset"]) * 1000
+    rank, offset = int(header["args"]["rank"]), int(header["args"]["clock_offset"]) * 1000
     pid = rank + 1  # Perfetto keeps 0 for the kernel.
-    found: list[Event] = [_name("process_name", f"rank {rank}", pid=pid)]
+    converted: list[Event] = [_metadata_event("process_name", f"rank {rank}", pid=pid)]
     lanes: dict[int, str] = {}
     tracks: dict[tuple[int, int], int] = {}
     begun: Event = {}
     for event in events:
-        place = event["pid"], event["tid"]
+        ids = event["pid"], event["tid"]
         if event["ph"] == "B":
             begun = event
         elif event["ph"] == "E":
             began = round(begun["ts"] * 1000)
             times = {"ts": offset + began, "dur": (round(event["ts"] * 1000) - began) / 1000}
-            found.append(
-                {"name": event["name"], "ph": "X", "pid": pid, "tid": tracks[place]} | times
+            converted.append(
+                {"name": event["name"], "ph": "X", "pid": pid, "tid": tracks[ids]} | times
             )
         elif event["name"] == "process_name":
             lanes[event["pid"]] = event["args"]["name"]
         else:
-            tracks[place] = tracks_before + len(tracks) + 1
+            tracks[ids] = tracks_before + len(tracks) + 1
             label = f"{lanes[event['pid']]}: {event['args']['name']}"
-            found.append(_name("thread_name", label, pid=pid, tid=tracks[place]))
-    return rank, found
+            converted.append(_metadata_event("thread_name", label, pid=pid, tid=tracks[ids]))
+    return rank, converted
 
 
 def _encodable(text: str) -> str:
-    """A file's name may hold lone surrogates."""
+    """Escapes lone surrogates, which a file name may contain and UTF-8 cannot encode."""
     return text.encode(errors="backslashreplace").decode() if isinstance(text, str) else text
 
 
-def _name(kind: str, name: str, **place: int) -> Event:
-    return {"name": kind, "ph": "M", **place, "args": {"name": name}}
+def _metadata_event(kind: str, name: str, **ids: int) -> Event:
+    return {"name": kind, "ph": "M", **ids, "args": {"name": name}}

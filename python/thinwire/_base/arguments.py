@@ -1,4 +1,4 @@
-"""Turns what callers pass into what the extension takes."""
+"""Converts users' arguments to the forms that the C++ extension takes."""
 
 import datetime
 import difflib
@@ -14,10 +14,10 @@ import numpy as np
 from thinwire._core import Codec, find_secret
 
 Tensor: TypeAlias = Any
-"""Anything with DLPack or the buffer protocol."""
+"""Any object that supports DLPack or the buffer protocol."""
 
 _parse = functools.lru_cache(maxsize=256)(Codec)
-_OUR_WORDS = {"avg": "mean", "average": "mean", "gloo": "torch", "nccl": "torch"}
+_SYNONYMS = {"avg": "mean", "average": "mean", "gloo": "torch", "nccl": "torch"}
 
 
 def as_codec(codec: Codec | str) -> Codec:
@@ -35,42 +35,49 @@ def as_seed(seed: int) -> int:
 
 
 def as_secret(secret: str | None) -> str | None:
-    """The extension's own complaint about a type would quote the value."""
+    """Returns the secret, by default that of the environment.
+
+    The type is checked here, because the extension's own TypeError would quote the secret.
+    """
     if secret is not None and not isinstance(secret, str):
         raise TypeError(f"a secret is a string, not {type(secret).__name__}")
     return find_secret(secret)
 
 
 def as_int(number: int) -> int:
-    """A rank, a size or the like, which the extension goes on to check."""
+    """Checks that a rank or a size fits in 32 bits. The extension checks its exact range."""
     if not -(2**31) <= (number := operator.index(number)) < 2**31:
         raise ValueError(f"{number} is out of range")
     return number
 
 
 def as_seconds(time: float) -> float:
-    if isinstance(time, datetime.timedelta):  # As torch.distributed takes it.
+    if isinstance(time, datetime.timedelta):  # torch.distributed's users may pass one.
         raise TypeError("a time is a number of seconds: use the timedelta's total_seconds()")
     return float(time)
 
 
 def check_choice(kind: str, word: str, known: Sequence[str]) -> None:
+    """Raises ValueError, with a suggestion, unless ``word`` is one of ``known``."""
     if word not in known:
-        raise ValueError(_unknown(kind, word, known))
+        raise ValueError(_describe_unknown(kind, word, known))
 
 
-def check_options(given: Iterable[str], known: Sequence[str], taker: type) -> None:
-    """For a class that passes ``**options`` on, where a misspelling would show only later."""
-    own = inspect.signature(taker).parameters.values()
-    known = [*(option.name for option in own if option.kind is option.KEYWORD_ONLY), *known]
+def check_options(given: Iterable[str], known: Sequence[str], owner_class: type) -> None:
+    """Raises TypeError for a name that is neither in ``known`` nor a keyword of ``owner_class``.
+
+    A class that forwards ``**options`` calls this, so that a misspelling is reported at once.
+    """
+    parameters = inspect.signature(owner_class).parameters.values()
+    known = [*(option.name for option in parameters if option.kind is option.KEYWORD_ONLY), *known]
     if unknown := [name for name in given if name not in known]:
-        raise TypeError(_unknown("option", unknown[0], list(dict.fromkeys(known))))
+        raise TypeError(_describe_unknown("option", unknown[0], list(dict.fromkeys(known))))
 
 
-def _unknown(kind: str, word: str, known: Sequence[str]) -> str:
-    meant = _OUR_WORDS.get(str(word).lower(), str(word).lower())
-    nearest = difflib.get_close_matches(meant, known, n=1)
-    nearest += [name for name in known if meant and name.startswith(meant)]
+def _describe_unknown(kind: str, word: str, known: Sequence[str]) -> str:
+    wanted = _SYNONYMS.get(str(word).lower(), str(word).lower())
+    nearest = difflib.get_close_matches(wanted, known, n=1)
+    nearest += [name for name in known if wanted and name.startswith(wanted)]
     hint = f": did you mean {nearest[0]!r}?" if nearest else ""
     return f"unknown {kind} {word!r}{hint} (known: {', '.join(known)})"
 
@@ -85,12 +92,12 @@ def is_complex(x: Tensor) -> bool:
 
 
 def new_array(dtype: str, shape: Sequence[int]) -> Tensor:
-    """An empty NumPy array. NumPy has no bfloat16, so that becomes float32."""
+    """Allocates an uninitialised NumPy array. NumPy has no bfloat16, so float32 replaces it."""
     return np.empty(shape, "float32" if dtype == "bfloat16" else dtype)
 
 
 def export(x: Tensor) -> Tensor:
-    """``x``, in a form that one call of the extension can take."""
+    """Returns ``x`` in a form that the extension takes. The result is valid for one call only."""
     if not is_torch(x):
         return x
     if not (x.is_cpu or x.is_cuda):
@@ -98,26 +105,27 @@ def export(x: Tensor) -> Tensor:
     torch = sys.modules["torch"]
     if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_complex():
         raise TypeError(f"expected a dense tensor of real numbers, not {x.dtype} in {x.layout}")
-    # Ten times quicker than __dlpack__, and content with a tensor that requires grad.
+    # to_dlpack is ten times faster than __dlpack__, and accepts a tensor that requires grad.
     capsule = torch.utils.dlpack.to_dlpack(x.resolve_neg() if x.is_neg() else x)
     return capsule if x.is_cpu else (capsule, torch.cuda.current_stream(x.device).cuda_stream)
 
 
 class Output:
-    """A tensor that the extension is to write.
+    """A tensor that the extension will write.
 
-    A lazily negated view's memory does not hold its values, so a copy stands in until `finish`.
+    A lazily negated view's memory does not hold its values. For such a view the extension writes to
+    a copy, which ``finish`` copies back.
     """
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
-        self._stand_in = tensor.resolve_neg() if is_torch(tensor) and tensor.is_neg() else None
+        self._resolved = tensor.resolve_neg() if is_torch(tensor) and tensor.is_neg() else None
 
     def export(self) -> Tensor:
-        return export(self._tensor if self._stand_in is None else self._stand_in)
+        return export(self._tensor if self._resolved is None else self._resolved)
 
     def finish(self) -> Tensor:
-        if self._stand_in is not None:
-            self._tensor.detach().copy_(self._stand_in.detach())
-            self._stand_in = None
+        if self._resolved is not None:
+            self._tensor.detach().copy_(self._resolved.detach())
+            self._resolved = None
         return self._tensor

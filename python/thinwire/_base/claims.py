@@ -1,6 +1,6 @@
-"""Keeps apart the keys of several objects that share one group or swarm.
+"""Reserves distinct keys for several objects that share one group or swarm.
 
-Ranks that make their objects in the same order get the same keys, with no communication.
+Ranks that create their objects in the same order get the same keys, with no communication.
 """
 
 import weakref
@@ -21,10 +21,11 @@ def claim(
 
     Args:
         shared: The group or swarm.
-        keys_for: Gives the keys to try under each number.
-        holder: The keys are taken until ``release``, or until this object is collected. Ranks
-            collect garbage at different times, so to rule that out, pass ``shared`` itself.
-        evict: Is given the holder of a wanted key, and returns whether it has made that one yield.
+        keys_for: Returns the keys to try for a number.
+        holder: The keys stay reserved until ``release``, or until this object is garbage-collected.
+            Ranks collect garbage at different times, so pass ``shared`` itself if they must agree.
+        evict: Called with the current holder of a wanted key. Returns whether that holder has now
+            given the key up.
 
     Returns:
         The number.

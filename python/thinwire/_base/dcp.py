@@ -1,7 +1,8 @@
 """Puts a rank's own state in a form that ``torch.distributed.checkpoint`` (DCP) restores.
 
-DCP loads only the keys and tensor sizes that a new object's state has already, and keeps one rank's
-value of each key. But it takes a tuple whole, so the state goes in a tuple under the rank's name.
+DCP loads only the keys and tensor sizes that a new object's state already has, and keeps only one
+rank's value of each key. However, it treats a tuple as one opaque value. So each rank's state goes
+in a tuple, under a key that names the rank.
 """
 
 import sys
@@ -14,19 +15,22 @@ _KEY = "thinwire"
 
 
 def wrap(*items: Any) -> dict[str, tuple[Any, ...]]:
-    """Under DCP's number for this rank, as ranks of different groups may share their own."""
+    """Returns ``{"rank N": items}``.
+
+    N is the global rank that DCP uses, because ranks of different groups can have the same number.
+    """
     dist = sys.modules.get("torch.distributed")
     joined = dist and dist.is_available() and dist.is_initialized()
     return {f"rank {dist.get_rank() if dist and joined else 0}": items}
 
 
 def unwrap(by_rank: Mapping[str, Any]) -> tuple[Any, ...]:
-    """This rank's items, or else the last that there are."""
+    """Returns this rank's items, or the last entry's items if this rank has no entry."""
     [own] = wrap()
     match by_rank.get(own) or [None, *by_rank.values()][-1]:
         case tuple(items):
             return items
-    # That option flattens tuples, which loses empty entries and the types of keys.
+    # full_state_dict=True flattens tuples, which loses empty entries and the types of keys.
     raise DecodeError(
         "set_optimizer_state_dict(full_state_dict=True) cannot load a rank's own state: leave that "
         "option out, and give every rank the state that it saved"
@@ -34,10 +38,10 @@ def unwrap(by_rank: Mapping[str, Any]) -> tuple[Any, ...]:
 
 
 def attach(own: Mapping[str, Any], standard: Mapping[str, Any], optimizer: Any) -> dict[str, Any]:
-    """A copy of an optimizer's ``standard`` state dict that also holds ``own``.
+    """Returns a copy of an optimizer's ``standard`` state dict that also holds ``own``.
 
     ``get_optimizer_state_dict`` keeps only ``state`` and ``param_groups``, so ``own`` goes in the
-    state of the first trained parameter.
+    state of the first trainable parameter.
     """
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     state = {i: dict(standard["state"].get(i, {})) for i in range(len(parameters))}
@@ -47,12 +51,12 @@ def attach(own: Mapping[str, Any], standard: Mapping[str, Any], optimizer: Any) 
 
 
 def detach(state_dict: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
-    """The inverse of ``attach``. Any other dictionary is returned as it is, after ``None``."""
+    """Undoes ``attach``, and returns ``(own, standard)``. ``own`` is None if none was attached."""
     if not is_standard(state_dict):
         return None, state_dict
     own, state = None, {}
     for key in (key for group in state_dict["param_groups"] for key in group["params"]):
-        # Where a key is a number, dcp.load puts all but tensors under that number as a string.
+        # For an integer key, dcp.load puts the non-tensor values under str(key).
         entry = {**state_dict["state"].get(key, {}), **state_dict["state"].get(str(key), {})}
         if _KEY in entry:
             [own] = unwrap(entry.pop(_KEY))
@@ -62,4 +66,5 @@ def detach(state_dict: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
 
 
 def is_standard(state_dict: object) -> bool:
+    """Returns whether this has the layout of a ``torch.optim`` state dict."""
     return isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()

@@ -1,4 +1,4 @@
-"""The dictionaries in which state is saved. Each says what it is the state of, and its version."""
+"""The layout of saved state. Each state dict has a header with its owner's class and a version."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +12,10 @@ _VERSION = 1
 
 
 def kind_of(owner: object) -> str:
-    """The name of our own class, so that the states of a subclass and of its base are alike."""
-    return next(it.__name__ for it in type(owner).__mro__ if it.__module__.startswith("thinwire."))
+    """Returns the name of the nearest Thinwire class, so that subclasses share its format."""
+    return next(
+        cls.__name__ for cls in type(owner).__mro__ if cls.__module__.startswith("thinwire.")
+    )
 
 
 def head(kind: str) -> dict[str, Any]:
@@ -21,6 +23,7 @@ def head(kind: str) -> dict[str, Any]:
 
 
 def check_head(state: Mapping[str, Any], kind: str) -> None:
+    """Raises unless ``state`` has the header of ``kind`` and the current version."""
     if not isinstance(state, Mapping):
         raise TypeError(f"expected what state_dict() returns, not {type(state).__name__}")
     if not {"format", "version"} <= state.keys():
@@ -34,18 +37,19 @@ def check_head(state: Mapping[str, Any], kind: str) -> None:
 
 
 def pack(kind: str, seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
+    """Builds a state dict from a seed and each stream's serialized codec state."""
     return with_dcp_entry(head(kind) | {"seed": seed, "streams": dict(records)})
 
 
 def pack_counts(kind: str, seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
-    """The state without its residuals, which suits any rank of a group of any size."""
+    """Like ``pack``, but drops the residuals, so that any rank of any group can load the result."""
     streams = _core.Streams(seed, 0, 1)
     streams.load(seed, dict(records), False)
     return pack(kind, *streams.mark().save())
 
 
 def as_tensors(state: dict[str, Any]) -> dict[str, Any]:
-    """For ``torch.save``, which stores tensors more compactly than bytes."""
+    """Converts the streams' bytes to tensors, which ``torch.save`` stores more compactly."""
     import torch
 
     streams = {
@@ -56,6 +60,7 @@ def as_tensors(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def unpack(state: Mapping[str, Any], kind: str) -> tuple[int, dict[str, Any]]:
+    """Validates a state dict, and returns the seed and the streams that ``pack`` was given."""
     state = without_dcp_entry(state, kind)
     seed, records = state.get("seed"), state.get("streams")
     if not (
@@ -74,11 +79,11 @@ def with_dcp_entry(
 ) -> dict[str, Any]:
     """Adds the content again, in a form that torch.distributed.checkpoint (DCP) restores.
 
-    ``torch.save`` still stores the content once. ``shared`` is a state for ranks that saved none.
-    If it is ``state`` itself, it serves all ranks.
+    ``torch.save`` still stores the content only once. ``shared`` is the fallback for ranks that
+    saved no state. If ``shared`` is ``state`` itself, all ranks load it.
     """
-    # Copies and pickles keep this one object, and DCP skips an empty dictionary. So a tuple with
-    # another origin has been loaded by DCP.
+    # `origin` is a marker. Copying and pickling preserve its identity across the tuples, and DCP
+    # skips an empty dictionary. So a tuple that holds a different object was loaded by DCP.
     origin: dict[str, Any] = {}
     entry: dict[str, Any] = {"origin": origin}
     if shared is not None:
@@ -89,18 +94,18 @@ def with_dcp_entry(
 
 
 def without_dcp_entry(state: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
-    """Moves what DCP has loaded, if anything, to its usual place."""
+    """Removes the DCP entry, and moves any content that DCP loaded into it to the top level."""
     check_head(state, kind)
-    usual = dict(state)
+    top_level = dict(state)
     try:
-        tuples = dict(usual.pop("dcp", {}))
+        tuples = dict(top_level.pop("dcp", {}))
         origin = tuples.pop("origin", None)
         loaded = {owner: items for owner, items in tuples.items() if items[0] is not origin}
         if not loaded:
-            return usual
+            return top_level
         _, own = dcp.unwrap(loaded)
-        # A "pinned" in the usual place prevails, so that the caller can change it.
-        return {**own, **usual, "seed": own["seed"], "streams": own["streams"]}
+        # A top-level "pinned" takes precedence, so that the caller can edit it.
+        return {**own, **top_level, "seed": own["seed"], "streams": own["streams"]}
     except (LookupError, TypeError, ValueError):
         raise DecodeError('the state is damaged: its entry "dcp" has another form') from None
 

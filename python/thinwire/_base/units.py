@@ -1,4 +1,4 @@
-"""Rates and sizes, to and from text."""
+"""Parses and formats link rates and sizes."""
 
 import re
 
@@ -7,7 +7,7 @@ _BINARY = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
 def parse_rate(text: str) -> int:
-    """Bits per second, from the likes of "100mbit" or "2.5gbit"."""
+    """Parses a rate such as "100mbit" or "2.5gbit" into bits per second."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg])(?:bit|bit/s)", text.strip().lower())
     rate = round(float(match[1]) * _DECIMAL[match[2]]) if match else 0
     if rate < _DECIMAL["k"]:
@@ -16,13 +16,13 @@ def parse_rate(text: str) -> int:
 
 
 def describe_rate(rate: float) -> str:
-    """Bits per second, as in "100 Mbit/s"."""
+    """Formats bits per second, as in "100 Mbit/s"."""
     rate = float(f"{rate:.3g}")
     return f"{rate / 1e9:g} Gbit/s" if rate >= _DECIMAL["g"] else f"{rate / 1e6:g} Mbit/s"
 
 
 def parse_size(text: str) -> int:
-    """A tensor's bytes, from the likes of "4096" or "32MiB". It holds at least one float32."""
+    """Parses a tensor size such as "4096" or "32MiB" into bytes. The minimum is one float32."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])(?:ib)?|b)?", text.lower())
     size = round(float(match[1]) * _BINARY[match[2] or ""]) if match else 0
     if size < 4:
@@ -31,12 +31,12 @@ def parse_size(text: str) -> int:
 
 
 def describe_size(size: int) -> str:
-    """A tensor's bytes in binary units, as in "32 MiB"."""
+    """Formats a tensor's size in binary units, as in "32 MiB"."""
     unit, name = (1 << 20, "MiB") if size >= 1 << 20 else (1 << 10, "KiB")
     return f"{size / unit:.4g} {name}" if size >= unit else f"{size} bytes"
 
 
 def describe_traffic(count: float) -> str:
-    """Bytes on a link in decimal units, as in "1.5 MB"."""
+    """Formats a count of transferred bytes in decimal units, as in "1.5 MB"."""
     power = min(max(len(str(int(count))) - 1, 0) // 3, 4)
     return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

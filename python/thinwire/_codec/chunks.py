@@ -1,4 +1,4 @@
-"""Encoded tensors in pieces, for a channel that limits the size of a message."""
+"""Splits encoded tensors into chunks and joins them, for channels that limit message size."""
 
 import operator
 import sys
@@ -12,21 +12,51 @@ CHUNK_BYTES = 65536
 
 
 def split_chunks(data: Tensor, *, chunk_bytes: int = CHUNK_BYTES) -> list[bytes]:
-    """Cut what ``encode`` made after every ``chunk_bytes`` of its payload.
+    """Split an encoded tensor into chunks.
 
-    The first chunk has the header too.
+    Args:
+        data: A result of ``encode``.
+        chunk_bytes: The payload bytes in each chunk. The last chunk may have fewer.
+
+    Returns:
+        The chunks, in order. The first chunk also holds the header.
+
+    Raises:
+        ValueError: ``chunk_bytes`` is below 1.
+        DecodeError: The header or the length of ``data`` is invalid.
     """
     return _core.split_chunks(data, as_chunk_bytes(chunk_bytes))
 
 
 def join_chunks(chunks: Iterable[Tensor]) -> bytes:
-    """Undo ``split_chunks``. A missing, surplus or damaged chunk raises ``DecodeError``."""
-    return only_one(join_stream(chunks))
+    """Reassemble one encoded tensor from the result of ``split_chunks``.
+
+    Args:
+        chunks: The chunks, in order.
+
+    Returns:
+        The encoded tensor, for ``decode``.
+
+    Raises:
+        DecodeError: A chunk is missing, surplus, damaged or out of order, or the chunks hold more
+            than one tensor.
+    """
+    return expect_one(join_stream(chunks))
 
 
 def join_stream(chunks: Iterable[Tensor]) -> Iterator[bytes]:
-    """As ``join_chunks`` for the chunks of several tensors. Yields each as soon as it is whole."""
-    return joined(_core.ChunkJoiner(), chunks)
+    """Reassemble several encoded tensors from one stream of chunks.
+
+    Args:
+        chunks: The chunks of each tensor in turn.
+
+    Returns:
+        An iterator that yields each encoded tensor as soon as its last chunk has arrived.
+
+    Raises:
+        DecodeError: During iteration, if a chunk is missing, surplus, damaged or out of order.
+    """
+    return reassemble(_core.ChunkJoiner(), chunks)
 
 
 def as_chunk_bytes(chunk_bytes: int) -> int:
@@ -35,14 +65,14 @@ def as_chunk_bytes(chunk_bytes: int) -> int:
     return min(chunk_bytes, sys.maxsize)
 
 
-def joined(joiner: _core.ChunkJoiner, chunks: Iterable[Tensor]) -> Iterator[bytes]:
+def reassemble(joiner: _core.ChunkJoiner, chunks: Iterable[Tensor]) -> Iterator[bytes]:
     for chunk in chunks:
         if (whole := joiner.add(chunk)) is not None:
             yield whole
     joiner.finish()
 
 
-def only_one(tensors: Iterator[bytes]) -> bytes:
+def expect_one(tensors: Iterator[bytes]) -> bytes:
     whole = next(tensors)
     if next(tensors, None) is not None:
         raise DecodeError("the chunks hold more than one tensor: use join_stream")

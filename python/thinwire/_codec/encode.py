@@ -1,4 +1,4 @@
-"""Tensors to bytes and back."""
+"""Encodes tensors as bytes, and decodes them."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -22,33 +22,63 @@ def encode(
     key: Key = None,
     role: Role = "unspecified",
 ) -> Any:
-    """Encode ``x`` as self-describing bytes.
+    """Encode a tensor as self-describing bytes.
 
-    Given a uint8 ``out`` of at least ``encoded_size(x, codec)`` bytes, writes there and returns a
-    view of the part used. For a CUDA tensor, ``out`` may be on its device.
+    Args:
+        x: The tensor.
+        codec: The codec, or a policy that picks one.
+        out: A uint8 buffer of at least ``encoded_size(x, codec)`` bytes to write to. For a CUDA
+            tensor, the buffer may be on the same device.
+        seed: The seed of a randomised codec. By default a fresh seed is drawn.
+        key: The tensor's name or position, for policies.
+        role: What the tensor holds, for policies that choose by role.
 
-    A randomised codec draws a fresh seed unless it is given one. ``key`` and
-    ``role`` are for a policy to go by.
+    Returns:
+        The encoded ``bytes``, or a view of the part of ``out`` that was written.
+
+    Raises:
+        TypeError: ``x`` is not a dense tensor of real numbers on the CPU or CUDA.
+        ValueError: The codec is invalid or has ``+ef``, which needs an ``Encoder``, or ``out`` is
+            too small or overlaps ``x``.
     """
     seed = None if seed is None else as_seed(seed)
     chosen = codec_for(x, codec, key, role)
-    return part_used(_core.encode(export(x), chosen, export(out), seed), out)
+    return written_bytes(_core.encode(export(x), chosen, export(out), seed), out)
 
 
 def encoded_size(x: Tensor, codec: Policy, *, key: Key = None, role: Role = "unspecified") -> int:
-    """Exactly how many bytes ``encode`` makes of a tensor with the shape and dtype of ``x``.
+    """Compute the size of the result of ``encode``.
 
-    For ``lossless``, whose size depends on the values, and for ``lowrank`` with a warm-up, it
-    is the most that there can be.
+    Args:
+        x: The tensor. Its values are not read.
+        codec: The codec, or a policy that picks one.
+        key: The tensor's name or position, for policies.
+        role: What the tensor holds, for policies that choose by role.
+
+    Returns:
+        The exact number of bytes. For ``lossless``, whose size depends on the values, and for
+        ``lowrank`` with a warm-up, the result is an upper bound.
+
+    Raises:
+        ValueError: The codec is invalid, or does not suit the tensor's shape.
     """
     return _core.encoded_size(export(x), codec_for(x, codec, key, role, encoding=False))
 
 
 def decode(data: Tensor, out: Tensor = None) -> Any:
-    """Decode what ``encode`` made, or raise ``DecodeError`` and write nothing.
+    """Decode a tensor.
 
-    Fills and returns ``out``, which has the original shape, and the original dtype or a wider
-    float. Without one, returns a NumPy array, in which bfloat16 is widened to float32, exactly.
+    Args:
+        data: A result of ``encode`` or ``Encoder.encode``.
+        out: A tensor to fill. It has the original shape, and the original dtype or a wider
+            floating-point dtype.
+
+    Returns:
+        ``out``, or else a new NumPy array, in which bfloat16 is widened exactly to float32.
+
+    Raises:
+        DecodeError: ``data`` is damaged. Nothing is written to ``out``.
+        ValueError: ``out`` has the wrong shape or dtype, or overlaps ``data``.
     """
     if is_torch(data) and (out is None or (is_torch(out) and out.is_cpu)):
         data = data.cpu()
@@ -56,9 +86,21 @@ def decode(data: Tensor, out: Tensor = None) -> Any:
 
 
 class Encoder:
-    """Encodes the successive values of one tensor.
+    """Encodes the successive values of one tensor, with repeatable random numbers.
 
-    Its random numbers are repeatable, and with ``+ef`` it adds what each call lost to the next.
+    With ``+ef`` (error feedback), each call's compression error is added to the next call's input.
+
+    Args:
+        codec: The codec, or a policy that picks one.
+        seed: Determines the random numbers of every call.
+        key: The tensor's name or position, for policies.
+        role: What the tensor holds, for policies that choose by role.
+
+    Attributes:
+        codec: The codec or the policy.
+
+    Raises:
+        ValueError: The codec is invalid.
     """
 
     def __init__(
@@ -70,34 +112,66 @@ class Encoder:
         self._lock = threading.Lock()
 
     def encode(self, x: Tensor, out: Tensor = None, *, loss_scale: float = 1.0) -> Any:
-        """As ``thinwire.encode``. The residual follows ``loss_scale``, the factor in the values."""
+        """Encode the tensor's next value.
+
+        Args:
+            x: The value.
+            out: A buffer to write to, as in ``thinwire.encode``.
+            loss_scale: The factor by which the values are scaled. Residuals are rescaled when the
+                factor changes.
+
+        Returns:
+            The encoded ``bytes``, or a view of the part of ``out`` that was written.
+
+        Raises:
+            ValueError: ``out`` is too small or overlaps ``x``, ``loss_scale`` is not positive and
+                finite, or the encoder's state is for a tensor of another size.
+        """
         codec = codec_for(x, self.codec, *self._label)
         with self._lock:
             used = _core.encode_next(
                 export(x), codec, export(out), self._streams, float(loss_scale)
             )
-        return part_used(used, out)
+        return written_bytes(used, out)
 
     def residual(self) -> NDArray[np.float32]:
-        """A flat copy of what feedback has yet to send. Empty stands for zeros."""
+        """Return the error that feedback has not yet sent.
+
+        Returns:
+            A flat copy of the residual. An empty array means all zeros.
+        """
         return np.frombuffer(self._streams.residual(""), np.float32)
 
     def state_dict(self) -> dict[str, Any]:
-        """The seed, the count of calls, the residual and the last factor of ``lowrank``."""
+        """Save the encoder's state.
+
+        Returns:
+            The seed, the count of calls, the residual and the last factor of ``lowrank``.
+        """
         return state_dicts.pack("Encoder", *self._streams.mark().save())
 
     def reset(self) -> None:
-        """Forget all calls, and so take a tensor of any shape again."""
+        """Forget all calls, after which the encoder accepts a tensor of any shape again."""
         with self._lock:
             self._streams = _core.Streams(self._streams.seed, 0, 1)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the encoder's state. After an error, the state is unchanged.
+
+        Args:
+            state: A result of ``state_dict``.
+
+        Raises:
+            TypeError: ``state`` is not a mapping.
+            DecodeError: ``state`` is damaged, or does not come from an ``Encoder``.
+        """
         seed, records = state_dicts.unpack(state, "Encoder")
         with self._lock:
             self._streams.load(seed, records, True)
 
 
-def part_used(result: bytes | int, out: Tensor) -> Any:
+def written_bytes(result: bytes | int, out: Tensor) -> Any:
+    """Returns the extension's ``result`` if it is bytes, or else that many bytes of ``out``."""
     if isinstance(result, bytes):
         return result
     # Slicing a tensor gives a view, but slicing a bytearray would give a copy.

@@ -1,4 +1,4 @@
-"""Policies, and what every call does with one. ``thinwire.policy`` has the public part."""
+"""Policies, and how each call resolves one to a codec. ``thinwire.policy`` is the public part."""
 
 import fnmatch
 import math
@@ -16,19 +16,35 @@ Policy: TypeAlias = "Codec | str | Callable[[TensorInfo], Policy]"
 Key: TypeAlias = str | int | None
 
 _ROLES = get_args(Role)
-_DEEPEST = 100
+_MAX_DEPTH = 100
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """What a policy knows of a tensor. It describes the whole, even when a part is encoded."""
+    """The description of a tensor that a policy receives.
+
+    It describes the whole tensor, even when only a part is encoded.
+
+    Attributes:
+        shape: The tensor's shape.
+        dtype: The name of the dtype, such as ``"float32"``.
+        key: The tensor's name, or its position if it has no name.
+        position: The tensor's index in a call's list or among a model's parameters, or the integer
+            that was given as its key.
+        role: What the tensor holds: ``"activation"``, ``"parameter"``, ``"gradient"``,
+            ``"optimizer"`` or ``"unspecified"``.
+        device: The device, such as ``"cpu"`` or ``"cuda:0"``.
+        layout: The memory layout, as PyTorch names it.
+        requires_grad: Whether the tensor is a PyTorch tensor that requires a gradient.
+        pinned: Whether the tensor is in pinned host memory.
+        part_index: The index of the part, if the tensor is encoded in parts.
+        part_size: The most values in one part, if the tensor is encoded in parts.
+    """
 
     shape: tuple[int, ...]
     dtype: str = "float32"
     key: str | int = 0
-    """The tensor's name, or if it has none, its position."""
     position: int | None = None
-    """Its place in a call's list or among a model's parameters, or the number given as its key."""
     role: Role = "unspecified"
     device: str = "cpu"
     layout: str = "strided"
@@ -36,16 +52,32 @@ class TensorInfo:
     pinned: bool = False
     part_index: int = 0
     part_size: int | None = None
-    """The cap on a part's values, if the tensor is encoded in parts."""
 
     @property
     def count(self) -> int:
+        """The number of values in the tensor."""
         return math.prod(self.shape)
 
     @classmethod
     def of(
         cls, x: Tensor, key: Key = None, role: Role = "unspecified", position: int | None = None
     ) -> "TensorInfo":
+        """Describe a tensor.
+
+        Args:
+            x: The tensor.
+            key: The tensor's name, or an integer, which also becomes its position. The default is
+                ``position``, or 0.
+            role: What the tensor holds.
+            position: The tensor's index in a list.
+
+        Returns:
+            The description.
+
+        Raises:
+            TypeError: ``x`` is not a supported tensor.
+            ValueError: ``role`` is unknown.
+        """
         check_choice("role", role, _ROLES)
         if not isinstance(key, str):
             key = position = (position or 0) if key is None else key
@@ -66,12 +98,36 @@ Observer: TypeAlias = Callable[[TensorInfo, Codec], object]
 
 
 def by_size(threshold: int, small: Policy, large: Policy) -> Policy:
-    """``large`` for tensors of at least ``threshold`` values, and ``small`` for the others."""
+    """Build a policy that chooses by a tensor's number of values.
+
+    Args:
+        threshold: The fewest values of a large tensor.
+        small: The codec or policy for tensors below the threshold.
+        large: The codec or policy for the other tensors.
+
+    Returns:
+        The policy.
+
+    Raises:
+        ValueError: A codec is invalid.
+    """
     return _BySize(operator.index(threshold), checked(small), checked(large))
 
 
 def by_role(*, otherwise: Policy = "none", **choices: Policy) -> Policy:
-    """A choice for any of ``activation``, ``parameter``, ``gradient`` and ``optimizer``."""
+    """Build a policy that chooses by a tensor's role.
+
+    Args:
+        otherwise: The codec or policy for roles that have no choice.
+        **choices: A codec or policy for any of ``activation``, ``parameter``, ``gradient`` and
+            ``optimizer``.
+
+    Returns:
+        The policy.
+
+    Raises:
+        ValueError: A role is unknown, or a codec is invalid.
+    """
     for role in choices:
         check_choice("role", role, _ROLES[1:])
     return _ByRole({role: checked(choice) for role, choice in choices.items()}, checked(otherwise))
@@ -80,10 +136,21 @@ def by_role(*, otherwise: Policy = "none", **choices: Policy) -> Policy:
 def per_tensor(
     choices: Mapping[Any, Policy] | Sequence[Policy], *, otherwise: "Policy | None" = None
 ) -> Policy:
-    """Looks a tensor up in a list by its position, or in a map.
+    """Build a policy that looks each tensor up in a list or a mapping.
 
-    A map is tried by name, by position, and then for the first shell pattern that matches the name.
-    A tensor that has no entry is a ``ValueError``, unless there is an ``otherwise``.
+    Args:
+        choices: Codecs or policies. A list is indexed by the tensor's position. A mapping is
+            searched by name, then by position, and then for the first shell pattern that matches
+            the name.
+        otherwise: The codec or policy for a tensor with no entry. By default, the policy raises
+            ``ValueError`` for such a tensor.
+
+    Returns:
+        The policy.
+
+    Raises:
+        TypeError: ``choices`` is not a list or a mapping, or a key is not a string or an integer.
+        ValueError: A codec is invalid.
     """
     if isinstance(choices, str) or not isinstance(choices, Mapping | Sequence):
         raise TypeError(f"expected a list or a map of codecs, not {type(choices).__name__}")
@@ -97,19 +164,55 @@ def per_tensor(
 
 
 def observe(policy: Policy, observer: Observer) -> Policy:
-    """Behaves as ``policy``, and calls ``observer(info, codec)`` for each tensor to be encoded."""
+    """Wrap a policy, so that a function is told of its choices.
+
+    Args:
+        policy: The codec or policy that chooses.
+        observer: Called as ``observer(info, codec)`` for each tensor that is about to be encoded.
+
+    Returns:
+        A policy that makes the same choices as ``policy``.
+
+    Raises:
+        TypeError: ``observer`` is not callable.
+        ValueError: The codec is invalid.
+    """
     if not callable(observer):
         raise TypeError(f"an observer is a function, not {type(observer).__name__}")
     return _Observed(checked(policy), observer)
 
 
 def choose(policy: Policy, info: TensorInfo) -> Codec:
-    """The codec that a tensor would get. No observer hears of it."""
+    """Resolve a policy to a codec, without calling any observer.
+
+    Args:
+        policy: A codec or a policy.
+        info: The description of the tensor.
+
+    Returns:
+        The codec that the tensor would get.
+
+    Raises:
+        TypeError: A policy returned something that is neither a codec nor a policy.
+        ValueError: The policy has no valid codec for the tensor, or policies nest 100 deep.
+    """
     return _resolve(policy, info)[0]
 
 
 def use(policy: Policy, info: TensorInfo) -> Codec:
-    """The same, for a tensor that is about to be encoded."""
+    """Resolve a policy for a tensor that is about to be encoded, and call the observers.
+
+    Args:
+        policy: A codec or a policy.
+        info: The description of the tensor.
+
+    Returns:
+        The codec for the tensor.
+
+    Raises:
+        TypeError: A policy returned something that is neither a codec nor a policy.
+        ValueError: The policy has no valid codec for the tensor, or policies nest 100 deep.
+    """
     codec, observers = _resolve(policy, info)
     for observer in observers:
         observer(info, codec if "complex" in info.dtype else codec._for_dtype(info.dtype))
@@ -117,7 +220,7 @@ def use(policy: Policy, info: TensorInfo) -> Codec:
 
 
 def checked(policy: Policy) -> Policy:
-    """With a string parsed, so that a mistake shows where it is made."""
+    """Parses a codec string now, so that an invalid one is reported where it was given."""
     return policy if callable(policy) else as_codec(policy)
 
 
@@ -130,7 +233,10 @@ def codec_for(
     position: int | None = None,
     encoding: bool = True,
 ) -> Codec:
-    """What every call does with its arguments. A plain codec takes the short way."""
+    """Returns the codec for one tensor of a call. Observers are called only if ``encoding``.
+
+    A plain codec takes a fast path, which builds no ``TensorInfo``.
+    """
     if key is not None and not isinstance(key, str | int):
         raise TypeError(f"a key is a string or a whole number, not {type(key).__name__}")
     if callable(policy):
@@ -140,17 +246,18 @@ def codec_for(
 
 
 def _resolve(policy: Policy, info: TensorInfo) -> tuple[Codec, list[Observer]]:
+    """Follows nested policies to a codec. Also returns their observers, innermost first."""
     observers: list[Observer] = []
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         if not callable(policy):
             return as_codec(policy), observers
         if isinstance(policy, _Observed):
             observers.insert(0, policy.observer)
         policy = policy(info)
-    raise ValueError(f"the policy has come to no codec after {_DEEPEST} others")
+    raise ValueError(f"the policy has come to no codec after {_MAX_DEPTH} others")
 
 
-# Classes and not closures, so that policies can be printed, compared and pickled.
+# Policies are classes rather than closures, so that they can be printed, compared and pickled.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""Gets a rank's last bytes to its peers in a process that ends without closing its groups.
+"""Delivers a rank's last bytes to its peers, if its process ends without closing its groups.
 
 A forked child of ``multiprocessing`` runs no ``atexit`` handlers. Its sockets are reset by the next
-heartbeat that reaches them, and the kernel then drops what it had not yet sent.
+heartbeat that reaches them, and the kernel then drops any data that it has not yet sent.
 """
 
 import functools
@@ -17,19 +17,21 @@ _STALL_LIMIT = 10.0
 
 
 def flush_at_exit() -> None:
-    """Does nothing outside a child of ``multiprocessing``, or if it was called there before."""
+    """Makes a child of ``multiprocessing`` flush at exit. Does nothing in other processes."""
     if multiprocessing.parent_process() is not None:
         _register(os.getpid())
 
 
 @functools.cache
-def _register(process: int) -> None:
+def _register(pid: int) -> None:
+    """Registers the flush once for each process. ``pid`` is only the key of the cache."""
     multiprocessing.util.Finalize(None, _flush, exitpriority=0)
 
 
 def _flush() -> None:
-    least, deadline = math.inf, math.inf
-    while (left := _core.unacknowledged_bytes()) and time.monotonic() < deadline:
-        if left < least:
-            least, deadline = left, time.monotonic() + _STALL_LIMIT
+    """Waits until all sent bytes are acknowledged, or progress stops for ``_STALL_LIMIT`` s."""
+    min_pending, deadline = math.inf, math.inf
+    while (pending := _core.unacknowledged_bytes()) and time.monotonic() < deadline:
+        if pending < min_pending:
+            min_pending, deadline = pending, time.monotonic() + _STALL_LIMIT
         time.sleep(0.005)

@@ -28,7 +28,16 @@ from thinwire._collective.op_arguments import (
 
 
 class GroupStats(TypedDict):
-    """Totals for this rank. Bytes include framing and heartbeats."""
+    """One rank's totals since its group was created. Bytes include framing and heartbeats.
+
+    Attributes:
+        operations: The number of completed operations.
+        bytes_sent: Bytes sent to all peers.
+        bytes_received: Bytes received from all peers.
+        bytes_sent_to_other_hosts: Bytes sent to peers on other hosts.
+        bytes_sent_to: Bytes sent to each rank.
+        bytes_received_from: Bytes received from each rank.
+    """
 
     operations: int
     bytes_sent: int
@@ -39,7 +48,7 @@ class GroupStats(TypedDict):
 
 
 class Work:
-    """A running operation. Leave its tensors alone until ``wait`` has returned."""
+    """A handle on a running operation. Do not touch its tensors until ``wait`` has returned."""
 
     def __init__(self, group: "Group", future: _core.Future, finish: Callable[[], Any]) -> None:
         self._group = group
@@ -47,27 +56,50 @@ class Work:
         self._finish = finish
 
     def done(self) -> bool:
-        """Whether the operation has ended, with or without an error."""
+        """Check whether the operation has ended, without blocking.
+
+        Returns:
+            True if the operation has ended, with or without an error.
+        """
         return self._future.done()
 
     def wait(self) -> Any:
-        """Return the output tensor once it is ready, or raise the operation's error.
+        """Wait for the operation to end. Ctrl-C interrupts the wait, but leaves it running.
 
-        Ctrl-C interrupts the wait and leaves the operation running.
+        Returns:
+            What the call would have returned without ``async_op``.
+
+        Raises:
+            Error: The operation failed, usually with ``PeerLostError``, ``MismatchError`` or
+                ``TimeoutError``.
         """
         self._group._core.wait(self._future)
         return self._finish()
 
 
 class Group:
-    """Ranks that all call the same collectives in the same order. ``init`` makes one.
+    """A fixed set of ranks that all call the same collectives in the same order.
 
-    Each collective returns its output, or with ``async_op=True`` a ``Work``. Every rank ends with
-    the same bits. ``key`` names the tensor's codec state, and a codec with feedback needs one.
-    A policy may go by it, and by the ``role``. ``loss_scale`` is the factor by which the values
-    are scaled, and residuals follow its changes.
+    ``thinwire.init`` creates a group. As a context manager, the group closes on exit, and an
+    exception first aborts its running operations. Every rank gets the same bits from a collective
+    whose result all ranks share, under any codec.
 
-    After one operation fails, every later one raises the same error.
+    An invalid argument raises ``TypeError`` or ``ValueError`` before anything is sent, and the
+    group stays usable. Besides the errors that each method lists, any operation raises
+    ``ValueError`` if the group is closed, ``PeerLostError`` if a rank that it needs is lost, and
+    ``TimeoutError`` after the group's timeout with no progress. With ``async_op``, ``Work.wait``
+    raises the errors that involve other ranks. After such an error, every later operation raises
+    the same error.
+
+    Attributes:
+        rank: This process's rank, from 0.
+        size: The number of ranks.
+        engine: The transport: ``"shm"``, ``"tcp"``, ``"mpi"``, ``"torch"`` or ``"memory"``.
+        hosts: The index of each rank's host.
+        host_rank: The index of this rank's host.
+        host_count: The number of hosts.
+        local_rank: This rank's index among the ranks of its host.
+        local_size: The number of ranks on this rank's host.
     """
 
     def __init__(self, core: _core.Group) -> None:
@@ -78,15 +110,14 @@ class Group:
         self.rank = core.rank
         self.size = core.size
         self.engine = core.engine
-        """What carries the data: "shm", "tcp", "mpi", "torch" or "memory"."""
         self.hosts = tuple(core.hosts)
-        """The number of each rank's host."""
         self.host_rank = self.hosts[self.rank]
         self.host_count = max(self.hosts) + 1
         self.local_rank = self.hosts[: self.rank].count(self.host_rank)
         self.local_size = self.hosts.count(self.host_rank)
         self._windows: set[object] = set()
         self._with_servers: Group | None = None
+        """The group of these ranks and the dedicated store servers, once a store has joined it."""
         _open_groups.add(self)
         exit_flush.flush_at_exit()
 
@@ -108,10 +139,30 @@ class Group:
         role: Role = "unspecified",
         loss_scale: float = 1.0,
     ) -> Any:
-        """Replace ``x``, or fill ``out``, with the ``"sum"``, ``"mean"``, ``"min"`` or ``"max"``.
+        """Reduce a tensor across all ranks, and give every rank the result.
 
-        ``reply_codec`` is for the result's way back, and defaults to ``codec``. On hosts with
-        several ranks each, ``local_codec`` is for a first hop inside them.
+        Args:
+            x: This rank's input.
+            op: ``"sum"``, ``"mean"``, ``"min"`` or ``"max"``. Integers have no mean.
+            codec: The codec or policy for the input.
+            reply_codec: The codec or policy for the reduced result. Defaults to ``codec``.
+            key: Names the tensor's codec state. Error feedback and ``lowrank`` need a key.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+            out: Receives the result, and must not overlap ``x``. By default the result overwrites
+                ``x``.
+            local_codec: The codec or policy within a host, if hosts have several ranks each.
+                ``codec`` then applies between hosts.
+            role: What the tensor holds, for policies that choose by role.
+            loss_scale: The factor by which the values are scaled. Residuals are rescaled when the
+                factor changes.
+
+        Returns:
+            ``out``, or else ``x``. With ``async_op``, a ``Work`` whose ``wait`` returns that.
+
+        Raises:
+            ValueError: ``op`` or a codec is invalid, a needed key is missing, or ``out`` does not
+                fit.
+            MismatchError: The ranks disagree on the operation, shape, dtype, codecs or key.
         """
         reduction = as_op(op)
         part, output = output_part(x, codec, key, role, out)
@@ -134,11 +185,34 @@ class Group:
         role: Role = "unspecified",
         loss_scale: float = 1.0,
     ) -> Any:
-        """Reduce a list of tensors in one exchange, and return this rank's 1-D slice of each.
+        """Reduce tensors across all ranks in one operation, and give each rank a slice of each.
 
-        Each rank gets ``ceil(count / size)`` values, while they last. The inputs are left alone.
-        ``key`` is a list, or a prefix to which ``/0``, ``/1`` and so on are added. Given one tensor
-        instead of a list, it returns one.
+        Each rank gets ``ceil(count / size)`` consecutive values of a flattened tensor, so the last
+        ranks may get fewer values or none.
+
+        Args:
+            tensors: A tensor or a list of tensors. They are not modified.
+            op: ``"sum"``, ``"mean"``, ``"min"`` or ``"max"``. Integers have no mean.
+            codec: The codec, or a policy that picks one.
+            key: Names each tensor's codec state. For a list of tensors, pass a list of keys, or a
+                prefix to which ``/0``, ``/1`` and so on are appended.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+            out: Receives the slices, and is a list if ``tensors`` is. By default they are allocated
+                as in ``all_gather``.
+            local_codec: The codec or policy within a host, as in ``all_reduce``.
+            role: What the tensor holds, for policies that choose by role.
+            loss_scale: The factor by which the values are scaled. Residuals are rescaled when the
+                factor changes.
+
+        Returns:
+            This rank's 1-D slice, or a list of slices if ``tensors`` is a list. With ``async_op``,
+            a ``Work`` whose ``wait`` returns that.
+
+        Raises:
+            TypeError: ``tensors`` is a list, and ``out`` is not.
+            ValueError: ``op`` or a codec is invalid, a needed key is missing, or ``key`` or ``out``
+                does not fit the tensors.
+            MismatchError: The ranks disagree on the operation, shapes, dtypes, codecs or keys.
         """
         reduction, single = as_op(op), not isinstance(tensors, list | tuple)
         if not single and not isinstance(out, list | tuple | None):
@@ -172,9 +246,27 @@ class Group:
         out: Tensor = None,
         role: Role = "unspecified",
     ) -> Any:
-        """Replace ``x``, or fill ``out``, with the ``x`` of rank ``src``.
+        """Copy one rank's tensor to every rank.
 
-        Under a lossy codec ``src`` too gets the decoded values.
+        Under a lossy codec, the source rank also ends with the decoded values.
+
+        Args:
+            x: The values on rank ``src``. On other ranks, a tensor of the same shape and dtype.
+            src: The source rank.
+            codec: The codec, or a policy that picks one.
+            key: Names the tensor's codec state. Error feedback and ``lowrank`` need a key.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+            out: Receives the result, and must not overlap ``x``. By default the result overwrites
+                ``x``.
+            role: What the tensor holds, for policies that choose by role.
+
+        Returns:
+            ``out``, or else ``x``. With ``async_op``, a ``Work`` whose ``wait`` returns that.
+
+        Raises:
+            ValueError: ``src`` or the codec is invalid, a needed key is missing, or ``out`` does
+                not fit.
+            MismatchError: The ranks disagree on the operation, source, shape, dtype, codec or key.
         """
         part, output = output_part(x, codec, key, role, out)
         future = self._core.broadcast(part, operator.index(src))
@@ -191,13 +283,27 @@ class Group:
         sizes: Sequence[int] | Literal["auto"] | None = None,
         role: Role = "unspecified",
     ) -> Any:
-        """Stack every rank's ``x`` along a new first axis.
+        """Give every rank all ranks' tensors, stacked along a new first dimension.
 
-        With ``sizes``, the length of every rank's first axis, they are joined along that axis
-        instead. ``"auto"`` first asks the ranks for those, which blocks.
+        Args:
+            x: This rank's tensor.
+            codec: The codec, or a policy that picks one.
+            key: Names the tensor's codec state. Error feedback and ``lowrank`` need a key.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+            out: Receives the result, and may have any shape with the right number of values. By
+                default it is a new PyTorch tensor if ``x`` is one, and otherwise a NumPy array.
+            sizes: Every rank's first dimension. If given, the tensors are concatenated along that
+                dimension instead of stacked. ``"auto"`` first gathers the sizes, which blocks even
+                with ``async_op``.
+            role: What the tensor holds, for policies that choose by role.
 
-        ``out`` may have any shape with that many values. By default it is a new PyTorch tensor if
-        ``x`` is one, and otherwise a NumPy array.
+        Returns:
+            The gathered tensor. With ``async_op``, a ``Work`` whose ``wait`` returns that.
+
+        Raises:
+            ValueError: ``sizes`` or the codec is invalid, a needed key is missing, or ``out`` does
+                not fit.
+            MismatchError: The ranks disagree on the operation, shape, dtype, codec or key.
         """
         shape = (self.size, *shape_of(x))
         if isinstance(sizes, str) and sizes == "auto":
@@ -219,10 +325,28 @@ class Group:
         sizes: Sequence[int] | None = None,
         role: Role = "unspecified",
     ) -> Any:
-        """Divide ``x`` along its first axis among the ranks, and join what each has for this one.
+        """Split a tensor along its first dimension, and send one piece to each rank.
 
-        The pieces are equal, or have ``sizes`` rows. Ranks first tell each other those, which
-        blocks. The result is ``out``, or else a new tensor as in ``all_gather``.
+        Args:
+            x: This rank's tensor.
+            codec: The codec, or a policy that picks one.
+            key: Names the tensor's codec state. Error feedback and ``lowrank`` need a key.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+            out: Receives the result, and must not overlap ``x``. By default it is allocated as in
+                ``all_gather``.
+            sizes: The number of rows for each rank. By default the pieces are equal. If given, the
+                ranks first exchange their sizes, which blocks even with ``async_op``, and the codec
+                must have no error feedback.
+            role: What the tensor holds, for policies that choose by role.
+
+        Returns:
+            The pieces for this rank, concatenated in rank order. With ``async_op``, a ``Work``
+            whose ``wait`` returns that.
+
+        Raises:
+            ValueError: ``x`` is a scalar or cannot be split as asked, the codec is invalid, a
+                needed key is missing, or ``out`` does not fit.
+            MismatchError: The ranks disagree on the operation, shape, dtype, codec or key.
         """
         rows, table = rows_of(x), []
         if sizes is not None:
@@ -245,33 +369,89 @@ class Group:
         role: Role = "unspecified",
         loss_scale: float = 1.0,
     ) -> Any:
-        """Send ``x`` to one rank. A large send ends only once that rank is in ``recv``."""
+        """Send a tensor to one rank. A large send ends only once that rank has called ``recv``.
+
+        Args:
+            x: The tensor.
+            dst: The receiving rank.
+            codec: The codec, or a policy that picks one.
+            key: Names the tensor's codec state, which is separate for each destination. Error
+                feedback and ``lowrank`` need a key.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+            role: What the tensor holds, for policies that choose by role.
+            loss_scale: The factor by which the values are scaled. Residuals are rescaled when the
+                factor changes.
+
+        Returns:
+            None, or with ``async_op`` a ``Work``.
+
+        Raises:
+            ValueError: ``dst`` is not another rank of the group, the codec is invalid, or a needed
+                key is missing.
+        """
         part = op_arguments.input_part(x, codec, key, role)
         future = self._core.send(part, as_int(dst), float(loss_scale))
         return self._conclude(future, lambda: None, async_op)
 
     def recv(self, out: Tensor, src: int, key: Key = None, *, async_op: bool = False) -> Any:
-        """Fill ``out`` with the next tensor from ``src``, in whatever codec that was sent.
+        """Receive the next tensor from one rank. The sender picks the codec.
 
-        It must have the dtype and shape of ``out``, and the ``key`` if one is given.
+        Args:
+            out: The tensor to fill.
+            src: The sending rank.
+            key: If given, the key that the sender must have used.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+
+        Returns:
+            ``out``. With ``async_op``, a ``Work`` whose ``wait`` returns that.
+
+        Raises:
+            ValueError: ``src`` is not another rank of the group.
+            MismatchError: The tensor that was sent has another dtype, shape or key.
         """
         part, output = output_part(out, "none", key, "unspecified", None)
         return self._conclude(self._core.recv(part, operator.index(src)), output.finish, async_op)
 
     def barrier(self, *, async_op: bool = False) -> Any:
-        """Wait until every rank has come this far."""
+        """Wait until every rank has called ``barrier``.
+
+        Args:
+            async_op: Whether to return a ``Work`` at once, without waiting.
+
+        Returns:
+            None, or with ``async_op`` a ``Work``.
+
+        Raises:
+            MismatchError: Another rank called a different collective.
+        """
         return self._conclude(self._core.barrier(), lambda: None, async_op)
 
     def split(self, color: int | None, key: int = 0) -> "Group | None":
-        """A collective that makes a group of the ranks that give the same ``color``.
+        """Split the group into subgroups, like ``MPI_Comm_split``. A collective.
 
-        They are in the order of ``key``, and then of their ranks here. ``None`` joins no group.
+        A subgroup shares this group's connections and thread, and is otherwise independent. Split
+        only one group at a time.
+
+        Args:
+            color: Ranks that pass the same color form a subgroup. With None, this rank joins none.
+            key: Orders the ranks of a subgroup. Ties go by the rank in this group.
+
+        Returns:
+            This rank's subgroup, or None if ``color`` is None.
+
+        Raises:
+            MismatchError: Another rank called a different collective.
         """
         color = None if color is None else operator.index(color)
         core = self._core.split(color, operator.index(key))
         return None if core is None else Group(core)
 
     def stats(self) -> GroupStats:
+        """Count this rank's operations and traffic. This also works after ``close``.
+
+        Returns:
+            The totals since the group was created.
+        """
         operations, sent, received = self._core.stats()
         return GroupStats(
             operations=operations,
@@ -287,21 +467,32 @@ class Group:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's codec state after its last completed operation, by key."""
+        """Save this rank's codec state, such as the residuals of error feedback.
+
+        Returns:
+            The state of every key after the last completed operation. Each rank saves its own.
+        """
         saved = self._core.streams.mark().save()
         counts = state_dicts.pack_counts("Group", *saved)
         return state_dicts.with_dcp_entry(state_dicts.pack("Group", *saved), shared=counts)
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """Replace all codec state, or raise and change nothing.
+        """Replace all codec state. After an error, the state is unchanged.
 
-        Residuals suit only the rank and group size that saved them. ``residuals=False`` starts them
-        from zero instead, and takes any rank's state.
+        Args:
+            state: A result of ``state_dict``.
+            residuals: Whether to load the residuals, which suit only the rank and group size that
+                saved them. If false, they start from zero, and any rank's state is accepted.
+
+        Raises:
+            TypeError: ``state`` is not a mapping.
+            DecodeError: ``state`` is damaged, or does not come from a ``Group``.
+            ValueError: A residual is of another rank or group size, or an operation is running.
         """
         self._core.streams.load(*state_dicts.unpack(state, "Group"), residuals)
 
     def close(self) -> None:
-        """Let running operations finish, then leave. Closing again does nothing."""
+        """Let running operations finish, then leave the group. Closing again does nothing."""
         with contextlib.ExitStack() as closing:
             closing.callback(self._core.close, drain=True)
             if self._with_servers is not None:
@@ -328,12 +519,14 @@ class Group:
         self.close()
 
     def _conclude(self, future: _core.Future, finish: Callable[[], Any], async_op: bool) -> Any:
+        """Returns a ``Work`` if ``async_op``. Otherwise waits, and returns ``finish()``."""
         if async_op:
             return Work(self, future, finish)
         try:
             self._core.wait(future)
         except BaseException as error:
-            self._abort(error)  # The caller has no handle to wait on, so must get its tensor back.
+            # The caller has no handle to wait on, so the operation must stop using its tensors.
+            self._abort(error)
             raise
         return finish()
 
@@ -345,13 +538,17 @@ class Group:
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 open_stores: list[Any] = []
-"""They may hold shards that others need, so they outlast the caller's references."""
+"""Strong references to the open stores, which may hold shards that other ranks still need."""
 os.register_at_fork(after_in_child=_open_groups.clear)
 os.register_at_fork(after_in_child=open_stores.clear)
 
 
 def _leave_stores(groups: Sequence[Group]) -> None:
-    """All at once, as each may go on serving until a peer has heard that another is closed."""
+    """Closes the stores of these groups.
+
+    All stores begin to close before any is waited for. Otherwise ranks could deadlock, because a
+    store may keep serving until a peer has learnt that a different store is closed.
+    """
     stores = [store for store in open_stores if store.group in groups]
     for store in stores:
         store.group._core.retire()
@@ -361,7 +558,8 @@ def _leave_stores(groups: Sequence[Group]) -> None:
 
 @atexit.register
 def close_all() -> None:
-    # Others may still need this rank's shards, unless it is ending with an exception.
+    # Keep serving shards until the other ranks are done, unless an exception is ending this rank.
+    """Closes all open stores and groups when the interpreter exits."""
     _leave_stores([] if hasattr(sys, "last_value") else list(_open_groups))
     for group in list(_open_groups):
         group._core.close(drain=False)

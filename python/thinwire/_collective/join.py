@@ -1,4 +1,4 @@
-"""How a process finds its group."""
+"""Creates groups: joins a launched job, or builds all ranks inside one process."""
 
 import logging
 import operator
@@ -28,21 +28,23 @@ def init(
     """Join the job that this process belongs to, and return once every rank has.
 
     The job is that of ``process_group``, or of ``torch.distributed`` if it is initialised, or else
-    the one that ``thinwire run``, torchrun, mpirun or Slurm describes. Alone, the size is 1.
+    the job that ``thinwire run``, torchrun, mpirun or Slurm describes. Outside any job, the group
+    has size 1.
 
     Args:
         timeout: Seconds that joining, or an operation, may go without progress. A silent rank is
             reported on standard error after 10 s, and lost only at this timeout. The default is
             the timeout of ``process_group`` if that is given, and otherwise 1800.
-        engine: What carries the data: ``"shm"`` (shared memory inside a host, TCP between hosts),
-            ``"tcp"``, ``"mpi"`` or ``"torch"``. ``"auto"`` takes MPI under its launcher and
-            otherwise ``"shm"``. ``Group.engine`` says which.
+        engine: The transport: ``"shm"`` (shared memory inside a host, TCP between hosts),
+            ``"tcp"``, ``"mpi"`` or ``"torch"``. ``"auto"`` picks MPI under an MPI launcher, and
+            otherwise ``"shm"``. ``Group.engine`` reports the choice.
         secret: Puts every connection under TLS 1.3. The default is ``THINWIRE_SECRET``. A job on
             public addresses needs one.
-        seed: Picks the codecs' random numbers.
+        seed: Seeds the codecs' random numbers.
         heartbeat_timeout: If given, a rank that is silent for this many seconds is lost, whatever
             ``timeout`` is. A rank that is merely busy is never silent.
-        ranks_per_host: Overrides the hosts that collectives plan for.
+        ranks_per_host: Makes collectives treat each run of this many consecutive ranks as one host,
+            whatever hosts they are really on.
         process_group: A ``torch.distributed`` process group whose ranks are to form the group.
 
     Returns:
@@ -91,9 +93,22 @@ def init(
 def local_groups(
     size: int, *, timeout: float = TIMEOUT, seed: int = 0, ranks_per_host: int | None = None
 ) -> list[Group]:
-    """All ranks of a group inside this process, for tests. Each counts as a host by default.
+    """Create all ranks of a group inside this process, for tests.
 
     Start each rank's operation with ``async_op=True``, or give each rank a thread.
+
+    Args:
+        size: The number of ranks.
+        timeout: Seconds that an operation may go without progress.
+        seed: Seeds the codecs' random numbers.
+        ranks_per_host: How many consecutive ranks count as one host. By default each rank is a
+            host.
+
+    Returns:
+        Each rank's handle on the group, in rank order.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
     options = _options(timeout, None, seed, "memory", ranks_per_host)
     return [Group(core) for core in _core.local_groups(size, options)]
@@ -108,8 +123,10 @@ def _options(
     secret: str | None = None,
 ) -> _core.GroupOptions:
     per_host = None if ranks_per_host is None else operator.index(ranks_per_host)
-    silence = None if heartbeat_timeout is None else as_seconds(heartbeat_timeout)
-    return _core.GroupOptions(as_seconds(timeout), silence, as_seed(seed), engine, per_host, secret)
+    heartbeat = None if heartbeat_timeout is None else as_seconds(heartbeat_timeout)
+    return _core.GroupOptions(
+        as_seconds(timeout), heartbeat, as_seed(seed), engine, per_host, secret
+    )
 
 
 def _default_timeout(process_group: Any) -> float:
@@ -126,6 +143,7 @@ def _torch_is_initialized() -> bool:
 
 
 def _torch_owns_the_port() -> bool:
+    """Returns whether PyTorch's store holds the master port, so that ranks must meet through it."""
     if _core.environment("THINWIRE_COORDINATOR"):
         return False
     return _torch_is_initialized() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

@@ -1,4 +1,4 @@
-"""The arguments of a group's operations, in the form that the extension takes."""
+"""Converts the arguments of a group's operations to the forms that the extension takes."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from thinwire._codec.policies import Key, Policy, Role, codec_for
 from thinwire._core import Codec
 
 Part: TypeAlias = tuple[Tensor, Codec, str, Tensor]
-"""The input, its codec, its key, and the output or None."""
+"""One tensor of an operation: the input, its codec, its key, and the output or None."""
 
 
 def as_op(op: str) -> _core.ReduceOp:
@@ -22,22 +22,23 @@ def as_op(op: str) -> _core.ReduceOp:
 
 
 def input_part(x: Tensor, codec: Policy, key: Key, role: Role) -> Part:
-    chosen, name = _labels(x, codec, key, role, None)
+    """Builds the ``Part`` for a tensor that is only read."""
+    chosen, name = _codec_and_key(x, codec, key, role, None)
     return export(x), chosen, name, None
 
 
 def output_part(
     x: Tensor, codec: Policy, key: Key, role: Role, out: Tensor, position: int | None = None
 ) -> tuple[Part, Output]:
-    """The result goes to ``out``, or without one over ``x``."""
-    chosen, name = _labels(x, codec, key, role, position)
+    """Builds a ``Part`` and its ``Output``, which is ``out``, or ``x`` if ``out`` is None."""
+    chosen, name = _codec_and_key(x, codec, key, role, position)
     output = Output(x if out is None else out)
     if out is None:
         return (output.export(), chosen, name, None), output
     return (export(x), chosen, name, output.export()), output
 
 
-def _labels(
+def _codec_and_key(
     x: Tensor, codec: Policy, key: Key, role: Role, position: int | None
 ) -> tuple[Codec, str]:
     if x is None:
@@ -46,7 +47,7 @@ def _labels(
 
 
 def keys_for(key: Key | Sequence[Key], count: int) -> list[Key]:
-    """One for each tensor of a list. A single key is their common prefix."""
+    """Returns one key for each tensor of a list. A single key becomes their common prefix."""
     if key is None or isinstance(key, str | int):
         return [None if key is None else f"{key}/{position}" for position in range(count)]
     if len(key) != count:
@@ -76,5 +77,5 @@ def as_sizes(sizes: Sequence[int], count: int) -> list[int]:
 
 
 def new_like(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """A PyTorch tensor if ``x`` is one, and otherwise a NumPy array."""
+    """Allocates a PyTorch tensor if ``x`` is one, and otherwise a NumPy array."""
     return x.new_empty(shape) if is_torch(x) else np.empty(shape, _core.describe(x)[0])

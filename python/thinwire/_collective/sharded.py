@@ -8,10 +8,23 @@ from thinwire._collective.op_arguments import count_of, new_like, shape_of
 
 
 class ShardedWeight:
-    """Keeps this rank's slice of ``x`` in full precision, and gathers the whole through ``codec``.
+    """A weight that is sharded in full precision, and gathered through a codec.
 
-    With a ``secondary`` group, usually ``group.split(group.host_rank)``, the ranks of that group
-    also keep a copy of the gathered weight between them. Later gathers then stay inside it.
+    Args:
+        x: The whole weight. This rank keeps a copy of its own slice.
+        group: The ranks that share the weight.
+        codec: The codec or policy for gathering.
+        secondary: A subgroup, usually ``group.split(group.host_rank)``. Its ranks keep a sharded
+            copy of the gathered weight, so that later gathers stay within the subgroup.
+        key: Names the tensor's codec state. Error feedback and ``lowrank`` need a key.
+
+    Attributes:
+        shape: The shape of the whole weight.
+        shard: This rank's 1-D slice, which the optimizer updates. It covers the same values that
+            ``Group.reduce_scatter`` leaves on this rank.
+
+    Raises:
+        ValueError: The codec is invalid.
     """
 
     def __init__(
@@ -25,32 +38,38 @@ class ShardedWeight:
     ) -> None:
         self.shape = shape_of(x)
         self.shard = _own_slice(x, group)
-        """What the optimizer updates: the same values that ``reduce_scatter`` leaves here."""
         self._count = count_of(x)
         self._group, self._secondary = group, secondary
         self._codec, self._key = checked(codec), key
-        self._copy: Tensor = None
+        self._secondary_shard: Tensor = None
 
     def gather(self) -> Tensor:
-        """A collective that returns the whole weight, with the same bits on every rank."""
-        if self._secondary is not None and self._copy is not None:
-            return self._gather(self._secondary, self._copy, "none")
+        """Gather the whole weight. A collective.
+
+        Returns:
+            A new tensor, with the same bits on every rank.
+
+        Raises:
+            Error: The collective failed, as in ``Group.all_gather``.
+        """
+        if self._secondary is not None and self._secondary_shard is not None:
+            return self._gather(self._secondary, self._secondary_shard, "none")
         whole = self._gather(self._group, self.shard, self._codec)
         if self._secondary is not None:
-            self._copy = _own_slice(whole, self._secondary)
+            self._secondary_shard = _own_slice(whole, self._secondary)
         return whole
 
     def invalidate(self) -> None:
-        """Drop the secondary copy. Every rank calls it once ``shard`` has changed."""
-        self._copy = None
+        """Drop the secondary copy. Every rank must call this after ``shard`` has changed."""
+        self._secondary_shard = None
 
-    def _gather(self, group: Group, piece: Tensor, codec: Policy) -> Tensor:
+    def _gather(self, group: Group, shard: Tensor, codec: Policy) -> Tensor:
         sizes = [_core.scattered_range(self._count, r, group.size)[1] for r in range(group.size)]
-        out = new_like(piece, self.shape)
-        return group.all_gather(piece, codec, self._key, out=out, sizes=sizes, role="parameter")
+        out = new_like(shard, self.shape)
+        return group.all_gather(shard, codec, self._key, out=out, sizes=sizes, role="parameter")
 
 
 def _own_slice(x: Tensor, group: Group) -> Tensor:
     first, count = _core.scattered_range(count_of(x), group.rank, group.size)
-    piece = x.reshape(-1)[first : first + count]
-    return piece.detach().clone() if is_torch(x) else piece.copy()
+    shard = x.reshape(-1)[first : first + count]
+    return shard.detach().clone() if is_torch(x) else shard.copy()

@@ -1,4 +1,4 @@
-"""Averaging with a few neighbours."""
+"""``Gossip``: decentralised averaging, in which each rank talks only to its neighbours."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -21,14 +21,31 @@ EdgeCodecs: TypeAlias = "Mapping[tuple[int, int], Policy] | None"
 
 
 class Gossip:
-    """A group's ranks, each of which talks only to its neighbours.
+    """Averages tensors between neighbouring ranks of a topology.
 
-    Making one is a collective, and so are its calls, except for ``pair_average``. But a rank waits
-    for its neighbours alone. The topology defaults to ``topology.exponential``. Unless it is
-    ``weighted``, only its edges count, and each rank takes the plain mean of what it has and gets.
+    The constructor and the operations are collectives, except for ``pair_average``. All ranks make
+    them in the same order, but in an average a rank waits only for its neighbours. Besides the
+    errors that each method lists, an operation raises the errors of any ``Group`` operation, and
+    its failure ends the group in the same way.
 
-    Under a lossy codec both ends of an edge keep a copy of the sender's tensor, named by ``key``,
-    and only the difference from it is sent (CHOCO). The ranks then still come to their exact mean.
+    Under a lossy codec, averaging uses CHOCO (Koloskova et al., 2019). Both ends of an edge keep a
+    copy of the sender's tensor, named by ``key``, and only the difference from that copy is sent.
+    The ranks then still converge to their exact mean.
+
+    Args:
+        group: The ranks.
+        topology: A matrix, a networkx graph, or a function from the group's size to either. The
+            default is ``topology.exponential``.
+        weighted: Whether to use the topology's weights. If false, only its edges count, and each
+            rank takes the plain mean of itself and its sources.
+
+    Attributes:
+        group: The ranks.
+
+    Raises:
+        TypeError: ``group`` is not a ``Group``.
+        ValueError: The topology is invalid, or does not have the group's size.
+        MismatchError: The ranks passed different topologies.
     """
 
     def __init__(
@@ -39,7 +56,7 @@ class Gossip:
                 f"group must come from thinwire.init(), not be a {type(group).__name__}"
             )
         self.group = group
-        graph, self._weighted = _build(topology, group.size), bool(weighted)
+        graph, self._weighted = _build_topology(topology, group.size), bool(weighted)
         self._core = _core.Gossip(group._core, graph, self._weighted)
         self._graph = graph if weighted else graph.unweighted()
         """The topology with the weights that averages apply."""
@@ -49,38 +66,60 @@ class Gossip:
 
     @property
     def topology(self) -> Matrix:
-        """The matrix that was set."""
+        """The matrix as it was set, with its weights even if they are not used."""
         return self._core.topology().matrix()
 
     @property
     def weighted(self) -> bool:
+        """Whether averages use the topology's weights, rather than a plain mean."""
         return self._weighted
 
     @property
     def host_topology(self) -> Matrix | None:
-        found = self._core.host_topology()
-        return None if found is None else found.matrix()
+        """The matrix that ``set_host_topology`` set, or None."""
+        graph = self._core.host_topology()
+        return None if graph is None else graph.matrix()
 
     @property
     def sources(self) -> list[int]:
-        """The ranks that send to this one."""
+        """The ranks that send to this rank, in ascending order."""
         return list(self._graph.receive_weights(self.group.rank)[1])
 
     @property
     def destinations(self) -> list[int]:
-        """The ranks to which this one sends."""
+        """The ranks to which this rank sends, in ascending order."""
         return list(self._graph.send_weights(self.group.rank)[1])
 
     def set_topology(self, topology: "Topology | None" = None, *, weighted: bool = True) -> None:
-        """It may also be a function of the size. While a window lives, no entry may change."""
-        graph = _build(topology, self.group.size)
+        """Replace the topology. A collective.
+
+        Args:
+            topology: As in the constructor.
+            weighted: As in the constructor.
+
+        Raises:
+            ValueError: The topology is invalid or has the wrong size, or an entry would change
+                while a window exists.
+            MismatchError: The ranks passed different topologies.
+        """
+        graph = _build_topology(topology, self.group.size)
         future = self._core.set_topology(graph, bool(weighted))
         self._graph, self._weighted = graph if weighted else graph.unweighted(), bool(weighted)
         self._wait(future)
 
     def set_host_topology(self, topology: Topology, *, weighted: bool = True) -> None:
-        """That of the hosts, for ``hierarchical_average``."""
-        graph = _build(topology, self.group.host_count)
+        """Set the topology of ``hierarchical_average``. A collective.
+
+        Args:
+            topology: As in the constructor, but with one node for each host.
+            weighted: As in the constructor.
+
+        Raises:
+            ValueError: The topology is invalid or has the wrong size, or the hosts do not have
+                equal numbers of consecutive ranks.
+            MismatchError: The ranks passed different topologies.
+        """
+        graph = _build_topology(topology, self.group.host_count)
         self._wait(self._core.set_host_topology(graph, bool(weighted)))
         self._host_graph = graph if weighted else graph.unweighted()
 
@@ -100,15 +139,37 @@ class Gossip:
         out: Tensors = None,
         async_op: bool = False,
     ) -> Any:
-        """Replace ``x``, a tensor or a list, by a weighted sum of itself and its sources' tensors.
+        """Compute a weighted sum of this rank's tensor and its sources' tensors.
 
-        The weights are the topology's, or ``self_weight`` and ``src``. With ``dst`` too the
-        topology is ignored: the tensor goes to those ranks, times their weights. ``check`` then
-        first makes sure, with all ranks, that each is expected wherever it sends.
+        Args:
+            x: A floating-point tensor, or a list of them.
+            self_weight: The weight of this rank's values. Pass it together with ``src``. By default
+                the weights are the topology's.
+            src: Maps each source to its weight. A source that is left out has weight 0.
+            dst: The ranks to send to, or a mapping from them to weights that are applied before
+                sending. It needs ``self_weight`` and ``src``, and the topology is then ignored.
+            check: With ``dst``, whether all ranks first check that their ``src`` and ``dst`` agree.
+                Without the check, a mistake may end in a timeout.
+            codec: The codec, or a policy that picks one.
+            edge_codecs: Replaces ``codec`` on single edges, by ``(sender, receiver)``. All ranks
+                pass the same mapping.
+            key: Names the copies that a lossy codec keeps, and is required with such a codec. For a
+                list of tensors, pass a list of keys or a common prefix.
+            rate: The fraction of the full averaging step that a lossy codec takes, above 0 and at
+                most 1. The default is 1 for a fine codec, and less for a coarse codec.
+            role: What the tensor holds, for policies that choose by role.
+            out: Receives the result, and is a list if ``x`` is. By default the result overwrites
+                ``x``.
+            async_op: Whether to return a ``Work`` at once, without waiting.
 
-        ``edge_codecs`` replaces ``codec`` from one rank to another, and is equal on all ranks.
-        ``rate`` is the share of the step that a lossy codec takes: by default 1 for a fine codec,
-        and less for a coarse one.
+        Returns:
+            The averaged tensor, or a list if ``x`` is a list. With ``async_op``, a ``Work`` whose
+            ``wait`` returns that.
+
+        Raises:
+            ValueError: A weight, a rank, a codec or ``rate`` is invalid, a needed key is missing,
+                or ``out`` does not fit.
+            MismatchError: Neighbours disagree on the operation, tensors, codecs or edges.
         """
         call = _Call(x, codec, key, role, out)
         weights, edges = as_round(self_weight, src, dst), call.edge_codecs(edge_codecs)
@@ -131,9 +192,35 @@ class Gossip:
         out: Tensors = None,
         async_op: bool = False,
     ) -> Any:
-        """``average`` between the hosts, of each host's mean. All its ranks get the result.
+        """Take the mean within each host, and ``average`` those means between neighbouring hosts.
 
-        The arguments count hosts in place of ranks, and are equal within a host.
+        The arguments number hosts in place of ranks, and must be equal within a host. All ranks of
+        a host get the result.
+
+        Args:
+            x: A floating-point tensor, or a list of them.
+            self_weight: The weight of this host's mean. Pass it together with ``src``. By default
+                the weights are those of ``set_host_topology``.
+            src: Maps each source host to its weight.
+            dst: The hosts to send to, as in ``average``. With it, no host topology is needed.
+            check: As in ``average``.
+            codec: The codec or policy between hosts.
+            edge_codecs: Replaces ``codec`` on single edges between hosts, as in ``average``.
+            key: As in ``average``.
+            rate: As in ``average``.
+            role: What the tensor holds, for policies that choose by role.
+            out: Receives the result, and is a list if ``x`` is. By default the result overwrites
+                ``x``.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+
+        Returns:
+            The averaged tensor, or a list if ``x`` is a list. With ``async_op``, a ``Work`` whose
+            ``wait`` returns that.
+
+        Raises:
+            ValueError: There is neither a host topology nor ``dst``, the hosts do not have equal
+                numbers of consecutive ranks, or an argument is invalid as in ``average``.
+            MismatchError: The ranks disagree on the operation, tensors, codecs or edges.
         """
         call = _Call(x, codec, key, role, out)
         weights, edges = as_round(self_weight, src, dst), call.edge_codecs(edge_codecs)
@@ -154,7 +241,30 @@ class Gossip:
         out: Tensors = None,
         async_op: bool = False,
     ) -> Any:
-        """``average`` between two ranks that name each other. Both weights default to a half."""
+        """Average between two ranks that name each other. Other ranks do not take part.
+
+        Args:
+            x: A floating-point tensor, or a list of them.
+            partner: The other rank.
+            self_weight: The weight of this rank's values. The default is 0.5.
+            partner_weight: The weight of the partner's values. The default is 0.5.
+            codec: The codec, or a policy that picks one.
+            key: As in ``average``.
+            rate: As in ``average``.
+            role: What the tensor holds, for policies that choose by role.
+            out: Receives the result, and is a list if ``x`` is. By default the result overwrites
+                ``x``.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+
+        Returns:
+            The averaged tensor, or a list if ``x`` is a list. With ``async_op``, a ``Work`` whose
+            ``wait`` returns that.
+
+        Raises:
+            ValueError: Only one of the weights is given, ``partner`` is not another rank, or an
+                argument is invalid as in ``average``.
+            MismatchError: The two ranks disagree on the tensors or codecs.
+        """
         if (self_weight is None) != (partner_weight is None):
             raise ValueError("give self_weight and partner_weight together, or neither")
         own, other = (0.5 if w is None else as_weight(w) for w in (self_weight, partner_weight))
@@ -176,10 +286,29 @@ class Gossip:
         out: Tensor = None,
         async_op: bool = False,
     ) -> Any:
-        """Join the sources' tensors along the first axis, without this rank's own.
+        """Concatenate the sources' tensors along the first dimension, without this rank's own.
 
-        ``src`` and ``dst`` together replace the topology, and ``src`` then gives the order. Unless
-        all ranks pass ``sizes``, their sources' lengths, they first ask for those, which blocks.
+        Args:
+            x: This rank's tensor.
+            src: The ranks to receive from, in the order of the result. Pass it together with
+                ``dst``. By default the neighbours are the topology's.
+            dst: The ranks to send to.
+            check: With ``src`` and ``dst``, whether all ranks first check that their lists agree.
+            sizes: Each source's first dimension. All ranks pass it, or none. By default the ranks
+                first exchange their sizes, which blocks even with ``async_op``.
+            codec: The codec or policy, which is applied as in ``Group.send``, without CHOCO.
+            key: Names the tensor's codec state. Error feedback and ``lowrank`` need a key.
+            role: What the tensor holds, for policies that choose by role.
+            out: Receives the result. By default it is allocated as in ``Group.all_gather``.
+            async_op: Whether to return a ``Work`` at once, without waiting.
+
+        Returns:
+            The concatenated tensor. With ``async_op``, a ``Work`` whose ``wait`` returns that.
+
+        Raises:
+            ValueError: ``x`` is a scalar, only one of ``src`` and ``dst`` is given, a rank, a size
+                or the codec is invalid, or ``out`` does not fit.
+            MismatchError: Neighbours disagree on the operation, tensors or edges.
         """
         sources, destinations, rows = as_ranks(src), as_ranks(dst), rows_of(x)
         chosen = codec_for(x, codec, key, role)
@@ -198,16 +327,36 @@ class Gossip:
         return self.group._conclude(future, output.finish, async_op)
 
     def infer_sources(self, dst: Iterable[int], *, with_matrix: bool = False) -> Any:
-        """The ranks that have this one among their ``dst``.
+        """Find this rank's sources from every rank's destinations. A collective.
 
-        ``with_matrix`` adds the whole graph, with the weights of a plain mean.
+        Args:
+            dst: The ranks to which this rank sends.
+            with_matrix: Whether to also return the whole graph, with the weights of a plain mean.
+
+        Returns:
+            The sources in ascending order, or with ``with_matrix`` a pair of them and the matrix.
+
+        Raises:
+            ValueError: A rank in ``dst`` does not exist, repeats, or is this rank.
         """
         graph = self._core.infer(as_ranks(dst) or [], False)
         ranks = list(graph.receive_weights(self.group.rank)[1])
         return (ranks, graph.matrix()) if with_matrix else ranks
 
     def infer_destinations(self, src: Iterable[int], *, with_matrix: bool = False) -> Any:
-        """The ranks that have this one among their ``src``, likewise."""
+        """Find this rank's destinations from every rank's sources. A collective.
+
+        Args:
+            src: The ranks from which this rank receives.
+            with_matrix: Whether to also return the whole graph, with the weights of a plain mean.
+
+        Returns:
+            The destinations in ascending order, or with ``with_matrix`` a pair of them and the
+            matrix.
+
+        Raises:
+            ValueError: A rank in ``src`` does not exist, repeats, or is this rank.
+        """
         graph = self._core.infer(as_ranks(src) or [], True)
         ranks = list(graph.send_weights(self.group.rank)[1])
         return (ranks, graph.matrix()) if with_matrix else ranks
@@ -221,31 +370,66 @@ class Gossip:
         *,
         codec: Policy = "none",
     ) -> Window:
-        """A collective that lets the neighbours read ``x``, and write to slots beside it.
+        """Create a window, through which neighbours read ``x`` and write to slots. A collective.
 
-        ``x`` is not copied. The slots begin as copies of it, or with ``zero_init`` as zeros. With
-        ``push_sum``, a number ``p`` shares whatever befalls ``x``. ``codec`` is that of its calls.
+        Args:
+            name: From 1 to 1024 bytes, the same on all ranks.
+            x: A writable floating-point tensor. It is not copied.
+            zero_init: Whether the slots start as zeros, rather than as copies of ``x``.
+            push_sum: Whether the window keeps push-sum's weight ``p``, which starts at 1, and is
+                sent, scaled and summed together with ``x``.
+            codec: The default codec or policy of the window's calls.
+
+        Returns:
+            The window.
+
+        Raises:
+            TypeError: ``name`` is not a string.
+            ValueError: ``name`` is invalid or in use, or ``x`` or the codec is unsuitable.
+            MismatchError: The ranks disagree on the window.
         """
         return Window(self, name, x, zero_init, push_sum, codec)
 
     @property
     def windows(self) -> dict[str, Window]:
-        """Those that live, sorted by name."""
+        """The windows that have not been freed, sorted by name."""
         return dict(sorted(self._windows.items()))
 
     def free(self, name: str | None = None) -> None:
-        """A collective that frees one window, or all."""
+        """Free one window, or all of them. A collective.
+
+        Args:
+            name: The window's name. By default all windows are freed.
+
+        Raises:
+            ValueError: There is no window of that name.
+        """
         if name is not None and name not in self._windows:
             raise ValueError(f"there is no window {name!r}: there are {list(self.windows)}")
         for window in self.windows.values() if name is None else [self._windows[name]]:
             window.free()
 
     def state_dict(self) -> dict[str, Any]:
-        """The copies that lossy codecs keep. All ranks save theirs at the same step."""
+        """Save the state of lossy codecs. All ranks must save theirs at the same step.
+
+        Returns:
+            This rank's state, including the copies that CHOCO keeps.
+        """
         return state_dicts.pack("Gossip", *self._core.streams().mark().save())
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
-        """As ``Group.load_state_dict``. The copies are its residuals."""
+        """Replace the state of lossy codecs. After an error, the state is unchanged.
+
+        Args:
+            state: A result of ``state_dict``. All ranks must load states of the same step.
+            residuals: Whether to load CHOCO's copies, which suit only the rank and group size that
+                saved them. If false, they are dropped, and any rank's state is accepted.
+
+        Raises:
+            TypeError: ``state`` is not a mapping.
+            DecodeError: ``state`` is damaged, or does not come from a ``Gossip``.
+            ValueError: A copy is of another rank or group size, or an operation is running.
+        """
         self._core.streams().load(*state_dicts.unpack(state, "Gossip"), residuals)
 
     def _wait(self, future: _core.Future) -> None:
@@ -253,7 +437,7 @@ class Gossip:
 
 
 class _Call:
-    """The tensors of one call."""
+    """The tensors of one averaging call, converted to the extension's parts."""
 
     def __init__(
         self, x: Tensors, codec: Policy, key: Key | Sequence[Key], role: Role, out: Tensors
@@ -268,14 +452,15 @@ class _Call:
         positions = [None] if self._single else range(len(xs))
         self._role = role
         self._tensors = list(zip(xs, keys, positions, strict=True))
-        made = [
+        pairs = [
             output_part(tensor, codec, name, role, target, position)
             for (tensor, name, position), target in zip(self._tensors, outs, strict=True)
         ]
-        self.parts = [part for part, _ in made]
-        self._outputs = [output for _, output in made]
+        self.parts = [part for part, _ in pairs]
+        self._outputs = [output for _, output in pairs]
 
     def edge_codecs(self, policies: EdgeCodecs) -> dict[tuple[int, int], list[_core.Codec]]:
+        """Resolves each edge's policy to one codec for each tensor."""
         return {
             (as_int(sender), as_int(receiver)): [
                 codec_for(x, policy, key, self._role, position=position)
@@ -289,6 +474,8 @@ class _Call:
         return outputs[0] if self._single else outputs
 
 
-def _build(topology: "Topology | Callable[[int], Topology] | None", size: int) -> _core.Topology:
+def _build_topology(
+    topology: "Topology | Callable[[int], Topology] | None", size: int
+) -> _core.Topology:
     topology = _topology.exponential if topology is None else topology
-    return _topology._checked(topology(size) if callable(topology) else topology)
+    return _topology._to_core(topology(size) if callable(topology) else topology)

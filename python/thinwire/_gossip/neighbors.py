@@ -1,4 +1,4 @@
-"""The neighbours and weights of a call, in the form that the extension takes."""
+"""Converts a call's neighbours and weights to the forms that the extension takes."""
 
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
@@ -7,7 +7,7 @@ from thinwire import _core
 from thinwire._base.arguments import as_int
 
 Weights: TypeAlias = Mapping[int, float] | Iterable[int]
-"""From a rank to its weight, or ranks that each have weight 1."""
+"""A mapping from rank to weight, or a list of ranks that each have weight 1."""
 
 
 def as_ranks(ranks: Iterable[int] | None) -> list[int] | None:
@@ -33,6 +33,7 @@ def as_weights(weights: Weights | None) -> dict[int, float] | None:
 def as_round(
     self_weight: float | None, src: Weights | None, dst: Weights | None = None
 ) -> _core.Round | None:
+    """Returns a call's explicit weights, or None if the call uses those of the topology."""
     if self_weight is None and src is None and dst is None:
         return None
     if self_weight is None or src is None:
