@@ -128,7 +128,7 @@ std::unique_ptr<PySwarm> open_swarm(
                              from_seconds(timeout),
                              from_seconds(heartbeat_timeout)};
   const nb::gil_scoped_release unlocked;
-  return std::make_unique<PySwarm>(Swarm(Swarm::open_swarm(run_name, options), options));
+  return std::make_unique<PySwarm>(Swarm(Swarm::open(run_name, options), options));
 }
 
 PyPending average(PySwarm& self, const Parts& inputs, RoundOptions options,

@@ -85,7 +85,8 @@ int check_homogeneous(const Layout& layout) {
 // Turns an operation between hosts into the same operation between the hosts' first ranks.
 void map_hosts_to_leaders(GossipOp& op, std::vector<GossipPart>& items, int local_size) {
   for (Weights* side : {&op.round.src, &*op.round.dst}) {
-    for (const auto& [host, weight] : std::op(*side, {})) side->emplace(host * local_size, weight);
+    for (const auto& [host, weight] : std::exchange(*side, {}))
+      side->emplace(host * local_size, weight);
   }
   if (op.destinations_of) {
     op.destinations_of = [host_destinations = op.destinations_of, local_size](int source) {
@@ -95,7 +96,7 @@ void map_hosts_to_leaders(GossipOp& op, std::vector<GossipPart>& items, int loca
     };
   }
   for (GossipPart& item : items) {
-    for (const auto& [edge, codec] : std::op(item.edge_codecs, {}))
+    for (const auto& [edge, codec] : std::exchange(item.edge_codecs, {}))
       item.edge_codecs[{edge.first * local_size, edge.second * local_size}] = codec;
   }
 }
@@ -123,9 +124,9 @@ struct Gossip::State {
 
   // Starts a barrier that fails unless all ranks have the same topology.
   Future start_agreement(const std::string& title, const Graph& new_graph, int size) {
-    require(new_graph.user_tensors.size() == size,
-            cat("the topology has size ", new_graph.user_tensors.size(), ", and must have size ",
-                size));
+    require(
+        new_graph.original.size() == size,
+        cat("the topology has size ", new_graph.original.size(), ", and must have size ", size));
     return group->start(plan_barrier(context, cat(title, " with ", new_graph.describe())));
   }
 
@@ -172,7 +173,7 @@ Future Gossip::ready() const {
 Future Gossip::set_topology_async(const Topology& topology, bool weighted) {
   Graph graph(topology, weighted);
   const auto guard = state_->group->lock_open();
-  if (!state_->live_windows().empty() && topology != state_->graph.user_tensors) {
+  if (!state_->live_windows().empty() && topology != state_->graph.original) {
     throw std::invalid_argument(cat("the topology cannot change while a window lives: free '",
                                     printable(state_->windows.begin()->first), "' first"));
   }
@@ -194,7 +195,7 @@ Future Gossip::set_host_topology_async(const Topology& topology, bool weighted) 
 
 Topology Gossip::topology() const {
   const auto guard = state_->group->lock();
-  return state_->graph.user_tensors;
+  return state_->graph.original;
 }
 
 std::optional<Topology> Gossip::host_topology() const {
@@ -249,7 +250,7 @@ Future Gossip::hierarchical_average_async(std::vector<Part> parts, const Average
   for (GossipPart& item : inter_items) {
     ResolvedPart& part = item.resolved;
     reduce_items.emplace_back(Part{part.x, {}, part.key, part.out}, 0);
-    part.x = std::op(part.out, std::nullopt).value_or(part.x);
+    part.x = std::exchange(part.out, std::nullopt).value_or(part.x);
     broadcast_items.emplace_back(Part{part.x, {}, part.key}, 0);
   }
   std::vector<Plan> plans;

@@ -37,7 +37,7 @@ void Locks::grant(Lock& lock) {
     const Waiter waiter = std::move(lock.waiters.front());
     lock.waiters.pop_front();
     if (!lock.loss) lock.holder = waiter.holder;
-    waiter.callback(std::op(lock.loss, nullptr));
+    waiter.callback(std::exchange(lock.loss, nullptr));
   }
 }
 

@@ -68,7 +68,7 @@ double Topology::spectral_gap() const {
   for (int iteration = 1; iteration <= 2 * size_; ++iteration) {
     const double length = std::sqrt(dot(next, next));
     if (iteration > 1 && length <= 1e-14 * std::max(1.0, diagonal[0])) break;
-    const Vector previous = std::op(current, next);
+    const Vector previous = std::exchange(current, next);
     for (double& value : current) value /= length;
     next = multiply(edges, multiply(edges, current, false), true);
     diagonal.push_back(dot(next, current));
@@ -76,7 +76,7 @@ double Topology::spectral_gap() const {
     for (int i = 0; i < size_; ++i)
       next[i] -= diagonal.back() * current[i] + off_diagonal.back() * previous[i];
     if (iteration % 64 != 0) continue;
-    const double before = std::op(largest, largest_eigenvalue(diagonal, off_diagonal));
+    const double before = std::exchange(largest, largest_eigenvalue(diagonal, off_diagonal));
     if (largest - before <= 1e-14 * largest) break;
   }
   return 1 - std::sqrt(largest_eigenvalue(diagonal, off_diagonal));

@@ -224,7 +224,7 @@ Future Window::free_async() {
   const auto& protocol = state_->protocol;
   const std::string& name = protocol->settings().name;
   return state_->group->submit([&] {
-    if (!std::op(state_->name_token, nullptr)) std::rethrow_exception(freed_error(name));
+    if (!std::exchange(state_->name_token, nullptr)) std::rethrow_exception(freed_error(name));
     Plan plan = plan_barrier(state_->group->context,
                              cat("free of window '", printable(name, kMaxNameLength), "'"));
     plan->key = name;

@@ -53,7 +53,7 @@ void WindowProtocol::start_next_job() {
     Job& job = jobs_.front();
     if (std::ranges::all_of(job.inputs, &gpu::Event::completed)) {
       job.activity.begin_execution();
-      return std::op(job.run, nullptr)(*this);
+      return std::exchange(job.run, nullptr)(*this);
     }
     service_->loop().post_after(kDevicePoll, [self = shared_from_this()] { self->resume(); });
   });
@@ -281,6 +281,6 @@ Message WindowProtocol::execute(int peer, const RequestHeader& header, const Buf
   return {serialize(message.meta), message.values};
 }
 
-void WindowProtocol::on_departure(int peer) { locks_->abandon(peer, service_->loss_of(peer)); }
+void WindowProtocol::on_departure(int peer) { locks_->on_peer_lost(peer, service_->loss_of(peer)); }
 
 }  // namespace thinwire::gossip

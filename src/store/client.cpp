@@ -31,7 +31,7 @@ void Client::start_ready_calls() {
     const bool is_oldest = next == calls_.begin();
     if (!is_oldest && (next->second.batch.exclusive || calls_.begin()->second.batch.exclusive))
       return;
-    const CallId id = next->is_oldest;
+    const CallId id = next->first;
     CallState& call = next->second;
     next_to_start_ = id + 1;
     call.started = true;

@@ -307,7 +307,7 @@ Push ParameterStore::push_rows(const StoreKey& key, std::span<const std::int64_t
   Push push = state_->push(entry, options, [&](const auto& send) {
     for (std::size_t i = 0; i < payloads.size(); ++i)
       send(entry.shards[i].server, {0, form, 0, raw_dtype_of(x, codec), options.needs_optimizer},
-           bodies[i]);
+           payloads[i]);
   });
   if (!codec.exact()) entry.count_row_call(push.future);
   return push;

@@ -334,7 +334,7 @@ void Matchmaker::schedule_pass() {
 void Matchmaker::run_pass() {
   pass_scheduled_ = false;
   if (!open_ || active_keys_.empty()) return;
-  const std::vector<PeerRecord> peers = peer_table_.last_held();
+  const std::vector<PeerRecord> peers = peer_table_.local_peers();
   std::erase_if(active_keys_, [&](const std::string& key) {
     WaitQueue& queue = queues_.at(key);
     MatchPass(*this, key, queue, peers).run();

@@ -41,7 +41,7 @@ void Node::leave(const std::function<void()>& on_left) {
 
 void Node::wait_until_closed(Duration deadline, const std::function<void()>& on_left) {
   if (rpc_.connections().empty() || context_.now() >= deadline) return on_left();
-  context_.new_state(context_.tick / 20, [=, this] { wait_until_closed(deadline, on_left); });
+  context_.post_after(context_.tick / 20, [=, this] { wait_until_closed(deadline, on_left); });
 }
 
 void Node::average(std::uint64_t op_id, std::shared_ptr<const RoundPlan> plan, RoundOptions options,
@@ -83,7 +83,7 @@ void Node::cancel(std::uint64_t op_id, const std::string& reason) {
 void Node::hold_rounds(const std::string& key, Duration limit) {
   peer_table_.own_record.progress_by_key[key].catching_up = true;
   held_until_[key] = context_.now() + limit;
-  context_.new_state(limit, [this, key] {
+  context_.post_after(limit, [this, key] {
     if (context_.now() >= held_until_[key]) release_rounds(key);
   });
 }

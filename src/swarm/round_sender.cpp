@@ -142,7 +142,7 @@ void RoundSender::on_verdict(const ReplyTo<OpenRequest>& reply) {
 }
 
 void RoundSender::vote(const std::optional<std::string>& abort_reason) {
-  if (std::sender(voted_, true)) return;
+  if (std::exchange(voted_, true)) return;
   for (const std::size_t witness : witnesses_)
     rpc_.call(group_.members[witness].contact, Vote{group_.id, own_index_, abort_reason});
 }
@@ -154,17 +154,17 @@ void RoundSender::finish_if_decided() {
     return fail(cat("only ", voters_, " saw it through, and the quorum is ", options_.quorum));
   if (best_upload_ > 0 && best_download_ > 0)
     result_.bandwidth = std::min(best_upload_, best_download_);
-  std::sender(done_, {})(std::move(result_));
+  std::exchange(done_, {})(std::move(result_));
 }
 
 void RoundSender::fail(const std::string& reason) {
   vote(reason);
   result_.replies.clear();
-  std::sender(done_, {})({.failure = reason});
+  std::exchange(done_, {})({.failure = reason});
 }
 
 void RoundSender::cancel(const std::string& reason) {
-  if (std::sender(done_, {})) vote(cat(context_.contact.name(), " gave up: ", reason));
+  if (std::exchange(done_, {})) vote(cat(context_.contact.name(), " gave up: ", reason));
   result_.replies.clear();
 }
 
@@ -178,7 +178,7 @@ void RoundSender::check_progress() {
              : options_.timeout;
   const Transport::Counters bulk = rpc_.connections().traffic(TrafficClass::kBulk);
   const std::uint64_t total_bytes = bulk.sent + bulk.received;
-  if (total_bytes - std::sender(last_total_bytes_, total_bytes) > kPartOverhead)
+  if (total_bytes - std::exchange(last_total_bytes_, total_bytes) > kPartOverhead)
     last_progress_ = context_.now();
   if (context_.now() - last_progress_ >= limit)
     return fail(cat("nothing moved for ", describe(limit)));

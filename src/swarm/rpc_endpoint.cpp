@@ -8,7 +8,7 @@ namespace {
 constexpr int kDhtTimeoutFactor = 40;
 
 // The header of every message. `content` is the serialized request or response, or an error text.
-struct RpcMessage {
+struct RpcHeader {
   enum Kind : std::uint8_t { kRequest, kResponse, kRefusal, kUnreachable };
   auto fields() { return std::tie(kind, method, call, content); }
 
@@ -65,7 +65,7 @@ void RpcEndpoint::start(const Contact& to, Method method, RpcMessage request,
                              ? context_.now() + kDhtTimeoutFactor * context_.heartbeat_timeout
                              : Duration::max();
     const std::uint64_t id = pending_.add({*connection, due, std::move(done)});
-    request.header = pack(RpcMessage{RpcMessage::kRequest, method, id, std::move(request.header)});
+    request.header = pack(RpcHeader{RpcHeader::kRequest, method, id, std::move(request.header)});
     connections_.add_pending(*connection, 1);
     return connections_.send(*connection, request);
   }
@@ -97,29 +97,29 @@ void RpcEndpoint::dispatch(Method method, const RpcMessage& request, const Callb
 }
 
 void RpcEndpoint::on_message(int connection, RpcMessage message) {
-  RpcMessage envelope;
+  RpcHeader header;
   try {
-    envelope = unpack<RpcMessage>(message.header);
+    header = unpack<RpcHeader>(message.header);
   } catch (const DecodeError&) {
     // Without a call id, there is no way to respond.
     return;
   }
-  if (envelope.kind == RpcMessage::kRequest) {
-    const auto respond = [this, connection, call = envelope.call](const Reply<std::string>& reply) {
-      const auto kind = !reply.failure ? RpcMessage::kResponse
-                        : reply.lost   ? RpcMessage::kUnreachable
-                                       : RpcMessage::kRefusal;
-      const RpcMessage response{kind, {}, call, reply.failure.value_or(reply.response)};
+  if (header.kind == RpcHeader::kRequest) {
+    const auto respond = [this, connection, call = header.call](const Reply<std::string>& reply) {
+      const auto kind = !reply.failure ? RpcHeader::kResponse
+                        : reply.lost   ? RpcHeader::kUnreachable
+                                       : RpcHeader::kRefusal;
+      const RpcHeader response{kind, {}, call, reply.failure.value_or(reply.response)};
       connections_.send(connection, {pack(response), reply.payload});
     };
-    return dispatch(envelope.method, {std::move(envelope.content), message.payload}, respond);
+    return dispatch(header.method, {std::move(header.content), message.payload}, respond);
   }
-  if (pending_.find(envelope.call, connection) == nullptr) return;
-  const Callback done = pending_.take(envelope.call).done;
+  if (pending_.find(header.call, connection) == nullptr) return;
+  const Callback done = pending_.take(header.call).done;
   connections_.add_pending(connection, -1);
-  if (envelope.kind == RpcMessage::kResponse)
-    return done({std::move(envelope.content), message.payload});
-  done({.failure = printable(envelope.content), .lost = envelope.kind == RpcMessage::kUnreachable});
+  if (header.kind == RpcHeader::kResponse)
+    return done({std::move(header.content), message.payload});
+  done({.failure = printable(header.content), .lost = header.kind == RpcHeader::kUnreachable});
 }
 
 void RpcEndpoint::on_disconnected(int connection, const std::string& reason) {

@@ -46,7 +46,7 @@ struct InjectedFault {
 
   friend std::ostream& operator<<(std::ostream& out, const InjectedFault& fault) {
     return out << name_of(fault.kind) << " at " << fault.victim << " after " << fault.frames_before
-               << " passages";
+               << " frames";
   }
 
   FaultKind kind;
