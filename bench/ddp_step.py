@@ -6,7 +6,7 @@ from functools import partial
 from harness import plot_path, verdict
 from thinwire._bench import comparison, report, training
 from thinwire._bench.timing import Sample
-from thinwire._bench.training import NO_COMMUNICATION, PEERS, PLAIN_DDP
+from thinwire._bench.training import BASELINES, NO_COMMUNICATION, PLAIN_DDP
 
 ROUNDS = {"100mbit": 7, "1gbit": 25, "10gbit": 25, "uncapped": 25}
 FIXED = ("none", "bf16", "int8", "int4", "eden2")
@@ -31,7 +31,7 @@ def measure(link: str) -> report.Section:
         figure = f"{ratios.median:5.2f} ± {ratios.spread:.2f}"
         print(f"  {f'{one} / {other}':30}{figure}  {verdict(ratios.median, **bound)}", flush=True)
 
-    for baseline in PEERS:
+    for baseline in BASELINES:
         compare("auto", baseline, at_most=1.03)
     compare("auto", min(FIXED, key=lambda name: ms[name]), at_most=1.1)
     compare("auto", NO_COMMUNICATION)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import thinwire as tw
-from thinwire._launch.hosts import Hosts, HostsUnavailableError, _tool
+from thinwire._launch.hosts import Hosts, HostsUnavailableError, _find_tool
 
 
 class Peer:
@@ -102,13 +102,13 @@ class DelayedHosts(Hosts):
         wiring += [f"link add name {bridge} type bridge", f"link set {bridge} up"]
         wiring += [f"link set {port} master {bridge} up" for port in (f"port{index}", near)]
         self._configure(self._switch, "ip", [*wiring, f"link set {far} master hub up"])
-        self._start([_tool("vde_switch"), "--hub", "--tap", near, "--sock", str(socket)])
+        self._start([_find_tool("vde_switch"), "--hub", "--tap", near, "--sock", str(socket)])
         deadline = time.monotonic() + 10
         while not (socket / "ctl").exists():
             if time.monotonic() > deadline:
                 raise HostsUnavailableError("vde_switch did not start")
             time.sleep(0.01)
-        self._start([_tool("wirefilter"), "-v", f"{socket}:tap://{far}", "-d", str(delay)])
+        self._start([_find_tool("wirefilter"), "-v", f"{socket}:tap://{far}", "-d", str(delay)])
 
     def _start(self, command: Sequence[str]) -> None:
         process = subprocess.Popen(

@@ -21,7 +21,7 @@ def run_command(rank, line, place=None, interface="lo"):
     with (
         contextlib.redirect_stdout(io.StringIO()) as output,
         contextlib.redirect_stderr(io.StringIO()) as errors,
-        mock.patch.object(training, "_STEPS_IN_A_TURN", 1),  # More steps only reduce noise.
+        mock.patch.object(training, "_STEPS_PER_SAMPLE", 1),  # More steps only reduce noise.
     ):
         assert main(line.split()) == 0
     return output.getvalue(), errors.getvalue()

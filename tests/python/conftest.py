@@ -22,7 +22,7 @@ def pytest_configure(config):
 
 
 @pytest.fixture
-def elsewhere(tmp_path, monkeypatch):
+def temporary_cwd(tmp_path, monkeypatch):
     """Runs the test in an empty temporary working directory."""
     monkeypatch.chdir(tmp_path)
 

@@ -41,7 +41,7 @@ def start(make=Network, **options):
     return DistributedDataParallel(make(), **options)
 
 
-def each_in_one_job(size, body, cases):
+def run_cases_in_one_job(size, body, cases):
     """Runs ``body(rank, *case)`` for all cases in one job, and returns each rank's results."""
     return in_processes(size, _run_cases, body, cases)
 

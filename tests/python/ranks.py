@@ -132,7 +132,7 @@ class Job:
         return self._started[name][0].pid
 
     def receive(self, name):
-        """Returns the next value that the rank passed to ``tell``, or else the rank's result.
+        """Returns the next value that the rank passed to ``send_to_test``, or else the rank's result.
 
         If the rank raised an exception, this method raises it again.
         """
@@ -146,7 +146,7 @@ class Job:
 
     result = receive
 
-    def told(self, name):
+    def receive_pending(self, name):
         """Returns all the values that the rank has sent so far, without waiting."""
         return [self.receive(name) for _ in iter(self._started[name][1].poll, False)]
 
@@ -164,7 +164,7 @@ class Job:
 _to_parent = None
 
 
-def tell(value=None):
+def send_to_test(value=None):
     """Sends ``value`` from a rank to the test process, which reads it with ``Job.receive``."""
     _to_parent.send((value, None))
 
@@ -174,7 +174,7 @@ def _run_rank(pipe, variables, body, arguments):
     _to_parent = pipe
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
     try:
-        tell(body(int(variables["RANK"]), *arguments))
+        send_to_test(body(int(variables["RANK"]), *arguments))
     except BaseException as error:
         sendable = error if isinstance(error, Exception) else RuntimeError(repr(error))
         pipe.send((sendable, traceback.format_exc()))

@@ -28,18 +28,18 @@ def listening(pid):
 
 
 @contextlib.contextmanager
-def tap(port, spoil_at=None):
+def tap(port, corrupt_at=None):
     """Proxies a local port of the test. Yields the proxy's port and all the bytes that it relays.
 
-    If ``spoil_at`` is given, the proxy flips one bit of the byte at that offset.
+    If ``corrupt_at`` is given, the proxy flips one bit of the byte at that offset.
     """
     seen, sockets = bytearray(), []
 
     def forward(source, target):
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(65536)):
-                if spoil_at is not None and len(seen) <= spoil_at < len(seen) + len(data):
-                    data[spoil_at - len(seen)] ^= 1
+                if corrupt_at is not None and len(seen) <= corrupt_at < len(seen) + len(data):
+                    data[corrupt_at - len(seen)] ^= 1
                 seen.extend(data)
                 target.sendall(data)
         with contextlib.suppress(OSError):

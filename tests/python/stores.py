@@ -35,7 +35,7 @@ def run_example(rank, name, *arguments):
     return output.getvalue()
 
 
-def silence_for(signum):
+def heartbeat_timeout_for(signum):
     """Returns the heartbeat timeout for a test that sends ``signum`` to a rank.
 
     Only a stopped rank must be detected by missing heartbeats. In other tests, a short timeout
@@ -44,6 +44,6 @@ def silence_for(signum):
     return 4 if signum == signal.SIGSTOP else DEADLINE
 
 
-def init_to_notice(signum):
+def init_with_heartbeat_for(signum):
     """Joins the job with a heartbeat timeout that detects a rank that receives ``signum``."""
-    return tw.init(heartbeat_timeout=silence_for(signum))
+    return tw.init(heartbeat_timeout=heartbeat_timeout_for(signum))

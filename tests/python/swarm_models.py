@@ -15,7 +15,7 @@ import thinwire as tw
 from ranks import DEADLINE, eventually
 from swarms import swarm_of
 from thinwire._base.dcp import detach
-from thinwire.torch._swarm import _diloco, _lockstep
+from thinwire.torch._swarm import diloco, replicated_state
 
 _seeding = threading.Lock()
 
@@ -94,13 +94,13 @@ def one_thread():
 
 
 @pytest.fixture
-def patient_peers(monkeypatch):
+def long_peer_timeouts(monkeypatch):
     """Lengthens two timeouts, so that a busy machine does not change what the peers do.
 
     No peer then cuts its local steps short, or keeps training during a state download.
     """
-    monkeypatch.setattr(_diloco, "_GRACE", DEADLINE)
-    monkeypatch.setattr(_lockstep, "_SHORT_DOWNLOAD", DEADLINE)
+    monkeypatch.setattr(diloco, "_STRAGGLER_GRACE_SECONDS", DEADLINE)
+    monkeypatch.setattr(replicated_state, "_SHORT_DOWNLOAD", DEADLINE)
 
 
 @pytest.fixture

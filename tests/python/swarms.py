@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import thinwire as tw
-from thinwire._launch.hosts import Hosts, HostsUnavailableError, _tool
+from thinwire._launch.hosts import Hosts, HostsUnavailableError, _find_tool
 
 SECRET = hashlib.sha256(b"the same in every process of the tests").hexdigest()
 PORT = 4747
@@ -28,14 +28,14 @@ def swarm_of(*peers):
         yield made
 
 
-def together(body, *arguments):
+def map_in_threads(body, *arguments):
     """Calls ``body`` on the zipped ``arguments`` in parallel threads, and returns the results."""
     with ThreadPoolExecutor(len(arguments[0])) as pool:
         return list(pool.map(body, *arguments))
 
 
 def average_all(peers, tensors, **options):
-    return together(lambda peer, own: peer.average(own, **options), peers, tensors)
+    return map_in_threads(lambda peer, own: peer.average(own, **options), peers, tensors)
 
 
 class Internet(Hosts):
@@ -71,7 +71,7 @@ class Internet(Hosts):
         All hosts that are created this way have the same private address.
         """
         router = self._hosts[index]
-        home = self._hold([*self._enter(self._switch), _tool("unshare"), "--net"])
+        home = self._create_namespace([*self._enter(self._switch), _find_tool("unshare"), "--net"])
         cable = f"link add name lan type veth peer name eth0 netns {home}"
         self._configure(
             router, "ip", [cable, "address add 192.168.1.1/24 dev lan", "link set lan up"]
@@ -82,7 +82,7 @@ class Internet(Hosts):
             "table ip nat { chain out { type nat hook postrouting priority 100; masquerade; }; }"
         )
         for command in (
-            [_tool("nft"), rules],
+            [_find_tool("nft"), rules],
             ["sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"],
         ):
             subprocess.run([*self._enter(router), *command], check=True, timeout=30)

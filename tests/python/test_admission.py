@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import thinwire as tw
-from ranks import DEADLINE, Job, add_ranks, eventually, tell
+from ranks import DEADLINE, Job, add_ranks, eventually, send_to_test
 from sockets import listening
 from swarms import Internet, enter
 from thinwire.torch._distributed.addresses import Route, own_address
@@ -110,7 +110,7 @@ def test_a_token_identifies_a_job_with_manually_set_ranks(hosts):
 
 
 def notify_then_add(rank):
-    tell()
+    send_to_test()
     return add_ranks(rank)
 
 
@@ -162,7 +162,7 @@ def reveal_rendezvous(rank):
     """Joins the job, except that rank 1 reports rank 0's address and the token, then waits."""
 
     def show(rendezvous, *_):
-        tell((rendezvous.host, rendezvous.port, rendezvous.token))
+        send_to_test((rendezvous.host, rendezvous.port, rendezvous.token))
         time.sleep(DEADLINE)
 
     if rank == 1:

@@ -14,11 +14,11 @@ import thinwire as tw
 import thinwire.torch
 from ddp_models import (
     Network,
-    each_in_one_job,
     fingerprint,
     gradients,
     mean_gradients,
     plain_loss,
+    run_cases_in_one_job,
     start,
 )
 from ranks import in_processes, squared_error
@@ -42,9 +42,9 @@ class SimulatedLink:
 
     def __init__(self, handle, rate):
         self.rate, self.now, self.probed_after = rate, 0.0, []
-        self._handle, self._zeros = handle, handle._exchange._zeros
+        self._handle, self._zeros = handle, handle._reducer._zeros
         self._finish, self._zeros.finish = self._zeros.finish, self._exchange
-        handle._tuner._gauge.measure = self._measure
+        handle._tuner._link_probe.measure = self._measure
         for module in (tuner, reducer, _reducer, _fsdp):
             module.time = SimpleNamespace(perf_counter=lambda: self.now)
 
@@ -57,7 +57,7 @@ class SimulatedLink:
         share = sum(self._handle.codecs[name].ratio("float32") for name in MATRICES)
         self.now += share * 32 * 400 * 400 / self.rate
 
-    def _measure(self, *, scatters, most_values):
+    def _measure(self, *, scatters, max_values):
         self.probed_after.append(self._handle._tuner._steps)
         self.now += 0.05
         size = self._handle.group.size
@@ -206,7 +206,7 @@ def load_a_pin_over_budget(rank, codec):
 
 
 def test_a_saved_pin_over_the_error_budget_is_dropped():
-    each_in_one_job(3, load_a_pin_over_budget, [("auto",), ("auto:error=0",)])
+    run_cases_in_one_job(3, load_a_pin_over_budget, [("auto",), ("auto:error=0",)])
 
 
 def train_with_a_shrinking_budget(rank):
@@ -260,7 +260,7 @@ def test_pinning_keeps_the_latest_choice():
 
 
 def train_with_uneven_inputs(rank):
-    tuner._PATIENCE = 0  # Retuning then also happens while rank 0 has no forward pass.
+    tuner._INTERVAL_FACTOR = 0  # Retuning then also happens while rank 0 has no forward pass.
     model = start()
     handle = thinwire.torch.compress(model)
     link = SimulatedLink(handle, SLOW)
@@ -279,12 +279,12 @@ def test_a_rank_that_has_run_out_of_data_still_takes_part():
 class SingleRankProbe:
     """Stands in for the link probe of a job with one rank."""
 
-    def start_largest(self, own):
+    def start_max_over_ranks(self, own):
         return lambda: own
 
 
 def steps_until_due(waits, review_seconds=0.1, usual_wait=None):
-    watch = tuner.Watch(SingleRankProbe(), 0.1, review_seconds, usual_wait)
+    watch = tuner.RetuneTrigger(SingleRankProbe(), 0.1, review_seconds, usual_wait)
     return next((n for n, wait in enumerate(waits, 1) if watch.is_due(wait)), None)
 
 

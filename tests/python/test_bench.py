@@ -21,7 +21,7 @@ from thinwire._launch import process_group
 from thinwire._launch.hosts import Hosts
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
-PEERS = ["Gloo", "MPI"] if shutil.which("mpirun") else ["Gloo"]
+BASELINES = ["Gloo", "MPI"] if shutil.which("mpirun") else ["Gloo"]
 
 
 def bench(options, before=(), module=THINWIRE):
@@ -41,9 +41,9 @@ def test_every_collective_is_measured_beside_its_baselines_on_a_capped_link(tmp_
     assert [section["what"] for section in sections] == list(collectives.COLLECTIVES)
     for section in sections:
         rows = {row["name"]: row for row in section["results"]}
-        assert list(rows) == [*PEERS, "none", "int4+ef", "eden2"]
+        assert list(rows) == [*BASELINES, "none", "int4+ef", "eden2"]
         assert (section["hosts"], section["bytes"], section["cap"]) == (2, 2 << 20, 50e6)
-        for exact in (*PEERS, "none"):  # All do the same work, and none bypasses the link.
+        for exact in (*BASELINES, "none"):  # All do the same work, and none bypasses the link.
             assert rows[exact]["error"] < 1e-12
             assert rows[exact]["ms"] > 100
         assert 0.05 < rows["eden2"]["error"] < 0.15
@@ -57,7 +57,7 @@ def test_the_table_ends_with_a_recommendation():
         "-n 3 --link none --size 100 --codec int8 --rounds 1 --collective all_reduce"
     ).stdout
     assert "all_reduce of 96 bytes, 3 ranks on one host" in text
-    assert all(name in text for name in (*PEERS, "int8", "ms to code"))
+    assert all(name in text for name in (*BASELINES, "int8", "ms to code"))
     assert text.splitlines()[-3] == "Recommendation"
 
 
@@ -67,12 +67,12 @@ def test_under_a_launcher_the_first_rank_reports(launcher):
     if launcher == "torchrun":
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         done = bench(options, [*torchrun, "--local-addr=127.0.0.1"], ("-m", "thinwire"))
-    elif "MPI" in PEERS:
+    elif "MPI" in BASELINES:
         done = bench(options, MPIRUN)
     else:
         pytest.skip("there is no mpirun")
     [section] = json.loads(done.stdout)["sections"]
-    peers = PEERS if launcher == "mpirun" else ["Gloo"]
+    peers = BASELINES if launcher == "mpirun" else ["Gloo"]
     assert [row["name"] for row in section["results"]] == [*peers, "fp16"]
     assert (section["ranks"], section["link"]) == (2, None)
 
@@ -113,7 +113,7 @@ def test_training_shows_what_auto_chose(monkeypatch, capsys):
             job.start(rank, run_command, line, net.place(rank), "eth0", MASTER_ADDR=net.address(0))
         [section] = json.loads(job.result(0)[0])["sections"]
     rows = {row["name"]: row for row in section["results"]}
-    assert list(rows) == ["no communication", *training.PEERS, "int4", "auto"]
+    assert list(rows) == ["no communication", *training.BASELINES, "int4", "auto"]
     assert rows["plain DDP"]["ms"] > 13.3e6 * 8 / 300e6 * 1e3
     assert 0.014 < rows["int4"]["error"] < 0.018
     assert "19 gradients" in rows["auto"]["explanation"]
@@ -163,7 +163,7 @@ def test_the_least_lossy_of_the_fastest_codecs_is_recommended(times, expected):
 def test_auto_is_recommended_unless_it_is_clearly_slower(auto, int8, expected):
     rows = [
         {"name": name, "ms": ms, "peer": True}
-        for name, ms in zip(training.PEERS, (300, 280, 200, 199), strict=True)
+        for name, ms in zip(training.BASELINES, (300, 280, 200, 199), strict=True)
     ] + [
         {"name": "topk", "ms": 10, "peer": False, "error": 0.9},
         {"name": "int8", "ms": int8, "peer": False, "error": 5e-5},
@@ -173,7 +173,7 @@ def test_auto_is_recommended_unless_it_is_clearly_slower(auto, int8, expected):
 
 
 @pytest.mark.parametrize(
-    ("options", "complaint"),
+    ("options", "message"),
     [
         ("--link fast", "a rate looks like"),
         ("--size 0", "a size looks like"),
@@ -183,10 +183,10 @@ def test_auto_is_recommended_unless_it_is_clearly_slower(auto, int8, expected):
         ("training --plot nowhere/times.png", "no folder"),
     ],
 )
-def test_bad_bench_options_are_refused(options, complaint, capsys):
+def test_bad_bench_options_are_refused(options, message, capsys):
     with pytest.raises(SystemExit):
         main(["bench", *options.split()])
-    assert complaint in capsys.readouterr().err
+    assert message in capsys.readouterr().err
 
 
 def test_the_link_option_is_refused_under_a_launcher(capsys, monkeypatch):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import reference
 import thinwire as tw
+from codec_cases import CODECS, ERRORS, LOSSY, residual_of
 from ranks import in_threads, normal, squared_error
-from variety import CODECS, ERRORS, LOSSY, residual_of
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 repeatable = settings(derandomize=True, deadline=None, max_examples=40, database=None)

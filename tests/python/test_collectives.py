@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import thinwire as tw
+from codec_cases import CODECS, ERRORS
 from ranks import in_threads, normal, squared_error
-from variety import CODECS, ERRORS
 
 
 def assert_identical(results):
@@ -264,7 +264,7 @@ X = np.ones(8, np.float32)
 
 
 @pytest.mark.parametrize(
-    ("mistake", "kind", "complaint"),
+    ("mistake", "kind", "message"),
     [
         (lambda g: g.all_reduce(X, "maen"), ValueError, "did you mean 'mean'"),
         (lambda g: g.all_reduce(X, "avg"), ValueError, "did you mean 'mean'"),
@@ -287,10 +287,10 @@ X = np.ones(8, np.float32)
         (lambda g: g.all_gather(X, out=X.copy()), ValueError, "hold 16 values"),
     ],
 )
-def test_a_mistake_is_refused_before_any_traffic(mistake, kind, complaint):
+def test_a_mistake_is_refused_before_any_traffic(mistake, kind, message):
     def body(group):
         if group.rank == 0:
-            with pytest.raises(kind, match=complaint):
+            with pytest.raises(kind, match=message):
                 mistake(group)
         return group.all_reduce(np.array(group.rank + 1.0))
 

@@ -26,12 +26,12 @@ RUN_WITH_SHORT_TIMEOUTS = [
     sys.executable,
     "-c",
     "from thinwire._cli import main; from thinwire._launch import processes as p; "
-    "p._TO_NOTICE /= 10; p._TO_EXIT /= 10; raise SystemExit(main())",
+    "p._FAILURE_GRACE_SECONDS /= 10; p._KILL_GRACE_SECONDS /= 10; raise SystemExit(main())",
     "run",
 ]
 
 
-pytestmark = pytest.mark.usefixtures("elsewhere")
+pytestmark = pytest.mark.usefixtures("temporary_cwd")
 
 
 def write_script(source):
@@ -114,7 +114,7 @@ def test_no_orphans_however_the_launcher_ends(signal_ignoring_job, signum):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "message"),
     [
         ("run -n 2 absent.py", "no script or program 'absent.py'"),
         ("run -n 0 x.py", "from 1 up"),
@@ -126,10 +126,10 @@ def test_no_orphans_however_the_launcher_ends(signal_ignoring_job, signum):
         ("demo -n 1", "at least 2 ranks"),
     ],
 )
-def test_bad_run_and_demo_arguments_are_refused(arguments, complaint, capsys):
+def test_bad_run_and_demo_arguments_are_refused(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
-    assert complaint in capsys.readouterr().err
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("namespaces")

@@ -18,8 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire as tw
 import thinwire.torch
 from ranks import in_processes, normal, squared_error
-from swarms import swarm_of, together
-from thinwire._launch.process_group import take_gpu
+from swarms import map_in_threads, swarm_of
+from thinwire._launch.process_group import assign_gpu
 from thinwire.torch import decentralized
 
 DEVICE = os.environ.get("THINWIRE_TEST_DEVICE", "cuda")
@@ -37,7 +37,7 @@ pytestmark = pytest.mark.skipif(
 
 def join(rank, backend="nccl"):
     if ON_GPU:
-        take_gpu(rank)
+        assign_gpu(rank)
     dist.init_process_group("gloo" if backend == "nccl" and not ON_GPU else backend)
 
 
@@ -282,14 +282,14 @@ def check_swarm(rank):
         return flat(model.parameters()) - flat(network("cpu").parameters())
 
     with swarm_of(1) as peers:
-        [alone] = together(train, [0], peers, [DEVICE])
+        [alone] = map_in_threads(train, [0], peers, [DEVICE])
     with swarm_of(1) as peers:
-        [on_the_cpu] = together(train, [0], peers, ["cpu"])
+        [on_the_cpu] = map_in_threads(train, [0], peers, ["cpu"])
     assert squared_error(alone, on_the_cpu) < 1e-3
 
     with swarm_of(2) as peers:
         xs = [batch(0, 0).to(DEVICE), batch(1, 0)]
-        together(lambda peer, x: peer.average([x], codec="eden4", group_size=2), peers, xs)
+        map_in_threads(lambda peer, x: peer.average([x], codec="eden4", group_size=2), peers, xs)
     assert xs[0].cpu().equal(xs[1])
     assert squared_error(xs[1], (batch(0, 0) + batch(1, 0)) / 2) < 0.03
 

@@ -14,11 +14,11 @@ import thinwire.torch
 from ddp_models import (
     Network,
     batch,
-    each_in_one_job,
     fingerprint,
     gradients,
     mean_gradients,
     plain_loss,
+    run_cases_in_one_job,
     start,
 )
 from ranks import eventually, in_processes, squared_error
@@ -60,7 +60,9 @@ def test_gradients_are_the_mean_and_identical(size):
             {"static_graph": True},
             {"find_unused_parameters": True},
         ]
-    first, *others = each_in_one_job(size, check_ddp_options, [(it, size == 3) for it in options])
+    first, *others = run_cases_in_one_job(
+        size, check_ddp_options, [(it, size == 3) for it in options]
+    )
     assert all(other == first for other in others)
 
 
@@ -139,7 +141,7 @@ def check_early_sending(rank, options):
 
 def test_gradients_are_sent_before_their_bucket_is_full():
     options = [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}]
-    each_in_one_job(2, check_early_sending, [(o | {"bucket_cap_mb": 25},) for o in options])
+    run_cases_in_one_job(2, check_early_sending, [(o | {"bucket_cap_mb": 25},) for o in options])
 
 
 def check_sometimes_unused_branch(rank):
@@ -163,7 +165,9 @@ def check_low_precision(rank, dtype):
 
 
 def test_16_bit_models():
-    first, second = each_in_one_job(2, check_low_precision, [(torch.bfloat16,), (torch.float16,)])
+    first, second = run_cases_in_one_job(
+        2, check_low_precision, [(torch.bfloat16,), (torch.float16,)]
+    )
     assert first == second
 
 
@@ -257,7 +261,7 @@ def compare_with_plain_ddp(rank, keep_grads):
 
 
 def test_steps_that_skip_the_buckets_give_plain_ddps_gradients_and_buffers():
-    each_in_one_job(2, compare_with_plain_ddp, [(False,), (True,)])
+    run_cases_in_one_job(2, compare_with_plain_ddp, [(False,), (True,)])
 
 
 def count_bucket_copies(rank, options):
@@ -273,7 +277,7 @@ def count_bucket_copies(rank, options):
 
 def test_skipping_the_buckets_changes_no_bit():
     cases = [({},), ({"find_unused_parameters": True},)]
-    (copies, direct), (more, bucketed) = each_in_one_job(2, count_bucket_copies, cases)[0]
+    (copies, direct), (more, bucketed) = run_cases_in_one_job(2, count_bucket_copies, cases)[0]
     assert (copies, more, direct) == (0, 9, bucketed)
 
 
@@ -332,7 +336,7 @@ def check_irregular_passes(rank, options):
 
 
 def test_only_a_completed_forward_pass_starts_a_step():
-    each_in_one_job(2, check_irregular_passes, [({},), ({"gradient_as_bucket_view": True},)])
+    run_cases_in_one_job(2, check_irregular_passes, [({},), ({"gradient_as_bucket_view": True},)])
 
 
 def check_compiled_model(rank):

@@ -17,11 +17,11 @@ import thinwire.torch
 from ddp_models import (
     Network,
     batch,
-    each_in_one_job,
     fingerprint,
     gradients,
     mean_gradients,
     plain_loss,
+    run_cases_in_one_job,
     start,
 )
 from ranks import Job, eventually, in_processes, squared_error
@@ -86,7 +86,9 @@ STATEFUL += ["threshold2:threshold=0.001"]  # The default would send nothing of 
 
 @pytest.mark.parametrize(("size", "codecs"), [(2, ["eden2", *STATEFUL]), (3, ["fp16+ef"])])
 def test_an_overflow_on_one_rank_skips_one_step_on_all(size, codecs):
-    for results in each_in_one_job(size, train_with_one_overflow, [(codec,) for codec in codecs]):
+    for results in run_cases_in_one_job(
+        size, train_with_one_overflow, [(codec,) for codec in codecs]
+    ):
         assert dict(zip(codecs, results, strict=True)) == dict.fromkeys(codecs, ([5], 512))
 
 
@@ -109,7 +111,7 @@ def train_and_save(rank, codec, steps, checkpoints):
 @pytest.mark.parametrize(("size", "codec"), [(2, "eden2"), (3, "eden2+ef")])
 def test_resuming_in_new_processes_changes_no_bit(size, codec):
     cases = [(codec, range(20), None), (codec, range(10), None)]
-    uninterrupted, halfway = zip(*each_in_one_job(size, train_and_save, cases), strict=True)
+    uninterrupted, halfway = zip(*run_cases_in_one_job(size, train_and_save, cases), strict=True)
     saved = [file for file, _ in halfway]
     if "+ef" not in codec:
         saved = [saved[0]] * size  # The usual script saves on rank 0 alone.
@@ -191,7 +193,7 @@ def check_conservation_with_an_unused_branch(rank, as_views, set_to_none):
 
 def test_a_residual_follows_a_parameter_that_some_or_all_ranks_do_not_use():
     cases = [(False, True), (False, False), (True, True), (True, False)]
-    each_in_one_job(2, check_conservation_with_an_unused_branch, cases)
+    run_cases_in_one_job(2, check_conservation_with_an_unused_branch, cases)
 
 
 def resume_with_another_world_size(rank, saved):
@@ -261,7 +263,7 @@ def test_a_run_resumes_bit_for_bit_from_torch_distributed_checkpoint(tmp_path):
     pin = {"first.weight": "eden4", "second.weight": "int8", "branch.weight": "eden4"}
     cases = [(False, "auto", pin), (False, "lowrank:rank=4"), (True, "int4+ef")]
     cases = [(tmp_path / str(number), *case) for number, case in enumerate(cases)]
-    each_in_one_job(2, resume_from_dcp, cases)
+    run_cases_in_one_job(2, resume_from_dcp, cases)
     assert (
         in_processes(3, load_dcp_with_more_ranks, tmp_path / "0", tmp_path / "1")
         == [(pin, 3, 3)] * 3

@@ -420,7 +420,7 @@ def test_training_continues_after_an_overflow_on_one_rank(method):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_buckets_clipping_checkpoints_and_unused_parameters(reentrant, monkeypatch):
-    monkeypatch.setattr(_buckets, "_BUCKET", 100)
+    monkeypatch.setattr(_buckets, "_BUCKET_VALUES", 100)
 
     class IrregularModel(nn.Module):
         def __init__(self):
@@ -458,7 +458,7 @@ def test_buckets_clipping_checkpoints_and_unused_parameters(reentrant, monkeypat
 
 
 def test_overlap_changes_no_result_with_any_optimizer(monkeypatch):
-    monkeypatch.setattr(_buckets, "_BUCKET", 100)
+    monkeypatch.setattr(_buckets, "_BUCKET_VALUES", 100)
 
     def body(group, overlap):
         model = network(group.rank)

@@ -32,7 +32,7 @@ import random_models
 import thinwire as tw
 import thinwire.torch
 from random_models import BATCH, DTYPES, WIDTH, random_model
-from ranks import DEADLINE, Job, tell
+from ranks import DEADLINE, Job, send_to_test
 from thinwire.torch._ddp import shortcuts, steps
 
 CASES = int(os.environ.get("THINWIRE_TEST_CASES", "48"))
@@ -510,7 +510,7 @@ def run_cases(rank, seeds):
         except Exception:
             failure = f"case {seed}, rank {rank}: {run.history}\n{traceback.format_exc(-4)}"
             return Outcome(taken, failure, in_plain_pytorch=run is plain)
-        tell(Outcome(taken))
+        send_to_test(Outcome(taken))
     return None
 
 

@@ -16,8 +16,8 @@ from hypothesis.extra import numpy as arrays
 
 import reference
 import thinwire as tw
+from codec_cases import CODECS, residual_of
 from ranks import in_processes, normal
-from variety import CODECS, residual_of
 
 repeatable = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 
@@ -140,7 +140,7 @@ def test_flushing_subnormals_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("edn2", "did you mean 'eden2'"),
         ("INT8", "did you mean 'int8'"),
@@ -166,8 +166,8 @@ def test_flushing_subnormals_changes_nothing():
         ("x" + "é" * 40, "unknown codec"),
     ],
 )
-def test_a_bad_codec_string_is_refused_with_a_reason(text, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_a_bad_codec_string_is_refused_with_a_reason(text, message):
+    with pytest.raises(ValueError, match=message):
         tw.encode(normal(4, 0), text)
 
 
@@ -202,7 +202,7 @@ def test_unsupported_inputs_raise_type_error(x):
 def test_an_unsuitable_out_is_refused():
     x = normal((4, 64), 0)
     data = tw.encode(x, "int8")
-    for call, complaint in [
+    for call, message in [
         (lambda: tw.encode(x, "int8", np.empty(len(data) - 1, np.uint8)), f"needs {len(data)}"),
         (lambda: tw.encode(x, "int8", bytes(1000)), "read-only"),
         (lambda: tw.encode(x, "int8", x.ravel().view(np.uint8)), "share memory"),
@@ -210,14 +210,14 @@ def test_an_unsuitable_out_is_refused():
         (lambda: tw.decode(data, np.empty((4, 64), np.float16)), "out is float16"),
         (lambda: tw.decode(data, torch.empty(1).expand(4, 64)), "repeats"),
     ]:
-        with pytest.raises(ValueError, match=complaint):
+        with pytest.raises(ValueError, match=message):
             call()
     with pytest.raises(TypeError, match="uint8"):
         tw.encode(x, "int8", np.empty(1000, np.float32))
 
 
 @pytest.mark.parametrize(
-    ("header", "complaint"),
+    ("header", "message"),
     [
         (reference.envelope(0, [2**40], b"eden1"), "cannot be"),
         (reference.envelope(0, [2**40], b"lossless"), "cannot be"),
@@ -232,8 +232,8 @@ def test_an_unsuitable_out_is_refused():
         (reference.envelope(0, [0], b"none", version=2), "version 2"),
     ],
 )
-def test_a_forged_header_with_a_valid_checksum_is_refused_before_allocating(header, complaint):
-    with pytest.raises(tw.DecodeError, match=complaint):
+def test_a_forged_header_with_a_valid_checksum_is_refused_before_allocating(header, message):
+    with pytest.raises(tw.DecodeError, match=message):
         tw.decode(header)
 
 

@@ -136,18 +136,18 @@ def join_with(rank, options):
 
 
 @pytest.mark.parametrize(
-    ("options", "complaint"),
+    ("options", "message"),
     [
         ([{"engine": "tcp"}, {"engine": "shm"}], "has the engine"),
         ([{"ranks_per_host": 1}, {}], "with 1 ranks per host"),
     ],
 )
-def test_ranks_that_join_with_different_options_all_raise_a_mismatch(options, complaint):
+def test_ranks_that_join_with_different_options_all_raise_a_mismatch(options, message):
     with Job(2) as processes:
         for rank in (0, 1):
             processes.start(rank, join_with, options)
         for rank in (0, 1):
-            with pytest.raises(tw.MismatchError, match=complaint):
+            with pytest.raises(tw.MismatchError, match=message):
                 processes.result(rank)
 
 

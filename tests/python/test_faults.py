@@ -14,7 +14,16 @@ import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import DEADLINE, Job, add_ranks, eventually, in_processes, normal, squared_error, tell
+from ranks import (
+    DEADLINE,
+    Job,
+    add_ranks,
+    eventually,
+    in_processes,
+    normal,
+    send_to_test,
+    squared_error,
+)
 from thinwire._collective.group import close_all
 
 
@@ -33,7 +42,7 @@ def reduce_until_it_fails(rank, options):
                 group.barrier()
             return error
         if count == 2:
-            tell()
+            send_to_test()
     raise AssertionError("it never failed")
 
 
@@ -205,7 +214,7 @@ def test_ctrl_c_while_joining_frees_the_port_and_every_descriptor(rank):
 
 def exit_without_closing(rank):
     x = tw.init().all_reduce(normal(1_000_000, rank), codec="int8")
-    tell(squared_error(x, sum(normal(1_000_000, r) for r in range(4))))
+    send_to_test(squared_error(x, sum(normal(1_000_000, r) for r in range(4))))
     os._exit(0)
 
 
@@ -253,7 +262,7 @@ def fork_a_loader_and_die(rank):
     if (child := os.fork()) == 0:
         time.sleep(2 * DEADLINE)
         os._exit(0)
-    tell(child)
+    send_to_test(child)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -322,7 +331,7 @@ def join_after_an_interruption(rank):
         interrupt_when_blocked()
         with pytest.raises(KeyboardInterrupt):
             tw.init()
-        tell()
+        send_to_test()
     return add_ranks(rank)
 
 

@@ -5,8 +5,8 @@ import pytest
 
 import reference
 import thinwire as tw
+from codec_cases import residual_of
 from ranks import in_threads, normal, squared_error
-from variety import residual_of
 
 
 def round_trip(x, codec):

@@ -10,8 +10,8 @@ import torch
 
 import reference
 import thinwire as tw
+from codec_cases import CODECS
 from ranks import normal, squared_error
-from variety import CODECS
 
 
 @pytest.fixture(autouse=True, params=tw.instruction_sets())

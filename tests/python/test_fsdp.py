@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import thinwire as tw
 import thinwire.torch
-from ranks import DEADLINE, Job, in_processes, squared_error, tell
+from ranks import DEADLINE, Job, in_processes, send_to_test, squared_error
 from thinwire.demo import text
 from thinwire.demo.model import ByteTransformer
 from thinwire.torch import _compat
@@ -305,10 +305,10 @@ def train_every_combination(rank):
     dist.init_process_group("gloo")
     group = tw.init(ranks_per_host=2)
     windows = torch.tensor(list(text.load()[:20_000])).unfold(0, 17, 17)
-    tell(final_loss(rank, windows))
+    send_to_test(final_loss(rank, windows))
     for reshard, codec, local, weights in COMBINATIONS:
         codecs = {"codec": codec, "local_codec": local, "weight_codec": weights}
-        tell(final_loss(rank, windows, group, reshard, **codecs))
+        send_to_test(final_loss(rank, windows, group, reshard, **codecs))
     dist.barrier()
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import thinwire as tw
-from ranks import DEADLINE, Job, in_processes, in_threads, normal, squared_error, tell
-from stores import init_to_notice
+from ranks import DEADLINE, Job, in_processes, in_threads, normal, send_to_test, squared_error
+from stores import init_with_heartbeat_for
 from thinwire import topology
 
 UNEVEN = [[1, 1, 1], [0, 1, 1], [1, 0, 1]]
@@ -488,8 +488,8 @@ def test_averaging_works_between_processes(engine):
 
 
 def average_forever(rank, signum):
-    gossip, x = tw.Gossip(init_to_notice(signum), topology.ring), normal(100_000, rank)
-    tell()
+    gossip, x = tw.Gossip(init_with_heartbeat_for(signum), topology.ring), normal(100_000, rank)
+    send_to_test()
     while True:
         gossip.average(x)
 

@@ -217,7 +217,7 @@ def test_the_codebook_that_was_sent_is_the_one_used():
 
 
 @pytest.mark.parametrize(
-    ("data", "complaint"),
+    ("data", "reason"),
     [
         (message(bytes(4), 1, 6), "number 6"),
         (message(bytes(4), 1, 0, b"float33"), "float33"),
@@ -234,8 +234,8 @@ def test_the_codebook_that_was_sent_is_the_one_used():
         (b"\x0b", "not a protobuf"),
     ],
 )
-def test_bad_messages_are_refused_with_a_reason(data, complaint):
-    with pytest.raises(tw.DecodeError, match=complaint):
+def test_bad_messages_are_refused_with_a_reason(data, reason):
+    with pytest.raises(tw.DecodeError, match=reason):
         loads(data)
 
 

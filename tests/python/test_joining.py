@@ -246,14 +246,14 @@ def two_of_three_joined():
 
 
 @pytest.mark.parametrize(
-    ("odd_one", "complaint"),
+    ("odd_one", "message"),
     [({"RANK": "2", "WORLD_SIZE": "4"}, "world size of 3"), ({"RANK": "1"}, "claim to be rank 1")],
 )
-def test_ranks_that_disagree_about_the_job_all_raise_a_mismatch(odd_one, complaint):
+def test_ranks_that_disagree_about_the_job_all_raise_a_mismatch(odd_one, message):
     with two_of_three_joined() as job:
         job.start(2, add_ranks, **odd_one)
         for rank in range(3):
-            with pytest.raises(tw.MismatchError, match=complaint):
+            with pytest.raises(tw.MismatchError, match=message):
                 job.result(rank)
 
 
@@ -302,7 +302,7 @@ def test_a_port_that_never_answers_is_explained():
 
 
 @pytest.mark.parametrize(
-    ("variables", "complaint"),
+    ("variables", "message"),
     [
         ({"RANK": "0"}, "WORLD_SIZE is not set"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "MASTER_ADDR is not set"),
@@ -311,15 +311,15 @@ def test_a_port_that_never_answers_is_explained():
         (job_variables(0, 2, 70000), "MASTER_PORT must be"),
     ],
 )
-def test_bad_environment_variables_are_refused(monkeypatch, variables, complaint):
+def test_bad_environment_variables_are_refused(monkeypatch, variables, message):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(ValueError, match=complaint):
+    with pytest.raises(ValueError, match=message):
         tw.init()
 
 
 @pytest.mark.parametrize(
-    ("options", "complaint"),
+    ("options", "message"),
     [
         ({"timeout": 0}, "positive"),
         ({"timeout": float("nan")}, "positive"),
@@ -327,8 +327,8 @@ def test_bad_environment_variables_are_refused(monkeypatch, variables, complaint
         ({"secret": "hush"}, "too weak"),
     ],
 )
-def test_bad_init_options_are_refused(options, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_bad_init_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
         tw.init(**options)
 
 

@@ -238,7 +238,7 @@ def test_a_changed_shape_is_refused_and_changes_nothing(options, other):
 
 
 @pytest.mark.parametrize(
-    ("codec", "complaint"),
+    ("codec", "message"),
     [
         ("lowrank:rank=0", "rank must be a whole number from 1 up"),
         ("lowrank:rank=-3", "rank must be a whole number from 1 up"),
@@ -251,8 +251,8 @@ def test_a_changed_shape_is_refused_and_changes_nothing(options, other):
         ("lowrank+ef:bits=8", "pile up"),
     ],
 )
-def test_mistakes_are_named(codec, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_mistakes_are_named(codec, message):
+    with pytest.raises(ValueError, match=message):
         tw.Encoder(codec).encode(S)
 
 

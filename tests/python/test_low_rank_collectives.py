@@ -180,7 +180,7 @@ def test_lowrank_mistakes_are_refused_before_any_traffic():
         x = input_of(group.rank)
         group.all_reduce(x, codec="lowrank", key="w")
         before = group.state_dict()
-        for options, complaint in [
+        for options, message in [
             ({"codec": "lowrank:feedback=off"}, "name this one with a key"),
             ({"codec": "lowrank", "key": "v", "op": "max"}, "sum or a mean"),
             ({"codec": "lowrank", "key": "v", "reply_codec": "int8"}, "whole reduction"),
@@ -189,7 +189,7 @@ def test_lowrank_mistakes_are_refused_before_any_traffic():
             ({"codec": "lowrank:columns=11", "key": "v"}, "whole rows"),
             ({"codec": "lowrank:columns=150", "key": "w"}, "'w' is for a matrix of 150 x 203"),
         ]:
-            with pytest.raises(ValueError, match=complaint):
+            with pytest.raises(ValueError, match=message):
                 group.all_reduce(x, **options)
         assert group.state_dict() == before
         group.all_reduce(x, codec="lowrank", key="w")

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 import thinwire as tw
-from ranks import Job, eventually, in_processes, normal, tell
+from ranks import Job, eventually, in_processes, normal, send_to_test
 from swarms import Internet, enter
 
 
@@ -25,7 +25,7 @@ def all_reduce_when_released(rank, folder, places=None):
         Path("/proc/sys/net/ipv4/tcp_retries2").write_text("2")
     os.dup2(os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
     with tw.init() as group:
-        tell()
+        send_to_test()
         eventually((folder / "go").exists)
         return group.all_reduce(normal(300_000, rank))
 

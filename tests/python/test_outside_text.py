@@ -25,7 +25,7 @@ SAVED_AS = {
 }
 
 
-pytestmark = pytest.mark.usefixtures("elsewhere")
+pytestmark = pytest.mark.usefixtures("temporary_cwd")
 
 
 def is_safe_to_print(output):
@@ -43,11 +43,11 @@ def test_a_host_list_works_however_it_was_saved(form):
 
 
 @pytest.mark.parametrize(
-    ("given", "complaint"),
+    ("given", "message"),
     [({"peers": ["\ufeff\r\n", ""]}, "only blank lines"), ({"listen": "4747"}, "HOST:PORT")],
 )
-def test_a_blank_peer_list_or_a_bare_port_is_refused(given, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_a_blank_peer_list_or_a_bare_port_is_refused(given, message):
+    with pytest.raises(ValueError, match=message):
         tw.Swarm("test", SECRET, **given)
 
 

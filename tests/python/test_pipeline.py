@@ -487,7 +487,7 @@ def test_pytorch_may_use_a_group_for_each_edge():
 
 def check_invalid_arguments(rank):
     job = start_stage(2, tied=True)
-    for kind, complaint, stage, options in [
+    for kind, message, stage, options in [
         (TypeError, "expected a PipelineStage", job.module, {}),
         (ValueError, "did you mean 'lowrank'", job.stage, {"backward_codec": "lowrnak"}),
         (ValueError, "must be a parameter of", job.stage, {"tied": torch.ones(3)}),
@@ -502,7 +502,7 @@ def check_invalid_arguments(rank):
             {"tied": [job.module.table][:rank]},
         ),
     ]:
-        with pytest.raises(kind, match=complaint):
+        with pytest.raises(kind, match=message):
             compress_pipeline(stage, **options)
     compress_pipeline(job.stage)
     with pytest.raises(ValueError, match="already compressed"):
@@ -514,21 +514,21 @@ def test_invalid_arguments_are_refused_with_a_reason():
     in_processes(2, check_invalid_arguments)
 
 
-def train_until_a_stage_is_lost(rank, fate):
+def train_until_a_stage_is_lost(rank, failure):
     job = start_stage(2)
     compress_pipeline(job.stage, group=tw.init(heartbeat_timeout=4))
     job.step(0)
     dist.barrier()
     if rank == 1:
-        job.module.register_forward_hook(lambda *_: os.kill(os.getpid(), fate))
+        job.module.register_forward_hook(lambda *_: os.kill(os.getpid(), failure))
     with pytest.raises(tw.PeerLostError) as caught:
         job.step(1)
     return caught.value.rank
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_stage_is_named(fate):
+@pytest.mark.parametrize("failure", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_stage_is_named(failure):
     with Job(2) as job:
         for rank in range(2):
-            job.start(rank, train_until_a_stage_is_lost, fate)
+            job.start(rank, train_until_a_stage_is_lost, failure)
         assert job.result(0) == 1

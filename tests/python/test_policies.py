@@ -124,7 +124,7 @@ def self_returning_policy(info):
 
 
 @pytest.mark.parametrize(
-    ("mistake", "error", "complaint"),
+    ("mistake", "error", "message"),
     [
         (lambda: by_size(10, "int9", "none"), ValueError, "did you mean"),
         (lambda: by_size("none", "int8", 10), TypeError, "integer"),
@@ -137,8 +137,8 @@ def self_returning_policy(info):
         (lambda: tw.encode(normal(1, 0), "int8", role="grad"), ValueError, "'gradient'"),
     ],
 )
-def test_invalid_policies_are_refused(mistake, error, complaint):
-    with pytest.raises(error, match=complaint):
+def test_invalid_policies_are_refused(mistake, error, message):
+    with pytest.raises(error, match=message):
         mistake()
 
 

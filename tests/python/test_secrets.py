@@ -60,7 +60,7 @@ def test_a_secret_hides_a_groups_traffic(secret):
 
 
 def test_a_bit_flipped_in_transit_raises_on_every_rank():
-    with Job(2) as job, tap(job.port, spoil_at=1_000_000) as (port, _):
+    with Job(2) as job, tap(job.port, corrupt_at=1_000_000) as (port, _):
         for rank in range(2):
             job.start(rank, run_collectives, SECRET, MASTER_PORT=str(port if rank else job.port))
         for rank in range(2):
@@ -99,7 +99,7 @@ def test_a_secret_hides_a_stores_traffic():
 
 
 def test_a_swarm_behind_a_forwarded_port_is_encrypted_and_survives_a_flipped_bit():
-    with tap(own := free_port(), spoil_at=100_000) as (port, seen):
+    with tap(own := free_port(), corrupt_at=100_000) as (port, seen):
         forwarded = {"listen": f"127.0.0.1:{own}", "announce": f"127.0.0.1:{port}"}
         with swarm_of(forwarded, {"kind": "client"}) as peers:
             assert peers[0].address == forwarded["announce"]

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import thinwire as tw
+from codec_cases import CODECS, ERRORS, residual_of
 from ranks import in_threads, normal, squared_error
-from variety import CODECS, ERRORS, residual_of
 
 LAYOUTS = [(2, 2), (2, 4), (3, 2)]
 
@@ -368,7 +368,7 @@ def ones(*shape):
 
 
 @pytest.mark.parametrize(
-    ("call", "complaint"),
+    ("call", "message"),
     [
         (lambda g, odd: g.reduce_scatter([ones(8)] * (2 + odd)), "of [23] tensors"),
         (lambda g, odd: g.reduce_scatter([ones(8), ones(8 + odd)]), "number 2 float32"),
@@ -382,9 +382,9 @@ def ones(*shape):
         (lambda g, odd: g.split(0) if odd else g.barrier(), "split"),
     ],
 )
-def test_a_mismatch_is_raised_on_every_rank(call, complaint):
+def test_a_mismatch_is_raised_on_every_rank(call, message):
     def body(group):
-        with pytest.raises(tw.MismatchError, match=complaint):
+        with pytest.raises(tw.MismatchError, match=message):
             call(group, group.rank == 3)
 
     on_hosts((2, 2), body)
@@ -407,7 +407,7 @@ X = ones(8)
 
 
 @pytest.mark.parametrize(
-    ("mistake", "complaint"),
+    ("mistake", "message"),
     [
         (lambda g: g.reduce_scatter([X], codec="int4+ef"), "with a key"),
         (lambda g: g.reduce_scatter([X, X], codec="int4+ef", key=["a", "a"]), "same key"),
@@ -427,10 +427,10 @@ X = ones(8)
         (lambda g: g.recv(X, 2), "no rank 2"),
     ],
 )
-def test_invalid_arguments_are_refused_before_any_traffic(mistake, complaint):
+def test_invalid_arguments_are_refused_before_any_traffic(mistake, message):
     def body(group):
         if group.rank == 0:
-            with pytest.raises(ValueError, match=complaint):
+            with pytest.raises(ValueError, match=message):
                 mistake(group)
         return group.all_reduce(np.ones(1))
 

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import DEADLINE, Job, eventually, job_variables, normal, squared_error, tell
+from ranks import DEADLINE, Job, eventually, job_variables, normal, send_to_test, squared_error
 from swarms import SECRET
 
 SECONDS = float(os.environ.get("THINWIRE_SOAK_SECONDS", "0"))
@@ -39,7 +39,7 @@ def average_and_check(swarm, seed):
 def run_swarm_peer(rank, entry):
     with tw.Swarm("soak", SECRET, entry, kind=("full", "client")[rank % 2]) as swarm:
         assert swarm.download_state().metadata == "state"
-        tell()
+        send_to_test()
         while True:
             average_and_check(swarm, rank)
 
@@ -111,7 +111,7 @@ def run_long_lived_process(_):
             swarm_episode(swarm, signal_number)
             group_episode(signal_number)
             samples.append(resource_usage())
-            tell(samples[-1])
+            send_to_test(samples[-1])
 
 
 @pytest.mark.timeout(SECONDS + 180)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import thinwire as tw
-from ranks import Job, eventually, free_port, in_processes, tell, thinwire
-from stores import init_to_notice, run_example, silence_for, with_store
+from ranks import Job, eventually, free_port, in_processes, send_to_test, thinwire
+from stores import heartbeat_timeout_for, init_with_heartbeat_for, run_example, with_store
 from thinwire._collective.group import close_all
 
 
@@ -21,7 +21,7 @@ def run_server(rank, workers, servers, how):
         workers=workers,
         servers=servers,
         index=rank - workers,
-        heartbeat_timeout=silence_for(how),
+        heartbeat_timeout=heartbeat_timeout_for(how),
     )
 
 
@@ -35,7 +35,7 @@ def start_workers_and_servers(job, servers, body, *arguments, how=None):
 
 def train_while_rank_zero_leaves(rank, mode, how):
     """Rank 0 leaves at step 2: by the signal ``how``, or by returning if that is None."""
-    with init_to_notice(how) as group:
+    with init_with_heartbeat_for(how) as group:
         store = tw.ParameterStore(
             group, mode, staleness=1 if mode == "async" else None, shard_above=0
         )
@@ -125,7 +125,7 @@ def push_until_killed(rank):
         store.set_optimizer("add")
         if rank == 1:
             store.push("w", gradient).wait()
-            tell()
+            send_to_test()
             while True:
                 store.push("w", gradient)
         store.barrier()
@@ -148,7 +148,7 @@ def save_repeatedly(rank, path):
     for step in range(1000):
         store.save(path)
         if step == 0:
-            tell()
+            send_to_test()
         store.push("w", np.ones(8_000_000, np.float32))
 
 

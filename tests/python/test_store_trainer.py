@@ -65,7 +65,7 @@ def reference(kind, ranks):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    ("kind", "table", "wish", "on_store"),
+    ("kind", "table", "update_on_store", "on_store"),
     [
         (torch.optim.SGD, "remote", None, True),
         (torch.optim.Adagrad, "remote", None, True),
@@ -75,10 +75,10 @@ def reference(kind, ranks):
         (torch.optim.RMSprop, "dense", None, False),
     ],
 )
-def test_training_through_a_store_equals_one_process(kind, table, wish, on_store):
+def test_training_through_a_store_equals_one_process(kind, table, update_on_store, on_store):
     def body(store):
         def make_step(optimizer):
-            trainer = StoreTrainer(model, optimizer, store, update_on_store=wish)
+            trainer = StoreTrainer(model, optimizer, store, update_on_store=update_on_store)
             assert trainer.update_on_store == on_store
             return trainer.step
 

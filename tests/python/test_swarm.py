@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import thinwire as tw
+from codec_cases import CODECS, ERRORS
 from matrices import of_rank
 from ranks import eventually, free_port, normal, squared_error
-from swarms import SECRET, average_all, swarm_of, together
-from variety import CODECS, ERRORS
+from swarms import SECRET, average_all, map_in_threads, swarm_of
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_a_difference_that_overflows_is_an_error(three_peers):
         with pytest.raises(tw.Error, match="overflows"):
             peer.average(np.float16([sign * 60_000]), reply="difference")
 
-    together(attempt, three_peers, [1, 1, -1])
+    map_in_threads(attempt, three_peers, [1, 1, -1])
 
 
 def test_codec_state_can_be_saved(three_peers):
@@ -98,7 +98,9 @@ def test_weighted_averaging_accepts_any_float_dtype_shape_and_strides(three_peer
         }
 
     given, xs = ([tensors(peer) for peer in range(3)] for _ in range(2))
-    together(lambda peer, own, w: peer.average(own, w, reply=reply), three_peers, xs, [1, 2, 5])
+    map_in_threads(
+        lambda peer, own, w: peer.average(own, w, reply=reply), three_peers, xs, [1, 2, 5]
+    )
     for name in given[0]:
         exact = sum(w * each[name].double() for w, each in zip([1, 2, 5], given, strict=True)) / 8
         for own in xs:
@@ -111,7 +113,7 @@ def test_weighted_averaging_accepts_any_float_dtype_shape_and_strides(three_peer
 @pytest.mark.parametrize("reply", ["mean", "difference"])
 def test_out_receives_the_result_and_alpha_blends_it_with_the_input(three_peers, reply):
     given, xs, outs = random_tensors(500), random_tensors(500), random_tensors(500, seed=9)
-    together(
+    map_in_threads(
         lambda peer, x, out: peer.average(x, reply=reply, out=out, alpha=0.25),
         three_peers,
         xs,
@@ -133,15 +135,15 @@ def test_a_round_accepts_python_buffers_an_empty_list_and_notes(three_peers):
     xs = [array.array("f", [peer, 1]) for peer in range(3)]
     average_all(three_peers, xs)
     assert list(xs[2]) == [1, 1]
-    [report, *_] = together(lambda peer: peer.average([], note=peer.id.encode()), three_peers)
+    [report, *_] = map_in_threads(lambda peer: peer.average([], note=peer.id.encode()), three_peers)
     assert [member.note.decode() for member in report.members] == list(report.contributors)
 
 
 @pytest.mark.parametrize("reply", ["mean", "difference"])
-@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
-def test_a_peer_with_non_finite_values_is_left_out_and_reported(three_peers, reply, spoilt):
+@pytest.mark.parametrize("non_finite", [np.nan, np.inf])
+def test_a_peer_with_non_finite_values_is_left_out_and_reported(three_peers, reply, non_finite):
     given, xs = random_tensors(5000), random_tensors(5000)
-    xs[1][-1] = spoilt
+    xs[1][-1] = non_finite
     for report in average_all(three_peers, xs, reply=reply, part_bytes=4000):
         assert (report.left_out, report.weight) == ((three_peers[1].id,), 2)
     for x in xs:
@@ -202,7 +204,7 @@ def test_peers_that_disagree_get_a_mismatch_that_shows_both_sides(theirs, words)
         assert all(word in str(raised.value) for word in words)
 
     with swarm_of(2) as peers:
-        together(attempt, peers, [{}, theirs])
+        map_in_threads(attempt, peers, [{}, theirs])
 
 
 def test_one_mismatched_peer_does_not_stop_the_others(three_peers):
@@ -214,7 +216,7 @@ def test_one_mismatched_peer_does_not_stop_the_others(three_peers):
 
 
 @pytest.mark.parametrize(
-    ("options", "error", "complaint"),
+    ("options", "error", "message"),
     [
         ({"weight": -1}, ValueError, "weight"),
         ({"weight": float("nan")}, ValueError, "weight"),
@@ -235,13 +237,13 @@ def test_one_mismatched_peer_does_not_stop_the_others(three_peers):
         ({"out": []}, ValueError, "out has 0"),
     ],
 )
-def test_invalid_round_options_are_refused(three_peers, options, error, complaint):
-    with pytest.raises(error, match=complaint):
+def test_invalid_round_options_are_refused(three_peers, options, error, message):
+    with pytest.raises(error, match=message):
         three_peers[0].average(**{"tensors": np.ones(4)} | options)
 
 
 @pytest.mark.parametrize(
-    ("options", "complaint"),
+    ("options", "message"),
     [
         ({"run_name": ""}, "name"),
         ({"secret": None}, "needs a secret"),
@@ -254,8 +256,8 @@ def test_invalid_round_options_are_refused(three_peers, options, error, complain
         ({"connections": 0}, "connections"),
     ],
 )
-def test_invalid_swarm_options_are_refused(options, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_invalid_swarm_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
         tw.Swarm(**{"run_name": "test", "secret": SECRET} | options)
 
 
@@ -268,7 +270,7 @@ def test_joining_waits_for_its_entry_point_and_then_gives_up():
         time.sleep(0.5 * late)
         return tw.Swarm("test", SECRET, **{"listen": address} if late else {"peers": [address]})
 
-    early, late = together(join, [False, True])
+    early, late = map_in_threads(join, [False, True])
     with early, late:
         assert len(late.peers()) == 2
         with pytest.raises(tw.Error, match="cannot listen"):
@@ -314,7 +316,7 @@ def test_peers_that_close_right_after_a_round_all_complete_it():
 
     for _ in range(10):
         with swarm_of(4) as peers:
-            assert together(last_round, peers, random_tensors(200_000, 4)) == [()] * 4
+            assert map_in_threads(last_round, peers, random_tensors(200_000, 4)) == [()] * 4
 
 
 def test_a_forked_child_that_uses_the_swarm_gets_an_error_and_does_not_hang(three_peers):

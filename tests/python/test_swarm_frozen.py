@@ -14,16 +14,16 @@ from swarm_models import (  # noqa: F401
     batch,
     flat,
     frozen_heap,
+    long_peer_timeouts,
     network,
     one_thread,
-    patient_peers,
     peers_of,
     reloaded,
 )
-from swarms import swarm_of, together
+from swarms import map_in_threads, swarm_of
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, OneBitAdam, TrainingAverager
 
-pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
+pytestmark = pytest.mark.usefixtures("one_thread", "long_peer_timeouts", "frozen_heap")
 
 METHODS_AND_KINDS = [("diloco", "group"), ("diloco", "swarm"), ("gradients", "swarm")]
 
@@ -48,7 +48,7 @@ def wrap(method, parameters, peer):
 
 def wrap_all(method, parameters, peers):
     """Wraps concurrently in a group, and one peer after the other in a swarm."""
-    run = together if isinstance(peers[0], tw.Group) else map
+    run = map_in_threads if isinstance(peers[0], tw.Group) else map
     return [*run(lambda *each: wrap(method, *each), parameters, peers)]
 
 
@@ -58,7 +58,7 @@ def train_all(optimizers, models, epoch):
             backward(model, batch(rank))
             optimizer.step()
 
-    together(train, range(len(models)), optimizers, models)
+    map_in_threads(train, range(len(models)), optimizers, models)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_layer_that_differs_is_sent_and_an_equal_base_is_not(method, kind, lay
         parts = [(it if "optimizer" in layer else it[2]).parameters() for it in models]
         optimizers = wrap_all(method, parts, peers)
         if method == "averager":
-            together(TrainingAverager.download_state, optimizers)
+            map_in_threads(TrainingAverager.download_state, optimizers)
         assert all(flat(model).equal(flat(fine_tuning_model(0))) for model in models)
         assert sum(peer.stats()["bytes_sent"] for peer in peers) < models[0].base.weight.nbytes
 
@@ -160,7 +160,7 @@ def test_an_averagers_lossy_codecs_spare_the_frozen_parameters_in_its_optimizer(
             for model, peer in zip(models, peers, strict=True)
         ]
         assert averagers[1].download_state()
-        together(TrainingAverager.step, averagers)
+        map_in_threads(TrainingAverager.step, averagers)
         assert sum(peer.stats()["bytes_sent"] for peer in peers) < models[0].base.weight.numel()
     assert flat(models[0]).equal(flat(models[1]))
     assert flat(models[0][0]).equal(flat(fine_tuning_model(0)[0]))

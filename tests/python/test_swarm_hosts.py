@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import thinwire as tw
-from ranks import DEADLINE, THINWIRE, Job, eventually, normal, tell
+from ranks import DEADLINE, THINWIRE, Job, eventually, normal, send_to_test
 from swarms import PORT, SECRET, Internet, enter
 from thinwire.swarm._offers import Offers
 from thinwire.swarm._swarm import _open_swarms
@@ -45,7 +45,7 @@ def average_forever(rank, place, entries, size):
             ranks = [member.note[0] for member in report.members]
             exact = np.average([given[peer] for peer in ranks], 0, np.add(ranks, 1))
             np.testing.assert_allclose(x, exact, atol=1e-5)
-            tell((sorted(ranks), (report.id, hashlib.sha256(x).digest())))
+            send_to_test((sorted(ranks), (report.id, hashlib.sha256(x).digest())))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
@@ -83,7 +83,7 @@ def train_forever(rank, place, entries, method="collaborative", options=None):
         else:
             settings = {"target_batch_size": 256, "batch_size": 32, "codec": "eden4"}
             optimizer = CollaborativeOptimizer(inner, swarm, **settings, **options or {})
-        tell(swarm.kind)
+        send_to_test(swarm.kind)
         while True:
             x = torch.randn(32, 8)
             optimizer.zero_grad()
@@ -92,7 +92,7 @@ def train_forever(rank, place, entries, method="collaborative", options=None):
             if optimizer.step() and optimizer.last_round is not last:
                 state = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
                 count = len(optimizer.last_round.contributors)
-                tell((optimizer.epoch, count, hashlib.sha256(state).digest(), loss.item()))
+                send_to_test((optimizer.epoch, count, hashlib.sha256(state).digest(), loss.item()))
             time.sleep(0.01)
 
 
@@ -157,7 +157,9 @@ def test_a_partition_heals_to_one_state(quorum):
         if quorum is None:
             epoch = max(epoch, wait_for_agreement(job, [0, 1], after=epoch)[0])
         else:
-            assert {count for _, count, *_ in job.told(0) + job.told(1)} <= {5}
+            assert {count for _, count, *_ in job.receive_pending(0) + job.receive_pending(1)} <= {
+                5
+            }
         internet.cut_off([])
         wait_for_agreement(job, [0, 1, 2, 3, 4], after=epoch)
 
@@ -222,7 +224,7 @@ def serve_state(rank, place, entries):
     """Offers 8 MB of state. Rank 0 dies after sending a third of it."""
     with join(place, entries) as swarm:
         swarm.offer_state(lambda: (None, [normal(2_000_000, 0)]), priority=-rank)
-        tell()
+        send_to_test()
         if rank == 0:
             die_after_sending(swarm, 2_700_000)
         time.sleep(DEADLINE)
@@ -290,10 +292,10 @@ def join_over_loopback(rank, place):
         join(place, [], kind="auxiliary"),
         tw.Swarm("test", SECRET, [f"127.0.0.1:{PORT}"]) as swarm,
     ):
-        tell(swarm.kind)
+        send_to_test(swarm.kind)
         swarm.offer_state(lambda: ("relayed", []))
         report = swarm.average(x := np.full(100_000, 1.0), group_size=2)
-        tell((x[0], report.failures))
+        send_to_test((x[0], report.failures))
         time.sleep(DEADLINE)
 
 

@@ -18,18 +18,18 @@ from swarm_models import (  # noqa: F401
     flat,
     frozen_heap,
     load_distributed,
+    long_peer_timeouts,
     network,
     one_thread,
     own_state,
-    patient_peers,
     peers_of,
     reloaded,
     save_distributed,
 )
-from swarms import SECRET, swarm_of, together
+from swarms import SECRET, map_in_threads, swarm_of
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, OneBitAdam, TrainingAverager
 
-pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
+pytestmark = pytest.mark.usefixtures("one_thread", "long_peer_timeouts", "frozen_heap")
 
 # With a single peer, each wrapper trains exactly as its inner optimizer does.
 WRAPPERS = {
@@ -206,7 +206,7 @@ def test_rows_and_columns_that_no_peer_touches_stay_unchanged(method, kind, opti
         return [p.detach() != start for p in parameters]
 
     with peers_of(kind, 2) as peers:
-        for table, weight in together(train, range(2), together(make, peers)):
+        for table, weight in map_in_threads(train, range(2), map_in_threads(make, peers)):
             assert table.any(1).tolist() == [1 <= row <= 20 for row in range(40)]
             assert weight.any(0).tolist() == [column != 3 for column in range(24)]
 
@@ -242,8 +242,8 @@ def test_parameters_of_any_shape_and_layout(method, kind):
         return torch.cat([p.flatten() for p in optimizer.param_groups[0]["params"]]).tolist()
 
     with peers_of(kind, 2) as peers:
-        optimizers = [*(together if kind == "group" else map)(make, peers, [4, 8])]
-        assert together(train, optimizers) == [[1] * 49] * 2
+        optimizers = [*(map_in_threads if kind == "group" else map)(make, peers, [4, 8])]
+        assert map_in_threads(train, optimizers) == [[1] * 49] * 2
 
 
 def test_adding_a_param_group_or_copying_a_wrapper_is_refused():
@@ -270,7 +270,7 @@ def test_peers_whose_schedulers_differ_step_at_the_mean_rate():
             WRAPPERS["gradients"](torch.optim.SGD(model.parameters(), 0.4), peer)
             for model, peer in zip(models, peers, strict=True)
         ]
-        assert together(step, range(2), optimizers, models) == [0.4, 0.1]
+        assert map_in_threads(step, range(2), optimizers, models) == [0.4, 0.1]
     reference = network()
     for number, rate in enumerate([0.4, 0.3]):
         backward(reference, [*map(torch.cat, zip(batch(number), batch(10 + number), strict=True))])
@@ -304,7 +304,7 @@ def test_a_parameter_is_stepped_if_any_peer_has_a_gradient_for_it(averager):
 
     with swarm_of(2) as peers:
         inner = [make(), make()]
-        results = together(run, inner, [*map(stepper, inner, peers)], [[0], [1]])
+        results = map_in_threads(run, inner, [*map(stepper, inner, peers)], [[0], [1]])
     torch.testing.assert_close(results, [run(plain := make(), plain.step, [0, 1])] * 2)
 
 
@@ -348,7 +348,9 @@ def test_peers_with_uneven_step_counts_finish_together(kind, options, counts):
 
     with peers_of(kind, 3) as peers:
         models = [network() for _ in peers]
-        together(train_and_finish, together(make, models, peers), models, range(3), counts)
+        map_in_threads(
+            train_and_finish, map_in_threads(make, models, peers), models, range(3), counts
+        )
     assert all(flat(model).equal(flat(models[0])) for model in models)
     assert backward(models[0], batch(0, 200)) < 0.8 * backward(network(), batch(0, 200))
     if not options:

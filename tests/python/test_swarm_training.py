@@ -16,19 +16,19 @@ from swarm_models import (  # noqa: F401
     batch,
     flat,
     frozen_heap,
+    long_peer_timeouts,
     network,
     one_thread,
     own_state,
-    patient_peers,
     progress_of,
     reloaded,
 )
-from swarms import SECRET, swarm_of, together
+from swarms import SECRET, map_in_threads, swarm_of
 from thinwire.policy import by_role, by_size, observe
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
-from thinwire.torch._swarm import _diloco
+from thinwire.torch._swarm import diloco as diloco_module
 
-pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
+pytestmark = pytest.mark.usefixtures("one_thread", "long_peer_timeouts", "frozen_heap")
 
 
 def test_policies_encode_as_many_parts_with_each_codec_as_in_hivemind():
@@ -53,7 +53,7 @@ def test_policies_encode_as_many_parts_with_each_codec_as_in_hivemind():
                     optimizer, peer, gradients=True, statistics=["exp_avg"], group_size=2, **options
                 )
             )
-        together(TrainingAverager.step, averagers)
+        map_in_threads(TrainingAverager.step, averagers)
         assert seen == {"uniform8": [5000] * 4, "fp16": [2500] * 13, "none": [1250] * 16}
         seen.clear()
         assert averagers[1].download_state()
@@ -84,7 +84,7 @@ def test_the_averager_averages_weights_gradients_statistics_and_extra_tensors():
             TrainingAverager(optimizers[i], peers[i], extra_tensors=extras[i], **options)
             for i in range(2)
         ]
-        together(TrainingAverager.step, averagers, [1, 3])
+        map_in_threads(TrainingAverager.step, averagers, [1, 3])
         for i in range(2):
             torch.testing.assert_close(tensors(i), exact)
             assert extras[i][1] == i
@@ -93,7 +93,7 @@ def test_the_averager_averages_weights_gradients_statistics_and_extra_tensors():
             model[0].weight.data += change
             averager.start()
             model[0].weight.data += 10 * change
-        together(TrainingAverager.finish, averagers)
+        map_in_threads(TrainingAverager.finish, averagers)
         torch.testing.assert_close(models[1][0].weight.data, exact[0] + 3 + 40)
 
 
@@ -150,7 +150,7 @@ def test_collaboration_equals_one_large_batch(options):
             make_collaborative(peer, model, **options)
             for peer, model in zip(peers, models, strict=True)
         ]
-        histories = together(train, range(3), optimizers, models)
+        histories = map_in_threads(train, range(3), optimizers, models)
     optimizer, scheduler = adam(reference := network())
     for epoch in range(6):
         batches = [data for history in histories for data in history[epoch]]
@@ -196,11 +196,11 @@ def test_every_mode_learns_and_a_newcomer_catches_up(options, dtype):
     with swarm_of(3) as peers:
         optimizers, models = map(list, zip(*map(join, peers[:2], range(2)), strict=True))
         before = backward(models[0], batch(0, 500))
-        together(train, range(2), optimizers, models, [30] * 2)
+        map_in_threads(train, range(2), optimizers, models, [30] * 2)
         await_round(peers[2], 30)
         newcomer, model = join(peers[2], 2)
         assert newcomer.epoch == 30
-        together(train, range(3), [*optimizers, newcomer], [*models, model], [60] * 3)
+        map_in_threads(train, range(3), [*optimizers, newcomer], [*models, model], [60] * 3)
         assert len(newcomer.last_round.contributors) == 3
     assert backward(model, batch(0, 500)) < 0.15 * before
     if options.get("local_updates") and options.get("delayed"):  # Each has trained further.
@@ -237,7 +237,7 @@ def test_gradients_survive_a_failed_round_and_non_finite_ones_are_dropped(caplog
         assert "found no group" in caplog.text
         backward(models[0], nan_batch)
         assert (first.step(), first.samples) == (False, 8)
-        assert together(step, range(2), [first, join(1)]) == [1, 1]
+        assert map_in_threads(step, range(2), [first, join(1)]) == [1, 1]
     backward(
         reference := network(),
         [torch.cat(column) for column in zip(*map(batch, range(3)), strict=True)],
@@ -342,7 +342,7 @@ def test_diloco_follows_its_formulas(in_swarm, fragments, overlap):
             optimizers = [
                 diloco(peer, model, **options) for peer, model in zip(peers, models, strict=True)
             ]
-            results = together(train, range(3), optimizers, models)
+            results = map_in_threads(train, range(3), optimizers, models)
     else:
         results = in_threads(3, in_group)
     exact = reference_diloco(3, 25, 6, fragments, overlap)
@@ -369,7 +369,7 @@ def test_diloco_resumes_bit_for_bit_in_a_group(codec):
 
 
 def test_diloco_admits_a_newcomer_and_cuts_a_slow_peers_inner_steps_short(monkeypatch):
-    monkeypatch.setattr(_diloco, "_GRACE", 0.1)
+    monkeypatch.setattr(diloco_module, "_STRAGGLER_GRACE_SECONDS", 0.1)
     with swarm_of(2) as peers:
         first = diloco(peers[0], model := network(), codec="topk+ef")
         inner_steps(0, first, model, range(12))
@@ -382,7 +382,9 @@ def test_diloco_admits_a_newcomer_and_cuts_a_slow_peers_inner_steps_short(monkey
             while not slow.step():
                 time.sleep(0.05)
 
-        together(lambda body: body(), [step_slowly, lambda: inner_steps(0, first, model, range(6))])
+        map_in_threads(
+            lambda body: body(), [step_slowly, lambda: inner_steps(0, first, model, range(6))]
+        )
         assert len(slow.last_round.contributors) == 2
         assert flat(other).equal(flat(model))
 
@@ -428,7 +430,7 @@ def test_extra_tensors_stay_exact_and_keep_their_infinities(make):
             for peer, model, extra in zip(peers, models, extras, strict=True)
         ]
         extras[1][2] = 5
-        together(train, range(2), optimizers, models)
+        map_in_threads(train, range(2), optimizers, models)
     assert not flat(models[0]).equal(flat(network()))
     torch.testing.assert_close(
         extras[0][:3], torch.tensor([-torch.inf, 1e-6, 7]), atol=0, rtol=1e-6
@@ -445,7 +447,7 @@ def test_a_background_round_leaves_no_variance_negative():
         for averager in averagers:
             averager.start()
         variances[0].fill_(2)
-        together(TrainingAverager.finish, averagers)
+        map_in_threads(TrainingAverager.finish, averagers)
     assert variances[0] == 50.5
 
 
@@ -464,7 +466,7 @@ def test_a_lossy_download_spares_the_statistics_and_state_averaging_repairs_it(c
         await_round(peers[1], 4)
         second = make_collaborative(peers[1], other := network(1), **options)
         assert not flat(other).equal(flat(model))
-        together(train, [first, second], [model, other], [7, 7])
+        map_in_threads(train, [first, second], [model, other], [7, 7])
     assert "hold different parameters" in caplog.text
     assert flat(other).equal(flat(model))
 
@@ -480,7 +482,7 @@ def test_peers_that_start_with_different_settings_agree_on_one_set():
             DiLoCo(*each, sync_every=1, outer_lr=lr)
             for *each, lr in zip(inner, peers, (0.5, 1), strict=True)
         ]
-        together(DiLoCo.outer_step, optimizers)
+        map_in_threads(DiLoCo.outer_step, optimizers)
     assert len({it.outer_optimizer.param_groups[0]["lr"] for it in optimizers}) == 1
 
 
@@ -497,11 +499,11 @@ def test_a_newcomer_with_another_codec_does_not_stop_a_lone_trainer():
         assert step(first, model)
         await_round(peers[1], 1)
         odd = make_collaborative(peers[1], other := network(), codec="int8")
-        assert together(step, [first, odd], [model, other]) == [True, "refused"]
+        assert map_in_threads(step, [first, odd], [model, other]) == [True, "refused"]
 
 
 def test_outer_step_waits_for_a_peer_that_is_still_training(monkeypatch):
-    monkeypatch.setattr(_diloco, "_GRACE", 0)
+    monkeypatch.setattr(diloco_module, "_STRAGGLER_GRACE_SECONDS", 0)
 
     def train(index, optimizer, model):
         if index == 1:
@@ -513,7 +515,7 @@ def test_outer_step_waits_for_a_peer_that_is_still_training(monkeypatch):
     with swarm_of(2) as peers:
         models = [network(), network()]
         optimizers = [diloco(*each, sync_every=100) for each in zip(peers, models, strict=True)]
-        assert together(train, range(2), optimizers, models) == [1, 1]
+        assert map_in_threads(train, range(2), optimizers, models) == [1, 1]
     assert flat(models[0]).equal(flat(models[1]))
 
 

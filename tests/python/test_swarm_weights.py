@@ -25,21 +25,21 @@ from swarm_models import (  # noqa: F401
     flat,
     frozen_heap,
     load_distributed,
+    long_peer_timeouts,
     network,
     one_thread,
     own_state,
-    patient_peers,
     peers_of,
     progress_of,
     reloaded,
     save_distributed,
 )
-from swarms import SECRET, swarm_of, together
+from swarms import SECRET, map_in_threads, swarm_of
 from thinwire.swarm._offers import Offers
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
-from thinwire.torch._swarm import _lockstep, _provenance
+from thinwire.torch._swarm import provenance, replicated_state
 
-pytestmark = pytest.mark.usefixtures("one_thread", "patient_peers", "frozen_heap")
+pytestmark = pytest.mark.usefixtures("one_thread", "long_peer_timeouts", "frozen_heap")
 
 SWARM_METHODS = ["diloco", "gradients", "local_updates"]
 METHODS_AND_KINDS = [("diloco", "group"), *((method, "swarm") for method in SWARM_METHODS)]
@@ -68,11 +68,11 @@ def train_until(optimizer, model, epoch, seed=0):
 
 
 def train_all(optimizers, models, epoch):
-    together(train_until, optimizers, models, [epoch] * len(models), range(len(models)))
+    map_in_threads(train_until, optimizers, models, [epoch] * len(models), range(len(models)))
 
 
 def wrap_all(method, models, peers, **options):
-    return together(lambda *each: wrap(method, *each, **options), models, peers)
+    return map_in_threads(lambda *each: wrap(method, *each, **options), models, peers)
 
 
 def has_same_state(a, b):
@@ -209,7 +209,7 @@ def test_a_founder_keeps_its_weights_though_a_newcomer_has_had_rounds(method, lo
 
 
 def test_a_founder_is_refused_where_it_would_drop_a_long_run(monkeypatch):
-    monkeypatch.setattr(_provenance, "_YOUNG", 0)
+    monkeypatch.setattr(provenance, "_MAX_DROPPABLE_AGE_SECONDS", 0)
     with swarm_of(2) as peers:
         train_until(wrap("diloco", other := network(1), peers[1]), other, 2)
         await_round(peers[0], 2)
@@ -282,15 +282,15 @@ def test_an_averagers_background_round_leaves_loaded_weights_alone():
             TrainingAverager(torch.optim.SGD(model.parameters()), peer)
             for model, peer in zip(models, peers, strict=True)
         ]
-        together(TrainingAverager.start, averagers)
+        map_in_threads(TrainingAverager.start, averagers)
         models[0].load_state_dict(network(7).state_dict())
-        together(TrainingAverager.finish, averagers)
+        map_in_threads(TrainingAverager.finish, averagers)
         assert has_same_state(models[0], network(7))
         torch.testing.assert_close(flat(models[1]), (flat(network(0)) + flat(network(1))) / 2)
 
         mean = (flat(models[0]) + flat(models[1])) / 2
-        together(TrainingAverager.start, averagers)
-        together(TrainingAverager.finish, averagers)
+        map_in_threads(TrainingAverager.start, averagers)
+        map_in_threads(TrainingAverager.finish, averagers)
     torch.testing.assert_close(flat(models[0]), mean)
 
 
@@ -413,7 +413,7 @@ def test_a_plain_optimizers_checkpoint_on_one_peer_resumes_for_all():
         optimizers[1].load_state_dict(reloaded(plain.state_dict()))
         eventually(lambda: progress_of(peers[0])[0].version > progress_of(peers[1])[0].version)
         take_steps(optimizers[0], models[0], [0])  # Peer 0 downloads and drops this batch.
-        together(take_steps, optimizers, models, [[3]] * 2)
+        map_in_threads(take_steps, optimizers, models, [[3]] * 2)
     take_steps(plain, reference, [3])
     torch.testing.assert_close([*map(flat, models)], [flat(reference)] * 2)
 
@@ -457,7 +457,7 @@ def test_an_averager_keeps_residuals_that_were_loaded_before_it_was_made():
         return TrainingAverager(torch.optim.SGD(network().parameters()), peer, codec="sign+ef")
 
     with swarm_of(2) as peers, swarm_of(1) as [resumed]:
-        together(TrainingAverager.step, [*map(make, peers)])
+        map_in_threads(TrainingAverager.step, [*map(make, peers)])
         resumed.load_state_dict(saved := peers[0].state_dict(key="averager"), key="averager")
         make(resumed)
         assert resumed.state_dict(key="averager")["streams"].keys() == saved["streams"].keys()
@@ -588,7 +588,7 @@ def test_running_statistics_become_the_mean_of_the_peers():
         for i, model in enumerate(models):
             backward(model, batch(i % 2))
         exact = (models[0][1].running_var + models[1][1].running_var) / 2
-        together(lambda it: it.step(), dilocos + averagers)
+        map_in_threads(lambda it: it.step(), dilocos + averagers)
     torch.testing.assert_close([model[1].running_var for model in models], [exact] * 4)
 
 
@@ -605,7 +605,7 @@ def test_two_optimizers_share_their_peers_and_a_checkpoint_touches_only_one(meth
             for each in zip(optimizers, models, strict=True):
                 train_all(*each, epoch)
         if kind == "group" and len(seeds) > 1:
-            together(DiLoCo.load_state_dict, optimizers[0], early)
+            map_in_threads(DiLoCo.load_state_dict, optimizers[0], early)
         train_all(optimizers[-1], models[-1], 5)
         return models[-1][0]
 
@@ -675,15 +675,15 @@ def test_training_continues_during_a_download_and_the_newcomer_replays_the_round
             stop.set()
 
     monkeypatch.setattr(Offers, "_snapshot", delayed_snapshot)
-    monkeypatch.setattr(_lockstep, "_SHORT_DOWNLOAD", 0)
+    monkeypatch.setattr(replicated_state, "_SHORT_DOWNLOAD", 0)
     options = options | {"matchmaking_time": DEADLINE}
     with swarm_of(2) as peers:
         model, other = model_with_buffers(), model_with_buffers(1)
         founder = wrap(method, model, peers[0], **options)
-        _, newcomer = together(lambda body: body(), [keep_training, join])
+        _, newcomer = map_in_threads(lambda body: body(), [keep_training, join])
         train_all([founder, newcomer], [model, other], founder.epoch + 2)
         if method == "diloco":
-            together(DiLoCo.outer_step, [founder, newcomer])
+            map_in_threads(DiLoCo.outer_step, [founder, newcomer])
     assert len(snapshots) >= 2
     assert len(founder.last_round.members) == 2
     assert flat(other).equal(flat(model))

@@ -15,8 +15,17 @@ import pytest
 import torch
 
 import thinwire as tw
-from ranks import DEADLINE, Job, eventually, in_processes, in_threads, normal, squared_error, tell
-from stores import init_to_notice
+from ranks import (
+    DEADLINE,
+    Job,
+    eventually,
+    in_processes,
+    in_threads,
+    normal,
+    send_to_test,
+    squared_error,
+)
+from stores import init_with_heartbeat_for
 from thinwire import topology
 
 UNEVEN = topology.unweighted([[1, 1, 1], [0, 1, 1], [1, 0, 1]])
@@ -632,13 +641,13 @@ def test_a_window_serves_while_its_process_holds_the_gil(tmp_path):
 
 
 def survive_a_lost_lock_holder(rank, how):
-    group = init_to_notice(how)
+    group = init_with_heartbeat_for(how)
     x = np.full(5, 6.0)
     window = tw.Gossip(group, topology.fully_connected).window("w", x, True, True)
     if rank == 2:
         with window.mutex([0]):
             group.barrier()
-            tell()
+            send_to_test()
             time.sleep(DEADLINE)
     group.barrier()
     lost = []

@@ -18,11 +18,11 @@ def kind_of(owner: object) -> str:
     )
 
 
-def head(kind: str) -> dict[str, Any]:
+def make_header(kind: str) -> dict[str, Any]:
     return {"format": kind, "version": _VERSION}
 
 
-def check_head(state: Mapping[str, Any], kind: str) -> None:
+def check_header(state: Mapping[str, Any], kind: str) -> None:
     """Raises unless ``state`` has the header of ``kind`` and the current version."""
     if not isinstance(state, Mapping):
         raise TypeError(f"expected what state_dict() returns, not {type(state).__name__}")
@@ -38,7 +38,7 @@ def check_head(state: Mapping[str, Any], kind: str) -> None:
 
 def pack(kind: str, seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
     """Builds a state dict from a seed and each stream's serialized codec state."""
-    return with_dcp_entry(head(kind) | {"seed": seed, "streams": dict(records)})
+    return with_dcp_entry(make_header(kind) | {"seed": seed, "streams": dict(records)})
 
 
 def pack_counts(kind: str, seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def with_dcp_entry(
 
 def without_dcp_entry(state: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
     """Removes the DCP entry, and moves any content that DCP loaded into it to the top level."""
-    check_head(state, kind)
+    check_header(state, kind)
     top_level = dict(state)
     try:
         tuples = dict(top_level.pop("dcp", {}))

@@ -113,7 +113,7 @@ def _run_rank(folder: Path) -> None:
         os.sched_setaffinity(0, allowed[threads * rank :][:threads])  # Later threads inherit it.
     function = getattr(importlib.import_module(module), name)
     if backend == "nccl":
-        process_group.take_gpu(rank)
+        process_group.assign_gpu(rank)
     with tw.init(engine=engine) as group, contextlib.redirect_stdout(None if rank else sys.stdout):
         if backend and (failure := process_group.join(group, backend)):
             sys.exit(f"PyTorch's ranks cannot connect: {failure}")

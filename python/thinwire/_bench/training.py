@@ -10,9 +10,9 @@ from thinwire._collective.group import Group
 from thinwire._core import Codec
 
 NO_COMMUNICATION, PLAIN_DDP = "no communication", "plain DDP"
-PEERS = (PLAIN_DDP, "tuned DDP", "fp16 hook", "tuned fp16 hook")
+BASELINES = (PLAIN_DDP, "tuned DDP", "fp16 hook", "tuned fp16 hook")
 TUNED_DDP_OPTIONS: dict[str, Any] = {"bucket_cap_mb": 2, "gradient_as_bucket_view": True}
-_STEPS_IN_A_TURN = 4
+_STEPS_PER_SAMPLE = 4
 _STEPS_TO_SETTLE = 6
 """After this many steps, ``auto`` has made its first choices."""
 
@@ -30,7 +30,7 @@ def measure(context: BenchmarkContext, codecs: list[str]) -> None:
     variants: dict[str, Callable[[], object]] = {
         NO_COMMUNICATION: partial(Trainer(None).step, communicate=False)
     }
-    for name in PEERS:
+    for name in BASELINES:
         baseline = Trainer(None, **TUNED_DDP_OPTIONS if "tuned" in name else {})
         if "fp16" in name:
             baseline.model.register_comm_hook(None, fp16_compress_hook)
@@ -40,7 +40,7 @@ def measure(context: BenchmarkContext, codecs: list[str]) -> None:
         for _ in range(_STEPS_TO_SETTLE if codec.startswith("auto") else 0):
             trainer.step()
 
-    rows = context.time_variants("a DDP step", variants, calls=_STEPS_IN_A_TURN)
+    rows = context.time_variants("a DDP step", variants, calls=_STEPS_PER_SAMPLE)
     for codec, trainer in trainers.items():
         stats = trainer.compression.stats()
         rows[codec]["wait_ms"] = 1e3 * stats["wait_seconds"] / stats["steps"]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from thinwire import _core
 from thinwire._base import state_dicts
 from thinwire._base.arguments import Output, Tensor, as_seed, export, is_torch, new_array
-from thinwire._codec.policies import Key, Policy, Role, checked, codec_for
+from thinwire._codec.policies import Key, Policy, Role, as_policy, codec_for
 
 
 def encode(
@@ -106,7 +106,7 @@ class Encoder:
     def __init__(
         self, codec: Policy, seed: int = 0, *, key: Key = None, role: Role = "unspecified"
     ) -> None:
-        self.codec = checked(codec)
+        self.codec = as_policy(codec)
         self._label = key, role
         self._streams = _core.Streams(as_seed(seed), 0, 1)
         self._lock = threading.Lock()

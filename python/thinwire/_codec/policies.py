@@ -111,7 +111,7 @@ def by_size(threshold: int, small: Policy, large: Policy) -> Policy:
     Raises:
         ValueError: A codec is invalid.
     """
-    return _BySize(operator.index(threshold), checked(small), checked(large))
+    return _BySize(operator.index(threshold), as_policy(small), as_policy(large))
 
 
 def by_role(*, otherwise: Policy = "none", **choices: Policy) -> Policy:
@@ -130,7 +130,9 @@ def by_role(*, otherwise: Policy = "none", **choices: Policy) -> Policy:
     """
     for role in choices:
         check_choice("role", role, _ROLES[1:])
-    return _ByRole({role: checked(choice) for role, choice in choices.items()}, checked(otherwise))
+    return _ByRole(
+        {role: as_policy(choice) for role, choice in choices.items()}, as_policy(otherwise)
+    )
 
 
 def per_tensor(
@@ -158,8 +160,8 @@ def per_tensor(
     if not all(isinstance(key, str | int) for key in entries):
         raise TypeError("a tensor goes by a name, a pattern or a position")
     return _PerTensor(
-        {key: checked(choice) for key, choice in entries.items()},
-        None if otherwise is None else checked(otherwise),
+        {key: as_policy(choice) for key, choice in entries.items()},
+        None if otherwise is None else as_policy(otherwise),
     )
 
 
@@ -179,7 +181,7 @@ def observe(policy: Policy, observer: Observer) -> Policy:
     """
     if not callable(observer):
         raise TypeError(f"an observer is a function, not {type(observer).__name__}")
-    return _Observed(checked(policy), observer)
+    return _Observed(as_policy(policy), observer)
 
 
 def choose(policy: Policy, info: TensorInfo) -> Codec:
@@ -219,7 +221,7 @@ def use(policy: Policy, info: TensorInfo) -> Codec:
     return codec
 
 
-def checked(policy: Policy) -> Policy:
+def as_policy(policy: Policy) -> Policy:
     """Parses a codec string now, so that an invalid one is reported where it was given."""
     return policy if callable(policy) else as_codec(policy)
 

@@ -170,7 +170,7 @@ class Group:
         future = self._core.all_reduce(
             [part], reduction, reply, [codec_for(x, local_codec, key, role)], float(loss_scale)
         )
-        return self._conclude(future, output.finish, async_op)
+        return self._wait_unless_async(future, output.finish, async_op)
 
     def reduce_scatter(
         self,
@@ -233,7 +233,7 @@ class Group:
             local_codecs.append(codec_for(x, local_codec, name, role, position=position))
         future = self._core.reduce_scatter(parts, reduction, None, local_codecs, float(loss_scale))
         finish = outputs[0].finish if single else lambda: [output.finish() for output in outputs]
-        return self._conclude(future, finish, async_op)
+        return self._wait_unless_async(future, finish, async_op)
 
     def broadcast(
         self,
@@ -270,7 +270,7 @@ class Group:
         """
         part, output = output_part(x, codec, key, role, out)
         future = self._core.broadcast(part, operator.index(src))
-        return self._conclude(future, output.finish, async_op)
+        return self._wait_unless_async(future, output.finish, async_op)
 
     def all_gather(
         self,
@@ -312,7 +312,7 @@ class Group:
         if out is None:
             out = new_like(x, (sum(rows), *shape[2:]) if rows else shape)
         part, output = output_part(x, codec, key, role, out)
-        return self._conclude(self._core.all_gather([part], rows), output.finish, async_op)
+        return self._wait_unless_async(self._core.all_gather([part], rows), output.finish, async_op)
 
     def all_to_all(
         self,
@@ -356,7 +356,7 @@ class Group:
             rows = sum(table[self.rank :: self.size])
         out = new_like(x, (rows, *shape_of(x)[1:])) if out is None else out
         part, output = output_part(x, codec, key, role, out)
-        return self._conclude(self._core.all_to_all(part, table), output.finish, async_op)
+        return self._wait_unless_async(self._core.all_to_all(part, table), output.finish, async_op)
 
     def send(
         self,
@@ -391,7 +391,7 @@ class Group:
         """
         part = op_arguments.input_part(x, codec, key, role)
         future = self._core.send(part, as_int(dst), float(loss_scale))
-        return self._conclude(future, lambda: None, async_op)
+        return self._wait_unless_async(future, lambda: None, async_op)
 
     def recv(self, out: Tensor, src: int, key: Key = None, *, async_op: bool = False) -> Any:
         """Receive the next tensor from one rank. The sender picks the codec.
@@ -410,7 +410,9 @@ class Group:
             MismatchError: The tensor that was sent has another dtype, shape or key.
         """
         part, output = output_part(out, "none", key, "unspecified", None)
-        return self._conclude(self._core.recv(part, operator.index(src)), output.finish, async_op)
+        return self._wait_unless_async(
+            self._core.recv(part, operator.index(src)), output.finish, async_op
+        )
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until every rank has called ``barrier``.
@@ -424,7 +426,7 @@ class Group:
         Raises:
             MismatchError: Another rank called a different collective.
         """
-        return self._conclude(self._core.barrier(), lambda: None, async_op)
+        return self._wait_unless_async(self._core.barrier(), lambda: None, async_op)
 
     def split(self, color: int | None, key: int = 0) -> "Group | None":
         """Split the group into subgroups, like ``MPI_Comm_split``. A collective.
@@ -518,7 +520,9 @@ class Group:
             self._abort(error)
         self.close()
 
-    def _conclude(self, future: _core.Future, finish: Callable[[], Any], async_op: bool) -> Any:
+    def _wait_unless_async(
+        self, future: _core.Future, finish: Callable[[], Any], async_op: bool
+    ) -> Any:
         """Returns a ``Work`` if ``async_op``. Otherwise waits, and returns ``finish()``."""
         if async_op:
             return Work(self, future, finish)

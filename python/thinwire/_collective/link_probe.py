@@ -50,7 +50,7 @@ class LinkProbe:
         self._streams = _core.Streams(0, group.rank, group.size)
         self._coding: dict[str, float] = {}
 
-    def start_largest(self, own: Sequence[float]) -> Callable[[], list[float]]:
+    def start_max_over_ranks(self, own: Sequence[float]) -> Callable[[], list[float]]:
         """Starts a max-reduction of ``own``, and returns a function that waits for the result."""
         figures = np.array(own, np.float64)
         future = self._start(figures, _core.ReduceOp.max)
@@ -61,19 +61,21 @@ class LinkProbe:
 
         return finish
 
-    def largest(self, own: Sequence[float]) -> list[float]:
-        return self.start_largest(own)()
+    def max_over_ranks(self, own: Sequence[float]) -> list[float]:
+        return self.start_max_over_ranks(own)()
 
-    def measure(self, *, scatters: bool = False, most_values: int = _MAX_PROBE_VALUES) -> CostModel:
+    def measure(self, *, scatters: bool = False, max_values: int = _MAX_PROBE_VALUES) -> CostModel:
         """Fits a cost model to uncompressed all-reduces, doubled in size until slow enough."""
         model = CostModel(self._group.size, self._hosts, scatters)
         model.coding = self._coding = self._coding or self._time_codecs()
-        self.largest([0])  # A barrier, because the ranks may have arrived at different times.
+        self.max_over_ranks(
+            [0]
+        )  # A barrier, because the ranks may have arrived at different times.
         model.latency = min(self._probe(1).shortest for _ in range(2))
 
         min_seconds = model.latency + max(_MIN_PROBE_SECONDS, 2 * model.latency)
         count, (_, seconds, work) = self._long_probe(
-            min_seconds, min(most_values, _MAX_PROBE_VALUES)
+            min_seconds, min(max_values, _MAX_PROBE_VALUES)
         )
         sent = CostModel(self._group.size, self._hosts).bytes_sent(Load(count, "float32", _EXACT))
         model.bytes_per_second = sent / max(seconds - model.latency, seconds / 4)
@@ -85,14 +87,14 @@ class LinkProbe:
             [(export(x), _EXACT, "auto", None)], op, streams=self._streams
         )
 
-    def _long_probe(self, min_seconds: float, most_values: int) -> tuple[int, _Probe]:
+    def _long_probe(self, min_seconds: float, max_values: int) -> tuple[int, _Probe]:
         """Returns the first size whose all-reduce takes ``min_seconds``, and its timings.
 
         A stall slows one exchange, and the burst allowance that builds up meanwhile speeds up the
         next. So a size must be slow three more times, and the median is used.
         """
         count = _MIN_PROBE_VALUES
-        while count < most_values:
+        while count < max_values:
             if self._probe(count).shortest >= min_seconds:
                 probe = self._probe(count, repeats=3)
                 if probe.shortest >= min_seconds / 2:
@@ -109,7 +111,7 @@ class LinkProbe:
             self._group.wait(self._start(x, _core.ReduceOp.sum))
             durations.append(time.perf_counter() - started)
         work = (time.process_time() - cpu_start) / repeats
-        return _Probe(*self.largest([min(durations), statistics.median(durations), work]))
+        return _Probe(*self.max_over_ranks([min(durations), statistics.median(durations), work]))
 
     def _time_codecs(self) -> dict[str, float]:
         """Returns each candidate codec's seconds per value, for one encode and two decodes."""
@@ -121,7 +123,7 @@ class LinkProbe:
             encoding = _best_time(partial(encode, x, codec, encoded))
             decoding = _best_time(partial(decode, encode(x, codec, encoded), out))
             own[codec.name] = (encoding + 2 * decoding) / _CODEC_TEST_VALUES
-        return dict(zip(own, self.largest(list(own.values())), strict=True))
+        return dict(zip(own, self.max_over_ranks(list(own.values())), strict=True))
 
 
 def _best_time(work: Callable[[], object]) -> float:

@@ -2,7 +2,7 @@
 
 from thinwire import _core
 from thinwire._base.arguments import Tensor, is_torch
-from thinwire._codec.policies import Key, Policy, checked
+from thinwire._codec.policies import Key, Policy, as_policy
 from thinwire._collective.group import Group
 from thinwire._collective.op_arguments import count_of, new_like, shape_of
 
@@ -40,7 +40,7 @@ class ShardedWeight:
         self.shard = _own_slice(x, group)
         self._count = count_of(x)
         self._group, self._secondary = group, secondary
-        self._codec, self._key = checked(codec), key
+        self._codec, self._key = as_policy(codec), key
         self._secondary_shard: Tensor = None
 
     def gather(self) -> Tensor:

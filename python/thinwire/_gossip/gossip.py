@@ -174,7 +174,7 @@ class Gossip:
         call = _Call(x, codec, key, role, out)
         weights, edges = as_round(self_weight, src, dst), call.edge_codecs(edge_codecs)
         future = self._core.average(call.parts, weights, bool(check), edges, rate)
-        return self.group._conclude(future, call.finish, async_op)
+        return self.group._wait_unless_async(future, call.finish, async_op)
 
     def hierarchical_average(
         self,
@@ -225,7 +225,7 @@ class Gossip:
         call = _Call(x, codec, key, role, out)
         weights, edges = as_round(self_weight, src, dst), call.edge_codecs(edge_codecs)
         future = self._core.hierarchical_average(call.parts, weights, bool(check), edges, rate)
-        return self.group._conclude(future, call.finish, async_op)
+        return self.group._wait_unless_async(future, call.finish, async_op)
 
     def pair_average(
         self,
@@ -270,7 +270,7 @@ class Gossip:
         own, other = (0.5 if w is None else as_weight(w) for w in (self_weight, partner_weight))
         call = _Call(x, codec, key, role, out)
         future = self._core.pair_average(call.parts, as_int(partner), own, other, rate)
-        return self.group._conclude(future, call.finish, async_op)
+        return self.group._wait_unless_async(future, call.finish, async_op)
 
     def all_gather(
         self,
@@ -324,7 +324,7 @@ class Gossip:
         out = new_like(x, (sum(lengths), *shape_of(x)[1:])) if out is None else out
         part, output = output_part(x, chosen, key, role, out)
         future = self._core.all_gather(part, sources, destinations, bool(check), lengths)
-        return self.group._conclude(future, output.finish, async_op)
+        return self.group._wait_unless_async(future, output.finish, async_op)
 
     def infer_sources(self, dst: Iterable[int], *, with_matrix: bool = False) -> Any:
         """Find this rank's sources from every rank's destinations. A collective.
@@ -433,7 +433,7 @@ class Gossip:
         self._core.streams().load(*state_dicts.unpack(state, "Gossip"), residuals)
 
     def _wait(self, future: _core.Future) -> None:
-        self.group._conclude(future, lambda: None, async_op=False)
+        self.group._wait_unless_async(future, lambda: None, async_op=False)
 
 
 class _Call:

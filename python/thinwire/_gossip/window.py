@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from thinwire import _core
 from thinwire._base import state_dicts
 from thinwire._base.arguments import Output, Tensor, as_int, export, is_torch
-from thinwire._codec.policies import Policy, checked, codec_for
+from thinwire._codec.policies import Policy, as_policy, codec_for
 from thinwire._collective.group import Work
 from thinwire._collective.op_arguments import new_like, shape_of
 from thinwire._gossip.neighbors import Weights, as_ranks, as_round, as_weight, as_weights
@@ -44,7 +44,7 @@ class Window:
             raise ValueError("a negated view's memory does not hold its values: use resolve_neg()")
         self.name = name
         self.tensor = x
-        self._codec = checked(codec)
+        self._codec = as_policy(codec)
         self._gossip = gossip
         self._core: _core.Window | None = gossip._core.window(
             name, export(x), bool(zero_init), bool(push_sum)
@@ -91,7 +91,7 @@ class Window:
         """
         options = self._transfer_options(dst, self_weight, codec, None, require_mutex)
         tensor = Output(self.tensor if x is None else x)
-        return self._conclude(
+        return self._wait_unless_async(
             self._live_core().put(tensor.export(), options), tensor.finish, async_op
         )
 
@@ -134,7 +134,7 @@ class Window:
         options = self._transfer_options(dst, self_weight, codec, rate, require_mutex)
         tensor = Output(self.tensor if x is None else x)
         future = self._live_core().accumulate(tensor.export(), options)
-        return self._conclude(future, tensor.finish, async_op)
+        return self._wait_unless_async(future, tensor.finish, async_op)
 
     def get(
         self,
@@ -162,7 +162,7 @@ class Window:
             PeerLostError: A source is lost.
         """
         future = self._live_core().get(self._transfer_options(src, 1, codec, None, require_mutex))
-        return self._conclude(future, lambda: None, async_op)
+        return self._wait_unless_async(future, lambda: None, async_op)
 
     def update(
         self,
@@ -206,7 +206,7 @@ class Window:
         future = self._live_core().update(
             output.export(), weights, bool(reset), bool(require_mutex)
         )
-        return self._conclude(future, output.finish, async_op)
+        return self._wait_unless_async(future, output.finish, async_op)
 
     def collect(self, *, require_mutex: bool = True, async_op: bool = False) -> Any:
         """Add all slots to the tensor, and zero them. A lost source is not an error.
@@ -219,7 +219,7 @@ class Window:
             The window's tensor. With ``async_op``, a ``Work`` whose ``wait`` returns that.
         """
         future = self._live_core().collect(export(self.tensor), bool(require_mutex))
-        return self._conclude(future, lambda: self.tensor, async_op)
+        return self._wait_unless_async(future, lambda: self.tensor, async_op)
 
     @property
     def p(self) -> float:
@@ -264,7 +264,9 @@ class Window:
             PeerLostError: A rank is lost. If that rank held a lock, the lock is now free.
         """
         ranks = as_ranks(ranks)
-        self._conclude(self._live_core().lock(ranks, bool(for_self), timeout), lambda: None, False)
+        self._wait_unless_async(
+            self._live_core().lock(ranks, bool(for_self), timeout), lambda: None, False
+        )
         # If the block raises, an error from unlocking must not hide the block's own error.
         ignored: tuple[type[Exception], ...] = (Exception,)
         try:
@@ -272,7 +274,9 @@ class Window:
             ignored = ()
         finally:
             with contextlib.suppress(*ignored):
-                self._conclude(self._live_core().unlock(ranks, bool(for_self)), lambda: None, False)
+                self._wait_unless_async(
+                    self._live_core().unlock(ranks, bool(for_self)), lambda: None, False
+                )
 
     def free(self) -> None:
         """Free the window, after the calls that all ranks have started on it. A collective.
@@ -334,7 +338,9 @@ class Window:
         weights = as_weights(peers), as_weight(self_weight)
         return _core.TransferOptions(*weights, chosen, peer_codecs, rate, bool(require_mutex))
 
-    def _conclude(self, future: _core.Future, finish: Callable[[], Any], async_op: bool) -> Any:
+    def _wait_unless_async(
+        self, future: _core.Future, finish: Callable[[], Any], async_op: bool
+    ) -> Any:
         work = Work(self._gossip.group, future, finish)
         try:
             return work if async_op else work.wait()

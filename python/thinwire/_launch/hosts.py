@@ -41,11 +41,11 @@ class Hosts:
         self._holders = contextlib.ExitStack()
         # A new user namespace lets an unprivileged user do what otherwise needs root.
         self._needs_user_namespace = os.geteuid() != 0 or not _succeeds(
-            [_tool("unshare"), "--net", "true"]
+            [_find_tool("unshare"), "--net", "true"]
         )
         try:
             user_flags = ["--user", "--map-root-user"] if self._needs_user_namespace else []
-            self._switch = self._hold([_tool("unshare"), *user_flags, "--net"])
+            self._switch = self._create_namespace([_find_tool("unshare"), *user_flags, "--net"])
             self._configure(
                 self._switch, "ip", ["link add name hub type bridge", "link set hub up"]
             )
@@ -80,7 +80,7 @@ class Hosts:
         self._holders.close()
 
     def _add_host(self, index: int) -> int:
-        host = self._hold([*self._enter(self._switch), _tool("unshare"), "--net"])
+        host = self._create_namespace([*self._enter(self._switch), _find_tool("unshare"), "--net"])
         port, interface = f"port{index}", self.INTERFACE
         veth = f"link add name {port} type veth peer name {interface} netns {host}"
         self._configure(self._switch, "ip", [veth, f"link set {port} master hub up"])
@@ -88,7 +88,7 @@ class Hosts:
         self._configure(host, "ip", [address, f"link set {interface} up", "link set lo up"])
         return host
 
-    def _hold(self, unshare: Sequence[str]) -> int:
+    def _create_namespace(self, unshare: Sequence[str]) -> int:
         """Starts a process that keeps a new namespace alive, and returns its process id."""
         holder = self._holders.enter_context(
             subprocess.Popen(
@@ -112,17 +112,17 @@ class Hosts:
             if self._needs_user_namespace and not inside
             else []
         )
-        return [_tool("nsenter"), f"--target={holder}", *user_flags, "--net"]
+        return [_find_tool("nsenter"), f"--target={holder}", *user_flags, "--net"]
 
     def _configure(self, holder: int, tool: str, lines: Sequence[str]) -> None:
         """Runs ``lines`` as a batch of ``ip`` or ``tc`` commands in the namespace of ``holder``."""
-        command = [*self._enter(holder), _tool(tool), "-batch", "-"]
+        command = [*self._enter(holder), _find_tool(tool), "-batch", "-"]
         done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
         if done.returncode != 0:
             raise HostsUnavailableError(f"{tool} failed ({' '.join(done.stderr.split())})")
 
 
-def _tool(name: str) -> str:
+def _find_tool(name: str) -> str:
     found = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
     if found is None:
         raise HostsUnavailableError(f"{name} is missing: install iproute2 and util-linux")

@@ -52,7 +52,7 @@ def leave() -> None:
     dist.destroy_process_group()
 
 
-def take_gpu(rank: int) -> None:
+def assign_gpu(rank: int) -> None:
     """Assigns a local rank a GPU for NCCL. Ranks share GPUs if there are too few."""
     import torch
 

@@ -20,9 +20,9 @@ from thinwire._launch.hosts import Hosts
 Sink: TypeAlias = Callable[[int, bytes], None]
 """Takes a rank and one line of its output."""
 
-_TO_NOTICE = 1.0
+_FAILURE_GRACE_SECONDS = 1.0
 """Seconds that the other ranks get to detect a failure themselves and report it."""
-_TO_EXIT = 3.0
+_KILL_GRACE_SECONDS = 3.0
 """Seconds between the termination signal and SIGKILL."""
 _MAX_LINE_BYTES = 1 << 16
 _MAX_PIPE_BYTES = 1 << 20
@@ -95,10 +95,10 @@ def _supervise(
             job.log(f"rank {source} {_describe_exit(status)}")
             continue
         job.log(f"rank {source} {_describe_exit(status)}; stopping the job")
-        job.wait(_TO_NOTICE)
+        job.wait(_FAILURE_GRACE_SECONDS)
         job.stop(signal.SIGTERM)
         return exit_status
-    job.wait(_TO_NOTICE)  # Servers exit by themselves if a worker ever used them.
+    job.wait(_FAILURE_GRACE_SECONDS)  # Servers exit by themselves if a worker ever used them.
     return exit_status
 
 
@@ -154,7 +154,7 @@ class _Job:
         # A stopped process cannot handle the signal until it is continued.
         for number in (request, signal.SIGCONT):
             os.killpg(self._leader.pid, number)
-        self.wait(_TO_EXIT)
+        self.wait(_KILL_GRACE_SECONDS)
 
     def __enter__(self) -> "_Job":
         return self
@@ -162,7 +162,7 @@ class _Job:
     def __exit__(self, *_: object) -> None:
         os.killpg(self._leader.pid, signal.SIGKILL)
         self._leader.communicate()
-        self.wait(_TO_EXIT)
+        self.wait(_KILL_GRACE_SECONDS)
         self._finished.set()
         for writer in self._writers:
             writer.join()

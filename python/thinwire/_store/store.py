@@ -20,7 +20,7 @@ from thinwire._base.arguments import (
     export,
     is_torch,
 )
-from thinwire._codec.policies import Policy, Role, TensorInfo, checked, use
+from thinwire._codec.policies import Policy, Role, TensorInfo, as_policy, use
 from thinwire._collective.group import Group, Work, open_stores
 from thinwire._errors import Error
 from thinwire._store.arguments import (
@@ -412,7 +412,7 @@ class ParameterStore:
             TypeError: An output is sparse.
             ValueError: As for ``push`` and ``pull``.
         """
-        out, pull_codec = grad if out is None else out, checked(pull_codec)
+        out, pull_codec = grad if out is None else out, as_policy(pull_codec)
         for name, tensors in group_by_key(key, out):
             if any(map(is_sparse, tensors)):
                 raise TypeError("the value needs a dense out")

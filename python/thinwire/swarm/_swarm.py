@@ -12,7 +12,7 @@ from typing import Any
 from thinwire import _core
 from thinwire._base import state_dicts
 from thinwire._base.arguments import as_int, as_secret, check_choice
-from thinwire._codec.policies import Key, Policy, checked
+from thinwire._codec.policies import Key, Policy, as_policy
 from thinwire.swarm._download import PendingDownload
 from thinwire.swarm._offers import Offer, Offers
 from thinwire.swarm._reports import (
@@ -281,7 +281,7 @@ class Swarm:
         if not callable(get_state):
             raise TypeError(f"get_state is a function, not {type(get_state).__name__}")
         name = _as_key(key)
-        self._offers.add(name, Offer(get_state, checked(codec), lock or contextlib.nullcontext()))
+        self._offers.add(name, Offer(get_state, as_policy(codec), lock or contextlib.nullcontext()))
         if priority is not None:
             self.report_progress(name, Progress(Version(float(priority))))
         self._core.offer_state(name, self._offers.mailbox)

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire._base import claims, state_dicts
 from thinwire._base.arguments import as_codec
-from thinwire._codec.policies import Policy, checked
+from thinwire._codec.policies import Policy, as_policy
 from thinwire._collective import join
 from thinwire._collective.group import Group
 from thinwire._core import Codec
@@ -205,9 +205,9 @@ def compress(
         RuntimeError: The DDP model already has a communication hook.
     """
     codecs = (
-        checked(codec),
-        checked(local_codec),
-        checked("none" if weight_codec is None else weight_codec),
+        as_policy(codec),
+        as_policy(local_codec),
+        as_policy("none" if weight_codec is None else weight_codec),
     )
     check_scaler(scaler)
     inner = _compat.uncompiled(model)

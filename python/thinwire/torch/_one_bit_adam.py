@@ -350,7 +350,7 @@ class OneBitAdam(torch.optim.Optimizer):
         parts = [(export(x), codec, key, None) for x, codec, key in messages]
         before = self._streams.mark()
         future = self.group._core.all_reduce(parts, _core.ReduceOp.mean, streams=self._streams)
-        self.group._conclude(future, lambda: None, async_op=False)
+        self.group._wait_unless_async(future, lambda: None, async_op=False)
         if not (finite := all(is_finite(x) for x, _, _ in messages)):
             self._streams.rewind(before)
         return finite

@@ -5,7 +5,13 @@ from functools import partial
 
 from thinwire._bench import report
 from thinwire._bench.report import Row, Section
-from thinwire._bench.training import NO_COMMUNICATION, PEERS, PLAIN_DDP, TUNED_DDP_OPTIONS, measure
+from thinwire._bench.training import (
+    BASELINES,
+    NO_COMMUNICATION,
+    PLAIN_DDP,
+    TUNED_DDP_OPTIONS,
+    measure,
+)
 from thinwire._cli.bench import comparison
 from thinwire._cli.options import require_torch
 from thinwire._core import Codec
@@ -53,7 +59,7 @@ def recommend(section: Section) -> str:
     times, budget = report.times_by_name(section), Codec("auto").error_budget
     candidates = [row for row in section["results"] if not row["peer"] and row["error"] <= budget]
     baseline = next(
-        name for name in PEERS if times[name] <= _MIN_SPEEDUP * min(times[n] for n in PEERS)
+        name for name in BASELINES if times[name] <= _MIN_SPEEDUP * min(times[n] for n in BASELINES)
     )
     if not candidates:
         return f"{baseline}, as each of these codecs errs by more than {budget:g}"

@@ -156,9 +156,9 @@ class Tuner:
             self._budgets = {}
             return
         values = sum(grad.count for grad in sent.values())
-        self._cost_model = self._link_probe.measure(scatters=not self._overlaps, most_values=values)
+        self._cost_model = self._link_probe.measure(scatters=not self._overlaps, max_values=values)
         changed = self._set_decision(decision := self._decide(sent))
-        usual_wait = None if changed else -self._link_probe.largest([-waited])[0]
+        usual_wait = None if changed else -self._link_probe.max_over_ranks([-waited])[0]
         retune_seconds = time.perf_counter() - started
         self._trigger = RetuneTrigger(
             self._link_probe, decision.step_seconds, retune_seconds, usual_wait
@@ -180,7 +180,7 @@ class Tuner:
             local_times.append(
                 -statistics.median(timing.leads.get(name, 0) for timing in self._timings)
             )
-        compute, *negated_leads = self._link_probe.largest(local_times)
+        compute, *negated_leads = self._link_probe.max_over_ranks(local_times)
 
         def loads(instead_of_auto: Codec | None = None) -> list[Load]:
             return [
@@ -254,7 +254,7 @@ class RetuneTrigger:
                 return True
         # Poll the shortest wait of any rank, which is due to the link. Longer waits include waiting
         # for a slow rank.
-        self._poll = self._link_probe.start_largest([-waited, self._retune_seconds])
+        self._poll = self._link_probe.start_max_over_ranks([-waited, self._retune_seconds])
         return False
 
     def _record_wait(self, wait: float) -> None:

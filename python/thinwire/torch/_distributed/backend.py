@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from thinwire import _core, _errors
-from thinwire._codec.policies import Policy, checked
+from thinwire._codec.policies import Policy, as_policy
 from thinwire._collective.group import Group, Work
 from thinwire.torch._distributed import threads
 from thinwire.torch._distributed.rendezvous import join_store
@@ -47,7 +47,7 @@ def lossy(codec: Policy) -> Iterator[None]:
     Raises:
         ValueError: The codec is unknown.
     """
-    previous, _thread_state.codec = _current_codec(), checked(codec)
+    previous, _thread_state.codec = _current_codec(), as_policy(codec)
     try:
         yield
     finally:

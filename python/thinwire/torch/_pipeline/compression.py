@@ -17,7 +17,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire._base import state_dicts
-from thinwire._codec.policies import Policy, checked
+from thinwire._codec.policies import Policy, as_policy
 from thinwire._collective import join
 from thinwire._collective.group import Group
 from thinwire._errors import MismatchError
@@ -180,7 +180,7 @@ class PipelineCompression:
         """
         links = state_dicts.pack("Links", *self._links.streams.mark().save())
         parts = {"links": state_dicts.as_tensors(links), "replicas": self._replicas.state_dict()}
-        return state_dicts.head("PipelineCompression") | parts
+        return state_dicts.make_header("PipelineCompression") | parts
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Replace all codec state. If this method raises, the state is unchanged.
@@ -193,7 +193,7 @@ class PipelineCompression:
             ValueError: The state is another stage's, or has another rank's residuals.
             DecodeError: The state is damaged, or does not come from ``compress_pipeline``.
         """
-        state_dicts.check_head(state, "PipelineCompression")
+        state_dicts.check_header(state, "PipelineCompression")
         links = self._links.streams
         before = links.mark()
         links.load(*state_dicts.unpack(state["links"], "Links"), residuals)
@@ -258,12 +258,12 @@ def compress_pipeline(
     """
     stages = _checked_stages(stage)
     links_codecs: dict[Direction, Policy] = {
-        "forward": checked(forward_codec),
-        "backward": checked(backward_codec),
+        "forward": as_policy(forward_codec),
+        "backward": as_policy(backward_codec),
     }
-    gradient_policy = checked(gradient_codec)
+    gradient_policy = as_policy(gradient_codec)
     check_scaler(scaler)
-    if replicas is None and gradient_policy != checked("none"):
+    if replicas is None and gradient_policy != as_policy("none"):
         raise ValueError(
             "gradient_codec= is for the average over replicas: pass their process group too"
         )

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from thinwire._base.arguments import as_codec
-from thinwire._codec.policies import Policy, checked
+from thinwire._codec.policies import Policy, as_policy
 from thinwire._collective.group import Work
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
@@ -63,7 +63,7 @@ class StoreEmbedding(nn.Module):
         self.store, self.key, self.persistent = store, key, persistent
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.codec, self.pull_codec = checked(codec), checked(pull_codec)
+        self.codec, self.pull_codec = as_policy(codec), as_policy(pull_codec)
         if not callable(pull_codec) and as_codec(pull_codec).has_feedback:
             raise ValueError("pulled rows take no feedback: choose a pull_codec such as 'int8'")
         if key not in store and weight is None:

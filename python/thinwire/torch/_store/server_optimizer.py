@@ -151,7 +151,7 @@ class ServerOptimizer:
             state_dict["state"].pop(index, None)
             if tensor not in self._unsaved and (state := self._read_state(tensor, group)):
                 state_dict["state"][index] = state
-        state_dict["thinwire"] = state_dicts.head("StoreTrainer")
+        state_dict["thinwire"] = state_dicts.make_header("StoreTrainer")
 
     def _read_state(self, tensor: torch.Tensor, group: _ParamGroup) -> _State:
         info = self.store.info(key := self.keys[tensor])

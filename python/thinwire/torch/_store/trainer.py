@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from thinwire._codec.policies import Policy, checked
+from thinwire._codec.policies import Policy, as_policy
 from thinwire._store.arguments import StoreKey
 from thinwire._store.store import ParameterStore
 from thinwire.torch import _compat
@@ -65,7 +65,7 @@ class StoreTrainer(DelegatingOptimizer):
         if not isinstance(store, ParameterStore):
             raise TypeError(f"expected a thinwire.ParameterStore, not {type(store).__name__}")
         self.store, self.batch_size = store, _checked_batch_size(batch_size)
-        self._codecs = checked(codec), checked(pull_codec)
+        self._codecs = as_policy(codec), as_policy(pull_codec)
         self._trained = trained_parameters(optimizer, model, store, prefix)
         self.update_on_store = updates_on_store(
             model, optimizer, store, self._trained, update_on_store

@@ -58,7 +58,7 @@ class CheckpointableOptimizer(DelegatingOptimizer, abc.ABC):
         """
         for hook in _compat.state_dict_hooks(self).before_save:
             hook(self)
-        own = state_dicts.head(state_dicts.kind_of(self)) | self._unproxied._save()
+        own = state_dicts.make_header(state_dicts.kind_of(self)) | self._unproxied._save()
         # The inner optimizer's state differs between ranks too, so it stays in this rank's entry.
         state = dcp.attach(own, own["optimizer"] | {"state": {}}, self)
         for transform in _compat.state_dict_hooks(self).after_save:
@@ -88,7 +88,7 @@ class CheckpointableOptimizer(DelegatingOptimizer, abc.ABC):
             self._unproxied._load_inner(state_dict)
         else:
             # Earlier releases saved the rank's own state by itself.
-            state_dicts.check_head(own or standard, state_dicts.kind_of(self))
+            state_dicts.check_header(own or standard, state_dicts.kind_of(self))
             self._unproxied._load(_with_param_groups(own, standard) if own else standard, residuals)
         for hook in _compat.state_dict_hooks(self).after_load:
             hook(self)

@@ -3,7 +3,7 @@
 A compression error that is harmless in a gradient would ruin a variance, such as Adam's.
 """
 
-from thinwire._codec.policies import Policy, Role, TensorInfo, by_role, checked
+from thinwire._codec.policies import Policy, Role, TensorInfo, as_policy, by_role
 
 
 def for_updates(codec: Policy, others: Policy = "none") -> Policy:
@@ -19,7 +19,7 @@ def for_roles(codec: Policy, *roles: Role) -> Policy:
 
 def with_exact_internals(codec: Policy) -> Policy:
     """Wraps ``codec`` so that internal tensors, whose names start with "#", are sent exactly."""
-    codec = checked(codec)
+    codec = as_policy(codec)
 
     def policy(info: TensorInfo) -> Policy:
         return "none" if str(info.key).rpartition("/")[2].startswith("#") else codec
@@ -29,4 +29,4 @@ def with_exact_internals(codec: Policy) -> Policy:
 
 def is_lossy(codec: Policy) -> bool:
     """Whether ``codec`` is a lossy codec. A policy is assumed to be lossless."""
-    return not callable(codec) and str(checked(codec)) not in ("none", "lossless")
+    return not callable(codec) and str(as_policy(codec)) not in ("none", "lossless")

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from thinwire._base import state_dicts
-from thinwire._codec.policies import Policy, checked
+from thinwire._codec.policies import Policy, as_policy
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch._delegating import DelegatingOptimizer
 from thinwire.torch._reducer import Parameter
@@ -43,7 +43,7 @@ class RankState(DelegatingOptimizer):
         self.rounds = 0
         """The number of steps in which this rank has communicated."""
         self._single_rank = gossip.group.size == 1
-        self._all_parameters = optimized_parameters(optimizer, models, checked(codec), exact)
+        self._all_parameters = optimized_parameters(optimizer, models, as_policy(codec), exact)
         # The algorithm's own state, such as trackers and corrections.
         self._saved_tensors: dict[str, torch.Tensor] = {}
         # Each model's passes since the last communication.
@@ -71,7 +71,7 @@ class RankState(DelegatingOptimizer):
             The wrapped optimizer's state dict, with this rank's own state under ``"thinwire"``. It
             loads with ``weights_only=True``.
         """
-        own = state_dicts.head(state_dicts.kind_of(self)) | {
+        own = state_dicts.make_header(state_dicts.kind_of(self)) | {
             "owner": [self.gossip.group.rank, self.gossip.group.size],
             "rounds": self.rounds,
             "passes": max(self._pass_counts.values(), default=0),
@@ -96,7 +96,7 @@ class RankState(DelegatingOptimizer):
             DecodeError: The state is from another kind of optimizer.
         """
         if own := state_dict.get("thinwire"):
-            state_dicts.check_head(own, state_dicts.kind_of(self))
+            state_dicts.check_header(own, state_dicts.kind_of(self))
             if own["memory"].keys() != self._saved_tensors.keys():
                 raise ValueError("the state is that of another model")
             here = [self.gossip.group.rank, self.gossip.group.size]
