@@ -132,7 +132,7 @@ class Job:
         return self._started[name][0].pid
 
     def receive(self, name):
-        """Returns the next value that the rank passed to ``send_to_test``, or else the rank's result.
+        """Returns the next value that the rank passed to ``send_to_test``, or else its result.
 
         If the rank raised an exception, this method raises it again.
         """

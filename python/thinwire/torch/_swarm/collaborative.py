@@ -135,7 +135,7 @@ class CollaborativeOptimizer(RoundOptimizer):
                 raise ValueError(f"{name} must be a positive number, not {value!r}")
         if is_lossy(state_codec) and average_state_every is None:
             raise ValueError(
-                "a lossy state_codec leaves a new peer with different weights: add average_state_every"
+                "a lossy state_codec gives a new peer other weights: add average_state_every"
             )
         self._target_batch_size, self._batch_size = target_batch_size, batch_size
         self._max_norm = max_grad_norm

@@ -101,7 +101,7 @@ class DiLoCo(RoundOptimizer):
         if not 0 <= overlap_steps <= self._interval:
             raise ValueError(f"overlap_steps goes from 0 to the {self._interval} between rounds")
         if is_lossy(state_codec):
-            raise ValueError("a lossy state_codec would leave a new peer with different weights")
+            raise ValueError("a lossy state_codec would give a new peer other weights for good")
         self._fragments = _split_into_fragments(self._trained, fragments)
 
         # The parameters after the last outer step, in at least fp32. They are equal on all peers.
