@@ -43,14 +43,14 @@ bool run_sum(const TensorView* out, const std::vector<Summand>& terms, Place pla
 
   const bool finite = !runs_on_host || run(step);
   if (place.on_host()) return finite;
-  const gpu::StatusBuffer report(place);
+  const gpu::StatusBuffer status(place);
   if (!runs_on_host) {
     gpu::Launcher launcher(place);
-    launcher.add(step, &report.on_device()->flagged);
+    launcher.add(step, &status.on_device()->flagged);
     launcher.launch();
   }
   if (out != nullptr) staged.back().deliver();
-  return report.read().flagged == 0 && finite;
+  return status.read().flagged == 0 && finite;
 }
 
 }  // namespace

@@ -53,9 +53,9 @@ Term low_rank_term(const LowRankOptions& options) {
       .with("factors", options.factors, options.quantized());
 }
 
-// This budget admits eden2 where values are encoded once, and eden3 where their sum is encoded
-// again. Those codecs keep the demo's loss within 1%, and the next lossier codec does not: see
-// docs/performance.md.
+// The default error budget of "auto" (see `Codec::error_budget`). It admits eden2 where values are
+// encoded once, and eden3 where their sum is encoded again. Those codecs keep the demo's training
+// loss within 1%, and the next lossier codec does not: see docs/performance.md.
 constexpr float kDefaultErrorBudget = 0.15F;
 
 float parse_error_budget(const Options& options) {

@@ -125,8 +125,8 @@ std::span<std::byte> encode(const TensorView& x, const Policy& codec, std::span<
     Streams streams(seed ? *seed : fresh_seed());
     return encode_next(x, applied, out, streams);
   }
-  // Only an explicit `+ef` is rejected. A format with implied feedback acts as in a stream's first
-  // call.
+  // A format whose error feedback is on by default, such as "threshold1", is accepted here. It
+  // encodes with a residual of zeros, as in an `Encoder`'s first call.
   if (applied.has_feedback() && applied.name() != applied.format_name()) {
     throw std::invalid_argument(
         cat("'", applied.name(), "' keeps a residual between calls: use an Encoder"));

@@ -83,11 +83,12 @@ enum class Combine : std::uint8_t { kSum, kMin, kMax };
 /// One pass over the values from `first` to `first + count`. The range must start on a block
 /// boundary of every operand.
 ///
-///     result   = (the weighted sum of the inputs) / divisor + feedback.before
+///     old      = feedback.before * feedback.gain
+///     result   = (the weighted sum of the inputs) / divisor + old
 ///     encoded  = encode(result)
 ///     restored = decode(encoded), or result if there is no `encoded`, rounded to `precision`
 ///     decoded  = restored
-///     feedback.after = beta * feedback.before + (1 - beta) * (result - restored)
+///     feedback.after = beta * old + (1 - beta) * (result - restored)
 ///
 /// Sums run left to right, in fp32. If all operands are exact, fp64 and integers keep their type.
 /// With `combine`, a minimum or maximum replaces the sum, and is NaN if any input is.

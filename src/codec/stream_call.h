@@ -41,10 +41,10 @@ class StreamCall {
     bool finite = true;  ///< Cleared if the call produces non-finite values.
   };
 
-  /// Returns the codec for the stream's next call: "none" during the warm-up, and then `low_rank`,
-  /// whose columns must be set. Throws `std::invalid_argument` if the stream's state is for a
-  /// matrix of another shape.
-  static Codec next_codec(const Streams& streams, const std::string& key, const Codec& low_rank,
+  /// Returns the codec for the stream's next call: "none" during the warm-up, and then `codec`,
+  /// which must be "lowrank" with its columns set. Throws `std::invalid_argument` if the stream's
+  /// state is for a matrix of another shape.
+  static Codec next_codec(const Streams& streams, const std::string& key, const Codec& codec,
                           std::size_t count);
 
   /// Reserves the stream's next call index. Throws `std::invalid_argument` if the stream's residual

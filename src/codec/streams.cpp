@@ -142,21 +142,20 @@ void Streams::load_state_dict(const StateDict& state, bool residuals) {
   state_->replace(state.seed, states);
 }
 
-Codec StreamCall::next_codec(const Streams& streams, const std::string& key, const Codec& low_rank,
+Codec StreamCall::next_codec(const Streams& streams, const std::string& key, const Codec& codec,
                              std::size_t count) {
   const std::lock_guard lock(streams.state_->mutex);
   const Stream& stream = streams.state_->streams[key];
   const MatrixShape expected =
       stream.committed.qt ? stream.committed.matrix : stream.in_flight_matrix;
-  const MatrixShape actual = MatrixShape::of(low_rank, count);
-  if (expected != MatrixShape() && expected != actual && low_rank.remembers()) {
+  const MatrixShape actual = MatrixShape::of(codec, count);
+  if (expected != MatrixShape() && expected != actual && codec.remembers()) {
     throw std::invalid_argument(cat("the low-rank state", describe_key(key), " is for a matrix of ",
                                     expected.rows, " x ", expected.columns,
                                     ", and this tensor is one of ", actual.rows, " x ",
                                     actual.columns, ": each tensor needs a stream of its own"));
   }
-  return stream.committed.calls + stream.in_flight < low_rank.low_rank()->warmup ? Codec()
-                                                                                 : low_rank;
+  return stream.committed.calls + stream.in_flight < codec.low_rank()->warmup ? Codec() : codec;
 }
 
 StreamCall::StreamCall(const Streams& streams, const std::string& key, Options options)

@@ -9,7 +9,7 @@
 
 namespace thinwire::tile_math {
 
-/// Copies as `memcpy` does. At this size `memcpy` uses a string instruction, which on some
+/// Copies as `memcpy` does. For a tile's size, `memcpy` uses a string instruction, which on some
 /// processors is several times slower when both addresses have nearly the same page offset.
 void copy(std::byte* to, const std::byte* from, std::size_t size);
 /// `sum[i] += addend[i]`, for floats of any alignment.

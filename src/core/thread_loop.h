@@ -1,6 +1,6 @@
 #pragma once
 
-// The real `EventLoop`, which sockets share.
+// The `EventLoop` that uses a real thread and clock. Sockets do their I/O on the same thread.
 
 #include <asio/executor_work_guard.hpp>
 #include <asio/io_context.hpp>

@@ -2,9 +2,9 @@
 
 // Encodes tensors as self-describing bytes, and decodes them.
 //
-// A tensor on a CUDA device is encoded and decoded there, on the tensor's stream, and these calls
-// wait for that stream. The encoded bytes may be on the host or on the same device, except that
-// `inspect` needs them on the host.
+// A tensor on a CUDA device is encoded and decoded there, on the tensor's CUDA stream, and these
+// calls wait for that stream. The encoded bytes may be on the host or on the same device, except
+// that `inspect` needs them on the host.
 
 #include <cstddef>
 #include <cstdint>
@@ -37,8 +37,9 @@ std::span<std::byte> encode(const TensorView& x, const Policy& codec, std::span<
 std::vector<std::byte> encode(const TensorView& x, const Policy& codec,
                               std::optional<std::uint64_t> seed = {});
 
-/// Encodes the next value of a stream, with error feedback if the codec has it. Calls on one stream
-/// must not overlap. `x`, `codec` and `out` are as for `encode`.
+/// Encodes the next value of a stream, with error feedback if the codec has it. A stream here is
+/// the successive values of one tensor (see `Streams`), not a CUDA stream. Calls on one stream must
+/// not overlap. `x`, `codec` and `out` are as for `encode`.
 /// @param streams Holds the stream's state, which this call advances.
 /// @param key The name of the stream.
 /// @param loss_scale The factor by which the values are scaled. The residual is rescaled when this

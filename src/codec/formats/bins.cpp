@@ -1,3 +1,5 @@
+// The SIMD kernels and the `Format` of uniform8 and quantile8. bins.h has the layout.
+
 #include "codec/formats/bins.h"
 
 #include <cmath>
@@ -42,8 +44,8 @@ HWY_INLINE F32 gather(const float* table, const Index* indices) {
   return hn::Load(kF32, found);
 }
 
-// A value's grid cell leaves only the last steps of its binary search. Each of those steps runs
-// over `kRun` values at a time.
+// Looks up each value's grid cell, so that the binary search covers only the borders in that cell.
+// Each step of the search runs over `kRun` values at a time.
 void bin_by_borders(std::span<const float> values, const bins::Borders& borders, std::byte* codes) {
   constexpr std::size_t kRun = 256;
   const std::size_t simd_end = values.size() / kRun * kRun;
@@ -153,7 +155,8 @@ struct Method {
 
 // A block of this length is still in the cache for the encoder's second pass.
 constexpr Method kUniform{"uniform8", bins::encode_uniform, kMaxBlockLength};
-// The outermost bins cause most of the error, and they get narrower as a block has more chunks.
+// This block is long because the outermost bins cause most of the error, and they get narrower as
+// `quantile_borders` sees more chunks of values.
 constexpr Method kQuantile{"quantile8", bins::encode_quantile, 16 * kMaxBlockLength};
 
 class BinFormat final : public BlockFormat {

@@ -1,3 +1,5 @@
+// The SIMD kernels and the `Format` of blockwise8. blockwise.h has the layout.
+
 #include "codec/formats/blockwise.h"
 
 #include "codec/formats/blocks.h"

@@ -1,3 +1,5 @@
+// The SIMD kernels and the `Format` of eden1 to eden4. eden.h has the layout.
+
 #include "codec/formats/eden.h"
 
 #include "codec/formats/formats.h"

@@ -1,3 +1,5 @@
+// The SIMD kernels and the `Format` of fp16 and bf16. half.h has the layout.
+
 #include "codec/formats/half.h"
 
 #include "codec/formats/formats.h"

@@ -1,3 +1,5 @@
+// The SIMD kernels and the `Format` of int8 and int4. int.h has the layout.
+
 #include "codec/formats/int.h"
 
 #include "codec/formats/formats.h"

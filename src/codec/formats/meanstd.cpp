@@ -1,3 +1,5 @@
+// The SIMD kernels and the `Format` of meanstd16. meanstd.h has the layout.
+
 #include "codec/formats/meanstd.h"
 
 #include "codec/formats/blocks.h"

@@ -1,3 +1,5 @@
+// The SIMD kernels for bit planes. planes.h has the layout.
+
 #include "codec/formats/planes.h"
 
 #include "codec/simd.h"

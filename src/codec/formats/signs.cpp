@@ -1,3 +1,5 @@
+// The SIMD kernels and the `Format` of sign, threshold1 and threshold2. signs.h has the layout.
+
 #include "codec/formats/signs.h"
 
 #include <cmath>

@@ -1,12 +1,14 @@
 #pragma once
 
-// topk: the layout, shared by the CPU and the CUDA kernels. A block of n values is a string of
-// bits, lowest first, padded to a multiple of 32:
+// topk: the layout, shared by the CPU and the CUDA kernels. A block keeps k of its n values. Their
+// positions form an Elias-Fano list, which splits each position into a high and a low part, and
+// takes about log2(n / k) + 2 bits for each. The block is a string of bits, lowest first, padded to
+// a multiple of 32. Its sections are:
 //
-//     the high parts of the k positions   the j-th sets bit number (high part + j)
-//     their low parts                     together an Elias-Fano list, log2(n / k) + 2 bits each
-//     for 8 bits or fewer, two floats     the smallest magnitude, and the step to the next
-//     the k values                        fp32, bf16, or a sign (lowest) and a count of steps
+//     1. The high parts. Position j sets bit number (its high part + j).
+//     2. The low parts.
+//     3. Only for values of 8 bits or fewer: the two floats of a `UniformGrid`.
+//     4. The k values, each as fp32, as bf16, or as a sign (the lowest bit) and a grid level.
 
 #include <cmath>
 #ifdef __CUDACC__

@@ -58,8 +58,8 @@ struct StepBatch {
 };
 static_assert(sizeof(StepBatch) <= 4096);
 
-/// The step kernel, compiled for the families up to `kInt` and for those from `kFirst` to `kLast`.
-/// Leaving families out saves registers.
+/// The kernel that runs a `StepBatch`. It supports each `Family` of formats up to `kInt`, and those
+/// from `kFirst` to `kLast`. Leaving families out saves registers.
 template <Family kFirst, Family kLast = kFirst>
 struct StepKernel : StepBatch {
   static constexpr int kThreads = kTileSize / 8;
@@ -94,6 +94,7 @@ struct Repack {
 };
 
 // The kernels of "lowrank" (PowerSGD). They add in the order that low_rank/products.h defines.
+// low_rank/power_step.h explains the algorithm and its names.
 
 /// Does the work of `low_rank::orthonormalize` in one thread block, on `count` vectors of `length`
 /// values that lie `stride` apart.

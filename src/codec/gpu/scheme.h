@@ -20,13 +20,13 @@ enum class Family : std::uint8_t {
 /// A format, as plain data for a kernel.
 struct Scheme {
   Family family = Family::kFloat32;
-  std::uint8_t bits = 0;  ///< In one value's code.
+  std::uint8_t bits = 0;  ///< The width of one value's code.
   /// A `half::Kind`, a `signs::LevelSource`, or the flags of an `integer::Scheme` from the lowest
   /// bit up.
   std::uint8_t variant = 0;
   std::uint8_t log_block = 0;    ///< log2 of the block length.
   bool seed_prefixed = false;    ///< See `Operand::seed_prefixed`.
-  float threshold = 0;           ///< For "topk", the fraction of values kept.
+  float threshold = 0;           ///< The threshold of `kLevel`, or the fraction that "topk" keeps.
   float level = 0;               ///< The fixed level of "threshold1" and "threshold2".
   std::uint32_t tile_bytes = 0;  ///< The encoded size of `kTileSize` values.
 };

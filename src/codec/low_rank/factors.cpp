@@ -11,7 +11,7 @@
 namespace thinwire::low_rank {
 namespace {
 
-// Writes one factor, and returns the end of its bytes. Quantised factors are stored transposed,
+// Writes one factor, and returns the end of its bytes. Quantized factors are stored transposed,
 // because their columns differ greatly in magnitude and so must not share a block's scale.
 std::byte* write_factor(const Codec& codec, const Matrix& transposed, std::byte* payload) {
   const std::size_t length = transposed.columns();

@@ -1,6 +1,7 @@
 #pragma once
 
 // PowerSGD's factors: their payload, and the reconstruction of the matrix P Q^T tile by tile.
+// power_step.h defines blocks, strips, tiles and bands, and matrix.h defines panels.
 
 #include <algorithm>
 

@@ -1,6 +1,7 @@
 #pragma once
 
 // PowerSGD's error feedback residual on the host, stored so that its subtraction can be deferred.
+// power_step.h defines the matrix A, and its blocks, strips and tiles.
 
 #include <memory>
 

@@ -7,8 +7,9 @@
 
 namespace thinwire::low_rank::on_device {
 
-/// Leaves A, which is x plus the residual, in `feedback.after`, and (A Q)^T in `pt`. Q is the
-/// orthonormalized `qt`, with dependent rows redrawn from `seed`.
+/// Writes A to `feedback.after`, and (A Q)^T to `pt`. A is the values of `x` from index `skip` on,
+/// plus the old residual. Q is the orthonormalized `qt`, in which each linearly dependent row is
+/// replaced by a random one drawn from `seed`.
 void compute_p(const TensorView& x, std::size_t skip, const Feedback& feedback, Matrix& qt,
                std::uint64_t seed, Matrix& pt);
 /// Orthonormalizes `pt`, and computes `qt = pt a`.

@@ -1,3 +1,5 @@
+// The SIMD kernels of PowerSGD's matrix products. products.h has the scalar reference.
+
 #include "codec/low_rank/products.h"
 
 #include "codec/simd.h"

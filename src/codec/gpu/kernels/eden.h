@@ -1,8 +1,10 @@
 #pragma once
 
-// The EDEN kernels. One warp processes each block of 256 values. Lane l holds values l, l + 32 and
-// so on, because the reference adds up squares in that order. Those values all lie in one column of
-// the block, which the lane shares with the lane 16 away.
+// The EDEN kernels. codec/formats/eden.h has the layout and the scalar reference.
+//
+// One warp processes each block of 16 x 16 values. Lane l holds values l, l + 32 and so on, because
+// the reference adds up squares in that order. Those values all lie in one column of the block,
+// which the lane shares with the lane 16 away.
 
 #include "codec/formats/eden.h"
 #include "codec/gpu/kernels/tile.h"

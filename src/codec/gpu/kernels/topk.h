@@ -58,7 +58,8 @@ THINWIRE_DEVICE void encode_topk(const Tile& tile, const Values& x, const StepBa
   sync_block();
 }
 
-/// Positions that were not kept get `fill`. A sum passes -0, because adding -0 changes no bits.
+/// Positions that were not kept get `fill`. When `x` will be added to a sum, the caller passes -0,
+/// because adding -0 changes no bits.
 THINWIRE_DEVICE void decode_topk(const Tile& tile, const StepBatch::Operand& from, float fill,
                                  Values& x) {
   for_each_value([&](int i) { tile.shared.values[Tile::thread_start() + i] = fill; });
