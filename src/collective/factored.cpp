@@ -26,8 +26,8 @@ void append(Passes& all, Passes more, const std::shared_ptr<const void>& owner) 
 OpTensor& add_proxy(Operation& operation, TensorView x, std::optional<TensorView> out,
                     PayloadKind kind, const Codec& codec = {}) {
   const auto stream = StreamCall::Options::of(codec, x.count(), 1, -1);
-  ResolvedPart request({.x = std::move(x), .codec = codec, .out = std::move(out)}, 0);
-  OpTensor& tensor = operation.tensors.emplace_back(std::move(request), Streams(), stream);
+  ResolvedPart part({.x = std::move(x), .codec = codec, .out = std::move(out)}, 0);
+  OpTensor& tensor = operation.tensors.emplace_back(std::move(part), Streams(), stream);
   tensor.kind = kind;
   return tensor;
 }

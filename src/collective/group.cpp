@@ -186,9 +186,9 @@ std::optional<Group> Group::split(std::optional<std::int64_t> color, std::int64_
                 [&](int rank) { return !requests[rank].joins || requests[rank].color != color; });
   std::stable_sort(ranks.begin(), ranks.end(),
                    [&](int a, int b) { return requests[a].key < requests[b].key; });
-  std::int64_t number = 0;
-  for (const SplitRequest& request : requests) number = std::max(number, request.first_unused);
-  if (color) group = Group(state_->make_subgroup(ranks, number));
+  std::int64_t group_id = 0;
+  for (const SplitRequest& request : requests) group_id = std::max(group_id, request.first_unused);
+  if (color) group = Group(state_->make_subgroup(ranks, group_id));
   // No rank may send on the new group before all ranks have created it.
   wait_or_abort(barrier_async());
   return group;

@@ -29,12 +29,12 @@ Group::State::State(Endpoint new_endpoint, const GroupOptions& options, EngineMa
 
 std::shared_ptr<Scheduler> Group::State::make_scheduler() {
   endpoint.transport =
-      mapping.multiplexer->open(mapping.number, mapping.engine_ranks, endpoint.rank);
+      mapping.multiplexer->open(mapping.group_id, mapping.engine_ranks, endpoint.rank);
   return std::make_shared<Scheduler>(endpoint, options);
 }
 
 std::shared_ptr<Group::State> Group::State::make_subgroup(const std::vector<int>& ranks,
-                                                          std::uint32_t number) {
+                                                          std::uint32_t group_id) {
   const auto guard = lock_open();
   Endpoint sub_endpoint{
       .rank = static_cast<int>(std::ranges::find(ranks, endpoint.rank) - ranks.begin()),
@@ -43,7 +43,7 @@ std::shared_ptr<Group::State> Group::State::make_subgroup(const std::vector<int>
       .engine = endpoint.engine,
       .chunk_bytes = endpoint.chunk_bytes,
       .on_failure = endpoint.on_failure};
-  EngineMapping new_mapping{mapping.multiplexer, number};
+  EngineMapping new_mapping{mapping.multiplexer, group_id};
   for (const int rank : ranks) {
     sub_endpoint.hosts.push_back(endpoint.hosts[rank]);
     new_mapping.engine_ranks.push_back(mapping.engine_ranks[rank]);
@@ -54,7 +54,7 @@ std::shared_ptr<Group::State> Group::State::make_subgroup(const std::vector<int>
     };
   }
   GroupOptions inherited = options;
-  inherited.seed = random_word(random_word(options.seed, number), new_mapping.engine_ranks[0]);
+  inherited.seed = random_word(random_word(options.seed, group_id), new_mapping.engine_ranks[0]);
   return std::make_shared<State>(std::move(sub_endpoint), inherited, std::move(new_mapping));
 }
 

@@ -12,22 +12,22 @@
 
 namespace thinwire {
 
-/// The part of a group that callers' threads use, also for what is built on a group. Only tasks on
-/// the event loop touch the scheduler.
+/// The state through which callers' threads submit work to a group. Only tasks on the event loop
+/// touch the scheduler.
 struct Group::State {
   /// How a group maps onto the engine that it shares with its parent and its subgroups.
   struct EngineMapping {
     std::shared_ptr<Multiplexer> multiplexer;
-    std::uint32_t number = 0;       ///< The group's number in the multiplexer.
+    std::uint32_t group_id = 0;     ///< The group's id in the multiplexer.
     std::vector<int> engine_ranks;  ///< The group's ranks, as the engine numbers them.
     std::string settings;           ///< As in `PlanContext`.
   };
 
   State(Endpoint new_endpoint, const GroupOptions& options, EngineMapping new_mapping);
 
-  /// Creates the subgroup of `ranks`, under `number` in the multiplexer.
-  std::shared_ptr<State> make_subgroup(const std::vector<int>& ranks, std::uint32_t number);
-  /// The group number after the last one that this rank has opened.
+  /// Creates the subgroup of `ranks`, under `group_id` in the multiplexer.
+  std::shared_ptr<State> make_subgroup(const std::vector<int>& ranks, std::uint32_t group_id);
+  /// The group id after the last one that this rank has opened.
   std::uint32_t first_unused();
   /// The context, with `streams` in place of the group's own codec state if they are given.
   PlanContext context_with(const std::optional<Streams>& streams) const;

@@ -113,6 +113,7 @@ Plan plan_all_gather(const PlanContext& context, std::vector<ResolvedPart> parts
   for (int rank = 0; rank < context.size; ++rank) {
     starts[rank + 1] = starts[rank] + (rank < std::ssize(sizes) ? sizes[rank] : 1);
   }
+  // The number of values in one such row or tensor.
   const auto unit = [even = sizes.empty()](const TensorView& x) {
     return even ? x.count() : row_length(x);
   };
@@ -204,7 +205,8 @@ Plan plan_all_to_all(const PlanContext& context, ResolvedPart part, const Sizes&
   return transfer.wrap(planner.finish());
 }
 
-// The scheduler's comparison of descriptions is already a barrier.
+// A barrier needs no stages of its own, because the scheduler makes the ranks exchange and compare
+// the descriptions of every collective.
 Plan plan_barrier(const PlanContext& context, const std::string& title) {
   return Planner(context, title).finish();
 }

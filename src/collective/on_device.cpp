@@ -115,8 +115,8 @@ DeviceChunk::DeviceChunk(Place place, std::shared_ptr<DeviceBatch>& batch,
       std::ranges::copy(messages[i].bytes(), pinned_.get() + message_offsets_[i]);
   }
   std::fill_n(flag(0), steps, 0);
+  // A message that stays on the GPU needs its padding zeroed there.
   if (keep_on_device_)
-    // Zeroes the padding.
     gpu::runtime().clear(device_buffer_.get() + result_offset_, result_.size(), place);
 }
 

@@ -36,8 +36,8 @@ class DeviceWork {
   std::deque<gpu::StagedTensor> staged_;
   std::vector<low_rank::Pass> input_copies_;
   std::vector<low_rank::Pass> output_copies_;
-  gpu::StreamLease
-      stream_lease_;  // Declared last, so that its work ends before any memory is freed.
+  // Declared last, so that its work ends before any memory is freed.
+  gpu::StreamLease stream_lease_;
 };
 
 /// Adds stages that copy an operation's inputs before its other stages, and its outputs after them.

@@ -100,9 +100,9 @@ struct ResolvedPart {
   TensorView x;
   std::optional<TensorView> out;
   std::string key;
-  Codec codec;
-  Codec reply;
-  Codec local;
+  Codec codec;  ///< For the values that this rank contributes.
+  Codec reply;  ///< For a reduced result: `ReduceOptions::reply_codec`.
+  Codec local;  ///< Between the ranks of one host: `ReduceOptions::local_codec`.
 };
 
 /// What a tensor holds, which decides the stages that send it.
@@ -121,13 +121,13 @@ struct OpTensor {
     std::vector<Range> received;
   };
 
-  OpTensor(ResolvedPart request, const Streams& streams, StreamCall::Options stream)
-      : x(std::move(request.x)),
-        out(request.out.value_or(x)),
-        codec(std::move(request.codec)),
-        reply(std::move(request.reply)),
-        local(std::move(request.local)),
-        call(streams, request.key, stream) {}
+  OpTensor(ResolvedPart part, const Streams& streams, StreamCall::Options stream)
+      : x(std::move(part.x)),
+        out(part.out.value_or(x)),
+        codec(std::move(part.codec)),
+        reply(std::move(part.reply)),
+        local(std::move(part.local)),
+        call(streams, part.key, stream) {}
 
   /// The tensors that the caller passed, even where `x` and `out` are staged copies.
   const TensorView& user_x() const { return user_tensors ? user_tensors->first : x; }

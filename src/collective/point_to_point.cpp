@@ -11,7 +11,7 @@ namespace {
 
 struct SendHeader {
   static SendHeader read(const Buffer& message) {
-    ByteReader reader(message.bytes(), "label of a send");
+    ByteReader reader(message.bytes(), "header of a send");
     SendHeader header{std::string(reader.get_text()), std::string(reader.get_text())};
     try {
       header.codec = Codec(reader.get_text());
@@ -46,7 +46,7 @@ Stage expect_factors(Operation& operation, OpTensor& tensor) {
   const std::size_t columns = tensor.codec.low_rank()->columns;
   if (columns == 0 || tensor.x.count() % columns != 0 ||
       tensor.codec.for_matrix(tensor.x.count()).exact()) {
-    throw DecodeError("invalid label of a send: its factors do not fit its tensor");
+    throw DecodeError("invalid header of a send: its factors do not fit its tensor");
   }
   tensor.kind = PayloadKind::kMatrix;
   FactorTransfer transfer;

@@ -68,7 +68,7 @@ void exchange_finite_flags(Planner& planner, int rank) {
   };
   const auto receive_flags = [&tensors](std::span<const Buffer> messages, auto& /*pool*/) {
     for (const Buffer& flags : messages) {
-      ByteReader reader(flags.bytes(), "list of verdicts");
+      ByteReader reader(flags.bytes(), "list of finiteness flags");
       for (OpTensor& tensor : tensors) tensor.finite &= reader.get<std::uint8_t>() != 0;
     }
     return Buffer();
@@ -104,7 +104,7 @@ Plan plan_all_reduce(const PlanContext& context, std::vector<ResolvedPart> parts
 
 Plan plan_reduce_scatter(const PlanContext& context, std::vector<ResolvedPart> parts,
                          const ReduceOptions& options) {
-  require(!options.reply_codec, "reduce_scatter has no way back, and so takes no reply_codec");
+  require(!options.reply_codec, "reduce_scatter sends no result back, and so takes no reply_codec");
   const int size = context.size;
   // In an 8-bit residual, each rank's slice begins on a block boundary.
   const auto stride = [size](const auto& part) {

@@ -167,6 +167,7 @@ void Scheduler::add_agreement(Operation& operation) {
 void Scheduler::pump() {
   if (!left_) {
     try {
+      // A retired rank will never make the matching call, so it fails the group at once.
       const auto has_new_call = [this](int peer) {
         return channels_.available(peer, kDescriptions) + channels_.available(peer, kNeighbours) >
                0;

@@ -21,7 +21,7 @@ ChunkLoop send_loop(const std::vector<int>& peers, const auto&... fields) {
 // Checks that a header's description equals `expected`. Returns a reader for the rest of the
 // header.
 ByteReader read_header(const Buffer& message, const std::string& expected, int rank, int peer) {
-  ByteReader reader(message.bytes(), "label of a neighbour's message");
+  ByteReader reader(message.bytes(), "header of a neighbour's message");
   if (const std::string_view text = reader.get_text(); text != expected)
     throw mismatch_error(rank, expected, peer, text);
   return reader;

@@ -32,8 +32,8 @@ Vector multiply(const std::vector<Edge>& edges, const Vector& x, bool transposed
   return y;
 }
 
-// The largest eigenvalue of a symmetric tridiagonal matrix. `off_diagonal[i]` joins row i to row i
-// - 1.
+// The largest eigenvalue of a symmetric tridiagonal matrix. `off_diagonal[i]` joins row i to the
+// previous row.
 double largest_eigenvalue(const Vector& diagonal, const Vector& off_diagonal) {
   const auto is_upper_bound = [&](double bound) {
     double pivot = 1;

@@ -59,6 +59,7 @@ Topology::Topology(int size, std::vector<double> weights)
   const auto is_weight = [](double w) { return w >= 0 && std::isfinite(static_cast<float>(w)); };
   if (const auto at = std::ranges::find_if_not(weights_, is_weight) - weights_.begin();
       at != std::ssize(weights_)) {
+    // A text file's byte-order mark can make its first number parse as NaN.
     const bool suspects_bom = at == 0 && std::isnan(weights_[0]);
     throw std::invalid_argument(
         cat("a topology's weights must be finite, and not negative: row ", at / size, ", column ",

@@ -164,6 +164,7 @@ std::vector<WindowMessage> WindowMemory::encode_messages(const TensorView& t,
 
 void WindowMemory::finish_send(const TensorView& t, double self_weight,
                                std::vector<Delivery>& deliveries, bool accumulates) {
+  // Push-sum conserves mass: whatever did not reach a destination stays in `t` and in p.
   const bool conserves = accumulates && push_sum_;
   std::vector<Summand> kept{{t, self_weight}};
   double p_sent = 0;

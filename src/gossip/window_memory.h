@@ -1,11 +1,14 @@
 #pragma once
 
 // One rank's values in a window, and the arithmetic of its messages. This file does no networking.
+// A rank has the window's tensor x, and one slot for each source, which holds what that source
+// sent.
 //
-// Under a lossy codec, a slot holds a copy that lags behind its source's tensor. A plain weighted
-// sum of such slots would drop the lag from the ranks' mean in every round. So an update that
-// averages takes CHOCO's step, as `Gossip::average` does. Each rank adds back the lag of its own
-// copies, and moves only `consensus_rate` of the way, which keeps coarse codecs stable.
+// Under a lossy codec, a slot holds only an approximate copy of its source's tensor. The tensor
+// minus the copy is called the lag. A plain weighted sum of such slots would drop the lag from the
+// ranks' mean in every round. So an update that averages takes CHOCO's step, as `Gossip::average`
+// does. Each rank adds back the lag of its own copies, and moves only `consensus_rate` of the way,
+// which keeps coarse codecs stable.
 
 #include "codec/delta.h"
 #include "thinwire/gossip/window.h"
@@ -129,12 +132,12 @@ class WindowMemory {
   TensorView on_own_stream(const TensorView& t) const;
 
   Buffer encode_full(const TensorView& values, const Codec& codec);
-  std::optional<WindowMessage> encode_delta(Key copy, const Summand& values, const Codec& codec,
+  std::optional<WindowMessage> encode_delta(Key key, const Summand& values, const Codec& codec,
                                             std::uint64_t seed);
   std::optional<WindowMessage> encode_put_or_get(Key copy, const TensorView& t, const Codec& codec,
                                                  double weight);
   std::optional<WindowMessage> encode_with_feedback(const TensorView& t, Delivery& delivery);
-  void apply_to_slot(Key copy, const WindowMessage& message, const Codec& codec, bool accumulates);
+  void apply_to_slot(Key key, const WindowMessage& message, const Codec& codec, bool accumulates);
   /// Drops the lags and the outgoing transfers, once an update has accounted for them.
   void clear_outgoing();
   topology::Round damped_round(topology::Round round) const;

@@ -245,7 +245,7 @@ void WindowProtocol::serve(int peer, Message request, RpcService::ResponseCallba
   const auto& allowed = header.opcode == Opcode::kGet ? settings_.destinations : settings_.sources;
   if (header.opcode > Opcode::kUnlock) reader.fail("it asks for nothing known");
   if (!is_lock_request && !std::ranges::binary_search(allowed, peer))
-    reader.fail("it is no neighbour's");
+    reader.fail("its sender is not a neighbour");
   if (header.lock != peer && peer != settings_.rank && (is_lock_request || header.lock != -1))
     reader.fail("it is for another rank's lock");
 

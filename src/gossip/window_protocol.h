@@ -81,8 +81,8 @@ class WindowProtocol final : public RpcService::Handler,
     Opcode opcode;
     std::int32_t lock = -1;  ///< The peer whose lock the request needs, or -1.
     Duration timeout{};      ///< How long to wait for that lock.
-    WindowMessage::Metadata
-        meta;  ///< In a get, `base_version` is the version of the reader's copy.
+    /// In a get, `base_version` is the version of the reader's copy.
+    WindowMessage::Metadata meta;
   };
   struct Request {
     int peer;

@@ -14,13 +14,13 @@ constexpr std::uint32_t kPongTag = 0x102;    // A ping's payload, sent back.
 constexpr std::uint32_t kCloseTag = 0x103;   // The close message.
 using Credit = std::array<std::uint64_t, Channels::kChannels>;
 
-// Windows are counted in messages here. A narrow window keeps the peers that share a link in step.
-// With a wide window some peers run ahead, and the link is then left half idle while TCP speeds the
-// others up. So a window widens only by the bytes that a fast link would have in flight during one
-// round trip to that peer.
+// A narrow window keeps the peers that share a link in step. With a wide window some peers run
+// ahead, and the link is then left half idle while TCP speeds the others up. So a window widens
+// only by the bytes that a fast link would have in flight during one round trip to that peer.
+// `kMinWindow` and `max_window` count messages.
 constexpr std::size_t kMinWindow = 4;
-constexpr std::size_t kWideChannelExtraBytes = std::size_t{1}
-                                               << 20;  // Added to a wide channel's window.
+// Added to a wide channel's window.
+constexpr std::size_t kWideChannelExtraBytes = std::size_t{1} << 20;
 constexpr double kFastLinkBytesPerSecond = 1.25e9;
 std::size_t max_window(int size) { return std::clamp(512 / size, 8, 128); }
 

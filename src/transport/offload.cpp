@@ -93,8 +93,8 @@ class OffloadTransport final : public Transport, Transport::Receiver, Carrier::L
     bool open = true;
     bool carrier_ready = false;  // Whether the peer has sent `kCarrierReadyTag`.
     SendCounter counter;
-    std::uint64_t whole_frame_bytes =
-        0;  // Bytes received in whole frames from the inner transport.
+    // Bytes received in whole frames from the inner transport.
+    std::uint64_t whole_frame_bytes = 0;
     std::uint64_t sends_started = 0;
     std::uint64_t sends_completed = 0;
     std::deque<Frame> arrivals;  // Each announcement here waits for the next of `payloads`.

@@ -148,8 +148,8 @@ RpcService::IncomingMessage RpcService::parse_first_frame(const Buffer& frame, i
 }
 
 void RpcService::serve(int peer, IncomingMessage request) {
-  const ResponseCallback on_response = [this, peer, preamble = request.preamble](
-                                           Message message, const std::exception_ptr& error) {
+  const ResponseCallback respond = [this, peer, preamble = request.preamble](
+                                       Message message, const std::exception_ptr& error) {
     if (error) {
       ByteWriter writer;
       put_error(writer, error, rank_);
@@ -162,10 +162,10 @@ void RpcService::serve(int peer, IncomingMessage request) {
     if (found == handlers_.end()) throw Error("what it was meant for no longer exists there");
     if (request.refused) throw Error("it is too large");
     const std::shared_ptr<Handler> handler = found->second;
-    handler->serve(peer, std::move(request.message), on_response);
+    handler->serve(peer, std::move(request.message), respond);
   } catch (const std::exception& error) {
-    on_response({}, std::make_exception_ptr(MismatchError(cat(
-                        "rank ", rank_, " refused a request of rank ", peer, ": ", error.what()))));
+    respond({}, std::make_exception_ptr(MismatchError(
+                    cat("rank ", rank_, " refused a request of rank ", peer, ": ", error.what()))));
   }
 }
 

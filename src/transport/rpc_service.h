@@ -34,8 +34,8 @@ class RpcService {
     /// The largest payload, in bytes, of a request or a response to this handler. A larger payload
     /// is refused before any memory is allocated for it.
     virtual std::size_t max_payload_size() const = 0;
-    /// Handles a request. It must either throw, or call `on_response` exactly once, now or later.
-    virtual void serve(int peer, Message request, ResponseCallback on_response) = 0;
+    /// Handles a request. It must either throw, or call `respond` exactly once, now or later.
+    virtual void serve(int peer, Message request, ResponseCallback respond) = 0;
     /// Called when `peer` has disconnected, after its last request.
     virtual void on_departure(int peer) = 0;
     /// Called when the group has ended. The service may be destroyed once this returns.

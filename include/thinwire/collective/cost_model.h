@@ -61,8 +61,8 @@ struct CostModel {
   /// @throws std::invalid_argument if `ranks`, `hosts` or `bytes_per_second` is not positive.
   std::vector<Load> choose(std::vector<Load> loads, double compute) const;
 
-  int ranks = 2;
-  int hosts = 2;
+  int ranks = 2;  ///< The group size.
+  int hosts = 2;  ///< How many hosts the ranks are on.
   /// Whether the reductions are reduce-scatters rather than all-reduces.
   bool scatters = false;
   double bytes_per_second = 0;  ///< The bandwidth of a host's link, in each direction.

@@ -29,7 +29,7 @@ struct GatherOptions {
   /// topology.
   std::optional<std::vector<int>> src;
   std::optional<std::vector<int>> dst;
-  bool check = true;
+  bool check = true;  ///< As in `AverageOptions`. Used only if `src` and `dst` are given.
   /// The first dimension of each source's tensor. By default, that of this rank's tensor.
   std::optional<Sizes> sizes;
 };

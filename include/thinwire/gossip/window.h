@@ -42,6 +42,7 @@ struct UpdateOptions {
   bool reset = false;
   /// If set, the result goes here, and the window's tensor and p stay unchanged.
   std::optional<TensorView> out;
+  /// Whether the update first takes the sources' locks on this rank, and holds them until it ends.
   bool require_mutex = false;
   /// Whether a lost source is an error. A source that closed its group is never an error.
   bool needs_sources = true;

@@ -14,8 +14,8 @@ namespace thinwire {
 /// Returns whether this build has the engine "mpi".
 bool has_mpi();
 
-/// Returns an id that is equal for the processes that share a loopback interface. A host name
-/// cannot tell that.
+/// Returns an id that is equal for the processes that share a loopback interface. The host name
+/// would not do, because processes with one host name may be in different network namespaces.
 std::string host_id();
 
 /// Returns the engine that "auto" selects in this process: "mpi" under an MPI launcher if this

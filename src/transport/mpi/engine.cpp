@@ -73,10 +73,10 @@ class MpiCarrier final : public Carrier {
 
   ~MpiCarrier() override {
     if (in_flight_ == 0 && !job_failed && !finalized()) MPI_Comm_free(&communicator_);
-    // MPI may still touch the buffers of transfers with a lost peer, so those are leaked on
-    // purpose.
     if (in_flight_ == 0) return;
     transfers_abandoned = true;
+    // MPI may still touch the buffers of transfers with a lost peer, so those are leaked on
+    // purpose.
     [[maybe_unused]] const auto* leaked = new (std::nothrow) std::vector<Peer>(std::move(peers_));
   }
 
@@ -247,7 +247,8 @@ std::string own_host_name() {
   return environment("MASTER_ADDR").value_or(name);
 }
 
-// The token is broadcast over MPI, which is trusted with the data anyway.
+// Forms the TCP mesh, and adds MPI as its carrier. The job's token is broadcast over MPI, which is
+// trusted with the data anyway.
 Endpoint join(Duration timeout, const std::function<void()>& poll) {
   Bootstrap bootstrap(timeout, poll);
   if (const auto launched = mpi_launch_size(); launched && *launched != bootstrap.size) {

@@ -105,8 +105,8 @@ class TlsNetwork final : public Network, Transport::Receiver {
                  }));
       return id;
     }
-    std::error_code is_name;
-    if (const auto numeric = asio::ip::make_address(parsed.host, is_name); !is_name) {
+    std::error_code not_numeric;
+    if (const auto numeric = asio::ip::make_address(parsed.host, not_numeric); !not_numeric) {
       connect(id, {{numeric, parsed.port}});
       return id;
     }
@@ -136,8 +136,8 @@ class TlsNetwork final : public Network, Transport::Receiver {
   struct ConnectionState {
     std::shared_ptr<Connection> connection;
     Tcp::socket dialling;  // The socket, until it is connected.
-    asio::steady_timer
-        handshake_timer;  // Limits how long an accepted connection has to authenticate.
+    // Limits how long an accepted connection has to authenticate.
+    asio::steady_timer handshake_timer;
   };
 
   int add_connection(bool is_client) {

@@ -37,6 +37,7 @@ unsigned server_psk_callback(SSL* session, const char* identity, unsigned char* 
 
 TlsKey::TlsKey(std::string_view secret, std::string_view purpose) {
   const auto key = std::make_shared<Proof>(prove(secret, bytes_of(cat("tls ", purpose))));
+  // The deleter captures the key, so that the key lives as long as the context.
   context_.reset(SSL_CTX_new(TLS_method()), [key](SSL_CTX* context) { SSL_CTX_free(context); });
   SSL_CTX* const context = context_.get();
   if (context == nullptr || SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
