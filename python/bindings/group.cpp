@@ -1,3 +1,5 @@
+// Binds a group and its collectives.
+
 #include "group.h"
 
 #include <nanobind/stl/pair.h>

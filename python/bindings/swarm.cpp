@@ -1,4 +1,4 @@
-// Binds the swarm: averaging rounds, state snapshots, progress reports and the key-value table.
+// Binds the swarm: averaging rounds, state snapshots, progress reports and the directory.
 
 #include <nanobind/stl/unique_ptr.h>
 

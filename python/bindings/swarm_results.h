@@ -1,7 +1,7 @@
 #pragma once
 
-// Converts a swarm's results to Python. A struct becomes a tuple, which holds the constructor
-// arguments of the matching dataclass in the Python package.
+// Converts a swarm's results to Python. A struct becomes a tuple, from which the Python package
+// builds the matching dataclass.
 
 #include "bindings.h"
 #include "thinwire/swarm/swarm.h"

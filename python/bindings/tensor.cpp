@@ -25,7 +25,8 @@ std::optional<DType> to_dtype(nb::dlpack::dtype found) {
   return std::nullopt;
 }
 
-// The place has the default stream, on which DLPack makes values ready unless it is given another.
+// Returns the array's device with the default stream. DLPack makes values ready on that stream
+// unless it is given another.
 Place place_of(const nb::ndarray<nb::ro>& array) {
   const int kind = array.device_type();
   if (kind == nb::device::cpu::value || kind == nb::device::cuda_host::value) return {};
@@ -93,7 +94,7 @@ std::span<std::byte> TensorRef::bytes(Place allowed_place) const {
         "these bytes must be on the CPU, or in encode and decode on the tensor's device");
   }
   if (view.dtype() != DType::kUInt8 || view.shape().size() != 1 || !view.contiguous()) {
-    throw nb::type_error("expected bytes, or a contiguous uint8 array with one axis");
+    throw nb::type_error("expected bytes, or a contiguous uint8 array with one dimension");
   }
   return {view.data(), view.count()};
 }

@@ -123,7 +123,7 @@ Buffer capture_outcome(Work work) {
 
 // Returns the result that `capture_outcome` serialized, or throws the error.
 std::span<const std::byte> unpack_outcome(const Buffer& outcome) {
-  ByteReader reader(outcome.bytes(), "news of a checkpoint");
+  ByteReader reader(outcome.bytes(), "outcome of loading a checkpoint");
   const auto kind = reader.get<LoadStatus>();
   if (kind == LoadStatus::kOk) return reader.rest();
   if (kind == LoadStatus::kPeerLost) std::rethrow_exception(get_error(reader));

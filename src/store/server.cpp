@@ -98,7 +98,7 @@ void Server::serve(int peer, Message request, RpcService::ResponseCallback respo
       updater_of(key).shard().drop_snapshot({peer, reader.get<std::uint64_t>()});
       return respond({}, nullptr);
     case Opcode::kSetOptimizer:
-      return respond(request_optimizers(peer, hash(text_of(request.header)), reader), nullptr);
+      return respond(serve_optimizer_request(peer, hash(text_of(request.header)), reader), nullptr);
     case Opcode::kPush: {
       const trace::Span span("decode and update", key + ", served");
       return updater_of(key).push(peer, get<PushHeader>(reader), request.payload,
@@ -109,8 +109,8 @@ void Server::serve(int peer, Message request, RpcService::ResponseCallback respo
     case Opcode::kLeave:
       if (peer == rank_) pending_local_close_ = respond;
       if (peer != rank_) respond({}, nullptr);
-      return on_peer_closed(peer, std::make_exception_ptr(PeerLostError(
-                                      peer, cat("rank ", peer, " has closed its store"))));
+      return record_departure(peer, std::make_exception_ptr(PeerLostError(
+                                        peer, cat("rank ", peer, " has closed its store"))));
   }
   reader.fail("it asks for nothing known");
 }
@@ -120,7 +120,7 @@ void Server::configure(const StoreConfig& config) {
   if (worker_set_.size() != 0) return;  // A barrier checks that the workers' options agree.
   if (config.workers < 1 || config.workers > group_size_ || config.timeout < 10ms ||
       config.timeout > GroupOptions::kLongestTimeout) {
-    throw DecodeError("its terms are out of range");
+    throw DecodeError("its configuration is out of range");
   }
   worker_set_.config = config;
   for (int worker = 0; worker < config.workers; ++worker) {
@@ -195,7 +195,7 @@ void Server::write(int peer, std::uint64_t digest, const std::string& key, ByteR
 }
 
 // An invalid optimizer is the caller's error, so the response carries it as text.
-Message Server::request_optimizers(int peer, std::uint64_t digest, ByteReader& reader) {
+Message Server::serve_optimizer_request(int peer, std::uint64_t digest, ByteReader& reader) {
   const bool is_partial = get<bool>(reader);
   const auto optimizers = get<Optimizers>(reader);
   if (optimizers.empty()) return {serialize("", optimizers_)};
@@ -218,6 +218,8 @@ void Server::change_optimizers(const Optimizers& optimizers, bool is_partial) {
     next.emplace(key, optimizer_of(key));
     const bool all_none =
         std::ranges::all_of(next, [](auto& entry) { return entry.second.name == "none"; });
+    // The empty key means all keys. It skips "none", which has no settings, unless every optimizer
+    // is "none": then `completed` reports the unknown setting.
     for (auto& [other, current] : next) {
       if (key.empty() ? current.name == "none" && !all_none : other != key) continue;
       for (const auto& [setting, value] : optimizer.settings) current.settings[setting] = value;
@@ -261,10 +263,10 @@ void Server::on_departure(int peer) {
     on_server_lost(updater, peer);
     if (was_working) updater.sequencer().abort(peer, rank_);
   }
-  on_peer_closed(peer, service_->loss_of(peer));
+  record_departure(peer, service_->loss_of(peer));
 }
 
-void Server::on_peer_closed(int worker, const std::exception_ptr& loss) {
+void Server::record_departure(int worker, const std::exception_ptr& loss) {
   if (worker >= worker_set_.size()) return;
   if (!worker_set_.departed[worker]) worker_set_.departed[worker] = loss;
   barriers_.release();

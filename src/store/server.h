@@ -13,9 +13,9 @@
 // as in Ho et al.'s stale synchronous parallel model (NIPS 2013). A lossy pull carries the delta
 // from the worker's previous lossy pull, so errors do not accumulate.
 //
-// Servers also run the workers' barriers (barriers.h), and apply only once a write or an optimizer
-// call that several workers repeat (repeated_calls.h). For a checkpoint, each shard takes a
-// copy-on-write snapshot (snapshot.h), which one worker streams to a file (checkpoint.cpp).
+// Servers also run the workers' barriers (barriers.h). If several workers make the same write or
+// optimizer call, only the first takes effect (repeated_calls.h). For a checkpoint, each shard
+// takes a copy-on-write snapshot (snapshot.h), which one worker streams to a file (checkpoint.cpp).
 
 #include "store/barriers.h"
 #include "store/repeated_calls.h"
@@ -47,12 +47,12 @@ class Server final : public RpcService::Handler, public std::enable_shared_from_
   /// `digest` identifies the request among those of all workers.
   void write(int peer, std::uint64_t digest, const std::string& key, ByteReader& reader,
              const Buffer& payload);
-  Message request_optimizers(int peer, std::uint64_t digest, ByteReader& reader);
+  Message serve_optimizer_request(int peer, std::uint64_t digest, ByteReader& reader);
   void change_optimizers(const Optimizers& optimizers, bool is_partial);
   void pull(int peer, ShardUpdater& updater, ByteReader& reader, const Buffer& payload,
             RpcService::ResponseCallback respond);
   /// Records a worker's departure, and stops the server once all workers have departed.
-  void on_peer_closed(int worker, const std::exception_ptr& loss);
+  void record_departure(int worker, const std::exception_ptr& loss);
   /// Runs periodically. Fails the requests that have timed out, and sends keepalives to the workers
   /// that still wait.
   void check_timeouts();

@@ -1,6 +1,7 @@
 #pragma once
 
-// A server's part of a value, and the arithmetic of pushes and pulls on it.
+// A server's part of a value, and the arithmetic of pushes and pulls on it. A piece is the run of
+// rows that one message carries, and a section is a run of pieces (placement.h).
 
 #include "codec/delta.h"
 #include "codec/step.h"
@@ -47,14 +48,16 @@ class Shard {
   /// Sets the worker's delta encoder to the reference that came with its pull.
   void reset_delta_encoder(int worker, const PullHeader& header, const Buffer& payload);
 
-  /// Fills a piece with normal values.
+  /// Fills a piece with normally distributed values.
   void fill(std::size_t piece, std::uint64_t seed, double deviation);
+  /// Overwrites the arrays of a piece that `contents` selects.
   void write(std::size_t piece, const StateInfo& state_info, Contents contents,
              const Buffer& payload);
 
   /// A worker, and the snapshot's number among that worker's snapshots.
   using SnapshotId = std::pair<int, std::uint64_t>;
   void take_snapshot(SnapshotId id, Contents contents);
+  /// Returns one piece of a snapshot. Reading the last piece frees the snapshot.
   Message read(SnapshotId id, std::size_t piece);
   void drop_snapshot(SnapshotId id) { snapshots_.erase(id); }
   void drop_snapshots_of(int worker);
@@ -73,7 +76,7 @@ class Shard {
   TensorView scratch(std::size_t piece, DType dtype) const;
   void apply(const Update& update, const std::byte* gradient, Range row_range);
   void prefetch_row(std::int64_t row, std::size_t arrays) const;
-  /// Makes sure of `count` state arrays. The state of another kind of optimizer is discarded.
+  /// Discards the state of any other kind of optimizer, and adds state arrays up to `count`.
   void prepare_state(OptimizerKind kind, std::size_t count);
   /// Lets the snapshots copy rows that are about to change.
   void preserve(Range row_range);

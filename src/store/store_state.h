@@ -53,7 +53,7 @@ struct KeyEntry {
   /// Whether `streams` may hold a residual that can make a push overflow.
   bool large_residual = false;
   RowResidual residual;  ///< The residual of sparse pushes.
-  /// Pushes and pulls of rows under a lossy codec. It seeds the next.
+  /// Counts the pushes and pulls of rows under a lossy codec. The count seeds the next such call.
   std::uint64_t row_calls = 0;
   std::vector<Future> row_calls_in_flight;
   std::optional<Push> last_push;

@@ -11,6 +11,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+// Tells the compiler that the next loop's iterations do not depend on each other.
 #ifdef __clang__
 #define THINWIRE_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else

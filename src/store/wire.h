@@ -42,7 +42,7 @@ enum class Opcode : std::uint8_t {
   kSetOptimizer,
   kPush,      ///< Carries a gradient, or one piece of it: `PushHeader`.
   kPull,      ///< Asks for a piece or for rows: `PullHeader`, and the name of a codec.
-  kProgress,  ///< Says that the worker is pushing, if only to other servers.
+  kProgress,  ///< Resets the server's timeout: the worker is pushing, perhaps to other servers.
   kLeave,     ///< Says that the worker has closed the store.
   kSequence,  ///< Orders operations among a key's servers: `Sequencer::Notice`.
 };

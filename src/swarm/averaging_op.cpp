@@ -110,7 +110,7 @@ void AveragingOp::on_matched(const JoinRequest::Response& response) {
         context_, rpc_, *plan_, options_, *response.group, streams_,
         std::bind_front(&AveragingOp::on_exchanged, shared_from_this()));
   } catch (const std::exception& error) {
-    return retry(cat("the host made an invalid group: ", error.what()));
+    return retry(cat("the coordinator made an invalid group: ", error.what()));
   }
   std::shared_ptr(sender_)->start();
 }

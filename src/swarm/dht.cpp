@@ -152,7 +152,8 @@ DhtRequest::Response Dht::serve(const DhtRequest& request) {
   routing_table_.add(request.from);
   DhtRequest::Response response{
       routing_table_.nearest(request.key, std::max(request.width, kReplicas) + kReplicas)};
-  // The test allows for twice the replicas, because some of the nearer peers may have gone.
+  // This peer stores the records if it is among the nearest `2 * kReplicas` to the key. The factor
+  // of 2 allows for nearer peers that have gone.
   const Id own_distance = distance(context_.id(), request.key);
   const auto nearer = [&](const Contact& peer) {
     return distance(peer.id, request.key) < own_distance;

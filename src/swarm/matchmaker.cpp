@@ -56,7 +56,7 @@ class Matchmaker::MatchPass {
       if (coordinator && coordinator->id != context_.id()) {
         waiter.respond({.coordinator = coordinator});
       } else if (!listed || matchmaker_.rpc_.lost(waiter.id())) {
-        waiter.respond.refuse("the host has not heard from this peer");
+        waiter.respond.refuse("the coordinator has not heard from this peer");
       } else {
         return false;
       }

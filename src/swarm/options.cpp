@@ -1,3 +1,5 @@
+// Checks the options of a swarm and of a round, and opens the network that the options describe.
+
 #include <algorithm>
 #include <cmath>
 

@@ -55,7 +55,7 @@ Buffer PartMean::difference(std::size_t term, const Codec& codec, std::uint64_t 
   const TensorView values = sum(inputs, 1, dtype_);
   if (!all_finite(values)) throw DecodeError("a difference overflows its dtype");
   Buffer bytes = encoded(values, codec, seed);
-  buffers_.pop_back();
+  buffers_.pop_back();  // Frees the scratch buffer of `values`.
   return bytes;
 }
 

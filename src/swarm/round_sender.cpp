@@ -14,6 +14,7 @@ constexpr std::size_t kPartOverhead = 1024;
 // A smaller round is not worth opening bulk connections.
 constexpr std::size_t kMinBulkBytes = std::size_t{64} << 10;
 constexpr std::size_t kMinWitnesses = 3;
+// How long a sender waits for the witnesses' verdicts, in timeouts. See `check_progress`.
 constexpr int kVerdictTimeoutFactor = 10;
 constexpr std::uint64_t kMinMeasuredBytes = std::uint64_t{2} << 20;
 
@@ -151,7 +152,7 @@ void RoundSender::finish_if_decided() {
   if (!voted_ || verdicts_ < witnesses_.size()) return;
   if (voters_ == 0) return fail("every witness of the round was lost");
   if (voters_ < options_.quorum)
-    return fail(cat("only ", voters_, " saw it through, and the quorum is ", options_.quorum));
+    return fail(cat("only ", voters_, " finished the round, and the quorum is ", options_.quorum));
   if (best_upload_ > 0 && best_download_ > 0)
     result_.bandwidth = std::min(best_upload_, best_download_);
   std::exchange(done_, {})(std::move(result_));

@@ -60,6 +60,7 @@ std::vector<std::size_t> balance_shares(std::size_t count,
   for (const double weight : weights)
     remaining -=
         shares.emplace_back(std::min(static_cast<std::size_t>(values * weight / total), remaining));
+  // Hands out the values that rounding down left over, by the highest-averages method.
   for (; remaining > 0; --remaining) {
     std::size_t best = 0;
     const auto priority = [&](std::size_t i) {

@@ -70,7 +70,7 @@ void SnapshotClient::call_donor(const Request& request, TrafficClass traffic_cla
 void SnapshotClient::next_donor() {
   if (donors_.empty()) {
     return context_.post_after(context_.heartbeat_interval,
-                               [keep_alive = shared_from_this()] { keep_alive->list_donors(); });
+                               [client = shared_from_this()] { client->list_donors(); });
   }
   donor_ = donors_.back();
   donors_.pop_back();
@@ -153,8 +153,7 @@ void SnapshotClient::check_progress() {
   if (done_ && donor_ && context_.now() - last_progress_ >= options_.timeout)
     fail(cat("nothing came for ", describe(options_.timeout)));
   if (!done_) return;
-  context_.post_after(context_.tick,
-                      [keep_alive = shared_from_this()] { keep_alive->check_progress(); });
+  context_.post_after(context_.tick, [client = shared_from_this()] { client->check_progress(); });
 }
 
 void SnapshotClient::finish() {

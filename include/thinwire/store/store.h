@@ -44,16 +44,16 @@ struct StoreOptions {
 
 /// The options of one push or pull.
 struct KeyOptions {
-  /// The codec. A push takes any. For a pull of the whole value, a lossy codec encodes the
-  /// difference from this worker's last such pull.
+  /// The codec. A push accepts every codec. For a pull of the whole value, a lossy codec encodes
+  /// the difference from this worker's last such pull.
   Policy codec;
   /// Queued messages of a higher priority are sent first. Calls on one key stay in order.
   int priority = 0;
   /// For `push_rows`: whether to fail, rather than replace the value, if the key has no optimizer.
   bool needs_optimizer = false;
   /// For a push. If the step is no higher than the key's last, the push is ignored and returns that
-  /// last push, so a retry counts once. A refused push does not count, and `load` forgets all
-  /// steps.
+  /// last push, so a retry counts once. A push that failed, other than by a timeout, may be made
+  /// again with the same step. `load` forgets all steps.
   std::optional<std::int64_t> step;
 };
 
@@ -88,7 +88,8 @@ struct KeyInfo {
 /// A worker's handle on a parameter server. Workers push gradients, the servers run the optimizer,
 /// and workers pull the values.
 ///
-/// A collective here is among the workers, and in async mode among the workers that remain.
+/// A method marked as a collective must be called by all workers, or in async mode by all workers
+/// that remain.
 ///
 /// A call that fails leaves the store and the group usable. Any call may throw these errors, itself
 /// or through its future:

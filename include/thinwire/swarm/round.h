@@ -1,6 +1,7 @@
 #pragma once
 
-// The options and the report of an averaging round in a swarm.
+// The options and the report of an averaging round in a swarm. The tensors are split into parts.
+// Each part goes to one member of the group, its reducer, which replies with the weighted mean.
 
 #include <optional>
 #include <string>

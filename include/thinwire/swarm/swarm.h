@@ -48,7 +48,8 @@ struct SwarmOptions {
   void check() const;
 };
 
-/// The directory's records under one key, and the cost of the lookup.
+/// The records under one key of the run's directory, which is a distributed hash table, and the
+/// cost of the lookup.
 struct Listing {
   std::map<std::string, std::string> values;  ///< By subkey.
   int hops = 0;                               ///< The length of the path to the nearest peer.
@@ -71,7 +72,7 @@ struct Pending {
 /// by `wait`.
 class Swarm {
  public:
-  /// The most bytes in a run name, key, subkey or label.
+  /// The most bytes in a run name, a subkey, a label, or the key of a round, an offer or a report.
   static constexpr std::size_t kMaxName = 256;
   /// The most bytes in the value of a directory record.
   static constexpr std::size_t kMaxValue = std::size_t{64} << 10;
@@ -127,7 +128,7 @@ class Swarm {
   /// Lets other peers download, under `key`, the snapshots that `source` makes.
   void offer_state(const std::string& key, SnapshotSource source);
   /// Starts downloading the state offered under `options.key`. Peers with greater versions are
-  /// tried first. Failed donors are listed in the result and not thrown.
+  /// tried first. If a peer fails to deliver, the result lists the failure, and nothing is thrown.
   Pending<Download> download_state(const DownloadOptions& options = {});
   /// Publishes this peer's progress under `key`, without waiting. Throws `std::invalid_argument` if
   /// a number is non-finite.

@@ -56,7 +56,7 @@ def rows_of_sparse(gradients: list[Tensor]) -> tuple[Tensor, Tensor]:
         not is_sparse(x) or x.layout != torch.sparse_coo or x.sparse_dim() != 1 for x in gradients
     ):
         raise TypeError(
-            "a sparse gradient is a COO tensor with one sparse axis, beside no dense one"
+            "a sparse gradient must be COO with one sparse dimension, and not mixed with dense ones"
         )
     return (
         torch.cat([_compat.sparse_indices(x)[0].cpu() for x in gradients]),

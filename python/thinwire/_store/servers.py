@@ -34,8 +34,9 @@ def serve(
             ``thinwire.init``.
 
     Raises:
-        ValueError: ``address`` is malformed, or a count or ``index`` is out of range.
-        Error: The server cannot join the job.
+        ValueError: ``address`` or the secret is invalid, or a count, a timeout or ``index`` is out
+            of range.
+        Error: The server cannot join the job, or its group fails.
     """
     if min(workers, servers) < 1 or not 0 <= index < servers:
         raise ValueError(f"there is no server {index} among {servers}, for {workers} workers")

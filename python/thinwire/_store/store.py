@@ -82,10 +82,11 @@ class ParameterStore:
     Creating a store is a collective. A key is a string or an integer. Most calls take one key or a
     list of keys, and for each key a tensor or a list of tensors.
 
-    A call that fails leaves the store usable. Besides the errors that each method lists, any call
-    raises ``ValueError`` if the store is closed, ``PeerLostError`` if a server or a worker that it
-    needs is lost, and ``TimeoutError`` after the group's timeout with no progress. A push's error
-    is raised by its ``Work``, and by the next call on its key or the next ``wait``.
+    A call that fails leaves the store usable. Besides the errors that each method lists, a call
+    raises ``TypeError`` for a key, a tensor or a codec of the wrong type, ``ValueError`` if a codec
+    is invalid or the store is closed, ``PeerLostError`` if a server or a worker that it needs is
+    lost, and ``TimeoutError`` after the group's timeout with no progress. A push's error is raised
+    by its ``Work``, and by the next push or pull of its key or the next ``wait``.
 
     Args:
         group: The workers.
@@ -204,8 +205,8 @@ class ParameterStore:
             dtype: The value's dtype, from PyTorch or NumPy or by name.
 
         Raises:
-            ValueError: The key exists already, ``std`` is negative or not finite, or ``std`` is not
-                0 for an integer dtype.
+            ValueError: The key exists already, the shape is invalid, the dtype is boolean, ``std``
+                is negative or not finite, or ``std`` is not 0 for an integer dtype.
             MismatchError: The workers passed different arguments.
             Error: A server has no memory for its shard.
         """
@@ -240,6 +241,8 @@ class ParameterStore:
             update is skipped if a gradient is not finite, or too large to add up.
 
         Raises:
+            TypeError: A sparse tensor is not COO with one sparse dimension, or its key also has a
+                dense tensor.
             ValueError: A key is unknown, a tensor does not fit its key, or in async mode the key
                 has no optimizer.
             Error: An earlier push of the key has failed.
@@ -315,7 +318,7 @@ class ParameterStore:
 
         Raises:
             TypeError: A tensor of ``out`` is sparse.
-            ValueError: A key is unknown, or a tensor does not fit its key.
+            ValueError: A key is unknown, or a tensor is read-only or does not fit its key.
         """
         if out is None:
             allocated = [
@@ -579,6 +582,9 @@ class ParameterStore:
 
         Returns:
             The error-feedback residuals, and the references of lossy pulls.
+
+        Raises:
+            Error: An earlier push has failed.
         """
         self.wait()
         return state_dicts.pack("ParameterStore", *self._core.save_state())
@@ -590,8 +596,9 @@ class ParameterStore:
             state: What ``state_dict`` returned on the same rank.
 
         Raises:
+            TypeError: ``state`` is not a mapping.
             ValueError: The state is another rank's or has an unknown key, or a pull is in flight.
-            DecodeError: The state is damaged.
+            DecodeError: The state is damaged, or does not come from a ``ParameterStore``.
         """
         self.wait()
         self._core.load_state(*state_dicts.unpack(state, "ParameterStore"))
@@ -618,7 +625,8 @@ class ParameterStore:
         """Finish this worker's calls, and leave the store.
 
         A worker that is also a server goes on serving until all workers have left. Closing the
-        group, or a normal exit, also closes the store.
+        group, or a normal exit, also closes the store. So does the end of a ``with`` block, unless
+        the block raises.
 
         Raises:
             Error: An earlier push has failed. The store is closed nonetheless.

@@ -153,7 +153,7 @@ class Download:
     """The state that ``Swarm.download_state`` fetched.
 
     Attributes:
-        metadata: The metadata that the donor offered.
+        metadata: The metadata that the donor, the peer that served the state, offered.
         tensors: NumPy arrays, in a list or a dict as they were offered. bfloat16 is widened to
             float32.
         version: The version of the state.

@@ -34,8 +34,10 @@ class Swarm:
     """One peer of a run that peers join and leave at any time.
 
     The constructor returns once the peer has joined. All connections use TLS 1.3, keyed by the
-    secret. As a context manager, the swarm closes on exit. After ``close``, methods that need the
-    network raise ``ValueError``. A swarm cannot be used in a forked child.
+    secret. As a context manager, the swarm closes on exit. After ``close``, ``report_progress`` and
+    ``withdraw`` publish nothing, and other methods that need the network raise ``ValueError``. In a
+    forked child they raise ``Error``. A key that is not a string, an integer or ``None`` raises
+    ``TypeError``.
 
     Args:
         run_name: The name of the run, which all its peers share.
@@ -275,7 +277,7 @@ class Swarm:
                 sent.
 
         Raises:
-            TypeError: ``get_state`` is not callable.
+            TypeError: ``get_state`` is not callable, or ``codec`` is not a codec or a policy.
             ValueError: The key, the codec or the priority is invalid.
         """
         if not callable(get_state):
@@ -312,6 +314,8 @@ class Swarm:
             The state, or ``None`` if no live peer offers a suitable state.
 
         Raises:
+            TypeError: ``newer_than`` is not a ``Version``.
+            ValueError: ``timeout`` is not positive.
             DecodeError: The downloaded state cannot be decoded.
             Error: Every remaining donor kept failing, or the swarm was closed meanwhile.
         """
@@ -386,7 +390,7 @@ class Swarm:
             the peers that store it are full. Otherwise True.
 
         Raises:
-            ValueError: The value, the lifetime or the subkey exceeds its limit.
+            ValueError: The value or the subkey is too long, or the lifetime is out of range.
             Error: No peer of the directory can be reached.
         """
         pending = self._core.put(
