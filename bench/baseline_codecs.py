@@ -106,11 +106,11 @@ def eager_int8(x: torch.Tensor) -> Implementation:
 def eager_topk(x: torch.Tensor, block: int) -> Implementation:
     """Top-k with the magnitudes precomputed, so that only ``torch.topk`` is timed."""
     blocks, out = x.view(-1, block), torch.empty_like(x)
-    sizes, k = blocks.abs(), round(0.01 * block)
+    magnitudes, k = blocks.abs(), round(0.01 * block)
 
     def decode(chosen: torch.Tensor) -> torch.Tensor:
         out.zero_().view(-1, block).scatter_(1, chosen, blocks.gather(1, chosen))
         return out
 
     name = "torch.topk" if block == x.numel() else "torch.topk by block"
-    return Implementation(name, lambda: torch.topk(sizes, k, sorted=False).indices, decode)
+    return Implementation(name, lambda: torch.topk(magnitudes, k, sorted=False).indices, decode)

@@ -21,12 +21,13 @@ def measure(group: tw.Group, mebibytes: int) -> None:
     call = partial(group.reduce_scatter, tensors, "mean", "int4", out=outs)
     [sample] = time_interleaved({"": call}, rounds=9, finish=group.barrier).values()
     extra = group.all_reduce(np.array(peak_mebibytes() - before), "max")
-    error = np.square(np.concatenate(outs) - 0.5).mean() * 12 * group.size
+    # The mean of n uniform values has the variance 1 / (12 n).
+    variance_ratio = np.square(np.concatenate(outs) - 0.5).mean() * 12 * group.size
     each = sample.median / (group.size * (mebibytes << 18)) * 1e9
     print(
         f"  {group.host_count} x {group.local_size} ranks, {mebibytes:3} MiB{sample.format()}  "
         f"{each:.2f} ns a value and rank, {extra:4.1f} MiB more at most, "
-        f"variance {error:.2f} of the exact mean's"
+        f"variance {variance_ratio:.2f} of the exact mean's"
     )
 
 

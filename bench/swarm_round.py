@@ -53,7 +53,8 @@ def one_round(peers: list[Peer], count: int, codec: str = "none", name: str = "r
 def print_utilization(
     label: str, sample: Sample, codec: str, rate: int, target: float | None = None
 ) -> None:
-    """Prints link utilisation. Each peer sends out 3 quarters, then its reduced quarter 3 times."""
+    """Prints the fraction of the link's rate that a round achieves."""
+    # Each of 4 peers sends 3/4 of the tensor, and then its own reduced 1/4 to the 3 other peers.
     payload = 1.5 * tw.encoded_size(np.empty(VALUES, np.float32), codec)
     share = 8 * payload / sample.median / rate
     print(f"{label:32}{sample.format()}  {share:.3f} of the link  {verdict(share, target)}")

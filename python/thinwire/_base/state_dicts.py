@@ -1,4 +1,9 @@
-"""The layout of saved state. Each state dict has a header with its owner's class and a version."""
+"""The layout of saved state. Each state dict has a header with its owner's class and a version.
+
+A *stream* is the codec state of one key: a count of calls, which determines the next random
+numbers, and under error feedback a residual. ``_core.Streams`` holds one rank's streams, and its
+``mark`` returns a snapshot that can be saved or rewound to.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +47,7 @@ def pack(kind: str, seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def pack_counts(kind: str, seed: int, records: Mapping[str, Any]) -> dict[str, Any]:
-    """Like ``pack``, but drops the residuals, so that any rank of any group can load the result."""
+    """Like ``pack``, but keeps the call counts without the residuals, so any rank can load it."""
     streams = _core.Streams(seed, 0, 1)
     streams.load(seed, dict(records), False)
     return pack(kind, *streams.mark().save())
@@ -104,7 +109,7 @@ def without_dcp_entry(state: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
         if not loaded:
             return top_level
         _, own = dcp.unwrap(loaded)
-        # A top-level "pinned" takes precedence, so that the caller can edit it.
+        # The top-level "pinned" codecs of `auto` take precedence, so that the caller can edit them.
         return {**own, **top_level, "seed": own["seed"], "streams": own["streams"]}
     except (LookupError, TypeError, ValueError):
         raise DecodeError('the state is damaged: its entry "dcp" has another form') from None

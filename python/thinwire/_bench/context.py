@@ -65,7 +65,7 @@ class BenchmarkContext:
         rows = {}
         for name, local in samples.items():
             slowest = self.group.all_reduce(np.array(local.seconds) * 1e3 / calls, "max")
-            sample = Sample(slowest.tolist())
+            sample = Sample(slowest.tolist())  # This sample holds milliseconds, not seconds.
             rows[name] = {"name": name, "ms": sample.median, "spread_ms": sample.spread}
             rows[name]["turns_ms"] = sample.seconds
         return rows

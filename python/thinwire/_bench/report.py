@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 Section: TypeAlias = dict[str, Any]
 """One comparison. Its ``results`` hold a `Row` for each variant that was timed."""
 Row: TypeAlias = dict[str, Any]
-"""The measurements of one variant. ``row["peer"]`` is true for a baseline."""
+"""The measurements of one variant. ``row["peer"]`` is true for a baseline, such as Gloo."""
 
 _PLOT_COLUMNS = 2
 

@@ -73,6 +73,7 @@ def _read_secret(path: str) -> str:
 
 
 def add_swarm_options(parser: argparse.ArgumentParser, peers: str) -> None:
+    """Adds the options that `join_swarm` reads. ``peers`` is the ``nargs`` of the addresses."""
     add = parser.add_argument
     add("run", metavar="RUN", help="the run's name")
     add("peers", nargs=peers, metavar="HOST:PORT", help="any that are in the run already")

@@ -43,6 +43,7 @@ def _ceil_log2(size: int) -> int:
 
 
 def _inner_outer(a: Arguments, exponential: bool) -> list[Matrix]:
+    """Returns the mixing matrices of one full cycle of an inner-outer schedule."""
     make = topology.inner_outer_exponential if exponential else topology.inner_outer_ring
     cycles = (_ceil_log2(a.size // a.local_size), _ceil_log2(a.local_size - 1)) * exponential
     schedule = functools.partial(make, a.size, a.local_size)

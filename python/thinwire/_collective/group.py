@@ -64,7 +64,7 @@ class Work:
         return self._future.done()
 
     def wait(self) -> Any:
-        """Wait for the operation to end. Ctrl-C interrupts the wait, but leaves it running.
+        """Wait for the operation to end. Ctrl-C interrupts only the wait, not the operation.
 
         Returns:
             What the call would have returned without ``async_op``.
@@ -562,8 +562,8 @@ def _leave_stores(groups: Sequence[Group]) -> None:
 
 @atexit.register
 def close_all() -> None:
-    # Keep serving shards until the other ranks are done, unless an exception is ending this rank.
     """Closes all open stores and groups when the interpreter exits."""
+    # Keep serving shards until the other ranks are done, unless an exception is ending this rank.
     _leave_stores([] if hasattr(sys, "last_value") else list(_open_groups))
     for group in list(_open_groups):
         group._core.close(drain=False)

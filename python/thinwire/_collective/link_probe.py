@@ -68,9 +68,8 @@ class LinkProbe:
         """Fits a cost model to uncompressed all-reduces, doubled in size until slow enough."""
         model = CostModel(self._group.size, self._hosts, scatters)
         model.coding = self._coding = self._coding or self._time_codecs()
-        self.max_over_ranks(
-            [0]
-        )  # A barrier, because the ranks may have arrived at different times.
+        # A barrier, because the ranks may have arrived at different times.
+        self.max_over_ranks([0])
         model.latency = min(self._probe(1).shortest for _ in range(2))
 
         min_seconds = model.latency + max(_MIN_PROBE_SECONDS, 2 * model.latency)

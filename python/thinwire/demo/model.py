@@ -61,8 +61,8 @@ class ByteTransformer(nn.Module):
         """Computes the loss of predicting each byte from the bytes before it.
 
         Args:
-            windows: Byte values as int64, of shape (batch, length). The length is at most ``context
-                + 1``.
+            windows: Byte values as int64, of shape (batch, length). The length is at most
+                ``context + 1``.
 
         Returns:
             The mean cross-entropy, as a scalar.
@@ -117,7 +117,7 @@ class TransformerStage(nn.Module):
 
         Returns:
             From the last stage, logits of shape (batch, context, 256). From the others, activations
-                of shape (batch, context, width).
+            of shape (batch, context, width).
         """
         if self.first:
             x = functional.embedding(x, self.tokens) + self.positions

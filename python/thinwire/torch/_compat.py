@@ -364,8 +364,8 @@ def wrap_stage_operations(
 ) -> None:
     """Wraps the four methods that list the stage's sends and receives.
 
-    Each method is replaced by ``sends(is_backward, original)`` or ``receives(is_backward,
-    original)``.
+    Each method is replaced by ``sends(is_backward, original)`` or
+    ``receives(is_backward, original)``.
     """
     stage.get_fwd_send_ops = sends(False, stage.get_fwd_send_ops)
     stage.get_bwd_send_ops = sends(True, stage.get_bwd_send_ops)

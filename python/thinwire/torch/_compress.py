@@ -114,8 +114,8 @@ class Compression:
 
         Returns:
             The state by parameter name, in a dictionary that loads with
-                ``torch.load(weights_only=True)``. Without error feedback, any rank's state can be
-                loaded on all ranks. With error feedback, each rank must save its own.
+            ``torch.load(weights_only=True)``. Without error feedback, any rank's state can be
+            loaded on all ranks. With error feedback, each rank must save its own.
         """
         saved = self._reducer.committed_state().save()
         pinned = {} if self._tuner.pinned is None else {"pinned": self.pin()}
@@ -193,7 +193,7 @@ def compress(
 
     Returns:
         A handle with the statistics and the codec state. The model stays compressed even if the
-            handle is dropped.
+        handle is dropped.
 
     Raises:
         TypeError: The model is neither DDP nor FSDP2, or is not on the CPU or CUDA, or ``group`` or

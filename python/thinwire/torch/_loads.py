@@ -9,7 +9,7 @@ import torch
 from thinwire.torch._tensors import checksums, is_dense, local_view
 
 _SAMPLES = 16  # The number of values of each tensor that are compared between steps.
-# The most steps that an edit made after every step may pause and still count as routine.
+# A routine edit (see `LoadDetector`) stays routine if it resumes within this many steps.
 _MAX_ROUTINE_GAP = 16
 _MAX_EDIT_PERIOD = 256  # The most steps between two periodic edits.
 # The largest relative edit of a frozen tensor that still counts as part of training.

@@ -144,7 +144,7 @@ class OneBitAdam(torch.optim.Optimizer):
 
         Returns:
             A dictionary with ``state`` and ``param_groups``, which loads with
-                ``torch.load(weights_only=True)``.
+            ``torch.load(weights_only=True)``.
         """
         rank_state = state_dicts.as_tensors(
             state_dicts.pack("OneBitAdam", *self._streams.mark().save())

@@ -158,6 +158,7 @@ class Tuner:
         values = sum(grad.count for grad in sent.values())
         self._cost_model = self._link_probe.measure(scatters=not self._overlaps, max_values=values)
         changed = self._set_decision(decision := self._decide(sent))
+        # The usual wait is the shortest of any rank. New codecs make the last wait meaningless.
         usual_wait = None if changed else -self._link_probe.max_over_ranks([-waited])[0]
         retune_seconds = time.perf_counter() - started
         self._trigger = RetuneTrigger(

@@ -157,7 +157,7 @@ class DdpReducer(GradientReducer):
         self._finish_after_backward(step)
 
     def _parameter_of(self, tensor: torch.Tensor) -> Parameter:
-        # The module has replaced this parameter since DDP was constructed.
+        # A tensor is unknown if the module has replaced a parameter since DDP was constructed.
         if id(tensor) not in self._by_tensor:
             self._by_tensor[id(tensor)] = unnamed_parameter(tensor)
         return self._by_tensor[id(tensor)]

@@ -1,8 +1,8 @@
 """One synchronised backward pass of DDP, which sends its gradients in batches.
 
-A gradient comes from DDP's bucket or, under a shortcut, straight from autograd. Either way a rank
-sends the same batches with the same bits, so the ranks need not agree on whether to take a
-shortcut.
+A batch is a list of gradients that share one all-reduce. A gradient comes from DDP's bucket or,
+under a ``Shortcut``, straight from autograd before its bucket is full. Either way a rank sends the
+same batches with the same bits, so the ranks need not agree on whether to take a shortcut.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -1,9 +1,9 @@
 """Carries the activations and gradients between the stages of ``torch.distributed.pipelining``.
 
-A schedule asks its stage for lists of sends and receives, and starts them itself. Only where those
-lists are made are a tensor's direction and micro-batch known. This module therefore wraps the
-methods that make the lists, and redirects each operation to its own process group. Shapes and other
-metadata stay on the stage's original process group.
+A schedule asks its stage for lists of sends and receives, and starts them itself. A tensor's
+direction and micro-batch are known only in the methods that make those lists. This module therefore
+wraps the methods, and redirects each operation to ``StageLinks``, a process group that compresses.
+Shapes and other metadata stay on the stage's original process group.
 """
 
 import itertools

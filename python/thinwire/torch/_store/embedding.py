@@ -35,6 +35,10 @@ class StoreEmbedding(nn.Module):
             ``state_dict`` the table's state. Turn it off for a table that no worker can hold, and
             use the store's checkpoints.
 
+    Attributes:
+        weight: A one-element placeholder that stands for the table in an optimizer. Its gradient is
+            the norm of the table's gradient.
+
     Raises:
         ValueError: A shape, ``padding_idx`` or ``pull_codec`` does not fit.
     """

@@ -97,7 +97,10 @@ class ServerOptimizer:
                 self._sent_settings[index] = name, settings
 
     def write_settings(self) -> None:
-        """Stores the groups' settings for a save, as the servers' lag by one scheduler step."""
+        """Writes the groups' current settings to the store, for its next checkpoint.
+
+        The settings that the servers last used lag behind these by one scheduler step.
+        """
         for key, group in self._groups_by_key().items():
             write_value(self.store, key, self._packed_settings(group))
 

@@ -54,6 +54,8 @@ class StoredModel:
         tables = {m.weight for m in model.modules() if isinstance(m, StoreEmbedding)}
         frozen = {n: p for n, p in model.named_parameters() if not (p.requires_grad or p in tables)}
         self._frozen = list(frozen.values())
+        # `_last_load` has two digests: of the frozen parameters and buffers that the store holds,
+        # and of the frozen parameters that it does not hold.
         self._load_key, self._last_load = None, torch.zeros(2, dtype=torch.int64, device="cpu")
         self._load_unannounced, self._steps = False, 0
         if store.mode == "async" and store.size > 1 and (frozen or self._buffer_key):
@@ -62,7 +64,8 @@ class StoredModel:
                 store.init(self._load_key, self._last_load)
             resumed.append(self._load_key)
         self.pull([*keys.values(), *resumed])
-        for module in model.modules():  # TorchScript's modules hide this method.
+        # The method is called through the base class, because TorchScript's modules hide it.
+        for module in model.modules():
             nn.Module.register_load_state_dict_post_hook(module, Hook(self._on_load, weak=True))
 
     def mark_synced(self) -> None:

@@ -22,7 +22,7 @@ Closure = Callable[[], Any]
 
 
 class StoreTrainer(DelegatingOptimizer):
-    """Wraps an optimizer, and updates by the sum of all workers' gradients through a store.
+    """Wraps an optimizer, and steps on the sum of all workers' gradients, which a store adds up.
 
     Creating a trainer is a collective, which gives every rank the parameters and buffers of rank 0.
     Do not wrap the model in DDP.
@@ -41,6 +41,12 @@ class StoreTrainer(DelegatingOptimizer):
         batch_size: The default divisor of ``step``.
         sync_buffers: Whether the store's checkpoints hold the buffers, and whether in sync mode all
             ranks get rank 0's buffers in each step.
+
+    Attributes:
+        optimizer: The wrapped optimizer.
+        store: The store to which the gradients are pushed.
+        batch_size: The default divisor of ``step``.
+        update_on_store: Whether the servers run the optimizer.
 
     Raises:
         TypeError: ``optimizer`` or ``store`` has the wrong type.

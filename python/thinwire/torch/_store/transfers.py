@@ -1,4 +1,7 @@
-"""Reads and writes of a whole key. One worker may call them alone, and equal writes count once."""
+"""Reads and writes a key's whole value or optimizer state on a store's servers.
+
+These functions are not collectives. If several workers make the same write, it is applied once.
+"""
 
 from collections.abc import Iterable
 from typing import Any

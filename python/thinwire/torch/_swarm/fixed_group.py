@@ -23,7 +23,7 @@ from thinwire.torch._tensors import checksums
 
 # The optimizer's identity, the three fields of its version, `stepped` and `final`.
 _STATUS_LAYOUT = struct.Struct("<QdQQ??")
-_ORDER_ERROR = "every rank must make and call its optimizers in the same order, on like models"
+_ORDER_ERROR = "every rank must make and call its optimizers in the same order, on matching models"
 
 
 class _Registry:

@@ -17,8 +17,9 @@ class RoundOutcome(NamedTuple):
     version: Version | None = None
     """The state's next version. With ``None`` there was no round, and nothing has changed."""
     usable: bool = False
-    """Whether the tensors hold a mean, which needs a peer with finite values and a weight."""
-    behind: bool = False  # Whether the versions differed, so that `catch_up` is needed.
+    """Whether the tensors hold a mean. False if no peer sent finite values with a weight over 0."""
+    behind: bool = False
+    """Whether the peers' versions differed, so that this peer must call ``catch_up``."""
     final: bool = True
     """Whether every member of the round has finished training."""
     report: RoundReport | None = None
@@ -32,7 +33,9 @@ class Replica(NamedTuple):
     untrained: UntrainedParameters
     codec: Policy
     save: Callable[[], Mapping[str, Any]]
+    """Returns the state to send to a peer that is behind."""
     load: Callable[[Mapping[str, Any]], None]
+    """Loads another peer's result of ``save``."""
     provenance: Callable[[], Provenance]
     round_tensors: Callable[[int], RoundTensors]
     """Builds a round's tensors, given the number of earlier rounds."""

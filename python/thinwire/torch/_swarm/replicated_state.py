@@ -115,7 +115,7 @@ class ReplicatedState:
                 continue
             if progress.version == self.version:
                 total += progress.samples + progress.samples_per_second * peer.age
-            # This peer has not reported since the last round ended.
+            # The other peer has not reported since the last round ended.
             elif progress.waiting and progress.version.step + 1 == self.version.step:
                 total += progress.samples_per_second * (time.monotonic() - self._advanced_at)
         return total

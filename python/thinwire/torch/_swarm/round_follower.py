@@ -43,7 +43,8 @@ class RoundFollower:
 
     def begin(self, own: Version) -> None:
         """Makes the other peers wait for this peer in every later round."""
-        # The outdated version is rejected, but rounds wait again for a peer that has asked to join.
+        # This request fails, because `own` is outdated. Its purpose is a side effect: later rounds
+        # wait for a peer that has asked to join.
         self._join_round(own)
         time.sleep(_REPORT_DELAY)
         self.poll()

@@ -205,7 +205,7 @@ class RoundOptimizer(CheckpointableOptimizer):
             # A founder does not expect its weights to be replaced by a download.
             self._has_unshared_load = origin == Origin.FOUNDER
             peers.join(state_codec)
-            # The first peer to use the key does not expect that either, if it has kept its weights.
+            # Nor does the first peer to use the key, unless joining has replaced its weights.
             self._has_unshared_load = self._overwritten_weights is None and origin > Origin.JOINED
         except BaseException:
             peers.close()

@@ -1,7 +1,8 @@
 """Offers and downloads an optimizer's state, with only the untrained parameters that differ.
 
-A download request cannot name tensors. So a peer first publishes the digests of its untrained
-parameters in the swarm's DHT, where the peer that serves the state reads them.
+Untrained parameters are those that no round averages, such as frozen ones. A download request
+cannot name tensors. So a peer first publishes the digests of its untrained parameters in the
+swarm's DHT, where the peer that serves the state reads them.
 """
 
 import contextlib

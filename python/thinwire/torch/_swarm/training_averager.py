@@ -108,6 +108,7 @@ class TrainingAverager:
         contents = versioning.fingerprint(
             {"parameters": self._downloadable, "untrained": self._untrained.digests()}
         )
+        # The lineage ranks the peers' initial weights. It is reset to 0 after the first round.
         self._lineage = versioning.for_new_peer(swarm, self._key, contents).lineage
         self._report()
         self._transfer = StateTransfer(swarm, self._key, self._untrained)

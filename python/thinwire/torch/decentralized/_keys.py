@@ -44,9 +44,9 @@ class StreamKeys:
         """Replaces the streams of these keys, and leaves the owner's other streams as they are."""
         current = owner.state_dict()
         # A temporary object validates the saved streams, and drops their residuals if asked to.
-        as_policy = _core.Streams(0, self._group.rank, self._group.size)
-        as_policy.load(*state_dicts.unpack(state, current["format"]), residuals)
-        seed, saved = as_policy.mark().save()
+        validated = _core.Streams(0, self._group.rank, self._group.size)
+        validated.load(*state_dicts.unpack(state, current["format"]), residuals)
+        seed, saved = validated.mark().save()
         own = self._select(saved, "")
         # Earlier releases saved all of the owner's streams, including those of other keys.
         streams = {key: record for key, record in saved.items() if key not in own}

@@ -67,7 +67,7 @@ class WindowOptimizer(DecentralizedOptimizer):
         """Remove the hooks from the models, and free the windows.
 
         This is a collective, which waits until every rank has taken its last step. If the optimizer
-        is only dropped, its windows go at once, and a slower neighbour gets an error.
+        is only dropped, its windows are freed at once, and a slower neighbour gets an error.
 
         Raises:
             PeerLostError: Another rank has been lost.
@@ -150,7 +150,7 @@ class WindowOptimizer(DecentralizedOptimizer):
 
     def _load_comm_state(self, state: Mapping[str, Any], residuals: bool) -> None:
         if not residuals:
-            raise ValueError("windows hold values under way: load the wrapped optimizer's state")
+            raise ValueError("windows hold values in flight: load the wrapped optimizer's state")
         with self._between_barriers():
             for parameter, window in self._windows.items():
                 if parameter in self._buffers and parameter.name not in state:
@@ -181,7 +181,7 @@ class WindowPut(WindowOptimizer):
         rounds: The number of steps in which this rank has communicated.
         self_weight: This rank's own weight in the mix. The default, ``None``, is the topology's.
         src: The weights of the ranks to mix with. Set it together with ``self_weight``.
-        dst: The ranks that ``WindowPut`` sends to, with or without weights.
+        dst: The ranks to send to, with or without weights.
 
     Raises:
         TypeError: An argument has the wrong type, or an option is unknown.
@@ -223,7 +223,7 @@ class PullGet(WindowOptimizer):
         rounds: The number of steps in which this rank has communicated.
         self_weight: This rank's own weight in the mix. The default, ``None``, is the topology's.
         src: The weights of the ranks to mix with. Set it together with ``self_weight``.
-        dst: The ranks that ``WindowPut`` sends to, with or without weights.
+        dst: Not used by this method.
 
     Raises:
         TypeError: An argument has the wrong type, or an option is unknown.

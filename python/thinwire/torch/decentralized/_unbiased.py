@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class ExactDiffusion(MixingOptimizer):
     """Exact diffusion (Yuan et al., 2019): ``psi' = x - lr * g(x)``, ``x = Mix(psi' + x - psi)``.
 
-    The method needs a symmetric mixing matrix ``W``. For any other topology it mixes by ``(W + W.T)
-    / 2``, and so sends both ways on every edge.
+    The method needs a symmetric mixing matrix ``W``. For any other topology it mixes by
+    ``(W + W.T) / 2``, and so sends both ways on every edge.
 
     Args:
         optimizer: The optimizer to wrap. The two share their parameter groups and state.
