@@ -15,8 +15,10 @@ from torch.distributed.fsdp import fully_shard
 
 import thinwire as tw
 import thinwire.torch
+from codec_cases import CODECS
 from ddp_models import batch, start
 from ranks import in_processes
+from thinwire.torch._zeros import preserves_zeros
 
 DEVICE = os.environ.get("THINWIRE_TEST_DEVICE", "cpu")
 SHAPES = {
@@ -67,14 +69,14 @@ def forbid_gpu_sync():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def check_gradients(model, network, dtype, ranks_per_host, scattered):
+def check_gradients(model, network, dtype, ranks_per_host, scattered, codec="eden3"):
     """Compares the gradients with a plain collective's result, with the zeros restored by hand.
 
     The plain collective draws the same random numbers, so the results must be equal.
     """
     rank, size = dist.get_rank(), dist.get_world_size()
     group = tw.init(ranks_per_host=ranks_per_host)
-    thinwire.torch.compress(model, group=group).pin(dict.fromkeys(SHAPES, "eden3"))
+    thinwire.torch.compress(model, group=group).pin(dict.fromkeys(SHAPES, codec))
     for step in range(4):
         network.zero_grad()
         own = {name: gradient(name, step, rank).to(dtype) for name in SHAPES}
@@ -88,9 +90,9 @@ def check_gradients(model, network, dtype, ranks_per_host, scattered):
                 rows = -(-len(x) // size)
                 padded = torch.cat([x, x.new_zeros(rows * size - len(x), *x.shape[1:])])
                 got, zero = got.to_local(), zero[rank * rows :][:rows]
-                mean = group.reduce_scatter(padded, "mean", "eden3", name)[: zero.numel()]
+                mean = group.reduce_scatter(padded, "mean", codec, name)[: zero.numel()]
             else:
-                mean = group.all_reduce(x, "mean", "eden3", key=name)
+                mean = group.all_reduce(x, "mean", codec, key=name)
             mean = mean.view(zero.shape)
             assert got.cpu().equal(mean.masked_fill(zero, 0)), (step, name)
             if name in ("narrow_rows", "columns", "pruned"):
@@ -125,6 +127,11 @@ def check_zeros_are_kept(rank, ranks_per_host):
     mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
     model = fully_shard(GivenGradients(torch.float32).to(DEVICE), mesh=mesh)
     check_gradients(model, model, torch.float32, ranks_per_host, scattered=True)
+    # Unlike eden, these codecs also turn a whole block of zeros into noise.
+    model = start(lambda: GivenGradients(torch.float32).to(DEVICE))
+    check_gradients(model, model.module, torch.float32, ranks_per_host, False, "sign")
+    model = fully_shard(GivenGradients(torch.float32).to(DEVICE), mesh=mesh)
+    check_gradients(model, model, torch.float32, ranks_per_host, True, "meanstd16")
     if ranks_per_host:
         check_eden_inside_hosts(rank, tw.init(ranks_per_host=ranks_per_host))
     check_scalar_parameter()
@@ -134,6 +141,14 @@ def check_zeros_are_kept(rank, ranks_per_host):
 @pytest.mark.parametrize(("size", "ranks_per_host"), [(2, None), (3, None), (4, 2)])
 def test_zeros_stay_zero_under_ddp_and_fsdp(size, ranks_per_host):
     in_processes(size, check_zeros_are_kept, ranks_per_host)
+
+
+@pytest.mark.parametrize("codec", [codec for codec in CODECS if not tw.Codec(codec).remembers])
+def test_preserves_zeros_says_what_each_codec_does(codec):
+    x = batch(0, 0, (20000,)).add_(3)
+    x[::3] = 0
+    decoded = tw.decode(tw.encode(x, codec))
+    assert preserves_zeros(tw.Codec(codec)) == (not decoded[::3].any())
 
 
 def train_embedding(rank):

@@ -1,14 +1,15 @@
 """Keeps the entries of a gradient that are zero on every rank exactly zero in the mean.
 
-``eden`` spreads its error over a block of 256 values. A block of all zeros stays zero, but a zero
-among other values becomes noise, and Adam turns that noise into full-size updates. So each rank
-records its zeros in a bitmap with one bit per value, and the ranks intersect the bitmaps in up to
-three rounds: by tensor, by block and by value. Each round covers only what the previous round left
-undecided, so a gradient without zeros costs two bytes.
+Codecs such as ``eden`` and ``sign`` turn a zero among other values into noise, and Adam turns that
+noise into full-size updates. So each rank records its zeros in a bitmap with one bit per value, and
+the ranks intersect the bitmaps in up to three rounds: by tensor, by block of 256 values, and by
+value. Each round covers only what the previous round left undecided, so a gradient without zeros
+costs two bytes.
 
 A GPU only computes and copies the bitmaps. This module never synchronises with the GPU.
 """
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -25,12 +26,18 @@ _BLOCK = 256
 _BLOCK_BYTES = _BLOCK // 8
 _NO_ZEROS, _SOME_ZEROS, _ALL_ZEROS = range(3)
 _KEY = "#zeros"
-_ZERO_LOSING_CODECS = {Codec(f"eden{bits}") for bits in (1, 2, 3, 4)}
-"""The codecs that turn zeros into noise. The other candidates of ``auto`` preserve zeros."""
+_ZERO_PRESERVING = re.compile(
+    r"(none|lossless|auto|fp16|bf16|int[48]|blockwise8|topk)(?!.*asymmetric)"
+)
 _GATHER_BITS = 0x0102040810204080
 """Multiplying a 64-bit word by this collects the lowest bit of each byte in the highest byte."""
 
 _Bytes: TypeAlias = NDArray[np.uint8]
+
+
+def preserves_zeros(codec: Codec) -> bool:
+    """Whether a zero always decodes to zero. Error feedback can add a residual to a zero."""
+    return not codec.remembers and _ZERO_PRESERVING.match(codec.name) is not None
 
 
 @dataclass
@@ -40,6 +47,8 @@ class _Recorded:
     bitmap: torch.Tensor | None
     """In host memory, with a row for each block. None if the gradient has no zeros."""
     result: torch.Tensor
+    zero_blocks_survive: bool
+    """Whether the codecs keep a block of all zeros, as ``eden`` does, whose blocks are the same."""
 
 
 class ZeroTracker:
@@ -56,13 +65,14 @@ class ZeroTracker:
 
     def record(self, codecs: Collection[Codec], source: torch.Tensor, result: torch.Tensor) -> None:
         """Records the zeros of ``source``. Call this just before reducing it into ``result``."""
-        if self._group.size == 1 or _ZERO_LOSING_CODECS.isdisjoint(codecs) or source.numel() == 0:
+        noisy = [codec for codec in codecs if not preserves_zeros(codec)]
+        if self._group.size == 1 or not noisy or source.numel() == 0:
             return
         # With error feedback, the result at a zero may hold a residual, which clearing would lose.
-        if not any(codec.remembers for codec in codecs):
-            self._recorded.append(
-                _Recorded(make_zero_bitmap(source.detach(), self._shards), result)
-            )
+        if not any(codec.remembers for codec in noisy):
+            bitmap = make_zero_bitmap(source.detach(), self._shards)
+            only_eden = all(codec.name.startswith("eden") for codec in noisy)
+            self._recorded.append(_Recorded(bitmap, result, zero_blocks_survive=only_eden))
 
     def finish(self, reductions: Sequence[_core.Future]) -> None:
         """A collective that waits for the reductions, and then restores the zeros."""
@@ -70,8 +80,7 @@ class ZeroTracker:
         if any(entry.result.is_cuda for entry in recorded):
             # A reduction starts only after its CUDA stream has copied the bitmaps to the host.
             self._wait(reductions)
-        bitmaps = [None if entry.bitmap is None else entry.bitmap.numpy() for entry in recorded]
-        common = self._intersect(bitmaps) if recorded else {}
+        common = self._intersect(recorded) if recorded else {}
         self._wait(reductions)
         for index, bitmap in common.items():
             own_bitmap = bitmap.reshape(self._shards, -1)[self._own_shard]
@@ -82,33 +91,35 @@ class ZeroTracker:
         for reduction in reductions:
             self._group._core.wait(reduction)
 
-    def _intersect(self, bitmaps: Sequence[_Bytes | None]) -> dict[int, _Bytes]:
-        """Returns bitmaps of the zeros that all ranks share, by index into ``bitmaps``.
-
-        Blocks that are entirely zero on every rank are left out, because the codec preserves them.
-        """
-        own_bitmaps = {index: bitmap for index, bitmap in enumerate(bitmaps) if bitmap is not None}
+    def _intersect(self, recorded: Sequence[_Recorded]) -> dict[int, _Bytes]:
+        """Returns bitmaps of the shared zeros that need restoring, by index into ``recorded``."""
+        own_bitmaps = {
+            i: it.bitmap.numpy() for i, it in enumerate(recorded) if it.bitmap is not None
+        }
         states = {index: _block_states(bitmap) for index, bitmap in own_bitmaps.items()}
 
         # Round 1, by tensor.
-        flags = np.tile(np.array([False, True]), (len(bitmaps), 1))
+        flags = np.tile(np.array([False, True]), (len(recorded), 1))
         for index, state in states.items():
-            flags[index] = state.any(), not (state == _SOME_ZEROS).any()
-        all_have_zeros, none_has_mixed = self._group.all_reduce(flags, "min", key=_KEY).T
-        if not (candidates := np.flatnonzero(all_have_zeros & ~none_has_mixed).tolist()):
+            survives = recorded[index].zero_blocks_survive and not (state == _SOME_ZEROS).any()
+            flags[index] = state.any(), survives
+        all_have_zeros, all_survive = self._group.all_reduce(flags, "min", key=_KEY).T
+        if not (candidates := np.flatnonzero(all_have_zeros & ~all_survive).tolist()):
             return {}
 
         # Round 2, by block.
         state = np.concatenate([states[index] for index in candidates])
-        mixed = self._group.all_reduce(state, "min", key=_KEY) == _SOME_ZEROS
-        if not mixed.any():
-            return {}
+        common_state = self._group.all_reduce(state, "min", key=_KEY)
+        lengths = [len(own_bitmaps[index]) for index in candidates]
+        survive = np.repeat([recorded[index].zero_blocks_survive for index in candidates], lengths)
+        blocks = np.zeros((len(state), _BLOCK_BYTES), np.uint8)
+        blocks[(common_state == _ALL_ZEROS) & ~survive] = 0xFF
 
         # Round 3, by value.
-        blocks = np.concatenate([own_bitmaps[index] for index in candidates])
-        blocks[mixed], blocks[~mixed] = self._all_reduce_and(blocks[mixed]), 0
-        ends = np.cumsum([len(own_bitmaps[index]) for index in candidates])
-        return dict(zip(candidates, np.split(blocks, ends[:-1]), strict=True))
+        if (mixed := common_state == _SOME_ZEROS).any():
+            own_blocks = np.concatenate([own_bitmaps[index] for index in candidates])
+            blocks[mixed] = self._all_reduce_and(own_blocks[mixed])
+        return dict(zip(candidates, np.split(blocks, np.cumsum(lengths)[:-1]), strict=True))
 
     def _all_reduce_and(self, bits: _Bytes) -> _Bytes:
         """Bitwise AND over the ranks. Each reduces one shard, so its traffic stays bounded."""

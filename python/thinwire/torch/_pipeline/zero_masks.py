@@ -17,10 +17,6 @@ from thinwire._core import Codec
 from thinwire.torch import _zeros
 from thinwire.torch._distributed import threads
 
-_ZERO_PRESERVING_CODECS = [
-    Codec(name) for name in ("none", "lossless", "fp16", "bf16", "int8", "int4")
-]
-
 
 class ZeroMasks:
     """Sends and receives the masks of a pipeline's gradients.
@@ -33,7 +29,7 @@ class ZeroMasks:
         group = pipeline.split(0)
         assert group is not None
         self.group = group
-        needs_masks = callable(policy) or policy not in _ZERO_PRESERVING_CODECS
+        needs_masks = callable(policy) or not _zeros.preserves_zeros(Codec(policy))
         self._sends_masks = group.all_gather(np.array(needs_masks))
         """For each rank, whether that rank sends a mask with every gradient."""
         self._last_receives: dict[int, Future[bytes]] = {}
@@ -43,7 +39,7 @@ class ZeroMasks:
         """Starts sending the gradient's mask. The mask is empty if no zeros need restoring."""
         if not self._sends_masks[self.group.rank]:
             return []
-        exact = codec in _ZERO_PRESERVING_CODECS or gradient.numel() == 0
+        exact = _zeros.preserves_zeros(codec) or gradient.numel() == 0
         bitmap = None if exact else _zeros.make_zero_bitmap(gradient.detach())
         _synchronize(gradient)
         mask = zlib.compress(bitmap.numpy().data, 1) if bitmap is not None and bitmap.any() else b""

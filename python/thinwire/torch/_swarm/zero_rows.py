@@ -11,13 +11,10 @@ from collections.abc import Iterable
 import torch
 
 from thinwire._codec.policies import Policy, codec_for
-from thinwire._core import Codec
 from thinwire.torch._swarm.named_tensors import NamedTensors
 from thinwire.torch._swarm.round_tensors import RoundTensors
+from thinwire.torch._zeros import preserves_zeros
 
-_ZERO_PRESERVING = {
-    Codec(name) for name in ("none", "lossless", "fp16", "bf16", "int8", "int4", "auto")
-}
 # A vector needs a flag for each value, which costs too much for a long vector.
 _MAX_VECTOR_LENGTH = 2**13
 _FLAGS = "#nonzero"
@@ -53,7 +50,7 @@ class ZeroRows:
                 for policy in self._policies
             }
             too_long = x.dim() == 1 and len(x) > _MAX_VECTOR_LENGTH
-            if codecs <= _ZERO_PRESERVING or x.numel() < 2 or too_long:
+            if all(map(preserves_zeros, codecs)) or x.numel() < 2 or too_long:
                 continue
             nonzero = _nonzero_flags(x)
             # A row that once had values may still have a residual, which zeroing the row would
