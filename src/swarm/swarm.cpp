@@ -225,6 +225,7 @@ void Swarm::offer_state(const std::string& key, SnapshotSource source) {
 }
 
 Pending<Download> Swarm::download_state(const DownloadOptions& options) {
+  p2p::check_name(options.key, "a key");
   return state_->submit<Download>([options](Node& node, auto op_id, const auto& finish) {
     node.download(op_id, options, finish);
   });

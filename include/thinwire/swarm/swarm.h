@@ -72,7 +72,7 @@ struct Pending {
 /// by `wait`.
 class Swarm {
  public:
-  /// The most bytes in a run name, a subkey, a label, or the key of a round, an offer or a report.
+  /// The most bytes in a run name, a subkey, a label, or the key of a round or of a state.
   static constexpr std::size_t kMaxName = 256;
   /// The most bytes in the value of a directory record.
   static constexpr std::size_t kMaxValue = std::size_t{64} << 10;
@@ -129,6 +129,7 @@ class Swarm {
   void offer_state(const std::string& key, SnapshotSource source);
   /// Starts downloading the state offered under `options.key`. Peers with greater versions are
   /// tried first. If a peer fails to deliver, the result lists the failure, and nothing is thrown.
+  /// Throws `std::invalid_argument` if the key is longer than `kMaxName`.
   Pending<Download> download_state(const DownloadOptions& options = {});
   /// Publishes this peer's progress under `key`, without waiting. Throws `std::invalid_argument` if
   /// a number is non-finite.

@@ -315,7 +315,7 @@ class Swarm:
 
         Raises:
             TypeError: ``newer_than`` is not a ``Version``.
-            ValueError: ``timeout`` is not positive.
+            ValueError: ``timeout`` is not positive, or ``key`` is longer than 256 bytes.
             DecodeError: The downloaded state cannot be decoded.
             Error: Every remaining donor kept failing, or the swarm was closed meanwhile.
         """
