@@ -117,7 +117,7 @@ class WindowMemory {
   struct LocalState {
     double p = 1;
     std::uint64_t seeds_drawn = 0;  ///< How many codec seeds have been drawn.
-    double scale = 1;  ///< The factor by which a put has multiplied x since the last update.
+    double scale = 1;  ///< The factor by which the last put scaled x. An update resets it.
     /// Whether an update into another tensor has used the `kOutgoing` transfers.
     bool updated = false;
   };
