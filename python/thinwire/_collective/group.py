@@ -214,26 +214,16 @@ class Group:
                 does not fit the tensors.
             MismatchError: The ranks disagree on the operation, shapes, dtypes, codecs or keys.
         """
-        reduction, single = as_op(op), not isinstance(tensors, list | tuple)
-        if not single and not isinstance(out, list | tuple | None):
-            raise TypeError("for a list of tensors, out is a list too")
-        xs, outs = ([tensors], [out]) if single else (tensors, out or [None] * len(tensors))
-        keys: Sequence[Any] = [key] if single else op_arguments.keys_for(key, len(xs))
-        if len(outs) != len(xs):
-            raise ValueError(f"there are {len(xs)} tensors and {len(outs)} in out")
-        parts, outputs, local_codecs = [], [], []
-        for index, (x, name, target) in enumerate(zip(xs, keys, outs, strict=True)):
-            if target is None:
-                _, count = _core.scattered_range(op_arguments.count_of(x), self.rank, self.size)
-                target = new_like(x, (count,))
-            position = None if single else index
-            part, output = output_part(x, codec, name, role, target, position)
-            parts.append(part)
-            outputs.append(output)
-            local_codecs.append(codec_for(x, local_codec, name, role, position=position))
-        future = self._core.reduce_scatter(parts, reduction, None, local_codecs, float(loss_scale))
-        finish = outputs[0].finish if single else lambda: [output.finish() for output in outputs]
-        return self._wait_unless_async(future, finish, async_op)
+
+        def new_slice(x: Tensor) -> Tensor:
+            _, count = _core.scattered_range(op_arguments.count_of(x), self.rank, self.size)
+            return new_like(x, (count,))
+
+        reduction = as_op(op)
+        call = op_arguments.Call(tensors, codec, key, role, out, new_slice)
+        local = call.codecs(local_codec)
+        future = self._core.reduce_scatter(call.parts, reduction, None, local, float(loss_scale))
+        return self._wait_unless_async(future, call.finish, async_op)
 
     def broadcast(
         self,

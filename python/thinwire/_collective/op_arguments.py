@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -46,7 +46,51 @@ def _codec_and_key(
     return codec_for(x, codec, key, role, position=position), "" if key is None else str(key)
 
 
-def keys_for(key: Key | Sequence[Key], count: int) -> list[Key]:
+class Call:
+    """The tensor or the list of tensors of one call, converted to the extension's parts.
+
+    For a tensor that has no ``out``, ``allocate`` makes one. By default the tensor is overwritten.
+    """
+
+    def __init__(
+        self,
+        x: Sequence[Tensor] | Tensor,
+        codec: Policy,
+        key: Key | Sequence[Key],
+        role: Role,
+        out: Sequence[Tensor] | Tensor,
+        allocate: Callable[[Tensor], Tensor] = lambda _: None,
+    ) -> None:
+        self._single = not isinstance(x, list | tuple)
+        if not self._single and not isinstance(out, list | tuple | None):
+            raise TypeError("for a list of tensors, out is a list too")
+        xs, outs = ([x], [out]) if self._single else (x, out or [None] * len(x))
+        if len(outs) != len(xs):
+            raise ValueError(f"there are {len(xs)} tensors and {len(outs)} in out")
+        keys: Sequence[Any] = [key] if self._single else _keys_for(key, len(xs))
+        positions = [None] if self._single else range(len(xs))
+        self._role = role
+        self._tensors = list(zip(xs, keys, positions, strict=True))
+        pairs = [
+            output_part(x, codec, name, role, allocate(x) if target is None else target, position)
+            for (x, name, position), target in zip(self._tensors, outs, strict=True)
+        ]
+        self.parts = [part for part, _ in pairs]
+        self._outputs = [output for _, output in pairs]
+
+    def codecs(self, policy: Policy) -> list[Codec]:
+        """Resolves a further policy to one codec for each tensor."""
+        return [
+            codec_for(x, policy, key, self._role, position=position)
+            for x, key, position in self._tensors
+        ]
+
+    def finish(self) -> Any:
+        outputs = [output.finish() for output in self._outputs]
+        return outputs[0] if self._single else outputs
+
+
+def _keys_for(key: Key | Sequence[Key], count: int) -> list[Key]:
     """Returns one key for each tensor of a list. A single key becomes their common prefix."""
     if key is None or isinstance(key, str | int):
         return [None if key is None else f"{key}/{position}" for position in range(count)]

@@ -11,7 +11,7 @@ from thinwire._base import state_dicts
 from thinwire._base.arguments import Tensor, as_int
 from thinwire._codec.policies import Key, Policy, Role, codec_for
 from thinwire._collective.group import Group
-from thinwire._collective.op_arguments import keys_for, new_like, output_part, rows_of, shape_of
+from thinwire._collective.op_arguments import Call, new_like, output_part, rows_of, shape_of
 from thinwire._gossip.neighbors import Weights, as_ranks, as_round, as_weight
 from thinwire._gossip.window import Window
 from thinwire.topology import Matrix, Topology
@@ -171,8 +171,8 @@ class Gossip:
                 or ``out`` does not fit.
             MismatchError: Neighbours disagree on the operation, tensors, codecs or edges.
         """
-        call = _Call(x, codec, key, role, out)
-        weights, edges = as_round(self_weight, src, dst), call.edge_codecs(edge_codecs)
+        call = Call(x, codec, key, role, out)
+        weights, edges = as_round(self_weight, src, dst), _edge_codecs(call, edge_codecs)
         future = self._core.average(call.parts, weights, bool(check), edges, rate)
         return self.group._wait_unless_async(future, call.finish, async_op)
 
@@ -222,8 +222,8 @@ class Gossip:
                 numbers of consecutive ranks, or an argument is invalid as in ``average``.
             MismatchError: The ranks disagree on the operation, tensors, codecs or edges.
         """
-        call = _Call(x, codec, key, role, out)
-        weights, edges = as_round(self_weight, src, dst), call.edge_codecs(edge_codecs)
+        call = Call(x, codec, key, role, out)
+        weights, edges = as_round(self_weight, src, dst), _edge_codecs(call, edge_codecs)
         future = self._core.hierarchical_average(call.parts, weights, bool(check), edges, rate)
         return self.group._wait_unless_async(future, call.finish, async_op)
 
@@ -268,7 +268,7 @@ class Gossip:
         if (self_weight is None) != (partner_weight is None):
             raise ValueError("give self_weight and partner_weight together, or neither")
         own, other = (0.5 if w is None else as_weight(w) for w in (self_weight, partner_weight))
-        call = _Call(x, codec, key, role, out)
+        call = Call(x, codec, key, role, out)
         future = self._core.pair_average(call.parts, as_int(partner), own, other, rate)
         return self.group._wait_unless_async(future, call.finish, async_op)
 
@@ -436,42 +436,12 @@ class Gossip:
         self.group._wait_unless_async(future, lambda: None, async_op=False)
 
 
-class _Call:
-    """The tensors of one averaging call, converted to the extension's parts."""
-
-    def __init__(
-        self, x: Tensors, codec: Policy, key: Key | Sequence[Key], role: Role, out: Tensors
-    ) -> None:
-        self._single = not isinstance(x, list | tuple)
-        if not self._single and not isinstance(out, list | tuple | None):
-            raise TypeError("for a list of tensors, out is a list too")
-        xs, outs = ([x], [out]) if self._single else (x, out or [None] * len(x))
-        if len(outs) != len(xs):
-            raise ValueError(f"there are {len(xs)} tensors and {len(outs)} in out")
-        keys: Sequence[Any] = [key] if self._single else keys_for(key, len(xs))
-        positions = [None] if self._single else range(len(xs))
-        self._role = role
-        self._tensors = list(zip(xs, keys, positions, strict=True))
-        pairs = [
-            output_part(tensor, codec, name, role, target, position)
-            for (tensor, name, position), target in zip(self._tensors, outs, strict=True)
-        ]
-        self.parts = [part for part, _ in pairs]
-        self._outputs = [output for _, output in pairs]
-
-    def edge_codecs(self, policies: EdgeCodecs) -> dict[tuple[int, int], list[_core.Codec]]:
-        """Resolves each edge's policy to one codec for each tensor."""
-        return {
-            (as_int(sender), as_int(receiver)): [
-                codec_for(x, policy, key, self._role, position=position)
-                for x, key, position in self._tensors
-            ]
-            for (sender, receiver), policy in (policies or {}).items()
-        }
-
-    def finish(self) -> Any:
-        outputs = [output.finish() for output in self._outputs]
-        return outputs[0] if self._single else outputs
+def _edge_codecs(call: Call, policies: EdgeCodecs) -> dict[tuple[int, int], list[_core.Codec]]:
+    """Resolves each edge's policy to one codec for each tensor."""
+    return {
+        (as_int(sender), as_int(receiver)): call.codecs(policy)
+        for (sender, receiver), policy in (policies or {}).items()
+    }
 
 
 def _build_topology(
