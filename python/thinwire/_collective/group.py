@@ -516,18 +516,26 @@ class Group:
         """Returns a ``Work`` if ``async_op``. Otherwise waits, and returns ``finish()``."""
         if async_op:
             return Work(self, future, finish)
+        self._wait(future)
+        return finish()
+
+    def _wait(self, future: _core.Future) -> None:
         try:
             self._core.wait(future)
         except BaseException as error:
             # The caller has no handle to wait on, so the operation must stop using its tensors.
             self._abort(error)
             raise
-        return finish()
 
     def _abort(self, cause: BaseException) -> None:
         self._core.abort(f"it was stopped by {type(cause).__name__}")
         if self._with_servers is not None:
             self._with_servers._abort(cause)
+
+
+def check_group(group: Group) -> None:
+    if not isinstance(group, Group):
+        raise TypeError(f"group must come from thinwire.init(), not be a {type(group).__name__}")
 
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()

@@ -10,7 +10,7 @@ from thinwire import topology as _topology
 from thinwire._base import state_dicts
 from thinwire._base.arguments import Tensor, as_int
 from thinwire._codec.policies import Key, Policy, Role, codec_for
-from thinwire._collective.group import Group
+from thinwire._collective.group import Group, check_group
 from thinwire._collective.op_arguments import Call, new_like, output_part, rows_of, shape_of
 from thinwire._gossip.neighbors import Weights, as_ranks, as_round, as_weight
 from thinwire._gossip.window import Window
@@ -51,10 +51,7 @@ class Gossip:
     def __init__(
         self, group: Group, topology: "Topology | None" = None, *, weighted: bool = True
     ) -> None:
-        if not isinstance(group, Group):
-            raise TypeError(
-                f"group must come from thinwire.init(), not be a {type(group).__name__}"
-            )
+        check_group(group)
         self.group = group
         graph, self._weighted = _build_topology(topology, group.size), bool(weighted)
         self._core = _core.Gossip(group._core, graph, self._weighted)
@@ -62,7 +59,7 @@ class Gossip:
         """The topology with the weights that averages apply."""
         self._host_graph: _core.Topology | None = None
         self._windows: dict[str, Window] = {}
-        self._wait(self._core.ready())
+        self.group._wait(self._core.ready())
 
     @property
     def topology(self) -> Matrix:
@@ -105,7 +102,7 @@ class Gossip:
         graph = _build_topology(topology, self.group.size)
         future = self._core.set_topology(graph, bool(weighted))
         self._graph, self._weighted = graph if weighted else graph.unweighted(), bool(weighted)
-        self._wait(future)
+        self.group._wait(future)
 
     def set_host_topology(self, topology: Topology, *, weighted: bool = True) -> None:
         """Set the topology of ``hierarchical_average``. A collective.
@@ -120,7 +117,7 @@ class Gossip:
             MismatchError: The ranks passed different topologies.
         """
         graph = _build_topology(topology, self.group.host_count)
-        self._wait(self._core.set_host_topology(graph, bool(weighted)))
+        self.group._wait(self._core.set_host_topology(graph, bool(weighted)))
         self._host_graph = graph if weighted else graph.unweighted()
 
     def average(
@@ -431,9 +428,6 @@ class Gossip:
             ValueError: A copy is of another rank or group size, or an operation is running.
         """
         self._core.streams().load(*state_dicts.unpack(state, "Gossip"), residuals)
-
-    def _wait(self, future: _core.Future) -> None:
-        self.group._wait_unless_async(future, lambda: None, async_op=False)
 
 
 def _edge_codecs(call: Call, policies: EdgeCodecs) -> dict[tuple[int, int], list[_core.Codec]]:

@@ -162,7 +162,7 @@ class Window:
             PeerLostError: A source is lost.
         """
         future = self._live_core().get(self._transfer_options(src, 1, codec, None, require_mutex))
-        return self._wait_unless_async(future, lambda: None, async_op)
+        return self._wait_unless_async(future, async_op=async_op)
 
     def update(
         self,
@@ -264,9 +264,7 @@ class Window:
             PeerLostError: A rank is lost. If that rank held a lock, the lock is now free.
         """
         ranks = as_ranks(ranks)
-        self._wait_unless_async(
-            self._live_core().lock(ranks, bool(for_self), timeout), lambda: None, False
-        )
+        self._wait_unless_async(self._live_core().lock(ranks, bool(for_self), timeout))
         # If the block raises, an error from unlocking must not hide the block's own error.
         ignored: tuple[type[Exception], ...] = (Exception,)
         try:
@@ -274,9 +272,7 @@ class Window:
             ignored = ()
         finally:
             with contextlib.suppress(*ignored):
-                self._wait_unless_async(
-                    self._live_core().unlock(ranks, bool(for_self)), lambda: None, False
-                )
+                self._wait_unless_async(self._live_core().unlock(ranks, bool(for_self)))
 
     def free(self) -> None:
         """Free the window, after the calls that all ranks have started on it. A collective.
@@ -339,7 +335,7 @@ class Window:
         return _core.TransferOptions(*weights, chosen, peer_codecs, rate, bool(require_mutex))
 
     def _wait_unless_async(
-        self, future: _core.Future, finish: Callable[[], Any], async_op: bool
+        self, future: _core.Future, finish: Callable[[], Any] = lambda: None, async_op: bool = False
     ) -> Any:
         work = Work(self._gossip.group, future, finish)
         try:

@@ -44,9 +44,7 @@ def serve(
     options = _core.GroupOptions(float(timeout), heartbeat, secret=as_secret(secret))
     rendezvous = _rendezvous(address, workers + index, workers + servers)
     with Group(_core.join(rendezvous, options, lambda port: None, None)) as group:
-        group._wait_unless_async(
-            _core.serve_stores(group._core, workers), lambda: None, async_op=False
-        )
+        group._wait(_core.serve_stores(group._core, workers))
 
 
 def with_dedicated_servers(group: Group) -> Group | None:

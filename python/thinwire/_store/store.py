@@ -21,7 +21,7 @@ from thinwire._base.arguments import (
     is_torch,
 )
 from thinwire._codec.policies import Policy, Role, TensorInfo, as_policy, use
-from thinwire._collective.group import Group, Work, open_stores
+from thinwire._collective.group import Group, Work, check_group, open_stores
 from thinwire._errors import Error
 from thinwire._store.arguments import (
     Keys,
@@ -120,10 +120,7 @@ class ParameterStore:
         servers: Iterable[int] | None = None,
         shard_above: int = 1_000_000,
     ) -> None:
-        if not isinstance(group, Group):
-            raise TypeError(
-                f"group must come from thinwire.init(), not be a {type(group).__name__}"
-            )
+        check_group(group)
         check_choice("mode", mode, ("sync", "async"))
         ranks = None if servers is None else [as_int(rank) for rank in servers]
         if ranks == [] or min(as_int(staleness or 0), operator.index(shard_above)) < 0:

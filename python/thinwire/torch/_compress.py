@@ -13,7 +13,7 @@ from thinwire._base import claims, state_dicts
 from thinwire._base.arguments import as_codec
 from thinwire._codec.policies import Policy, as_policy
 from thinwire._collective import join
-from thinwire._collective.group import Group
+from thinwire._collective.group import Group, check_group
 from thinwire._core import Codec
 from thinwire.torch import _compat, _fsdp
 from thinwire.torch._auto.decision import Decision
@@ -245,8 +245,7 @@ def _resolve_group(process_group: dist.ProcessGroup, group: Group | None) -> Gro
     """Checks the user's group, or makes one like ``process_group``, and claims it for a model."""
     if group is None:
         return _claim_group(join.init(process_group=process_group))
-    if not isinstance(group, Group):
-        raise TypeError(f"group must come from thinwire.init(), not be a {type(group).__name__}")
+    check_group(group)
     if group.size != process_group.size():
         raise ValueError(
             f"the group has {group.size} ranks, and the model's has {process_group.size()}"

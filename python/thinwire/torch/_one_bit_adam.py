@@ -15,7 +15,7 @@ from thinwire import _core
 from thinwire._base import dcp, state_dicts
 from thinwire._base.arguments import as_codec, export
 from thinwire._collective import join
-from thinwire._collective.group import Group
+from thinwire._collective.group import Group, check_group
 from thinwire._core import Codec
 from thinwire._errors import DecodeError, MismatchError
 from thinwire.torch import _compat
@@ -88,10 +88,8 @@ class OneBitAdam(torch.optim.Optimizer):
             raise ValueError("the second moment needs at least one step of warm-up")
         if not all(0 <= beta < 1 for beta in betas) or min(lr, eps, weight_decay) < 0:
             raise ValueError("betas are from 0 to below 1, and lr, eps and weight_decay from 0 up")
-        if not isinstance(group, Group | None):
-            raise TypeError(
-                f"group must come from thinwire.init(), not be a {type(group).__name__}"
-            )
+        if group is not None:
+            check_group(group)
         self._codec = as_codec(codec)
         self.group = group or join.init()
         self._streams = _core.Streams(self.group._seed, self.group.rank, self.group.size)
@@ -350,7 +348,7 @@ class OneBitAdam(torch.optim.Optimizer):
         parts = [(export(x), codec, key, None) for x, codec, key in messages]
         before = self._streams.mark()
         future = self.group._core.all_reduce(parts, _core.ReduceOp.mean, streams=self._streams)
-        self.group._wait_unless_async(future, lambda: None, async_op=False)
+        self.group._wait(future)
         if not (finite := all(is_finite(x) for x, _, _ in messages)):
             self._streams.rewind(before)
         return finite
