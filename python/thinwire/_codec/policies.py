@@ -226,6 +226,11 @@ def as_policy(policy: Policy) -> Policy:
     return policy if callable(policy) else as_codec(policy)
 
 
+def check_key(key: Key) -> None:
+    if key is not None and not isinstance(key, str | int):
+        raise TypeError(f"a key is a string or a whole number, not {type(key).__name__}")
+
+
 def codec_for(
     x: Tensor,
     policy: Policy,
@@ -239,8 +244,7 @@ def codec_for(
 
     A plain codec takes a fast path, which builds no ``TensorInfo``.
     """
-    if key is not None and not isinstance(key, str | int):
-        raise TypeError(f"a key is a string or a whole number, not {type(key).__name__}")
+    check_key(key)
     if callable(policy):
         return (use if encoding else choose)(policy, TensorInfo.of(x, key, role, position))
     check_choice("role", role, _ROLES)

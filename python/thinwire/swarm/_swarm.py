@@ -12,7 +12,7 @@ from typing import Any
 from thinwire import _core
 from thinwire._base import state_dicts
 from thinwire._base.arguments import as_int, as_secret, check_choice
-from thinwire._codec.policies import Key, Policy, as_policy
+from thinwire._codec.policies import Key, Policy, as_policy, check_key
 from thinwire.swarm._download import PendingDownload
 from thinwire.swarm._offers import Offer, Offers
 from thinwire.swarm._reports import (
@@ -426,8 +426,7 @@ class Swarm:
 
 
 def _as_key(key: Key) -> str:
-    if key is not None and not isinstance(key, str | int):
-        raise TypeError(f"a key is a string or a whole number, not {type(key).__name__}")
+    check_key(key)
     return "" if key is None else str(key)
 
 
