@@ -21,7 +21,7 @@ from thinwire.torch._broadcast import broadcast_optimizer_state
 from thinwire.torch._buffers import Buffers
 from thinwire.torch._loads import LoadDetector, ignore_writes
 from thinwire.torch._model_search import held_by_other_optimizers
-from thinwire.torch._tensors import bytes_of, digest_of, is_dense
+from thinwire.torch._tensors import bytes_of, digest_of, in_buckets, is_dense
 
 _BUCKET_BYTES = 1 << 22
 
@@ -182,7 +182,7 @@ class Replicas:
             broadcast_optimizer_state(self._optimizer, self._group, int(has_state.argmax()))
 
     def _broadcast_tensors(self, tensors: list[torch.Tensor], src: int) -> None:
-        for bucket in _buckets(tensors):
+        for bucket in in_buckets(tensors, lambda x: x.nbytes, _BUCKET_BYTES):
             unpack(self._group.broadcast(pack(bucket), src, key="replicas"), bucket)
 
 
@@ -211,15 +211,3 @@ def unpack(packed: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
 
 def _only_some(flags: NDArray[np.bool_]) -> bool:
     return bool(flags.any() and not flags.all())
-
-
-def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    bucket: list[torch.Tensor] = []
-    size = 0
-    for tensor in tensors:
-        bucket.append(tensor)
-        if (size := size + tensor.nbytes) >= _BUCKET_BYTES:
-            yield bucket
-            bucket, size = [], 0
-    if bucket:
-        yield bucket

@@ -1,11 +1,12 @@
 """Views, copies and digests of PyTorch tensors."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
+_Item = TypeVar("_Item")
 _INTEGER_DTYPE_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -43,6 +44,21 @@ def bytes_of(x: torch.Tensor) -> torch.Tensor:
     """The tensor's values as a flat uint8 tensor, which is a view where possible."""
     flat = x.detach().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def in_buckets(
+    items: Iterable[_Item], size_of: Callable[[_Item], int], full: int
+) -> Iterator[list[_Item]]:
+    """Groups consecutive items. A bucket ends with the item that brings its size to ``full``."""
+    bucket: list[_Item] = []
+    size = 0
+    for item in items:
+        bucket.append(item)
+        if (size := size + size_of(item)) >= full:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket
 
 
 def digest_of(tensors: Iterable[torch.Tensor], prefix: bytes = b"") -> int:

@@ -1,8 +1,10 @@
 """Groups parameters into buckets, so that small parameters share one operation."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from thinwire.torch._reducer import Parameter
+from thinwire.torch._tensors import in_buckets
 
 _BUCKET_VALUES = 1 << 20
 """The number of values at which a bucket is full."""
@@ -10,18 +12,8 @@ _BUCKET_VALUES = 1 << 20
 
 def make_buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
     """Yields the buckets in reverse order, roughly as the backward pass computes the gradients."""
-    bucket: list[Parameter] = []
-    size = 0
-    for parameter in reversed(parameters):
-        if bucket and (
-            size >= _BUCKET_VALUES or parameter.tensor.device != bucket[0].tensor.device
-        ):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(parameter)
-        size += parameter.tensor.numel()
-    if bucket:
-        yield bucket
+    for _, on_device in itertools.groupby(reversed(parameters), lambda p: p.tensor.device):
+        yield from in_buckets(on_device, lambda p: p.tensor.numel(), _BUCKET_VALUES)
 
 
 class BucketQueue:
