@@ -1,5 +1,6 @@
 """Views, copies and digests of PyTorch tensors."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -26,6 +27,17 @@ def upcast_copy(x: torch.Tensor) -> torch.Tensor:
     x = local_view(x.to_dense() if x.is_sparse else x.resolve_conj())
     dtype = torch.promote_types(x.dtype, torch.float32)
     return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+@contextlib.contextmanager
+def restoring_gradients(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Surrounds code that assigns to each parameter's ``grad``, and puts the originals back."""
+    gradients = {p: p.grad for p in parameters}
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
 
 
 def refuse_dtensors(parameters: Iterable[torch.Tensor], class_name: str) -> None:

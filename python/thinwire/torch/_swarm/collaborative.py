@@ -18,7 +18,7 @@ from thinwire.torch._swarm.policies import for_updates, is_lossy
 from thinwire.torch._swarm.replicated_state import ROUND_OPTIONS, ReplicatedState
 from thinwire.torch._swarm.round_optimizer import RoundInFlight, RoundOptimizer
 from thinwire.torch._swarm.round_tensors import RoundTensors
-from thinwire.torch._tensors import local_view, refuse_dtensors, upcast_copy
+from thinwire.torch._tensors import local_view, refuse_dtensors, restoring_gradients, upcast_copy
 
 
 class _ThroughputMeter:
@@ -303,19 +303,13 @@ class CollaborativeOptimizer(RoundOptimizer):
 
         A parameter that no peer had a gradient for gets none, so the optimizer skips it.
         """
-        local_gradients = {name: p.grad for name, p in self._trained.items()}
-        used = set(tensors.flagged_names("used", self._trained))
-        try:
-            for name, parameter in self._trained.items():
-                parameter.grad = torch.empty_like(parameter) if name in used else None
-                if parameter.grad is not None:
-                    local_view(parameter.grad).copy_(tensors.values[f"{name}.grad"])
+        with restoring_gradients(self._trained.values()):
+            for parameter in self._trained.values():
+                parameter.grad = None
+            tensors.write_gradients(self._trained)
             self._clip()
             with hyperparameters.replaced(self.optimizer, tensors.numbers("hyperparameters")):
                 self.optimizer.step()
-        finally:
-            for name, parameter in self._trained.items():
-                parameter.grad = local_gradients[name]
 
     def _clip(self) -> None:
         if self._max_norm is not None:
@@ -326,11 +320,15 @@ class CollaborativeOptimizer(RoundOptimizer):
         for x in self._epoch_tensors.values():
             x.zero_()
 
-    def _reset_to_model(self) -> None:
+    def _restart_epoch(self, parameters: named_tensors.NamedTensors) -> None:
         self.samples = 0.0
-        named_tensors.overwrite(
-            self._epoch_tensors, self._trained
-        ) if self._local_updates else self._clear_gradient_sum()
+        if self._local_updates:
+            named_tensors.overwrite(self._epoch_tensors, parameters)
+        else:
+            self._clear_gradient_sum()
+
+    def _reset_to_model(self) -> None:
+        self._restart_epoch(self._trained)
 
     def _shared_state(self) -> dict[str, Any]:
         return self._shared_model_state(
@@ -338,11 +336,7 @@ class CollaborativeOptimizer(RoundOptimizer):
         )
 
     def _load_shared_state(self, state: Mapping[str, Any]) -> None:
-        parameters = self._load_shared_model(state, self.optimizer)
-        self.samples = 0.0
-        named_tensors.overwrite(
-            self._epoch_tensors, parameters
-        ) if self._local_updates else self._clear_gradient_sum()
+        self._restart_epoch(self._load_shared_model(state, self.optimizer))
 
     def _load_inner(self, state: Mapping[str, Any]) -> None:
         super()._load_inner(state)

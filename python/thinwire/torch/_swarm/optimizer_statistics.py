@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from thinwire.torch._swarm.named_tensors import NamedTensors, optimizer_parameters
+from thinwire.torch._tensors import restoring_gradients
 
 
 def get_statistics(optimizer: torch.optim.Optimizer, names: Sequence[str]) -> NamedTensors:
@@ -32,7 +33,6 @@ def _create_statistics(
     counters.
     """
     saved_values = {p: p.clone() for p in parameters if not optimizer.state.get(p)}
-    gradients = {p: p.grad for p in parameters}
     decays = [
         (group, group["weight_decay"])
         for group in optimizer.param_groups
@@ -41,14 +41,13 @@ def _create_statistics(
     try:
         for group, _ in decays:
             group["weight_decay"] = 0
-        for parameter in parameters:
-            parameter.grad = torch.zeros_like(parameter) if parameter in saved_values else None
-        optimizer.step()
+        with restoring_gradients(parameters):
+            for parameter in parameters:
+                parameter.grad = torch.zeros_like(parameter) if parameter in saved_values else None
+            optimizer.step()
     finally:
         for group, decay in decays:
             group["weight_decay"] = decay
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
     for parameter, value in saved_values.items():
         parameter.copy_(value)
         state = optimizer.state[parameter]

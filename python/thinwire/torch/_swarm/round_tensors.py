@@ -8,7 +8,7 @@ import torch
 from thinwire._codec.policies import Policy, Role
 from thinwire.swarm import PendingRound, Swarm
 from thinwire.torch._swarm.named_tensors import NamedTensors, views
-from thinwire.torch._tensors import upcast_copy
+from thinwire.torch._tensors import local_view, upcast_copy
 
 
 class RoundTensors:
@@ -82,6 +82,17 @@ class RoundTensors:
         self._targets |= sources
         if role == "parameter":
             self.add_targets(sources)
+
+    def write_gradients(self, parameters: NamedTensors) -> None:
+        """Writes the mean gradients to ``grad``.
+
+        A parameter that no peer had a gradient for is left without one, so the optimizer skips it.
+        """
+        for name in self.flagged_names("used", parameters):
+            parameter = parameters[name]
+            if parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = torch.empty_like(parameter)
+            local_view(parameter.grad).copy_(self.values[f"{name}.grad"])
 
     @torch.no_grad()
     def write_back(self, overrides: NamedTensors | None = None) -> None:

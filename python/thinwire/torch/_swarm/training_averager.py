@@ -23,7 +23,7 @@ from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._swarm.state_transfer import StateTransfer
 from thinwire.torch._swarm.untrained_parameters import UntrainedParameters
 from thinwire.torch._swarm.zero_rows import ZeroRows, restore_zeros
-from thinwire.torch._tensors import local_view, refuse_dtensors, upcast_copy
+from thinwire.torch._tensors import refuse_dtensors, upcast_copy
 
 _ROUND_OPTIONS = (*ROUND_OPTIONS, "reply", "group_size", "alpha", "note")
 
@@ -189,7 +189,7 @@ class TrainingAverager:
                         tensors.discard(name)
                 tensors.write_back()
                 if self._averages_gradients:
-                    self._set_gradients(tensors)
+                    tensors.write_gradients(self._trained())
             self._lineage = 0
             self.steps += 1
             self._report()
@@ -282,17 +282,6 @@ class TrainingAverager:
             f"{name}.grad": upcast_copy(torch.zeros_like(p) if p.grad is None else p.grad)
             for name, p in self._trained().items()
         }
-
-    def _set_gradients(self, tensors: RoundTensors) -> None:
-        """Writes the mean gradients to ``grad``.
-
-        A parameter that no peer had a gradient for is left without one, so the optimizer skips it.
-        """
-        for name in tensors.flagged_names("used", self._trained()):
-            parameter = self._parameters[name]
-            if parameter.grad is None or parameter.grad.is_sparse:
-                parameter.grad = torch.empty_like(parameter)
-            local_view(parameter.grad).copy_(tensors.values[f"{name}.grad"])
 
     def _shared_state(self) -> dict[str, Any]:
         """The state that other peers download."""
