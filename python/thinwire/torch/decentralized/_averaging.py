@@ -64,12 +64,6 @@ class AdaptWithCombine(MixingOptimizer):
             current.copy_(torch.where(current == self._sent[parameter], mixed, current))
         self._sent = self._mixed = {}
 
-    def _update_parameters(self, communicates: bool, finite: bool) -> None:
-        if communicates:
-            self._apply_mixed()
-        if finite:
-            self.optimizer.step()
-
 
 class AdaptThenCombine(MixingOptimizer):
     """Decentralized SGD that steps first and then mixes: ``x = Mix(x - lr * g(x))``.

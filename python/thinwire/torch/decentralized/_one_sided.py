@@ -97,7 +97,7 @@ class WindowOptimizer(DecentralizedOptimizer):
         if self.barrier:
             self.gossip.group.barrier()
 
-    def _mix_windows(self) -> None:
+    def _apply_mixed(self) -> None:
         """Replaces each window's tensor by the weighted sum of itself and its slots."""
         for parameter, window in self._active_windows().items():
             weights = self._weights_for(window, self._seen_sources[parameter])
@@ -194,12 +194,6 @@ class WindowPut(WindowOptimizer):
             codec = parameter.weight.reselect()
             self._works.append(window.put(dst=self.dst, codec=codec, async_op=True))
 
-    def _update_parameters(self, communicates: bool, finite: bool) -> None:
-        if communicates:
-            self._mix_windows()
-        if finite:
-            self.optimizer.step()
-
 
 class PullGet(WindowOptimizer):
     """Asynchronous decentralized SGD in which each rank gets its neighbours' parameters.
@@ -241,7 +235,7 @@ class PullGet(WindowOptimizer):
 
     def _update_parameters(self, communicates: bool, finite: bool) -> None:
         if communicates:
-            self._mix_windows()
+            self._apply_mixed()
         readers = self.gossip.destinations
         with contextlib.ExitStack() as locks:  # The locks keep readers from seeing half a step.
             for window in self._active_windows().values():

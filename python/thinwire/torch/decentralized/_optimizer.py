@@ -179,7 +179,17 @@ class DecentralizedOptimizer(RankState):
 
     def _update_parameters(self, communicates: bool, finite: bool) -> None:
         """Does the algorithm's step. If the gradients are not ``finite``, it only communicates."""
+        if communicates:
+            self._apply_mixed()
+        if finite:
+            self._descend()
+
+    def _apply_mixed(self) -> None:
+        """Writes the result of the communication to the parameters."""
         raise NotImplementedError
+
+    def _descend(self) -> None:
+        self.optimizer.step()
 
     def _finish_step(self, communicates: bool) -> None:
         if communicates and self._statistics:

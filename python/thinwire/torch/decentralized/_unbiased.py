@@ -159,11 +159,8 @@ class GradientTracking(AdaptWithCombine):
         super()._start_communication()
         self._start_mixing({p: self._trackers[p] for p in self._parameters}, "#tracker")
 
-    def _update_parameters(self, communicates: bool, finite: bool) -> None:
-        if communicates:
-            self._apply_mixed()
-        if finite:
-            self._step_on_trackers(self._trackers, self._last_gradients)
+    def _descend(self) -> None:
+        self._step_on_trackers(self._trackers, self._last_gradients)
 
 
 @functools.lru_cache(maxsize=16)
