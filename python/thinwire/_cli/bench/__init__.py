@@ -7,7 +7,7 @@ from thinwire._cli.bench import collectives, lowrank, training
 from thinwire._cli.options import add_commands
 
 HELP = "compare codecs with Gloo and MPI, on capped links or your own hosts"
-DESCRIPTION = "Measures Thinwire beside its peers. Without a name, it runs collectives."
+DESCRIPTION = "Measures Thinwire beside baselines. Without a name, it runs collectives."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -35,7 +35,7 @@ def add_options(parser: argparse.ArgumentParser, codecs: Sequence[str]) -> None:
         help="each on a host of its own (default: 2)",
     )
     add("--link", type=argument_type(parse_link), metavar="RATE", help=_LINK_HELP, **MULTI_VALUE)
-    add("--rounds", type=positive_int, default=5, help="turns of each (default: 5)")
+    add("--rounds", type=positive_int, default=5, help="timing samples of each (default: 5)")
     add("--json", action="store_true", help="print JSON instead of tables")
     add_plot_option(parser, "the times", "thinwire-bench.png")
     parser.epilog = (

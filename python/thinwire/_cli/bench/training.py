@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 _FOOTNOTE = (
-    "A turn is 4 steps, and says nothing of the loss. Tuned is with "
+    "A timing sample is 4 steps, and says nothing of the loss. Tuned is with "
     f"{' and '.join(f'{option}={value}' for option, value in TUNED_DDP_OPTIONS.items())}."
 )
 
