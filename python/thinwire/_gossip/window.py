@@ -52,7 +52,7 @@ class Window:
         gossip._windows[name] = self
         # The window must keep serving neighbours even if the caller drops its reference.
         gossip.group._windows.add(self)
-        gossip._wait(self._core.ready())
+        gossip.group._wait(self._core.ready())
 
     def __repr__(self) -> str:
         return f"<thinwire.Window {self.name!r}{'' if self._core else ', freed'}>"
@@ -282,7 +282,7 @@ class Window:
         """
         core = self._live_core()
         try:
-            self._gossip._wait(core.free())
+            self._gossip.group._wait(core.free())
         finally:
             self._drop()
 
