@@ -11,6 +11,7 @@ from concurrent.futures import Future
 import numpy as np
 import torch
 
+from thinwire._base.arguments import as_codec
 from thinwire._codec.policies import Policy
 from thinwire._collective.group import Group, Work
 from thinwire._core import Codec
@@ -29,7 +30,7 @@ class ZeroMasks:
         group = pipeline.split(0)
         assert group is not None
         self.group = group
-        needs_masks = callable(policy) or not _zeros.preserves_zeros(Codec(policy))
+        needs_masks = callable(policy) or not _zeros.preserves_zeros(as_codec(policy))
         self._sends_masks = group.all_gather(np.array(needs_masks))
         """For each rank, whether that rank sends a mask with every gradient."""
         self._last_receives: dict[int, Future[bytes]] = {}
