@@ -80,22 +80,18 @@ bool subtract(std::span<float> out, const float* x, const float* y, [[maybe_unus
   return peak < kInfinityBits;
 }
 
-HWY_INLINE float canonicalize_nan(float x) { return magnitude_bits(x) > kInfinityBits ? kNaN : x; }
-
 void finish_sum(std::span<float> sum, int divisor) {
   const auto denominator = static_cast<float>(divisor);
   if (std::has_single_bit(static_cast<unsigned>(divisor))) {
     // For a power of two, multiplying gives the same bits as dividing, and is faster.
-    for (float& x : sum) x = canonicalize_nan(x * (1 / denominator));
+    for (float& x : sum) x = canonical_nan(x * (1 / denominator));
   } else {
-    for (float& x : sum) x = canonicalize_nan(x / denominator);
+    for (float& x : sum) x = canonical_nan(x / denominator);
   }
 }
 
 bool all_finite(std::span<const float> values) {
-  std::uint32_t peak = 0;
-  for (const float x : values) peak = std::max(peak, magnitude_bits(x));
-  return peak < kInfinityBits;
+  return max_magnitude_bits(values) < kInfinityBits;
 }
 
 constexpr std::size_t kPartials = 16;
@@ -113,23 +109,16 @@ HWY_INLINE void accumulate(std::span<const float> values, Add add) {
   for (std::size_t i = whole; i < values.size(); ++i) add(i - whole, values[i]);
 }
 
-HWY_INLINE double add_partials(Partials& partials) {
-  for (std::size_t half = kPartials / 2; half > 0; half /= 2) {
-    for (std::size_t i = 0; i < half; ++i) partials[i] += partials[i + half];
-  }
-  return partials[0];
-}
-
 double sum_of_magnitudes(std::span<const float> values) {
   Partials sums = {};
   accumulate(values, [&](std::size_t i, double x) HWY_ATTR { sums[i] += std::abs(x); });
-  return add_partials(sums);
+  return tree_sum(sums);
 }
 
 double sum_of_squares(std::span<const float> values) {
   Partials sums = {};
   accumulate(values, [&](std::size_t i, double x) HWY_ATTR { sums[i] += x * x; });
-  return add_partials(sums);
+  return tree_sum(sums);
 }
 
 // Works in one pass. The first value is subtracted from all, so that a large mean does not destroy
@@ -142,9 +131,9 @@ Spread spread_of(std::span<const float> values) {
     sums[i] += x - origin;
     squares[i] += (x - origin) * (x - origin);
   });
-  const double sum = add_partials(sums);
+  const double sum = tree_sum(sums);
   const double shift = sum / static_cast<double>(values.size());
-  return {origin + shift, std::abs(add_partials(squares) - sum * shift)};
+  return {origin + shift, std::abs(tree_sum(squares) - sum * shift)};
 }
 
 std::uint64_t checksum(std::span<const std::byte> bytes, std::size_t offset) {

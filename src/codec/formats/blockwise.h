@@ -79,9 +79,7 @@ constexpr std::byte code_of(float x) {
 
 /// Writes the codes of one block, and returns the block's scale.
 inline float encode(std::span<const float> values, std::byte* codes) {
-  std::uint32_t peak = 0;
-  for (const float x : values) peak = std::max(peak, magnitude_bits(x));
-  const float scale = scale_for(peak);
+  const float scale = scale_for(max_magnitude_bits(values));
   for (const float x : values) *codes++ = code_of(scale > 0 ? x * (1 / scale) : 0);
   return scale;
 }

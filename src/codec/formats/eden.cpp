@@ -122,7 +122,7 @@ HWY_INLINE float sum_of_squares(const float* x) {
   }
   alignas(32) float lanes[kLanes];
   hn::Store(sums[0], kF32, lanes);
-  return eden::tree_sum(lanes, kLanes);
+  return tree_sum(lanes);
 }
 
 HWY_INLINE bool all_zero(const float* x) {

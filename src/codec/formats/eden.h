@@ -76,18 +76,10 @@ constexpr int sign_at(const Signs& signs, std::size_t i) {
 /// sums. The fixed order gives every kernel the same bits.
 inline constexpr std::size_t kPartialSums = 32;
 
-/// Adds the upper half of `sums` to the lower half until one sum is left.
-constexpr float tree_sum(float* sums, std::size_t count) {
-  for (std::size_t half = count / 2; half > 0; half /= 2) {
-    for (std::size_t i = 0; i < half; ++i) sums[i] += sums[i + half];
-  }
-  return sums[0];
-}
-
 constexpr float sum_of_squares(const std::array<float, kBlock>& x) {
-  std::array<float, kPartialSums> sums{};
+  float sums[kPartialSums] = {};
   for (std::size_t i = 0; i < kBlock; ++i) sums[i % kPartialSums] += x[i] * x[i];
-  return tree_sum(sums.data(), sums.size());
+  return tree_sum(sums);
 }
 
 /// Whether a sum of squares is far from both overflow and underflow.

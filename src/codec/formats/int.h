@@ -107,16 +107,10 @@ constexpr float value_of(std::uint8_t code_byte, const Grid& grid, const Scheme&
 
 template <int kBits>
 Grid grid_for(std::span<const float> values, const Scheme& scheme) {
-  std::uint32_t peak = 0;
-  std::int32_t min_bits = ordered_bits(values[0]);
-  std::int32_t max_bits = min_bits;
-  for (const float x : values) {
-    peak = std::max(peak, magnitude_bits(x));
-    min_bits = std::min(min_bits, ordered_bits(x));
-    max_bits = std::max(max_bits, ordered_bits(x));
-  }
-  return scheme.asymmetric ? asymmetric_grid<kBits>(min_bits, max_bits, scheme.full_grid)
-                           : symmetric_grid<kBits>(peak, scheme.full_grid);
+  if (!scheme.asymmetric)
+    return symmetric_grid<kBits>(max_magnitude_bits(values), scheme.full_grid);
+  const auto [min_bits, max_bits] = min_max_bits(values);
+  return asymmetric_grid<kBits>(min_bits, max_bits, scheme.full_grid);
 }
 
 /// Writes a block's header, and returns where its codes begin.

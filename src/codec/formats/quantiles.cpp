@@ -35,12 +35,7 @@ void radix_sort(std::span<float>& values, std::span<float> scratch) {
 }
 
 SearchGrid grid_spanning(std::span<const float> values) {
-  std::int32_t lowest = ordered_bits(values[0]);
-  std::int32_t highest = lowest;
-  for (const float x : values) {
-    lowest = std::min(lowest, ordered_bits(x));
-    highest = std::max(highest, ordered_bits(x));
-  }
+  const auto [lowest, highest] = min_max_bits(values);
   return {from_ordered_bits(lowest), from_ordered_bits(highest)};
 }
 

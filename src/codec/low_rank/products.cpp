@@ -255,7 +255,7 @@ double dot(std::span<const double> a, std::span<const double> b) {
   }
   double lanes[kDotLanes];
   for (std::size_t v = 0; v < std::size(sums); ++v) hn::StoreU(sums[v], kF64, lanes + v * kDoubles);
-  return reference::tree_sum(lanes);
+  return tree_sum(lanes);
 }
 
 void subtract_scaled(std::span<double> a, std::span<const double> b, double gain) {

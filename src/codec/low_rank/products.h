@@ -7,8 +7,8 @@
 #include <cmath>
 #include <span>
 
-#include "codec/format.h"
 #include "codec/low_rank/matrix.h"
+#include "codec/scalar.h"
 
 namespace thinwire::low_rank {
 
@@ -156,13 +156,6 @@ inline void project_back(ProjectBack job) {
 inline void transpose(MatrixView<const float> from, std::size_t rows, std::size_t columns,
                       MatrixView<float> to) {
   for_each_value(1, rows, columns, [&](auto /*block*/, auto i, auto j) { to[j][i] = from[i][j]; });
-}
-
-inline double tree_sum(double (&sums)[kDotLanes]) {
-  for (std::size_t half = kDotLanes / 2; half > 0; half /= 2) {
-    for (std::size_t lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
-  }
-  return sums[0];
 }
 
 inline double dot(std::span<const double> a, std::span<const double> b) {

@@ -63,11 +63,6 @@ struct FormatBlock {
   std::byte* bytes;
 };
 
-/// Replaces any NaN by `kNaN`, because a GPU and a CPU produce different NaN bits.
-THINWIRE_DEVICE float canonical_nan(float x) {
-  return x != x ? +kNaN : x;  // NOLINT(misc-redundant-expression)
-}
-
 /// Loads and stores a thread's items, 16 bytes at a time if all are present and aligned.
 template <class T>
 struct ThreadItems {
