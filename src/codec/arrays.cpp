@@ -8,6 +8,7 @@
 
 #include "codec/gpu/launcher.h"
 #include "codec/tile_math.h"
+#include "core/aligned.h"
 #include "thinwire/codec/gpu.h"
 
 namespace thinwire {
@@ -60,7 +61,6 @@ Array::Array(DType dtype, const Shape& shape, Place place)
       view_(TensorView(bytes_.get(), dtype, shape).at(place)) {}
 
 void Array::ask_for_huge_pages() const {
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
   void* start = view_.data();
   std::size_t size = view_.size_bytes();
   if (std::align(kHugePage, kHugePage, start, size) != nullptr)

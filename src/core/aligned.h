@@ -10,6 +10,8 @@
 
 namespace thinwire {
 
+inline constexpr std::size_t kHugePage = std::size_t{2} << 20;
+
 /// Aligns an array to a cache line, and asks for huge pages if the array fills at least two.
 template <class T>
 struct AlignedAllocator {
@@ -29,8 +31,6 @@ struct AlignedAllocator {
   bool operator==(const AlignedAllocator&) const = default;
 
  private:
-  static constexpr std::size_t kHugePage = std::size_t{2} << 20;
-
   static bool is_huge(std::size_t count) { return count * sizeof(T) >= 2 * kHugePage; }
   static std::align_val_t alignment(std::size_t count) {
     return std::align_val_t{is_huge(count) ? kHugePage : 64};
