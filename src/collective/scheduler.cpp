@@ -19,9 +19,6 @@ constexpr std::size_t kMaxInFlight = 32;
 std::size_t max_pending(std::size_t chunk_bytes) {
   return std::clamp<std::size_t>((std::size_t{3} << 20) / chunk_bytes, 4, 48);
 }
-// How often the GPU is polled while there is nothing else to do. The GPU cannot wake the event loop
-// without stalling its stream.
-constexpr Duration kDevicePoll = 50us;
 // How long an aborting rank waits for its close message to leave. This is short, because the peers
 // will name the rank in their errors even if they do not learn the reason.
 constexpr Duration kLingerAfterAbort = 500ms;
@@ -180,7 +177,7 @@ void Scheduler::pump() {
       const bool ended = complete_ended();
       const bool more = served || (!running_.empty() && (progressed || ended));
       if (more) pump_after({}, pump_scheduled_);
-      if (!more && awaits_device_) pump_after(kDevicePoll, poll_scheduled_);
+      if (!more && awaits_device_) pump_after(gpu::kPollInterval, poll_scheduled_);
     } catch (const std::exception&) {
       fail(std::current_exception());
     }

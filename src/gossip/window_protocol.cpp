@@ -9,11 +9,8 @@
 namespace thinwire::gossip {
 namespace {
 
-using namespace std::chrono_literals;
 using Message = RpcService::Message;
 using Step = trace::Activity::Step;
-
-constexpr Duration kDevicePoll = 50us;
 
 }  // namespace
 
@@ -55,7 +52,8 @@ void WindowProtocol::start_next_job() {
       job.activity.begin_execution();
       return std::exchange(job.run, nullptr)(*this);
     }
-    service_->loop().post_after(kDevicePoll, [self = shared_from_this()] { self->resume(); });
+    service_->loop().post_after(gpu::kPollInterval,
+                                [self = shared_from_this()] { self->resume(); });
   });
 }
 

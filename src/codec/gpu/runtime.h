@@ -9,11 +9,16 @@
 // kernels/ has the device code. memory.h has allocation and staging: for a format with no kernel,
 // the tensor is copied to the host and encoded there.
 
+#include <chrono>
 #include <memory>
 
 #include "codec/gpu/kernels.h"
 
 namespace thinwire::gpu {
+
+/// How often an event loop polls the GPU while it has nothing else to do. The GPU cannot wake the
+/// loop without stalling its stream.
+inline constexpr std::chrono::microseconds kPollInterval{50};
 
 /// A CUDA event: a marker in a stream.
 class Event {
