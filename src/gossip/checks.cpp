@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "core/maps.h"
 #include "core/require.h"
 #include "core/text.h"
 #include "thinwire/transport/transport.h"
@@ -53,12 +54,7 @@ void check_rate(std::optional<double> rate) {
   require(!rate || (*rate > 0 && *rate <= 1), "rate must be above 0, and at most 1");
 }
 
-std::vector<int> ranks_in(const Weights& weights) {
-  std::vector<int> ranks;
-  ranks.reserve(weights.size());
-  for (const auto& [rank, weight] : weights) ranks.push_back(rank);
-  return ranks;
-}
+std::vector<int> ranks_in(const Weights& weights) { return keys_of(weights); }
 
 Weights ones(const std::vector<int>& ranks) {
   Weights weights;

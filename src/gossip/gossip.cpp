@@ -5,6 +5,7 @@
 #include "collective/group_state.h"
 #include "collective/planner.h"
 #include "core/bytes.h"
+#include "core/maps.h"
 #include "core/random.h"
 #include "core/require.h"
 #include "gossip/checks.h"
@@ -304,9 +305,7 @@ Window Gossip::window(const std::string& name, TensorView x, const WindowOptions
 
 std::vector<std::string> Gossip::windows() const {
   const auto guard = state_->group->lock();
-  std::vector<std::string> names;
-  for (const auto& [name, name_token] : state_->live_windows()) names.push_back(name);
-  return names;
+  return keys_of(state_->live_windows());
 }
 
 void Gossip::wait(const Future& future) const {

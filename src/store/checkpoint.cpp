@@ -1,6 +1,7 @@
 // Saves and loads checkpoints. One worker streams the pieces between the servers and a file, so
 // servers need no disk, and their number does not matter. docs/formats.md has the layout.
 
+#include "core/maps.h"
 #include "core/require.h"
 #include "core/shared_error.h"
 #include "store/atomic_file.h"
@@ -43,13 +44,6 @@ struct Index {
     put(writer, optimizers);
     for (const auto& [key, layout] : keys) kv::put_partitioning(writer.put_text(key), layout);
     return writer.take();
-  }
-
-  std::vector<std::string> names() const {
-    std::vector<std::string> all;
-    all.reserve(keys.size());
-    for (const auto& [key, layout] : keys) all.push_back(key);
-    return all;
   }
 
   kv::Optimizers optimizers;
@@ -150,7 +144,7 @@ void ParameterStore::save(const std::string& path, const Waiter& waiter) {
   file.write(
       ByteWriter().put_bytes(bytes_of(kMagic)).put(kVersion).put_text(text_of(bytes)).bytes());
 
-  state_->read(index.names(), kv::Contents::kAll, wait_for,
+  state_->read(keys_of(index.keys), kv::Contents::kAll, wait_for,
                [&](const Partitioning& /*layout*/, std::size_t /*piece*/,
                    const StateInfo& state_info, const Buffer& payload) {
                  file.write(serialize(state_info));
@@ -188,9 +182,10 @@ std::vector<std::string> ParameterStore::load(const std::string& path, const Wai
   });
   run_on_worker0("the end of load", [&] {
     wait_for(declared);
-    state_->write(index.names(), {}, wait_for, [&](const Partitioning& layout, std::size_t piece) {
-      return read_piece(*file, layout, piece);
-    });
+    state_->write(keys_of(index.keys), {}, wait_for,
+                  [&](const Partitioning& layout, std::size_t piece) {
+                    return read_piece(*file, layout, piece);
+                  });
     const auto current_optimizers = std::make_shared<kv::Optimizers>();
     wait_for(locked(
         [&] { return state_->request_optimizers({}, /*is_partial=*/true, current_optimizers); }));
@@ -210,7 +205,7 @@ std::vector<std::string> ParameterStore::load(const std::string& path, const Wai
       state_->entries.at(key).last_delta_pull.reset();
     }
   });
-  return index.names();
+  return keys_of(index.keys);
 }
 
 }  // namespace thinwire

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <limits>
 #include <stdexcept>
-#include <vector>
 
+#include "core/maps.h"
 #include "core/text.h"
 #include "store/update_rule.h"
 
@@ -51,14 +51,6 @@ const std::map<std::string, std::pair<OptimizerKind, Settings>>& known_optimizer
   return all;
 }
 
-template <class Map>
-std::vector<std::string> names_in(const Map& map) {
-  std::vector<std::string> names;
-  names.reserve(map.size());
-  for (const auto& entry : map) names.push_back(entry.first);
-  return names;
-}
-
 void check_setting(const std::string& name, double value) {
   const auto expect = [&](bool holds, const char* range) {
     if (!holds)
@@ -78,11 +70,11 @@ void check_setting(const std::string& name, double value) {
 Optimizer Optimizer::completed() const {
   const auto found = known_optimizers().find(name);
   if (found == known_optimizers().end())
-    throw std::invalid_argument(unknown_name("optimizer", name, names_in(known_optimizers())));
+    throw std::invalid_argument(unknown_name("optimizer", name, keys_of(known_optimizers())));
   Settings all = found->second.second;
   for (const auto& [setting, value] : settings) {
     if (!all.contains(setting))
-      throw std::invalid_argument(unknown_name(cat("setting of ", name), setting, names_in(all)));
+      throw std::invalid_argument(unknown_name(cat("setting of ", name), setting, keys_of(all)));
     check_setting(setting, all[setting] = value);
   }
   if (name == "sgd" && all["nesterov"] != 0 && (all["momentum"] == 0 || all["dampening"] != 0))

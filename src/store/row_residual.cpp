@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codec/tile_math.h"
+#include "core/maps.h"
 
 namespace thinwire::kv {
 
@@ -24,9 +25,7 @@ void RowResidual::set(std::span<const std::int64_t> rows, std::span<const float>
 }
 
 void RowResidual::write(ByteWriter& writer) const {
-  std::vector<std::int64_t> rows;
-  rows.reserve(offsets_.size());
-  for (const auto& [row, start] : offsets_) rows.push_back(row);
+  std::vector<std::int64_t> rows = keys_of(offsets_);
   std::sort(rows.begin(), rows.end());
   put_row_numbers(writer, rows);
   const std::vector<float> values = get(rows);

@@ -5,6 +5,7 @@
 
 #include "collective/group_state.h"
 #include "core/activity.h"
+#include "core/maps.h"
 #include "core/random.h"
 #include "core/shared_error.h"
 
@@ -199,10 +200,8 @@ Message Server::serve_optimizer_request(int peer, std::uint64_t digest, ByteRead
   const bool is_partial = get<bool>(reader);
   const auto optimizers = get<Optimizers>(reader);
   if (optimizers.empty()) return {serialize("", optimizers_)};
-  RepeatedCalls::Targets keys;
-  for (const auto& [key, optimizer] : optimizers) keys.push_back(key);
   try {
-    optimizer_calls_.apply_once(peer, keys, digest,
+    optimizer_calls_.apply_once(peer, keys_of(optimizers), digest,
                                 [&] { change_optimizers(optimizers, is_partial); });
   } catch (const std::invalid_argument& error) {
     return {serialize(error.what())};

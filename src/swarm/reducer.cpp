@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "core/maps.h"
 #include "core/random.h"
 #include "swarm/part_mean.h"
 
@@ -102,9 +103,7 @@ void Reducer::on_vote(const Vote& vote) {
 // Reduces the parts that are ready, and ends the round if every sender has voted or is gone.
 void Reducer::advance(std::uint64_t id) {
   Round& round = rounds_.at(id);
-  std::vector<std::uint32_t> waiting;
-  for (const auto& [part, inputs] : round.parts) waiting.push_back(part);
-  for (const std::uint32_t part : waiting) try_reduce(id, round, part);
+  for (const std::uint32_t part : keys_of(round.parts)) try_reduce(id, round, part);
   const auto done = [](const SenderState& state) { return state.voted_commit || state.gone; };
   if (!round.ended && std::ranges::all_of(round.senders, done)) end_round(id, std::nullopt);
 }
