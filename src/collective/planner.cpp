@@ -36,6 +36,14 @@ ResolvedPart::ResolvedPart(Part part, std::size_t position, const ReduceOptions&
   local = use(options.local_codec);
 }
 
+void check_key(std::string_view key) {
+  require(key.size() <= kMaxKeyLength, "a key has at most 1024 bytes");
+}
+
+std::string under_key(std::string_view key) {
+  return key.empty() ? "" : cat(" under key '", printable(key, kMaxKeyLength), "'");
+}
+
 void check_rank(const PlanContext& context, int rank) {
   if (rank >= 0 && rank < context.size) return;
   throw std::invalid_argument(cat("there is no rank ", rank, " in a group of ", context.size));
@@ -115,7 +123,7 @@ void Planner::fit_low_rank(ResolvedPart& part, const TensorOptions& options) con
 
 OpTensor& Planner::add(ResolvedPart part, const TensorOptions& options) {
   auto feedback = feedback_of(part);
-  require(part.key.size() <= kMaxKeyLength, "a key has at most 1024 bytes");
+  check_key(part.key);
   const bool low_rank = part.codec.low_rank() || part.reply.low_rank() || part.local.low_rank();
   if (low_rank) fit_low_rank(part, options);
   require(!feedback || !part.key.empty(),
@@ -129,7 +137,7 @@ OpTensor& Planner::add(ResolvedPart part, const TensorOptions& options) {
   if (part.reply != part.codec) text += cat(" and reply codec ", part.reply.name());
   if (!part.local.exact() || part.local.packed())
     text += cat(" and local codec ", part.local.name());
-  if (!part.key.empty()) text += cat(" under key '", printable(part.key, kMaxKeyLength), "'");
+  text += under_key(part.key);
   require(text.size() <= Frame::kMaxSize, "there are too many tensors for one operation");
 
   if (!layout_.two_level()) part.local = Codec();

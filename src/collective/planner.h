@@ -10,6 +10,9 @@
 
 namespace thinwire {
 
+void check_key(std::string_view key);
+/// Returns the words that name `key` in an operation's description, or nothing if it is empty.
+std::string under_key(std::string_view key);
 void check_rank(const PlanContext& context, int rank);
 /// Checks that `out`, if given, has the dtype and shape of `x`, and that the result can be written.
 void check_in_place(const ResolvedPart& part);

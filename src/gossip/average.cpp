@@ -20,8 +20,6 @@ namespace {
 
 using low_rank::Pass;
 
-constexpr std::size_t kMaxKeyLength = 1024;
-
 // The sender and the receivers of a delta stream.
 struct Route {
   int from;
@@ -73,7 +71,7 @@ class AveragePlanner {
     const bool lossy = item.lossy();
     require(!lossy || !part.key.empty(),
             "under a lossy codec, neighbours keep copies of each tensor: name this one with a key");
-    require(part.key.size() <= kMaxKeyLength, "a key has at most 1024 bytes");
+    check_key(part.key);
     require(!lossy || keys_.insert(part.key).second, "two tensors have the same key");
     if (operation_->tensors.empty()) operation_->key = part.key;
 
@@ -85,8 +83,7 @@ class AveragePlanner {
     OpTensor& tensor = operation_->tensors.emplace_back(part, Streams(), StreamCall::Options());
     DeviceWork::add_tensor(*operation_, tensor, on_host);
 
-    std::string line = cat("\n", describe(part.x.dtype(), part.x.shape()));
-    if (!part.key.empty()) line += cat(" under key '", printable(part.key, kMaxKeyLength), "'");
+    std::string line = cat("\n", describe(part.x.dtype(), part.x.shape()), under_key(part.key));
     if (!lossy) {
       exact_.insert(&tensor);
       descriptions_[{rank_, rank_}] += line += cat(" with codec ", part.codec.name());

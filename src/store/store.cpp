@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "collective/planner.h"
+#include "core/maps.h"
 #include "core/require.h"
 #include "store/server.h"
 #include "store/store_state.h"
@@ -19,8 +20,6 @@ using kv::Call;
 using kv::KeyEntry;
 using kv::Opcode;
 using kv::ShardRange;
-
-constexpr std::size_t kMaxKeyLength = 1024;
 
 // Fills in the defaults, and checks the options against the group.
 StoreOptions completed(StoreOptions options, const Group& group) {
@@ -59,7 +58,7 @@ kv::Message barrier_request(const std::string& barrier_id, const std::string& de
 StoreKey::StoreKey(std::int64_t number) : text(cat(number)) {}
 
 StoreKey::StoreKey(const std::string& name) : text(cat("'", name, "'")) {
-  require(name.size() <= kMaxKeyLength, "a key has at most 1024 bytes");
+  check_key(name);
   for (std::string_view rest = name; !rest.empty(); rest.remove_prefix(character_length(rest)))
     require(character_length(rest) != 0, "a key must be UTF-8");
 }
@@ -237,10 +236,7 @@ const StoreOptions& ParameterStore::options() const { return state_->options; }
 
 std::vector<std::string> ParameterStore::keys() const {
   const auto guard = state_->lock();
-  std::vector<std::string> keys;
-  keys.reserve(state_->entries.size());
-  for (const auto& [key, entry] : state_->entries) keys.push_back(key);
-  return keys;
+  return keys_of(state_->entries);
 }
 
 KeyInfo ParameterStore::info(const StoreKey& key) const {
