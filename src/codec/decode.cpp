@@ -16,15 +16,15 @@ namespace {
 void decode_payload(const Envelope& envelope, std::span<const std::byte> data,
                     const TensorView& out) {
   const auto& [dtype, shape, codec, seed] = envelope.info;
-  const auto payload = data.last(envelope.payload_size);
   if (codec.low_rank() != nullptr) {
+    const auto payload = data.last(envelope.payload_size);
     const auto factors = std::make_shared<const low_rank::Factors>(
         low_rank::Factors::read(codec, out.count(), payload.data()));
     return reconstruction_pass(&factors, codec,
                                {out, low_rank::Rounding::of_receiver(dtype), 0, out.count()})
         .run();
   }
-  const Operand input = Operand::encoded(codec, dtype, out.count(), payload.data(), {seed});
+  const Operand input = envelope.operand(data);
   run({.count = out.count(),
        .inputs = {&input, 1},
        .decoded = Operand::dense(out),

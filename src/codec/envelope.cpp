@@ -3,7 +3,6 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "codec/step.h"
 #include "codec/tile_math.h"
 #include "core/parallel.h"
 #include "core/random.h"
@@ -85,6 +84,11 @@ Envelope Envelope::open(std::span<const std::byte> data) {
                     " as ", codec.name()));
   }
   return envelope;
+}
+
+Operand Envelope::operand(std::span<const std::byte> data) const {
+  const auto& [dtype, shape, codec, seed] = info;
+  return Operand::encoded(codec, dtype, count_of(shape), data.last(payload_size).data(), {seed});
 }
 
 void Envelope::verify(std::span<const std::byte> data) const {

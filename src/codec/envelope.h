@@ -3,6 +3,7 @@
 // The header of an encoded tensor, and the argument checks that all encoders and decoders share.
 // docs/formats.md has the layout.
 
+#include "codec/step.h"
 #include "core/bytes.h"
 #include "thinwire/codec/encode.h"
 
@@ -17,6 +18,9 @@ struct Envelope {
 
   /// Checks the payload, which is the end of `data`, against its checksum.
   void verify(std::span<const std::byte> data) const;
+  /// Returns the payload of `data` as the input of a step. The codec must not be "lowrank". It, or
+  /// a copy of it, must outlive the operand.
+  Operand operand(std::span<const std::byte> data) const;
   /// Serializes the header. Its size depends only on `info`.
   std::vector<std::byte> header() const;
 

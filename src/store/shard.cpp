@@ -116,9 +116,8 @@ Gradient Shard::read_gradient(const PushHeader& header, const Buffer& payload) c
     return gradient;
   }
   envelope.verify(payload.bytes());
-  const std::byte* const encoded = payload.bytes().last(envelope.payload_size).data();
   gradient.codec = codec;
-  gradient.piece = Operand::encoded(codec, sent, target.count(), encoded, {seed});
+  gradient.piece = envelope.operand(payload.bytes());
   return gradient;
 }
 

@@ -23,9 +23,8 @@ PartMean::PartMean(const std::vector<Term>& terms, bool for_differences) {
       decode(term.bytes.bytes(), expanded);
       terms_.push_back(Operand::dense(expanded));
     } else {  // TLS has authenticated the payload, so its checksum is not verified.
-      const std::byte* const payload = term.bytes.bytes().last(envelope.payload_size).data();
-      terms_.push_back(
-          Operand::encoded(codecs_.emplace_back(codec), dtype, count_of(shape), payload, {seed}));
+      codecs_.push_back(codec);
+      terms_.push_back(envelope.operand(term.bytes.bytes()));
     }
     total += term.weight;
   }
