@@ -12,16 +12,20 @@ namespace {
 
 constexpr std::size_t kMaxPushesInFlight = 8;
 
+// Whether the future has ended with an error of type `Kind`. Does not block.
+template <class Kind>
+bool failed_with(const Future& future) {
+  try {
+    if (future.done()) future.wait();
+    return false;
+  } catch (const std::exception& error) {
+    return dynamic_cast<const Kind*>(&error) != nullptr;
+  }
+}
+
 // Whether a push has failed and will never be applied. After a timeout the servers still have it.
 bool was_refused(const Future& push) {
-  try {
-    if (push.done()) push.wait();
-    return false;
-  } catch (const TimeoutError&) {
-    return false;
-  } catch (const std::exception&) {
-    return true;
-  }
+  return has_failed(push) && !failed_with<TimeoutError>(push);
 }
 
 }  // namespace
@@ -102,14 +106,7 @@ void KeyEntry::check_rows(std::span<const std::int64_t> rows) const {
   }
 }
 
-bool has_failed(const Future& future) {
-  try {
-    if (future.done()) future.wait();
-    return false;
-  } catch (const std::exception&) {
-    return true;
-  }
-}
+bool has_failed(const Future& future) { return failed_with<std::exception>(future); }
 
 Codec choose_codec(const Policy& policy, const StoreKey& key, TensorInfo info, Role role) {
   info.key = key.text.starts_with('\'') ? key.text.substr(1, key.text.size() - 2) : key.text;
