@@ -100,9 +100,7 @@ LockOptions lock_options(Ranks ranks, bool for_self, std::optional<double> secon
   LockOptions options{std::move(ranks), for_self};
   if (!seconds) return options;
   if (!(*seconds >= 0)) throw nb::value_error("a timeout is a number of seconds, from 0 up");
-  const std::chrono::duration<double> longest = GroupOptions::kLongestTimeout;
-  options.timeout =
-      std::chrono::round<Duration>(std::min(std::chrono::duration<double>(*seconds), longest));
+  options.timeout = *seconds == 0 ? Duration() : from_seconds(*seconds);
   return options;
 }
 
