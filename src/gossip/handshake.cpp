@@ -18,6 +18,11 @@ ChunkLoop send_loop(const std::vector<int>& peers, const auto&... fields) {
   return {.to = peers, .out = kNeighbours, .iterations = 1, .run = run};
 }
 
+// Returns a loop that passes one message from each of `peers` to `run`.
+ChunkLoop receive_loop(const std::vector<int>& peers, const auto& run) {
+  return {.from = peers, .in = kNeighbours, .iterations = 1, .run = run};
+}
+
 // Checks that a header's description equals `expected`. Returns a reader for the rest of the
 // header.
 ByteReader read_header(const Buffer& message, const std::string& expected, int rank, int peer) {
@@ -59,7 +64,7 @@ void add_edge_check(Operation& operation, const PlanContext& context, const Goss
     check_edges_match(sent, expected);
     return Buffer();
   };
-  operation.stages.push_back({{{.from = all, .in = kNeighbours, .iterations = 1, .run = run}}});
+  operation.stages.push_back({{receive_loop(all, run)}});
 }
 
 }  // namespace
@@ -81,8 +86,7 @@ void add_handshake(Operation& operation, const PlanContext& context, const Gossi
       on_weight(peer, read_header(messages[0], text, rank, peer).template get<double>());
       return Buffer();
     };
-    operation.stages.push_back(
-        {{{.from = {peer}, .in = kNeighbours, .iterations = 1, .run = run}}});
+    operation.stages.push_back({{receive_loop({peer}, run)}});
   }
 }
 
@@ -97,8 +101,7 @@ void add_returned_weights(Operation& operation, const GossipOp& op, const OnWeig
       on_weight(peer, weight);
       return Buffer();
     };
-    operation.stages.push_back(
-        {{{.from = {peer}, .in = kNeighbours, .iterations = 1, .run = run}}});
+    operation.stages.push_back({{receive_loop({peer}, run)}});
   }
 }
 
