@@ -13,6 +13,13 @@ namespace thinwire::tcp {
 using asio::awaitable;
 using asio::use_awaitable;
 
+IpAddresses ipv4_first(const asio::ip::tcp::resolver::results_type& entries) {
+  IpAddresses found;
+  for (const auto& entry : entries) found.push_back(entry.endpoint().address());
+  std::stable_partition(found.begin(), found.end(), [](const auto& at) { return at.is_v4(); });
+  return found;
+}
+
 Connector::Connector(const std::optional<std::string>& secret) {
   if (const auto found = find_secret(secret)) key_.emplace(*found, "group");
 }
@@ -37,11 +44,10 @@ awaitable<IpAddresses> Connector::resolve(std::string host) {
   try {
     asio::ip::tcp::resolver resolver(executor);
     const auto entries = co_await resolver.async_resolve(host, "", use_awaitable);
-    for (const auto& entry : entries) found.push_back(entry.endpoint().address());
+    found = ipv4_first(entries);
   } catch (const std::system_error& error) {
     last_error = cat("cannot look up '", host, "': ", error.code().message());
   }
-  std::stable_partition(found.begin(), found.end(), [](const auto& at) { return at.is_v4(); });
   co_return permitted(found);
 }
 

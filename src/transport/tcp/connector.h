@@ -14,6 +14,9 @@
 
 namespace thinwire::tcp {
 
+/// Puts IPv4 first, because a listener takes the IPv4 address of a name that has both kinds.
+IpAddresses ipv4_first(const asio::ip::tcp::resolver::results_type& entries);
+
 /// `kRefused` means that the host responded, but nothing listens on the port.
 enum class DialResult : std::uint8_t { kConnected, kRefused, kUnreachable };
 

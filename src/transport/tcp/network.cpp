@@ -4,7 +4,6 @@
 
 #include "transport/tcp/connection.h"  // Before any of Asio.
 
-#include <algorithm>
 #include <asio/ip/udp.hpp>
 #include <asio/steady_timer.hpp>
 #include <map>
@@ -15,6 +14,7 @@
 #include "core/thread_loop.h"
 #include "transport/tcp/address.h"
 #include "transport/tcp/close_on_fork.h"
+#include "transport/tcp/connector.h"
 #include "transport/tcp/token.h"
 
 namespace thinwire::tcp {
@@ -26,16 +26,9 @@ using Tcp = asio::ip::tcp;
 constexpr std::size_t kMaxUnauthenticated = 256;
 constexpr Duration kHandshakeTimeout = 30s;
 
-// Puts IPv4 first, because a listener takes the IPv4 address of a name that has both kinds.
-std::vector<Tcp::endpoint> ipv4_first(const Tcp::resolver::results_type& entries) {
-  std::vector<Tcp::endpoint> found(entries.begin(), entries.end());
-  std::stable_partition(found.begin(), found.end(),
-                        [](const auto& at) { return at.address().is_v4(); });
-  return found;
-}
-
 Tcp::endpoint resolve(asio::io_context& context, const Address& address) {
-  return ipv4_first(Tcp::resolver(context).resolve(address.host, cat(address.port))).at(0);
+  const auto entries = Tcp::resolver(context).resolve(address.host, cat(address.port));
+  return {ipv4_first(entries).at(0), address.port};
 }
 
 std::string first_external_address() {
@@ -107,13 +100,13 @@ class TlsNetwork final : public Network, Transport::Receiver {
     }
     std::error_code not_numeric;
     if (const auto numeric = asio::ip::make_address(parsed.host, not_numeric); !not_numeric) {
-      connect(id, {{numeric, parsed.port}});
+      connect(id, {numeric}, parsed.port);
       return id;
     }
     resolver_.async_resolve(parsed.host, cat(parsed.port),
                             while_open(id, [=, this](std::error_code error, const auto& entries) {
                               error ? on_closed(id, error.message())
-                                    : connect(id, ipv4_first(entries));
+                                    : connect(id, ipv4_first(entries), parsed.port);
                             }));
     return id;
   }
@@ -150,8 +143,8 @@ class TlsNetwork final : public Network, Transport::Receiver {
   }
 
   // Tries each of `candidates` in turn.
-  void connect(int id, std::vector<Tcp::endpoint> candidates) {
-    const Tcp::endpoint target = candidates.front();
+  void connect(int id, IpAddresses candidates, std::uint16_t port) {
+    const Tcp::endpoint target(candidates.front(), port);
     candidates.erase(candidates.begin());
     Tcp::socket& socket = connections_.at(id).dialling = Tcp::socket(context_);
     socket.async_connect(target, while_open(id, [=, this, &socket](std::error_code error) {
@@ -159,7 +152,7 @@ class TlsNetwork final : public Network, Transport::Receiver {
                            if (!error && socket.local_endpoint(error) == target)
                              error = asio::error::connection_refused;
                            if (!error) return start_connection(id, std::move(socket));
-                           if (!candidates.empty()) return connect(id, candidates);
+                           if (!candidates.empty()) return connect(id, candidates, port);
                            on_closed(id, error.message());
                          }));
   }
