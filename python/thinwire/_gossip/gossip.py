@@ -10,8 +10,8 @@ from thinwire import topology as _topology
 from thinwire._base import state_dicts
 from thinwire._base.arguments import Tensor, as_int
 from thinwire._codec.policies import Key, Policy, Role, codec_for
-from thinwire._collective.group import Group
-from thinwire._collective.op_arguments import keys_for, new_like, output_part, rows_of, shape_of
+from thinwire._collective.group import Group, check_group
+from thinwire._collective.op_arguments import Call, new_like, output_part, rows_of, shape_of
 from thinwire._gossip.neighbors import Weights, as_ranks, as_round, as_weight
 from thinwire._gossip.window import Window
 from thinwire.topology import Matrix, Topology
@@ -51,10 +51,7 @@ class Gossip:
     def __init__(
         self, group: Group, topology: "Topology | None" = None, *, weighted: bool = True
     ) -> None:
-        if not isinstance(group, Group):
-            raise TypeError(
-                f"group must come from thinwire.init(), not be a {type(group).__name__}"
-            )
+        check_group(group)
         self.group = group
         graph, self._weighted = _build_topology(topology, group.size), bool(weighted)
         self._core = _core.Gossip(group._core, graph, self._weighted)
@@ -62,7 +59,7 @@ class Gossip:
         """The topology with the weights that averages apply."""
         self._host_graph: _core.Topology | None = None
         self._windows: dict[str, Window] = {}
-        self._wait(self._core.ready())
+        self.group._wait(self._core.ready())
 
     @property
     def topology(self) -> Matrix:
@@ -105,7 +102,7 @@ class Gossip:
         graph = _build_topology(topology, self.group.size)
         future = self._core.set_topology(graph, bool(weighted))
         self._graph, self._weighted = graph if weighted else graph.unweighted(), bool(weighted)
-        self._wait(future)
+        self.group._wait(future)
 
     def set_host_topology(self, topology: Topology, *, weighted: bool = True) -> None:
         """Set the topology of ``hierarchical_average``. A collective.
@@ -120,7 +117,7 @@ class Gossip:
             MismatchError: The ranks passed different topologies.
         """
         graph = _build_topology(topology, self.group.host_count)
-        self._wait(self._core.set_host_topology(graph, bool(weighted)))
+        self.group._wait(self._core.set_host_topology(graph, bool(weighted)))
         self._host_graph = graph if weighted else graph.unweighted()
 
     def average(
@@ -171,8 +168,8 @@ class Gossip:
                 or ``out`` does not fit.
             MismatchError: Neighbours disagree on the operation, tensors, codecs or edges.
         """
-        call = _Call(x, codec, key, role, out)
-        weights, edges = as_round(self_weight, src, dst), call.edge_codecs(edge_codecs)
+        call = Call(x, codec, key, role, out)
+        weights, edges = as_round(self_weight, src, dst), _edge_codecs(call, edge_codecs)
         future = self._core.average(call.parts, weights, bool(check), edges, rate)
         return self.group._wait_unless_async(future, call.finish, async_op)
 
@@ -222,8 +219,8 @@ class Gossip:
                 numbers of consecutive ranks, or an argument is invalid as in ``average``.
             MismatchError: The ranks disagree on the operation, tensors, codecs or edges.
         """
-        call = _Call(x, codec, key, role, out)
-        weights, edges = as_round(self_weight, src, dst), call.edge_codecs(edge_codecs)
+        call = Call(x, codec, key, role, out)
+        weights, edges = as_round(self_weight, src, dst), _edge_codecs(call, edge_codecs)
         future = self._core.hierarchical_average(call.parts, weights, bool(check), edges, rate)
         return self.group._wait_unless_async(future, call.finish, async_op)
 
@@ -268,7 +265,7 @@ class Gossip:
         if (self_weight is None) != (partner_weight is None):
             raise ValueError("give self_weight and partner_weight together, or neither")
         own, other = (0.5 if w is None else as_weight(w) for w in (self_weight, partner_weight))
-        call = _Call(x, codec, key, role, out)
+        call = Call(x, codec, key, role, out)
         future = self._core.pair_average(call.parts, as_int(partner), own, other, rate)
         return self.group._wait_unless_async(future, call.finish, async_op)
 
@@ -432,46 +429,13 @@ class Gossip:
         """
         self._core.streams().load(*state_dicts.unpack(state, "Gossip"), residuals)
 
-    def _wait(self, future: _core.Future) -> None:
-        self.group._wait_unless_async(future, lambda: None, async_op=False)
 
-
-class _Call:
-    """The tensors of one averaging call, converted to the extension's parts."""
-
-    def __init__(
-        self, x: Tensors, codec: Policy, key: Key | Sequence[Key], role: Role, out: Tensors
-    ) -> None:
-        self._single = not isinstance(x, list | tuple)
-        if not self._single and not isinstance(out, list | tuple | None):
-            raise TypeError("for a list of tensors, out is a list too")
-        xs, outs = ([x], [out]) if self._single else (x, out or [None] * len(x))
-        if len(outs) != len(xs):
-            raise ValueError(f"there are {len(xs)} tensors and {len(outs)} in out")
-        keys: Sequence[Any] = [key] if self._single else keys_for(key, len(xs))
-        positions = [None] if self._single else range(len(xs))
-        self._role = role
-        self._tensors = list(zip(xs, keys, positions, strict=True))
-        pairs = [
-            output_part(tensor, codec, name, role, target, position)
-            for (tensor, name, position), target in zip(self._tensors, outs, strict=True)
-        ]
-        self.parts = [part for part, _ in pairs]
-        self._outputs = [output for _, output in pairs]
-
-    def edge_codecs(self, policies: EdgeCodecs) -> dict[tuple[int, int], list[_core.Codec]]:
-        """Resolves each edge's policy to one codec for each tensor."""
-        return {
-            (as_int(sender), as_int(receiver)): [
-                codec_for(x, policy, key, self._role, position=position)
-                for x, key, position in self._tensors
-            ]
-            for (sender, receiver), policy in (policies or {}).items()
-        }
-
-    def finish(self) -> Any:
-        outputs = [output.finish() for output in self._outputs]
-        return outputs[0] if self._single else outputs
+def _edge_codecs(call: Call, policies: EdgeCodecs) -> dict[tuple[int, int], list[_core.Codec]]:
+    """Resolves each edge's policy to one codec for each tensor."""
+    return {
+        (as_int(sender), as_int(receiver)): call.codecs(policy)
+        for (sender, receiver), policy in (policies or {}).items()
+    }
 
 
 def _build_topology(
