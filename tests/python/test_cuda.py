@@ -62,7 +62,7 @@ def test_no_kernel_spills_registers():
 
 def test_the_step_kernels_move_16_bytes_at_a_time():
     kernels = [
-        code for code in cuobjdump("--dump-sass").split("Function : ") if "StepsOf" in code[:300]
+        code for code in cuobjdump("--dump-sass").split("Function : ") if "StepKernel" in code[:300]
     ]
     assert len(kernels) >= 10
     for code in kernels:
@@ -74,7 +74,7 @@ def test_nvcc_has_dropped_or_approximated_no_code():
     """Inspects the PTX, as nvcc gives no warning if shared code uses what a device lacks."""
     code = cuobjdump("--dump-ptx")
     assert not re.search(r"\btrap;|\.approx|\.ftz", code)
-    kernels = [kernel for kernel in code.split(".entry ") if "StepsOf" in kernel[:300]]
+    kernels = [kernel for kernel in code.split(".entry ") if "StepKernel" in kernel[:300]]
     assert len(kernels) == 5
     assert sum(bool(re.search(r"\b(clz|bfind)\.", kernel)) for kernel in kernels) == 2  # With topk.
     assert not any("fma." in kernel for kernel in kernels)

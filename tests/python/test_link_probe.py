@@ -15,7 +15,7 @@ class ShapedLink(link_probe.LinkProbe):
 
     def __init__(self, rate, stalled, stall):
         core = SimpleNamespace(size=2, wait=lambda future: None)
-        super().__init__(SimpleNamespace(_core=core, hosts=["a", "b"], rank=0, size=2))
+        super().__init__(SimpleNamespace(_core=core, host_count=2, rank=0, size=2))
         self.rate, self.stalled, self.stall = rate, stalled, stall
         self.now, self.tokens, self.exchanges = 0.0, BURST, 0
 
