@@ -141,6 +141,12 @@ def test_a_missing_name_is_an_error_that_names_it():
             function(nn.Module())
 
 
+def test_wrapper_subclasses_are_recognised():
+    wrapper = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    assert _compat.is_wrapper_subclass(wrapper)
+    assert not _compat.is_wrapper_subclass(nn.Parameter(torch.ones(1)))
+
+
 def test_compiled_models_are_unwrapped_and_dynamo_can_be_disabled():
     inner = nn.Linear(2, 2)
     compiled = torch.compile(inner, backend="eager")

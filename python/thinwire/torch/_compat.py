@@ -16,13 +16,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.hooks import RemovableHandle
 
 VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+
+is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+"""Whether a tensor only wraps other tensors, as a DTensor or a quantized weight does."""
 
 # torch.compile
 

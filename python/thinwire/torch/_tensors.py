@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from thinwire.torch import _compat
+
 _Item = TypeVar("_Item")
 _INTEGER_DTYPE_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -47,7 +49,7 @@ def refuse_dtensors(parameters: Iterable[torch.Tensor], class_name: str) -> None
 
 def is_dense(x: torch.Tensor) -> bool:
     """Whether ``x`` is an ordinary strided CPU or CUDA tensor, which can be compared and sent."""
-    is_wrapper_subclass = hasattr(x, "__tensor_flatten__") and not hasattr(x, "to_local")
+    is_wrapper_subclass = _compat.is_wrapper_subclass(x) and not hasattr(x, "to_local")
     special = is_wrapper_subclass or x.is_quantized or torch.nn.parameter.is_lazy(x)
     return not special and x.layout == torch.strided and (x.is_cpu or x.is_cuda)
 
