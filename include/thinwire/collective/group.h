@@ -78,8 +78,8 @@ struct GroupOptions {
   /// How long an operation may go without progress, or wait for a silent peer.
   Duration timeout = std::chrono::seconds(1800);
   /// If set, a peer that is silent for this long counts as lost. By default, a silent peer is
-  /// reported after 10 s, and lost at `timeout`, or after 20 s where an asynchronous store goes on
-  /// without it. A busy peer is never silent, because its background thread sends the heartbeats.
+  /// reported after 10 s, and lost at `timeout`. A busy peer is never silent, because its
+  /// background thread sends the heartbeats.
   std::optional<Duration> heartbeat_timeout;
   /// Seeds the random numbers of codecs.
   std::uint64_t seed = 0;
