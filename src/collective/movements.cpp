@@ -12,7 +12,7 @@ namespace thinwire {
 namespace {
 
 std::size_t row_length(const TensorView& x) {
-  require(!x.shape().empty(), "a scalar has no first axis to divide along");
+  require(!x.shape().empty(), "a scalar has no first dimension to divide along");
   return count_of(Shape(x.shape().begin() + 1, x.shape().end()));
 }
 
@@ -160,8 +160,8 @@ Plan plan_all_to_all(const PlanContext& context, ResolvedPart part, const Sizes&
   Planner::TensorOptions options{
       .residual_count = 0, .shape = part.x.shape(), .pieces = std::size_t{1} * size};
   if (sizes.empty()) {
-    require(own_rows % size == 0, cat("a first axis of ", own_rows, " does not divide among ", size,
-                                      " ranks: pass sizes"));
+    require(own_rows % size == 0, cat("a first dimension of ", own_rows, " does not divide among ",
+                                      size, " ranks: pass sizes"));
   } else {
     require(!part.codec.has_feedback(),
             "with sizes, values have no fixed place for a residual: use a codec without feedback");

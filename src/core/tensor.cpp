@@ -46,7 +46,7 @@ Shape row_major_strides(const Shape& shape) {
 
 std::size_t count_of(const Shape& shape) {
   if (shape.size() > kMaxAxes) {
-    throw std::invalid_argument(cat("a tensor has at most ", kMaxAxes, " axes"));
+    throw std::invalid_argument(cat("a tensor has at most ", kMaxAxes, " dimensions"));
   }
   // A dimension of length 0 does not lift the limit: the other lengths' product must fit a stride.
   std::size_t product = 1;
@@ -70,7 +70,7 @@ TensorView::TensorView(void* data, DType dtype, Shape shape, Shape strides)
       count_(count_of(shape_)) {
   require(data != nullptr || count_ == 0, "the tensor has no memory");
   require(strides.empty() || strides.size() == shape_.size(),
-          "a tensor needs one stride for each axis");
+          "a tensor needs one stride for each dimension");
   strides_ = row_major_strides(shape_);
   if (count_ == 0) return;
   for (std::size_t dim = 0; dim < strides.size(); ++dim) {

@@ -16,7 +16,7 @@ namespace thinwire::gossip {
 std::vector<Plan> plan_gather(const PlanContext& context, const ResolvedPart& part,
                               const GossipOp& op, const std::vector<int>& sources,
                               const Sizes& sizes) {
-  require(!part.x.shape().empty(), "a scalar has no first axis to join along");
+  require(!part.x.shape().empty(), "a scalar has no first dimension to join along");
   require(sizes.size() == sources.size(), "there must be one size for each source");
   require(std::ranges::all_of(sizes, [](std::size_t rows) { return rows <= kMaxValues; }),
           "a size is too large");

@@ -52,7 +52,7 @@ TEST_F(Limits, AnEncodedTensorIsRefusedByItsShape) {
   const auto error_for = [](const Shape& shape) {
     return message_of<DecodeError>([&] { inspect(Envelope{{.shape = shape}}.header()); });
   };
-  EXPECT_CONTAINS(error_for(Shape(kMaxAxes + 1, 1)), "32 axes");
+  EXPECT_CONTAINS(error_for(Shape(kMaxAxes + 1, 1)), "32 dimensions");
   EXPECT_CONTAINS(error_for({1 << 30, 1 << 30}), "too large");
   EXPECT_CONTAINS(error_for({1 << 20, 1 << 20}), "0 bytes cannot be");
 }

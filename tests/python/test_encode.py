@@ -225,7 +225,7 @@ def test_an_unsuitable_out_is_refused():
         (reference.envelope(0, [2**32, 2**32], b"none"), "too large"),
         (reference.envelope(0, [0, 2**62], b"none"), "too large"),
         (reference.envelope(0, [-1], b"none"), "negative"),
-        (reference.envelope(0, [0] * 33, b"none"), "axes"),
+        (reference.envelope(0, [0] * 33, b"none"), "dimensions"),
         (reference.envelope(99, [0], b"none"), "dtype"),
         (reference.envelope(7, [0], b"int8"), "no int64 tensor"),
         (reference.envelope(0, [0], b"\xff\n"), "unknown codec"),

@@ -240,7 +240,7 @@ def test_reentrant_checkpoints_make_one_step():
 
 
 def check_refusals(rank):
-    with pytest.raises(ValueError, match="one mesh with one axis"):
+    with pytest.raises(ValueError, match="one mesh with one dimension"):
         thinwire.torch.compress(start(mesh_shape=(2, 1))[0])
     if _compat.VERSION >= (2, 16):
         from torch.distributed._composable.replicate_with_fsdp import replicate

@@ -228,7 +228,7 @@ def test_the_codebook_that_was_sent_is_the_one_used():
         (message(struct.pack("<q", -1), 0, 4), "more than 256"),
         (message(struct.pack("<qq", 2**61, 0), 1, 5), "1 blocks"),
         (bytes.fromhex("10ffffffff0f" * 3 + F32), "too large"),
-        (bytes.fromhex("1000" * 33 + F32), "axes"),
+        (bytes.fromhex("1000" * 33 + F32), "dimensions"),
         (bytes.fromhex("0a ffffffffffffffff7f"), "cut short"),
         (b"", "no dtype"),
         (b"\x0b", "not a protobuf"),

@@ -106,7 +106,7 @@ def _check_suitable(x: FloatArray) -> FloatArray:
     if x.size == 0:
         raise UnsuitableError("it is empty")
     if x.ndim > 32:
-        raise UnsuitableError("it has more than 32 axes")
+        raise UnsuitableError("it has more than 32 dimensions")
     if not math.isfinite(peak := max_abs(x)):
         raise UnsuitableError("it has a NaN or an infinity")
     if peak != 0 and not 1e-45 < peak < 3.5e38:

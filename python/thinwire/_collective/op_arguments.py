@@ -109,7 +109,7 @@ def count_of(x: Tensor) -> int:
 
 def rows_of(x: Tensor) -> int:
     if not (shape := shape_of(x)):
-        raise ValueError("a scalar has no first axis to divide along")
+        raise ValueError("a scalar has no first dimension to divide along")
     return shape[0]
 
 

@@ -45,8 +45,8 @@ def shard_process_group(fsdp_groups: Sequence[FsdpGroup]) -> dist.ProcessGroup:
         fsdp_group.is_sharded and fsdp_group.mesh == mesh for fsdp_group in fsdp_groups
     ):
         raise ValueError(
-            "compress needs all of the model sharded on one mesh with one axis. To keep traffic "
-            "inside hosts, pass reshard_after_forward=<ranks per host> to fully_shard instead"
+            "compress needs all of the model sharded on one mesh with one dimension. To keep "
+            "traffic inside hosts, pass reshard_after_forward=<ranks per host> to fully_shard"
         )
     return mesh.get_group()
 

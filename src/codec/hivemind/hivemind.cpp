@@ -57,7 +57,7 @@ struct OutgoingMessage {
           cat("hivemind's ", codec.name(), " takes no ", message.dtype, " tensor: use 'none'"));
     }
     require(std::ranges::all_of(shape, [](std::int64_t length) { return length <= UINT32_MAX; }),
-            "hivemind's axes have fewer than 2^32 values");
+            "hivemind's dimensions have fewer than 2^32 values");
     spec.widened = codec.exact() && dtype == DType::kBFloat16 && !options.raw_bfloat16;
     prefix = Message::prefix(spec.buffer_size());
     suffix = message.suffix();

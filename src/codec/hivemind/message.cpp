@@ -36,8 +36,8 @@ ByteWriter& put_varint(ByteWriter& writer, std::uint64_t value) {
 }
 
 void add_dim(Shape& shape, std::uint64_t length) {
-  if (length > UINT32_MAX) reject("an axis is longer than 32 bits can say");
-  if (shape.size() == kMaxAxes) reject(cat("it has more than ", kMaxAxes, " axes"));
+  if (length > UINT32_MAX) reject("a dimension is longer than 32 bits can say");
+  if (shape.size() == kMaxAxes) reject(cat("it has more than ", kMaxAxes, " dimensions"));
   shape.push_back(static_cast<std::int64_t>(length));
 }
 
