@@ -516,7 +516,7 @@ TEST(Store, AFenceIgnoresPushesOfOtherKeys) {
   job.on_all_workers([&](ParameterStore& store, int rank) {
     if (rank == 0) store.push("loss", {x});
     store.push("w", {x});
-    const Future fence = store.fence_async("w");
+    Future fence = store.fence_async("w");
     if (rank == 1) store.push("loss", {x});
     return fence;
   });
