@@ -345,7 +345,7 @@ def test_records_merge_by_subkey_expire_and_have_a_size_limit(three_peers):
 
 def test_a_download_refuses_a_key_that_is_too_long(three_peers):
     with pytest.raises(ValueError, match="a key has at most 256 bytes"):
-        three_peers[0].download_state("k" * 257)
+        three_peers[0].download_state(key="k" * 257)
 
 
 def test_a_download_uses_the_highest_priority_peer_that_works():
