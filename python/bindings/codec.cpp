@@ -32,6 +32,7 @@ void bind_formats(nb::module_& module) {
       .def(nb::init<std::string_view>(), "text"_a)
       .def_prop_ro("name", &Codec::name, "The canonical codec string.")
       .def_prop_ro("_exact", &Codec::exact)
+      .def_prop_ro("_adaptive", &Codec::adaptive)
       .def_prop_ro("has_feedback", &Codec::has_feedback, "Whether the codec uses error feedback.")
       .def_prop_ro("remembers", &Codec::remembers,
                    "Whether one call's values affect the next call's result.\n\n"

@@ -10,14 +10,16 @@ namespace thinwire::python {
 
 void bind_cost_model(nb::module_& module) {
   using Loads = std::vector<Load>;
+  using Fractions = std::map<std::string, double>;
   nb::class_<Load>(module, "Load")
       .def(
           "__init__",
           [](Load* self, std::size_t count, const std::string& dtype, const Codec& codec,
-             double lead) {
-            new (self) Load{count, dtype_named(dtype), codec, lead};
+             double lead, double sensitivity, const Fractions& sampled) {
+            new (self) Load{count, dtype_named(dtype), codec, lead, sensitivity, sampled};
           },
-          "count"_a, "dtype"_a, "codec"_a, "lead"_a = 0.0)
+          "count"_a, "dtype"_a, "codec"_a, "lead"_a = 0.0, "sensitivity"_a = 1.0,
+          "sampled"_a = Fractions())
       .def_ro("codec", &Load::codec, nb::rv_policy::copy);
   nb::class_<CostModel>(module, "CostModel")
       .def(

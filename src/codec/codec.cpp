@@ -53,21 +53,20 @@ Term low_rank_term(const LowRankOptions& options) {
       .with("factors", options.factors, options.quantized());
 }
 
-// The default error budget of "auto" (see `Codec::error_budget`). It admits eden2 where values are
-// encoded once, and eden3 where their sum is encoded again. Those codecs keep the demo's training
-// loss within 1%, and the next lossier codec does not: see docs/performance.md.
-constexpr float kDefaultErrorBudget = 0.15F;
+// The most that "auto" allows itself (see `Codec::adaptive`). It admits eden2 where values are
+// encoded once, and eden3 where their sum is encoded again. The next lossier codec costs even an
+// insensitive run about 1% of its loss: see docs/performance.md.
+constexpr float kErrorCeiling = 0.15F;
 
-float parse_error_budget(const Options& options) {
-  const auto is_valid = [](float error) { return error >= 0; };
-  return options.number("error", "0 or more", is_valid).value_or(kDefaultErrorBudget);
+std::optional<float> parse_error_budget(const Options& options) {
+  return options.number("error", "0 or more", [](float error) { return error >= 0; });
 }
 
 // The format of "auto" when nothing is known about the link or the model: int8 if the budget covers
 // the error of encoding with int8 twice, and otherwise exact.
 FormatPtr make_auto_fallback(const Options& options) {
   constexpr float kErrorOfInt8Twice = 1e-4F;
-  if (parse_error_budget(options) < kErrorOfInt8Twice) return nullptr;
+  if (parse_error_budget(options).value_or(kErrorCeiling) < kErrorOfInt8Twice) return nullptr;
   return make_int(8, Options("int8", {}));
 }
 
@@ -136,7 +135,11 @@ Codec::Codec(std::string_view text) {
   packed_ = entry->name == "lossless";
   if (entry->name == "lowrank")
     low_rank_ = std::make_shared<LowRankOptions>(parse_low_rank(options));
-  if (entry->name == "auto") error_budget_ = parse_error_budget(options);
+  if (entry->name == "auto") {
+    const std::optional<float> given = parse_error_budget(options);
+    error_budget_ = given.value_or(kErrorCeiling);
+    adaptive_ = !given;
+  }
   implies_feedback_ = entry->residual == ResidualKind::kImplied;
   if (implies_feedback_ && !options.either("feedback", "on", "off")) feedback_.emplace();
   if (plus == text.npos) return;
@@ -169,8 +172,7 @@ Codec::Codec(std::string_view text) {
 }
 
 std::string Codec::name() const {
-  if (error_budget_)
-    return Term("auto").with("error", *error_budget_, error_budget_ != kDefaultErrorBudget).text();
+  if (error_budget_) return Term("auto").with("error", *error_budget_, !adaptive_).text();
   std::string term = !low_rank_ ? format_name()
                                 : low_rank_term(*low_rank_)
                                       .with("warm_start", "off", !low_rank_->warm_start)

@@ -25,17 +25,23 @@ struct Option {
   Codec codec;
   double busy = 0;  // Seconds for which the next load must wait.
   double work = 0;  // Processor seconds.
-  // The relative squared error times the number of values. Every value counts equally, as under an
-  // optimizer that scales each value separately.
+  // The relative squared error times the sensitivity and the number of values. Every value counts
+  // equally, as under an optimizer that scales each value separately.
   double total_error = 0;
 };
+
+std::size_t values_sent(const Load& load) {
+  const auto fraction = load.sampled.find(load.codec.name());
+  if (fraction == load.sampled.end()) return load.count;
+  return static_cast<std::size_t>(fraction->second * static_cast<double>(load.count));
+}
 
 Option estimate_cost(const CostModel& model, const Load& load) {
   const double bytes = model.bytes_sent(load);
   const auto speed = model.coding.find(load.codec.name());
   const double coding = speed == model.coding.end()
                             ? 0
-                            : speed->second * static_cast<double>(load.count) *
+                            : speed->second * static_cast<double>(values_sent(load)) *
                                   // A reduce-scatter decodes no result.
                                   (model.scatters ? 2.0 / 3 : 1);
   const double work = coding + bytes * model.work_per_byte;
@@ -53,7 +59,8 @@ std::vector<Option> options_for(const CostModel& model, Load load) {
     const double error = model.error(load.codec);
     if (error > *budget) break;
     options.push_back(estimate_cost(model, load));
-    options.back().total_error = error * static_cast<double>(load.count);
+    const double harm = load.sensitivity + (load.sampled.contains(load.codec.name()) ? 1 : 0);
+    options.back().total_error = error * harm * static_cast<double>(load.count);
   }
   return options;
 }
@@ -67,11 +74,15 @@ class Schedule {
     std::size_t option;
   };
 
-  Schedule(const CostModel& model, std::span<const Load> loads)
+  Schedule(const CostModel& model, std::span<const Load> loads, double mean_error = 0)
       : latency_(model.latency), loads_(loads), chosen_(loads.size()) {
     if (model.ranks < 1 || model.hosts < 1 || !(model.bytes_per_second > 0))
       throw std::invalid_argument("a cost model needs ranks, hosts and a rate above zero");
-    for (const Load& load : loads) options_.push_back(options_for(model, load));
+    for (const Load& load : loads) {
+      options_.push_back(options_for(model, load));
+      if (load.codec.adaptive() && load.count > 0)
+        spare_error_ += mean_error * static_cast<double>(load.count);
+    }
     update();
   }
 
@@ -79,18 +90,20 @@ class Schedule {
   const Codec& codec(Move move) const { return options_[move.load][move.option].codec; }
 
   void apply(Move move) {
+    spare_error_ -= shared_error(move);
     chosen_[move.load] = move.option;
     update();
   }
 
-  /// The move that saves the most time per unit of error. Ties go to the last load, which
-  /// computation can hide least.
+  /// The move within the shared budget that saves the most time per unit of error. Ties go to the
+  /// last load, which computation can hide least.
   std::optional<Move> best_move() const {
     std::optional<Move> best;
     double best_ratio = 0;
     for (std::size_t i = loads_.size(); i-- > 0;) {
       const Option& from = options_[i][chosen_[i]];
       for (std::size_t k = chosen_[i] + 1; k < options_[i].size(); ++k) {
+        if (shared_error({i, k}) > spare_error_) break;
         const Option& to = options_[i][k];
         const double saving = from.work - to.work + (i >= backlog_start_ ? from.busy - to.busy : 0);
         if (saving <= best_ratio * (to.total_error - from.total_error) * (1 + 1e-6)) continue;
@@ -102,6 +115,13 @@ class Schedule {
   }
 
  private:
+  // What the move takes from the budget that the adaptive loads share.
+  double shared_error(Move move) const {
+    if (!loads_[move.load].codec.adaptive()) return 0;
+    const std::vector<Option>& options = options_[move.load];
+    return options[move.option].total_error - options[chosen_[move.load]].total_error;
+  }
+
   // Recomputes the forecast. Time is counted from the end of the computation.
   void update() {
     double idle_at = -HUGE_VAL;
@@ -134,6 +154,7 @@ class Schedule {
   std::vector<std::vector<Option>> options_;
   std::vector<std::size_t> chosen_;
   Forecast forecast_;
+  double spare_error_ = 0;  // What is left of the shared budget.
   // From this load on, the link is never idle, and training waits for it.
   std::size_t backlog_start_ = 0;
 };
@@ -151,10 +172,11 @@ const std::vector<Codec>& CostModel::candidates() {
 
 double CostModel::bytes_sent(const Load& load) const {
   const Codec codec = load.codec.for_dtype(load.dtype);
+  const std::size_t count = values_sent(load);
   const double payload =
       codec.low_rank() != nullptr || codec.packed()
-          ? codec.ratio(load.dtype) * static_cast<double>(load.count * item_size(load.dtype))
-          : static_cast<double>(payload_bound(codec, load.dtype, load.count));
+          ? codec.ratio(load.dtype) * static_cast<double>(count * item_size(load.dtype))
+          : static_cast<double>(payload_bound(codec, load.dtype, count));
   const int participants = hosts > 1 ? hosts : ranks;
   return payload * (scatters ? 1 : 2) * (participants - 1) / participants;
 }
@@ -178,8 +200,9 @@ Forecast CostModel::forecast(std::span<const Load> loads) const {
 
 // Greedily applies the move that saves the most time per unit of error, until no move saves time.
 // Then keeps only the shortest prefix of those moves that comes within the tolerance of the best.
-std::vector<Load> CostModel::choose(std::vector<Load> loads, double compute) const {
-  Schedule schedule(*this, loads);
+std::vector<Load> CostModel::choose(std::vector<Load> loads, double compute,
+                                    double mean_error) const {
+  Schedule schedule(*this, loads, mean_error);
   std::vector<Schedule::Move> moves;
   std::vector<double> step_times{compute + schedule.forecast().total()};
   while (const auto move = schedule.best_move()) {

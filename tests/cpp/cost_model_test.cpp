@@ -120,6 +120,33 @@ TEST(CostModel, LeavesOutCodecsThatAreSlowerThanTheLink) {
   EXPECT_TRUE(codec_names_in(model.choose(backward_pass_loads(), 0.2)).contains("eden4"));
 }
 
+TEST(CostModel, SpendsASharedBudgetOnTheLeastSensitiveLoads) {
+  const CostModel model = model_for_link(1);
+  std::vector<Load> loads = backward_pass_loads();
+  loads[5].sensitivity = 50;
+  loads[6].codec = "auto:error=0.15";  // It has a budget of its own.
+  const std::vector<Load> chosen = model.choose(loads, 0.2, 0.01);
+  EXPECT_EQ(chosen[5].codec.name(), "int8");
+  EXPECT_EQ(chosen[6].codec.name(), "eden2");
+  double sum = 0;
+  for (std::size_t i = 0; i < chosen.size(); ++i)
+    sum += i == 6 ? 0 : model.error(chosen[i].codec) * loads[i].sensitivity;
+  EXPECT_LE(sum / 11, 0.01);
+  EXPECT_GT(sum / 11, 0.008);
+  EXPECT_EQ(codec_names_in(model.choose(backward_pass_loads(), 0.2, 0)), Names{"none"});
+}
+
+TEST(CostModel, CountsTheBytesAndTheErrorOfSampledRows) {
+  const CostModel model = model_for_link(1);
+  const Load whole{kCount, DType::kFloat32, "eden4"};
+  Load load = whole;
+  load.sampled = {{"eden4", 0.25}};
+  EXPECT_EQ(model.bytes_sent(load), model.bytes_sent(whole) / 4);
+  load.codec = "auto";
+  EXPECT_EQ(model.choose({load}, 0.2, 0.015)[0].codec.name(), "int8");
+  EXPECT_EQ(model.choose({load}, 0.2, 0.02)[0].codec.name(), "eden4");
+}
+
 TEST(CostModel, RespectsErrorBudgetsAndFixedCodecs) {
   std::vector<Load> loads = backward_pass_loads();
   loads[0].codec = "auto:error=0";

@@ -30,6 +30,7 @@ from thinwire.torch._ddp import reducer
 MATRICES = {"first.weight", "second.weight", "branch.weight"}
 SLOW, FAST = 4 * 10**6, 10**11
 """In bits a second."""
+LOOSE = "auto:error=0.15"
 
 
 def step(model, number):
@@ -42,9 +43,9 @@ class SimulatedLink:
 
     def __init__(self, handle, rate):
         self.rate, self.now, self.probed_after = rate, 0.0, []
-        self._handle, self._zeros = handle, handle._reducer._zeros
+        self._handle, self._zeros = handle, handle._active.reducer._zeros
         self._finish, self._zeros.finish = self._zeros.finish, self._exchange
-        handle._tuner._link_probe.measure = self._measure
+        handle._active.tuner._link_probe.measure = self._measure
         for module in (tuner, reducer, _reducer, _fsdp):
             module.time = SimpleNamespace(perf_counter=lambda: self.now)
 
@@ -58,7 +59,7 @@ class SimulatedLink:
         self.now += share * 32 * 400 * 400 / self.rate
 
     def _measure(self, *, scatters, max_values):
-        self.probed_after.append(self._handle._tuner._steps)
+        self.probed_after.append(self._handle._active.tuner._steps)
         self.now += 0.05
         size = self._handle.group.size
         model = CostModel(size, size, scatters)
@@ -68,7 +69,7 @@ class SimulatedLink:
 
 def train_on_a_changing_link(rank):
     model = start()
-    handle = thinwire.torch.compress(model)
+    handle = thinwire.torch.compress(model, LOOSE)
     link, seen = SimulatedLink(handle, SLOW), []
     for link.rate in (SLOW, FAST, SLOW):
         for _ in range(12):
@@ -111,7 +112,7 @@ def train_with_error_budgets(rank):
     model = start()
     twin = copy.deepcopy(model.module)
     budgets = {"first.*": "auto:error=0.02", "branch.*": "int4"}
-    handle = thinwire.torch.compress(model, tw.policy.per_tensor(budgets, otherwise="auto"))
+    handle = thinwire.torch.compress(model, tw.policy.per_tensor(budgets, otherwise=LOOSE))
     link = SimulatedLink(handle, SLOW)
     for _ in range(2):
         link.step(model)
@@ -132,7 +133,7 @@ def train_with_fsdp(rank):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model = fully_shard(Network())
-    handle = thinwire.torch.compress(model, weight_codec="eden4")
+    handle = thinwire.torch.compress(model, LOOSE, weight_codec="eden4")
     link = SimulatedLink(handle, SLOW)
     for _ in range(2):
         link.step(model)
@@ -301,7 +302,5 @@ def test_outside_compress_auto_means_int8_or_none():
     x = torch.randn(1000, generator=torch.Generator().manual_seed(0))
     assert tw.encode(x, "auto") == tw.encode(x, "auto:error=0.5") == tw.encode(x, "int8")
     assert tw.encode(x, "auto:error=0") == tw.encode(x, "none")
-    assert [str(tw.Codec(c)) for c in ("auto:error=0.15", "auto:error=1e-2")] == [
-        "auto",
-        "auto:error=0.01",
-    ]
+    names = [str(tw.Codec(c)) for c in ("auto", LOOSE, "auto:error=1e-2")]
+    assert names == ["auto", LOOSE, "auto:error=0.01"]

@@ -25,6 +25,8 @@ from thinwire.torch._distributed import backend
 PACKAGE = Path(thinwire.__file__).parent
 COMPAT = Path(_compat.__file__)
 STANDARD_LIBRARY = {"_asdict", "_replace"}
+# The adapters use these, and the tests of each framework depend on them.
+FRAMEWORKS = {"_ddp_kwargs", "_convert_stateful_objects_in_state", "_forward_module"}
 OVERRIDES = {
     backend.ProcessGroup: {
         *("_allgather_base", "_reduce_scatter_base"),
@@ -76,7 +78,8 @@ def foreign_names(trees):
     A name counts as PyTorch's if Thinwire does not define it, or if ``_compat`` takes it from
     PyTorch.
     """
-    ours = STANDARD_LIBRARY | {path.stem for path in trees} | {path.parent.name for path in trees}
+    ours = STANDARD_LIBRARY | FRAMEWORKS
+    ours |= {path.stem for path in trees} | {path.parent.name for path in trees}
     ours |= {name for tree in trees.values() for name in private_names_defined(tree)}
     theirs = {name for name, node in private_names_used(trees[COMPAT]) if not is_on_self(node)}
     inherited = {*vars(nn.Module()), *vars(torch.optim.SGD([torch.ones(1)]))} & theirs

@@ -74,6 +74,9 @@ class Codec {
   /// can measure the link. Elsewhere it acts as "int8" if that fits the budget, and otherwise as
   /// "none".
   std::optional<float> error_budget() const { return error_budget_; }
+  /// Returns whether this is "auto" without an `error` option. Its `error_budget` is then only a
+  /// ceiling, and the caller lowers it to what the training run can bear.
+  bool adaptive() const { return adaptive_; }
   /// Returns whether encoding uses random numbers, and so depends on a seed.
   bool randomized() const;
   /// Returns the options of error feedback, or nothing if the codec has none.
@@ -117,6 +120,7 @@ class Codec {
   std::shared_ptr<const Format> format_;
   std::shared_ptr<const LowRankOptions> low_rank_;
   bool packed_ = false;
+  bool adaptive_ = false;
   bool implies_feedback_ = false;  ///< Whether error feedback is on even without `+ef`.
   std::optional<FeedbackOptions> feedback_;
   std::optional<float> error_budget_;

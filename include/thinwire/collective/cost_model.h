@@ -2,6 +2,7 @@
 
 // A model of how long a training step's reductions take, which picks the codecs for "auto".
 
+#include <limits>
 #include <map>
 #include <span>
 #include <string>
@@ -19,6 +20,12 @@ struct Load {
   /// The seconds of computation that remain once the tensor is ready, which its transfer can
   /// overlap.
   double lead = 0;
+  /// How much a codec's error harms this tensor, relative to a tensor whose values are all of one
+  /// scale.
+  double sensitivity = 1;
+  /// By codec name, the fraction of the values that is sent, if the codec goes with a sample of the
+  /// rows. Sampling is taken to do as much harm again as the codec.
+  std::map<std::string, double> sampled;
 };
 
 /// The time that communication adds to a training step, in seconds.
@@ -57,9 +64,12 @@ struct CostModel {
   /// comes within 2% of the shortest step.
   /// @param loads The step's tensors, in the order in which they are sent.
   /// @param compute The seconds that a step takes without communication.
+  /// @param mean_error A budget that the loads with an adaptive "auto" share. It bounds the mean,
+  ///   over all their values, of the codec's error times the load's sensitivity.
   /// @return The loads, with their codecs chosen.
   /// @throws std::invalid_argument if `ranks`, `hosts` or `bytes_per_second` is not positive.
-  std::vector<Load> choose(std::vector<Load> loads, double compute) const;
+  std::vector<Load> choose(std::vector<Load> loads, double compute,
+                           double mean_error = std::numeric_limits<double>::infinity()) const;
 
   int ranks = 2;  ///< The group size.
   int hosts = 2;  ///< How many hosts the ranks are on.

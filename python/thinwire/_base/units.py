@@ -40,3 +40,10 @@ def describe_traffic(count: float) -> str:
     """Formats a count of transferred bytes in decimal units, as in "1.5 MB"."""
     power = min(max(len(str(int(count))) - 1, 0) // 3, 4)
     return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def describe_duration(seconds: float) -> str:
+    """Formats a time in the unit that suits it, as in "1.5 s" or "37 min"."""
+    if seconds < 120:
+        return f"{seconds * 1e3:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

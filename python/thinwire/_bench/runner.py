@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import logging
 import os
 import pickle
 import sys
@@ -111,6 +112,7 @@ def _run_rank(folder: Path) -> None:
         tw.set_num_threads(threads)
     if cores == "pin" and threads * _core.launched_size() <= len(allowed):
         os.sched_setaffinity(0, allowed[threads * rank :][:threads])  # Later threads inherit it.
+    logging.getLogger("thinwire.progress").setLevel(logging.WARNING)  # Benchmarks print their own.
     function = getattr(importlib.import_module(module), name)
     if backend == "nccl":
         process_group.assign_gpu(rank)

@@ -1,5 +1,6 @@
 """Policies, and how each call resolves one to a codec. ``thinwire.policy`` is the public part."""
 
+import difflib
 import fnmatch
 import math
 import operator
@@ -224,6 +225,30 @@ def use(policy: Policy, info: TensorInfo) -> Codec:
 def as_policy(policy: Policy) -> Policy:
     """Parses a codec string now, so that an invalid one is reported where it was given."""
     return policy if callable(policy) else as_codec(policy)
+
+
+def check_patterns(policy: Policy, names: Sequence[str]) -> None:
+    """Raises if a name or pattern in a ``per_tensor`` policy matches none of ``names``."""
+    nested: list[Policy | None] = []
+    match policy:
+        case _BySize():
+            nested = [policy.small, policy.large]
+        case _ByRole() | _PerTensor():
+            nested = [*policy.choices.values(), policy.otherwise]
+        case _Observed():
+            nested = [policy.policy]
+    for key in policy.choices if isinstance(policy, _PerTensor) else ():
+        if isinstance(key, str) and not any(n == key or fnmatch.fnmatchcase(n, key) for n in names):
+            stem = key.strip("*")
+            nearest = [n for n in names if stem in n] or difflib.get_close_matches(
+                stem, names, 1, 0
+            )
+            raise ValueError(
+                f"the policy's pattern {key!r} matches no parameter. A pattern must match a whole "
+                f"name, such as {nearest[0]!r}"
+            )
+    for inner in filter(None, nested):
+        check_patterns(inner, names)
 
 
 def check_key(key: Key) -> None:

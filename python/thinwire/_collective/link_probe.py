@@ -64,6 +64,11 @@ class LinkProbe:
     def max_over_ranks(self, own: Sequence[float]) -> list[float]:
         return self.start_max_over_ranks(own)()
 
+    def sum_over_ranks(self, own: Sequence[float]) -> list[float]:
+        figures = np.array(own, np.float64)
+        self._group.wait(self._start(figures, _core.ReduceOp.sum))
+        return list(map(float, figures))
+
     def measure(self, *, scatters: bool = False, max_values: int = _MAX_PROBE_VALUES) -> CostModel:
         """Fits a cost model to uncompressed all-reduces, doubled in size until slow enough."""
         model = CostModel(self._group.size, self._hosts, scatters)

@@ -1,12 +1,13 @@
-"""The PyTorch frontend, whose main entry point is ``thinwire.torch.compress(model)``.
+"""The PyTorch frontend, whose main entry point is ``thinwire.torch.compress(trainer)``.
 
 Importing this package also registers the backend ``"thinwire"`` with ``torch.distributed``.
 """
 
 from thinwire.torch import _pickled_names, decentralized  # noqa: F401
 from thinwire.torch._auto.decision import Decision
-from thinwire.torch._compress import Compression, CompressionStats, compress
+from thinwire.torch._compress import compress
 from thinwire.torch._distributed.backend import lossy
+from thinwire.torch._handle import Compression, CompressionStats
 from thinwire.torch._one_bit_adam import OneBitAdam
 from thinwire.torch._pipeline.compression import (
     PipelineCompression,

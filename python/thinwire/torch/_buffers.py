@@ -1,12 +1,42 @@
 """A model's persistent buffers, such as BatchNorm's statistics."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
 
 from thinwire.torch import _compat
 from thinwire.torch._tensors import bytes_of, is_dense, local_view, to_list
+
+_MAX_COPIED_BYTES = 1 << 20
+_SUMMED_COLUMNS = 1024
+
+
+class Snapshots:
+    """Finds which tensors of a list have changed.
+
+    Values are compared because BatchNorm's kernels do not update a tensor's version counter.
+    """
+
+    def __init__(self) -> None:
+        self._marked: dict[int, torch.Tensor] = {}
+
+    def mark(self, tensors: Sequence[torch.Tensor], positions: Iterable[int]) -> None:
+        """Records the values of the tensors at ``positions``, for ``changed`` to compare with."""
+        self._marked |= {i: _fingerprint(tensors[i]).clone() for i in positions}
+
+    def changed(self, tensors: Sequence[torch.Tensor]) -> list[bool]:
+        """For each tensor, whether it differs from its marked value or was never marked.
+
+        The comparison synchronizes with the device once.
+        """
+        differs = {}
+        for i in self._marked.keys() & range(len(tensors)):
+            now, old = _fingerprint(tensors[i]), self._marked[i]
+            if now.shape == old.shape and now.device == old.device:
+                differs[i] = (now != old).any()
+        flags = dict(zip(differs, to_list(list(differs.values())), strict=True))
+        return [flags.get(i, True) for i in range(len(tensors))]
 
 
 class Buffers:
@@ -26,28 +56,18 @@ class Buffers:
                     key = _compat.uncompiled_name(f"{path}.{name}".removeprefix("."))
                     self.owners[key] = module, name
                     seen.update([x] if distinct else [])
-        self._marked: dict[int, torch.Tensor] = {}
+        self._snapshots = Snapshots()
 
     def tensors(self) -> list[torch.Tensor]:
         return [getattr(module, name) for module, name in self.owners.values()]
 
     def mark(self, positions: Iterable[int]) -> None:
         """Records the values of the buffers at ``positions``, for ``changed`` to compare with."""
-        tensors = self.tensors()
-        self._marked |= {i: _local_bytes(tensors[i]).clone() for i in positions}
+        self._snapshots.mark(self.tensors(), positions)
 
     def changed(self) -> list[bool]:
-        """For each buffer, whether it differs from its marked value or was never marked.
-
-        Values are compared because BatchNorm's kernels do not update a tensor's version counter.
-        The comparison synchronizes with the device once.
-        """
-        tensors, differs = self.tensors(), {}
-        for i, old in self._marked.items():
-            if (now := _local_bytes(tensors[i])).shape == old.shape and now.device == old.device:
-                differs[i] = (now != old).any()
-        flags = dict(zip(differs, to_list(list(differs.values())), strict=True))
-        return [flags.get(i, True) for i in range(len(tensors))]
+        """For each buffer, whether it differs from its marked value or was never marked."""
+        return self._snapshots.changed(self.tensors())
 
     def overwrite(self, values: Mapping[int, torch.Tensor]) -> None:
         """Writes ``values`` by position, through ``data`` so that autograd does not notice."""
@@ -60,5 +80,14 @@ class Buffers:
             local_view(own.data).copy_(local_view(value))
 
 
-def _local_bytes(x: torch.Tensor) -> torch.Tensor:
-    return bytes_of(local_view(x.resolve_conj()))
+def _fingerprint(x: torch.Tensor) -> torch.Tensor:
+    """The bytes of a small tensor. For a large one, the sums of its words by row and by column.
+
+    A quantized model may hold its weights in buffers, of which there is no room for a copy.
+    """
+    data = bytes_of(local_view(x.resolve_conj()))
+    if len(data) <= _MAX_COPIED_BYTES or data.storage_offset() % 8:
+        return data
+    whole = len(data) - len(data) % (8 * _SUMMED_COLUMNS)
+    words = data[:whole].view(torch.int64).view(-1, _SUMMED_COLUMNS)
+    return torch.cat([bytes_of(words.sum(0)), bytes_of(words.sum(1)), data[whole:]])

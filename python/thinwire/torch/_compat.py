@@ -4,6 +4,7 @@ No name is read with a default, so if PyTorch drops a name, the result is an ``A
 says which. Where the supported releases differ, the code branches on ``VERSION``.
 """
 
+import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -26,6 +27,13 @@ tree_map_only = _pytree.tree_map_only
 
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 """Whether a tensor only wraps other tensors, as a DTensor or a quantized weight does."""
+
+
+def wrapped_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
+    """The tensors inside a wrapper subclass, by attribute name."""
+    inner = {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
+    return {name: x for name, x in inner.items() if isinstance(x, torch.Tensor)}
+
 
 # torch.compile
 
@@ -182,6 +190,20 @@ def reduced_count(ddp: DistributedDataParallel) -> int:
     return len(ddp.reducer.get_backward_stats())
 
 
+def ignored_by_ddp(module: Any) -> set[str]:
+    """The names of the parameters and buffers that ``module`` asks DDP to leave alone."""
+    asks = hasattr(module, "_ddp_params_and_buffers_to_ignore")
+    return set(module._ddp_params_and_buffers_to_ignore) if asks else set()
+
+
+def set_ignored_by_ddp(module: Any, names: Iterable[str]) -> None:
+    module._ddp_params_and_buffers_to_ignore = list(names)
+
+
+def delayed_parameters(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    return list(ddp._delay_all_reduce_params)
+
+
 def delays_some(ddp: DistributedDataParallel) -> bool:
     """Whether DDP was given ``delay_all_reduce_named_params``."""
     return bool(ddp._delay_all_reduce_params)
@@ -223,34 +245,64 @@ def has_private_settings(ddp: DistributedDataParallel) -> bool:
     )
 
 
-PostForwardWrapper: TypeAlias = Callable[[DistributedDataParallel, Callable[[], Any]], Any]
+def is_inside_another_ddp(ddp: DistributedDataParallel) -> bool:
+    """Whether the running forward pass of ``ddp`` was called by that of a DDP that contains it."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is DistributedDataParallel._run_ddp_forward.__code__:
+            outer = frame.f_locals["self"]
+            if outer is not ddp and any(module is ddp for module in outer.modules()):
+                return True
+    return False
 
 
-def wrap_post_forward(ddp: DistributedDataParallel, wrapper: PostForwardWrapper) -> None:
-    """Replaces DDP's ``_post_forward`` with ``wrapper(ddp, original)``.
+def wrap_post_forward(
+    ddp: DistributedDataParallel,
+    wrapper: Callable[[DistributedDataParallel, Any, Callable[[], Any]], Any],
+) -> None:
+    """Replaces DDP's ``_post_forward`` with ``wrapper(ddp, output, original)``.
 
-    DDP calls that method after ``forward`` to prepare its reducer for the backward pass. If the
-    method has already been replaced on this instance, nothing changes.
+    DDP calls that method after ``forward`` to prepare its reducer for the backward pass.
     """
-    if ddp._post_forward == MethodType(type(ddp)._post_forward, ddp):
-        vars(ddp)["_post_forward"] = _PostForward(ddp, wrapper)
+
+    def post_forward(ddp: DistributedDataParallel, output: Any) -> Any:
+        return wrapper(ddp, output, partial(type(ddp)._post_forward, ddp, output))
+
+    _replace_method(ddp, "_post_forward", post_forward)
 
 
-class _PostForward:
-    """The replacement for ``_post_forward``. It refers to the model weakly, to avoid a cycle."""
+def replace_buffer_broadcast(
+    ddp: DistributedDataParallel, broadcast: Callable[[list[torch.Tensor], int], None]
+) -> None:
+    """Makes DDP call ``broadcast(buffers, src)`` where it would broadcast its buffers."""
 
-    def __init__(self, ddp: DistributedDataParallel, wrapper: PostForwardWrapper) -> None:
-        self._ddp, self._wrapper = weakref.ref(ddp), wrapper
+    def replacement(ddp: Any, bufs: Any = None, _: Any = None, authoritative_rank: int = 0) -> None:
+        broadcast(ddp.modules_buffers if bufs is None else bufs, authoritative_rank)
+
+    _replace_method(ddp, "_default_broadcast_coalesced", replacement)
+
+
+def _replace_method(ddp: DistributedDataParallel, name: str, function: Callable[..., Any]) -> None:
+    """Replaces a method on this instance, unless something else has already replaced it."""
+    if getattr(ddp, name) == MethodType(getattr(type(ddp), name), ddp):
+        vars(ddp)[name] = _Method(ddp, name, function)
+
+
+class _Method:
+    """The replacement for a method of DDP. It refers to the model weakly, to avoid a cycle."""
+
+    def __init__(
+        self, ddp: DistributedDataParallel, name: str, function: Callable[..., Any]
+    ) -> None:
+        self._ddp, self._name, self._function = weakref.ref(ddp), name, function
 
     @disable_dynamo
-    def __call__(self, output: Any) -> Any:
-        ddp = self._ddp()
-        assert ddp is not None
-        return self._wrapper(ddp, partial(type(ddp)._post_forward, ddp, output))
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._function(self._ddp(), *arguments, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Makes a copy of the model plain DDP, with DDP's own ``_post_forward``."""
-        return getattr, (self._ddp(), "_post_forward")
+        """Makes a copy of the model plain DDP, with DDP's own method."""
+        return getattr, (self._ddp(), self._name)
 
 
 # FSDP2
@@ -282,6 +334,10 @@ class FsdpGroup:
     @property
     def reduce_scatter(self) -> object:
         return self._group._reduce_scatter_comm
+
+    @property
+    def all_gather(self) -> Any:
+        return self._group._all_gather_comm
 
     def registered_parameters(self) -> list[torch.Tensor]:
         """The parameters as their modules hold them now.

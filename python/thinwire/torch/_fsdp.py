@@ -31,6 +31,7 @@ from thinwire.torch._reducer import (
     as_reduction,
     is_finite,
 )
+from thinwire.torch._report import Totals, ring_bytes
 from thinwire.torch._tensors import as_real
 
 
@@ -65,11 +66,12 @@ class FsdpReducer(GradientReducer):
         parameters: Sequence[Parameter],
         group: Group,
         scaler: GradScaler | None,
+        totals: Totals,
         *,
         compress_weights: bool,
     ) -> None:
-        super().__init__(parameters, group, scaler)
-        self.tuner: Tuner = Tuner(group, overlaps=False)
+        super().__init__(parameters, group, scaler, totals)
+        self.tuner: Tuner = Tuner(group, totals, overlaps=False)
         self._waited_before_step = 0.0
         self._finite = True
         """Whether the step's gradients so far are finite on all ranks. Needed for residuals."""
@@ -88,6 +90,9 @@ class FsdpReducer(GradientReducer):
             if compress_weights:
                 fsdp_group.module.set_custom_all_gather(_CustomCollective(self._all_gather, layout))
                 self._add_secondary_group(fsdp_group.post_forward_process_group)
+            else:
+                counted = _CountedAllGather(fsdp_group.all_gather, group.size, totals)
+                fsdp_group.module.set_custom_all_gather(counted)
 
     def _add_secondary_group(self, process_group: dist.ProcessGroup | None) -> None:
         """Mirrors the smaller process group that ``reshard_after_forward=<int>`` creates (hpZ)."""
@@ -96,7 +101,7 @@ class FsdpReducer(GradientReducer):
         secondary = self.group.split(ranks[0], ranks.index(dist.get_rank()))
         assert secondary is not None
         self._groups_by_ranks[ranks] = secondary
-        self.groups.append(secondary)
+        self.totals.groups.append(secondary)
 
     def _reduce_scatter(
         self,
@@ -132,7 +137,8 @@ class FsdpReducer(GradientReducer):
             self.group.reduce_scatter(as_real(input_tensor), op_name, out=as_real(output_tensor))
         if factor != 1:
             output_tensor.mul_(factor)
-        self.gradient_bytes += input_tensor.nbytes
+        self.totals.gradient_bytes += input_tensor.nbytes
+        self.totals.bytes_without_thinwire += ring_bytes(input_tensor.nbytes, self.group.size) // 2
         if self._has_residuals():
             finite = np.array(self._finite and is_finite(output_tensor))
             self._finite = bool(self.group.all_reduce(finite, "min"))
@@ -141,12 +147,13 @@ class FsdpReducer(GradientReducer):
 
     def _begin_step(self) -> None:
         self._end_step(keep=True)
-        if self.steps > 0:
-            waited = self.wait_seconds - self._waited_before_step
+        if self._reduced_ids:
+            waited = self.totals.wait_seconds - self._waited_before_step
             with self._waiting():
                 self.tuner.end_step(time.perf_counter(), waited)
-        self._reduced_ids, self._finite, self._waited_before_step = (set(), True, self.wait_seconds)
-        self.steps += 1
+        self._reduced_ids, self._finite = set(), True
+        self._waited_before_step = self.totals.wait_seconds
+        self.totals.steps += 1
 
     def committed_state(self) -> _core.Mark:
         return self.streams.mark()  # A step that overflows is rolled back at once.
@@ -160,6 +167,8 @@ class FsdpReducer(GradientReducer):
         async_op: bool = False,
     ) -> None:
         gather_group = self._groups_by_ranks[_ranks(group)]
+        if gather_group is self.group:
+            self.totals.bytes_without_thinwire += output_tensor.nbytes - input_tensor.nbytes
         # Secondary shards hold decoded weights, which a second encoding would change again.
         shards = layout.all_gather_shards() if gather_group is self.group else []
         if not (columns := _column_ranges(shards, input_tensor.numel())):
@@ -215,6 +224,25 @@ class _CustomCollective(partial[None]):
         self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=device)
+
+
+class _CountedAllGather:
+    """FSDP2's own all-gather, with a count of what it sends across the whole mesh."""
+
+    def __init__(self, all_gather: Any, ranks: int, totals: Totals) -> None:
+        self._all_gather, self._ranks, self._totals = all_gather, ranks, totals
+        self.allocate = all_gather.allocate
+
+    def __call__(
+        self,
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> Any:
+        if group.size() == self._ranks:  # A smaller group is meant to lie inside a host.
+            self._totals.leave_to_pytorch(output_tensor.nbytes - input_tensor.nbytes)
+        return self._all_gather(output_tensor, input_tensor, group, async_op)
 
 
 def _column_ranges(shards: _Shards, width: int) -> list[tuple[Parameter, slice]]:

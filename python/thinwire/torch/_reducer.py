@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -18,7 +18,8 @@ from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire.torch import _compat
 from thinwire.torch._auto.tuner import Tuner
-from thinwire.torch._tensors import as_real
+from thinwire.torch._report import Totals
+from thinwire.torch._tensors import as_real, dtype_name
 from thinwire.torch._zeros import ZeroTracker
 
 WEIGHT_SUFFIX = "#weight"
@@ -108,18 +109,24 @@ Reduction: TypeAlias = tuple[Parameter, Any, Any]
 """A parameter, its gradient, and the output tensor, which is None to reduce in place."""
 
 
+class CodedReduction(NamedTuple):
+    """A ``Reduction`` with the codecs that the policies have chosen for this step."""
+
+    parameter: Parameter
+    source: torch.Tensor
+    out: torch.Tensor | None
+    codec: Codec
+    local: Codec
+
+
 def _updated_info(tensor: torch.Tensor, info: TensorInfo) -> TensorInfo:
     return replace(
         info,
         shape=tuple(tensor.shape),
-        dtype=_dtype_name(tensor.dtype),
+        dtype=dtype_name(tensor.dtype),
         device="cpu" if tensor.is_meta else str(tensor.device),
         requires_grad=info.role == "parameter" and tensor.requires_grad,
     )
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def wrap_parameters(
@@ -176,16 +183,17 @@ class GradientReducer:
     """True for reduce-scatter, where a rank gets only its own shard. False for all-reduce."""
 
     def __init__(
-        self, parameters: Iterable[Parameter], group: Group, scaler: GradScaler | None
+        self,
+        parameters: Iterable[Parameter],
+        group: Group,
+        scaler: GradScaler | None,
+        totals: Totals | None = None,
     ) -> None:
         self.parameters = list(parameters)
         self.group = group
-        self.groups = [group]
-        """``group`` and the groups that were split from it."""
+        self.totals = totals or Totals()
+        self.totals.groups.append(group)
         self.streams = _core.Streams(group._seed, group.rank, group.size)
-        self.steps = 0
-        self.gradient_bytes = 0
-        self.wait_seconds = 0.0
         self.tuner: Tuner | None = None
         """Chooses the codecs for ``auto``. Without a tuner, ``auto`` is passed on unresolved."""
         self._scaler = scaler
@@ -221,13 +229,22 @@ class GradientReducer:
         self.check_names(names - {_UNNAMED}, "the state is")
         self.streams.load(seed, records, residuals)
 
+    def close(self) -> None:
+        """Stops acting on the parameters, which a new wrapper and reducer may take over."""
+
     def _reduce(self, reductions: Iterable[Reduction], op: str = "mean") -> None:
         """Starts one collective that reduces all the given gradients, and does not wait for it."""
         self._before_step = self._before_step or self.streams.mark()
-        parts, local_codecs = [], []
+        coded = []
         for parameter, source, out in reductions:
             parameter.refresh_info()
             codec, local = self._codec_for(parameter, source), parameter.local.reselect()
+            coded.append(CodedReduction(parameter, source, out, codec, local))
+        self._start(coded, op)
+
+    def _start(self, reductions: Iterable[CodedReduction], op: str) -> None:
+        parts, local_codecs = [], []
+        for parameter, source, out, codec, local in reductions:
             if self._loss_scale is None and (codec.remembers or local.remembers):
                 self._loss_scale = loss_scale_of(self._scaler)
             self._zeros.record((codec, local), source, source if out is None else out)
@@ -249,10 +266,7 @@ class GradientReducer:
         requested = parameter.gradient.reselect()
         if self.tuner is None:
             return requested
-        self.tuner.device = gradient.device
-        return self.tuner.resolve(
-            parameter.name, gradient.numel(), _dtype_name(gradient.dtype), requested
-        )
+        return self.tuner.resolve(parameter.name, gradient, requested)
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -268,7 +282,7 @@ class GradientReducer:
             self.group._abort(error)
             self._end_step(keep=False)
             raise
-        self.wait_seconds += time.perf_counter() - started
+        self.totals.wait_seconds += time.perf_counter() - started
 
     def _has_residuals(self) -> bool:
         """Whether the current step has used a codec with error feedback."""

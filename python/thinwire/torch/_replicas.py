@@ -110,7 +110,7 @@ class Replicas:
         digests = self._group.all_gather(np.array(own_digests, np.int64))
         differs = (digests != digests[src]) & digests.all(axis=0)
         own, wanted = differs[self._group.rank], differs.any(axis=0)
-        self._broadcast_tensors(list(itertools.compress(parameters, wanted)), src)
+        broadcast_packed(list(itertools.compress(parameters, wanted)), self._group, src)
         ignore_writes(itertools.compress(parameters, own))
         # Buffers are sent with their shapes, which a load may have changed on one rank.
         positions = np.flatnonzero(wanted[len(parameters) :]).tolist()
@@ -158,7 +158,7 @@ class Replicas:
             self.broadcast(int(self.gather_flags(self._was_written).argmax()))
         else:
             changed = {i: x for i, x in enumerate(buffers) if flags[i]}
-            self._broadcast_tensors(list(changed.values()), 0)
+            broadcast_packed(list(changed.values()), self._group, 0)
             self._buffers.mark(changed)
         if reloaded and did_not_reload:
             self._share_optimizer_state(self.gather_flags(self._optimizer_reloaded)[0])
@@ -181,9 +181,11 @@ class Replicas:
         if _only_some(has_state):
             broadcast_optimizer_state(self._optimizer, self._group, int(has_state.argmax()))
 
-    def _broadcast_tensors(self, tensors: list[torch.Tensor], src: int) -> None:
-        for bucket in in_buckets(tensors, lambda x: x.nbytes, _BUCKET_BYTES):
-            unpack(self._group.broadcast(pack(bucket), src, key="replicas"), bucket)
+
+def broadcast_packed(tensors: Sequence[torch.Tensor], group: Group, src: int) -> None:
+    """A collective that overwrites the tensors with those of ``src``, many in one operation."""
+    for bucket in in_buckets(tensors, lambda x: x.nbytes, _BUCKET_BYTES):
+        unpack(group.broadcast(pack(bucket), src, key="replicas"), bucket)
 
 
 def has_stepped(state: Mapping[str, Any]) -> bool:

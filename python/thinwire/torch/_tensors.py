@@ -13,6 +13,10 @@ _Item = TypeVar("_Item")
 _INTEGER_DTYPE_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def as_real(x: torch.Tensor) -> torch.Tensor:
     """Views complex values as pairs of real values. Fails on a lazily conjugated tensor."""
     return torch.view_as_real(x) if x.is_complex() else x

@@ -2,7 +2,8 @@
 
 Ranks act only on measurements that they have all-reduced, and only at the end of a step. All ranks
 therefore measure at the same moments and reach the same choice, without a coordinator. To retune is
-to measure the link again and then choose again.
+to measure the link again and then choose again. To review is to judge again, from the loss, how
+much error the run can bear.
 """
 
 import logging
@@ -11,13 +12,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import inf
 
 import torch
 
 from thinwire._collective.group import Group
 from thinwire._collective.link_probe import LinkProbe
 from thinwire._core import Codec, CostModel, Load
+from thinwire.torch import _report
+from thinwire.torch._auto import budget
 from thinwire.torch._auto.decision import Decision
+from thinwire.torch._auto.sensitivity import Sensitivities
+from thinwire.torch._tensors import dtype_name
 
 _INITIAL_RETUNES = (1, 5)
 """Always retune after these steps. The first step is too slow to be the only measurement."""
@@ -30,6 +36,12 @@ _WAIT_CHANGE_THRESHOLD = 0.2
 _POLL_SECONDS = 0.05
 _TIMING_WINDOW = 3
 """A decision uses the median times of this many recent steps."""
+_FIRST_REVIEW = 12
+"""Before this step there are too few losses to show a trend."""
+_SAMPLED_STEPS = 4
+"""The gradients' sensitivity is sampled in this many steps up to each review."""
+_NOTABLE_CHANGE = 1.1
+"""The user is told of a new choice if it changes the bytes sent by this factor."""
 _EXACT = Codec("none")
 _CANDIDATES = {codec.name for codec in CostModel.candidates()}
 
@@ -46,6 +58,16 @@ class SentGradient:
     """The codec that the user or the policy asked for, which may be ``auto``."""
     sent_at: float
     """A ``time.perf_counter()`` value."""
+    nonzero_fraction: float = 1
+    """The fraction of the values that are in rows which need sending."""
+    sampled_fractions: Callable[[], dict[str, float]] = dict
+    """Returns the fraction of those that each codec would send, if it samples the rows."""
+
+    def load(
+        self, codec: Codec, lead: float, sensitivity: float, sampled: dict[str, float]
+    ) -> Load:
+        count = round(self.count * self.nonzero_fraction)
+        return Load(count, self.dtype, codec, lead, sensitivity, sampled)
 
 
 @dataclass
@@ -64,7 +86,7 @@ class Tuner:
     FSDP2, whose reduce-scatter blocks.
     """
 
-    def __init__(self, group: Group, *, overlaps: bool) -> None:
+    def __init__(self, group: Group, totals: _report.Totals, *, overlaps: bool) -> None:
         self.decision: Decision | None = None
         self.pinned: dict[str, Codec] | None = None
         self.used: dict[str, Codec] = {}
@@ -72,11 +94,12 @@ class Tuner:
         self.device = torch.device("cpu")
         """The device of the latest gradient, on which the link and the codecs are measured."""
         self._is_single_rank, self._overlaps = group.size == 1, overlaps
+        self._totals, self._reports = totals, group.rank == 0
         self._link_probe = LinkProbe(group, lambda array: torch.from_numpy(array).to(self.device))
         self._cost_model = CostModel(group.size, len(set(group.hosts)), not overlaps)
         self._chosen: dict[str, Codec] = {}
-        self._budgets: dict[str, float] = {}
-        """The error budget that each choice was made for. A policy may change the budget."""
+        self._requested: dict[str, str] = {}
+        """The ``auto`` that each choice was made for. A policy may change its error budget."""
         self._sent: dict[str, SentGradient] = {}
         self._undecided = False
         """Whether a gradient in this step had no choice yet for its current error budget."""
@@ -85,22 +108,53 @@ class Tuner:
         """When the last ``end_step`` returned, as a ``time.perf_counter()`` value."""
         self._timings: deque[StepTiming] = deque(maxlen=_TIMING_WINDOW)
         self._trigger: RetuneTrigger | None = None
+        self._sensitivities = Sensitivities()
+        self._trend, self._guesses_loss = budget.LossTrend(), True
+        self._slope = budget.STEEPEST_SLOPE
+        self._reported_saving: float | None = None
 
-    def resolve(self, name: str, count: int, dtype: str, requested: Codec) -> Codec:
+    def observe_loss(self, loss: torch.Tensor, *, guessed: bool = False) -> None:
+        """Records a training loss. Guesses from a model's output count until a loss is given."""
+        if self._guesses_loss and not guessed:
+            self._trend, self._guesses_loss = budget.LossTrend(), False
+        if guessed == self._guesses_loss and self.pinned is None:
+            self._trend.add(loss)
+
+    def resolve(self, name: str, gradient: torch.Tensor, requested: Codec) -> Codec:
         """Records that a gradient is being sent now, and returns the codec to use for it."""
-        self._sent[name] = SentGradient(count, dtype, requested, time.perf_counter())
+        self.device, dtype = gradient.device, dtype_name(gradient.dtype)
+        self._sent[name] = SentGradient(gradient.numel(), dtype, requested, time.perf_counter())
+        if requested._adaptive and self.pinned is None and self._is_before_review():
+            self._sensitivities.record(name, gradient)
         self.used[name] = self._substitute_auto(name, requested)
         return self.used[name]
 
+    def sent_by_rows(
+        self, name: str, nonzero_fraction: float, sampled_fractions: Callable[[], dict[str, float]]
+    ) -> None:
+        """Corrects the record of a gradient that was held back, and of which only rows are sent."""
+        sent = self._sent[name] = self._sent.pop(name)  # The order is that of sending.
+        sent.sent_at = time.perf_counter()
+        sent.nonzero_fraction, sent.sampled_fractions = nonzero_fraction, sampled_fractions
+
+    def measure_link(self, max_values: int) -> None:
+        """A collective that fits the cost model to the link."""
+        scatters = not self._overlaps
+        self._cost_model = self._link_probe.measure(scatters=scatters, max_values=max_values)
+        self._totals.bytes_per_second = self._cost_model.bytes_per_second
+
+    def _is_before_review(self) -> bool:
+        return any(budget.is_review_step(self._steps + 1 + n) for n in range(_SAMPLED_STEPS))
+
     def _substitute_auto(self, name: str, requested: Codec) -> Codec:
         """Replaces ``auto`` with the chosen codec, if there is a valid choice yet."""
-        if (budget := requested.error_budget) is None:
+        if requested.error_budget is None:
             return requested
         if self.pinned is not None:
             return self.pinned.get(name, requested)
         if self._is_single_rank:
             return _EXACT
-        self._undecided |= self._budgets.get(name) != budget
+        self._undecided |= self._requested.get(name) != requested.name
         chosen = self._chosen.get(name)
         return chosen if chosen and self.is_within_budget(chosen, requested) else requested
 
@@ -136,27 +190,32 @@ class Tuner:
         """
         sent, self._sent = self._sent, {}
         self._steps += 1
+        if reviews := budget.is_review_step(self._steps):
+            self._trend.end_interval()
         if self.pinned is not None or not (self._undecided or self._trigger):
             return
         leads = {
-            name: ended_at - grad.sent_at if self._overlaps else 0 for name, grad in sent.items()
+            name: max(ended_at - grad.sent_at, 0) if self._overlaps else 0
+            for name, grad in sent.items()
         }
         began = self._resumed_at or min((grad.sent_at for grad in sent.values()), default=ended_at)
         self._timings.append(StepTiming(max(time.perf_counter() - began - waited, 0), leads))
+        adaptive = any(grad.requested._adaptive for grad in sent.values())
+        if reviews := reviews and adaptive and self._steps >= _FIRST_REVIEW:
+            self._slope = self._trend.slope(self._steps, self._link_probe.sum_over_ranks)
         if self._trigger is None or self._trigger.is_due(waited) or self._steps in _INITIAL_RETUNES:
             self._retune(sent, waited)
-        elif self._undecided:
-            self._set_decision(self._decide(sent))
+        elif (self._undecided or reviews) and self._set_decision(decision := self._decide(sent)):
+            self._trigger.expect(decision.step_seconds)
         self._undecided, self._resumed_at = (False, time.perf_counter() if self._trigger else None)
 
     def _retune(self, sent: dict[str, SentGradient], waited: float) -> None:
         """Measures the link and chooses again, unless no gradient uses ``auto`` any more."""
         started, self._trigger = time.perf_counter(), None
         if all(grad.requested.error_budget is None for grad in sent.values()):
-            self._budgets = {}
+            self._requested = {}
             return
-        values = sum(grad.count for grad in sent.values())
-        self._cost_model = self._link_probe.measure(scatters=not self._overlaps, max_values=values)
+        self.measure_link(sum(grad.count for grad in sent.values()))
         changed = self._set_decision(decision := self._decide(sent))
         # The usual wait is the shortest of any rank. New codecs make the last wait meaningless.
         usual_wait = None if changed else -self._link_probe.max_over_ranks([-waited])[0]
@@ -170,38 +229,43 @@ class Tuner:
         if changed := self.decision is None or decision.codecs != self.decision.codecs:
             _log.info("%s", decision)
         self.decision = decision
+        before = self._reported_saving
+        if before is None or not 1 / _NOTABLE_CHANGE < decision.saving / before < _NOTABLE_CHANGE:
+            self._reported_saving = decision.saving
+            if self._reports:
+                _report.log.info("%s", decision._headline())
         return changed
 
     def _decide(self, sent: dict[str, SentGradient]) -> Decision:
         """A collective that chooses the codecs from the recent steps' times and the cost model."""
-        model = self._cost_model
-        local_times = [statistics.median_low(timing.compute for timing in self._timings)]
-        # The leads are negated, so that the maximum over the ranks gives the shortest lead.
-        for name in sent:
-            local_times.append(
-                -statistics.median(timing.leads.get(name, 0) for timing in self._timings)
-            )
-        compute, *negated_leads = self._link_probe.max_over_ranks(local_times)
+        model, names, gradients = self._cost_model, list(sent), list(sent.values())
+        compute, slope, leads, sensitivities = self._agree_on_measurements(names)
+        figures = list(
+            zip(leads, sensitivities, [grad.sampled_fractions() for grad in gradients], strict=True)
+        )
 
         def loads(instead_of_auto: Codec | None = None) -> list[Load]:
             return [
-                Load(
-                    grad.count,
-                    grad.dtype,
-                    grad.requested
-                    if grad.requested.error_budget is None
-                    else instead_of_auto or grad.requested,
-                    -negated_lead,
-                )
-                for grad, negated_lead in zip(sent.values(), negated_leads, strict=True)
+                grad.load(instead_of_auto or grad.requested, *figure)
+                if grad.requested.error_budget is not None
+                else grad.load(grad.requested, *figure)
+                for grad, figure in zip(gradients, figures, strict=True)
             ]
 
-        chosen = model.choose(loads(), compute)
-        for (name, grad), load in zip(sent.items(), chosen, strict=True):
+        mean_error = budget.error_budget(slope)
+        chosen = model.choose(loads(), compute, mean_error)
+        allowed = 0.0
+        for name, grad, load in zip(names, gradients, chosen, strict=True):
             # Gradients that were not sent in this step keep their earlier choice.
-            if grad.requested.error_budget is not None:
-                self._chosen[name], self._budgets[name] = (load.codec, grad.requested.error_budget)
-        budget = max(self._budgets.values())
+            if (ceiling := grad.requested.error_budget) is not None:
+                self._chosen[name], self._requested[name] = load.codec, grad.requested.name
+                allowed = max(
+                    allowed, min(ceiling, mean_error if grad.requested._adaptive else inf)
+                )
+        whole = [
+            Load(grad.count, grad.dtype, _EXACT, lead)
+            for grad, lead in zip(gradients, leads, strict=True)
+        ]
         candidates = model.candidates()
         return Decision(
             step=self._steps,
@@ -209,11 +273,32 @@ class Tuner:
             bytes_per_second=model.bytes_per_second,
             latency_seconds=model.latency,
             compute_seconds=compute,
-            overlap_seconds=abs(min(negated_leads)),
+            overlap_seconds=max(leads),
             step_seconds=compute + model.seconds(chosen),
             alternatives={c.name: compute + model.seconds(loads(c)) for c in candidates},
-            over_budget=tuple(c.name for c in candidates if model.error(c) > budget),
+            over_budget=tuple(c.name for c in candidates if model.error(c) > allowed),
+            error_budget=allowed,
+            loss_slope=slope,
+            saving=sum(map(model.bytes_sent, whole)) / max(sum(map(model.bytes_sent, chosen)), 1),
+            uncompressed_seconds=compute + model.seconds(whole),
         )
+
+    def _agree_on_measurements(
+        self, names: list[str]
+    ) -> tuple[float, float, list[float], list[float]]:
+        """A collective that returns the worst figures of any rank.
+
+        They are a step's computing time, the loss's slope, and each gradient's lead and
+        sensitivity.
+        """
+        compute = statistics.median_low(timing.compute for timing in self._timings)
+        # The leads are negated, so that the maximum over the ranks gives the shortest lead.
+        leads = [
+            -statistics.median(it.leads.get(name, 0) for it in self._timings) for name in names
+        ]
+        own = [compute, self._slope, *leads, *self._sensitivities.measure(names)]
+        compute, slope, *rest = self._link_probe.max_over_ranks(own)
+        return compute, slope, list(map(abs, rest[: len(names)])), rest[len(names) :]
 
 
 class RetuneTrigger:
@@ -240,6 +325,10 @@ class RetuneTrigger:
         self._baseline_waits = [] if usual_wait is None else [usual_wait] * 2
         self._deviations = 0
         """How many polls in a row have differed from the usual wait."""
+
+    def expect(self, step_seconds: float) -> None:
+        """Forgets the usual wait, because the codecs have changed."""
+        self._step_seconds, self._baseline_waits, self._deviations = step_seconds, [], 0
 
     def is_due(self, waited: float) -> bool:
         """A collective to call after each step, with the seconds that the step was blocked."""

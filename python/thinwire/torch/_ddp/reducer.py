@@ -21,12 +21,23 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire._collective.group import Group
 from thinwire.torch import _compat
+from thinwire.torch._auto.budget import loss_in
 from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._ddp.callbacks import after_backward
+from thinwire.torch._ddp.rows import TableGradient, embedding_weights
 from thinwire.torch._ddp.shortcuts import GradientWatcher, Shortcut
 from thinwire.torch._ddp.steps import BatchPlan, Step
 from thinwire.torch._hooks import Hook
-from thinwire.torch._reducer import GradientReducer, Parameter, is_finite, unnamed_parameter
+from thinwire.torch._model_sync import BufferSync
+from thinwire.torch._reducer import (
+    CodedReduction,
+    GradientReducer,
+    Parameter,
+    is_finite,
+    unnamed_parameter,
+)
+from thinwire.torch._report import Totals, ring_bytes
+from thinwire.torch._tensors import is_dense
 
 _reducer_ids = itertools.count()
 
@@ -53,18 +64,23 @@ class DdpReducer(GradientReducer):
         parameters: Iterable[Parameter],
         group: Group,
         scaler: GradScaler | None,
+        totals: Totals,
     ) -> None:
-        super().__init__(parameters, group, scaler)
+        super().__init__(parameters, group, scaler, totals)
         self._ddp = weakref.ref(ddp)
         self._id = next(_reducer_ids)
         """Orders the end-of-backward callbacks of several models in the same way on all ranks."""
         self._process_group = ddp.process_group
         self._by_tensor = {id(parameter.tensor): parameter for parameter in self.parameters}
         self._reduced_count = _compat.reduced_count(ddp)
-        self.tuner: Tuner = Tuner(group, overlaps=True)
+        self.tuner: Tuner = Tuner(group, totals, overlaps=True)
         self._plan: BatchPlan | None = None
         """None until DDP's buckets have their final order."""
+        self._steps = 0
         self._step: Step | None = None
+        self._embeddings = {self._by_tensor[id(x)] for x in embedding_weights(ddp.module)}
+        self._tables: list[tuple[CodedReduction, TableGradient]] = []
+        """The embeddings' gradients, which are sent by rows when the backward pass has ended."""
         self._sparse_operations: list[dist.Work] = []
         self._used: set[Parameter] = set()
         """The parameters that have had a gradient on this rank since the last step ended."""
@@ -73,6 +89,13 @@ class DdpReducer(GradientReducer):
         ddp.register_comm_hook(None, update_wrapper(Hook(self._comm_hook), self._comm_hook))
         self._watcher = GradientWatcher(ddp, self.parameters, self._on_accumulated)
         _compat.wrap_post_forward(ddp, self._after_forward)
+        if ddp.broadcast_buffers and group.size > 1 and all(map(is_dense, ddp.modules_buffers)):
+            buffer_sync = BufferSync(group, totals)
+            buffer_sync.mark(ddp.modules_buffers)  # compress has just made them equal.
+            _compat.replace_buffer_broadcast(ddp, buffer_sync.broadcast)
+
+    def close(self) -> None:
+        self._watcher.remove_hooks()
 
     @property
     def ddp(self) -> DistributedDataParallel:
@@ -81,7 +104,7 @@ class DdpReducer(GradientReducer):
         return ddp
 
     def _after_forward(
-        self, ddp: DistributedDataParallel, prepare_reducer: Callable[[], Any]
+        self, ddp: DistributedDataParallel, output: Any, prepare_reducer: Callable[[], Any]
     ) -> Any:
         """Begins a step at the point where DDP prepares its own reducer for backward.
 
@@ -89,6 +112,8 @@ class DdpReducer(GradientReducer):
         ``forward`` has returned by then, so code that reads or sets ``require_backward_grad_sync``,
         as Lightning does, never sees that flag change.
         """
+        if (loss := loss_in(output)) is not None:
+            self.tuner.observe_loss(loss, guessed=True)
         synchronizes = torch.is_grad_enabled() and ddp.require_backward_grad_sync
         if not synchronizes or self._begin_step(ddp) is not Shortcut.DIRECT:
             return prepare_reducer()
@@ -102,6 +127,12 @@ class DdpReducer(GradientReducer):
             self._step.check_not_started()
         if ddp.process_group is not self._process_group:
             raise RuntimeError("DDP has a new process group: wrap and compress the module again")
+        if self._steps == 0 and _compat.is_inside_another_ddp(ddp):
+            raise RuntimeError(
+                "the compressed DDP model has been wrapped in DDP again, which would send every "
+                "gradient a second time, uncompressed. A trainer wraps the model itself: give it "
+                "the bare model, and call compress(trainer)"
+            )
         shortcut = Shortcut.NONE
         if self._plan is not None:
             all_dense = len(self._plan.parameters) == self._reduced_count
@@ -132,6 +163,8 @@ class DdpReducer(GradientReducer):
             buffer.div_(self.group.size)
             operation = dist.all_reduce(buffer, group=self._process_group, async_op=True)
             self._sparse_operations.append(operation)
+            entries = _compat.sparse_indices(buffer).nbytes + _compat.sparse_values(buffer).nbytes
+            self.totals.leave_to_pytorch((self.group.size - 1) * entries)
         future = step.on_bucket(parameters, buffer)
 
         # Count the gradients, because bucket.is_last() is never true in the first step of a static
@@ -162,6 +195,36 @@ class DdpReducer(GradientReducer):
             self._by_tensor[id(tensor)] = unnamed_parameter(tensor)
         return self._by_tensor[id(tensor)]
 
+    def _start(self, reductions: Iterable[CodedReduction], op: str) -> None:
+        """Holds back the embeddings that are left to ``auto``, and starts the other reductions."""
+        others = []
+        for reduction in reductions:
+            parameter, source, out, codec, local = reduction
+            if (
+                parameter in self._embeddings
+                and parameter.gradient.codec.error_budget is not None
+                and not (codec.remembers or local.remembers)
+                and source.dim() == 2
+                and self.group.size > 1
+            ):
+                self._tables.append((reduction, TableGradient(source, out)))
+            else:
+                others.append(reduction)
+        if others:
+            super()._start(others, op)
+
+    def _finish_reductions(self) -> None:
+        tables, self._tables = self._tables, []
+        for reduction, table in tables:
+            sizes = table.agree_on_sizes(self.group)
+            name = reduction.parameter.name
+            self.tuner.sent_by_rows(name, sizes.nonzero_fraction, sizes.sampled_fractions)
+            source, out = table.pack(sizes, reduction.codec)
+            super()._start([reduction._replace(source=source, out=out)], "mean")
+        super()._finish_reductions()
+        for _, table in tables:
+            table.unpack()
+
     def _finish_after_backward(self, step: Step) -> None:
         after_backward(partial(self._finish, step), self._id)
 
@@ -187,14 +250,22 @@ class DdpReducer(GradientReducer):
 
         self._end_step(keep=not self._has_residuals() or all(map(is_finite, step.results())))
         self._used.clear()
-        self.steps += 1
-        self.gradient_bytes += sum(result.nbytes for result in step.results())
+        self._count(step)
         step.deliver(factor)
         self._make_plan_if_ready(step)
         if _compat.delays_some(self.ddp):
             # DDP never waits for the all-reduce of the delayed parameters. It relies on the
             # buckets' all-reduces queueing behind that one, so queue a barrier in their place.
             after_backward(partial(dist.barrier, self._process_group), self._id)
+
+    def _count(self, step: Step) -> None:
+        self._steps += 1
+        self.totals.steps += 1
+        nbytes = sum(result.nbytes for result in step.results())
+        self.totals.gradient_bytes += nbytes
+        self.totals.bytes_without_thinwire += ring_bytes(nbytes, self.group.size)
+        delayed = sum(x.nbytes for x in _compat.delayed_parameters(self.ddp))
+        self.totals.leave_to_pytorch(ring_bytes(delayed, self.group.size))
 
     def _unused_on_all_ranks(self) -> Iterable[Parameter]:
         """A collective that finds the parameters whose means DDP will discard.
@@ -219,7 +290,12 @@ class DdpReducer(GradientReducer):
         """Makes the plan once DDP has rebuilt its buckets in the order of the backward pass."""
         ddp = self.ddp
         keep_buckets = _compat.may_skip_buckets(ddp) or not step.buckets
-        if self._plan is None and not keep_buckets and self.steps >= (3 if ddp.static_graph else 2):
+        if (
+            self._plan is None
+            and not keep_buckets
+            and self._steps >= (3 if ddp.static_graph else 2)
+        ):
             # If DDP never rebuilds its buckets, each lists its parameters in forward order.
             rebuilt = ddp.static_graph or not ddp.find_unused_parameters
-            self._plan = BatchPlan([bucket if rebuilt else bucket[::-1] for bucket in step.buckets])
+            buckets = [bucket if rebuilt else bucket[::-1] for bucket in step.buckets]
+            self._plan = BatchPlan(buckets, step.bucket_views)

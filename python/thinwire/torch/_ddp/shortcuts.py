@@ -71,7 +71,7 @@ class GradientWatcher:
             p: _register_hook(p, on_accumulated) for p in parameters if p.tensor.requires_grad
         }
         # The autograd nodes outlive this DDP wrapper if its module is wrapped again.
-        weakref.finalize(ddp, _remove_hooks, list(self._handles.values()))
+        self.remove_hooks = weakref.finalize(ddp, _remove_hooks, list(self._handles.values()))
 
     @property
     def watched(self) -> Collection[Parameter]:

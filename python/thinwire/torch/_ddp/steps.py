@@ -5,7 +5,7 @@ under a ``Shortcut``, straight from autograd before its bucket is full. Either w
 same batches with the same bits, so the ranks need not agree on whether to take a shortcut.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -19,7 +19,7 @@ from thinwire.torch._tensors import as_real
 _SMALLEST_BATCH = 1 << 17
 _LARGEST_BATCH = 1 << 21
 _EARLY_VALUES = 1 << 24
-"""At most this many values are sent ahead of their buckets, as their means need extra memory."""
+"""The means of at most this many values get memory of their own."""
 
 Batch: TypeAlias = Sequence[Parameter]
 
@@ -30,7 +30,8 @@ class BatchPlan:
     The plan follows DDP's buckets, so it is the same on all ranks.
     """
 
-    def __init__(self, buckets: Sequence[Batch]) -> None:
+    def __init__(self, buckets: Sequence[Batch], views: Mapping[Parameter, torch.Tensor]) -> None:
+        self._views = views
         self.batches: list[Batch] = []
         """The batches, in order.
 
@@ -59,6 +60,17 @@ class BatchPlan:
                     self.batches.append(batch)
                     batch, values_before, size = [], values_before + size, 0
 
+    def idle_slot(self, parameter: Parameter, grad: torch.Tensor) -> torch.Tensor | None:
+        """Memory for a mean, in a bucket that the direct shortcut leaves idle.
+
+        The early parameters get None. New memory costs them little, and saves a copy.
+        """
+        slot = self._views[parameter]
+        fits = (slot.numel(), slot.dtype, slot.device) == (grad.numel(), grad.dtype, grad.device)
+        if parameter in self.early or not fits:
+            return None
+        return slot.as_strided(grad.shape, torch.empty_like(grad, device="meta").stride())
+
 
 class Step:
     """Collects the gradients of one backward pass, and sends each batch when it is complete.
@@ -76,7 +88,7 @@ class Step:
         """How many gradients have arrived in buckets, dense or sparse."""
         self._plan, self._send = plan, send
         self._batches_sent = 0
-        self._bucket_views: dict[Parameter, torch.Tensor] = {}
+        self.bucket_views: dict[Parameter, torch.Tensor] = {}
         """Each gradient's part of its bucket's buffer."""
         self._grads: dict[Parameter, torch.Tensor] = {}
         """The gradients taken from ``grad``. Never written, as others may share their memory."""
@@ -96,7 +108,7 @@ class Step:
             self.buckets.append(parameters)
             shapes = [_in_bucket_order(p.tensor.detach(), p).shape for p in parameters]
             views = as_real(buffer.detach()).view(-1).split([shape.numel() for shape in shapes])
-            self._bucket_views.update(
+            self.bucket_views.update(
                 zip(parameters, map(torch.Tensor.view, views, shapes), strict=True)
             )
             self._send_ready_batches(parameters)
@@ -154,21 +166,26 @@ class Step:
             self._send(list(map(self._reduction, new_parameters)))
             return
         for batch in self._plan.batches[self._batches_sent :]:
-            if not all(p in self._grads or p in self._bucket_views for p in reversed(batch)):
+            if not all(p in self._grads or p in self.bucket_views for p in reversed(batch)):
                 return
             self._send(list(map(self._reduction, batch)))
             self._batches_sent += 1
 
     def _reduction(self, parameter: Parameter) -> Reduction:
-        if parameter in self._bucket_views:
-            return parameter, self._bucket_views[parameter], None
+        if parameter in self.bucket_views:
+            return parameter, self.bucket_views[parameter], None
         grad = self._grads[parameter].detach()
-        mean = self._means[parameter] = torch.empty_like(grad)
+        mean = self._plan and self._plan.idle_slot(parameter, grad)
+        if mean is None:
+            mean = torch.empty_like(grad)
+        else:
+            self._fresh_grads.discard(parameter)  # The bucket's memory must stay DDP's.
+        self._means[parameter] = mean
         return parameter, _in_bucket_order(grad, parameter), _in_bucket_order(mean, parameter)
 
     def results(self) -> Iterable[torch.Tensor]:
         """The mean of every dense gradient. Valid once the reductions have finished."""
-        return (self._bucket_views | self._means).values()
+        return (self.bucket_views | self._means).values()
 
     @torch.no_grad()
     def deliver(self, factor: float) -> None:
@@ -178,10 +195,10 @@ class Step:
         """
         for parameter, mean in self._means.items():
             grad = parameter.tensor.grad
-            if parameter in self._bucket_views:
-                self._bucket_views[parameter].copy_(_in_bucket_order(mean, parameter))
+            if parameter in self.bucket_views:
+                self.bucket_views[parameter].copy_(_in_bucket_order(mean, parameter))
             elif grad is None:
-                parameter.tensor.grad = mean
+                parameter.tensor.grad = mean.clone()
             elif parameter in self._fresh_grads and grad is self._grads[parameter]:
                 grad.data = mean
             else:

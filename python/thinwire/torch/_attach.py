@@ -1,0 +1,147 @@
+"""Attaches a reducer to a DDP or FSDP2 model."""
+
+import weakref
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+
+from thinwire._base import claims
+from thinwire._codec.policies import Policy, check_patterns
+from thinwire._collective import join
+from thinwire._collective.group import Group
+from thinwire._core import Codec
+from thinwire.torch import _compat, _fsdp, _model_sync
+from thinwire.torch._auto.tuner import Tuner
+from thinwire.torch._ddp.reducer import DdpReducer, check_compressible
+from thinwire.torch._reducer import Parameter, wrap_parameters
+from thinwire.torch._report import Totals
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of ``compress``, already checked."""
+
+    codec: Policy
+    local_codec: Policy
+    weight_codec: "Policy | None"
+    exact: Callable[[str, torch.Tensor], bool] | None
+    group: Group | None
+    scaler: GradScaler | None
+
+
+@dataclass(frozen=True)
+class Attached:
+    """A compressed model and its reducer."""
+
+    reducer: DdpReducer | _fsdp.FsdpReducer
+    model: "weakref.ref[nn.Module]"
+    module: "weakref.ref[nn.Module]"
+    """The model without DDP's wrapper, which a trainer may drop when training ends."""
+    ignored: Collection[str]
+    """The names of the parameters and buffers that may differ between ranks."""
+    owns_group: bool
+
+    @property
+    def tuner(self) -> Tuner:
+        return self.reducer.tuner
+
+    def close(self) -> None:
+        self.reducer.close()
+        if self.owns_group:
+            self.reducer.group._core.close(drain=False)
+
+
+def is_distributed(model: object) -> bool:
+    """Whether ``model`` is a DDP or FSDP2 model."""
+    return isinstance(model, DistributedDataParallel) or (
+        isinstance(model, nn.Module) and bool(_compat.fsdp_groups(model))
+    )
+
+
+def attach(
+    model: nn.Module, settings: Settings, scaler: GradScaler | None, totals: Totals
+) -> Attached:
+    """A collective that compresses ``model``. ``scaler`` is the framework's, if it has one."""
+    scaler = settings.scaler or scaler
+    reducer: DdpReducer | _fsdp.FsdpReducer
+    if isinstance(model, DistributedDataParallel):
+        module, ignored = model.module, model.parameters_to_ignore
+        reducer = _attach_to_ddp(model, settings, scaler, totals)
+    else:
+        module, ignored = model, set()
+        reducer = _attach_to_fsdp(model, settings, scaler, totals)
+    owns_group = reducer.group is not settings.group
+    return Attached(reducer, weakref.ref(model), weakref.ref(module), ignored, owns_group)
+
+
+def _attach_to_ddp(
+    ddp: DistributedDataParallel, settings: Settings, scaler: GradScaler | None, totals: Totals
+) -> DdpReducer:
+    if settings.weight_codec is not None:
+        raise ValueError("DDP sends no weights: weight_codec= is for FSDP2")
+    check_compressible(ddp)
+    ignored = ddp.parameters_to_ignore
+    parameters = _wrap_parameters(ddp.module, settings, ignored)
+    group = _resolve_group(ddp.process_group, settings.group)
+    # DDP does not record whether it was given init_sync=False, so the ranks always compare.
+    tensors = _model_sync.replicated_tensors(ddp.module, ignored, buffers=ddp.broadcast_buffers)
+    _model_sync.broadcast_differing(tensors, group)
+    return DdpReducer(ddp, parameters, group, scaler, totals)
+
+
+def _attach_to_fsdp(
+    model: nn.Module, settings: Settings, scaler: GradScaler | None, totals: Totals
+) -> _fsdp.FsdpReducer:
+    fsdp_groups = _compat.fsdp_groups(model)
+    process_group = _fsdp.shard_process_group(fsdp_groups)
+    for fsdp_group in fsdp_groups:
+        fsdp_group.module.reshard()  # After a forward pass, the parameters may still be unsharded.
+    parameters = _wrap_parameters(model, settings)
+    group = _resolve_group(process_group, settings.group)
+    if group.rank != process_group.rank():
+        raise ValueError(
+            f"rank {group.rank} of the group holds the shards of rank {process_group.rank()}"
+        )
+    compress_weights = settings.weight_codec is not None
+    return _fsdp.FsdpReducer(
+        fsdp_groups, parameters, group, scaler, totals, compress_weights=compress_weights
+    )
+
+
+def _wrap_parameters(
+    module: nn.Module, settings: Settings, ignored: Collection[str] = ()
+) -> list[Parameter]:
+    policies = settings.codec, settings.local_codec, settings.weight_codec or Codec("none")
+    names = [_compat.uncompiled_name(name) for name, _ in module.named_parameters()]
+    for policy in policies:
+        check_patterns(policy, names)
+    return list(wrap_parameters(module, policies, settings.exact, ignored, takes_complex=True))
+
+
+def _resolve_group(process_group: dist.ProcessGroup, group: Group | None) -> Group:
+    """Checks the user's group, or makes one like ``process_group``, and claims it for a model."""
+    if group is None:
+        return _claim_group(join.init(process_group=process_group))
+    if group.size != process_group.size():
+        raise ValueError(
+            f"the group has {group.size} ranks, and the model's has {process_group.size()}"
+        )
+    return _claim_group(group)
+
+
+def _claim_group(group: Group) -> Group:
+    """Returns ``group`` for the first model that uses it, and a split of it for each later model.
+
+    Ranks may interleave two models' gradients differently, so each model needs its own queue of
+    collectives.
+    """
+    if claims.claim(group, lambda number: [f"#compress {number}"], group) == 1:
+        return group
+    split_group = group.split(0)
+    assert split_group is not None
+    return _claim_group(split_group)

@@ -1,0 +1,74 @@
+"""``compress(model)`` for a model that Fabric's ``setup`` has returned."""
+
+import importlib
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from thinwire.torch._frameworks import common
+from thinwire.torch._frameworks.checkpoints import Checkpoints, needs_own_copy
+from thinwire.torch._handle import Compression
+
+
+def attach(model: Any, handle: Compression) -> bool:
+    strategy = model._strategy
+    scaler = getattr(strategy.precision, "scaler", None)
+    ranks = getattr(strategy, "world_size", 1)
+    if common.begin_training(handle, model._forward_module, scaler, ranks):
+        # The package is `lightning.fabric` or `lightning_fabric`.
+        package = importlib.import_module(type(model).__module__.removesuffix(".wrappers"))
+        fabrics = common.live_instances(package.Fabric)
+        _Hooks(strategy, [it for it in fabrics if vars(it).get("_strategy") is strategy], handle)
+        handle._summarize_when_done()
+    return True
+
+
+class _Hooks:
+    """Takes part in Fabric's ``save``, ``load``, ``backward`` and ``log_dict``."""
+
+    def __init__(self, strategy: Any, fabrics: list[Any], handle: Compression) -> None:
+        self._strategy, self._handle = weakref.proxy(strategy), handle
+        self._key, self._checkpoints = common.unique_key(strategy), Checkpoints(handle)
+        common.wrap_method(strategy, "save_checkpoint", self._save)
+        common.wrap_method(strategy, "load_checkpoint", self._load)
+        common.wrap_method(strategy, "backward", partial(common.observe_loss, handle))
+        for fabric in fabrics:
+            common.wrap_method(fabric, "log_dict", self._log)
+
+    def _has_model(self, state: object) -> bool:
+        """Whether the state to save or load includes the compressed model."""
+        module = self._handle._active.module()
+        values = state.values() if isinstance(state, Mapping) else ()
+        return any(module in it.modules() for it in values if isinstance(it, nn.Module))
+
+    def _without_handle(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Fabric would save only rank 0's state of a handle, and load it on all ranks."""
+        return {name: value for name, value in state.items() if value is not self._handle}
+
+    def _save(self, save: Callable[..., None], path: Any, state: Any, **options: Any) -> None:
+        if not self._has_model(state):
+            return save(path, state, **options)
+        state = self._without_handle(state) | {self._key: self._checkpoints.shared_state()}
+        self._checkpoints.save_residuals(f"{path}.{self._key}")
+        save(path, state, **options)
+        if needs_own_copy(str(path), self._handle):
+            filters = options.get("filter") or {}
+            contents = self._strategy._convert_stateful_objects_in_state(state, filters)
+            self._strategy.checkpoint_io.save_checkpoint(contents, path)
+        return None
+
+    def _load(self, load: Callable[..., Any], path: Any, state: Any = None, **options: Any) -> Any:
+        if not self._has_model(state):
+            rest = load(path, state, **options)
+        else:
+            rest = load(path, wanted := self._without_handle(state), **options)
+            state.update(wanted)
+        if self._has_model(state) or not state:
+            self._checkpoints.restore(rest.pop(self._key, None), f"{path}.{self._key}")
+        return rest
+
+    def _log(self, log: Callable[..., None], metrics: Mapping[str, Any], step: Any = None) -> None:
+        log({**metrics, **common.metrics(self._handle, self._key)}, step)

@@ -1,0 +1,149 @@
+"""``compress(trainer)`` for Lightning's ``Trainer``."""
+
+import contextlib
+import functools
+import importlib
+import posixpath
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from thinwire._collective import join
+from thinwire.torch import _compat, _model_sync
+from thinwire.torch._frameworks import checkpoints, common
+from thinwire.torch._handle import Compression
+
+_KEY = "thinwire"
+
+
+def attach(trainer: Any, handle: Compression) -> bool:
+    if any(isinstance(callback, _Hooks) for callback in trainer.callbacks):
+        raise RuntimeError("this trainer is already compressed: call compress once")
+    package = _package_of(trainer)
+    kinds = package.strategies
+    supported = kinds.DDPStrategy, kinds.ModelParallelStrategy, kinds.SingleDeviceStrategy
+    strategy = trainer.strategy
+    if not isinstance(strategy, supported) or isinstance(strategy, kinds.DeepSpeedStrategy):
+        raise ValueError(
+            f"compress needs DDP or FSDP2, not {type(strategy).__name__}: pass strategy='ddp', or "
+            "to shard the model, a ModelParallelStrategy"
+        )
+    trainer.callbacks.insert(0, _make_callback(package.__name__, handle))
+    return True
+
+
+def _package_of(trainer: object) -> ModuleType:
+    """Lightning is installed under two names, each with classes of its own."""
+    modules = [kind.__module__ for kind in type(trainer).__mro__]
+    is_unified = any(module.startswith("lightning.pytorch.") for module in modules)
+    return importlib.import_module("lightning.pytorch" if is_unified else "pytorch_lightning")
+
+
+@functools.cache
+def _callback_class(package: str) -> Any:
+    return type("ThinwireCallback", (_Hooks, importlib.import_module(package).Callback), {})
+
+
+def _make_callback(package: str, handle: Compression) -> Any:
+    return _callback_class(package)(package, handle)
+
+
+class _Hooks:
+    """The callback's methods. It changes the strategy only in ``setup``, after any spawning."""
+
+    def __init__(self, package: str, handle: Compression) -> None:
+        self._package, self._handle = package, handle
+        self._strategy: Any = None
+        self._checkpoints: checkpoints.Checkpoints | None = None
+        self._loaded: dict[str, Any] | None = None
+        self._own_folders: set[str] = set()
+        """The folders in which this rank writes its host's copies of the checkpoints."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _make_callback, (self._package, self._handle)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._strategy is not trainer.strategy:
+            strategy = self._strategy = trainer.strategy
+            kinds = importlib.import_module(self._package).strategies
+            if isinstance(strategy, kinds.DDPStrategy):
+                common.wrap_method(strategy, "setup", self._set_up_ddp)
+            common.wrap_method(strategy, "save_checkpoint", self._save)
+            common.wrap_method(strategy, "remove_checkpoint", self._remove)
+
+    def _set_up_ddp(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        """Replaces the broadcast of all weights, which precedes evaluation as well as training."""
+        module, options = trainer.lightning_module, self._strategy._ddp_kwargs
+        ignored = _compat.ignored_by_ddp(module)
+        if trainer.state.fn == "fit":
+            options.setdefault("init_sync", False)
+            set_up(trainer)
+            # This option keeps DDP's first broadcast of the buffers, which compress leaves out.
+            if options.get("forward_sync_buffers") is False:
+                self._broadcast_differing(module, ignored)
+            return
+        everything = {*ignored, *_model_sync.replicated_tensors(module, ignored)}
+        _compat.set_ignored_by_ddp(module, everything)
+        try:
+            set_up(trainer)
+        finally:
+            _compat.set_ignored_by_ddp(module, ignored)
+        self._broadcast_differing(module, ignored)
+
+    def _broadcast_differing(self, module: torch.nn.Module, ignored: set[str]) -> None:
+        with contextlib.ExitStack() as stack:
+            group = self._handle._settings.group or stack.enter_context(
+                join.init(process_group=dist.group.WORLD)
+            )
+            _model_sync.broadcast_differing(_model_sync.replicated_tensors(module, ignored), group)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        handle, model = self._handle, trainer.strategy.model
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        if common.begin_training(handle, model, scaler, trainer.world_size):
+            common.count_skipped_broadcast(handle, model)
+            self._checkpoints = checkpoints.Checkpoints(handle)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._loaded = checkpoint.get(_KEY)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loaded, self._loaded = self._loaded, None
+        if self._checkpoints is not None and trainer.ckpt_path is not None:
+            self._checkpoints.restore(loaded, f"{trainer.ckpt_path}.{_KEY}")
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        self._handle.observe_loss(loss)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if not trainer.barebones and (figures := common.metrics(self._handle)):
+            pl_module.log_dict(figures, on_step=True, on_epoch=False, batch_size=1)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        common.end_training(self._handle)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._checkpoints is not None:
+            checkpoint[_KEY] = self._checkpoints.shared_state()
+
+    def _save(
+        self, save: Callable[..., None], checkpoint: Any, filepath: Any, *rest: Any, **options: Any
+    ) -> None:
+        if self._checkpoints is not None and _KEY in checkpoint:
+            self._checkpoints.save_residuals(f"{filepath}.{_KEY}")
+        save(checkpoint, filepath, *rest, **options)
+        if self._checkpoints is not None and checkpoints.needs_own_copy(
+            str(filepath), self._handle
+        ):
+            self._own_folders.add(posixpath.dirname(filepath))
+            self._strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, *rest, **options)
+
+    def _remove(self, remove: Callable[[Any], None], filepath: Any) -> None:
+        remove(filepath)
+        if self._checkpoints is not None:
+            self._checkpoints.remove_residuals(f"{filepath}.{_KEY}")
+        if posixpath.dirname(filepath) in self._own_folders:
+            self._strategy.checkpoint_io.remove_checkpoint(filepath)

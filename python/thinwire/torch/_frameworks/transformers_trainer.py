@@ -1,0 +1,123 @@
+"""``compress(trainer)`` for Hugging Face's ``Trainer`` and its subclasses."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from accelerate.utils import DistributedDataParallelKwargs
+from torch.nn.parallel import DistributedDataParallel
+from transformers import Trainer, TrainerCallback
+
+from thinwire.torch import _compat
+from thinwire.torch._frameworks import common
+from thinwire.torch._frameworks.checkpoints import Checkpoints, is_first_to_see
+from thinwire.torch._handle import Compression
+
+
+def attach(trainer: Trainer, handle: Compression) -> bool:
+    if any(isinstance(it, ThinwireCallback) for it in trainer.callback_handler.callbacks):
+        raise RuntimeError("this trainer is already compressed: call compress once")
+    if trainer.is_deepspeed_enabled or (
+        trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    ):
+        raise ValueError(
+            "compress needs DDP or FSDP2, not DeepSpeed or FSDP1: to shard the model, pass "
+            "fsdp=True and fsdp_config={'version': 2}"
+        )
+    if isinstance(_compat.uncompiled(trainer.model), DistributedDataParallel):
+        raise ValueError("the Trainer wraps its model in DDP itself: give it the bare model")
+    trainer.add_callback(ThinwireCallback(trainer, handle))
+    return True
+
+
+class _DdpHandler:
+    """Stands in for Accelerate's DDP options, so that DDP leaves its first broadcast to us."""
+
+    def __init__(self, options: DistributedDataParallelKwargs, trainer: Trainer) -> None:
+        self.options, self._trainer = options, trainer
+
+    def to_kwargs(self) -> dict[str, Any]:
+        return {**self.options.to_kwargs(), "init_sync": False}
+
+    def register_comm_hook(self, ddp: DistributedDataParallel) -> None:
+        """Accelerate calls this on each new DDP model."""
+        self.options.register_comm_hook(ddp)
+        if ddp.module is not self._trainer.model:  # A subclass's second model is not compressed.
+            for x in itertools.chain(ddp.parameters(), ddp.buffers()):
+                dist.broadcast(x.data, 0)
+
+
+class ThinwireCallback(TrainerCallback):
+    """Compresses the model when training begins, and takes part in logs and checkpoints."""
+
+    def __init__(self, trainer: Trainer, handle: Compression) -> None:
+        self._trainer, self._handle = trainer, handle
+        self._checkpoints: Checkpoints | None = None
+        self._resumed_from: str | None = None
+        # In on_log it would be too late for the log's history and for the reporting callbacks.
+        common.wrap_method(trainer, "log", self._log)
+        common.wrap_method(trainer, "train", self._train)
+        common.wrap_method(trainer.accelerator, "backward", partial(common.observe_loss, handle))
+        # No callback is told a checkpoint's folder, and on_save comes after it has been uploaded.
+        common.wrap_method(trainer, "_save_rng_state", self._save)
+        common.wrap_method(trainer, "_load_optimizer_and_scheduler", self._load)
+
+    def _train(self, train: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        if trainer.model_wrapped is trainer.model and not trainer.is_fsdp_enabled:
+            # An evaluation before training marks the model as prepared, and it would get no DDP.
+            vars(trainer.model).pop("_is_accelerate_prepared", None)
+        handler = accelerator.ddp_handler
+        accelerator.ddp_handler = _DdpHandler(handler or DistributedDataParallelKwargs(), trainer)
+        try:
+            return train(*arguments, **options)
+        finally:
+            accelerator.ddp_handler = handler
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        trainer, handle = self._trainer, self._handle
+        model, earlier = trainer.model_wrapped, handle._attached
+        resumed_from, self._resumed_from = self._resumed_from, None
+        if not common.begin_training(
+            handle, model, trainer.accelerator.scaler, trainer.args.world_size
+        ):
+            return
+        if handle._attached is not earlier or self._checkpoints is None:
+            common.count_skipped_broadcast(handle, model)
+            self._checkpoints = Checkpoints(handle)
+        if resumed_from is not None:
+            self._checkpoints.load(str(Path(resumed_from, "thinwire")))
+        if trainer.args.save_strategy != "no" and not trainer.is_fsdp_enabled:
+            self._save_on_each_disk()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        common.end_training(self._handle)
+
+    def _save_on_each_disk(self) -> None:
+        """If each host has a disk of its own, has each save checkpoints, so that all can resume."""
+        args, group = self._trainer.args, self._handle.group
+        is_first = is_first_to_see(str(args.output_dir), group)
+        agrees = np.array(is_first == (args.local_process_index == 0))
+        if group.all_reduce(agrees, "min", key="#disks"):
+            args.save_on_each_node = True
+
+    def _log(
+        self, log: Callable[..., None], logs: dict[str, float], *arguments: Any, **options: Any
+    ) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(common.metrics(self._handle))
+        log(logs, *arguments, **options)
+
+    def _save(self, save_rng_state: Callable[[str], None], output_dir: str) -> None:
+        save_rng_state(output_dir)
+        if self._checkpoints is not None:
+            prefix = str(Path(output_dir, "thinwire"))
+            self._checkpoints.save(prefix, writes_shared_state=self._trainer.args.should_save)
+
+    def _load(self, load_optimizer: Callable[[str | None], None], checkpoint: str | None) -> None:
+        load_optimizer(checkpoint)
+        self._resumed_from = checkpoint

@@ -1,0 +1,113 @@
+"""What ``compress`` tells the user: its totals, a line for each choice, and a closing summary."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from thinwire._base.units import describe_duration, describe_rate, describe_traffic
+from thinwire._collective.group import Group
+
+_PROGRESS_LINE_SECONDS = 30
+
+
+class _StandardError(logging.Handler):
+    """Writes to whatever ``sys.stderr`` is at the time, as progress bars replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # On a terminal, erase the trainer's progress bar, which then redraws itself below.
+        erase = "\r\x1b[K" if sys.stderr.isatty() else ""
+        print(f"{erase}thinwire: {record.getMessage()}", file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("thinwire.progress")
+"""Unlike the library's other messages, these show without any logging configuration."""
+log.addHandler(_StandardError())
+log.setLevel(log.level or logging.INFO)
+log.propagate = False
+
+
+def ring_bytes(nbytes: int, ranks: int) -> int:
+    """What each rank sends in a ring all-reduce, and so also each host. A scatter sends half."""
+    return 2 * (ranks - 1) * nbytes // ranks
+
+
+@dataclass
+class Totals:
+    """One rank's counts since ``compress`` was called. ``CompressionStats`` describes most."""
+
+    groups: list[Group] = field(default_factory=list)
+    steps: int = 0
+    gradient_bytes: int = 0
+    wait_seconds: float = 0
+    bytes_sent_by_pytorch: int = 0
+    bytes_without_thinwire: int = 0
+    bytes_per_second: float | None = None
+    """The link's rate, if it has been measured."""
+
+    def leave_to_pytorch(self, nbytes: int) -> None:
+        """Counts traffic that PyTorch sends, with or without Thinwire."""
+        self.bytes_sent_by_pytorch += nbytes
+        self.bytes_without_thinwire += nbytes
+
+    def link_bytes(self) -> int:
+        """The bytes that have left this host, or this rank if the job has one host."""
+        sent = self.bytes_sent_by_pytorch
+        for group in self.groups:
+            if self.groups[0].host_count == 1:
+                sent += group.stats()["bytes_sent"]
+            else:  # The ranks of a host send equal shares.
+                sent += group.stats()["bytes_sent_to_other_hosts"] * group.local_size
+        return sent
+
+    def metrics(self) -> dict[str, float]:
+        sent = self.link_bytes()
+        return {
+            "sent_mb": sent / 1e6,
+            "saving": self.bytes_without_thinwire / sent if sent else 1.0,
+            "wait_seconds": self.wait_seconds,
+        }
+
+    def summarize(self) -> None:
+        """On rank 0, prints what has been sent and saved."""
+        if not self.steps or self.groups[0].rank != 0 or self.groups[0].size == 1:
+            return
+        sent, plain = self.link_bytes(), self.bytes_without_thinwire
+        text = (
+            f"{self.steps} step{'s' * (self.steps > 1)} sent {describe_traffic(sent)} in place of "
+            f"{describe_traffic(plain)}"
+        )
+        if plain > 1.05 * sent:
+            text += f", {plain / sent:.1f} times less"
+            if rate := self.bytes_per_second:
+                saved = describe_duration((plain - sent) / rate)
+                text += f", which saves {saved} of sending at {describe_rate(8 * rate)}"
+        log.info("%s. Training waited %s in all.", text, describe_duration(self.wait_seconds))
+
+
+@contextlib.contextmanager
+def progress_bar(what: str, total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
+    """Shows a transfer of ``total`` bytes. Yields a function to call with each piece's size.
+
+    A log file cannot show a bar, and gets a line every half minute.
+    """
+    if shown and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        from rich import console, progress
+
+        columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
+        with progress.Progress(*columns, console=console.Console(stderr=True)) as bar:
+            task = bar.add_task(f"thinwire: {what}", total=total)
+            yield lambda nbytes: bar.advance(task, nbytes)
+        return
+    done, printed_at = 0, time.monotonic()
+
+    def advance(nbytes: int) -> None:
+        nonlocal done, printed_at
+        done += nbytes
+        if shown and time.monotonic() - printed_at >= _PROGRESS_LINE_SECONDS:
+            printed_at = time.monotonic()
+            log.info("%s: %d%% of %s", what, 100 * done // total, describe_traffic(total))
+
+    yield advance
