@@ -8,6 +8,7 @@ import random
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
@@ -40,6 +41,7 @@ class Workload:
     batch: int
     """The examples in one step of one rank."""
     rate: float
+    power_sgd_rank: int = 32
 
 
 def distilgpt2() -> nn.Module:
@@ -52,13 +54,14 @@ def gpt2_with_lora() -> nn.Module:
     return peft.get_peft_model(model, adapters)
 
 
+@cache
 def language_reference() -> tuple[Examples, Examples]:
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokens = tokenizer(" ".join(text.load().decode().split()), verbose=False)["input_ids"]
     windows = torch.tensor(tokens).unfold(0, CONTEXT, CONTEXT)
     examples = [{"input_ids": window, "labels": window} for window in windows]
     split = len(examples) * 9 // 10
-    return examples[:split], examples[split::4]
+    return examples[:split], examples[split::3]
 
 
 def classifier() -> nn.Module:
@@ -66,6 +69,7 @@ def classifier() -> nn.Module:
     return load(ENCODER, num_labels=len(PACKAGES))
 
 
+@cache
 def docstrings() -> tuple[Examples, Examples]:
     labels: dict[str, int] = {}
     for label, package in enumerate(PACKAGES):
@@ -98,6 +102,7 @@ class ResNet(nn.Module):
         return {"loss": functional.cross_entropy(self.network(scaled), labels)}
 
 
+@cache
 def fashion() -> tuple[Examples, Examples]:
     def examples(part: str, count: int) -> Examples:
         images, labels = convnet.load(part)
@@ -107,8 +112,10 @@ def fashion() -> tuple[Examples, Examples]:
 
 
 WORKLOADS = {
-    "distilgpt2": Workload(distilgpt2, language_reference, steps=30, batch=2, rate=5e-5),
-    "gpt2-lora": Workload(gpt2_with_lora, language_reference, steps=30, batch=2, rate=1e-3),
+    "distilgpt2": Workload(distilgpt2, language_reference, steps=48, batch=4, rate=5e-5),
+    "gpt2-lora": Workload(
+        gpt2_with_lora, language_reference, steps=40, batch=2, rate=1e-3, power_sgd_rank=4
+    ),
     "classifier": Workload(classifier, docstrings, steps=60, batch=4, rate=1e-4),
     "resnet18": Workload(ResNet, fashion, steps=60, batch=16, rate=1e-3),
 }

@@ -299,7 +299,7 @@ def check_ddp_settings(rank):
         ddp.require_manual_backward_finalization = True
         assert true_predicates(ddp) == {"finalizes_manually"}
 
-    _compat.wrap_post_forward(ddp := make(), lambda ddp, original: (ddp, original()))
+    _compat.wrap_post_forward(ddp := make(), lambda ddp, _, original: (ddp, original()))
     _compat.wrap_post_forward(ddp, lambda *_: pytest.fail("it replaced the first wrapper"))
     owner, output = ddp(x := torch.ones(2))
     assert owner is ddp

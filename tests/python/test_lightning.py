@@ -82,7 +82,9 @@ def make_trainer(package="lightning.pytorch", sharded=False, **options):
         devices=1,
         num_nodes=size,
         strategy=pl.strategies.ModelParallelStrategy(size, 1) if sharded else "ddp",
-        plugins=[pl.plugins.environments.TorchElasticEnvironment()],
+        plugins=[
+            importlib.import_module(f"{package}.plugins.environments").TorchElasticEnvironment()
+        ],
         enable_progress_bar=False,
         enable_model_summary=False,
         **defaults | options,
@@ -188,7 +190,8 @@ def check_resuming(rank, folder):
 
 
 def fabric_loop(steps, save=None, load=None, sharded=False, with_handle=False):
-    from lightning.fabric import Fabric, loggers, plugins, strategies
+    from lightning.fabric import Fabric, loggers, strategies
+    from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
     size, rank = dist.get_world_size(), dist.get_rank()
     if sharded:
@@ -197,8 +200,15 @@ def fabric_loop(steps, save=None, load=None, sharded=False, with_handle=False):
         )
     else:
         strategy = strategies.DDPStrategy(init_sync=False)
-    cluster, logger = plugins.environments.TorchElasticEnvironment(), loggers.CSVLogger("logs")
-    fabric = Fabric("cpu", strategy, devices=1, num_nodes=size, plugins=cluster, loggers=logger)
+    cluster, logger = TorchElasticEnvironment(), loggers.CSVLogger("logs")
+    fabric = Fabric(
+        accelerator="cpu",
+        strategy=strategy,
+        devices=1,
+        num_nodes=size,
+        plugins=cluster,
+        loggers=logger,
+    )
     fabric.launch()
     model = fabric.setup_module(network(0 if sharded else rank))
     optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), 0.5, momentum=0.9))

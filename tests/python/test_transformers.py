@@ -132,8 +132,8 @@ def check_reports(rank):
     assert 3 < last["thinwire/saving"] < 5
     assert len(lines) == (rank == 0)
     for line in lines:
-        sent = re.match(r"thinwire: 4 steps sent (\S+) kB in place of .* which saves", line)
-        assert float(sent[1]) / 1e3 == pytest.approx(last["thinwire/sent_mb"], rel=0.02)
+        sent = re.match(r"thinwire: 4 steps sent (\S+) kB in place of 2.2 MB, .* saves", line)
+        assert float(sent[1]) == pytest.approx(handle.stats()["bytes_sent"] / 1e3, rel=0.01)
 
     handle = thinwire.torch.compress(trainer := make_trainer(gpt2(), max_steps=1))
     with printed_lines() as lines:
@@ -150,7 +150,9 @@ def check_mistakes(rank):
         thinwire.torch.compress(trainer.accelerator)
     with pytest.raises(ValueError, match="local_steps must be 1"):
         thinwire.torch.compress(trainer, local_steps=8)
-    handle = thinwire.torch.compress(trainer, tw.policy.per_tensor({"wte*": "int8"}, otherwise="auto"))
+    handle = thinwire.torch.compress(
+        trainer, tw.policy.per_tensor({"wte*": "int8"}, otherwise="auto")
+    )
     with pytest.raises(RuntimeError, match="already compressed"):
         thinwire.torch.compress(trainer)
     with pytest.raises(RuntimeError, match="has not begun training"):
@@ -182,7 +184,9 @@ def check_resuming(rank, folder):
     disk = act_as_host(rank, folder)
     unbroken = train_with_checkpoints(save_total_limit=2)
     assert [name for name in files_in(disk) if "thinwire" in name] == [
-        f"out/checkpoint-{step}/thinwire{kind}.pt" for step in (4, 6) for kind in ("", f".rank{rank}")
+        f"out/checkpoint-{step}/thinwire{kind}.pt"
+        for step in (4, 6)
+        for kind in ("", f".rank{rank}")
     ]
     shutil.rmtree(disk / "out/checkpoint-6")
     assert train_with_checkpoints(resume=True) == unbroken
@@ -237,7 +241,7 @@ def accelerate_loop(steps, save=None, load=None, codec="int4+ef"):
         accelerator.log({"step": step})
     if save:
         accelerator.save_state(save)
-    assert logged[-1]["thinwire/saving"] > 3
+    assert not accelerator.is_main_process or logged[-1]["thinwire/saving"] > 3
     assert handle.stats()["steps"] == len(steps)
     assert_same_on_all_ranks(result := digest(model))
     return result
@@ -282,7 +286,8 @@ def test_checkpoints_carry_each_ranks_state(tmp_path):
 def check_fsdp(rank, folder):
     act_as_host(rank, folder, shared=True)
     options = {"fsdp": True, "fsdp_config": {"version": 2}}
-    assert_trains_like_plain(lambda: make_trainer(gpt2(), **options))
+    stats = assert_trains_like_plain(lambda: make_trainer(gpt2(), **options)).stats()
+    assert stats["bytes_sent_by_pytorch"] >= stats["gradient_bytes"] / 2  # The all-gathers.
     unbroken = train_with_checkpoints(**options)
     dist.barrier()
     assert train_with_checkpoints(resume="out/checkpoint-4", **options) == unbroken

@@ -1,23 +1,31 @@
 """``thinwire demo``: the same training run over a slow link, without and with Thinwire."""
 
 import argparse
+import importlib.util
 import statistics
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from thinwire._base.units import describe_rate, parse_rate
 from thinwire._bench import runner
-from thinwire._bench.demo import measure
+from thinwire._bench.demo import measure, measure_fine_tune
 from thinwire._cli.options import add_plot_option, argument_type, positive_int, require_torch
 from thinwire._cli.text import print_plot_path, print_table
 from thinwire._core import Codec
 from thinwire._launch.hosts import Hosts, HostsUnavailableError
 from thinwire.demo import text
 
-HELP = "train a small transformer over a slow link, without and with Thinwire"
+HELP = "train a transformer over a slow link, without and with Thinwire"
 DESCRIPTION = """Trains a byte-level transformer twice over a capped link, with plain DDP and with
-Thinwire, and compares step time, bytes sent and validation loss."""
+Thinwire, and compares step time, bytes sent and validation loss. With --model, it fine-tunes that
+pretrained model under Hugging Face's Trainer."""
+
+_DEFAULTS = {"link": 100 * 10**6, "codec": Codec("eden2"), "steps": 60}
+_MODEL_DEFAULTS = {"link": 300 * 10**6, "codec": Codec("auto"), "steps": 10}
+_UNCAPPED = 0
 
 
 @dataclass
@@ -32,7 +40,8 @@ class Run:
 
     @property
     def step_time(self) -> float:
-        return statistics.median(self.seconds)
+        """The mean, without the first step, which includes the start."""
+        return statistics.mean(self.seconds[1:] or self.seconds)
 
     @property
     def loss(self) -> float:
@@ -45,28 +54,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--link",
         type=argument_type(_parse_link),
-        default="100mbit",
         metavar="RATE",
         help=_LINK_HELP,
     )
-    add("--codec", type=argument_type(Codec), default="eden2", help="default: eden2")
-    add("--steps", type=positive_int, default=60, help="of each run (default: 60)")
+    add("--codec", type=argument_type(Codec), help="default: eden2, or auto with --model")
+    add("--steps", type=positive_int, help="of each run (default: 60, or 10 with --model)")
+    add("--model", metavar="NAME", help="a causal language model's hub id or folder")
     add("--text", type=argument_type(text.load), metavar="FILE", help=_TEXT_HELP)
     add_plot_option(parser, "loss against wall time", "thinwire-demo.png")
 
 
-_LINK_HELP = "the cap on each host's link, or none (default: 100mbit)"
+_LINK_HELP = "the cap on each host's link, or none (default: 100mbit, or 300mbit with --model)"
 _TEXT_HELP = "what to learn from (default: the language reference that comes with Python)"
 
 
-def _parse_link(rate: str) -> int | None:
-    return None if rate == "none" else parse_rate(rate)
+def _parse_link(rate: str) -> int:
+    return _UNCAPPED if rate == "none" else parse_rate(rate)
 
 
 def main(arguments: argparse.Namespace) -> int:
     if arguments.ranks < 2:
         arguments.parser.error("the demo needs at least 2 ranks")
     require_torch()
+    for name, default in (_MODEL_DEFAULTS if arguments.model else _DEFAULTS).items():
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, default)
+    if not arguments.model:
+        return _race(arguments, "Training a transformer of 3.3M parameters", measure)
+    if not all(map(importlib.util.find_spec, ("accelerate", "transformers"))):
+        raise ValueError("--model needs transformers: pip install 'thinwire[transformers]'")
+    from thinwire.demo import _pretrained
+
+    with tempfile.TemporaryDirectory() as folder:
+        corpus = text.decode(arguments.text or text.load())
+        count = _pretrained.prepare(arguments.model, corpus, folder)
+        what = f"Fine-tuning {arguments.model}, of {count / 1e6:.3g}M parameters"
+        return _race(arguments, what, measure_fine_tune, folder)
+
+
+def _race(arguments: argparse.Namespace, what: str, job: Callable[..., None], *extra: str) -> int:
     hosts, link = None, "loopback, uncapped"
     try:
         if arguments.link:
@@ -75,10 +101,12 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"The link cannot be capped here: {error}.")
         print("Running uncapped: expect fewer bytes, but little gain in speed.")
     title = f"{arguments.ranks} ranks, {arguments.steps} steps, {link}"
-    print(f"Training a transformer of 3.3M parameters: {title}", flush=True)
+    print(f"{what}: {title}", flush=True)
 
     runs = [Run("plain DDP"), Run(f"Thinwire {arguments.codec}")]
-    _train(runs, arguments, hosts)
+    _train(
+        runs, arguments, hosts, (job, arguments.text, arguments.codec.name, arguments.steps, *extra)
+    )
     _print_table(*runs)
     if arguments.plot:
         _plot(runs, title, arguments.plot)
@@ -86,7 +114,9 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | None) -> None:
+def _train(
+    runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | None, job: Sequence[Any]
+) -> None:
     from rich import progress
 
     columns = (
@@ -110,7 +140,6 @@ def _train(runs: Sequence[Run], arguments: argparse.Namespace, hosts: Hosts | No
             if not bars.console.is_terminal:  # A log file cannot show a progress bar.
                 print(f"{run.name}: step {len(run.seconds)}, loss {run.loss:.3f}", flush=True)
 
-        job = (measure, arguments.text, arguments.codec.name, arguments.steps)
         runner.run(
             *job,
             hosts=hosts,
@@ -126,7 +155,7 @@ def _print_table(plain: Run, compressed: Run) -> None:
         (
             run.name,
             f"{run.step_time * 1e3:.0f} ms",
-            f"{statistics.mean(run.sent) / 1e6:.2f} MB",
+            f"{statistics.mean(run.sent[1:] or run.sent) / 1e6:.2f} MB",
             f"{sum(run.seconds):.1f} s",
             f"{run.loss:.4f}",
         )

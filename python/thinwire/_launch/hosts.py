@@ -68,9 +68,13 @@ class Hosts:
 
     def cap(self, rate: int) -> None:
         """Sets the rate of every link, even while it is in use."""
+        # On a slow link, a burst of 256 KiB would hide whole exchanges. It gets 10 ms of its rate.
+        burst = 256 << 10 if rate >= 10**8 else max(rate // 800, 4 << 10)
         for index, host in enumerate(self._hosts):
             for namespace, device in ((self._switch, f"port{index}"), (host, self.INTERFACE)):
-                cap = f"qdisc replace dev {device} root tbf rate {rate}bit burst 256kb latency 50ms"
+                cap = (
+                    f"qdisc replace dev {device} root tbf rate {rate}bit burst {burst} latency 50ms"
+                )
                 self._configure(namespace, "tc", [cap])
 
     def __enter__(self) -> "Hosts":

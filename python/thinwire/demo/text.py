@@ -1,8 +1,8 @@
-"""The demo's training text. The model reads bytes, so any language and encoding works."""
+"""The demo's training text. The small model reads bytes, so any language and encoding works."""
 
 from pathlib import Path
 
-__all__ = ["load"]
+__all__ = ["decode", "load"]
 
 MIN_BYTES = 2000
 
@@ -28,3 +28,22 @@ def load(path: str | None = None) -> bytes:
     if len(text) < MIN_BYTES:
         raise ValueError(f"{path} has {len(text)} bytes, and training needs at least {MIN_BYTES}")
     return text
+
+
+def decode(data: bytes) -> str:
+    """Decodes a text for a tokenizer, whatever its encoding and line endings.
+
+    Args:
+        data: The contents of a text file.
+
+    Returns:
+        The text, in which lines end with a line feed.
+
+    Raises:
+        ValueError: The bytes are not text.
+    """
+    from charset_normalizer import from_bytes
+
+    if (text := from_bytes(data).best()) is None:
+        raise ValueError("the file is not text in any known encoding")
+    return "\n".join(str(text).splitlines())

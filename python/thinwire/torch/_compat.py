@@ -192,8 +192,10 @@ def reduced_count(ddp: DistributedDataParallel) -> int:
 
 def ignored_by_ddp(module: Any) -> set[str]:
     """The names of the parameters and buffers that ``module`` asks DDP to leave alone."""
-    asks = hasattr(module, "_ddp_params_and_buffers_to_ignore")
-    return set(module._ddp_params_and_buffers_to_ignore) if asks else set()
+    try:
+        return set(module._ddp_params_and_buffers_to_ignore)
+    except AttributeError:  # The attribute exists only once something has set it.
+        return set()
 
 
 def set_ignored_by_ddp(module: Any, names: Iterable[str]) -> None:

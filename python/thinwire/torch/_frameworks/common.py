@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +16,8 @@ from thinwire.torch import _attach, _compat, _model_sync, _report
 from thinwire.torch._handle import Compression
 
 _T = TypeVar("_T")
+_BYTES_PER_PROBED_VALUE = 4000
+"""Keeps a closing probe of the link to about 0.5% of the gradients' size."""
 
 
 def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
@@ -63,6 +66,10 @@ def begin_training(
     assert isinstance(inner, nn.Module)
     if handle._attached and handle._attached.model() is inner:
         return True
+    if isinstance(inner, DistributedDataParallel):
+        # Without DDP's first broadcast, nothing has yet shown whether a rank died while loading.
+        dist.all_reduce(arrived := torch.ones(1, device=inner.device), group=inner.process_group)
+        arrived.item()
     if _attach.is_distributed(inner):
         handle._attach_to(inner, scaler)
         return True
@@ -88,5 +95,5 @@ def end_training(handle: Compression) -> None:
     totals = handle._totals
     if handle._attached and totals.steps and handle.group.size > 1:
         if totals.bytes_per_second is None:
-            handle._attached.tuner.measure_link(totals.gradient_bytes // totals.steps // 4)
+            handle._attached.tuner.measure_link(totals.gradient_bytes // _BYTES_PER_PROBED_VALUE)
         totals.summarize()

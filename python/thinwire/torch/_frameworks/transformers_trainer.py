@@ -12,7 +12,7 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback
 
-from thinwire.torch import _compat
+from thinwire.torch import _attach, _compat
 from thinwire.torch._frameworks import common
 from thinwire.torch._frameworks.checkpoints import Checkpoints, is_first_to_see
 from thinwire.torch._handle import Compression
@@ -61,6 +61,7 @@ class ThinwireCallback(TrainerCallback):
         # In on_log it would be too late for the log's history and for the reporting callbacks.
         common.wrap_method(trainer, "log", self._log)
         common.wrap_method(trainer, "train", self._train)
+        common.wrap_method(trainer, "save_model", self._save_model)
         common.wrap_method(trainer.accelerator, "backward", partial(common.observe_loss, handle))
         # No callback is told a checkpoint's folder, and on_save comes after it has been uploaded.
         common.wrap_method(trainer, "_save_rng_state", self._save)
@@ -104,6 +105,16 @@ class ThinwireCallback(TrainerCallback):
         agrees = np.array(is_first == (args.local_process_index == 0))
         if group.all_reduce(agrees, "min", key="#disks"):
             args.save_on_each_node = True
+
+    def _save_model(self, save: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """Has each host write the weights, which ``save_pretrained`` would leave to rank 0."""
+        model = _compat.uncompiled(self._trainer.model)
+        if self._trainer.args.save_on_each_node and not _attach.is_distributed(model):
+            vars(model)["should_save_on_this_rank"] = bool
+        try:
+            save(*arguments, **options)
+        finally:
+            vars(model).pop("should_save_on_this_rank", None)
 
     def _log(
         self, log: Callable[..., None], logs: dict[str, float], *arguments: Any, **options: Any
