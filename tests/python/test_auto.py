@@ -55,7 +55,8 @@ class SimulatedLink:
 
     def _exchange(self, reductions):
         self._finish(reductions)
-        share = sum(self._handle.codecs[name].ratio("float32") for name in MATRICES)
+        codecs = self._handle.codecs
+        share = sum(codecs[name].ratio("float32") for name in MATRICES & codecs.keys())
         self.now += share * 32 * 400 * 400 / self.rate
 
     def _measure(self, *, scatters, max_values):

@@ -24,17 +24,19 @@ from frameworks import (
     weights,
 )
 from ranks import in_processes
+from ranks import thinwire as thinwire_command
+from stores import run_example
 
 TOKENS = torch.randint(128, (48, 8), generator=torch.Generator().manual_seed(0))
 EXAMPLES = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
-def gpt2(seed=0):
+def gpt2(seed=0, positions=8):
     import transformers
 
     transformers.logging.set_verbosity_error()
     torch.manual_seed(seed)
-    sizes = {"vocab_size": 128, "n_positions": 8, "n_embd": 64, "n_layer": 2, "n_head": 2}
+    sizes = {"vocab_size": 128, "n_positions": positions, "n_embd": 64, "n_layer": 2, "n_head": 2}
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
 
 
@@ -281,6 +283,42 @@ def resume_on_three_ranks(rank, folder):
 def test_checkpoints_carry_each_ranks_state(tmp_path):
     in_processes(2, check_checkpoints, tmp_path)
     assert in_processes(3, resume_on_three_ranks, tmp_path) == [True, False, False]
+
+
+def save_tiny_model(folder):
+    """Saves a model with a tokenizer of single letters, and a text as a Windows editor would."""
+    import tokenizers
+    import transformers
+
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(i): i for i in range(128)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder / "model")
+    gpt2(positions=64).save_pretrained(folder / "model")
+    (folder / "text.txt").write_bytes(("The wire is thin.\r\n" * 150).encode("utf-16"))
+
+
+def run_examples(rank, folder):
+    act_as_host(rank, folder, shared=True)
+    if rank == 0:
+        save_tiny_model(folder)
+    dist.barrier()
+    arguments = folder / "model", folder / "text.txt", "--context", 8, "--steps"
+    runs = [("trainer.py", 1), ("trainer.py", 12, "--resume"), ("lightning_trainer.py", 12)]
+    runs.append(("trainer.py", 12, "--lora", "--output", "adapters"))
+    outputs = [run_example(rank, name, *arguments, *rest) for name, *rest in runs]
+    return [float(loss) for loss in re.findall(r"held-out loss (\S+)", "".join(outputs))]
+
+
+def test_the_examples_and_the_demo_fine_tune_a_model_from_a_folder(tmp_path):
+    (barely_trained, *others), [] = in_processes(2, run_examples, tmp_path)
+    assert len(others) == 3
+    assert max(others) < barely_trained - 0.05
+
+    files = "--model", tmp_path / "model", "--text", tmp_path / "text.txt"
+    done = thinwire_command("demo", *files, "--steps", 4, "--link", "none", "--codec", "int8")
+    assert done.returncode == 0, done.stderr
+    share, gap = re.search(r"(\S+)% of the bytes, loss (\S+)%", done.stdout).groups()
+    assert float(share) < 40
+    assert abs(float(gap)) < 0.1
 
 
 def check_fsdp(rank, folder):

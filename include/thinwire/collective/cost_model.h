@@ -24,7 +24,7 @@ struct Load {
   /// scale.
   double sensitivity = 1;
   /// By codec name, the fraction of the values that is sent, if the codec goes with a sample of the
-  /// rows. Sampling is taken to do as much harm again as the codec.
+  /// rows. Sampling counts as the codec's error on all the values.
   std::map<std::string, double> sampled;
 };
 

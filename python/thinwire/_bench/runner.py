@@ -76,7 +76,7 @@ def run(
 
     ranks = ranks or (hosts.count - servers if hosts else 2)
     module = Path(sys.argv[0]).stem if function.__module__ == "__main__" else function.__module__
-    job = (sys.path, module, function.__name__, arguments, engine, backend, cores)
+    job = (sys.path, module, function.__name__, pickle.dumps(arguments), engine, backend, cores)
     with (
         hosts or contextlib.nullcontext(),
         tempfile.TemporaryDirectory() as folder,
@@ -119,7 +119,7 @@ def _run_rank(folder: Path) -> None:
     with tw.init(engine=engine) as group, contextlib.redirect_stdout(None if rank else sys.stdout):
         if backend and (failure := process_group.join(group, backend)):
             sys.exit(f"PyTorch's ranks cannot connect: {failure}")
-        result = function(group, *arguments)
+        result = function(group, *pickle.loads(arguments))  # They may need that sys.path.
         if backend:
             process_group.leave()
     if rank == 0:

@@ -14,9 +14,9 @@ import torch
 
 from thinwire.torch._tensors import to_list
 
-LOSS_TOLERANCE = 0.005
+_LOSS_TOLERANCE = 0.005
 """The fraction of the loss that the codecs may cost."""
-STEEPEST_SLOPE = 1.0
+_STEEPEST_SLOPE = 1.0
 """The slope that is assumed until the loss shows a gentler one."""
 _GENTLEST_SLOPE = 0.01
 _PLATEAU_STEPS = 256
@@ -31,8 +31,8 @@ def is_review_step(step: int) -> bool:
 
 
 def error_budget(slope: float) -> float:
-    """The mean error that costs ``LOSS_TOLERANCE`` of a loss with this slope."""
-    return 2 * LOSS_TOLERANCE / slope
+    """The mean error that costs the tolerated fraction of a loss with this slope."""
+    return 2 * _LOSS_TOLERANCE / slope
 
 
 class _Moments(NamedTuple):
@@ -59,6 +59,8 @@ class LossTrend:
     """This rank's training losses, summarised for each interval between two review steps."""
 
     def __init__(self) -> None:
+        self.slope = _STEEPEST_SLOPE
+        """A cautious estimate of -d(log loss) / d(log step)."""
         self._unread: list[torch.Tensor] = []
         self._intervals = [_Moments()]
 
@@ -67,35 +69,46 @@ class LossTrend:
         if len(self._unread) >= _MAX_UNREAD:
             self._read()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._unread and not _merged(self._intervals).number
+
+    def clear(self) -> None:
+        """Forgets the losses, but not the intervals, which must be the same on all ranks."""
+        self._unread, self._intervals = [], [_Moments()] * len(self._intervals)
+
     def end_interval(self) -> None:
         self._read()
         self._intervals.append(_Moments())
 
-    def slope(self, step: int, sum_over_ranks: Callable[[list[float]], list[float]]) -> float:
-        """A collective that returns a cautious estimate of -d(log loss) / d(log step).
+    def review(self, step: int, sum_over_ranks: Callable[[list[float]], list[float]]) -> None:
+        """A collective that updates ``slope``. Call it just after ``end_interval``.
 
-        Call it just after ``end_interval``. It compares the last half of the steps with the quarter
-        before.
+        The slope at most halves, so that one lucky interval does little harm.
         """
+        self.slope = max(self._estimate(step, sum_over_ranks), self.slope / 2, _GENTLEST_SLOPE)
+
+    def _estimate(self, step: int, sum_over_ranks: Callable[[list[float]], list[float]]) -> float:
+        """Compares the losses of the last half of the steps with those of the quarter before."""
         ended = self._intervals[:-1]
         if len(ended) < 5:
-            return STEEPEST_SLOPE
+            return _STEEPEST_SLOPE
         sums = sum_over_ranks([*ended[0], *_merged(ended[-4:-2]), *_merged(ended[-2:])])
         first, middle, last = (_Moments(*sums[start : start + 3]) for start in (0, 3, 6))
         if min(middle.mean, last.mean) <= 0:
-            return STEEPEST_SLOPE
+            return _STEEPEST_SLOPE
 
         def standard_error(one: _Moments, other: _Moments) -> float:
             return math.sqrt(last.relative_variance * (1 / one.number + 1 / other.number))
 
         # A loss that is rising is no more settled than one that is falling.
-        recent_fall = abs(math.log(middle.mean / last.mean)) + standard_error(middle, last)
+        recent_fall = abs(math.log(middle.mean / last.mean))
         has_flattened = first.mean > 0 and (
             math.log(first.mean / middle.mean) - standard_error(first, middle) > 2 * recent_fall
         )
         if not has_flattened and step < _PLATEAU_STEPS:
-            return STEEPEST_SLOPE
-        return min(max(recent_fall / math.log(2), _GENTLEST_SLOPE), STEEPEST_SLOPE)
+            return _STEEPEST_SLOPE
+        return min((recent_fall + standard_error(middle, last)) / math.log(2), _STEEPEST_SLOPE)
 
     def _read(self) -> None:
         unread, self._unread = self._unread, []

@@ -110,13 +110,13 @@ class Tuner:
         self._trigger: RetuneTrigger | None = None
         self._sensitivities = Sensitivities()
         self._trend, self._guesses_loss = budget.LossTrend(), True
-        self._slope = budget.STEEPEST_SLOPE
         self._reported_saving: float | None = None
 
     def observe_loss(self, loss: torch.Tensor, *, guessed: bool = False) -> None:
         """Records a training loss. Guesses from a model's output count until a loss is given."""
         if self._guesses_loss and not guessed:
-            self._trend, self._guesses_loss = budget.LossTrend(), False
+            self._trend.clear()
+            self._guesses_loss = False
         if guessed == self._guesses_loss and self.pinned is None:
             self._trend.add(loss)
 
@@ -202,7 +202,7 @@ class Tuner:
         self._timings.append(StepTiming(max(time.perf_counter() - began - waited, 0), leads))
         adaptive = any(grad.requested._adaptive for grad in sent.values())
         if reviews := reviews and adaptive and self._steps >= _FIRST_REVIEW:
-            self._slope = self._trend.slope(self._steps, self._link_probe.sum_over_ranks)
+            self._trend.review(self._steps, self._link_probe.sum_over_ranks)
         if self._trigger is None or self._trigger.is_due(waited) or self._steps in _INITIAL_RETUNES:
             self._retune(sent, waited)
         elif (self._undecided or reviews) and self._set_decision(decision := self._decide(sent)):
@@ -233,8 +233,15 @@ class Tuner:
         if before is None or not 1 / _NOTABLE_CHANGE < decision.saving / before < _NOTABLE_CHANGE:
             self._reported_saving = decision.saving
             if self._reports:
-                _report.log.info("%s", decision._headline())
+                _report.log.info("%s%s", decision._headline(), self._advice(decision))
         return changed
+
+    def _advice(self, decision: Decision) -> str:
+        """Says how to go faster, if training waits for the link only for want of a loss."""
+        waits = decision.step_seconds > _NOTABLE_CHANGE * min(decision.alternatives.values())
+        if waits and self._trend.is_empty and "auto" in self._requested.values():
+            return " To let auto compress more, pass each loss to the handle's observe_loss."
+        return ""
 
     def _decide(self, sent: dict[str, SentGradient]) -> Decision:
         """A collective that chooses the codecs from the recent steps' times and the cost model."""
@@ -296,7 +303,7 @@ class Tuner:
         leads = [
             -statistics.median(it.leads.get(name, 0) for it in self._timings) for name in names
         ]
-        own = [compute, self._slope, *leads, *self._sensitivities.measure(names)]
+        own = [compute, self._trend.slope, *leads, *self._sensitivities.measure(names)]
         compute, slope, *rest = self._link_probe.max_over_ranks(own)
         return compute, slope, list(map(abs, rest[: len(names)])), rest[len(names) :]
 

@@ -1,0 +1,136 @@
+"""One training run of a workload under Hugging Face's Trainer, with or without Thinwire."""
+
+import contextlib
+import io
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from accelerate.utils import DistributedDataParallelKwargs
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+import thinwire as tw
+import thinwire.torch
+from ddp_low_rank import add_power_sgd_hook
+from harness import peak_mebibytes
+from thinwire._launch.hosts import interface_bytes_sent
+from workloads import WORKLOADS
+
+ALONE, PLAIN, FP16, POWER_SGD = "no communication", "plain DDP", "fp16 hook", "PowerSGD hook"
+AUTO, LOOSE = "auto", "auto:error=0.15"
+ONE_BUCKET = 1000
+"""In MB. With two buckets, the PowerSGD hook's all-reduces get out of order on Gloo."""
+WARM_UP_STEPS = 2
+"""The first steps allocate memory and rebuild DDP's buckets. PowerSGD sends them uncompressed."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One training run. Without ``steps`` it is the workload's whole run, and is evaluated."""
+
+    variant: str
+    seed: int = 0
+    steps: int | None = None
+
+
+@dataclass
+class Result:
+    """What rank 0 measured in a trial."""
+
+    seconds: list[float] = field(default_factory=list)
+    loss: float = 0
+    start_bytes: int = 0
+    step_bytes: float = 0
+    model_bytes: int = 0
+    gradient_bytes: int = 0
+    peak_mebibytes: float = 0
+    choice: str = ""
+
+    @property
+    def step(self) -> float:
+        return statistics.mean(self.seconds[WARM_UP_STEPS:])
+
+
+class WithoutInitSync(DistributedDataParallelKwargs):  # type: ignore[misc]
+    def to_kwargs(self) -> dict[str, Any]:
+        return {**super().to_kwargs(), "init_sync": False}
+
+
+class Recorder(transformers.TrainerCallback):
+    """Sets up a baseline, and records each step's time and the bytes on the network interface."""
+
+    def __init__(self, trainer: transformers.Trainer, variant: str, power_sgd_rank: int) -> None:
+        self._trainer, self._variant, self._power_sgd_rank = trainer, variant, power_sgd_rank
+        self.result, self._sent, self._time = Result(), interface_bytes_sent(), 0.0
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        ddp: Any = self._trainer.model_wrapped
+        if self._variant == ALONE:
+            ddp.require_backward_grad_sync = False
+        elif self._variant == FP16:
+            ddp.register_comm_hook(None, fp16_compress_hook)
+        elif self._variant == POWER_SGD:
+            add_power_sgd_hook(ddp, self._power_sgd_rank, self._trainer.args.seed)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if not self._time:
+            self.result.start_bytes = interface_bytes_sent() - self._sent
+            self._sent, self._time = interface_bytes_sent(), time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        before, self._time = self._time, time.perf_counter()
+        self.result.seconds.append(self._time - before)
+        self.result.step_bytes = (interface_bytes_sent() - self._sent) / len(self.result.seconds)
+
+
+def train(group: tw.Group, name: str, trial: Trial) -> Result:
+    workload = WORKLOADS[name]
+    training, held_out = workload.data()
+    # New heads and adapters start at random, as they do in a script that sets no seed.
+    torch.manual_seed(trial.seed + 1000 * group.rank)
+    model = workload.model()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        arguments = transformers.TrainingArguments(
+            folder,
+            use_cpu=True,
+            bf16=True,
+            max_steps=trial.steps or workload.steps,
+            per_device_train_batch_size=workload.batch,
+            learning_rate=workload.rate,
+            seed=trial.seed,
+            save_strategy="no",
+            disable_tqdm=True,
+            prediction_loss_only=True,
+            ddp_bucket_cap_mb=ONE_BUCKET if trial.variant == POWER_SGD else None,
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=training)  # type: ignore[arg-type]
+        handle = None
+        if trial.variant in (AUTO, LOOSE):
+            handle = thinwire.torch.compress(trainer, trial.variant)
+        elif trial.steps:  # A run that is only timed need not wait for DDP's first broadcast.
+            trainer.accelerator.ddp_handler = WithoutInitSync(
+                **vars(trainer.accelerator.ddp_handler)
+            )
+        group.barrier()
+        trainer.add_callback(recorder := Recorder(trainer, trial.variant, workload.power_sgd_rank))
+        trainer.train()
+        result = recorder.result
+        result.peak_mebibytes = float(group.all_reduce(np.array(peak_mebibytes()), "max"))
+        if trial.steps is None:
+            result.loss = trainer.evaluate(held_out)["eval_loss"]  # type: ignore[arg-type]
+    result.model_bytes = sum(p.nbytes for p in model.parameters())
+    result.gradient_bytes = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    if handle and (decision := handle.decision):
+        result.choice = f"{decision.summary}; budget {decision.error_budget:.3f}"
+    return result
+
+
+def run_trials(group: tw.Group, name: str, trials: list[Trial]) -> list[Result]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return [train(group, name, trial) for trial in trials]
