@@ -108,7 +108,7 @@ def train(group: tw.Group, name: str, trial: Trial) -> Result:
             prediction_loss_only=True,
             ddp_bucket_cap_mb=ONE_BUCKET if trial.variant == POWER_SGD else None,
         )
-        trainer = transformers.Trainer(model, arguments, train_dataset=training)  # type: ignore[arg-type]
+        trainer = transformers.Trainer(model, arguments, train_dataset=training)
         handle = None
         if trial.variant in (AUTO, LOOSE):
             handle = thinwire.torch.compress(trainer, trial.variant)

@@ -66,7 +66,8 @@ def language_reference() -> tuple[Examples, Examples]:
 
 def classifier() -> nn.Module:
     load = transformers.AutoModelForSequenceClassification.from_pretrained
-    return load(ENCODER, num_labels=len(PACKAGES))
+    model: nn.Module = load(ENCODER, num_labels=len(PACKAGES))
+    return model
 
 
 @cache

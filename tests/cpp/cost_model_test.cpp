@@ -124,7 +124,7 @@ TEST(CostModel, SpendsASharedBudgetOnTheLeastSensitiveLoads) {
   const CostModel model = model_for_link(1);
   std::vector<Load> loads = backward_pass_loads();
   loads[5].sensitivity = 50;
-  loads[6].codec = "auto:error=0.15";  // It has a budget of its own.
+  loads[6] = {20 * kCount, DType::kFloat32, "auto:error=0.15"};  // It has a budget of its own.
   const std::vector<Load> chosen = model.choose(loads, 0.2, 0.01);
   EXPECT_EQ(chosen[5].codec.name(), "int8");
   EXPECT_EQ(chosen[6].codec.name(), "eden2");

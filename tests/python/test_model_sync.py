@@ -21,7 +21,7 @@ from thinwire.torch._ddp import steps
 
 
 def assorted(seed):
-    """A large frozen layer that is the same for every seed, and tensors of every kind that differ."""
+    """A large frozen layer that is the same for every seed, and all kinds of tensors that differ."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(1000, 1000).requires_grad_(False))
     torch.manual_seed(seed)

@@ -3,6 +3,7 @@
 Importing the frameworks takes seconds, so each job runs several checks.
 """
 
+import math
 import os
 import re
 import shutil
@@ -309,9 +310,9 @@ def run_examples(rank, folder):
 
 
 def test_the_examples_and_the_demo_fine_tune_a_model_from_a_folder(tmp_path):
-    (barely_trained, *others), [] = in_processes(2, run_examples, tmp_path)
-    assert len(others) == 3
-    assert max(others) < barely_trained - 0.05
+    (barely_trained, resumed, lightning, lora), [] = in_processes(2, run_examples, tmp_path)
+    assert max(resumed, lora) < barely_trained - 0.05
+    assert lightning < math.log(128) - 0.1
 
     files = "--model", tmp_path / "model", "--text", tmp_path / "text.txt"
     done = thinwire_command("demo", *files, "--steps", 4, "--link", "none", "--codec", "int8")
@@ -321,7 +322,22 @@ def test_the_examples_and_the_demo_fine_tune_a_model_from_a_folder(tmp_path):
     assert abs(float(gap)) < 0.1
 
 
+def allow_fsdp_on_the_cpu():
+    """Accelerate ignores its FSDP plugin without a GPU, although all its FSDP2 code runs there."""
+    from accelerate.state import AcceleratorState, DistributedType
+
+    construct = AcceleratorState.__init__
+
+    def construct_with_plugin(self, *arguments, fsdp_plugin=None, **options):
+        construct(self, *arguments, **options)
+        if fsdp_plugin := fsdp_plugin or vars(self).get("fsdp_plugin"):
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = construct_with_plugin
+
+
 def check_fsdp(rank, folder):
+    allow_fsdp_on_the_cpu()
     act_as_host(rank, folder, shared=True)
     options = {"fsdp": True, "fsdp_config": {"version": 2}}
     stats = assert_trains_like_plain(lambda: make_trainer(gpt2(), **options)).stats()

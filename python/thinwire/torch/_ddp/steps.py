@@ -175,7 +175,7 @@ class Step:
         if parameter in self.bucket_views:
             return parameter, self.bucket_views[parameter], None
         grad = self._grads[parameter].detach()
-        mean = self._plan and self._plan.idle_slot(parameter, grad)
+        mean = self._plan.idle_slot(parameter, grad) if self._plan else None
         if mean is None:
             mean = torch.empty_like(grad)
         else:

@@ -42,7 +42,8 @@ class _Hooks:
         """Whether the state to save or load includes the compressed model."""
         module = self._handle._active.module()
         values = state.values() if isinstance(state, Mapping) else ()
-        return any(module in it.modules() for it in values if isinstance(it, nn.Module))
+        models = [value for value in values if isinstance(value, nn.Module)]
+        return any(inner is module for model in models for inner in model.modules())
 
     def _without_handle(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Fabric would save only rank 0's state of a handle, and load it on all ranks."""
