@@ -12,7 +12,7 @@ from typing import Any
 import lightning
 import torch
 import transformers
-from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from torch.utils.data import DataLoader
 
 import thinwire.torch

@@ -7,14 +7,13 @@ from typing import Any
 
 from thinwire._bench.context import BenchmarkContext
 from thinwire._collective.group import Group
-from thinwire._core import Codec
 
 NO_COMMUNICATION, PLAIN_DDP = "no communication", "plain DDP"
 BASELINES = (PLAIN_DDP, "tuned DDP", "fp16 hook", "tuned fp16 hook")
 TUNED_DDP_OPTIONS: dict[str, Any] = {"bucket_cap_mb": 2, "gradient_as_bucket_view": True}
 _STEPS_PER_SAMPLE = 4
-_STEPS_TO_SETTLE = 6
-"""After this many steps, ``auto`` has made its first choices."""
+_STEPS_TO_SETTLE = 32
+"""After this many steps, ``auto`` has measured the link and seen the loss flatten."""
 
 
 def measure(context: BenchmarkContext, codecs: list[str]) -> None:
@@ -44,8 +43,11 @@ def measure(context: BenchmarkContext, codecs: list[str]) -> None:
     for codec, trainer in trainers.items():
         stats = trainer.compression.stats()
         rows[codec]["wait_ms"] = 1e3 * stats["wait_seconds"] / stats["steps"]
-        rows[codec]["error"] = _measure_error(codec, context.group)
-        if decision := trainer.compression.decision:
+        decision = trainer.compression.decision
+        rows[codec]["error"] = (
+            decision.error_budget if decision else _measure_error(codec, context.group)
+        )
+        if decision:
             rows[codec] |= {"choice": decision.summary, "forecast_ms": 1e3 * decision.step_seconds}
             rows[codec]["explanation"] = str(decision)
     results = [row | {"peer": name not in trainers} for name, row in rows.items()]
@@ -53,14 +55,9 @@ def measure(context: BenchmarkContext, codecs: list[str]) -> None:
 
 
 def _measure_error(codec: str, group: Group) -> float:
-    """Returns the relative squared error of an all-reduce of normally distributed values.
-
-    For ``auto``, returns its error budget.
-    """
+    """Returns the relative squared error of an all-reduce of normally distributed values."""
     import torch
 
-    if (budget := Codec(codec).error_budget) is not None:
-        return budget
     x = torch.randn(512, 512, generator=torch.Generator().manual_seed(group.rank))
     exact, coded = group.all_reduce(x.clone()), group.all_reduce(x, codec=codec, key=codec)
     return float((coded - exact).square().sum() / exact.square().sum())
