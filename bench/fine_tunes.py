@@ -28,6 +28,7 @@ from trainer_trials import (
 from workloads import WORKLOADS
 
 LINK_RATIO = 10
+_SHORT = WARM_UP_STEPS + 10
 CASES = ("distilgpt2", "gpt2-lora", "classifier", "resnet18", "resnet18:4")
 
 
@@ -49,7 +50,7 @@ def compare_losses(case: str, seeds: int) -> None:
     *results, alone = on_hosts(name, ranks, None, [*trials, Trial(ALONE, steps=10)])
     rate = rate_for_link_ratio(alone, ranks)
     *ours, timed = on_hosts(
-        name, ranks, rate, [*(Trial(AUTO, seed) for seed in range(seeds)), Trial(PLAIN, steps=3)]
+        name, ranks, rate, [*(Trial(AUTO, seed) for seed in range(seeds)), Trial(PLAIN, steps=4)]
     )
     rows = {variant: results[i * seeds :][:seeds] for i, variant in enumerate(baselines)}
     plain = [result.loss for result in rows[PLAIN]]
@@ -72,36 +73,59 @@ def compare_losses(case: str, seeds: int) -> None:
     )
 
 
-def compare_speeds(name: str = "distilgpt2") -> None:
-    """Each ratio's runs alternate in one job, as the machine's speed drifts."""
-    short, peaks = WARM_UP_STEPS + 10, {}
-    uncapped = [Trial(variant, steps=short) for variant in (PLAIN, AUTO, AUTO, PLAIN, ALONE)]
-    plain, auto, auto_again, plain_again, alone = on_hosts(name, 2, None, uncapped)
-    ratio = (auto.step + auto_again.step) / (plain.step + plain_again.step)
-    print(
-        f"{name}, uncapped: {PLAIN} {plain.step:.2f} s and {plain_again.step:.2f} s; {auto.choice}"
-    )
-    print(f"  auto / {PLAIN} {ratio:.2f}  {verdict(ratio, at_most=1.03)}", flush=True)
-    peaks[PLAIN] = plain.peak_mebibytes  # A process's peak counts only for its first trial.
+def compare_uncapped(name: str) -> tuple[Result, Result]:
+    """Returns a run of plain DDP, which was the first in its process, and one with no exchange."""
+    variants = PLAIN, AUTO, AUTO, PLAIN, ALONE, FP16, POWER_SGD  # The machine's speed drifts.
+    trials = [
+        Trial(variant, steps=_SHORT if variant in (PLAIN, AUTO, ALONE) else 6)
+        for variant in variants
+    ]
+    results = on_hosts(name, 2, None, trials)
+    steps = mean_steps(trials, results)
+    print(f"{name}, uncapped: {PLAIN} {steps[PLAIN]:.2f} s")
+    for variant in (AUTO, FP16, POWER_SGD, ALONE):
+        ratio = steps[variant] / steps[PLAIN]
+        score = f"{results[1].choice}  {verdict(ratio, at_most=1.03)}" * (variant == AUTO)
+        print(f"  {variant:18}{ratio:5.2f} x  {score}", flush=True)
+    return results[0], results[variants.index(ALONE)]
 
-    rate, idle = rate_for_link_ratio(alone, 2), Trial(ALONE, steps=short)
-    timed = [Trial(PLAIN, steps=4), Trial(FP16, steps=4), Trial(POWER_SGD, steps=6)]
-    trials = [Trial(AUTO), idle, Trial(LOOSE), idle, *timed]
+
+def mean_steps(trials: list[Trial], results: list[Result]) -> dict[str, float]:
+    pairs = list(zip(trials, results, strict=True))
+    return {
+        variant: statistics.mean(it.step for trial, it in pairs if trial.variant == variant)
+        for variant in {trial.variant for trial in trials}
+    }
+
+
+def compare_speeds(name: str = "distilgpt2") -> None:
+    plain, alone = compare_uncapped(name)
+    rate, idle = rate_for_link_ratio(alone, 2), Trial(ALONE, steps=_SHORT)
+    trials = [Trial(AUTO), idle, Trial(LOOSE), idle, Trial(PLAIN, steps=4)]
     results = on_hosts(name, 2, rate, trials)
-    alone_step = statistics.mean(
-        it.step for t, it in zip(trials, results, strict=True) if t == idle
-    )
+    alone_step = mean_steps(trials, results)[ALONE]
+    rows = {trial.variant: it for trial, it in zip(trials, results, strict=True) if trial != idle}
+    # A process's peak memory counts only for its first trial.
+    for hook in (FP16, POWER_SGD):
+        [rows[hook]] = on_hosts(name, 2, rate, [Trial(hook, steps=5)])
+
     print(f"{name}, {describe_rate(rate)}: {ALONE} {alone_step:.2f} s")
-    for trial, result in zip(trials, results, strict=True):
-        if trial != idle:
-            ratio = result.step / alone_step
-            loss = f"loss {result.loss:.4f}  " * bool(result.loss)
-            score = verdict(ratio, at_most=1.1) if trial.variant == AUTO else ""
-            print(f"  {trial.variant:16}{ratio:6.2f} x  {loss}{result.choice}  {score}")
-    start, memory = results[0].start_bytes, results[0].peak_mebibytes / peaks[PLAIN] - 1
-    share = 100 * start / results[0].model_bytes
+    for variant, result in rows.items():
+        ratio = result.step / alone_step
+        score = verdict(ratio, at_most=1.1) if variant == AUTO else ""
+        print(f"  {variant:18}{ratio:5.2f} x  {result.choice}  {score}")
+        if result.loss:
+            whole, late = (statistics.mean(result.seconds[i:]) / alone_step for i in (0, -_SHORT))
+            print(
+                f"    all steps {whole:.2f} x, the last {_SHORT} {late:.2f} x, loss {result.loss:.4f}"
+            )
+    start = rows[AUTO].start_bytes
+    share = 100 * start / rows[AUTO].model_bytes
     print(f"  before the first step {start} bytes, {share:.4f}%  {verdict(share, at_most=1)}")
-    print(f"  peak memory {memory:+.1%} of {peaks[PLAIN]:.0f} MiB  {verdict(memory, at_most=0.05)}")
+    print(f"  peak memory of {PLAIN} {plain.peak_mebibytes:.0f} MiB")
+    for variant in (AUTO, FP16, POWER_SGD):
+        extra = 100 * (rows[variant].peak_mebibytes / plain.peak_mebibytes - 1)
+        print(f"  {variant:18}{extra:+5.1f}%  {verdict(extra, at_most=5) * (variant == AUTO)}")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ class Result:
     seconds: list[float] = field(default_factory=list)
     loss: float = 0
     start_bytes: int = 0
-    step_bytes: float = 0
+    sent: list[int] = field(default_factory=list)
     model_bytes: int = 0
     gradient_bytes: int = 0
     peak_mebibytes: float = 0
@@ -54,6 +54,10 @@ class Result:
     @property
     def step(self) -> float:
         return statistics.mean(self.seconds[WARM_UP_STEPS:])
+
+    @property
+    def step_bytes(self) -> float:
+        return statistics.mean(self.sent[WARM_UP_STEPS:])
 
 
 class WithoutInitSync(DistributedDataParallelKwargs):  # type: ignore[misc]
@@ -85,7 +89,8 @@ class Recorder(transformers.TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         before, self._time = self._time, time.perf_counter()
         self.result.seconds.append(self._time - before)
-        self.result.step_bytes = (interface_bytes_sent() - self._sent) / len(self.result.seconds)
+        sent_before, self._sent = self._sent, interface_bytes_sent()
+        self.result.sent.append(self._sent - sent_before)
 
 
 def train(group: tw.Group, name: str, trial: Trial) -> Result:

@@ -19,6 +19,7 @@ torch.manual_seed(dist.get_rank())
 for step in range(101):
     x = torch.randn(128, 64)
     loss = nn.functional.mse_loss(model(x), x.flip(1))
+    compression.observe_loss(loss)  # Optional: auto compresses more once the loss has settled.
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

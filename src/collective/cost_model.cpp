@@ -12,6 +12,9 @@ namespace {
 // Shortening a step by less than this fraction is not worth more error.
 constexpr double kTolerance = 0.02;
 
+// No adaptive load may take more than this many times its share of the shared budget.
+constexpr double kMaxShare = 2;
+
 // The candidates, each with the relative squared error of one encoding of normally distributed
 // values. fp16 is absent because it flushes small gradients to zero, and int4 because it has more
 // error than eden4, and a bias.
@@ -77,7 +80,7 @@ class Schedule {
   };
 
   Schedule(const CostModel& model, std::span<const Load> loads, double mean_error = 0)
-      : latency_(model.latency), loads_(loads), chosen_(loads.size()) {
+      : latency_(model.latency), mean_error_(mean_error), loads_(loads), chosen_(loads.size()) {
     if (model.ranks < 1 || model.hosts < 1 || !(model.bytes_per_second > 0))
       throw std::invalid_argument("a cost model needs ranks, hosts and a rate above zero");
     for (const Load& load : loads) {
@@ -105,7 +108,7 @@ class Schedule {
     for (std::size_t i = loads_.size(); i-- > 0;) {
       const Option& from = options_[i][chosen_[i]];
       for (std::size_t k = chosen_[i] + 1; k < options_[i].size(); ++k) {
-        if (shared_error({i, k}) > spare_error_) break;
+        if (!affords({i, k})) break;
         const Option& to = options_[i][k];
         const double saving = from.work - to.work + (i >= backlog_start_ ? from.busy - to.busy : 0);
         if (saving <= best_ratio * (to.total_error - from.total_error) * (1 + 1e-6)) continue;
@@ -122,6 +125,13 @@ class Schedule {
     if (!loads_[move.load].codec.adaptive()) return 0;
     const std::vector<Option>& options = options_[move.load];
     return options[move.option].total_error - options[chosen_[move.load]].total_error;
+  }
+
+  bool affords(Move move) const {
+    const Load& load = loads_[move.load];
+    const double limit = kMaxShare * mean_error_ * static_cast<double>(load.count);
+    return !load.codec.adaptive() || (shared_error(move) <= spare_error_ &&
+                                      options_[move.load][move.option].total_error <= limit);
   }
 
   // Recomputes the forecast. Time is counted from the end of the computation.
@@ -152,6 +162,7 @@ class Schedule {
   }
 
   double latency_;
+  double mean_error_;
   std::span<const Load> loads_;
   std::vector<std::vector<Option>> options_;
   std::vector<std::size_t> chosen_;

@@ -134,6 +134,12 @@ TEST(CostModel, SpendsASharedBudgetOnTheLeastSensitiveLoads) {
   EXPECT_LE(sum / 11, 0.01);
   EXPECT_GT(sum / 11, 0.008);
   EXPECT_EQ(codec_names_in(model.choose(backward_pass_loads(), 0.2, 0)), Names{"none"});
+
+  // The share that a large, sensitive load leaves unused does not make the others much lossier.
+  loads = backward_pass_loads();
+  loads[0].count *= 20;
+  loads[0].sensitivity = 50;
+  EXPECT_EQ(codec_names_in(model.choose(loads, 0.2, 0.01)), (Names{"int8", "eden4"}));
 }
 
 TEST(CostModel, CountsTheBytesAndTheErrorOfSampledRows) {

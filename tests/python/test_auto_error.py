@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import thinwire as tw
@@ -22,9 +23,8 @@ def slopes_of(curve, steps, noise=0.01):
     trend, random, slopes = budget.LossTrend(), np.random.default_rng(0), {}
     for step in range(1, steps + 1):
         trend.add(torch.tensor(curve(step) * (1 + noise * random.standard_normal())))
-        if budget.is_review_step(step):
-            trend.end_interval()
-            trend.review(step, list)
+        if trend.end_step():
+            trend.review(list)
             slopes[step] = trend.slope
     return slopes
 
@@ -59,6 +59,14 @@ def test_a_loss_that_stays_flat_is_trusted_in_the_end():
 
 def test_one_overflow_does_not_hide_the_trend():
     assert slopes_of(lambda step: math.inf if step == 100 else step**-0.1, 128)[128] < 0.15
+
+
+@pytest.mark.parametrize("column", [100, 447, 700])
+def test_an_outlier_is_seen_in_any_column(column):
+    sensitivities, gradient = Sensitivities(), torch.ones(768, 768)
+    gradient[:, column] = 100
+    sensitivities.record("weight", gradient)
+    assert sensitivities.measure(["weight"])[0] > 4
 
 
 def test_sensitivity_follows_the_shortening_of_adams_steps():
@@ -129,6 +137,31 @@ def test_auto_compresses_more_only_once_the_loss_has_settled():
     assert lines[-1].startswith("thinwire: link 4 Mbit/s; gradients 3 as eden2, 13.1 times smaller")
     assert "observe_loss" in advice[0]
     assert "observe_loss" not in "".join(lines + no_advice)
+
+
+def resume_a_settled_run(rank, folder):
+    def train(steps, load=None):
+        handle = thinwire.torch.compress(model := start(lambda: WithLoss(lambda t: 3 + 1 / t)))
+        link = SimulatedLink(handle, SLOW)
+        if load:
+            load(handle)
+            model.module.step = 64
+        for _ in range(steps):
+            link.now += 0.1
+            model(batch(0, rank)).backward()
+        return handle
+
+    settled = train(64)
+    dcp.save({"thinwire": settled}, checkpoint_id=folder)
+    loads = (
+        lambda handle: handle.load_state_dict(settled.state_dict()),
+        lambda handle: dcp.load({"thinwire": handle}, checkpoint_id=folder),
+    )
+    return [it.decision.error_budget for it in (settled, *(train(1, load) for load in loads))]
+
+
+def test_a_resumed_run_keeps_its_error_budget(tmp_path):
+    assert in_processes(2, resume_a_settled_run, tmp_path) == [[0.15] * 3] * 2
 
 
 class TwoInputs(nn.Module):

@@ -11,7 +11,7 @@ import thinwire as tw
 import thinwire.torch
 from ddp_models import fingerprint, gradients, mean_gradients, run_cases_in_one_job, start
 from ranks import in_processes, in_threads, squared_error
-from thinwire.torch._ddp.rows import TableGradient
+from thinwire.torch._auto.rows import TableGradient
 
 ROWS, WIDTH = 4096, 96
 
@@ -60,6 +60,19 @@ def test_only_the_rows_that_some_rank_used_are_sent(size):
     *sparse, dense = (share for share, _ in first)
     assert max(sparse) < 0.06
     assert dense > 1
+
+
+def compare_forecast_with_traffic(rank, count):
+    handle = thinwire.torch.compress(model := start(Lookup), "auto:error=0")
+    for _ in range(3):
+        before = handle.stats()["bytes_sent"]
+        model(torch.arange(count)).backward()
+    return handle.decision.saving * (handle.stats()["bytes_sent"] - before) / (4 * ROWS * WIDTH)
+
+
+def test_the_reported_saving_is_what_is_sent():
+    ratios = run_cases_in_one_job(2, compare_forecast_with_traffic, [(1000,), (2300,)])[0]
+    assert ratios == pytest.approx([1, 1], rel=0.03)
 
 
 def use_no_row_then_overflow(rank):

@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from ddp_models import mean_gradients, plain_loss, start
 from frameworks import digest, printed_lines, values_broadcast_by_pytorch
 from ranks import in_processes
 from thinwire.torch import _report
+from thinwire.torch._buffers import Snapshots
 from thinwire.torch._ddp import steps
 
 
@@ -120,6 +122,31 @@ def compare_buffers_with_plain_ddp(rank):
 
 def test_a_buffer_is_sent_only_after_some_rank_has_changed_it():
     assert in_processes(2, compare_buffers_with_plain_ddp) == [[3, 5], []]
+
+
+def use_the_users_own_group(rank):
+    model, plain = start(WithBuffers), start(WithBuffers)
+    sys.stderr = SimpleNamespace(write=len, flush=bool)  # As a script's own tee would be.
+    with tw.init() as parent, parent.split(0, -rank) as group:
+        group.all_reduce(torch.ones(1 << 20))
+        handle = thinwire.torch.compress(model, group=group)
+        for one in (model, plain):
+            plain_loss(one, 0, rank).backward()
+            plain_loss(one, 1, rank).backward()
+        assert handle._totals.link_bytes() < 1 << 20
+    assert plain_loss(model.eval(), 2, rank) == plain_loss(plain.eval(), 2, rank)
+
+
+def test_a_group_of_the_users_may_be_reordered_used_and_closed():
+    in_processes(2, use_the_users_own_group)
+
+
+def test_a_change_of_every_sign_in_a_large_buffer_is_seen():
+    snapshots, buffers = Snapshots(), [torch.ones(512, 512, dtype=torch.float64)]
+    snapshots.mark(buffers, [0])
+    assert snapshots.changed(buffers) == [False]
+    buffers[0].neg_()
+    assert snapshots.changed(buffers) == [True]
 
 
 def train_with_little_spare_memory(rank):

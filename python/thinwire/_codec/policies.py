@@ -245,7 +245,7 @@ def check_patterns(policy: Policy, names: Sequence[str]) -> None:
             )
             raise ValueError(
                 f"the policy's pattern {key!r} matches no parameter. A pattern must match a whole "
-                f"name, such as {nearest[0]!r}"
+                f"name, such as {nearest[0]!r}, and a tied weight has only the first of its names"
             )
     for inner in filter(None, nested):
         check_patterns(inner, names)

@@ -115,6 +115,7 @@ class Group:
         self.host_count = max(self.hosts) + 1
         self.local_rank = self.hosts[: self.rank].count(self.host_rank)
         self.local_size = self.hosts.count(self.host_rank)
+        self._closed = False
         self._windows: set[object] = set()
         self._with_servers: Group | None = None
         """The group of these ranks and the dedicated store servers, once a store has joined it."""
@@ -485,17 +486,23 @@ class Group:
 
     def close(self) -> None:
         """Let running operations finish, then leave the group. Closing again does nothing."""
+        self._closed = True
         with contextlib.ExitStack() as closing:
             closing.callback(self._core.close, drain=True)
             if self._with_servers is not None:
                 closing.callback(self._with_servers.close)
             _leave_stores([self])
 
+    def _close_now(self) -> None:
+        """Leaves the group without waiting for running operations."""
+        self._closed = True
+        self._core.close(drain=False)
+
     def __del__(self) -> None:
         # The C++ destructor would wait for a silent peer with the GIL held, and ignore Ctrl-C.
         # These errors mean that `__init__` failed, or that this is a forked child.
         with contextlib.suppress(AttributeError, RuntimeError):
-            self._core.close(drain=False)
+            self._close_now()
 
     def __enter__(self) -> "Group":
         return self
@@ -564,4 +571,4 @@ def close_all() -> None:
     # Keep serving shards until the other ranks are done, unless an exception is ending this rank.
     _leave_stores([] if hasattr(sys, "last_value") else list(_open_groups))
     for group in list(_open_groups):
-        group._core.close(drain=False)
+        group._close_now()

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -20,6 +21,7 @@ from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._ddp.reducer import DdpReducer, check_compressible
 from thinwire.torch._reducer import Parameter, wrap_parameters
 from thinwire.torch._report import Totals
+from thinwire.torch._tensors import is_dense
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Attached:
     def close(self) -> None:
         self.reducer.close()
         if self.owns_group:
-            self.reducer.group._core.close(drain=False)
+            self.reducer.group._close_now()
 
 
 def is_distributed(model: object) -> bool:
@@ -87,10 +89,15 @@ def _attach_to_ddp(
     check_compressible(ddp)
     ignored = ddp.parameters_to_ignore
     parameters = _wrap_parameters(ddp.module, settings, ignored)
-    group = _resolve_group(ddp.process_group, settings.group)
+    totals.add_group(group := _resolve_group(ddp.process_group, settings.group))
+    # The user's group may number the ranks in another order than DDP does.
+    ranks = group.all_gather(np.array(ddp.process_group.rank()), key="#ranks").argsort().tolist()
     # DDP does not record whether it was given init_sync=False, so the ranks always compare.
     tensors = _model_sync.replicated_tensors(ddp.module, ignored, buffers=ddp.broadcast_buffers)
-    _model_sync.broadcast_differing(tensors, group)
+    _model_sync.broadcast_differing(tensors, group, ranks[0])
+    if ddp.broadcast_buffers and group.size > 1 and all(map(is_dense, ddp.modules_buffers)):
+        buffer_sync = _model_sync.BufferSync(ddp.modules_buffers, group, ranks, totals)
+        _compat.replace_buffer_broadcast(ddp, buffer_sync.broadcast)
     return DdpReducer(ddp, parameters, group, scaler, totals)
 
 
@@ -102,7 +109,7 @@ def _attach_to_fsdp(
     for fsdp_group in fsdp_groups:
         fsdp_group.module.reshard()  # After a forward pass, the parameters may still be unsharded.
     parameters = _wrap_parameters(model, settings)
-    group = _resolve_group(process_group, settings.group)
+    totals.add_group(group := _resolve_group(process_group, settings.group))
     if group.rank != process_group.rank():
         raise ValueError(
             f"rank {group.rank} of the group holds the shards of rank {process_group.rank()}"

@@ -90,4 +90,6 @@ def _fingerprint(x: torch.Tensor) -> torch.Tensor:
         return data
     whole = len(data) - len(data) % (8 * _SUMMED_COLUMNS)
     words = data[:whole].view(torch.int64).view(-1, _SUMMED_COLUMNS)
-    return torch.cat([bytes_of(words.sum(0)), bytes_of(words.sum(1)), data[whole:]])
+    # Some changes cancel in the sums, such as that of every sign. The version counter shows most.
+    version = words.new_full((1,), 0 if x.is_inference() else _compat.version_counter(x))
+    return torch.cat([bytes_of(torch.cat([version, words.sum(0), words.sum(1)])), data[whole:]])

@@ -274,12 +274,15 @@ def wrap_post_forward(
 
 
 def replace_buffer_broadcast(
-    ddp: DistributedDataParallel, broadcast: Callable[[list[torch.Tensor], int], None]
+    ddp: DistributedDataParallel, broadcast: Callable[[list[torch.Tensor], int], bool]
 ) -> None:
-    """Makes DDP call ``broadcast(buffers, src)`` where it would broadcast its buffers."""
+    """Makes DDP try ``broadcast(buffers, src)`` first. If that returns False, DDP broadcasts."""
 
-    def replacement(ddp: Any, bufs: Any = None, _: Any = None, authoritative_rank: int = 0) -> None:
-        broadcast(ddp.modules_buffers if bufs is None else bufs, authoritative_rank)
+    def replacement(
+        ddp: Any, bufs: Any = None, bucket_size: Any = None, authoritative_rank: int = 0
+    ) -> None:
+        if not broadcast(ddp.modules_buffers if bufs is None else bufs, authoritative_rank):
+            type(ddp)._default_broadcast_coalesced(ddp, bufs, bucket_size, authoritative_rank)
 
     _replace_method(ddp, "_default_broadcast_coalesced", replacement)
 

@@ -101,7 +101,7 @@ class FsdpReducer(GradientReducer):
         secondary = self.group.split(ranks[0], ranks.index(dist.get_rank()))
         assert secondary is not None
         self._groups_by_ranks[ranks] = secondary
-        self.totals.groups.append(secondary)
+        self.totals.add_group(secondary)
 
     def _reduce_scatter(
         self,

@@ -14,6 +14,7 @@ from thinwire._base import state_dicts
 from thinwire._base.arguments import as_codec
 from thinwire._collective.group import Group
 from thinwire._core import Codec
+from thinwire._errors import DecodeError
 from thinwire.torch import _attach, _model_sync
 from thinwire.torch._auto.decision import Decision
 from thinwire.torch._report import Totals
@@ -192,14 +193,23 @@ class Compression:
         """
         reducer = self._active.reducer
         saved = reducer.committed_state().save()
-        pinned = {} if self._active.tuner.pinned is None else {"pinned": self.pin()}
-        state = dcp_state = state_dicts.as_tensors(state_dicts.pack("Compression", *saved)) | pinned
+        of_auto = self._state_of_auto()
+        state = dcp_state = (
+            state_dicts.as_tensors(state_dicts.pack("Compression", *saved)) | of_auto
+        )
         in_subgroup = dist.is_initialized() and self.group.size < dist.get_world_size()
         if in_subgroup or reducer.may_keep_residuals():
             dcp_state = (
-                state_dicts.as_tensors(state_dicts.pack_counts("Compression", *saved)) | pinned
+                state_dicts.as_tensors(state_dicts.pack_counts("Compression", *saved)) | of_auto
             )
         return state_dicts.with_dcp_entry(state, dcp_state)
+
+    def _state_of_auto(self) -> dict[str, Any]:
+        """A new handle has neither key, so torch.distributed.checkpoint does not ask for them."""
+        tuner = self._active.tuner
+        if tuner.pinned is not None:
+            return {"pinned": self.pin()}
+        return {"trend": tuner.trend.state()} if tuner.is_adaptive else {}
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
         """Replace all codec state.
@@ -223,7 +233,13 @@ class Compression:
         reducer, tuner = self._attached.reducer, self._attached.tuner
         state = state_dicts.without_dcp_entry(state, "Compression")
         pinned = self._parse_pinned_codecs(state.get("pinned", {}))
-        reducer.load(state, residuals)
+        match trend := state.get("trend"):
+            case None | (int(), float()):
+                reducer.load(state, residuals)
+            case _:
+                raise DecodeError('the state is damaged: its entry "trend" has another form')
+        if trend:
+            tuner.trend.load(*trend)
         for parameter in reducer.parameters:
             codec, requested = pinned.get(parameter.name), parameter.gradient.codec
             if codec and not tuner.is_within_budget(codec, requested):

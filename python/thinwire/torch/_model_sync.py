@@ -47,15 +47,15 @@ def _plain_parts(name: str, x: torch.Tensor) -> Iterator[tuple[str, torch.Tensor
         yield name, x
 
 
-def broadcast_differing(named: dict[str, torch.Tensor], group: Group) -> None:
-    """A collective that compares hashes, and broadcasts the tensors that differ from rank 0's."""
+def broadcast_differing(named: dict[str, torch.Tensor], group: Group, src: int = 0) -> None:
+    """A collective that compares hashes, and broadcasts the tensors that differ from ``src``'s."""
     if group.size == 1:
         return
     _check_same_layout(named, group)
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
         own = np.array(list(pool.map(lambda x: digest_of([x]), named.values())), np.int64)
     digests = group.all_gather(own, key="#digests")
-    differs = digests != digests[0]
+    differs = digests != digests[src]
     sent = list(itertools.compress(named.values(), differs.any(axis=0)))
     if not sent:
         return
@@ -77,7 +77,7 @@ def broadcast_differing(named: dict[str, torch.Tensor], group: Group) -> None:
 
         for x, is_wanted in zip(sent, differs[group.rank][differs.any(axis=0)], strict=True):
             for piece in _pieces(as_real(x.data)):
-                work = group.broadcast(_sendable(piece), 0, "lossless", "#weights", async_op=True)
+                work = group.broadcast(_sendable(piece), src, "lossless", "#weights", async_op=True)
                 in_flight.append((work, piece, is_wanted))
                 if len(in_flight) > _PIECES_IN_FLIGHT:
                     finish_oldest()
@@ -126,21 +126,33 @@ def _check_same_layout(named: dict[str, torch.Tensor], group: Group) -> None:
 
 
 class BufferSync:
-    """Replaces DDP's broadcast of the buffers before a forward pass, and skips unchanged ones."""
+    """Replaces DDP's broadcast of the buffers before a forward pass, and skips unchanged ones.
 
-    def __init__(self, group: Group, totals: _report.Totals) -> None:
-        self._group, self._totals = group, totals
+    All ranks must begin with the same ``buffers``. ``ranks`` gives each of DDP's ranks in ``group``.
+    """
+
+    def __init__(
+        self,
+        buffers: Sequence[torch.Tensor],
+        group: Group,
+        ranks: list[int],
+        totals: _report.Totals,
+    ) -> None:
+        self._group, self._ranks, self._totals = group, ranks, totals
         self._snapshots = Snapshots()
-
-    def mark(self, buffers: Sequence[torch.Tensor]) -> None:
-        """Records that all ranks have these values."""
         self._snapshots.mark(buffers, range(len(buffers)))
 
-    def broadcast(self, buffers: Sequence[torch.Tensor], src: int) -> None:
-        """A collective that sends the buffers that any rank has changed since it last ran."""
-        own = np.array(self._snapshots.changed(buffers), bool)
+    def broadcast(self, buffers: Sequence[torch.Tensor], ddp_src: int) -> bool:
+        """A collective that sends the buffers that any rank has changed since it last ran.
+
+        Returns False if the group has closed, as it may have before a last evaluation.
+        """
+        if self._group._closed:
+            return False
+        src, own = self._ranks[ddp_src], np.array(self._snapshots.changed(buffers), bool)
         changed = np.flatnonzero(self._group.all_reduce(own, "max", key="#buffers")).tolist()
         broadcast_packed([buffers[i] for i in changed], self._group, src)
         self._snapshots.mark(buffers, changed)
         if self._group.rank == src:
             self._totals.bytes_without_thinwire += sum(x.nbytes for x in buffers)
+        return True

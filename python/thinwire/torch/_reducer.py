@@ -192,7 +192,6 @@ class GradientReducer:
         self.parameters = list(parameters)
         self.group = group
         self.totals = totals or Totals()
-        self.totals.groups.append(group)
         self.streams = _core.Streams(group._seed, group.rank, group.size)
         self.tuner: Tuner | None = None
         """Chooses the codecs for ``auto``. Without a tuner, ``auto`` is passed on unresolved."""

@@ -206,8 +206,9 @@ def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 def unpack(packed: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
     """The inverse of ``pack``. It writes through ``data``, so version counters do not change."""
     for x, part in zip(tensors, packed.split([x.nbytes for x in tensors]), strict=True):
-        # An unchanged tensor is not written, since its memory may be read-only.
-        if not torch.equal(part := part.to(x.device), bytes_of(x)):
+        part = part.to(x.device)
+        # Host memory may be read-only, so an unchanged tensor is not written there.
+        if not x.is_cpu or not torch.equal(part, bytes_of(x)):
             x.data.copy_(part.clone().view(x.dtype).view(x.shape))
 
 

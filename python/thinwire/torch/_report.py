@@ -13,13 +13,19 @@ from thinwire._collective.group import Group
 _PROGRESS_LINE_SECONDS = 30
 
 
+def _is_terminal() -> bool:
+    # Scripts replace sys.stderr with objects that can only write.
+    return hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+
+
 class _StandardError(logging.Handler):
     """Writes to whatever ``sys.stderr`` is at the time, as progress bars replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        # On a terminal, erase the trainer's progress bar, which then redraws itself below.
-        erase = "\r\x1b[K" if sys.stderr.isatty() else ""
-        print(f"{erase}thinwire: {record.getMessage()}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError, ValueError):  # A closed stream must not end training.
+            # On a terminal, erase the trainer's progress bar, which then redraws itself below.
+            erase = "\r\x1b[K" if _is_terminal() else ""
+            print(f"{erase}thinwire: {record.getMessage()}", file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("thinwire.progress")
@@ -46,6 +52,13 @@ class Totals:
     bytes_without_thinwire: int = 0
     bytes_per_second: float | None = None
     """The link's rate, if it has been measured."""
+    _earlier_bytes: int = 0
+    """What the user's groups had sent before they were given to ``compress``."""
+
+    def add_group(self, group: Group) -> None:
+        before = self.link_bytes()
+        self.groups.append(group)
+        self._earlier_bytes += self.link_bytes() - before
 
     def leave_to_pytorch(self, nbytes: int) -> None:
         """Counts traffic that PyTorch sends, with or without Thinwire."""
@@ -54,7 +67,7 @@ class Totals:
 
     def link_bytes(self) -> int:
         """The bytes that have left this host, or this rank if the job has one host."""
-        sent = self.bytes_sent_by_pytorch
+        sent = self.bytes_sent_by_pytorch - self._earlier_bytes
         for group in self.groups:
             if self.groups[0].host_count == 1:
                 sent += group.stats()["bytes_sent"]
@@ -93,7 +106,7 @@ def progress_bar(what: str, total: int, *, shown: bool) -> Iterator[Callable[[in
 
     A log file cannot show a bar, and gets a line every half minute.
     """
-    if shown and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+    if shown and _is_terminal() and log.isEnabledFor(logging.INFO):
         from rich import console, progress
 
         columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()

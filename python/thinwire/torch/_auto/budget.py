@@ -7,27 +7,30 @@ fast has a slope near 1, and a long run has a slope below 0.1.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from thinwire.torch._tensors import to_list
+from thinwire.torch._tensors import local_view, to_list
 
 _LOSS_TOLERANCE = 0.005
 """The fraction of the loss that the codecs may cost."""
 _STEEPEST_SLOPE = 1.0
 """The slope that is assumed until the loss shows a gentler one."""
 _GENTLEST_SLOPE = 0.01
+_FIRST_REVIEW = 12
+"""Before this step there are too few losses to show a trend."""
 _PLATEAU_STEPS = 256
 """A loss that has been flat from the start may yet fall steeply, until this many steps."""
 _MAX_UNREAD = 64
 """Losses are read in batches, because reading one waits for the GPU."""
 
 
-def is_review_step(step: int) -> bool:
+def _ends_interval(step: int) -> bool:
     """Whether ``step`` is one of 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
-    return step > 1 and step // (step & -step) in (1, 3)
+    return step > 1 and any((step // odd).bit_count() == 1 for odd in (1, 3) if step % odd == 0)
 
 
 def error_budget(slope: float) -> float:
@@ -56,45 +59,63 @@ def _merged(parts: Sequence[_Moments]) -> _Moments:
 
 
 class LossTrend:
-    """This rank's training losses, summarised for each interval between two review steps."""
+    """This rank's training losses, summarised by intervals, of which two double the steps."""
 
     def __init__(self) -> None:
         self.slope = _STEEPEST_SLOPE
         """A cautious estimate of -d(log loss) / d(log step)."""
-        self._unread: list[torch.Tensor] = []
-        self._intervals = [_Moments()]
+        self._steps = 0
+        self.clear()
 
-    def add(self, loss: torch.Tensor) -> None:
-        self._unread.append(loss.detach().float().mean())
-        if len(self._unread) >= _MAX_UNREAD:
-            self._read()
+    def clear(self) -> None:
+        """Forgets the losses."""
+        self._unread: list[torch.Tensor] = []
+        self._first = self._current = _Moments()
+        self._recent = deque([_Moments()] * 4, maxlen=4)
+        """The intervals that hold the last three quarters of the steps."""
+
+    def state(self) -> tuple[int, float]:
+        return self._steps, self.slope
+
+    def load(self, steps: int, slope: float) -> None:
+        self._steps, self.slope = steps, min(max(slope, _GENTLEST_SLOPE), _STEEPEST_SLOPE)
+        self.clear()
 
     @property
     def is_empty(self) -> bool:
-        return not self._unread and not _merged(self._intervals).number
+        return not self._unread and not _merged([*self._recent, self._current]).number
 
-    def clear(self) -> None:
-        """Forgets the losses, but not the intervals, which must be the same on all ranks."""
-        self._unread, self._intervals = [], [_Moments()] * len(self._intervals)
+    def add(self, loss: torch.Tensor) -> None:
+        self._unread.append(local_view(loss).float().mean())
+        if len(self._unread) >= _MAX_UNREAD:
+            self._read()
 
-    def end_interval(self) -> None:
+    def is_near_review(self, steps: int) -> bool:
+        """Whether an interval ends within this many steps."""
+        return any(_ends_interval(self._steps + 1 + ahead) for ahead in range(steps))
+
+    def end_step(self) -> bool:
+        """Counts a step, and returns whether a review is due."""
+        self._steps += 1
+        if not _ends_interval(self._steps):
+            return False
         self._read()
-        self._intervals.append(_Moments())
+        if self._steps == 2:
+            self._first = self._current
+        self._recent.append(self._current)
+        self._current = _Moments()
+        return self._steps >= _FIRST_REVIEW
 
-    def review(self, step: int, sum_over_ranks: Callable[[list[float]], list[float]]) -> None:
-        """A collective that updates ``slope``. Call it just after ``end_interval``.
-
-        The slope at most halves, so that one lucky interval does little harm.
-        """
-        self.slope = max(self._estimate(step, sum_over_ranks), self.slope / 2, _GENTLEST_SLOPE)
-
-    def _estimate(self, step: int, sum_over_ranks: Callable[[list[float]], list[float]]) -> float:
-        """Compares the losses of the last half of the steps with those of the quarter before."""
-        ended = self._intervals[:-1]
-        if len(ended) < 5:
-            return _STEEPEST_SLOPE
-        sums = sum_over_ranks([*ended[0], *_merged(ended[-4:-2]), *_merged(ended[-2:])])
+    def review(self, sum_over_ranks: Callable[[list[float]], list[float]]) -> None:
+        """A collective that compares the last half of the steps with the quarter before."""
+        a, b, c, d = self._recent
+        sums = sum_over_ranks([*self._first, *_merged([a, b]), *_merged([c, d])])
         first, middle, last = (_Moments(*sums[start : start + 3]) for start in (0, 3, 6))
+        if middle.number and last.number:  # A resumed run lacks its earlier losses.
+            # The slope at most halves, so that one lucky interval does little harm.
+            self.slope = max(self._estimate(first, middle, last), self.slope / 2, _GENTLEST_SLOPE)
+
+    def _estimate(self, first: _Moments, middle: _Moments, last: _Moments) -> float:
         if min(middle.mean, last.mean) <= 0:
             return _STEEPEST_SLOPE
 
@@ -103,25 +124,24 @@ class LossTrend:
 
         # A loss that is rising is no more settled than one that is falling.
         recent_fall = abs(math.log(middle.mean / last.mean))
-        has_flattened = first.mean > 0 and (
-            math.log(first.mean / middle.mean) - standard_error(first, middle) > 2 * recent_fall
-        )
-        if not has_flattened and step < _PLATEAU_STEPS:
-            return _STEEPEST_SLOPE
-        return min((recent_fall + standard_error(middle, last)) / math.log(2), _STEEPEST_SLOPE)
+        slope = min((recent_fall + standard_error(middle, last)) / math.log(2), _STEEPEST_SLOPE)
+        if self._steps >= _PLATEAU_STEPS:
+            return slope
+        if first.mean <= 0:  # Without the first losses, only a steeper slope is believed.
+            return max(slope, self.slope)
+        earlier_fall = math.log(first.mean / middle.mean) - standard_error(first, middle)
+        return slope if earlier_fall > 2 * recent_fall else _STEEPEST_SLOPE
 
     def _read(self) -> None:
         unread, self._unread = self._unread, []
         new = [_Moments(1, loss, loss * loss) for loss in to_list(unread) if math.isfinite(loss)]
-        self._intervals[-1] = _merged([self._intervals[-1], *new])
+        self._current = _merged([self._current, *new])
 
 
 def loss_in(output: object) -> torch.Tensor | None:
-    """The loss in a model's output: the output itself, its first item, or its entry "loss"."""
+    """The loss in a model's output: the output itself if it is a scalar, or its entry "loss"."""
     if isinstance(output, dict):
         output = output.get("loss")
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]
     if isinstance(output, torch.Tensor) and output.dim() == 0 and output.requires_grad:
         return None if output.is_complex() else output
     return None

@@ -27,7 +27,10 @@ class Sensitivities:
             gradient = gradient[0]  # Flattening would copy the whole gradient.
         count = gradient.numel() // _BLOCK
         blocks = gradient.detach().view(-1)[: count * _BLOCK].view(count, _BLOCK)
-        sample = blocks[:: max(count // _SAMPLED_BLOCKS, 1)][:_SAMPLED_BLOCKS]
+        stride = max(count // _SAMPLED_BLOCKS, 1)
+        while math.gcd(stride, count) != 1:  # A stride of whole rows would miss most columns.
+            stride -= 1
+        sample = blocks[::stride][:_SAMPLED_BLOCKS]
         squares = sample.float().square().nan_to_num_(0, 0)  # A step may have overflowed.
         earlier = self._squares.get(name)
         if earlier is not None and (earlier.shape, earlier.device) == (sample.shape, sample.device):

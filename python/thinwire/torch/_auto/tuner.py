@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from math import inf
+from math import inf, log
 
 import torch
 
@@ -22,6 +22,7 @@ from thinwire._core import Codec, CostModel, Load
 from thinwire.torch import _report
 from thinwire.torch._auto import budget
 from thinwire.torch._auto.decision import Decision
+from thinwire.torch._auto.rows import RowSizes
 from thinwire.torch._auto.sensitivity import Sensitivities
 from thinwire.torch._tensors import dtype_name
 
@@ -36,10 +37,8 @@ _WAIT_CHANGE_THRESHOLD = 0.2
 _POLL_SECONDS = 0.05
 _TIMING_WINDOW = 3
 """A decision uses the median times of this many recent steps."""
-_FIRST_REVIEW = 12
-"""Before this step there are too few losses to show a trend."""
 _SAMPLED_STEPS = 4
-"""The gradients' sensitivity is sampled in this many steps up to each review."""
+"""The gradients' sensitivity is sampled in this many steps at the start, and up to each review."""
 _NOTABLE_CHANGE = 1.1
 """The user is told of a new choice if it changes the bytes sent by this factor."""
 _EXACT = Codec("none")
@@ -58,16 +57,19 @@ class SentGradient:
     """The codec that the user or the policy asked for, which may be ``auto``."""
     sent_at: float
     """A ``time.perf_counter()`` value."""
-    nonzero_fraction: float = 1
-    """The fraction of the values that are in rows which need sending."""
-    sampled_fractions: Callable[[], dict[str, float]] = dict
-    """Returns the fraction of those that each codec would send, if it samples the rows."""
+    rows: RowSizes | None = None
+    """For an embedding, the sizes of its rows."""
+    lead: float = 0
+    sensitivity: float = 1
 
-    def load(
-        self, codec: Codec, lead: float, sensitivity: float, sampled: dict[str, float]
-    ) -> Load:
-        count = round(self.count * self.nonzero_fraction)
-        return Load(count, self.dtype, codec, lead, sensitivity, sampled)
+    def load(self, instead_of_auto: Codec | None = None) -> Load:
+        """The gradient as the cost model sees it."""
+        is_auto = self.requested.error_budget is not None
+        codec = instead_of_auto if is_auto and instead_of_auto else self.requested
+        if self.rows is None:
+            return Load(self.count, self.dtype, codec, self.lead, self.sensitivity)
+        count, sampled = round(self.count * self.rows.fraction), self.rows.sampled_fractions()
+        return Load(count, self.dtype, codec, self.lead, self.sensitivity, sampled)
 
 
 @dataclass
@@ -109,33 +111,36 @@ class Tuner:
         self._timings: deque[StepTiming] = deque(maxlen=_TIMING_WINDOW)
         self._trigger: RetuneTrigger | None = None
         self._sensitivities = Sensitivities()
-        self._trend, self._guesses_loss = budget.LossTrend(), True
+        self.trend, self._guesses_loss = budget.LossTrend(), True
         self._reported_saving: float | None = None
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the error budget of any gradient follows the loss."""
+        return self.pinned is None and "auto" in self._requested.values()
 
     def observe_loss(self, loss: torch.Tensor, *, guessed: bool = False) -> None:
         """Records a training loss. Guesses from a model's output count until a loss is given."""
         if self._guesses_loss and not guessed:
-            self._trend.clear()
+            self.trend.clear()
             self._guesses_loss = False
-        if guessed == self._guesses_loss and self.pinned is None:
-            self._trend.add(loss)
+        may_be_needed = self._steps == 0 or self.is_adaptive
+        if guessed == self._guesses_loss and may_be_needed:
+            self.trend.add(loss)
 
     def resolve(self, name: str, gradient: torch.Tensor, requested: Codec) -> Codec:
         """Records that a gradient is being sent now, and returns the codec to use for it."""
         self.device, dtype = gradient.device, dtype_name(gradient.dtype)
         self._sent[name] = SentGradient(gradient.numel(), dtype, requested, time.perf_counter())
-        if requested._adaptive and self.pinned is None and self._is_before_review():
+        if requested._adaptive and self.pinned is None and self._samples_gradients():
             self._sensitivities.record(name, gradient)
         self.used[name] = self._substitute_auto(name, requested)
         return self.used[name]
 
-    def sent_by_rows(
-        self, name: str, nonzero_fraction: float, sampled_fractions: Callable[[], dict[str, float]]
-    ) -> None:
+    def sent_by_rows(self, name: str, rows: RowSizes) -> None:
         """Corrects the record of a gradient that was held back, and of which only rows are sent."""
         sent = self._sent[name] = self._sent.pop(name)  # The order is that of sending.
-        sent.sent_at = time.perf_counter()
-        sent.nonzero_fraction, sent.sampled_fractions = nonzero_fraction, sampled_fractions
+        sent.sent_at, sent.rows = time.perf_counter(), rows
 
     def measure_link(self, max_values: int) -> None:
         """A collective that fits the cost model to the link."""
@@ -143,8 +148,8 @@ class Tuner:
         self._cost_model = self._link_probe.measure(scatters=scatters, max_values=max_values)
         self._totals.bytes_per_second = self._cost_model.bytes_per_second
 
-    def _is_before_review(self) -> bool:
-        return any(budget.is_review_step(self._steps + 1 + n) for n in range(_SAMPLED_STEPS))
+    def _samples_gradients(self) -> bool:
+        return self._steps < _SAMPLED_STEPS or self.trend.is_near_review(_SAMPLED_STEPS)
 
     def _substitute_auto(self, name: str, requested: Codec) -> Codec:
         """Replaces ``auto`` with the chosen codec, if there is a valid choice yet."""
@@ -190,8 +195,7 @@ class Tuner:
         """
         sent, self._sent = self._sent, {}
         self._steps += 1
-        if reviews := budget.is_review_step(self._steps):
-            self._trend.end_interval()
+        reviews = self.trend.end_step() and self.is_adaptive
         if self.pinned is not None or not (self._undecided or self._trigger):
             return
         leads = {
@@ -200,9 +204,8 @@ class Tuner:
         }
         began = self._resumed_at or min((grad.sent_at for grad in sent.values()), default=ended_at)
         self._timings.append(StepTiming(max(time.perf_counter() - began - waited, 0), leads))
-        adaptive = any(grad.requested._adaptive for grad in sent.values())
-        if reviews := reviews and adaptive and self._steps >= _FIRST_REVIEW:
-            self._trend.review(self._steps, self._link_probe.sum_over_ranks)
+        if reviews:
+            self.trend.review(self._link_probe.sum_over_ranks)
         if self._trigger is None or self._trigger.is_due(waited) or self._steps in _INITIAL_RETUNES:
             self._retune(sent, waited)
         elif (self._undecided or reviews) and self._set_decision(decision := self._decide(sent)):
@@ -230,7 +233,8 @@ class Tuner:
             _log.info("%s", decision)
         self.decision = decision
         before = self._reported_saving
-        if before is None or not 1 / _NOTABLE_CHANGE < decision.saving / before < _NOTABLE_CHANGE:
+        is_notable = not before or abs(log(decision.saving / before)) > log(_NOTABLE_CHANGE)
+        if changed and is_notable:
             self._reported_saving = decision.saving
             if self._reports:
                 _report.log.info("%s%s", decision._headline(), self._advice(decision))
@@ -239,73 +243,63 @@ class Tuner:
     def _advice(self, decision: Decision) -> str:
         """Says how to go faster, if training waits for the link only for want of a loss."""
         waits = decision.step_seconds > _NOTABLE_CHANGE * min(decision.alternatives.values())
-        if waits and self._trend.is_empty and "auto" in self._requested.values():
+        if waits and self.trend.is_empty and self.is_adaptive:
             return " To let auto compress more, pass each loss to the handle's observe_loss."
         return ""
 
     def _decide(self, sent: dict[str, SentGradient]) -> Decision:
         """A collective that chooses the codecs from the recent steps' times and the cost model."""
-        model, names, gradients = self._cost_model, list(sent), list(sent.values())
-        compute, slope, leads, sensitivities = self._agree_on_measurements(names)
-        figures = list(
-            zip(leads, sensitivities, [grad.sampled_fractions() for grad in gradients], strict=True)
-        )
-
-        def loads(instead_of_auto: Codec | None = None) -> list[Load]:
-            return [
-                grad.load(instead_of_auto or grad.requested, *figure)
-                if grad.requested.error_budget is not None
-                else grad.load(grad.requested, *figure)
-                for grad, figure in zip(gradients, figures, strict=True)
-            ]
-
-        mean_error = budget.error_budget(slope)
-        chosen = model.choose(loads(), compute, mean_error)
-        allowed = 0.0
-        for name, grad, load in zip(names, gradients, chosen, strict=True):
+        compute = self._agree_on_measurements(sent)
+        loads = [grad.load() for grad in sent.values()]
+        chosen = self._cost_model.choose(loads, compute, budget.error_budget(self.trend.slope))
+        for (name, grad), load in zip(sent.items(), chosen, strict=True):
             # Gradients that were not sent in this step keep their earlier choice.
-            if (ceiling := grad.requested.error_budget) is not None:
+            if grad.requested.error_budget is not None:
                 self._chosen[name], self._requested[name] = load.codec, grad.requested.name
-                allowed = max(
-                    allowed, min(ceiling, mean_error if grad.requested._adaptive else inf)
-                )
-        whole = [
-            Load(grad.count, grad.dtype, _EXACT, lead)
-            for grad, lead in zip(gradients, leads, strict=True)
-        ]
-        candidates = model.candidates()
+        return self._explain(list(sent.values()), chosen, compute)
+
+    def _agree_on_measurements(self, sent: dict[str, SentGradient]) -> float:
+        """A collective that returns a step's computing time on the slowest rank.
+
+        It also gives all ranks the steepest slope, and each gradient's shortest lead and highest
+        sensitivity.
+        """
+        timings = self._timings
+        compute = statistics.median_low(timing.compute for timing in timings)
+        # The leads are negated, so that the maximum over the ranks gives the shortest lead.
+        leads = [-statistics.median(it.leads.get(name, 0) for it in timings) for name in sent]
+        own = [compute, self.trend.slope, *leads, *self._sensitivities.measure(list(sent))]
+        compute, self.trend.slope, *agreed = self._link_probe.max_over_ranks(own)
+        for index, grad in enumerate(sent.values()):
+            grad.lead, grad.sensitivity = abs(agreed[index]), agreed[len(sent) + index]
+        return compute
+
+    def _explain(self, sent: list[SentGradient], chosen: list[Load], compute: float) -> Decision:
+        model, mean_error = self._cost_model, budget.error_budget(self.trend.slope)
+        allowed = max(
+            min(grad.requested.error_budget or 0, mean_error if grad.requested._adaptive else inf)
+            for grad in sent
+        )
+        whole = [Load(grad.count, grad.dtype, _EXACT, grad.lead) for grad in sent]
         return Decision(
             step=self._steps,
             codecs={name: codec.name for name, codec in self._chosen.items()},
             bytes_per_second=model.bytes_per_second,
             latency_seconds=model.latency,
             compute_seconds=compute,
-            overlap_seconds=max(leads),
+            overlap_seconds=max(grad.lead for grad in sent),
             step_seconds=compute + model.seconds(chosen),
-            alternatives={c.name: compute + model.seconds(loads(c)) for c in candidates},
-            over_budget=tuple(c.name for c in candidates if model.error(c) > allowed),
+            alternatives={
+                codec.name: compute + model.seconds([grad.load(codec) for grad in sent])
+                for codec in model.candidates()
+            },
+            over_budget=tuple(c.name for c in model.candidates() if model.error(c) > allowed),
             error_budget=allowed,
-            loss_slope=slope,
-            saving=sum(map(model.bytes_sent, whole)) / max(sum(map(model.bytes_sent, chosen)), 1),
+            loss_slope=self.trend.slope,
+            saving=max(sum(map(model.bytes_sent, whole)), 1)
+            / max(sum(map(model.bytes_sent, chosen)), 1),
             uncompressed_seconds=compute + model.seconds(whole),
         )
-
-    def _agree_on_measurements(
-        self, names: list[str]
-    ) -> tuple[float, float, list[float], list[float]]:
-        """A collective that returns the worst figures of any rank.
-
-        They are a step's computing time, the loss's slope, and each gradient's lead and
-        sensitivity.
-        """
-        compute = statistics.median_low(timing.compute for timing in self._timings)
-        # The leads are negated, so that the maximum over the ranks gives the shortest lead.
-        leads = [
-            -statistics.median(it.leads.get(name, 0) for it in self._timings) for name in names
-        ]
-        own = [compute, self._trend.slope, *leads, *self._sensitivities.measure(names)]
-        compute, slope, *rest = self._link_probe.max_over_ranks(own)
-        return compute, slope, list(map(abs, rest[: len(names)])), rest[len(names) :]
 
 
 class RetuneTrigger:

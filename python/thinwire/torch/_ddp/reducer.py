@@ -22,13 +22,12 @@ from torch.nn.parallel import DistributedDataParallel
 from thinwire._collective.group import Group
 from thinwire.torch import _compat
 from thinwire.torch._auto.budget import loss_in
+from thinwire.torch._auto.rows import TableGradient, embedding_weights
 from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._ddp.callbacks import after_backward
-from thinwire.torch._ddp.rows import TableGradient, embedding_weights
 from thinwire.torch._ddp.shortcuts import GradientWatcher, Shortcut
 from thinwire.torch._ddp.steps import BatchPlan, Step
 from thinwire.torch._hooks import Hook
-from thinwire.torch._model_sync import BufferSync
 from thinwire.torch._reducer import (
     CodedReduction,
     GradientReducer,
@@ -37,7 +36,6 @@ from thinwire.torch._reducer import (
     unnamed_parameter,
 )
 from thinwire.torch._report import Totals, ring_bytes
-from thinwire.torch._tensors import is_dense
 
 _reducer_ids = itertools.count()
 
@@ -89,10 +87,6 @@ class DdpReducer(GradientReducer):
         ddp.register_comm_hook(None, update_wrapper(Hook(self._comm_hook), self._comm_hook))
         self._watcher = GradientWatcher(ddp, self.parameters, self._on_accumulated)
         _compat.wrap_post_forward(ddp, self._after_forward)
-        if ddp.broadcast_buffers and group.size > 1 and all(map(is_dense, ddp.modules_buffers)):
-            buffer_sync = BufferSync(group, totals)
-            buffer_sync.mark(ddp.modules_buffers)  # compress has just made them equal.
-            _compat.replace_buffer_broadcast(ddp, buffer_sync.broadcast)
 
     def close(self) -> None:
         self._watcher.remove_hooks()
@@ -217,8 +211,7 @@ class DdpReducer(GradientReducer):
         tables, self._tables = self._tables, []
         for reduction, table in tables:
             sizes = table.agree_on_sizes(self.group)
-            name = reduction.parameter.name
-            self.tuner.sent_by_rows(name, sizes.nonzero_fraction, sizes.sampled_fractions)
+            self.tuner.sent_by_rows(reduction.parameter.name, sizes)
             source, out = table.pack(sizes, reduction.codec)
             super()._start([reduction._replace(source=source, out=out)], "mean")
         super()._finish_reductions()

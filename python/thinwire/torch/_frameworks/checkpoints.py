@@ -40,13 +40,11 @@ class Checkpoints:
         attached = self._handle._active
         seed, records = attached.reducer.committed_state().save()
         counts = state_dicts.as_tensors(state_dicts.pack_counts("Compression", seed, records))
-        if attached.tuner.pinned is not None:
-            counts["pinned"] = self._handle.pin()
         return state_dicts.make_header(_KIND) | {
             "id": self._id(),
             "ranks": self._handle.group.size,
             "has_residuals": self._has_residuals(),
-            "state": _without_dcp_entry(counts),
+            "state": _without_dcp_entry(counts) | self._handle._state_of_auto(),
         }
 
     def save_residuals(self, prefix: str) -> None:

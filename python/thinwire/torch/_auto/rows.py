@@ -22,6 +22,8 @@ from thinwire._core import Codec, CostModel
 
 _MIN_VALUES = 1 << 18
 """A smaller table is not worth a round trip."""
+_MAX_PACKED_FRACTION = 0.5
+"""More rows than this are not worth a copy, and the whole table is sent."""
 _NOT_FINITE = 255
 _MAX_SHIFT = 14
 """2^14 is finite in every dtype."""
@@ -49,17 +51,23 @@ class RowSizes:
     def __init__(self, sizes: NDArray[np.uint8], seed: int) -> None:
         self._sizes, self._seed = sizes, seed
         self._counts = {size: int(n) for size, n in enumerate(np.bincount(sizes)) if size and n}
-        self.nonzero_fraction = sum(self._counts.values()) / len(sizes)
+        nonzero = sum(self._counts.values()) / len(sizes)
+        self.is_sparse = nonzero <= _MAX_PACKED_FRACTION
+        self.fraction = nonzero if self.is_sparse else 1
+        """The fraction of the rows that is sent without sampling."""
+
+    def nonzero_rows(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self._sizes)
 
     def sampled_fractions(self) -> dict[str, float]:
-        """For each codec that would sample the rows, the fraction of the nonzero rows sent."""
+        """For each codec that would sample the rows, the fraction of them that it would send."""
         thresholds = {name: self._threshold(name) for name in _SAMPLING_ERRORS}
         return {name: self._fraction_sent(it) for name, it in thresholds.items() if it}
 
-    def select(self, codec: Codec) -> tuple[NDArray[np.intp], NDArray[np.float32] | None] | None:
-        """The rows to send and, if they are a sample, their factors. None to send every row."""
+    def sample(self, codec: Codec) -> tuple[NDArray[np.intp], NDArray[np.float32]] | None:
+        """A sample of the rows with their factors, or None if the rows are not sampled."""
         if not (threshold := self._threshold(codec.name)):
-            return (np.flatnonzero(self._sizes), None) if self.nonzero_fraction <= 0.5 else None
+            return None
         shifts = np.clip(threshold - self._sizes.astype(np.int32), 0, _MAX_SHIFT)
         # Unlike a Generator's methods, random_raw gives the same numbers in every NumPy.
         words = np.random.PCG64(self._seed).random_raw(len(shifts)).astype(np.uint16)
@@ -67,13 +75,13 @@ class RowSizes:
         return rows, (1 << shifts[rows]).astype(np.float32)
 
     def _threshold(self, codec: str) -> int:
-        """The size below which rows are sampled, or 0 if sampling would not halve the rows.
+        """The size below which rows are sampled, or 0 if sampling would save too little.
 
         Sampling may shorten Adam's steps as much as the codec does, and may add a tenth to its
         squared error. Only exactly rounded operations are used, so all ranks agree.
         """
         error = _SAMPLING_ERRORS.get(codec)
-        if error is None or self.nonzero_fraction <= 0.5 or _NOT_FINITE in self._counts:
+        if error is None or self.is_sparse or _NOT_FINITE in self._counts:
             return 0
         mass = {size: math.ldexp(count, size) for size, count in self._counts.items()}
         energy = {size: math.ldexp(count, 2 * size) for size, count in self._counts.items()}
@@ -87,11 +95,11 @@ class RowSizes:
             if variance > error / 10 * math.fsum(energy.values()):
                 break
             best = threshold
-        return best if best and self._fraction_sent(best) <= 0.5 else 0
+        return best if best and self._fraction_sent(best) <= _MAX_PACKED_FRACTION else 0
 
     def _fraction_sent(self, threshold: int) -> float:
         sent = math.fsum(n * _probability(size, threshold) for size, n in self._counts.items())
-        return sent / sum(self._counts.values())
+        return sent / len(self._sizes)
 
 
 def _probability(size: int, threshold: int) -> float:
@@ -120,13 +128,14 @@ class TableGradient:
 
     def pack(self, sizes: RowSizes, codec: Codec) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Returns the tensor to reduce, and its output or None to reduce it in place."""
-        if (selection := sizes.select(codec)) is None:
+        sample = sizes.sample(codec)
+        if sample is None and not sizes.is_sparse:
             return self._gradient, self._out
-        rows, factors = selection
+        rows = sizes.nonzero_rows() if sample is None else sample[0]
         indices = torch.from_numpy(rows).to(self._gradient.device)
         values = self._gradient.index_select(0, indices)
-        if factors is not None:
-            values *= torch.from_numpy(factors).to(values)[:, None]
+        if sample is not None:
+            values *= torch.from_numpy(sample[1]).to(values)[:, None]
         self._packed = indices, values
         return values, None
 
