@@ -117,7 +117,7 @@ def compare_speeds(name: str = "distilgpt2") -> None:
         if result.loss:
             whole, late = (statistics.mean(result.seconds[i:]) / alone_step for i in (0, -_SHORT))
             print(
-                f"    all steps {whole:.2f} x, the last {_SHORT} {late:.2f} x, loss {result.loss:.4f}"
+                f"    all steps {whole:.2f}, the last {_SHORT} {late:.2f}; loss {result.loss:.4f}"
             )
     start = rows[AUTO].start_bytes
     share = 100 * start / rows[AUTO].model_bytes

@@ -48,13 +48,13 @@ tokens = torch.tensor(tokenizer(decode(load(options.text)), verbose=False)["inpu
 windows: Any = tokens.unfold(0, options.context, options.context)
 split = max(len(windows) * 9 // 10, len(windows) - 32)
 
-# The launcher starts the ranks, and describes them in these variables.
-ranks, per_host = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+cluster: dict[str, Any] = {}
+if "WORLD_SIZE" in os.environ:  # A launcher has started the ranks.
+    ranks, per_host = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    cluster = {"strategy": "ddp", "devices": per_host, "num_nodes": ranks // per_host}
+    cluster["plugins"] = [TorchElasticEnvironment()]
 trainer = lightning.Trainer(
-    strategy="ddp",
-    devices=per_host,
-    num_nodes=ranks // per_host,
-    plugins=[TorchElasticEnvironment()],
+    **cluster,
     max_steps=options.steps,
     log_every_n_steps=10,
     default_root_dir=options.output,

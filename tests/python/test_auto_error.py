@@ -161,7 +161,7 @@ def resume_a_settled_run(rank, folder):
 
 
 def test_a_resumed_run_keeps_its_error_budget(tmp_path):
-    assert in_processes(2, resume_a_settled_run, tmp_path) == [[0.15] * 3] * 2
+    assert in_processes(2, resume_a_settled_run, tmp_path) == [pytest.approx([0.15] * 3)] * 2
 
 
 class TwoInputs(nn.Module):

@@ -26,7 +26,12 @@ PACKAGE = Path(thinwire.__file__).parent
 COMPAT = Path(_compat.__file__)
 STANDARD_LIBRARY = {"_asdict", "_replace"}
 # The adapters use these, and the tests of each framework depend on them.
-FRAMEWORKS = {"_ddp_kwargs", "_convert_stateful_objects_in_state", "_forward_module"}
+FRAMEWORKS = {
+    "_ddp_kwargs",
+    "_convert_stateful_objects_in_state",
+    "_forward_module",
+    "_link_checkpoint",
+}
 OVERRIDES = {
     backend.ProcessGroup: {
         *("_allgather_base", "_reduce_scatter_base"),

@@ -10,6 +10,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+import thinwire as tw
 import thinwire.torch
 from frameworks import (
     act_as_host,
@@ -66,6 +68,7 @@ def make_module(seed=0, package="lightning.pytorch", manual=False, sharded=False
         val_dataloader = train_dataloader
 
         def configure_optimizers(self):
+            assert_same_on_all_ranks(digest(self))  # An optimizer may keep a copy of the weights.
             return torch.optim.SGD(self.parameters(), 0.5, momentum=0.9)
 
     return Module()
@@ -131,12 +134,15 @@ def check_start_and_reports(rank, disk):
     assert digest(module) == digest(make_module(0))
     with printed_lines() as lines:
         assert values_broadcast_by_pytorch(lambda: trainer.fit(module)) < 1000
-    assert [line.startswith("thinwire: 6 steps sent") for line in lines] == [True] * (rank == 0)
+    assert [line.startswith("thinwire: the start and 6 steps sent") for line in lines] == [True] * (
+        rank == 0
+    )
     for path in [disk / "logs/lightning_logs/version_0/metrics.csv"] * (rank == 0):
         rows = [row for row in csv.DictReader(path.read_text().splitlines()) if row["loss"]]
         sent = [float(row["thinwire/sent_mb"]) for row in rows]
         assert sent == pytest.approx([0.07, 0.14, 0.21], rel=0.1)
 
+    assert pickle.loads(pickle.dumps(handle)).stats()["steps"] == 0
     module.network[0].weight.data += rank
     handle.sync()
     assert_same_on_all_ranks(digest(module))
@@ -180,13 +186,37 @@ def check_resuming(rank, folder):
     (disk / name).rename(disk / "saved/renamed.ckpt")
     assert fit(4, "saved/renamed.ckpt") == unbroken
 
-    disk = act_as_host(rank, folder, shared=True)
+    act_as_host(rank, folder / "links")
+    fit(2, save_last="link")
+    assert fit(4, "saved/last.ckpt", save_top_k=0) == unbroken
+    with pytest.raises(tw.MismatchError, match="rank 1 has found none"):
+        fit(4, None if rank else "saved/last.ckpt", save_top_k=0)
+
+    disk = act_as_host(rank, folder / "unwritable")
+    if rank == 1:
+        (disk / "saved").touch()
+    assert fit(4) == unbroken
+
+    act_as_host(rank, folder, shared=True)
     fit(2, save_last="link")
     assert fit(4, "saved/last.ckpt", save_top_k=0) == unbroken
 
     act_as_host(rank, folder / "sharded", shared=True)
     unbroken = fit(4, sharded=True, save_top_k=-1)
     assert fit(4, name, sharded=True, save_top_k=0) == unbroken
+
+
+def check_second_fit(rank):
+    """Lightning makes a new optimizer for each fit, so this one has no state."""
+    results = []
+    for ends in ([4], [2, 4]):
+        trainer, module = make_trainer(), make_module()
+        module.configure_optimizers = partial(torch.optim.SGD, list(module.parameters()), 0.5)
+        thinwire.torch.compress(trainer, "int4+ef")
+        for trainer.fit_loop.max_epochs in ends:
+            trainer.fit(module)
+        results.append(digest(module))
+    assert results[0] == results[1]
 
 
 def fabric_loop(steps, save=None, load=None, sharded=False, with_handle=False):
@@ -227,6 +257,8 @@ def fabric_loop(steps, save=None, load=None, sharded=False, with_handle=False):
         fabric.backward((model(x) - x).square().mean())
         optimizer.step()
         fabric.log("step", step)
+        if load and not sharded:  # Only reading a checkpoint must change nothing.
+            assert fabric.load(load)["step"] == steps[0]
     if save:
         fabric.save(save, state | {"step": steps[-1] + 1})
     assert rank or logger.experiment.metrics[-1]["thinwire/saving"] > 1
@@ -244,6 +276,7 @@ def check_fabric(rank, folder):
 
 def check_checkpoints(rank, folder):
     check_resuming(rank, folder)
+    check_second_fit(rank)
     check_fabric(rank, folder)
 
 

@@ -23,7 +23,7 @@ from thinwire.torch._ddp import steps
 
 
 def assorted(seed):
-    """A large frozen layer that is the same for every seed, and all kinds of tensors that differ."""
+    """A large frozen layer that no seed changes, and all kinds of tensors that differ by seed."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(1000, 1000).requires_grad_(False))
     torch.manual_seed(seed)

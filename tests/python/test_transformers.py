@@ -3,10 +3,12 @@
 Importing the frameworks takes seconds, so each job runs several checks.
 """
 
+import gc
 import math
 import os
 import re
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -102,6 +104,12 @@ def check_features(rank):
     assert_trains_like_plain(lambda: make_trainer(None, init=lambda: gpt2()), train_twice, steps=8)
 
     trainer = make_trainer(gpt2(rank))
+
+    class AtTheStart(transformers.TrainerCallback):
+        def on_train_begin(self, *_, model, **__):
+            assert_same_on_all_ranks(digest(model))
+
+    trainer.add_callback(AtTheStart)
     handle = thinwire.torch.compress(trainer)
     trainer.evaluate()
     trainer.train()
@@ -135,7 +143,9 @@ def check_reports(rank):
     assert 3 < last["thinwire/saving"] < 5
     assert len(lines) == (rank == 0)
     for line in lines:
-        sent = re.match(r"thinwire: 4 steps sent (\S+) kB in place of 2.2 MB, .* saves", line)
+        sent = re.match(
+            r"thinwire: the start and 4 steps sent (\S+) kB in place of 2.2 MB, .* saves", line
+        )
         assert float(sent[1]) == pytest.approx(handle.stats()["bytes_sent"] / 1e3, rel=0.01)
 
     handle = thinwire.torch.compress(trainer := make_trainer(gpt2(), max_steps=1))
@@ -159,7 +169,7 @@ def check_mistakes(rank):
     with pytest.raises(RuntimeError, match="already compressed"):
         thinwire.torch.compress(trainer)
     with pytest.raises(RuntimeError, match="has not begun training"):
-        handle.state_dict()
+        print(handle.group)
     with pytest.raises(ValueError, match=r"'wte\*' matches no.*'transformer\.wte\.weight'"):
         trainer.train()
 
@@ -200,7 +210,7 @@ def check_resuming(rank, folder):
         (disk / "out/checkpoint-4/thinwire.pt").unlink()
     assert train_with_checkpoints(resume="out/checkpoint-4") == unbroken
     if rank == 1:
-        (disk / "out/checkpoint-4/thinwire.rank1.pt").unlink()
+        os.truncate(disk / "out/checkpoint-4/thinwire.rank1.pt", 1000)
     result, warned = train_with_checkpoints(resume="out/checkpoint-4")
     assert (result != unbroken[0], warned) == (True, rank == 0)
 
@@ -208,6 +218,12 @@ def check_resuming(rank, folder):
     unbroken = train_with_checkpoints("auto", pin="eden2", output_dir="auto")
     assert not list(disk.glob("auto/*/thinwire.rank*"))
     assert train_with_checkpoints("auto", "auto/checkpoint-2", output_dir="auto") == unbroken
+    assert (
+        train_with_checkpoints("auto", "auto/checkpoint-2", "int8", output_dir="auto") != unbroken
+    )
+    os.truncate(disk / "auto/checkpoint-2/thinwire.pt", 100)
+    with pytest.raises(tw.DecodeError, match=r"checkpoint-2/thinwire\.pt is damaged"):
+        train_with_checkpoints("auto", "auto/checkpoint-2", output_dir="auto")
 
     act_as_host(rank, folder, shared=True)
     unbroken = train_with_checkpoints()
@@ -215,7 +231,7 @@ def check_resuming(rank, folder):
     assert train_with_checkpoints(resume="out/checkpoint-4", save_strategy="no") == unbroken
 
 
-def accelerate_loop(steps, save=None, load=None, codec="int4+ef"):
+def accelerate_loop(steps, save=None, load=None, reused=False, **options):
     from accelerate import Accelerator
     from accelerate.tracking import GeneralTracker
     from accelerate.utils import ProjectConfiguration
@@ -229,11 +245,17 @@ def accelerate_loop(steps, save=None, load=None, codec="int4+ef"):
             logged.append(values)
 
     project = ProjectConfiguration(save_on_each_node=True)
-    accelerator = Accelerator(cpu=True, project_config=project, log_with=Tracker())
+    accelerator = Accelerator(cpu=True, project_config=project, log_with=Tracker(), **options)
     accelerator.init_trackers("test")
+    if reused:
+        thinwire.torch.compress(earlier := accelerator.prepare(gpt2(1)), "int4+ef")
+        weight = weakref.ref(earlier.module.lm_head.weight)
+        [earlier] = accelerator.free_memory(earlier)
+        gc.collect()
+        assert weight() is None
     model = gpt2()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-    handle = thinwire.torch.compress(model, codec)
+    handle = thinwire.torch.compress(model, "int4+ef")
     if load:
         accelerator.load_state(load)
     for step in steps:
@@ -255,8 +277,11 @@ def check_accelerate(rank, folder):
 
     act_as_host(rank, folder)
     AcceleratorState._reset_state()
-    accelerate_loop(range(3), save="state")
+    accelerate_loop(range(3), save="state", reused=True)
     assert accelerate_loop(range(3, 6), load="state") == accelerate_loop(range(6))
+    AcceleratorState._reset_state()
+    accelerate_loop(range(1), save="compiled", dynamo_backend="eager")
+    assert f"thinwire.rank{rank}.pt" in os.listdir("compiled")
 
 
 def check_trainer(rank, folder):

@@ -90,11 +90,13 @@ def _attach_to_ddp(
     ignored = ddp.parameters_to_ignore
     parameters = _wrap_parameters(ddp.module, settings, ignored)
     totals.add_group(group := _resolve_group(ddp.process_group, settings.group))
+    sent_before = totals.link_bytes()
     # The user's group may number the ranks in another order than DDP does.
     ranks = group.all_gather(np.array(ddp.process_group.rank()), key="#ranks").argsort().tolist()
     # DDP does not record whether it was given init_sync=False, so the ranks always compare.
     tensors = _model_sync.replicated_tensors(ddp.module, ignored, buffers=ddp.broadcast_buffers)
     _model_sync.broadcast_differing(tensors, group, ranks[0])
+    totals.start_bytes += totals.link_bytes() - sent_before
     if ddp.broadcast_buffers and group.size > 1 and all(map(is_dense, ddp.modules_buffers)):
         buffer_sync = _model_sync.BufferSync(ddp.modules_buffers, group, ranks, totals)
         _compat.replace_buffer_broadcast(ddp, buffer_sync.broadcast)

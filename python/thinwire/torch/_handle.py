@@ -51,7 +51,7 @@ class Compression:
 
     The model stays compressed even if the handle is dropped. A trainer has no distributed model
     until its training begins. Until then ``pin`` and ``load_state_dict`` are put off, and ``group``
-    and ``state_dict`` raise ``RuntimeError``.
+    raises ``RuntimeError``.
     """
 
     def __init__(self, settings: _attach.Settings) -> None:
@@ -60,17 +60,26 @@ class Compression:
         self._pending_pin: dict[str, Codec] | None = None
         self._pending_state: tuple[Mapping[str, Any], bool] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as one inside a copied trainer, has compressed nothing yet."""
+        return vars(self) | {"_attached": None, "_totals": Totals()}
+
     def _attach_to(self, model: nn.Module, scaler: GradScaler | None) -> None:
-        """A collective that compresses ``model`` in place of any earlier one, keeping a pin."""
+        """A collective that compresses ``model`` in place of any earlier one.
+
+        A pin is kept, and so is all state if ``model`` is a new wrapper around the same module.
+        """
         if earlier := self._attached:
+            if earlier.module() is getattr(model, "module", model):
+                self._pending_state = self.state_dict(), True
             self._pending_pin, self._attached = earlier.tuner.pinned, None
             earlier.close()
         self._attached = _attach.attach(model, self._settings, scaler, self._totals)
-        if self._pending_pin is not None:
-            self.pin(self._pending_pin)
         if self._pending_state is not None:
             (state, residuals), self._pending_state = self._pending_state, None
             self.load_state_dict(state, residuals=residuals)
+        if self._pending_pin is not None:
+            self.pin(self._pending_pin)
 
     def _summarize_when_done(self) -> None:
         """Prints the summary when the model has been collected, or the interpreter exits."""
@@ -179,7 +188,8 @@ class Compression:
             bytes_received=sum(stats["bytes_received"] for stats in traffic),
             bytes_sent_to_other_hosts=sum(stats["bytes_sent_to_other_hosts"] for stats in traffic),
             bytes_sent_by_pytorch=totals.bytes_sent_by_pytorch,
-            bytes_without_thinwire=totals.bytes_without_thinwire,
+            bytes_without_thinwire=totals.bytes_without_thinwire
+            + totals.start_bytes_without_thinwire,
             wait_seconds=totals.wait_seconds,
         )
 
@@ -191,7 +201,10 @@ class Compression:
             ``torch.load(weights_only=True)``. Without error feedback, any rank's state can be
             loaded on all ranks. With error feedback, each rank must save its own.
         """
-        reducer = self._active.reducer
+        if self._attached is None:
+            pending = self._pending_state
+            return dict(pending[0]) if pending else state_dicts.pack("Compression", 0, {})
+        reducer = self._attached.reducer
         saved = reducer.committed_state().save()
         of_auto = self._state_of_auto()
         state = dcp_state = (

@@ -128,7 +128,7 @@ def _check_same_layout(named: dict[str, torch.Tensor], group: Group) -> None:
 class BufferSync:
     """Replaces DDP's broadcast of the buffers before a forward pass, and skips unchanged ones.
 
-    All ranks must begin with the same ``buffers``. ``ranks`` gives each of DDP's ranks in ``group``.
+    All ranks must begin with the same ``buffers``. ``ranks`` maps DDP's ranks to the group's.
     """
 
     def __init__(

@@ -195,6 +195,8 @@ class GradientReducer:
         self.streams = _core.Streams(group._seed, group.rank, group.size)
         self.tuner: Tuner | None = None
         """Chooses the codecs for ``auto``. Without a tuner, ``auto`` is passed on unresolved."""
+        self.framework_hooks: object = None
+        """Lives as long as the model does. The framework itself refers to it only weakly."""
         self._scaler = scaler
         self._zeros = ZeroTracker(group, scattered=self._scatters)
         self._in_flight: list[_core.Future] = []

@@ -52,6 +52,10 @@ class Totals:
     bytes_without_thinwire: int = 0
     bytes_per_second: float | None = None
     """The link's rate, if it has been measured."""
+    start_bytes: int = 0
+    """The part of ``link_bytes`` that made the weights equal."""
+    start_bytes_without_thinwire: int = 0
+    """The broadcasts that DDP was told to leave out. Not part of ``bytes_without_thinwire``."""
     _earlier_bytes: int = 0
     """What the user's groups had sent before they were given to ``compress``."""
 
@@ -76,10 +80,10 @@ class Totals:
         return sent
 
     def metrics(self) -> dict[str, float]:
-        sent = self.link_bytes()
+        in_steps = (sent := self.link_bytes()) - self.start_bytes
         return {
             "sent_mb": sent / 1e6,
-            "saving": self.bytes_without_thinwire / sent if sent else 1.0,
+            "saving": self.bytes_without_thinwire / in_steps if self.steps and in_steps else 1.0,
             "wait_seconds": self.wait_seconds,
         }
 
@@ -87,10 +91,11 @@ class Totals:
         """On rank 0, prints what has been sent and saved."""
         if not self.steps or self.groups[0].rank != 0 or self.groups[0].size == 1:
             return
-        sent, plain = self.link_bytes(), self.bytes_without_thinwire
+        sent = self.link_bytes()
+        plain = self.bytes_without_thinwire + self.start_bytes_without_thinwire
         text = (
-            f"{self.steps} step{'s' * (self.steps > 1)} sent {describe_traffic(sent)} in place of "
-            f"{describe_traffic(plain)}"
+            f"the start and {self.steps} step{'s' * (self.steps > 1)} sent "
+            f"{describe_traffic(sent)} in place of {describe_traffic(plain)}"
         )
         if plain > 1.05 * sent:
             text += f", {plain / sent:.1f} times less"

@@ -28,6 +28,8 @@ from thinwire.torch._tensors import dtype_name
 
 _INITIAL_RETUNES = (1, 5)
 """Always retune after these steps. The first step is too slow to be the only measurement."""
+_MEASURING_STEP = 20
+"""By this step, one probe is a small part of a run's traffic."""
 _INTERVAL_FACTOR = 200
 """Training runs this many times as long as a retune before the next, so retuning costs 0.5%."""
 _INTERVAL_FACTOR_AFTER_CHANGE = 10
@@ -95,6 +97,8 @@ class Tuner:
         """The codec most recently used for each gradient, by parameter name."""
         self.device = torch.device("cpu")
         """The device of the latest gradient, on which the link and the codecs are measured."""
+        self.measures_link_anyway = False
+        """Whether to measure the link once, for the summary, even if nothing uses ``auto``."""
         self._is_single_rank, self._overlaps = group.size == 1, overlaps
         self._totals, self._reports = totals, group.rank == 0
         self._link_probe = LinkProbe(group, lambda array: torch.from_numpy(array).to(self.device))
@@ -196,6 +200,8 @@ class Tuner:
         sent, self._sent = self._sent, {}
         self._steps += 1
         reviews = self.trend.end_step() and self.is_adaptive
+        if self.measures_link_anyway and self._steps == _MEASURING_STEP and self.decision is None:
+            self.measure_link(sum(grad.count for grad in sent.values()))
         if self.pinned is not None or not (self._undecided or self._trigger):
             return
         leads = {

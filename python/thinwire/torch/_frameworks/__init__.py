@@ -8,6 +8,7 @@ import sys
 
 import torch
 
+from thinwire.torch import _compat
 from thinwire.torch._handle import Compression
 
 _ADAPTERS = {
@@ -35,7 +36,8 @@ _RIGHT_CALLS = {
 def attach(target: object, handle: Compression) -> bool:
     """Attaches ``handle`` if ``target`` belongs to a framework, and returns whether it does."""
     adapter = next((name for (at, kind), name in _ADAPTERS.items() if _is(target, at, kind)), None)
-    if isinstance(target, torch.nn.Module) and "_is_accelerate_prepared" in vars(target):
+    model = _compat.uncompiled(target)
+    if isinstance(model, torch.nn.Module) and "_is_accelerate_prepared" in vars(model):
         adapter = "accelerate_model"
     if adapter is None:
         return False

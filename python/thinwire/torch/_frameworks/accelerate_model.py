@@ -1,7 +1,7 @@
 """``compress(model)`` for a model that Accelerate's ``prepare`` has returned."""
 
+import weakref
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,42 +10,52 @@ from torch import nn
 
 from thinwire.torch import _attach, _compat
 from thinwire.torch._frameworks import common
-from thinwire.torch._frameworks.checkpoints import Checkpoints
+from thinwire.torch._frameworks.model_hooks import ModelHooks, live_instances
 from thinwire.torch._handle import Compression
+from thinwire.torch._hooks import Hook
 
 
 def attach(model: nn.Module, handle: Compression) -> bool:
     inner = _compat.uncompiled(model)
-    # An accelerator lists a model as it was before or after wrapping, depending on the wrapper.
-    forms = model, inner, getattr(inner, "module", None)
-    for accelerator in common.live_instances(Accelerator):
-        if any(held is form for held in vars(accelerator).get("_models", ()) for form in forms):
-            break
-    else:
-        return False
-    if accelerator.num_processes > 1 and not _attach.is_distributed(inner):
+    accelerator = next((it for it in live_instances(Accelerator) if _holds(it, inner)), None)
+    if accelerator is None or (accelerator.num_processes > 1 and not _attach.is_distributed(inner)):
         return False
     if common.begin_training(handle, model, accelerator.scaler, accelerator.num_processes):
-        _take_part(accelerator, handle)
+        _Hooks(accelerator, handle)
     return True
 
 
-def _take_part(accelerator: Accelerator, handle: Compression) -> None:
-    key, checkpoints = common.unique_key(accelerator), Checkpoints(handle)
+def _holds(accelerator: Accelerator, model: object) -> bool:
+    """An accelerator lists a model as it was before or after wrapping, depending on the wrapper."""
+    forms = model, getattr(model, "module", model)
+    listed = map(_compat.uncompiled, vars(accelerator).get("_models", ()))
+    return any(held is _compat.uncompiled(form) for held in listed for form in forms)
 
-    def save(models: object, weights: object, folder: str) -> None:
+
+class _Hooks(ModelHooks):
+    def __init__(self, accelerator: Accelerator, handle: Compression) -> None:
+        self._accelerator = weakref.ref(accelerator)
         # Every host gets the shared state, since save_on_each_node may be on.
-        writes = accelerator.is_local_main_process
-        checkpoints.save(str(Path(folder, key)), writes_shared_state=writes)
+        self._writes_shared_state = accelerator.is_local_main_process
+        super().__init__(accelerator, handle)
+        accelerator.register_save_state_pre_hook(Hook(self._save, weak=True))
+        accelerator.register_load_state_pre_hook(Hook(self._load, weak=True))
+        self._wrap(accelerator, "log", self._log)
+        self._wrap(accelerator, "backward", self._backward)
 
-    def load(models: object, folder: str) -> None:
-        checkpoints.load(str(Path(folder, key)))
+    def is_in_use(self) -> bool:
+        """After ``free_memory``, an accelerator no longer saves the model."""
+        accelerator, model = self._accelerator(), self._handle._active.model()
+        return accelerator is not None and model is not None and _holds(accelerator, model)
 
-    def log(log: Callable[..., Any], values: dict[str, Any], *rest: Any, **options: Any) -> Any:
-        return log(values | common.metrics(handle, key), *rest, **options)
+    def _save(self, models: object, weights: object, folder: str) -> None:
+        if self.is_in_use():
+            prefix = str(Path(folder, self._key))
+            self._checkpoints.save(prefix, writes_shared_state=self._writes_shared_state)
 
-    accelerator.register_save_state_pre_hook(save)
-    accelerator.register_load_state_pre_hook(load)
-    common.wrap_method(accelerator, "log", log)
-    common.wrap_method(accelerator, "backward", partial(common.observe_loss, handle))
-    handle._summarize_when_done()
+    def _load(self, models: object, folder: str) -> None:
+        if self.is_in_use():
+            self._checkpoints.load(str(Path(folder, self._key)))
+
+    def _log(self, log: Callable[..., Any], values: Any, *arguments: Any, **options: Any) -> Any:
+        return log(self._with_metrics(values), *arguments, **options)

@@ -6,8 +6,10 @@ them together.
 """
 
 import contextlib
+import pickle
 import posixpath
 import secrets
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,7 +19,7 @@ import torch
 
 from thinwire._base import state_dicts
 from thinwire._collective.group import Group
-from thinwire._errors import Error, MismatchError
+from thinwire._errors import DecodeError, Error, MismatchError
 from thinwire.torch import _report, _state_tree
 from thinwire.torch._ddp.reducer import DdpReducer
 from thinwire.torch._handle import Compression
@@ -50,7 +52,10 @@ class Checkpoints:
     def save_residuals(self, prefix: str) -> None:
         if self._has_residuals():
             state = _without_dcp_entry(self._handle.state_dict())
-            write({"id": self._id(), "state": state}, prefix + self._suffix())
+            try:
+                write({"id": self._id(), "state": state}, prefix + self._suffix())
+            except OSError as error:  # The path may be one that only rank 0's host has.
+                warnings.warn(f"this rank's residuals are not saved: {error}", stacklevel=1)
 
     def remove_residuals(self, prefix: str) -> None:
         remove(prefix + self._suffix())
@@ -67,34 +72,52 @@ class Checkpoints:
 
     def restore(self, shared: Mapping[str, Any] | None, prefix: str) -> None:
         """A collective that loads the state. ``shared`` is None if this rank found none."""
+        if (shared := self._agree_on(shared, prefix)) is None:
+            return
+        own = self._own_state(shared, prefix) if shared["has_residuals"] else None
+        tuner = self._handle._active.tuner
+        pinned = tuner.pinned
+        try:
+            self._handle.load_state_dict(own or shared["state"], residuals=own is not None)
+        except DecodeError:
+            raise
+        except ValueError as error:  # A framework can load part of another model's weights.
+            self._warn(f"the codec state starts afresh: {error}.")
+        if pinned is not None:  # What the script has pinned counts for more than the checkpoint.
+            tuner.pin(pinned)
+
+    def _agree_on(self, shared: Mapping[str, Any] | None, prefix: str) -> Mapping[str, Any] | None:
+        """A collective that returns the shared state, or None if no rank has found any."""
         group = self._handle.group
         if shared is not None:
             state_dicts.check_header(shared, _KIND)
         ids = group.all_gather(np.array(shared["id"] if shared else [0, 0]), key="#checkpoint")
         holders = np.flatnonzero(ids[:, 0]).tolist()
-        if not holders:  # The checkpoint was saved without Thinwire.
-            return
-        for other in (rank for rank in holders if (ids[rank] != ids[holders[0]]).any()):
+        if others := [rank for rank in holders if (ids[rank] != ids[holders[0]]).any()]:
             raise MismatchError(
-                f"ranks {holders[0]} and {other} resume from different checkpoints. Name one that "
-                f"every host has. Rank {group.rank} has read {prefix}"
+                f"ranks {holders[0]} and {others[0]} resume from different checkpoints. Name one "
+                f"that every host has. Rank {group.rank} has read {prefix}"
             )
-        if len(holders) < group.size:
+        if 0 < len(holders) < group.size:
             shared = _state_tree.broadcast(shared or {}, holders[0], group)
-        assert shared is not None
-        own = None
-        if shared["has_residuals"]:
-            same_size = shared["ranks"] == group.size
-            own = self._find_residuals(prefix, shared["id"]) if same_size else None
-            found = group.all_gather(np.array(own is not None), key="#checkpoint")
-            if not found.all():
-                own, cause = None, f"rank {found.argmin()} has no file of its own beside it"
-                if group.rank == 0:
-                    _report.log.warning(
-                        "the residuals start from zero: the checkpoint is from %d ranks, and %s.",
-                        *(shared["ranks"], cause if same_size else f"this job has {group.size}"),
-                    )
-        self._handle.load_state_dict(own or shared["state"], residuals=own is not None)
+        return shared
+
+    def _own_state(self, shared: Mapping[str, Any], prefix: str) -> Mapping[str, Any] | None:
+        """A collective that returns this rank's state with residuals, if all ranks have theirs."""
+        group = self._handle.group
+        if shared["ranks"] != group.size:
+            cause = f"the checkpoint is from {shared['ranks']} ranks, and this job has {group.size}"
+        else:
+            own = self._find_residuals(prefix, shared["id"])
+            if (found := group.all_gather(np.array(own is not None), key="#checkpoint")).all():
+                return own
+            cause = f"the file of rank {found.argmin()} is missing or damaged"
+        self._warn(f"the residuals start from zero: {cause}.")
+        return None
+
+    def _warn(self, message: str) -> None:
+        if self._handle.group.rank == 0:
+            _report.log.warning("%s", message)
 
     def _id(self) -> list[int]:
         return [self._run, self._handle._totals.steps]
@@ -109,9 +132,10 @@ class Checkpoints:
 
     def _find_residuals(self, prefix: str, wanted: list[int]) -> Mapping[str, Any] | None:
         for path in self._residual_files(prefix):
-            if (saved := read(path)) is not None and saved.get("id") == wanted:
-                state: Mapping[str, Any] = saved["state"]
-                return state
+            with contextlib.suppress(DecodeError):
+                if (saved := read(path)) is not None and saved.get("id") == wanted:
+                    state: Mapping[str, Any] = saved["state"]
+                    return state
         return None
 
     def _residual_files(self, prefix: str) -> Iterator[str]:
@@ -148,29 +172,38 @@ def read(url: str) -> Any:
     """Returns a file's contents, or None if there is no such file."""
     files, path = fsspec.url_to_fs(url)
     with contextlib.suppress(FileNotFoundError), files.open(path, "rb") as file:
-        return torch.load(file, weights_only=True)
+        try:
+            return torch.load(file, weights_only=True)
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+            raise DecodeError(f"{url} is damaged: delete it to resume without it") from error
     return None
 
 
 def remove(url: str) -> None:
     files, path = fsspec.url_to_fs(url)
-    with contextlib.suppress(FileNotFoundError):
+    if files.exists(path):
         files.rm_file(path)
 
 
 def is_first_to_see(folder: str, group: Group) -> bool:
-    """A collective that returns whether no lower rank has this rank's ``folder`` as its own."""
+    """A collective. Returns whether this rank can write to ``folder``, and no lower rank can."""
     files, path = fsspec.url_to_fs(folder)
-    files.makedirs(path, exist_ok=True)
-    token = secrets.randbits(62)
-    files.touch(marker := f"{path}/.thinwire-{token}")
+    token, is_writable = secrets.randbits(62), True
+    marker = f"{path}/.thinwire-{token}"
+    try:
+        files.makedirs(path, exist_ok=True)
+        files.touch(marker)
+    except OSError as error:
+        is_writable = False
+        warnings.warn(f"this host gets no copy of the checkpoints: {error}", stacklevel=1)
     try:
         tokens = group.all_gather(np.array(token), key="#disks")
         is_shared = any(files.exists(f"{path}/.thinwire-{it}") for it in tokens[: group.rank])
         group.barrier()
     finally:
-        files.rm_file(marker)
-    return not is_shared
+        if is_writable:
+            files.rm_file(marker)
+    return is_writable and not is_shared
 
 
 def needs_own_copy(path: str, handle: Compression) -> bool:

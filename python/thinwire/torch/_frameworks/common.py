@@ -1,9 +1,8 @@
 """What the adapters for the frameworks share."""
 
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,33 +10,16 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire._base import claims
 from thinwire.torch import _attach, _compat, _model_sync, _report
 from thinwire.torch._handle import Compression
 
-_T = TypeVar("_T")
 _BYTES_PER_PROBED_VALUE = 4000
-"""Keeps a closing probe of the link to about 0.5% of the gradients' size."""
+"""Keeps a closing probe of the link to 0.5% of the gradients' size, or 200 kB if that is more."""
 
 
 def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Makes ``owner.name(...)`` call ``wrapper(original, ...)``, on this instance only."""
     setattr(owner, name, partial(wrapper, getattr(owner, name)))
-
-
-def live_instances(kind: type[_T]) -> Iterator[_T]:
-    """Yields the objects of a class. A prepared model has no link to the object that made it."""
-    return (obj for obj in gc.get_objects() if issubclass(type(obj), kind))
-
-
-def unique_key(framework: object) -> str:
-    """Returns "thinwire" for a framework's first compressed model, then "thinwire2" and so on."""
-    number = claims.claim(framework, lambda number: [f"#model {number}"], _Claim)
-    return "thinwire" if number == 1 else f"thinwire{number}"
-
-
-class _Claim:
-    """Holds keys for as long as their framework lives."""
 
 
 def metrics(handle: Compression, key: str = "thinwire") -> dict[str, float]:
@@ -87,7 +69,7 @@ def count_skipped_broadcast(handle: Compression, model: object) -> None:
     if isinstance(ddp := _compat.uncompiled(model), DistributedDataParallel):
         tensors = _model_sync.replicated_tensors(ddp.module, ddp.parameters_to_ignore).values()
         if handle.group.rank == 0:
-            handle._totals.bytes_without_thinwire += sum(x.nbytes for x in tensors)
+            handle._totals.start_bytes_without_thinwire += sum(x.nbytes for x in tensors)
 
 
 def end_training(handle: Compression) -> None:

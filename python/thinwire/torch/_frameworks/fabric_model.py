@@ -3,13 +3,13 @@
 import importlib
 import weakref
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from thinwire.torch._frameworks import common
-from thinwire.torch._frameworks.checkpoints import Checkpoints, needs_own_copy
+from thinwire.torch._frameworks.checkpoints import needs_own_copy
+from thinwire.torch._frameworks.model_hooks import ModelHooks, live_instances
 from thinwire.torch._handle import Compression
 
 
@@ -20,23 +20,20 @@ def attach(model: Any, handle: Compression) -> bool:
     if common.begin_training(handle, model._forward_module, scaler, ranks):
         # The package is `lightning.fabric` or `lightning_fabric`.
         package = importlib.import_module(type(model).__module__.removesuffix(".wrappers"))
-        fabrics = common.live_instances(package.Fabric)
+        fabrics = live_instances(package.Fabric)
         _Hooks(strategy, [it for it in fabrics if vars(it).get("_strategy") is strategy], handle)
-        handle._summarize_when_done()
     return True
 
 
-class _Hooks:
-    """Takes part in Fabric's ``save``, ``load``, ``backward`` and ``log_dict``."""
-
+class _Hooks(ModelHooks):
     def __init__(self, strategy: Any, fabrics: list[Any], handle: Compression) -> None:
-        self._strategy, self._handle = weakref.proxy(strategy), handle
-        self._key, self._checkpoints = common.unique_key(strategy), Checkpoints(handle)
-        common.wrap_method(strategy, "save_checkpoint", self._save)
-        common.wrap_method(strategy, "load_checkpoint", self._load)
-        common.wrap_method(strategy, "backward", partial(common.observe_loss, handle))
+        super().__init__(strategy, handle)
+        self._strategy = weakref.proxy(strategy)
+        self._wrap(strategy, "save_checkpoint", self._save)
+        self._wrap(strategy, "load_checkpoint", self._load)
+        self._wrap(strategy, "backward", self._backward)
         for fabric in fabrics:
-            common.wrap_method(fabric, "log_dict", self._log)
+            self._wrap(fabric, "log_dict", self._log)
 
     def _has_model(self, state: object) -> bool:
         """Whether the state to save or load includes the compressed model."""
@@ -63,13 +60,11 @@ class _Hooks:
 
     def _load(self, load: Callable[..., Any], path: Any, state: Any = None, **options: Any) -> Any:
         if not self._has_model(state):
-            rest = load(path, state, **options)
-        else:
-            rest = load(path, wanted := self._without_handle(state), **options)
-            state.update(wanted)
-        if self._has_model(state) or not state:
-            self._checkpoints.restore(rest.pop(self._key, None), f"{path}.{self._key}")
+            return load(path, state, **options)
+        rest = load(path, wanted := self._without_handle(state), **options)
+        state.update(wanted)
+        self._checkpoints.restore(rest.pop(self._key, None), f"{path}.{self._key}")
         return rest
 
     def _log(self, log: Callable[..., None], metrics: Mapping[str, Any], step: Any = None) -> None:
-        log({**metrics, **common.metrics(self._handle, self._key)}, step)
+        log(self._with_metrics(metrics), step)

@@ -3,15 +3,19 @@
 import contextlib
 import functools
 import importlib
+import os
 import posixpath
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from thinwire._collective import join
+from thinwire._errors import MismatchError
 from thinwire.torch import _compat, _model_sync
 from thinwire.torch._frameworks import checkpoints, common
 from thinwire.torch._handle import Compression
@@ -66,45 +70,56 @@ class _Hooks:
         return _make_callback, (self._package, self._handle)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._strategy is not trainer.strategy:
-            strategy = self._strategy = trainer.strategy
-            kinds = importlib.import_module(self._package).strategies
-            if isinstance(strategy, kinds.DDPStrategy):
-                common.wrap_method(strategy, "setup", self._set_up_ddp)
-            common.wrap_method(strategy, "save_checkpoint", self._save)
-            common.wrap_method(strategy, "remove_checkpoint", self._remove)
-
-    def _set_up_ddp(self, set_up: Callable[[Any], None], trainer: Any) -> None:
-        """Replaces the broadcast of all weights, which precedes evaluation as well as training."""
-        module, options = trainer.lightning_module, self._strategy._ddp_kwargs
-        ignored = _compat.ignored_by_ddp(module)
-        if trainer.state.fn == "fit":
-            options.setdefault("init_sync", False)
-            set_up(trainer)
-            # This option keeps DDP's first broadcast of the buffers, which compress leaves out.
-            if options.get("forward_sync_buffers") is False:
-                self._broadcast_differing(module, ignored)
+        if self._strategy is trainer.strategy:
             return
-        everything = {*ignored, *_model_sync.replicated_tensors(module, ignored)}
-        _compat.set_ignored_by_ddp(module, everything)
+        strategy = self._strategy = trainer.strategy
+        if isinstance(strategy, importlib.import_module(self._package).strategies.DDPStrategy):
+            common.wrap_method(strategy, "setup", self._set_up)
+            common.wrap_method(strategy, "configure_ddp", self._configure_ddp)
+        common.wrap_method(strategy, "save_checkpoint", self._save)
+        common.wrap_method(strategy, "remove_checkpoint", self._remove)
+        for callback in trainer.checkpoint_callbacks:
+            if hasattr(callback, "_link_checkpoint"):
+                common.wrap_method(callback, "_link_checkpoint", self._link)
+
+    def _configure_ddp(self, configure: Callable[[], None]) -> None:
+        """Makes the weights equal where DDP would, since an optimizer may copy them next."""
+        options = self._strategy._ddp_kwargs
+        options.setdefault("init_sync", False)
+        configure()
+        self._begin_training()
+        if not options["init_sync"]:
+            common.count_skipped_broadcast(self._handle, self._strategy.model)
+            if options.get("forward_sync_buffers") is False:  # DDP would still send them once.
+                self._handle.sync()
+
+    def _set_up(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        """Replaces the broadcast of all weights that precedes an evaluation."""
+        if trainer.state.fn == "fit":
+            return set_up(trainer)
+        module = trainer.lightning_module
+        ignored = _compat.ignored_by_ddp(module)
+        names = {*dict(module.named_parameters()), *dict(module.named_buffers())}
+        _compat.set_ignored_by_ddp(module, names)
         try:
             set_up(trainer)
         finally:
             _compat.set_ignored_by_ddp(module, ignored)
-        self._broadcast_differing(module, ignored)
-
-    def _broadcast_differing(self, module: torch.nn.Module, ignored: set[str]) -> None:
         with contextlib.ExitStack() as stack:
             group = self._handle._settings.group or stack.enter_context(
                 join.init(process_group=dist.group.WORLD)
             )
             _model_sync.broadcast_differing(_model_sync.replicated_tensors(module, ignored), group)
+        return None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        handle, model = self._handle, trainer.strategy.model
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        if common.begin_training(handle, model, scaler, trainer.world_size):
-            common.count_skipped_broadcast(handle, model)
+        self._begin_training()
+
+    def _begin_training(self) -> None:
+        strategy, handle, earlier = self._strategy, self._handle, self._handle._attached
+        scaler = getattr(strategy.precision_plugin, "scaler", None)
+        common.begin_training(handle, strategy.model, scaler, strategy.world_size)
+        if handle._attached is not earlier:
             self._checkpoints = checkpoints.Checkpoints(handle)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -112,8 +127,16 @@ class _Hooks:
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loaded, self._loaded = self._loaded, None
-        if self._checkpoints is not None and trainer.ckpt_path is not None:
+        if self._checkpoints is None:
+            return
+        own = np.array(trainer.ckpt_path is not None)
+        if (resumes := self._handle.group.all_gather(own, key="#checkpoint")).all():
             self._checkpoints.restore(loaded, f"{trainer.ckpt_path}.{_KEY}")
+        elif resumes.any():
+            raise MismatchError(
+                f"rank {resumes.argmax()} resumes from a checkpoint, and rank {resumes.argmin()} "
+                "has found none: copy it to that rank's host"
+            )
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         self._handle.observe_loss(loss)
@@ -140,6 +163,14 @@ class _Hooks:
         ):
             self._own_folders.add(posixpath.dirname(filepath))
             self._strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, *rest, **options)
+
+    def _link(self, link: Callable[..., None], trainer: Any, filepath: str, linkpath: str) -> None:
+        """Gives each host its link to the last checkpoint."""
+        folder = posixpath.dirname(linkpath)
+        if folder in self._own_folders and filepath != linkpath:
+            Path(linkpath).unlink(missing_ok=True)
+            Path(linkpath).symlink_to(os.path.relpath(filepath, folder))
+        link(trainer, filepath, linkpath)
 
     def _remove(self, remove: Callable[[Any], None], filepath: Any) -> None:
         remove(filepath)

@@ -30,15 +30,17 @@ def attach(trainer: Trainer, handle: Compression) -> bool:
         )
     if isinstance(_compat.uncompiled(trainer.model), DistributedDataParallel):
         raise ValueError("the Trainer wraps its model in DDP itself: give it the bare model")
-    trainer.add_callback(ThinwireCallback(trainer, handle))
+    # It comes first, so that other callbacks see weights that are already equal.
+    trainer.callback_handler.callbacks.insert(0, ThinwireCallback(trainer, handle))
     return True
 
 
 class _DdpHandler:
     """Stands in for Accelerate's DDP options, so that DDP leaves its first broadcast to us."""
 
-    def __init__(self, options: DistributedDataParallelKwargs, trainer: Trainer) -> None:
-        self.options, self._trainer = options, trainer
+    def __init__(self, trainer: Trainer) -> None:
+        self.options = trainer.accelerator.ddp_handler or DistributedDataParallelKwargs()
+        self._trainer = trainer
 
     def to_kwargs(self) -> dict[str, Any]:
         return {**self.options.to_kwargs(), "init_sync": False}
@@ -62,22 +64,31 @@ class ThinwireCallback(TrainerCallback):
         common.wrap_method(trainer, "log", self._log)
         common.wrap_method(trainer, "train", self._train)
         common.wrap_method(trainer, "save_model", self._save_model)
+        # A hyperparameter search makes a new accelerator for each trial.
+        common.wrap_method(trainer, "create_accelerator_and_postprocess", self._create_accelerator)
         common.wrap_method(trainer.accelerator, "backward", partial(common.observe_loss, handle))
         # No callback is told a checkpoint's folder, and on_save comes after it has been uploaded.
         common.wrap_method(trainer, "_save_rng_state", self._save)
         common.wrap_method(trainer, "_load_optimizer_and_scheduler", self._load)
 
     def _train(self, train: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        trainer, accelerator = self._trainer, self._trainer.accelerator
+        trainer = self._trainer
         if trainer.model_wrapped is trainer.model and not trainer.is_fsdp_enabled:
             # An evaluation before training marks the model as prepared, and it would get no DDP.
-            vars(trainer.model).pop("_is_accelerate_prepared", None)
-        handler = accelerator.ddp_handler
-        accelerator.ddp_handler = _DdpHandler(handler or DistributedDataParallelKwargs(), trainer)
+            vars(_compat.uncompiled(trainer.model)).pop("_is_accelerate_prepared", None)
+        trainer.accelerator.ddp_handler = _DdpHandler(trainer)
         try:
             return train(*arguments, **options)
         finally:
-            accelerator.ddp_handler = handler
+            if isinstance(handler := trainer.accelerator.ddp_handler, _DdpHandler):
+                trainer.accelerator.ddp_handler = handler.options
+
+    def _create_accelerator(self, create: Callable[[], None]) -> None:
+        create()
+        trainer, observe = self._trainer, partial(common.observe_loss, self._handle)
+        common.wrap_method(trainer.accelerator, "backward", observe)
+        if trainer.is_in_train:
+            trainer.accelerator.ddp_handler = _DdpHandler(trainer)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, handle = self._trainer, self._handle
@@ -88,7 +99,8 @@ class ThinwireCallback(TrainerCallback):
         ):
             return
         if handle._attached is not earlier or self._checkpoints is None:
-            common.count_skipped_broadcast(handle, model)
+            if isinstance(trainer.accelerator.ddp_handler, _DdpHandler):
+                common.count_skipped_broadcast(handle, model)
             self._checkpoints = Checkpoints(handle)
         if resumed_from is not None:
             self._checkpoints.load(str(Path(resumed_from, "thinwire")))
@@ -110,7 +122,7 @@ class ThinwireCallback(TrainerCallback):
         """Has each host write the weights, which ``save_pretrained`` would leave to rank 0."""
         model = _compat.uncompiled(self._trainer.model)
         if self._trainer.args.save_on_each_node and not _attach.is_distributed(model):
-            vars(model)["should_save_on_this_rank"] = bool
+            vars(model)["should_save_on_this_rank"] = lambda is_main_process: is_main_process
         try:
             save(*arguments, **options)
         finally:
