@@ -10,7 +10,6 @@ import pickle
 import subprocess
 import sys
 import warnings
-from functools import partial
 
 import pytest
 import torch
@@ -211,7 +210,9 @@ def check_second_fit(rank):
     results = []
     for ends in ([4], [2, 4]):
         trainer, module = make_trainer(), make_module()
-        module.configure_optimizers = partial(torch.optim.SGD, list(module.parameters()), 0.5)
+        module.configure_optimizers = lambda module=module: torch.optim.SGD(
+            module.parameters(), 0.5
+        )
         thinwire.torch.compress(trainer, "int4+ef")
         for trainer.fit_loop.max_epochs in ends:
             trainer.fit(module)

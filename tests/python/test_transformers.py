@@ -275,13 +275,13 @@ def accelerate_loop(steps, save=None, load=None, reused=False, **options):
 def check_accelerate(rank, folder):
     from accelerate.state import AcceleratorState
 
-    act_as_host(rank, folder)
+    disk = act_as_host(rank, folder)
     AcceleratorState._reset_state()
     accelerate_loop(range(3), save="state", reused=True)
     assert accelerate_loop(range(3, 6), load="state") == accelerate_loop(range(6))
     AcceleratorState._reset_state()
     accelerate_loop(range(1), save="compiled", dynamo_backend="eager")
-    assert f"thinwire.rank{rank}.pt" in os.listdir("compiled")
+    assert (disk / f"compiled/thinwire.rank{rank}.pt").exists()
 
 
 def check_trainer(rank, folder):
