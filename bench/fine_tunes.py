@@ -9,6 +9,8 @@ import argparse
 import os
 import statistics
 
+import transformers
+
 from harness import verdict
 from thinwire._base.units import describe_rate
 from thinwire._bench.runner import run
@@ -133,6 +135,8 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=f"speed, or for the loss any of {CASES}")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     for workload in WORKLOADS.values():  # Emulated hosts cannot reach the hub.
         workload.model(), workload.data()
     os.environ["HF_HUB_OFFLINE"] = "1"

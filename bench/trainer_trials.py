@@ -23,8 +23,8 @@ from workloads import WORKLOADS
 
 ALONE, PLAIN, FP16, POWER_SGD = "no communication", "plain DDP", "fp16 hook", "PowerSGD hook"
 AUTO, LOOSE = "auto", "auto:error=0.15"
-ONE_BUCKET = 1000
-"""In MB. With two buckets, the PowerSGD hook's all-reduces get out of order on Gloo."""
+POWER_SGD_OPTIONS: dict[str, Any] = {"ddp_bucket_cap_mb": 1000, "ddp_find_unused_parameters": False}
+"""With any other collective in backward, the hook's all-reduces get out of order on Gloo."""
 WARM_UP_STEPS = 2
 """The first steps allocate memory and rebuild DDP's buckets. PowerSGD sends them uncompressed."""
 
@@ -111,7 +111,7 @@ def train(group: tw.Group, name: str, trial: Trial) -> Result:
             save_strategy="no",
             disable_tqdm=True,
             prediction_loss_only=True,
-            ddp_bucket_cap_mb=ONE_BUCKET if trial.variant == POWER_SGD else None,
+            **POWER_SGD_OPTIONS if trial.variant == POWER_SGD else {},
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=training)
         handle = None
