@@ -13,7 +13,7 @@ namespace {
 constexpr double kTolerance = 0.02;
 
 // No adaptive load may take more than this many times its share of the shared budget.
-constexpr double kMaxShare = 2;
+constexpr double kMaxShare = 1.5;
 
 // The candidates, each with the relative squared error of one encoding of normally distributed
 // values. fp16 is absent because it flushes small gradients to zero, and int4 because it has more

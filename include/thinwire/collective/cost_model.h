@@ -66,7 +66,7 @@ struct CostModel {
   /// @param compute The seconds that a step takes without communication.
   /// @param mean_error A budget that the loads with an adaptive "auto" share. It bounds the mean,
   ///   over all their values, of the codec's error times the load's sensitivity. No one load's
-  ///   product may exceed twice the budget.
+  ///   product may exceed 1.5 times the budget.
   /// @return The loads, with their codecs chosen.
   /// @throws std::invalid_argument if `ranks`, `hosts` or `bytes_per_second` is not positive.
   std::vector<Load> choose(std::vector<Load> loads, double compute,

@@ -3,7 +3,7 @@
 Under Adam, a codec's noise inflates the second moment, so a relative squared error of E shortens
 the steps by about E / 2. Training then falls behind by that fraction of its steps. What that costs
 depends on the slope of the loss on a log-log plot: a short fine-tune whose loss is still falling
-fast has a slope near 1, and a long run has a slope below 0.1.
+fast has a slope of 0.5 or more, and a long run has one below 0.1.
 """
 
 import math
@@ -17,8 +17,8 @@ from thinwire.torch._tensors import local_view, to_list
 
 _LOSS_TOLERANCE = 0.005
 """The fraction of the loss that the codecs may cost."""
-_STEEPEST_SLOPE = 1.0
-"""The slope that is assumed until the loss shows a gentler one."""
+_STEEPEST_SLOPE = 0.5
+"""The slope that is assumed until the loss shows a gentler one. Its budget admits ``eden4``."""
 _GENTLEST_SLOPE = 0.01
 _FIRST_REVIEW = 12
 """Before this step there are too few losses to show a trend."""
@@ -112,8 +112,9 @@ class LossTrend:
         sums = sum_over_ranks([*self._first, *_merged([a, b]), *_merged([c, d])])
         first, middle, last = (_Moments(*sums[start : start + 3]) for start in (0, 3, 6))
         if middle.number and last.number:  # A resumed run lacks its earlier losses.
-            # The slope at most halves, so that one lucky interval does little harm.
-            self.slope = max(self._estimate(first, middle, last), self.slope / 2, _GENTLEST_SLOPE)
+            # Early on the slope at most halves, so that one lucky interval does little harm.
+            least = self.slope / 2 if self._steps < _PLATEAU_STEPS else 0
+            self.slope = max(self._estimate(first, middle, last), least, _GENTLEST_SLOPE)
 
     def _estimate(self, first: _Moments, middle: _Moments, last: _Moments) -> float:
         if min(middle.mean, last.mean) <= 0:
