@@ -62,10 +62,8 @@ std::vector<Option> options_for(const CostModel& model, Load load) {
     const double error = model.error(load.codec);
     if (error > *budget) break;
     options.push_back(estimate_cost(model, load));
-    const bool samples = load.sampled.contains(load.codec.name());
-    options.back().total_error =
-        error * (load.sensitivity * static_cast<double>(values_sent(load)) +
-                 static_cast<double>(samples ? load.count : 0));
+    const double harm = load.sensitivity + (load.sampled.contains(load.codec.name()) ? 1 : 0);
+    options.back().total_error = error * harm * static_cast<double>(load.count);
   }
   return options;
 }

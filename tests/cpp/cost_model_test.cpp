@@ -149,8 +149,8 @@ TEST(CostModel, CountsTheBytesAndTheErrorOfSampledRows) {
   load.sampled = {{"eden4", 0.25}};
   EXPECT_EQ(model.bytes_sent(load), model.bytes_sent(whole) / 4);
   load.codec = "auto";
-  EXPECT_EQ(model.choose({load}, 0.2, 0.011)[0].codec.name(), "int8");
-  EXPECT_EQ(model.choose({load}, 0.2, 0.013)[0].codec.name(), "eden4");
+  EXPECT_EQ(model.choose({load}, 0.2, 0.015)[0].codec.name(), "int8");
+  EXPECT_EQ(model.choose({load}, 0.2, 0.02)[0].codec.name(), "eden4");
 }
 
 TEST(CostModel, RespectsErrorBudgetsAndFixedCodecs) {

@@ -11,7 +11,7 @@ import thinwire as tw
 import thinwire.torch
 from ddp_models import fingerprint, gradients, mean_gradients, run_cases_in_one_job, start
 from ranks import in_processes, in_threads, squared_error
-from thinwire.torch._auto.rows import TableGradient
+from thinwire.torch._auto.rows import RowSizes, TableGradient
 
 ROWS, WIDTH = 4096, 96
 
@@ -115,6 +115,12 @@ def test_a_sample_of_small_rows_is_unbiased():
     assert ratios[1024:].std() > 0.1
     assert sent == pytest.approx(fractions["eden2"], rel=0.05)
     assert fractions["eden1"] <= fractions["eden2"] < 0.5
+
+
+def test_the_significant_rows_are_the_largest():
+    sizes = np.repeat(np.array([130, 120, 100, 0], np.uint8), [10, 40, 850, 100])
+    assert RowSizes(sizes, 0).significant_fraction() == 0.01
+    assert RowSizes(np.repeat(np.array([130, 0], np.uint8), [1, 9]), 0).significant_fraction() == 1
 
 
 def test_rows_of_one_size_are_all_sent():

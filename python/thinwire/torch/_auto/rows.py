@@ -59,6 +59,18 @@ class RowSizes:
     def nonzero_rows(self) -> NDArray[np.intp]:
         return np.flatnonzero(self._sizes)
 
+    def significant_fraction(self) -> float:
+        """Of the rows that are sent without sampling, the fraction that has 90% of their size.
+
+        Adam's progress comes from those rows, so the error of the rest does little harm.
+        """
+        total = math.fsum(math.ldexp(count, size) for size, count in self._counts.items())
+        rows = mass = 0.0
+        for size, count in sorted(self._counts.items(), reverse=True):
+            if mass < 0.9 * total:
+                rows, mass = rows + count, mass + math.ldexp(count, size)
+        return rows / (self.fraction * len(self._sizes)) if rows else 1
+
     def sampled_fractions(self) -> dict[str, float]:
         """For each codec that would sample the rows, the fraction of them that it would send."""
         thresholds = {name: self._threshold(name) for name in _SAMPLING_ERRORS}

@@ -71,7 +71,8 @@ class SentGradient:
         if self.rows is None:
             return Load(self.count, self.dtype, codec, self.lead, self.sensitivity)
         count, sampled = round(self.count * self.rows.fraction), self.rows.sampled_fractions()
-        return Load(count, self.dtype, codec, self.lead, self.sensitivity, sampled)
+        sensitivity = self.sensitivity * self.rows.significant_fraction()
+        return Load(count, self.dtype, codec, self.lead, sensitivity, sampled)
 
 
 @dataclass
