@@ -76,9 +76,9 @@ def plain_loss(name: str, seed: int) -> float:
     return trainer.validation_loss(VALIDATION_SIZES[name])
 
 
-def make_variants(name: str, seed: int) -> dict[str, TrainingRun]:
+def make_variants(name: str, codec: str, seed: int) -> dict[str, TrainingRun]:
     make = TRAINERS[name]
-    trainers = {OURS: make("auto", seed), "fp16 hook": make(None, seed)}
+    trainers = {OURS: make(codec, seed), "fp16 hook": make(None, seed)}
     trainers["fp16 hook"].model.register_comm_hook(None, fp16_compress_hook)
     for rank in POWER_SGD_RANKS:
         hooked = make(None, seed, bucket_cap_mb=ONE_BUCKET)
@@ -91,8 +91,8 @@ def make_variants(name: str, seed: int) -> dict[str, TrainingRun]:
     }
 
 
-def compare_variants(name: str, seed: int, plain: float) -> dict[str, Any]:
-    variants, goal = make_variants(name, seed), 1.01 * plain
+def compare_variants(name: str, codec: str, seed: int, plain: float) -> dict[str, Any]:
+    variants, goal = make_variants(name, codec, seed), 1.01 * plain
     ours, span = variants[OURS], PLOTTED_SPAN if seed == PLOTTED_SEED else 1
     while running := [
         variant
@@ -158,19 +158,20 @@ def plain_losses(_: tw.Group, name: str, seeds: int) -> list[float]:
     return [plain_loss(name, seed) for seed in range(seeds)]
 
 
-def compare_each_seed(_: tw.Group, name: str, plain: list[float]) -> dict[str, Any]:
-    return [compare_variants(name, *each) for each in enumerate(plain)][PLOTTED_SEED]
+def compare_each_seed(_: tw.Group, name: str, codec: str, plain: list[float]) -> dict[str, Any]:
+    return [compare_variants(name, codec, *each) for each in enumerate(plain)][PLOTTED_SEED]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    parser.add_argument("--codec", default="auto")
     parser.add_argument("--seeds", type=int, default=3)
     arguments, results = parser.parse_args(), {}
     for name in arguments.models:
         # The loss does not depend on the link, so this runs on loopback.
         plain = run(plain_losses, name, arguments.seeds, backend="gloo")
         results[name] = run(
-            compare_each_seed, name, plain, hosts=capped_hosts("100mbit"), backend="gloo"
+            compare_each_seed, name, arguments.codec, plain, hosts=capped_hosts("100mbit"), backend="gloo"
         )
     plot(results)
