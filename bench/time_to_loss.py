@@ -172,6 +172,11 @@ if __name__ == "__main__":
         # The loss does not depend on the link, so this runs on loopback.
         plain = run(plain_losses, name, arguments.seeds, backend="gloo")
         results[name] = run(
-            compare_each_seed, name, arguments.codec, plain, hosts=capped_hosts("100mbit"), backend="gloo"
+            compare_each_seed,
+            name,
+            arguments.codec,
+            plain,
+            hosts=capped_hosts("100mbit"),
+            backend="gloo",
         )
     plot(results)

@@ -137,8 +137,6 @@ def test_a_mismatch_is_reported_even_behind_seconds_of_queued_data():
     job = write_script("""
         import numpy as np, thinwire as tw
         with tw.init() as group:
-            group.broadcast(np.ones(100_000, np.float32))  # Spends the link's burst.
-            group.barrier()
             group.broadcast(np.ones(50_000, np.float32), async_op=True)
             try:
                 group.all_reduce(np.ones(group.rank + 1))

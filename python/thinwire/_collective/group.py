@@ -25,6 +25,7 @@ from thinwire._collective.op_arguments import (
     rows_of,
     shape_of,
 )
+from thinwire._errors import MismatchError
 
 
 class GroupStats(TypedDict):
@@ -529,6 +530,10 @@ class Group:
     def _wait(self, future: _core.Future) -> None:
         try:
             self._core.wait(future)
+        except MismatchError:
+            # The group has already failed. An abort would cut off the peers, which on a slow link
+            # may still be waiting for the data that shows them the mismatch.
+            raise
         except BaseException as error:
             # The caller has no handle to wait on, so the operation must stop using its tensors.
             self._abort(error)
