@@ -1,5 +1,6 @@
 """Fine-tunes a pretrained language model on a text with Hugging Face's Trainer, plus one line.
 
+hf download distilbert/distilgpt2  # The emulated hosts cannot reach the hub.
 thinwire run -n 2 --link 1gbit examples/trainer.py distilbert/distilgpt2 book.txt
 
 Across machines, start it with torchrun. It needs `pip install 'thinwire[transformers]'`, and

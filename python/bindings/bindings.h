@@ -59,6 +59,7 @@ void bind_codec(nb::module_& module);
 void bind_hivemind(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_cost_model(nb::module_& module);
+void bind_updates(nb::module_& module);
 void bind_joining(nb::module_& module);
 void bind_carrier(nb::module_& module);
 void bind_topology(nb::module_& module);

@@ -136,7 +136,11 @@ void bind_group(nb::module_& module) {
     const Range range = scattered_range(count, rank, size);
     return std::pair(range.first, range.count);
   });
-  nb::class_<Future>(module, "Future").def("done", &Future::done);
+  nb::class_<Future>(module, "Future")
+      .def("done", &Future::done)
+      .def("seconds", [](const Future& self) {
+        return std::chrono::duration<double>(self.duration()).count();
+      });
   nb::class_<PyGroup> type(module, "Group");
   bind_operations(type);
   type.def_prop_ro("rank", &Group::rank)

@@ -63,6 +63,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_hivemind(module);
   bind_group(module);
   bind_cost_model(module);
+  bind_updates(module);
   bind_joining(module);
   bind_carrier(module);
   bind_topology(module);

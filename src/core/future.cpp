@@ -11,6 +11,8 @@ struct Future::State {
   std::condition_variable finished;
   std::atomic<bool> done = false;
   std::exception_ptr error;
+  std::chrono::steady_clock::time_point created = std::chrono::steady_clock::now();
+  Duration duration{};
 };
 
 bool Future::done() const { return state_->done; }
@@ -26,6 +28,8 @@ void Future::wait() const {
   if (state_->error) std::rethrow_exception(state_->error);
 }
 
+Duration Future::duration() const { return done() ? state_->duration : Duration{}; }
+
 Promise::Promise() : state_(std::make_shared<Future::State>()) {}
 
 void Promise::finish(std::exception_ptr error) const {
@@ -33,6 +37,7 @@ void Promise::finish(std::exception_ptr error) const {
     const std::lock_guard lock(state_->mutex);
     if (state_->done) return;
     state_->error = std::move(error);
+    state_->duration = std::chrono::steady_clock::now() - state_->created;
     state_->done = true;
   }
   state_->finished.notify_all();

@@ -46,6 +46,13 @@ def values_broadcast_by_pytorch(function):
     return sum(torch.Size(shapes[0]).numel() for shapes in sizes)
 
 
+def pytorch_collectives(function):
+    """Calls ``function``, and returns how many collectives PyTorch's own group has run."""
+    with torch.profiler.profile() as profile:
+        function()
+    return sum(event.name.startswith("gloo:") for event in profile.events())
+
+
 @contextlib.contextmanager
 def printed_lines():
     """Yields a list, which afterwards has the lines that Thinwire printed."""

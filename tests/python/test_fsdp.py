@@ -240,8 +240,8 @@ def test_reentrant_checkpoints_make_one_step():
 
 
 def check_refusals(rank):
-    with pytest.raises(ValueError, match="one mesh with one dimension"):
-        thinwire.torch.compress(start(mesh_shape=(2, 1))[0])
+    with pytest.raises(ValueError, match="drop weight_codec="):
+        thinwire.torch.compress(start(mesh_shape=(2, 1))[0], weight_codec="int8")
     if _compat.VERSION >= (2, 16):
         from torch.distributed._composable.replicate_with_fsdp import replicate
 

@@ -25,6 +25,7 @@ from frameworks import (
     digest,
     files_in,
     printed_lines,
+    pytorch_collectives,
     values_broadcast_by_pytorch,
     weights,
 )
@@ -162,13 +163,13 @@ def test_a_trainer_trains_as_without_thinwire_starts_cheaply_and_reports(tmp_pat
     in_processes(2, check_trainer, tmp_path)
 
 
-def fit(epochs, resume=None, sharded=False, **checkpoint_options):
+def fit(epochs, resume=None, sharded=False, local_steps=None, **checkpoint_options):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
     callback = ModelCheckpoint("saved", "{epoch}", **checkpoint_options)
     callback.dirpath = "saved"  # Relative, as rank 0 would otherwise name its own disk.
     trainer = make_trainer(max_epochs=epochs, callbacks=[callback], sharded=sharded)
-    thinwire.torch.compress(trainer, "int4+ef")
+    thinwire.torch.compress(trainer, "int4+ef", local_steps=local_steps)
     with printed_lines() as lines:
         trainer.fit(module := make_module(sharded=sharded), ckpt_path=resume)
     assert_same_on_all_ranks(result := digest(module))
@@ -220,7 +221,7 @@ def check_second_fit(rank):
     assert results[0] == results[1]
 
 
-def fabric_loop(steps, save=None, load=None, sharded=False, with_handle=False):
+def fabric_loop(steps, save=None, load=None, sharded=False, with_handle=False, local_steps=1):
     from lightning.fabric import Fabric, loggers, strategies
     from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
@@ -245,7 +246,7 @@ def fabric_loop(steps, save=None, load=None, sharded=False, with_handle=False):
     optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), 0.5, momentum=0.9))
     with pytest.raises(TypeError, match=r"fabric\.setup"):
         thinwire.torch.compress(fabric)
-    handle = thinwire.torch.compress(model, "int4+ef")
+    handle = thinwire.torch.compress(model, "int4+ef", optimizer=optimizer, local_steps=local_steps)
     state = {"model": model, "optimizer": optimizer, "step": 0}
     if with_handle:
         state["ours"] = handle
@@ -260,8 +261,9 @@ def fabric_loop(steps, save=None, load=None, sharded=False, with_handle=False):
         fabric.log("step", step)
         if load and not sharded:  # Only reading a checkpoint must change nothing.
             assert fabric.load(load)["step"] == steps[0]
-    if save:
-        fabric.save(save, state | {"step": steps[-1] + 1})
+        if save and step == 2:
+            fabric.save(save, state | {"step": 3})
+    handle.sync()
     assert rank or logger.experiment.metrics[-1]["thinwire/saving"] > 1
     assert_same_on_all_ranks(result := digest(model.module))
     return result
@@ -293,6 +295,40 @@ def resume_on_three_ranks(rank, folder):
 def test_checkpoints_carry_each_ranks_state(tmp_path):
     in_processes(2, check_checkpoints, tmp_path)
     assert in_processes(3, resume_on_three_ranks, tmp_path) == [True, False, False]
+
+
+def check_local_steps(rank, folder):
+    def collectives_in(steps):
+        trainer = make_trainer(max_steps=steps, limit_val_batches=0)
+        thinwire.torch.compress(trainer, "none", local_steps=2)
+        count = pytorch_collectives(lambda: trainer.fit(make_module()))
+        assert_same_on_all_ranks(digest(trainer.lightning_module))
+        return count
+
+    act_as_host(rank, folder / "unbroken")
+    assert collectives_in(1) == collectives_in(3)
+    unbroken = fit(4, local_steps=2)
+    act_as_host(rank, folder / "resumed")
+    fit(2, local_steps=2)
+    assert fit(4, "saved/epoch=1.ckpt", local_steps=2) == unbroken
+
+    trainer, module = make_trainer(), make_module()
+    module.on_validation_start = lambda: assert_same_on_all_ranks(digest(module))
+    handle = thinwire.torch.compress(trainer, local_steps=2)
+    for trainer.fit_loop.max_epochs in (2, 4):
+        trainer.fit(module)
+    assert (handle.stats()["steps"], handle.decision.local_steps) == (12, 2)
+
+    thinwire.torch.compress(trainer := make_trainer(), local_steps=2)
+    with pytest.raises(ValueError, match="automatic optimization"):
+        trainer.fit(make_module(manual=True))
+
+    unbroken = fabric_loop(range(8), save="state.ckpt", local_steps=2)
+    assert fabric_loop(range(3, 8), load="state.ckpt", local_steps=2) == unbroken
+
+
+def test_local_steps_validate_save_and_end_on_shared_weights(tmp_path):
+    in_processes(2, check_local_steps, tmp_path)
 
 
 def test_no_framework_is_imported_until_it_is_used():

@@ -23,6 +23,7 @@ from frameworks import (
     digest,
     files_in,
     printed_lines,
+    pytorch_collectives,
     values_broadcast_by_pytorch,
     weights,
 )
@@ -161,8 +162,8 @@ def check_mistakes(rank):
             thinwire.torch.compress(wrong)
     with pytest.raises(TypeError, match=r"accelerator\.prepare"):
         thinwire.torch.compress(trainer.accelerator)
-    with pytest.raises(ValueError, match="local_steps must be 1"):
-        thinwire.torch.compress(trainer, local_steps=8)
+    with pytest.raises(ValueError, match="without optimizer="):
+        thinwire.torch.compress(trainer, optimizer=torch.optim.SGD(trainer.model.parameters()))
     handle = thinwire.torch.compress(
         trainer, tw.policy.per_tensor({"wte*": "int8"}, otherwise="auto")
     )
@@ -181,10 +182,10 @@ def check_mistakes(rank):
         trainer.train()
 
 
-def train_with_checkpoints(codec="int4+ef", resume=None, pin=None, **options):
+def train_with_checkpoints(codec="int4+ef", resume=None, pin=None, local_steps=None, **options):
     options = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6} | options
     trainer = make_trainer(gpt2(), optim="adamw_torch", learning_rate=1e-3, bf16=True, **options)
-    handle = thinwire.torch.compress(trainer, codec)
+    handle = thinwire.torch.compress(trainer, codec, local_steps=local_steps)
     if pin:
         handle.pin(dict.fromkeys(dict(trainer.model.named_parameters()), pin))
     with printed_lines() as lines:
@@ -231,7 +232,7 @@ def check_resuming(rank, folder):
     assert train_with_checkpoints(resume="out/checkpoint-4", save_strategy="no") == unbroken
 
 
-def accelerate_loop(steps, save=None, load=None, reused=False, **options):
+def accelerate_loop(steps, save=None, load=None, reused=False, local_steps=1, **options):
     from accelerate import Accelerator
     from accelerate.tracking import GeneralTracker
     from accelerate.utils import ProjectConfiguration
@@ -255,7 +256,7 @@ def accelerate_loop(steps, save=None, load=None, reused=False, **options):
         assert weight() is None
     model = gpt2()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-    handle = thinwire.torch.compress(model, "int4+ef")
+    handle = thinwire.torch.compress(model, "int4+ef", optimizer=optimizer, local_steps=local_steps)
     if load:
         accelerator.load_state(load)
     for step in steps:
@@ -264,8 +265,9 @@ def accelerate_loop(steps, save=None, load=None, reused=False, **options):
         optimizer.step()
         optimizer.zero_grad()
         accelerator.log({"step": step})
-    if save:
-        accelerator.save_state(save)
+        if save and step == min(2, steps[-1]):
+            accelerator.save_state(save)
+    handle.sync()
     assert not accelerator.is_main_process or logged[-1]["thinwire/saving"] > 3
     assert handle.stats()["steps"] == len(steps)
     assert_same_on_all_ranks(result := digest(model))
@@ -309,6 +311,49 @@ def resume_on_three_ranks(rank, folder):
 def test_checkpoints_carry_each_ranks_state(tmp_path):
     in_processes(2, check_checkpoints, tmp_path)
     assert in_processes(3, resume_on_three_ranks, tmp_path) == [True, False, False]
+
+
+def check_local_steps(rank, folder):
+    import transformers
+
+    class OnSharedWeights(transformers.TrainerCallback):
+        calls = 0
+
+        def on_evaluate(self, *_, model, **__):
+            assert_same_on_all_ranks(digest(model))
+            self.calls += 1
+
+    def collectives_in(steps):
+        trainer = make_trainer(gpt2(), max_steps=steps, gradient_accumulation_steps=2)
+        handle = thinwire.torch.compress(trainer, "none", local_steps=4)
+        count = pytorch_collectives(trainer.train)
+        assert handle.stats()["steps"] == steps
+        assert trainer.args.average_tokens_across_devices
+        assert_same_on_all_ranks(digest(trainer.model))
+        return count
+
+    act_as_host(rank, folder)
+    assert collectives_in(3) == collectives_in(6)
+
+    trainer = make_trainer(with_lora(gpt2(), rank), eval_strategy="steps", eval_steps=3)
+    trainer.add_callback(callback := OnSharedWeights())
+    handle = thinwire.torch.compress(trainer, local_steps=2)
+    for _ in range(2):
+        trainer.train()
+    assert (callback.calls, handle.decision.local_steps) == (4, 2)
+
+    options = {"codec": "lowrank:rank=4", "local_steps": 4, "save_steps": 5, "max_steps": 12}
+    unbroken = train_with_checkpoints(**options)
+    assert train_with_checkpoints(resume="out/checkpoint-5", **options) == unbroken
+    # Each host's checkpoint has its own rank's optimizer, and gradients need them to be equal.
+    train_with_checkpoints(resume="out/checkpoint-5", **options | {"local_steps": 1})
+
+    unbroken = accelerate_loop(range(8), save="state", local_steps=2)
+    assert accelerate_loop(range(3, 8), load="state", local_steps=2) == unbroken
+
+
+def test_local_steps_evaluate_save_and_end_on_shared_weights(tmp_path):
+    in_processes(2, check_local_steps, tmp_path)
 
 
 def save_tiny_model(folder):

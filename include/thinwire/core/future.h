@@ -22,6 +22,8 @@ class Future {
   bool wait_for(Duration limit) const;
   /// Blocks until the operation ends, and throws its error if it failed.
   void wait() const;
+  /// Returns the wall time from the operation's submission to its end, or 0 if it has not ended.
+  Duration duration() const;
 
  private:
   friend class Promise;

@@ -116,4 +116,6 @@ def without_dcp_entry(state: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
 
 
 def _content_of(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: state[key] for key in ("seed", "streams", "pinned", "trend") if key in state}
+    return {
+        key: state[key] for key in ("seed", "streams", "pinned", "trend", "local") if key in state
+    }

@@ -17,7 +17,7 @@ from thinwire._collective.group import Group
 from thinwire._core import Codec, CostModel, Load
 
 _EXACT = Codec("none")
-_MIN_PROBE_VALUES = 1 << 14
+_MIN_PROBE_VALUES = 1 << 10
 _MAX_PROBE_VALUES = 1 << 21
 _MIN_PROBE_SECONDS = 0.025
 """A shorter probe would measure the scheduler, or the burst that a rate-limited link allows."""

@@ -182,6 +182,8 @@ def _job_environment(ranks: int, per_host: int, port: int, hosts: Hosts | None) 
         "OMP_NUM_THREADS": str(threads_per_rank(ranks)),
         "PYTHONUNBUFFERED": "1",
     }
+    if hosts:  # They cannot reach the hub, whose client would retry each file for half a minute.
+        defaults["HF_HUB_OFFLINE"] = "1"
     job = {
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(per_host),

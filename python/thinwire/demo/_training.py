@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -33,28 +34,32 @@ class Trainer:
         *,
         corpus: bytes | None = None,
         sgd: bool = False,
+        local_steps: int | Literal["auto"] = 1,
+        sizes: Mapping[str, int] | None = None,
         **ddp_options: Any,
     ) -> None:
         self._training, self._validation = split_into_windows(corpus)
         self._rng = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
 
         torch.manual_seed(seed)
-        self.model = DistributedDataParallel(ByteTransformer(CONTEXT), **ddp_options)
-        if codec is not None:
-            self.compression = thinwire.torch.compress(self.model, codec)
-        self._optimizer = (
+        self.model = DistributedDataParallel(ByteTransformer(CONTEXT, **sizes or {}), **ddp_options)
+        self.optimizer = (
             torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
             if sgd
             else torch.optim.AdamW(self.model.parameters(), lr=1e-3)
         )
+        if codec is not None:
+            self.compression = thinwire.torch.compress(
+                self.model, codec, optimizer=self.optimizer, local_steps=local_steps
+            )
 
     def step(self, *, communicate: bool = True) -> None:
         indices = torch.randint(len(self._training), (BATCH,), generator=self._rng)
-        self._optimizer.zero_grad()
+        self.optimizer.zero_grad()
         with contextlib.nullcontext() if communicate else self.model.no_sync():
             self.model(self._training[indices].long()).backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self._optimizer.step()
+        self.optimizer.step()
 
     @torch.no_grad()
     def validation_loss(self, windows: int) -> float:

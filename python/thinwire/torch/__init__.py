@@ -7,7 +7,8 @@ from thinwire.torch import _pickled_names, decentralized  # noqa: F401
 from thinwire.torch._auto.decision import Decision
 from thinwire.torch._compress import compress
 from thinwire.torch._distributed.backend import lossy
-from thinwire.torch._handle import Compression, CompressionStats
+from thinwire.torch._handle import Compression
+from thinwire.torch._local.diloco import DiLoCo
 from thinwire.torch._one_bit_adam import OneBitAdam
 from thinwire.torch._pipeline.compression import (
     PipelineCompression,
@@ -15,9 +16,10 @@ from thinwire.torch._pipeline.compression import (
     compress_pipeline,
 )
 from thinwire.torch._reducer import is_small
+from thinwire.torch._report import CompressionStats
 from thinwire.torch._store.embedding import StoreEmbedding
 from thinwire.torch._store.trainer import StoreTrainer
-from thinwire.torch._swarm import CollaborativeOptimizer, DiLoCo, TrainingAverager
+from thinwire.torch._swarm import CollaborativeOptimizer, TrainingAverager
 
 __all__ = [
     "CollaborativeOptimizer",

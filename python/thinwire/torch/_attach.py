@@ -19,9 +19,11 @@ from thinwire._core import Codec
 from thinwire.torch import _compat, _fsdp, _model_sync
 from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._ddp.reducer import DdpReducer, check_compressible
-from thinwire.torch._reducer import Parameter, wrap_parameters
+from thinwire.torch._hsdp import HsdpReducer
+from thinwire.torch._local.planner import Planner
+from thinwire.torch._reducer import Parameter, is_small, wrap_parameters
 from thinwire.torch._report import Totals
-from thinwire.torch._tensors import is_dense
+from thinwire.torch._tensors import is_dense, local_view
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,19 @@ class Settings:
     exact: Callable[[str, torch.Tensor], bool] | None
     group: Group | None
     scaler: GradScaler | None
+    local_steps: int | None
+    """None leaves the number to the planner."""
 
 
 @dataclass(frozen=True)
 class Attached:
     """A compressed model and its reducer."""
 
-    reducer: DdpReducer | _fsdp.FsdpReducer
+    reducer: DdpReducer | _fsdp.ShardedReducer
+    planner: Planner
     model: "weakref.ref[nn.Module]"
     module: "weakref.ref[nn.Module]"
     """The model without DDP's wrapper, which a trainer may drop when training ends."""
-    ignored: Collection[str]
-    """The names of the parameters and buffers that may differ between ranks."""
     owns_group: bool
 
     @property
@@ -53,6 +56,7 @@ class Attached:
         return self.reducer.tuner
 
     def close(self) -> None:
+        self.planner.close()
         self.reducer.close()
         if self.owns_group:
             self.reducer.group._close_now()
@@ -70,7 +74,7 @@ def attach(
 ) -> Attached:
     """A collective that compresses ``model``. ``scaler`` is the framework's, if it has one."""
     scaler = settings.scaler or scaler
-    reducer: DdpReducer | _fsdp.FsdpReducer
+    reducer: DdpReducer | _fsdp.ShardedReducer
     if isinstance(model, DistributedDataParallel):
         module, ignored = model.module, model.parameters_to_ignore
         reducer = _attach_to_ddp(model, settings, scaler, totals)
@@ -78,7 +82,13 @@ def attach(
         module, ignored = model, set()
         reducer = _attach_to_fsdp(model, settings, scaler, totals)
     owns_group = reducer.group is not settings.group
-    return Attached(reducer, weakref.ref(model), weakref.ref(module), ignored, owns_group)
+    small = frozenset(
+        p.name
+        for p in reducer.parameters
+        if settings.exact is is_small and is_small(p.name, p.tensor)
+    )
+    planner = Planner(reducer, module, list(ignored), small, settings.local_steps)
+    return Attached(reducer, planner, weakref.ref(model), weakref.ref(module), owns_group)
 
 
 def _attach_to_ddp(
@@ -105,9 +115,14 @@ def _attach_to_ddp(
 
 def _attach_to_fsdp(
     model: nn.Module, settings: Settings, scaler: GradScaler | None, totals: Totals
-) -> _fsdp.FsdpReducer:
+) -> _fsdp.ShardedReducer:
     fsdp_groups = _compat.fsdp_groups(model)
-    process_group = _fsdp.shard_process_group(fsdp_groups)
+    process_group = _fsdp.averaging_process_group(fsdp_groups)
+    has_replicas = fsdp_groups[0].mesh.ndim == 2
+    if has_replicas and settings.weight_codec is not None:
+        raise ValueError(
+            "on a mesh of two dimensions no weights cross the link: drop weight_codec="
+        )
     for fsdp_group in fsdp_groups:
         fsdp_group.module.reshard()  # After a forward pass, the parameters may still be unsharded.
     parameters = _wrap_parameters(model, settings)
@@ -116,6 +131,10 @@ def _attach_to_fsdp(
         raise ValueError(
             f"rank {group.rank} of the group holds the shards of rank {process_group.rank()}"
         )
+    if has_replicas:
+        shards = {p.name: local_view(p.tensor) for p in parameters}
+        _model_sync.broadcast_differing(shards | _model_sync.replicated_tensors(model, ()), group)
+        return HsdpReducer(model, fsdp_groups, parameters, group, scaler, totals)
     compress_weights = settings.weight_codec is not None
     return _fsdp.FsdpReducer(
         fsdp_groups, parameters, group, scaler, totals, compress_weights=compress_weights

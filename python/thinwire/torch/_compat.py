@@ -4,10 +4,11 @@ No name is read with a default, so if PyTorch drops a name, the result is an ``A
 says which. Where the supported releases differ, the code branches on ``VERSION``.
 """
 
+import copy
 import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -247,15 +248,24 @@ def has_private_settings(ddp: DistributedDataParallel) -> bool:
     )
 
 
-def is_inside_another_ddp(ddp: DistributedDataParallel) -> bool:
-    """Whether the running forward pass of ``ddp`` was called by that of a DDP that contains it."""
+def running_wrappers(model: nn.Module) -> Iterator[DistributedDataParallel]:
+    """Yields each DDP around ``model`` whose forward pass is running on this thread."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code is DistributedDataParallel._run_ddp_forward.__code__:
             outer = frame.f_locals["self"]
-            if outer is not ddp and any(module is ddp for module in outer.modules()):
-                return True
-    return False
+            if outer is not model and any(module is model for module in outer.modules()):
+                yield outer
+
+
+def before_forward(ddp: DistributedDataParallel, callback: Callable[[], None]) -> None:
+    """Calls ``callback`` as each forward pass begins. A module's hook would be compiled with it."""
+
+    def pre_forward(ddp: DistributedDataParallel, *inputs: Any, **options: Any) -> Any:
+        callback()
+        return type(ddp)._pre_forward(ddp, *inputs, **options)
+
+    _replace_method(ddp, "_pre_forward", pre_forward)
 
 
 def wrap_post_forward(
@@ -343,6 +353,19 @@ class FsdpGroup:
     @property
     def all_gather(self) -> Any:
         return self._group._all_gather_comm
+
+    @property
+    def all_reduce_hook(self) -> object:
+        return self._group._all_reduce_hook
+
+    def set_all_reduce_hook(self, hook: Callable[[torch.Tensor], None]) -> None:
+        """Unlike the module's method, this also works if the module has several groups."""
+        self._group._all_reduce_hook = hook
+
+    def set_replicate_group(self, process_group: dist.ProcessGroup) -> None:
+        """On a mesh of two dimensions, sets the ranks among which FSDP2 all-reduces."""
+        self._group.mesh_info = mesh_info = copy.copy(self._group.mesh_info)
+        mesh_info.replicate_process_group = process_group
 
     def registered_parameters(self) -> list[torch.Tensor]:
         """The parameters as their modules hold them now.

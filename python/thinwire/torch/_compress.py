@@ -1,6 +1,8 @@
 """``compress``, the one call that adds Thinwire to a trainer or a distributed model."""
 
+import operator
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -9,6 +11,7 @@ from thinwire._codec.policies import Policy, as_policy
 from thinwire._collective.group import Group, check_group
 from thinwire.torch import _attach, _compat, _frameworks
 from thinwire.torch._handle import Compression
+from thinwire.torch._local.step_hooks import innermost
 from thinwire.torch._reducer import check_scaler, is_small
 
 
@@ -18,7 +21,8 @@ def compress(
     group: Group | None = None,
     scaler: GradScaler | None = None,
     *,
-    local_steps: int | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    local_steps: int | Literal["auto"] | None = None,
     exact: Callable[[str, torch.Tensor], bool] | None = is_small,
     local_codec: Policy = "none",
     weight_codec: "Policy | None" = None,
@@ -29,6 +33,10 @@ def compress(
     wrapping or sharding a model. Under DDP, the ranks then compare their weights, and get those of
     rank 0 where they differ. A framework's checkpoints and logs come to include Thinwire's state
     and figures.
+
+    If the optimizer is known and no codec can hide the link, the ranks take local steps, and
+    exchange compressed updates in the background. Their weights then differ until the handle's
+    ``sync`` is called, which a trainer does by itself.
 
     Args:
         target: A ``transformers.Trainer``, a Lightning ``Trainer``, a ``DistributedDataParallel``,
@@ -44,7 +52,10 @@ def compress(
             group.
         scaler: The ``GradScaler``, if there is one, so that residuals follow the loss scale. A
             framework's own scaler is found without it.
-        local_steps: The number of optimizer steps between two exchanges, which must be 1.
+        optimizer: The model's optimizer, which allows local steps. A trainer's is found without it.
+        local_steps: The number of optimizer steps between two exchanges of a parameter, or
+            ``"auto"``. With 1, every step's gradients are averaged. The default is ``"auto"`` if
+            the optimizer is known, and otherwise 1.
         exact: ``exact(name, parameter)`` selects the parameters to leave uncompressed. The default
             selects those with fewer than two dimensions or fewer than 1024 values. ``None`` selects
             none.
@@ -57,31 +68,49 @@ def compress(
         handle is dropped.
 
     Raises:
-        TypeError: The target is none of the above, or is not on the CPU or CUDA, or ``group`` or
-            ``scaler`` has the wrong type.
+        TypeError: The target is none of the above, or is not on the CPU or CUDA, or ``group``,
+            ``scaler``, ``optimizer`` or ``local_steps`` has the wrong type.
         ValueError: A codec is unknown, a policy's pattern matches no parameter, or the group's
             ranks differ from the model's. A trainer uses neither DDP nor FSDP2. Under DDP,
             ``weight_codec`` is given, or every parameter's all-reduce is delayed. Under FSDP2, the
-            model is not sharded on a single one-dimensional mesh or is already compressed, or
-            PyTorch is older than 2.9.
+            model is not sharded on a single mesh or is already compressed, or PyTorch is older
+            than 2.9. Local steps are asked for without an optimizer, or the model cannot take them.
         RuntimeError: The trainer is already compressed, or the DDP model already has a
             communication hook.
         MismatchError: The ranks' models have different shapes. For a trainer, this error and the
             others that concern the model are raised when training begins.
     """
-    if local_steps not in (None, 1):
-        raise ValueError(f"local_steps must be 1, not {local_steps!r}: for more, use DiLoCo")
+    interval = _as_interval(local_steps)
+    if _frameworks.is_trainer(target):
+        if optimizer is not None:
+            raise ValueError("a trainer's optimizer is found without optimizer=: leave it out")
+    elif optimizer is not None:
+        optimizer = innermost(optimizer)
+    elif local_steps not in (None, 1):
+        raise ValueError(
+            f"local_steps={local_steps!r} needs the model's optimizer: pass optimizer="
+        )
     check_scaler(scaler)
     if group is not None:
         check_group(group)
     weights = None if weight_codec is None else as_policy(weight_codec)
-    handle = Compression(
-        _attach.Settings(as_policy(codec), as_policy(local_codec), weights, exact, group, scaler)
-    )
+    policies = as_policy(codec), as_policy(local_codec), weights
+    handle = Compression(_attach.Settings(*policies, exact, group, scaler, interval))
     if not _frameworks.attach(target, handle):
         model = _compat.uncompiled(target)
         if not isinstance(model, torch.nn.Module) or not _attach.is_distributed(model):
             raise TypeError(_frameworks.describe_wrong_target(target))
         handle._attach_to(model, None)
         handle._summarize_when_done()
+    if optimizer is not None and handle._attached:
+        handle._attached.planner.use(optimizer)
     return handle
+
+
+def _as_interval(local_steps: int | str | None) -> int | None:
+    """The number of local steps, or None to leave it to the planner."""
+    if local_steps is None or local_steps == "auto":
+        return None
+    if isinstance(local_steps, str) or operator.index(local_steps) < 1:
+        raise ValueError(f'local_steps is "auto" or a number from 1 up, not {local_steps!r}')
+    return operator.index(local_steps)

@@ -24,35 +24,121 @@ from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._compat import VERSION, FsdpGroup
+from thinwire.torch._hooks import Hook
 from thinwire.torch._reducer import (
     WEIGHT_SUFFIX,
     GradientReducer,
     Parameter,
     as_reduction,
-    is_finite,
 )
 from thinwire.torch._report import Totals, ring_bytes
-from thinwire.torch._tensors import as_real
+from thinwire.torch._tensors import as_real, is_finite
 
 
-def shard_process_group(fsdp_groups: Sequence[FsdpGroup]) -> dist.ProcessGroup:
-    """Checks that the model can be compressed, and returns the process group that shards it."""
+def averaging_process_group(fsdp_groups: Sequence[FsdpGroup]) -> dist.ProcessGroup:
+    """Checks that the model can be compressed, and returns its mesh's first process group."""
     if VERSION < (2, 9):
         raise ValueError(f"compress needs PyTorch 2.9 or later for FSDP2, not {torch.__version__}")
-    if any(isinstance(fsdp_group.reduce_scatter, _CustomCollective) for fsdp_group in fsdp_groups):
+    if any(
+        isinstance(it.reduce_scatter, _CustomCollective) or isinstance(it.all_reduce_hook, Hook)
+        for it in fsdp_groups
+    ):
         raise ValueError("this model is already compressed")
     mesh = fsdp_groups[0].mesh
-    if mesh.ndim != 1 or not all(
+    if mesh.ndim > 2 or not all(
         fsdp_group.is_sharded and fsdp_group.mesh == mesh for fsdp_group in fsdp_groups
     ):
-        raise ValueError(
-            "compress needs all of the model sharded on one mesh with one dimension. To keep "
-            "traffic inside hosts, pass reshard_after_forward=<ranks per host> to fully_shard"
-        )
-    return mesh.get_group()
+        raise ValueError("compress needs all of the model sharded on one mesh")
+    return mesh.get_group(0)
 
 
-class FsdpReducer(GradientReducer):
+class ShardedReducer(GradientReducer):
+    """Reduces the flat buffers in which FSDP2 holds each module's gradients."""
+
+    def __init__(
+        self,
+        fsdp_groups: Sequence[FsdpGroup],
+        parameters: Sequence[Parameter],
+        group: Group,
+        scaler: GradScaler | None,
+        totals: Totals,
+    ) -> None:
+        super().__init__(parameters, group, scaler, totals)
+        self.tuner: Tuner = Tuner(group, totals, overlaps=False, scatters=self._scatters)
+        self._waited_before_step = 0.0
+        self._finite = True
+        """Whether the step's gradients so far are finite on all ranks. Needed for residuals."""
+        self._reduced_ids: set[int] = set()
+        """The ``id`` of the layout of each module that has been reduced in the current step."""
+        by_tensor = {id(parameter.tensor): parameter for parameter in parameters}
+        self._layouts = [
+            BufferLayout(it, [by_tensor[id(p)] for p in it.registered_parameters()])
+            for it in fsdp_groups
+        ]
+        for fsdp_group in fsdp_groups:
+            fsdp_group.track_gradients()
+
+    def reshard(self) -> None:
+        for layout in self._layouts:
+            layout.fsdp_group.module.reshard()
+
+    def committed_state(self) -> _core.Mark:
+        return self.streams.mark()  # A step that overflows is rolled back at once.
+
+    def _reduce_buffer(
+        self, layout: "BufferLayout", source: torch.Tensor, out: torch.Tensor | None, op: str
+    ) -> None:
+        """Reduce-scatters ``source`` to ``out``, or without one all-reduces it in place."""
+        # FSDP2 does not report the end of a backward pass. It reduces each module once per pass, so
+        # a repeated module marks a new step.
+        if id(layout) in self._reduced_ids or not self._reduced_ids:
+            self._begin_step()
+        self._reduced_ids.add(id(layout))
+
+        rows = source if out is None else source.view(self.group.size, -1)
+        if columns := _column_ranges(layout.reduce_scatter_shards(), rows.shape[-1]):
+            reductions = [
+                (p, as_real(rows[..., span]), None if out is None else as_real(out[span]))
+                for p, span in columns
+            ]
+            with self._waiting():
+                self._reduce(reductions, op)
+                self._finish_reductions()
+        else:
+            name = layout.all_gather_shards()[0][0].name
+            warnings.warn(
+                f"PyTorch {torch.__version__} packs the gradients of the module of {name!r} in a "
+                "way that Thinwire does not know, so they go uncompressed",
+                stacklevel=1,
+            )
+            if out is None:
+                self.group.all_reduce(as_real(source), op)
+            else:
+                self.group.reduce_scatter(as_real(source), op, out=as_real(out))
+        ring = ring_bytes(source.nbytes, self.group.size)
+        self.totals.gradient_bytes += source.nbytes
+        self.totals.bytes_without_thinwire += ring if out is None else ring // 2
+        if self._has_residuals():
+            finite = np.array(self._finite and is_finite(source if out is None else out))
+            self._finite = bool(self.group.all_reduce(finite, "min"))
+        if not self._finite and self._before_step is not None:
+            self.streams.rewind(self._before_step)
+
+    def _begin_step(self) -> None:
+        self._end_step(keep=True)
+        if self._reduced_ids:
+            waited = self.totals.wait_seconds - self._waited_before_step
+            with self._waiting():
+                self.tuner.end_step(time.perf_counter(), waited)
+        self._reduced_ids, self._finite = set(), True
+        self._waited_before_step = self.totals.wait_seconds
+        self.totals.steps += 1
+
+    def _codec_for(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
+        return _with_row_length(super()._codec_for(parameter, gradient), parameter)
+
+
+class FsdpReducer(ShardedReducer):
     """Installs itself as the custom reduce-scatter of every FSDP2 module of a model.
 
     With ``compress_weights``, it also replaces the all-gather.
@@ -70,20 +156,9 @@ class FsdpReducer(GradientReducer):
         *,
         compress_weights: bool,
     ) -> None:
-        super().__init__(parameters, group, scaler, totals)
-        self.tuner: Tuner = Tuner(group, totals, overlaps=False)
-        self._waited_before_step = 0.0
-        self._finite = True
-        """Whether the step's gradients so far are finite on all ranks. Needed for residuals."""
-        self._reduced_ids: set[int] = set()
-        """The ``id`` of the layout of each module that has been reduced in the current step."""
+        super().__init__(fsdp_groups, parameters, group, scaler, totals)
         self._groups_by_ranks = {_ranks(fsdp_groups[0].mesh.get_group()): group}
-        by_tensor = {id(parameter.tensor): parameter for parameter in parameters}
-        for fsdp_group in fsdp_groups:
-            layout = _BufferLayout(
-                fsdp_group, [by_tensor[id(p)] for p in fsdp_group.registered_parameters()]
-            )
-            fsdp_group.track_gradients()
+        for fsdp_group, layout in zip(fsdp_groups, self._layouts, strict=True):
             fsdp_group.module.set_custom_reduce_scatter(
                 _CustomCollective(self._reduce_scatter, layout)
             )
@@ -105,7 +180,7 @@ class FsdpReducer(GradientReducer):
 
     def _reduce_scatter(
         self,
-        layout: "_BufferLayout",
+        layout: "BufferLayout",
         output_tensor: torch.Tensor,
         input_tensor: torch.Tensor,
         group: dist.ProcessGroup,
@@ -113,54 +188,13 @@ class FsdpReducer(GradientReducer):
         async_op: bool = False,
     ) -> None:
         op_name, factor = as_reduction(op)
-        # FSDP2 does not report the end of a backward pass. It reduces each module once per pass, so
-        # a repeated module marks a new step.
-        if id(layout) in self._reduced_ids or not self._reduced_ids:
-            self._begin_step()
-        self._reduced_ids.add(id(layout))
-
-        rows = input_tensor.view(self.group.size, -1)
-        if columns := _column_ranges(layout.reduce_scatter_shards(), rows.shape[1]):
-            reductions = [
-                (p, as_real(rows[:, span]), as_real(output_tensor[span])) for p, span in columns
-            ]
-            with self._waiting():
-                self._reduce(reductions, op_name)
-                self._finish_reductions()
-        else:
-            name = layout.all_gather_shards()[0][0].name
-            warnings.warn(
-                f"PyTorch {torch.__version__} packs the gradients of the module of {name!r} in a "
-                "way that Thinwire does not know, so they go uncompressed",
-                stacklevel=1,
-            )
-            self.group.reduce_scatter(as_real(input_tensor), op_name, out=as_real(output_tensor))
+        self._reduce_buffer(layout, input_tensor, output_tensor, op_name)
         if factor != 1:
             output_tensor.mul_(factor)
-        self.totals.gradient_bytes += input_tensor.nbytes
-        self.totals.bytes_without_thinwire += ring_bytes(input_tensor.nbytes, self.group.size) // 2
-        if self._has_residuals():
-            finite = np.array(self._finite and is_finite(output_tensor))
-            self._finite = bool(self.group.all_reduce(finite, "min"))
-        if not self._finite and self._before_step is not None:
-            self.streams.rewind(self._before_step)
-
-    def _begin_step(self) -> None:
-        self._end_step(keep=True)
-        if self._reduced_ids:
-            waited = self.totals.wait_seconds - self._waited_before_step
-            with self._waiting():
-                self.tuner.end_step(time.perf_counter(), waited)
-        self._reduced_ids, self._finite = set(), True
-        self._waited_before_step = self.totals.wait_seconds
-        self.totals.steps += 1
-
-    def committed_state(self) -> _core.Mark:
-        return self.streams.mark()  # A step that overflows is rolled back at once.
 
     def _all_gather(
         self,
-        layout: "_BufferLayout",
+        layout: "BufferLayout",
         output_tensor: torch.Tensor,
         input_tensor: torch.Tensor,
         group: dist.ProcessGroup,
@@ -186,27 +220,30 @@ class FsdpReducer(GradientReducer):
         with self._waiting():
             self.group._core.wait(future)
 
-    def _codec_for(self, parameter: Parameter, gradient: torch.Tensor) -> Codec:
-        return _with_row_length(super()._codec_for(parameter, gradient), parameter)
-
 
 _Shards = list[tuple[Parameter, int]]
 """Parameters, each with the number of values in one rank's padded shard of it."""
 
 
-class _BufferLayout:
+class BufferLayout:
     """The order and sizes of one FSDP2 module's parameters in the buffers of its collectives.
 
     The layout is read from FSDP2 on every call, because it can change between calls.
     """
 
     def __init__(self, fsdp_group: FsdpGroup, parameters: Sequence[Parameter]) -> None:
-        self._fsdp_group, self._parameters = fsdp_group, parameters
+        self.fsdp_group, self._parameters = fsdp_group, parameters
+
+    def follow_replaced_tensors(self) -> None:
+        registered = self.fsdp_group.registered_parameters()
+        for parameter, tensor in zip(self._parameters, registered, strict=True):
+            if hasattr(tensor, "to_local"):  # Between forward and backward it is a gathered copy.
+                parameter.tensor = tensor
 
     def all_gather_shards(self) -> _Shards:
         """The shards in the all-gather's buffer, in order."""
         shards = []
-        for parameter, shard in zip(self._parameters, self._fsdp_group.shards(), strict=True):
+        for parameter, shard in zip(self._parameters, self.fsdp_group.shards(), strict=True):
             parameter.tensor, count = shard  # Loading and casting may replace the tensor.
             shards.append((parameter, count))
         return shards
@@ -214,7 +251,7 @@ class _BufferLayout:
     def reduce_scatter_shards(self) -> _Shards:
         """The shards in the buffer of the current reduce-scatter, in order."""
         shards = self.all_gather_shards()
-        return [shards[index] for index in self._fsdp_group.reduced_indices()]
+        return [shards[index] for index in self.fsdp_group.reduced_indices()]
 
 
 class _CustomCollective(partial[None]):

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,35 +15,10 @@ from thinwire._base.arguments import as_codec
 from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire._errors import DecodeError
-from thinwire.torch import _attach, _model_sync
+from thinwire.torch import _attach
 from thinwire.torch._auto.decision import Decision
-from thinwire.torch._report import Totals
-
-
-class CompressionStats(TypedDict):
-    """This rank's totals, as ``Compression.stats`` returns them.
-
-    Attributes:
-        steps: The number of steps in which gradients were averaged.
-        gradient_bytes: The size of the gradients that were averaged, before compression.
-        bytes_sent: The bytes sent by the handle's group and by any groups split off for FSDP2.
-        bytes_received: The bytes that those groups have received.
-        bytes_sent_to_other_hosts: The part of ``bytes_sent`` that left this host.
-        bytes_sent_by_pytorch: An estimate of the model's traffic that is left to PyTorch: FSDP2's
-            all-gathers, and DDP's sparse and delayed gradients. It is not part of ``bytes_sent``.
-        bytes_without_thinwire: An estimate of what PyTorch alone would have sent.
-        wait_seconds: How long training was blocked on communication, which is the part of the
-            communication that did not overlap with computation.
-    """
-
-    steps: int
-    gradient_bytes: int
-    bytes_sent: int
-    bytes_received: int
-    bytes_sent_to_other_hosts: int
-    bytes_sent_by_pytorch: int
-    bytes_without_thinwire: int
-    wait_seconds: float
+from thinwire.torch._local.plan import INTERVAL_KEY, Plan
+from thinwire.torch._report import CompressionStats, Totals
 
 
 class Compression:
@@ -57,7 +32,7 @@ class Compression:
     def __init__(self, settings: _attach.Settings) -> None:
         self._settings, self._totals = settings, Totals()
         self._attached: _attach.Attached | None = None
-        self._pending_pin: dict[str, Codec] | None = None
+        self._pending_pin: dict[str, str] | None = None
         self._pending_state: tuple[Mapping[str, Any], bool] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,8 +46,8 @@ class Compression:
         """
         if earlier := self._attached:
             if earlier.module() is getattr(model, "module", model):
-                self._pending_state = self.state_dict(), True
-            self._pending_pin, self._attached = earlier.tuner.pinned, None
+                self._pending_state = self._codec_state(None), True
+            self._pending_pin, self._attached = self._pinned(), None
             earlier.close()
         self._attached = _attach.attach(model, self._settings, scaler, self._totals)
         if self._pending_state is not None:
@@ -100,15 +75,19 @@ class Compression:
 
     @property
     def codecs(self) -> dict[str, Codec]:
-        """The codec most recently used for each parameter's gradient, by parameter name."""
+        """The codec most recently used for each parameter's gradient or update, by name."""
         if (attached := self._attached) is None:
             return {}
+        if plan := attached.planner.current_plan():
+            return dict(plan.codecs)
         return {p.name: p.gradient.codec for p in attached.reducer.parameters} | attached.tuner.used
 
     @property
     def decision(self) -> Decision | None:
         """The latest choice of ``auto``, or ``None`` before the first. Print it for the reasons."""
-        return self._attached.tuner.decision if self._attached else None
+        if (attached := self._attached) is None:
+            return None
+        return attached.planner.decision if attached.planner.is_local else attached.tuner.decision
 
     def observe_loss(self, loss: torch.Tensor) -> None:
         """Tell ``auto`` a training loss, from which it judges how much error the run can bear.
@@ -128,17 +107,28 @@ class Compression:
             self._attached.tuner.observe_loss(loss)
 
     def sync(self) -> None:
-        """Give all ranks rank 0's weights and buffers, bit for bit. Call this on every rank.
+        """Give all ranks the same weights and buffers, bit for bit. Call this on every rank.
 
-        The ranks compare hashes, and send only the tensors that differ.
+        Under local steps, the ranks send their latest progress and take the weights that they
+        share. What is still unsent is kept for the next step. A rank that has taken fewer steps
+        waits here for the others. Otherwise the ranks compare hashes, and rank 0 sends the tensors
+        that differ.
 
         Raises:
             MismatchError: The ranks' models have different shapes.
             PeerLostError: Another rank has been lost.
         """
-        if self._attached and (module := self._attached.module()) is not None:
-            tensors = _model_sync.replicated_tensors(module, self._attached.ignored)
-            _model_sync.broadcast_differing(tensors, self.group)
+        if self._attached:
+            self._attached.planner.sync()
+
+    def _sync_if_stepped(self) -> None:
+        """Like ``sync``, but does not communicate unless there have been local steps since."""
+        if self._attached and self._attached.planner.has_unsent_steps:
+            self.sync()
+
+    @property
+    def _is_local(self) -> bool:
+        return self._attached is not None and self._attached.planner.is_local
 
     def pin(self, codecs: Mapping[str, Codec | str] | None = None) -> dict[str, str]:
         """Stop ``auto`` from measuring and choosing, so that no later result depends on timing.
@@ -150,28 +140,46 @@ class Compression:
                 By default ``auto`` keeps its latest choice.
 
         Returns:
-            The name of each pinned codec, by parameter name.
+            The name of each pinned codec, by parameter name. Under local steps there are also the
+            entries ``"#local_steps"`` and ``"#fragments"``.
 
         Raises:
             TypeError: ``codecs`` is not a mapping.
             ValueError: ``codecs`` has an unknown parameter or codec, or it is omitted and ``auto``
                 has not chosen yet.
         """
-        parsed = None if codecs is None else self._parse_pinned_codecs(codecs)
-        if self._attached:
-            pinned = self._attached.tuner.pin(parsed)
-        elif parsed is None:
-            raise ValueError("auto has chosen nothing yet: train first, or pass the codecs to pin")
+        attached = self._attached
+        if codecs is not None:
+            choice = self._parse_pin(codecs)
+        elif attached and not attached.planner.is_local and not attached.planner.pinned:
+            choice = attached.tuner.pin(None)
+        elif plan := attached and attached.planner.current_plan():
+            choice = plan
         else:
-            pinned = self._pending_pin = parsed
-        return {name: codec.name for name, codec in pinned.items()}
+            raise ValueError("auto has chosen nothing yet: train first, or pass the codecs to pin")
+        if attached is None:
+            self._pending_pin = _describe(choice)
+        elif isinstance(choice, Plan):
+            attached.planner.pin(choice)
+            attached.tuner.pinned = None
+        else:
+            attached.planner.pin(None)
+            attached.tuner.pin(choice)
+        return _describe(choice)
 
-    def _parse_pinned_codecs(self, codecs: Mapping[str, Codec | str]) -> dict[str, Codec]:
-        if not isinstance(codecs, Mapping):
-            raise TypeError(f"expected codecs by parameter name, not {type(codecs).__name__}")
+    def _parse_pin(self, entries: Mapping[str, Codec | str]) -> Plan | dict[str, Codec]:
+        if not isinstance(entries, Mapping):
+            raise TypeError(f"expected codecs by parameter name, not {type(entries).__name__}")
+        plan = Plan.parse(entries) if INTERVAL_KEY in entries else None
         if self._attached:
-            self._attached.reducer.check_names(codecs, "the pinned codecs are")
-        return {name: as_codec(codec) for name, codec in codecs.items()}
+            self._attached.reducer.check_names(
+                plan.codecs if plan else entries, "the pinned codecs are"
+            )
+        return plan or {name: as_codec(codec) for name, codec in entries.items()}
+
+    def _pinned(self) -> dict[str, str] | None:
+        choice = self._active.planner.pinned or self._active.tuner.pinned
+        return None if choice is None else _describe(choice)
 
     def stats(self) -> CompressionStats:
         """Report this rank's steps, traffic and waiting time.
@@ -179,19 +187,7 @@ class Compression:
         Returns:
             The totals so far.
         """
-        totals = self._totals
-        traffic = [group.stats() for group in totals.groups]
-        return CompressionStats(
-            steps=totals.steps,
-            gradient_bytes=totals.gradient_bytes,
-            bytes_sent=sum(stats["bytes_sent"] for stats in traffic),
-            bytes_received=sum(stats["bytes_received"] for stats in traffic),
-            bytes_sent_to_other_hosts=sum(stats["bytes_sent_to_other_hosts"] for stats in traffic),
-            bytes_sent_by_pytorch=totals.bytes_sent_by_pytorch,
-            bytes_without_thinwire=totals.bytes_without_thinwire
-            + totals.start_bytes_without_thinwire,
-            wait_seconds=totals.wait_seconds,
-        )
+        return self._totals.stats()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the codec state, for ``torch.save`` or ``torch.distributed.checkpoint``.
@@ -199,29 +195,35 @@ class Compression:
         Returns:
             The state by parameter name, in a dictionary that loads with
             ``torch.load(weights_only=True)``. Without error feedback, any rank's state can be
-            loaded on all ranks. With error feedback, each rank must save its own.
+            loaded on all ranks. With error feedback or local steps, each rank must save its own.
+            Under local steps it includes the state of the rank's optimizer. Call ``sync`` first, so
+            that one copy of the model serves all ranks.
         """
         if self._attached is None:
             pending = self._pending_state
             return dict(pending[0]) if pending else state_dicts.pack("Compression", 0, {})
-        reducer = self._attached.reducer
+        return self._codec_state(self._attached.planner.state())
+
+    def _codec_state(self, local: Mapping[str, Any] | None) -> dict[str, Any]:
+        """``local`` is this rank's state of local steps."""
+        reducer, planner = self._active.reducer, self._active.planner
         saved = reducer.committed_state().save()
         of_auto = self._state_of_auto()
         state = dcp_state = (
             state_dicts.as_tensors(state_dicts.pack("Compression", *saved)) | of_auto
         )
         in_subgroup = dist.is_initialized() and self.group.size < dist.get_world_size()
-        if in_subgroup or reducer.may_keep_residuals():
+        if in_subgroup or reducer.may_keep_residuals() or planner.has_optimizer:
             dcp_state = (
                 state_dicts.as_tensors(state_dicts.pack_counts("Compression", *saved)) | of_auto
             )
-        return state_dicts.with_dcp_entry(state, dcp_state)
+        return state_dicts.with_dcp_entry(state | {"local": local} if local else state, dcp_state)
 
     def _state_of_auto(self) -> dict[str, Any]:
         """A new handle has neither key, so torch.distributed.checkpoint does not ask for them."""
+        if (pinned := self._pinned()) is not None:
+            return {"pinned": pinned}
         tuner = self._active.tuner
-        if tuner.pinned is not None:
-            return {"pinned": self.pin()}
         return {"trend": tuner.trend.state()} if tuner.is_adaptive else {}
 
     def load_state_dict(self, state: Mapping[str, Any], *, residuals: bool = True) -> None:
@@ -232,8 +234,8 @@ class Compression:
 
         Args:
             state: What ``state_dict`` returned.
-            residuals: With ``False`` the residuals start from zero, and any rank's state is
-                accepted.
+            residuals: With ``False`` the residuals start from zero, local steps begin afresh from
+                the model's weights, and any rank's state is accepted.
 
         Raises:
             ValueError: The state is another model's, or has another rank's residuals.
@@ -245,7 +247,10 @@ class Compression:
             return
         reducer, tuner = self._attached.reducer, self._attached.tuner
         state = state_dicts.without_dcp_entry(state, "Compression")
-        pinned = self._parse_pinned_codecs(state.get("pinned", {}))
+        pinned = self._parse_pin(state.get("pinned", {}))
+        planner, local = self._attached.planner, state.get("local") if residuals else None
+        if local is not None:
+            planner.check_state(local)
         match trend := state.get("trend"):
             case None | (int(), float()):
                 reducer.load(state, residuals)
@@ -253,6 +258,11 @@ class Compression:
                 raise DecodeError('the state is damaged: its entry "trend" has another form')
         if trend:
             tuner.trend.load(*trend)
+        planner.load(local)
+        if isinstance(pinned, Plan):
+            if planner.allows(pinned):
+                planner.pin(pinned)
+            return
         for parameter in reducer.parameters:
             codec, requested = pinned.get(parameter.name), parameter.gradient.codec
             if codec and not tuner.is_within_budget(codec, requested):
@@ -264,3 +274,9 @@ class Compression:
                 return
         if pinned:
             tuner.pin(pinned)
+
+
+def _describe(choice: Plan | Mapping[str, Codec]) -> dict[str, str]:
+    if isinstance(choice, Plan):
+        return choice.describe()
+    return {name: codec.name for name, codec in choice.items()}

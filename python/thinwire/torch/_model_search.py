@@ -1,12 +1,15 @@
 """Finds the models that hold an optimizer's parameters, and the other live optimizers."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from thinwire.torch import _compat
+
+_T = TypeVar("_T")
 
 
 def find_models(parameters: list[torch.Tensor]) -> list[nn.Module]:
@@ -25,6 +28,12 @@ def find_models(parameters: list[torch.Tensor]) -> list[nn.Module]:
         return -len(held), held
 
     return sorted(models, key=order)
+
+
+def live_instances(kind: type[_T]) -> Iterator[_T]:
+    """Yields the objects of a class. Use it where nothing else links to them."""
+    gc.collect()  # All ranks must agree on which earlier models are gone.
+    return (obj for obj in gc.get_objects() if issubclass(type(obj), kind))
 
 
 def held_by_other_optimizers(parameters: set[torch.Tensor]) -> set[torch.Tensor]:

@@ -47,7 +47,9 @@ def _plain_parts(name: str, x: torch.Tensor) -> Iterator[tuple[str, torch.Tensor
         yield name, x
 
 
-def broadcast_differing(named: dict[str, torch.Tensor], group: Group, src: int = 0) -> None:
+def broadcast_differing(
+    named: dict[str, torch.Tensor], group: Group, src: int = 0, what: str = "weights"
+) -> None:
     """A collective that compares hashes, and broadcasts the tensors that differ from ``src``'s."""
     if group.size == 1:
         return
@@ -60,12 +62,12 @@ def broadcast_differing(named: dict[str, torch.Tensor], group: Group, src: int =
     if not sent:
         return
     total = sum(x.nbytes for x in sent)
-    if group.rank == 0:
+    if group.rank == 0 and what == "weights":
         _report.log.info(
             "%d of %d tensors differ between the ranks: sending those of rank 0, %s.",
             *(len(sent), len(named), describe_traffic(total)),
         )
-    with _report.progress_bar("weights", total, shown=group.local_rank == 0) as advance:
+    with _report.progress_bar(what, total, shown=group.local_rank == 0) as advance:
         in_flight: collections.deque[tuple[Work, torch.Tensor, bool]] = collections.deque()
 
         def finish_oldest() -> None:

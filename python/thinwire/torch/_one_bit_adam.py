@@ -21,9 +21,9 @@ from thinwire._errors import DecodeError, MismatchError
 from thinwire.torch import _compat
 from thinwire.torch._delegating import is_called_from_grad_scaler
 from thinwire.torch._model_search import find_models
-from thinwire.torch._reducer import is_finite, is_small
+from thinwire.torch._reducer import is_small
 from thinwire.torch._replicas import Replicas
-from thinwire.torch._tensors import local_view, refuse_dtensors, upcast_copy
+from thinwire.torch._tensors import is_finite, local_view, refuse_dtensors, upcast_copy
 
 _NO_GRADIENT = -1
 """Sent in place of a parameter's count of late values if this rank has no gradient for it."""

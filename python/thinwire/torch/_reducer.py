@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -19,7 +19,7 @@ from thinwire._core import Codec
 from thinwire.torch import _compat
 from thinwire.torch._auto.tuner import Tuner
 from thinwire.torch._report import Totals
-from thinwire.torch._tensors import as_real, dtype_name
+from thinwire.torch._tensors import dtype_name
 from thinwire.torch._zeros import ZeroTracker
 
 WEIGHT_SUFFIX = "#weight"
@@ -45,11 +45,6 @@ def is_small(name: str, parameter: torch.Tensor) -> bool:
         Whether the parameter has fewer than two dimensions or fewer than 1024 values.
     """
     return parameter.dim() < 2 or parameter.numel() < _MIN_COMPRESSED_VALUES
-
-
-def is_finite(buffer: torch.Tensor) -> bool:
-    values = as_real(buffer.resolve_conj())
-    return values.numel() == 0 or all(map(math.isfinite, torch.aminmax(values)))
 
 
 def check_scaler(scaler: GradScaler | None) -> None:
@@ -197,7 +192,11 @@ class GradientReducer:
         """Chooses the codecs for ``auto``. Without a tuner, ``auto`` is passed on unresolved."""
         self.framework_hooks: object = None
         """Lives as long as the model does. The framework itself refers to it only weakly."""
-        self._scaler = scaler
+        self.on_first_step: Callable[[float], None] | None = None
+        """Called before any gradient is sent, with an estimate of the step's seconds."""
+        self.scaler = scaler
+        self._forwards_began: list[float] = []
+        """The times at which the first and the latest forward pass of the first step began."""
         self._zeros = ZeroTracker(group, scattered=self._scatters)
         self._in_flight: list[_core.Future] = []
         self._before_step: _core.Mark | None = None
@@ -233,6 +232,42 @@ class GradientReducer:
     def close(self) -> None:
         """Stops acting on the parameters, which a new wrapper and reducer may take over."""
 
+    def reduced_parameters(self) -> list[Parameter]:
+        """The parameters whose gradients are averaged."""
+        return [parameter for parameter in self.parameters if parameter.tensor.requires_grad]
+
+    def obstacle_to_local_steps(self) -> str | None:
+        """What the user must change before the model can take local steps, if anything."""
+        return "give each host a whole replica, with DDP or with FSDP2 on a mesh of two dimensions"
+
+    def set_silent(self, silent: bool) -> None:
+        """Leaves each rank's gradients as they are, or averages them again."""
+        raise NotImplementedError
+
+    def reshard(self) -> None:
+        """Drops any gathered copies of the parameters, which are about to be changed."""
+
+    def agree(self, own: Sequence[float]) -> list[float]:
+        """A collective that returns the largest values of the ranks that share this replica."""
+        return list(own)
+
+    def _note_forward(self) -> None:
+        if torch.is_grad_enabled():
+            now = time.perf_counter()
+            self._forwards_began = [min([now, *self._forwards_began]), now]
+
+    def _begin_first_step(self) -> None:
+        """Call this when a backward pass is about to send gradients. Later calls do nothing."""
+        began, self._forwards_began = self._forwards_began, []
+        callback, self.on_first_step = self.on_first_step, None
+        if began and (device := self.parameters[0].tensor.device).type == "cuda":
+            torch.cuda.synchronize(device)
+        now = time.perf_counter()
+        if callback:  # A backward pass takes about twice as long as its forward pass.
+            callback(now - began[0] + 2 * (now - began[1]) if began else math.inf)
+        if began and self.tuner:
+            self.tuner.begin_timing(now - began[0])
+
     def _reduce(self, reductions: Iterable[Reduction], op: str = "mean") -> None:
         """Starts one collective that reduces all the given gradients, and does not wait for it."""
         self._before_step = self._before_step or self.streams.mark()
@@ -247,7 +282,7 @@ class GradientReducer:
         parts, local_codecs = [], []
         for parameter, source, out, codec, local in reductions:
             if self._loss_scale is None and (codec.remembers or local.remembers):
-                self._loss_scale = loss_scale_of(self._scaler)
+                self._loss_scale = loss_scale_of(self.scaler)
             self._zeros.record((codec, local), source, source if out is None else out)
             parts.append((export(source), codec, parameter.name, export(out)))
             local_codecs.append(local)

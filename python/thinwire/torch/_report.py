@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from thinwire._base.units import describe_duration, describe_rate, describe_traffic
 from thinwire._collective.group import Group
@@ -40,6 +41,32 @@ def ring_bytes(nbytes: int, ranks: int) -> int:
     return 2 * (ranks - 1) * nbytes // ranks
 
 
+class CompressionStats(TypedDict):
+    """This rank's totals, as ``Compression.stats`` and ``DiLoCo.stats`` return them.
+
+    Attributes:
+        steps: The number of steps in which gradients were averaged, and of local steps.
+        gradient_bytes: The size of those steps' gradients, before compression.
+        bytes_sent: The bytes sent by the handle's group and by any groups split off for FSDP2.
+        bytes_received: The bytes that those groups have received.
+        bytes_sent_to_other_hosts: The part of ``bytes_sent`` that left this host.
+        bytes_sent_by_pytorch: An estimate of the model's traffic that is left to PyTorch: FSDP2's
+            all-gathers, and DDP's sparse and delayed gradients. It is not part of ``bytes_sent``.
+        bytes_without_thinwire: An estimate of what PyTorch alone would have sent.
+        wait_seconds: How long training was blocked on communication, which is the part of the
+            communication that did not overlap with computation.
+    """
+
+    steps: int
+    gradient_bytes: int
+    bytes_sent: int
+    bytes_received: int
+    bytes_sent_to_other_hosts: int
+    bytes_sent_by_pytorch: int
+    bytes_without_thinwire: int
+    wait_seconds: float
+
+
 @dataclass
 class Totals:
     """One rank's counts since ``compress`` was called. ``CompressionStats`` describes most."""
@@ -56,11 +83,14 @@ class Totals:
     """The part of ``link_bytes`` that made the weights equal."""
     start_bytes_without_thinwire: int = 0
     """The broadcasts that DDP was told to leave out. Not part of ``bytes_without_thinwire``."""
+    reports: bool = True
+    """Whether this is the rank that prints."""
     _earlier_bytes: int = 0
     """What the user's groups had sent before they were given to ``compress``."""
 
     def add_group(self, group: Group) -> None:
         before = self.link_bytes()
+        self.reports &= bool(self.groups) or group.rank == 0
         self.groups.append(group)
         self._earlier_bytes += self.link_bytes() - before
 
@@ -79,6 +109,19 @@ class Totals:
                 sent += group.stats()["bytes_sent_to_other_hosts"] * group.local_size
         return sent
 
+    def stats(self) -> CompressionStats:
+        traffic = [group.stats() for group in self.groups]
+        return CompressionStats(
+            steps=self.steps,
+            gradient_bytes=self.gradient_bytes,
+            bytes_sent=sum(stats["bytes_sent"] for stats in traffic),
+            bytes_received=sum(stats["bytes_received"] for stats in traffic),
+            bytes_sent_to_other_hosts=sum(stats["bytes_sent_to_other_hosts"] for stats in traffic),
+            bytes_sent_by_pytorch=self.bytes_sent_by_pytorch,
+            bytes_without_thinwire=self.bytes_without_thinwire + self.start_bytes_without_thinwire,
+            wait_seconds=self.wait_seconds,
+        )
+
     def metrics(self) -> dict[str, float]:
         in_steps = (sent := self.link_bytes()) - self.start_bytes
         return {
@@ -89,7 +132,7 @@ class Totals:
 
     def summarize(self) -> None:
         """On rank 0, prints what has been sent and saved."""
-        if not self.steps or self.groups[0].rank != 0 or self.groups[0].size == 1:
+        if not self.steps or not self.reports or self.groups[0].size == 1:
             return
         sent = self.link_bytes()
         plain = self.bytes_without_thinwire + self.start_bytes_without_thinwire

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -26,6 +27,11 @@ def local_view(x: torch.Tensor) -> torch.Tensor:
     """A detached view of the local values: a DTensor's shard, with complex values as real pairs."""
     x = x.detach()
     return as_real(x.to_local() if hasattr(x, "to_local") else x)
+
+
+def is_finite(buffer: torch.Tensor) -> bool:
+    values = as_real(buffer.resolve_conj())
+    return values.numel() == 0 or all(map(math.isfinite, torch.aminmax(values)))
 
 
 def upcast_copy(x: torch.Tensor) -> torch.Tensor:

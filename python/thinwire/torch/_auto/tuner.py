@@ -22,6 +22,7 @@ from thinwire._core import Codec, CostModel, Load
 from thinwire.torch import _report
 from thinwire.torch._auto import budget
 from thinwire.torch._auto.decision import Decision
+from thinwire.torch._auto.link_wait import LinkWait, link_wait, strongest_codec
 from thinwire.torch._auto.rows import RowSizes
 from thinwire.torch._auto.sensitivity import Sensitivities
 from thinwire.torch._tensors import dtype_name
@@ -88,10 +89,12 @@ class Tuner:
     """Chooses a concrete codec for each gradient whose requested codec is ``auto``.
 
     ``overlaps`` is true for DDP, whose all-reduce overlaps with the backward pass, and false for
-    FSDP2, whose reduce-scatter blocks.
+    FSDP2, which blocks. ``scatters`` is true for a reduce-scatter.
     """
 
-    def __init__(self, group: Group, totals: _report.Totals, *, overlaps: bool) -> None:
+    def __init__(
+        self, group: Group, totals: _report.Totals, *, overlaps: bool, scatters: bool = False
+    ) -> None:
         self.decision: Decision | None = None
         self.pinned: dict[str, Codec] | None = None
         self.used: dict[str, Codec] = {}
@@ -100,17 +103,22 @@ class Tuner:
         """The device of the latest gradient, on which the link and the codecs are measured."""
         self.measures_link_anyway = False
         """Whether to measure the link once, for the summary, even if nothing uses ``auto``."""
-        self._is_single_rank, self._overlaps = group.size == 1, overlaps
-        self._totals, self._reports = totals, group.rank == 0
+        self.watches_link = False
+        """Whether to keep ``link_wait`` up to date, even if nothing uses ``auto``."""
+        self.link_wait: LinkWait | None = None
+        self.advice_if_slow = ""
+        """What to tell the user if no codec can hide the link."""
+        self._is_single_rank, self._overlaps, self._scatters = group.size == 1, overlaps, scatters
+        self._group, self._totals = group, totals
         self._link_probe = LinkProbe(group, lambda array: torch.from_numpy(array).to(self.device))
-        self._cost_model = CostModel(group.size, len(set(group.hosts)), not overlaps)
+        self._cost_model = CostModel(group.size, len(set(group.hosts)), scatters)
         self._chosen: dict[str, Codec] = {}
         self._requested: dict[str, str] = {}
         """The ``auto`` that each choice was made for. A policy may change its error budget."""
         self._sent: dict[str, SentGradient] = {}
         self._undecided = False
         """Whether a gradient in this step had no choice yet for its current error budget."""
-        self._steps = 0
+        self._steps = self._steps_before_restart = 0
         self._resumed_at: float | None = None
         """When the last ``end_step`` returned, as a ``time.perf_counter()`` value."""
         self._timings: deque[StepTiming] = deque(maxlen=_TIMING_WINDOW)
@@ -123,6 +131,22 @@ class Tuner:
     def is_adaptive(self) -> bool:
         """Whether the error budget of any gradient follows the loss."""
         return self.pinned is None and "auto" in self._requested.values()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the steps have been timed after their slow start."""
+        return self._steps - self._steps_before_restart >= _INITIAL_RETUNES[-1]
+
+    def begin_timing(self, seconds_so_far: float) -> None:
+        """Says how long the first step has computed, before any of its gradients."""
+        self._resumed_at = time.perf_counter() - seconds_so_far
+
+    def restart(self) -> None:
+        """Forgets all timings, after steps in which no gradient was sent."""
+        self._steps_before_restart, self._undecided = self._steps, True
+        self._trigger = self._resumed_at = self._reported_saving = None
+        self.link_wait = self.decision = None
+        self._timings.clear()
 
     def observe_loss(self, loss: torch.Tensor, *, guessed: bool = False) -> None:
         """Records a training loss. Guesses from a model's output count until a loss is given."""
@@ -149,8 +173,7 @@ class Tuner:
 
     def measure_link(self, max_values: int) -> None:
         """A collective that fits the cost model to the link."""
-        scatters = not self._overlaps
-        self._cost_model = self._link_probe.measure(scatters=scatters, max_values=max_values)
+        self._cost_model = self._link_probe.measure(scatters=self._scatters, max_values=max_values)
         self._totals.bytes_per_second = self._cost_model.bytes_per_second
 
     def _samples_gradients(self) -> bool:
@@ -203,7 +226,7 @@ class Tuner:
         reviews = self.trend.end_step() and self.is_adaptive
         if self.measures_link_anyway and self._steps == _MEASURING_STEP and self.decision is None:
             self.measure_link(sum(grad.count for grad in sent.values()))
-        if self.pinned is not None or not (self._undecided or self._trigger):
+        if self.pinned is not None or not (self._undecided or self._trigger or self.watches_link):
             return
         leads = {
             name: max(ended_at - grad.sent_at, 0) if self._overlaps else 0
@@ -213,7 +236,8 @@ class Tuner:
         self._timings.append(StepTiming(max(time.perf_counter() - began - waited, 0), leads))
         if reviews:
             self.trend.review(self._link_probe.sum_over_ranks)
-        if self._trigger is None or self._trigger.is_due(waited) or self._steps in _INITIAL_RETUNES:
+        is_initial = self._steps - self._steps_before_restart in _INITIAL_RETUNES
+        if self._trigger is None or self._trigger.is_due(waited) or is_initial:
             self._retune(sent, waited)
         elif (self._undecided or reviews) and self._set_decision(decision := self._decide(sent)):
             self._trigger.expect(decision.step_seconds)
@@ -224,7 +248,8 @@ class Tuner:
         started, self._trigger = time.perf_counter(), None
         if all(grad.requested.error_budget is None for grad in sent.values()):
             self._requested = {}
-            return
+            if not self.watches_link:
+                return
         self.measure_link(sum(grad.count for grad in sent.values()))
         changed = self._set_decision(decision := self._decide(sent))
         # The usual wait is the shortest of any rank. New codecs make the last wait meaningless.
@@ -236,6 +261,8 @@ class Tuner:
 
     def _set_decision(self, decision: Decision) -> bool:
         """Stores the decision. Returns whether it changes any codec, and if so, logs it."""
+        if not decision.codecs:
+            return False
         if changed := self.decision is None or decision.codecs != self.decision.codecs:
             _log.info("%s", decision)
         self.decision = decision
@@ -243,12 +270,14 @@ class Tuner:
         is_notable = not before or abs(log(decision.saving / before)) > log(_NOTABLE_CHANGE)
         if changed and is_notable:
             self._reported_saving = decision.saving
-            if self._reports:
+            if self._totals.reports:
                 _report.log.info("%s%s", decision._headline(), self._advice(decision))
         return changed
 
     def _advice(self, decision: Decision) -> str:
-        """Says how to go faster, if training waits for the link only for want of a loss."""
+        """Says how to go faster, if training waits for the link needlessly."""
+        if self.advice_if_slow and self.link_wait and self.link_wait.is_certainly_long:
+            return self.advice_if_slow
         waits = decision.step_seconds > _NOTABLE_CHANGE * min(decision.alternatives.values())
         if waits and self.trend.is_empty and self.is_adaptive:
             return " To let auto compress more, pass each loss to the handle's observe_loss."
@@ -257,6 +286,10 @@ class Tuner:
     def _decide(self, sent: dict[str, SentGradient]) -> Decision:
         """A collective that chooses the codecs from the recent steps' times and the cost model."""
         compute = self._agree_on_measurements(sent)
+        least = [
+            grad.load(strongest_codec(self._cost_model, grad.requested)) for grad in sent.values()
+        ]
+        self.link_wait = link_wait(self._group, self._cost_model, least, compute)
         loads = [grad.load() for grad in sent.values()]
         chosen = self._cost_model.choose(loads, compute, budget.error_budget(self.trend.slope))
         for (name, grad), load in zip(sent.items(), chosen, strict=True):

@@ -24,6 +24,7 @@ from thinwire.torch import _compat
 from thinwire.torch._auto.budget import loss_in
 from thinwire.torch._auto.rows import TableGradient, embedding_weights
 from thinwire.torch._auto.tuner import Tuner
+from thinwire.torch._ddp import silence
 from thinwire.torch._ddp.callbacks import after_backward
 from thinwire.torch._ddp.shortcuts import GradientWatcher, Shortcut
 from thinwire.torch._ddp.steps import BatchPlan, Step
@@ -32,10 +33,10 @@ from thinwire.torch._reducer import (
     CodedReduction,
     GradientReducer,
     Parameter,
-    is_finite,
     unnamed_parameter,
 )
 from thinwire.torch._report import Totals, ring_bytes
+from thinwire.torch._tensors import is_finite
 
 _reducer_ids = itertools.count()
 
@@ -86,6 +87,9 @@ class DdpReducer(GradientReducer):
         # DDP inspects its hook's name and signature, including the parameter name "bucket".
         ddp.register_comm_hook(None, update_wrapper(Hook(self._comm_hook), self._comm_hook))
         self._watcher = GradientWatcher(ddp, self.parameters, self._on_accumulated)
+        self._reduced = [p for p in self._watcher.watched if p.name not in ddp.parameters_to_ignore]
+        self._is_first_step = True
+        _compat.before_forward(ddp, self._before_forward)
         _compat.wrap_post_forward(ddp, self._after_forward)
 
     def close(self) -> None:
@@ -96,6 +100,24 @@ class DdpReducer(GradientReducer):
         ddp = self._ddp()
         assert ddp is not None
         return ddp
+
+    def reduced_parameters(self) -> list[Parameter]:
+        return self._reduced
+
+    def obstacle_to_local_steps(self) -> str | None:
+        if (ddp := self._ddp()) is not None and _compat.is_in_join(ddp):
+            return "remove DDP's join(), and end each rank's loop with sync()"
+        if ddp is not None and _compat.has_private_settings(ddp):
+            return "use DDP without compiled autograd, delayed all-reduces or a hook for buffers"
+        return None
+
+    def set_silent(self, silent: bool) -> None:
+        if (ddp := self._ddp()) is not None:
+            silence.set_silent(ddp, silent)
+
+    def _before_forward(self) -> None:
+        if self._is_first_step:
+            self._note_forward()
 
     def _after_forward(
         self, ddp: DistributedDataParallel, output: Any, prepare_reducer: Callable[[], Any]
@@ -109,6 +131,11 @@ class DdpReducer(GradientReducer):
         if (loss := loss_in(output)) is not None:
             self.tuner.observe_loss(loss, guessed=True)
         synchronizes = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+        if synchronizes and self._step is None:
+            self._is_first_step = False
+            self._begin_first_step()
+        if silence.is_silent(ddp):
+            return silence.unless_silent(ddp, output, prepare_reducer)
         if not synchronizes or self._begin_step(ddp) is not Shortcut.DIRECT:
             return prepare_reducer()
         with ddp.no_sync():
@@ -121,7 +148,7 @@ class DdpReducer(GradientReducer):
             self._step.check_not_started()
         if ddp.process_group is not self._process_group:
             raise RuntimeError("DDP has a new process group: wrap and compress the module again")
-        if self._steps == 0 and _compat.is_inside_another_ddp(ddp):
+        if self._steps == 0 and any(_compat.running_wrappers(ddp)):
             raise RuntimeError(
                 "the compressed DDP model has been wrapped in DDP again, which would send every "
                 "gradient a second time, uncompressed. A trainer wraps the model itself: give it "

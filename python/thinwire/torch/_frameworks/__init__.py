@@ -45,6 +45,10 @@ def attach(target: object, handle: Compression) -> bool:
     return attached
 
 
+def is_trainer(target: object) -> bool:
+    return any(_is(target, module, kind) for module, kind in _ADAPTERS if kind == "Trainer")
+
+
 def _is(target: object, module: str, kind: str) -> bool:
     return module in sys.modules and isinstance(target, getattr(sys.modules[module], kind))
 

@@ -10,9 +10,10 @@ from torch import nn
 
 from thinwire.torch import _attach, _compat
 from thinwire.torch._frameworks import common
-from thinwire.torch._frameworks.model_hooks import ModelHooks, live_instances
+from thinwire.torch._frameworks.model_hooks import ModelHooks
 from thinwire.torch._handle import Compression
 from thinwire.torch._hooks import Hook
+from thinwire.torch._model_search import live_instances
 
 
 def attach(model: nn.Module, handle: Compression) -> bool:
@@ -40,6 +41,9 @@ class _Hooks(ModelHooks):
         super().__init__(accelerator, handle)
         accelerator.register_save_state_pre_hook(Hook(self._save, weak=True))
         accelerator.register_load_state_pre_hook(Hook(self._load, weak=True))
+        self._loaded_from: str | None = None
+        self._wrap(accelerator, "load_state", self._load_state)
+        self._wrap(accelerator, "save_state", self._sync_first)
         self._wrap(accelerator, "log", self._log)
         self._wrap(accelerator, "backward", self._backward)
 
@@ -54,8 +58,16 @@ class _Hooks(ModelHooks):
             self._checkpoints.save(prefix, writes_shared_state=self._writes_shared_state)
 
     def _load(self, models: object, folder: str) -> None:
-        if self.is_in_use():
-            self._checkpoints.load(str(Path(folder, self._key)))
+        self._loaded_from = folder
+
+    def _load_state(self, load_state: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Loads this rank's own state last, so that rank 0's scaler does not replace it."""
+        result = load_state(*arguments, **options)
+        self._checkpoints.load(str(Path(str(self._loaded_from), self._key)))
+        return result
+
+    def _sync_first(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return common.sync_first(self._handle, method, *arguments, **options)
 
     def _log(self, log: Callable[..., Any], values: Any, *arguments: Any, **options: Any) -> Any:
         return log(self._with_metrics(values), *arguments, **options)

@@ -1,8 +1,8 @@
 """Carries the codec state in a framework's checkpoint.
 
-The state that all ranks share is small, and goes in the checkpoint. A rank's residuals are as large
-as the model, so they go in a file of their own beside it, on that rank's disk. An id in both ties
-them together.
+The state that all ranks share is small, and goes in the checkpoint. A rank's residuals, and under
+local steps its optimizer's state, are as large as the model, so they go in a file of their own
+beside it, on that rank's disk. An id in both ties them together.
 """
 
 import contextlib
@@ -75,8 +75,7 @@ class Checkpoints:
         if (shared := self._agree_on(shared, prefix)) is None:
             return
         own = self._own_state(shared, prefix) if shared["has_residuals"] else None
-        tuner = self._handle._active.tuner
-        pinned = tuner.pinned
+        pinned = self._handle._pinned()
         try:
             self._handle.load_state_dict(own or shared["state"], residuals=own is not None)
         except DecodeError:
@@ -84,7 +83,7 @@ class Checkpoints:
         except ValueError as error:  # A framework can load part of another model's weights.
             self._warn(f"the codec state starts afresh: {error}.")
         if pinned is not None:  # What the script has pinned counts for more than the checkpoint.
-            tuner.pin(pinned)
+            self._handle.pin(pinned)
 
     def _agree_on(self, shared: Mapping[str, Any] | None, prefix: str) -> Mapping[str, Any] | None:
         """A collective that returns the shared state, or None if no rank has found any."""
@@ -125,7 +124,8 @@ class Checkpoints:
     def _has_residuals(self) -> bool:
         attached = self._handle._active
         pinned = (attached.tuner.pinned or {}).values()
-        return attached.reducer.may_keep_residuals() or any(codec.remembers for codec in pinned)
+        remembers = attached.reducer.may_keep_residuals() or any(it.remembers for it in pinned)
+        return remembers or attached.planner.is_local
 
     def _suffix(self) -> str:
         return f".rank{self._handle.group.rank}.pt"

@@ -37,6 +37,14 @@ def observe_loss(
     return backward(loss, *arguments, **options)
 
 
+def sync_first(
+    handle: Compression, method: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
+    """Wraps a framework's method that all ranks call, and that reads the weights."""
+    handle._sync_if_stepped()
+    return method(*arguments, **options)
+
+
 def begin_training(
     handle: Compression, model: nn.Module, scaler: GradScaler | None, ranks: int
 ) -> bool:
@@ -74,6 +82,7 @@ def count_skipped_broadcast(handle: Compression, model: object) -> None:
 
 def end_training(handle: Compression) -> None:
     """A collective that prints the summary. Its time needs the link's rate, which auto measures."""
+    handle._sync_if_stepped()
     totals = handle._totals
     if handle._attached and totals.steps and handle.group.size > 1:
         if totals.bytes_per_second is None:

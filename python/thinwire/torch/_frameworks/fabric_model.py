@@ -9,8 +9,9 @@ from torch import nn
 
 from thinwire.torch._frameworks import common
 from thinwire.torch._frameworks.checkpoints import needs_own_copy
-from thinwire.torch._frameworks.model_hooks import ModelHooks, live_instances
+from thinwire.torch._frameworks.model_hooks import ModelHooks
 from thinwire.torch._handle import Compression
+from thinwire.torch._model_search import live_instances
 
 
 def attach(model: Any, handle: Compression) -> bool:
@@ -49,6 +50,7 @@ class _Hooks(ModelHooks):
     def _save(self, save: Callable[..., None], path: Any, state: Any, **options: Any) -> None:
         if not self._has_model(state):
             return save(path, state, **options)
+        self._handle._sync_if_stepped()
         state = self._without_handle(state) | {self._key: self._checkpoints.shared_state()}
         self._checkpoints.save_residuals(f"{path}.{self._key}")
         save(path, state, **options)

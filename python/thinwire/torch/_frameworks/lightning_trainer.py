@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import posixpath
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -78,6 +79,8 @@ class _Hooks:
             common.wrap_method(strategy, "configure_ddp", self._configure_ddp)
         common.wrap_method(strategy, "save_checkpoint", self._save)
         common.wrap_method(strategy, "remove_checkpoint", self._remove)
+        common.wrap_method(trainer, "save_checkpoint", self._sync_and_save)
+        common.wrap_method(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", self._sigterm)
         for callback in trainer.checkpoint_callbacks:
             if hasattr(callback, "_link_checkpoint"):
                 common.wrap_method(callback, "_link_checkpoint", self._link)
@@ -129,6 +132,12 @@ class _Hooks:
         loaded, self._loaded = self._loaded, None
         if self._checkpoints is None:
             return
+        planner = self._handle._active.planner
+        planner.wants_stop = lambda: trainer.received_sigterm
+        if len(trainer.optimizers) == 1 and pl_module.automatic_optimization:
+            planner.use(trainer.optimizers[0])
+        else:
+            planner.use(None, "train with one optimizer and automatic optimization")
         own = np.array(trainer.ckpt_path is not None)
         if (resumes := self._handle.group.all_gather(own, key="#checkpoint")).all():
             self._checkpoints.restore(loaded, f"{trainer.ckpt_path}.{_KEY}")
@@ -137,6 +146,23 @@ class _Hooks:
                 f"rank {resumes.argmax()} resumes from a checkpoint, and rank {resumes.argmin()} "
                 "has found none: copy it to that rank's host"
             )
+
+    def _sigterm(self, broadcast: Callable[[], None]) -> None:
+        """Lightning asks rank 0 about SIGTERM in every batch. Under local steps the rounds tell."""
+        if not self._handle._is_local or self._handle._active.planner.is_stop_wanted:
+            broadcast()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._handle._sync_if_stepped()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._handle._sync_if_stepped()
+
+    def _sync_and_save(self, save: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        # After an exception the other ranks may not come, and this rank's weights must do.
+        if sys.exc_info()[1] is None:
+            self._handle._sync_if_stepped()
+        save(*arguments, **options)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         self._handle.observe_loss(loss)

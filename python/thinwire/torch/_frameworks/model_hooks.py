@@ -1,22 +1,13 @@
 """What Accelerate and Fabric share: hooks for one model, in a framework that may outlive it."""
 
-import gc
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from thinwire._base import claims
 from thinwire.torch._frameworks import common
 from thinwire.torch._frameworks.checkpoints import Checkpoints
 from thinwire.torch._handle import Compression
-
-_T = TypeVar("_T")
-
-
-def live_instances(kind: type[_T]) -> Iterator[_T]:
-    """Yields the objects of a class. A prepared model has no link to the object that made it."""
-    gc.collect()  # All ranks must agree on which earlier models are gone.
-    return (obj for obj in gc.get_objects() if issubclass(type(obj), kind))
 
 
 class ModelHooks:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import DistributedDataParallelKwargs
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback
 
-from thinwire.torch import _attach, _compat
+from thinwire.torch import _attach, _compat, _report
 from thinwire.torch._frameworks import common
 from thinwire.torch._frameworks.checkpoints import Checkpoints, is_first_to_see
 from thinwire.torch._handle import Compression
@@ -67,6 +68,10 @@ class ThinwireCallback(TrainerCallback):
         # A hyperparameter search makes a new accelerator for each trial.
         common.wrap_method(trainer, "create_accelerator_and_postprocess", self._create_accelerator)
         common.wrap_method(trainer.accelerator, "backward", partial(common.observe_loss, handle))
+        common.wrap_method(trainer, "_maybe_log_save_evaluate", self._after_step)
+        common.wrap_method(trainer, "evaluation_loop", partial(common.sync_first, handle))
+        self._averages_tokens = trainer.args.average_tokens_across_devices
+        self._has_warned = False
         # No callback is told a checkpoint's folder, and on_save comes after it has been uploaded.
         common.wrap_method(trainer, "_save_rng_state", self._save)
         common.wrap_method(trainer, "_load_optimizer_and_scheduler", self._load)
@@ -77,9 +82,11 @@ class ThinwireCallback(TrainerCallback):
             # An evaluation before training marks the model as prepared, and it would get no DDP.
             vars(_compat.uncompiled(trainer.model)).pop("_is_accelerate_prepared", None)
         trainer.accelerator.ddp_handler = _DdpHandler(trainer)
+        self._averages_tokens = trainer.args.average_tokens_across_devices
         try:
             return train(*arguments, **options)
         finally:
+            trainer.args.average_tokens_across_devices = self._averages_tokens
             if isinstance(handler := trainer.accelerator.ddp_handler, _DdpHandler):
                 trainer.accelerator.ddp_handler = handler.options
 
@@ -102,10 +109,35 @@ class ThinwireCallback(TrainerCallback):
             if isinstance(trainer.accelerator.ddp_handler, _DdpHandler):
                 common.count_skipped_broadcast(handle, model)
             self._checkpoints = Checkpoints(handle)
+        handle._active.planner.scheduler = trainer.lr_scheduler
+        handle._active.planner.use(trainer.optimizer)
         if resumed_from is not None:
             self._checkpoints.load(str(Path(resumed_from, "thinwire")))
         if trainer.args.save_strategy != "no" and not trainer.is_fsdp_enabled:
             self._save_on_each_disk()
+        self._follow_planner()
+
+    def _after_step(
+        self, log_save_evaluate: Callable[..., None], *rest: Any, **options: Any
+    ) -> None:
+        """Runs when all callbacks have said what is to follow the step or the epoch."""
+        control = self._trainer.control
+        if control.should_evaluate or control.should_save or control.should_training_stop:
+            self._handle._sync_if_stepped()
+        log_save_evaluate(*rest, **options)
+        self._follow_planner()
+
+    def _follow_planner(self) -> None:
+        """Under local steps, turns off the Trainer's count of all ranks' tokens in each step."""
+        trainer, is_local = self._trainer, self._handle._is_local
+        trainer.args.average_tokens_across_devices = self._averages_tokens and not is_local
+        if is_local and not self._has_warned and self._handle._totals.reports:
+            self._has_warned = True
+            if isinstance(trainer.callback_handler.train_dataloader, DataLoaderDispatcher):
+                _report.log.warning(
+                    "rank 0 sends every batch over the link. For each rank to read its own, pass "
+                    "accelerator_config={'dispatch_batches': False}."
+                )
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         common.end_training(self._handle)

@@ -29,12 +29,11 @@ from thinwire.torch._reducer import (
     GradientReducer,
     Parameter,
     check_scaler,
-    is_finite,
     is_small,
     wrap_parameters,
 )
 from thinwire.torch._replicas import pack, unpack
-from thinwire.torch._tensors import local_view
+from thinwire.torch._tensors import is_finite, local_view
 
 
 class PipelineStats(TypedDict):
@@ -142,7 +141,7 @@ class PipelineCompression:
 
         The optimizer skips such a step, so no residual may keep anything from it.
         """
-        scaled, finite = self._replicas._scaler is not None, True
+        scaled, finite = self._replicas.scaler is not None, True
         weights = [weight for weight in self._model.parameters() if weight.grad is not None]
         if scaled or self._replicas._has_residuals():
             finite = all(is_finite(_dense_gradient(weight)) for weight in weights)

@@ -10,8 +10,9 @@ from thinwire._core import CODEC_HEADROOM, Codec
 from thinwire._store.arguments import as_key
 from thinwire._store.store import ParameterStore
 from thinwire.torch._compat import sparse_values
-from thinwire.torch._reducer import is_finite, is_small
+from thinwire.torch._reducer import is_small
 from thinwire.torch._store.parameters import TrainedParameter
+from thinwire.torch._tensors import is_finite
 
 
 def push_and_pull(

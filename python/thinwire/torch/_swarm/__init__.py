@@ -1,10 +1,10 @@
-"""Optimizers for training in a swarm. DiLoCo also works in a fixed group.
+"""Optimizers for training in a swarm, and the rounds on which ``thinwire.torch._local`` builds.
 
-A *round* is one weighted average among the peers. ``CollaborativeOptimizer`` and ``DiLoCo`` decide
-when a round is due, what goes into it (``RoundTensors``), and how its result is applied. Their
-base, ``RoundOptimizer``, runs the rounds, handles checkpoints, and notices weights that the user
-loads. It talks to the other peers through ``ReplicatedState`` in a swarm, or ``FixedGroup`` in a
-group, and those call back through a ``Replica``.
+A *round* is one weighted average among the peers. ``CollaborativeOptimizer`` and ``LocalSteps``
+decide when a round is due, what goes into it (``RoundTensors``), and how its result is applied.
+Their base, ``RoundOptimizer``, runs the rounds, handles checkpoints, and notices weights that the
+user loads. It talks to the other peers through ``ReplicatedState`` in a swarm, or ``FixedGroup`` in
+a group, and those call back through a ``Replica``.
 
 Every state has a ``Version``. Peers with equal versions hold the same bits, and the greatest
 version prevails. A peer that is behind downloads the state (``StateTransfer``), and if a round
@@ -17,7 +17,6 @@ tensors that the optimizer does not update, and ``ZeroRows`` keeps codec noise o
 """
 
 from thinwire.torch._swarm.collaborative import CollaborativeOptimizer
-from thinwire.torch._swarm.diloco import DiLoCo
 from thinwire.torch._swarm.training_averager import TrainingAverager
 
-__all__ = ["CollaborativeOptimizer", "DiLoCo", "TrainingAverager"]
+__all__ = ["CollaborativeOptimizer", "TrainingAverager"]

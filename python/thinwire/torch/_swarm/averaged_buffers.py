@@ -1,6 +1,6 @@
 """Puts a model's buffers, or the caller's extra tensors, into rounds and downloads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -27,7 +27,9 @@ class AveragedBuffers:
         parameters: NamedTensors,
         models: Sequence[nn.Module],
         extra_tensors: ExtraTensors | None,
+        ignored: Iterable[str] = (),
     ) -> None:
+        """``ignored`` names buffers of the first model that each peer keeps for itself."""
         self._extras = named_tensors.name_extra_tensors(
             () if extra_tensors is None else extra_tensors
         )
@@ -38,6 +40,8 @@ class AveragedBuffers:
         self._buffers = Buffers(
             nn.ModuleList(models if extra_tensors is None else ()), distinct=True
         )
+        for name in ignored:
+            self._buffers.owners.pop(f"0.{name}", None)
         self._names = [f"#buffer.{number}" for number in range(len(self._buffers.owners))]
         self.varying = [
             name
@@ -49,6 +53,9 @@ class AveragedBuffers:
 
     def tensors(self) -> NamedTensors:
         return self._extras | self._named_buffers()
+
+    def varying_values(self) -> int:
+        return sum(x.numel() for name, x in self._named_buffers().items() if name in self.varying)
 
     def add_to(self, tensors: RoundTensors, *, include_large: bool = False) -> None:
         """Adds the tensors to a round, with a flag for each buffer that says whether it changed.

@@ -8,18 +8,21 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from thinwire import _core
 from thinwire._base import state_dicts
-from thinwire._collective import op_arguments
+from thinwire._base.arguments import export
+from thinwire._codec.policies import codec_for
 from thinwire._collective.group import Group, Work
+from thinwire._collective.op_arguments import Part
 from thinwire._errors import DecodeError, MismatchError
 from thinwire.swarm import Version
 from thinwire.torch import _state_tree
 from thinwire.torch._swarm import versioning
 from thinwire.torch._swarm.replica import Replica, RoundOutcome
 from thinwire.torch._swarm.round_tensors import RoundTensors
-from thinwire.torch._tensors import checksums
+from thinwire.torch._tensors import checksums, is_finite
 
 # The optimizer's identity, the three fields of its version, `stepped` and `final`.
 _STATUS_LAYOUT = struct.Struct("<QdQQ??")
@@ -58,12 +61,13 @@ class _PendingRound(NamedTuple):
     """The collectives of a round in flight, with the interface of a swarm's ``PendingRound``."""
 
     statuses: Work
-    means: list[Work]
+    tensors: RoundTensors
+    exchanges: list[_core.Future]
     codec_state: _core.Mark
     """The codec state from before the round, which is restored if the round is void."""
 
     def done(self) -> bool:
-        return all(work.done() for work in [self.statuses, *self.means])
+        return self.statuses.done() and all(future.done() for future in self.exchanges)
 
     def cancel(self) -> None:
         """Does nothing. A collective cannot be cancelled, and these write only to copies."""
@@ -94,6 +98,7 @@ class FixedGroup:
         self.version = Version()
         self._registry, self._join_round = _registries.setdefault(group, _Registry()), join_round
         self._group = _shard_group(shard, group, self._registry) if shard else group
+        self.size = self._group.size
         self._key, self._replica = key, replica
         # Separate codec state, so that residuals and checkpoints do not affect the group's other
         # users.
@@ -176,28 +181,48 @@ class FixedGroup:
 
         If no rank has a weight above 0, only the statuses are exchanged.
         """
-        pending = _PendingRound(self._gather_statuses(weight > 0, final), [], self._streams.mark())
-        if weight > 0 or any(status.stepped for status in self._read_statuses(pending.statuses)):
-            for (name, x), role in zip(tensors.values.items(), tensors.roles, strict=True):
-                key = f"{self._key}/{name}"
-                part, output = op_arguments.output_part(x, self._replica.codec, key, role, None)
-                future = self._group._core.all_reduce(
-                    [part], _core.ReduceOp.mean, streams=self._streams
-                )
-                pending.means.append(Work(self._group, future, output.finish))
+        statuses = self._gather_statuses(weight > 0, final)
+        pending = _PendingRound(statuses, tensors, [], self._streams.mark())
+        if weight > 0 or any(status.stepped for status in self._read_statuses(statuses)):
+            pending.exchanges.extend([*self._start_gather(tensors), *self._start_means(tensors)])
         return pending
+
+    def _start_means(self, tensors: RoundTensors) -> list[_core.Future]:
+        """Starts one all-reduce for each device, since each costs headers and a wake-up."""
+        by_device: dict[torch.device, list[Part]] = {}
+        for (name, x), role in zip(tensors.values.items(), tensors.roles, strict=True):
+            key = f"{self._key}/{name}"
+            codec = codec_for(x, tensors.codecs.get(name, self._replica.codec), key, role)
+            by_device.setdefault(x.device, []).append((export(x), codec, key, None))
+        return [
+            self._group._core.all_reduce(parts, _core.ReduceOp.mean, streams=self._streams)
+            for parts in by_device.values()
+        ]
+
+    def _start_gather(self, tensors: RoundTensors) -> list[_core.Future]:
+        parts = []
+        for name, own in tensors.gathered.items():
+            tensors.gathered[name] = stack = own.new_empty(self._group.size, *own.shape)
+            parts.append((export(own), _core.Codec("none"), name, export(stack)))
+        streams = _core.Streams(0, self._group.rank, self._group.size)  # It has no state to keep.
+        return [self._group._core.all_gather(parts, streams=streams)] if parts else []
 
     def wait(self, pending: _PendingRound) -> RoundOutcome:
         """Waits for a round. If the ranks' versions differed, the round is void."""
         statuses = self._read_statuses(pending.statuses)
-        means = [work.wait() for work in pending.means]
-        if len(set(self._versions)) > 1:
+        for future in pending.exchanges:
+            self._group._core.wait(future)
+        behind = len(set(self._versions)) > 1
+        usable = bool(pending.exchanges) and all(map(is_finite, pending.tensors.values.values()))
+        if behind or not usable:
             self._streams.rewind(pending.codec_state)
+        if behind:
             return RoundOutcome(behind=True)
-        usable = bool(means) and all(mean.isfinite().all() for mean in means)
+        seconds = max((future.seconds() for future in pending.exchanges), default=0)
         work, step, lineage = self.version
         final = all(status.final for status in statuses)
-        return RoundOutcome(Version(work + 1, step + 1, lineage), usable, final=final)
+        version = Version(work + 1, step + 1, lineage)
+        return RoundOutcome(version, usable, final=final, seconds=seconds)
 
     def advance(self, version: Version) -> None:
         self.version = version

@@ -23,6 +23,8 @@ class RoundOutcome(NamedTuple):
     final: bool = True
     """Whether every member of the round has finished training."""
     report: RoundReport | None = None
+    seconds: float = 0
+    """In a fixed group, how long the exchange took."""
 
 
 class Replica(NamedTuple):

@@ -1,9 +1,9 @@
-"""The base of ``CollaborativeOptimizer`` and ``DiLoCo``."""
+"""The base of ``CollaborativeOptimizer`` and ``LocalSteps``."""
 
 import abc
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -63,20 +63,26 @@ class RoundOptimizer(CheckpointableOptimizer):
         optimizer: torch.optim.Optimizer,
         scheduler: torch.optim.lr_scheduler.LRScheduler | None,
         extra_tensors: named_tensors.ExtraTensors | None,
+        *,
+        parameters: NamedTensors | None = None,
+        models: Sequence[torch.nn.Module] | None = None,
     ) -> None:
+        """By default the ``parameters`` are the optimizer's, and the ``models`` hold them."""
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise TypeError(
                 "scheduler= is stepped without a metric: make ReduceLROnPlateau on this optimizer "
                 "instead, and step it yourself"
             )
-        self._parameters = named_tensors.optimizer_parameters(optimizer)
+        self._parameters = parameters or named_tensors.optimizer_parameters(optimizer)
         super().__init__(optimizer)
         self.scheduler = scheduler
         self.last_round: RoundReport | None = None
         """In a swarm, the report of the last round that this peer applied."""
         self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._shard = named_tensors.describe_shard(self._parameters.values())
-        models = find_models(list(self._parameters.values()))
+        if models is None:
+            models = find_models(list(self._parameters.values()))
+        self._models = models
         self._buffers = AveragedBuffers(self._parameters, models, extra_tensors)
         self._untrained = UntrainedParameters(self._parameters, self._trained, models)
         self._in_flight: RoundInFlight | None = None
@@ -217,7 +223,7 @@ class RoundOptimizer(CheckpointableOptimizer):
             return RoundOutcome()
         outcome = RoundOutcome()
         try:
-            outcome = self._peers.wait(pending.round)
+            outcome = self._wait_for(pending)
         finally:
             if pending.round.done():  # Otherwise Ctrl-C has left the round running.
                 self._in_flight = None
@@ -233,6 +239,9 @@ class RoundOptimizer(CheckpointableOptimizer):
         elif outcome.behind:
             self._peers.catch_up()
         return outcome
+
+    def _wait_for(self, pending: RoundInFlight) -> RoundOutcome:
+        return self._peers.wait(pending.round)
 
     def _ready_for_round(self) -> bool:
         """Whether a round can begin. A peer that is behind catches up, and returns false."""
@@ -253,6 +262,13 @@ class RoundOptimizer(CheckpointableOptimizer):
         It first publishes any weights that the caller has loaded. It yields the version from before
         the writes.
         """
+        self._begin_writing(stepping=stepping)
+        try:
+            yield self._peers.version
+        finally:
+            self._load_detector.mark()
+
+    def _begin_writing(self, *, stepping: bool) -> None:
         if stepping:
             self._check_parameters()
         self._detect_load()
@@ -261,10 +277,6 @@ class RoundOptimizer(CheckpointableOptimizer):
                 self._load_detector.count_step()
             self._has_history, self._overwritten_weights = True, None
             self._untrained.replaced.clear()
-        try:
-            yield self._peers.version
-        finally:
-            self._load_detector.mark()
 
     def _detect_load(self) -> None:
         if self._expected_checksums is not None or self._load_detector.detect():
@@ -428,7 +440,7 @@ class RoundOptimizer(CheckpointableOptimizer):
     # State for other peers
 
     def _shared_model_state(
-        self, shared: NamedTensors, optimizer: torch.optim.Optimizer
+        self, shared: NamedTensors, optimizer: torch.optim.Optimizer | None
     ) -> dict[str, Any]:
         # Weights loaded before the first step are offered at once, as that step may be far off.
         if self._has_unpublished_load():
@@ -438,7 +450,7 @@ class RoundOptimizer(CheckpointableOptimizer):
             "untrained": self._untrained.digests(),
             "extras": self._buffers.tensors(),
             "varying": self._buffers.varying,
-            "optimizer": optimizer.state_dict(),
+            "optimizer": optimizer.state_dict() if optimizer else None,
             # In a fixed group each rank keeps its own scheduler, whose state need not be
             # JSON-serializable.
             "scheduler": self._scheduler_state()
@@ -447,7 +459,7 @@ class RoundOptimizer(CheckpointableOptimizer):
         }
 
     def _load_shared_model(
-        self, state: Mapping[str, Any], optimizer: torch.optim.Optimizer
+        self, state: Mapping[str, Any], optimizer: torch.optim.Optimizer | None
     ) -> NamedTensors:
         """Loads another peer's state, and returns its trained parameters in the dtype sent."""
         received = state["parameters"]
@@ -461,7 +473,8 @@ class RoundOptimizer(CheckpointableOptimizer):
         if not self._has_history and self._overwritten_weights is None:
             self._overwritten_weights = self._copy_weights()
         self._untrained.load(state)
-        optimizer.load_state_dict(state["optimizer"])
+        if optimizer:
+            optimizer.load_state_dict(state["optimizer"])
         self._load_scheduler_state(state["scheduler"])
         named_tensors.overwrite(self._trained, received)
         self._buffers.overwrite(state["extras"])

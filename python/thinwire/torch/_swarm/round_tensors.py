@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from thinwire._codec.policies import Policy, Role
+from thinwire._core import Codec
 from thinwire.swarm import PendingRound, Swarm
 from thinwire.torch._swarm.named_tensors import NamedTensors, views
 from thinwire.torch._tensors import local_view, upcast_copy
@@ -21,6 +22,10 @@ class RoundTensors:
     def __init__(self, *, overlapped: bool) -> None:
         self.values: NamedTensors = {}
         self.roles: list[Role] = []
+        self.codecs: dict[str, Codec] = {}
+        """In a fixed group, the codecs of the tensors for which no policy is asked."""
+        self.gathered: NamedTensors = {}
+        """In a fixed group, host tensors that the round replaces by a stack of every rank's."""
         self.zero_flagged: list[str] = []
         """The names of the tensors for which ``ZeroRows`` has added flags."""
         self._overlapped = overlapped
@@ -28,10 +33,11 @@ class RoundTensors:
         self._snapshots: NamedTensors = {}  # With overlap, the parameters as the round began.
         self._infinite: NamedTensors = {}  # Masks of the values that were infinite.
 
-    def add(self, values: NamedTensors, role: Role) -> None:
+    def add(self, values: NamedTensors, role: Role, codec: Codec | None = None) -> None:
         """Adds tensors without copying them. The round overwrites them with their means."""
         self.values |= values
         self.roles += [role] * len(values)
+        self.codecs |= dict.fromkeys(values, codec) if codec else {}
 
     def add_numbers(self, name: str, numbers: Sequence[float]) -> None:
         """Adds a list of numbers or flags. A flag's mean is above 0 if any peer has set it."""

@@ -44,6 +44,8 @@ class ZeroRows:
         for i, ((name, x), role) in enumerate(
             zip(tensors.values.items(), tensors.roles, strict=True)
         ):
+            if name in tensors.codecs:
+                continue
             key, position = self._prefix + name, None if self._prefix else i
             codecs = {
                 codec_for(x, policy, key, role, position=position, encoding=False)

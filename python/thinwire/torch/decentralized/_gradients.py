@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from thinwire._base import state_dicts
 from thinwire._gossip.gossip import Gossip
 from thinwire.torch._broadcast import average_parameters
-from thinwire.torch._reducer import GradientReducer, Parameter, check_scaler, is_finite
+from thinwire.torch._reducer import GradientReducer, Parameter, check_scaler
+from thinwire.torch._tensors import is_finite
 from thinwire.torch.decentralized._buckets import BucketQueue
 from thinwire.torch.decentralized._optimizer import DecentralizedOptimizer, Options
 from thinwire.torch.decentralized._parameters import Models, dense_gradient

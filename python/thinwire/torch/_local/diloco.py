@@ -10,27 +10,32 @@ import torch
 from thinwire._base.arguments import check_options
 from thinwire._codec.policies import Policy
 from thinwire._collective.group import Group
-from thinwire._errors import TimeoutError
 from thinwire.swarm import Swarm
+from thinwire.torch._ddp.silence import WrapperSilencer
+from thinwire.torch._local import slices, updates
+from thinwire.torch._local.rounds import LocalSteps
+from thinwire.torch._report import CompressionStats, Totals
 from thinwire.torch._swarm import named_tensors
 from thinwire.torch._swarm.fixed_group import FixedGroup
 from thinwire.torch._swarm.named_tensors import ExtraTensors, NamedTensors, pseudo_gradient
 from thinwire.torch._swarm.policies import for_updates, is_lossy
 from thinwire.torch._swarm.replicated_state import ROUND_OPTIONS
-from thinwire.torch._swarm.round_optimizer import RoundInFlight, RoundOptimizer
+from thinwire.torch._swarm.round_optimizer import RoundInFlight
 from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._tensors import upcast_copy
 
 # How long a slow peer keeps the other peers waiting before it joins their round early.
 _STRAGGLER_GRACE_SECONDS = 2.0
+_TILE_VALUES = 4096
 
 
-class DiLoCo(RoundOptimizer):
+class DiLoCo(LocalSteps):
     """Peers step ``optimizer`` independently, and take an outer step every ``sync_every`` steps.
 
     The outer gradient is how far the peers' parameters have moved since the last outer step, on
     average. The outer optimizer is SGD with Nesterov momentum. Under FSDP2, each shard is averaged
-    with the same shard of the other replicas.
+    with the same shard of the other replicas. A DDP wrapper that spans the peers stops averaging
+    gradients.
 
     Args:
         optimizer: The inner optimizer. Its parameters must not be added to, frozen or unfrozen
@@ -38,8 +43,9 @@ class DiLoCo(RoundOptimizer):
         peers: A ``Swarm``, or a fixed ``Group``. In a group, the constructor is a collective.
         sync_every: The number of inner steps between two outer steps of a parameter. It must be a
             multiple of ``fragments``.
-        outer_lr: The outer optimizer's learning rate.
-        outer_momentum: The outer optimizer's momentum.
+        outer_lr: The outer optimizer's learning rate. The default is 0.7, or 1 with ``top_k``.
+        outer_momentum: The outer optimizer's momentum. The default is 0.6, or 0 with ``top_k``.
+        top_k: In a group, sends only this many of each 4096 values, as SparseLoCo does.
         fragments: The number of parts into which the parameters are split. The parts are averaged
             one after another, which spreads the traffic over time.
         overlap_steps: The number of inner steps for which a round runs in the background, at most
@@ -67,7 +73,8 @@ class DiLoCo(RoundOptimizer):
         TypeError: An argument has the wrong type, an option is unknown or is given with a group, or
             ``scheduler`` is a ``ReduceLROnPlateau``.
         ValueError: ``sync_every``, ``fragments`` or ``overlap_steps`` is out of range, or
-            ``state_codec`` is lossy.
+            ``state_codec`` is lossy. ``top_k`` is out of range, or is given with a swarm, a
+            ``codec`` or a momentum.
         MismatchError: The other peers have another model, or this peer began the swarm and others
             have long been training from other weights.
         thinwire.Error: Receiving another peer's state failed.
@@ -80,8 +87,9 @@ class DiLoCo(RoundOptimizer):
         /,
         *,
         sync_every: int = 100,
-        outer_lr: float = 0.7,
-        outer_momentum: float = 0.6,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
+        top_k: int | None = None,
         fragments: int = 1,
         overlap_steps: int = 0,
         scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
@@ -92,7 +100,7 @@ class DiLoCo(RoundOptimizer):
         **options: Any,
     ) -> None:
         check_options(options, ROUND_OPTIONS, type(self))
-        super().__init__(optimizer, scheduler, extra_tensors)
+        super().__init__(optimizer, Totals(), scheduler, extra_tensors)
         if not 1 <= operator.index(fragments) <= len(self._trained):
             raise ValueError(f"fragments goes from 1 to the {len(self._trained)} parameters")
         if operator.index(sync_every) < 1 or sync_every % fragments != 0:
@@ -102,28 +110,37 @@ class DiLoCo(RoundOptimizer):
             raise ValueError(f"overlap_steps goes from 0 to the {self._interval} between rounds")
         if is_lossy(state_codec):
             raise ValueError("a lossy state_codec would give a new peer other weights for good")
+        if top_k is not None:
+            _check_top_k(top_k, peers, codec, outer_momentum)
+        default_lr, default_momentum = (0.7, 0.6) if top_k is None else (1.0, 0.0)
+        outer_lr = default_lr if outer_lr is None else outer_lr
+        outer_momentum = default_momentum if outer_momentum is None else outer_momentum
         self._fragments = _split_into_fragments(self._trained, fragments)
 
-        # The parameters after the last outer step, in at least fp32. They are equal on all peers.
         self._shared = {name: upcast_copy(p) for name, p in self._trained.items()}
+        self._fraction = (top_k or 0) / _TILE_VALUES
+        self._sparse = slices.whole_slices(self._trained, self._shared) if top_k else []
         self.outer_optimizer = torch.optim.SGD(
             self._shared.values(), lr=outer_lr, momentum=outer_momentum, nesterov=outer_momentum > 0
         )
         self.steps = 0
         """The number of inner steps so far. A new peer downloads it with the state."""
         self._unsent_steps = [0] * fragments  # Inner steps since each fragment was last sent.
-        self._steps_since_round = 0
         self._awaited_since: float | None = None  # When others began to wait for this peer.
 
         prefix = f"{key}/" if isinstance(peers, Group) else ""
         replica = self._make_replica(self._shared, for_updates(codec), options, prefix)
+        self._swarm = None if isinstance(peers, Group) else peers
+        self._silencer = WrapperSilencer()
         if isinstance(peers, Group):
+            self._totals.add_group(peers)
             if options:
                 raise TypeError(f"a fixed group takes no {', '.join(options)}")
             self._peers = FixedGroup(peers, key, replica, self._shard, self._join_round)
             self._peers.join()
         else:
             self._join_swarm(peers, key, replica, state_codec, **options)
+        self._silencer.watch(self._models, self._peer_count() if self._swarm is None else None)
 
     @property
     def epoch(self) -> int:
@@ -145,6 +162,7 @@ class DiLoCo(RoundOptimizer):
         """
         if self._is_dummy_step(closure):
             return False
+        self._silencer.end_search()
         with self._writing_parameters(stepping=True) as before:
             loss = None
             if self._unscale():
@@ -153,15 +171,7 @@ class DiLoCo(RoundOptimizer):
                 self._count_step()
                 self._steps_since_round += 1
             self._unsent_steps = [steps + 1 for steps in self._unsent_steps]
-            if self._steps_since_round >= self._overlap:
-                self._finish_round()
-            if self._ready_for_round():
-                if self._steps_since_round >= self._interval or self._is_straggling():
-                    self._start_round(overlapped=self._overlap > 0)
-                    if self._overlap == 0:
-                        self._finish_round()
-                else:
-                    self._peers.keep_alive(self._steps_since_round)
+            self._end_step()
         return loss if closure else self._peers.version != before
 
     def outer_step(self) -> None:
@@ -179,30 +189,32 @@ class DiLoCo(RoundOptimizer):
 
     def _outer_step(self) -> None:
         with self._writing_parameters():
-            self._finish_round()
-            done = 0  # Rounds with peers that are still training do not count.
-            while done < len(self._fragments):
-                self._peers.wait_for_others()
-                if not self._ready_for_round():
-                    done = 0
-                    continue
-                self._start_round(overlapped=False, final=True)
-                outcome = self._finish_round()
-                if outcome.version is None and not outcome.behind:
-                    raise TimeoutError("found no group for the outer step")
-                done = done + 1 if outcome.final and not outcome.behind else 0
+            self._final_rounds()
 
-    def _join_round(self, in_round: bool) -> None:
-        """Keeps up with ranks that still train, while this rank waits for another optimizer.
+    def stats(self) -> CompressionStats:
+        """Report this peer's steps, traffic and waiting time.
 
-        ``FixedGroup`` calls this from the other optimizer's ``outer_step``. Without ``in_round``,
-        the ranks only compare their versions.
+        Returns:
+            The totals so far. The bytes are those of the whole group or swarm.
         """
-        with self._writing_parameters():
-            self._finish_round()
-            if self._ready_for_round() and in_round:
-                self._start_round(overlapped=False, final=True)
-                self._finish_round()
+        stats = self._totals.stats()
+        if self._swarm is not None:
+            traffic = self._swarm.stats()
+            stats["bytes_sent"] = stats["bytes_sent_to_other_hosts"] = traffic["bytes_sent"]
+            stats["bytes_received"] = traffic["bytes_received"]
+        return stats
+
+    def _leave(self) -> None:
+        self._silencer.close()
+        super()._leave()
+
+    def _peer_count(self) -> int:
+        if isinstance(self._peers, FixedGroup):
+            return self._peers.size
+        return len(self.last_round.members) if self.last_round else 1
+
+    def _rounds_to_finish(self) -> int:
+        return len(self._fragments)
 
     def _count_step(self) -> None:
         if self.scheduler is not None:
@@ -222,34 +234,45 @@ class DiLoCo(RoundOptimizer):
 
     def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
         fragment = self._fragments[rounds % len(self._fragments)]
-        tensors = RoundTensors(overlapped=overlapped)
-        outer_gradients = {
-            name: pseudo_gradient(self._shared[name], p) for name, p in fragment.items()
-        }
-        tensors.add(outer_gradients, "gradient")
-        tensors.add_targets(fragment)
+        tensors = updates.UpdateRound(overlapped=overlapped)
+        if self._fraction:
+            rate = self.outer_optimizer.param_groups[0]["lr"]
+            tensors.updates += [
+                updates.SparseUpdate(tensors, part, self._fraction, rate)
+                for part in self._sparse
+                if part.name in fragment
+            ]
+        else:
+            moved = {name: pseudo_gradient(self._shared[name], p) for name, p in fragment.items()}
+            tensors.add(moved, "gradient")
+            tensors.add_targets(fragment)
         if fragment is self._fragments[-1]:
             self._buffers.add_to(tensors)
         tensors.add_numbers("steps", [self.steps])
         return tensors
 
+    def _take_weight(self) -> float:
+        """In a swarm, a peer that is slow or new has taken fewer steps, and counts for less."""
+        return self._unsent_steps[self._next_fragment()]
+
     def _start_round(self, *, overlapped: bool, final: bool = False) -> None:
-        number = self._next_fragment()
-        # In a swarm, a peer that is slow or new has taken fewer steps, and counts for less.
-        self._submit_round(self._unsent_steps[number], overlapped=overlapped, final=final)
-        self._unsent_steps[number] = self._steps_since_round = 0
-        self._awaited_since = None
+        super()._start_round(overlapped=overlapped, final=final)
+        self._unsent_steps[self._next_fragment()], self._awaited_since = 0, None
 
     def _restore_contribution(self, pending: RoundInFlight) -> None:
+        super()._restore_contribution(pending)
         self._unsent_steps[self._next_fragment()] += int(pending.weight)
-        self._steps_since_round = self._interval
 
     def _apply(self, tensors: RoundTensors, usable: bool) -> None:
         shared = {name: x for name, x in self._shared.items() if name in tensors.values}
+        assert isinstance(tensors, updates.UpdateRound)
         # Without a mean, the fragment returns to its values after the last outer step.
-        if not usable:
+        if not usable or not tensors.is_finite():
+            for part in self._sparse:
+                part.recover()
             tensors.write_back(overrides=shared | named_tensors.views(self._buffers.tensors()))
             return
+        tensors.merge()
         for name, x in shared.items():
             x.grad = tensors.values[name]
         self.outer_optimizer.step()
@@ -267,6 +290,8 @@ class DiLoCo(RoundOptimizer):
     def _reset_to_model(self) -> None:
         named_tensors.overwrite(self._shared, self._trained)
         self._unsent_steps = [0] * len(self._fragments)
+        for part in self._sparse:
+            part.error = None
         # The outer momentum belongs to the weights that have been replaced.
         if not self._load_detector.before_training:
             self.outer_optimizer.state.clear()
@@ -288,15 +313,10 @@ class DiLoCo(RoundOptimizer):
             "outer": self.outer_optimizer.state_dict(),
             "counts": [self.steps, self._steps_since_round, *self._unsent_steps],
             "shard": self._shard,
-        }
+        } | ({"errors": [part.error for part in self._sparse]} if self._sparse else {})
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
-        if (shard := state.get("shard", "")) != self._shard:
-            raise ValueError(
-                f"the state is for shard {shard or 'none'}, and this rank has "
-                f"{self._shard or 'none'}: load each rank's own state"
-            )
-        named_tensors.check_shapes(self._shared, state["common"])
+        super()._check_state(state)
         if len(state["counts"]) != 2 + len(self._fragments):
             raise ValueError(f"the state is for {len(state['counts']) - 2} fragments")
 
@@ -304,6 +324,22 @@ class DiLoCo(RoundOptimizer):
         self.outer_optimizer.load_state_dict(state["outer"])
         named_tensors.overwrite(self._shared, state["common"])
         self.steps, self._steps_since_round, *self._unsent_steps = state["counts"]
+        for part, error in zip(self._sparse, state.get("errors", ()), strict=False):
+            part.load_own_state({"error": error})
+
+    def _load(self, state: Mapping[str, Any], residuals: bool) -> None:
+        super()._load(
+            state if residuals else {**state, "errors": [None] * len(self._sparse)}, residuals
+        )
+
+
+def _check_top_k(top_k: int, peers: Swarm | Group, codec: Policy, momentum: float | None) -> None:
+    if not 1 <= operator.index(top_k) <= _TILE_VALUES:
+        raise ValueError(f"top_k goes from 1 to {_TILE_VALUES}")
+    if not isinstance(peers, Group):
+        raise ValueError("top_k needs a fixed group, in which every rank gets every update")
+    if codec != "none" or momentum:
+        raise ValueError("top_k takes the place of codec and of outer_momentum: leave them out")
 
 
 def _split_into_fragments(parameters: NamedTensors, count: int) -> list[NamedTensors]:

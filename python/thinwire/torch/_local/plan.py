@@ -1,0 +1,210 @@
+"""The rule by which ``auto`` fits local steps to a link. docs/local-steps.md has its evidence.
+
+Loss grows with the time that progress stays unsent. So the rule takes the shortest interval that
+the processor can afford, and sends as much as the link carries in that time: dense updates if they
+fit, and otherwise low-rank ones.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from thinwire._core import Codec, CostModel, Load
+from thinwire.torch._local import updates
+from thinwire.torch._local.exact_products import MAX_RANK
+
+INTERVAL_KEY, FRAGMENTS_KEY = "#local_steps", "#fragments"
+
+_INTERVALS = sorted(factor << shift for factor in (4, 6) for shift in range(11))
+_MAX_FRAGMENTS = 4
+_MIN_OVERLAP = 2
+"""With a single step of overlap, every rank would wait for the slowest in every step."""
+_LINK_SHARE = 0.75
+"""The rounds take this part of the time, which leaves room for ranks that are a little late."""
+_WORK_SHARE = 0.04
+"""The part of the time for passes over the parameters, and again for the low-rank products."""
+_MAX_INTERVAL_FOR_WORK = 16
+_DENSE_PASSES, _LOW_RANK_PASSES = 5, 4
+"""A round's reads and writes of a parameter, in additions of two tensors of its size."""
+_SMALL_SHARE = 0.25
+"""The part of a round's bytes that vectors and buffers may take."""
+_MIN_RANK = 8
+_ROUND_BYTES, _MESSAGE_BYTES = 800, 100
+"""What a round, and each tensor in it, costs in headers for each peer."""
+_SMALL_CODECS = tuple(map(Codec, ("none", "bf16", "int8")))
+_MAX_ERROR = Codec("auto").error_budget or 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each parameter is sent once in ``local_steps`` steps, in one of ``fragments`` rounds."""
+
+    local_steps: int
+    fragments: int
+    codecs: Mapping[str, Codec]
+    """The codec for each parameter's updates, by name."""
+
+    @property
+    def stride(self) -> int:
+        """The steps between two rounds, for which each round runs in the background."""
+        return self.local_steps // self.fragments
+
+    def describe(self) -> dict[str, str]:
+        schedule = {INTERVAL_KEY: str(self.local_steps), FRAGMENTS_KEY: str(self.fragments)}
+        return schedule | {name: codec.name for name, codec in self.codecs.items()}
+
+    @staticmethod
+    def parse(entries: Mapping[str, Codec | str]) -> "Plan":
+        """The inverse of ``describe``."""
+        codecs = {name: str(value) for name, value in entries.items()}
+        steps, fragments = int(codecs.pop(INTERVAL_KEY)), int(codecs.pop(FRAGMENTS_KEY, 1))
+        if fragments < 1 or steps < fragments or steps % fragments:
+            raise ValueError(f"{steps} local steps cannot be divided among {fragments} fragments")
+        return Plan(steps, fragments, {name: Codec(codec) for name, codec in codecs.items()})
+
+
+class Demand(NamedTuple):
+    """A parameter that has to be sent."""
+
+    name: str
+    matrices: Sequence[tuple[int, int]]
+    """The shapes of its slices."""
+    requested: Codec
+    is_small: bool
+    """Whether it is exact only by default, and may be rounded to 8 bits if that matters."""
+
+
+class Conditions(NamedTuple):
+    """The measurements behind a plan. They are equal on all ranks."""
+
+    link: CostModel
+    step_seconds: float
+    pass_seconds: float
+    """For each value, the time to add one tensor to another."""
+    product_seconds: float
+    """The time of one multiply-add in a product of matrices."""
+
+
+class Traffic:
+    """Counts the bytes that a host sends, among ``ranks`` ranks on ``hosts`` hosts."""
+
+    def __init__(self, ranks: int, hosts: int) -> None:
+        self.ranks, self._model = ranks, CostModel(ranks, hosts)
+        self.per_round = _ROUND_BYTES * (ranks - 1)
+
+    def error(self, codec: Codec) -> float:
+        return self._model.error(codec)
+
+    def of_values(self, count: int, codec: Codec) -> float:
+        return self._model.bytes_sent(Load(count, "float32", codec))
+
+    def of_slice(self, matrix: tuple[int, int], codec: Codec, dim: int | None = None) -> float:
+        """One round's bytes. A low-rank factor is along ``dim``, or by default of mean length."""
+        count, headers = math.prod(matrix), _MESSAGE_BYTES * (self.ranks - 1)
+        if fraction := updates.sparse_fraction(codec):
+            return (self.ranks - 1) * updates.sparse_format(matrix, fraction).size + headers
+        if rank := updates.rank_of(codec):
+            if rank < min(matrix):
+                count = rank * (sum(matrix) // 2 if dim is None else matrix[dim])
+            codec = updates.factor_codec(codec, self.ranks)
+        return self.of_values(count, codec) + headers * (matrix[0] > 1)
+
+    def of_demands(self, demands: Sequence[Demand], codecs: Mapping[str, Codec]) -> float:
+        return sum(self.of_slice(it, codecs[d.name]) for d in demands for it in d.matrices)
+
+
+def fragments_for(local_steps: int, min_stride: int = _MIN_OVERLAP) -> int:
+    """More fragments shorten each round, and so the delay of its result."""
+    counts = range(_MAX_FRAGMENTS, 1, -1)
+    return next((n for n in counts if local_steps % n == 0 and local_steps // n >= min_stride), 1)
+
+
+class Chooser:
+    """Chooses the plans for one model. ``buffer_values`` are sent exactly in every interval."""
+
+    def __init__(self, demands: Sequence[Demand], buffer_values: int, traffic: Traffic) -> None:
+        self.demands, self.traffic = demands, traffic
+        self._auto = [d for d in demands if d.requested.error_budget is not None]
+        self._small = [d for d in demands if d.is_small and self._auto]
+        self._requested = {d.name: d.requested for d in demands}
+        self._buffer_bytes = traffic.of_values(buffer_values, _SMALL_CODECS[0])
+        self._values = sum(math.prod(it) for d in demands for it in d.matrices)
+        allowed = min((d.requested.error_budget or 0 for d in self._auto), default=0)
+        self._dense = [c for c in CostModel.candidates() if traffic.error(c) <= allowed]
+        self._allows_low_rank = allowed >= _MAX_ERROR
+
+    def fixed_plan(self, local_steps: int | None) -> Plan | None:
+        """The plan, if the user has left nothing to choose."""
+        if local_steps is None or self._auto:
+            return None
+        return Plan(local_steps, fragments_for(local_steps), self._requested)
+
+    def bytes_of(self, plan: Plan) -> float:
+        """What a host sends in one interval."""
+        tensors = self.traffic.of_demands(self.demands, plan.codecs)
+        return tensors + self._buffer_bytes + plan.fragments * self.traffic.per_round
+
+    def choose(self, conditions: Conditions, local_steps: int | None = None) -> Plan:
+        """The plan with the shortest interval that is good enough, or the best for a given one."""
+        for interval in _INTERVALS if local_steps is None else [local_steps]:
+            plan, is_good = self._best_for(interval, conditions)
+            if is_good:
+                break
+        return plan
+
+    def _best_for(self, interval: int, conditions: Conditions) -> tuple[Plan, bool]:
+        link, step = conditions.link, conditions.step_seconds
+        min_stride = max(_MIN_OVERLAP, math.ceil(3 * link.latency / step))
+        fragments = fragments_for(interval, min_stride)
+        seconds = _LINK_SHARE * interval * step - fragments * link.latency
+        budget = seconds * link.bytes_per_second - fragments * self.traffic.per_round
+        codecs, small_bytes = self._with_small_codec(_SMALL_SHARE * budget)
+
+        def plan_with(chosen: Mapping[str, Codec]) -> Plan:
+            return Plan(interval, fragments, {**codecs, **chosen})
+
+        def spare_bytes(plan: Plan) -> float:
+            return seconds * link.bytes_per_second - self.bytes_of(plan)
+
+        def affords(seconds_per_value: float) -> bool:
+            work = seconds_per_value * self._values
+            is_cheap = work <= _WORK_SHARE * interval * step or interval >= _MAX_INTERVAL_FOR_WORK
+            return is_cheap and interval >= min_stride
+
+        for codec in self._dense:
+            plan = plan_with({d.name: codec for d in self._auto})
+            if spare_bytes(plan) >= 0:
+                coding = link.coding.get(codec.name, 0)
+                return plan, affords(_DENSE_PASSES * conditions.pass_seconds + coding)
+        if not self._allows_low_rank:
+            return plan, False
+
+        # Three products, each with as many multiply-adds for a value as the rank.
+        most = _WORK_SHARE * interval * step / (3 * self._values * conditions.product_seconds)
+        low, high = 1, int(min(max(most, _MIN_RANK), MAX_RANK))
+        while low < high:
+            middle = (low + high + 1) // 2
+            fits = spare_bytes(plan_with(self._low_rank_codecs(middle))) >= 0
+            low, high = (middle, high) if fits else (low, middle - 1)
+        is_rich = low >= _MIN_RANK and small_bytes <= _SMALL_SHARE * budget
+        plan = plan_with(self._low_rank_codecs(low))
+        return plan, is_rich and affords(_LOW_RANK_PASSES * conditions.pass_seconds)
+
+    def _with_small_codec(self, budget: float) -> tuple[dict[str, Codec], float]:
+        """The requested codecs, with the mildest for small tensors that is worth its bytes."""
+        for codec in _SMALL_CODECS if self._allows_low_rank else _SMALL_CODECS[:1]:
+            codecs = self._requested | {d.name: codec for d in self._small}
+            if (nbytes := self.traffic.of_demands(self._small, codecs)) <= budget / 4:
+                break
+        return codecs, nbytes + self._buffer_bytes
+
+    def _low_rank_codecs(self, rank: int) -> dict[str, Codec]:
+        """Gives the largest matrix this rank, and the others less, by the root of their sides."""
+
+        def side(demand: Demand) -> float:
+            return math.prod(demand.matrices[0]) / sum(demand.matrices[0])
+
+        largest = max(map(side, self._auto))
+        ranks = {d.name: max(round(rank * math.sqrt(side(d) / largest)), 1) for d in self._auto}
+        return {name: Codec(f"lowrank:rank={rank}") for name, rank in ranks.items()}

@@ -1,0 +1,215 @@
+"""Follows the link while local steps run, and chooses a new plan when it changes.
+
+Every round carries each rank's timings of the round before. All ranks therefore come to the same
+plan after the same round, with no collective of their own. Only a large change of the rate, or a
+long time, leads to a new probe of the link.
+"""
+
+import logging
+import math
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Sequence
+
+import torch
+
+from thinwire._collective.group import Group
+from thinwire._collective.link_probe import LinkProbe
+from thinwire._core import Codec
+from thinwire.torch import _report
+from thinwire.torch._auto.decision import Decision
+from thinwire.torch._auto.link_wait import LinkWait, forecast_link_wait
+from thinwire.torch._local.plan import Chooser, Conditions, Plan
+
+_WINDOW = 8
+"""The rate and the step are judged from this many rounds."""
+_REPLANNING_CHANGE, _PROBING_CHANGE = 1.15, 2
+"""By what factors the bytes that fit in a step must change."""
+_PROBE_SHARE, _PROBE_SHARE_AFTER_CHANGE = 0.005, 0.1
+"""The part of the time that probes may take."""
+_NOTABLE_CHANGE = 1.5
+"""The user is told of a new plan if it changes the bytes sent by this factor."""
+
+_log = logging.getLogger("thinwire")
+
+
+def _differ(a: float, b: float, factor: float) -> bool:
+    return not 1 / factor < a / b < factor
+
+
+class Replanner:
+    """Holds the current plan, which is None until the first steps have been timed.
+
+    ``agree`` is a collective that gives the ranks that share a model's shards their largest values.
+    """
+
+    def __init__(
+        self,
+        chooser: Chooser,
+        group: Group,
+        device: torch.device,
+        totals: _report.Totals,
+        agree: Callable[[Sequence[float]], list[float]],
+        local_steps: int | None,
+    ) -> None:
+        self._chooser, self._group, self._device = chooser, group, device
+        self._totals, self._agree, self._local_steps = totals, agree, local_steps
+        self._link_probe = LinkProbe(group, lambda array: torch.from_numpy(array).to(device))
+        self.plan: Plan | None = None
+        self.decision: Decision | None = None
+        self.is_pinned = self.hides_gradients = False
+        self._conditions: Conditions | None = None
+        self._planned_for = self._first_after_probe = self._reported_saving = 0.0
+        """The first two are bytes that fit in a step."""
+        self._steps: list[float] = []
+        self._rounds: list[tuple[float, float]] = []
+        """The bytes and the seconds of recent rounds."""
+        self._probe_seconds = self._since_probe = 0.0
+        self._is_probe_due = False
+        if plan := chooser.fixed_plan(local_steps):
+            self.pin(plan)
+
+    @property
+    def first_interval(self) -> int:
+        """The steps before the first plan. The very first is too slow to go by."""
+        return min(self._local_steps or 3, 3)
+
+    def pin(self, plan: Plan) -> None:
+        self.is_pinned, self._is_probe_due = True, False
+        self.adopt(plan)
+
+    def adopt(self, plan: Plan) -> None:
+        """Makes ``plan`` the current one. Parameters that it leaves out get their own codecs."""
+        requested = {demand.name: demand.requested for demand in self._chooser.demands}
+        codecs = {name: plan.codecs.get(name, codec) for name, codec in requested.items()}
+        self.plan = Plan(plan.local_steps, plan.fragments, codecs)
+        self._explain(self.plan)
+
+    def record(self, step_seconds: float, round_seconds: Sequence[float], nbytes: float) -> None:
+        """Takes the slowest rank's step, and the time that each rank measured for a round.
+
+        A rank that starts a round early also measures its wait for the others, and one that starts
+        late finds some data already there. The link's own time lies between the two.
+        """
+        if self.is_pinned:
+            return
+        seconds = (min(round_seconds) + max(round_seconds)) / 2
+        step_seconds, per_byte, shortest = self._agree(
+            [step_seconds, seconds / max(nbytes, 1), min(round_seconds)]
+        )
+        self._steps = [*self._steps[1 - _WINDOW :], step_seconds]
+        if self._conditions is None or self.plan is None:
+            self._is_probe_due = True
+            return
+        allowed = self.plan.stride * step_seconds
+        self._since_probe += max(allowed, shortest)
+        self._is_probe_due |= self._since_probe * _PROBE_SHARE > self._probe_seconds
+        if per_byte > 0:
+            [nbytes] = self._agree([nbytes])
+            is_stalled = shortest > 2 * allowed
+            self._rounds = [*([] if is_stalled else self._rounds), (nbytes, nbytes * per_byte)]
+            if is_stalled or len(self._rounds) == _WINDOW:
+                self._follow_rounds(self._conditions)
+
+    def _follow_rounds(self, conditions: Conditions) -> None:
+        rounds, self._rounds, link = self._rounds, [], conditions.link
+        sending = sum(max(seconds - link.latency, seconds / 4) for _, seconds in rounds)
+        rate, step = sum(nbytes for nbytes, _ in rounds) / sending, statistics.median(self._steps)
+        self._first_after_probe = self._first_after_probe or rate * step
+        changed = any(
+            _differ(rate * step, earlier, _PROBING_CHANGE)
+            for earlier in (self._first_after_probe, self._planned_for)
+        )
+        if changed and self._since_probe * _PROBE_SHARE_AFTER_CHANGE > self._probe_seconds:
+            self._is_probe_due = True
+        if _differ(rate * step, self._planned_for, _REPLANNING_CHANGE):
+            # A round that is over within a link's burst says little about its rate.
+            link.bytes_per_second = min(rate, _PROBING_CHANGE * link.bytes_per_second)
+            self._choose(conditions._replace(step_seconds=step))
+
+    def probe_if_due(self) -> bool:
+        """A collective that measures the link and chooses again. Returns whether it did."""
+        if not self._is_probe_due:
+            return False
+        self._link_probe.max_over_ranks([0])  # The round in flight is not the probe's cost.
+        started = time.perf_counter()
+        values = sum(math.prod(it) for d in self._chooser.demands for it in d.matrices)
+        link = self._link_probe.measure(max_values=values)
+        seconds = time.perf_counter() - started
+        speeds = self._conditions[2:] if self._conditions else _time_arithmetic(self._device)
+        own = [1 / link.bytes_per_second, link.latency, seconds, *speeds]
+        per_byte, link.latency, self._probe_seconds, *speeds = self._agree(
+            self._link_probe.max_over_ranks(own)
+        )
+        link.bytes_per_second = 1 / per_byte
+        self._is_probe_due, self._rounds = False, []
+        self._since_probe = self._first_after_probe = 0
+        conditions = Conditions(link, statistics.median_low(self._steps), *speeds)
+        [needs_local_steps] = self._agree([not self._gradient_wait(conditions).is_hidden])
+        self.hides_gradients = self._local_steps is None and not needs_local_steps
+        self._choose(conditions)
+        return True
+
+    def _choose(self, conditions: Conditions) -> None:
+        self._conditions = conditions
+        self._planned_for = conditions.link.bytes_per_second * conditions.step_seconds
+        self._totals.bytes_per_second = conditions.link.bytes_per_second
+        plan = self._chooser.choose(conditions, self._local_steps)
+        # The shards of one model may differ in size, and must keep one schedule.
+        if (interval := int(self._agree([plan.local_steps])[0])) != plan.local_steps:
+            plan = self._chooser.choose(conditions, interval)
+        self.adopt(plan)
+
+    def _gradient_wait(self, conditions: Conditions) -> LinkWait:
+        sizes = [
+            (sum(map(math.prod, d.matrices)), "float32", d.requested) for d in self._chooser.demands
+        ]
+        return forecast_link_wait(self._group, conditions.link, sizes, conditions.step_seconds)
+
+    def _explain(self, plan: Plan) -> None:
+        chooser, conditions = self._chooser, self._conditions
+        exact = dict.fromkeys(plan.codecs, Codec("none"))
+        whole, sent = chooser.traffic.of_demands(chooser.demands, exact), chooser.bytes_of(plan)
+        step = rate = latency = sending = gradients = 0.0
+        if conditions:
+            link, step = conditions.link, conditions.step_seconds
+            rate, latency = link.bytes_per_second, link.latency
+            sending = (sent / rate + plan.fragments * latency) / plan.local_steps
+            gradients = step + self._gradient_wait(conditions).seconds
+        self.decision = decision = Decision(
+            step=self._totals.steps,
+            codecs={name: codec.name for name, codec in plan.codecs.items()},
+            bytes_per_second=rate,
+            latency_seconds=latency,
+            compute_seconds=step,
+            overlap_seconds=plan.stride * step,
+            step_seconds=max(step, sending),
+            alternatives={"gradients": gradients} if conditions else {},
+            over_budget=(),
+            error_budget=0,
+            loss_slope=0,
+            saving=whole * plan.local_steps / sent,
+            uncompressed_seconds=step + latency + whole / rate if conditions else 0,
+            local_steps=plan.local_steps,
+            fragments=plan.fragments,
+        )
+        _log.info("%s", decision)
+        before = self._reported_saving
+        is_notable = not before or _differ(decision.saving, before, _NOTABLE_CHANGE)
+        if conditions and is_notable and not self.hides_gradients:
+            self._reported_saving = decision.saving
+            if self._totals.reports:
+                _report.log.info("%s", decision._headline())
+
+
+def _time_arithmetic(device: torch.device) -> tuple[float, float]:
+    """The last two fields of ``Conditions``."""
+    matrix, other = torch.ones(2, 2048, 1024, dtype=torch.float32, device=device)
+    basis = other[:32]
+
+    def best_time(work: Callable[[], torch.Tensor]) -> float:
+        # Reading a value waits for the device.
+        return min(timeit.repeat(lambda: work()[0, 0].item(), number=1, repeat=3)) / matrix.numel()
+
+    return best_time(lambda: matrix.add_(other)), best_time(lambda: basis @ matrix.T) / len(basis)

@@ -1,0 +1,206 @@
+"""What a round sends for each slice, and how its result is merged.
+
+Dense and low-rank updates send a part of a rank's unsent progress. The mean of those parts is added
+to the shared values, and each rank trades its own part for that mean. What was not sent stays in
+the rank's weights, where training goes on to build on it. So a late result loses no steps, and the
+mean of the ranks' weights moves exactly as their optimizers have moved it.
+"""
+
+import abc
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from thinwire import _core
+from thinwire._codec import options
+from thinwire._core import Codec
+from thinwire.torch._local.exact_products import MAX_RANK, as_factor, orthonormal_factor
+from thinwire.torch._local.slices import Slice
+from thinwire.torch._swarm.round_tensors import RoundTensors
+from thinwire.torch._zeros import preserves_zeros
+
+_ERROR_DECAY = 0.95
+"""SparseLoCo's beta."""
+
+
+def sparse_fraction(codec: Codec) -> float | None:
+    """The share of the values to send, if ``codec`` stands for SparseLoCo."""
+    return None if codec.has_feedback else options.fraction_of(codec)
+
+
+def rank_of(codec: Codec) -> int | None:
+    """The rank, if ``codec`` stands for low-rank updates."""
+    rank = options.rank_of(codec)
+    return rank and min(rank, MAX_RANK)
+
+
+def factor_codec(codec: Codec, ranks: int) -> Codec:
+    """The codec for the factors of ``lowrank``. Beyond two ranks they are coded twice."""
+    return Codec(options.option_of(codec, "factors") or ("eden2" if ranks == 2 else "eden3"))
+
+
+class Update(abc.ABC):
+    """One part of a round. Making it adds to the round's tensors, and changes nothing else."""
+
+    def is_finite(self, tensors: RoundTensors) -> bool:
+        """Checks what the round has gathered. It checks its means itself."""
+        return True
+
+    @abc.abstractmethod
+    def merge(self, tensors: RoundTensors) -> None:
+        """Applies the finished round to the shared and the local values."""
+
+
+class UpdateRound(RoundTensors):
+    """A round's tensors, with the updates that they belong to."""
+
+    def __init__(self, *, overlapped: bool) -> None:
+        super().__init__(overlapped=overlapped)
+        self.updates: list[Update] = []
+
+    def is_finite(self) -> bool:
+        return all(update.is_finite(self) for update in self.updates)
+
+    def merge(self) -> None:
+        while self.updates:  # Each update's memory is freed before the next one needs more.
+            self.updates.pop().merge(self)
+
+
+class _StillRows:
+    """Finds the rows that no rank has moved, which a codec's noise must leave where they are."""
+
+    def __init__(self, tensors: RoundTensors, part: Slice, unsent: torch.Tensor) -> None:
+        self._part, self._key = part, f"{part.name}#moved"
+        if part.has_still_rows:
+            moved = np.packbits(unsent.any(1).cpu().numpy())
+            tensors.gathered[self._key] = torch.from_numpy(moved)
+
+    def clear(self, tensors: RoundTensors, *by_rows: torch.Tensor) -> None:
+        """Zeroes those rows in each of these matrices."""
+        if (flags := tensors.gathered.get(self._key)) is None:
+            return
+        moved = np.unpackbits(np.bitwise_or.reduce(flags.numpy()), count=self._part.matrix[0])
+        self._part.has_still_rows = not moved.all()
+        for x in by_rows if self._part.has_still_rows else ():
+            x.masked_fill_(torch.from_numpy(moved == 0).to(x.device)[:, None], 0)
+
+
+class DenseUpdate(Update):
+    """Sends all the unsent progress of some slices, as one tensor."""
+
+    def __init__(
+        self, tensors: RoundTensors, key: str, parts: Sequence[Slice], codec: Codec
+    ) -> None:
+        self._key, self._parts = key, parts
+        unsent = [part.unsent() for part in parts]
+        # A 16-bit parameter's own part is kept in 16 bits. The rest of it stays unsent.
+        self._own = [
+            x.to(part.values().dtype, copy=len(parts) == 1)
+            for part, x in zip(parts, unsent, strict=True)
+        ]
+        self._still = None
+        if len(parts) > 1:
+            message = torch.cat([x.view(-1) for x in self._own]).to(unsent[0].dtype)
+        else:
+            [message], [own] = unsent, self._own
+            if own.dtype != message.dtype:
+                message.copy_(own)
+            if not (preserves_zeros(codec) or codec.remembers):
+                self._still = _StillRows(tensors, parts[0], message)
+        tensors.add({key: message}, "gradient", codec)
+
+    def merge(self, tensors: RoundTensors) -> None:
+        means = tensors.values.pop(self._key)
+        if self._still:
+            self._still.clear(tensors, means)
+        sizes = [own.numel() for own in self._own]
+        for part, own, mean in zip(
+            self._parts, self._own, means.view(-1).split(sizes), strict=True
+        ):
+            part.move_shared(mean)
+            part.move_local(mean.sub_(own.view(-1)))
+
+
+class LowRankUpdate(Update):
+    """Sends the unsent progress within a subspace that all ranks share.
+
+    This is half a step of power iteration. A slice's rounds alternate between its dimensions: the
+    mean factor along one becomes the basis for the next round, which finds the factor along the
+    other. A round is therefore one small all-reduce, for any number of ranks.
+    """
+
+    def __init__(
+        self, tensors: RoundTensors, part: Slice, rank: int, dim: int, codec: Codec, turn: int
+    ) -> None:
+        """The factor is along ``dim``. ``turn`` seeds any random vectors."""
+        self._part, self._dim, self._seed = part, dim, f"{part.name} {turn}"
+        unsent = part.unsent().float()
+        self._basis = self._resized_basis(rank, unsent)
+        self._own = self._basis @ (unsent.T if dim == 0 else unsent)
+        self._still = _StillRows(tensors, part, unsent)
+        tensors.add({part.name: self._own.clone()}, "gradient", codec)
+
+    def _resized_basis(self, rank: int, unsent: torch.Tensor) -> torch.Tensor:
+        length = unsent.shape[1 - self._dim]
+        basis = self._part.bases.get(1 - self._dim, unsent.new_empty(0, length))
+        if len(basis) >= rank:
+            return basis[:rank].clone()
+        padded = torch.cat([basis, basis.new_zeros(rank - len(basis), length)])
+        return orthonormal_factor(padded, self._seed)
+
+    def merge(self, tensors: RoundTensors) -> None:
+        part, mean, basis = self._part, tensors.values[self._part.name], self._basis
+        self._still.clear(tensors, (mean if self._dim == 0 else basis).T)
+
+        def operands(factor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            return (factor.T, basis) if self._dim == 0 else (basis.T, factor)
+
+        change = torch.mm(*operands(as_factor(mean)))
+        part.move_shared(change)
+        part.move_local(change.addmm_(*operands(self._own), alpha=-1))
+        part.bases[self._dim] = orthonormal_factor(mean, self._seed)
+
+
+@functools.cache
+def sparse_format(matrix: tuple[int, int], fraction: float) -> _core.SparseFormat:
+    return _core.SparseFormat(*matrix, fraction)
+
+
+class SparseUpdate(Update):
+    """SparseLoCo (Sarfi et al., 2025), whose kernels run on the host.
+
+    Unlike the others, it moves the unsent progress out of the weights, into an error that decays.
+    """
+
+    def __init__(self, tensors: RoundTensors, part: Slice, fraction: float, rate: float) -> None:
+        self._part, self._rate = part, rate
+        self._format = sparse_format(part.matrix, fraction)
+        self._start = part.values().clone()
+        # A 16-bit parameter began at the rounded shared values, and has moved from there.
+        shared, local = (_on_host(x) for x in (part.shared.to(self._start.dtype), self._start))
+        error = torch.zeros_like(shared) if part.error is None else part.error
+        self._next_error = torch.empty_like(shared)
+        payload = torch.empty(self._format.size, dtype=torch.uint8, device="cpu")
+        self._format.encode(shared, local, error, _ERROR_DECAY, self._next_error, payload)
+        tensors.gathered[part.name] = payload
+
+    def is_finite(self, tensors: RoundTensors) -> bool:
+        levels = tensors.gathered[self._part.name].view(torch.float32)[:, :4]
+        return bool(levels.isfinite().all())
+
+    def merge(self, tensors: RoundTensors) -> None:
+        part, payloads = self._part, tensors.gathered[self._part.name]
+        if part.shared.is_cpu and part.shared.dtype == torch.float32:
+            self._format.apply(payloads, self._rate, part.shared)
+        else:
+            self._format.apply(payloads, self._rate, change := torch.zeros_like(self._next_error))
+            part.move_shared(change)
+        x = part.values()
+        x.copy_(part.shared.to(x.device) + (x - self._start))
+        part.error = self._next_error
+
+
+def _on_host(x: torch.Tensor) -> torch.Tensor:
+    return x.to("cpu", torch.float32).contiguous()
