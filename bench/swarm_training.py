@@ -30,17 +30,23 @@ CONTEXT, BATCH, PORT = 64, 8, 4747
 DILOCO = {"sync_every": 64, "fragments": 2, "overlap_steps": 1, "codec": "eden4"}
 
 
+def load_library_text() -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns training windows, and validation windows from every twentieth page."""
+    library = Path(sysconfig.get_path("stdlib"))
+    text = b"".join(path.read_bytes() for path in sorted(library.glob("*.py")))
+    pages = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, 4096, 4096)
+    held_out = torch.arange(len(pages)) % 20 == 0
+    return (
+        pages[~held_out].flatten().unfold(0, CONTEXT + 1, 1),
+        pages[held_out].flatten().unfold(0, CONTEXT + 1, 2 * CONTEXT),
+    )
+
+
 class Task:
     """The model, data, optimizer and learning-rate schedule of one training run."""
 
     def __init__(self, seed: int, steps: int, rate: float = 3e-3) -> None:
-        library = Path(sysconfig.get_path("stdlib"))
-        text = b"".join(path.read_bytes() for path in sorted(library.glob("*.py")))
-        pages = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, 4096, 4096)
-        held_out = torch.arange(len(pages)) % 20 == 0
-        self._training = pages[~held_out].flatten().unfold(0, CONTEXT + 1, 1)
-        self._validation = pages[held_out].flatten().unfold(0, CONTEXT + 1, 2 * CONTEXT)
-
+        self._training, self._validation = load_library_text()
         torch.manual_seed(seed)
         self.model = ByteTransformer(CONTEXT, width=96, depth=2)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=rate)

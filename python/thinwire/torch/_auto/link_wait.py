@@ -35,7 +35,7 @@ class LinkWait(NamedTuple):
     @property
     def is_certainly_long(self) -> bool:
         """Long even if the step's time is only a first estimate."""
-        return self._exceeds(1.5)
+        return self._exceeds(0.6)
 
 
 def strongest_codec(link: CostModel, requested: Codec) -> Codec:

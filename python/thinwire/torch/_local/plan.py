@@ -18,18 +18,20 @@ INTERVAL_KEY, FRAGMENTS_KEY = "#local_steps", "#fragments"
 
 _INTERVALS = sorted(factor << shift for factor in (4, 6) for shift in range(11))
 _MAX_FRAGMENTS = 4
-_MIN_OVERLAP = 2
-"""With a single step of overlap, every rank would wait for the slowest in every step."""
+_MIN_STRIDE = 3
+"""With rounds of fewer steps, the ranks would often wait for whichever has been slow."""
 _LINK_SHARE = 0.75
 """The rounds take this part of the time, which leaves room for ranks that are a little late."""
-_WORK_SHARE = 0.04
+_WORK_SHARE = 0.035
 """The part of the time for passes over the parameters, and again for the low-rank products."""
 _MAX_INTERVAL_FOR_WORK = 16
-_DENSE_PASSES, _LOW_RANK_PASSES = 5, 4
-"""A round's reads and writes of a parameter, in additions of two tensors of its size."""
+_PASSES = 20
+"""The work on a parameter besides coding and products, in additions of tensors of its size."""
 _SMALL_SHARE = 0.25
 """The part of a round's bytes that vectors and buffers may take."""
 _MIN_RANK = 8
+_DENSE_PATIENCE = 2
+"""Dense updates are worth an interval that is this many times as long."""
 _ROUND_BYTES, _MESSAGE_BYTES = 800, 100
 """What a round, and each tensor in it, costs in headers for each peer."""
 _SMALL_CODECS = tuple(map(Codec, ("none", "bf16", "int8")))
@@ -114,7 +116,7 @@ class Traffic:
         return sum(self.of_slice(it, codecs[d.name]) for d in demands for it in d.matrices)
 
 
-def fragments_for(local_steps: int, min_stride: int = _MIN_OVERLAP) -> int:
+def fragments_for(local_steps: int, min_stride: int = 2) -> int:
     """More fragments shorten each round, and so the delay of its result."""
     counts = range(_MAX_FRAGMENTS, 1, -1)
     return next((n for n in counts if local_steps % n == 0 and local_steps // n >= min_stride), 1)
@@ -151,11 +153,17 @@ class Chooser:
             plan, is_good = self._best_for(interval, conditions)
             if is_good:
                 break
+        if local_steps is None and any(map(updates.rank_of, plan.codecs.values())):
+            # Where the processor limits the rank, dense updates make more of the link.
+            longer = (it for it in _INTERVALS if interval < it <= _DENSE_PATIENCE * interval)
+            for other, is_good in (self._best_for(it, conditions) for it in longer):
+                if is_good and not any(map(updates.rank_of, other.codecs.values())):
+                    return other
         return plan
 
     def _best_for(self, interval: int, conditions: Conditions) -> tuple[Plan, bool]:
         link, step = conditions.link, conditions.step_seconds
-        min_stride = max(_MIN_OVERLAP, math.ceil(3 * link.latency / step))
+        min_stride = max(_MIN_STRIDE, math.ceil(3 * link.latency / step))
         fragments = fragments_for(interval, min_stride)
         seconds = _LINK_SHARE * interval * step - fragments * link.latency
         budget = seconds * link.bytes_per_second - fragments * self.traffic.per_round
@@ -176,12 +184,12 @@ class Chooser:
             plan = plan_with({d.name: codec for d in self._auto})
             if spare_bytes(plan) >= 0:
                 coding = link.coding.get(codec.name, 0)
-                return plan, affords(_DENSE_PASSES * conditions.pass_seconds + coding)
+                return plan, affords(_PASSES * conditions.pass_seconds + coding)
         if not self._allows_low_rank:
             return plan, False
 
-        # Three products, each with as many multiply-adds for a value as the rank.
-        most = _WORK_SHARE * interval * step / (3 * self._values * conditions.product_seconds)
+        # Three products and a basis, each with about as many multiply-adds for a value as the rank.
+        most = _WORK_SHARE * interval * step / (4 * self._values * conditions.product_seconds)
         low, high = 1, int(min(max(most, _MIN_RANK), MAX_RANK))
         while low < high:
             middle = (low + high + 1) // 2
@@ -189,7 +197,7 @@ class Chooser:
             low, high = (middle, high) if fits else (low, middle - 1)
         is_rich = low >= _MIN_RANK and small_bytes <= _SMALL_SHARE * budget
         plan = plan_with(self._low_rank_codecs(low))
-        return plan, is_rich and affords(_LOW_RANK_PASSES * conditions.pass_seconds)
+        return plan, is_rich and affords(_PASSES * conditions.pass_seconds)
 
     def _with_small_codec(self, budget: float) -> tuple[dict[str, Codec], float]:
         """The requested codecs, with the mildest for small tensors that is worth its bytes."""

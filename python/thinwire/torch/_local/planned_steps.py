@@ -27,7 +27,7 @@ from thinwire.torch._swarm.replica import RoundOutcome
 from thinwire.torch._swarm.round_optimizer import RoundInFlight
 from thinwire.torch._swarm.round_tensors import RoundTensors
 
-_SYNC_SHARE, _MAX_SYNC_PASSES = 0.05, 8
+_SYNC_SHARE, _MAX_SYNC_PASSES = 0.02, 8
 """``sync`` sends every fragment once, and again while that adds this little to the time."""
 _MAX_FAILURES = 3
 """Training ends after so many intervals in a row in which a rank's weights were not finite."""

@@ -25,7 +25,9 @@ from thinwire.torch._local.plan import Chooser, Conditions, Plan
 _WINDOW = 8
 """The rate and the step are judged from this many rounds."""
 _REPLANNING_CHANGE, _PROBING_CHANGE = 1.15, 2
-"""By what factors the bytes that fit in a step must change."""
+"""By what factors the link must change."""
+_OVERLOAD = 0.9
+"""Rounds that take this part of their time are too large."""
 _PROBE_SHARE, _PROBE_SHARE_AFTER_CHANGE = 0.005, 0.1
 """The part of the time that probes may take."""
 _NOTABLE_CHANGE = 1.5
@@ -60,8 +62,9 @@ class Replanner:
         self.decision: Decision | None = None
         self.is_pinned = self.hides_gradients = False
         self._conditions: Conditions | None = None
-        self._planned_for = self._first_after_probe = self._reported_saving = 0.0
-        """The first two are bytes that fit in a step."""
+        self._planned_for = 0.0
+        """The bytes that fitted in a step when the plan was chosen."""
+        self._probed_rate = self._reported_saving = 0.0
         self._steps: list[float] = []
         self._rounds: list[tuple[float, float]] = []
         """The bytes and the seconds of recent rounds."""
@@ -110,29 +113,28 @@ class Replanner:
             is_stalled = shortest > 2 * allowed
             self._rounds = [*([] if is_stalled else self._rounds), (nbytes, nbytes * per_byte)]
             if is_stalled or len(self._rounds) == _WINDOW:
-                self._follow_rounds(self._conditions)
+                self._follow_rounds(self._conditions, allowed)
 
-    def _follow_rounds(self, conditions: Conditions) -> None:
+    def _follow_rounds(self, conditions: Conditions, allowed: float) -> None:
+        """``allowed`` is the time that a round has."""
         rounds, self._rounds, link = self._rounds, [], conditions.link
         sending = sum(max(seconds - link.latency, seconds / 4) for _, seconds in rounds)
         rate, step = sum(nbytes for nbytes, _ in rounds) / sending, statistics.median(self._steps)
-        self._first_after_probe = self._first_after_probe or rate * step
-        changed = any(
-            _differ(rate * step, earlier, _PROBING_CHANGE)
-            for earlier in (self._first_after_probe, self._planned_for)
-        )
-        if changed and self._since_probe * _PROBE_SHARE_AFTER_CHANGE > self._probe_seconds:
+        # A round that ends in time may have waited for a rank, so the link may well be faster.
+        if statistics.mean(seconds for _, seconds in rounds) < _OVERLOAD * allowed:
+            rate = max(rate, link.bytes_per_second)
+        has_changed = _differ(rate, self._probed_rate, _PROBING_CHANGE)
+        if has_changed and self._since_probe * _PROBE_SHARE_AFTER_CHANGE > self._probe_seconds:
             self._is_probe_due = True
         if _differ(rate * step, self._planned_for, _REPLANNING_CHANGE):
             # A round that is over within a link's burst says little about its rate.
-            link.bytes_per_second = min(rate, _PROBING_CHANGE * link.bytes_per_second)
+            link.bytes_per_second = min(rate, _PROBING_CHANGE * self._probed_rate)
             self._choose(conditions._replace(step_seconds=step))
 
     def probe_if_due(self) -> bool:
         """A collective that measures the link and chooses again. Returns whether it did."""
         if not self._is_probe_due:
             return False
-        self._link_probe.max_over_ranks([0])  # The round in flight is not the probe's cost.
         started = time.perf_counter()
         values = sum(math.prod(it) for d in self._chooser.demands for it in d.matrices)
         link = self._link_probe.measure(max_values=values)
@@ -142,9 +144,9 @@ class Replanner:
         per_byte, link.latency, self._probe_seconds, *speeds = self._agree(
             self._link_probe.max_over_ranks(own)
         )
-        link.bytes_per_second = 1 / per_byte
+        link.bytes_per_second = self._probed_rate = 1 / per_byte
         self._is_probe_due, self._rounds = False, []
-        self._since_probe = self._first_after_probe = 0
+        self._since_probe = 0
         conditions = Conditions(link, statistics.median_low(self._steps), *speeds)
         [needs_local_steps] = self._agree([not self._gradient_wait(conditions).is_hidden])
         self.hides_gradients = self._local_steps is None and not needs_local_steps

@@ -146,7 +146,7 @@ class LowRankUpdate(Update):
         length = unsent.shape[1 - self._dim]
         basis = self._part.bases.get(1 - self._dim, unsent.new_empty(0, length))
         if len(basis) >= rank:
-            return basis[:rank].clone()
+            return basis[:rank].clone() if self._part.has_still_rows else basis[:rank]
         padded = torch.cat([basis, basis.new_zeros(rank - len(basis), length)])
         return orthonormal_factor(padded, self._seed)
 
