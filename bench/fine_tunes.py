@@ -2,7 +2,8 @@
 
 The link ratio is plain DDP's step over the step with no communication. ``loss`` compares the
 held-out loss under ``compress(trainer)`` with plain DDP's and with that of PyTorch's hooks.
-``speed`` times distilgpt2, and reads the bytes before the first step and the peak memory.
+``speed`` times distilgpt2, and reads the bytes before the first step and the peak memory. ``local``
+fine-tunes it at a link ratio of 400, where ``compress`` takes local steps.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from trainer_trials import (
     ALONE,
     AUTO,
     FP16,
+    LOCAL,
     LOOSE,
     PLAIN,
     POWER_SGD,
@@ -38,10 +40,10 @@ def on_hosts(name: str, ranks: int, rate: int | None, trials: list[Trial]) -> li
     return run(run_trials, name, trials, hosts=Hosts(ranks, rate), backend="gloo", cores="pin")
 
 
-def rate_for_link_ratio(alone: Result, ranks: int) -> int:
-    """The cap for ``LINK_RATIO``. TCP's headers add 4%, and backward hides a fifth of a step."""
+def rate_for_link_ratio(alone: Result, ranks: int, ratio: int = LINK_RATIO) -> int:
+    """The cap for ``ratio``. TCP's headers add 4%, and backward hides a fifth of a step."""
     bits = 8 * 1.04 * alone.gradient_bytes * 2 * (ranks - 1) / ranks
-    return round(bits / (alone.step * (LINK_RATIO - 0.8)))
+    return round(bits / (alone.step * (ratio - 0.8)))
 
 
 def compare_losses(case: str, seeds: int) -> None:
@@ -130,15 +132,43 @@ def compare_speeds(name: str = "distilgpt2") -> None:
         print(f"  {variant:18}{extra:+5.1f}%  {verdict(extra, at_most=5) * (variant == AUTO)}")
 
 
+def compare_local_steps(seeds: int, name: str = "distilgpt2-long") -> None:
+    idle = Trial(ALONE, steps=_SHORT)
+    *plain, alone = on_hosts(name, 2, None, [*(Trial(PLAIN, it) for it in range(seeds)), idle])
+    rate, gaps, slowdowns = rate_for_link_ratio(alone, 2, 400), [], []
+    print(f"{name}, {describe_rate(rate)}: {ALONE} {alone.step:.2f} s", flush=True)
+    for seed, baseline in enumerate(plain):
+        before, ours, after = on_hosts(name, 2, rate, [idle, Trial(LOCAL, seed), idle])
+        step = (before.step + after.step) / 2
+        gaps.append(100 * (ours.loss / baseline.loss - 1))
+        slowdowns.append(ours.step / step)
+        print(
+            f"  seed {seed}: loss {baseline.loss:.4f} {gaps[-1]:+.2f}%, step {slowdowns[-1]:.3f} "
+            f"x, and {ours.ending / step:.1f} steps' time to end; "
+            f"{ours.gradient_bytes / ours.step_bytes:.0f} x fewer bytes; {ours.choice}",
+            flush=True,
+        )
+    gap, slowdown = statistics.mean(gaps), statistics.mean(slowdowns)
+    print(f"  loss {gap:+.2f}%  {verdict(gap, at_most=1)}")
+    print(f"  step {slowdown:.3f} x  {verdict(slowdown, at_most=1.15)}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"speed, or for the loss any of {CASES}")
+    parser.add_argument("parts", nargs="*", help=f"speed, local, or for the loss any of {CASES}")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for workload in WORKLOADS.values():  # Emulated hosts cannot reach the hub.
+    parts = arguments.parts or ("speed", "local", *CASES)
+    for name in {part.partition(":")[0] for part in parts}:  # Emulated hosts cannot reach the hub.
+        workload = WORKLOADS.get(name, WORKLOADS["distilgpt2"])
         workload.model(), workload.data()
     os.environ["HF_HUB_OFFLINE"] = "1"
-    for part in arguments.parts or ("speed", *CASES):
-        compare_speeds() if part == "speed" else compare_losses(part, arguments.seeds)
+    for part in parts:
+        if part == "speed":
+            compare_speeds()
+        elif part == "local":
+            compare_local_steps(arguments.seeds)
+        else:
+            compare_losses(part, arguments.seeds)

@@ -1,6 +1,6 @@
 """Maps loss against bytes for the choices behind local steps, on a model of 0.47M parameters.
 
-Every run is simulated in one process, and compared with plain DDP from the same weights and batches.
+Each run is simulated in one process. Plain DDP has the same weights and batches.
 """
 
 import argparse

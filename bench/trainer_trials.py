@@ -22,7 +22,13 @@ from thinwire._launch.hosts import interface_bytes_sent
 from workloads import WORKLOADS
 
 ALONE, PLAIN, FP16, POWER_SGD = "no communication", "plain DDP", "fp16 hook", "PowerSGD hook"
-AUTO, LOOSE = "auto", "auto:error=0.15"
+AUTO, LOOSE, LOCAL = "auto", "auto:error=0.15", "local steps"
+OPTIONS: dict[str, dict[str, Any]] = {
+    AUTO: {"local_steps": 1},
+    LOOSE: {"codec": LOOSE, "local_steps": 1},
+    LOCAL: {},
+}
+"""The arguments of ``compress``."""
 POWER_SGD_OPTIONS: dict[str, Any] = {"ddp_bucket_cap_mb": 1000, "ddp_find_unused_parameters": False}
 """With any other collective in backward, the hook's all-reduces get out of order on Gloo."""
 WARM_UP_STEPS = 2
@@ -43,6 +49,8 @@ class Result:
     """What rank 0 measured in a trial."""
 
     seconds: list[float] = field(default_factory=list)
+    ending: float = 0
+    """The seconds after the last step, in which local steps send what is left."""
     loss: float = 0
     start_bytes: int = 0
     sent: list[int] = field(default_factory=list)
@@ -92,6 +100,9 @@ class Recorder(transformers.TrainerCallback):
         sent_before, self._sent = self._sent, interface_bytes_sent()
         self.result.sent.append(self._sent - sent_before)
 
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.result.ending = time.perf_counter() - self._time
+
 
 def train(group: tw.Group, name: str, trial: Trial) -> Result:
     workload = WORKLOADS[name]
@@ -103,7 +114,7 @@ def train(group: tw.Group, name: str, trial: Trial) -> Result:
         arguments = transformers.TrainingArguments(
             folder,
             use_cpu=True,
-            bf16=True,
+            bf16=torch.backends.cpu.get_cpu_capability() == "AVX512",  # Otherwise it is emulated.
             max_steps=trial.steps or workload.steps,
             per_device_train_batch_size=workload.batch,
             learning_rate=workload.rate,
@@ -115,8 +126,8 @@ def train(group: tw.Group, name: str, trial: Trial) -> Result:
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=training)
         handle = None
-        if trial.variant in (AUTO, LOOSE):
-            handle = thinwire.torch.compress(trainer, trial.variant)
+        if trial.variant in OPTIONS:
+            handle = thinwire.torch.compress(trainer, **OPTIONS[trial.variant])
         elif trial.steps:  # A run that is only timed need not wait for DDP's first broadcast.
             trainer.accelerator.ddp_handler = WithoutInitSync(
                 **vars(trainer.accelerator.ddp_handler)
@@ -131,7 +142,10 @@ def train(group: tw.Group, name: str, trial: Trial) -> Result:
     result.model_bytes = sum(p.nbytes for p in model.parameters())
     result.gradient_bytes = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     if handle and (decision := handle.decision):
-        result.choice = f"{decision.summary}; budget {decision.error_budget:.3f}"
+        local_steps = f"{decision.local_steps} local steps" * (decision.local_steps > 1)
+        result.choice = (
+            f"{decision.summary}; {local_steps or f'budget {decision.error_budget:.3f}'}"
+        )
     return result
 
 

@@ -1,4 +1,4 @@
-"""Four fine-tunes of pretrained models, each small enough to run on one core.
+"""Fine-tunes of pretrained models, each small enough to run on one core.
 
 The models are downloaded from the Hugging Face hub. The texts come with Python.
 """
@@ -114,6 +114,7 @@ def fashion() -> tuple[Examples, Examples]:
 
 WORKLOADS = {
     "distilgpt2": Workload(distilgpt2, language_reference, steps=48, batch=4, rate=5e-5),
+    "distilgpt2-long": Workload(distilgpt2, language_reference, steps=96, batch=2, rate=1e-4),
     "gpt2-lora": Workload(
         gpt2_with_lora, language_reference, steps=40, batch=2, rate=1e-3, power_sgd_rank=4
     ),

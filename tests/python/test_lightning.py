@@ -319,6 +319,13 @@ def check_local_steps(rank, folder):
         trainer.fit(module)
     assert (handle.stats()["steps"], handle.decision.local_steps) == (12, 2)
 
+    from lightning.pytorch.callbacks import WeightAveraging
+
+    trainer = make_trainer(callbacks=[WeightAveraging()], enable_checkpointing=False)
+    thinwire.torch.compress(trainer, local_steps=2)
+    trainer.fit(module := make_module())
+    assert_same_on_all_ranks(digest(module))
+
     thinwire.torch.compress(trainer := make_trainer(), local_steps=2)
     with pytest.raises(ValueError, match="automatic optimization"):
         trainer.fit(make_module(manual=True))

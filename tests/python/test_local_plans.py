@@ -36,7 +36,7 @@ def plan_for(ratio, ranks=2, latency=1e-4, codec="auto", local_steps=None):
     whole = sum(p.nbytes for p in named.values()) * 2 * (ranks - 1) / ranks
     link.bytes_per_second, link.latency = whole / (ratio * STEP), latency
     chooser = Chooser(demands, 0, Traffic(ranks, ranks))
-    plan = chooser.choose(Conditions(link, STEP, 1e-9, 3e-11), local_steps)
+    plan = chooser.choose(Conditions(link, STEP, 4e-10, 3e-11), local_steps)
     seconds = chooser.bytes_of(plan) / link.bytes_per_second + plan.fragments * latency
     return plan, seconds / (plan.local_steps * STEP)
 

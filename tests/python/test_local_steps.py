@@ -128,6 +128,15 @@ def check_silence_and_buffers(rank):
     assert abs(model.module[0].running_mean.mean().item() - own) > 0.4
 
 
+def check_buffers_follow_the_data(rank):
+    for local_steps in (2, 8):
+        model, optimizer, handle = set_up(local_steps=local_steps, make=with_batch_norm)
+        train(model, optimizer, range(60), lambda m, *at: m(batch(*at, (16, 64)) + 9 + rank).mean())
+        assert model.module[0].running_mean.mean().item() == pytest.approx(9.5, abs=0.4)
+        handle.sync()
+        assert model.module[0].running_mean.mean().item() == pytest.approx(9.5, abs=0.05)
+
+
 def check_uneven_steps(rank):
     for codec in ("lowrank:rank=8", "auto"):
         model, optimizer, handle = set_up(codec)
@@ -187,21 +196,72 @@ def check_loaded_weights_prevail(rank):
 
 
 def check_added_parameters(rank):
-    model = start(network)
-    optimizer = torch.optim.SGD(model.module[2].parameters(), lr=0.1)
-    handle = thinwire.torch.compress(model, "none", optimizer=optimizer, local_steps=2)
-    train(model, optimizer, range(3))
-    optimizer.add_param_group({"params": model.module[0].parameters()})
-    train(model, optimizer, range(3, 9))
-    dist.all_reduce(mean := flat(model) / 2)
-    handle.sync()
-    torch.testing.assert_close(flat(model), mean)
+    """Low rank leaves much unsent, which a change of the parameters must not lose."""
+
+    def run(adds):
+        model = start(network, find_unused_parameters=True)
+        first, last = model.module[0], model.module[2]
+        optimizer = torch.optim.SGD((last if adds else model).parameters(), lr=0.3)
+        handle = thinwire.torch.compress(
+            model, "lowrank:rank=2", optimizer=optimizer, local_steps=2
+        )
+        first.requires_grad_(False)
+        with torch.inference_mode():
+            handle.sync()
+        train(model, optimizer, range(20))
+        before = loss_of(model.module, 99, 0).item()
+        first.requires_grad_(True)
+        if adds:
+            optimizer.add_param_group({"params": first.parameters()})
+        train(model, optimizer, range(20, 21))
+        assert loss_of(model.module, 99, 0).item() < before + 0.01
+        train(model, optimizer, range(21, 26))
+        dist.all_reduce(mean := first.bias.detach() / 2)
+        handle.sync()
+        torch.testing.assert_close(first.bias.detach(), mean)
+
+        first.requires_grad_(False)
+        handle.load_state_dict(saved_and_loaded(handle.state_dict()))
+        train(model, optimizer, range(4))
+        handle.sync()
+
+    run(adds=True)
+    run(adds=False)
+
+
+def check_odd_parameters(rank):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.by_columns = nn.Parameter(torch.randn(48, 64).T)
+            self.kernel = nn.Parameter(
+                torch.randn(32, 8, 3, 3).to(memory_format=torch.channels_last)
+            )
+            self.scalar, self.empty = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(0, 4))
+            self.precise = nn.Parameter(torch.randn(40, 40, dtype=torch.float64))
+            self.complex = nn.Parameter(torch.randn(40, 40, dtype=torch.complex64))
+
+        def forward(self, target):
+            return sum((p - target).abs().square().sum() for p in self.parameters())
+
+    for codec in ("none", "lowrank:rank=16", "topk:fraction=0.5"):
+        model, optimizer, handle = set_up(codec, 2, Odd, torch.optim.SGD, lr=0.1)
+        train(model, optimizer, range(60), lambda model, *_: model(3.0 + rank / 8))
+        handle.sync()
+        for name, parameter in model.named_parameters():
+            assert (parameter - 3.06).abs().sum() <= 0.2 * parameter.numel(), (codec, name)
 
 
 def test_the_users_loop_works_as_before():
     checks = check_silence_and_buffers, check_a_scaler_that_skips_on_one_rank
-    checks += check_weights_that_are_not_finite, check_loaded_weights_prevail
-    in_processes(2, run_checks, *checks, check_added_parameters, check_uneven_steps)
+    checks += (
+        check_buffers_follow_the_data,
+        check_weights_that_are_not_finite,
+        check_loaded_weights_prevail,
+    )
+    in_processes(
+        2, run_checks, *checks, check_added_parameters, check_odd_parameters, check_uneven_steps
+    )
 
 
 def check_bfloat16(rank):
@@ -314,6 +374,10 @@ def check_pins(rank):
     assert handle.pin()["#local_steps"] == "8"
     assert "8 local steps" in str(handle.decision)
 
+    assert handle.pin({"0.weight": "eden1"})["#local_steps"] == "8"
+    train(model, optimizer, range(8))
+    assert handle.codecs["0.weight"].name == "eden1"
+
     pinned = handle.pin() | {"0.weight": "lowrank:rank=4"}
     results = []
     for _ in range(2):
@@ -332,6 +396,21 @@ def check_pins(rank):
     handle.pin({"0.weight": "int8"})  # Back to gradients, with one optimizer state for all.
     for step in range(3):
         train(model, optimizer, [step])
+        assert_same_on_all_ranks(digest(model))
+
+
+def check_unequal_optimizers(rank):
+    """As when each host resumes from its own checkpoint of local steps."""
+    scaler, model = torch.amp.GradScaler("cpu", init_scale=256 << rank), start(network)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3 * (1 + rank))
+    with model.no_sync():
+        train(model, optimizer, range(2))
+    thinwire.torch.compress(model, scaler=scaler, optimizer=optimizer, local_steps=1)
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, step, rank)).backward()
+        scaler.step(optimizer)
+        scaler.update()
         assert_same_on_all_ranks(digest(model))
 
 
@@ -359,7 +438,7 @@ def check_mistakes(rank):
 
 def check_state(rank, folder):
     check_resuming(rank, folder)
-    run_checks(rank, check_pins, check_mistakes)
+    run_checks(rank, check_pins, check_unequal_optimizers, check_mistakes)
 
 
 def test_checkpoints_pins_and_mistakes(tmp_path):

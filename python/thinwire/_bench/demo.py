@@ -2,6 +2,9 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 
 from thinwire._bench.runner import emit
 from thinwire._collective.group import Group
@@ -9,6 +12,13 @@ from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.demo import text
 
 _VALIDATION_POINTS = 10
+_LOCAL_SGD_STEPS, _STEPS_BETWEEN_SYNCS = 100, 60
+SLOW_LINK_RUNS = (
+    "plain DDP",
+    "eden2 gradients",
+    f"local SGD, {_LOCAL_SGD_STEPS} steps",
+    "Thinwire auto",
+)
 
 
 class _Recorder:
@@ -18,19 +28,25 @@ class _Recorder:
         self, group: Group, run: int, steps: int, validate: Callable[[bool], float]
     ) -> None:
         self._group, self._run, self._steps, self._validate = group, run, steps, validate
-        self._step = 0
-        emit({"run": run, "loss": validate(False)})
-        self._restart()
+        self._step, self.seconds = 0, 0.0
+        self.validate()
 
-    def end_step(self) -> None:
-        seconds = time.perf_counter() - self._started
+    def record_step(self) -> None:
+        self.seconds += (seconds := time.perf_counter() - self._started)
         # The ranks of one host share its network interface.
         sent = (interface_bytes_sent() - self._sent) / self._group.local_size
         emit({"run": self._run, "seconds": seconds, "sent": sent})
         self._step += 1
+        self._restart()
+
+    def end_step(self) -> None:
+        self.record_step()
         is_last = self._step == self._steps
         if is_last or self._step % max(2, self._steps // _VALIDATION_POINTS) == 0:
-            emit({"run": self._run, "loss": self._validate(is_last)})
+            self.validate(is_last=is_last)
+
+    def validate(self, *, is_last: bool = False) -> None:
+        emit({"run": self._run, "loss": self._validate(is_last)})
         self._restart()
 
     def _restart(self) -> None:
@@ -51,6 +67,39 @@ def measure(group: Group, corpus: bytes | None, codec: str, steps: int) -> None:
 
     for run, choice in enumerate((None, codec)):
         train(run, Trainer(choice, corpus=corpus))
+
+
+def measure_slow_link(group: Group, corpus: bytes | None, seconds: int) -> None:
+    """Gives each of ``SLOW_LINK_RUNS`` about ``seconds`` to train the small transformer."""
+    from torch.distributed.algorithms.model_averaging.utils import average_parameters
+
+    from thinwire.demo._training import Trainer
+
+    def race(run: int, trainer: Trainer, step: Callable[[int], None], between_checks: int) -> None:
+        """The ranks compare their clocks only every ``between_checks`` steps."""
+        recorder = _Recorder(group, run, between_checks, lambda _: trainer.validation_loss(64))
+        while not group.broadcast(np.array(recorder.seconds >= seconds)):
+            for number in range(1, between_checks + 1):
+                step(number)
+                recorder.record_step()
+            recorder.validate()
+
+    def local_sgd(number: int) -> None:
+        averaged.step(communicate=False)
+        if number == _LOCAL_SGD_STEPS:
+            average_parameters(averaged.model.parameters(), averaged.model.process_group)
+
+    def local_steps(number: int) -> None:
+        ours.step()
+        if number == _STEPS_BETWEEN_SYNCS:
+            ours.compression.sync()
+
+    # The seed makes the weights equal, and DDP's broadcast would take as long as a whole run.
+    make = partial(Trainer, corpus=corpus, init_sync=False)
+    race(0, plain := make(None), lambda _: plain.step(), 1)
+    race(1, coded := make("eden2"), lambda _: coded.step(), 3)
+    race(2, averaged := make(None), local_sgd, _LOCAL_SGD_STEPS)
+    race(3, ours := make("auto", local_steps="auto"), local_steps, _STEPS_BETWEEN_SYNCS)
 
 
 def measure_fine_tune(

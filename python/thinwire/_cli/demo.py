@@ -11,7 +11,7 @@ from typing import Any
 
 from thinwire._base.units import describe_rate, parse_rate
 from thinwire._bench import runner
-from thinwire._bench.demo import measure, measure_fine_tune
+from thinwire._bench.demo import SLOW_LINK_RUNS, measure, measure_fine_tune, measure_slow_link
 from thinwire._cli.options import add_plot_option, argument_type, positive_int, require_torch
 from thinwire._cli.text import print_plot_path, print_table
 from thinwire._core import Codec
@@ -21,10 +21,12 @@ from thinwire.demo import text
 HELP = "train a transformer over a slow link, without and with Thinwire"
 DESCRIPTION = """Trains a byte-level transformer twice over a capped link, with plain DDP and with
 Thinwire, and compares step time, bytes sent and validation loss. With --model, it fine-tunes that
-pretrained model under Hugging Face's Trainer."""
+pretrained model under Hugging Face's Trainer. With --seconds, local steps race three other methods
+over a link that no codec can hide."""
 
 _DEFAULTS = {"link": 100 * 10**6, "codec": Codec("eden2"), "steps": 60}
 _MODEL_DEFAULTS = {"link": 300 * 10**6, "codec": Codec("auto"), "steps": 10}
+_SLOW_LINK = 25 * 10**5
 _UNCAPPED = 0
 
 
@@ -59,12 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--codec", type=argument_type(Codec), help="default: eden2, or auto with --model")
     add("--steps", type=positive_int, help="of each run (default: 60, or 10 with --model)")
+    add("--seconds", type=positive_int, help="race for so long, in place of a number of steps")
     add("--model", metavar="NAME", help="a causal language model's hub id or folder")
     add("--text", type=argument_type(text.load), metavar="FILE", help=_TEXT_HELP)
     add_plot_option(parser, "loss against wall time", "thinwire-demo.png")
 
 
-_LINK_HELP = "the cap on each host's link, or none (default: 100mbit, or 300mbit with --model)"
+_LINK_HELP = """the cap on each host's link, or none (default: 100mbit, 300mbit with --model, and
+2.5mbit with --seconds)"""
 _TEXT_HELP = "what to learn from (default: the language reference that comes with Python)"
 
 
@@ -75,7 +79,11 @@ def _parse_link(rate: str) -> int:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.ranks < 2:
         arguments.parser.error("the demo needs at least 2 ranks")
+    if arguments.seconds and (arguments.model or arguments.codec or arguments.steps):
+        arguments.parser.error("--seconds goes without --model, --codec and --steps")
     require_torch()
+    if arguments.seconds:
+        return _race_on_slow_link(arguments)
     for name, default in (_MODEL_DEFAULTS if arguments.model else _DEFAULTS).items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
@@ -92,25 +100,47 @@ def main(arguments: argparse.Namespace) -> int:
         return _race(arguments, what, measure_fine_tune, folder)
 
 
-def _race(arguments: argparse.Namespace, what: str, job: Callable[..., None], *extra: str) -> int:
-    hosts, link = None, "loopback, uncapped"
+def _make_hosts(arguments: argparse.Namespace) -> tuple[Hosts | None, str]:
+    """Returns the hosts, or None for loopback, and a description of their link."""
     try:
         if arguments.link:
-            hosts, link = Hosts(arguments.ranks, arguments.link), describe_rate(arguments.link)
+            return Hosts(arguments.ranks, arguments.link), describe_rate(arguments.link)
     except HostsUnavailableError as error:
         print(f"The link cannot be capped here: {error}.")
         print("Running uncapped: expect fewer bytes, but little gain in speed.")
+    return None, "loopback, uncapped"
+
+
+def _race(arguments: argparse.Namespace, what: str, job: Callable[..., None], *extra: str) -> int:
+    hosts, link = _make_hosts(arguments)
     title = f"{arguments.ranks} ranks, {arguments.steps} steps, {link}"
     print(f"{what}: {title}", flush=True)
 
-    runs = [Run("plain DDP"), Run(f"Thinwire {arguments.codec}")]
+    runs = plain, compressed = Run("plain DDP"), Run(f"Thinwire {arguments.codec}")
     _train(
         runs, arguments, hosts, (job, arguments.text, arguments.codec.name, arguments.steps, *extra)
     )
-    _print_table(*runs)
-    if arguments.plot:
-        _plot(runs, title, arguments.plot)
-        print_plot_path(arguments.plot)
+    _print_table(runs)
+    print(
+        f"{compressed.name}: {plain.step_time / compressed.step_time:.1f} x the speed, "
+        f"{sum(compressed.sent) / sum(plain.sent):.1%} of the bytes, "
+        f"loss {compressed.loss / plain.loss - 1:+.2%}."
+    )
+    _plot(runs, title, arguments.plot)
+    return 0
+
+
+def _race_on_slow_link(arguments: argparse.Namespace) -> int:
+    arguments.link = _SLOW_LINK if arguments.link is None else arguments.link
+    hosts, link = _make_hosts(arguments)
+    title = f"{arguments.ranks} ranks, {arguments.seconds} s or more each, {link}"
+    print(f"Training a transformer of 3.3M parameters: {title}", flush=True)
+
+    runs = [Run(name) for name in SLOW_LINK_RUNS]
+    _train(runs, arguments, hosts, (measure_slow_link, arguments.text, arguments.seconds))
+    _print_table(runs)
+    print("Steps taken:", ", ".join(f"{run.name} {len(run.seconds)}" for run in runs) + ".")
+    _plot(runs, title, arguments.plot)
     return 0
 
 
@@ -150,7 +180,7 @@ def _train(
         )
 
 
-def _print_table(plain: Run, compressed: Run) -> None:
+def _print_table(runs: Sequence[Run]) -> None:
     rows = [
         (
             run.name,
@@ -159,17 +189,14 @@ def _print_table(plain: Run, compressed: Run) -> None:
             f"{sum(run.seconds):.1f} s",
             f"{run.loss:.4f}",
         )
-        for run in (plain, compressed)
+        for run in runs
     ]
     print_table(("", "step time", "bytes sent per step", "training time", "validation loss"), rows)
-    print(
-        f"{compressed.name}: {plain.step_time / compressed.step_time:.1f} x the speed, "
-        f"{sum(compressed.sent) / sum(plain.sent):.1%} of the bytes, "
-        f"loss {compressed.loss / plain.loss - 1:+.2%}."
-    )
 
 
-def _plot(runs: Sequence[Run], title: str, path: Path) -> None:
+def _plot(runs: Sequence[Run], title: str, path: Path | None) -> None:
+    if path is None:
+        return
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), dpi=150, layout="constrained")
@@ -180,3 +207,4 @@ def _plot(runs: Sequence[Run], title: str, path: Path) -> None:
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path)
+    print_plot_path(path)

@@ -151,6 +151,8 @@ class Compression:
         attached = self._attached
         if codecs is not None:
             choice = self._parse_pin(codecs)
+            if attached and not isinstance(choice, Plan):
+                choice = attached.planner.plan_for(choice) or choice
         elif attached and not attached.planner.is_local and not attached.planner.pinned:
             choice = attached.tuner.pin(None)
         elif plan := attached and attached.planner.current_plan():
@@ -272,7 +274,8 @@ class Compression:
                     stacklevel=2,
                 )
                 return
-        if pinned:
+        if pinned and planner.plan_for(pinned) is None:
+            planner.pin(None)
             tuner.pin(pinned)
 
 

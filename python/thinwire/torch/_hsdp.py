@@ -49,10 +49,10 @@ class HsdpReducer(ShardedReducer):
         if not self._is_silent:
             self._reduce_buffer(layout, gradients, None, "mean")
 
-    def reduced_parameters(self) -> list[Parameter]:
+    def replicated_parameters(self) -> list[Parameter]:
         for layout in self._layouts:
             layout.follow_replaced_tensors()
-        return super().reduced_parameters()
+        return super().replicated_parameters()
 
     def obstacle_to_local_steps(self) -> str | None:
         return None

@@ -232,9 +232,9 @@ class GradientReducer:
     def close(self) -> None:
         """Stops acting on the parameters, which a new wrapper and reducer may take over."""
 
-    def reduced_parameters(self) -> list[Parameter]:
-        """The parameters whose gradients are averaged."""
-        return [parameter for parameter in self.parameters if parameter.tensor.requires_grad]
+    def replicated_parameters(self) -> list[Parameter]:
+        """The parameters that all ranks of the group should have alike, frozen or not."""
+        return self.parameters
 
     def obstacle_to_local_steps(self) -> str | None:
         """What the user must change before the model can take local steps, if anything."""

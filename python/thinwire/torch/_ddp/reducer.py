@@ -87,7 +87,7 @@ class DdpReducer(GradientReducer):
         # DDP inspects its hook's name and signature, including the parameter name "bucket".
         ddp.register_comm_hook(None, update_wrapper(Hook(self._comm_hook), self._comm_hook))
         self._watcher = GradientWatcher(ddp, self.parameters, self._on_accumulated)
-        self._reduced = [p for p in self._watcher.watched if p.name not in ddp.parameters_to_ignore]
+        self._replicated = [p for p in self.parameters if p.name not in ddp.parameters_to_ignore]
         self._is_first_step = True
         _compat.before_forward(ddp, self._before_forward)
         _compat.wrap_post_forward(ddp, self._after_forward)
@@ -101,8 +101,8 @@ class DdpReducer(GradientReducer):
         assert ddp is not None
         return ddp
 
-    def reduced_parameters(self) -> list[Parameter]:
-        return self._reduced
+    def replicated_parameters(self) -> list[Parameter]:
+        return self._replicated
 
     def obstacle_to_local_steps(self) -> str | None:
         if (ddp := self._ddp()) is not None and _compat.is_in_join(ddp):

@@ -83,6 +83,8 @@ def count_skipped_broadcast(handle: Compression, model: object) -> None:
 def end_training(handle: Compression) -> None:
     """A collective that prints the summary. Its time needs the link's rate, which auto measures."""
     handle._sync_if_stepped()
+    if handle._is_local:  # A callback may have put in its own rank's average of the weights.
+        handle._active.planner.broadcast_differing()
     totals = handle._totals
     if handle._attached and totals.steps and handle.group.size > 1:
         if totals.bytes_per_second is None:

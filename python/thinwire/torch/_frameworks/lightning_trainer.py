@@ -133,7 +133,6 @@ class _Hooks:
         if self._checkpoints is None:
             return
         planner = self._handle._active.planner
-        planner.wants_stop = lambda: trainer.received_sigterm
         if len(trainer.optimizers) == 1 and pl_module.automatic_optimization:
             planner.use(trainer.optimizers[0])
         else:
@@ -148,8 +147,8 @@ class _Hooks:
             )
 
     def _sigterm(self, broadcast: Callable[[], None]) -> None:
-        """Lightning asks rank 0 about SIGTERM in every batch. Under local steps the rounds tell."""
-        if not self._handle._is_local or self._handle._active.planner.is_stop_wanted:
+        """Lightning asks rank 0 about SIGTERM in every batch, which local steps cannot afford."""
+        if not self._handle._is_local:
             broadcast()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:

@@ -69,7 +69,8 @@ class ThinwireCallback(TrainerCallback):
         common.wrap_method(trainer, "create_accelerator_and_postprocess", self._create_accelerator)
         common.wrap_method(trainer.accelerator, "backward", partial(common.observe_loss, handle))
         common.wrap_method(trainer, "_maybe_log_save_evaluate", self._after_step)
-        common.wrap_method(trainer, "evaluation_loop", partial(common.sync_first, handle))
+        for name in ("evaluation_loop", "_save_checkpoint"):
+            common.wrap_method(trainer, name, partial(common.sync_first, handle))
         self._averages_tokens = trainer.args.average_tokens_across_devices
         self._has_warned = False
         # No callback is told a checkpoint's folder, and on_save comes after it has been uploaded.
@@ -121,10 +122,9 @@ class ThinwireCallback(TrainerCallback):
         self, log_save_evaluate: Callable[..., None], *rest: Any, **options: Any
     ) -> None:
         """Runs when all callbacks have said what is to follow the step or the epoch."""
-        control = self._trainer.control
-        if control.should_evaluate or control.should_save or control.should_training_stop:
-            self._handle._sync_if_stepped()
         log_save_evaluate(*rest, **options)
+        if self._trainer.control.should_training_stop:  # The best model may be loaded next.
+            self._handle._sync_if_stepped()
         self._follow_planner()
 
     def _follow_planner(self) -> None:

@@ -247,7 +247,7 @@ class DiLoCo(LocalSteps):
             tensors.add(moved, "gradient")
             tensors.add_targets(fragment)
         if fragment is self._fragments[-1]:
-            self._buffers.add_to(tensors)
+            self._buffers.add_to(tensors, keep_changes=True)
         tensors.add_numbers("steps", [self.steps])
         return tensors
 
@@ -270,7 +270,9 @@ class DiLoCo(LocalSteps):
         if not usable or not tensors.is_finite():
             for part in self._sparse:
                 part.recover()
-            tensors.write_back(overrides=shared | named_tensors.views(self._buffers.tensors()))
+            for name in self._buffers.tensors():
+                tensors.discard(name)
+            tensors.write_back(overrides=shared)
             return
         tensors.merge()
         for name, x in shared.items():

@@ -184,7 +184,8 @@ class Chooser:
             plan = plan_with({d.name: codec for d in self._auto})
             if spare_bytes(plan) >= 0:
                 coding = link.coding.get(codec.name, 0)
-                return plan, affords(_PASSES * conditions.pass_seconds + coding)
+                # A single fragment in flight would take two more copies of the model.
+                return plan, fragments > 1 and affords(_PASSES * conditions.pass_seconds + coding)
         if not self._allows_low_rank:
             return plan, False
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from thinwire._collective.group import Group
+from thinwire._core import Codec
 from thinwire.torch._local import slices, updates
 from thinwire.torch._local.fragments import Fragments
 from thinwire.torch._local.plan import Chooser, Demand, Plan, Traffic
@@ -23,12 +24,14 @@ from thinwire.torch._report import Totals
 from thinwire.torch._swarm import named_tensors
 from thinwire.torch._swarm.averaged_buffers import AveragedBuffers
 from thinwire.torch._swarm.fixed_group import FixedGroup
+from thinwire.torch._swarm.named_tensors import NamedTensors
 from thinwire.torch._swarm.replica import RoundOutcome
 from thinwire.torch._swarm.round_optimizer import RoundInFlight
 from thinwire.torch._swarm.round_tensors import RoundTensors
 
 _SYNC_SHARE, _MAX_SYNC_PASSES = 0.02, 8
 """``sync`` sends every fragment once, and again while that adds this little to the time."""
+_FINAL_FRAGMENTS = 4
 _MAX_FAILURES = 3
 """Training ends after so many intervals in a row in which a rank's weights were not finite."""
 
@@ -45,7 +48,6 @@ class Job(NamedTuple):
     group: Group
     agree: Callable[[Sequence[float]], list[float]]
     local_steps: int | None
-    wants_stop: Callable[[], bool]
     step_seconds: float
     """A first estimate."""
 
@@ -57,7 +59,6 @@ class _Report(NamedTuple):
     round_seconds: float
     """The time of the round before, or 0 if that did not run beside training."""
     is_finishing: float
-    wants_stop: float
 
 
 class PlannedSteps(LocalSteps):
@@ -79,8 +80,6 @@ class PlannedSteps(LocalSteps):
         )
         self._fragments = Fragments(self._slices, traffic)
         self.scale = StepScale(optimizer, list(self._trained.values()), job.group.size)
-        self.is_stop_wanted = False
-        """Whether ``wants_stop`` was true on some rank. It changes at the same step on all."""
         self.has_unsent_steps = False
 
         self._turn = 0  # The number of fragments that have been sent.
@@ -117,6 +116,7 @@ class PlannedSteps(LocalSteps):
         self._load({**state, "optimizer": {**state["optimizer"], **groups}}, residuals=True)
 
     def save(self) -> dict[str, Any]:
+        self.scale.restore_rates()
         with self._updating():
             return self._save()
 
@@ -148,6 +148,7 @@ class PlannedSteps(LocalSteps):
 
     def sync(self) -> None:
         """A collective that sends more of every rank's progress, and shows the shared values."""
+        self.scale.restore_rates()
         with self._writing_parameters(), self._updating():
             self._finish_round()
             self._is_finishing, self._was_idle = True, False
@@ -159,6 +160,39 @@ class PlannedSteps(LocalSteps):
                 part.show_shared()
         self._shows_shared, self.has_unsent_steps = True, False
         self._rounds_since_sync, self._resumed_at = 0, None
+
+    def may_average_gradients(self) -> bool:
+        """A collective, after a step: whether the link has become fast, and all ranks train on."""
+        if self.replanner.hides_gradients:
+            with self._writing_parameters(), self._updating():
+                self._finish_round()
+                if self._ready_for_round():
+                    self._start_round(overlapped=False)
+                    self._finish_round()
+        return self.replanner.hides_gradients
+
+    def send_all(self) -> None:
+        """A collective like ``sync`` that leaves next to nothing unsent."""
+        codecs = {part.parameter_name: Codec("int8") for part in self._slices}
+        self.pin(Plan(_FINAL_FRAGMENTS, _FINAL_FRAGMENTS, codecs))
+        self._rounds_since_sync = 0
+        self.sync()
+
+    def hand_over(self) -> NamedTensors:
+        """Shows the shared values, and returns the unsent progress for ``take_over``."""
+        with self._writing_parameters(), self._updating():
+            self._finish_round()
+            unsent = {name: torch.empty_like(x) for name, x in self._shared.items()}
+            for part in self._slices:
+                part.show_shared()
+                part.select(unsent[part.parameter_name]).copy_(part.unsent().view_as(part.shared))
+        return unsent
+
+    def take_over(self, unsent: NamedTensors) -> None:
+        with self._writing_parameters(), self._updating():
+            for part in self._slices:
+                if (whole := unsent.get(part.parameter_name)) is not None:
+                    part.move_local(part.select(whole).to(self._device))
 
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:
@@ -193,12 +227,11 @@ class PlannedSteps(LocalSteps):
         if (plan := self.replanner.plan) is not None:
             self._fragments.add_updates(tensors, self._turn)
             if (self._turn + 1) % plan.fragments == 0:
-                self._buffers.add_to(tensors)
+                self._buffers.add_to(tensors, keep_changes=True)
         report = _Report(
             statistics.median_low(self._step_seconds),
             self._last_round[1],
             self._is_finishing,
-            self._job.wants_stop(),
         )
         tensors.gathered["#report"] = torch.tensor(report, dtype=torch.float32, device="cpu")
         if self.scale.is_needed:
@@ -229,9 +262,10 @@ class PlannedSteps(LocalSteps):
         return outcome._replace(final=False) if only_timed else outcome
 
     def _read_reports(self, reports: Sequence[_Report], tensors: RoundTensors) -> None:
-        self.is_stop_wanted = any(report.wants_stop for report in reports)
         is_finishing = [report.is_finishing for report in reports]
         self._rounds_since_sync += not all(is_finishing)
+        if any(is_finishing) and not all(is_finishing):  # Gradients need every rank's steps.
+            self.replanner.hides_gradients = False
         if not any(is_finishing) and self.scale.is_needed:
             self.scale.record(tensors.gathered["#signs"], self._interval)
         if not any(is_finishing) or self.replanner.plan is None:

@@ -2,29 +2,28 @@
 
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from thinwire._collective.link_probe import LinkProbe
+from thinwire._core import Codec
 from thinwire._errors import DecodeError
-from thinwire.torch import _model_sync, _report, _state_tree
+from thinwire.torch import _model_sync, _report
 from thinwire.torch._auto.decision import Decision
 from thinwire.torch._auto.link_wait import forecast_link_wait
 from thinwire.torch._auto.rows import embedding_weights
-from thinwire.torch._hooks import Hook
-from thinwire.torch._local.plan import Plan
+from thinwire.torch._local.optimizer_state import OptimizerState
+from thinwire.torch._local.plan import Plan, fragments_for
 from thinwire.torch._local.planned_steps import Job, PlannedSteps
 from thinwire.torch._local.step_hooks import StepHooks, innermost
 from thinwire.torch._model_search import held_by_other_optimizers, live_instances
-from thinwire.torch._reducer import GradientReducer
-from thinwire.torch._swarm import versioning
-from thinwire.torch._tensors import digest_of, dtype_name, local_view
+from thinwire.torch._reducer import GradientReducer, Parameter
+from thinwire.torch._tensors import dtype_name, local_view
 
 _planners: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[Planner]]"
 _planners = weakref.WeakKeyDictionary()
@@ -52,11 +51,11 @@ class Planner:
         self.is_local = False
         self.scheduler: Any = None
         """A scheduler that falls behind on a rank whose scaler skips a step."""
-        self.wants_stop: Callable[[], bool] = lambda: False
-        """A rank's wish to stop, of which the rounds tell all ranks."""
         self._optimizer: Optimizer | None = None
         self._hooks: StepHooks | None = None
-        self._held_count, self._scalers = 0, [reducer.scaler] if reducer.scaler else []
+        self._scalers = [reducer.scaler] if reducer.scaler else []
+        self._averaged: set[str] = set()
+        """The names of the parameters that the rounds send."""
         self._steps: PlannedSteps | None = None
         """Made just before the first local step, when the script has loaded all that it will."""
         self._saved: Mapping[str, Any] | None = None
@@ -66,7 +65,7 @@ class Planner:
         self._step_seconds = 1.0
         """An estimate, for a plan that is needed before local steps have been timed."""
         self._set_obstacle(reducer.obstacle_to_local_steps() or "pass optimizer= to compress")
-        reducer.on_first_step = Hook(self._on_first_step, weak=True)
+        reducer.on_first_step = self._on_first_step
 
     @property
     def has_optimizer(self) -> bool:
@@ -82,10 +81,6 @@ class Planner:
         return self._steps is not None and self._steps.has_unsent_steps
 
     @property
-    def is_stop_wanted(self) -> bool:
-        return self._steps is not None and self._steps.is_stop_wanted
-
-    @property
     def pinned(self) -> Plan | None:
         return self._pinned
 
@@ -93,7 +88,7 @@ class Planner:
         """Allows local steps with ``optimizer``, unless the caller or the model has an obstacle."""
         if self._group.size == 1:
             return
-        self._reducer.on_first_step = Hook(self._on_first_step, weak=True)
+        self._reducer.on_first_step = self._on_first_step
         if obstacle is None:
             if (optimizer := innermost(optimizer)) is self._optimizer:
                 return
@@ -131,7 +126,9 @@ class Planner:
         if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
             return "use an optimizer that is not sharded among the ranks"
         held = {p for group in optimizer.param_groups for p in group["params"]}
-        trained = {p.tensor for p in self._reducer.reduced_parameters()}
+        trained = {
+            p.tensor for p in self._reducer.replicated_parameters() if p.tensor.requires_grad
+        }
         if trained.isdisjoint(held):
             return "use an optimizer that holds the model's own parameters"
         if (rest := trained - held) and not rest.isdisjoint(held_by_other_optimizers(held)):
@@ -142,6 +139,8 @@ class Planner:
         """Lets go of the optimizer. A model that has taken local steps must be synchronized."""
         if self._hooks is not None:
             self._hooks.remove()
+        if self._steps is not None:
+            self._steps.scale.restore_rates()
         self._hooks = self._optimizer = self._steps = None
         self._is_free = self._tuner.watches_link = False
         self._set_local(False)
@@ -169,14 +168,13 @@ class Planner:
         if self._optimizer is None or self._reducer.obstacle_to_local_steps():
             return
         # After earlier local steps, each rank's optimizer has a state of its own.
-        tensors = self._optimizer_tensors()
-        differs = self._differs_between_ranks(digest_of(tensors.values()))
+        state = self._optimizer_state()
+        differs = state.differs()
         if self._may_switch():
-            self._set_local(
-                bool(self._reducer.agree([self._is_far_too_slow(seconds) or differs])[0])
-            )
+            [is_local] = self._reducer.agree([self._is_far_too_slow(seconds) or differs])
+            self._set_local(bool(is_local))
         elif differs:
-            _model_sync.broadcast_differing(tensors, self._group, what="optimizer state")
+            state.share()
 
     def _is_far_too_slow(self, seconds: float) -> bool:
         """A collective that compares the link with a step that takes about ``seconds``."""
@@ -198,8 +196,12 @@ class Planner:
         return self._is_free and not is_pinned and not self._reducer.obstacle_to_local_steps()
 
     def _before_step(self) -> None:
-        if self.is_local:
-            self._start().before_step()
+        if not self.is_local:
+            return
+        if self._steps and len(self._parameters()) > len(self._averaged):  # Added, or thawed.
+            unsent, self._steps = self._steps.hand_over(), None
+            self._start().take_over(unsent)
+        self._start().before_step()
 
     def _after_step(self) -> None:
         if not self.is_local:
@@ -210,89 +212,89 @@ class Planner:
                 self._step_seconds = wait.compute_seconds if wait else self._step_seconds
         elif self._steps is not None:
             self._steps.after_step()
-            if self._held_count != len(self._held()):  # A group of parameters has been added.
-                self.sync()
-                self._steps = None
-            elif self._steps.replanner.hides_gradients:
-                self.sync()
+            if self._steps.may_average_gradients():
+                self._try_gradients(self._steps)
 
-    def _held(self) -> set[torch.Tensor]:
+    def _parameters(self) -> list[Parameter]:
+        """The optimizer's parameters that are trained, or have been since local steps began."""
         assert self._optimizer is not None
-        return {p for group in self._optimizer.param_groups for p in group["params"]}
+        held = {p for group in self._optimizer.param_groups for p in group["params"]}
+        return [
+            p
+            for p in self._reducer.replicated_parameters()
+            if p.tensor in held and (p.tensor.requires_grad or p.name in self._averaged)
+        ]
+
+    def _optimizer_state(self) -> OptimizerState:
+        assert self._optimizer is not None
+        parameters = self._reducer.replicated_parameters()
+        return OptimizerState(
+            self._optimizer, parameters, self._scalers, self.scheduler, self._group
+        )
 
     def _start(self) -> PlannedSteps:
         if self._steps is None:
-            held, module = self._held(), self._module()
+            module = self._module()
             assert self._optimizer is not None
             assert module is not None
-            parameters = [p for p in self._reducer.reduced_parameters() if p.tensor in held]
+            self._averaged |= set(self._saved["common"] if self._saved else ())
             job = Job(
-                *(module, self._ignored, parameters, self._small, self._group),
-                *(self._reducer.agree, self._local_steps, lambda: self.wants_stop()),
-                self._step_seconds,
+                *(module, self._ignored, self._parameters(), self._small, self._group),
+                *(self._reducer.agree, self._local_steps, self._step_seconds),
             )
             steps = PlannedSteps(self._optimizer, job, self._reducer.totals)
             if self._pinned:
                 steps.pin(self._pinned)
             steps.start(self._saved)
-            self._steps, self._saved, self._held_count = steps, None, len(held)
+            self._steps, self._saved, self._averaged = steps, None, {p.name for p in job.parameters}
         return self._steps
 
     def sync(self) -> None:
         """A collective that gives all ranks the same weights and buffers."""
         self._reducer.reshard()
-        steps = self._start() if self.is_local else None
-        if steps:
-            steps.sync()
+        if self.is_local:
+            with torch.inference_mode(False):
+                self._start().sync()
+        self.broadcast_differing()
+
+    def broadcast_differing(self) -> None:
+        """A collective that sends rank 0's weights and buffers where the ranks' differ."""
         if (module := self._module()) is not None:
             tensors = _model_sync.replicated_tensors(module, self._ignored)
             _model_sync.broadcast_differing(tensors, self._group)
-        if steps and steps.replanner.hides_gradients:
-            steps.replanner.hides_gradients = False
-            if self._is_free and self._return_to_gradients(steps) and self._reducer.totals.reports:
-                _report.log.info("the link is now fast enough to average every step's gradients.")
+
+    def _try_gradients(self, steps: PlannedSteps) -> None:
+        if self._reducer.agree([self._optimizer_state().has_overflowed()])[0]:
+            return  # One rank's scale is about to change, so try again after the next step.
+        steps.replanner.hides_gradients = False
+        if self._is_free and self._return_to_gradients(steps) and self._reducer.totals.reports:
+            _report.log.info("the link is now fast enough to average every step's gradients.")
 
     def _return_to_gradients(self, steps: PlannedSteps) -> bool:
-        """A collective that makes the optimizers equal, so that the replicas stay equal.
-
-        That cannot be done if the ranks' schedulers have drifted apart, after skipped steps.
-        """
-        assert self._optimizer is not None
-        tensors = self._optimizer_tensors()
-        rates = [str(group.get("lr")) for group in self._optimizer.param_groups]
-        states = (self._optimizer.state.get(p.tensor, {}) for p in self._reducer.parameters)
-        counts = [x for state in states for x in state.values() if isinstance(x, int | float)]
-        position = getattr(self.scheduler, "last_epoch", None)
-        layout = versioning.digest([list(tensors), rates, counts, position])
-        if self._reducer.agree([self._differs_between_ranks(layout)])[0]:
+        """A collective that makes the replicas and their optimizers equal, if that can be done."""
+        state = self._optimizer_state()
+        if self._reducer.agree([not state.can_be_shared()])[0]:
             return False
+        self._reducer.reshard()
+        steps.send_all()
+        self.broadcast_differing()
         steps.scale.rescale_moments()
-        _model_sync.broadcast_differing(tensors, self._group, what="optimizer state")
-        for scaler in self._scalers:
-            if state := _state_tree.broadcast(scaler.state_dict(), 0, self._group):
-                scaler.load_state_dict(state)
+        state.share()
         steps.close()
         self._steps = None
         self._set_local(False)
         self._tuner.restart()
         return True
 
-    def _optimizer_tensors(self) -> dict[str, torch.Tensor]:
-        assert self._optimizer is not None
-        return {
-            f"{parameter.name}.{key}": local_view(x)
-            for parameter in self._reducer.reduced_parameters()
-            for key, x in self._optimizer.state.get(parameter.tensor, {}).items()
-            if isinstance(x, torch.Tensor)
-        }
-
-    def _differs_between_ranks(self, digest: int) -> bool:
-        return len(set(self._group.all_gather(np.array(digest), key="#digests").tolist())) > 1
-
     # Pins and checkpoints
 
     def current_plan(self) -> Plan | None:
         return self._pinned or (self._steps.replanner.plan if self._steps else None)
+
+    def plan_for(self, codecs: Mapping[str, Codec]) -> Plan | None:
+        """The plan with these codecs, if the user has asked for a number of local steps."""
+        steps = self._local_steps or 1
+        return Plan(steps, fragments_for(steps), codecs) if steps > 1 else None
 
     def allows(self, plan: Plan) -> bool:
         return self._local_steps in (None, plan.local_steps)
@@ -300,10 +302,11 @@ class Planner:
     def pin(self, plan: Plan | None) -> None:
         """Keeps to ``plan``, or with None to gradients. It is a collective between steps."""
         if plan is None:
-            if self.is_local and not self._local_steps:
-                self.sync()
-                if self._steps and not self._return_to_gradients(self._steps):
-                    raise ValueError("the ranks' optimizers differ too much to average gradients")
+            if self._steps and not self._return_to_gradients(self._steps):
+                raise ValueError("the ranks' optimizers differ too much to average gradients")
+            if self.is_local:  # No local step has been taken since the state was loaded.
+                self._set_local(False)
+                self._reducer.on_first_step = self._on_first_step
             self._pinned = None
             return
         if not self.allows(plan):

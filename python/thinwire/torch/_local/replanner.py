@@ -199,7 +199,7 @@ class Replanner:
         _log.info("%s", decision)
         before = self._reported_saving
         is_notable = not before or _differ(decision.saving, before, _NOTABLE_CHANGE)
-        if conditions and is_notable and not self.hides_gradients:
+        if conditions and is_notable and not (self.hides_gradients or self.is_pinned):
             self._reported_saving = decision.saving
             if self._totals.reports:
                 _report.log.info("%s", decision._headline())

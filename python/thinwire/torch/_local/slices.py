@@ -47,8 +47,7 @@ class Slice:
 
     def values(self) -> torch.Tensor:
         """A view of the parameter, whose memory may have been replaced since the last call."""
-        whole = local_view(self.parameter)
-        return whole if self.rows is None else whole[self.rows]
+        return self.select(local_view(self.parameter))
 
     def unsent(self) -> torch.Tensor:
         """The local values less the shared ones, as a new matrix on the parameter's device."""
@@ -56,13 +55,13 @@ class Slice:
         difference = x - self.shared.to(x.device)
         if self.residual is not None:
             difference += self.residual.to(x.device)
-        return difference.reshape(self.matrix)
+        return difference.contiguous().view(self.matrix)
 
     def move_shared(self, change: torch.Tensor) -> None:
         self.shared += change.view(self.shared.shape).to(self.shared.device)
 
     def move_local(self, change: torch.Tensor) -> None:
-        x, change = self.values(), change.view(self.shared.shape)
+        x, change = self.values(), change.reshape(self.shared.shape)
         if self.residual is not None:
             change = change + self.residual.to(x.device)
         if x.dtype == self.shared.dtype:
@@ -83,6 +82,10 @@ class Slice:
     def show_local(self) -> None:
         """Undoes ``show_shared``."""
         self.move_local(torch.zeros_like(self.shared, device=self.values().device))
+
+    def select(self, whole: torch.Tensor) -> torch.Tensor:
+        """This slice's part of a tensor that has the parameter's shape."""
+        return whole if self.rows is None else whole[self.rows]
 
     def recover(self) -> None:
         """Goes back to the shared values, if the local ones are not finite."""

@@ -40,7 +40,8 @@ class StepScale:
         # Adam's second moment forgets the smaller gradients of any earlier steps only slowly.
         first = next(iter(optimizer.state.values()), {})
         self._earlier_steps = float(first.get("step", 0))
-        self._unscaled: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._unscaled: list[tuple[dict[str, Any], str, Any, Any]] = []
+        """A group, an option's name, and its own and its scaled value."""
 
     @property
     def factor(self) -> float:
@@ -92,13 +93,14 @@ class StepScale:
             decoupled = group.get("decoupled_weight_decay", self._kinds.isdisjoint(_COUPLED_DECAY))
             if decoupled and group.get("weight_decay"):
                 scaled["weight_decay"] = group["weight_decay"] / factor
-            self._unscaled.append((group, {name: group[name] for name in scaled}))
+            self._unscaled += [(group, name, group[name], x) for name, x in scaled.items()]
             group.update(scaled)
 
     def restore_rates(self) -> None:
         while self._unscaled:
-            group, options = self._unscaled.pop()
-            group.update(options)
+            group, name, own, scaled = self._unscaled.pop()
+            if group[name] is scaled:  # After a step that raised, a scheduler may have set it.
+                group[name] = own
 
     def rescale_moments(self) -> None:
         """Gives Adam's second moment the size that it has when gradients are averaged."""

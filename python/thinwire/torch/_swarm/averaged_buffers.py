@@ -57,13 +57,16 @@ class AveragedBuffers:
     def varying_values(self) -> int:
         return sum(x.numel() for name, x in self._named_buffers().items() if name in self.varying)
 
-    def add_to(self, tensors: RoundTensors, *, include_large: bool = False) -> None:
+    def add_to(
+        self, tensors: RoundTensors, *, include_large: bool = False, keep_changes: bool = False
+    ) -> None:
         """Adds the tensors to a round, with a flag for each buffer that says whether it changed.
 
         Without ``include_large``, a large buffer is sent only in the rounds after the round that
-        first flags it.
+        first flags it. Without ``keep_changes``, the mean undoes what happens during the round, so
+        buffers that are in one round after another would never change.
         """
-        tensors.add_copies(self._extras, "unspecified")
+        tensors.add_copies(self._extras, "unspecified", keep_changes=keep_changes)
         if not (buffers := self._named_buffers()):
             return
         sent = {
@@ -71,7 +74,7 @@ class AveragedBuffers:
             for name, x in buffers.items()
             if include_large or x.numel() <= _MAX_SMALL_VALUES or name in self.varying
         }
-        tensors.add_copies(sent, "unspecified")
+        tensors.add_copies(sent, "unspecified", keep_changes=keep_changes)
         flags = zip(buffers.items(), self._buffers.changed(), strict=True)
         changed = [name in self.varying or (flag and _is_averaged(x)) for (name, x), flag in flags]
         tensors.add_numbers("changed", changed)

@@ -67,7 +67,7 @@ class RoundOptimizer(CheckpointableOptimizer):
         parameters: NamedTensors | None = None,
         models: Sequence[torch.nn.Module] | None = None,
     ) -> None:
-        """By default the ``parameters`` are the optimizer's, and the ``models`` hold them."""
+        """``parameters`` are averaged even if frozen. By default they are the optimizer's."""
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise TypeError(
                 "scheduler= is stepped without a metric: make ReduceLROnPlateau on this optimizer "
@@ -78,7 +78,9 @@ class RoundOptimizer(CheckpointableOptimizer):
         self.scheduler = scheduler
         self.last_round: RoundReport | None = None
         """In a swarm, the report of the last round that this peer applied."""
-        self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
+        self._trained = parameters or {
+            name: p for name, p in self._parameters.items() if p.requires_grad
+        }
         self._shard = named_tensors.describe_shard(self._parameters.values())
         if models is None:
             models = find_models(list(self._parameters.values()))

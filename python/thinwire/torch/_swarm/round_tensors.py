@@ -70,11 +70,10 @@ class RoundTensors:
         if self._overlapped:
             self._snapshots |= {name: x.clone() for name, x in parameters.items()}
 
-    def add_copies(self, sources: NamedTensors, role: Role) -> None:
+    def add_copies(self, sources: NamedTensors, role: Role, *, keep_changes: bool = False) -> None:
         """Adds copies of the floating-point ``sources``, which ``write_back`` will set.
 
-        Only parameters keep the changes made during the round. Adding such a change to a mean could
-        make a variance negative.
+        Parameters keep the changes made during the round, and with ``keep_changes`` so do others.
         """
         sources = {name: x for name, x in views(sources).items() if x.is_floating_point()}
         values = {name: upcast_copy(x) for name, x in sources.items()}
@@ -86,7 +85,7 @@ class RoundTensors:
                 x.nan_to_num_(0, 0, 0)
         self.add(values, role)
         self._targets |= sources
-        if role == "parameter":
+        if role == "parameter" or keep_changes:
             self.add_targets(sources)
 
     def write_gradients(self, parameters: NamedTensors) -> None:
@@ -108,7 +107,9 @@ class RoundTensors:
             result = results[name]
             # Non-finite changes are dropped, so that a peer which has diverged recovers.
             if name in self._snapshots:
-                result = result + (x - self._snapshots[name]).nan_to_num_(0, 0, 0)
+                mean, result = result, result + (x - self._snapshots[name]).nan_to_num_(0, 0, 0)
+                if name in self._infinite:  # It may be a variance, which must not become negative.
+                    result = mean.where((result < 0) & (mean >= 0) & (x >= 0), result)
             if name in self._infinite:
                 result = x.where(self._infinite[name], result)
             x.copy_(result)
