@@ -34,7 +34,13 @@ Interval: TypeAlias = Callable[[], object]
 @contextlib.contextmanager
 def thinwire_auto(interval: int) -> Iterator[tuple[Trainer, Interval]]:
     trainer = Trainer("auto", local_steps="auto", init_sync=False)
-    yield trainer, lambda: ([trainer.step() for _ in range(interval)], trainer.compression.sync())
+
+    def train() -> None:
+        for _ in range(interval):
+            trainer.step()
+        trainer.compression.sync()
+
+    yield trainer, train
 
 
 @contextlib.contextmanager
@@ -44,8 +50,14 @@ def accelerate_local_sgd(interval: int) -> Iterator[tuple[Trainer, Interval]]:
 
     trainer = Trainer(None, init_sync=False)
     local_sgd = LocalSGD(Accelerator(cpu=True), trainer.model, interval)
+
+    def train() -> None:
+        for _ in range(interval):
+            trainer.step()
+            local_sgd.step()
+
     with trainer.model.no_sync():  # As LocalSGD's own context does, which ends with another round.
-        yield trainer, lambda: [(trainer.step(), local_sgd.step()) for _ in range(interval)]
+        yield trainer, train
 
 
 @contextlib.contextmanager

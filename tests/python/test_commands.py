@@ -208,6 +208,14 @@ def test_the_demo_over_a_capped_link():
     assert Path("thinwire-demo.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.usefixtures("namespaces")
+def test_emulated_hosts_do_not_look_for_the_model_hub(monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    Path("show.py").write_text("import os; print(os.environ.get('HF_HUB_OFFLINE'))")
+    assert thinwire("run", "-n", 1, "--link", "1gbit", "show.py").stdout.split()[-1] == "1"
+    assert thinwire("run", "-n", 1, "show.py").stdout.split()[-1] == "None"
+
+
 def test_the_demo_on_own_text_where_namespaces_are_forbidden(tmp_path):
     unshare = tmp_path / "unshare"
     unshare.write_text("#!/bin/sh\necho 'Operation not permitted' >&2\nexit 1\n")

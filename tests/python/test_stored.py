@@ -158,6 +158,13 @@ def ddp(group):
     return model, [handle], training(model, torch.optim.SGD(model.parameters(), 0.02), wrapped)
 
 
+def local_steps(group, codec):
+    wrapped = nn.parallel.DistributedDataParallel(model := Scale(), init_sync=False)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    handle = thinwire.torch.compress(wrapped, codec, group, optimizer=optimizer, local_steps=2)
+    return model, [handle], training(model, optimizer, wrapped)
+
+
 def fsdp(group):
     model = fully_shard(Scale(), mesh=init_device_mesh("cpu", (2,)))
     handle = thinwire.torch.compress(model, "sign+ef", group, weight_codec="int4+ef")
@@ -227,6 +234,8 @@ CASES = {
     "adapt_then_combine": partial(gossiping, method=decentralized.AdaptThenCombine, codec="int8"),
     "window_put": partial(gossiping, method=decentralized.WindowPut, barrier=True),
     "pull_get": partial(gossiping, method=decentralized.PullGet, barrier=True),
+    "low_rank_updates": partial(local_steps, codec="lowrank:rank=2"),
+    "sparse_updates": partial(local_steps, codec="topk:fraction=0.1"),
     "diloco_in_a_swarm": partial(diloco, alone=True),
 } | {
     case.__name__: case

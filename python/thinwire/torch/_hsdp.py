@@ -35,6 +35,7 @@ class HsdpReducer(ShardedReducer):
         self._shard_group, self._is_silent = fsdp_groups[0].mesh.get_group(1), False
         totals.reports &= self._shard_group.rank() == 0
         alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+        assert isinstance(alone, dist.ProcessGroup)
         for layout in self._layouts:
             layout.fsdp_group.set_replicate_group(alone)
             layout.fsdp_group.set_all_reduce_hook(Hook(self._all_reduce, layout))

@@ -24,9 +24,14 @@ _LINK_SHARE = 0.75
 """The rounds take this part of the time, which leaves room for ranks that are a little late."""
 _WORK_SHARE = 0.035
 """The part of the time for passes over the parameters, and again for the low-rank products."""
-_MAX_INTERVAL_FOR_WORK = 16
-_PASSES = 20
+_MAX_INTERVAL_FOR_WORK = 12
+"""Beyond this interval the loss matters more than the work."""
+_PASSES = 12
 """The work on a parameter besides coding and products, in additions of tensors of its size."""
+_PRODUCTS = 3.5
+"""A round's three products and its new basis, in multiply-adds for each value and direction."""
+_SLICE_SECONDS = 5e-4
+"""The interpreter's time for one matrix in a round."""
 _SMALL_SHARE = 0.25
 """The part of a round's bytes that vectors and buffers may take."""
 _MIN_RANK = 8
@@ -132,6 +137,7 @@ class Chooser:
         self._requested = {d.name: d.requested for d in demands}
         self._buffer_bytes = traffic.of_values(buffer_values, _SMALL_CODECS[0])
         self._values = sum(math.prod(it) for d in demands for it in d.matrices)
+        self._overhead = _SLICE_SECONDS * sum(it[0] > 1 for d in demands for it in d.matrices)
         allowed = min((d.requested.error_budget or 0 for d in self._auto), default=0)
         self._dense = [c for c in CostModel.candidates() if traffic.error(c) <= allowed]
         self._allows_low_rank = allowed >= _MAX_ERROR
@@ -176,7 +182,7 @@ class Chooser:
             return seconds * link.bytes_per_second - self.bytes_of(plan)
 
         def affords(seconds_per_value: float) -> bool:
-            work = seconds_per_value * self._values
+            work = seconds_per_value * self._values + self._overhead
             is_cheap = work <= _WORK_SHARE * interval * step or interval >= _MAX_INTERVAL_FOR_WORK
             return is_cheap and interval >= min_stride
 
@@ -189,15 +195,17 @@ class Chooser:
         if not self._allows_low_rank:
             return plan, False
 
-        # Three products and a basis, each with about as many multiply-adds for a value as the rank.
-        most = _WORK_SHARE * interval * step / (4 * self._values * conditions.product_seconds)
+        per_rank = _PRODUCTS * self._values * conditions.product_seconds
+        most = _WORK_SHARE * interval * step / per_rank
         low, high = 1, int(min(max(most, _MIN_RANK), MAX_RANK))
         while low < high:
             middle = (low + high + 1) // 2
             fits = spare_bytes(plan_with(self._low_rank_codecs(middle))) >= 0
             low, high = (middle, high) if fits else (low, middle - 1)
         is_rich = low >= _MIN_RANK and small_bytes <= _SMALL_SHARE * budget
-        plan = plan_with(self._low_rank_codecs(low))
+        plan = plan_with(self._low_rank_codecs(low, ",factors=int8"))
+        if spare_bytes(plan) < 0:
+            plan = plan_with(self._low_rank_codecs(low))
         return plan, is_rich and affords(_PASSES * conditions.pass_seconds)
 
     def _with_small_codec(self, budget: float) -> tuple[dict[str, Codec], float]:
@@ -208,7 +216,7 @@ class Chooser:
                 break
         return codecs, nbytes + self._buffer_bytes
 
-    def _low_rank_codecs(self, rank: int) -> dict[str, Codec]:
+    def _low_rank_codecs(self, rank: int, options: str = "") -> dict[str, Codec]:
         """Gives the largest matrix this rank, and the others less, by the root of their sides."""
 
         def side(demand: Demand) -> float:
@@ -216,4 +224,4 @@ class Chooser:
 
         largest = max(map(side, self._auto))
         ranks = {d.name: max(round(rank * math.sqrt(side(d) / largest)), 1) for d in self._auto}
-        return {name: Codec(f"lowrank:rank={rank}") for name, rank in ranks.items()}
+        return {name: Codec(f"lowrank:rank={rank}{options}") for name, rank in ranks.items()}

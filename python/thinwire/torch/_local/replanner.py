@@ -139,8 +139,8 @@ class Replanner:
         values = sum(math.prod(it) for d in self._chooser.demands for it in d.matrices)
         link = self._link_probe.measure(max_values=values)
         seconds = time.perf_counter() - started
-        speeds = self._conditions[2:] if self._conditions else _time_arithmetic(self._device)
-        own = [1 / link.bytes_per_second, link.latency, seconds, *speeds]
+        own_speeds = self._conditions[2:] if self._conditions else _time_arithmetic(self._device)
+        own = [1 / link.bytes_per_second, link.latency, seconds, *own_speeds]
         per_byte, link.latency, self._probe_seconds, *speeds = self._agree(
             self._link_probe.max_over_ranks(own)
         )
@@ -208,10 +208,10 @@ class Replanner:
 def _time_arithmetic(device: torch.device) -> tuple[float, float]:
     """The last two fields of ``Conditions``."""
     matrix, other = torch.ones(2, 2048, 1024, dtype=torch.float32, device=device)
-    basis = other[:32]
+    basis, count = other[:64], int(matrix.numel())
 
     def best_time(work: Callable[[], torch.Tensor]) -> float:
         # Reading a value waits for the device.
-        return min(timeit.repeat(lambda: work()[0, 0].item(), number=1, repeat=3)) / matrix.numel()
+        return min(timeit.repeat(lambda: work()[0, 0].item(), number=1, repeat=6)) / count
 
     return best_time(lambda: matrix.add_(other)), best_time(lambda: basis @ matrix.T) / len(basis)

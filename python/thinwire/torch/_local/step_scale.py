@@ -38,7 +38,7 @@ class StepScale:
         """SGD is linear in the gradient, so the mean of its local steps needs no correction."""
         self._correlation, self._steps = 1.0, 0
         # Adam's second moment forgets the smaller gradients of any earlier steps only slowly.
-        first = next(iter(optimizer.state.values()), {})
+        first: dict[str, Any] = next(iter(optimizer.state.values()), {})
         self._earlier_steps = float(first.get("step", 0))
         self._unscaled: list[tuple[dict[str, Any], str, Any, Any]] = []
         """A group, an option's name, and its own and its scaled value."""
