@@ -15,7 +15,8 @@ import thinwire as tw
 from ranks import DEADLINE, eventually
 from swarms import swarm_of
 from thinwire._base.dcp import detach
-from thinwire.torch._swarm import diloco, replicated_state
+from thinwire.torch._local import diloco
+from thinwire.torch._swarm import replicated_state
 
 _seeding = threading.Lock()
 

@@ -276,12 +276,12 @@ class Tuner:
 
     def _advice(self, decision: Decision) -> str:
         """Says how to go faster, if training waits for the link needlessly."""
-        if self.advice_if_slow and self.link_wait and self.link_wait.is_certainly_long:
-            return self.advice_if_slow
+        is_slow = self.link_wait is not None and self.link_wait.is_certainly_long
+        advice = self.advice_if_slow if is_slow else ""
         waits = decision.step_seconds > _NOTABLE_CHANGE * min(decision.alternatives.values())
         if waits and self.trend.is_empty and self.is_adaptive:
-            return " To let auto compress more, pass each loss to the handle's observe_loss."
-        return ""
+            advice += " To let auto compress more, pass each loss to the handle's observe_loss."
+        return advice
 
     def _decide(self, sent: dict[str, SentGradient]) -> Decision:
         """A collective that chooses the codecs from the recent steps' times and the cost model."""
