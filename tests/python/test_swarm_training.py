@@ -26,7 +26,7 @@ from swarm_models import (  # noqa: F401
 from swarms import SECRET, map_in_threads, swarm_of
 from thinwire.policy import by_role, by_size, observe
 from thinwire.torch import CollaborativeOptimizer, DiLoCo, TrainingAverager
-from thinwire.torch._swarm import diloco as diloco_module
+from thinwire.torch._local import diloco as diloco_module
 
 pytestmark = pytest.mark.usefixtures("one_thread", "long_peer_timeouts", "frozen_heap")
 
