@@ -131,6 +131,7 @@ if __name__ == "__main__":
     parser.add_argument("--intervals", type=int, nargs="+", default=[150, 300, 600])
     parser.add_argument("--ratio", type=int, default=400)
     arguments = parser.parse_args()
+    os.environ["RUST_LOG"] = "error"  # torchft would log every round.
     goal, idle, nbytes = run(plain_run, 0, arguments.steps, backend="gloo", cores="pin")
     rate = rate_for(arguments.ratio, idle, nbytes)
     print(f"{describe_rate(rate)}: plain DDP reaches {goal:.4f} in {arguments.steps} steps")

@@ -13,12 +13,7 @@ from thinwire.demo import text
 
 _VALIDATION_POINTS = 10
 _LOCAL_SGD_STEPS, _STEPS_BETWEEN_SYNCS = 100, 60
-SLOW_LINK_RUNS = (
-    "plain DDP",
-    "eden2 gradients",
-    f"local SGD, {_LOCAL_SGD_STEPS} steps",
-    "Thinwire auto",
-)
+SLOW_LINK_RUNS = ("plain DDP", "eden2", "local SGD", "Thinwire auto")
 
 
 class _Recorder:
