@@ -5,7 +5,7 @@ subclasses: ``DiLoCo``, whose settings the user gives, and ``PlannedSteps``, whi
 drives. Every rank keeps a *shared* copy of the parameters, which has the same bits on all of them.
 A round sends one *fragment* of the model, as an ``Update`` for each of its ``Slice`` objects.
 
-``Planner`` switches a model between averaging gradients and local steps. ``choose_plan`` fits the
+``Planner`` switches a model between averaging gradients and local steps. ``Chooser`` fits the
 rounds to a link, and ``Replanner`` chooses again as the link changes. ``StepScale`` makes a local
 step as long as the step that DDP would have taken.
 """

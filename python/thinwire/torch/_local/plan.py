@@ -136,7 +136,7 @@ class Chooser:
         self._small = [d for d in demands if d.is_small and self._auto]
         self._requested = {d.name: d.requested for d in demands}
         self._buffer_bytes = traffic.of_values(buffer_values, _SMALL_CODECS[0])
-        self._values = sum(math.prod(it) for d in demands for it in d.matrices)
+        self.value_count = sum(math.prod(it) for d in demands for it in d.matrices)
         self._overhead = _SLICE_SECONDS * sum(it[0] > 1 for d in demands for it in d.matrices)
         allowed = min((d.requested.error_budget or 0 for d in self._auto), default=0)
         self._dense = [c for c in CostModel.candidates() if traffic.error(c) <= allowed]
@@ -182,7 +182,7 @@ class Chooser:
             return seconds * link.bytes_per_second - self.bytes_of(plan)
 
         def affords(seconds_per_value: float) -> bool:
-            work = seconds_per_value * self._values + self._overhead
+            work = seconds_per_value * self.value_count + self._overhead
             is_cheap = work <= _WORK_SHARE * interval * step or interval >= _MAX_INTERVAL_FOR_WORK
             return is_cheap and interval >= min_stride
 
@@ -195,7 +195,7 @@ class Chooser:
         if not self._allows_low_rank:
             return plan, False
 
-        per_rank = _PRODUCTS * self._values * conditions.product_seconds
+        per_rank = _PRODUCTS * self.value_count * conditions.product_seconds
         most = _WORK_SHARE * interval * step / per_rank
         low, high = 1, int(min(max(most, _MIN_RANK), MAX_RANK))
         while low < high:

@@ -10,6 +10,7 @@ import math
 import statistics
 import time
 import timeit
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
@@ -65,7 +66,7 @@ class Replanner:
         self._planned_for = 0.0
         """The bytes that fitted in a step when the plan was chosen."""
         self._probed_rate = self._reported_saving = 0.0
-        self._steps: list[float] = []
+        self._steps: deque[float] = deque(maxlen=_WINDOW)
         self._rounds: list[tuple[float, float]] = []
         """The bytes and the seconds of recent rounds."""
         self._probe_seconds = self._since_probe = 0.0
@@ -101,7 +102,7 @@ class Replanner:
         step_seconds, per_byte, shortest = self._agree(
             [step_seconds, seconds / max(nbytes, 1), min(round_seconds)]
         )
-        self._steps = [*self._steps[1 - _WINDOW :], step_seconds]
+        self._steps.append(step_seconds)
         if self._conditions is None or self.plan is None:
             self._is_probe_due = True
             return
@@ -136,8 +137,7 @@ class Replanner:
         if not self._is_probe_due:
             return False
         started = time.perf_counter()
-        values = sum(math.prod(it) for d in self._chooser.demands for it in d.matrices)
-        link = self._link_probe.measure(max_values=values)
+        link = self._link_probe.measure(max_values=self._chooser.value_count)
         seconds = time.perf_counter() - started
         own_speeds = self._conditions[2:] if self._conditions else _time_arithmetic(self._device)
         own = [1 / link.bytes_per_second, link.latency, seconds, *own_speeds]

@@ -77,14 +77,14 @@ class _StillRows:
             moved = np.packbits(unsent.any(1).cpu().numpy())
             tensors.gathered[self._key] = torch.from_numpy(moved)
 
-    def clear(self, tensors: RoundTensors, *by_rows: torch.Tensor) -> None:
-        """Zeroes those rows in each of these matrices."""
+    def clear(self, tensors: RoundTensors, matrix: torch.Tensor) -> None:
+        """Zeroes those rows of ``matrix``."""
         if (flags := tensors.gathered.get(self._key)) is None:
             return
         moved = np.unpackbits(np.bitwise_or.reduce(flags.numpy()), count=self._part.matrix[0])
         self._part.has_still_rows = not moved.all()
-        for x in by_rows if self._part.has_still_rows else ():
-            x.masked_fill_(torch.from_numpy(moved == 0).to(x.device)[:, None], 0)
+        if self._part.has_still_rows:
+            matrix.masked_fill_(torch.from_numpy(moved == 0).to(matrix.device)[:, None], 0)
 
 
 class DenseUpdate(Update):
