@@ -51,12 +51,12 @@ struct Target {
   std::vector<std::string> (*seeds)();
 };
 
-extern const Target kTensor, kHivemind, kCodec;     // tensors.cpp
-extern const Target kState, kCheckpoint, kRecords;  // stored.cpp
-extern const Target kFrames, kGroup, kSwarm;        // wire.cpp
+extern const Target kTensor, kHivemind, kCodec, kSparse;  // tensors.cpp
+extern const Target kState, kCheckpoint, kRecords;        // stored.cpp
+extern const Target kFrames, kGroup, kSwarm;              // wire.cpp
 
-inline constexpr const Target* kTargets[] = {&kTensor,  &kHivemind, &kCodec, &kState, &kCheckpoint,
-                                             &kRecords, &kFrames,   &kGroup, &kSwarm};
+inline constexpr const Target* kTargets[] = {&kTensor,     &kHivemind, &kCodec,  &kSparse, &kState,
+                                             &kCheckpoint, &kRecords,  &kFrames, &kGroup,  &kSwarm};
 
 /// Aborts, which the fuzzer reports as a finding, unless the invariant holds.
 inline void check_invariant(bool holds, const char* what) {

@@ -1,5 +1,6 @@
-// Fuzz targets for encoded tensors, hivemind's messages and codec strings.
+// Fuzz targets for encoded tensors, hivemind's messages, codec strings and sparse updates.
 
+#include "codec/sparse/update.h"
 #include "codec/tile_math.h"
 #include "core/random.h"
 #include "support.h"
@@ -123,6 +124,38 @@ bool run_codec(Input input) {
   return true;
 }
 
+struct SparseCase {
+  std::size_t rows;
+  std::size_t columns;
+  float fraction;
+};
+constexpr SparseCase kSparseCases[] = {{128, 96, 1.F / 32}, {1, 700, 0.5F}, {67, 3, 0.001F}};
+
+bool run_sparse(Input input) {
+  const auto [rows, columns, fraction] = kSparseCases[input.choose(std::size(kSparseCases))];
+  const sparse::UpdateFormat format(rows, columns, fraction);
+  const test::Floats before = test::normal(rows * columns, 1);
+  test::Floats shared = before;
+  const bool is_valid =
+      accepted<std::invalid_argument>([&] { format.apply(input.rest(), 1, shared.data()); });
+  check_invariant(is_valid || test::same_bits(shared, before), "a damaged update changes nothing");
+  return is_valid;
+}
+
+std::vector<std::string> sparse_seeds() {
+  std::vector<std::string> seeds;
+  for (const auto& [rows, columns, fraction] : kSparseCases) {
+    const sparse::UpdateFormat format(rows, columns, fraction);
+    const test::Floats values = test::normal(rows * columns, 2);
+    const test::Floats zeros(values.size());
+    test::Floats error(values.size());
+    std::vector<std::byte> payload(format.size());
+    format.encode(values.data(), zeros.data(), zeros.data(), 1, error.data(), payload);
+    seeds.push_back(seed({seeds.size()}, payload));
+  }
+  return seeds;
+}
+
 }  // namespace
 
 std::vector<std::string> sample_codecs() {
@@ -139,5 +172,6 @@ std::vector<std::string> sample_codecs() {
 const Target kTensor{"tensor", run_tensor, tensor_seeds};
 const Target kHivemind{"hivemind", run_hivemind, hivemind_seeds};
 const Target kCodec{"codec", run_codec, sample_codecs};
+const Target kSparse{"sparse", run_sparse, sparse_seeds};
 
 }  // namespace thinwire::fuzz
