@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shutil
+import time
 import weakref
 
 import pytest
@@ -30,6 +31,8 @@ from frameworks import (
 from ranks import in_processes
 from ranks import thinwire as thinwire_command
 from stores import run_example
+from thinwire._bench import runner
+from thinwire._launch.hosts import Hosts
 
 TOKENS = torch.randint(128, (48, 8), generator=torch.Generator().manual_seed(0))
 EXAMPLES = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -324,7 +327,8 @@ def check_local_steps(rank, folder):
             self.calls += 1
 
     def collectives_in(steps):
-        trainer = make_trainer(gpt2(), max_steps=steps, gradient_accumulation_steps=2)
+        options = {"gradient_accumulation_steps": 2, "logging_steps": 1}
+        trainer = make_trainer(gpt2(), max_steps=steps, **options)
         handle = thinwire.torch.compress(trainer, "none", local_steps=4)
         count = pytorch_collectives(trainer.train)
         assert handle.stats()["steps"] == steps
@@ -342,6 +346,20 @@ def check_local_steps(rank, folder):
         trainer.train()
     assert (callback.calls, handle.decision.local_steps) == (4, 2)
 
+    class SavesAfterLogging(transformers.TrainerCallback):
+        def on_log(self, _, state, control, **__):
+            control.should_save = state.global_step == 3
+
+        on_save = OnSharedWeights.on_evaluate
+        calls = 0
+
+    trainer = make_trainer(gpt2(), logging_steps=1, output_dir="logged")
+    trainer.add_callback(callback := SavesAfterLogging())
+    thinwire.torch.compress(trainer, local_steps=2)
+    trainer.train()
+    assert callback.calls == 1
+    assert trainer.state.total_flos == 2 * 4 * trainer.floating_point_ops({"input_ids": TOKENS[:2]})
+
     options = {"codec": "lowrank:rank=4", "local_steps": 4, "save_steps": 5, "max_steps": 12}
     unbroken = train_with_checkpoints(**options)
     assert train_with_checkpoints(resume="out/checkpoint-5", **options) == unbroken
@@ -354,6 +372,38 @@ def check_local_steps(rank, folder):
 
 def test_local_steps_evaluate_save_and_end_on_shared_weights(tmp_path):
     in_processes(2, check_local_steps, tmp_path)
+
+
+def follow_the_link(group, folder):
+    import transformers
+
+    was_local = []
+
+    class SpeedsUpTheLink(transformers.TrainerCallback):
+        def on_step_end(self, _, __, control, **___):
+            if handle.decision and [handle.decision.local_steps > 1] != was_local[-1:]:
+                was_local.append(handle.decision.local_steps > 1)
+                runner.emit({"rate": 10**10})
+            control.should_training_stop = was_local[-2:] == [True, False]
+
+        def on_pre_optimizer_step(self, *_, **__):
+            time.sleep(0.1 * len(was_local))  # A step that is this long hides a fast link.
+
+    act_as_host(group.rank, folder)
+    trainer = make_trainer(gpt2(), max_steps=2000, optim="adamw_torch", learning_rate=1e-3)
+    trainer.add_callback(SpeedsUpTheLink())
+    handle = thinwire.torch.compress(trainer)
+    trainer.train()
+    assert was_local == [True, False]
+    assert_same_on_all_ranks(digest(trainer.model))
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_the_trainer_takes_local_steps_only_while_the_link_is_slow(tmp_path):
+    hosts = Hosts(2, 200_000)
+    runner.run(
+        follow_the_link, tmp_path, hosts=hosts, backend="gloo", on_event=lambda it: hosts.cap(**it)
+    )
 
 
 def save_tiny_model(folder):

@@ -123,8 +123,12 @@ class Compression:
 
     def _sync_if_stepped(self) -> None:
         """Like ``sync``, but does not communicate unless there have been local steps since."""
-        if self._attached and self._attached.planner.has_unsent_steps:
+        if self._has_unsent_steps:
             self.sync()
+
+    @property
+    def _has_unsent_steps(self) -> bool:
+        return self._attached is not None and self._attached.planner.has_unsent_steps
 
     @property
     def _is_local(self) -> bool:

@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch.distributed as dist
+import transformers.trainer
 from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import DistributedDataParallelKwargs
 from torch.nn.parallel import DistributedDataParallel
@@ -34,6 +37,16 @@ def attach(trainer: Trainer, handle: Compression) -> bool:
     # It comes first, so that other callbacks see weights that are already equal.
     trainer.callback_handler.callbacks.insert(0, ThinwireCallback(trainer, handle))
     return True
+
+
+def _without_gathering(loss: Any) -> AbstractContextManager[object]:
+    """Has each rank log its own loss. The Trainer has no method or option for this gather."""
+    gather = vars(transformers.trainer)["nested_gather"]
+
+    def gather_others(x: Any, *arguments: Any, **options: Any) -> Any:
+        return x if x is loss else gather(x, *arguments, **options)
+
+    return mock.patch.object(transformers.trainer, "nested_gather", gather_others)
 
 
 class _DdpHandler:
@@ -69,6 +82,7 @@ class ThinwireCallback(TrainerCallback):
         common.wrap_method(trainer, "create_accelerator_and_postprocess", self._create_accelerator)
         common.wrap_method(trainer.accelerator, "backward", partial(common.observe_loss, handle))
         common.wrap_method(trainer, "_maybe_log_save_evaluate", self._after_step)
+        common.wrap_method(trainer, "store_flos", self._store_flos)
         for name in ("evaluation_loop", "_save_checkpoint"):
             common.wrap_method(trainer, name, partial(common.sync_first, handle))
         self._averages_tokens = trainer.args.average_tokens_across_devices
@@ -119,13 +133,19 @@ class ThinwireCallback(TrainerCallback):
         self._follow_planner()
 
     def _after_step(
-        self, log_save_evaluate: Callable[..., None], *rest: Any, **options: Any
+        self, log_save_evaluate: Callable[..., None], loss: Any, *rest: Any, **options: Any
     ) -> None:
         """Runs when all callbacks have said what is to follow the step or the epoch."""
-        log_save_evaluate(*rest, **options)
+        with _without_gathering(loss) if self._handle._has_unsent_steps else nullcontext():
+            log_save_evaluate(loss, *rest, **options)
         if self._trainer.control.should_training_stop:  # The best model may be loaded next.
             self._handle._sync_if_stepped()
         self._follow_planner()
+
+    def _store_flos(self, store: Callable[[], None]) -> None:
+        """Leaves the sum over the ranks' operations to the next checkpoint, or the end."""
+        if not self._handle._has_unsent_steps:
+            store()
 
     def _follow_planner(self) -> None:
         """Under local steps, turns off the Trainer's count of all ranks' tokens in each step."""
