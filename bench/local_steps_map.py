@@ -13,13 +13,13 @@ from harness import plot_path
 from local_steps_model import Setting, simulate
 
 INTERVALS = {100: 8, 400: 8, 4000: 32}
-_sparseloco = partial(
-    Setting, "top-k", scales_step=False, unsent="set aside", divides_by_senders=True
-)
-_diloco = partial(Setting, "dense", bits=4, scales_step=False, outer_rate=0.7, outer_momentum=0.6)
+_published = partial(Setting, scales_step=False, lookahead=0)
+_sparseloco = partial(_published, "top-k", unsent="set aside", divides_by_senders=True)
+_diloco = partial(_published, "dense", bits=4, outer_rate=0.7, outer_momentum=0.6)
 CURVES = {
     "low rank, as auto": [
-        Setting(ratio=r, interval=h, delay=max(h // 4, 4)) for r, h in INTERVALS.items()
+        Setting(ratio=r, interval=h, delay=max(h // 4, 4), small_bits=8 if r < 1000 else 4)
+        for r, h in INTERVALS.items()
     ],
     "top-k": [Setting("top-k", r, h, max(h // 4, 4)) for r, h in INTERVALS.items()],
     "dense EDEN": [
@@ -30,11 +30,12 @@ CURVES = {
 }
 VARIATIONS = {
     "exact updates": Setting("exact"),
+    "no lookahead": Setting(lookahead=0),
+    "that, and late steps discarded": Setting(keeps_late_steps=False, lookahead=0),
+    "that, and the unsent part set aside": Setting(unsent="set aside", lookahead=0),
     "an interval of 4": Setting(interval=4, delay=2),
     "an interval of 16": Setting(interval=16),
     "merged at once": Setting(delay=0),
-    "late steps discarded": Setting(keeps_late_steps=False),
-    "the unsent part set aside": Setting(unsent="set aside"),
     "no longer step": Setting(scales_step=False),
     "an outer rate of 1.4 instead": Setting(scales_step=False, outer_rate=1.4),
     "the same, reached after 300 steps": Setting(scales_step=False, outer_rate=1.4, outer_ramp=300),
@@ -45,7 +46,7 @@ VARIATIONS = {
     "100 synchronous steps first": Setting(synchronous_steps=100),
     "exact small tensors": Setting(small_bits=32),
 }
-RANKS = {f"{ranks} ranks": Setting(ranks=ranks, bits=3) for ranks in (8, 4)}
+RANKS = {f"{ranks} ranks": Setting(ranks=ranks) for ranks in (8, 4)}
 
 
 def plain(setting: Setting) -> Setting:

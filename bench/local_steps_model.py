@@ -15,7 +15,7 @@ from thinwire.demo.model import ByteTransformer
 
 CONTEXT, BATCH, RATE, WIDTH, DEPTH = 64, 4, 2e-3, 128, 2
 EDEN_ERRORS = {1: 0.571, 2: 0.133, 3: 0.036, 4: 0.0096, 8: 0, 32: 0}
-LINK_SHARE = 0.75
+LINK_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Setting:
     """For dense updates, and for low-rank factors."""
     small_bits: int = 8
     scales_step: bool = True
+    lookahead: int = 9
+    """For how many steps the movement that momentum has yet to make is sent."""
     outer_rate: float = 1
     outer_ramp: int = 0
     """The steps over which the outer rate goes from 1 to its value."""
@@ -55,8 +57,9 @@ def noisy(x: torch.Tensor, bits: int) -> torch.Tensor:
 class Exchange:
     """One parameter's copies on all ranks, and its round in flight."""
 
-    def __init__(self, copies: list[torch.Tensor], setting: Setting, first_step: int) -> None:
-        self.copies, self.setting, self.first_step = copies, setting, first_step
+    def __init__(self, parameters: list[torch.Tensor], setting: Setting, first_step: int) -> None:
+        self.parameters, self.setting, self.first_step = parameters, setting, first_step
+        self.copies = copies = [p.data for p in parameters]
         self.shared, self.is_small = copies[0].clone(), copies[0].dim() < 2
         self.errors = torch.zeros(len(copies), *self.shared.shape)
         self.momentum = torch.zeros_like(self.shared)
@@ -65,9 +68,9 @@ class Exchange:
         self.by_rows = True
         self.pending: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
 
-    def send(self) -> None:
+    def send(self, ahead: torch.Tensor | float = 0) -> None:
         local = torch.stack(self.copies)
-        unsent = local - self.shared + 0.95 * self.errors
+        unsent = local - self.shared + 0.95 * self.errors + ahead
         mean, own = self.compress(unsent)
         if self.setting.unsent == "set aside":
             self.errors, own = unsent - own, local - self.shared
@@ -77,8 +80,9 @@ class Exchange:
         """Returns the mean, and the part of each rank's progress that has gone into it."""
         setting, count = self.setting, self.shared.numel()
         if self.is_small or setting.codec == "exact":
-            self.sent += count * (setting.small_bits if self.is_small else 32)
-            return unsent.mean(0), unsent
+            bits = setting.small_bits if self.is_small else 32
+            self.sent += count * bits
+            return noisy(unsent, bits).mean(0), unsent
         if setting.codec == "dense":
             self.sent += count * (setting.bits + 0.125)
             own = noisy(unsent, setting.bits) / (1 + EDEN_ERRORS[setting.bits])
@@ -130,10 +134,11 @@ def make_exchanges(models: list[ByteTransformer], setting: Setting) -> list[Exch
     total, before, exchanges = sum(p.numel() for p in models[0].parameters()), 0, []
     for copies in zip(*(model.parameters() for model in models), strict=True):
         first_step = before * setting.interval // total
-        exchanges.append(Exchange([p.data for p in copies], setting, first_step))
+        exchanges.append(Exchange(list(copies), setting, first_step))
         before += copies[0].numel()
     small = sum(it.shared.numel() for it in exchanges if it.is_small) * setting.small_bits
-    budget = LINK_SHARE * 32 * total * setting.interval / setting.ratio - small
+    share = min(LINK_SHARE, 1 - 1 / max(setting.delay, 4))
+    budget = share * 32 * total * setting.interval / setting.ratio - small
     shares = {
         it: math.sqrt(it.shared.numel() * sum(it.shared.shape))
         if setting.codec == "low rank"
@@ -141,8 +146,8 @@ def make_exchanges(models: list[ByteTransformer], setting: Setting) -> list[Exch
         for it in exchanges
         if not it.is_small
     }
-    for exchange, share in shares.items():
-        exchange.budget = max(budget, small / 4) * share / sum(shares.values())
+    for exchange, part in shares.items():
+        exchange.budget = max(budget, small / 4) * part / sum(shares.values())
     return exchanges
 
 
@@ -157,6 +162,15 @@ def correlation_of(models: list[ByteTransformer], step: int) -> float:
     ).sign()
     agreement = (signs.sum(0).square().sum() / signs.square().sum() - 1) / (len(models) - 1)
     return math.sin(math.pi / 2 * agreement)
+
+
+def last_step(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> torch.Tensor:
+    """How far Adam has just moved the parameter."""
+    state, group = optimizer.state[parameter], optimizer.param_groups[0]
+    first, second = (1 - beta ** state["step"] for beta in group["betas"])
+    divisor = (state["exp_avg_sq"] / second).sqrt() + group["eps"]
+    step: torch.Tensor = -group["lr"] * state["exp_avg"] / first / divisor
+    return step
 
 
 def simulate(setting: Setting) -> tuple[float, float]:
@@ -192,7 +206,8 @@ def simulate(setting: Setting) -> tuple[float, float]:
                 continue
             if step % setting.interval == exchange.first_step:
                 exchange.merge(step)
-                exchange.send()
+                steps = torch.stack(list(map(last_step, optimizers, exchange.parameters)))
+                exchange.send(setting.lookahead * steps)
             if (step - exchange.first_step) % setting.interval == setting.delay:
                 exchange.merge(step)
 

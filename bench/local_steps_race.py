@@ -117,7 +117,8 @@ def time_to_goal(group: tw.Group, name: str, interval: int, goal: float, limit: 
     group.close()
     seconds, steps, loss = torch.zeros(()), 0, math.inf
     with CONTENDERS[name](interval) as (trainer, train):
-        while loss > goal and seconds < limit:
+        # It stops when another interval would end after the limit.
+        while loss > goal and (not steps or seconds * (1 + interval / steps) < limit):
             seconds += seconds_of(train)
             dist.broadcast(seconds, 0)
             steps, loss = steps + interval, trainer.validation_loss(VALIDATION_WINDOWS)

@@ -209,6 +209,16 @@ def test_the_demo_over_a_capped_link():
 
 
 @pytest.mark.usefixtures("namespaces")
+def test_the_demos_race_for_a_time():
+    done = thinwire("demo", "--seconds", 1, "--link", "50mbit")
+    plain, coded, averaged, ours = (sent for _, sent, _ in demo_rows(done))
+    assert plain == pytest.approx(13.3, rel=0.05)
+    assert averaged == pytest.approx(plain / 100, abs=0.02)
+    assert max(coded, ours) < plain / 3
+    assert demo_rows(done)[-1][-1] < 3  # A model that knows nothing has 5.5.
+
+
+@pytest.mark.usefixtures("namespaces")
 def test_emulated_hosts_do_not_look_for_the_model_hub(monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     Path("show.py").write_text("import os; print(os.environ.get('HF_HUB_OFFLINE'))")

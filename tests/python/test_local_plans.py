@@ -50,7 +50,7 @@ def kinds(plan):
 )
 def test_every_plan_hides_its_link(ratio, ranks, latency):
     plan, share = plan_for(ratio, ranks, latency)
-    assert share <= 0.75
+    assert share <= 0.85
     assert plan.stride * STEP >= 3 * latency
 
 
@@ -64,9 +64,9 @@ def test_slower_links_get_lower_ranks_and_then_longer_intervals():
 
 def test_a_plan_keeps_to_what_the_user_has_fixed():
     exact, share = plan_for(400, codec="auto:error=0")
-    assert ({codec.name for codec in exact.codecs.values()}, share <= 0.75) == ({"none"}, True)
+    assert ({codec.name for codec in exact.codecs.values()}, share <= 0.85) == ({"none"}, True)
     fixed, share = plan_for(400, codec="int8")
-    assert (kinds(fixed), 0.5 <= share <= 0.75) == ({"int8"}, True)
+    assert (kinds(fixed), 0.5 <= share <= 0.85) == ({"int8"}, True)
     assert plan_for(400, local_steps=10)[0].local_steps == 10
     assert kinds(plan_for(400, local_steps=100)[0]) == {"eden4"}
 

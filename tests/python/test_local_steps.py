@@ -167,6 +167,22 @@ def check_a_scaler_that_skips_on_one_rank(rank):
     assert pickle.loads(pickle.dumps(scaler)).step.__func__ is type(scaler).step
 
 
+def check_a_step_that_raises(rank):
+    def run(failing_step):
+        model, optimizer, handle = set_up("lowrank:rank=8")
+        for step in range(12):
+            if step == failing_step:
+                hook = optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+                with hook, pytest.raises(ZeroDivisionError):
+                    train(model, optimizer, [step])
+            train(model, optimizer, [step])
+            assert optimizer.param_groups[0]["lr"] == 2e-3
+        handle.sync()
+        return digest(model)
+
+    assert run(failing_step=5 + rank) == run(failing_step=None)
+
+
 def check_weights_that_are_not_finite(rank):
     def poisoned(bad_steps):
         return lambda model, step, rank: (
@@ -255,6 +271,7 @@ def check_odd_parameters(rank):
 def test_the_users_loop_works_as_before():
     checks = check_silence_and_buffers, check_a_scaler_that_skips_on_one_rank
     checks += (
+        check_a_step_that_raises,
         check_buffers_follow_the_data,
         check_weights_that_are_not_finite,
         check_loaded_weights_prevail,
@@ -324,8 +341,22 @@ def check_step_scale(rank):
     assert step_over_rate(torch.optim.SGD, True) == pytest.approx(1, 0.001)
 
 
+def check_lookahead(rank):
+    """Only rank 0 has gradients, so each step of Adam moves the ranks' mean by half its rate."""
+    model, optimizer, handle = set_up("none", 2, lambda: nn.Linear(4, 4, False), torch.optim.Adam)
+    weight, first = model.module.weight, flat(model)
+    for _ in range(6):
+        weight.grad = torch.full_like(weight, 1 - rank)
+        optimizer.step()
+    shared = handle.state_dict()["local"]["common"]["weight"].flatten()
+    torch.testing.assert_close(shared, first - (6 + 4) * 1e-3)
+    handle.sync()
+    torch.testing.assert_close(flat(model), first - 6 * 1e-3)
+
+
 def test_16_bit_weights_still_rows_and_the_length_of_a_step():
-    in_processes(2, run_checks, check_bfloat16, check_rows_that_no_rank_moves, check_step_scale)
+    checks = check_bfloat16, check_rows_that_no_rank_moves, check_step_scale, check_lookahead
+    in_processes(2, run_checks, *checks)
 
 
 def saved_and_loaded(state):

@@ -61,7 +61,7 @@ class Fragments:
                 tensors.updates.append(updates.SparseUpdate(tensors, part, fraction, 1))
                 continue
             if rank := updates.rank_of(codec):
-                codec = updates.factor_codec(codec, self._traffic.ranks)
+                codec = updates.factor_codec(codec)
             if rank and rank < min(part.matrix):
                 dim = (first_dim + interval) % 2
                 tensors.updates.append(updates.LowRankUpdate(tensors, part, rank, dim, codec, turn))

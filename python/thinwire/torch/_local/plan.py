@@ -20,13 +20,13 @@ _INTERVALS = sorted(factor << shift for factor in (4, 6) for shift in range(11))
 _MAX_FRAGMENTS = 4
 _MIN_STRIDE = 3
 """With rounds of fewer steps, the ranks would often wait for whichever has been slow."""
-_LINK_SHARE = 0.75
-"""The rounds take this part of the time, which leaves room for ranks that are a little late."""
-_WORK_SHARE = 0.035
+_LINK_SHARE = 0.85
+"""A round takes at most this part of its time, and leaves a step for ranks that are late."""
+_WORK_SHARE = 0.04
 """The part of the time for passes over the parameters, and again for the low-rank products."""
 _MAX_INTERVAL_FOR_WORK = 12
 """Beyond this interval the loss matters more than the work."""
-_PASSES = 12
+_PASSES = 16
 """The work on a parameter besides coding and products, in additions of tensors of its size."""
 _PRODUCTS = 3.5
 """A round's three products and its new basis, in multiply-adds for each value and direction."""
@@ -39,7 +39,7 @@ _DENSE_PATIENCE = 2
 """Dense updates are worth an interval that is this many times as long."""
 _ROUND_BYTES, _MESSAGE_BYTES = 800, 100
 """What a round, and each tensor in it, costs in headers for each peer."""
-_SMALL_CODECS = tuple(map(Codec, ("none", "bf16", "int8")))
+_SMALL_CODECS = tuple(map(Codec, ("none", "bf16", "int8", "int4:rounding=stochastic")))
 _MAX_ERROR = Codec("auto").error_budget or 0
 
 
@@ -79,7 +79,7 @@ class Demand(NamedTuple):
     """The shapes of its slices."""
     requested: Codec
     is_small: bool
-    """Whether it is exact only by default, and may be rounded to 8 bits if that matters."""
+    """Whether it is exact only by default, and may be rounded to 4 bits if that matters."""
 
 
 class Conditions(NamedTuple):
@@ -114,7 +114,7 @@ class Traffic:
         if rank := updates.rank_of(codec):
             if rank < min(matrix):
                 count = rank * (sum(matrix) // 2 if dim is None else matrix[dim])
-            codec = updates.factor_codec(codec, self.ranks)
+            codec = updates.factor_codec(codec)
         return self.of_values(count, codec) + headers * (matrix[0] > 1)
 
     def of_demands(self, demands: Sequence[Demand], codecs: Mapping[str, Codec]) -> float:
@@ -171,7 +171,8 @@ class Chooser:
         link, step = conditions.link, conditions.step_seconds
         min_stride = max(_MIN_STRIDE, math.ceil(3 * link.latency / step))
         fragments = fragments_for(interval, min_stride)
-        seconds = _LINK_SHARE * interval * step - fragments * link.latency
+        busy_steps = min(_LINK_SHARE * interval, interval - fragments)
+        seconds = busy_steps * step - fragments * link.latency
         budget = seconds * link.bytes_per_second - fragments * self.traffic.per_round
         codecs, small_bytes = self._with_small_codec(_SMALL_SHARE * budget)
 
@@ -212,7 +213,8 @@ class Chooser:
         """The requested codecs, with the mildest for small tensors that is worth its bytes."""
         for codec in _SMALL_CODECS if self._allows_low_rank else _SMALL_CODECS[:1]:
             codecs = self._requested | {d.name: codec for d in self._small}
-            if (nbytes := self.traffic.of_demands(self._small, codecs)) <= budget / 4:
+            nbytes = self.traffic.of_demands(self._small, codecs)
+            if nbytes <= budget / (4 if codec in _SMALL_CODECS[:2] else 2):
                 break
         return codecs, nbytes + self._buffer_bytes
 

@@ -27,7 +27,7 @@ _WINDOW = 8
 """The rate and the step are judged from this many rounds."""
 _REPLANNING_CHANGE, _PROBING_CHANGE = 1.15, 2
 """By what factors the link must change."""
-_OVERLOAD = 0.9
+_OVERLOAD = 0.95
 """Rounds that take this part of their time are too large."""
 _PROBE_SHARE, _PROBE_SHARE_AFTER_CHANGE = 0.005, 0.1
 """The part of the time that probes may take."""
