@@ -7,6 +7,7 @@ import csv
 import importlib
 import logging
 import pickle
+import signal
 import subprocess
 import sys
 import warnings
@@ -334,8 +335,38 @@ def check_local_steps(rank, folder):
     assert fabric_loop(range(3, 8), load="state.ckpt", local_steps=2) == unbroken
 
 
+def check_exceptions_under_local_steps(rank):
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+    trainer, module, saved = make_trainer(limit_val_batches=0), make_module(), []
+    module.on_save_checkpoint = lambda _: saved.append(digest(module))
+    thinwire.torch.compress(trainer, local_steps=2)
+    try:
+        raise FileNotFoundError
+    except FileNotFoundError:
+        trainer.fit(module)
+    assert saved
+    assert_same_on_all_ranks(saved)
+
+    def stop(*_):
+        if rank == 0:
+            raise EOFError
+        signal.raise_signal(signal.SIGTERM)
+
+    trainer, module = make_trainer(), make_module()
+    module.on_train_batch_end = stop
+    thinwire.torch.compress(trainer, local_steps=4)
+    with pytest.raises(SIGTERMException if rank else EOFError):
+        trainer.fit(module)
+
+
+def check_all_about_local_steps(rank, folder):
+    check_local_steps(rank, folder)
+    check_exceptions_under_local_steps(rank)
+
+
 def test_local_steps_validate_save_and_end_on_shared_weights(tmp_path):
-    in_processes(2, check_local_steps, tmp_path)
+    in_processes(2, check_all_about_local_steps, tmp_path)
 
 
 def test_no_framework_is_imported_until_it_is_used():

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import types
 
 import pytest
 import torch
@@ -11,20 +12,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 import thinwire.torch
-from ddp_models import batch
+from ddp_models import batch, start
 from frameworks import assert_same_on_all_ranks, digest, printed_lines
-from ranks import DEADLINE
+from ranks import DEADLINE, in_processes
 from thinwire._bench import runner
 from thinwire._core import CostModel
 from thinwire._launch.hosts import Hosts, interface_bytes_sent
 from thinwire.demo.model import ByteTransformer
+from thinwire.torch._auto.link_wait import forecast_link_wait
 from thinwire.torch._local.plan import Chooser, Conditions, Demand, Traffic
+from thinwire.torch._local.replanner import Replanner
+from thinwire.torch._report import Totals
 
 STEP = 0.1
 
 
-def plan_for(ratio, ranks=2, latency=1e-4, codec="auto", local_steps=None):
-    """Returns the plan for the demo's model, and the share of the time that its rounds take."""
+def demo_at(ratio, ranks=2, latency=1e-4, codec="auto"):
     named = dict(ByteTransformer(64).named_parameters())
     demands = [
         Demand(name, [tuple(p.shape)], tw.Codec(codec), False)
@@ -35,9 +38,14 @@ def plan_for(ratio, ranks=2, latency=1e-4, codec="auto", local_steps=None):
     link = CostModel(ranks, ranks)
     whole = sum(p.nbytes for p in named.values()) * 2 * (ranks - 1) / ranks
     link.bytes_per_second, link.latency = whole / (ratio * STEP), latency
-    chooser = Chooser(demands, 0, Traffic(ranks, ranks))
-    plan = chooser.choose(Conditions(link, STEP, 4e-10, 3e-11), local_steps)
-    seconds = chooser.bytes_of(plan) / link.bytes_per_second + plan.fragments * latency
+    return Chooser(demands, 0, Traffic(ranks, ranks)), Conditions(link, STEP, 4e-10, 3e-11)
+
+
+def plan_for(ratio, ranks=2, latency=1e-4, codec="auto", local_steps=None):
+    """Returns the plan for the demo's model, and the share of the time that its rounds take."""
+    chooser, conditions = demo_at(ratio, ranks, latency, codec)
+    plan = chooser.choose(conditions, local_steps)
+    seconds = chooser.bytes_of(plan) / conditions.link.bytes_per_second + plan.fragments * latency
     return plan, seconds / (plan.local_steps * STEP)
 
 
@@ -69,6 +77,39 @@ def test_a_plan_keeps_to_what_the_user_has_fixed():
     assert (kinds(fixed), 0.5 <= share <= 0.85) == ({"int8"}, True)
     assert plan_for(400, local_steps=10)[0].local_steps == 10
     assert kinds(plan_for(400, local_steps=100)[0]) == {"eden4"}
+
+
+def test_one_ranks_pause_is_not_taken_for_a_slower_link():
+    chooser, conditions = demo_at(400)
+    [group] = tw.local_groups(1)
+    with group:
+        replanner = Replanner(chooser, group, torch.device("cpu"), Totals(), list, None, 0.5)
+        replanner._probed_rate = rate = conditions.link.bytes_per_second
+        replanner._choose(conditions)
+        plan = replanner.plan
+        nbytes = chooser.bytes_of(plan) / plan.fragments
+        for pause in (120, 0, 0, 0, 0, 0, 0, 0):
+            replanner.record(STEP, [nbytes / rate, nbytes / rate + pause], nbytes)
+        assert replanner.plan == plan
+        replanner.record(STEP, [10 * nbytes / rate] * 2, nbytes)
+        assert replanner.decision.bytes_per_second == pytest.approx(rate / 10, rel=0.01)
+
+
+def overlap_share_with_accumulation(rank):
+    model = start(lambda: nn.Linear(64, 64))
+    handle = thinwire.torch.compress(model)
+    for step in range(5):
+        time.sleep(0.4)  # Stands for the batches before the last.
+        model(batch(step, rank, (4, 64))).sum().backward()
+    return handle._active.tuner.overlap_share
+
+
+def test_the_way_back_to_gradients_counts_only_the_overlap_that_was_measured():
+    assert max(in_processes(2, overlap_share_with_accumulation)) < 0.5
+    link, gradients = demo_at(6)[1].link, [(10**5, "float32", tw.Codec("auto"))] * 33
+    group = types.SimpleNamespace(size=2, host_count=2)
+    assert forecast_link_wait(group, link, gradients, STEP, 0.55).is_hidden
+    assert forecast_link_wait(group, link, gradients, STEP, 0.05).is_long
 
 
 def follow_the_link(group):

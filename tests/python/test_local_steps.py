@@ -1,9 +1,11 @@
 """``compress(model, optimizer=...)`` with a fixed number of local steps, in real processes."""
 
 import copy
+import gc
 import io
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -128,6 +130,24 @@ def check_silence_and_buffers(rank):
     assert abs(model.module[0].running_mean.mean().item() - own) > 0.4
 
 
+def check_that_buffers_cause_no_broadcast(rank):
+    model, optimizer, handle = set_up("lowrank:rank=2", 8, with_batch_norm)
+    before = handle.stats()["bytes_sent"]
+    train(model, optimizer, [0])
+    assert handle.stats()["bytes_sent"] - before < 5000
+
+
+def check_that_copies_are_freed(rank):
+    model, optimizer, handle = set_up("auto", "auto")
+    handle.pin({"#local_steps": "4", "0.weight": "int8", "2.weight": "int8"})
+    train(model, optimizer, range(8))
+    shared = weakref.ref(handle._active.planner._steps._shared["0.weight"])
+    gc.disable()
+    handle.pin({"0.weight": "int8"})
+    assert shared() is None
+    gc.enable()
+
+
 def check_buffers_follow_the_data(rank):
     for local_steps in (2, 8):
         model, optimizer, handle = set_up(local_steps=local_steps, make=with_batch_norm)
@@ -151,8 +171,8 @@ def check_uneven_steps(rank):
 
 
 def check_a_scaler_that_skips_on_one_rank(rank):
-    scaler = torch.amp.GradScaler("cpu", init_scale=256)  # compress is not told of it.
     model, optimizer, handle = set_up()
+    scaler = torch.amp.GradScaler("cpu", init_scale=256)  # compress is not told of it.
     for step in range(16):
         optimizer.zero_grad()
         overflows = rank == 1 and step % 4 != 0
@@ -272,6 +292,8 @@ def test_the_users_loop_works_as_before():
     checks = check_silence_and_buffers, check_a_scaler_that_skips_on_one_rank
     checks += (
         check_a_step_that_raises,
+        check_that_buffers_cause_no_broadcast,
+        check_that_copies_are_freed,
         check_buffers_follow_the_data,
         check_weights_that_are_not_finite,
         check_loaded_weights_prevail,

@@ -347,7 +347,8 @@ def check_local_steps(rank, folder):
     assert (callback.calls, handle.decision.local_steps) == (4, 2)
 
     class SavesAfterLogging(transformers.TrainerCallback):
-        def on_log(self, _, state, control, **__):
+        def on_log(self, _, state, control, logs, **__):
+            assert_same_on_all_ranks(logs.get("loss"))
             control.should_save = state.global_step == 3
 
         on_save = OnSharedWeights.on_evaluate

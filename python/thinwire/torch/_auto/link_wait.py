@@ -6,7 +6,7 @@ from typing import NamedTuple
 from thinwire._collective.group import Group
 from thinwire._core import Codec, CostModel, Load
 
-_BACKWARD_SHARE = 0.55
+BACKWARD_SHARE = 0.55
 """The part of a step that can hide the exchange, until it has been measured."""
 _NEGLIGIBLE_SECONDS = 0.005
 """A busy machine alone can cause a shorter wait."""
@@ -52,13 +52,17 @@ def link_wait(group: Group, link: CostModel, loads: Sequence[Load], compute: flo
 
 
 def forecast_link_wait(
-    group: Group, link: CostModel, gradients: Sequence[tuple[int, str, Codec]], compute: float
+    group: Group,
+    link: CostModel,
+    gradients: Sequence[tuple[int, str, Codec]],
+    compute: float,
+    overlap_share: float,
 ) -> LinkWait:
     """For gradients that have not been timed, each given by its count, dtype and codec."""
     loads, total = [], max(sum(count for count, _, _ in gradients), 1)
     later = total
     for count, dtype, requested in reversed(gradients):
         later -= count
-        lead = _BACKWARD_SHARE * compute * later / total
+        lead = overlap_share * compute * later / total
         loads.append(Load(count, dtype, strongest_codec(link, requested), lead))
     return link_wait(group, link, loads, compute)

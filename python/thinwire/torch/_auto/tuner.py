@@ -22,7 +22,7 @@ from thinwire._core import Codec, CostModel, Load
 from thinwire.torch import _report
 from thinwire.torch._auto import budget
 from thinwire.torch._auto.decision import Decision
-from thinwire.torch._auto.link_wait import LinkWait, link_wait, strongest_codec
+from thinwire.torch._auto.link_wait import BACKWARD_SHARE, LinkWait, link_wait, strongest_codec
 from thinwire.torch._auto.rows import RowSizes
 from thinwire.torch._auto.sensitivity import Sensitivities
 from thinwire.torch._tensors import dtype_name
@@ -106,6 +106,8 @@ class Tuner:
         self.watches_link = False
         """Whether to keep ``link_wait`` up to date, even if nothing uses ``auto``."""
         self.link_wait: LinkWait | None = None
+        self.overlap_share = BACKWARD_SHARE * overlaps
+        """The part of a step that can hide the exchange. Accumulation makes it small."""
         self.advice_if_slow = ""
         """What to tell the user if no codec can hide the link."""
         self._is_single_rank, self._overlaps, self._scatters = group.size == 1, overlaps, scatters
@@ -290,6 +292,8 @@ class Tuner:
             grad.load(strongest_codec(self._cost_model, grad.requested)) for grad in sent.values()
         ]
         self.link_wait = link_wait(self._group, self._cost_model, least, compute)
+        if compute > 0:
+            self.overlap_share = min(max(grad.lead for grad in sent.values()) / compute, 1)
         loads = [grad.load() for grad in sent.values()]
         chosen = self._cost_model.choose(loads, compute, budget.error_budget(self.trend.slope))
         for (name, grad), load in zip(sent.items(), chosen, strict=True):

@@ -173,7 +173,7 @@ def read(url: str) -> Any:
     files, path = fsspec.url_to_fs(url)
     with contextlib.suppress(FileNotFoundError), files.open(path, "rb") as file:
         try:
-            return torch.load(file, weights_only=True)
+            return torch.load(file, "cpu", weights_only=True)
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
             raise DecodeError(f"{url} is damaged: delete it to resume without it") from error
     return None

@@ -5,11 +5,11 @@ import functools
 import importlib
 import os
 import posixpath
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -64,6 +64,7 @@ class _Hooks:
         self._strategy: Any = None
         self._checkpoints: checkpoints.Checkpoints | None = None
         self._loaded: dict[str, Any] | None = None
+        self._has_failed = False
         self._own_folders: set[str] = set()
         """The folders in which this rank writes its host's copies of the checkpoints."""
 
@@ -71,6 +72,7 @@ class _Hooks:
         return _make_callback, (self._package, self._handle)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._has_failed = False
         if self._strategy is trainer.strategy:
             return
         strategy = self._strategy = trainer.strategy
@@ -81,6 +83,7 @@ class _Hooks:
         common.wrap_method(strategy, "remove_checkpoint", self._remove)
         common.wrap_method(trainer, "save_checkpoint", self._sync_and_save)
         common.wrap_method(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", self._sigterm)
+        common.wrap_method(trainer._signal_connector, "_sigterm_notifier_fn", self._on_sigterm)
         for callback in trainer.checkpoint_callbacks:
             if hasattr(callback, "_link_checkpoint"):
                 common.wrap_method(callback, "_link_checkpoint", self._link)
@@ -151,6 +154,15 @@ class _Hooks:
         if not self._handle._is_local:
             broadcast()
 
+    def _on_sigterm(self, handler: Callable[..., None], *arguments: Any) -> None:
+        """The handler would wait for the broadcast that ``_sigterm`` leaves out."""
+        is_local = self._handle._is_local
+        with mock.patch.object(dist, "broadcast") if is_local else contextlib.nullcontext():
+            handler(*arguments)
+
+    def on_exception(self, *_: Any) -> None:
+        self._has_failed = True
+
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._handle._sync_if_stepped()
 
@@ -159,7 +171,7 @@ class _Hooks:
 
     def _sync_and_save(self, save: Callable[..., None], *arguments: Any, **options: Any) -> None:
         # After an exception the other ranks may not come, and this rank's weights must do.
-        if sys.exc_info()[1] is None:
+        if not self._has_failed:
             self._handle._sync_if_stepped()
         save(*arguments, **options)
 

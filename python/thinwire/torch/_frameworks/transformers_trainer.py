@@ -136,11 +136,18 @@ class ThinwireCallback(TrainerCallback):
         self, log_save_evaluate: Callable[..., None], loss: Any, *rest: Any, **options: Any
     ) -> None:
         """Runs when all callbacks have said what is to follow the step or the epoch."""
-        with _without_gathering(loss) if self._handle._has_unsent_steps else nullcontext():
+        logs_own_loss = self._handle._has_unsent_steps and not self._may_act_on_loss()
+        with _without_gathering(loss) if logs_own_loss else nullcontext():
             log_save_evaluate(loss, *rest, **options)
         if self._trainer.control.should_training_stop:  # The best model may be loaded next.
             self._handle._sync_if_stepped()
         self._follow_planner()
+
+    def _may_act_on_loss(self) -> bool:
+        """Whether the user's code may stop or save for a logged loss, on which ranks must agree."""
+        others = (it for it in self._trainer.callback_handler.callbacks if it is not self)
+        readers = [type(self._trainer).log, *map(type, others)]
+        return not all(it.__module__.startswith("transformers.") for it in readers)
 
     def _store_flos(self, store: Callable[[], None]) -> None:
         """Leaves the sum over the ranks' operations to the next checkpoint, or the end."""

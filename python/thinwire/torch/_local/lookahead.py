@@ -19,7 +19,8 @@ class Lookahead:
 
     def __init__(self, optimizer: torch.optim.Optimizer, rate_factor: float, horizon: int) -> None:
         self._states, self._rate_factor, self._horizon = optimizer.state, rate_factor, horizon
-        groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Adam) else []
+        is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+        groups = optimizer.param_groups if is_adam else []
         self._groups = {p: group for group in groups for p in group["params"]}
 
     def add_to(self, unsent: torch.Tensor, part: Slice) -> torch.Tensor:

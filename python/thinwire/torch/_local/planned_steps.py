@@ -51,6 +51,8 @@ class Job(NamedTuple):
     local_steps: int | None
     step_seconds: float
     """A first estimate."""
+    overlap_share: float
+    """The part of a step that could hide the exchange of gradients."""
 
 
 class _Report(NamedTuple):
@@ -77,7 +79,7 @@ class PlannedSteps(LocalSteps):
         self._device = named_tensors.views(named)[job.parameters[0].name].device
         self.replanner = Replanner(
             Chooser(demands, self._buffers.varying_values(), traffic),
-            *(job.group, self._device, totals, job.agree, job.local_steps),
+            *(job.group, self._device, totals, job.agree, job.local_steps, job.overlap_share),
         )
         self._fragments = Fragments(self._slices, traffic)
         self.scale = StepScale(optimizer, list(self._trained.values()), job.group.size)
@@ -110,7 +112,8 @@ class PlannedSteps(LocalSteps):
     def start(self, state: Mapping[str, Any] | None) -> None:
         """A collective that begins from the model's weights, or resumes from ``save``."""
         if state is None:
-            self._peers.join()
+            # The first forward pass has made the ranks' buffers differ, and rounds average those.
+            self._peers.join(self._shared)
             return
         # The rates are the script's, which it may have changed since it loaded them.
         groups = {"param_groups": self.optimizer.state_dict()["param_groups"]}
@@ -194,6 +197,12 @@ class PlannedSteps(LocalSteps):
             for part in self._slices:
                 if (whole := unsent.get(part.parameter_name)) is not None:
                     part.move_local(part.select(whole).to(self._device))
+
+    def release(self) -> None:
+        """Frees the copies of the model, which cycles of references would otherwise keep."""
+        self.scale.restore_rates()
+        self._leave()
+        del self._shared, self._slices, self._fragments, self._peers
 
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:

@@ -139,18 +139,25 @@ class Planner:
         """Lets go of the optimizer. A model that has taken local steps must be synchronized."""
         if self._hooks is not None:
             self._hooks.remove()
-        if self._steps is not None:
-            self._steps.scale.restore_rates()
-        self._hooks = self._optimizer = self._steps = None
+        self._release_steps()
+        self._hooks = self._optimizer = None
         self._is_free = self._tuner.watches_link = False
         self._set_local(False)
+
+    def _release_steps(self) -> None:
+        if self._steps is not None:
+            self._steps.release()
+        self._steps = None
 
     def _set_local(self, is_local: bool) -> None:
         if is_local != self.is_local:
             self.is_local = is_local
             self._reducer.set_silent(is_local)
-        if is_local and self._hooks and not self._scalers:
-            # The script may have left its scaler out, as only codecs with feedback ask for it.
+        self._find_scalers()
+
+    def _find_scalers(self) -> None:
+        """The script may have left its scaler out, as only codecs with feedback ask for it."""
+        if self.is_local and self._hooks and not self._scalers:
             self._scalers = [it for it in live_instances(GradScaler) if it.is_enabled()]
             for scaler in self._scalers:
                 self._hooks.watch(scaler)
@@ -163,6 +170,7 @@ class Planner:
             raise ValueError(f"the pinned plan has local steps, so {self._obstacle}")
         self._step_seconds = seconds if math.isfinite(seconds) else self._step_seconds
         if self.is_local:
+            self._find_scalers()
             return
         self._saved = None
         if self._optimizer is None or self._reducer.obstacle_to_local_steps():
@@ -189,7 +197,8 @@ class Planner:
         probe = LinkProbe(self._group, lambda array: torch.from_numpy(array).to(device))
         link = probe.measure(max_values=sum(count for count, _, _ in gradients))
         [seconds] = probe.max_over_ranks([seconds])
-        return forecast_link_wait(self._group, link, gradients, min(seconds, 1e6)).is_certainly_long
+        step = min(seconds, 1e6), self._tuner.overlap_share
+        return forecast_link_wait(self._group, link, gradients, *step).is_certainly_long
 
     def _may_switch(self) -> bool:
         is_pinned = self._tuner.pinned is not None
@@ -199,7 +208,8 @@ class Planner:
         if not self.is_local:
             return
         if self._steps and len(self._parameters()) > len(self._averaged):  # Added, or thawed.
-            unsent, self._steps = self._steps.hand_over(), None
+            unsent = self._steps.hand_over()
+            self._release_steps()
             self._start().take_over(unsent)
         self._start().before_step()
 
@@ -240,7 +250,8 @@ class Planner:
             self._averaged |= set(self._saved["common"] if self._saved else ())
             job = Job(
                 *(module, self._ignored, self._parameters(), self._small, self._group),
-                *(self._reducer.agree, self._local_steps, self._step_seconds),
+                *(self._reducer.agree, self._local_steps),
+                *(self._step_seconds, self._tuner.overlap_share),
             )
             steps = PlannedSteps(self._optimizer, job, self._reducer.totals)
             if self._pinned:
@@ -280,8 +291,7 @@ class Planner:
         self.broadcast_differing()
         steps.scale.rescale_moments()
         state.share()
-        steps.close()
-        self._steps = None
+        self._release_steps()
         self._set_local(False)
         self._tuner.restart()
         return True
@@ -347,7 +357,8 @@ class Planner:
         """Resumes from ``state`` at the next step. With None, local steps begin afresh."""
         if self._steps is not None:
             self._steps.close()
-        self._steps, self._saved = None, state
+        self._release_steps()
+        self._saved = state
         if self._saved is None or not self.has_optimizer:
             return
         assert self._optimizer is not None

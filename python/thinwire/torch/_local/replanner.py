@@ -55,9 +55,11 @@ class Replanner:
         totals: _report.Totals,
         agree: Callable[[Sequence[float]], list[float]],
         local_steps: int | None,
+        overlap_share: float,
     ) -> None:
         self._chooser, self._group, self._device = chooser, group, device
         self._totals, self._agree, self._local_steps = totals, agree, local_steps
+        self._overlap_share = overlap_share
         self._link_probe = LinkProbe(group, lambda array: torch.from_numpy(array).to(device))
         self.plan: Plan | None = None
         self.decision: Decision | None = None
@@ -94,11 +96,14 @@ class Replanner:
         """Takes the slowest rank's step, and the time that each rank measured for a round.
 
         A rank that starts a round early also measures its wait for the others, and one that starts
-        late finds some data already there. The link's own time lies between the two.
+        late finds some data already there. The link's own time lies between the two, and within a
+        step of the shorter: a rank may have paused for much longer, to save or to evaluate.
         """
         if self.is_pinned:
             return
-        seconds = (min(round_seconds) + max(round_seconds)) / 2
+        seconds = min(
+            (min(round_seconds) + max(round_seconds)) / 2, min(round_seconds) + step_seconds
+        )
         step_seconds, per_byte, shortest = self._agree(
             [step_seconds, seconds / max(nbytes, 1), min(round_seconds)]
         )
@@ -167,7 +172,8 @@ class Replanner:
         sizes = [
             (sum(map(math.prod, d.matrices)), "float32", d.requested) for d in self._chooser.demands
         ]
-        return forecast_link_wait(self._group, conditions.link, sizes, conditions.step_seconds)
+        link, step = conditions.link, conditions.step_seconds
+        return forecast_link_wait(self._group, link, sizes, step, self._overlap_share)
 
     def _explain(self, plan: Plan) -> None:
         chooser, conditions = self._chooser, self._conditions

@@ -112,9 +112,9 @@ class FixedGroup:
         # announced already.
         self._compared = self._announced = False
 
-    def join(self) -> None:
-        """A collective that gives all ranks the same initial state."""
-        self.version = Version(lineage=versioning.fingerprint(self._replica.save()))
+    def join(self, compared: Mapping[str, Any] | None = None) -> None:
+        """A collective that gives all ranks one state, if it or its part ``compared`` differs."""
+        self.version = Version(lineage=versioning.fingerprint(compared or self._replica.save()))
         self._read_statuses(self._gather_statuses())
         self.catch_up()
 
