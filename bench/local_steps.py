@@ -32,7 +32,8 @@ TARGETS = {40: (1.1, 1), 400: (1.15, 2), 4000: (1.25, 5)}
 class Result:
     slowdown: float
     """The mean step over that with no communication. It counts the start and the final ``sync``."""
-    seconds: float
+    idle: float
+    """The step with no communication, in seconds."""
     loss: float
     saving: float
     choice: str
@@ -78,7 +79,7 @@ def local_run(group: tw.Group, seed: int, steps: int, goal: float | None = None)
     assert trainer.replicas_identical()
     result = Result(
         seconds / steps / statistics.mean(idle),
-        seconds,
+        statistics.mean(idle),
         loss := trainer.validation_loss(VALIDATION_WINDOWS),
         stats["gradient_bytes"] / (interface_bytes_sent() - sent),
         f"{decision.local_steps} local steps, {decision.summary}; "
@@ -92,22 +93,27 @@ def local_run(group: tw.Group, seed: int, steps: int, goal: float | None = None)
     return result
 
 
-def compare_ratios(ratios: list[int], seeds: list[int]) -> None:
-    plain = [run(plain_run, seed, STEPS, backend="gloo", cores="pin") for seed in seeds]
-    idle = statistics.mean(step for _, step, _ in plain)
-    print(f"no communication {1e3 * idle:.0f} ms; plain DDP", *(f"{it[0]:.4f}" for it in plain))
+def plain_losses(seeds: list[int]) -> list[float]:
+    return [run(plain_run, seed, STEPS, backend="gloo", cores="pin")[0] for seed in seeds]
+
+
+def compare_ratios(ratios: list[int], seeds: list[int], plain: list[float]) -> None:
+    print("plain DDP", *(f"{loss:.4f}" for loss in plain))
     for ratio in ratios:
-        print(f"link ratio {ratio}, {describe_rate(rate := rate_for(ratio, idle, plain[0][2]))}")
+        print(f"link ratio {ratio}")
         slowdowns, gaps = [], []
-        for seed, (loss, _, _) in zip(seeds, plain, strict=True):
+        for seed, loss in zip(seeds, plain, strict=True):
+            _, idle, nbytes = run(plain_run, 0, 3, backend="gloo", cores="pin")
+            hosts = Hosts(2, rate := rate_for(ratio, idle, nbytes))
             goal = loss if ratio == max(TARGETS) else None
-            hosts = Hosts(2, rate)
             result = run(local_run, seed, STEPS, goal, hosts=hosts, backend="gloo", cores="pin")
             slowdowns.append(result.slowdown)
             gaps.append(100 * (result.loss / loss - 1))
             matches = f"; matches after {result.steps_to_goal} steps" if goal else ""
             print(
-                f"  seed {seed}: step {result.slowdown:.3f} x, loss {gaps[-1]:+.2f}%, "
+                f"  seed {seed}, {describe_rate(rate)}, which came to a ratio of "
+                f"{ratio * idle / result.idle:.0f}: step {result.slowdown:.3f} x "
+                f"{1e3 * result.idle:.0f} ms, loss {gaps[-1]:+.2f}%, "
                 f"{result.saving:.0f} x fewer bytes; {result.choice}{matches}",
                 flush=True,
             )
@@ -154,7 +160,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     parts = arguments.parts or [*map(str, TARGETS), "delay", "memory"]
     if ratios := [int(part) for part in parts if part.isdigit()]:
-        compare_ratios(ratios, arguments.seeds)
+        compare_ratios(ratios, arguments.seeds, plain_losses(arguments.seeds))
     if "delay" in parts:
         compare_delays()
     if "memory" in parts:

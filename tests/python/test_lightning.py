@@ -338,7 +338,8 @@ def check_local_steps(rank, folder):
 def check_exceptions_under_local_steps(rank):
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    trainer, module, saved = make_trainer(limit_val_batches=0), make_module(), []
+    trainer = make_trainer(limit_val_batches=0, enable_checkpointing=True)
+    module, saved = make_module(), []
     module.on_save_checkpoint = lambda _: saved.append(digest(module))
     thinwire.torch.compress(trainer, local_steps=2)
     try:

@@ -79,7 +79,7 @@ def test_a_plan_keeps_to_what_the_user_has_fixed():
     assert kinds(plan_for(400, local_steps=100)[0]) == {"eden4"}
 
 
-def test_one_ranks_pause_is_not_taken_for_a_slower_link():
+def test_neither_a_ranks_pause_nor_a_burst_is_taken_for_a_change_of_the_link():
     chooser, conditions = demo_at(400)
     [group] = tw.local_groups(1)
     with group:
@@ -90,6 +90,9 @@ def test_one_ranks_pause_is_not_taken_for_a_slower_link():
         nbytes = chooser.bytes_of(plan) / plan.fragments
         for pause in (120, 0, 0, 0, 0, 0, 0, 0):
             replanner.record(STEP, [nbytes / rate, nbytes / rate + pause], nbytes)
+        assert replanner.plan == plan
+        for _ in range(8):
+            replanner.record(STEP, [nbytes / rate / 1.8] * 2, nbytes)
         assert replanner.plan == plan
         replanner.record(STEP, [10 * nbytes / rate] * 2, nbytes)
         assert replanner.decision.bytes_per_second == pytest.approx(rate / 10, rel=0.01)

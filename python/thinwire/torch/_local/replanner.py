@@ -32,7 +32,7 @@ _OVERLOAD = 0.95
 _PROBE_SHARE, _PROBE_SHARE_AFTER_CHANGE = 0.005, 0.1
 """The part of the time that probes may take."""
 _NOTABLE_CHANGE = 1.5
-"""The user is told of a new plan if it changes the bytes sent by this factor."""
+"""Smaller factors count as noise in a probe's rate, and as no news in a plan's bytes."""
 
 _log = logging.getLogger("thinwire")
 
@@ -72,7 +72,7 @@ class Replanner:
         self._rounds: list[tuple[float, float]] = []
         """The bytes and the seconds of recent rounds."""
         self._probe_seconds = self._since_probe = 0.0
-        self._is_probe_due = False
+        self._is_probe_due, self._share_after_change = False, _PROBE_SHARE_AFTER_CHANGE
         if plan := chooser.fixed_plan(local_steps):
             self.pin(plan)
 
@@ -130,11 +130,13 @@ class Replanner:
         if statistics.mean(seconds for _, seconds in rounds) < _OVERLOAD * allowed:
             rate = max(rate, link.bytes_per_second)
         has_changed = _differ(rate, self._probed_rate, _PROBING_CHANGE)
-        if has_changed and self._since_probe * _PROBE_SHARE_AFTER_CHANGE > self._probe_seconds:
+        if has_changed and self._since_probe * self._share_after_change > self._probe_seconds:
             self._is_probe_due = True
+            self._share_after_change /= 4  # Unless the probe finds that the link has changed.
+        # A link's burst speeds up short rounds, so only a probe can show a higher rate.
+        rate = min(rate, self._probed_rate)
         if _differ(rate * step, self._planned_for, _REPLANNING_CHANGE):
-            # A round that is over within a link's burst says little about its rate.
-            link.bytes_per_second = min(rate, _PROBING_CHANGE * self._probed_rate)
+            link.bytes_per_second = rate
             self._choose(conditions._replace(step_seconds=step))
 
     def probe_if_due(self) -> bool:
@@ -149,6 +151,8 @@ class Replanner:
         per_byte, link.latency, self._probe_seconds, *speeds = self._agree(
             self._link_probe.max_over_ranks(own)
         )
+        if _differ(self._probed_rate, 1 / per_byte, _NOTABLE_CHANGE):
+            self._share_after_change = _PROBE_SHARE_AFTER_CHANGE
         link.bytes_per_second = self._probed_rate = 1 / per_byte
         self._is_probe_due, self._rounds = False, []
         self._since_probe = 0
