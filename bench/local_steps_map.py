@@ -13,10 +13,9 @@ from harness import plot_path
 from local_steps_model import Setting, simulate
 
 INTERVALS = {100: 8, 400: 8, 4000: 32}
-_sparseloco = partial(
-    Setting, "top-k", scales_step=False, unsent="set aside", divides_by_senders=True
-)
-_diloco = partial(Setting, "dense", bits=4, scales_step=False, outer_rate=0.7, outer_momentum=0.6)
+_published = partial(Setting, scales_step=False, lookahead=0)
+_sparseloco = partial(_published, "top-k", unsent="set aside", divides_by_senders=True)
+_diloco = partial(_published, "dense", bits=4, outer_rate=0.7, outer_momentum=0.6)
 CURVES = {
     "low rank, as auto": [
         Setting(ratio=r, interval=h, delay=max(h // 4, 4), small_bits=8 if r < 1000 else 4)
@@ -31,9 +30,10 @@ CURVES = {
 }
 VARIATIONS = {
     "exact updates": Setting("exact"),
-    "momentum sent 9 steps ahead": Setting(lookahead=9),
-    "late steps discarded": Setting(keeps_late_steps=False),
-    "the unsent part set aside": Setting(unsent="set aside"),
+    "a lookahead of 9 steps": Setting(lookahead=9),
+    "no lookahead": Setting(lookahead=0),
+    "that, and late steps discarded": Setting(keeps_late_steps=False, lookahead=0),
+    "that, and the unsent part set aside": Setting(unsent="set aside", lookahead=0),
     "an interval of 4": Setting(interval=4, delay=2),
     "an interval of 16": Setting(interval=16),
     "merged at once": Setting(delay=0),

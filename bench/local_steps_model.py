@@ -32,7 +32,7 @@ class Setting:
     """For dense updates, and for low-rank factors."""
     small_bits: int = 8
     scales_step: bool = True
-    lookahead: int = 0
+    lookahead: int = 3
     """For how many steps the movement that momentum has yet to make is sent."""
     outer_rate: float = 1
     outer_ramp: int = 0

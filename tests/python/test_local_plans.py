@@ -66,7 +66,7 @@ def test_slower_links_get_lower_ranks_and_then_longer_intervals():
     plans = [plan_for(ratio)[0] for ratio in (20, 400, 4000, 40_000)]
     assert [kinds(plan) for plan in plans[1:]] == [{"lowrank"}] * 3
     assert "lowrank" not in kinds(plans[0])
-    assert plans[1].local_steps <= 8 < plans[2].local_steps < plans[3].local_steps
+    assert plans[1].local_steps <= 9 < plans[2].local_steps < plans[3].local_steps
     assert plan_for(400)[1] > 0.6  # It uses the link that it has.
 
 

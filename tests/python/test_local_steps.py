@@ -363,8 +363,22 @@ def check_step_scale(rank):
     assert step_over_rate(torch.optim.SGD, True) == pytest.approx(1, 0.001)
 
 
+def check_lookahead(rank):
+    """Only rank 0 has gradients, so each step of Adam moves the ranks' mean by half its rate."""
+    model, optimizer, handle = set_up("none", 2, lambda: nn.Linear(4, 4, False), torch.optim.Adam)
+    weight, first = model.module.weight, flat(model)
+    for _ in range(6):
+        weight.grad = torch.full_like(weight, 1 - rank)
+        optimizer.step()
+    shared = handle.state_dict()["local"]["common"]["weight"].flatten()
+    torch.testing.assert_close(shared, first - (6 + 3) * 1e-3)
+    handle.sync()
+    torch.testing.assert_close(flat(model), first - 6 * 1e-3)
+
+
 def test_16_bit_weights_still_rows_and_the_length_of_a_step():
-    in_processes(2, run_checks, check_bfloat16, check_rows_that_no_rank_moves, check_step_scale)
+    checks = check_bfloat16, check_rows_that_no_rank_moves, check_step_scale, check_lookahead
+    in_processes(2, run_checks, *checks)
 
 
 def saved_and_loaded(state):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from ranks import in_processes, in_threads
 from thinwire import _core
 from thinwire.torch import DiLoCo
 from thinwire.torch._local.exact_products import MAX_RANK, as_factor, orthonormal_factor
+from thinwire.torch._local.lookahead import Lookahead
+from thinwire.torch._local.slices import shared_copies, whole_slices
 
 
 def tile_side(length):
@@ -173,3 +176,32 @@ def collectives_under_diloco(rank):
 
 def test_diloco_silences_a_ddp_wrapper_until_it_is_closed():
     assert in_processes(2, collectives_under_diloco) == [(0, 0, True)] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_the_lookahead_is_where_adams_momentum_takes_the_weights(dtype):
+    torch.manual_seed(0)
+    weight = torch.zeros(24, 40, dtype=dtype, requires_grad=True)
+    optimizer = torch.optim.Adam([weight], 1e-3, betas=(0.7, 0.99))
+    [part] = whole_slices({"w": weight}, shared_copies({"w": weight}))
+
+    def train(steps, scale):
+        for _ in range(steps):
+            weight.grad = scale * torch.randn_like(weight)
+            optimizer.step()
+
+    def predicted(factor=1):
+        return Lookahead(optimizer, factor).add_to(torch.zeros(part.matrix), part)
+
+    assert not predicted().any()
+    train(50, scale=3)
+    ahead = predicted()
+    torch.testing.assert_close(predicted(factor=1.5), 1.5 * ahead)
+    with mock.patch.dict(optimizer.param_groups[0], betas=(0.85, 0.99)):
+        torch.testing.assert_close(predicted(), 3 / (0.7 / 0.3) * ahead, rtol=1e-3, atol=0)
+    weight.grad = None
+    assert not predicted().any()
+
+    weight.detach().zero_()
+    train(40, scale=0)
+    assert (part.unsent() - ahead).norm() < 0.08 * ahead.norm()

@@ -16,7 +16,7 @@ from thinwire.torch._local.exact_products import MAX_RANK
 
 INTERVAL_KEY, FRAGMENTS_KEY = "#local_steps", "#fragments"
 
-_INTERVALS = sorted(factor << shift for factor in (4, 6) for shift in range(11))
+_INTERVALS = [4, 6, 9, *sorted(factor << shift for factor in (3, 4) for shift in range(2, 12))]
 _MAX_FRAGMENTS = 4
 _MIN_STRIDE = 3
 """With rounds of fewer steps, the ranks would often wait for whichever has been slow."""

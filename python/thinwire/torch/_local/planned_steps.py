@@ -15,6 +15,7 @@ from thinwire._collective.group import Group
 from thinwire._core import Codec
 from thinwire.torch._local import slices, updates
 from thinwire.torch._local.fragments import Fragments
+from thinwire.torch._local.lookahead import Lookahead
 from thinwire.torch._local.plan import Chooser, Demand, Plan, Traffic
 from thinwire.torch._local.replanner import Replanner
 from thinwire.torch._local.rounds import LocalSteps
@@ -232,8 +233,11 @@ class PlannedSteps(LocalSteps):
         return plan.fragments * min(max(passes, 1), _MAX_SYNC_PASSES)
 
     def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
-        tensors = updates.UpdateRound(overlapped=overlapped)
-        if (plan := self.replanner.plan) is not None:
+        plan, lookahead = self.replanner.plan, None
+        if plan is not None and overlapped:  # Otherwise training may end after this round.
+            lookahead = Lookahead(self.optimizer, self.scale.factor)
+        tensors = updates.UpdateRound(overlapped=overlapped, lookahead=lookahead)
+        if plan is not None:
             self._fragments.add_updates(tensors, self._turn)
             if (self._turn + 1) % plan.fragments == 0:
                 self._buffers.add_to(tensors, keep_changes=True)

@@ -17,6 +17,7 @@ from thinwire import _core
 from thinwire._codec import options
 from thinwire._core import Codec
 from thinwire.torch._local.exact_products import MAX_RANK, as_factor, orthonormal_factor
+from thinwire.torch._local.lookahead import Lookahead
 from thinwire.torch._local.slices import Slice
 from thinwire.torch._swarm.round_tensors import RoundTensors
 from thinwire.torch._zeros import preserves_zeros
@@ -56,9 +57,14 @@ class Update(abc.ABC):
 class UpdateRound(RoundTensors):
     """A round's tensors, with the updates that they belong to."""
 
-    def __init__(self, *, overlapped: bool) -> None:
+    def __init__(self, *, overlapped: bool, lookahead: Lookahead | None = None) -> None:
         super().__init__(overlapped=overlapped)
         self.updates: list[Update] = []
+        self._lookahead = lookahead
+
+    def progress_of(self, part: Slice) -> torch.Tensor:
+        """A new matrix with all that this rank has to send of ``part``."""
+        return self._lookahead.add_to(part.unsent(), part) if self._lookahead else part.unsent()
 
     def is_finite(self) -> bool:
         return all(update.is_finite(self) for update in self.updates)
@@ -91,10 +97,10 @@ class DenseUpdate(Update):
     """Sends all the unsent progress of some slices, as one tensor."""
 
     def __init__(
-        self, tensors: RoundTensors, key: str, parts: Sequence[Slice], codec: Codec
+        self, tensors: UpdateRound, key: str, parts: Sequence[Slice], codec: Codec
     ) -> None:
         self._key, self._parts = key, parts
-        unsent = [part.unsent() for part in parts]
+        unsent = [tensors.progress_of(part) for part in parts]
         # A 16-bit parameter's own part is kept in 16 bits. The rest of it stays unsent.
         self._own = [
             x.to(part.values().dtype, copy=len(parts) == 1)
@@ -132,11 +138,11 @@ class LowRankUpdate(Update):
     """
 
     def __init__(
-        self, tensors: RoundTensors, part: Slice, rank: int, dim: int, codec: Codec, turn: int
+        self, tensors: UpdateRound, part: Slice, rank: int, dim: int, codec: Codec, turn: int
     ) -> None:
         """The factor is along ``dim``. ``turn`` seeds any random vectors."""
         self._part, self._dim, self._seed = part, dim, f"{part.name} {turn}"
-        unsent = part.unsent().float()
+        unsent = tensors.progress_of(part).float()
         self._basis = self._resized_basis(rank, unsent)
         self._own = self._basis @ (unsent.T if dim == 0 else unsent)
         self._still = _StillRows(tensors, part, unsent)
