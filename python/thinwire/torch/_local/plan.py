@@ -31,7 +31,7 @@ _PASSES = 16
 _PRODUCTS = 3.5
 """A round's three products and its new basis, in multiply-adds for each value and direction."""
 _SLICE_SECONDS = 5e-4
-"""The interpreter's time for one matrix in a round."""
+"""The interpreter's time for one matrix in a round of low-rank updates."""
 _SMALL_SHARE = 0.25
 """The part of a round's bytes that vectors and buffers may take."""
 _MIN_RANK = 12
@@ -182,17 +182,18 @@ class Chooser:
         def spare_bytes(plan: Plan) -> float:
             return seconds * link.bytes_per_second - self.bytes_of(plan)
 
-        def affords(seconds_per_value: float) -> bool:
-            work = seconds_per_value * self.value_count + self._overhead
+        def affords(other_work: float) -> bool:
+            work = _PASSES * conditions.pass_seconds * self.value_count + other_work
             is_cheap = work <= _WORK_SHARE * interval * step or interval >= _MAX_INTERVAL_FOR_WORK
             return is_cheap and interval >= min_stride
 
         for codec in self._dense:
             plan = plan_with({d.name: codec for d in self._auto})
             if spare_bytes(plan) >= 0:
-                coding = link.coding.get(codec.name, 0)
+                coding = link.coding.get(codec.name, 0) * self.value_count
+                sending = link.work_per_byte * self.bytes_of(plan)
                 # A single fragment in flight would take two more copies of the model.
-                return plan, fragments > 1 and affords(_PASSES * conditions.pass_seconds + coding)
+                return plan, fragments > 1 and affords(coding + sending)
         if not self._allows_low_rank:
             return plan, False
 
@@ -207,7 +208,7 @@ class Chooser:
         plan = plan_with(self._low_rank_codecs(low, ",factors=int8"))
         if spare_bytes(plan) < 0:
             plan = plan_with(self._low_rank_codecs(low))
-        return plan, is_rich and affords(_PASSES * conditions.pass_seconds)
+        return plan, is_rich and affords(self._overhead)
 
     def _with_small_codec(self, budget: float) -> tuple[dict[str, Codec], float]:
         """The requested codecs, with the mildest for small tensors that is worth its bytes."""

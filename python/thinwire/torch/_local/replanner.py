@@ -147,8 +147,8 @@ class Replanner:
         link = self._link_probe.measure(max_values=self._chooser.value_count)
         seconds = time.perf_counter() - started
         own_speeds = self._conditions[2:] if self._conditions else _time_arithmetic(self._device)
-        own = [1 / link.bytes_per_second, link.latency, seconds, *own_speeds]
-        per_byte, link.latency, self._probe_seconds, *speeds = self._agree(
+        own = [1 / link.bytes_per_second, link.latency, link.work_per_byte, seconds, *own_speeds]
+        per_byte, link.latency, link.work_per_byte, self._probe_seconds, *speeds = self._agree(
             self._link_probe.max_over_ranks(own)
         )
         if _differ(self._probed_rate, 1 / per_byte, _NOTABLE_CHANGE):
