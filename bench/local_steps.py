@@ -123,7 +123,7 @@ def compare_ratios(ratios: list[int], seeds: list[int], plain: list[float]) -> N
         print(f"  loss {gap:+.2f}%  {verdict(gap, at_most=most_gap)}")
 
 
-def compare_delays(steps: int = 400) -> None:
+def compare_delays(steps: int = STEPS) -> None:
     """Both runs go through the delay line, whose processes share the cores with training."""
     _, idle, nbytes = run(plain_run, 0, 3, backend="gloo", cores="pin")
     results = {}

@@ -45,7 +45,7 @@ class SimulatedLink:
         self.rate, self.now, self.probed_after = rate, 0.0, []
         self._handle, self._zeros = handle, handle._active.reducer._zeros
         self._finish, self._zeros.finish = self._zeros.finish, self._exchange
-        handle._active.tuner._link_probe.measure = self._measure
+        handle._active.tuner.link_probe.measure = self._measure
         for module in (tuner, reducer, _reducer, _fsdp):
             module.time = SimpleNamespace(perf_counter=lambda: self.now)
 

@@ -83,7 +83,7 @@ def test_neither_a_ranks_pause_nor_a_burst_is_taken_for_a_change_of_the_link():
     chooser, conditions = demo_at(400)
     [group] = tw.local_groups(1)
     with group:
-        replanner = Replanner(chooser, group, torch.device("cpu"), Totals(), list, None, 0.5)
+        replanner = Replanner(chooser, group, None, torch.device("cpu"), Totals(), list, None, 0.5)
         replanner._probed_rate = rate = conditions.link.bytes_per_second
         replanner._choose(conditions)
         plan = replanner.plan

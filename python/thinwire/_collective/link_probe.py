@@ -49,6 +49,10 @@ class LinkProbe:
         # streams, which determine the codecs' random numbers.
         self._streams = _core.Streams(0, group.rank, group.size)
         self._coding: dict[str, float] = {}
+        self.latest: CostModel | None = None
+        """The result of the last ``measure``."""
+        self.seconds = 0.0
+        """How long that took on this rank."""
 
     def start_max_over_ranks(self, own: Sequence[float]) -> Callable[[], list[float]]:
         """Starts a max-reduction of ``own``, and returns a function that waits for the result."""
@@ -71,7 +75,7 @@ class LinkProbe:
 
     def measure(self, *, scatters: bool = False, max_values: int = _MAX_PROBE_VALUES) -> CostModel:
         """Fits a cost model to uncompressed all-reduces, doubled in size until slow enough."""
-        model = CostModel(self._group.size, self._hosts, scatters)
+        model, started = CostModel(self._group.size, self._hosts, scatters), time.perf_counter()
         model.coding = self._coding = self._coding or self._time_codecs()
         # A barrier, because the ranks may have arrived at different times.
         self.max_over_ranks([0])
@@ -84,6 +88,7 @@ class LinkProbe:
         sent = CostModel(self._group.size, self._hosts).bytes_sent(Load(count, "float32", _EXACT))
         model.bytes_per_second = sent / max(seconds - model.latency, seconds / 4)
         model.work_per_byte = max(min(work, seconds) - self._coding["none"] * count, 0) / sent
+        self.latest, self.seconds = model, time.perf_counter() - started
         return model
 
     def _start(self, x: Tensor, op: _core.ReduceOp) -> _core.Future:

@@ -112,7 +112,7 @@ class Tuner:
         """What to tell the user if no codec can hide the link."""
         self._is_single_rank, self._overlaps, self._scatters = group.size == 1, overlaps, scatters
         self._group, self._totals = group, totals
-        self._link_probe = LinkProbe(group, lambda array: torch.from_numpy(array).to(self.device))
+        self.link_probe = LinkProbe(group, lambda array: torch.from_numpy(array).to(self.device))
         self._cost_model = CostModel(group.size, len(set(group.hosts)), scatters)
         self._chosen: dict[str, Codec] = {}
         self._requested: dict[str, str] = {}
@@ -175,7 +175,7 @@ class Tuner:
 
     def measure_link(self, max_values: int) -> None:
         """A collective that fits the cost model to the link."""
-        self._cost_model = self._link_probe.measure(scatters=self._scatters, max_values=max_values)
+        self._cost_model = self.link_probe.measure(scatters=self._scatters, max_values=max_values)
         self._totals.bytes_per_second = self._cost_model.bytes_per_second
 
     def _samples_gradients(self) -> bool:
@@ -237,7 +237,7 @@ class Tuner:
         began = self._resumed_at or min((grad.sent_at for grad in sent.values()), default=ended_at)
         self._timings.append(StepTiming(max(time.perf_counter() - began - waited, 0), leads))
         if reviews:
-            self.trend.review(self._link_probe.sum_over_ranks)
+            self.trend.review(self.link_probe.sum_over_ranks)
         is_initial = self._steps - self._steps_before_restart in _INITIAL_RETUNES
         if self._trigger is None or self._trigger.is_due(waited) or is_initial:
             self._retune(sent, waited)
@@ -255,10 +255,10 @@ class Tuner:
         self.measure_link(sum(grad.count for grad in sent.values()))
         changed = self._set_decision(decision := self._decide(sent))
         # The usual wait is the shortest of any rank. New codecs make the last wait meaningless.
-        usual_wait = None if changed else -self._link_probe.max_over_ranks([-waited])[0]
+        usual_wait = None if changed else -self.link_probe.max_over_ranks([-waited])[0]
         retune_seconds = time.perf_counter() - started
         self._trigger = RetuneTrigger(
-            self._link_probe, decision.step_seconds, retune_seconds, usual_wait
+            self.link_probe, decision.step_seconds, retune_seconds, usual_wait
         )
 
     def _set_decision(self, decision: Decision) -> bool:
@@ -313,7 +313,7 @@ class Tuner:
         # The leads are negated, so that the maximum over the ranks gives the shortest lead.
         leads = [-statistics.median(it.leads.get(name, 0) for it in timings) for name in sent]
         own = [compute, self.trend.slope, *leads, *self._sensitivities.measure(list(sent))]
-        compute, self.trend.slope, *agreed = self._link_probe.max_over_ranks(own)
+        compute, self.trend.slope, *agreed = self.link_probe.max_over_ranks(own)
         for index, grad in enumerate(sent.values()):
             grad.lead, grad.sensitivity = abs(agreed[index]), agreed[len(sent) + index]
         return compute

@@ -31,7 +31,7 @@ _PASSES = 16
 _PRODUCTS = 3.5
 """A round's three products and its new basis, in multiply-adds for each value and direction."""
 _SLICE_SECONDS = 5e-4
-"""The interpreter's time for one matrix in a round of low-rank updates."""
+"""The interpreter's time for one matrix in a round."""
 _SMALL_SHARE = 0.25
 """The part of a round's bytes that vectors and buffers may take."""
 _MIN_RANK = 12
@@ -182,8 +182,10 @@ class Chooser:
         def spare_bytes(plan: Plan) -> float:
             return seconds * link.bytes_per_second - self.bytes_of(plan)
 
-        def affords(other_work: float) -> bool:
-            work = _PASSES * conditions.pass_seconds * self.value_count + other_work
+        def affords(other_work: float = 0) -> bool:
+            work = (
+                _PASSES * conditions.pass_seconds * self.value_count + self._overhead + other_work
+            )
             is_cheap = work <= _WORK_SHARE * interval * step or interval >= _MAX_INTERVAL_FOR_WORK
             return is_cheap and interval >= min_stride
 
@@ -208,7 +210,7 @@ class Chooser:
         plan = plan_with(self._low_rank_codecs(low, ",factors=int8"))
         if spare_bytes(plan) < 0:
             plan = plan_with(self._low_rank_codecs(low))
-        return plan, is_rich and affords(self._overhead)
+        return plan, is_rich and affords()
 
     def _with_small_codec(self, budget: float) -> tuple[dict[str, Codec], float]:
         """The requested codecs, with the mildest for small tensors that is worth its bytes."""

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from thinwire._collective.group import Group
+from thinwire._collective.link_probe import LinkProbe
 from thinwire._core import Codec
 from thinwire.torch._local import slices, updates
 from thinwire.torch._local.fragments import Fragments
@@ -47,6 +48,7 @@ class Job(NamedTuple):
     small: frozenset[str]
     """The names of the parameters that are exact only by default."""
     group: Group
+    link_probe: LinkProbe
     agree: Callable[[Sequence[float]], list[float]]
     local_steps: int | None
     step_seconds: float
@@ -79,7 +81,15 @@ class PlannedSteps(LocalSteps):
         self._device = named_tensors.views(named)[job.parameters[0].name].device
         self.replanner = Replanner(
             Chooser(demands, self._buffers.varying_values(), traffic),
-            *(job.group, self._device, totals, job.agree, job.local_steps, job.overlap_share),
+            *(
+                job.group,
+                job.link_probe,
+                self._device,
+                totals,
+                job.agree,
+                job.local_steps,
+                job.overlap_share,
+            ),
         )
         self._fragments = Fragments(self._slices, traffic)
         self.scale = StepScale(optimizer, list(self._trained.values()), job.group.size)

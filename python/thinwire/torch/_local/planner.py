@@ -10,7 +10,6 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from thinwire._collective.link_probe import LinkProbe
 from thinwire._core import Codec
 from thinwire._errors import DecodeError
 from thinwire.torch import _model_sync, _report
@@ -168,6 +167,7 @@ class Planner:
         """Goes straight to local steps if even the first gradients would take long to send."""
         if self._pinned and self._obstacle:
             raise ValueError(f"the pinned plan has local steps, so {self._obstacle}")
+        self._tuner.device = self._reducer.parameters[0].tensor.device
         self._step_seconds = seconds if math.isfinite(seconds) else self._step_seconds
         if self.is_local:
             self._find_scalers()
@@ -186,7 +186,7 @@ class Planner:
 
     def _is_far_too_slow(self, seconds: float) -> bool:
         """A collective that compares the link with a step that takes about ``seconds``."""
-        device, module = self._reducer.parameters[0].tensor.device, self._module()
+        module, probe = self._module(), self._tuner.link_probe
         assert module is not None
         tables = set(embedding_weights(module))  # They may be sent by rows.
         gradients = [
@@ -194,7 +194,6 @@ class Planner:
             for p in self._reducer.parameters
             if p.tensor.requires_grad and p.tensor not in tables
         ]
-        probe = LinkProbe(self._group, lambda array: torch.from_numpy(array).to(device))
         link = probe.measure(max_values=sum(count for count, _, _ in gradients))
         [seconds] = probe.max_over_ranks([seconds])
         step = min(seconds, 1e6), self._tuner.overlap_share
@@ -249,9 +248,16 @@ class Planner:
             assert module is not None
             self._averaged |= set(self._saved["common"] if self._saved else ())
             job = Job(
-                *(module, self._ignored, self._parameters(), self._small, self._group),
-                *(self._reducer.agree, self._local_steps),
-                *(self._step_seconds, self._tuner.overlap_share),
+                module=module,
+                ignored=self._ignored,
+                parameters=self._parameters(),
+                small=self._small,
+                group=self._group,
+                link_probe=self._tuner.link_probe,
+                agree=self._reducer.agree,
+                local_steps=self._local_steps,
+                step_seconds=self._step_seconds,
+                overlap_share=self._tuner.overlap_share,
             )
             steps = PlannedSteps(self._optimizer, job, self._reducer.totals)
             if self._pinned:

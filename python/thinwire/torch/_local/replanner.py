@@ -8,7 +8,6 @@ long time, leads to a new probe of the link.
 import logging
 import math
 import statistics
-import time
 import timeit
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -51,6 +50,7 @@ class Replanner:
         self,
         chooser: Chooser,
         group: Group,
+        link_probe: LinkProbe,
         device: torch.device,
         totals: _report.Totals,
         agree: Callable[[Sequence[float]], list[float]],
@@ -59,8 +59,7 @@ class Replanner:
     ) -> None:
         self._chooser, self._group, self._device = chooser, group, device
         self._totals, self._agree, self._local_steps = totals, agree, local_steps
-        self._overlap_share = overlap_share
-        self._link_probe = LinkProbe(group, lambda array: torch.from_numpy(array).to(device))
+        self._link_probe, self._overlap_share = link_probe, overlap_share
         self.plan: Plan | None = None
         self.decision: Decision | None = None
         self.is_pinned = self.hides_gradients = False
@@ -143,9 +142,10 @@ class Replanner:
         """A collective that measures the link and chooses again. Returns whether it did."""
         if not self._is_probe_due:
             return False
-        started = time.perf_counter()
-        link = self._link_probe.measure(max_values=self._chooser.value_count)
-        seconds = time.perf_counter() - started
+        # The first plan goes by the probe that has led to local steps, if there was one.
+        if self._conditions or (link := self._link_probe.latest) is None:
+            link = self._link_probe.measure(max_values=self._chooser.value_count)
+        seconds = self._link_probe.seconds
         own_speeds = self._conditions[2:] if self._conditions else _time_arithmetic(self._device)
         own = [1 / link.bytes_per_second, link.latency, link.work_per_byte, seconds, *own_speeds]
         per_byte, link.latency, link.work_per_byte, self._probe_seconds, *speeds = self._agree(

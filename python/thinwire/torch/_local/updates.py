@@ -93,6 +93,11 @@ class _StillRows:
             matrix.masked_fill_(torch.from_numpy(moved == 0).to(matrix.device)[:, None], 0)
 
 
+def _is_coarse(codec: Codec, unsent: torch.Tensor) -> bool:
+    """Whether a matrix's codec has fewer bits than bf16, which then serves to save memory."""
+    return len(unsent) > 1 and codec.name.startswith(("eden", "int4"))
+
+
 class DenseUpdate(Update):
     """Sends all the unsent progress of some slices, as one tensor."""
 
@@ -101,9 +106,12 @@ class DenseUpdate(Update):
     ) -> None:
         self._key, self._parts = key, parts
         unsent = [tensors.progress_of(part) for part in parts]
-        # A 16-bit parameter's own part is kept in 16 bits. The rest of it stays unsent.
+        # Where the own part is kept in 16 bits, the rest of it stays unsent.
         self._own = [
-            x.to(part.values().dtype, copy=len(parts) == 1)
+            x.to(
+                torch.bfloat16 if _is_coarse(codec, x) else part.values().dtype,
+                copy=len(parts) == 1,
+            )
             for part, x in zip(parts, unsent, strict=True)
         ]
         self._still = None
