@@ -24,6 +24,8 @@ _LINK_SHARE = 0.85
 """A round takes at most this part of its time, and leaves a step for ranks that are late."""
 _WORK_SHARE = 0.04
 """The part of the time for passes over the parameters, and again for the low-rank products."""
+_WANTED_RANK_SHARE, _MAX_PRODUCT_SHARE = 0.125, 0.12
+"""For a rank of this part of the model's width, the products may take this part of the time."""
 _MAX_INTERVAL_FOR_WORK = 12
 """Beyond this interval the loss matters more than the work."""
 _PASSES = 16
@@ -183,9 +185,8 @@ class Chooser:
             return seconds * link.bytes_per_second - self.bytes_of(plan)
 
         def affords(other_work: float = 0) -> bool:
-            work = (
-                _PASSES * conditions.pass_seconds * self.value_count + self._overhead + other_work
-            )
+            passes = _PASSES * conditions.pass_seconds * self.value_count
+            work = passes + self._overhead + other_work
             is_cheap = work <= _WORK_SHARE * interval * step or interval >= _MAX_INTERVAL_FOR_WORK
             return is_cheap and interval >= min_stride
 
@@ -199,9 +200,7 @@ class Chooser:
         if not self._allows_low_rank:
             return plan, False
 
-        per_rank = _PRODUCTS * self.value_count * conditions.product_seconds
-        most = _WORK_SHARE * interval * step / per_rank
-        low, high = 1, int(min(max(most, _MIN_RANK), MAX_RANK))
+        low, high = 1, self._affordable_rank(interval * step, conditions.product_seconds)
         while low < high:
             middle = (low + high + 1) // 2
             fits = spare_bytes(plan_with(self._low_rank_codecs(middle))) >= 0
@@ -211,6 +210,13 @@ class Chooser:
         if spare_bytes(plan) < 0:
             plan = plan_with(self._low_rank_codecs(low))
         return plan, is_rich and affords()
+
+    def _affordable_rank(self, interval_seconds: float, product_seconds: float) -> int:
+        rank_in_all_the_time = interval_seconds / (_PRODUCTS * self.value_count * product_seconds)
+        width = max(min(demand.matrices[0]) for demand in self._auto)
+        wanted = max(_WORK_SHARE * rank_in_all_the_time, _WANTED_RANK_SHARE * width)
+        rank = min(wanted, _MAX_PRODUCT_SHARE * rank_in_all_the_time, MAX_RANK)
+        return max(int(rank), _MIN_RANK)
 
     def _with_small_codec(self, budget: float) -> tuple[dict[str, Codec], float]:
         """The requested codecs, with the mildest for small tensors that is worth its bytes."""

@@ -81,15 +81,8 @@ class PlannedSteps(LocalSteps):
         self._device = named_tensors.views(named)[job.parameters[0].name].device
         self.replanner = Replanner(
             Chooser(demands, self._buffers.varying_values(), traffic),
-            *(
-                job.group,
-                job.link_probe,
-                self._device,
-                totals,
-                job.agree,
-                job.local_steps,
-                job.overlap_share,
-            ),
+            *(job.group, job.link_probe, self._device, totals, job.agree),
+            *(job.local_steps, job.overlap_share),
         )
         self._fragments = Fragments(self._slices, traffic)
         self.scale = StepScale(optimizer, list(self._trained.values()), job.group.size)

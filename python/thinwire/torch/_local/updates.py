@@ -93,9 +93,10 @@ class _StillRows:
             matrix.masked_fill_(torch.from_numpy(moved == 0).to(matrix.device)[:, None], 0)
 
 
-def _is_coarse(codec: Codec, unsent: torch.Tensor) -> bool:
-    """Whether a matrix's codec has fewer bits than bf16, which then serves to save memory."""
-    return len(unsent) > 1 and codec.name.startswith(("eden", "int4"))
+def _own_dtype(part: Slice, codec: Codec) -> torch.dtype:
+    """Under a codec of at most 4 bits, bf16 is precise enough for a matrix, and saves memory."""
+    is_coarse = part.matrix[0] > 1 and codec.name.startswith(("eden", "int4"))
+    return torch.bfloat16 if is_coarse else part.values().dtype
 
 
 class DenseUpdate(Update):
@@ -108,10 +109,7 @@ class DenseUpdate(Update):
         unsent = [tensors.progress_of(part) for part in parts]
         # Where the own part is kept in 16 bits, the rest of it stays unsent.
         self._own = [
-            x.to(
-                torch.bfloat16 if _is_coarse(codec, x) else part.values().dtype,
-                copy=len(parts) == 1,
-            )
+            x.to(_own_dtype(part, codec), copy=len(parts) == 1)
             for part, x in zip(parts, unsent, strict=True)
         ]
         self._still = None
