@@ -31,6 +31,7 @@ FRAMEWORKS = {
     "_convert_stateful_objects_in_state",
     "_forward_module",
     "_link_checkpoint",
+    "_signal_connector",
 }
 OVERRIDES = {
     backend.ProcessGroup: {
