@@ -36,7 +36,7 @@ _SLICE_SECONDS = 5e-4
 """The interpreter's time for one matrix in a round."""
 _SMALL_SHARE = 0.25
 """The part of a round's bytes that vectors and buffers may take."""
-_MIN_RANK = 12
+_MIN_RANK = 8
 _DENSE_PATIENCE = 2
 """Dense updates are worth an interval that is this many times as long."""
 _ROUND_BYTES, _MESSAGE_BYTES = 800, 100
