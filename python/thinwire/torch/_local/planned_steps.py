@@ -236,11 +236,10 @@ class PlannedSteps(LocalSteps):
         return plan.fragments * min(max(passes, 1), _MAX_SYNC_PASSES)
 
     def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
-        plan, lookahead = self.replanner.plan, None
-        if plan is not None and overlapped:  # Otherwise training may end after this round.
-            lookahead = Lookahead(self.optimizer, self.scale.factor)
+        # Training may end after a round that does not run beside it.
+        lookahead = Lookahead(self.optimizer, self.scale.factor) if overlapped else None
         tensors = updates.UpdateRound(overlapped=overlapped, lookahead=lookahead)
-        if plan is not None:
+        if (plan := self.replanner.plan) is not None:
             self._fragments.add_updates(tensors, self._turn)
             if (self._turn + 1) % plan.fragments == 0:
                 self._buffers.add_to(tensors, keep_changes=True)

@@ -100,11 +100,10 @@ class Replanner:
         """
         if self.is_pinned:
             return
-        seconds = min(
-            (min(round_seconds) + max(round_seconds)) / 2, min(round_seconds) + step_seconds
-        )
+        shortest = min(round_seconds)
+        seconds = min((shortest + max(round_seconds)) / 2, shortest + step_seconds)
         step_seconds, per_byte, shortest = self._agree(
-            [step_seconds, seconds / max(nbytes, 1), min(round_seconds)]
+            [step_seconds, seconds / max(nbytes, 1), shortest]
         )
         self._steps.append(step_seconds)
         if self._conditions is None or self.plan is None:
