@@ -41,7 +41,8 @@ _DENSE_PATIENCE = 2
 """Dense updates are worth an interval that is this many times as long."""
 _ROUND_BYTES, _MESSAGE_BYTES = 800, 100
 """What a round, and each tensor in it, costs in headers for each peer."""
-_SMALL_CODECS = tuple(map(Codec, ("none", "bf16", "int8", "int4:rounding=stochastic")))
+_SMALL_CODECS = {"none": 1 / 16, "bf16": 1 / 16, "int8": 1 / 8, "int4:rounding=stochastic": 1}
+"""The codecs for small tensors, mildest first, and the part of the bytes that each may take."""
 _MAX_ERROR = Codec("auto").error_budget or 0
 
 
@@ -137,7 +138,7 @@ class Chooser:
         self._auto = [d for d in demands if d.requested.error_budget is not None]
         self._small = [d for d in demands if d.is_small and self._auto]
         self._requested = {d.name: d.requested for d in demands}
-        self._buffer_bytes = traffic.of_values(buffer_values, _SMALL_CODECS[0])
+        self._buffer_bytes = traffic.of_values(buffer_values, Codec("none"))
         self.value_count = sum(math.prod(it) for d in demands for it in d.matrices)
         self._overhead = _SLICE_SECONDS * sum(it[0] > 1 for d in demands for it in d.matrices)
         allowed = min((d.requested.error_budget or 0 for d in self._auto), default=0)
@@ -176,7 +177,7 @@ class Chooser:
         busy_steps = min(_LINK_SHARE * interval, interval - fragments)
         seconds = busy_steps * step - fragments * link.latency
         budget = seconds * link.bytes_per_second - fragments * self.traffic.per_round
-        codecs, small_bytes = self._with_small_codec(_SMALL_SHARE * budget)
+        codecs, small_bytes = self._with_small_codec(budget)
 
         def plan_with(chosen: Mapping[str, Codec]) -> Plan:
             return Plan(interval, fragments, {**codecs, **chosen})
@@ -220,10 +221,10 @@ class Chooser:
 
     def _with_small_codec(self, budget: float) -> tuple[dict[str, Codec], float]:
         """The requested codecs, with the mildest for small tensors that is worth its bytes."""
-        for codec in _SMALL_CODECS if self._allows_low_rank else _SMALL_CODECS[:1]:
-            codecs = self._requested | {d.name: codec for d in self._small}
+        for name, share in _SMALL_CODECS.items():
+            codecs = self._requested | {d.name: Codec(name) for d in self._small}
             nbytes = self.traffic.of_demands(self._small, codecs)
-            if nbytes <= budget / (4 if codec in _SMALL_CODECS[:2] else 2):
+            if nbytes <= share * budget or not self._allows_low_rank:
                 break
         return codecs, nbytes + self._buffer_bytes
 
