@@ -36,6 +36,7 @@ struct PyPending {
 // Another peer's request for a snapshot of the state under `key`, which Python must serve.
 struct StateRequest {
   std::string key;
+  std::string query;
   DeliverSnapshot deliver;
 };
 
@@ -102,6 +103,7 @@ void bind_snapshots(nb::module_& module) {
            [](const Snapshot& self, std::size_t i) { return bytes(self.tensors().at(i)); });
   nb::class_<StateRequest>(module, "StateRequest")
       .def_ro("key", &StateRequest::key)
+      .def_ro("query", &StateRequest::query)
       .def("deliver",
            [](StateRequest& self, const Snapshot& snapshot) { self.deliver(snapshot, ""); })
       .def("refuse", [](StateRequest& self, const std::string& why) { self.deliver({}, why); });
@@ -178,20 +180,24 @@ void bind_swarm(nb::module_& module) {
            })
       .def("offer_state",
            [](PySwarm& self, const std::string& key, const Mailbox& mailbox) {
-             self.offer_state(key, [key, requests = mailbox.requests](DeliverSnapshot deliver) {
-               requests->add({key, std::move(deliver)});
+             self.offer_state(key, [key, requests = mailbox.requests](const std::string& query,
+                                                                      DeliverSnapshot deliver) {
+               requests->add({key, query, std::move(deliver)});
              });
            })
       .def(
           "download_state",
           [](PySwarm& self, const std::string& key, const std::optional<PyVersion>& newer_than,
-             double timeout, std::uint64_t max_bytes) {
+             double timeout, std::uint64_t max_bytes, const std::string& query,
+             const std::optional<std::string>& donor) {
             return PyPending(self.download_state({.key = key,
                                                   .newer_than = version_from(newer_than),
                                                   .timeout = from_seconds(timeout),
-                                                  .max_bytes = max_bytes}));
+                                                  .max_bytes = max_bytes,
+                                                  .query = query,
+                                                  .donor = donor}));
           },
-          "key"_a, "newer_than"_a.none(), "timeout"_a, "max_bytes"_a)
+          "key"_a, "newer_than"_a.none(), "timeout"_a, "max_bytes"_a, "query"_a, "donor"_a.none())
       .def("report_progress",
            [](PySwarm& self, const std::string& key, const PyVersion& version, double samples,
               double rate, bool waiting, bool downloading, bool finishing) {

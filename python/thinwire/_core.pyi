@@ -456,6 +456,8 @@ class Snapshot:
 class StateRequest:
     @property
     def key(self) -> str: ...
+    @property
+    def query(self) -> str: ...
     def deliver(self, snapshot: Snapshot, /) -> None: ...
     def refuse(self, why: str, /) -> None: ...
 
@@ -483,7 +485,13 @@ class Swarm:
     def load(self, key: str, seed: int, records: Mapping[str, Any], /) -> None: ...
     def offer_state(self, key: str, mailbox: Mailbox, /) -> None: ...
     def download_state(
-        self, key: str, newer_than: _Version | None, timeout: float, max_bytes: int
+        self,
+        key: str,
+        newer_than: _Version | None,
+        timeout: float,
+        max_bytes: int,
+        query: str,
+        donor: str | None,
     ) -> Pending: ...
     def report_progress(
         self,

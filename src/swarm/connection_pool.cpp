@@ -22,7 +22,7 @@ enum Tag : std::uint32_t {
 };
 
 constexpr std::string_view kMagic = "TWN";
-constexpr std::uint8_t kVersion = 2;  // The version of the whole swarm protocol.
+constexpr std::uint8_t kVersion = 3;  // The version of the whole swarm protocol.
 
 constexpr int kTicksPerPing = 5;
 // How long one connection to a live peer may stall on a congested link, in heartbeat timeouts.

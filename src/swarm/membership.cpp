@@ -9,7 +9,14 @@ namespace thinwire::p2p {
 namespace {
 
 constexpr std::size_t kMaxLostAddresses = 32;
+// A peer that returns is found again within this part of the time for which it was lost.
+constexpr int kRedialsPerOutage = 30;
 constexpr Duration kMaxRedialInterval = std::chrono::seconds(30);
+
+constexpr std::string_view kIfRefused = "Give every peer the same run name and the same secret";
+constexpr std::string_view kIfUnreachable =
+    "Start that peer first, or raise the timeout to wait for it. It must listen on 0.0.0.0 at that "
+    "port, which its firewall must admit, and its router forward if it has a private address";
 
 // Asks a peer to dial the caller's address, if the caller has one. The response is the receiver's
 // own address.
@@ -94,9 +101,10 @@ void Membership::on_all_dials_failed() {
     errors.push_back(cat(address, " (", reason, ")"));
     all_refused &= reason.starts_with(Network::kRefused);
   }
-  const std::string message = cat("cannot join through ", thinwire::join(errors));
-  if (all_refused) return finish(std::make_exception_ptr(Error(message)));
-  if (context_.now() >= deadline_) return finish(std::make_exception_ptr(TimeoutError(message)));
+  const std::string message = cat("cannot join through ", thinwire::join(errors), ". ");
+  if (all_refused) return finish(std::make_exception_ptr(Error(cat(message, kIfRefused))));
+  if (context_.now() >= deadline_)
+    return finish(std::make_exception_ptr(TimeoutError(cat(message, kIfUnreachable))));
   context_.post_after(context_.tick, [this] { dial_initial_peers(); });
 }
 
@@ -155,7 +163,8 @@ void Membership::redial_lost() {
   if (peer_table_.own_record.kind == PeerKind::kClient && !relay_watch_) find_relay();
   for (auto& [address, lost] : lost_addresses_) {
     if (context_.now() < lost.next_try) continue;
-    const Duration backoff = std::min((context_.now() - lost.since) / 4, kMaxRedialInterval);
+    const Duration backoff =
+        std::min((context_.now() - lost.since) / kRedialsPerOutage, kMaxRedialInterval);
     lost.next_try = context_.now() + std::max(backoff, context_.heartbeat_interval);
     rpc_.connections().probe(
         address, [this, dialled = address](const std::optional<Id>& peer, const auto&) {

@@ -94,7 +94,7 @@ void Node::release_rounds(const std::string& key) {
   peer_table_.publish_soon();
 }
 
-void Node::offer(const std::string& key, SnapshotSource source) {
+void Node::offer(const std::string& key, QueriedSource source) {
   snapshot_server_.offer(key, std::move(source));
   peer_table_.own_record.progress_by_key[key].offers_state = true;
   peer_table_.publish_soon();

@@ -42,7 +42,7 @@ class Node {
                 std::function<void(Download, const std::exception_ptr&)> done);
   void cancel(std::uint64_t op_id, const std::string& reason);
 
-  void offer(const std::string& key, SnapshotSource source);
+  void offer(const std::string& key, QueriedSource source);
   void report(const std::string& key, const Progress& progress);
   void withdraw(const std::string& key);
   void peers(bool fresh, std::function<void(std::vector<PeerInfo>)> done);

@@ -30,9 +30,10 @@ void SnapshotClient::start() {
 }
 
 void SnapshotClient::list_donors() {
-  peer_table_.fetch_peers([this, keep_alive = shared_from_this()](std::vector<PeerRecord> peers) {
+  const auto choose = [this, keep_alive = shared_from_this()](std::vector<PeerRecord> peers) {
     if (!done_) return;
     std::erase_if(peers, [this](const PeerRecord& peer) {
+      if (options_.donor) return to_hex(peer.contact.id) != options_.donor;
       const PeerProgress* const status = peer.progress_for(options_.key);
       return peer.contact.id == context_.id() || status == nullptr || !status->offers_state ||
              status->progress.version <= options_.newer_than;
@@ -46,7 +47,10 @@ void SnapshotClient::list_donors() {
     });
     for (const PeerRecord& peer : peers) donors_.push_back(peer.contact);
     next_donor();
-  });
+  };
+  if (!options_.donor) return peer_table_.fetch_peers(choose);
+  // The caller has found the donor in the last lookup.
+  context_.post([this, choose] { choose(peer_table_.cached_peers()); });
 }
 
 template <class Request, class Handler>
@@ -68,6 +72,10 @@ void SnapshotClient::call_donor(const Request& request, TrafficClass traffic_cla
 }
 
 void SnapshotClient::next_donor() {
+  if (donors_.empty() && options_.donor) {
+    result_.exhausted = true;
+    return finish();
+  }
   if (donors_.empty()) {
     return context_.post_after(context_.heartbeat_interval,
                                [client = shared_from_this()] { client->list_donors(); });
@@ -75,7 +83,7 @@ void SnapshotClient::next_donor() {
   donor_ = donors_.back();
   donors_.pop_back();
   last_progress_ = context_.now();
-  ManifestRequest request{options_.key};
+  ManifestRequest request{options_.key, options_.query};
   if (manifest_) request.resume_digest = manifest_->digest;
   call_donor(request, TrafficClass::kControl,
              [this](const auto& reply) { on_manifest(reply.response); });

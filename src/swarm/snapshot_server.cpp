@@ -1,12 +1,15 @@
 #include "swarm/snapshot_server.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 namespace thinwire::p2p {
 namespace {
 
+// More snapshots are cached only if they are small, as the parts of a state are.
 constexpr std::size_t kMaxCached = 3;
+constexpr std::size_t kMaxCachedBytes = std::size_t{128} << 20;
 // How long an unused snapshot is cached, in heartbeat timeouts.
 constexpr int kEvictionTimeoutFactor = 10;
 
@@ -37,7 +40,7 @@ SnapshotServer::SnapshotServer(PeerContext& context, RpcEndpoint& rpc) : context
   });
 }
 
-void SnapshotServer::offer(const std::string& key, SnapshotSource source) {
+void SnapshotServer::offer(const std::string& key, QueriedSource source) {
   if (!source) return static_cast<void>(sources_.erase(key));
   sources_[key] = std::move(source);
 }
@@ -49,26 +52,36 @@ void SnapshotServer::on_manifest_request(const ManifestRequest& request,
   const auto source = sources_.find(request.key);
   if (source == sources_.end()) throw Error("it offers no state");
   // Requests that arrive while a snapshot is being made share that snapshot.
-  waiting_[request.key].push_back(respond);
-  if (waiting_[request.key].size() > 1) return;
+  const KeyAndQuery wanted{request.key, request.query};
+  waiting_[wanted].push_back(respond);
+  if (waiting_[wanted].size() > 1) return;
   try {
-    source->second([this, key = request.key](const auto& snapshot, const std::string& failure) {
-      on_snapshot(key, snapshot, failure);
-    });
+    source->second(request.query, std::bind_front(&SnapshotServer::on_snapshot, this, wanted));
   } catch (const std::exception& error) {
-    on_snapshot(request.key, std::nullopt, error.what());
+    on_snapshot(wanted, std::nullopt, error.what());
   }
 }
 
-void SnapshotServer::on_snapshot(const std::string& key, const std::optional<Snapshot>& snapshot,
+void SnapshotServer::on_snapshot(const KeyAndQuery& wanted, const std::optional<Snapshot>& snapshot,
                                  const std::string& failure) {
+  const auto requests = waiting_.extract(wanted);
+  if (!requests) return;
   if (snapshot)
     cache_.insert_or_assign(snapshot->digest(), CachedSnapshot{*snapshot, context_.now()});
-  if (cache_.size() > kMaxCached)
-    cache_.erase(
-        std::ranges::min_element(cache_, {}, [](auto& entry) { return entry.second.last_used; }));
-  for (const auto& respond : std::exchange(waiting_[key], {}))
+  evict();
+  for (const auto& respond : requests.mapped())
     snapshot ? respond(manifest_of(*snapshot)) : respond.refuse(failure);
+}
+
+void SnapshotServer::evict() {
+  std::size_t bytes = 0;
+  for (const auto& [digest, cached] : cache_) bytes += cached.snapshot.bytes().size();
+  while (cache_.size() > kMaxCached && bytes > kMaxCachedBytes) {
+    const auto oldest =
+        std::ranges::min_element(cache_, {}, [](auto& entry) { return entry.second.last_used; });
+    bytes -= oldest->second.snapshot.bytes().size();
+    cache_.erase(oldest);
+  }
 }
 
 }  // namespace thinwire::p2p

@@ -11,9 +11,10 @@ namespace thinwire::p2p {
 /// has the snapshot named by `resume_digest`.
 struct ManifestRequest {
   static constexpr Method kMethod = Method::kManifest;
-  auto fields() { return std::tie(key, resume_digest); }
+  auto fields() { return std::tie(key, query, resume_digest); }
 
   std::string key;
+  std::string query;
   std::optional<Snapshot::Digest> resume_digest;
 
   struct Response {
@@ -42,9 +43,10 @@ class SnapshotServer {
   SnapshotServer(PeerContext& context, RpcEndpoint& rpc);
 
   /// An empty `source` withdraws the offer. The source must deliver on the event loop's thread.
-  void offer(const std::string& key, SnapshotSource source);
+  void offer(const std::string& key, QueriedSource source);
 
  private:
+  using KeyAndQuery = std::pair<std::string, std::string>;
   struct CachedSnapshot {
     Snapshot snapshot;
     Duration last_used;
@@ -52,13 +54,14 @@ class SnapshotServer {
 
   void on_manifest_request(const ManifestRequest& request,
                            const ResponderTo<ManifestRequest>& respond);
-  void on_snapshot(const std::string& key, const std::optional<Snapshot>& snapshot,
+  void on_snapshot(const KeyAndQuery& wanted, const std::optional<Snapshot>& snapshot,
                    const std::string& failure);
+  void evict();
 
   PeerContext& context_;
-  std::map<std::string, SnapshotSource> sources_;
-  /// The requests that wait for a snapshot to be made, by key.
-  std::map<std::string, std::vector<ResponderTo<ManifestRequest>>> waiting_;
+  std::map<std::string, QueriedSource> sources_;
+  /// The requests that wait for a snapshot to be made.
+  std::map<KeyAndQuery, std::vector<ResponderTo<ManifestRequest>>> waiting_;
   std::map<Snapshot::Digest, CachedSnapshot> cache_;
 };
 

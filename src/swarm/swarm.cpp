@@ -214,10 +214,16 @@ void Swarm::load_state_dict(const StateDict& state, const std::string& key) {
 }
 
 void Swarm::offer_state(const std::string& key, SnapshotSource source) {
+  offer_state(key, [source = std::move(source)](const std::string&, DeliverSnapshot deliver) {
+    source(std::move(deliver));
+  });
+}
+
+void Swarm::offer_state(const std::string& key, QueriedSource source) {
   p2p::check_name(key, "a key");
-  const auto from_any_thread = [weak = std::weak_ptr(state_),
-                                source = std::move(source)](const DeliverSnapshot& deliver) {
-    source([=](const std::optional<Snapshot>& snapshot, const std::string& why_not) {
+  const auto from_any_thread = [weak = std::weak_ptr(state_), source = std::move(source)](
+                                   const std::string& query, const DeliverSnapshot& deliver) {
+    source(query, [=](const std::optional<Snapshot>& snapshot, const std::string& why_not) {
       State::post_if_open(weak, [=](Node&) { deliver(snapshot, why_not); });
     });
   };
@@ -226,6 +232,7 @@ void Swarm::offer_state(const std::string& key, SnapshotSource source) {
 
 Pending<Download> Swarm::download_state(const DownloadOptions& options) {
   p2p::check_name(options.key, "a key");
+  require(options.query.size() <= kMaxValue, "a query has at most 64 KiB");
   return state_->submit<Download>([options](Node& node, auto op_id, const auto& finish) {
     node.download(op_id, options, finish);
   });

@@ -197,6 +197,39 @@ TEST(SwarmDownload, ContinuesFromAnotherDonor) {
   }
 }
 
+TEST(SwarmDownload, AsksOnlyTheChosenDonorAndPassesItTheQuery) {
+  SimulatedSwarm swarm(3, kLink);
+  for (int peer = 0; peer < 2; ++peer) {
+    swarm.peers[peer].offer_state(
+        "", [peer](const std::string& query, const DeliverSnapshot& deliver) {
+          query == "bad" ? deliver({}, "no such part")
+                         : deliver(Snapshot(std::to_string(peer) + query, {}), "");
+        });
+  }
+  swarm.wait(swarm.peers[2].peers());
+  const auto ask = [&](int peer, const std::string& query) {
+    return swarm.peers[2].download_state({.query = query, .donor = swarm.peers[peer].id()});
+  };
+  const std::array asked{ask(0, "a"), ask(0, "b"), ask(1, "a"), ask(1, "bad")};
+  EXPECT_EQ(swarm.wait(asked[0]).snapshot.value().metadata(), "0a");
+  EXPECT_EQ(swarm.wait(asked[1]).snapshot.value().metadata(), "0b");
+  EXPECT_EQ(swarm.wait(asked[2]).snapshot.value().metadata(), "1a");
+  const Download refused = swarm.wait(asked[3]);
+  EXPECT_TRUE(refused.exhausted);
+  ASSERT_EQ(refused.failures.size(), 1);
+  EXPECT_CONTAINS(refused.failures[0], "no such part");
+}
+
+TEST(SwarmFaults, APeerIsFoundSoonAfterALongOutage) {
+  SimulatedSwarm swarm(3, kLink);
+  swarm.freeze(2);
+  swarm.loop->run_for(60s);
+  EXPECT_EQ(swarm.wait(swarm.peers[0].peers()).size(), 2);
+  swarm.internet.move(swarm.hosts[2], 0);
+  swarm.loop->run_for(4s);
+  for (Swarm& peer : swarm.peers) EXPECT_EQ(swarm.wait(peer.peers()).size(), 3);
+}
+
 TEST(SwarmDownload, IsUnaffectedByLaterChangesToTheState) {
   SwarmOfferingState swarm(false, PeerKind::kFull);
   const auto pending = swarm.peers[3].download_state();

@@ -59,6 +59,9 @@ using DeliverSnapshot = std::function<void(std::optional<Snapshot>, std::string 
 /// Makes a snapshot when another peer asks. The source runs on the swarm's thread, which it must
 /// not block. It must call `deliver` once, now or later.
 using SnapshotSource = std::function<void(DeliverSnapshot deliver)>;
+/// A `SnapshotSource` that is told the `DownloadOptions::query`, so that it can send a part of its
+/// state.
+using QueriedSource = std::function<void(const std::string& query, DeliverSnapshot deliver)>;
 
 /// The options of `Swarm::download_state`.
 struct DownloadOptions {
@@ -73,6 +76,10 @@ struct DownloadOptions {
   Duration timeout = std::chrono::seconds(60);
   /// A larger snapshot is refused.
   std::uint64_t max_bytes = std::uint64_t{64} << 30;
+  /// Says which part of the state is wanted, in at most `Swarm::kMaxValue` bytes.
+  std::string query;
+  /// If set, only the peer with this id is asked, and only once.
+  std::optional<std::string> donor;
 };
 
 /// The outcome of `Swarm::download_state`.

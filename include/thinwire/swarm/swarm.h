@@ -127,9 +127,10 @@ class Swarm {
 
   /// Lets other peers download, under `key`, the snapshots that `source` makes.
   void offer_state(const std::string& key, SnapshotSource source);
+  void offer_state(const std::string& key, QueriedSource source);
   /// Starts downloading the state offered under `options.key`. Peers with greater versions are
   /// tried first. If a peer fails to deliver, the result lists the failure, and nothing is thrown.
-  /// Throws `std::invalid_argument` if the key is longer than `kMaxName`.
+  /// Throws `std::invalid_argument` if the key or the query is too long.
   Pending<Download> download_state(const DownloadOptions& options = {});
   /// Publishes this peer's progress under `key`, without waiting. Throws `std::invalid_argument` if
   /// a number is non-finite.

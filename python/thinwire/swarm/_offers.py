@@ -28,7 +28,8 @@ _CLOSE_TIMEOUT = 5.0  # Seconds that closing waits for a snapshot in progress.
 class Offer:
     """The arguments of one call of ``Swarm.offer_state``."""
 
-    get_state: Callable[[], tuple[Any, ...]]
+    get_state: Callable[[str], tuple[Any, ...]]
+    """It is given the query of the peer that asks."""
     codec: Policy
     lock: AbstractContextManager[Any]
 
@@ -61,15 +62,15 @@ class Offers:
         while requests := self.mailbox.take():
             for request in requests:
                 try:
-                    request.deliver(self._snapshot(request.key))
+                    request.deliver(self._snapshot(request.key, request.query))
                 except Exception as error:
                     _log.warning("cannot make a snapshot for another peer", exc_info=True)
                     request.refuse(f"it cannot make a snapshot ({error!r})")
 
-    def _snapshot(self, key: str) -> _core.Snapshot:
+    def _snapshot(self, key: str, query: str) -> _core.Snapshot:
         offer = self._offers[key]
         with offer.lock:
-            metadata, tensors, *roles = offer.get_state()
+            metadata, tensors, *roles = offer.get_state(query)
             items = flatten_tensors(tensors, *roles)
             parts = [
                 (export(x), codec_for(x, offer.codec, name, role, position=position), "", None)

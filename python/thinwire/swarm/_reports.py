@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
+TRAINING_HOSTS = "training hosts"
+"""The key in the directory under which each host of ``compress`` has its status, as JSON."""
+
 
 class Version(NamedTuple):
     """Identifies a state that peers advance in lockstep.

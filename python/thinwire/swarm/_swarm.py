@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import errno
 import logging
 import operator
 import os
@@ -13,6 +14,8 @@ from thinwire import _core
 from thinwire._base import state_dicts
 from thinwire._base.arguments import as_int, as_secret, check_choice
 from thinwire._codec.policies import Key, Policy, as_policy, check_key
+from thinwire._core import Swarm as CoreSwarm
+from thinwire._errors import Error
 from thinwire.swarm._download import PendingDownload
 from thinwire.swarm._offers import Offer, Offers
 from thinwire.swarm._reports import (
@@ -101,7 +104,7 @@ class Swarm:
         lines = [line for text in addresses if (line := text.lstrip("\ufeff").strip())]
         if addresses and not lines:
             raise ValueError("peers has only blank lines: to begin a run, leave it out")
-        self._core = _core.open_swarm(
+        self._connect = lambda: _core.open_swarm(
             run_name,
             as_secret(secret),
             lines,
@@ -114,20 +117,46 @@ class Swarm:
             float(timeout),
             float(heartbeat_timeout),
         )
-        self._is_founder = not lines
+        self.run_name, self._is_founder, self._finds_kind = run_name, not lines, kind is None
+        self.kind = self.id = ""
+        self.address: str | None = None
+        """The address for other peers' ``peers``, or ``None`` for a client or an observer."""
         self._offers = Offers()
         weakref.finalize(self, self._offers.mailbox.close)
+        self._connection: CoreSwarm | Error
+        try:
+            self._connection = self._connect()
+        except Error as error:
+            # All ranks of a host run the same line, and only one can have the port. `compress`
+            # needs no more, so the others raise the error if they use the swarm.
+            if not (_is_one_of_several_ranks() and os.strerror(errno.EADDRINUSE) in str(error)):
+                raise
+            self._connection = error
+        else:
+            self._join()
+
+    @property
+    def _core(self) -> CoreSwarm:
+        if isinstance(self._connection, Error):
+            raise self._connection
+        return self._connection
+
+    def _take_port(self) -> None:
+        """Joins now, if another rank of this host had the port and has closed its swarm."""
+        if isinstance(self._connection, Error):
+            self._connection = self._connect()
+            self._join()
+
+    def _join(self) -> None:
         _open_swarms.add(self)
         try:
-            self.kind: str = self._core.wait(self._core.joined()).name
+            self.kind = self._core.wait(self._core.joined()).name
         except BaseException:
             self.close()
             raise
-        self.run_name = run_name
         self.id = self._core.id
         self.address = self._core.address if self.kind in ("full", "auxiliary") else None
-        """The address for other peers' ``peers``, or ``None`` for a client or an observer."""
-        if kind is None and self.kind == "client":
+        if self._finds_kind and self.kind == "client":
             _log.warning(
                 "not all of the run could dial %s, so this peer is a client", self._core.address
             )
@@ -283,10 +312,14 @@ class Swarm:
         if not callable(get_state):
             raise TypeError(f"get_state is a function, not {type(get_state).__name__}")
         name = _as_key(key)
-        self._offers.add(name, Offer(get_state, as_policy(codec), lock or contextlib.nullcontext()))
+        offer = Offer(lambda _: get_state(), as_policy(codec), lock or contextlib.nullcontext())
         if priority is not None:
             self.report_progress(name, Progress(Version(float(priority))))
-        self._core.offer_state(name, self._offers.mailbox)
+        self._offer(name, offer)
+
+    def _offer(self, key: str, offer: Offer) -> None:
+        self._offers.add(key, offer)
+        self._core.offer_state(key, self._offers.mailbox)
         self.peers()  # This lookup publishes the offer before the method returns.
 
     def download_state(
@@ -323,10 +356,23 @@ class Swarm:
             return pending.wait()
 
     def _start_download(
-        self, key: Key, newer_than: Version | None, timeout: float = 60.0, max_bytes: int = 2**36
+        self,
+        key: Key,
+        newer_than: Version | None,
+        timeout: float = 60.0,
+        max_bytes: int = 2**36,
+        *,
+        query: str = "",
+        donor: str | None = None,
     ) -> PendingDownload:
+        """With ``donor``, only that peer is asked. Its offer is given the ``query``."""
         pending = self._core.download_state(
-            _as_key(key), _as_version(newer_than), float(timeout), _as_count(max_bytes)
+            _as_key(key),
+            _as_version(newer_than),
+            float(timeout),
+            _as_count(max_bytes),
+            query,
+            donor,
         )
         return PendingDownload(self._core, pending)
 
@@ -342,7 +388,7 @@ class Swarm:
             ValueError: The key is too long, or a number is non-finite.
         """
         # A caller may still apply a finished round, and report it, after closing.
-        if self in _open_swarms:
+        if self._is_open:
             self._core.report_progress(_as_key(key), *progress)
         self._offers.versions[_as_key(key)] = progress.version
 
@@ -352,7 +398,7 @@ class Swarm:
         Args:
             key: The key of the offer and the report.
         """
-        if self in _open_swarms:
+        if self._is_open:
             self._core.withdraw(_as_key(key))
         self._offers.remove(_as_key(key))
 
@@ -415,14 +461,25 @@ class Swarm:
     def close(self) -> None:
         """Cancel the running operations and leave the run. Closing again does nothing."""
         _open_swarms.discard(self)
-        self._core.close()
+        if not isinstance(self._connection, Error):
+            self._connection.close()
         self._offers.close()
+
+    @property
+    def _is_open(self) -> bool:
+        return self in _open_swarms
 
     def __enter__(self) -> "Swarm":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _is_one_of_several_ranks() -> bool:
+    return (
+        os.environ.get("LOCAL_WORLD_SIZE", "1") != "1" or os.environ.get("LOCAL_RANK", "0") != "0"
+    )
 
 
 def _as_key(key: Key) -> str:
