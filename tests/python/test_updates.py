@@ -191,7 +191,10 @@ def test_the_lookahead_is_where_adams_momentum_takes_the_weights(dtype):
             optimizer.step()
 
     def predicted(factor=1):
-        return Lookahead(optimizer, factor).add_to(torch.zeros(part.matrix), part)
+        Lookahead(optimizer, factor).add_to(
+            x := torch.zeros(part.matrix), part.parameter, part.rows
+        )
+        return x
 
     assert not predicted().any()
     train(50, scale=3)

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import thinwire as tw
-from thinwire._base.units import describe_traffic
+from thinwire._base.units import describe_duration, describe_rate, describe_traffic
 from thinwire._cli.options import add_swarm_options, join_swarm
 from thinwire._cli.text import printable, wide_console
 from thinwire.swarm import PeerInfo, Progress
+from thinwire.swarm._reports import TRAINING_HOSTS
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -32,7 +33,9 @@ def main(arguments: argparse.Namespace) -> int:
     console = wide_console()
     with join_swarm(arguments, kind="observer") as swarm:
         if arguments.json:
-            print(json.dumps([_as_json(peer) for peer in swarm.peers()], indent=2))
+            hosts = _training_hosts(swarm)
+            peers = [_as_json(peer) | {"training": hosts.get(peer.id)} for peer in swarm.peers()]
+            print(json.dumps(peers, indent=2))
             return 0
         traffic = _TrafficMeter()
         traffic.add(swarm.peers())
@@ -44,6 +47,14 @@ def main(arguments: argparse.Namespace) -> int:
             while True:
                 live.update(_make_table(swarm, traffic), refresh=True)
                 time.sleep(_TrafficMeter.PERIOD)
+
+
+def _training_hosts(swarm: tw.Swarm) -> dict[str, Any]:
+    """What the hosts that train under ``compress`` say of themselves, by peer id."""
+    try:
+        return {host: json.loads(text) for host, text in swarm.get(TRAINING_HOSTS).items()}
+    except tw.Error:  # No peer answers.
+        return {}
 
 
 def _as_json(peer: PeerInfo) -> dict[str, Any]:
@@ -91,6 +102,7 @@ def _make_table(swarm: tw.Swarm, traffic: _TrafficMeter) -> "Table":
 
     peers = sorted(swarm.peers(), key=lambda peer: (peer.kind, peer.label, peer.id))
     traffic.add(peers)
+    hosts = _training_hosts(swarm)
     count = f"{len(peers)} peer{'s' * (len(peers) != 1)}" if peers else "no peer answers"
     names = ("Peer", "Kind", Column("Address", no_wrap=True), "Progress")
     figures = (Column(heading, justify="right") for heading in ("Rounds", "Sent", "Received"))
@@ -100,11 +112,25 @@ def _make_table(swarm: tw.Swarm, traffic: _TrafficMeter) -> "Table":
             f"{peer.id[:8]} {peer.label}",
             peer.kind,
             peer.address,
-            _format_progress(peer.progress),
+            _format_host(peer, hosts[peer.id])
+            if peer.id in hosts
+            else _format_progress(peer.progress),
             str(peer.stats["rounds"]),
             *traffic.describe(peer),
         )
     return table
+
+
+def _format_host(peer: PeerInfo, host: Mapping[str, Any]) -> str:
+    lines = [f"{printable(host['state'])}, step {host['step']}"]
+    if seconds := host["step_seconds"]:
+        speed = max((it.samples_per_second for it in peer.progress.values()), default=0)
+        lines.append(f"{describe_duration(seconds)} a step, {speed:.3g} samples/s")
+    if (since := host["seconds_since_round"]) is not None:
+        lines.append(f"link {describe_rate(8 * host['bytes_per_second'])}")
+        took = f", took {describe_duration(host['round_seconds'])}" * bool(host["round_seconds"])
+        lines.append(f"last round {describe_duration(since)} ago{took}")
+    return "\n".join(lines)
 
 
 def _format_progress(progress: Mapping[str, Progress]) -> str:

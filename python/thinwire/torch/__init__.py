@@ -7,6 +7,7 @@ from thinwire.torch import _pickled_names, decentralized  # noqa: F401
 from thinwire.torch._auto.decision import Decision
 from thinwire.torch._compress import compress
 from thinwire.torch._distributed.backend import lossy
+from thinwire.torch._elastic.handle import SwarmCompression
 from thinwire.torch._handle import Compression
 from thinwire.torch._local.diloco import DiLoCo
 from thinwire.torch._one_bit_adam import OneBitAdam
@@ -32,6 +33,7 @@ __all__ = [
     "PipelineStats",
     "StoreEmbedding",
     "StoreTrainer",
+    "SwarmCompression",
     "TrainingAverager",
     "compress",
     "compress_pipeline",

@@ -2,23 +2,49 @@
 
 import operator
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, overload
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 
 from thinwire._codec.policies import Policy, as_policy
 from thinwire._collective.group import Group, check_group
+from thinwire.swarm import Swarm
 from thinwire.torch import _attach, _compat, _frameworks
+from thinwire.torch._elastic.handle import SwarmCompression
 from thinwire.torch._handle import Compression
 from thinwire.torch._local.step_hooks import innermost
 from thinwire.torch._reducer import check_scaler, is_small
 
 
+@overload
+def compress(
+    target: object,
+    codec: Policy = ...,
+    group: Group | None = ...,
+    scaler: GradScaler | None = ...,
+    *,
+    optimizer: torch.optim.Optimizer | None = ...,
+    local_steps: int | Literal["auto"] | None = ...,
+    exact: Callable[[str, torch.Tensor], bool] | None = ...,
+    local_codec: Policy = ...,
+    weight_codec: "Policy | None" = ...,
+) -> Compression: ...
+@overload
+def compress(
+    target: object,
+    codec: Policy = ...,
+    *,
+    group: Swarm,
+    scaler: GradScaler | None = ...,
+    optimizer: torch.optim.Optimizer | None = ...,
+    local_steps: int | Literal["auto"] | None = ...,
+    exact: Callable[[str, torch.Tensor], bool] | None = ...,
+) -> SwarmCompression: ...
 def compress(
     target: object,
     codec: Policy = "auto",
-    group: Group | None = None,
+    group: Group | Swarm | None = None,
     scaler: GradScaler | None = None,
     *,
     optimizer: torch.optim.Optimizer | None = None,
@@ -26,7 +52,7 @@ def compress(
     exact: Callable[[str, torch.Tensor], bool] | None = is_small,
     local_codec: Policy = "none",
     weight_codec: "Policy | None" = None,
-) -> Compression:
+) -> Compression | SwarmCompression:
     """Make a trainer, or a DDP or FSDP2 model, average its gradients through ``codec``.
 
     Call this function once on every rank: before a trainer's ``train`` or ``fit``, or after
@@ -38,10 +64,13 @@ def compress(
     exchange compressed updates in the background. Their weights then differ until the handle's
     ``sync`` is called, which a trainer does by itself.
 
+    With a ``Swarm`` as the ``group``, hosts that come and go train together by local steps. Each
+    runs a job of its own, whose model is a plain module, or DDP or FSDP2 over that host's devices.
+
     Args:
         target: A ``transformers.Trainer``, a Lightning ``Trainer``, a ``DistributedDataParallel``,
             or a module on which ``fully_shard`` was called. A model may come from Accelerate's
-            ``prepare`` or Fabric's ``setup``.
+            ``prepare`` or Fabric's ``setup``. In a swarm, any module.
         codec: A codec, or a policy, which is called for each gradient in every step. ``"auto"``
             measures the link and the steps, and gives each gradient the least lossy codec that
             keeps the link from slowing training down, within the error that the run can bear.
@@ -49,7 +78,7 @@ def compress(
             ranks each, this codec is for the hop between hosts.
         group: The group that averages the gradients. By default a new group is made, with the ranks
             and the timeout of the model's process group. Several models may be given the same
-            group.
+            group. Or a ``Swarm``, which needs a trainer or ``optimizer``.
         scaler: The ``GradScaler``, if there is one, so that residuals follow the loss scale. A
             framework's own scaler is found without it.
         optimizer: The model's optimizer, which allows local steps. A trainer's is found without it.
@@ -65,7 +94,7 @@ def compress(
 
     Returns:
         A handle with the statistics and the codec state. The model stays compressed even if the
-        handle is dropped.
+        handle is dropped. In a swarm, it is a ``SwarmCompression``.
 
     Raises:
         TypeError: The target is none of the above, or is not on the CPU or CUDA, or ``group``,
@@ -91,10 +120,13 @@ def compress(
             f"local_steps={local_steps!r} needs the model's optimizer: pass optimizer="
         )
     check_scaler(scaler)
-    if group is not None:
-        check_group(group)
     weights = None if weight_codec is None else as_policy(weight_codec)
     policies = as_policy(codec), as_policy(local_codec), weights
+    if isinstance(group, Swarm):
+        settings = _attach.Settings(*policies, exact, None, scaler, interval)
+        return _compress_in_swarm(target, optimizer, settings, group)
+    if group is not None:
+        check_group(group)
     handle = Compression(_attach.Settings(*policies, exact, group, scaler, interval))
     if not _frameworks.attach(target, handle):
         model = _compat.uncompiled(target)
@@ -104,6 +136,31 @@ def compress(
         handle._summarize_when_done()
     if optimizer is not None and handle._attached:
         handle._attached.planner.use(optimizer)
+    return handle
+
+
+def _compress_in_swarm(
+    target: object, optimizer: object, settings: _attach.Settings, swarm: Swarm
+) -> SwarmCompression:
+    if settings.local_steps == 1:
+        raise ValueError(
+            "in a swarm, compress takes local steps: to average gradients, use "
+            "CollaborativeOptimizer"
+        )
+    if settings.weight_codec is not None or settings.local_codec != as_policy("none"):
+        raise ValueError(
+            "in a swarm, the traffic inside a host is left to PyTorch: drop local_codec= and "
+            "weight_codec="
+        )
+    handle = SwarmCompression(settings, swarm)
+    if _frameworks.is_trainer(target):
+        _frameworks.attach_in_swarm(target, handle)
+    elif not isinstance(target, torch.nn.Module):
+        raise TypeError(f"compress takes a trainer or a module, not {type(target).__name__}")
+    elif optimizer is None:
+        raise ValueError("in a swarm, compress needs the model's optimizer: pass optimizer=")
+    else:
+        handle._use(target, optimizer)
     return handle
 
 

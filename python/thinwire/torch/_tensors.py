@@ -29,6 +29,11 @@ def local_view(x: torch.Tensor) -> torch.Tensor:
     return as_real(x.to_local() if hasattr(x, "to_local") else x)
 
 
+def whole_view(x: torch.Tensor) -> torch.Tensor:
+    """Like ``local_view``, but for a DTensor it is a collective that gathers a copy."""
+    return local_view(x.detach().full_tensor() if hasattr(x, "full_tensor") else x)  # type: ignore[attr-defined]
+
+
 def is_finite(buffer: torch.Tensor) -> bool:
     values = as_real(buffer.resolve_conj())
     return values.numel() == 0 or all(map(math.isfinite, torch.aminmax(values)))

@@ -9,6 +9,7 @@ import sys
 import torch
 
 from thinwire.torch import _compat
+from thinwire.torch._elastic.handle import SwarmCompression
 from thinwire.torch._handle import Compression
 
 _ADAPTERS = {
@@ -43,6 +44,12 @@ def attach(target: object, handle: Compression) -> bool:
         return False
     attached: bool = importlib.import_module(f"{__name__}.{adapter}").attach(target, handle)
     return attached
+
+
+def attach_in_swarm(trainer: object, handle: SwarmCompression) -> None:
+    is_lightning = not _is(trainer, "transformers.trainer", "Trainer")
+    adapter = "lightning_swarm" if is_lightning else "transformers_swarm"
+    importlib.import_module(f"{__name__}.{adapter}").attach(trainer, handle)
 
 
 def is_trainer(target: object) -> bool:

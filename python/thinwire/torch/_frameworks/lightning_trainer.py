@@ -24,11 +24,14 @@ from thinwire.torch._handle import Compression
 _KEY = "thinwire"
 
 
-def attach(trainer: Any, handle: Compression) -> bool:
-    if any(isinstance(callback, _Hooks) for callback in trainer.callbacks):
+class CompressingCallback:
+    """The base of the callbacks of ``compress``, of which a trainer can have one."""
+
+
+def check_trainer(trainer: Any) -> None:
+    if any(isinstance(callback, CompressingCallback) for callback in trainer.callbacks):
         raise RuntimeError("this trainer is already compressed: call compress once")
-    package = _package_of(trainer)
-    kinds = package.strategies
+    kinds = package_of(trainer).strategies
     supported = kinds.DDPStrategy, kinds.ModelParallelStrategy, kinds.SingleDeviceStrategy
     strategy = trainer.strategy
     if not isinstance(strategy, supported) or isinstance(strategy, kinds.DeepSpeedStrategy):
@@ -36,11 +39,15 @@ def attach(trainer: Any, handle: Compression) -> bool:
             f"compress needs DDP or FSDP2, not {type(strategy).__name__}: pass strategy='ddp', or "
             "to shard the model, a ModelParallelStrategy"
         )
-    trainer.callbacks.insert(0, _make_callback(package.__name__, handle))
+
+
+def attach(trainer: Any, handle: Compression) -> bool:
+    check_trainer(trainer)
+    trainer.callbacks.insert(0, _make_callback(package_of(trainer).__name__, handle))
     return True
 
 
-def _package_of(trainer: object) -> ModuleType:
+def package_of(trainer: object) -> ModuleType:
     """Lightning is installed under two names, each with classes of its own."""
     modules = [kind.__module__ for kind in type(trainer).__mro__]
     is_unified = any(module.startswith("lightning.pytorch.") for module in modules)
@@ -56,7 +63,7 @@ def _make_callback(package: str, handle: Compression) -> Any:
     return _callback_class(package)(package, handle)
 
 
-class _Hooks:
+class _Hooks(CompressingCallback):
     """The callback's methods. It changes the strategy only in ``setup``, after any spawning."""
 
     def __init__(self, package: str, handle: Compression) -> None:

@@ -22,8 +22,12 @@ from thinwire.torch._frameworks.checkpoints import Checkpoints, is_first_to_see
 from thinwire.torch._handle import Compression
 
 
-def attach(trainer: Trainer, handle: Compression) -> bool:
-    if any(isinstance(it, ThinwireCallback) for it in trainer.callback_handler.callbacks):
+class CompressingCallback(TrainerCallback):
+    """The base of the callbacks of ``compress``, of which a trainer can have one."""
+
+
+def check_trainer(trainer: Trainer) -> None:
+    if any(isinstance(it, CompressingCallback) for it in trainer.callback_handler.callbacks):
         raise RuntimeError("this trainer is already compressed: call compress once")
     if trainer.is_deepspeed_enabled or (
         trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
@@ -34,6 +38,10 @@ def attach(trainer: Trainer, handle: Compression) -> bool:
         )
     if isinstance(_compat.uncompiled(trainer.model), DistributedDataParallel):
         raise ValueError("the Trainer wraps its model in DDP itself: give it the bare model")
+
+
+def attach(trainer: Trainer, handle: Compression) -> bool:
+    check_trainer(trainer)
     # It comes first, so that other callbacks see weights that are already equal.
     trainer.callback_handler.callbacks.insert(0, ThinwireCallback(trainer, handle))
     return True
@@ -67,7 +75,7 @@ class _DdpHandler:
                 dist.broadcast(x.data, 0)
 
 
-class ThinwireCallback(TrainerCallback):
+class ThinwireCallback(CompressingCallback):
     """Compresses the model when training begins, and takes part in logs and checkpoints."""
 
     def __init__(self, trainer: Trainer, handle: Compression) -> None:

@@ -51,6 +51,10 @@ class Fragments:
             loads[number] = [loads[number][0] + cost[dim], loads[number][1] + cost[1 - dim]]
             self._members[number].append(_Member(part, codecs[part], dim))
 
+    def slices_of(self, turn: int) -> list[Slice]:
+        """The slices of the fragment that follows ``turn`` earlier ones."""
+        return [member.part for member in self._members[turn % len(self._members)]]
+
     def add_updates(self, tensors: updates.UpdateRound, turn: int) -> None:
         """Adds the fragment that follows ``turn`` earlier ones."""
         interval, number = divmod(turn, len(self._members))

@@ -7,7 +7,6 @@ changed by this.
 
 import torch
 
-from thinwire.torch._local.slices import Slice
 from thinwire.torch._tensors import local_view
 
 _MAX_STEPS = 3
@@ -26,23 +25,18 @@ class Lookahead:
         groups = optimizer.param_groups if is_adam else []
         self._groups = {p: group for group in groups for p in group["params"]}
 
-    def add_to(self, unsent: torch.Tensor, part: Slice) -> torch.Tensor:
-        """Adds the slice's coming movement to the matrix ``unsent``, and returns that."""
-        group, state = self._groups.get(part.parameter), self._states.get(part.parameter, {})
+    def add_to(self, values: torch.Tensor, parameter: torch.Tensor, rows: slice | None) -> None:
+        """Adds the coming movement of these ``rows`` of ``parameter`` to ``values``."""
+        group, state = self._groups.get(parameter), self._states.get(parameter, {})
         # Adam skips a parameter that has no gradient, whatever its momentum.
-        if (
-            group is None
-            or part.parameter.grad is None
-            or not (step := float(state.get("step", 0)))
-        ):
-            return unsent
+        if group is None or parameter.grad is None or not (step := float(state.get("step", 0))):
+            return
         first, second = (float(beta) for beta in group["betas"])
         momentum, variance = (
-            part.select(local_view(state[name])).to(unsent) for name in ("exp_avg", "exp_avg_sq")
+            local_view(state[name])[rows or ...].to(values) for name in ("exp_avg", "exp_avg_sq")
         )
         correction = (1 - second**step) ** 0.5
         steps = min(first / (1 - first), _MAX_STEPS)
         length = steps * self._rate_factor * float(group["lr"]) * correction / (1 - first**step)
         divisor = variance.sqrt().add_(group["eps"] * correction)
-        unsent.view_as(momentum).addcdiv_(momentum, divisor, value=-length)
-        return unsent
+        values.view_as(momentum).addcdiv_(momentum, divisor, value=-length)

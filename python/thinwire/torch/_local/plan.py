@@ -6,9 +6,12 @@ fit, and otherwise low-rank ones.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+import timeit
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import torch
 
 from thinwire._core import Codec, CostModel, Load
 from thinwire.torch._local import updates
@@ -94,6 +97,23 @@ class Conditions(NamedTuple):
     """For each value, the time to add one tensor to another."""
     product_seconds: float
     """The time of one multiply-add in a product of matrices."""
+
+
+def time_arithmetic(device: torch.device) -> tuple[float, float]:
+    """The last two fields of ``Conditions``."""
+    matrix, other = torch.ones(2, 2048, 1024, dtype=torch.float32, device=device)
+    basis, count = other[:64], int(matrix.numel())
+
+    def best_time(work: Callable[[], torch.Tensor]) -> float:
+        # Reading a value waits for the device.
+        return min(timeit.repeat(lambda: work()[0, 0].item(), number=1, repeat=6)) / count
+
+    return best_time(lambda: matrix.add_(other)), best_time(lambda: basis @ matrix.T) / len(basis)
+
+
+def differ(a: float, b: float, factor: float) -> bool:
+    """Whether one of two measurements is at least ``factor`` times the other."""
+    return not 1 / factor < a / b < factor
 
 
 class Traffic:

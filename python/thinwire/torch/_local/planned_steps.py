@@ -38,6 +38,11 @@ _MAX_FAILURES = 3
 """Training ends after so many intervals in a row in which a rank's weights were not finite."""
 
 
+def passes_for_sync(rounds_since_sync: int, plan: Plan) -> int:
+    passes = int(_SYNC_SHARE * rounds_since_sync / plan.fragments)
+    return min(max(passes, 1), _MAX_SYNC_PASSES)
+
+
 class Job(NamedTuple):
     """What ``compress`` has been asked to train."""
 
@@ -138,7 +143,7 @@ class PlannedSteps(LocalSteps):
             with self._updating():
                 for part in self._slices:
                     part.show_local()
-        self.scale.scale_rates()
+        self.scale.scale_rates(self.scale.factor)
 
     def after_step(self) -> None:
         self.scale.restore_rates()
@@ -232,8 +237,7 @@ class PlannedSteps(LocalSteps):
     def _rounds_to_finish(self) -> int:
         if (plan := self.replanner.plan) is None or self._was_idle:
             return 1
-        passes = int(_SYNC_SHARE * self._rounds_since_sync / plan.fragments)
-        return plan.fragments * min(max(passes, 1), _MAX_SYNC_PASSES)
+        return plan.fragments * passes_for_sync(self._rounds_since_sync, plan)
 
     def _collect_tensors(self, rounds: int, *, overlapped: bool = False) -> RoundTensors:
         # Training may end after a round that does not run beside it.

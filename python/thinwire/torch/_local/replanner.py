@@ -8,7 +8,6 @@ long time, leads to a new probe of the link.
 import logging
 import math
 import statistics
-import timeit
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -16,11 +15,11 @@ import torch
 
 from thinwire._collective.group import Group
 from thinwire._collective.link_probe import LinkProbe
-from thinwire._core import Codec
 from thinwire.torch import _report
 from thinwire.torch._auto.decision import Decision
 from thinwire.torch._auto.link_wait import LinkWait, forecast_link_wait
-from thinwire.torch._local.plan import Chooser, Conditions, Plan
+from thinwire.torch._local.explanation import Headlines, explain
+from thinwire.torch._local.plan import Chooser, Conditions, Plan, differ, time_arithmetic
 
 _WINDOW = 8
 """The rate and the step are judged from this many rounds."""
@@ -31,13 +30,9 @@ _OVERLOAD = 0.95
 _PROBE_SHARE, _PROBE_SHARE_AFTER_CHANGE = 0.005, 0.1
 """The part of the time that probes may take."""
 _NOTABLE_CHANGE = 1.5
-"""Smaller factors count as noise in a probe's rate, and as no news in a plan's bytes."""
+"""Smaller factors count as noise in a probe's rate."""
 
 _log = logging.getLogger("thinwire")
-
-
-def _differ(a: float, b: float, factor: float) -> bool:
-    return not 1 / factor < a / b < factor
 
 
 class Replanner:
@@ -66,7 +61,7 @@ class Replanner:
         self._conditions: Conditions | None = None
         self._planned_for = 0.0
         """The bytes that fitted in a step when the plan was chosen."""
-        self._probed_rate = self._reported_saving = 0.0
+        self._probed_rate, self._headlines = 0.0, Headlines()
         self._steps: deque[float] = deque(maxlen=_WINDOW)
         self._rounds: list[tuple[float, float]] = []
         """The bytes and the seconds of recent rounds."""
@@ -127,13 +122,13 @@ class Replanner:
         # A round that ends in time may have waited for a rank, so the link may well be faster.
         if statistics.mean(seconds for _, seconds in rounds) < _OVERLOAD * allowed:
             rate = max(rate, link.bytes_per_second)
-        has_changed = _differ(rate, self._probed_rate, _PROBING_CHANGE)
+        has_changed = differ(rate, self._probed_rate, _PROBING_CHANGE)
         if has_changed and self._since_probe * self._share_after_change > self._probe_seconds:
             self._is_probe_due = True
             self._share_after_change /= 4  # Unless the probe finds that the link has changed.
         # A link's burst speeds up short rounds, so only a probe can show a higher rate.
         rate = min(rate, self._probed_rate)
-        if _differ(rate * step, self._planned_for, _REPLANNING_CHANGE):
+        if differ(rate * step, self._planned_for, _REPLANNING_CHANGE):
             link.bytes_per_second = rate
             self._choose(conditions._replace(step_seconds=step))
 
@@ -145,12 +140,12 @@ class Replanner:
         if self._conditions or (link := self._link_probe.latest) is None:
             link = self._link_probe.measure(max_values=self._chooser.value_count)
         seconds = self._link_probe.seconds
-        own_speeds = self._conditions[2:] if self._conditions else _time_arithmetic(self._device)
+        own_speeds = self._conditions[2:] if self._conditions else time_arithmetic(self._device)
         own = [1 / link.bytes_per_second, link.latency, link.work_per_byte, seconds, *own_speeds]
         per_byte, link.latency, link.work_per_byte, self._probe_seconds, *speeds = self._agree(
             self._link_probe.max_over_ranks(own)
         )
-        if _differ(self._probed_rate, 1 / per_byte, _NOTABLE_CHANGE):
+        if differ(self._probed_rate, 1 / per_byte, _NOTABLE_CHANGE):
             self._share_after_change = _PROBE_SHARE_AFTER_CHANGE
         link.bytes_per_second = self._probed_rate = 1 / per_byte
         self._is_probe_due, self._rounds = False, []
@@ -179,48 +174,9 @@ class Replanner:
         return forecast_link_wait(self._group, link, sizes, step, self._overlap_share)
 
     def _explain(self, plan: Plan) -> None:
-        chooser, conditions = self._chooser, self._conditions
-        exact = dict.fromkeys(plan.codecs, Codec("none"))
-        whole, sent = chooser.traffic.of_demands(chooser.demands, exact), chooser.bytes_of(plan)
-        step = rate = latency = sending = gradients = 0.0
-        if conditions:
-            link, step = conditions.link, conditions.step_seconds
-            rate, latency = link.bytes_per_second, link.latency
-            sending = (sent / rate + plan.fragments * latency) / plan.local_steps
-            gradients = step + self._gradient_wait(conditions).seconds
-        self.decision = decision = Decision(
-            step=self._totals.steps,
-            codecs={name: codec.name for name, codec in plan.codecs.items()},
-            bytes_per_second=rate,
-            latency_seconds=latency,
-            compute_seconds=step,
-            overlap_seconds=plan.stride * step,
-            step_seconds=max(step, sending),
-            alternatives={"gradients": gradients} if conditions else {},
-            over_budget=(),
-            error_budget=0,
-            loss_slope=0,
-            saving=whole * plan.local_steps / sent,
-            uncompressed_seconds=step + latency + whole / rate if conditions else 0,
-            local_steps=plan.local_steps,
-            fragments=plan.fragments,
-        )
-        _log.info("%s", decision)
-        before = self._reported_saving
-        is_notable = not before or _differ(decision.saving, before, _NOTABLE_CHANGE)
-        if conditions and is_notable and not (self.hides_gradients or self.is_pinned):
-            self._reported_saving = decision.saving
-            if self._totals.reports:
-                _report.log.info("%s", decision._headline())
-
-
-def _time_arithmetic(device: torch.device) -> tuple[float, float]:
-    """The last two fields of ``Conditions``."""
-    matrix, other = torch.ones(2, 2048, 1024, dtype=torch.float32, device=device)
-    basis, count = other[:64], int(matrix.numel())
-
-    def best_time(work: Callable[[], torch.Tensor]) -> float:
-        # Reading a value waits for the device.
-        return min(timeit.repeat(lambda: work()[0, 0].item(), number=1, repeat=6)) / count
-
-    return best_time(lambda: matrix.add_(other)), best_time(lambda: basis @ matrix.T) / len(basis)
+        conditions = self._conditions
+        wait = self._gradient_wait(conditions).seconds if conditions else 0
+        self.decision = explain(plan, self._chooser, conditions, self._totals.steps, wait)
+        _log.info("%s", self.decision)
+        if conditions and self._totals.reports and not (self.hides_gradients or self.is_pinned):
+            self._headlines.show(self.decision)

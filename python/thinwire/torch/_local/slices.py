@@ -1,8 +1,8 @@
 """The parts into which parameters are cut for their rounds, each with its shared copy."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import torch
 
@@ -110,6 +110,9 @@ class Slice:
         self.has_still_rows = state["still"]
 
 
+_Slice = TypeVar("_Slice", bound=Slice)
+
+
 def shared_copies(parameters: NamedTensors) -> NamedTensors:
     """Copies the parameters in at least fp32, to host memory if their GPU is short of room."""
     views = {name: local_view(p) for name, p in parameters.items()}
@@ -131,7 +134,7 @@ def whole_slices(parameters: NamedTensors, shared: NamedTensors) -> list[Slice]:
     return [Slice(name, name, parameters[name], None, x) for name, x in shared.items() if x.numel()]
 
 
-def cut(whole: Slice, model_values: int) -> list[Slice]:
+def cut(whole: _Slice, model_values: int) -> list[_Slice]:
     """Cuts a large parameter into slices of equal height."""
     rows, columns = whole.matrix
     most = min(max(_MAX_VALUES, _MAX_ASPECT * columns**2), model_values // _MIN_SLICES)
@@ -140,6 +143,6 @@ def cut(whole: Slice, model_values: int) -> list[Slice]:
         return [whole]
     spans = [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
     return [
-        Slice(f"{whole.name}#{i}", whole.name, whole.parameter, span, whole.shared[span])
+        replace(whole, name=f"{whole.name}#{i}", rows=span, shared=whole.shared[span], bases={})
         for i, span in enumerate(spans)
     ]

@@ -8,7 +8,7 @@ hundred signs in each round measure.
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,20 @@ _COUPLED_DECAY = ("Adadelta", "Adagrad", "Adamax", "RMSprop")
 
 
 class StepScale:
-    """The factor for the learning rates of ``optimizer``, which is equal on all ranks."""
+    """The factor for the learning rates of ``optimizer``, which is equal on all ranks.
+
+    ``view`` gives the values of a parameter or a gradient that other ranks have too.
+    """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor], ranks: int
+        self,
+        optimizer: torch.optim.Optimizer,
+        parameters: Sequence[torch.Tensor],
+        ranks: float,
+        view: Callable[[torch.Tensor], torch.Tensor] = local_view,
     ) -> None:
-        self._optimizer, self._ranks = optimizer, ranks
-        large = [p for p in parameters if local_view(p).numel() >= 2 * _VALUES]
+        self._optimizer, self.ranks, self._view = optimizer, ranks, view
+        large = [p for p in parameters if view(p).numel() >= 2 * _VALUES]
         self._sampled = [p for p in large if p.dim() > 1] or large
         self._kinds = {kind.__name__ for kind in type(optimizer).__mro__}
         self.is_needed = not any("SGD" in kind for kind in self._kinds)
@@ -39,7 +46,7 @@ class StepScale:
         self._correlation, self._steps = 1.0, 0
         # Adam's second moment forgets the smaller gradients of any earlier steps only slowly.
         first: dict[str, Any] = next(iter(optimizer.state.values()), {})
-        self._earlier_steps = float(first.get("step", 0))
+        self.earlier_steps = float(first.get("step", 0))
         self._unscaled: list[tuple[dict[str, Any], str, Any, Any]] = []
         """A group, an option's name, and its own and its scaled value."""
 
@@ -47,9 +54,9 @@ class StepScale:
     def factor(self) -> float:
         if not self.is_needed or not self._steps:
             return 1
-        squared = self._ranks / (1 + (self._ranks - 1) * max(self._correlation, 0))
+        squared = self.ranks / (1 + (self.ranks - 1) * max(self._correlation, 0))
         beta = float(self._optimizer.param_groups[0].get("betas", [0])[-1])
-        recent = (1 - beta**self._steps) / (1 - beta ** (self._steps + self._earlier_steps))
+        recent = (1 - beta**self._steps) / (1 - beta ** (self._steps + self.earlier_steps))
         # Rounded, because the last bits of a sine and a power differ between processors.
         return round(math.sqrt(1 + recent * (squared - 1)), 3)
 
@@ -59,7 +66,7 @@ class StepScale:
         for i in range(turn * _TENSORS, (turn + 1) * _TENSORS) if self._sampled else ():
             parameter = self._sampled[i % len(self._sampled)]
             x = None if parameter.grad is None else parameter.grad.detach()
-            if x is None or x.is_sparse or 0 in (x := local_view(x)).stride():
+            if x is None or x.is_sparse or 0 in (x := self._view(x)).stride():
                 rows.append(local_view(parameter).new_zeros(_VALUES))
             else:
                 stride = (x.numel() // _VALUES - 1) | 1  # An odd stride visits all columns.
@@ -76,15 +83,15 @@ class StepScale:
         signs = bits[:, 0] - bits[:, 1]
         if not (nonzero := int(np.square(signs).sum())):
             return
-        agreement = (int(np.square(signs.sum(0)).sum()) / nonzero - 1) / (self._ranks - 1)
+        agreement = (int(np.square(signs.sum(0)).sum()) / nonzero - 1) / (len(signs) - 1)
         self._steps += steps
         weight = min(steps / min(self._steps, _WINDOW), 1)
         self._correlation += weight * (math.sin(math.pi / 2 * agreement) - self._correlation)
 
-    def scale_rates(self) -> None:
+    def scale_rates(self, factor: float) -> None:
         """Scales the rates for one step. Decoupled weight decay keeps its strength."""
         self.restore_rates()
-        if (factor := self.factor) == 1:
+        if factor == 1:
             return
         for group in self._optimizer.param_groups:
             if not isinstance(group.get("lr"), numbers.Real | torch.Tensor):
@@ -109,8 +116,8 @@ class StepScale:
                 moment.div_(self.factor**2)
 
     def state(self) -> list[float]:
-        return [self._correlation, self._steps, self._earlier_steps]
+        return [self._correlation, self._steps, self.earlier_steps]
 
     def load(self, state: Sequence[float]) -> None:
-        self._correlation, steps, self._earlier_steps = state
+        self._correlation, steps, self.earlier_steps = state
         self._steps = int(steps)

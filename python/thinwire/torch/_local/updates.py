@@ -50,7 +50,7 @@ class Update(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def merge(self, tensors: RoundTensors) -> None:
+    def merge(self, tensors: "UpdateRound") -> None:
         """Applies the finished round to the shared and the local values."""
 
 
@@ -64,7 +64,18 @@ class UpdateRound(RoundTensors):
 
     def progress_of(self, part: Slice) -> torch.Tensor:
         """A new matrix with all that this rank has to send of ``part``."""
-        return self._lookahead.add_to(part.unsent(), part) if self._lookahead else part.unsent()
+        unsent = part.unsent()
+        if self._lookahead:
+            self._lookahead.add_to(unsent, part.parameter, part.rows)
+        return unsent
+
+    def add_flags(self, name: str, flags: torch.Tensor) -> None:
+        self.gathered[name] = torch.from_numpy(np.packbits(flags.cpu().numpy()))
+
+    def flagged(self, name: str, count: int) -> torch.Tensor:
+        """After the round, which of the ``count`` flags any rank has set."""
+        bits = np.unpackbits(np.bitwise_or.reduce(self.gathered[name].numpy()), count=count)
+        return torch.from_numpy(bits > 0)
 
     def is_finite(self) -> bool:
         return all(update.is_finite(self) for update in self.updates)
@@ -77,20 +88,19 @@ class UpdateRound(RoundTensors):
 class _StillRows:
     """Finds the rows that no rank has moved, which a codec's noise must leave where they are."""
 
-    def __init__(self, tensors: RoundTensors, part: Slice, unsent: torch.Tensor) -> None:
+    def __init__(self, tensors: UpdateRound, part: Slice, unsent: torch.Tensor) -> None:
         self._part, self._key = part, f"{part.name}#moved"
         if part.has_still_rows:
-            moved = np.packbits(unsent.any(1).cpu().numpy())
-            tensors.gathered[self._key] = torch.from_numpy(moved)
+            tensors.add_flags(self._key, unsent.any(1))
 
-    def clear(self, tensors: RoundTensors, matrix: torch.Tensor) -> None:
+    def clear(self, tensors: UpdateRound, matrix: torch.Tensor) -> None:
         """Zeroes those rows of ``matrix``."""
-        if (flags := tensors.gathered.get(self._key)) is None:
+        if not self._part.has_still_rows:
             return
-        moved = np.unpackbits(np.bitwise_or.reduce(flags.numpy()), count=self._part.matrix[0])
-        self._part.has_still_rows = not moved.all()
+        still = ~tensors.flagged(self._key, self._part.matrix[0])
+        self._part.has_still_rows = bool(still.any())
         if self._part.has_still_rows:
-            matrix.masked_fill_(torch.from_numpy(moved == 0).to(matrix.device)[:, None], 0)
+            matrix.masked_fill_(still.to(matrix.device)[:, None], 0)
 
 
 def _own_dtype(part: Slice, codec: Codec) -> torch.dtype:
@@ -123,7 +133,7 @@ class DenseUpdate(Update):
                 self._still = _StillRows(tensors, parts[0], message)
         tensors.add({key: message}, "gradient", codec)
 
-    def merge(self, tensors: RoundTensors) -> None:
+    def merge(self, tensors: UpdateRound) -> None:
         means = tensors.values.pop(self._key)
         if self._still:
             self._still.clear(tensors, means)
@@ -162,7 +172,7 @@ class LowRankUpdate(Update):
         padded = torch.cat([basis, basis.new_zeros(rank - len(basis), length)])
         return orthonormal_factor(padded, self._seed)
 
-    def merge(self, tensors: RoundTensors) -> None:
+    def merge(self, tensors: UpdateRound) -> None:
         part, mean, basis = self._part, tensors.values[self._part.name], self._basis
         self._still.clear(tensors, (mean if self._dim == 0 else basis).T)
 
@@ -202,7 +212,7 @@ class SparseUpdate(Update):
         levels = tensors.gathered[self._part.name].view(torch.float32)[:, :4]
         return bool(levels.isfinite().all())
 
-    def merge(self, tensors: RoundTensors) -> None:
+    def merge(self, tensors: UpdateRound) -> None:
         part, payloads = self._part, tensors.gathered[self._part.name]
         if part.shared.is_cpu and part.shared.dtype == torch.float32:
             self._format.apply(payloads, self._rate, part.shared)

@@ -3,9 +3,6 @@
 import time
 from collections.abc import Callable, Iterable
 
-import torch
-
-from thinwire._codec.encode import decode
 from thinwire._errors import MismatchError, TimeoutError
 from thinwire.swarm import PendingRound, Progress, RoundReport, Version
 from thinwire.torch._swarm.replica import Replica
@@ -64,7 +61,7 @@ class RoundFollower:
         while (report := self._rounds.pop(version, None)) and report.version is not None:
             tensors = self._replica.round_tensors(version.step)
             if report.weight > 0:
-                _decode_into(tensors.values.values(), report.replies)
+                tensors.decode_replies(report.replies)
                 restore_zeros(tensors)
             self._replica.replay(tensors, report.weight > 0)
             version = report.version
@@ -97,15 +94,3 @@ class RoundFollower:
             for progress in self._others()
             if not progress.downloading
         )
-
-
-def _decode_into(tensors: Iterable[torch.Tensor], replies: Iterable[bytes]) -> None:
-    """Decodes ``replies`` into ``tensors``. Consecutive replies hold each tensor's values."""
-    parts = (torch.from_numpy(decode(reply)).flatten() for reply in replies)
-    for x in tensors:
-        flat, filled = torch.empty(x.numel(), dtype=x.dtype, device="cpu"), 0
-        while filled < len(flat):
-            part = next(parts)
-            flat[filled : filled + len(part)] = part
-            filled += len(part)
-        x.copy_(flat.view(x.shape))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from thinwire._codec.encode import decode
 from thinwire._codec.policies import Policy, Role
 from thinwire._core import Codec
 from thinwire.swarm import PendingRound, Swarm
@@ -23,7 +24,7 @@ class RoundTensors:
         self.values: NamedTensors = {}
         self.roles: list[Role] = []
         self.codecs: dict[str, Codec] = {}
-        """In a fixed group, the codecs of the tensors for which no policy is asked."""
+        """The codecs of the tensors for which no policy is asked."""
         self.gathered: NamedTensors = {}
         """In a fixed group, host tensors that the round replaces by a stack of every rank's."""
         self.zero_flagged: list[str] = []
@@ -58,6 +59,17 @@ class RoundTensors:
             self.values, weight, codec, role=self.roles, async_op=True, **options
         )
         return pending
+
+    def decode_replies(self, replies: Iterable[bytes]) -> None:
+        """Takes the means from a round's report. Consecutive replies hold each tensor's values."""
+        parts = (torch.from_numpy(decode(reply)).flatten() for reply in replies)
+        for x in self.values.values():
+            flat, filled = torch.empty(x.numel(), dtype=x.dtype, device="cpu"), 0
+            while filled < len(flat):
+                part = next(parts)
+                flat[filled : filled + len(part)] = part
+                filled += len(part)
+            x.copy_(flat.view(x.shape))
 
     def discard(self, name: str) -> None:
         """Makes ``write_back`` skip the tensor ``name``."""

@@ -1,0 +1,43 @@
+"""What a host saves beside its model and its optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from thinwire._errors import DecodeError
+from thinwire.torch._elastic.run import Run
+from thinwire.torch._elastic.tally import Tally
+
+
+def save(run: Run, tally: Tally, layout: int) -> dict[str, Any]:
+    parts = run.mirror.slices.values()
+    return {
+        "layout": layout,
+        "run": run.state(),
+        "shared": [part.shared.clone() for part in parts],
+        "unsent": [part.own_state() for part in parts],
+        "unsent_steps": [tally.steps - part.sent_at for part in parts],
+        "counts": [tally.step, tally.samples - run.counts.samples, tally.solo_steps],
+    }
+
+
+def restore(
+    saved: Mapping[str, Any] | None, run: Run, tally: Tally, layout: int, first_step: int
+) -> None:
+    """With nothing saved, the model's weights count as ``first_step`` steps that it took alone."""
+    if saved is None:
+        tally.step_offset = tally.solo_steps = first_step
+        tally.earlier_samples = first_step * tally.samples_per_step
+        return
+    if saved.get("layout") != layout:
+        raise ValueError("the state is another model's, or was saved with other frozen parameters")
+    try:
+        run.load(saved["run"])
+        own = zip(saved["shared"], saved["unsent"], saved["unsent_steps"], strict=True)
+        for part, (shared, unsent, steps) in zip(run.mirror.slices.values(), own, strict=True):
+            part.shared.copy_(shared)
+            part.load_own_state(unsent)
+            part.sent_at = -steps
+        tally.step_offset, tally.earlier_samples, tally.solo_steps = saved["counts"]
+        tally.run_samples = run.counts.samples
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise DecodeError(f"the state is damaged ({error!r})") from None

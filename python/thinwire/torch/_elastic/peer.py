@@ -1,0 +1,411 @@
+"""The thread that takes part in a run's rounds, beside the training of one host."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from thinwire._errors import Error, MismatchError
+from thinwire.swarm import RoundReport, Swarm
+from thinwire.torch import _report
+from thinwire.torch._auto.decision import Decision
+from thinwire.torch._elastic import transfer
+from thinwire.torch._elastic.catch_up import CatchUp
+from thinwire.torch._elastic.mirror import MirroredSlice, SwarmRound
+from thinwire.torch._elastic.presence import ClosedError, Presence, Standing
+from thinwire.torch._elastic.records import Note, RoundRecord
+from thinwire.torch._elastic.run import Kind, Run
+from thinwire.torch._elastic.tally import Tally
+from thinwire.torch._local.explanation import Headlines
+from thinwire.torch._local.plan import time_arithmetic
+from thinwire.torch._local.step_scale import StepScale
+from thinwire.torch._swarm import versioning
+from thinwire.torch._swarm.key_claim import KeyClaim
+
+_ROUND_OPTIONS: dict[str, Any] = {"matchmaking_time": 10, "timeout": 30, "keep_replies": True}
+_TOKEN_WEIGHT = 2.0**-20
+"""Scales the weights of rounds that have no new steps, so that they add no work to the version."""
+_LONG_SOLO = 32
+"""So many steps alone are worth asking for dense rounds."""
+_IDLE_PERIOD, _RETRY_SECONDS, _SLEEP_SECONDS = 1, 0.25, 0.05
+_PATIENCE = 300
+"""The seconds for which rounds may keep failing while the host waits to join or to sync."""
+_MAX_FAULTS = 3
+
+_log = logging.getLogger("thinwire")
+
+
+class Peer:
+    """Runs the rounds, catches up and serves other hosts.
+
+    Hold ``lock`` to touch the ``run`` or its mirror. It is never held across the network.
+    """
+
+    def __init__(
+        self, swarm: Swarm, claim: KeyClaim, run: Run, tally: Tally, scale: StepScale
+    ) -> None:
+        self.run, self._claim, self._tally, self._scale = run, claim, tally, scale
+        self.lock = threading.Lock()
+        self.has_joined, self.has_synced = threading.Event(), threading.Event()
+        self.error: Exception | None = None
+        self.decision: Decision | None = None
+        self.grants: deque[range] = deque()
+        """Positions in the run's stream of samples that the host has yet to take."""
+        self.next_slices: list[MirroredSlice] = []
+        self.due_at = 0.0
+        """When the round of ``next_slices`` will read them."""
+
+        self._presence = Presence(swarm, claim.key, self._standing)
+        self._catch_up = CatchUp(run, self._presence, self.lock, self._apply, self._drop_unsent)
+        self._thread = threading.Thread(target=self._main, name="thinwire-rounds", daemon=True)
+        self._headlines, self._speeds = Headlines(), time_arithmetic(torch.device("cpu"))
+        self._is_new, self._is_syncing, self._is_alone = True, False, False
+        self._steps_at_sync = self._counted_solo = self._stream_end = self._hosts = 0
+        self._known: set[str] = set()
+        """The hosts that were there for the last round. The next is not put off if others come."""
+        self._owns_stream = False
+        """Whether this host may go on through the stream of samples while it is alone."""
+        self._round_seconds = self._round_at = 0.0
+        self._failing_since: float | None = None
+        self._faults = Counter[str]()
+
+    @property
+    def seconds_per_round(self) -> float:
+        plan = self.run.pace.plan
+        return max(plan.stride * self.run.pace.step_seconds if plan else 0, self._round_seconds)
+
+    def start(self) -> None:
+        swarm, key = self._presence.swarm, self._presence.key
+        self._presence.report()
+        transfer.serve(swarm, key, self.run, self.lock)
+        self._owns_stream = not self._presence.others(fresh=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._presence.closed.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+        self._claim.release()
+
+    def begin_sync(self) -> None:
+        """Call this with ``lock`` held and the mirror up to date, and wait for ``has_synced``."""
+        if self._thread.is_alive():
+            self.has_synced.clear()
+            self._is_syncing = True
+            self._presence.report_soon()
+
+    def grant_own_samples(self) -> None:
+        """Takes samples from the stream without a round, if no other host can be doing so."""
+        if self._is_alone and self._owns_stream and (wanted := self._wanted_samples()):
+            start = max(self._stream_end, self.run.counts.stream_end)
+            self._stream_end = start + wanted
+            self._grant(range(start, self._stream_end))
+
+    # The thread
+
+    def _main(self) -> None:
+        try:
+            with torch.no_grad():
+                while True:
+                    self._try_next_action()
+        except Exception as error:
+            # Closing the swarm makes any call on it fail. The host then trains on alone.
+            if self._presence.swarm._is_open and not isinstance(error, ClosedError):
+                self.error = error
+        finally:
+            self._scale.ranks, self.next_slices = 1, []
+            with contextlib.suppress(Error, ValueError):
+                self._claim.release()
+            self.has_joined.set()
+            self.has_synced.set()
+
+    def _try_next_action(self) -> None:
+        try:
+            self._next_action()
+        except (ClosedError, MismatchError):
+            raise
+        except transfer.DonorLostError as error:
+            _log.info("catching up is tried again: %s", error)
+            self._retry_later(error)
+
+    def _retry_later(self, error: Error) -> None:
+        self._failing_since = self._failing_since or time.monotonic()
+        is_awaited = self._is_syncing or not self.has_joined.is_set()
+        if is_awaited and time.monotonic() - self._failing_since > _PATIENCE:
+            raise Error(f"this host sees the others, but cannot train with them: {error}")
+        self._presence.pause(_RETRY_SECONDS)
+        self._presence.others(fresh=True)
+
+    def _next_action(self) -> None:
+        others = self._presence.active()
+        self._known &= others.keys()
+        self._set_alone(not others)
+        if not others:
+            self.has_joined.set()
+            if self._is_ready_to_sync():
+                self._end_sync()
+            self._presence.pause(_SLEEP_SECONDS)
+        elif any(progress.version > self.run.version for progress in others.values()):
+            self._round_seconds = 0
+            self._catch_up.follow(self._standing().solo_work)
+            self._look_ahead(time.monotonic())
+        elif others.keys() - self._known or self._is_ready_to_sync():
+            self._take_part()
+        elif (left := self.due_at - time.monotonic()) > 0:
+            self._presence.pause(min(left, _SLEEP_SECONDS))
+        else:
+            self._take_part()
+
+    def _set_alone(self, is_alone: bool) -> None:
+        with self.lock:
+            steps = self._tally.steps
+            self._tally.solo_steps += (steps - self._counted_solo) * self._is_alone
+            self._counted_solo, self._is_alone = steps, is_alone
+        if is_alone:
+            self._scale.ranks, self._round_seconds, self._failing_since = 1, 0, None
+            self._announce_hosts(1)
+
+    def _is_ready_to_sync(self) -> bool:
+        """It waits even for a host that is downloading, which would find nobody left."""
+        return self._is_syncing and self._presence.are_all_finishing()
+
+    def _take_part(self) -> None:
+        self._known |= self._presence.active().keys()
+        with self.lock:
+            kind, steps, self.next_slices = self.run.kind, self._tally.steps, []
+            note = self._note(steps)
+            weight = self._weight(kind, note)
+            tensors = self.run.next_round(contributes=weight > 0)
+            read_at = [part.read_at for part in tensors.parts]
+        if (report := self._average(tensors, weight, note)) is None:
+            return
+        record, own_id = RoundRecord.of(report), self._presence.swarm.id
+        is_left_out = own_id in report.left_out
+        with self.lock:
+            self._tally.count_as_reported(steps)
+            is_void = self._apply(record, None if is_left_out else tensors)
+            if weight and not is_void:
+                for part, step in zip(tensors.parts, read_at, strict=True):
+                    part.sent_at = step
+            if is_left_out:
+                self._recover()
+        self._is_new, self._failing_since, self._round_at = False, None, time.monotonic()
+        self._round_seconds = 0 if report.failures else report.exchange_time
+        self._faults["mismatch"] = 0
+        if not self.run.pace.is_probing:  # The run has decided how to send them.
+            self._tally.solo_steps = 0
+        if is_void:
+            self._repair_if_outvoted(record, note)
+        elif kind is Kind.CLOSING and self._is_syncing:
+            self._even_out_extras(record, note)
+        if self.run.kind in (Kind.PLANNED, Kind.CLOSING):
+            self.has_joined.set()
+        self._announce_hosts(len(record.ids))
+        self._look_ahead(self._round_at - report.exchange_time + self._period(record))
+
+    def _note(self, steps: int) -> Note:
+        tally, run = self._tally, self.run
+        signs_turn, signs = tally.signs
+        is_back = tally.solo_steps >= _LONG_SOLO and not run.pace.is_probing
+        return Note(
+            digest=run.digest(),
+            extras_digest=versioning.digest([it.digest for it in run.mirror.extras.values()]),
+            step=steps + tally.step_offset,
+            stream_end=self._stream_end,
+            samples=tally.unreported_samples(steps),
+            wanted_samples=self._wanted_samples(),
+            solo_steps=tally.solo_steps,
+            step_seconds=tally.step_seconds,
+            round_seconds=self._round_seconds,
+            pass_seconds=self._speeds[0],
+            product_seconds=self._speeds[1],
+            wants_probe=self._is_new or is_back,
+            is_syncing=self._is_ready_to_sync(),
+            is_idle=tally.is_idle and not self._is_syncing,
+            signs=signs if signs_turn == run.counts.turn else b"",
+        )
+
+    def _weight(self, kind: Kind, note: Note) -> float:
+        """The samples behind this host's progress in the round's slices."""
+        tally, parts, plan = self._tally, self.run.next_slices(), self.run.plan
+        if kind is Kind.PROBE:
+            return _TOKEN_WEIGHT
+        if note.wants_probe or not parts or plan is None:
+            return 0
+        steps = sum(part.read_at - part.sent_at for part in parts) / len(parts)
+        weight = steps * tally.samples_per_step / plan.fragments
+        # The later passes of a sync have no new steps, and send what the first has left.
+        if not weight and self.run.counts.final_rounds and tally.steps > self._steps_at_sync:
+            return _TOKEN_WEIGHT * (tally.samples_per_second or 1)
+        return weight
+
+    def _average(self, tensors: SwarmRound, weight: float, note: Note) -> RoundReport | None:
+        """Returns None if there was no round."""
+        options = {"note": note.pack(), "part_bytes": self.run.part_bytes(tensors)}
+        pending = tensors.average(
+            *(self._presence.swarm, weight, lambda info: tensors.codecs[str(info.key)]),
+            key=self._presence.key,
+            version=self.run.version,
+            **options | _ROUND_OPTIONS,
+        )
+        try:
+            while not pending.done() and self._presence.active():
+                self._presence.pause()
+        finally:
+            is_abandoned = not pending.done()
+            pending.cancel()
+        try:
+            report = pending.wait()
+        except MismatchError as error:
+            self._repair_after_mismatch(error)
+        except Error as error:
+            if not is_abandoned:
+                _log.warning("a round has failed, and is tried again: %s", error)
+                self._retry_later(error)
+        else:
+            _log.debug(
+                "%s round with %d members: %.3f s of search, %.3f s of exchange",
+                self.run.kind.name,
+                len(report.members),
+                report.search_time,
+                report.exchange_time,
+            )
+            if not report.behind:
+                return report
+            self._presence.pause()
+            self._presence.others(fresh=True)
+        self._round_seconds = 0
+        self._look_ahead(time.monotonic())
+        return None
+
+    def _apply(self, record: RoundRecord, tensors: SwarmRound | None = None) -> bool:
+        """Applies a round, with ``lock`` held. Returns whether it was void."""
+        run, own_id, plan = self.run, self._presence.swarm.id, self.run.pace.plan
+        outcome = run.apply(record, tensors)
+        self._tally.follow(run.counts.step, run.counts.samples)
+        self._owns_stream = record.ids[0] == own_id
+        if own_id in record.ids:
+            self._grant(outcome.grants[record.ids.index(own_id)])
+        self._follow_scale(record)
+        if outcome.ends_sync and self._is_syncing:
+            for part in run.mirror.slices.values():
+                part.show_shared()
+            self._end_sync()
+        is_stale = run.pace.plan is not plan or self.decision is None
+        if is_stale and (decision := run.pace.decision(run.counts.step)):
+            self.decision = decision
+            if run.counts.step and not self._presence.is_downloading:
+                self._headlines.show(decision)
+        return outcome.is_void
+
+    def _follow_scale(self, record: RoundRecord) -> None:
+        """Hosts of unequal weights average out as much noise as fewer equal hosts would."""
+        rows = [list(note.signs) for note in record.notes if note.signs]
+        if len(rows) > 1 and any(weights := record.weights) and (plan := self.run.pace.plan):
+            self._scale.record(torch.tensor(rows, dtype=torch.uint8, device="cpu"), plan.stride)
+            ranks = sum(weights) ** 2 / sum(weight**2 for weight in weights)
+            self._scale.ranks += (ranks - self._scale.ranks) / 4
+
+    def _period(self, record: RoundRecord) -> float:
+        """The time from the start of that round to the start of the next."""
+        if self.run.kind is not Kind.PLANNED or (plan := self.run.plan) is None:
+            return 0
+        period = plan.stride * self.run.pace.step_seconds
+        is_resting = self.run.counts.step and not any(note.samples for note in record.notes)
+        return max(period, _IDLE_PERIOD) if is_resting and not any(record.weights) else period
+
+    def _look_ahead(self, due_at: float) -> None:
+        with self.lock:
+            self.next_slices, self.due_at = self.run.next_slices(), due_at
+
+    def _end_sync(self) -> None:
+        self._is_syncing, self._steps_at_sync = False, self._tally.steps
+        self._presence.report_soon()
+        self.has_synced.set()
+
+    def _wanted_samples(self) -> int:
+        return max(self._tally.wanted_samples - self._tally.granted_samples, 0)
+
+    def _grant(self, positions: range) -> None:
+        if positions:
+            self._tally.granted_samples += len(positions)
+            self.grants.append(positions)
+
+    # Faults
+
+    def _drop_unsent(self) -> None:
+        for part in self.run.mirror.slices.values():
+            part.drop_unsent()
+        self._tally.follow(self.run.counts.step, self.run.counts.samples, exactly=True)
+        self._is_new, self._stream_end = True, 0
+
+    def _recover(self) -> None:
+        """Goes back to the shared values, after a round has left this host out."""
+        self._faults["diverged"] += 1
+        if self._faults["diverged"] > _MAX_FAULTS:
+            raise FloatingPointError(
+                "this host's weights keep becoming NaN or infinite, so its training has diverged"
+            )
+        _report.log.warning("this host's weights were not finite, so it drops its last steps.")
+        for part in self.run.mirror.slices.values():
+            part.drop_unsent()
+
+    def _repair_if_outvoted(self, record: RoundRecord, own: Note) -> None:
+        [(digest, _)] = Counter(note.digest for note in record.notes).most_common(1)
+        if own.digest != digest:
+            pairs = zip(record.ids, record.notes, strict=True)
+            self._catch_up.repair([host for host, note in pairs if note.digest == digest])
+
+    def _repair_after_mismatch(self, error: MismatchError) -> None:
+        """Hosts with one key have one model, so a round of another shape means a damaged state."""
+        self._faults["mismatch"] += 1
+        if self._faults["mismatch"] > _MAX_FAULTS:
+            raise error
+        others = self._presence.active()
+        if len(others) > 1 or any(host < self._presence.swarm.id for host in others):
+            self._catch_up.repair(others)
+        else:  # Of two hosts, both get the error, and only one may give way.
+            self._presence.pause(_IDLE_PERIOD)
+
+    def _even_out_extras(self, record: RoundRecord, own: Note) -> None:
+        pairs = zip(record.ids, record.notes, strict=True)
+        donor, note = min(((it, note) for it, note in pairs if note.is_syncing), default=("", own))
+        if note.extras_digest != own.extras_digest:
+            self._catch_up.take_extras(donor)
+
+    # Reports
+
+    def _announce_hosts(self, hosts: int) -> None:
+        before, self._hosts = self._hosts, hosts
+        if hosts == before:
+            return
+        if hosts > 1:
+            _report.log.info("%d hosts are training, at step %d.", hosts, self._tally.step)
+        elif before:
+            _report.log.info(
+                "no other host answers, so this one goes on alone. If they are still running, "
+                "check the network: they are dialled again until they answer."
+            )
+        elif address := self._presence.swarm.address:
+            _report.log.info("this host trains alone until others join it at %s.", address)
+
+    def _standing(self) -> Standing:
+        tally, run = self._tally, self.run
+        state = "waiting in sync" if self._is_syncing else "alone" if self._is_alone else "training"
+        status: Mapping[str, Any] = {
+            "state": "catching up" if self._presence.is_downloading else state,
+            "step": tally.step,
+            "samples": tally.samples,
+            "step_seconds": tally.step_seconds,
+            "bytes_per_second": run.pace.bytes_per_second,
+            "round_seconds": self._round_seconds,
+            "seconds_since_round": time.monotonic() - self._round_at if self._round_at else None,
+        }
+        solo_work = tally.solo_steps * tally.samples_per_step
+        is_finishing = self._is_syncing or tally.is_idle
+        return Standing(run.version, solo_work, tally.samples_per_second, is_finishing, status)
