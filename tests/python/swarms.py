@@ -4,14 +4,14 @@ import contextlib
 import ctypes
 import hashlib
 import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import thinwire as tw
-from thinwire._launch.hosts import Hosts, HostsUnavailableError, _find_tool
+from thinwire._launch import internet
+from thinwire._launch.hosts import HostsUnavailableError
 
 SECRET = hashlib.sha256(b"the same in every process of the tests").hexdigest()
 PORT = 4747
@@ -38,55 +38,17 @@ def average_all(peers, tensors, **options):
     return map_in_threads(lambda peer, own: peer.average(own, **options), peers, tensors)
 
 
-class Internet(Hosts):
-    """Simulated hosts that can be partitioned, or given a private network behind a NAT."""
+class Internet(internet.Internet):
+    """It skips the test if this machine cannot make the hosts."""
 
     def __init__(self, count, rate):
         try:
             super().__init__(count, rate)
         except HostsUnavailableError as error:
             pytest.skip(str(error))
-        self._configure(
-            self._switch, "ip", ["link add name other type bridge", "link set other up"]
-        )
-
-    def place(self, index):
-        """Returns the id of the process that holds a host's namespaces, to pass to ``enter``."""
-        return self._hosts[index]
 
     def entry(self, index):
         return f"{self.address(index)}:{PORT}"
-
-    def cut_off(self, indices):
-        """Partitions these hosts from the rest. An empty ``indices`` heals the partition."""
-        moves = [
-            f"link set port{index} master {'other' if index in indices else 'hub'}"
-            for index in range(self.count)
-        ]
-        self._configure(self._switch, "ip", moves)
-
-    def behind_nat(self, index):
-        """Creates a host behind a NAT on host ``index``, and returns its place for ``enter``.
-
-        All hosts that are created this way have the same private address.
-        """
-        router = self._hosts[index]
-        home = self._create_namespace([*self._enter(self._switch), _find_tool("unshare"), "--net"])
-        cable = f"link add name lan type veth peer name eth0 netns {home}"
-        self._configure(
-            router, "ip", [cable, "address add 192.168.1.1/24 dev lan", "link set lan up"]
-        )
-        own = ["address add 192.168.1.2/24 dev eth0", "link set eth0 up", "link set lo up"]
-        self._configure(home, "ip", [*own, "route add default via 192.168.1.1"])
-        rules = (
-            "table ip nat { chain out { type nat hook postrouting priority 100; masquerade; }; }"
-        )
-        for command in (
-            [_find_tool("nft"), rules],
-            ["sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"],
-        ):
-            subprocess.run([*self._enter(router), *command], check=True, timeout=30)
-        return home
 
 
 def enter(place):

@@ -1,7 +1,9 @@
 """``compress`` in a swarm, with hosts that are loops in this process, over loopback."""
 
 import copy
+import gc
 import json
+import weakref
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from torch.utils import data
 
 import thinwire as tw
 import thinwire.torch
-from elastic_hosts import Run, network, sync, train_for_rounds, train_until
+from elastic_hosts import Host, Run, network, sync, train_for_rounds, train_until
 from ranks import eventually
 from ranks import thinwire as thinwire_command
 from swarms import SECRET
@@ -277,6 +279,17 @@ def test_a_host_with_another_model_or_options_is_told_so_and_harms_nobody(run):
     with pytest.raises(ValueError, match="another model's"):
         other.join()
     sync(*hosts)
+
+
+def test_a_dropped_model_is_freed_and_leaves_the_run(run):
+    stays, dropped = run.add(), Host(swarm := run.swarm())
+    train_for_rounds(2, stays, dropped)
+    weight = weakref.ref(dropped.model[0].weight)
+    del dropped
+    gc.collect()
+    assert weight() is None
+    stays.handle.sync()
+    assert [bool(peer.progress) for peer in swarm.peers() if peer.id == swarm.id] == [False]
 
 
 def test_mistakes_are_named(run):

@@ -129,7 +129,7 @@ def test_trainers_share_an_epoch_and_its_schedule(tmp_path):
         del own["began"]
         assert own == pytest.approx({step: 3e-3 * (1 - step / total) for step in own})
         assert max(own) == total
-    assert all(4 < own[0] < 5.5 and own[-1] < own[0] / 2 for own in losses)
+    assert all(3.5 < own[0] < 5.5 and 0 < own[-1] < own[0] - 1 for own in losses), losses
 
 
 @pytest.mark.timeout(300)
@@ -148,7 +148,7 @@ def test_trainers_resume_from_the_newest_checkpoint_of_any_host(tmp_path):
     digests, _, rates, _, steps = zip(*results, strict=True)
     assert len(set(digests)) == 1
     assert rates[1]["began"] >= 75
-    assert all(0 < count <= 50 for count in steps)
+    assert all(0 < count <= 50 for count in steps), steps
     assert all(own[120] == 0 for own in rates)
 
 

@@ -11,8 +11,10 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 _MAX_HOSTS = 254
+_Hosts = TypeVar("_Hosts", bound="Hosts")
 
 
 class HostsUnavailableError(RuntimeError):
@@ -77,7 +79,7 @@ class Hosts:
                 )
                 self._configure(namespace, "tc", [cap])
 
-    def __enter__(self) -> "Hosts":
+    def __enter__(self: _Hosts) -> _Hosts:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -104,7 +104,7 @@ class Swarm:
         lines = [line for text in addresses if (line := text.lstrip("\ufeff").strip())]
         if addresses and not lines:
             raise ValueError("peers has only blank lines: to begin a run, leave it out")
-        self._connect = lambda: _core.open_swarm(
+        self._connect: Callable[[], CoreSwarm] = lambda: _core.open_swarm(
             run_name,
             as_secret(secret),
             lines,

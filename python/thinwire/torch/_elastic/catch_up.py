@@ -31,7 +31,7 @@ class CatchUp:
         run: Run,
         presence: Presence,
         lock: threading.Lock,
-        replay: Callable[[RoundRecord], None],
+        replay: Callable[[RoundRecord], object],
         drop_unsent: Callable[[], None],
     ) -> None:
         self._run, self._presence, self._lock = run, presence, lock

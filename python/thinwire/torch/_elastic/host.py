@@ -70,7 +70,7 @@ class Host:
 
     @property
     def hosts(self) -> int:
-        return self._peer.run.counts.hosts if self._peer else 1
+        return max(self._peer.hosts if self._peer else 1, 1)
 
     def join(self, settings: Settings, saved: Mapping[str, Any] | None, first_step: int) -> None:
         """Catches up with the run. With nothing ``saved``, the weights are at ``first_step``."""
@@ -85,15 +85,15 @@ class Host:
                 run = Run(mirror, settings.local_steps)
                 run.jump_to(first_version(self._swarm, claim.key, mirror))
                 checkpoint.restore(saved, run, self.tally, self._layout, first_step)
-                self._peer = peer = Peer(self._swarm, claim, run, self.tally, self._scale)
-                weakref.finalize(self, peer.close)
+                self._peer = peer = Peer(self._swarm, claim, run, self.tally)
+                weakref.finalize(self, peer.stop)
         self._stock.seed(self._from_first({"seed": versioning.digest(self._swarm.id)})["seed"])
         self._order_samples()
         try:
             with self._sharing_errors():
                 if self._peer:
                     self._peer.start()
-            self._wait(self._peer and self._peer.has_joined)
+            self._wait(self._peer.has_joined if self._peer else None)
             self._meet(is_training=True)
         except BaseException:
             self.close()
@@ -124,7 +124,7 @@ class Host:
         self._scale.restore_rates()
         self._model.reshard()
         self._meet(is_training=False, begins_sync=True)
-        self._wait(self._peer and self._peer.has_synced)
+        self._wait(self._peer.has_synced if self._peer else None)
         self._meet(is_training=False)
         if self._group:  # The ranks' own buffers are not all in the mirror.
             tensors = _model_sync.replicated_tensors(self._model.module, self._model.ignored)
@@ -192,6 +192,10 @@ class Host:
         return (part for part in peer.run.mirror.slices.values() if part.read_at <= oldest)
 
     def _news(self, peer: Peer) -> dict[str, Any]:
+        while peer.signs:
+            signs, steps = peer.signs.popleft()
+            self._scale.record(torch.from_numpy(np.array(list(map(list, signs)), np.uint8)), steps)
+        self._scale.ranks = peer.effective_hosts
         grants = [peer.grants.popleft() for _ in range(len(peer.grants))]
         decision = peer.decision if peer.decision != self.position.decision else None
         return {
@@ -206,7 +210,7 @@ class Host:
         ahead = Lookahead(self._optimizer, position.rate_factor)
         visits = [Visit(*visit) for visit in orders.get("visits", ())]
         self._model.write_extras(orders.get("extras", {}))
-        make_visits(visits, self._model, peer and peer.run.mirror, ahead, self.tally.steps)
+        make_visits(visits, self._model, peer.run.mirror if peer else None, ahead, self.tally.steps)
         if (turn := orders.get("turn")) is not None:
             self.tally.signs = turn, self._scale.sample(turn).numpy().tobytes()
         self._stock.ranges.extend(range(*grant) for grant in orders["grants"])

@@ -6,6 +6,7 @@ from thinwire._errors import MismatchError
 from thinwire.swarm import Swarm, Version
 from thinwire.torch._elastic.mirror import Mirror
 from thinwire.torch._elastic.model import HostModel
+from thinwire.torch._hooks import Hook
 from thinwire.torch._swarm import versioning
 from thinwire.torch._swarm.key_claim import KeyClaim
 
@@ -32,7 +33,8 @@ def claim_key(
             "the run's other hosts train another model: its tensors differ in name, shape, dtype "
             "or requires_grad. Run the same script, or give this run another name"
         )
-    return KeyClaim(swarm, key, model.trained.values(), close)
+    # The rounds' thread holds the claim, and must not keep a model alive that the user has dropped.
+    return KeyClaim(swarm, key, model.trained.values(), Hook(close, weak=True))
 
 
 def first_version(swarm: Swarm, key: str, mirror: Mirror) -> Version:

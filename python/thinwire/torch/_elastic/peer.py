@@ -1,5 +1,6 @@
 """The thread that takes part in a run's rounds, beside the training of one host."""
 
+import atexit
 import contextlib
 import logging
 import threading
@@ -23,7 +24,6 @@ from thinwire.torch._elastic.run import Kind, Run
 from thinwire.torch._elastic.tally import Tally
 from thinwire.torch._local.explanation import Headlines
 from thinwire.torch._local.plan import time_arithmetic
-from thinwire.torch._local.step_scale import StepScale
 from thinwire.torch._swarm import versioning
 from thinwire.torch._swarm.key_claim import KeyClaim
 
@@ -35,7 +35,7 @@ _LONG_SOLO = 32
 _IDLE_PERIOD, _RETRY_SECONDS, _SLEEP_SECONDS = 1, 0.25, 0.05
 _PATIENCE = 300
 """The seconds for which rounds may keep failing while the host waits to join or to sync."""
-_MAX_FAULTS = 3
+_MAX_FAULTS, _MAX_SIGNS = 3, 32
 
 _log = logging.getLogger("thinwire")
 
@@ -46,16 +46,20 @@ class Peer:
     Hold ``lock`` to touch the ``run`` or its mirror. It is never held across the network.
     """
 
-    def __init__(
-        self, swarm: Swarm, claim: KeyClaim, run: Run, tally: Tally, scale: StepScale
-    ) -> None:
-        self.run, self._claim, self._tally, self._scale = run, claim, tally, scale
+    def __init__(self, swarm: Swarm, claim: KeyClaim, run: Run, tally: Tally) -> None:
+        self.run, self._claim, self._tally = run, claim, tally
         self.lock = threading.Lock()
         self.has_joined, self.has_synced = threading.Event(), threading.Event()
         self.error: Exception | None = None
         self.decision: Decision | None = None
         self.grants: deque[range] = deque()
         """Positions in the run's stream of samples that the host has yet to take."""
+        self.signs: deque[tuple[list[bytes], int]] = deque(maxlen=_MAX_SIGNS)
+        """For ``StepScale``: the members' samples in a round, and the steps that it stands for."""
+        self.hosts = 0
+        """How many were in the last round, or 1 while this host is alone."""
+        self.effective_hosts = 1.0
+        """Hosts of unequal weights average out as much noise as so many equal ones would."""
         self.next_slices: list[MirroredSlice] = []
         self.due_at = 0.0
         """When the round of ``next_slices`` will read them."""
@@ -65,7 +69,7 @@ class Peer:
         self._thread = threading.Thread(target=self._main, name="thinwire-rounds", daemon=True)
         self._headlines, self._speeds = Headlines(), time_arithmetic(torch.device("cpu"))
         self._is_new, self._is_syncing, self._is_alone = True, False, False
-        self._steps_at_sync = self._counted_solo = self._stream_end = self._hosts = 0
+        self._steps_at_sync = self._counted_solo = self._stream_end = 0
         self._known: set[str] = set()
         """The hosts that were there for the last round. The next is not put off if others come."""
         self._owns_stream = False
@@ -84,17 +88,22 @@ class Peer:
         self._presence.report()
         transfer.serve(swarm, key, self.run, self.lock)
         self._owns_stream = not self._presence.others(fresh=True)
+        atexit.register(self.close)  # The interpreter must not end while the thread is in PyTorch.
         self._thread.start()
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Makes the thread leave the run soon. It does not wait, so a finalizer may call it."""
         self._presence.closed.set()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+
+    def close(self) -> None:
+        self.stop()
+        if self._thread.is_alive():
             self._thread.join()
         self._claim.release()
 
     def begin_sync(self) -> None:
         """Call this with ``lock`` held and the mirror up to date, and wait for ``has_synced``."""
-        if self._thread.is_alive():
+        if not self._presence.closed.is_set():
             self.has_synced.clear()
             self._is_syncing = True
             self._presence.report_soon()
@@ -118,7 +127,10 @@ class Peer:
             if self._presence.swarm._is_open and not isinstance(error, ClosedError):
                 self.error = error
         finally:
-            self._scale.ranks, self.next_slices = 1, []
+            with self.lock:
+                self.stop()
+                self.hosts, self.effective_hosts, self.next_slices = 1, 1, []
+            atexit.unregister(self.close)
             with contextlib.suppress(Error, ValueError):
                 self._claim.release()
             self.has_joined.set()
@@ -167,7 +179,7 @@ class Peer:
             self._tally.solo_steps += (steps - self._counted_solo) * self._is_alone
             self._counted_solo, self._is_alone = steps, is_alone
         if is_alone:
-            self._scale.ranks, self._round_seconds, self._failing_since = 1, 0, None
+            self.effective_hosts, self._round_seconds, self._failing_since = 1, 0, None
             self._announce_hosts(1)
 
     def _is_ready_to_sync(self) -> bool:
@@ -246,12 +258,15 @@ class Peer:
 
     def _average(self, tensors: SwarmRound, weight: float, note: Note) -> RoundReport | None:
         """Returns None if there was no round."""
-        options = {"note": note.pack(), "part_bytes": self.run.part_bytes(tensors)}
         pending = tensors.average(
-            *(self._presence.swarm, weight, lambda info: tensors.codecs[str(info.key)]),
+            self._presence.swarm,
+            weight,
+            lambda info: tensors.codecs[str(info.key)],
             key=self._presence.key,
             version=self.run.version,
-            **options | _ROUND_OPTIONS,
+            note=note.pack(),
+            part_bytes=self.run.part_bytes(tensors),
+            **_ROUND_OPTIONS,
         )
         try:
             while not pending.done() and self._presence.active():
@@ -304,12 +319,11 @@ class Peer:
         return outcome.is_void
 
     def _follow_scale(self, record: RoundRecord) -> None:
-        """Hosts of unequal weights average out as much noise as fewer equal hosts would."""
-        rows = [list(note.signs) for note in record.notes if note.signs]
-        if len(rows) > 1 and any(weights := record.weights) and (plan := self.run.pace.plan):
-            self._scale.record(torch.tensor(rows, dtype=torch.uint8, device="cpu"), plan.stride)
-            ranks = sum(weights) ** 2 / sum(weight**2 for weight in weights)
-            self._scale.ranks += (ranks - self._scale.ranks) / 4
+        signs = [note.signs for note in record.notes if note.signs]
+        if len(signs) > 1 and any(weights := record.weights) and (plan := self.run.pace.plan):
+            self.signs.append((signs, plan.stride))
+            hosts = sum(weights) ** 2 / sum(weight**2 for weight in weights)
+            self.effective_hosts += (hosts - self.effective_hosts) / 4
 
     def _period(self, record: RoundRecord) -> float:
         """The time from the start of that round to the start of the next."""
@@ -381,7 +395,7 @@ class Peer:
     # Reports
 
     def _announce_hosts(self, hosts: int) -> None:
-        before, self._hosts = self._hosts, hosts
+        before, self.hosts = self.hosts, hosts
         if hosts == before:
             return
         if hosts > 1:

@@ -90,7 +90,7 @@ class SwarmCallback(CompressingCallback):
         if args.eval_strategy == "steps" and args.eval_delay <= state.global_step:
             control.should_evaluate |= has_skipped(state.eval_steps)
         if has_length(loader := self._trainer.callback_handler.train_dataloader):
-            per_epoch = max(math.ceil(len(loader) / args.gradient_accumulation_steps), 1)  # type: ignore[arg-type]
+            per_epoch = max(math.ceil(len(loader) / args.gradient_accumulation_steps), 1)
             state.epoch = state.global_step / per_epoch
             control.should_epoch_stop |= state.global_step // per_epoch > (before - 1) // per_epoch
         if state.global_step >= state.max_steps:  # The last evaluation and checkpoint follow.
