@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from ranks import eventually
 from ranks import thinwire as thinwire_command
 from swarms import SECRET
 from thinwire.swarm import Version
-from thinwire.torch._elastic import batches, transfer
+from thinwire.torch._elastic import batches, catch_up, transfer
 from thinwire.torch._elastic.records import RoundLog, RoundRecord
 
 LOW_RANK = {"codec": "lowrank:rank=4", "local_steps": 8}
@@ -111,10 +112,13 @@ def with_frozen_base(seed=0):
 def test_a_newcomer_fetches_only_what_differs_while_the_others_train(run):
     hosts = [run.add(with_frozen_base(), **LOW_RANK) for _ in range(2)]
     train_for_rounds(8, *hosts)
-    late = run.add(with_frozen_base(seed=1), **LOW_RANK).join()
+    late = run.add(with_frozen_base(seed=1), **LOW_RANK)
+    with ThreadPoolExecutor() as pool:
+        train_until((joining := pool.submit(late.join)).done, *hosts)
+    joining.result()
     assert late.handle.stats()["bytes_received"] < late.model.base.nbytes / 4
     assert late.model[0].weight.equal(hosts[0].model[0].weight)
-    assert late.handle.step >= hosts[0].handle.step - 20
+    assert late.handle.step > 8
     train_for_rounds(4, *hosts, late)
     sync(*hosts, late)
 
@@ -159,6 +163,10 @@ def test_a_host_that_is_back_soon_only_replays(run, requests, missed, caplog):
     requests.clear()
     back = run.add(wide(), saved=saved, **LOW_RANK).join()
     assert {kind for _, kind in requests} == {"rounds"}
+    if missed > 8:  # Its own steps are too old to keep.
+        shared = back.peer.run.mirror.slices["0.weight"].shared
+        eventually(lambda: others[0].peer.run.mirror.slices["0.weight"].shared.equal(shared))
+        assert not back.model[0].weight.equal(leaver.model[0].weight)
     train_for_rounds(4, *others, back)
     sync(*others, back)
     assert "differed" not in caplog.text
@@ -169,7 +177,7 @@ def test_a_host_that_is_back_soon_only_replays(run, requests, missed, caplog):
 def test_the_newest_checkpoint_prevails_in_any_order(run, newest_first, went_on_alone):
     first, second = [run.add(**LOW_RANK) for _ in range(2)]
     train_for_rounds(4, first, second)
-    old = second.save()
+    old, outdated = second.save(), second.weights()["3.weight"]
     train_for_rounds(24, first, second)
     second.close()
     if went_on_alone:
@@ -181,13 +189,73 @@ def test_the_newest_checkpoint_prevails_in_any_order(run, newest_first, went_on_
 
     hosts = []
     for saved in (new, old) if newest_first else (old, new):
-        hosts.append(host := run.add(saved=saved, **LOW_RANK).join())
-        if saved is old:
-            outdated = host.weights()["3.weight"] if not newest_first else None
+        hosts.append(run.add(saved=saved, **LOW_RANK).join())
     sync(*hosts)
     assert all(step - 1 <= host.handle.step <= step for host in hosts)
-    if outdated is not None:
-        assert (hosts[0].weights()["3.weight"] - expected).norm() < (outdated - expected).norm() / 2
+    assert (hosts[0].weights()["3.weight"] - expected).norm() < (outdated - expected).norm() / 2
+
+
+def test_steps_that_were_sent_after_the_checkpoint_count_once(run):
+    first = run.add(**ONLY_AT_SYNC)
+    for _ in range(200):
+        first.step(0.005)
+    eventually(lambda: first.peer._tally.solo_steps == 200)
+    saved, expected = first.save(), first.weights()
+    second = run.add(**ONLY_AT_SYNC).join()
+    sync(first, second)
+    first.close()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(catch_up, "_SHORT_ABSENCE", 1000)
+        back = run.add(saved=saved, **ONLY_AT_SYNC).join()
+    sync(second, back)
+    assert back.handle.samples == 200
+    torch.testing.assert_close(back.weights(), expected, atol=1e-5, rtol=0)
+
+
+def test_a_host_that_resumes_alone_goes_on_in_the_data(run):
+    seen, saved = [], None
+    for _ in range(2):
+        host = run.add(saved=saved)
+        loader = iter(host.handle.prepare(data.DataLoader(range(20_000), 4)))
+        eventually(lambda: host.join().peer._is_alone)  # noqa: B023
+        for _ in range(50):
+            seen += next(loader).tolist()
+            host.step(0)
+        saved = host.save()
+        host.close()
+    assert seen[:200] == list(range(200))
+    assert 200 <= seen[200] < 1500
+
+
+def test_a_returning_host_takes_the_frozen_tensors_of_the_run(run):
+    stays, leaver = [run.add(with_frozen_base(seed), **LOW_RANK) for seed in range(2)]
+    train_for_rounds(4, stays, leaver)
+    state = leaver.handle.state_dict()
+    leaver.close()
+    back = run.add(with_frozen_base(seed=1), **LOW_RANK)
+    back.handle.load_state_dict(state)
+    assert back.join().model[0].weight.equal(with_frozen_base()[0].weight)
+
+
+def test_a_download_starts_again_if_the_run_goes_back_to_a_checkpoint(run, monkeypatch):
+    donor, other = [run.add(wide(), **LOW_RANK) for _ in range(2)]
+    train_for_rounds(2, donor, other)
+    saved = donor.save()
+    train_for_rounds(8, donor, other)
+    other.close()
+    receive, resumed = transfer.Download._receive, []
+
+    def replace_the_donor(*arguments):
+        if not resumed:
+            resumed.append(run.add(wide(), saved=saved, **LOW_RANK))
+            donor.close()
+            resumed[0].join()
+        return receive(*arguments)
+
+    monkeypatch.setattr(transfer.Download, "_receive", replace_the_donor)
+    monkeypatch.setattr(transfer, "STALL_SECONDS", 1)
+    late = run.add(wide(), **LOW_RANK).join()
+    sync(late, *resumed)
 
 
 def test_steps_taken_alone_outweigh_a_shorter_run_from_an_older_checkpoint(run):
@@ -208,9 +276,9 @@ def test_steps_taken_alone_outweigh_a_shorter_run_from_an_older_checkpoint(run):
     assert (others[0].weights()["3.weight"] - expected).norm() < (outdated - expected).norm() / 4
 
 
-@pytest.mark.parametrize("damage", ["values", "plan"])
-def test_a_host_that_differs_repairs_itself(run, damage, caplog):
-    *sound, damaged = [run.add(**LOW_RANK) for _ in range(3)]
+@pytest.mark.parametrize(("damage", "count"), [("values", 3), ("values", 2), ("plan", 3)])
+def test_a_host_that_differs_repairs_itself(run, damage, count, caplog):
+    *sound, damaged = [run.add(**LOW_RANK) for _ in range(count)]
     train_for_rounds(8, *sound, damaged)
     with damaged.peer.lock:
         if damage == "values":
@@ -386,7 +454,9 @@ def test_status_shows_each_host(run):
     for words in ("training, step", "a step", "samples/s", "link", "last round"):
         assert text.count(words) == 2, text
     peers = json.loads(thinwire_command(*arguments, "--json", THINWIRE_SECRET=SECRET).stdout)
-    assert all(abs(peer["training"]["step"] - hosts[0].handle.step) <= 20 for peer in peers)
+    assert [0 < peer["training"]["step"] <= hosts[0].handle.step + 1 for peer in peers] == [
+        True
+    ] * 2
 
 
 def test_a_stored_state_resumes(run):

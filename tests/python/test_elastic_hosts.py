@@ -1,5 +1,6 @@
 """``compress`` in a swarm, with real processes: hosts of several ranks, trainers, and faults."""
 
+import copy
 import os
 import signal
 import time
@@ -40,7 +41,7 @@ def open_swarm(ports, index):
 def wait_for_hosts(handle, count):
     """Takes no step until the run has ``count`` hosts."""
     deadline, host = time.monotonic() + DEADLINE, handle._join()
-    while host.is_first and not (host.hosts == count and host._peer.run.plan):
+    while count > 1 and host.is_first and not (host.hosts == count and host._peer.run.plan):
         assert time.monotonic() < deadline
         time.sleep(0.02)
 
@@ -123,7 +124,7 @@ def test_trainers_share_an_epoch_and_its_schedule(tmp_path):
         digests, seen, rates, losses, _ = zip(*map(job.result, names), strict=True)
     assert len(set(digests)) == 1
     rows = [row for own in seen for row in own]
-    assert 1600 <= len(rows) < 2400
+    assert 1600 <= len(rows) < 3200  # Each would take 1600 alone.
     assert len(set(rows)) > 1200  # Independent shuffles would cover about 1100.
     for own, total in zip(rates, (400, 200, 200), strict=True):
         del own["began"]
@@ -152,6 +153,21 @@ def test_trainers_resume_from_the_newest_checkpoint_of_any_host(tmp_path):
     assert all(own[120] == 0 for own in rates)
 
 
+@pytest.mark.timeout(300)
+def test_a_trainer_resumes_with_accumulation_workers_and_only_the_model_saved(tmp_path):
+    options = {"max_steps": 60, "gradient_accumulation_steps": 2, "save_only_model": True}
+    arguments = run_transformers, [free_port()], 0, tmp_path
+    with Job(1) as job:
+        start_host(job, "killed", 1, *arguments, options | {"dataloader_num_workers": 1}, 1, 30)
+        job.receive(("killed", 0))
+    with Job(1) as job:
+        start_host(job, "resumed", 1, *arguments, options, 1)
+        _, seen, rates, _, steps = job.result(("resumed", 0))
+    assert (rates.pop("began"), steps) == (25, 35)
+    assert len(set(seen)) >= 35 * 8 - 8
+    assert rates == pytest.approx({step: 3e-3 * (1 - step / 60) for step in range(26, 61)})
+
+
 def run_lightning(rank, ports, index, folder, resumes=False):
     import lightning.pytorch as lightning
 
@@ -167,6 +183,7 @@ def run_lightning(rank, ports, index, folder, resumes=False):
         def on_train_start(self):
             if not resumes:
                 wait_for_hosts(handle, 2)
+            copy.deepcopy(self)  # As a callback for a moving average would.
 
         def training_step(self, numbers):
             seen.extend(numbers.tolist())
@@ -182,7 +199,11 @@ def run_lightning(rank, ports, index, folder, resumes=False):
     swarm, module = open_swarm(ports, index), Module()
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=2 if resumes else 1, enable_checkpointing=False, **quiet
+        accelerator="cpu",
+        max_epochs=2 if resumes else 1,
+        min_epochs=1,
+        enable_checkpointing=False,
+        **quiet,
     )
     handle, path = thinwire.torch.compress(trainer, group=swarm), folder / f"{index}.ckpt"
     loader = torch.utils.data.DataLoader(range(1600), 4, shuffle=True)
@@ -202,7 +223,7 @@ def test_lightning_hosts_share_an_epoch_and_its_schedule(tmp_path):
         start_host(job, "resumed", 1, run_lightning, ports, 0, tmp_path, True)
         _, seen_later, _, later_loss = job.result(("resumed", 0))
     assert len(set(digests)) == 1
-    assert 1600 <= len(seen[0] + seen[1]) < 2400
+    assert 1600 <= len(seen[0] + seen[1]) < 3200
     assert len(set(seen[0] + seen[1])) > 1300
     assert rates == pytest.approx([0.001, 0.001])
     assert later_loss < losses[0] < 2

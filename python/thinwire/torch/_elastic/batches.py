@@ -22,9 +22,9 @@ class Stock:
         self.taken = 0
         """How many granted positions have been used."""
         self.is_used = False
-        self.seed(0)
+        self.seed(None)  # A loader's workers may draw before the host's ranks have agreed.
 
-    def seed(self, host_seed: int) -> None:
+    def seed(self, host_seed: int | None) -> None:
         self.random = random.Random(host_seed)
         self._spare = self.random.getrandbits(48)
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Collection
 
 from thinwire._errors import Error
@@ -9,12 +10,13 @@ from thinwire.swarm import Version
 from thinwire.torch._elastic.presence import Presence
 from thinwire.torch._elastic.records import RoundRecord
 from thinwire.torch._elastic.run import Run
-from thinwire.torch._elastic.transfer import DonorLostError, Donors, Download
+from thinwire.torch._elastic.transfer import STALL_SECONDS, DonorLostError, Donors, Download
 from thinwire.torch._swarm import versioning
 
 _SHORT_ABSENCE = 8
 """A host that has missed no more rounds than this keeps its unsent steps."""
 _MAX_FAILED_DOWNLOADS = 5
+_RETRY_SECONDS = 0.05
 
 _log = logging.getLogger("thinwire")
 
@@ -61,15 +63,20 @@ class CatchUp:
                 run.jump_to(versioning.just_above(progress.version, run.version.lineage))
         else:
             with self._presence.downloading():
-                if gap is None or gap.nbytes > run.mirror.nbytes:
-                    self._replace_state(donor, lambda: self._presence.donors_after(run.version))
-                    with self._lock:
-                        self._drop_unsent()
-                try:
-                    self._replay_from(self._any(self._presence.donors_after(run.version), donor))
-                finally:
-                    with self._lock:
-                        self._drop_unsent()
+                self._come_from_afar(
+                    donor, replays=gap is not None and gap.nbytes <= run.mirror.nbytes
+                )
+
+    def _come_from_afar(self, donor: str, *, replays: bool) -> None:
+        run, before = self._run, self._run.version
+        try:
+            if not replays:
+                self._replace_state(donor, lambda: self._presence.donors_after(before))
+            self._replay_from(next(iter(self._presence.donors_after(run.version)), donor))
+        finally:
+            if run.version != before:
+                with self._lock:
+                    self._drop_unsent()
 
     def repair(self, donors: Collection[str]) -> None:
         """Takes the shared state of ``donors``, and keeps this host's own weights."""
@@ -89,19 +96,16 @@ class CatchUp:
         with self._lock:
             download.install_extras(self._run)
 
-    @staticmethod
-    def _any(donors: list[str], fallback: str) -> str:
-        return donors[0] if donors else fallback
-
     def _replace_state(self, donor: str, candidates: Callable[[], list[str]]) -> None:
         # A download that the rounds have outrun is tried again while they wait.
         self._hold_rounds(self._failed_downloads > 0)
         try:
-            if self._download is None:
+            # The run may have gone back to a checkpoint from before the earlier try's manifest.
+            if self._download is None or not self._donors.gap(donor, self._download.version, 0):
                 self._download = Download(self._donors.manifest(donor), self._run.mirror.digests())
             download = self._download
             download.fetch(self._donors, candidates)
-            donor = self._any(candidates(), donor)
+            donor = next(iter(candidates()), donor)
             records = self._records_between(donor, download.version, download.last_version)
         finally:
             self._hold_rounds(False)
@@ -119,11 +123,16 @@ class CatchUp:
         self, donor: str, first: Version, last: Version
     ) -> list[RoundRecord] | None:
         records: list[RoundRecord] = []
+        deadline = time.monotonic() + STALL_SECONDS
         while (version := records[-1].version if records else first) < last:
             if (gap := self._donors.gap(donor, version)) is None:
                 return None
-            if not gap.records:  # This donor is about to apply the round.
-                self._presence.pause()
+            if gap.records:
+                deadline = time.monotonic() + STALL_SECONDS
+            elif time.monotonic() > deadline:  # The only host that had the round is lost.
+                return None
+            else:  # This donor should be about to apply the round.
+                self._presence.pause(_RETRY_SECONDS)
             records += gap.records
         return records
 

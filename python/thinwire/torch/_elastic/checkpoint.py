@@ -8,15 +8,17 @@ from thinwire.torch._elastic.run import Run
 from thinwire.torch._elastic.tally import Tally
 
 
-def save(run: Run, tally: Tally, layout: int) -> dict[str, Any]:
+def save(run: Run, tally: Tally, layout: int, peer_id: str) -> dict[str, Any]:
     parts = run.mirror.slices.values()
     return {
         "layout": layout,
+        "peer": peer_id,
         "run": run.state(),
         "shared": [part.shared.clone() for part in parts],
         "unsent": [part.own_state() for part in parts],
         "unsent_steps": [tally.steps - part.sent_at for part in parts],
-        "counts": [tally.step, tally.samples - run.counts.samples, tally.solo_steps],
+        "counts": [tally.step, tally.unreported_samples(tally.steps), tally.solo_steps],
+        "stream_end": tally.stream_end,
     }
 
 
@@ -26,7 +28,7 @@ def restore(
     """With nothing saved, the model's weights count as ``first_step`` steps that it took alone."""
     if saved is None:
         tally.step_offset = tally.solo_steps = first_step
-        tally.earlier_samples = first_step * tally.samples_per_step
+        tally.earlier_samples = tally.stream_end = first_step * tally.samples_per_step
         return
     if saved.get("layout") != layout:
         raise ValueError("the state is another model's, or was saved with other frozen parameters")
@@ -38,6 +40,7 @@ def restore(
             part.load_own_state(unsent)
             part.sent_at = -steps
         tally.step_offset, tally.earlier_samples, tally.solo_steps = saved["counts"]
+        tally.stream_end, tally.earlier_id = saved["stream_end"], saved["peer"]
         tally.run_samples = run.counts.samples
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise DecodeError(f"the state is damaged ({error!r})") from None

@@ -136,7 +136,7 @@ class Host:
         if self._peer is None:
             return None
         with self._peer.lock:
-            return checkpoint.save(self._peer.run, self.tally, self._layout)
+            return checkpoint.save(self._peer.run, self.tally, self._layout, self._swarm.id)
 
     def close(self) -> None:
         self._scale.restore_rates()
@@ -229,7 +229,7 @@ class Host:
             tally, seconds = self.tally, _STOCK_ROUNDS * self._peer.seconds_per_round
             steps = math.ceil(seconds / tally.step_seconds) if tally.step_seconds else 0
             steps = min(steps + _MIN_STOCK_STEPS, _MAX_STOCK_STEPS)
-            tally.wanted_samples = self._stock.taken + steps * tally.samples_per_step
+            tally.ordered_samples = self._stock.taken + steps * tally.samples_per_step
 
     # The host's ranks
 

@@ -59,6 +59,8 @@ class HostModel:
         if isinstance(wrapper, DistributedDataParallel):
             self.module, self.ignored = wrapper.module, set(wrapper.parameters_to_ignore)
             self.process_group = wrapper.process_group
+        elif isinstance(wrapper, nn.DataParallel):
+            self.module = wrapper.module
         self._fsdp_groups = _compat.fsdp_groups(self.module)
         self.reshard()
         if any(map(_is_sharded, self.module.parameters())):

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections import Counter, deque
@@ -36,6 +37,8 @@ _IDLE_PERIOD, _RETRY_SECONDS, _SLEEP_SECONDS = 1, 0.25, 0.05
 _PATIENCE = 300
 """The seconds for which rounds may keep failing while the host waits to join or to sync."""
 _MAX_FAULTS, _MAX_SIGNS = 3, 32
+_SOUND_ROUNDS = 100
+"""After so many, a NaN no longer counts as one of a series."""
 
 _log = logging.getLogger("thinwire")
 
@@ -65,17 +68,20 @@ class Peer:
         """When the round of ``next_slices`` will read them."""
 
         self._presence = Presence(swarm, claim.key, self._standing)
-        self._catch_up = CatchUp(run, self._presence, self.lock, self._apply, self._drop_unsent)
+        self._catch_up = CatchUp(run, self._presence, self.lock, self._replay, self._drop_unsent)
         self._thread = threading.Thread(target=self._main, name="thinwire-rounds", daemon=True)
         self._headlines, self._speeds = Headlines(), time_arithmetic(torch.device("cpu"))
         self._is_new, self._is_syncing, self._is_alone = True, False, False
-        self._steps_at_sync = self._counted_solo = self._stream_end = 0
+        self._steps_at_sync = self._counted_solo = 0
         self._known: set[str] = set()
         """The hosts that were there for the last round. The next is not put off if others come."""
+        self._has_missed_dense = False
+        """Whether a round that was to send this host's solo steps may not have done so."""
         self._owns_stream = False
         """Whether this host may go on through the stream of samples while it is alone."""
         self._round_seconds = self._round_at = 0.0
-        self._failing_since: float | None = None
+        self._failing_since = self._failed_at = -math.inf
+        self._diverged_at = 0
         self._faults = Counter[str]()
 
     @property
@@ -111,9 +117,9 @@ class Peer:
     def grant_own_samples(self) -> None:
         """Takes samples from the stream without a round, if no other host can be doing so."""
         if self._is_alone and self._owns_stream and (wanted := self._wanted_samples()):
-            start = max(self._stream_end, self.run.counts.stream_end)
-            self._stream_end = start + wanted
-            self._grant(range(start, self._stream_end))
+            start = max(self._tally.stream_end, self.run.counts.stream_end)
+            self._tally.stream_end = start + wanted
+            self._grant(range(start, self._tally.stream_end))
 
     # The thread
 
@@ -146,9 +152,11 @@ class Peer:
             self._retry_later(error)
 
     def _retry_later(self, error: Error) -> None:
-        self._failing_since = self._failing_since or time.monotonic()
+        if (now := time.monotonic()) - self._failed_at > _PATIENCE / 4:
+            self._failing_since = now
+        self._failed_at = now
         is_awaited = self._is_syncing or not self.has_joined.is_set()
-        if is_awaited and time.monotonic() - self._failing_since > _PATIENCE:
+        if is_awaited and now - self._failing_since > _PATIENCE:
             raise Error(f"this host sees the others, but cannot train with them: {error}")
         self._presence.pause(_RETRY_SECONDS)
         self._presence.others(fresh=True)
@@ -179,7 +187,7 @@ class Peer:
             self._tally.solo_steps += (steps - self._counted_solo) * self._is_alone
             self._counted_solo, self._is_alone = steps, is_alone
         if is_alone:
-            self.effective_hosts, self._round_seconds, self._failing_since = 1, 0, None
+            self.effective_hosts, self._round_seconds = 1, 0
             self._announce_hosts(1)
 
     def _is_ready_to_sync(self) -> bool:
@@ -206,29 +214,29 @@ class Peer:
                     part.sent_at = step
             if is_left_out:
                 self._recover()
-        self._is_new, self._failing_since, self._round_at = False, None, time.monotonic()
+        self._is_new, self._failed_at, self._round_at = False, -math.inf, time.monotonic()
         self._round_seconds = 0 if report.failures else report.exchange_time
         self._faults["mismatch"] = 0
-        if not self.run.pace.is_probing:  # The run has decided how to send them.
-            self._tally.solo_steps = 0
+        self._has_missed_dense = kind is not Kind.PROBE and (self._has_missed_dense or is_void)
         if is_void:
             self._repair_if_outvoted(record, note)
-        elif kind is Kind.CLOSING and self._is_syncing:
-            self._even_out_extras(record, note)
-        if self.run.kind in (Kind.PLANNED, Kind.CLOSING):
+        elif note.wants_probe or (kind is Kind.CLOSING and self._is_syncing):
+            self._even_out_extras(record, note, is_joining=note.wants_probe)
+        if self.run.is_settled:
+            self._tally.solo_steps *= self._has_missed_dense
             self.has_joined.set()
         self._announce_hosts(len(record.ids))
         self._look_ahead(self._round_at - report.exchange_time + self._period(record))
 
     def _note(self, steps: int) -> Note:
         tally, run = self._tally, self.run
-        signs_turn, signs = tally.signs
-        is_back = tally.solo_steps >= _LONG_SOLO and not run.pace.is_probing
+        (signs_turn, signs), (digest, is_damaged) = tally.signs, run.check()
+        is_back = tally.solo_steps >= _LONG_SOLO and run.is_settled
         return Note(
-            digest=run.digest(),
+            digest=digest,
             extras_digest=versioning.digest([it.digest for it in run.mirror.extras.values()]),
             step=steps + tally.step_offset,
-            stream_end=self._stream_end,
+            stream_end=self._tally.stream_end,
             samples=tally.unreported_samples(steps),
             wanted_samples=self._wanted_samples(),
             solo_steps=tally.solo_steps,
@@ -237,6 +245,7 @@ class Peer:
             pass_seconds=self._speeds[0],
             product_seconds=self._speeds[1],
             wants_probe=self._is_new or is_back,
+            is_damaged=is_damaged,
             is_syncing=self._is_ready_to_sync(),
             is_idle=tally.is_idle and not self._is_syncing,
             signs=signs if signs_turn == run.counts.turn else b"",
@@ -298,6 +307,17 @@ class Peer:
         self._look_ahead(time.monotonic())
         return None
 
+    def _replay(self, record: RoundRecord) -> None:
+        """This host may have been in the round, and have failed or restarted before it knew."""
+        parts, own_ids = self.run.next_slices(), (self._presence.swarm.id, self._tally.earlier_id)
+        self._has_missed_dense |= self.run.kind is Kind.DENSE
+        self._apply(record)
+        for host, weight, note in zip(record.ids, record.weights, record.notes, strict=True):
+            if host in own_ids:
+                self._tally.discount(note.samples)
+                for part in parts if weight else ():
+                    part.drop_unsent()
+
     def _apply(self, record: RoundRecord, tensors: SwarmRound | None = None) -> bool:
         """Applies a round, with ``lock`` held. Returns whether it was void."""
         run, own_id, plan = self.run, self._presence.swarm.id, self.run.pace.plan
@@ -343,7 +363,7 @@ class Peer:
         self.has_synced.set()
 
     def _wanted_samples(self) -> int:
-        return max(self._tally.wanted_samples - self._tally.granted_samples, 0)
+        return max(self._tally.ordered_samples - self._tally.granted_samples, 0)
 
     def _grant(self, positions: range) -> None:
         if positions:
@@ -356,11 +376,14 @@ class Peer:
         for part in self.run.mirror.slices.values():
             part.drop_unsent()
         self._tally.follow(self.run.counts.step, self.run.counts.samples, exactly=True)
-        self._is_new, self._stream_end = True, 0
+        self._is_new, self._tally.stream_end = True, 0
 
     def _recover(self) -> None:
         """Goes back to the shared values, after a round has left this host out."""
+        if self.run.version.step > self._diverged_at + _SOUND_ROUNDS:
+            self._faults["diverged"] = 0
         self._faults["diverged"] += 1
+        self._diverged_at = self.run.version.step
         if self._faults["diverged"] > _MAX_FAULTS:
             raise FloatingPointError(
                 "this host's weights keep becoming NaN or infinite, so its training has diverged"
@@ -370,7 +393,8 @@ class Peer:
             part.drop_unsent()
 
     def _repair_if_outvoted(self, record: RoundRecord, own: Note) -> None:
-        [(digest, _)] = Counter(note.digest for note in record.notes).most_common(1)
+        sound = [note for note in record.notes if not note.is_damaged] or record.notes
+        [(digest, _)] = Counter(note.digest for note in sound).most_common(1)
         if own.digest != digest:
             pairs = zip(record.ids, record.notes, strict=True)
             self._catch_up.repair([host for host, note in pairs if note.digest == digest])
@@ -386,10 +410,17 @@ class Peer:
         else:  # Of two hosts, both get the error, and only one may give way.
             self._presence.pause(_IDLE_PERIOD)
 
-    def _even_out_extras(self, record: RoundRecord, own: Note) -> None:
+    def _even_out_extras(self, record: RoundRecord, own: Note, *, is_joining: bool) -> None:
+        """The most common extras prevail, and else those of the host that has trained longest."""
         pairs = zip(record.ids, record.notes, strict=True)
-        donor, note = min(((it, note) for it, note in pairs if note.is_syncing), default=("", own))
-        if note.extras_digest != own.extras_digest:
+        notes = {host: note for host, note in pairs if is_joining or note.is_syncing}
+        votes = Counter(note.extras_digest for note in notes.values())
+
+        def standing(host: str) -> tuple[object, ...]:
+            note = notes[host]
+            return votes[note.extras_digest], not note.wants_probe, note.step, host
+
+        if notes and notes[donor := max(notes, key=standing)].extras_digest != own.extras_digest:
             self._catch_up.take_extras(donor)
 
     # Reports

@@ -12,7 +12,7 @@ import torch
 from thinwire._errors import DecodeError
 from thinwire.swarm import RoundReport, Version
 
-_LAYOUT = struct.Struct("<qqqqqIIffff???")
+_LAYOUT = struct.Struct("<qqqqqIIffff????")
 _BYTES_PER_MEMBER = 256
 
 
@@ -37,6 +37,8 @@ class Note(NamedTuple):
     pass_seconds: float
     product_seconds: float
     wants_probe: bool
+    is_damaged: bool
+    """Whether its shared values have changed since it last merged into them."""
     is_syncing: bool
     is_idle: bool
     """Whether it has long taken no step, so that ``sync`` need not wait for it."""

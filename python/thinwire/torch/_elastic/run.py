@@ -63,6 +63,10 @@ class Outcome(NamedTuple):
     """For each member, its next positions in the run's stream of samples."""
 
 
+def _checksums_of(part: MirroredSlice) -> list[int]:
+    return sorted(checksums([part.shared, *part.bases.values()]))
+
+
 class Run:
     """Hosts with the same ``version`` have the same bits in all of this, and in the shared values.
 
@@ -73,6 +77,8 @@ class Run:
         self.mirror, self.pace, self.counts = mirror, Pace(mirror.demands, local_steps), Counts()
         self.version = Version()
         self.log = RoundLog(self.version, max(mirror.nbytes, _MIN_LOG_BYTES))
+        self.merged_checksums: dict[str, list[int]] = {}
+        """Those of each slice after its last merge. Of two hosts, they tell which is at fault."""
         self._fragments = Fragments(list(mirror.slices.values()), self.pace.traffic)
 
     @property
@@ -86,6 +92,11 @@ class Run:
         passes = counts.rounds_since_sync and passes_for_sync(counts.rounds_since_sync, plan)
         is_over = counts.final_rounds >= max(passes * plan.fragments, 1)
         return Kind.CLOSING if is_over else Kind.PLANNED
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the rounds that follow a host's arrival are over."""
+        return self.kind in (Kind.PLANNED, Kind.CLOSING)
 
     @property
     def plan(self) -> Plan | None:
@@ -118,12 +129,16 @@ class Run:
         share = int(self._fragments.bytes_of(tensors) / (3 * self.counts.hosts))
         return min(max(share, _MIN_PART_BYTES), _MAX_PART_BYTES)
 
-    def digest(self) -> int:
-        """Of what the next round builds on. Each slice is thus compared before it is used."""
+    def check(self) -> tuple[int, bool]:
+        """A digest of what the next round builds on, and whether that is known to be damaged.
+
+        Each slice is thus compared between the hosts before it is used.
+        """
         parts = self.mirror.slices.values() if self.kind is Kind.CLOSING else self.next_slices()
-        tensors = [x for part in parts for x in (part.shared, *part.bases.values())]
+        sums = {part.name: _checksums_of(part) for part in parts}
+        is_damaged = any(self.merged_checksums.get(name, it) != it for name, it in sums.items())
         numbers = [dataclasses.astuple(self.counts), self.pace.bytes_per_second]
-        return versioning.digest([*numbers, sorted(checksums(tensors))])
+        return versioning.digest([numbers, sums]), is_damaged
 
     def apply(self, record: RoundRecord, tensors: SwarmRound | None = None) -> Outcome:
         """Applies a round. ``tensors`` are this host's, with the means, if it was a member."""
@@ -142,6 +157,7 @@ class Run:
         nbytes = self._fragments.bytes_of(tensors) if has_means and tensors.values else 0
         if has_means:
             tensors.merge()
+            self.merged_checksums |= {part.name: _checksums_of(part) for part in tensors.parts}
         self.counts.turn += kind in (Kind.DENSE, Kind.PLANNED)
         self.counts.dense_rounds_left -= kind is Kind.DENSE
         self.pace.record(record.notes, nbytes)

@@ -16,8 +16,8 @@ class Tally:
     steps: int = 0
     """Taken by this process."""
     samples_per_step: int = 1
-    wanted_samples: int = 0
-    """How many more the host would like to have in stock, counted from its start."""
+    ordered_samples: int = 0
+    """How many positions in the stream of samples the host has asked for, in all."""
     signs: tuple[int, bytes] = (-1, b"")
     """A turn, and the sample of the gradients for it."""
     _stepped_at: float = field(default_factory=time.monotonic)
@@ -32,7 +32,12 @@ class Tally:
     earlier_samples: int = 0
     """Samples from before a checkpoint that are not."""
     granted_samples: int = 0
+    stream_end: int = 0
+    """How far the host has taken positions from that stream by itself."""
     solo_steps: int = 0
+    """The unsent steps that it took while it had nobody to average with."""
+    earlier_id: str = ""
+    """The peer that saved the checkpoint, and may have been in some rounds after that."""
 
     @property
     def step(self) -> int:
@@ -60,6 +65,10 @@ class Tally:
 
     def count_as_reported(self, steps: int) -> None:
         self.reported_steps, self.earlier_samples = steps, 0
+
+    def discount(self, samples: int) -> None:
+        """Allows for samples that the run has counted without this host's knowledge."""
+        self.earlier_samples -= min(samples, self.unreported_samples(self.steps))
 
     def count_step(self) -> None:
         now = time.monotonic()

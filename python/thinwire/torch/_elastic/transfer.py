@@ -32,6 +32,8 @@ _REQUEST_SECONDS = 0.5
 """A request grows until it takes this long. That much is lost with a donor."""
 _MAX_SPANS, _MAX_DONORS = 256, 4
 _RETRY_SECONDS = 0.2
+STALL_SECONDS = 20
+"""How long donors may keep answering without having what is asked for."""
 _LOSSLESS, _EXACT = Codec("lossless"), Codec("none")
 
 
@@ -162,7 +164,7 @@ class Download:
         running: dict[str, tuple[PendingDownload, list[Span], float]] = {}
         sizes: defaultdict[str, int] = defaultdict(lambda: _MIN_REQUEST_BYTES)
         failed_at: dict[str, float] = {}
-        total = self._bytes_of(self._wanted)
+        total, received_at = self._bytes_of(self._wanted), time.monotonic()
         try:
             with _report.progress_bar("the run's weights", total, shown=total > 0) as advance:
                 while self._wanted or running:
@@ -178,8 +180,11 @@ class Download:
                     for host in [host for host, (pending, *_) in running.items() if pending.done()]:
                         pending, spans, started = running.pop(host)
                         if not self._receive(donors, pending, spans):
+                            if now - received_at > STALL_SECONDS:
+                                raise DonorLostError("no host has the rest of the run's weights")
                             failed_at[host] = now + _RETRY_SECONDS
                             continue
+                        received_at = now
                         advance(self._bytes_of(spans))
                         if now - started < _REQUEST_SECONDS:
                             sizes[host] = min(2 * sizes[host], _MAX_REQUEST_BYTES)
@@ -237,6 +242,7 @@ class Download:
         for record in records:
             run.apply(record)
             self._place(run.version, shared)
+        run.merged_checksums.clear()
 
     def _place(self, version: Version, tensors: Mapping[str, torch.Tensor]) -> None:
         for (name, start, stop), values in self._pieces.get(version, ()):

@@ -30,6 +30,9 @@ class _Hooks(CompressingCallback):
     def __init__(self, trainer: Any, handle: SwarmCompression) -> None:
         self._trainer, self._handle = trainer, handle
         self._total_steps = math.inf
+        self._scheduler_steps: list[int] = []
+        """How often each of the trainer's schedulers has stepped."""
+        common.wrap_method(trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._update)
         common.wrap_method(trainer.strategy, "process_dataloader", self._prepare_loader)
 
     def _prepare_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
@@ -48,41 +51,48 @@ class _Hooks(CompressingCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if len(trainer.optimizers) != 1 or not pl_module.automatic_optimization:
             raise ValueError("in a swarm, train with one optimizer and automatic optimization")
+        if (total := trainer.estimated_stepping_batches) < 0:
+            raise ValueError("in a swarm, data without a length needs the trainer's max_steps")
         scaler = getattr(trainer.strategy.precision_plugin, "scaler", None)
         self._handle._use(trainer.strategy.model, trainer.optimizers[0], scaler)
         self._handle._join(trainer.global_step)
-        total = trainer.estimated_stepping_batches
-        self._total_steps = total if total > 0 else math.inf
-        self._step_scheduler = pl_module.lr_scheduler_step
-        common.wrap_method(pl_module, "lr_scheduler_step", self._step_if_plateau)
+        self._total_steps = total
+        self._scheduler_steps = [
+            getattr(it.scheduler, "last_epoch", self._due(it, trainer.global_step))
+            for it in trainer.lr_scheduler_configs
+        ]
         self._follow_run()
 
-    def _step_if_plateau(
-        self, step: Callable[[Any, Any], None], scheduler: Any, metric: Any
-    ) -> None:
-        if all(config.scheduler is not scheduler for config in self._followed_schedulers()):
-            step(scheduler, metric)
+    def _follows(self, interval: str) -> bool:
+        """Without a length there is no telling where the run's epochs end."""
+        return interval == "step" or math.isfinite(self._trainer.num_training_batches)
 
-    def _followed_schedulers(self) -> list[Any]:
-        configs = self._trainer.lr_scheduler_configs
-        return [
-            it for it in configs if not it.reduce_on_plateau and hasattr(it.scheduler, "last_epoch")
-        ]
+    def _update(
+        self, update: Callable[..., None], interval: str, update_plateau_schedulers: bool
+    ) -> None:
+        if update_plateau_schedulers or not self._follows(interval):
+            update(interval, update_plateau_schedulers)
+
+    def _due(self, config: Any, step: int) -> int:
+        """How often a scheduler should have stepped by the run's ``step``."""
+        trainer = self._trainer
+        if config.interval != "step" and self._follows(config.interval):
+            step //= math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        return int(step // config.frequency)
 
     def _follow_run(self) -> int:
         """Brings the schedulers to the run's step, and returns that."""
         trainer = self._trainer
         step = max(self._handle._progress(in_epochs=trainer.max_steps < 0), trainer.global_step)
         step = int(min(step, self._total_steps))
-        batches = step * trainer.accumulate_grad_batches
-        for config in self._followed_schedulers():
-            due = (
-                step if config.interval == "step" else int(batches // trainer.num_training_batches)
-            )
-            with warnings.catch_warnings():  # It warns if it steps before the optimizer has.
-                warnings.simplefilter("ignore", UserWarning)
-                for _ in range(due // config.frequency - config.scheduler.last_epoch):
-                    self._step_scheduler(config.scheduler, None)
+        for i, config in enumerate(trainer.lr_scheduler_configs):
+            if config.reduce_on_plateau or not self._follows(config.interval):
+                continue
+            while self._scheduler_steps[i] < self._due(config, step):
+                self._scheduler_steps[i] += 1
+                with warnings.catch_warnings():  # It warns if it steps before the optimizer has.
+                    warnings.simplefilter("ignore", UserWarning)
+                    trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
         return step
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
@@ -90,13 +100,14 @@ class _Hooks(CompressingCallback):
             figures = self._handle._metrics() | {"thinwire/step": self._handle.step}
             pl_module.log_dict(figures, on_step=True, on_epoch=False, batch_size=1)
         if self._follow_run() >= self._total_steps:  # The last validation and checkpoint follow.
+            # These count the host's own steps, and would keep it from stopping.
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
             trainer.should_stop = True
             self._handle._sync_if_stepped()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._handle._sync_if_stepped()
-        self.on_exception(trainer, pl_module)
+        self._handle.close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        vars(pl_module).pop("lr_scheduler_step", None)
+    def on_exception(self, *_: Any) -> None:
         self._handle.close()

@@ -34,7 +34,8 @@ class SwarmCallback(CompressingCallback):
         common.wrap_method(trainer, "train", self._train)
         common.wrap_method(trainer, "log", self._log)
         common.wrap_method(trainer, "get_train_dataloader", self._prepare_loader)
-        common.wrap_method(trainer, "_save_rng_state", self._save)
+        common.wrap_method(trainer, "save_model", self._save)
+        common.wrap_method(trainer, "_maybe_log_save_evaluate", self._after_step)
         common.wrap_method(trainer, "_load_optimizer_and_scheduler", self._load)
 
     def _train(
@@ -96,6 +97,13 @@ class SwarmCallback(CompressingCallback):
         if state.global_step >= state.max_steps:  # The last evaluation and checkpoint follow.
             self._handle.sync()
 
+    def _after_step(
+        self, log_save_evaluate: Callable[..., None], *rest: Any, **options: Any
+    ) -> None:
+        log_save_evaluate(*rest, **options)
+        if self._trainer.control.should_training_stop:  # The best model may be loaded next.
+            self._handle._sync_if_stepped()
+
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._handle._sync_if_stepped()
 
@@ -105,16 +113,18 @@ class SwarmCallback(CompressingCallback):
 
     def _skip_to(self, step: int) -> None:
         trainer = self._trainer
-        if (skipped := step - trainer.state.global_step) <= 0:
-            return
-        trainer.state.global_step = step
+        trainer.state.global_step += (skipped := max(step - trainer.state.global_step, 0))
         for name in vars(trainer).keys() & _STEPS_IN_AVERAGES:
             vars(trainer)[name] += skipped
         scheduler: Any = trainer.lr_scheduler
-        if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau):
+        follows = isinstance(scheduler, LRScheduler) and not isinstance(
+            scheduler, ReduceLROnPlateau
+        )
+        if follows and scheduler.last_epoch < trainer.state.global_step:
             with warnings.catch_warnings():  # It warns if it steps before the optimizer has.
                 warnings.simplefilter("ignore", UserWarning)
-                for _ in range(skipped):
+                # It is also behind after a checkpoint that has only the model.
+                for _ in range(trainer.state.global_step - scheduler.last_epoch):
                     scheduler.step()
 
     def _log(
@@ -124,9 +134,13 @@ class SwarmCallback(CompressingCallback):
             logs.update(self._handle._metrics())
         log(logs, *arguments, **options)
 
-    def _save(self, save_rng_state: Callable[[str], None], output_dir: str) -> None:
-        save_rng_state(output_dir)
-        if self._trainer.args.process_index == 0:
+    def _save(
+        self, save: Callable[..., None], output_dir: Any = None, *rest: Any, **options: Any
+    ) -> None:
+        """Every checkpoint has the model, even under ``save_only_model``."""
+        save(output_dir, *rest, **options)
+        is_checkpoint = Path(output_dir or "").name.startswith("checkpoint-")
+        if is_checkpoint and self._trainer.is_in_train and self._trainer.args.process_index == 0:
             checkpoints.write(self._handle.state_dict(), str(Path(output_dir, _FILE)))
             Path(output_dir, f"{_FILE}.run").write_text(self._handle.group.run_name, "utf-8")
 
