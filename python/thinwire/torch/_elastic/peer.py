@@ -34,6 +34,8 @@ _TOKEN_WEIGHT = 2.0**-20
 _LONG_SOLO = 32
 """So many steps alone are worth asking for dense rounds."""
 _IDLE_PERIOD, _RETRY_SECONDS, _SLEEP_SECONDS = 1, 0.25, 0.05
+_SLOWDOWN_FOR_DOWNLOADS = 3
+"""Rarer rounds leave a newcomer more of the links, and less to replay."""
 _PATIENCE = 300
 """The seconds for which rounds may keep failing while the host waits to join or to sync."""
 _MAX_FAULTS, _MAX_SIGNS = 3, 32
@@ -350,6 +352,8 @@ class Peer:
         if self.run.kind is not Kind.PLANNED or (plan := self.run.plan) is None:
             return 0
         period = plan.stride * self.run.pace.step_seconds
+        if self._presence.has_downloaders():
+            period *= _SLOWDOWN_FOR_DOWNLOADS
         is_resting = self.run.counts.step and not any(note.samples for note in record.notes)
         return max(period, _IDLE_PERIOD) if is_resting and not any(record.weights) else period
 

@@ -96,5 +96,8 @@ class Presence:
     def donors_after(self, version: Version) -> list[str]:
         return [host for host, progress in self.active().items() if progress.version > version]
 
+    def has_downloaders(self) -> bool:
+        return any(host.progress[self.key].downloading for host in self.others())
+
     def are_all_finishing(self) -> bool:
         return all(host.progress[self.key].finishing for host in self.others())
