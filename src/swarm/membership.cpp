@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::size_t kMaxLostAddresses = 32;
 // A peer that returns is found again within this part of the time for which it was lost.
-constexpr int kRedialsPerOutage = 30;
+constexpr int kRedialsPerOutage = 60;
 constexpr Duration kMaxRedialInterval = std::chrono::seconds(30);
 
 constexpr std::string_view kIfRefused = "Give every peer the same run name and the same secret";
@@ -86,7 +86,8 @@ void Membership::dial_initial_peers() {
                                if (entry_found_) return;
                                if (peer && peer != context_.id())
                                  return check_address({*peer, address});
-                               is_initial_peer_ |= peer.has_value();
+                               // Some routers do not let a host reach its own public address.
+                               is_initial_peer_ |= peer.has_value() || address == address_;
                                dial_errors_[address] = reason;
                                if (dial_errors_.size() == addresses.size()) on_all_dials_failed();
                              });

@@ -15,7 +15,7 @@ from torch.utils import data
 import thinwire as tw
 import thinwire.torch
 from elastic_hosts import Host, Run, network, sync, train_for_rounds, train_until
-from ranks import eventually
+from ranks import eventually, free_port
 from ranks import thinwire as thinwire_command
 from swarms import SECRET
 from thinwire.swarm import Version
@@ -94,10 +94,11 @@ def test_a_newcomer_gets_what_a_host_has_learnt_alone(run):
     start = first.weights()
     for _ in range(320):
         first.step(0.003)
+    first.handle.sync()  # So that its mirror has the very last steps too.
     second = run.add(network(seed=5), **LOW_RANK).join()
     assert 318 <= second.handle.step <= 320
     for name, x in first.weights().items():
-        assert (second.weights()[name] - x).norm() < 0.2 * (x - start[name]).norm()
+        assert (second.weights()[name] - x).norm() < 0.02 * (x - start[name]).norm()
 
 
 def with_frozen_base(seed=0):
@@ -210,6 +211,53 @@ def test_steps_that_were_sent_after_the_checkpoint_count_once(run):
     sync(second, back)
     assert back.handle.samples == 200
     torch.testing.assert_close(back.weights(), expected, atol=1e-5, rtol=0)
+
+
+def test_a_sync_waits_for_a_host_that_is_slow_to_fetch_buffers(run, monkeypatch):
+    hosts = [run.add(network(norm=True), **LOW_RANK) for _ in range(3)]
+    train_for_rounds(4, *hosts)
+    hosts[2].step()  # Its count of batches is now in the minority.
+    take_extras, rounds = catch_up.CatchUp.take_extras, []
+
+    def let_rounds_pass(self, donor):
+        self._presence.is_downloading = True  # The others still take it for finishing.
+        self._presence.report()
+        before = hosts[0].peer.run.version.step
+        eventually(lambda: hosts[0].peer.run.version.step > before + 1)
+        rounds.append(hosts[0].peer.has_synced.is_set())
+        take_extras(self, donor)
+
+    monkeypatch.setattr(catch_up.CatchUp, "take_extras", let_rounds_pass)
+    sync(*hosts)
+    assert rounds == [False]
+
+
+def test_a_checkpoint_that_two_hosts_load_counts_once(run):
+    first = run.add()
+    for _ in range(40):
+        first.step(0)
+    saved = first.save()
+    first.close()
+    sync(*(hosts := [run.add(saved=saved).join() for _ in range(2)]))
+    assert [host.handle.samples for host in hosts] == [40, 40]
+
+
+def test_a_host_that_is_left_alone_seldom_copies_its_weights(run):
+    stays, leaver = [run.add(**LOW_RANK) for _ in range(2)]
+    train_for_rounds(4, stays, leaver)
+    leaver.close()
+    eventually(lambda: stays.peer.hosts == 1)
+    reads = set()
+    for _ in range(64):
+        stays.step()
+        reads |= {(part.name, part.read_at) for part in stays.peer.run.mirror.slices.values()}
+    assert len(reads) <= 6 * len(stays.peer.run.mirror.slices)
+
+
+def test_a_peer_on_its_own_list_begins_the_run_even_if_it_cannot_dial_itself():
+    public = f"127.0.0.1:{free_port()}"  # As a router that forwards only from outside.
+    with tw.Swarm("test", SECRET, public, "127.0.0.1", announce=public, timeout=5) as swarm:
+        assert swarm.address == public
 
 
 def test_a_host_that_resumes_alone_goes_on_in_the_data(run):

@@ -1,6 +1,7 @@
 """``compress`` in a swarm, with real processes: hosts of several ranks, trainers, and faults."""
 
 import copy
+import multiprocessing
 import os
 import signal
 import time
@@ -83,6 +84,7 @@ def run_transformers(rank, ports, index, folder, options, hosts=2, dies_at=None)
     from test_transformers import gpt2
 
     seen, rates = [], {}
+    multiprocessing.set_start_method("fork", force=True)  # For a data loader's workers.
 
     def collate(rows):
         seen.extend(rows)

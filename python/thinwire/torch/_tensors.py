@@ -11,6 +11,7 @@ import torch
 from thinwire.torch import _compat
 
 _Item = TypeVar("_Item")
+_MAX_SUMMED_VALUES = 1 << 22
 _INTEGER_DTYPE_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -101,7 +102,15 @@ def digest_of(tensors: Iterable[torch.Tensor], prefix: bytes = b"") -> int:
 def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
     """For each tensor, the sum of its values' bit patterns: exact, and equal on every device."""
     bits = (x.view(_INTEGER_DTYPE_BY_SIZE[x.element_size()]) for x in map(local_view, tensors))
-    return to_list([x.sum(dtype=torch.int64) for x in bits])
+    return to_list(list(map(_sum_in_64_bits, bits)))
+
+
+def _sum_in_64_bits(x: torch.Tensor) -> torch.Tensor:
+    """A large tensor goes in pieces, because ``sum`` first makes a copy in the wider dtype."""
+    if x.numel() <= _MAX_SUMMED_VALUES:
+        return x.sum(dtype=torch.int64)
+    pieces = x.reshape(-1).split(_MAX_SUMMED_VALUES)
+    return torch.stack([piece.sum(dtype=torch.int64) for piece in pieces]).sum()
 
 
 def to_list(scalars: Sequence[torch.Tensor]) -> list[Any]:

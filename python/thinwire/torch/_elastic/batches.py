@@ -6,6 +6,7 @@ hand out ranges of positions in it, which a host keeps in its ``Stock``.
 
 import functools
 import random
+import secrets
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -22,9 +23,10 @@ class Stock:
         self.taken = 0
         """How many granted positions have been used."""
         self.is_used = False
-        self.seed(None)  # A loader's workers may draw before the host's ranks have agreed.
+        # A loader may be read before the host's ranks have a seed. They must then skip alike.
+        self.random, self._spare = random.Random(0), secrets.randbits(48)
 
-    def seed(self, host_seed: int | None) -> None:
+    def seed(self, host_seed: int) -> None:
         self.random = random.Random(host_seed)
         self._spare = self.random.getrandbits(48)
 

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 
 from thinwire._errors import Error
 from thinwire.swarm import Version
@@ -63,15 +64,15 @@ class CatchUp:
                 run.jump_to(versioning.just_above(progress.version, run.version.lineage))
         else:
             with self._presence.downloading():
-                self._come_from_afar(
+                self._follow_after_long_absence(
                     donor, replays=gap is not None and gap.nbytes <= run.mirror.nbytes
                 )
 
-    def _come_from_afar(self, donor: str, *, replays: bool) -> None:
+    def _follow_after_long_absence(self, donor: str, *, replays: bool) -> None:
         run, before = self._run, self._run.version
         try:
             if not replays:
-                self._replace_state(donor, lambda: self._presence.donors_after(before))
+                self._replace_state(donor, partial(self._presence.donors_after, before), drops=True)
             self._replay_from(next(iter(self._presence.donors_after(run.version)), donor))
         finally:
             if run.version != before:
@@ -80,23 +81,26 @@ class CatchUp:
 
     def repair(self, donors: Collection[str]) -> None:
         """Takes the shared state of ``donors``, and keeps this host's own weights."""
-        _log.warning(
-            "this host's copy of the shared state differed from the others', so it fetches theirs"
-        )
+        _log.warning("this host's shared state differed from the others', so it fetches theirs")
         self._download = None
-        self._replace_state(
-            min(donors), lambda: [it for it in self._presence.active() if it in donors]
-        )
+        with self._presence.downloading():
+            self._replace_state(min(donors), partial(self._active_among, donors), drops=False)
 
     def take_extras(self, donor: str) -> None:
         """Takes the tensors that no round averages from ``donor``."""
         own = {name: extra.digest for name, extra in self._run.mirror.extras.items()}
-        download = Download(self._donors.manifest(donor), own)
-        download.fetch(self._donors, lambda: list(self._presence.active().keys() & {donor}))
-        with self._lock:
-            download.install_extras(self._run)
+        with self._presence.downloading():
+            download = Download(self._donors.manifest(donor), own)
+            download.fetch(self._donors, partial(self._active_among, [donor]))
+            with self._lock:
+                download.install_extras(self._run)
 
-    def _replace_state(self, donor: str, candidates: Callable[[], list[str]]) -> None:
+    def _active_among(self, hosts: Collection[str]) -> list[str]:
+        return [host for host in self._presence.active() if host in hosts]
+
+    def _replace_state(
+        self, donor: str, candidates: Callable[[], list[str]], *, drops: bool
+    ) -> None:
         # A download that the rounds have outrun is tried again while they wait.
         self._hold_rounds(self._failed_downloads > 0)
         try:
@@ -118,6 +122,8 @@ class CatchUp:
         self._failed_downloads = 0
         with self._lock:
             download.install(self._run, records)
+            if drops:  # At once, as a checkpoint must not pair this state with the old weights.
+                self._drop_unsent()
 
     def _records_between(
         self, donor: str, first: Version, last: Version

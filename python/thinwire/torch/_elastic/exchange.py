@@ -48,10 +48,12 @@ def make_visits(
             for visit in own:
                 span = visit.rows and slice(*visit.rows)
                 rows, write = whole[span or ...], visit.write and Write(*visit.write)
-                remainder = model.write(name, rows, write) if write else None
+                exact = model.write(name, rows, write) if write else rows
                 if mirror is None:
                     continue
                 part = mirror.slices[visit.name]
+                if exact.dtype != rows.dtype:
+                    part.keep_remainder((exact - rows).cpu())
                 if visit.looks_ahead and (parameter := model.lookahead_source(name)) is not None:
                     rows = rows.to(
                         part.shared.dtype, memory_format=torch.contiguous_format, copy=True
@@ -59,7 +61,5 @@ def make_visits(
                     ahead.add_to(rows, parameter, span)
                 part.values().copy_(rows)
                 part.read_at = step
-                if remainder is not None:
-                    part.keep_remainder(remainder)
                 if write and write.replaces:
                     part.sent_at = step

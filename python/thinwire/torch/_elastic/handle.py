@@ -206,7 +206,7 @@ class SwarmCompression:
 
         Returns:
             A dictionary that loads with ``torch.load(weights_only=True)``. It has an fp32 copy of
-            the trained parameters.
+            the trained parameters, or two if they have 16 bits.
         """
         own = self._host.state() if self._host else self._saved
         return state_dicts.make_header(_KIND) | {"run_name": self.group.run_name, "host": own}

@@ -21,6 +21,7 @@ from thinwire.torch._auto.decision import Decision
 from thinwire.torch._elastic import checkpoint
 from thinwire.torch._elastic.batches import Stock
 from thinwire.torch._elastic.exchange import Visit, make_visits, plan_visits
+from thinwire.torch._elastic.grants import Grants
 from thinwire.torch._elastic.joining import claim_key, first_version
 from thinwire.torch._elastic.mirror import MirroredSlice
 from thinwire.torch._elastic.model import HostModel
@@ -36,7 +37,8 @@ _RAMP_STEPS = 16
 """An optimizer that starts afresh in the middle of a run takes too long steps at first."""
 _LOCK_SHARE = 0.05
 """The part of a step for which training waits for the mirror, before it tries after the next."""
-_MIN_READ_INTERVAL = 16
+_MIN_READ_INTERVAL, _READ_SHARE = 16, 0.02
+"""Slices that no round asks for are read after so many steps, and for this part of the time."""
 _STOCK_ROUNDS, _MIN_STOCK_STEPS, _MAX_STOCK_STEPS = 4, 8, 256
 
 
@@ -66,6 +68,8 @@ class Host:
         self._scale = StepScale(optimizer, list(model.trained.values()), 1, whole_view)
         self._scale.earlier_steps = 0  # They were local steps too.
         self._peer: Peer | None = None
+        self._read_seconds = 0.0
+        """How long it last took to visit all slices at once."""
         self._layout, self._ramps, self._factor = 0, False, 1.0
 
     @property
@@ -82,13 +86,13 @@ class Host:
             if mirror is not None:
                 choices = [[codec.name for codec, _ in codecs.values()], settings.local_steps]
                 claim = claim_key(self._swarm, self._layout, choices, self._model, self.close)
-                run = Run(mirror, settings.local_steps)
+                run, grants = Run(mirror, settings.local_steps), Grants()
                 run.jump_to(first_version(self._swarm, claim.key, mirror))
-                checkpoint.restore(saved, run, self.tally, self._layout, first_step)
-                self._peer = peer = Peer(self._swarm, claim, run, self.tally)
+                checkpoint.restore(saved, run, self.tally, grants, self._layout, first_step)
+                self._peer = peer = Peer(self._swarm, claim, run, self.tally, grants)
                 weakref.finalize(self, peer.stop)
         self._stock.seed(self._from_first({"seed": versioning.digest(self._swarm.id)})["seed"])
-        self._order_samples()
+        self._request_samples()
         try:
             with self._sharing_errors():
                 if self._peer:
@@ -133,10 +137,10 @@ class Host:
 
     def state(self) -> dict[str, Any] | None:
         """The first rank's state. This is no collective."""
-        if self._peer is None:
+        if (peer := self._peer) is None:
             return None
-        with self._peer.lock:
-            return checkpoint.save(self._peer.run, self.tally, self._layout, self._swarm.id)
+        with peer.lock:
+            return checkpoint.save(peer.run, self.tally, peer.grants, self._layout, self._swarm.id)
 
     def close(self) -> None:
         self._scale.restore_rates()
@@ -150,15 +154,17 @@ class Host:
     def _meet(self, *, is_training: bool, begins_sync: bool = False, timeout: float = -1) -> None:
         """Gives the model what the rounds have brought, and the mirror what they will need."""
         peer, started = self._peer, time.perf_counter()
-        self._order_samples()
+        self._request_samples()
         is_locked = peer is not None and peer.lock.acquire(timeout=timeout)
         self.wait_seconds += time.perf_counter() - started
         try:
             with self._updating():
-                own = self._orders(peer, is_training, begins_sync) if peer and is_locked else {}
-                orders = self._from_first(own | self._news(peer) if peer else {})
-                self._raise_if_failed(orders["error"])
-                self._follow(orders, peer)
+                own = (
+                    self._instructions(peer, is_training, begins_sync) if peer and is_locked else {}
+                )
+                instructions = self._from_first(own | self._news(peer) if peer else {})
+                self._raise_if_failed(instructions["error"])
+                self._follow(instructions, peer)
                 if peer and begins_sync:
                     peer.run.mirror.extras |= self._model.changed_extras()
                     peer.begin_sync()
@@ -166,7 +172,7 @@ class Host:
             if peer and is_locked:
                 peer.lock.release()
 
-    def _orders(self, peer: Peer, is_training: bool, begins_sync: bool) -> dict[str, Any]:
+    def _instructions(self, peer: Peer, is_training: bool, begins_sync: bool) -> dict[str, Any]:
         """What needs the lock."""
         mirror = peer.run.mirror
         due = self._due_slices(peer) if is_training and self.tally.steps else []
@@ -176,7 +182,7 @@ class Host:
             mirror, wanted, looks_ahead=is_training, takes_all=is_training or begins_sync
         )
         extras, mirror.received_extras = mirror.received_extras, {}
-        peer.grant_own_samples()
+        peer.grant_if_alone()
         turn = peer.run.counts.turn if due and self._scale.is_needed else None
         return {"visits": visits, "extras": extras, "turn": turn}
 
@@ -188,7 +194,9 @@ class Host:
     def _stale_slices(self, peer: Peer) -> Iterator[MirroredSlice]:
         """A round may come unannounced, as when another host joins one that was alone."""
         plan = peer.run.pace.plan
-        oldest = self.tally.steps - max(2 * plan.local_steps if plan else 0, _MIN_READ_INTERVAL)
+        affordable = self._read_seconds / _READ_SHARE / (self.tally.step_seconds or math.inf)
+        interval = max(2 * plan.local_steps if plan else 0, _MIN_READ_INTERVAL, affordable)
+        oldest = self.tally.steps - interval
         return (part for part in peer.run.mirror.slices.values() if part.read_at <= oldest)
 
     def _news(self, peer: Peer) -> dict[str, Any]:
@@ -196,40 +204,42 @@ class Host:
             signs, steps = peer.signs.popleft()
             self._scale.record(torch.from_numpy(np.array(list(map(list, signs)), np.uint8)), steps)
         self._scale.ranks = peer.effective_hosts
-        grants = [peer.grants.popleft() for _ in range(len(peer.grants))]
         decision = peer.decision if peer.decision != self.position.decision else None
         return {
             "counts": [self.tally.step, self.tally.samples, self._scale.factor],
-            "grants": [(grant.start, grant.stop) for grant in grants],
+            "grants": [(grant.start, grant.stop) for grant in peer.grants.take()],
             "decision": decision and dataclasses.asdict(decision),
             "error": peer.error and str(peer.error),
         }
 
-    def _follow(self, orders: Mapping[str, Any], peer: Peer | None) -> None:
+    def _follow(self, instructions: Mapping[str, Any], peer: Peer | None) -> None:
         position = self.position
         ahead = Lookahead(self._optimizer, position.rate_factor)
-        visits = [Visit(*visit) for visit in orders.get("visits", ())]
-        self._model.write_extras(orders.get("extras", {}))
+        visits = [Visit(*visit) for visit in instructions.get("visits", ())]
+        self._model.write_extras(instructions.get("extras", {}))
+        started = time.perf_counter()
         make_visits(visits, self._model, peer.run.mirror if peer else None, ahead, self.tally.steps)
-        if (turn := orders.get("turn")) is not None:
+        if peer and len(visits) == len(peer.run.mirror.slices):
+            self._read_seconds = time.perf_counter() - started
+        if (turn := instructions.get("turn")) is not None:
             self.tally.signs = turn, self._scale.sample(turn).numpy().tobytes()
-        self._stock.ranges.extend(range(*grant) for grant in orders["grants"])
-        position.step, position.samples, self._factor = orders["counts"]
+        self._stock.ranges.extend(range(*grant) for grant in instructions["grants"])
+        position.step, position.samples, self._factor = instructions["counts"]
         self._update_factor()
-        if orders["decision"]:
-            position.decision = Decision(**orders["decision"])
+        if instructions["decision"]:
+            position.decision = Decision(**instructions["decision"])
 
     def _update_factor(self) -> None:
         ramp = min((self.tally.steps + 1) / _RAMP_STEPS, 1) if self._ramps else 1
         self.position.rate_factor = self._factor * ramp
 
-    def _order_samples(self) -> None:
+    def _request_samples(self) -> None:
         """Asks for enough samples to last until a few more rounds have ended."""
         if self._peer and self._stock.is_used:
             tally, seconds = self.tally, _STOCK_ROUNDS * self._peer.seconds_per_round
             steps = math.ceil(seconds / tally.step_seconds) if tally.step_seconds else 0
             steps = min(steps + _MIN_STOCK_STEPS, _MAX_STOCK_STEPS)
-            tally.ordered_samples = self._stock.taken + steps * tally.samples_per_step
+            self._peer.grants.requested = self._stock.taken + steps * tally.samples_per_step
 
     # The host's ranks
 
@@ -244,6 +254,7 @@ class Host:
             if self._group:
                 is_set = bool(self._group.broadcast(np.array(is_set), 0))
         self.wait_seconds += time.perf_counter() - started
+        self.tally.mark_active()
 
     @contextlib.contextmanager
     def _sharing_errors(self) -> Iterator[None]:

@@ -179,15 +179,15 @@ class HostModel:
             place = tensor.device_mesh, tensor.placements
             local_view(tensor).copy_(distribute_tensor(x, *place, src_data_rank=None).to_local())
 
-    def write(self, name: str, rows: torch.Tensor, write: Write) -> torch.Tensor | None:
-        """Applies ``write`` to some ``rows`` of a tensor. Returns what their dtype cannot hold."""
+    def write(self, name: str, rows: torch.Tensor, write: Write) -> torch.Tensor:
+        """Applies ``write`` to some ``rows`` of a tensor. Returns what they were to become."""
         values = write.values.to(rows.device)
         total = values if write.replaces else rows + values
         if name not in self.trained and not write.replaces and bool((rows >= 0).all()):
             # It may be a variance that has fallen since it was read, and must not become negative.
             total = rows.to(total.dtype).where(total < 0, total)
         rows.copy_(total)
-        return None if rows.dtype == total.dtype else (total - rows).cpu()
+        return total
 
     def write_extras(self, extras: NamedTensors) -> None:
         for name, values in extras.items():

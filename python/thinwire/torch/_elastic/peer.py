@@ -3,10 +3,9 @@
 import atexit
 import contextlib
 import logging
-import math
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,9 +17,11 @@ from thinwire.torch import _report
 from thinwire.torch._auto.decision import Decision
 from thinwire.torch._elastic import transfer
 from thinwire.torch._elastic.catch_up import CatchUp
+from thinwire.torch._elastic.grants import Grants
 from thinwire.torch._elastic.mirror import MirroredSlice, SwarmRound
 from thinwire.torch._elastic.presence import ClosedError, Presence, Standing
 from thinwire.torch._elastic.records import Note, RoundRecord
+from thinwire.torch._elastic.repairs import Repairs
 from thinwire.torch._elastic.run import Kind, Run
 from thinwire.torch._elastic.tally import Tally
 from thinwire.torch._local.explanation import Headlines
@@ -38,9 +39,7 @@ _SLOWDOWN_FOR_DOWNLOADS = 3
 """Rarer rounds leave a newcomer more of the links, and less to replay."""
 _PATIENCE = 300
 """The seconds for which rounds may keep failing while the host waits to join or to sync."""
-_MAX_FAULTS, _MAX_SIGNS = 3, 32
-_SOUND_ROUNDS = 100
-"""After so many, a NaN no longer counts as one of a series."""
+_MAX_SIGNS = 32
 
 _log = logging.getLogger("thinwire")
 
@@ -51,14 +50,14 @@ class Peer:
     Hold ``lock`` to touch the ``run`` or its mirror. It is never held across the network.
     """
 
-    def __init__(self, swarm: Swarm, claim: KeyClaim, run: Run, tally: Tally) -> None:
-        self.run, self._claim, self._tally = run, claim, tally
+    def __init__(
+        self, swarm: Swarm, claim: KeyClaim, run: Run, tally: Tally, grants: Grants
+    ) -> None:
+        self.run, self.grants, self._claim, self._tally = run, grants, claim, tally
         self.lock = threading.Lock()
         self.has_joined, self.has_synced = threading.Event(), threading.Event()
         self.error: Exception | None = None
         self.decision: Decision | None = None
-        self.grants: deque[range] = deque()
-        """Positions in the run's stream of samples that the host has yet to take."""
         self.signs: deque[tuple[list[bytes], int]] = deque(maxlen=_MAX_SIGNS)
         """For ``StepScale``: the members' samples in a round, and the steps that it stands for."""
         self.hosts = 0
@@ -71,20 +70,17 @@ class Peer:
 
         self._presence = Presence(swarm, claim.key, self._standing)
         self._catch_up = CatchUp(run, self._presence, self.lock, self._replay, self._drop_unsent)
+        self._repairs = Repairs(run, self._presence, self._catch_up)
         self._thread = threading.Thread(target=self._main, name="thinwire-rounds", daemon=True)
         self._headlines, self._speeds = Headlines(), time_arithmetic(torch.device("cpu"))
         self._is_new, self._is_syncing, self._is_alone = True, False, False
         self._steps_at_sync = self._counted_solo = 0
         self._known: set[str] = set()
-        """The hosts that were there for the last round. The next is not put off if others come."""
+        """The hosts that were there for the last round. Any other makes the next start at once."""
         self._has_missed_dense = False
         """Whether a round that was to send this host's solo steps may not have done so."""
-        self._owns_stream = False
-        """Whether this host may go on through the stream of samples while it is alone."""
         self._round_seconds = self._round_at = 0.0
-        self._failing_since = self._failed_at = -math.inf
-        self._diverged_at = 0
-        self._faults = Counter[str]()
+        self._failing_since: float | None = None
 
     @property
     def seconds_per_round(self) -> float:
@@ -95,7 +91,7 @@ class Peer:
         swarm, key = self._presence.swarm, self._presence.key
         self._presence.report()
         transfer.serve(swarm, key, self.run, self.lock)
-        self._owns_stream = not self._presence.others(fresh=True)
+        self.grants.owns_stream = not self._presence.others(fresh=True)
         atexit.register(self.close)  # The interpreter must not end while the thread is in PyTorch.
         self._thread.start()
 
@@ -116,12 +112,10 @@ class Peer:
             self._is_syncing = True
             self._presence.report_soon()
 
-    def grant_own_samples(self) -> None:
-        """Takes samples from the stream without a round, if no other host can be doing so."""
-        if self._is_alone and self._owns_stream and (wanted := self._wanted_samples()):
-            start = max(self._tally.stream_end, self.run.counts.stream_end)
-            self._tally.stream_end = start + wanted
-            self._grant(range(start, self._tally.stream_end))
+    def grant_if_alone(self) -> None:
+        """Call this with ``lock`` held."""
+        if self._is_alone:
+            self.grants.grant_alone(self.run.counts.stream_end)
 
     # The thread
 
@@ -145,20 +139,19 @@ class Peer:
             self.has_synced.set()
 
     def _try_next_action(self) -> None:
+        began = time.monotonic()
         try:
             self._next_action()
-        except (ClosedError, MismatchError):
-            raise
         except transfer.DonorLostError as error:
             _log.info("catching up is tried again: %s", error)
+            if time.monotonic() - began > _PATIENCE / 4:  # A download that stalls ends sooner.
+                self._failing_since = None
             self._retry_later(error)
 
     def _retry_later(self, error: Error) -> None:
-        if (now := time.monotonic()) - self._failed_at > _PATIENCE / 4:
-            self._failing_since = now
-        self._failed_at = now
+        self._failing_since = self._failing_since or time.monotonic()
         is_awaited = self._is_syncing or not self.has_joined.is_set()
-        if is_awaited and now - self._failing_since > _PATIENCE:
+        if is_awaited and time.monotonic() - self._failing_since > _PATIENCE:
             raise Error(f"this host sees the others, but cannot train with them: {error}")
         self._presence.pause(_RETRY_SECONDS)
         self._presence.others(fresh=True)
@@ -173,9 +166,9 @@ class Peer:
                 self._end_sync()
             self._presence.pause(_SLEEP_SECONDS)
         elif any(progress.version > self.run.version for progress in others.values()):
-            self._round_seconds = 0
+            self._round_seconds, self.next_slices = 0, []
             self._catch_up.follow(self._standing().solo_work)
-            self._look_ahead(time.monotonic())
+            self._schedule_next_round(time.monotonic())
         elif others.keys() - self._known or self._is_ready_to_sync():
             self._take_part()
         elif (left := self.due_at - time.monotonic()) > 0:
@@ -189,8 +182,12 @@ class Peer:
             self._tally.solo_steps += (steps - self._counted_solo) * self._is_alone
             self._counted_solo, self._is_alone = steps, is_alone
         if is_alone:
-            self.effective_hosts, self._round_seconds = 1, 0
+            self.effective_hosts, self.next_slices = 1, []
+            self._round_seconds, self._failing_since = 0, None
             self._announce_hosts(1)
+
+    def _is_idle(self) -> bool:
+        return self.has_joined.is_set() and self._tally.is_idle
 
     def _is_ready_to_sync(self) -> bool:
         """It waits even for a host that is downloading, which would find nobody left."""
@@ -198,9 +195,10 @@ class Peer:
 
     def _take_part(self) -> None:
         self._known |= self._presence.active().keys()
+        known_hosts = len(self._presence.others()) + 1
         with self.lock:
             kind, steps, self.next_slices = self.run.kind, self._tally.steps, []
-            note = self._note(steps)
+            note = self._note(steps, known_hosts)
             weight = self._weight(kind, note)
             tensors = self.run.next_round(contributes=weight > 0)
             read_at = [part.read_at for part in tensors.parts]
@@ -209,39 +207,41 @@ class Peer:
         record, own_id = RoundRecord.of(report), self._presence.swarm.id
         is_left_out = own_id in report.left_out
         with self.lock:
-            self._tally.count_as_reported(steps)
+            self._tally.reported_steps = steps
             is_void = self._apply(record, None if is_left_out else tensors)
             if weight and not is_void:
                 for part, step in zip(tensors.parts, read_at, strict=True):
                     part.sent_at = step
             if is_left_out:
-                self._recover()
-        self._is_new, self._failed_at, self._round_at = False, -math.inf, time.monotonic()
+                self._repairs.after_non_finite()
+        self._is_new, self._failing_since, self._round_at = False, None, time.monotonic()
         self._round_seconds = 0 if report.failures else report.exchange_time
-        self._faults["mismatch"] = 0
         self._has_missed_dense = kind is not Kind.PROBE and (self._has_missed_dense or is_void)
         if is_void:
-            self._repair_if_outvoted(record, note)
+            self._repairs.after_void_round(record, note)
         elif note.wants_probe or (kind is Kind.CLOSING and self._is_syncing):
-            self._even_out_extras(record, note, is_joining=note.wants_probe)
+            self._repairs.even_out_extras(record, note)
         if self.run.is_settled:
-            self._tally.solo_steps *= self._has_missed_dense
+            if not self._has_missed_dense:
+                self._tally.solo_steps = 0
             self.has_joined.set()
         self._announce_hosts(len(record.ids))
-        self._look_ahead(self._round_at - report.exchange_time + self._period(record))
+        self._schedule_next_round(self._round_at - report.exchange_time + self._period(record))
 
-    def _note(self, steps: int) -> Note:
+    def _note(self, steps: int, known_hosts: int) -> Note:
         tally, run = self._tally, self.run
-        (signs_turn, signs), (digest, is_damaged) = tally.signs, run.check()
+        (signs_turn, signs), (digest, is_damaged) = tally.signs, run.digest_and_damage()
         is_back = tally.solo_steps >= _LONG_SOLO and run.is_settled
         return Note(
             digest=digest,
             extras_digest=versioning.digest([it.digest for it in run.mirror.extras.values()]),
             step=steps + tally.step_offset,
-            stream_end=self._tally.stream_end,
+            stream_end=self.grants.stream_end,
+            resumed_samples=tally.resumed_samples,
             samples=tally.unreported_samples(steps),
-            wanted_samples=self._wanted_samples(),
+            wanted_samples=self.grants.wanted,
             solo_steps=tally.solo_steps,
+            known_hosts=known_hosts,
             step_seconds=tally.step_seconds,
             round_seconds=self._round_seconds,
             pass_seconds=self._speeds[0],
@@ -249,7 +249,7 @@ class Peer:
             wants_probe=self._is_new or is_back,
             is_damaged=is_damaged,
             is_syncing=self._is_ready_to_sync(),
-            is_idle=tally.is_idle and not self._is_syncing,
+            is_idle=self._is_idle() and not self._is_syncing,
             signs=signs if signs_turn == run.counts.turn else b"",
         )
 
@@ -288,9 +288,11 @@ class Peer:
         try:
             report = pending.wait()
         except MismatchError as error:
-            self._repair_after_mismatch(error)
+            self._repairs.after_mismatch(error)
         except Error as error:
-            if not is_abandoned:
+            # A round also times out while it waits for a host that replays slowly.
+            versions = [progress.version for progress in self._presence.active().values()]
+            if not is_abandoned and self.run.version in versions:
                 _log.warning("a round has failed, and is tried again: %s", error)
                 self._retry_later(error)
         else:
@@ -306,18 +308,19 @@ class Peer:
             self._presence.pause()
             self._presence.others(fresh=True)
         self._round_seconds = 0
-        self._look_ahead(time.monotonic())
+        self._schedule_next_round(time.monotonic())
         return None
 
     def _replay(self, record: RoundRecord) -> None:
         """This host may have been in the round, and have failed or restarted before it knew."""
         parts, own_ids = self.run.next_slices(), (self._presence.swarm.id, self._tally.earlier_id)
         self._has_missed_dense |= self.run.kind is Kind.DENSE
-        self._apply(record)
+        is_void = self._apply(record)
         for host, weight, note in zip(record.ids, record.weights, record.notes, strict=True):
-            if host in own_ids:
-                self._tally.discount(note.samples)
-                for part in parts if weight else ():
+            if host == self._presence.swarm.id:
+                self._tally.reported_steps += note.samples // self._tally.samples_per_step
+            if host in own_ids and weight and not is_void:
+                for part in parts:
                     part.drop_unsent()
 
     def _apply(self, record: RoundRecord, tensors: SwarmRound | None = None) -> bool:
@@ -325,9 +328,7 @@ class Peer:
         run, own_id, plan = self.run, self._presence.swarm.id, self.run.pace.plan
         outcome = run.apply(record, tensors)
         self._tally.follow(run.counts.step, run.counts.samples)
-        self._owns_stream = record.ids[0] == own_id
-        if own_id in record.ids:
-            self._grant(outcome.grants[record.ids.index(own_id)])
+        self.grants.follow_round(record, outcome.grants, own_id)
         self._follow_scale(record)
         if outcome.ends_sync and self._is_syncing:
             for part in run.mirror.slices.values():
@@ -357,7 +358,7 @@ class Peer:
         is_resting = self.run.counts.step and not any(note.samples for note in record.notes)
         return max(period, _IDLE_PERIOD) if is_resting and not any(record.weights) else period
 
-    def _look_ahead(self, due_at: float) -> None:
+    def _schedule_next_round(self, due_at: float) -> None:
         with self.lock:
             self.next_slices, self.due_at = self.run.next_slices(), due_at
 
@@ -366,66 +367,11 @@ class Peer:
         self._presence.report_soon()
         self.has_synced.set()
 
-    def _wanted_samples(self) -> int:
-        return max(self._tally.ordered_samples - self._tally.granted_samples, 0)
-
-    def _grant(self, positions: range) -> None:
-        if positions:
-            self._tally.granted_samples += len(positions)
-            self.grants.append(positions)
-
-    # Faults
-
     def _drop_unsent(self) -> None:
         for part in self.run.mirror.slices.values():
             part.drop_unsent()
         self._tally.follow(self.run.counts.step, self.run.counts.samples, exactly=True)
-        self._is_new, self._tally.stream_end = True, 0
-
-    def _recover(self) -> None:
-        """Goes back to the shared values, after a round has left this host out."""
-        if self.run.version.step > self._diverged_at + _SOUND_ROUNDS:
-            self._faults["diverged"] = 0
-        self._faults["diverged"] += 1
-        self._diverged_at = self.run.version.step
-        if self._faults["diverged"] > _MAX_FAULTS:
-            raise FloatingPointError(
-                "this host's weights keep becoming NaN or infinite, so its training has diverged"
-            )
-        _report.log.warning("this host's weights were not finite, so it drops its last steps.")
-        for part in self.run.mirror.slices.values():
-            part.drop_unsent()
-
-    def _repair_if_outvoted(self, record: RoundRecord, own: Note) -> None:
-        sound = [note for note in record.notes if not note.is_damaged] or record.notes
-        [(digest, _)] = Counter(note.digest for note in sound).most_common(1)
-        if own.digest != digest:
-            pairs = zip(record.ids, record.notes, strict=True)
-            self._catch_up.repair([host for host, note in pairs if note.digest == digest])
-
-    def _repair_after_mismatch(self, error: MismatchError) -> None:
-        """Hosts with one key have one model, so a round of another shape means a damaged state."""
-        self._faults["mismatch"] += 1
-        if self._faults["mismatch"] > _MAX_FAULTS:
-            raise error
-        others = self._presence.active()
-        if len(others) > 1 or any(host < self._presence.swarm.id for host in others):
-            self._catch_up.repair(others)
-        else:  # Of two hosts, both get the error, and only one may give way.
-            self._presence.pause(_IDLE_PERIOD)
-
-    def _even_out_extras(self, record: RoundRecord, own: Note, *, is_joining: bool) -> None:
-        """The most common extras prevail, and else those of the host that has trained longest."""
-        pairs = zip(record.ids, record.notes, strict=True)
-        notes = {host: note for host, note in pairs if is_joining or note.is_syncing}
-        votes = Counter(note.extras_digest for note in notes.values())
-
-        def standing(host: str) -> tuple[object, ...]:
-            note = notes[host]
-            return votes[note.extras_digest], not note.wants_probe, note.step, host
-
-        if notes and notes[donor := max(notes, key=standing)].extras_digest != own.extras_digest:
-            self._catch_up.take_extras(donor)
+        self._is_new, self.grants.stream_end = True, 0
 
     # Reports
 
@@ -456,5 +402,5 @@ class Peer:
             "seconds_since_round": time.monotonic() - self._round_at if self._round_at else None,
         }
         solo_work = tally.solo_steps * tally.samples_per_step
-        is_finishing = self._is_syncing or tally.is_idle
+        is_finishing = self._is_syncing or self._is_idle()
         return Standing(run.version, solo_work, tally.samples_per_second, is_finishing, status)

@@ -12,7 +12,7 @@ import torch
 from thinwire._errors import DecodeError
 from thinwire.swarm import RoundReport, Version
 
-_LAYOUT = struct.Struct("<qqqqqIIffff????")
+_LAYOUT = struct.Struct("<qqqqqqIIHffff????")
 _BYTES_PER_MEMBER = 256
 
 
@@ -26,11 +26,15 @@ class Note(NamedTuple):
     step: int
     stream_end: int
     """How far the host has taken samples from the run's stream by itself."""
+    resumed_samples: int
+    """The run's samples at the host's checkpoint, which other hosts may have loaded too."""
     samples: int
     """How many it has trained on since its last round."""
     wanted_samples: int
     solo_steps: int
     """The unsent steps that it took while it had nobody to average with."""
+    known_hosts: int
+    """How many it sees in the run, itself included. A ``sync`` must not end without any."""
     step_seconds: float
     round_seconds: float
     """The time of the round before, or 0 if that is not known."""

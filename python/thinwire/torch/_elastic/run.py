@@ -56,11 +56,11 @@ class Counts:
 class Outcome(NamedTuple):
     """What a round means for each of its members."""
 
+    grants: list[range]
+    """For each member, its next positions in the run's stream of samples."""
     is_void: bool = False
     """Whether the members' shared values differed, so that nothing was merged."""
     ends_sync: bool = False
-    grants: Sequence[range] = ()
-    """For each member, its next positions in the run's stream of samples."""
 
 
 def _checksums_of(part: MirroredSlice) -> list[int]:
@@ -129,7 +129,7 @@ class Run:
         share = int(self._fragments.bytes_of(tensors) / (3 * self.counts.hosts))
         return min(max(share, _MIN_PART_BYTES), _MAX_PART_BYTES)
 
-    def check(self) -> tuple[int, bool]:
+    def digest_and_damage(self) -> tuple[int, bool]:
         """A digest of what the next round builds on, and whether that is known to be damaged.
 
         Each slice is thus compared between the hosts before it is used.
@@ -172,6 +172,7 @@ class Run:
         counts = self.counts
         counts.hosts = len(notes)
         counts.step = max(counts.step, *(note.step for note in notes))
+        counts.samples = max(counts.samples, *(note.resumed_samples for note in notes))
         counts.samples += sum(note.samples for note in notes)
         counts.stream_end = max(counts.stream_end, *(note.stream_end for note in notes))
         grants = []
@@ -190,6 +191,7 @@ class Run:
         counts = self.counts
         syncing = [note for note in notes if note.is_syncing]
         is_final = bool(syncing) and all(note.is_syncing or note.is_idle for note in notes)
+        is_final &= all(note.known_hosts <= len(notes) for note in notes)
         has_stepped = any(note.samples for note in notes)
         counts.rounds_since_sync += has_stepped or (has_updates and not is_final)
         if not is_final:

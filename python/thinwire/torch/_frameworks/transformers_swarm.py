@@ -17,6 +17,7 @@ from thinwire.torch._frameworks import checkpoints, common
 from thinwire.torch._frameworks.transformers_trainer import CompressingCallback, check_trainer
 
 _FILE = "thinwire.swarm.pt"
+_MIN_TRAINED_SHARE = 0.1
 _STEPS_IN_AVERAGES = "_globalstep_last_logged", "_initial_global_step"
 """The Trainer divides its sums of losses by the steps since these."""
 
@@ -31,6 +32,7 @@ class SwarmCallback(CompressingCallback):
 
     def __init__(self, trainer: Trainer, handle: SwarmCompression) -> None:
         self._trainer, self._handle = trainer, handle
+        self._acted_at: dict[str, int] = {}
         common.wrap_method(trainer, "train", self._train)
         common.wrap_method(trainer, "log", self._log)
         common.wrap_method(trainer, "get_train_dataloader", self._prepare_loader)
@@ -87,15 +89,24 @@ class SwarmCallback(CompressingCallback):
             return bool(period and (state.global_step - 1) // period > (before - 1) // period)
 
         control.should_log |= args.logging_strategy == "steps" and has_skipped(state.logging_steps)
-        control.should_save |= args.save_strategy == "steps" and has_skipped(state.save_steps)
-        if args.eval_strategy == "steps" and args.eval_delay <= state.global_step:
-            control.should_evaluate |= has_skipped(state.eval_steps)
+        if args.save_strategy == "steps" and has_skipped(state.save_steps):
+            control.should_save |= self._has_trained_since("save", state.save_steps)
+        may_evaluate = args.eval_strategy == "steps" and args.eval_delay <= state.global_step
+        if may_evaluate and has_skipped(state.eval_steps):
+            control.should_evaluate |= self._has_trained_since("evaluation", state.eval_steps)
         if has_length(loader := self._trainer.callback_handler.train_dataloader):
             per_epoch = max(math.ceil(len(loader) / args.gradient_accumulation_steps), 1)
             state.epoch = state.global_step / per_epoch
             control.should_epoch_stop |= state.global_step // per_epoch > (before - 1) // per_epoch
         if state.global_step >= state.max_steps:  # The last evaluation and checkpoint follow.
             self._handle.sync()
+
+    def _has_trained_since(self, action: str, period: int) -> bool:
+        """On a slow host, the run may pass another period during each evaluation or save."""
+        steps = self._handle.stats()["steps"]
+        if is_due := abs(steps - self._acted_at.get(action, 0)) >= _MIN_TRAINED_SHARE * period:
+            self._acted_at[action] = steps
+        return is_due
 
     def _after_step(
         self, log_save_evaluate: Callable[..., None], *rest: Any, **options: Any
