@@ -80,7 +80,7 @@ def torchft_host(address: str, lighthouse: str, interval: int, begins: float, en
     from torchft.checkpointing.pg_transport import PGTransport
     from torchft.local_sgd import DiLoCo
 
-    learner, patience = Learner(STEP_SECONDS), timedelta(seconds=60)
+    learner, patience = Learner(STEP_SECONDS), timedelta(seconds=30)
     model, group = learner.model, torchft.ProcessGroupGloo(patience)
     store = torch.distributed.TCPStore(address, 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
@@ -88,7 +88,7 @@ def torchft_host(address: str, lighthouse: str, interval: int, begins: float, en
         min_replica_size=1,
         use_async_quorum=False,
         timeout=patience,
-        quorum_timeout=patience,
+        quorum_timeout=timedelta(minutes=10),  # A host that runs out of this one ends.
         rank=0,
         world_size=1,
         store_addr=address,
