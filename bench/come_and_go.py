@@ -173,25 +173,14 @@ def run_torchft(ratio: float, minutes: float, interval: int, *, kills: bool) -> 
     with Run(ratio, nat=False) as run:
         internet, began = run.internet, time.monotonic()
         program = [str(Path(sys.executable).with_name("torchft_lighthouse")), "--min_replicas", "1"]
-        options = [
-            "--bind",
-            f"{internet.address(0)}:{LIGHTHOUSE_PORT}",
-            "--join_timeout_ms",
-            "3000",
-        ]
+        first = internet.address(0)
+        options = ["--bind", f"{first}:{LIGHTHOUSE_PORT}", "--join_timeout_ms", "3000"]
         run.callback(Host(internet.command(0, program + options)).kill)
         ends = began + 60 * minutes
 
         def start(index: int) -> Host:
-            return run.start(
-                index,
-                "torchft",
-                internet.address(index),
-                internet.address(0),
-                interval,
-                began,
-                ends,
-            )
+            own = internet.address(index)
+            return run.start(index, "torchft", own, first, interval, began, ends)
 
         hosts = list(map(start, range(HOSTS)))
         lives = list(churn(hosts, lambda: start(VICTIM), lambda: kills and time.monotonic() < ends))

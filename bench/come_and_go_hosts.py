@@ -84,7 +84,7 @@ def torchft_host(address: str, lighthouse: str, interval: int, begins: float, en
     model, group = learner.model, torchft.ProcessGroupGloo(patience)
     store = torch.distributed.TCPStore(address, 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
-        *(group, lambda _: None, dict),  # DiLoCo adds its own state, which has the weights.
+        *(group, model.load_state_dict, model.state_dict),  # Adam starts afresh, as in ours.
         min_replica_size=1,
         use_async_quorum=False,
         timeout=patience,
