@@ -1,6 +1,7 @@
 """``compress`` in a swarm, with real processes: hosts of several ranks, trainers, and faults."""
 
 import copy
+import math
 import multiprocessing
 import os
 import signal
@@ -168,6 +169,27 @@ def test_a_trainer_resumes_with_accumulation_workers_and_only_the_model_saved(tm
     assert (rates.pop("began"), steps) == (25, 35)
     assert len(set(seen)) >= 35 * 8 - 8
     assert rates == pytest.approx({step: 3e-3 * (1 - step / 60) for step in range(26, 61)})
+
+
+def run_the_example(rank, address, folder):
+    from stores import run_example
+    from test_transformers import save_tiny_model
+
+    os.chdir(folder)
+    save_tiny_model(folder)
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        del os.environ[name]
+    os.environ["THINWIRE_SECRET"] = SECRET
+    options = "--steps", 60, "--lora", "--listen", address, "--peers", address
+    return run_example(rank, "two_machines.py", "model", "text.txt", *options)
+
+
+@pytest.mark.timeout(300)
+def test_the_example_fine_tunes(tmp_path):
+    with Job(1) as job:
+        [name] = start_host(job, 0, 1, run_the_example, f"127.0.0.1:{free_port()}", tmp_path)
+        assert float(job.result(name).split()[-1]) < math.log(128) - 0.1
+    assert (tmp_path / "fine-tune/checkpoint-60/thinwire.swarm.pt").exists()
 
 
 def run_lightning(rank, ports, index, folder, resumes=False):
