@@ -24,7 +24,7 @@ from thinwire.torch._distributed import backend
 
 PACKAGE = Path(thinwire.__file__).parent
 COMPAT = Path(_compat.__file__)
-STANDARD_LIBRARY = {"_asdict", "_replace"}
+STANDARD_LIBRARY = {"_asdict", "_make", "_replace"}
 # The adapters use these, and the tests of each framework depend on them.
 FRAMEWORKS = {
     "_ddp_kwargs",

@@ -26,7 +26,15 @@ from thinwire.torch.decentralized import _mixing
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt")
 # Only the library constructs these classes, so their constructors may change.
-HANDLES = {"Group", "Work", "Window", "PendingRound", "Compression", "PipelineCompression"}
+HANDLES = {
+    "Group",
+    "Work",
+    "Window",
+    "PendingRound",
+    "Compression",
+    "SwarmCompression",
+    "PipelineCompression",
+}
 
 
 def public_modules(package=tw):

@@ -318,12 +318,12 @@ def train_and_die_serving_state(rank, place, entries, folder):
     """Once the file "armed" exists, the first peer asked for its state dies halfway through it."""
     make = Offers._snapshot
 
-    def snapshot(offers, key):
+    def snapshot(offers, *request):
         with contextlib.suppress(FileNotFoundError):
             (folder / "armed").rename(folder / str(rank))
             [swarm] = _open_swarms
             threading.Thread(target=die_after_sending, args=(swarm, 500_000)).start()
-        return make(offers, key)
+        return make(offers, *request)
 
     Offers._snapshot = snapshot
     train_forever(rank, place, entries)

@@ -654,8 +654,8 @@ def test_training_continues_during_a_download_and_the_newcomer_replays_the_round
     """
     make, snapshots, stop = Offers._snapshot, [], threading.Event()
 
-    def delayed_snapshot(offers, key):
-        snapshots.append(snapshot := make(offers, key))
+    def delayed_snapshot(offers, *request):
+        snapshots.append(snapshot := make(offers, *request))
         epoch = founder.epoch
         eventually(lambda: founder.epoch >= epoch + 3)
         return snapshot
