@@ -129,7 +129,7 @@ def time_to_goal(group: tw.Group, name: str, interval: int, goal: float, limit: 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=STEPS, help="of plain DDP, for the goal")
-    parser.add_argument("--intervals", type=int, nargs="+", default=[300, 600, 900, 1800])
+    parser.add_argument("--intervals", type=int, nargs="+", default=[150, 300, 600, 900])
     parser.add_argument("--ratio", type=int, default=400)
     arguments = parser.parse_args()
     os.environ["RUST_LOG"] = "error"  # torchft would log every round.
