@@ -225,6 +225,9 @@ def freeze_and_cut_off(ratio: float) -> None:
 
 
 def join_lora(model_name: str) -> None:
+    import transformers
+
+    transformers.AutoModelForCausalLM.from_pretrained(model_name)  # The hosts cannot reach the hub.
     with Run(0, rate=10**8) as run:
         first = run.start(0, "lora", run.entries, model_name, 300)
         wait_until(lambda: len(first.steps) > 20)
@@ -243,7 +246,7 @@ if __name__ == "__main__":
     parser.add_argument("--ratio", type=float, default=100)
     parser.add_argument("--minutes", type=float, default=10, help="of the runs with kills")
     parser.add_argument("--interval", type=int, default=100, help="torchft's local steps")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="downloaded beforehand")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub id or a folder")
     given = parser.parse_args()
     parts = given.parts or ["churn", "slow", "outage", "lora", "torchft"]
     if "churn" in parts:

@@ -45,10 +45,8 @@ class CatchUp:
 
     def follow(self, solo_work: float) -> None:
         """Catches up with the host that is furthest on, unless this one has done more alone."""
-        run, best = (
-            self._run,
-            max(self._presence.active().items(), key=lambda it: it[1].version, default=None),
-        )
+        run, others = self._run, self._presence.active()
+        best = max(others.items(), key=lambda it: it[1].version, default=None)
         if best is None or best[1].version <= run.version:
             return
         donor, progress = best

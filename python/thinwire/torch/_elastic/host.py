@@ -23,7 +23,7 @@ from thinwire.torch._elastic.batches import Stock
 from thinwire.torch._elastic.exchange import Visit, make_visits, plan_visits
 from thinwire.torch._elastic.grants import Grants
 from thinwire.torch._elastic.joining import claim_key, first_version
-from thinwire.torch._elastic.mirror import MirroredSlice
+from thinwire.torch._elastic.mirror import Mirror, MirroredSlice
 from thinwire.torch._elastic.model import HostModel
 from thinwire.torch._elastic.peer import Peer
 from thinwire.torch._elastic.run import Run
@@ -214,13 +214,9 @@ class Host:
 
     def _follow(self, instructions: Mapping[str, Any], peer: Peer | None) -> None:
         position = self.position
-        ahead = Lookahead(self._optimizer, position.rate_factor)
-        visits = [Visit(*visit) for visit in instructions.get("visits", ())]
         self._model.write_extras(instructions.get("extras", {}))
-        started = time.perf_counter()
-        make_visits(visits, self._model, peer.run.mirror if peer else None, ahead, self.tally.steps)
-        if peer and len(visits) == len(peer.run.mirror.slices):
-            self._read_seconds = time.perf_counter() - started
+        if visits := [Visit(*visit) for visit in instructions.get("visits", ())]:
+            self._visit(visits, peer.run.mirror if peer else None)
         if (turn := instructions.get("turn")) is not None:
             self.tally.signs = turn, self._scale.sample(turn).numpy().tobytes()
         self._stock.ranges.extend(range(*grant) for grant in instructions["grants"])
@@ -228,6 +224,12 @@ class Host:
         self._update_factor()
         if instructions["decision"]:
             position.decision = Decision(**instructions["decision"])
+
+    def _visit(self, visits: Sequence[Visit], mirror: Mirror | None) -> None:
+        ahead, started = Lookahead(self._optimizer, self.position.rate_factor), time.perf_counter()
+        make_visits(visits, self._model, mirror, ahead, self.tally.steps)
+        if mirror and len(visits) == len(mirror.slices):
+            self._read_seconds = time.perf_counter() - started
 
     def _update_factor(self) -> None:
         ramp = min((self.tally.steps + 1) / _RAMP_STEPS, 1) if self._ramps else 1

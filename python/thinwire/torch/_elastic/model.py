@@ -78,6 +78,7 @@ class HostModel:
             raise ValueError("the optimizer holds none of the model's trained parameters")
         self._trainable = sum(p.requires_grad for p in held)
         self._buffers = Buffers(self.module, distinct=True)
+        self._buffer_owners = list(self._buffers.owners.values())
         self._buffer_positions = {
             _plain_name(name): position
             for position, name in enumerate(self._buffers.owners)
@@ -93,7 +94,7 @@ class HostModel:
         return {p for group in self._optimizer.param_groups for p in group["params"]}
 
     def _is_statistic(self, name: str) -> bool:
-        module, _ = list(self._buffers.owners.values())[self._buffer_positions[name]]
+        module, _ = self._buffer_owners[self._buffer_positions[name]]
         x = self._tensor(name)
         if not x.is_floating_point() or not x.numel() or not is_finite(local_view(x)):
             return False
@@ -102,7 +103,8 @@ class HostModel:
     def _tensor(self, name: str) -> torch.Tensor:
         if name in self._parameters:
             return self._parameters[name]
-        return self._buffers.tensors()[self._buffer_positions[name]]
+        buffer: torch.Tensor = getattr(*self._buffer_owners[self._buffer_positions[name]])
+        return buffer
 
     def reshard(self) -> None:
         """After a forward pass with no backward pass, FSDP2 may have left the weights gathered."""
