@@ -1,4 +1,4 @@
-// A peer that exceeds a limit of docs/limits.md must be refused, without a large allocation.
+// A peer that exceeds a limit of docs/formats.md must be refused, without a large allocation.
 
 #include "socket_pair.h"  // Before any of Asio.
 
