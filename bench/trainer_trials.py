@@ -1,6 +1,7 @@
 """One training run of a workload under Hugging Face's Trainer, with or without Thinwire."""
 
 import contextlib
+import copy
 import io
 import statistics
 import tempfile
@@ -19,7 +20,7 @@ import thinwire.torch
 from ddp_low_rank import add_power_sgd_hook
 from harness import peak_mebibytes
 from thinwire._launch.hosts import interface_bytes_sent
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Examples
 
 ALONE, PLAIN, FP16, POWER_SGD = "no communication", "plain DDP", "fp16 hook", "PowerSGD hook"
 AUTO, LOOSE, LOCAL = "auto", "auto:error=0.15", "local steps"
@@ -31,6 +32,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 """The arguments of ``compress``."""
 POWER_SGD_OPTIONS: dict[str, Any] = {"ddp_bucket_cap_mb": 1000, "ddp_find_unused_parameters": False}
 """With any other collective in backward, the hook's all-reduces get out of order on Gloo."""
+CURVE_EXAMPLES = 24
 WARM_UP_STEPS = 2
 """The first steps allocate memory and rebuild DDP's buckets. PowerSGD sends them uncompressed."""
 
@@ -42,6 +44,10 @@ class Trial:
     variant: str
     seed: int = 0
     steps: int | None = None
+    snapshot_every: int = 0
+    """If set, the run has a loss curve with a point for every so many steps."""
+    time_limit: float | None = None
+    """The seconds after which a run with a curve stops."""
 
 
 @dataclass
@@ -58,6 +64,8 @@ class Result:
     gradient_bytes: int = 0
     peak_mebibytes: float = 0
     choice: str = ""
+    curve: list[tuple[float, float]] = field(default_factory=list)
+    """Pairs of training time in seconds and held-out loss."""
 
     @property
     def step(self) -> float:
@@ -104,6 +112,43 @@ class Recorder(transformers.TrainerCallback):
         self.result.ending = time.perf_counter() - self._time
 
 
+class Snapshots(transformers.TrainerCallback):
+    """Copies the weights during a run, to evaluate them afterwards.
+
+    An evaluation in the middle of the run would give an exchange in the background free time.
+    """
+
+    def __init__(
+        self, group: tw.Group, model: torch.nn.Module, trial: Trial, result: Result
+    ) -> None:
+        self._group, self._model, self._trial, self._result = group, model, trial, result
+        self._saved: list[tuple[float, dict[str, torch.Tensor]]] = []
+        self._save()
+
+    def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
+        if (limit := self._trial.time_limit) is not None:
+            is_late = np.array(sum(self._result.seconds) > limit)
+            control.should_training_stop |= bool(self._group.broadcast(is_late))
+        if state.global_step % self._trial.snapshot_every == 0 and not control.should_training_stop:
+            self._save()
+
+    @torch.no_grad()
+    def curve(self, examples: Examples) -> list[tuple[float, float]]:
+        """Returns the losses of the copies and of the final weights. Ranks share the examples."""
+        self._save()
+        batch = torch.utils.data.default_collate(examples[self._group.rank :: self._group.size])
+        losses = np.zeros(len(self._saved))
+        for number, (_, weights) in enumerate(self._saved):
+            self._model.load_state_dict(weights)
+            losses[number] = self._model.eval()(**batch).loss
+        self._group.all_reduce(losses, "mean")
+        return [(seconds, loss) for (seconds, _), loss in zip(self._saved, losses, strict=True)]
+
+    def _save(self) -> None:
+        seconds = sum(self._result.seconds) + self._result.ending
+        self._saved.append((seconds, copy.deepcopy(self._model.state_dict())))
+
+
 def train(group: tw.Group, name: str, trial: Trial) -> Result:
     workload = WORKLOADS[name]
     training, held_out = workload.data()
@@ -128,16 +173,20 @@ def train(group: tw.Group, name: str, trial: Trial) -> Result:
         handle = None
         if trial.variant in OPTIONS:
             handle = thinwire.torch.compress(trainer, **OPTIONS[trial.variant])
-        elif trial.steps:  # A run that is only timed need not wait for DDP's first broadcast.
+        elif trial.steps or trial.snapshot_every:  # A timed run skips DDP's first broadcast.
             trainer.accelerator.ddp_handler = WithoutInitSync(
                 **vars(trainer.accelerator.ddp_handler)
             )
         group.barrier()
         trainer.add_callback(recorder := Recorder(trainer, trial.variant, workload.power_sgd_rank))
-        trainer.train()
         result = recorder.result
+        if trial.snapshot_every:
+            trainer.add_callback(snapshots := Snapshots(group, model, trial, result))
+        trainer.train()
         result.peak_mebibytes = float(group.all_reduce(np.array(peak_mebibytes()), "max"))
-        if trial.steps is None:
+        if trial.snapshot_every:
+            result.curve = snapshots.curve(held_out[:CURVE_EXAMPLES])
+        elif trial.steps is None:
             result.loss = trainer.evaluate(held_out)["eval_loss"]  # type: ignore[arg-type]
     result.model_bytes = sum(p.nbytes for p in model.parameters())
     result.gradient_bytes = sum(p.nbytes for p in model.parameters() if p.requires_grad)
