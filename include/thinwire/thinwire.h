@@ -3,6 +3,7 @@
 // Includes the whole public C++ API of Thinwire.
 
 #include "thinwire/codec/chunked.h"
+#include "thinwire/codec/custom.h"
 #include "thinwire/codec/encode.h"
 #include "thinwire/codec/gpu.h"
 #include "thinwire/codec/hivemind.h"

@@ -7,8 +7,9 @@
 // Three rules shape the bindings. Tensors are never copied: a `TensorRef` views their memory
 // through DLPack or the buffer protocol, and `KeepAlive` (group.h) holds them until an asynchronous
 // operation has finished. The event loop never takes the GIL: work that needs Python goes into a
-// `WorkQueue`, which a Python thread drains. And a wait for an operation releases the GIL, but
-// wakes regularly so that Ctrl-C works.
+// `WorkQueue`, which a Python thread drains. (Codecs that are written in Python are the exception:
+// see core/blocking.h.) And a wait for an operation releases the GIL, but wakes regularly so that
+// Ctrl-C works.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -56,6 +57,7 @@ inline nb::object text(std::string_view bytes) {
 DType dtype_named(std::string_view name);
 
 void bind_codec(nb::module_& module);
+void bind_custom_codec(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_hivemind(nb::module_& module);
 void bind_group(nb::module_& module);

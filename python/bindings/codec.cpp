@@ -1,6 +1,8 @@
 // Binds codecs, the encoding and decoding of single tensors, and codec state.
 
 #include "bindings.h"
+#include "codec/envelope.h"
+#include "codec/low_rank/factors.h"
 #include "encoding.h"
 #include "state.h"
 #include "thinwire/codec/chunked.h"
@@ -74,7 +76,7 @@ void bind_formats(nb::module_& module) {
   module.def("codec_names", codec_names,
              "List the codecs.\n\n"
              "Returns:\n"
-             "    Every name that a codec string may start with.");
+             "    Every name that a codec string may start with. Registered names come last.");
   module.def("instruction_sets", instruction_sets,
              "List the instruction sets whose kernels this build has and this CPU runs.\n\n"
              "Returns:\n"
@@ -153,6 +155,40 @@ void bind_tensors(nb::module_& module) {
   bind_chunks<ChunkJoiner>(module, split_chunks);
 }
 
+// Returns a factor of "lowrank", with a column for each rank.
+auto to_array(const low_rank::Panels& panels) {
+  low_rank::Matrix transposed(panels.rows(), panels.columns());
+  panels.copy_to(transposed, 0, panels.columns());
+  const auto stride = static_cast<std::int64_t>(transposed.all().stride);
+  return nb::ndarray<nb::numpy, float>(transposed.all().data, {panels.columns(), panels.rows()}, {},
+                                       {1, stride})
+      .cast(nb::rv_policy::copy);
+}
+
+// What `thinwire.unpack` needs.
+void bind_payloads(nb::module_& module) {
+  module.def(
+      "payload_of",
+      [](nb::handle data) {
+        const TensorRef input = TensorRef::from(data);
+        const Envelope envelope = Envelope::open(input.bytes());
+        envelope.verify(input.bytes());
+        const auto payload = input.bytes().last(envelope.payload_size);
+        return std::tuple(envelope.info.codec, envelope.info.shape,
+                          nb::bytes(payload.data(), payload.size()));
+      },
+      "data"_a.none());
+  module.def("block_layout", [](const Codec& codec) {
+    const std::size_t length = codec.format()->block_length();
+    return std::tuple(length, codec.format()->encoded_size(length));
+  });
+  module.def("factors_of", [](const Codec& codec, std::size_t count, nb::handle payload) {
+    const auto factors =
+        low_rank::Factors::read(codec, count, TensorRef::from(payload).bytes().data());
+    return nb::make_tuple(to_array(factors.p()), to_array(factors.q()));
+  });
+}
+
 void bind_state(nb::module_& module) {
   nb::class_<Streams::Mark>(module, "Mark").def("save", [](const Streams::Mark& self) {
     return to_python(self.state_dict());
@@ -169,6 +205,12 @@ void bind_state(nb::module_& module) {
              const std::vector<float> values = self.residual(key);
              return nb::bytearray(values.data(), values.size() * sizeof(float));
            })
+      .def(
+          "set_residual",
+          [](Streams& self, const std::string& key, nb::handle values) {
+            self.set_residual(TensorRef::from(values).view, key);
+          },
+          "key"_a, "values"_a.none())
       .def("load", [](Streams& self, std::uint64_t seed, const Objects& records, bool residuals) {
         self.load_state_dict(from_python(seed, records), residuals);
       });
@@ -179,6 +221,7 @@ void bind_state(nb::module_& module) {
 void bind_codec(nb::module_& module) {
   bind_formats(module);
   bind_tensors(module);
+  bind_payloads(module);
   bind_state(module);
 }
 

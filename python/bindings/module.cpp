@@ -2,6 +2,7 @@
 
 #include "bindings.h"
 #include "core/parallel.h"
+#include "custom_codec.h"
 #include "thinwire/core/error.h"
 #include "thinwire/core/threads.h"
 #include "thinwire/core/version.h"
@@ -19,6 +20,8 @@ void raise(const char* type_name, const std::exception& error, Arguments... argu
 void translate_exception(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const PyCodecError& error) {
+    error.restore();
   } catch (const PeerLostError& error) {
     raise("PeerLostError", error, error.rank());
   } catch (const TimeoutError& error) {
@@ -57,6 +60,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("set_training_cores", thinwire::set_training_cores);
   module.def("version", thinwire::version);
   bind_codec(module);
+  bind_custom_codec(module);
   bind_gpu(module);
   bind_hivemind(module);
   bind_group(module);

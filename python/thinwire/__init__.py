@@ -6,7 +6,9 @@ PyTorch.
 
 from thinwire import _core, hivemind, policy, swarm, topology, trace
 from thinwire._codec.chunks import join_chunks, join_stream, split_chunks
+from thinwire._codec.custom import CustomCodec, register_codec
 from thinwire._codec.encode import Encoder, decode, encode, encoded_size
+from thinwire._codec.unpack import unpack
 from thinwire._collective.group import Group, GroupStats, Work
 from thinwire._collective.join import init, local_groups
 from thinwire._collective.sharded import ShardedWeight
@@ -34,6 +36,7 @@ __version__ = _core.version()
 
 __all__ = [
     "Codec",
+    "CustomCodec",
     "DecodeError",
     "Encoder",
     "Error",
@@ -67,6 +70,7 @@ __all__ = [
     "make_secret",
     "num_threads",
     "policy",
+    "register_codec",
     "serve",
     "set_instruction_set",
     "set_num_threads",
@@ -74,4 +78,5 @@ __all__ = [
     "swarm",
     "topology",
     "trace",
+    "unpack",
 ]

@@ -1,11 +1,13 @@
-// Parses codec strings and writes their canonical names. `registry` lists every codec.
+// Parses codec strings and writes their canonical names. `registry` lists the built-in codecs.
 
 #include "thinwire/codec/codec.h"
 
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
+#include "codec/formats/custom.h"
 #include "codec/formats/formats.h"
 #include "codec/lossless.h"
 #include "codec/options.h"
@@ -118,7 +120,7 @@ FeedbackOptions parse_feedback(std::string_view term) {
   const auto is_weight = [](float beta) { return beta >= 0 && beta <= 1; };
   return {.beta = options.number("beta", "from 0 to 1", is_weight).value_or(0),
           .reset = options.count("reset").value_or(0),
-          .bits = options.either("bits", "32", "8") ? 8 : 32};
+          .bits = std::stoi(options.one_of("bits", {"32", "16", "8"}))};
 }
 
 }  // namespace
@@ -128,7 +130,11 @@ Codec::Codec(std::string_view text) {
   const std::string_view term = text.substr(0, plus);
   const auto entry = std::ranges::find(registry(), Options::name_in(term), &Registration::name);
   if (entry == registry().end()) {
-    throw std::invalid_argument(unknown_name("codec", Options::name_in(term), codec_names()));
+    format_ = make_custom(term);
+    if (!format_)
+      throw std::invalid_argument(unknown_name("codec", Options::name_in(term), codec_names()));
+    if (plus != text.npos) feedback_ = parse_feedback(text.substr(plus + 1));
+    return;
   }
   const Options options(term, entry->options);
   format_ = entry->make(options);
@@ -162,12 +168,10 @@ Codec::Codec(std::string_view text) {
         cat("'", term, "' sends most values only once they have piled up in ",
             "the residual, which beta=1 or reset=1 keeps empty: use '", name(), "'"));
   }
-  if (feedback_->bits == 8) {
-    feedback_->bits = 32;
-    throw std::invalid_argument(cat("'", term,
-                                    "' lets values pile up in the residual, where 8 bits ",
-                                    "would round small ones away for good: use '", name(),
-                                    "', or more bits as in 'int4+ef:bits=8'"));
+  if (const int bits = std::exchange(feedback_->bits, 32); bits != 32) {
+    throw std::invalid_argument(cat("'", term, "' lets values pile up in the residual, where ",
+                                    bits, " bits would round small ones away for good: use '",
+                                    name(), "', or more bits as in 'int4+ef:bits=", bits, "'"));
   }
 }
 
@@ -191,6 +195,8 @@ std::string Codec::format_name() const {
   if (exact()) return packed_ ? "lossless" : "none";
   return low_rank_ ? low_rank_term(*low_rank_).text() : format_->name();
 }
+
+const CustomCodec* Codec::custom() const { return exact() ? nullptr : format_->custom(); }
 
 bool Codec::randomized() const { return !exact() && format_->randomized(); }
 
@@ -254,7 +260,20 @@ Codec Codec::scaled(float factor) const {
 std::vector<std::string> codec_names() {
   std::vector<std::string> names;
   for (const Registration& entry : registry()) names.push_back(entry.name);
+  for (const std::string& name : custom_codec_names()) names.push_back(name);
   return names;
+}
+
+void register_codec(const std::string& name, std::shared_ptr<const CustomCodec> codec) {
+  constexpr std::string_view kAllowed = "abcdefghijklmnopqrstuvwxyz0123456789_";
+  require(codec != nullptr, "there is no codec to register");
+  require(!name.empty() && name.size() <= 32 && name[0] >= 'a' &&
+              name.find_first_not_of(kAllowed) == name.npos,
+          cat("a codec's name has up to 32 lowercase letters, digits and underscores, and begins ",
+              "with a letter, unlike '", printable(name), "'"));
+  require(std::ranges::find(registry(), name, &Registration::name) == registry().end(),
+          cat("'", name, "' is a built-in codec: choose another name"));
+  add_custom_codec(name, std::move(codec));
 }
 
 }  // namespace thinwire

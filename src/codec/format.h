@@ -12,6 +12,8 @@
 
 namespace thinwire {
 
+class CustomCodec;
+
 namespace gpu {
 struct Scheme;
 }
@@ -55,6 +57,8 @@ class Format {
   virtual double nominal_bits() const = 0;
   /// Whether the format uses its `Noise`, so that the seed must be sent with the bytes.
   virtual bool randomized() const { return false; }
+  /// The program's own codec that does the work, or null for a built-in format.
+  virtual const CustomCodec* custom() const { return nullptr; }
   /// Returns the same format with blocks fitted to a tensor that is encoded in one piece, or null
   /// if no change is needed.
   virtual std::shared_ptr<const Format> for_whole(const Shape& /*shape*/) const { return nullptr; }

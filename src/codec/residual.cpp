@@ -11,8 +11,8 @@ namespace {
 
 const Codec& codec_for(int bits) {
   // The codecs are never destroyed, as an operation may still be running when main returns.
-  static const auto* const codecs = new Codec[2]{"none", "int8"};
-  return codecs[bits == 8];
+  static const auto* const codecs = new Codec[3]{"int8", "bf16", "none"};
+  return codecs[bits / 16];
 }
 
 }  // namespace

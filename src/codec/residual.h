@@ -10,7 +10,7 @@
 namespace thinwire {
 
 /// One tensor's error feedback residual: the encoding error that is added to the next call's
-/// values. It is stored as fp32 or as block-wise int8, on the host or on a device.
+/// values. It is stored as fp32, bf16 or block-wise int8, on the host or on a device.
 class Residual {
  public:
   /// The block length of the 8-bit form. Ranges that are written separately must begin on a
@@ -20,7 +20,7 @@ class Residual {
   /// Returns the size in bytes.
   static std::size_t size_of(std::size_t count, int bits);
 
-  /// Allocates zeros. `bits` is 32 or 8, and `device` is as in `Place`.
+  /// Allocates zeros. `bits` is 32, 16 or 8, and `device` is as in `Place`.
   Residual(std::size_t count, int bits, int device = -1);
   /// Uses the `size_of(count, bits)` bytes of `allocation`. They hold `values`, which is on the
   /// host, or else zeros, once the allocation's stream has finished the work that is queued on it.

@@ -13,7 +13,7 @@ constexpr std::uint8_t kVersion = 1;
 std::shared_ptr<Residual> read_residual(ByteReader& reader) {
   const auto count = reader.get<std::uint64_t>();
   const auto bits = reader.get<std::uint64_t>();
-  if (bits != 32 && bits != 8) reader.fail("its residual has neither 32 bits nor 8");
+  if (bits != 32 && bits != 16 && bits != 8) reader.fail("its residual has not 32, 16 or 8 bits");
   if (count > kMaxValues) reader.fail("its residual has the wrong length");
   if (count == 0) return nullptr;
   const auto values = reader.get_bytes(Residual::size_of(count, static_cast<int>(bits)));

@@ -6,10 +6,12 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "codec/arrays.h"
 #include "codec/gpu/memory.h"
 #include "codec/stream_call.h"
 #include "codec/stream_state.h"
 #include "core/random.h"
+#include "core/require.h"
 #include "core/text.h"
 
 namespace thinwire {
@@ -32,6 +34,19 @@ struct StreamCall::Stream {
     in_flight_matrix = {};
   }
 
+  // Throws unless the stream has no residual yet, or one of `count` values.
+  void check_length(const std::string& key, std::size_t count) const {
+    const std::size_t expected = committed.residual ? committed.residual->count()
+                                 : committed.lazy_residual
+                                     ? committed.lazy_residual->matrix().count()
+                                     : in_flight_length;
+    if (expected != 0 && expected != count) {
+      throw std::invalid_argument(cat("the residual", describe_key(key), " has ", expected,
+                                      " values, and this tensor has ", count,
+                                      ": each tensor needs a stream of its own"));
+    }
+  }
+
   StreamState committed;
   // The previous residual. The next call reuses its memory, unless a `Mark` still holds it.
   std::shared_ptr<Residual> spare;
@@ -48,7 +63,8 @@ struct Streams::State {
   StreamStates states() const {
     StreamStates copy;
     for (const auto& [key, stream] : streams) {
-      if (stream.committed.calls > 0) copy.emplace(key, stream.committed);
+      if (stream.committed.calls > 0 || stream.committed.residual)
+        copy.emplace(key, stream.committed);
     }
     return copy;
   }
@@ -107,6 +123,22 @@ std::vector<float> Streams::residual(const std::string& key) const {
   const auto residual = Residual::to_device(found->second.dense_residual(), -1, /*widen=*/true);
   if (!residual) return {};
   return {residual->floats(), residual->floats() + residual->count()};
+}
+
+void Streams::set_residual(const TensorView& values, const std::string& key) {
+  std::shared_ptr<Residual> residual;
+  if (values.count() > 0) {
+    require(is_floating(values.dtype()), "a residual has floating-point values");
+    residual = std::make_shared<Residual>(values.count(), 32);
+    copy_values({residual->floats(), DType::kFloat32, values.shape()}, values);
+    require(residual->is_finite(), "a residual must be finite");
+  }
+  const std::lock_guard lock(state_->mutex);
+  StreamCall::Stream& stream = state_->streams[key];
+  require(stream.in_flight == 0, "wait for running operations before replacing their state");
+  if (residual) stream.check_length(key, residual->count());
+  stream.committed.residual = std::move(residual);
+  stream.committed.lazy_residual = nullptr;
 }
 
 void Streams::skip(const std::string& key) {
@@ -169,16 +201,7 @@ StreamCall::StreamCall(const Streams& streams, const std::string& key, Options o
   const std::lock_guard lock(state_->mutex);
   stream_ = &state_->streams[key];
   if (options.feedback) {
-    const StreamState& committed = stream_->committed;
-    const std::size_t expected = committed.residual ? committed.residual->count()
-                                 : committed.lazy_residual
-                                     ? committed.lazy_residual->matrix().count()
-                                     : stream_->in_flight_length;
-    if (expected != 0 && expected != options.count) {
-      throw std::invalid_argument(cat("the residual", describe_key(key), " has ", expected,
-                                      " values, and this tensor has ", options.count,
-                                      ": each tensor needs a stream of its own"));
-    }
+    stream_->check_length(key, options.count);
     stream_->in_flight_length = options.count;
   }
   if (is_low_rank()) stream_->in_flight_matrix = matrix();

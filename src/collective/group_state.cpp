@@ -75,12 +75,12 @@ void Group::State::check_process() const {
   if (::getpid() != process) throw Error("a group cannot be used in a process forked from its own");
 }
 
-std::unique_lock<std::mutex> Group::State::lock() {
+std::unique_lock<BlockingMutex> Group::State::lock() {
   check_process();
   return std::unique_lock(mutex);
 }
 
-std::unique_lock<std::mutex> Group::State::lock_open() {
+std::unique_lock<BlockingMutex> Group::State::lock_open() {
   auto guard = lock();
   require(!closed, "the group is closed");
   return guard;

@@ -8,6 +8,7 @@
 
 #include "collective/plans.h"
 #include "collective/scheduler.h"
+#include "core/blocking.h"
 #include "transport/multiplexer.h"
 
 namespace thinwire {
@@ -34,9 +35,9 @@ struct Group::State {
 
   /// Throws in a forked child, which has the group's memory but not its thread.
   void check_process() const;
-  std::unique_lock<std::mutex> lock();
+  std::unique_lock<BlockingMutex> lock();
   /// Like `lock`, but throws if the group is closed.
-  std::unique_lock<std::mutex> lock_open();
+  std::unique_lock<BlockingMutex> lock_open();
 
   /// Hands a plan to the scheduler. Hold the lock from `lock_open` for this call and for the
   /// planning, so that operations use codec state in the order of their submission.
@@ -62,7 +63,7 @@ struct Group::State {
   EngineMapping mapping;
   PlanContext context;
   const pid_t process;  ///< The process that created the group.
-  std::mutex mutex;
+  BlockingMutex mutex;
   std::shared_ptr<EventLoop> loop;  ///< Null once released.
   std::shared_ptr<Scheduler> scheduler;
   const Future disconnected;  ///< Completes once every connection has closed.

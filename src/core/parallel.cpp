@@ -11,6 +11,7 @@
 #include <thread>
 #include <utility>
 
+#include "core/blocking.h"
 #include "core/require.h"
 #include "core/text.h"
 #include "thinwire/core/threads.h"
@@ -182,8 +183,10 @@ void set_num_threads(int threads) {
 
 void parallel_for(std::size_t count, const Task& task) {
   const std::size_t threads = std::min<std::size_t>(count, std::min(num_threads(), own_limit));
-  if (threads > 1 && ThreadPool::instance().try_run(count, threads - 1, task)) return;
-  for (std::size_t index = 0; index < count; ++index) task(index);
+  bool done = false;
+  if (threads > 1)
+    run_blocking([&] { done = ThreadPool::instance().try_run(count, threads - 1, task); });
+  for (std::size_t index = 0; !done && index < count; ++index) task(index);
 }
 
 BackgroundTask::BackgroundTask(std::function<void()> work, std::function<void()> on_done,

@@ -5,6 +5,8 @@
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
 
+#include "core/blocking.h"
+
 namespace thinwire {
 
 ThreadLoop::ThreadLoop() : thread_([this] { context_.run(); }) {
@@ -13,7 +15,7 @@ ThreadLoop::ThreadLoop() : thread_([this] { context_.run(); }) {
 
 ThreadLoop::~ThreadLoop() {
   context_.stop();
-  thread_.join();
+  run_blocking([this] { thread_.join(); });
 }
 
 Duration ThreadLoop::now() const { return std::chrono::steady_clock::now().time_since_epoch(); }
@@ -27,7 +29,9 @@ void ThreadLoop::post_after(Duration delay, Task task) {
 }
 
 void ThreadLoop::await(const Future& future) {
-  while (!future.wait_for(std::chrono::hours(1))) continue;
+  run_blocking([&] {
+    while (!future.wait_for(std::chrono::hours(1))) continue;
+  });
 }
 
 std::shared_ptr<EventLoop> make_thread_loop() { return std::make_shared<ThreadLoop>(); }

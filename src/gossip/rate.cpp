@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "codec/tile_math.h"
+#include "core/blocking.h"
 #include "core/random.h"
 #include "thinwire/codec/encode.h"
 #include "thinwire/gossip/gossip.h"
@@ -50,11 +51,14 @@ double relative_error(const Codec& codec, const Shape& shape) {
   }
   // A threshold codec's threshold is in the tensor's own units, so a sample would say nothing.
   if (Codec(codec.format_name()).has_feedback()) return kThresholdError;
-  static std::mutex mutex;
-  static auto& cache = *new std::map<std::string, double>;
+  static BlockingMutex mutex;
+  // A name that is registered again stands for another codec.
+  using Key = std::pair<std::string, const CustomCodec*>;
+  static auto& cache = *new std::map<Key, double>;
+  const Key key(codec.name(), codec.custom());
   const std::lock_guard lock(mutex);
-  const auto found = cache.find(codec.name());
-  return found != cache.end() ? found->second : cache[codec.name()] = measure_error(codec);
+  const auto found = cache.find(key);
+  return found != cache.end() ? found->second : cache[key] = measure_error(codec);
 }
 
 }  // namespace

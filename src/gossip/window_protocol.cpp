@@ -123,7 +123,7 @@ void WindowProtocol::send(const TensorView& t, double self_weight, std::vector<D
   if (accumulates && std::abs(self_weight) < 1 && memory_.near_underflow()) return end_job(nullptr);
   const auto shared_deliveries = std::make_shared<std::vector<Delivery>>(std::move(deliveries));
   std::vector<Request> requests;
-  {
+  try {
     const Step encoding(activity(), "encode");
     for (const WindowMessage& message :
          memory_.encode_messages(t, *shared_deliveries, accumulates)) {
@@ -134,6 +134,10 @@ void WindowProtocol::send(const TensorView& t, double self_weight, std::vector<D
            make_header(accumulates ? Opcode::kAccumulate : Opcode::kPut, locked, message.meta),
            message.values, codec, [&delivery](auto&) { delivery.arrived = true; }});
     }
+  } catch (const std::exception&) {
+    // The copies of some destinations may have advanced, although nothing has been sent.
+    memory_.finish_send(t, self_weight, *shared_deliveries, accumulates);
+    throw;
   }
   activity().set_sending(true);
   activity().stall();

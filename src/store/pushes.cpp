@@ -26,7 +26,9 @@ using kv::ShardRange;
 enum class Magnitude : std::uint8_t { kSafe, kCheckDecoded, kOverflows };
 
 Magnitude magnitude_of(const TensorView& x, const Codec& codec, int summands) {
-  if (all_finite(x, summands * (codec.exact() ? 1 : kCodecHeadroom))) return Magnitude::kSafe;
+  // Nothing is known about how far a custom codec may enlarge a value.
+  if (codec.custom() == nullptr && all_finite(x, summands * (codec.exact() ? 1 : kCodecHeadroom)))
+    return Magnitude::kSafe;
   return all_finite(x, summands) ? Magnitude::kCheckDecoded : Magnitude::kOverflows;
 }
 
@@ -53,18 +55,24 @@ Buffer encode_piece(KeyEntry& entry, const TensorView& x, std::size_t piece, con
   return buffer.first(used.size());
 }
 
-// Encodes and decodes `x` as a trial, and then restores the codec's state.
-bool overflows_when_decoded(KeyEntry& entry, const TensorView& x, const Codec& codec,
-                            int summands) {
+// Encodes all of `x` into `payloads` before any is sent, and returns whether its decoded values can
+// be summed. If they cannot, or if the codec throws, the codec's state is restored.
+bool encode_and_check(KeyEntry& entry, const TensorView& x, const Codec& codec, int summands,
+                      std::vector<Buffer>& payloads) {
   const Streams::Mark mark = entry.streams.mark();
   bool finite = true;
-  for (std::size_t piece = 0; finite && piece < entry.layout.pieces; ++piece) {
-    const Array decoded(accumulator_dtype(x.dtype()), entry.layout.piece(x, piece).shape(), {});
-    decode(encode_piece(entry, x, piece, codec).bytes(), decoded.view());
-    finite = all_finite(decoded.view(), summands);
+  try {
+    for (std::size_t piece = 0; finite && piece < entry.layout.pieces; ++piece) {
+      const Array decoded(accumulator_dtype(x.dtype()), entry.layout.piece(x, piece).shape(), {});
+      decode(payloads.emplace_back(encode_piece(entry, x, piece, codec)).bytes(), decoded.view());
+      finite = all_finite(decoded.view(), summands);
+    }
+  } catch (...) {
+    entry.streams.rewind(mark);
+    throw;
   }
-  entry.streams.rewind(mark);
-  return !finite;
+  if (!finite) entry.streams.rewind(mark);
+  return finite;
 }
 
 std::uint64_t raw_dtype_of(const TensorView& x, const Codec& codec) {
@@ -74,8 +82,10 @@ std::uint64_t raw_dtype_of(const TensorView& x, const Codec& codec) {
 // The pieces of a dense push that are still to send, and those that are on their way.
 class PieceQueue {
  public:
-  PieceQueue(KeyEntry& entry, const TensorView& x, const Codec& codec, const kv::PushSender& send)
-      : entry_(entry), x_(x), codec_(codec), send_(send) {
+  // `encoded` has the payload of every piece, or is empty if they are yet to be encoded.
+  PieceQueue(KeyEntry& entry, const TensorView& x, const Codec& codec, std::vector<Buffer> encoded,
+             const kv::PushSender& send)
+      : entry_(entry), x_(x), codec_(codec), encoded_(std::move(encoded)), send_(send) {
     for_each_piece(entry.shards, [this](const ShardRange& shard, std::size_t piece) {
       unsent_.emplace_back(&shard, piece);
     });
@@ -93,7 +103,8 @@ class PieceQueue {
         return first_unanswered_from(unanswered_.size() / 4);
       }
       const auto [shard, piece] = unsent_.front();
-      const Buffer payload = encode_piece(entry_, x_, piece, codec_);
+      const Buffer payload =
+          encoded_.empty() ? encode_piece(entry_, x_, piece, codec_) : std::move(encoded_[piece]);
       std::optional<Promise> answered;
       // A shard's last piece is answered only after the update, which waits for other workers.
       if (piece + 1 < shard->pieces.first + shard->pieces.count) {
@@ -123,6 +134,7 @@ class PieceQueue {
   KeyEntry& entry_;
   const TensorView& x_;
   const Codec& codec_;
+  std::vector<Buffer> encoded_;
   const kv::PushSender& send_;
   std::deque<std::pair<const ShardRange*, std::size_t>> unsent_;
   std::deque<std::pair<Future, std::size_t>> unanswered_;  // With their sizes.
@@ -197,10 +209,9 @@ MergedRows merge_rows(const kv::Partitioning& layout, std::span<const std::int64
 
 }  // namespace
 
-std::unique_lock<std::mutex> ParameterStore::State::lock_for_push(const StoreKey& key,
-                                                                  std::optional<std::int64_t> step,
-                                                                  bool has_feedback,
-                                                                  const Waiter& waiter) {
+std::unique_lock<BlockingMutex> ParameterStore::State::lock_for_push(
+    const StoreKey& key, std::optional<std::int64_t> step, bool has_feedback,
+    const Waiter& waiter) {
   for (;;) {
     auto guard = lock();
     const std::optional<Future> earlier = entry(key).blocking_push(has_feedback);
@@ -292,10 +303,11 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
   const bool needs_trial =
       magnitude == Magnitude::kCheckDecoded || (codec.remembers() && entry.large_residual);
   entry.large_residual |= needs_trial;
-  const bool finite = magnitude != Magnitude::kOverflows &&
-                      !(needs_trial && overflows_when_decoded(entry, x, codec, summands));
   if (codec.remembers())
     entry.rollback = [&entry, mark = entry.streams.mark()] { entry.streams.rewind(mark); };
+  std::vector<Buffer> encoded;
+  const bool finite = magnitude != Magnitude::kOverflows &&
+                      (!needs_trial || encode_and_check(entry, x, codec, summands, encoded));
   std::exception_ptr interruption;
   Push push = state_->push(entry, options, [&](const kv::PushSender& send) {
     if (!finite) {
@@ -303,7 +315,7 @@ Push ParameterStore::push(const StoreKey& key, const std::vector<TensorView>& gr
         send(shard.server, {0, GradientForm::kNonFinite}, {});
       return;
     }
-    PieceQueue pieces(entry, x, codec, send);
+    PieceQueue pieces(entry, x, codec, std::move(encoded), send);
     std::optional<Future> room = pieces.send_up_to(options.max_queued_bytes);
     // From here on other calls may build on this push, so it cannot be taken back.
     const auto send_more = [&](std::size_t max_bytes) {

@@ -38,6 +38,7 @@ class Sequencer {
   /// `rank` is one of `servers`.
   Sequencer(int rank, std::vector<int> servers, int workers, Callbacks callbacks);
 
+  int rank() const { return rank_; }
   const std::vector<int>& servers() const { return servers_; }
 
   /// Queues this server's part of an operation. Every server must submit a worker's operations in

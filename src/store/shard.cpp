@@ -110,7 +110,8 @@ Gradient Shard::read_gradient(const PushHeader& header, const Buffer& payload) c
   const auto& [sent, shape, codec, seed] = envelope.info;
   check_dtype(static_cast<std::uint64_t>(sent));
   if (shape != target.shape()) reader.fail("its shape does not fit its key");
-  if (codec.low_rank() != nullptr) {
+  // A custom codec may fail, which it must not do in the middle of an update.
+  if (codec.low_rank() != nullptr || codec.custom() != nullptr) {
     decode(payload.bytes(), gradient.decoded.emplace(sent, shape, Place()).view());
     gradient.piece = Operand::dense(gradient.decoded->view());
     return gradient;

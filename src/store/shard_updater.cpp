@@ -40,7 +40,11 @@ void ShardUpdater::push(int worker, const PushHeader& header, const Buffer& payl
   if (position > state.arrived) throw DecodeError("a part of its pushes is missing");
   const bool is_new = position == state.arrived;
   if (is_new) {
-    state.queue.push_back(shard_.read_gradient(header, payload));
+    try {
+      state.queue.push_back(shard_.read_gradient(header, payload));
+    } catch (const Error& error) {
+      return refuse_pushes(worker, error, respond);
+    }
     state.arrived = next;
   }
   if (next.second != 0) {
@@ -56,6 +60,17 @@ void ShardUpdater::push(int worker, const PushHeader& header, const Buffer& payl
       apply_arrived({&state, 1}, end);
     });
   }
+  release();
+}
+
+void ShardUpdater::refuse_pushes(int worker, const Error& cause,
+                                 const RpcService::ResponseCallback& respond) {
+  Worker& state = workers_[worker];
+  state.aborted = std::make_exception_ptr(
+      MismatchError(cat("rank ", sequencer_.rank(), ", a server of key ", printable(key_),
+                        ", cannot read a push of rank ", worker, ": ", cause.what())));
+  respond({}, state.aborted);
+  if (!worker_set_.synchronous()) sequencer_.abort(worker, sequencer_.rank());
   release();
 }
 
@@ -84,8 +99,10 @@ Progress ShardUpdater::progress() const {
 
 void ShardUpdater::abort(int worker, int lost) {
   Worker& state = workers_[worker];
-  state.aborted = std::make_exception_ptr(PeerLostError(
-      lost, cat("rank ", worker, " lost rank ", lost, ", a server of key ", printable(key_))));
+  if (!state.aborted) {
+    state.aborted = std::make_exception_ptr(PeerLostError(
+        lost, cat("rank ", worker, " lost rank ", lost, ", a server of key ", printable(key_))));
+  }
   state.queue.clear();
   for (const auto& [position, request] : std::exchange(state.snapshots, {}))
     request.respond({}, state.aborted);
@@ -171,7 +188,10 @@ void ShardUpdater::release(Worker& worker, PendingRequests& requests) {
     const auto& [position, first] = *requests.begin();
     std::exception_ptr error = worker.applied < position ? worker.aborted : nullptr;
     const std::vector<int> ranks = awaited_workers(position, first);
-    for (const int rank : ranks) error = error ? error : worker_set_.departed[rank];
+    for (const int rank : ranks) {
+      if (!error) error = worker_set_.departed[rank];
+      if (!error && worker_set_.synchronous()) error = workers_[rank].aborted;
+    }
     if (!error && (worker.applied < position || !ranks.empty())) return;
     const PendingRequest request = std::move(requests.extract(requests.begin()).mapped());
     Message message;

@@ -87,6 +87,8 @@ class ShardUpdater {
   /// Applies what has arrived from all `members`, until they have `end` pushes applied. The members
   /// are all workers in sync mode, and one worker in async mode.
   void apply_arrived(std::span<Worker> members, std::uint64_t end);
+  /// Fails a push that cannot be decoded, and all that would wait for it or for a later one.
+  void refuse_pushes(int worker, const Error& cause, const RpcService::ResponseCallback& respond);
   /// Fails the worker's requests, because the worker can no longer reach the server `lost`.
   void abort(int worker, int lost);
   Progress progress() const;

@@ -98,7 +98,7 @@ ParameterStore::State::State(const Group& given_group, StoreOptions given_option
   ready = call.future();
 }
 
-std::unique_lock<std::mutex> ParameterStore::State::lock(bool beside_push) {
+std::unique_lock<BlockingMutex> ParameterStore::State::lock(bool beside_push) {
   group->check_process();
   std::unique_lock guard(mutex);
   require(!closed, "the store is closed");

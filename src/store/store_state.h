@@ -121,7 +121,7 @@ struct ParameterStore::State {
 
   /// Takes `mutex`, and removes the keys whose init has failed. Throws if the store is closed. It
   /// also calls `finish_push`, unless `beside_push` says that the caller sees no half-sent push.
-  std::unique_lock<std::mutex> lock(bool beside_push = false);
+  std::unique_lock<BlockingMutex> lock(bool beside_push = false);
   template <class Work>
   auto locked(Work work) {
     const auto guard = lock();
@@ -168,8 +168,9 @@ struct ParameterStore::State {
 
   Waiter waiter_or_default(const Waiter& waiter) const;
   /// Takes the lock once the key has room for another push, or at once for a repeated step.
-  std::unique_lock<std::mutex> lock_for_push(const StoreKey& key, std::optional<std::int64_t> step,
-                                             bool has_feedback, const Waiter& waiter);
+  std::unique_lock<BlockingMutex> lock_for_push(const StoreKey& key,
+                                                std::optional<std::int64_t> step, bool has_feedback,
+                                                const Waiter& waiter);
   /// Takes a snapshot of the keys, and passes its pieces to `sink` in order.
   void read(const std::vector<std::string>& keys, kv::Contents contents, const Waiter& wait_for,
             const PieceSink& sink);
@@ -188,7 +189,7 @@ struct ParameterStore::State {
   std::shared_ptr<kv::Client> client;
   std::optional<Future> ready;
 
-  std::mutex mutex;
+  BlockingMutex mutex;
   std::map<std::string, kv::KeyEntry> entries;
   std::vector<std::string> pending_inits;  ///< The keys whose init may yet fail.
   /// Set while a push waits without the lock. Sends the rest of that push at once, so that another

@@ -117,6 +117,10 @@ void AveragingOp::on_matched(const JoinRequest::Response& response) {
 
 void AveragingOp::on_exchanged(RoundSender::Result result) {
   sender_.reset();
+  if (const auto& [round, error] = context_.reducer_failure;
+      error && result.failure && round == match_.group->id)
+    result.error = std::exchange(context_.reducer_failure, {}).second;
+  if (result.error) return finish(result.error);
   if (result.failure) return retry(*result.failure);
   if (Bandwidth& bandwidth = peer_table_.own_record.bandwidth;
       result.bandwidth && !bandwidth.declared()) {

@@ -74,6 +74,8 @@ class PeerContext {
 
   Contact contact;
   std::mt19937_64 random;
+  /// The last round in which a custom codec failed in this peer's reducer, and its `CodecError`.
+  std::pair<std::uint64_t, std::exception_ptr> reducer_failure;
   /// How long a peer may be silent before it is lost. The protocol's other times derive from this.
   const Duration heartbeat_timeout;
   /// The period of peer record renewals and long polls.

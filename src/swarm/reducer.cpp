@@ -125,6 +125,8 @@ void Reducer::try_reduce(std::uint64_t id, Round& round, std::uint32_t part) {
     reduce(round, inputs, random_word(id, part));
     round.parts.erase(part);
   } catch (const std::exception& error) {
+    if (dynamic_cast<const CodecError*>(&error) != nullptr)
+      context_.reducer_failure = {id, std::current_exception()};
     end_round(id, cat(context_.contact.name(), " cannot reduce a part: ", error.what()));
   }
 }

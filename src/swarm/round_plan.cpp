@@ -153,11 +153,17 @@ Buffer RoundPlan::encode(const TensorPart& part, Streams& streams, std::uint64_t
       encode_next(x, part.codec, {buffer.data(), buffer.size()}, streams, stream).size());
 }
 
+void RoundPlan::decode_as_trial(const TensorPart& part, const Buffer& payload) {
+  decode(payload.bytes(), Array(part.input.dtype(), part.input.shape(), {}).view());
+}
+
 void RoundPlan::check_reply(const TensorPart& part, const Buffer& reply) {
   const Envelope envelope = Envelope::open(reply.bytes());
   if (envelope.info.dtype != part.input.dtype() || envelope.info.shape != part.input.shape())
     throw DecodeError("its reply does not fit the part");
   envelope.verify(reply.bytes());
+  // A failure in `apply` would leave the round half applied.
+  if (envelope.info.codec.custom() != nullptr) decode_as_trial(part, reply);
 }
 
 void RoundPlan::apply(const TensorPart& part, const Buffer& reply, bool is_difference) const {

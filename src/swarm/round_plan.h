@@ -37,7 +37,9 @@ class RoundPlan {
 
   /// Encodes a part's input. A stateful codec reads and updates `streams`.
   Buffer encode(const TensorPart& part, Streams& streams, std::uint64_t seed) const;
-  /// Throws `DecodeError` unless `reply` is valid for `apply`.
+  /// Decodes a part's `payload` and drops the values. Throws `CodecError` if a custom codec fails.
+  static void decode_as_trial(const TensorPart& part, const Buffer& payload);
+  /// Throws `DecodeError` or `CodecError` unless `apply` can decode `reply`.
   static void check_reply(const TensorPart& part, const Buffer& reply);
   /// Writes a part's output from the reducer's reply. An empty reply copies the input to the
   /// output.

@@ -79,6 +79,8 @@ void RoundSender::send_parts() {
     queue.bytes_in_flight += kPartOverhead + plan_.parts()[part_index].expected_bytes;
     try {
       send(reducer_index, part_index);
+    } catch (const CodecError& error) {
+      return fail_in_codec(error);
     } catch (const std::exception& error) {
       return fail(cat(context_.contact.name(), " cannot encode a part: ", error.what()));
     }
@@ -97,6 +99,8 @@ void RoundSender::send(std::size_t reducer_index, std::uint32_t part_index) {
       payload = encoded(part.input, Codec());
     } else {
       payload = plan_.encode(part, streams_, context_.random());
+      // A reducer could report a failure of the codec only as text.
+      if (part.codec.custom() != nullptr) RoundPlan::decode_as_trial(part, payload);
       result_.encoded.push_back(part.location);
     }
   }
@@ -117,6 +121,8 @@ void RoundSender::on_reply(std::size_t reducer_index, std::uint32_t part_index, 
   const RoundPlan::TensorPart& part = plan_.parts()[part_index];
   try {
     RoundPlan::check_reply(part, reply.payload);
+  } catch (const CodecError& error) {
+    return fail_in_codec(error);
   } catch (const DecodeError& error) {
     return fail(cat(reducer.name(), " is at fault: ", error.what()));
   }
@@ -158,10 +164,14 @@ void RoundSender::finish_if_decided() {
   std::exchange(done_, {})(std::move(result_));
 }
 
-void RoundSender::fail(const std::string& reason) {
+void RoundSender::fail(const std::string& reason, const std::exception_ptr& error) {
   vote(reason);
   result_.replies.clear();
-  std::exchange(done_, {})({.failure = reason});
+  std::exchange(done_, {})({.failure = reason, .error = error});
+}
+
+void RoundSender::fail_in_codec(const CodecError& error) {
+  fail(cat(context_.contact.name(), " gave up: ", error.what()), std::current_exception());
 }
 
 void RoundSender::cancel(const std::string& reason) {

@@ -17,6 +17,7 @@ class RoundSender : public std::enable_shared_from_this<RoundSender> {
  public:
   struct Result {
     std::optional<std::string> failure;
+    std::exception_ptr error;         ///< Set with `failure`, if trying again would not help.
     std::vector<Buffer> replies;      ///< By part.
     std::vector<std::size_t> shares;  ///< The number of values reduced, by member.
     std::vector<EncodedPart> encoded;
@@ -48,7 +49,9 @@ class RoundSender : public std::enable_shared_from_this<RoundSender> {
   void on_verdict(const ReplyTo<OpenRequest>& reply);
   void vote(const std::optional<std::string>& abort_reason);
   void finish_if_decided();
-  void fail(const std::string& reason);
+  void fail(const std::string& reason, const std::exception_ptr& error = nullptr);
+  /// Fails for good with the `CodecError` that is being handled.
+  void fail_in_codec(const CodecError& error);
   void check_progress();
   void measure_bandwidth();
 

@@ -99,8 +99,8 @@ TEST_P(Feedback, StateMatchesTheHostsAndLoadsOnTheDevice) {
 }
 
 INSTANTIATE_ON_DEVICES(Feedback, "fp16+ef", "int4+ef", "int4+ef:beta=0.8,reset=2,bits=8",
-                       "eden2+ef", "sign+ef", "threshold2", "topk+ef", "uniform8+ef",
-                       "lowrank:rank=3", "lowrank:rank=34,factors=int8",
+                       "int4+ef:beta=0.5,bits=16", "eden2+ef", "sign+ef", "threshold2", "topk+ef",
+                       "uniform8+ef", "lowrank:rank=3", "lowrank:rank=34,factors=int8",
                        "lowrank:rank=9,feedback=off");
 
 using Tensors = DeviceTest;

@@ -162,8 +162,8 @@ std::vector<std::string> sample_codecs() {
   std::vector<std::string> codecs = codec_names();
   codecs.insert(codecs.end(),
                 {"int8:block=16,grid=full,rounding=stochastic",
-                 "int4:mode=asymmetric+ef:beta=0.8,reset=2,bits=8", "meanstd16:block=64",
-                 "sign:block=32,scale=mean", "threshold2:threshold=1",
+                 "int4:mode=asymmetric+ef:beta=0.8,reset=2,bits=8", "eden2+ef:bits=16",
+                 "meanstd16:block=64", "sign:block=32,scale=mean", "threshold2:threshold=1",
                  "topk:fraction=0.1,block=256,bits=16", "topk:fraction=0.25,bits=4",
                  "lowrank:rank=2", "lowrank:rank=2,factors=int4,warmup=1", "auto:error=0.01"});
   return codecs;

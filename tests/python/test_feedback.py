@@ -15,7 +15,7 @@ def round_trip(x, codec):
 
 @pytest.mark.parametrize("beta", [0, 0.8, 1])
 @pytest.mark.parametrize("reset", [0, 1, 4])
-@pytest.mark.parametrize("bits", [32, 8])
+@pytest.mark.parametrize("bits", [32, 16, 8])
 def test_feedback_follows_its_formula(beta, reset, bits):
     encoder = tw.Encoder(f"int4:block=64+ef:beta={beta},reset={reset},bits={bits}")
     error, beta = np.zeros(5001, np.float32), np.float32(beta)
@@ -23,8 +23,8 @@ def test_feedback_follows_its_formula(beta, reset, bits):
         sent = round_trip(x + error, "int4:block=64")
         np.testing.assert_array_equal(tw.decode(encoder.encode(x)), sent)
         error = beta * error + (1 - beta) * (x + error - sent)
-        if bits == 8:
-            error = round_trip(error, "int8")
+        if bits != 32:
+            error = round_trip(error, "int8" if bits == 8 else "bf16")
         if reset and step % reset == 0:
             error[:] = 0
 
@@ -38,14 +38,54 @@ def test_a_steady_gradient_averages_out(suffix, expected):
     assert squared_error(mean, x) ** 0.5 == pytest.approx(expected, rel=0.1)
 
 
-def test_an_8_bit_residual_takes_a_byte_a_value_and_resumes():
-    codec, inputs = "meanstd16+ef:beta=0.5,reset=5,bits=8", normal((8, 1000, 7), 0)
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_narrow_residual_takes_fewer_bytes_and_resumes(bits):
+    codec, inputs = f"meanstd16+ef:beta=0.5,reset=5,bits={bits}", normal((8, 1000, 7), 0)
     uninterrupted, resumed = tw.Encoder(codec), tw.Encoder(codec)
     for x in inputs[:3]:
         uninterrupted.encode(x)
-    assert len(uninterrupted.state_dict()["streams"][""]) < 1.03 * 7000
+    assert len(uninterrupted.state_dict()["streams"][""]) < 1.03 * 7000 * bits / 8
     resumed.load_state_dict(uninterrupted.state_dict())
     assert [resumed.encode(x) for x in inputs[3:]] == [uninterrupted.encode(x) for x in inputs[3:]]
+
+
+@pytest.mark.parametrize("codec", ["int4+ef", "int4+ef:bits=16", "sign+ef", "lowrank:rank=2"])
+@pytest.mark.parametrize("calls_before", [0, 2])
+def test_a_residual_that_is_set_is_saved_and_sent(codec, calls_before):
+    x, residual = normal((2, 40, 50), 0)
+    encoder, restored, plain = tw.Encoder(codec), tw.Encoder(codec), tw.Encoder(codec)
+    for _ in range(calls_before):
+        encoder.encode(x), plain.encode(x)
+    encoder.set_residual(np.asfortranarray(residual, np.float64))
+    np.testing.assert_array_equal(encoder.residual(), residual.ravel())
+    restored.load_state_dict(encoder.state_dict())
+    plain.set_residual(np.empty(0))
+    expected = tw.decode(plain.encode(x + residual))
+    for owner in (encoder, restored):
+        np.testing.assert_allclose(tw.decode(owner.encode(x)), expected, atol=1e-5)
+
+
+def test_a_bad_residual_changes_nothing():
+    encoder = tw.Encoder("int4+ef")
+    encoder.encode(normal(10, 0))
+    before = encoder.state_dict()
+    for bad in (normal(11, 0), np.full(10, np.nan), np.full(10, 1e300), np.arange(10)):
+        with pytest.raises(ValueError, match="residual"):
+            encoder.set_residual(bad)
+    assert encoder.state_dict() == before
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_group_sends_the_residuals_that_are_set(size):
+    def body(group):
+        group.set_residual("w", normal(5000, group.rank))
+        total = group.all_reduce(np.zeros(5000, np.float32), codec="int8+ef", key="w")
+        return total, group.residual("w")
+
+    totals, residuals = zip(*in_threads(size, body), strict=True)
+    expected = sum(normal(5000, rank) for rank in range(size))
+    assert squared_error(totals[0], expected) < 1e-3
+    np.testing.assert_allclose(totals[0] + sum(residuals), expected, atol=1e-5)
 
 
 def test_an_overflow_does_not_count_towards_the_reset():
@@ -87,6 +127,7 @@ def test_the_codec_and_reply_codec_must_have_the_same_feedback_options():
         ("threshold1+ef:reset=1", "threshold1"),
         ("topk+ef:beta=1", "topk+ef"),
         ("sign+ef:bits=8", "sign+ef"),
+        ("topk+ef:bits=16", "topk+ef"),
     ],
 )
 def test_an_unsound_feedback_option_is_refused_with_a_sound_suggestion(unsound, sound):

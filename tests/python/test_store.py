@@ -460,3 +460,42 @@ def test_a_large_pushpull_that_is_refused_leaves_its_gradient():
         np.testing.assert_array_equal(gradient, normal(6 << 20, 1))
 
     with_store(1, body, "async")
+
+
+def test_a_codec_that_is_set_once_serves_the_pushes_that_name_none():
+    def body(store, once):
+        named = [] if once else ["threshold2:threshold=1"]
+        if once:
+            store.set_codec("threshold2:threshold=1")
+        store.init("w", np.zeros(SHAPE, np.float32))
+        store.set_optimizer("add")
+        gradient = normal(SHAPE, store.rank)
+        store.push("w", gradient, *named)
+        store.push_rows("w", [3], gradient[:1], *named)
+        coded = store.pushpull("w", gradient.copy(), *named)
+        np.testing.assert_array_equal(coded, coded.round())
+        return store.pushpull("w", gradient, "none") - coded, coded
+
+    (exact, once), _ = with_store(2, lambda store: body(store, True))
+    np.testing.assert_array_equal(once, with_store(2, lambda store: body(store, False))[0][1])
+    np.testing.assert_allclose(exact, normal(SHAPE, 0) + normal(SHAPE, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("ids", [[600, 3, 3], torch.tensor([[600], [3]]), np.array([3, 600]), []])
+def test_rows_are_pulled_into_a_sparse_tensor(ids):
+    table = torch.from_numpy(normal(SHAPE, 0)).bfloat16()
+    expected, rows = torch.zeros_like(table), [3, 600] if len(ids) else []
+    expected[rows] = table[rows]
+
+    def body(store):
+        store.init("w", table)
+        for pulled in (
+            store.pull_sparse("w", ids),
+            store.pull_sparse("w", ids, async_op=True).wait(),
+        ):
+            assert pulled.indices().tolist() == [rows]
+            assert torch.equal(pulled.to_dense(), expected)
+        with pytest.raises(ValueError, match="row"):
+            store.pull_sparse("w", [700])
+
+    with_store(2, body, shard_above=1000)

@@ -136,6 +136,33 @@ def test_a_new_job_resumes_from_a_periodic_checkpoint(tmp_path):
     assert torch.equal(with_store(2, lambda store: body(store, 4), servers=[1])[0], unbroken[0])
 
 
+def test_periodic_checkpoints_are_refused_if_they_would_hold_no_parameters(tmp_path):
+    def body(store):
+        model = network(local_embedding())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        trainer = StoreTrainer(model, optimizer, store, update_on_store=False)
+        store.save_every(tmp_path / "store", 1)
+        loss_of(model, 0, 0).backward()
+        with pytest.raises(RuntimeError, match="save_every has nothing to save"):
+            trainer.step()
+
+    with_store(1, body)
+
+
+def test_a_trainer_and_a_table_use_the_codec_of_their_store():
+    def body(store, of_store="none", **own):
+        model = network(StoreEmbedding(store, "table", 3000, 32, **own))
+        trainer = StoreTrainer(model, torch.optim.SGD(model.parameters(), 0.01), store, **own)
+        store.set_codec(of_store)
+        loss_of(model, store.rank, 0).backward()
+        trainer.step()
+        return model(torch.arange(3000)).detach()
+
+    shared = with_store(2, lambda store: body(store, "int4"))[0]
+    assert torch.equal(shared, with_store(2, lambda store: body(store, "sign", codec="int4"))[0])
+    assert not torch.equal(shared, with_store(2, body)[0])
+
+
 def test_a_table_is_clipped_unscaled_and_cleared_as_a_local_one():
     def run(model, make_step):
         optimizer, scaler = torch.optim.SGD(model.parameters(), 1), torch.amp.GradScaler("cpu")

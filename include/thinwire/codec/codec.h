@@ -14,6 +14,7 @@
 
 namespace thinwire {
 
+class CustomCodec;
 class Format;
 
 /// The options of `+ef`. The defaults give classic error feedback. Other values give LoCo, which
@@ -22,7 +23,7 @@ struct FeedbackOptions {
   float beta = 0;  ///< The old residual's weight in a moving average with the new error.
   /// The residual is dropped after this many calls. 0 means never.
   std::uint64_t reset = 0;
-  int bits = 32;  ///< The residual's precision: 32 for fp32, or 8 for int8.
+  int bits = 32;  ///< The residual's precision: 32 for fp32, 16 for bf16, or 8 for int8.
 
   bool operator==(const FeedbackOptions&) const = default;
 };
@@ -62,6 +63,8 @@ class Codec {
   /// Returns the format, or null for the exact codecs, "none" and "lossless", which carry a
   /// tensor's own bytes. For "lowrank", returns the format of the factors.
   const Format* format() const { return format_.get(); }
+  /// Returns the registered codec that this one uses, or null for a built-in codec.
+  const CustomCodec* custom() const;
   /// Returns whether decoding gives back exactly the original bits.
   bool exact() const { return format_ == nullptr; }
   /// Returns whether this is "lossless", the only codec whose encoded size depends on the values.
@@ -126,7 +129,7 @@ class Codec {
   std::optional<float> error_budget_;
 };
 
-/// Returns every NAME that a codec string may start with.
+/// Returns every NAME that a codec string may start with. Registered names come last.
 std::vector<std::string> codec_names();
 
 }  // namespace thinwire

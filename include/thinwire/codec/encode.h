@@ -97,6 +97,8 @@ class Encoder {
 
   /// Returns the error feedback residual in row-major order. An empty vector means all zeros.
   std::vector<float> residual() const { return streams_.residual(); }
+  /// Replaces the residual. Throws as `Streams::set_residual` does.
+  void set_residual(const TensorView& values) { streams_.set_residual(values); }
 
   /// Forgets all calls, after which the encoder accepts a tensor of any shape again.
   void reset() { streams_ = Streams(streams_.seed()); }

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "thinwire/core/tensor.h"
+
 namespace thinwire {
 
 /// Codec state in a form that can be saved in a checkpoint.
@@ -63,6 +65,12 @@ class Streams {
 
   /// Returns the residual of the stream `key` in row-major order. An empty vector means all zeros.
   std::vector<float> residual(const std::string& key = "") const;
+  /// Replaces the residual of the stream `key`, which the stream's next call adds to its values.
+  /// @param values Floating-point values, of any shape and on any device, under the loss scale of
+  ///   the stream's last call. No values mean all zeros.
+  /// @throws std::invalid_argument if a value is not finite or not floating-point, if the stream's
+  ///   residual has another length, or if an operation is in flight on the stream.
+  void set_residual(const TensorView& values, const std::string& key = "");
 
   /// Counts a call on the stream `key` that another rank makes in this rank's place, so that all
   /// ranks keep the same counts.

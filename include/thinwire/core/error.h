@@ -44,4 +44,10 @@ class DecodeError : public Error {
   using Error::Error;
 };
 
+/// A `CustomCodec` threw an exception. The message names the codec and quotes the exception.
+class CodecError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace thinwire

@@ -16,13 +16,13 @@ from thinwire._core import Codec, find_secret, use_allocator
 Tensor: TypeAlias = Any
 """Any object that supports DLPack or the buffer protocol."""
 
-_parse = functools.lru_cache(maxsize=256)(Codec)
+parse_codec = functools.lru_cache(maxsize=256)(Codec)
 _SYNONYMS = {"avg": "mean", "average": "mean", "gloo": "torch", "nccl": "torch"}
 
 
 def as_codec(codec: Codec | str) -> Codec:
     if isinstance(codec, str):
-        return _parse(codec)
+        return parse_codec(codec)
     if isinstance(codec, Codec):
         return codec
     raise TypeError(

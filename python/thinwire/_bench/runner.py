@@ -22,6 +22,9 @@ from thinwire._launch.processes import launch
 Event: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
 
+imports: list[str] = []
+"""The modules that every rank imports first, because they register codecs."""
+
 
 def capped_hosts(link: str, count: int = 2) -> Hosts:
     """Returns ``count`` simulated hosts, each with a link capped at a rate such as "100mbit"."""
@@ -76,7 +79,8 @@ def run(
 
     ranks = ranks or (hosts.count - servers if hosts else 2)
     module = Path(sys.argv[0]).stem if function.__module__ == "__main__" else function.__module__
-    job = (sys.path, module, function.__name__, pickle.dumps(arguments), engine, backend, cores)
+    modules = [*imports, module]
+    job = (sys.path, modules, function.__name__, pickle.dumps(arguments), engine, backend, cores)
     with (
         hosts or contextlib.nullcontext(),
         tempfile.TemporaryDirectory() as folder,
@@ -112,7 +116,7 @@ def record(name: str, value: object) -> None:
 def _run_rank(folder: Path) -> None:
     """Runs the job that `run` pickled into ``folder``. Rank 0 writes its result there."""
     job = pickle.loads((folder / "job").read_bytes())
-    sys.path[:], module, name, arguments, engine, backend, cores = job
+    sys.path[:], modules, name, arguments, engine, backend, cores = job
     rank, threads = _core.launched_rank(), int(os.environ["OMP_NUM_THREADS"])
     allowed = sorted(os.sched_getaffinity(0))
     if cores != "default":
@@ -120,7 +124,7 @@ def _run_rank(folder: Path) -> None:
     if cores == "pin" and threads * _core.launched_size() <= len(allowed):
         os.sched_setaffinity(0, allowed[threads * rank :][:threads])  # Later threads inherit it.
     logging.getLogger("thinwire.progress").setLevel(logging.WARNING)  # Benchmarks print their own.
-    function = getattr(importlib.import_module(module), name)
+    function = getattr([importlib.import_module(module) for module in modules][-1], name)
     if backend == "nccl":
         process_group.assign_gpu(rank)
     with tw.init(engine=engine) as group, contextlib.redirect_stdout(None if rank else sys.stdout):

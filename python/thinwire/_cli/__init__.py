@@ -19,7 +19,7 @@ from thinwire._cli import (
     topology,
     trace,
 )
-from thinwire._cli.options import add_commands
+from thinwire._cli.options import add_commands, import_codecs
 from thinwire._cli.text import printable
 
 
@@ -38,9 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     # File and tensor names may not be encodable in the current locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = parser.parse_args(
-        bench.insert_default_benchmark(sys.argv[1:] if argv is None else argv)
-    )
+    argv = bench.insert_default_benchmark(sys.argv[1:] if argv is None else argv)
+    if argv[:1] != ["run"]:  # Its arguments belong to the user's script.
+        import_codecs(argv)
+    arguments = parser.parse_args(argv)
     try:
         exit_status: int = arguments.main(arguments)
     except ValueError as error:

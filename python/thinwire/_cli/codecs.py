@@ -13,7 +13,7 @@ import numpy as np
 import thinwire as tw
 from thinwire._bench.codec_stats import CodecStats, FloatArray, max_abs, measure_codec
 from thinwire._cli import tensor_files
-from thinwire._cli.options import add_plot_option, argument_type
+from thinwire._cli.options import add_import_option, add_plot_option, argument_type
 from thinwire._cli.tensor_files import Loader, UnsuitableError
 from thinwire._cli.text import print_plot_path, print_table, printable, with_progress
 
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, nargs="?", metavar="FILE", help=_FILE_HELP)
     add("--codec", type=argument_type(tw.Codec), action="append", help=_CODEC_HELP)
+    add_import_option(parser)
     add("--tensor", default="*", metavar="PATTERN", help="only tensors named so, as in '*.weight'")
     add("--each", action="store_true", help="give figures for each tensor too")
     add("--json", action="store_true", help="print JSON instead of tables")

@@ -2,12 +2,14 @@
 
 import argparse
 import importlib.util
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 import thinwire as tw
+from thinwire._bench import runner
 from thinwire._cli.text import printable
 
 _T = TypeVar("_T")
@@ -48,6 +50,28 @@ def argument_type(parse: Callable[[str], _T]) -> Callable[[str], _T]:
             raise argparse.ArgumentTypeError(printable(error)) from error
 
     return checked
+
+
+def add_import_option(parser: argparse.ArgumentParser) -> None:
+    text = "a .py file or a module that registers your own codecs, and may be repeated"
+    parser.add_argument("--import", action="append", dest="imports", metavar="MODULE", help=text)
+
+
+def import_codecs(argv: Sequence[str]) -> None:
+    """Imports what ``--import`` names. This comes before parsing, which checks codec names."""
+    parser = argparse.ArgumentParser(prog="thinwire", add_help=False, allow_abbrev=False)
+    add_import_option(parser)
+    for name in parser.parse_known_args(argv)[0].imports or ():
+        path = Path(name)
+        folder, module = (path.parent, path.stem) if path.suffix == ".py" else (Path(), name)
+        sys.path.insert(0, str(folder.absolute()))
+        try:
+            file = importlib.import_module(module).__file__
+        except ModuleNotFoundError as error:
+            parser.error(f"cannot import {printable(name)}: {printable(error)}")
+        if path.suffix == ".py" and not (file and path.exists() and path.samefile(file)):
+            parser.error(f"cannot import {printable(name)}: another module is named {module!r}")
+        runner.imports.append(module)
 
 
 def require_torch() -> None:

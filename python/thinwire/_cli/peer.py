@@ -6,7 +6,7 @@ import sys
 import time
 
 from thinwire._base.units import parse_rate
-from thinwire._cli.options import add_swarm_options, argument_type, join_swarm
+from thinwire._cli.options import add_import_option, add_swarm_options, argument_type, join_swarm
 
 HELP = "be a swarm's lasting entry point"
 DESCRIPTION = "Keeps a run's directory, relays for peers behind NAT, and reduces for all."
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-reduce", dest="bandwidth", action="store_const", const=0, help="carry no tensors"
     )
     add("--label", default="", help="for `thinwire status` to show")
+    add_import_option(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

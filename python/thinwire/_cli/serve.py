@@ -3,7 +3,7 @@
 import argparse
 
 import thinwire as tw
-from thinwire._cli.options import add_secret_file_option, positive_int
+from thinwire._cli.options import add_import_option, add_secret_file_option, positive_int
 from thinwire._collective.join import TIMEOUT
 
 HELP = "be one of a job's dedicated parameter servers"
@@ -23,8 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how many there are (default: 1)",
     )
     add("--index", type=int, default=0, metavar="I", help="which one this is (default: 0)")
-    add("--timeout", type=float, default=TIMEOUT, help="seconds to wait for the others to join")
+    add("--timeout", type=float, default=TIMEOUT, help="seconds to wait for the others")
     add_secret_file_option(parser)
+    add_import_option(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -142,6 +142,20 @@ class Encoder:
         """
         return np.frombuffer(self._streams.residual(""), np.float32)
 
+    def set_residual(self, values: Tensor) -> None:
+        """Replace the residual, which the next call with error feedback adds to its input.
+
+        Args:
+            values: One value for each of the tensor's, in any shape, and under the loss scale of
+                the last call. They are copied. An empty array means all zeros.
+
+        Raises:
+            ValueError: A value is not finite or not floating-point, or the encoder's residual has
+                another length.
+        """
+        with self._lock:
+            self._streams.set_residual("", export(values))
+
     def state_dict(self) -> dict[str, Any]:
         """Save the encoder's state.
 

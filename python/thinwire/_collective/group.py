@@ -11,10 +11,11 @@ from types import TracebackType
 from typing import Any, Literal, TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinwire import _core
 from thinwire._base import state_dicts
-from thinwire._base.arguments import Tensor, as_int
+from thinwire._base.arguments import Tensor, as_int, export
 from thinwire._codec.policies import Key, Policy, Role, codec_for
 from thinwire._collective import exit_flush, op_arguments
 from thinwire._collective.op_arguments import (
@@ -459,6 +460,30 @@ class Group:
             bytes_sent_to=sent,
             bytes_received_from=received,
         )
+
+    def residual(self, key: str | int) -> NDArray[np.float32]:
+        """Return the error that feedback has not yet sent for one of this rank's tensors.
+
+        Args:
+            key: The tensor's key. In a list of tensors with one key, it is ``"KEY/POSITION"``.
+
+        Returns:
+            A flat copy of the residual. An empty array means all zeros.
+        """
+        return np.frombuffer(self._core.streams.residual(str(key)), np.float32)
+
+    def set_residual(self, key: str | int, values: Tensor) -> None:
+        """Replace this rank's residual of a tensor, which its next call with error feedback adds.
+
+        Args:
+            key: The tensor's key, as in ``residual``.
+            values: As in ``Encoder.set_residual``.
+
+        Raises:
+            ValueError: A value is not finite or not floating-point, the key's residual has another
+                length, or an operation on the key is running.
+        """
+        self._core.streams.set_residual(str(key), export(values))
 
     def state_dict(self) -> dict[str, Any]:
         """Save this rank's codec state, such as the residuals of error feedback.

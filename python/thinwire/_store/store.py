@@ -107,6 +107,7 @@ class ParameterStore:
         mode: ``"sync"`` or ``"async"``.
         rank: This worker's rank.
         size: The number of workers.
+        codec: The codec or policy of the pushes that name none. It begins as ``"none"``.
         servers: The ranks of the servers. Dedicated servers are numbered after the workers.
 
     Raises:
@@ -140,6 +141,7 @@ class ParameterStore:
             shard_above,
         )
         self.servers = tuple(self._core.servers())
+        self.codec = as_policy("none")
         self._calls = CallTracker(self._server_group)
         self._may_lack_optimizer = mode == "async"
         self._save_schedule, self._trainers = SaveSchedule(), TrainerRegistry()
@@ -214,11 +216,24 @@ class ParameterStore:
         lengths = [operator.index(length) for length in shape]
         self._calls.run([self._core.init_normal(as_key(key), dtype_name(dtype), lengths, std)])
 
+    def set_codec(self, codec: Policy) -> None:
+        """Set the codec of this worker's later pushes, including those of its trainers and tables.
+
+        A push that names a codec uses that one instead. Pulls stay exact unless they name one.
+
+        Args:
+            codec: The codec or policy for gradients.
+
+        Raises:
+            ValueError: The codec is invalid.
+        """
+        self.codec = as_policy(codec)
+
     def push(
         self,
         key: Keys,
         grad: Tensor | Sequence[Tensor],
-        codec: Policy = "none",
+        codec: "Policy | None" = None,
         *,
         priority: int = 0,
         step: int | None = None,
@@ -233,7 +248,7 @@ class ParameterStore:
             key: One key, or a list.
             grad: For each key a tensor, or a list of tensors whose sum is pushed. A sparse COO
                 tensor is pushed as rows.
-            codec: The codec or policy for the gradient.
+            codec: The codec or policy for the gradient. By default that of ``set_codec``.
             priority: Messages of a higher priority are sent first.
             step: If this is no higher than the key's last step, the push is a retry, and is
                 ignored.
@@ -256,7 +271,7 @@ class ParameterStore:
         key: StoreKey,
         ids: Tensor,
         values: Tensor,
-        codec: Policy = "none",
+        codec: "Policy | None" = None,
         *,
         priority: int = 0,
         step: int | None = None,
@@ -267,7 +282,7 @@ class ParameterStore:
             key: One key.
             ids: The row ids, in any order. The values of repeated ids are added.
             values: One row for each id.
-            codec: The codec or policy for the rows.
+            codec: The codec or policy for the rows. By default that of ``set_codec``.
             priority: Messages of a higher priority are sent first.
             step: As in ``push``.
 
@@ -349,19 +364,51 @@ class ParameterStore:
             TypeError: ``ids`` are not numbers.
             ValueError: The key is unknown, an id is out of range, or the codec has error feedback.
         """
-        info, rows = self.info(key), distinct_rows(ids)
-        name = info.dtype if dtype is None else dtype_name(dtype)
-        values = new_output((len(rows), *info.shape[1:]), name, ids)
-        chosen = self._choose_codec(key, codec, "parameter")
-        future = self._core.pull_rows(as_key(key), rows, export(values), chosen, as_int(priority))
-        row_ids = new_output((0,), "int64", ids).new_tensor(rows) if is_torch(ids) else rows
-        return self._calls.run([future], lambda: (row_ids, values), async_op, [as_key(key)])
+        future, rows, values = self._pull_rows(key, ids, codec, dtype, priority)
+        return self._calls.run([future], lambda: (rows, values), async_op, [as_key(key)])
+
+    def pull_sparse(
+        self,
+        key: StoreKey,
+        ids: Tensor,
+        codec: Policy = "none",
+        *,
+        priority: int = 0,
+        async_op: bool = False,
+    ) -> Any:
+        """Like ``pull_rows``, but return the rows as a sparse PyTorch tensor.
+
+        Args:
+            key: One key.
+            ids: The row ids, in any shape and order. They may repeat.
+            codec: The codec or policy for the rows. It must have no error feedback.
+            priority: Messages of a higher priority are sent first.
+            async_op: Whether to return a ``Work`` at once.
+
+        Returns:
+            A coalesced COO tensor with the key's shape and dtype, or with ``async_op`` a ``Work``
+            whose ``wait`` returns it. It is on the device of ``ids``, and its other rows are zero.
+
+        Raises:
+            ImportError: PyTorch is not installed.
+            TypeError: ``ids`` are not numbers.
+            ValueError: The key is unknown, an id is out of range, or the codec has error feedback.
+        """
+        import torch
+
+        ids = ids if is_torch(ids) else torch.from_numpy(as_rows(ids).copy())
+        future, rows, values = self._pull_rows(key, ids, codec, None, priority)
+        options: dict[str, Any] = {"is_coalesced": True, "check_invariants": False}
+        finish = partial(
+            torch.sparse_coo_tensor, rows[None], values, self.info(key).shape, **options
+        )
+        return self._calls.run([future], finish, async_op, [as_key(key)])
 
     def pushpull(
         self,
         key: Keys,
         grad: Tensor | Sequence[Tensor],
-        codec: Policy = "none",
+        codec: "Policy | None" = None,
         *,
         out: Tensor | Sequence[Tensor] = None,
         pull_codec: Policy = "none",
@@ -373,7 +420,7 @@ class ParameterStore:
         Args:
             key: One key, or a list.
             grad: As in ``push``.
-            codec: The codec or policy for the gradients.
+            codec: The codec or policy for the gradients. By default that of ``set_codec``.
             out: As in ``pull``. By default the values overwrite ``grad``.
             pull_codec: The codec or policy for the values.
             priority: Messages of a higher priority are sent first.
@@ -657,7 +704,8 @@ class ParameterStore:
                     f"key {key!r} is {info.dtype}{list(info.shape)}, not {dtype}{list(shape)}"
                 )
 
-    def _choose_codec(self, key: StoreKey, policy: Policy, role: Role) -> _core.Codec:
+    def _choose_codec(self, key: StoreKey, policy: "Policy | None", role: Role) -> _core.Codec:
+        policy = self.codec if policy is None and role == "gradient" else policy
         if not callable(policy):
             return as_codec(policy)
         info = self.info(key)
@@ -667,7 +715,7 @@ class ParameterStore:
         self,
         key: Keys,
         grad: Tensor | Sequence[Tensor],
-        codec: Policy,
+        codec: "Policy | None",
         priority: int,
         step: int | None = None,
         max_queued_bytes: int | None = None,
@@ -702,7 +750,9 @@ class ParameterStore:
         outputs = []
         for name, tensors in group_by_key(key, out):
             if any(map(is_sparse, tensors)):
-                raise TypeError("a pull needs a dense out: for some rows, use pull_rows")
+                raise TypeError(
+                    "a pull needs a dense out: for some rows, use pull_sparse or pull_rows"
+                )
             self._check_tensors(name, tensors)
             outputs += (key_outputs := [Output(tensor) for tensor in tensors])
             views = [output.export() for output in key_outputs]
@@ -716,12 +766,24 @@ class ParameterStore:
 
         return starts, finish
 
+    def _pull_rows(
+        self, key: StoreKey, ids: Tensor, codec: Policy, dtype: Any, priority: int
+    ) -> tuple[_core.Future, Tensor, Tensor]:
+        """Starts a pull, and returns it with the distinct ids and the tensor that it will fill."""
+        info, rows = self.info(key), distinct_rows(ids)
+        name = info.dtype if dtype is None else dtype_name(dtype)
+        values = new_output((len(rows), *info.shape[1:]), name, ids)
+        chosen = self._choose_codec(key, codec, "parameter")
+        future = self._core.pull_rows(as_key(key), rows, export(values), chosen, as_int(priority))
+        row_ids = new_output((0,), "int64", ids).new_tensor(rows) if is_torch(ids) else rows
+        return future, row_ids, values
+
     def _push_rows(
         self,
         key: StoreKey,
         ids: Tensor,
         values: Tensor,
-        codec: Policy,
+        codec: "Policy | None",
         priority: int,
         step: int | None,
         needs_optimizer: bool = False,

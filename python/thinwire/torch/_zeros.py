@@ -20,6 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from thinwire import _core
+from thinwire._codec.options import is_eden
 from thinwire._collective.group import Group
 from thinwire._core import Codec
 
@@ -28,7 +29,7 @@ _BLOCK_BYTES = _BLOCK // 8
 _NO_ZEROS, _SOME_ZEROS, _ALL_ZEROS = range(3)
 _KEY = "#zeros"
 _ZERO_PRESERVING = re.compile(
-    r"(none|lossless|auto|fp16|bf16|int[48]|blockwise8|topk)(?!.*asymmetric)"
+    r"(none|lossless|auto|fp16|bf16|int[48]|blockwise8|topk)\b(?!.*asymmetric)"
 )
 _GATHER_BITS = 0x0102040810204080
 """Multiplying a 64-bit word by this collects the lowest bit of each byte in the highest byte."""
@@ -77,7 +78,7 @@ class ZeroTracker:
         # With error feedback, the result at a zero may hold a residual, which clearing would lose.
         if not any(codec.remembers for codec in noisy):
             bitmap = make_zero_bitmap(source.detach(), self._shards)
-            only_eden = all(codec.name.startswith("eden") for codec in noisy)
+            only_eden = all(is_eden(codec) for codec in noisy)
             self._recorded.append(_Recorded(bitmap, result, zero_blocks_survive=only_eden))
 
     def finish(self, reductions: Sequence[_core.Future]) -> None:

@@ -12,7 +12,13 @@ from thinwire._bench import comparison, report
 from thinwire._bench.comparison import ONE_HOST, UNCAPPED, Benchmark, parse_link
 from thinwire._bench.report import Row, Section
 from thinwire._bench.runner import Event
-from thinwire._cli.options import MULTI_VALUE, add_plot_option, argument_type, positive_int
+from thinwire._cli.options import (
+    MULTI_VALUE,
+    add_import_option,
+    add_plot_option,
+    argument_type,
+    positive_int,
+)
 from thinwire._cli.text import print_plot_path, print_table
 from thinwire._launch.hosts import HostsUnavailableError
 
@@ -27,6 +33,7 @@ _LINK_HELP = (
 def add_options(parser: argparse.ArgumentParser, codecs: Sequence[str]) -> None:
     add = parser.add_argument
     add("--codec", type=argument_type(tw.Codec), help=f"default: {' '.join(codecs)}", **MULTI_VALUE)
+    add_import_option(parser)
     add(
         "-n",
         "--ranks",

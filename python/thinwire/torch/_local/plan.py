@@ -1,4 +1,4 @@
-"""The rule by which ``auto`` fits local steps to a link. docs/local-steps.md has its evidence.
+"""The rule by which ``auto`` fits local steps to a link. docs/performance.md has its evidence.
 
 Loss grows with the time that progress stays unsent. So the rule takes the shortest interval that
 the processor can afford, and sends as much as the link carries in that time: dense updates if they

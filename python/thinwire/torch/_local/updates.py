@@ -105,7 +105,9 @@ class _StillRows:
 
 def _own_dtype(part: Slice, codec: Codec) -> torch.dtype:
     """Under a codec of at most 4 bits, bf16 is precise enough for a matrix, and saves memory."""
-    is_coarse = part.matrix[0] > 1 and codec.name.startswith(("eden", "int4"))
+    is_coarse = part.matrix[0] > 1 and (
+        options.is_eden(codec) or options.family_of(codec) == "int4"
+    )
     return torch.bfloat16 if is_coarse else part.values().dtype
 
 

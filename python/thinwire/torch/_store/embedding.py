@@ -29,7 +29,7 @@ class StoreEmbedding(nn.Module):
         std: The standard deviation of the values that the servers draw.
         dtype: The dtype of a table that the servers draw.
         padding_idx: A row that reads as zeros, and gets no gradient.
-        codec: The codec or policy for the rows' gradients.
+        codec: The codec or policy for the rows' gradients, by default the store's.
         pull_codec: The codec or policy for the pulled rows. It must have no error feedback.
         persistent: Whether the module's ``state_dict`` fetches the whole table, and the optimizer's
             ``state_dict`` the table's state. Turn it off for a table that no worker can hold, and
@@ -54,7 +54,7 @@ class StoreEmbedding(nn.Module):
         std: float = 1.0,
         dtype: torch.dtype = torch.float32,
         padding_idx: int | None = None,
-        codec: Policy = "none",
+        codec: "Policy | None" = None,
         pull_codec: Policy = "none",
         persistent: bool = True,
     ) -> None:
@@ -67,7 +67,8 @@ class StoreEmbedding(nn.Module):
         self.store, self.key, self.persistent = store, key, persistent
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.codec, self.pull_codec = as_policy(codec), as_policy(pull_codec)
+        self.codec = None if codec is None else as_policy(codec)
+        self.pull_codec = as_policy(pull_codec)
         if not callable(pull_codec) and as_codec(pull_codec).has_feedback:
             raise ValueError("pulled rows take no feedback: choose a pull_codec such as 'int8'")
         if key not in store and weight is None:

@@ -82,7 +82,8 @@ def _has_finite_sum(parameter: TrainedParameter, codec: Policy, summands: int) -
     if values is None or values.numel() == 0:
         return True
     largest = torch.finfo(torch.float32).max / summands
-    codec = parameter.table.codec if parameter.table else codec
+    if table := parameter.table:
+        codec = table.store.codec if table.codec is None else table.codec
     if not (isinstance(codec, Codec) and codec._exact):
         largest /= CODEC_HEADROOM  # The store might skip a larger gradient, for that key only.
     return all(abs(float(extreme)) <= largest for extreme in torch.aminmax(values))

@@ -53,7 +53,7 @@ def updates_on_store(
     trained: Mapping[torch.Tensor, TrainedParameter],
     requested: bool | None,
 ) -> bool:
-    """Decides whether the servers run the optimizer. docs/store-training.md lists the cases."""
+    """Decides whether the servers run the optimizer. docs/store.md lists the cases."""
     single_process = store.size == 1 and store.servers == (0,)
     sparse = any(
         getattr(m, "sparse", False) is True and m.weight in trained for m in model.modules()

@@ -35,7 +35,8 @@ class StoreTrainer(DelegatingOptimizer):
         update_on_store: Whether the servers run the optimizer, or only sum the gradients. By
             default they run it wherever they can, except for a single process with sparse gradients
             or a very large parameter.
-        codec: The codec or policy for dense gradients. Small parameters stay exact.
+        codec: The codec or policy for dense gradients, by default the store's. Small parameters
+            stay exact.
         pull_codec: The codec or policy for the pulled parameters, or sums of gradients.
         prefix: Goes before each parameter's name to make its key.
         batch_size: The default divisor of ``step``.
@@ -61,7 +62,7 @@ class StoreTrainer(DelegatingOptimizer):
         store: ParameterStore,
         *,
         update_on_store: bool | None = None,
-        codec: Policy = "none",
+        codec: "Policy | None" = None,
         pull_codec: Policy = "none",
         prefix: str = "",
         batch_size: float = 1,
@@ -71,7 +72,8 @@ class StoreTrainer(DelegatingOptimizer):
         if not isinstance(store, ParameterStore):
             raise TypeError(f"expected a thinwire.ParameterStore, not {type(store).__name__}")
         self.store, self.batch_size = store, _checked_batch_size(batch_size)
-        self._codecs = as_policy(codec), as_policy(pull_codec)
+        self._codec = None if codec is None else as_policy(codec)
+        self._pull_codec = as_policy(pull_codec)
         self._trained = trained_parameters(optimizer, model, store, prefix)
         self.update_on_store = updates_on_store(
             model, optimizer, store, self._trained, update_on_store
@@ -341,11 +343,16 @@ class StoreTrainer(DelegatingOptimizer):
                 comparison.wait()  # Until then, a slow rank may still be saving the last step.
             self._stored_model.write_changes(changed)
             self.store._save_schedule.begin_step(self._steps)
+        elif self.store._save_schedule.periodic and list(self.store._trainers.active) == [self]:
+            raise RuntimeError(
+                "the workers run the update, so save_every has nothing to save: save the model and "
+                "optimizer as usual"
+            )
         self._steps += 1
         finite = push_and_pull(
             self.store,
             self._trained.values(),
-            self._codecs,
+            (self.store.codec if self._codec is None else self._codec, self._pull_codec),
             update_on_store=self.update_on_store,
             locally_finite=locally_finite,
         )
