@@ -279,6 +279,16 @@ def wait_for_rounds(job, name, hosts):
         assert time.monotonic() < deadline
 
 
+def final_results(job, *names):
+    """Returns the digests and the losses with which ``train_until_told`` ends."""
+    results = []
+    for name in names:
+        while len(result := job.receive(name)) == 3:
+            pass
+        results.append(result)
+    return zip(*results, strict=True)
+
+
 @pytest.mark.timeout(400)
 def test_a_run_outlives_a_death_a_freeze_and_an_outage_with_a_host_behind_nat(tmp_path):
     with Internet(4, 10**7) as internet, Job(4) as job:
@@ -304,11 +314,25 @@ def test_a_run_outlives_a_death_a_freeze_and_an_outage_with_a_host_behind_nat(tm
         wait_for_rounds(job, 2, 4)
 
         (tmp_path / "stop").touch()
-        results = []
-        for name in ("again", 1, 2, 3):
-            while len(result := job.receive(name)) == 3:
-                pass
-            results.append(result)
-    digests, losses = zip(*results, strict=True)
+        digests, losses = final_results(job, "again", 1, 2, 3)
     assert len(set(digests)) == 1
     assert max(losses) < 1
+
+
+@pytest.mark.timeout(300)
+def test_a_host_that_drops_out_briefly_at_the_end_gets_the_final_weights(tmp_path):
+    with Internet(3, 10**7) as internet, Job(3) as job:
+        arguments = [internet.entry(0), internet.entry(1)], tmp_path / "stop"
+        for rank in range(3):
+            job.start(rank, train_until_told, internet.place(rank), *arguments)
+        wait_for_rounds(job, 0, 3)
+
+        os.kill(job.pid(2), signal.SIGSTOP)
+        job.receive_pending(0)
+        while job.receive(0)[0] == 3:
+            pass
+        (tmp_path / "stop").touch()
+        time.sleep(1)  # The other two could finish and leave in this time.
+        os.kill(job.pid(2), signal.SIGCONT)
+        digests, _ = final_results(job, 0, 1, 2)
+    assert len(set(digests)) == 1

@@ -12,6 +12,12 @@ from thinwire.swarm import PeerInfo, Progress, Swarm, Version
 from thinwire.swarm._reports import TRAINING_HOSTS
 
 _POLL_SECONDS, _LOOKUP_SECONDS, _REPORT_SECONDS, _STATUS_SECONDS = 0.005, 0.1, 1, 3
+_RETURN_SECONDS = 10
+"""How long a ``sync`` waits for a host that has just been lost.
+
+A stall, or the reset of a connection from before an outage, drops a live host for a few seconds. If
+the others finished meanwhile, that host would end with different weights.
+"""
 
 
 class ClosedError(Error):
@@ -38,6 +44,7 @@ class Presence:
         self.is_downloading = self._is_waiting = False
         self._reported_at = self._status_at = self._looked_at = 0.0
         self._others: list[PeerInfo] = []
+        self._lost_at: dict[str, float] = {}
 
     def pause(self, seconds: float = _POLL_SECONDS) -> None:
         if self.closed.wait(seconds) or not self.swarm._is_open:
@@ -83,8 +90,14 @@ class Presence:
         """The other hosts of the run, as last seen unless ``fresh``."""
         if fresh or time.monotonic() - self._looked_at > _LOOKUP_SECONDS:
             peers, own = self.swarm.peers(fresh=fresh), self.swarm.id
+            self._looked_at = now = time.monotonic()
+            live = {peer.id for peer in peers}
+            self._lost_at = {
+                host: since
+                for host, since in (self._lost_at | {it.id: now for it in self._others}).items()
+                if host not in live and now - since < _RETURN_SECONDS
+            }
             self._others = [it for it in peers if it.id != own and self.key in it.progress]
-            self._looked_at = time.monotonic()
         return self._others
 
     def active(self) -> dict[str, Progress]:
@@ -100,4 +113,6 @@ class Presence:
         return any(host.progress[self.key].downloading for host in self.others())
 
     def are_all_finishing(self) -> bool:
-        return all(host.progress[self.key].finishing for host in self.others())
+        """A host that has just been lost counts as unfinished, because it may return."""
+        others = self.others()
+        return not self._lost_at and all(host.progress[self.key].finishing for host in others)
