@@ -437,8 +437,9 @@ def test_the_examples_and_the_demo_fine_tune_a_model_from_a_folder(tmp_path):
     files = "--model", tmp_path / "model", "--text", tmp_path / "text.txt"
     done = thinwire_command("demo", *files, "--steps", 4, "--link", "none", "--codec", "int8")
     assert done.returncode == 0, done.stderr
-    share, gap = re.search(r"(\S+)% of the bytes, loss (\S+)%", done.stdout).groups()
-    assert float(share) < 40
+    plain, ours = map(float, re.findall(r"ms +([\d.]+) MB", done.stdout))
+    [gap] = re.findall(r"% of the bytes, loss (\S+)%", done.stdout)
+    assert 0.2 < ours / plain < 0.4
     assert abs(float(gap)) < 0.1
 
 

@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
+import thinwire as tw
 from thinwire._bench.runner import emit
+from thinwire._bench.sockets import SentBytes
 from thinwire._collective.group import Group
-from thinwire._launch.hosts import interface_bytes_sent
 from thinwire.demo import text
 
 _VALIDATION_POINTS = 10
@@ -19,18 +20,14 @@ SLOW_LINK_RUNS = ("plain DDP", "eden2", "local SGD", "Thinwire auto")
 class _Recorder:
     """Emits each step's time and traffic, and periodic validation losses, which are not timed."""
 
-    def __init__(
-        self, group: Group, run: int, steps: int, validate: Callable[[bool], float]
-    ) -> None:
-        self._group, self._run, self._steps, self._validate = group, run, steps, validate
+    def __init__(self, run: int, steps: int, validate: Callable[[bool], float]) -> None:
+        self._run, self._steps, self._validate, self._bytes = run, steps, validate, SentBytes()
         self._step, self.seconds = 0, 0.0
         self.validate()
 
     def record_step(self) -> None:
         self.seconds += (seconds := time.perf_counter() - self._started)
-        # The ranks of one host share its network interface.
-        sent = (interface_bytes_sent() - self._sent) / self._group.local_size
-        emit({"run": self._run, "seconds": seconds, "sent": sent})
+        emit({"run": self._run, "seconds": seconds, "sent": self._bytes.total() - self._sent})
         self._step += 1
         self._restart()
 
@@ -45,7 +42,12 @@ class _Recorder:
         self._restart()
 
     def _restart(self) -> None:
-        self._sent, self._started = interface_bytes_sent(), time.perf_counter()
+        self._sent, self._started = self._bytes.total(), time.perf_counter()
+
+
+def _over_tcp(group: Group) -> Group | None:
+    """Returns the group for ``compress``. On one host, its own would bypass TCP, unlike DDP."""
+    return tw.init(engine="tcp") if group.host_count == 1 else None
 
 
 def measure(group: Group, corpus: bytes | None, codec: str, steps: int) -> None:
@@ -54,14 +56,14 @@ def measure(group: Group, corpus: bytes | None, codec: str, steps: int) -> None:
 
     def train(run: int, trainer: Trainer) -> None:
         recorder = _Recorder(
-            group, run, steps, lambda is_last: trainer.validation_loss(256 if is_last else 64)
+            run, steps, lambda is_last: trainer.validation_loss(256 if is_last else 64)
         )
         for _ in range(steps):
             trainer.step()
             recorder.end_step()
 
     for run, choice in enumerate((None, codec)):
-        train(run, Trainer(choice, corpus=corpus))
+        train(run, Trainer(choice, corpus=corpus, group=_over_tcp(group)))
 
 
 def measure_slow_link(group: Group, corpus: bytes | None, seconds: int) -> None:
@@ -72,7 +74,7 @@ def measure_slow_link(group: Group, corpus: bytes | None, seconds: int) -> None:
 
     def race(run: int, trainer: Trainer, step: Callable[[int], None], between_checks: int) -> None:
         """The ranks compare their clocks only every ``between_checks`` steps."""
-        recorder = _Recorder(group, run, between_checks, lambda _: trainer.validation_loss(64))
+        recorder = _Recorder(run, between_checks, lambda _: trainer.validation_loss(64))
         while not group.broadcast(np.array(recorder.seconds >= seconds)):
             for number in range(1, between_checks + 1):
                 step(number)
@@ -90,7 +92,7 @@ def measure_slow_link(group: Group, corpus: bytes | None, seconds: int) -> None:
             ours.compression.sync()
 
     # The seed makes the weights equal, and DDP's broadcast would take as long as a whole run.
-    make = partial(Trainer, corpus=corpus, init_sync=False)
+    make = partial(Trainer, corpus=corpus, init_sync=False, group=_over_tcp(group))
     race(0, plain := make(None), lambda _: plain.step(), 1)
     race(1, coded := make("eden2"), lambda _: coded.step(), 3)
     race(2, averaged := make(None), local_sgd, _LOCAL_SGD_STEPS)
@@ -104,8 +106,8 @@ def measure_fine_tune(
     from thinwire.demo._pretrained import FineTune
 
     def train(run: int, fine_tune: FineTune) -> None:
-        recorder = _Recorder(group, run, steps, lambda _: fine_tune.validation_loss())
+        recorder = _Recorder(run, steps, lambda _: fine_tune.validation_loss())
         fine_tune.train(steps, recorder.end_step)
 
     for run, choice in enumerate((None, codec)):
-        train(run, FineTune(folder, choice, text.decode(corpus or text.load())))
+        train(run, FineTune(folder, choice, text.decode(corpus or text.load()), _over_tcp(group)))

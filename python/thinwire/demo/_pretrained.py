@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import thinwire.torch
+from thinwire._collective.group import Group
 
 CONTEXT = 64
 BATCH = 2
@@ -55,10 +56,10 @@ class _AfterStep(transformers.TrainerCallback):
 class FineTune:
     """Fine-tunes a pretrained model on a text, always from the same batches."""
 
-    def __init__(self, name: str, codec: str | None, text: str) -> None:
+    def __init__(self, name: str, codec: str | None, text: str, group: Group | None) -> None:
         self._model, tokenizer = load(name)
         self._training, self._validation = split_into_windows(tokenizer, text)
-        self._codec = codec
+        self._codec, self._group = codec, group
 
     def train(self, steps: int, after_step: Callable[[], None]) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -76,7 +77,7 @@ class FineTune:
             )
             trainer.remove_callback(transformers.PrinterCallback)
             if self._codec is not None:
-                thinwire.torch.compress(trainer, self._codec)
+                thinwire.torch.compress(trainer, self._codec, group=self._group)
             trainer.train()
 
     @torch.no_grad()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire.torch
+from thinwire._collective.group import Group
 from thinwire.demo import text
 from thinwire.demo.model import ByteTransformer
 
@@ -33,6 +34,7 @@ class Trainer:
         seed: int = 0,
         *,
         corpus: bytes | None = None,
+        group: Group | None = None,
         sgd: bool = False,
         local_steps: int | Literal["auto"] = 1,
         sizes: Mapping[str, int] | None = None,
@@ -50,7 +52,7 @@ class Trainer:
         )
         if codec is not None:
             self.compression = thinwire.torch.compress(
-                self.model, codec, optimizer=self.optimizer, local_steps=local_steps
+                self.model, codec, group=group, optimizer=self.optimizer, local_steps=local_steps
             )
 
     def step(self, *, communicate: bool = True) -> None:
