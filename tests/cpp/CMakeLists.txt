@@ -11,6 +11,7 @@ target_link_libraries(thinwire_test_support PUBLIC thinwire::thinwire GTest::gmo
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 add_executable(thinwire_tests ${tests})
 thinwire_warnings(thinwire_tests)
+thinwire_coroutines(tcp_test.cpp wire_format_test.cpp)
 set_source_files_properties(fuzz_test.cpp PROPERTIES
   COMPILE_DEFINITIONS THINWIRE_FINDINGS="${PROJECT_SOURCE_DIR}/tests/fuzz/findings")
 target_link_libraries(thinwire_tests PRIVATE thinwire_emulator thinwire_fuzz_targets GTest::gtest_main)
