@@ -125,7 +125,7 @@ class Snapshots(transformers.TrainerCallback):
         self._saved: list[tuple[float, dict[str, torch.Tensor]]] = []
         self._save()
 
-    def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if (limit := self._trial.time_limit) is not None:
             is_late = np.array(sum(self._result.seconds) > limit)
             control.should_training_stop |= bool(self._group.broadcast(is_late))

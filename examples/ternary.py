@@ -21,7 +21,7 @@ class Ternary(tw.CustomCodec):
         scale = np.frombuffer(data[:4], np.float32)
         bits = np.unpackbits(np.frombuffer(data[4:], np.uint8), count=2 * count)
         kept, negative = bits.reshape(2, count)
-        return np.where(negative, -scale, scale) * kept
+        return np.where(negative, -scale, scale) * kept.astype(np.float32)
 
 
 tw.register_codec("ternary", Ternary())

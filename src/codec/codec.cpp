@@ -131,8 +131,11 @@ Codec::Codec(std::string_view text) {
   const auto entry = std::ranges::find(registry(), Options::name_in(term), &Registration::name);
   if (entry == registry().end()) {
     format_ = make_custom(term);
-    if (!format_)
-      throw std::invalid_argument(unknown_name("codec", Options::name_in(term), codec_names()));
+    if (!format_) {
+      throw std::invalid_argument(unknown_name("codec", Options::name_in(term), codec_names()) +
+                                  ". A codec of your own needs register_codec in every process, "
+                                  "or --import on the command line");
+    }
     if (plus != text.npos) feedback_ = parse_feedback(text.substr(plus + 1));
     return;
   }

@@ -139,7 +139,8 @@ ERRORS = {"Gloo": 1e-15, "none": 0, "int8": 5e-5, "eden2": 0.13, "eden1": 0.57}
         ({"Gloo": 100, "none": 99, "int8": 25, "eden2": 7, "eden1": 4}, "codec eden2: 14.3 x"),
         ({"Gloo": 100, "none": 99, "int8": 25, "eden2": 24}, "codec int8: 4.0 x as fast as Gloo"),
         ({"Gloo": 30, "none": 20, "int8": 19}, "codec none: compression does not pay"),
-        ({"Gloo": 10, "none": 20, "int8": 19}, "Gloo: no codec"),
+        ({"Gloo": 10, "none": 20, "int8": 19}, "Gloo: compression does not pay"),
+        ({"Gloo": 10, "none": 20, "eden1": 2}, "Gloo: the faster codecs err by more than 0.15"),
         ({"none": 20, "int8": 10}, "codec int8: 2.0 x as fast as none"),
         ({"eden1": 1}, "none of these"),
     ],
@@ -150,6 +151,13 @@ def test_the_least_lossy_of_the_fastest_codecs_is_recommended(times, expected):
     ]
     assert collectives.recommend({"what": "all_reduce", "results": rows}).startswith(expected)
     assert "eden" not in collectives.recommend({"what": "all_gather", "results": rows})
+
+
+@pytest.mark.parametrize(("ms", "is_burst"), [(0.5, True), (10.6, False)])
+def test_a_time_that_only_the_links_burst_allows_is_not_trusted(ms, is_burst):
+    row = {"name": "int4", "ms": ms, "error": 0.016, "peer": False, "bytes_sent": 135_000}
+    section = {"what": "all_reduce", "bytes_per_second": 12e6, "results": [row]}
+    assert ("a larger --size" in collectives.recommend(section)) == is_burst
 
 
 @pytest.mark.parametrize(

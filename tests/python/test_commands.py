@@ -51,6 +51,15 @@ def test_output_is_prefixed_line_by_line_and_arguments_pass_through():
     assert sorted(done.stderr.splitlines()) == [rf"[{rank}] caf\xe9, unfinished" for rank in (0, 1)]
 
 
+def test_a_progress_bar_leaves_no_empty_lines():
+    job = write_script(r"print('start\n\r 50%\r100%')")
+    assert thinwire("run", "-n", 1, job).stdout.splitlines() == [
+        "[0] start",
+        "[0]  50%",
+        "[0] 100%",
+    ]
+
+
 def test_a_slow_reader_loses_nothing():
     job = write_script("for number in range(1500): print(f'{number:60}')")
     with subprocess.Popen(
@@ -236,7 +245,9 @@ def test_the_demo_on_own_text_where_namespaces_are_forbidden(tmp_path):
     assert "cannot be capped here" in done.stdout
     assert "Operation not permitted" in done.stdout
     assert all(loss < 2.5 for _, _, loss in demo_rows(done))
-    assert len(demo_rows(done)) == 2
+    (_, plain, _), (_, ours, _) = demo_rows(done)
+    assert plain == pytest.approx(13.3, rel=0.05)  # Other tests' traffic is on loopback too.
+    assert ours == pytest.approx(plain / 4, rel=0.1)
 
 
 def test_the_help_imports_no_large_library():

@@ -153,7 +153,7 @@ def check_mistakes(_):
     for method in ("encode", "decode"):
         with pytest.raises(TypeError, match=f"{method} returned NoneType"):
             with_method(method, None)
-    with pytest.raises(ValueError, match="did you mean 'mine'"):
+    with pytest.raises(ValueError, match=r"did you mean 'mine'.* needs register_codec"):
         tw.Codec("minne")
     with pytest.raises(ValueError, match="power of two"):
         tw.Codec("mine:block=100")

@@ -144,7 +144,7 @@ def check_trainers(store):
     store.init(999, torch.ones(2, 2).to_sparse(1))
     with pytest.raises(ValueError, match="no key '999'"):
         store.pull("999", torch.zeros(2, 2))
-    with pytest.raises(TypeError, match="use pull_rows"):
+    with pytest.raises(TypeError, match="use pull_sparse or pull_rows"):
         store.pull(999, torch.zeros(2, 2).to_sparse(1))
     assert (store.pull(999) == 1).all()
 

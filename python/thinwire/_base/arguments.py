@@ -20,7 +20,7 @@ parse_codec = functools.lru_cache(maxsize=256)(Codec)
 _SYNONYMS = {"avg": "mean", "average": "mean", "gloo": "torch", "nccl": "torch"}
 
 
-def as_codec(codec: Codec | str) -> Codec:
+def as_codec(codec: object) -> Codec:
     if isinstance(codec, str):
         return parse_codec(codec)
     if isinstance(codec, Codec):

@@ -232,7 +232,8 @@ def _copy_lines(pipe: IO[bytes], finished: threading.Event, rank: int, sink: Sin
         elif len(partial) >= _MAX_LINE_BYTES:
             lines, partial = [*lines, partial + b"\n"], b""
         for line in lines:
-            sink(rank, line)
+            if line != b"\r":  # A progress bar begins with one, which would show as an empty line.
+                sink(rank, line)
     if partial:
         sink(rank, partial + b"\n")
 

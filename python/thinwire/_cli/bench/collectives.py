@@ -1,6 +1,7 @@
 """``thinwire bench collectives``: compares each codec with Gloo and MPI."""
 
 import argparse
+import math
 from functools import partial
 
 from thinwire._base.units import parse_size
@@ -18,6 +19,7 @@ COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broa
 CODECS = ("none", "fp16", "int8", "int4", "eden4", "eden2")
 _TIME_TOLERANCE = 1.1
 """A variant within this factor of the fastest time counts as equally fast."""
+_BURST_FACTOR = 2
 _NON_REDUCING_BUDGET = 1e-3
 """The error budget of collectives that do not reduce.
 
@@ -83,12 +85,22 @@ def recommend(section: Section) -> str:
     close = [row for row in allowed if row["ms"] <= _TIME_TOLERANCE * fastest]
     # Exact sums differ only in rounding, so errors below 1e-12 count as equal.
     best = min(close, key=lambda row: (max(row["error"], 1e-12), row["ms"]))
-    if best["peer"]:
-        return f"{best['name']}: no codec is clearly faster here"
-    if best["name"] == "none":
-        return "codec none: compression does not pay here"
+    if best["peer"] or best["name"] == "none":
+        name = best["name"] if best["peer"] else "codec none"
+        if any(_TIME_TOLERANCE * row["ms"] < fastest for row in section["results"]):
+            return f"{name}: the faster codecs err by more than {budget:g}"
+        return f"{name}: compression does not pay here"
     baseline = _baseline(section)
     gain = (
         f"{baseline['ms'] / best['ms']:.1f} x as fast as {baseline['name']}, " if baseline else ""
     )
-    return f"codec {best['name']}: {gain}with an error of {best['error']:.2g}"
+    advice = f"codec {best['name']}: {gain}with an error of {best['error']:.2g}"
+    if _fits_in_burst(section, best):
+        advice += ". So few bytes pass the link in one burst: confirm this with a larger --size"
+    return advice
+
+
+def _fits_in_burst(section: Section, row: Row) -> bool:
+    """Whether the bytes went much faster than the link carries steady traffic."""
+    rate = section.get("bytes_per_second", math.inf)
+    return bool(row.get("bytes_sent", 0) / rate > _BURST_FACTOR * row["ms"] / 1e3)

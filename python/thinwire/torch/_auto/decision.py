@@ -71,12 +71,14 @@ class Decision:
 
     def _headline(self) -> str:
         """The link, the codecs, the saving and the forecast, in one line."""
-        what = f"gradients {self.summary}"
+        what = f"gradients {self.summary}, {self.saving:.1f} times smaller"
         if self.local_steps > 1:
-            what = f"{self.local_steps} local steps; updates {self.summary}"
+            what = (
+                f"{self.local_steps} local steps; updates {self.summary}; "
+                f"{self.saving:.1f} times fewer bytes than DDP"
+            )
         return (
-            f"link {describe_rate(8 * self.bytes_per_second)}; {what}, "
-            f"{self.saving:.1f} times smaller; a step should take "
+            f"link {describe_rate(8 * self.bytes_per_second)}; {what}; a step should take "
             f"{describe_duration(self.step_seconds)}, against "
             f"{describe_duration(self.uncompressed_seconds)} uncompressed."
         )
@@ -92,9 +94,9 @@ class Decision:
             f"{text}\nThe link carries {describe_rate(8 * self.bytes_per_second)}, and the "
             f"shortest exchange takes {self.latency_seconds * 1e3:.2f} ms.\n"
             f"A step computes for {self.compute_seconds * 1e3:.0f} ms. The forecast for a step:\n"
-            f"  as chosen              {self.step_seconds * 1e3:7.0f} ms\n"
-            f"  compressed gradients   {self.alternatives['gradients'] * 1e3:7.0f} ms\n"
-            f"  uncompressed gradients {self.uncompressed_seconds * 1e3:7.0f} ms"
+            f"  as chosen        {self.step_seconds * 1e3:7.0f} ms\n"
+            f"  DDP with a codec {self.alternatives['gradients'] * 1e3:7.0f} ms\n"
+            f"  plain DDP        {self.uncompressed_seconds * 1e3:7.0f} ms"
         )
 
     def __str__(self) -> str:

@@ -66,7 +66,10 @@ class SwarmCallback(CompressingCallback):
             is_of_run = marker.exists() and marker.read_text("utf-8") == self._handle.group.run_name
             if path.stat().st_size and (any_run or is_of_run):
                 if self._trainer.args.process_index == 0:
-                    _report.log.info("resuming from %s. A new run needs a new name.", path.parent)
+                    _report.log.info(
+                        "resuming from %s. To start afresh, give the Swarm another run name.",
+                        path.parent,
+                    )
                 return str(path.parent)
         return None
 
