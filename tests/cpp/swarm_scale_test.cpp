@@ -56,6 +56,21 @@ struct LockstepSwarm : SimulatedSwarm {
     return bytes;
   }
 
+  // Makes the frame hook also note which peer has each end of a connection.
+  void record_owners() {
+    *frame_hook = [this, hook = *frame_hook](const FrameInterceptor::Event& event) {
+      owners[event.peer] = event.interceptor.owner();
+      hook(event);
+    };
+  }
+
+  // Returns the peer at the other end of a connection, or -1. The simulation numbers ends in pairs.
+  int other_end(int connection) const {
+    const auto found = owners.find(connection ^ 1);
+    return found == owners.end() ? -1 : found->second;
+  }
+
+  std::map<int, int> owners;
   std::vector<Version> versions;
   std::set<std::size_t> live;
 };
@@ -100,6 +115,7 @@ TEST_P(SwarmAtScaleFault, GivesEachRoundOneResult) {
     swarm.run_round(kPartBytes);
     int frames = 0;
     *swarm.frame_hook = [&frames](const auto&) { ++frames; };
+    swarm.record_owners();
     swarm.run_round(kPartBytes);
 
     std::mt19937 random(seed);
@@ -108,16 +124,14 @@ TEST_P(SwarmAtScaleFault, GivesEachRoundOneResult) {
                                           static_cast<int>(frames * std::max(stage - 0.3, 0.0)),
                                           static_cast<int>(frames * stage))(random)};
       fault.install_in(swarm);
+      swarm.record_owners();
       swarm.fill(swarm.data[0].size(), fault.frames_before);
       const auto reports = swarm.run_round(kPartBytes);
       *swarm.frame_hook = nullptr;
       SCOPED_TRACE(testing::Message() << "seed " << seed << ", " << fault);
       ASSERT_TRUE(fault.has_fired());
 
-      // The two ends of a dropped connection may have been left behind, and would catch up.
-      for (const int peer : {fault.victim, fault.dropped_peer}) {
-        if (fault.has_stopped(peer)) swarm.live.erase(peer);
-      }
+      if (fault.has_stopped(fault.victim)) swarm.live.erase(fault.victim);
       const std::size_t first = *std::ranges::max_element(
           swarm.live, {}, [&](std::size_t peer) { return swarm.versions[peer]; });
       ASSERT_TRUE(reports.contains(first));
@@ -127,8 +141,10 @@ TEST_P(SwarmAtScaleFault, GivesEachRoundOneResult) {
           EXPECT_EQ(swarm.versions[peer], swarm.versions[first]) << "peer " << peer;
           EXPECT_TRUE(same_bits(swarm.data[peer], swarm.data[first]));
         } else {
+          // The two ends of a dropped connection may have been left behind, and would catch up.
           EXPECT_TRUE(std::cmp_equal(peer, fault.victim) ||
-                      std::cmp_equal(peer, fault.dropped_peer));
+                      std::cmp_equal(peer, swarm.other_end(fault.dropped_peer)))
+              << "peer " << peer;
           swarm.versions[peer] = swarm.versions[first];
         }
       }

@@ -145,8 +145,9 @@ class SwarmCompression:
     def sync(self) -> None:
         """Give every live host the same weights and buffers, bit for bit. Call this on all hosts.
 
-        It waits for the hosts that still train or catch up, but not for one that is lost or has
-        taken no step for ten minutes. What is still unsent is kept for the next step.
+        It waits for the hosts that still train or catch up, and up to 10 s for a host that has just
+        vanished. It does not wait for a host that has taken no step for ten minutes. What is still
+        unsent is kept for the next step.
 
         Raises:
             Error: The rounds with the other hosts have kept failing for five minutes.
