@@ -49,6 +49,7 @@ __all__ = [
 ]
 
 Matrix: TypeAlias = NDArray[np.float64]
+"""A topology as a square matrix of mixing weights."""
 Topology: TypeAlias = Any
 """A square matrix in any form, or a networkx graph."""
 

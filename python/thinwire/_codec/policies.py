@@ -13,8 +13,11 @@ from thinwire._base.arguments import Tensor, as_codec, check_choice, export, is_
 from thinwire._core import Codec
 
 Role: TypeAlias = Literal["unspecified", "activation", "parameter", "gradient", "optimizer"]
+"""What a tensor is used for. A policy may choose its codec by this."""
 Policy: TypeAlias = "Codec | str | Callable[[TensorInfo], Policy]"
+"""A codec, a codec string, or a function that returns either for each tensor."""
 Key: TypeAlias = str | int | None
+"""The name under which a tensor's codec state is kept between calls."""
 
 _ROLES = get_args(Role)
 _MAX_DEPTH = 100
@@ -96,6 +99,7 @@ class TensorInfo:
 
 
 Observer: TypeAlias = Callable[[TensorInfo, Codec], object]
+"""A function that is told of each tensor and the codec that was used for it."""
 
 
 def by_size(threshold: int, small: Policy, large: Policy) -> Policy:
