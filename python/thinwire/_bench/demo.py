@@ -62,8 +62,9 @@ def measure(group: Group, corpus: bytes | None, codec: str, steps: int) -> None:
             trainer.step()
             recorder.end_step()
 
+    over_tcp = _over_tcp(group)
     for run, choice in enumerate((None, codec)):
-        train(run, Trainer(choice, corpus=corpus, group=_over_tcp(group)))
+        train(run, Trainer(choice, corpus=corpus, group=over_tcp))
 
 
 def measure_slow_link(group: Group, corpus: bytes | None, seconds: int) -> None:
@@ -109,5 +110,6 @@ def measure_fine_tune(
         recorder = _Recorder(run, steps, lambda _: fine_tune.validation_loss())
         fine_tune.train(steps, recorder.end_step)
 
+    over_tcp = _over_tcp(group)
     for run, choice in enumerate((None, codec)):
-        train(run, FineTune(folder, choice, text.decode(corpus or text.load()), _over_tcp(group)))
+        train(run, FineTune(folder, choice, text.decode(corpus or text.load()), over_tcp))

@@ -20,6 +20,7 @@ CODECS = ("none", "fp16", "int8", "int4", "eden4", "eden2")
 _TIME_TOLERANCE = 1.1
 """A variant within this factor of the fastest time counts as equally fast."""
 _BURST_FACTOR = 2
+"""Bytes that go this many times faster than the link's rate have passed in one burst."""
 _NON_REDUCING_BUDGET = 1e-3
 """The error budget of collectives that do not reduce.
 

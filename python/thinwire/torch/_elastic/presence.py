@@ -90,15 +90,19 @@ class Presence:
         """The other hosts of the run, as last seen unless ``fresh``."""
         if fresh or time.monotonic() - self._looked_at > _LOOKUP_SECONDS:
             peers, own = self.swarm.peers(fresh=fresh), self.swarm.id
-            self._looked_at = now = time.monotonic()
-            live = {peer.id for peer in peers}
-            self._lost_at = {
-                host: since
-                for host, since in (self._lost_at | {it.id: now for it in self._others}).items()
-                if host not in live and now - since < _RETURN_SECONDS
-            }
+            self._looked_at = time.monotonic()
+            self._record_losses({peer.id for peer in peers}, self._looked_at)
             self._others = [it for it in peers if it.id != own and self.key in it.progress]
         return self._others
+
+    def _record_losses(self, live: set[str], now: float) -> None:
+        """Notes the hosts that have vanished, until they return or their time is up."""
+        for host in self._others:
+            if host.id not in live:
+                self._lost_at[host.id] = now
+        for lost, since in list(self._lost_at.items()):
+            if lost in live or now - since >= _RETURN_SECONDS:
+                del self._lost_at[lost]
 
     def active(self) -> dict[str, Progress]:
         """The progress of those that take part in rounds. Hosts that need a relay come last."""
